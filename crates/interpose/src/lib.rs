@@ -1,0 +1,1 @@
+//! libc's entry points and the descriptor table.

@@ -1,0 +1,1 @@
+//! Shared regions, the byte ring and the waiting policy.

@@ -1,0 +1,3 @@
+//! One connection's life.
+
+pub mod settings;

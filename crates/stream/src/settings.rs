@@ -1,0 +1,1 @@
+//! The `TOLLFREE_*` variables.
