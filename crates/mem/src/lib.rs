@@ -1,1 +1,33 @@
 //! Shared regions, the byte ring and the waiting policy.
+//!
+//! Nothing here sleeps, allocates or panics on what a peer wrote. Each type says what to wait for, and the caller
+//! waits.
+
+pub mod arch;
+pub mod clock;
+pub mod region;
+pub mod ring;
+pub mod sleep;
+pub mod wait;
+
+#[cfg(test)]
+mod models;
+
+// The unit tests are loom's models. Tests on real atomics are in `tests/`.
+#[cfg(test)]
+use loom::sync::atomic;
+#[cfg(not(test))]
+use std::sync::atomic;
+
+/// Gives a value its own pair of cache lines, which is what the processor's prefetcher moves together.
+#[derive(Debug, Default)]
+#[repr(C, align(128))]
+pub struct Line<T>(pub T);
+
+impl<T> std::ops::Deref for Line<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}

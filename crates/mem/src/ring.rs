@@ -1,0 +1,219 @@
+//! A byte ring between one producer and one consumer that do not trust each other.
+//!
+//! ```text
+//!            base           head               tail
+//!  stream:    |  consumed    |     unread       |    free
+//!  buffer:    0                                             CAPACITY
+//! ```
+//!
+//! `head` and `tail` count bytes, and wrap at 2^32. A position lies at `(position - base) % CAPACITY` in the buffer.
+//!
+//! - The producer asks for [`room`](Producer::room), copies, and [`publish`](Producer::publish)es.
+//! - The consumer asks what is [`unread`](Consumer::unread), copies, and [`consume`](Consumer::consume)s.
+//! - Before it enters a new page of an empty ring, the producer **rewinds**: it moves `base` up to `tail`. Small
+//!   messages therefore stay in the first page, and the rest of the buffer is never made resident.
+//!
+//! `tail` shares a word with a **tag**, whose meaning is the user's. Publishing is a compare-and-swap of that word, so
+//! either side can raise a flag in the tag and know for certain which bytes were published before it.
+//!
+//! Each side keeps its own position privately, loads each of the other's once, and bounds it. A peer that lies can
+//! cause [`Corrupt`] or wrong bytes, but never a [`Span`] outside the buffer.
+
+use crate::Line;
+use crate::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use crate::atomic::{AtomicU32, AtomicU64};
+use crate::region::PAGE;
+
+/// The size of a ring's buffer.
+pub const CAPACITY: usize = 256 << 10;
+
+/// The peer wrote a position that cannot be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Corrupt;
+
+/// The shared positions. All zeros is an empty ring.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct Control {
+    produced: Line<Produced>,
+    head: Line<AtomicU32>,
+}
+
+#[derive(Debug, Default)]
+#[repr(C)]
+struct Produced {
+    state: AtomicU64,
+    base: AtomicU32,
+}
+
+/// The tail and the tag at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct State(u64);
+
+impl State {
+    fn new(tail: u32, tag: u32) -> Self {
+        Self(u64::from(tag) << 32 | u64::from(tail))
+    }
+
+    /// How many bytes have been published, modulo 2^32.
+    pub fn tail(self) -> u32 {
+        self.0 as u32
+    }
+
+    /// The user's part of the word.
+    pub fn tag(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+}
+
+impl Control {
+    /// Loads the tail and the tag.
+    #[inline]
+    pub fn state(&self) -> State {
+        // Acquire: pairs with `Producer::publish` and `raise`.
+        State(self.produced.state.load(Acquire))
+    }
+
+    /// Sets bits of the tag, which makes any `publish` that has not seen them fail.
+    pub fn raise(&self, flags: u32) {
+        // AcqRel: pairs with `Producer::publish` and `state`.
+        self.produced.state.fetch_or(State::new(0, flags).0, AcqRel);
+    }
+
+    /// The consumer's claim of how far it has read. It is not bounded: use it only to notice progress.
+    pub fn head_hint(&self) -> u32 {
+        self.head.load(Relaxed)
+    }
+}
+
+/// A stretch of the buffer, which may wrap round its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    offset: usize,
+    size: usize,
+}
+
+impl Span {
+    /// No bytes.
+    pub const EMPTY: Self = Self { offset: 0, size: 0 };
+
+    fn new(position: u32, base: u32, size: usize) -> Self {
+        Self { offset: position.wrapping_sub(base) as usize % CAPACITY, size }
+    }
+
+    /// Its length in bytes.
+    pub fn size(self) -> usize {
+        self.size
+    }
+
+    /// Where in the buffer it starts.
+    pub fn offset(self) -> usize {
+        self.offset
+    }
+
+    /// Its first `limit` bytes, or all if it has fewer.
+    pub fn take(self, limit: usize) -> Self {
+        Self { size: self.size.min(limit), ..self }
+    }
+
+    /// The offset and length of each contiguous piece, in order.
+    #[inline]
+    pub fn pieces(self) -> impl Iterator<Item = (usize, usize)> {
+        let first = self.size.min(CAPACITY - self.offset);
+        [(self.offset, first), (0, self.size - first)].into_iter().filter(|&(_, size)| size > 0)
+    }
+}
+
+fn distance(from: u32, to: u32) -> Result<usize, Corrupt> {
+    let bytes = to.wrapping_sub(from) as usize;
+    if bytes <= CAPACITY { Ok(bytes) } else { Err(Corrupt) }
+}
+
+/// The producer's private positions.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Producer {
+    tail: u32,
+    base: u32,
+    /// The head when it was last loaded. Loading it costs a cache miss, so that happens about once a page.
+    head: u32,
+}
+
+impl Producer {
+    /// Where the next bytes go: `wanted` of them, or as many as fit.
+    #[inline]
+    pub fn room(&mut self, control: &Control, wanted: usize) -> Result<Span, Corrupt> {
+        let offset = Span::new(self.tail, self.base, 0).offset;
+        let enters_a_page = offset.next_multiple_of(PAGE) - offset < wanted;
+        if (enters_a_page || self.free() < wanted) && self.unconsumed(control)?.size == 0 {
+            self.base = self.tail;
+            // Relaxed: the next `publish` releases it, and the consumer loads it only for published bytes.
+            control.produced.base.store(self.base, Relaxed);
+        }
+        Ok(Span::new(self.tail, self.base, wanted.min(self.free())))
+    }
+
+    fn free(&self) -> usize {
+        CAPACITY - self.tail.wrapping_sub(self.head) as usize
+    }
+
+    /// The published bytes that the consumer has not taken.
+    pub fn unconsumed(&mut self, control: &Control) -> Result<Span, Corrupt> {
+        // Acquire: pairs with `Consumer::consume`, so that its copy ends before those bytes are written again.
+        let head = control.head.load(Acquire);
+        let size = distance(head, self.tail)?;
+        self.head = head;
+        Ok(Span::new(head, self.base, size))
+    }
+
+    /// Loads the tag.
+    #[inline]
+    pub fn tag(&self, control: &Control) -> Result<u32, Corrupt> {
+        let state = control.state();
+        if state.tail() == self.tail { Ok(state.tag()) } else { Err(Corrupt) }
+    }
+
+    /// Publishes the first `count` bytes of the last `room` and sets the tag to `new`, unless it is no longer `old`.
+    #[inline]
+    #[must_use]
+    pub fn publish(&mut self, control: &Control, count: usize, old: u32, new: u32) -> bool {
+        let tail = self.tail.wrapping_add(count.min(self.free()) as u32);
+        let (old, new) = (State::new(self.tail, old), State::new(tail, new));
+        // AcqRel: pairs with `Control::state` and `Control::raise`.
+        let published = control.produced.state.compare_exchange(old.0, new.0, AcqRel, Acquire).is_ok();
+        if published {
+            self.tail = tail;
+        }
+        published
+    }
+}
+
+/// The consumer's private position.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Consumer {
+    head: u32,
+}
+
+impl Consumer {
+    /// The bytes that `state` shows as published and that are not consumed yet.
+    #[inline]
+    pub fn unread(&self, control: &Control, state: State) -> Result<Span, Corrupt> {
+        // Relaxed: loading `state` acquired it, and it changes only while the ring is empty.
+        let base = control.produced.base.load(Relaxed);
+        Ok(Span::new(self.head, base, distance(self.head, state.tail())?))
+    }
+
+    /// Where the next byte will lie, unless the producer rewinds first.
+    #[inline]
+    pub fn offset(&self, control: &Control) -> usize {
+        // Relaxed: only a hint.
+        Span::new(self.head, control.produced.base.load(Relaxed), 0).offset
+    }
+
+    /// Gives the first `count` unread bytes back to the producer.
+    #[inline]
+    pub fn consume(&mut self, control: &Control, count: usize) {
+        self.head = self.head.wrapping_add(count as u32);
+        // Release: pairs with `Producer::unconsumed`.
+        control.head.store(self.head, Release);
+    }
+}
