@@ -1,0 +1,46 @@
+//! Builds `libtollfree.so` for the command to embed, because `cargo install` delivers executables only.
+
+use std::hash::{DefaultHasher, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs, io};
+
+/// What the library is built from, relative to the workspace.
+const INPUTS: [&str; 7] =
+    ["Cargo.toml", "Cargo.lock", "crates/ffi", "crates/interpose", "crates/mem", "crates/observe", "crates/stream"];
+
+fn main() {
+    let workspace = Path::new(&variable("CARGO_MANIFEST_DIR")).join("../..");
+    for input in INPUTS {
+        println!("cargo::rerun-if-changed={}", workspace.join(input).display());
+    }
+    let library = build(&workspace);
+    // The hash only keeps builds apart. The launcher compares every byte before it uses a copy.
+    let mut hash = DefaultHasher::new();
+    hash.write(&fs::read(&library).expect("the build should leave libtollfree.so"));
+    println!("cargo::rustc-env=EMBEDDED_LIBRARY={}", library.display());
+    println!("cargo::rustc-env=EMBEDDED_LIBRARY_HASH={:016x}", hash.finish());
+}
+
+fn build(workspace: &Path) -> PathBuf {
+    // The outer cargo holds the lock on its own folders, so sharing them would deadlock.
+    let folder = Path::new(&variable("OUT_DIR")).join("library");
+    let target = variable("TARGET");
+    let status = Command::new(variable("CARGO"))
+        .current_dir(workspace)
+        .args(["build", "--locked", "--release", "--package", "tollfree-ffi", "--target", &target])
+        .env("CARGO_TARGET_DIR", &folder)
+        .env("CARGO_BUILD_BUILD_DIR", &folder)
+        // `cargo clippy` puts its driver here.
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        // Our own standard output is read as instructions to cargo.
+        .stdout(io::stderr())
+        .status()
+        .expect("cargo should start");
+    assert!(status.success(), "libtollfree.so did not build: see the errors above");
+    folder.join(target).join("release/libtollfree.so")
+}
+
+fn variable(name: &str) -> String {
+    env::var(name).unwrap_or_else(|error| panic!("{name}: {error}"))
+}

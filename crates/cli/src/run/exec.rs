@@ -1,0 +1,64 @@
+//! Replaces this process with the program, in the state that the launcher was given.
+//!
+//! Before `main`, Rust's runtime ignores SIGPIPE and opens `/dev/null` on any closed standard descriptor. A constructor
+//! runs earlier still and notes what was there, so that both can be undone. `std`'s own `exec` is no use here: it always
+//! resets SIGPIPE to the default.
+
+#![allow(unsafe_code)] // Constructors, signal dispositions and a bare `execvp` have no safe interface.
+
+use std::ffi::{CString, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::OnceLock;
+use std::{env, io, mem, ptr};
+
+struct Inherited {
+    /// `SIG_DFL` or `SIG_IGN`: no handler survives an exec.
+    sigpipe: libc::sighandler_t,
+    closed: [bool; 3],
+}
+
+static INHERITED: OnceLock<Inherited> = OnceLock::new();
+
+#[used]
+// SAFETY: the loader calls each entry of this section as a C function, and this one needs nothing from Rust's runtime.
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = note_what_was_inherited;
+
+extern "C" fn note_what_was_inherited() {
+    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills in the old one.
+    let ignored = unsafe {
+        let mut action: libc::sigaction = mem::zeroed();
+        libc::sigaction(libc::SIGPIPE, ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    };
+    // SAFETY: `F_GETFD` changes nothing, and fails cleanly on a closed descriptor.
+    let closed = [0, 1, 2].map(|fd| unsafe { libc::fcntl(fd, libc::F_GETFD) } == -1);
+    INHERITED.get_or_init(|| Inherited { sigpipe: if ignored { libc::SIG_IGN } else { libc::SIG_DFL }, closed });
+}
+
+fn restore_what_was_inherited() {
+    let Some(inherited) = INHERITED.get() else { return };
+    // SAFETY: the disposition is not a handler, so no code of ours runs because of it.
+    unsafe { libc::signal(libc::SIGPIPE, inherited.sigpipe) };
+    for (fd, _) in (0..).zip(inherited.closed).filter(|&(_, closed)| closed) {
+        // SAFETY: the runtime's stand-in stays open for as long as this image runs.
+        unsafe { libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) };
+    }
+}
+
+/// Sets the variables and executes `command`, which is not empty, searching `PATH`. Returns only on failure.
+pub(super) fn become_program(command: &[OsString], variables: &[(OsString, OsString)]) -> io::Error {
+    let words: Vec<_> = match command.iter().map(|word| CString::new(word.as_bytes())).collect() {
+        Ok(words) => words,
+        Err(nul) => return nul.into(),
+    };
+    let argv: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
+    for (name, value) in variables {
+        // SAFETY: `run` starts no thread, so nothing reads the environment meanwhile.
+        unsafe { env::set_var(name, value) };
+    }
+    restore_what_was_inherited();
+    // SAFETY: `argv` ends in a null pointer, and the strings before it live in `words`.
+    unsafe { libc::execvp(words[0].as_ptr(), argv.as_ptr()) };
+    io::Error::last_os_error()
+}
