@@ -155,7 +155,7 @@ pub fn parse_size(value: &[u8]) -> Result<u64, Problem> {
         ([tenths], _) => (tenths - b'0') * 10,
         ([tenths, hundredths], _) => (tenths - b'0') * 10 + (hundredths - b'0'),
     };
-    let unit = bytes_in(unit.trim_ascii()).filter(|&unit| unit > 1 || decimals.is_empty()).ok_or(Problem::SIZE)?;
+    let unit = bytes_in(unit).filter(|&unit| unit > 1 || decimals.is_empty()).ok_or(Problem::SIZE)?;
     let whole: Option<u64> = if whole.is_empty() { Some(0) } else { from_text(whole) };
     whole
         .and_then(|whole| whole.checked_mul(unit)?.checked_add(u64::from(hundredths) * unit / 100))
@@ -163,6 +163,8 @@ pub fn parse_size(value: &[u8]) -> Result<u64, Problem> {
 }
 
 fn bytes_in(unit: &[u8]) -> Option<u64> {
+    // Text pasted from a page often has a no-break space before the unit.
+    let unit = str::from_utf8(unit).ok()?.trim().as_bytes();
     let is_one_of = |word: &[u8], words: &[&str]| words.iter().any(|known| word.eq_ignore_ascii_case(known.as_bytes()));
     if is_one_of(unit, &["", "b", "bytes"]) {
         return Some(1);

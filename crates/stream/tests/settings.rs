@@ -47,7 +47,7 @@ fn sizes_are_powers_of_1024_however_they_are_spelled() {
     {
         assert_eq!(parse_size(text.as_bytes()), Ok(512 << 20), "{text}");
     }
-    for (text, bytes) in [("0", 0), ("7 bytes", 7), ("1 GB", 1 << 30), ("1.25K", 1280), ("2T", 2 << 40)] {
+    for (text, bytes) in [("0", 0), ("7 bytes", 7), ("1 GB", 1 << 30), ("1.25K", 1280), ("2\u{a0}T", 2 << 40)] {
         assert_eq!(parse_size(text.as_bytes()), Ok(bytes), "{text}");
     }
 }
