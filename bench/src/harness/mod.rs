@@ -1,0 +1,19 @@
+//! What every suite shares: starting programs, alternating the sides of a row, judging and printing the result.
+
+pub mod cpu;
+mod interrupt;
+pub mod network;
+mod options;
+mod process;
+mod report;
+mod row;
+mod runner;
+mod setup;
+pub mod stats;
+
+pub use interrupt::{pause, wait_until};
+pub use options::Options;
+pub use process::{Process, Program};
+pub use row::{Proof, Row, Sample, Side, Target};
+pub use runner::{Suite, run};
+pub use setup::Setup;

@@ -1,0 +1,55 @@
+//! A private loopback device, and the kernel's count of the bytes that crossed it.
+#![expect(unsafe_code, reason = "`unshare` and an `ioctl`")]
+
+use std::{fs, io, os::fd::AsRawFd, os::unix::net::UnixDatagram};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{getegid, geteuid};
+
+/// Moves this process to a network namespace of its own, where the counters see nobody else. False if not allowed.
+pub fn isolate() -> Result<bool> {
+    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+    let user = if uid == 0 { 0 } else { libc::CLONE_NEWUSER };
+    // SAFETY: these flags leave the descriptor table and the address space alone.
+    if unsafe { libc::unshare(libc::CLONE_NEWNET | user) } != 0 {
+        return Ok(false);
+    }
+    if user != 0 {
+        fs::write("/proc/self/setgroups", "deny")?;
+        fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
+        fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))?;
+    }
+    raise_loopback()?;
+    Ok(true)
+}
+
+fn raise_loopback() -> Result<()> {
+    let socket = UnixDatagram::unbound()?;
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ },
+    };
+    request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+    // SAFETY: the kernel reads one `ifreq`, which outlives the call.
+    let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request) };
+    ensure!(status == 0, "cannot bring up the loopback device: {}", io::Error::last_os_error());
+    Ok(())
+}
+
+/// Runs `work`, and also returns how many bytes crossed the loopback device meanwhile, headers included.
+pub fn metered<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+    let read = || loopback_bytes(&fs::read_to_string("/proc/net/dev")?).context("no loopback device in /proc/net/dev");
+    let before = read()?;
+    let result = work()?;
+    Ok((result, (read()? - before) as f64))
+}
+
+fn loopback_bytes(table: &str) -> Option<u64> {
+    table.lines().find_map(|line| line.trim_start().strip_prefix("lo:"))?.split_whitespace().next()?.parse().ok()
+}
+
+#[test]
+fn finds_the_loopback_device_among_others() {
+    assert_eq!(loopback_bytes(" face |bytes packets\n  wlo: 7 1\n    lo:123456789012 9\n"), Some(123_456_789_012));
+    assert_eq!(loopback_bytes("  eth0: 7 1\n"), None);
+}

@@ -1,0 +1,70 @@
+//! Runs the chosen rows of a suite.
+
+use anyhow::{Context, Result, ensure};
+
+use super::row::{Round, Row};
+use super::{Options, Setup, cpu, interrupt, network, report};
+
+pub struct Suite {
+    /// Measures what no row can beat on this machine, as Markdown.
+    pub floors: fn(&Setup) -> Result<String>,
+    pub rows: Vec<Row>,
+}
+
+/// Prints the report on standard output, and progress on standard error.
+pub fn run(suite: &Suite, options: Options) -> Result<()> {
+    let rows = choose(&suite.rows, &options.only)?;
+    if options.list {
+        rows.iter().for_each(|row| println!("{:24}{}", row.name, row.work));
+        return Ok(());
+    }
+    let setup = Setup::new(&options)?;
+    interrupt::install();
+    let network = if network::isolate()? { "private" } else { "shared (other loopback traffic can spoil a proof)" };
+    let floors = (suite.floors)(&setup)?;
+
+    let (mut table, mut broken, mut failed) = (report::HEAD.to_owned(), Vec::new(), Vec::new());
+    for row in rows {
+        match alternate(&setup, row, options.rounds) {
+            Ok(rounds) => {
+                table += &report::line(row, &rounds);
+                if !(row.target.is_met(&rounds) && row.proof.holds(&rounds)) {
+                    failed.push(row.name.as_str());
+                }
+            }
+            Err(error) => {
+                interrupt::check()?;
+                eprintln!("{}: {error:#}", row.name);
+                broken.push(row.name.as_str());
+            }
+        }
+    }
+    println!("\n{}. Network namespace: {network}.", cpu::describe()?);
+    println!("Rounds: {}, of {} s.\n\n{floors}\n{table}", options.rounds, setup.time.as_secs_f64());
+    if !failed.is_empty() {
+        eprintln!("FAILED target or proof: {}", failed.join(", "));
+    }
+    ensure!(broken.is_empty(), "could not run: {}", broken.join(", "));
+    ensure!(failed.is_empty() || !options.check, "the check failed");
+    Ok(())
+}
+
+fn choose<'a>(rows: &'a [Row], only: &[String]) -> Result<Vec<&'a Row>> {
+    for part in only {
+        ensure!(rows.iter().any(|row| row.name.contains(part)), "no row's name contains `{part}`; see --list");
+    }
+    Ok(rows.iter().filter(|row| only.is_empty() || only.iter().any(|part| row.name.contains(part))).collect())
+}
+
+/// Runs each side once a round, in an order that reverses every round, so that drift favours neither.
+fn alternate(setup: &Setup, row: &Row, rounds: u16) -> Result<Vec<Round>> {
+    let mut sides = row.sides.to_vec();
+    let mut round = |number| {
+        let run = |&side| Ok((side, (row.measure)(setup, side).with_context(|| format!("{side:?} side"))?));
+        let round = sides.iter().map(run).collect::<Result<Round>>()?;
+        eprintln!("{} {number}/{rounds}: {}", row.name, report::progress(row, &round));
+        sides.reverse();
+        Ok(round)
+    };
+    (1..=rounds).map(&mut round).collect()
+}

@@ -1,0 +1,56 @@
+//! `cargo xtask bench`: measures tollfree against the kernel. `docs/performance.md` describes the method.
+//!
+//! `harness` runs and judges rows, a suite such as `sockets` lists them, and `probe` holds the small programs that
+//! this executable turns into when a row needs one.
+
+mod harness;
+mod probe;
+mod sockets;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
+
+use harness::Options;
+use probe::Probe;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about = "Development tasks for tollfree")]
+enum Task {
+    /// Measure tollfree against the kernel and print Markdown tables
+    Bench {
+        #[arg(default_value = "sockets")]
+        suite: Suite,
+        #[command(flatten)]
+        options: Options,
+    },
+    #[command(hide = true)]
+    Probe {
+        #[arg(value_parser = |json: &str| serde_json::from_str::<Probe>(json))]
+        probe: Probe,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Suite {
+    /// Unmodified programs under `tollfree run`, against loopback TCP
+    Sockets,
+}
+
+fn run(task: Task) -> Result<()> {
+    match task {
+        Task::Bench { suite: Suite::Sockets, options } => harness::run(&sockets::suite(), options),
+        Task::Probe { probe } => probe.run(),
+    }
+}
+
+fn main() -> ExitCode {
+    match run(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("xtask: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! What the preloaded `read` and `write` cost over libc's own, on a descriptor that is not a socket.
+//!
+//! A few nanoseconds drown in the difference between two processes. So one process alternates short batches of
+//! both, from the same loop, and reports the median difference. Without the library it should report zero.
+#![expect(unsafe_code, reason = "calls libc's functions by address")]
+
+use std::ffi::{CStr, c_void};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::{Duration, Instant};
+use std::{fs::File, io, mem::transmute};
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{MemfdFlags, memfd_create};
+use serde::{Deserialize, Serialize};
+
+use crate::harness::{Sample, stats};
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Descriptor {
+    File,
+    Pipe,
+}
+
+type Transfer = unsafe extern "C" fn(i32, *mut u8, usize) -> isize;
+
+pub fn overhead(descriptor: Descriptor, time: Duration) -> Result<Sample> {
+    let (reader, writer) = open(descriptor)?;
+    // SAFETY: the name is a C string, and the library is loaded already.
+    let own = unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+    ensure!(!own.is_null(), "this is not glibc");
+    let (direct, wrapped) = (write_and_read(own)?, write_and_read(libc::RTLD_DEFAULT)?);
+    let mut differences = Vec::new();
+    let start = Instant::now();
+    while start.elapsed() < time {
+        differences.push(batch(wrapped, &writer, &reader)? - batch(direct, &writer, &reader)?);
+    }
+    let preloaded = wrapped.map(|call| call as usize) != direct.map(|call| call as usize);
+    Ok(Sample { value: stats::median(differences).context("no time to measure")?, preloaded, ..Sample::default() })
+}
+
+fn write_and_read(library: *mut c_void) -> Result<[Transfer; 2]> {
+    // SAFETY: `library` is a live handle. Both functions have the shape of `Transfer`, and null becomes `None`.
+    let find = |name: &CStr| unsafe { transmute::<*mut c_void, Option<Transfer>>(libc::dlsym(library, name.as_ptr())) };
+    Ok([find(c"write").context("no `write`")?, find(c"read").context("no `read`")?])
+}
+
+fn open(descriptor: Descriptor) -> Result<(File, File)> {
+    Ok(match descriptor {
+        Descriptor::File => {
+            let writer = memfd_create("bench", MemfdFlags::empty())?;
+            (File::open(format!("/proc/self/fd/{}", writer.as_raw_fd()))?, writer.into())
+        }
+        Descriptor::Pipe => {
+            let (reader, writer) = io::pipe()?;
+            (OwnedFd::from(reader).into(), OwnedFd::from(writer).into())
+        }
+    })
+}
+
+/// Nanoseconds for one call.
+#[inline(never)]
+fn batch([write, read]: [Transfer; 2], writer: &File, reader: &File) -> Result<f64> {
+    const PAIRS: u32 = 100;
+    let mut byte = 0;
+    let start = Instant::now();
+    for _ in 0..PAIRS {
+        // SAFETY: each call touches one byte, which is ours.
+        let moved = unsafe { (write(writer.as_raw_fd(), &mut byte, 1), read(reader.as_raw_fd(), &mut byte, 1)) };
+        ensure!(moved == (1, 1), io::Error::last_os_error());
+    }
+    Ok(start.elapsed().as_nanos() as f64 / f64::from(2 * PAIRS))
+}

@@ -1,0 +1,75 @@
+//! One run of a server and its client: which of them is launched, and where.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::Placement;
+use crate::harness::{Process, Program, Sample, Setup, Side};
+use crate::probe::{Client, Endpoint, Metric, Probe, Protocol};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum End {
+    Server,
+    Client,
+}
+
+#[derive(Clone, Copy)]
+pub struct Run<'a> {
+    pub setup: &'a Setup,
+    pub side: Side,
+    pub placement: Placement,
+    /// For `tollfree run`.
+    options: &'a [&'a str],
+    plain_end: Option<End>,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(setup: &'a Setup, side: Side, placement: Placement) -> Self {
+        Self { setup, side, placement, options: &[], plain_end: None }
+    }
+
+    pub fn with_options(self, options: &'a [&'a str]) -> Self {
+        Self { options, ..self }
+    }
+
+    pub fn without_tollfree_at(self, end: End) -> Self {
+        Self { plain_end: Some(end), ..self }
+    }
+
+    /// The launcher's options, if `end` is launched.
+    pub fn launch(&self, end: End) -> Option<&'a [&'a str]> {
+        (matches!(self.side, Side::Tollfree | Side::Reference) && self.plain_end != Some(end)).then_some(self.options)
+    }
+
+    pub fn is_launched(&self) -> bool {
+        self.launch(End::Server).and(self.launch(End::Client)).is_some()
+    }
+
+    pub fn cpus(&self, end: End) -> &'a [usize] {
+        self.placement.cpus(self.setup, end)
+    }
+
+    pub fn command(&self, end: End, program: &Program) -> Result<Command> {
+        Ok(self.setup.command(self.launch(end), program.find()?))
+    }
+
+    pub fn start(&self, end: End, command: &mut Command) -> Result<Process> {
+        Process::start(command, self.cpus(end))
+    }
+
+    /// Measures `server` with the client probe, which uses `busy` of its `connections`.
+    pub fn probe(&self, server: &Server, connections: usize, busy: usize, metric: Metric) -> Result<Sample> {
+        let (endpoint, protocol, server) = (server.endpoint.clone(), server.protocol, server.process.id());
+        let (launched, time) = (self.is_launched(), self.setup.time);
+        let client = Client { endpoint, server, protocol, connections, busy, launched, metric, time };
+        Probe::Client(client).sample(self.setup, self.launch(End::Client), self.cpus(End::Client))
+    }
+}
+
+/// A server that the client probe can talk to.
+pub struct Server {
+    pub process: Process,
+    pub endpoint: Endpoint,
+    pub protocol: Protocol,
+}
