@@ -20,9 +20,9 @@ import termios
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 Socket = socket.socket
@@ -32,7 +32,9 @@ ROUND_TRIPS = 2000  # of the warm-up
 PAUSE = 0.04  # long enough to outlast any spinning; no outcome may depend on it
 PATIENCE = 2.0  # how long to wait for something that must happen
 UNREAD = 20_000  # bytes left pending by the *_unread variants; every kernel buffer holds that many
+OVERFLOW = 300_000  # more than a ring holds; the kernel does hold it, once the sender has called widen()
 
+NEEDS = "needs "
 ROUTE = "route: "
 IN_KERNEL = "the kernel carried both directions"
 ONE_WAY = "the kernel carried one direction"
@@ -45,7 +47,8 @@ class Case(NamedTuple):
     name: str
     summary: str
     file: str
-    run: Callable[[Link], Observations]
+    run: Callable[..., Observations]
+    args: tuple[object, ...]
     transports: tuple[str, ...]
     promoted: bool
 
@@ -53,20 +56,27 @@ class Case(NamedTuple):
 CASES: dict[str, Case] = {}
 
 
-def case(over: str = "tcp unix", promoted: bool = True, also_unread: bool = False) -> Callable[[Any], Any]:
-    """Register a case. `promoted=False` excuses it from promotion; `also_unread` adds a NAME_unread variant."""
+def case(over: str = "tcp unix", promoted: bool = True, also_unread: bool = False,
+         each: Mapping[str, object] | None = None) -> Callable[[Any], Any]:
+    """Register a case. `promoted=False` excuses it from promotion; `also_unread` adds a NAME_unread variant.
+
+    `each` makes one case, NAME_KEY, for every key, and passes the key's value after the link.
+    """
 
     def register(function: Any) -> Any:
-        name, summary = function.__name__, function.__doc__
-        variants = [(name, summary, function)]
+        summary = function.__doc__
+        variants: list[tuple[str, str, tuple[object, ...]]] = [(function.__name__, summary, ())]
+        if each:
+            variants = [(f"{function.__name__}_{key}", summary, (value,)) for key, value in each.items()]
         if also_unread:
-            variants = [(name, summary, partial(function, unread=b"")),
-                        (f"{name}_unread", "The same, with unread bytes pending.",
-                         partial(function, unread=pattern(UNREAD, "unread")))]
-        for name, summary, run in variants:
+            variants = [variant for name, _, args in variants for variant in (
+                (name, summary, (*args, b"")),
+                (f"{name}_unread", "The same, with unread bytes pending.", (*args, pattern(UNREAD, "unread"))))]
+        for name, summary, args in variants:
             if name in CASES:
                 raise ValueError(f"two cases are named {name}")
-            CASES[name] = Case(name, summary, function.__code__.co_filename, run, tuple(over.split()), promoted)
+            CASES[name] = Case(name, summary, function.__code__.co_filename, function, args, tuple(over.split()),
+                               promoted)
         return function
 
     return register
@@ -92,8 +102,15 @@ def say(line: str) -> None:
 def main() -> None:
     file, name, transport, scratch = sys.argv[1:]
     load(file)
-    for label, value in CASES[name].run(Link(transport, scratch)):
+    for label, value in CASES[name].run(Link(transport, scratch), *CASES[name].args):
         say(f"{label}: {value!r}")
+
+
+def needs(what: str, present: bool) -> None:
+    """End a case that this machine cannot run."""
+    if not present:
+        say(NEEDS + what)
+        sys.exit()
 
 
 # Calls, with failure turned into an errno name
@@ -189,6 +206,10 @@ def fill(sock: Socket) -> bytes:
     raise AssertionError("no back-pressure")
 
 
+def widen(sock: Socket) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2 * OVERFLOW)
+
+
 def queued(sock: Socket) -> int:
     return int.from_bytes(fcntl.ioctl(sock, termios.FIONREAD, bytes(4)), sys.byteorder)
 
@@ -229,6 +250,22 @@ def watch(fd: Any, wanted: int) -> select.epoll:
 
 def events(epoll: select.epoll, timeout: float = PATIENCE) -> list[str]:
     return sorted(bits(mask) for _, mask in epoll.poll(timeout))
+
+
+def waits(fd: int, seconds: float) -> dict[str, Callable[[], object]]:
+    """Every libc call that waits for one descriptor to become readable."""
+    epoll, buffer, millis = watch(fd, select.EPOLLIN), ctypes.create_string_buffer, int(seconds * 1000)
+    fd_set, pollfd = (1 << fd).to_bytes(128, "little"), struct.pack("ihh", fd, select.POLLIN, 0)
+    timeval, timespec = time_struct(seconds), time_struct(seconds, 10**9)
+    return {
+        "select": lambda: c("select", fd + 1, buffer(fd_set), None, None, buffer(timeval)),
+        "pselect": lambda: c("pselect", fd + 1, buffer(fd_set), None, None, timespec, None),
+        "poll": lambda: c("poll", buffer(pollfd), 1, millis),
+        "ppoll": lambda: c("ppoll", buffer(pollfd), 1, timespec, None),
+        "epoll_wait": lambda: c("epoll_wait", epoll.fileno(), buffer(64), 4, millis),
+        "epoll_pwait": lambda: c("epoll_pwait", epoll.fileno(), buffer(64), 4, millis, None),
+        "epoll_pwait2": lambda: c("epoll_pwait2", epoll.fileno(), buffer(64), 4, timespec, None),
+    }
 
 
 # Other threads and processes
@@ -420,6 +457,12 @@ def talk(sock: Socket, peer: Peer) -> bool:
     """Whether the connection still carries a short conversation."""
     with peer.soon(echo, 20 * 8, delay=0):
         return ask(sock, 20)
+
+
+def woken(sock: Socket, peer: Peer) -> bytes:
+    """What a receive brings that has had time to fall asleep."""
+    with peer.soon(Socket.sendall, b"late", delay=2 * PAUSE):
+        return sock.recv(10)
 
 
 def ask(sock: Socket, round_trips: int) -> bool:

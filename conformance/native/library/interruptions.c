@@ -1,0 +1,113 @@
+/* Cancellation and real signal handlers, which Python does not have. */
+#include <errno.h>
+#include <poll.h>
+#include <pthread.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <sys/epoll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+static void *receive_byte(void *fd)
+{
+    char byte;
+    return (void *)recv((long)fd, &byte, 1, 0);
+}
+
+/* Returns 1 if a thread blocked in recv ended by being cancelled. */
+int cancel_blocked_recv(long fd)
+{
+    pthread_t thread;
+    void *result;
+    if (pthread_create(&thread, NULL, receive_byte, (void *)fd))
+        return 0;
+    usleep(30000);
+    pthread_cancel(thread);
+    pthread_join(thread, &result);
+    return result == PTHREAD_CANCELED;
+}
+
+static sigjmp_buf landing;
+
+static void jump(int number)
+{
+    siglongjmp(landing, number);
+}
+
+/* Returns 1 if a blocked recv was left by a jump out of a signal handler. */
+int jump_out_of_recv(long fd)
+{
+    if (sigsetjmp(landing, 1))
+        return 1;
+    signal(SIGALRM, jump);
+    ualarm(30000, 0);
+    receive_byte((void *)fd);
+    return 0;
+}
+
+static int alarm_fd;
+volatile sig_atomic_t marks_written;
+
+static void write_mark(int number)
+{
+    if (write(alarm_fd, "!", 1) != 1)
+        _exit(number);
+    marks_written++;
+}
+
+/* From now on SIGALRM writes "!" to fd, and interrupted calls restart. */
+int write_on_alarm(int fd)
+{
+    struct sigaction action = { .sa_handler = write_mark, .sa_flags = SA_RESTART };
+    alarm_fd = fd;
+    return sigaction(SIGALRM, &action, NULL);
+}
+
+volatile sig_atomic_t noted_number, noted_sender, noted_context;
+
+/* A handler for SA_SIGINFO that keeps what it was given. */
+void note_signal(int number, siginfo_t *info, void *context)
+{
+    noted_number = number == info->si_signo ? number : -1;
+    noted_sender = info->si_pid;
+    noted_context = context != NULL;
+}
+
+static volatile sig_atomic_t alarms;
+
+static void count_alarm(int number)
+{
+    alarms++;
+}
+
+int wait_in_recv(int fd, int epoll)
+{
+    return (long)receive_byte((void *)(long)fd);
+}
+
+int wait_in_poll(int fd, int epoll)
+{
+    return poll(&(struct pollfd){ .fd = fd, .events = POLLIN }, 1, -1);
+}
+
+int wait_in_epoll(int fd, int epoll)
+{
+    return epoll_wait(epoll, &(struct epoll_event){ 0 }, 1, -1);
+}
+
+/* Talks to an echoing peer, so that spinning looks worthwhile, then waits for nothing with an alarm due in `micros`.
+ * More alarms follow at long intervals. Returns how many it took to end the wait with EINTR: 0 if the first came
+ * before the wait, and -1 for any other outcome. */
+int alarms_to_interrupt(int (*wait)(int, int), int fd, int epoll, int micros)
+{
+    char byte = 0;
+    sigaction(SIGALRM, &(struct sigaction){ .sa_handler = count_alarm }, NULL);
+    for (int trip = 0; trip < 20; trip++)
+        if (write(fd, &byte, 1) != 1 || read(fd, &byte, 1) != 1)
+            return -1;
+    alarms = 0;
+    ualarm(micros, 20000);
+    int taken = alarms ? 0 : wait(fd, epoll) == -1 && errno == EINTR ? alarms : -1;
+    ualarm(0, 0);
+    return taken;
+}

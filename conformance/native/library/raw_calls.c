@@ -1,0 +1,30 @@
+/* System calls that pass by libc. */
+#include <sys/socket.h>
+#include <sys/syscall.h>
+
+/* No preloaded library can come between this and the kernel. */
+static long enter_kernel(long number, long a, long b, long c, long d, long e)
+{
+#if defined(__x86_64__)
+    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e;
+    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8) : "rcx", "r11", "memory");
+    return number;
+#elif defined(__aarch64__)
+    register long x8 __asm__("x8") = number, x0 __asm__("x0") = a, x1 __asm__("x1") = b;
+    register long x2 __asm__("x2") = c, x3 __asm__("x3") = d, x4 __asm__("x4") = e;
+    __asm__ volatile("svc 0" : "+r"(x0) : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4) : "memory");
+    return x0;
+#else
+#error "only x86-64 and AArch64 are supported"
+#endif
+}
+
+int raw_ioctl(int fd, int request, void *value)
+{
+    return enter_kernel(SYS_ioctl, fd, request, (long)value, 0, 0);
+}
+
+int raw_getsockopt(int fd, int level, int option, void *value, socklen_t size)
+{
+    return enter_kernel(SYS_getsockopt, fd, level, option, (long)value, (long)&size);
+}
