@@ -90,19 +90,20 @@ def blocked_peer_to(link: Link, way: Way) -> Observations:
     yield "talks", talk(sock, peer)
 
 
+def after(end: Callable[[Peer], None], link: Link, way: Way) -> Observations:
+    sock, peer, take = pending(link, way)
+    end(peer)
+    yield "taken", take(beyond=1)
+    yield "end", sock.recv(1)
+
+
 @case(each=SMALL)
 def closed_peer_to(link: Link, way: Way) -> Observations:
     """The new holder gets the unread bytes of a peer that has closed, then the end of the stream."""
-    sock, peer, take = pending(link, way)
-    peer.close()
-    yield "taken", take(beyond=1)
-    yield "end", sock.recv(1)
+    yield from after(Peer.close, link, way)
 
 
 @case(each=ANY_SIZE)
 def killed_peer_to(link: Link, way: Way) -> Observations:
     """The new holder gets the unread bytes of a peer that was killed, then the end of the stream."""
-    sock, peer, take = pending(link, way)
-    peer.kill()
-    yield "taken", take(beyond=1)
-    yield "end", sock.recv(1)
+    yield from after(Peer.kill, link, way)
