@@ -2,6 +2,18 @@
 
 #![allow(dead_code, unused_imports)] // Each test binary uses a part.
 
+mod address;
+mod counters;
+mod launch;
 mod needs;
+mod process;
+mod scratch;
+mod watchdog;
 
+pub use address::{Address, free_port};
+pub use counters::{Counters, kernel_written};
+pub use launch::{TOLLFREE, launched, launched_by, launched_with, plain};
 pub use needs::{announce, needs, needs_root, needs_that};
+pub use process::{Process, children, run};
+pub use scratch::{Scratch, assert_same_bytes, noise};
+pub use watchdog::{Watchdog, eventually};
