@@ -1,0 +1,24 @@
+//! Real, unmodified programs under `tollfree run`.
+//!
+//! Each test checks the answers first and who carried the bytes last, so a failure says which of the two is wrong.
+//! The clients and servers written for these tests are in `sources/`.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod echo;
+mod java;
+mod memcached;
+mod nginx;
+mod node;
+mod options;
+mod postgresql;
+mod python;
+mod redis;
+mod unwrapped;
+
+use std::path::{Path, PathBuf};
+
+fn source(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/programs/sources").join(name)
+}
