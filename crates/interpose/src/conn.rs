@@ -1,0 +1,325 @@
+//! A socket in the table: its lock, its numbers, and who is inside a call on it.
+
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{OwnedFd, RawFd};
+
+use rustix::io::Result;
+use tollfree_stream::phase::Phase;
+use tollfree_stream::settings::Settings;
+use tollfree_stream::{End, Holder, Host, Stream};
+
+use crate::epoll::{self, Seats};
+use crate::family::Kin;
+use crate::lock::{Guard, Lock};
+use crate::registry::REGISTRY;
+use crate::table::{self, Entry};
+use crate::{counters, hand_back, hidden, process, thread};
+
+pub struct Conn {
+    index: usize,
+    pub state: Lock<State>,
+}
+
+pub struct State {
+    /// Whether the slot is in use. It stays so after the last `close` while a call is still inside.
+    pub live: bool,
+    /// How many of the program's numbers name the socket.
+    pub numbers: u32,
+    /// The calls that have let go of the lock and will be back.
+    pub visitors: u32,
+    /// Those of them that use the link, and so keep it mapped and the socket open.
+    pub guests: u32,
+    /// Whether this process has used it.
+    used: bool,
+    /// Whether this process has exchanged its copies for a relay's substitute.
+    pub substituted: bool,
+    /// Since a `fork`, the end lives in this record instead of in `end`.
+    pub kin: Option<Kin>,
+    pub holder: Holder,
+    pub end: End,
+    pub seats: Seats,
+}
+
+impl State {
+    fn new(fd: RawFd, end: End) -> Self {
+        let (holder, seats) = (Holder::new(fd), Seats::default());
+        let live = fd >= 0;
+        Self {
+            live,
+            numbers: live.into(),
+            visitors: 0,
+            guests: 0,
+            used: false,
+            substituted: false,
+            kin: None,
+            holder,
+            end,
+            seats,
+        }
+    }
+
+    /// Resets what belonged to the parent's threads and counters, in a forked child.
+    pub fn forked(&mut self, conn: &'static Conn) {
+        let keeper = Keeper { conn, kin: None };
+        (self.visitors, self.guests, self.used) = (0, 0, false);
+        self.holder.forked(&keeper);
+        if self.live && self.numbers == 0 {
+            // Only a call in one of those threads kept it open.
+            hidden::close(self.holder.socket);
+            Stream::new(&mut End::default(), &mut self.holder, &keeper).close_descriptors();
+            (self.live, self.kin) = (false, None);
+        }
+    }
+
+    /// Whether closing this number would leave an epoll registration that the kernel keeps but nobody can change.
+    pub fn strands_a_seat(&self, fd: RawFd) -> bool {
+        self.numbers > 1 && self.seats.uses(fd)
+    }
+}
+
+impl Conn {
+    /// Makes a connection for a new socket.
+    pub fn new(fd: RawFd, accepted: bool) -> Option<&'static Self> {
+        let vacant = |index| Self { index, state: Lock::new(State::new(-1, End::default())) };
+        let conn = REGISTRY.lock().conns.take(vacant)?;
+        *conn.state.lock() = State::new(fd, End::new(accepted));
+        Some(conn)
+    }
+
+    /// Locks it for bookkeeping, which does not count as using it.
+    #[inline]
+    pub fn lock(&'static self) -> Held {
+        Held::new(self, self.state.lock())
+    }
+
+    /// Locks it for a call by the program.
+    #[inline]
+    pub fn hold(&'static self) -> Held {
+        let mut held = self.lock();
+        held.claim();
+        held
+    }
+
+    /// Locks the connection that a number names, if it names one.
+    #[inline]
+    pub fn lock_number(fd: RawFd) -> Option<Held> {
+        loop {
+            let entry @ Entry::Conn(conn) = table::get(fd) else { return None };
+            let held = conn.lock();
+            if table::get(fd) == entry {
+                return Some(held);
+            }
+        }
+    }
+
+    /// Locks the connection that a number names for a call by the program.
+    #[inline]
+    pub fn hold_number(fd: RawFd) -> Option<Held> {
+        let mut held = Self::lock_number(fd)?;
+        held.claim();
+        Some(held)
+    }
+}
+
+/// A locked connection. Dropping it unlocks, and then acts on any news, which takes the locks of epoll sets.
+pub struct Held {
+    state: ManuallyDrop<Guard<'static, State>>,
+    keeper: Keeper,
+}
+
+struct Keeper {
+    conn: &'static Conn,
+    kin: Option<Kin>,
+}
+
+impl Host for Keeper {
+    fn settings(&self) -> &Settings<'_> {
+        process::settings()
+    }
+
+    fn hide(&self, fd: OwnedFd) -> Option<RawFd> {
+        hidden::copy(fd, Some(self.conn))
+    }
+
+    fn close(&self, hidden: RawFd) {
+        hidden::close(hidden);
+    }
+
+    fn is_shared(&self) -> bool {
+        self.kin.is_some_and(|kin| kin.holders() > 1)
+    }
+}
+
+impl Held {
+    /// Takes over a guard of the connection's state, and locks its family record too.
+    #[inline]
+    pub fn new(conn: &'static Conn, state: Guard<'static, State>) -> Self {
+        let keeper = Keeper { conn, kin: state.kin };
+        let mut held = Self { state: ManuallyDrop::new(state), keeper };
+        if let Some(kin) = held.keeper.kin {
+            kin.lock(&mut held);
+        }
+        held
+    }
+
+    pub fn conn(&self) -> &'static Conn {
+        self.keeper.conn
+    }
+
+    #[inline]
+    pub fn stream(&mut self) -> Stream<'_> {
+        let state = &mut **self.state;
+        // SAFETY: the record is locked for as long as `self` is borrowed.
+        let end = self.keeper.kin.map_or(&mut state.end, |kin| unsafe { &mut *kin.end() });
+        Stream::new(end, &mut state.holder, &self.keeper)
+    }
+
+    /// Notes that this process is using the connection, and catches up with what its relatives have done to it.
+    #[inline]
+    pub fn claim(&mut self) {
+        if !self.used || self.keeper.kin.is_some() || self.end.phase() == Phase::Relayed {
+            self.claim_with_care();
+        }
+    }
+
+    #[inline(never)]
+    fn claim_with_care(&mut self) {
+        if !self.live {
+            return;
+        }
+        if !std::mem::replace(&mut self.used, true) {
+            self.holder.record = counters::record(self.keeper.conn.index);
+            self.stream().describe();
+        }
+        if let Some(kin) = self.keeper.kin {
+            kin.claim(self);
+        }
+        let _ = self.catch_up();
+    }
+
+    /// Fails if a relay has the socket and its substitute cannot be had, so that the socket must not be used.
+    #[inline]
+    pub fn catch_up(&mut self) -> Result<()> {
+        if self.stream().phase() == Phase::Relayed && !self.substituted { hand_back::substitute(self) } else { Ok(()) }
+    }
+
+    /// Call this before this process's last copy of the socket is closed.
+    pub fn let_go(&mut self) {
+        let last = self.kin.as_mut().is_none_or(Kin::depart);
+        match self.keeper.kin {
+            Some(kin) if last => kin.adopt(self),
+            Some(kin) if kin.is_user() => kin.bequeath(self),
+            _ => {}
+        }
+        if last {
+            self.stream().prepare_to_close();
+        }
+    }
+
+    /// Closes the hidden descriptors of the link and the handshake.
+    pub fn close_descriptors(&mut self) {
+        self.stream().close_descriptors();
+        self.holder.news = true;
+    }
+
+    /// Whether the link is no longer needed, or the slot is not.
+    #[inline]
+    fn has_leftovers(&mut self) -> bool {
+        self.stream().has_leftovers() && self.guests == 0 || self.live && self.numbers == 0 && self.visitors == 0
+    }
+
+    /// Unlocks without acting on news. Returns whether [`settle`] is due, for a caller that has a set locked.
+    #[inline]
+    #[must_use]
+    pub fn unlock(self) -> bool {
+        ManuallyDrop::new(self).unlock_in_place()
+    }
+
+    #[inline]
+    fn unlock_in_place(&mut self) -> bool {
+        let due = self.holder.news || self.has_leftovers();
+        if let Some(kin) = self.keeper.kin {
+            kin.unlock();
+        }
+        // SAFETY: `self` is not used again.
+        unsafe { ManuallyDrop::drop(&mut self.state) };
+        due
+    }
+}
+
+impl Deref for Held {
+    type Target = State;
+
+    #[inline]
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl DerefMut for Held {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
+    }
+}
+
+impl Drop for Held {
+    #[inline]
+    fn drop(&mut self) {
+        if self.unlock_in_place() {
+            settle(self.keeper.conn);
+        }
+    }
+}
+
+/// Brings the connection's epoll registrations in line with it, and then frees what it no longer needs.
+#[cold]
+pub fn settle(conn: &'static Conn) {
+    // A `vfork` child would change only its own descriptors. The news keeps until its parent's next call.
+    if thread::current().is_vfork_child() {
+        return;
+    }
+    let mut held = conn.lock();
+    loop {
+        let exchanged = held.numbers == 0 || held.catch_up().is_ok();
+        held.holder.news = false;
+        if !held.seats.is_empty() {
+            let seats = held.seats;
+            let _ = held.unlock();
+            epoll::reseat(conn, seats);
+            held = conn.lock();
+        }
+        if held.holder.news && exchanged {
+            continue;
+        }
+        if held.live && held.numbers == 0 && held.visitors == 0 && held.seats.is_empty() {
+            return free(held);
+        }
+        if exchanged && held.has_leftovers() && held.numbers > 0 && !held.seats.any_managed() {
+            held.stream().release();
+            held.stream().describe();
+        }
+        let _ = held.unlock();
+        return;
+    }
+}
+
+fn free(mut held: Held) {
+    // The socket is closed before the bell, so that the peer hears of a reset from the kernel first.
+    let socket = held.holder.socket;
+    if table::is_hidden(socket) {
+        held.let_go();
+        hidden::close(socket);
+    }
+    held.stream().release();
+    held.holder.record.take().map(counters::retire);
+    held.live = false;
+    let (conn, kin) = (held.conn(), held.kin.take());
+    let _ = held.unlock();
+    let mut registry = REGISTRY.lock();
+    registry.conns.give_back(conn);
+    if let Some(kin) = kin {
+        kin.release(&mut registry);
+    }
+}

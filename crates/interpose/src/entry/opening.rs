@@ -1,0 +1,61 @@
+//! Calls that make a descriptor. If the table is full, hidden descriptors give way to them.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+
+use libc::{DIR, FILE, mode_t, sigset_t};
+use rustix::io::Result;
+
+use super::{checked, fail, finish_int};
+use crate::descriptors::{Kind, opened};
+use crate::hidden;
+
+entries! {
+    fn open(path: *const c_char, flags: c_int, mode: mode_t) -> c_int => open_file(|| real!());
+    fn open64(path: *const c_char, flags: c_int, mode: mode_t) -> c_int => open_file(|| real!());
+    fn __open_2(path: *const c_char, flags: c_int) -> c_int => open_file(|| real!());
+    fn __open64_2(path: *const c_char, flags: c_int) -> c_int => open_file(|| real!());
+    fn openat(folder: c_int, path: *const c_char, flags: c_int, mode: mode_t) -> c_int => open_file(|| real!());
+    fn openat64(folder: c_int, path: *const c_char, flags: c_int, mode: mode_t) -> c_int => open_file(|| real!());
+    fn __openat_2(folder: c_int, path: *const c_char, flags: c_int) -> c_int => open_file(|| real!());
+    fn __openat64_2(folder: c_int, path: *const c_char, flags: c_int) -> c_int => open_file(|| real!());
+    fn creat(path: *const c_char, mode: mode_t) -> c_int => open_file(|| real!());
+    fn creat64(path: *const c_char, mode: mode_t) -> c_int => open_file(|| real!());
+    fn eventfd(count: c_uint, flags: c_int) -> c_int => open_file(|| real!());
+    fn timerfd_create(clock: c_int, flags: c_int) -> c_int => open_file(|| real!());
+    fn signalfd(fd: c_int, signals: *const sigset_t, flags: c_int) -> c_int => open_file(|| real!());
+    fn inotify_init() -> c_int => open_file(|| real!());
+    fn inotify_init1(flags: c_int) -> c_int => open_file(|| real!());
+    fn memfd_create(name: *const c_char, flags: c_uint) -> c_int => open_file(|| real!());
+    fn shm_open(name: *const c_char, flags: c_int, mode: mode_t) -> c_int => open_file(|| real!());
+    fn epoll_create(size: c_int) -> c_int => open_one(Kind::Epoll, || real!());
+    fn epoll_create1(flags: c_int) -> c_int => open_one(Kind::Epoll, || real!());
+    fn pipe(pair: *mut [c_int; 2]) -> c_int => open_two(Kind::Other, pair, || real!());
+    fn pipe2(pair: *mut [c_int; 2], flags: c_int) -> c_int => open_two(Kind::Other, pair, || real!());
+    fn fopen(path: *const c_char, mode: *const c_char) -> *mut FILE => open_handle(|| real!().cast()).cast();
+    fn fopen64(path: *const c_char, mode: *const c_char) -> *mut FILE => open_handle(|| real!().cast()).cast();
+    fn opendir(path: *const c_char) -> *mut DIR => open_handle(|| real!().cast()).cast();
+}
+
+#[inline]
+fn with_room(call: impl Fn() -> isize) -> Result<usize> {
+    hidden::giving_way(|| checked(&call))
+}
+
+#[inline]
+pub fn open_one(kind: Kind, call: impl Fn() -> c_int) -> c_int {
+    finish_int(with_room(|| call() as isize).inspect(|&fd| opened(fd as c_int, kind)))
+}
+
+#[inline]
+fn open_file(call: impl Fn() -> c_int) -> c_int {
+    open_one(Kind::Other, call)
+}
+
+pub unsafe fn open_two(kind: Kind, pair: *mut [c_int; 2], call: impl Fn() -> c_int) -> c_int {
+    finish_int(with_room(|| call() as isize).inspect(|_| pair.read().into_iter().for_each(|fd| opened(fd, kind))))
+}
+
+fn open_handle(call: impl Fn() -> *mut c_void) -> *mut c_void {
+    let handle = with_room(|| Some(call() as isize).filter(|&handle| handle != 0).unwrap_or(-1));
+    handle.map_err(fail).map_or(std::ptr::null_mut(), |handle| handle as *mut c_void)
+}

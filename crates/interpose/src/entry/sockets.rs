@@ -1,0 +1,67 @@
+//! Making sockets, and the calls that change or ask about one.
+
+use std::ffi::{c_int, c_void};
+
+use libc::{SOL_SOCKET, sockaddr, socklen_t};
+use tollfree_observe::Reason;
+use tollfree_stream::is_kernel_only;
+
+use super::opening::{open_one, open_two};
+use super::{after, checked, finish_int, known, known_or_disturb, use_stream, with_stream};
+use crate::descriptors::{self, Kind};
+use crate::hand_back;
+
+/// `SO_RCVTIMEO` and `SO_SNDTIMEO`, in their old and new forms.
+const TIMEOUTS: [c_int; 4] = [20, 21, 66, 67];
+
+entries! {
+    fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int => open_one(classify(family, kind), || real!());
+    fn socketpair(family: c_int, kind: c_int, protocol: c_int, pair: *mut [c_int; 2]) -> c_int =>
+        open_two(classify(family, kind), pair, || real!());
+    fn accept(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int =>
+        open_one(Kind::Socket { accepted: true }, || real!());
+    fn accept4(fd: c_int, name: *mut sockaddr, length: *mut socklen_t, flags: c_int) -> c_int =>
+        open_one(Kind::Socket { accepted: true }, || real!());
+    fn listen(fd: c_int, backlog: c_int) -> c_int, when known(fd) =>
+        finish_int(checked(|| real!() as isize).inspect(|_| descriptors::forget(fd)));
+    // Connecting to no address resets a TCP socket for reuse.
+    fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int,
+        when known(fd) && length >= 2 && name.as_ref().is_some_and(|name| name.sa_family == libc::AF_UNSPEC as u16) => {
+            use_stream(fd, |stream| stream.discard());
+            real!()
+        };
+    fn shutdown(fd: c_int, how: c_int) -> c_int, when known_or_disturb(fd) && (0..=libc::SHUT_RDWR).contains(&how) => {
+        use_stream(fd, |stream| stream.shut(how != libc::SHUT_WR, how != libc::SHUT_RD));
+        real!()
+    };
+    fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> c_int,
+        when known(fd) => {
+            let first = if value.is_null() || length < 4 { 1 } else { value.cast::<c_int>().read_unaligned() };
+            if is_kernel_only(level, name, first) {
+                return after(hand_back::one(fd, Reason::Feature), || real!());
+            }
+            let result = real!();
+            if level == SOL_SOCKET && TIMEOUTS.contains(&name) {
+                with_stream(fd, |stream| stream.refresh_modes());
+            }
+            result
+        };
+    fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, length: *mut socklen_t) -> c_int,
+        when known(fd) && (level, name) == (SOL_SOCKET, libc::SO_ERROR) => {
+            let (result, value) = (real!(), value.cast::<c_int>());
+            if result == 0 && *length >= 4 {
+                use_stream(fd, |stream| value.write_unaligned(stream.take_error(value.read_unaligned())));
+            }
+            result
+        };
+    fn sockatmark(fd: c_int) -> c_int, when known(fd) =>
+        if use_stream(fd, |stream| stream.has_unread_ring_bytes()) == Some(true) { 0 } else { real!() };
+}
+
+fn classify(family: c_int, kind: c_int) -> Kind {
+    let stream = kind & !(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK) == libc::SOCK_STREAM;
+    match family {
+        libc::AF_INET | libc::AF_INET6 | libc::AF_UNIX if stream => Kind::Socket { accepted: false },
+        _ => Kind::Other,
+    }
+}

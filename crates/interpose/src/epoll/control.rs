@@ -1,0 +1,157 @@
+//! `epoll_ctl` on a descriptor that is in the table.
+
+use std::ffi::c_int;
+use std::os::fd::RawFd;
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
+use rustix::io::{Errno, Result};
+use tollfree_observe::Reason;
+use tollfree_stream::events::READABLE;
+use tollfree_stream::phase::Phase;
+
+use super::{Registration, Set, State};
+use crate::conn::{Conn, Held};
+use crate::hand_back;
+use crate::table::{self, Entry};
+use crate::thread::section;
+
+const EXCLUSIVE: u32 = libc::EPOLLEXCLUSIVE as u32;
+
+/// What is left to do after looking at the set.
+enum Rest {
+    Nothing(Result<usize>),
+    /// The call is the kernel's alone.
+    Direct,
+    /// So it is, once the descriptor has been handed back.
+    HandBack,
+}
+
+/// `direct` is the program's own call.
+pub fn control(
+    epoll: RawFd,
+    operation: c_int,
+    fd: RawFd,
+    event: Option<epoll_event>,
+    direct: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    let rest = section(|_| {
+        let Some((set, mut state)) = Set::hold(epoll) else { return Rest::HandBack };
+        let rest =
+            match (table::get(fd), event.or((operation == EPOLL_CTL_DEL).then_some(epoll_event { events: 0, u64: 0 })))
+            {
+                (Entry::Hidden(_), _) => Rest::Nothing(Err(Errno::BADF)),
+                (Entry::Set(_), _) => Rest::HandBack,
+                (Entry::Conn(_), Some(event)) => Conn::hold_number(fd).map_or(Rest::Direct, |mut held| {
+                    let rest = state.change(set, operation, fd, &mut held, event);
+                    state.unlock(held);
+                    state.wake_sleepers();
+                    rest
+                }),
+                _ => Rest::Direct,
+            };
+        if !matches!(rest, Rest::Nothing(_)) {
+            state.checked = 0;
+        }
+        set.release(state);
+        rest
+    });
+    match rest {
+        Rest::Nothing(result) => result,
+        Rest::HandBack if operation == EPOLL_CTL_ADD => hand_back::one(fd, Reason::Nested).and_then(|()| direct()),
+        _ => direct(),
+    }
+}
+
+impl State {
+    fn change(&mut self, set: &'static Set, operation: c_int, fd: RawFd, held: &mut Held, event: epoll_event) -> Rest {
+        if self.member(fd, held.conn()).is_some() && !matches!(held.stream().phase(), Phase::Counting | Phase::Linked) {
+            self.align(set, fd, held);
+        }
+        let Some(registration) = self.member(fd, held.conn()) else {
+            return if operation == EPOLL_CTL_ADD { self.add(set, fd, held, event) } else { Rest::Direct };
+        };
+        if registration.watch.is_none() {
+            return Rest::Nothing(self.change_in_kernel(set, operation, fd, held, event));
+        }
+        Rest::Nothing(match (operation, registration.deleted) {
+            (EPOLL_CTL_ADD, true) if event.events & EXCLUSIVE != 0 => return Rest::HandBack,
+            (EPOLL_CTL_MOD, _) if event.events & EXCLUSIVE != 0 => Err(Errno::INVAL),
+            (EPOLL_CTL_ADD, false) => Err(Errno::EXIST),
+            (EPOLL_CTL_MOD | EPOLL_CTL_DEL, true) => Err(Errno::NOENT),
+            (EPOLL_CTL_DEL, false) => {
+                registration.deleted = true;
+                Ok(0)
+            }
+            (EPOLL_CTL_ADD | EPOLL_CTL_MOD, _) => {
+                let (events, data) = (event.events, event.u64);
+                *registration =
+                    Registration { events, data, deleted: false, spent: false, edge: true, ..*registration };
+                if events & READABLE != 0 {
+                    held.stream().note_wait();
+                }
+                self.heat(fd);
+                Ok(0)
+            }
+            _ => Err(Errno::INVAL),
+        })
+    }
+
+    fn add(&mut self, set: &'static Set, fd: RawFd, held: &mut Held, event: epoll_event) -> Rest {
+        let linked = match held.stream().phase() {
+            Phase::Kernel | Phase::Relayed => return Rest::Direct,
+            phase => phase == Phase::Linked,
+        };
+        if self.exposed || event.events & EXCLUSIVE != 0 || !held.seats.has_room(set) || self.make_place(fd).is_err() {
+            return Rest::HandBack;
+        }
+        self.insert(set, fd, held, event);
+        self.checked = 0;
+        let added = match linked {
+            true => self.manage(set, fd, held, EPOLL_CTL_ADD).map(|()| 0),
+            false => self.call(EPOLL_CTL_ADD, fd, event.events, event.u64),
+        };
+        if added.is_err() {
+            self.remove(set, fd, held);
+        }
+        if linked && added.is_err() { Rest::HandBack } else { Rest::Nothing(added) }
+    }
+
+    /// Makes the place for a number's registration, and room for it to be hot.
+    fn make_place(&mut self, fd: RawFd) -> Result<()> {
+        while self.registrations.len() <= fd as usize {
+            self.registrations.push(Registration::default())?;
+        }
+        // A connection leaves its sets before its number is closed, unless that happened behind the wrappers' backs.
+        if self.registrations[fd as usize].conn.is_some() {
+            return Err(Errno::EXIST);
+        }
+        self.hot.reserve(self.registrations.len())
+    }
+
+    fn change_in_kernel(
+        &mut self,
+        set: &'static Set,
+        operation: c_int,
+        fd: RawFd,
+        held: &mut Held,
+        event: epoll_event,
+    ) -> Result<usize> {
+        self.checked = 0;
+        if operation == EPOLL_CTL_MOD && self.waited && held.stream().is_linked() && event.events & EXCLUSIVE == 0 {
+            let registration = &mut self.registrations[fd as usize];
+            (registration.events, registration.data) = (event.events, event.u64);
+            if self.manage(set, fd, held, EPOLL_CTL_MOD).is_ok() {
+                return Ok(0);
+            }
+        }
+        self.call(operation, fd, event.events, event.u64)?;
+        match operation {
+            EPOLL_CTL_DEL => self.remove(set, fd, held),
+            _ => {
+                let registration = &mut self.registrations[fd as usize];
+                (registration.events, registration.data) = (event.events, event.u64);
+            }
+        }
+        Ok(0)
+    }
+}

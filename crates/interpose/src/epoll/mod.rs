@@ -1,0 +1,239 @@
+//! epoll sets that hold connections.
+//!
+//! A connection's registration is the kernel's, exactly as the program made it, until the connection is linked. It then
+//! becomes **managed**: the program's events and data are kept here, and the kernel watches the real socket and the bell
+//! by edge, under a **tag** that `epoll_wait` takes out of the results. So `epoll_ctl` needs no system call, and a sleep
+//! is one `epoll_wait` on the program's own set.
+//!
+//! ```text
+//!                linked                          idle for many waits
+//!   the kernel's  ---->  managed and hot  ------------------------------>  managed and cold
+//!        ^               each wait looks  <------------------------------  the peer rings for it
+//!        |               at its ring        a tagged event, or epoll_ctl
+//!        +------ unlinked: the program's registration is put back
+//! ```
+//!
+//! A wait therefore costs what is busy, not what is registered.
+//!
+//! A set whose readiness others can see, because it is polled, nested or used by a second process, is **exposed**: all
+//! its connections go back to the kernel.
+
+mod control;
+mod hot;
+mod seats;
+mod wait;
+
+use std::os::fd::RawFd;
+
+use rustix::io::Result;
+use tollfree_mem::clock::Nanos;
+use tollfree_observe::Reason;
+use tollfree_stream::Watch;
+
+pub use self::control::control;
+pub use self::seats::{Seats, reseat};
+pub use self::wait::wait;
+use crate::array::Array;
+use crate::conn::{self, Conn};
+use crate::family::Kin;
+use crate::hand_back;
+use crate::lock::{Guard, Lock};
+use crate::registry::REGISTRY;
+use crate::table::{self, Entry};
+
+#[derive(Default)]
+pub struct Set {
+    pub state: Lock<State>,
+}
+
+#[derive(Default)]
+pub struct State {
+    /// One of the program's numbers for the set, and how many it has.
+    fd: RawFd,
+    numbers: u32,
+    /// Changes when the set is closed, so that a sleeper can tell.
+    generation: u32,
+    /// By descriptor number.
+    registrations: Array<Registration>,
+    hot: Array<RawFd>,
+    /// Connections that must be settled once the set is unlocked.
+    unsettled: Array<&'static Conn>,
+    sleepers: u32,
+    /// When the kernel last answered.
+    answered: Nanos,
+    /// When the kernel last had nothing for the program. Zero makes the next wait ask.
+    checked: Nanos,
+    /// The last wait ran out of room, so the next starts with the rings.
+    rings_first: bool,
+    /// The program waits on it through the wrappers.
+    waited: bool,
+    exposed: bool,
+    /// It came through `fork`, so its registrations are the parent's.
+    inherited: bool,
+    /// It went through a `fork` that had no memory for its record.
+    unshareable: bool,
+    kin: Option<Kin>,
+}
+
+/// A connection in a set.
+#[derive(Clone, Copy, Default)]
+struct Registration {
+    conn: Option<&'static Conn>,
+    /// What the program asked for.
+    events: u32,
+    data: u64,
+    /// The ring as it was last seen. Only a managed registration has one.
+    watch: Option<Watch>,
+    /// The program has deleted it. The kernel's part stays, so that adding it again is free.
+    deleted: bool,
+    /// It is one-shot, and has fired.
+    spent: bool,
+    hot: bool,
+    /// It must be examined even if the ring has not changed.
+    dirty: bool,
+    /// Something has happened that an edge-triggered registration reports.
+    edge: bool,
+    /// The kernel has reported something that may mean that the peer is gone.
+    suspicious: bool,
+    /// The waits since it last had news.
+    idle: u16,
+    /// At most this many rings are unread on its bell.
+    rings: u8,
+}
+
+impl Set {
+    /// Makes a set for a new epoll descriptor.
+    pub fn new(fd: RawFd) -> Option<&'static Self> {
+        let set = REGISTRY.lock().sets.take(|_| Self::default())?;
+        let mut state = set.state.lock();
+        (state.fd, state.numbers) = (fd, 1);
+        Some(set)
+    }
+
+    /// Locks the set that a number names, for a call by the program.
+    #[inline]
+    fn hold(fd: RawFd) -> Option<(&'static Self, Guard<'static, State>)> {
+        loop {
+            let entry @ Entry::Set(set) = table::get(fd) else { return None };
+            let mut state = set.state.lock();
+            if table::get(fd) != entry {
+                continue;
+            }
+            if state.exposed || !state.is_contested() {
+                return Some((set, state));
+            }
+            drop(state);
+            let _ = set.expose();
+        }
+    }
+
+    /// Unlocks, and settles the connections that were waiting for that.
+    #[inline]
+    fn release(&'static self, mut state: Guard<'static, State>) {
+        while let Some(conn) = state.unsettled.pop() {
+            drop(state);
+            conn::settle(conn);
+            state = self.state.lock();
+        }
+    }
+
+    /// Counts a copy of the number `fd`. Returns false if that no longer names the set.
+    pub fn add_number(&'static self, fd: RawFd) -> bool {
+        let mut state = self.state.lock();
+        let same = table::get(fd) == Entry::Set(self);
+        state.numbers += u32::from(same);
+        same
+    }
+
+    /// Forgets a number that has left the table, and the whole set with its last number.
+    pub fn drop_number(&'static self, fd: RawFd) {
+        let mut state = self.state.lock();
+        state.numbers = state.numbers.saturating_sub(1);
+        if state.numbers > 0 {
+            state.fd = table::numbers_of(Entry::Set(self)).next().filter(|_| state.fd == fd).unwrap_or(state.fd);
+            return;
+        }
+        state.depart();
+        for fd in 0..state.registrations.len() as RawFd {
+            if let Some(conn) = state.registrations[fd as usize].conn {
+                let mut held = conn.lock();
+                state.remove(self, fd, &mut held);
+                state.unlock(held);
+            }
+        }
+        let (kin, generation, unsettled) =
+            (state.kin, state.generation.wrapping_add(1), std::mem::take(&mut state.unsettled));
+        *state = State { generation, unsettled, ..State::default() };
+        self.release(state);
+        let mut registry = REGISTRY.lock();
+        registry.sets.give_back(self);
+        if let Some(kin) = kin {
+            kin.release(&mut registry)
+        }
+    }
+
+    /// Hands all its connections back to the kernel, now and in future.
+    pub fn expose(&'static self) -> Result<()> {
+        let mut state = self.state.lock();
+        if std::mem::replace(&mut state.exposed, true) {
+            return Ok(());
+        }
+        if let Some(state_kin) = state.kin {
+            Kin::expose(state_kin)
+        }
+        // From here on, this process puts the program's registrations back as if they were its own.
+        let (length, inherited) = (state.registrations.len(), std::mem::take(&mut state.inherited));
+        drop(state);
+        let conn_at = |fd: RawFd| self.state.lock().registrations.get(fd as usize).and_then(|found| found.conn);
+        let members =
+            (0..length as RawFd).filter(|&fd| conn_at(fd).is_some_and(|conn| table::get(fd) == Entry::Conn(conn)));
+        let outcome = hand_back::several(members.clone(), Reason::Nested);
+        if inherited {
+            members.filter_map(conn_at).for_each(conn::settle);
+        }
+        outcome
+    }
+}
+
+impl State {
+    /// Whether another process uses the set too, or may.
+    #[inline]
+    fn is_contested(&mut self) -> bool {
+        if self.inherited && self.kin.is_some_and(|kin| kin.holders() == 1) {
+            // The parent has gone, as a daemon's does. Without connections in it, the set is simply this process's.
+            self.inherited = self.registrations.iter().any(|registration| registration.conn.is_some());
+        }
+        self.inherited || self.kin.is_some_and(Kin::is_exposed) || self.unshareable
+    }
+
+    /// Unlocks a connection while the set is locked.
+    #[inline]
+    fn unlock(&mut self, held: conn::Held) {
+        let conn = held.conn();
+        if held.unlock() {
+            // Without the memory, the connection is settled by its next call.
+            let _ = self.unsettled.push(conn);
+        }
+    }
+
+    pub fn needs_record(&self) -> bool {
+        self.numbers > 0 && self.kin.is_none() && !self.exposed
+    }
+
+    /// Counts the child of a `fork` that is about to happen as a holder.
+    pub fn share(&mut self, enrol: impl FnOnce() -> Option<Kin>) {
+        if self.needs_record() {
+            self.kin = enrol();
+            self.unshareable = self.kin.is_none();
+        }
+        self.kin.as_mut().map(Kin::add_child);
+    }
+
+    pub fn forked(&mut self) {
+        (self.inherited, self.sleepers) = (self.numbers > 0, 0);
+    }
+
+    pub fn depart(&mut self) {
+        self.kin.as_mut().map(Kin::depart);
+    }
+}

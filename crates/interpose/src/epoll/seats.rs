@@ -1,0 +1,201 @@
+//! A registration's moves between the kernel and this library, and a connection's list of the sets that it is in.
+
+use std::os::fd::RawFd;
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
+use rustix::io::{Errno, Result};
+use tollfree_mem::arch::syscall;
+use tollfree_stream::events::{ALL, IN, OUT, READABLE};
+use tollfree_stream::phase::Phase;
+
+use super::{Registration, Set, State};
+use crate::conn::{Conn, Held};
+use crate::table;
+
+pub const EDGE: u32 = libc::EPOLLET as u32;
+pub const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
+
+/// The data of our own kernel registrations: a constant that is no pointer, whether it is the bell, and the number.
+#[derive(Clone, Copy)]
+pub struct Tag {
+    pub fd: RawFd,
+    pub bell: bool,
+}
+
+impl Tag {
+    const MARK: u64 = 0xa5c3_701f_4ee0_0000;
+    const BELL: u64 = table::SIZE as u64;
+
+    fn encode(self) -> u64 {
+        Self::MARK | self.fd as u64 | if self.bell { Self::BELL } else { 0 }
+    }
+
+    #[inline]
+    pub fn decode(data: u64) -> Option<Self> {
+        (data ^ Self::MARK < 2 * Self::BELL)
+            .then_some(Self { fd: (data % Self::BELL) as RawFd, bell: data & Self::BELL != 0 })
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Seat {
+    set: &'static Set,
+    fd: RawFd,
+    managed: bool,
+}
+
+/// The registrations of one connection. One with more than fit here stays in the kernel.
+#[derive(Clone, Copy, Default)]
+pub struct Seats([Option<Seat>; 4]);
+
+impl Seats {
+    fn iter(&self) -> impl Iterator<Item = Seat> {
+        self.0.into_iter().flatten()
+    }
+
+    fn find(&mut self, set: &'static Set) -> Option<&mut Option<Seat>> {
+        self.0.iter_mut().find(|seat| seat.is_some_and(|seat| std::ptr::eq(seat.set, set)))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.iter().next().is_none()
+    }
+
+    pub fn any_managed(&self) -> bool {
+        self.iter().any(|seat| seat.managed)
+    }
+
+    pub fn uses(&self, fd: RawFd) -> bool {
+        self.iter().any(|seat| seat.fd == fd)
+    }
+
+    /// Whether a new registration in this set can be followed. A bell can be in a set only once.
+    pub(super) fn has_room(&mut self, set: &'static Set) -> bool {
+        self.find(set).is_none() && self.0.iter().any(Option::is_none)
+    }
+}
+
+/// Brings each of a connection's registrations in line with its state.
+pub fn reseat(conn: &'static Conn, seats: Seats) {
+    for Seat { set, fd, .. } in seats.iter() {
+        let mut state = set.state.lock();
+        if state.member(fd, conn).is_some() {
+            let mut held = conn.lock();
+            state.align(set, fd, &mut held);
+            // The caller looks for further news itself.
+            let _ = held.unlock();
+            state.wake_sleepers();
+        }
+    }
+}
+
+impl State {
+    pub(super) fn member(&mut self, fd: RawFd, conn: &'static Conn) -> Option<&mut Registration> {
+        self.registrations.get_mut(fd as usize).filter(|found| found.conn.is_some_and(|own| std::ptr::eq(own, conn)))
+    }
+
+    pub(super) fn call(&self, operation: i32, fd: RawFd, events: u32, data: u64) -> Result<usize> {
+        let event = epoll_event { events, u64: data };
+        // SAFETY: the kernel only reads the event.
+        unsafe {
+            syscall(libc::SYS_epoll_ctl, [self.fd as usize, operation as usize, fd as usize, &raw const event as usize])
+        }
+    }
+
+    /// Records a registration that the kernel is about to get, or has just got.
+    pub(super) fn insert(&mut self, set: &'static Set, fd: RawFd, held: &mut Held, event: epoll_event) {
+        self.registrations[fd as usize] = Registration {
+            conn: Some(held.conn()),
+            events: event.events,
+            data: event.u64,
+            hot: self.registrations[fd as usize].hot,
+            ..Registration::default()
+        };
+        held.seats.0.iter_mut().find(|seat| seat.is_none()).map(|seat| seat.insert(Seat { set, fd, managed: false }));
+        held.stream().count_kernel_watcher(1);
+    }
+
+    /// Forgets a registration, and leaves the kernel as it is.
+    pub(super) fn remove(&mut self, set: &'static Set, fd: RawFd, held: &mut Held) {
+        let old = self.registrations[fd as usize];
+        self.registrations[fd as usize] = Registration { hot: old.hot, ..Registration::default() };
+        held.seats.find(set).map(Option::take);
+        if old.watch.is_none() && !self.inherited {
+            held.stream().count_kernel_watcher(-1);
+        }
+    }
+
+    pub(super) fn align(&mut self, set: &'static Set, fd: RawFd, held: &mut Held) {
+        let registration = self.registrations[fd as usize];
+        let (managed, linked) = (registration.watch.is_some(), held.stream().is_linked());
+        if held.numbers == 0 {
+            self.remove(set, fd, held);
+        } else if self.inherited {
+            // It is the parent's to change.
+        } else if !linked && held.stream().phase() != Phase::Counting {
+            if held.catch_up().is_ok() {
+                self.restore(fd, held);
+                self.remove(set, fd, held);
+            }
+        } else if managed {
+            self.heat(fd);
+        } else if linked && self.waited && registration.events & ONE_SHOT == 0 {
+            // Whether a one-shot registration has fired is not known until the program arms it again.
+            let _ = self.manage(set, fd, held, EPOLL_CTL_MOD);
+        }
+    }
+
+    /// Takes a registration over. `operation` says whether the kernel has one already.
+    pub(super) fn manage(&mut self, set: &'static Set, fd: RawFd, held: &mut Held, operation: i32) -> Result<()> {
+        let bell = held.holder.bell();
+        if let Some(bell) = bell {
+            self.watch_bell(EPOLL_CTL_ADD, bell, fd, IN).or_else(|_| self.watch_bell(EPOLL_CTL_MOD, bell, fd, IN))?;
+        }
+        if let Err(error) = self.watch_socket(operation, fd) {
+            bell.map(|bell| self.call(EPOLL_CTL_DEL, bell, 0, 0));
+            return Err(error);
+        }
+        let registration = &mut self.registrations[fd as usize];
+        (registration.watch, registration.edge) = (held.stream().watch(), true);
+        if registration.events & READABLE != 0 {
+            held.stream().note_wait();
+        }
+        held.stream().count_kernel_watcher(-1);
+        held.seats.find(set).and_then(Option::as_mut).map(|seat| seat.managed = true);
+        self.heat(fd);
+        self.checked = 0;
+        Ok(())
+    }
+
+    fn watch_socket(&self, operation: i32, fd: RawFd) -> Result<usize> {
+        self.call(operation, fd, ALL | EDGE, Tag { fd, bell: false }.encode())
+    }
+
+    pub(super) fn watch_bell(&self, operation: i32, bell: RawFd, fd: RawFd, events: u32) -> Result<usize> {
+        self.call(operation, bell, events | EDGE, Tag { fd, bell: true }.encode())
+    }
+
+    /// Makes the kernel wake a sleeper. Changing a registration of something that is writable does that.
+    pub(super) fn kick(&self, fd: RawFd, held: &Held) {
+        if held.holder.bell().is_none_or(|bell| self.watch_bell(EPOLL_CTL_MOD, bell, fd, IN | OUT).is_err()) {
+            let _ = self.watch_socket(EPOLL_CTL_MOD, fd);
+        }
+    }
+
+    /// Gives the kernel the program's own registration back.
+    fn restore(&mut self, fd: RawFd, held: &Held) {
+        let Registration { events, data, deleted, spent, watch, .. } = self.registrations[fd as usize];
+        if watch.is_none() && !held.substituted {
+            return;
+        }
+        held.holder.bell().map(|bell| self.call(EPOLL_CTL_DEL, bell, 0, 0));
+        let events = if spent { events & !ALL } else { events };
+        if deleted {
+            let _ = self.call(EPOLL_CTL_DEL, fd, 0, 0);
+        } else if self.call(EPOLL_CTL_MOD, fd, events, data) == Err(Errno::NOENT) {
+            // The number names a relay's substitute now.
+            let _ = self.call(EPOLL_CTL_ADD, fd, events, data);
+        }
+        self.checked = 0;
+    }
+}

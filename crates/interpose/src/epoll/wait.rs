@@ -1,0 +1,186 @@
+//! `epoll_wait` on a set that is in the table.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::{epoll_event, sigset_t};
+use rustix::io::{Errno, Result};
+use tollfree_mem::arch::syscall;
+use tollfree_mem::clock::{self, Nanos};
+use tollfree_mem::sleep::Nap;
+use tollfree_mem::wait::Plan;
+use tollfree_stream::BUDGET;
+
+use super::{Set, State};
+use crate::lock::Guard;
+use crate::signals::Since;
+use crate::sleep;
+use crate::thread::{self, Local, section};
+
+/// A thread's place among a set's sleepers.
+#[derive(Clone, Copy)]
+struct Asleep {
+    set: &'static Set,
+    generation: u32,
+    nap: Nap,
+}
+
+enum Step {
+    Return(Result<usize>),
+    Again,
+    Sleep,
+}
+
+struct Wait<'a> {
+    fd: RawFd,
+    out: &'a mut [epoll_event],
+    /// How many events are in `out`.
+    count: usize,
+    deadline: Nanos,
+    /// Whether the kernel has had its say since anything last changed.
+    asked: bool,
+    must_ask: bool,
+    /// Whether the idle registrations have been aged.
+    aged: bool,
+    /// What is left to try before sleeping. `None` until it is chosen.
+    plan: Option<Plan>,
+}
+
+/// `sleep(events, deadline)` is the program's own call, with this buffer and a time-out that ends then.
+pub fn wait(
+    fd: RawFd,
+    out: &mut [epoll_event],
+    timeout: Nanos,
+    mask: *const sigset_t,
+    sleep: impl Fn(&mut [epoll_event], Nanos) -> Result<usize>,
+) -> Result<usize> {
+    sleep::allow_cancellation();
+    let (mut now, signals) = (clock::now(), Since::now());
+    let deadline = now.saturating_add(timeout);
+    let mut wait = Wait { fd, out, count: 0, deadline, asked: false, must_ask: false, aged: false, plan: None };
+    let abandon = |asleep: &mut Option<Asleep>| _ = section(|_| wake(asleep).map(|mut state| state.wake_sleepers()));
+    sleep::with_cleanup(&mut None, abandon, |asleep| {
+        loop {
+            match section(|local| wait.step(asleep, &mut now, local)) {
+                Step::Return(result) => return result,
+                Step::Again => {}
+                Step::Sleep => {
+                    let woken = if signals.any_outside(mask) { Err(Errno::INTR) } else { sleep(wait.out, deadline) };
+                    let Ok(returned) = woken else {
+                        abandon(asleep);
+                        return woken;
+                    };
+                    now = clock::now();
+                    (wait.count, wait.asked) = section(|_| match wake(asleep) {
+                        Some(mut state) => state.take_answer(wait.out, returned, now),
+                        None => State::default().take_answer(wait.out, returned, now),
+                    });
+                }
+            }
+        }
+    })
+}
+
+/// Leaves the sleepers. Returns the set's state, unless it has been closed meanwhile.
+fn wake(asleep: &mut Option<Asleep>) -> Option<Guard<'static, State>> {
+    let Asleep { set, generation, nap } = asleep.take()?;
+    let mut state = Some(set.state.lock()).filter(|state| state.generation == generation && !state.inherited)?;
+    state.sleepers = state.sleepers.saturating_sub(1);
+    state.retract(nap);
+    Some(state)
+}
+
+impl Wait<'_> {
+    fn step(&mut self, asleep: &mut Option<Asleep>, now: &mut Nanos, local: &mut Local) -> Step {
+        let expired = *now >= self.deadline;
+        let Some((set, mut state)) = Set::hold(self.fd) else {
+            return if self.count > 0 || expired && self.asked { Step::Return(Ok(self.count)) } else { Step::Sleep };
+        };
+        if !std::mem::replace(&mut state.waited, true) {
+            state.reconsider_all();
+        }
+        let due = now.saturating_sub(state.checked) > BUDGET || thread::current().disturbed.load(Relaxed);
+        self.collect(&mut state, *now, due);
+
+        let settled = state.unsettled.is_empty();
+        if self.count > 0 || expired && self.asked && settled {
+            state.wake_sleepers();
+            set.release(state);
+            return Step::Return(Ok(self.count));
+        }
+        if expired || !settled {
+            // Settling may give registrations back to the kernel, whose answer is then out of date.
+            (self.asked, self.must_ask) = (false, expired);
+            set.release(state);
+            return Step::Again;
+        }
+        let plan = *self.plan.get_or_insert_with(|| {
+            sleep::plan(&mut local.for_data, state.peer(std::mem::take(&mut local.ringer.just_rang)))
+        });
+        if plan == Plan::Sleep {
+            let nap = local.naps.fresh();
+            state.announce(nap);
+            if !state.has_news() {
+                state.sleepers += 1;
+                *asleep = Some(Asleep { set, generation: state.generation, nap });
+                return Step::Sleep;
+            }
+            state.retract(nap);
+        } else if due && !self.asked {
+            self.must_ask = true;
+            return Step::Again;
+        } else {
+            drop(state);
+            sleep::bide(&mut local.for_data, plan, *now, self.deadline, || set.state.lock().has_news());
+            self.plan = Some(Plan::Sleep);
+        }
+        (*now, self.asked) = (clock::now(), false);
+        Step::Again
+    }
+
+    /// Gathers events from the kernel and from the rings, so that neither can hide the other.
+    fn collect(&mut self, state: &mut State, now: Nanos, due: bool) {
+        let age = !std::mem::replace(&mut self.aged, true);
+        if self.count == 0 && state.rings_first {
+            self.count = state.harvest(self.out, false);
+            // The kernel has the next turn, whatever the rings still hold.
+            state.rings_first = false;
+            if self.count > 0 {
+                return;
+            }
+        }
+        // With no news, the sleep that follows asks the kernel anyway.
+        if self.count == 0 && !self.asked && (std::mem::take(&mut self.must_ask) || due && state.has_news()) {
+            (self.count, self.asked) = state.ask(self.out, now);
+        }
+        self.count += state.harvest(&mut self.out[self.count..], age);
+    }
+}
+
+impl State {
+    /// Asks the kernel without waiting. Returns what [`take_answer`](Self::take_answer) does.
+    fn ask(&mut self, out: &mut [epoll_event], now: Nanos) -> (usize, bool) {
+        let arguments = [self.fd as usize, out.as_mut_ptr() as usize, out.len(), 0];
+        // SAFETY: the kernel writes at most that many events.
+        let returned = unsafe { syscall(libc::SYS_epoll_wait, arguments) }.unwrap_or(0);
+        self.take_answer(out, returned, now)
+    }
+
+    /// Returns how many of the kernel's events are the program's, and whether the kernel has had its say: our own events
+    /// may have crowded the program's out.
+    fn take_answer(&mut self, out: &mut [epoll_event], returned: usize, now: Nanos) -> (usize, bool) {
+        let count = self.sift(&mut out[..returned]);
+        thread::current().disturbed.store(false, Relaxed);
+        self.answered = now;
+        self.checked = if count == 0 && returned < out.len() { now } else { 0 };
+        (count, count > 0 || returned < out.len())
+    }
+
+    /// Has each connection looked at again, now that the program is known to wait through the wrappers.
+    #[cold]
+    fn reconsider_all(&mut self) {
+        for conn in self.registrations.iter().filter_map(|registration| registration.conn) {
+            let _ = self.unsettled.push(conn);
+        }
+    }
+}

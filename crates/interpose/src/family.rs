@@ -1,0 +1,199 @@
+//! What processes related by `fork` share about a socket or an epoll set that they all hold.
+//!
+//! Each `fork` maps one **batch** of anonymous shared memory, with a record for everything that has none yet. The peer
+//! cannot see it, and it vanishes with its last holder.
+//!
+//! One process at a time is a connection's **user**. A process that only closes its copy never becomes one, which
+//! suits accept-fork-close servers and background saves. When a second process uses a promoted connection, the rings
+//! are sealed and either may drain them.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::{mem, ptr};
+
+use tollfree_mem::region::{PAGE, Region};
+use tollfree_observe::Reason;
+use tollfree_stream::phase::Phase;
+use tollfree_stream::{End, REGION_SIZE};
+
+use crate::conn::Held;
+use crate::lock::Lock;
+use crate::process;
+use crate::registry::Registry;
+
+/// This process's hold on a batch: the mapping, and how many of its records are in use here.
+#[derive(Default)]
+pub struct Batch(Lock<(Option<Region>, usize)>);
+
+/// The atomics are hints or are guarded by the mutex, so every access is relaxed.
+#[repr(C, align(64))]
+struct Record {
+    /// Robust, so that a holder who is killed does not block the rest.
+    mutex: UnsafeCell<libc::pthread_mutex_t>,
+    /// Too high after a holder is killed or a `fork` fails. That costs speed, and nothing else.
+    holders: AtomicU32,
+    /// For an epoll set: it must show the kernel's view, because a second process uses it.
+    exposed: AtomicBool,
+    user: AtomicU64,
+    end: UnsafeCell<End>,
+}
+
+/// One holder's reference to a record.
+#[derive(Clone, Copy)]
+pub struct Kin {
+    record: &'static Record,
+    /// Memory for the bytes that a promoter leaves unread. Only an end that was not linked yet needs any.
+    spare: *mut u8,
+    batch: &'static Batch,
+    /// Whether this process is counted among the holders.
+    counted: bool,
+}
+
+/// Hands out the records of a new batch.
+pub struct Founder {
+    batch: &'static Batch,
+    records: *mut Record,
+    spares: *mut u8,
+}
+
+impl Founder {
+    pub fn new(registry: &mut Registry, records: usize, spares: usize) -> Option<Self> {
+        let split = (records * size_of::<Record>()).next_multiple_of(PAGE);
+        let region = Region::inherited(split + spares * REGION_SIZE).ok()?;
+        let (start, batch) = (region.as_ptr(), registry.batches.take(|_| Batch::default())?);
+        *batch.0.lock() = (Some(region), records);
+        Some(Self { batch, records: start.cast(), spares: start.wrapping_add(split) })
+    }
+
+    /// Makes the next record.
+    ///
+    /// # Safety
+    ///
+    /// Call it once for each record given to `new`, with a `Counting` end once for each spare.
+    pub unsafe fn enrol(&mut self, end: Option<End>) -> Kin {
+        // SAFETY: the record is within the batch, and zeroed. The batch outlasts every `Kin` that is not released.
+        let record = unsafe {
+            let (record, mut attributes) = (&*self.records, mem::zeroed());
+            libc::pthread_mutexattr_init(&mut attributes);
+            libc::pthread_mutexattr_setpshared(&mut attributes, libc::PTHREAD_PROCESS_SHARED);
+            libc::pthread_mutexattr_setrobust(&mut attributes, libc::PTHREAD_MUTEX_ROBUST);
+            libc::pthread_mutex_init(record.mutex.get(), &attributes);
+            record.end.get().write(end.unwrap_or_default());
+            record
+        };
+        record.holders.store(1, Relaxed);
+        record.user.store(process::identity(), Relaxed);
+        self.records = self.records.wrapping_add(1);
+        let mut spare = ptr::null_mut();
+        if end.is_some_and(|end| end.phase() == Phase::Counting) {
+            (spare, self.spares) = (self.spares, self.spares.wrapping_add(REGION_SIZE));
+        }
+        Kin { record, spare, batch: self.batch, counted: true }
+    }
+}
+
+impl Kin {
+    pub fn holders(self) -> u32 {
+        self.record.holders.load(Relaxed)
+    }
+
+    /// Counts the child of a `fork` that is about to happen.
+    pub fn add_child(&mut self) {
+        self.join();
+        self.record.holders.fetch_add(1, Relaxed);
+    }
+
+    fn join(&mut self) {
+        if !mem::replace(&mut self.counted, true) {
+            self.record.holders.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// Stops counting this process. Returns whether it was the last holder.
+    pub fn depart(&mut self) -> bool {
+        mem::take(&mut self.counted) && self.record.holders.fetch_sub(1, Relaxed) == 1
+    }
+
+    pub fn is_user(self) -> bool {
+        self.record.user.load(Relaxed) == process::identity()
+    }
+
+    pub fn is_exposed(self) -> bool {
+        self.record.exposed.load(Relaxed)
+    }
+
+    pub fn expose(self) {
+        self.record.exposed.store(true, Relaxed);
+    }
+
+    pub fn end(self) -> *mut End {
+        self.record.end.get()
+    }
+
+    #[inline(never)]
+    pub fn lock(self, held: &mut Held) {
+        // SAFETY: `enrol` made the mutex, and a section never takes it twice.
+        if unsafe { libc::pthread_mutex_lock(self.record.mutex.get()) } == libc::EOWNERDEAD {
+            // SAFETY: this thread holds it now.
+            unsafe { libc::pthread_mutex_consistent(self.record.mutex.get()) };
+            // A holder that was only closing its copy has changed nothing.
+            if !self.is_user() || held.stream().is_leaving() {
+                self.adopt(held);
+                held.stream().distrust();
+            }
+        }
+    }
+
+    pub fn unlock(self) {
+        // SAFETY: `lock` took it.
+        unsafe { libc::pthread_mutex_unlock(self.record.mutex.get()) };
+    }
+
+    /// Makes this process the user, or ends the promotion if another still is.
+    pub fn claim(self, held: &mut Held) {
+        // After an `exec` that failed, this process is a holder after all.
+        if !self.counted && held.numbers > 0 {
+            held.kin.as_mut().map(Self::join);
+        }
+        if self.is_user() {
+            return;
+        }
+        if held.stream().phase() == Phase::Linked && (self.holders() > 1 || !held.holder.has_link()) {
+            self.adopt(held);
+            if !held.stream().is_leaving() {
+                held.stream().leave(Reason::Shared);
+            }
+        } else {
+            self.record.user.store(process::identity(), Relaxed);
+            held.holder.hears_bell = true;
+            held.stream().start_counting_again();
+        }
+    }
+
+    /// Maps a link that another holder made.
+    pub fn adopt(self, held: &mut Held) {
+        if !self.spare.is_null() {
+            // SAFETY: the spare is this end's own, and the batch is released after the link.
+            unsafe { held.stream().adopt(self.spare) };
+        }
+    }
+
+    /// Leaves what is unread to the holders that have no link.
+    pub fn bequeath(self, held: &mut Held) {
+        if !self.spare.is_null() {
+            // SAFETY: the spare is this end's own.
+            unsafe { held.stream().bequeath(self.spare) };
+        }
+    }
+
+    /// Lets go of the record, which must not be used again.
+    pub fn release(self, registry: &mut Registry) {
+        let mut batch = self.batch.0.lock();
+        batch.1 -= 1;
+        if batch.1 == 0 {
+            batch.0 = None;
+            registry.batches.give_back(self.batch);
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! A mutex that `fork` can hold from one handler to the next, which std's cannot be.
+
+use std::cell::UnsafeCell;
+use std::hint::spin_loop;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rustix::thread::futex::{self, Flags};
+
+const FREE: u32 = 0;
+const HELD: u32 = 1;
+const CONTENDED: u32 = 2;
+
+#[derive(Default)]
+pub struct Lock<T> {
+    word: AtomicU32,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the lock gives one thread at a time the value. No value in this crate belongs to a thread.
+unsafe impl<T> Sync for Lock<T> {}
+
+pub struct Guard<'a, T>(&'a Lock<T>);
+
+impl<T> Lock<T> {
+    pub const fn new(value: T) -> Self {
+        Self { word: AtomicU32::new(FREE), value: UnsafeCell::new(value) }
+    }
+
+    /// Call this only in a section.
+    #[inline]
+    pub fn lock(&self) -> Guard<'_, T> {
+        // Acquire, here and in `contend`: pairs with `Guard::drop`.
+        if self.word.compare_exchange(FREE, HELD, Acquire, Relaxed).is_err() {
+            self.contend();
+        }
+        Guard(self)
+    }
+
+    #[cold]
+    fn contend(&self) {
+        for _ in 0..50 {
+            spin_loop();
+            if self.word.load(Relaxed) == FREE && self.word.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok() {
+                return;
+            }
+        }
+        while self.word.swap(CONTENDED, Acquire) != FREE {
+            let _ = futex::wait(&self.word, Flags::PRIVATE, CONTENDED, None);
+        }
+    }
+
+    /// Takes back a guard that was forgotten.
+    ///
+    /// # Safety
+    ///
+    /// This thread, or the one that it was forked from, must hold the lock with no guard alive.
+    pub unsafe fn resume(&self) -> Guard<'_, T> {
+        Guard(self)
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: the guard holds the lock.
+        unsafe { &*self.0.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: the guard holds the lock.
+        unsafe { &mut *self.0.value.get() }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        // Release: pairs with `Lock::lock`.
+        if self.0.word.swap(FREE, Release) == CONTENDED {
+            let _ = futex::wake(&self.0.word, Flags::PRIVATE, 1);
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Whether the process's control group leaves CPU time to spin with.
+
+use std::ffi::CStr;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tollfree_stream::sys;
+
+const UNKNOWN: u8 = 0;
+const AMPLE: u8 = 1;
+const SMALL: u8 = 2;
+
+/// Under a quota of less than two CPUs, a spinner spends time that its peer, or it itself, will be throttled for.
+#[inline]
+pub fn is_small() -> bool {
+    static FINDING: AtomicU8 = AtomicU8::new(UNKNOWN);
+    // Relaxed: threads that race all find the same.
+    if FINDING.load(Relaxed) == UNKNOWN {
+        FINDING.store(if examine() { SMALL } else { AMPLE }, Relaxed);
+    }
+    FINDING.load(Relaxed) == SMALL
+}
+
+#[cold]
+fn examine() -> bool {
+    let mut text = [0; 2048];
+    sys::read_text(c"/proc/self/cgroup", &mut text).unwrap_or("0::/").lines().any(|line| {
+        let Some((controllers, group)) = line.split_once(':').and_then(|(_, rest)| rest.split_once(':')) else {
+            return false;
+        };
+        let mut ancestors = std::iter::successors(Some(group), |group| Some(group.rsplit_once('/')?.0));
+        if controllers.is_empty() {
+            ancestors.any(|group| is_under_two(number("", group, "cpu.max", 0), number("", group, "cpu.max", 1)))
+        } else {
+            let value = |group, file| number("/cpu", group, file, 0);
+            controllers.split(',').any(|name| name == "cpu")
+                && ancestors
+                    .any(|group| is_under_two(value(group, "cpu.cfs_quota_us"), value(group, "cpu.cfs_period_us")))
+        }
+    })
+}
+
+fn is_under_two(quota: Option<u64>, period: Option<u64>) -> bool {
+    quota.zip(period).is_some_and(|(quota, period)| quota / 2 < period)
+}
+
+fn number(mount: &str, group: &str, file: &str, field: usize) -> Option<u64> {
+    let (mut path, mut text) = ([0; 512], [0; 64]);
+    let path = sys::format(&mut path, format_args!("/sys/fs/cgroup{mount}{group}/{file}\0"));
+    sys::read_text(CStr::from_bytes_with_nul(path).ok()?, &mut text)?.split_whitespace().nth(field)?.parse().ok()
+}

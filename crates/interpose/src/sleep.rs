@@ -1,0 +1,106 @@
+//! Waiting: the spin that comes first, the sleep in the kernel, and cleaning up after one that is abandoned.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ptr;
+
+use libc::{pollfd, sigset_t, timespec};
+use rustix::io::Result;
+use tollfree_mem::clock::{self, MILLI, NEVER, Nanos, SECOND};
+use tollfree_mem::wait::{Peer, Plan, Policy};
+
+use crate::entry::{self, checked};
+use crate::{process, quota, thread};
+
+/// How long a thread sleeps when it cannot use the bell.
+pub const DOZE: Nanos = MILLI / 5;
+
+type Cleanup = [usize; 4];
+
+unsafe extern "C-unwind" {
+    // glibc runs handlers of this older kind on `longjmp` as well as on cancellation.
+    fn _pthread_cleanup_push(buffer: *mut Cleanup, routine: unsafe extern "C" fn(*mut c_void), argument: *mut c_void);
+    fn _pthread_cleanup_pop(buffer: *mut Cleanup, execute: c_int);
+    fn pthread_testcancel();
+}
+
+/// Runs `body`. If the thread is cancelled in it, or a signal handler jumps out of it, `undo` runs instead of the rest.
+///
+/// Neither closure, nor anything alive in `body` outside a section, may have a destructor.
+#[inline(always)]
+pub fn with_cleanup<S, T>(state: &mut S, undo: fn(&mut S), body: impl FnOnce(&mut S) -> T) -> T {
+    unsafe extern "C" fn run<S>(argument: *mut c_void) {
+        // SAFETY: this is `pending` below. Its frame still stands, and `body` will never resume.
+        unsafe {
+            let (state, undo) = *argument.cast::<(*mut S, fn(&mut S))>();
+            undo(&mut *state);
+        }
+    }
+    let (mut buffer, mut pending) = (MaybeUninit::uninit(), (ptr::from_mut(state), undo));
+    // SAFETY: the buffer and its argument stay in place until it is popped, here or by glibc.
+    unsafe {
+        let state = pending.0;
+        _pthread_cleanup_push(buffer.as_mut_ptr(), run::<S>, (&raw mut pending).cast());
+        let result = body(&mut *state);
+        _pthread_cleanup_pop(buffer.as_mut_ptr(), 0);
+        result
+    }
+}
+
+/// Makes a call that may never enter the kernel a cancellation point all the same.
+#[inline]
+pub fn allow_cancellation() {
+    // SAFETY: it is called outside sections, with no destructor alive.
+    unsafe { pthread_testcancel() }
+}
+
+/// Chooses what to do before sleeping.
+#[inline]
+pub fn plan(policy: &mut Policy, peer: Peer) -> Plan {
+    match peer {
+        Peer::Absent => Plan::Sleep,
+        _ if !process::settings().spin || peer != Peer::Here && quota::is_small() => Plan::Sleep,
+        _ => policy.plan(peer),
+    }
+}
+
+/// Carries a plan out, in a section, until `look` finds something or a signal arrives.
+#[inline]
+pub fn bide(policy: &mut Policy, plan: Plan, now: Nanos, deadline: Nanos, mut look: impl FnMut() -> bool) {
+    let thread = thread::current();
+    policy.bide(plan, now, deadline, || look() || thread.has_deferred());
+}
+
+/// Sleeps in libc's `ppoll`, which is a cancellation point. Call it outside a section.
+pub fn poll(entries: &mut [pollfd], deadline: Nanos, mask: *const sigset_t) -> Result<usize> {
+    let timeout = remaining(deadline);
+    let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
+    // SAFETY: the entries and the time-out are ours, and the mask is null or the program's.
+    checked(|| unsafe { entry::waits::ppoll::real(entries.as_mut_ptr(), entries.len() as _, timeout, mask) } as isize)
+}
+
+/// The time until a deadline, or `None` if it never comes.
+pub fn remaining(deadline: Nanos) -> Option<timespec> {
+    let left = if deadline == 0 || deadline == NEVER { 0 } else { deadline.saturating_sub(clock::now()) };
+    (deadline != NEVER).then_some(timespec { tv_sec: (left / SECOND) as _, tv_nsec: (left % SECOND) as _ })
+}
+
+/// The length of a time-out in milliseconds, where a negative one never ends.
+pub fn millis(timeout: c_int) -> Nanos {
+    Nanos::try_from(timeout).map_or(NEVER, |timeout| timeout * MILLI)
+}
+
+/// The length of a time-out, or `None` if the kernel would refuse it.
+pub fn length(timeout: Option<&timespec>) -> Option<Nanos> {
+    let Some(timeout) = timeout else { return Some(NEVER) };
+    let nanos = Nanos::try_from(timeout.tv_nsec).ok().filter(|&nanos| nanos < SECOND)?;
+    Some(Nanos::try_from(timeout.tv_sec).ok()?.saturating_mul(SECOND).saturating_add(nanos))
+}
+
+pub fn entry(fd: c_int, events: u32) -> pollfd {
+    pollfd { fd, events: events as i16, revents: 0 }
+}
+
+pub fn answer(entry: &pollfd) -> u32 {
+    u32::from(entry.revents as u16)
+}

@@ -1,0 +1,122 @@
+//! What each thread keeps for itself, and the sections in which it may hold locks.
+
+use std::cell::{Cell, UnsafeCell};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, compiler_fence};
+
+use tollfree_mem::clock::Nanos;
+use tollfree_mem::sleep::Naps;
+use tollfree_mem::wait::Policy;
+use tollfree_stream::Ringer;
+
+use crate::{arch, process, signals};
+
+/// A thread's block. All zeros is a new one.
+///
+/// The atomics are shared only with the thread's own signal handlers, so they are relaxed, and compiler fences order
+/// them.
+pub struct Thread {
+    inside: AtomicBool,
+    /// It has written to or closed something in the kernel since a wait last asked there.
+    pub disturbed: AtomicBool,
+    /// It has called `vfork`, so this may be the child.
+    pub vforked: Cell<bool>,
+    /// The signals that arrived in this section, and are blocked until it ends.
+    pub deferred: AtomicU64,
+    /// How many handlers have run, and how many of those lacked `SA_RESTART`.
+    pub handlers: AtomicU32,
+    pub interruptions: AtomicU32,
+    /// The signal whose handler ran last.
+    pub latest: AtomicI32,
+    local: UnsafeCell<Local>,
+}
+
+/// The part of a thread's block that is used only in a section.
+#[derive(Default)]
+pub struct Local {
+    pub ringer: Ringer,
+    pub naps: Naps,
+    pub for_data: Policy,
+    pub for_room: Policy,
+    /// A hash of the kernel descriptors in the last `poll`, and when the kernel last found them all idle.
+    pub polled: (u64, Nanos),
+    /// Whether this thread's `fork` took the locks.
+    pub forking: bool,
+}
+
+#[inline(always)]
+pub fn current() -> &'static Thread {
+    // SAFETY: the block is zeroed or in use as a `Thread`. That is not `Sync`, so the reference stays on this thread.
+    unsafe { &*arch::thread_block() }
+}
+
+/// Runs `body` with signals held back. A handler therefore never finds its own thread holding a lock.
+///
+/// The body must not call libc's cancellation points, or start another section.
+#[inline(always)]
+pub fn section<T>(body: impl FnOnce(&mut Local) -> T) -> T {
+    let thread = current();
+    // SAFETY: sections do not nest: a wrapper that is entered during one goes straight to libc.
+    let result = body(unsafe { thread.enter() });
+    thread.leave();
+    result
+}
+
+impl Thread {
+    /// Starts a section, or returns to one that `fork` interrupted.
+    ///
+    /// # Safety
+    ///
+    /// The result must be the only one in use, and not be used after [`leave`](Self::leave).
+    #[inline(always)]
+    #[allow(clippy::mut_from_ref)]
+    pub unsafe fn enter(&self) -> &mut Local {
+        self.inside.store(true, Relaxed);
+        compiler_fence(SeqCst);
+        // SAFETY: the caller answers for it.
+        unsafe { &mut *self.local.get() }
+    }
+
+    /// Ends a section. The handlers of signals that arrived during it run now.
+    #[inline(always)]
+    pub fn leave(&self) {
+        compiler_fence(SeqCst);
+        self.inside.store(false, Relaxed);
+        compiler_fence(SeqCst);
+        if self.has_deferred() {
+            signals::release(self);
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_inside(&self) -> bool {
+        self.inside.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn has_deferred(&self) -> bool {
+        self.deferred.load(Relaxed) != 0
+    }
+
+    /// Whether this is a `vfork` child. It shares its parent's memory but not its descriptors, so it must leave the
+    /// table alone.
+    #[inline]
+    pub fn is_vfork_child(&self) -> bool {
+        if self.vforked.get() && process::is_own_pid() {
+            self.vforked.set(false);
+        }
+        self.vforked.get()
+    }
+
+    /// Whether the table describes this thread's descriptors, and the thread may lock what is in it.
+    #[inline]
+    pub fn may_use_table(&self) -> bool {
+        !self.is_inside() && !self.is_vfork_child()
+    }
+
+    /// Makes the next wait ask the kernel, so that it sees what this thread has just done there.
+    #[inline(always)]
+    pub fn disturb(&self) {
+        self.disturbed.store(true, Relaxed);
+    }
+}

@@ -1,0 +1,249 @@
+//! The state of one end of a connection.
+
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::io::Errno;
+use rustix::net::sockopt::{Timeout, socket_timeout};
+use tollfree_mem::clock::{NEVER, Nanos};
+use tollfree_mem::wait::Backoff;
+use tollfree_observe::{Counter, Reason, Record};
+
+use crate::lane::{Receiver, Sender};
+use crate::link::{Link, View};
+use crate::phase::{Event, Phase};
+use crate::relay::Ticket;
+use crate::rendezvous::Meeting;
+use crate::settings::Settings;
+use crate::sys;
+
+/// What a connection needs from the process around it.
+pub trait Host {
+    /// The process's settings.
+    fn settings(&self) -> &Settings<'_>;
+    /// Moves a descriptor to a number that the program will not meet, or closes it if there is none.
+    fn hide(&self, fd: OwnedFd) -> Option<RawFd>;
+    /// Closes a hidden descriptor.
+    fn close(&self, hidden: RawFd);
+    /// Whether another process holds this end too.
+    fn is_shared(&self) -> bool;
+}
+
+/// One of a connection's two directions, as this end sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the peer.
+    In,
+    /// To the peer.
+    Out,
+}
+
+/// What all the processes that hold one end must agree on. It has no pointers, so it can move to shared memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct End {
+    pub(crate) phase: Phase,
+    /// `None` once a ring has carried bytes, until the end leaves.
+    pub(crate) reason: Option<Reason>,
+    pub(crate) rx: Receiver,
+    pub(crate) tx: Sender,
+    /// When the kernel was last asked whether the peer is there, and for how long a write may rely on that.
+    pub(crate) checked: Nanos,
+    pub(crate) grace: Nanos,
+    /// An error that the kernel would have had for the next call.
+    pub(crate) error: Option<Errno>,
+    pub(crate) nonblocking: bool,
+    pub(crate) timeouts: [Nanos; 2],
+    /// Whether the count of kernel bytes read is known to be right.
+    pub(crate) counted: bool,
+    /// The last kernel write promised more, and only another one releases it.
+    pub(crate) corked: bool,
+    pub(crate) patience: Backoff,
+    /// The calls in progress on the real socket, by direction.
+    pub(crate) in_kernel: [u32; 2],
+
+    pub(crate) accepted: bool,
+    pub(crate) tcp: bool,
+    pub(crate) calls: u32,
+    pub(crate) next_step: u32,
+    pub(crate) setbacks: u32,
+    /// The program has waited for this socket in a way that a ring can serve.
+    pub(crate) waited: bool,
+    /// The epoll registrations that only the kernel serves.
+    pub(crate) kernel_watchers: u32,
+
+    pub(crate) side: usize,
+    pub(crate) peer: u32,
+    pub(crate) inode: u64,
+    pub(crate) bell_inode: u64,
+    /// Where holders that missed the handshake can find the memory: a process, its descriptor and the file's inode.
+    pub(crate) origin: Option<(u32, RawFd, u64)>,
+    pub(crate) bequeathed: bool,
+    pub(crate) ticket: Option<Ticket>,
+
+    pub(crate) leaving: bool,
+    pub(crate) recalling: bool,
+    pub(crate) shut_for_reading: bool,
+    pub(crate) stream_ended: bool,
+    pub(crate) bell_hung_up: bool,
+    pub(crate) kernel_reset: bool,
+    pub(crate) broken: bool,
+}
+
+impl End {
+    /// A socket that has carried nothing yet.
+    pub fn new(accepted: bool) -> Self {
+        Self { accepted, reason: Some(Reason::NotBusy), timeouts: [NEVER; 2], ..Self::default() }
+    }
+
+    /// Where it is in its life.
+    #[inline]
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+}
+
+/// What each process that holds an end has for itself.
+#[derive(Debug)]
+pub struct Holder {
+    /// One of this process's numbers for the socket. The host keeps it open.
+    pub socket: RawFd,
+    /// Where this process counts the connection's traffic.
+    pub record: Option<&'static Record>,
+    /// Set when the connection's epoll registrations must be looked at again. The host clears it.
+    pub news: bool,
+    /// Whether this process may sleep on the bell. Only one holder may, or it could swallow another's wake-up.
+    pub hears_bell: bool,
+    pub(crate) link: Option<Link>,
+    pub(crate) meeting: Meeting,
+    pub(crate) sleepers: u32,
+    /// The bell has rung, and is left readable until each of the `sleepers` has woken.
+    pub(crate) ringing: bool,
+}
+
+impl Holder {
+    /// The holder of a new socket.
+    pub const fn new(socket: RawFd) -> Self {
+        Self {
+            socket,
+            record: None,
+            news: false,
+            hears_bell: true,
+            link: None,
+            meeting: Meeting::None,
+            sleepers: 0,
+            ringing: false,
+        }
+    }
+
+    /// Whether this process has the connection's memory mapped.
+    #[inline]
+    pub fn has_link(&self) -> bool {
+        self.link.is_some()
+    }
+
+    /// Call this in a forked child. Its parent's threads, counters and handshake are not its own.
+    pub fn forked(&mut self, host: &dyn Host) {
+        self.meeting.abandon(host);
+        (self.sleepers, self.ringing, self.hears_bell, self.record) = (0, false, false, None);
+    }
+
+    /// The bell, if this process has it.
+    pub fn bell(&self) -> Option<RawFd> {
+        self.link.as_ref()?.bell
+    }
+}
+
+/// A connection, for as long as its host has it locked.
+///
+/// No method waits for the peer's data: a call that cannot go on says so, and the host waits. A [`Watch`](crate::Watch)
+/// stays valid until [`release`](Self::release).
+pub struct Stream<'a> {
+    pub(crate) end: &'a mut End,
+    pub(crate) holder: &'a mut Holder,
+    pub(crate) host: &'a dyn Host,
+}
+
+impl<'a> Stream<'a> {
+    /// Joins the parts. If the end is linked, the holder must have a link: see [`adopt`](Self::adopt).
+    #[inline]
+    pub fn new(end: &'a mut End, holder: &'a mut Holder, host: &'a dyn Host) -> Self {
+        Self { end, holder, host }
+    }
+
+    /// Where it is in its life.
+    #[inline]
+    pub fn phase(&self) -> Phase {
+        self.end.phase
+    }
+
+    /// Whether calls must go through [`read`](Self::read) and [`write`](Self::write).
+    #[inline]
+    pub fn is_linked(&self) -> bool {
+        self.view().is_some()
+    }
+
+    /// Whether it is TCP. This is known only once it has been busy.
+    pub fn is_tcp(&self) -> bool {
+        self.end.tcp
+    }
+
+    /// Whether a descriptor is the socket that was promoted, and not its substitute or some other file.
+    pub fn is_socket(&self, fd: RawFd) -> bool {
+        sys::inode(fd) == self.end.inode
+    }
+
+    /// How long a call in this direction may wait, or `None` if the socket does not block.
+    #[inline]
+    pub fn timeout(&self, direction: Direction) -> Option<Nanos> {
+        (!self.end.nonblocking).then_some(self.end.timeouts[direction as usize])
+    }
+
+    /// Learns `O_NONBLOCK` and the time-outs from the kernel. Call it whenever the program may have changed them.
+    pub fn refresh_modes(&mut self) {
+        if self.end.phase == Phase::Linked {
+            let socket = self.socket();
+            let timeout = |kind| socket_timeout(socket, kind).ok().flatten()?.as_nanos().try_into().ok();
+            self.end.timeouts = [Timeout::Recv, Timeout::Send].map(|kind| timeout(kind).unwrap_or(NEVER));
+            self.end.nonblocking = fcntl_getfl(socket).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK));
+        }
+    }
+
+    /// Notes that the program has just set or cleared `O_NONBLOCK`.
+    pub fn set_nonblocking(&mut self, nonblocking: bool) {
+        self.end.nonblocking = nonblocking;
+    }
+
+    /// Writes the connection's state to its counters.
+    pub fn describe(&self) {
+        if let Some(record) = self.holder.record {
+            record.describe(self.holder.socket, self.end.reason);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn view(&self) -> Option<View> {
+        self.holder.link.as_ref().filter(|_| self.end.phase == Phase::Linked).map(|link| link.view)
+    }
+
+    #[inline]
+    pub(crate) fn socket(&self) -> BorrowedFd<'static> {
+        sys::borrow(self.holder.socket)
+    }
+
+    #[inline]
+    pub(crate) fn count(&self, counter: Counter, amount: usize) {
+        if let Some(record) = self.holder.record {
+            record.add(counter, amount);
+        }
+    }
+
+    pub(crate) fn explain(&mut self, reason: Option<Reason>) {
+        self.end.reason = reason;
+        self.describe();
+    }
+
+    pub(crate) fn advance(&mut self, event: Event) {
+        self.end.phase = self.end.phase.after(event);
+        self.holder.news = true;
+    }
+}

@@ -1,0 +1,123 @@
+//! Small questions to the kernel. None of them waits, allocates or touches `errno`.
+
+#![allow(unsafe_code)] // It makes system calls that rustix has no form of.
+
+use std::ffi::CStr;
+use std::io::{Cursor, Write};
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::{fmt, mem};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Result;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use tollfree_mem::arch::syscall;
+use tollfree_mem::clock::{self, Nanos};
+
+/// Borrows a descriptor that the program or the host owns.
+pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
+    // SAFETY: the host keeps a connection's descriptors open while it is locked, and never passes -1.
+    unsafe { BorrowedFd::borrow_raw(fd) }
+}
+
+/// Reads a socket option of plain integers. What the kernel does not fill in stays zero.
+pub(crate) fn option<const N: usize>(socket: BorrowedFd<'_>, level: i32, name: i32) -> Result<[u32; N]> {
+    let (mut value, mut size) = ([0; N], size_of::<[u32; N]>() as u32);
+    let arguments = [number(socket), level as usize, name as usize, &raw mut value as usize, &raw mut size as usize];
+    // SAFETY: the kernel writes at most `size` bytes to `value`.
+    unsafe { syscall(libc::SYS_getsockopt, arguments)? };
+    Ok(value)
+}
+
+pub(crate) fn number(fd: BorrowedFd<'_>) -> usize {
+    std::os::fd::AsRawFd::as_raw_fd(&fd) as usize
+}
+
+/// The inode of an open file, or zero.
+pub fn inode(fd: RawFd) -> u64 {
+    rustix::fs::fstat(borrow(fd)).map_or(0, |status| status.st_ino)
+}
+
+/// The bytes in the kernel's receive queue.
+pub(crate) fn queued(socket: BorrowedFd<'_>) -> usize {
+    rustix::io::ioctl_fionread(socket).unwrap_or(0) as usize
+}
+
+/// Whether the next kernel byte is an urgent one.
+pub(crate) fn at_mark(socket: BorrowedFd<'_>) -> bool {
+    let mut answer = 0i32;
+    // SAFETY: this request writes one integer.
+    let asked = unsafe { syscall(libc::SYS_ioctl, [number(socket), SIOCATMARK as usize, &raw mut answer as usize]) };
+    asked.is_ok() && answer != 0
+}
+
+/// The `ioctl` behind `sockatmark`.
+pub const SIOCATMARK: u64 = 0x8905;
+
+/// The events of each descriptor, after waiting up to `timeout` for one. Negative descriptors have none.
+pub fn poll<const N: usize>(wanted: [(RawFd, u32); N], timeout: Nanos) -> [u32; N] {
+    let mut entries = wanted.map(|(fd, events)| libc::pollfd { fd, events: events as i16, revents: 0 });
+    let mut timeout = clock::timespec(timeout);
+    // SAFETY: the array has `N` entries. A failure leaves no events, which every caller takes as "not yet".
+    let _ = unsafe { syscall(libc::SYS_ppoll, [&raw mut entries as usize, N, &raw mut timeout as usize]) };
+    entries.map(|entry| u32::from(entry.revents as u16))
+}
+
+/// What `TCP_INFO` says of a connection's byte counts.
+pub(crate) struct TcpCounts {
+    pub established: bool,
+    pub written: i64,
+    pub arrived: i64,
+}
+
+/// The counts need Linux 4.19. On older kernels they read as zero, and no connection is promoted.
+pub(crate) fn tcp_counts(socket: BorrowedFd<'_>) -> Result<TcpCounts> {
+    let info = option::<54>(socket, libc::IPPROTO_TCP, libc::TCP_INFO)?;
+    let wide = |offset: usize| i64::from(info[offset / 4]) | i64::from(info[offset / 4 + 1]) << 32;
+    let (received, not_sent, sent, retransmitted) = (wide(128), i64::from(info[144 / 4]), wide(200), wide(208));
+    let established = info[0] as u8 == ESTABLISHED;
+    Ok(TcpCounts { established, written: sent - retransmitted + not_sent, arrived: received })
+}
+
+pub(crate) const ESTABLISHED: u8 = 1;
+
+/// The process at the other end of a Unix socket, as this process's namespaces name it.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Credentials {
+    /// Zero if it is outside this pid namespace.
+    pub pid: u32,
+    pub uid: u32,
+}
+
+pub(crate) fn credentials(socket: BorrowedFd<'_>) -> Result<Credentials> {
+    option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED).map(|[pid, uid, _]| Credentials { pid, uid })
+}
+
+pub(crate) fn unix_socket() -> Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
+}
+
+/// Formats into a buffer, cutting what does not fit.
+pub fn format<'a>(buffer: &'a mut [u8], text: fmt::Arguments<'_>) -> &'a [u8] {
+    let mut cursor = Cursor::new(&mut *buffer);
+    let _ = cursor.write_fmt(text);
+    let length = cursor.position() as usize;
+    &buffer[..length]
+}
+
+pub(crate) fn abstract_name(name: fmt::Arguments<'_>) -> Result<SocketAddrUnix> {
+    SocketAddrUnix::new_abstract_name(format(&mut [0; 64], name))
+}
+
+/// Reads the start of a small text file.
+pub fn read_text<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a str> {
+    let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let length = rustix::io::read(file, &mut *buffer).ok()?;
+    str::from_utf8(&buffer[..length]).ok()
+}
+
+/// A message header with no address, no buffers and no control data.
+pub fn empty_message() -> libc::msghdr {
+    // SAFETY: all zeros is a valid `msghdr`.
+    unsafe { mem::zeroed() }
+}
