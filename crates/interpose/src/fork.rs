@@ -81,10 +81,10 @@ fn enrol(registry: &Registry, mut founder: Option<Founder>) {
             if held.stream().finish_hand_back(clock::now() + MOMENT).is_err() {
                 held.stream().distrust();
             }
-        } else if state.numbers > 0 {
-            if let Some(kin) = state.kin.as_mut() {
-                kin.add_child()
-            }
+        } else if state.numbers > 0
+            && let Some(kin) = state.kin.as_mut()
+        {
+            kin.add_child();
         }
     }
 }

@@ -78,7 +78,7 @@ impl Stream<'_> {
             let (wanted, outcome) = match next {
                 Next::Ring(span) => (span.size(), self.take(view, span.take(room), sink, at + done)),
                 _ if done > 0 && self.is_at_mark() => return Ok(done),
-                _ => match self.kernel_limit(view, next) {
+                _ => match self.kernel_limit(view, next, room) {
                     Ok(0) => (0, Err(Errno::AGAIN)),
                     Ok(limit) => (limit, self.receive(view, sink, at + done, limit.min(room), false)),
                     Err(changed) => {
@@ -105,11 +105,12 @@ impl Stream<'_> {
     }
 
     /// How many bytes may be taken from the kernel now, or where the next bytes are if that has changed.
-    fn kernel_limit(&mut self, view: View, next: Next) -> Result<usize, Next> {
+    fn kernel_limit(&mut self, view: View, next: Next, room: usize) -> Result<usize, Next> {
         match next {
             Next::Kernel => Ok(usize::MAX),
             Next::Nothing | Next::Ring(_) => Ok(0),
-            Next::Spilled(0) => {
+            // A write that is in progress has not been counted yet.
+            Next::Spilled(known) if known < room.max(1) => {
                 let queued = sys::queued(self.socket());
                 match self.next(view) {
                     Next::Spilled(known) => Ok(known.max(queued)),
@@ -165,7 +166,7 @@ impl Stream<'_> {
             match next {
                 Next::Ring(span) => break (0, span),
                 Next::Before(before, span) if span.size() > 0 && before < size => break (before, span),
-                _ => match self.kernel_limit(view, next) {
+                _ => match self.kernel_limit(view, next, size) {
                     Ok(0) => return Err(Errno::AGAIN),
                     Ok(limit) => match self.receive(view, sink, 0, limit.min(size), true)? {
                         0 if size > 0 => return self.end_of_stream(view, next),

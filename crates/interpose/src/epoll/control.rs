@@ -73,6 +73,7 @@ impl State {
         if registration.watch.is_none() {
             return Rest::Nothing(self.change_in_kernel(set, operation, fd, held, event));
         }
+        registration.changed = true;
         Rest::Nothing(match (operation, registration.deleted) {
             (EPOLL_CTL_ADD, true) if event.events & EXCLUSIVE != 0 => return Rest::HandBack,
             (EPOLL_CTL_MOD, _) if event.events & EXCLUSIVE != 0 => Err(Errno::INVAL),

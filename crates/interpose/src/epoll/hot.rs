@@ -195,6 +195,7 @@ impl State {
         let event = (wanted && events != 0).then(|| {
             stream.vouch(self.answered, company);
             registration.spent = registration.events & ONE_SHOT != 0;
+            registration.changed |= registration.spent;
             registration.dirty = registration.events & (EDGE | ONE_SHOT) == 0;
             epoll_event { events, u64: registration.data }
         });

@@ -88,6 +88,8 @@ struct Registration {
     deleted: bool,
     /// It is one-shot, and has fired.
     spent: bool,
+    /// It differs from what the children of `fork` know.
+    changed: bool,
     hot: bool,
     /// It must be examined even if the ring has not changed.
     dirty: bool,
@@ -225,6 +227,9 @@ impl State {
         if self.needs_record() {
             self.kin = enrol();
             self.unshareable = self.kin.is_none();
+        }
+        if self.kin.is_some_and(|kin| kin.holders() == 1) {
+            self.registrations.iter_mut().for_each(|registration| registration.changed = false);
         }
         self.kin.as_mut().map(Kin::add_child);
     }

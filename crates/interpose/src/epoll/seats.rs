@@ -156,12 +156,14 @@ impl State {
             return Err(error);
         }
         let registration = &mut self.registrations[fd as usize];
-        (registration.watch, registration.edge) = (held.stream().watch(), true);
+        (registration.watch, registration.edge, registration.changed) = (held.stream().watch(), true, true);
         if registration.events & READABLE != 0 {
             held.stream().note_wait();
         }
         held.stream().count_kernel_watcher(-1);
-        held.seats.find(set).and_then(Option::as_mut).map(|seat| seat.managed = true);
+        if let Some(Some(seat)) = held.seats.find(set) {
+            seat.managed = true;
+        }
         self.heat(fd);
         self.checked = 0;
         Ok(())
@@ -184,11 +186,16 @@ impl State {
 
     /// Gives the kernel the program's own registration back.
     fn restore(&mut self, fd: RawFd, held: &Held) {
-        let Registration { events, data, deleted, spent, watch, .. } = self.registrations[fd as usize];
+        let Registration { events, data, deleted, spent, watch, changed, .. } = self.registrations[fd as usize];
         if watch.is_none() && !held.substituted {
             return;
         }
-        held.holder.bell().map(|bell| self.call(EPOLL_CTL_DEL, bell, 0, 0));
+        self.checked = 0;
+        let bell = held.holder.bell().map(|bell| self.call(EPOLL_CTL_DEL, bell, 0, 0));
+        if bell == Some(Err(Errno::NOENT)) && !changed && !held.substituted {
+            // A relative has put it back already, and may have changed it since.
+            return;
+        }
         let events = if spent { events & !ALL } else { events };
         if deleted {
             let _ = self.call(EPOLL_CTL_DEL, fd, 0, 0);
@@ -196,6 +203,5 @@ impl State {
             // The number names a relay's substitute now.
             let _ = self.call(EPOLL_CTL_ADD, fd, events, data);
         }
-        self.checked = 0;
     }
 }
