@@ -90,7 +90,7 @@ impl Client {
             }
         })?;
         // Idle connections must be promoted too, and only the warm-up used those.
-        let kernel_bytes = bytes_when_warm.max(bytes / requests.max(1) as f64);
+        let kernel_bytes = if requests == 0 { bytes_when_warm } else { bytes_when_warm.max(bytes / requests as f64) };
         Ok(Sample { value, p99_us, kernel_bytes, ..Sample::default() })
     }
 

@@ -1,6 +1,6 @@
 //! A socket in the table: its lock, its numbers, and who is inside a call on it.
 
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, offset_of};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{OwnedFd, RawFd};
 
@@ -61,13 +61,12 @@ impl State {
 
     /// Resets what belonged to the parent's threads and counters, in a forked child.
     pub fn forked(&mut self, conn: &'static Conn) {
-        let keeper = Keeper { conn, kin: None };
         (self.visitors, self.guests, self.used) = (0, 0, false);
-        self.holder.forked(&keeper);
+        self.holder.forked(conn);
         if self.live && self.numbers == 0 {
             // Only a call in one of those threads kept it open.
             hidden::close(self.holder.socket);
-            Stream::new(&mut End::default(), &mut self.holder, &keeper).close_descriptors();
+            Stream::new(&mut End::default(), &mut self.holder, conn).close_descriptors();
             (self.live, self.kin) = (false, None);
         }
     }
@@ -88,13 +87,13 @@ impl Conn {
     }
 
     /// Locks it for bookkeeping, which does not count as using it.
-    #[inline]
+    #[inline(always)]
     pub fn lock(&'static self) -> Held {
-        Held::new(self, self.state.lock())
+        Held::new(self.state.lock())
     }
 
     /// Locks it for a call by the program.
-    #[inline]
+    #[inline(always)]
     pub fn hold(&'static self) -> Held {
         let mut held = self.lock();
         held.claim();
@@ -102,7 +101,7 @@ impl Conn {
     }
 
     /// Locks the connection that a number names, if it names one.
-    #[inline]
+    #[inline(always)]
     pub fn lock_number(fd: RawFd) -> Option<Held> {
         loop {
             let entry @ Entry::Conn(conn) = table::get(fd) else { return None };
@@ -114,7 +113,7 @@ impl Conn {
     }
 
     /// Locks the connection that a number names for a call by the program.
-    #[inline]
+    #[inline(always)]
     pub fn hold_number(fd: RawFd) -> Option<Held> {
         let mut held = Self::lock_number(fd)?;
         held.claim();
@@ -123,62 +122,59 @@ impl Conn {
 }
 
 /// A locked connection. Dropping it unlocks, and then acts on any news, which takes the locks of epoll sets.
-pub struct Held {
-    state: ManuallyDrop<Guard<'static, State>>,
-    keeper: Keeper,
-}
+pub struct Held(ManuallyDrop<Guard<'static, State>>);
 
-struct Keeper {
-    conn: &'static Conn,
-    kin: Option<Kin>,
-}
-
-impl Host for Keeper {
+impl Host for Conn {
     fn settings(&self) -> &Settings<'_> {
         process::settings()
     }
 
     fn hide(&self, fd: OwnedFd) -> Option<RawFd> {
-        hidden::copy(fd, Some(self.conn))
+        // SAFETY: every connection is in a slot, and slots are never unmapped.
+        hidden::copy(fd, Some(unsafe { &*std::ptr::from_ref(self) }))
     }
 
     fn close(&self, hidden: RawFd) {
         hidden::close(hidden);
     }
-
-    fn is_shared(&self) -> bool {
-        self.kin.is_some_and(|kin| kin.holders() > 1)
-    }
 }
 
 impl Held {
-    /// Takes over a guard of the connection's state, and locks its family record too.
-    #[inline]
-    pub fn new(conn: &'static Conn, state: Guard<'static, State>) -> Self {
-        let keeper = Keeper { conn, kin: state.kin };
-        let mut held = Self { state: ManuallyDrop::new(state), keeper };
-        if let Some(kin) = held.keeper.kin {
-            kin.lock(&mut held);
-        }
-        held
+    /// Takes over a guard of a connection's state, and locks its family record too.
+    #[inline(always)]
+    pub fn new(state: Guard<'static, State>) -> Self {
+        let held = Self(ManuallyDrop::new(state));
+        if held.kin.is_some() { Kin::lock(held) } else { held }
     }
 
+    #[inline(always)]
     pub fn conn(&self) -> &'static Conn {
-        self.keeper.conn
+        let state = std::ptr::from_ref(self.0.source());
+        // SAFETY: a `Lock<State>` exists only as that field of a `Conn`.
+        unsafe { &*state.byte_sub(offset_of!(Conn, state)).cast() }
     }
 
-    #[inline]
+    /// Whether another thread is waiting for the lock, or a relative may be.
+    #[inline(always)]
+    pub fn is_wanted(&self) -> bool {
+        self.0.is_contended() || self.kin.is_some()
+    }
+
+    #[inline(always)]
     pub fn stream(&mut self) -> Stream<'_> {
-        let state = &mut **self.state;
+        let (conn, state) = (self.conn(), &mut **self.0);
         // SAFETY: the record is locked for as long as `self` is borrowed.
-        let end = self.keeper.kin.map_or(&mut state.end, |kin| unsafe { &mut *kin.end() });
-        Stream::new(end, &mut state.holder, &self.keeper)
+        let end = state.kin.as_ref().map_or(&mut state.end, |kin| unsafe { &mut *kin.end() });
+        Stream::new(end, &mut state.holder, conn)
     }
 
     /// Notes that this process is using the connection, and catches up with what its relatives have done to it.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self) {
-        if !self.used || self.keeper.kin.is_some() || self.end.phase() == Phase::Relayed {
+        if !self.used
+            || self.kin.as_ref().is_some_and(|kin| !kin.is_active_user())
+            || self.stream().phase() == Phase::Relayed
+        {
             self.claim_with_care();
         }
     }
@@ -189,17 +185,17 @@ impl Held {
             return;
         }
         if !std::mem::replace(&mut self.used, true) {
-            self.holder.record = counters::record(self.keeper.conn.index);
+            self.holder.record = counters::record(self.conn().index);
             self.stream().describe();
         }
-        if let Some(kin) = self.keeper.kin {
+        if let Some(kin) = self.kin {
             kin.claim(self);
         }
         let _ = self.catch_up();
     }
 
     /// Fails if a relay has the socket and its substitute cannot be had, so that the socket must not be used.
-    #[inline]
+    #[inline(always)]
     pub fn catch_up(&mut self) -> Result<()> {
         if self.stream().phase() == Phase::Relayed && !self.substituted { hand_back::substitute(self) } else { Ok(()) }
     }
@@ -207,7 +203,7 @@ impl Held {
     /// Call this before this process's last copy of the socket is closed.
     pub fn let_go(&mut self) {
         let last = self.kin.as_mut().is_none_or(Kin::depart);
-        match self.keeper.kin {
+        match self.kin {
             Some(kin) if last => kin.adopt(self),
             Some(kin) if kin.is_user() => kin.bequeath(self),
             _ => {}
@@ -219,31 +215,42 @@ impl Held {
 
     /// Closes the hidden descriptors of the link and the handshake.
     pub fn close_descriptors(&mut self) {
+        if let Some(kin) = self.kin {
+            kin.bequeath(self);
+        }
         self.stream().close_descriptors();
         self.holder.news = true;
     }
 
     /// Whether the link is no longer needed, or the slot is not.
-    #[inline]
+    #[inline(always)]
     fn has_leftovers(&mut self) -> bool {
-        self.stream().has_leftovers() && self.guests == 0 || self.live && self.numbers == 0 && self.visitors == 0
+        self.stream().has_leftovers() && self.guests == 0
+            || self.is_sole_heir()
+            || self.live && self.numbers == 0 && self.visitors == 0
+    }
+
+    /// Whether the end can move back out of its family record, whose lock is the slower one.
+    #[inline(always)]
+    fn is_sole_heir(&mut self) -> bool {
+        self.kin.as_ref().is_some_and(|kin| kin.is_alone() && kin.is_user()) && !self.stream().is_leaving()
     }
 
     /// Unlocks without acting on news. Returns whether [`settle`] is due, for a caller that has a set locked.
-    #[inline]
+    #[inline(always)]
     #[must_use]
     pub fn unlock(self) -> bool {
         ManuallyDrop::new(self).unlock_in_place()
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlock_in_place(&mut self) -> bool {
         let due = self.holder.news || self.has_leftovers();
-        if let Some(kin) = self.keeper.kin {
+        if let Some(kin) = &self.kin {
             kin.unlock();
         }
         // SAFETY: `self` is not used again.
-        unsafe { ManuallyDrop::drop(&mut self.state) };
+        unsafe { ManuallyDrop::drop(&mut self.0) };
         due
     }
 }
@@ -251,24 +258,24 @@ impl Held {
 impl Deref for Held {
     type Target = State;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &State {
-        &self.state
+        &self.0
     }
 }
 
 impl DerefMut for Held {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut State {
-        &mut self.state
+        &mut self.0
     }
 }
 
 impl Drop for Held {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.unlock_in_place() {
-            settle(self.keeper.conn);
+            settle(self.conn());
         }
     }
 }
@@ -296,13 +303,25 @@ pub fn settle(conn: &'static Conn) {
         if held.live && held.numbers == 0 && held.visitors == 0 && held.seats.is_empty() {
             return free(held);
         }
-        if exchanged && held.has_leftovers() && held.numbers > 0 && !held.seats.any_managed() {
+        if held.is_sole_heir() {
+            return take_home(held);
+        }
+        if exchanged && held.stream().has_leftovers() && held.guests == 0 && !held.seats.any_managed() {
             held.stream().release();
             held.stream().describe();
         }
         let _ = held.unlock();
         return;
     }
+}
+
+fn take_home(mut held: Held) {
+    let Some(kin) = held.kin.take() else { return };
+    // SAFETY: the record is still locked.
+    (held.end, held.holder.holders) = (unsafe { *kin.end() }, None);
+    kin.unlock();
+    let _ = held.unlock();
+    kin.release(&mut REGISTRY.lock());
 }
 
 fn free(mut held: Held) {
@@ -315,8 +334,9 @@ fn free(mut held: Held) {
     held.stream().release();
     held.holder.record.take().map(counters::retire);
     held.live = false;
-    let (conn, kin) = (held.conn(), held.kin.take());
+    let (conn, kin) = (held.conn(), held.kin);
     let _ = held.unlock();
+    conn.state.lock().kin = None;
     let mut registry = REGISTRY.lock();
     registry.conns.give_back(conn);
     if let Some(kin) = kin {

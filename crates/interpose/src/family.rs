@@ -33,6 +33,8 @@ struct Record {
     mutex: UnsafeCell<libc::pthread_mutex_t>,
     /// Too high after a holder is killed or a `fork` fails. That costs speed, and nothing else.
     holders: AtomicU32,
+    /// Those that may yet touch the record, which includes any that have begun an `exit` or an `exec`.
+    present: AtomicU32,
     /// For an epoll set: it must show the kernel's view, because a second process uses it.
     exposed: AtomicBool,
     user: AtomicU64,
@@ -48,6 +50,7 @@ pub struct Kin {
     batch: &'static Batch,
     /// Whether this process is counted among the holders.
     counted: bool,
+    present: bool,
 }
 
 /// Hands out the records of a new batch.
@@ -83,13 +86,14 @@ impl Founder {
             record
         };
         record.holders.store(1, Relaxed);
+        record.present.store(1, Relaxed);
         record.user.store(process::identity(), Relaxed);
         self.records = self.records.wrapping_add(1);
         let mut spare = ptr::null_mut();
         if end.is_some_and(|end| end.phase() == Phase::Counting) {
             (spare, self.spares) = (self.spares, self.spares.wrapping_add(REGION_SIZE));
         }
-        Kin { record, spare, batch: self.batch, counted: true }
+        Kin { record, spare, batch: self.batch, counted: true, present: true }
     }
 }
 
@@ -98,10 +102,15 @@ impl Kin {
         self.record.holders.load(Relaxed)
     }
 
+    pub fn holder_count(self) -> &'static AtomicU32 {
+        &self.record.holders
+    }
+
     /// Counts the child of a `fork` that is about to happen.
     pub fn add_child(&mut self) {
         self.join();
         self.record.holders.fetch_add(1, Relaxed);
+        self.record.present.fetch_add(1, Relaxed);
     }
 
     fn join(&mut self) {
@@ -115,8 +124,27 @@ impl Kin {
         mem::take(&mut self.counted) && self.record.holders.fetch_sub(1, Relaxed) == 1
     }
 
+    /// Promises that this process will not touch the record again.
+    pub fn vanish(&mut self) {
+        if mem::take(&mut self.present) {
+            self.record.present.fetch_sub(1, Relaxed);
+        }
+    }
+
+    /// Whether this process is the only one left, so that the record has no more use.
+    #[inline]
+    pub fn is_alone(self) -> bool {
+        self.present && self.record.present.load(Relaxed) == 1
+    }
+
     pub fn is_user(self) -> bool {
         self.record.user.load(Relaxed) == process::identity()
+    }
+
+    /// Whether [`claim`](Self::claim) would have nothing to do.
+    #[inline]
+    pub fn is_active_user(self) -> bool {
+        self.counted && self.is_user()
     }
 
     pub fn is_exposed(self) -> bool {
@@ -131,18 +159,21 @@ impl Kin {
         self.record.end.get()
     }
 
+    /// Locks the record of a connection that has one.
     #[inline(never)]
-    pub fn lock(self, held: &mut Held) {
+    pub fn lock(mut held: Held) -> Held {
+        let Some(kin) = held.kin else { return held };
         // SAFETY: `enrol` made the mutex, and a section never takes it twice.
-        if unsafe { libc::pthread_mutex_lock(self.record.mutex.get()) } == libc::EOWNERDEAD {
+        if unsafe { libc::pthread_mutex_lock(kin.record.mutex.get()) } == libc::EOWNERDEAD {
             // SAFETY: this thread holds it now.
-            unsafe { libc::pthread_mutex_consistent(self.record.mutex.get()) };
+            unsafe { libc::pthread_mutex_consistent(kin.record.mutex.get()) };
             // A holder that was only closing its copy has changed nothing.
-            if !self.is_user() || held.stream().is_leaving() {
-                self.adopt(held);
+            if !kin.is_user() || held.stream().is_leaving() {
+                kin.adopt(&mut held);
                 held.stream().distrust();
             }
         }
+        held
     }
 
     pub fn unlock(self) {
@@ -153,7 +184,7 @@ impl Kin {
     /// Makes this process the user, or ends the promotion if another still is.
     pub fn claim(self, held: &mut Held) {
         // After an `exec` that failed, this process is a holder after all.
-        if !self.counted && held.numbers > 0 {
+        if !self.counted && held.numbers > 0 && !held.substituted {
             held.kin.as_mut().map(Self::join);
         }
         if self.is_user() {
@@ -188,7 +219,8 @@ impl Kin {
     }
 
     /// Lets go of the record, which must not be used again.
-    pub fn release(self, registry: &mut Registry) {
+    pub fn release(mut self, registry: &mut Registry) {
+        self.vanish();
         let mut batch = self.batch.0.lock();
         batch.1 -= 1;
         if batch.1 == 0 {

@@ -9,7 +9,7 @@ use tollfree_stream::phase::Phase;
 
 use crate::conn::{Conn, Held, State};
 use crate::counters::COUNTERS;
-use crate::family::Founder;
+use crate::family::{Founder, Kin};
 use crate::registry::{REGISTRY, Registry};
 use crate::thread::{self, Local, section};
 use crate::{process, table};
@@ -72,16 +72,18 @@ fn enrol(registry: &Registry, mut founder: Option<Founder>) {
         if needs_record(&state) {
             // SAFETY: `prepare` counted a record, and a spare, by the same test.
             state.kin = founder.as_mut().map(|founder| unsafe { founder.enrol(Some(state.end)) });
+            state.holder.holders = state.kin.map(Kin::holder_count);
         }
         if needs_record(&state) {
             // There is no memory to share it in, so it cannot stay promoted.
             // SAFETY: `prepare` holds the lock, and `state` is not in use meanwhile.
-            let mut held = mem::ManuallyDrop::new(Held::new(conn, unsafe { conn.state.resume() }));
+            let mut held = mem::ManuallyDrop::new(Held::new(unsafe { conn.state.resume() }));
             held.stream().begin_hand_back(Reason::Memory);
             if held.stream().finish_hand_back(clock::now() + MOMENT).is_err() {
                 held.stream().distrust();
             }
         } else if state.numbers > 0
+            && !state.substituted
             && let Some(kin) = state.kin.as_mut()
         {
             kin.add_child();
@@ -133,15 +135,15 @@ fn finish(child: bool) {
 }
 
 /// Call this before the process exits or takes a new image. It stops being a holder, and leaves what it has not read to
-/// the holders that remain.
-pub extern "C" fn depart() {
+/// the holders that remain. Unless this is `certain`, it may still use its connections afterwards.
+pub fn depart(certain: bool) {
     if !process::is_active() || !thread::current().may_use_table() {
         return;
     }
     section(|_| {
-        for (fd, entry) in table::scan(0) {
+        for (_, entry) in table::scan(0) {
             match entry {
-                table::Entry::Conn(conn) => depart_from(fd, conn),
+                table::Entry::Conn(conn) => depart_from(conn, certain),
                 table::Entry::Set(set) => set.state.lock().depart(),
                 _ => {}
             }
@@ -149,12 +151,16 @@ pub extern "C" fn depart() {
     });
 }
 
-fn depart_from(fd: i32, conn: &'static Conn) {
+fn depart_from(conn: &'static Conn, certain: bool) {
     let mut state = conn.state.lock();
     let Some(kin) = state.kin.as_mut() else { return };
     // A process that merely inherited the connection leaves without taking the family's lock.
-    if !kin.depart() && kin.is_user() && table::get(fd) == table::Entry::Conn(conn) {
+    if !kin.depart() && kin.is_user() {
         let kin = *kin;
-        kin.bequeath(&mut Held::new(conn, state));
+        kin.bequeath(&mut Held::new(state));
+        state = conn.state.lock();
+    }
+    if let Some(kin) = state.kin.as_mut().filter(|_| certain) {
+        kin.vanish();
     }
 }

@@ -10,6 +10,7 @@ use tollfree_stream::phase::Phase;
 use tollfree_stream::{MOMENT, sys};
 
 use crate::conn::{Conn, Held};
+use crate::family::Kin;
 use crate::table::{self, Entry};
 use crate::thread::{self, section};
 use crate::{fork, process};
@@ -42,7 +43,7 @@ pub fn before_spawn() -> Result<()> {
 
 /// Call this before this process does.
 pub fn before_exec() -> Result<()> {
-    before_spawn().map(|()| fork::depart())
+    before_spawn().map(|()| fork::depart(false))
 }
 
 /// Call this before `vfork`. The child sees to its sockets, but cannot to an epoll set.
@@ -100,6 +101,9 @@ pub fn substitute(held: &mut Held) -> Result<()> {
         }
     }
     held.substituted = !thread::current().is_vfork_child();
+    if held.substituted {
+        held.kin.as_mut().map(Kin::depart);
+    }
     held.holder.news = true;
     Ok(())
 }

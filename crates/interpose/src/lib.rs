@@ -31,6 +31,7 @@ mod hidden;
 mod lock;
 mod poll;
 mod process;
+mod quick;
 mod quota;
 mod receive;
 mod registry;

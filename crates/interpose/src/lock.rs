@@ -10,7 +10,8 @@ use rustix::thread::futex::{self, Flags};
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
-const CONTENDED: u32 = 2;
+const WANTED: u32 = 2;
+const SLEPT_ON: u32 = 3;
 
 #[derive(Default)]
 pub struct Lock<T> {
@@ -40,14 +41,16 @@ impl<T> Lock<T> {
 
     #[cold]
     fn contend(&self) {
-        for _ in 0..50 {
-            spin_loop();
-            if self.word.load(Relaxed) == FREE && self.word.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok() {
-                return;
+        for _ in 0..100 {
+            match self.word.compare_exchange(FREE, HELD, Acquire, Relaxed) {
+                Ok(_) => return,
+                // This tells a holder that is only spinning to let go.
+                Err(HELD) => _ = self.word.compare_exchange(HELD, WANTED, Relaxed, Relaxed),
+                Err(_) => spin_loop(),
             }
         }
-        while self.word.swap(CONTENDED, Acquire) != FREE {
-            let _ = futex::wait(&self.word, Flags::PRIVATE, CONTENDED, None);
+        while self.word.swap(SLEPT_ON, Acquire) != FREE {
+            let _ = futex::wait(&self.word, Flags::PRIVATE, SLEPT_ON, None);
         }
     }
 
@@ -58,6 +61,20 @@ impl<T> Lock<T> {
     /// This thread, or the one that it was forked from, must hold the lock with no guard alive.
     pub unsafe fn resume(&self) -> Guard<'_, T> {
         Guard(self)
+    }
+}
+
+impl<'a, T> Guard<'a, T> {
+    #[inline]
+    pub fn source(&self) -> &'a Lock<T> {
+        self.0
+    }
+
+    /// Whether another thread is waiting for the lock.
+    #[inline]
+    pub fn is_contended(&self) -> bool {
+        // Relaxed: only a hint.
+        self.0.word.load(Relaxed) != HELD
     }
 }
 
@@ -83,7 +100,7 @@ impl<T> Drop for Guard<'_, T> {
     #[inline]
     fn drop(&mut self) {
         // Release: pairs with `Lock::lock`.
-        if self.0.word.swap(FREE, Release) == CONTENDED {
+        if self.0.word.swap(FREE, Release) == SLEPT_ON {
             let _ = futex::wake(&self.0.word, Flags::PRIVATE, 1);
         }
     }

@@ -29,7 +29,7 @@ static START: extern "C" fn() = start;
 
 #[used]
 #[unsafe(link_section = ".fini_array")]
-static FINISH: extern "C" fn() = fork::depart;
+static FINISH: extern "C" fn() = finish;
 
 unsafe extern "C" {
     fn secure_getenv(name: *const c_char) -> *const c_char;
@@ -49,6 +49,10 @@ extern "C" fn start() {
             let _ = rustix::io::write(sys::borrow(libc::STDERR_FILENO), line);
         }
     }
+}
+
+extern "C" fn finish() {
+    fork::depart(false);
 }
 
 /// A copy of a variable's value, since programs overwrite their environment to set their title.

@@ -189,12 +189,7 @@ impl<S: Sink> Read<'_, S> {
                     self.has_spun = false;
                 }
                 Err(Errno::AGAIN) => return None,
-                Err(error) => {
-                    if self.done > 0 {
-                        stream.defer(error);
-                    }
-                    return Some(self.partial(error));
-                }
+                Err(error) => return Some(self.partial(error)),
             }
         }
     }

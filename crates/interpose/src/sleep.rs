@@ -54,13 +54,19 @@ pub fn allow_cancellation() {
     unsafe { pthread_testcancel() }
 }
 
+#[inline]
+pub fn may_spin() -> bool {
+    process::settings().spin && !quota::is_small()
+}
+
 /// Chooses what to do before sleeping.
 #[inline]
 pub fn plan(policy: &mut Policy, peer: Peer) -> Plan {
     match peer {
         Peer::Absent => Plan::Sleep,
-        _ if !process::settings().spin || peer != Peer::Here && quota::is_small() => Plan::Sleep,
-        _ => policy.plan(peer),
+        Peer::Here if process::settings().spin => policy.plan(peer),
+        _ if may_spin() => policy.plan(peer),
+        _ => Plan::Sleep,
     }
 }
 

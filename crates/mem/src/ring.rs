@@ -111,6 +111,11 @@ impl Span {
         self.offset
     }
 
+    /// Whether it does not wrap.
+    pub fn is_contiguous(self) -> bool {
+        self.offset + self.size <= CAPACITY
+    }
+
     /// Its first `limit` bytes, or all if it has fewer.
     pub fn take(self, limit: usize) -> Self {
         Self { size: self.size.min(limit), ..self }
@@ -140,7 +145,7 @@ pub struct Producer {
 
 impl Producer {
     /// Where the next bytes go: `wanted` of them, or as many as fit.
-    #[inline]
+    #[inline(always)]
     pub fn room(&mut self, control: &Control, wanted: usize) -> Result<Span, Corrupt> {
         let offset = Span::new(self.tail, self.base, 0).offset;
         let enters_a_page = offset.next_multiple_of(PAGE) - offset < wanted;

@@ -14,6 +14,7 @@ const SPIN: Nanos = 40 * MICRO;
 const SPIN_AFTER_RINGING: Nanos = 120 * MICRO;
 /// A yield that took longer than this gave the CPU to someone else's whole time slice.
 const SLOW_YIELD: Nanos = 500 * MICRO;
+const GLANCES: usize = 1024;
 const YIELDS: usize = 2;
 const LOOKS_PER_CLOCK: usize = 16;
 
@@ -100,6 +101,12 @@ impl Policy {
             // The peer had to wake up first. That earns another try, but proves nothing.
             Plan::Spin(_) => {}
         }
+    }
+
+    /// Looks for about a microsecond, if spinning has been paying, without the cost of a clock. It needs no plan.
+    #[inline(always)]
+    pub fn glance(&self, mut look: impl FnMut() -> bool) -> bool {
+        self.spins.skip == 0 && (0..GLANCES).any(|_| look())
     }
 
     /// Carries out a plan from `start` until `look` finds something or the `deadline` passes. Returns whether it found.

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use tollfree_mem::ring::CAPACITY;
 use tollfree_mem::sleep::Rung;
-use tollfree_observe::Counter;
+use tollfree_observe::{Counter, Reason};
 
 use crate::end::Stream;
 use crate::lane::Next;
@@ -37,7 +37,7 @@ pub enum Wake {
 }
 
 impl Stream<'_> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn wake_reader(&mut self, view: View, ringer: &mut Ringer) {
         if let Some(nap) = view.outgoing().requests.sleeper.claim() {
             ringer.just_rang = true;
@@ -48,12 +48,19 @@ impl Stream<'_> {
     }
 
     /// Wakes a writer that sleeps for room, once there is plenty. No fence guards this: that writer has a short timer.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn offer_room(&mut self, view: View) {
-        let wanted = &view.incoming().requests.wants_room;
-        // Relaxed, here and in `want_room`: a missed request costs only that timer.
-        if wanted.load(Relaxed) != 0 && !matches!(self.look(view), Next::Ring(span) if span.size() > CAPACITY / 2) {
-            wanted.store(0, Relaxed);
+        // Relaxed, here and below: a missed request costs only that timer.
+        if view.incoming().requests.wants_room.load(Relaxed) != 0 {
+            self.wake_writer(view);
+        }
+    }
+
+    #[inline(never)]
+    fn wake_writer(&mut self, view: View) {
+        view.note_cpu();
+        if !matches!(self.look(view), Next::Ring(span) if span.size() > CAPACITY / 2) {
+            view.incoming().requests.wants_room.store(0, Relaxed);
             self.ring_bell();
         }
     }
@@ -103,7 +110,11 @@ impl Stream<'_> {
     /// Empties the bell unless a thread sleeps on it. A socket holds a few hundred rings, and then refuses more.
     pub fn silence_bell(&mut self) {
         if let Some(bell) = self.holder.bell().filter(|_| self.holder.sleepers == 0 && self.holder.hears_bell) {
-            let _ = recv(sys::borrow(bell), &mut [0; 512], RecvFlags::DONTWAIT);
+            if recv(sys::borrow(bell), &mut [0; 512], RecvFlags::DONTWAIT) == Ok((0, 0)) {
+                // It would stay readable for ever.
+                self.end.bell_hung_up = true;
+                self.leave(Reason::PeerLeft);
+            }
             self.holder.ringing = false;
             self.holder.news = true;
         }

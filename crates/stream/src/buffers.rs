@@ -29,6 +29,11 @@ pub trait Sink {
     /// Takes up to `size` bytes from the kernel without waiting, to lie `at` that offset. Returns how many.
     fn receive(&mut self, socket: BorrowedFd<'_>, at: usize, size: usize, peek: bool) -> Result<usize>;
 
+    /// How much of such a stretch one `receive` can fill.
+    fn window_size(&self, _at: usize, size: usize) -> usize {
+        size
+    }
+
     /// Whether the read must end here, as it does after descriptors arrive.
     fn is_complete(&self) -> bool {
         false
@@ -120,6 +125,34 @@ impl Source for Vectors<'_> {
     }
 }
 
+/// One buffer of the program's.
+#[derive(Clone, Copy, Debug)]
+pub struct Bytes(*const u8, usize);
+
+impl Bytes {
+    /// # Safety
+    ///
+    /// `start` must be readable for `size` bytes.
+    #[inline(always)]
+    pub unsafe fn new(start: *const u8, size: usize) -> Self {
+        Self(start, size)
+    }
+}
+
+impl Source for Bytes {
+    #[inline(always)]
+    fn size(&self) -> usize {
+        self.1
+    }
+
+    #[inline(always)]
+    unsafe fn get(&self, at: usize, to: *mut u8, size: usize) -> Option<usize> {
+        // SAFETY: `new`'s caller answers for the bytes, and this one for `to`.
+        unsafe { to.copy_from_nonoverlapping(self.0.add(at), size) };
+        Some(size)
+    }
+}
+
 /// The program's buffers, with what `recvmsg` adds to them.
 #[derive(Debug)]
 pub struct Message<'a> {
@@ -184,6 +217,10 @@ impl Sink for Message<'_> {
             self.control_truncated = message.msg_flags & MSG_CTRUNC != 0;
         }
         Ok(count)
+    }
+
+    fn window_size(&self, at: usize, size: usize) -> usize {
+        self.vectors.window(at, size).take(WINDOW).map(|piece| piece.iov_len).sum()
     }
 
     #[inline]

@@ -1,6 +1,8 @@
 //! The state of one end of a connection.
 
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::Errno;
@@ -25,8 +27,6 @@ pub trait Host {
     fn hide(&self, fd: OwnedFd) -> Option<RawFd>;
     /// Closes a hidden descriptor.
     fn close(&self, hidden: RawFd);
-    /// Whether another process holds this end too.
-    fn is_shared(&self) -> bool;
 }
 
 /// One of a connection's two directions, as this end sees it.
@@ -49,6 +49,8 @@ pub struct End {
     /// When the kernel was last asked whether the peer is there, and for how long a write may rely on that.
     pub(crate) checked: Nanos,
     pub(crate) grace: Nanos,
+    /// The size of a write whose peer is being checked on.
+    pub(crate) unconfirmed: usize,
     /// An error that the kernel would have had for the next call.
     pub(crate) error: Option<Errno>,
     pub(crate) nonblocking: bool,
@@ -113,6 +115,8 @@ pub struct Holder {
     pub news: bool,
     /// Whether this process may sleep on the bell. Only one holder may, or it could swallow another's wake-up.
     pub hears_bell: bool,
+    /// Since a `fork`: how many processes hold the real socket. It orders nothing, and is too high after a kill.
+    pub holders: Option<&'static AtomicU32>,
     pub(crate) link: Option<Link>,
     pub(crate) meeting: Meeting,
     pub(crate) sleepers: u32,
@@ -128,6 +132,7 @@ impl Holder {
             record: None,
             news: false,
             hears_bell: true,
+            holders: None,
             link: None,
             meeting: Meeting::None,
             sleepers: 0,
@@ -145,6 +150,10 @@ impl Holder {
     pub fn forked(&mut self, host: &dyn Host) {
         self.meeting.abandon(host);
         (self.sleepers, self.ringing, self.hears_bell, self.record) = (0, false, false, None);
+    }
+
+    pub(crate) fn holder_count(&self) -> u32 {
+        self.holders.map_or(1, |holders| holders.load(Relaxed))
     }
 
     /// The bell, if this process has it.

@@ -60,7 +60,7 @@ pub struct Sender {
 
 impl Sender {
     /// Looks at what the reader has asked for.
-    #[inline]
+    #[inline(always)]
     pub fn route(&mut self, lane: &Lane) -> Result<Route, Corrupt> {
         if !self.is_sealed() {
             let tag = self.producer.tag(&lane.ring)?;
@@ -147,6 +147,11 @@ impl Sender {
         self.tag & SEALED != 0
     }
 
+    /// Whether the ring was open at the last look. Looking again is a cache miss, and `publish` checks anyway.
+    pub(crate) fn is_open(&self) -> bool {
+        is_open(self.tag)
+    }
+
     pub(crate) fn producer(&self) -> Producer {
         self.producer
     }
@@ -199,7 +204,7 @@ impl Receiver {
     }
 
     /// Looks at what the writer has done.
-    #[inline]
+    #[inline(always)]
     pub fn next(&mut self, lane: &Lane) -> Result<Next, Corrupt> {
         if self.abandoned {
             return Ok(Next::Kernel);

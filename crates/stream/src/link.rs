@@ -73,9 +73,26 @@ impl View {
         self.pieces(self.side ^ 1, span)
     }
 
+    /// The address of a span of the outgoing buffer, if it is in one piece.
+    #[inline(always)]
+    pub fn outgoing_bytes(self, span: Span) -> Option<*mut u8> {
+        span.is_contiguous().then(|| self.buffer(self.side).wrapping_add(span.offset()))
+    }
+
+    /// The address of a span of the incoming buffer, if it is in one piece.
+    #[inline(always)]
+    pub fn incoming_bytes(self, span: Span) -> Option<*mut u8> {
+        span.is_contiguous().then(|| self.buffer(self.side ^ 1).wrapping_add(span.offset()))
+    }
+
+    #[inline(always)]
+    fn buffer(self, lane: usize) -> *mut u8 {
+        self.start.wrapping_add(PAGE + lane * CAPACITY)
+    }
+
     #[inline]
     fn pieces(self, lane: usize, span: Span) -> impl Iterator<Item = (*mut u8, usize)> {
-        let buffer = self.start.wrapping_add(PAGE + lane * CAPACITY);
+        let buffer = self.buffer(lane);
         span.pieces().map(move |(offset, size)| (buffer.wrapping_add(offset), size))
     }
 
@@ -137,7 +154,7 @@ pub struct Watch {
 
 impl Watch {
     pub(crate) fn new(view: View, next_offset: usize) -> Self {
-        let next = view.start as usize + PAGE + (view.side ^ 1) * CAPACITY + next_offset;
+        let next = view.buffer(view.side ^ 1) as usize + next_offset;
         Self { view, seen: view.incoming().ring.state(), next }
     }
 

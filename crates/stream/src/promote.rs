@@ -124,7 +124,7 @@ impl Stream<'_> {
         // SAFETY: the region is `REGION_SIZE` long, and the link keeps it for as long as the view.
         let view = unsafe { View::new(met.region.as_ptr(), met.side) };
         let mut file = None;
-        if self.host.is_shared() {
+        if self.holder.holder_count() > 1 {
             let inode = sys::inode(met.file.as_raw_fd());
             file = self.host.hide(met.file);
             self.end.origin = Some((rustix::process::getpid().as_raw_pid() as u32, file.unwrap_or(-1), inode));

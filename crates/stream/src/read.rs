@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)] // It hands pieces of the ring to a sink.
 
+use std::os::fd::{AsRawFd, BorrowedFd};
+
 use rustix::io::Errno;
 use tollfree_mem::clock;
 use tollfree_mem::ring::{Corrupt, Span};
@@ -10,16 +12,17 @@ use tollfree_observe::{Counter, Reason};
 use crate::Result;
 use crate::buffers::Sink;
 use crate::end::{Direction, Stream};
+use crate::events::RDHUP;
 use crate::lane::Next;
 use crate::link::View;
 use crate::sys;
 
 impl Stream<'_> {
     /// Reads what is there into the sink, from offset `at`. Returns how many bytes, zero at the end of the stream, or
-    /// `AGAIN`. An error that follows some bytes is kept for the next call.
+    /// `AGAIN`. An error that follows some bytes is left for the next call.
     #[inline]
     pub fn read(&mut self, sink: &mut impl Sink, at: usize) -> Result<usize> {
-        let Some(view) = self.view() else { return sink.receive(self.socket(), at, sink.size() - at, false) };
+        let Some(view) = self.view() else { return continue_from_kernel(self.socket(), sink, at, sink.size() - at) };
         if !self.end.rx.is_invited() {
             self.consider_inviting(view);
         }
@@ -88,14 +91,11 @@ impl Stream<'_> {
                 },
             };
             match outcome {
-                Ok(0) if done == 0 && room > 0 => return self.end_of_stream(view, next),
+                Ok(0) if at + done == 0 && room > 0 => return self.end_of_stream(view, next),
                 Ok(count) if count < wanted || count == room || sink.is_complete() => return Ok(done + count),
                 Ok(count) => done += count,
                 Err(error) if done == 0 => return Err(error),
-                Err(error) => {
-                    self.defer(error);
-                    return Ok(done);
-                }
+                Err(_) => return Ok(done),
             }
             if matches!(next, Next::Spilled(_)) && self.look(view) == Next::Spilled(0) {
                 return Ok(done);
@@ -122,7 +122,10 @@ impl Stream<'_> {
     }
 
     fn receive(&mut self, view: View, sink: &mut impl Sink, at: usize, size: usize, peek: bool) -> Result<usize> {
-        let outcome = sink.receive(self.socket(), at, size, peek);
+        let outcome = match peek {
+            true => sink.receive(self.socket(), at, size, true),
+            false => continue_from_kernel(self.socket(), sink, at, size),
+        };
         match outcome {
             Ok(count) if !peek => self.count_kernel_bytes(Direction::In, count),
             Err(Errno::CONNRESET) => {
@@ -204,6 +207,24 @@ impl Stream<'_> {
             Some(Next::Before(before, span)) if queued >= before => queued + span.size(),
             Some(Next::Ring(span)) => queued + span.size(),
             _ => queued,
+        }
+    }
+}
+
+/// Reads from the kernel. After some bytes, an error is left in the socket for the next call, and ends this one.
+fn continue_from_kernel(socket: BorrowedFd<'_>, sink: &mut impl Sink, at: usize, size: usize) -> Result<usize> {
+    let mut done = 0;
+    loop {
+        if at + done > 0 && sys::queued(socket) == 0 {
+            let ended = done > 0 || sys::poll([(socket.as_raw_fd(), RDHUP)], 0) != [0] && sys::queued(socket) == 0;
+            return if ended { Ok(done) } else { Err(Errno::AGAIN) };
+        }
+        let window = sink.window_size(at + done, size - done);
+        let count =
+            sink.receive(socket, at + done, window, false).or_else(|error| (done > 0).then_some(0).ok_or(error))?;
+        done += count;
+        if count < window || done == size || sink.is_complete() {
+            return Ok(done);
         }
     }
 }

@@ -12,7 +12,7 @@ use tollfree_observe::Reason;
 use crate::end::Stream;
 use crate::events::{ALL, ALWAYS, ERR, HUP, IN, PRI, RDHUP, READABLE, WRBAND, WRITABLE};
 use crate::header::Party;
-use crate::lane::{Next, Route};
+use crate::lane::Next;
 use crate::link::{View, Watch};
 use crate::sys;
 
@@ -32,7 +32,7 @@ impl Stream<'_> {
     pub fn ring_events(&mut self, interest: u32) -> (u32, bool) {
         let Some(view) = self.view() else { return (0, true) };
         let next = self.next(view);
-        let writable = self.end.tx.route(view.outgoing()) == Ok(Route::Ring);
+        let writable = self.end.tx.is_open();
         let mut events = if self.end.error.is_some() { ERR } else { 0 };
         if matches!(next, Next::Ring(_)) {
             events |= READABLE;
@@ -100,11 +100,24 @@ impl Stream<'_> {
         self.end.checked
     }
 
+    #[inline(always)]
+    pub(crate) fn is_check_due(&self, now: Nanos) -> bool {
+        now.saturating_sub(self.end.checked) > self.end.grace
+    }
+
     /// Asks the kernel about the peer, if its last answer is too old. Returns whether it asked.
     #[inline]
     pub fn check_on_peer(&mut self, now: Nanos) -> bool {
-        let due = self.view().filter(|_| now.saturating_sub(self.end.checked) > self.end.grace);
-        due.map(|view| self.probe(view, now)).is_some()
+        self.view().filter(|_| self.is_check_due(now)).map(|view| self.probe(view, now)).is_some()
+    }
+
+    /// Asks the kernel about the peer just after a write of `size` bytes. If it turns out to be gone without having
+    /// touched them, they count as never written.
+    #[cold]
+    pub(crate) fn was_written_in_vain(&mut self, view: View, size: usize, now: Nanos) -> bool {
+        self.end.unconfirmed = size;
+        self.probe(view, now);
+        std::mem::take(&mut self.end.unconfirmed) == 0
     }
 
     /// Asks the kernel for the real socket's events, and acts on what they say of the peer.
@@ -127,6 +140,9 @@ impl Stream<'_> {
             self.mourn(view);
         } else if end.bell_hung_up {
             self.leave(Reason::PeerLeft);
+        } else if kernel & RDHUP != 0 && !end.rx.is_sealed() {
+            // An honest peer has done this already.
+            self.end.rx.seal(view.incoming());
         } else if kernel & (IN | RDHUP) == IN && self.has_no_kernel_bytes(view) {
             // The peer wrote behind its wrappers, and where those bytes belong in the stream cannot be known.
             self.break_off(Reason::Bypassed);
@@ -143,9 +159,12 @@ impl Stream<'_> {
         if view.peer_declared(Party::RESET) {
             return self.break_off(Reason::Garbled);
         }
-        let lost = self.end.tx.unconsumed(view.outgoing()).map_or(true, |span| span.size() > 0);
+        let mut lost = self.end.tx.unconsumed(view.outgoing()).map_or(usize::MAX, |span| span.size());
+        if lost >= self.end.unconfirmed && !view.peer_declared(Party::LEFT) {
+            lost -= std::mem::take(&mut self.end.unconfirmed);
+        }
         self.end.tx.abandon(view.outgoing());
-        if lost && !self.end.kernel_reset && !view.peer_declared(Party::LEFT) {
+        if lost > 0 && !self.end.kernel_reset && !view.peer_declared(Party::LEFT) {
             let half_closed = self.end.tcp && view.peer_declared(Party::SHUT);
             self.reset(if half_closed { Errno::PIPE } else { Errno::CONNRESET });
         }

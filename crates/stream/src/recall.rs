@@ -14,7 +14,7 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use rustix::io::Result;
+use rustix::io::{Errno, Result};
 use tollfree_mem::arch::syscall;
 use tollfree_mem::clock::{self, MICRO, MILLI, Nanos, SECOND};
 use tollfree_observe::Reason;
@@ -56,7 +56,11 @@ impl Stream<'_> {
         let Some(view) = self.view() else { return Ok(()) };
         self.conclude_recall(view, deadline);
         self.serve_recall(view);
-        if self.has_unread_ring_bytes() {
+        if self.unconsumed() > 0 {
+            self.probe(view, clock::now());
+        }
+        // A reset that is only emulated cannot be put into the socket either.
+        if self.has_unread_ring_bytes() || self.end.error == Some(Errno::CONNRESET) {
             return self.start_relay(view);
         }
         view.declare(Party::LEFT);
@@ -69,7 +73,9 @@ impl Stream<'_> {
         if !std::mem::take(&mut self.end.recalling) {
             return;
         }
-        let (word, limit) = (&view.incoming().requests.recall, clock::now() + RESEND_LIMIT);
+        let (word, start) = (&view.incoming().requests.recall, clock::now());
+        // Counting from a deadline that many connections share keeps their peers from adding their delays up.
+        let limit = if deadline == 0 { start + RESEND_LIMIT } else { (deadline + RESEND_LIMIT).max(start + MOMENT) };
         let mut listening = true;
         let resent = loop {
             let now = clock::now();

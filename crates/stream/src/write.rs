@@ -16,12 +16,14 @@ use crate::Result;
 use crate::bell::Ringer;
 use crate::buffers::Source;
 use crate::end::{Direction, Stream};
+use crate::events::OUT;
 use crate::lane::Route;
 use crate::link::View;
+use crate::sys;
 
 /// A longer write is published in pieces, so that the reader copies one while the writer copies the next. A shorter
 /// one is never split, so concurrent writers interleave no more finely than they do in the kernel.
-const PIECE: usize = 64 << 10;
+pub(crate) const PIECE: usize = 64 << 10;
 
 /// How far a write got.
 #[derive(Clone, Copy, Debug)]
@@ -124,7 +126,9 @@ impl Stream<'_> {
 
     fn may_open(&mut self) -> bool {
         let clear = self.end.in_kernel[Direction::Out as usize] == 0 && !self.end.corked;
-        clear && (self.end.tx.has_opened() || self.may_open_first())
+        // An open ring polls as writable, so the kernel must have room for what may spill from it.
+        let writable = |stream: &Self| sys::poll([(stream.holder.socket, OUT)], 0) == [OUT];
+        clear && self.unconsumed() == 0 && writable(self) && (self.end.tx.has_opened() || self.may_open_first())
     }
 
     /// Notes whether a kernel write holds its bytes back for more, as with `MSG_MORE`.
@@ -149,11 +153,15 @@ impl Stream<'_> {
     }
 }
 
-#[inline]
-fn copy(view: View, room: Span, source: &impl Source, at: usize) -> Option<usize> {
+#[inline(always)]
+pub(crate) fn copy(view: View, room: Span, source: &impl Source, at: usize) -> Option<usize> {
+    if let Some(to) = view.outgoing_bytes(room) {
+        // SAFETY: the room lies within the ring, and the caller asked for no more than the source offers.
+        return unsafe { source.get(at, to, room.size()) };
+    }
     let mut done = 0;
     for (to, size) in view.outgoing_pieces(room) {
-        // SAFETY: the piece lies within the ring, and the caller asked for no more room than the source offers.
+        // SAFETY: as above.
         let count = unsafe { source.get(at + done, to, size)? };
         done += count;
         if count < size {

@@ -154,6 +154,12 @@ fn after(prepared: Result<()>, direct: impl FnOnce() -> c_int) -> c_int {
     prepared.map_or_else(|error| fail(error) as c_int, |()| direct())
 }
 
+/// Keeps a slow path's frame and registers out of the fast one's.
+#[inline(never)]
+fn out_of_line<T>(body: impl FnOnce() -> T) -> T {
+    body()
+}
+
 /// Whether a number is in the table.
 #[inline(always)]
 fn known(fd: c_int) -> bool {

@@ -42,7 +42,7 @@ entries! {
 
     fn _Fork() -> pid_t => fork::around(|| real!().into()) as pid_t;
     fn _exit(status: c_int) -> () => {
-        fork::depart();
+        fork::depart(true);
         real!()
     };
     fn _Exit(status: c_int) -> () => _exit(status);

@@ -13,13 +13,13 @@ use tollfree_observe::Reason;
 use tollfree_stream::buffers::{Message, Sink, Vectors};
 
 use super::writes::{message_flags, vector};
-use super::{after_hand_back, checked, known, on_connection, use_stream, with_stream};
+use super::{after_hand_back, checked, finish, known, on_connection, out_of_line, use_stream, with_stream};
 use crate::receive::{Received, receive};
-use crate::sleep;
+use crate::{quick, sleep};
 
 entries! {
     fn read(fd: c_int, buffer: *mut c_void, size: usize) -> isize, when known(fd) =>
-        read_vectors(fd, &vector(buffer, size), 1, 0, || real!());
+        quickly(fd, buffer, size, 0, move || read_vectors(fd, &vector(buffer, size), 1, 0, || real!()));
     fn __read(fd: c_int, buffer: *mut c_void, size: usize) -> isize, when known(fd) => read(fd, buffer, size);
     fn __read_chk(fd: c_int, buffer: *mut c_void, size: usize, room: usize) -> isize, when known(fd) && size <= room =>
         read(fd, buffer, size);
@@ -32,8 +32,10 @@ entries! {
         };
     fn preadv64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize, when known(fd) =>
         preadv2(fd, parts, count, offset, flags);
-    fn recv(fd: c_int, buffer: *mut c_void, size: usize, flags: c_int) -> isize, when known(fd) =>
-        receive_from(fd, vector(buffer, size), flags, (null_mut(), null_mut()), || real!());
+    fn recv(fd: c_int, buffer: *mut c_void, size: usize, flags: c_int) -> isize, when known(fd) => {
+            let nameless = (null_mut(), null_mut());
+            quickly(fd, buffer, size, flags, move || receive_from(fd, vector(buffer, size), flags, nameless, || real!()))
+        };
     fn __recv_chk(fd: c_int, buffer: *mut c_void, size: usize, room: usize, flags: c_int) -> isize,
         when known(fd) && size <= room => recv(fd, buffer, size, flags);
     fn recvfrom(
@@ -48,6 +50,11 @@ entries! {
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int,
         when known(fd) && !messages.is_null() =>
         on_connection(fd, || real!() as isize, || receive_messages(fd, messages, count, flags, timeout)) as c_int;
+}
+
+#[inline(always)]
+unsafe fn quickly(fd: c_int, buffer: *mut c_void, size: usize, flags: c_int, fully: impl FnOnce() -> isize) -> isize {
+    quick::read(fd, buffer.cast(), size, flags).map_or_else(|| out_of_line(fully), finish)
 }
 
 #[inline(always)]

@@ -85,7 +85,7 @@ unsafe fn dispatch(number: c_long, [a, b, c, d, e, f]: [usize; 6], direct: impl 
         libc::SYS_clone3 if a != 0 && b >= 8 => after(processes::before_clone((a as *const c_int).read_unaligned())),
         libc::SYS_execve | libc::SYS_execveat => after(hand_back::before_exec()),
         libc::SYS_exit_group => {
-            fork::depart();
+            fork::depart(true);
             direct()
         }
         libc::SYS_unshare => call!(processes::unshare: a),

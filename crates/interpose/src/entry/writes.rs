@@ -7,12 +7,12 @@ use libc::{
 };
 use rustix::io::Result;
 use tollfree_observe::Reason;
-use tollfree_stream::buffers::{EMPTY_WINDOW, Source, Vectors};
+use tollfree_stream::buffers::{Bytes, EMPTY_WINDOW, Source, Vectors};
 use tollfree_stream::sys;
 
 use super::{after, checked, fail, finish_int, known, known_or_disturb, on_connection, use_stream};
-use crate::hand_back;
 use crate::send::{send as send_from, send_through_kernel};
+use crate::{hand_back, quick};
 
 /// The flags that mean the same to a ring as to the kernel.
 const RING_FLAGS: c_int = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE | MSG_EOR;
@@ -21,7 +21,7 @@ const KERNEL_ONLY: c_int = c_int::MIN;
 
 entries! {
     fn write(fd: c_int, buffer: *const c_void, size: usize) -> isize, when known_or_disturb(fd) =>
-        write_vectors(fd, &vector(buffer, size), 1, 0, || real!());
+        write_bytes(fd, buffer, size, 0, move || real!());
     fn __write(fd: c_int, buffer: *const c_void, size: usize) -> isize, when known(fd) => write(fd, buffer, size);
     fn writev(fd: c_int, parts: *const iovec, count: c_int) -> isize, when known_or_disturb(fd) =>
         write_vectors(fd, parts, count as usize, 0, || real!());
@@ -31,13 +31,13 @@ entries! {
     fn pwritev64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize,
         when known(fd) => pwritev2(fd, parts, count, offset, flags);
     fn send(fd: c_int, buffer: *const c_void, size: usize, flags: c_int) -> isize, when known_or_disturb(fd) =>
-        write_vectors(fd, &vector(buffer, size), 1, flags, || real!());
+        write_bytes(fd, buffer, size, flags, move || real!());
     fn __send(fd: c_int, buffer: *const c_void, size: usize, flags: c_int) -> isize, when known(fd) =>
         send(fd, buffer, size, flags);
     fn sendto(
         fd: c_int, buffer: *const c_void, size: usize, flags: c_int, name: *const sockaddr, length: socklen_t
     ) -> isize, when known_or_disturb(fd) =>
-        write_vectors(fd, &vector(buffer, size), 1, flags | if name.is_null() { 0 } else { KERNEL_ONLY }, || real!());
+        write_bytes(fd, buffer, size, flags | if name.is_null() { 0 } else { KERNEL_ONLY }, || real!());
     fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize,
         when !message.is_null() && (known_or_disturb(fd) || (*message).msg_controllen > 0) =>
         send_message(fd, message, flags);
@@ -66,6 +66,21 @@ pub fn through_kernel(fd: c_int, more: bool, direct: impl Fn() -> isize) -> isiz
 }
 
 #[inline(always)]
+unsafe fn write_bytes(
+    fd: c_int,
+    buffer: *const c_void,
+    size: usize,
+    flags: c_int,
+    direct: impl Fn() -> isize,
+) -> isize {
+    let plain = flags & !RING_FLAGS == 0 && !buffer.is_null();
+    match plain.then(|| quick::write(fd, &Bytes::new(buffer.cast(), size))).flatten() {
+        Some(count) => count as isize,
+        None => write_fully(fd, Vectors::new(&vector(buffer, size), 1), flags, &direct),
+    }
+}
+
+#[inline(always)]
 unsafe fn write_vectors(
     fd: c_int,
     parts: *const iovec,
@@ -73,10 +88,19 @@ unsafe fn write_vectors(
     flags: c_int,
     direct: impl Fn() -> isize,
 ) -> isize {
-    match Vectors::new(parts, count) {
-        Some(vectors) if flags & !RING_FLAGS == 0 && vectors.size() > 0 => on_connection(fd, &direct, || {
+    let vectors = Vectors::new(parts, count);
+    match vectors.filter(|_| flags & !RING_FLAGS == 0).and_then(|vectors| quick::write(fd, &vectors)) {
+        Some(count) => count as isize,
+        None => write_fully(fd, vectors, flags, &direct),
+    }
+}
+
+#[inline(never)]
+unsafe fn write_fully(fd: c_int, vectors: Option<Vectors<'_>>, flags: c_int, direct: &dyn Fn() -> isize) -> isize {
+    match vectors {
+        Some(vectors) if flags & !RING_FLAGS == 0 && vectors.size() > 0 => on_connection(fd, direct, || {
             let rest = |socket, done, flags| send_rest(socket, &vectors, done, flags);
-            send_from(fd, &vectors, flags, || checked(&direct), rest)
+            send_from(fd, &vectors, flags, || checked(direct), rest)
         }),
         _ => {
             if flags & MSG_OOB != 0 {

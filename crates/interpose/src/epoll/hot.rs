@@ -13,6 +13,8 @@ use super::{Registration, State};
 
 /// A bell costs the two ends about as much as this many fruitless looks.
 const IDLE_WAITS: u16 = 256;
+/// Announcing a sleep and retracting it costs about as much as this many looks.
+const SLEEP_WEIGHT: u16 = 15;
 /// The bell is watched by edge, so it need be emptied only well before it fills.
 const MOST_RINGS: u8 = 64;
 /// How many peers to consider when choosing whether to spin.
@@ -64,7 +66,7 @@ impl State {
 
     /// The best that can be hoped of the peers that were busy last.
     pub(super) fn peer(&self, rung: bool) -> Peer {
-        let recent = self.hot_registrations().rev().filter(|registration| registration.idle < 16);
+        let recent = self.hot_registrations().rev().filter(|registration| registration.idle < IDLE_WAITS / 4);
         recent
             .filter_map(Registration::awaited)
             .take(SAMPLE)
@@ -86,6 +88,7 @@ impl State {
             let registration = &mut self.registrations[fd as usize];
             if registration.watch.is_some_and(|watch| watch.retract(nap)) {
                 registration.rings = registration.rings.saturating_sub(1);
+                registration.idle = registration.idle.saturating_add(SLEEP_WEIGHT);
             }
         }
     }
@@ -158,7 +161,7 @@ impl State {
                     count += 1;
                 }
             } else if age {
-                registration.idle += 1;
+                registration.idle = registration.idle.saturating_add(1);
                 if registration.idle >= IDLE_WAITS || registration.watch.is_none() {
                     registration.announce(Nap::ALWAYS);
                     sleep::settle();

@@ -39,10 +39,6 @@ impl Host for Alone {
     }
 
     fn close(&self, _: RawFd) {}
-
-    fn is_shared(&self) -> bool {
-        false
-    }
 }
 
 /// The whole life of the relay.
