@@ -14,7 +14,7 @@ use crate::family::Kin;
 use crate::lock::{Guard, Lock};
 use crate::registry::REGISTRY;
 use crate::table::{self, Entry};
-use crate::{counters, hand_back, hidden, process, thread};
+use crate::{counters, fork, hand_back, hidden, process, thread};
 
 pub struct Conn {
     index: usize,
@@ -30,6 +30,8 @@ pub struct State {
     pub visitors: u32,
     /// Those of them that use the link, and so keep it mapped and the socket open.
     pub guests: u32,
+    /// The numbers that guests may be asleep on, modulo 64.
+    pub slept_on: u64,
     /// Whether this process has used it.
     used: bool,
     /// Whether this process has exchanged its copies for a relay's substitute.
@@ -50,6 +52,7 @@ impl State {
             numbers: live.into(),
             visitors: 0,
             guests: 0,
+            slept_on: 0,
             used: false,
             substituted: false,
             kin: None,
@@ -109,6 +112,8 @@ impl Conn {
             if table::get(fd) == entry {
                 return Some(held);
             }
+            // Whoever closed it settles it. The caller may have a set locked.
+            let _ = held.unlock();
         }
     }
 
@@ -136,6 +141,10 @@ impl Host for Conn {
 
     fn close(&self, hidden: RawFd) {
         hidden::close(hidden);
+    }
+
+    fn may_promote(&self) -> bool {
+        !fork::is_under_way()
     }
 }
 
@@ -184,7 +193,7 @@ impl Held {
         if !self.live {
             return;
         }
-        if !std::mem::replace(&mut self.used, true) {
+        if !fork::is_under_way() && !std::mem::replace(&mut self.used, true) {
             self.holder.record = counters::record(self.conn().index);
             self.stream().describe();
         }
@@ -289,6 +298,18 @@ pub fn settle(conn: &'static Conn) {
     }
     let mut held = conn.lock();
     loop {
+        if fork::is_under_way() {
+            let closed = held.numbers == 0;
+            held.holder.news = true;
+            let _ = held.unlock();
+            // The `fork` settles it afterwards, but a `close` cannot go on until it is out of its sets.
+            if !closed {
+                return;
+            }
+            drop(REGISTRY.lock());
+            held = conn.lock();
+            continue;
+        }
         let exchanged = held.numbers == 0 || held.catch_up().is_ok();
         held.holder.news = false;
         if !held.seats.is_empty() {
@@ -297,7 +318,7 @@ pub fn settle(conn: &'static Conn) {
             epoll::reseat(conn, seats);
             held = conn.lock();
         }
-        if held.holder.news && exchanged {
+        if held.holder.news && exchanged || fork::is_under_way() {
             continue;
         }
         if held.live && held.numbers == 0 && held.visitors == 0 && held.seats.is_empty() {

@@ -32,7 +32,7 @@ pub fn opened(fd: RawFd, kind: Kind) {
     if (!matches!(kind, Kind::Other) || !table::is_vacant(fd)) && fd >= 0 && thread::current().may_use_table() {
         section(|_| {
             let entry = match kind {
-                _ if !process::is_active() || !is_trackable(fd) => None,
+                _ if matches!(kind, Kind::Other) || !is_trackable(fd) || !process::may_track() => None,
                 Kind::Socket { accepted } => Conn::new(fd, accepted).map(Entry::Conn),
                 Kind::Epoll => Set::new(fd).map(Entry::Set),
                 Kind::Other => None,
@@ -86,6 +86,10 @@ pub fn closing<T>(fd: RawFd, close: impl FnOnce() -> T) -> T {
 fn drop_number(held: &mut Held, fd: RawFd, is_open: bool) {
     held.numbers = held.numbers.saturating_sub(1);
     held.holder.news = true;
+    if held.slept_on & 1 << (fd % 64) != 0 {
+        // `ppoll` looks its numbers up again at each wake-up, so a sleeper must come back for another.
+        held.stream().hang_up(Reason::Closing);
+    }
     if held.numbers > 0 {
         if let Some(other) = table::numbers_of(Entry::Conn(held.conn())).next().filter(|_| held.holder.socket == fd) {
             held.holder.socket = other;

@@ -1,6 +1,13 @@
-//! Forking and exiting. A `fork` holds every lock, so the child starts with each connection between two calls.
+//! Forking and exiting.
+//!
+//! A `fork` holds the registry, the sets and the counters from before the kernel copies the process until after. It
+//! cannot hold the connections as well: libc takes `malloc`'s locks last, and a signal handler that interrupted `malloc`
+//! may be about to write to a socket. So reads and writes go on, but while a `fork` is under way they change nothing that
+//! the child needs whole. Each connection's end is in its family record by then, under that record's own lock.
 
 use std::mem;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tollfree_mem::clock;
 use tollfree_observe::Reason;
@@ -12,11 +19,23 @@ use crate::counters::COUNTERS;
 use crate::family::{Founder, Kin};
 use crate::registry::{REGISTRY, Registry};
 use crate::thread::{self, Local, section};
-use crate::{process, table};
+use crate::{conn, entry, hidden, process, table};
 
-pub fn register_handlers() -> bool {
-    // SAFETY: the handlers are functions that live as long as the library.
-    unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) == 0 }
+/// Relaxed: it is read under a connection's lock, which `prepare` takes after setting it.
+static UNDER_WAY: AtomicBool = AtomicBool::new(false);
+
+pub fn is_under_way() -> bool {
+    UNDER_WAY.load(Relaxed)
+}
+
+/// Registers the handlers, once. Being first makes them the innermost, so other handlers can use sockets as usual.
+pub fn register_handlers() {
+    static REGISTERED: AtomicBool = AtomicBool::new(false);
+    // Relaxed: it orders nothing.
+    if !REGISTERED.swap(true, Relaxed) {
+        // SAFETY: the handlers are functions of this library, which is never unloaded.
+        unsafe { entry::register_atfork(prepare, in_parent, in_child) };
+    }
 }
 
 /// Runs the handlers around a way of forking that libc does not run them for.
@@ -43,6 +62,7 @@ extern "C" fn prepare() {
     // SAFETY: no section is open. This one lasts until `finish`.
     unsafe { thread.enter() }.forking = true;
     let mut registry = REGISTRY.lock();
+    UNDER_WAY.store(true, Relaxed);
     let (mut records, mut spares) = (0, 0);
     for set in registry.sets.all() {
         let set = set.state.lock();
@@ -60,7 +80,7 @@ extern "C" fn prepare() {
     mem::forget((COUNTERS.lock(), registry));
 }
 
-/// Gives a record to everything that lacks one, and counts the child as a holder.
+/// Gives a record to everything that lacks one, and counts the child as a holder, and unlocks the connections.
 fn enrol(registry: &Registry, mut founder: Option<Founder>) {
     for set in registry.sets.all() {
         // SAFETY: `prepare` holds the lock, and counted a record for each set that needs one.
@@ -68,7 +88,7 @@ fn enrol(registry: &Registry, mut founder: Option<Founder>) {
     }
     for &conn in registry.conns.all() {
         // SAFETY: `prepare` holds the lock.
-        let mut state = mem::ManuallyDrop::new(unsafe { conn.state.resume() });
+        let mut state = unsafe { conn.state.resume() };
         if needs_record(&state) {
             // SAFETY: `prepare` counted a record, and a spare, by the same test.
             state.kin = founder.as_mut().map(|founder| unsafe { founder.enrol(Some(state.end)) });
@@ -76,12 +96,12 @@ fn enrol(registry: &Registry, mut founder: Option<Founder>) {
         }
         if needs_record(&state) {
             // There is no memory to share it in, so it cannot stay promoted.
-            // SAFETY: `prepare` holds the lock, and `state` is not in use meanwhile.
-            let mut held = mem::ManuallyDrop::new(Held::new(unsafe { conn.state.resume() }));
+            let mut held = Held::new(state);
             held.stream().begin_hand_back(Reason::Memory);
             if held.stream().finish_hand_back(clock::now() + MOMENT).is_err() {
                 held.stream().distrust();
             }
+            let _ = held.unlock();
         } else if state.numbers > 0
             && !state.substituted
             && let Some(kin) = state.kin.as_mut()
@@ -109,26 +129,32 @@ fn finish(child: bool) {
     if !mem::take(&mut local.forking) {
         return;
     }
-    // SAFETY: `prepare` took each of these locks.
-    unsafe {
-        let (registry, mut counters) = (REGISTRY.resume(), COUNTERS.resume());
-        if child {
-            process::take_identity();
-            *local = Local::default();
-            counters.forget();
-        }
-        drop(counters);
+    // SAFETY: `prepare` took these locks.
+    let (registry, mut counters) = unsafe { (REGISTRY.resume(), COUNTERS.resume()) };
+    if child {
+        process::take_identity();
+        *local = Local::default();
+        hidden::forked();
+        counters.forget();
         for conn in registry.conns.all() {
-            let mut state = conn.state.resume();
-            if child {
-                state.forked(conn);
-            }
+            // SAFETY: this is the child's only thread, so whoever held the lock is gone.
+            unsafe { conn.state.resume() }.forked(conn);
         }
-        for set in registry.sets.all() {
-            let mut set = set.state.resume();
-            if child {
-                set.forked();
-            }
+    }
+    for set in registry.sets.all() {
+        // SAFETY: `prepare` took the lock.
+        let mut set = unsafe { set.state.resume() };
+        if child {
+            set.forked();
+        }
+    }
+    UNDER_WAY.store(false, Relaxed);
+    let slots = if child { 0 } else { registry.conns.all().len() };
+    drop((counters, registry));
+    for index in 0..slots {
+        let conn = REGISTRY.lock().conns.all()[index];
+        if conn.state.lock().holder.news {
+            conn::settle(conn);
         }
     }
     thread.leave();

@@ -24,8 +24,14 @@ use crate::{counters, process};
 /// The kernel's table is as long as the highest number, and `fork` copies it.
 const CEILING: u64 = 1 << 15;
 
-/// No number above this one is free. It is taken only under another lock, so `fork` never finds it held.
+/// No number above this one is free.
 static CURSOR: Lock<RawFd> = Lock::new(RawFd::MAX);
+
+/// Call this first in a forked child.
+pub fn forked() {
+    // SAFETY: this is the child's only thread, so whoever held the lock is gone.
+    *unsafe { CURSOR.resume() } = RawFd::MAX;
+}
 
 /// Makes a hidden copy of a descriptor.
 pub fn copy(fd: impl AsFd, owner: Option<&'static Conn>) -> Option<RawFd> {
@@ -75,7 +81,7 @@ pub fn close(fd: RawFd) {
 pub fn grow_table_once() {
     static GROWN: AtomicBool = AtomicBool::new(false);
     // Relaxed: it orders nothing.
-    if process::is_active() && thread::current().may_use_table() && !GROWN.swap(true, Relaxed) {
+    if thread::current().may_use_table() && process::may_track() && !GROWN.swap(true, Relaxed) {
         section(|_| {
             let _registry = REGISTRY.lock();
             let any = rustix::fs::open(c"/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());

@@ -58,7 +58,7 @@ impl<T> Lock<T> {
     ///
     /// # Safety
     ///
-    /// This thread, or the one that it was forked from, must hold the lock with no guard alive.
+    /// No guard may be alive, and no other thread may be able to take the lock.
     pub unsafe fn resume(&self) -> Guard<'_, T> {
         Guard(self)
     }

@@ -41,7 +41,8 @@ extern "C" fn start() {
     match Settings::from_variables(variable) {
         Ok(settings) => {
             let _ = SETTINGS.set(settings);
-            ACTIVE.store(fork::register_handlers(), Relaxed);
+            fork::register_handlers();
+            ACTIVE.store(true, Relaxed);
         }
         Err(invalid) => {
             let mut line = [0; 512];
@@ -73,6 +74,17 @@ pub fn settings() -> &'static Settings<'static> {
 /// Whether new sockets are entered in the table.
 pub fn is_active() -> bool {
     ACTIVE.load(Relaxed)
+}
+
+/// Like [`is_active`], but first stops for good if a seccomp filter was installed between the launcher and this image.
+pub fn may_track() -> bool {
+    static CHECKED: AtomicBool = AtomicBool::new(false);
+    if is_active() && !CHECKED.swap(true, Relaxed) {
+        // Whatever the filter is, it let the loader open and read files.
+        let at_launch = SETTINGS.get().and_then(|settings| settings.filters_at_launch);
+        ACTIVE.store(at_launch.is_none_or(|count| sys::seccomp_filters().is_none_or(|now| now <= count)), Relaxed);
+    }
+    is_active()
 }
 
 /// Notes that this is a new process.

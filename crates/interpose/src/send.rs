@@ -24,8 +24,8 @@ const BRIEF_PATIENCE: Nanos = 500 * MICRO;
 
 enum Step {
     Return(Result<usize>),
-    /// The rest goes through the real socket, under this number.
-    Kernel(RawFd),
+    /// The rest goes through the real socket.
+    Kernel,
     Sleep([pollfd; 1], Nanos),
 }
 
@@ -43,30 +43,31 @@ struct Write<'a, S> {
 
 /// Writes from a source as `send` would.
 ///
-/// `direct` is the program's own call. `rest(socket, done, flags)` sends what the ring did not take.
+/// `direct` is the program's own call. `rest(socket, done, flags)` sends what the ring did not take,
+/// and asks for the socket's number before each call.
 #[inline(always)]
 pub fn send(
     fd: RawFd,
     source: &impl Source,
     flags: c_int,
     direct: impl FnOnce() -> Result<usize>,
-    rest: impl FnOnce(RawFd, usize, c_int) -> Result<usize>,
+    rest: impl FnOnce(&dyn Fn() -> RawFd, usize, c_int) -> Result<usize>,
 ) -> Result<usize> {
     sleep::allow_cancellation();
     let mut write =
         Write { fd, source, flags, done: 0, signals: Since::now(), blocking: false, waiting: None, bell: 0 };
     sleep::with_cleanup(&mut Visit::default(), Visit::abandon, |visit| {
-        let socket = loop {
+        loop {
             match section(|local| write.step(visit, local)) {
                 Step::Return(result) => return result,
-                Step::Kernel(socket) => break socket,
+                Step::Kernel => break,
                 Step::Sleep(mut bell, deadline) => {
                     if !write.signals.any() && sleep::poll(&mut bell, deadline, ptr::null()).is_ok() {
                         write.bell = sleep::answer(&bell[0]);
                     }
                 }
             }
-        };
+        }
         thread::current().disturb();
         let (done, waited) = (write.done, write.waiting.is_some());
         if done == 0 && !waited {
@@ -77,7 +78,8 @@ pub fn send(
         // The kernel would have been interrupted only if it had had to wait, and raises no SIGPIPE after some bytes.
         let interrupted = write.blocking && (write.signals.any_interrupting() || done > 0 && write.signals.any());
         let extra = if interrupted { MSG_DONTWAIT } else { 0 } | if done > 0 { MSG_NOSIGNAL } else { 0 };
-        let result = rest(socket, done, flags | extra);
+        let socket = || section(|_| visit.hold(fd).map_or(fd, |held| held.holder.socket));
+        let result = rest(&socket, done, flags | extra);
         section(|_| {
             if let Some(mut held) = visit.hold(fd) {
                 if let Some(error) = result.err().filter(|_| done > 0) {
@@ -117,7 +119,7 @@ impl<S: Source> Write<'_, S> {
     #[inline(always)]
     fn step(&mut self, visit: &mut Visit, local: &mut Local) -> Step {
         loop {
-            let Some(mut held) = visit.hold(self.fd) else { return Step::Kernel(self.fd) };
+            let Some(mut held) = visit.hold(self.fd) else { return Step::Kernel };
             visit.wake(&mut held, std::mem::take(&mut self.bell));
             let written =
                 held.catch_up().and_then(|()| held.stream().write(self.source, &mut self.done, &mut local.ringer));
@@ -150,7 +152,7 @@ impl<S: Source> Write<'_, S> {
         }
         held.stream().set_corked(self.flags & MSG_MORE != 0);
         visit.enter_kernel(held, Direction::Out);
-        Step::Kernel(held.holder.socket)
+        Step::Kernel
     }
 
     /// Waits a little for room. Returns `None` to try the ring again at once.

@@ -11,6 +11,7 @@ use tollfree_stream::{Direction, Wake, Watch};
 
 use crate::conn::{Conn, Held};
 use crate::sleep::{self, DOZE};
+use crate::table::{self, Entry};
 use crate::thread::section;
 
 #[derive(Clone, Copy, Default)]
@@ -27,7 +28,12 @@ impl Visit {
     /// Locks the connection that is being visited, or else the one that a number names.
     #[inline]
     pub fn hold(&self, fd: RawFd) -> Option<Held> {
-        self.conn.map_or_else(|| Conn::hold_number(fd), |conn| Some(conn.hold()))
+        let mut held = self.conn.map_or_else(|| Conn::hold_number(fd), |conn| Some(conn.hold()))?;
+        // What the call does outside the lock, it does by its own number: another copy could be closed meanwhile.
+        if table::get(fd) == Entry::Conn(held.conn()) {
+            held.holder.socket = fd;
+        }
+        Some(held)
     }
 
     pub fn is_guest(&self) -> bool {
@@ -65,6 +71,7 @@ impl Visit {
 
     /// Joins the sleepers on the bell. Returns what to poll for it, and brings the deadline forward if need be.
     pub fn fall_asleep(&mut self, held: &mut Held, deadline: &mut Nanos) -> pollfd {
+        held.slept_on |= 1 << (held.holder.socket % 64);
         let wake = *self.asleep.insert(held.stream().begin_sleep());
         match wake {
             Wake::Bell(bell) => return sleep::entry(bell, tollfree_stream::events::IN),
@@ -97,6 +104,9 @@ impl Visit {
         }
         // A forked child starts these from zero, even if a signal handler forked in the middle of this call.
         held.guests = held.guests.saturating_sub(self.guest.into());
+        if held.guests == 0 {
+            held.slept_on = 0;
+        }
         held.visitors = held.visitors.saturating_sub(1);
         *self = Self::default();
     }

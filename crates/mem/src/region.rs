@@ -8,7 +8,7 @@ use std::ptr;
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
-use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 /// The size of a page.
@@ -55,23 +55,27 @@ impl Region {
 
     /// Makes a region that is shared with the children of later forks, and with nobody else.
     pub fn inherited(size: usize) -> Result<Self> {
-        Self::anonymous(size, MapFlags::SHARED | MapFlags::NORESERVE)
+        // SAFETY: the kernel picks the address, and the later calls are on that new mapping. Under `mlockall`, one that
+        // was accessible from the start would be filled at once.
+        unsafe {
+            let start =
+                mm::mmap_anonymous(ptr::null_mut(), size, ProtFlags::empty(), MapFlags::SHARED | MapFlags::NORESERVE)?;
+            let region = Self { start: start.cast(), size };
+            let _ = mm::munlock(start, size);
+            mm::mprotect(start, size, MprotectFlags::READ | MprotectFlags::WRITE).map(|()| region)
+        }
     }
 
     /// Makes a region for this process alone.
     pub fn private(size: usize) -> Result<Self> {
-        Self::anonymous(size, MapFlags::PRIVATE)
+        // SAFETY: the kernel picks the address, so nothing is overwritten.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), size, ACCESS, MapFlags::PRIVATE)? };
+        Ok(Self { start: start.cast(), size })
     }
 
     fn map(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
         // SAFETY: the kernel picks the address, so nothing is overwritten.
         let start = unsafe { mm::mmap(ptr::null_mut(), size, ACCESS, MapFlags::SHARED, file, 0)? };
-        Ok(Self { start: start.cast(), size })
-    }
-
-    fn anonymous(size: usize, flags: MapFlags) -> Result<Self> {
-        // SAFETY: the kernel picks the address, so nothing is overwritten.
-        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), size, ACCESS, flags)? };
         Ok(Self { start: start.cast(), size })
     }
 

@@ -8,7 +8,7 @@ use std::{ptr, slice};
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::io::{Errno, Result};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mprotect, munlock, munmap};
 use rustix::process::{Resource, getrlimit};
 
 use crate::layout::{Counter, MAGIC, NAME, ROWS, ROWS_IN_USE, Record};
@@ -36,10 +36,14 @@ impl Page {
         let file = memfd_create(NAME, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         ftruncate(&file, BYTES as u64)?;
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks the address, so nothing is overwritten.
-        let rows = unsafe { mmap(ptr::null_mut(), BYTES, access, MapFlags::SHARED, &file, 0)? };
-        let page = Self { rows: rows.cast() };
+        // SAFETY: the kernel picks the address, and the later calls are on that new mapping. Under `mlockall`, one that
+        // was accessible from the start would be filled at once.
+        let page = unsafe {
+            let rows = mmap(ptr::null_mut(), BYTES, ProtFlags::empty(), MapFlags::SHARED, &file, 0)?;
+            let page = Self { rows: rows.cast() };
+            let _ = munlock(rows, BYTES);
+            mprotect(rows, BYTES, MprotectFlags::READ | MprotectFlags::WRITE).map(|()| page)?
+        };
         page.rows()[0].0[0].store(MAGIC, Relaxed);
         Ok((page, file))
     }

@@ -81,7 +81,7 @@ impl Stream<'_> {
 
     /// The bell, while its hanging up would still be news.
     pub fn live_bell(&self) -> Option<RawFd> {
-        self.holder.bell().filter(|_| !self.end.bell_hung_up)
+        self.holder.bell().filter(|_| self.is_linked() && !self.end.bell_hung_up)
     }
 
     /// Joins the threads that sleep on the bell. Follow it with [`end_sleep`](Self::end_sleep).

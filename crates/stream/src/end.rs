@@ -27,6 +27,10 @@ pub trait Host {
     fn hide(&self, fd: OwnedFd) -> Option<RawFd>;
     /// Closes a hidden descriptor.
     fn close(&self, hidden: RawFd);
+    /// Whether a step of the handshake may be taken now.
+    fn may_promote(&self) -> bool {
+        true
+    }
 }
 
 /// One of a connection's two directions, as this end sees it.
@@ -148,7 +152,7 @@ impl Holder {
 
     /// Call this in a forked child. Its parent's threads, counters and handshake are not its own.
     pub fn forked(&mut self, host: &dyn Host) {
-        self.meeting.abandon(host);
+        self.meeting.forget(host);
         (self.sleepers, self.ringing, self.hears_bell, self.record) = (0, false, false, None);
     }
 

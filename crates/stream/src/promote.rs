@@ -83,7 +83,7 @@ impl Stream<'_> {
             end.calls += 1;
         }
         end.next_step = end.next_step.saturating_sub(1);
-        if end.calls >= self.host.settings().promote_after && end.next_step == 0 {
+        if end.calls >= self.host.settings().promote_after && end.next_step == 0 && self.host.may_promote() {
             self.step();
         }
     }

@@ -78,6 +78,7 @@ impl Stream<'_> {
     /// Takes in what a wait that ended `now` reported of the real socket and the bell. Returns the socket's events,
     /// which are newer if the report needed confirming.
     pub fn observe(&mut self, kernel: u32, bell: u32, now: Nanos) -> u32 {
+        self.end.stream_ended |= kernel & RDHUP != 0;
         let Some(view) = self.view() else { return kernel };
         let unexpected = kernel & READABLE != 0 && matches!(self.next(view), Next::Ring(_) | Next::Nothing);
         if unexpected || kernel & (RDHUP | ALWAYS) != 0 || bell & ALWAYS != 0 {

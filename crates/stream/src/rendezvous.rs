@@ -17,15 +17,10 @@
 //! The hello is 20 bytes, `tollfree` and three native 32-bit words: the version, the sender's inode and the receiver's.
 //! Every version must keep the name and the first 12 bytes. An end that meets another version hangs up.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::io::Errno;
-use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-    SocketFlags,
-};
+use rustix::net::{self, Shutdown, SocketAddrUnix, SocketFlags};
 use tollfree_mem::region::Region;
 use tollfree_observe::Reason;
 
@@ -97,9 +92,10 @@ impl Meeting {
         let name = sys::abstract_name(format_args!("tollfree/{low}/{high}")).map_err(setback)?;
         let hidden = host.hide(sys::unix_socket().map_err(setback)?).ok_or(Reason::Descriptors)?;
         let socket = sys::borrow(hidden);
+        refuse_descriptors(socket, true);
         let outcome = match net::connect(socket, &name) {
             Ok(()) => offer(hidden, ends, allowance).map_err(Setback::Never),
-            Err(Errno::CONNREFUSED) if net::bind(socket, &name).and_then(|()| net::listen(socket, 4)).is_ok() => {
+            Err(Errno::CONNREFUSED) if listen(socket, &name).is_ok() => {
                 *self = Self::Listening(hidden, ends);
                 return Err(Reason::NoAnswer.into());
             }
@@ -113,7 +109,10 @@ impl Meeting {
         if let Self::Listening(listener, ends) = *self {
             let accepted = net::accept_with(sys::borrow(listener), SocketFlags::CLOEXEC | SocketFlags::NONBLOCK);
             let caller = accepted.map_err(setback)?;
-            ends.admit(caller.as_fd()).ok_or(Setback::NotYet(Reason::Credentials))?;
+            if ends.admit(caller.as_fd()).is_none() {
+                discard(caller);
+                return Err(Setback::NotYet(Reason::Credentials));
+            }
             self.abandon(host);
             *self = Self::Accepted(host.hide(caller).ok_or(Setback::Never(Reason::Descriptors))?, ends);
         }
@@ -126,36 +125,61 @@ impl Meeting {
 
     /// Closes whatever the handshake has open.
     pub fn abandon(&mut self, host: &dyn Host) {
+        if let Self::Listening(listener, _) = *self {
+            // After the shutdown nobody more can call.
+            let _ = net::shutdown(sys::borrow(listener), Shutdown::Read);
+            while net::accept_with(sys::borrow(listener), SocketFlags::CLOEXEC).map(discard).is_ok() {}
+        }
+        self.forget(host);
+    }
+
+    /// Closes this process's copies, and leaves the handshake to the process that it was forked from.
+    pub fn forget(&mut self, host: &dyn Host) {
         if let Self::Listening(hidden, _) | Self::Accepted(hidden, _) = std::mem::take(self) {
             host.close(hidden);
         }
     }
 }
 
+/// Closes a stranger's call. It may have sent a socket that lingers when it is closed, which would stall this thread
+/// for as long as the stranger likes. So one that has sent anything is left to the kernel's collector of cycles.
+fn discard(caller: OwnedFd) {
+    let _ = net::shutdown(&caller, Shutdown::Both);
+    if sys::queued(caller.as_fd()) > 0
+        && let Ok((entrance, cycle)) = sys::unix_pair()
+    {
+        let _ = sys::send_descriptors(entrance.as_fd(), &[0], &[caller.as_fd(), cycle.as_fd()]);
+        drop(caller);
+    }
+}
+
+/// For the same reason, a bell takes no descriptors. The option needs Linux 6.16.
+fn refuse_descriptors(bell: BorrowedFd<'_>, refuse: bool) {
+    const SO_PASSRIGHTS: i32 = 83;
+    sys::set_option(bell, libc::SOL_SOCKET, SO_PASSRIGHTS, (!refuse).into());
+}
+
 fn offer(bell: RawFd, ends: Ends, allowance: Allowance) -> Result<Met, Reason> {
     let socket = sys::borrow(bell);
     let peer = ends.admit(socket).ok_or(Reason::Credentials)?.pid;
     let (region, file) = Region::create(c"tollfree-ring", REGION_SIZE).map_err(setback)?;
-    let (mut space, files) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [file.as_fd()]);
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&files));
-    let hello = hello(ends.near, ends.far);
-    net::sendmsg(socket, &[IoSlice::new(&hello)], &mut control, SendFlags::NOSIGNAL).map_err(setback)?;
+    sys::send_descriptors(socket, &hello(ends.near, ends.far), &[file.as_fd()]).map_err(setback)?;
     Ok(Met { region, file, allowance, bell, side: 0, peer })
 }
 
+fn listen(socket: BorrowedFd<'_>, name: &SocketAddrUnix) -> rustix::io::Result<()> {
+    // The hello brings the memory's file.
+    refuse_descriptors(socket, false);
+    net::bind(socket, name).and_then(|()| net::listen(socket, 4))
+}
+
 fn receive_hello(socket: BorrowedFd<'_>, ends: Ends) -> Result<OwnedFd, Setback> {
-    let (mut received, mut space) = ([0; HELLO], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    match net::recvmsg(socket, &mut [IoSliceMut::new(&mut received)], &mut control, RecvFlags::CMSG_CLOEXEC) {
+    let mut received = [0; HELLO];
+    let file = match sys::receive_descriptor(socket, &mut received) {
         Err(Errno::AGAIN) => return Err(Reason::NoAnswer.into()),
-        Ok(message) if message.bytes > 0 => {}
+        Ok((1.., file)) => file,
         _ => return Err(Reason::PeerLeft.into()),
-    }
-    let file = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-        _ => None,
-    });
+    };
     let expected = hello(ends.far, ends.near);
     if received[..12] != expected[..12] {
         Err(Reason::Version.into())
@@ -168,6 +192,7 @@ fn receive_hello(socket: BorrowedFd<'_>, ends: Ends) -> Result<OwnedFd, Setback>
 
 fn join(bell: RawFd, ends: Ends, file: OwnedFd, host: &dyn Host) -> Result<Met, Reason> {
     let peer = ends.admit(sys::borrow(bell)).ok_or(Reason::Credentials)?.pid;
+    refuse_descriptors(sys::borrow(bell), true);
     let allowance = allowance(host)?;
     let region = Region::open(file.as_fd(), REGION_SIZE).map_err(|error| shortage(error).unwrap_or(Reason::Version))?;
     Ok(Met { region, file, allowance, bell, side: 1, peer })

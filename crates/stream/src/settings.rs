@@ -19,6 +19,8 @@ pub const SPIN: &CStr = c"TOLLFREE_SPIN";
 pub const PROMOTE_AFTER: &CStr = c"TOLLFREE_PROMOTE_AFTER";
 /// The variable behind [`Settings::max_memory`].
 pub const MAX_MEMORY: &CStr = c"TOLLFREE_MAX_MEMORY";
+/// The variable behind [`Settings::filters_at_launch`].
+pub const SECCOMP_FILTERS: &CStr = c"TOLLFREE_SECCOMP_FILTERS";
 
 /// The size of `sockaddr_un::sun_path`.
 const LONGEST_NAME: usize = 108;
@@ -32,6 +34,8 @@ pub struct Settings<'a> {
     pub max_memory: u64,
     /// Whether a waiting thread may spin before it sleeps.
     pub spin: bool,
+    /// How many seccomp filters the launcher was under. A program that is under more stays in the kernel.
+    pub filters_at_launch: Option<u32>,
     only: List<'a>,
     except: List<'a>,
 }
@@ -51,8 +55,14 @@ pub enum Listener<'a> {
 
 impl<'a> Settings<'a> {
     /// The settings when no variable is set.
-    pub const DEFAULT: Self =
-        Self { promote_after: 128, max_memory: 1 << 30, spin: true, only: List(b""), except: List(b"") };
+    pub const DEFAULT: Self = Self {
+        promote_after: 128,
+        max_memory: 1 << 30,
+        spin: true,
+        filters_at_launch: None,
+        only: List(b""),
+        except: List(b""),
+    };
 
     /// Reads the variables through `get`. An empty variable counts as unset.
     pub fn from_variables(get: impl Fn(&'static CStr) -> Option<&'a [u8]>) -> Result<Self, Invalid<'a>> {
@@ -61,6 +71,7 @@ impl<'a> Settings<'a> {
             promote_after: variable(PROMOTE_AFTER).parse_or(Self::DEFAULT.promote_after, parse_count)?,
             max_memory: variable(MAX_MEMORY).parse_or(Self::DEFAULT.max_memory, parse_size)?,
             spin: variable(SPIN).parse_or(Self::DEFAULT.spin, parse_spin)?,
+            filters_at_launch: variable(SECCOMP_FILTERS).parse_or(None, |value| parse_count(value).map(Some))?,
             only: variable(ONLY).parse_or(Self::DEFAULT.only, List::parse)?,
             except: variable(EXCEPT).parse_or(Self::DEFAULT.except, List::parse)?,
         })

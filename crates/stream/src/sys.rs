@@ -3,13 +3,17 @@
 #![allow(unsafe_code)] // It makes system calls that rustix has no form of.
 
 use std::ffi::CStr;
-use std::io::{Cursor, Write};
+use std::io::{Cursor, IoSlice, IoSliceMut, Write};
+use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::{fmt, mem};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Result;
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
 use tollfree_mem::arch::syscall;
 use tollfree_mem::clock::{self, Nanos};
 
@@ -26,6 +30,13 @@ pub(crate) fn option<const N: usize>(socket: BorrowedFd<'_>, level: i32, name: i
     // SAFETY: the kernel writes at most `size` bytes to `value`.
     unsafe { syscall(libc::SYS_getsockopt, arguments)? };
     Ok(value)
+}
+
+/// Sets an integer option that a kernel may lack.
+pub(crate) fn set_option(socket: BorrowedFd<'_>, level: i32, name: i32, value: i32) {
+    let arguments = [number(socket), level as usize, name as usize, &raw const value as usize, size_of::<i32>()];
+    // SAFETY: the kernel reads one integer.
+    let _ = unsafe { syscall(libc::SYS_setsockopt, arguments) };
 }
 
 pub(crate) fn number(fd: BorrowedFd<'_>) -> usize {
@@ -86,15 +97,41 @@ pub(crate) struct Credentials {
     /// Zero if it is outside this pid namespace.
     pub pid: u32,
     pub uid: u32,
+    pub gid: u32,
 }
 
 pub(crate) fn credentials(socket: BorrowedFd<'_>) -> Result<Credentials> {
-    option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED).map(|[pid, uid, _]| Credentials { pid, uid })
+    option(socket, libc::SOL_SOCKET, libc::SO_PEERCRED).map(|[pid, uid, gid]| Credentials { pid, uid, gid })
 }
 
 pub(crate) fn unix_socket() -> Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)
+}
+
+pub(crate) fn unix_pair() -> Result<(OwnedFd, OwnedFd)> {
+    rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
+}
+
+/// Sends bytes with one or two descriptors.
+pub(crate) fn send_descriptors(socket: BorrowedFd<'_>, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(descriptors));
+    rustix::net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)
+}
+
+/// Receives bytes, and the first descriptor that came with them.
+pub(crate) fn receive_descriptor(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> Result<(usize, Option<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+    let count = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)?.bytes;
+    let first = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+        _ => None,
+    });
+    Ok((count, first))
 }
 
 /// Formats into a buffer, cutting what does not fit.
@@ -114,6 +151,15 @@ pub fn read_text<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a str> {
     let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
     let length = rustix::io::read(file, &mut *buffer).ok()?;
     str::from_utf8(&buffer[..length]).ok()
+}
+
+/// How many seccomp filters this process is under. Linux says since 5.9.
+pub fn seccomp_filters() -> Option<u32> {
+    let mut text = [0; 4096];
+    let file = rustix::fs::open(c"/proc/self/status", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let length = rustix::io::read(file, &mut text).ok()?;
+    let count = text[..length].split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"Seccomp_filters:"))?;
+    str::from_utf8(count).ok()?.trim().parse().ok()
 }
 
 /// A message header with no address, no buffers and no control data.

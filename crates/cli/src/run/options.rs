@@ -6,6 +6,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use tollfree_stream::settings::{self, Problem};
+use tollfree_stream::sys;
 
 /// What follows `tollfree run`.
 #[derive(Args)]
@@ -42,11 +43,12 @@ impl Options {
     /// A variable for each option that was given.
     pub(super) fn variables(&self) -> Vec<(OsString, OsString)> {
         let list = |entries: &[OsString]| (!entries.is_empty()).then(|| entries.join(OsStr::new(",")));
-        let variables: [(&CStr, Option<OsString>); 5] = [
+        let variables: [(&CStr, Option<OsString>); 6] = [
             (settings::ONLY, list(&self.only)),
             (settings::EXCEPT, list(&self.except)),
             (settings::SPIN, self.spin.map(|spin| if spin { "auto" } else { "off" }.into())),
             (settings::PROMOTE_AFTER, self.promote_after.map(|count| count.to_string().into())),
+            (settings::SECCOMP_FILTERS, sys::seccomp_filters().map(|count| count.to_string().into())),
             (settings::MAX_MEMORY, self.max_memory.map(|bytes| bytes.to_string().into())),
         ];
         variables

@@ -71,6 +71,8 @@ mod syscall;
 pub mod waits;
 mod writes;
 
+pub use processes::register_atfork;
+
 /// Looks libc's functions up while that is safe. Later, it could be in a signal handler.
 pub fn resolve_all() {
     descriptors::resolve();

@@ -40,6 +40,10 @@ entries! {
     fn popen(command: Text, mode: Text) -> *mut FILE => before_spawn().map_err(fail).map_or(null_mut(), |()| real!());
     fn wordexp(words: Text, result: Opaque, flags: c_int) -> c_int => before_spawn().map_or(WRDE_NOSPACE, |()| real!());
 
+    fn __register_atfork(prepare: Opaque, parent: Opaque, child: Opaque, owner: Opaque) -> c_int => {
+        fork::register_handlers();
+        real!()
+    };
     fn _Fork() -> pid_t => fork::around(|| real!().into()) as pid_t;
     fn _exit(status: c_int) -> () => {
         fork::depart(true);
@@ -55,6 +59,29 @@ entries! {
     fn prctl(option: c_int, mode: c_ulong, filter: c_ulong, fourth: c_ulong, fifth: c_ulong) -> c_int,
         when option == libc::PR_SET_SECCOMP && (filter != 0 || mode == libc::SECCOMP_MODE_STRICT.into()) =>
         after(process::stop(Reason::Sandboxed), || real!());
+}
+
+pub unsafe fn register_atfork(prepare: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn()) {
+    __register_atfork::real(prepare as Opaque, parent as Opaque, child as Opaque, null_mut());
+}
+
+/// These came with glibc 2.39. They are looked up on first use, because a failed look-up allocates.
+#[allow(dead_code)]
+mod recent {
+    use super::*;
+
+    entries! {
+        fn pidfd_spawn(
+            fd: Opaque, path: Text, actions: Opaque, attributes: Opaque, arguments: List, variables: List
+        ) -> c_int => or_number(before_spawn(), || number_if_missing(real!()));
+        fn pidfd_spawnp(
+            fd: Opaque, file: Text, actions: Opaque, attributes: Opaque, arguments: List, variables: List
+        ) -> c_int => or_number(before_spawn(), || number_if_missing(real!()));
+    }
+
+    fn number_if_missing(result: c_int) -> c_int {
+        if result < 0 { libc::ENOSYS } else { result }
+    }
 }
 
 /// Like `after`, for functions that return their error.
@@ -89,6 +116,8 @@ detours! {
     execle() => before_exec();
     execlp() => before_exec();
     vfork() => hand_back::before_vfork();
+    __vfork() => hand_back::before_vfork();
+    __clone(_start: Opaque, _stack: Opaque, flags: c_int) => before_clone(flags);
     clone(_start: Opaque, _stack: Opaque, flags: c_int) => before_clone(flags);
 }
 

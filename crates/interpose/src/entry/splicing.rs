@@ -46,9 +46,9 @@ unsafe fn send_file(socket: c_int, file: c_int, offset: *mut off_t, size: usize)
         return send_through_kernel(socket, false, direct);
     };
     let range = FileRange { file, offset: start as usize, size: size.min(MOST_BYTES) };
-    let rest = |socket, done: usize, _| {
+    let rest = |socket: &dyn Fn() -> c_int, done: usize, _| {
         let mut position = (range.offset + done) as off_t;
-        checked(|| sendfile::real(socket, file, &mut position, range.size - done))
+        checked(|| sendfile::real(socket(), file, &mut position, range.size - done))
     };
     let sent = send(socket, &range, 0, direct, rest)?;
     match offset.as_mut() {

@@ -99,7 +99,7 @@ unsafe fn write_vectors(
 unsafe fn write_fully(fd: c_int, vectors: Option<Vectors<'_>>, flags: c_int, direct: &dyn Fn() -> isize) -> isize {
     match vectors {
         Some(vectors) if flags & !RING_FLAGS == 0 && vectors.size() > 0 => on_connection(fd, direct, || {
-            let rest = |socket, done, flags| send_rest(socket, &vectors, done, flags);
+            let rest = |socket: &dyn Fn() -> c_int, done, flags| send_rest(socket, &vectors, done, flags);
             send_from(fd, &vectors, flags, || checked(direct), rest)
         }),
         _ => {
@@ -114,12 +114,17 @@ unsafe fn write_fully(fd: c_int, vectors: Option<Vectors<'_>>, flags: c_int, dir
 
 /// Sends what follows the first `start` bytes through the kernel.
 #[cold]
-unsafe fn send_rest(socket: c_int, vectors: &Vectors<'_>, start: usize, mut flags: c_int) -> Result<usize> {
+unsafe fn send_rest(
+    socket: &dyn Fn() -> c_int,
+    vectors: &Vectors<'_>,
+    start: usize,
+    mut flags: c_int,
+) -> Result<usize> {
     let (mut window, mut message, mut sent) = (EMPTY_WINDOW, sys::empty_message(), 0);
     loop {
         let (used, size) = vectors.describe(start + sent, vectors.size() - start - sent, &mut window);
         (message.msg_iov, message.msg_iovlen) = (window.as_mut_ptr(), used);
-        match checked(|| sendmsg::real(socket, &message, flags)) {
+        match checked(|| sendmsg::real(socket(), &message, flags)) {
             Ok(count) if count == size && start + sent + count < vectors.size() => sent += count,
             Ok(count) => return Ok(sent + count),
             Err(error) => return if sent > 0 { Ok(sent) } else { Err(error) },

@@ -70,6 +70,16 @@ impl State {
         let Some(registration) = self.member(fd, held.conn()) else {
             return if operation == EPOLL_CTL_ADD { self.add(set, fd, held, event) } else { Rest::Direct };
         };
+        if registration.parked {
+            let result = match operation {
+                EPOLL_CTL_ADD => Err(Errno::EXIST),
+                EPOLL_CTL_DEL => Ok(0),
+                EPOLL_CTL_MOD => self.call(EPOLL_CTL_ADD, fd, event.events, event.u64),
+                _ => Err(Errno::INVAL),
+            };
+            self.checked = 0;
+            return Rest::Nothing(result.inspect(|_| self.remove(set, fd, held)));
+        }
         if registration.watch.is_none() {
             return Rest::Nothing(self.change_in_kernel(set, operation, fd, held, event));
         }

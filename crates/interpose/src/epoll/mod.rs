@@ -88,6 +88,8 @@ struct Registration {
     deleted: bool,
     /// It is one-shot, and has fired.
     spent: bool,
+    /// It was spent when its connection left. The kernel cannot be given a spent registration, so it has none.
+    parked: bool,
     /// It differs from what the children of `fork` know.
     changed: bool,
     hot: bool,
@@ -184,15 +186,14 @@ impl Set {
             Kin::expose(state_kin)
         }
         // From here on, this process puts the program's registrations back as if they were its own.
-        let (length, inherited) = (state.registrations.len(), std::mem::take(&mut state.inherited));
+        state.inherited = false;
+        let length = state.registrations.len();
         drop(state);
         let conn_at = |fd: RawFd| self.state.lock().registrations.get(fd as usize).and_then(|found| found.conn);
         let members =
             (0..length as RawFd).filter(|&fd| conn_at(fd).is_some_and(|conn| table::get(fd) == Entry::Conn(conn)));
         let outcome = hand_back::several(members.clone(), Reason::Nested);
-        if inherited {
-            members.filter_map(conn_at).for_each(conn::settle);
-        }
+        members.filter_map(conn_at).for_each(conn::settle);
         outcome
     }
 }

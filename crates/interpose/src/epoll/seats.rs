@@ -57,6 +57,12 @@ impl Seats {
         self.0.iter_mut().find(|seat| seat.is_some_and(|seat| std::ptr::eq(seat.set, set)))
     }
 
+    fn set_managed(&mut self, set: &'static Set, managed: bool) {
+        if let Some(Some(seat)) = self.find(set) {
+            seat.managed = managed;
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.iter().next().is_none()
     }
@@ -129,11 +135,17 @@ impl State {
         let registration = self.registrations[fd as usize];
         let (managed, linked) = (registration.watch.is_some(), held.stream().is_linked());
         if held.numbers == 0 {
+            // The kernel keeps a registration for as long as anyone has the socket open.
+            if managed && !self.inherited && (held.kin.is_some() || held.guests > 0) {
+                self.restore(fd, held);
+            }
             self.remove(set, fd, held);
         } else if self.inherited {
             // It is the parent's to change.
         } else if !linked && held.stream().phase() != Phase::Counting {
-            if held.catch_up().is_ok() {
+            if registration.spent && !registration.deleted && !self.exposed {
+                self.park(set, fd, held);
+            } else if held.catch_up().is_ok() {
                 self.restore(fd, held);
                 self.remove(set, fd, held);
             }
@@ -161,9 +173,9 @@ impl State {
             held.stream().note_wait();
         }
         held.stream().count_kernel_watcher(-1);
-        if let Some(Some(seat)) = held.seats.find(set) {
-            seat.managed = true;
-        }
+        held.seats.set_managed(set, true);
+        // Nobody knows how often it has rung for sets that are gone.
+        held.stream().silence_bell();
         self.heat(fd);
         self.checked = 0;
         Ok(())
@@ -184,15 +196,25 @@ impl State {
         }
     }
 
+    fn park(&mut self, set: &'static Set, fd: RawFd, held: &mut Held) {
+        if !self.registrations[fd as usize].parked {
+            held.holder.bell().map(|bell| self.call(EPOLL_CTL_DEL, bell, 0, 0));
+            let _ = self.call(EPOLL_CTL_DEL, fd, 0, 0);
+            let registration = &mut self.registrations[fd as usize];
+            (registration.parked, registration.watch) = (true, None);
+            held.seats.set_managed(set, false);
+        }
+    }
+
     /// Gives the kernel the program's own registration back.
     fn restore(&mut self, fd: RawFd, held: &Held) {
-        let Registration { events, data, deleted, spent, watch, changed, .. } = self.registrations[fd as usize];
-        if watch.is_none() && !held.substituted {
+        let Registration { events, data, deleted, spent, watch, changed, parked, .. } = self.registrations[fd as usize];
+        if watch.is_none() && !parked && !held.substituted {
             return;
         }
         self.checked = 0;
         let bell = held.holder.bell().map(|bell| self.call(EPOLL_CTL_DEL, bell, 0, 0));
-        if bell == Some(Err(Errno::NOENT)) && !changed && !held.substituted {
+        if bell == Some(Err(Errno::NOENT)) && !changed && !parked && !held.substituted {
             // A relative has put it back already, and may have changed it since.
             return;
         }
@@ -200,7 +222,7 @@ impl State {
         if deleted {
             let _ = self.call(EPOLL_CTL_DEL, fd, 0, 0);
         } else if self.call(EPOLL_CTL_MOD, fd, events, data) == Err(Errno::NOENT) {
-            // The number names a relay's substitute now.
+            // It was parked, or the number names a relay's substitute now.
             let _ = self.call(EPOLL_CTL_ADD, fd, events, data);
         }
     }

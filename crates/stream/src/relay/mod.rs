@@ -8,19 +8,20 @@
 //! **substitute** of the same kind, and the relay copies between the two until the connection ends.
 //!
 //! The holder that starts the relay fetches the substitute at once. Others fetch it when they next touch the connection,
-//! with a secret that only holders know. The relay keeps a copy for them for as long as any of them has the bell open.
+//! with a secret that only holders know. The relay keeps a copy for them for as long as any of them has the bell open, or, if some
+//! never had the bell, is counted as a holder while the peer is still there.
 
 #![allow(unsafe_code)] // It forks without running the program's fork handlers.
 
 mod process;
 mod pump;
+mod shed;
+mod substitute;
 
-use std::io::IoSliceMut;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use rustix::io::{Errno, Result, retry_on_intr};
-use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, SocketAddrUnix};
+use rustix::net::{self, SendFlags, SocketAddrUnix};
 use rustix::process::{Pid, WaitOptions, geteuid, waitpid};
 use rustix::rand::{GetRandomFlags, getrandom};
 use tollfree_mem::arch::syscall;
@@ -69,6 +70,9 @@ impl Ticket {
 
 impl Stream<'_> {
     pub(crate) fn start_relay(&mut self, view: View) -> Result<()> {
+        if !self.end.tcp && !substitute::can_show_credentials(self.socket()) {
+            return Err(Errno::PERM);
+        }
         let (ticket, listener) = (Ticket::new()?, sys::unix_socket()?);
         net::bind(&listener, &ticket.address()?)?;
         net::listen(&listener, 64)?;
@@ -76,8 +80,8 @@ impl Stream<'_> {
         drop(sys::unix_socket()?);
         self.probe(view, clock::now());
         self.hang_up(Reason::Relayed);
-        let (end, socket) = (*self.end, self.holder.socket);
-        detach(|| process::run(end, socket, view, ticket, listener.as_fd()))?;
+        let (end, socket, holders) = (*self.end, self.holder.socket, self.holder.holders);
+        detach(|| process::run(end, socket, holders, view, ticket, listener.as_fd()))?;
         self.end.ticket = Some(ticket);
         self.explain(Some(Reason::Relayed));
         self.advance(Event::Relay);
@@ -90,7 +94,7 @@ impl Stream<'_> {
     pub fn substitute(&self) -> Result<OwnedFd> {
         match self.end.ticket.ok_or(Errno::CONNRESET).and_then(|ticket| ticket.present()).and_then(|s| collect(&s)) {
             Err(error) if !matches!(error, Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {
-                let (near, _far) = process::unix_pair()?;
+                let (near, _far) = sys::unix_pair()?;
                 net::send(&near, &[0], SendFlags::NOSIGNAL)?;
                 Ok(near)
             }
@@ -102,12 +106,9 @@ impl Stream<'_> {
 fn collect(socket: &OwnedFd) -> Result<OwnedFd> {
     let limit = clock::now() + PATIENCE;
     while sys::poll([(socket.as_raw_fd(), IN)], SECOND) == [0] && clock::now() < limit {}
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    let message = net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-    match control.drain().next() {
-        Some(RecvAncillaryMessage::ScmRights(mut sockets)) => sockets.next().ok_or(Errno::MFILE),
-        _ => Err(if message.bytes > 0 { Errno::MFILE } else { Errno::CONNRESET }),
+    match sys::receive_descriptor(socket.as_fd(), &mut [0])? {
+        (0, _) => Err(Errno::CONNRESET),
+        (_, substitute) => substitute.ok_or(Errno::MFILE),
     }
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 use libc::iovec;
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt::set_socket_linger;
-use rustix::net::{AncillaryDrain, Shutdown, shutdown};
+use rustix::net::{AncillaryDrain, SendFlags, Shutdown, send, shutdown};
 use tollfree_mem::arch::syscall;
 use tollfree_mem::region::{PAGE, Region};
 
@@ -20,17 +20,32 @@ use crate::sys;
 
 const DATA: usize = 64 << 10;
 
+/// Fills a message. Returns how many bytes, and whether the first is urgent.
+trait Read: FnMut(&mut Message<'_>) -> Result<(usize, bool)> {}
+
+impl<F: FnMut(&mut Message<'_>) -> Result<(usize, bool)>> Read for F {}
+
 /// One direction, and what it has read but not yet written. Its memory is a page for control data, then the bytes.
 struct Flow {
     memory: Region,
     pending: std::ops::Range<usize>,
     control: usize,
+    urgent: bool,
     ended: bool,
+    /// Its source was reset.
+    failed: bool,
 }
 
 impl Flow {
     fn new() -> Result<Self> {
-        Ok(Self { memory: Region::private(PAGE + DATA)?, pending: 0..0, control: 0, ended: false })
+        Ok(Self {
+            memory: Region::private(PAGE + DATA)?,
+            pending: 0..0,
+            control: 0,
+            urgent: false,
+            ended: false,
+            failed: false,
+        })
     }
 
     fn vector(&self, range: &std::ops::Range<usize>) -> iovec {
@@ -38,12 +53,7 @@ impl Flow {
     }
 
     /// Copies until a side would block, and passes an ending on.
-    fn turn(
-        &mut self,
-        mut read: impl FnMut(&mut Message<'_>) -> Result<usize>,
-        from: BorrowedFd<'_>,
-        to: BorrowedFd<'_>,
-    ) {
+    fn turn(&mut self, mut read: impl Read, from: BorrowedFd<'_>, to: BorrowedFd<'_>) {
         while !self.ended {
             let reading = self.pending.is_empty();
             match if reading { self.fill(&mut read) } else { self.flush(to) } {
@@ -53,33 +63,41 @@ impl Flow {
                 Err(Errno::AGAIN) if !reading || sys::poll([(to.as_raw_fd(), 0)], 0) == [0] => return,
                 Err(Errno::AGAIN) => self.ended = true,
                 Err(_) => {
-                    // One side failed, and the other is reset when the relay exits.
+                    // One side failed, and the other is reset when it is closed. Until then, a Unix one refuses more.
                     let _ = set_socket_linger(if reading { to } else { from }, Some(Duration::ZERO));
-                    self.ended = true;
+                    if !reading {
+                        let _ = shutdown(from, Shutdown::Read);
+                    }
+                    (self.ended, self.failed) = (true, reading);
                 }
             }
         }
     }
 
-    fn fill(&mut self, read: &mut impl FnMut(&mut Message<'_>) -> Result<usize>) -> Result<()> {
+    fn fill(&mut self, read: &mut impl Read) -> Result<()> {
         let vector = self.vector(&(0..DATA));
         // SAFETY: the vector and the control buffer are this flow's own memory.
         let mut message =
             unsafe { Message::new(Vectors::new(&vector, 1).ok_or(Errno::INVAL)?, 0, (self.memory.as_ptr(), PAGE)) };
-        self.pending = 0..read(&mut message)?;
+        let (count, urgent) = read(&mut message)?;
+        (self.pending, self.urgent) = (0..count, urgent);
         (self.control, self.ended) = (message.control_length, self.pending.is_empty());
         Ok(())
     }
 
     fn flush(&mut self, to: BorrowedFd<'_>) -> Result<()> {
         let (mut vector, mut message) = (self.vector(&self.pending), sys::empty_message());
+        if self.urgent {
+            vector.iov_len = 1;
+        }
         (message.msg_iov, message.msg_iovlen) = (&raw mut vector, 1);
         (message.msg_control, message.msg_controllen) = (self.memory.as_ptr().cast(), self.control);
-        let flags = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) as usize;
+        let flags = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | if self.urgent { libc::MSG_OOB } else { 0 }) as usize;
         // SAFETY: the buffers are this flow's own memory. The control data is the kernel's, and dropping its parsed
         // messages closes this process's copies of the descriptors in it, once.
         unsafe {
             self.pending.start += syscall(libc::SYS_sendmsg, [sys::number(to), &raw mut message as usize, flags])?;
+            self.urgent = false;
             let control = slice::from_raw_parts_mut(self.memory.as_ptr(), std::mem::take(&mut self.control));
             AncillaryDrain::parse(control).for_each(drop);
         }
@@ -97,23 +115,45 @@ impl Flow {
 }
 
 pub(super) struct Pump<'a> {
-    stream: Stream<'a>,
-    inner: OwnedFd,
+    pub stream: Stream<'a>,
+    /// Closed as soon as the connection is over, which is how its holders learn of a reset.
+    inner: Option<OwnedFd>,
     inward: Flow,
     outward: Flow,
 }
 
 impl<'a> Pump<'a> {
     pub fn new(stream: Stream<'a>, inner: OwnedFd) -> Result<Self> {
-        Ok(Self { stream, inner, inward: Flow::new()?, outward: Flow::new()? })
+        Ok(Self { stream, inner: Some(inner), inward: Flow::new()?, outward: Flow::new()? })
     }
 
-    /// Copies what it can. Returns whether the connection goes on.
-    pub fn turn(&mut self) -> bool {
-        let (outer, inner) = (self.stream.socket(), self.inner.as_fd());
-        self.inward.turn(|message| self.stream.read(message, 0), outer, inner);
-        self.outward.turn(|message| message.receive(inner, 0, DATA, false), inner, outer);
-        !(self.inward.ended && self.outward.ended)
+    /// Copies what it can, given the substitute if the relay still has it. Returns whether the connection goes on.
+    pub fn turn(&mut self, substitute: Option<BorrowedFd<'_>>) -> bool {
+        let Some(inner) = self.inner.as_ref().map(AsFd::as_fd) else { return false };
+        let (outer, tcp) = (self.stream.socket(), self.stream.is_tcp());
+        let from_peer = |message: &mut Message<'_>| {
+            let urgent = sys::queued(outer) > 0 && !self.stream.has_unread_ring_bytes() && sys::at_mark(outer);
+            Ok((self.stream.read(message, 0)?, urgent))
+        };
+        self.inward.turn(from_peer, outer, inner);
+        let from_holders = |message: &mut Message<'_>| {
+            let urgent = sys::queued(inner) > 0 && sys::at_mark(inner);
+            Ok((message.receive(inner, 0, DATA, false)?, urgent))
+        };
+        self.outward.turn(from_holders, inner, outer);
+        if !(self.inward.ended && self.outward.ended) {
+            return true;
+        }
+        if let Some(substitute) = substitute.filter(|_| self.inward.failed && !tcp) {
+            // A Unix socket resets its peer only by closing with something unread.
+            let _ = send(substitute, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
+        self.inner = None;
+        false
+    }
+
+    pub fn peer_has_ended(&self) -> bool {
+        self.inward.ended
     }
 
     /// What to wait for on each socket before the next turn.
@@ -123,7 +163,7 @@ impl<'a> Pump<'a> {
         let entry = |fd, events, needed: bool| (if events != 0 || needed { fd } else { -1 }, events);
         [
             entry(self.stream.holder.socket, inward.0 | outward.1, !self.outward.ended),
-            entry(self.inner.as_raw_fd(), outward.0 | inward.1, !self.inward.ended),
+            entry(self.inner.as_ref().map_or(-1, AsRawFd::as_raw_fd), outward.0 | inward.1, !self.inward.ended),
         ]
     }
 }

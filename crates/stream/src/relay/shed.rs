@@ -1,0 +1,50 @@
+//! Letting go of what the relay inherited from the program.
+
+#![allow(unsafe_code)] // It closes and discards what belongs to code that never runs in this process again.
+
+use std::os::fd::RawFd;
+
+use rustix::fs::{Mode, OFlags};
+use tollfree_mem::arch::syscall;
+
+pub fn close_all_but(mut kept: [RawFd; 2]) {
+    kept.sort_unstable();
+    let [low, high] = kept.map(|fd| fd as usize);
+    for range in [0..low, low + 1..high, high + 1..1 << 31].into_iter().filter(|range| !range.is_empty()) {
+        // SAFETY: no code that owns these descriptors runs in this process again.
+        unsafe {
+            if syscall(libc::SYS_close_range, [range.start, range.end - 1]).is_err() {
+                // Before Linux 5.9.
+                range.take(1 << 20).for_each(|fd| _ = syscall(libc::SYS_close, [fd]));
+            }
+        }
+    }
+}
+
+/// Gives back the program's large private mappings, so that a small relay does not pin a copy of a large heap.
+pub fn discard_memory() {
+    const LARGE: usize = 1 << 20;
+    let Ok(maps) = rustix::fs::open(c"/proc/self/maps", OFlags::RDONLY, Mode::empty()) else { return };
+    let mut buffer = [0; 2048];
+    // This stack, and this library's own variables, are still in use.
+    static ANCHOR: u8 = 0;
+    let (stack, library) = (&raw const buffer as usize, &raw const ANCHOR as usize);
+    let mut position = 0;
+    while let Ok(length @ 1..) = rustix::io::pread(&maps, &mut buffer, position) {
+        let whole = buffer[..length].iter().rposition(|&byte| byte == b'\n').map_or(length, |last| last + 1);
+        position += whole as u64;
+        for range in buffer[..whole].split(|&byte| byte == b'\n').filter_map(anonymous_range) {
+            if range.len() >= LARGE && !range.contains(&stack) && range.start.abs_diff(library) > 16 * LARGE {
+                // SAFETY: nothing that runs from here on reads the program's memory.
+                let _ = unsafe { syscall(libc::SYS_madvise, [range.start, range.len(), libc::MADV_DONTNEED as usize]) };
+            }
+        }
+    }
+}
+
+fn anonymous_range(line: &[u8]) -> Option<std::ops::Range<usize>> {
+    let mut fields = str::from_utf8(line).ok()?.split_ascii_whitespace();
+    let (start, end) = fields.next()?.split_once('-')?;
+    let anonymous = fields.next()? == "rw-p" && fields.nth(2)? == "0" && fields.next() != Some("[stack]");
+    anonymous.then_some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
+}

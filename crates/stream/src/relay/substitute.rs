@@ -1,0 +1,63 @@
+//! Making a socket that is as like the real one as can be.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::{fcntl_getfl, fcntl_setfl};
+use rustix::io::{Errno, Result};
+use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{self, SocketType};
+use rustix::process::{Gid, Uid, getegid, geteuid};
+use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+
+use crate::sys;
+
+/// Whether a Unix substitute can give the peer's user and group to `SO_PEERCRED`. It must never give this process's
+/// instead, or a server would take the peer for itself.
+pub fn can_show_credentials(real: BorrowedFd<'_>) -> bool {
+    geteuid().is_root() || sys::credentials(real).is_ok_and(is_own)
+}
+
+fn is_own(peer: sys::Credentials) -> bool {
+    (peer.uid, peer.gid) == (geteuid().as_raw(), getegid().as_raw())
+}
+
+/// A connected pair: the holders' end, and the relay's.
+pub fn make(real: BorrowedFd<'_>, tcp: bool) -> Result<(OwnedFd, OwnedFd)> {
+    let (substitute, inner) = if tcp { tcp_pair(real)? } else { unix_pair(sys::credentials(real)?)? };
+    fcntl_setfl(&substitute, fcntl_getfl(real)?)?;
+    for kind in [Timeout::Recv, Timeout::Send] {
+        sockopt::set_socket_timeout(&substitute, kind, sockopt::socket_timeout(real, kind)?)?;
+    }
+    sockopt::set_socket_oobinline(&substitute, sockopt::socket_oobinline(real)?)?;
+    let _ = sockopt::tcp_nodelay(real).and_then(|prompt| sockopt::set_tcp_nodelay(&substitute, prompt));
+    for socket in [real, inner.as_fd()] {
+        sockopt::set_socket_oobinline(socket, true)?;
+        let _ = sockopt::set_tcp_nodelay(socket, true).and_then(|()| sockopt::set_tcp_cork(socket, false));
+    }
+    Ok((substitute, inner))
+}
+
+fn unix_pair(peer: sys::Credentials) -> Result<(OwnedFd, OwnedFd)> {
+    if is_own(peer) {
+        return sys::unix_pair();
+    }
+    let own = geteuid();
+    set_thread_groups(&[])?;
+    set_thread_res_gid(None, Gid::from_raw(peer.gid), None)?;
+    set_thread_res_uid(None, Uid::from_raw(peer.uid), None)?;
+    let pair = sys::unix_pair();
+    set_thread_res_uid(None, own, None).and(pair)
+}
+
+fn tcp_pair(real: BorrowedFd<'_>) -> Result<(OwnedFd, OwnedFd)> {
+    let mut address = std::net::SocketAddr::try_from(net::getsockname(real)?)?;
+    address.set_port(0);
+    let socket = || net::socket(sockopt::socket_domain(real)?, SocketType::STREAM, None);
+    let (listener, substitute) = (socket()?, socket()?);
+    net::bind(&listener, &address)?;
+    net::listen(&listener, 1)?;
+    net::connect(&substitute, &net::getsockname(&listener)?)?;
+    let (inner, caller) = net::acceptfrom(&listener)?;
+    // Anyone could have connected first.
+    if caller == Some(net::getsockname(&substitute)?) { Ok((substitute, inner)) } else { Err(Errno::ACCESS) }
+}
