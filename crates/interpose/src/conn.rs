@@ -342,7 +342,7 @@ fn take_home(mut held: Held) {
     (held.end, held.holder.holders) = (unsafe { *kin.end() }, None);
     kin.unlock();
     let _ = held.unlock();
-    kin.release(&mut REGISTRY.lock());
+    kin.release();
 }
 
 fn free(mut held: Held) {
@@ -358,9 +358,8 @@ fn free(mut held: Held) {
     let (conn, kin) = (held.conn(), held.kin);
     let _ = held.unlock();
     conn.state.lock().kin = None;
-    let mut registry = REGISTRY.lock();
-    registry.conns.give_back(conn);
+    REGISTRY.lock().conns.give_back(conn);
     if let Some(kin) = kin {
-        kin.release(&mut registry);
+        kin.release();
     }
 }

@@ -8,8 +8,8 @@
 //! are sealed and either may drain them.
 
 use std::cell::UnsafeCell;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::{mem, ptr};
 
 use tollfree_mem::region::{PAGE, Region};
@@ -18,13 +18,16 @@ use tollfree_stream::phase::Phase;
 use tollfree_stream::{End, REGION_SIZE};
 
 use crate::conn::Held;
-use crate::lock::Lock;
 use crate::process;
 use crate::registry::Registry;
 
-/// This process's hold on a batch: the mapping, and how many of its records are in use here.
+/// This process's hold on a batch. It has no lock, so that letting go of a record never waits for a `fork`.
 #[derive(Default)]
-pub struct Batch(Lock<(Option<Region>, usize)>);
+pub struct Batch {
+    /// The records in use here, plus one while the memory is mapped. Zero means that the slot is free.
+    users: AtomicUsize,
+    memory: UnsafeCell<Option<Region>>,
+}
 
 /// The atomics are hints or are guarded by the mutex, so every access is relaxed.
 #[repr(C, align(64))]
@@ -64,8 +67,12 @@ impl Founder {
     pub fn new(registry: &mut Registry, records: usize, spares: usize) -> Option<Self> {
         let split = (records * size_of::<Record>()).next_multiple_of(PAGE);
         let region = Region::inherited(split + spares * REGION_SIZE).ok()?;
-        let (start, batch) = (region.as_ptr(), registry.batches.take(|_| Batch::default())?);
-        *batch.0.lock() = (Some(region), records);
+        // Acquire: pairs with `Kin::release`.
+        let free = registry.batches.all().iter().copied().find(|batch| batch.users.load(Acquire) == 0);
+        let (start, batch) = (region.as_ptr(), free.or_else(|| registry.batches.take(|_| Batch::default()))?);
+        // SAFETY: nobody else uses a free slot.
+        unsafe { *batch.memory.get() = Some(region) };
+        batch.users.store(records + 1, Relaxed);
         Some(Self { batch, records: start.cast(), spares: start.wrapping_add(split) })
     }
 
@@ -219,13 +226,14 @@ impl Kin {
     }
 
     /// Lets go of the record, which must not be used again.
-    pub fn release(mut self, registry: &mut Registry) {
+    pub fn release(mut self) {
         self.vanish();
-        let mut batch = self.batch.0.lock();
-        batch.1 -= 1;
-        if batch.1 == 0 {
-            batch.0 = None;
-            registry.batches.give_back(self.batch);
+        // AcqRel: pairs with itself, so that every use of the memory comes before it is unmapped.
+        if self.batch.users.fetch_sub(1, AcqRel) == 2 {
+            // SAFETY: this was the last user, and the slot is not free yet.
+            unsafe { *self.batch.memory.get() = None };
+            // Release: pairs with `Founder::new`.
+            self.batch.users.store(0, Release);
         }
     }
 }

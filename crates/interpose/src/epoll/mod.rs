@@ -169,10 +169,9 @@ impl Set {
             (state.kin, state.generation.wrapping_add(1), std::mem::take(&mut state.unsettled));
         *state = State { generation, unsettled, ..State::default() };
         self.release(state);
-        let mut registry = REGISTRY.lock();
-        registry.sets.give_back(self);
+        REGISTRY.lock().sets.give_back(self);
         if let Some(kin) = kin {
-            kin.release(&mut registry)
+            kin.release()
         }
     }
 
