@@ -1,5 +1,6 @@
 //! A client that gets its connections promoted, and then measures one thing. It checks every reply.
 
+use std::cell::Cell;
 use std::io::{Read, Write};
 use std::time::{Duration, Instant};
 use std::{fs::File, thread};
@@ -72,14 +73,19 @@ impl Client {
         let bytes_when_warm = self.warm_up(&connections)?;
 
         let mut busy = connections.iter().step_by(self.connections / self.busy).take(self.busy).cycle();
-        let mut requests = 0_u64;
+        let requests = Cell::new(0_u64);
         let mut request = || {
-            requests += 1;
+            requests.set(requests.get() + 1);
             busy.next().map_or(Ok(()), |connection| {
                 self.protocol.send(connection)?;
                 self.protocol.receive(connection)
             })
         };
+        if self.busy < self.connections {
+            // The warm-up made them all busy, and the rest must have had time to fall idle.
+            stats::repeat(Duration::from_millis(100), &mut request)?;
+            requests.set(0);
+        }
         let ((value, p99_us), bytes) = metered(|| match self.metric {
             Metric::RoundTrip => stats::repeat(self.time, &mut request).map(|timing| (timing.mean_ns, timing.p99_us)),
             Metric::PacedCpu(rate) => self.paced(rate, &mut request),
@@ -89,6 +95,7 @@ impl Client {
                 Ok(((resident()? - resident_before) / self.connections as f64, None))
             }
         })?;
+        let requests = requests.get();
         // Idle connections must be promoted too, and only the warm-up used those.
         let kernel_bytes = if requests == 0 { bytes_when_warm } else { bytes_when_warm.max(bytes / requests as f64) };
         Ok(Sample { value, p99_us, kernel_bytes, ..Sample::default() })

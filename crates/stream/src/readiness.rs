@@ -18,7 +18,7 @@ use crate::sys;
 
 /// For how long the kernel's last answer is taken as still true.
 pub const BUDGET: Nanos = 50 * MICRO;
-const LONGEST_GRACE: Nanos = 2 * MILLI;
+const LONGEST_GRACE: Nanos = 10 * MILLI;
 
 impl Stream<'_> {
     /// The incoming ring as it is now. Take this before looking, so that no later change is missed.

@@ -3,6 +3,7 @@
 use std::os::fd::RawFd;
 
 use libc::{EPOLL_CTL_MOD, epoll_event};
+use tollfree_mem::clock::{MILLI, Nanos};
 use tollfree_mem::sleep::{self, Nap};
 use tollfree_mem::wait::Peer;
 use tollfree_stream::Watch;
@@ -13,6 +14,8 @@ use super::{Registration, State};
 
 /// A bell costs the two ends about as much as this many fruitless looks.
 const IDLE_WAITS: u16 = 256;
+/// A connection that takes its turn among thousands is idle for many waits, but not for this long.
+const IDLE_TIME: Nanos = 30 * MILLI;
 /// Announcing a sleep and retracting it costs about as much as this many looks.
 const SLEEP_WEIGHT: u16 = 15;
 /// The bell is watched by edge, so it need be emptied only well before it fills.
@@ -144,7 +147,7 @@ impl State {
     }
 
     /// Adds the rings' events to `out`, and returns how many. Idle registrations `age` once in each wait.
-    pub(super) fn harvest(&mut self, out: &mut [epoll_event], age: bool) -> usize {
+    pub(super) fn harvest(&mut self, out: &mut [epoll_event], now: Nanos, age: bool) -> usize {
         let (mut count, mut cooled, total) = (0, false, self.hot.len());
         for position in 0..total {
             let fd = self.hot[position];
@@ -156,13 +159,15 @@ impl State {
                     self.rings_first = true;
                     break;
                 }
-                if let Some(event) = self.examine(fd, total) {
+                registration.active = now;
+                if let Some(event) = self.examine(fd, count.max(self.batch) + 1) {
                     out[count] = event;
                     count += 1;
                 }
             } else if age {
                 registration.idle = registration.idle.saturating_add(1);
-                if registration.idle >= IDLE_WAITS || registration.watch.is_none() {
+                let idle = registration.idle >= IDLE_WAITS && now.saturating_sub(registration.active) > IDLE_TIME;
+                if idle || registration.watch.is_none() {
                     registration.announce(Nap::ALWAYS);
                     sleep::settle();
                     (registration.hot, registration.idle) = (registration.has_news(), 0);
@@ -170,13 +175,14 @@ impl State {
                 }
             }
         }
+        self.batch = count;
         if cooled {
             self.hot.retain(|fd| self.registrations[fd as usize].hot);
         }
         count
     }
 
-    /// Asks a connection for its events. `company` is how many others this wait may report.
+    /// Asks a connection for its events. `company` is about how many the program has to deal with before this one's reply.
     fn examine(&mut self, fd: RawFd, company: usize) -> Option<epoll_event> {
         let registration = &mut self.registrations[fd as usize];
         (registration.dirty, registration.idle) = (false, 0);

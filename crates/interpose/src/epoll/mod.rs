@@ -59,6 +59,8 @@ pub struct State {
     /// Connections that must be settled once the set is unlocked.
     unsettled: Array<&'static Conn>,
     sleepers: u32,
+    /// How many events the rings gave last time.
+    batch: usize,
     /// When the kernel last answered.
     answered: Nanos,
     /// When the kernel last had nothing for the program. Zero makes the next wait ask.
@@ -101,6 +103,8 @@ struct Registration {
     suspicious: bool,
     /// The waits since it last had news.
     idle: u16,
+    /// When it last had news.
+    active: Nanos,
     /// At most this many rings are unread on its bell.
     rings: u8,
 }

@@ -142,7 +142,7 @@ impl Wait<'_> {
     fn collect(&mut self, state: &mut State, now: Nanos, due: bool) {
         let age = !std::mem::replace(&mut self.aged, true);
         if self.count == 0 && state.rings_first {
-            self.count = state.harvest(self.out, false);
+            self.count = state.harvest(self.out, now, false);
             // The kernel has the next turn, whatever the rings still hold.
             state.rings_first = false;
             if self.count > 0 {
@@ -153,7 +153,7 @@ impl Wait<'_> {
         if self.count == 0 && !self.asked && (std::mem::take(&mut self.must_ask) || due && state.has_news()) {
             (self.count, self.asked) = state.ask(self.out, now);
         }
-        self.count += state.harvest(&mut self.out[self.count..], age);
+        self.count += state.harvest(&mut self.out[self.count..], now, age);
     }
 }
 
