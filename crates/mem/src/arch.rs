@@ -6,7 +6,7 @@
 compile_error!("tollfree supports only glibc Linux on x86-64");
 
 use std::arch::asm;
-use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+use std::arch::x86_64::{__m128i, _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128};
 
 use rustix::io::{Errno, Result};
 
@@ -31,6 +31,29 @@ pub unsafe fn syscall<const N: usize>(number: i64, arguments: [usize; N]) -> Res
         );
     }
     if (-4095..0).contains(&result) { Err(Errno::from_raw_os_error(-result as i32)) } else { Ok(result as usize) }
+}
+
+/// Copies whole cache lines straight to memory, and the ragged ends in the ordinary way.
+///
+/// # Safety
+///
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(never)]
+pub(crate) unsafe fn stream(from: *const u8, to: *mut u8, size: usize) {
+    const LINE: usize = 64;
+    let start = to.align_offset(LINE).min(size);
+    let end = size - (size - start) % LINE;
+    // SAFETY: every access is within the caller's `size` bytes, and each streaming store is aligned. The fence ends them
+    // before anything else can touch that memory, as they require.
+    unsafe {
+        to.copy_from_nonoverlapping(from, start);
+        for line in (start..end).step_by(LINE) {
+            let (from, to) = (from.add(line).cast::<__m128i>(), to.add(line).cast::<__m128i>());
+            (0..4).for_each(|part| _mm_stream_si128(to.add(part), _mm_loadu_si128(from.add(part))));
+        }
+        _mm_sfence();
+        to.add(end).copy_from_nonoverlapping(from.add(end), size - end);
+    }
 }
 
 /// Starts fetching a cache line.

@@ -4,6 +4,7 @@
 //! waits.
 
 pub mod arch;
+pub mod bulk;
 pub mod clock;
 pub mod region;
 pub mod ring;

@@ -4,12 +4,15 @@
 
 use std::os::fd::{BorrowedFd, RawFd};
 use std::slice;
+use std::sync::Mutex;
 
 use libc::{MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, iovec};
 use rustix::io::{Errno, Result};
 use tollfree_mem::arch::syscall;
+use tollfree_mem::bulk::Stores;
 
 use crate::sys;
+use crate::write::PIECE;
 
 /// The most that one call moves, as in the kernel.
 pub const MOST_BYTES: usize = 0x7fff_f000;
@@ -50,7 +53,7 @@ pub trait Source {
     /// # Safety
     ///
     /// `to` must be writable for `size` bytes, which must be on offer.
-    unsafe fn get(&self, at: usize, to: *mut u8, size: usize) -> Option<usize>;
+    unsafe fn get(&self, at: usize, to: *mut u8, size: usize, stores: Stores) -> Option<usize>;
 }
 
 /// The program's buffers.
@@ -113,11 +116,11 @@ impl Source for Vectors<'_> {
     }
 
     #[inline]
-    unsafe fn get(&self, at: usize, mut to: *mut u8, size: usize) -> Option<usize> {
+    unsafe fn get(&self, at: usize, mut to: *mut u8, size: usize, stores: Stores) -> Option<usize> {
         for piece in self.window(at, size) {
             // SAFETY: `new`'s caller answers for the piece, and this one for `to`.
             unsafe {
-                to.copy_from_nonoverlapping(piece.iov_base.cast(), piece.iov_len);
+                stores.copy(piece.iov_base.cast(), to, piece.iov_len);
                 to = to.add(piece.iov_len);
             }
         }
@@ -146,9 +149,9 @@ impl Source for Bytes {
     }
 
     #[inline(always)]
-    unsafe fn get(&self, at: usize, to: *mut u8, size: usize) -> Option<usize> {
+    unsafe fn get(&self, at: usize, to: *mut u8, size: usize, stores: Stores) -> Option<usize> {
         // SAFETY: `new`'s caller answers for the bytes, and this one for `to`.
-        unsafe { to.copy_from_nonoverlapping(self.0.add(at), size) };
+        unsafe { stores.copy(self.0.add(at), to, size) };
         Some(size)
     }
 }
@@ -245,9 +248,20 @@ impl Source for FileRange {
         self.size
     }
 
-    unsafe fn get(&self, at: usize, to: *mut u8, size: usize) -> Option<usize> {
-        // SAFETY: the caller answers for `to`.
-        unsafe { syscall(libc::SYS_pread64, [self.file as usize, to as usize, size, self.offset + at]) }.ok()
+    unsafe fn get(&self, at: usize, to: *mut u8, size: usize, stores: Stores) -> Option<usize> {
+        // The kernel makes only cached stores. Nobody waits for this buffer, so it cannot deadlock, even after `fork`.
+        static STAGE: Mutex<[u8; PIECE]> = Mutex::new([0; PIECE]);
+        let mut stage = (stores == Stores::Streaming && size <= PIECE).then(|| STAGE.try_lock().ok()).flatten();
+        let first = stage.as_mut().map_or(to, |stage| stage.as_mut_ptr());
+        // SAFETY: the caller answers for `to`, the stage is large enough, and the kernel fills at most `size` bytes.
+        unsafe {
+            let count =
+                syscall(libc::SYS_pread64, [self.file as usize, first as usize, size, self.offset + at]).ok()?;
+            if stage.is_some() {
+                stores.copy(first, to, count);
+            }
+            Some(count)
+        }
     }
 }
 

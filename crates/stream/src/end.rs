@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, socket_timeout};
+use tollfree_mem::bulk::Chooser;
 use tollfree_mem::clock::{NEVER, Nanos};
 use tollfree_mem::wait::Backoff;
 use tollfree_observe::{Counter, Reason, Record};
@@ -64,6 +65,7 @@ pub struct End {
     /// The last kernel write promised more, and only another one releases it.
     pub(crate) corked: bool,
     pub(crate) patience: Backoff,
+    pub(crate) stores: Chooser,
     /// The calls in progress on the real socket, by direction.
     pub(crate) in_kernel: [u32; 2],
 

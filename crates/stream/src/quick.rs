@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)] // It copies to and from the ring.
 
+use tollfree_mem::bulk::{LONG, Stores};
 use tollfree_mem::clock;
 use tollfree_observe::Counter;
 
@@ -12,7 +13,7 @@ use crate::bell::Ringer;
 use crate::buffers::Source;
 use crate::end::Stream;
 use crate::lane::Next;
-use crate::write::{self, PIECE};
+use crate::write;
 
 /// What a quick read found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,13 +55,13 @@ impl Stream<'_> {
     #[inline(always)]
     pub fn write_quickly(&mut self, source: &impl Source, ringer: &mut Ringer) -> bool {
         let size = source.size();
-        let Some(view) = self.view().filter(|_| size <= PIECE && self.end.reason.is_none()) else { return false };
+        let Some(view) = self.view().filter(|_| size < LONG && self.end.reason.is_none()) else { return false };
         let lane = view.outgoing();
         if !self.end.tx.is_open() {
             return false;
         }
         let Some(room) = self.end.tx.room(lane, size).ok().filter(|room| room.size() == size) else { return false };
-        if write::copy(view, room, source, 0) != Some(size) || !self.end.tx.publish(lane, size) {
+        if write::copy(view, room, source, 0, Stores::Cached) != Some(size) || !self.end.tx.publish(lane, size) {
             return false;
         }
         self.wake_reader(view, ringer);

@@ -7,6 +7,7 @@
 #![allow(unsafe_code)] // It hands pieces of the ring to a source.
 
 use rustix::io::Errno;
+use tollfree_mem::bulk::Stores;
 use tollfree_mem::clock;
 use tollfree_mem::ring::{CAPACITY, Corrupt, Producer, Span};
 use tollfree_mem::wait::Peer;
@@ -108,7 +109,8 @@ impl Stream<'_> {
             if room.size() < wanted {
                 return Ok(Written::Full(Shortfall { view, producer: self.end.tx.producer(), wanted }));
             }
-            let Some(count) = copy(view, room, source, *done) else { return Ok(Written::Kernel) };
+            let copied = self.end.stores.run(wanted, |stores| copy(view, room, source, *done, stores));
+            let Some(count) = copied else { return Ok(Written::Kernel) };
             if self.end.tx.publish(lane, count) {
                 *done += count;
                 self.count(Counter::RingOut, count);
@@ -154,15 +156,15 @@ impl Stream<'_> {
 }
 
 #[inline(always)]
-pub(crate) fn copy(view: View, room: Span, source: &impl Source, at: usize) -> Option<usize> {
+pub(crate) fn copy(view: View, room: Span, source: &impl Source, at: usize, stores: Stores) -> Option<usize> {
     if let Some(to) = view.outgoing_bytes(room) {
         // SAFETY: the room lies within the ring, and the caller asked for no more than the source offers.
-        return unsafe { source.get(at, to, room.size()) };
+        return unsafe { source.get(at, to, room.size(), stores) };
     }
     let mut done = 0;
     for (to, size) in view.outgoing_pieces(room) {
         // SAFETY: as above.
-        let count = unsafe { source.get(at + done, to, size)? };
+        let count = unsafe { source.get(at + done, to, size, stores)? };
         done += count;
         if count < size {
             break;
