@@ -16,8 +16,8 @@ use super::{Registration, State};
 const IDLE_WAITS: u16 = 256;
 /// A connection that takes its turn among thousands is idle for many waits, but not for this long.
 const IDLE_TIME: Nanos = 30 * MILLI;
-/// Announcing a sleep and retracting it costs about as much as this many looks.
-const SLEEP_WEIGHT: u16 = 15;
+/// A bell costs about as much as announcing and retracting this many sleeps.
+const IDLE_NAPS: u8 = 64;
 /// The bell is watched by edge, so it need be emptied only well before it fills.
 const MOST_RINGS: u8 = 64;
 /// How many peers to consider when choosing whether to spin.
@@ -39,6 +39,12 @@ impl Registration {
         self.dirty || self.awaited().is_some_and(Watch::changed)
     }
 
+    /// Whether a bell for its next bytes will probably cost less than looking for them.
+    fn should_cool(&self, now: Nanos) -> bool {
+        let quiet = now.saturating_sub(self.active) > IDLE_TIME;
+        self.naps >= IDLE_NAPS || quiet && (self.idle >= IDLE_WAITS || self.naps > 0) || self.watch.is_none()
+    }
+
     fn announce(&mut self, nap: Nap) {
         if self.awaited().is_some_and(|watch| watch.announce(nap)) {
             self.rings = self.rings.saturating_add(1);
@@ -55,7 +61,7 @@ impl State {
     #[inline]
     pub(super) fn heat(&mut self, fd: RawFd) {
         let registration = &mut self.registrations[fd as usize];
-        (registration.dirty, registration.idle) = (true, 0);
+        (registration.dirty, registration.idle, registration.naps) = (true, 0, 0);
         if !std::mem::replace(&mut registration.hot, true) {
             // The room was reserved with the registration's place.
             let _ = self.hot.push(fd);
@@ -69,7 +75,7 @@ impl State {
 
     /// The best that can be hoped of the peers that were busy last.
     pub(super) fn peer(&self, rung: bool) -> Peer {
-        let recent = self.hot_registrations().rev().filter(|registration| registration.idle < IDLE_WAITS / 4);
+        let recent = self.hot_registrations().rev().filter(|found| found.idle < IDLE_WAITS / 4 && found.naps < 4);
         recent
             .filter_map(Registration::awaited)
             .take(SAMPLE)
@@ -91,7 +97,7 @@ impl State {
             let registration = &mut self.registrations[fd as usize];
             if registration.watch.is_some_and(|watch| watch.retract(nap)) {
                 registration.rings = registration.rings.saturating_sub(1);
-                registration.idle = registration.idle.saturating_add(SLEEP_WEIGHT);
+                registration.naps = registration.naps.saturating_add(1);
             }
         }
     }
@@ -166,11 +172,10 @@ impl State {
                 }
             } else if age {
                 registration.idle = registration.idle.saturating_add(1);
-                let idle = registration.idle >= IDLE_WAITS && now.saturating_sub(registration.active) > IDLE_TIME;
-                if idle || registration.watch.is_none() {
+                if registration.should_cool(now) {
                     registration.announce(Nap::ALWAYS);
                     sleep::settle();
-                    (registration.hot, registration.idle) = (registration.has_news(), 0);
+                    registration.hot = registration.has_news();
                     cooled = true;
                 }
             }
@@ -185,7 +190,7 @@ impl State {
     /// Asks a connection for its events. `company` is about how many the program has to deal with before this one's reply.
     fn examine(&mut self, fd: RawFd, company: usize) -> Option<epoll_event> {
         let registration = &mut self.registrations[fd as usize];
-        (registration.dirty, registration.idle) = (false, 0);
+        (registration.dirty, registration.idle, registration.naps) = (false, 0, 0);
         let mut held = registration.conn?.hold();
         let mut stream = held.stream();
         if registration.rings >= MOST_RINGS {

@@ -101,8 +101,9 @@ struct Registration {
     edge: bool,
     /// The kernel has reported something that may mean that the peer is gone.
     suspicious: bool,
-    /// The waits since it last had news.
+    /// The waits since it last had news, and how many of them slept.
     idle: u16,
+    naps: u8,
     /// When it last had news.
     active: Nanos,
     /// At most this many rings are unread on its bell.
