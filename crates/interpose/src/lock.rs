@@ -1,4 +1,6 @@
 //! A mutex that `fork` can hold from one handler to the next, which std's cannot be.
+//!
+//! In a process with one thread it is taken and released by plain stores: signals are held back while it is held.
 
 use std::cell::UnsafeCell;
 use std::hint::spin_loop;
@@ -7,6 +9,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::thread::futex::{self, Flags};
+
+use crate::process;
 
 const FREE: u32 = 0;
 const HELD: u32 = 1;
@@ -32,8 +36,11 @@ impl<T> Lock<T> {
     /// Call this only in a section.
     #[inline]
     pub fn lock(&self) -> Guard<'_, T> {
+        // Relaxed: `pthread_create` orders this before any other thread's access.
+        if process::is_single_threaded() && self.word.load(Relaxed) == FREE {
+            self.word.store(HELD, Relaxed);
         // Acquire, here and in `contend`: pairs with `Guard::drop`.
-        if self.word.compare_exchange(FREE, HELD, Acquire, Relaxed).is_err() {
+        } else if self.word.compare_exchange(FREE, HELD, Acquire, Relaxed).is_err() {
             self.contend();
         }
         Guard(self)
@@ -99,8 +106,10 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline]
     fn drop(&mut self) {
-        // Release: pairs with `Lock::lock`.
-        if self.0.word.swap(FREE, Release) == SLEPT_ON {
+        // Release, both: pairs with `Lock::lock`.
+        if process::is_single_threaded() {
+            self.0.word.store(FREE, Release);
+        } else if self.0.word.swap(FREE, Release) == SLEPT_ON {
             let _ = futex::wake(&self.0.word, Flags::PRIVATE, 1);
         }
     }

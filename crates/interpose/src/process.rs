@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU64};
 use std::{mem, slice};
 
 use rustix::io::Result;
@@ -20,6 +20,9 @@ use crate::{entry, fork, hand_back, thread};
 static ACTIVE: AtomicBool = AtomicBool::new(false);
 static PID: AtomicI32 = AtomicI32::new(0);
 static IDENTITY: AtomicU64 = AtomicU64::new(0);
+/// Points at glibc's `__libc_single_threaded`. Before 2.32 there is none, and the answer stays no.
+static SINGLE_THREADED: AtomicPtr<AtomicBool> = AtomicPtr::new((&raw const NO).cast_mut());
+static NO: AtomicBool = AtomicBool::new(false);
 
 static SETTINGS: OnceLock<Settings<'static>> = OnceLock::new();
 
@@ -36,6 +39,11 @@ unsafe extern "C" {
 }
 
 extern "C" fn start() {
+    // SAFETY: the name ends in a NUL.
+    let flag = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr()) };
+    if !flag.is_null() {
+        SINGLE_THREADED.store(flag.cast(), Relaxed);
+    }
     entry::resolve_all();
     take_identity();
     match Settings::from_variables(variable) {
@@ -69,6 +77,18 @@ fn variable(name: &'static CStr) -> Option<&'static [u8]> {
 
 pub fn settings() -> &'static Settings<'static> {
     SETTINGS.get().unwrap_or(&Settings::DEFAULT)
+}
+
+/// Whether this is known to be the process's only thread.
+#[inline(always)]
+pub fn is_single_threaded() -> bool {
+    // SAFETY: it points at a byte that lasts for ever, and that glibc keeps at 0 or 1.
+    unsafe { &*SINGLE_THREADED.load(Relaxed) }.load(Relaxed)
+}
+
+/// Notes that a thread is about to start without glibc's knowledge.
+pub fn note_raw_thread() {
+    SINGLE_THREADED.store((&raw const NO).cast_mut(), Relaxed);
 }
 
 /// Whether new sockets are entered in the table.

@@ -128,5 +128,8 @@ extern "C" fn refuse() -> c_int {
 /// A process made by `clone` runs no fork handler, so it can share a connection only if it is as good as a thread.
 pub fn before_clone(flags: c_int) -> Result<()> {
     const BOTH: c_int = libc::CLONE_VM | libc::CLONE_FILES;
+    if flags & libc::CLONE_VM != 0 {
+        process::note_raw_thread();
+    }
     if flags & BOTH == BOTH { Ok(()) } else { process::stop(Reason::Shared) }
 }
