@@ -24,6 +24,13 @@ fn read_in_time(mut pipe: impl Read + Send + 'static) -> Option<String> {
 }
 
 #[test]
+fn it_promotes_both_connections() {
+    let output = tollfree().arg("demo").output().unwrap();
+    let promoted = String::from_utf8_lossy(&output.stdout).contains("Both connections were promoted");
+    assert!(output.status.success() && promoted, "{output:?}");
+}
+
+#[test]
 fn it_says_plainly_when_the_kernel_carried_everything() {
     let output = tollfree().arg("demo").env("TOLLFREE_ONLY", "@nothing").output().unwrap();
     assert!(output.status.success(), "{output:?}");
