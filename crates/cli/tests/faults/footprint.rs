@@ -1,0 +1,34 @@
+//! What connections cost in memory, while they live and after.
+
+use crate::procfs;
+use crate::scene::{Scene, for_each};
+
+#[test]
+fn small_messages_keep_at_most_32_kib_resident() {
+    for_each([()], |transport, ()| {
+        let mut scene = Scene::promoted(transport);
+        scene.converse(6000);
+        for peer in &scene.ends {
+            // That is twice round each ring, had it not been rewound.
+            assert!(peer.counters().by_ring() > 1 << 20, "{:?}", peer.counters());
+            let resident = procfs::resident_kib(peer.pid());
+            assert!((1..=32).contains(&resident), "{resident} KiB are resident");
+        }
+    });
+}
+
+/// The library's private tables are made for the first connection, and must serve for the rest.
+#[test]
+fn later_connections_add_no_mapping() {
+    for_each([()], |transport, ()| {
+        let mut scene = Scene::promoted(transport);
+        let mut mappings = Vec::new();
+        for _ in 0..12 {
+            scene.assert_nothing_is_left();
+            mappings.push(scene.ends.each_ref().map(|peer| procfs::mappings(peer.pid()).len()));
+            scene.connect();
+            scene.promote();
+        }
+        assert!(mappings.iter().all(|counts| *counts == mappings[0]), "{mappings:?}");
+    });
+}

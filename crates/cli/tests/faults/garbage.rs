@@ -1,0 +1,97 @@
+//! A peer that fills the shared header with garbage gets its connection reset, and does no other harm.
+
+use tollfree_observe::Reason;
+
+use crate::peer::Peer;
+use crate::procfs;
+use crate::scene::{Scene, for_each, pairs};
+use crate::support::eventually;
+
+/// The end that scribbles, and its command.
+const VANDALS: [(usize, &str); 8] = [
+    (0, "scribble repeated 0"),
+    (1, "scribble repeated 255"),
+    (0, "scribble repeated 1"),
+    (1, "scribble random 1"),
+    (0, "scribble random 2"),
+    (1, "scribble random 3"),
+    (0, "scribble small 4"),
+    (1, "scribble small 5"),
+];
+
+/// What the vandal does next. Garbage alone wakes nobody.
+#[derive(Clone, Copy, Debug)]
+enum Sequel {
+    Ring,
+    Write,
+    Die,
+}
+
+fn assert_reset(survivor: &mut Peer, ending: &str) {
+    assert_eq!(ending, "ECONNRESET");
+    survivor.assert_reason(Reason::Garbled);
+    assert_eq!(survivor.ask("drain"), "end");
+    survivor.assert_cannot_write();
+}
+
+fn assert_a_sleeper_is_reset(prepare: impl Fn(&mut Peer)) {
+    for_each(pairs(VANDALS, [Sequel::Ring, Sequel::Write, Sequel::Die]), |transport, ((end, scribble), sequel)| {
+        let mut scene = Scene::promoted(transport);
+        let [vandal, survivor] = scene.split(end);
+        prepare(survivor);
+        survivor.block_in("drain");
+        vandal.must(scribble);
+        match sequel {
+            Sequel::Ring => vandal.must("ring_bell"),
+            Sequel::Write => assert_ne!(vandal.ask("send"), "ok"),
+            Sequel::Die => vandal.kill(),
+        }
+        let ending = survivor.outcome();
+        assert_reset(survivor, &ending);
+        scene.assert_nothing_is_left();
+    });
+}
+
+#[test]
+fn an_end_that_is_blocked_in_read_is_reset() {
+    assert_a_sleeper_is_reset(|_| {});
+}
+
+#[test]
+fn an_end_that_is_blocked_in_epoll_is_reset() {
+    assert_a_sleeper_is_reset(|survivor| survivor.must("use_epoll"));
+}
+
+/// A write on a Unix socket gives `EPIPE`, and leaves the reset for a read.
+fn assert_a_writer_is_reset(survivor: &mut Peer) {
+    let error = survivor.outcome();
+    let ending = if error == "EPIPE" { survivor.ask("drain") } else { error };
+    assert_reset(survivor, &ending);
+}
+
+#[test]
+fn an_end_that_writes_next_is_reset() {
+    for_each(VANDALS, |transport, (end, scribble)| {
+        let mut scene = Scene::promoted(transport);
+        let [vandal, survivor] = scene.split(end);
+        vandal.must(scribble);
+        survivor.process.tell("send");
+        assert_a_writer_is_reset(survivor);
+        scene.assert_nothing_is_left();
+    });
+}
+
+/// The write has filled the ring and the kernel's buffers. The vandal finds its own garbage, and keeps its socket open.
+#[test]
+fn an_end_that_is_blocked_in_write_is_reset() {
+    for_each(VANDALS, |transport, (end, scribble)| {
+        let mut scene = Scene::promoted(transport);
+        let [vandal, survivor] = scene.split(end);
+        survivor.block_in("flood");
+        eventually("the write sleeps in the kernel", || procfs::sleeps_in_send(survivor.pid()));
+        vandal.must(scribble);
+        assert_eq!(vandal.ask("drain"), "ECONNRESET");
+        assert_a_writer_is_reset(survivor);
+        scene.assert_nothing_is_left();
+    });
+}

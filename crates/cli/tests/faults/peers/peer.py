@@ -1,0 +1,217 @@
+"""One end of a connection, which does a command for each line of its input and answers with a line.
+
+Usage: peer.py LEDGER
+
+Both directions carry the same endless pattern, and every byte read is checked against it. After each call, the file
+LEDGER holds the bytes sent and received so far, so they are known even once this process is stopped or killed.
+
+The answer is `ok` unless the command gives one. A call that fails is answered with the name of its error, and the end
+of the stream with `end`.
+"""
+
+import errno
+import os
+import random
+import resource
+import select
+import signal
+import socket
+import struct
+import sys
+
+PERIOD = 65521
+LARGEST_CALL = 1 << 20
+PATTERN = random.Random(0).randbytes(PERIOD) * (LARGEST_CALL // PERIOD + 2)
+MESSAGE = 100
+ENDLESS = 1 << 60
+PAGE = 4096
+
+
+def pattern(position, size):
+    start = position % PERIOD
+    return PATTERN[start : start + size]
+
+
+def socket_for(address):
+    """A new socket, and the address in Python's form. It is a port on loopback, or a path."""
+    if isinstance(address, int):
+        return socket.socket(), ("127.0.0.1", address)
+    return socket.socket(socket.AF_UNIX), address
+
+
+def libc():
+    """libc's own functions, which make their system calls without passing through a preloaded library."""
+    import ctypes
+
+    return ctypes.CDLL("libc.so.6")
+
+
+class Stream:
+    """The commands of an ordinary program."""
+
+    def __init__(self, ledger):
+        self.ledger = os.open(ledger, os.O_WRONLY)
+        self.sent = self.received = 0
+        self.poller = None
+
+    def record(self, sent=0, received=0):
+        self.sent += sent
+        self.received += received
+        os.pwrite(self.ledger, struct.pack("QQ", self.sent, self.received), 0)
+
+    def listen(self, address):
+        self.listener, address = socket_for(address)
+        self.listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self.listener.bind(address)
+        self.listener.listen()
+
+    def accept(self):
+        with self.listener:
+            return self.use(self.listener.accept()[0])
+
+    def connect(self, address):
+        connection, address = socket_for(address)
+        connection.connect(address)
+        return self.use(connection)
+
+    def use(self, connection):
+        """Answers with the socket's inode."""
+        self.socket = connection
+        self.record(-self.sent, -self.received)
+        if connection.family == socket.AF_INET:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return os.fstat(connection.fileno()).st_ino
+
+    def use_epoll(self):
+        """From now on, reads wait in epoll and not in the read itself."""
+        self.poller = select.epoll()
+        self.poller.register(self.socket, select.EPOLLIN)
+
+    def close(self):
+        self.socket.close()
+        if self.poller:
+            self.poller = self.poller.close()
+
+    def send(self, size=MESSAGE):
+        goal = self.sent + size
+        while self.sent < goal:
+            self.record(sent=self.socket.send(pattern(self.sent, min(goal - self.sent, LARGEST_CALL))))
+
+    def receive(self, size=MESSAGE):
+        goal = self.received + size
+        while self.received < goal:
+            data = self.read(min(goal - self.received, LARGEST_CALL))
+            if not data:
+                raise EOFError
+            assert data == pattern(self.received, len(data)), f"wrong bytes after {self.received}"
+            self.record(received=len(data))
+
+    def read(self, size):
+        while self.poller:
+            self.poller.poll()
+            try:
+                return self.socket.recv(size, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                pass
+        return self.socket.recv(size)
+
+    def flood(self):
+        self.send(ENDLESS)
+
+    def drain(self):
+        self.receive(ENDLESS)
+
+    def ping(self, rounds):
+        for _ in range(rounds):
+            self.send()
+            self.receive()
+
+    def pong(self, rounds):
+        for _ in range(rounds):
+            self.receive()
+            self.send()
+
+    def begin(self, command, *arguments):
+        """Answers `ok` before a command as well, so that any sleep from then on is known to be the command's."""
+        print("ok", flush=True)
+        return getattr(self, command)(*arguments)
+
+    def serve(self):
+        for line in sys.stdin:
+            command, *words = line.split()
+            try:
+                answer = getattr(self, command)(*(int(word) if word.isdigit() else word for word in words))
+            except EOFError:
+                answer = "end"
+            except OSError as error:
+                answer = errno.errorcode[error.errno]
+            print("ok" if answer is None else answer, flush=True)
+
+
+class Peer(Stream):
+    """The commands that cause faults."""
+
+    def starve(self, name):
+        """Lowers a soft limit to where the program can go on, but a ring cannot be set up."""
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        with open("/proc/self/statm") as sizes:
+            mapped, lowest_free = int(sizes.read().split()[0]) * PAGE, sizes.fileno()
+        soft = {"NOFILE": lowest_free, "AS": mapped + 96 * PAGE, "FSIZE": PAGE}[name]
+        self.starved = getattr(resource, f"RLIMIT_{name}")
+        self.plenty = resource.getrlimit(self.starved)
+        resource.setrlimit(self.starved, (soft, self.plenty[1]))
+
+    def relieve(self):
+        resource.setrlimit(self.starved, self.plenty)
+
+    def cap_descriptors(self, limit):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+
+    def hoard(self):
+        """Answers with how many more files can be open at once."""
+        files = []
+        try:
+            while True:
+                files.append(os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            assert error.errno == errno.EMFILE
+        for file in files:
+            os.close(file)
+        return len(files)
+
+    def scribble(self, kind, seed):
+        """Overwrites the first page of the shared memory."""
+        import ctypes
+
+        noise = random.Random(seed)
+        garbage = {
+            "repeated": bytes([seed]) * PAGE,
+            "random": noise.randbytes(PAGE),
+            "small": struct.pack(f"{PAGE // 4}I", *(noise.randrange(1 << 16) for _ in range(PAGE // 4))),
+        }[kind]
+        with open("/proc/self/maps") as maps:
+            (mapping,) = (line for line in maps if "memfd:tollfree-ring" in line)
+        ctypes.memmove(int(mapping.split("-")[0], 16), garbage, PAGE)
+
+    def ring_bell(self):
+        """Wakes the other end, unknown to the library at this one. The bell is this process's only other socket."""
+        links = {int(entry.name): os.readlink(entry) for entry in os.scandir("/proc/self/fd")}
+        (bell,) = (fd for fd, link in links.items() if link.startswith("socket:") and fd != self.socket.fileno())
+        assert libc().write(bell, b"\0", 1) == 1
+
+    def send_raw(self):
+        self.record(sent=libc().write(self.socket.fileno(), pattern(self.sent, MESSAGE), MESSAGE))
+
+    def describe(self):
+        """Answers as `heir.c` does."""
+        names = (self.socket.getsockname(), self.socket.getpeername())
+        local, remote = (name if isinstance(name, str) else f"{name[0]}:{name[1]}" for name in names)
+        return f"{os.fstat(self.socket.fileno()).st_ino} [{local}] [{remote}]"
+
+    def become(self, program):
+        self.socket.set_inheritable(True)
+        os.execv(program, [program, str(self.socket.fileno())])
+
+
+if __name__ == "__main__":
+    Peer(sys.argv[1]).serve()

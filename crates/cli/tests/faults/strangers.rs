@@ -1,0 +1,121 @@
+//! Whoever comes to the rendezvous as the wrong user, in the wrong version or with the wrong file shares no memory, and
+//! the stream carries on.
+
+use tollfree_observe::Reason;
+
+use crate::peer::{Kind, Peer};
+use crate::procfs;
+use crate::scene::{CLIENT, SERVER, Scene, Transport, for_each};
+use crate::script::Script;
+use crate::support::needs_root;
+
+const NOBODY: u32 = 65534;
+
+/// A third process, of another user, that claims to be the server.
+fn squatter(scene: &Scene) -> Peer {
+    let mut squatter = Peer::start(Kind::Mock, scene.files.path("ledger-squatter"));
+    squatter.must(&format!("change_user {NOBODY}"));
+    squatter.must(&scene.pose_as(SERVER));
+    squatter
+}
+
+fn assert_refused(peer: &Peer, reason: Reason) {
+    peer.counters().assert_in_kernel(reason);
+    assert!(!procfs::maps_a_ring(peer.pid()));
+}
+
+fn assert_offer_was_ignored(mock: &mut Peer) {
+    assert_eq!(["hear", "inspect_offer"].map(|command| mock.ask(command)), ["nothing", "untouched"]);
+}
+
+#[test]
+fn another_user_who_takes_the_name_gets_no_memory() {
+    for_each(needs_root().then_some(()), |transport, ()| {
+        let mut scene = Script::handshake(0).play(transport);
+        let mut squatter = squatter(&scene);
+        squatter.must("take_name");
+        scene.assert_carries_on();
+        for peer in &scene.ends {
+            assert_refused(peer, Reason::Credentials);
+            squatter.must("pick_up");
+            assert_eq!(squatter.ask("hear"), "nothing");
+        }
+        squatter.process.finish();
+        scene.assert_nothing_is_left();
+    });
+}
+
+#[test]
+fn another_user_who_calls_is_turned_away_and_the_real_peer_is_not() {
+    for_each(needs_root().then_some(()), |transport, ()| {
+        let mut scene = Script::handshake(1).play(transport);
+        let mut squatter = squatter(&scene);
+        squatter.must("call");
+        squatter.must("offer");
+        scene.ends[CLIENT].must("send");
+        assert_refused(&scene.ends[CLIENT], Reason::Credentials);
+        assert_offer_was_ignored(&mut squatter);
+        scene.promote();
+        squatter.process.finish();
+        scene.assert_nothing_is_left();
+    });
+}
+
+/// A mock server calls the client and makes an offer, and the stream goes on.
+fn after_an_offer(transport: Transport, offer: &str) -> Scene {
+    let mut scene = Scene::connected(transport, [Kind::Launched, Kind::Mock]);
+    let [client, mock] = &mut scene.ends;
+    client.must("send");
+    mock.must("call");
+    mock.must(offer);
+    scene.assert_carries_on();
+    scene
+}
+
+fn assert_offers_are_refused(offers: &[&str]) {
+    for_each(offers, |transport, offer| {
+        let mut scene = after_an_offer(transport, offer);
+        assert_refused(&scene.ends[CLIENT], Reason::Version);
+        assert_offer_was_ignored(&mut scene.ends[SERVER]);
+        scene.assert_nothing_is_left();
+    });
+}
+
+#[test]
+fn a_sound_offer_from_the_mock_is_taken() {
+    for_each(["offer 1 sound"], |transport, offer| {
+        assert_eq!(after_an_offer(transport, offer).ends[SERVER].ask("inspect_offer"), "used");
+    });
+}
+
+#[test]
+fn a_file_with_the_wrong_seals_is_refused() {
+    assert_offers_are_refused(&["offer 1 unsealed", "offer 1 shrinkable", "offer 1 unwritable"]);
+}
+
+#[test]
+fn a_file_of_the_wrong_size_is_refused() {
+    assert_offers_are_refused(&["offer 1 empty", "offer 1 short", "offer 1 long"]);
+}
+
+#[test]
+fn a_caller_of_another_version_is_refused() {
+    assert_offers_are_refused(&["offer 0", "offer 2", "offer 4294967295"]);
+}
+
+/// Such a listener only hangs up, so the caller cannot tell it from a peer that has left.
+#[test]
+fn the_memory_is_given_back_when_a_listener_of_another_version_hangs_up() {
+    for_each([()], |transport, ()| {
+        let mut scene = Scene::connected(transport, [Kind::Launched, Kind::Mock]);
+        let [client, mock] = &mut scene.ends;
+        mock.must("take_name");
+        client.must("send");
+        mock.must("pick_up");
+        assert_eq!(mock.ask("hear"), "version 1 with 1 file");
+        mock.must("hang_up");
+        scene.assert_carries_on();
+        assert_refused(&scene.ends[CLIENT], Reason::PeerLeft);
+        scene.assert_nothing_is_left();
+    });
+}
