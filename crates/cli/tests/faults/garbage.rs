@@ -81,17 +81,28 @@ fn an_end_that_writes_next_is_reset() {
     });
 }
 
-/// The write has filled the ring and the kernel's buffers. The vandal finds its own garbage, and keeps its socket open.
-#[test]
-fn an_end_that_is_blocked_in_write_is_reset() {
+/// The vandal scribbles during an endless write, then finds its own garbage, and keeps its socket open.
+fn assert_a_long_write_is_reset(prepare: impl Fn(&mut Peer, &Peer)) {
     for_each(VANDALS, |transport, (end, scribble)| {
         let mut scene = Scene::promoted(transport);
         let [vandal, survivor] = scene.split(end);
-        survivor.block_in("flood");
-        eventually("the write sleeps in the kernel", || procfs::sleeps_in_send(survivor.pid()));
+        survivor.process.tell("flood");
+        prepare(vandal, survivor);
         vandal.must(scribble);
         assert_eq!(vandal.ask("drain"), "ECONNRESET");
         assert_a_writer_is_reset(survivor);
         scene.assert_nothing_is_left();
     });
+}
+
+#[test]
+fn an_end_that_is_blocked_in_write_is_reset() {
+    assert_a_long_write_is_reset(|_, survivor| {
+        eventually("the write sleeps in the kernel", || procfs::sleeps_in_send(survivor.pid()));
+    });
+}
+
+#[test]
+fn an_end_in_mid_write_is_reset() {
+    assert_a_long_write_is_reset(|vandal, _| vandal.must("receive 3000000"));
 }

@@ -160,6 +160,7 @@ impl Scene {
             }
         }
         eventually("no relay is left", || procfs::relays(self.files.root()) == 0);
-        assert!(!procfs::is_name_taken(self.inodes), "the rendezvous name is left");
+        // A call that was never answered is left to the kernel's collector, which runs a little later.
+        eventually("the rendezvous name is gone", || !procfs::is_name_taken(self.inodes));
     }
 }
