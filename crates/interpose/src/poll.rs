@@ -67,6 +67,15 @@ pub fn with_scratch(body: impl FnOnce(&mut Lists, &mut Array<pollfd>) -> Result<
     })
 }
 
+/// Serves a call that has no memory for its lists: its connections go back to the kernel, which needs none of ours.
+#[cold]
+pub fn without_scratch(
+    entries: impl Iterator<Item = pollfd> + Clone,
+    direct: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    section(|_| hand_back::several(entries.map(|entry| entry.fd), Reason::Memory)).and_then(|()| direct())
+}
+
 impl Lists {
     fn end_visits(&mut self) {
         let linked = self.linked.iter_mut().map(|linked| &mut linked.visit);

@@ -43,7 +43,7 @@ impl Sets {
         self.sets.map(|set| if set.is_null() { 0 } else { within & unsafe { set.add(index).read() } })
     }
 
-    fn entries(self) -> impl Iterator<Item = pollfd> {
+    fn entries(self) -> impl Iterator<Item = pollfd> + Clone {
         (0..self.length()).flat_map(move |index| {
             let words = self.words(index);
             let any = Some(words[0] | words[1] | words[2]);
@@ -101,10 +101,10 @@ pub fn select(
     sets: Sets,
     timeout: Nanos,
     mask: *const sigset_t,
-    direct: impl FnOnce() -> Result<usize>,
+    direct: impl Fn() -> Result<usize>,
     finish: impl FnOnce(Nanos),
 ) -> Result<usize> {
-    poll::with_scratch(|lists, entries| {
+    let result = poll::with_scratch(|lists, entries| {
         entries.clear();
         sets.entries().try_for_each(|entry| entries.push(entry))?;
         if !lists.enlist(entries)? {
@@ -128,5 +128,6 @@ pub fn select(
         };
         finish(deadline);
         result
-    })
+    });
+    if result == Err(Errno::NOMEM) { poll::without_scratch(sets.entries(), direct) } else { result }
 }

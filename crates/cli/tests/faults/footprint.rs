@@ -1,5 +1,6 @@
 //! What connections cost in memory, while they live and after.
 
+use crate::peer::Kind;
 use crate::procfs;
 use crate::scene::{Scene, for_each};
 
@@ -13,6 +14,19 @@ fn small_messages_keep_at_most_32_kib_resident() {
             assert!(peer.counters().by_ring() > 1 << 20, "{:?}", peer.counters());
             let resident = procfs::resident_kib(peer.pid());
             assert!((1..=32).contains(&resident), "{resident} KiB are resident");
+        }
+    });
+}
+
+#[test]
+fn a_closed_connection_gives_its_share_of_max_memory_back() {
+    for_each([()], |transport, ()| {
+        // There is room for one connection.
+        let mut scene = Scene::connected(transport, [Kind::Configured("TOLLFREE_MAX_MEMORY=600K"); 2]);
+        for _ in 0..3 {
+            scene.promote();
+            scene.assert_nothing_is_left();
+            scene.connect();
         }
     });
 }

@@ -62,6 +62,34 @@ fn an_end_that_is_blocked_in_epoll_is_reset() {
     assert_a_sleeper_is_reset(|survivor| survivor.must("use_epoll"));
 }
 
+#[test]
+fn an_end_that_is_blocked_in_poll_is_reset() {
+    assert_a_sleeper_is_reset(|survivor| survivor.must("use_poll"));
+}
+
+/// One wrong word may pass for the truth, and then garbles only the stream. It must still end.
+#[test]
+fn an_end_outlives_any_one_wrong_word() {
+    for_each([()], |transport, ()| {
+        let (mut scene, mut noticed) = (Scene::promoted(transport), 0);
+        for seed in 0..100 {
+            println!("seed {seed}");
+            scene.ends.iter_mut().for_each(|peer| peer.must("send"));
+            let [vandal, survivor] = scene.split(seed % 2);
+            vandal.must(&format!("tamper {seed}"));
+            survivor.must("fumble");
+            noticed += survivor.counters().connections(Some(Reason::Garbled));
+            vandal.must("close");
+            let ending = survivor.ask("discard");
+            assert!(["end", "ECONNRESET"].contains(&&*ending), "{ending}");
+            scene.assert_nothing_is_left();
+            scene.connect();
+            scene.promote();
+        }
+        assert!(noticed > 0, "no word that matters was ever hit");
+    });
+}
+
 /// A write on a Unix socket gives `EPIPE`, and leaves the reset for a read.
 fn assert_a_writer_is_reset(survivor: &mut Peer) {
     let error = survivor.outcome();

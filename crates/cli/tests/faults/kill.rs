@@ -1,6 +1,7 @@
 //! After a kill, the survivor gets every byte that was sent, and then what the kernel gives.
 
 use crate::peer::Kind;
+use crate::procfs;
 use crate::scene::{BOTH, CLIENT, SERVER, Scene, for_each, pairs};
 use crate::script::Script;
 use crate::support::eventually;
@@ -52,6 +53,18 @@ fn a_blocked_reader_survives_at_each_step_of_the_handshake() {
 fn an_end_survives_a_peer_that_dies_within_a_step() {
     for_each(pairs(Script::each_step_with_a_mock(), SURVIVORS), |transport, (script, state)| {
         assert_survives(script.play(transport), SERVER, state);
+    });
+}
+
+#[test]
+fn nothing_is_left_when_both_ends_are_killed() {
+    for_each(Script::each_step(Kind::Launched), |transport, script| {
+        let mut scene = script.play(transport);
+        for peer in &scene.ends {
+            assert_eq!(procfs::shared_files(peer.pid()), [""; 0]);
+            peer.kill();
+        }
+        scene.assert_nothing_is_left();
     });
 }
 

@@ -20,12 +20,20 @@ pub struct Holdings {
 impl Holdings {
     pub fn of(pid: u32) -> Self {
         let links = fs::read_dir(format!("/proc/{pid}/fd")).unwrap().map(|entry| fs::read_link(entry.unwrap().path()));
-        let is_shared = |line: &String| line.split(' ').nth(1).is_some_and(|access| access.ends_with('s'));
         Self {
             descriptors: without_counters(links.map(|link| link.unwrap().display().to_string())),
-            shared_mappings: without_counters(mappings(pid).into_iter().filter(is_shared)),
+            shared_mappings: without_counters(mappings(pid).into_iter().filter(|line| is_shared(line))),
         }
     }
+}
+
+fn is_shared(mapping: &str) -> bool {
+    mapping.split(' ').nth(1).is_some_and(|access| access.ends_with('s'))
+}
+
+/// Its writable shared mappings that have a name, and so would outlive it.
+pub fn shared_files(pid: u32) -> Vec<String> {
+    mappings(pid).into_iter().filter(|line| line.contains(" rw-s ") && !line.contains(" /memfd:")).collect()
 }
 
 fn without_counters(items: impl Iterator<Item = String>) -> Vec<String> {

@@ -41,6 +41,24 @@ fn both_ends_stay_in_the_kernel_when_one_cannot_have_the_memory() {
 }
 
 #[test]
+fn a_promoted_stream_carries_on_with_no_memory_at_all() {
+    let calls = ["send", "use_poll", "use_select", "use_epoll", "fork"];
+    for_each(pairs(calls, ["send 0", "send"]), |transport, (call, unread)| {
+        let mut scene = Scene::promoted(transport);
+        let [client, server] = &mut scene.ends;
+        client.must(unread);
+        server.must("starve AS 0");
+        server.must(call);
+        scene.assert_carries_on();
+        scene.ends[SERVER].must("relieve");
+        scene.ends[SERVER].must("close");
+        assert_eq!(scene.ends[CLIENT].ask("drain"), "end");
+        scene.ends[SERVER].kill();
+        scene.assert_nothing_is_left();
+    });
+}
+
+#[test]
 fn programs_that_are_short_from_the_start_work_without_counters() {
     for_each(["starve AS", "starve FSIZE"], |transport, starve| {
         let mut scene = Scene::starting(transport, [Kind::Launched; 2]);

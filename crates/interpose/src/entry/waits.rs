@@ -5,6 +5,7 @@ use std::ptr::null;
 use std::slice;
 
 use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
+use rustix::io::Errno;
 use tollfree_mem::clock::{self, MICRO, MILLI, NEVER, Nanos, SECOND};
 
 use super::{checked, finish_int, known};
@@ -94,10 +95,15 @@ unsafe fn poll_for(
 ) -> c_int {
     let Some(timeout) = timeout.filter(|_| thread::current().may_use_table()) else { return direct() };
     let entries = || slice::from_raw_parts_mut(entries, count as usize);
-    finish_int(crate::poll::with_scratch(|lists, _| match lists.enlist(entries())? {
+    let direct = || checked(|| direct() as isize);
+    let result = crate::poll::with_scratch(|lists, _| match lists.enlist(entries())? {
         true => crate::poll::wait(lists, entries(), clock::now().saturating_add(timeout), mask),
-        false => checked(|| direct() as isize),
-    }))
+        false => direct(),
+    });
+    finish_int(match result {
+        Err(Errno::NOMEM) => crate::poll::without_scratch(entries().iter().copied(), direct),
+        result => result,
+    })
 }
 
 fn select_for(

@@ -56,7 +56,7 @@ pub(super) fn run(
 
 fn serve(stream: Stream<'_>, ticket: &Ticket, listener: BorrowedFd<'_>) -> Result<()> {
     let (substitute, inner) = substitute::make(stream.socket(), stream.is_tcp())?;
-    let (mut pump, door, mut interval) = (Pump::new(stream, inner)?, (listener.as_raw_fd(), IN), MILLI);
+    let (mut pump, door, mut interval) = (Pump::new(stream, inner), (listener.as_raw_fd(), IN), MILLI);
     // The unread bytes are in the substitute before anyone has it. The first caller may have no bell to show for itself.
     pump.turn(Some(substitute.as_fd()));
     sys::poll([door], PATIENCE);

@@ -11,7 +11,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::sockopt::set_socket_linger;
 use rustix::net::{AncillaryDrain, SendFlags, Shutdown, send, shutdown};
 use tollfree_mem::arch::syscall;
-use tollfree_mem::region::{PAGE, Region};
+use tollfree_mem::region::PAGE;
 
 use crate::buffers::{Message, Sink, Vectors};
 use crate::end::Stream;
@@ -20,14 +20,20 @@ use crate::sys;
 
 const DATA: usize = 64 << 10;
 
+/// A page for control data, then the bytes.
+type Memory = [u64; (PAGE + DATA) / 8];
+
+/// Only a relay touches it. It is not allocated, since a shortage of memory may be what the relay is needed for.
+static mut MEMORY: [Memory; 2] = [[0; _]; 2];
+
 /// Fills a message. Returns how many bytes, and whether the first is urgent.
 trait Read: FnMut(&mut Message<'_>) -> Result<(usize, bool)> {}
 
 impl<F: FnMut(&mut Message<'_>) -> Result<(usize, bool)>> Read for F {}
 
-/// One direction, and what it has read but not yet written. Its memory is a page for control data, then the bytes.
+/// One direction, and what it has read but not yet written.
 struct Flow {
-    memory: Region,
+    memory: *mut u8,
     pending: std::ops::Range<usize>,
     control: usize,
     urgent: bool,
@@ -37,19 +43,12 @@ struct Flow {
 }
 
 impl Flow {
-    fn new() -> Result<Self> {
-        Ok(Self {
-            memory: Region::private(PAGE + DATA)?,
-            pending: 0..0,
-            control: 0,
-            urgent: false,
-            ended: false,
-            failed: false,
-        })
+    fn new(memory: *mut Memory) -> Self {
+        Self { memory: memory.cast(), pending: 0..0, control: 0, urgent: false, ended: false, failed: false }
     }
 
     fn vector(&self, range: &std::ops::Range<usize>) -> iovec {
-        iovec { iov_base: self.memory.as_ptr().wrapping_add(PAGE + range.start).cast(), iov_len: range.len() }
+        iovec { iov_base: self.memory.wrapping_add(PAGE + range.start).cast(), iov_len: range.len() }
     }
 
     /// Copies until a side would block, and passes an ending on.
@@ -78,7 +77,7 @@ impl Flow {
         let vector = self.vector(&(0..DATA));
         // SAFETY: the vector and the control buffer are this flow's own memory.
         let mut message =
-            unsafe { Message::new(Vectors::new(&vector, 1).ok_or(Errno::INVAL)?, 0, (self.memory.as_ptr(), PAGE)) };
+            unsafe { Message::new(Vectors::new(&vector, 1).ok_or(Errno::INVAL)?, 0, (self.memory, PAGE)) };
         let (count, urgent) = read(&mut message)?;
         (self.pending, self.urgent) = (0..count, urgent);
         (self.control, self.ended) = (message.control_length, self.pending.is_empty());
@@ -91,14 +90,14 @@ impl Flow {
             vector.iov_len = 1;
         }
         (message.msg_iov, message.msg_iovlen) = (&raw mut vector, 1);
-        (message.msg_control, message.msg_controllen) = (self.memory.as_ptr().cast(), self.control);
+        (message.msg_control, message.msg_controllen) = (self.memory.cast(), self.control);
         let flags = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | if self.urgent { libc::MSG_OOB } else { 0 }) as usize;
         // SAFETY: the buffers are this flow's own memory. The control data is the kernel's, and dropping its parsed
         // messages closes this process's copies of the descriptors in it, once.
         unsafe {
             self.pending.start += syscall(libc::SYS_sendmsg, [sys::number(to), &raw mut message as usize, flags])?;
             self.urgent = false;
-            let control = slice::from_raw_parts_mut(self.memory.as_ptr(), std::mem::take(&mut self.control));
+            let control = slice::from_raw_parts_mut(self.memory, std::mem::take(&mut self.control));
             AncillaryDrain::parse(control).for_each(drop);
         }
         Ok(())
@@ -123,8 +122,10 @@ pub(super) struct Pump<'a> {
 }
 
 impl<'a> Pump<'a> {
-    pub fn new(stream: Stream<'a>, inner: OwnedFd) -> Result<Self> {
-        Ok(Self { stream, inner: Some(inner), inward: Flow::new()?, outward: Flow::new()? })
+    /// Makes the process's one pump.
+    pub fn new(stream: Stream<'a>, inner: OwnedFd) -> Self {
+        let [inward, outward] = [0, 1].map(|index| Flow::new((&raw mut MEMORY).cast::<Memory>().wrapping_add(index)));
+        Self { stream, inner: Some(inner), inward, outward }
     }
 
     /// Copies what it can, given the substitute if the relay still has it. Returns whether the connection goes on.

@@ -18,6 +18,8 @@ import signal
 import socket
 import struct
 import sys
+from contextlib import suppress
+from types import SimpleNamespace
 
 PERIOD = 65521
 LARGEST_CALL = 1 << 20
@@ -44,6 +46,15 @@ def libc():
     import ctypes
 
     return ctypes.CDLL("libc.so.6")
+
+
+def header():
+    """The first page of the connection's shared memory."""
+    import ctypes
+
+    with open("/proc/self/maps") as maps:
+        (mapping,) = (line for line in maps if "memfd:tollfree-ring" in line)
+    return memoryview((ctypes.c_char * PAGE).from_address(int(mapping.split("-")[0], 16))).cast("B")
 
 
 class Stream:
@@ -87,10 +98,18 @@ class Stream:
         self.poller = select.epoll()
         self.poller.register(self.socket, select.EPOLLIN)
 
+    def use_poll(self):
+        """Likewise in poll."""
+        self.poller = select.poll()
+        self.poller.register(self.socket, select.POLLIN)
+
+    def use_select(self):
+        """Likewise in select."""
+        self.poller = SimpleNamespace(poll=lambda: select.select([self.socket], [], []))
+
     def close(self):
         self.socket.close()
-        if self.poller:
-            self.poller = self.poller.close()
+        self.poller = None
 
     def send(self, size=MESSAGE):
         goal = self.sent + size
@@ -151,12 +170,12 @@ class Stream:
 class Peer(Stream):
     """The commands that cause faults."""
 
-    def starve(self, name):
+    def starve(self, name, spare_pages=96):
         """Lowers a soft limit to where the program can go on, but a ring cannot be set up."""
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         with open("/proc/self/statm") as sizes:
             mapped, lowest_free = int(sizes.read().split()[0]) * PAGE, sizes.fileno()
-        soft = {"NOFILE": lowest_free, "AS": mapped + 96 * PAGE, "FSIZE": PAGE}[name]
+        soft = {"NOFILE": lowest_free, "AS": mapped + spare_pages * PAGE, "FSIZE": PAGE}[name]
         self.starved = getattr(resource, f"RLIMIT_{name}")
         self.plenty = resource.getrlimit(self.starved)
         resource.setrlimit(self.starved, (soft, self.plenty[1]))
@@ -181,17 +200,42 @@ class Peer(Stream):
 
     def scribble(self, kind, seed):
         """Overwrites the first page of the shared memory."""
-        import ctypes
-
         noise = random.Random(seed)
         garbage = {
             "repeated": bytes([seed]) * PAGE,
             "random": noise.randbytes(PAGE),
             "small": struct.pack(f"{PAGE // 4}I", *(noise.randrange(1 << 16) for _ in range(PAGE // 4))),
         }[kind]
-        with open("/proc/self/maps") as maps:
-            (mapping,) = (line for line in maps if "memfd:tollfree-ring" in line)
-        ctypes.memmove(int(mapping.split("-")[0], 16), garbage, PAGE)
+        header()[:] = garbage
+
+    def tamper(self, seed):
+        """Changes one word near the start of one cache line, and leaves the rest of the header believable."""
+        noise, page = random.Random(seed), header()
+        offset = noise.randrange(0, len(bytes(page).rstrip(b"\0")), 64) + 4 * noise.randrange(4)
+        (old,) = struct.unpack_from("I", page, offset)
+        new = noise.choice([0, -1, old + 1, old - 1, old + (1 << 18), old ^ 1 << noise.randrange(32)])
+        struct.pack_into("I", page, offset, new % (1 << 32))
+
+    def fumble(self):
+        """Makes calls that need not wait, whatever comes of them."""
+        room = bytearray(LARGEST_CALL)
+        for size in (1, MESSAGE, LARGEST_CALL):
+            select.select([self.socket], [self.socket], [], 0)
+            for flags in (socket.MSG_PEEK, 0):
+                with suppress(BlockingIOError, ConnectionError):
+                    self.socket.recv_into(room, size, flags | socket.MSG_DONTWAIT)
+            with suppress(BlockingIOError, ConnectionError):
+                self.socket.send(pattern(0, size), socket.MSG_DONTWAIT)
+
+    def discard(self):
+        """Reads to the end without checking."""
+        while self.read(LARGEST_CALL):
+            pass
+        raise EOFError
+
+    def fork(self):
+        """Has a child that exits at once."""
+        os.waitpid(os.fork() or os._exit(0), 0)
 
     def ring_bell(self):
         """Wakes the other end, unknown to the library at this one. The bell is this process's only other socket."""
