@@ -1,10 +1,17 @@
 //! The `tollfree` command.
 
+mod ctl;
 mod delivery;
 mod demo;
+mod doctor;
 mod failure;
+mod inspect;
 mod preload;
 mod run;
+mod stat;
+mod text;
+mod top;
+mod trace;
 
 use std::process::ExitCode;
 
@@ -22,6 +29,19 @@ enum Command {
     Run(run::Options),
     /// Compare an ordinary client and server on the kernel and under `run`
     Demo,
+    /// Show the connections and groups of a process and its descendants
+    Stat(stat::Options),
+    /// Show every process that uses tollfree, live
+    Top(top::Options),
+    /// Switch tollfree off or on in a running process and its descendants, or change a setting
+    #[command(after_help = ctl::KEYS)]
+    Ctl(ctl::Options),
+    /// Say why a process or a program gains nothing, and what to do about it
+    ///
+    /// The status is 1 if there will be no gain.
+    Doctor(doctor::Options),
+    /// Record what a running process does, for Perfetto
+    Trace(trace::Options),
     #[command(hide = true)]
     DemoPeer(demo::Peer),
 }
@@ -30,6 +50,11 @@ fn main() -> ExitCode {
     let outcome = match Command::try_parse() {
         Ok(Command::Run(options)) => run::run(&options).map(|never| match never {}),
         Ok(Command::Demo) => demo::compare().map_err(Failure::own),
+        Ok(Command::Stat(options)) => stat::show(&options).map_err(Failure::own),
+        Ok(Command::Top(options)) => top::watch(&options).map_err(Failure::own),
+        Ok(Command::Ctl(options)) => ctl::apply(&options).map_err(Failure::own),
+        Ok(Command::Doctor(options)) => return doctor::examine(&options).unwrap_or_else(Failure::report),
+        Ok(Command::Trace(options)) => trace::record(&options).map_err(Failure::own),
         Ok(Command::DemoPeer(peer)) => peer.play().map_err(Failure::own),
         Err(usage) => {
             let printed = usage.print();

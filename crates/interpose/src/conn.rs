@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::{OwnedFd, RawFd};
 
 use rustix::io::Result;
+use tollfree_observe::trace::Kind;
 use tollfree_stream::phase::Phase;
 use tollfree_stream::settings::Settings;
 use tollfree_stream::{End, Holder, Host, Stream};
@@ -145,6 +146,15 @@ impl Host for Conn {
 
     fn may_promote(&self) -> bool {
         !fork::is_under_way()
+    }
+
+    #[inline(always)]
+    fn is_off(&self) -> bool {
+        counters::switches().is_off()
+    }
+
+    fn trace(&self, kind: Kind, subject: u32, detail: u32) {
+        counters::trace(kind, subject, detail);
     }
 }
 

@@ -1,42 +1,84 @@
-//! This process's page of counters, made when it first uses a connection.
+//! This process's page of counters and switches, made when it first listens or uses a connection.
+//!
+//! A forked child follows its parent's switches until it has a page of its own, which starts as a copy of them. So
+//! turning a server off also reaches the workers that it has just forked.
 
 use std::os::fd::RawFd;
+use std::ptr;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
-use tollfree_observe::{Page, Record};
+use tollfree_observe::trace::Kind;
+use tollfree_observe::{Page, Record, Sockets, Switches};
 
-use crate::hidden;
 use crate::lock::Lock;
+use crate::{hidden, thread};
 
-pub static COUNTERS: Lock<Counters> = Lock::new(Counters::NONE);
+pub static COUNTERS: Lock<Counters> = Lock::new(Counters { tried: false, page: None, file: None, inherited: None });
+
+// Release and acquire: these pair with each other, and publish a page's mapping.
+static OWN: AtomicPtr<Sockets> = AtomicPtr::new(ptr::null_mut());
+static SWITCHES: AtomicPtr<Switches> = AtomicPtr::new((&raw const AT_START).cast_mut());
+static AT_START: Switches = Switches::new();
 
 pub struct Counters {
     tried: bool,
-    page: Option<Page>,
+    page: Option<Page<Sockets>>,
     file: Option<RawFd>,
+    inherited: Option<Page<Sockets>>,
 }
 
 impl Counters {
-    const NONE: Self = Self { tried: false, page: None, file: None };
-
-    /// Lets go of the parent's page, in a forked child that holds no record of it.
+    /// Stops counting in the parent's page, in a forked child that holds no record of it.
     pub fn forget(&mut self) {
-        if let Some(self_file) = self.file {
-            hidden::close(self_file)
+        self.file.take().map(hidden::close);
+        OWN.store(ptr::null_mut(), Release);
+        self.inherited = self.page.take().or(self.inherited.take());
+        self.tried = false;
+    }
+
+    /// Gives a server that became a daemon by forking a page again, so that its workers have switches to follow.
+    pub fn before_fork(&mut self) {
+        if self.inherited.is_some() {
+            self.page();
         }
-        *self = Self::NONE;
+    }
+
+    /// A process that cannot make the page goes without.
+    fn page(&mut self) -> Option<&'static Sockets> {
+        if !std::mem::replace(&mut self.tried, true)
+            && let Ok((page, file)) = Page::<Sockets>::create()
+        {
+            page.switches.set_off(switches().is_off());
+            page.switches.set_spin(switches().may_spin());
+            SWITCHES.store((&raw const page.switches).cast_mut(), Release);
+            OWN.store((&raw const *page).cast_mut(), Release);
+            (self.page, self.file) = (Some(page), hidden::copy(file, None));
+        }
+        own()
     }
 }
 
-/// The row for the connection in this slot. A process that cannot make the page goes without.
+#[inline(always)]
+fn own() -> Option<&'static Sockets> {
+    // SAFETY: a page is unmapped only by `forget`, when there is no other thread and nothing points at it any more.
+    unsafe { OWN.load(Acquire).as_ref() }
+}
+
+#[inline(always)]
+pub fn switches() -> &'static Switches {
+    // SAFETY: as in `own`.
+    unsafe { &*SWITCHES.load(Acquire) }
+}
+
+/// Makes the page, so that a server can be found and switched before its first connection.
+pub fn publish() {
+    COUNTERS.lock().page();
+}
+
+/// The row for the connection in this slot.
 pub fn record(index: usize) -> Option<&'static Record> {
-    let mut counters = COUNTERS.lock();
-    if !std::mem::replace(&mut counters.tried, true)
-        && let Ok((page, file)) = Page::create()
-    {
-        (counters.page, counters.file) = (Some(page), hidden::copy(file, None));
-    }
-    // SAFETY: the page is unmapped only by `forget`.
-    counters.page.as_ref()?.record(index).map(|record| unsafe { &*std::ptr::from_ref(record) })
+    COUNTERS.lock().page()?.record(index)
 }
 
 pub fn retire(record: &Record) {
@@ -45,9 +87,31 @@ pub fn retire(record: &Record) {
     }
 }
 
-/// Gives the descriptor up. Counting goes on, but nobody can read it.
+/// Gives the descriptor up. Counting goes on, but nobody can find it.
 pub fn unpublish() {
-    if let Some(a) = COUNTERS.lock().file.take() {
-        hidden::close(a)
+    COUNTERS.lock().file.take().map(hidden::close);
+}
+
+/// Records an event if a tracer is listening. Call it in a section.
+#[inline]
+pub fn trace(kind: Kind, subject: u32, detail: u32) {
+    if let Some(page) = own().filter(|page| page.trace.is_on()) {
+        let mut seat = thread::current().seat.get();
+        page.trace.record(&mut seat, kind, subject, detail);
+        thread::current().seat.set(seat);
     }
+}
+
+/// Runs a sleep in the kernel between the events that show it. Call it outside a section.
+#[inline]
+pub fn trace_sleep<T>(sleep: impl FnOnce() -> T) -> T {
+    let note = |kind| {
+        if own().is_some_and(|page| page.trace.is_on()) {
+            thread::section(|_| trace(kind, 0, 0));
+        }
+    };
+    note(Kind::Sleep);
+    let outcome = sleep();
+    note(Kind::Wake);
+    outcome
 }

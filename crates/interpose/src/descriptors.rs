@@ -11,7 +11,7 @@ use crate::conn::{Conn, Held};
 use crate::epoll::Set;
 use crate::table::{self, Entry};
 use crate::thread::{self, section};
-use crate::{hand_back, hidden, process};
+use crate::{counters, hand_back, hidden, process};
 
 /// Whether a socket may have this number. stdio reads and writes the first three behind the wrappers' backs.
 fn is_trackable(fd: RawFd) -> bool {
@@ -200,9 +200,17 @@ fn copied(old: RawFd, new: RawFd) {
     }
 }
 
-/// Takes a socket out of the table without closing it, as when it becomes a listener.
+/// Takes a socket out of the table without closing it.
 pub fn forget(fd: RawFd) {
     if matches!(table::get(fd), Entry::Conn(_)) && thread::current().may_use_table() {
         closing(fd, || ());
+    }
+}
+
+/// Notes that a socket has become a listener.
+pub fn listening(fd: RawFd) {
+    forget(fd);
+    if thread::current().may_use_table() {
+        section(|_| counters::publish());
     }
 }

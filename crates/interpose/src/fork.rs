@@ -77,7 +77,9 @@ extern "C" fn prepare() {
     }
     let founder = if records > 0 { Founder::new(&mut registry, records, spares) } else { None };
     enrol(&registry, founder);
-    mem::forget((COUNTERS.lock(), registry));
+    let mut counters = COUNTERS.lock();
+    counters.before_fork();
+    mem::forget((counters, registry));
 }
 
 /// Gives a record to everything that lacks one, and counts the child as a holder, and unlocks the connections.

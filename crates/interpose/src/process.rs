@@ -14,7 +14,7 @@ use tollfree_stream::settings::Settings;
 use tollfree_stream::sys;
 
 use crate::table::{self, Entry};
-use crate::{entry, fork, hand_back, thread};
+use crate::{counters, entry, fork, hand_back, thread};
 
 // These order nothing: each is a single fact, so every access is relaxed.
 static ACTIVE: AtomicBool = AtomicBool::new(false);
@@ -47,7 +47,9 @@ extern "C" fn start() {
     entry::resolve_all();
     take_identity();
     match Settings::from_variables(variable) {
+        Ok(settings) if settings.off => _ = SETTINGS.set(settings),
         Ok(settings) => {
+            counters::switches().set_spin(settings.spin);
             let _ = SETTINGS.set(settings);
             fork::register_handlers();
             ACTIVE.store(true, Relaxed);

@@ -27,6 +27,7 @@ pub unsafe fn read(fd: RawFd, to: *mut u8, size: usize, flags: c_int) -> Option<
     sleep::allow_cancellation();
     section(|local| {
         let (mut held, mut waited) = (Conn::hold_number(fd)?, false);
+        local.charge(&held.stream());
         loop {
             // SAFETY: the caller answers for it.
             match unsafe { held.stream().read_quickly(to, size) } {

@@ -81,6 +81,7 @@ impl<S: Sink> Read<'_, S> {
     #[inline(always)]
     fn step(&mut self, visit: &mut Visit, local: &mut Local) -> Step {
         let Some(mut held) = visit.hold(self.fd) else { return Step::Direct };
+        local.charge(&held.stream());
         if let Some(step) = self.resume(visit, &mut held) {
             return step;
         }

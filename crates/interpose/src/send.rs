@@ -8,6 +8,7 @@ use libc::{MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, pollfd};
 use rustix::io::{Errno, Result};
 use tollfree_mem::clock::{self, MICRO, MILLI, NEVER, Nanos};
 use tollfree_mem::wait::Plan;
+use tollfree_observe::Counter;
 use tollfree_stream::buffers::Source;
 use tollfree_stream::{Direction, Shortfall, Written};
 
@@ -120,6 +121,7 @@ impl<S: Source> Write<'_, S> {
     fn step(&mut self, visit: &mut Visit, local: &mut Local) -> Step {
         loop {
             let Some(mut held) = visit.hold(self.fd) else { return Step::Kernel };
+            local.charge(&held.stream());
             visit.wake(&mut held, std::mem::take(&mut self.bell));
             let written =
                 held.catch_up().and_then(|()| held.stream().write(self.source, &mut self.done, &mut local.ringer));
@@ -155,6 +157,11 @@ impl<S: Source> Write<'_, S> {
         Step::Kernel
     }
 
+    fn overflow(&mut self, visit: &mut Visit, held: &mut Held) -> Step {
+        held.stream().count(Counter::Spills, 1);
+        self.spill(visit, held)
+    }
+
     /// Waits a little for room. Returns `None` to try the ring again at once.
     #[inline(never)]
     fn wait(&mut self, visit: &mut Visit, mut held: Held, shortfall: Shortfall, local: &mut Local) -> Option<Step> {
@@ -162,13 +169,13 @@ impl<S: Source> Write<'_, S> {
         self.blocking = self.flags & MSG_DONTWAIT == 0 && held.stream().timeout(Direction::Out).is_some();
         let endless = self.blocking && held.stream().timeout(Direction::Out) == Some(NEVER);
         let (fresh, mut deadline) = match self.waiting {
-            None if !held.stream().has_patience() => return Some(self.spill(visit, &mut held)),
+            None if !held.stream().has_patience() => return Some(self.overflow(visit, &mut held)),
             Some((done, deadline)) if done == self.done || !endless => (done != self.done, deadline),
             _ => (true, now + if endless { PATIENCE } else { BRIEF_PATIENCE }),
         };
         self.waiting = Some((self.done, deadline));
         if now >= deadline || self.signals.any() {
-            return Some(self.spill(visit, &mut held));
+            return Some(self.overflow(visit, &mut held));
         }
         visit.stay(&mut held);
         let peer = shortfall.peer(local.ringer.just_rang);

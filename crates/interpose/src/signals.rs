@@ -104,7 +104,8 @@ pub fn release(thread: &Thread) {
 /// Records the program's handler, and changes the action to name the trampoline.
 fn disguise(slot: &AtomicUsize, action: &mut libc::sigaction) -> bool {
     let (handler, flags) = (action.sa_sigaction, action.sa_flags);
-    if [SIG_DFL, SIG_IGN].contains(&handler) || handler > ADDRESS || thread::current().is_vfork_child() {
+    let needless = [SIG_DFL, SIG_IGN].contains(&handler) || crate::process::settings().off;
+    if needless || handler > ADDRESS || thread::current().is_vfork_child() {
         return false;
     }
     let flag = |wanted: c_int, bit: usize| if flags & wanted != 0 { bit } else { 0 };

@@ -8,9 +8,11 @@ use libc::{pollfd, sigset_t, timespec};
 use rustix::io::Result;
 use tollfree_mem::clock::{self, MILLI, NEVER, Nanos, SECOND};
 use tollfree_mem::wait::{Peer, Plan, Policy};
+use tollfree_stream::quota;
 
-use crate::entry::{self, checked};
-use crate::{process, quota, thread};
+use crate::entry::checked;
+use crate::entry::waits::ppoll;
+use crate::{counters, thread};
 
 /// How long a thread sleeps when it cannot use the bell.
 pub const DOZE: Nanos = MILLI / 5;
@@ -56,7 +58,7 @@ pub fn allow_cancellation() {
 
 #[inline]
 pub fn may_spin() -> bool {
-    process::settings().spin && !quota::is_small()
+    counters::switches().may_spin() && !quota::is_small()
 }
 
 /// Chooses what to do before sleeping.
@@ -64,7 +66,7 @@ pub fn may_spin() -> bool {
 pub fn plan(policy: &mut Policy, peer: Peer) -> Plan {
     match peer {
         Peer::Absent => Plan::Sleep,
-        Peer::Here if process::settings().spin => policy.plan(peer),
+        Peer::Here if counters::switches().may_spin() => policy.plan(peer),
         _ if may_spin() => policy.plan(peer),
         _ => Plan::Sleep,
     }
@@ -82,7 +84,9 @@ pub fn poll(entries: &mut [pollfd], deadline: Nanos, mask: *const sigset_t) -> R
     let timeout = remaining(deadline);
     let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
     // SAFETY: the entries and the time-out are ours, and the mask is null or the program's.
-    checked(|| unsafe { entry::waits::ppoll::real(entries.as_mut_ptr(), entries.len() as _, timeout, mask) } as isize)
+    let mut ask =
+        || checked(|| unsafe { ppoll::real(entries.as_mut_ptr(), entries.len() as _, timeout, mask) } as isize);
+    if deadline == 0 { ask() } else { counters::trace_sleep(ask) }
 }
 
 /// The time until a deadline, or `None` if it never comes.

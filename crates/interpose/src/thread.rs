@@ -7,7 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, compiler_fe
 use tollfree_mem::clock::Nanos;
 use tollfree_mem::sleep::Naps;
 use tollfree_mem::wait::Policy;
-use tollfree_stream::Ringer;
+use tollfree_observe::Counter;
+use tollfree_observe::trace::Seat;
+use tollfree_stream::{Ringer, Stream};
 
 use crate::{arch, process, signals};
 
@@ -28,6 +30,8 @@ pub struct Thread {
     pub interruptions: AtomicU32,
     /// The signal whose handler ran last.
     pub latest: AtomicI32,
+    /// Its ring of events. It is used only in a section.
+    pub seat: Cell<Seat>,
     local: UnsafeCell<Local>,
 }
 
@@ -42,6 +46,17 @@ pub struct Local {
     pub polled: (u64, Nanos),
     /// Whether this thread's `fork` took the locks.
     pub forking: bool,
+}
+
+impl Local {
+    /// Counts the time that this thread has spun against the connection that it goes on to use.
+    #[inline(always)]
+    pub fn charge(&mut self, stream: &Stream<'_>) {
+        let spent = self.for_data.take_time_spent() + self.for_room.take_time_spent();
+        if spent > 0 {
+            stream.count(Counter::Spin, spent as usize);
+        }
+    }
 }
 
 #[inline(always)]

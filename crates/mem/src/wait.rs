@@ -76,6 +76,7 @@ impl Backoff {
 pub struct Policy {
     spins: Backoff,
     yields: Backoff,
+    spent: Nanos,
 }
 
 impl Policy {
@@ -91,6 +92,7 @@ impl Policy {
 
     /// Records how a plan ended.
     pub fn learn(&mut self, plan: Plan, found: bool, took: Nanos) {
+        self.spent = self.spent.wrapping_add(took);
         match plan {
             Plan::Sleep => {}
             Plan::Yield if took > SLOW_YIELD => self.yields.failed(8),
@@ -101,6 +103,12 @@ impl Policy {
             // The peer had to wake up first. That earns another try, but proves nothing.
             Plan::Spin(_) => {}
         }
+    }
+
+    /// The time that plans have taken since this was last called.
+    #[inline]
+    pub fn take_time_spent(&mut self) -> Nanos {
+        std::mem::take(&mut self.spent)
     }
 
     /// Looks for about a microsecond, if spinning has been paying, without the cost of a clock. It needs no plan.

@@ -1,81 +1,128 @@
-//! The writing side: a process's own counters.
+//! A layout in a memfd: making one, and finding those of another process.
 
-#![allow(unsafe_code)] // It maps the file that readers open.
+#![allow(unsafe_code)] // It maps the file.
 
-use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::Relaxed;
-use std::{ptr, slice};
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::Path;
+use std::ptr::{self, NonNull};
+use std::{fs, io};
 
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
-use rustix::io::{Errno, Result};
+use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate};
+use rustix::io::{Errno, Result, pread, pwrite};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mprotect, munlock, munmap};
 use rustix::process::{Resource, getrlimit};
 
-use crate::layout::{Counter, MAGIC, NAME, ROWS, ROWS_IN_USE, Record};
-
-const BYTES: usize = ROWS * size_of::<Record>();
-
-/// A process's counters. Only rows that were used take memory.
-#[derive(Debug)]
-pub struct Page {
-    rows: *const Record,
+/// What a page can hold.
+///
+/// # Safety
+///
+/// The type must be `repr(C)` and made only of atomics, so that any bits are valid and anyone may change them. Its first
+/// eight bytes are the page's, for the magic.
+pub unsafe trait Layout: Sync {
+    /// The memfd's name, which every version keeps.
+    const NAME: &'static str;
+    /// Seven letters and the layout's version.
+    const MAGIC: [u8; 8];
 }
 
-// SAFETY: the mapping holds only atomics.
-unsafe impl Send for Page {}
-// SAFETY: as above.
-unsafe impl Sync for Page {}
+/// A mapping of a layout. Only the parts that were used take memory.
+#[derive(Debug)]
+pub struct Page<T>(NonNull<T>);
 
-impl Page {
-    /// Makes the counters. They can be read for as long as the descriptor stays open.
+// SAFETY: a page gives out only `&T`, and a layout is `Sync`.
+unsafe impl<T: Layout> Send for Page<T> {}
+// SAFETY: as above.
+unsafe impl<T: Layout> Sync for Page<T> {}
+
+impl<T: Layout> Page<T> {
+    /// Makes a page, without allocating. Others can find it for as long as the descriptor stays open.
     pub fn create() -> Result<(Self, OwnedFd)> {
         // Growing a file past this limit would raise SIGXFSZ.
-        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < BYTES as u64) {
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < size_of::<T>() as u64) {
             return Err(Errno::FBIG);
         }
-        let file = memfd_create(NAME, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        ftruncate(&file, BYTES as u64)?;
+        let file = rustix::fs::memfd_create(T::NAME, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        ftruncate(&file, size_of::<T>() as u64)?;
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        pwrite(&file, &T::MAGIC, 0)?;
+        Ok((Self::map(&file)?, file))
+    }
+
+    /// The file must be as long as the layout, and unable to shrink.
+    fn map(file: impl AsFd) -> Result<Self> {
         // SAFETY: the kernel picks the address, and the later calls are on that new mapping. Under `mlockall`, one that
         // was accessible from the start would be filled at once.
-        let page = unsafe {
-            let rows = mmap(ptr::null_mut(), BYTES, ProtFlags::empty(), MapFlags::SHARED, &file, 0)?;
-            let page = Self { rows: rows.cast() };
-            let _ = munlock(rows, BYTES);
-            mprotect(rows, BYTES, MprotectFlags::READ | MprotectFlags::WRITE).map(|()| page)?
-        };
-        page.rows()[0].0[0].store(MAGIC, Relaxed);
-        Ok((page, file))
+        unsafe {
+            let start = mmap(ptr::null_mut(), size_of::<T>(), ProtFlags::empty(), MapFlags::SHARED, file, 0)?;
+            let page = Self(NonNull::new_unchecked(start.cast()));
+            let _ = munlock(start, size_of::<T>());
+            mprotect(start, size_of::<T>(), MprotectFlags::READ | MprotectFlags::WRITE).map(|()| page)
+        }
     }
 
-    fn rows(&self) -> &[Record] {
-        // SAFETY: the mapping is `ROWS` long, cannot shrink, and lasts until `drop`. Any bits are valid atomics.
-        unsafe { slice::from_raw_parts(self.rows, ROWS) }
-    }
-
-    /// The row for the connection with this index, unless the index is beyond the page.
-    pub fn record(&self, index: usize) -> Option<&Record> {
-        let record = self.rows().get(index + 1)?;
-        self.rows()[0].0[ROWS_IN_USE].fetch_max(index as u64 + 2, Relaxed);
-        Some(record)
-    }
-
-    /// Moves a closed connection's counts to the totals, and clears its row.
-    pub fn retire(&self, record: &Record) {
-        record.0[0].store(0, Relaxed);
-        for word in Counter::RingIn as usize..=Counter::Doorbells as usize {
-            let count = record.0[word].load(Relaxed);
-            if count != 0 {
-                record.0[word].store(0, Relaxed);
-                self.rows()[0].0[word].fetch_add(count, Relaxed);
+    /// Finds a process's pages of this layout, each with a descriptor of its own. One of another version is
+    /// `InvalidData`.
+    pub fn find(pid: u32) -> io::Result<Vec<(Self, OwnedFd)>> {
+        let mut pages = Vec::new();
+        for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
+            match Self::open(&entry?.path()) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+                found => pages.extend(found.ok().flatten()),
             }
         }
+        Ok(pages)
+    }
+
+    /// The process is not trusted: it can put any file behind the link, at any moment.
+    fn open(link: &Path) -> io::Result<Option<(Self, OwnedFd)>> {
+        let name = format!("/memfd:{} (deleted)", T::NAME);
+        let is_page = |link: &Path| fs::read_link(link).map(|target| target.as_os_str() == name.as_str());
+        if !is_page(link)? {
+            return Ok(None);
+        }
+        let pinned = rustix::fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let link = format!("/proc/self/fd/{}", pinned.as_raw_fd());
+        if !is_page(link.as_ref())? || !rustix::fs::FileType::from_raw_mode(fstat(&pinned)?.st_mode).is_file() {
+            return Ok(None);
+        }
+        let file = rustix::fs::open(link, OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
+        let mut magic = [0; 8];
+        if !fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) || {
+            pread(&file, &mut magic, 0)?;
+            magic == [0; 8]
+        } {
+            // It is still being made.
+            return Ok(None);
+        }
+        if magic != T::MAGIC || fstat(&file)?.st_size != size_of::<T>() as i64 {
+            let (found, own) = (magic[7], T::MAGIC[7]);
+            let problem = format!("its counters are of another tollfree version (layout {found}; this reads {own})");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
+        }
+        Ok(Some((Self::map(&file)?, file)))
+    }
+
+    /// Keeps it mapped for good.
+    pub fn leak(self) -> &'static T {
+        // SAFETY: as in `deref`, and `drop` never runs.
+        unsafe { std::mem::ManuallyDrop::new(self).0.as_ref() }
     }
 }
 
-impl Drop for Page {
+impl<T> Deref for Page<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: the mapping is as long as `T`, cannot shrink, and lasts until `drop`. Any bits are a valid layout.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl<T> Drop for Page<T> {
     fn drop(&mut self) {
-        // SAFETY: this is the mapping that `create` made, and every borrow of it has ended.
-        let _ = unsafe { munmap(self.rows.cast_mut().cast(), BYTES) };
+        // SAFETY: this is the mapping that `map` made, and every borrow of it has ended.
+        let _ = unsafe { munmap(self.0.as_ptr().cast(), size_of::<T>()) };
     }
 }

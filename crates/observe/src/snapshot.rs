@@ -1,13 +1,9 @@
 //! The reading side: another process's counters at one moment.
 
-use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::Relaxed;
 
-use crate::Reason;
-use crate::layout::{Counter, MAGIC, NAME, OPEN, ROWS, ROWS_IN_USE, WORDS};
-
-type Row = [u64; WORDS];
+use crate::{Counter, Page, Reason, Record, Sockets};
 
 /// The values of every [`Counter`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,17 +19,33 @@ pub struct Counts {
     pub kernel_out: u64,
     /// System calls made to wake a peer.
     pub doorbells: u64,
+    /// Nanoseconds spent spinning.
+    pub spin_ns: u64,
+    /// Writes that found the ring full, and went to the kernel.
+    pub spills: u64,
 }
 
 impl Counts {
-    fn sum(rows: &[Row]) -> Self {
-        let sum = |counter: Counter| rows.iter().fold(0, |sum: u64, row| sum.wrapping_add(row[counter as usize]));
+    /// The bytes that rings carried, either way.
+    pub fn by_ring(&self) -> u64 {
+        self.ring_in.saturating_add(self.ring_out)
+    }
+
+    /// The bytes that the kernel carried, either way.
+    pub fn by_kernel(&self) -> u64 {
+        self.kernel_in.saturating_add(self.kernel_out)
+    }
+
+    fn sum<'a>(rows: impl Iterator<Item = &'a Record> + Clone) -> Self {
+        let sum = |counter| rows.clone().fold(0, |sum: u64, row| sum.wrapping_add(row.get(counter)));
         Self {
             ring_in: sum(Counter::RingIn),
             ring_out: sum(Counter::RingOut),
             kernel_in: sum(Counter::KernelIn),
             kernel_out: sum(Counter::KernelOut),
             doorbells: sum(Counter::Doorbells),
+            spin_ns: sum(Counter::Spin),
+            spills: sum(Counter::Spills),
         }
     }
 }
@@ -54,46 +66,37 @@ pub struct Connection {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Snapshot {
+    /// Whether it is switched off.
+    pub off: bool,
+    /// Whether it may spin.
+    pub spin: bool,
     /// The sum over all connections, closed ones too.
     pub totals: Counts,
     /// The open connections.
     pub connections: Vec<Connection>,
+    /// How many connections have closed, by the reason that they were never promoted, or `None` if they were.
+    pub closed: Vec<(Option<Reason>, u64)>,
 }
 
 impl Snapshot {
-    /// Reads a process's counters. `None` means that it keeps none: it is not launched, or has used no connection.
+    /// Reads a process's counters. `None` means that it keeps none: it is not launched, or has used no socket.
     pub fn of(pid: u32) -> io::Result<Option<Self>> {
-        let wanted = format!("/memfd:{NAME} (deleted)");
-        for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
-            let path = entry?.path();
-            match fs::read_link(&path) {
-                Ok(target) if target.as_os_str() == wanted.as_str() => return Self::read(&File::open(path)?).map(Some),
-                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-                _ => {}
-            }
-        }
-        Ok(None)
+        Ok(Page::<Sockets>::find(pid)?.first().map(|(page, _)| Self::take(page)))
     }
 
-    fn read(file: &File) -> io::Result<Self> {
-        let header = read_rows(file, 1)?[0];
-        if header[0] != MAGIC {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "the counters are of another tollfree version"));
-        }
-        let rows = read_rows(file, (header[ROWS_IN_USE] as usize).clamp(1, ROWS))?;
-        let connection = |row: &Row| {
-            let code = (row[0] >> 32) as u8;
-            let reason = (code != 0).then(|| Reason::from_code(code));
-            Connection { fd: row[0] as i32, reason, counts: Counts::sum(&[*row]) }
+    /// Reads a page.
+    pub fn take(page: &Sockets) -> Self {
+        let connection = |row: &Record| {
+            let (fd, reason) = row.status()?;
+            Some(Connection { fd, reason, counts: Counts::sum([row].into_iter()) })
         };
-        let connections = rows[1..].iter().filter(|row| row[0] & OPEN != 0).map(connection).collect();
-        Ok(Self { totals: Counts::sum(&rows), connections })
+        let endings = (0..).zip(&page.endings).map(|(code, count)| (Reason::from_code(code), count.load(Relaxed)));
+        Self {
+            off: page.switches.is_off(),
+            spin: page.switches.may_spin(),
+            totals: Counts::sum(page.rows().iter().chain([&page.closed])),
+            connections: page.rows().iter().filter_map(connection).collect(),
+            closed: endings.filter(|&(_, count)| count > 0).collect(),
+        }
     }
-}
-
-fn read_rows(file: &File, count: usize) -> io::Result<Vec<Row>> {
-    let mut bytes = vec![0; count * size_of::<Row>()];
-    file.read_exact_at(&mut bytes, 0)?;
-    let (words, _) = bytes.as_chunks::<8>();
-    Ok(words.as_chunks::<WORDS>().0.iter().map(|row| row.map(u64::from_ne_bytes)).collect())
 }

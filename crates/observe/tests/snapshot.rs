@@ -1,13 +1,13 @@
 //! What a process counts is what a reader sees.
 
-use tollfree_observe::{Counter, Page, Reason, Snapshot};
+use tollfree_observe::{Counter, Page, Reason, Snapshot, Sockets};
 
 #[test]
 fn a_reader_sees_open_connections_and_the_totals_of_closed_ones() {
     let read = || Snapshot::of(std::process::id()).unwrap();
     assert!(read().is_none());
 
-    let (page, file) = Page::create().unwrap();
+    let (page, file) = Page::<Sockets>::create().unwrap();
     let (first, second) = (page.record(0).unwrap(), page.record(700).unwrap());
     first.describe(5, None);
     first.add(Counter::RingOut, 30);
@@ -19,6 +19,8 @@ fn a_reader_sees_open_connections_and_the_totals_of_closed_ones() {
     page.retire(first);
     let after = read().unwrap();
     assert_eq!((after.connections.len(), after.totals.ring_out, after.totals.kernel_in), (1, 30, 4));
+    page.retire(second);
+    assert_eq!(read().unwrap().closed, [(None, 1), (Some(Reason::NoAnswer), 1)]);
     assert!(page.record(1 << 20).is_none());
 
     drop(file);

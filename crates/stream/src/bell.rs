@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use tollfree_mem::ring::CAPACITY;
 use tollfree_mem::sleep::Rung;
+use tollfree_observe::trace::Kind;
 use tollfree_observe::{Counter, Reason};
 
 use crate::end::Stream;
@@ -75,6 +76,7 @@ impl Stream<'_> {
     #[cold]
     pub(crate) fn ring_bell(&mut self) -> bool {
         self.count(Counter::Doorbells, 1);
+        self.host.trace(Kind::Bell, self.holder.socket as u32, 0);
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
         self.holder.bell().is_some_and(|bell| send(sys::borrow(bell), &[0], flags).is_ok())
     }

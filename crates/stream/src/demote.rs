@@ -20,7 +20,8 @@ impl Stream<'_> {
     pub fn leave(&mut self, reason: Reason) {
         if !self.end.leaving {
             self.end.leaving = true;
-            self.explain(Some(reason));
+            // Every connection closes in the end, so an earlier reason says more.
+            self.explain(self.end.reason.filter(|_| reason == Reason::Closing).or(Some(reason)));
             self.advance(Event::Stop);
         }
         if let Some(view) = self.view() {

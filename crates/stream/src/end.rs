@@ -10,6 +10,7 @@ use rustix::net::sockopt::{Timeout, socket_timeout};
 use tollfree_mem::bulk::Chooser;
 use tollfree_mem::clock::{NEVER, Nanos};
 use tollfree_mem::wait::Backoff;
+use tollfree_observe::trace::Kind;
 use tollfree_observe::{Counter, Reason, Record};
 
 use crate::lane::{Receiver, Sender};
@@ -32,6 +33,12 @@ pub trait Host {
     fn may_promote(&self) -> bool {
         true
     }
+    /// Whether an operator wants all bytes to go through the kernel for now.
+    fn is_off(&self) -> bool {
+        false
+    }
+    /// Records an event, if a tracer is listening.
+    fn trace(&self, _kind: Kind, _subject: u32, _detail: u32) {}
 }
 
 /// One of a connection's two directions, as this end sees it.
@@ -88,6 +95,8 @@ pub struct End {
     pub(crate) bequeathed: bool,
     pub(crate) ticket: Option<Ticket>,
 
+    /// Whose off switch this end last saw set.
+    pub(crate) pause: Option<Reason>,
     pub(crate) leaving: bool,
     pub(crate) recalling: bool,
     pub(crate) shut_for_reading: bool,
@@ -245,15 +254,20 @@ impl<'a> Stream<'a> {
         sys::borrow(self.holder.socket)
     }
 
+    /// Adds to one of the connection's counters.
     #[inline]
-    pub(crate) fn count(&self, counter: Counter, amount: usize) {
+    pub fn count(&self, counter: Counter, amount: usize) {
         if let Some(record) = self.holder.record {
             record.add(counter, amount);
         }
     }
 
     pub(crate) fn explain(&mut self, reason: Option<Reason>) {
-        self.end.reason = reason;
+        match (std::mem::replace(&mut self.end.reason, reason), reason) {
+            (Some(_), None) => self.host.trace(Kind::Promoted, self.holder.socket as u32, 0),
+            (None, Some(reason)) => self.host.trace(Kind::Demoted, self.holder.socket as u32, reason as u32),
+            _ => {}
+        }
         self.describe();
     }
 

@@ -72,4 +72,6 @@ impl Party {
     pub const LEFT: u32 = 4;
     /// It has given the connection up as broken.
     pub const RESET: u32 = 8;
+    /// It is switched off, and asks for all bytes to go through the kernel. This is the one flag that is withdrawn.
+    pub const OFF: u32 = 16;
 }

@@ -105,6 +105,12 @@ impl View {
         self.party(self.side).flags.fetch_or(flags, Release);
     }
 
+    pub fn withdraw(self, flag: u32) {
+        // Relaxed: nothing is published with it.
+        self.party(self.side).flags.fetch_and(!flag, Relaxed);
+    }
+
+    #[inline]
     pub fn peer_declared(self, flag: u32) -> bool {
         // Acquire: pairs with `declare`.
         self.party(!self.side).flags.load(Acquire) & flag != 0

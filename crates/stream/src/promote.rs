@@ -90,6 +90,9 @@ impl Stream<'_> {
 
     #[cold]
     fn step(&mut self) {
+        if self.host.is_off() {
+            return self.explain(Some(Reason::Off));
+        }
         let outcome = match self.holder.meeting {
             Meeting::None if !budget::may_start(clock::now()) => return,
             Meeting::None => {
@@ -196,7 +199,7 @@ impl Stream<'_> {
     /// Shows the connection as promoted, now that a ring has carried bytes.
     #[inline]
     pub(crate) fn note_promoted(&mut self) {
-        if self.end.reason.is_some() && !self.end.leaving {
+        if self.end.reason.is_some() && !self.end.leaving && self.end.pause.is_none() {
             self.explain(None);
         }
     }

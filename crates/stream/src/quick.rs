@@ -48,6 +48,7 @@ impl Stream<'_> {
         self.end.rx.consume(view.incoming(), span.size());
         self.count(Counter::RingIn, span.size());
         self.offer_room(view);
+        self.heed_switches(view);
         Quick::Read(span.size())
     }
 
@@ -71,6 +72,7 @@ impl Stream<'_> {
             return false;
         }
         self.count(Counter::RingOut, size);
+        self.heed_switches(view);
         true
     }
 }

@@ -27,6 +27,7 @@ impl Stream<'_> {
             self.consider_inviting(view);
         }
         view.note_cpu();
+        self.heed_switches(view);
         match self.next(view) {
             Next::Ring(span) if self.end.rx.is_open() => self.take(view, span.take(sink.size() - at), sink, at),
             Next::Nothing => Err(Errno::AGAIN),

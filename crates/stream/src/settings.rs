@@ -13,6 +13,8 @@ use std::{fmt, iter};
 pub const ONLY: &CStr = c"TOLLFREE_ONLY";
 /// The variable that lists addresses never to promote.
 pub const EXCEPT: &CStr = c"TOLLFREE_EXCEPT";
+/// The variable behind [`Settings::off`].
+pub const OFF: &CStr = c"TOLLFREE_OFF";
 /// The variable behind [`Settings::spin`].
 pub const SPIN: &CStr = c"TOLLFREE_SPIN";
 /// The variable behind [`Settings::promote_after`].
@@ -28,6 +30,8 @@ const LONGEST_NAME: usize = 108;
 /// What the user chose for one process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Settings<'a> {
+    /// Whether the library is to do nothing at all.
+    pub off: bool,
     /// How many reads plus writes make a connection busy.
     pub promote_after: u32,
     /// The most shared memory that the process maps, in bytes.
@@ -56,6 +60,7 @@ pub enum Listener<'a> {
 impl<'a> Settings<'a> {
     /// The settings when no variable is set.
     pub const DEFAULT: Self = Self {
+        off: false,
         promote_after: 128,
         max_memory: 1 << 30,
         spin: true,
@@ -67,7 +72,12 @@ impl<'a> Settings<'a> {
     /// Reads the variables through `get`. An empty variable counts as unset.
     pub fn from_variables(get: impl Fn(&'static CStr) -> Option<&'a [u8]>) -> Result<Self, Invalid<'a>> {
         let variable = |name| Variable { name, value: get(name).unwrap_or_default() };
+        if variable(OFF).parse_or(false, parse_flag)? {
+            // A mistake in another variable must not get in the way of this one.
+            return Ok(Self { off: true, ..Self::DEFAULT });
+        }
         Ok(Self {
+            off: false,
             promote_after: variable(PROMOTE_AFTER).parse_or(Self::DEFAULT.promote_after, parse_count)?,
             max_memory: variable(MAX_MEMORY).parse_or(Self::DEFAULT.max_memory, parse_size)?,
             spin: variable(SPIN).parse_or(Self::DEFAULT.spin, parse_spin)?,
@@ -120,6 +130,7 @@ pub struct Problem(&'static str);
 
 impl Problem {
     const COUNT: Self = Self("write a whole number from 0 to 4294967295 in plain digits, such as 128");
+    const FLAG: Self = Self("write 1 or 0");
     const SPIN: Self = Self("write auto or off");
     const SIZE: Self = Self("write a number and a unit (B, K, M, G or T), such as 512M or 1.5GiB");
     const SEPARATOR: Self = Self("the separator is ambiguous: write 1500M or 1.5G, with at most two decimals");
@@ -145,6 +156,12 @@ pub fn parse_spin(value: &[u8]) -> Result<bool, Problem> {
         word if word.eq_ignore_ascii_case(b"off") => Ok(false),
         _ => Err(Problem::SPIN),
     }
+}
+
+fn parse_flag(value: &[u8]) -> Result<bool, Problem> {
+    let is_any = |words: [&str; 3]| words.iter().any(|word| value.trim_ascii().eq_ignore_ascii_case(word.as_bytes()));
+    let (yes, no) = (is_any(["1", "true", "yes"]), is_any(["0", "false", "no"]));
+    if yes || no { Ok(yes) } else { Err(Problem::FLAG) }
 }
 
 /// Reads a whole number.

@@ -64,6 +64,7 @@ impl Stream<'_> {
     pub fn write(&mut self, source: &impl Source, done: &mut usize, ringer: &mut Ringer) -> Result<Written> {
         let Some(view) = self.view() else { return Ok(Written::Kernel) };
         view.note_cpu();
+        self.heed_switches(view);
         match self.fill(view, source, done, ringer) {
             Ok(Written::Kernel) => {}
             Ok(written) => return Ok(written),
@@ -127,7 +128,7 @@ impl Stream<'_> {
     }
 
     fn may_open(&mut self) -> bool {
-        let clear = self.end.in_kernel[Direction::Out as usize] == 0 && !self.end.corked;
+        let clear = self.end.in_kernel[Direction::Out as usize] == 0 && !self.end.corked && self.end.pause.is_none();
         // An open ring polls as writable, so the kernel must have room for what may spill from it.
         let writable = |stream: &Self| sys::poll([(stream.holder.socket, OUT)], 0) == [OUT];
         clear && self.unconsumed() == 0 && writable(self) && (self.end.tx.has_opened() || self.may_open_first())

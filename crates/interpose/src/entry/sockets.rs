@@ -23,7 +23,7 @@ entries! {
     fn accept4(fd: c_int, name: *mut sockaddr, length: *mut socklen_t, flags: c_int) -> c_int =>
         open_one(Kind::Socket { accepted: true }, || real!());
     fn listen(fd: c_int, backlog: c_int) -> c_int, when known(fd) =>
-        finish_int(checked(|| real!() as isize).inspect(|_| descriptors::forget(fd)));
+        finish_int(checked(|| real!() as isize).inspect(|_| descriptors::listening(fd)));
     // Connecting to no address resets a TCP socket for reuse.
     fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int,
         when known(fd) && length >= 2 && name.as_ref().is_some_and(|name| name.sa_family == libc::AF_UNSPEC as u16) => {

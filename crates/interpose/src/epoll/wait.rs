@@ -14,8 +14,8 @@ use tollfree_stream::BUDGET;
 use super::{Set, State};
 use crate::lock::Guard;
 use crate::signals::Since;
-use crate::sleep;
 use crate::thread::{self, Local, section};
+use crate::{counters, sleep};
 
 /// A thread's place among a set's sleepers.
 #[derive(Clone, Copy)]
@@ -65,7 +65,11 @@ pub fn wait(
                 Step::Return(result) => return result,
                 Step::Again => {}
                 Step::Sleep => {
-                    let woken = if signals.any_outside(mask) { Err(Errno::INTR) } else { sleep(wait.out, deadline) };
+                    let woken = if signals.any_outside(mask) {
+                        Err(Errno::INTR)
+                    } else {
+                        counters::trace_sleep(|| sleep(wait.out, deadline))
+                    };
                     let Ok(returned) = woken else {
                         abandon(asleep);
                         return woken;

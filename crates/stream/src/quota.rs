@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tollfree_stream::sys;
+use crate::sys;
 
 const UNKNOWN: u8 = 0;
 const AMPLE: u8 = 1;
@@ -16,15 +16,16 @@ pub fn is_small() -> bool {
     static FINDING: AtomicU8 = AtomicU8::new(UNKNOWN);
     // Relaxed: threads that race all find the same.
     if FINDING.load(Relaxed) == UNKNOWN {
-        FINDING.store(if examine() { SMALL } else { AMPLE }, Relaxed);
+        FINDING.store(if is_small_for(c"/proc/self/cgroup") { SMALL } else { AMPLE }, Relaxed);
     }
     FINDING.load(Relaxed) == SMALL
 }
 
+/// Like [`is_small`], for the process whose control groups this file lists.
 #[cold]
-fn examine() -> bool {
+pub fn is_small_for(groups: &CStr) -> bool {
     let mut text = [0; 2048];
-    sys::read_text(c"/proc/self/cgroup", &mut text).unwrap_or("0::/").lines().any(|line| {
+    sys::read_text(groups, &mut text).unwrap_or("0::/").lines().any(|line| {
         let Some((controllers, group)) = line.split_once(':').and_then(|(_, rest)| rest.split_once(':')) else {
             return false;
         };

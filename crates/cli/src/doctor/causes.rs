@@ -1,0 +1,65 @@
+//! Everything that can stand in the way of a gain, with its fix.
+
+/// A cause, and what was seen of it. The evidence is safe to print.
+pub struct Finding {
+    pub cause: Cause,
+    pub evidence: String,
+}
+
+macro_rules! causes {
+    ($($name:ident, $id:literal, $prevents:literal: $fix:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Cause {
+            $($name,)*
+        }
+
+        impl Cause {
+            /// Its name in the output, which never changes.
+            pub fn id(self) -> &'static str {
+                match self { $(Self::$name => $id,)* }
+            }
+
+            /// Whether it rules a gain out where it applies. The others only lessen it.
+            pub fn prevents_gain(self) -> bool {
+                match self { $(Self::$name => $prevents,)* }
+            }
+
+            pub fn fix(self) -> &'static str {
+                match self { $(Self::$name => $fix,)* }
+            }
+        }
+    };
+}
+
+causes! {
+    Static, "static", true: "use a build that is linked dynamically against glibc",
+    Go, "go", true: "none: Go makes its own system calls, so it always uses the kernel",
+    Musl, "musl", true: "use a build that is linked against glibc",
+    Foreign, "foreign", true: "use an x86-64 build",
+    Setuid, "setuid", true: "run a copy without the privilege, as the user that it needs to be",
+    NotLaunched, "not-launched", true: "start it with 'tollfree run --', or give its service the output of 'tollfree env --systemd'",
+    Off, "off", true: "run 'tollfree ctl PID on', or start it again if TOLLFREE_OFF is set",
+    PeerNotLaunched, "peer-not-launched", true: "start the peer with 'tollfree run --' too",
+    OtherNamespace, "other-namespace", true: "put both ends on one host and in one network namespace",
+    OtherUser, "credentials", true: "let the process that uses each socket run as the user that made it, in a user namespace that maps both users",
+    Version, "version", true: "start both ends with the same tollfree",
+    NetlinkRefused, "netlink-refused", true: "allow AF_NETLINK; under systemd, add it to RestrictAddressFamilies",
+    Sandboxed, "seccomp", true: "install the filter before tollfree starts, as systemd does, and let it allow the library's calls",
+    Excluded, "excluded", true: "change --only or --except",
+    KernelOnly, "kernel-only", true: "none, unless the program can be set up not to do that",
+    Descriptors, "descriptor-cap", true: "raise the hard limit on open files: each promoted connection needs one more",
+    Memory, "memory-cap", true: "raise --max-memory: each promoted connection counts 516 KiB",
+    ShortConnections, "short-connections", true: "keep connections open and reuse them, or lower --promote-after",
+    SlowReader, "slow-reader", true: "make the reader faster: it sets the pace whichever way the bytes go",
+    BatchesOfOne, "batches-of-one", true: "give each client more fibers at work, by using fewer clients or more connections",
+    IoUringRefused, "io-uring-refused", true: "allow the io_uring calls in the seccomp profile, and set kernel.io_uring_disabled to 0",
+    Hog, "hog", false: "move long work into 'blocking', or call 'yield_now' in it; 'tollfree trace' names the fiber",
+    Quota, "small-quota", false: "raise the CPU quota to two CPUs or more, so that waits may spin",
+    Crowded, "crowded-cpu", false: "give each end a CPU of its own",
+}
+
+impl Cause {
+    pub fn seen(self, evidence: impl Into<String>) -> Finding {
+        Finding { cause: self, evidence: evidence.into() }
+    }
+}

@@ -1,0 +1,107 @@
+//! `tollfree doctor`: why a process or a program gains nothing, and what to do about it.
+
+mod causes;
+mod probes;
+mod program;
+mod rules;
+
+use std::ffi::{OsStr, OsString};
+use std::process::ExitCode;
+use std::time::Duration;
+use std::{io, thread};
+
+use clap::Args;
+use serde_json::{Value, json};
+
+use self::causes::{Cause, Finding};
+use self::probes::Delays;
+use crate::failure::Failure;
+use crate::inspect::{self, Sample, Target};
+use crate::text::{self, printable};
+
+/// What follows `tollfree doctor`.
+#[derive(Args)]
+pub struct Options {
+    /// A process to watch with its descendants, or a program to look at without running it
+    #[arg(value_name = "PID|PROGRAM")]
+    subject: OsString,
+
+    /// How long to watch a process
+    #[arg(long = "for", value_name = "TIME", default_value = "1s", value_parser = text::parse_period)]
+    period: Duration,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// What was found about one subject.
+struct Report {
+    title: String,
+    /// Whether a gain was seen.
+    gaining: bool,
+    findings: Vec<Finding>,
+}
+
+pub fn examine(options: &Options) -> Result<ExitCode, Failure> {
+    let digits = options
+        .subject
+        .to_str()
+        .map(str::trim)
+        .filter(|text| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit()));
+    let report = match digits {
+        Some(digits) => {
+            let pid = digits.parse().map_err(|_| Failure::own(format!("there is no process {digits}")))?;
+            watch(pid, options.period).map_err(Failure::own)?
+        }
+        None => look_at(&options.subject)?,
+    };
+    let hopeless = !report.gaining && report.findings.iter().any(|finding| finding.cause.prevents_gain());
+    let (verdict, sentence) = match (report.gaining, hopeless) {
+        (true, _) => ("gaining", "tollfree is saving it crossings"),
+        (_, true) => ("no-gain", "there will be no gain"),
+        _ => ("ready", "nothing stands in the way, once it is busy with a peer that also uses tollfree"),
+    };
+    let printed = if options.json {
+        let finding = |Finding { cause, evidence }: &Finding| json!({"cause": cause.id(), "prevents_gain": cause.prevents_gain(), "evidence": evidence, "fix": cause.fix()});
+        let findings: Value = report.findings.iter().map(finding).collect();
+        text::print_json(json!({"subject": report.title, "verdict": verdict, "findings": findings}))
+    } else {
+        let finding =
+            |Finding { cause, evidence }: &Finding| format!("\n{}: {evidence}\n  fix: {}\n", cause.id(), cause.fix());
+        text::print(&format!(
+            "{}: {sentence}\n{}",
+            report.title,
+            report.findings.iter().map(finding).collect::<String>()
+        ))
+    };
+    printed.map(|()| u8::from(hopeless).into()).map_err(Failure::own)
+}
+
+fn look_at(name: &OsStr) -> Result<Report, Failure> {
+    let title = printable(&name.to_string_lossy());
+    let found = program::locate(name).and_then(|path| program::obstacle(&path));
+    let obstacle = found.map_err(|error| Failure::own(format!("cannot examine '{title}': {error}")))?;
+    Ok(Report { title, gaining: false, findings: obstacle.into_iter().chain(probes::surroundings()).collect() })
+}
+
+fn watch(pid: u32, period: Duration) -> io::Result<Report> {
+    let (title, targets) = (Target::open(pid)?.title(), inspect::family(pid, false)?);
+    if targets.is_empty() {
+        return Ok(Report { title, gaining: false, findings: probes::without_counters(pid).into_iter().collect() });
+    }
+    let (before, delays) = (Sample::take_all(&targets), Delays::start(&targets));
+    thread::sleep(period);
+    let after = Sample::take_all(&targets);
+    let mut findings: Vec<_> =
+        before.iter().zip(&after).flat_map(|(before, after)| rules::apply(before, after)).collect();
+    findings.extend(delays.crowding());
+    findings.extend(targets.iter().find_map(|target| probes::quota(target.pid)));
+    // A server's workers tend to share their troubles.
+    findings.sort_by_key(|finding| (!finding.cause.prevents_gain(), finding.cause));
+    findings.dedup_by_key(|finding| finding.cause);
+    let gaining = before.iter().zip(&after).any(|(before, after)| rules::is_gaining(before, after));
+    // Where other connections gain, short ones cost nothing and need no remark.
+    findings.retain(|finding| !gaining || finding.cause != Cause::ShortConnections);
+    Ok(Report { title, gaining, findings })
+}

@@ -1,0 +1,99 @@
+//! What the counters cannot say, asked of the kernel.
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::time::Instant;
+
+use procfs::process::{LimitValue, Process};
+use rustix::net::{AddressFamily, SocketType, netlink, socket};
+use tollfree_stream::quota;
+use tollfree_stream::settings::Settings;
+
+use super::causes::{Cause, Finding};
+use super::program;
+use crate::inspect::{self, Target};
+
+/// What would hinder a program that was started from here.
+pub fn surroundings() -> impl Iterator<Item = Finding> {
+    let refusal = socket(AddressFamily::NETLINK, SocketType::DGRAM, Some(netlink::SOCK_DIAG)).err();
+    let netlink = refusal.map(|error| Cause::NetlinkRefused.seen(format!("sock_diag cannot be opened here: {error}")));
+    [variables(std::process::id()), netlink, quota(std::process::id())].into_iter().flatten()
+}
+
+/// Why a process keeps no counters, unless that is only because it has used no socket yet.
+pub fn without_counters(pid: u32) -> Option<Finding> {
+    let (process, title) = (Process::new(pid as i32).ok()?, Target::open(pid).ok()?.title());
+    // A program in another mount namespace can still be opened this way.
+    let linkage = program::linkage(format!("/proc/{pid}/exe").as_ref()).ok().flatten();
+    if let Some(finding) = linkage.or_else(|| variables(pid)) {
+        return Some(finding);
+    }
+    if !inspect::is_launched(pid) {
+        let secure = process.auxv().is_ok_and(|vector| vector.get(&libc::AT_SECURE).is_some_and(|&value| value != 0));
+        return Some(match secure {
+            true => {
+                Cause::Setuid.seen(format!("{title} gained privileges at its start, so the loader ignored LD_PRELOAD"))
+            }
+            false => Cause::NotLaunched.seen(format!("{title} has not loaded the library")),
+        });
+    }
+    if let LimitValue::Value(limit) = process.limits().ok()?.max_open_files.soft_limit
+        && process.fd_count().ok()? as u64 + 2 >= limit
+    {
+        return Some(Cause::Descriptors.seen(format!("{title} is at its limit of {limit} open files")));
+    }
+    let at_launch = with_settings(pid, |settings| settings.ok()?.filters_at_launch).unwrap_or(0);
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let filters = |line: &str| line.strip_prefix("Seccomp_filters:")?.trim().parse::<u32>().ok();
+    let more = String::from_utf8_lossy(&status).lines().find_map(filters)? > at_launch;
+    more.then(|| Cause::Sandboxed.seen(format!("{title} is under a seccomp filter that came after tollfree")))
+}
+
+fn variables(pid: u32) -> Option<Finding> {
+    with_settings(pid, |settings| match settings {
+        Ok(settings) => settings.off.then(|| Cause::Off.seen("TOLLFREE_OFF is set")),
+        Err(invalid) => Some(Cause::Off.seen(invalid)),
+    })
+}
+
+fn with_settings<T>(pid: u32, judge: impl FnOnce(Result<Settings<'_>, String>) -> Option<T>) -> Option<T> {
+    let variables = Process::new(pid as i32).ok()?.environ().ok()?;
+    let get = |name: &std::ffi::CStr| Some(variables.get(std::ffi::OsStr::from_bytes(name.to_bytes()))?.as_bytes());
+    judge(Settings::from_variables(get).map_err(|invalid| invalid.to_string()))
+}
+
+pub fn quota(pid: u32) -> Option<Finding> {
+    let small = quota::is_small_for(&CString::new(format!("/proc/{pid}/cgroup")).ok()?);
+    small.then(|| Cause::Quota.seen("its control group allows less than two CPUs, so waits do not spin"))
+}
+
+/// How long each thread has been ready to run without a CPU.
+pub struct Delays<'a> {
+    targets: &'a [Target],
+    since: Instant,
+    before: HashMap<(usize, i32), u64>,
+}
+
+impl<'a> Delays<'a> {
+    pub fn start(targets: &'a [Target]) -> Self {
+        Self { targets, since: Instant::now(), before: delays(targets) }
+    }
+
+    pub fn crowding(self) -> Option<Finding> {
+        let grown = |(key, now): ((usize, i32), u64)| Some((now.saturating_sub(*self.before.get(&key)?), key.0));
+        let (delay, target) = delays(self.targets).into_iter().filter_map(grown).max()?;
+        let percent = (100 * u128::from(delay) / self.since.elapsed().as_nanos().max(1)).min(100);
+        let title = self.targets[target].title();
+        (percent >= 30).then(|| Cause::Crowded.seen(format!("{title} waited for a CPU {percent}% of the time")))
+    }
+}
+
+fn delays(targets: &[Target]) -> HashMap<(usize, i32), u64> {
+    let threads = |(index, target): (usize, &Target)| {
+        let tasks = Process::new(target.pid as i32).and_then(|process| process.tasks()).into_iter().flatten().flatten();
+        tasks.filter_map(move |task| Some(((index, task.tid), task.schedstat().ok()?.run_delay)))
+    };
+    targets.iter().enumerate().flat_map(threads).collect()
+}

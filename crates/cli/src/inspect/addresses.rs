@@ -1,0 +1,62 @@
+//! The addresses of a process's sockets, from the kernel's tables, so that the process need not record them.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::PathBuf;
+
+use procfs::process::Process;
+
+/// A connection's two addresses, as the kernel spells them. A Unix socket has at most its own.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ends {
+    pub local: Option<String>,
+    pub remote: Option<String>,
+}
+
+/// The tables of the network namespaces that have been asked about, by inode.
+#[derive(Default)]
+pub struct Addresses(HashMap<PathBuf, HashMap<u64, Ends>>);
+
+impl Addresses {
+    /// The addresses of one descriptor, unless it has been closed meanwhile.
+    pub fn of(&mut self, pid: u32, fd: i32) -> Option<Ends> {
+        let link = fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok()?;
+        let inode = link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()?;
+        self.table(pid)?.get(&inode).cloned()
+    }
+
+    /// The process that holds the far end of one of `pid`'s TCP connections, if this user can see it.
+    pub fn peer(&mut self, pid: u32, ends: &Ends) -> Option<u32> {
+        let far = Ends { local: Some(ends.remote.clone()?), remote: ends.local.clone() };
+        let (inode, _) = self.table(pid)?.iter().find(|&(_, found)| *found == far)?;
+        let wanted = PathBuf::from(format!("socket:[{inode}]"));
+        super::pids().find(|pid| {
+            let mut links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+            links.any(|link| fs::read_link(link.path()).is_ok_and(|target| target == wanted))
+        })
+    }
+
+    fn table(&mut self, pid: u32) -> Option<&HashMap<u64, Ends>> {
+        let (namespace, process) = (fs::read_link(format!("/proc/{pid}/ns/net")).ok()?, Process::new(pid as i32).ok()?);
+        Some(self.0.entry(namespace).or_insert_with(|| {
+            let spell = |address: std::net::SocketAddr| {
+                Some(std::net::SocketAddr::new(address.ip().to_canonical(), address.port()).to_string())
+            };
+            let tcp = [process.tcp(), process.tcp6()].into_iter().flatten().flatten().map(|socket| {
+                (socket.inode, Ends { local: spell(socket.local_address), remote: spell(socket.remote_address) })
+            });
+            tcp.chain(unix_sockets(pid)).collect()
+        }))
+    }
+}
+
+/// A name can hold spaces and any bytes, which `procfs` would cut short or refuse.
+fn unix_sockets(pid: u32) -> Vec<(u64, Ends)> {
+    let table = fs::read(format!("/proc/{pid}/net/unix")).unwrap_or_default();
+    let socket = |line: &str| {
+        let rest = (0..6).try_fold(line, |rest, _| Some(rest.split_once(' ')?.1.trim_start()))?;
+        let (inode, name) = rest.split_once(' ').map_or((rest, None), |(inode, name)| (inode, Some(name.to_owned())));
+        Some((inode.parse().ok()?, Ends { local: name, remote: None }))
+    };
+    String::from_utf8_lossy(&table).lines().filter_map(socket).collect()
+}

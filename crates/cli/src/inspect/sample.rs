@@ -1,0 +1,102 @@
+//! One process at one moment, and its form in JSON.
+
+use std::collections::HashMap;
+
+use serde_json::{Value, json};
+use tollfree_observe::{Connection, Counts, Reason, Snapshot};
+
+use super::{Addresses, Ends, GroupSample, Target};
+use crate::text::printable;
+
+pub struct Sample {
+    pub pid: u32,
+    pub name: String,
+    pub sockets: Option<Snapshot>,
+    pub groups: Vec<GroupSample>,
+    ends: HashMap<i32, Ends>,
+}
+
+impl Sample {
+    pub fn take_all(targets: &[Target]) -> Vec<Self> {
+        let mut addresses = Addresses::default();
+        targets.iter().map(|target| Self::take(target, &mut addresses)).collect()
+    }
+
+    fn take(target: &Target, addresses: &mut Addresses) -> Self {
+        let mut sockets = target.sockets.as_ref().map(|(page, _)| Snapshot::take(page));
+        sockets.iter_mut().for_each(|sockets| sockets.connections.sort_by_key(|connection| connection.fd));
+        let numbers = sockets.iter().flat_map(|sockets| &sockets.connections).map(|connection| connection.fd);
+        let ends = numbers.filter_map(|fd| Some((fd, addresses.of(target.pid, fd)?))).collect();
+        let groups = target.groups.iter().map(|(page, _)| GroupSample::take(page)).collect();
+        Self { pid: target.pid, name: target.name.clone(), sockets, groups, ends }
+    }
+
+    pub fn title(&self) -> String {
+        format!("{} (pid {})", printable(&self.name), self.pid)
+    }
+
+    pub fn connections(&self) -> &[Connection] {
+        self.sockets.as_ref().map_or(&[], |sockets| &sockets.connections)
+    }
+
+    pub fn promoted(&self) -> usize {
+        self.connections().iter().filter(|connection| connection.reason.is_none()).count()
+    }
+
+    pub fn totals(&self) -> Counts {
+        self.sockets.as_ref().map(|sockets| sockets.totals).unwrap_or_default()
+    }
+
+    pub fn ends(&self, fd: i32) -> Ends {
+        self.ends.get(&fd).cloned().unwrap_or_default()
+    }
+
+    /// A connection's addresses, for a table.
+    pub fn route(&self, fd: i32) -> String {
+        match self.ends.get(&fd) {
+            Some(Ends { local: Some(local), remote: Some(remote) }) => format!("{local} > {remote}"),
+            Some(Ends { local: Some(name), .. }) => printable(name),
+            Some(_) => "unix".into(),
+            None => "-".into(),
+        }
+    }
+
+    pub fn json(&self) -> Value {
+        let connection = |connection: &Connection| {
+            let (Ends { local, remote }, reason) = (self.ends(connection.fd), connection.reason);
+            json!({
+                "fd": connection.fd,
+                "local": local,
+                "remote": remote,
+                "state": if reason.is_none() { "promoted" } else { "kernel" },
+                "reason": reason.map(Reason::id),
+                "explanation": reason.map(|reason| reason.to_string()),
+                "counts": counts(&connection.counts),
+            })
+        };
+        let sockets = self.sockets.as_ref().map(|sockets| {
+            let closed = sockets.closed.iter().map(|&(reason, count)| (reason.map_or("promoted", Reason::id), count));
+            json!({
+                "on": !sockets.off,
+                "spin": if sockets.spin { "auto" } else { "off" },
+                "totals": counts(&sockets.totals),
+                "closed": closed.collect::<Value>(),
+                "connections": sockets.connections.iter().map(connection).collect::<Value>(),
+            })
+        });
+        let groups: Value = self.groups.iter().map(GroupSample::json).collect();
+        json!({"pid": self.pid, "name": self.name, "sockets": sockets, "groups": groups})
+    }
+}
+
+fn counts(counts: &Counts) -> Value {
+    json!({
+        "ring_in_bytes": counts.ring_in,
+        "ring_out_bytes": counts.ring_out,
+        "kernel_in_bytes": counts.kernel_in,
+        "kernel_out_bytes": counts.kernel_out,
+        "doorbells": counts.doorbells,
+        "spin_ns": counts.spin_ns,
+        "spills": counts.spills,
+    })
+}

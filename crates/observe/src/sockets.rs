@@ -1,0 +1,152 @@
+//! The page of a launched process, version 1: its switches, a row for each connection, and its threads' events.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use crate::trace::Trace;
+use crate::{Layout, Reason};
+
+const ROWS: usize = 1 << 17;
+const OPEN: u64 = 1 << 63;
+
+/// A launched process's counters.
+#[derive(Debug)]
+#[repr(C)]
+pub struct Sockets {
+    magic: AtomicU64,
+    /// What `tollfree ctl` sets.
+    pub switches: Switches,
+    /// The sum of the closed connections' rows.
+    pub(crate) closed: Record,
+    rows_in_use: AtomicU64,
+    /// How many connections have closed, by the code of their last reason. Zero is for those that were promoted.
+    pub(crate) endings: [AtomicU64; 64],
+    rows: [Record; ROWS],
+    /// What `tollfree trace` reads.
+    pub trace: Trace,
+}
+
+#[allow(unsafe_code)] // Only this file knows the fields.
+// SAFETY: it is `repr(C)`, holds only atomics, and starts with the magic.
+unsafe impl Layout for Sockets {
+    const NAME: &'static str = "tollfree-counters";
+    const MAGIC: [u8; 8] = *b"tollcnt\x01";
+}
+
+impl Sockets {
+    /// The row for the connection with this index, unless the index is beyond the page.
+    pub fn record(&self, index: usize) -> Option<&Record> {
+        let record = self.rows.get(index)?;
+        if self.rows_in_use.load(Relaxed) <= index as u64 {
+            self.rows_in_use.fetch_max(index as u64 + 1, Relaxed);
+        }
+        Some(record)
+    }
+
+    /// Moves a closed connection's counts to the totals, and clears its row. One thread at a time may.
+    pub fn retire(&self, record: &Record) {
+        let promoted = record.get(Counter::RingIn) > 0 || record.get(Counter::RingOut) > 0;
+        let code = record.status().and_then(|(_, reason)| reason).filter(|_| !promoted).map_or(0, |why| why as usize);
+        self.endings[code].store(self.endings[code].load(Relaxed).wrapping_add(1), Relaxed);
+        record.status.store(0, Relaxed);
+        for (own, sum) in record.counts.iter().zip(&self.closed.counts) {
+            let count = own.load(Relaxed);
+            own.store(0, Relaxed);
+            sum.store(sum.load(Relaxed).wrapping_add(count), Relaxed);
+        }
+    }
+
+    pub(crate) fn rows(&self) -> &[Record] {
+        &self.rows[..ROWS.min(self.rows_in_use.load(Relaxed) as usize)]
+    }
+}
+
+/// What an operator can change in a running process. The process reads them on its way through a wrapper.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct Switches {
+    off: AtomicU32,
+    no_spin: AtomicU32,
+}
+
+impl Switches {
+    /// On, and free to spin.
+    pub const fn new() -> Self {
+        Self { off: AtomicU32::new(0), no_spin: AtomicU32::new(0) }
+    }
+
+    /// Whether all bytes are to go through the kernel.
+    #[inline]
+    pub fn is_off(&self) -> bool {
+        self.off.load(Relaxed) != 0
+    }
+
+    /// Whether a waiting thread may spin or yield before it sleeps.
+    #[inline]
+    pub fn may_spin(&self) -> bool {
+        self.no_spin.load(Relaxed) == 0
+    }
+
+    /// Sets what [`is_off`](Self::is_off) says.
+    pub fn set_off(&self, off: bool) {
+        self.off.store(off.into(), Relaxed);
+    }
+
+    /// Sets what [`may_spin`](Self::may_spin) says.
+    pub fn set_spin(&self, spin: bool) {
+        self.no_spin.store((!spin).into(), Relaxed);
+    }
+}
+
+/// What is counted for each connection. The value is its place in the row.
+#[derive(Clone, Copy, Debug)]
+pub enum Counter {
+    /// Bytes read from the ring.
+    RingIn,
+    /// Bytes written to the ring.
+    RingOut,
+    /// Bytes read from the kernel.
+    KernelIn,
+    /// Bytes written to the kernel.
+    KernelOut,
+    /// System calls made to wake the peer.
+    Doorbells,
+    /// Nanoseconds that a thread spun or yielded before it next used this connection.
+    Spin,
+    /// Writes that went to the kernel because the ring was full.
+    Spills,
+}
+
+/// One connection's row. One thread at a time writes it.
+#[derive(Debug, Default)]
+#[repr(C, align(64))]
+pub struct Record {
+    /// The descriptor, the reason's code << 32, and `OPEN`.
+    status: AtomicU64,
+    counts: [AtomicU64; 7],
+}
+
+impl Record {
+    /// Adds to a counter.
+    #[inline]
+    pub fn add(&self, counter: Counter, amount: usize) {
+        self.counts[counter as usize].store(self.get(counter).wrapping_add(amount as u64), Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, counter: Counter) -> u64 {
+        self.counts[counter as usize].load(Relaxed)
+    }
+
+    /// Shows the connection as open, and either promoted or in the kernel for a reason.
+    pub fn describe(&self, fd: i32, reason: Option<Reason>) {
+        let code = reason.map_or(0, |reason| reason as u64);
+        self.status.store(OPEN | code << 32 | u64::from(fd as u32), Relaxed);
+    }
+
+    /// What `describe` was given, if the connection is open.
+    pub(crate) fn status(&self) -> Option<(i32, Option<Reason>)> {
+        let status = self.status.load(Relaxed);
+        (status & OPEN != 0).then(|| (status as i32, Reason::from_code((status >> 32) as u8)))
+    }
+}
