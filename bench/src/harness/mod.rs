@@ -4,6 +4,7 @@ pub mod cpu;
 mod interrupt;
 pub mod network;
 mod options;
+pub mod plot;
 mod process;
 mod report;
 mod row;
