@@ -12,9 +12,10 @@ mod runner;
 mod setup;
 pub mod stats;
 
-pub use interrupt::{pause, wait_until};
+pub use interrupt::{install as catch_interrupts, pause, wait_until};
 pub use options::Options;
 pub use process::{Process, Program};
+pub use report::figure;
 pub use row::{Proof, Row, Sample, Side, Target};
 pub use runner::{Suite, run};
 pub use setup::Setup;

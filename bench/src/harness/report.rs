@@ -59,7 +59,7 @@ fn relative(target: Target, score: f64) -> String {
 }
 
 /// About three significant digits, with commas between thousands.
-fn figure(value: f64) -> String {
+pub fn figure(value: f64) -> String {
     match value.abs() {
         ..10.0 => format!("{value:.2}"),
         10.0..100.0 => format!("{value:.1}"),
@@ -73,7 +73,7 @@ fn figure(value: f64) -> String {
 }
 
 #[test]
-fn figures_are_rounded_and_grouped() {
+pub fn figures_are_rounded_and_grouped() {
     let figures = [0.951, 12.34, 999.0, 999.6, -123_456.0, 1_234_567.0].map(figure);
     assert_eq!(figures, ["0.95", "12.3", "999", "1,000", "-123,456", "1,234,567"]);
 }
