@@ -4,6 +4,7 @@
 //! this executable turns into when a row needs one.
 
 mod harness;
+mod http;
 mod probe;
 mod sockets;
 
@@ -36,11 +37,14 @@ enum Task {
 enum Suite {
     /// Unmodified programs under `tollfree run`, against loopback TCP
     Sockets,
+    /// `tollfree serve` against nginx, and its four models against each other
+    Http,
 }
 
 fn run(task: Task) -> Result<()> {
     match task {
         Task::Bench { suite: Suite::Sockets, options } => harness::run(&sockets::suite(), options),
+        Task::Bench { suite: Suite::Http, options } => http::run(&options),
         Task::Probe { probe } => probe.run(),
     }
 }

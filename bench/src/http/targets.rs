@@ -1,0 +1,83 @@
+//! The rows that have targets.
+
+use anyhow::Result;
+
+use super::load::{self, Sample};
+use super::rounds::Rounds;
+use super::server::Contender::{self, Async, Cluster, FixedCluster, Nginx, NginxSendfile, Thread};
+use super::{Report, Run};
+use crate::harness::figure;
+use crate::harness::stats::quantile;
+
+const CONNECTIONS: u32 = 400;
+/// TCP's own cost is large and noisy, so a ratio of times gets this many more rounds than the rest.
+const MORE_ROUNDS: usize = 5;
+/// A read and a write: what each request costs if every call is a crossing of its own.
+const CALLS_PER_REQUEST: f64 = 2.0;
+
+pub fn busy(run: &Run) -> Result<Report> {
+    let (rounds, mut report) = compare(run, &[Nginx, NginxSendfile, Cluster, Thread, Async], CONNECTIONS)?;
+    let per_cpu_second = |sample: &Sample| 1e6 / sample.cpu_us;
+    let is_sendfile_better = rounds.median(NginxSendfile, per_cpu_second) > rounds.median(Nginx, per_cpu_second);
+    let best_nginx = if is_sendfile_better { NginxSendfile } else { Nginx };
+    for (peer, bound) in [(best_nginx, 1.2), (Thread, 1.4)] {
+        let claim = format!("requests per CPU second, cluster over {}", peer.name());
+        judge(&mut report, &claim, &rounds.ratios(Cluster, peer, per_cpu_second), bound, "x");
+    }
+    Ok(report)
+}
+
+pub fn lone(run: &Run) -> Result<Report> {
+    let (rounds, mut report) = compare(run, &[Cluster, Thread], 1)?;
+    let ratios = rounds.ratios(Cluster, Thread, |sample| sample.rate);
+    judge(&mut report, "requests a second, cluster over thread", &ratios, 0.9, "x");
+    Ok(report)
+}
+
+pub fn crossings(run: &Run) -> Result<Report> {
+    let contenders = [Cluster, FixedCluster, Thread, Async, Nginx];
+    let rounds =
+        Rounds::run(run.setup, run.rounds, &contenders, |server| load::crossings(run.setup, server, CONNECTIONS))?;
+    let mut report = Report::from("| server | system calls per request |\n|---|--:|\n".to_owned());
+    for contender in contenders {
+        report.text += &format!("| {} | {:.4} |\n", contender.name(), rounds.median(contender, |&calls| calls));
+    }
+    report.text += "\n";
+    for (contender, bound) in [(Cluster, 93.0), (FixedCluster, 99.0)] {
+        let saved: Vec<_> = rounds.each(contender, |calls| 100.0 * (1.0 - calls / CALLS_PER_REQUEST)).collect();
+        judge(&mut report, &format!("crossings saved, {}", contender.name()), &saved, bound, "%");
+    }
+    Ok(report)
+}
+
+fn compare(run: &Run, contenders: &[Contender], connections: u32) -> Result<(Rounds<Sample>, Report)> {
+    let measure = |server: &_| load::wrk(run.setup, server, connections);
+    let rounds = Rounds::run(run.setup, MORE_ROUNDS * run.rounds, contenders, measure)?;
+    let mut text = "| server | requests/s | p99, µs | requests per CPU second |\n|---|--:|--:|--:|\n".to_owned();
+    let columns: [fn(&Sample) -> f64; 3] = [|it| it.rate, |it| it.p99_us, |it| 1e6 / it.cpu_us];
+    for &contender in contenders {
+        let cells = columns.map(|column| figure(rounds.median(contender, column)));
+        text += &format!("| {} | {} |\n", contender.name(), cells.join(" | "));
+    }
+    Ok((rounds, Report::from(text + "\n")))
+}
+
+/// The median of `scores` has to reach `bound`.
+fn judge(report: &mut Report, claim: &str, scores: &[f64], bound: f64, unit: &str) {
+    let [low, middle, high] = [0.0, 0.5, 1.0].map(|share| quantile(scores.iter().copied(), share).unwrap_or(f64::NAN));
+    let is_met = middle >= bound;
+    let verdict = if is_met { "met" } else { "**MISSED**" };
+    report.text +=
+        &format!("- {claim}: **{middle:.2}{unit}** ({low:.2} to {high:.2}), target {bound}{unit}: {verdict}\n");
+    report.has_miss |= !is_met;
+}
+
+#[test]
+fn the_median_decides() {
+    let has_miss = |scores: &[f64]| {
+        let mut report = Report::from(String::new());
+        judge(&mut report, "", scores, 1.2, "x");
+        report.has_miss
+    };
+    assert_eq!([has_miss(&[0.1, 1.2, 1.3]), has_miss(&[1.0, 1.1, 9.0]), has_miss(&[])], [false, true, true]);
+}
