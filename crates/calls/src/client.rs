@@ -1,0 +1,218 @@
+//! A client: one thread that gives its fibers turns, and crosses when none is ready or the batch is at its bound.
+
+#![allow(unsafe_code)] // The thread's pointer to its client, and a first fiber that borrows.
+
+use std::cell::{Cell, RefCell};
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{io, ptr, thread};
+
+use rustix::event::{EventfdFlags, eventfd};
+use tollfree_fiber::{self as fiber, Scheduler, Turn};
+
+use crate::counters::Tally;
+use crate::epoll::Epoll;
+use crate::group::{Layout, Shared};
+use crate::idle::Side;
+use crate::polled::Polled;
+use crate::pool::Set;
+use crate::ring::{MAX_BATCH, Ring};
+use crate::wait::{Load, Wait};
+use crate::workers::Workers;
+
+/// Ready fibers hold a queued call or a result back for this long at most, and then until the clock is next read.
+const MAX_HOLD: Duration = Duration::from_micros(200);
+/// The clock is read after 1, 2, 4 and so on turns, and then after every this many: it costs more than a turn.
+const MAX_STRIDE: usize = 16;
+
+thread_local! {
+    static CLIENT: Cell<*const Client> = const { Cell::new(ptr::null()) };
+}
+
+/// The one place where the client sleeps.
+pub enum Own {
+    Ring(Box<Ring>),
+    Epoll(Epoll),
+}
+
+impl Own {
+    #[inline]
+    pub fn in_flight(&self) -> usize {
+        match self {
+            Self::Ring(ring) => ring.in_flight(),
+            Self::Epoll(epoll) => epoll.in_flight(),
+        }
+    }
+
+    /// Sends what is queued, and waits for up to `want` results or for `timeout`.
+    #[inline]
+    pub fn cross(&self, want: usize, timeout: Option<Duration>) {
+        match self {
+            Self::Ring(ring) => ring.cross(want, timeout),
+            Self::Epoll(epoll) => epoll.cross(want, timeout),
+        }
+    }
+}
+
+#[derive(Clone)]
+enum Route {
+    Own,
+    Polled(Rc<Polled>),
+    Workers(Rc<Workers>),
+}
+
+pub struct Client {
+    pub own: Own,
+    /// The wait mode of `own`.
+    pub wait: Wait,
+    pub load: RefCell<Load>,
+    pub sides: Vec<Side>,
+    routes: [Route; Set::ALL.len()],
+    pub tally: Tally,
+    /// Last, because it keeps the bell open.
+    pub scheduler: Scheduler,
+}
+
+impl Client {
+    pub fn new(layout: &Layout, tally: Tally) -> io::Result<Self> {
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let own = match layout.try_ring.then(|| Ring::inline(bell.as_fd(), tally.clone())) {
+            Some(Ok(ring)) => Own::Ring(Box::new(ring)),
+            _ => Own::Epoll(Epoll::new(bell.as_fd(), tally.clone())?),
+        };
+        let scheduler = Scheduler::new(layout.stack_size, move || _ = rustix::io::write(&bell, &1u64.to_ne_bytes()))?;
+        let (mut sides, mut pools) = (Vec::new(), Vec::new());
+        for (shared, wait) in &layout.pools {
+            pools.push(match (shared, &own) {
+                (Shared::Poller(_), Own::Epoll(_)) => Route::Own,
+                (Shared::Poller(poller), Own::Ring(_)) => {
+                    let polled = Rc::new(poller.attach(tally.clone())?);
+                    sides.push(Side::new(polled.clone(), *wait));
+                    Route::Polled(polled)
+                }
+                (Shared::Threads(threads, _), _) => {
+                    let workers = Rc::new(Workers::new(Arc::clone(threads), scheduler.inbox().clone()));
+                    sides.push(Side::new(workers.clone(), *wait));
+                    Route::Workers(workers)
+                }
+            });
+        }
+        let routes = layout.routes.map(|pool| pool.map_or(Route::Own, |pool| pools[pool].clone()));
+        let load = RefCell::new(Load::new(Instant::now()));
+        Ok(Self { own, wait: layout.own_wait, load, sides, routes, tally, scheduler })
+    }
+
+    /// The calling fiber's client, unless the caller has to make its calls directly. Do not keep it beyond the call.
+    #[inline(always)]
+    pub fn current<'a>() -> Option<&'a Self> {
+        // SAFETY: the pointer is set only while `run` borrows the client, and that outlasts every fiber.
+        if fiber::may_switch() { unsafe { CLIENT.get().as_ref() } } else { None }
+    }
+
+    #[inline(always)]
+    pub fn ring_for(&self, set: Option<Set>) -> Option<&Ring> {
+        match (set.map_or(&Route::Own, |set| &self.routes[set as usize]), &self.own) {
+            (Route::Own, Own::Ring(ring)) => Some(ring),
+            (Route::Polled(polled), _) => Some(&polled.0),
+            _ => None,
+        }
+    }
+
+    pub fn workers_for(&self, set: Set) -> Option<&Workers> {
+        if let Route::Workers(workers) = &self.routes[set as usize] { Some(workers) } else { None }
+    }
+
+    pub fn blocking_workers(&self) -> &Workers {
+        self.workers_for(Set::Blocking).expect("every group has workers for closures")
+    }
+
+    /// Runs `main` as the first fiber, once `begin` has agreed, and returns when every fiber has ended.
+    ///
+    /// `begin` is told whether this client is able to.
+    pub fn run<T>(
+        &self,
+        begin: impl FnOnce(bool) -> bool,
+        main: impl FnOnce() -> T,
+    ) -> io::Result<Option<thread::Result<T>>> {
+        let agreed = Cell::new(false);
+        self.scheduler.enter(|| {
+            // SAFETY: `drive` returns only when the fiber has ended, and `enter` aborts if it unwinds.
+            let first = unsafe { fiber::spawn_unchecked(|| agreed.get().then(main)) };
+            agreed.set(begin(first.is_ok()));
+            CLIENT.set(self);
+            self.drive();
+            CLIENT.set(ptr::null());
+            Ok(first?.join().transpose())
+        })
+    }
+
+    fn drive(&self) {
+        let mut now = Instant::now();
+        loop {
+            now = self.give_turns(now);
+            if self.scheduler.ready() > 0 {
+                self.sides.iter().for_each(|side| side.source.flush());
+                self.own.cross(0, None);
+                self.reap_own();
+                self.sides.iter().for_each(|side| _ = side.source.reap(&self.scheduler));
+                now = Instant::now();
+                self.scheduler.tick(now);
+            } else if self.scheduler.has_fibers() {
+                now = self.idle(now);
+            } else {
+                return;
+            }
+        }
+    }
+
+    /// Runs fibers until none is ready or it is time to cross. Returns the time.
+    #[inline]
+    fn give_turns(&self, start: Instant) -> Instant {
+        let (mut turns, mut look_at, mut yields_in_a_row) = (0, 1, 0);
+        while let Some(turn) = self.scheduler.run_next() {
+            turns += 1;
+            yields_in_a_row = if turn == Turn::Yielded { yields_in_a_row + 1 } else { 0 };
+            if turns < look_at {
+                continue;
+            }
+            look_at += turns.min(MAX_STRIDE);
+            let now = Instant::now();
+            self.scheduler.tick(now);
+            // When all that are ready only yield, the batch has stopped growing.
+            let complete = yields_in_a_row >= self.scheduler.ready();
+            // A turn queues one call at most, so this bounds the batch's count.
+            let full = turns >= MAX_BATCH;
+            if self.scheduler.ready() == 0 || now - start >= MAX_HOLD || ((complete || full) && self.has_work()) {
+                return now;
+            }
+        }
+        Instant::now()
+    }
+
+    /// Whether calls wait to be sent or results to be handed out, as far as can be told without crossing.
+    fn has_work(&self) -> bool {
+        let own = match &self.own {
+            Own::Ring(ring) => ring.queued() > 0 || ring.has_results() || ring.has_withheld_results(),
+            Own::Epoll(_) => false,
+        };
+        own || self.sides.iter().any(|side| side.source.has_work())
+    }
+
+    #[inline]
+    pub fn reap_own(&self) -> usize {
+        match &self.own {
+            Own::Ring(ring) => {
+                let mut load = self.load.borrow_mut();
+                ring.reap(&self.scheduler, |fiber| load.result_for(fiber))
+            }
+            Own::Epoll(epoll) => epoll.reap(&self.scheduler),
+        }
+    }
+}
+
+/// Whether spinning in the calling fiber would hold back a sibling, or a sibling's call.
+pub fn others_ready() -> bool {
+    Client::current().is_some_and(|client| client.scheduler.ready() > 0 || client.has_work())
+}

@@ -1,0 +1,157 @@
+//! Waiting for readiness where io_uring is refused.
+//!
+//! Each wait arms its descriptor afresh, for one event. Nothing is remembered about a descriptor that nobody waits
+//! for, so closing one, on any thread, needs no notice. An event left from a number's earlier use costs one attempt.
+
+#![allow(unsafe_code)] // Tickets and descriptors are held by address and by number.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::event::{PollFlags, Timespec};
+use rustix::io::{Errno, Result};
+use tollfree_fiber::Scheduler;
+
+use crate::counters::Tally;
+use crate::op;
+use crate::ring::MAX_BATCH;
+use crate::ticket::{RECALLED, Ticket};
+
+const BELL: u64 = u64::MAX;
+
+struct Waiter {
+    ticket: *const Ticket,
+    wants: EventFlags,
+}
+
+pub struct Epoll {
+    epoll: OwnedFd,
+    waiters: RefCell<HashMap<RawFd, Vec<Waiter>>>,
+    in_flight: Cell<usize>,
+    events: RefCell<Vec<Event>>,
+    tally: Tally,
+}
+
+impl Epoll {
+    /// A set whose waits end when `bell` is written to.
+    pub fn new(bell: BorrowedFd<'_>, tally: Tally) -> io::Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        // Each write is an edge, so the bell never has to be read.
+        epoll::add(&epoll, bell, EventData::new_u64(BELL), EventFlags::IN | EventFlags::ET)?;
+        let events = RefCell::new(Vec::with_capacity(MAX_BATCH));
+        Ok(Self { epoll, waiters: RefCell::default(), in_flight: Cell::new(0), events, tally })
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.get()
+    }
+
+    /// Parks until `fd` may be ready.
+    ///
+    /// # Safety
+    ///
+    /// `fd` must stay open until this returns.
+    pub unsafe fn wait_until_ready(&self, fd: RawFd, events: PollFlags, until: Option<Instant>) -> Result<usize> {
+        let ticket = Ticket::new();
+        // The two kinds of flag have the same values.
+        let wants = EventFlags::from_bits_retain(events.bits().into());
+        self.waiters.borrow_mut().entry(fd).or_default().push(Waiter { ticket: &ticket, wants });
+        self.in_flight.set(self.in_flight.get() + 1);
+        let withdraw = || self.remove(fd, |waiter| std::ptr::eq(waiter.ticket, &ticket));
+        if let Err(error) = self.arm(fd) {
+            withdraw();
+            return Err(error);
+        }
+        ticket.wait(until, || {
+            withdraw();
+            ticket.set(RECALLED);
+        })
+    }
+
+    /// Asks for one event of any kind that a waiter on `fd` wants.
+    fn arm(&self, fd: RawFd) -> Result<()> {
+        let waiters = self.waiters.borrow();
+        let Some(waiters) = waiters.get(&fd) else { return Ok(()) };
+        let wanted = waiters.iter().fold(EventFlags::ONESHOT, |all, waiter| all | waiter.wants);
+        // SAFETY: a waiter keeps its descriptor open.
+        let (source, data) = (unsafe { BorrowedFd::borrow_raw(fd) }, EventData::new_u64(fd as u64));
+        self.tally.crossing();
+        match epoll::modify(&self.epoll, source, data, wanted) {
+            Err(Errno::NOENT) => {
+                self.tally.crossing();
+                epoll::add(&self.epoll, source, data, wanted)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Removes the waiters on `fd` that `leaves` picks, and returns their number.
+    fn remove(&self, fd: RawFd, mut leaves: impl FnMut(&Waiter) -> bool) -> usize {
+        let mut all = self.waiters.borrow_mut();
+        let Some(waiters) = all.get_mut(&fd) else { return 0 };
+        let before = waiters.len();
+        waiters.retain(|waiter| !leaves(waiter));
+        let count = before - waiters.len();
+        if waiters.is_empty() {
+            all.remove(&fd);
+        }
+        self.in_flight.set(self.in_flight.get() - count);
+        count
+    }
+
+    /// Collects events. If `want` is not zero, waits for one or for `timeout`.
+    pub fn cross(&self, want: usize, timeout: Option<Duration>) {
+        if want == 0 && self.in_flight() == 0 {
+            return;
+        }
+        let mut timeout = if want == 0 { Some(Duration::ZERO) } else { timeout };
+        // `epoll_wait` counts in milliseconds, and filters that refuse io_uring often refuse `epoll_pwait2` too.
+        match timeout {
+            Some(long) if long >= Duration::from_millis(1) => {
+                timeout = Some(Duration::from_millis(long.as_millis().min(i32::MAX as u128) as u64));
+            }
+            Some(short) if !short.is_zero() => {
+                self.tally.crossing();
+                // SAFETY: the descriptor is this set's own.
+                if unsafe { op::poll(self.epoll.as_raw_fd(), PollFlags::IN, Some(short)) }.is_err() {
+                    return;
+                }
+                timeout = Some(Duration::ZERO);
+            }
+            _ => {}
+        }
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        self.tally.crossing();
+        match epoll::wait(&self.epoll, spare_capacity(&mut self.events.borrow_mut()), timeout.as_ref()) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(error) => panic!("epoll stopped working while in use: {error}"),
+        }
+    }
+
+    /// Wakes the waiters that the collected events are for, and returns their number.
+    pub fn reap(&self, scheduler: &Scheduler) -> usize {
+        let wake = |waiter: &Waiter| {
+            // SAFETY: the fiber stays in `wait_until_ready`, with its ticket in place, while it is listed.
+            unsafe { &*waiter.ticket }.complete(0, scheduler);
+            true
+        };
+        let mut count = 0;
+        for Event { flags, data, .. } in self.events.borrow_mut().drain(..).filter(|event| { event.data }.u64() != BELL)
+        {
+            let fd = data.u64() as RawFd;
+            count += self.remove(fd, |waiter| {
+                flags.intersects(waiter.wants | EventFlags::ERR | EventFlags::HUP) && wake(waiter)
+            });
+            if self.arm(fd).is_err() {
+                // Each will meet the error when it arms for itself.
+                count += self.remove(fd, wake);
+            }
+        }
+        count
+    }
+}

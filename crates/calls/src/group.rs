@@ -1,0 +1,255 @@
+//! A group: its settings, and starting and ending its threads.
+
+#![allow(unsafe_code)] // `run` is where the caller accepts the rules of fibers.
+
+use std::num::NonZero;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread::{self, Scope};
+use std::{env, io, panic};
+
+use crate::client::Client;
+use crate::polled::Poller;
+use crate::pool::{Kind, Set, check_cpus, pin};
+use crate::threads::Threads;
+use crate::{Calls, Counters, Pool, Wait, blocking, explain, invalid, lock};
+
+const STACK_SIZES: std::ops::RangeInclusive<usize> = 16 << 10..=1 << 30;
+
+/// Threads, called clients, that each run their own fibers and carry those fibers' calls into the kernel together.
+///
+/// Settings are checked by [`run`](Self::run).
+#[derive(Debug)]
+#[must_use = "a group does nothing until it is run"]
+pub struct Group {
+    name: String,
+    clients: usize,
+    cpus: Option<Vec<usize>>,
+    stack_size: usize,
+    wait: Wait,
+    pools: Vec<(Calls, Pool)>,
+    counters: Counters,
+}
+
+impl Default for Group {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Group {
+    /// One client, with stacks of 256 KiB and the adaptive wait mode.
+    pub fn new() -> Self {
+        Self {
+            name: "tollfree".into(),
+            clients: 1,
+            cpus: None,
+            stack_size: 256 << 10,
+            wait: Wait::adaptive(),
+            pools: Vec::new(),
+            counters: Counters::new(),
+        }
+    }
+
+    /// The name from which its threads take theirs.
+    pub fn name(self, name: &str) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// How many clients it has.
+    pub fn clients(self, count: usize) -> Self {
+        Self { clients: count, ..self }
+    }
+
+    /// Pins each client to one CPU, taking these in turn.
+    pub fn cpus(self, cpus: impl IntoIterator<Item = usize>) -> Self {
+        Self { cpus: Some(cpus.into_iter().collect()), ..self }
+    }
+
+    /// The size of each fiber's stack, from 16 KiB to 1 GiB. Only the pages that a fiber touches take memory.
+    pub fn stack_size(self, bytes: usize) -> Self {
+        Self { stack_size: bytes, ..self }
+    }
+
+    /// The wait mode of every pool that has none of its own.
+    pub fn wait(self, wait: Wait) -> Self {
+        Self { wait, ..self }
+    }
+
+    /// Routes `calls` to `pool`. If a set is routed twice, the later pool takes it.
+    pub fn pool(mut self, calls: Calls, pool: Pool) -> Self {
+        self.pools.push((calls, pool));
+        self
+    }
+
+    /// A handle to its counts, which stays valid while it runs and afterwards.
+    pub fn counters(&self) -> Counters {
+        self.counters.clone()
+    }
+
+    /// Runs `main` as the first fiber of each client, with that client's index, and returns the results in order once
+    /// every fiber has ended.
+    ///
+    /// If a setting is wrong or a client cannot start, `main` is never called. If `main` panics, the other fibers
+    /// still run to their end, and then the panic continues in the caller.
+    ///
+    /// # Safety
+    ///
+    /// A client's fibers share its thread, and any call into this crate may switch between them. Code that assumes
+    /// that a thread does one thing at a time, in nested order, must not be suspended half-way. So no fiber may wait
+    /// or yield:
+    ///
+    /// - while a thread-local points to something on its stack, or borrowed by it, as with `scoped-tls`;
+    /// - while it holds a lock that the same thread may take again, such as a re-entrant mutex, if that lock hands
+    ///   out anything that two holders must not share;
+    /// - inside a signal handler, or on a stack of some other coroutine library.
+    ///
+    /// Waiting while holding a `std::sync` lock is sound, but deadlocks the client if a sibling asks for that lock.
+    pub unsafe fn run<T: Send>(self, main: impl Fn(usize) -> T + Sync) -> io::Result<Vec<T>> {
+        let layout = self.layout()?;
+        let (start, main) = (Start::new(self.clients), &main);
+        // The caller may itself be a fiber, whose siblings should not have to wait.
+        let outcomes = blocking(|| {
+            thread::scope(|scope| {
+                let _close = CloseWorkers(&layout);
+                for (shared, _) in &layout.pools {
+                    if let Shared::Threads(threads, pool) = shared {
+                        threads.start(scope, &self.name, pool)?;
+                    }
+                }
+                self.run_clients(scope, &layout, &start, main)
+            })
+        })?;
+        Ok(outcomes.into_iter().map(|outcome| outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))).collect())
+    }
+
+    fn run_clients<'scope, T: Send + 'scope>(
+        &'scope self,
+        scope: &'scope Scope<'scope, '_>,
+        layout: &'scope Layout,
+        start: &'scope Start,
+        main: &'scope (impl Fn(usize) -> T + Sync),
+    ) -> io::Result<Vec<thread::Result<T>>> {
+        let mut threads = Vec::new();
+        for index in 0..self.clients {
+            let thread = thread::Builder::new().name(format!("{}-{index}", self.name)).spawn_scoped(scope, move || {
+                let client = self.set_up(index, layout).inspect_err(|_| _ = start.agree(false))?;
+                client.run(|able| start.agree(able), || main(index))
+            });
+            threads.push(thread.map_err(|error| explain("cannot start a client", error)).inspect_err(|_| {
+                start.agree(false);
+            })?);
+        }
+        let ended: Vec<_> = threads.into_iter().map(|thread| thread.join()).collect();
+        let outcomes = ended.into_iter().map(|ended| ended.unwrap_or_else(|panic| Ok(Some(Err(panic)))));
+        outcomes.filter_map(Result::transpose).collect()
+    }
+
+    fn set_up(&self, index: usize, layout: &Layout) -> io::Result<Client> {
+        // Before pinning, or an unplaced polling thread could be confined to this client's CPU.
+        let client = Client::new(layout, self.counters.add_client());
+        let client = client.map_err(|error| explain(format_args!("cannot set up client {index}"), error))?;
+        self.cpus.as_ref().map_or(Ok(()), |cpus| pin(&[cpus[index % cpus.len()]]))?;
+        Ok(client)
+    }
+
+    fn check(&self) -> io::Result<()> {
+        if self.clients == 0 {
+            return Err(invalid("a group needs at least one client"));
+        }
+        if !STACK_SIZES.contains(&self.stack_size) {
+            return Err(invalid(format!("a stack of {} bytes is not between 16 KiB and 1 GiB", self.stack_size)));
+        }
+        if self.name.contains('\0') {
+            return Err(invalid("a group's name cannot contain a NUL"));
+        }
+        self.cpus.as_deref().map_or(Ok(()), check_cpus)?;
+        self.pools.iter().try_for_each(|(calls, pool)| pool.check(*calls))
+    }
+
+    fn layout(&self) -> io::Result<Layout> {
+        self.check()?;
+        let fallback = (Calls::BLOCKING, Pool::threads(thread::available_parallelism().map_or(1, NonZero::get)));
+        let pools: Vec<_> = [&fallback].into_iter().chain(&self.pools).collect();
+        let chosen = Set::ALL.map(|set| pools.iter().rposition(|(calls, pool)| calls.contains(set) && pool.takes(set)));
+        let (mut shared, mut routes, mut own_wait) = (Vec::new(), [None; Set::ALL.len()], None);
+        for (index, (_, pool)) in pools.iter().enumerate().filter(|&(index, _)| chosen.contains(&Some(index))) {
+            let resource = match pool.kind {
+                Kind::Inline if pool.wait.is_some() && own_wait.is_some() && pool.wait != own_wait => {
+                    return Err(invalid("inline pools share the client's ring, so they must share a wait mode"));
+                }
+                Kind::Inline => {
+                    own_wait = own_wait.or(pool.wait);
+                    continue;
+                }
+                Kind::Polled => Shared::Poller(Poller::new(pool.cpus.as_ref().map(|cpus| cpus[0]))),
+                Kind::Threads(count) => {
+                    Shared::Threads(Arc::new(Threads::new(count, pool.concurrency.unwrap_or(count))), pool.clone())
+                }
+            };
+            for (route, _) in routes.iter_mut().zip(chosen).filter(|&(_, choice)| choice == Some(index)) {
+                *route = Some(shared.len());
+            }
+            shared.push((resource, pool.wait.unwrap_or(self.wait)));
+        }
+        let own_wait = own_wait.unwrap_or(self.wait);
+        Ok(Layout { stack_size: self.stack_size, try_ring: may_try_ring()?, own_wait, pools: shared, routes })
+    }
+}
+
+fn may_try_ring() -> io::Result<bool> {
+    let choice = env::var_os("TOLLFREE_BACKEND").unwrap_or_default();
+    match choice.to_string_lossy().trim().to_ascii_lowercase().as_str() {
+        "" | "auto" => Ok(true),
+        "epoll" => Ok(false),
+        _ => Err(invalid(format!("TOLLFREE_BACKEND is {choice:?}, but must be auto or epoll"))),
+    }
+}
+
+/// What the clients share of a pool.
+pub(crate) enum Shared {
+    Poller(Poller),
+    Threads(Arc<Threads>, Pool),
+}
+
+/// A group's checked settings, as a client needs them.
+pub(crate) struct Layout {
+    pub stack_size: usize,
+    pub try_ring: bool,
+    pub own_wait: Wait,
+    pub pools: Vec<(Shared, Wait)>,
+    /// For each set, its place in `pools`, unless it stays with the client.
+    pub routes: [Option<usize>; Set::ALL.len()],
+}
+
+struct CloseWorkers<'a>(&'a Layout);
+
+impl Drop for CloseWorkers<'_> {
+    fn drop(&mut self) {
+        for (shared, _) in &self.0.pools {
+            if let Shared::Threads(threads, _) = shared {
+                threads.close();
+            }
+        }
+    }
+}
+
+/// Lets the clients begin together, or not at all.
+struct Start {
+    /// How many have yet to agree. `None` once one has refused.
+    missing: Mutex<Option<usize>>,
+    changed: Condvar,
+}
+
+impl Start {
+    fn new(clients: usize) -> Self {
+        Self { missing: Mutex::new(Some(clients)), changed: Condvar::new() }
+    }
+
+    fn agree(&self, able: bool) -> bool {
+        let mut missing = lock(&self.missing);
+        *missing = missing.filter(|_| able).map(|count| count - 1);
+        self.changed.notify_all();
+        let undecided = |missing: &mut Option<usize>| missing.is_some_and(|count| count > 0);
+        self.changed.wait_while(missing, undecided).unwrap_or_else(PoisonError::into_inner).is_some()
+    }
+}

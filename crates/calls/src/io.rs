@@ -1,0 +1,191 @@
+//! The calls. Each parks a fiber or blocks a thread, and obeys cancellation and deadlines.
+//!
+//! `until` is the call's own time limit. Reaching it gives `EAGAIN`, as a socket's time-out does. No call raises
+//! `SIGPIPE` on a socket, or fails with `EINTR`.
+
+#![allow(unsafe_code)] // Lending buffers to the kernel.
+
+use std::ffi::CStr;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::time::Instant;
+use std::{mem, ptr};
+
+use libc::{iovec, msghdr};
+use rustix::event::PollFlags;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::net::addr::SocketAddrStorage;
+use rustix::net::{RecvFlags, SocketAddrAny};
+
+use crate::call::call;
+use crate::op::{CURSOR, Op, Transfer};
+
+/// The most buffers that the kernel takes in one call.
+const MAX_BUFFERS: usize = libc::UIO_MAXIOV as usize;
+const ADDRESS_ROOM: u32 = size_of::<SocketAddrStorage>() as u32;
+
+/// Where in a file a transfer happens.
+#[derive(Clone, Copy)]
+pub enum Position {
+    /// At an offset, leaving the file's own position alone.
+    At(u64),
+    /// At the file's own position.
+    Cursor,
+    /// The file is a pipe, a terminal or the like.
+    Stream,
+}
+
+fn length(bytes: usize) -> u32 {
+    bytes.min(i32::MAX as usize) as u32
+}
+
+fn message(buffers: *const iovec, count: usize, address: *const SocketAddrStorage, address_length: u32) -> msghdr {
+    // SAFETY: zeroes are an empty message.
+    let mut message: msghdr = unsafe { mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (buffers.cast_mut(), count.min(MAX_BUFFERS));
+    (message.msg_name, message.msg_namelen) = (address.cast_mut().cast(), address_length);
+    message
+}
+
+/// Runs `receive` with room for an address, whose length it returns beside its result.
+fn with_address<T>(
+    receive: impl FnOnce(*mut SocketAddrStorage) -> io::Result<(T, u32)>,
+) -> io::Result<(T, Option<SocketAddrAny>)> {
+    let mut storage = mem::MaybeUninit::zeroed();
+    let (result, length) = receive(storage.as_mut_ptr())?;
+    let has_family = length as usize >= size_of::<libc::sa_family_t>();
+    // SAFETY: the storage is initialised, and the length is within it and covers the family.
+    Ok((result, has_family.then(|| unsafe { SocketAddrAny::new(storage, length.min(ADDRESS_ROOM)) })))
+}
+
+/// A call that does nothing, by the route of the network's calls.
+#[inline(always)]
+pub fn nop() -> io::Result<()> {
+    // SAFETY: it refers to nothing.
+    unsafe { call(Op::Nop, None) }.map(drop)
+}
+
+/// Waits until `fd` is readable or hung up. Returns `false` if `until` comes first.
+pub fn wait_readable(fd: BorrowedFd<'_>, until: Option<Instant>) -> io::Result<bool> {
+    wait_for(fd, PollFlags::IN, until)
+}
+
+/// Waits until `fd` is writable or hung up. Returns `false` if `until` comes first.
+pub fn wait_writable(fd: BorrowedFd<'_>, until: Option<Instant>) -> io::Result<bool> {
+    wait_for(fd, PollFlags::OUT, until)
+}
+
+fn wait_for(fd: BorrowedFd<'_>, events: PollFlags, until: Option<Instant>) -> io::Result<bool> {
+    // SAFETY: the descriptor is borrowed for the call.
+    match unsafe { call(Op::Poll { fd: fd.as_raw_fd(), events }, until) } {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
+        outcome => outcome.map(|_| true),
+    }
+}
+
+/// `recv(2)`.
+#[inline]
+pub fn recv(fd: BorrowedFd<'_>, buffer: &mut [u8], flags: RecvFlags, until: Option<Instant>) -> io::Result<usize> {
+    let (length, flags) = (length(buffer.len()), flags.bits() as i32);
+    // SAFETY: the descriptor and the buffer are borrowed for the call.
+    unsafe { call(Op::Recv { fd: fd.as_raw_fd(), buffer: buffer.as_mut_ptr(), length, flags }, until) }
+}
+
+/// `send(2)`. On a stream it may send only a part.
+#[inline]
+pub fn send(fd: BorrowedFd<'_>, buffer: &[u8], until: Option<Instant>) -> io::Result<usize> {
+    // SAFETY: the descriptor and the buffer are borrowed for the call.
+    unsafe { call(Op::Send { fd: fd.as_raw_fd(), buffer: buffer.as_ptr(), length: length(buffer.len()) }, until) }
+}
+
+/// `recvmsg(2)`, without the sender's address.
+pub fn recv_vectored(fd: BorrowedFd<'_>, buffers: &mut [IoSliceMut<'_>], until: Option<Instant>) -> io::Result<usize> {
+    let mut message = message(buffers.as_mut_ptr().cast(), buffers.len(), ptr::null(), 0);
+    // SAFETY: everything is borrowed for the call, and an `IoSliceMut` is laid out as an `iovec`.
+    unsafe { call(Op::RecvMsg { fd: fd.as_raw_fd(), message: &mut message, flags: 0 }, until) }
+}
+
+/// `recvfrom(2)`.
+pub fn recv_from(
+    fd: BorrowedFd<'_>,
+    buffer: &mut [u8],
+    flags: RecvFlags,
+    until: Option<Instant>,
+) -> io::Result<(usize, Option<SocketAddrAny>)> {
+    let buffer = iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    with_address(|address| {
+        let mut message = message(&buffer, 1, address, ADDRESS_ROOM);
+        let op = Op::RecvMsg { fd: fd.as_raw_fd(), message: &mut message, flags: flags.bits() as i32 };
+        // SAFETY: everything is borrowed for the call.
+        Ok((unsafe { call(op, until) }?, message.msg_namelen))
+    })
+}
+
+/// `sendmsg(2)`.
+pub fn send_vectored(
+    fd: BorrowedFd<'_>,
+    buffers: &[IoSlice<'_>],
+    to: Option<&SocketAddrAny>,
+    until: Option<Instant>,
+) -> io::Result<usize> {
+    let (address, length) = to.map_or((ptr::null(), 0), |to| (to.as_ptr(), to.addr_len()));
+    let message = message(buffers.as_ptr().cast(), buffers.len(), address, length);
+    // SAFETY: everything is borrowed for the call, and an `IoSlice` is laid out as an `iovec`.
+    unsafe { call(Op::SendMsg { fd: fd.as_raw_fd(), message: &message }, until) }
+}
+
+/// `accept(2)`. The listener must be non-blocking.
+pub fn accept(listener: BorrowedFd<'_>) -> io::Result<(OwnedFd, Option<SocketAddrAny>)> {
+    with_address(|address| {
+        let mut length = ADDRESS_ROOM;
+        let op = Op::Accept { fd: listener.as_raw_fd(), address: address.cast(), length: &mut length };
+        // SAFETY: everything is borrowed for the call, and its result is a new descriptor.
+        Ok((unsafe { OwnedFd::from_raw_fd(call(op, None)? as i32) }, length))
+    })
+}
+
+/// `connect(2)`, for TCP.
+pub fn connect(fd: BorrowedFd<'_>, to: &SocketAddrAny) -> io::Result<()> {
+    let op = Op::Connect { fd: fd.as_raw_fd(), address: to.as_ptr().cast(), length: to.addr_len() };
+    // SAFETY: the descriptor and the address are borrowed for the call.
+    unsafe { call(op, None) }.map(drop)
+}
+
+/// `open(2)`, with close-on-exec.
+pub fn open(path: &CStr, flags: OFlags, mode: Mode) -> io::Result<OwnedFd> {
+    let op = Op::Open { path: path.as_ptr(), flags: (flags | OFlags::CLOEXEC).bits() as i32, mode: mode.bits() };
+    // SAFETY: the path is borrowed for the call, and its result is a new descriptor.
+    unsafe { Ok(OwnedFd::from_raw_fd(call(op, None)? as i32)) }
+}
+
+fn transfer(fd: BorrowedFd<'_>, buffers: *const iovec, count: usize, position: Position) -> io::Result<Transfer> {
+    let offset = match position {
+        // To the kernel it would be negative, and -1 would mean the cursor.
+        Position::At(offset) if i64::try_from(offset).is_err() => return Err(Errno::INVAL.into()),
+        Position::At(offset) => offset,
+        Position::Cursor | Position::Stream => CURSOR,
+    };
+    let stream = matches!(position, Position::Stream);
+    Ok(Transfer { fd: fd.as_raw_fd(), buffers, count: count.min(MAX_BUFFERS) as u32, offset, stream })
+}
+
+/// `preadv2(2)`.
+pub fn read(fd: BorrowedFd<'_>, buffers: &mut [IoSliceMut<'_>], position: Position) -> io::Result<usize> {
+    let transfer = transfer(fd, buffers.as_mut_ptr().cast(), buffers.len(), position)?;
+    // SAFETY: everything is borrowed for the call, and an `IoSliceMut` is laid out as an `iovec`.
+    unsafe { call(Op::Read(transfer), None) }
+}
+
+/// `pwritev2(2)`.
+pub fn write(fd: BorrowedFd<'_>, buffers: &[IoSlice<'_>], position: Position) -> io::Result<usize> {
+    let transfer = transfer(fd, buffers.as_ptr().cast(), buffers.len(), position)?;
+    // SAFETY: everything is borrowed for the call, and an `IoSlice` is laid out as an `iovec`.
+    unsafe { call(Op::Write(transfer), None) }
+}
+
+/// `fsync(2)`, or `fdatasync(2)`.
+pub fn sync(fd: BorrowedFd<'_>, data_only: bool) -> io::Result<()> {
+    // SAFETY: the descriptor is borrowed for the call.
+    unsafe { call(Op::Sync { fd: fd.as_raw_fd(), data_only }, None) }.map(drop)
+}

@@ -1,0 +1,55 @@
+//! Cluster calls: the system calls of many fibers enter the kernel together.
+//!
+//! ```text
+//!   fiber --call--> queue, park          the client's own ring: one io_uring_enter (or epoll)
+//!   fiber --call--> queue, park   ---->  a polled ring:         a kernel thread picks them up
+//!   fiber --call--> queue, park          worker threads:        one hand-over
+//!     ^                            none is ready, or the batch is at its bound      |
+//!     '---------------- each result wakes its own fiber <---------------------------'
+//! ```
+//!
+//! `io` lists the calls and `op` gives each its two forms, a ring entry and a plain system call. `call` sends one to
+//! its pool and waits on a `ticket`. `client` runs fibers and decides when to cross; `idle` waits as `wait` says.
+//!
+//! A call borrows its descriptor and buffers, and returns only once the kernel has finished with them. So nothing can
+//! be freed, or closed and opened again under the same number, while a call refers to it.
+
+mod call;
+mod client;
+mod counters;
+mod epoll;
+mod group;
+mod idle;
+pub mod io;
+mod op;
+mod polled;
+mod pool;
+mod ring;
+mod threads;
+mod ticket;
+mod wait;
+mod workers;
+
+pub use call::blocking;
+pub use client::others_ready;
+pub use counters::Counters;
+pub use group::Group;
+pub use io::{wait_readable, wait_writable};
+pub use pool::{Calls, Pool};
+pub use tollfree_fiber::on_fiber;
+pub use wait::Wait;
+
+/// Takes one of the short internal locks, which are never held across a switch.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Says what was being done when `error` happened.
+fn explain(what: impl std::fmt::Display, error: impl Into<std::io::Error>) -> std::io::Error {
+    let error = error.into();
+    std::io::Error::new(error.kind(), format!("{what}: {error}"))
+}
+
+fn invalid(message: impl Into<String>) -> std::io::Error {
+    std::io::Error::new(std::io::ErrorKind::InvalidInput, message.into())
+}

@@ -1,0 +1,86 @@
+//! The polled pool: each client has a second ring, and one kernel thread watches them all.
+
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Mutex;
+
+use io_uring::EnterFlags;
+use tollfree_fiber::Scheduler;
+
+use crate::client::Own;
+use crate::counters::Tally;
+use crate::idle::Source;
+use crate::ring::Ring;
+use crate::{explain, lock};
+
+/// The kernel thread sleeps after this many milliseconds without work.
+const IDLE_MILLIS: u32 = 10;
+
+/// What the clients share.
+pub struct Poller {
+    cpu: Option<usize>,
+    /// The ring whose thread the others use.
+    first: Mutex<Option<OwnedFd>>,
+}
+
+impl Poller {
+    pub fn new(cpu: Option<usize>) -> Self {
+        Self { cpu, first: Mutex::new(None) }
+    }
+
+    pub fn attach(&self, tally: Tally) -> io::Result<Polled> {
+        let mut first = lock(&self.first);
+        let ring = Ring::build(tally, |ring| {
+            if let Some(cpu) = self.cpu {
+                ring.setup_sqpoll_cpu(cpu as u32);
+            }
+            if let Some(first) = &*first {
+                ring.setup_attach_wq(first.as_raw_fd());
+            }
+            ring.setup_sqpoll(IDLE_MILLIS)
+        });
+        let place = self.cpu.map(|cpu| format!(" on CPU {cpu}")).unwrap_or_default();
+        let ring = ring.map_err(|error| explain(format_args!("cannot start a polled ring{place}"), error))?;
+        if first.is_none() {
+            *first = Some(ring.fd().try_clone_to_owned()?);
+        }
+        Ok(Polled(ring))
+    }
+}
+
+/// One client's polled ring.
+pub struct Polled(pub Ring);
+
+impl Source for Polled {
+    fn in_flight(&self) -> usize {
+        self.0.in_flight()
+    }
+
+    fn has_work(&self) -> bool {
+        self.0.has_results() || (self.0.queued() > 0 && self.0.poller_sleeps())
+    }
+
+    fn flush(&self) {
+        self.0.refill();
+        if self.0.queued() > 0 && self.0.poller_sleeps() {
+            self.0.enter(0, None, EnterFlags::SQ_WAKEUP);
+        }
+        if self.0.has_withheld_results() {
+            self.0.enter(0, None, EnterFlags::GETEVENTS);
+        }
+    }
+
+    fn reap(&self, scheduler: &Scheduler) -> usize {
+        self.0.reap(scheduler, drop)
+    }
+
+    fn prepare_to_sleep(&self, own: &Own, _want: usize) -> bool {
+        if let Own::Ring(ring) = own {
+            ring.watch(self.0.fd().as_raw_fd());
+        }
+        // Nothing says when a full queue has room again.
+        let all_queued = self.0.refill();
+        self.flush();
+        all_queued
+    }
+}

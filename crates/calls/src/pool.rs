@@ -1,0 +1,150 @@
+//! The settings that say where calls are carried out.
+
+use std::io;
+use std::ops::BitOr;
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+use crate::{Wait, explain, invalid};
+
+/// One set of calls, as an index.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Set {
+    Net,
+    File,
+    Blocking,
+}
+
+impl Set {
+    pub const ALL: [Self; 3] = [Self::Net, Self::File, Self::Blocking];
+}
+
+/// Sets of calls, to be routed to a [`Pool`]. Combine them with `|`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Calls(u8);
+
+impl Calls {
+    /// Accepting, connecting, sending and receiving.
+    pub const NET: Self = Self(1 << Set::Net as u8);
+    /// Opening, reading, writing and syncing files.
+    pub const FILE: Self = Self(1 << Set::File as u8);
+    /// The closures given to `blocking`, and name look-ups. Only worker threads can take these.
+    pub const BLOCKING: Self = Self(1 << Set::Blocking as u8);
+    /// Everything that the pool can take.
+    pub const ALL: Self = Self(u8::MAX);
+
+    pub(crate) fn contains(self, set: Set) -> bool {
+        self.0 & (1 << set as u8) != 0
+    }
+}
+
+impl BitOr for Calls {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Inline,
+    Polled,
+    Threads(usize),
+}
+
+/// Where calls are carried out. A setting that does not apply to its kind makes `Group::run` fail.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Pool {
+    pub(crate) kind: Kind,
+    pub(crate) cpus: Option<Vec<usize>>,
+    pub(crate) nice: Option<i32>,
+    pub(crate) concurrency: Option<usize>,
+    pub(crate) wait: Option<Wait>,
+}
+
+impl Pool {
+    fn new(kind: Kind) -> Self {
+        Self { kind, cpus: None, nice: None, concurrency: None, wait: None }
+    }
+
+    /// The client's own ring: one crossing carries the batch. This is where calls go by default.
+    pub fn inline() -> Self {
+        Self::new(Kind::Inline)
+    }
+
+    /// A kernel thread that watches for calls, so that a busy client does not cross at all. It needs a core of its
+    /// own. Where io_uring is refused, its calls stay with the client.
+    pub fn polled() -> Self {
+        Self::new(Kind::Polled)
+    }
+
+    /// Worker threads, shared by the clients. They start as needed and `count` of them stay. When one blocks, another
+    /// takes its place, even beyond `count`.
+    pub fn threads(count: usize) -> Self {
+        Self::new(Kind::Threads(count))
+    }
+
+    /// The CPUs that workers may use, or the one CPU of a polled ring.
+    pub fn cpus(self, cpus: impl IntoIterator<Item = usize>) -> Self {
+        Self { cpus: Some(cpus.into_iter().collect()), ..self }
+    }
+
+    /// The workers' priority, from -20 (the highest) to 19.
+    pub fn nice(self, nice: i32) -> Self {
+        Self { nice: Some(nice), ..self }
+    }
+
+    /// How many workers may run at once, not counting those that are blocked. By default, their number.
+    pub fn concurrency(self, limit: usize) -> Self {
+        Self { concurrency: Some(limit), ..self }
+    }
+
+    /// How a client waits for this pool, in place of the group's mode.
+    pub fn wait(self, wait: Wait) -> Self {
+        Self { wait: Some(wait), ..self }
+    }
+
+    pub(crate) fn takes(&self, set: Set) -> bool {
+        set != Set::Blocking || matches!(self.kind, Kind::Threads(_))
+    }
+
+    pub(crate) fn check(&self, calls: Calls) -> io::Result<()> {
+        let threads = matches!(self.kind, Kind::Threads(_));
+        let problem = match (self.kind, self.cpus.as_deref()) {
+            (Kind::Threads(0), _) => "a pool of threads needs at least one",
+            (Kind::Inline, Some(_)) => "an inline pool runs on its client: use Group::cpus",
+            (Kind::Polled, Some([] | [_, _, ..])) => "a polled ring runs on exactly one CPU",
+            _ if !threads && (self.nice.is_some() || self.concurrency.is_some()) => {
+                "only a pool of threads has a nice value or a concurrency limit"
+            }
+            _ if !threads && calls != Calls::ALL && calls.contains(Set::Blocking) => {
+                "only a pool of threads can take Calls::BLOCKING"
+            }
+            _ if self.concurrency == Some(0) => "a pool's concurrency must be at least 1",
+            _ if self.nice.is_some_and(|nice| !(-20..=19).contains(&nice)) => "a nice value is from -20 to 19",
+            (_, cpus) => return cpus.map_or(Ok(()), check_cpus),
+        };
+        Err(invalid(problem))
+    }
+}
+
+pub(crate) fn check_cpus(cpus: &[usize]) -> io::Result<()> {
+    match cpus.iter().max() {
+        None => Err(invalid("the list of CPUs is empty")),
+        Some(cpu) if *cpu >= CpuSet::MAX_CPU => Err(invalid(format!("there is no CPU {cpu}"))),
+        Some(_) => Ok(()),
+    }
+}
+
+/// Confines the calling thread to `cpus`, which have passed [`check_cpus`].
+pub(crate) fn pin(cpus: &[usize]) -> io::Result<()> {
+    let mut set = CpuSet::new();
+    cpus.iter().for_each(|&cpu| set.set(cpu));
+    sched_setaffinity(None, &set).map_err(|error| explain(format_args!("cannot run on CPUs {cpus:?}"), error))?;
+    // The kernel leaves out those that it cannot give, as long as one remains.
+    let given = sched_getaffinity(None)?;
+    let missing = cpus.iter().find(|&&cpu| !given.is_set(cpu));
+    missing.map_or(Ok(()), |cpu| Err(invalid(format!("CPU {cpu} is not available"))))
+}

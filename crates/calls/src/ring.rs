@@ -1,0 +1,234 @@
+//! One io_uring, used by one client.
+
+#![allow(unsafe_code)] // The kernel reads and writes through the entries' pointers.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use io_uring::types::{Fd, SubmitArgs, Timespec};
+use io_uring::{Builder, EnterFlags, IoUring, Probe, cqueue, opcode, squeue};
+use rustix::io::{Errno, Result};
+use tollfree_fiber::{FiberId, Scheduler};
+
+use crate::counters::Tally;
+use crate::op::Op;
+use crate::ticket::Ticket;
+
+/// The most calls that enter the kernel together.
+pub const MAX_BATCH: usize = 1024;
+/// The kernel keeps any further results in a list, so this does not limit the calls in flight.
+const RESULTS: u32 = 4096;
+
+// Any other `user_data` is the address of a ticket.
+const IGNORED: u64 = 0;
+const BELL: u64 = 1;
+/// Plus the descriptor, which keeps it above these and apart from the even addresses of tickets.
+const WATCH: u64 = 3;
+
+pub struct Ring {
+    ring: IoUring,
+    /// Entries that found the queue full, in order.
+    backlog: RefCell<VecDeque<squeue::Entry>>,
+    in_flight: Cell<usize>,
+    bell: Cell<Option<RawFd>>,
+    watched: RefCell<Vec<RawFd>>,
+    tally: Tally,
+}
+
+impl Ring {
+    /// A ring that does its work inside the client's crossings, and whose waits end when `bell` is written to.
+    pub fn inline(bell: BorrowedFd<'_>, tally: Tally) -> io::Result<Self> {
+        // Results are gathered only when the client asks (Linux 6.1), or at least without interrupting it (5.19).
+        // The flag tells a client that is not waiting when it should ask.
+        let ring =
+            Self::build(tally.clone(), |ring| ring.setup_single_issuer().setup_defer_taskrun().setup_taskrun_flag())
+                .or_else(|_| Self::build(tally.clone(), |ring| ring.setup_coop_taskrun().setup_taskrun_flag()))
+                .or_else(|_| Self::build(tally, |ring| ring))?;
+        ring.bell.set(Some(bell.as_raw_fd()));
+        ring.listen_for_bell();
+        // A filter may allow the set-up and refuse this. A kernel without repeating polls (5.13) answers at once.
+        ring.ring.submit()?;
+        // SAFETY: no other view of the queue exists.
+        if unsafe { ring.ring.completion_shared() }.any(|answer| answer.result() < 0) {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        Ok(ring)
+    }
+
+    pub fn build(tally: Tally, configure: impl FnOnce(&mut Builder) -> &mut Builder) -> io::Result<Self> {
+        // A forked child shares the parent's queues unless they are left out of its memory.
+        let ring = configure(IoUring::builder().dontfork().setup_cqsize(RESULTS)).build(MAX_BATCH as u32)?;
+        let (mut probe, has) = (Probe::new(), ring.params());
+        ring.submitter().register_probe(&mut probe)?;
+        let features = has.is_feature_nodrop() && has.is_feature_ext_arg() && has.is_feature_native_workers();
+        if !features || !Op::CODES.iter().chain(&[opcode::AsyncCancel::CODE]).all(|&code| probe.is_supported(code)) {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        let (backlog, in_flight, bell, watched) = Default::default();
+        Ok(Self { ring, backlog, in_flight, bell, watched, tally })
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the ring keeps its descriptor open.
+        unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) }
+    }
+
+    /// Queues a call and parks until it is over.
+    ///
+    /// # Safety
+    ///
+    /// What `entry` refers to must be valid until this returns.
+    #[inline(always)]
+    pub unsafe fn call(&self, entry: squeue::Entry, until: Option<Instant>) -> Result<usize> {
+        let ticket = Ticket::new();
+        let address = &raw const ticket as u64;
+        self.in_flight.set(self.in_flight.get() + 1);
+        // SAFETY: `wait` returns only after `reap` has seen this entry's one result.
+        unsafe { self.push(entry.user_data(address)) };
+        ticket.wait(until, move || self.recall(address))
+    }
+
+    /// The kernel takes entries in order, so this cannot reach a later call whose ticket has the same address.
+    fn recall(&self, ticket: u64) {
+        // SAFETY: the address is only compared.
+        unsafe { self.push(opcode::AsyncCancel::new(ticket).build().user_data(IGNORED)) };
+    }
+
+    fn listen_for_bell(&self) {
+        if let Some(bell) = self.bell.get() {
+            // Each write gives a result, so the bell never has to be read.
+            let poll = opcode::PollAdd::new(Fd(bell), libc::POLLIN as u32).multi(true);
+            // SAFETY: the entry has no pointer, and the client keeps the bell open.
+            unsafe { self.push(poll.build().user_data(BELL)) };
+        }
+    }
+
+    /// Makes the next wait end when `fd`, which must outlive this ring's use, is readable.
+    pub fn watch(&self, fd: RawFd) {
+        if !self.watched.borrow().contains(&fd) {
+            self.watched.borrow_mut().push(fd);
+            let poll = opcode::PollAdd::new(Fd(fd), libc::POLLIN as u32);
+            // SAFETY: the entry has no pointer.
+            unsafe { self.push(poll.build().user_data(WATCH + 2 * fd as u64)) };
+        }
+    }
+
+    #[inline(always)]
+    fn queue(&self) -> squeue::SubmissionQueue<'_> {
+        // SAFETY: one thread uses the ring, and no view of the queue is kept beyond a statement or across a switch.
+        unsafe { self.ring.submission_shared() }
+    }
+
+    #[inline(always)]
+    unsafe fn push(&self, entry: squeue::Entry) {
+        let mut backlog = self.backlog.borrow_mut();
+        // SAFETY: the caller answers for the entry.
+        if !backlog.is_empty() || unsafe { self.queue().push(&entry) }.is_err() {
+            backlog.push_back(entry);
+        }
+    }
+
+    /// Moves what fits from the backlog to the queue, and says whether that was all.
+    #[inline]
+    pub fn refill(&self) -> bool {
+        let mut backlog = self.backlog.borrow_mut();
+        // SAFETY: whoever pushed the entry answers for it.
+        while backlog.front().is_some_and(|entry| unsafe { self.queue().push(entry) }.is_ok()) {
+            backlog.pop_front();
+        }
+        backlog.is_empty()
+    }
+
+    #[inline]
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.get()
+    }
+
+    /// How many entries the kernel has yet to take from the queue.
+    #[inline]
+    pub fn queued(&self) -> usize {
+        self.queue().len()
+    }
+
+    #[inline]
+    pub fn has_results(&self) -> bool {
+        // SAFETY: as in `queue`.
+        !unsafe { self.ring.completion_shared() }.is_empty()
+    }
+
+    /// Whether the kernel holds results that only a crossing brings out.
+    #[inline]
+    pub fn has_withheld_results(&self) -> bool {
+        let queue = self.queue();
+        queue.taskrun() || queue.cq_overflow()
+    }
+
+    /// Whether a polled ring's kernel thread has gone to sleep.
+    pub fn poller_sleeps(&self) -> bool {
+        self.queue().need_wakeup()
+    }
+
+    /// Submits what is queued, and waits for `want` results or for `timeout`. Crosses only if there is a reason.
+    #[inline]
+    pub fn cross(&self, want: usize, timeout: Option<Duration>) {
+        let want = if self.refill() { want.min(RESULTS as usize / 2) } else { 0 };
+        if want > 0 || self.queued() > 0 || self.has_withheld_results() {
+            self.enter(want, timeout, EnterFlags::GETEVENTS);
+        }
+    }
+
+    pub fn enter(&self, want: usize, timeout: Option<Duration>, mut flags: EnterFlags) {
+        // Waiting for a peer is idleness, which the kernel would otherwise report as waiting for a disk.
+        flags.set(EnterFlags::NO_IOWAIT, self.ring.params().is_feature_no_iowait());
+        let (submitter, queued, want) = (self.ring.submitter(), self.queued() as u32, want as u32);
+        self.tally.crossing();
+        // SAFETY: those who pushed the entries answer for them, and the argument is of the kind that the flags say.
+        let outcome = unsafe {
+            match timeout.map(Timespec::from) {
+                Some(timeout) => {
+                    let argument = SubmitArgs::new().timespec(&timeout);
+                    submitter.enter(queued, want, (flags | EnterFlags::EXT_ARG).bits(), Some(&argument))
+                }
+                None => submitter.enter::<libc::sigset_t>(queued, want, flags.bits(), None),
+            }
+        };
+        if let Err(error) = outcome {
+            // After these, what was not taken is still queued. After any other, calls in flight can never be ended.
+            let passing = [Errno::TIME, Errno::INTR, Errno::AGAIN, Errno::BUSY, Errno::NOMEM];
+            let passes = Errno::from_io_error(&error).is_some_and(|errno| passing.contains(&errno));
+            assert!(passes, "io_uring stopped working while in use: {error}");
+        }
+    }
+
+    /// Hands each result to its fiber, tells `woke`, and returns their number.
+    #[inline]
+    pub fn reap(&self, scheduler: &Scheduler, mut woke: impl FnMut(FiberId)) -> usize {
+        let mut count = 0;
+        // SAFETY: as in `queue`.
+        for answer in unsafe { self.ring.completion_shared() } {
+            let address = answer.user_data();
+            if address == IGNORED || address % 2 == 1 {
+                self.note(&answer);
+                continue;
+            }
+            // SAFETY: the fiber stays in `call`, with its ticket in place, until it sees this result.
+            woke(unsafe { &*(address as *const Ticket) }.complete(answer.result(), scheduler));
+            count += 1;
+        }
+        self.in_flight.set(self.in_flight.get() - count);
+        count
+    }
+
+    #[cold]
+    fn note(&self, answer: &cqueue::Entry) {
+        match answer.user_data() {
+            IGNORED => {}
+            BELL if cqueue::more(answer.flags()) => {}
+            BELL => self.listen_for_bell(),
+            watch => self.watched.borrow_mut().retain(|&fd| WATCH + 2 * fd as u64 != watch),
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! A pool of worker threads, shared by a group's clients.
+//!
+//! At most `limit` workers run jobs at once. While jobs are queued, a supervisor looks at the busy workers, and stops
+//! counting any that sleeps in the kernel until its job ends. Another takes its place, newly started if need be, so
+//! jobs that wait for ever cannot starve the rest. Workers inherit the supervisor's CPUs and priority.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, Scope};
+use std::time::Duration;
+use std::{fs, io};
+
+use rustix::thread::{Pid, gettid};
+
+use crate::pool::{Pool, pin};
+use crate::workers::Job;
+use crate::{explain, lock};
+
+/// How often the supervisor looks.
+const WATCH: Duration = Duration::from_micros(200);
+/// A worker beyond the pool's size ends after being idle for this long.
+const SURPLUS_IDLE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+struct State {
+    queue: VecDeque<Job>,
+    /// The workers that count towards the limit, and the serial number of each one's job.
+    running: HashMap<Pid, u64>,
+    jobs_taken: u64,
+    workers: usize,
+    idle: usize,
+    /// Idle workers that have been called, and new ones, that have yet to look at the queue.
+    called: usize,
+    starting: usize,
+    supervisor_sleeps: bool,
+    closed: bool,
+}
+
+pub struct Threads {
+    size: usize,
+    limit: usize,
+    state: Mutex<State>,
+    work: Condvar,
+    attention: Condvar,
+}
+
+impl Threads {
+    pub fn new(size: usize, limit: usize) -> Self {
+        Self { size, limit, state: Mutex::default(), work: Condvar::new(), attention: Condvar::new() }
+    }
+
+    /// Starts the supervisor, which runs until [`Self::close`].
+    pub fn start<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>, name: &str, pool: &Pool) -> io::Result<()> {
+        let (report, placed) = std::sync::mpsc::channel();
+        let (cpus, nice, name) = (pool.cpus.clone(), pool.nice, format!("{name}-worker"));
+        let supervisor = thread::Builder::new().name(name.clone()).spawn_scoped(scope, move || {
+            let _ = report.send(place(cpus.as_deref(), nice));
+            self.supervise(scope, &name);
+        });
+        supervisor.map_err(|error| explain("cannot start a worker pool", error))?;
+        placed.recv().map_err(io::Error::other)?
+    }
+
+    pub fn close(&self) {
+        lock(&self.state).closed = true;
+        self.work.notify_all();
+        self.attention.notify_all();
+    }
+
+    pub fn submit(&self, jobs: impl Iterator<Item = Job>) {
+        let mut state = lock(&self.state);
+        state.queue.extend(jobs);
+        let called = self.call_idle(&mut state);
+        // Each worker on its way takes one job. Any other might be left behind workers that block.
+        let alert = state.queue.len() > state.called + state.starting && state.supervisor_sleeps;
+        state.supervisor_sleeps &= !alert;
+        drop(state);
+        (0..called).for_each(|_| self.work.notify_one());
+        if alert {
+            self.attention.notify_one();
+        }
+    }
+
+    /// Removes a job that no worker has taken, and says whether there was one.
+    pub fn withdraw(&self, is_it: impl Fn(&Job) -> bool) -> bool {
+        let queue = &mut lock(&self.state).queue;
+        queue.iter().position(is_it).and_then(|index| queue.remove(index)).is_some()
+    }
+
+    /// How many more workers could take a job now.
+    fn shortage(&self, state: &State) -> usize {
+        let room = self.limit.saturating_sub(state.running.len());
+        room.min(state.queue.len()).saturating_sub(state.called + state.starting)
+    }
+
+    /// Returns how many the caller must notify.
+    fn call_idle(&self, state: &mut State) -> usize {
+        let count = self.shortage(state).min(state.idle - state.called);
+        state.called += count;
+        count
+    }
+
+    fn supervise<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>, name: &str) {
+        let mut state = lock(&self.state);
+        while !state.closed {
+            if state.queue.is_empty() {
+                state.supervisor_sleeps = true;
+                state = self.attention.wait(state).unwrap_or_else(PoisonError::into_inner);
+                continue;
+            }
+            (0..self.call_idle(&mut state)).for_each(|_| self.work.notify_one());
+            if self.shortage(&state) > 0 {
+                state = self.add_worker(state, scope, name);
+                continue;
+            }
+            let mut suspects = state.running.clone();
+            state = self.attention.wait_timeout(state, WATCH).unwrap_or_else(PoisonError::into_inner).0;
+            suspects.retain(|worker, job| state.running.get(worker) == Some(job));
+            drop(state);
+            suspects.retain(|&worker, _| !is_runnable(worker));
+            state = lock(&self.state);
+            state.running.retain(|worker, job| suspects.get(worker) != Some(job));
+        }
+    }
+
+    fn add_worker<'scope>(
+        &'scope self,
+        mut state: MutexGuard<'scope, State>,
+        scope: &'scope Scope<'scope, '_>,
+        name: &str,
+    ) -> MutexGuard<'scope, State> {
+        state.starting += 1;
+        drop(state);
+        let started = thread::Builder::new().name(name.into()).spawn_scoped(scope, || self.work());
+        let mut state = lock(&self.state);
+        if started.is_err() {
+            // No more threads can be had. The supervisor is the last one that can make progress.
+            state.starting -= 1;
+            if let Some(job) = state.queue.pop_front() {
+                drop(state);
+                job.run();
+                return lock(&self.state);
+            }
+        }
+        state
+    }
+
+    fn work(&self) {
+        let me = gettid();
+        let mut state = lock(&self.state);
+        state.starting -= 1;
+        state.workers += 1;
+        let mut rested = false;
+        while !state.closed {
+            if state.running.len() < self.limit
+                && let Some(job) = state.queue.pop_front()
+            {
+                state.jobs_taken += 1;
+                let serial = state.jobs_taken;
+                state.running.insert(me, serial);
+                drop(state);
+                job.run();
+                state = lock(&self.state);
+                state.running.remove(&me);
+                rested = false;
+                continue;
+            }
+            if !state.queue.is_empty() && std::mem::take(&mut state.supervisor_sleeps) {
+                self.attention.notify_one();
+            }
+            let surplus = state.workers > self.size;
+            if surplus && rested {
+                break;
+            }
+            state.idle += 1;
+            let patience = if surplus { SURPLUS_IDLE } else { Duration::MAX };
+            let waited;
+            (state, waited) = self.work.wait_timeout(state, patience).unwrap_or_else(PoisonError::into_inner);
+            rested = waited.timed_out();
+            state.idle -= 1;
+            state.called = state.called.saturating_sub(1);
+        }
+        state.workers -= 1;
+    }
+}
+
+fn place(cpus: Option<&[usize]>, nice: Option<i32>) -> io::Result<()> {
+    cpus.map_or(Ok(()), pin)?;
+    let Some(nice) = nice else { return Ok(()) };
+    // On Linux this sets one thread's priority.
+    rustix::process::setpriority_process(Some(gettid()), nice)
+        .map_err(|error| explain(format_args!("cannot give workers the nice value {nice}"), error))
+}
+
+/// Whether a thread is running or waits only for a processor. Without `/proc`, a long job counts as blocked.
+fn is_runnable(thread: Pid) -> bool {
+    let stat = fs::read(format!("/proc/self/task/{}/stat", thread.as_raw_nonzero())).unwrap_or_default();
+    // The state follows the name, which is in brackets and may contain anything.
+    stat.rsplit(|&byte| byte == b')').next().is_some_and(|rest| rest.starts_with(b" R"))
+}

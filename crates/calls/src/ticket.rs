@@ -1,0 +1,103 @@
+//! Where a call's result arrives. A ticket lives on the calling fiber's stack, and the pool holds its address.
+//!
+//! ```text
+//!   queued or in flight --- result ---------------------------------------> done
+//!            '--- cancel, deadline or time-out ---> recalled --- result ----^
+//! ```
+//!
+//! There is no other way out, so the fiber never leaves before the pool has let go. A recalled call that still
+//! succeeded is reported as the success that it was.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use rustix::io::{Errno, Result};
+use tollfree_fiber::{self as fiber, FiberId, Scheduler};
+
+/// The call's own time limit was reached. No call that is made here fails with this code by itself.
+pub const EXPIRED: Errno = Errno::TIME;
+/// The result of a call that was recalled before it did anything.
+pub const RECALLED: i32 = -libc::ECANCELED;
+
+const PENDING: i32 = i32::MIN;
+/// A recall can miss a call that is moving between the kernel's queues, so it is repeated.
+const RECALL_AGAIN: Duration = Duration::from_millis(10);
+
+pub struct Ticket {
+    fiber: FiberId,
+    result: Cell<i32>,
+}
+
+impl Ticket {
+    /// A ticket for the calling fiber.
+    #[inline(always)]
+    pub fn new() -> Self {
+        Self { fiber: fiber::current_id().expect("only a fiber queues calls"), result: Cell::new(PENDING) }
+    }
+
+    /// Stores a count or a negated error number, and wakes the fiber.
+    #[inline(always)]
+    pub fn complete(&self, result: i32, scheduler: &Scheduler) -> FiberId {
+        self.result.set(result);
+        scheduler.wake(self.fiber);
+        self.fiber
+    }
+
+    /// Stores the result from the fiber itself, which has taken its call back.
+    pub fn set(&self, result: i32) {
+        self.result.set(result);
+    }
+
+    #[inline(always)]
+    fn result(&self) -> Option<Result<usize>> {
+        match self.result.get() {
+            count @ 0.. => Some(Ok(count as usize)),
+            PENDING => None,
+            error => Some(Err(Errno::from_raw_os_error(-error))),
+        }
+    }
+
+    /// Parks until the result is in. If the fiber should stop first, `recall` asks the pool to hurry.
+    #[inline(always)]
+    pub fn wait(&self, until: Option<Instant>, recall: impl Fn()) -> Result<usize> {
+        fiber::park(fiber::earlier(until, fiber::deadline()));
+        self.result().unwrap_or_else(|| self.wait_longer(until, &recall))
+    }
+
+    #[cold]
+    fn wait_longer(&self, until: Option<Instant>, recall: &dyn Fn()) -> Result<usize> {
+        let reason = loop {
+            if let Err(reason) = should_stop(until) {
+                break reason;
+            }
+            fiber::park(fiber::earlier(until, fiber::deadline()));
+            if let Some(result) = self.result() {
+                return result;
+            }
+        };
+        loop {
+            recall();
+            if self.result().is_none() {
+                fiber::park(Some(Instant::now() + RECALL_AGAIN));
+            }
+            match self.result() {
+                Some(Err(Errno::CANCELED | Errno::INTR)) => return Err(reason),
+                Some(result) => return result,
+                None => {}
+            }
+        }
+    }
+
+    /// Parks until the result is in, whatever happens.
+    pub fn wait_to_the_end(&self) {
+        while self.result().is_none() {
+            fiber::park(None);
+        }
+    }
+}
+
+/// Fails if the caller is cancelled, or has reached its deadline or `until`.
+pub fn should_stop(until: Option<Instant>) -> Result<()> {
+    fiber::interrupted()?;
+    if until.is_some_and(|until| until <= Instant::now()) { Err(EXPIRED) } else { Ok(()) }
+}

@@ -1,0 +1,250 @@
+//! Wait modes: how many results a client with no ready fiber waits for. These are pure functions of what was seen.
+
+use std::time::{Duration, Instant};
+
+use tollfree_fiber::FiberId;
+
+/// The longest that the adaptive mode holds a result back.
+const LINGER: Duration = Duration::from_micros(250);
+/// It judges the load over this long.
+const WINDOW: Duration = Duration::from_millis(4);
+/// It holds back at most one in this many of the active fibers, so the rest keep their peers busy.
+const SHARE: usize = 8;
+/// Less company than this is not worth a timer.
+const LEAST_COMPANY: usize = 4;
+/// How long it spins for a pool that works on another core.
+const SPIN: Duration = Duration::from_micros(50);
+/// After failed spins, it skips up to this many.
+const MOST_SKIPPED: u32 = 256;
+
+/// How a client waits for a pool when none of its fibers is ready.
+///
+/// Time-outs count from the start of the wait, and after one, the first result ends the wait. Timers are never held
+/// back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Wait(Mode);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Mode {
+    #[default]
+    Adaptive,
+    None,
+    Some(usize, Duration),
+}
+
+impl Wait {
+    /// Follows the load: like [`any`](Self::any) while few fibers are active, and like [`some`](Self::some) with a
+    /// time-out of 250 µs when results come fast from many. This is the default.
+    pub const fn adaptive() -> Self {
+        Self(Mode::Adaptive)
+    }
+
+    /// Does not sleep while the pool has calls in flight, and so uses a whole core.
+    pub const fn none() -> Self {
+        Self(Mode::None)
+    }
+
+    /// Sleeps until the first result.
+    pub const fn any() -> Self {
+        Self::some(1, Duration::ZERO)
+    }
+
+    /// Sleeps until `count` results are in, or all of them if fewer calls are in flight, or for `timeout`.
+    pub const fn some(count: usize, timeout: Duration) -> Self {
+        Self(Mode::Some(count, timeout))
+    }
+
+    /// Sleeps until every call in flight has its result, or for `timeout`.
+    pub const fn all(timeout: Duration) -> Self {
+        Self::some(usize::MAX, timeout)
+    }
+
+    pub(crate) fn is_adaptive(self) -> bool {
+        self.0 == Mode::Adaptive
+    }
+
+    /// The plan for a pool with calls in flight. `adaptive` is the plan that the load suggests.
+    #[inline]
+    pub(crate) fn plan(self, in_flight: usize, adaptive: impl FnOnce() -> Plan) -> Plan {
+        match self.0 {
+            _ if in_flight == 0 => Plan::ANY,
+            Mode::Adaptive => adaptive(),
+            Mode::None => Plan { spin: Duration::MAX, ..Plan::ANY },
+            Mode::Some(count, linger) => Plan { want: count.clamp(1, in_flight), linger, ..Plan::ANY },
+        }
+    }
+}
+
+/// One wait for one pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Plan {
+    want: usize,
+    /// After this, one result is enough.
+    linger: Duration,
+    /// Until this, the client does not sleep.
+    spin: Duration,
+}
+
+impl Plan {
+    pub const ANY: Self = Self { want: 1, linger: Duration::ZERO, spin: Duration::ZERO };
+
+    /// How many results end the wait, once it has lasted for `waited`.
+    #[inline]
+    pub fn need(&self, waited: Duration) -> usize {
+        if waited < self.linger { self.want } else { 1 }
+    }
+
+    /// How long until [`Self::need`] falls.
+    #[inline]
+    pub fn patience(&self, waited: Duration) -> Option<Duration> {
+        (self.need(waited) > 1).then(|| self.linger - waited)
+    }
+
+    #[inline]
+    pub fn spins(&self, waited: Duration) -> bool {
+        waited < self.spin
+    }
+}
+
+/// The adaptive mode on a client's own ring: how fast results come, and for how many fibers.
+///
+/// The rate alone would mislead. A few fibers in lockstep with their peers can be very fast, yet while they are held
+/// back nothing else will arrive.
+pub(crate) struct Load {
+    since: Instant,
+    results: usize,
+    /// A bit for each fiber that had a result in this window. Beyond 1,024 they share bits.
+    active: [u64; 16],
+    company: usize,
+}
+
+impl Load {
+    pub fn new(now: Instant) -> Self {
+        Self { since: now, results: 0, active: [0; 16], company: 0 }
+    }
+
+    #[inline(always)]
+    pub fn result_for(&mut self, fiber: FiberId) {
+        self.count(fiber.index());
+    }
+
+    #[inline(always)]
+    fn count(&mut self, fiber: usize) {
+        self.results += 1;
+        self.active[fiber / 64 % 16] |= 1 << (fiber % 64);
+    }
+
+    #[inline]
+    pub fn plan(&mut self, now: Instant, in_flight: usize) -> Plan {
+        let window = now.saturating_duration_since(self.since);
+        if window >= WINDOW {
+            let active = self.active.iter().map(|bits| bits.count_ones() as usize).sum::<usize>();
+            let expected = self.results as u128 * LINGER.as_nanos() / window.as_nanos();
+            *self = Self { company: (expected as usize).min(active / SHARE), ..Self::new(now) };
+        }
+        let want = self.company.min(in_flight / SHARE);
+        if want < LEAST_COMPANY { Plan::ANY } else { Plan { want, linger: LINGER, ..Plan::ANY } }
+    }
+
+    /// Learns how many results a wait brought. One that found no company ends the lingering for this window.
+    #[inline]
+    pub fn waited_for(&mut self, plan: Plan, results: usize, waited: Duration) {
+        if plan.want > 1 && waited >= plan.linger && results < LEAST_COMPANY {
+            self.company = 0;
+        }
+    }
+}
+
+/// The adaptive mode for a pool on another core: spin briefly, and ever more rarely while that does not pay.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Spinner {
+    skip: u32,
+    penalty: u32,
+}
+
+impl Spinner {
+    pub fn plan(&mut self) -> Plan {
+        if self.skip == 0 {
+            return Plan { spin: SPIN, ..Plan::ANY };
+        }
+        self.skip -= 1;
+        Plan::ANY
+    }
+
+    pub fn waited_for(&mut self, plan: Plan, results: usize, waited: Duration) {
+        if plan.spin == SPIN && (results > 0 || waited >= SPIN) {
+            self.penalty = if waited < SPIN { 0 } else { (self.penalty * 2 + 1).min(MOST_SKIPPED) };
+            self.skip = self.penalty;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The load after a window in which `fibers` shared `results`.
+    fn after(fibers: usize, results: usize) -> (Load, Instant) {
+        let start = Instant::now();
+        let mut load = Load::new(start);
+        (0..results).for_each(|result| load.count(result % fibers));
+        (load, start + WINDOW)
+    }
+
+    #[test]
+    fn a_few_fast_fibers_never_wait_for_company() {
+        for fibers in 1..SHARE * LEAST_COMPANY {
+            let (mut load, now) = after(fibers, 10_000);
+            assert_eq!(load.plan(now, 5_000), Plan::ANY);
+        }
+    }
+
+    #[test]
+    fn many_slow_fibers_never_wait_for_company() {
+        let (mut load, now) = after(400, 50);
+        assert_eq!(load.plan(now, 400), Plan::ANY);
+    }
+
+    #[test]
+    fn many_fast_fibers_wait_for_what_is_due_within_the_bound() {
+        let (mut load, now) = after(400, 480);
+        let plan = load.plan(now, 400);
+        assert_eq!((plan.need(Duration::ZERO), plan.need(LINGER)), (30, 1));
+        assert_eq!(load.plan(now, 1), Plan::ANY);
+    }
+
+    #[test]
+    fn lingering_ends_with_the_load() {
+        let (mut load, now) = after(400, 4_000);
+        let plan = load.plan(now, 400);
+        assert_ne!(plan, Plan::ANY);
+        load.waited_for(plan, 1, LINGER);
+        assert_eq!(load.plan(now, 400), Plan::ANY);
+
+        let (mut load, now) = after(400, 4_000);
+        assert_eq!(load.plan(now + Duration::from_secs(1), 400), Plan::ANY);
+    }
+
+    #[test]
+    fn a_fixed_count_asks_for_no_more_than_is_in_flight() {
+        let need = |wait: Wait, in_flight| wait.plan(in_flight, || unreachable!()).need(Duration::ZERO);
+        assert_eq!([0, 3, 500].map(|in_flight| need(Wait::some(400, WINDOW), in_flight)), [1, 3, 400]);
+        assert_eq!(need(Wait::some(0, WINDOW), 5), 1);
+        assert_eq!(need(Wait::all(WINDOW), 500), 500);
+    }
+
+    #[test]
+    fn failed_spins_grow_rare_and_one_success_restores_them() {
+        let mut spinner = Spinner::default();
+        let mut spins = |waits, waited| {
+            let spun = (0..waits).filter(|_| {
+                let plan = spinner.plan();
+                spinner.waited_for(plan, 1, waited);
+                plan.spins(Duration::ZERO)
+            });
+            spun.count()
+        };
+        assert!(spins(1_000, WINDOW) < 15);
+        assert!(spins(1_000, Duration::ZERO) >= 1_000 - MOST_SKIPPED as usize);
+    }
+}

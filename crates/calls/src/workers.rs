@@ -1,0 +1,158 @@
+//! One client's side of a pool of worker threads: jobs go out in batches, and come back one by one.
+
+#![allow(unsafe_code)] // A job borrows from the stack of a parked fiber.
+
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+use std::{mem, ptr};
+
+use rustix::io::{Errno, Result};
+use tollfree_fiber::{Inbox, Scheduler};
+
+use crate::client::Own;
+use crate::idle::Source;
+use crate::lock;
+use crate::threads::Threads;
+use crate::ticket::{RECALLED, Ticket};
+
+/// Work that must not panic.
+type Work<'a> = dyn FnMut() + Send + 'a;
+
+pub struct Job {
+    work: *mut Work<'static>,
+    ticket: usize,
+    returns: Arc<Returns>,
+}
+
+// SAFETY: the work is `Send`, and the ticket's address is only carried back to its own thread.
+unsafe impl Send for Job {}
+
+impl Job {
+    pub fn run(self) {
+        // SAFETY: the fiber that lent the work is parked until the ticket comes back.
+        unsafe { (*self.work)() };
+        let mut done = lock(&self.returns.done);
+        done.tickets.push(self.ticket);
+        // Relaxed: only a hint. The lock orders the tickets, and the work before them.
+        self.returns.any.store(true, Ordering::Relaxed);
+        if done.wanted.is_some_and(|wanted| wanted <= done.tickets.len()) {
+            done.wanted = None;
+            drop(done);
+            self.returns.inbox.notify();
+        }
+    }
+}
+
+#[derive(Default)]
+struct Done {
+    tickets: Vec<usize>,
+    /// The client sleeps until there are this many.
+    wanted: Option<usize>,
+}
+
+struct Returns {
+    done: Mutex<Done>,
+    any: AtomicBool,
+    inbox: Arc<Inbox>,
+}
+
+pub struct Workers {
+    threads: Arc<Threads>,
+    batch: RefCell<Vec<Job>>,
+    in_flight: Cell<usize>,
+    returns: Arc<Returns>,
+    /// Swapped with the list of returned tickets, so that neither is allocated again.
+    spare: RefCell<Vec<usize>>,
+}
+
+impl Workers {
+    pub fn new(threads: Arc<Threads>, inbox: Arc<Inbox>) -> Self {
+        let returns = Arc::new(Returns { done: Mutex::default(), any: AtomicBool::new(false), inbox });
+        Self { threads, batch: RefCell::default(), in_flight: Cell::new(0), returns, spare: RefCell::default() }
+    }
+
+    /// Runs `work` on a worker, and parks until it has ended.
+    pub fn run(&self, work: &mut Work<'_>) {
+        let ticket = Ticket::new();
+        // SAFETY: the wait ends only when the job has come back.
+        unsafe { self.queue(work, &ticket) };
+        ticket.wait_to_the_end();
+    }
+
+    /// Makes a system call on a worker. It can be recalled until a worker has taken it.
+    pub fn call(&self, call: impl Fn() -> Result<usize> + Send, until: Option<Instant>) -> Result<usize> {
+        let (ticket, mut outcome) = (Ticket::new(), Err(Errno::CANCELED));
+        let place = &mut outcome;
+        let mut work = move || *place = call();
+        // SAFETY: the wait ends only when the job has come back or has been withdrawn.
+        unsafe { self.queue(&mut work, &ticket) };
+        ticket.wait(until, || {
+            self.flush();
+            if self.threads.withdraw(|job| job.ticket == ptr::from_ref(&ticket) as usize) {
+                self.in_flight.set(self.in_flight.get() - 1);
+                ticket.set(RECALLED);
+            }
+        })?;
+        outcome
+    }
+
+    /// # Safety
+    ///
+    /// `work` and `ticket` must stay in place and unused until the ticket has its result.
+    unsafe fn queue(&self, work: &mut Work<'_>, ticket: &Ticket) {
+        // SAFETY: only the lifetime changes, and the caller answers for it.
+        let work = unsafe { mem::transmute::<*mut Work<'_>, *mut Work<'static>>(work) };
+        self.batch.borrow_mut().push(Job {
+            work,
+            ticket: ptr::from_ref(ticket) as usize,
+            returns: self.returns.clone(),
+        });
+        self.in_flight.set(self.in_flight.get() + 1);
+    }
+}
+
+impl Source for Workers {
+    fn in_flight(&self) -> usize {
+        self.in_flight.get()
+    }
+
+    fn has_work(&self) -> bool {
+        // Relaxed: see `Job::run`.
+        !self.batch.borrow().is_empty() || self.returns.any.load(Ordering::Relaxed)
+    }
+
+    fn flush(&self) {
+        let mut batch = self.batch.borrow_mut();
+        if !batch.is_empty() {
+            self.threads.submit(batch.drain(..));
+        }
+    }
+
+    fn reap(&self, scheduler: &Scheduler) -> usize {
+        // Relaxed, here and below: see `Job::run`. `prepare_to_sleep` takes the lock, so it misses nothing.
+        if !self.returns.any.load(Ordering::Relaxed) {
+            return 0;
+        }
+        let mut tickets = self.spare.borrow_mut();
+        let mut done = lock(&self.returns.done);
+        mem::swap(&mut done.tickets, &mut tickets);
+        done.wanted = None;
+        self.returns.any.store(false, Ordering::Relaxed);
+        drop(done);
+        let count = tickets.len();
+        for ticket in tickets.drain(..) {
+            // SAFETY: the fiber keeps its ticket in place until it sees this result.
+            unsafe { &*(ticket as *const Ticket) }.complete(0, scheduler);
+        }
+        self.in_flight.set(self.in_flight.get() - count);
+        count
+    }
+
+    fn prepare_to_sleep(&self, _own: &Own, want: usize) -> bool {
+        let mut done = lock(&self.returns.done);
+        done.wanted = (done.tickets.len() < want).then_some(want);
+        done.wanted.is_some()
+    }
+}

@@ -1,0 +1,203 @@
+//! What running code can do about itself: park, yield, sleep, and learn that it should stop. All of it also works on
+//! a plain thread.
+
+#![allow(unsafe_code)] // Stack switching, and the thread's pointer to its running fiber.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+use std::{io, ptr, thread};
+
+use rustix::io::Errno;
+
+use crate::fiber::{Fiber, FiberId, State};
+use crate::scheduler;
+
+thread_local! {
+    static RUNNING: Cell<*const Fiber> = const { Cell::new(ptr::null()) };
+    static THREAD_DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+/// The running fiber. The reference must not be kept beyond the calling function.
+#[inline(always)]
+pub(crate) fn running<'a>() -> Option<&'a Fiber> {
+    // SAFETY: the pointer is set only during that fiber's turns, and its record outlives it.
+    unsafe { RUNNING.get().as_ref() }
+}
+
+#[inline(always)]
+pub(crate) fn run_as<T>(fiber: &Fiber, turn: impl FnOnce() -> T) -> T {
+    RUNNING.set(fiber);
+    let outcome = turn();
+    RUNNING.set(ptr::null());
+    outcome
+}
+
+/// Makes the running fiber a plain thread for good.
+pub(crate) fn forget() {
+    THREAD_DEADLINE.set(deadline());
+    RUNNING.set(ptr::null());
+}
+
+/// Whether the caller is a fiber.
+#[inline]
+pub fn on_fiber() -> bool {
+    running().is_some()
+}
+
+/// The calling fiber.
+#[inline(always)]
+pub fn current_id() -> Option<FiberId> {
+    running().map(|fiber| fiber.id)
+}
+
+/// Whether the caller is a fiber that should let its siblings run while it waits.
+///
+/// One that is unwinding should not. The standard library counts panics by thread, so its siblings would seem to be
+/// panicking too, and would poison any mutex that they unlocked.
+#[inline(always)]
+pub fn may_switch() -> bool {
+    running().is_some_and(|fiber| !(thread::panicking() && is_unwinding(fiber)))
+}
+
+/// Whether the thread's panic is this fiber's.
+#[cold]
+fn is_unwinding(fiber: &Fiber) -> bool {
+    fiber.unwinding.get() || scheduler::with(|own| own.parked_unwinding.get()) == Some(0)
+}
+
+/// Stops until woken, until `until`, or for no reason.
+///
+/// A fiber switches even if it is unwinding, because only a sibling may be able to end the wait.
+#[inline(always)]
+pub fn park(until: Option<Instant>) {
+    let Some(fiber) = running() else { return park_thread(until) };
+    fiber.wake_at.set(until);
+    if let Some(at) = until {
+        scheduler::with(|own| own.timers.borrow_mut().arm(fiber, at));
+    }
+    fiber.state.set(State::Parked);
+    if thread::panicking() { switch_while_panicking(fiber) } else { switch(fiber) }
+}
+
+#[cold]
+fn park_thread(until: Option<Instant>) {
+    match until {
+        Some(at) => thread::park_timeout(at.saturating_duration_since(Instant::now())),
+        None => thread::park(),
+    }
+}
+
+#[cold]
+fn switch_while_panicking(fiber: &Fiber) {
+    fiber.unwinding.set(is_unwinding(fiber));
+    let share = usize::from(fiber.unwinding.get());
+    scheduler::with(|own| {
+        own.parked_unwinding.set(own.parked_unwinding.get() + share);
+        switch(fiber);
+        own.parked_unwinding.set(own.parked_unwinding.get() - share);
+        // With no other panic about, `is_unwinding` needs no help, and cannot be misled once this one is caught.
+        fiber.unwinding.set(fiber.unwinding.get() && own.parked_unwinding.get() > 0);
+    });
+}
+
+#[inline(always)]
+fn switch(fiber: &Fiber) {
+    // SAFETY: `fiber` is the one running, so its yielder is set and is on the present stack.
+    unsafe { &*fiber.yielder.get() }.suspend(());
+}
+
+/// Lets the other ready fibers run first. On a thread, yields the processor.
+#[inline(always)]
+pub fn yield_now() {
+    match running() {
+        Some(fiber) if may_switch() => switch(fiber),
+        _ => thread::yield_now(),
+    }
+}
+
+/// Why a wait was cut short.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interrupt {
+    /// The fiber was cancelled.
+    Cancelled,
+    /// The deadline passed.
+    Deadline,
+}
+
+impl From<Interrupt> for Errno {
+    fn from(interrupt: Interrupt) -> Self {
+        match interrupt {
+            // Never EINTR, which `write_all` and its like would retry.
+            Interrupt::Cancelled => Errno::CANCELED,
+            Interrupt::Deadline => Errno::TIMEDOUT,
+        }
+    }
+}
+
+impl From<Interrupt> for io::Error {
+    fn from(interrupt: Interrupt) -> Self {
+        Errno::from(interrupt).into()
+    }
+}
+
+/// Fails if the caller has been cancelled, or its deadline has passed.
+#[inline(always)]
+pub fn interrupted() -> Result<(), Interrupt> {
+    if running().is_some_and(|fiber| fiber.cancelled.get()) {
+        return Err(Interrupt::Cancelled);
+    }
+    if deadline().is_some_and(|at| at <= Instant::now()) { Err(Interrupt::Deadline) } else { Ok(()) }
+}
+
+/// The earliest deadline around the caller.
+#[inline(always)]
+pub fn deadline() -> Option<Instant> {
+    running().map_or_else(|| THREAD_DEADLINE.get(), |fiber| fiber.deadline.get())
+}
+
+fn set_deadline(at: Option<Instant>) {
+    running().map_or_else(|| THREAD_DEADLINE.set(at), |fiber| fiber.deadline.set(at));
+}
+
+/// The earlier of two limits, where `None` is no limit.
+#[inline(always)]
+pub fn earlier(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
+    match (one, other) {
+        (Some(one), Some(other)) => Some(one.min(other)),
+        _ => one.or(other),
+    }
+}
+
+/// Runs `f` with a deadline. From `at` on, its calls and waits fail with [`io::ErrorKind::TimedOut`].
+///
+/// A result that beats the deadline is still delivered. When deadlines nest, the earliest holds. A fiber spawned
+/// inside does not inherit it.
+pub fn with_deadline<T>(at: Instant, f: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Instant>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            set_deadline(self.0);
+        }
+    }
+    let outer = Restore(deadline());
+    set_deadline(earlier(outer.0, Some(at)));
+    f()
+}
+
+/// Waits for at least `time`. Fails if the fiber is cancelled or a deadline comes first.
+pub fn sleep(time: Duration) -> io::Result<()> {
+    let end = Instant::now().checked_add(time);
+    interrupted()?;
+    loop {
+        let until = earlier(end, deadline());
+        if may_switch() {
+            park(until)
+        } else {
+            park_thread(until)
+        }
+        if until == end && end.is_some_and(|end| end <= Instant::now()) {
+            return Ok(());
+        }
+        interrupted()?;
+    }
+}

@@ -1,0 +1,116 @@
+//! Spawning a fiber, and the handle that joins or cancels it.
+
+#![allow(unsafe_code)] // A fiber that borrows.
+
+use std::cell::Cell;
+use std::panic::{self, AssertUnwindSafe, Location};
+use std::rc::Rc;
+use std::{fmt, io, mem, thread};
+
+use crate::fiber::FiberId;
+use crate::{current_id, park, scheduler};
+
+/// corosensei copies at most 1 KiB to a new stack. A larger closure goes by way of the heap.
+const LARGEST_UNBOXED: usize = 512;
+
+struct Shared<T> {
+    /// `None` once it has ended.
+    fiber: Cell<Option<FiberId>>,
+    joiner: Cell<Option<FiberId>>,
+    result: Cell<Option<thread::Result<T>>>,
+}
+
+/// The right to join or cancel a fiber. Dropping it lets the fiber run on.
+///
+/// It stays on the fiber's client:
+///
+/// ```compile_fail,E0277
+/// fn elsewhere(handle: tollfree_fiber::JoinHandle<()>) {
+///     std::thread::spawn(move || handle.cancel());
+/// }
+/// ```
+pub struct JoinHandle<T>(Rc<Shared<T>>);
+
+/// Starts a fiber on the caller's client. It first runs when the caller waits or yields.
+///
+/// Fails if the caller is not a fiber, or there is no room for a stack.
+#[track_caller]
+#[inline]
+pub fn spawn<T: 'static>(f: impl FnOnce() -> T + 'static) -> io::Result<JoinHandle<T>> {
+    // SAFETY: `f` and its result borrow nothing.
+    unsafe { spawn_unchecked(f) }
+}
+
+/// [`spawn`] for a closure that borrows.
+///
+/// # Safety
+///
+/// What `f` and its result borrow must outlive the fiber.
+#[track_caller]
+#[inline]
+pub unsafe fn spawn_unchecked<T, F: FnOnce() -> T>(f: F) -> io::Result<JoinHandle<T>> {
+    let shared = Rc::new(Shared { fiber: Cell::new(None), joiner: Cell::new(None), result: Cell::new(None) });
+    let (theirs, at) = (shared.clone(), Location::caller());
+    // SAFETY: the caller's promise.
+    let started = scheduler::with(|own| unsafe {
+        if size_of::<F>() <= LARGEST_UNBOXED {
+            own.start(at, move || run(f, theirs))
+        } else {
+            let f = Box::new(f);
+            own.start(at, move || run(f, theirs))
+        }
+    });
+    let id = started.ok_or_else(|| io::Error::other("only a fiber can spawn: call this inside Group::run"))??;
+    shared.fiber.set(Some(id));
+    Ok(JoinHandle(shared))
+}
+
+#[inline]
+fn run<T>(f: impl FnOnce() -> T, shared: Rc<Shared<T>>) {
+    shared.result.set(Some(panic::catch_unwind(AssertUnwindSafe(f))));
+    shared.fiber.set(None);
+    if let Some(joiner) = shared.joiner.get() {
+        scheduler::with(|own| own.wake(joiner));
+    }
+    // A result that nobody waits for is dropped here, and that may panic too.
+    if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| drop(shared))) {
+        mem::forget(payload);
+    }
+}
+
+impl<T> JoinHandle<T> {
+    /// Waits for the fiber to end, and returns its result or its panic. No cancellation or deadline ends this wait.
+    #[inline]
+    pub fn join(self) -> thread::Result<T> {
+        while let Some(fiber) = self.0.fiber.get() {
+            let caller = current_id().expect("a forked child cannot join its parent's fibers");
+            assert!(caller != fiber, "a fiber cannot join itself");
+            self.0.joiner.set(Some(caller));
+            park(None);
+        }
+        self.0.result.take().expect("an ended fiber has a result")
+    }
+
+    /// Asks the fiber to stop: its present call or wait, and every later one, fails with `ECANCELED`.
+    ///
+    /// A result that beats the request is still delivered. The fiber is not unwound; it ends by returning.
+    pub fn cancel(&self) {
+        if let Some(id) = self.0.fiber.get() {
+            scheduler::with(|own| {
+                own.fiber(id).cancelled.set(true);
+                own.wake(id);
+            });
+        }
+    }
+
+    /// Whether the fiber has ended.
+    pub fn is_finished(&self) -> bool {
+        self.0.fiber.get().is_none()
+    }
+}
+
+impl<T> fmt::Debug for JoinHandle<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("JoinHandle").field("finished", &self.is_finished()).finish()
+    }
+}

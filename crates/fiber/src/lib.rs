@@ -1,0 +1,36 @@
+//! Fibers: stacks, switching, scheduling, timers and synchronisation. Nothing here does I/O.
+//!
+//! A thread that owns a [`Scheduler`] runs its fibers one turn at a time, and decides for itself how to wait when none
+//! is ready. A fiber never leaves its thread.
+//!
+//! ```text
+//!          spawn            run_next            returns
+//!   Free ---------> Ready ------------> Running ---------> Free
+//!                   ^   ^     yield      |   |
+//!                   |   '----------------'   | park
+//!                   '-------- Parked <-------'
+//!          wake, timer or cancel
+//! ```
+//!
+//! [`park`] may return for no reason, so every wait is a loop around its own condition. That makes a late wake
+//! harmless, even one that reaches the next fiber with the same [`FiberId`].
+
+mod current;
+mod fiber;
+mod inbox;
+mod join;
+mod overflow;
+mod parker;
+mod policy;
+mod scheduler;
+mod stack;
+pub mod sync;
+mod timers;
+
+pub use current::{
+    Interrupt, current_id, deadline, earlier, interrupted, may_switch, on_fiber, park, sleep, with_deadline, yield_now,
+};
+pub use fiber::FiberId;
+pub use inbox::Inbox;
+pub use join::{JoinHandle, spawn, spawn_unchecked};
+pub use scheduler::{Scheduler, Turn};

@@ -1,0 +1,237 @@
+//! One thread's fibers: starting them, giving them turns and waking them.
+
+#![allow(unsafe_code)] // Stack switching, and the thread's pointer to its scheduler.
+
+use std::cell::{Cell, RefCell};
+use std::panic::Location;
+use std::rc::Rc;
+use std::sync::{Arc, Once};
+use std::time::Instant;
+use std::{io, process, ptr};
+
+use corosensei::CoroutineResult;
+
+use crate::current::{self, earlier};
+use crate::fiber::{Coroutine, Fiber, FiberId, Identity, State};
+use crate::inbox::Inbox;
+use crate::overflow::SignalStack;
+use crate::policy::RoundRobin;
+use crate::stack::Stacks;
+use crate::timers::Timers;
+
+thread_local! {
+    static SCHEDULER: Cell<*const Scheduler> = const { Cell::new(ptr::null()) };
+}
+
+/// Calls `f` with this thread's scheduler, if it has one.
+#[inline(always)]
+pub(crate) fn with<T>(f: impl FnOnce(&Scheduler) -> T) -> Option<T> {
+    // SAFETY: the pointer is set only while `Scheduler::enter` borrows it, and that outlasts every fiber.
+    unsafe { SCHEDULER.get().as_ref() }.map(f)
+}
+
+/// How a fiber's turn ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    /// It is still ready.
+    Yielded,
+    /// It parked or ended.
+    Stopped,
+}
+
+/// Runs fibers on the thread that made it.
+pub struct Scheduler {
+    /// Only grows, and a record never moves.
+    fibers: RefCell<Vec<Rc<Fiber>>>,
+    free: RefCell<Vec<FiberId>>,
+    policy: RefCell<RoundRobin>,
+    pub(crate) timers: RefCell<Timers>,
+    stacks: RefCell<Stacks>,
+    inbox: Arc<Inbox>,
+    spawned: Cell<u64>,
+    /// How many fibers are parked in the middle of unwinding.
+    pub(crate) parked_unwinding: Cell<usize>,
+    _signal_stack: SignalStack,
+}
+
+impl Scheduler {
+    /// Other threads call `ring` to end a sleep announced by [`Self::try_sleep`].
+    pub fn new(stack_size: usize, ring: impl Fn() + Send + Sync + 'static) -> io::Result<Self> {
+        static AT_FORK: Once = Once::new();
+        // SAFETY: the handler only stores to thread-locals.
+        AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(leave_in_child)) });
+        Ok(Self {
+            fibers: RefCell::default(),
+            free: RefCell::default(),
+            policy: RefCell::default(),
+            timers: RefCell::default(),
+            stacks: RefCell::new(Stacks::new(stack_size)),
+            inbox: Arc::new(Inbox::new(Box::new(ring))),
+            spawned: Cell::new(0),
+            parked_unwinding: Cell::new(0),
+            _signal_stack: SignalStack::install()?,
+        })
+    }
+
+    /// Makes this the thread's scheduler while `drive` runs. If that leaves a fiber unfinished, the process aborts: the
+    /// kernel may be writing to the fiber's stack, which can therefore be neither freed nor unwound.
+    pub fn enter<T>(&self, drive: impl FnOnce() -> T) -> T {
+        struct Leave<'a>(&'a Scheduler);
+        impl Drop for Leave<'_> {
+            fn drop(&mut self) {
+                SCHEDULER.set(ptr::null());
+                if self.0.has_fibers() {
+                    eprintln!("tollfree: a scheduler stopped before its fibers had ended");
+                    process::abort();
+                }
+            }
+        }
+        assert!(SCHEDULER.get().is_null(), "this thread already runs a scheduler");
+        SCHEDULER.set(self);
+        let _leave = Leave(self);
+        drive()
+    }
+
+    /// Adds a ready fiber.
+    ///
+    /// # Safety
+    ///
+    /// What `body` borrows must outlive the fiber.
+    #[inline]
+    pub(crate) unsafe fn start(&self, spawned_at: &'static Location, body: impl FnOnce()) -> io::Result<FiberId> {
+        let stack = self.stacks.borrow_mut().take()?;
+        let id = self.free.borrow_mut().pop().unwrap_or_else(|| self.add_record());
+        let fiber = self.fiber(id);
+        let (serial, guard) = (self.spawned.replace(self.spawned.get() + 1), stack.guard());
+        fiber.identity.set(Some(Identity { serial, spawned_at, guard: (guard.start, guard.end) }));
+        fiber.cancelled.set(false);
+        fiber.unwinding.set(false);
+        // SAFETY: the caller answers for `body`, and `fiber` lasts as long as the scheduler.
+        let coroutine = unsafe {
+            Coroutine::with_stack_unchecked(stack, move |yielder, ()| {
+                fiber.yielder.set(yielder);
+                body();
+                if SCHEDULER.get().is_null() {
+                    // The only fiber of a forked child has ended, which is like a process's last thread ending.
+                    libc::_exit(0);
+                }
+            })
+        };
+        *fiber.coroutine.borrow_mut() = Some(coroutine);
+        self.make_ready(fiber);
+        Ok(id)
+    }
+
+    #[cold]
+    fn add_record(&self) -> FiberId {
+        let mut fibers = self.fibers.borrow_mut();
+        let id = FiberId(u32::try_from(fibers.len()).expect("the address space holds fewer stacks"));
+        fibers.push(Rc::new(Fiber::new(id)));
+        id
+    }
+
+    #[inline(always)]
+    pub(crate) fn fiber(&self, id: FiberId) -> &Fiber {
+        // SAFETY: a record stays where it is until the scheduler is dropped.
+        unsafe { &*Rc::as_ptr(&self.fibers.borrow()[id.index()]) }
+    }
+
+    /// Gives the next ready fiber a turn. Call it inside [`Self::enter`], and not from a fiber.
+    #[inline(always)]
+    pub fn run_next(&self) -> Option<Turn> {
+        let fiber = self.fiber(self.policy.borrow_mut().pick()?);
+        fiber.state.set(State::Running);
+        let mut coroutine = fiber.coroutine.borrow_mut();
+        let running = coroutine.as_mut().expect("a ready fiber has a stack");
+        if current::run_as(fiber, || running.resume(())) == CoroutineResult::Return(()) {
+            self.stacks.borrow_mut().give_back(coroutine.take().expect("it has just run").into_stack());
+            self.free.borrow_mut().push(fiber.id);
+            fiber.state.set(State::Free);
+        } else if fiber.state.get() == State::Running {
+            self.make_ready(fiber);
+            return Some(Turn::Yielded);
+        }
+        Some(Turn::Stopped)
+    }
+
+    /// Makes a fiber ready, if it is parked.
+    #[inline(always)]
+    pub fn wake(&self, id: FiberId) {
+        let fiber = self.fiber(id);
+        if fiber.state.get() == State::Parked {
+            self.make_ready(fiber);
+        }
+    }
+
+    #[inline(always)]
+    fn make_ready(&self, fiber: &Fiber) {
+        fiber.state.set(State::Ready);
+        self.policy.borrow_mut().ready(fiber.id);
+    }
+
+    /// Ends an announced sleep, and wakes the fibers that timers and other threads ask for. Says if any became ready.
+    #[inline]
+    pub fn tick(&self, now: Instant) -> bool {
+        let before = self.ready();
+        if self.inbox.parker.take_notice() {
+            self.inbox.take_woken().into_iter().for_each(|id| self.wake(id));
+        }
+        if self.next_tick().is_some_and(|due| due <= now) {
+            self.expire(now);
+        }
+        self.ready() > before
+    }
+
+    fn expire(&self, now: Instant) {
+        let mut timers = self.timers.borrow_mut();
+        while let Some(id) = timers.pop_due(now) {
+            let fiber = self.fiber(id);
+            fiber.timer.set(None);
+            match fiber.wake_at.get().filter(|_| fiber.state.get() == State::Parked) {
+                Some(at) if at <= now => self.make_ready(fiber),
+                Some(at) => timers.arm(fiber, at),
+                None => {}
+            }
+        }
+        let mut stacks = self.stacks.borrow_mut();
+        if stacks.trim_at().is_some_and(|due| due <= now) {
+            stacks.trim(now);
+        }
+    }
+
+    /// When [`Self::tick`] must next be called.
+    #[inline]
+    pub fn next_tick(&self) -> Option<Instant> {
+        earlier(self.timers.borrow().first(), self.stacks.borrow().trim_at())
+    }
+
+    /// Announces that the thread will sleep until it is rung, unless another thread has left it work.
+    #[inline]
+    pub fn try_sleep(&self) -> bool {
+        self.inbox.parker.try_sleep()
+    }
+
+    /// How many fibers wait for a turn.
+    #[inline]
+    pub fn ready(&self) -> usize {
+        self.policy.borrow().count()
+    }
+
+    /// Whether any fiber has yet to end.
+    #[inline]
+    pub fn has_fibers(&self) -> bool {
+        self.fibers.borrow().len() > self.free.borrow().len()
+    }
+
+    /// The part that other threads may touch.
+    #[inline]
+    pub fn inbox(&self) -> &Arc<Inbox> {
+        &self.inbox
+    }
+}
+
+/// After `fork`, the fiber that called it carries on as a plain thread, and its siblings never run.
+extern "C" fn leave_in_child() {
+    SCHEDULER.set(ptr::null());
+    current::forget();
+}

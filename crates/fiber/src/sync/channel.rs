@@ -1,0 +1,162 @@
+//! A bounded channel with any number of senders and receivers.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::{error, fmt, io, mem};
+
+use super::lock;
+use super::waiters::{Patience, Waiters};
+
+struct State<T> {
+    values: VecDeque<T>,
+    capacity: usize,
+    senders: usize,
+    receivers: usize,
+    want_room: Waiters,
+    want_value: Waiters,
+}
+
+/// The sending end of a [`channel`].
+pub struct Sender<T>(Arc<Mutex<State<T>>>);
+
+/// The receiving end of a [`channel`]. Each value goes to one receiver.
+pub struct Receiver<T>(Arc<Mutex<State<T>>>);
+
+/// A value that was not sent, and why.
+#[non_exhaustive]
+pub struct SendError<T> {
+    /// The value.
+    pub value: T,
+    /// `BrokenPipe` if no receiver is left. Otherwise the cancellation or the deadline.
+    pub error: io::Error,
+}
+
+/// A queue that holds up to `capacity` values.
+///
+/// # Panics
+///
+/// If `capacity` is zero.
+#[track_caller]
+pub fn channel<T>(capacity: usize) -> (Sender<T>, Receiver<T>) {
+    assert!(capacity > 0, "a channel's capacity must be at least 1");
+    let (want_room, want_value) = (Waiters::new(), Waiters::new());
+    let state = State { values: VecDeque::new(), capacity, senders: 1, receivers: 1, want_room, want_value };
+    let state = Arc::new(Mutex::new(state));
+    (Sender(state.clone()), Receiver(state))
+}
+
+fn closed() -> io::Error {
+    io::Error::new(io::ErrorKind::BrokenPipe, "the channel's other end is closed")
+}
+
+impl<T> Sender<T> {
+    /// Adds a value, waiting while the channel is full.
+    pub fn send(&self, value: T) -> Result<(), SendError<T>> {
+        let mut state = lock(&self.0);
+        while state.receivers > 0 {
+            if state.values.len() < state.capacity {
+                state.values.push_back(value);
+                state.want_value.wake_one();
+                return Ok(());
+            }
+            let place = state.want_room.join(1);
+            drop(state);
+            match place.wait(&self.0, |state| &mut state.want_room, Patience::Interruptible) {
+                (locked, Ok(())) => state = locked,
+                (_, Err(interrupt)) => return Err(SendError { value, error: interrupt.into() }),
+            }
+        }
+        Err(SendError { value, error: closed() })
+    }
+}
+
+impl<T> Receiver<T> {
+    /// Takes the oldest value, waiting for one. Fails with `BrokenPipe` once there is none and no sender is left.
+    pub fn recv(&self) -> io::Result<T> {
+        let mut state = lock(&self.0);
+        loop {
+            if let Some(value) = state.values.pop_front() {
+                state.want_room.wake_one();
+                return Ok(value);
+            }
+            if state.senders == 0 {
+                return Err(closed());
+            }
+            let place = state.want_value.join(1);
+            drop(state);
+            let outcome;
+            (state, outcome) = place.wait(&self.0, |state| &mut state.want_value, Patience::Interruptible);
+            outcome?;
+        }
+    }
+}
+
+impl<T> Clone for Sender<T> {
+    fn clone(&self) -> Self {
+        lock(&self.0).senders += 1;
+        Self(self.0.clone())
+    }
+}
+
+impl<T> Clone for Receiver<T> {
+    fn clone(&self) -> Self {
+        lock(&self.0).receivers += 1;
+        Self(self.0.clone())
+    }
+}
+
+impl<T> Drop for Sender<T> {
+    fn drop(&mut self) {
+        let mut state = lock(&self.0);
+        state.senders -= 1;
+        if state.senders == 0 {
+            state.want_value.wake_all();
+        }
+    }
+}
+
+impl<T> Drop for Receiver<T> {
+    fn drop(&mut self) {
+        let mut state = lock(&self.0);
+        state.receivers -= 1;
+        if state.receivers == 0 {
+            state.want_room.wake_all();
+            // Their destructors may wait, or use this channel, so they run after the unlock.
+            let unread = mem::take(&mut state.values);
+            drop(state);
+            drop(unread);
+        }
+    }
+}
+
+impl<T> fmt::Debug for Sender<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sender").finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for Receiver<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receiver").finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for SendError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SendError").field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Display for SendError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> error::Error for SendError<T> {}
+
+impl<T> From<SendError<T>> for io::Error {
+    fn from(unsent: SendError<T>) -> Self {
+        unsent.error
+    }
+}

@@ -1,0 +1,20 @@
+//! Locks and channels that park a fiber and block a thread, and work between any of them.
+//!
+//! Locks are granted in the order in which they were asked for, and are never poisoned. Waiting for a lock cannot
+//! fail. The other waits fail when the fiber is cancelled or its deadline passes, but only if they have to wait.
+
+mod channel;
+mod condvar;
+mod locks;
+mod semaphore;
+mod waiters;
+
+pub use channel::{Receiver, SendError, Sender, channel};
+pub use condvar::Condvar;
+pub use locks::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
+pub use semaphore::Semaphore;
+
+/// Takes one of the short internal locks, which are never held across a switch.
+pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,80 @@
+//! The queue of waiting fibers and threads inside each primitive.
+//!
+//! A waiter has been served exactly when its entry is gone. Serving and giving up both happen under the primitive's
+//! lock, so a wake that races a cancellation is never lost.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard};
+
+use super::lock;
+use crate::inbox::Waker;
+use crate::{Interrupt, deadline, interrupted, park};
+
+/// Whether a cancellation or a deadline ends a wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Patience {
+    Interruptible,
+    Endless,
+}
+
+/// A place in the queue.
+pub struct Place(u64);
+
+pub struct Waiters {
+    /// Each waiter, and how much it needs.
+    queue: BTreeMap<u64, (Waker, usize)>,
+    next: u64,
+}
+
+impl Waiters {
+    pub const fn new() -> Self {
+        Self { queue: BTreeMap::new(), next: 0 }
+    }
+
+    pub fn join(&mut self, need: usize) -> Place {
+        self.next += 1;
+        self.queue.insert(self.next, (Waker::current(), need));
+        Place(self.next)
+    }
+
+    pub fn first_need(&self) -> Option<usize> {
+        self.queue.first_key_value().map(|(_, &(_, need))| need)
+    }
+
+    pub fn wake_one(&mut self) {
+        if let Some((_, (waker, _))) = self.queue.pop_first() {
+            waker.wake();
+        }
+    }
+
+    pub fn wake_all(&mut self) {
+        while !self.queue.is_empty() {
+            self.wake_one();
+        }
+    }
+}
+
+impl Place {
+    /// Waits to be served, and returns with `state` locked. The caller must have unlocked it.
+    pub fn wait<S>(
+        self,
+        state: &Mutex<S>,
+        waiters: impl Fn(&mut S) -> &mut Waiters,
+        patience: Patience,
+    ) -> (MutexGuard<'_, S>, Result<(), Interrupt>) {
+        let interruptible = patience == Patience::Interruptible;
+        loop {
+            let mut guard = lock(state);
+            let queue = &mut waiters(&mut guard).queue;
+            if !queue.contains_key(&self.0) {
+                return (guard, Ok(()));
+            }
+            if interruptible && let Err(interrupt) = interrupted() {
+                queue.remove(&self.0);
+                return (guard, Err(interrupt));
+            }
+            drop(guard);
+            park(deadline().filter(|_| interruptible));
+        }
+    }
+}
