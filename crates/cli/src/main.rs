@@ -5,6 +5,7 @@ mod demo;
 mod failure;
 mod preload;
 mod run;
+mod serve;
 
 use std::process::ExitCode;
 
@@ -22,6 +23,8 @@ enum Command {
     Run(run::Options),
     /// Compare an ordinary client and server on the kernel and under `run`
     Demo,
+    /// Serve the files in a folder over HTTP
+    Serve(serve::Options),
     #[command(hide = true)]
     DemoPeer(demo::Peer),
 }
@@ -30,6 +33,7 @@ fn main() -> ExitCode {
     let outcome = match Command::try_parse() {
         Ok(Command::Run(options)) => run::run(&options).map(|never| match never {}),
         Ok(Command::Demo) => demo::compare().map_err(Failure::own),
+        Ok(Command::Serve(options)) => serve::serve(&options),
         Ok(Command::DemoPeer(peer)) => peer.play().map_err(Failure::own),
         Err(usage) => {
             let printed = usage.print();

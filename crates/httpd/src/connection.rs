@@ -1,0 +1,97 @@
+//! Moves bytes between one socket and its session. Every model runs this code; they differ in who waits.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::AsFd;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+
+use rustix::net::{Shutdown, shutdown};
+
+use crate::http::{Awaited, Session, Step};
+use crate::models::Shared;
+use crate::warden::Seat;
+
+/// The most parts of responses that are sent in one turn, so that a fast download cannot keep others waiting.
+const SENDS_PER_TURN: usize = 4;
+
+/// What a connection needs before its next turn.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    Input,
+    Room,
+    /// It is over, and is to be dropped.
+    Nothing,
+}
+
+pub struct Connection<S> {
+    shared: Arc<Shared>,
+    seat: Arc<Seat<S>>,
+    session: Session,
+}
+
+impl<S: AsFd + Send + Sync + 'static> Connection<S>
+where
+    for<'a> &'a S: Read + Write,
+{
+    pub fn new(shared: &Arc<Shared>, socket: S) -> Self {
+        Self { shared: shared.clone(), seat: shared.warden.admit(socket), session: Session::new() }
+    }
+
+    pub fn seat(&self) -> &Arc<Seat<S>> {
+        &self.seat
+    }
+
+    /// Serves a blocking socket to its end.
+    pub fn serve(mut self) {
+        while self.turn(Need::Input) != Need::Nothing {}
+    }
+
+    /// Goes as far as it can now that `met` is met. It reads at most once, and only if that was `Input`.
+    pub fn turn(&mut self, met: Need) -> Need {
+        // A panic ends one connection, not the loop or the worker that others depend on.
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.advance(met == Need::Input)));
+        outcome.ok().and_then(Result::ok).unwrap_or(Need::Nothing)
+    }
+
+    fn advance(&mut self, mut may_read: bool) -> io::Result<Need> {
+        let (Shared { site, warden }, seat) = (&*self.shared, &*self.seat);
+        let (mut socket, mut sends) = (&seat.socket, 0);
+        loop {
+            // A full server makes its clients take turns with those in the listener's queue.
+            match self.session.step(site, warden.is_stopping() || warden.is_full())? {
+                Step::Receive(buffer, awaited) => {
+                    warden.expect(seat, awaited);
+                    if !std::mem::take(&mut may_read) {
+                        return Ok(Need::Input);
+                    }
+                    let Some(count) = unless_deferred(socket.read(buffer))? else { return Ok(Need::Input) };
+                    self.session.received(count, seat.is_overdue());
+                }
+                Step::Send(bytes) => {
+                    warden.expect(seat, Awaited::Room);
+                    if sends == SENDS_PER_TURN {
+                        return Ok(Need::Room);
+                    }
+                    let Some(count) = unless_deferred(socket.write(bytes))? else { return Ok(Need::Room) };
+                    self.session.sent(count);
+                    sends += 1;
+                }
+                Step::EndOutput => shutdown(socket, Shutdown::Write)?,
+                Step::Close => return Ok(Need::Nothing),
+            }
+        }
+    }
+}
+
+impl<S> Drop for Connection<S> {
+    fn drop(&mut self) {
+        self.shared.warden.release(&self.seat);
+    }
+}
+
+fn unless_deferred(outcome: io::Result<usize>) -> io::Result<Option<usize>> {
+    match outcome {
+        Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}

@@ -1,0 +1,85 @@
+//! Opens names inside a folder, and never outside it.
+//!
+//! No path is checked and then opened, so swapping a folder for a link at the right moment gains nothing. Either the
+//! kernel confines the whole lookup (`openat2`), or each step is taken from a descriptor and follows no link.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{self, Path, PathBuf};
+
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, open, openat, openat2, readlinkat};
+use rustix::io::Errno;
+
+use super::Reach;
+
+/// As many as the kernel follows in one lookup.
+const MAX_LINKS: usize = 40;
+const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+/// Without `NONBLOCK`, opening a FIFO would wait for a writer.
+const FILE: OFlags = OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
+
+/// The folder's path. It is looked up each time, because a site is often replaced whole, by a rename or a new link.
+pub struct Root(PathBuf);
+
+impl Root {
+    pub fn new(folder: &Path) -> io::Result<Self> {
+        // The dot makes the kernel check the right to search the folder.
+        open(folder, FOLDER, Mode::empty()).and_then(|folder| openat(folder, ".", FOLDER, Mode::empty()))?;
+        Ok(Self(path::absolute(folder)?))
+    }
+
+    /// What lies outside is not found. With `Reach::Memory`, no other error is final.
+    pub fn open(&self, name: &Path, reach: Reach) -> io::Result<File> {
+        if reach == Reach::Disk {
+            return self.walk(name).map(File::from);
+        }
+        // `CACHED` came with Linux 5.12. On older kernels, and where a sandbox refuses `openat2`, all go the other way.
+        let root = openat2(CWD, &self.0, FOLDER, Mode::empty(), ResolveFlags::CACHED)?;
+        let confined = ResolveFlags::CACHED | ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
+        Ok(openat2(root, name, FILE, Mode::empty(), confined)?.into())
+    }
+
+    /// Unlike the kernel's confined lookup, this can follow an absolute link to a place inside the folder.
+    fn walk(&self, name: &Path) -> io::Result<OwnedFd> {
+        let root = open(&self.0, FOLDER, Mode::empty())?;
+        let (mut entered, mut ahead, mut links) = (Vec::new(), steps(name).collect::<Vec<_>>(), 0);
+        while let Some(step) = ahead.pop() {
+            if step == ".." {
+                entered.pop().ok_or(ErrorKind::NotFound)?;
+                continue;
+            }
+            let here = entered.last().unwrap_or(&root);
+            let flags = if ahead.is_empty() { FILE } else { FOLDER };
+            match openat(here, &step, flags | OFlags::NOFOLLOW, Mode::empty()) {
+                Ok(file) if ahead.is_empty() => return Ok(file),
+                Ok(folder) => entered.push(folder),
+                Err(error @ (Errno::LOOP | Errno::NOTDIR)) if links < MAX_LINKS => {
+                    let target = readlinkat(here, &step, Vec::new()).map_err(|_| error)?;
+                    let mut target = Path::new(OsStr::from_bytes(target.as_bytes()));
+                    if target.is_absolute() {
+                        target = self.relative(target)?;
+                        entered.clear();
+                    }
+                    ahead.extend(steps(target));
+                    links += 1;
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(entered.pop().unwrap_or(root))
+    }
+
+    fn relative<'a>(&self, target: &'a Path) -> io::Result<&'a Path> {
+        let inside =
+            target.strip_prefix(&self.0).ok().or_else(|| target.strip_prefix(self.0.canonicalize().ok()?).ok());
+        inside.ok_or(ErrorKind::NotFound.into())
+    }
+}
+
+/// The parts of a relative path, last first.
+fn steps(path: &Path) -> impl Iterator<Item = OsString> {
+    path.iter().rev().filter(|&step| step != "." && step != "/").map(OsStr::to_owned)
+}

@@ -1,0 +1,89 @@
+//! The folder that is served.
+//!
+//! A file is first sought in the kernel's caches alone, with calls that refuse to wait. Only if that fails is it sought
+//! on the disk, inside `tollfree::blocking`, so that a fiber which needs the disk holds up no other.
+
+mod beneath;
+mod cache;
+mod document;
+
+use std::ffi::OsStr;
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use beneath::Root;
+use cache::Cache;
+pub use document::Document;
+
+use crate::clock;
+
+const INDEXES: [&str; 2] = ["index.html", "index.htm"];
+
+pub struct Site {
+    root: Root,
+    cache: Cache,
+}
+
+pub enum Found {
+    Document(Arc<Document>),
+    /// A folder, named as if it were a file.
+    Folder,
+}
+
+/// Whether a call may wait for the disk.
+#[derive(Clone, Copy, PartialEq)]
+enum Reach {
+    Memory,
+    Disk,
+}
+
+impl Site {
+    pub fn new(folder: &Path) -> io::Result<Self> {
+        Ok(Self { root: Root::new(folder)?, cache: Cache::default() })
+    }
+
+    /// What was loaded under `key` a moment ago. On `None`, the caller is to load it.
+    pub fn recall(&self, key: &str) -> Option<Arc<Document>> {
+        self.cache.get(key, clock::now())
+    }
+
+    /// Finds the file called `name`, or the index of a folder whose name is empty or ends in `/`.
+    pub fn load(&self, key: &str, name: &[u8]) -> io::Result<Found> {
+        let started = clock::now();
+        let found = match self.find(name, Reach::Memory) {
+            Err(error) if error.kind() != ErrorKind::NotFound => tollfree::blocking(|| self.find(name, Reach::Disk)),
+            found => found,
+        };
+        match &found {
+            Ok(Found::Document(document)) if !document.is_on_disk() => self.cache.put(key, document, started),
+            _ => self.cache.forget(key),
+        }
+        found
+    }
+
+    fn find(&self, name: &[u8], reach: Reach) -> io::Result<Found> {
+        let path = Path::new(OsStr::from_bytes(name));
+        if name.last().is_some_and(|&last| last != b'/') {
+            return self.open(path, reach);
+        }
+        for index in INDEXES {
+            match self.open(&path.join(index), reach) {
+                Ok(Found::Folder) => {}
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                found => return found,
+            }
+        }
+        Err(ErrorKind::NotFound.into())
+    }
+
+    fn open(&self, path: &Path, reach: Reach) -> io::Result<Found> {
+        let file = self.root.open(path, reach)?;
+        match file.metadata()? {
+            metadata if metadata.is_file() => Ok(Found::Document(Document::new(path, file, &metadata, reach)?.into())),
+            metadata if metadata.is_dir() => Ok(Found::Folder),
+            _ => Err(ErrorKind::NotFound.into()),
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! Responses on their way out, in bounded memory.
+//!
+//! A lone piece that is in memory is sent from where it lies. Anything else is gathered into one buffer, a part at a
+//! time, so that a head and its body, or the answers to pipelined requests, share a call and a packet.
+
+use std::borrow::Cow;
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::files::Document;
+
+/// The most that is gathered for one call.
+const PART: u64 = 128 << 10;
+/// With this many pieces queued, further requests wait.
+const MANY_PIECES: usize = 64;
+
+#[derive(Default)]
+pub struct Outbox {
+    pieces: VecDeque<Piece>,
+    /// The bytes in `pieces`.
+    queued: u64,
+    buffer: Vec<u8>,
+    /// What is in `buffer` and goes before `pieces`.
+    gathered: Range<usize>,
+}
+
+struct Piece {
+    source: Source,
+    span: Range<u64>,
+}
+
+enum Source {
+    Text(Cow<'static, str>),
+    Image(Arc<Document>),
+}
+
+impl Outbox {
+    pub fn is_empty(&self) -> bool {
+        self.queued == 0 && self.gathered.is_empty()
+    }
+
+    /// Whether another response should join those queued. This bounds the memory and the open files of a connection.
+    pub fn has_room(&self) -> bool {
+        self.queued < PART && self.pieces.len() < MANY_PIECES && self.pieces.iter().all(Piece::holds_no_file)
+    }
+
+    pub fn push_text(&mut self, text: impl Into<Cow<'static, str>>) {
+        let text = text.into();
+        self.push(0..text.len() as u64, Source::Text(text));
+    }
+
+    pub fn push_span(&mut self, document: &Arc<Document>, span: Range<u64>) {
+        self.push(span, Source::Image(document.clone()));
+    }
+
+    fn push(&mut self, span: Range<u64>, source: Source) {
+        self.queued += span.end - span.start;
+        self.pieces.push_back(Piece { source, span });
+    }
+
+    /// The next bytes to send. It fails if a file cannot supply what its head promised.
+    pub fn peek(&mut self) -> io::Result<&[u8]> {
+        if self.gathered.is_empty() {
+            if self.pieces.len() == 1 && self.pieces[0].holds_no_file() {
+                let Piece { source, span } = &self.pieces[0];
+                return Ok(&source.in_memory()[span.start as usize..span.end as usize]);
+            }
+            self.gather()?;
+        }
+        Ok(&self.buffer[self.gathered.clone()])
+    }
+
+    /// Drops the first `count` bytes of what `peek` gave.
+    pub fn consume(&mut self, count: usize) {
+        if self.gathered.is_empty() {
+            self.shorten_first(count);
+        } else {
+            self.gathered.start += count;
+        }
+        if self.is_empty() {
+            self.buffer = Vec::new();
+        }
+    }
+
+    fn gather(&mut self) -> io::Result<()> {
+        let (len, mut filled) = (self.queued.min(PART) as usize, 0);
+        self.buffer.resize(len, 0);
+        while filled < len {
+            let Piece { source, span } = &self.pieces[0];
+            let count = (span.end - span.start).min((len - filled) as u64) as usize;
+            let space = &mut self.buffer[filled..][..count];
+            match source {
+                Source::Text(text) => space.copy_from_slice(&text.as_bytes()[span.start as usize..][..count]),
+                Source::Image(document) => document.read_image(space, span.start)?,
+            }
+            self.shorten_first(count);
+            filled += count;
+        }
+        self.gathered = 0..len;
+        Ok(())
+    }
+
+    fn shorten_first(&mut self, count: usize) {
+        self.queued -= count as u64;
+        self.pieces[0].span.start += count as u64;
+        if self.pieces[0].span.is_empty() {
+            self.pieces.pop_front();
+        }
+    }
+}
+
+impl Piece {
+    fn holds_no_file(&self) -> bool {
+        !matches!(&self.source, Source::Image(document) if document.is_on_disk())
+    }
+}
+
+impl Source {
+    fn in_memory(&self) -> &[u8] {
+        match self {
+            Self::Text(text) => text.as_bytes(),
+            Self::Image(document) => document.in_memory(),
+        }
+    }
+}

@@ -1,0 +1,24 @@
+//! A static HTTP/1.1 server, with four thread models around one request handler.
+//!
+//! ```text
+//! models      who waits, and how: a fiber, a thread, a pool's worker or an event loop
+//! connection  moves bytes between one socket and its session
+//! http        bytes in, bytes out: parsing, conditions, ranges, responses
+//! files       what a path names inside the folder, and a short-lived cache of that
+//! warden      time limits and graceful shutdown, for every model alike
+//! ```
+//!
+//! `docs/serve.md` describes what a client sees.
+
+mod clock;
+mod config;
+mod connection;
+mod files;
+mod http;
+mod listen;
+mod models;
+mod server;
+mod warden;
+
+pub use config::{Config, Model, Timeouts};
+pub use server::{Server, Stopper};

@@ -1,0 +1,20 @@
+//! A thread for each connection.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::{io, thread};
+
+use super::{Shared, keep_accepting};
+use crate::connection::Connection;
+
+const STACK_SIZE: usize = 256 << 10;
+
+pub fn run(shared: &Arc<Shared>, listener: &TcpListener) -> io::Result<()> {
+    thread::scope(|scope| {
+        keep_accepting(&shared.warden, || {
+            let connection = Connection::new(shared, listener.accept()?.0);
+            thread::Builder::new().stack_size(STACK_SIZE).spawn_scoped(scope, || connection.serve()).map(drop)
+        });
+    });
+    Ok(())
+}

@@ -1,0 +1,181 @@
+//! Time limits and graceful shutdown, the same for every model.
+//!
+//! A connection notes in its [`Seat`] what it waits for and until when, which costs one store. The warden's thread
+//! walks the seats now and then, and calls `shutdown` on a socket that is overdue. That ends any kind of wait: a blocked
+//! thread, a call in a ring, an entry in an epoll set. So no model has timers of its own. A stop works the same way,
+//! on the listeners first.
+//!
+//! Every atomic here is relaxed, because none publishes other memory. A stale read is put right on the next round.
+
+use std::net::TcpListener;
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rustix::net::{Shutdown, shutdown, sockopt};
+use slab::Slab;
+
+use crate::http::Awaited;
+use crate::{Timeouts, clock};
+
+/// The time between rounds once the server is stopping.
+const BRISK: Duration = Duration::from_millis(10);
+
+/// How far a server is from its end. It only moves forward.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Stage {
+    Serving,
+    Draining,
+    Cutting,
+    Ended,
+}
+
+pub struct Warden {
+    timeouts: Timeouts,
+    capacity: usize,
+    seats: Mutex<Slab<Arc<Seat<dyn AsFd + Send + Sync>>>>,
+    stage: Mutex<Stage>,
+    advanced: Condvar,
+    /// Copies of what the locks hold, for every request to read.
+    taken: AtomicUsize,
+    stopping: AtomicBool,
+}
+
+/// The part of a connection that the warden can reach.
+pub struct Seat<S: ?Sized> {
+    key: usize,
+    /// The deadline in milliseconds, above a byte that holds the `Awaited`.
+    wait: AtomicU64,
+    overdue: AtomicBool,
+    pub socket: S,
+}
+
+impl Warden {
+    pub fn new(timeouts: Timeouts, capacity: usize) -> Self {
+        let (stage, advanced) = (Mutex::new(Stage::Serving), Condvar::new());
+        Self { timeouts, capacity, seats: Mutex::default(), stage, advanced, taken: 0.into(), stopping: false.into() }
+    }
+
+    /// How many connections the server means to hold at most.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.taken.load(Relaxed) >= self.capacity
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.load(Relaxed)
+    }
+
+    /// Watches `socket` until it is released.
+    pub fn admit<S: AsFd + Send + Sync + 'static>(&self, socket: S) -> Arc<Seat<S>> {
+        let wait = self.wait_for(Awaited::FirstRequest).into();
+        let mut seats = lock(&self.seats);
+        let seat = Arc::new(Seat { key: seats.vacant_key(), wait, overdue: false.into(), socket });
+        seats.insert(seat.clone());
+        self.taken.store(seats.len(), Relaxed);
+        seat
+    }
+
+    pub fn release<S>(&self, seat: &Seat<S>) {
+        let mut seats = lock(&self.seats);
+        seats.remove(seat.key);
+        self.taken.store(seats.len(), Relaxed);
+    }
+
+    /// Starts the time limit for `awaited`, unless it is running already. A response's starts afresh at each part.
+    pub fn expect<S>(&self, seat: &Seat<S>, awaited: Awaited) {
+        if awaited == Awaited::Room || seat.wait.load(Relaxed) as u8 != awaited as u8 {
+            seat.wait.store(self.wait_for(awaited), Relaxed);
+        }
+    }
+
+    fn wait_for(&self, awaited: Awaited) -> u64 {
+        let limit = match awaited {
+            Awaited::FirstRequest | Awaited::RestOfRequest => self.timeouts.request,
+            Awaited::NextRequest => self.timeouts.idle,
+            Awaited::Room => self.timeouts.response,
+            Awaited::Close => self.timeouts.linger,
+        };
+        ((clock::now() + limit).as_millis() as u64) << 8 | awaited as u64
+    }
+
+    pub fn advance(&self, to: Stage) {
+        let mut stage = lock(&self.stage);
+        if *stage < to {
+            *stage = to;
+            self.stopping.store(true, Relaxed);
+            self.advanced.notify_all();
+        }
+    }
+
+    /// Advances when the result is dropped, so that no failure leaves other threads running.
+    pub fn on_drop(&self, to: Stage) -> impl Drop {
+        struct Guard<'a>(&'a Warden, Stage);
+        impl Drop for Guard<'_> {
+            fn drop(&mut self) {
+                self.0.advance(self.1);
+            }
+        }
+        Guard(self, to)
+    }
+
+    /// Keeps the time limits until [`Stage::Ended`].
+    pub fn patrol(&self, listeners: &[TcpListener]) {
+        let Timeouts { request, idle, response, linger, grace } = self.timeouts;
+        while self.rest(Stage::Serving, request.min(idle).min(response).min(linger) / 10) == Stage::Serving {
+            self.round(Stage::Serving);
+        }
+        for listener in listeners {
+            // Linux stops listening, and fails every `accept` with EINVAL, those in progress too.
+            let _ = shutdown(listener, Shutdown::Read);
+        }
+        let (end_of_grace, mut stage) = (clock::now() + grace, Stage::Draining);
+        while stage != Stage::Ended {
+            self.round(if clock::now() < end_of_grace { stage } else { Stage::Cutting });
+            stage = self.rest(stage, BRISK);
+        }
+    }
+
+    /// Sleeps for `time`, or until the stage is past `known`.
+    fn rest(&self, known: Stage, time: Duration) -> Stage {
+        let woken = self.advanced.wait_timeout_while(lock(&self.stage), time, |stage| *stage == known);
+        *woken.unwrap_or_else(PoisonError::into_inner).0
+    }
+
+    fn round(&self, stage: Stage) {
+        let now = clock::now().as_millis() as u64;
+        for (_, seat) in lock(&self.seats).iter() {
+            let wait = seat.wait.load(Relaxed);
+            let awaits = |awaited| wait as u8 == awaited as u8;
+            let (overdue, socket) = (wait >> 8 < now, seat.socket.as_fd());
+            // These calls fail only if the peer has gone, which ends the wait as well.
+            if stage == Stage::Cutting || (overdue && awaits(Awaited::Room)) {
+                // Without this, the kernel would keep the unsent bytes for minutes after the close.
+                let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
+                let _ = shutdown(socket, Shutdown::Both);
+            } else if overdue {
+                seat.overdue.store(true, Relaxed);
+                let _ = shutdown(socket, Shutdown::Read);
+            } else if stage == Stage::Draining && (awaits(Awaited::FirstRequest) || awaits(Awaited::NextRequest)) {
+                // A request that has arrived already can still be read, and is answered.
+                let _ = shutdown(socket, Shutdown::Read);
+            }
+        }
+    }
+}
+
+impl<S> Seat<S> {
+    /// Whether the warden has ended a wait for input because it took too long.
+    pub fn is_overdue(&self) -> bool {
+        self.overdue.load(Relaxed)
+    }
+}
+
+/// Nothing that can panic happens halfway through a change under these locks.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
