@@ -9,12 +9,13 @@ use anyhow::{Context, Result, ensure};
 
 use super::server::Server;
 use crate::harness::network::metered;
-use crate::harness::{Process, Program, Setup, pause};
+use crate::harness::{Process, Program, Setup, pause, wait_until};
 
 const WRK: Program = Program { name: "wrk", package: "wrk" };
 const AB: Program = Program { name: "ab", package: "apache2-utils" };
 const PERF: Program = Program { name: "perf", package: "linux-perf" };
 
+const WARM_UP: Duration = Duration::from_millis(100);
 /// ab runs for a number of requests. It gets this many for each second asked for.
 const AB_PACE: f64 = 15_000.0;
 
@@ -32,9 +33,12 @@ pub struct Sample {
 /// wrk counts only the whole run, so the measured stretch gets its share of the requests by its share of the bytes.
 pub fn wrk(setup: &Setup, server: &Server, connections: u32) -> Result<Sample> {
     let words = wrk_words(setup, server, connections, setup.time + Duration::from_secs(60))?;
+    // The connection that checked the page may still be open.
+    let busy = server.descriptors()? + connections as usize - 1;
     let ((output, (seconds, cpu_seconds), measured_bytes), all_bytes) = metered(|| {
         let wrk = Process::start(Command::new(&words[0]).args(&words[1..]), &setup.cpus[1..])?;
-        pause(Duration::from_millis(100) + Duration::from_micros(200) * connections)?;
+        wait_until("every connection to be accepted", || Ok(server.descriptors()? >= busy))?;
+        pause(WARM_UP)?;
         let (((), spent), bytes) = metered(|| timed(server, || pause(setup.time)))?;
         wrk.interrupt();
         Ok((wrk.finish(Duration::ZERO)?, spent, bytes))

@@ -14,8 +14,8 @@ use crate::probe::Endpoint;
 
 const NGINX: Program = Program { name: "nginx", package: "nginx" };
 const PAGE: [u8; 4729] = [b'x'; 4729];
-/// The count for `--batch`.
-pub const BATCH: &str = "200";
+/// The count for `--batch`: a call for each connection.
+const BATCH: &str = "400";
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Contender {
@@ -71,6 +71,10 @@ impl Contender {
 }
 
 impl Server {
+    pub fn descriptors(&self) -> Result<usize> {
+        Ok(fs::read_dir(format!("/proc/{}/fd", self.process.id()))?.count())
+    }
+
     /// User and system time so far, including that of threads which have ended.
     pub fn cpu_seconds(&self) -> Result<f64> {
         let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });

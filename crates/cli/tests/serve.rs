@@ -103,7 +103,7 @@ fn more_clients_than_descriptors_are_all_served() {
         let mut shell = Command::new("sh");
         let server = Server::start_with(shell.args(["-c", "ulimit -n 64 && exec \"$@\"", "sh", TOLLFREE]), model);
         let clients: Vec<_> = (0..120).map(|_| server.connect()).collect();
-        eventually("the server is full", || server.descriptors() > 36);
+        eventually("the server is full", || server.descriptors() > 32);
         let clients: Vec<_> = clients.into_iter().map(|client| ask(client, "page")).collect();
         assert!(clients.into_iter().all(|client| response(client).ends_with("hello")));
     }

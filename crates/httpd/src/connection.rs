@@ -54,7 +54,7 @@ where
     }
 
     fn advance(&mut self, mut may_read: bool) -> io::Result<Need> {
-        let (Shared { site, warden }, seat) = (&*self.shared, &*self.seat);
+        let (Shared { site, warden, .. }, seat) = (&*self.shared, &*self.seat);
         let (mut socket, mut sends) = (&seat.socket, 0);
         loop {
             // A full server makes its clients take turns with those in the listener's queue.

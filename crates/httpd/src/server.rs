@@ -2,10 +2,12 @@
 
 use std::fmt::Display;
 use std::net::{SocketAddr, TcpListener};
+use std::os::fd::RawFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::{io, thread};
 
+use rustix::io::fcntl_dupfd_cloexec;
 use rustix::process::{Resource, getrlimit};
 
 use crate::files::Site;
@@ -16,10 +18,8 @@ use crate::{Config, Model, listen};
 /// A server that is listening. Connections queue until it is run.
 pub struct Server {
     config: Config,
-    site: Site,
+    shared: Arc<Shared>,
     listeners: Vec<TcpListener>,
-    warden: Arc<Warden>,
-    counters: tollfree::Counters,
     group: tollfree::Group,
 }
 
@@ -35,9 +35,12 @@ impl Server {
         let listeners = listen::bind(config.listen, loops);
         let listeners = listeners.map_err(while_trying(format_args!("listen on {}", config.listen)))?;
         let most = if config.model == Model::Thread { config.threads() } else { usize::MAX };
-        let warden = Arc::new(Warden::new(config.timeouts, most.min(affordable_connections(loops))));
+        let most = most.min(affordable_connections(loops));
+        grow_descriptor_table(&listeners[0], most);
+        let acceptors = models::acceptors(most, loops);
+        let warden = Arc::new(Warden::new(config.timeouts, (most + 1).saturating_sub(acceptors * loops).max(1)));
         let group = models::cluster::group(loops, config.batch);
-        Ok(Self { config, site, listeners, warden, counters: group.counters(), group })
+        Ok(Self { config, shared: Arc::new(Shared { site, warden, acceptors }), listeners, group })
     }
 
     /// The address, with the port that the kernel chose if it was asked to.
@@ -47,18 +50,18 @@ impl Server {
 
     /// A way to make [`Self::run`] return.
     pub fn stopper(&self) -> Stopper {
-        Stopper(self.warden.clone())
+        Stopper(self.shared.warden.clone())
     }
 
     /// The calls that fibers have made, and the crossings that carried them. Only [`Model::Cluster`] has any.
     pub fn counters(&self) -> tollfree::Counters {
-        self.counters.clone()
+        self.group.counters()
     }
 
     /// Serves until it has been stopped and the last connection has ended.
     pub fn run(self) -> io::Result<()> {
-        let Self { config, site, listeners, warden, group, .. } = self;
-        let shared = Arc::new(Shared { site, warden: warden.clone() });
+        let Self { config, shared, listeners, group } = self;
+        let warden = &shared.warden;
         let outcome = thread::scope(|scope| {
             thread::Builder::new().name("warden".into()).spawn_scoped(scope, || warden.patrol(&listeners))?;
             let _dismissal = warden.on_drop(Stage::Ended);
@@ -89,6 +92,13 @@ impl Stopper {
 fn affordable_connections(loops: usize) -> usize {
     let limit = getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
     (limit.saturating_sub(12 + 4 * loops) / 4 * 3).max(1)
+}
+
+/// Once a process has several threads, each doubling of its table waits for an RCU grace period, which stalls the thread
+/// that accepts for many milliseconds. The table never shrinks, and costs 8 bytes a place.
+fn grow_descriptor_table(any: &TcpListener, places: usize) {
+    // Failing costs only that time.
+    let _ = fcntl_dupfd_cloexec(any, places.min(u16::MAX.into()) as RawFd);
 }
 
 fn while_trying(action: impl Display) -> impl FnOnce(io::Error) -> io::Error {

@@ -57,11 +57,6 @@ impl Warden {
         Self { timeouts, capacity, seats: Mutex::default(), stage, advanced, taken: 0.into(), stopping: false.into() }
     }
 
-    /// How many connections the server means to hold at most.
-    pub fn capacity(&self) -> usize {
-        self.capacity
-    }
-
     pub fn is_full(&self) -> bool {
         self.taken.load(Relaxed) >= self.capacity
     }

@@ -14,9 +14,6 @@ use super::{Shared, keep_accepting};
 use crate::connection::Connection;
 use crate::warden::Stage;
 
-/// A fiber makes one call in each batch, so a busy thread admits only as many clients a batch as it has acceptors.
-const ACCEPTORS: usize = 64;
-
 /// The longest wait for a batch of a fixed size to fill.
 const BATCH_TIMEOUT: Duration = Duration::from_millis(4);
 
@@ -26,19 +23,17 @@ pub fn group(threads: usize, batch: Option<NonZero<usize>>) -> Group {
 }
 
 pub fn run(shared: &Arc<Shared>, listeners: &[std::net::TcpListener], group: Group) -> io::Result<()> {
-    // Acceptors that are waiting when the server fills up each admit one more, out of the descriptors kept for files.
-    let acceptors = (shared.warden.capacity() / 8 / listeners.len()).clamp(1, ACCEPTORS);
     let client = |index: usize| {
-        let started = listeners[index].try_clone().and_then(|listener| start(shared, listener.into(), acceptors));
+        let started = listeners[index].try_clone().and_then(|listener| start(shared, listener.into()));
         started.inspect_err(|_| shared.warden.advance(Stage::Cutting))
     };
     // SAFETY: nothing in this crate uses a thread-local, or holds one of std's locks across a call that can park.
     unsafe { group.run(client) }?.into_iter().collect()
 }
 
-fn start(shared: &Arc<Shared>, listener: TcpListener, acceptors: usize) -> io::Result<()> {
+fn start(shared: &Arc<Shared>, listener: TcpListener) -> io::Result<()> {
     let listener = Rc::new(listener);
-    for _ in 0..acceptors {
+    for _ in 0..shared.acceptors {
         let (shared, listener) = (shared.clone(), listener.clone());
         tollfree::spawn(move || {
             keep_accepting(&shared.warden, || {

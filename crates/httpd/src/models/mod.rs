@@ -7,6 +7,7 @@ pub mod thread;
 
 use std::io;
 use std::sync::Arc;
+use std::thread::Builder;
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -17,10 +18,32 @@ use crate::warden::Warden;
 /// How long accepting rests when the server is short of something. Clients wait in the listener's queue meanwhile.
 const BACK_OFF: Duration = Duration::from_millis(10);
 
-/// What all connections of a server use.
+/// The most fibers or threads that accept from one listener. Under load each gets no more turns than a connection does,
+/// so a single one would leave a burst of clients in the queue for seconds.
+const MAX_ACCEPTORS: usize = 64;
+
+/// What all threads of a server use.
 pub struct Shared {
     pub site: Site,
     pub warden: Arc<Warden>,
+    /// For each listener.
+    pub acceptors: usize,
+}
+
+/// How many acceptors each listener gets. Those that are waiting when the server fills up each admit one client more.
+pub fn acceptors(connections: usize, listeners: usize) -> usize {
+    (connections / 8 / listeners).clamp(1, MAX_ACCEPTORS)
+}
+
+/// As `keep_accepting`, on `count` threads, of which the caller is one.
+fn accept_on_threads(warden: &Warden, count: usize, admit: impl Fn() -> io::Result<()> + Sync) {
+    std::thread::scope(|scope| {
+        for _ in 1..count {
+            // Fewer will do.
+            let _ = Builder::new().name("acceptor".into()).spawn_scoped(scope, || keep_accepting(warden, &admit));
+        }
+        keep_accepting(warden, &admit);
+    });
 }
 
 /// Repeats `admit`, which accepts one connection with a blocking call, until the server stops.

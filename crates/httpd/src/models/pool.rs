@@ -13,7 +13,7 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::retry_on_intr;
 
-use super::{BACK_OFF, Shared, keep_accepting};
+use super::{BACK_OFF, Shared, accept_on_threads};
 use crate::connection::{Connection, Need};
 use crate::warden::lock;
 
@@ -34,7 +34,9 @@ pub fn run(shared: &Arc<Shared>, listener: &TcpListener, workers: usize) -> io::
         let hire = |_| thread::Builder::new().name("worker".into()).spawn_scoped(scope, || pool.work()).map(drop);
         let hired = (0..workers).try_for_each(hire);
         if hired.is_ok() {
-            keep_accepting(&shared.warden, || pool.park(Connection::new(shared, listener.accept()?.0), true));
+            accept_on_threads(&shared.warden, shared.acceptors, || {
+                pool.park(Connection::new(shared, listener.accept()?.0), true)
+            });
             while !lock(&pool.connections).is_empty() {
                 thread::sleep(BACK_OFF);
             }

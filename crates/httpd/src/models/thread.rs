@@ -4,14 +4,14 @@ use std::net::TcpListener;
 use std::sync::Arc;
 use std::{io, thread};
 
-use super::{Shared, keep_accepting};
+use super::{Shared, accept_on_threads};
 use crate::connection::Connection;
 
 const STACK_SIZE: usize = 256 << 10;
 
 pub fn run(shared: &Arc<Shared>, listener: &TcpListener) -> io::Result<()> {
     thread::scope(|scope| {
-        keep_accepting(&shared.warden, || {
+        accept_on_threads(&shared.warden, shared.acceptors, || {
             let connection = Connection::new(shared, listener.accept()?.0);
             thread::Builder::new().stack_size(STACK_SIZE).spawn_scoped(scope, || connection.serve()).map(drop)
         });
