@@ -8,6 +8,7 @@ mod failure;
 mod inspect;
 mod preload;
 mod run;
+mod serve;
 mod stat;
 mod text;
 mod top;
@@ -42,6 +43,8 @@ enum Command {
     Doctor(doctor::Options),
     /// Record what a running process does, for Perfetto
     Trace(trace::Options),
+    /// Serve the files in a folder over HTTP
+    Serve(serve::Options),
     #[command(hide = true)]
     DemoPeer(demo::Peer),
 }
@@ -55,6 +58,7 @@ fn main() -> ExitCode {
         Ok(Command::Ctl(options)) => ctl::apply(&options).map_err(Failure::own),
         Ok(Command::Doctor(options)) => return doctor::examine(&options).unwrap_or_else(Failure::report),
         Ok(Command::Trace(options)) => trace::record(&options).map_err(Failure::own),
+        Ok(Command::Serve(options)) => serve::serve(&options),
         Ok(Command::DemoPeer(peer)) => peer.play().map_err(Failure::own),
         Err(usage) => {
             let printed = usage.print();
