@@ -30,6 +30,7 @@ pub unsafe fn call(op: Op, until: Option<Instant>) -> io::Result<usize> {
     let client = Client::current();
     if let Some(client) = client {
         client.tally.call();
+        client.scheduler.tracer.call(|| op.name());
         if let Some(ring) = client.ring_for(op.set()) {
             // SAFETY: the caller's promise.
             match unsafe { ring.call(op.entry(), until) } {

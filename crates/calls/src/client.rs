@@ -11,11 +11,13 @@ use std::{io, ptr, thread};
 
 use rustix::event::{EventfdFlags, eventfd};
 use tollfree_fiber::{self as fiber, Scheduler, Turn};
+use tollfree_observe::trace::Kind;
 
 use crate::counters::Tally;
 use crate::epoll::Epoll;
 use crate::group::{Layout, Shared};
 use crate::idle::Side;
+use crate::operator::Post;
 use crate::polled::Polled;
 use crate::pool::Set;
 use crate::ring::{MAX_BATCH, Ring};
@@ -66,11 +68,12 @@ enum Route {
 pub struct Client {
     pub own: Own,
     /// The wait mode of `own`.
-    pub wait: Wait,
+    pub wait: Cell<Wait>,
     pub load: RefCell<Load>,
     pub sides: Vec<Side>,
     routes: [Route; Set::ALL.len()],
     pub tally: Tally,
+    pub post: Option<Post>,
     /// Last, because it keeps the bell open.
     pub scheduler: Scheduler,
 }
@@ -101,7 +104,7 @@ impl Client {
         }
         let routes = layout.routes.map(|pool| pool.map_or(Route::Own, |pool| pools[pool].clone()));
         let load = RefCell::new(Load::new(Instant::now()));
-        Ok(Self { own, wait: layout.own_wait, load, sides, routes, tally, scheduler })
+        Ok(Self { own, wait: Cell::new(layout.own_wait), load, sides, routes, tally, post: None, scheduler })
     }
 
     /// The calling fiber's client, unless the caller has to make its calls directly. Do not keep it beyond the call.
@@ -151,7 +154,10 @@ impl Client {
     fn drive(&self) {
         let mut now = Instant::now();
         loop {
-            now = self.give_turns(now);
+            let start = now;
+            self.post.as_ref().inspect(|post| post.begin_round(self));
+            now = self.give_turns(start);
+            self.post.as_ref().inspect(|post| post.end_round(self, now - start));
             if self.scheduler.ready() > 0 {
                 self.sides.iter().for_each(|side| side.source.flush());
                 self.own.cross(0, None);
@@ -160,7 +166,9 @@ impl Client {
                 now = Instant::now();
                 self.scheduler.tick(now);
             } else if self.scheduler.has_fibers() {
+                self.scheduler.tracer.note(Kind::Sleep, 0);
                 now = self.idle(now);
+                self.scheduler.tracer.note(Kind::Wake, 0);
             } else {
                 return;
             }

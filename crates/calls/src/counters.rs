@@ -57,6 +57,13 @@ struct Counts {
 pub(crate) struct Tally(Arc<Line<Counts>>);
 
 impl Tally {
+    /// Its calls and its crossings.
+    #[inline]
+    pub fn counts(&self) -> (u64, u64) {
+        // Relaxed: the caller is the one writer.
+        (self.0.calls.load(Ordering::Relaxed), self.0.crossings.load(Ordering::Relaxed))
+    }
+
     #[inline(always)]
     pub fn call(&self) {
         bump(&self.0.calls);

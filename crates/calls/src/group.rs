@@ -8,6 +8,7 @@ use std::thread::{self, Scope};
 use std::{env, io, panic};
 
 use crate::client::Client;
+use crate::operator::Board;
 use crate::polled::Poller;
 use crate::pool::{Kind, Set, check_cpus, pin};
 use crate::threads::Threads;
@@ -105,7 +106,8 @@ impl Group {
     ///
     /// Waiting while holding a `std::sync` lock is sound, but deadlocks the client if a sibling asks for that lock.
     pub unsafe fn run<T: Send>(self, main: impl Fn(usize) -> T + Sync) -> io::Result<Vec<T>> {
-        let layout = self.layout()?;
+        let mut layout = self.layout()?;
+        layout.board = Board::new(&self.name, self.clients, &layout);
         let (start, main) = (Start::new(self.clients), &main);
         // The caller may itself be a fiber, whose siblings should not have to wait.
         let outcomes = blocking(|| {
@@ -147,7 +149,8 @@ impl Group {
     fn set_up(&self, index: usize, layout: &Layout) -> io::Result<Client> {
         // Before pinning, or an unplaced polling thread could be confined to this client's CPU.
         let client = Client::new(layout, self.counters.add_client());
-        let client = client.map_err(|error| explain(format_args!("cannot set up client {index}"), error))?;
+        let mut client = client.map_err(|error| explain(format_args!("cannot set up client {index}"), error))?;
+        client.post = layout.board.as_ref().and_then(|board| board.post(index, layout, &client));
         self.cpus.as_ref().map_or(Ok(()), |cpus| pin(&[cpus[index % cpus.len()]]))?;
         Ok(client)
     }
@@ -192,7 +195,14 @@ impl Group {
             shared.push((resource, pool.wait.unwrap_or(self.wait)));
         }
         let own_wait = own_wait.unwrap_or(self.wait);
-        Ok(Layout { stack_size: self.stack_size, try_ring: may_try_ring()?, own_wait, pools: shared, routes })
+        Ok(Layout {
+            stack_size: self.stack_size,
+            try_ring: may_try_ring()?,
+            own_wait,
+            pools: shared,
+            routes,
+            board: None,
+        })
     }
 }
 
@@ -219,6 +229,7 @@ pub(crate) struct Layout {
     pub pools: Vec<(Shared, Wait)>,
     /// For each set, its place in `pools`, unless it stays with the client.
     pub routes: [Option<usize>; Set::ALL.len()],
+    pub board: Option<Board>,
 }
 
 struct CloseWorkers<'a>(&'a Layout);

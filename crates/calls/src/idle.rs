@@ -34,7 +34,7 @@ pub trait Source {
 /// A source, with its wait mode and its part in the present wait.
 pub struct Side {
     pub source: Rc<dyn Source>,
-    wait: Wait,
+    pub wait: Cell<Wait>,
     spinner: Cell<Spinner>,
     plan: Cell<Plan>,
     results: Cell<usize>,
@@ -42,7 +42,13 @@ pub struct Side {
 
 impl Side {
     pub fn new(source: Rc<dyn Source>, wait: Wait) -> Self {
-        Self { source, wait, spinner: Cell::default(), plan: Cell::new(Plan::ANY), results: Cell::new(0) }
+        Self {
+            source,
+            wait: Cell::new(wait),
+            spinner: Cell::default(),
+            plan: Cell::new(Plan::ANY),
+            results: Cell::new(0),
+        }
     }
 
     fn with_spinner<T>(&self, f: impl FnOnce(&mut Spinner) -> T) -> T {
@@ -63,7 +69,7 @@ impl Client {
     #[inline]
     pub fn idle(&self, start: Instant) -> Instant {
         let in_flight = self.own.in_flight();
-        let plan = self.wait.plan(in_flight, || match self.own {
+        let plan = self.wait.get().plan(in_flight, || match self.own {
             Own::Ring(_) => self.load.borrow_mut().plan(start, in_flight),
             // Each call is a crossing of its own here, so company saves little.
             Own::Epoll(_) => Plan::ANY,
@@ -71,7 +77,7 @@ impl Client {
         let has_sides = self.sides.iter().any(|side| side.source.in_flight() > 0);
         let sides = if has_sides { &self.sides[..] } else { &[] };
         for side in sides {
-            side.plan.set(side.wait.plan(side.source.in_flight(), || side.with_spinner(Spinner::plan)));
+            side.plan.set(side.wait.get().plan(side.source.in_flight(), || side.with_spinner(Spinner::plan)));
             side.results.set(0);
         }
         let (mut now, mut waited, mut results) = (start, Duration::ZERO, 0);
@@ -79,7 +85,7 @@ impl Client {
             sides.iter().for_each(|side| side.source.flush());
             if self.prepare_to_sleep(plan, sides, waited) {
                 // To the kernel a side's signal is one more result, so it would wait out a fixed mode's time-out.
-                let want = if has_sides && !self.wait.is_adaptive() { 1 } else { plan.need(waited) - results };
+                let want = if has_sides && !self.wait.get().is_adaptive() { 1 } else { plan.need(waited) - results };
                 let timer = self.scheduler.next_tick().map(|at| at.saturating_duration_since(now));
                 let patience = sides.iter().filter_map(|side| side.plan.get().patience(waited));
                 self.own.cross(want, patience.chain(plan.patience(waited)).chain(timer).min());

@@ -22,6 +22,7 @@ mod group;
 mod idle;
 pub mod io;
 mod op;
+mod operator;
 mod polled;
 mod pool;
 mod ring;

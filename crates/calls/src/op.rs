@@ -58,6 +58,22 @@ pub enum Attempt {
 }
 
 impl Op {
+    /// What a trace calls it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Nop => "nop",
+            Self::Poll { .. } => "poll",
+            Self::Recv { .. } | Self::RecvMsg { .. } => "receive",
+            Self::Send { .. } | Self::SendMsg { .. } => "send",
+            Self::Accept { .. } => "accept",
+            Self::Connect { .. } => "connect",
+            Self::Open { .. } => "open",
+            Self::Read(_) => "read",
+            Self::Write(_) => "write",
+            Self::Sync { .. } => "sync",
+        }
+    }
+
     /// Every opcode that [`Self::entry`] uses.
     pub const CODES: [u8; 12] = [
         opcode::Nop::CODE,

@@ -18,7 +18,7 @@ const IDLE_MILLIS: u32 = 10;
 
 /// What the clients share.
 pub struct Poller {
-    cpu: Option<usize>,
+    pub cpu: Option<usize>,
     /// The ring whose thread the others use.
     first: Mutex<Option<OwnedFd>>,
 }

@@ -5,13 +5,15 @@
 //! jobs that wait for ever cannot starve the rest. Workers inherit the supervisor's CPUs and priority.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, Scope};
 use std::time::Duration;
 use std::{fs, io};
 
 use rustix::thread::{Pid, gettid};
 
+use crate::operator::Orders;
 use crate::pool::{Pool, pin};
 use crate::workers::Job;
 use crate::{explain, lock};
@@ -39,6 +41,7 @@ struct State {
 pub struct Threads {
     size: usize,
     limit: usize,
+    orders: OnceLock<Orders>,
     state: Mutex<State>,
     work: Condvar,
     attention: Condvar,
@@ -46,7 +49,26 @@ pub struct Threads {
 
 impl Threads {
     pub fn new(size: usize, limit: usize) -> Self {
-        Self { size, limit, state: Mutex::default(), work: Condvar::new(), attention: Condvar::new() }
+        Self {
+            size,
+            limit,
+            orders: OnceLock::new(),
+            state: Mutex::default(),
+            work: Condvar::new(),
+            attention: Condvar::new(),
+        }
+    }
+
+    /// Shows its size and limit in a row of the group's page, and takes its settings from there from now on.
+    pub fn obey(&self, orders: Orders) {
+        // Relaxed, here and in `limit`: each is a single fact.
+        orders.row().threads.store(self.size.try_into().unwrap_or(u32::MAX), Relaxed);
+        orders.row().concurrency.store(self.limit.try_into().unwrap_or(u32::MAX), Relaxed);
+        let _ = self.orders.set(orders);
+    }
+
+    fn limit(&self) -> usize {
+        self.orders.get().map_or(self.limit, |orders| orders.row().concurrency.load(Relaxed).max(1) as usize)
     }
 
     /// Starts the supervisor, which runs until [`Self::close`].
@@ -89,7 +111,7 @@ impl Threads {
 
     /// How many more workers could take a job now.
     fn shortage(&self, state: &State) -> usize {
-        let room = self.limit.saturating_sub(state.running.len());
+        let room = self.limit().saturating_sub(state.running.len());
         room.min(state.queue.len()).saturating_sub(state.called + state.starting)
     }
 
@@ -150,15 +172,16 @@ impl Threads {
         let mut state = lock(&self.state);
         state.starting -= 1;
         state.workers += 1;
-        let mut rested = false;
+        let (mut rested, mut changes) = (false, 0);
         while !state.closed {
-            if state.running.len() < self.limit
+            if state.running.len() < self.limit()
                 && let Some(job) = state.queue.pop_front()
             {
                 state.jobs_taken += 1;
                 let serial = state.jobs_taken;
                 state.running.insert(me, serial);
                 drop(state);
+                self.orders.get().inspect(|orders| orders.follow(&mut changes));
                 job.run();
                 state = lock(&self.state);
                 state.running.remove(&me);

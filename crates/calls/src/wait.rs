@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tollfree_fiber::FiberId;
+use tollfree_observe::group;
 
 /// The longest that the adaptive mode holds a result back.
 const LINGER: Duration = Duration::from_micros(250);
@@ -57,6 +58,22 @@ impl Wait {
     /// Sleeps until every call in flight has its result, or for `timeout`.
     pub const fn all(timeout: Duration) -> Self {
         Self::some(usize::MAX, timeout)
+    }
+
+    pub(crate) fn to_page(self) -> group::Wait {
+        match self.0 {
+            Mode::Adaptive => group::Wait::Adaptive,
+            Mode::None => group::Wait::None,
+            Mode::Some(count, timeout) => group::Wait::Some(count.try_into().unwrap_or(u32::MAX), timeout),
+        }
+    }
+
+    pub(crate) fn from_page(wait: group::Wait) -> Self {
+        match wait {
+            group::Wait::Adaptive => Self::adaptive(),
+            group::Wait::None => Self::none(),
+            group::Wait::Some(count, timeout) => Self::some(count as usize, timeout),
+        }
     }
 
     pub(crate) fn is_adaptive(self) -> bool {

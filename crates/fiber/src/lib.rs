@@ -26,6 +26,7 @@ mod scheduler;
 mod stack;
 pub mod sync;
 mod timers;
+mod tracer;
 
 pub use current::{
     Interrupt, current_id, deadline, earlier, interrupted, may_switch, on_fiber, park, sleep, with_deadline, yield_now,

@@ -10,6 +10,7 @@ use std::time::Instant;
 use std::{io, process, ptr};
 
 use corosensei::CoroutineResult;
+use tollfree_observe::trace::Kind;
 
 use crate::current::{self, earlier};
 use crate::fiber::{Coroutine, Fiber, FiberId, Identity, State};
@@ -18,6 +19,7 @@ use crate::overflow::SignalStack;
 use crate::policy::RoundRobin;
 use crate::stack::Stacks;
 use crate::timers::Timers;
+use crate::tracer::Tracer;
 
 thread_local! {
     static SCHEDULER: Cell<*const Scheduler> = const { Cell::new(ptr::null()) };
@@ -51,6 +53,8 @@ pub struct Scheduler {
     spawned: Cell<u64>,
     /// How many fibers are parked in the middle of unwinding.
     pub(crate) parked_unwinding: Cell<usize>,
+    /// Where its events go.
+    pub tracer: Tracer,
     _signal_stack: SignalStack,
 }
 
@@ -69,6 +73,7 @@ impl Scheduler {
             inbox: Arc::new(Inbox::new(Box::new(ring))),
             spawned: Cell::new(0),
             parked_unwinding: Cell::new(0),
+            tracer: Tracer::default(),
             _signal_stack: SignalStack::install()?,
         })
     }
@@ -118,6 +123,7 @@ impl Scheduler {
             })
         };
         *fiber.coroutine.borrow_mut() = Some(coroutine);
+        self.tracer.fiber(Kind::Ready, fiber);
         self.make_ready(fiber);
         Ok(id)
     }
@@ -141,15 +147,20 @@ impl Scheduler {
     pub fn run_next(&self) -> Option<Turn> {
         let fiber = self.fiber(self.policy.borrow_mut().pick()?);
         fiber.state.set(State::Running);
+        self.tracer.fiber(Kind::Run, fiber);
         let mut coroutine = fiber.coroutine.borrow_mut();
         let running = coroutine.as_mut().expect("a ready fiber has a stack");
         if current::run_as(fiber, || running.resume(())) == CoroutineResult::Return(()) {
+            self.tracer.fiber(Kind::End, fiber);
             self.stacks.borrow_mut().give_back(coroutine.take().expect("it has just run").into_stack());
             self.free.borrow_mut().push(fiber.id);
             fiber.state.set(State::Free);
         } else if fiber.state.get() == State::Running {
+            self.tracer.fiber(Kind::Yield, fiber);
             self.make_ready(fiber);
             return Some(Turn::Yielded);
+        } else {
+            self.tracer.fiber(Kind::Park, fiber);
         }
         Some(Turn::Stopped)
     }
@@ -159,6 +170,7 @@ impl Scheduler {
     pub fn wake(&self, id: FiberId) {
         let fiber = self.fiber(id);
         if fiber.state.get() == State::Parked {
+            self.tracer.fiber(Kind::Ready, fiber);
             self.make_ready(fiber);
         }
     }
@@ -188,7 +200,7 @@ impl Scheduler {
             let fiber = self.fiber(id);
             fiber.timer.set(None);
             match fiber.wake_at.get().filter(|_| fiber.state.get() == State::Parked) {
-                Some(at) if at <= now => self.make_ready(fiber),
+                Some(at) if at <= now => self.wake(id),
                 Some(at) => timers.arm(fiber, at),
                 None => {}
             }
@@ -220,7 +232,13 @@ impl Scheduler {
     /// Whether any fiber has yet to end.
     #[inline]
     pub fn has_fibers(&self) -> bool {
-        self.fibers.borrow().len() > self.free.borrow().len()
+        self.living() > 0
+    }
+
+    /// How many fibers have yet to end.
+    #[inline]
+    pub fn living(&self) -> usize {
+        self.fibers.borrow().len() - self.free.borrow().len()
     }
 
     /// The part that other threads may touch.

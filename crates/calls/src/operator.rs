@@ -1,0 +1,165 @@
+//! A group's page: what `tollfree stat` and `trace` read of it, and what `tollfree ctl` changes.
+//!
+//! A client brings its row up to date once in each round, and takes in changes then, so a call costs no more for it.
+
+use std::cell::Cell;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rustix::thread::{gettid, sched_setaffinity};
+use tollfree_observe::Page;
+use tollfree_observe::group::{self, Group, HOG, Place};
+use tollfree_observe::trace::Kind;
+
+use crate::client::{Client, Own};
+use crate::group::{Layout, Shared};
+use crate::pool::pin;
+
+/// A page that others can find until it is dropped.
+pub struct Board {
+    page: Arc<Page<Group>>,
+    _file: OwnedFd,
+}
+
+impl Board {
+    /// A group that cannot make its page runs without one. Every access to a setting is relaxed: `publish` and
+    /// `announce_change` order them.
+    pub fn new(name: &str, clients: usize, layout: &Layout) -> Option<Self> {
+        let (page, _file) = Page::<Group>::create().ok()?;
+        let page = Arc::new(page);
+        let calls = |pool| (0..).zip(layout.routes).filter(|&(_, route)| route == pool).map(|(set, _)| 1 << set).sum();
+        page.name.set(name);
+        page.pools[0].set_place(if layout.try_ring { Place::Ring } else { Place::Epoll });
+        page.pools[0].calls.store(calls(None), Relaxed);
+        page.pools[0].set_wait(layout.own_wait.to_page());
+        for (index, ((shared, wait), row)) in layout.pools.iter().zip(&page.pools[1..]).enumerate() {
+            row.calls.store(calls(Some(index)), Relaxed);
+            row.set_wait(wait.to_page());
+            row.set_place(if matches!(shared, Shared::Poller(_)) { Place::Polled } else { Place::Threads });
+            match shared {
+                Shared::Poller(poller) => row.set_cpus(poller.cpu.as_slice()),
+                Shared::Threads(threads, pool) => {
+                    row.set_cpus(pool.cpus.as_deref().unwrap_or_default());
+                    row.nice.store(pool.nice.or(rustix::process::getpriority_process(None).ok()).unwrap_or(0), Relaxed);
+                    threads.obey(Orders { page: page.clone(), pool: index + 1 });
+                }
+            }
+        }
+        page.publish(clients);
+        Some(Self { page, _file })
+    }
+
+    /// The part of the client with this index, which is the calling thread's.
+    pub fn post(&self, index: usize, layout: &Layout, client: &Client) -> Option<Post> {
+        let (page, on_epoll) = (self.page.clone(), matches!(client.own, Own::Epoll(_)));
+        page.clients().get(index)?.thread.set(gettid().as_raw_pid() as u64);
+        if on_epoll && layout.try_ring {
+            page.pools[0].set_place(Place::Refused);
+        }
+        let mut rows = vec![0];
+        for (index, (shared, _)) in (1..).zip(&layout.pools) {
+            if on_epoll && matches!(shared, Shared::Poller(_)) {
+                page.pools[0].calls.fetch_or(page.pools[index].calls.swap(0, Relaxed), Relaxed);
+            } else {
+                rows.push(index);
+            }
+        }
+        let waits = rows.into_iter().map(|row| (row, Cell::new(page.pools[row].wait()))).collect();
+        Some(Post { page, index, changes: Cell::new(0), waits })
+    }
+}
+
+/// One client's part of the page.
+pub struct Post {
+    page: Arc<Page<Group>>,
+    index: usize,
+    changes: Cell<u32>,
+    /// For the client's own ring and then for each side: its row, and the wait mode last seen there.
+    waits: Vec<(usize, Cell<group::Wait>)>,
+}
+
+impl Post {
+    /// Call this before the fibers get their turns.
+    #[inline]
+    pub fn begin_round(&self, client: &Client) {
+        client.scheduler.tracer.follow(&self.page);
+        self.row().inspect(|row| row.rounds.bump());
+        let changes = self.page.changes();
+        if self.changes.replace(changes) != changes {
+            self.take_in_changes(client);
+        }
+    }
+
+    /// Call this after them, with how long they took.
+    #[inline]
+    pub fn end_round(&self, client: &Client, took: Duration) {
+        let Some(row) = self.row() else { return };
+        let (calls, crossings) = client.tally.counts();
+        match (calls.wrapping_sub(row.calls.get()), &client.own) {
+            (0, _) => {}
+            (size, Own::Epoll(_)) => row.batches[0].set(row.batches[0].get().wrapping_add(size)),
+            (size, Own::Ring(_)) => {
+                row.count_batch(size);
+                client.scheduler.tracer.note(Kind::Batch, size as u32);
+            }
+        }
+        row.calls.set(calls);
+        row.crossings.set(crossings);
+        row.fibers.set(client.scheduler.living() as u64);
+        row.rounds.bump();
+        if took >= HOG {
+            row.hogged.bump();
+            row.longest_round.set(row.longest_round.get().max(took.as_nanos() as u64));
+        }
+    }
+
+    #[inline]
+    fn row(&self) -> Option<&group::Client> {
+        self.page.clients().get(self.index)
+    }
+
+    #[cold]
+    fn take_in_changes(&self, client: &Client) {
+        let modes = [&client.wait].into_iter().chain(client.sides.iter().map(|side| &side.wait));
+        for ((row, seen), mode) in self.waits.iter().zip(modes) {
+            let wait = self.page.pools[*row].wait();
+            if seen.replace(wait) != wait {
+                mode.set(crate::Wait::from_page(wait));
+            }
+        }
+    }
+}
+
+/// The settings of a pool of workers, as an operator may have changed them.
+pub struct Orders {
+    page: Arc<Page<Group>>,
+    pool: usize,
+}
+
+impl Orders {
+    pub fn row(&self) -> &group::Pool {
+        &self.page.pools[self.pool]
+    }
+
+    /// Gives the calling worker its CPUs and priority again, if anything has changed since it `saw` the page.
+    pub fn follow(&self, saw: &mut u32) {
+        let (changes, row) = (self.page.changes(), self.row());
+        if std::mem::replace(saw, changes) == changes {
+            return;
+        }
+        let cpus = row.cpus();
+        let placed = if cpus.is_empty() { unpin() } else { pin(&cpus) };
+        let niced = rustix::process::setpriority_process(Some(gettid()), row.nice.load(Relaxed));
+        let refusal = placed.and(niced.map_err(io::Error::from)).err();
+        row.refusal.store(refusal.map_or(0, |error| error.raw_os_error().unwrap_or(libc::EINVAL)), Relaxed);
+    }
+}
+
+/// Gives the calling thread the CPUs of the process's first.
+fn unpin() -> io::Result<()> {
+    let cpus = rustix::thread::sched_getaffinity(Some(rustix::process::getpid()))?;
+    Ok(sched_setaffinity(None, &cpus)?)
+}

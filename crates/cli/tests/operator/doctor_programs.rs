@@ -1,0 +1,109 @@
+//! `tollfree doctor` on programs that the library cannot enter, as files and as processes.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::PathBuf;
+
+use crate::scene::{attempt, diagnose, json, refusing};
+use crate::support::{Process, Scratch, launched, needs, needs_root, plain, run};
+
+const ECHO_C: &str = "#include <unistd.h>\nint main(void) { char c; while (read(0, &c, 1) == 1) write(1, &c, 1); }";
+const ECHO_GO: &str = "package main\nimport (\"io\"; \"os\")\nfunc main() { io.Copy(os.Stdout, os.Stdin) }";
+
+fn build(files: &Scratch, compiler: &[&str], name: &str, text: &str) -> PathBuf {
+    run(plain(compiler[0])
+        .args(&compiler[1..])
+        .args(["-o", "program"])
+        .arg(files.write(name, text))
+        .current_dir(files.root()));
+    files.path("program")
+}
+
+#[track_caller]
+fn assert_no_gain(program: &PathBuf, cause: &str) {
+    assert_eq!(diagnose(program.display(), cause).0, 1);
+    let mut process = Process::start(&mut launched(program));
+    process.ask("started");
+    assert_eq!(diagnose(process.pid(), cause).0, 1);
+}
+
+#[test]
+fn a_static_program_and_a_script_that_it_interprets() {
+    if needs(&["cc"]) {
+        let files = Scratch::new();
+        let program = build(&files, &["cc", "-static"], "echo.c", ECHO_C);
+        assert_no_gain(&program, "static");
+        let script = files.write("script", format!("#!/usr/bin/env -S A=b {}\n", program.display()));
+        assert!(diagnose(script.display(), "static").1.contains("/program is linked statically"));
+    }
+}
+
+#[test]
+fn a_go_program() {
+    if needs(&["go"]) {
+        let files = Scratch::new();
+        assert_no_gain(&build(&files, &["go", "build"], "echo.go", ECHO_GO), "go");
+    }
+}
+
+#[test]
+fn a_musl_program() {
+    if needs(&["musl-gcc"]) {
+        let files = Scratch::new();
+        let program = build(&files, &["musl-gcc"], "echo.c", ECHO_C);
+        assert_eq!(diagnose(program.display(), "musl").0, 1);
+        let mut process = Process::start(&mut plain(program));
+        process.ask("started");
+        assert_eq!(diagnose(process.pid(), "musl").0, 1);
+    }
+}
+
+#[test]
+fn a_setuid_program() {
+    if needs(&["cc"]) && needs_root() {
+        let files = Scratch::new();
+        let program = build(&files, &["cc"], "echo.c", ECHO_C);
+        chown(&program, Some(65534), None).unwrap();
+        fs::set_permissions(&program, Permissions::from_mode(0o4755)).unwrap();
+        assert_no_gain(&program, "setuid");
+    }
+}
+
+#[test]
+fn a_setuid_program_that_loads_the_library_ignores_the_variables() {
+    if needs(&["cc"]) && needs_root() {
+        let (files, library) = (Scratch::new(), run(launched("printenv").arg("LD_PRELOAD")));
+        let program = build(&files, &["cc", "-Wl,--no-as-needed", library.trim_end()], "echo.c", ECHO_C);
+        let complaint = || plain(&program).env("TOLLFREE_SPIN", "nonsense").output().unwrap().stderr;
+        assert!(String::from_utf8(complaint()).unwrap().contains("TOLLFREE_SPIN"));
+        chown(&program, Some(65534), None).unwrap();
+        fs::set_permissions(&program, Permissions::from_mode(0o4755)).unwrap();
+        assert_eq!(complaint(), b"");
+    }
+}
+
+#[test]
+fn an_ordinary_program_is_ready_unless_netlink_is_refused_here() {
+    let (status, output, _) = attempt(&["doctor", "cat", "--json"]);
+    assert_eq!((status, &json(&output)["verdict"]), (0, &"ready".into()));
+    if needs(&["cc"]) {
+        let output = refusing("netlink", &Scratch::new()).args(["doctor", "cat"]).output().unwrap();
+        assert_eq!(output.status.code(), Some(1));
+        assert!(String::from_utf8(output.stdout).unwrap().contains("netlink-refused: sock_diag cannot be opened"));
+    }
+}
+
+#[test]
+fn what_is_no_program_is_an_error() {
+    let files = Scratch::new();
+    let (text, cut) = (files.write("text", "hello"), files.write("loop", "#!/nonexistent\n"));
+    for (subject, message) in [
+        ("no-such-program-anywhere".into(), "not in PATH"),
+        (files.root().to_owned(), "not a file"),
+        (text, "neither an ELF program nor a script"),
+        (cut, "its interpreter"),
+    ] {
+        let (status, _, complaint) = attempt(&[PathBuf::from("doctor"), subject]);
+        assert!(status == 125 && complaint.contains(message), "{complaint}");
+    }
+}
