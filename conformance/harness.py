@@ -178,6 +178,11 @@ def digest(data: bytes | bytearray) -> str:
     return f"{len(data)} bytes, crc {zlib.crc32(data):08x}"
 
 
+def abort(sock: Socket) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sock.close()
+
+
 def read(sock: Socket, size: int = sys.maxsize) -> bytes:
     """Receive `size` bytes, or fewer if the stream ends first."""
     pieces = []
@@ -445,12 +450,24 @@ class Link:
         warm_up(sock, peer)
         return sock, peer
 
+    def pair(self) -> tuple[Socket, Socket]:
+        """Both ends of a connection that has carried nothing yet."""
+        listener = self.listen()
+        return dial(listener.family, listener.getsockname()), accept(listener)
+
     def busy_pair(self) -> tuple[Socket, Socket]:
         """Both ends of a connection, made by one thread and warmed up by two."""
-        listener = self.listen()
-        near, far = dial(listener.family, listener.getsockname()), accept(listener)
+        near, far = self.pair()
         warm_up_pair(near, far)
         return near, far
+
+
+def escape(sock: Socket) -> ctypes.c_void_p:
+    """Open a stdio stream on a socket. Its calls pass no wrapper, so the kernel has to carry the connection."""
+    libc.fdopen.restype = ctypes.c_void_p
+    if not (stream := libc.fdopen(sock.fileno(), b"r")):
+        raise AssertionError("fdopen failed")
+    return ctypes.c_void_p(stream)
 
 
 def talk(sock: Socket, peer: Peer) -> bool:

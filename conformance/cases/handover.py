@@ -3,10 +3,10 @@
 import os
 import socket
 from collections.abc import Callable
-from ctypes import c_void_p, create_string_buffer
+from ctypes import create_string_buffer
 from functools import partial
 
-from harness import (OVERFLOW, UNREAD, Link, Observations, Peer, Socket, c, case, digest, libc, native, pattern, read,
+from harness import (OVERFLOW, UNREAD, Link, Observations, Peer, Socket, c, case, digest, escape, native, pattern, read,
                      reap, talk, until_asleep, widen)
 
 # A taker has some new holder read that many bytes, or up to the end of the stream, and gives what it read.
@@ -27,10 +27,7 @@ def program(name: str, link: Link) -> Taker:
 
 def stdio(_link: Link) -> Taker:
     def take(sock: Socket, size: int) -> bytes:
-        libc.fdopen.restype = c_void_p
-        stream, buffer = c_void_p(libc.fdopen(sock.fileno(), b"r")), create_string_buffer(size)
-        if not stream:
-            raise AssertionError("fdopen failed")
+        stream, buffer = escape(sock), create_string_buffer(size)
         count = int(c("fread", buffer, 1, size, stream))
         return buffer.raw[:count]
 

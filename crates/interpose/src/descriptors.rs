@@ -11,11 +11,11 @@ use crate::conn::{Conn, Held};
 use crate::epoll::Set;
 use crate::table::{self, Entry};
 use crate::thread::{self, section};
-use crate::{hand_back, hidden, process};
+use crate::{hand_back, hidden, process, streams};
 
-/// Whether a socket may have this number. stdio reads and writes the first three behind the wrappers' backs.
+/// Whether a socket may have this number.
 fn is_trackable(fd: RawFd) -> bool {
-    (3..table::SIZE as RawFd).contains(&fd)
+    (fd as usize) < table::SIZE && !streams::has_stream(fd)
 }
 
 /// What a new descriptor is.

@@ -18,8 +18,8 @@ use tollfree_stream::phase::Phase;
 use tollfree_stream::{End, REGION_SIZE};
 
 use crate::conn::Held;
-use crate::process;
 use crate::registry::Registry;
+use crate::{hidden, process};
 
 /// This process's hold on a batch. It has no lock, so that letting go of a record never waits for a `fork`.
 #[derive(Default)]
@@ -211,9 +211,9 @@ impl Kin {
 
     /// Maps a link that another holder made.
     pub fn adopt(self, held: &mut Held) {
-        if !self.spare.is_null() {
+        if !self.spare.is_null() && held.stream().phase() == Phase::Linked && !held.holder.has_link() {
             // SAFETY: the spare is this end's own, and the batch is released after the link.
-            unsafe { held.stream().adopt(self.spare) };
+            hidden::with_room(|| unsafe { held.stream().adopt(self.spare) });
         }
     }
 

@@ -49,6 +49,12 @@ pub fn copy(fd: impl AsFd, owner: Option<&'static Conn>) -> Option<RawFd> {
     Some(copy)
 }
 
+/// Runs `body`, which needs a descriptor for a moment, with all that the hard limit allows.
+pub fn with_room<T>(body: impl FnOnce() -> T) -> T {
+    let (_cursor, limit) = (CURSOR.lock(), getrlimit(Resource::Nofile));
+    with_limit(limit, limit.maximum.unwrap_or(0), body)
+}
+
 /// Runs `body` with a soft limit of at least `wanted`. Descriptors above the limit stay usable after it comes down.
 fn with_limit<T>(limit: Rlimit, wanted: u64, body: impl FnOnce() -> T) -> T {
     if limit.current.is_none_or(|soft| soft >= wanted) {

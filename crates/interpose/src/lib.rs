@@ -39,6 +39,7 @@ mod select;
 mod send;
 mod signals;
 mod sleep;
+mod streams;
 mod table;
 mod thread;
 mod visit;

@@ -11,8 +11,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use crate::conn::Conn;
 use crate::epoll::Set;
 
-/// Sockets with higher numbers stay in the kernel. The table takes memory only where it has been written.
-pub const SIZE: usize = 1 << 20;
+/// Sockets with higher numbers stay in the kernel: a process that has so many has no number left for a bell. The table is
+/// resident only where it has been written, but all of it counts against the limit on locked memory.
+pub const SIZE: usize = 1 << 16;
 
 static ENTRIES: [AtomicUsize; SIZE] = [const { AtomicUsize::new(0) }; SIZE];
 /// One more than the highest number ever entered.

@@ -8,6 +8,7 @@ use std::slice;
 use libc::{MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, iovec};
 use rustix::io::{Errno, Result};
 use tollfree_mem::arch::syscall;
+use tollfree_mem::region::Region;
 
 use crate::sys;
 
@@ -93,7 +94,7 @@ impl Vectors<'_> {
     }
 
     /// Describes as much of a window as fits in `room`. Returns the entries used, and the bytes in them.
-    pub fn describe(&self, at: usize, size: usize, room: &mut [iovec; WINDOW]) -> (usize, usize) {
+    pub fn describe(&self, at: usize, size: usize, room: &mut [iovec]) -> (usize, usize) {
         room.iter_mut().zip(self.window(at, size)).fold((0, 0), |(used, bytes), (entry, piece)| {
             *entry = piece;
             (used + 1, bytes + piece.iov_len)
@@ -201,7 +202,13 @@ impl Sink for Message<'_> {
 
     fn receive(&mut self, socket: BorrowedFd<'_>, at: usize, size: usize, peek: bool) -> Result<usize> {
         let (mut window, mut message) = (EMPTY_WINDOW, sys::empty_message());
-        message.msg_iovlen = self.vectors.describe(at, size, &mut window).0;
+        // A peek cannot go on where another stopped, so it needs the whole list, which may not fit on a small stack.
+        let parts = self.vectors.parts.len();
+        let memory = (peek && parts > WINDOW).then(|| Region::private(parts * size_of::<iovec>()).ok()).flatten();
+        // SAFETY: the memory is this call's own, and zeros are empty vectors.
+        let whole = memory.as_ref().map(|memory| unsafe { slice::from_raw_parts_mut(memory.as_ptr().cast(), parts) });
+        let window = whole.unwrap_or(&mut window);
+        message.msg_iovlen = self.vectors.describe(at, size, window).0;
         message.msg_iov = window.as_mut_ptr();
         // A peek may pass over the same bytes twice, but their control data is delivered once.
         let first = !self.is_complete();

@@ -39,6 +39,32 @@ pub(crate) fn set_option(socket: BorrowedFd<'_>, level: i32, name: i32, value: i
     let _ = unsafe { syscall(libc::SYS_setsockopt, arguments) };
 }
 
+/// Gives `to` the value that an option of at most 16 bytes has on `from`, if it has that option.
+pub(crate) fn copy_option(from: BorrowedFd<'_>, to: BorrowedFd<'_>, level: i32, name: i32) {
+    let (mut value, mut size, level, name) = ([0u64; 2], 16u32, level as usize, name as usize);
+    let value = &raw mut value as usize;
+    // SAFETY: the kernel writes at most `size` bytes to `value`, and then reads as many as it wrote.
+    let _ = unsafe {
+        syscall(libc::SYS_getsockopt, [number(from), level, name, value, &raw mut size as usize])
+            .and_then(|_| syscall(libc::SYS_setsockopt, [number(to), level, name, value, size as usize]))
+    };
+}
+
+/// Moves the choice of who gets `SIGIO` and `SIGURG`, and as which signal, from one file to another.
+pub(crate) fn move_owner(from: BorrowedFd<'_>, to: BorrowedFd<'_>) {
+    const F_SETSIG: usize = 10;
+    const F_GETSIG: usize = 11;
+    const F_SETOWN_EX: usize = 15;
+    const F_GETOWN_EX: usize = 16;
+    let mut owner = [0i32; 2];
+    // SAFETY: the two commands that take a pointer write and read two integers.
+    let control = |fd, command, argument| unsafe { syscall(libc::SYS_fcntl, [number(fd), command, argument]) };
+    let _ = control(from, F_GETSIG, 0).and_then(|signal| control(to, F_SETSIG, signal));
+    let owner = &raw mut owner as usize;
+    let _ = control(from, F_GETOWN_EX, owner).and_then(|_| control(to, F_SETOWN_EX, owner));
+    let _ = control(from, libc::F_SETOWN as usize, 0);
+}
+
 pub(crate) fn number(fd: BorrowedFd<'_>) -> usize {
     std::os::fd::AsRawFd::as_raw_fd(&fd) as usize
 }

@@ -171,10 +171,14 @@ fn known(fd: c_int) -> bool {
 /// Like [`known`], for a call that may make something else ready in the kernel.
 #[inline(always)]
 fn known_or_disturb(fd: c_int) -> bool {
-    known(fd) || {
-        thread::current().disturb();
-        false
-    }
+    known(fd) || !disturb()
+}
+
+/// For the condition of a call that may make something else ready in the kernel. It is always true.
+#[inline(always)]
+fn disturb() -> bool {
+    thread::current().disturb();
+    true
 }
 
 /// Runs `emulate` if the number names a connection that this thread may use, and otherwise the program's own call.

@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use libc::{DIR, FILE, mode_t, sigset_t};
 use rustix::io::Result;
 
+use super::stdio::noted;
 use super::{checked, fail, finish_int};
 use crate::descriptors::{Kind, opened};
 use crate::hidden;
@@ -31,8 +32,8 @@ entries! {
     fn epoll_create1(flags: c_int) -> c_int => open_one(Kind::Epoll, || real!());
     fn pipe(pair: *mut [c_int; 2]) -> c_int => open_two(Kind::Other, pair, || real!());
     fn pipe2(pair: *mut [c_int; 2], flags: c_int) -> c_int => open_two(Kind::Other, pair, || real!());
-    fn fopen(path: *const c_char, mode: *const c_char) -> *mut FILE => open_handle(|| real!().cast()).cast();
-    fn fopen64(path: *const c_char, mode: *const c_char) -> *mut FILE => open_handle(|| real!().cast()).cast();
+    fn fopen(path: *const c_char, mode: *const c_char) -> *mut FILE => noted(open_handle(|| real!().cast()).cast());
+    fn fopen64(path: *const c_char, mode: *const c_char) -> *mut FILE => noted(open_handle(|| real!().cast()).cast());
     fn opendir(path: *const c_char) -> *mut DIR => open_handle(|| real!().cast()).cast();
 }
 

@@ -7,7 +7,7 @@ use tollfree_observe::Reason;
 use tollfree_stream::is_kernel_only;
 
 use super::opening::{open_one, open_two};
-use super::{after, checked, finish_int, known, known_or_disturb, use_stream, with_stream};
+use super::{after, checked, disturb, finish_int, known, known_or_disturb, use_stream, with_stream};
 use crate::descriptors::{self, Kind};
 use crate::hand_back;
 
@@ -26,7 +26,8 @@ entries! {
         finish_int(checked(|| real!() as isize).inspect(|_| descriptors::forget(fd)));
     // Connecting to no address resets a TCP socket for reuse.
     fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int,
-        when known(fd) && length >= 2 && name.as_ref().is_some_and(|name| name.sa_family == libc::AF_UNSPEC as u16) => {
+        when disturb() && known(fd) && length >= 2
+            && name.as_ref().is_some_and(|name| name.sa_family == libc::AF_UNSPEC as u16) => {
             use_stream(fd, |stream| stream.discard());
             real!()
         };

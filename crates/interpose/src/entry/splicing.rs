@@ -18,12 +18,12 @@ use crate::send::{send, send_through_kernel};
 use crate::sleep;
 
 entries! {
-    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, size: usize) -> isize, when known(to) || known(from) =>
-        match known(from) {
+    fn sendfile(to: c_int, from: c_int, offset: *mut off_t, size: usize) -> isize,
+        when known_or_disturb(to) || known(from) => match known(from) {
             true => after_hand_back(from, Reason::Feature, || through_kernel(to, false, || real!())),
             false => on_connection(to, || real!(), || send_file(to, from, offset, size)),
         };
-    fn sendfile64(to: c_int, from: c_int, offset: *mut off_t, size: usize) -> isize, when known(to) || known(from) =>
+    fn sendfile64(to: c_int, from: c_int, offset: *mut off_t, size: usize) -> isize =>
         sendfile(to, from, offset, size);
     fn splice(from: c_int, from_at: *mut off_t, to: c_int, to_at: *mut off_t, size: usize, flags: c_uint) -> isize,
         when known_or_disturb(to) || known(from) => match known(to) {

@@ -9,13 +9,16 @@ use tollfree_observe::Reason;
 use super::writes::through_kernel;
 use super::{after, checked, fail, known, use_stream};
 use crate::arch::variadic;
-use crate::{descriptors, hand_back, table};
+use crate::{descriptors, hand_back, streams};
 
 entries! {
-    fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE, when known(fd) =>
-        hand_back::one(fd, Reason::Escaped).map_err(fail).map_or(null_mut(), |()| real!());
-    fn fclose(stream: *mut FILE) -> c_int, when table::has_been_used() && !stream.is_null() => {
-        let _ = checked(|| libc::fileno(stream) as isize).map(|fd| descriptors::forget(fd as c_int));
+    fn fdopen(fd: c_int, mode: *const c_char) -> *mut FILE =>
+        hand_back::one(fd, Reason::Escaped).map_err(fail).map_or(null_mut(), |()| noted(real!()));
+    fn fclose(stream: *mut FILE) -> c_int, when !stream.is_null() => {
+        if let Ok(fd) = checked(|| libc::fileno(stream) as isize) {
+            descriptors::forget(fd as c_int);
+            streams::mark(fd as c_int, false);
+        }
         real!()
     };
     fn vdprintf(fd: c_int, format: *const c_char, arguments: *mut c_void) -> c_int, when known(fd) =>
@@ -30,6 +33,14 @@ entries! {
         when count > 0 => submit(std::slice::from_raw_parts(requests, count as usize), || real!());
     fn lio_listio64(mode: c_int, requests: *const *mut aiocb, count: c_int, event: *mut c_void) -> c_int =>
         lio_listio(mode, requests, count, event);
+}
+
+/// Passes on the result of opening a stream.
+pub unsafe fn noted(stream: *mut FILE) -> *mut FILE {
+    if !stream.is_null() {
+        streams::mark(libc::fileno(stream), true);
+    }
+    stream
 }
 
 variadic!(dprintf, 2, "rdx", print_list);

@@ -81,7 +81,8 @@ fn timeval_length(timeout: &timeval) -> Option<Nanos> {
 
 #[inline]
 pub unsafe fn any_known(entries: *const pollfd, count: nfds_t) -> bool {
-    let plausible = table::has_been_used() && !entries.is_null() && count as usize <= table::SIZE;
+    // A count above any descriptor limit is the kernel's to refuse, and may be longer than the array.
+    let plausible = table::has_been_used() && !entries.is_null() && count <= 1 << 20;
     plausible && slice::from_raw_parts(entries, count as usize).iter().any(|entry| known(entry.fd))
 }
 

@@ -10,7 +10,7 @@ use tollfree_observe::Reason;
 use tollfree_stream::buffers::{Bytes, EMPTY_WINDOW, Source, Vectors};
 use tollfree_stream::sys;
 
-use super::{after, checked, fail, finish_int, known, known_or_disturb, on_connection, use_stream};
+use super::{after, checked, disturb, fail, finish_int, known, known_or_disturb, on_connection, use_stream};
 use crate::send::{send as send_from, send_through_kernel};
 use crate::{hand_back, quick};
 
@@ -22,17 +22,18 @@ const KERNEL_ONLY: c_int = c_int::MIN;
 entries! {
     fn write(fd: c_int, buffer: *const c_void, size: usize) -> isize, when known_or_disturb(fd) =>
         write_bytes(fd, buffer, size, 0, move || real!());
-    fn __write(fd: c_int, buffer: *const c_void, size: usize) -> isize, when known(fd) => write(fd, buffer, size);
+    fn __write(fd: c_int, buffer: *const c_void, size: usize) -> isize => write(fd, buffer, size);
+    fn eventfd_write(fd: c_int, count: u64) -> c_int, when disturb() => real!();
     fn writev(fd: c_int, parts: *const iovec, count: c_int) -> isize, when known_or_disturb(fd) =>
         write_vectors(fd, parts, count as usize, 0, || real!());
     fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize,
-        when known(fd) && offset == -1 =>
+        when known_or_disturb(fd) && offset == -1 =>
         write_vectors(fd, parts, count as usize, message_flags(flags).unwrap_or(KERNEL_ONLY), || real!());
     fn pwritev64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize,
-        when known(fd) => pwritev2(fd, parts, count, offset, flags);
+        when known_or_disturb(fd) => pwritev2(fd, parts, count, offset, flags);
     fn send(fd: c_int, buffer: *const c_void, size: usize, flags: c_int) -> isize, when known_or_disturb(fd) =>
         write_bytes(fd, buffer, size, flags, move || real!());
-    fn __send(fd: c_int, buffer: *const c_void, size: usize, flags: c_int) -> isize, when known(fd) =>
+    fn __send(fd: c_int, buffer: *const c_void, size: usize, flags: c_int) -> isize =>
         send(fd, buffer, size, flags);
     fn sendto(
         fd: c_int, buffer: *const c_void, size: usize, flags: c_int, name: *const sockaddr, length: socklen_t

@@ -2,14 +2,30 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use libc::{IPPROTO_TCP, SOL_SOCKET};
 use rustix::fs::{fcntl_getfl, fcntl_setfl};
 use rustix::io::{Errno, Result};
-use rustix::net::sockopt::{self, Timeout};
-use rustix::net::{self, SocketType};
+use rustix::net::{self, SocketType, sockopt};
 use rustix::process::{Gid, Uid, getegid, geteuid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use crate::sys;
+
+/// The options that a substitute takes over.
+const KEPT: [(i32, i32); 12] = [
+    (SOL_SOCKET, libc::SO_RCVTIMEO),
+    (SOL_SOCKET, libc::SO_SNDTIMEO),
+    (SOL_SOCKET, libc::SO_OOBINLINE),
+    (SOL_SOCKET, libc::SO_LINGER),
+    (SOL_SOCKET, libc::SO_KEEPALIVE),
+    (SOL_SOCKET, libc::SO_REUSEADDR),
+    (IPPROTO_TCP, libc::TCP_NODELAY),
+    (IPPROTO_TCP, libc::TCP_CORK),
+    (IPPROTO_TCP, libc::TCP_KEEPIDLE),
+    (IPPROTO_TCP, libc::TCP_KEEPINTVL),
+    (IPPROTO_TCP, libc::TCP_KEEPCNT),
+    (IPPROTO_TCP, libc::TCP_USER_TIMEOUT),
+];
 
 /// Whether a Unix substitute can give the peer's user and group to `SO_PEERCRED`. It must never give this process's
 /// instead, or a server would take the peer for itself.
@@ -25,12 +41,15 @@ fn is_own(peer: sys::Credentials) -> bool {
 pub fn make(real: BorrowedFd<'_>, tcp: bool) -> Result<(OwnedFd, OwnedFd)> {
     let (substitute, inner) = if tcp { tcp_pair(real)? } else { unix_pair(sys::credentials(real)?)? };
     fcntl_setfl(&substitute, fcntl_getfl(real)?)?;
-    for kind in [Timeout::Recv, Timeout::Send] {
-        sockopt::set_socket_timeout(&substitute, kind, sockopt::socket_timeout(real, kind)?)?;
+    KEPT.iter().for_each(|&(level, name)| sys::copy_option(real, substitute.as_fd(), level, name));
+    sys::move_owner(real, substitute.as_fd());
+    if !tcp {
+        // It decides how much a Unix writer can send unread. The kernel doubles what it is given.
+        sockopt::set_socket_send_buffer_size(&substitute, sockopt::socket_send_buffer_size(real)? / 2)?;
     }
-    sockopt::set_socket_oobinline(&substitute, sockopt::socket_oobinline(real)?)?;
-    let _ = sockopt::tcp_nodelay(real).and_then(|prompt| sockopt::set_tcp_nodelay(&substitute, prompt));
     for socket in [real, inner.as_fd()] {
+        // The relay's own close must not cut off what it has passed on.
+        sockopt::set_socket_linger(socket, None)?;
         sockopt::set_socket_oobinline(socket, true)?;
         let _ = sockopt::set_tcp_nodelay(socket, true).and_then(|()| sockopt::set_tcp_cork(socket, false));
     }

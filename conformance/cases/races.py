@@ -1,0 +1,39 @@
+"""Threads that copy, close, register and fork while others talk."""
+
+from ctypes import c_int, c_long
+from select import EPOLLET, EPOLLONESHOT
+
+from harness import Link, Observations, case, digest, echo, fork, library, read, reap, talk, warm_up_pair
+
+TRIPS = 1000
+
+
+@case(each={name: f"race_{name}_with_close" for name in ("dup", "epoll_ctl", "fork")})
+def close_races(link: Link, function: str) -> Observations:
+    """A call on a copy that is being closed finds the socket or nothing, and the stream is none the worse."""
+    sock, peer = link.busy()
+    with peer.soon(echo, TRIPS, delay=0):
+        yield "faults", getattr(library(), function)(sock.fileno(), TRIPS)
+    yield "talks", talk(sock, peer)
+    sock.close()
+    yield "end", peer.read()
+
+
+@case(each={"level": 0, "edge": EPOLLET, "one_shot": EPOLLONESHOT})
+def epoll_stress(link: Link, mode: int) -> Observations:
+    """Threads that share a set serve several clients at once, through their promotion, and lose no wake-up."""
+    pairs = [link.pair() for _ in range(4)]
+    numbers = (c_int * 8)(*(end.fileno() for pair in pairs for end in pair))
+    yield "faults", library().stress_epoll(numbers, len(pairs), c_long(mode), 2 * TRIPS)
+    warm_up_pair(*pairs[0])
+
+
+@case(also_unread=True)
+def fork_handlers_use_the_socket(link: Link, unread: bytes) -> Observations:
+    """The program's own fork handlers may copy, poll, write to, open and close sockets."""
+    sock, peer = link.busy()
+    peer.send(unread)
+    library().talk_in_fork_handlers(sock.fileno())
+    yield "children", [reap(fork(lambda: None)) for _ in range(2)]
+    yield "peer reads", peer.read(6)
+    yield "talks", (digest(read(sock, len(unread))), talk(sock, peer))
