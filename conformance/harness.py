@@ -461,6 +461,15 @@ class Link:
         warm_up_pair(near, far)
         return near, far
 
+    def busy_pair_in_one_thread(self) -> tuple[Socket, Socket]:
+        """The same at less cost, for cases that need many."""
+        near, far = self.pair()
+        for sender, receiver in [(near, far), (far, near)] * (ROUND_TRIPS // 4):
+            sender.send(b"x")
+            receiver.recv(1)
+        route(near, lambda action, *args: action(far, *args))
+        return near, far
+
 
 def escape(sock: Socket) -> ctypes.c_void_p:
     """Open a stdio stream on a socket. Its calls pass no wrapper, so the kernel has to carry the connection."""

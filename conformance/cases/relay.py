@@ -7,9 +7,9 @@ from select import EPOLLIN, POLLHUP, POLLPRI, POLLRDHUP
 from socket import MSG_OOB, SHUT_WR, SO_LINGER, SO_PEERCRED, SO_RCVTIMEO, SOL_SOCKET
 from struct import pack, unpack
 
-from harness import (OVERFLOW, PATIENCE, PAUSE, UNREAD, Link, Observations, Peer, Socket, abort, accept, attempt, c, case, dial,
-                     digest, escape, events, fork, library, needs, once, pattern, read, ready, reap, talk, time_struct,
-                     warm_up, watch, widen)
+from harness import (OVERFLOW, PATIENCE, PAUSE, UNREAD, Link, Observations, Peer, Socket, abort, accept, attempt, c,
+                     case, dial, digest, escape, events, fork, library, needs, once, pattern, read, ready, reap, talk,
+                     time_struct, warm_up, watch, widen)
 
 NOBODY = 65534
 

@@ -14,12 +14,23 @@ static void *receive_byte(void *fd)
     return (void *)recv((long)fd, &byte, 1, 0);
 }
 
-/* Returns 1 if a thread blocked in recv ended by being cancelled. */
-int cancel_blocked_recv(long fd)
+struct call {
+    int (*wait)(int, int), fd, epoll;
+};
+
+static void *make_call(void *argument)
 {
+    struct call *call = argument;
+    return (void *)(long)(call->wait(call->fd, call->epoll) == 0);
+}
+
+/* Returns 1 if a thread blocked in `wait` ended by being cancelled. */
+int cancel_blocked(int (*wait)(int, int), int fd, int epoll)
+{
+    struct call call = { wait, fd, epoll };
     pthread_t thread;
     void *result;
-    if (pthread_create(&thread, NULL, receive_byte, (void *)fd))
+    if (pthread_create(&thread, NULL, make_call, &call))
         return 0;
     usleep(30000);
     pthread_cancel(thread);
@@ -83,6 +94,14 @@ static void count_alarm(int number)
 int wait_in_recv(int fd, int epoll)
 {
     return (long)receive_byte((void *)(long)fd);
+}
+
+int wait_in_send(int fd, int epoll)
+{
+    static char zeros[1 << 16];
+    while (send(fd, zeros, sizeof zeros, 0) > 0)
+        continue;
+    return -1;
 }
 
 int wait_in_poll(int fd, int epoll)

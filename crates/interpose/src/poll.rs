@@ -84,7 +84,7 @@ impl Lists {
         self.unlinked.clear();
     }
 
-    /// Visits each connection among the entries. Returns whether any is linked.
+    /// Visits each connection among the entries. Returns whether the kernel alone cannot answer for them.
     pub fn enlist(&mut self, entries: &[pollfd]) -> Result<bool> {
         for entry in entries.iter().filter(|entry| matches!(table::get(entry.fd), Entry::Set(_))) {
             hand_back::one(entry.fd, Reason::Nested)?;
@@ -105,7 +105,7 @@ impl Lists {
                     self.unlinked.push(visit)?;
                 }
             }
-            Ok(!self.linked.is_empty())
+            Ok(!self.linked.is_empty() || entries.iter().any(|entry| table::is_hidden(entry.fd)))
         })
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::sockopt::set_socket_linger;
 use rustix::net::{RecvFlags, Shutdown, recv, shutdown};
+use tollfree_mem::clock;
 use tollfree_observe::Reason;
 
 use crate::end::Stream;
@@ -68,6 +69,8 @@ impl Stream<'_> {
     pub fn shut(&mut self, reading: bool, writing: bool) {
         let Some(view) = self.view() else { return self.leave(Reason::Closing) };
         if writing {
+            // Whether a peer's death reset the connection depends on which came first.
+            self.check_on_peer(clock::now());
             view.declare(Party::SHUT);
             self.end.tx.seal(view.outgoing());
         }

@@ -5,6 +5,7 @@
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::io::Errno;
+use rustix::net::sockopt::socket_error;
 use tollfree_mem::clock;
 use tollfree_mem::ring::{Corrupt, Span};
 use tollfree_observe::{Counter, Reason};
@@ -22,6 +23,16 @@ impl Stream<'_> {
     /// `AGAIN`. An error that follows some bytes is left for the next call.
     #[inline]
     pub fn read(&mut self, sink: &mut impl Sink, at: usize) -> Result<usize> {
+        let result = self.read_next(sink, at);
+        if at > 0 && result == Ok(0) && !self.end.tcp {
+            // A Unix socket that is waiting for all takes the error that ends the wait, and reports only its bytes.
+            self.take_error(socket_error(self.socket()).ok().and_then(Result::err).map_or(0, Errno::raw_os_error));
+        }
+        result
+    }
+
+    #[inline]
+    fn read_next(&mut self, sink: &mut impl Sink, at: usize) -> Result<usize> {
         let Some(view) = self.view() else { return continue_from_kernel(self.socket(), sink, at, sink.size() - at) };
         if !self.end.rx.is_invited() {
             self.consider_inviting(view);
