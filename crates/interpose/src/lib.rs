@@ -38,6 +38,7 @@ mod select;
 mod send;
 mod signals;
 mod sleep;
+mod streams;
 mod table;
 mod thread;
 mod visit;
