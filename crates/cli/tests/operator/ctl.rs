@@ -78,7 +78,7 @@ fn a_server_that_is_off_passes_that_on_to_the_children_that_it_forks() {
     let server = listening(talker(&mut python(), "forking", port, ""));
     tollfree("ctl", server.pid(), &["off", "spin=off"]);
     let client = talker(&mut python(), "ping", port, "");
-    let child = || json(&tollfree("stat", server.pid(), &["--json"]))["processes"][1]["sockets"].take();
+    let child = || json(&tollfree("stat", server.pid(), &["--json"]))["processes"][1]["sockets"].clone();
     eventually("the child is busy", || child()["connections"][0]["reason"] == "off");
     assert_eq!((Counters::of(&client).by_ring(), &child()["spin"]), (0, &"off".into()));
 

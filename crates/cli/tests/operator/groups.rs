@@ -139,7 +139,7 @@ fn assert_lone_client_shows(mut tollfree: Command, cause: &str) {
     let server =
         Process::serving(tollfree.arg("serve").arg(files.root()).args(["--listen", &address.to_string()]), &address);
     let mut client = io::BufReader::new(TcpStream::connect(address.to_string()).unwrap());
-    for _ in 0..200 {
+    for _ in 0..3000 {
         client.get_mut().write_all(b"HEAD /none HTTP/1.1\r\nHost: here\r\n\r\n").unwrap();
         assert!((&mut client).lines().any(|line| line.unwrap().is_empty()));
     }

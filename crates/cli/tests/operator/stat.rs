@@ -13,7 +13,7 @@ fn it_shows_each_connection_with_its_addresses_bytes_and_state() {
     }
     let mut pair = Pair::promoted("ping", "");
     let stranger = crate::scene::talker(&mut plain("python3"), "ping", pair.port, "");
-    let connections = || stat(pair.server.pid())["sockets"]["connections"].take();
+    let connections = || stat(pair.server.pid())["sockets"]["connections"].clone();
     eventually("the stranger is busy", || connections()[1]["reason"] == "no-answer");
     let text = tollfree("stat", pair.server.pid(), &[]);
     assert!(
@@ -24,7 +24,7 @@ fn it_shows_each_connection_with_its_addresses_bytes_and_state() {
 
     pair.client.signal(rustix::process::Signal::STOP);
     let (server, client) = (pair.server.pid(), pair.client.pid());
-    let first = |pid| stat(pid)["sockets"]["connections"][0].take();
+    let first = |pid| stat(pid)["sockets"]["connections"][0].clone();
     eventually("the server has read all that was sent", || {
         let (near, far) = (first(server), first(client));
         // The client may have stopped between a write and its count.
