@@ -1,0 +1,12 @@
+//! Tests of fibers and cluster calls through the public API. Most run once for each way of carrying calls.
+
+#![allow(unsafe_code)] // `Group::run`, filters, signals and `fork`.
+
+mod differential;
+mod fibers;
+mod pools;
+mod process;
+mod promises;
+mod support;
+mod sync;
+mod waits;
