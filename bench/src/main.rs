@@ -3,6 +3,7 @@
 //! `harness` runs and judges rows, a suite such as `sockets` lists them, and `probe` holds the small programs that
 //! this executable turns into when a row needs one.
 
+mod calls;
 mod harness;
 mod probe;
 mod sockets;
@@ -34,12 +35,15 @@ enum Task {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Suite {
+    /// Fibers and cluster calls, against a bare ring and other runtimes
+    Calls,
     /// Unmodified programs under `tollfree run`, against loopback TCP
     Sockets,
 }
 
 fn run(task: Task) -> Result<()> {
     match task {
+        Task::Bench { suite: Suite::Calls, options } => calls::run(&options),
         Task::Bench { suite: Suite::Sockets, options } => harness::run(&sockets::suite(), options),
         Task::Probe { probe } => probe.run(),
     }

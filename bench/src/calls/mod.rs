@@ -1,0 +1,51 @@
+//! The `calls` suite: fibers and cluster calls, against a bare ring and against other runtimes.
+//!
+//! The programs measured are in `contestants/`. `docs/performance-calls.md` describes the method.
+
+mod arena;
+mod echo;
+mod fibers;
+mod nop;
+mod verdict;
+
+use anyhow::{Result, ensure};
+
+use crate::harness::{self, Options, cpu, network};
+use arena::Arena;
+use verdict::Verdict;
+
+/// A row prints its own tables, and returns how it fared against its targets.
+type Measure = fn(&Arena) -> Result<Vec<Verdict>>;
+
+const ROWS: [(&str, &str, Measure); 6] = [
+    ("nop", "a no-op call, in batches of 1 to 1,024", nop::inline),
+    ("pools", "the same on a polled ring and on a worker", nop::pools),
+    ("yield", "yielding, against tokio", fibers::yields),
+    ("spawn", "spawning and joining, against tokio", fibers::spawns),
+    ("parked", "the memory of 1,000,000 parked fibers", fibers::parked),
+    ("echo", "echo at 400 connections, against tokio, monoio, may and Go", echo::compare),
+];
+
+/// Prints the report on standard output, and progress on standard error.
+pub fn run(options: &Options) -> Result<()> {
+    let unknown = options.only.iter().find(|part| !ROWS.iter().any(|(name, ..)| name.contains(*part)));
+    ensure!(unknown.is_none(), "no row's name contains `{}`; see --list", unknown.map_or("", |part| part));
+    let chosen = |name: &str| options.only.is_empty() || options.only.iter().any(|part| name.contains(part));
+    let rows: Vec<_> = ROWS.into_iter().filter(|(name, ..)| chosen(name)).collect();
+    if options.list {
+        rows.iter().for_each(|(name, work, _)| println!("{name:24}{work}"));
+        return Ok(());
+    }
+    let arena = Arena::build(options)?;
+    harness::catch_interrupts();
+    network::isolate()?;
+    println!("{}. Rounds: {}, of {} s.", cpu::describe()?, options.rounds, options.time.as_secs_f64());
+    let mut verdicts = Vec::new();
+    for (name, work, measure) in rows {
+        println!("\n## {name}: {work}\n");
+        verdicts.extend(measure(&arena).map_err(|error| error.context(format!("cannot run {name}")))?);
+    }
+    println!("\n## Targets\n\n{}", verdict::table(&verdicts));
+    ensure!(!options.check || verdicts.iter().all(Verdict::is_met), "the check failed");
+    Ok(())
+}
