@@ -3,6 +3,7 @@
 //! `harness` runs and judges rows, a suite such as `sockets` lists them, and `probe` holds the small programs that
 //! this executable turns into when a row needs one.
 
+mod calls;
 mod harness;
 mod http;
 mod probe;
@@ -35,6 +36,8 @@ enum Task {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Suite {
+    /// Fibers and cluster calls, against a bare ring and other runtimes
+    Calls,
     /// Unmodified programs under `tollfree run`, against loopback TCP
     Sockets,
     /// `tollfree serve` against nginx, and its four models against each other
@@ -43,6 +46,7 @@ enum Suite {
 
 fn run(task: Task) -> Result<()> {
     match task {
+        Task::Bench { suite: Suite::Calls, options } => calls::run(&options),
         Task::Bench { suite: Suite::Sockets, options } => harness::run(&sockets::suite(), options),
         Task::Bench { suite: Suite::Http, options } => http::run(&options),
         Task::Probe { probe } => probe.run(),
