@@ -46,7 +46,7 @@ enum Model {
     Cluster,
     /// A thread for each connection
     Thread,
-    /// A fixed set of threads that make blocking calls
+    /// A fixed set of threads, each answering one connection at a time
     Pool,
     /// An event loop on each thread
     Async,

@@ -2,13 +2,14 @@
 
 mod support;
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
-use support::{Process, Scratch, TOLLFREE, eventually, needs, noise, plain, run};
+use support::{Process, Scratch, TOLLFREE, eventually, launched, needs, noise, plain, run};
 
 const MODELS: [&str; 4] = ["cluster", "thread", "pool", "async"];
 const HUGE: u64 = 256 << 20;
@@ -140,6 +141,43 @@ fn the_cluster_model_serves_on_epoll_too() {
     assert!(descriptors.any(|entry| entry.path().read_link().is_ok_and(|to| to.ends_with("anon_inode:[eventpoll]"))));
     server.process.signal(Signal::TERM);
     server.process.finish();
+}
+
+#[test]
+fn every_model_serves_and_stops_with_both_ends_under_run() {
+    const CLIENT: &str = "
+import http.client, sys
+connection = http.client.HTTPConnection(sys.argv[1])
+for _ in range(1000):
+    connection.request('GET', '/page')
+    assert connection.getresponse().read() == b'hello'
+print('idle', flush=True)
+print(len(connection.sock.recv(1)))";
+    if !needs(&["python3"]) {
+        return;
+    }
+    for model in MODELS {
+        let server = Server::start_with(&mut launched(TOLLFREE), model);
+        let mut client = Process::start(launched("python3").args(["-c", CLIENT, &server.address]));
+        assert_eq!(client.line(), "idle");
+        server.process.signal(Signal::TERM);
+        assert_eq!(client.finish(), "0\n");
+        server.process.finish();
+    }
+}
+
+#[test]
+fn a_file_that_may_not_be_read_is_forbidden() {
+    if !needs(&["setpriv"]) {
+        return;
+    }
+    for model in MODELS {
+        let mut command = plain("setpriv");
+        command.args(rustix::process::geteuid().is_root().then_some("--bounding-set=-dac_override,-dac_read_search"));
+        let server = Server::start_with(command.args(["--no-new-privs", TOLLFREE]), model);
+        fs::set_permissions(server.folder.path("page"), Permissions::from_mode(0o000)).unwrap();
+        assert!(response(ask(server.connect(), "page")).starts_with("HTTP/1.1 403 "));
+    }
 }
 
 #[test]

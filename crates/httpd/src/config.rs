@@ -13,7 +13,7 @@ pub enum Model {
     Cluster,
     /// A thread for each connection.
     Thread,
-    /// A fixed set of threads, each of which answers one connection at a time with blocking calls.
+    /// A fixed set of threads, each of which answers one connection at a time, however long that takes.
     Pool,
     /// Event loops on epoll.
     Async,
@@ -52,7 +52,7 @@ pub struct Timeouts {
 impl Config {
     pub(crate) fn threads(&self) -> usize {
         let default = || match self.model {
-            Model::Cluster | Model::Async => thread::available_parallelism().map_or(1, NonZero::get),
+            Model::Cluster | Model::Async => cpus(),
             Model::Pool => 200,
             // A thread takes four mappings, and by default a process may have 65,530.
             Model::Thread => 10_000,
@@ -73,4 +73,9 @@ impl Default for Timeouts {
         let [request, idle, response, linger, grace] = [10, 30, 60, 5, 10].map(Duration::from_secs);
         Self { request, idle, response, linger, grace }
     }
+}
+
+/// How many CPUs this process may use.
+pub(crate) fn cpus() -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get)
 }

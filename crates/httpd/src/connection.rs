@@ -1,11 +1,12 @@
 //! Moves bytes between one socket and its session. Every model runs this code; they differ in who waits.
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
-use rustix::net::{Shutdown, shutdown};
+use socket2::SockRef;
 
 use crate::http::{Awaited, Session, Step};
 use crate::models::Shared;
@@ -76,7 +77,7 @@ where
                     self.session.sent(count);
                     sends += 1;
                 }
-                Step::EndOutput => shutdown(socket, Shutdown::Write)?,
+                Step::EndOutput => SockRef::from(socket).shutdown(Shutdown::Write)?,
                 Step::Close => return Ok(Need::Nothing),
             }
         }

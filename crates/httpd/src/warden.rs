@@ -7,14 +7,14 @@
 //!
 //! Every atomic here is relaxed, because none publishes other memory. A stale read is put right on the next round.
 
-use std::net::TcpListener;
+use std::net::{Shutdown, TcpListener};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use rustix::net::{Shutdown, shutdown, sockopt};
 use slab::Slab;
+use socket2::SockRef;
 
 use crate::http::Awaited;
 use crate::{Timeouts, clock};
@@ -126,7 +126,7 @@ impl Warden {
         }
         for listener in listeners {
             // Linux stops listening, and fails every `accept` with EINVAL, those in progress too.
-            let _ = shutdown(listener, Shutdown::Read);
+            let _ = SockRef::from(listener).shutdown(Shutdown::Read);
         }
         let (end_of_grace, mut stage) = (clock::now() + grace, Stage::Draining);
         while stage != Stage::Ended {
@@ -147,17 +147,19 @@ impl Warden {
             let wait = seat.wait.load(Relaxed);
             let awaits = |awaited| wait as u8 == awaited as u8;
             let (overdue, socket) = (wait >> 8 < now, seat.socket.as_fd());
-            // These calls fail only if the peer has gone, which ends the wait as well.
+            // Through libc, for a connection that `tollfree run` has promoted. These calls fail only if the peer has
+            // gone, which ends the wait as well.
+            let socket = SockRef::from(&socket);
             if stage == Stage::Cutting || (overdue && awaits(Awaited::Room)) {
                 // Without this, the kernel would keep the unsent bytes for minutes after the close.
-                let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
-                let _ = shutdown(socket, Shutdown::Both);
+                let _ = socket.set_linger(Some(Duration::ZERO));
+                let _ = socket.shutdown(Shutdown::Both);
             } else if overdue {
                 seat.overdue.store(true, Relaxed);
-                let _ = shutdown(socket, Shutdown::Read);
+                let _ = socket.shutdown(Shutdown::Read);
             } else if stage == Stage::Draining && (awaits(Awaited::FirstRequest) || awaits(Awaited::NextRequest)) {
                 // A request that has arrived already can still be read, and is answered.
-                let _ = shutdown(socket, Shutdown::Read);
+                let _ = socket.shutdown(Shutdown::Read);
             }
         }
     }

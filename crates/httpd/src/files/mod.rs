@@ -87,3 +87,25 @@ impl Site {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rustix::io::Errno;
+
+    use super::*;
+
+    #[test]
+    fn a_name_that_the_kernel_knows_is_found_without_the_disk() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::File::create(folder.path().join("large")).unwrap().set_len(1 << 20).unwrap();
+        let site = Site::new(folder.path()).unwrap();
+        // A mount anywhere on the machine makes the kernel give up a lookup that is under way.
+        match (0..100).map(|_| site.find(b"large", Reach::Memory)).reduce(Result::or).unwrap() {
+            Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NOSYS | Errno::INVAL | Errno::PERM)) => {
+                assert!(std::env::var_os("CI").is_none_or(|ci| ci != "true"), "this test needs RESOLVE_CACHED");
+                eprintln!("SKIPPED: it needs openat2 with RESOLVE_CACHED");
+            }
+            found => assert!(matches!(found.unwrap(), Found::Document(document) if document.len == 1 << 20)),
+        }
+    }
+}

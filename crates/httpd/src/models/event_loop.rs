@@ -9,10 +9,9 @@ use std::{io, panic, thread};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
-use rustix::net::{SocketFlags, accept_with};
 use slab::Slab;
 
-use super::{BACK_OFF, Shared, concerns_one_client};
+use super::{BACK_OFF, Shared, accept_nonblocking, concerns_one_client};
 use crate::connection::{Connection, Need};
 use crate::warden::Stage;
 
@@ -87,9 +86,9 @@ impl<'a> Loop<'a> {
     }
 
     fn admit(&mut self) -> io::Result<()> {
-        let socket = accept_with(self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
+        let socket = accept_nonblocking(self.listener)?;
         epoll::add(&self.epoll, &socket, EventData::new_u64(self.connections.vacant_key() as u64), EventFlags::IN)?;
-        self.connections.insert((Connection::new(self.shared, socket.into()), Need::Input));
+        self.connections.insert((Connection::new(self.shared, socket), Need::Input));
         Ok(())
     }
 

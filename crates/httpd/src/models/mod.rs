@@ -6,11 +6,13 @@ pub mod pool;
 pub mod thread;
 
 use std::io;
+use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 use std::thread::Builder;
 use std::time::Duration;
 
 use rustix::io::Errno;
+use rustix::net::{SocketFlags, accept_with};
 
 use crate::files::Site;
 use crate::warden::Warden;
@@ -54,6 +56,12 @@ fn keep_accepting(warden: &Warden, mut admit: impl FnMut() -> io::Result<()>) {
             let _ = tollfree::sleep(BACK_OFF);
         }
     }
+}
+
+/// For models that wait in epoll. Like their waits, this bypasses libc, so `tollfree run` leaves the connection in the
+/// kernel, where those waits can see it.
+fn accept_nonblocking(listener: &TcpListener) -> io::Result<TcpStream> {
+    Ok(accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?.into())
 }
 
 /// Whether the next `accept` may well succeed at once. Running out of descriptors, memory or threads takes time to pass.

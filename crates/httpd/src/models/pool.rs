@@ -1,6 +1,9 @@
-//! A fixed set of workers. Each takes a connection that has input, answers it with blocking calls, and puts it back.
+//! A fixed set of workers. Each takes a connection that has input, stays with it until it is answered, and puts it back.
 //!
 //! Connections wait in one epoll set, so an idle one occupies no worker. One that reads slowly does.
+//!
+//! As with a completion port, only a few workers are on duty at once, and one that has to wait for its client hands
+//! its place to another. If all 200 could run, one that was preempted would keep its client waiting for 200 time slices.
 
 use std::collections::HashMap;
 use std::mem::MaybeUninit;
@@ -10,24 +13,31 @@ use std::sync::{Arc, Mutex};
 use std::{io, thread};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::retry_on_intr;
+use tollfree::sync::Semaphore;
 
-use super::{BACK_OFF, Shared, accept_on_threads};
+use super::{BACK_OFF, Shared, accept_nonblocking, accept_on_threads};
+use crate::config;
 use crate::connection::{Connection, Need};
 use crate::warden::lock;
 
 /// The key of the event that ends the workers. A connection's key is its descriptor.
 const DISMISSAL: u64 = u64::MAX;
 
+/// More than one, because a worker that waits for the disk stays on duty.
+const ON_DUTY_PER_CPU: usize = 4;
+
 struct Pool {
+    duty: Semaphore,
     epoll: OwnedFd,
     /// Each open connection, or `None` while a worker has it.
     connections: Mutex<HashMap<u64, Option<Connection<TcpStream>>>>,
 }
 
 pub fn run(shared: &Arc<Shared>, listener: &TcpListener, workers: usize) -> io::Result<()> {
-    let pool = Pool { epoll: epoll::create(CreateFlags::CLOEXEC)?, connections: Mutex::default() };
+    let duty = Semaphore::new(ON_DUTY_PER_CPU * config::cpus());
+    let pool = Pool { duty, epoll: epoll::create(CreateFlags::CLOEXEC)?, connections: Mutex::default() };
     let dismissal = eventfd(0, EventfdFlags::CLOEXEC)?;
     epoll::add(&pool.epoll, &dismissal, EventData::new_u64(DISMISSAL), EventFlags::IN)?;
     thread::scope(|scope| {
@@ -35,7 +45,7 @@ pub fn run(shared: &Arc<Shared>, listener: &TcpListener, workers: usize) -> io::
         let hired = (0..workers).try_for_each(hire);
         if hired.is_ok() {
             accept_on_threads(&shared.warden, shared.acceptors, || {
-                pool.park(Connection::new(shared, listener.accept()?.0), true)
+                pool.park(Connection::new(shared, accept_nonblocking(listener)?), true)
             });
             while !lock(&pool.connections).is_empty() {
                 thread::sleep(BACK_OFF);
@@ -50,7 +60,7 @@ impl Pool {
     /// Leaves `connection` for whichever worker is free when input arrives.
     fn park(&self, connection: Connection<TcpStream>, is_new: bool) -> io::Result<()> {
         let seat = connection.seat().clone();
-        let key = seat.socket.as_raw_fd() as u64;
+        let key = key_of(&connection);
         lock(&self.connections).insert(key, Some(connection));
         let arm = if is_new { epoll::add } else { epoll::modify };
         let armed = arm(&self.epoll, &seat.socket, EventData::new_u64(key), EventFlags::IN | EventFlags::ONESHOT);
@@ -58,20 +68,39 @@ impl Pool {
     }
 
     fn work(&self) {
-        loop {
-            let key = self.next_key();
-            let Some(mut connection) = lock(&self.connections).get_mut(&key).and_then(Option::take) else { return };
-            let mut need = connection.turn(Need::Input);
+        while self.duty.acquire().is_ok() {
+            let slow = self.answer_until_one_is_slow();
+            self.duty.release();
+            let Some(mut connection) = slow else { return };
+            let mut need = Need::Room;
             while need == Need::Room {
+                // After a failure the send is merely tried too early.
+                let _ = poll(&mut [PollFd::new(&connection.seat().socket, PollFlags::OUT)], None);
                 need = connection.turn(need);
             }
-            if need == Need::Input {
-                // A failure closes this connection, and concerns no other.
-                let _ = self.park(connection, false);
-            } else {
-                // Before the close, which frees the key for another connection.
-                lock(&self.connections).remove(&key);
+            self.put_back(connection, need);
+        }
+    }
+
+    /// `None` when the workers are dismissed.
+    fn answer_until_one_is_slow(&self) -> Option<Connection<TcpStream>> {
+        loop {
+            let key = self.next_key();
+            let mut connection = lock(&self.connections).get_mut(&key)?.take()?;
+            match connection.turn(Need::Input) {
+                Need::Room => return Some(connection),
+                need => self.put_back(connection, need),
             }
+        }
+    }
+
+    fn put_back(&self, connection: Connection<TcpStream>, need: Need) {
+        if need == Need::Input {
+            // A failure closes this connection, and concerns no other.
+            let _ = self.park(connection, false);
+        } else {
+            // Before the close, which frees the key for another connection.
+            lock(&self.connections).remove(&key_of(&connection));
         }
     }
 
@@ -80,4 +109,8 @@ impl Pool {
         let wait = || Ok(epoll::wait(&self.epoll, &mut events, None)?.0.first().map(|event| event.data.u64()));
         retry_on_intr(wait).ok().flatten().expect("a wait with no timeout on a valid epoll set should yield an event")
     }
+}
+
+fn key_of(connection: &Connection<TcpStream>) -> u64 {
+    connection.seat().socket.as_raw_fd() as u64
 }

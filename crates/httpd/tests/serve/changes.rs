@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use tollfree_httpd::Model;
 
-use crate::fixture::{Fixture, HUGE};
+use crate::fixture::{Fixture, HUGE, eventually};
 
 const PROMISED: Duration = Duration::from_secs(1);
 
 on_every_model!(
     every_kind_of_change_shows_after_a_second,
+    a_small_file_is_answered_from_memory,
     the_whole_folder_may_be_replaced,
     a_file_that_shrinks_in_mid_download_ends_the_connection,
     a_file_that_is_replaced_in_mid_download_arrives_as_it_was,
@@ -45,6 +46,16 @@ fn every_kind_of_change_shows_after_a_second(model: Model) {
     });
     assert_eq!(after.collect::<Vec<_>>(), [(200, 6), (200, 3), (200, 10), (404, 0), (404, 0), (200, 200_000)]);
     assert_eq!([client.get("/disguised").summary(), client.get("/created").summary()], [(200, "new"); 2]);
+}
+
+fn a_small_file_is_answered_from_memory(model: Model) {
+    let server = Fixture::new(model);
+    eventually("a file outlives its removal", || {
+        server.write("brief", "");
+        server.get("/brief");
+        fs::remove_file(server.path("brief")).unwrap();
+        server.get("/brief").status == 200
+    });
 }
 
 fn the_whole_folder_may_be_replaced(model: Model) {

@@ -76,7 +76,7 @@ impl Fixture {
 
     /// A client that has the head of a `HUGE` file's response, and has read none of the body.
     pub fn stalled_download(&self) -> Client {
-        File::create(self.path("huge")).unwrap().set_len(HUGE).unwrap();
+        File::options().create(true).append(true).open(self.path("huge")).unwrap().set_len(HUGE).unwrap();
         let mut client = self.connect();
         client.send("GET /huge HTTP/1.1\r\nHost: test\r\n\r\n");
         assert_eq!(client.head().field("content-length"), HUGE.to_string());

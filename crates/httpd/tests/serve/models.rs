@@ -46,3 +46,11 @@ fn a_full_server_makes_its_clients_take_turns() {
     drop(first);
     assert_eq!(second.reply().status, 200);
 }
+
+#[test]
+fn a_pool_has_a_worker_for_each_slow_client() {
+    let slow = 5 * std::thread::available_parallelism().unwrap().get();
+    let server = Fixture::with(Model::Pool, |config| config.threads = NonZero::new(slow + 1));
+    let _downloads: Vec<_> = (0..slow).map(|_| server.stalled_download()).collect();
+    assert_eq!(server.get("/page.txt").status, 200);
+}
