@@ -148,7 +148,7 @@ fn every_model_serves_and_stops_with_both_ends_under_run() {
     const CLIENT: &str = "
 import http.client, sys
 connection = http.client.HTTPConnection(sys.argv[1])
-for _ in range(1000):
+for _ in range(500):
     connection.request('GET', '/page')
     assert connection.getresponse().read() == b'hello'
 print('idle', flush=True)

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, PoisonError, RwLock, RwLockWriteGuard};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use std::time::Duration;
 
 use super::Document;
@@ -37,7 +37,7 @@ struct Entry {
 
 impl Cache {
     pub fn get(&self, key: &str, now: Duration) -> Option<Arc<Document>> {
-        let entries = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        let entries = self.read();
         let entry = entries.by_key.get(key)?;
         let age = now.saturating_sub(entry.read);
         let serves = age < RENEWAL || (age < LIFETIME && entry.is_being_renewed.swap(true, Relaxed));
@@ -59,7 +59,14 @@ impl Cache {
     }
 
     pub fn forget(&self, key: &str) {
-        self.write().remove(key);
+        // Every request for a large or a missing file comes here, and need not hold up the others.
+        if self.read().by_key.contains_key(key) {
+            self.write().remove(key);
+        }
+    }
+
+    fn read(&self) -> RwLockReadGuard<'_, Entries> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn write(&self) -> RwLockWriteGuard<'_, Entries> {

@@ -3,7 +3,6 @@
 
 use std::io;
 use std::num::NonZero;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,16 +22,14 @@ pub fn group(threads: usize, batch: Option<NonZero<usize>>) -> Group {
 }
 
 pub fn run(shared: &Arc<Shared>, listeners: &[std::net::TcpListener], group: Group) -> io::Result<()> {
-    let client = |index: usize| {
-        let started = listeners[index].try_clone().and_then(|listener| start(shared, listener.into()));
-        started.inspect_err(|_| shared.warden.advance(Stage::Cutting))
-    };
+    let share = |listener: &std::net::TcpListener| Ok(Arc::new(listener.try_clone()?.into()));
+    let listeners = listeners.iter().map(share).collect::<io::Result<Vec<_>>>()?;
+    let client = |index: usize| start(shared, &listeners[index]).inspect_err(|_| shared.warden.advance(Stage::Cutting));
     // SAFETY: nothing in this crate uses a thread-local, or holds one of std's locks across a call that can park.
     unsafe { group.run(client) }?.into_iter().collect()
 }
 
-fn start(shared: &Arc<Shared>, listener: TcpListener) -> io::Result<()> {
-    let listener = Rc::new(listener);
+fn start(shared: &Arc<Shared>, listener: &Arc<TcpListener>) -> io::Result<()> {
     for _ in 0..shared.acceptors {
         let (shared, listener) = (shared.clone(), listener.clone());
         tollfree::spawn(move || {

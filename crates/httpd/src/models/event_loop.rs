@@ -31,12 +31,12 @@ struct Loop<'a> {
 
 pub fn run(shared: &Arc<Shared>, listeners: &[TcpListener]) -> io::Result<()> {
     let give_up = |_: &io::Error| shared.warden.advance(Stage::Cutting);
+    let loops = listeners.iter().map(|listener| Loop::new(shared, listener)).collect::<io::Result<Vec<_>>>()?;
     thread::scope(|scope| {
-        let start = |listener| {
-            let body = move || Loop::new(shared, listener).and_then(Loop::run).inspect_err(give_up);
-            thread::Builder::new().name("loop".into()).spawn_scoped(scope, body)
+        let start = |one| {
+            thread::Builder::new().name("loop".into()).spawn_scoped(scope, move || Loop::run(one).inspect_err(give_up))
         };
-        let loops = listeners.iter().map(start).collect::<io::Result<Vec<_>>>().inspect_err(give_up)?;
+        let loops = loops.into_iter().map(start).collect::<io::Result<Vec<_>>>().inspect_err(give_up)?;
         loops.into_iter().try_for_each(|thread| thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic)))
     })
 }
