@@ -9,10 +9,9 @@ use std::{io, panic, thread};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
-use rustix::net::{SocketFlags, accept_with};
 use slab::Slab;
 
-use super::{BACK_OFF, Shared, concerns_one_client};
+use super::{BACK_OFF, Shared, accept_nonblocking, concerns_one_client};
 use crate::connection::{Connection, Need};
 use crate::warden::Stage;
 
@@ -32,12 +31,12 @@ struct Loop<'a> {
 
 pub fn run(shared: &Arc<Shared>, listeners: &[TcpListener]) -> io::Result<()> {
     let give_up = |_: &io::Error| shared.warden.advance(Stage::Cutting);
+    let loops = listeners.iter().map(|listener| Loop::new(shared, listener)).collect::<io::Result<Vec<_>>>()?;
     thread::scope(|scope| {
-        let start = |listener| {
-            let body = move || Loop::new(shared, listener).and_then(Loop::run).inspect_err(give_up);
-            thread::Builder::new().name("loop".into()).spawn_scoped(scope, body)
+        let start = |one| {
+            thread::Builder::new().name("loop".into()).spawn_scoped(scope, move || Loop::run(one).inspect_err(give_up))
         };
-        let loops = listeners.iter().map(start).collect::<io::Result<Vec<_>>>().inspect_err(give_up)?;
+        let loops = loops.into_iter().map(start).collect::<io::Result<Vec<_>>>().inspect_err(give_up)?;
         loops.into_iter().try_for_each(|thread| thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic)))
     })
 }
@@ -87,9 +86,9 @@ impl<'a> Loop<'a> {
     }
 
     fn admit(&mut self) -> io::Result<()> {
-        let socket = accept_with(self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
+        let socket = accept_nonblocking(self.listener)?;
         epoll::add(&self.epoll, &socket, EventData::new_u64(self.connections.vacant_key() as u64), EventFlags::IN)?;
-        self.connections.insert((Connection::new(self.shared, socket.into()), Need::Input));
+        self.connections.insert((Connection::new(self.shared, socket), Need::Input));
         Ok(())
     }
 
