@@ -32,7 +32,6 @@ mod lock;
 mod poll;
 mod process;
 mod quick;
-mod quota;
 mod receive;
 mod registry;
 mod select;

@@ -7,10 +7,11 @@ use std::ptr;
 use libc::{pollfd, sigset_t, timespec};
 use rustix::io::Result;
 use tollfree_mem::clock::{self, MILLI, NEVER, Nanos, SECOND};
+use tollfree_mem::quota;
 use tollfree_mem::wait::{Peer, Plan, Policy};
 
 use crate::entry::{self, checked};
-use crate::{process, quota, thread};
+use crate::{process, thread};
 
 /// How long a thread sleeps when it cannot use the bell.
 pub const DOZE: Nanos = MILLI / 5;

@@ -7,6 +7,7 @@ compile_error!("tollfree supports only glibc Linux on x86-64");
 
 use std::arch::asm;
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+use std::ffi::c_void;
 
 use rustix::io::{Errno, Result};
 
@@ -38,4 +39,42 @@ pub unsafe fn syscall<const N: usize>(number: i64, arguments: [usize; N]) -> Res
 pub fn prefetch(address: usize) {
     // SAFETY: a prefetch never faults, whatever the address.
     unsafe { _mm_prefetch::<_MM_HINT_T0>(address as *const i8) }
+}
+
+/// The number of the system call `set_robust_list`.
+pub const SET_ROBUST_LIST: i64 = 273;
+
+unsafe extern "C" {
+    fn memmove(to: *mut c_void, from: *const c_void, size: usize) -> *mut c_void;
+}
+
+/// Copies to or from memory that another process may write meanwhile.
+///
+/// The compiler may assume that nothing races with `ptr::copy`, and read the source again in place of the copy. It
+/// cannot see into this one, which acts as atomic accesses to each byte. Eight aligned bytes move as one.
+///
+/// Neither the compiler nor the processor reorders two copies' loads, or their stores.
+///
+/// # Safety
+///
+/// `from` must be readable and `to` writable for `size` bytes, and no reference may cover bytes that are written.
+#[inline(always)]
+pub unsafe fn copy(from: *const u8, to: *mut u8, size: usize) {
+    // SAFETY: each form touches just those bytes, and the call follows C's convention.
+    unsafe {
+        match size {
+            8 => asm!(
+                "mov {word}, [{from}]", "mov [{to}], {word}",
+                from = in(reg) from, to = in(reg) to, word = out(reg) _, options(nostack, preserves_flags),
+            ),
+            1 => asm!(
+                "mov {byte}, [{from}]", "mov [{to}], {byte}",
+                from = in(reg) from, to = in(reg) to, byte = out(reg_byte) _, options(nostack, preserves_flags),
+            ),
+            _ => asm!(
+                "call {}", in(reg) memmove as *const (),
+                in("rdi") to, in("rsi") from, in("rdx") size, clobber_abi("C"),
+            ),
+        }
+    }
 }

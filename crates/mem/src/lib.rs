@@ -2,13 +2,25 @@
 //!
 //! Nothing here sleeps, allocates or panics on what a peer wrote. Each type says what to wait for, and the caller
 //! waits.
+//!
+//! The mapped sockets use [`region`], [`ring`], [`sleep`] and [`wait`]. The library's exports add the rest: an [`offer`]
+//! hands a peer a [`link`], which carries [`record`]s, and a [`beacon`]; redirections are posted on a [`board`].
 
 pub mod arch;
+pub mod beacon;
+pub mod board;
 pub mod clock;
+pub mod link;
+pub mod offer;
+pub mod quota;
+pub mod record;
 pub mod region;
 pub mod ring;
 pub mod sleep;
+pub mod text;
+pub mod users;
 pub mod wait;
+pub mod window;
 
 #[cfg(test)]
 mod models;

@@ -6,10 +6,12 @@ use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr;
 
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::fs::{self, MemfdFlags, SealFlags, SeekFrom};
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
+
+use crate::window::Window;
 
 /// The size of a page.
 pub const PAGE: usize = 4096;
@@ -29,28 +31,87 @@ pub struct Region {
 
 // SAFETY: a mapping belongs to no thread.
 unsafe impl Send for Region {}
+// SAFETY: a shared reference gives out no reference to the bytes.
+unsafe impl Sync for Region {}
 
 impl Region {
     /// Makes a region, and the file through which another process can map it.
     pub fn create(name: &CStr, size: usize) -> Result<(Self, OwnedFd)> {
+        Self::create_sealed(name, size, SealFlags::empty())
+    }
+
+    /// As [`create`](Self::create), but only this mapping can ever write. Opening the file read-only would not do:
+    /// anyone who holds it can open it again through `/proc`. The seal needs Linux 5.1.
+    pub fn create_protected(name: &CStr, size: usize) -> Result<(Self, OwnedFd)> {
+        Self::create_sealed(name, size, SealFlags::FUTURE_WRITE)
+    }
+
+    fn create_sealed(name: &CStr, size: usize, seals: SealFlags) -> Result<(Self, OwnedFd)> {
         // Growing a file past this limit would raise SIGXFSZ.
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < size as u64) {
             return Err(Errno::FBIG);
         }
         let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, size as u64)?;
-        fs::fcntl_add_seals(&file, FIXED_SIZE | SealFlags::SEAL)?;
-        Ok((Self::map(file.as_fd(), size)?, file))
+        let region = Self::map(file.as_fd(), size, ACCESS)?;
+        fs::fcntl_add_seals(&file, FIXED_SIZE | SealFlags::SEAL | seals)?;
+        Ok((region, file))
     }
 
     /// Maps a file from a peer that is not trusted. Anything that could raise SIGBUS or stall a page fault is refused
     /// with `INVAL`: only a tmpfs file that is sealed at exactly this size will do.
     pub fn open(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
-        // The seals come first: they fix the size, and asking a FUSE file anything else could block.
-        let sound = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(FIXED_SIZE))
-            && fs::fstatfs(file)?.f_type == TMPFS_MAGIC
-            && fs::fstat(file)?.st_size == size as i64;
-        if sound { Self::map(file, size) } else { Err(Errno::INVAL) }
+        examine(file, size)?;
+        Self::map(file, size, ACCESS)
+    }
+
+    /// As [`open`](Self::open), but a write through the mapping is a fault.
+    pub fn open_protected(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
+        examine(file, size)?;
+        Self::map(file, size, ProtFlags::READ)
+    }
+
+    /// Maps these offsets and lengths of a file one after another. The file is checked as by [`open`](Self::open).
+    pub fn stitch(file: BorrowedFd<'_>, size: usize, pieces: &[(usize, usize)]) -> Result<Self> {
+        examine(file, size)?;
+        if pieces.iter().any(|&(offset, length)| offset > size || length > size - offset) {
+            return Err(Errno::INVAL);
+        }
+        let region = Self::private(pieces.iter().map(|piece| piece.1).sum())?;
+        let mut place = region.start;
+        for &(offset, length) in pieces {
+            // SAFETY: it replaces part of the new region, which nothing uses yet.
+            unsafe { mm::mmap(place.cast(), length, ACCESS, MapFlags::SHARED | MapFlags::FIXED, file, offset as u64)? };
+            place = place.wrapping_add(length);
+        }
+        Ok(region)
+    }
+
+    /// Copies this region, whose file is `file`, to `fresh`, and puts that one's pages at this address in one step.
+    /// Whoever else maps `file` is left with the old pages. A write during the call may be lost.
+    pub fn move_to(&self, file: BorrowedFd<'_>, fresh: Self) -> Result<()> {
+        if fresh.size != self.size {
+            return Err(Errno::INVAL);
+        }
+        let mut done = 0;
+        // Reading a hole would fill it. The copy goes upwards, which `board` relies on.
+        while done < self.size {
+            let from = match fs::seek(file, SeekFrom::Data(done as u64)) {
+                Err(Errno::NXIO) => break,
+                found => found? as usize,
+            };
+            // The first page goes alone. A peer may punch holes meanwhile, so insist on progress.
+            let hole = if from == 0 { 0 } else { fs::seek(file, SeekFrom::Hole(from as u64))? as usize };
+            done = hole.max(from + PAGE).min(self.size);
+            if let Some((old, new)) = self.window().slice(from..done).zip(fresh.window().slice(from..done)) {
+                new.copy_from(old);
+            }
+        }
+        // SAFETY: both ranges are these regions' own and of one size, and this one stays mapped throughout.
+        unsafe { mm::mremap_fixed(fresh.start.cast(), self.size, self.size, MremapFlags::MAYMOVE, self.start.cast())? };
+        // Its address is free now, and may be someone else's already.
+        std::mem::forget(fresh);
+        Ok(())
     }
 
     /// Makes a region that is shared with the children of later forks, and with nobody else.
@@ -73,9 +134,9 @@ impl Region {
         Ok(Self { start: start.cast(), size })
     }
 
-    fn map(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
+    fn map(file: BorrowedFd<'_>, size: usize, access: ProtFlags) -> Result<Self> {
         // SAFETY: the kernel picks the address, so nothing is overwritten.
-        let start = unsafe { mm::mmap(ptr::null_mut(), size, ACCESS, MapFlags::SHARED, file, 0)? };
+        let start = unsafe { mm::mmap(ptr::null_mut(), size, access, MapFlags::SHARED, file, 0)? };
         Ok(Self { start: start.cast(), size })
     }
 
@@ -96,6 +157,21 @@ impl Region {
     pub fn size(&self) -> usize {
         self.size
     }
+
+    /// All its bytes.
+    #[inline]
+    pub fn window(&self) -> Window<'_> {
+        // SAFETY: the range stays mapped while the region is borrowed.
+        unsafe { Window::new(self.start, self.size) }
+    }
+}
+
+fn examine(file: BorrowedFd<'_>, size: usize) -> Result<()> {
+    // The seals come first: they fix the size, and asking a FUSE file anything else could block.
+    let sound = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(FIXED_SIZE))
+        && fs::fstatfs(file)?.f_type == TMPFS_MAGIC
+        && fs::fstat(file)?.st_size == size as i64;
+    if sound { Ok(()) } else { Err(Errno::INVAL) }
 }
 
 impl Drop for Region {

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+use tollfree_mem::users::is_unmapped;
 use tollfree_observe::Reason;
 
 use crate::sys::{self, ESTABLISHED};
@@ -156,15 +157,6 @@ impl Ends {
     pub fn admit(&self, socket: BorrowedFd<'_>) -> Option<sys::Credentials> {
         sys::credentials(socket.as_fd()).ok().filter(|caller| caller.uid == self.owner)
     }
-}
-
-/// Every user that this namespace cannot name shows as the overflow id, so that id proves nothing unless all are named.
-fn is_unmapped(uid: u32) -> bool {
-    let mut text = [0; 128];
-    let overflow = sys::read_text(c"/proc/sys/kernel/overflowuid", &mut text).and_then(|id| id.trim().parse().ok());
-    uid == overflow.unwrap_or(65534)
-        && sys::read_text(c"/proc/self/uid_map", &mut text)
-            .is_none_or(|map| map.split_ascii_whitespace().nth(2) != Some("4294967295"))
 }
 
 /// The reason for an error that may pass.

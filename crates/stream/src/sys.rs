@@ -2,8 +2,7 @@
 
 #![allow(unsafe_code)] // It makes system calls that rustix has no form of.
 
-use std::ffi::CStr;
-use std::io::{Cursor, IoSlice, IoSliceMut, Write};
+use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::{fmt, mem};
@@ -16,6 +15,7 @@ use rustix::net::{
 };
 use tollfree_mem::arch::syscall;
 use tollfree_mem::clock::{self, Nanos};
+pub use tollfree_mem::text::{format, read_text};
 
 /// Borrows a descriptor that the program or the host owns.
 pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
@@ -134,23 +134,8 @@ pub(crate) fn receive_descriptor(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> Re
     Ok((count, first))
 }
 
-/// Formats into a buffer, cutting what does not fit.
-pub fn format<'a>(buffer: &'a mut [u8], text: fmt::Arguments<'_>) -> &'a [u8] {
-    let mut cursor = Cursor::new(&mut *buffer);
-    let _ = cursor.write_fmt(text);
-    let length = cursor.position() as usize;
-    &buffer[..length]
-}
-
 pub(crate) fn abstract_name(name: fmt::Arguments<'_>) -> Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(format(&mut [0; 64], name))
-}
-
-/// Reads the start of a small text file.
-pub fn read_text<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a str> {
-    let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    let length = rustix::io::read(file, &mut *buffer).ok()?;
-    str::from_utf8(&buffer[..length]).ok()
 }
 
 /// How many seccomp filters this process is under. Linux says since 5.9.

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tollfree_stream::sys;
+use crate::text;
 
 const UNKNOWN: u8 = 0;
 const AMPLE: u8 = 1;
@@ -24,7 +24,7 @@ pub fn is_small() -> bool {
 #[cold]
 fn examine() -> bool {
     let mut text = [0; 2048];
-    sys::read_text(c"/proc/self/cgroup", &mut text).unwrap_or("0::/").lines().any(|line| {
+    text::read_text(c"/proc/self/cgroup", &mut text).unwrap_or("0::/").lines().any(|line| {
         let Some((controllers, group)) = line.split_once(':').and_then(|(_, rest)| rest.split_once(':')) else {
             return false;
         };
@@ -46,6 +46,6 @@ fn is_under_two(quota: Option<u64>, period: Option<u64>) -> bool {
 
 fn number(mount: &str, group: &str, file: &str, field: usize) -> Option<u64> {
     let (mut path, mut text) = ([0; 512], [0; 64]);
-    let path = sys::format(&mut path, format_args!("/sys/fs/cgroup{mount}{group}/{file}\0"));
-    sys::read_text(CStr::from_bytes_with_nul(path).ok()?, &mut text)?.split_whitespace().nth(field)?.parse().ok()
+    let path = text::format(&mut path, format_args!("/sys/fs/cgroup{mount}{group}/{file}\0"));
+    text::read_text(CStr::from_bytes_with_nul(path).ok()?, &mut text)?.split_whitespace().nth(field)?.parse().ok()
 }

@@ -1,0 +1,299 @@
+//! A ring each way between two processes, and the socket on which each wakes the other.
+//!
+//! ```text
+//!  file:     | header | buffer 0 | buffer 1 |
+//!  mapping:  | header | buffer 0 | buffer 0 | buffer 1 | buffer 1 |
+//! ```
+//!
+//! Each buffer is mapped twice, so a stretch that wraps is still contiguous and can be used in place.
+//!
+//! A side that leaves in good order says so in the rings' tags. A socket that hangs up without that is a death.
+
+#![allow(unsafe_code)] // It views the mapping as a header.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use rustix::io::{self, Errno};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
+use rustix::process::{Pid, getpid};
+use rustix::thread::sched_getcpu;
+
+use crate::region::{PAGE, Region};
+use crate::ring::{CAPACITY, Consumer, Control, Corrupt, Producer, Span};
+use crate::sleep::{Nap, Sleeper};
+use crate::wait::Peer;
+use crate::window::Window;
+use crate::{Line, arch};
+
+const FILE_SIZE: usize = PAGE + 2 * CAPACITY;
+const PIECES: [(usize, usize); 3] = [(0, PAGE + CAPACITY), (PAGE, 2 * CAPACITY), (PAGE + CAPACITY, CAPACITY)];
+
+/// The one flag in a ring's tag. Either end may raise it, and nothing is published afterwards.
+const ENDED: u32 = 1;
+
+/// Why nothing more will come from a peer, or go to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// One side left in good order.
+    Closed,
+    /// The peer's process ended.
+    Died,
+    /// The peer broke the protocol.
+    Garbage,
+}
+
+impl From<Corrupt> for Fault {
+    fn from(_: Corrupt) -> Self {
+        Self::Garbage
+    }
+}
+
+/// What a sleeper is to be rung for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Want {
+    /// Bytes to read.
+    Bytes,
+    /// Room to write.
+    Room,
+    /// Whichever comes first.
+    Either,
+}
+
+#[repr(C)]
+struct Header {
+    /// Side `n` writes to lane `n`.
+    lanes: [Lane; 2],
+    /// One more than the CPU that each side last ran on; zero until it has mapped the link.
+    places: [Line<AtomicU32>; 2],
+}
+
+#[repr(C)]
+struct Lane {
+    ring: Control,
+    reader: Line<Sleeper>,
+    writer: Line<Sleeper>,
+}
+
+/// One side of a link. The caller keeps the positions, so that threads can lock the two directions apart.
+#[derive(Debug)]
+pub struct Link {
+    memory: Region,
+    socket: OwnedFd,
+    side: usize,
+    hung_up: AtomicBool,
+    home: Pid,
+}
+
+impl Link {
+    /// Makes one side, and the file and the socket from which a peer can [`open`](Self::open) the other.
+    pub fn create() -> io::Result<(Self, [OwnedFd; 2])> {
+        let (_, file) = Region::create(c"tollfree-link", FILE_SIZE)?;
+        let (near, far) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        Ok((Self::map(file.as_fd(), near, 0)?, [file, far]))
+    }
+
+    /// Joins a link that a peer made. What is not one is refused with `INVAL`.
+    pub fn open(file: BorrowedFd<'_>, socket: OwnedFd) -> io::Result<Self> {
+        if net::sockopt::socket_domain(&socket) != Ok(AddressFamily::UNIX) {
+            return Err(Errno::INVAL);
+        }
+        Self::map(file, socket, 1)
+    }
+
+    fn map(file: BorrowedFd<'_>, socket: OwnedFd, side: usize) -> io::Result<Self> {
+        let memory = Region::stitch(file, FILE_SIZE, &PIECES)?;
+        let link = Self { memory, socket, side, hung_up: AtomicBool::new(false), home: getpid() };
+        link.note_cpu();
+        Ok(link)
+    }
+
+    #[inline]
+    fn header(&self) -> &Header {
+        // SAFETY: it fits in the first page, and is all atomics, for which any bits will do.
+        unsafe { &*self.memory.as_ptr().cast() }
+    }
+
+    #[inline]
+    fn outgoing(&self) -> &Lane {
+        &self.header().lanes[self.side & 1]
+    }
+
+    #[inline]
+    fn incoming(&self) -> &Lane {
+        &self.header().lanes[!self.side & 1]
+    }
+
+    #[inline]
+    fn buffer(&self, lane: usize) -> Window<'_> {
+        self.memory.window().skip(PAGE + (lane & 1) * 2 * CAPACITY)
+    }
+
+    #[inline]
+    fn window(&self, lane: usize, span: Span) -> Window<'_> {
+        self.buffer(lane).skip(span.offset()).take(span.size())
+    }
+
+    /// Where the next bytes go: `most` of them or as many as fit, and `None` until `least` do.
+    #[inline]
+    pub fn room(&self, producer: &mut Producer, least: usize, most: usize) -> Result<Option<Window<'_>>, Fault> {
+        let hung_up = self.has_hung_up();
+        if let Some(fault) = ending(producer.tag(&self.outgoing().ring)?, hung_up) {
+            return Err(fault);
+        }
+        let span = producer.room(&self.outgoing().ring, most)?;
+        Ok((span.size() >= least).then(|| self.window(self.side, span)))
+    }
+
+    /// Publishes the first `count` bytes of the last `room`. Returns whether that woke the peer.
+    #[inline]
+    pub fn publish(&self, producer: &mut Producer, count: usize) -> Result<bool, Fault> {
+        let lane = self.outgoing();
+        if !producer.publish(&lane.ring, count, 0, 0) {
+            return Err(ending(producer.tag(&lane.ring)?, false).unwrap_or(Fault::Garbage));
+        }
+        Ok(self.wake(&lane.reader))
+    }
+
+    /// The bytes that have come and, if no more will, why.
+    #[inline]
+    pub fn unread(&self, consumer: &Consumer) -> Result<(Window<'_>, Option<Fault>), Fault> {
+        // In this order, the last bytes of a peer that died are never missed.
+        let (hung_up, ring) = (self.has_hung_up(), &self.incoming().ring);
+        let state = ring.state();
+        // The bytes' cache line then travels beside the tail's, and not after it.
+        arch::prefetch(self.buffer(!self.side).as_ptr().addr() + consumer.offset(ring));
+        Ok((self.window(!self.side, consumer.unread(ring, state)?), ending(state.tag(), hung_up)))
+    }
+
+    /// Gives back the first `count` unread bytes. Returns whether that woke the peer.
+    #[inline]
+    pub fn consume(&self, consumer: &mut Consumer, count: usize) -> bool {
+        consumer.consume(&self.incoming().ring, count);
+        self.wake(&self.incoming().writer)
+    }
+
+    #[inline]
+    fn wake(&self, sleeper: &Sleeper) -> bool {
+        self.note_cpu();
+        sleeper.claim().inspect(|_| self.ring_bell()).is_some()
+    }
+
+    #[cold]
+    fn ring_bell(&self) {
+        // It fails only if the peer is gone, or has rings enough that it has not heard yet.
+        let _ = net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    }
+
+    /// Asks to be rung. Call [`settle`](crate::sleep::settle), look again, and then wait for the socket.
+    pub fn announce(&self, want: Want) {
+        if want != Want::Room {
+            self.incoming().reader.announce(Nap::ALWAYS);
+        }
+        if want != Want::Bytes {
+            self.outgoing().writer.announce(Nap::ALWAYS);
+        }
+    }
+
+    /// Withdraws every announcement of this side.
+    pub fn retract(&self) {
+        for sleeper in [&self.incoming().reader, &self.outgoing().writer] {
+            let _ = sleeper.is_announced() && sleeper.retract(Nap::ALWAYS);
+        }
+    }
+
+    /// Empties the socket after it rang.
+    pub fn silence(&self) {
+        let _ = net::recv(&self.socket, &mut [0; 512], RecvFlags::DONTWAIT);
+    }
+
+    /// Records that the socket hung up.
+    pub fn note_hang_up(&self) {
+        // Release: pairs with `has_hung_up`.
+        self.hung_up.store(true, Release);
+    }
+
+    /// Whether a hang-up was recorded.
+    #[inline]
+    pub fn has_hung_up(&self) -> bool {
+        // Acquire: pairs with `note_hang_up`, so all that the peer published is seen.
+        self.hung_up.load(Acquire)
+    }
+
+    #[inline]
+    fn note_cpu(&self) {
+        let (place, here) = (&self.header().places[self.side & 1], sched_getcpu() as u32 + 1);
+        // Relaxed, here and below: only a hint.
+        if place.load(Relaxed) != here {
+            place.store(here, Relaxed);
+        }
+    }
+
+    /// Whether the peer ever opened its side.
+    pub fn was_joined(&self) -> bool {
+        self.header().places[!self.side & 1].load(Relaxed) != 0
+    }
+
+    /// What the waiting policy needs to know, given whether this thread just rang someone.
+    #[inline]
+    pub fn peer(&self, rung: bool) -> Peer {
+        if self.outgoing().reader.is_announced() || self.incoming().writer.is_announced() {
+            Peer::Absent
+        } else if self.header().places[!self.side & 1].load(Relaxed) == sched_getcpu() as u32 + 1 {
+            Peer::Here
+        } else if rung {
+            Peer::Waking
+        } else {
+            Peer::Running
+        }
+    }
+
+    /// Says that this side will write no more.
+    pub fn finish_writing(&self) {
+        self.end(self.outgoing(), &self.outgoing().reader);
+    }
+
+    /// Refuses whatever the peer has not published yet.
+    pub fn finish_reading(&self) {
+        self.end(self.incoming(), &self.incoming().writer);
+    }
+
+    fn end(&self, lane: &Lane, sleeper: &Sleeper) {
+        // A forked child that drops its copy must not end its parent's link.
+        if getpid() == self.home {
+            lane.ring.raise(ENDED);
+            self.wake(sleeper);
+        }
+    }
+
+    /// Leaves in good order. What has come already can still be read.
+    pub fn close(&self) {
+        self.finish_writing();
+        self.finish_reading();
+        if getpid() == self.home {
+            let _ = net::shutdown(&self.socket, Shutdown::Both);
+        }
+    }
+}
+
+#[inline]
+fn ending(tag: u32, hung_up: bool) -> Option<Fault> {
+    match tag {
+        0 => hung_up.then_some(Fault::Died),
+        ENDED => Some(Fault::Closed),
+        _ => Some(Fault::Garbage),
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

@@ -1,0 +1,96 @@
+//! What travels on a link: notices of sends, and the frames of calls.
+//!
+//! A record is published whole, so part of one is garbage. Each is copied out before it is checked.
+
+use crate::link::Fault;
+use crate::ring::CAPACITY;
+use crate::window::Window;
+
+#[inline]
+fn put<const N: usize>(room: Window<'_>, words: [u64; N]) {
+    words.iter().enumerate().for_each(|(index, word)| room.skip(8 * index).write(&word.to_le_bytes()));
+}
+
+#[inline]
+fn get<const N: usize>(unread: Window<'_>) -> Result<[u64; N], Fault> {
+    let words = unread.part(0, 8 * N).ok_or(Fault::Garbage)?;
+    Ok(std::array::from_fn(|index| {
+        let mut word = [0; 8];
+        words.skip(8 * index).read(&mut word);
+        u64::from_le_bytes(word)
+    }))
+}
+
+/// Says that a send has arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Notice {
+    /// Where the send began.
+    pub offset: usize,
+    /// How long it was.
+    pub length: usize,
+    /// The sender's word.
+    pub word: u64,
+}
+
+impl Notice {
+    /// The room that one takes.
+    pub const SIZE: usize = 32;
+
+    /// Writes it to the start of `room`.
+    #[inline]
+    pub fn write(self, room: Window<'_>) {
+        put(room, [self.offset as u64, self.length as u64, self.word]);
+    }
+
+    /// Reads the first of `unread`, which must be about a region of `limit` bytes.
+    #[inline]
+    pub fn read(unread: Window<'_>, limit: usize) -> Result<Self, Fault> {
+        let [offset, length, word] = get(unread.part(0, Self::SIZE).ok_or(Fault::Garbage)?)?;
+        let (offset, length) = (offset as usize, length as usize);
+        (offset <= limit && length <= limit - offset).then_some(Self { offset, length, word }).ok_or(Fault::Garbage)
+    }
+}
+
+/// The head of a request or a reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Frame {
+    /// The caller's name for the call.
+    pub call: u64,
+    /// The length of the body.
+    pub length: usize,
+    /// Whether the body is the text of a failure.
+    pub failed: bool,
+}
+
+impl Frame {
+    /// The longest body.
+    pub const MOST: usize = CAPACITY - 1024;
+    const HEAD: usize = 16;
+
+    /// The room that it takes with its body: whole cache lines, so that a writer never disturbs a reader.
+    #[inline]
+    pub fn size(self) -> usize {
+        (Self::HEAD + self.length).next_multiple_of(64)
+    }
+
+    /// Where its body lies, if it lies at the start of `place`.
+    #[inline]
+    pub fn body(self, place: Window<'_>) -> Window<'_> {
+        place.skip(Self::HEAD).take(self.length)
+    }
+
+    /// Writes the head to the start of `room`.
+    #[inline]
+    pub fn write(self, room: Window<'_>) {
+        put(room, [self.call, u64::from(self.failed) << 32 | self.length as u64]);
+    }
+
+    /// Reads the first head of `unread`, and checks that its body is there.
+    #[inline]
+    pub fn read(unread: Window<'_>) -> Result<Self, Fault> {
+        let [call, rest] = get(unread)?;
+        let frame = Self { call, length: rest as u32 as usize, failed: rest >> 32 == 1 };
+        let sound = rest >> 32 <= 1 && frame.length <= Self::MOST && frame.size() <= unread.size();
+        sound.then_some(frame).ok_or(Fault::Garbage)
+    }
+}

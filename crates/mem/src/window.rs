@@ -1,0 +1,102 @@
+//! Bounded access to memory that a peer may write at any moment.
+
+#![allow(unsafe_code)] // It copies through pointers.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use crate::arch;
+
+/// Some bytes of a mapping. They are only ever copied, so what was checked cannot change afterwards.
+///
+/// Each copy moves as many bytes as the shorter side has.
+#[derive(Clone, Copy, Debug)]
+pub struct Window<'a> {
+    start: *mut u8,
+    size: usize,
+    mapping: PhantomData<&'a ()>,
+}
+
+// SAFETY: every access is by `arch::copy`, which may race.
+unsafe impl Send for Window<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Window<'_> {}
+
+impl Window<'_> {
+    /// # Safety
+    ///
+    /// The range must stay mapped for the window's lifetime, and no reference may cover it.
+    #[inline]
+    pub(crate) unsafe fn new(start: *mut u8, size: usize) -> Self {
+        Self { start, size, mapping: PhantomData }
+    }
+
+    /// The `size` bytes from `offset`, if they are all inside.
+    #[inline]
+    pub fn part(self, offset: usize, size: usize) -> Option<Self> {
+        (offset.checked_add(size)? <= self.size).then(|| Self { start: self.start.wrapping_add(offset), size, ..self })
+    }
+
+    /// As [`part`](Self::part), for a range.
+    #[inline]
+    pub fn slice(self, range: Range<usize>) -> Option<Self> {
+        self.part(range.start, range.end.checked_sub(range.start)?)
+    }
+
+    /// All but the first `count` bytes.
+    #[inline]
+    pub fn skip(self, count: usize) -> Self {
+        let count = count.min(self.size);
+        Self { start: self.start.wrapping_add(count), size: self.size - count, ..self }
+    }
+
+    /// The first `count` bytes, or all if it has fewer.
+    #[inline]
+    pub fn take(self, count: usize) -> Self {
+        Self { size: self.size.min(count), ..self }
+    }
+
+    /// Its length in bytes.
+    #[inline]
+    pub fn size(self) -> usize {
+        self.size
+    }
+
+    /// Its first byte.
+    #[inline]
+    pub fn as_ptr(self) -> *mut u8 {
+        self.start
+    }
+
+    /// Copies out.
+    #[inline(always)]
+    pub fn read(self, buffer: &mut [u8]) {
+        // SAFETY: both are that long, and the buffer is ours alone.
+        unsafe { arch::copy(self.start, buffer.as_mut_ptr(), buffer.len().min(self.size)) }
+    }
+
+    /// Copies in.
+    #[inline(always)]
+    pub fn write(self, bytes: &[u8]) {
+        // SAFETY: both are that long, and no reference covers a window.
+        unsafe { arch::copy(bytes.as_ptr(), self.start, bytes.len().min(self.size)) }
+    }
+
+    /// Copies in from another window.
+    #[inline]
+    pub fn copy_from(self, other: Window<'_>) {
+        // SAFETY: as in `write`.
+        unsafe { arch::copy(other.start, self.start, other.size.min(self.size)) }
+    }
+
+    /// Copies all of it to the end of `vector`, which allocates unless the caller has made room.
+    #[inline]
+    pub fn append_to(self, vector: &mut Vec<u8>) {
+        vector.reserve(self.size);
+        // SAFETY: there is room, and the copy initialises it.
+        unsafe {
+            arch::copy(self.start, vector.as_mut_ptr().add(vector.len()), self.size);
+            vector.set_len(vector.len() + self.size);
+        }
+    }
+}
