@@ -1,0 +1,246 @@
+//! All the waiting: look, bide by the shared policy, announce, look again, sleep.
+//!
+//! A bell is an epoll set of links' sockets, and an eventfd for changes made in this process. Any number of threads and
+//! fibers may wait on one, each for something else. One **leads**: it sleeps on the set and empties what rang. The rest
+//! **follow** on a condition variable. Each emptying begins a new **round**, in which everyone looks again.
+//!
+//! A waiter notes the round before it announces. So whatever a peer does after the waiter's last look either is still
+//! in the set, or has ended that round.
+
+use std::cell::Cell;
+use std::io::Result;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::LazyLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::{env, mem::MaybeUninit};
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{EventfdFlags, Timespec, eventfd};
+use tollfree_calls::{on_fiber, others_ready, wait_readable};
+use tollfree_mem::link::{Link, Want};
+use tollfree_mem::wait::{Peer, Plan, Policy};
+use tollfree_mem::{clock, quota, sleep};
+
+use crate::sync::{Condvar, Mutex};
+
+/// The token of the eventfd.
+const LOCAL: u64 = u64::MAX;
+/// A fiber whose waits all end at once still lets its siblings run this often.
+const STREAK: u8 = 64;
+
+thread_local! {
+    static POLICY: Cell<Policy> = Cell::default();
+    static JUST_RANG: Cell<bool> = const { Cell::new(false) };
+    static WAITS: Cell<u8> = const { Cell::new(0) };
+}
+
+static SPIN: LazyLock<bool> =
+    LazyLock::new(|| env::var("TOLLFREE_SPIN").map_or(true, |value| !value.trim().eq_ignore_ascii_case("off")));
+
+/// Takes what `publish` or `consume` returned. A peer that was rung needs longer to answer.
+#[inline]
+pub fn note(rang: bool) {
+    if rang {
+        JUST_RANG.set(true);
+    }
+}
+
+/// The links that a bell watches.
+pub trait Links {
+    /// Visits each, with what it is to be rung for if the waiter wants `want`.
+    fn each(&self, want: Want, visit: impl FnMut(&Link, Want));
+    /// Visits the one that was added with this token, if it is still there.
+    fn find(&self, token: u64, visit: impl FnOnce(&Link));
+}
+
+impl Links for Link {
+    fn each(&self, want: Want, mut visit: impl FnMut(&Link, Want)) {
+        visit(self, want);
+    }
+
+    fn find(&self, _: u64, visit: impl FnOnce(&Link)) {
+        visit(self);
+    }
+}
+
+pub struct Bell {
+    set: OwnedFd,
+    local: OwnedFd,
+    turn: Mutex<Turn>,
+    new_round: Condvar,
+    /// Those who have stopped biding. It changes only under `turn`.
+    sleepers: AtomicUsize,
+    /// Whether the program watches the set itself, and so counts as a sleeper for ever.
+    lent: AtomicBool,
+}
+
+#[derive(Default)]
+struct Turn {
+    round: u64,
+    led: bool,
+}
+
+/// A stay among the sleepers.
+struct Stay<'a, L: Links>(&'a Bell, &'a L);
+
+impl Bell {
+    pub fn new() -> Result<Self> {
+        let (set, local) = (epoll::create(CreateFlags::CLOEXEC)?, eventfd(0, EventfdFlags::CLOEXEC)?);
+        // By edge, each write is an event and the counter need never be read.
+        epoll::add(&set, &local, EventData::new_u64(LOCAL), EventFlags::IN | EventFlags::ET)?;
+        let (turn, new_round) = (Mutex::new(Turn::default()), Condvar::new());
+        Ok(Self { set, local, turn, new_round, sleepers: AtomicUsize::new(0), lent: AtomicBool::new(false) })
+    }
+
+    pub fn add(&self, link: &Link, token: u64) -> Result<()> {
+        let events = EventFlags::IN | EventFlags::RDHUP | EventFlags::ET;
+        Ok(epoll::add(&self.set, link, EventData::new_u64(token), events)?)
+    }
+
+    pub fn remove(&self, link: &Link) {
+        // It fails only if the link is not in the set.
+        let _ = epoll::delete(&self.set, link);
+    }
+
+    /// Makes every waiter look again. Only a change that no peer rings for needs this.
+    pub fn stir(&self) {
+        // Pairs with the `settle` in `sleep` and `poll`: they see the change, or this sees them.
+        sleep::settle();
+        if self.sleepers.load(Relaxed) != 0 || self.lent.load(Relaxed) {
+            // The counter cannot fill in a lifetime.
+            let _ = rustix::io::write(&self.local, &1_u64.to_ne_bytes());
+        }
+    }
+
+    /// A descriptor that is readable whenever `poll` may find something.
+    pub fn lend(&self) -> BorrowedFd<'_> {
+        // Relaxed: `stir` orders it. Nothing is announced yet, so start with a false alarm.
+        if !self.lent.swap(true, Relaxed) {
+            self.stir();
+        }
+        self.set.as_fd()
+    }
+
+    /// Looks without waiting. If the descriptor is lent and nothing is found, it is silent until there is something.
+    pub fn poll<T>(&self, links: &impl Links, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+        let found = look();
+        if found.is_some() || !self.lent.load(Relaxed) {
+            return found;
+        }
+        let mut turn = self.turn.lock();
+        if !turn.led {
+            self.empty(links);
+            turn.round += 1;
+        }
+        drop(turn);
+        announce(links, Want::Bytes);
+        // More may lie behind this one, and its ring may be gone.
+        look().inspect(|_| self.stir())
+    }
+
+    /// Waits until `look` finds something. It fails only on cancellation or a deadline.
+    #[inline]
+    pub fn wait<T>(&self, links: &impl Links, want: Want, mut look: impl FnMut() -> Option<T>) -> Result<T> {
+        if WAITS.replace(WAITS.get().wrapping_add(1)).is_multiple_of(STREAK) {
+            make_way();
+        }
+        tollfree_calls::check()?;
+        match look().or_else(|| bide(links, &mut look)) {
+            Some(found) => Ok(found),
+            None => self.sleep(links, want, &mut look),
+        }
+    }
+
+    #[inline(never)]
+    fn sleep<T>(&self, links: &impl Links, want: Want, look: &mut impl FnMut() -> Option<T>) -> Result<T> {
+        let mut turn = self.turn.lock();
+        // Relaxed: `announce` orders it for `stir`.
+        self.sleepers.fetch_add(1, Relaxed);
+        let mut round = turn.round;
+        drop(turn);
+        let _stay = Stay(self, links);
+        loop {
+            announce(links, want);
+            if let Some(found) = look() {
+                return Ok(found);
+            }
+            turn = self.turn.lock();
+            let mut slept = Ok(());
+            if turn.round == round && turn.led {
+                (turn, slept) = self.new_round.wait(turn);
+            } else if turn.round == round {
+                turn.led = true;
+                drop(turn);
+                slept = wait_readable(self.set.as_fd(), None).map(|_| self.empty(links));
+                turn = self.turn.lock();
+                (turn.led, turn.round) = (false, turn.round + 1);
+                self.new_round.notify_all();
+            }
+            round = turn.round;
+            drop(turn);
+            if let Some(found) = look() {
+                return Ok(found);
+            }
+            slept?;
+        }
+    }
+
+    /// Takes the set's events. Any that do not fit keep it readable.
+    fn empty(&self, links: &impl Links) {
+        let mut events = [MaybeUninit::uninit(); 64];
+        let Ok((events, _)) = epoll::wait(&self.set, &mut events, Some(&Timespec::default())) else { return };
+        for event in events.iter().filter(|event| { event.data }.u64() != LOCAL) {
+            let hung_up = { event.flags }.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
+            links.find({ event.data }.u64(), |link| if hung_up { link.note_hang_up() } else { link.silence() });
+        }
+    }
+}
+
+impl<L: Links> Drop for Stay<'_, L> {
+    fn drop(&mut self) {
+        let Self(bell, links) = *self;
+        let _turn = bell.turn.lock();
+        let last = bell.sleepers.fetch_sub(1, Relaxed) == 1;
+        if bell.lent.load(Relaxed) {
+            // This waiter may have emptied the set of rings that it will not answer.
+            bell.stir();
+        } else if last {
+            links.each(Want::Either, |link, _| link.retract());
+        }
+    }
+}
+
+fn announce(links: &impl Links, want: Want) {
+    links.each(want, Link::announce);
+    sleep::settle();
+}
+
+#[inline]
+fn make_way() {
+    if on_fiber() && others_ready() {
+        crate::yield_now();
+    }
+}
+
+/// Spins or yields for as long as the policy finds it worthwhile. A fiber lets its siblings run meanwhile.
+#[inline]
+fn bide<T>(links: &impl Links, look: &mut impl FnMut() -> Option<T>) -> Option<T> {
+    let (mut peer, rung) = (Peer::Absent, JUST_RANG.replace(false));
+    links.each(Want::Either, |link, _| peer = peer.max(link.peer(rung)));
+    if !*SPIN || peer != Peer::Here && quota::is_small() {
+        return None;
+    }
+    let (mut policy, mut found) = (POLICY.get(), None);
+    let plan = policy.plan(peer);
+    if plan != Plan::Sleep {
+        POLICY.set(policy);
+        policy.bide(plan, clock::now(), clock::NEVER, || {
+            make_way();
+            found = look();
+            found.is_some()
+        });
+    }
+    POLICY.set(policy);
+    found
+}

@@ -1,0 +1,86 @@
+//! The side that connects: taking an offer, and checking everything in it.
+
+use std::io::{Error, ErrorKind, Result};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Mutex;
+
+use rustix::io::Errno;
+use tollfree_calls::wait_readable;
+use tollfree_mem::beacon::Beacon;
+use tollfree_mem::link::{Fault, Link};
+use tollfree_mem::offer::{Offer, Problem, VERSION, Verdict};
+use tollfree_mem::ring::Producer;
+use tollfree_mem::window::Window;
+
+use super::bell::{self, Bell};
+use super::{Address, error, lock};
+
+/// A link to an exporter, a listener or a server.
+pub struct Connection {
+    pub link: Link,
+    pub bell: Bell,
+    pub beacon: Beacon,
+    pub offer: Offer,
+    producer: Mutex<Producer>,
+}
+
+impl Connection {
+    /// Connects to a listener or a server.
+    pub fn dial(address: Address<'_>) -> Result<Self> {
+        Ok(Self::receive(address.connect()?.0.as_fd(), &format!("the {address}"))?.0)
+    }
+
+    /// Takes the next offer on `socket`, which leads to `whom`. Also returns the region's file, if it has one.
+    pub fn receive(socket: BorrowedFd<'_>, whom: &str) -> Result<(Self, Option<OwnedFd>)> {
+        let failure = |kind, what: &str| Error::new(kind, format!("{whom} {what}"));
+        let (offer, files) = loop {
+            match Offer::receive(socket) {
+                Ok(received) => break received,
+                Err(Problem::Kernel(Errno::AGAIN)) => drop(wait_readable(socket, None)?),
+                Err(Problem::Kernel(error)) => return Err(error.into()),
+                Err(Problem::HungUp) => return Err(failure(ErrorKind::ConnectionReset, "went away before answering")),
+                Err(Problem::Garbage) => return Err(error::fault(Fault::Garbage, whom)),
+                Err(Problem::Version(theirs)) => {
+                    let what = format!("speaks version {theirs} of the protocol, and this program version {VERSION}");
+                    return Err(failure(ErrorKind::Unsupported, &what));
+                }
+            }
+        };
+        match (offer.verdict, files) {
+            (Verdict::Refused, _) => Err(failure(ErrorKind::PermissionDenied, "does not allow this process in")),
+            (Verdict::Full, _) => {
+                Err(failure(ErrorKind::QuotaExceeded, "has too many peers, or no descriptors or memory for another"))
+            }
+            (_, [Some(link), Some(socket), Some(beacon), region]) => {
+                let beacon = Beacon::open(beacon.as_fd()).map_err(|error| unmappable(error, whom))?;
+                let link = Link::open(link.as_fd(), socket).map_err(|error| unmappable(error, whom))?;
+                let bell = Bell::new()?;
+                bell.add(&link, 0)?;
+                Ok((Self { link, bell, beacon, offer, producer: Mutex::default() }, region))
+            }
+            _ => Err(error::fault(Fault::Garbage, whom)),
+        }
+    }
+
+    /// Has `fill` write a record of `size` bytes, and publishes it. `None` if there is no room yet.
+    #[inline]
+    pub fn try_write(
+        &self,
+        size: usize,
+        explain: fn(Fault) -> Error,
+        fill: impl FnOnce(Window<'_>) -> Result<()>,
+    ) -> Option<Result<()>> {
+        let mut producer = lock(&self.producer);
+        let room = self.beacon.check().and_then(|()| self.link.room(&mut producer, size, size)).transpose()?;
+        let filled = room.map_err(explain).and_then(fill);
+        Some(filled.and_then(|()| self.link.publish(&mut producer, size).map(bell::note).map_err(explain)))
+    }
+}
+
+/// The error for a peer's file that could not be mapped.
+pub fn unmappable(error: Errno, whom: &str) -> Error {
+    match error {
+        Errno::INVAL | Errno::PERM | Errno::ACCESS | Errno::BADF => error::fault(Fault::Garbage, whom),
+        _ => error.into(),
+    }
+}

@@ -1,0 +1,204 @@
+//! The thread that lets peers in and sees them off, so that the program need take no part. It also owns the beacon.
+
+use std::io::{Error, ErrorKind, Result};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::Errno;
+use rustix::net::{self, SocketFlags};
+use rustix::process::{Pid, getpid};
+use tollfree_mem::beacon::Beacon;
+use tollfree_mem::link::Link;
+use tollfree_mem::offer::{Offer, Verdict};
+
+use super::lobby::{Guest, Lobby, MOST};
+use super::{Address, Peer, lock};
+
+/// The tokens of the stop signal and of every listener. All others are guests' numbers.
+const STOP: u64 = u64::MAX;
+const KNOCK: u64 = 0;
+/// How long to leave a listener alone when there is no descriptor to accept with.
+const RESPITE: Duration = Duration::from_millis(10);
+
+static NEXT_GUEST: AtomicU64 = AtomicU64::new(1);
+
+/// What each guest is given besides a link.
+pub struct Wares {
+    pub offer: Offer,
+    pub region: Option<Arc<OwnedFd>>,
+}
+
+impl Wares {
+    pub fn link_only() -> Self {
+        Self { offer: Offer::bare(Verdict::Link), region: None }
+    }
+}
+
+/// Open until it is dropped. The lobby's guests stay.
+pub struct Door<S> {
+    pub porter: Arc<Porter<S>>,
+    thread: Option<JoinHandle<()>>,
+    home: Pid,
+}
+
+pub struct Porter<S> {
+    lobby: Arc<Lobby<S>>,
+    wares: Wares,
+    beacon: (Beacon, OwnedFd),
+    listeners: Mutex<Vec<Arc<OwnedFd>>>,
+    set: OwnedFd,
+    stop: OwnedFd,
+}
+
+impl<S: Default + Send + Sync + 'static> Door<S> {
+    pub fn open(lobby: &Arc<Lobby<S>>, wares: Wares) -> Result<Self> {
+        let (set, stop) = (epoll::create(CreateFlags::CLOEXEC)?, eventfd(0, EventfdFlags::CLOEXEC)?);
+        epoll::add(&set, &stop, EventData::new_u64(STOP), EventFlags::IN)?;
+        let (lobby, beacon, listeners) = (lobby.clone(), Beacon::create()?, Mutex::default());
+        let porter = Arc::new(Porter { lobby, wares, beacon, listeners, set, stop });
+        let (far, (lit, is_lit)) = (porter.clone(), mpsc::channel::<()>());
+        let thread = spawn("tollfree-door", move || {
+            far.beacon.0.keep_lit(|| {
+                drop(lit);
+                far.serve();
+            });
+        })?;
+        // Nothing is ever sent: the channel's end is the news.
+        let _ = crate::blocking(move || is_lit.recv());
+        Ok(Self { porter, thread: Some(thread), home: getpid() })
+    }
+
+    /// Opens one that answers to a name.
+    pub fn named(lobby: &Arc<Lobby<S>>, address: Address<'_>) -> Result<Self> {
+        let listener = address.listen()?;
+        let door = Self::open(lobby, Wares::link_only())?;
+        door.porter.answer(listener).map(|()| door)
+    }
+}
+
+impl<S> Door<S> {
+    /// Whether this is the process that opened it, and not a forked child.
+    pub fn is_home(&self) -> bool {
+        getpid() == self.home
+    }
+}
+
+impl<S> Drop for Door<S> {
+    fn drop(&mut self) {
+        let thread = self.thread.take();
+        if !self.is_home() {
+            // The thread does not exist here.
+            return std::mem::forget(thread);
+        }
+        self.porter.beacon.0.put_out();
+        let _ = rustix::io::write(&self.porter.stop, &1_u64.to_ne_bytes());
+        thread.map(join);
+        for listener in lock(&self.porter.listeners).drain(..) {
+            // A forked child may hold a copy, on which importers would wait for ever.
+            let _ = net::shutdown(&listener, net::Shutdown::Both);
+        }
+    }
+}
+
+impl<S: Default> Porter<S> {
+    /// Serves the peers that connect to `listener`.
+    pub fn answer(&self, listener: OwnedFd) -> Result<()> {
+        let mut listeners = lock(&self.listeners);
+        epoll::add(&self.set, &listener, EventData::new_u64(KNOCK), EventFlags::IN)?;
+        listeners.push(Arc::new(listener));
+        Ok(())
+    }
+
+    fn serve(&self) {
+        let mut events = [MaybeUninit::uninit(); 16];
+        loop {
+            // It can only be interrupted, as by a debugger.
+            let Ok((events, _)) = epoll::wait(&self.set, &mut events, None) else { continue };
+            for event in events {
+                match { event.data }.u64() {
+                    STOP => return,
+                    KNOCK => {
+                        let listeners = lock(&self.listeners).clone();
+                        listeners.iter().for_each(|listener| self.accept(listener));
+                    }
+                    guest => self.lobby.see_off(guest),
+                }
+            }
+        }
+    }
+
+    fn accept(&self, listener: &OwnedFd) {
+        match net::accept_with(listener, SocketFlags::CLOEXEC) {
+            // The peer has been told of any failure that it can still hear of.
+            Ok(socket) => drop(self.greet(socket.as_fd())),
+            Err(Errno::AGAIN) => {}
+            Err(_) => thread::sleep(RESPITE),
+        }
+    }
+
+    /// Makes an offer to the far end of `socket`, or tells it why not. `WouldBlock` means that nothing was sent.
+    pub fn greet(&self, socket: BorrowedFd<'_>) -> Result<()> {
+        // Relaxed: it need only be unique.
+        let peer = Peer::at(socket, NEXT_GUEST.fetch_add(1, Relaxed))?;
+        let refuse = |verdict, error| Offer::bare(verdict).send(socket, &[]).map_err(Error::from).and(Err(error));
+        if !self.lobby.allows(&peer) {
+            return refuse(Verdict::Refused, Error::new(ErrorKind::PermissionDenied, "the rule refuses that peer"));
+        }
+        let (guest, [link, far_socket]) = match self.seat(peer) {
+            Ok(seated) => seated,
+            Err(error) => return refuse(Verdict::Full, error),
+        };
+        let mut files = vec![link.as_fd(), far_socket.as_fd(), self.beacon.1.as_fd()];
+        files.extend(self.wares.region.as_deref().map(OwnedFd::as_fd));
+        let sent = Offer { guest: peer.number, ..self.wares.offer }.send(socket, &files);
+        if let Err(error) = sent {
+            guest.link.close();
+            self.lobby.see_off(peer.number);
+            return if error == Errno::AGAIN { Err(error.into()) } else { refuse(Verdict::Full, error.into()) };
+        }
+        Ok(())
+    }
+
+    fn seat(&self, peer: Peer) -> Result<(Arc<Guest<S>>, [OwnedFd; 2])> {
+        let (link, files) = Link::create()?;
+        let guest = Arc::new(Guest { link, peer, wants_room: AtomicBool::new(false), state: S::default() });
+        // Only a hang-up: the rings of the bell are for the program's own waiters.
+        epoll::add(&self.set, &guest.link, EventData::new_u64(peer.number), EventFlags::RDHUP | EventFlags::ONESHOT)?;
+        if self.lobby.admit(&guest)? {
+            return Ok((guest, files));
+        }
+        Err(Error::new(ErrorKind::QuotaExceeded, format!("there are {MOST} peers already")))
+    }
+}
+
+/// Starts a thread that takes none of the program's signals but those that it causes itself.
+#[allow(unsafe_code)] // std cannot mask signals.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled before it is read. The new thread inherits the mask, and this one gets its own back.
+    unsafe {
+        libc::sigfillset(blocked.as_mut_ptr());
+        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGSYS, libc::SIGTRAP] {
+            libc::sigdelset(blocked.as_mut_ptr(), fault);
+        }
+        libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), before.as_mut_ptr());
+        let thread = thread::Builder::new().name(name.to_owned()).spawn(work);
+        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
+        thread
+    }
+}
+
+/// Waits for a thread that has been told to end, unless it is the caller.
+pub fn join(thread: JoinHandle<()>) {
+    if thread.thread().id() != thread::current().id() {
+        // Panics in the program's code were caught where it was called.
+        let _ = crate::blocking(|| thread.join());
+    }
+}

@@ -1,0 +1,51 @@
+//! The errors that several calls share. The module's page has the table of their kinds.
+
+use std::io::{Error, ErrorKind, Result};
+
+use tollfree_mem::link::Fault;
+use tollfree_mem::window::Window;
+
+/// What a fault means to someone who talks to `whom`.
+#[cold]
+pub fn fault(fault: Fault, whom: &str) -> Error {
+    let (kind, what) = describe(fault);
+    Error::new(kind, format!("{whom} {what}"))
+}
+
+pub fn describe(fault: Fault) -> (ErrorKind, &'static str) {
+    match fault {
+        Fault::Closed => (ErrorKind::BrokenPipe, "has closed"),
+        Fault::Died => (ErrorKind::ConnectionReset, "died"),
+        Fault::Garbage => (ErrorKind::InvalidData, "broke the protocol"),
+    }
+}
+
+/// What a fault means to someone who uses a region.
+#[cold]
+pub fn export_fault(cause: Fault) -> Error {
+    match cause {
+        Fault::Closed => Error::new(ErrorKind::BrokenPipe, "the region was unexported"),
+        _ => fault(cause, "the exporter"),
+    }
+}
+
+#[cold]
+pub fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidInput, message.into())
+}
+
+#[cold]
+pub fn read_only() -> Error {
+    Error::new(ErrorKind::ReadOnlyFilesystem, "the region is read-only for importers")
+}
+
+#[cold]
+pub fn out_of_bounds(offset: usize, length: usize, size: usize) -> Error {
+    invalid(format!("{length} bytes at offset {offset} are out of bounds: there are {size} in all"))
+}
+
+/// Part of a window, or the error that says why not.
+#[inline(always)]
+pub fn within(window: Window<'_>, offset: usize, length: usize) -> Result<Window<'_>> {
+    window.part(offset, length).ok_or_else(|| out_of_bounds(offset, length, window.size()))
+}

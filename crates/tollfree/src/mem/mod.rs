@@ -1,0 +1,86 @@
+//! Memory that processes write and read directly, with no system call.
+//!
+//! One process makes a [`Region`] and exports it. Others [`Import`] it, and then send into it and fetch from it while
+//! the exporter does something else. A send may carry a [`Notification`].
+//!
+//! ```
+//! use tollfree::mem::{Access, Import, Region};
+//!
+//! # let name = &format!("doc-{}", std::process::id());
+//! let region = Region::new(4096, Access::ReadWrite)?;
+//! region.export(name)?;
+//!
+//! // Usually in another process:
+//! let import = Import::open(name)?;
+//! import.notify(100, b"hello", 7)?;
+//!
+//! let notification = region.wait()?;
+//! assert_eq!((notification.range(), notification.word()), (100..105, 7));
+//! let mut text = [0; 5];
+//! region.read(100, &mut text)?;
+//! assert_eq!(&text, b"hello");
+//! # std::io::Result::Ok(())
+//! ```
+//!
+//! A call that waits parks a fiber and blocks a thread. Give it a deadline with [`with_deadline`](crate::with_deadline).
+//!
+//! A peer may write to shared memory at any moment, so nothing here returns a slice of it.
+//!
+//! # Errors
+//!
+//! | cause | [`ErrorKind`](std::io::ErrorKind) |
+//! |---|---|
+//! | a range out of bounds, a malformed name | `InvalidInput` |
+//! | a send to a read-only region | `ReadOnlyFilesystem` |
+//! | the exporter's rule refuses | `PermissionDenied` |
+//! | an unknown name | `NotFound` |
+//! | a name in use | `AddrInUse` |
+//! | the peer died | `ConnectionReset` |
+//! | the region was unexported, or the peer closed | `BrokenPipe` |
+//! | the peer broke the protocol | `InvalidData` |
+//! | the peer has another version | `Unsupported` |
+//! | the exporter has no room for another peer | `QuotaExceeded` |
+
+mod address;
+pub(crate) mod bell;
+mod completion;
+pub(crate) mod connection;
+pub(crate) mod door;
+pub(crate) mod error;
+mod handler;
+mod import;
+pub(crate) mod lobby;
+mod mapping;
+mod notification;
+mod peer;
+mod redirect;
+mod region;
+pub mod stream;
+
+pub use address::exports;
+pub(crate) use address::{Address, Service};
+pub use completion::Completion;
+pub use handler::{Handler, Mask};
+pub use import::Import;
+pub use notification::Notification;
+pub use peer::Peer;
+pub use redirect::Redirect;
+pub use region::{Access, Region};
+
+/// Takes a lock that is never held while a fiber is parked. Every change under one is whole before anything can panic.
+#[inline]
+pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Implements `Debug` for handles that have nothing to show.
+macro_rules! opaque_debug {
+    ($($name:ident),*) => {$(
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                out.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    )*};
+}
+pub(crate) use opaque_debug;

@@ -1,0 +1,83 @@
+//! Taking notifications: by polling, by waiting, or from the program's own event loop.
+
+use std::io::Result;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use tollfree_mem::link::{Fault, Want};
+use tollfree_mem::record::Notice;
+
+use super::{Access, Peer, Region, bell, error};
+
+/// Says that a send has arrived, and with it every earlier send of the same import.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Notification {
+    notice: Notice,
+    sender: Peer,
+}
+
+impl Notification {
+    /// The offsets that the send addressed. They always lie inside the region.
+    pub fn range(&self) -> Range<usize> {
+        self.notice.offset..self.notice.offset + self.notice.length
+    }
+
+    /// The word that the sender gave.
+    pub fn word(&self) -> u64 {
+        self.notice.word
+    }
+
+    /// The import that it came through.
+    pub fn sender(&self) -> Peer {
+        self.sender
+    }
+}
+
+impl Region {
+    /// Waits for the next notification. Importers are served in turn, and each notification goes to one taker.
+    ///
+    /// An importer that died or broke the protocol is reported once, after its notifications, and the region goes on:
+    /// [`Peer::behind`] tells such an error from the others. Once an unexported region has no notification left, this
+    /// fails with `BrokenPipe`.
+    pub fn wait(&self) -> Result<Notification> {
+        let lobby = &*self.shared.lobby;
+        lobby.bell.wait(lobby, Want::Bytes, || self.take_or_end())?
+    }
+
+    /// As [`wait`](Self::wait), but returns `None` instead of waiting.
+    pub fn poll(&self) -> Result<Option<Notification>> {
+        let lobby = &*self.shared.lobby;
+        lobby.bell.poll(lobby, || self.take_or_end()).transpose()
+    }
+
+    #[inline]
+    fn take_or_end(&self) -> Option<Result<Notification>> {
+        let ended = self.is_unexported();
+        self.take().or_else(|| ended.then(|| Err(error::export_fault(Fault::Closed))))
+    }
+
+    #[inline]
+    pub(super) fn take(&self) -> Option<Result<Notification>> {
+        let found = self.shared.lobby.scan(|guest, consumer| {
+            let (unread, fault) = guest.link.unread(consumer)?;
+            if unread.size() == 0 {
+                return fault.map_or(Ok(None), Err);
+            }
+            if self.shared.access == Access::Read {
+                return Err(Fault::Garbage);
+            }
+            let notice = Notice::read(unread, self.len())?;
+            bell::note(guest.link.consume(consumer, Notice::SIZE));
+            Ok(Some(Notification { notice, sender: guest.peer }))
+        });
+        found.map(|found| Ok(found?))
+    }
+}
+
+/// For an event loop: the descriptor is readable whenever [`poll`](Region::poll) may have something. Call that until it
+/// returns `None`, and never read the descriptor.
+impl AsFd for Region {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.shared.lobby.bell.lend()
+    }
+}

@@ -1,0 +1,246 @@
+//! Byte streams that are written and read in place, on the ring that the mapped sockets use.
+//!
+//! ```
+//! use tollfree::mem::stream::{self, Listener};
+//!
+//! # let name = &format!("doc-{}", std::process::id());
+//! let listener = Listener::bind(name)?;
+//! let (_, mut writer) = stream::connect(name)?;
+//! let (mut reader, _, _) = listener.accept()?;
+//!
+//! let room = writer.reserve(5)?;
+//! room.write(0, b"hello")?; // Or produce the bytes at `room.as_ptr()`.
+//! room.commit(5)?;
+//!
+//! let bytes = reader.peek(5)?;
+//! let mut text = [0; 5];
+//! bytes.read(0, &mut text)?; // Or use them at `bytes.as_ptr()`.
+//! bytes.consume(5)?;
+//! assert_eq!(&text, b"hello");
+//! # std::io::Result::Ok(())
+//! ```
+
+use std::io::{self, Result};
+use std::sync::Arc;
+
+use tollfree_mem::link::{Fault, Link, Want};
+use tollfree_mem::ring::{CAPACITY, Consumer, Producer};
+use tollfree_mem::window::Window;
+
+use super::bell::{self, Bell};
+use super::connection::Connection;
+use super::door::Door;
+use super::error::{self, invalid, within};
+use super::lobby::{Guest, Lobby};
+use super::{Address, Peer, Service};
+
+/// Accepts streams by name. Dropping it leaves those that were accepted open.
+pub struct Listener {
+    // The door shuts before the lobby's links close.
+    _door: Door<()>,
+    lobby: Arc<Lobby<()>>,
+}
+
+/// The half of a stream that receives. Dropping it makes the peer's writes fail with `BrokenPipe`.
+pub struct Reader {
+    end: Arc<End>,
+    consumer: Consumer,
+}
+
+/// The half of a stream that sends. Dropping it ends the stream after the bytes that were committed.
+pub struct Writer {
+    end: Arc<End>,
+    producer: Producer,
+}
+
+/// Contiguous room in a stream. The peer sees nothing of it that is not committed.
+#[must_use = "nothing is sent until it is committed"]
+#[derive(Debug)]
+pub struct Reserved<'a> {
+    window: Window<'a>,
+    link: &'a Link,
+    producer: &'a mut Producer,
+}
+
+/// Contiguous bytes of a stream. They stay in it until they are consumed.
+#[derive(Debug)]
+pub struct Peeked<'a> {
+    window: Window<'a>,
+    link: &'a Link,
+    consumer: &'a mut Consumer,
+}
+
+enum End {
+    Connected(Connection),
+    Accepted(Arc<Guest<()>>, Bell),
+}
+
+impl End {
+    #[inline]
+    fn parts(&self) -> (&Link, &Bell) {
+        match self {
+            Self::Connected(connection) => (&connection.link, &connection.bell),
+            Self::Accepted(guest, bell) => (&guest.link, bell),
+        }
+    }
+
+    fn split(self) -> (Reader, Writer) {
+        let end = Arc::new(self);
+        (Reader { end: end.clone(), consumer: Consumer::default() }, Writer { end, producer: Producer::default() })
+    }
+}
+
+fn explain(fault: Fault) -> io::Error {
+    error::fault(fault, "the stream's peer")
+}
+
+#[inline]
+fn fits(least: usize) -> Result<usize> {
+    if least <= CAPACITY { Ok(least) } else { Err(invalid(format!("a stream holds {CAPACITY} bytes, not {least}"))) }
+}
+
+/// Connects to a [`Listener`] by its address: `NAME` for one of this user's, or `UID/NAME`.
+pub fn connect(address: &str) -> Result<(Reader, Writer)> {
+    Ok(End::Connected(Connection::dial(Address::parse(Service::Stream, address)?)?).split())
+}
+
+impl Listener {
+    /// Takes a name, of the form that [`Region::export`](super::Region::export) takes.
+    pub fn bind(name: &str) -> Result<Self> {
+        let lobby = Lobby::new(Service::Stream)?;
+        Ok(Self { _door: Door::named(&lobby, Address::own(Service::Stream, name)?)?, lobby })
+    }
+
+    /// Replaces the rule for who may connect, as [`Region::allow`](super::Region::allow) does.
+    pub fn allow(&self, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) {
+        self.lobby.set_rule(rule);
+    }
+
+    /// Waits for the next stream.
+    pub fn accept(&self) -> Result<(Reader, Writer, Peer)> {
+        let (lobby, bell) = (&*self.lobby, Bell::new()?);
+        let guest = lobby.bell.wait(lobby, Want::Bytes, || lobby.take_first())?;
+        bell.add(&guest.link, 0)?;
+        let peer = guest.peer;
+        let (reader, writer) = End::Accepted(guest, bell).split();
+        Ok((reader, writer, peer))
+    }
+}
+
+impl Writer {
+    /// Waits for `len` bytes of room, at most 256 KiB.
+    #[inline]
+    pub fn reserve(&mut self, len: usize) -> Result<Reserved<'_>> {
+        self.reserve_between(fits(len)?, len)
+    }
+
+    #[inline]
+    fn reserve_between(&mut self, least: usize, most: usize) -> Result<Reserved<'_>> {
+        let ((link, bell), producer) = (self.end.parts(), &mut self.producer);
+        let window = bell.wait(link, Want::Room, || link.room(producer, least, most).transpose())?.map_err(explain)?;
+        Ok(Reserved { window, link, producer })
+    }
+}
+
+impl Reserved<'_> {
+    /// The first byte. The peer can write here too, so a reference is sound only if the peer is trusted.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.window.as_ptr()
+    }
+
+    /// Copies `bytes` to `offset` in the room.
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        within(self.window, offset, bytes.len()).map(|place| place.write(bytes))
+    }
+
+    /// Sends the first `count` bytes, and gives the rest back.
+    #[inline]
+    pub fn commit(self, count: usize) -> Result<()> {
+        within(self.window, 0, count)?;
+        self.link.publish(self.producer, count).map(bell::note).map_err(explain)
+    }
+}
+
+impl Reader {
+    /// Waits for `least` bytes, at most 256 KiB, and shows all that have come.
+    ///
+    /// It shows fewer only at the end of the stream. If the peer died instead, it shows what is left and then fails.
+    #[inline]
+    pub fn peek(&mut self, least: usize) -> Result<Peeked<'_>> {
+        let (least, (link, bell), consumer) = (fits(least)?, self.end.parts(), &mut self.consumer);
+        let window = bell.wait(link, Want::Bytes, || match link.unread(consumer) {
+            Ok((unread, Some(Fault::Closed))) => Some(Ok(unread)),
+            Ok((unread, Some(fault))) if unread.size() == 0 => Some(Err(fault)),
+            Ok((unread, fault)) => (unread.size() >= least || fault.is_some()).then_some(Ok(unread)),
+            Err(fault) => Some(Err(fault)),
+        });
+        Ok(Peeked { window: window?.map_err(explain)?, link, consumer })
+    }
+}
+
+impl Peeked<'_> {
+    /// How many bytes there are.
+    pub fn len(&self) -> usize {
+        self.window.size()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The first byte. The peer can still write here, so a reference is sound only if the peer is trusted.
+    pub fn as_ptr(&self) -> *const u8 {
+        self.window.as_ptr()
+    }
+
+    /// Copies out the bytes at `offset`.
+    #[inline]
+    pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        within(self.window, offset, buffer.len()).map(|place| place.read(buffer))
+    }
+
+    /// Takes the first `count` bytes out of the stream.
+    #[inline]
+    pub fn consume(self, count: usize) -> Result<()> {
+        within(self.window, 0, count).map(|_| bell::note(self.link.consume(self.consumer, count)))
+    }
+}
+
+impl io::Write for Writer {
+    fn write(&mut self, bytes: &[u8]) -> Result<usize> {
+        // A quarter of the ring at a time lets the reader copy beside the writer.
+        let room = self.reserve_between(bytes.len().min(1), bytes.len().min(CAPACITY / 4))?;
+        let count = room.window.size();
+        room.window.write(bytes);
+        room.commit(count).map(|()| count)
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl io::Read for Reader {
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        let bytes = self.peek(buffer.len().min(1))?;
+        let count = bytes.len().min(buffer.len());
+        bytes.window.read(buffer);
+        bytes.consume(count).map(|()| count)
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.end.parts().0.finish_reading();
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.end.parts().0.finish_writing();
+    }
+}
+
+super::opaque_debug!(Listener, Reader, Writer);

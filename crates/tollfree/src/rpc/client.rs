@@ -1,0 +1,181 @@
+//! The caller's side. Whoever looks for a reply files all that have come, so no thread of the library's is needed.
+
+use std::io::{Error, Result};
+use std::sync::Mutex;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tollfree_mem::link::{Fault, Want};
+use tollfree_mem::record::Frame;
+use tollfree_mem::ring::Consumer;
+
+use super::codec::{self, Body, Value};
+use crate::mem::connection::Connection;
+use crate::mem::{Address, Service, bell, error, lock};
+
+/// A connection to a [`Server`](super::Server). Any number of threads and fibers can call through one.
+pub struct Client {
+    connection: Connection,
+    calls: Mutex<Calls>,
+}
+
+/// A request that was sent. Dropping it discards the reply; the server may still act on the request.
+#[must_use = "only waiting tells whether the call succeeded"]
+#[derive(Debug)]
+pub struct Call<'a> {
+    client: &'a Client,
+    /// `None` once the reply was taken.
+    id: Option<u64>,
+}
+
+#[derive(Default)]
+struct Calls {
+    consumer: Consumer,
+    slots: Vec<Slot>,
+    free: Vec<usize>,
+    /// Why no more replies will come.
+    fault: Option<Fault>,
+}
+
+struct Slot {
+    /// Its index, and above that how often it was used, so that a late reply never reaches a later call.
+    id: u64,
+    reply: Option<Result<Vec<u8>>>,
+}
+
+fn index(id: u64) -> usize {
+    id as u32 as usize
+}
+
+fn explain(fault: Fault) -> Error {
+    error::fault(fault, "the server")
+}
+
+impl Calls {
+    #[inline]
+    fn begin(&mut self) -> u64 {
+        let index = self.free.pop().unwrap_or_else(|| {
+            self.slots.push(Slot { id: self.slots.len() as u64, reply: None });
+            self.slots.len() - 1
+        });
+        self.slots[index].id
+    }
+
+    #[inline]
+    fn end(&mut self, id: u64) -> Option<Result<Vec<u8>>> {
+        self.free.push(index(id));
+        std::mem::replace(&mut self.slots[index(id)], Slot { id: id.wrapping_add(1 << 32), reply: None }).reply
+    }
+
+    /// Files the replies that have come.
+    #[inline]
+    fn collect(&mut self, connection: &Connection) {
+        if self.fault.is_none() {
+            self.fault = self.try_collect(connection).err();
+            if self.fault == Some(Fault::Garbage) {
+                // That also wakes the other callers.
+                connection.link.close();
+            }
+        }
+    }
+
+    #[inline]
+    fn try_collect(&mut self, Connection { link, .. }: &Connection) -> std::result::Result<(), Fault> {
+        let (unread, fault) = link.unread(&self.consumer)?;
+        let mut done = 0;
+        while done < unread.size() {
+            let frame = Frame::read(unread.skip(done))?;
+            if let Some(slot) = self.slots.get_mut(index(frame.call)).filter(|slot| slot.id == frame.call) {
+                let mut body = Vec::new();
+                frame.body(unread.skip(done)).append_to(&mut body);
+                slot.reply = Some(if frame.failed { Err(Error::other(String::from_utf8_lossy(&body))) } else { Ok(body) });
+            }
+            done += frame.size();
+        }
+        if done > 0 {
+            bell::note(link.consume(&mut self.consumer, done));
+        }
+        fault.map_or(Ok(()), Err)
+    }
+}
+
+impl Client {
+    /// Connects to a server by its address: `NAME` for one of this user's, or `UID/NAME`.
+    pub fn connect(address: &str) -> Result<Self> {
+        let connection = Connection::dial(Address::parse(Service::Rpc, address)?)?;
+        Ok(Self { connection, calls: Mutex::default() })
+    }
+
+    /// Sends a request and waits for its reply.
+    pub fn call(&self, request: &[u8]) -> Result<Vec<u8>> {
+        self.start(request)?.wait()
+    }
+
+    /// As [`call`](Self::call), with values.
+    pub fn call_value<T: Serialize + ?Sized, R: DeserializeOwned>(&self, request: &T) -> Result<R> {
+        self.start_value(request)?.wait_value()
+    }
+
+    /// Sends a request. It waits only while the server has 256 KiB of this client's requests still to take.
+    pub fn start(&self, request: &[u8]) -> Result<Call<'_>> {
+        self.send(request)
+    }
+
+    /// As [`start`](Self::start), with a value. Its `Serialize` runs twice, and must neither wait nor use this client.
+    pub fn start_value<T: Serialize + ?Sized>(&self, request: &T) -> Result<Call<'_>> {
+        self.send(&Value(request))
+    }
+
+    #[inline]
+    fn send(&self, body: &(impl Body + ?Sized)) -> Result<Call<'_>> {
+        let (connection, frame) = (&self.connection, body.frame(0, false)?);
+        let frame = Frame { call: lock(&self.calls).begin(), ..frame };
+        let call = Call { client: self, id: Some(frame.call) };
+        let sent = connection.bell.wait(&connection.link, Want::Either, || {
+            connection.try_write(frame.size(), explain, |room| body.write_framed(frame, room)).or_else(|| {
+                // The server takes no more requests from a client that leaves its replies lying.
+                let mut calls = lock(&self.calls);
+                calls.collect(connection);
+                calls.fault.map(|fault| Err(explain(fault)))
+            })
+        });
+        sent?.map(|()| call)
+    }
+}
+
+impl Call<'_> {
+    /// Waits for the reply. After a deadline has ended the wait, the call is still in flight and can be waited for.
+    ///
+    /// If the server gave a [failure](super::Request::fail), the error has its text and the kind `Other`.
+    pub fn wait(&mut self) -> Result<Vec<u8>> {
+        let id = self.id.ok_or_else(|| error::invalid("this call's reply was taken already"))?;
+        let Client { connection, calls } = self.client;
+        let reply = connection.bell.wait(&connection.link, Want::Bytes, || {
+            let mut calls = lock(calls);
+            if calls.slots[index(id)].reply.is_none() {
+                calls.collect(connection);
+            }
+            match (&calls.slots[index(id)].reply, calls.fault) {
+                (Some(_), _) => calls.end(id).map(Ok),
+                (None, fault) => fault.map(Err),
+            }
+        });
+        reply?.map_err(explain).inspect(|_| self.id = None)?
+    }
+
+    /// As [`wait`](Self::wait), for a value.
+    pub fn wait_value<R: DeserializeOwned>(&mut self) -> Result<R> {
+        codec::decode(&self.wait()?)
+    }
+}
+
+impl Drop for Call<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(id) = self.id {
+            lock(&self.client.calls).end(id);
+        }
+    }
+}
+
+crate::mem::opaque_debug!(Client);

@@ -1,0 +1,78 @@
+//! Arguments that stay where they are.
+
+use std::collections::VecDeque;
+use std::io::{Error, ErrorKind, Result};
+use std::ops::Range;
+use std::sync::Mutex;
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+use crate::mem::error::{invalid, out_of_bounds};
+use crate::mem::{Import, Peer, Region, lock};
+
+/// How many of one client's regions a server keeps imported.
+const KEPT: usize = 16;
+
+/// Stands for part of a client's region in a request. The server [opens](super::Request::open) it, and then fetches
+/// from it or sends into it, as far as the region's rule and rights let that server.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Extent {
+    address: String,
+    offset: usize,
+    len: usize,
+}
+
+impl Extent {
+    /// Stands for `range` of a region that is exported by name.
+    pub fn new(region: &Region, range: Range<usize>) -> Result<Self> {
+        if range.start > range.end || range.end > region.len() {
+            return Err(out_of_bounds(range.start, range.len(), region.len()));
+        }
+        let address = region.address().ok_or_else(|| invalid("an extent needs a region that is exported by name"))?;
+        Ok(Self { address, offset: range.start, len: range.len() })
+    }
+}
+
+impl Serialize for Extent {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        (&self.address, self.offset, self.len).serialize(serializer)
+    }
+}
+
+impl<'a> Deserialize<'a> for Extent {
+    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        Deserialize::deserialize(deserializer).map(|(address, offset, len)| Self { address, offset, len })
+    }
+}
+
+/// A client's regions that the server imported, the latest last.
+#[derive(Default)]
+pub(super) struct Imports(Mutex<VecDeque<(String, Import)>>);
+
+impl Imports {
+    pub fn open(&self, extent: &Extent, client: Peer) -> Result<Import> {
+        let mut kept = lock(&self.0);
+        // A name may since have been given to another region.
+        kept.retain(|(_, import)| import.fetch(0, &mut []).is_ok());
+        if let Some((_, import)) = kept.iter().find(|(address, _)| *address == extent.address) {
+            return import.narrow(extent.offset, extent.len);
+        }
+        drop(kept);
+        let is_client = |exporter: Peer| {
+            client.process().is_some() && (exporter.process(), exporter.user()) == (client.process(), client.user())
+        };
+        let import = Import::open_from(&extent.address, |exporter| match is_client(exporter) {
+            true => Ok(()),
+            false => {
+                let message = format!("the region {:?} is not known to be the calling process's", extent.address);
+                Err(Error::new(ErrorKind::PermissionDenied, message))
+            }
+        })?;
+        let mut kept = lock(&self.0);
+        if kept.len() == KEPT {
+            kept.pop_front();
+        }
+        kept.push_back((extent.address.clone(), import.clone()));
+        import.narrow(extent.offset, extent.len)
+    }
+}

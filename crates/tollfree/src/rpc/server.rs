@@ -1,0 +1,204 @@
+//! The serving side.
+//!
+//! Replying never waits. A reply that does not fit in its client's ring joins a backlog, and no request is taken from
+//! that client until the backlog has gone. So a client that reads nothing holds up nobody but itself.
+
+use std::collections::VecDeque;
+use std::io::{Error, Result};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use serde::{Deserialize, Serialize};
+use tollfree_mem::link::{Fault, Link, Want};
+use tollfree_mem::record::Frame;
+use tollfree_mem::ring::{Consumer, Producer};
+
+use super::Extent;
+use super::codec::{self, Body, Value};
+use super::extent::Imports;
+use crate::mem::door::Door;
+use crate::mem::lobby::{Guest, Lobby};
+use crate::mem::{Address, Import, Peer, Service, bell, error, lock};
+
+/// Takes requests from many clients, in turn. Any number of threads and fibers can receive from one.
+///
+/// Dropping it fails the calls that it has not answered with `BrokenPipe`.
+pub struct Server {
+    door: Option<Door<Caller>>,
+    lobby: Arc<Lobby<Caller>>,
+}
+
+/// A call to answer, at any time, on any thread and in any order. Dropping it fails the call.
+pub struct Request {
+    lobby: Arc<Lobby<Caller>>,
+    guest: Arc<Guest<Caller>>,
+    /// `None` once it is answered.
+    call: Option<u64>,
+    body: Vec<u8>,
+}
+
+/// What the server keeps about a client.
+#[derive(Default)]
+struct Caller {
+    outbox: Mutex<Outbox>,
+    imports: Imports,
+}
+
+#[derive(Default)]
+struct Outbox {
+    producer: Producer,
+    backlog: VecDeque<(Frame, Vec<u8>)>,
+}
+
+fn explain(fault: Fault) -> Error {
+    error::fault(fault, "the client")
+}
+
+impl Outbox {
+    /// Writes as much of the backlog as fits. Returns whether that was all.
+    fn flush(&mut self, link: &Link) -> std::result::Result<bool, Fault> {
+        while let Some(&(frame, ref body)) = self.backlog.front() {
+            let Some(room) = link.room(&mut self.producer, frame.size(), frame.size())? else { return Ok(false) };
+            frame.body(room).write(body);
+            frame.write(room);
+            bell::note(link.publish(&mut self.producer, frame.size())?);
+            self.backlog.pop_front();
+        }
+        Ok(true)
+    }
+}
+
+impl Server {
+    /// Takes a name, of the form that [`Region::export`](crate::mem::Region::export) takes.
+    pub fn bind(name: &str) -> Result<Self> {
+        let lobby = Lobby::new(Service::Rpc)?;
+        Ok(Self { door: Some(Door::named(&lobby, Address::own(Service::Rpc, name)?)?), lobby })
+    }
+
+    /// Replaces the rule for who may connect, as [`Region::allow`](crate::mem::Region::allow) does.
+    pub fn allow(&self, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) {
+        self.lobby.set_rule(rule);
+    }
+
+    /// Waits for the next request. Only a deadline or cancellation makes it fail: a lost client is just dropped.
+    ///
+    /// This also sends on the replies that slow clients had no room for, so keep calling it.
+    pub fn receive(&self) -> Result<Request> {
+        let lobby = &*self.lobby;
+        lobby.bell.wait(lobby, Want::Bytes, || lobby.scan(|guest, consumer| self.take(guest, consumer))?.ok())
+    }
+
+    #[inline]
+    fn take(&self, guest: &Arc<Guest<Caller>>, consumer: &mut Consumer) -> std::result::Result<Option<Request>, Fault> {
+        // Relaxed, here and below: it changes under the outbox's lock, and `Bell::stir` orders its setting.
+        if guest.wants_room.load(Relaxed) {
+            let mut outbox = lock(&guest.state.outbox);
+            if !outbox.flush(&guest.link)? {
+                return Ok(None);
+            }
+            guest.wants_room.store(false, Relaxed);
+            // Sleepers, this one included, have asked that client to ring for room and not for requests.
+            self.lobby.bell.stir();
+        }
+        let (unread, fault) = guest.link.unread(consumer)?;
+        if unread.size() == 0 {
+            return fault.map_or(Ok(None), Err);
+        }
+        let (frame, mut body) = (Frame::read(unread)?, Vec::new());
+        frame.body(unread).append_to(&mut body);
+        bell::note(guest.link.consume(consumer, frame.size()));
+        Ok(Some(Request { lobby: self.lobby.clone(), guest: guest.clone(), call: Some(frame.call), body }))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if self.door.take().is_some_and(|door| door.is_home()) {
+            self.lobby.dismiss_all();
+        }
+    }
+}
+
+impl Request {
+    /// The request's bytes. They are a private copy.
+    pub fn bytes(&self) -> &[u8] {
+        &self.body
+    }
+
+    /// Decodes the request as a value, which may borrow from it.
+    pub fn value<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        codec::decode(&self.body)
+    }
+
+    /// The client that it came from.
+    pub fn client(&self) -> Peer {
+        self.guest.peer
+    }
+
+    /// Reaches the bytes that `extent` stands for, with offsets that count from their start.
+    ///
+    /// The region must be the calling process's own, so a client cannot use the server's rights on someone else's. The
+    /// first use of a region imports it, which waits for the client's process; later ones make no system call.
+    pub fn open(&self, extent: &Extent) -> Result<Import> {
+        self.guest.state.imports.open(extent, self.guest.peer)
+    }
+
+    /// Answers, without waiting.
+    ///
+    /// An error concerns this call alone: the client has gone, or the reply is too long, which the client is told too.
+    pub fn reply(self, reply: &[u8]) -> Result<()> {
+        self.conclude(reply, false)
+    }
+
+    /// As [`reply`](Self::reply), with a value. Its `Serialize` runs twice, and must not wait.
+    pub fn reply_value<T: Serialize + ?Sized>(self, reply: &T) -> Result<()> {
+        self.conclude(&Value(reply), false)
+    }
+
+    /// Makes the call fail with this text.
+    pub fn fail(self, why: &str) -> Result<()> {
+        self.conclude(why.as_bytes(), true)
+    }
+
+    #[inline]
+    fn conclude(mut self, body: &(impl Body + ?Sized), failed: bool) -> Result<()> {
+        self.answer(body, failed).inspect_err(|error| {
+            let _ = self.answer(format!("the server could not reply: {error}").as_bytes(), true);
+        })
+    }
+
+    #[inline]
+    fn answer(&mut self, body: &(impl Body + ?Sized), failed: bool) -> Result<()> {
+        let Some(call) = self.call else { return Ok(()) };
+        let (frame, Guest { link, wants_room, state, .. }) = (body.frame(call, failed)?, &*self.guest);
+        let outbox = &mut *lock(&state.outbox);
+        let room = match outbox.flush(link).map_err(explain)? {
+            true => link.room(&mut outbox.producer, frame.size(), frame.size()).map_err(explain)?,
+            false => None,
+        };
+        if let Some(room) = room {
+            body.write_framed(frame, room)?;
+            bell::note(link.publish(&mut outbox.producer, frame.size()).map_err(explain)?);
+        } else {
+            let body = body.to_vec()?;
+            outbox.backlog.push_back((body.frame(call, failed)?, body));
+            if !wants_room.swap(true, Relaxed) {
+                self.lobby.bell.stir();
+            }
+        }
+        self.call = None;
+        Ok(())
+    }
+}
+
+impl Drop for Request {
+    #[inline]
+    fn drop(&mut self) {
+        if self.call.is_some() {
+            // It fails only if the client has gone.
+            let _ = self.answer(b"the server dropped the request without a reply".as_slice(), true);
+        }
+    }
+}
+
+crate::mem::opaque_debug!(Server, Request);
