@@ -1,0 +1,205 @@
+//! Calls.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::thread;
+
+use serde::{Deserialize, Serialize};
+use tollfree::mem::{Access, Region};
+use tollfree::rpc::{Client, Extent, Server};
+
+use crate::support::*;
+
+const MOST: usize = 255 << 10;
+
+pub fn connected() -> (Server, Client, String) {
+    let name = name();
+    (Server::bind(&name).unwrap(), Client::connect(&name).unwrap(), name)
+}
+
+pub fn echo(server: &Server, count: usize) {
+    for _ in 0..count {
+        let request = server.receive().unwrap();
+        let bytes = request.bytes().to_vec();
+        request.reply(&bytes).unwrap();
+    }
+}
+
+#[test]
+fn messages_of_every_size_make_the_round_trip() {
+    let (_dog, (server, client, _)) = (watchdog(), connected());
+    for len in (0..130).chain([4096, 100_000, MOST, 200_000, MOST]) {
+        let mut call = client.start(&pattern(len as u64, len)).unwrap();
+        echo(&server, 1);
+        assert!(call.wait().unwrap() == pattern(len as u64, len));
+        fails(call.wait(), ErrorKind::InvalidInput, "taken already");
+    }
+}
+
+#[test]
+fn a_message_that_is_too_long_fails_its_call_alone() {
+    let (_dog, (server, client, _), long) = (watchdog(), connected(), vec![0; MOST + 1]);
+    fails(client.start(&long), ErrorKind::InvalidInput, "Extent");
+    let mut call = client.start(b"").unwrap();
+    fails(server.receive().unwrap().reply(&long), ErrorKind::InvalidInput, "at most 261120 bytes");
+    fails(call.wait(), ErrorKind::Other, "could not reply: a message has at most");
+}
+
+#[test]
+fn replies_find_their_calls_in_any_order() {
+    let (_dog, (server, client, _)) = (watchdog(), connected());
+    let calls: Vec<_> = (0..1000_u32).map(|number| client.start_value(&number).unwrap()).collect();
+    let requests: Vec<_> = (0..1000).map(|_| server.receive().unwrap()).collect();
+    for request in requests.into_iter().rev() {
+        let number: u32 = request.value().unwrap();
+        request.reply_value(&(2 * number)).unwrap();
+    }
+    assert!(calls.into_iter().map(|mut call| call.wait_value::<u32>().unwrap()).eq((0..2000).step_by(2)));
+}
+
+#[test]
+fn more_calls_in_flight_than_both_rings_hold_do_not_deadlock() {
+    let (_dog, (server, client, _)) = (watchdog(), connected());
+    let server = thread::spawn(move || (echo(&server, 500), server.receive()));
+    let calls: Vec<_> = (0..500).map(|seed| client.start(&pattern(seed, 30_000)).unwrap()).collect();
+    (0..).zip(calls).for_each(|(seed, mut call)| assert!(call.wait().unwrap() == pattern(seed, 30_000)));
+    drop(client.start(b"last"));
+    assert_eq!(server.join().unwrap().1.unwrap().bytes(), b"last");
+}
+
+#[test]
+fn a_deadline_ends_the_wait_and_a_late_reply_reaches_no_other_call() {
+    let (_dog, (server, client, _)) = (watchdog(), connected());
+    waits(|| server.receive());
+    let mut kept = client.start(b"kept").unwrap();
+    waits(|| kept.wait());
+    drop(client.start(b"abandoned").unwrap());
+    let mut next = client.start(b"next").unwrap();
+    echo(&server, 2);
+    waits(|| next.wait());
+    echo(&server, 1);
+    assert_eq!((next.wait().unwrap(), kept.wait().unwrap()), (b"next".to_vec(), b"kept".to_vec()));
+}
+
+#[test]
+fn failures_reach_the_caller() {
+    let (_dog, (server, client, _)) = (watchdog(), connected());
+    let mut calls = [(); 4].map(|()| client.start(b"").unwrap());
+    server.receive().unwrap().fail("no such key").unwrap();
+    drop(server.receive().unwrap());
+    server.receive().unwrap().reply(b"in time").unwrap();
+    drop(server);
+    fails(calls[3].wait(), ErrorKind::BrokenPipe, "the server has closed");
+    fails(calls[0].wait(), ErrorKind::Other, "no such key");
+    fails(calls[1].wait(), ErrorKind::Other, "dropped the request");
+    assert_eq!(calls[2].wait().unwrap(), b"in time");
+    fails(client.call(b""), ErrorKind::BrokenPipe, "the server has closed");
+}
+
+#[test]
+fn a_client_that_reads_no_replies_holds_up_only_itself() {
+    let (_dog, (server, slow, name)) = (watchdog(), connected());
+    let mut calls: Vec<_> = (0..10).map(|_| slow.start(b"").unwrap()).collect();
+    let answer = |seed| server.receive().unwrap().reply(&pattern(seed, 100_000)).unwrap();
+    (0..3).for_each(answer);
+    waits(|| server.receive());
+
+    let other = Client::connect(&name).unwrap();
+    let mut call = other.start(b"").unwrap();
+    answer(99);
+    assert!(call.wait().unwrap() == pattern(99, 100_000));
+    thread::scope(|scope| {
+        scope.spawn(|| ((3..10).for_each(answer), server.receive().map(drop)));
+        let_others_sleep();
+        (0..).zip(&mut calls).for_each(|(seed, call)| assert!(call.wait().unwrap() == pattern(seed, 100_000)));
+        drop(other.start(b"stop"));
+    });
+}
+
+#[test]
+fn many_threads_in_many_processes_call_a_server_with_many_threads() {
+    const EACH: usize = 1500;
+    let caller = role(|name| {
+        let client = &Client::connect(name).unwrap();
+        thread::scope(|scope| {
+            for thread in 0..4 {
+                scope.spawn(move || {
+                    let requests = (0..EACH).map(|call| format!("{} {thread} {call}", std::process::id()).into_bytes());
+                    requests.for_each(|request| assert_eq!(client.call(&request).unwrap(), request));
+                });
+            }
+        });
+    });
+    let (_dog, (server, _idle, name)) = (watchdog(), connected());
+    let callers = [(); 3].map(|()| caller.start(&name));
+    thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(|| echo(&server, 4 * EACH)))));
+    callers.into_iter().for_each(Child::finish);
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+enum Query<'a> {
+    Find { key: &'a str, weights: BTreeMap<i64, f64> },
+    Not(Box<Query<'a>>),
+}
+
+#[test]
+fn values_are_typed_and_the_wrong_bytes_are_an_error() {
+    let (_dog, (server, client, _)) = (watchdog(), connected());
+    let query = Query::Not(Box::new(Query::Find { key: "ключ", weights: [(-1, 0.5), (i64::MAX, 2.0)].into() }));
+    let mut call = client.start_value(&query).unwrap();
+    let request = server.receive().unwrap();
+    assert_eq!(request.value::<Query>().unwrap(), query);
+    fails(request.value::<u8>(), ErrorKind::InvalidData, "left over");
+    request.reply(&[0xff]).unwrap();
+    fails(call.wait_value::<String>(), ErrorKind::InvalidData, "the message is no alloc::string::String");
+
+    let _call = client.start(&[1; MOST]).unwrap();
+    fails(server.receive().unwrap().value::<Query>(), ErrorKind::InvalidData, "nested too deeply");
+}
+
+#[test]
+fn a_large_argument_is_read_and_written_where_it_lies() {
+    const LEN: usize = 4 << 20;
+    let caller = role(|server| {
+        let (client, (region, name)) = (Client::connect(server).unwrap(), exported(10 + LEN, Access::ReadWrite));
+        for seed in 0..3 {
+            region.write(10, &pattern(seed, LEN)).unwrap();
+            client.call_value::<_, ()>(&Extent::new(&region, 10..10 + LEN).unwrap()).unwrap();
+            assert!(contents(&region)[10..] == pattern(seed + 100, LEN));
+            if seed == 1 {
+                region.unexport().unwrap();
+                region.export(&name).unwrap();
+            }
+        }
+    });
+    let (_dog, (server, _, name)) = (watchdog(), connected());
+    let (caller, mut bytes) = (caller.start(&name), vec![0; LEN]);
+    for seed in 0..3 {
+        let request = server.receive().unwrap();
+        let argument = request.open(&request.value().unwrap()).unwrap();
+        argument.fetch(0, &mut bytes).unwrap();
+        assert!(argument.len() == LEN && bytes == pattern(seed, LEN));
+        fails(argument.send(1, &bytes), ErrorKind::InvalidInput, "out of bounds");
+        argument.send(0, &pattern(seed + 100, LEN)).unwrap();
+        request.reply_value(&()).unwrap();
+    }
+    caller.finish();
+}
+
+#[test]
+fn an_extent_must_lie_in_a_named_region_of_the_callers_own() {
+    let caller = role(|names| {
+        let ((server, secret), (_own, own)) = (names.split_once(' ').unwrap(), exported(8, Access::Read));
+        let client = Client::connect(server).unwrap();
+        [(secret, 8_usize), (&own, 9)].iter().for_each(|&(name, len)| drop(client.start_value(&(name, 0_usize, len))));
+        linger();
+    });
+    let (_dog, (server, _, name), (region, secret)) = (watchdog(), connected(), exported(8, Access::ReadWrite));
+    fails(Extent::new(&region, 0..9), ErrorKind::InvalidInput, "out of bounds");
+    fails(Extent::new(&Region::new(8, Access::Read).unwrap(), 0..8), ErrorKind::InvalidInput, "exported by name");
+    let _caller = caller.start(&format!("{name} {secret}"));
+    for (kind, why) in [(ErrorKind::PermissionDenied, "calling process's"), (ErrorKind::InvalidInput, "bounds")] {
+        let request = server.receive().unwrap();
+        fails(request.open(&request.value().unwrap()), kind, why);
+    }
+}

@@ -1,0 +1,202 @@
+//! Export, import, unimport, unexport and the list.
+
+use std::io::{ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::thread;
+
+use tollfree::mem::{self, Access, Import, Region, stream};
+use tollfree::rpc::{Client, Server};
+
+use crate::support::*;
+
+#[test]
+fn another_process_imports_by_name_while_the_exporter_does_nothing() {
+    let importer = role(|name| {
+        let import = Import::open(name).unwrap();
+        assert_eq!((import.len(), import.access()), (5000, Access::ReadWrite));
+        import.send(4995, b"hello").unwrap();
+    });
+    let (_dog, (region, name)) = (watchdog(), exported(5000, Access::ReadWrite));
+    importer.start(&name).finish();
+    assert_eq!(&contents(&region)[4994..], b"\0hello");
+}
+
+#[test]
+fn a_region_travels_over_a_socket_between_the_programs_own_bytes() {
+    let (_dog, (mut near, mut far)) = (watchdog(), UnixStream::pair().unwrap());
+    let region = Region::new(64, Access::ReadWrite).unwrap();
+    waits(|| Import::receive(&far));
+    near.write_all(b"a").unwrap();
+    region.export_over(&near).unwrap();
+    near.write_all(b"b").unwrap();
+    drop(near);
+
+    far.read_exact(&mut [0]).unwrap();
+    let import = Import::receive(&far).unwrap();
+    assert_eq!(std::io::read_to_string(far).unwrap(), "b");
+    import.notify(0, b"x", 3).unwrap();
+    assert_eq!(region.wait().unwrap().word(), 3);
+}
+
+#[test]
+fn only_a_unix_socket_can_carry_a_region() {
+    let (region, pipe) = (Region::new(1, Access::Read).unwrap(), std::io::pipe().unwrap());
+    fails(region.export_over(&pipe.1), ErrorKind::InvalidInput, "Unix socket");
+}
+
+#[test]
+fn the_list_shows_a_name_for_as_long_as_it_is_exported() {
+    let ((region, first), second) = (exported(1, Access::Read), name());
+    region.export(&second).unwrap();
+    let _import = Import::open(&second).unwrap();
+    let listed = |name: &String| mem::exports().unwrap().iter().filter(|&other| other == name).count();
+    assert_eq!([listed(&first), listed(&second)], [1, 1]);
+    region.unexport().unwrap();
+    eventually(|| [listed(&first), listed(&second)] == [0, 0]);
+    fails(Import::open(&first), ErrorKind::NotFound, &format!("no region named \"{first}\""));
+}
+
+#[test]
+fn a_name_has_one_owner_for_each_kind_of_service() {
+    let (_region, name) = exported(1, Access::Read);
+    fails(Region::new(1, Access::Read).unwrap().export(&name), ErrorKind::AddrInUse, &name);
+    fails(Client::connect(&name), ErrorKind::NotFound, "no server named");
+    fails(stream::connect(&name), ErrorKind::NotFound, "no stream named");
+    let _server = Server::bind(&name).unwrap();
+    Client::connect(&name).unwrap();
+}
+
+#[test]
+fn malformed_names_and_sizes_are_explained() {
+    let region = Region::new(1, Access::Read).unwrap();
+    for (name, why) in [("", "from 1 to 64"), (&"x".repeat(65), "from 1 to 64"), ("a b", "' '"), ("a\n", "'\\n'")] {
+        fails(region.export(name), ErrorKind::InvalidInput, why);
+        fails(Import::open(name), ErrorKind::InvalidInput, why);
+    }
+    fails(region.export("0/frames"), ErrorKind::InvalidInput, "'/'");
+    fails(Import::open("alice/frames"), ErrorKind::InvalidInput, "UID/NAME");
+    region.export(&format!("{:x<64}", name())).unwrap();
+    for len in [0, usize::MAX] {
+        fails(Region::new(len, Access::Read), ErrorKind::InvalidInput, &format!("cannot have {len} bytes"));
+    }
+    fails(Region::new(1 << 60, Access::Read), ErrorKind::OutOfMemory, "cannot make a region");
+}
+
+#[test]
+fn unexport_keeps_the_bytes_their_address_and_pending_notifications() {
+    let (_dog, (region, import)) = (watchdog(), pair(100_000));
+    let (address, bytes) = (region.as_ptr(), pattern(1, 100_000));
+    import.notify(0, &bytes, 9).unwrap();
+    region.unexport().unwrap();
+
+    assert_eq!((region.as_ptr(), contents(&region)), (address, bytes));
+    assert_eq!(region.wait().unwrap().word(), 9);
+    fails(region.wait(), ErrorKind::BrokenPipe, "unexported");
+    fails(import.send(0, b"x"), ErrorKind::BrokenPipe, "unexported");
+    fails(import.fetch(0, &mut [0]), ErrorKind::BrokenPipe, "unexported");
+    fails(import.notify(0, b"x", 0), ErrorKind::BrokenPipe, "unexported");
+}
+
+#[test]
+fn a_region_can_be_exported_again_but_old_imports_stay_dead() {
+    let (_dog, (region, name)) = (watchdog(), exported(8, Access::ReadWrite));
+    let old = Import::open(&name).unwrap();
+    region.unexport().unwrap();
+    region.export(&name).unwrap();
+    Import::open(&name).unwrap().notify(0, &5_u64.to_le_bytes(), 0).unwrap();
+    region.wait().unwrap();
+    fails(old.send(0, &[1; 8]), ErrorKind::BrokenPipe, "unexported");
+    assert_eq!(region.load(0).unwrap(), 5);
+}
+
+#[test]
+fn unexport_leaves_a_sparse_region_sparse() {
+    let (region, _import) = pair(1 << 36);
+    region.store(1 << 35, 7).unwrap();
+    region.unexport().unwrap();
+    let mut resident = vec![0_u8; 1 << 12];
+    // SAFETY: there is a byte for each page of the range.
+    assert_eq!(unsafe { libc::mincore(region.as_ptr().cast(), 1 << 24, resident.as_mut_ptr()) }, 0);
+    assert!(resident.iter().filter(|&&page| page & 1 == 1).count() <= 512);
+    assert_eq!(region.load(1 << 35).unwrap(), 7);
+}
+
+#[test]
+fn unexport_loses_no_send_that_succeeded_and_no_write_of_the_exporters() {
+    const WORDS: usize = 1 << 20;
+    let _dog = watchdog();
+    for _ in 0..5 {
+        let (region, import) = pair(16 * WORDS);
+        let sent = thread::scope(|scope| {
+            let send = |&index: &usize| import.send(16 * index, &1_u64.to_le_bytes()).is_ok();
+            let sender = scope.spawn(move || (0..WORDS).take_while(send).count());
+            scope.spawn(|| (0..WORDS / 8).for_each(|index| region.store(16 * index + 8, 2).unwrap()));
+            eventually(|| region.load(0).unwrap() == 1 && region.load(8).unwrap() == 2);
+            region.unexport().unwrap();
+            sender.join().unwrap()
+        });
+        assert!((0..sent).all(|index| region.load(16 * index).unwrap() == 1));
+        assert!((0..WORDS / 8).all(|index| region.load(16 * index + 8).unwrap() == 2));
+    }
+}
+
+#[test]
+fn nothing_is_left_of_what_was_dropped() {
+    let alone = role(|name| {
+        let before = holdings();
+        let (region, server) = (Region::new(64, Access::ReadWrite).unwrap(), Server::bind(name).unwrap());
+        let (listener, handler) = (stream::Listener::bind(name).unwrap(), region.handle(|_, _| {}).unwrap());
+        region.export(name).unwrap();
+        let idle = holdings();
+        for _ in 0..20 {
+            Import::open(name).unwrap().notify(0, b"x", 0).unwrap();
+            drop((Client::connect(name).unwrap(), stream::connect(name).unwrap(), listener.accept().unwrap()));
+        }
+        eventually(|| holdings() == idle);
+        drop((region, server, listener, handler));
+        eventually(|| holdings() == before);
+    });
+    let _dog = watchdog();
+    alone.start(&name()).finish();
+}
+
+#[test]
+fn an_exporter_out_of_descriptors_says_so_and_recovers() {
+    let exporter = role(|name| {
+        let region = Region::new(8, Access::ReadWrite).unwrap();
+        region.export(name).unwrap();
+        // SAFETY: the kernel only reads the limit.
+        unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: 32, rlim_max: 32 }) };
+        linger();
+    });
+    let (_dog, name) = (watchdog(), name());
+    let mut exporter = exporter.start(&name);
+    exporter.await_signal();
+    let mut imports: Vec<_> = (0..32).map(|_| Import::open(&name)).collect();
+    fails(imports.pop().unwrap(), ErrorKind::QuotaExceeded, "no descriptors");
+    imports[0].as_ref().unwrap().send(0, b"x").unwrap();
+    drop(imports);
+    eventually(|| Import::open(&name).is_ok());
+}
+
+#[test]
+fn a_forked_child_that_drops_its_copies_disturbs_nothing() {
+    let alone = role(|_| {
+        let (region, import) = pair(8);
+        let_others_sleep();
+        // SAFETY: the library's thread is idle and holds no lock, and the child only drops and exits.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                drop((import, region));
+                libc::_exit(0);
+            }
+            let mut status = -1;
+            assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+        }
+        import.notify(0, b"x", 4).unwrap();
+        assert_eq!(region.wait().unwrap().word(), 4);
+    });
+    let _dog = watchdog();
+    alone.start("").finish();
+}
