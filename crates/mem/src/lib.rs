@@ -9,6 +9,7 @@
 pub mod arch;
 pub mod beacon;
 pub mod board;
+pub mod bulk;
 pub mod clock;
 pub mod link;
 pub mod offer;

@@ -3,10 +3,10 @@
 //! The consumer exports room for a few frames. The producer exports a small region, on which it hears that a slot is
 //! free again. `cargo run --example frames` starts both processes.
 
+use std::env;
 use std::io::{Error, Result};
 use std::process::{self, Command};
 use std::time::{Duration, Instant};
-use std::env;
 
 use tollfree::mem::{Access, Import, Region};
 

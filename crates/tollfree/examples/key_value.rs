@@ -48,7 +48,8 @@ fn put(table: &Region, key: &str, value: &str) -> Result<()> {
         if [b"", key.as_bytes()].contains(&parts(&entry).0) {
             let version = table.load(slot)?;
             table.store(slot, version + 1)?;
-            table.write(slot + 8, &[&[key.len() as u8, value.len() as u8], key.as_bytes(), value.as_bytes()].concat())?;
+            table
+                .write(slot + 8, &[&[key.len() as u8, value.len() as u8], key.as_bytes(), value.as_bytes()].concat())?;
             return table.store(slot, version + 2);
         }
     }

@@ -23,7 +23,9 @@
 
 mod descriptor;
 pub mod fs;
+pub mod mem;
 pub mod net;
+pub mod rpc;
 
 pub use tollfree_calls::{Calls, Counters, Group, Pool, Wait, blocking};
 pub use tollfree_fiber::{JoinHandle, sleep, spawn, sync, with_deadline, yield_now};

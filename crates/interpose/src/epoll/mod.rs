@@ -59,6 +59,8 @@ pub struct State {
     /// Connections that must be settled once the set is unlocked.
     unsettled: Array<&'static Conn>,
     sleepers: u32,
+    /// How many events the rings gave last time.
+    batch: usize,
     /// When the kernel last answered.
     answered: Nanos,
     /// When the kernel last had nothing for the program. Zero makes the next wait ask.
@@ -99,8 +101,11 @@ struct Registration {
     edge: bool,
     /// The kernel has reported something that may mean that the peer is gone.
     suspicious: bool,
-    /// The waits since it last had news.
+    /// The waits since it last had news, and how many of them slept.
     idle: u16,
+    naps: u8,
+    /// When it last had news.
+    active: Nanos,
     /// At most this many rings are unread on its bell.
     rings: u8,
 }

@@ -48,7 +48,9 @@ impl<'a> Address<'a> {
     pub fn own(service: Service, name: &'a str) -> Result<Self> {
         let allowed = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
         if let Some(letter) = name.chars().find(|&letter| !allowed(letter)) {
-            return Err(invalid(format!("the name {name:?} has {letter:?}: use ASCII letters, digits, '.', '_' and '-'")));
+            return Err(invalid(format!(
+                "the name {name:?} has {letter:?}: use ASCII letters, digits, '.', '_' and '-'"
+            )));
         }
         if !(1..=LONGEST).contains(&name.len()) {
             return Err(invalid(format!("the name {name:?} must have from 1 to {LONGEST} characters")));

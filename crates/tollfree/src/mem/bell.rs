@@ -145,7 +145,7 @@ impl Bell {
         if WAITS.replace(WAITS.get().wrapping_add(1)).is_multiple_of(STREAK) {
             make_way();
         }
-        tollfree_calls::check()?;
+        tollfree_fiber::interrupted()?;
         match look().or_else(|| bide(links, &mut look)) {
             Some(found) => Ok(found),
             None => self.sleep(links, want, &mut look),

@@ -99,7 +99,7 @@ impl<S> Drop for Door<S> {
         }
         self.porter.beacon.0.put_out();
         let _ = rustix::io::write(&self.porter.stop, &1_u64.to_ne_bytes());
-        thread.map(join);
+        join(thread);
         for listener in lock(&self.porter.listeners).drain(..) {
             // A forked child may hold a copy, on which importers would wait for ever.
             let _ = net::shutdown(&listener, net::Shutdown::Both);
@@ -196,8 +196,8 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHan
 }
 
 /// Waits for a thread that has been told to end, unless it is the caller.
-pub fn join(thread: JoinHandle<()>) {
-    if thread.thread().id() != thread::current().id() {
+pub fn join(thread: Option<JoinHandle<()>>) {
+    if let Some(thread) = thread.filter(|thread| thread.thread().id() != thread::current().id()) {
         // Panics in the program's code were caught where it was called.
         let _ = crate::blocking(|| thread.join());
     }

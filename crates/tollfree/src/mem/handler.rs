@@ -121,7 +121,7 @@ impl Drop for Handler {
         }
         self.gate.change(|state| state.removed = true);
         self.lobby.bell.stir();
-        thread.map(door::join);
+        door::join(thread);
     }
 }
 

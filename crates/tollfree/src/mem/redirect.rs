@@ -58,7 +58,12 @@ impl Region {
     /// Has sends to `buffer` in this region land from `offset` in `destination`, which may be this region too.
     ///
     /// Only a process that has imported the destination is redirected. Any other's bytes go to the default buffer.
-    pub fn redirect<'a>(&'a self, buffer: Range<usize>, destination: &'a Region, offset: usize) -> Result<Redirect<'a>> {
+    pub fn redirect<'a>(
+        &'a self,
+        buffer: Range<usize>,
+        destination: &'a Region,
+        offset: usize,
+    ) -> Result<Redirect<'a>> {
         if self.shared.access == Access::Read || destination.shared.access == Access::Read {
             return Err(error::read_only());
         }

@@ -260,6 +260,9 @@ impl Drop for Region {
 
 impl fmt::Debug for Region {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Region").field("len", &self.len()).field("access", &self.shared.access).finish_non_exhaustive()
+        out.debug_struct("Region")
+            .field("len", &self.len())
+            .field("access", &self.shared.access)
+            .finish_non_exhaustive()
     }
 }

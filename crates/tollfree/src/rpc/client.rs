@@ -88,7 +88,8 @@ impl Calls {
             if let Some(slot) = self.slots.get_mut(index(frame.call)).filter(|slot| slot.id == frame.call) {
                 let mut body = Vec::new();
                 frame.body(unread.skip(done)).append_to(&mut body);
-                slot.reply = Some(if frame.failed { Err(Error::other(String::from_utf8_lossy(&body))) } else { Ok(body) });
+                slot.reply =
+                    Some(if frame.failed { Err(Error::other(String::from_utf8_lossy(&body))) } else { Ok(body) });
             }
             done += frame.size();
         }

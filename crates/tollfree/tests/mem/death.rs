@@ -19,7 +19,7 @@ fn export_and_linger(name: &str) {
 
 #[test]
 fn the_very_next_transfer_fails_and_the_name_is_free() {
-    let (exporter, _dog, name) = (role(|name| export_and_linger(name)), watchdog(), name());
+    let (exporter, _dog, name) = (role(export_and_linger), watchdog(), name());
     let mut exporter = exporter.start(&name);
     exporter.await_signal();
     let import = Import::open(&name).unwrap();
@@ -54,7 +54,7 @@ fn an_export_holds_no_file_that_could_be_left_behind() {
 
 #[test]
 fn senders_that_were_pushed_back_and_importers_in_the_handshake_wake() {
-    let (exporter, _dog, name) = (role(|name| export_and_linger(name)), watchdog(), name());
+    let (exporter, _dog, name) = (role(export_and_linger), watchdog(), name());
     let mut exporter = exporter.start(&name);
     exporter.await_signal();
     let import = Import::open(&name).unwrap();

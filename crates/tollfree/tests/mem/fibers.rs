@@ -65,7 +65,7 @@ fn waiting_for_a_notification_or_for_room_parks() {
         let waiter = region.clone();
         assert_eq!(parks(move || waiter.wait(), || import.notify(0, &[], 5).unwrap()).word(), 5);
         (0..QUEUE).for_each(|word| import.notify(0, &[], word).unwrap());
-        parks(move || sender.notify(0, &[], 0), || drop(region.wait().unwrap()));
+        parks(move || sender.notify(0, &[], 0), || assert!(region.wait().is_ok()));
     });
 }
 
@@ -79,7 +79,11 @@ fn masking_and_removing_a_busy_handler_park() {
         occupy();
         let handler = parks(move || handler.mask().map(drop).map(|()| handler), || release.send(()).unwrap());
         occupy();
-        parks(move || io::Result::Ok(handler).map(drop), || release.send(()).unwrap());
+        let remove = move || {
+            drop(handler);
+            Ok(())
+        };
+        parks(remove, || release.send(()).unwrap());
     });
 }
 
@@ -167,7 +171,8 @@ fn hundreds_of_fibers_share_a_client() {
         let client = Rc::new(Client::connect(&name).unwrap());
         let spawn = |fiber: u32| {
             let client = client.clone();
-            let is_echoed = move |call: u32| client.call_value::<_, (u32, u32)>(&(fiber, call)).unwrap() == (fiber, call);
+            let is_echoed =
+                move |call: u32| client.call_value::<_, (u32, u32)>(&(fiber, call)).unwrap() == (fiber, call);
             tollfree::spawn(move || (0..20).all(is_echoed)).unwrap()
         };
         assert!((0..300).map(spawn).collect::<Vec<_>>().into_iter().all(|fiber| fiber.join().unwrap()));

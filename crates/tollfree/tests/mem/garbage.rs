@@ -134,7 +134,9 @@ fn an_offer_of_memory_that_could_vanish_is_refused() {
 fn under_fire(seed: u64, targets: &[(&raw::Region, usize)], work: impl FnOnce()) {
     let (stop, mut state) = (AtomicBool::new(false), seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1);
     let mut random = move || {
-        [13, 57, 17].into_iter().for_each(|turn| state = (state ^ state >> 7).rotate_left(turn).wrapping_mul(0x2545_f491));
+        [13, 57, 17]
+            .into_iter()
+            .for_each(|turn| state = (state ^ state >> 7).rotate_left(turn).wrapping_mul(0x2545_f491));
         state >> 8
     };
     thread::scope(|scope| {

@@ -52,7 +52,8 @@ fn another_user_cannot_write_a_read_only_region_even_through_proc() {
         let (name, exporter) = argument.split_once(' ').unwrap();
         let (_, files) = connect_by_hand("region", 0, name);
         for (given, size) in [(&files[2], PAGE), (&files[3], 2 * PAGE)] {
-            let reopened = OpenOptions::new().read(true).write(true).open(format!("/proc/self/fd/{}", given.as_raw_fd()));
+            let reopened =
+                OpenOptions::new().read(true).write(true).open(format!("/proc/self/fd/{}", given.as_raw_fd()));
             for file in reopened.into_iter().chain([File::from(given.try_clone().unwrap())]) {
                 assert!(file.write_at(b"x", size as u64 - 1).is_err() && file.set_len(0).is_err());
                 assert!(fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, 8192).is_err());
@@ -133,7 +134,8 @@ fn unexport_takes_the_memory_from_an_importer_that_keeps_its_mapping() {
 
 #[test]
 fn a_forged_post_cannot_steer_a_sender_into_another_region() {
-    let (_dog, (region, name), (victim, other)) = (watchdog(), exported(8, Access::ReadWrite), exported(8, Access::ReadWrite));
+    let (_dog, (region, name), (victim, other)) =
+        (watchdog(), exported(8, Access::ReadWrite), exported(8, Access::ReadWrite));
     let (sender, _imported) = (Import::open(&name).unwrap(), Import::open(&other).unwrap());
     let id = connect_by_hand("region", me(), &other).0.id;
     let memory = raw::Region::open(connect_by_hand("region", me(), &name).1[3].as_fd(), PAGE + 8).unwrap();

@@ -122,24 +122,23 @@ pub fn holdings() -> [usize; 3] {
 }
 
 /// The part of a test that runs in another process.
-pub struct Role(&'static str);
+pub struct Role(String);
 
 /// Must come first in a test, which a child runs again from the start. There, this plays the part and exits.
-pub fn role<F: FnOnce(&str)>(part: F) -> Role {
+pub fn role(part: impl FnOnce(&str)) -> Role {
     if let Ok(argument) = env::var(ARGUMENT) {
         // SAFETY: a plain system call.
         unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
         part(&argument);
         process::exit(0);
     }
-    let path = std::any::type_name::<F>().trim_end_matches("::{{closure}}");
-    Role(path.split_once("::").unwrap().1)
+    Role(thread::current().name().unwrap().to_owned())
 }
 
 impl Role {
     pub fn start(&self, argument: &str) -> Child {
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args(["--exact", self.0, "--nocapture"]).env(ARGUMENT, argument);
+        command.args(["--exact", &self.0, "--nocapture"]).env(ARGUMENT, argument);
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut child = Child { output: BufReader::new(process.stdout.take().unwrap()), process };
         child.await_line("running 1 test");
