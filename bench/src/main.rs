@@ -4,6 +4,7 @@
 //! this executable turns into when a row needs one.
 
 mod harness;
+mod mem;
 mod probe;
 mod sockets;
 
@@ -30,18 +31,27 @@ enum Task {
         #[arg(value_parser = |json: &str| serde_json::from_str::<Probe>(json))]
         probe: Probe,
     },
+    #[command(hide = true)]
+    MemTrial {
+        #[arg(value_parser = |json: &str| serde_json::from_str::<mem::Trial>(json))]
+        trial: mem::Trial,
+    },
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Suite {
     /// Unmodified programs under `tollfree run`, against loopback TCP
     Sockets,
+    /// Mapped memory and RPC, against bare hardware, UCX, iceoryx2 and a Unix socket
+    Mem,
 }
 
 fn run(task: Task) -> Result<()> {
     match task {
         Task::Bench { suite: Suite::Sockets, options } => harness::run(&sockets::suite(), options),
         Task::Probe { probe } => probe.run(),
+        Task::Bench { suite: Suite::Mem, options } => mem::run(&options),
+        Task::MemTrial { trial } => trial.run(),
     }
 }
 
