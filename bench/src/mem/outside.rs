@@ -57,9 +57,20 @@ pub fn build_iceoryx() -> Result<()> {
 
 pub fn iceoryx(trial: Trial) -> Result<f64> {
     let scratch = tempfile::TempDir::with_prefix("tollfree-bench-")?;
+    let result = iceoryx_in(trial, scratch.path());
+    // It always leaves a segment behind, whose name starts with the folder's.
+    let prefix = scratch.path().file_name().unwrap_or_default().as_encoded_bytes();
+    let segments = fs::read_dir("/dev/shm")?.flatten();
+    for segment in segments.filter(|segment| segment.file_name().as_encoded_bytes().starts_with(prefix)) {
+        fs::remove_file(segment.path())?;
+    }
+    result
+}
+
+fn iceoryx_in(trial: Trial, folder: &Path) -> Result<f64> {
     let start = |role: &str, cpu: usize| {
         let mut command = Command::new(iceoryx_folder().join("target/release/iceoryx2-peer"));
-        command.arg(role).arg(scratch.path()).args([trial.size.to_string(), trial.time.as_secs_f64().to_string()]);
+        command.arg(role).arg(folder).args([trial.size.to_string(), trial.time.as_secs_f64().to_string()]);
         Process::start(&mut command, &[cpu])
     };
     let server = start("server", trial.cpus[1])?.ready("serving")?;
