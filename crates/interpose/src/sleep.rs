@@ -7,8 +7,8 @@ use std::ptr;
 use libc::{pollfd, sigset_t, timespec};
 use rustix::io::Result;
 use tollfree_mem::clock::{self, MILLI, NEVER, Nanos, SECOND};
+use tollfree_mem::quota;
 use tollfree_mem::wait::{Peer, Plan, Policy};
-use tollfree_stream::quota;
 
 use crate::entry::checked;
 use crate::entry::waits::ppoll;

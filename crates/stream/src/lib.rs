@@ -23,7 +23,6 @@ mod pause;
 pub mod phase;
 mod promote;
 mod quick;
-pub mod quota;
 mod read;
 mod readiness;
 mod recall;

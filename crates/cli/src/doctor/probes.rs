@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use procfs::process::{LimitValue, Process};
 use rustix::net::{AddressFamily, SocketType, netlink, socket};
-use tollfree_stream::quota;
+use tollfree_mem::quota;
 use tollfree_stream::settings::Settings;
 
 use super::causes::{Cause, Finding};
