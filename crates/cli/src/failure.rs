@@ -34,3 +34,8 @@ impl Failure {
         self.status.into()
     }
 }
+
+/// Points out a problem that does not stop the command.
+pub fn warn(message: impl Display) {
+    let _ = writeln!(io::stderr(), "tollfree: warning: {message}");
+}

@@ -2,7 +2,9 @@
 
 mod delivery;
 mod demo;
+mod environment;
 mod failure;
+mod install;
 mod preload;
 mod run;
 
@@ -22,6 +24,13 @@ enum Command {
     Run(run::Options),
     /// Compare an ordinary client and server on the kernel and under `run`
     Demo,
+    /// Copy the command, its library, manual pages and shell completions to a prefix
+    ///
+    /// Each file is replaced by a rename, so running programs keep the library that they have loaded. If DESTDIR is
+    /// set, the files go under that folder. Their paths are printed.
+    Install(install::Options),
+    /// Print the variables that `run` sets, for a shell or a systemd unit
+    Env(environment::Options),
     #[command(hide = true)]
     DemoPeer(demo::Peer),
 }
@@ -30,6 +39,8 @@ fn main() -> ExitCode {
     let outcome = match Command::try_parse() {
         Ok(Command::Run(options)) => run::run(&options).map(|never| match never {}),
         Ok(Command::Demo) => demo::compare().map_err(Failure::own),
+        Ok(Command::Install(options)) => install::install(&options),
+        Ok(Command::Env(options)) => environment::print(&options),
         Ok(Command::DemoPeer(peer)) => peer.play().map_err(Failure::own),
         Err(usage) => {
             let printed = usage.print();

@@ -43,16 +43,21 @@ pub(super) fn own_folder(parent: &Path) -> io::Result<PathBuf> {
 
 /// Makes `path` name a whole new file in one step. A process that has mapped an earlier file keeps it unchanged.
 pub(super) fn write(path: &Path, contents: &[u8]) -> io::Result<()> {
+    // No fsync: each launch compares the contents, and replaces a copy that a crash cut short.
+    draft(path, contents, FILE_MODE)?.persist(path)?;
+    Ok(())
+}
+
+/// Writes a file beside `path`, ready to be renamed over it.
+pub fn draft(path: &Path, contents: &[u8], mode: u32) -> io::Result<NamedTempFile> {
     // Writing past this limit would raise SIGXFSZ.
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < contents.len() as u64) {
-        return Err(io::Error::other("the file size limit (ulimit -f) is below the library's size"));
+        return Err(io::Error::other("the file size limit (ulimit -f) is below the file's size"));
     }
     let mut file = NamedTempFile::new_in(path.parent().ok_or(ErrorKind::InvalidInput)?)?;
     file.write_all(contents)?;
-    file.as_file().set_permissions(Permissions::from_mode(FILE_MODE))?;
-    // No fsync: each launch compares the contents, and replaces a copy that a crash cut short.
-    file.persist(path)?;
-    Ok(())
+    file.as_file().set_permissions(Permissions::from_mode(mode))?;
+    Ok(file)
 }
 
 /// Whether `path` is a regular file with exactly these contents.

@@ -11,15 +11,37 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
+pub use self::copy::draft;
 use self::trust::Audience;
 
-const LIBRARY: &[u8] = include_bytes!(env!("EMBEDDED_LIBRARY"));
+/// The contents of `libtollfree.so`.
+pub const LIBRARY: &[u8] = include_bytes!(env!("EMBEDDED_LIBRARY"));
 const VERSIONED_NAME: &str =
     concat!("libtollfree-", env!("CARGO_PKG_VERSION"), "-", env!("EMBEDDED_LIBRARY_HASH"), ".so");
 
 /// The path of a copy of the library that is fit for `LD_PRELOAD`.
 pub fn library() -> io::Result<PathBuf> {
     deliver(Audience::Everyone).or_else(|_| deliver(Audience::ThisUser))
+}
+
+/// The path of an installed copy that every user can load, for a setting that outlasts temporary folders.
+pub fn installed_library() -> io::Result<PathBuf> {
+    let mut refusals = String::new();
+    for path in installed_paths().filter(|path| path.exists()) {
+        match fit_for_everyone(&path) {
+            Ok(path) => return Ok(path),
+            Err(error) => _ = write!(refusals, "\n  {}: {error}", path.display()),
+        }
+    }
+    Err(io::Error::other(format!(
+        "found no installed libtollfree.so that a service can load{refusals}\nRun `tollfree install` as root first."
+    )))
+}
+
+/// Resolves the path of a copy that every user can load, or says why it is unfit.
+pub fn fit_for_everyone(path: &Path) -> io::Result<PathBuf> {
+    let path = trust::resolve(path, Audience::Everyone)?;
+    if copy::holds(&path, LIBRARY) { Ok(path) } else { Err(io::Error::other("it is from another build")) }
 }
 
 fn deliver(audience: Audience) -> io::Result<PathBuf> {

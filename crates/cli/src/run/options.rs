@@ -6,12 +6,22 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use tollfree_stream::settings::{self, Problem};
-use tollfree_stream::sys;
 
 /// What follows `tollfree run`.
 #[derive(Args)]
 #[command(override_usage = "tollfree run [OPTIONS] -- PROGRAM [ARG]...")]
 pub struct Options {
+    #[command(flatten)]
+    pub(super) tuning: Tuning,
+
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    pub(super) command: Vec<OsString>,
+}
+
+/// The options that `run` and `env` share.
+#[derive(Args)]
+pub struct Tuning {
     /// Promote only connections to this listener: PORT, IP:PORT, /PATH, ./PATH or @NAME (repeatable)
     #[arg(long, value_name = "ADDR", value_parser = list_entry())]
     only: Vec<OsString>,
@@ -33,22 +43,17 @@ pub struct Options {
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     #[arg(value_parser = |text: &str| settings::parse_size(text.as_bytes()))]
     max_memory: Option<u64>,
-
-    /// The program and its arguments
-    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
-    pub(super) command: Vec<OsString>,
 }
 
-impl Options {
+impl Tuning {
     /// A variable for each option that was given.
-    pub(super) fn variables(&self) -> Vec<(OsString, OsString)> {
+    pub fn variables(&self) -> Vec<(OsString, OsString)> {
         let list = |entries: &[OsString]| (!entries.is_empty()).then(|| entries.join(OsStr::new(",")));
-        let variables: [(&CStr, Option<OsString>); 6] = [
+        let variables: [(&CStr, Option<OsString>); 5] = [
             (settings::ONLY, list(&self.only)),
             (settings::EXCEPT, list(&self.except)),
             (settings::SPIN, self.spin.map(|spin| if spin { "auto" } else { "off" }.into())),
             (settings::PROMOTE_AFTER, self.promote_after.map(|count| count.to_string().into())),
-            (settings::SECCOMP_FILTERS, sys::seccomp_filters().map(|count| count.to_string().into())),
             (settings::MAX_MEMORY, self.max_memory.map(|bytes| bytes.to_string().into())),
         ];
         variables

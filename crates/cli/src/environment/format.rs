@@ -1,0 +1,70 @@
+//! Variables, spelled so that each reader gets back exactly their bytes.
+
+use std::ffi::{OsStr, OsString};
+use std::fmt::Write;
+use std::os::unix::ffi::OsStrExt;
+
+use serde_json::{Map, Value};
+
+use crate::failure::Failure;
+
+const JSON_VERSION: u32 = 1;
+
+/// `export` commands for a POSIX shell or fish.
+pub(super) fn shell(variables: &[(OsString, OsString)]) -> Vec<u8> {
+    let mut script = Vec::new();
+    for (name, value) in variables {
+        script.extend([b"export ", name.as_bytes(), b"='"].concat());
+        for &byte in value.as_bytes() {
+            match byte {
+                // A backslash goes outside the quotes too, because fish reads it as an escape inside them.
+                b'\'' | b'\\' => script.extend([b'\'', b'\\', byte, b'\'']),
+                _ => script.push(byte),
+            }
+        }
+        script.extend(b"'\n");
+    }
+    script
+}
+
+/// A unit's drop-in. `Environment=` reads C escapes and `%` specifiers, and gives `$` no meaning.
+pub(super) fn drop_in(variables: &[(OsString, OsString)]) -> Result<String, Failure> {
+    let mut unit = String::from("[Service]\n");
+    for (name, value) in variables {
+        let _ = write!(unit, "Environment=\"{}=", name.display());
+        for character in text(name, value, "systemd")?.chars() {
+            match character {
+                '%' => unit.push_str("%%"),
+                '"' | '\\' => unit.extend(['\\', character]),
+                _ if character.is_ascii_control() => _ = write!(unit, "\\x{:02x}", u32::from(character)),
+                // systemd would skip the line, and so drop an `--except`.
+                _ if is_noncharacter(character) => return Err(not_text(name, value, "systemd")),
+                _ => unit.push(character),
+            }
+        }
+        unit.push_str("\"\n");
+    }
+    Ok(unit)
+}
+
+/// One JSON object, with its version first.
+pub(super) fn json(variables: &[(OsString, OsString)]) -> Result<String, Failure> {
+    let mut object = Map::new();
+    for (name, value) in variables {
+        object.insert(name.display().to_string(), text(name, value, "JSON")?.into());
+    }
+    Ok(format!("{{\"version\":{JSON_VERSION},\"variables\":{}}}\n", Value::Object(object)))
+}
+
+fn text<'a>(name: &OsStr, value: &'a OsStr, reader: &str) -> Result<&'a str, Failure> {
+    value.to_str().ok_or_else(|| not_text(name, value, reader))
+}
+
+fn is_noncharacter(character: char) -> bool {
+    ('\u{fdd0}'..='\u{fdef}').contains(&character) || u32::from(character) & 0xfffe == 0xfffe
+}
+
+fn not_text(name: &OsStr, value: &OsStr, reader: &str) -> Failure {
+    let (name, value) = (name.display(), value.as_bytes().escape_ascii());
+    Failure::own(format_args!("{reader} cannot hold '{value}' for {name}, which is not UTF-8 text: use `tollfree run`"))
+}
