@@ -97,7 +97,8 @@ fn options_become_variables_and_nothing_else_changes() {
     let added = |options: &[&str]| -> Vec<String> {
         let (before, after) = (printed(&mut command(&["env"])), printed(run(options).arg("env")));
         let rest = after.strip_prefix(&before).unwrap().lines();
-        rest.filter(|line| !line.starts_with("LD_PRELOAD=")).map(String::from).collect()
+        let always = ["LD_PRELOAD=", "TOLLFREE_SECCOMP_FILTERS="];
+        rest.filter(|line| !always.iter().any(|name| line.starts_with(name))).map(String::from).collect()
     };
     assert_eq!(added(&[]), [""; 0]);
     assert_eq!(
