@@ -4,8 +4,10 @@ mod ctl;
 mod delivery;
 mod demo;
 mod doctor;
+mod environment;
 mod failure;
 mod inspect;
+mod install;
 mod preload;
 mod run;
 mod serve;
@@ -45,6 +47,13 @@ enum Command {
     Trace(trace::Options),
     /// Serve the files in a folder over HTTP
     Serve(serve::Options),
+    /// Copy the command, its library, manual pages and shell completions to a prefix
+    ///
+    /// Each file is replaced by a rename, so running programs keep the library that they have loaded. If DESTDIR is
+    /// set, the files go under that folder. Their paths are printed.
+    Install(install::Options),
+    /// Print the variables that `run` sets, for a shell or a systemd unit
+    Env(environment::Options),
     #[command(hide = true)]
     DemoPeer(demo::Peer),
 }
@@ -59,6 +68,8 @@ fn main() -> ExitCode {
         Ok(Command::Doctor(options)) => return doctor::examine(&options).unwrap_or_else(Failure::report),
         Ok(Command::Trace(options)) => trace::record(&options).map_err(Failure::own),
         Ok(Command::Serve(options)) => serve::serve(&options),
+        Ok(Command::Install(options)) => install::install(&options),
+        Ok(Command::Env(options)) => environment::print(&options),
         Ok(Command::DemoPeer(peer)) => peer.play().map_err(Failure::own),
         Err(usage) => {
             let printed = usage.print();
