@@ -6,8 +6,19 @@ use std::process::Command;
 use std::{env, fs, io};
 
 /// What the library is built from, relative to the workspace.
-const INPUTS: [&str; 7] =
-    ["Cargo.toml", "Cargo.lock", "crates/ffi", "crates/interpose", "crates/mem", "crates/observe", "crates/stream"];
+const INPUTS: [&str; 11] = [
+    "Cargo.toml",
+    "Cargo.lock",
+    "crates/calls",
+    "crates/ffi",
+    "crates/fiber",
+    "crates/interpose",
+    "crates/mem",
+    "crates/observe",
+    "crates/stream",
+    "crates/tollfree/Cargo.toml",
+    "crates/tollfree/src",
+];
 
 fn main() {
     let workspace = Path::new(&variable("CARGO_MANIFEST_DIR")).join("../..");

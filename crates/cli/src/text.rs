@@ -3,6 +3,8 @@
 use std::io::{self, ErrorKind, Write};
 use std::time::Duration;
 
+use tollfree_observe::spelling::parse_time;
+
 /// A name from another program, with whatever a terminal would act on spelled out.
 pub fn printable(name: &str) -> String {
     name.escape_debug().to_string().replace("\\\"", "\"").replace("\\'", "'")
@@ -58,14 +60,6 @@ pub fn print(text: &str) -> io::Result<()> {
 pub fn print_json(mut report: serde_json::Value) -> io::Result<()> {
     report["version"] = 1.into();
     print(&format!("{report:#}\n"))
-}
-
-/// Reads a length of time that has a unit, such as `250us` or `1.5s`.
-pub fn parse_time(text: &str) -> Result<Duration, String> {
-    let spelled = text.trim().replace(['µ', 'μ'], "u");
-    // To humantime a capital M is a month.
-    humantime::parse_duration(&spelled.to_lowercase())
-        .map_err(|_| "write a number and a unit, such as 250us or 2s".into())
 }
 
 /// Reads how long to watch: seconds, or any time with a unit.

@@ -1,3 +1,41 @@
-//! `libtollfree.so`: the library that `tollfree run` preloads. Its exports are pinned in `exports.txt`.
+//! `libtollfree.so`: the library that `tollfree run` preloads, and that C programs link. It holds libc's wrappers and
+//! the functions of `include/tollfree.h`, which documents them. Its exports are pinned in `exports.txt`.
+//!
+//! Most processes that load it never call those functions. So this crate has no constructor, and nothing in it runs or
+//! allocates before a call.
+//!
+//! Every `unsafe` operation here rests on one contract, so it is stated once: each pointer from C is null, or valid as
+//! the header requires. Where Rust has a type with that meaning, such as `Option<&T>`, the argument has that type.
+
+#![allow(unsafe_code, unsafe_op_in_unsafe_fn)]
 
 use tollfree_interpose as _;
+
+/// Exports functions under their own names, with the versions that `versions.map` gives.
+///
+/// `no_mangle` would put them in rustc's list, which has no versions and takes precedence. So each name is a jump.
+macro_rules! export {
+    ($($name:ident),* $(,)?) => {$(
+        std::arch::global_asm!(
+            ".pushsection .text.tollfree_exports, \"ax\", @progbits",
+            concat!(".globl ", stringify!($name)),
+            concat!(".type ", stringify!($name), ", @function"),
+            concat!(stringify!($name), ": jmp {}"),
+            concat!(".size ", stringify!($name), ", . - ", stringify!($name)),
+            ".popsection",
+            sym $name,
+        );
+    )*};
+}
+
+mod arguments;
+mod channel;
+mod failure;
+mod fiber;
+mod group;
+mod import;
+mod locks;
+mod outcome;
+mod region;
+mod rpc;
+mod settings;

@@ -11,6 +11,7 @@ mod page;
 mod reason;
 mod snapshot;
 mod sockets;
+pub mod spelling;
 pub mod trace;
 
 pub use page::{Layout, Page};

@@ -1,15 +1,12 @@
 //! The spelling of a change.
 
 use std::fmt;
-use std::ops::RangeInclusive;
-use std::str::FromStr;
-use std::time::Duration;
 
 use tollfree_observe::group::Wait;
+use tollfree_observe::spelling::{cpus, number, wait};
 use tollfree_stream::settings;
 
 use crate::inspect::{spell_cpus, spell_wait};
-use crate::text;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
@@ -60,46 +57,6 @@ impl fmt::Display for Change {
             Self::Pool(path, Setting::Cpus(cpus)) => write!(out, "{path}.cpus={}", spell_cpus(cpus)),
         }
     }
-}
-
-fn number<T: FromStr + PartialOrd + fmt::Display>(text: &str, range: RangeInclusive<T>) -> Result<T, String> {
-    let problem = || format!("write a whole number from {} to {}", range.start(), range.end());
-    text.trim().parse().ok().filter(|number| range.contains(number)).ok_or_else(problem)
-}
-
-fn wait(text: &str) -> Result<Wait, String> {
-    let time = |text| {
-        match text::parse_time(text)? {
-            time if time > Wait::LONGEST || time.subsec_nanos() % 1000 != 0 => {
-                Err("write whole microseconds, up to 12 days")
-            }
-            time => Ok(time),
-        }
-        .map_err(String::from)
-    };
-    Ok(match text.to_lowercase().split(':').map(str::trim).collect::<Vec<_>>()[..] {
-        ["adaptive"] => Wait::Adaptive,
-        ["none"] => Wait::None,
-        ["any"] => Wait::Some(1, Duration::ZERO),
-        ["some", count, limit] => Wait::Some(number(count, 1..=Wait::ALL - 1)?, time(limit)?),
-        ["all", limit] => Wait::Some(Wait::ALL, time(limit)?),
-        _ => return Err("write adaptive, none, any, some:COUNT:TIME or all:TIME".into()),
-    })
-}
-
-fn cpus(text: &str) -> Result<Vec<usize>, String> {
-    if text.eq_ignore_ascii_case("any") {
-        return Ok(Vec::new());
-    }
-    let mut cpus = Vec::new();
-    for part in text.split(',') {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let first = number(first, 0..=1023)?;
-        cpus.extend(first..=number(last, first..=1023)?);
-    }
-    cpus.sort_unstable();
-    cpus.dedup();
-    Ok(cpus)
 }
 
 #[cfg(test)]

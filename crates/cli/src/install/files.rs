@@ -6,10 +6,19 @@ use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 use clap_mangen::Man;
 
+use self::Contents::{Link, Regular};
 use crate::delivery;
 
 /// Where the library goes. The command looks for it in `../lib`.
 pub(super) const LIBRARY: &str = "lib/libtollfree.so";
+
+/// The library's soname, which programs that were linked with it ask the loader for. This is the link, and not the
+/// file, so that `LD_PRELOAD` and what is mounted into containers need no version.
+const SONAME: &str = "lib/libtollfree.so.1";
+
+const HEADER: &str = include_str!("../../../ffi/include/tollfree.h");
+/// It finds the prefix from its own place, so a prefix can be moved.
+const PKG_CONFIG: &str = include_str!("../../../ffi/tollfree.pc.in");
 
 const PROGRAM: u32 = 0o755;
 const DATA: u32 = 0o644;
@@ -17,20 +26,29 @@ const DATA: u32 = 0o644;
 /// One file, with its path from the prefix.
 pub(super) struct File {
     pub path: String,
-    pub mode: u32,
-    pub contents: Vec<u8>,
+    pub contents: Contents,
+}
+
+pub(super) enum Contents {
+    /// A mode, and the bytes.
+    Regular(u32, Vec<u8>),
+    /// A symbolic link to this name.
+    Link(&'static str),
 }
 
 /// Everything to install, in order: a new command finds its library already there.
 pub(super) fn all() -> io::Result<Vec<File>> {
     let table = [
-        (LIBRARY, DATA, delivery::LIBRARY.to_vec()),
-        ("bin/tollfree", PROGRAM, own_image()?),
-        ("share/bash-completion/completions/tollfree", DATA, completions(Shell::Bash)),
-        ("share/zsh/site-functions/_tollfree", DATA, completions(Shell::Zsh)),
-        ("share/fish/vendor_completions.d/tollfree.fish", DATA, completions(Shell::Fish)),
+        (LIBRARY, Regular(DATA, delivery::LIBRARY.to_vec())),
+        (SONAME, Link("libtollfree.so")),
+        ("include/tollfree.h", Regular(DATA, HEADER.into())),
+        ("lib/pkgconfig/tollfree.pc", Regular(DATA, PKG_CONFIG.replace("@VERSION@", env!("CARGO_PKG_VERSION")).into())),
+        ("bin/tollfree", Regular(PROGRAM, own_image()?)),
+        ("share/bash-completion/completions/tollfree", Regular(DATA, completions(Shell::Bash))),
+        ("share/zsh/site-functions/_tollfree", Regular(DATA, completions(Shell::Zsh))),
+        ("share/fish/vendor_completions.d/tollfree.fish", Regular(DATA, completions(Shell::Fish))),
     ];
-    let mut files = Vec::from(table.map(|(path, mode, contents)| File { path: path.into(), mode, contents }));
+    let mut files = Vec::from(table.map(|(path, contents)| File { path: path.into(), contents }));
     let mut parser = public_parser();
     // This names each subcommand's page, such as `tollfree-run`.
     parser.build();
@@ -65,6 +83,6 @@ fn add_manuals(command: &Command, files: &mut Vec<File>) -> io::Result<()> {
     let page = Man::new(command.clone()).source(concat!("tollfree ", env!("CARGO_PKG_VERSION")));
     let mut contents = Vec::new();
     page.render(&mut contents)?;
-    files.push(File { path: format!("share/man/man1/{}", page.get_filename()), mode: DATA, contents });
+    files.push(File { path: format!("share/man/man1/{}", page.get_filename()), contents: Regular(DATA, contents) });
     command.get_subcommands().try_for_each(|command| add_manuals(command, files))
 }

@@ -7,21 +7,22 @@ mod files;
 
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
 use std::path::{self, Component, Path, PathBuf};
 use std::{env, fs};
 
 use clap::{Args, ValueHint};
 use rustix::fs::Mode;
-use tempfile::NamedTempFile;
+use tempfile::TempPath;
 
-use self::files::File;
+use self::files::{Contents, File};
 use crate::delivery;
 use crate::failure::{self, Failure};
 
 /// What follows `tollfree install`.
 #[derive(Args)]
 pub struct Options {
-    /// The folder that holds bin, lib and share
+    /// The folder that holds bin, include, lib and share
     #[arg(long, value_name = "DIR", default_value = "/usr/local", value_hint = ValueHint::DirPath)]
     prefix: PathBuf,
 }
@@ -76,15 +77,23 @@ fn under(stage: &Path, prefix: &Path) -> Result<PathBuf, Failure> {
     Ok(stage.components().chain(prefix.components().skip(1)).collect())
 }
 
-fn draft(path: &Path, file: &File) -> io::Result<NamedTempFile> {
+fn draft(path: &Path, file: &File) -> io::Result<TempPath> {
     if fs::symlink_metadata(path).is_ok_and(|entry| entry.is_dir()) {
         return Err(io::Error::other("a folder has that name"));
     }
-    fs::create_dir_all(path.parent().ok_or(ErrorKind::InvalidInput)?)?;
-    let draft = delivery::draft(path, &file.contents, file.mode)?;
-    // Nothing checks the library before a service loads it, so a crash must not leave it cut short.
-    draft.as_file().sync_all()?;
-    Ok(draft)
+    let folder = path.parent().ok_or(ErrorKind::InvalidInput)?;
+    fs::create_dir_all(folder)?;
+    match &file.contents {
+        Contents::Regular(mode, bytes) => {
+            let draft = delivery::draft(path, bytes, *mode)?;
+            // Nothing checks the library before a service loads it, so a crash must not leave it cut short.
+            draft.as_file().sync_all()?;
+            Ok(draft.into_temp_path())
+        }
+        Contents::Link(target) => {
+            Ok(tempfile::Builder::new().make_in(folder, |link| symlink(target, link))?.into_temp_path())
+        }
+    }
 }
 
 fn cannot_install(path: &Path, error: &io::Error) -> Failure {

@@ -3,6 +3,7 @@
 #![allow(dead_code, unused_imports)] // Each test binary uses a part.
 
 mod address;
+mod c_program;
 mod counters;
 mod launch;
 mod needs;
@@ -11,6 +12,7 @@ mod scratch;
 mod watchdog;
 
 pub use address::{Address, free_port};
+pub use c_program::{CProgram, FFI, STRICT};
 pub use counters::{Counters, kernel_written};
 pub use launch::{TOLLFREE, launched, launched_by, launched_with, plain};
 pub use needs::{announce, needs, needs_root, needs_that};

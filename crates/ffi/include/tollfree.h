@@ -1,0 +1,204 @@
+/* tollfree: blocking code on fibers whose system calls enter the kernel together, and memory shared between processes.
+ *
+ * Build with `pkg-config --cflags --libs tollfree`. The manual is c-api.md.
+ *
+ * A function that fails returns -1 or NULL, and sets errno and the text of tollfree_error(). Any other int result is 0.
+ * A null pointer gives EINVAL, except where it is called optional, as a callback's `arg`, and as a buffer of no bytes.
+ *
+ * A function that waits parks a fiber and blocks a thread. Unless it says otherwise, the wait ends with ECANCELED after
+ * tollfree_cancel, and with ETIMEDOUT inside tollfree_with_timeout.
+ *
+ * Any number of fibers and threads may use a handle at once, except a fiber's or a request's. None may be using it when
+ * it is freed. A callback must end by returning.
+ */
+
+#ifndef TOLLFREE_H
+#define TOLLFREE_H
+
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Why this thread's last failed tollfree call failed. Like errno, it lasts until the next call, wait or yield. */
+const char *tollfree_error(void);
+
+/* Groups: threads, called clients, that each run their own fibers. */
+
+typedef struct tollfree_group tollfree_group;
+
+/* One client, with stacks of 256 KiB and the adaptive wait mode. */
+tollfree_group *tollfree_group_new(void);
+int tollfree_group_free(tollfree_group *group);
+
+/* Changes a setting for later runs.
+ *
+ *   name             any text           SETS.pool        inline | polled | threads:COUNT
+ *   clients          1 to 4096          SET.wait         a MODE
+ *   cpus             0,2-3 | any        SET.cpus         0,2-3 | any
+ *   stack_size       16K to 1G          SET.nice         -20 to 19
+ *   wait             a MODE             SET.concurrency  1 to 65536
+ *
+ * MODE is adaptive, none, any, some:COUNT:TIME or all:TIME, where TIME is like 250us. SET is net, file or blocking, and
+ * stands for the pool that carries those calls. SETS is one, or several joined by +, and they share a new pool.
+ */
+int tollfree_group_set(tollfree_group *group, const char *key, const char *value);
+
+/* Runs `first` as the first fiber of each client, and returns once every fiber has ended. Nothing cuts that short.
+ * If it fails, `first` was never called. */
+int tollfree_group_run(tollfree_group *group, void (*first)(size_t client, void *arg), void *arg);
+
+/* The "calls" that the fibers of its present or last run have made, or the kernel "crossings" that carried them. */
+int64_t tollfree_group_count(const tollfree_group *group, const char *key);
+
+/* Fibers. A handle works only on the client that made it (EPERM), and is freed by joining or detaching it. */
+
+typedef struct tollfree_fiber tollfree_fiber;
+typedef void *tollfree_task(void *arg);
+
+/* Starts a fiber on the caller's client. It first runs when the caller waits or yields. EPERM off a fiber. */
+tollfree_fiber *tollfree_spawn(tollfree_task *task, void *arg);
+
+/* Waits for the fiber to end, and nothing cuts that short. `result` is optional. EDEADLK for the caller itself. */
+int tollfree_join(tollfree_fiber *fiber, void **result);
+
+/* Lets the fiber run on with no handle. */
+int tollfree_detach(tollfree_fiber *fiber);
+
+/* Makes the fiber's present wait, and every later one, fail with ECANCELED. It still ends by returning. */
+int tollfree_cancel(tollfree_fiber *fiber);
+
+/* Lets the other ready fibers run first. */
+int tollfree_yield(void);
+
+int tollfree_sleep(int64_t nanoseconds);
+
+/* Calls `task`, whose waits fail with ETIMEDOUT once the time has passed. `result` is optional. */
+int tollfree_with_timeout(int64_t nanoseconds, tollfree_task *task, void *arg, void **result);
+
+/* Calls `task` on a worker thread while the other fibers go on. Nothing cuts that short. `result` is optional. */
+int tollfree_blocking(tollfree_task *task, void *arg, void **result);
+
+/* Redirection: plain libc calls park the fiber that makes them, and join its client's batch. */
+
+#define TOLLFREE_SOCKETS 1u
+#define TOLLFREE_WAITS 2u /* poll, select and epoll */
+#define TOLLFREE_SLEEPS 4u
+#define TOLLFREE_FILES 8u
+#define TOLLFREE_NAMES 16u /* name look-up */
+#define TOLLFREE_ALL 31u
+
+/* Redirects these sets of calls, and no others, for the calling fiber. EPERM off a fiber. */
+int tollfree_redirect(unsigned sets);
+
+/* Synchronisation, between any fibers and threads. Unlike pthread's, it lets a waiting fiber's siblings run. */
+
+typedef struct tollfree_mutex tollfree_mutex;
+typedef struct tollfree_cond tollfree_cond;
+typedef struct tollfree_channel tollfree_channel;
+
+tollfree_mutex *tollfree_mutex_new(void);
+/* EBUSY while it is locked. */
+int tollfree_mutex_free(tollfree_mutex *mutex);
+/* Nothing cuts this wait short. EDEADLK if the caller holds it. */
+int tollfree_mutex_lock(tollfree_mutex *mutex);
+/* EBUSY if it is locked. */
+int tollfree_mutex_trylock(tollfree_mutex *mutex);
+/* EPERM unless the caller holds it. */
+int tollfree_mutex_unlock(tollfree_mutex *mutex);
+
+tollfree_cond *tollfree_cond_new(void);
+int tollfree_cond_free(tollfree_cond *cond);
+/* EPERM unless the caller holds the mutex. It holds it again afterwards, also after ECANCELED and ETIMEDOUT. */
+int tollfree_cond_wait(tollfree_cond *cond, tollfree_mutex *mutex);
+int tollfree_cond_signal(tollfree_cond *cond);
+int tollfree_cond_broadcast(tollfree_cond *cond);
+
+/* A queue of up to `capacity` pointers, at least 1. It never looks at them, and they may be null. */
+tollfree_channel *tollfree_channel_new(size_t capacity);
+int tollfree_channel_free(tollfree_channel *channel);
+/* Waits while it is full. EPIPE once it is closed. */
+int tollfree_channel_send(tollfree_channel *channel, void *value);
+/* Waits while it is empty. EPIPE once it is closed and every value has been received. */
+int tollfree_channel_receive(tollfree_channel *channel, void **value);
+/* Refuses later sends. Those that are already waiting go on. */
+int tollfree_channel_close(tollfree_channel *channel);
+
+/* Regions: memory that other processes write and read directly, with no system call.
+ *
+ * A name has up to 64 ASCII letters, digits, `.`, `_` and `-`. An address is one of this user's names, or UID/NAME.
+ */
+
+typedef struct tollfree_region tollfree_region;
+typedef struct tollfree_import tollfree_import;
+
+/* Admits a process by returning non-zero. An id is -1 if it has none here. It runs on a thread of the library's. */
+typedef int tollfree_rule(uid_t user, pid_t process, void *arg);
+
+/* What importers may do. */
+#define TOLLFREE_READ 1
+#define TOLLFREE_READ_WRITE 3
+
+/* `size` bytes of zeros, aligned to a page. */
+tollfree_region *tollfree_region_new(size_t size, int access);
+/* Also unexports it. */
+int tollfree_region_free(tollfree_region *region);
+/* Replaces the rule for who may import, which at first admits only this user. */
+int tollfree_region_allow(tollfree_region *region, tollfree_rule *rule, void *arg);
+int tollfree_region_export(tollfree_region *region, const char *name);
+/* Gives up its names, and takes the memory back from every importer. The bytes and their address stay. */
+int tollfree_region_unexport(tollfree_region *region);
+/* Its first byte. Importers may change any byte at any moment, so check a copy, never the original. */
+void *tollfree_region_data(tollfree_region *region);
+int tollfree_region_read(const tollfree_region *region, size_t offset, void *buffer, size_t length);
+int tollfree_region_write(tollfree_region *region, size_t offset, const void *bytes, size_t length);
+/* Waits for a notification. Its three parts are optional. ECONNRESET and EPROTO report one lost importer, and the
+ * region goes on. EPIPE once it is unexported and has none left. */
+int tollfree_region_wait(tollfree_region *region, size_t *offset, size_t *length, uint64_t *word);
+/* The same, with EAGAIN in place of a wait. */
+int tollfree_region_poll(tollfree_region *region, size_t *offset, size_t *length, uint64_t *word);
+/* For an event loop: when this descriptor is readable, poll until EAGAIN. Never read or close it. */
+int tollfree_region_fd(tollfree_region *region);
+
+tollfree_import *tollfree_import_open(const char *address);
+int tollfree_import_free(tollfree_import *imported);
+ssize_t tollfree_import_size(const tollfree_import *imported);
+int tollfree_import_fetch(const tollfree_import *imported, size_t offset, void *buffer, size_t length);
+/* EROFS if the region is TOLLFREE_READ. */
+int tollfree_import_send(tollfree_import *imported, size_t offset, const void *bytes, size_t length);
+/* Sends, with a notification that carries `word`. It waits while the exporter is far behind. */
+int tollfree_import_notify(tollfree_import *imported, size_t offset, const void *bytes, size_t length, uint64_t word);
+
+/* RPC: calls between processes, written straight into mapped memory. Names and addresses are like those of regions. */
+
+typedef struct tollfree_rpc_server tollfree_rpc_server;
+typedef struct tollfree_rpc_request tollfree_rpc_request;
+typedef struct tollfree_rpc_client tollfree_rpc_client;
+
+/* The most bytes in a request or a reply (EMSGSIZE). */
+#define TOLLFREE_RPC_MAX 261120
+
+/* `rule` is optional. Without one, only this user may connect. */
+tollfree_rpc_server *tollfree_rpc_bind(const char *name, tollfree_rule *rule, void *arg);
+/* Calls that it has not answered fail with EPIPE. */
+int tollfree_rpc_server_free(tollfree_rpc_server *server);
+/* Waits for a request. Its bytes are a private copy with no alignment, and last until it is answered. */
+tollfree_rpc_request *tollfree_rpc_receive(tollfree_rpc_server *server, const void **bytes, size_t *length);
+/* These two answer without waiting. They free the request even if they fail, and its call then fails too. */
+int tollfree_rpc_reply(tollfree_rpc_request *request, const void *bytes, size_t length);
+int tollfree_rpc_fail(tollfree_rpc_request *request, const char *why);
+
+tollfree_rpc_client *tollfree_rpc_connect(const char *address);
+int tollfree_rpc_client_free(tollfree_rpc_client *client);
+/* Waits for the reply and returns its length. `*reply` has a NUL after its last byte; release it with free().
+ * After tollfree_rpc_fail it gives EREMOTEIO, and tollfree_error() is the server's text. */
+ssize_t tollfree_rpc_call(tollfree_rpc_client *client, const void *bytes, size_t length, void **reply);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,90 @@
+//! Checking what C passes in. `name` is always the argument's name in the header.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::NonNull;
+use std::slice;
+use std::time::Duration;
+
+use libc::EINVAL;
+use tollfree::mem::Peer;
+
+use crate::failure::{Result, refuse};
+use crate::outcome::status;
+
+/// A pointer of the program's, which is only ever handed back to it.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Opaque(*mut c_void);
+
+// SAFETY: nothing here follows it.
+unsafe impl Send for Opaque {}
+// SAFETY: as above.
+unsafe impl Sync for Opaque {}
+
+/// A place for a result. It is no `&mut`, because the program may use that place while the function waits.
+pub type Out<T> = Option<NonNull<T>>;
+
+/// Callbacks may unwind only so that a stray C++ exception ends the process, rather than being undefined.
+pub type Rule = extern "C-unwind" fn(libc::uid_t, libc::pid_t, Opaque) -> c_int;
+
+/// The program's rule, in the form that regions and servers take.
+pub fn asking(rule: Rule, arg: Opaque) -> impl Fn(&Peer) -> bool + Send + Sync {
+    move |peer| rule(peer.user().unwrap_or(u32::MAX), peer.process().map_or(-1, u32::cast_signed), arg) != 0
+}
+
+#[inline(always)]
+pub fn given<T>(argument: Option<T>, name: &str) -> Result<T> {
+    argument.map_or_else(|| null(name), Ok)
+}
+
+#[cold]
+fn null<T>(name: &str) -> Result<T> {
+    refuse(EINVAL, format!("{name} is null"))
+}
+
+/// Stores a result, if the caller wants it.
+#[inline(always)]
+pub unsafe fn offer<T>(place: Out<T>, value: T) {
+    if let Some(place) = place {
+        place.write(value);
+    }
+}
+
+/// The whole of a function that frees a handle.
+pub fn free<T>(handle: Option<Box<T>>, name: &str) -> c_int {
+    status(|| given(handle, name).map(drop))
+}
+
+pub unsafe fn c_string<'a>(start: *const c_char, name: &str) -> Result<&'a CStr> {
+    if start.is_null() { null(name) } else { Ok(CStr::from_ptr(start)) }
+}
+
+pub unsafe fn text<'a>(start: *const c_char, name: &str) -> Result<&'a str> {
+    let text = c_string(start, name)?;
+    text.to_str().or_else(|_| refuse(EINVAL, format!("{name} is not UTF-8: {text:?}")))
+}
+
+#[inline(always)]
+pub unsafe fn bytes<'a>(start: *const u8, length: usize) -> Result<&'a [u8]> {
+    Ok(if has_any(start, length, "bytes")? { slice::from_raw_parts(start, length) } else { &[] })
+}
+
+#[inline(always)]
+pub unsafe fn buffer<'a>(start: *mut u8, length: usize) -> Result<&'a mut [u8]> {
+    Ok(if has_any(start, length, "buffer")? { slice::from_raw_parts_mut(start, length) } else { &mut [] })
+}
+
+#[inline(always)]
+fn has_any(start: *const u8, length: usize, name: &str) -> Result<bool> {
+    match isize::try_from(length) {
+        Ok(0) => Ok(false),
+        Ok(_) if start.is_null() => null(name),
+        Ok(_) => Ok(true),
+        Err(_) => refuse(EINVAL, format!("length is {length}, which is more than any object has")),
+    }
+}
+
+pub fn time(nanoseconds: i64) -> Result<Duration> {
+    let negative = |_| refuse(EINVAL, format!("nanoseconds is {nanoseconds}, which is negative"));
+    u64::try_from(nanoseconds).map(Duration::from_nanos).or_else(negative)
+}

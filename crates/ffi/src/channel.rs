@@ -1,0 +1,61 @@
+//! Channels of pointers. One handle is both ends.
+
+use std::ffi::c_int;
+
+use libc::{EINVAL, EPIPE};
+use tollfree::sync::{self, Receiver, Sender};
+
+use crate::arguments::{Opaque, Out, free, given};
+use crate::failure::refuse;
+use crate::locks::Brief;
+use crate::outcome::{handle, status};
+
+export!(tollfree_channel_new, tollfree_channel_free, tollfree_channel_close);
+export!(tollfree_channel_send, tollfree_channel_receive);
+
+struct Channel {
+    /// `None` once it is closed. Each send has a clone, so receivers see the end only after those under way.
+    sender: Brief<Option<Sender<Opaque>>>,
+    receiver: Receiver<Opaque>,
+}
+
+extern "C" fn tollfree_channel_new(capacity: usize) -> *mut Channel {
+    handle(|| {
+        if !(1..=isize::MAX as usize).contains(&capacity) {
+            return refuse(EINVAL, format!("a channel cannot have a capacity of {capacity}"));
+        }
+        let (sender, receiver) = sync::channel(capacity);
+        let channel = Channel { sender: Brief::default(), receiver };
+        *channel.sender.lock() = Some(sender);
+        Ok(channel)
+    })
+}
+
+extern "C" fn tollfree_channel_free(channel: Option<Box<Channel>>) -> c_int {
+    free(channel, "channel")
+}
+
+extern "C" fn tollfree_channel_close(channel: Option<&Channel>) -> c_int {
+    status(|| {
+        // It is dropped after the unlock: a receiver that sees the end may free the channel at once.
+        let _sender = given(channel, "channel")?.sender.lock().take();
+        Ok(())
+    })
+}
+
+extern "C" fn tollfree_channel_send(channel: Option<&Channel>, value: Opaque) -> c_int {
+    status(|| {
+        let Some(sender) = given(channel, "channel")?.sender.lock().clone() else {
+            return refuse(EPIPE, "the channel is closed");
+        };
+        sender.send(value).map_err(|unsent| unsent.error.into())
+    })
+}
+
+unsafe extern "C" fn tollfree_channel_receive(channel: Option<&Channel>, value: Out<Opaque>) -> c_int {
+    status(|| {
+        let (channel, value) = (given(channel, "channel")?, given(value, "value")?);
+        value.write(channel.receiver.recv()?);
+        Ok(())
+    })
+}

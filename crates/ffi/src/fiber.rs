@@ -1,0 +1,141 @@
+//! Fibers, and what running code can ask for itself.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::c_int;
+use std::rc::Rc;
+use std::time::Instant;
+
+use libc::{EDEADLK, EINVAL, EPERM};
+use tollfree::JoinHandle;
+use tollfree::sync::Mutex;
+use tollfree_fiber::{FiberId, current_id, on_fiber};
+
+use crate::arguments::{Opaque, Out, given, offer, time};
+use crate::failure::{Result, refuse};
+use crate::outcome::{answer, from_panic, status};
+
+export!(tollfree_spawn, tollfree_join, tollfree_detach, tollfree_cancel);
+export!(tollfree_yield, tollfree_sleep, tollfree_with_timeout, tollfree_blocking);
+
+type Task = extern "C-unwind" fn(Opaque) -> Opaque;
+
+/// The running fiber or thread.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Caller {
+    thread: libc::pthread_t,
+    fiber: Option<FiberId>,
+}
+
+impl Caller {
+    pub fn current() -> Self {
+        // SAFETY: it has no precondition.
+        Self { thread: unsafe { libc::pthread_self() }, fiber: current_id() }
+    }
+}
+
+/// C holds one count of an `Rc` of this, and the fiber holds another until it ends.
+struct Fiber {
+    /// The only field that another thread may read.
+    client: libc::pthread_t,
+    /// Set while its task runs.
+    id: Cell<Option<FiberId>>,
+    handle: RefCell<Option<JoinHandle<Opaque>>>,
+    /// Held by its task. A joiner waits here, since `JoinHandle::join` would leave a sibling nothing to cancel with.
+    running: Mutex<()>,
+    has_joiner: Cell<bool>,
+}
+
+/// The fiber behind a handle, if the caller may touch it.
+unsafe fn sibling<'a>(fiber: *const Fiber) -> Result<&'a Fiber> {
+    let fiber = given(fiber.as_ref(), "fiber")?;
+    match Caller::current() {
+        Caller { thread, fiber: Some(_) } if thread == fiber.client => Ok(fiber),
+        _ => refuse(EPERM, "only the fibers of the client that spawned a fiber can use its handle"),
+    }
+}
+
+/// As [`sibling`], for a caller that is going to free the handle.
+unsafe fn unclaimed<'a>(fiber: *const Fiber) -> Result<&'a Fiber> {
+    let fiber = sibling(fiber)?;
+    if fiber.has_joiner.get() { refuse(EINVAL, "another fiber is joining this one") } else { Ok(fiber) }
+}
+
+pub fn require_fiber(what: &str) -> Result<()> {
+    if on_fiber() { Ok(()) } else { refuse(EPERM, format!("only a fiber can {what}: use tollfree_group_run")) }
+}
+
+extern "C" fn tollfree_spawn(task: Option<Task>, arg: Opaque) -> *mut Fiber {
+    answer(|| {
+        let task = given(task, "task")?;
+        require_fiber("spawn")?;
+        let fiber = Rc::new(Fiber {
+            client: Caller::current().thread,
+            id: Cell::new(None),
+            handle: RefCell::new(None),
+            running: Mutex::new(()),
+            has_joiner: Cell::new(false),
+        });
+        let own = fiber.clone();
+        fiber.handle.replace(Some(tollfree::spawn(move || {
+            let _running = own.running.lock();
+            own.id.set(current_id());
+            let result = task(arg);
+            own.id.set(None);
+            result
+        })?));
+        Ok(Rc::into_raw(fiber).cast_mut())
+    })
+}
+
+unsafe extern "C" fn tollfree_join(fiber: *const Fiber, result: Out<Opaque>) -> c_int {
+    status(|| {
+        let joined = unclaimed(fiber)?;
+        if joined.id.get() == current_id() {
+            return refuse(EDEADLK, "a fiber cannot join itself");
+        }
+        joined.has_joiner.set(true);
+        while joined.handle.borrow().as_ref().is_some_and(|handle| !handle.is_finished()) {
+            // One that has yet to start is ready, so a yield gives it its turn.
+            if joined.id.get().is_some() { drop(joined.running.lock()) } else { tollfree::yield_now() }
+        }
+        let handle = Rc::from_raw(fiber).handle.take().expect("a spawned fiber has a handle");
+        offer(result, handle.join().map_err(from_panic)?);
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn tollfree_detach(fiber: *const Fiber) -> c_int {
+    status(|| unclaimed(fiber).map(|_| Rc::decrement_strong_count(fiber)))
+}
+
+unsafe extern "C" fn tollfree_cancel(fiber: *const Fiber) -> c_int {
+    status(|| sibling(fiber).map(|fiber| fiber.handle.borrow().iter().for_each(JoinHandle::cancel)))
+}
+
+extern "C" fn tollfree_yield() -> c_int {
+    status(|| {
+        tollfree::yield_now();
+        Ok(())
+    })
+}
+
+extern "C" fn tollfree_sleep(nanoseconds: i64) -> c_int {
+    status(|| Ok(tollfree::sleep(time(nanoseconds)?)?))
+}
+
+unsafe extern "C" fn tollfree_with_timeout(
+    nanoseconds: i64,
+    task: Option<Task>,
+    arg: Opaque,
+    result: Out<Opaque>,
+) -> c_int {
+    status(|| {
+        let (limit, task) = (time(nanoseconds)?, given(task, "task")?);
+        offer(result, tollfree::with_deadline(Instant::now() + limit, || task(arg)));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn tollfree_blocking(task: Option<Task>, arg: Opaque, result: Out<Opaque>) -> c_int {
+    status(|| given(task, "task").map(|task| offer(result, tollfree::blocking(|| task(arg)))))
+}

@@ -1,0 +1,62 @@
+//! Groups. A handle keeps settings, from which each run makes a [`tollfree::Group`].
+
+use std::ffi::{c_char, c_int};
+
+use libc::EINVAL;
+use tollfree::Counters;
+
+use crate::arguments::{Opaque, free, given, text};
+use crate::failure::refuse;
+use crate::locks::Brief;
+use crate::outcome::{answer, handle, status};
+use crate::settings::Settings;
+
+export!(tollfree_group_new, tollfree_group_free, tollfree_group_set, tollfree_group_run, tollfree_group_count);
+
+#[derive(Default)]
+struct Group {
+    settings: Brief<Settings>,
+    /// Those of the latest run.
+    counters: Brief<Option<Counters>>,
+}
+
+type First = extern "C-unwind" fn(usize, Opaque);
+
+extern "C" fn tollfree_group_new() -> *mut Group {
+    handle(|| Ok(Group::default()))
+}
+
+extern "C" fn tollfree_group_free(group: Option<Box<Group>>) -> c_int {
+    free(group, "group")
+}
+
+unsafe extern "C" fn tollfree_group_set(group: Option<&Group>, key: *const c_char, value: *const c_char) -> c_int {
+    status(|| {
+        let (group, key, value) = (given(group, "group")?, text(key, "key")?, text(value, "value")?);
+        let outcome = group.settings.lock().set(key, value);
+        outcome.or_else(|advice| refuse(EINVAL, format!("cannot set {key:?} to {value:?}: {advice}")))
+    })
+}
+
+unsafe extern "C" fn tollfree_group_run(group: Option<&Group>, first: Option<First>, arg: Opaque) -> c_int {
+    status(|| {
+        let (group, first) = (given(group, "group")?, given(first, "first")?);
+        let run = group.settings.lock().to_group();
+        *group.counters.lock() = Some(run.counters());
+        // SAFETY: the C manual passes the rules of fibers on to the program.
+        unsafe { run.run(|client| first(client, arg)) }?;
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn tollfree_group_count(group: Option<&Group>, key: *const c_char) -> i64 {
+    answer(|| {
+        let group = given(group, "group")?;
+        let count = match text(key, "key")? {
+            "calls" => Counters::calls,
+            "crossings" => Counters::crossings,
+            key => return refuse(EINVAL, format!("there is no count {key:?}: write calls or crossings")),
+        };
+        Ok(group.counters.lock().as_ref().map_or(0, count).cast_signed())
+    })
+}

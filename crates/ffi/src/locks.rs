@@ -1,0 +1,110 @@
+//! Mutexes and condition variables. C has no guards, so a mutex keeps its holder's.
+
+use std::ffi::c_int;
+use std::sync::PoisonError;
+
+use libc::{EBUSY, EDEADLK, EPERM};
+use tollfree::sync::{self, Condvar, MutexGuard};
+
+use crate::arguments::{free, given};
+use crate::failure::{Result, refuse};
+use crate::fiber::Caller;
+use crate::outcome::{handle, status};
+
+export!(tollfree_mutex_new, tollfree_mutex_free, tollfree_mutex_lock, tollfree_mutex_trylock, tollfree_mutex_unlock);
+export!(tollfree_cond_new, tollfree_cond_free, tollfree_cond_wait, tollfree_cond_signal, tollfree_cond_broadcast);
+
+/// A lock of this crate's own, which is never held across a switch.
+#[derive(Default)]
+pub struct Brief<T>(std::sync::Mutex<T>);
+
+impl<T> Brief<T> {
+    pub fn lock(&self) -> std::sync::MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// It cannot be freed while it is locked, so to its guard it is `'static`.
+#[derive(Default)]
+struct Mutex {
+    holder: Brief<Option<(Caller, Guard)>>,
+    lock: sync::Mutex<()>,
+}
+
+type Guard = MutexGuard<'static, ()>;
+
+impl Mutex {
+    fn keep(&self, guard: Guard) {
+        *self.holder.lock() = Some((Caller::current(), guard));
+    }
+
+    fn callers_guard(&self) -> Result<Guard> {
+        let held = self.holder.lock().take_if(|(holder, _)| *holder == Caller::current());
+        held.map_or_else(|| refuse(EPERM, "the caller does not hold the mutex"), |(_, guard)| Ok(guard))
+    }
+
+    fn try_lock(&'static self) -> Result<Guard> {
+        self.lock.try_lock().map_or_else(|| refuse(EBUSY, "the mutex is locked"), Ok)
+    }
+}
+
+extern "C" fn tollfree_mutex_new() -> *mut Mutex {
+    handle(|| Ok(Mutex::default()))
+}
+
+unsafe extern "C" fn tollfree_mutex_free(mutex: *mut Mutex) -> c_int {
+    status(|| {
+        drop(given(mutex.as_ref(), "mutex")?.try_lock()?);
+        drop(Box::from_raw(mutex));
+        Ok(())
+    })
+}
+
+extern "C" fn tollfree_mutex_lock(mutex: Option<&'static Mutex>) -> c_int {
+    status(|| {
+        let mutex = given(mutex, "mutex")?;
+        let guard = match mutex.lock.try_lock() {
+            Some(guard) => guard,
+            None if mutex.holder.lock().as_ref().is_some_and(|(holder, _)| *holder == Caller::current()) => {
+                return refuse(EDEADLK, "the caller holds the mutex already");
+            }
+            None => mutex.lock.lock(),
+        };
+        mutex.keep(guard);
+        Ok(())
+    })
+}
+
+extern "C" fn tollfree_mutex_trylock(mutex: Option<&'static Mutex>) -> c_int {
+    status(|| given(mutex, "mutex").and_then(|mutex| mutex.try_lock().map(|guard| mutex.keep(guard))))
+}
+
+/// The pointer is raw because the next holder may free the mutex before this has returned.
+unsafe extern "C" fn tollfree_mutex_unlock(mutex: *const Mutex) -> c_int {
+    status(|| given(mutex.as_ref(), "mutex")?.callers_guard().map(drop))
+}
+
+extern "C" fn tollfree_cond_new() -> *mut Condvar {
+    handle(|| Ok(Condvar::new()))
+}
+
+extern "C" fn tollfree_cond_free(cond: Option<Box<Condvar>>) -> c_int {
+    free(cond, "cond")
+}
+
+extern "C" fn tollfree_cond_wait(cond: Option<&Condvar>, mutex: Option<&Mutex>) -> c_int {
+    status(|| {
+        let (cond, mutex) = (given(cond, "cond")?, given(mutex, "mutex")?);
+        let (guard, outcome) = cond.wait(mutex.callers_guard()?);
+        mutex.keep(guard);
+        Ok(outcome?)
+    })
+}
+
+extern "C" fn tollfree_cond_signal(cond: Option<&Condvar>) -> c_int {
+    status(|| given(cond, "cond").map(Condvar::notify_one))
+}
+
+extern "C" fn tollfree_cond_broadcast(cond: Option<&Condvar>) -> c_int {
+    status(|| given(cond, "cond").map(Condvar::notify_all))
+}

@@ -1,0 +1,167 @@
+//! The keys and values of `tollfree_group_set`. Those that `tollfree ctl` has too are written as they are there.
+
+use std::num::NonZero;
+use std::thread;
+
+use tollfree::{Calls, Group, Pool, Wait};
+use tollfree_observe::group::{self, SETS};
+use tollfree_observe::spelling::{self, number};
+use tollfree_stream::settings::parse_size;
+
+/// In the order of [`SETS`].
+const CALLS: [Calls; 3] = [Calls::NET, Calls::FILE, Calls::BLOCKING];
+const BLOCKING: usize = 2;
+const KEYS: &str = "the keys are name, clients, cpus, stack_size, wait, SETS.pool, and SET.wait, .cpus, .nice and \
+                    .concurrency";
+
+/// What has been set. The rest keeps [`Group`]'s defaults.
+#[derive(Default)]
+pub struct Settings {
+    name: Option<String>,
+    clients: Option<usize>,
+    cpus: Vec<usize>,
+    stack_size: Option<usize>,
+    wait: Option<Wait>,
+    /// No set is in two of them.
+    pools: Vec<PoolSettings>,
+}
+
+#[derive(Clone, Copy, Default)]
+enum Kind {
+    #[default]
+    Inline,
+    Polled,
+    Threads(usize),
+}
+
+#[derive(Clone, Default)]
+struct PoolSettings {
+    /// Places in [`SETS`].
+    sets: Vec<usize>,
+    kind: Kind,
+    wait: Option<Wait>,
+    cpus: Vec<usize>,
+    nice: Option<i32>,
+    concurrency: Option<usize>,
+}
+
+impl Settings {
+    /// Changes one setting, or says what to write and changes nothing.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
+        let key = key.trim().to_ascii_lowercase();
+        match key.split_once('.').map_or((None, &*key), |(sets, key)| (Some(sets), key)) {
+            (None, "name") => self.name = Some(value.into()),
+            (None, "clients") => self.clients = Some(number(value, 1..=4096)?),
+            (None, "cpus") => self.cpus = spelling::cpus(value.trim())?,
+            (None, "stack_size") => self.stack_size = Some(stack_size(value)?),
+            (None, "wait") => self.wait = Some(wait(value)?),
+            (None, _) => return Err(KEYS.into()),
+            (Some(sets), "pool") => self.add_pool(sets.split('+').map(set).collect::<Result<_, _>>()?, kind(value)?)?,
+            (Some(name), key) => self.change_pool(set(name)?, key, value)?,
+        }
+        Ok(())
+    }
+
+    fn add_pool(&mut self, sets: Vec<usize>, kind: Kind) -> Result<(), String> {
+        if sets.contains(&BLOCKING) && !matches!(kind, Kind::Threads(_)) {
+            return Err("only threads can take blocking calls".into());
+        }
+        self.pools.retain_mut(|earlier| {
+            earlier.sets.retain(|set| !sets.contains(set));
+            !earlier.sets.is_empty()
+        });
+        self.pools.push(PoolSettings { sets, kind, ..PoolSettings::default() });
+        Ok(())
+    }
+
+    fn change_pool(&mut self, set: usize, key: &str, value: &str) -> Result<(), String> {
+        if let Some(pool) = self.pools.iter_mut().find(|pool| pool.sets.contains(&set)) {
+            return pool.set(key, value);
+        }
+        // Where a `Group` sends this set if it is not told.
+        let kind = match set {
+            BLOCKING => Kind::Threads(thread::available_parallelism().map_or(1, NonZero::get)),
+            _ => Kind::Inline,
+        };
+        let mut pool = PoolSettings { sets: vec![set], kind, ..PoolSettings::default() };
+        pool.set(key, value).map(|()| self.pools.push(pool))
+    }
+
+    pub fn to_group(&self) -> Group {
+        let group = with(Group::new(), self.name.as_deref(), Group::name);
+        let group = with(group, self.clients, Group::clients);
+        let group = with(group, listed(&self.cpus), Group::cpus);
+        let group = with(group, self.stack_size, Group::stack_size);
+        let group = with(group, self.wait, Group::wait);
+        self.pools.iter().fold(group, |group, pool| {
+            let calls = pool.sets.iter().fold(CALLS[pool.sets[0]], |calls, &set| calls | CALLS[set]);
+            group.pool(calls, pool.to_pool())
+        })
+    }
+}
+
+impl PoolSettings {
+    fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
+        match (key, self.kind) {
+            ("wait", _) => self.wait = Some(wait(value)?),
+            ("cpus", Kind::Polled | Kind::Threads(_)) => self.cpus = spelling::cpus(value.trim())?,
+            ("nice", Kind::Threads(_)) => self.nice = Some(number(value, -20..=19)?),
+            ("concurrency", Kind::Threads(_)) => self.concurrency = Some(number(value, 1..=65_536)?),
+            ("cpus" | "nice" | "concurrency", _) => {
+                return Err("this kind of pool has no such setting: first set its pool to threads:COUNT".into());
+            }
+            _ => return Err(KEYS.into()),
+        }
+        Ok(())
+    }
+
+    fn to_pool(&self) -> Pool {
+        let pool = match self.kind {
+            Kind::Inline => Pool::inline(),
+            Kind::Polled => Pool::polled(),
+            Kind::Threads(count) => Pool::threads(count),
+        };
+        let pool = with(pool, self.wait, Pool::wait);
+        let pool = with(pool, listed(&self.cpus), Pool::cpus);
+        let pool = with(pool, self.nice, Pool::nice);
+        with(pool, self.concurrency, Pool::concurrency)
+    }
+}
+
+fn with<B, T>(builder: B, value: Option<T>, set: impl FnOnce(B, T) -> B) -> B {
+    match value {
+        Some(value) => set(builder, value),
+        None => builder,
+    }
+}
+
+fn listed(cpus: &[usize]) -> Option<Vec<usize>> {
+    (!cpus.is_empty()).then(|| cpus.to_vec())
+}
+
+fn set(name: &str) -> Result<usize, String> {
+    SETS.iter().position(|set| *set == name.trim()).ok_or_else(|| "a set is net, file or blocking".into())
+}
+
+fn kind(value: &str) -> Result<Kind, String> {
+    Ok(match value.to_ascii_lowercase().split(':').map(str::trim).collect::<Vec<_>>()[..] {
+        ["inline"] => Kind::Inline,
+        ["polled"] => Kind::Polled,
+        ["threads", count] => Kind::Threads(number(count, 1..=65_536)?),
+        _ => return Err("write inline, polled or threads:COUNT".into()),
+    })
+}
+
+fn stack_size(value: &str) -> Result<usize, String> {
+    let size = parse_size(value.as_bytes()).ok().filter(|size| (16 << 10..=1 << 30).contains(size));
+    size.map(|size| size as usize).ok_or_else(|| "write a size from 16K to 1G, such as 256K or 1.5M".into())
+}
+
+fn wait(value: &str) -> Result<Wait, String> {
+    Ok(match spelling::wait(value)? {
+        group::Wait::Adaptive => Wait::adaptive(),
+        group::Wait::None => Wait::none(),
+        group::Wait::Some(group::Wait::ALL, timeout) => Wait::all(timeout),
+        group::Wait::Some(count, timeout) => Wait::some(count as usize, timeout),
+    })
+}
