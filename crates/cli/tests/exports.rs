@@ -2,7 +2,7 @@
 
 mod support;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use support::{launched, needs, plain, run};
 
@@ -16,11 +16,41 @@ const FORBIDDEN: [(&str, &str); 6] = [
     ("allocate on a thread's first call", "pthread_key_create pthread_setspecific __cxa_thread_atexit_impl"),
 ];
 
-/// The library's dynamic symbols that an option of `nm` selects, without their versions.
+/// Those that fibers and their threads need. Only a call to the C API may lead to them.
+const FOR_THE_C_API: [&str; 4] = ["raise", "pthread_key_create", "pthread_setspecific", "__cxa_thread_atexit_impl"];
+
+fn library() -> String {
+    run(launched("printenv").arg("LD_PRELOAD").env_remove("LD_PRELOAD")).trim_end().into()
+}
+
+/// The library's dynamic symbols that an option of `nm` selects, with their versions.
 fn symbols(selection: &str) -> BTreeSet<String> {
-    let library = run(launched("printenv").arg("LD_PRELOAD").env_remove("LD_PRELOAD"));
-    let listing = run(plain("nm").args(["-D", "--portability", selection, library.trim_end()]));
-    listing.lines().filter_map(|line| line.split([' ', '@']).next()).map(String::from).collect()
+    let listing = run(plain("nm").args(["-D", "--portability", "--with-symbol-versions", selection, &library()]));
+    listing.lines().filter_map(|line| line.split(' ').next()).map(String::from).collect()
+}
+
+fn without_version(name: &str) -> &str {
+    name.split(['@', '+']).next().unwrap()
+}
+
+/// The functions and imports that `roots` call or take the address of, however indirectly. Calls through tables of
+/// pointers are not followed.
+fn reached<'a>(disassembly: &'a str, roots: impl Iterator<Item = &'a str>) -> BTreeSet<&'a str> {
+    let (mut mentions, mut function) = (BTreeMap::<_, Vec<_>>::new(), "");
+    for line in disassembly.lines() {
+        let Some((_, name)) = line.rsplit_once('<') else { continue };
+        match name.strip_suffix(">:") {
+            Some(name) => function = without_version(name),
+            None => mentions.entry(function).or_default().push(without_version(name.trim_end_matches('>'))),
+        }
+    }
+    let (mut found, mut to_visit) = (BTreeSet::new(), Vec::from_iter(roots));
+    while let Some(name) = to_visit.pop() {
+        if found.insert(name) {
+            to_visit.extend(mentions.get(name).into_iter().flatten());
+        }
+    }
+    found
 }
 
 #[test]
@@ -37,10 +67,29 @@ fn it_defines_exactly_the_listed_names() {
 fn it_imports_nothing_that_it_must_not_call() {
     if needs(&["nm"]) {
         let imported = symbols("--undefined-only");
+        let imported: BTreeSet<_> = imported.iter().map(|name| without_version(name)).collect();
         assert!(imported.contains("dlsym"), "these are not its imports: {imported:?}");
         for (harm, names) in FORBIDDEN {
-            let found: Vec<_> = names.split(' ').filter(|&name| imported.contains(name)).collect();
+            let found: Vec<_> =
+                names.split(' ').filter(|name| imported.contains(name) && !FOR_THE_C_API.contains(name)).collect();
             assert!(found.is_empty(), "it imports {found:?}, which would {harm}");
         }
+    }
+}
+
+#[test]
+fn only_the_c_api_leads_to_the_imports_of_fibers() {
+    if needs(&["nm", "objdump"]) {
+        let code = run(plain("objdump").args(["--disassemble", "--no-show-raw-insn", &library()]));
+        let exports = symbols("--defined-only");
+        let (api, wrappers): (Vec<_>, Vec<_>) = exports.iter().partition(|name| name.contains("@TOLLFREE_"));
+        // The wrappers' own crate has the constructor and the signal trampoline, which no export leads to.
+        let labels = code.lines().filter_map(|line| Some(line.strip_suffix(">:")?.rsplit_once('<')?.1));
+        let roots =
+            labels.filter(|name| name.contains("tollfree_interpose")).chain(wrappers.iter().map(|name| name.as_str()));
+        let (unasked, asked) = (reached(&code, roots), reached(&code, api.iter().map(|name| without_version(name))));
+        assert!(unasked.contains("dlsym") && asked.contains("__cxa_thread_atexit_impl"), "the code was misread");
+        let found: Vec<_> = FOR_THE_C_API.into_iter().filter(|name| unasked.contains(name)).collect();
+        assert!(found.is_empty(), "a wrapper or the constructor leads to {found:?}");
     }
 }

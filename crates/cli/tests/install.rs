@@ -8,7 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use support::{Process, Scratch, TOLLFREE, assert_same_bytes, launched_by, needs, needs_root, plain, run};
+use support::{FFI, Process, Scratch, TOLLFREE, assert_same_bytes, launched_by, needs, needs_root, plain, run};
 
 const LIBRARY: &str = "lib/libtollfree.so";
 
@@ -61,6 +61,22 @@ fn the_installed_command_loads_the_installed_library() {
     assert_same_bytes(&prefix.path("bin/tollfree"), TOLLFREE.as_ref());
     let maps = run(launched_by(&prefix.path("bin/tollfree"), &[], "cat").arg("/proc/self/maps"));
     assert!(maps.contains(prefix.path(LIBRARY).to_str().unwrap()), "{maps}");
+}
+
+#[test]
+fn pkg_config_builds_a_program_against_a_prefix_that_has_moved() {
+    if needs(&["cc", "pkg-config"]) {
+        let scratch = Scratch::new();
+        run(&mut install_by(TOLLFREE, scratch.path("first")));
+        fs::rename(scratch.path("first"), scratch.path("moved")).unwrap();
+        let script = r#"pkg-config --modversion tollfree && cc "$0" $(pkg-config --cflags --libs tollfree) && ./a.out"#;
+        let printed = run(plain("sh")
+            .args(["-c", script, &format!("{FFI}/examples/pipeline.c")])
+            .current_dir(scratch.root())
+            .env("PKG_CONFIG_PATH", scratch.path("moved/lib/pkgconfig"))
+            .env("LD_LIBRARY_PATH", scratch.path("moved/lib")));
+        assert_eq!(printed, concat!(env!("CARGO_PKG_VERSION"), "\nthe total is 500500\n"));
+    }
 }
 
 #[test]

@@ -1,0 +1,57 @@
+//! Programs that check their own results. Each runs on both back ends, and under `tollfree run`.
+
+use std::os::unix::process::ExitStatusExt;
+
+use crate::build;
+use crate::support::{Process, launched, needs, plain, run};
+
+#[track_caller]
+fn passes(source: &str) {
+    if needs(&["cc"]) {
+        let program = build(source, &[]);
+        run(plain(&program).env("TOLLFREE_BACKEND", "auto"));
+        run(plain(&program).env("TOLLFREE_BACKEND", "epoll"));
+        run(&mut launched(&program));
+    }
+}
+
+#[test]
+fn bad_arguments_are_refused_and_named() {
+    passes("arguments.c");
+}
+
+#[test]
+fn groups_follow_their_settings() {
+    passes("groups.c");
+}
+
+#[test]
+fn fibers_are_joined_cancelled_and_timed_out() {
+    passes("fibers.c");
+}
+
+#[test]
+fn locks_and_channels_work_between_fibers_and_threads() {
+    passes("sync.c");
+}
+
+#[test]
+fn regions_carry_bytes_and_notifications() {
+    passes("regions.c");
+}
+
+#[test]
+fn calls_get_their_own_replies() {
+    passes("rpc.c");
+}
+
+#[test]
+fn a_cpp_exception_can_be_caught_on_a_fiber_and_otherwise_aborts() {
+    if needs(&["c++"]) {
+        let program = build("lambdas.cc", &[]);
+        assert_eq!(run(&mut plain(&program)), "caught\n");
+        let mut escaping = plain("sh");
+        escaping.args(["-c", r#"ulimit -c 0; exec "$0" escape"#]).arg(program.as_ref());
+        assert_eq!(Process::start(&mut escaping).wait().0.signal(), Some(libc::SIGABRT));
+    }
+}
