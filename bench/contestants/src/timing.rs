@@ -24,11 +24,13 @@ impl Stopwatch {
     }
 
     /// Takes the number of operations so far. Once the time is up, returns the nanoseconds that each took.
-    #[inline]
+    #[inline(always)]
     pub fn finished(&mut self, done: u64) -> Option<f64> {
-        if done < self.next_look {
-            return None;
-        }
+        if done < self.next_look { None } else { self.look(done) }
+    }
+
+    #[cold]
+    fn look(&mut self, done: u64) -> Option<f64> {
         self.next_look = done + Self::STRIDE;
         let elapsed = self.start.elapsed();
         match self.warm {
@@ -55,21 +57,29 @@ impl Stopwatch {
 /// What several fibers or tasks that repeat one operation share.
 pub struct Race {
     done: Cell<u64>,
+    next_look: Cell<u64>,
     watch: RefCell<Stopwatch>,
     pub result: Cell<Option<f64>>,
 }
 
 impl Race {
     pub fn new(time: Duration) -> Rc<Self> {
-        Self { done: 0.into(), watch: Stopwatch::new(time).into(), result: None.into() }.into()
+        Self { done: 0.into(), next_look: 0.into(), watch: Stopwatch::new(time).into(), result: None.into() }.into()
     }
 
     /// Counts an operation, and says whether to do another.
-    #[inline]
+    #[inline(always)]
     pub fn goes_on(&self) -> bool {
         self.done.set(self.done.get() + 1);
+        self.done.get() < self.next_look.get() || self.look()
+    }
+
+    #[cold]
+    fn look(&self) -> bool {
         if self.result.get().is_none() {
-            self.result.set(self.watch.borrow_mut().finished(self.done.get()));
+            let mut watch = self.watch.borrow_mut();
+            self.result.set(watch.look(self.done.get()));
+            self.next_look.set(self.result.get().map_or(watch.next_look, |_| 0));
         }
         self.result.get().is_none()
     }

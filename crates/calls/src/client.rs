@@ -24,8 +24,8 @@ use crate::workers::Workers;
 
 /// Ready fibers hold a queued call or a result back for this long at most, and then until the clock is next read.
 const MAX_HOLD: Duration = Duration::from_micros(200);
-/// The clock is read after 1, 2, 4 and so on turns, and then after every this many: it costs more than a turn.
-const MAX_STRIDE: usize = 16;
+/// The clock is read after 1, 4, 16 and 32 turns, and then after every this many: it costs more than a turn.
+const MAX_STRIDE: usize = 32;
 
 thread_local! {
     static CLIENT: Cell<*const Client> = const { Cell::new(ptr::null()) };
@@ -151,7 +151,7 @@ impl Client {
     fn drive(&self) {
         let mut now = Instant::now();
         loop {
-            now = self.give_turns(now);
+            self.give_turns(now);
             if self.scheduler.ready() > 0 {
                 self.sides.iter().for_each(|side| side.source.flush());
                 self.own.cross(0, None);
@@ -167,28 +167,27 @@ impl Client {
         }
     }
 
-    /// Runs fibers until none is ready or it is time to cross. Returns the time.
+    /// Runs fibers until none is ready or it is time to cross.
     #[inline]
-    fn give_turns(&self, start: Instant) -> Instant {
+    fn give_turns(&self, start: Instant) {
         let (mut turns, mut look_at, mut yields_in_a_row) = (0, 1, 0);
         while let Some(turn) = self.scheduler.run_next() {
             turns += 1;
             yields_in_a_row = if turn == Turn::Yielded { yields_in_a_row + 1 } else { 0 };
-            if turns < look_at {
+            if turns < look_at || self.scheduler.ready() == 0 {
                 continue;
             }
-            look_at += turns.min(MAX_STRIDE);
+            look_at = (turns * 4).min(turns - turns % MAX_STRIDE + MAX_STRIDE);
             let now = Instant::now();
             self.scheduler.tick(now);
             // When all that are ready only yield, the batch has stopped growing.
             let complete = yields_in_a_row >= self.scheduler.ready();
             // A turn queues one call at most, so this bounds the batch's count.
             let full = turns >= MAX_BATCH;
-            if self.scheduler.ready() == 0 || now - start >= MAX_HOLD || ((complete || full) && self.has_work()) {
-                return now;
+            if now - start >= MAX_HOLD || ((complete || full) && self.has_work()) {
+                return;
             }
         }
-        Instant::now()
     }
 
     /// Whether calls wait to be sent or results to be handed out, as far as can be told without crossing.

@@ -59,12 +59,12 @@ impl Side {
 }
 
 impl Client {
-    /// Sends the batch and waits. Returns the time at which it stopped.
+    /// Sends the batch and waits. Takes the time at which the last wait or crossing ended, and returns the next.
     #[inline]
-    pub fn idle(&self, start: Instant) -> Instant {
+    pub fn idle(&self, last: Instant) -> Instant {
         let in_flight = self.own.in_flight();
         let plan = self.wait.plan(in_flight, || match self.own {
-            Own::Ring(_) => self.load.borrow_mut().plan(start, in_flight),
+            Own::Ring(_) => self.load.borrow_mut().plan(last, in_flight),
             // Each call is a crossing of its own here, so company saves little.
             Own::Epoll(_) => Plan::ANY,
         });
@@ -74,6 +74,9 @@ impl Client {
             side.plan.set(side.wait.plan(side.source.in_flight(), || side.with_spinner(Spinner::plan)));
             side.results.set(0);
         }
+        // A wait with no time limit does not need the clock.
+        let is_timed = plan != Plan::ANY || has_sides || self.scheduler.next_tick().is_some();
+        let start = if is_timed { Instant::now() } else { last };
         let (mut now, mut waited, mut results) = (start, Duration::ZERO, 0);
         loop {
             sides.iter().for_each(|side| side.source.flush());

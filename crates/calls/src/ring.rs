@@ -32,6 +32,7 @@ pub struct Ring {
     ring: IoUring,
     /// Entries that found the queue full, in order.
     backlog: RefCell<VecDeque<squeue::Entry>>,
+    has_backlog: Cell<bool>,
     in_flight: Cell<usize>,
     bell: Cell<Option<RawFd>>,
     watched: RefCell<Vec<RawFd>>,
@@ -67,8 +68,8 @@ impl Ring {
         if !features || !Op::CODES.iter().chain(&[opcode::AsyncCancel::CODE]).all(|&code| probe.is_supported(code)) {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        let (backlog, in_flight, bell, watched) = Default::default();
-        Ok(Self { ring, backlog, in_flight, bell, watched, tally })
+        let (backlog, has_backlog, in_flight, bell, watched) = Default::default();
+        Ok(Self { ring, backlog, has_backlog, in_flight, bell, watched, tally })
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -118,27 +119,34 @@ impl Ring {
 
     #[inline(always)]
     fn queue(&self) -> squeue::SubmissionQueue<'_> {
-        // SAFETY: one thread uses the ring, and no view of the queue is kept beyond a statement or across a switch.
+        // SAFETY: one thread uses the ring, and no view of the queue is kept beyond a method or across a switch.
         unsafe { self.ring.submission_shared() }
     }
 
     #[inline(always)]
     unsafe fn push(&self, entry: squeue::Entry) {
-        let mut backlog = self.backlog.borrow_mut();
-        // SAFETY: the caller answers for the entry.
-        if !backlog.is_empty() || unsafe { self.queue().push(&entry) }.is_err() {
-            backlog.push_back(entry);
+        let mut queue = self.queue();
+        if self.has_backlog.get() || queue.is_full() {
+            self.has_backlog.set(true);
+            self.backlog.borrow_mut().push_back(entry);
+        } else {
+            // SAFETY: the caller answers for the entry.
+            unsafe { queue.push(&entry) }.expect("the queue has room");
         }
     }
 
     /// Moves what fits from the backlog to the queue, and says whether that was all.
     #[inline]
     pub fn refill(&self) -> bool {
+        if !self.has_backlog.get() {
+            return true;
+        }
         let mut backlog = self.backlog.borrow_mut();
         // SAFETY: whoever pushed the entry answers for it.
         while backlog.front().is_some_and(|entry| unsafe { self.queue().push(entry) }.is_ok()) {
             backlog.pop_front();
         }
+        self.has_backlog.set(!backlog.is_empty());
         backlog.is_empty()
     }
 

@@ -1,6 +1,6 @@
 //! The record of one fiber. It outlives the fiber, and the next one takes it over.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, UnsafeCell};
 use std::panic::Location;
 use std::ptr;
 use std::time::Instant;
@@ -52,7 +52,8 @@ pub struct Fiber {
     pub deadline: Cell<Option<Instant>>,
     /// When the present park is to end.
     pub wake_at: Cell<Option<Instant>>,
-    pub coroutine: RefCell<Option<Coroutine>>,
+    /// Only the scheduler touches it, and not while the fiber runs.
+    pub coroutine: UnsafeCell<Option<Coroutine>>,
     /// The time of its entry among the timers.
     pub timer: Cell<Option<Instant>>,
     pub identity: Cell<Option<Identity>>,
@@ -68,7 +69,7 @@ impl Fiber {
             yielder: Cell::new(ptr::null()),
             deadline: Cell::new(None),
             wake_at: Cell::new(None),
-            coroutine: RefCell::new(None),
+            coroutine: UnsafeCell::new(None),
             timer: Cell::new(None),
             identity: Cell::new(None),
         }

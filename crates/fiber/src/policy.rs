@@ -1,27 +1,63 @@
-//! Which ready fiber runs next. The scheduler knows nothing about order beyond these three operations.
+//! Which ready fiber runs next. The scheduler knows nothing about order beyond these few operations.
 
-use std::collections::VecDeque;
+#![allow(unsafe_code)] // A queue without checks: they were a third of the cost of a turn.
 
-use crate::fiber::FiberId;
+use std::cell::{Cell, UnsafeCell};
+use std::ptr;
+
+use crate::fiber::Fiber;
 
 /// Fibers run in the order in which they became ready.
-#[derive(Default)]
-pub struct RoundRobin(VecDeque<FiberId>);
+pub struct RoundRobin {
+    /// A ring whose length is a power of two. An entry is null, or a record that outlives this queue's use.
+    slots: UnsafeCell<Box<[Cell<*const Fiber>]>>,
+    picked: Cell<usize>,
+    added: Cell<usize>,
+}
 
 impl RoundRobin {
+    pub fn new() -> Self {
+        Self { slots: UnsafeCell::new([Cell::new(ptr::null())].into()), picked: Cell::new(0), added: Cell::new(0) }
+    }
+
+    /// Learns how many fibers there can be.
+    pub fn make_room(&self, fibers: usize) {
+        // SAFETY: no method keeps a reference to the slots, or calls out while it has one.
+        let slots = unsafe { &mut *self.slots.get() };
+        if fibers > slots.len() {
+            // Each position then holds the same entry under the longer mask.
+            *slots = slots.iter().cycle().take(fibers.next_power_of_two()).cloned().collect();
+        }
+    }
+
+    #[inline(always)]
+    fn slot(&self, position: usize) -> &Cell<*const Fiber> {
+        // SAFETY: as in `make_room`, and the mask keeps the index in range.
+        unsafe {
+            let slots = &*self.slots.get();
+            slots.get_unchecked(position & (slots.len() - 1))
+        }
+    }
+
     /// Learns that a fiber is ready. It is told once, until it picks that fiber.
-    #[inline]
-    pub fn ready(&mut self, fiber: FiberId) {
-        self.0.push_back(fiber);
+    #[inline(always)]
+    pub fn ready(&self, fiber: &Fiber) {
+        self.slot(self.added.replace(self.added.get().wrapping_add(1))).set(fiber);
     }
 
-    #[inline]
-    pub fn pick(&mut self) -> Option<FiberId> {
-        self.0.pop_front()
+    #[inline(always)]
+    pub fn pick(&self) -> Option<*const Fiber> {
+        (self.count() > 0).then(|| self.slot(self.picked.replace(self.picked.get().wrapping_add(1))).get())
     }
 
-    #[inline]
+    /// A guess at the fiber that will be picked after `skip` others. It may be any fiber, or null.
+    #[inline(always)]
+    pub fn upcoming(&self, skip: usize) -> *const Fiber {
+        self.slot(self.picked.get().wrapping_add(skip)).get()
+    }
+
+    #[inline(always)]
     pub fn count(&self) -> usize {
-        self.0.len()
+        self.added.get().wrapping_sub(self.picked.get())
     }
 }

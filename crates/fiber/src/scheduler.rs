@@ -10,6 +10,7 @@ use std::time::Instant;
 use std::{io, process, ptr};
 
 use corosensei::CoroutineResult;
+use tollfree_mem::arch::prefetch;
 
 use crate::current::{self, earlier};
 use crate::fiber::{Coroutine, Fiber, FiberId, Identity, State};
@@ -18,6 +19,9 @@ use crate::overflow::SignalStack;
 use crate::policy::RoundRobin;
 use crate::stack::Stacks;
 use crate::timers::Timers;
+
+/// With no more fibers ready than this, their stacks are likely to be in the cache.
+const CACHED: usize = 8;
 
 thread_local! {
     static SCHEDULER: Cell<*const Scheduler> = const { Cell::new(ptr::null()) };
@@ -44,7 +48,7 @@ pub struct Scheduler {
     /// Only grows, and a record never moves.
     fibers: RefCell<Vec<Rc<Fiber>>>,
     free: RefCell<Vec<FiberId>>,
-    policy: RefCell<RoundRobin>,
+    policy: RoundRobin,
     pub(crate) timers: RefCell<Timers>,
     stacks: RefCell<Stacks>,
     inbox: Arc<Inbox>,
@@ -63,7 +67,7 @@ impl Scheduler {
         Ok(Self {
             fibers: RefCell::default(),
             free: RefCell::default(),
-            policy: RefCell::default(),
+            policy: RoundRobin::new(),
             timers: RefCell::default(),
             stacks: RefCell::new(Stacks::new(stack_size)),
             inbox: Arc::new(Inbox::new(Box::new(ring))),
@@ -117,7 +121,8 @@ impl Scheduler {
                 }
             })
         };
-        *fiber.coroutine.borrow_mut() = Some(coroutine);
+        // SAFETY: the record was free, so this is `None`, and nothing refers to it.
+        unsafe { fiber.coroutine.get().write(Some(coroutine)) };
         self.make_ready(fiber);
         Ok(id)
     }
@@ -127,21 +132,26 @@ impl Scheduler {
         let mut fibers = self.fibers.borrow_mut();
         let id = FiberId(u32::try_from(fibers.len()).expect("the address space holds fewer stacks"));
         fibers.push(Rc::new(Fiber::new(id)));
+        self.policy.make_room(fibers.len());
         id
     }
 
     #[inline(always)]
     pub(crate) fn fiber(&self, id: FiberId) -> &Fiber {
-        // SAFETY: a record stays where it is until the scheduler is dropped.
-        unsafe { &*Rc::as_ptr(&self.fibers.borrow()[id.index()]) }
+        // SAFETY: the list is borrowed only for this line, and a record stays in place until the scheduler is dropped.
+        unsafe { &*Rc::as_ptr(&(&*self.fibers.as_ptr())[id.index()]) }
     }
 
     /// Gives the next ready fiber a turn. Call it inside [`Self::enter`], and not from a fiber.
     #[inline(always)]
     pub fn run_next(&self) -> Option<Turn> {
-        let fiber = self.fiber(self.policy.borrow_mut().pick()?);
+        // SAFETY: the policy gives back the records that it was given. A ready fiber is not running, so nothing else
+        // refers to its coroutine.
+        let (fiber, coroutine) = unsafe { self.policy.pick().map(|fiber| (&*fiber, &mut *(*fiber).coroutine.get()))? };
+        if self.ready() > CACHED {
+            self.prefetch();
+        }
         fiber.state.set(State::Running);
-        let mut coroutine = fiber.coroutine.borrow_mut();
         let running = coroutine.as_mut().expect("a ready fiber has a stack");
         if current::run_as(fiber, || running.resume(())) == CoroutineResult::Return(()) {
             self.stacks.borrow_mut().give_back(coroutine.take().expect("it has just run").into_stack());
@@ -152,6 +162,18 @@ impl Scheduler {
             return Some(Turn::Yielded);
         }
         Some(Turn::Stopped)
+    }
+
+    /// Starts fetching what the next turns need: first a record, and later the top of the stack that it points to.
+    #[inline(always)]
+    fn prefetch(&self) {
+        let record = self.policy.upcoming(CACHED) as usize;
+        [0, 64].into_iter().for_each(|offset| prefetch(record + offset));
+        // SAFETY: as in `run_next`.
+        if let Some(fiber) = unsafe { self.policy.upcoming(CACHED / 2).as_ref() } {
+            let top = fiber.yielder.get() as usize;
+            [0, 64, 128, 192].into_iter().for_each(|depth| prefetch(top.wrapping_sub(depth)));
+        }
     }
 
     /// Makes a fiber ready, if it is parked.
@@ -166,7 +188,7 @@ impl Scheduler {
     #[inline(always)]
     fn make_ready(&self, fiber: &Fiber) {
         fiber.state.set(State::Ready);
-        self.policy.borrow_mut().ready(fiber.id);
+        self.policy.ready(fiber);
     }
 
     /// Ends an announced sleep, and wakes the fibers that timers and other threads ask for. Says if any became ready.
@@ -214,7 +236,7 @@ impl Scheduler {
     /// How many fibers wait for a turn.
     #[inline]
     pub fn ready(&self) -> usize {
-        self.policy.borrow().count()
+        self.policy.count()
     }
 
     /// Whether any fiber has yet to end.
