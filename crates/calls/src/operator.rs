@@ -7,9 +7,9 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use rustix::thread::{gettid, sched_setaffinity};
+use tollfree_mem::clock::{self, Nanos};
 use tollfree_observe::Page;
 use tollfree_observe::group::{self, Group, HOG, Place};
 use tollfree_observe::trace::Kind;
@@ -68,7 +68,7 @@ impl Board {
             }
         }
         let waits = rows.into_iter().map(|row| (row, Cell::new(page.pools[row].wait()))).collect();
-        Some(Post { page, index, changes: Cell::new(0), waits })
+        Some(Post { page, index, changes: Cell::new(0), began: Cell::new(0), waits })
     }
 }
 
@@ -77,6 +77,7 @@ pub struct Post {
     page: Arc<Page<Group>>,
     index: usize,
     changes: Cell<u32>,
+    began: Cell<Nanos>,
     /// For the client's own ring and then for each side: its row, and the wait mode last seen there.
     waits: Vec<(usize, Cell<group::Wait>)>,
 }
@@ -85,6 +86,7 @@ impl Post {
     /// Call this before the fibers get their turns.
     #[inline]
     pub fn begin_round(&self, client: &Client) {
+        self.began.set(clock::roughly_now());
         client.scheduler.tracer.follow(&self.page);
         self.row().inspect(|row| row.rounds.bump());
         let changes = self.page.changes();
@@ -93,9 +95,9 @@ impl Post {
         }
     }
 
-    /// Call this after them, with how long they took.
+    /// Call this after them.
     #[inline]
-    pub fn end_round(&self, client: &Client, took: Duration) {
+    pub fn end_round(&self, client: &Client) {
         let Some(row) = self.row() else { return };
         let (calls, crossings) = client.tally.counts();
         match (calls.wrapping_sub(row.calls.get()), &client.own) {
@@ -110,9 +112,10 @@ impl Post {
         row.crossings.set(crossings);
         row.fibers.set(client.scheduler.living() as u64);
         row.rounds.bump();
-        if took >= HOG {
+        let took = clock::roughly_now() - self.began.get();
+        if u128::from(took) >= HOG.as_nanos() {
             row.hogged.bump();
-            row.longest_round.set(row.longest_round.get().max(took.as_nanos() as u64));
+            row.longest_round.set(row.longest_round.get().max(took));
         }
     }
 
