@@ -43,7 +43,9 @@ impl Outbox {
 
     /// Whether another response should join those queued. This bounds the memory and the open files of a connection.
     pub fn has_room(&self) -> bool {
-        self.queued < PART && self.pieces.len() < MANY_PIECES && self.pieces.iter().all(Piece::holds_no_file)
+        // Even a head keeps its whole document alive.
+        let held: usize = self.pieces.iter().map(|piece| piece.source.in_memory().len()).sum();
+        held < PART as usize && self.pieces.len() < MANY_PIECES && self.pieces.iter().all(Piece::holds_no_file)
     }
 
     pub fn push_text(&mut self, text: impl Into<Cow<'static, str>>) {
@@ -124,4 +126,19 @@ impl Source {
             Self::Image(document) => document.in_memory(),
         }
     }
+}
+
+#[test]
+fn a_few_bytes_of_a_document_count_as_all_of_it() {
+    use crate::files::{Found, Site};
+
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("file"), [0; 100_000]).unwrap();
+    let (site, mut outbox) = (Site::new(folder.path()).unwrap(), Outbox::default());
+    let has_room = ["/file", "//file"].map(|key| {
+        let Found::Document(document) = site.load(key, b"file").unwrap() else { panic!("not a document") };
+        outbox.push_span(&document, 0..1);
+        outbox.has_room()
+    });
+    assert_eq!(has_room, [true, false]);
 }

@@ -19,6 +19,7 @@ on_every_model!(
     a_trickle_does_not_extend_the_limit,
     an_idle_connection_is_closed_without_a_word,
     a_client_that_stops_reading_is_cut_off,
+    little_of_a_response_waits_in_the_kernel,
     a_download_may_outlast_the_limits_on_requests,
 );
 
@@ -137,6 +138,23 @@ fn a_client_that_stops_reading_is_cut_off(model: Model) {
     let mut client = server.stalled_download();
     eventually("the file is closed", || server.open_files() == 0);
     assert!(!client.rest().is_ok_and(|len| len == HUGE));
+}
+
+/// So a slow reader soon makes room, and is not taken for a stalled one.
+fn little_of_a_response_waits_in_the_kernel(model: Model) {
+    let server = Fixture::new(model);
+    let client = server.stalled_download();
+    thread::sleep(SHORT);
+    let ends =
+        format!(":{:04X} 0100007F:{:04X} 01 ", server.address.port(), client.socket().local_addr().unwrap().port());
+    // The table can miss a line while other sockets come and go.
+    let mut queued = None;
+    eventually("the socket is listed", || {
+        let table = std::fs::read_to_string("/proc/net/tcp").unwrap();
+        queued = table.split_once(&ends).map(|(_, rest)| u32::from_str_radix(&rest[..8], 16).unwrap());
+        queued.is_some()
+    });
+    assert!(queued < Some(512 << 10), "{queued:?} bytes");
 }
 
 fn a_download_may_outlast_the_limits_on_requests(model: Model) {
