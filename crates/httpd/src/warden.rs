@@ -8,7 +8,7 @@
 //! Every atomic here is relaxed, because none publishes other memory. A stale read is put right on the next round.
 
 use std::net::{Shutdown, TcpListener};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -146,20 +146,14 @@ impl Warden {
         for (_, seat) in lock(&self.seats).iter() {
             let wait = seat.wait.load(Relaxed);
             let awaits = |awaited| wait as u8 == awaited as u8;
-            let (overdue, socket) = (wait >> 8 < now, seat.socket.as_fd());
-            // Through libc, for a connection that `tollfree run` has promoted. These calls fail only if the peer has
-            // gone, which ends the wait as well.
-            let socket = SockRef::from(&socket);
+            let overdue = wait >> 8 < now;
+            let is_idle = awaits(Awaited::FirstRequest) || awaits(Awaited::NextRequest);
             if stage == Stage::Cutting || (overdue && awaits(Awaited::Room)) {
-                // Without this, the kernel would keep the unsent bytes for minutes after the close.
-                let _ = socket.set_linger(Some(Duration::ZERO));
-                let _ = socket.shutdown(Shutdown::Both);
-            } else if overdue {
-                seat.overdue.store(true, Relaxed);
-                let _ = socket.shutdown(Shutdown::Read);
-            } else if stage == Stage::Draining && (awaits(Awaited::FirstRequest) || awaits(Awaited::NextRequest)) {
-                // A request that has arrived already can still be read, and is answered.
-                let _ = socket.shutdown(Shutdown::Read);
+                interrupt(seat.socket.as_fd(), Shutdown::Both);
+            } else if overdue || (is_idle && stage == Stage::Draining) {
+                seat.overdue.store(overdue, Relaxed);
+                // A request that has arrived already can still be read.
+                interrupt(seat.socket.as_fd(), Shutdown::Read);
             }
         }
     }
@@ -170,6 +164,17 @@ impl<S> Seat<S> {
     pub fn is_overdue(&self) -> bool {
         self.overdue.load(Relaxed)
     }
+}
+
+/// Goes through libc, for a connection that `tollfree run` has promoted. It fails only if the peer has gone, which ends
+/// the wait as well.
+fn interrupt(socket: BorrowedFd<'_>, how: Shutdown) {
+    let socket = SockRef::from(&socket);
+    if how == Shutdown::Both {
+        // Without this, the kernel would keep the unsent bytes for minutes after the close.
+        let _ = socket.set_linger(Some(Duration::ZERO));
+    }
+    let _ = socket.shutdown(how);
 }
 
 /// Nothing that can panic happens halfway through a change under these locks.
