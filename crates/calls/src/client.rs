@@ -222,3 +222,13 @@ impl Client {
 pub fn others_ready() -> bool {
     Client::current().is_some_and(|client| client.scheduler.ready() > 0 || client.has_work())
 }
+
+/// Sends the calls that the calling fiber's siblings have queued.
+pub fn flush() {
+    if let Some(client) = Client::current() {
+        client.sides.iter().for_each(|side| side.source.flush());
+        if matches!(&client.own, Own::Ring(ring) if ring.queued() > 0) {
+            client.own.cross(0, None);
+        }
+    }
+}

@@ -12,14 +12,15 @@ use std::time::Instant;
 use std::{mem, ptr};
 
 use libc::{iovec, msghdr};
-use rustix::event::PollFlags;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::net::addr::SocketAddrStorage;
 use rustix::net::{RecvFlags, SocketAddrAny};
 
-use crate::call::call;
-use crate::op::{CURSOR, Op, Transfer};
+use crate::call::{blocking, call};
+use crate::client::Client;
+use crate::op::{Attempt, CURSOR, Op, Transfer};
 
 /// The most buffers that the kernel takes in one call.
 const MAX_BUFFERS: usize = libc::UIO_MAXIOV as usize;
@@ -76,7 +77,8 @@ pub fn wait_writable(fd: BorrowedFd<'_>, until: Option<Instant>) -> io::Result<b
     wait_for(fd, PollFlags::OUT, until)
 }
 
-fn wait_for(fd: BorrowedFd<'_>, events: PollFlags, until: Option<Instant>) -> io::Result<bool> {
+/// Waits for any of these events, or a hang-up. Returns `false` if `until` comes first.
+pub fn wait_for(fd: BorrowedFd<'_>, events: PollFlags, until: Option<Instant>) -> io::Result<bool> {
     // SAFETY: the descriptor is borrowed for the call.
     match unsafe { call(Op::Poll { fd: fd.as_raw_fd(), events }, until) } {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
@@ -142,6 +144,32 @@ pub fn accept(listener: BorrowedFd<'_>) -> io::Result<(OwnedFd, Option<SocketAdd
         let op = Op::Accept { fd: listener.as_raw_fd(), address: address.cast(), length: &mut length };
         // SAFETY: everything is borrowed for the call, and its result is a new descriptor.
         Ok((unsafe { OwnedFd::from_raw_fd(call(op, None)? as i32) }, length))
+    })
+}
+
+/// `accept(2)` on a listener that blocks. Without a ring, a worker takes the risk of losing the race for a connection.
+pub fn accept_blocking(
+    listener: BorrowedFd<'_>,
+    until: Option<Instant>,
+) -> io::Result<(OwnedFd, Option<SocketAddrAny>)> {
+    with_address(|address| {
+        let mut length = ADDRESS_ROOM;
+        let op = Op::Accept { fd: listener.as_raw_fd(), address: address.cast(), length: &mut length };
+        let has_ring = Client::current().is_some_and(|client| client.ring_for(op.set()).is_some());
+        let is_ready = || {
+            rustix::event::poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&Timespec::default()))
+                .is_ok_and(|ready| ready > 0)
+        };
+        while !has_ring && !is_ready() {
+            if !wait_readable(listener, until)? {
+                return Err(Errno::AGAIN.into());
+            }
+        }
+        // SAFETY: everything is borrowed for the call, and its result is a new descriptor.
+        unsafe {
+            let fd = if has_ring { call(op, until)? } else { blocking(move || op.attempt(Attempt::Blocking))? };
+            Ok((OwnedFd::from_raw_fd(fd as i32), length))
+        }
     })
 }
 

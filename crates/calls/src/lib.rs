@@ -26,17 +26,19 @@ mod operator;
 mod polled;
 mod pool;
 mod ring;
+mod stall;
 mod threads;
 mod ticket;
 mod wait;
 mod workers;
 
 pub use call::blocking;
-pub use client::others_ready;
+pub use client::{flush, others_ready};
 pub use counters::Counters;
 pub use group::Group;
 pub use io::{wait_readable, wait_writable};
 pub use pool::{Calls, Pool};
+pub use stall::watch_for_stalls;
 pub use tollfree_fiber::on_fiber;
 pub use wait::Wait;
 

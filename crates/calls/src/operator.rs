@@ -2,11 +2,12 @@
 //!
 //! A client brings its row up to date once in each round, and takes in changes then, so a call costs no more for it.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Sender;
 
 use rustix::thread::{gettid, sched_setaffinity};
 use tollfree_mem::clock::{self, Nanos};
@@ -68,7 +69,7 @@ impl Board {
             }
         }
         let waits = rows.into_iter().map(|row| (row, Cell::new(page.pools[row].wait()))).collect();
-        Some(Post { page, index, changes: Cell::new(0), began: Cell::new(0), waits })
+        Some(Post { page, index, changes: Cell::new(0), began: Cell::new(0), waits, stalls: OnceCell::new() })
     }
 }
 
@@ -80,6 +81,7 @@ pub struct Post {
     began: Cell<Nanos>,
     /// For the client's own ring and then for each side: its row, and the wait mode last seen there.
     waits: Vec<(usize, Cell<group::Wait>)>,
+    stalls: OnceCell<Sender<()>>,
 }
 
 impl Post {
@@ -117,6 +119,10 @@ impl Post {
             row.hogged.bump();
             row.longest_round.set(row.longest_round.get().max(took));
         }
+    }
+
+    pub fn watch_for_stalls(&self) {
+        self.stalls.get_or_init(|| crate::stall::watch(self.page.clone(), self.index));
     }
 
     #[inline]

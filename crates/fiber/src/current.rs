@@ -115,6 +115,24 @@ pub fn yield_now() {
     }
 }
 
+/// Makes one of this thread's fibers ready, if it is parked.
+#[inline]
+pub fn wake(id: FiberId) {
+    scheduler::with(|own| own.wake(id));
+}
+
+/// The sets of libc's calls that are to park the caller, as bits.
+#[inline]
+pub fn redirected() -> u32 {
+    running().filter(|_| may_switch()).map_or(0, |fiber| fiber.redirected.get().into())
+}
+
+/// Sets what [`redirected`] says of the calling fiber, and returns what it was.
+#[inline]
+pub fn replace_redirected(sets: u32) -> u32 {
+    running().map_or(0, |fiber| fiber.redirected.replace(sets as u8).into())
+}
+
 /// Why a wait was cut short.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Interrupt {

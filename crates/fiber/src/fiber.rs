@@ -47,6 +47,8 @@ pub struct Fiber {
     pub cancelled: Cell<bool>,
     /// It has had to park while unwinding, and has not been seen to stop unwinding.
     pub unwinding: Cell<bool>,
+    /// The sets of libc's calls that it has redirected.
+    pub redirected: Cell<u8>,
     /// Lives on the fiber's own stack, and is set by its first turn.
     pub yielder: Cell<*const Yielder>,
     pub deadline: Cell<Option<Instant>>,
@@ -66,6 +68,7 @@ impl Fiber {
             state: Cell::new(State::Free),
             cancelled: Cell::new(false),
             unwinding: Cell::new(false),
+            redirected: Cell::new(0),
             yielder: Cell::new(ptr::null()),
             deadline: Cell::new(None),
             wake_at: Cell::new(None),

@@ -79,6 +79,12 @@ fn run<T>(f: impl FnOnce() -> T, shared: Rc<Shared<T>>) {
 }
 
 impl<T> JoinHandle<T> {
+    /// The fiber, until it ends.
+    #[doc(hidden)]
+    pub fn id(&self) -> Option<FiberId> {
+        self.0.fiber.get()
+    }
+
     /// Waits for the fiber to end, and returns its result or its panic. No cancellation or deadline ends this wait.
     #[inline]
     pub fn join(self) -> thread::Result<T> {

@@ -29,7 +29,8 @@ mod timers;
 mod tracer;
 
 pub use current::{
-    Interrupt, current_id, deadline, earlier, interrupted, may_switch, on_fiber, park, sleep, with_deadline, yield_now,
+    Interrupt, current_id, deadline, earlier, interrupted, may_switch, on_fiber, park, redirected, replace_redirected,
+    sleep, wake, with_deadline, yield_now,
 };
 pub use fiber::FiberId;
 pub use inbox::Inbox;

@@ -10,8 +10,8 @@ use std::time::Instant;
 use std::{io, process, ptr};
 
 use corosensei::CoroutineResult;
-use tollfree_observe::trace::Kind;
 use tollfree_mem::arch::prefetch;
+use tollfree_observe::trace::Kind;
 
 use crate::current::{self, earlier};
 use crate::fiber::{Coroutine, Fiber, FiberId, Identity, State};
@@ -115,6 +115,7 @@ impl Scheduler {
         fiber.identity.set(Some(Identity { serial, spawned_at, guard: (guard.start, guard.end) }));
         fiber.cancelled.set(false);
         fiber.unwinding.set(false);
+        fiber.redirected.set(0);
         // SAFETY: the caller answers for `body`, and `fiber` lasts as long as the scheduler.
         let coroutine = unsafe {
             Coroutine::with_stack_unchecked(stack, move |yielder, ()| {

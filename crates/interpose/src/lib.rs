@@ -33,6 +33,7 @@ mod poll;
 mod process;
 mod quick;
 mod receive;
+mod redirect;
 mod registry;
 mod select;
 mod send;

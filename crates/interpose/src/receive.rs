@@ -10,13 +10,14 @@ use tollfree_mem::clock::{self, NEVER, Nanos};
 use tollfree_mem::wait::Plan;
 use tollfree_stream::buffers::Sink;
 use tollfree_stream::events::{IN, RDHUP};
+use tollfree_stream::host::{self, DOZE, Hooks, Vigil, sets};
 use tollfree_stream::{Direction, Stream, Watch};
 
 use crate::conn::Held;
 use crate::signals::Since;
-use crate::sleep::{self, DOZE};
 use crate::thread::{Local, section};
 use crate::visit::Visit;
+use crate::{redirect, sleep};
 
 enum Step {
     Return(Result<usize>),
@@ -24,6 +25,8 @@ enum Step {
     Direct,
     Again,
     Sleep([pollfd; 2], Nanos),
+    /// A fiber's client is to watch the ring.
+    Park(&'static Hooks),
 }
 
 struct Read<'a, S> {
@@ -36,14 +39,27 @@ struct Read<'a, S> {
     has_spun: bool,
     /// What the last sleep reported of the socket and the bell.
     report: Option<[u32; 2]>,
+    /// A fiber's wait, and why it must stop waiting.
+    vigil: Option<Vigil>,
+    stopped: Option<Errno>,
 }
 
 /// Reads into a sink as `recv` would. `direct` is the program's own call.
 #[inline(always)]
 pub fn receive(fd: RawFd, sink: &mut impl Sink, flags: c_int, direct: impl FnOnce() -> Result<usize>) -> Received {
     sleep::allow_cancellation();
-    let mut read =
-        Read { fd, sink, flags, done: 0, deadline: None, signals: Since::now(), has_spun: false, report: None };
+    let mut read = Read {
+        fd,
+        sink,
+        flags,
+        done: 0,
+        deadline: None,
+        signals: Since::now(),
+        has_spun: false,
+        report: None,
+        vigil: None,
+        stopped: None,
+    };
     sleep::with_cleanup(&mut Visit::default(), Visit::abandon, |visit| {
         loop {
             match section(|local| read.step(visit, local)) {
@@ -51,9 +67,16 @@ pub fn receive(fd: RawFd, sink: &mut impl Sink, flags: c_int, direct: impl FnOnc
                 Step::Direct => break,
                 Step::Again => {}
                 Step::Sleep(mut entries, deadline) => {
-                    if !read.signals.any() && sleep::poll(&mut entries, deadline, ptr::null()).is_ok() {
-                        read.report = Some(entries.each_ref().map(sleep::answer));
+                    match (!read.signals.any()).then(|| sleep::poll(&mut entries, deadline, ptr::null())) {
+                        Some(Ok(_)) => read.report = Some(entries.each_ref().map(sleep::answer)),
+                        Some(Err(error @ (Errno::CANCELED | Errno::TIMEDOUT))) => read.stopped = Some(error),
+                        _ => {}
                     }
+                }
+                Step::Park(hooks) => {
+                    // SAFETY: the visit keeps the link mapped and its descriptors open.
+                    read.stopped =
+                        read.vigil.as_mut().and_then(|vigil| host::decode(unsafe { (hooks.keep)(vigil) }).err());
                 }
             }
         }
@@ -132,6 +155,12 @@ impl<S: Sink> Read<'_, S> {
         }
         visit.stay(&mut held);
         if let Some(watch) = watch {
+            if let Some(hooks) = redirect::hooks(sets::SOCKETS).filter(|_| self.flags & MSG_PEEK == 0) {
+                self.vigil = visit.begin_vigil(&mut held, watch, deadline, std::mem::take(&mut local.ringer.just_rang));
+                if self.vigil.is_some() {
+                    return Step::Park(hooks);
+                }
+            }
             if plan != Plan::Sleep {
                 drop(held);
                 sleep::bide(&mut local.for_data, plan, now, deadline, || watch.poll());
@@ -156,11 +185,13 @@ impl<S: Sink> Read<'_, S> {
     #[inline(always)]
     fn resume(&mut self, visit: &mut Visit, held: &mut Held) -> Option<Step> {
         let report = self.report.take();
-        visit.wake(held, report.map_or(0, |[_, bell]| bell));
+        let vigil = self.vigil.take();
+        visit.wake(held, report.or(vigil.map(|vigil| vigil.events)).map_or(0, |[_, bell]| bell));
+        vigil.inspect(|vigil| held.stream().end_vigil(vigil));
         if let Some([socket, bell]) = report {
             held.stream().observe(socket, bell, clock::now());
         }
-        let failure = held.catch_up().err();
+        let failure = held.catch_up().err().or(self.stopped);
         if failure.is_none() && !(visit.is_guest() && self.signals.any()) {
             return None;
         }

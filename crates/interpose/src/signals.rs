@@ -59,12 +59,15 @@ unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, cont
     thread.latest.store(signal, Relaxed);
     thread.handlers.fetch_add(1, Relaxed);
     thread.interruptions.fetch_add((word & RESTARTS == 0).into(), Relaxed);
+    // A handler must not park, whatever the fiber that it interrupted has asked for.
+    let hooks = thread.hooks.take();
     // SAFETY: the program installed this address as a handler. One that takes fewer arguments ignores the rest.
     unsafe {
         if let Some(handler) = mem::transmute::<usize, Option<Handler>>(word & ADDRESS) {
             handler(signal, info, context);
         }
     }
+    thread.hooks.set(hooks);
 }
 
 fn bit(signal: c_int) -> u64 {
@@ -178,7 +181,7 @@ impl Since {
 
     #[inline]
     pub fn any(self) -> bool {
-        Self::now().0 != self.0
+        Self::now().0 != self.0 && !crate::redirect::parks()
     }
 
     /// Whether one would have ended a wait under this mask. One that the mask blocks counts as having come before it.
@@ -190,6 +193,6 @@ impl Since {
 
     /// Whether one of them lacked `SA_RESTART`.
     pub fn any_interrupting(self) -> bool {
-        Self::now().1 != self.1
+        Self::now().1 != self.1 && !crate::redirect::parks()
     }
 }

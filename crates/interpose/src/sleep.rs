@@ -9,13 +9,11 @@ use rustix::io::Result;
 use tollfree_mem::clock::{self, MILLI, NEVER, Nanos, SECOND};
 use tollfree_mem::quota;
 use tollfree_mem::wait::{Peer, Plan, Policy};
+use tollfree_stream::host::sets;
 
 use crate::entry::checked;
 use crate::entry::waits::ppoll;
-use crate::{counters, thread};
-
-/// How long a thread sleeps when it cannot use the bell.
-pub const DOZE: Nanos = MILLI / 5;
+use crate::{counters, redirect, thread};
 
 type Cleanup = [usize; 4];
 
@@ -38,13 +36,19 @@ pub fn with_cleanup<S, T>(state: &mut S, undo: fn(&mut S), body: impl FnOnce(&mu
             undo(&mut *state);
         }
     }
+    // glibc keeps one list for the thread, in the order of one stack. A fiber is left only by returning.
+    let listed = !redirect::parks();
     let (mut buffer, mut pending) = (MaybeUninit::uninit(), (ptr::from_mut(state), undo));
     // SAFETY: the buffer and its argument stay in place until it is popped, here or by glibc.
     unsafe {
         let state = pending.0;
-        _pthread_cleanup_push(buffer.as_mut_ptr(), run::<S>, (&raw mut pending).cast());
+        if listed {
+            _pthread_cleanup_push(buffer.as_mut_ptr(), run::<S>, (&raw mut pending).cast());
+        }
         let result = body(&mut *state);
-        _pthread_cleanup_pop(buffer.as_mut_ptr(), 0);
+        if listed {
+            _pthread_cleanup_pop(buffer.as_mut_ptr(), 0);
+        }
         result
     }
 }
@@ -58,7 +62,7 @@ pub fn allow_cancellation() {
 
 #[inline]
 pub fn may_spin() -> bool {
-    counters::switches().may_spin() && !quota::is_small()
+    counters::switches().may_spin() && !quota::is_small() && !redirect::parks()
 }
 
 /// Chooses what to do before sleeping.
@@ -66,6 +70,8 @@ pub fn may_spin() -> bool {
 pub fn plan(policy: &mut Policy, peer: Peer) -> Plan {
     match peer {
         Peer::Absent => Plan::Sleep,
+        // A fiber's client does the spinning, when none of its siblings has work.
+        _ if redirect::parks() => Plan::Sleep,
         Peer::Here if counters::switches().may_spin() => policy.plan(peer),
         _ if may_spin() => policy.plan(peer),
         _ => Plan::Sleep,
@@ -81,11 +87,15 @@ pub fn bide(policy: &mut Policy, plan: Plan, now: Nanos, deadline: Nanos, mut lo
 
 /// Sleeps in libc's `ppoll`, which is a cancellation point. Call it outside a section.
 pub fn poll(entries: &mut [pollfd], deadline: Nanos, mask: *const sigset_t) -> Result<usize> {
+    if let Some(hooks) = redirect::hooks(sets::SOCKETS | sets::WAITS).filter(|_| deadline != 0) {
+        let list = entries.to_vec();
+        return redirect::waits::wait(hooks, deadline, || poll(entries, 0, mask), || list);
+    }
     let timeout = remaining(deadline);
     let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
     // SAFETY: the entries and the time-out are ours, and the mask is null or the program's.
     let mut ask =
-        || checked(|| unsafe { ppoll::real(entries.as_mut_ptr(), entries.len() as _, timeout, mask) } as isize);
+        || checked(|| unsafe { ppoll::next(entries.as_mut_ptr(), entries.len() as _, timeout, mask) } as isize);
     if deadline == 0 { ask() } else { counters::trace_sleep(ask) }
 }
 

@@ -9,6 +9,7 @@ use tollfree_mem::sleep::Naps;
 use tollfree_mem::wait::Policy;
 use tollfree_observe::Counter;
 use tollfree_observe::trace::Seat;
+use tollfree_stream::host::Hooks;
 use tollfree_stream::{Ringer, Stream};
 
 use crate::{arch, process, signals};
@@ -30,6 +31,8 @@ pub struct Thread {
     pub interruptions: AtomicU32,
     /// The signal whose handler ran last.
     pub latest: AtomicI32,
+    /// Its runtime's hooks, once one of its fibers has redirected a call. They are taken away while a handler runs.
+    pub hooks: Cell<Option<&'static Hooks>>,
     /// Its ring of events. It is used only in a section.
     pub seat: Cell<Seat>,
     local: UnsafeCell<Local>,

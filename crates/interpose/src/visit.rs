@@ -7,10 +7,11 @@ use rustix::io::Result;
 use tollfree_mem::clock::{self, Nanos};
 use tollfree_mem::sleep::Nap;
 use tollfree_observe::Reason;
+use tollfree_stream::host::{DOZE, Vigil};
 use tollfree_stream::{Direction, Wake, Watch};
 
 use crate::conn::{Conn, Held};
-use crate::sleep::{self, DOZE};
+use crate::sleep;
 use crate::table::{self, Entry};
 use crate::thread::section;
 
@@ -79,6 +80,13 @@ impl Visit {
             Wake::Socket => {}
         }
         sleep::entry(held.stream().live_bell().unwrap_or(-1), 0)
+    }
+
+    /// Joins the sleepers on the bell, for a fiber whose client is to watch the ring.
+    pub fn begin_vigil(&mut self, held: &mut Held, watch: Watch, mut deadline: Nanos, rung: bool) -> Option<Vigil> {
+        held.holder.bell()?;
+        self.fall_asleep(held, &mut deadline);
+        held.stream().vigil(watch, self.asleep?, deadline, rung)
     }
 
     /// Undoes `announce` and `fall_asleep`, given what the kernel reported of the bell.

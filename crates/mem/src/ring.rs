@@ -48,6 +48,7 @@ struct Produced {
 
 /// The tail and the tag at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
 pub struct State(u64);
 
 impl State {

@@ -81,22 +81,25 @@ pub struct Snapshot {
 impl Snapshot {
     /// Reads a process's counters. `None` means that it keeps none: it is not launched, or has used no socket.
     pub fn of(pid: u32) -> io::Result<Option<Self>> {
-        Ok(Page::<Sockets>::find(pid)?.first().map(|(page, _)| Self::take(page)))
+        Ok(Self::take(Page::<Sockets>::find(pid)?.iter().map(|(page, _)| &**page)))
     }
 
-    /// Reads a page.
-    pub fn take(page: &Sockets) -> Self {
+    /// Reads a process's pages, if there are any. The preloaded library and the runtime of fibers each have one.
+    pub fn take<'a>(pages: impl Iterator<Item = &'a Sockets> + Clone) -> Option<Self> {
+        let (first, rows) = (pages.clone().next()?, pages.clone().flat_map(Sockets::rows));
         let connection = |row: &Record| {
             let (fd, reason) = row.status()?;
             Some(Connection { fd, reason, counts: Counts::sum([row].into_iter()) })
         };
-        let endings = (0..).zip(&page.endings).map(|(code, count)| (Reason::from_code(code), count.load(Relaxed)));
-        Self {
-            off: page.switches.is_off(),
-            spin: page.switches.may_spin(),
-            totals: Counts::sum(page.rows().iter().chain([&page.closed])),
-            connections: page.rows().iter().filter_map(connection).collect(),
+        let ended =
+            |code: usize| pages.clone().fold(0, |sum: u64, page| sum.wrapping_add(page.endings[code].load(Relaxed)));
+        let endings = (0..first.endings.len()).map(|code| (Reason::from_code(code as u8), ended(code)));
+        Some(Self {
+            off: first.switches.is_off(),
+            spin: first.switches.may_spin(),
+            totals: Counts::sum(rows.clone().chain(pages.clone().map(|page| &page.closed))),
+            connections: rows.filter_map(connection).collect(),
             closed: endings.filter(|&(_, count)| count > 0).collect(),
-        }
+        })
     }
 }

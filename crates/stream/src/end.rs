@@ -4,17 +4,16 @@ use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::Errno;
-use rustix::net::sockopt::{Timeout, socket_timeout};
 use tollfree_mem::bulk::Chooser;
-use tollfree_mem::clock::{NEVER, Nanos};
+use tollfree_mem::clock::Nanos;
 use tollfree_mem::wait::Backoff;
 use tollfree_observe::trace::Kind;
 use tollfree_observe::{Counter, Reason, Record};
 
 use crate::lane::{Receiver, Sender};
 use crate::link::{Link, View};
+use crate::modes::Modes;
 use crate::phase::{Event, Phase};
 use crate::relay::Ticket;
 use crate::rendezvous::Meeting;
@@ -65,8 +64,8 @@ pub struct End {
     pub(crate) unconfirmed: usize,
     /// An error that the kernel would have had for the next call.
     pub(crate) error: Option<Errno>,
-    pub(crate) nonblocking: bool,
-    pub(crate) timeouts: [Nanos; 2],
+    modes: Modes,
+    knows_modes: bool,
     /// Whether the count of kernel bytes read is known to be right.
     pub(crate) counted: bool,
     /// The last kernel write promised more, and only another one releases it.
@@ -109,7 +108,7 @@ pub struct End {
 impl End {
     /// A socket that has carried nothing yet.
     pub fn new(accepted: bool) -> Self {
-        Self { accepted, reason: Some(Reason::NotBusy), timeouts: [NEVER; 2], ..Self::default() }
+        Self { accepted, reason: Some(Reason::NotBusy), ..Self::default() }
     }
 
     /// Where it is in its life.
@@ -171,6 +170,12 @@ impl Holder {
         self.holders.map_or(1, |holders| holders.load(Relaxed))
     }
 
+    /// Whether a handshake is in progress.
+    #[inline]
+    pub fn is_meeting(&self) -> bool {
+        !matches!(self.meeting, Meeting::None)
+    }
+
     /// The bell, if this process has it.
     pub fn bell(&self) -> Option<RawFd> {
         self.link.as_ref()?.bell
@@ -219,22 +224,29 @@ impl<'a> Stream<'a> {
     /// How long a call in this direction may wait, or `None` if the socket does not block.
     #[inline]
     pub fn timeout(&self, direction: Direction) -> Option<Nanos> {
-        (!self.end.nonblocking).then_some(self.end.timeouts[direction as usize])
+        (!self.end.modes.nonblocking).then_some(self.end.modes.timeouts[direction as usize])
     }
 
-    /// Learns `O_NONBLOCK` and the time-outs from the kernel. Call it whenever the program may have changed them.
+    /// Call this whenever the program may have changed the socket's [`Modes`].
     pub fn refresh_modes(&mut self) {
+        self.end.knows_modes = false;
         if self.end.phase == Phase::Linked {
-            let socket = self.socket();
-            let timeout = |kind| socket_timeout(socket, kind).ok().flatten()?.as_nanos().try_into().ok();
-            self.end.timeouts = [Timeout::Recv, Timeout::Send].map(|kind| timeout(kind).unwrap_or(NEVER));
-            self.end.nonblocking = fcntl_getfl(socket).is_ok_and(|flags| flags.contains(OFlags::NONBLOCK));
+            self.modes();
         }
+    }
+
+    /// How its calls wait. The kernel is asked only the first time, and after a change.
+    #[inline]
+    pub fn modes(&mut self) -> Modes {
+        if !std::mem::replace(&mut self.end.knows_modes, true) {
+            self.end.modes = Modes::of(self.socket()).unwrap_or(self.end.modes);
+        }
+        self.end.modes
     }
 
     /// Notes that the program has just set or cleared `O_NONBLOCK`.
     pub fn set_nonblocking(&mut self, nonblocking: bool) {
-        self.end.nonblocking = nonblocking;
+        self.end.modes.nonblocking = nonblocking;
     }
 
     /// Writes the connection's state to its counters.

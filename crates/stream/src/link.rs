@@ -29,6 +29,7 @@ pub(crate) struct Link {
 
 /// The shared memory, from one end's side.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub(crate) struct View {
     start: *mut u8,
     side: usize,
@@ -151,6 +152,7 @@ impl View {
 
 /// The incoming ring at one moment, so that a waiter can see it change without taking a lock.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub struct Watch {
     view: View,
     seen: State,

@@ -19,7 +19,7 @@ use crate::rendezvous::{Meeting, Met, Setback};
 use crate::{budget, sys};
 
 /// A step that fails is tried again after twice as many calls, up to 2 to this power.
-const LONGEST_PAUSE: u32 = 8;
+const LONGEST_PAUSE: u32 = 12;
 
 impl Stream<'_> {
     /// Notes that a thread is about to use the real socket itself. No ring starts in that direction until it is back.
@@ -106,7 +106,7 @@ impl Stream<'_> {
             Err(Setback::NotYet(reason)) => {
                 // Looking for a caller is one system call, but starting again is dozens.
                 let restart = if matches!(self.holder.meeting, Meeting::None) { 4 } else { 0 };
-                self.end.next_step = 1 << (self.end.setbacks.min(LONGEST_PAUSE) + restart);
+                self.end.next_step = 1 << self.end.setbacks.saturating_add(restart).min(LONGEST_PAUSE);
                 self.end.setbacks = self.end.setbacks.saturating_add(1);
                 self.explain(Some(reason));
             }

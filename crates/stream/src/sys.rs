@@ -75,7 +75,7 @@ pub fn inode(fd: RawFd) -> u64 {
 }
 
 /// The bytes in the kernel's receive queue.
-pub(crate) fn queued(socket: BorrowedFd<'_>) -> usize {
+pub fn queued(socket: BorrowedFd<'_>) -> usize {
     rustix::io::ioctl_fionread(socket).unwrap_or(0) as usize
 }
 

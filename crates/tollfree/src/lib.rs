@@ -25,7 +25,10 @@ mod descriptor;
 pub mod fs;
 pub mod mem;
 pub mod net;
+mod redirect;
 pub mod rpc;
+mod vigil;
 
+pub use redirect::{Redirected, Sets, redirect};
 pub use tollfree_calls::{Calls, Counters, Group, Pool, Wait, blocking};
 pub use tollfree_fiber::{JoinHandle, sleep, spawn, sync, with_deadline, yield_now};

@@ -73,8 +73,8 @@ pub fn apply(options: &Options) -> io::Result<()> {
 /// Says why a change would reach nothing, or cannot be made.
 fn check(change: &Change, targets: &[Target]) -> Result<(), String> {
     let Change::Pool(path, setting) = change else {
-        let any = targets.iter().any(|target| target.sockets.is_some());
-        return if any { Ok(()) } else { Err(format!("'{change}' is for processes under 'tollfree run'")) };
+        let any = targets.iter().any(|target| !target.sockets.is_empty());
+        return if any { Ok(()) } else { Err(format!("'{change}' is for a process that has mapped sockets")) };
     };
     let groups = || targets.iter().flat_map(|target| &target.groups).map(|(group, _)| &**group);
     let chosen: Vec<_> = groups().flat_map(|group| pools(group, path)).collect();
@@ -94,10 +94,10 @@ fn check(change: &Change, targets: &[Target]) -> Result<(), String> {
 
 /// Returns whether the change concerned this process.
 fn make(change: &Change, target: &Target) -> bool {
-    let switches = target.sockets.as_ref().map(|(page, _)| &page.switches);
+    let switches = target.sockets.iter().map(|(page, _)| &page.switches);
     let (path, setting) = match change {
-        Change::Off(off) => return switches.map(|switches| switches.set_off(*off)).is_some(),
-        Change::Spin(spin) => return switches.map(|switches| switches.set_spin(*spin)).is_some(),
+        Change::Off(off) => return switches.map(|switches| switches.set_off(*off)).count() > 0,
+        Change::Spin(spin) => return switches.map(|switches| switches.set_spin(*spin)).count() > 0,
         Change::Pool(path, setting) => (path, setting),
     };
     let mut any = false;

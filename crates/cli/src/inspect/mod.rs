@@ -22,7 +22,7 @@ use crate::text::printable;
 pub struct Target {
     pub pid: u32,
     pub name: String,
-    pub sockets: Option<(Page<Sockets>, OwnedFd)>,
+    pub sockets: Vec<(Page<Sockets>, OwnedFd)>,
     pub groups: Vec<(Page<Group>, OwnedFd)>,
 }
 
@@ -46,11 +46,11 @@ impl Target {
         let name = String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned();
         let mut groups = Page::<Group>::find(pid)?;
         groups.retain(|(group, _)| !group.clients().is_empty());
-        Ok(Self { pid, name, sockets: Page::find(pid)?.pop(), groups })
+        Ok(Self { pid, name, sockets: Page::find(pid)?, groups })
     }
 
     pub fn has_pages(&self) -> bool {
-        self.sockets.is_some() || !self.groups.is_empty()
+        !self.sockets.is_empty() || !self.groups.is_empty()
     }
 
     /// Its name and number, for a message.

@@ -23,7 +23,7 @@ impl Sample {
     }
 
     fn take(target: &Target, addresses: &mut Addresses) -> Self {
-        let mut sockets = target.sockets.as_ref().map(|(page, _)| Snapshot::take(page));
+        let mut sockets = Snapshot::take(target.sockets.iter().map(|(page, _)| &**page));
         sockets.iter_mut().for_each(|sockets| sockets.connections.sort_by_key(|connection| connection.fd));
         let numbers = sockets.iter().flat_map(|sockets| &sockets.connections).map(|connection| connection.fd);
         let ends = numbers.filter_map(|fd| Some((fd, addresses.of(target.pid, fd)?))).collect();

@@ -9,11 +9,12 @@ use tollfree_stream::sys::SIOCATMARK;
 
 use super::{after, checked, fail, finish_int, known, known_or_disturb, use_stream, with_stream};
 use crate::descriptors::{self, duplicate, duplicate_to};
-use crate::{hand_back, hidden, process, sleep, table, thread};
+use crate::{hand_back, hidden, process, redirect, sleep, table, thread};
 
 entries! {
-    fn close(fd: c_int) -> c_int, when known_or_disturb(fd) => {
+    fn close(fd: c_int) -> c_int, when known_or_disturb(fd) || redirect::is_possible() => {
         sleep::allow_cancellation();
+        redirect::before_close();
         thread::current().disturb();
         finish_int(descriptors::close(fd))
     };

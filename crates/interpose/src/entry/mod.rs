@@ -21,12 +21,16 @@ use crate::{hand_back, thread};
 /// Defines entry points. `name::real` is libc's function, `real!()` is the program's own call to it, and `resolve`
 /// looks them all up.
 ///
+/// With `parks EXPRESSION`, `real` first offers the call to [redirection](crate::redirect). There, `name::next` and
+/// `next!()` are libc's function itself.
+///
 /// With `when CONDITION`, a call that does not meet it jumps straight to libc. It is a jump and not a call because a
 /// return that follows a system call is mispredicted, which costs more than the rest of the wrapper.
 macro_rules! entries {
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $(, when $condition:expr)? => $body:expr;)*) => {
+    (@first $first:expr $(, $second:expr)?) => { $first };
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $(, when $condition:expr)? $(, parks $parked:expr)? $(=> $body:expr)?;)*) => {
         $(
-            #[allow(non_snake_case, unused_imports, dead_code)]
+            #[allow(non_snake_case, unused_imports, dead_code, clippy::unnecessary_literal_unwrap)]
             pub mod $name {
                 use super::*;
 
@@ -34,6 +38,20 @@ macro_rules! entries {
 
                 #[inline(always)]
                 pub unsafe fn real($($argument: $kind),*) -> $result {
+                    #[inline(never)]
+                    #[allow(unused_macros)]
+                    unsafe extern "C-unwind" fn redirected($($argument: $kind),*) -> $result {
+                        macro_rules! next {
+                            () => { next($($argument),*) };
+                        }
+                        None$(.or($parked))?.unwrap_or_else(|| next!())
+                    }
+                    let may_park = !stringify!($($parked)?).is_empty() && $crate::redirect::is_possible();
+                    if may_park { redirected($($argument),*) } else { next($($argument),*) }
+                }
+
+                #[inline(always)]
+                pub unsafe fn next($($argument: $kind),*) -> $result {
                     type Real = unsafe extern "C-unwind" fn($($kind),*) -> $result;
                     std::mem::transmute::<*mut std::ffi::c_void, Real>(NEXT.address())($($argument),*)
                 }
@@ -47,9 +65,10 @@ macro_rules! entries {
                     macro_rules! real {
                         () => { $name::real($($argument),*) };
                     }
-                    $body
+                    entries!(@first $($body,)? real!())
                 }
-                if true $(&& $condition)? { wrapped($($argument),*) } else { $name::real($($argument),*) }
+                let has_body = !stringify!($($body)?).is_empty();
+                if has_body $(&& $condition)? { wrapped($($argument),*) } else { $name::real($($argument),*) }
             }
         )*
 
@@ -61,6 +80,7 @@ macro_rules! entries {
 
 mod descriptors;
 mod opening;
+mod parking;
 mod processes;
 mod reads;
 mod signals;
@@ -77,6 +97,7 @@ pub use processes::register_atfork;
 pub fn resolve_all() {
     descriptors::resolve();
     opening::resolve();
+    parking::resolve();
     processes::resolve();
     processes::resolve_detours();
     reads::resolve();
@@ -89,6 +110,15 @@ pub fn resolve_all() {
     writes::resolve();
     // SAFETY: it takes no argument. An older libc lacks some of the names, which is no error of the program's.
     unsafe { libc::dlerror() };
+}
+
+/// Whether the program's calls reach this library, as they do not if it was loaded after libc.
+pub fn stands_in_front() -> bool {
+    // SAFETY: the name ends in a NUL.
+    let first = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"recvmmsg".as_ptr()) };
+    // SAFETY: as above. If this library follows libc, nothing follows it that has the name.
+    let next = unsafe { libc::dlsym(libc::RTLD_NEXT, c"recvmmsg".as_ptr()) };
+    !next.is_null() && first != next
 }
 
 /// The next definition of a name: libc's, or another preloaded library's.
@@ -136,12 +166,12 @@ pub fn checked(call: impl FnOnce() -> isize) -> Result<usize> {
 
 /// Gives a result in C's form.
 #[inline]
-fn finish(result: Result<usize>) -> isize {
+pub fn finish(result: Result<usize>) -> isize {
     result.map_or_else(fail, |value| value as isize)
 }
 
 #[inline]
-fn finish_int(result: Result<usize>) -> c_int {
+pub fn finish_int(result: Result<usize>) -> c_int {
     finish(result) as c_int
 }
 

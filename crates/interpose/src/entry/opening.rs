@@ -4,23 +4,35 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use libc::{DIR, FILE, mode_t, sigset_t};
 use rustix::io::Result;
+use tollfree_stream::host::sets::FILES;
 
 use super::stdio::noted;
 use super::{checked, fail, finish_int};
 use crate::descriptors::{Kind, opened};
 use crate::hidden;
+use crate::redirect::on_worker;
 
 entries! {
-    fn open(path: *const c_char, flags: c_int, mode: mode_t) -> c_int => open_file(|| real!());
-    fn open64(path: *const c_char, flags: c_int, mode: mode_t) -> c_int => open_file(|| real!());
-    fn __open_2(path: *const c_char, flags: c_int) -> c_int => open_file(|| real!());
-    fn __open64_2(path: *const c_char, flags: c_int) -> c_int => open_file(|| real!());
-    fn openat(folder: c_int, path: *const c_char, flags: c_int, mode: mode_t) -> c_int => open_file(|| real!());
-    fn openat64(folder: c_int, path: *const c_char, flags: c_int, mode: mode_t) -> c_int => open_file(|| real!());
-    fn __openat_2(folder: c_int, path: *const c_char, flags: c_int) -> c_int => open_file(|| real!());
-    fn __openat64_2(folder: c_int, path: *const c_char, flags: c_int) -> c_int => open_file(|| real!());
-    fn creat(path: *const c_char, mode: mode_t) -> c_int => open_file(|| real!());
-    fn creat64(path: *const c_char, mode: mode_t) -> c_int => open_file(|| real!());
+    fn open(path: *const c_char, flags: c_int, mode: mode_t) -> c_int,
+        parks on_worker(FILES, || next!()) => open_file(|| real!());
+    fn open64(path: *const c_char, flags: c_int, mode: mode_t) -> c_int,
+        parks on_worker(FILES, || next!()) => open_file(|| real!());
+    fn __open_2(path: *const c_char, flags: c_int) -> c_int,
+        parks on_worker(FILES, || next!()) => open_file(|| real!());
+    fn __open64_2(path: *const c_char, flags: c_int) -> c_int,
+        parks on_worker(FILES, || next!()) => open_file(|| real!());
+    fn openat(folder: c_int, path: *const c_char, flags: c_int, mode: mode_t) -> c_int,
+        parks on_worker(FILES, || next!()) => open_file(|| real!());
+    fn openat64(folder: c_int, path: *const c_char, flags: c_int, mode: mode_t) -> c_int,
+        parks on_worker(FILES, || next!()) => open_file(|| real!());
+    fn __openat_2(folder: c_int, path: *const c_char, flags: c_int) -> c_int,
+        parks on_worker(FILES, || next!()) => open_file(|| real!());
+    fn __openat64_2(folder: c_int, path: *const c_char, flags: c_int) -> c_int,
+        parks on_worker(FILES, || next!()) => open_file(|| real!());
+    fn creat(path: *const c_char, mode: mode_t) -> c_int,
+        parks on_worker(FILES, || next!()) => open_file(|| real!());
+    fn creat64(path: *const c_char, mode: mode_t) -> c_int,
+        parks on_worker(FILES, || next!()) => open_file(|| real!());
     fn eventfd(count: c_uint, flags: c_int) -> c_int => open_file(|| real!());
     fn timerfd_create(clock: c_int, flags: c_int) -> c_int => open_file(|| real!());
     fn signalfd(fd: c_int, signals: *const sigset_t, flags: c_int) -> c_int => open_file(|| real!());

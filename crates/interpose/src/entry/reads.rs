@@ -15,15 +15,18 @@ use tollfree_stream::buffers::{Message, Sink, Vectors};
 use super::writes::{message_flags, vector};
 use super::{after_hand_back, checked, finish, known, on_connection, out_of_line, use_stream, with_stream};
 use crate::receive::{Received, receive};
+use crate::redirect::{self, sockets};
 use crate::{quick, sleep};
 
 entries! {
-    fn read(fd: c_int, buffer: *mut c_void, size: usize) -> isize, when known(fd) =>
+    fn read(fd: c_int, buffer: *mut c_void, size: usize) -> isize, when known(fd),
+        parks redirect::transfer(false, fd, &vector(buffer, size), 1, || next!()) =>
         quickly(fd, buffer, size, 0, move || read_vectors(fd, &vector(buffer, size), 1, 0, || real!()));
-    fn __read(fd: c_int, buffer: *mut c_void, size: usize) -> isize, when known(fd) => read(fd, buffer, size);
-    fn __read_chk(fd: c_int, buffer: *mut c_void, size: usize, room: usize) -> isize, when known(fd) && size <= room =>
+    fn __read(fd: c_int, buffer: *mut c_void, size: usize) -> isize => read(fd, buffer, size);
+    fn __read_chk(fd: c_int, buffer: *mut c_void, size: usize, room: usize) -> isize, when size <= room =>
         read(fd, buffer, size);
-    fn readv(fd: c_int, parts: *const iovec, count: c_int) -> isize, when known(fd) =>
+    fn readv(fd: c_int, parts: *const iovec, count: c_int) -> isize, when known(fd),
+        parks redirect::transfer(false, fd, parts, count, || next!()) =>
         read_vectors(fd, parts, count as usize, 0, || real!());
     fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize,
         when known(fd) && offset == -1 => match message_flags(flags) {
@@ -32,23 +35,27 @@ entries! {
         };
     fn preadv64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize, when known(fd) =>
         preadv2(fd, parts, count, offset, flags);
-    fn recv(fd: c_int, buffer: *mut c_void, size: usize, flags: c_int) -> isize, when known(fd) => {
+    fn recv(fd: c_int, buffer: *mut c_void, size: usize, flags: c_int) -> isize, when known(fd),
+        parks sockets::receive(fd, vector(buffer, size), flags, null_mut(), null_mut()) => {
             let nameless = (null_mut(), null_mut());
             quickly(fd, buffer, size, flags, move || receive_from(fd, vector(buffer, size), flags, nameless, || real!()))
         };
     fn __recv_chk(fd: c_int, buffer: *mut c_void, size: usize, room: usize, flags: c_int) -> isize,
-        when known(fd) && size <= room => recv(fd, buffer, size, flags);
+        when size <= room => recv(fd, buffer, size, flags);
     fn recvfrom(
         fd: c_int, buffer: *mut c_void, size: usize, flags: c_int, name: *mut sockaddr, length: *mut socklen_t
-    ) -> isize, when known(fd) => receive_from(fd, vector(buffer, size), flags, (name, length), || real!());
+    ) -> isize, when known(fd),
+        parks sockets::receive(fd, vector(buffer, size), flags, name, length) => receive_from(fd, vector(buffer, size), flags, (name, length), || real!());
     fn __recvfrom_chk(
         fd: c_int, buffer: *mut c_void, size: usize, room: usize, flags: c_int, name: *mut sockaddr,
         length: *mut socklen_t
-    ) -> isize, when known(fd) && size <= room => recvfrom(fd, buffer, size, flags, name, length);
-    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize, when known(fd) && !message.is_null() =>
+    ) -> isize, when size <= room => recvfrom(fd, buffer, size, flags, name, length);
+    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize, when known(fd) && !message.is_null(),
+        parks sockets::receive_message(fd, message, flags) =>
         on_connection(fd, || real!(), || receive_message(fd, message, flags));
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int,
-        when known(fd) && !messages.is_null() =>
+        when known(fd) && !messages.is_null(),
+        parks sockets::elsewhere(fd, flags, || next!()) =>
         on_connection(fd, || real!() as isize, || receive_messages(fd, messages, count, flags, timeout)) as c_int;
 }
 

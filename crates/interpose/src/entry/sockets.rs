@@ -10,24 +10,28 @@ use super::opening::{open_one, open_two};
 use super::{after, checked, disturb, finish_int, known, known_or_disturb, use_stream, with_stream};
 use crate::descriptors::{self, Kind};
 use crate::hand_back;
+use crate::redirect::sockets;
 
-/// `SO_RCVTIMEO` and `SO_SNDTIMEO`, in their old and new forms.
-const TIMEOUTS: [c_int; 4] = [20, 21, 66, 67];
+/// `SO_RCVLOWAT`, then `SO_RCVTIMEO` and `SO_SNDTIMEO` in their old and new forms.
+const MODES: [c_int; 5] = [18, 20, 21, 66, 67];
 
 entries! {
     fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int => open_one(classify(family, kind), || real!());
     fn socketpair(family: c_int, kind: c_int, protocol: c_int, pair: *mut [c_int; 2]) -> c_int =>
         open_two(classify(family, kind), pair, || real!());
-    fn accept(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int =>
+    fn accept(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int,
+        parks sockets::accept(fd, name, length, 0) =>
         open_one(Kind::Socket { accepted: true }, || real!());
-    fn accept4(fd: c_int, name: *mut sockaddr, length: *mut socklen_t, flags: c_int) -> c_int =>
+    fn accept4(fd: c_int, name: *mut sockaddr, length: *mut socklen_t, flags: c_int) -> c_int,
+        parks sockets::accept(fd, name, length, flags) =>
         open_one(Kind::Socket { accepted: true }, || real!());
     fn listen(fd: c_int, backlog: c_int) -> c_int, when known(fd) =>
         finish_int(checked(|| real!() as isize).inspect(|_| descriptors::listening(fd)));
     // Connecting to no address resets a TCP socket for reuse.
     fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int,
         when disturb() && known(fd) && length >= 2
-            && name.as_ref().is_some_and(|name| name.sa_family == libc::AF_UNSPEC as u16) => {
+            && name.as_ref().is_some_and(|name| name.sa_family == libc::AF_UNSPEC as u16),
+        parks sockets::connect(fd, || next!()) => {
             use_stream(fd, |stream| stream.discard());
             real!()
         };
@@ -38,11 +42,9 @@ entries! {
     fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> c_int,
         when known(fd) => {
             let first = if value.is_null() || length < 4 { 1 } else { value.cast::<c_int>().read_unaligned() };
-            if is_kernel_only(level, name, first) {
-                return after(hand_back::one(fd, Reason::Feature), || real!());
-            }
-            let result = real!();
-            if level == SOL_SOCKET && TIMEOUTS.contains(&name) {
+            let prepared = if is_kernel_only(level, name, first) { hand_back::one(fd, Reason::Feature) } else { Ok(()) };
+            let result = after(prepared, || real!());
+            if level == SOL_SOCKET && MODES.contains(&name) {
                 with_stream(fd, |stream| stream.refresh_modes());
             }
             result

@@ -14,19 +14,22 @@ use tollfree_stream::{events, sys};
 use super::writes::through_kernel;
 use super::{after_hand_back, checked, known, known_or_disturb, on_connection, use_stream};
 use crate::receive::receive;
+use crate::redirect::sockets;
 use crate::send::{send, send_through_kernel};
 use crate::sleep;
 
 entries! {
     fn sendfile(to: c_int, from: c_int, offset: *mut off_t, size: usize) -> isize,
-        when known_or_disturb(to) || known(from) => match known(from) {
+        when known_or_disturb(to) || known(from),
+        parks sockets::elsewhere(to, 0, || next!()) => match known(from) {
             true => after_hand_back(from, Reason::Feature, || through_kernel(to, false, || real!())),
             false => on_connection(to, || real!(), || send_file(to, from, offset, size)),
         };
     fn sendfile64(to: c_int, from: c_int, offset: *mut off_t, size: usize) -> isize =>
         sendfile(to, from, offset, size);
     fn splice(from: c_int, from_at: *mut off_t, to: c_int, to_at: *mut off_t, size: usize, flags: c_uint) -> isize,
-        when known_or_disturb(to) || known(from) => match known(to) {
+        when known_or_disturb(to) || known(from),
+        parks sockets::elsewhere(to, 0, || next!()).or_else(|| sockets::elsewhere(from, 0, || next!())) => match known(to) {
             true => through_kernel(to, flags & libc::SPLICE_F_MORE != 0, || real!()),
             // The kernel answers these before it reads.
             false if size == 0 || !from_at.is_null() || !to_at.is_null() || !is_pipe(to) => real!(),

@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use tollfree_mem::clock::{self, MICRO, MILLI, NEVER, Nanos, SECOND};
 
 use super::{checked, finish_int, known};
+use crate::redirect::waits::{self, AT_ONCE};
 use crate::select::Sets;
 use crate::table::{self, Entry};
 use crate::{epoll, sleep, thread};
@@ -17,31 +18,39 @@ type Mask = *const sigset_t;
 type Bits = *mut fd_set;
 
 entries! {
-    fn poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int, when any_known(entries, count) =>
+    fn poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int, when any_known(entries, count),
+        parks waits::poll(entries, count, Some(sleep::millis(timeout)), || next(entries, count, 0)) =>
         poll_for(entries, count, Some(sleep::millis(timeout)), null(), || real!());
     fn __poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int => poll(entries, count, timeout);
     fn __poll_chk(entries: *mut pollfd, count: nfds_t, timeout: c_int, room: usize) -> c_int, when fits(count, room) =>
         poll(entries, count, timeout);
     fn ppoll(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: Mask) -> c_int,
-        when any_known(entries, count) => poll_for(entries, count, sleep::length(timeout.as_ref()), mask, || real!());
+        when any_known(entries, count),
+        parks waits::poll(entries, count, sleep::length(timeout.as_ref()), || next(entries, count, &AT_ONCE, mask)) => poll_for(entries, count, sleep::length(timeout.as_ref()), mask, || real!());
     fn __ppoll_chk(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: Mask, room: usize) -> c_int,
         when fits(count, room) => ppoll(entries, count, timeout, mask);
 
     fn select(count: c_int, reads: Bits, writes: Bits, errors: Bits, timeout: *mut timeval) -> c_int,
-        when table::has_been_used() => {
+        when table::has_been_used(),
+        parks {
+            let look = || next(count, reads, writes, errors, &mut timeval { tv_sec: 0, tv_usec: 0 });
+            let length = timeout.as_ref().map_or(Some(NEVER), timeval_length);
+            let waited = waits::select(count, [reads, writes, errors], length, look);
+            waited.inspect(|&(_, deadline)| report_time_left(timeout, deadline)).map(|(result, _)| result)
+        } => {
             let sets = Sets::new(count, [reads, writes, errors]);
-            let report_time_left = |deadline| {
-                if let Some((timeout, left)) = timeout.as_mut().zip(sleep::remaining(deadline)) {
-                    *timeout = timeval { tv_sec: left.tv_sec, tv_usec: left.tv_nsec / 1000 };
-                }
-            };
+            let finish = |deadline| report_time_left(timeout, deadline);
             let direct = || select::real(sets.count(), reads, writes, errors, timeout);
-            select_for(sets, timeout.as_ref().map_or(Some(NEVER), timeval_length), null(), direct, report_time_left)
+            select_for(sets, timeout.as_ref().map_or(Some(NEVER), timeval_length), null(), direct, finish)
         };
     fn __select(count: c_int, reads: Bits, writes: Bits, errors: Bits, timeout: *mut timeval) -> c_int =>
         select(count, reads, writes, errors, timeout);
     fn pselect(count: c_int, reads: Bits, writes: Bits, errors: Bits, timeout: *const timespec, mask: Mask) -> c_int,
-        when table::has_been_used() => {
+        when table::has_been_used(),
+        parks {
+            let look = || next(count, reads, writes, errors, &AT_ONCE, mask);
+            waits::select(count, [reads, writes, errors], sleep::length(timeout.as_ref()), look).map(|(result, _)| result)
+        } => {
             let sets = Sets::new(count, [reads, writes, errors]);
             let direct = || pselect::real(sets.count(), reads, writes, errors, timeout, mask);
             select_for(sets, sleep::length(timeout.as_ref()), mask, direct, |_| ())
@@ -53,21 +62,30 @@ entries! {
             finish_int(epoll::control(set, operation, fd, event_given, || checked(|| real!() as isize)))
         };
     fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int,
-        when is_set(set, events, room) => wait_for(set, events, room, sleep::millis(timeout), null(), |events, until| {
+        when is_set(set, events, room),
+        parks waits::epoll(set, Some(sleep::millis(timeout)), || next(set, events, room, 0)) => wait_for(set, events, room, sleep::millis(timeout), null(), |events, until| {
             epoll_wait::real(set, events, room, millis_until(until))
         });
     fn epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: Mask) -> c_int,
-        when is_set(set, events, room) => wait_for(set, events, room, sleep::millis(timeout), mask, |events, until| {
+        when is_set(set, events, room),
+        parks waits::epoll(set, Some(sleep::millis(timeout)), || next(set, events, room, 0, mask)) => wait_for(set, events, room, sleep::millis(timeout), mask, |events, until| {
             epoll_pwait::real(set, events, room, millis_until(until), mask)
         });
     fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: Mask) -> c_int,
-        when is_set(set, events, room) => match sleep::length(timeout.as_ref()) {
+        when is_set(set, events, room),
+        parks waits::epoll(set, sleep::length(timeout.as_ref()), || next(set, events, room, &AT_ONCE, mask)) => match sleep::length(timeout.as_ref()) {
             Some(timeout) => wait_for(set, events, room, timeout, mask, |events, until| {
                 let left = sleep::remaining(until);
                 epoll_pwait2::real(set, events, room, left.as_ref().map_or(null(), |left| left), mask)
             }),
             None => real!(),
         };
+}
+
+unsafe fn report_time_left(timeout: *mut timeval, deadline: Nanos) {
+    if let Some((timeout, left)) = timeout.as_mut().zip(sleep::remaining(deadline)) {
+        *timeout = timeval { tv_sec: left.tv_sec, tv_usec: left.tv_nsec / 1000 };
+    }
 }
 
 fn fits(count: nfds_t, room: usize) -> bool {

@@ -69,8 +69,8 @@ impl Timeouts {
 macro_rules! socket {
     ($type:ident, $std:ty) => {
         impl $type {
-            fn new(std: impl Into<$std>) -> Self {
-                Self { std: std.into(), timeouts: Timeouts::default() }
+            fn new(std: Mapped<$std>) -> Self {
+                Self { std, timeouts: Timeouts::default() }
             }
 
             /// Another handle to the same socket.
@@ -100,7 +100,7 @@ macro_rules! socket {
 
             /// Receives without removing the data from the socket.
             pub fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
-                tollfree_calls::io::recv(self.std.as_fd(), buffer, rustix::net::RecvFlags::PEEK, self.timeouts.read())
+                self.std.read(buffer, rustix::net::RecvFlags::PEEK, self.timeouts.read())
             }
 
             /// Takes the socket's pending error.
@@ -111,13 +111,13 @@ macro_rules! socket {
 
         impl From<$std> for $type {
             fn from(std: $std) -> Self {
-                Self { timeouts: Timeouts::taken_from(&std), std }
+                Self { timeouts: Timeouts::taken_from(&std), std: Mapped::adopted(std) }
             }
         }
 
         impl From<$type> for $std {
             fn from(socket: $type) -> Self {
-                socket.timeouts.give_to(socket.std)
+                socket.timeouts.give_to(socket.std.into_inner())
             }
         }
 
@@ -132,7 +132,7 @@ macro_rules! stream {
             #[inline]
             fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
                 let flags = rustix::net::RecvFlags::empty();
-                tollfree_calls::io::recv(self.std.as_fd(), buffer, flags, self.timeouts.read())
+                self.std.read(buffer, flags, self.timeouts.read())
             }
 
             fn read_vectored(&mut self, buffers: &mut [io::IoSliceMut<'_>]) -> io::Result<usize> {
@@ -140,18 +140,18 @@ macro_rules! stream {
                 if buffers.iter().all(|buffer| buffer.is_empty()) {
                     return Ok(0);
                 }
-                tollfree_calls::io::recv_vectored(self.std.as_fd(), buffers, self.timeouts.read())
+                self.std.read_vectored(buffers, self.timeouts.read())
             }
         }
 
         impl io::Write for &$type {
             #[inline]
             fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
-                tollfree_calls::io::send(self.std.as_fd(), buffer, self.timeouts.write())
+                self.std.write(&[io::IoSlice::new(buffer)], self.timeouts.write())
             }
 
             fn write_vectored(&mut self, buffers: &[io::IoSlice<'_>]) -> io::Result<usize> {
-                tollfree_calls::io::send_vectored(self.std.as_fd(), buffers, None, self.timeouts.write())
+                self.std.write(buffers, self.timeouts.write())
             }
 
             fn flush(&mut self) -> io::Result<()> {

@@ -9,6 +9,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use tollfree_calls::io as calls;
 
 use super::address::{self, ToSocketAddrs};
+use super::mapped::Mapped;
 use super::socket::{Timeouts, listener, socket, stream};
 use crate::descriptor::forward;
 
@@ -19,7 +20,7 @@ pub struct TcpListener {
 
 /// A TCP connection.
 pub struct TcpStream {
-    std: net::TcpStream,
+    std: Mapped<net::TcpStream>,
     timeouts: Timeouts,
 }
 
@@ -47,7 +48,7 @@ impl TcpListener {
     /// Waits for a connection.
     pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
         let (socket, peer) = calls::accept(self.std.as_fd())?;
-        Ok((TcpStream::new(socket), address::internet(peer)?))
+        Ok((TcpStream::new(Mapped::fresh(socket.into(), true)), address::internet(peer)?))
     }
 
     forward! { std:
@@ -66,7 +67,7 @@ impl TcpStream {
         address::try_each(addresses, |address| {
             let socket = socket_for(&address)?;
             calls::connect(socket.as_fd(), &address.into())?;
-            Ok(Self::new(socket))
+            Ok(Self::new(Mapped::fresh(socket.into(), false)))
         })
     }
 

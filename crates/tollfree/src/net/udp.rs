@@ -8,12 +8,13 @@ use rustix::net::RecvFlags;
 use tollfree_calls::io as calls;
 
 use super::address::{self, ToSocketAddrs};
+use super::mapped::Mapped;
 use super::socket::{Timeouts, socket};
 use crate::descriptor::forward;
 
 /// A UDP socket.
 pub struct UdpSocket {
-    std: net::UdpSocket,
+    std: Mapped<net::UdpSocket>,
     timeouts: Timeouts,
 }
 
@@ -22,7 +23,7 @@ socket!(UdpSocket, net::UdpSocket);
 impl UdpSocket {
     /// Binds to the first of the addresses that works.
     pub fn bind(addresses: impl ToSocketAddrs) -> io::Result<Self> {
-        address::try_each(addresses, net::UdpSocket::bind).map(Self::new)
+        address::try_each(addresses, net::UdpSocket::bind).map(Mapped::plain).map(Self::new)
     }
 
     /// Sets the peer for [`send`](Self::send), and receives from no other.

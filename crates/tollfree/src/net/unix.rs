@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tollfree_calls::io as calls;
 
+use super::mapped::Mapped;
 use super::socket::{Timeouts, listener, socket, stream};
 use crate::descriptor::forward;
 
@@ -26,7 +27,7 @@ pub struct UnixListener {
 
 /// A Unix stream connection.
 pub struct UnixStream {
-    std: net::UnixStream,
+    std: Mapped<net::UnixStream>,
     timeouts: Timeouts,
 }
 
@@ -47,7 +48,7 @@ impl UnixListener {
 
     /// Waits for a connection.
     pub fn accept(&self) -> io::Result<(UnixStream, SocketAddr)> {
-        let stream = UnixStream::new(calls::accept(self.std.as_fd())?.0);
+        let stream = UnixStream::new(Mapped::fresh(calls::accept(self.std.as_fd())?.0.into(), true));
         let peer = stream.peer_addr()?;
         Ok((stream, peer))
     }
@@ -84,12 +85,13 @@ impl UnixStream {
             pause = LONGEST_PAUSE.min(pause * 2);
         }
         rustix::io::ioctl_fionbio(&socket, false)?;
-        Ok(Self::new(socket))
+        Ok(Self::new(Mapped::fresh(socket.into(), false)))
     }
 
     /// Two sockets that are connected to each other.
     pub fn pair() -> io::Result<(Self, Self)> {
-        net::UnixStream::pair().map(|(one, other)| (Self::new(one), Self::new(other)))
+        let pair = rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        Ok(<[_; 2]>::from(pair).map(|socket| Self::new(Mapped::fresh(socket.into(), false))).into())
     }
 
     forward! { std:

@@ -1,0 +1,43 @@
+//! Reports a client that one fiber has held for seconds.
+//!
+//! Under redirection that is easy to bring about unawares: a library parks while it holds a lock, and a sibling then blocks
+//! the thread on that lock. Nothing on that thread can notice, so another thread watches it.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread;
+use std::time::Duration;
+
+use tollfree_observe::Page;
+use tollfree_observe::group::Group;
+
+use crate::client::Client;
+
+/// How many seconds make a stall.
+const STALL: u32 = 5;
+
+/// Has the calling fiber's client watched from now on.
+pub fn watch_for_stalls() {
+    Client::current().and_then(|client| client.post.as_ref()).inspect(|post| post.watch_for_stalls());
+}
+
+/// Starts the watching thread, which ends when the result is dropped.
+pub(crate) fn watch(page: Arc<Page<Group>>, index: usize) -> Sender<()> {
+    let (leash, dropped) = mpsc::channel();
+    let _ = thread::Builder::new().name("tollfree-stalls".into()).spawn(move || {
+        let (mut seen, mut seconds) = (0, 0);
+        while dropped.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
+            let Some(row) = page.clients().get(index) else { return };
+            let round = row.rounds.get();
+            seconds = if std::mem::replace(&mut seen, round) == round && round % 2 == 1 { seconds + 1 } else { 0 };
+            if seconds == STALL {
+                let (name, thread) = (page.name.get(), row.thread.get());
+                eprintln!(
+                    "tollfree: client {index} of group {name:?} (thread {thread}) has stalled: one fiber has held it for \
+                    {STALL} s. It may be waiting for a lock that a parked sibling holds, or in a call that is not redirected."
+                );
+            }
+        }
+    });
+    leash
+}

@@ -1,0 +1,134 @@
+//! Redirection: on a fiber that has asked for it, the layer that stands in for libc.
+//!
+//! It lies **beneath** the wrappers. Where a wrapper, or the jump past one, would call libc's function, it comes here
+//! instead, so promotion and bookkeeping are the same on a fiber as on a thread. Each function returns `None` to let libc
+//! have the call after all. A call that would wait does one of three things, through the runtime's [`Hooks`]:
+//!
+//! - a plain transfer joins the client's batch;
+//! - any other that has a form that does not wait is tried in that form, and parks for readiness between tries;
+//! - the rest run on a worker thread.
+//!
+//! A parked fiber is like a thread that blocks every signal: handlers run, and its call goes on. These functions are never
+//! in a handler, so they may allocate. Their pointers are the program's, as in [`entry`](crate::entry).
+
+#![allow(unsafe_op_in_unsafe_fn)]
+
+pub mod files;
+pub mod sockets;
+pub mod waits;
+
+use std::ffi::{c_int, c_void};
+use std::os::fd::RawFd;
+
+use libc::{iovec, pollfd};
+use rustix::io::Result;
+use tollfree_mem::clock::Nanos;
+use tollfree_observe::Reason;
+use tollfree_stream::host::{self, Hooks, Services, sets};
+
+use crate::conn::Conn;
+use crate::entry::{self, checked};
+use crate::thread::{self, section};
+use crate::{descriptors, hand_back};
+
+/// What a program's runtime finds by name.
+#[unsafe(no_mangle)]
+pub extern "C" fn tollfree_host_v1() -> &'static Services {
+    &Services { attach, release }
+}
+
+extern "C" fn attach(hooks: &'static Hooks) -> bool {
+    let attached = thread::current().hooks.get().is_some() || entry::stands_in_front();
+    thread::current().hooks.set(attached.then_some(hooks));
+    attached
+}
+
+extern "C" fn release(fd: RawFd) {
+    if hand_back::one(fd, Reason::Escaped).is_err() {
+        // Its unread bytes are out of the new owner's reach, which must not pass in silence.
+        section(|_| Conn::hold_number(fd).map(|mut held| held.stream().distrust()));
+    }
+    descriptors::forget(fd);
+}
+
+/// Whether this thread has ever redirected a call. Everything else here is out of line behind this.
+#[inline(always)]
+pub fn is_possible() -> bool {
+    thread::current().hooks.get().is_some()
+}
+
+/// The hooks, if the caller is a fiber that has redirected any of these sets.
+#[inline(always)]
+pub fn hooks(wanted: u32) -> Option<&'static Hooks> {
+    thread::current().hooks.get().filter(|hooks| (hooks.sets)() & wanted != 0)
+}
+
+/// Whether a wait in this library parks the caller, so that other fibers run on its thread in the middle of the call.
+#[inline(always)]
+pub fn parks() -> bool {
+    hooks(u32::MAX).is_some()
+}
+
+/// Like [`hooks`], where the caller is free to park.
+fn hooks_for(set: u32) -> Option<&'static Hooks> {
+    hooks(set).filter(|_| thread::current().may_use_table())
+}
+
+/// Call this before closing a descriptor, so that no sibling's queued call can reach its successor.
+#[inline(always)]
+pub fn before_close() {
+    if let Some(hooks) = thread::current().hooks.get().filter(|_| thread::current().may_use_table()) {
+        (hooks.flush)();
+    }
+}
+
+/// Runs a libc call on a worker, if this set is redirected, and brings its `errno` back.
+pub fn on_worker<T>(set: u32, call: impl FnOnce() -> T) -> Option<T> {
+    unsafe extern "C" fn run(argument: *mut c_void) {
+        // SAFETY: this is `job` below, whose fiber is parked.
+        unsafe { (*argument.cast::<&mut dyn FnMut()>())() }
+    }
+    let (hooks, mut call, mut outcome) = (hooks_for(set)?, Some(call), None);
+    // SAFETY: each thread uses its own `errno`. The job holds only the program's arguments, which any thread may use.
+    unsafe {
+        let mut errno = *libc::__errno_location();
+        let mut job: &mut dyn FnMut() = &mut || {
+            *libc::__errno_location() = errno;
+            outcome = call.take().map(|call| call());
+            errno = *libc::__errno_location();
+        };
+        (hooks.work)(run, (&raw mut job).cast());
+        *libc::__errno_location() = errno;
+    }
+    outcome
+}
+
+/// Parks until one of the entries may be ready. The deadline gives `AGAIN`.
+fn ready(hooks: &Hooks, entries: &[pollfd], deadline: Nanos) -> Result<usize> {
+    // SAFETY: the entries are ours.
+    host::decode(unsafe { (hooks.ready)(entries.as_ptr(), entries.len(), deadline) })
+}
+
+/// `read` or `write` and their vector forms, on any kind of descriptor.
+pub unsafe fn transfer(
+    writes: bool,
+    fd: c_int,
+    parts: *const iovec,
+    count: c_int,
+    libc: impl FnOnce() -> isize,
+) -> Option<isize> {
+    hooks_for(sets::SOCKETS | sets::FILES).filter(|_| fd > 2)?;
+    let vectors = tollfree_stream::buffers::Vectors::new(parts, count as usize)?;
+    if tollfree_stream::buffers::Source::size(&vectors) == 0 && !writes {
+        return None;
+    }
+    match sockets::Mode::of(fd) {
+        Some(mode) => mode.transfer(writes, parts, count as usize, 0),
+        None => files::transfer(writes, fd, parts, count, None, libc),
+    }
+}
+
+/// A call whose result is a count or -1.
+fn counted(call: impl FnOnce() -> c_int) -> Result<usize> {
+    checked(|| call() as isize)
+}

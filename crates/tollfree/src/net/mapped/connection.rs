@@ -1,0 +1,241 @@
+//! What the handles of one stream share. Its lock is never held across a switch.
+
+#![allow(unsafe_code)] // The bell is kept by number, and a link holds pointers to its mapping.
+
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rustix::io::{DupFlags, Result};
+use rustix::process::{Resource, getrlimit};
+use tollfree_mem::clock;
+use tollfree_observe::Reason;
+use tollfree_observe::trace::{Kind, Seat};
+use tollfree_stream::phase::Phase;
+use tollfree_stream::settings::Settings;
+use tollfree_stream::{End, Holder, Host, MOMENT, Stream};
+
+use super::fork;
+use crate::net::promotion::{self, Row};
+
+/// With this many handshakes unanswered, the peers are probably plain programs. Each try costs some 35 system calls and
+/// a descriptor, so further connections must then be this much busier first.
+const UNANSWERED: usize = 32;
+const MUCH_BUSIER: u32 = 1 << 15;
+
+/// How many connections have a handshake open. It orders nothing, so every access is relaxed.
+static MEETINGS: AtomicUsize = AtomicUsize::new(0);
+
+pub struct Connection {
+    /// It is the kernel's for good, and needs its lock no more.
+    settled: AtomicBool,
+    state: Mutex<State>,
+}
+
+pub struct State {
+    end: End,
+    holder: Holder,
+    local: Local,
+    /// The descriptors of its handles.
+    numbers: Vec<RawFd>,
+    /// The calls that have let go of the lock, and still look at the rings.
+    pub guests: u32,
+    enlisted: bool,
+    substituted: bool,
+    _row: Row,
+}
+
+// SAFETY: the link's pointers lead to shared memory, which belongs to no thread.
+unsafe impl Send for State {}
+
+/// The connection's view of its process.
+struct Local {
+    /// How many forks there had been when it was made.
+    forks: u32,
+    uses: u32,
+    meeting: bool,
+}
+
+impl Host for Local {
+    fn settings(&self) -> &Settings<'_> {
+        promotion::settings()
+    }
+
+    /// Numbers are given out from the bottom, so this leaves the program at least three quarters of its limit.
+    fn hide(&self, fd: OwnedFd) -> Option<RawFd> {
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        ((fd.as_raw_fd() as u64) < limit / 2).then(|| fd.into_raw_fd())
+    }
+
+    fn close(&self, hidden: RawFd) {
+        // SAFETY: `hide` gave up its ownership of this number, and the stream closes it once.
+        drop(unsafe { OwnedFd::from_raw_fd(hidden) });
+    }
+
+    fn may_promote(&self) -> bool {
+        self.meeting || self.uses >= MUCH_BUSIER || MEETINGS.load(Relaxed) < UNANSWERED
+    }
+
+    #[inline]
+    fn is_off(&self) -> bool {
+        promotion::switches().is_off()
+    }
+
+    fn trace(&self, kind: Kind, subject: u32, detail: u32) {
+        thread_local!(static SEAT: Cell<Seat> = Cell::default());
+        if let Some(page) = promotion::page().filter(|page| page.trace.is_on()) {
+            let mut seat = SEAT.get();
+            page.trace.record(&mut seat, kind, subject, detail);
+            SEAT.set(seat);
+        }
+    }
+}
+
+impl Connection {
+    pub fn new(fd: RawFd, accepted: bool) -> Arc<Self> {
+        let (row, mut holder, end) = (Row::new(), Holder::new(fd), End::new(accepted));
+        holder.record = row.record();
+        let local = Local { forks: fork::count(), uses: 0, meeting: false };
+        let mut state =
+            State { end, holder, local, numbers: vec![fd], guests: 0, enlisted: false, substituted: false, _row: row };
+        state.stream().describe();
+        Arc::new(Self { settled: AtomicBool::new(false), state: Mutex::new(state) })
+    }
+
+    #[inline]
+    pub fn is_settled(&self) -> bool {
+        // Acquire: pairs with `Held::tidy`, which follows the exchange of the socket for a relay's.
+        self.settled.load(Acquire)
+    }
+
+    /// Locks it for a call on one of its descriptors.
+    #[inline]
+    pub fn lock(self: &Arc<Self>, fd: BorrowedFd<'_>) -> Held<'_> {
+        let mut held = self.lock_any();
+        held.holder.socket = fd.as_raw_fd();
+        held.local.uses = held.local.uses.saturating_add(1);
+        if held.local.forks != fork::count() {
+            held.hand_back(Reason::Shared);
+        }
+        held
+    }
+
+    #[inline]
+    pub fn lock_any(self: &Arc<Self>) -> Held<'_> {
+        Held { connection: self, state: self.state.lock().unwrap_or_else(PoisonError::into_inner) }
+    }
+
+    /// Makes another descriptor, under the lock so that a relay cannot miss it.
+    pub fn add_number(self: &Arc<Self>, copy: impl FnOnce() -> Result<OwnedFd>) -> Result<OwnedFd> {
+        let mut held = self.lock_any();
+        copy().inspect(|copy| held.numbers.push(copy.as_raw_fd()))
+    }
+
+    /// Call this before closing one of its descriptors.
+    pub fn drop_number(self: &Arc<Self>, fd: RawFd) {
+        let mut held = self.lock_any();
+        held.numbers.retain(|&number| number != fd);
+        held.holder.socket = held.numbers.first().copied().unwrap_or(fd);
+        if held.numbers.is_empty() {
+            held.stream().prepare_to_close();
+        }
+    }
+}
+
+impl State {
+    #[inline]
+    pub fn stream(&mut self) -> Stream<'_> {
+        Stream::new(&mut self.end, &mut self.holder, &self.local)
+    }
+
+    /// Gives the connection to the kernel with its unread bytes. If there is no way to, both ends get a reset.
+    #[cold]
+    pub fn hand_back(&mut self, reason: Reason) {
+        if self.numbers.is_empty() {
+            return;
+        }
+        self.stream().begin_hand_back(reason);
+        if self.stream().finish_hand_back(clock::now() + MOMENT).is_err() {
+            self.stream().distrust();
+        }
+        if self.end.phase() == Phase::Relayed && !std::mem::replace(&mut self.substituted, true) {
+            let substitute = self.stream().substitute();
+            for &number in &self.numbers {
+                // SAFETY: a handle owns this number and outlives the lock. It is only replaced, never closed.
+                let mut number = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(number) });
+                let exchange = |substitute| rustix::io::dup3(substitute, &mut number, DupFlags::CLOEXEC);
+                if substitute.as_ref().map_err(|&error| error).and_then(exchange).is_err() {
+                    let _ = rustix::net::shutdown(&*number, rustix::net::Shutdown::Both);
+                }
+            }
+        }
+    }
+
+    fn count_meeting(&mut self) {
+        match (std::mem::replace(&mut self.local.meeting, self.holder.is_meeting()), self.local.meeting) {
+            (false, true) => _ = MEETINGS.fetch_add(1, Relaxed),
+            (true, false) => _ = MEETINGS.fetch_sub(1, Relaxed),
+            _ => {}
+        }
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        self.stream().release();
+        self.count_meeting();
+    }
+}
+
+/// A locked connection. Dropping it acts on any change of phase.
+pub struct Held<'a> {
+    connection: &'a Arc<Connection>,
+    state: MutexGuard<'a, State>,
+}
+
+impl Held<'_> {
+    #[cold]
+    fn tidy(&mut self) {
+        match self.end.phase() {
+            Phase::Counting => {}
+            Phase::Linked if std::mem::replace(&mut self.enlisted, true) => {}
+            Phase::Linked => fork::enlist(self.connection),
+            Phase::Kernel | Phase::Relayed if self.guests > 0 || self.numbers.is_empty() => return,
+            Phase::Kernel | Phase::Relayed => {
+                self.stream().release();
+                // Release: pairs with `Connection::is_settled`.
+                self.connection.settled.store(true, Release);
+            }
+        }
+        self.holder.news = false;
+        self.count_meeting();
+    }
+}
+
+impl Drop for Held<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.holder.news || self.holder.is_meeting() != self.local.meeting {
+            self.tidy();
+        }
+    }
+}
+
+impl std::ops::Deref for Held<'_> {
+    type Target = State;
+
+    #[inline]
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl std::ops::DerefMut for Held<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
+    }
+}
