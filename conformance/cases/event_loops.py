@@ -3,11 +3,12 @@
 import os
 import select
 from collections.abc import Callable
+from ctypes import create_string_buffer
 from select import EPOLLET, EPOLLEXCLUSIVE, EPOLLIN, EPOLLONESHOT, EPOLLOUT, EPOLLRDHUP, POLLIN
 from socket import SHUT_WR
 
-from harness import (PATIENCE, PAUSE, Link, Observations, Peer, Socket, Task, attempt, case, echo, escape, events, fork,
-                     library, ready, reap, talk, warm_up, watch)
+from harness import (PATIENCE, PAUSE, Link, Observations, Peer, Socket, Task, attempt, c, case, echo, escape, events,
+                     fork, library, ready, reap, talk, warm_up, watch)
 
 UPSETS: dict[str, Callable[[Socket, Peer], object]] = {
     "stdio": lambda sock, _: escape(sock),
@@ -45,6 +46,14 @@ def one_event_at_a_time(link: Link) -> Observations:
         epoll.register(near, EPOLLIN)
         os.write(far, b"x")
     yield "reported", len({fd for _ in range(12) for fd, _ in epoll.poll(PATIENCE, 1)})
+
+
+@case()
+def empty_wait_writes_nothing(link: Link) -> Observations:
+    """A wait that times out leaves the program's event as it was, to be used again for epoll_ctl."""
+    sock, _peer = link.busy()
+    epoll, event = watch(sock, EPOLLIN), create_string_buffer(b"as it was...")
+    yield "waits", [(c("epoll_wait", epoll.fileno(), event, 1, millis), event.value) for millis in (0, 1)]
 
 
 @case()

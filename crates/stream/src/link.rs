@@ -105,6 +105,11 @@ impl View {
         self.party(self.side).flags.fetch_or(flags, Release);
     }
 
+    pub fn declared(self, flag: u32) -> bool {
+        // Relaxed: this end set it, under its lock.
+        self.party(self.side).flags.load(Relaxed) & flag != 0
+    }
+
     pub fn peer_declared(self, flag: u32) -> bool {
         // Acquire: pairs with `declare`.
         self.party(!self.side).flags.load(Acquire) & flag != 0

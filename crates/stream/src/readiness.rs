@@ -165,8 +165,10 @@ impl Stream<'_> {
             lost -= std::mem::take(&mut self.end.unconfirmed);
         }
         self.end.tx.abandon(view.outgoing());
-        if lost > 0 && !self.end.kernel_reset && !view.peer_declared(Party::LEFT) {
-            let half_closed = self.end.tcp && view.peer_declared(Party::SHUT);
+        let half_closed = self.end.tcp && view.peer_declared(Party::SHUT);
+        // Once both ends have shut down, TCP has no connection left to reset.
+        let over = self.end.kernel_reset || half_closed && view.declared(Party::SHUT);
+        if lost > 0 && !over && !view.peer_declared(Party::LEFT) {
             self.reset(if half_closed { Errno::PIPE } else { Errno::CONNRESET });
         }
         self.leave(Reason::PeerLeft);

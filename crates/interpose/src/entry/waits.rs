@@ -1,6 +1,7 @@
 //! `poll`, `select` and epoll.
 
 use std::ffi::c_int;
+use std::mem::MaybeUninit;
 use std::ptr::null;
 use std::slice;
 
@@ -143,5 +144,12 @@ unsafe fn wait_for(
     sleep: impl Fn(*mut epoll_event, Nanos) -> c_int,
 ) -> c_int {
     let sleep = |out: &mut [epoll_event], deadline| checked(|| sleep(out.as_mut_ptr(), deadline) as isize);
-    finish_int(epoll::wait(set, slice::from_raw_parts_mut(events, room as usize), timeout, mask, sleep))
+    // Our own events pass through the list. A program may wait with the one structure that it also registers with.
+    let first = events.cast::<MaybeUninit<epoll_event>>();
+    let before = first.read();
+    let result = epoll::wait(set, slice::from_raw_parts_mut(events, room as usize), timeout, mask, sleep);
+    if !matches!(result, Ok(1..)) {
+        first.write(before);
+    }
+    finish_int(result)
 }
