@@ -5,7 +5,7 @@ import select
 from collections.abc import Callable
 from ctypes import create_string_buffer
 from select import EPOLLET, EPOLLEXCLUSIVE, EPOLLIN, EPOLLONESHOT, EPOLLOUT, EPOLLRDHUP, POLLIN
-from socket import SHUT_WR
+from socket import SHUT_RDWR, SHUT_WR
 
 from harness import (PATIENCE, PAUSE, Link, Observations, Peer, Socket, Task, attempt, c, case, echo, escape, events,
                      fork, library, ready, reap, talk, warm_up, watch)
@@ -32,6 +32,9 @@ def one_shot_stays_spent_after(link: Link, upset: Callable[[Socket, Peer], objec
     yield "first", (events(epoll), sock.recv(1))
     upset(sock, peer)
     yield "spent", (events(epoll, PAUSE), sock.recv(1), events(epoll, PAUSE))
+    ready(sock)
+    sock.shutdown(SHUT_RDWR)
+    yield "hung up", events(epoll, PAUSE)
     yield "added again", attempt(epoll.register, sock, EPOLLIN)
     epoll.modify(sock, EPOLLOUT | EPOLLONESHOT)
     yield "armed", (events(epoll), events(epoll, 0))

@@ -1,9 +1,10 @@
 """Threads that copy, close, register and fork while others talk."""
 
+import subprocess
 from ctypes import c_int, c_long
 from select import EPOLLET, EPOLLONESHOT
 
-from harness import Link, Observations, case, digest, echo, fork, library, read, reap, talk, warm_up_pair
+from harness import Link, Observations, case, digest, echo, fork, library, native, read, reap, talk, warm_up_pair
 
 TRIPS = 1000
 
@@ -37,3 +38,9 @@ def fork_handlers_use_the_socket(link: Link, unread: bytes) -> Observations:
     yield "children", [reap(fork(lambda: None)) for _ in range(2)]
     yield "peer reads", peer.read(6)
     yield "talks", (digest(read(sock, len(unread))), talk(sock, peer))
+
+
+@case(over="unix", promoted=False)
+def earliest_fork_handler(_link: Link) -> Observations:
+    """A fork handler that was registered before any preloaded library had started may write to a busy socket."""
+    yield "status", subprocess.run([native("dynamic"), "fork"], check=False).returncode

@@ -206,8 +206,8 @@ impl Sink for Message<'_> {
     fn receive(&mut self, socket: BorrowedFd<'_>, at: usize, size: usize, peek: bool) -> Result<usize> {
         let (mut window, mut message) = (EMPTY_WINDOW, sys::empty_message());
         // A peek cannot go on where another stopped, so it needs the whole list, which may not fit on a small stack.
-        let parts = self.vectors.parts.len();
-        let memory = (peek && parts > WINDOW).then(|| Region::private(parts * size_of::<iovec>()).ok()).flatten();
+        let (parts, bytes) = (self.vectors.parts.len(), size_of_val(self.vectors.parts));
+        let memory = (peek && parts > WINDOW).then(|| Region::private(bytes).ok()).flatten();
         // SAFETY: the memory is this call's own, and zeros are empty vectors.
         let whole = memory.as_ref().map(|memory| unsafe { slice::from_raw_parts_mut(memory.as_ptr().cast(), parts) });
         let window = whole.unwrap_or(&mut window);

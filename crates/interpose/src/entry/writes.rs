@@ -10,7 +10,7 @@ use tollfree_observe::Reason;
 use tollfree_stream::buffers::{Bytes, EMPTY_WINDOW, Source, Vectors};
 use tollfree_stream::sys;
 
-use super::{after, checked, disturb, fail, finish_int, known, known_or_disturb, on_connection, use_stream};
+use super::{after, checked, disturb, fail, finish_int, known_or_disturb, on_connection, use_stream};
 use crate::send::{send as send_from, send_through_kernel};
 use crate::{hand_back, quick};
 
