@@ -26,8 +26,8 @@ use crate::workers::Workers;
 
 /// Ready fibers hold a queued call or a result back for this long at most, and then until the clock is next read.
 const MAX_HOLD: Duration = Duration::from_micros(200);
-/// The clock is read after 1, 2, 4 and so on turns, and then after every this many: it costs more than a turn.
-const MAX_STRIDE: usize = 16;
+/// The clock is read after 1, 4, 16 and 32 turns, and then after every this many: it costs more than a turn.
+const MAX_STRIDE: usize = 32;
 
 thread_local! {
     static CLIENT: Cell<*const Client> = const { Cell::new(ptr::null()) };
@@ -154,10 +154,9 @@ impl Client {
     fn drive(&self) {
         let mut now = Instant::now();
         loop {
-            let start = now;
             self.post.as_ref().inspect(|post| post.begin_round(self));
-            now = self.give_turns(start);
-            self.post.as_ref().inspect(|post| post.end_round(self, now - start));
+            self.give_turns(now);
+            self.post.as_ref().inspect(|post| post.end_round(self));
             if self.scheduler.ready() > 0 {
                 self.sides.iter().for_each(|side| side.source.flush());
                 self.own.cross(0, None);
@@ -175,28 +174,27 @@ impl Client {
         }
     }
 
-    /// Runs fibers until none is ready or it is time to cross. Returns the time.
+    /// Runs fibers until none is ready or it is time to cross.
     #[inline]
-    fn give_turns(&self, start: Instant) -> Instant {
+    fn give_turns(&self, start: Instant) {
         let (mut turns, mut look_at, mut yields_in_a_row) = (0, 1, 0);
         while let Some(turn) = self.scheduler.run_next() {
             turns += 1;
             yields_in_a_row = if turn == Turn::Yielded { yields_in_a_row + 1 } else { 0 };
-            if turns < look_at {
+            if turns < look_at || self.scheduler.ready() == 0 {
                 continue;
             }
-            look_at += turns.min(MAX_STRIDE);
+            look_at = (turns * 4).min(turns - turns % MAX_STRIDE + MAX_STRIDE);
             let now = Instant::now();
             self.scheduler.tick(now);
             // When all that are ready only yield, the batch has stopped growing.
             let complete = yields_in_a_row >= self.scheduler.ready();
             // A turn queues one call at most, so this bounds the batch's count.
             let full = turns >= MAX_BATCH;
-            if self.scheduler.ready() == 0 || now - start >= MAX_HOLD || ((complete || full) && self.has_work()) {
-                return now;
+            if now - start >= MAX_HOLD || ((complete || full) && self.has_work()) {
+                return;
             }
         }
-        Instant::now()
     }
 
     /// Whether calls wait to be sent or results to be handed out, as far as can be told without crossing.
@@ -223,4 +221,14 @@ impl Client {
 /// Whether spinning in the calling fiber would hold back a sibling, or a sibling's call.
 pub fn others_ready() -> bool {
     Client::current().is_some_and(|client| client.scheduler.ready() > 0 || client.has_work())
+}
+
+/// Sends the calls that the calling fiber's siblings have queued.
+pub fn flush() {
+    if let Some(client) = Client::current() {
+        client.sides.iter().for_each(|side| side.source.flush());
+        if matches!(&client.own, Own::Ring(ring) if ring.queued() > 0) {
+            client.own.cross(0, None);
+        }
+    }
 }

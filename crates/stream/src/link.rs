@@ -29,6 +29,7 @@ pub(crate) struct Link {
 
 /// The shared memory, from one end's side.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub(crate) struct View {
     start: *mut u8,
     side: usize,
@@ -111,6 +112,11 @@ impl View {
     }
 
     #[inline]
+    pub fn declared(self, flag: u32) -> bool {
+        // Relaxed: this end set it, under its lock.
+        self.party(self.side).flags.load(Relaxed) & flag != 0
+    }
+
     pub fn peer_declared(self, flag: u32) -> bool {
         // Acquire: pairs with `declare`.
         self.party(!self.side).flags.load(Acquire) & flag != 0
@@ -151,6 +157,7 @@ impl View {
 
 /// The incoming ring at one moment, so that a waiter can see it change without taking a lock.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub struct Watch {
     view: View,
     seen: State,
