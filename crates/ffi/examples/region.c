@@ -4,6 +4,7 @@
  *     region send NAME TEXT
  */
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -22,8 +23,10 @@ static int receive(const char *name) {
     char text[SIZE];
     size_t offset, length;
     uint64_t word;
-    if (tollfree_region_wait(region, &offset, &length, &word) < 0 ||
-        tollfree_region_read(region, offset, text, length) < 0)
+    while (tollfree_region_wait(region, &offset, &length, &word) < 0)
+        if (errno != ECONNRESET && errno != EPROTO) /* These mean only that one importer is lost. */
+            return -1;
+    if (tollfree_region_read(region, offset, text, length) < 0)
         return -1;
     printf("\"%.*s\" at offset %zu, with the word %" PRIu64 "\n", (int)length, text, offset, word);
     return tollfree_region_free(region);

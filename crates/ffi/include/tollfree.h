@@ -91,7 +91,8 @@ int tollfree_blocking(tollfree_task *task, void *arg, void **result);
 #define TOLLFREE_NAMES 16u /* name look-up */
 #define TOLLFREE_ALL 31u
 
-/* Redirects these sets of calls, and no others, for the calling fiber. EPERM off a fiber. */
+/* Redirects these sets of calls, and no others, for the calling fiber. A new fiber starts with none.
+ * EPERM off a fiber. ENOTSUP if the library was loaded after libc, as by dlopen. */
 int tollfree_redirect(unsigned sets);
 
 /* Synchronisation, between any fibers and threads. Unlike pthread's, it lets a waiting fiber's siblings run. */

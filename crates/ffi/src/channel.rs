@@ -25,9 +25,7 @@ extern "C" fn tollfree_channel_new(capacity: usize) -> *mut Channel {
             return refuse(EINVAL, format!("a channel cannot have a capacity of {capacity}"));
         }
         let (sender, receiver) = sync::channel(capacity);
-        let channel = Channel { sender: Brief::default(), receiver };
-        *channel.sender.lock() = Some(sender);
-        Ok(channel)
+        Ok(Channel { sender: Brief::new(Some(sender)), receiver })
     })
 }
 

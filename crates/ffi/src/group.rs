@@ -13,7 +13,6 @@ use crate::settings::Settings;
 
 export!(tollfree_group_new, tollfree_group_free, tollfree_group_set, tollfree_group_run, tollfree_group_count);
 
-#[derive(Default)]
 struct Group {
     settings: Brief<Settings>,
     /// Those of the latest run.
@@ -23,7 +22,7 @@ struct Group {
 type First = extern "C-unwind" fn(usize, Opaque);
 
 extern "C" fn tollfree_group_new() -> *mut Group {
-    handle(|| Ok(Group::default()))
+    handle(|| Ok(Group { settings: Brief::new(Settings::new()), counters: Brief::new(None) }))
 }
 
 extern "C" fn tollfree_group_free(group: Option<Box<Group>>) -> c_int {

@@ -19,6 +19,10 @@ export!(tollfree_cond_new, tollfree_cond_free, tollfree_cond_wait, tollfree_cond
 pub struct Brief<T>(std::sync::Mutex<T>);
 
 impl<T> Brief<T> {
+    pub fn new(value: T) -> Self {
+        Self(value.into())
+    }
+
     pub fn lock(&self) -> std::sync::MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

@@ -24,6 +24,7 @@ pub struct Settings {
     wait: Option<Wait>,
     /// No set is in two of them.
     pools: Vec<PoolSettings>,
+    processors: usize,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -46,6 +47,11 @@ struct PoolSettings {
 }
 
 impl Settings {
+    pub fn new() -> Self {
+        // This reads files, which may park a fiber, so it cannot wait until the settings are locked.
+        Self { processors: thread::available_parallelism().map_or(1, NonZero::get), ..Self::default() }
+    }
+
     /// Changes one setting, or says what to write and changes nothing.
     pub fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
         let key = key.trim().to_ascii_lowercase();
@@ -80,7 +86,7 @@ impl Settings {
         }
         // Where a `Group` sends this set if it is not told.
         let kind = match set {
-            BLOCKING => Kind::Threads(thread::available_parallelism().map_or(1, NonZero::get)),
+            BLOCKING => Kind::Threads(self.processors),
             _ => Kind::Inline,
         };
         let mut pool = PoolSettings { sets: vec![set], kind, ..PoolSettings::default() };
