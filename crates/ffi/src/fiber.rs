@@ -37,12 +37,17 @@ impl Caller {
 struct Fiber {
     /// The only field that another thread may read.
     client: libc::pthread_t,
-    /// Set while its task runs.
-    id: Cell<Option<FiberId>>,
     handle: RefCell<Option<JoinHandle<Opaque>>>,
     /// Held by its task. A joiner waits here, since `JoinHandle::join` would leave a sibling nothing to cancel with.
     running: Mutex<()>,
     has_joiner: Cell<bool>,
+}
+
+impl Fiber {
+    /// `None` once it has ended.
+    fn id(&self) -> Option<FiberId> {
+        self.handle.borrow().as_ref()?.id()
+    }
 }
 
 /// The fiber behind a handle, if the caller may touch it.
@@ -70,7 +75,6 @@ extern "C" fn tollfree_spawn(task: Option<Task>, arg: Opaque) -> *mut Fiber {
         require_fiber("spawn")?;
         let fiber = Rc::new(Fiber {
             client: Caller::current().thread,
-            id: Cell::new(None),
             handle: RefCell::new(None),
             running: Mutex::new(()),
             has_joiner: Cell::new(false),
@@ -78,10 +82,7 @@ extern "C" fn tollfree_spawn(task: Option<Task>, arg: Opaque) -> *mut Fiber {
         let own = fiber.clone();
         fiber.handle.replace(Some(tollfree::spawn(move || {
             let _running = own.running.lock();
-            own.id.set(current_id());
-            let result = task(arg);
-            own.id.set(None);
-            result
+            task(arg)
         })?));
         Ok(Rc::into_raw(fiber).cast_mut())
     })
@@ -90,13 +91,13 @@ extern "C" fn tollfree_spawn(task: Option<Task>, arg: Opaque) -> *mut Fiber {
 unsafe extern "C" fn tollfree_join(fiber: *const Fiber, result: Out<Opaque>) -> c_int {
     status(|| {
         let joined = unclaimed(fiber)?;
-        if joined.id.get() == current_id() {
+        if joined.id() == current_id() {
             return refuse(EDEADLK, "a fiber cannot join itself");
         }
         joined.has_joiner.set(true);
-        while joined.handle.borrow().as_ref().is_some_and(|handle| !handle.is_finished()) {
+        while joined.id().is_some() {
             // One that has yet to start is ready, so a yield gives it its turn.
-            if joined.id.get().is_some() { drop(joined.running.lock()) } else { tollfree::yield_now() }
+            if joined.running.try_lock().is_some() { tollfree::yield_now() } else { drop(joined.running.lock()) }
         }
         let handle = Rc::from_raw(fiber).handle.take().expect("a spawned fiber has a handle");
         offer(result, handle.join().map_err(from_panic)?);

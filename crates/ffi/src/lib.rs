@@ -36,6 +36,7 @@ mod group;
 mod import;
 mod locks;
 mod outcome;
+mod redirect;
 mod region;
 mod rpc;
 mod settings;

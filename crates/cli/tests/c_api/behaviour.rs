@@ -1,4 +1,4 @@
-//! Programs that check their own results. Each runs on both back ends, and under `tollfree run`.
+//! Programs that check their own results. Each runs on both back ends, with no mapped sockets, and under `run`.
 
 use std::os::unix::process::ExitStatusExt;
 
@@ -11,6 +11,7 @@ fn passes(source: &str) {
         let program = build(source, &[]);
         run(plain(&program).env("TOLLFREE_BACKEND", "auto"));
         run(plain(&program).env("TOLLFREE_BACKEND", "epoll"));
+        run(plain(&program).env("TOLLFREE_OFF", "1"));
         run(&mut launched(&program));
     }
 }
@@ -28,6 +29,11 @@ fn groups_follow_their_settings() {
 #[test]
 fn fibers_are_joined_cancelled_and_timed_out() {
     passes("fibers.c");
+}
+
+#[test]
+fn each_bit_redirects_its_own_set() {
+    passes("redirect.c");
 }
 
 #[test]

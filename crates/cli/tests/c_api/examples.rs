@@ -1,8 +1,11 @@
 //! The programs in `crates/ffi/examples`, run as their comments say.
 
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::process::{self, Command};
 
-use crate::support::{CProgram, FFI, Process, needs, plain, run};
+use crate::support::{CProgram, FFI, Process, Scratch, needs, plain, run};
 
 fn example(name: &str) -> CProgram {
     CProgram::build(format!("{FFI}/examples/{name}.c"), &[])
@@ -12,6 +15,33 @@ fn example(name: &str) -> CProgram {
 fn assert_fails(command: &mut Command, cause: &str) {
     let output = command.output().unwrap();
     assert!(output.status.code() == Some(1) && String::from_utf8_lossy(&output.stderr).contains(cause), "{output:?}");
+}
+
+#[test]
+fn echo_serves_many_connections_on_one_client() {
+    if needs(&["cc"]) {
+        let program = example("echo");
+        let mut server = Process::start(&mut plain(&program));
+        let address = format!("127.0.0.1:{}", server.line());
+        let streams: Vec<_> = (0..100).map(|_| TcpStream::connect(&address).unwrap()).collect();
+        // The last is answered while every earlier one has a fiber waiting in `read`.
+        for (mut stream, byte) in streams.iter().rev().zip(0_u8..) {
+            let mut echo = [0; 3];
+            stream.write_all(&[byte; 3]).and_then(|()| stream.read_exact(&mut echo)).unwrap();
+            assert_eq!(echo, [byte; 3]);
+        }
+        assert!(fs::read_dir(format!("/proc/{}/task", server.pid())).unwrap().count() < 10);
+    }
+}
+
+#[test]
+fn the_manual_opens_with_a_program_that_works() {
+    if needs(&["cc"]) {
+        let (manual, scratch) = (include_str!("../../../../docs/c-api.md"), Scratch::new());
+        let source = manual.split_once("```c\n").and_then(|(_, rest)| rest.split("```").next()).unwrap();
+        let program = CProgram::build(scratch.write("naps.c", source), &[]);
+        run(&mut plain(&program));
+    }
 }
 
 #[test]

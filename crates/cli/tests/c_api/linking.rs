@@ -1,17 +1,23 @@
 //! The ways in which the library comes into a process.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::build;
 use crate::support::{Scratch, launched, needs, plain, run};
 
-/// The files of tollfree's that a program has mapped, by the list that it prints.
-fn copies(command: &mut Command) -> Vec<PathBuf> {
+/// Checks what `copies.c` prints: that `library` is its only copy, and what became of its redirection.
+#[track_caller]
+fn assert_uses(command: &mut Command, library: &Path, redirection: &str) {
     let maps = run(command);
     let paths = maps.lines().filter(|line| line.contains("/libtollfree")).map(|line| &line[line.find('/').unwrap()..]);
-    BTreeSet::from_iter(paths).into_iter().map(PathBuf::from).collect()
+    assert_eq!(paths.map(Path::new).collect::<BTreeSet<_>>(), [library].into());
+    assert_eq!(maps.lines().next(), Some(redirection));
+}
+
+fn preloaded() -> PathBuf {
+    run(launched("printenv").arg("LD_PRELOAD").env_remove("LD_PRELOAD")).trim_end().into()
 }
 
 #[test]
@@ -27,9 +33,8 @@ fn a_linked_program_asks_for_the_soname_and_the_version() {
 fn a_linked_program_under_run_has_only_the_preloaded_copy() {
     if needs(&["cc"]) {
         let program = build("copies.c", &[]);
-        assert_eq!(copies(&mut plain(&program)), [program.library()]);
-        let preloaded = run(launched("printenv").arg("LD_PRELOAD").env_remove("LD_PRELOAD"));
-        assert_eq!(copies(&mut launched(&program)), [PathBuf::from(preloaded.trim_end())]);
+        assert_uses(&mut plain(&program), &program.library(), "redirected");
+        assert_uses(&mut launched(&program), &preloaded(), "redirected");
     }
 }
 
@@ -44,9 +49,11 @@ fn it_works_behind_another_library_that_is_linked_or_opened() {
             command
         };
         run(&mut compile("opens"));
-        assert_eq!(copies(plain(scratch.path("opens")).arg(inner.as_ref())), [inner.library()]);
+        assert_uses(plain(scratch.path("opens")).arg(inner.as_ref()), &inner.library(), "refused");
+        assert_uses(launched(scratch.path("opens")).arg(inner.as_ref()), &preloaded(), "redirected");
         run(compile("links").arg("-Wl,--no-as-needed").arg(inner.as_ref()));
-        assert_eq!(copies(&mut plain(scratch.path("links"))), [inner.library()]);
+        assert_uses(&mut launched(scratch.path("links")), &preloaded(), "redirected");
+        assert_uses(&mut plain(scratch.path("links")), &inner.library(), "refused");
     }
 }
 

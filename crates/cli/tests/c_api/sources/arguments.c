@@ -30,7 +30,8 @@ static void fibers(size_t client, void *arg) {
     NO(tollfree_with_timeout(0, NULL, NULL, NULL), "task");
     OK(tollfree_with_timeout(INT64_MAX, task, NULL, NULL));
     NO(tollfree_blocking(NULL, NULL, NULL), "task");
-    /*R*/
+    FAILS(tollfree_redirect(TOLLFREE_ALL + 1), EINVAL, "TOLLFREE_ALL");
+    FAILS(tollfree_redirect(-1u), EINVAL, "TOLLFREE_ALL");
 }
 
 static void groups(void) {
@@ -78,7 +79,7 @@ static void groups(void) {
     FAILS(tollfree_group_run(group, never, NULL), EINVAL, "exactly one CPU");
     OK(tollfree_group_free(group));
     GIVES_NULL(tollfree_spawn(task, NULL), EPERM, "only a fiber");
-    /*P*/
+    FAILS(tollfree_redirect(TOLLFREE_ALL), EPERM, "only a fiber");
 }
 
 static void synchronisation(void) {

@@ -1,10 +1,13 @@
-/* Runs a fiber, which prints the process's mappings. */
+/* Runs a fiber, which prints whether it can redirect, and then the process's mappings. */
 
 #include "check.h"
 
 static void first(size_t client, void *arg) {
     (void)client, (void)arg;
-    OK(tollfree_sleep(MILLISECOND));
+    int redirected = tollfree_redirect(TOLLFREE_SLEEPS) == 0;
+    CHECK(redirected || errno == ENOTSUP);
+    puts(redirected ? "redirected" : "refused");
+    OK(usleep(1000));
     FILE *maps = fopen("/proc/self/maps", "r");
     for (int byte; (byte = getc(maps)) != EOF;)
         putchar(byte);
