@@ -146,11 +146,24 @@ impl Next {
             fail(Errno::NOSYS)
         }
         // SAFETY: the name ends in a NUL.
-        let found = unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr().cast()) };
-        let address = if found.is_null() { missing as *mut c_void } else { found };
+        let find =
+            |from| Some(unsafe { libc::dlsym(from, self.name.as_ptr().cast()) }).filter(|found| !found.is_null());
+        // Behind another library this one follows libc. Only its own runtime calls the wrappers then.
+        let earlier = || find(libc::RTLD_DEFAULT).filter(|&found| !is_own(found));
+        let address = find(libc::RTLD_NEXT).or_else(earlier).unwrap_or(missing as *mut c_void);
         self.address.store(address, Relaxed);
         address
     }
+}
+
+/// Whether this is the address of some of the library's own code.
+fn is_own(address: *mut c_void) -> bool {
+    unsafe extern "C" {
+        // The linker defines both, for this file alone.
+        static __ehdr_start: u8;
+        static __init_array_start: u8;
+    }
+    (&raw const __ehdr_start..&raw const __init_array_start).contains(&address.cast_const().cast())
 }
 
 /// Runs a libc call that fails with -1, and leaves `errno` as it was.
