@@ -34,6 +34,19 @@ pub mod sets {
     pub const NAMES: u32 = 16;
 }
 
+/// A function to be called once, with the pointer that comes with it.
+pub type Job = unsafe extern "C" fn(*mut c_void);
+
+/// Gives a closure the form of a job, for as long as `carry` runs.
+#[allow(unsafe_code)] // A closure goes through a plain pointer.
+pub fn as_job(mut closure: &mut dyn FnMut(), carry: impl FnOnce(Job, *mut c_void)) {
+    unsafe extern "C" fn run(argument: *mut c_void) {
+        // SAFETY: this is `closure` below, whose owner is waiting.
+        unsafe { (*argument.cast::<&mut dyn FnMut()>())() }
+    }
+    carry(run, (&raw mut closure).cast());
+}
+
 /// What the library does for a runtime.
 #[repr(C)]
 pub struct Services {
@@ -41,6 +54,8 @@ pub struct Services {
     pub attach: extern "C" fn(&'static Hooks) -> bool,
     /// Has it hand a descriptor back to the kernel and forget it, because the runtime is taking it over.
     pub release: extern "C" fn(RawFd),
+    /// Runs a function whose calls all go straight to libc, as must those of a relay that it forks.
+    pub unwrapped: unsafe extern "C" fn(Job, *mut c_void),
 }
 
 /// Which way a [transfer](Hooks::transfer) goes, and on what.
@@ -75,7 +90,7 @@ pub struct Hooks {
     /// Waits for a linked connection.
     pub keep: unsafe extern "C" fn(&mut Vigil) -> isize,
     /// Runs a function on a worker thread, to its end.
-    pub work: unsafe extern "C" fn(unsafe extern "C" fn(*mut c_void), *mut c_void),
+    pub work: unsafe extern "C" fn(Job, *mut c_void),
 }
 
 /// A result, as a hook returns it.

@@ -94,6 +94,15 @@ pub(crate) fn take_over(fd: BorrowedFd<'_>) {
     services().inspect(|services| (services.release)(fd.as_raw_fd()));
 }
 
+/// Runs a closure out of the preloaded library's sight, if there is one.
+pub(crate) fn unwrapped(closure: &mut dyn FnMut()) {
+    match services() {
+        // SAFETY: the job is the closure, which the library calls once, on this thread.
+        Some(services) => host::as_job(closure, |job, argument| unsafe { (services.unwrapped)(job, argument) }),
+        None => closure(),
+    }
+}
+
 fn services() -> Option<&'static Services> {
     static SERVICES: OnceLock<Option<&'static Services>> = OnceLock::new();
     // SAFETY: the name is a C string, and whatever defines it is a function of this type, by the version in the name.
@@ -210,7 +219,7 @@ unsafe extern "C" fn keep(vigil: &mut Vigil) -> isize {
     hook(|| Ok(vigil::keep(vigil).map(|()| 0)?))
 }
 
-unsafe extern "C" fn work(function: unsafe extern "C" fn(*mut c_void), argument: *mut c_void) {
+unsafe extern "C" fn work(function: host::Job, argument: *mut c_void) {
     let argument = argument as usize;
     // SAFETY: the caller answers for the function, and is parked until it has returned.
     hook(|| Ok(tollfree_calls::blocking(move || unsafe { function(argument as *mut c_void) })).map(|()| 0));

@@ -30,6 +30,11 @@ pub fn locate(name: &OsStr) -> io::Result<PathBuf> {
     found.ok_or_else(|| io::Error::new(ErrorKind::NotFound, "it is not in PATH"))
 }
 
+/// Whether a command leads to musl's loader, which ends the program rather than run it without the library.
+pub fn is_musl(command: &OsStr) -> bool {
+    locate(command).and_then(|path| obstacle(&path)).is_ok_and(|found| found.is_some_and(|it| it.cause == Cause::Musl))
+}
+
 /// What keeps the library out of a program, or out of its interpreter.
 pub fn obstacle(path: &Path) -> io::Result<Option<Finding>> {
     let mut path = path.to_owned();

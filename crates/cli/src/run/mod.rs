@@ -14,11 +14,15 @@ use tollfree_stream::settings::{self, Settings};
 use tollfree_stream::sys;
 
 use crate::failure::Failure;
-use crate::{delivery, preload};
+use crate::{delivery, doctor, preload};
 
 /// Returns only if the program did not start.
 pub fn run(options: &Options) -> Result<Infallible, Failure> {
-    let error = exec::become_program(&options.command, &changes(&options.tuning)?);
+    let mut changes = changes(&options.tuning)?;
+    if doctor::is_musl(&options.command[0]) {
+        changes.push((preload::VARIABLE.into(), preload::list_with(None)));
+    }
+    let error = exec::become_program(&options.command, &changes);
     Err(Failure::to_start(&options.command[0], &error))
 }
 

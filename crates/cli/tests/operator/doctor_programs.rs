@@ -50,11 +50,7 @@ fn a_go_program() {
 fn a_musl_program() {
     if needs(&["musl-gcc"]) {
         let files = Scratch::new();
-        let program = build(&files, &["musl-gcc"], "echo.c", ECHO_C);
-        assert_eq!(diagnose(program.display(), "musl").0, 1);
-        let mut process = Process::start(&mut plain(program));
-        process.ask("started");
-        assert_eq!(diagnose(process.pid(), "musl").0, 1);
+        assert_no_gain(&build(&files, &["musl-gcc"], "echo.c", ECHO_C), "musl");
     }
 }
 

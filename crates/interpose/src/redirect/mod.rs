@@ -24,7 +24,7 @@ use libc::{iovec, pollfd};
 use rustix::io::Result;
 use tollfree_mem::clock::Nanos;
 use tollfree_observe::Reason;
-use tollfree_stream::host::{self, Hooks, Services, sets};
+use tollfree_stream::host::{self, Hooks, Job, Services, sets};
 
 use crate::conn::Conn;
 use crate::entry::{self, checked};
@@ -34,7 +34,7 @@ use crate::{descriptors, hand_back};
 /// What a program's runtime finds by name.
 #[unsafe(no_mangle)]
 pub extern "C" fn tollfree_host_v1() -> &'static Services {
-    &Services { attach, release }
+    &Services { attach, release, unwrapped }
 }
 
 extern "C" fn attach(hooks: &'static Hooks) -> bool {
@@ -49,6 +49,10 @@ extern "C" fn release(fd: RawFd) {
         section(|_| Conn::hold_number(fd).map(|mut held| held.stream().distrust()));
     }
     descriptors::forget(fd);
+}
+
+unsafe extern "C" fn unwrapped(job: Job, argument: *mut c_void) {
+    if thread::current().is_inside() { job(argument) } else { section(|_| job(argument)) }
 }
 
 /// Whether this thread has ever redirected a call. Everything else here is out of line behind this.
@@ -84,20 +88,16 @@ pub fn before_close() {
 
 /// Runs a libc call on a worker, if this set is redirected, and brings its `errno` back.
 pub fn on_worker<T>(set: u32, call: impl FnOnce() -> T) -> Option<T> {
-    unsafe extern "C" fn run(argument: *mut c_void) {
-        // SAFETY: this is `job` below, whose fiber is parked.
-        unsafe { (*argument.cast::<&mut dyn FnMut()>())() }
-    }
     let (hooks, mut call, mut outcome) = (hooks_for(set)?, Some(call), None);
     // SAFETY: each thread uses its own `errno`. The job holds only the program's arguments, which any thread may use.
     unsafe {
         let mut errno = *libc::__errno_location();
-        let mut job: &mut dyn FnMut() = &mut || {
+        let mut job = || {
             *libc::__errno_location() = errno;
             outcome = call.take().map(|call| call());
             errno = *libc::__errno_location();
         };
-        (hooks.work)(run, (&raw mut job).cast());
+        host::as_job(&mut job, |job, argument| (hooks.work)(job, argument));
         *libc::__errno_location() = errno;
     }
     outcome

@@ -26,15 +26,20 @@ pub fn discard_memory() {
     const LARGE: usize = 1 << 20;
     let Ok(maps) = rustix::fs::open(c"/proc/self/maps", OFlags::RDONLY, Mode::empty()) else { return };
     let mut buffer = [0; 2048];
-    // This stack, and this library's own variables, are still in use.
+    // This stack, the thread's block and this library's variables are still in use. On a fiber, the first two are apart.
     static ANCHOR: u8 = 0;
     let (stack, library) = (&raw const buffer as usize, &raw const ANCHOR as usize);
+    // SAFETY: it only reads the thread pointer.
+    let in_use = [stack, unsafe { libc::pthread_self() } as usize];
     let mut position = 0;
     while let Ok(length @ 1..) = rustix::io::pread(&maps, &mut buffer, position) {
         let whole = buffer[..length].iter().rposition(|&byte| byte == b'\n').map_or(length, |last| last + 1);
         position += whole as u64;
         for range in buffer[..whole].split(|&byte| byte == b'\n').filter_map(anonymous_range) {
-            if range.len() >= LARGE && !range.contains(&stack) && range.start.abs_diff(library) > 16 * LARGE {
+            if range.len() >= LARGE
+                && !in_use.iter().any(|place| range.contains(place))
+                && range.start.abs_diff(library) > 16 * LARGE
+            {
                 // SAFETY: nothing that runs from here on reads the program's memory.
                 let _ = unsafe { syscall(libc::SYS_madvise, [range.start, range.len(), libc::MADV_DONTNEED as usize]) };
             }

@@ -158,9 +158,11 @@ impl State {
             return;
         }
         self.stream().begin_hand_back(reason);
-        if self.stream().finish_hand_back(clock::now() + MOMENT).is_err() {
-            self.stream().distrust();
-        }
+        crate::redirect::unwrapped(&mut || {
+            if self.stream().finish_hand_back(clock::now() + MOMENT).is_err() {
+                self.stream().distrust();
+            }
+        });
         if self.end.phase() == Phase::Relayed && !std::mem::replace(&mut self.substituted, true) {
             let substitute = self.stream().substitute();
             for &number in &self.numbers {
