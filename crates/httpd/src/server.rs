@@ -28,7 +28,7 @@ pub struct Server {
 pub struct Stopper(Arc<Warden>);
 
 impl Server {
-    /// Checks `folder` and starts to listen. The number of connections is fitted to the descriptor limit of this moment.
+    /// Checks `folder` and starts to listen. The number of connections is fitted to the present descriptor limit.
     pub fn bind(folder: &Path, config: Config) -> io::Result<Self> {
         let site = Site::new(folder).map_err(while_trying(format_args!("serve '{}'", folder.display())))?;
         let loops = if matches!(config.model, Model::Cluster | Model::Async) { config.threads() } else { 1 };
@@ -94,8 +94,8 @@ fn affordable_connections(loops: usize) -> usize {
     (limit.saturating_sub(12 + 4 * loops) / 4 * 3).max(1)
 }
 
-/// Once a process has several threads, each doubling of its table waits for an RCU grace period, which stalls the thread
-/// that accepts for many milliseconds. The table never shrinks, and costs 8 bytes a place.
+/// Once a process has several threads, each doubling of its table waits for an RCU grace period, which stalls the
+/// thread that accepts for many milliseconds. The table never shrinks, and costs 8 bytes a place.
 fn grow_descriptor_table(any: &TcpListener, places: usize) {
     // Failing costs only that time.
     let _ = fcntl_dupfd_cloexec(any, places.min(u16::MAX.into()) as RawFd);

@@ -1,9 +1,9 @@
 //! Time limits and graceful shutdown, the same for every model.
 //!
 //! A connection notes in its [`Seat`] what it waits for and until when, which costs one store. The warden's thread
-//! walks the seats now and then, and calls `shutdown` on a socket that is overdue. That ends any kind of wait: a blocked
-//! thread, a call in a ring, an entry in an epoll set. So no model has timers of its own. A stop works the same way,
-//! on the listeners first.
+//! walks the seats now and then, and calls `shutdown` on a socket that is overdue. That ends any kind of wait: a
+//! blocked thread, a call in a ring, an entry in an epoll set. So no model has timers of its own. A stop works the same
+//! way, on the listeners first.
 //!
 //! Every atomic here is relaxed, because none publishes other memory. A stale read is put right on the next round.
 

@@ -48,7 +48,8 @@ impl Document {
         let tag = format!("\"{:x}-{:x}.{:x}-{len:x}\"", metadata.mtime(), metadata.ctime(), metadata.ctime_nsec());
         let mut document = Self { len, tag, modified, media_type: media_type(name), head_len: 0, memory: body, file };
         let head = format!(
-            "HTTP/1.1 200 OK\r\nDate: {}\r\n{}Content-Type: {}\r\nContent-Length: {len}\r\nAccept-Ranges: bytes\r\n\r\n",
+            "HTTP/1.1 200 OK\r\nDate: {}\r\n{}Content-Type: {}\r\n\
+             Content-Length: {len}\r\nAccept-Ranges: bytes\r\n\r\n",
             HttpDate::from(now),
             document.validators(),
             document.media_type,

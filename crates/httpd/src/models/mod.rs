@@ -64,7 +64,7 @@ fn accept_nonblocking(listener: &TcpListener) -> io::Result<TcpStream> {
     Ok(accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?.into())
 }
 
-/// Whether the next `accept` may well succeed at once. Running out of descriptors, memory or threads takes time to pass.
+/// Whether the next `accept` may well succeed at once. A lack of descriptors, memory or threads takes time to pass.
 fn concerns_one_client(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::CONNABORTED | Errno::PROTO | Errno::INTR))
 }

@@ -1,9 +1,9 @@
-//! A fixed set of workers. Each takes a connection that has input, stays with it until it is answered, and puts it back.
+//! A fixed set of workers. Each takes a connection that has input, answers it in full, and puts it back.
 //!
 //! Connections wait in one epoll set, so an idle one occupies no worker. One that reads slowly does.
 //!
 //! As with a completion port, only a few workers are on duty at once, and one that has to wait for its client hands
-//! its place to another. If all 200 could run, one that was preempted would keep its client waiting for 200 time slices.
+//! its place to another. If all 200 could run, one that was preempted would hold up its client for 200 time slices.
 
 use std::collections::HashMap;
 use std::mem::MaybeUninit;

@@ -53,7 +53,8 @@ fn several_ranges_come_as_parts(model: Model) {
     let boundary = reply.field("content-type").strip_prefix("multipart/byteranges; boundary=").unwrap();
     let part = |place, body| {
         format!(
-            "\r\n--{boundary}\r\nContent-Type: text/plain; charset=utf-8\r\nContent-Range: bytes {place}/10\r\n\r\n{body}"
+            "\r\n--{boundary}\r\nContent-Type: text/plain; charset=utf-8\r\n\
+             Content-Range: bytes {place}/10\r\n\r\n{body}"
         )
     };
     assert_eq!(reply.summary(), (206, &*format!("{}{}\r\n--{boundary}--\r\n", part("0-1", "01"), part("7-9", "789"))));
