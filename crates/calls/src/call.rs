@@ -52,6 +52,7 @@ fn to_error(errno: Errno) -> io::Error {
 #[inline(never)]
 unsafe fn by_attempts(client: Option<&Client>, op: Op, until: Option<Instant>) -> Result<usize> {
     let limit = fiber::earlier(until, fiber::deadline());
+    let mut has_waited = false;
     loop {
         // SAFETY: the caller's promise.
         let outcome = unsafe {
@@ -63,6 +64,11 @@ unsafe fn by_attempts(client: Option<&Client>, op: Op, until: Option<Instant>) -
         match (outcome, op.readiness()) {
             (Err(Errno::INTR), _) => should_stop(until)?,
             (Err(Errno::AGAIN), Some((fd, events))) => {
+                // SAFETY: the caller's promise.
+                if has_waited && let Some(outcome) = unsafe { op.after_shutdown() } {
+                    return outcome;
+                }
+                has_waited = true;
                 should_stop(until)?;
                 // SAFETY: the caller's promise.
                 unsafe { wait_until_ready(client, fd, events, until) }?;

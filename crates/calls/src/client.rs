@@ -171,7 +171,7 @@ impl Client {
     #[inline]
     fn give_turns(&self, start: Instant) {
         let (mut turns, mut look_at, mut yields_in_a_row) = (0, 1, 0);
-        while let Some(turn) = self.scheduler.run_next() {
+        while let Some(turn) = Scheduler::run_next() {
             turns += 1;
             yields_in_a_row = if turn == Turn::Yielded { yields_in_a_row + 1 } else { 0 };
             if turns < look_at || self.scheduler.ready() == 0 {

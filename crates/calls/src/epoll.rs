@@ -3,7 +3,7 @@
 //! Each wait arms its descriptor afresh, for one event. Nothing is remembered about a descriptor that nobody waits
 //! for, so closing one, on any thread, needs no notice. An event left from a number's earlier use costs one attempt.
 
-#![allow(unsafe_code)] // Tickets and descriptors are held by address and by number.
+#![allow(unsafe_code)] // Descriptors are held by number.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -15,17 +15,17 @@ use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::event::{PollFlags, Timespec};
 use rustix::io::{Errno, Result};
-use tollfree_fiber::Scheduler;
+use tollfree_fiber::{FiberId, Scheduler};
 
 use crate::counters::Tally;
 use crate::op;
 use crate::ring::MAX_BATCH;
-use crate::ticket::{RECALLED, Ticket};
+use crate::ticket::Ticket;
 
 const BELL: u64 = u64::MAX;
 
 struct Waiter {
-    ticket: *const Ticket,
+    fiber: FiberId,
     wants: EventFlags,
 }
 
@@ -60,16 +60,16 @@ impl Epoll {
         let ticket = Ticket::new();
         // The two kinds of flag have the same values.
         let wants = EventFlags::from_bits_retain(events.bits().into());
-        self.waiters.borrow_mut().entry(fd).or_default().push(Waiter { ticket: &ticket, wants });
+        self.waiters.borrow_mut().entry(fd).or_default().push(Waiter { fiber: ticket.fiber, wants });
         self.in_flight.set(self.in_flight.get() + 1);
-        let withdraw = || self.remove(fd, |waiter| std::ptr::eq(waiter.ticket, &ticket));
+        let withdraw = || self.remove(fd, |waiter| waiter.fiber == ticket.fiber);
         if let Err(error) = self.arm(fd) {
             withdraw();
             return Err(error);
         }
         ticket.wait(until, || {
             withdraw();
-            ticket.set(RECALLED);
+            ticket.withdrawn();
         })
     }
 
@@ -136,8 +136,7 @@ impl Epoll {
     /// Wakes the waiters that the collected events are for, and returns their number.
     pub fn reap(&self, scheduler: &Scheduler) -> usize {
         let wake = |waiter: &Waiter| {
-            // SAFETY: the fiber stays in `wait_until_ready`, with its ticket in place, while it is listed.
-            unsafe { &*waiter.ticket }.complete(0, scheduler);
+            scheduler.deliver(waiter.fiber, 0);
             true
         };
         let mut count = 0;

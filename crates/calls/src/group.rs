@@ -92,6 +92,9 @@ impl Group {
     /// If a setting is wrong or a client cannot start, `main` is never called. If `main` panics, the other fibers
     /// still run to their end, and then the panic continues in the caller.
     ///
+    /// While a fiber unwinds, its calls block the whole client, so a destructor that needs a sibling to read or write
+    /// deadlocks it. Joining and the waits in `sync` still let siblings run.
+    ///
     /// # Safety
     ///
     /// A client's fibers share its thread, and any call into this crate may switch between them. Code that assumes

@@ -19,6 +19,8 @@ use rustix::net::addr::SocketAddrStorage;
 use rustix::net::{RecvFlags, SocketAddrAny};
 
 use crate::call::call;
+use crate::fifo;
+pub use crate::fifo::retry;
 use crate::op::{CURSOR, Op, Transfer};
 
 /// The most buffers that the kernel takes in one call.
@@ -154,9 +156,15 @@ pub fn connect(fd: BorrowedFd<'_>, to: &SocketAddrAny) -> io::Result<()> {
 
 /// `open(2)`, with close-on-exec.
 pub fn open(path: &CStr, flags: OFlags, mode: Mode) -> io::Result<OwnedFd> {
-    let op = Op::Open { path: path.as_ptr(), flags: (flags | OFlags::CLOEXEC).bits() as i32, mode: mode.bits() };
+    let flags = flags | OFlags::CLOEXEC;
+    let op = Op::Open { path: path.as_ptr(), flags: flags.bits() as i32, mode: mode.bits() };
     // SAFETY: the path is borrowed for the call, and its result is a new descriptor.
-    unsafe { Ok(OwnedFd::from_raw_fd(call(op, None)? as i32)) }
+    match unsafe { call(op, None).map(|fd| OwnedFd::from_raw_fd(fd as i32)) } {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock && fifo::would_wait(path, flags) => {
+            fifo::open(path, flags, mode)
+        }
+        outcome => outcome,
+    }
 }
 
 fn transfer(fd: BorrowedFd<'_>, buffers: *const iovec, count: usize, position: Position) -> io::Result<Transfer> {

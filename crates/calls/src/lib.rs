@@ -18,6 +18,7 @@ mod call;
 mod client;
 mod counters;
 mod epoll;
+mod fifo;
 mod group;
 mod idle;
 pub mod io;

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)] // Raw system calls.
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
 use tollfree_mem::arch::syscall;
 
+use crate::fifo;
 use crate::pool::Set;
 
 /// The offset that means a file's own position.
@@ -157,19 +158,54 @@ impl Op {
                 }
                 Self::Connect { fd, address, length } => connect(fd, address, length),
                 Self::Open { path, flags, mode } => {
+                    if immediate && fifo::would_wait(CStr::from_ptr(path), OFlags::from_bits_retain(flags as u32)) {
+                        return Err(Errno::AGAIN);
+                    }
                     syscall(libc::SYS_openat, [libc::AT_FDCWD as _, path as _, flags as _, mode as _])
                 }
-                Self::Read(file) if file.stream && immediate => {
-                    poll(file.fd, PollFlags::IN, Some(Duration::ZERO))?;
-                    file.call(libc::SYS_preadv2, 0)
+                // Not every kind of file has `RWF_NOWAIT`. Polling first comes close, unless a rival gets in between.
+                Self::Read(file) if file.stream && immediate => match file.call(libc::SYS_preadv2, libc::RWF_NOWAIT) {
+                    Err(Errno::OPNOTSUPP) => {
+                        poll(file.fd, PollFlags::IN, Some(Duration::ZERO))?;
+                        file.call(libc::SYS_preadv2, 0)
+                    }
+                    outcome => outcome,
+                },
+                Self::Write(file) if file.stream && immediate => {
+                    match file.call(libc::SYS_pwritev2, libc::RWF_NOWAIT) {
+                        Err(Errno::OPNOTSUPP) => file.write_what_fits(),
+                        outcome => outcome,
+                    }
                 }
-                Self::Write(file) if file.stream && immediate => file.write_what_fits(),
                 Self::Read(file) => file.call(libc::SYS_preadv2, 0),
                 Self::Write(file) => file.call(libc::SYS_pwritev2, 0),
                 Self::Sync { fd, data_only: true } => syscall(libc::SYS_fdatasync, [fd as _]),
                 Self::Sync { fd, data_only: false } => syscall(libc::SYS_fsync, [fd as _]),
             }
         }
+    }
+
+    /// What a blocking call would give, if this one keeps failing with `EAGAIN` because its socket has been shut down.
+    /// Unix listeners and datagram sockets then poll as ready for ever.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::attempt`].
+    pub unsafe fn after_shutdown(&self) -> Option<Result<usize>> {
+        let (fd, outcome) = match *self {
+            Self::Accept { fd, .. } => (fd, Err(Errno::INVAL)),
+            Self::Recv { fd, .. } | Self::RecvMsg { fd, .. } => (fd, Ok(0)),
+            _ => return None,
+        };
+        // SAFETY: the caller's promise.
+        let events = unsafe { poll(fd, PollFlags::RDHUP, Some(Duration::ZERO)) }.ok()?;
+        // SAFETY: the same. Data may have come just before the shutdown.
+        (events & usize::from(PollFlags::RDHUP.bits()) != 0).then(|| {
+            match unsafe { self.attempt(Attempt::Immediate) } {
+                Err(Errno::AGAIN) => outcome,
+                late => late,
+            }
+        })
     }
 
     /// Makes a read at an offset on this thread, if the page cache has all of it.

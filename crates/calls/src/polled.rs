@@ -1,8 +1,10 @@
 //! The polled pool: each client has a second ring, and one kernel thread watches them all.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use io_uring::EnterFlags;
 use tollfree_fiber::Scheduler;
@@ -15,6 +17,8 @@ use crate::{explain, lock};
 
 /// The kernel thread sleeps after this many milliseconds without work.
 const IDLE_MILLIS: u32 = 10;
+/// Once woken, it seems asleep until it gets a processor. It cannot really be asleep again this soon.
+const STILL_WAKING: Duration = Duration::from_millis(1);
 
 /// What the clients share.
 pub struct Poller {
@@ -44,12 +48,12 @@ impl Poller {
         if first.is_none() {
             *first = Some(ring.fd().try_clone_to_owned()?);
         }
-        Ok(Polled(ring))
+        Ok(Polled(ring, Cell::new(None)))
     }
 }
 
-/// One client's polled ring.
-pub struct Polled(pub Ring);
+/// One client's polled ring, and when that client last woke the kernel thread.
+pub struct Polled(pub Ring, Cell<Option<Instant>>);
 
 impl Source for Polled {
     fn in_flight(&self) -> usize {
@@ -62,7 +66,8 @@ impl Source for Polled {
 
     fn flush(&self) {
         self.0.refill();
-        if self.0.queued() > 0 && self.0.poller_sleeps() {
+        if self.0.queued() > 0 && self.0.poller_sleeps() && self.1.get().is_none_or(|at| at.elapsed() > STILL_WAKING) {
+            self.1.set(Some(Instant::now()));
             self.0.enter(0, None, EnterFlags::SQ_WAKEUP);
         }
         if self.0.has_withheld_results() {

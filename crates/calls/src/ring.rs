@@ -21,12 +21,18 @@ use crate::ticket::Ticket;
 pub const MAX_BATCH: usize = 1024;
 /// The kernel keeps any further results in a list, so this does not limit the calls in flight.
 const RESULTS: u32 = 4096;
+/// Since Linux 6.13, a crossing brings out no more deferred results than this, unless it asks for more.
+const KERNEL_RATION: usize = 20;
+/// To the kernel the bell is one result like any other. A wait for several is cut into parts, so that it is heard.
+const LONGEST_DEAF: Duration = Duration::from_millis(4);
+/// The kernel's time-outs are signed.
+const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
-// Any other `user_data` is the address of a ticket.
-const IGNORED: u64 = 0;
-const BELL: u64 = 1;
-/// Plus the descriptor, which keeps it above these and apart from the even addresses of tickets.
-const WATCH: u64 = 3;
+// Any `user_data` below these is a fiber's number.
+const IGNORED: u64 = 1 << 32;
+const BELL: u64 = 2 << 32;
+/// Plus the descriptor.
+const WATCH: u64 = 3 << 32;
 
 pub struct Ring {
     ring: IoUring,
@@ -68,6 +74,9 @@ impl Ring {
         if !features || !Op::CODES.iter().chain(&[opcode::AsyncCancel::CODE]).all(|&code| probe.is_supported(code)) {
             return Err(io::ErrorKind::Unsupported.into());
         }
+        // Opens and syncs go to kernel workers, by default four for each CPU. That many opens of a FIFO, or of a file on
+        // a dead server, would starve the rest. Linux 5.15.
+        let _ = ring.submitter().register_iowq_max_workers(&mut [i32::MAX as u32, 0]);
         let (backlog, has_backlog, in_flight, bell, watched) = Default::default();
         Ok(Self { ring, backlog, has_backlog, in_flight, bell, watched, tally })
     }
@@ -85,17 +94,17 @@ impl Ring {
     #[inline(always)]
     pub unsafe fn call(&self, entry: squeue::Entry, until: Option<Instant>) -> Result<usize> {
         let ticket = Ticket::new();
-        let address = &raw const ticket as u64;
+        let name = ticket.fiber.index() as u64;
         self.in_flight.set(self.in_flight.get() + 1);
         // SAFETY: `wait` returns only after `reap` has seen this entry's one result.
-        unsafe { self.push(entry.user_data(address)) };
-        ticket.wait(until, move || self.recall(address))
+        unsafe { self.push(entry.user_data(name)) };
+        ticket.wait(until, move || self.recall(name))
     }
 
-    /// The kernel takes entries in order, so this cannot reach a later call whose ticket has the same address.
-    fn recall(&self, ticket: u64) {
-        // SAFETY: the address is only compared.
-        unsafe { self.push(opcode::AsyncCancel::new(ticket).build().user_data(IGNORED)) };
+    /// The kernel takes entries in order, so this cannot reach the same fiber's next call.
+    fn recall(&self, name: u64) {
+        // SAFETY: the entry has no pointer.
+        unsafe { self.push(opcode::AsyncCancel::new(name).build().user_data(IGNORED)) };
     }
 
     fn listen_for_bell(&self) {
@@ -113,7 +122,7 @@ impl Ring {
             self.watched.borrow_mut().push(fd);
             let poll = opcode::PollAdd::new(Fd(fd), libc::POLLIN as u32);
             // SAFETY: the entry has no pointer.
-            unsafe { self.push(poll.build().user_data(WATCH + 2 * fd as u64)) };
+            unsafe { self.push(poll.build().user_data(WATCH + fd as u64)) };
         }
     }
 
@@ -163,8 +172,13 @@ impl Ring {
 
     #[inline]
     pub fn has_results(&self) -> bool {
+        self.results() > 0
+    }
+
+    #[inline]
+    fn results(&self) -> usize {
         // SAFETY: as in `queue`.
-        !unsafe { self.ring.completion_shared() }.is_empty()
+        unsafe { self.ring.completion_shared() }.len()
     }
 
     /// Whether the kernel holds results that only a crossing brings out.
@@ -184,7 +198,12 @@ impl Ring {
     pub fn cross(&self, want: usize, timeout: Option<Duration>) {
         let want = if self.refill() { want.min(RESULTS as usize / 2) } else { 0 };
         if want > 0 || self.queued() > 0 || self.has_withheld_results() {
+            let timeout =
+                if want > 1 { Some(timeout.map_or(LONGEST_DEAF, |it| it.min(LONGEST_DEAF))) } else { timeout };
             self.enter(want, timeout, EnterFlags::GETEVENTS);
+            if self.queue().taskrun() && self.results() >= KERNEL_RATION {
+                self.enter(self.in_flight().min(RESULTS as usize), Some(Duration::ZERO), EnterFlags::GETEVENTS);
+            }
         }
     }
 
@@ -195,7 +214,7 @@ impl Ring {
         self.tally.crossing();
         // SAFETY: those who pushed the entries answer for them, and the argument is of the kind that the flags say.
         let outcome = unsafe {
-            match timeout.map(Timespec::from) {
+            match timeout.map(|timeout| Timespec::from(timeout.min(LONGEST_WAIT))) {
                 Some(timeout) => {
                     let argument = SubmitArgs::new().timespec(&timeout);
                     submitter.enter(queued, want, (flags | EnterFlags::EXT_ARG).bits(), Some(&argument))
@@ -217,13 +236,13 @@ impl Ring {
         let mut count = 0;
         // SAFETY: as in `queue`.
         for answer in unsafe { self.ring.completion_shared() } {
-            let address = answer.user_data();
-            if address == IGNORED || address % 2 == 1 {
+            if answer.user_data() >= IGNORED {
                 self.note(&answer);
                 continue;
             }
-            // SAFETY: the fiber stays in `call`, with its ticket in place, until it sees this result.
-            woke(unsafe { &*(address as *const Ticket) }.complete(answer.result(), scheduler));
+            let fiber = FiberId::from_index(answer.user_data() as usize);
+            scheduler.deliver(fiber, answer.result());
+            woke(fiber);
             count += 1;
         }
         self.in_flight.set(self.in_flight.get() - count);
@@ -236,7 +255,7 @@ impl Ring {
             IGNORED => {}
             BELL if cqueue::more(answer.flags()) => {}
             BELL => self.listen_for_bell(),
-            watch => self.watched.borrow_mut().retain(|&fd| WATCH + 2 * fd as u64 != watch),
+            watch => self.watched.borrow_mut().retain(|&fd| WATCH + fd as u64 != watch),
         }
     }
 }

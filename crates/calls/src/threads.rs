@@ -18,6 +18,8 @@ use crate::{explain, lock};
 
 /// How often the supervisor looks.
 const WATCH: Duration = Duration::from_micros(200);
+/// Where it cannot look, a worker that has had no CPU time for this long counts as blocked.
+const SLOW_WATCH: Duration = Duration::from_millis(50);
 /// A worker beyond the pool's size ends after being idle for this long.
 const SURPLUS_IDLE: Duration = Duration::from_secs(1);
 
@@ -192,9 +194,24 @@ fn place(cpus: Option<&[usize]>, nice: Option<i32>) -> io::Result<()> {
         .map_err(|error| explain(format_args!("cannot give workers the nice value {nice}"), error))
 }
 
-/// Whether a thread is running or waits only for a processor. Without `/proc`, a long job counts as blocked.
+/// Whether a thread is running or waits only for a processor.
 fn is_runnable(thread: Pid) -> bool {
-    let stat = fs::read(format!("/proc/self/task/{}/stat", thread.as_raw_nonzero())).unwrap_or_default();
+    let Ok(stat) = fs::read(format!("/proc/self/task/{}/stat", thread.as_raw_nonzero())) else {
+        // There is no `/proc`, or no descriptor to spare.
+        let before = cpu_time(thread);
+        thread::sleep(SLOW_WATCH);
+        return cpu_time(thread) != before;
+    };
     // The state follows the name, which is in brackets and may contain anything.
     stat.rsplit(|&byte| byte == b')').next().is_some_and(|rest| rest.starts_with(b" R"))
+}
+
+#[allow(unsafe_code)] // rustix cannot name another thread's clock.
+fn cpu_time(thread: Pid) -> (i64, i64) {
+    // As `pthread_getcpuclockid` makes it: the thread's number, and "scheduler time, of one thread".
+    let clock = (!thread.as_raw_nonzero().get() << 3) | 6;
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it writes only to `time`.
+    unsafe { libc::clock_gettime(clock, &mut time) };
+    (time.tv_sec, time.tv_nsec)
 }

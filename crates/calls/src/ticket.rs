@@ -1,4 +1,5 @@
-//! Where a call's result arrives. A ticket lives on the calling fiber's stack, and the pool holds its address.
+//! A fiber's wait for the result of its one call. The pool knows the call by the fiber's number, and delivers a count
+//! or a negated error number, exactly once.
 //!
 //! ```text
 //!   queued or in flight --- result ---------------------------------------> done
@@ -8,49 +9,39 @@
 //! There is no other way out, so the fiber never leaves before the pool has let go. A recalled call that still
 //! succeeded is reported as the success that it was.
 
-use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, Result};
-use tollfree_fiber::{self as fiber, FiberId, Scheduler};
+use tollfree_fiber::{self as fiber, FiberId};
 
 /// The call's own time limit was reached. No call that is made here fails with this code by itself.
 pub const EXPIRED: Errno = Errno::TIME;
-/// The result of a call that was recalled before it did anything.
-pub const RECALLED: i32 = -libc::ECANCELED;
 
 const PENDING: i32 = i32::MIN;
 /// A recall can miss a call that is moving between the kernel's queues, so it is repeated.
 const RECALL_AGAIN: Duration = Duration::from_millis(10);
 
+#[derive(Clone, Copy)]
 pub struct Ticket {
-    fiber: FiberId,
-    result: Cell<i32>,
+    pub fiber: FiberId,
 }
 
 impl Ticket {
     /// A ticket for the calling fiber.
     #[inline(always)]
     pub fn new() -> Self {
-        Self { fiber: fiber::current_id().expect("only a fiber queues calls"), result: Cell::new(PENDING) }
+        fiber::set_delivered(PENDING);
+        Self { fiber: fiber::current_id().expect("only a fiber queues calls") }
     }
 
-    /// Stores a count or a negated error number, and wakes the fiber.
-    #[inline(always)]
-    pub fn complete(&self, result: i32, scheduler: &Scheduler) -> FiberId {
-        self.result.set(result);
-        scheduler.wake(self.fiber);
-        self.fiber
-    }
-
-    /// Stores the result from the fiber itself, which has taken its call back.
-    pub fn set(&self, result: i32) {
-        self.result.set(result);
+    /// Ends a call that the fiber itself has taken back before it did anything.
+    pub fn withdrawn(self) {
+        fiber::set_delivered(-libc::ECANCELED);
     }
 
     #[inline(always)]
-    fn result(&self) -> Option<Result<usize>> {
-        match self.result.get() {
+    fn result(self) -> Option<Result<usize>> {
+        match fiber::delivered()? {
             count @ 0.. => Some(Ok(count as usize)),
             PENDING => None,
             error => Some(Err(Errno::from_raw_os_error(-error))),
@@ -59,13 +50,13 @@ impl Ticket {
 
     /// Parks until the result is in. If the fiber should stop first, `recall` asks the pool to hurry.
     #[inline(always)]
-    pub fn wait(&self, until: Option<Instant>, recall: impl Fn()) -> Result<usize> {
+    pub fn wait(self, until: Option<Instant>, recall: impl Fn()) -> Result<usize> {
         fiber::park(fiber::earlier(until, fiber::deadline()));
-        self.result().unwrap_or_else(|| self.wait_longer(until, &recall))
+        self.result().unwrap_or_else(|| self.wait_longer(until, recall))
     }
 
     #[cold]
-    fn wait_longer(&self, until: Option<Instant>, recall: &dyn Fn()) -> Result<usize> {
+    fn wait_longer(self, until: Option<Instant>, recall: impl Fn()) -> Result<usize> {
         let reason = loop {
             if let Err(reason) = should_stop(until) {
                 break reason;
@@ -89,7 +80,7 @@ impl Ticket {
     }
 
     /// Parks until the result is in, whatever happens.
-    pub fn wait_to_the_end(&self) {
+    pub fn wait_to_the_end(self) {
         while self.result().is_none() {
             fiber::park(None);
         }

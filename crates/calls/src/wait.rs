@@ -20,7 +20,7 @@ const MOST_SKIPPED: u32 = 256;
 /// How a client waits for a pool when none of its fibers is ready.
 ///
 /// Time-outs count from the start of the wait, and after one, the first result ends the wait. Timers are never held
-/// back.
+/// back, and a wake from another thread for 4 ms at most.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Wait(Mode);
 

@@ -3,41 +3,41 @@
 #![allow(unsafe_code)] // A job borrows from the stack of a parked fiber.
 
 use std::cell::{Cell, RefCell};
+use std::mem;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
-use std::{mem, ptr};
 
 use rustix::io::{Errno, Result};
-use tollfree_fiber::{Inbox, Scheduler};
+use tollfree_fiber::{FiberId, Inbox, Scheduler};
 
 use crate::client::Own;
 use crate::idle::Source;
 use crate::lock;
 use crate::threads::Threads;
-use crate::ticket::{RECALLED, Ticket};
+use crate::ticket::Ticket;
 
 /// Work that must not panic.
 type Work<'a> = dyn FnMut() + Send + 'a;
 
 pub struct Job {
     work: *mut Work<'static>,
-    ticket: usize,
+    fiber: FiberId,
     returns: Arc<Returns>,
 }
 
-// SAFETY: the work is `Send`, and the ticket's address is only carried back to its own thread.
+// SAFETY: the work is `Send`.
 unsafe impl Send for Job {}
 
 impl Job {
     pub fn run(self) {
-        // SAFETY: the fiber that lent the work is parked until the ticket comes back.
+        // SAFETY: the fiber that lent the work is parked until it is listed as done.
         unsafe { (*self.work)() };
         let mut done = lock(&self.returns.done);
-        done.tickets.push(self.ticket);
-        // Relaxed: only a hint. The lock orders the tickets, and the work before them.
+        done.fibers.push(self.fiber);
+        // Relaxed: only a hint. The lock orders the list, and the work before them.
         self.returns.any.store(true, Ordering::Relaxed);
-        if done.wanted.is_some_and(|wanted| wanted <= done.tickets.len()) {
+        if done.wanted.is_some_and(|wanted| wanted <= done.fibers.len()) {
             done.wanted = None;
             drop(done);
             self.returns.inbox.notify();
@@ -47,7 +47,7 @@ impl Job {
 
 #[derive(Default)]
 struct Done {
-    tickets: Vec<usize>,
+    fibers: Vec<FiberId>,
     /// The client sleeps until there are this many.
     wanted: Option<usize>,
 }
@@ -63,8 +63,8 @@ pub struct Workers {
     batch: RefCell<Vec<Job>>,
     in_flight: Cell<usize>,
     returns: Arc<Returns>,
-    /// Swapped with the list of returned tickets, so that neither is allocated again.
-    spare: RefCell<Vec<usize>>,
+    /// Swapped with the list of finished fibers, so that neither is allocated again.
+    spare: RefCell<Vec<FiberId>>,
 }
 
 impl Workers {
@@ -77,7 +77,7 @@ impl Workers {
     pub fn run(&self, work: &mut Work<'_>) {
         let ticket = Ticket::new();
         // SAFETY: the wait ends only when the job has come back.
-        unsafe { self.queue(work, &ticket) };
+        unsafe { self.queue(work, ticket) };
         ticket.wait_to_the_end();
     }
 
@@ -87,12 +87,12 @@ impl Workers {
         let place = &mut outcome;
         let mut work = move || *place = call();
         // SAFETY: the wait ends only when the job has come back or has been withdrawn.
-        unsafe { self.queue(&mut work, &ticket) };
+        unsafe { self.queue(&mut work, ticket) };
         ticket.wait(until, || {
             self.flush();
-            if self.threads.withdraw(|job| job.ticket == ptr::from_ref(&ticket) as usize) {
+            if self.threads.withdraw(|job| job.fiber == ticket.fiber) {
                 self.in_flight.set(self.in_flight.get() - 1);
-                ticket.set(RECALLED);
+                ticket.withdrawn();
             }
         })?;
         outcome
@@ -100,15 +100,11 @@ impl Workers {
 
     /// # Safety
     ///
-    /// `work` and `ticket` must stay in place and unused until the ticket has its result.
-    unsafe fn queue(&self, work: &mut Work<'_>, ticket: &Ticket) {
+    /// `work` must stay in place and unused until the ticket has its result.
+    unsafe fn queue(&self, work: &mut Work<'_>, ticket: Ticket) {
         // SAFETY: only the lifetime changes, and the caller answers for it.
         let work = unsafe { mem::transmute::<*mut Work<'_>, *mut Work<'static>>(work) };
-        self.batch.borrow_mut().push(Job {
-            work,
-            ticket: ptr::from_ref(ticket) as usize,
-            returns: self.returns.clone(),
-        });
+        self.batch.borrow_mut().push(Job { work, fiber: ticket.fiber, returns: self.returns.clone() });
         self.in_flight.set(self.in_flight.get() + 1);
     }
 }
@@ -135,24 +131,21 @@ impl Source for Workers {
         if !self.returns.any.load(Ordering::Relaxed) {
             return 0;
         }
-        let mut tickets = self.spare.borrow_mut();
+        let mut fibers = self.spare.borrow_mut();
         let mut done = lock(&self.returns.done);
-        mem::swap(&mut done.tickets, &mut tickets);
+        mem::swap(&mut done.fibers, &mut fibers);
         done.wanted = None;
         self.returns.any.store(false, Ordering::Relaxed);
         drop(done);
-        let count = tickets.len();
-        for ticket in tickets.drain(..) {
-            // SAFETY: the fiber keeps its ticket in place until it sees this result.
-            unsafe { &*(ticket as *const Ticket) }.complete(0, scheduler);
-        }
+        let count = fibers.len();
+        fibers.drain(..).for_each(|fiber| scheduler.deliver(fiber, 0));
         self.in_flight.set(self.in_flight.get() - count);
         count
     }
 
     fn prepare_to_sleep(&self, _own: &Own, want: usize) -> bool {
         let mut done = lock(&self.returns.done);
-        done.wanted = (done.tickets.len() < want).then_some(want);
+        done.wanted = (done.fibers.len() < want).then_some(want);
         done.wanted.is_some()
     }
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
 use rustix::io::Errno;
+use tollfree_mem::arch::stack_pointer;
 
 use crate::fiber::{Fiber, FiberId, State};
 use crate::scheduler;
@@ -48,6 +49,22 @@ pub fn on_fiber() -> bool {
 #[inline(always)]
 pub fn current_id() -> Option<FiberId> {
     running().map(|fiber| fiber.id)
+}
+
+/// The value last left for the calling fiber, by [`Scheduler::deliver`](crate::Scheduler::deliver) or [`set_delivered`].
+///
+/// It is kept with the fiber's record, so that handing out a batch of results touches none of their stacks.
+#[inline(always)]
+pub fn delivered() -> Option<i32> {
+    running().map(|fiber| fiber.delivered.get())
+}
+
+/// Replaces the calling fiber's [`delivered`] value.
+#[inline(always)]
+pub fn set_delivered(value: i32) {
+    if let Some(fiber) = running() {
+        fiber.delivered.set(value);
+    }
 }
 
 /// Whether the caller is a fiber that should let its siblings run while it waits.
@@ -102,6 +119,7 @@ fn switch_while_panicking(fiber: &Fiber) {
 
 #[inline(always)]
 fn switch(fiber: &Fiber) {
+    fiber.depth.set(stack_pointer());
     // SAFETY: `fiber` is the one running, so its yielder is set and is on the present stack.
     unsafe { &*fiber.yielder.get() }.suspend(());
 }

@@ -15,6 +15,12 @@ pub type Yielder = corosensei::Yielder<(), ()>;
 pub struct FiberId(pub(crate) u32);
 
 impl FiberId {
+    /// The fiber with this number. A scheduler panics if it is given one that it never had.
+    #[inline]
+    pub fn from_index(index: usize) -> Self {
+        Self(index as u32)
+    }
+
     /// The number.
     #[inline]
     pub fn index(self) -> usize {
@@ -47,6 +53,10 @@ pub struct Fiber {
     pub cancelled: Cell<bool>,
     /// It has had to park while unwinding, and has not been seen to stop unwinding.
     pub unwinding: Cell<bool>,
+    /// See [`crate::delivered`].
+    pub delivered: Cell<i32>,
+    /// Where its stack ended when it last stopped. Only a hint for prefetching.
+    pub depth: Cell<usize>,
     /// Lives on the fiber's own stack, and is set by its first turn.
     pub yielder: Cell<*const Yielder>,
     pub deadline: Cell<Option<Instant>>,
@@ -66,6 +76,8 @@ impl Fiber {
             state: Cell::new(State::Free),
             cancelled: Cell::new(false),
             unwinding: Cell::new(false),
+            delivered: Cell::new(0),
+            depth: Cell::new(0),
             yielder: Cell::new(ptr::null()),
             deadline: Cell::new(None),
             wake_at: Cell::new(None),

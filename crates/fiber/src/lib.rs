@@ -28,7 +28,8 @@ pub mod sync;
 mod timers;
 
 pub use current::{
-    Interrupt, current_id, deadline, earlier, interrupted, may_switch, on_fiber, park, sleep, with_deadline, yield_now,
+    Interrupt, current_id, deadline, delivered, earlier, interrupted, may_switch, on_fiber, park, set_delivered, sleep,
+    with_deadline, yield_now,
 };
 pub use fiber::FiberId;
 pub use inbox::Inbox;

@@ -20,8 +20,10 @@ use crate::policy::RoundRobin;
 use crate::stack::Stacks;
 use crate::timers::Timers;
 
+/// Records are allocated this many at a time.
+const CHUNK: usize = 64;
 /// With no more fibers ready than this, their stacks are likely to be in the cache.
-const CACHED: usize = 8;
+const CACHED: usize = 16;
 
 thread_local! {
     static SCHEDULER: Cell<*const Scheduler> = const { Cell::new(ptr::null()) };
@@ -46,7 +48,7 @@ pub enum Turn {
 /// Runs fibers on the thread that made it.
 pub struct Scheduler {
     /// Only grows, and a record never moves.
-    fibers: RefCell<Vec<Rc<Fiber>>>,
+    fibers: RefCell<Vec<Rc<[Fiber; CHUNK]>>>,
     free: RefCell<Vec<FiberId>>,
     policy: RoundRobin,
     pub(crate) timers: RefCell<Timers>,
@@ -104,7 +106,8 @@ impl Scheduler {
     #[inline]
     pub(crate) unsafe fn start(&self, spawned_at: &'static Location, body: impl FnOnce()) -> io::Result<FiberId> {
         let stack = self.stacks.borrow_mut().take()?;
-        let id = self.free.borrow_mut().pop().unwrap_or_else(|| self.add_record());
+        let free = self.free.borrow_mut().pop();
+        let id = free.unwrap_or_else(|| self.add_records());
         let fiber = self.fiber(id);
         let (serial, guard) = (self.spawned.replace(self.spawned.get() + 1), stack.guard());
         fiber.identity.set(Some(Identity { serial, spawned_at, guard: (guard.start, guard.end) }));
@@ -128,23 +131,38 @@ impl Scheduler {
     }
 
     #[cold]
-    fn add_record(&self) -> FiberId {
+    fn add_records(&self) -> FiberId {
         let mut fibers = self.fibers.borrow_mut();
-        let id = FiberId(u32::try_from(fibers.len()).expect("the address space holds fewer stacks"));
-        fibers.push(Rc::new(Fiber::new(id)));
-        self.policy.make_room(fibers.len());
-        id
+        let first = u32::try_from(fibers.len() * CHUNK).expect("the address space holds fewer stacks");
+        let chunk = (first..first + CHUNK as u32).map(|id| Fiber::new(FiberId(id))).collect::<Rc<[_]>>();
+        fibers.push(chunk.try_into().ok().expect("it has that length"));
+        self.policy.make_room(fibers.len() * CHUNK);
+        self.free.borrow_mut().extend((first + 1..first + CHUNK as u32).rev().map(FiberId));
+        FiberId(first)
     }
 
     #[inline(always)]
     pub(crate) fn fiber(&self, id: FiberId) -> &Fiber {
         // SAFETY: the list is borrowed only for this line, and a record stays in place until the scheduler is dropped.
-        unsafe { &*Rc::as_ptr(&(&*self.fibers.as_ptr())[id.index()]) }
+        let chunk = unsafe { &*Rc::as_ptr(&(&*self.fibers.as_ptr())[id.index() / CHUNK]) };
+        &chunk[id.index() % CHUNK]
     }
 
-    /// Gives the next ready fiber a turn. Call it inside [`Self::enter`], and not from a fiber.
+    /// Gives the thread's next ready fiber a turn. Call it inside [`Self::enter`], and not from a fiber.
+    ///
+    /// It takes no `self`, which a switch would spill to the stack: the next pick would then have to wait for the stack
+    /// pointer to come back, where the processor can read a thread-local ahead of time.
     #[inline(always)]
-    pub fn run_next(&self) -> Option<Turn> {
+    pub fn run_next() -> Option<Turn> {
+        with(
+            #[inline(always)]
+            |own| own.give_turn(),
+        )
+        .flatten()
+    }
+
+    #[inline(always)]
+    fn give_turn(&self) -> Option<Turn> {
         // SAFETY: the policy gives back the records that it was given. A ready fiber is not running, so nothing else
         // refers to its coroutine.
         let (fiber, coroutine) = unsafe { self.policy.pick().map(|fiber| (&*fiber, &mut *(*fiber).coroutine.get()))? };
@@ -158,21 +176,22 @@ impl Scheduler {
             self.free.borrow_mut().push(fiber.id);
             fiber.state.set(State::Free);
         } else if fiber.state.get() == State::Running {
-            self.make_ready(fiber);
+            with(|own| own.make_ready(fiber));
             return Some(Turn::Yielded);
         }
         Some(Turn::Stopped)
     }
 
-    /// Starts fetching what the next turns need: first a record, and later the top of the stack that it points to.
+    /// Starts fetching what the next turns need: first a record, and later the stack that it points to.
     #[inline(always)]
     fn prefetch(&self) {
         let record = self.policy.upcoming(CACHED) as usize;
         [0, 64].into_iter().for_each(|offset| prefetch(record + offset));
         // SAFETY: as in `run_next`.
         if let Some(fiber) = unsafe { self.policy.upcoming(CACHED / 2).as_ref() } {
-            let top = fiber.yielder.get() as usize;
-            [0, 64, 128, 192].into_iter().for_each(|depth| prefetch(top.wrapping_sub(depth)));
+            // A switch writes beside the yielder, and has saved three registers below the depth.
+            prefetch(fiber.yielder.get() as usize);
+            [-24, 40].into_iter().for_each(|offset| prefetch(fiber.depth.get().wrapping_add_signed(offset)));
         }
     }
 
@@ -180,6 +199,16 @@ impl Scheduler {
     #[inline(always)]
     pub fn wake(&self, id: FiberId) {
         let fiber = self.fiber(id);
+        if fiber.state.get() == State::Parked {
+            self.make_ready(fiber);
+        }
+    }
+
+    /// Leaves a fiber a value, which it finds in [`delivered`](crate::delivered), and wakes it.
+    #[inline(always)]
+    pub fn deliver(&self, id: FiberId, value: i32) {
+        let fiber = self.fiber(id);
+        fiber.delivered.set(value);
         if fiber.state.get() == State::Parked {
             self.make_ready(fiber);
         }
@@ -242,7 +271,7 @@ impl Scheduler {
     /// Whether any fiber has yet to end.
     #[inline]
     pub fn has_fibers(&self) -> bool {
-        self.fibers.borrow().len() > self.free.borrow().len()
+        self.fibers.borrow().len() * CHUNK > self.free.borrow().len()
     }
 
     /// The part that other threads may touch.

@@ -18,6 +18,8 @@ use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 const PAGE: usize = 4096;
 /// Rust probes every page of a large frame, but C code may step over a few.
 const GUARD: usize = 4 * PAGE;
+/// Beyond the size asked for, so that even the smallest stack has room to print a panic's backtrace.
+const HEADROOM: usize = 8 * PAGE;
 /// Linux 6.13. Unlike `mprotect` it does not split the mapping, of which a process may have only about 65,000.
 const MADV_GUARD_INSTALL: i32 = 102;
 /// The most that one mapping takes, unless a single stack is larger.
@@ -75,7 +77,7 @@ impl Stacks {
     /// Stacks with room for at least `size` bytes.
     pub fn new(size: usize) -> Self {
         // One more page for the colour. An odd count spreads the stacks' tops over the TLB's sets.
-        let pages = (size.div_ceil(PAGE) + GUARD / PAGE + 1) | 1;
+        let pages = (size.div_ceil(PAGE) + (GUARD + HEADROOM) / PAGE + 1) | 1;
         let (mappings, warm, cold) = Default::default();
         Self { stride: pages * PAGE, mappings, uncut: 0..0, cut: 0, warm, cold, unneeded: 0, trim_at: None }
     }

@@ -33,6 +33,15 @@ pub unsafe fn syscall<const N: usize>(number: i64, arguments: [usize; N]) -> Res
     if (-4095..0).contains(&result) { Err(Errno::from_raw_os_error(-result as i32)) } else { Ok(result as usize) }
 }
 
+/// The address of the top of the stack.
+#[inline(always)]
+pub fn stack_pointer() -> usize {
+    let address;
+    // SAFETY: this only reads a register.
+    unsafe { asm!("mov {}, rsp", out(reg) address, options(nomem, nostack, preserves_flags)) };
+    address
+}
+
 /// Starts fetching a cache line.
 #[inline]
 pub fn prefetch(address: usize) {

@@ -27,7 +27,7 @@ pub struct Receiver<T>(Arc<Mutex<State<T>>>);
 pub struct SendError<T> {
     /// The value.
     pub value: T,
-    /// `BrokenPipe` if no receiver is left. Otherwise the cancellation or the deadline.
+    /// `BrokenPipe` if no receiver is left. Otherwise the cancellation, the deadline, or `WouldBlock`.
     pub error: io::Error,
 }
 
@@ -52,12 +52,24 @@ fn closed() -> io::Error {
 impl<T> Sender<T> {
     /// Adds a value, waiting while the channel is full.
     pub fn send(&self, value: T) -> Result<(), SendError<T>> {
+        self.add(value, true)
+    }
+
+    /// Adds a value, or fails with `WouldBlock` if the channel is full.
+    pub fn try_send(&self, value: T) -> Result<(), SendError<T>> {
+        self.add(value, false)
+    }
+
+    fn add(&self, value: T, may_wait: bool) -> Result<(), SendError<T>> {
         let mut state = lock(&self.0);
         while state.receivers > 0 {
             if state.values.len() < state.capacity {
                 state.values.push_back(value);
                 state.want_value.wake_one();
                 return Ok(());
+            }
+            if !may_wait {
+                return Err(SendError { value, error: io::ErrorKind::WouldBlock.into() });
             }
             let place = state.want_room.join(1);
             drop(state);
@@ -73,6 +85,20 @@ impl<T> Sender<T> {
 impl<T> Receiver<T> {
     /// Takes the oldest value, waiting for one. Fails with `BrokenPipe` once there is none and no sender is left.
     pub fn recv(&self) -> io::Result<T> {
+        self.take(true)
+    }
+
+    /// Like [`recv`](Self::recv), but fails with `WouldBlock` instead of waiting.
+    pub fn try_recv(&self) -> io::Result<T> {
+        self.take(false)
+    }
+
+    /// Receives until that fails: at the end of the channel, a cancellation or a deadline.
+    pub fn iter(&self) -> impl Iterator<Item = T> + '_ {
+        std::iter::from_fn(|| self.recv().ok())
+    }
+
+    fn take(&self, may_wait: bool) -> io::Result<T> {
         let mut state = lock(&self.0);
         loop {
             if let Some(value) = state.values.pop_front() {
@@ -81,6 +107,9 @@ impl<T> Receiver<T> {
             }
             if state.senders == 0 {
                 return Err(closed());
+            }
+            if !may_wait {
+                return Err(io::ErrorKind::WouldBlock.into());
             }
             let place = state.want_value.join(1);
             drop(state);

@@ -23,6 +23,22 @@ impl Condvar {
         (mutex.lock(), outcome.map_err(Into::into))
     }
 
+    /// [Waits](Self::wait) for as long as `condition` holds. For a time-out, call it inside `with_deadline`.
+    pub fn wait_while<'a, T: ?Sized>(
+        &self,
+        mut guard: MutexGuard<'a, T>,
+        mut condition: impl FnMut(&mut T) -> bool,
+    ) -> (MutexGuard<'a, T>, io::Result<()>) {
+        let mut outcome = Ok(());
+        while condition(&mut guard) {
+            if outcome.is_err() {
+                return (guard, outcome);
+            }
+            (guard, outcome) = self.wait(guard);
+        }
+        (guard, Ok(()))
+    }
+
     /// Wakes the longest waiter.
     pub fn notify_one(&self) {
         lock(&self.0).wake_one();

@@ -3,7 +3,7 @@
 use std::fs::{self, Metadata, Permissions};
 use std::io::{self, IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -16,7 +16,7 @@ use crate::sync::Semaphore;
 /// An open file, pipe or device.
 pub struct File {
     std: fs::File,
-    /// Made at the first use of the file's position, and shared with clones.
+    /// Made at the first transfer, and shared with clones.
     cursor: OnceLock<Cursor>,
 }
 
@@ -54,22 +54,28 @@ impl File {
 
     /// Reads at an offset, without using or moving the file's position.
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        if self.is_stream()? {
+            return crate::blocking(|| self.std.read_at(buffer, offset));
+        }
         calls::read(self.std.as_fd(), &mut [IoSliceMut::new(buffer)], Position::At(offset))
     }
 
     /// Writes at an offset, without using or moving the file's position.
     pub fn write_at(&self, buffer: &[u8], offset: u64) -> io::Result<usize> {
+        if self.is_stream()? {
+            return crate::blocking(|| self.std.write_at(buffer, offset));
+        }
         calls::write(self.std.as_fd(), &[IoSlice::new(buffer)], Position::At(offset))
     }
 
     /// Fills `buffer` from an offset, or fails with `UnexpectedEof`.
     pub fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        At(self, offset).read_exact(buffer)
+        FileExt::read_exact_at(self, buffer, offset)
     }
 
     /// Writes all of `buffer` at an offset.
     pub fn write_all_at(&self, buffer: &[u8], offset: u64) -> io::Result<()> {
-        At(self, offset).write_all(buffer)
+        FileExt::write_all_at(self, buffer, offset)
     }
 
     /// Waits until the contents and the metadata are on the disk.
@@ -109,6 +115,11 @@ impl File {
         Ok(self
             .cursor
             .get_or_init(|| if seekable { Cursor::Shared(Arc::new(Semaphore::new(1))) } else { Cursor::Stream }))
+    }
+
+    /// A ring ignores an offset into a pipe, where `pread` and `pwrite` refuse it.
+    fn is_stream(&self) -> io::Result<bool> {
+        Ok(matches!(self.cursor()?, Cursor::Stream))
     }
 
     fn at_cursor<T>(&self, call: impl FnOnce(Position) -> io::Result<T>) -> io::Result<T> {
@@ -156,6 +167,16 @@ impl Write for &File {
     }
 }
 
+impl FileExt for File {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        self.read_at(buffer, offset)
+    }
+
+    fn write_at(&self, buffer: &[u8], offset: u64) -> io::Result<usize> {
+        self.write_at(buffer, offset)
+    }
+}
+
 impl Seek for &File {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         self.at_cursor(|_| (&self.std).seek(to))
@@ -165,24 +186,5 @@ impl Seek for &File {
 impl Seek for File {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
         (&*self).seek(to)
-    }
-}
-
-/// A position of one's own in a file.
-struct At<'a>(&'a File, u64);
-
-impl Read for At<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read_at(buffer, self.1).inspect(|&count| self.1 += count as u64)
-    }
-}
-
-impl Write for At<'_> {
-    fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
-        self.0.write_at(buffer, self.1).inspect(|&count| self.1 += count as u64)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

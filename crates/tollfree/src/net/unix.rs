@@ -6,7 +6,6 @@ use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, SocketAddr};
 use std::path::Path;
-use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -14,10 +13,6 @@ use tollfree_calls::io as calls;
 
 use super::socket::{Timeouts, listener, socket, stream};
 use crate::descriptor::forward;
-
-/// The pauses between attempts to connect to a listener whose backlog is full.
-const FIRST_PAUSE: Duration = Duration::from_micros(100);
-const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 
 /// A Unix socket that accepts connections.
 pub struct UnixListener {
@@ -75,14 +70,7 @@ impl UnixStream {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
         // It connects at once or not at all, and no event says that a full backlog has room again.
-        let mut pause = FIRST_PAUSE;
-        while let Err(error) = rustix::net::connect(&socket, &address) {
-            if error != Errno::AGAIN {
-                return Err(error.into());
-            }
-            crate::sleep(pause)?;
-            pause = LONGEST_PAUSE.min(pause * 2);
-        }
+        calls::retry(|| rustix::net::connect(&socket, &address))?;
         rustix::io::ioctl_fionbio(&socket, false)?;
         Ok(Self::new(socket))
     }

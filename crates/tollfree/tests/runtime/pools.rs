@@ -65,6 +65,15 @@ fn workers_have_their_cpus_and_priority() {
 
 #[test]
 fn workers_that_compute_keep_to_the_concurrency_limit() {
+    check_concurrency(&[]);
+}
+
+#[test]
+fn workers_are_judged_rightly_where_no_file_can_be_opened() {
+    check_concurrency(&[libc::SYS_openat]);
+}
+
+fn check_concurrency(refused: &[i64]) {
     // Alone, since a worker that waits for the process's memory map while other tests change it is blocked.
     passes_in_own_process(&[], || {
         let (inside, most) = (AtomicUsize::new(0), AtomicUsize::new(0));
@@ -75,7 +84,12 @@ fn workers_that_compute_keep_to_the_concurrency_limit() {
             inside.fetch_sub(1, Relaxed);
         };
         let group = Group::new().clients(4).pool(Calls::BLOCKING, Pool::threads(4).concurrency(1));
-        On::Ring.run_group(group, |_| (0..3).for_each(|_| blocking(compute)));
+        let barrier = Barrier::new(4);
+        refusing(refused, || {
+            On::Ring.run_group(group, |_| (0..3).for_each(|_| blocking(compute)));
+            let group = Group::new().clients(4).pool(Calls::BLOCKING, Pool::threads(1));
+            On::Ring.run_group(group, |_| blocking(|| barrier.wait().is_leader()));
+        });
         assert_eq!(most.into_inner(), 1);
     });
 }

@@ -25,6 +25,8 @@ everywhere!(
     p2_a_cancelled_write_reports_what_it_sent,
     p2_every_kind_of_wait_can_be_cancelled,
     p2_more_cancellations_than_a_queue_holds_all_arrive,
+    p2_opens_that_wait_for_ever_starve_nothing_and_can_be_cancelled,
+    p2_those_who_lose_a_race_for_a_pipe_can_be_cancelled,
     p3_a_queued_call_never_reaches_a_reused_number,
     p3_a_number_that_was_waited_on_can_be_waited_on_again,
     p4_busy_fibers_cannot_hold_a_call_back,
@@ -190,6 +192,43 @@ fn p2_more_cancellations_than_a_queue_holds_all_arrive(on: On) {
     });
 }
 
+fn p2_opens_that_wait_for_ever_starve_nothing_and_can_be_cancelled(on: On) {
+    let folder = tempfile::tempdir().unwrap();
+    on.run(|| {
+        // More than the kernel's default of four workers for each CPU.
+        let openers = spawn_many(4 * thread::available_parallelism().unwrap().get() + 8, |number| {
+            let path = folder.path().join(number.to_string());
+            make_fifo(&path);
+            move || errno(if number % 2 == 0 { File::open(path) } else { File::create(path) })
+        });
+        pause();
+        tollfree::fs::write(folder.path().join("plain"), "served").unwrap();
+        openers.iter().for_each(|opener| opener.cancel());
+        assert!(join_all(openers).iter().all(|&error| error == Some(libc::ECANCELED)));
+    });
+    assert_eq!(errno(watched(|| within(MOMENT, || File::open(folder.path().join("0"))))), Some(libc::ETIMEDOUT));
+}
+
+fn p2_those_who_lose_a_race_for_a_pipe_can_be_cancelled(on: On) {
+    on.run(|| {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        let reader = Rc::new(File::from(OwnedFd::from(reader)));
+        for _ in 0..20 {
+            let rivals = spawn_many(8, |_| {
+                let reader = reader.clone();
+                move || read_byte(&*reader).is_ok()
+            });
+            yield_now();
+            writer.write_all(&[1]).unwrap();
+            while !rivals.iter().any(|rival| rival.is_finished()) {
+                yield_now();
+            }
+            rivals.iter().for_each(|rival| rival.cancel());
+            assert_eq!(join_all(rivals).into_iter().filter(|&won| won).count(), 1);
+        }
+    });
+}
+
 fn p3_a_queued_call_never_reaches_a_reused_number(on: On) {
     passes_in_own_process(&[], || {
         on.run(|| {
@@ -312,6 +351,27 @@ fn p4_a_batch_is_bounded_in_count_and_in_time() {
 }
 
 #[test]
+fn p4_a_burst_of_results_is_handed_out_at_once() {
+    if !needs_io_uring() {
+        return;
+    }
+    On::Ring.run(|| {
+        let (sockets, peers): (Vec<_>, Vec<_>) = (0..400).map(|_| UnixStream::pair().unwrap()).unzip();
+        let readers: Vec<_> = sockets.into_iter().map(|socket| spawn(move || read_byte(socket).unwrap())).collect();
+        pause();
+        pause();
+        peers.iter().for_each(|peer| assert_eq!(rustix::io::write(peer, &[1]), Ok(1)));
+        let mut slow_turns = 0;
+        while !readers.iter().all(|reader| reader.is_finished()) {
+            thread::sleep(Duration::from_millis(1));
+            yield_now();
+            slow_turns += 1;
+        }
+        assert!(slow_turns <= 5, "{slow_turns}");
+    });
+}
+
+#[test]
 fn p4_a_lone_fiber_never_waits_for_company() {
     if !needs_io_uring() {
         return;
@@ -408,6 +468,14 @@ fn p6_an_overflow_names_its_fiber() {
 #[test]
 fn p6_an_overflow_names_its_fiber_where_guards_need_mprotect() {
     overflow_is_reported(&[libc::SYS_madvise]);
+}
+
+#[test]
+fn p6_the_smallest_stack_has_room_to_report_a_panic() {
+    passes_in_own_process(&[("RUST_BACKTRACE", "full")], || {
+        let group = Group::new().stack_size(16 << 10);
+        assert_eq!(On::Ring.run_group(group, |_| spawn(|| panic!("small")).join().is_err()), [true]);
+    });
 }
 
 fn p6_a_panic_ends_one_fiber(on: On) {

@@ -172,6 +172,10 @@ pub fn tcp_pair() -> (TcpStream, TcpStream) {
     (TcpStream::connect(listener.local_addr().unwrap()).unwrap(), listener.accept().unwrap().0)
 }
 
+pub fn make_fifo(path: &std::path::Path) {
+    rustix::fs::mknodat(rustix::fs::CWD, path, rustix::fs::FileType::Fifo, rustix::fs::Mode::RWXU, 0).unwrap();
+}
+
 pub fn read_byte(mut source: impl Read) -> io::Result<u8> {
     let mut byte = [0];
     source.read_exact(&mut byte).map(|()| byte[0])

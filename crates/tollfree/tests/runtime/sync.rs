@@ -70,10 +70,7 @@ fn a_condition_variable_passes_a_turn_around(on: On) {
     let (turn, changed) = (Mutex::new(0), Condvar::new());
     let last = mixed(on, move |party| {
         let take_turn = |_| {
-            let mut turn = turn.lock();
-            while *turn % PARTIES != party {
-                turn = changed.wait(turn).0;
-            }
+            let mut turn = changed.wait_while(turn.lock(), |turn| *turn % PARTIES != party).0;
             *turn += 1;
             changed.notify_all();
             *turn
@@ -162,7 +159,7 @@ fn waits_that_time_out_lose_nothing() {
         assert_eq!(receiver.recv().unwrap(), 1);
 
         let mutex = Mutex::new(());
-        let (_guard, outcome) = within(MOMENT, || Condvar::new().wait(mutex.lock()));
+        let (_guard, outcome) = within(MOMENT, || Condvar::new().wait_while(mutex.lock(), |()| true));
         assert_eq!((errno(outcome), mutex.try_lock().is_none()), (Some(libc::ETIMEDOUT), true));
     };
     On::Ring.run(check);
@@ -186,4 +183,15 @@ fn closing_one_end_of_a_channel_wakes_the_other() {
         let unsent = fill.join().unwrap();
         assert_eq!((unsent.value, unsent.error.kind()), (2, ErrorKind::BrokenPipe));
     });
+}
+
+#[test]
+fn a_channel_can_be_polled_and_iterated() {
+    let (sender, receiver) = channel(2);
+    assert_eq!(receiver.try_recv().unwrap_err().kind(), ErrorKind::WouldBlock);
+    let sent = [1, 2, 3].map(|value| sender.try_send(value).map_err(|unsent| (unsent.value, unsent.error.kind())));
+    assert_eq!(sent, [Ok(()), Ok(()), Err((3, ErrorKind::WouldBlock))]);
+    drop(sender);
+    assert_eq!((receiver.try_recv().unwrap(), Vec::from_iter(receiver.iter())), (1, vec![2]));
+    assert_eq!(receiver.try_recv().unwrap_err().kind(), ErrorKind::BrokenPipe);
 }

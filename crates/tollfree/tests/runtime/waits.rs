@@ -12,7 +12,11 @@ use tollfree::{Calls, Group, Pool, Wait};
 
 use crate::support::*;
 
-everywhere!(every_mode_carries_a_crowd, a_fixed_mode_gives_up_on_company_and_never_holds_a_timer);
+everywhere!(
+    an_endless_time_out_neither_spins_nor_holds_a_wake_from_another_thread,
+    every_mode_carries_a_crowd,
+    a_fixed_mode_gives_up_on_company_and_never_holds_a_timer
+);
 
 /// Has `pairs` of fibers each send a byte back and forth.
 fn converse(pairs: usize, rounds: u8) {
@@ -131,4 +135,17 @@ fn the_first_pool_to_be_satisfied_ends_the_wait() {
             drop(peers);
         });
     }
+}
+
+fn an_endless_time_out_neither_spins_nor_holds_a_wake_from_another_thread(on: On) {
+    let group = Group::new().wait(Wait::all(Duration::MAX));
+    let counters = group.counters();
+    on.run_group(group, |_| {
+        let (sockets, _peers): (Vec<_>, Vec<_>) = (0..4).map(|_| UnixStream::pair().unwrap()).unzip();
+        sockets.into_iter().for_each(|socket| drop(spawn(move || read_byte(socket))));
+        let ((sender, receiver), start) = (tollfree::sync::channel(1), Instant::now());
+        thread::spawn(move || sender.send(tollfree::sleep(10 * MOMENT).is_ok()));
+        assert!(receiver.recv().unwrap());
+        assert!(u128::from(counters.crossings()) < 50 + start.elapsed().as_millis(), "{counters:?}");
+    });
 }

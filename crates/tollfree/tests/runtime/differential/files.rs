@@ -1,13 +1,14 @@
 //! Scripts for files.
 
 use std::io::{self, IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 
-use rustix::fs::{CWD, FileType, Mode, fcntl_getfl, mknodat};
+use rustix::fs::fcntl_getfl;
 
 use super::api::*;
 use crate::differential::Account;
-use crate::support::{pattern, pause};
+use crate::support::{make_fifo, pattern, pause};
 
 pub fn every_way_to_open(account: &mut Account) {
     let folder = tempfile::tempdir().unwrap();
@@ -49,6 +50,11 @@ pub fn failures(account: &mut Account) {
     account.note(file.read_exact_at(&mut [0; 2], 0));
     account.note(file.seek(SeekFrom::Current(-1)));
     account.note(file.set_len(0));
+    let (reader, writer) = io::pipe().unwrap();
+    let [reader, mut writer] = [reader.into(), writer.into()].map(|end: OwnedFd| fs::File::from(end));
+    account.note(writer.write(b"abc").and_then(|_| reader.read_at(&mut [0], 0)));
+    account.note(writer.write_at(b"abc", 0));
+    account.note(fs::File::open("/dev/zero").and_then(|zero| zero.read_at(&mut [1; 4], 9)));
     account.note(fs::write("/dev/full", "x"));
     account.note(fs::read("/dev/null"));
     account.note(fs::read_to_string("/proc/sys/kernel/ostype"));
@@ -97,7 +103,7 @@ pub fn shared_position(account: &mut Account) {
 pub fn named_pipe(account: &mut Account) {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("pipe");
-    mknodat(CWD, &path, FileType::Fifo, Mode::RWXU, 0).unwrap();
+    make_fifo(&path);
     // Whichever end opens first waits for the other.
     for reader_first in [true, false] {
         let theirs = path.clone();
@@ -116,4 +122,17 @@ pub fn named_pipe(account: &mut Account) {
         }));
         account.note(reader().map(|bytes| bytes == pattern(300_000)));
     }
+}
+
+pub fn silent_writer(account: &mut Account) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("pipe");
+    make_fifo(&path);
+    let theirs = path.clone();
+    let reader = beside(move || fs::File::open(theirs));
+    let writer = fs::File::create(&path).unwrap();
+    let reader = reader().unwrap();
+    account.note(Ok([&reader, &writer].map(fcntl_getfl)));
+    drop(writer);
+    account.note(io::read_to_string(reader));
 }

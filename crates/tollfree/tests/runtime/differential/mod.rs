@@ -91,9 +91,11 @@ scripts!(
     sockets::unix_sockets,
     sockets::unix_backlog,
     sockets::datagrams,
+    sockets::shutdown_without_a_connection,
     files::every_way_to_open,
     files::failures,
     files::random_walk,
     files::shared_position,
     files::named_pipe,
+    files::silent_writer,
 );

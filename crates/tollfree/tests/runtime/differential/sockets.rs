@@ -184,3 +184,18 @@ pub fn datagrams(account: &mut Account) {
     account.note(far.connect(to).and_then(|()| near.send(b"refused")));
     account.note(near.recv(&mut buffer));
 }
+
+pub fn shutdown_without_a_connection(account: &mut Account) {
+    let folder = tempfile::tempdir().unwrap();
+    let (listener, socket) =
+        (UnixListener::bind(folder.path().join("socket")).unwrap(), UdpSocket::bind("127.0.0.1:0").unwrap());
+    socket.connect(socket.local_addr().unwrap()).unwrap();
+    let (their_listener, their_socket) = (listener.try_clone().unwrap(), socket.try_clone().unwrap());
+    let (acceptor, receiver) =
+        (beside(move || their_listener.accept().map(drop)), beside(move || their_socket.recv(&mut [0])));
+    pause();
+    rustix::net::shutdown(&listener, rustix::net::Shutdown::Both).unwrap();
+    rustix::net::shutdown(&socket, rustix::net::Shutdown::Read).unwrap();
+    account.note(acceptor());
+    account.note(receiver());
+}
