@@ -90,6 +90,10 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, size: usize) {
                 "mov {word}, [{from}]", "mov [{to}], {word}",
                 from = in(reg) from, to = in(reg) to, word = out(reg) _, options(nostack, preserves_flags),
             ),
+            4 => asm!(
+                "mov {word:e}, [{from}]", "mov [{to}], {word:e}",
+                from = in(reg) from, to = in(reg) to, word = out(reg) _, options(nostack, preserves_flags),
+            ),
             1 => asm!(
                 "mov {byte}, [{from}]", "mov [{to}], {byte}",
                 from = in(reg) from, to = in(reg) to, byte = out(reg_byte) _, options(nostack, preserves_flags),

@@ -21,7 +21,7 @@ use rustix::process::{Pid, getpid};
 use rustix::thread::sched_getcpu;
 
 use crate::region::{PAGE, Region};
-use crate::ring::{CAPACITY, Consumer, Control, Corrupt, Producer, Span};
+use crate::ring::{CAPACITY, Consumer, Control, Corrupt, Producer, SPARE, Span};
 use crate::sleep::{Nap, Sleeper};
 use crate::wait::Peer;
 use crate::window::Window;
@@ -32,6 +32,10 @@ const PIECES: [(usize, usize); 3] = [(0, PAGE + CAPACITY), (PAGE, 2 * CAPACITY),
 
 /// The one flag in a ring's tag. Either end may raise it, and nothing is published afterwards.
 const ENDED: u32 = 1;
+
+/// Beside each tail lie a stamp and a copy of the last record. The stamp is that record's position, plus one if it fit.
+const STAMP: usize = 4;
+const SHORT: usize = SPARE - STAMP;
 
 /// Why nothing more will come from a peer, or go to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -162,9 +166,53 @@ impl Link {
         // In this order, the last bytes of a peer that died are never missed.
         let (hung_up, ring) = (self.has_hung_up(), &self.incoming().ring);
         let state = ring.state();
-        // The bytes' cache line then travels beside the tail's, and not after it.
-        arch::prefetch(self.buffer(!self.side).as_ptr().addr() + consumer.offset(ring));
         Ok((self.window(!self.side, consumer.unread(ring, state)?), ending(state.tag(), hung_up)))
+    }
+
+    /// As `publish`, for a record that fills `size` bytes of `room` and of which the first `used` matter.
+    ///
+    /// A short one is also copied beside the tail, which saves a reader that was waiting for it a second cache miss.
+    /// A lane must carry only records or none, and their sizes must be even.
+    #[inline]
+    pub fn publish_record(&self, producer: &mut Producer, room: Window<'_>, used: usize) -> Result<bool, Fault> {
+        let (spare, is_short) = (self.outgoing().ring.spare(), used <= SHORT);
+        // The stamp goes first, so that a reader of the last copy can tell that it was disturbed.
+        spare.write(&(producer.position() | u32::from(is_short)).to_le_bytes());
+        if is_short {
+            spare.skip(STAMP).copy_from(room.take(used));
+        }
+        self.publish(producer, room.size())
+    }
+
+    /// Consumes the next record, if one has come. Also returns whether that woke the peer.
+    ///
+    /// `decode` copies a record out of the start of a window, and gives its size. It may be shown a torn one first.
+    #[inline(always)]
+    pub fn take_record<T>(
+        &self,
+        consumer: &mut Consumer,
+        decode: impl Fn(Window<'_>) -> Result<(T, usize), Fault>,
+    ) -> Result<Option<(T, bool)>, Fault> {
+        let spare = self.incoming().ring.spare();
+        // The second line then travels beside the tail's, and not after it.
+        arch::prefetch(spare.as_ptr().addr() + 64);
+        let (unread, fault) = self.unread(consumer)?;
+        if unread.size() == 0 {
+            return fault.map_or(Ok(None), Err);
+        }
+        let is_copied = || {
+            let mut stamp = [0; STAMP];
+            spare.read(&mut stamp);
+            u32::from_le_bytes(stamp) == consumer.position() | 1
+        };
+        let (record, size) = match is_copied().then(|| decode(spare.skip(STAMP))) {
+            Some(decoded) if is_copied() => decoded?,
+            _ => decode(unread)?,
+        };
+        if size > unread.size() {
+            return Err(Fault::Garbage);
+        }
+        Ok(Some((record, self.consume(consumer, size))))
     }
 
     /// Gives back the first `count` unread bytes. Returns whether that woke the peer.

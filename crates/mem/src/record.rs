@@ -45,7 +45,7 @@ impl Notice {
     /// Reads the first of `unread`, which must be about a region of `limit` bytes.
     #[inline]
     pub fn read(unread: Window<'_>, limit: usize) -> Result<Self, Fault> {
-        let [offset, length, word] = get(unread.part(0, Self::SIZE).ok_or(Fault::Garbage)?)?;
+        let [offset, length, word] = get(unread)?;
         let (offset, length) = (offset as usize, length as usize);
         (offset <= limit && length <= limit - offset).then_some(Self { offset, length, word }).ok_or(Fault::Garbage)
     }
@@ -70,7 +70,13 @@ impl Frame {
     /// The room that it takes with its body: whole cache lines, so that a writer never disturbs a reader.
     #[inline]
     pub fn size(self) -> usize {
-        (Self::HEAD + self.length).next_multiple_of(64)
+        self.used().next_multiple_of(64)
+    }
+
+    /// How much of that room is not padding.
+    #[inline]
+    pub fn used(self) -> usize {
+        Self::HEAD + self.length
     }
 
     /// Where its body lies, if it lies at the start of `place`.
@@ -90,7 +96,7 @@ impl Frame {
     pub fn read(unread: Window<'_>) -> Result<Self, Fault> {
         let [call, rest] = get(unread)?;
         let frame = Self { call, length: rest as u32 as usize, failed: rest >> 32 == 1 };
-        let sound = rest >> 32 <= 1 && frame.length <= Self::MOST && frame.size() <= unread.size();
+        let sound = rest >> 32 <= 1 && frame.length <= Self::MOST && frame.used() <= unread.size();
         sound.then_some(frame).ok_or(Fault::Garbage)
     }
 }

@@ -23,9 +23,13 @@ use crate::Line;
 use crate::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::atomic::{AtomicU32, AtomicU64};
 use crate::region::PAGE;
+use crate::window::Window;
 
 /// The size of a ring's buffer.
 pub const CAPACITY: usize = 256 << 10;
+
+/// The length of [`Control::spare`].
+pub(crate) const SPARE: usize = 116;
 
 /// The peer wrote a position that cannot be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +48,8 @@ pub struct Control {
 struct Produced {
     state: AtomicU64,
     base: AtomicU32,
+    /// The rest of the tail's lines, which travel with it. The ring makes no use of them.
+    spare: [AtomicU32; SPARE / 4],
 }
 
 /// The tail and the tag at one moment.
@@ -78,6 +84,14 @@ impl Control {
     pub fn raise(&self, flags: u32) {
         // AcqRel: pairs with `Producer::publish` and `state`.
         self.produced.state.fetch_or(State::new(0, flags).0, AcqRel);
+    }
+
+    /// Bytes that the consumer gets with the tail at no further cost. They start four bytes before a multiple of 16.
+    #[inline]
+    #[allow(unsafe_code)] // It makes a window.
+    pub(crate) fn spare(&self) -> Window<'_> {
+        // SAFETY: they are all atomics, so they may change under a shared reference.
+        unsafe { Window::new(self.produced.spare.as_ptr().cast_mut().cast(), SPARE) }
     }
 
     /// The consumer's claim of how far it has read. It is not bounded: use it only to notice progress.
@@ -144,6 +158,12 @@ pub struct Producer {
 }
 
 impl Producer {
+    /// How many bytes have been published, modulo 2^32.
+    #[inline]
+    pub(crate) fn position(&self) -> u32 {
+        self.tail
+    }
+
     /// Where the next bytes go: `wanted` of them, or as many as fit.
     #[inline(always)]
     pub fn room(&mut self, control: &Control, wanted: usize) -> Result<Span, Corrupt> {
@@ -199,6 +219,12 @@ pub struct Consumer {
 }
 
 impl Consumer {
+    /// How many bytes have been consumed, modulo 2^32.
+    #[inline]
+    pub(crate) fn position(&self) -> u32 {
+        self.head
+    }
+
     /// The bytes that `state` shows as published and that are not consumed yet.
     #[inline]
     pub fn unread(&self, control: &Control, state: State) -> Result<Span, Corrupt> {

@@ -18,14 +18,17 @@ use std::{env, mem::MaybeUninit};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use tollfree_calls::{on_fiber, others_ready, wait_readable};
-use tollfree_mem::link::{Link, Want};
+use tollfree_mem::link::{Fault, Link, Want};
+use tollfree_mem::ring::Consumer;
 use tollfree_mem::wait::{Peer, Plan, Policy};
+use tollfree_mem::window::Window;
 use tollfree_mem::{clock, quota, sleep};
 
 use crate::sync::{Condvar, Mutex};
 
 /// The token of the eventfd.
 const LOCAL: u64 = u64::MAX;
+const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 /// A fiber whose waits all end at once still lets its siblings run this often.
 const STREAK: u8 = 64;
 
@@ -44,6 +47,18 @@ pub fn note(rang: bool) {
     if rang {
         JUST_RANG.set(true);
     }
+}
+
+/// As `Link::take_record`, which it notes.
+#[inline(always)]
+pub fn take_record<T>(
+    link: &Link,
+    consumer: &mut Consumer,
+    decode: impl Fn(Window<'_>) -> std::result::Result<(T, usize), Fault>,
+) -> std::result::Result<Option<T>, Fault> {
+    let Some((record, rang)) = link.take_record(consumer, decode)? else { return Ok(None) };
+    note(rang);
+    Ok(Some(record))
 }
 
 /// The links that a bell watches.
@@ -130,7 +145,7 @@ impl Bell {
         }
         let mut turn = self.turn.lock();
         if !turn.led {
-            self.empty(links);
+            self.empty(links, Some(&AT_ONCE));
             turn.round += 1;
         }
         drop(turn);
@@ -172,7 +187,7 @@ impl Bell {
             } else if turn.round == round {
                 turn.led = true;
                 drop(turn);
-                slept = wait_readable(self.set.as_fd(), None).map(|_| self.empty(links));
+                slept = self.lead(links);
                 turn = self.turn.lock();
                 (turn.led, turn.round) = (false, turn.round + 1);
                 self.new_round.notify_all();
@@ -186,10 +201,19 @@ impl Bell {
         }
     }
 
+    fn lead(&self, links: &impl Links) -> Result<()> {
+        if on_fiber() || tollfree_fiber::deadline().is_some() {
+            return wait_readable(self.set.as_fd(), None).map(|_| self.empty(links, Some(&AT_ONCE)));
+        }
+        // Nothing else can end this thread's wait, so one system call will do.
+        self.empty(links, None);
+        Ok(())
+    }
+
     /// Takes the set's events. Any that do not fit keep it readable.
-    fn empty(&self, links: &impl Links) {
+    fn empty(&self, links: &impl Links, timeout: Option<&Timespec>) {
         let mut events = [MaybeUninit::uninit(); 64];
-        let Ok((events, _)) = epoll::wait(&self.set, &mut events, Some(&Timespec::default())) else { return };
+        let Ok((events, _)) = epoll::wait(&self.set, &mut events, timeout) else { return };
         for event in events.iter().filter(|event| { event.data }.u64() != LOCAL) {
             let hung_up = { event.flags }.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
             links.find({ event.data }.u64(), |link| if hung_up { link.note_hang_up() } else { link.silence() });
@@ -234,7 +258,6 @@ fn bide<T>(links: &impl Links, look: &mut impl FnMut() -> Option<T>) -> Option<T
     let (mut policy, mut found) = (POLICY.get(), None);
     let plan = policy.plan(peer);
     if plan != Plan::Sleep {
-        POLICY.set(policy);
         policy.bide(plan, clock::now(), clock::NEVER, || {
             make_way();
             found = look();

@@ -62,18 +62,20 @@ impl Connection {
         }
     }
 
-    /// Has `fill` write a record of `size` bytes, and publishes it. `None` if there is no room yet.
+    /// Has `fill` write a record of `size` bytes, of which `used` matter, and publishes it. `None` if there is no room yet.
     #[inline]
     pub fn try_write(
         &self,
-        size: usize,
+        (size, used): (usize, usize),
         explain: fn(Fault) -> Error,
         fill: impl FnOnce(Window<'_>) -> Result<()>,
     ) -> Option<Result<()>> {
         let mut producer = lock(&self.producer);
         let room = self.beacon.check().and_then(|()| self.link.room(&mut producer, size, size)).transpose()?;
-        let filled = room.map_err(explain).and_then(fill);
-        Some(filled.and_then(|()| self.link.publish(&mut producer, size).map(bell::note).map_err(explain)))
+        Some(room.map_err(explain).and_then(|room| {
+            fill(room)?;
+            self.link.publish_record(&mut producer, room, used).map(bell::note).map_err(explain)
+        }))
     }
 }
 

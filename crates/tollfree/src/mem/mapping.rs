@@ -109,7 +109,7 @@ impl Mapping {
     /// Sends and notifies, or does neither if the exporter's queue is full.
     #[inline]
     pub fn try_notify(&self, offset: usize, bytes: &[u8], word: u64) -> Option<Result<()>> {
-        self.connection.try_write(Notice::SIZE, export_fault, |room| {
+        self.connection.try_write((Notice::SIZE, Notice::SIZE), export_fault, |room| {
             self.send(offset, bytes).map(|()| Notice { offset, length: bytes.len(), word }.write(room))
         })
     }

@@ -59,16 +59,11 @@ impl Region {
     #[inline]
     pub(super) fn take(&self) -> Option<Result<Notification>> {
         let found = self.shared.lobby.scan(|guest, consumer| {
-            let (unread, fault) = guest.link.unread(consumer)?;
-            if unread.size() == 0 {
-                return fault.map_or(Ok(None), Err);
-            }
-            if self.shared.access == Access::Read {
-                return Err(Fault::Garbage);
-            }
-            let notice = Notice::read(unread, self.len())?;
-            bell::note(guest.link.consume(consumer, Notice::SIZE));
-            Ok(Some(Notification { notice, sender: guest.peer }))
+            let notice = bell::take_record(&guest.link, consumer, |unread| match self.shared.access {
+                Access::Read => Err(Fault::Garbage),
+                Access::ReadWrite => Ok((Notice::read(unread, self.len())?, Notice::SIZE)),
+            });
+            Ok(notice?.map(|notice| Notification { notice, sender: guest.peer }))
         });
         found.map(|found| Ok(found?))
     }

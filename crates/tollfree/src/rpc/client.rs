@@ -1,17 +1,17 @@
-//! The caller's side. Whoever looks for a reply files all that have come, so no thread of the library's is needed.
+//! The caller's side. Whoever looks for a reply files those before it, so no thread of the library's is needed.
 
 use std::io::{Error, Result};
 use std::sync::Mutex;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tollfree_mem::link::{Fault, Want};
+use tollfree_mem::link::{Fault, Link, Want};
 use tollfree_mem::record::Frame;
-use tollfree_mem::ring::Consumer;
+use tollfree_mem::ring::{CAPACITY, Consumer};
 
 use super::codec::{self, Body, Value};
 use crate::mem::connection::Connection;
-use crate::mem::{Address, Service, bell, error, lock};
+use crate::mem::{Address, Service, error, lock};
 
 /// A connection to a [`Server`](super::Server). Any number of threads and fibers can call through one.
 pub struct Client {
@@ -67,36 +67,31 @@ impl Calls {
         std::mem::replace(&mut self.slots[index(id)], Slot { id: id.wrapping_add(1 << 32), reply: None }).reply
     }
 
-    /// Files the replies that have come.
+    /// Files the replies that have come, up to the one for `wanted`.
     #[inline]
-    fn collect(&mut self, connection: &Connection) {
-        if self.fault.is_none() {
-            self.fault = self.try_collect(connection).err();
-            if self.fault == Some(Fault::Garbage) {
-                // That also wakes the other callers.
-                connection.link.close();
+    fn collect(&mut self, link: &Link, wanted: u64) {
+        // That is all that the ring holds. A server that makes replies up must not keep the caller here.
+        for _ in 0..CAPACITY / 64 {
+            if self.fault.is_some() || self.slots[index(wanted)].reply.is_some() {
+                return;
+            }
+            match codec::take(link, &mut self.consumer) {
+                Ok(None) => return,
+                Ok(Some((frame, body))) => self.file(frame, body),
+                Err(fault) => {
+                    self.fault = Some(fault);
+                    // That also wakes the other callers.
+                    link.close();
+                }
             }
         }
     }
 
     #[inline]
-    fn try_collect(&mut self, Connection { link, .. }: &Connection) -> std::result::Result<(), Fault> {
-        let (unread, fault) = link.unread(&self.consumer)?;
-        let mut done = 0;
-        while done < unread.size() {
-            let frame = Frame::read(unread.skip(done))?;
-            if let Some(slot) = self.slots.get_mut(index(frame.call)).filter(|slot| slot.id == frame.call) {
-                let mut body = Vec::new();
-                frame.body(unread.skip(done)).append_to(&mut body);
-                slot.reply =
-                    Some(if frame.failed { Err(Error::other(String::from_utf8_lossy(&body))) } else { Ok(body) });
-            }
-            done += frame.size();
+    fn file(&mut self, frame: Frame, body: Vec<u8>) {
+        if let Some(slot) = self.slots.get_mut(index(frame.call)).filter(|slot| slot.id == frame.call) {
+            slot.reply = Some(if frame.failed { Err(Error::other(String::from_utf8_lossy(&body))) } else { Ok(body) });
         }
-        if done > 0 {
-            bell::note(link.consume(&mut self.consumer, done));
-        }
-        fault.map_or(Ok(()), Err)
     }
 }
 
@@ -133,12 +128,14 @@ impl Client {
         let frame = Frame { call: lock(&self.calls).begin(), ..frame };
         let call = Call { client: self, id: Some(frame.call) };
         let sent = connection.bell.wait(&connection.link, Want::Either, || {
-            connection.try_write(frame.size(), explain, |room| body.write_framed(frame, room)).or_else(|| {
-                // The server takes no more requests from a client that leaves its replies lying.
-                let mut calls = lock(&self.calls);
-                calls.collect(connection);
-                calls.fault.map(|fault| Err(explain(fault)))
-            })
+            connection.try_write((frame.size(), frame.used()), explain, |room| body.write_framed(frame, room)).or_else(
+                || {
+                    // The server takes no more requests from a client that leaves its replies lying.
+                    let mut calls = lock(&self.calls);
+                    calls.collect(&connection.link, frame.call);
+                    calls.fault.map(|fault| Err(explain(fault)))
+                },
+            )
         });
         sent?.map(|()| call)
     }
@@ -153,9 +150,7 @@ impl Call<'_> {
         let Client { connection, calls } = self.client;
         let reply = connection.bell.wait(&connection.link, Want::Bytes, || {
             let mut calls = lock(calls);
-            if calls.slots[index(id)].reply.is_none() {
-                calls.collect(connection);
-            }
+            calls.collect(&connection.link, id);
             match (&calls.slots[index(id)].reply, calls.fault) {
                 (Some(_), _) => calls.end(id).map(Ok),
                 (None, fault) => fault.map(Err),

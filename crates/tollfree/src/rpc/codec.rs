@@ -6,9 +6,12 @@ use std::io::{Error, ErrorKind, Result};
 
 use postcard::{de_flavors, ser_flavors};
 use serde::{Deserialize, Serialize};
+use tollfree_mem::link::{Fault, Link};
 use tollfree_mem::record::Frame;
+use tollfree_mem::ring::Consumer;
 use tollfree_mem::window::Window;
 
+use crate::mem::bell;
 use crate::mem::error::invalid;
 
 /// How much stack decoding may use. A recursive type would otherwise let a peer overflow it.
@@ -58,6 +61,17 @@ impl Body for [u8] {
     fn to_vec(&self) -> Result<Vec<u8>> {
         Ok(self.into())
     }
+}
+
+/// Takes the next message out of a link.
+#[inline(always)]
+pub fn take(link: &Link, consumer: &mut Consumer) -> std::result::Result<Option<(Frame, Vec<u8>)>, Fault> {
+    bell::take_record(link, consumer, |unread| {
+        let frame = Frame::read(unread)?;
+        let mut body = Vec::with_capacity(frame.length);
+        frame.body(unread).append_to(&mut body);
+        Ok(((frame, body), frame.size()))
+    })
 }
 
 pub struct Value<'a, T: ?Sized>(pub &'a T);

@@ -61,7 +61,7 @@ impl Outbox {
             let Some(room) = link.room(&mut self.producer, frame.size(), frame.size())? else { return Ok(false) };
             frame.body(room).write(body);
             frame.write(room);
-            bell::note(link.publish(&mut self.producer, frame.size())?);
+            bell::note(link.publish_record(&mut self.producer, room, frame.used())?);
             self.backlog.pop_front();
         }
         Ok(true)
@@ -100,13 +100,7 @@ impl Server {
             // Sleepers, this one included, have asked that client to ring for room and not for requests.
             self.lobby.bell.stir();
         }
-        let (unread, fault) = guest.link.unread(consumer)?;
-        if unread.size() == 0 {
-            return fault.map_or(Ok(None), Err);
-        }
-        let (frame, mut body) = (Frame::read(unread)?, Vec::new());
-        frame.body(unread).append_to(&mut body);
-        bell::note(guest.link.consume(consumer, frame.size()));
+        let Some((frame, body)) = codec::take(&guest.link, consumer)? else { return Ok(None) };
         Ok(Some(Request { lobby: self.lobby.clone(), guest: guest.clone(), call: Some(frame.call), body }))
     }
 }
@@ -178,7 +172,7 @@ impl Request {
         };
         if let Some(room) = room {
             body.write_framed(frame, room)?;
-            bell::note(link.publish(&mut outbox.producer, frame.size()).map_err(explain)?);
+            bell::note(link.publish_record(&mut outbox.producer, room, frame.used()).map_err(explain)?);
         } else {
             let body = body.to_vec()?;
             outbox.backlog.push_back((body.frame(call, failed)?, body));

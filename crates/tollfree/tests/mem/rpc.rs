@@ -136,6 +136,21 @@ fn many_threads_in_many_processes_call_a_server_with_many_threads() {
     callers.into_iter().for_each(Child::finish);
 }
 
+/// A short message also travels beside the ring's tail, where the next one overwrites it.
+#[test]
+fn short_messages_that_chase_each_other_are_never_torn() {
+    const CALLS: usize = 100_000;
+    let (_dog, (server, client, _)) = (watchdog(), connected());
+    let message = |number: usize| vec![number as u8; number % 110];
+    thread::scope(|scope| {
+        scope.spawn(|| echo(&server, CALLS));
+        for first in (0..CALLS).step_by(2) {
+            let calls = [first, first + 1].map(|number| (number, client.start(&message(number)).unwrap()));
+            calls.into_iter().for_each(|(number, mut call)| assert_eq!(call.wait().unwrap(), message(number)));
+        }
+    });
+}
+
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 enum Query<'a> {
     Find { key: &'a str, weights: BTreeMap<i64, f64> },
