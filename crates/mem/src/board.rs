@@ -32,7 +32,7 @@ pub const SLOTS: usize = 32;
 /// The most that a sender copies between two looks at the board.
 pub const PIECE: usize = 32 << 10;
 
-/// The low bit of a post's state. The others are the holder's guest number, or zero.
+/// The low bit of a post's state. The others are the holder's badge, or zero.
 const OPEN: u64 = 1;
 
 /// All zeros is an empty board.
@@ -117,7 +117,7 @@ impl Board {
         self.pinned.load(Relaxed) == 0
     }
 
-    /// Finds the way for the first bytes of `rest`, for the guest numbered `sender`. Unless `rest` is empty, some go.
+    /// Finds the way for the first bytes of `rest`, for the sender with this badge. Unless `rest` is empty, some go.
     pub fn route(&self, rest: Range<usize>, sender: u64) -> Route<'_> {
         let mut piece = rest.start..rest.end.min(rest.start.saturating_add(PIECE));
         // Acquire: pairs with `pin`.
@@ -152,7 +152,7 @@ impl Board {
         self.pinned.fetch_or(1 << slot, Release);
     }
 
-    /// Lets no more pieces claim a post. Returns the guest that still holds it, if one does.
+    /// Lets no more pieces claim a post. Returns the badge of a sender that still holds it.
     pub fn close(&self, slot: usize) -> Option<u64> {
         // Relaxed: only a hint.
         self.pinned.fetch_and(!(1 << slot), Relaxed);
@@ -191,7 +191,7 @@ impl Board {
 
 impl Post {
     fn claim(&self, piece: Range<usize>, sender: u64) -> Option<Claim<'_>> {
-        // Acquire: pairs with `Board::pin`, and with dropping the last `Claim`.
+        // Acquire: pairs with `Board::pin`, with `Board::close`, and with dropping the last `Claim`.
         self.state.compare_exchange(OPEN, sender << 1 | OPEN, Acquire, Relaxed).ok()?;
         // The slot may have been posted anew since it was chosen. Now that it is held, it stands still.
         let buffer = range(&self.start, &self.end);

@@ -13,6 +13,7 @@ pub mod bulk;
 pub mod clock;
 pub mod link;
 pub mod offer;
+pub mod pulse;
 pub mod quota;
 pub mod record;
 pub mod region;

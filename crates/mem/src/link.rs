@@ -15,6 +15,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{self, Errno};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
 use rustix::process::{Pid, getpid};
@@ -254,6 +255,19 @@ impl Link {
     /// Empties the socket after it rang.
     pub fn silence(&self) {
         let _ = net::recv(&self.socket, &mut [0; 512], RecvFlags::DONTWAIT);
+    }
+
+    /// A number that changes when the peer writes or reads.
+    pub(crate) fn progress(&self) -> u32 {
+        self.incoming().ring.state().tail().wrapping_add(self.outgoing().ring.head_hint())
+    }
+
+    /// Asks the kernel whether the socket hung up, and records it.
+    #[cold]
+    pub(crate) fn probe(&self) {
+        if poll(&mut [PollFd::new(&self.socket, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1) {
+            self.note_hang_up();
+        }
     }
 
     /// Records that the socket hung up.

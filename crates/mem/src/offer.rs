@@ -3,7 +3,7 @@
 //! The exporter reads nothing, so no peer can keep it waiting. The message is six little-endian words:
 //!
 //! ```text
-//!  | MAGIC | VERSION | verdict | guest | region's id | region's size |     + link, socket, beacon [, region]
+//!  | MAGIC | VERSION | verdict | badge | region's id | region's size |     + link, socket, beacon [, region]
 //! ```
 //!
 //! `VERSION` covers the layouts of the link, the records, the beacon and the board too. The first two words never move.
@@ -45,8 +45,8 @@ pub enum Verdict {
 pub struct Offer {
     /// The answer.
     pub verdict: Verdict,
-    /// The exporter's number for this peer.
-    pub guest: u64,
+    /// What this peer is to write in a post that it holds.
+    pub badge: u64,
     /// Names the region in redirections.
     pub id: u64,
     /// The region's length, without its board.
@@ -69,12 +69,12 @@ pub enum Problem {
 impl Offer {
     /// An answer that gives nothing away.
     pub fn bare(verdict: Verdict) -> Self {
-        Self { verdict, guest: 0, id: 0, size: 0 }
+        Self { verdict, badge: 0, id: 0, size: 0 }
     }
 
     /// Sends it whole, or fails with `AGAIN`: a Unix socket does not split so short a message.
     pub fn send(self, socket: BorrowedFd<'_>, files: &[BorrowedFd<'_>]) -> Result<()> {
-        let words = [MAGIC, VERSION, self.verdict as u64, self.guest, self.id, self.size].map(u64::to_le_bytes);
+        let words = [MAGIC, VERSION, self.verdict as u64, self.badge, self.id, self.size].map(u64::to_le_bytes);
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(files)) {
@@ -101,7 +101,7 @@ impl Offer {
                 files.iter_mut().zip(rights).for_each(|(place, file)| *place = Some(file));
             }
         }
-        let [magic, version, verdict, guest, id, size] = words.map(u64::from_le_bytes);
+        let [magic, version, verdict, badge, id, size] = words.map(u64::from_le_bytes);
         let verdicts = [Verdict::Link, Verdict::Read, Verdict::ReadWrite, Verdict::Refused, Verdict::Full];
         match verdicts.into_iter().find(|&known| known as u64 == verdict) {
             _ if got.bytes == 0 => Err(Problem::HungUp),
@@ -110,7 +110,7 @@ impl Offer {
             _ if got.flags.contains(ReturnFlags::CTRUNC) && files[FILES - 1].is_none() => {
                 Err(Problem::Kernel(Errno::MFILE))
             }
-            Some(verdict) if got.bytes == 8 * WORDS => Ok((Self { verdict, guest, id, size }, files)),
+            Some(verdict) if got.bytes == 8 * WORDS => Ok((Self { verdict, badge, id, size }, files)),
             _ => Err(Problem::Garbage),
         }
     }

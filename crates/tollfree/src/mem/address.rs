@@ -14,6 +14,7 @@ use rustix::process::geteuid;
 
 use super::Peer;
 use super::error::invalid;
+use super::fork::Uninherited;
 
 const LONGEST: usize = 64;
 const MOMENT: Duration = Duration::from_millis(2);
@@ -77,8 +78,9 @@ impl<'a> Address<'a> {
         Ok((socket, SocketAddrUnix::new_abstract_name(name.as_bytes())?))
     }
 
-    pub fn listen(&self) -> Result<OwnedFd> {
+    pub fn listen(&self) -> Result<Uninherited<OwnedFd>> {
         let (socket, name) = self.socket()?;
+        let socket = Uninherited::new(socket);
         // A name that was just given up lives on while a child that another thread is starting holds a copy.
         for _ in 0..25 {
             match net::bind(&socket, &name) {

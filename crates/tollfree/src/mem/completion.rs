@@ -1,6 +1,6 @@
 //! Transfers that are started now and waited for later.
 
-use std::io::Result;
+use std::io::{Error, Result};
 
 /// A transfer that was started. It owns the buffer until it is over.
 ///
@@ -23,8 +23,16 @@ impl<B> Completion<B> {
         true
     }
 
-    /// Waits for the outcome. The buffer comes back whatever it is.
-    pub fn wait(self) -> (Result<()>, B) {
-        (self.outcome, self.buffer)
+    /// Waits for the outcome. It can be called again, as after a deadline.
+    pub fn wait(&mut self) -> Result<()> {
+        self.outcome.as_ref().copied().map_err(|error| match error.raw_os_error() {
+            Some(number) => Error::from_raw_os_error(number),
+            None => Error::new(error.kind(), error.to_string()),
+        })
+    }
+
+    /// Gives the buffer back, whatever the outcome. A transfer that is not over is called off first.
+    pub fn into_buffer(self) -> B {
+        self.buffer
     }
 }

@@ -13,11 +13,12 @@ use tollfree_mem::ring::Producer;
 use tollfree_mem::window::Window;
 
 use super::bell::{self, Bell};
+use super::fork::Uninherited;
 use super::{Address, error, lock};
 
 /// A link to an exporter, a listener or a server.
 pub struct Connection {
-    pub link: Link,
+    pub link: Uninherited<Link>,
     pub bell: Bell,
     pub beacon: Beacon,
     pub offer: Offer,
@@ -54,7 +55,7 @@ impl Connection {
             (_, [Some(link), Some(socket), Some(beacon), region]) => {
                 let beacon = Beacon::open(beacon.as_fd()).map_err(|error| unmappable(error, whom))?;
                 let link = Link::open(link.as_fd(), socket).map_err(|error| unmappable(error, whom))?;
-                let bell = Bell::new()?;
+                let (link, bell) = (Uninherited::new(link), Bell::new()?);
                 bell.add(&link, 0)?;
                 Ok((Self { link, bell, beacon, offer, producer: Mutex::default() }, region))
             }

@@ -10,24 +10,29 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags};
 use rustix::process::{Pid, getpid};
 use tollfree_mem::beacon::Beacon;
+use tollfree_mem::clock::{self, MILLI, Nanos};
 use tollfree_mem::link::Link;
 use tollfree_mem::offer::{Offer, Verdict};
 
-use super::lobby::{Guest, Lobby, MOST};
-use super::{Address, Peer, lock};
+use super::fork::Uninherited;
+use super::lobby::{Desk, Guest, Lobby, MOST};
+use super::{Address, Peer, lock, secret};
 
-/// The tokens of the stop signal and of every listener. All others are guests' numbers.
-const STOP: u64 = u64::MAX;
+/// The tokens of the buzzer and of every listener. All others are guests' numbers.
+const BUZZ: u64 = u64::MAX;
 const KNOCK: u64 = 0;
 /// How long to leave a listener alone when there is no descriptor to accept with.
 const RESPITE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Nanos = 20 * MILLI;
 
 static NEXT_GUEST: AtomicU64 = AtomicU64::new(1);
+
+/// A link's file, and the peer's socket.
+type FarSide = [Uninherited<OwnedFd>; 2];
 
 /// What each guest is given besides a link.
 pub struct Wares {
@@ -42,27 +47,27 @@ impl Wares {
 }
 
 /// Open until it is dropped. The lobby's guests stay.
-pub struct Door<S> {
-    pub porter: Arc<Porter<S>>,
+pub struct Door<D: Desk> {
+    pub porter: Arc<Porter<D>>,
     thread: Option<JoinHandle<()>>,
     home: Pid,
 }
 
-pub struct Porter<S> {
-    lobby: Arc<Lobby<S>>,
+pub struct Porter<D: Desk> {
+    lobby: Arc<Lobby<D>>,
     wares: Wares,
     beacon: (Beacon, OwnedFd),
-    listeners: Mutex<Vec<Arc<OwnedFd>>>,
+    listeners: Mutex<Vec<Arc<Uninherited<OwnedFd>>>>,
     set: OwnedFd,
-    stop: OwnedFd,
+    is_stopping: AtomicBool,
 }
 
-impl<S: Default + Send + Sync + 'static> Door<S> {
-    pub fn open(lobby: &Arc<Lobby<S>>, wares: Wares) -> Result<Self> {
-        let (set, stop) = (epoll::create(CreateFlags::CLOEXEC)?, eventfd(0, EventfdFlags::CLOEXEC)?);
-        epoll::add(&set, &stop, EventData::new_u64(STOP), EventFlags::IN)?;
+impl<D: Desk> Door<D> {
+    pub fn open(lobby: &Arc<Lobby<D>>, wares: Wares) -> Result<Self> {
+        let set = epoll::create(CreateFlags::CLOEXEC)?;
+        epoll::add(&set, &lobby.buzzer, EventData::new_u64(BUZZ), EventFlags::IN | EventFlags::ET)?;
         let (lobby, beacon, listeners) = (lobby.clone(), Beacon::create()?, Mutex::default());
-        let porter = Arc::new(Porter { lobby, wares, beacon, listeners, set, stop });
+        let porter = Arc::new(Porter { lobby, wares, beacon, listeners, set, is_stopping: AtomicBool::new(false) });
         let (far, (lit, is_lit)) = (porter.clone(), mpsc::channel::<()>());
         let thread = spawn("tollfree-door", move || {
             far.beacon.0.keep_lit(|| {
@@ -76,40 +81,45 @@ impl<S: Default + Send + Sync + 'static> Door<S> {
     }
 
     /// Opens one that answers to a name.
-    pub fn named(lobby: &Arc<Lobby<S>>, address: Address<'_>) -> Result<Self> {
+    pub fn named(lobby: &Arc<Lobby<D>>, address: Address<'_>) -> Result<Self> {
         let listener = address.listen()?;
         let door = Self::open(lobby, Wares::link_only())?;
         door.porter.answer(listener).map(|()| door)
     }
-}
 
-impl<S> Door<S> {
+    /// Makes importers' transfers fail from now on, while their departures are still noticed.
+    pub fn put_out_beacon(&self) {
+        self.porter.beacon.0.put_out();
+    }
+
     /// Whether this is the process that opened it, and not a forked child.
     pub fn is_home(&self) -> bool {
         getpid() == self.home
     }
 }
 
-impl<S> Drop for Door<S> {
+impl<D: Desk> Drop for Door<D> {
     fn drop(&mut self) {
         let thread = self.thread.take();
         if !self.is_home() {
             // The thread does not exist here.
             return std::mem::forget(thread);
         }
-        self.porter.beacon.0.put_out();
-        let _ = rustix::io::write(&self.porter.stop, &1_u64.to_ne_bytes());
+        self.put_out_beacon();
+        // Relaxed: the buzzer orders it.
+        self.porter.is_stopping.store(true, Relaxed);
+        self.porter.lobby.buzz();
         join(thread);
         for listener in lock(&self.porter.listeners).drain(..) {
-            // A forked child may hold a copy, on which importers would wait for ever.
+            // A child that is being started may hold a copy, on which importers would be kept waiting.
             let _ = net::shutdown(&listener, net::Shutdown::Both);
         }
     }
 }
 
-impl<S: Default> Porter<S> {
+impl<D: Desk> Porter<D> {
     /// Serves the peers that connect to `listener`.
-    pub fn answer(&self, listener: OwnedFd) -> Result<()> {
+    pub fn answer(&self, listener: Uninherited<OwnedFd>) -> Result<()> {
         let mut listeners = lock(&self.listeners);
         epoll::add(&self.set, &listener, EventData::new_u64(KNOCK), EventFlags::IN)?;
         listeners.push(Arc::new(listener));
@@ -118,12 +128,18 @@ impl<S: Default> Porter<S> {
 
     fn serve(&self) {
         let mut events = [MaybeUninit::uninit(); 16];
+        let (mut is_flushing, mut pause) = (false, MILLI);
         loop {
+            // A ring for room may be emptied by one of the program's waiters, so this thread goes by a timer.
+            is_flushing = is_flushing && !self.lobby.flush();
+            pause = if is_flushing { (pause + pause / 8).min(LONGEST_PAUSE) } else { MILLI };
+            let timeout = is_flushing.then(|| clock::timespec(pause));
             // It can only be interrupted, as by a debugger.
-            let Ok((events, _)) = epoll::wait(&self.set, &mut events, None) else { continue };
+            let Ok((events, _)) = epoll::wait(&self.set, &mut events, timeout.as_ref()) else { continue };
             for event in events {
                 match { event.data }.u64() {
-                    STOP => return,
+                    BUZZ if self.is_stopping.load(Relaxed) => return,
+                    BUZZ => (is_flushing, pause) = (true, MILLI),
                     KNOCK => {
                         let listeners = lock(&self.listeners).clone();
                         listeners.iter().for_each(|listener| self.accept(listener));
@@ -157,7 +173,7 @@ impl<S: Default> Porter<S> {
         };
         let mut files = vec![link.as_fd(), far_socket.as_fd(), self.beacon.1.as_fd()];
         files.extend(self.wares.region.as_deref().map(OwnedFd::as_fd));
-        let sent = Offer { guest: peer.number, ..self.wares.offer }.send(socket, &files);
+        let sent = Offer { badge: guest.badge, ..self.wares.offer }.send(socket, &files);
         if let Err(error) = sent {
             guest.link.close();
             self.lobby.see_off(peer.number);
@@ -166,9 +182,13 @@ impl<S: Default> Porter<S> {
         Ok(())
     }
 
-    fn seat(&self, peer: Peer) -> Result<(Arc<Guest<S>>, [OwnedFd; 2])> {
+    fn seat(&self, peer: Peer) -> Result<(Arc<Guest<D>>, FarSide)> {
         let (link, files) = Link::create()?;
-        let guest = Arc::new(Guest { link, peer, wants_room: AtomicBool::new(false), state: S::default() });
+        let (link, files) = (Uninherited::new(link), files.map(Uninherited::new));
+        // A post has 63 bits for it, and zero is nobody.
+        let badge = secret() >> 1 | 1;
+        let guest =
+            Arc::new(Guest { link, peer, badge, wants_room: AtomicBool::new(false), state: Default::default() });
         // Only a hang-up: the rings of the bell are for the program's own waiters.
         epoll::add(&self.set, &guest.link, EventData::new_u64(peer.number), EventFlags::RDHUP | EventFlags::ONESHOT)?;
         if self.lobby.admit(&guest)? {

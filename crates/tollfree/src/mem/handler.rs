@@ -9,6 +9,7 @@ use rustix::process::{Pid, getpid};
 use tollfree_mem::link::Want;
 
 use super::lobby::Lobby;
+use super::notification::Inbox;
 use super::{Notification, Region, door};
 use crate::sync::{Condvar, Mutex};
 
@@ -18,7 +19,7 @@ use crate::sync::{Condvar, Mutex};
 #[must_use = "dropping a handler removes it"]
 pub struct Handler {
     gate: Arc<Gate>,
-    lobby: Arc<Lobby<()>>,
+    lobby: Arc<Lobby<Inbox>>,
     thread: Option<JoinHandle<()>>,
     home: Pid,
 }

@@ -12,8 +12,11 @@ use super::{Access, Address, Completion, Peer, Service};
 
 /// The right to fetch from another process's [`Region`](super::Region), and perhaps to send into it.
 ///
-/// Transfers through an import and its clones take effect in the order in which they start. The bytes of one transfer
-/// move in no particular order, except that eight bytes at a multiple of eight move as one.
+/// A transfer through an import or its clones takes effect after every one whose call had returned before its own was
+/// made. The bytes of one transfer move in no particular order, but a transfer of exactly eight bytes, at a multiple of
+/// eight and not redirected, is atomic.
+///
+/// A send that returns has freed its buffer, and has landed once a later fetch returns. On one host it lands at once.
 ///
 /// Dropping the last clone unimports the region. Notifications that were sent are still delivered.
 #[derive(Clone)]
@@ -97,9 +100,14 @@ impl Import {
         self.mapping.notify(self.locate_to_write(offset, bytes.len())?, bytes, word)
     }
 
-    /// Starts a [`send`](Self::send). To have it announced, follow it with a [`notify`](Self::notify) of no bytes.
+    /// Starts a [`send`](Self::send).
     pub fn start_send<B: AsRef<[u8]> + Send + 'static>(&self, offset: usize, bytes: B) -> Completion<B> {
         Completion::done(self.send(offset, bytes.as_ref()), bytes)
+    }
+
+    /// Starts a [`notify`](Self::notify). Like that, it first waits for room in the exporter's queue.
+    pub fn start_notify<B: AsRef<[u8]> + Send + 'static>(&self, offset: usize, bytes: B, word: u64) -> Completion<B> {
+        Completion::done(self.notify(offset, bytes.as_ref(), word), bytes)
     }
 
     /// Starts a [`fetch`](Self::fetch).

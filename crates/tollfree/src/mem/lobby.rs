@@ -2,71 +2,107 @@
 
 use std::collections::VecDeque;
 use std::io::Result;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::geteuid;
 use tollfree_mem::link::{Fault, Link, Want};
 use tollfree_mem::ring::Consumer;
 
 use super::bell::{Bell, Links};
-use super::peer::Lost;
-use super::{Peer, Service, lock};
+use super::fork::Uninherited;
+use super::{Peer, lock};
 
-/// How many peers one lobby holds, and how many unreported losses.
+/// How many peers one lobby holds.
 pub const MOST: usize = 1024;
 
 type Rule = Arc<dyn Fn(&Peer) -> bool + Send + Sync>;
 
-/// A peer, and what its service keeps about it.
-pub struct Guest<S> {
-    pub link: Link,
+/// What differs between regions, listeners and servers.
+pub trait Desk: Sized + Send + Sync + 'static {
+    /// What it keeps about each guest.
+    type State: Default + Send + Sync;
+    /// What a guest can leave behind for [`Lobby::scan`] to hand out.
+    type Left: Send;
+
+    /// Deals with a guest that hung up. A fault frees its seat, and `None` keeps that for a later scan.
+    fn depart(&self, guest: &Guest<Self>, consumer: &mut Consumer, left: &mut VecDeque<Self::Left>) -> Option<Fault>;
+
+    /// Hears why a guest lost its seat.
+    fn mourn(_guest: &Guest<Self>, _fault: Fault, _left: &mut VecDeque<Self::Left>) {}
+
+    /// Writes what waits for a guest that `wants_room`. Returns whether nothing waits any more.
+    fn flush(_guest: &Guest<Self>, _bell: &Bell) -> bool {
+        true
+    }
+}
+
+pub struct Guest<D: Desk> {
+    pub link: Uninherited<Link>,
     pub peer: Peer,
-    /// Whether something waits to be written to it. Stir the bell after setting this.
+    /// What it writes in a post that it holds. No other guest can guess it.
+    pub badge: u64,
+    /// Whether something waits to be written to it. Call [`Lobby::want_room`] to set it.
     pub wants_room: AtomicBool,
-    pub state: S,
+    pub state: D::State,
 }
 
-pub struct Lobby<S> {
+pub struct Lobby<D: Desk> {
+    pub desk: D,
     pub bell: Bell,
-    service: Service,
-    rule: Mutex<Option<Rule>>,
-    seats: Mutex<Seats<S>>,
+    /// Wakes the door's thread, which watches it by edge.
+    pub buzzer: OwnedFd,
+    rule: Mutex<Rule>,
+    seats: Mutex<Seats<D>>,
 }
 
-struct Seats<S> {
+struct Seats<D: Desk> {
     /// In the order of their numbers.
-    taken: Vec<(Arc<Guest<S>>, Consumer)>,
+    taken: Vec<(Arc<Guest<D>>, Consumer)>,
     /// Where the next scan starts, so that a busy guest starves nobody.
     next: usize,
-    lost: VecDeque<Lost>,
+    left: VecDeque<D::Left>,
 }
 
-impl<S> Seats<S> {
+impl<D: Desk> Seats<D> {
     fn position(&self, number: u64) -> Option<usize> {
         self.taken.binary_search_by_key(&number, |(guest, _)| guest.peer.number).ok()
     }
 }
 
-impl<S> Lobby<S> {
-    pub fn new(service: Service) -> Result<Arc<Self>> {
-        let seats = Mutex::new(Seats { taken: Vec::new(), next: 0, lost: VecDeque::new() });
-        Ok(Arc::new(Self { bell: Bell::new()?, service, rule: Mutex::default(), seats }))
+/// The rule that holds until another is given.
+pub fn same_user(peer: &Peer) -> bool {
+    peer.user() == Some(geteuid().as_raw())
+}
+
+impl<D: Desk> Lobby<D> {
+    pub fn new(desk: D, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) -> Result<Arc<Self>> {
+        let seats = Mutex::new(Seats { taken: Vec::new(), next: 0, left: VecDeque::new() });
+        let (bell, buzzer) = (Bell::new()?, eventfd(0, EventfdFlags::CLOEXEC)?);
+        Ok(Arc::new(Self { desk, bell, buzzer, rule: Mutex::new(Arc::new(rule)), seats }))
     }
 
     pub fn set_rule(&self, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) {
-        let _old = lock(&self.rule).replace(Arc::new(rule));
+        // The program's code may run when the old one is dropped, so not under the lock.
+        let _old = std::mem::replace(&mut *lock(&self.rule), Arc::new(rule));
     }
 
     /// Asks the rule, which is the program's code. One that panics has refused.
     pub fn allows(&self, peer: &Peer) -> bool {
-        let Some(rule) = lock(&self.rule).clone() else { return peer.user() == Some(geteuid().as_raw()) };
+        let rule = lock(&self.rule).clone();
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| rule(peer))).unwrap_or(false)
     }
 
+    pub fn buzz(&self) {
+        // The counter cannot fill in a lifetime.
+        let _ = rustix::io::write(&self.buzzer, &1_u64.to_ne_bytes());
+    }
+
     /// Seats a guest. Returns whether there was room.
-    pub fn admit(&self, guest: &Arc<Guest<S>>) -> Result<bool> {
+    pub fn admit(&self, guest: &Arc<Guest<D>>) -> Result<bool> {
         let mut seats = lock(&self.seats);
         if seats.taken.len() >= MOST {
             return Ok(false);
@@ -79,17 +115,14 @@ impl<S> Lobby<S> {
         Ok(true)
     }
 
-    /// Deals with a guest that hung up. It keeps its seat while something that it sent is still to be taken.
+    /// Deals with a guest that hung up.
     pub fn see_off(&self, number: u64) {
         let mut seats = lock(&self.seats);
         let Some(index) = seats.position(number) else { return };
-        let (guest, consumer) = &seats.taken[index];
+        let Seats { taken, left, .. } = &mut *seats;
+        let (guest, consumer) = &mut taken[index];
         guest.link.note_hang_up();
-        let fault = match guest.link.unread(consumer) {
-            _ if self.service == Service::Stream && guest.link.was_joined() => None,
-            Ok((unread, fault)) => fault.filter(|_| unread.size() == 0),
-            Err(fault) => Some(fault),
-        };
+        let fault = if guest.link.was_joined() { self.desk.depart(guest, consumer, left) } else { Some(Fault::Closed) };
         if let Some(fault) = fault {
             self.evict(&mut seats, index, fault);
         }
@@ -98,27 +131,24 @@ impl<S> Lobby<S> {
     }
 
     #[cold]
-    fn evict(&self, seats: &mut Seats<S>, index: usize, fault: Fault) {
+    fn evict(&self, seats: &mut Seats<D>, index: usize, fault: Fault) {
         let (guest, _) = seats.taken.remove(index);
         self.bell.remove(&guest.link);
         guest.link.close();
-        if self.service == Service::Region && fault != Fault::Closed && guest.link.was_joined() {
-            if seats.lost.len() == MOST {
-                seats.lost.pop_front();
-            }
-            seats.lost.push_back(Lost(guest.peer, fault));
+        if guest.link.was_joined() {
+            D::mourn(&guest, fault, &mut seats.left);
         }
     }
 
-    /// Asks each guest in turn until one has something. A guest that gives a fault loses its seat.
+    /// Hands out what was left behind, or asks each guest in turn until one has something. A fault costs it its seat.
     #[inline]
     pub fn scan<T>(
         &self,
-        mut ask: impl FnMut(&Arc<Guest<S>>, &mut Consumer) -> std::result::Result<Option<T>, Fault>,
-    ) -> Option<std::result::Result<T, Lost>> {
+        mut ask: impl FnMut(&Arc<Guest<D>>, &mut Consumer) -> std::result::Result<Option<T>, Fault>,
+    ) -> Option<std::result::Result<T, D::Left>> {
         let seats = &mut *lock(&self.seats);
         for _ in 0..seats.taken.len() {
-            if !seats.lost.is_empty() {
+            if !seats.left.is_empty() {
                 break;
             }
             let index = if seats.next < seats.taken.len() { seats.next } else { 0 };
@@ -133,19 +163,34 @@ impl<S> Lobby<S> {
                 }
             }
         }
-        seats.lost.pop_front().map(Err)
+        seats.left.pop_front().map(Err)
     }
 
     /// Hands over the guest that came first, still connected.
-    pub fn take_first(&self) -> Option<Arc<Guest<S>>> {
+    pub fn take_first(&self) -> Option<Arc<Guest<D>>> {
         let mut seats = lock(&self.seats);
         (!seats.taken.is_empty()).then(|| seats.taken.remove(0).0).inspect(|guest| self.bell.remove(&guest.link))
     }
 
-    /// Whether this guest is still connected.
-    pub fn is_present(&self, number: u64) -> bool {
+    /// Whether the guest with this badge is still connected.
+    pub fn is_present(&self, badge: u64) -> bool {
+        lock(&self.seats).taken.iter().any(|(guest, _)| guest.badge == badge && !guest.link.has_hung_up())
+    }
+
+    /// Has this guest flushed, by the next scan or by the door's thread, until nothing waits for it.
+    pub fn want_room(&self, guest: &Guest<D>) {
+        // Relaxed, here and below: `stir` and the buzzer order it.
+        if !guest.wants_room.swap(true, Relaxed) {
+            self.bell.stir();
+            self.buzz();
+        }
+    }
+
+    /// Flushes every guest. Returns whether nothing waits any more.
+    pub fn flush(&self) -> bool {
         let seats = lock(&self.seats);
-        seats.position(number).is_some_and(|index| !seats.taken[index].0.link.has_hung_up())
+        let waiting = seats.taken.iter().filter(|(guest, _)| guest.wants_room.load(Relaxed));
+        waiting.filter(|(guest, _)| !D::flush(guest, &self.bell)).count() == 0
     }
 
     /// Closes every link. What has come can still be taken. Returns whether there were any.
@@ -159,10 +204,9 @@ impl<S> Lobby<S> {
     }
 }
 
-impl<S> Links for Lobby<S> {
+impl<D: Desk> Links for Lobby<D> {
     fn each(&self, _: Want, mut visit: impl FnMut(&Link, Want)) {
         for (guest, _) in &lock(&self.seats).taken {
-            // Relaxed: `Bell::stir` orders it.
             visit(&guest.link, if guest.wants_room.load(Relaxed) { Want::Room } else { Want::Bytes });
         }
     }

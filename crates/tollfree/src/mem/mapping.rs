@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::Result;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::sync::{Arc, Mutex, Weak};
 
 use tollfree_mem::board::{Board, Claim, PIECE, Route};
@@ -61,6 +62,8 @@ impl Mapping {
 
     #[inline(always)]
     pub fn fetch(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        // SeqCst: the processor would otherwise let these loads overtake an earlier send's stores.
+        fence(SeqCst);
         self.check().map(|()| self.bytes().skip(offset).read(buffer))
     }
 
@@ -80,7 +83,7 @@ impl Mapping {
     fn send_in_pieces(&self, mut offset: usize, mut bytes: &[u8]) {
         let (board, end) = (Board::of(&self.memory), offset + bytes.len());
         while offset < end {
-            let (size, redirected) = match board.route(offset..end, self.connection.offer.guest) {
+            let (size, redirected) = match board.route(offset..end, self.connection.offer.badge) {
                 Route::Default(size) => (size, false),
                 Route::Posted(claim) => (claim.size(), self.redirect(claim, bytes).is_some()),
             };
@@ -93,6 +96,8 @@ impl Mapping {
 
     /// Copies the claimed piece, with which `bytes` start, if this process can write its destination.
     fn redirect(&self, claim: Claim<'_>, bytes: &[u8]) -> Option<()> {
+        // An unexport waits only for the claims that were made before its beacon went out.
+        self.connection.beacon.check().ok()?;
         let id = claim.target.region;
         let other;
         let destination = if id == self.connection.offer.id {
@@ -117,7 +122,7 @@ impl Mapping {
     #[inline]
     pub fn notify(&self, offset: usize, bytes: &[u8], word: u64) -> Result<()> {
         let Connection { bell, link, .. } = &self.connection;
-        bell.wait(link, Want::Room, || self.try_notify(offset, bytes, word))?
+        bell.wait(&**link, Want::Room, || self.try_notify(offset, bytes, word))?
     }
 }
 

@@ -24,6 +24,8 @@
 //!
 //! A call that waits parks a fiber and blocks a thread. Give it a deadline with [`with_deadline`](crate::with_deadline).
 //!
+//! Handles belong to the process that made them. A forked child may drop them, and must not use them otherwise.
+//!
 //! A peer may write to shared memory at any moment, so nothing here returns a slice of it.
 //!
 //! # Errors
@@ -47,6 +49,7 @@ mod completion;
 pub(crate) mod connection;
 pub(crate) mod door;
 pub(crate) mod error;
+mod fork;
 mod handler;
 mod import;
 pub(crate) mod lobby;
@@ -71,6 +74,12 @@ pub use region::{Access, Region};
 #[inline]
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// A number that no peer can guess from those that it has seen.
+pub(crate) fn secret() -> u64 {
+    // Each state has new keys for its hash.
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
 }
 
 /// Implements `Debug` for handles that have nothing to show.

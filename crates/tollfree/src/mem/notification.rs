@@ -1,12 +1,16 @@
 //! Taking notifications: by polling, by waiting, or from the program's own event loop.
 
+use std::collections::VecDeque;
 use std::io::Result;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use tollfree_mem::link::{Fault, Want};
 use tollfree_mem::record::Notice;
+use tollfree_mem::ring::Consumer;
 
+use super::lobby::{Desk, Guest};
+use super::peer::Lost;
 use super::{Access, Peer, Region, bell, error};
 
 /// Says that a send has arrived, and with it every earlier send of the same import.
@@ -30,6 +34,53 @@ impl Notification {
     /// The import that it came through.
     pub fn sender(&self) -> Peer {
         self.sender
+    }
+}
+
+/// How much the importers that have gone may leave behind. Beyond it, one keeps its seat until its queue is empty.
+const MOST_LEFT: usize = 65_536;
+
+/// A region's side of its importers.
+pub(super) struct Inbox {
+    pub access: Access,
+    pub len: usize,
+}
+
+impl Inbox {
+    #[inline]
+    fn take(&self, guest: &Guest<Self>, consumer: &mut Consumer) -> std::result::Result<Option<Notification>, Fault> {
+        let notice = bell::take_record(&guest.link, consumer, |unread| match self.access {
+            Access::Read => Err(Fault::Garbage),
+            Access::ReadWrite => Ok((Notice::read(unread, self.len)?, Notice::SIZE)),
+        });
+        Ok(notice?.map(|notice| Notification { notice, sender: guest.peer }))
+    }
+}
+
+impl Desk for Inbox {
+    type State = ();
+    type Left = std::result::Result<Notification, Lost>;
+
+    fn depart(&self, guest: &Guest<Self>, consumer: &mut Consumer, left: &mut VecDeque<Self::Left>) -> Option<Fault> {
+        let pending = guest.link.unread(consumer).map_or(0, |(unread, _)| unread.size() / Notice::SIZE);
+        if self.access == Access::ReadWrite && pending > 0 && left.len() + pending > MOST_LEFT {
+            return None;
+        }
+        for _ in 0..=pending {
+            match self.take(guest, consumer) {
+                Ok(taken) => left.extend(taken.map(Ok)),
+                Err(fault) => return Some(fault),
+            }
+        }
+        // It went on writing after it had hung up.
+        Some(Fault::Garbage)
+    }
+
+    fn mourn(guest: &Guest<Self>, fault: Fault, left: &mut VecDeque<Self::Left>) {
+        // Only an exporter that never looks gets this far behind.
+        if fault != Fault::Closed && left.len() < 2 * MOST_LEFT {
+            left.push_back(Err(Lost(guest.peer, fault)));
+        }
     }
 }
 
@@ -58,14 +109,9 @@ impl Region {
 
     #[inline]
     pub(super) fn take(&self) -> Option<Result<Notification>> {
-        let found = self.shared.lobby.scan(|guest, consumer| {
-            let notice = bell::take_record(&guest.link, consumer, |unread| match self.shared.access {
-                Access::Read => Err(Fault::Garbage),
-                Access::ReadWrite => Ok((Notice::read(unread, self.len())?, Notice::SIZE)),
-            });
-            Ok(notice?.map(|notice| Notification { notice, sender: guest.peer }))
-        });
-        found.map(|found| Ok(found?))
+        let lobby = &*self.shared.lobby;
+        let found = lobby.scan(|guest, consumer| lobby.desk.take(guest, consumer))?;
+        Some(found.or_else(|left| Ok(left?)))
     }
 }
 

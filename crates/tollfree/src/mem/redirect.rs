@@ -10,12 +10,13 @@ use tollfree_mem::board::{Board, SLOTS, Target};
 use tollfree_mem::link::Fault;
 
 use super::error::{self, invalid, within};
-use super::region::random;
-use super::{Access, Region, lock};
+use super::{Access, Region, lock, secret};
 
 /// A piece takes microseconds. A sender that holds one for longer is not running, so polling it slowly costs nothing.
 const BRIEFLY: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
+/// How long an unexport waits for a sender that is not running.
+const RECALL: Duration = Duration::from_millis(500);
 
 /// The exporter's own record of its board, which senders can overwrite.
 #[derive(Default)]
@@ -23,8 +24,8 @@ pub(super) struct Posts {
     buffers: [Option<Range<usize>>; SLOTS],
     /// A bit for each grant in use.
     grants: u32,
-    /// Counts up from a random start.
-    tickets: u64,
+    /// A bit for each post whose holder was cut off by an unexport, and may still be copying.
+    spoiled: u32,
 }
 
 /// A destination that is posted for part of a region, its *default buffer*.
@@ -94,9 +95,8 @@ impl Region {
             if slot == SLOTS {
                 return Err(crowded("destination"));
             }
-            posts.tickets = if posts.tickets == 0 { random()? >> 8 } else { posts.tickets } + 1;
             posts.grants |= 1 << slot;
-            let ticket = posts.tickets * SLOTS as u64 + slot as u64;
+            let ticket = (secret() / SLOTS as u64).max(1) * SLOTS as u64 + slot as u64;
             board.grant(ticket, place);
             Ok(ticket)
         })
@@ -117,9 +117,25 @@ impl Region {
             let is_free = |&slot: &usize| posts.buffers[slot].is_none() && self.close(board, slot);
             let slot = (0..SLOTS).find(is_free).ok_or_else(|| crowded("source"))?;
             posts.buffers[slot] = Some(buffer.clone());
+            posts.spoiled &= !(1 << slot);
             board.pin(slot, buffer, target);
             Ok(slot)
         })
+    }
+
+    /// Closes every post before an unexport, and waits a while for their holders. The beacon must be out.
+    pub(super) fn recall_posts(&self) {
+        let start = Instant::now();
+        let held = |board: &Board, posts: &mut Posts| {
+            let held = (0..SLOTS).filter(|&slot| posts.buffers[slot].is_some() && !self.close(board, slot));
+            let held = held.fold(0, |bits, slot| bits | 1 << slot);
+            let is_late = start.elapsed() > RECALL;
+            posts.spoiled |= if is_late { held } else { 0 };
+            held != 0 && !is_late
+        };
+        while self.with_board(held) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     /// Closes a post. Returns whether no living sender holds it.
@@ -147,6 +163,10 @@ impl Redirect<'_> {
                 waited => crate::sleep(waited.min(LONGEST_PAUSE))?,
             }
         };
+        if lock(&region.shared.posts).spoiled & 1 << slot != 0 {
+            let message = "the region was unexported under a stalled sender, which may yet write to the destination";
+            return Err(Error::new(ErrorKind::BrokenPipe, message));
+        }
         if !(self.buffer.start <= run.start && run.start <= run.end && run.end <= self.buffer.end) {
             return Err(error::fault(Fault::Garbage, "a sender"));
         }

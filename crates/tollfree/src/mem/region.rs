@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{fmt, thread};
 
 use rustix::net::{AddressFamily, sockopt};
-use rustix::rand::{GetRandomFlags, getrandom};
+use rustix::process::{Pid, getpid};
 use rustix::thread::{MembarrierCommand, membarrier};
 use tollfree_mem::offer::{Offer, Verdict};
 use tollfree_mem::region::{self as raw, PAGE};
@@ -17,9 +17,10 @@ use tollfree_mem::window::Window;
 
 use super::door::{Door, Wares};
 use super::error::{invalid, within};
-use super::lobby::Lobby;
+use super::lobby::{Lobby, same_user};
+use super::notification::Inbox;
 use super::redirect::Posts;
-use super::{Address, Peer, Service};
+use super::{Address, Peer, Service, secret};
 use crate::sync;
 
 /// What importers may do. The exporter can always read and write.
@@ -43,7 +44,7 @@ pub(super) struct Shared {
     /// The board's page, then the program's bytes.
     pub memory: raw::Region,
     pub access: Access,
-    pub lobby: Arc<Lobby<()>>,
+    pub lobby: Arc<Lobby<Inbox>>,
     /// Names the present pages in redirections. Like the flag below, it changes only under `export`.
     pub id: AtomicU64,
     /// Whether the last export has ended, and no other has begun.
@@ -52,11 +53,12 @@ pub(super) struct Shared {
     pub pages: sync::RwLock<()>,
     pub posts: Mutex<Posts>,
     export: sync::Mutex<Export>,
+    home: Pid,
 }
 
 struct Export {
     file: Arc<OwnedFd>,
-    door: Option<Door<()>>,
+    door: Option<Door<Inbox>>,
     /// Whether an importer may map `file`, even if the door is shut.
     given_out: bool,
     /// The first name, in the form that every user can import.
@@ -70,12 +72,6 @@ fn allocate(size: usize, access: Access) -> Result<(raw::Region, OwnedFd)> {
     })
 }
 
-pub(super) fn random() -> Result<u64> {
-    let mut bytes = [0; 8];
-    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))?;
-    Ok(u64::from_ne_bytes(bytes))
-}
-
 #[allow(clippy::len_without_is_empty)] // No region is empty.
 impl Region {
     /// Makes `len` bytes of zeros, aligned to a page. They take memory only as they are touched.
@@ -87,11 +83,12 @@ impl Region {
         let shared = Shared {
             memory,
             access,
-            lobby: Lobby::new(Service::Region)?,
-            id: AtomicU64::new(random()?),
+            lobby: Lobby::new(Inbox { access, len }, same_user)?,
+            id: AtomicU64::new(secret()),
             unexported: AtomicBool::new(false),
             pages: sync::RwLock::new(()),
             posts: Mutex::default(),
+            home: getpid(),
             export: sync::Mutex::new(Export { file: Arc::new(file), door: None, given_out: false, address: None }),
         };
         Ok(Self { shared: Arc::new(shared), is_owner: true })
@@ -113,7 +110,7 @@ impl Region {
     pub fn export(&self, name: &str) -> Result<()> {
         let address = Address::own(Service::Region, name)?;
         let listener = address.listen()?;
-        let mut export = self.shared.export.lock();
+        let mut export = self.lock_export()?;
         self.door(&mut export)?.porter.answer(listener)?;
         export.address.get_or_insert_with(|| address.absolute());
         Ok(())
@@ -128,7 +125,7 @@ impl Region {
             return Err(invalid("a region can be exported only over a Unix socket"));
         }
         loop {
-            let greeted = self.door(&mut self.shared.export.lock())?.porter.greet(socket);
+            let greeted = self.door(&mut *self.lock_export()?)?.porter.greet(socket);
             match greeted {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => tollfree_calls::wait_writable(socket, None)?,
                 _ => return greeted,
@@ -136,7 +133,17 @@ impl Region {
         }
     }
 
-    fn door<'a>(&self, export: &'a mut Export) -> Result<&'a Door<()>> {
+    fn lock_export(&self) -> Result<sync::MutexGuard<'_, Export>> {
+        if getpid() != self.shared.home {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "a forked child cannot export or unexport its parent's region",
+            ));
+        }
+        Ok(self.shared.export.lock())
+    }
+
+    fn door<'a>(&self, export: &'a mut Export) -> Result<&'a Door<Inbox>> {
         let Shared { lobby, access, id, unexported, .. } = &*self.shared;
         let door = export.door.take().map(Ok).unwrap_or_else(|| {
             let verdict = if *access == Access::Read { Verdict::Read } else { Verdict::ReadWrite };
@@ -151,15 +158,17 @@ impl Region {
 
     /// Gives up every name, and takes the memory back from every importer, willing or not.
     ///
-    /// The bytes and their address stay, with every send that succeeded. So do notifications that were not taken yet.
+    /// The bytes and their address stay, with every send that had landed. So do notifications that were not taken yet.
     /// It costs a copy of the touched pages. The region can be exported again.
     pub fn unexport(&self) -> Result<()> {
         let shared = &*self.shared;
-        let mut export = shared.export.lock();
+        let mut export = self.lock_export()?;
         if !export.given_out {
             return Ok(());
         }
-        let ((fresh, file), id) = (allocate(shared.memory.size(), shared.access)?, random()?);
+        let ((fresh, file), id) = (allocate(shared.memory.size(), shared.access)?, secret());
+        export.door.as_ref().inspect(|door| door.put_out_beacon());
+        crate::blocking(|| self.recall_posts());
         let had_importers = self.shut(&mut export);
         let (_writers, old) = (shared.pages.write(), export.file.as_fd());
         crate::blocking(|| {
@@ -200,13 +209,13 @@ impl Region {
         self.shared.memory.window().skip(PAGE)
     }
 
-    /// Copies out the bytes at `offset`. Eight bytes at a multiple of eight are read as one.
+    /// Copies out the bytes at `offset`.
     #[inline]
     pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
         within(self.bytes(), offset, buffer.len()).map(|place| place.read(buffer))
     }
 
-    /// Copies `bytes` to `offset`. Importers see writes in order, and eight bytes at a multiple of eight as one.
+    /// Copies `bytes` to `offset`. Importers see writes in order.
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let _pages = self.shared.pages.read();
@@ -248,12 +257,11 @@ fn aligned(offset: usize) -> Result<usize> {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        if self.is_owner {
-            let mut export = self.shared.export.lock();
-            // The pages are about to go, so there is no need to take them back.
-            if export.door.as_ref().is_some_and(Door::is_home) {
-                self.shut(&mut export);
-            }
+        // The pages are about to go, so there is no need to take them back.
+        if self.is_owner
+            && let Ok(mut export) = self.lock_export()
+        {
+            self.shut(&mut export);
         }
     }
 }

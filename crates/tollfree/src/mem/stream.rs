@@ -20,10 +20,13 @@
 //! # std::io::Result::Ok(())
 //! ```
 
+use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::io::{self, Result};
 use std::sync::Arc;
 
 use tollfree_mem::link::{Fault, Link, Want};
+use tollfree_mem::pulse::Pulse;
 use tollfree_mem::ring::{CAPACITY, Consumer, Producer};
 use tollfree_mem::window::Window;
 
@@ -31,26 +34,28 @@ use super::bell::{self, Bell};
 use super::connection::Connection;
 use super::door::Door;
 use super::error::{self, invalid, within};
-use super::lobby::{Guest, Lobby};
+use super::lobby::{Desk, Guest, Lobby, same_user};
 use super::{Address, Peer, Service};
 
 /// Accepts streams by name. Dropping it leaves those that were accepted open.
 pub struct Listener {
     // The door shuts before the lobby's links close.
-    _door: Door<()>,
-    lobby: Arc<Lobby<()>>,
+    _door: Door<Backlog>,
+    lobby: Arc<Lobby<Backlog>>,
 }
 
 /// The half of a stream that receives. Dropping it makes the peer's writes fail with `BrokenPipe`.
 pub struct Reader {
     end: Arc<End>,
     consumer: Consumer,
+    pulse: Pulse,
 }
 
 /// The half of a stream that sends. Dropping it ends the stream after the bytes that were committed.
 pub struct Writer {
     end: Arc<End>,
     producer: Producer,
+    pulse: Pulse,
 }
 
 /// Contiguous room in a stream. The peer sees nothing of it that is not committed.
@@ -70,9 +75,21 @@ pub struct Peeked<'a> {
     consumer: &'a mut Consumer,
 }
 
+/// Streams wait to be accepted, even those whose peer has gone.
+struct Backlog;
+
+impl Desk for Backlog {
+    type State = ();
+    type Left = Infallible;
+
+    fn depart(&self, _: &Guest<Self>, _: &mut Consumer, _: &mut VecDeque<Infallible>) -> Option<Fault> {
+        None
+    }
+}
+
 enum End {
     Connected(Connection),
-    Accepted(Arc<Guest<()>>, Bell),
+    Accepted(Arc<Guest<Backlog>>, Bell),
 }
 
 impl End {
@@ -85,8 +102,11 @@ impl End {
     }
 
     fn split(self) -> (Reader, Writer) {
-        let end = Arc::new(self);
-        (Reader { end: end.clone(), consumer: Consumer::default() }, Writer { end, producer: Producer::default() })
+        let (end, pulse) = (Arc::new(self), Pulse::default());
+        (
+            Reader { end: end.clone(), consumer: Consumer::default(), pulse },
+            Writer { end, producer: Producer::default(), pulse },
+        )
     }
 }
 
@@ -105,15 +125,15 @@ pub fn connect(address: &str) -> Result<(Reader, Writer)> {
 }
 
 impl Listener {
-    /// Takes a name, of the form that [`Region::export`](super::Region::export) takes.
+    /// Takes a name, of the form that [`Region::export`](super::Region::export) takes, and admits only this user.
     pub fn bind(name: &str) -> Result<Self> {
-        let lobby = Lobby::new(Service::Stream)?;
-        Ok(Self { _door: Door::named(&lobby, Address::own(Service::Stream, name)?)?, lobby })
+        Self::bind_with(name, same_user)
     }
 
-    /// Replaces the rule for who may connect, as [`Region::allow`](super::Region::allow) does.
-    pub fn allow(&self, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) {
-        self.lobby.set_rule(rule);
+    /// As [`bind`](Self::bind), with a rule such as [`Region::allow`](super::Region::allow) takes.
+    pub fn bind_with(name: &str, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) -> Result<Self> {
+        let lobby = Lobby::new(Backlog, rule)?;
+        Ok(Self { _door: Door::named(&lobby, Address::own(Service::Stream, name)?)?, lobby })
     }
 
     /// Waits for the next stream.
@@ -129,6 +149,8 @@ impl Listener {
 
 impl Writer {
     /// Waits for `len` bytes of room, at most 256 KiB.
+    ///
+    /// If this and the peer's [`peek`](Reader::peek) ask for more than 256 KiB together, each may wait for the other.
     #[inline]
     pub fn reserve(&mut self, len: usize) -> Result<Reserved<'_>> {
         self.reserve_between(fits(len)?, len)
@@ -137,6 +159,7 @@ impl Writer {
     #[inline]
     fn reserve_between(&mut self, least: usize, most: usize) -> Result<Reserved<'_>> {
         let ((link, bell), producer) = (self.end.parts(), &mut self.producer);
+        self.pulse.take(link);
         let window = bell.wait(link, Want::Room, || link.room(producer, least, most).transpose())?.map_err(explain)?;
         Ok(Reserved { window, link, producer })
     }
@@ -169,6 +192,9 @@ impl Reader {
     #[inline]
     pub fn peek(&mut self, least: usize) -> Result<Peeked<'_>> {
         let (least, (link, bell), consumer) = (fits(least)?, self.end.parts(), &mut self.consumer);
+        if least == 0 {
+            self.pulse.take(link);
+        }
         let window = bell.wait(link, Want::Bytes, || match link.unread(consumer) {
             Ok((unread, Some(Fault::Closed))) => Some(Ok(unread)),
             Ok((unread, Some(fault))) if unread.size() == 0 => Some(Err(fault)),

@@ -127,7 +127,7 @@ impl Client {
         let (connection, frame) = (&self.connection, body.frame(0, false)?);
         let frame = Frame { call: lock(&self.calls).begin(), ..frame };
         let call = Call { client: self, id: Some(frame.call) };
-        let sent = connection.bell.wait(&connection.link, Want::Either, || {
+        let sent = connection.bell.wait(&*connection.link, Want::Either, || {
             connection.try_write((frame.size(), frame.used()), explain, |room| body.write_framed(frame, room)).or_else(
                 || {
                     // The server takes no more requests from a client that leaves its replies lying.
@@ -148,7 +148,7 @@ impl Call<'_> {
     pub fn wait(&mut self) -> Result<Vec<u8>> {
         let id = self.id.ok_or_else(|| error::invalid("this call's reply was taken already"))?;
         let Client { connection, calls } = self.client;
-        let reply = connection.bell.wait(&connection.link, Want::Bytes, || {
+        let reply = connection.bell.wait(&*connection.link, Want::Bytes, || {
             let mut calls = lock(calls);
             calls.collect(&connection.link, id);
             match (&calls.slots[index(id)].reply, calls.fault) {

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io::{Error, ErrorKind, Result};
 use std::ops::Range;
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -12,6 +13,8 @@ use crate::mem::{Import, Peer, Region, lock};
 
 /// How many of one client's regions a server keeps imported.
 const KEPT: usize = 16;
+/// How long a client that does not answer can hold the server up.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Stands for part of a client's region in a request. The server [opens](super::Request::open) it, and then fetches
 /// from it or sends into it, as far as the region's rule and rights let that server.
@@ -61,13 +64,14 @@ impl Imports {
         let is_client = |exporter: Peer| {
             client.process().is_some() && (exporter.process(), exporter.user()) == (client.process(), client.user())
         };
-        let import = Import::open_from(&extent.address, |exporter| match is_client(exporter) {
+        let vet = |exporter| match is_client(exporter) {
             true => Ok(()),
             false => {
                 let message = format!("the region {:?} is not known to be the calling process's", extent.address);
                 Err(Error::new(ErrorKind::PermissionDenied, message))
             }
-        })?;
+        };
+        let import = crate::with_deadline(Instant::now() + PATIENCE, || Import::open_from(&extent.address, vet))?;
         let mut kept = lock(&self.0);
         if kept.len() == KEPT {
             kept.pop_front();

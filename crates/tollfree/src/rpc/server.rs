@@ -1,12 +1,15 @@
 //! The serving side.
 //!
 //! Replying never waits. A reply that does not fit in its client's ring joins a backlog, and no request is taken from
-//! that client until the backlog has gone. So a client that reads nothing holds up nobody but itself.
+//! that client until the backlog has gone. So a client that reads nothing holds up nobody but itself. The backlog moves
+//! on with each `receive` or reply, and otherwise on the door's thread.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::io::{Error, Result};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tollfree_mem::link::{Fault, Link, Want};
@@ -16,25 +19,59 @@ use tollfree_mem::ring::{Consumer, Producer};
 use super::Extent;
 use super::codec::{self, Body, Value};
 use super::extent::Imports;
+use crate::mem::bell::{self, Bell};
 use crate::mem::door::Door;
-use crate::mem::lobby::{Guest, Lobby};
-use crate::mem::{Address, Import, Peer, Service, bell, error, lock};
+use crate::mem::lobby::{Desk, Guest, Lobby, same_user};
+use crate::mem::{Address, Import, Peer, Service, error, lock};
+
+const LINGER: Duration = Duration::from_secs(1);
 
 /// Takes requests from many clients, in turn. Any number of threads and fibers can receive from one.
 ///
-/// Dropping it fails the calls that it has not answered with `BrokenPipe`.
+/// Dropping it waits up to a second for clients to make room for queued replies. Calls without a reply by then fail
+/// with `BrokenPipe`.
 pub struct Server {
-    door: Option<Door<Caller>>,
-    lobby: Arc<Lobby<Caller>>,
+    door: Option<Door<Callers>>,
+    lobby: Arc<Lobby<Callers>>,
 }
 
 /// A call to answer, at any time, on any thread and in any order. Dropping it fails the call.
 pub struct Request {
-    lobby: Arc<Lobby<Caller>>,
-    guest: Arc<Guest<Caller>>,
+    lobby: Arc<Lobby<Callers>>,
+    guest: Arc<Guest<Callers>>,
     /// `None` once it is answered.
     call: Option<u64>,
     body: Vec<u8>,
+}
+
+struct Callers;
+
+impl Desk for Callers {
+    type State = Caller;
+    type Left = Infallible;
+
+    /// Requests that it sent before it left are still served.
+    fn depart(&self, guest: &Guest<Self>, consumer: &mut Consumer, _: &mut VecDeque<Infallible>) -> Option<Fault> {
+        guest.link.unread(consumer).map_or_else(Some, |(unread, fault)| fault.filter(|_| unread.size() == 0))
+    }
+
+    #[cold]
+    fn flush(guest: &Guest<Self>, bell: &Bell) -> bool {
+        let mut outbox = lock(&guest.state.outbox);
+        match outbox.flush(&guest.link) {
+            Ok(false) => return false,
+            Ok(true) => {}
+            Err(_) => {
+                outbox.backlog.clear();
+                guest.link.close();
+            }
+        }
+        // Relaxed: it changes under the outbox's lock.
+        guest.wants_room.store(false, Relaxed);
+        // Sleepers have asked that client to ring for room, and not for requests.
+        bell.stir();
+        true
+    }
 }
 
 /// What the server keeps about a client.
@@ -69,36 +106,32 @@ impl Outbox {
 }
 
 impl Server {
-    /// Takes a name, of the form that [`Region::export`](crate::mem::Region::export) takes.
+    /// Takes a name, of the form that [`Region::export`](crate::mem::Region::export) takes, and admits only this user.
     pub fn bind(name: &str) -> Result<Self> {
-        let lobby = Lobby::new(Service::Rpc)?;
+        Self::bind_with(name, same_user)
+    }
+
+    /// As [`bind`](Self::bind), with a rule such as [`Region::allow`](crate::mem::Region::allow) takes.
+    pub fn bind_with(name: &str, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) -> Result<Self> {
+        let lobby = Lobby::new(Callers, rule)?;
         Ok(Self { door: Some(Door::named(&lobby, Address::own(Service::Rpc, name)?)?), lobby })
     }
 
-    /// Replaces the rule for who may connect, as [`Region::allow`](crate::mem::Region::allow) does.
-    pub fn allow(&self, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) {
-        self.lobby.set_rule(rule);
-    }
-
     /// Waits for the next request. Only a deadline or cancellation makes it fail: a lost client is just dropped.
-    ///
-    /// This also sends on the replies that slow clients had no room for, so keep calling it.
     pub fn receive(&self) -> Result<Request> {
         let lobby = &*self.lobby;
         lobby.bell.wait(lobby, Want::Bytes, || lobby.scan(|guest, consumer| self.take(guest, consumer))?.ok())
     }
 
     #[inline]
-    fn take(&self, guest: &Arc<Guest<Caller>>, consumer: &mut Consumer) -> std::result::Result<Option<Request>, Fault> {
-        // Relaxed, here and below: it changes under the outbox's lock, and `Bell::stir` orders its setting.
-        if guest.wants_room.load(Relaxed) {
-            let mut outbox = lock(&guest.state.outbox);
-            if !outbox.flush(&guest.link)? {
-                return Ok(None);
-            }
-            guest.wants_room.store(false, Relaxed);
-            // Sleepers, this one included, have asked that client to ring for room and not for requests.
-            self.lobby.bell.stir();
+    fn take(
+        &self,
+        guest: &Arc<Guest<Callers>>,
+        consumer: &mut Consumer,
+    ) -> std::result::Result<Option<Request>, Fault> {
+        // Relaxed: `Lobby::want_room` makes sleepers look again.
+        if guest.wants_room.load(Relaxed) && !Callers::flush(guest, &self.lobby.bell) {
+            return Ok(None);
         }
         let Some((frame, body)) = codec::take(&guest.link, consumer)? else { return Ok(None) };
         Ok(Some(Request { lobby: self.lobby.clone(), guest: guest.clone(), call: Some(frame.call), body }))
@@ -108,6 +141,14 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         if self.door.take().is_some_and(|door| door.is_home()) {
+            if !self.lobby.flush() {
+                let (lobby, start) = (&self.lobby, Instant::now());
+                crate::blocking(|| {
+                    while !lobby.flush() && start.elapsed() < LINGER {
+                        std::thread::sleep(Duration::from_millis(1));
+                    }
+                });
+            }
             self.lobby.dismiss_all();
         }
     }
@@ -132,12 +173,12 @@ impl Request {
     /// Reaches the bytes that `extent` stands for, with offsets that count from their start.
     ///
     /// The region must be the calling process's own, so a client cannot use the server's rights on someone else's. The
-    /// first use of a region imports it, which waits for the client's process; later ones make no system call.
+    /// first use of a region imports it, which waits up to 2 s for that process; later ones make no system call.
     pub fn open(&self, extent: &Extent) -> Result<Import> {
         self.guest.state.imports.open(extent, self.guest.peer)
     }
 
-    /// Answers, without waiting.
+    /// Answers, without waiting. If the client has no room yet, the reply is queued.
     ///
     /// An error concerns this call alone: the client has gone, or the reply is too long, which the client is told too.
     pub fn reply(self, reply: &[u8]) -> Result<()> {
@@ -164,7 +205,7 @@ impl Request {
     #[inline]
     fn answer(&mut self, body: &(impl Body + ?Sized), failed: bool) -> Result<()> {
         let Some(call) = self.call else { return Ok(()) };
-        let (frame, Guest { link, wants_room, state, .. }) = (body.frame(call, failed)?, &*self.guest);
+        let (frame, Guest { link, state, .. }) = (body.frame(call, failed)?, &*self.guest);
         let outbox = &mut *lock(&state.outbox);
         let room = match outbox.flush(link).map_err(explain)? {
             true => link.room(&mut outbox.producer, frame.size(), frame.size()).map_err(explain)?,
@@ -176,9 +217,7 @@ impl Request {
         } else {
             let body = body.to_vec()?;
             outbox.backlog.push_back((body.frame(call, failed)?, body));
-            if !wants_room.swap(true, Relaxed) {
-                self.lobby.bell.stir();
-            }
+            self.lobby.want_room(&self.guest);
         }
         self.call = None;
         Ok(())

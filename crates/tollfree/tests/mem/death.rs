@@ -158,6 +158,52 @@ fn every_caller_of_a_dead_server_wakes_and_replies_that_came_are_kept() {
 }
 
 #[test]
+fn a_stream_that_never_waits_still_learns_of_a_death() {
+    let peer = role(|name| {
+        let _streams = [(); 2].map(|()| stream::connect(name).unwrap());
+        linger();
+    });
+    let (_dog, name) = (watchdog(), name());
+    let (listener, mut peer) = (Listener::bind(&name).unwrap(), peer.start(&name));
+    let [(mut reader, ..), (_, mut writer, _)] = [(); 2].map(|()| listener.accept().unwrap());
+    peer.await_signal();
+    writer.write_all(b"alive").unwrap();
+    assert!(reader.peek(0).unwrap().is_empty());
+    peer.kill();
+    let_others_sleep();
+    fails(writer.write(b"dead"), ErrorKind::ConnectionReset, "died");
+    fails(reader.peek(0), ErrorKind::ConnectionReset, "died");
+}
+
+#[test]
+fn a_child_that_the_dead_had_forked_hides_nothing() {
+    let server = role(|name| {
+        let server = Server::bind(name).unwrap();
+        signal();
+        let _request = server.receive().unwrap();
+        let_others_sleep();
+        // SAFETY: the child only waits, until the test closes the pipe, and exits.
+        unsafe {
+            if libc::fork() == 0 {
+                libc::poll(&mut libc::pollfd { fd: 1, events: 0, revents: 0 }, 1, -1);
+                libc::_exit(0);
+            }
+        }
+        linger();
+    });
+    let (_dog, name) = (watchdog(), name());
+    let mut server = server.start(&name);
+    server.await_signal();
+    let client = Client::connect(&name).unwrap();
+    let mut call = client.start(b"").unwrap();
+    server.await_signal();
+    // SAFETY: the child is not reaped, so the id is still its own.
+    unsafe { libc::kill(server.id() as i32, libc::SIGKILL) };
+    fails(call.wait(), ErrorKind::ConnectionReset, "died");
+    eventually(|| Client::connect(&name).is_err_and(|error| error.kind() == ErrorKind::NotFound));
+}
+
+#[test]
 fn a_server_outlives_its_client() {
     let caller = role(|name| drop(Client::connect(name).unwrap().call(b"")));
     let (_dog, (server, client, name)) = (watchdog(), connected());

@@ -98,7 +98,7 @@ fn finishing_a_held_redirection_parks() {
             tollfree::sleep(Duration::from_millis(1)).and_then(|()| redirect.finish())
         });
         tollfree::yield_now();
-        let Route::Posted(claim) = Board::of(&memory).route(0..8, offer.guest) else { panic!("nothing is posted") };
+        let Route::Posted(claim) = Board::of(&memory).route(0..8, offer.badge) else { panic!("nothing is posted") };
         tollfree::sleep(Duration::from_millis(10)).unwrap();
         claim.commit();
         assert_eq!(finisher.unwrap().join().unwrap().unwrap(), 0..8);

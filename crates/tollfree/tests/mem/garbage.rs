@@ -52,9 +52,11 @@ fn a_bad_notification_costs_its_sender_the_import() {
 }
 
 #[test]
-fn a_reader_cannot_notify_by_hand() {
+fn a_reader_that_notifies_by_hand_is_not_heard_and_keeps_no_seat() {
     let (_dog, (region, name)) = (watchdog(), exported(64, Access::Read));
-    publish(&join_by_hand("region", &name), &[0, 8, 1], 32);
+    // There are more of them than seats.
+    (0..1100).for_each(|_| publish(&join_by_hand("region", &name), &[0, 8, 1], 32));
+    Import::open(&name).unwrap();
     fails(region.wait(), ErrorKind::InvalidData, "broke the protocol");
 }
 

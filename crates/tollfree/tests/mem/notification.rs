@@ -74,6 +74,29 @@ fn notifications_from_many_processes_come_in_order_and_after_their_bytes() {
 }
 
 #[test]
+fn importers_that_come_notify_and_go_take_up_no_seats() {
+    let (_dog, (region, name)) = (watchdog(), exported(8, Access::ReadWrite));
+    (0..1500).for_each(|word| Import::open(&name).unwrap().notify(0, &[], word).unwrap());
+    let mut words: Vec<_> = std::iter::from_fn(|| region.poll().unwrap()).map(|taken| taken.word()).collect();
+    words.sort();
+    assert!(words.into_iter().eq(0..1500));
+}
+
+#[test]
+fn none_is_lost_however_many_the_departed_leave() {
+    let (_dog, (region, name)) = (watchdog(), exported(8, Access::ReadWrite));
+    for _ in 0..10 {
+        let import = Import::open(&name).unwrap();
+        (0..QUEUE).for_each(|word| import.notify(0, &[], word).unwrap());
+    }
+    let mut next = HashMap::new();
+    while let Some(taken) = region.poll().unwrap() {
+        assert_eq!(next.insert(taken.sender(), taken.word() + 1).unwrap_or(0), taken.word());
+    }
+    assert_eq!(next.into_values().collect::<Vec<_>>(), [QUEUE; 10]);
+}
+
+#[test]
 fn several_waiters_each_take_different_ones_and_all_wake_at_an_unexport() {
     let (_dog, (region, import)) = (watchdog(), pair(8));
     let take_all = || {

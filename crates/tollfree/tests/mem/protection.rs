@@ -12,7 +12,7 @@ use rustix::mm::{MprotectFlags, mprotect};
 use tollfree::mem::stream::{self, Listener};
 use tollfree::mem::{self, Access, Import};
 use tollfree::rpc::{Client, Server};
-use tollfree_mem::board::{Board, Target};
+use tollfree_mem::board::{Board, Route, Target};
 use tollfree_mem::offer::Offer;
 use tollfree_mem::region::{self as raw, PAGE};
 
@@ -145,4 +145,27 @@ fn a_forged_post_cannot_steer_a_sender_into_another_region() {
         sender.send(0, b"honestly").unwrap();
         assert_eq!((&contents(&region)[..], contents(&victim)), (&b"honestly"[..], vec![0; 8]));
     }
+}
+
+#[test]
+fn a_server_and_a_listener_have_their_rule_from_the_start() {
+    let (_dog, name) = (watchdog(), name());
+    let _both = (Server::bind_with(&name, |_| false).unwrap(), Listener::bind_with(&name, |_| false).unwrap());
+    fails(Client::connect(&name), ErrorKind::PermissionDenied, "does not allow");
+    fails(stream::connect(&name), ErrorKind::PermissionDenied, "does not allow");
+}
+
+#[test]
+fn one_ticket_or_badge_gives_no_hint_of_the_next() {
+    let (_dog, (region, name)) = (watchdog(), exported(16, Access::ReadWrite));
+    let mut secrets = Vec::new();
+    for _ in 0..8 {
+        let (offer, files) = connect_by_hand("region", me(), &name);
+        let memory = raw::Region::open(files[3].as_fd(), PAGE + 16).unwrap();
+        let _redirect = region.redirect(0..8, &region, 8).unwrap();
+        let Route::Posted(claim) = Board::of(&memory).route(0..8, offer.badge) else { panic!("nothing is posted") };
+        secrets.extend([offer.badge, claim.target.ticket]);
+    }
+    secrets.sort();
+    assert!(secrets.windows(2).all(|pair| pair[1] - pair[0] > 1 << 20), "{secrets:x?}");
 }

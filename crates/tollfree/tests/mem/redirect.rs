@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use tollfree::mem::{Access, Import, Region};
@@ -138,22 +139,43 @@ fn under_real_races_the_report_is_exact_in_all_three_cases() {
     }
 }
 
+/// Sends a message, and lingers in the middle of its second piece.
+fn stall_mid_copy(name: &str) {
+    static PAGE: AtomicUsize = AtomicUsize::new(0);
+    extern "C" fn stay(_: i32) {
+        linger();
+        // SAFETY: as below.
+        unsafe { libc::mprotect(PAGE.load(Relaxed) as *mut _, 4096, libc::PROT_READ | libc::PROT_WRITE) };
+    }
+    let (import, message) = (Import::open(name).unwrap(), pattern(1, LARGE));
+    let _destination = Import::open(&format!("{name}-destination"));
+    PAGE.store((message.as_ptr().addr() + 40_000).next_multiple_of(4096), Relaxed);
+    // SAFETY: the page is inside the message, and the fault interrupts nothing but a copy.
+    unsafe {
+        libc::signal(libc::SIGSEGV, stay as *const () as usize);
+        assert_eq!(libc::mprotect(PAGE.load(Relaxed) as *mut _, 4096, libc::PROT_NONE), 0);
+    }
+    fails(import.send(0, &message), ErrorKind::BrokenPipe, "unexported");
+}
+
+#[test]
+fn unexporting_the_source_under_a_stalled_sender_gives_no_false_report() {
+    let (sender, _dog) = (role(stall_mid_copy), watchdog());
+    let ((region, name), destination) =
+        (exported(LARGE, Access::ReadWrite), Region::new(LARGE, Access::ReadWrite).unwrap());
+    destination.export(&format!("{name}-destination")).unwrap();
+    let mut redirect = region.redirect(0..LARGE, &destination, 0).unwrap();
+    let mut sender = sender.start(&name);
+    sender.await_signal();
+    region.unexport().unwrap();
+    fails(redirect.finish(), ErrorKind::BrokenPipe, "may yet write");
+    sender.finish();
+    assert!(contents(&destination)[64 << 10..].iter().all(|&byte| byte == 0), "it took no further piece");
+}
+
 #[test]
 fn a_sender_that_stops_mid_copy_delays_the_receiver_only_until_it_dies() {
-    let sender = role(|name| {
-        let (import, message) = (Import::open(name).unwrap(), pattern(1, LARGE));
-        // The copy of the second piece faults, and the handler stays there.
-        extern "C" fn stay(_: i32) {
-            linger();
-        }
-        let page = (message.as_ptr().addr() + 40_000).next_multiple_of(4096);
-        // SAFETY: the page is inside the message, and the fault interrupts nothing but a copy.
-        unsafe {
-            libc::signal(libc::SIGSEGV, stay as *const () as usize);
-            assert_eq!(libc::mprotect(page as *mut _, 4096, libc::PROT_NONE), 0);
-        }
-        import.send(0, &message).unwrap();
-    });
+    let sender = role(stall_mid_copy);
     let (_dog, (region, name)) = (watchdog(), exported(2 * LARGE, Access::ReadWrite));
     let mut redirect = region.redirect(0..LARGE, &region, LARGE).unwrap();
     let mut sender = sender.start(&name);

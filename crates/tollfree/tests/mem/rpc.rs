@@ -117,6 +117,36 @@ fn a_client_that_reads_no_replies_holds_up_only_itself() {
 }
 
 #[test]
+fn queued_replies_arrive_while_the_server_does_something_else_or_shuts_down() {
+    let (_dog, (server, client, _)) = (watchdog(), connected());
+    let answer_two = |server: &Server| {
+        let calls = [(); 2].map(|()| client.start(b"").unwrap());
+        let requests = [(); 2].map(|()| server.receive().unwrap());
+        requests.into_iter().for_each(|request| request.reply(&[1; 150_000]).unwrap());
+        calls
+    };
+    answer_two(&server).iter_mut().for_each(|call| assert_eq!(call.wait().unwrap().len(), 150_000));
+
+    let [mut first, mut second] = answer_two(&server);
+    first.wait().unwrap();
+    drop(server);
+    assert_eq!(second.wait().unwrap().len(), 150_000);
+}
+
+#[test]
+fn a_client_that_does_not_answer_holds_up_an_extent_only_for_a_while() {
+    let caller = role(|server| {
+        let (client, (region, _)) = (Client::connect(server).unwrap(), exported(8, Access::Read));
+        let _call = client.start_value(&Extent::new(&region, 0..8).unwrap());
+        linger();
+    });
+    let (_dog, (server, _, name)) = (watchdog(), connected());
+    let (caller, request) = (caller.start(&name), server.receive().unwrap());
+    caller.freeze();
+    assert_eq!(request.open(&request.value().unwrap()).unwrap_err().kind(), ErrorKind::TimedOut);
+}
+
+#[test]
 fn many_threads_in_many_processes_call_a_server_with_many_threads() {
     const EACH: usize = 1500;
     let caller = role(|name| {

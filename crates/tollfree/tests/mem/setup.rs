@@ -4,6 +4,7 @@ use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::thread;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tollfree::mem::{self, Access, Import, Region, stream};
 use tollfree::rpc::{Client, Server};
 
@@ -165,8 +166,7 @@ fn an_exporter_out_of_descriptors_says_so_and_recovers() {
     let exporter = role(|name| {
         let region = Region::new(8, Access::ReadWrite).unwrap();
         region.export(name).unwrap();
-        // SAFETY: the kernel only reads the limit.
-        unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: 32, rlim_max: 32 }) };
+        setrlimit(Resource::Nofile, Rlimit { current: Some(32), maximum: Some(32) }).unwrap();
         linger();
     });
     let (_dog, name) = (watchdog(), name());
@@ -180,16 +180,33 @@ fn an_exporter_out_of_descriptors_says_so_and_recovers() {
 }
 
 #[test]
+fn a_region_takes_1024_importers_and_then_says_so() {
+    let alone = role(|_| {
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+        let (region, name) = exported(8, Access::ReadWrite);
+        let mut imports: Vec<_> = (0..1024).map(|_| Import::open(&name).unwrap()).collect();
+        fails(Import::open(&name), ErrorKind::QuotaExceeded, "too many peers");
+        imports.pop().unwrap().notify(0, &[], 7).unwrap();
+        assert_eq!(region.wait().unwrap().word(), 7);
+        eventually(|| Import::open(&name).is_ok());
+    });
+    let _dog = watchdog();
+    alone.start("").finish();
+}
+
+#[test]
 fn a_forked_child_that_drops_its_copies_disturbs_nothing() {
     let alone = role(|_| {
         let (region, import) = pair(8);
         let_others_sleep();
-        // SAFETY: the library's thread is idle and holds no lock, and the child only drops and exits.
+        // SAFETY: the library's thread is idle and holds no lock, and the child only tries, drops and exits.
         unsafe {
             let child = libc::fork();
             if child == 0 {
+                let is_refused = region.unexport().is_err_and(|error| error.kind() == ErrorKind::Unsupported);
                 drop((import, region));
-                libc::_exit(0);
+                libc::_exit((!is_refused).into());
             }
             let mut status = -1;
             assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));

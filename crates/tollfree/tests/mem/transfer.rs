@@ -1,6 +1,7 @@
 //! Send and fetch.
 
 use std::io::ErrorKind;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
 use tollfree::mem::{Access, Import, stream};
@@ -42,15 +43,15 @@ fn a_range_out_of_bounds_is_refused_whole() {
 
 #[test]
 fn a_completion_gives_the_outcome_and_the_buffer() {
-    let (_region, import) = pair(8);
-    let (first, second) = (import.start_send(0, *b"aaaa"), import.start_send(2, b"bb".to_vec()));
-    let (fetch, beyond) = (import.start_fetch(0, vec![9; 5]), import.start_send(7, *b"cc"));
-    let (outcome, fetched) = fetch.wait();
-    assert_eq!((outcome.unwrap(), &fetched[..]), ((), &b"aabb\0"[..]));
-    assert!(first.is_done() && first.wait().0.is_ok() && second.wait().0.is_ok());
-    let (outcome, unsent) = beyond.wait();
-    fails(outcome, ErrorKind::InvalidInput, "out of bounds");
-    assert_eq!(&unsent, b"cc");
+    let (region, import) = pair(8);
+    let (mut first, mut second) = (import.start_send(0, *b"aaaa"), import.start_notify(2, b"bb".to_vec(), 6));
+    let (mut fetch, mut beyond) = (import.start_fetch(0, vec![9; 5]), import.start_send(7, *b"cc"));
+    fetch.wait().unwrap();
+    assert_eq!(fetch.into_buffer(), b"aabb\0");
+    assert!(first.is_done() && first.wait().is_ok() && second.wait().is_ok());
+    assert_eq!(region.poll().unwrap().map(|notification| (notification.range(), notification.word())), Some((2..4, 6)));
+    (0..2).for_each(|_| fails(beyond.wait(), ErrorKind::InvalidInput, "out of bounds"));
+    assert_eq!(&beyond.into_buffer(), b"cc");
 }
 
 #[test]
@@ -74,6 +75,32 @@ fn sends_become_visible_in_order_and_words_are_never_torn() {
         assert!([64, 56 + BLOCK].iter().all(|&offset| region.load(offset).unwrap().swap_bytes() >= seen));
     }
     sender.finish();
+}
+
+#[test]
+fn a_fetch_never_overtakes_a_send() {
+    const ROUNDS: usize = 20_000;
+    let (_dog, (_region, import)) = (watchdog(), pair(256 * ROUNDS));
+    let (arrived, import) = (&AtomicUsize::new(0), &import);
+    // In each round, each side raises its own flag and fetches the other's.
+    let side = move |own: usize| {
+        let round = |round| {
+            let mut flag = [0; 8];
+            arrived.fetch_add(1, SeqCst);
+            while (0..1000).all(|_| arrived.load(SeqCst) < 2 * (round + 1)) {
+                thread::yield_now();
+            }
+            import
+                .send(256 * round + own, &[1; 8])
+                .and_then(|()| import.fetch(256 * round + 128 - own, &mut flag))
+                .unwrap();
+            flag != [0; 8]
+        };
+        (0..ROUNDS).map(round).collect::<Vec<_>>()
+    };
+    let [one, other] =
+        thread::scope(|scope| [0, 128].map(|own| scope.spawn(move || side(own))).map(|side| side.join().unwrap()));
+    assert!(one.iter().zip(other).all(|(&one, other)| one || other));
 }
 
 #[test]
@@ -115,7 +142,7 @@ fn no_transfer_makes_a_system_call() {
         let mut everything = || {
             import.send(0, &bytes).unwrap();
             import.fetch(0, &mut bytes).unwrap();
-            import.start_send(0, [1; 8]).wait().0.unwrap();
+            import.start_send(0, [1; 8]).wait().unwrap();
             let mut redirect = region.redirect(0..100_000, &destination, 0).unwrap();
             import.notify(0, &bytes, 1).unwrap();
             assert_eq!(region.wait().unwrap().range(), redirect.finish().unwrap());

@@ -1,0 +1,73 @@
+//! Keeps forked children from holding the library's sockets open.
+//!
+//! A death is a socket's hanging up, and a name is a listener. A child's copies would hide the one and keep the other,
+//! so in a child each is replaced with a descriptor that leads nowhere.
+
+#![allow(unsafe_code)] // It registers handlers for `fork`, which work on bare descriptors.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::{Mutex, MutexGuard, Once};
+
+use super::lock;
+
+static SOCKETS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+
+thread_local! {
+    /// The forking thread holds the lock across the fork.
+    static HELD: Cell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { Cell::new(None) };
+}
+
+/// The owner of a socket that children do not inherit.
+pub struct Uninherited<T: AsFd>(T);
+
+impl<T: AsFd> Uninherited<T> {
+    pub fn new(owner: T) -> Self {
+        static INSTALL: Once = Once::new();
+        // SAFETY: the handlers live for ever, and the child's only makes system calls.
+        INSTALL.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+        lock(&SOCKETS).insert(owner.as_fd().as_raw_fd());
+        Self(owner)
+    }
+}
+
+impl<T: AsFd> Drop for Uninherited<T> {
+    fn drop(&mut self) {
+        lock(&SOCKETS).remove(&self.0.as_fd().as_raw_fd());
+    }
+}
+
+impl<T: AsFd> Deref for Uninherited<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T: AsFd> AsFd for Uninherited<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+extern "C" fn before() {
+    // It fails only in a thread that is ending. That fork's child then keeps its copies.
+    let _ = HELD.try_with(|held| held.set(Some(lock(&SOCKETS))));
+}
+
+extern "C" fn in_parent() {
+    let _ = HELD.try_with(Cell::take);
+}
+
+extern "C" fn in_child() {
+    let Ok(Some(sockets)) = HELD.try_with(Cell::take) else { return };
+    let Ok(nowhere) = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC) else { return };
+    for &socket in sockets.iter() {
+        // SAFETY: each is open and the library's, and stays open for its owner to close.
+        unsafe { libc::dup3(nowhere.as_raw_fd(), socket, libc::O_CLOEXEC) };
+    }
+}
