@@ -13,7 +13,9 @@ use crate::harness::{Process, stats};
 pub enum Contender {
     // Half of a ping-pong.
     Send,
-    Notify { sleeps: bool },
+    Notify {
+        sleeps: bool,
+    },
     BarePingPong,
     BareWakeUp,
     Ucx,
@@ -22,12 +24,20 @@ pub enum Contender {
     BulkFetch,
     Memcpy,
     // One message, asked for and put in its place, and perhaps `read` there.
-    Redirected { read: bool },
-    Buffered { read: bool },
+    Redirected {
+        read: bool,
+    },
+    Buffered {
+        read: bool,
+    },
     // One round trip.
-    Rpc { sleeps: bool },
+    Rpc {
+        sleeps: bool,
+    },
     Iceoryx,
     UnixSocket,
+    /// The time for each call, when this many fibers share a client.
+    Fibers(usize),
 }
 
 impl Contender {
@@ -50,6 +60,8 @@ impl Contender {
             Self::Rpc { sleeps: true } => "rpc, asleep",
             Self::Iceoryx => "iceoryx2",
             Self::UnixSocket => "Unix socket",
+            Self::Fibers(1) => "rpc, on a fiber",
+            Self::Fibers(_) => "rpc, many fibers",
         }
     }
 
@@ -91,7 +103,7 @@ impl Trial {
             Contender::Memcpy => bare::memcpy(self)?,
             Contender::Redirected { read } => library::deliver(self, true, read)?,
             Contender::Buffered { read } => library::deliver(self, false, read)?,
-            Contender::Rpc { .. } => library::rpc(self)?,
+            Contender::Rpc { .. } | Contender::Fibers(_) => library::rpc(self)?,
             Contender::UnixSocket => bare::unix_socket(self)?,
             Contender::Ucx | Contender::Iceoryx => anyhow::bail!("that is another program"),
         };

@@ -1,11 +1,13 @@
 //! The work done through `tollfree`'s public API.
-#![expect(unsafe_code, reason = "uses a region's bytes in place")]
+#![expect(unsafe_code, reason = "uses a region's bytes in place, and runs fibers")]
 
 use std::hint::black_box;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
+use std::rc::Rc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
+use tollfree::Group;
 use tollfree::mem::{Access, Import, Region};
 use tollfree::rpc::{Client, Extent, Server};
 
@@ -128,18 +130,36 @@ pub fn deliver(trial: Trial, redirects: bool, reads: bool) -> Result<f64> {
     })
 }
 
+#[inline]
+fn echo(client: &Client, message: &mut [u8], number: u64) -> Result<()> {
+    message[..8].copy_from_slice(&number.to_le_bytes());
+    ensure!(client.call(message)?[..8] == message[..8], "the wrong reply");
+    Ok(())
+}
+
+fn call_from_fibers(trial: Trial, name: &str, count: usize) -> Result<f64> {
+    let client = Rc::new(Client::connect(name)?);
+    let spawn = |_| {
+        let (client, mut message) = (client.clone(), vec![1; trial.size]);
+        tollfree::spawn(move || trial.time(|number| echo(&client, &mut message, number)))
+    };
+    let fibers = (0..count).map(spawn).collect::<std::io::Result<Vec<_>>>()?;
+    let rates = fibers.into_iter().map(|fiber| Ok(1.0 / fiber.join().map_err(|_| anyhow!("a fiber panicked"))??));
+    Ok(1.0 / rates.sum::<Result<f64>>()?)
+}
+
 /// An echo. What a call cannot carry stays in the client's region, and the server copies it out and back.
 pub fn rpc(trial: Trial) -> Result<f64> {
     let (name, size) = (&format!("bench-{}", std::process::id()), trial.size);
     let near = |mut socket: UnixStream| {
         socket.read_exact(&mut [0])?;
+        if let Contender::Fibers(count) = trial.contender {
+            // SAFETY: no thread-local refers to a fiber's stack.
+            return unsafe { Group::new().run(|_| call_from_fibers(trial, name, count)) }?.remove(0);
+        }
         let (client, message) = (Client::connect(name)?, pair::buffer(size)?);
         if size <= INLINE {
-            return trial.time(|number| {
-                message[..8].copy_from_slice(&number.to_le_bytes());
-                ensure!(client.call(message)?[..8] == message[..8], "the wrong reply");
-                Ok(())
-            });
+            return trial.time(|number| echo(&client, message, number));
         }
         let region = Region::new(size, Access::ReadWrite)?;
         region.export(name)?;
