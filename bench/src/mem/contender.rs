@@ -138,6 +138,7 @@ fn sleeps_so_far() -> Result<u64> {
     Ok(count.context("no count of context switches")?.trim().parse()?)
 }
 
+/// The last line that is a number. Warnings may follow it.
 pub fn last_figure(output: &str) -> Result<f64> {
-    output.lines().last().unwrap_or_default().parse().with_context(|| format!("no result in:\n{output}"))
+    output.lines().rev().find_map(|line| line.parse().ok()).with_context(|| format!("no result in:\n{output}"))
 }

@@ -30,7 +30,7 @@ use crate::region::{PAGE, Region};
 /// How many posts, and how many grants, a board holds.
 pub const SLOTS: usize = 32;
 /// The most that a sender copies between two looks at the board.
-pub const PIECE: usize = 32 << 10;
+pub const PIECE: usize = 64 << 10;
 
 /// The low bit of a post's state. The others are the holder's badge, or zero.
 const OPEN: u64 = 1;

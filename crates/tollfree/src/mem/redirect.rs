@@ -148,7 +148,7 @@ impl Redirect<'_> {
     /// Ends the redirection. Returns the offsets in the default buffer whose bytes are in the destination instead.
     ///
     /// That is all of a message if the post came in time, its end if the post came half-way, and an empty range if it
-    /// came late. This waits for a sender to finish the piece of at most 32 KiB that it is copying, or to die.
+    /// came late. This waits for a sender to finish the piece of at most 64 KiB that it is copying, or to die.
     pub fn finish(&mut self) -> Result<Range<usize>> {
         if let Some(run) = &self.run {
             return Ok(run.clone());

@@ -149,7 +149,7 @@ fn stall_mid_copy(name: &str) {
     }
     let (import, message) = (Import::open(name).unwrap(), pattern(1, LARGE));
     let _destination = Import::open(&format!("{name}-destination"));
-    PAGE.store((message.as_ptr().addr() + 40_000).next_multiple_of(4096), Relaxed);
+    PAGE.store((message.as_ptr().addr() + 80_000).next_multiple_of(4096), Relaxed);
     // SAFETY: the page is inside the message, and the fault interrupts nothing but a copy.
     unsafe {
         libc::signal(libc::SIGSEGV, stay as *const () as usize);
@@ -170,7 +170,7 @@ fn unexporting_the_source_under_a_stalled_sender_gives_no_false_report() {
     region.unexport().unwrap();
     fails(redirect.finish(), ErrorKind::BrokenPipe, "may yet write");
     sender.finish();
-    assert!(contents(&destination)[64 << 10..].iter().all(|&byte| byte == 0), "it took no further piece");
+    assert!(contents(&destination)[128 << 10..].iter().all(|&byte| byte == 0), "it took no further piece");
 }
 
 #[test]
@@ -185,7 +185,7 @@ fn a_sender_that_stops_mid_copy_delays_the_receiver_only_until_it_dies() {
     let killer = std::thread::spawn(|| sender.kill());
     let run = tollfree::with_deadline(Instant::now() + Duration::from_secs(100), || redirect.finish()).unwrap();
     killer.join().unwrap();
-    assert_eq!(run, 0..32 << 10);
+    assert_eq!(run, 0..64 << 10);
     assert!(contents(&region)[LARGE..][run.clone()] == pattern(1, LARGE)[run]);
 
     let mut again = region.redirect(0..LARGE, &region, LARGE).unwrap();

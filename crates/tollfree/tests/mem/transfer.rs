@@ -13,7 +13,7 @@ use crate::support::*;
 fn every_size_and_alignment_arrives_and_touches_nothing_else() {
     let (region, import) = pair(200_000);
     let mut model = vec![0; 200_000];
-    let sizes = (0..70).chain([4095, 4096, 32_767, 32_768, 32_769, 65_536, 199_000]);
+    let sizes = (0..70).chain([4095, 4096, 65_535, 65_536, 65_537, 131_072, 199_000]);
     for (seed, (len, offset)) in sizes.flat_map(|len| [0, 1, 8, 999].map(|offset| (len, offset))).enumerate() {
         let (bytes, mut fetched) = (pattern(seed as u64, len), vec![0; len]);
         import.send(offset, &bytes).unwrap();
