@@ -57,6 +57,15 @@ pub(crate) unsafe fn stream(from: *const u8, to: *mut u8, size: usize) {
     }
 }
 
+/// The address of the top of the stack.
+#[inline(always)]
+pub fn stack_pointer() -> usize {
+    let address;
+    // SAFETY: this only reads a register.
+    unsafe { asm!("mov {}, rsp", out(reg) address, options(nomem, nostack, preserves_flags)) };
+    address
+}
+
 /// Starts fetching a cache line.
 #[inline]
 pub fn prefetch(address: usize) {

@@ -6,6 +6,7 @@ use std::io::{Error, ErrorKind, Result};
 
 use postcard::{de_flavors, ser_flavors};
 use serde::{Deserialize, Serialize};
+use tollfree_mem::arch::stack_pointer;
 use tollfree_mem::link::{Fault, Link};
 use tollfree_mem::record::Frame;
 use tollfree_mem::ring::Consumer;
@@ -125,12 +126,6 @@ impl ser_flavors::Flavor for InPlace<'_> {
 struct Shallow<'a> {
     rest: &'a [u8],
     floor: usize,
-}
-
-#[inline(always)]
-fn stack_pointer() -> usize {
-    let local = 0_u8;
-    (&raw const local).addr()
 }
 
 impl<'a> de_flavors::Flavor<'a> for Shallow<'a> {
