@@ -223,6 +223,7 @@ impl Scheduler {
         let fiber = self.fiber(id);
         fiber.delivered.set(value);
         if fiber.state.get() == State::Parked {
+            self.tracer.fiber(Kind::Ready, fiber);
             self.make_ready(fiber);
         }
     }
