@@ -1,4 +1,4 @@
-//! The operator's commands, on real processes.
+//! The operator's commands, on real processes; and programs of fibers beside launched ones.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -7,6 +7,7 @@ mod ctl;
 mod doctor_processes;
 mod doctor_programs;
 mod groups;
+mod joined;
 mod scene;
 mod stat;
 mod top;

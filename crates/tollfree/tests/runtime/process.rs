@@ -21,6 +21,8 @@ everywhere!(
 fn a_group_leaves_no_descriptor_thread_or_stack(on: On) {
     passes_in_own_process(&[], || {
         let count = |folder| fs::read_dir(folder).unwrap().count();
+        // The first stream makes the process's page of counters, which stays.
+        drop(tcp_pair());
         let (descriptors, threads) = (count("/proc/self/fd"), count("/proc/self/task"));
         let mapped_pages = || fs::read_to_string("/proc/self/statm").unwrap().split(' ').next().unwrap().parse::<u64>();
         on.run_group(Group::new().clients(2).stack_size(1 << 30), |_| {

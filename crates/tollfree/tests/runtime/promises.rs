@@ -391,7 +391,9 @@ fn p4_a_lone_fiber_never_waits_for_company() {
             let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
             status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:")?.trim().parse::<u64>().ok())
         };
-        let ((mut near, far), sleeps_before) = (UnixStream::pair().unwrap(), sleeps().unwrap());
+        // Sockets that the standard library made stay in the kernel.
+        let pair = <[_; 2]>::from(std::os::unix::net::UnixStream::pair().unwrap()).map(UnixStream::from);
+        let ([mut near, far], sleeps_before) = (pair, sleeps().unwrap());
         let before = counters.crossings();
         for _ in 0..2000 {
             near.write_all(&[1]).unwrap();

@@ -1,0 +1,120 @@
+//! Programs of fibers, with launched peers, and launched themselves.
+
+use std::io::{Read, Write};
+use std::process::Command;
+use std::rc::Rc;
+use std::time::Duration;
+use std::{env, net, thread};
+
+use tollfree::net::TcpStream;
+use tollfree::{Group, Sets, spawn};
+use tollfree_observe::{Connection, Snapshot};
+
+use crate::scene::{listening, python, talker, tollfree};
+use crate::support::{Process, free_port, launched, needs, plain};
+
+/// Runs `fibers` in a copy of this program, started in the given way, against a launched echo server.
+fn against_a_launched_server(start: fn(std::path::PathBuf) -> Command, fibers: impl Fn(&str, u32) + Sync) {
+    if let Ok(server) = env::var("THE_SERVER") {
+        let (address, pid) = server.split_once(' ').unwrap();
+        #[allow(unsafe_code)]
+        // SAFETY: no fiber uses a thread-local or a lock.
+        unsafe { Group::new().run(|_| fibers(address, pid.parse().unwrap())) }.unwrap();
+    } else if needs(&["python3"]) {
+        let port = free_port();
+        let server = listening(talker(&mut python(), "server", port, ""));
+        let mut copy = start(env::current_exe().unwrap());
+        copy.args(["--exact", "--nocapture", thread::current().name().unwrap()]);
+        let report = Process::start(copy.env("THE_SERVER", format!("127.0.0.1:{port} {}", server.pid()))).finish();
+        assert!(report.contains("1 passed"), "{report}");
+    }
+}
+
+fn connections() -> Vec<Connection> {
+    Snapshot::of(std::process::id()).unwrap().unwrap().connections
+}
+
+fn exchange(mut stream: impl Read + Write, times: u16) {
+    for number in 0..times {
+        let (message, mut reply) = ((number | 0x8000).to_be_bytes(), [0; 2]);
+        stream.write_all(&message).and_then(|()| stream.read_exact(&mut reply)).unwrap();
+        assert_eq!(reply, message);
+    }
+}
+
+/// Talks until a stretch of all connections' bytes takes only the rings, or only the kernel.
+fn await_route(ring: bool, mut talk: impl FnMut()) {
+    let other_route =
+        || connections().iter().map(|it| if ring { it.counts.by_kernel() } else { it.counts.by_ring() }).sum::<u64>();
+    loop {
+        let before = other_route();
+        talk();
+        if other_route() == before {
+            return;
+        }
+    }
+}
+
+fn a_stream_is_promoted_switched_and_told_of_its_peers_death(address: &str, server: u32) {
+    let stream = Rc::new(TcpStream::connect(address).unwrap());
+    await_route(true, || exchange(&*stream, 200));
+    assert_eq!(connections().len(), 1, "it has one owner");
+    for (switch, ring) in [("off", false), ("on", true)] {
+        tollfree::blocking(|| tollfree("ctl", std::process::id(), &[switch, "--alone"]));
+        await_route(ring, || exchange(&*stream, 200));
+    }
+    let reader = spawn(move || (&*stream).read(&mut [0])).unwrap();
+    tollfree::sleep(Duration::from_millis(50)).unwrap();
+    rustix::process::kill_process(
+        rustix::process::Pid::from_raw(server as i32).unwrap(),
+        rustix::process::Signal::KILL,
+    )
+    .unwrap();
+    assert_eq!(reader.join().unwrap().unwrap(), 0);
+}
+
+#[test]
+fn a_plain_program_of_fibers_promotes_its_streams() {
+    against_a_launched_server(plain, a_stream_is_promoted_switched_and_told_of_its_peers_death);
+}
+
+#[test]
+fn so_does_one_that_is_launched() {
+    against_a_launched_server(launched, a_stream_is_promoted_switched_and_told_of_its_peers_death);
+}
+
+#[test]
+fn a_stream_is_taken_over_from_the_library_with_its_unread_bytes() {
+    against_a_launched_server(launched, |address, _| {
+        let mut stream = net::TcpStream::connect(address).unwrap();
+        await_route(true, || exchange(&stream, 200));
+        stream.write_all(b"unread").unwrap();
+        stream.peek(&mut [0]).unwrap();
+        let (mut stream, mut reply) = (TcpStream::from(stream), [0; 6]);
+        stream.read_exact(&mut reply).unwrap();
+        assert_eq!(&reply, b"unread");
+        exchange(&stream, 500);
+    });
+}
+
+#[test]
+fn the_standard_librarys_sockets_park_their_fibers_under_redirection() {
+    against_a_launched_server(launched, |address, _| {
+        let _scope = tollfree::redirect(Sets::SOCKETS).unwrap();
+        let stream = Rc::new(net::TcpStream::connect(address).unwrap());
+        // Each read starts before the write that it waits for, so one that blocked the thread would never end.
+        await_route(true, || {
+            for number in 1..=200 {
+                let reading = stream.clone();
+                let reader = spawn(move || {
+                    let (_scope, mut reply) = (tollfree::redirect(Sets::SOCKETS).unwrap(), [0]);
+                    (&*reading).read_exact(&mut reply).map(|()| reply)
+                });
+                tollfree::yield_now();
+                (&*stream).write_all(&[number]).unwrap();
+                assert_eq!(reader.unwrap().join().unwrap().unwrap(), [number]);
+                exchange(&*stream, 1);
+            }
+        });
+    });
+}
