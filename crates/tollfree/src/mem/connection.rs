@@ -13,11 +13,12 @@ use tollfree_mem::ring::Producer;
 use tollfree_mem::window::Window;
 
 use super::bell::{self, Bell};
+use super::fork::Uninherited;
 use super::{Address, error, lock};
 
 /// A link to an exporter, a listener or a server.
 pub struct Connection {
-    pub link: Link,
+    pub link: Uninherited<Link>,
     pub bell: Bell,
     pub beacon: Beacon,
     pub offer: Offer,
@@ -54,7 +55,7 @@ impl Connection {
             (_, [Some(link), Some(socket), Some(beacon), region]) => {
                 let beacon = Beacon::open(beacon.as_fd()).map_err(|error| unmappable(error, whom))?;
                 let link = Link::open(link.as_fd(), socket).map_err(|error| unmappable(error, whom))?;
-                let bell = Bell::new()?;
+                let (link, bell) = (Uninherited::new(link), Bell::new()?);
                 bell.add(&link, 0)?;
                 Ok((Self { link, bell, beacon, offer, producer: Mutex::default() }, region))
             }
@@ -62,18 +63,20 @@ impl Connection {
         }
     }
 
-    /// Has `fill` write a record of `size` bytes, and publishes it. `None` if there is no room yet.
+    /// Has `fill` write a record of `size` bytes, of which `used` matter, and publishes it. `None` if there is no room yet.
     #[inline]
     pub fn try_write(
         &self,
-        size: usize,
+        (size, used): (usize, usize),
         explain: fn(Fault) -> Error,
         fill: impl FnOnce(Window<'_>) -> Result<()>,
     ) -> Option<Result<()>> {
         let mut producer = lock(&self.producer);
         let room = self.beacon.check().and_then(|()| self.link.room(&mut producer, size, size)).transpose()?;
-        let filled = room.map_err(explain).and_then(fill);
-        Some(filled.and_then(|()| self.link.publish(&mut producer, size).map(bell::note).map_err(explain)))
+        Some(room.map_err(explain).and_then(|room| {
+            fill(room)?;
+            self.link.publish_record(&mut producer, room, used).map(bell::note).map_err(explain)
+        }))
     }
 }
 
