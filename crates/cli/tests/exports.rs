@@ -16,7 +16,7 @@ const FORBIDDEN: [(&str, &str); 6] = [
     ("allocate on a thread's first call", "pthread_key_create pthread_setspecific __cxa_thread_atexit_impl"),
 ];
 
-/// Those that fibers and their threads need. Only a call to the C API may lead to them.
+/// Those that fibers and their threads need. Only the C API, and calls that a fiber has redirected, may lead to them.
 const FOR_THE_C_API: [&str; 4] = ["raise", "pthread_key_create", "pthread_setspecific", "__cxa_thread_atexit_impl"];
 
 fn library() -> String {
@@ -34,7 +34,7 @@ fn without_version(name: &str) -> &str {
 }
 
 /// The functions and imports that `roots` call or take the address of, however indirectly. Calls through tables of
-/// pointers are not followed.
+/// pointers are not followed, nor is redirection, which a fiber must ask for.
 fn reached<'a>(disassembly: &'a str, roots: impl Iterator<Item = &'a str>) -> BTreeSet<&'a str> {
     let (mut mentions, mut function) = (BTreeMap::<_, Vec<_>>::new(), "");
     for line in disassembly.lines() {
@@ -46,7 +46,7 @@ fn reached<'a>(disassembly: &'a str, roots: impl Iterator<Item = &'a str>) -> BT
     }
     let (mut found, mut to_visit) = (BTreeSet::new(), Vec::from_iter(roots));
     while let Some(name) = to_visit.pop() {
-        if found.insert(name) {
+        if !name.contains("redirect") && found.insert(name) {
             to_visit.extend(mentions.get(name).into_iter().flatten());
         }
     }

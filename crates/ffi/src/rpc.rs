@@ -27,9 +27,8 @@ fn message(bytes: &[u8]) -> Result<&[u8]> {
 
 unsafe extern "C" fn tollfree_rpc_bind(name: *const c_char, rule: Option<Rule>, arg: Opaque) -> *mut Server {
     handle(|| {
-        let server = Server::bind(text(name, "name")?)?;
-        rule.inspect(|&rule| server.allow(asking(rule, arg)));
-        Ok(server)
+        let name = text(name, "name")?;
+        Ok(rule.map_or_else(|| Server::bind(name), |rule| Server::bind_with(name, asking(rule, arg)))?)
     })
 }
 
