@@ -21,18 +21,21 @@ use crate::ticket::{EXPIRED, should_stop};
 
 /// Makes a call, giving up with `EAGAIN` at `until`.
 ///
+/// `op` is a closure so that each path builds the call for itself. A value that the slow paths shared would have to live
+/// on the stack, and be copied and examined there by the fast one.
+///
 /// # Safety
 ///
 /// The descriptor and the pointers in `op` must be valid until this returns.
 #[inline(always)]
-pub unsafe fn call(op: Op, until: Option<Instant>) -> io::Result<usize> {
+pub unsafe fn call(op: impl Fn() -> Op + Copy, until: Option<Instant>) -> io::Result<usize> {
     fiber::interrupted()?;
     let client = Client::current();
     if let Some(client) = client {
         client.tally.call();
-        if let Some(ring) = client.ring_for(op.set()) {
+        if let Some(ring) = client.ring_for(op().set()) {
             // SAFETY: the caller's promise.
-            match unsafe { ring.call(op.entry(), until) } {
+            match unsafe { ring.call(op, until) } {
                 // Some kernels do not wait on a non-blocking descriptor.
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 result => return result.map_err(to_error),
@@ -40,7 +43,7 @@ pub unsafe fn call(op: Op, until: Option<Instant>) -> io::Result<usize> {
         }
     }
     // SAFETY: the caller's promise.
-    unsafe { by_attempts(client, op, until) }.map_err(to_error)
+    unsafe { by_attempts(client, op(), until) }.map_err(to_error)
 }
 
 #[cold]
@@ -108,7 +111,7 @@ unsafe fn wait_until_ready(
     // SAFETY: the caller's promise.
     let outcome = unsafe {
         match client.map(|client| &client.own) {
-            Some(Own::Ring(ring)) => ring.call(Op::Poll { fd, events }.entry(), until),
+            Some(Own::Ring(ring)) => ring.call(|| Op::Poll { fd, events }, until),
             Some(Own::Epoll(epoll)) => epoll.wait_until_ready(fd, events, until),
             None => {
                 let limit = fiber::earlier(until, fiber::deadline());

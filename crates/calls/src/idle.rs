@@ -74,8 +74,8 @@ impl Client {
             side.plan.set(side.wait.plan(side.source.in_flight(), || side.with_spinner(Spinner::plan)));
             side.results.set(0);
         }
-        // A wait with no time limit does not need the clock.
-        let is_timed = plan != Plan::ANY || has_sides || self.scheduler.next_tick().is_some();
+        // Without timers or sides the exact time is not worth its cost: the kernel times the first sleep.
+        let is_timed = has_sides || self.scheduler.next_tick().is_some();
         let start = if is_timed { Instant::now() } else { last };
         let (mut now, mut waited, mut results) = (start, Duration::ZERO, 0);
         loop {

@@ -65,7 +65,7 @@ fn with_address<T>(
 #[inline(always)]
 pub fn nop() -> io::Result<()> {
     // SAFETY: it refers to nothing.
-    unsafe { call(Op::Nop, None) }.map(drop)
+    unsafe { call(|| Op::Nop, None) }.map(drop)
 }
 
 /// Waits until `fd` is readable or hung up. Returns `false` if `until` comes first.
@@ -80,7 +80,7 @@ pub fn wait_writable(fd: BorrowedFd<'_>, until: Option<Instant>) -> io::Result<b
 
 fn wait_for(fd: BorrowedFd<'_>, events: PollFlags, until: Option<Instant>) -> io::Result<bool> {
     // SAFETY: the descriptor is borrowed for the call.
-    match unsafe { call(Op::Poll { fd: fd.as_raw_fd(), events }, until) } {
+    match unsafe { call(|| Op::Poll { fd: fd.as_raw_fd(), events }, until) } {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
         outcome => outcome.map(|_| true),
     }
@@ -89,23 +89,23 @@ fn wait_for(fd: BorrowedFd<'_>, events: PollFlags, until: Option<Instant>) -> io
 /// `recv(2)`.
 #[inline]
 pub fn recv(fd: BorrowedFd<'_>, buffer: &mut [u8], flags: RecvFlags, until: Option<Instant>) -> io::Result<usize> {
-    let (length, flags) = (length(buffer.len()), flags.bits() as i32);
+    let (length, buffer, flags) = (length(buffer.len()), buffer.as_mut_ptr(), flags.bits() as i32);
     // SAFETY: the descriptor and the buffer are borrowed for the call.
-    unsafe { call(Op::Recv { fd: fd.as_raw_fd(), buffer: buffer.as_mut_ptr(), length, flags }, until) }
+    unsafe { call(|| Op::Recv { fd: fd.as_raw_fd(), buffer, length, flags }, until) }
 }
 
 /// `send(2)`. On a stream it may send only a part.
 #[inline]
 pub fn send(fd: BorrowedFd<'_>, buffer: &[u8], until: Option<Instant>) -> io::Result<usize> {
     // SAFETY: the descriptor and the buffer are borrowed for the call.
-    unsafe { call(Op::Send { fd: fd.as_raw_fd(), buffer: buffer.as_ptr(), length: length(buffer.len()) }, until) }
+    unsafe { call(|| Op::Send { fd: fd.as_raw_fd(), buffer: buffer.as_ptr(), length: length(buffer.len()) }, until) }
 }
 
 /// `recvmsg(2)`, without the sender's address.
 pub fn recv_vectored(fd: BorrowedFd<'_>, buffers: &mut [IoSliceMut<'_>], until: Option<Instant>) -> io::Result<usize> {
-    let mut message = message(buffers.as_mut_ptr().cast(), buffers.len(), ptr::null(), 0);
+    let message = &mut message(buffers.as_mut_ptr().cast(), buffers.len(), ptr::null(), 0) as *mut _;
     // SAFETY: everything is borrowed for the call, and an `IoSliceMut` is laid out as an `iovec`.
-    unsafe { call(Op::RecvMsg { fd: fd.as_raw_fd(), message: &mut message, flags: 0 }, until) }
+    unsafe { call(|| Op::RecvMsg { fd: fd.as_raw_fd(), message, flags: 0 }, until) }
 }
 
 /// `recvfrom(2)`.
@@ -118,7 +118,8 @@ pub fn recv_from(
     let buffer = iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
     with_address(|address| {
         let mut message = message(&buffer, 1, address, ADDRESS_ROOM);
-        let op = Op::RecvMsg { fd: fd.as_raw_fd(), message: &mut message, flags: flags.bits() as i32 };
+        let lent = &raw mut message;
+        let op = || Op::RecvMsg { fd: fd.as_raw_fd(), message: lent, flags: flags.bits() as i32 };
         // SAFETY: everything is borrowed for the call.
         Ok((unsafe { call(op, until) }?, message.msg_namelen))
     })
@@ -134,14 +135,15 @@ pub fn send_vectored(
     let (address, length) = to.map_or((ptr::null(), 0), |to| (to.as_ptr(), to.addr_len()));
     let message = message(buffers.as_ptr().cast(), buffers.len(), address, length);
     // SAFETY: everything is borrowed for the call, and an `IoSlice` is laid out as an `iovec`.
-    unsafe { call(Op::SendMsg { fd: fd.as_raw_fd(), message: &message }, until) }
+    unsafe { call(|| Op::SendMsg { fd: fd.as_raw_fd(), message: &message }, until) }
 }
 
 /// `accept(2)`. The listener must be non-blocking.
 pub fn accept(listener: BorrowedFd<'_>) -> io::Result<(OwnedFd, Option<SocketAddrAny>)> {
     with_address(|address| {
         let mut length = ADDRESS_ROOM;
-        let op = Op::Accept { fd: listener.as_raw_fd(), address: address.cast(), length: &mut length };
+        let lent = &raw mut length;
+        let op = || Op::Accept { fd: listener.as_raw_fd(), address: address.cast(), length: lent };
         // SAFETY: everything is borrowed for the call, and its result is a new descriptor.
         Ok((unsafe { OwnedFd::from_raw_fd(call(op, None)? as i32) }, length))
     })
@@ -149,7 +151,7 @@ pub fn accept(listener: BorrowedFd<'_>) -> io::Result<(OwnedFd, Option<SocketAdd
 
 /// `connect(2)`, for TCP.
 pub fn connect(fd: BorrowedFd<'_>, to: &SocketAddrAny) -> io::Result<()> {
-    let op = Op::Connect { fd: fd.as_raw_fd(), address: to.as_ptr().cast(), length: to.addr_len() };
+    let op = || Op::Connect { fd: fd.as_raw_fd(), address: to.as_ptr().cast(), length: to.addr_len() };
     // SAFETY: the descriptor and the address are borrowed for the call.
     unsafe { call(op, None) }.map(drop)
 }
@@ -157,7 +159,7 @@ pub fn connect(fd: BorrowedFd<'_>, to: &SocketAddrAny) -> io::Result<()> {
 /// `open(2)`, with close-on-exec.
 pub fn open(path: &CStr, flags: OFlags, mode: Mode) -> io::Result<OwnedFd> {
     let flags = flags | OFlags::CLOEXEC;
-    let op = Op::Open { path: path.as_ptr(), flags: flags.bits() as i32, mode: mode.bits() };
+    let op = || Op::Open { path: path.as_ptr(), flags: flags.bits() as i32, mode: mode.bits() };
     // SAFETY: the path is borrowed for the call, and its result is a new descriptor.
     match unsafe { call(op, None).map(|fd| OwnedFd::from_raw_fd(fd as i32)) } {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock && fifo::would_wait(path, flags) => {
@@ -182,18 +184,18 @@ fn transfer(fd: BorrowedFd<'_>, buffers: *const iovec, count: usize, position: P
 pub fn read(fd: BorrowedFd<'_>, buffers: &mut [IoSliceMut<'_>], position: Position) -> io::Result<usize> {
     let transfer = transfer(fd, buffers.as_mut_ptr().cast(), buffers.len(), position)?;
     // SAFETY: everything is borrowed for the call, and an `IoSliceMut` is laid out as an `iovec`.
-    unsafe { call(Op::Read(transfer), None) }
+    unsafe { call(|| Op::Read(transfer), None) }
 }
 
 /// `pwritev2(2)`.
 pub fn write(fd: BorrowedFd<'_>, buffers: &[IoSlice<'_>], position: Position) -> io::Result<usize> {
     let transfer = transfer(fd, buffers.as_ptr().cast(), buffers.len(), position)?;
     // SAFETY: everything is borrowed for the call, and an `IoSlice` is laid out as an `iovec`.
-    unsafe { call(Op::Write(transfer), None) }
+    unsafe { call(|| Op::Write(transfer), None) }
 }
 
 /// `fsync(2)`, or `fdatasync(2)`.
 pub fn sync(fd: BorrowedFd<'_>, data_only: bool) -> io::Result<()> {
     // SAFETY: the descriptor is borrowed for the call.
-    unsafe { call(Op::Sync { fd: fd.as_raw_fd(), data_only }, None) }.map(drop)
+    unsafe { call(|| Op::Sync { fd: fd.as_raw_fd(), data_only }, None) }.map(drop)
 }

@@ -90,29 +90,34 @@ impl Ring {
     ///
     /// # Safety
     ///
-    /// What `entry` refers to must be valid until this returns.
+    /// What `op` refers to must be valid until this returns.
     #[inline(always)]
-    pub unsafe fn call(&self, entry: squeue::Entry, until: Option<Instant>) -> Result<usize> {
+    pub unsafe fn call(&self, op: impl Fn() -> Op, until: Option<Instant>) -> Result<usize> {
         let ticket = Ticket::new();
         let name = ticket.fiber.index() as u64;
         self.in_flight.set(self.in_flight.get() + 1);
         // SAFETY: `wait` returns only after `reap` has seen this entry's one result.
-        unsafe { self.push(entry.user_data(name)) };
+        unsafe {
+            self.push(
+                #[inline(always)]
+                move || op().entry().user_data(name),
+            )
+        };
         ticket.wait(until, move || self.recall(name))
     }
 
     /// The kernel takes entries in order, so this cannot reach the same fiber's next call.
     fn recall(&self, name: u64) {
         // SAFETY: the entry has no pointer.
-        unsafe { self.push(opcode::AsyncCancel::new(name).build().user_data(IGNORED)) };
+        unsafe { self.push(|| opcode::AsyncCancel::new(name).build().user_data(IGNORED)) };
     }
 
     fn listen_for_bell(&self) {
         if let Some(bell) = self.bell.get() {
             // Each write gives a result, so the bell never has to be read.
-            let poll = opcode::PollAdd::new(Fd(bell), libc::POLLIN as u32).multi(true);
+            let poll = || opcode::PollAdd::new(Fd(bell), libc::POLLIN as u32).multi(true);
             // SAFETY: the entry has no pointer, and the client keeps the bell open.
-            unsafe { self.push(poll.build().user_data(BELL)) };
+            unsafe { self.push(|| poll().build().user_data(BELL)) };
         }
     }
 
@@ -120,9 +125,9 @@ impl Ring {
     pub fn watch(&self, fd: RawFd) {
         if !self.watched.borrow().contains(&fd) {
             self.watched.borrow_mut().push(fd);
-            let poll = opcode::PollAdd::new(Fd(fd), libc::POLLIN as u32);
+            let poll = || opcode::PollAdd::new(Fd(fd), libc::POLLIN as u32);
             // SAFETY: the entry has no pointer.
-            unsafe { self.push(poll.build().user_data(WATCH + fd as u64)) };
+            unsafe { self.push(|| poll().build().user_data(WATCH + fd as u64)) };
         }
     }
 
@@ -132,16 +137,23 @@ impl Ring {
         unsafe { self.ring.submission_shared() }
     }
 
+    /// The entry is made late, so that it goes straight to the queue and not by way of the stack.
     #[inline(always)]
-    unsafe fn push(&self, entry: squeue::Entry) {
+    unsafe fn push(&self, entry: impl FnOnce() -> squeue::Entry) {
         let mut queue = self.queue();
         if self.has_backlog.get() || queue.is_full() {
-            self.has_backlog.set(true);
-            self.backlog.borrow_mut().push_back(entry);
+            self.postpone(entry());
         } else {
             // SAFETY: the caller answers for the entry.
-            unsafe { queue.push(&entry) }.expect("the queue has room");
+            unsafe { queue.push(&entry()) }.expect("the queue has room");
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn postpone(&self, entry: squeue::Entry) {
+        self.has_backlog.set(true);
+        self.backlog.borrow_mut().push_back(entry);
     }
 
     /// Moves what fits from the backlog to the queue, and says whether that was all.

@@ -52,19 +52,23 @@ impl Ticket {
     #[inline(always)]
     pub fn wait(self, until: Option<Instant>, recall: impl Fn()) -> Result<usize> {
         fiber::park(fiber::earlier(until, fiber::deadline()));
-        self.result().unwrap_or_else(|| self.wait_longer(until, recall))
+        match fiber::delivered() {
+            Some(count @ 0..) => Ok(count as usize),
+            _ => self.wait_longer(until, recall),
+        }
     }
 
     #[cold]
+    #[inline(never)]
     fn wait_longer(self, until: Option<Instant>, recall: impl Fn()) -> Result<usize> {
         let reason = loop {
+            if let Some(result) = self.result() {
+                return result;
+            }
             if let Err(reason) = should_stop(until) {
                 break reason;
             }
             fiber::park(fiber::earlier(until, fiber::deadline()));
-            if let Some(result) = self.result() {
-                return result;
-            }
         };
         loop {
             recall();

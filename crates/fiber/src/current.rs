@@ -88,7 +88,7 @@ fn is_unwinding(fiber: &Fiber) -> bool {
 #[inline(always)]
 pub fn park(until: Option<Instant>) {
     let Some(fiber) = running() else { return park_thread(until) };
-    fiber.wake_at.set(until);
+    fiber.set_wake_at(until);
     if let Some(at) = until {
         scheduler::with(|own| own.timers.borrow_mut().arm(fiber, at));
     }
@@ -119,7 +119,7 @@ fn switch_while_panicking(fiber: &Fiber) {
 
 #[inline(always)]
 fn switch(fiber: &Fiber) {
-    fiber.depth.set(stack_pointer());
+    fiber.depth.set((fiber.yielder.get() as usize).wrapping_sub(stack_pointer()) as u16);
     // SAFETY: `fiber` is the one running, so its yielder is set and is on the present stack.
     unsafe { &*fiber.yielder.get() }.suspend(());
 }
@@ -161,6 +161,11 @@ impl From<Interrupt> for io::Error {
 /// Fails if the caller has been cancelled, or its deadline has passed.
 #[inline(always)]
 pub fn interrupted() -> Result<(), Interrupt> {
+    if running().is_some_and(Fiber::is_undisturbed) { Ok(()) } else { look_for_interrupt() }
+}
+
+#[inline(never)]
+fn look_for_interrupt() -> Result<(), Interrupt> {
     if running().is_some_and(|fiber| fiber.cancelled.get()) {
         return Err(Interrupt::Cancelled);
     }
@@ -170,11 +175,11 @@ pub fn interrupted() -> Result<(), Interrupt> {
 /// The earliest deadline around the caller.
 #[inline(always)]
 pub fn deadline() -> Option<Instant> {
-    running().map_or_else(|| THREAD_DEADLINE.get(), |fiber| fiber.deadline.get())
+    running().map_or_else(|| THREAD_DEADLINE.get(), |fiber| fiber.deadline())
 }
 
 fn set_deadline(at: Option<Instant>) {
-    running().map_or_else(|| THREAD_DEADLINE.set(at), |fiber| fiber.deadline.set(at));
+    running().map_or_else(|| THREAD_DEADLINE.set(at), |fiber| fiber.set_deadline(at));
 }
 
 /// The earlier of two limits, where `None` is no limit.

@@ -1,6 +1,7 @@
 //! The record of one fiber. It outlives the fiber, and the next one takes it over.
 
 use std::cell::{Cell, UnsafeCell};
+use std::mem::MaybeUninit;
 use std::panic::Location;
 use std::ptr;
 use std::time::Instant;
@@ -31,8 +32,8 @@ impl FiberId {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
     Free,
+    /// Running, or waiting for a turn.
     Ready,
-    Running,
     Parked,
 }
 
@@ -45,25 +46,26 @@ pub struct Identity {
     pub guard: (usize, usize),
 }
 
-// In this order, a turn touches two cache lines.
+// A turn without a time limit touches only the first cache line.
 #[repr(C, align(64))]
 pub struct Fiber {
     pub id: FiberId,
+    /// See [`crate::delivered`].
+    pub delivered: Cell<i32>,
     pub state: Cell<State>,
     pub cancelled: Cell<bool>,
     /// It has had to park while unwinding, and has not been seen to stop unwinding.
     pub unwinding: Cell<bool>,
-    /// See [`crate::delivered`].
-    pub delivered: Cell<i32>,
-    /// Where its stack ended when it last stopped. Only a hint for prefetching.
-    pub depth: Cell<usize>,
+    has_deadline: Cell<bool>,
+    has_wake_at: Cell<bool>,
+    /// How far below the yielder its stack ended when it last stopped. Only a hint for prefetching, so it may wrap.
+    pub depth: Cell<u16>,
     /// Lives on the fiber's own stack, and is set by its first turn.
     pub yielder: Cell<*const Yielder>,
-    pub deadline: Cell<Option<Instant>>,
-    /// When the present park is to end.
-    pub wake_at: Cell<Option<Instant>>,
-    /// Only the scheduler touches it, and not while the fiber runs.
-    pub coroutine: UnsafeCell<Option<Coroutine>>,
+    /// Present unless the record is free. Only the scheduler touches it, and not while the fiber runs.
+    pub coroutine: UnsafeCell<MaybeUninit<Coroutine>>,
+    deadline: Cell<Option<Instant>>,
+    wake_at: Cell<Option<Instant>>,
     /// The time of its entry among the timers.
     pub timer: Cell<Option<Instant>>,
     pub identity: Cell<Option<Identity>>,
@@ -73,17 +75,53 @@ impl Fiber {
     pub fn new(id: FiberId) -> Self {
         Self {
             id,
+            delivered: Cell::new(0),
             state: Cell::new(State::Free),
             cancelled: Cell::new(false),
             unwinding: Cell::new(false),
-            delivered: Cell::new(0),
+            has_deadline: Cell::new(false),
+            has_wake_at: Cell::new(false),
             depth: Cell::new(0),
             yielder: Cell::new(ptr::null()),
+            coroutine: UnsafeCell::new(MaybeUninit::uninit()),
             deadline: Cell::new(None),
             wake_at: Cell::new(None),
-            coroutine: UnsafeCell::new(None),
             timer: Cell::new(None),
             identity: Cell::new(None),
         }
     }
+
+    /// Whether it is neither cancelled nor under a deadline.
+    #[inline(always)]
+    pub fn is_undisturbed(&self) -> bool {
+        !(self.cancelled.get() | self.has_deadline.get())
+    }
+
+    #[inline(always)]
+    pub fn deadline(&self) -> Option<Instant> {
+        if self.has_deadline.get() { self.deadline.get() } else { None }
+    }
+
+    pub fn set_deadline(&self, at: Option<Instant>) {
+        self.has_deadline.set(at.is_some());
+        self.deadline.set(at);
+    }
+
+    /// When the present park is to end.
+    pub fn wake_at(&self) -> Option<Instant> {
+        if self.has_wake_at.get() { self.wake_at.get() } else { None }
+    }
+
+    #[inline(always)]
+    pub fn set_wake_at(&self, at: Option<Instant>) {
+        self.has_wake_at.set(at.is_some());
+        if at.is_some() {
+            self.wake_at.set(at);
+        }
+    }
+}
+
+#[test]
+fn what_a_turn_needs_fits_one_cache_line() {
+    assert!(std::mem::offset_of!(Fiber, deadline) <= 64);
 }

@@ -4,12 +4,12 @@
 //! is ready. A fiber never leaves its thread.
 //!
 //! ```text
-//!          spawn            run_next            returns
-//!   Free ---------> Ready ------------> Running ---------> Free
-//!                   ^   ^     yield      |   |
-//!                   |   '----------------'   | park
-//!                   '-------- Parked <-------'
-//!          wake, timer or cancel
+//!          spawn                     returns
+//!   Free ---------> Ready or running ---------> Free
+//!                      ^        |
+//!          wake, timer |        | park
+//!            or cancel |        v
+//!                        Parked
 //! ```
 //!
 //! [`park`] may return for no reason, so every wait is a loop around its own condition. That makes a late wake

@@ -124,8 +124,8 @@ impl Scheduler {
                 }
             })
         };
-        // SAFETY: the record was free, so this is `None`, and nothing refers to it.
-        unsafe { fiber.coroutine.get().write(Some(coroutine)) };
+        // SAFETY: the record was free, so nothing refers to this.
+        unsafe { (*fiber.coroutine.get()).write(coroutine) };
         self.make_ready(fiber);
         Ok(id)
     }
@@ -169,14 +169,15 @@ impl Scheduler {
         if self.ready() > CACHED {
             self.prefetch();
         }
-        fiber.state.set(State::Running);
-        let running = coroutine.as_mut().expect("a ready fiber has a stack");
+        // SAFETY: the record is not free.
+        let running = unsafe { coroutine.assume_init_mut() };
         if current::run_as(fiber, || running.resume(())) == CoroutineResult::Return(()) {
-            self.stacks.borrow_mut().give_back(coroutine.take().expect("it has just run").into_stack());
+            // SAFETY: the same, and it is marked as free below.
+            self.stacks.borrow_mut().give_back(unsafe { coroutine.assume_init_read() }.into_stack());
             self.free.borrow_mut().push(fiber.id);
             fiber.state.set(State::Free);
-        } else if fiber.state.get() == State::Running {
-            with(|own| own.make_ready(fiber));
+        } else if fiber.state.get() == State::Ready {
+            with(|own| own.policy.ready(fiber));
             return Some(Turn::Yielded);
         }
         Some(Turn::Stopped)
@@ -185,13 +186,14 @@ impl Scheduler {
     /// Starts fetching what the next turns need: first a record, and later the stack that it points to.
     #[inline(always)]
     fn prefetch(&self) {
-        let record = self.policy.upcoming(CACHED) as usize;
-        [0, 64].into_iter().for_each(|offset| prefetch(record + offset));
+        prefetch(self.policy.upcoming(CACHED) as usize);
         // SAFETY: as in `run_next`.
         if let Some(fiber) = unsafe { self.policy.upcoming(CACHED / 2).as_ref() } {
             // A switch writes beside the yielder, and has saved three registers below the depth.
-            prefetch(fiber.yielder.get() as usize);
-            [-24, 40].into_iter().for_each(|offset| prefetch(fiber.depth.get().wrapping_add_signed(offset)));
+            let (top, depth) = (fiber.yielder.get() as usize, usize::from(fiber.depth.get()));
+            [top, top.wrapping_sub(depth + 24), top.wrapping_sub(depth).wrapping_add(40)]
+                .into_iter()
+                .for_each(prefetch);
         }
     }
 
@@ -238,7 +240,7 @@ impl Scheduler {
         while let Some(id) = timers.pop_due(now) {
             let fiber = self.fiber(id);
             fiber.timer.set(None);
-            match fiber.wake_at.get().filter(|_| fiber.state.get() == State::Parked) {
+            match fiber.wake_at().filter(|_| fiber.state.get() == State::Parked) {
                 Some(at) if at <= now => self.make_ready(fiber),
                 Some(at) => timers.arm(fiber, at),
                 None => {}
