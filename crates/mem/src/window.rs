@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::arch;
+use crate::bulk::{Chooser, Stores};
 
 /// Some bytes of a mapping. They are only ever copied, so what was checked cannot change afterwards.
 ///
@@ -80,6 +81,20 @@ impl Window<'_> {
     pub fn write(self, bytes: &[u8]) {
         // SAFETY: both are that long, and no reference covers a window.
         unsafe { arch::copy(bytes.as_ptr(), self.start, bytes.len().min(self.size)) }
+    }
+
+    /// As [`write`](Self::write), with the stores that `chooser` finds faster.
+    #[inline]
+    pub fn write_by(self, chooser: &mut Chooser, bytes: &[u8]) {
+        let size = bytes.len().min(self.size);
+        chooser.run(size, |stores| {
+            match stores {
+                Stores::Cached => self.write(bytes),
+                // SAFETY: as in `write`. Nothing reads the window here, so a peer's writes cannot mislead.
+                Stores::Streaming => unsafe { arch::stream(bytes.as_ptr(), self.start, size) },
+            }
+            Some(size)
+        });
     }
 
     /// Copies in from another window.

@@ -15,7 +15,7 @@ use tollfree_mem::window::Window;
 
 use super::connection::{Connection, unmappable};
 use super::error::export_fault;
-use super::{Access, lock};
+use super::{Access, fill, lock};
 
 /// This process's writable imports, by their region's id and their own address. Redirections may lead to any of them.
 static WRITABLE: Mutex<BTreeMap<(u64, usize), Weak<Mapping>>> = Mutex::new(BTreeMap::new());
@@ -69,33 +69,38 @@ impl Mapping {
 
     #[inline(always)]
     pub fn send(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.send_by(|place, bytes| place.write(bytes), offset, bytes)
+    }
+
+    #[inline(always)]
+    fn send_by(&self, copy: impl Fn(Window<'_>, &[u8]) + Copy, offset: usize, bytes: &[u8]) -> Result<()> {
         self.check()?;
         if bytes.len() <= PIECE && Board::of(&self.memory).is_blank() {
-            self.bytes().skip(offset).write(bytes);
+            copy(self.bytes().skip(offset), bytes);
         } else {
-            self.send_in_pieces(offset, bytes);
+            self.send_in_pieces(copy, offset, bytes);
         }
         // An unexport may have begun meanwhile, and copied the pages without these bytes.
         self.check()
     }
 
     #[inline(never)]
-    fn send_in_pieces(&self, mut offset: usize, mut bytes: &[u8]) {
+    fn send_in_pieces(&self, copy: impl Fn(Window<'_>, &[u8]) + Copy, mut offset: usize, mut bytes: &[u8]) {
         let (board, end) = (Board::of(&self.memory), offset + bytes.len());
         while offset < end {
             let (size, redirected) = match board.route(offset..end, self.connection.offer.badge) {
                 Route::Default(size) => (size, false),
-                Route::Posted(claim) => (claim.size(), self.redirect(claim, bytes).is_some()),
+                Route::Posted(claim) => (claim.size(), self.redirect(copy, claim, bytes).is_some()),
             };
             if !redirected {
-                self.bytes().skip(offset).write(&bytes[..size]);
+                copy(self.bytes().skip(offset), &bytes[..size]);
             }
             (offset, bytes) = (offset + size, &bytes[size..]);
         }
     }
 
     /// Copies the claimed piece, with which `bytes` start, if this process can write its destination.
-    fn redirect(&self, claim: Claim<'_>, bytes: &[u8]) -> Option<()> {
+    fn redirect(&self, copy: impl Fn(Window<'_>, &[u8]) + Copy, claim: Claim<'_>, bytes: &[u8]) -> Option<()> {
         // An unexport waits only for the claims that were made before its beacon went out.
         self.connection.beacon.check().ok()?;
         let id = claim.target.region;
@@ -107,7 +112,7 @@ impl Mapping {
             &*other
         };
         let granted = Board::of(&destination.memory).granted(claim.target.ticket)?;
-        destination.bytes().slice(granted)?.part(claim.distance, claim.size())?.write(bytes);
+        copy(destination.bytes().slice(granted)?.part(claim.distance, claim.size())?, &bytes[..claim.size()]);
         destination.connection.beacon.check().ok().map(|()| claim.commit())
     }
 
@@ -115,7 +120,7 @@ impl Mapping {
     #[inline]
     pub fn try_notify(&self, offset: usize, bytes: &[u8], word: u64) -> Option<Result<()>> {
         self.connection.try_write((Notice::SIZE, Notice::SIZE), export_fault, |room| {
-            self.send(offset, bytes).map(|()| Notice { offset, length: bytes.len(), word }.write(room))
+            self.send_by(fill, offset, bytes).map(|()| Notice { offset, length: bytes.len(), word }.write(room))
         })
     }
 

@@ -60,6 +60,11 @@ mod redirect;
 mod region;
 pub mod stream;
 
+use std::cell::RefCell;
+
+use tollfree_mem::bulk::{Chooser, LONG};
+use tollfree_mem::window::Window;
+
 pub use address::exports;
 pub(crate) use address::{Address, Service};
 pub use completion::Completion;
@@ -74,6 +79,19 @@ pub use region::{Access, Region};
 #[inline]
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Copies `bytes` to where another CPU is about to read them.
+#[inline]
+pub(crate) fn fill(room: Window<'_>, bytes: &[u8]) {
+    thread_local! {
+        static CHOOSER: RefCell<Chooser> = RefCell::default();
+    }
+    if bytes.len() < LONG {
+        room.write(bytes)
+    } else {
+        CHOOSER.with_borrow_mut(|chooser| room.write_by(chooser, bytes))
+    }
 }
 
 /// A number that no peer can guess from those that it has seen.

@@ -239,7 +239,7 @@ impl io::Write for Writer {
         // A quarter of the ring at a time lets the reader copy beside the writer.
         let room = self.reserve_between(bytes.len().min(1), bytes.len().min(CAPACITY / 4))?;
         let count = room.window.size();
-        room.window.write(bytes);
+        super::fill(room.window, bytes);
         room.commit(count).map(|()| count)
     }
 

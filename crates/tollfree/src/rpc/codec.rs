@@ -12,8 +12,8 @@ use tollfree_mem::record::Frame;
 use tollfree_mem::ring::Consumer;
 use tollfree_mem::window::Window;
 
-use crate::mem::bell;
 use crate::mem::error::invalid;
+use crate::mem::{bell, fill};
 
 /// How much stack decoding may use. A recursive type would otherwise let a peer overflow it.
 const STACK: usize = 64 << 10;
@@ -55,7 +55,7 @@ impl Body for [u8] {
 
     #[inline]
     fn write(&self, place: Window<'_>) -> Result<()> {
-        place.write(self);
+        fill(place, self);
         Ok(())
     }
 
