@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use tollfree_fiber::Scheduler;
 
 use crate::client::{Client, Own};
+use crate::operator::Post;
 use crate::wait::{Plan, Spinner, Wait};
 
 /// Something besides the client's own ring that finishes calls.
@@ -104,7 +105,7 @@ impl Client {
                 side.results.set(side.results.get() + side.source.reap(&self.scheduler));
                 over |= side.missing(waited) == 0;
             }
-            if over {
+            if over || self.post.as_ref().is_some_and(Post::has_changes) {
                 break;
             }
         }

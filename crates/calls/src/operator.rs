@@ -121,6 +121,12 @@ impl Post {
         }
     }
 
+    /// Whether the next round will find new settings.
+    #[inline]
+    pub fn has_changes(&self) -> bool {
+        self.page.changes() != self.changes.get()
+    }
+
     pub fn watch_for_stalls(&self) {
         self.stalls.get_or_init(|| crate::stall::watch(self.page.clone(), self.index));
     }

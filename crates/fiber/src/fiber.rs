@@ -56,12 +56,12 @@ pub struct Fiber {
     pub cancelled: Cell<bool>,
     /// It has had to park while unwinding, and has not been seen to stop unwinding.
     pub unwinding: Cell<bool>,
+    /// The sets of libc's calls that it has redirected.
+    pub redirected: Cell<u8>,
     has_deadline: Cell<bool>,
     has_wake_at: Cell<bool>,
     /// How far below the yielder its stack ended when it last stopped. Only a hint for prefetching, so it may wrap.
     pub depth: Cell<u16>,
-    /// The sets of libc's calls that it has redirected.
-    pub redirected: Cell<u8>,
     /// Lives on the fiber's own stack, and is set by its first turn.
     pub yielder: Cell<*const Yielder>,
     /// Present unless the record is free. Only the scheduler touches it, and not while the fiber runs.

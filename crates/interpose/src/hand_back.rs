@@ -1,9 +1,8 @@
 //! Giving sockets back to the kernel before something that the wrappers cannot see gets hold of them.
 
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, RawFd};
 
 use rustix::io::{FdFlags, Result, fcntl_getfd};
-use tollfree_mem::arch::syscall;
 use tollfree_mem::clock::{self, Nanos};
 use tollfree_observe::Reason;
 use tollfree_stream::phase::Phase;
@@ -95,9 +94,7 @@ pub fn substitute(held: &mut Held) -> Result<()> {
     let substitute = held.stream().substitute()?;
     for fd in table::numbers_of(Entry::Conn(held.conn())).chain([held.holder.socket]) {
         if held.stream().is_socket(fd) {
-            let flags = if survives_exec(fd) { 0 } else { libc::O_CLOEXEC as usize };
-            // SAFETY: the number is a copy of the socket that the relay has taken over.
-            unsafe { syscall(libc::SYS_dup3, [substitute.as_raw_fd() as usize, fd as usize, flags])? };
+            sys::exchange(fd, substitute.as_fd())?;
         }
     }
     held.substituted = !thread::current().is_vfork_child();

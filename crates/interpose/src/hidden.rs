@@ -121,13 +121,16 @@ fn make_room() -> bool {
 pub fn give_up(fd: RawFd) -> bool {
     section(|_| match table::get(fd) {
         Entry::Hidden(Some(conn)) => {
-            let patience = clock::now() + 100 * MILLI;
+            // A sibling fiber that sleeps on it cannot run meanwhile, and need only be told.
+            let hooks = thread::current().hooks.get();
+            let patience = clock::now() + if hooks.is_some() { 2 * MILLI } else { 100 * MILLI };
             loop {
                 let mut held = conn.lock();
                 if table::get(fd) != Entry::Hidden(Some(conn)) {
                     return;
                 }
                 held.stream().hang_up(Reason::Descriptors);
+                hooks.inspect(|hooks| (hooks.flush)());
                 // A sleeper polls the bell by number, so it must have woken before the number can mean another file.
                 if !held.stream().has_sleepers() || clock::now() > patience {
                     return held.close_descriptors();

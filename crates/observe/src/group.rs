@@ -40,6 +40,7 @@ pub struct Group {
 unsafe impl Layout for Group {
     const NAME: &'static str = "tollfree-group";
     const MAGIC: [u8; 8] = *b"tollgrp\x01";
+    const MOST: usize = 64;
 }
 
 impl Group {

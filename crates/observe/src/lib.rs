@@ -14,7 +14,7 @@ mod sockets;
 pub mod spelling;
 pub mod trace;
 
-pub use page::{Layout, Page};
+pub use page::{Found, Layout, Page};
 pub use reason::Reason;
 pub use snapshot::{Connection, Counts, Snapshot};
 pub use sockets::{Counter, Record, Sockets, Switches};

@@ -4,14 +4,18 @@
 
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr::{self, NonNull};
 use std::{fs, io};
 
-use rustix::fs::{MemfdFlags, Mode, OFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate};
+use rustix::fs::{
+    FileType, MemfdFlags, Mode, OFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, fstatfs, ftruncate,
+};
 use rustix::io::{Errno, Result, pread, pwrite};
 use rustix::mm::{MapFlags, MprotectFlags, ProtFlags, mmap, mprotect, munlock, munmap};
 use rustix::process::{Resource, getrlimit};
+
+const TMPFS_MAGIC: i64 = 0x0102_1994;
 
 /// What a page can hold.
 ///
@@ -24,6 +28,26 @@ pub unsafe trait Layout: Sync {
     const NAME: &'static str;
     /// Seven letters and the layout's version.
     const MAGIC: [u8; 8];
+    /// How many of one process's pages a reader takes.
+    const MOST: usize;
+}
+
+/// A page of another process's.
+#[derive(Debug)]
+pub struct Found<T> {
+    /// The page.
+    pub page: Page<T>,
+    /// Tells it from every other page. A forked child may still hold its parent's.
+    pub inode: u64,
+    link: PathBuf,
+}
+
+impl<T: Layout> Found<T> {
+    /// Opens its file again, unless the process has closed it.
+    pub fn file(&self) -> io::Result<OwnedFd> {
+        let same = Page::<T>::open(&self.link)?.filter(|(_, inode)| *inode == self.inode);
+        same.map(|(file, _)| file).ok_or(io::ErrorKind::NotFound.into())
+    }
 }
 
 /// A mapping of a layout. Only the parts that were used take memory.
@@ -61,21 +85,24 @@ impl<T: Layout> Page<T> {
         }
     }
 
-    /// Finds a process's pages of this layout, each with a descriptor of its own. One of another version is
-    /// `InvalidData`.
-    pub fn find(pid: u32) -> io::Result<Vec<(Self, OwnedFd)>> {
-        let mut pages = Vec::new();
+    /// Finds a process's pages of this layout. One of another version is `InvalidData`.
+    pub fn find(pid: u32) -> io::Result<Vec<Found<T>>> {
+        let mut pages: Vec<Found<T>> = Vec::new();
         for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
-            match Self::open(&entry?.path()) {
+            let link = entry?.path();
+            match Self::open(&link) {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-                found => pages.extend(found.ok().flatten()),
+                Ok(Some((file, inode))) if pages.len() < T::MOST && pages.iter().all(|found| found.inode != inode) => {
+                    pages.push(Found { page: Self::map(file)?, inode, link });
+                }
+                _ => {}
             }
         }
         Ok(pages)
     }
 
     /// The process is not trusted: it can put any file behind the link, at any moment.
-    fn open(link: &Path) -> io::Result<Option<(Self, OwnedFd)>> {
+    fn open(link: &Path) -> io::Result<Option<(OwnedFd, u64)>> {
         let name = format!("/memfd:{} (deleted)", T::NAME);
         let is_page = |link: &Path| fs::read_link(link).map(|target| target.as_os_str() == name.as_str());
         if !is_page(link)? {
@@ -83,7 +110,9 @@ impl<T: Layout> Page<T> {
         }
         let pinned = rustix::fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         let link = format!("/proc/self/fd/{}", pinned.as_raw_fd());
-        if !is_page(link.as_ref())? || !rustix::fs::FileType::from_raw_mode(fstat(&pinned)?.st_mode).is_file() {
+        // A file of huge pages could be emptied under the mapping.
+        let (status, is_ordinary) = (fstat(&pinned)?, fstatfs(&pinned)?.f_type == TMPFS_MAGIC);
+        if !is_page(link.as_ref())? || !is_ordinary || !FileType::from_raw_mode(status.st_mode).is_file() {
             return Ok(None);
         }
         let file = rustix::fs::open(link, OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
@@ -100,13 +129,7 @@ impl<T: Layout> Page<T> {
             let problem = format!("its counters are of another tollfree version (layout {found}; this reads {own})");
             return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
         }
-        Ok(Some((Self::map(&file)?, file)))
-    }
-
-    /// Keeps it mapped for good.
-    pub fn leak(self) -> &'static T {
-        // SAFETY: as in `deref`, and `drop` never runs.
-        unsafe { std::mem::ManuallyDrop::new(self).0.as_ref() }
+        Ok(Some((file, status.st_ino)))
     }
 }
 

@@ -81,7 +81,7 @@ pub struct Snapshot {
 impl Snapshot {
     /// Reads a process's counters. `None` means that it keeps none: it is not launched, or has used no socket.
     pub fn of(pid: u32) -> io::Result<Option<Self>> {
-        Ok(Self::take(Page::<Sockets>::find(pid)?.iter().map(|(page, _)| &**page)))
+        Ok(Self::take(Page::<Sockets>::find(pid)?.iter().map(|found| &*found.page)))
     }
 
     /// Reads a process's pages, if there are any. The preloaded library and the runtime of fibers each have one.

@@ -31,6 +31,7 @@ pub struct Sockets {
 unsafe impl Layout for Sockets {
     const NAME: &'static str = "tollfree-counters";
     const MAGIC: [u8; 8] = *b"tollcnt\x01";
+    const MOST: usize = 3;
 }
 
 impl Sockets {

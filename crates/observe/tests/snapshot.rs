@@ -8,6 +8,7 @@ fn a_reader_sees_open_connections_and_the_totals_of_closed_ones() {
     assert!(read().is_none());
 
     let (page, file) = Page::<Sockets>::create().unwrap();
+    let copy = file.try_clone().unwrap();
     let (first, second) = (page.record(0).unwrap(), page.record(700).unwrap());
     first.describe(5, None);
     first.add(Counter::RingOut, 30);
@@ -23,6 +24,6 @@ fn a_reader_sees_open_connections_and_the_totals_of_closed_ones() {
     assert_eq!(read().unwrap().closed, [(None, 1), (Some(Reason::NoAnswer), 1)]);
     assert!(page.record(1 << 20).is_none());
 
-    drop(file);
+    drop((file, copy));
     assert!(read().is_none());
 }

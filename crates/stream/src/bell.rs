@@ -100,9 +100,11 @@ impl Stream<'_> {
 
     /// Leaves the sleepers, given the events that the kernel reported on the bell.
     pub fn end_sleep(&mut self, wake: Wake, bell: u32) {
-        if let Wake::Bell(_) = wake {
+        if let Wake::Bell(fd) = wake {
             self.holder.sleepers = self.holder.sleepers.saturating_sub(1);
-            if self.holder.ringing || bell & events::IN != 0 {
+            // An old edge must not leave it ringing for sleepers whom nothing will wake.
+            let is_rung = || self.holder.sleepers == 0 || sys::poll([(fd, events::IN)], 0) != [0];
+            if self.holder.ringing || bell & events::IN != 0 && is_rung() {
                 self.holder.ringing = true;
                 self.silence_bell();
             }

@@ -79,7 +79,7 @@ pub enum Transfer {
 pub struct Hooks {
     /// The sets that the caller has redirected. It is zero if the caller must not park.
     pub sets: extern "C" fn() -> u32,
-    /// Sends the calls that are queued, because a descriptor is about to be closed.
+    /// Sends the calls that are queued and takes in the bells that have rung, because a descriptor is about to be closed.
     pub flush: extern "C" fn(),
     /// Makes one call in the batch. A socket has a deadline, and a file an offset, which is `u64::MAX` for its own.
     pub transfer: unsafe extern "C" fn(Transfer, RawFd, *const iovec, usize, u64) -> isize,
@@ -115,6 +115,10 @@ pub struct Vigil {
     pub bell: RawFd,
     /// Tells this connection from an earlier one whose bell had the same number.
     pub key: u64,
+    /// Whether this waiter is one of the bell's sleepers.
+    pub hears: bool,
+    /// Whether the bell's hanging up would be news.
+    pub live: bool,
     /// When to give up.
     pub deadline: Nanos,
     /// Whether the thread has just rung a bell.
@@ -135,7 +139,8 @@ impl Stream<'_> {
             deadline = deadline.min(clock::now() + DOZE);
         }
         let (socket, bell, key) = (self.holder.socket, self.holder.bell()?, self.end.bell_inode);
-        Some(Vigil { watch, socket, bell, key, deadline, rung, events: [0; 2], ended: 0, company: 0 })
+        let (hears, live) = (matches!(wake, Wake::Bell(_)), self.live_bell().is_some());
+        Some(Vigil { watch, socket, bell, key, hears, live, deadline, rung, events: [0; 2], ended: 0, company: 0 })
     }
 
     /// Takes in how a wait ended.

@@ -4,7 +4,7 @@
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::{fmt, mem};
 
 use rustix::fs::{Mode, OFlags};
@@ -177,4 +177,27 @@ pub fn seccomp_filters() -> Option<u32> {
 pub fn empty_message() -> libc::msghdr {
     // SAFETY: all zeros is a valid `msghdr`.
     unsafe { mem::zeroed() }
+}
+
+/// A socket whose next read fails with `ECONNRESET`.
+pub(crate) fn reset_socket() -> Result<OwnedFd> {
+    let (near, _far) = unix_pair()?;
+    rustix::net::send(&near, &[0], rustix::net::SendFlags::NOSIGNAL)?;
+    Ok(near)
+}
+
+/// Puts a socket in the place of `fd`, which keeps its close-on-exec flag.
+pub fn exchange(fd: RawFd, socket: BorrowedFd<'_>) -> Result<()> {
+    let inherited = rustix::io::fcntl_getfd(borrow(fd))?.is_empty();
+    let flags = if inherited { 0 } else { libc::O_CLOEXEC as usize };
+    // SAFETY: the number is open before and after, and its owner asked for this.
+    unsafe { syscall(libc::SYS_dup3, [number(socket), fd as usize, flags]) }.map(drop)
+}
+
+/// Makes the kernel itself give a reset on `fd`, for a holder that has lost bytes and will not come through this crate.
+/// With no descriptor to spare, that works only for TCP.
+pub fn show_reset(fd: RawFd) {
+    if reset_socket().and_then(|reset| exchange(fd, reset.as_fd())).is_err() {
+        let _ = rustix::net::connect_unspec(borrow(fd));
+    }
 }

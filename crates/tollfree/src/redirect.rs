@@ -132,6 +132,7 @@ extern "C" fn redirected() -> u32 {
 
 extern "C" fn flush() {
     tollfree_calls::flush();
+    vigil::take_in_events();
 }
 
 // Each hook below is given pointers that are valid as `Hooks` says, and descriptors that the kernel will judge.

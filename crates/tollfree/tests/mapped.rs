@@ -289,6 +289,23 @@ fn a_forked_child_can_read_what_was_in_the_ring() {
 }
 
 #[test]
+fn unread_bytes_that_cannot_be_handed_over_show_as_a_reset() {
+    let _alone = PROCESS.write();
+    alone_on_fiber(|| {
+        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+        let (near, mut far) = promoted_pair();
+        far.write_all(b"unread").unwrap();
+        // A relay needs descriptors.
+        let limit = getrlimit(Resource::Nofile);
+        setrlimit(Resource::Nofile, Rlimit { current: Some(3), ..limit }).unwrap();
+        let mut taken = std::net::TcpStream::from(near);
+        setrlimit(Resource::Nofile, limit).unwrap();
+        assert_eq!(taken.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+        assert_eq!(far.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+    });
+}
+
+#[test]
 fn the_switch_keeps_new_streams_in_the_kernel() {
     let _alone = PROCESS.write();
     alone_on_fiber(|| {

@@ -76,7 +76,7 @@ fn check(change: &Change, targets: &[Target]) -> Result<(), String> {
         let any = targets.iter().any(|target| !target.sockets.is_empty());
         return if any { Ok(()) } else { Err(format!("'{change}' is for a process that has mapped sockets")) };
     };
-    let groups = || targets.iter().flat_map(|target| &target.groups).map(|(group, _)| &**group);
+    let groups = || targets.iter().flat_map(|target| &target.groups).map(|found| &*found.page);
     let chosen: Vec<_> = groups().flat_map(|group| pools(group, path)).collect();
     if chosen.is_empty() {
         let names: Vec<_> = groups().map(|group| format!("'{}'", printable(&group.name.get()))).collect();
@@ -94,14 +94,14 @@ fn check(change: &Change, targets: &[Target]) -> Result<(), String> {
 
 /// Returns whether the change concerned this process.
 fn make(change: &Change, target: &Target) -> bool {
-    let switches = target.sockets.iter().map(|(page, _)| &page.switches);
+    let switches = target.sockets.iter().map(|found| &found.page.switches);
     let (path, setting) = match change {
         Change::Off(off) => return switches.map(|switches| switches.set_off(*off)).count() > 0,
         Change::Spin(spin) => return switches.map(|switches| switches.set_spin(*spin)).count() > 0,
         Change::Pool(path, setting) => (path, setting),
     };
     let mut any = false;
-    for (group, _) in &target.groups {
+    for group in target.groups.iter().map(|found| &found.page) {
         for pool in pools(group, path) {
             match setting {
                 Setting::Wait(wait) => pool.set_wait(*wait),

@@ -97,7 +97,9 @@ fn reasons(before: &Sample, after: &Sample) -> Vec<Finding> {
 
 fn silent_peer(sample: &Sample, fd: i32) -> Option<Finding> {
     let peer = crate::inspect::Target::open(Addresses::default().peer(sample.pid, &sample.ends(fd))?).ok()?;
-    let Some((page, _)) = peer.sockets.first() else { return probes::without_counters(peer.pid) };
+    let Some(tollfree_observe::Found { page, .. }) = peer.sockets.first() else {
+        return probes::without_counters(peer.pid);
+    };
     let own_trouble = || {
         let ends = sample.ends(fd);
         let far = Sample::take_all(std::slice::from_ref(&peer)).pop()?;

@@ -4,14 +4,13 @@ mod addresses;
 mod groups;
 mod sample;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::fd::OwnedFd;
 
 use procfs::process::{Process, all_processes};
 use tollfree_observe::group::Group;
-use tollfree_observe::{Page, Sockets};
+use tollfree_observe::{Found, Page, Sockets};
 
 pub use self::addresses::{Addresses, Ends};
 pub use self::groups::{GroupSample, PoolSample, spell_cpus, spell_wait};
@@ -22,8 +21,8 @@ use crate::text::printable;
 pub struct Target {
     pub pid: u32,
     pub name: String,
-    pub sockets: Vec<(Page<Sockets>, OwnedFd)>,
-    pub groups: Vec<(Page<Group>, OwnedFd)>,
+    pub sockets: Vec<Found<Sockets>>,
+    pub groups: Vec<Found<Group>>,
 }
 
 impl Target {
@@ -45,7 +44,7 @@ impl Target {
         let name = fs::read(format!("/proc/{pid}/comm"))?;
         let name = String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned();
         let mut groups = Page::<Group>::find(pid)?;
-        groups.retain(|(group, _)| !group.clients().is_empty());
+        groups.retain(|group| !group.page.clients().is_empty());
         Ok(Self { pid, name, sockets: Page::find(pid)?, groups })
     }
 
@@ -75,8 +74,18 @@ pub fn family(pid: u32, alone: bool) -> io::Result<Vec<Target>> {
             Err(error) => eprintln!("tollfree: left out: {error}"),
         }
     }
-    targets.retain(Target::has_pages);
-    Ok(targets)
+    Ok(owners(targets.into_iter()))
+}
+
+/// The processes that have pages. One that several hold, after a `fork`, is the first's.
+fn owners(targets: impl Iterator<Item = Target>) -> Vec<Target> {
+    let mut seen = HashSet::new();
+    let own_pages = |mut target: Target| {
+        target.sockets.retain(|found| seen.insert(found.inode));
+        target.groups.retain(|found| seen.insert(found.inode));
+        target
+    };
+    targets.map(own_pages).filter(Target::has_pages).collect()
 }
 
 /// Like [`family`], but it is an error if there are none.
@@ -94,7 +103,7 @@ pub fn family_in_use(pid: u32, alone: bool) -> io::Result<Vec<Target>> {
 
 /// Every process that has pages and that this user may inspect.
 pub fn everything() -> Vec<Target> {
-    pids().filter_map(|pid| Target::open(pid).ok()).filter(Target::has_pages).collect()
+    owners(pids().filter_map(|pid| Target::open(pid).ok()))
 }
 
 /// Whether a process has the library loaded.

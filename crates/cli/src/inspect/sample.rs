@@ -23,11 +23,11 @@ impl Sample {
     }
 
     fn take(target: &Target, addresses: &mut Addresses) -> Self {
-        let mut sockets = Snapshot::take(target.sockets.iter().map(|(page, _)| &**page));
+        let mut sockets = Snapshot::take(target.sockets.iter().map(|found| &*found.page));
         sockets.iter_mut().for_each(|sockets| sockets.connections.sort_by_key(|connection| connection.fd));
         let numbers = sockets.iter().flat_map(|sockets| &sockets.connections).map(|connection| connection.fd);
         let ends = numbers.filter_map(|fd| Some((fd, addresses.of(target.pid, fd)?))).collect();
-        let groups = target.groups.iter().map(|(page, _)| GroupSample::take(page)).collect();
+        let groups = target.groups.iter().map(|found| GroupSample::take(&found.page)).collect();
         Self { pid: target.pid, name: target.name.clone(), sockets, groups, ends }
     }
 

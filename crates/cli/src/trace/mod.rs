@@ -57,13 +57,15 @@ struct Source<'a> {
     group: Option<&'a Group>,
     reader: Reader<'a>,
     events: Vec<Event>,
+    /// Locked, to keep other tracers away.
+    _file: OwnedFd,
 }
 
 impl<'a> Source<'a> {
-    fn open(target: &'a Target, group: Option<&'a Group>, trace: &'a Trace, file: &OwnedFd) -> io::Result<Self> {
+    fn open(target: &'a Target, group: Option<&'a Group>, trace: &'a Trace, file: OwnedFd) -> io::Result<Self> {
         let taken = |_| io::Error::other(format!("{} is being traced already", target.title()));
-        flock(file, FlockOperation::NonBlockingLockExclusive).map_err(taken)?;
-        Ok(Self { target, group, reader: Reader::new(trace), events: Vec::new() })
+        flock(&file, FlockOperation::NonBlockingLockExclusive).map_err(taken)?;
+        Ok(Self { target, group, reader: Reader::new(trace), events: Vec::new(), _file: file })
     }
 
     /// The name that an event refers to by number.
@@ -76,8 +78,9 @@ pub fn record(options: &Options) -> io::Result<()> {
     let targets = inspect::family_in_use(options.pid, options.alone)?;
     let mut sources = Vec::new();
     for target in &targets {
-        let sockets = target.sockets.iter().map(|(page, file)| Source::open(target, None, &page.trace, file));
-        let groups = target.groups.iter().map(|(page, file)| Source::open(target, Some(page), &page.trace, file));
+        let sockets = target.sockets.iter().map(|found| Source::open(target, None, &found.page.trace, found.file()?));
+        let groups =
+            target.groups.iter().map(|found| Source::open(target, Some(&found.page), &found.page.trace, found.file()?));
         sources.extend(sockets.chain(groups).collect::<io::Result<Vec<_>>>()?);
     }
     let path = options.output.clone().unwrap_or_else(|| format!("tollfree-{}.json", options.pid).into());

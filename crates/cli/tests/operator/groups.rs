@@ -120,7 +120,6 @@ fn ctl_changes_the_wait_mode() {
     process.ask("");
     eventually("the client never sleeps", || (0..200).all(|_| !is_asleep()));
     tollfree("ctl", pid, &[&format!("{NAME}.wait=any")]);
-    process.ask("");
     eventually("the client sleeps", is_asleep);
 }
 

@@ -74,7 +74,7 @@ fn there_is_one_tracer_at_a_time_no_file_is_overwritten_and_a_killed_tracer_leav
     let (status, _, complaint) = attempt(&["trace", &pid, "-o", kept.to_str().unwrap()]);
     assert!(status == 125 && complaint.contains("exists") && fs::read(&kept).unwrap() == b"precious", "{complaint}");
 
-    let (page, _) = Page::<Sockets>::find(pair.server.pid()).unwrap().pop().unwrap();
+    let page = Page::<Sockets>::find(pair.server.pid()).unwrap().pop().unwrap().page;
     let first = Process::start(Command::new(TOLLFREE).args(["trace", &pid, "--for", "100"]).current_dir(files.root()));
     eventually("it records", || page.trace.is_on());
     assert!(attempt(&["trace", &pid, "-o", files.path("second").to_str().unwrap()]).2.contains("being traced already"));

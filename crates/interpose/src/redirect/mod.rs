@@ -47,6 +47,8 @@ extern "C" fn release(fd: RawFd) {
     if hand_back::one(fd, Reason::Escaped).is_err() {
         // Its unread bytes are out of the new owner's reach, which must not pass in silence.
         section(|_| Conn::hold_number(fd).map(|mut held| held.stream().distrust()));
+        descriptors::forget(fd);
+        return tollfree_stream::sys::show_reset(fd);
     }
     descriptors::forget(fd);
 }

@@ -93,11 +93,7 @@ impl Stream<'_> {
     /// If the relay is gone, so are the unread bytes. The result is then a socket that has been reset.
     pub fn substitute(&self) -> Result<OwnedFd> {
         match self.end.ticket.ok_or(Errno::CONNRESET).and_then(|ticket| ticket.present()).and_then(|s| collect(&s)) {
-            Err(error) if !matches!(error, Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {
-                let (near, _far) = sys::unix_pair()?;
-                net::send(&near, &[0], SendFlags::NOSIGNAL)?;
-                Ok(near)
-            }
+            Err(error) if !matches!(error, Errno::MFILE | Errno::NFILE | Errno::NOMEM) => sys::reset_socket(),
             outcome => outcome,
         }
     }

@@ -1,12 +1,14 @@
 //! What all of this process's mapped sockets share: the settings, the switches and the counters.
 
-use std::env;
+#![allow(unsafe_code)] // The board is replaced after `fork`, which no lock survives.
+
 use std::ffi::{CStr, OsStr};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{LazyLock, Mutex, PoisonError};
+use std::{env, ptr};
 
 use slab::Slab;
 use tollfree_observe::{Page, Record, Sockets, Switches};
@@ -30,8 +32,8 @@ pub(crate) fn is_allowed() -> bool {
 pub(crate) fn settings() -> &'static Settings<'static> {
     static SETTINGS: LazyLock<Settings<'static>> = LazyLock::new(|| {
         // A setuid program's environment is its caller's.
-        let trusted = rustix::process::getuid() == rustix::process::geteuid()
-            && rustix::process::getgid() == rustix::process::getegid();
+        // SAFETY: it only reads the auxiliary vector.
+        let trusted = unsafe { libc::getauxval(libc::AT_SECURE) } == 0;
         let variable = |name: &CStr| {
             Some(&*env::var_os(OsStr::from_bytes(name.to_bytes())).filter(|_| trusted)?.into_vec().leak())
         };
@@ -45,17 +47,53 @@ pub(crate) fn settings() -> &'static Settings<'static> {
     &SETTINGS
 }
 
+/// The process's page, and which of its rows are taken.
+struct Board {
+    page: Option<(Page<Sockets>, OwnedFd)>,
+    rows: Mutex<Slab<()>>,
+}
+
+// AcqRel and Acquire: these pair with each other, and publish the board. One that was published is never freed.
+static BOARD: AtomicPtr<Board> = AtomicPtr::new(ptr::null_mut());
+
+#[inline]
+fn board() -> &'static Board {
+    // SAFETY: see `BOARD`.
+    unsafe { BOARD.load(Acquire).as_ref() }.unwrap_or_else(make_board)
+}
+
 /// A process that cannot make the page goes without.
-static PAGE: LazyLock<Option<(&'static Sockets, OwnedFd)>> = LazyLock::new(|| {
-    let (page, file) = Page::<Sockets>::create().ok()?;
-    page.switches.set_spin(settings().spin);
-    Some((page.leak(), file))
-});
-static ROWS: Mutex<Slab<()>> = Mutex::new(Slab::new());
+#[cold]
+fn make_board() -> &'static Board {
+    super::mapped::watch_for_forks();
+    let page = Page::<Sockets>::create().ok().inspect(|(page, _)| page.switches.set_spin(settings().spin));
+    let made = Box::into_raw(Box::new(Board { page, rows: Mutex::default() }));
+    if BOARD.compare_exchange(ptr::null_mut(), made, AcqRel, Acquire).is_err() {
+        // SAFETY: another thread was first, so nobody else has seen this one.
+        drop(unsafe { Box::from_raw(made) });
+    }
+    board()
+}
+
+/// Leaves the parent's page to the parent. Call it only in a forked child, before anything else.
+pub(crate) fn forked() {
+    // SAFETY: see `BOARD`. The board is never dropped, so this is the one close of its descriptor.
+    if let Some(Board { page: Some((_, file)), .. }) = unsafe { BOARD.swap(ptr::null_mut(), AcqRel).as_ref() } {
+        // SAFETY: as above.
+        unsafe { rustix::io::close(file.as_raw_fd()) };
+    }
+}
+
+/// Makes the page, so that a server can be switched before its first connection.
+pub(crate) fn publish() {
+    if is_allowed() {
+        board();
+    }
+}
 
 #[inline]
 pub(crate) fn page() -> Option<&'static Sockets> {
-    PAGE.as_ref().map(|&(page, _)| page)
+    board().page.as_ref().map(|(page, _)| &**page)
 }
 
 #[inline]
@@ -65,22 +103,27 @@ pub(crate) fn switches() -> &'static Switches {
 }
 
 /// A connection's row of counters, until it is dropped.
-pub(crate) struct Row(usize);
+pub(crate) struct Row(&'static Board, usize);
 
 impl Row {
     pub fn new() -> Self {
-        Self(ROWS.lock().unwrap_or_else(PoisonError::into_inner).insert(()))
+        let board = board();
+        let take = |_| board.rows.lock().unwrap_or_else(PoisonError::into_inner).insert(());
+        Self(board, board.page.as_ref().map_or(0, take))
     }
 
+    /// The row, unless it is the parent's.
     pub fn record(&self) -> Option<&'static Record> {
-        page()?.record(self.0)
+        self.0.page.as_ref().filter(|_| ptr::eq(self.0, BOARD.load(Acquire)))?.0.record(self.1)
     }
 }
 
 impl Drop for Row {
     fn drop(&mut self) {
-        let mut rows = ROWS.lock().unwrap_or_else(PoisonError::into_inner);
-        page().zip(self.record()).map(|(page, record)| page.retire(record));
-        rows.remove(self.0);
+        if let Some(((page, _), record)) = self.0.page.as_ref().zip(self.record()) {
+            let mut rows = self.0.rows.lock().unwrap_or_else(PoisonError::into_inner);
+            page.retire(record);
+            rows.remove(self.1);
+        }
     }
 }

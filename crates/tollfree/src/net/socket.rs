@@ -188,6 +188,7 @@ macro_rules! listener {
             fn from(std: $std) -> Self {
                 // This fails only for what is not a socket, and `accept` will say so.
                 let _ = std.set_nonblocking(true);
+                super::promotion::publish();
                 Self { std }
             }
         }

@@ -70,6 +70,19 @@ pub fn keep(vigil: &mut Vigil) -> Result<()> {
     Ok(())
 }
 
+/// Hands out the kernel's events now. Closing a descriptor would take its event out of the set.
+pub fn take_in_events() {
+    // The runtime's own closes come here too.
+    let _ = STATE.try_with(|state| {
+        if let Ok(State { roll: Some(roll), watcher, .. }) = state.try_borrow_mut().as_deref_mut()
+            && !roll.is_empty()
+        {
+            roll.call(true);
+            watcher.map(fiber::wake);
+        }
+    });
+}
+
 /// A time on the monotonic clock, as the runtime's calls take it.
 pub fn instant(deadline: Nanos) -> Option<Instant> {
     let left = (deadline != NEVER).then(|| deadline.saturating_sub(clock::now()))?;
@@ -105,7 +118,8 @@ fn keep_on_thread(vigil: &mut Vigil, until: Option<Instant>) {
 }
 
 fn ask_kernel(vigil: &mut Vigil, patience: Nanos) {
-    vigil.events = sys::poll([(vigil.socket, IN | RDHUP), (vigil.bell, IN)], patience);
+    let bell = (if vigil.live { vigil.bell } else { -1 }, if vigil.hears { IN } else { 0 });
+    vigil.events = sys::poll([(vigil.socket, IN | RDHUP), bell], patience);
     vigil.ended = clock::now();
 }
 

@@ -106,7 +106,13 @@ impl Roll {
         self.cool(place);
         let waiter = self.waiters.remove(place);
         waiter.nap.map(|nap| waiter.watch.retract(nap));
-        self.posts[waiter.bell as usize].waiters.retain(|&other| other != place);
+        let others = &mut self.posts[waiter.bell as usize].waiters;
+        others.retain(|&other| other != place);
+        // Those who joined after an edge missed it, and the bell stays rung until each of its sleepers has woken.
+        for &other in others.iter().filter(|_| waiter.events[1] != 0) {
+            self.waiters[other].events[1] |= waiter.events[1];
+            fiber::wake(self.waiters[other].fiber);
+        }
         (vigil.events, vigil.ended, vigil.company) = (waiter.events, self.looked, self.company);
     }
 

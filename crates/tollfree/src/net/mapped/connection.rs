@@ -3,20 +3,19 @@
 #![allow(unsafe_code)] // The bell is kept by number, and a link holds pointers to its mapping.
 
 use std::cell::Cell;
-use std::mem::ManuallyDrop;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rustix::io::{DupFlags, Result};
+use rustix::io::Result;
 use rustix::process::{Resource, getrlimit};
-use tollfree_mem::clock;
+use tollfree_mem::clock::{self, Nanos};
 use tollfree_observe::Reason;
 use tollfree_observe::trace::{Kind, Seat};
 use tollfree_stream::phase::Phase;
 use tollfree_stream::settings::Settings;
-use tollfree_stream::{End, Holder, Host, MOMENT, Stream};
+use tollfree_stream::{End, Holder, Host, MOMENT, Stream, sys};
 
 use super::fork;
 use crate::net::promotion::{self, Row};
@@ -45,7 +44,7 @@ pub struct State {
     pub guests: u32,
     enlisted: bool,
     substituted: bool,
-    _row: Row,
+    row: Row,
 }
 
 // SAFETY: the link's pointers lead to shared memory, which belongs to no thread.
@@ -100,7 +99,7 @@ impl Connection {
         holder.record = row.record();
         let local = Local { forks: fork::count(), uses: 0, meeting: false };
         let mut state =
-            State { end, holder, local, numbers: vec![fd], guests: 0, enlisted: false, substituted: false, _row: row };
+            State { end, holder, local, numbers: vec![fd], guests: 0, enlisted: false, substituted: false, row };
         state.stream().describe();
         Arc::new(Self { settled: AtomicBool::new(false), state: Mutex::new(state) })
     }
@@ -118,6 +117,7 @@ impl Connection {
         held.holder.socket = fd.as_raw_fd();
         held.local.uses = held.local.uses.saturating_add(1);
         if held.local.forks != fork::count() {
+            held.holder.record = held.row.record();
             held.hand_back(Reason::Shared);
         }
         held
@@ -154,24 +154,37 @@ impl State {
     /// Gives the connection to the kernel with its unread bytes. If there is no way to, both ends get a reset.
     #[cold]
     pub fn hand_back(&mut self, reason: Reason) {
-        if self.numbers.is_empty() {
+        self.begin_hand_back(reason);
+        self.finish_hand_back(clock::now() + MOMENT);
+    }
+
+    /// Asks the peer to send the unread bytes again.
+    pub fn begin_hand_back(&mut self, reason: Reason) {
+        if !self.numbers.is_empty() {
+            self.stream().begin_hand_back(reason);
+        }
+    }
+
+    /// Waits for them until `deadline`, and then starts a relay.
+    pub fn finish_hand_back(&mut self, deadline: Nanos) {
+        if self.numbers.is_empty() || self.substituted {
             return;
         }
-        self.stream().begin_hand_back(reason);
-        crate::redirect::unwrapped(&mut || {
-            if self.stream().finish_hand_back(clock::now() + MOMENT).is_err() {
-                self.stream().distrust();
-            }
-        });
-        if self.end.phase() == Phase::Relayed && !std::mem::replace(&mut self.substituted, true) {
-            let substitute = self.stream().substitute();
-            for &number in &self.numbers {
-                // SAFETY: a handle owns this number and outlives the lock. It is only replaced, never closed.
-                let mut number = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(number) });
-                let exchange = |substitute| rustix::io::dup3(substitute, &mut number, DupFlags::CLOEXEC);
-                if substitute.as_ref().map_err(|&error| error).and_then(exchange).is_err() {
-                    let _ = rustix::net::shutdown(&*number, rustix::net::Shutdown::Both);
-                }
+        let mut outcome = Ok(());
+        crate::redirect::unwrapped(&mut || outcome = self.stream().finish_hand_back(deadline));
+        if outcome.is_err() {
+            self.stream().distrust();
+            // What is left of the link has nothing to hand over.
+            self.stream().take_error(0);
+            let _ = self.stream().finish_hand_back(0);
+        } else if self.end.phase() != Phase::Relayed {
+            return;
+        }
+        self.substituted = true;
+        let substitute = outcome.and_then(|()| self.stream().substitute());
+        for &number in &self.numbers {
+            if !substitute.as_ref().is_ok_and(|substitute| sys::exchange(number, substitute.as_fd()).is_ok()) {
+                sys::show_reset(number);
             }
         }
     }

@@ -5,29 +5,49 @@
 
 #![allow(unsafe_code)] // It registers a handler with libc.
 
+use std::cell::RefCell;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 
+use tollfree_mem::clock;
 use tollfree_observe::Reason;
+use tollfree_stream::MOMENT;
 
 use super::connection::Connection;
+use crate::net::promotion;
 
+type List = Vec<Weak<Connection>>;
+
+/// Goes up before and after each fork, so that a stream that is made in between is not missed.
 static FORKS: AtomicU32 = AtomicU32::new(0);
-static LINKED: Mutex<Vec<Weak<Connection>>> = Mutex::new(Vec::new());
+static LINKED: Mutex<List> = Mutex::new(Vec::new());
 
-/// How many times this process and its ancestors have forked since the first stream was made.
+thread_local! {
+    /// The list's lock, from one handler to the next, so that the child does not find it taken.
+    static HELD: RefCell<Option<MutexGuard<'static, List>>> = const { RefCell::new(None) };
+}
+
+/// Call this before the first stream is made.
+pub fn watch_for_forks() {
+    static REGISTER: Once = Once::new();
+    // SAFETY: the handlers are ordinary functions, and the child's takes no lock.
+    REGISTER.call_once(|| _ = unsafe { libc::pthread_atfork(Some(prepare), Some(finish), Some(finish_in_child)) });
+}
+
+/// A number that differs after each fork.
 #[inline]
 pub fn count() -> u32 {
-    static REGISTER: Once = Once::new();
-    // SAFETY: the handler is an ordinary function, and runs before the process is copied.
-    REGISTER.call_once(|| _ = unsafe { libc::pthread_atfork(Some(prepare), None, None) });
     // SeqCst: pairs with `prepare`. A stream that it does not find among the linked sees the new count.
     FORKS.load(SeqCst)
 }
 
+fn linked() -> MutexGuard<'static, List> {
+    LINKED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 pub fn enlist(connection: &Arc<Connection>) {
-    let mut linked = LINKED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut linked = linked();
     if linked.len() == linked.capacity() {
         linked.retain(|connection| connection.strong_count() > 0);
     }
@@ -37,9 +57,20 @@ pub fn enlist(connection: &Arc<Connection>) {
 extern "C" fn prepare() {
     FORKS.fetch_add(1, SeqCst);
     // The list stays as it is, so that a second thread's `fork` waits for the same streams.
-    let linked: Vec<_> =
-        LINKED.lock().unwrap_or_else(PoisonError::into_inner).iter().filter_map(Weak::upgrade).collect();
-    for connection in linked.iter().filter(|connection| !connection.is_settled()) {
-        connection.lock_any().hand_back(Reason::Shared);
-    }
+    let streams: Vec<_> = linked().iter().filter_map(Weak::upgrade).filter(|stream| !stream.is_settled()).collect();
+    // Every peer is asked before any is waited for.
+    streams.iter().for_each(|stream| stream.lock_any().begin_hand_back(Reason::Shared));
+    let deadline = clock::now() + MOMENT;
+    streams.into_iter().for_each(|stream| stream.lock_any().finish_hand_back(deadline));
+    let _ = HELD.try_with(|held| held.replace(Some(linked())));
+}
+
+extern "C" fn finish() {
+    FORKS.fetch_add(1, SeqCst);
+    let _ = HELD.try_with(RefCell::take);
+}
+
+extern "C" fn finish_in_child() {
+    promotion::forked();
+    finish();
 }

@@ -19,6 +19,7 @@ use rustix::net::RecvFlags;
 use tollfree_calls::io as calls;
 
 use self::connection::Connection;
+pub use self::fork::watch_for_forks;
 use super::promotion;
 
 /// A socket of the standard library's, which it dereferences to for whatever moves no bytes.

@@ -59,6 +59,9 @@ pub fn read(
         let Some(watch) = watch.filter(|_| stream.is_linked()) else { break };
         let left = until.map(|until| until.saturating_duration_since(Instant::now()).as_nanos());
         if left == Some(0) {
+            if stream.check_on_peer(clock::now()) && stream.is_leaving() {
+                continue;
+            }
             return Err(Errno::AGAIN.into());
         }
         let deadline = left.map_or(NEVER, |left| clock::now().saturating_add(left.try_into().unwrap_or(NEVER)));
