@@ -1,15 +1,8 @@
 //! PostgreSQL, which forks for each connection, with its server and its clients run by different users.
 
-use std::os::unix::fs::chown;
-use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use crate::support::{
-    Address, Counters, Process, Scratch, TOLLFREE, assert_same_bytes, eventually, free_port, launched, launched_by,
-    needs, needs_root, noise, plain, run,
-};
-
-const NOBODY: u32 = 65534;
+use crate::support::{Counters, Postgresql, Process, assert_same_bytes, launched, needs, noise, run};
 
 #[derive(Clone, Copy)]
 enum Transport {
@@ -18,43 +11,24 @@ enum Transport {
 }
 
 struct Database {
-    _server: Process,
+    server: Postgresql,
     host: String,
-    port: String,
-    files: Scratch,
 }
 
 impl Database {
-    /// Starts a new database as `nobody`, unless the test is to be skipped.
+    /// Starts a new database, unless the test is to be skipped.
     fn start(transport: Transport) -> Option<Self> {
-        if !(needs(&["initdb", "postgres", "pg_isready", "psql", "pgbench"]) && needs_root()) {
-            return None;
-        }
-        let (files, port) = (Scratch::new(), free_port().to_string());
-        let folder = files.root().to_str().unwrap().to_owned();
-        chown(&folder, Some(NOBODY), Some(NOBODY)).unwrap();
-        let as_nobody = |mut command: Command| {
-            command.uid(NOBODY).gid(NOBODY).env_clear().env("HOME", &folder).env("PGDATA", "data").current_dir(&folder);
-            command
-        };
-        run(as_nobody(plain("initdb")).args(["--no-sync", "--auth=trust", "--username=tester"]));
-        // The build folder may be closed to that user. Another process copies, or a fork here could keep the file busy.
-        run(plain("install").arg(TOLLFREE).arg(&folder));
-        let mut server = as_nobody(launched_by(&files.path("tollfree"), &[], "postgres"));
-        server.args(["-F", "-h", "127.0.0.1", "-p", &port, "-k", &folder]);
-        let server = Process::serving(&mut server, &Address::Unix(files.path(&format!(".s.PGSQL.{port}"))));
+        let server = needs(&["psql", "pgbench"]).then(Postgresql::launched)??;
         let host = match transport {
-            Transport::Tcp => "127.0.0.1".to_owned(),
-            Transport::Unix => folder,
+            Transport::Tcp => "127.0.0.1",
+            Transport::Unix => server.files.root().to_str().unwrap(),
         };
-        let database = Self { _server: server, host, port, files };
-        eventually("it has started up", || Process::start(&mut database.client("pg_isready")).wait().0.success());
-        Some(database)
+        Some(Self { host: host.to_owned(), server })
     }
 
     fn client(&self, program: &str) -> Command {
         let mut command = launched(program);
-        command.args(["-h", &self.host, "-p", &self.port, "-U", "tester"]).env("PGDATABASE", "postgres");
+        command.args(["-h", &self.host, "-p", &self.server.port, "-U", "tester"]).env("PGDATABASE", "postgres");
         command
     }
 
@@ -85,7 +59,7 @@ fn assert_copy_returns_every_row(transport: Transport) {
     const ROWS: usize = 20_000;
     let Some(database) = Database::start(transport) else { return };
     let rows: String = (0..ROWS).map(|row| format!("{row}\t{}\n", noise(1 + row % 700, row))).collect();
-    let (input, output) = (database.files.write("input", rows), database.files.path("output"));
+    let (input, output) = (database.server.files.write("input", rows), database.server.files.path("output"));
     let mut session = database.session();
     let backend = session.ask("SELECT pg_backend_pid();").parse().unwrap();
     for number in 0..300 {

@@ -1,7 +1,8 @@
 //! A program that a test started, and that cannot outlive it or hang it.
 
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Read, Seek, Write};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 use std::thread;
@@ -92,6 +93,13 @@ impl Process {
         self.line()
     }
 
+    /// What it has written to its standard error so far.
+    pub fn errors(&self) -> String {
+        // Opened anew, to leave the program's position in the file alone.
+        let bytes = fs::read(format!("/proc/self/fd/{}", self.errors.as_raw_fd())).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
     /// Ends its input, and gives its status and the rest of its output.
     pub fn wait(&mut self) -> (ExitStatus, String) {
         self.child.stdin = None;
@@ -126,11 +134,8 @@ impl Drop for Process {
             within(GRACE, || self.has_ended());
             self.reap();
         }
-        let mut errors = Vec::new();
-        if thread::panicking()
-            && self.errors.rewind().and_then(|()| self.errors.read_to_end(&mut errors)).unwrap_or(0) > 0
-        {
-            eprintln!("--- {}\n{}", self.name, String::from_utf8_lossy(&errors));
+        if thread::panicking() && !self.errors().is_empty() {
+            eprintln!("--- {}\n{}", self.name, self.errors());
         }
     }
 }

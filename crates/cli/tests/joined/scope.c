@@ -1,0 +1,216 @@
+/* What redirection must leave alone. Each line of output says which calls let a sibling run.
+ *
+ *     scope sets|threads|standard|stall
+ */
+#include <netdb.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <sys/socket.h>
+#include <sys/time.h>
+#include <tollfree.h>
+
+#include "actors.h"
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+static _Atomic bool sibling_ran;
+
+static void be_a_sibling(long unused)
+{
+    sibling_ran = true;
+}
+
+static bool parks(void (*call)(void))
+{
+    sibling_ran = false;
+    struct actor *sibling = start(be_a_sibling, 0);
+    call();
+    bool parked = sibling_ran;
+    finish(sibling);
+    return parked;
+}
+
+/* Every call below has to wait, and ends with no help from a fiber. */
+
+static bool sleeps_in_kernel(pid_t thread)
+{
+    char path[64], state = 0;
+    snprintf(path, sizeof path, "/proc/self/task/%d/stat", thread);
+    FILE *file = fopen(path, "r");
+    MUST(file && fscanf(file, "%*d %*s %c", &state) == 1);
+    fclose(file);
+    return state == 'S';
+}
+
+struct errand {
+    pid_t caller;
+    int fd;
+    _Atomic bool begun;
+};
+
+static char bulk[1 << 20];
+
+static void await_caller(struct errand *errand)
+{
+    while (!errand->begun || !(sibling_ran || sleeps_in_kernel(errand->caller)))
+        usleep(1000);
+}
+
+static void *feed(void *errand)
+{
+    await_caller(errand);
+    MUST(write(((struct errand *)errand)->fd, "x", 1) == 1);
+    return NULL;
+}
+
+static void *drain(void *errand)
+{
+    await_caller(errand);
+    for (ssize_t total = 0, count; total < (ssize_t)sizeof bulk; total += count)
+        MUST((count = read(((struct errand *)errand)->fd, bulk, sizeof bulk)) > 0);
+    return NULL;
+}
+
+/* Reads a new pipe or socket, or writes to it if `number` is 1 or 2. It has that number unless that is negative. */
+static void transfer(bool on_socket, int number)
+{
+    int ends[2], saved = dup(number);
+    bool writes = number > 0;
+    MUST((on_socket ? socketpair(AF_UNIX, SOCK_STREAM, 0, ends) : pipe(ends)) == 0);
+    int own = number < 0 ? ends[writes] : dup2(ends[writes], number);
+    struct errand errand = {gettid(), ends[!writes], false};
+    pthread_t helper;
+    MUST(pthread_create(&helper, NULL, writes ? drain : feed, &errand) == 0);
+    errand.begun = true;
+    ssize_t count = writes ? write(own, bulk, sizeof bulk) : read(own, bulk, 1);
+    dup2(saved, number);
+    MUST(count == (writes ? (ssize_t)sizeof bulk : 1) && pthread_join(helper, NULL) == 0);
+    close(saved);
+    close(ends[0]);
+    close(ends[1]);
+}
+
+static int standard_number = -1;
+
+static void use_socket(void)
+{
+    transfer(true, standard_number);
+}
+
+static void use_pipe(void)
+{
+    transfer(false, standard_number);
+}
+
+static void wait_briefly(void)
+{
+    int ends[2];
+    MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0 && poll(&(struct pollfd){ends[0], POLLIN, 0}, 1, 50) == 0);
+    close(ends[0]);
+    close(ends[1]);
+}
+
+static void sleep_briefly(void)
+{
+    MUST(usleep(50000) == 0);
+}
+
+static void look_up(void)
+{
+    struct addrinfo *found;
+    MUST(getaddrinfo("localhost", "80", &(struct addrinfo){.ai_family = AF_INET}, &found) == 0);
+    freeaddrinfo(found);
+}
+
+static const struct {
+    const char *name;
+    unsigned set;
+    void (*call)(void);
+} kinds[] = {
+    {"sockets", TOLLFREE_SOCKETS, use_socket}, {"waits", TOLLFREE_WAITS, wait_briefly},
+    {"sleeps", TOLLFREE_SLEEPS, sleep_briefly}, {"files", TOLLFREE_FILES, use_pipe},
+    {"names", TOLLFREE_NAMES, look_up},
+};
+
+static void report(const char *title)
+{
+    printf("%s:", title);
+    for (size_t index = 0; index < COUNT(kinds); index++)
+        if (parks(kinds[index].call))
+            printf(" %s", kinds[index].name);
+    printf("\n");
+}
+
+/* The siblings redirect everything, which must not show here. */
+static void sets(void)
+{
+    report("all");
+    for (size_t index = 0; index < COUNT(kinds); index++) {
+        MUST(tollfree_redirect(kinds[index].set) == 0);
+        report(kinds[index].name);
+    }
+    MUST(tollfree_redirect(0) == 0);
+    report("none");
+}
+
+static void *make_every_call(void *unused)
+{
+    for (size_t index = 0; index < COUNT(kinds); index++)
+        kinds[index].call();
+    return NULL;
+}
+
+/* The client is stuck in `pthread_join`, so a call that had been handed to it would never end. */
+static void make_every_call_on_a_thread(void)
+{
+    pthread_t thread;
+    MUST(pthread_create(&thread, NULL, make_every_call, NULL) == 0 && pthread_join(thread, NULL) == 0);
+}
+
+static void make_every_call_on_a_worker(void)
+{
+    MUST(tollfree_blocking(make_every_call, NULL, NULL) == 0);
+}
+
+static void threads(void)
+{
+    printf("a thread's calls park its maker: %d\n", parks(make_every_call_on_a_thread));
+    printf("a worker's job parks its maker: %d\n", parks(make_every_call_on_a_worker));
+    report("afterwards");
+}
+
+static void standard(void)
+{
+    for (standard_number = -1; standard_number <= 2; standard_number++) {
+        bool socket_parks = parks(use_socket), pipe_parks = parks(use_pipe);
+        printf("%d:%s%s\n", standard_number, socket_parks ? " socket" : "", pipe_parks ? " pipe" : "");
+    }
+}
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+
+static void sleep_under_the_mutex(long unused)
+{
+    MUST(pthread_mutex_lock(&mutex) == 0);
+    usleep(1000);
+    MUST(pthread_mutex_unlock(&mutex) == 0);
+}
+
+/* The second fiber blocks the thread, and so the first can never unlock. */
+static void stall(void)
+{
+    together(2, sleep_under_the_mutex, NULL);
+}
+
+int main(int count, char **arguments)
+{
+    const struct {
+        const char *name;
+        void (*play)(void);
+    } parts[] = {{"sets", sets}, {"threads", threads}, {"standard", standard}, {"stall", stall}};
+    setlinebuf(stdout);
+    for (size_t index = 0; index < COUNT(parts); index++)
+        if (count == 2 && strcmp(arguments[1], parts[index].name) == 0)
+            perform(parts[index].play);
+}
