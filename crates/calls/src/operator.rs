@@ -2,14 +2,15 @@
 //!
 //! A client brings its row up to date once in each round, and takes in changes then, so a call costs no more for it.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::sync::mpsc::Sender;
 
 use rustix::thread::{gettid, sched_setaffinity};
+use tollfree_mem::clock::{self, Nanos};
 use tollfree_observe::Page;
 use tollfree_observe::group::{self, Group, HOG, Place};
 use tollfree_observe::trace::Kind;
@@ -68,7 +69,7 @@ impl Board {
             }
         }
         let waits = rows.into_iter().map(|row| (row, Cell::new(page.pools[row].wait()))).collect();
-        Some(Post { page, index, changes: Cell::new(0), waits })
+        Some(Post { page, index, changes: Cell::new(0), began: Cell::new(0), waits, stalls: OnceCell::new() })
     }
 }
 
@@ -77,14 +78,17 @@ pub struct Post {
     page: Arc<Page<Group>>,
     index: usize,
     changes: Cell<u32>,
+    began: Cell<Nanos>,
     /// For the client's own ring and then for each side: its row, and the wait mode last seen there.
     waits: Vec<(usize, Cell<group::Wait>)>,
+    stalls: OnceCell<Sender<()>>,
 }
 
 impl Post {
     /// Call this before the fibers get their turns.
     #[inline]
     pub fn begin_round(&self, client: &Client) {
+        self.began.set(clock::roughly_now());
         client.scheduler.tracer.follow(&self.page);
         self.row().inspect(|row| row.rounds.bump());
         let changes = self.page.changes();
@@ -93,9 +97,9 @@ impl Post {
         }
     }
 
-    /// Call this after them, with how long they took.
+    /// Call this after them.
     #[inline]
-    pub fn end_round(&self, client: &Client, took: Duration) {
+    pub fn end_round(&self, client: &Client) {
         let Some(row) = self.row() else { return };
         let (calls, crossings) = client.tally.counts();
         match (calls.wrapping_sub(row.calls.get()), &client.own) {
@@ -110,10 +114,15 @@ impl Post {
         row.crossings.set(crossings);
         row.fibers.set(client.scheduler.living() as u64);
         row.rounds.bump();
-        if took >= HOG {
+        let took = clock::roughly_now() - self.began.get();
+        if u128::from(took) >= HOG.as_nanos() {
             row.hogged.bump();
-            row.longest_round.set(row.longest_round.get().max(took.as_nanos() as u64));
+            row.longest_round.set(row.longest_round.get().max(took));
         }
+    }
+
+    pub fn watch_for_stalls(&self) {
+        self.stalls.get_or_init(|| crate::stall::watch(self.page.clone(), self.index));
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! The record of one fiber. It outlives the fiber, and the next one takes it over.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, UnsafeCell};
 use std::panic::Location;
 use std::ptr;
 use std::time::Instant;
@@ -47,12 +47,15 @@ pub struct Fiber {
     pub cancelled: Cell<bool>,
     /// It has had to park while unwinding, and has not been seen to stop unwinding.
     pub unwinding: Cell<bool>,
+    /// The sets of libc's calls that it has redirected.
+    pub redirected: Cell<u8>,
     /// Lives on the fiber's own stack, and is set by its first turn.
     pub yielder: Cell<*const Yielder>,
     pub deadline: Cell<Option<Instant>>,
     /// When the present park is to end.
     pub wake_at: Cell<Option<Instant>>,
-    pub coroutine: RefCell<Option<Coroutine>>,
+    /// Only the scheduler touches it, and not while the fiber runs.
+    pub coroutine: UnsafeCell<Option<Coroutine>>,
     /// The time of its entry among the timers.
     pub timer: Cell<Option<Instant>>,
     pub identity: Cell<Option<Identity>>,
@@ -65,10 +68,11 @@ impl Fiber {
             state: Cell::new(State::Free),
             cancelled: Cell::new(false),
             unwinding: Cell::new(false),
+            redirected: Cell::new(0),
             yielder: Cell::new(ptr::null()),
             deadline: Cell::new(None),
             wake_at: Cell::new(None),
-            coroutine: RefCell::new(None),
+            coroutine: UnsafeCell::new(None),
             timer: Cell::new(None),
             identity: Cell::new(None),
         }
