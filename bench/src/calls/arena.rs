@@ -16,7 +16,7 @@ pub struct Arena {
     pub time: Duration,
     /// The contestant's CPU, and that of its load or its pool.
     pub cpus: [usize; 2],
-    rounds: u16,
+    pub options: Options,
 }
 
 /// One side's figures, for each round.
@@ -57,7 +57,7 @@ impl Arena {
         let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
         cargo.args(["build", "--release", "--target-dir", "target"]).current_dir(package(""));
         ensure!(cargo.status()?.success(), "cannot build the contestants");
-        Ok(Self { time: options.time, cpus: cpu::pair()?, rounds: options.rounds })
+        Ok(Self { time: options.time, cpus: cpu::pair()?, options: options.clone() })
     }
 
     pub fn command(work: &str, who: &str, time: Duration, numbers: &[usize]) -> Command {
@@ -84,7 +84,7 @@ impl Arena {
         run: impl Fn(&str) -> Result<Vec<f64>>,
     ) -> Result<[Series; N]> {
         let (mut series, mut order) = (sides.map(|_| Series(Vec::new())), Vec::from_iter(0..N));
-        for _ in 0..self.rounds {
+        for _ in 0..self.options.rounds {
             for &index in &order {
                 series[index].0.push(run(sides[index]).with_context(|| format!("{} failed", sides[index]))?);
             }

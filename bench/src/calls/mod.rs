@@ -5,6 +5,7 @@
 mod arena;
 mod echo;
 mod fibers;
+mod hiredis;
 mod nop;
 mod verdict;
 
@@ -17,13 +18,14 @@ use verdict::Verdict;
 /// A row prints its own tables, and returns how it fared against its targets.
 type Measure = fn(&Arena) -> Result<Vec<Verdict>>;
 
-const ROWS: [(&str, &str, Measure); 6] = [
+const ROWS: [(&str, &str, Measure); 7] = [
     ("nop", "a no-op call, in batches of 1 to 1,024", nop::inline),
     ("pools", "the same on a polled ring and on a worker", nop::pools),
     ("yield", "yielding, against tokio", fibers::yields),
     ("spawn", "spawning and joining, against tokio", fibers::spawns),
     ("parked", "the memory of 1,000,000 parked fibers", fibers::parked),
     ("echo", "echo at 400 connections, against tokio, monoio, may and Go", echo::compare),
+    ("hiredis", "1,000 blocking hiredis clients, against threads", hiredis::compare),
 ];
 
 /// Prints the report on standard output, and progress on standard error.

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Options {
     /// Fail if a row misses its target or its proof
     #[arg(long)]

@@ -47,6 +47,18 @@ pub fn wrk(setup: &Setup, server: &Server, connections: u32) -> Result<Sample> {
     Ok(Sample { rate: requests / seconds, p99_us: after("p99:", &output)?, cpu_us: 1e6 * cpu_seconds / requests })
 }
 
+/// A whole run of wrk, perhaps under `run`. Also gives the bytes that crossed the loopback device for each request.
+pub fn whole_wrk(setup: &Setup, server: &Server, connections: u32, launch: Option<&[&str]>) -> Result<(Sample, f64)> {
+    let time = setup.whole_seconds(1.0);
+    let words = wrk_words(setup, server, connections, time)?;
+    let mut command = setup.command(launch, &words[0]);
+    let work = || Process::start(command.args(&words[1..]), &setup.cpus[1..])?.finish(time);
+    let ((output, (_, cpu_seconds)), bytes) = metered(|| timed(server, work))?;
+    let requests = wrk_requests(&output)?;
+    let (rate, p99_us) = (after("Requests/sec:", &output)?, after("p99:", &output)?);
+    Ok((Sample { rate, p99_us, cpu_us: 1e6 * cpu_seconds / requests }, bytes / requests))
+}
+
 /// A connection for each request.
 pub fn ab(setup: &Setup, server: &Server, connections: u32) -> Result<Sample> {
     let requests = (AB_PACE * setup.time.as_secs_f64()).round().max(f64::from(4 * connections));

@@ -2,11 +2,13 @@
 //!
 //! `docs/performance-http.md` describes the method.
 
+mod joined;
 mod load;
 mod rounds;
 mod server;
 mod sweep;
 mod targets;
+mod traced;
 
 use anyhow::{Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -19,10 +21,12 @@ struct Row {
     measure: fn(&Run) -> Result<Report>,
 }
 
-const ROWS: [Row; 5] = [
+const ROWS: [Row; 7] = [
     Row { name: "busy", work: "a 4,729-byte page at 400 connections", measure: targets::busy },
     Row { name: "crossings", work: "system calls at 400 connections", measure: targets::crossings },
     Row { name: "lone", work: "one connection", measure: targets::lone },
+    Row { name: "joined", work: "64 connections, with wrk under `run`", measure: joined::compare },
+    Row { name: "traced", work: "400 connections while `tollfree trace` records", measure: traced::compare },
     Row {
         name: "sweep-wrk",
         work: "1 to 2,000 connections, kept alive",

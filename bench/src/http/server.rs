@@ -13,7 +13,7 @@ use crate::harness::{Process, Program, Setup, wait_until};
 use crate::probe::Endpoint;
 
 const NGINX: Program = Program { name: "nginx", package: "nginx" };
-const PAGE: [u8; 4729] = [b'x'; 4729];
+pub const PAGE: [u8; 4729] = [b'x'; 4729];
 /// The count for `--batch`: a call for each connection.
 const BATCH: &str = "400";
 
@@ -26,9 +26,13 @@ pub enum Contender {
     Nginx,
     NginxSendfile,
     FixedCluster,
+    TracedCluster,
+    LaunchedNginx,
+    LaunchedNginxSendfile,
 }
 
 pub struct Server {
+    pub contender: Contender,
     pub process: Process,
     pub url: String,
 }
@@ -43,6 +47,9 @@ impl Contender {
             Self::Nginx => "nginx",
             Self::NginxSendfile => "nginx, sendfile",
             Self::FixedCluster => "cluster, fixed batch",
+            Self::TracedCluster => "cluster, traced",
+            Self::LaunchedNginx => "nginx under `run`",
+            Self::LaunchedNginxSendfile => "nginx under `run`, sendfile",
         }
     }
 
@@ -57,8 +64,11 @@ impl Contender {
             command
         };
         let mut command = match self {
-            Self::Nginx => nginx(setup, port, "off")?,
-            Self::NginxSendfile => nginx(setup, port, "on")?,
+            Self::Nginx => nginx(setup, None, port, "off")?,
+            Self::NginxSendfile => nginx(setup, None, port, "on")?,
+            Self::LaunchedNginx => nginx(setup, Some(&[]), port, "off")?,
+            Self::LaunchedNginxSendfile => nginx(setup, Some(&[]), port, "on")?,
+            Self::TracedCluster => serve(&[]),
             Self::FixedCluster => serve(&["--batch", BATCH]),
             Self::Cluster | Self::Thread | Self::Pool | Self::Async => serve(&["--model", self.name()]),
         };
@@ -66,7 +76,7 @@ impl Contender {
         let mut response = Vec::new();
         wait_until(&format!("{} to answer", self.name()), || Ok(fetch(port, &mut response).is_ok()))?;
         ensure!(response.starts_with(b"HTTP/1.1 200 ") && response.ends_with(&PAGE), "the page is wrong");
-        Ok(Server { process, url: format!("http://127.0.0.1:{port}/page.html") })
+        Ok(Server { contender: self, process, url: format!("http://127.0.0.1:{port}/page.html") })
     }
 }
 
@@ -88,10 +98,10 @@ impl Server {
     }
 }
 
-fn nginx(setup: &Setup, port: u16, sendfile: &str) -> Result<Command> {
+fn nginx(setup: &Setup, launch: Option<&[&str]>, port: u16, sendfile: &str) -> Result<Command> {
     let settings = include_str!("nginx.conf").replace("PORT", &port.to_string()).replace("SENDFILE", sendfile);
     fs::write(setup.scratch.path().join("nginx.conf"), settings)?;
-    let mut command = Command::new(NGINX.find()?);
+    let mut command = setup.command(launch, NGINX.find()?);
     command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(setup.scratch.path());
     Ok(command)
 }

@@ -5,11 +5,12 @@ use anyhow::Result;
 use super::load::{self, Sample};
 use super::rounds::Rounds;
 use super::server::Contender::{self, Async, Cluster, FixedCluster, Nginx, NginxSendfile, Thread};
+use super::server::Server;
 use super::{Report, Run};
 use crate::harness::figure;
 use crate::harness::stats::quantile;
 
-const CONNECTIONS: u32 = 400;
+pub const CONNECTIONS: u32 = 400;
 /// TCP's own cost is large and noisy, so a ratio of times gets this many more rounds than the rest.
 const MORE_ROUNDS: usize = 5;
 /// A read and a write: what each request costs if every call is a crossing of its own.
@@ -51,7 +52,15 @@ pub fn crossings(run: &Run) -> Result<Report> {
 }
 
 fn compare(run: &Run, contenders: &[Contender], connections: u32) -> Result<(Rounds<Sample>, Report)> {
-    let measure = |server: &_| load::wrk(run.setup, server, connections);
+    tabulate(run, contenders, |server| load::wrk(run.setup, server, connections))
+}
+
+/// Measures the contenders in turn, and starts a report with a table of their medians.
+pub fn tabulate(
+    run: &Run,
+    contenders: &[Contender],
+    measure: impl Fn(&Server) -> Result<Sample>,
+) -> Result<(Rounds<Sample>, Report)> {
     let rounds = Rounds::run(run.setup, MORE_ROUNDS * run.rounds, contenders, measure)?;
     let mut text = "| server | requests/s | p99, µs | requests per CPU second |\n|---|--:|--:|--:|\n".to_owned();
     let columns: [fn(&Sample) -> f64; 3] = [|it| it.rate, |it| it.p99_us, |it| 1e6 / it.cpu_us];
@@ -63,7 +72,7 @@ fn compare(run: &Run, contenders: &[Contender], connections: u32) -> Result<(Rou
 }
 
 /// The median of `scores` has to reach `bound`.
-fn judge(report: &mut Report, claim: &str, scores: &[f64], bound: f64, unit: &str) {
+pub fn judge(report: &mut Report, claim: &str, scores: &[f64], bound: f64, unit: &str) {
     let [low, middle, high] = [0.0, 0.5, 1.0].map(|share| quantile(scores.iter().copied(), share).unwrap_or(f64::NAN));
     let is_met = middle >= bound;
     let verdict = if is_met { "met" } else { "**MISSED**" };

@@ -54,7 +54,8 @@ fn assert_fibers_observe_what_threads_do(name: &str, routes: &[Route]) {
             command.arg(route).env("TOLLFREE_PROMOTE_AFTER", after);
             scope.spawn(move || (back_end, route, observations(&mut command)))
         };
-        let runs: Vec<_> = BACK_ENDS.iter().flat_map(|end| routes.iter().map(move |&route| start(*end, route))).collect();
+        let runs: Vec<_> =
+            BACK_ENDS.iter().flat_map(|end| routes.iter().map(move |&route| start(*end, route))).collect();
         (observations(plain(&oracle).arg(PLAIN.0)), Vec::from_iter(runs.into_iter().map(|run| run.join().unwrap())))
     });
     assert!(expected.ends_with("the end\n  exit status: 0\n") && !expected.contains("EARLY"), "threads:\n{expected}");

@@ -58,7 +58,10 @@ fn a_client_that_is_stalled_on_a_pthread_mutex_is_reported() {
     for process in BACK_ENDS.map(|back_end| Process::start(command(&program, back_end).arg("stall"))) {
         eventually("the stall is reported", || process.errors().ends_with('\n') || process.has_ended());
         let report = process.errors();
-        assert!(report.starts_with("tollfree: ") && report.contains("tollfree-0") && report.contains("lock"), "{report}");
+        assert!(
+            report.starts_with("tollfree: ") && report.contains("tollfree-0") && report.contains("lock"),
+            "{report}"
+        );
         assert!(!process.has_ended(), "a report is all that should happen");
     }
 }
