@@ -21,19 +21,22 @@ use crate::ticket::{EXPIRED, should_stop};
 
 /// Makes a call, giving up with `EAGAIN` at `until`.
 ///
+/// `op` is a closure so that each path builds the call for itself. A value that the slow paths shared would have to live
+/// on the stack, and be copied and examined there by the fast one.
+///
 /// # Safety
 ///
 /// The descriptor and the pointers in `op` must be valid until this returns.
 #[inline(always)]
-pub unsafe fn call(op: Op, until: Option<Instant>) -> io::Result<usize> {
+pub unsafe fn call(op: impl Fn() -> Op + Copy, until: Option<Instant>) -> io::Result<usize> {
     fiber::interrupted()?;
     let client = Client::current();
     if let Some(client) = client {
         client.tally.call();
-        client.scheduler.tracer.call(|| op.name());
-        if let Some(ring) = client.ring_for(op.set()) {
+        client.scheduler.tracer.call(|| op().name());
+        if let Some(ring) = client.ring_for(op().set()) {
             // SAFETY: the caller's promise.
-            match unsafe { ring.call(op.entry(), until) } {
+            match unsafe { ring.call(op, until) } {
                 // Some kernels do not wait on a non-blocking descriptor.
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 result => return result.map_err(to_error),
@@ -41,7 +44,7 @@ pub unsafe fn call(op: Op, until: Option<Instant>) -> io::Result<usize> {
         }
     }
     // SAFETY: the caller's promise.
-    unsafe { by_attempts(client, op, until) }.map_err(to_error)
+    unsafe { by_attempts(client, op(), until) }.map_err(to_error)
 }
 
 #[cold]
@@ -53,6 +56,7 @@ fn to_error(errno: Errno) -> io::Error {
 #[inline(never)]
 unsafe fn by_attempts(client: Option<&Client>, op: Op, until: Option<Instant>) -> Result<usize> {
     let limit = fiber::earlier(until, fiber::deadline());
+    let mut has_waited = false;
     loop {
         // SAFETY: the caller's promise.
         let outcome = unsafe {
@@ -64,6 +68,11 @@ unsafe fn by_attempts(client: Option<&Client>, op: Op, until: Option<Instant>) -
         match (outcome, op.readiness()) {
             (Err(Errno::INTR), _) => should_stop(until)?,
             (Err(Errno::AGAIN), Some((fd, events))) => {
+                // SAFETY: the caller's promise.
+                if has_waited && let Some(outcome) = unsafe { op.after_shutdown() } {
+                    return outcome;
+                }
+                has_waited = true;
                 should_stop(until)?;
                 // SAFETY: the caller's promise.
                 unsafe { wait_until_ready(client, fd, events, until) }?;
@@ -103,7 +112,7 @@ unsafe fn wait_until_ready(
     // SAFETY: the caller's promise.
     let outcome = unsafe {
         match client.map(|client| &client.own) {
-            Some(Own::Ring(ring)) => ring.call(Op::Poll { fd, events }.entry(), until),
+            Some(Own::Ring(ring)) => ring.call(|| Op::Poll { fd, events }, until),
             Some(Own::Epoll(epoll)) => epoll.wait_until_ready(fd, events, until),
             None => {
                 let limit = fiber::earlier(until, fiber::deadline());

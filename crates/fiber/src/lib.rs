@@ -4,12 +4,12 @@
 //! is ready. A fiber never leaves its thread.
 //!
 //! ```text
-//!          spawn            run_next            returns
-//!   Free ---------> Ready ------------> Running ---------> Free
-//!                   ^   ^     yield      |   |
-//!                   |   '----------------'   | park
-//!                   '-------- Parked <-------'
-//!          wake, timer or cancel
+//!          spawn                     returns
+//!   Free ---------> Ready or running ---------> Free
+//!                      ^        |
+//!          wake, timer |        | park
+//!            or cancel |        v
+//!                        Parked
 //! ```
 //!
 //! [`park`] may return for no reason, so every wait is a loop around its own condition. That makes a late wake
@@ -29,8 +29,8 @@ mod timers;
 mod tracer;
 
 pub use current::{
-    Interrupt, current_id, deadline, earlier, interrupted, may_switch, on_fiber, park, redirected, replace_redirected,
-    sleep, wake, with_deadline, yield_now,
+    Interrupt, current_id, deadline, delivered, earlier, interrupted, may_switch, on_fiber, park, redirected,
+    replace_redirected, set_delivered, sleep, wake, with_deadline, yield_now,
 };
 pub use fiber::FiberId;
 pub use inbox::Inbox;

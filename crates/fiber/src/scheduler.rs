@@ -22,8 +22,10 @@ use crate::stack::Stacks;
 use crate::timers::Timers;
 use crate::tracer::Tracer;
 
+/// Records are allocated this many at a time.
+const CHUNK: usize = 64;
 /// With no more fibers ready than this, their stacks are likely to be in the cache.
-const CACHED: usize = 8;
+const CACHED: usize = 16;
 
 thread_local! {
     static SCHEDULER: Cell<*const Scheduler> = const { Cell::new(ptr::null()) };
@@ -48,7 +50,7 @@ pub enum Turn {
 /// Runs fibers on the thread that made it.
 pub struct Scheduler {
     /// Only grows, and a record never moves.
-    fibers: RefCell<Vec<Rc<Fiber>>>,
+    fibers: RefCell<Vec<Rc<[Fiber; CHUNK]>>>,
     free: RefCell<Vec<FiberId>>,
     policy: RoundRobin,
     pub(crate) timers: RefCell<Timers>,
@@ -109,7 +111,8 @@ impl Scheduler {
     #[inline]
     pub(crate) unsafe fn start(&self, spawned_at: &'static Location, body: impl FnOnce()) -> io::Result<FiberId> {
         let stack = self.stacks.borrow_mut().take()?;
-        let id = self.free.borrow_mut().pop().unwrap_or_else(|| self.add_record());
+        let free = self.free.borrow_mut().pop();
+        let id = free.unwrap_or_else(|| self.add_records());
         let fiber = self.fiber(id);
         let (serial, guard) = (self.spawned.replace(self.spawned.get() + 1), stack.guard());
         fiber.identity.set(Some(Identity { serial, spawned_at, guard: (guard.start, guard.end) }));
@@ -127,48 +130,64 @@ impl Scheduler {
                 }
             })
         };
+        // SAFETY: the record was free, so nothing refers to this.
+        unsafe { (*fiber.coroutine.get()).write(coroutine) };
         self.tracer.fiber(Kind::Ready, fiber);
-        // SAFETY: the record was free, so this is `None`, and nothing refers to it.
-        unsafe { fiber.coroutine.get().write(Some(coroutine)) };
         self.make_ready(fiber);
         Ok(id)
     }
 
     #[cold]
-    fn add_record(&self) -> FiberId {
+    fn add_records(&self) -> FiberId {
         let mut fibers = self.fibers.borrow_mut();
-        let id = FiberId(u32::try_from(fibers.len()).expect("the address space holds fewer stacks"));
-        fibers.push(Rc::new(Fiber::new(id)));
-        self.policy.make_room(fibers.len());
-        id
+        let first = u32::try_from(fibers.len() * CHUNK).expect("the address space holds fewer stacks");
+        let chunk = (first..first + CHUNK as u32).map(|id| Fiber::new(FiberId(id))).collect::<Rc<[_]>>();
+        fibers.push(chunk.try_into().ok().expect("it has that length"));
+        self.policy.make_room(fibers.len() * CHUNK);
+        self.free.borrow_mut().extend((first + 1..first + CHUNK as u32).rev().map(FiberId));
+        FiberId(first)
     }
 
     #[inline(always)]
     pub(crate) fn fiber(&self, id: FiberId) -> &Fiber {
         // SAFETY: the list is borrowed only for this line, and a record stays in place until the scheduler is dropped.
-        unsafe { &*Rc::as_ptr(&(&*self.fibers.as_ptr())[id.index()]) }
+        let chunk = unsafe { &*Rc::as_ptr(&(&*self.fibers.as_ptr())[id.index() / CHUNK]) };
+        &chunk[id.index() % CHUNK]
     }
 
-    /// Gives the next ready fiber a turn. Call it inside [`Self::enter`], and not from a fiber.
+    /// Gives the thread's next ready fiber a turn. Call it inside [`Self::enter`], and not from a fiber.
+    ///
+    /// It takes no `self`, which a switch would spill to the stack: the next pick would then have to wait for the stack
+    /// pointer to come back, where the processor can read a thread-local ahead of time.
     #[inline(always)]
-    pub fn run_next(&self) -> Option<Turn> {
+    pub fn run_next() -> Option<Turn> {
+        with(
+            #[inline(always)]
+            |own| own.give_turn(),
+        )
+        .flatten()
+    }
+
+    #[inline(always)]
+    fn give_turn(&self) -> Option<Turn> {
         // SAFETY: the policy gives back the records that it was given. A ready fiber is not running, so nothing else
         // refers to its coroutine.
         let (fiber, coroutine) = unsafe { self.policy.pick().map(|fiber| (&*fiber, &mut *(*fiber).coroutine.get()))? };
         if self.ready() > CACHED {
             self.prefetch();
         }
-        fiber.state.set(State::Running);
         self.tracer.fiber(Kind::Run, fiber);
-        let running = coroutine.as_mut().expect("a ready fiber has a stack");
+        // SAFETY: the record is not free.
+        let running = unsafe { coroutine.assume_init_mut() };
         if current::run_as(fiber, || running.resume(())) == CoroutineResult::Return(()) {
             self.tracer.fiber(Kind::End, fiber);
-            self.stacks.borrow_mut().give_back(coroutine.take().expect("it has just run").into_stack());
+            // SAFETY: the same, and it is marked as free below.
+            self.stacks.borrow_mut().give_back(unsafe { coroutine.assume_init_read() }.into_stack());
             self.free.borrow_mut().push(fiber.id);
             fiber.state.set(State::Free);
-        } else if fiber.state.get() == State::Running {
+        } else if fiber.state.get() == State::Ready {
             self.tracer.fiber(Kind::Yield, fiber);
-            self.make_ready(fiber);
+            with(|own| own.policy.ready(fiber));
             return Some(Turn::Yielded);
         } else {
             self.tracer.fiber(Kind::Park, fiber);
@@ -176,15 +195,17 @@ impl Scheduler {
         Some(Turn::Stopped)
     }
 
-    /// Starts fetching what the next turns need: first a record, and later the top of the stack that it points to.
+    /// Starts fetching what the next turns need: first a record, and later the stack that it points to.
     #[inline(always)]
     fn prefetch(&self) {
-        let record = self.policy.upcoming(CACHED) as usize;
-        [0, 64].into_iter().for_each(|offset| prefetch(record + offset));
+        prefetch(self.policy.upcoming(CACHED) as usize);
         // SAFETY: as in `run_next`.
         if let Some(fiber) = unsafe { self.policy.upcoming(CACHED / 2).as_ref() } {
-            let top = fiber.yielder.get() as usize;
-            [0, 64, 128, 192].into_iter().for_each(|depth| prefetch(top.wrapping_sub(depth)));
+            // A switch writes beside the yielder, and has saved three registers below the depth.
+            let (top, depth) = (fiber.yielder.get() as usize, usize::from(fiber.depth.get()));
+            [top, top.wrapping_sub(depth + 24), top.wrapping_sub(depth).wrapping_add(40)]
+                .into_iter()
+                .for_each(prefetch);
         }
     }
 
@@ -192,6 +213,17 @@ impl Scheduler {
     #[inline(always)]
     pub fn wake(&self, id: FiberId) {
         let fiber = self.fiber(id);
+        if fiber.state.get() == State::Parked {
+            self.tracer.fiber(Kind::Ready, fiber);
+            self.make_ready(fiber);
+        }
+    }
+
+    /// Leaves a fiber a value, which it finds in [`delivered`](crate::delivered), and wakes it.
+    #[inline(always)]
+    pub fn deliver(&self, id: FiberId, value: i32) {
+        let fiber = self.fiber(id);
+        fiber.delivered.set(value);
         if fiber.state.get() == State::Parked {
             self.tracer.fiber(Kind::Ready, fiber);
             self.make_ready(fiber);
@@ -222,7 +254,7 @@ impl Scheduler {
         while let Some(id) = timers.pop_due(now) {
             let fiber = self.fiber(id);
             fiber.timer.set(None);
-            match fiber.wake_at.get().filter(|_| fiber.state.get() == State::Parked) {
+            match fiber.wake_at().filter(|_| fiber.state.get() == State::Parked) {
                 Some(at) if at <= now => self.wake(id),
                 Some(at) => timers.arm(fiber, at),
                 None => {}
@@ -261,7 +293,7 @@ impl Scheduler {
     /// How many fibers have yet to end.
     #[inline]
     pub fn living(&self) -> usize {
-        self.fibers.borrow().len() - self.free.borrow().len()
+        self.fibers.borrow().len() * CHUNK - self.free.borrow().len()
     }
 
     /// The part that other threads may touch.

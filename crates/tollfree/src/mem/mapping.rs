@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::Result;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::sync::{Arc, Mutex, Weak};
 
 use tollfree_mem::board::{Board, Claim, PIECE, Route};
@@ -14,7 +15,7 @@ use tollfree_mem::window::Window;
 
 use super::connection::{Connection, unmappable};
 use super::error::export_fault;
-use super::{Access, lock};
+use super::{Access, fill, lock};
 
 /// This process's writable imports, by their region's id and their own address. Redirections may lead to any of them.
 static WRITABLE: Mutex<BTreeMap<(u64, usize), Weak<Mapping>>> = Mutex::new(BTreeMap::new());
@@ -61,38 +62,47 @@ impl Mapping {
 
     #[inline(always)]
     pub fn fetch(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        // SeqCst: the processor would otherwise let these loads overtake an earlier send's stores.
+        fence(SeqCst);
         self.check().map(|()| self.bytes().skip(offset).read(buffer))
     }
 
     #[inline(always)]
     pub fn send(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.send_by(|place, bytes| place.write(bytes), offset, bytes)
+    }
+
+    #[inline(always)]
+    fn send_by(&self, copy: impl Fn(Window<'_>, &[u8]) + Copy, offset: usize, bytes: &[u8]) -> Result<()> {
         self.check()?;
         if bytes.len() <= PIECE && Board::of(&self.memory).is_blank() {
-            self.bytes().skip(offset).write(bytes);
+            copy(self.bytes().skip(offset), bytes);
         } else {
-            self.send_in_pieces(offset, bytes);
+            self.send_in_pieces(copy, offset, bytes);
         }
         // An unexport may have begun meanwhile, and copied the pages without these bytes.
         self.check()
     }
 
     #[inline(never)]
-    fn send_in_pieces(&self, mut offset: usize, mut bytes: &[u8]) {
+    fn send_in_pieces(&self, copy: impl Fn(Window<'_>, &[u8]) + Copy, mut offset: usize, mut bytes: &[u8]) {
         let (board, end) = (Board::of(&self.memory), offset + bytes.len());
         while offset < end {
-            let (size, redirected) = match board.route(offset..end, self.connection.offer.guest) {
+            let (size, redirected) = match board.route(offset..end, self.connection.offer.badge) {
                 Route::Default(size) => (size, false),
-                Route::Posted(claim) => (claim.size(), self.redirect(claim, bytes).is_some()),
+                Route::Posted(claim) => (claim.size(), self.redirect(copy, claim, bytes).is_some()),
             };
             if !redirected {
-                self.bytes().skip(offset).write(&bytes[..size]);
+                copy(self.bytes().skip(offset), &bytes[..size]);
             }
             (offset, bytes) = (offset + size, &bytes[size..]);
         }
     }
 
     /// Copies the claimed piece, with which `bytes` start, if this process can write its destination.
-    fn redirect(&self, claim: Claim<'_>, bytes: &[u8]) -> Option<()> {
+    fn redirect(&self, copy: impl Fn(Window<'_>, &[u8]) + Copy, claim: Claim<'_>, bytes: &[u8]) -> Option<()> {
+        // An unexport waits only for the claims that were made before its beacon went out.
+        self.connection.beacon.check().ok()?;
         let id = claim.target.region;
         let other;
         let destination = if id == self.connection.offer.id {
@@ -102,22 +112,22 @@ impl Mapping {
             &*other
         };
         let granted = Board::of(&destination.memory).granted(claim.target.ticket)?;
-        destination.bytes().slice(granted)?.part(claim.distance, claim.size())?.write(bytes);
+        copy(destination.bytes().slice(granted)?.part(claim.distance, claim.size())?, &bytes[..claim.size()]);
         destination.connection.beacon.check().ok().map(|()| claim.commit())
     }
 
     /// Sends and notifies, or does neither if the exporter's queue is full.
     #[inline]
     pub fn try_notify(&self, offset: usize, bytes: &[u8], word: u64) -> Option<Result<()>> {
-        self.connection.try_write(Notice::SIZE, export_fault, |room| {
-            self.send(offset, bytes).map(|()| Notice { offset, length: bytes.len(), word }.write(room))
+        self.connection.try_write((Notice::SIZE, Notice::SIZE), export_fault, |room| {
+            self.send_by(fill, offset, bytes).map(|()| Notice { offset, length: bytes.len(), word }.write(room))
         })
     }
 
     #[inline]
     pub fn notify(&self, offset: usize, bytes: &[u8], word: u64) -> Result<()> {
         let Connection { bell, link, .. } = &self.connection;
-        bell.wait(link, Want::Room, || self.try_notify(offset, bytes, word))?
+        bell.wait(&**link, Want::Room, || self.try_notify(offset, bytes, word))?
     }
 }
 

@@ -117,6 +117,36 @@ fn a_client_that_reads_no_replies_holds_up_only_itself() {
 }
 
 #[test]
+fn queued_replies_arrive_while_the_server_does_something_else_or_shuts_down() {
+    let (_dog, (server, client, _)) = (watchdog(), connected());
+    let answer_two = |server: &Server| {
+        let calls = [(); 2].map(|()| client.start(b"").unwrap());
+        let requests = [(); 2].map(|()| server.receive().unwrap());
+        requests.into_iter().for_each(|request| request.reply(&[1; 150_000]).unwrap());
+        calls
+    };
+    answer_two(&server).iter_mut().for_each(|call| assert_eq!(call.wait().unwrap().len(), 150_000));
+
+    let [mut first, mut second] = answer_two(&server);
+    first.wait().unwrap();
+    drop(server);
+    assert_eq!(second.wait().unwrap().len(), 150_000);
+}
+
+#[test]
+fn a_client_that_does_not_answer_holds_up_an_extent_only_for_a_while() {
+    let caller = role(|server| {
+        let (client, (region, _)) = (Client::connect(server).unwrap(), exported(8, Access::Read));
+        let _call = client.start_value(&Extent::new(&region, 0..8).unwrap());
+        linger();
+    });
+    let (_dog, (server, _, name)) = (watchdog(), connected());
+    let (caller, request) = (caller.start(&name), server.receive().unwrap());
+    caller.freeze();
+    assert_eq!(request.open(&request.value().unwrap()).unwrap_err().kind(), ErrorKind::TimedOut);
+}
+
+#[test]
 fn many_threads_in_many_processes_call_a_server_with_many_threads() {
     const EACH: usize = 1500;
     let caller = role(|name| {
@@ -134,6 +164,21 @@ fn many_threads_in_many_processes_call_a_server_with_many_threads() {
     let callers = [(); 3].map(|()| caller.start(&name));
     thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(|| echo(&server, 4 * EACH)))));
     callers.into_iter().for_each(Child::finish);
+}
+
+/// A short message also travels beside the ring's tail, where the next one overwrites it.
+#[test]
+fn short_messages_that_chase_each_other_are_never_torn() {
+    const CALLS: usize = 100_000;
+    let (_dog, (server, client, _)) = (watchdog(), connected());
+    let message = |number: usize| vec![number as u8; number % 110];
+    thread::scope(|scope| {
+        scope.spawn(|| echo(&server, CALLS));
+        for first in (0..CALLS).step_by(2) {
+            let calls = [first, first + 1].map(|number| (number, client.start(&message(number)).unwrap()));
+            calls.into_iter().for_each(|(number, mut call)| assert_eq!(call.wait().unwrap(), message(number)));
+        }
+    });
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
