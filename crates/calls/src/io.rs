@@ -171,7 +171,7 @@ pub fn accept_blocking(
         }
         // SAFETY: everything is borrowed for the call, and its result is a new descriptor.
         unsafe {
-            let fd = if has_ring { call(op, until)? } else { blocking(move || op.attempt(Attempt::Blocking))? };
+            let fd = if has_ring { call(move || op, until)? } else { blocking(move || op.attempt(Attempt::Blocking))? };
             Ok((OwnedFd::from_raw_fd(fd as i32), length))
         }
     })

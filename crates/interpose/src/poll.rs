@@ -13,6 +13,7 @@ use tollfree_mem::clock::{self, Nanos};
 use tollfree_mem::wait::{Peer, Plan};
 use tollfree_observe::Reason;
 use tollfree_stream::events::{NVAL, READABLE};
+use tollfree_stream::host::sets;
 use tollfree_stream::phase::Phase;
 use tollfree_stream::{BUDGET, Direction, Watch};
 
@@ -142,7 +143,7 @@ pub fn wait(lists: &mut Lists, entries: &mut [pollfd], deadline: Nanos, mask: *c
         if masked && signals.any_outside(mask) {
             return Err(Errno::INTR);
         }
-        match sleep::poll(&mut poll.lists.kernel, until, if masked { mask } else { ptr::null() }) {
+        match sleep::poll(sets::WAITS, &mut poll.lists.kernel, until, if masked { mask } else { ptr::null() }) {
             Ok(_) => poll.answered = true,
             // A ring has an event to report, so the signal counts as one that came just afterwards.
             Err(Errno::INTR) if !masked => {}

@@ -15,7 +15,7 @@ use tollfree_stream::{Direction, Stream, Watch};
 
 use crate::conn::Held;
 use crate::signals::Since;
-use crate::thread::{Local, section};
+use crate::thread::{self, Local, section};
 use crate::visit::Visit;
 use crate::{redirect, sleep};
 
@@ -48,6 +48,7 @@ struct Read<'a, S> {
 #[inline(always)]
 pub fn receive(fd: RawFd, sink: &mut impl Sink, flags: c_int, direct: impl FnOnce() -> Result<usize>) -> Received {
     sleep::allow_cancellation();
+    redirect::sockets::take_turns(fd, flags);
     let mut read = Read {
         fd,
         sink,
@@ -67,13 +68,15 @@ pub fn receive(fd: RawFd, sink: &mut impl Sink, flags: c_int, direct: impl FnOnc
                 Step::Direct => break,
                 Step::Again => {}
                 Step::Sleep(mut entries, deadline) => {
-                    match (!read.signals.any()).then(|| sleep::poll(&mut entries, deadline, ptr::null())) {
+                    match (!read.signals.any()).then(|| sleep::poll(sets::SOCKETS, &mut entries, deadline, ptr::null()))
+                    {
                         Some(Ok(_)) => read.report = Some(entries.each_ref().map(sleep::answer)),
                         Some(Err(error @ (Errno::CANCELED | Errno::TIMEDOUT))) => read.stopped = Some(error),
                         _ => {}
                     }
                 }
                 Step::Park(hooks) => {
+                    thread::current().streak.set(0);
                     // SAFETY: the visit keeps the link mapped and its descriptors open.
                     read.stopped =
                         read.vigil.as_mut().and_then(|vigil| host::decode(unsafe { (hooks.keep)(vigil) }).err());

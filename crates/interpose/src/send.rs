@@ -10,6 +10,7 @@ use tollfree_mem::clock::{self, MICRO, MILLI, NEVER, Nanos};
 use tollfree_mem::wait::Plan;
 use tollfree_observe::Counter;
 use tollfree_stream::buffers::Source;
+use tollfree_stream::host::sets;
 use tollfree_stream::{Direction, Shortfall, Written};
 
 use crate::conn::Held;
@@ -63,7 +64,7 @@ pub fn send(
                 Step::Return(result) => return result,
                 Step::Kernel => break,
                 Step::Sleep(mut bell, deadline) => {
-                    if !write.signals.any() && sleep::poll(&mut bell, deadline, ptr::null()).is_ok() {
+                    if !write.signals.any() && sleep::poll(sets::SOCKETS, &mut bell, deadline, ptr::null()).is_ok() {
                         write.bell = sleep::answer(&bell[0]);
                     }
                 }

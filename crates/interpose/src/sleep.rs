@@ -9,7 +9,6 @@ use rustix::io::Result;
 use tollfree_mem::clock::{self, MILLI, NEVER, Nanos, SECOND};
 use tollfree_mem::quota;
 use tollfree_mem::wait::{Peer, Plan, Policy};
-use tollfree_stream::host::sets;
 
 use crate::entry::checked;
 use crate::entry::waits::ppoll;
@@ -86,10 +85,12 @@ pub fn bide(policy: &mut Policy, plan: Plan, now: Nanos, deadline: Nanos, mut lo
 }
 
 /// Sleeps in libc's `ppoll`, which is a cancellation point. Call it outside a section.
-pub fn poll(entries: &mut [pollfd], deadline: Nanos, mask: *const sigset_t) -> Result<usize> {
-    if let Some(hooks) = redirect::hooks(sets::SOCKETS | sets::WAITS).filter(|_| deadline != 0) {
+///
+/// A fiber parks instead, if it has redirected `set`, which is that of the program's call.
+pub fn poll(set: u32, entries: &mut [pollfd], deadline: Nanos, mask: *const sigset_t) -> Result<usize> {
+    if let Some(hooks) = redirect::hooks(set).filter(|_| deadline != 0) {
         let list = entries.to_vec();
-        return redirect::waits::wait(hooks, deadline, || poll(entries, 0, mask), || list);
+        return redirect::waits::wait(hooks, deadline, || poll(set, entries, 0, mask), || list);
     }
     let timeout = remaining(deadline);
     let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);

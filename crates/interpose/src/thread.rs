@@ -33,6 +33,8 @@ pub struct Thread {
     pub latest: AtomicI32,
     /// Its runtime's hooks, once one of its fibers has redirected a call. They are taken away while a handler runs.
     pub hooks: Cell<Option<&'static Hooks>>,
+    /// How many reads and writes its fibers have begun since one of them last parked for a ring.
+    pub streak: Cell<u8>,
     /// Its ring of events. It is used only in a section.
     pub seat: Cell<Seat>,
     local: UnsafeCell<Local>,

@@ -34,7 +34,7 @@ impl Sets {
     pub const SOCKETS: Self = Self(sets::SOCKETS);
     /// `poll`, `select`, `epoll_wait` and their variants.
     pub const WAITS: Self = Self(sets::WAITS);
-    /// `sleep`, `usleep`, `nanosleep` and `clock_nanosleep`.
+    /// `sleep`, `usleep`, `nanosleep`, `clock_nanosleep` and `thrd_sleep`.
     pub const SLEEPS: Self = Self(sets::SLEEPS);
     /// Opening, reading, writing and syncing files, pipes and devices.
     pub const FILES: Self = Self(sets::FILES);
@@ -179,6 +179,11 @@ unsafe extern "C" fn ready(entries: *const pollfd, count: usize, deadline: Nanos
     hook(|| {
         let (until, open) = (instant(deadline), || entries.iter().copied().filter(|entry| entry.fd >= 0));
         let any = match open().next() {
+            None if until.is_some_and(|until| until <= std::time::Instant::now()) => {
+                // A loop of very short sleeps is a wait for a sibling.
+                fiber::yield_now();
+                fiber::interrupted().map(|()| false)?
+            }
             Some(entry) if open().nth(1).is_none() => wait(entry, until)?,
             // A fiber for each entry puts all their calls in one batch.
             _ => first_of(open().map(|entry| move || drop(wait(entry, None))), until)?,

@@ -112,3 +112,13 @@ void together(int count, void (*act)(long), void (*in_between)(void))
     for (int index = 0; index < count; index++)
         finish(actors[index]);
 }
+
+bool sleeps_in_kernel(pid_t thread)
+{
+    char path[64], state = 0;
+    snprintf(path, sizeof path, "/proc/self/task/%d/stat", thread);
+    FILE *file = fopen(path, "r");
+    MUST(file && fscanf(file, "%*d %*s %c", &state) == 1);
+    fclose(file);
+    return state == 'S';
+}

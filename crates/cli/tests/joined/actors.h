@@ -2,6 +2,7 @@
 #pragma once
 
 #include <errno.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -27,6 +28,7 @@ void finish(struct actor *actor);
 void together(int count, void (*act)(long), void (*in_between)(void));
 /* Lets the others run for a while, without a call that could be redirected. */
 void rest(int milliseconds);
+bool sleeps_in_kernel(pid_t thread);
 
 static inline double now_ms(void)
 {

@@ -3,16 +3,13 @@
  *     scope sets|threads|standard|stall
  */
 #include <netdb.h>
-#include <poll.h>
 #include <pthread.h>
-#include <stdbool.h>
-#include <sys/socket.h>
-#include <sys/time.h>
 #include <tollfree.h>
 
-#include "actors.h"
+#include "scenarios/stage.h"
 
-#define COUNT(array) (sizeof(array) / sizeof *(array))
+int family = AF_INET;
+bool promoting = true;
 
 static _Atomic bool sibling_ran;
 
@@ -32,16 +29,6 @@ static bool parks(void (*call)(void))
 }
 
 /* Every call below has to wait, and ends with no help from a fiber. */
-
-static bool sleeps_in_kernel(pid_t thread)
-{
-    char path[64], state = 0;
-    snprintf(path, sizeof path, "/proc/self/task/%d/stat", thread);
-    FILE *file = fopen(path, "r");
-    MUST(file && fscanf(file, "%*d %*s %c", &state) == 1);
-    fclose(file);
-    return state == 'S';
-}
 
 struct errand {
     pid_t caller;
@@ -111,6 +98,17 @@ static void wait_briefly(void)
     close(ends[1]);
 }
 
+static void use_ring(void)
+{
+    char byte;
+    MUST(read(near, &byte, 1) == -1 && errno == EAGAIN);
+}
+
+static void wait_for_ring(void)
+{
+    MUST(poll(&(struct pollfd){near, POLLIN, 0}, 1, 50) == 0);
+}
+
 static void sleep_briefly(void)
 {
     MUST(usleep(50000) == 0);
@@ -128,10 +126,20 @@ static const struct {
     unsigned set;
     void (*call)(void);
 } kinds[] = {
-    {"sockets", TOLLFREE_SOCKETS, use_socket}, {"waits", TOLLFREE_WAITS, wait_briefly},
-    {"sleeps", TOLLFREE_SLEEPS, sleep_briefly}, {"files", TOLLFREE_FILES, use_pipe},
+    {"sockets", TOLLFREE_SOCKETS, use_socket},
+    {"promoted-sockets", 0, use_ring},
+    {"waits", TOLLFREE_WAITS, wait_briefly},
+    {"promoted-waits", 0, wait_for_ring},
+    {"sleeps", TOLLFREE_SLEEPS, sleep_briefly},
+    {"files", TOLLFREE_FILES, use_pipe},
     {"names", TOLLFREE_NAMES, look_up},
 };
+
+static void promote_ends(void)
+{
+    connect_ends();
+    set_timeout(near, SO_RCVTIMEO, 50);
+}
 
 static void report(const char *title)
 {
@@ -145,8 +153,11 @@ static void report(const char *title)
 /* The siblings redirect everything, which must not show here. */
 static void sets(void)
 {
+    promote_ends();
     report("all");
     for (size_t index = 0; index < COUNT(kinds); index++) {
+        if (!kinds[index].set)
+            continue;
         MUST(tollfree_redirect(kinds[index].set) == 0);
         report(kinds[index].name);
     }
@@ -175,6 +186,7 @@ static void make_every_call_on_a_worker(void)
 
 static void threads(void)
 {
+    promote_ends();
     printf("a thread's calls park its maker: %d\n", parks(make_every_call_on_a_thread));
     printf("a worker's job parks its maker: %d\n", parks(make_every_call_on_a_worker));
     report("afterwards");

@@ -1,13 +1,17 @@
 //! What redirection leaves alone, and the one hazard that it reports. The program is `scope.c`.
 
-use crate::support::{Process, eventually, needs};
-use crate::{BACK_ENDS, command, on_fibers};
+use crate::support::{CProgram, Process, eventually, needs};
+use crate::{BACK_ENDS, command, on_fibers, source};
+
+fn build() -> CProgram {
+    on_fibers("scope.c", &[&source("scenarios/props.c")])
+}
 
 fn assert_prints(part: &str, lines: &[&str]) {
     if !needs(&["cc"]) {
         return;
     }
-    let program = on_fibers("scope.c", &[]);
+    let program = build();
     for back_end in BACK_ENDS {
         let mut process = Process::start(command(&program, back_end).arg(part));
         let (status, output) = process.wait();
@@ -21,9 +25,9 @@ fn each_set_alone_leaves_the_others_direct() {
     assert_prints(
         "sets",
         &[
-            "all: sockets waits sleeps files names",
-            "sockets: sockets",
-            "waits: waits",
+            "all: sockets promoted-sockets waits promoted-waits sleeps files names",
+            "sockets: sockets promoted-sockets",
+            "waits: waits promoted-waits",
             "sleeps: sleeps",
             "files: files",
             "names: names",
@@ -39,7 +43,7 @@ fn other_threads_make_their_own_calls() {
         &[
             "a thread's calls park its maker: 0",
             "a worker's job parks its maker: 1",
-            "afterwards: sockets waits sleeps files names",
+            "afterwards: sockets promoted-sockets waits promoted-waits sleeps files names",
         ],
     );
 }
@@ -54,12 +58,12 @@ fn a_client_that_is_stalled_on_a_pthread_mutex_is_reported() {
     if !needs(&["cc"]) {
         return;
     }
-    let program = on_fibers("scope.c", &[]);
+    let program = build();
     for process in BACK_ENDS.map(|back_end| Process::start(command(&program, back_end).arg("stall"))) {
         eventually("the stall is reported", || process.errors().ends_with('\n') || process.has_ended());
         let report = process.errors();
         assert!(
-            report.starts_with("tollfree: ") && report.contains("tollfree-0") && report.contains("lock"),
+            report.starts_with("tollfree: ") && report.contains("client 0 of group") && report.contains("has stalled"),
             "{report}"
         );
         assert!(!process.has_ended(), "a report is all that should happen");

@@ -14,6 +14,9 @@ use crate::redirect::{files, on_worker};
 type Text = *const c_char;
 type Found = *mut *mut hostent;
 
+/// What `thrd_sleep` returns for any failure but a signal.
+const THRD_FAILED: c_int = -2;
+
 entries! {
     fn sleep(seconds: c_uint) -> c_uint,
         parks sleep_for(Some(Nanos::from(seconds) * SECOND)).map(|slept| slept.err().map_or(0, |(_, left)| left.div_ceil(SECOND) as c_uint));
@@ -23,6 +26,8 @@ entries! {
         parks sleep_on(libc::CLOCK_MONOTONIC, 0, time, left).map(|slept| finish_int(slept.map(|()| 0)));
     fn clock_nanosleep(clock: clockid_t, flags: c_int, time: *const timespec, left: *mut timespec) -> c_int,
         parks sleep_on(clock, flags, time, left).map(|slept| slept.err().map_or(0, |error| error.raw_os_error()));
+    fn thrd_sleep(time: *const timespec, left: *mut timespec) -> c_int,
+        parks sleep_on(libc::CLOCK_REALTIME, 0, time, left).map(|slept| slept.map_or(THRD_FAILED, |()| 0));
 
     fn pread(fd: c_int, buffer: *mut c_void, size: usize, at: off_t) -> isize,
         parks files::transfer(false, fd, &vector(buffer, size), 1, Some(at), || next!());

@@ -61,6 +61,7 @@ entries! {
 
 #[inline(always)]
 unsafe fn quickly(fd: c_int, buffer: *mut c_void, size: usize, flags: c_int, fully: impl FnOnce() -> isize) -> isize {
+    sockets::take_turns(fd, flags);
     quick::read(fd, buffer.cast(), size, flags).map_or_else(|| out_of_line(fully), finish)
 }
 

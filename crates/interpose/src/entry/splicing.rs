@@ -9,6 +9,7 @@ use rustix::io::{Errno, Result};
 use tollfree_mem::clock::NEVER;
 use tollfree_observe::Reason;
 use tollfree_stream::buffers::{FileRange, MOST_BYTES, Pipe};
+use tollfree_stream::host::sets;
 use tollfree_stream::{events, sys};
 
 use super::writes::through_kernel;
@@ -79,7 +80,7 @@ fn splice_to_pipe(
             return Err(Errno::BADF);
         }
         let deadline = if impatient || mode.contains(OFlags::NONBLOCK) { 0 } else { NEVER };
-        if sleep::poll(&mut [sleep::entry(pipe, events::OUT)], deadline, ptr::null())? == 0 {
+        if sleep::poll(sets::SOCKETS, &mut [sleep::entry(pipe, events::OUT)], deadline, ptr::null())? == 0 {
             return Err(Errno::AGAIN);
         }
         // A Unix socket takes the pipe's haste as its own, and TCP does not.

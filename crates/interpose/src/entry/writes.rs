@@ -81,6 +81,7 @@ unsafe fn write_bytes(
     flags: c_int,
     direct: impl Fn() -> isize,
 ) -> isize {
+    sockets::take_turns(fd, flags);
     let plain = flags & !RING_FLAGS == 0 && !buffer.is_null();
     match plain.then(|| quick::write(fd, &Bytes::new(buffer.cast(), size))).flatten() {
         Some(count) => count as isize,
@@ -96,6 +97,7 @@ unsafe fn write_vectors(
     flags: c_int,
     direct: impl Fn() -> isize,
 ) -> isize {
+    sockets::take_turns(fd, flags);
     let vectors = Vectors::new(parts, count);
     match vectors.filter(|_| flags & !RING_FLAGS == 0).and_then(|vectors| quick::write(fd, &vectors)) {
         Some(count) => count as isize,

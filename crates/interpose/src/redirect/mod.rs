@@ -14,6 +14,7 @@
 #![allow(unsafe_op_in_unsafe_fn)]
 
 pub mod files;
+mod patience;
 pub mod sockets;
 pub mod waits;
 

@@ -13,11 +13,15 @@ use tollfree_stream::events::{ALWAYS, IN, OUT};
 use tollfree_stream::host::{self, Transfer, sets};
 use tollfree_stream::{Modes, sys};
 
-use super::{counted, hooks_for, on_worker, ready};
+use super::patience::Patience;
+use super::{counted, hooks_for, is_possible, on_worker, ready};
 use crate::conn::Conn;
 use crate::entry::{finish, finish_int};
 use crate::sleep::entry;
-use crate::thread::section;
+use crate::thread::{self, section};
+
+/// How many calls a fiber may make without waiting. It is odd, so that a loop of two calls offers a turn at both.
+const TURN: u8 = 63;
 
 /// A socket, and how its calls wait.
 #[derive(Clone, Copy)]
@@ -65,20 +69,23 @@ impl Mode {
         if !writes && (self.modes.low_water || flags & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL | MSG_PEEK) {
             return on_worker(sets::SOCKETS, || call(message, flags)).map(finish);
         }
-        let (wanted, quiet) =
-            ([entry(fd, if writes { OUT } else { IN })], flags & !MSG_WAITALL | MSG_NOSIGNAL * c_int::from(writes));
-        let first = if bare && flags & !(MSG_NOSIGNAL | MSG_WAITALL) == 0 && vectors.size() > 0 {
-            let kind = if writes { Transfer::Send } else { Transfer::Receive };
-            host::decode((hooks.transfer)(kind, fd, message.msg_iov, message.msg_iovlen, deadline))
-        } else {
-            loop {
-                match call(message, quiet | MSG_DONTWAIT) {
-                    Err(Errno::AGAIN) => match ready(hooks, &wanted, deadline) {
-                        Ok(_) => {}
-                        failure => break failure,
-                    },
-                    outcome => break outcome,
-                }
+        let quiet = flags & !MSG_WAITALL | MSG_NOSIGNAL * c_int::from(writes);
+        let mut patience = Patience::new(hooks, entry(fd, if writes { OUT } else { IN }), deadline);
+        // A full Unix socket shows no event when it is shut down.
+        patience.looks_again = writes && self.modes.unix;
+        let batched = bare && flags & !(MSG_NOSIGNAL | MSG_WAITALL) == 0 && vectors.size() > 0;
+        let first = loop {
+            let outcome = if batched {
+                let kind = if writes { Transfer::Send } else { Transfer::Receive };
+                host::decode((hooks.transfer)(kind, fd, message.msg_iov, message.msg_iovlen, patience.next_look()))
+            } else {
+                call(message, quiet | MSG_DONTWAIT)
+            };
+            if outcome != Err(Errno::AGAIN) {
+                break outcome;
+            }
+            if let Err(error) = patience.wait() {
+                break Err(error);
             }
         };
         if first == Err(Errno::PIPE) && writes && flags & MSG_NOSIGNAL == 0 && self.modes.stream {
@@ -88,7 +95,7 @@ impl Mode {
         let Some(mut done) = first.ok().filter(|&done| whole && done > 0) else { return Some(finish(first)) };
         // A blocking call goes on to the end. An error that cuts it short is left in the socket for the next one.
         let (mut window, mut rest) = (EMPTY_WINDOW, sys::empty_message());
-        while done < vectors.size() && ready(hooks, &wanted, deadline).is_ok() {
+        while done < vectors.size() && patience.wait_for_more(done).is_ok() {
             let failed = sys::poll([(fd, 0)], 0)[0] & ALWAYS != 0;
             if failed && (writes || sys::queued(sys::borrow(fd)) == 0) {
                 break;
@@ -102,6 +109,25 @@ impl Mode {
             }
         }
         Some(done as isize)
+    }
+}
+
+/// Call this before a read or a write that a ring may satisfy at once. A fiber that never has to wait would keep its
+/// client to itself, so now and then a call that could have waited gives the siblings a turn.
+#[inline(always)]
+pub fn take_turns(fd: RawFd, flags: c_int) {
+    #[cold]
+    fn give_way(fd: RawFd, flags: c_int) {
+        let may_wait = Mode::redirected(fd).and_then(|mode| mode.deadline(false, flags));
+        // If the fiber has been cancelled, its next real wait says so.
+        may_wait.and(hooks_for(sets::SOCKETS)).map(|hooks| ready(hooks, &[], 0));
+    }
+    if is_possible() {
+        let streak = &thread::current().streak;
+        streak.set((streak.get() + 1) % TURN);
+        if streak.get() == 0 {
+            give_way(fd, flags);
+        }
     }
 }
 

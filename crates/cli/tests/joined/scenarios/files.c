@@ -1,8 +1,10 @@
 /* Files in the current folder, pipes and the like. The near end of a pipe is the one that the first actor uses. */
 #include "forms.h"
 
+#include <signal.h>
 #include <sys/eventfd.h>
 #include <sys/stat.h>
+#include <sys/time.h>
 
 static char text[32];
 static size_t drained;
@@ -71,15 +73,44 @@ static void a_pipe_takes_all_of_a_large_write(void)
     SEE(write(near, bytes, LARGE));
 }
 
+static void hang_up_once_begun(void)
+{
+    MUST(poll(&(struct pollfd){far, POLLIN, 0}, 1, -1) == 1);
+    let_it_settle();
+    hang_up();
+}
+
 static void a_broken_pipe_raises_sigpipe(void)
 {
     const char *bytes = pattern();
     make_pipe(&far, &near);
-    meanwhile(hang_up);
+    meanwhile(hang_up_once_begun);
     WAITS(write(near, bytes, LARGE));
     note("%d signals", broken_pipes);
     SEE(write(near, bytes, 1));
     note("%d signals", broken_pipes);
+}
+
+static void poke_far(int signal)
+{
+    greet();
+}
+
+static void a_signal_handler_can_write_to_a_pipe(void)
+{
+    make_pipe(&near, &far);
+    signal(SIGUSR1, poke_far);
+    SEE(raise(SIGUSR1));
+    SEE(read(near, text, sizeof text));
+    signal(SIGPROF, poke_far);
+    setitimer(ITIMER_PROF, &(struct itimerval){.it_interval = {0, 1000}, .it_value = {0, 1000}}, NULL);
+    /* These signals come at any point: on a fiber, between fibers, and in the midst of a call. */
+    set_blocking(near, false);
+    for (int signals = 0; signals < 20; usleep(0))
+        signals += read(near, text, 8) == 8;
+    setitimer(ITIMER_PROF, &(struct itimerval){0}, NULL);
+    signal(SIGPROF, SIG_IGN);
+    note_text();
 }
 
 static void open_far(void)
@@ -169,6 +200,7 @@ const struct scenario scenarios[] = {
     ONCE(a_pipe_is_read_until_its_end),
     ONCE(a_pipe_takes_all_of_a_large_write),
     ONCE(a_broken_pipe_raises_sigpipe),
+    ONCE(a_signal_handler_can_write_to_a_pipe),
     ONCE(opening_a_fifo_waits_for_its_other_end),
     ONCE(an_eventfd_is_waited_for),
     ONCE(a_file_keeps_its_position_and_its_bytes),

@@ -69,17 +69,26 @@ static void keep_busy(void)
     finish(echoer);
 }
 
+/* Left alone, TCP delays small writes and lets its buffers grow to many megabytes. */
+static void tune(int fd)
+{
+    int yes = 1, room = 200000;
+    MUST(setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes) == 0);
+    MUST(setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &room, sizeof room) == 0);
+    MUST(setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &room, sizeof room) == 0);
+}
+
 void connect_ends(void)
 {
     struct address address;
-    int listener = bound_socket(SOCK_STREAM, &address), yes = 1;
+    int listener = bound_socket(SOCK_STREAM, &address);
     near = socket(family, SOCK_STREAM, 0);
     MUST(listen(listener, 1) == 0 && connect(near, &address.any, address.length) == 0);
     MUST((far = accept(listener, NULL, NULL)) >= 0);
     close(listener);
     if (family == AF_INET) {
-        MUST(setsockopt(near, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes) == 0);
-        MUST(setsockopt(far, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes) == 0);
+        tune(near);
+        tune(far);
     }
     for (int tries = 0;; rest(1)) {
         keep_busy();

@@ -145,12 +145,20 @@ static void peek_can_wait_for_all(void)
     note_text();
 }
 
+/* TCP wakes a reader only when the unread bytes reach the mark, whatever it has taken already. */
+static void greet_below_and_above_the_mark(void)
+{
+    greet();
+    let_it_settle();
+    MUST(write(far, "and hello again", 15) == 15);
+}
+
 static void a_low_water_mark_is_awaited(void)
 {
     int mark = 12;
     connect_ends();
     SEE(setsockopt(near, SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark));
-    meanwhile(greet_thrice);
+    meanwhile(greet_below_and_above_the_mark);
     WAITS(read(near, text, sizeof text));
     note_text();
 }

@@ -39,6 +39,28 @@ static void every_clock_reaches_the_time(void)
     }
 }
 
+static _Atomic bool flag;
+
+static void raise_flag(void)
+{
+    flag = true;
+}
+
+static int nap_until_flagged(int microseconds)
+{
+    while (!flag)
+        usleep(microseconds);
+    return flag = false;
+}
+
+static void even_the_shortest_lets_others_run(void)
+{
+    for (int microseconds = 0; microseconds < 2; microseconds++) {
+        meanwhile(raise_flag);
+        WAITS(nap_until_flagged(microseconds));
+    }
+}
+
 static void empty_and_wrong_requests_do_not_wait(void)
 {
     SEE(usleep(0));
@@ -54,6 +76,7 @@ static void empty_and_wrong_requests_do_not_wait(void)
 const struct scenario scenarios[] = {
     ONCE(every_form_takes_its_time),
     ONCE(every_clock_reaches_the_time),
+    ONCE(even_the_shortest_lets_others_run),
     ONCE(empty_and_wrong_requests_do_not_wait),
     {0},
 };

@@ -29,24 +29,8 @@ void note(const char *format, ...)
 
 #ifdef FIBERS
 static const bool on_fibers = true;
-
-/* Or a sibling would not be running. */
-static bool observer_sleeps(void)
-{
-    return true;
-}
 #else
 static const bool on_fibers = false;
-
-static bool observer_sleeps(void)
-{
-    char path[64], state = 0;
-    snprintf(path, sizeof path, "/proc/self/task/%d/stat", observer);
-    FILE *file = fopen(path, "r");
-    MUST(file && fscanf(file, "%*d %*s %c", &state) == 1);
-    fclose(file);
-    return state == 'S';
-}
 #endif
 
 /* Gets its turn during the call only if that parks. */
@@ -86,9 +70,10 @@ void note_duration(void)
 
 void let_it_settle(void)
 {
+    /* A fiber is parked, or this sibling would not be running. */
     do
         rest(3);
-    while (!observer_sleeps());
+    while (!on_fibers && !sleeps_in_kernel(observer));
 }
 
 static void help(long action)

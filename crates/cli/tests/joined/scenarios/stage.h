@@ -25,7 +25,7 @@
 enum {
     BRIEF_MS = 30,       /* A time-out that is meant to expire. */
     AMPLE_MS = 100000,   /* One that is not. */
-    LARGE = 12 << 20,    /* More than a ring and the kernel hold together. */
+    LARGE = 4 << 20,     /* More than a ring and the kernel hold together. */
     UNTOUCHED = ENOTBLK, /* What errno is before each observed call. */
 };
 

@@ -129,6 +129,14 @@ static void its_own_shutdown_cuts_a_write_short(void)
     assert_cut_by(end_near_writes);
 }
 
+static void its_own_shutdown_wakes_a_writer_that_has_written_nothing(void)
+{
+    connect_ends();
+    fill(near);
+    meanwhile(end_near_writes);
+    WAITS(write(near, "more", 4));
+}
+
 static void write_all(long fd)
 {
     MUST(write(fd, pattern(), LARGE) == LARGE);
@@ -147,6 +155,26 @@ static void both_ends_read_and_write_at_once(void)
     SEE(drain(near, LARGE));
     for (size_t index = 0; index < COUNT(actors); index++)
         finish(actors[index]);
+}
+
+static _Atomic bool enough;
+
+static void have_enough(long unused)
+{
+    rest(20);
+    enough = true;
+}
+
+/* None of its calls ever has to wait. */
+static void a_busy_actor_does_not_starve_another(void)
+{
+    char byte = 0;
+    connect_ends();
+    struct actor *other = start(have_enough, enough = false);
+    while (!enough)
+        MUST(write(near, &byte, 1) == 1 && read(far, &byte, 1) == 1);
+    finish(other);
+    note("the other had its turn");
 }
 
 union rights {
@@ -197,7 +225,9 @@ const struct scenario scenarios[] = {
     ON_BOTH(every_form_raises_sigpipe_unless_told_not_to),
     ON_BOTH(a_close_cuts_a_write_short),
     ON_BOTH(its_own_shutdown_cuts_a_write_short),
+    ON_UNIX(its_own_shutdown_wakes_a_writer_that_has_written_nothing),
     ON_BOTH(both_ends_read_and_write_at_once),
+    ON_BOTH(a_busy_actor_does_not_starve_another),
     ON_UNIX(a_large_message_carries_its_descriptor_once),
     {0},
 };
