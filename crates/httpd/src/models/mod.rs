@@ -28,7 +28,7 @@ const MAX_ACCEPTORS: usize = 64;
 pub struct Shared {
     pub site: Site,
     pub warden: Arc<Warden>,
-    /// For each listener.
+    /// The most for each listener.
     pub acceptors: usize,
 }
 
@@ -37,24 +37,27 @@ pub fn acceptors(connections: usize, listeners: usize) -> usize {
     (connections / 8 / listeners).clamp(1, MAX_ACCEPTORS)
 }
 
-/// As `keep_accepting`, on `count` threads, of which the caller is one.
+/// Repeats `admit` until the server stops, on `count` threads, of which the caller is one.
 fn accept_on_threads(warden: &Warden, count: usize, admit: impl Fn() -> io::Result<()> + Sync) {
+    let keep_accepting = || {
+        while !warden.is_stopping() {
+            admit_or_rest(warden, &admit);
+        }
+    };
     std::thread::scope(|scope| {
         for _ in 1..count {
             // Fewer will do.
-            let _ = Builder::new().name("acceptor".into()).spawn_scoped(scope, || keep_accepting(warden, &admit));
+            let _ = Builder::new().name("acceptor".into()).spawn_scoped(scope, keep_accepting);
         }
-        keep_accepting(warden, &admit);
+        keep_accepting();
     });
 }
 
-/// Repeats `admit`, which accepts one connection with a blocking call, until the server stops.
-fn keep_accepting(warden: &Warden, mut admit: impl FnMut() -> io::Result<()>) {
-    while !warden.is_stopping() {
-        if warden.is_full() || admit().is_err_and(|error| !concerns_one_client(&error)) {
-            // It fails only for a fiber that is cancelled or has a deadline.
-            let _ = tollfree::sleep(BACK_OFF);
-        }
+/// `admit` accepts one connection, with a blocking call.
+fn admit_or_rest(warden: &Warden, admit: impl FnOnce() -> io::Result<()>) {
+    if warden.is_full() || admit().is_err_and(|error| !concerns_one_client(&error)) {
+        // It fails only for a fiber that is cancelled or has a deadline.
+        let _ = tollfree::sleep(BACK_OFF);
     }
 }
 
