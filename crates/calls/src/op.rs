@@ -215,8 +215,8 @@ impl Op {
         };
         // SAFETY: the caller's promise.
         let events = unsafe { poll(fd, PollFlags::RDHUP, Some(Duration::ZERO)) }.ok()?;
-        // SAFETY: the same. Data may have come just before the shutdown.
         (events & usize::from(PollFlags::RDHUP.bits()) != 0).then(|| {
+            // SAFETY: the same. Data may have come just before the shutdown.
             match unsafe { self.attempt(Attempt::Immediate) } {
                 Err(Errno::AGAIN) => outcome,
                 late => late,

@@ -31,10 +31,16 @@ pub struct Counters {
 impl Counters {
     /// Stops counting in the parent's page, in a forked child that holds no record of it.
     pub fn forget(&mut self) {
-        self.file.take().map(hidden::close);
+        self.unpublish();
         OWN.store(ptr::null_mut(), Release);
         self.inherited = self.page.take().or(self.inherited.take());
         self.tried = false;
+    }
+
+    fn unpublish(&mut self) {
+        if let Some(file) = self.file.take() {
+            hidden::close(file);
+        }
     }
 
     /// Gives a server that became a daemon by forking a page again, so that its workers have switches to follow.
@@ -89,7 +95,7 @@ pub fn retire(record: &Record) {
 
 /// Gives the descriptor up. Counting goes on, but nobody can find it.
 pub fn unpublish() {
-    COUNTERS.lock().file.take().map(hidden::close);
+    COUNTERS.lock().unpublish();
 }
 
 /// Records an event if a tracer is listening. Call it in a section.

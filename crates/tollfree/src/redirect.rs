@@ -205,7 +205,9 @@ fn first_of(
             waiting.push(fiber::spawn(move || {
                 wait();
                 over.set(true);
-                caller.map(fiber::wake);
+                if let Some(caller) = caller {
+                    fiber::wake(caller);
+                }
             })?);
         }
         while !over.get() && until.is_none_or(|until| std::time::Instant::now() < until) {
@@ -227,6 +229,9 @@ unsafe extern "C" fn keep(vigil: &mut Vigil) -> isize {
 
 unsafe extern "C" fn work(function: host::Job, argument: *mut c_void) {
     let argument = argument as usize;
-    // SAFETY: the caller answers for the function, and is parked until it has returned.
-    hook(|| Ok(tollfree_calls::blocking(move || unsafe { function(argument as *mut c_void) })).map(|()| 0));
+    hook(|| {
+        // SAFETY: the caller answers for the function, and is parked until it has returned.
+        tollfree_calls::blocking(move || unsafe { function(argument as *mut c_void) });
+        Ok(0)
+    });
 }

@@ -30,7 +30,8 @@ macro_rules! entries {
     (@first $first:expr $(, $second:expr)?) => { $first };
     ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $(, when $condition:expr)? $(, parks $parked:expr)? $(=> $body:expr)?;)*) => {
         $(
-            #[allow(non_snake_case, unused_imports, dead_code, clippy::unnecessary_literal_unwrap)]
+            #[allow(non_snake_case, unused_imports, dead_code)]
+            #[allow(clippy::too_many_arguments, clippy::unnecessary_literal_unwrap)]
             pub mod $name {
                 use super::*;
 

@@ -69,7 +69,7 @@ impl Mode {
         if !writes && (self.modes.low_water || flags & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL | MSG_PEEK) {
             return on_worker(sets::SOCKETS, || call(message, flags)).map(finish);
         }
-        let quiet = flags & !MSG_WAITALL | MSG_NOSIGNAL * c_int::from(writes);
+        let quiet = flags & !MSG_WAITALL | if writes { MSG_NOSIGNAL } else { 0 };
         let mut patience = Patience::new(hooks, entry(fd, if writes { OUT } else { IN }), deadline);
         // A full Unix socket shows no event when it is shut down.
         patience.looks_again = writes && self.modes.unix;

@@ -133,7 +133,9 @@ pub unsafe fn sleep_on(
     let length = sleep::length(Some(time.as_ref().filter(|_| usual)?))?;
     if flags & libc::TIMER_ABSTIME == 0 {
         return Some(sleep_for(Some(length))?.map_err(|(error, rest)| {
-            left.as_mut().map(|left| *left = timespec { tv_sec: (rest / SECOND) as _, tv_nsec: (rest % SECOND) as _ });
+            if let Some(left) = left.as_mut() {
+                *left = timespec { tv_sec: (rest / SECOND) as _, tv_nsec: (rest % SECOND) as _ };
+            }
             error
         }));
     }

@@ -74,11 +74,11 @@ pub fn keep(vigil: &mut Vigil) -> Result<()> {
 pub fn take_in_events() {
     // The runtime's own closes come here too.
     let _ = STATE.try_with(|state| {
-        if let Ok(State { roll: Some(roll), watcher, .. }) = state.try_borrow_mut().as_deref_mut()
+        if let Ok(State { roll: Some(roll), watcher: Some(watcher), .. }) = state.try_borrow_mut().as_deref_mut()
             && !roll.is_empty()
         {
             roll.call(true);
-            watcher.map(fiber::wake);
+            fiber::wake(*watcher);
         }
     });
 }
@@ -142,8 +142,14 @@ impl State {
 
     fn leave(&mut self, place: usize, vigil: &mut Vigil) {
         // The nap that this ring's bell would have ended may cover other rings too, so the watcher must look again.
-        self.watcher.map(fiber::wake);
+        self.wake_watcher();
         self.roll().leave(place, vigil);
+    }
+
+    fn wake_watcher(&self) {
+        if let Some(watcher) = self.watcher {
+            fiber::wake(watcher);
+        }
     }
 
     fn roll(&mut self) -> &mut Roll {
@@ -209,7 +215,7 @@ fn stand_guard(set: &OwnedFd) {
             // Fetching the events at once leaves the set unreadable for the next call.
             state.roll().call(true);
             state.blind |= outcome.is_err();
-            state.watcher.map(fiber::wake);
+            state.wake_watcher();
         });
         if outcome.is_err() {
             return;
