@@ -120,7 +120,7 @@ def fail(failure):
 threading.excepthook = fail
 role, ip, port, *preludes = sys.argv[1:]
 for prelude in preludes:
-    exec(prelude)
+    exec(prelude)  # noqa: S102 (the test that started it wrote this)
 start(globals()[role], (ip, int(port)))
 for _ in sys.stdin:
     print(checked, flush=True)
