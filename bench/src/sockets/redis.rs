@@ -11,18 +11,17 @@ use crate::probe::{Endpoint, Metric, Protocol};
 const SERVER: Program = Program { name: "redis-server", package: "redis-server" };
 const BENCHMARK: Program = Program { name: "redis-benchmark", package: "redis-tools" };
 
-/// Requests a second. redis-benchmark takes a count, not a time, so short trial runs find the count first.
+/// Requests a second. redis-benchmark takes a count, not a time, so the count is raised until a run fills the time.
 pub fn get(run: &Run, clients: u32) -> Result<Sample> {
     let server = start(run)?;
-    let mut requests = 2000.0;
-    let rate = loop {
-        let rate = benchmark(run, &server, clients, requests)?.value;
-        if requests / rate > 0.08 {
-            break rate;
+    let (mut requests, seconds) = (5000.0, run.setup.time.as_secs_f64());
+    loop {
+        let sample = benchmark(run, &server, clients, requests)?;
+        if requests / sample.value > 0.75 * seconds {
+            return Ok(sample);
         }
-        requests = (rate * 0.12).min(requests * 20.0);
-    };
-    benchmark(run, &server, clients, rate * run.setup.time.as_secs_f64())
+        requests = sample.value * seconds;
+    }
 }
 
 pub fn server_cpu(run: &Run, connections: usize, metric: Metric) -> Result<Sample> {
