@@ -17,10 +17,13 @@ pub fn measure(time: Duration, port: u16, connections: usize, server: usize) -> 
     for number in 0..connections {
         let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
         stream.set_nodelay(true)?;
+        // So that the server has accepted every connection before the load begins.
+        stream.write_all(&[0])?;
+        stream.read_exact(&mut [0])?;
         epoll::add(&set, &stream, EventData::new_u64(number as u64), EventFlags::IN | EventFlags::ET)?;
-        stream.write_all(&[number as u8; REQUEST])?;
         streams.push((stream, number as u8, 0u64));
     }
+    streams.iter_mut().try_for_each(|(stream, mark, _)| stream.write_all(&[*mark; REQUEST]))?;
     let mut events = Vec::with_capacity(connections);
     let mut run = |time| {
         streams.iter_mut().for_each(|(_, _, replies)| *replies = 0);

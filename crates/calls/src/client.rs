@@ -24,8 +24,8 @@ use crate::workers::Workers;
 
 /// Ready fibers hold a queued call or a result back for this long at most, and then until the clock is next read.
 const MAX_HOLD: Duration = Duration::from_micros(200);
-/// The clock is read after 1, 4, 16 and 32 turns, and then after every this many: it costs more than a turn.
-const MAX_STRIDE: usize = 32;
+/// The clock is read after 1, 4, 16 and 64 turns, and then after every this many: it costs more than a turn.
+const MAX_STRIDE: usize = 64;
 
 thread_local! {
     static CLIENT: Cell<*const Client> = const { Cell::new(ptr::null()) };
