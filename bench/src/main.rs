@@ -5,6 +5,8 @@
 
 mod calls;
 mod harness;
+mod http;
+mod mem;
 mod probe;
 mod sockets;
 
@@ -31,6 +33,11 @@ enum Task {
         #[arg(value_parser = |json: &str| serde_json::from_str::<Probe>(json))]
         probe: Probe,
     },
+    #[command(hide = true)]
+    MemTrial {
+        #[arg(value_parser = |json: &str| serde_json::from_str::<mem::Trial>(json))]
+        trial: mem::Trial,
+    },
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -39,13 +46,20 @@ enum Suite {
     Calls,
     /// Unmodified programs under `tollfree run`, against loopback TCP
     Sockets,
+    /// `tollfree serve` against nginx, and its four models against each other
+    Http,
+    /// Mapped memory and RPC, against bare hardware, UCX, iceoryx2 and a Unix socket
+    Mem,
 }
 
 fn run(task: Task) -> Result<()> {
     match task {
         Task::Bench { suite: Suite::Calls, options } => calls::run(&options),
         Task::Bench { suite: Suite::Sockets, options } => harness::run(&sockets::suite(), options),
+        Task::Bench { suite: Suite::Http, options } => http::run(&options),
         Task::Probe { probe } => probe.run(),
+        Task::Bench { suite: Suite::Mem, options } => mem::run(&options),
+        Task::MemTrial { trial } => trial.run(),
     }
 }
 

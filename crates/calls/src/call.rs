@@ -33,6 +33,7 @@ pub unsafe fn call(op: impl Fn() -> Op + Copy, until: Option<Instant>) -> io::Re
     let client = Client::current();
     if let Some(client) = client {
         client.tally.call();
+        client.scheduler.tracer.call(|| op().name());
         if let Some(ring) = client.ring_for(op().set()) {
             // SAFETY: the caller's promise.
             match unsafe { ring.call(op, until) } {

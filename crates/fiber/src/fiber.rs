@@ -56,6 +56,8 @@ pub struct Fiber {
     pub cancelled: Cell<bool>,
     /// It has had to park while unwinding, and has not been seen to stop unwinding.
     pub unwinding: Cell<bool>,
+    /// The sets of libc's calls that it has redirected.
+    pub redirected: Cell<u8>,
     has_deadline: Cell<bool>,
     has_wake_at: Cell<bool>,
     /// How far below the yielder its stack ended when it last stopped. Only a hint for prefetching, so it may wrap.
@@ -82,6 +84,7 @@ impl Fiber {
             has_deadline: Cell::new(false),
             has_wake_at: Cell::new(false),
             depth: Cell::new(0),
+            redirected: Cell::new(0),
             yielder: Cell::new(ptr::null()),
             coroutine: UnsafeCell::new(MaybeUninit::uninit()),
             deadline: Cell::new(None),

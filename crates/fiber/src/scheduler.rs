@@ -11,6 +11,7 @@ use std::{io, process, ptr};
 
 use corosensei::CoroutineResult;
 use tollfree_mem::arch::prefetch;
+use tollfree_observe::trace::Kind;
 
 use crate::current::{self, earlier};
 use crate::fiber::{Coroutine, Fiber, FiberId, Identity, State};
@@ -19,6 +20,7 @@ use crate::overflow::SignalStack;
 use crate::policy::RoundRobin;
 use crate::stack::Stacks;
 use crate::timers::Timers;
+use crate::tracer::Tracer;
 
 /// Records are allocated this many at a time.
 const CHUNK: usize = 64;
@@ -57,6 +59,8 @@ pub struct Scheduler {
     spawned: Cell<u64>,
     /// How many fibers are parked in the middle of unwinding.
     pub(crate) parked_unwinding: Cell<usize>,
+    /// Where its events go.
+    pub tracer: Tracer,
     _signal_stack: SignalStack,
 }
 
@@ -75,6 +79,7 @@ impl Scheduler {
             inbox: Arc::new(Inbox::new(Box::new(ring))),
             spawned: Cell::new(0),
             parked_unwinding: Cell::new(0),
+            tracer: Tracer::default(),
             _signal_stack: SignalStack::install()?,
         })
     }
@@ -113,6 +118,7 @@ impl Scheduler {
         fiber.identity.set(Some(Identity { serial, spawned_at, guard: (guard.start, guard.end) }));
         fiber.cancelled.set(false);
         fiber.unwinding.set(false);
+        fiber.redirected.set(0);
         // SAFETY: the caller answers for `body`, and `fiber` lasts as long as the scheduler.
         let coroutine = unsafe {
             Coroutine::with_stack_unchecked(stack, move |yielder, ()| {
@@ -126,6 +132,7 @@ impl Scheduler {
         };
         // SAFETY: the record was free, so nothing refers to this.
         unsafe { (*fiber.coroutine.get()).write(coroutine) };
+        self.tracer.fiber(Kind::Ready, fiber);
         self.make_ready(fiber);
         Ok(id)
     }
@@ -169,16 +176,21 @@ impl Scheduler {
         if self.ready() > CACHED {
             self.prefetch();
         }
+        self.tracer.fiber(Kind::Run, fiber);
         // SAFETY: the record is not free.
         let running = unsafe { coroutine.assume_init_mut() };
         if current::run_as(fiber, || running.resume(())) == CoroutineResult::Return(()) {
+            self.tracer.fiber(Kind::End, fiber);
             // SAFETY: the same, and it is marked as free below.
             self.stacks.borrow_mut().give_back(unsafe { coroutine.assume_init_read() }.into_stack());
             self.free.borrow_mut().push(fiber.id);
             fiber.state.set(State::Free);
         } else if fiber.state.get() == State::Ready {
+            self.tracer.fiber(Kind::Yield, fiber);
             with(|own| own.policy.ready(fiber));
             return Some(Turn::Yielded);
+        } else {
+            self.tracer.fiber(Kind::Park, fiber);
         }
         Some(Turn::Stopped)
     }
@@ -202,6 +214,7 @@ impl Scheduler {
     pub fn wake(&self, id: FiberId) {
         let fiber = self.fiber(id);
         if fiber.state.get() == State::Parked {
+            self.tracer.fiber(Kind::Ready, fiber);
             self.make_ready(fiber);
         }
     }
@@ -212,6 +225,7 @@ impl Scheduler {
         let fiber = self.fiber(id);
         fiber.delivered.set(value);
         if fiber.state.get() == State::Parked {
+            self.tracer.fiber(Kind::Ready, fiber);
             self.make_ready(fiber);
         }
     }
@@ -241,7 +255,7 @@ impl Scheduler {
             let fiber = self.fiber(id);
             fiber.timer.set(None);
             match fiber.wake_at().filter(|_| fiber.state.get() == State::Parked) {
-                Some(at) if at <= now => self.make_ready(fiber),
+                Some(at) if at <= now => self.wake(id),
                 Some(at) => timers.arm(fiber, at),
                 None => {}
             }
@@ -273,7 +287,13 @@ impl Scheduler {
     /// Whether any fiber has yet to end.
     #[inline]
     pub fn has_fibers(&self) -> bool {
-        self.fibers.borrow().len() * CHUNK > self.free.borrow().len()
+        self.living() > 0
+    }
+
+    /// How many fibers have yet to end.
+    #[inline]
+    pub fn living(&self) -> usize {
+        self.fibers.borrow().len() * CHUNK - self.free.borrow().len()
     }
 
     /// The part that other threads may touch.

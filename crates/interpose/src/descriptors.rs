@@ -11,11 +11,11 @@ use crate::conn::{Conn, Held};
 use crate::epoll::Set;
 use crate::table::{self, Entry};
 use crate::thread::{self, section};
-use crate::{hand_back, hidden, process};
+use crate::{counters, hand_back, hidden, process, streams};
 
-/// Whether a socket may have this number. stdio reads and writes the first three behind the wrappers' backs.
+/// Whether a socket may have this number.
 fn is_trackable(fd: RawFd) -> bool {
-    (3..table::SIZE as RawFd).contains(&fd)
+    (fd as usize) < table::SIZE && !streams::has_stream(fd)
 }
 
 /// What a new descriptor is.
@@ -200,9 +200,17 @@ fn copied(old: RawFd, new: RawFd) {
     }
 }
 
-/// Takes a socket out of the table without closing it, as when it becomes a listener.
+/// Takes a socket out of the table without closing it.
 pub fn forget(fd: RawFd) {
     if matches!(table::get(fd), Entry::Conn(_)) && thread::current().may_use_table() {
         closing(fd, || ());
+    }
+}
+
+/// Notes that a socket has become a listener.
+pub fn listening(fd: RawFd) {
+    forget(fd);
+    if thread::current().may_use_table() {
+        section(|_| counters::publish());
     }
 }

@@ -49,6 +49,12 @@ pub fn copy(fd: impl AsFd, owner: Option<&'static Conn>) -> Option<RawFd> {
     Some(copy)
 }
 
+/// Runs `body`, which needs a descriptor for a moment, with all that the hard limit allows.
+pub fn with_room<T>(body: impl FnOnce() -> T) -> T {
+    let (_cursor, limit) = (CURSOR.lock(), getrlimit(Resource::Nofile));
+    with_limit(limit, limit.maximum.unwrap_or(0), body)
+}
+
 /// Runs `body` with a soft limit of at least `wanted`. Descriptors above the limit stay usable after it comes down.
 fn with_limit<T>(limit: Rlimit, wanted: u64, body: impl FnOnce() -> T) -> T {
     if limit.current.is_none_or(|soft| soft >= wanted) {
@@ -115,13 +121,16 @@ fn make_room() -> bool {
 pub fn give_up(fd: RawFd) -> bool {
     section(|_| match table::get(fd) {
         Entry::Hidden(Some(conn)) => {
-            let patience = clock::now() + 100 * MILLI;
+            // A sibling fiber that sleeps on it cannot run meanwhile, and need only be told.
+            let hooks = thread::current().hooks.get();
+            let patience = clock::now() + if hooks.is_some() { 2 * MILLI } else { 100 * MILLI };
             loop {
                 let mut held = conn.lock();
                 if table::get(fd) != Entry::Hidden(Some(conn)) {
                     return;
                 }
                 held.stream().hang_up(Reason::Descriptors);
+                hooks.inspect(|hooks| (hooks.flush)());
                 // A sleeper polls the bell by number, so it must have woken before the number can mean another file.
                 if !held.stream().has_sleepers() || clock::now() > patience {
                     return held.close_descriptors();

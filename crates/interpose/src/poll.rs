@@ -13,6 +13,7 @@ use tollfree_mem::clock::{self, Nanos};
 use tollfree_mem::wait::{Peer, Plan};
 use tollfree_observe::Reason;
 use tollfree_stream::events::{NVAL, READABLE};
+use tollfree_stream::host::sets;
 use tollfree_stream::phase::Phase;
 use tollfree_stream::{BUDGET, Direction, Watch};
 
@@ -67,6 +68,15 @@ pub fn with_scratch(body: impl FnOnce(&mut Lists, &mut Array<pollfd>) -> Result<
     })
 }
 
+/// Serves a call that has no memory for its lists: its connections go back to the kernel, which needs none of ours.
+#[cold]
+pub fn without_scratch(
+    entries: impl Iterator<Item = pollfd> + Clone,
+    direct: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    section(|_| hand_back::several(entries.map(|entry| entry.fd), Reason::Memory)).and_then(|()| direct())
+}
+
 impl Lists {
     fn end_visits(&mut self) {
         let linked = self.linked.iter_mut().map(|linked| &mut linked.visit);
@@ -75,7 +85,7 @@ impl Lists {
         self.unlinked.clear();
     }
 
-    /// Visits each connection among the entries. Returns whether any is linked.
+    /// Visits each connection among the entries. Returns whether the kernel alone cannot answer for them.
     pub fn enlist(&mut self, entries: &[pollfd]) -> Result<bool> {
         for entry in entries.iter().filter(|entry| matches!(table::get(entry.fd), Entry::Set(_))) {
             hand_back::one(entry.fd, Reason::Nested)?;
@@ -96,7 +106,7 @@ impl Lists {
                     self.unlinked.push(visit)?;
                 }
             }
-            Ok(!self.linked.is_empty())
+            Ok(!self.linked.is_empty() || entries.iter().any(|entry| table::is_hidden(entry.fd)))
         })
     }
 }
@@ -133,7 +143,7 @@ pub fn wait(lists: &mut Lists, entries: &mut [pollfd], deadline: Nanos, mask: *c
         if masked && signals.any_outside(mask) {
             return Err(Errno::INTR);
         }
-        match sleep::poll(&mut poll.lists.kernel, until, if masked { mask } else { ptr::null() }) {
+        match sleep::poll(sets::WAITS, &mut poll.lists.kernel, until, if masked { mask } else { ptr::null() }) {
             Ok(_) => poll.answered = true,
             // A ring has an event to report, so the signal counts as one that came just afterwards.
             Err(Errno::INTR) if !masked => {}

@@ -59,12 +59,15 @@ unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, cont
     thread.latest.store(signal, Relaxed);
     thread.handlers.fetch_add(1, Relaxed);
     thread.interruptions.fetch_add((word & RESTARTS == 0).into(), Relaxed);
+    // A handler must not park, whatever the fiber that it interrupted has asked for.
+    let hooks = thread.hooks.take();
     // SAFETY: the program installed this address as a handler. One that takes fewer arguments ignores the rest.
     unsafe {
         if let Some(handler) = mem::transmute::<usize, Option<Handler>>(word & ADDRESS) {
             handler(signal, info, context);
         }
     }
+    thread.hooks.set(hooks);
 }
 
 fn bit(signal: c_int) -> u64 {
@@ -104,7 +107,8 @@ pub fn release(thread: &Thread) {
 /// Records the program's handler, and changes the action to name the trampoline.
 fn disguise(slot: &AtomicUsize, action: &mut libc::sigaction) -> bool {
     let (handler, flags) = (action.sa_sigaction, action.sa_flags);
-    if [SIG_DFL, SIG_IGN].contains(&handler) || handler > ADDRESS || thread::current().is_vfork_child() {
+    let needless = [SIG_DFL, SIG_IGN].contains(&handler) || crate::process::settings().off;
+    if needless || handler > ADDRESS || thread::current().is_vfork_child() {
         return false;
     }
     let flag = |wanted: c_int, bit: usize| if flags & wanted != 0 { bit } else { 0 };
@@ -177,7 +181,7 @@ impl Since {
 
     #[inline]
     pub fn any(self) -> bool {
-        Self::now().0 != self.0
+        Self::now().0 != self.0 && !crate::redirect::parks()
     }
 
     /// Whether one would have ended a wait under this mask. One that the mask blocks counts as having come before it.
@@ -189,6 +193,6 @@ impl Since {
 
     /// Whether one of them lacked `SA_RESTART`.
     pub fn any_interrupting(self) -> bool {
-        Self::now().1 != self.1
+        Self::now().1 != self.1 && !crate::redirect::parks()
     }
 }

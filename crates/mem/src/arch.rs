@@ -6,7 +6,8 @@
 compile_error!("tollfree supports only glibc Linux on x86-64");
 
 use std::arch::asm;
-use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+use std::arch::x86_64::{__m128i, _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128};
+use std::ffi::c_void;
 
 use rustix::io::{Errno, Result};
 
@@ -33,6 +34,29 @@ pub unsafe fn syscall<const N: usize>(number: i64, arguments: [usize; N]) -> Res
     if (-4095..0).contains(&result) { Err(Errno::from_raw_os_error(-result as i32)) } else { Ok(result as usize) }
 }
 
+/// Copies whole cache lines straight to memory, and the ragged ends in the ordinary way.
+///
+/// # Safety
+///
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(never)]
+pub(crate) unsafe fn stream(from: *const u8, to: *mut u8, size: usize) {
+    const LINE: usize = 64;
+    let start = to.align_offset(LINE).min(size);
+    let end = size - (size - start) % LINE;
+    // SAFETY: every access is within the caller's `size` bytes, and each streaming store is aligned. The fence ends them
+    // before anything else can touch that memory, as they require.
+    unsafe {
+        to.copy_from_nonoverlapping(from, start);
+        for line in (start..end).step_by(LINE) {
+            let (from, to) = (from.add(line).cast::<__m128i>(), to.add(line).cast::<__m128i>());
+            (0..4).for_each(|part| _mm_stream_si128(to.add(part), _mm_loadu_si128(from.add(part))));
+        }
+        _mm_sfence();
+        to.add(end).copy_from_nonoverlapping(from.add(end), size - end);
+    }
+}
+
 /// The address of the top of the stack.
 #[inline(always)]
 pub fn stack_pointer() -> usize {
@@ -47,4 +71,46 @@ pub fn stack_pointer() -> usize {
 pub fn prefetch(address: usize) {
     // SAFETY: a prefetch never faults, whatever the address.
     unsafe { _mm_prefetch::<_MM_HINT_T0>(address as *const i8) }
+}
+
+/// The number of the system call `set_robust_list`.
+pub const SET_ROBUST_LIST: i64 = 273;
+
+unsafe extern "C" {
+    fn memmove(to: *mut c_void, from: *const c_void, size: usize) -> *mut c_void;
+}
+
+/// Copies to or from memory that another process may write meanwhile.
+///
+/// The compiler may assume that nothing races with `ptr::copy`, and read the source again in place of the copy. It
+/// cannot see into this one, which acts as atomic accesses to each byte. Eight aligned bytes move as one.
+///
+/// Neither the compiler nor the processor reorders two copies' loads, or their stores.
+///
+/// # Safety
+///
+/// `from` must be readable and `to` writable for `size` bytes, and no reference may cover bytes that are written.
+#[inline(always)]
+pub unsafe fn copy(from: *const u8, to: *mut u8, size: usize) {
+    // SAFETY: each form touches just those bytes, and the call follows C's convention.
+    unsafe {
+        match size {
+            8 => asm!(
+                "mov {word}, [{from}]", "mov [{to}], {word}",
+                from = in(reg) from, to = in(reg) to, word = out(reg) _, options(nostack, preserves_flags),
+            ),
+            4 => asm!(
+                "mov {word:e}, [{from}]", "mov [{to}], {word:e}",
+                from = in(reg) from, to = in(reg) to, word = out(reg) _, options(nostack, preserves_flags),
+            ),
+            1 => asm!(
+                "mov {byte}, [{from}]", "mov [{to}], {byte}",
+                from = in(reg) from, to = in(reg) to, byte = out(reg_byte) _, options(nostack, preserves_flags),
+            ),
+            _ => asm!(
+                "call {}", in(reg) memmove as *const (),
+                in("rdi") to, in("rsi") from, in("rdx") size, clobber_abi("C"),
+            ),
+        }
+    }
 }

@@ -4,12 +4,16 @@
 
 use std::os::fd::{BorrowedFd, RawFd};
 use std::slice;
+use std::sync::Mutex;
 
 use libc::{MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, iovec};
 use rustix::io::{Errno, Result};
 use tollfree_mem::arch::syscall;
+use tollfree_mem::bulk::Stores;
+use tollfree_mem::region::Region;
 
 use crate::sys;
+use crate::write::PIECE;
 
 /// The most that one call moves, as in the kernel.
 pub const MOST_BYTES: usize = 0x7fff_f000;
@@ -50,7 +54,7 @@ pub trait Source {
     /// # Safety
     ///
     /// `to` must be writable for `size` bytes, which must be on offer.
-    unsafe fn get(&self, at: usize, to: *mut u8, size: usize) -> Option<usize>;
+    unsafe fn get(&self, at: usize, to: *mut u8, size: usize, stores: Stores) -> Option<usize>;
 }
 
 /// The program's buffers.
@@ -93,7 +97,7 @@ impl Vectors<'_> {
     }
 
     /// Describes as much of a window as fits in `room`. Returns the entries used, and the bytes in them.
-    pub fn describe(&self, at: usize, size: usize, room: &mut [iovec; WINDOW]) -> (usize, usize) {
+    pub fn describe(&self, at: usize, size: usize, room: &mut [iovec]) -> (usize, usize) {
         room.iter_mut().zip(self.window(at, size)).fold((0, 0), |(used, bytes), (entry, piece)| {
             *entry = piece;
             (used + 1, bytes + piece.iov_len)
@@ -113,11 +117,11 @@ impl Source for Vectors<'_> {
     }
 
     #[inline]
-    unsafe fn get(&self, at: usize, mut to: *mut u8, size: usize) -> Option<usize> {
+    unsafe fn get(&self, at: usize, mut to: *mut u8, size: usize, stores: Stores) -> Option<usize> {
         for piece in self.window(at, size) {
             // SAFETY: `new`'s caller answers for the piece, and this one for `to`.
             unsafe {
-                to.copy_from_nonoverlapping(piece.iov_base.cast(), piece.iov_len);
+                stores.copy(piece.iov_base.cast(), to, piece.iov_len);
                 to = to.add(piece.iov_len);
             }
         }
@@ -146,9 +150,9 @@ impl Source for Bytes {
     }
 
     #[inline(always)]
-    unsafe fn get(&self, at: usize, to: *mut u8, size: usize) -> Option<usize> {
+    unsafe fn get(&self, at: usize, to: *mut u8, size: usize, stores: Stores) -> Option<usize> {
         // SAFETY: `new`'s caller answers for the bytes, and this one for `to`.
-        unsafe { to.copy_from_nonoverlapping(self.0.add(at), size) };
+        unsafe { stores.copy(self.0.add(at), to, size) };
         Some(size)
     }
 }
@@ -201,7 +205,13 @@ impl Sink for Message<'_> {
 
     fn receive(&mut self, socket: BorrowedFd<'_>, at: usize, size: usize, peek: bool) -> Result<usize> {
         let (mut window, mut message) = (EMPTY_WINDOW, sys::empty_message());
-        message.msg_iovlen = self.vectors.describe(at, size, &mut window).0;
+        // A peek cannot go on where another stopped, so it needs the whole list, which may not fit on a small stack.
+        let (parts, bytes) = (self.vectors.parts.len(), size_of_val(self.vectors.parts));
+        let memory = (peek && parts > WINDOW).then(|| Region::private(bytes).ok()).flatten();
+        // SAFETY: the memory is this call's own, and zeros are empty vectors.
+        let whole = memory.as_ref().map(|memory| unsafe { slice::from_raw_parts_mut(memory.as_ptr().cast(), parts) });
+        let window = whole.unwrap_or(&mut window);
+        message.msg_iovlen = self.vectors.describe(at, size, window).0;
         message.msg_iov = window.as_mut_ptr();
         // A peek may pass over the same bytes twice, but their control data is delivered once.
         let first = !self.is_complete();
@@ -245,9 +255,20 @@ impl Source for FileRange {
         self.size
     }
 
-    unsafe fn get(&self, at: usize, to: *mut u8, size: usize) -> Option<usize> {
-        // SAFETY: the caller answers for `to`.
-        unsafe { syscall(libc::SYS_pread64, [self.file as usize, to as usize, size, self.offset + at]) }.ok()
+    unsafe fn get(&self, at: usize, to: *mut u8, size: usize, stores: Stores) -> Option<usize> {
+        // The kernel makes only cached stores. Nobody waits for this buffer, so it cannot deadlock, even after `fork`.
+        static STAGE: Mutex<[u8; PIECE]> = Mutex::new([0; PIECE]);
+        let mut stage = (stores == Stores::Streaming && size <= PIECE).then(|| STAGE.try_lock().ok()).flatten();
+        let first = stage.as_mut().map_or(to, |stage| stage.as_mut_ptr());
+        // SAFETY: the caller answers for `to`, the stage is large enough, and the kernel fills at most `size` bytes.
+        unsafe {
+            let count =
+                syscall(libc::SYS_pread64, [self.file as usize, first as usize, size, self.offset + at]).ok()?;
+            if stage.is_some() {
+                stores.copy(first, to, count);
+            }
+            Some(count)
+        }
     }
 }
 

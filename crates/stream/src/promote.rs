@@ -19,7 +19,7 @@ use crate::rendezvous::{Meeting, Met, Setback};
 use crate::{budget, sys};
 
 /// A step that fails is tried again after twice as many calls, up to 2 to this power.
-const LONGEST_PAUSE: u32 = 8;
+const LONGEST_PAUSE: u32 = 12;
 
 impl Stream<'_> {
     /// Notes that a thread is about to use the real socket itself. No ring starts in that direction until it is back.
@@ -90,6 +90,9 @@ impl Stream<'_> {
 
     #[cold]
     fn step(&mut self) {
+        if self.host.is_off() {
+            return self.explain(Some(Reason::Off));
+        }
         let outcome = match self.holder.meeting {
             Meeting::None if !budget::may_start(clock::now()) => return,
             Meeting::None => {
@@ -103,7 +106,7 @@ impl Stream<'_> {
             Err(Setback::NotYet(reason)) => {
                 // Looking for a caller is one system call, but starting again is dozens.
                 let restart = if matches!(self.holder.meeting, Meeting::None) { 4 } else { 0 };
-                self.end.next_step = 1 << (self.end.setbacks.min(LONGEST_PAUSE) + restart);
+                self.end.next_step = 1 << self.end.setbacks.saturating_add(restart).min(LONGEST_PAUSE);
                 self.end.setbacks = self.end.setbacks.saturating_add(1);
                 self.explain(Some(reason));
             }
@@ -196,7 +199,7 @@ impl Stream<'_> {
     /// Shows the connection as promoted, now that a ring has carried bytes.
     #[inline]
     pub(crate) fn note_promoted(&mut self) {
-        if self.end.reason.is_some() && !self.end.leaving {
+        if self.end.reason.is_some() && !self.end.leaving && self.end.pause.is_none() {
             self.explain(None);
         }
     }

@@ -2,10 +2,9 @@
 
 #![allow(unsafe_code)] // It makes system calls that rustix has no form of.
 
-use std::ffi::CStr;
-use std::io::{Cursor, IoSlice, IoSliceMut, Write};
+use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::{fmt, mem};
 
 use rustix::fs::{Mode, OFlags};
@@ -16,6 +15,7 @@ use rustix::net::{
 };
 use tollfree_mem::arch::syscall;
 use tollfree_mem::clock::{self, Nanos};
+pub use tollfree_mem::text::{format, read_text};
 
 /// Borrows a descriptor that the program or the host owns.
 pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
@@ -39,6 +39,32 @@ pub(crate) fn set_option(socket: BorrowedFd<'_>, level: i32, name: i32, value: i
     let _ = unsafe { syscall(libc::SYS_setsockopt, arguments) };
 }
 
+/// Gives `to` the value that an option of at most 16 bytes has on `from`, if it has that option.
+pub(crate) fn copy_option(from: BorrowedFd<'_>, to: BorrowedFd<'_>, level: i32, name: i32) {
+    let (mut value, mut size, level, name) = ([0u64; 2], 16u32, level as usize, name as usize);
+    let value = &raw mut value as usize;
+    // SAFETY: the kernel writes at most `size` bytes to `value`, and then reads as many as it wrote.
+    let _ = unsafe {
+        syscall(libc::SYS_getsockopt, [number(from), level, name, value, &raw mut size as usize])
+            .and_then(|_| syscall(libc::SYS_setsockopt, [number(to), level, name, value, size as usize]))
+    };
+}
+
+/// Moves the choice of who gets `SIGIO` and `SIGURG`, and as which signal, from one file to another.
+pub(crate) fn move_owner(from: BorrowedFd<'_>, to: BorrowedFd<'_>) {
+    const F_SETSIG: usize = 10;
+    const F_GETSIG: usize = 11;
+    const F_SETOWN_EX: usize = 15;
+    const F_GETOWN_EX: usize = 16;
+    let mut owner = [0i32; 2];
+    // SAFETY: the two commands that take a pointer write and read two integers.
+    let control = |fd, command, argument| unsafe { syscall(libc::SYS_fcntl, [number(fd), command, argument]) };
+    let _ = control(from, F_GETSIG, 0).and_then(|signal| control(to, F_SETSIG, signal));
+    let owner = &raw mut owner as usize;
+    let _ = control(from, F_GETOWN_EX, owner).and_then(|_| control(to, F_SETOWN_EX, owner));
+    let _ = control(from, libc::F_SETOWN as usize, 0);
+}
+
 pub(crate) fn number(fd: BorrowedFd<'_>) -> usize {
     std::os::fd::AsRawFd::as_raw_fd(&fd) as usize
 }
@@ -49,7 +75,7 @@ pub fn inode(fd: RawFd) -> u64 {
 }
 
 /// The bytes in the kernel's receive queue.
-pub(crate) fn queued(socket: BorrowedFd<'_>) -> usize {
+pub fn queued(socket: BorrowedFd<'_>) -> usize {
     rustix::io::ioctl_fionread(socket).unwrap_or(0) as usize
 }
 
@@ -134,23 +160,8 @@ pub(crate) fn receive_descriptor(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> Re
     Ok((count, first))
 }
 
-/// Formats into a buffer, cutting what does not fit.
-pub fn format<'a>(buffer: &'a mut [u8], text: fmt::Arguments<'_>) -> &'a [u8] {
-    let mut cursor = Cursor::new(&mut *buffer);
-    let _ = cursor.write_fmt(text);
-    let length = cursor.position() as usize;
-    &buffer[..length]
-}
-
 pub(crate) fn abstract_name(name: fmt::Arguments<'_>) -> Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(format(&mut [0; 64], name))
-}
-
-/// Reads the start of a small text file.
-pub fn read_text<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a str> {
-    let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    let length = rustix::io::read(file, &mut *buffer).ok()?;
-    str::from_utf8(&buffer[..length]).ok()
 }
 
 /// How many seccomp filters this process is under. Linux says since 5.9.
@@ -166,4 +177,27 @@ pub fn seccomp_filters() -> Option<u32> {
 pub fn empty_message() -> libc::msghdr {
     // SAFETY: all zeros is a valid `msghdr`.
     unsafe { mem::zeroed() }
+}
+
+/// A socket whose next read fails with `ECONNRESET`.
+pub(crate) fn reset_socket() -> Result<OwnedFd> {
+    let (near, _far) = unix_pair()?;
+    rustix::net::send(&near, &[0], rustix::net::SendFlags::NOSIGNAL)?;
+    Ok(near)
+}
+
+/// Puts a socket in the place of `fd`, which keeps its close-on-exec flag.
+pub fn exchange(fd: RawFd, socket: BorrowedFd<'_>) -> Result<()> {
+    let inherited = rustix::io::fcntl_getfd(borrow(fd))?.is_empty();
+    let flags = if inherited { 0 } else { libc::O_CLOEXEC as usize };
+    // SAFETY: the number is open before and after, and its owner asked for this.
+    unsafe { syscall(libc::SYS_dup3, [number(socket), fd as usize, flags]) }.map(drop)
+}
+
+/// Makes the kernel itself give a reset on `fd`, for a holder that has lost bytes and will not come through this crate.
+/// With no descriptor to spare, that works only for TCP.
+pub fn show_reset(fd: RawFd) {
+    if reset_socket().and_then(|reset| exchange(fd, reset.as_fd())).is_err() {
+        let _ = rustix::net::connect_unspec(borrow(fd));
+    }
 }

@@ -7,6 +7,7 @@
 #![allow(unsafe_code)] // It hands pieces of the ring to a source.
 
 use rustix::io::Errno;
+use tollfree_mem::bulk::Stores;
 use tollfree_mem::clock;
 use tollfree_mem::ring::{CAPACITY, Corrupt, Producer, Span};
 use tollfree_mem::wait::Peer;
@@ -63,6 +64,7 @@ impl Stream<'_> {
     pub fn write(&mut self, source: &impl Source, done: &mut usize, ringer: &mut Ringer) -> Result<Written> {
         let Some(view) = self.view() else { return Ok(Written::Kernel) };
         view.note_cpu();
+        self.heed_switches(view);
         match self.fill(view, source, done, ringer) {
             Ok(Written::Kernel) => {}
             Ok(written) => return Ok(written),
@@ -108,7 +110,8 @@ impl Stream<'_> {
             if room.size() < wanted {
                 return Ok(Written::Full(Shortfall { view, producer: self.end.tx.producer(), wanted }));
             }
-            let Some(count) = copy(view, room, source, *done) else { return Ok(Written::Kernel) };
+            let copied = self.end.stores.run(wanted, |stores| copy(view, room, source, *done, stores));
+            let Some(count) = copied else { return Ok(Written::Kernel) };
             if self.end.tx.publish(lane, count) {
                 *done += count;
                 self.count(Counter::RingOut, count);
@@ -125,7 +128,7 @@ impl Stream<'_> {
     }
 
     fn may_open(&mut self) -> bool {
-        let clear = self.end.in_kernel[Direction::Out as usize] == 0 && !self.end.corked;
+        let clear = self.end.in_kernel[Direction::Out as usize] == 0 && !self.end.corked && self.end.pause.is_none();
         // An open ring polls as writable, so the kernel must have room for what may spill from it.
         let writable = |stream: &Self| sys::poll([(stream.holder.socket, OUT)], 0) == [OUT];
         clear && self.unconsumed() == 0 && writable(self) && (self.end.tx.has_opened() || self.may_open_first())
@@ -154,15 +157,15 @@ impl Stream<'_> {
 }
 
 #[inline(always)]
-pub(crate) fn copy(view: View, room: Span, source: &impl Source, at: usize) -> Option<usize> {
+pub(crate) fn copy(view: View, room: Span, source: &impl Source, at: usize, stores: Stores) -> Option<usize> {
     if let Some(to) = view.outgoing_bytes(room) {
         // SAFETY: the room lies within the ring, and the caller asked for no more than the source offers.
-        return unsafe { source.get(at, to, room.size()) };
+        return unsafe { source.get(at, to, room.size(), stores) };
     }
     let mut done = 0;
     for (to, size) in view.outgoing_pieces(room) {
         // SAFETY: as above.
-        let count = unsafe { source.get(at + done, to, size)? };
+        let count = unsafe { source.get(at + done, to, size, stores)? };
         done += count;
         if count < size {
             break;

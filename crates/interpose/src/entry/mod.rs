@@ -21,12 +21,17 @@ use crate::{hand_back, thread};
 /// Defines entry points. `name::real` is libc's function, `real!()` is the program's own call to it, and `resolve`
 /// looks them all up.
 ///
+/// With `parks EXPRESSION`, `real` first offers the call to [redirection](crate::redirect). There, `name::next` and
+/// `next!()` are libc's function itself.
+///
 /// With `when CONDITION`, a call that does not meet it jumps straight to libc. It is a jump and not a call because a
 /// return that follows a system call is mispredicted, which costs more than the rest of the wrapper.
 macro_rules! entries {
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $(, when $condition:expr)? => $body:expr;)*) => {
+    (@first $first:expr $(, $second:expr)?) => { $first };
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $(, when $condition:expr)? $(, parks $parked:expr)? $(=> $body:expr)?;)*) => {
         $(
             #[allow(non_snake_case, unused_imports, dead_code)]
+            #[allow(clippy::too_many_arguments, clippy::unnecessary_literal_unwrap)]
             pub mod $name {
                 use super::*;
 
@@ -34,6 +39,20 @@ macro_rules! entries {
 
                 #[inline(always)]
                 pub unsafe fn real($($argument: $kind),*) -> $result {
+                    #[inline(never)]
+                    #[allow(unused_macros)]
+                    unsafe extern "C-unwind" fn redirected($($argument: $kind),*) -> $result {
+                        macro_rules! next {
+                            () => { next($($argument),*) };
+                        }
+                        None$(.or($parked))?.unwrap_or_else(|| next!())
+                    }
+                    let may_park = !stringify!($($parked)?).is_empty() && $crate::redirect::is_possible();
+                    if may_park { redirected($($argument),*) } else { next($($argument),*) }
+                }
+
+                #[inline(always)]
+                pub unsafe fn next($($argument: $kind),*) -> $result {
                     type Real = unsafe extern "C-unwind" fn($($kind),*) -> $result;
                     std::mem::transmute::<*mut std::ffi::c_void, Real>(NEXT.address())($($argument),*)
                 }
@@ -47,9 +66,10 @@ macro_rules! entries {
                     macro_rules! real {
                         () => { $name::real($($argument),*) };
                     }
-                    $body
+                    entries!(@first $($body,)? real!())
                 }
-                if true $(&& $condition)? { wrapped($($argument),*) } else { $name::real($($argument),*) }
+                let has_body = !stringify!($($body)?).is_empty();
+                if has_body $(&& $condition)? { wrapped($($argument),*) } else { $name::real($($argument),*) }
             }
         )*
 
@@ -61,6 +81,7 @@ macro_rules! entries {
 
 mod descriptors;
 mod opening;
+mod parking;
 mod processes;
 mod reads;
 mod signals;
@@ -77,6 +98,7 @@ pub use processes::register_atfork;
 pub fn resolve_all() {
     descriptors::resolve();
     opening::resolve();
+    parking::resolve();
     processes::resolve();
     processes::resolve_detours();
     reads::resolve();
@@ -89,6 +111,15 @@ pub fn resolve_all() {
     writes::resolve();
     // SAFETY: it takes no argument. An older libc lacks some of the names, which is no error of the program's.
     unsafe { libc::dlerror() };
+}
+
+/// Whether the program's calls reach this library, as they do not if it was loaded after libc.
+pub fn stands_in_front() -> bool {
+    // SAFETY: the name ends in a NUL.
+    let first = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"recvmmsg".as_ptr()) };
+    // SAFETY: as above. If this library follows libc, nothing follows it that has the name.
+    let next = unsafe { libc::dlsym(libc::RTLD_NEXT, c"recvmmsg".as_ptr()) };
+    !next.is_null() && first != next
 }
 
 /// The next definition of a name: libc's, or another preloaded library's.
@@ -116,11 +147,24 @@ impl Next {
             fail(Errno::NOSYS)
         }
         // SAFETY: the name ends in a NUL.
-        let found = unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr().cast()) };
-        let address = if found.is_null() { missing as *mut c_void } else { found };
+        let find =
+            |from| Some(unsafe { libc::dlsym(from, self.name.as_ptr().cast()) }).filter(|found| !found.is_null());
+        // Behind another library this one follows libc. Only its own runtime calls the wrappers then.
+        let earlier = || find(libc::RTLD_DEFAULT).filter(|&found| !is_own(found));
+        let address = find(libc::RTLD_NEXT).or_else(earlier).unwrap_or(missing as *mut c_void);
         self.address.store(address, Relaxed);
         address
     }
+}
+
+/// Whether this is the address of some of the library's own code.
+fn is_own(address: *mut c_void) -> bool {
+    unsafe extern "C" {
+        // The linker defines both, for this file alone.
+        static __ehdr_start: u8;
+        static __init_array_start: u8;
+    }
+    (&raw const __ehdr_start..&raw const __init_array_start).contains(&address.cast_const().cast())
 }
 
 /// Runs a libc call that fails with -1, and leaves `errno` as it was.
@@ -136,12 +180,12 @@ pub fn checked(call: impl FnOnce() -> isize) -> Result<usize> {
 
 /// Gives a result in C's form.
 #[inline]
-fn finish(result: Result<usize>) -> isize {
+pub fn finish(result: Result<usize>) -> isize {
     result.map_or_else(fail, |value| value as isize)
 }
 
 #[inline]
-fn finish_int(result: Result<usize>) -> c_int {
+pub fn finish_int(result: Result<usize>) -> c_int {
     finish(result) as c_int
 }
 
@@ -171,10 +215,14 @@ fn known(fd: c_int) -> bool {
 /// Like [`known`], for a call that may make something else ready in the kernel.
 #[inline(always)]
 fn known_or_disturb(fd: c_int) -> bool {
-    known(fd) || {
-        thread::current().disturb();
-        false
-    }
+    known(fd) || !disturb()
+}
+
+/// For the condition of a call that may make something else ready in the kernel. It is always true.
+#[inline(always)]
+fn disturb() -> bool {
+    thread::current().disturb();
+    true
 }
 
 /// Runs `emulate` if the number names a connection that this thread may use, and otherwise the program's own call.

@@ -14,8 +14,8 @@ use tollfree_stream::BUDGET;
 use super::{Set, State};
 use crate::lock::Guard;
 use crate::signals::Since;
-use crate::sleep;
 use crate::thread::{self, Local, section};
+use crate::{counters, sleep};
 
 /// A thread's place among a set's sleepers.
 #[derive(Clone, Copy)]
@@ -65,7 +65,11 @@ pub fn wait(
                 Step::Return(result) => return result,
                 Step::Again => {}
                 Step::Sleep => {
-                    let woken = if signals.any_outside(mask) { Err(Errno::INTR) } else { sleep(wait.out, deadline) };
+                    let woken = if signals.any_outside(mask) {
+                        Err(Errno::INTR)
+                    } else {
+                        counters::trace_sleep(|| sleep(wait.out, deadline))
+                    };
                     let Ok(returned) = woken else {
                         abandon(asleep);
                         return woken;
@@ -142,7 +146,7 @@ impl Wait<'_> {
     fn collect(&mut self, state: &mut State, now: Nanos, due: bool) {
         let age = !std::mem::replace(&mut self.aged, true);
         if self.count == 0 && state.rings_first {
-            self.count = state.harvest(self.out, false);
+            self.count = state.harvest(self.out, now, false);
             // The kernel has the next turn, whatever the rings still hold.
             state.rings_first = false;
             if self.count > 0 {
@@ -153,7 +157,7 @@ impl Wait<'_> {
         if self.count == 0 && !self.asked && (std::mem::take(&mut self.must_ask) || due && state.has_news()) {
             (self.count, self.asked) = state.ask(self.out, now);
         }
-        self.count += state.harvest(&mut self.out[self.count..], age);
+        self.count += state.harvest(&mut self.out[self.count..], now, age);
     }
 }
 

@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tollfree_calls::io as calls;
 
+use super::mapped::Mapped;
 use super::socket::{Timeouts, listener, socket, stream};
 use crate::descriptor::forward;
 
@@ -21,7 +22,7 @@ pub struct UnixListener {
 
 /// A Unix stream connection.
 pub struct UnixStream {
-    std: net::UnixStream,
+    std: Mapped<net::UnixStream>,
     timeouts: Timeouts,
 }
 
@@ -42,7 +43,7 @@ impl UnixListener {
 
     /// Waits for a connection.
     pub fn accept(&self) -> io::Result<(UnixStream, SocketAddr)> {
-        let stream = UnixStream::new(calls::accept(self.std.as_fd())?.0);
+        let stream = UnixStream::new(Mapped::fresh(calls::accept(self.std.as_fd())?.0.into(), true));
         let peer = stream.peer_addr()?;
         Ok((stream, peer))
     }
@@ -72,12 +73,13 @@ impl UnixStream {
         // It connects at once or not at all, and no event says that a full backlog has room again.
         calls::retry(|| rustix::net::connect(&socket, &address))?;
         rustix::io::ioctl_fionbio(&socket, false)?;
-        Ok(Self::new(socket))
+        Ok(Self::new(Mapped::fresh(socket.into(), false)))
     }
 
     /// Two sockets that are connected to each other.
     pub fn pair() -> io::Result<(Self, Self)> {
-        net::UnixStream::pair().map(|(one, other)| (Self::new(one), Self::new(other)))
+        let pair = rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        Ok(<[_; 2]>::from(pair).map(|socket| Self::new(Mapped::fresh(socket.into(), false))).into())
     }
 
     forward! { std:
