@@ -45,6 +45,11 @@ pub fn on_fiber() -> bool {
     running().is_some()
 }
 
+/// The lowest address of the calling fiber's stack.
+pub fn stack_limit() -> Option<usize> {
+    Some(running()?.identity.get()?.guard.1)
+}
+
 /// The calling fiber.
 #[inline(always)]
 pub fn current_id() -> Option<FiberId> {

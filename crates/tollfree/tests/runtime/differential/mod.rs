@@ -2,6 +2,7 @@
 //! Each script writes down what it sees, and the two accounts must be equal.
 
 #![allow(clippy::duplicate_mod)] // That is the point.
+#![allow(clippy::useless_conversion)] // Useless only on the standard library's side.
 
 use std::fmt::Debug;
 use std::io;
