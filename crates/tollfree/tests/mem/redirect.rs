@@ -110,7 +110,13 @@ fn under_real_races_the_report_is_exact_in_all_three_cases() {
     while seen.iter().any(|&count| count < 3) {
         round += 1;
         [region, destination].iter().for_each(|region| region.write(0, &zeros).unwrap());
-        let await_bytes = |region: &Region, at| eventually(|| region.load(at).unwrap() != 0);
+        // Where both share a CPU, only waking from a sleep can interrupt the sender's copy.
+        let pause = Duration::from_micros(if round % 8 < 4 { 0 } else { 30 });
+        let await_bytes = |region: &Region, at| {
+            while region.load(at).unwrap() == 0 {
+                std::thread::sleep(pause);
+            }
+        };
         let post = || region.redirect(0..LARGE, destination, 0).unwrap();
         let early = (round % 2 == 0).then(post);
         orders.store(0, round).unwrap();
