@@ -5,6 +5,7 @@
 
 mod calls;
 mod harness;
+mod http;
 mod mem;
 mod probe;
 mod sockets;
@@ -45,6 +46,8 @@ enum Suite {
     Calls,
     /// Unmodified programs under `tollfree run`, against loopback TCP
     Sockets,
+    /// `tollfree serve` against nginx, and its four models against each other
+    Http,
     /// Mapped memory and RPC, against bare hardware, UCX, iceoryx2 and a Unix socket
     Mem,
 }
@@ -53,6 +56,7 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Bench { suite: Suite::Calls, options } => calls::run(&options),
         Task::Bench { suite: Suite::Sockets, options } => harness::run(&sockets::suite(), options),
+        Task::Bench { suite: Suite::Http, options } => http::run(&options),
         Task::Probe { probe } => probe.run(),
         Task::Bench { suite: Suite::Mem, options } => mem::run(&options),
         Task::MemTrial { trial } => trial.run(),

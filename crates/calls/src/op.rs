@@ -59,6 +59,22 @@ pub enum Attempt {
 }
 
 impl Op {
+    /// What a trace calls it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Nop => "nop",
+            Self::Poll { .. } => "poll",
+            Self::Recv { .. } | Self::RecvMsg { .. } => "receive",
+            Self::Send { .. } | Self::SendMsg { .. } => "send",
+            Self::Accept { .. } => "accept",
+            Self::Connect { .. } => "connect",
+            Self::Open { .. } => "open",
+            Self::Read(_) => "read",
+            Self::Write(_) => "write",
+            Self::Sync { .. } => "sync",
+        }
+    }
+
     /// Every opcode that [`Self::entry`] uses.
     pub const CODES: [u8; 12] = [
         opcode::Nop::CODE,
@@ -199,8 +215,8 @@ impl Op {
         };
         // SAFETY: the caller's promise.
         let events = unsafe { poll(fd, PollFlags::RDHUP, Some(Duration::ZERO)) }.ok()?;
-        // SAFETY: the same. Data may have come just before the shutdown.
         (events & usize::from(PollFlags::RDHUP.bits()) != 0).then(|| {
+            // SAFETY: the same. Data may have come just before the shutdown.
             match unsafe { self.attempt(Attempt::Immediate) } {
                 Err(Errno::AGAIN) => outcome,
                 late => late,

@@ -22,7 +22,7 @@ const STILL_WAKING: Duration = Duration::from_millis(1);
 
 /// What the clients share.
 pub struct Poller {
-    cpu: Option<usize>,
+    pub cpu: Option<usize>,
     /// The ring whose thread the others use.
     first: Mutex<Option<OwnedFd>>,
 }

@@ -1,10 +1,20 @@
 //! The `tollfree` command.
 
+mod ctl;
 mod delivery;
 mod demo;
+mod doctor;
+mod environment;
 mod failure;
+mod inspect;
+mod install;
 mod preload;
 mod run;
+mod serve;
+mod stat;
+mod text;
+mod top;
+mod trace;
 
 use std::process::ExitCode;
 
@@ -22,6 +32,28 @@ enum Command {
     Run(run::Options),
     /// Compare an ordinary client and server on the kernel and under `run`
     Demo,
+    /// Show the connections and groups of a process and its descendants
+    Stat(stat::Options),
+    /// Show every process that uses tollfree, live
+    Top(top::Options),
+    /// Switch tollfree off or on in a running process and its descendants, or change a setting
+    #[command(after_help = ctl::KEYS)]
+    Ctl(ctl::Options),
+    /// Say why a process or a program gains nothing, and what to do about it
+    ///
+    /// The status is 1 if there will be no gain.
+    Doctor(doctor::Options),
+    /// Record what a running process does, for Perfetto
+    Trace(trace::Options),
+    /// Serve the files in a folder over HTTP
+    Serve(serve::Options),
+    /// Copy the command, its library, manual pages and shell completions to a prefix
+    ///
+    /// Each file is replaced by a rename, so running programs keep the library that they have loaded. If DESTDIR is
+    /// set, the files go under that folder. Their paths are printed.
+    Install(install::Options),
+    /// Print the variables that `run` sets, for a shell or a systemd unit
+    Env(environment::Options),
     #[command(hide = true)]
     DemoPeer(demo::Peer),
 }
@@ -30,6 +62,14 @@ fn main() -> ExitCode {
     let outcome = match Command::try_parse() {
         Ok(Command::Run(options)) => run::run(&options).map(|never| match never {}),
         Ok(Command::Demo) => demo::compare().map_err(Failure::own),
+        Ok(Command::Stat(options)) => stat::show(&options).map_err(Failure::own),
+        Ok(Command::Top(options)) => top::watch(&options).map_err(Failure::own),
+        Ok(Command::Ctl(options)) => ctl::apply(&options).map_err(Failure::own),
+        Ok(Command::Doctor(options)) => return doctor::examine(&options).unwrap_or_else(Failure::report),
+        Ok(Command::Trace(options)) => trace::record(&options).map_err(Failure::own),
+        Ok(Command::Serve(options)) => serve::serve(&options),
+        Ok(Command::Install(options)) => install::install(&options),
+        Ok(Command::Env(options)) => environment::print(&options),
         Ok(Command::DemoPeer(peer)) => peer.play().map_err(Failure::own),
         Err(usage) => {
             let printed = usage.print();

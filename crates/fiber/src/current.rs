@@ -45,6 +45,11 @@ pub fn on_fiber() -> bool {
     running().is_some()
 }
 
+/// The lowest address of the calling fiber's stack.
+pub fn stack_limit() -> Option<usize> {
+    Some(running()?.identity.get()?.guard.1)
+}
+
 /// The calling fiber.
 #[inline(always)]
 pub fn current_id() -> Option<FiberId> {
@@ -131,6 +136,24 @@ pub fn yield_now() {
         Some(fiber) if may_switch() => switch(fiber),
         _ => thread::yield_now(),
     }
+}
+
+/// Makes one of this thread's fibers ready, if it is parked.
+#[inline]
+pub fn wake(id: FiberId) {
+    scheduler::with(|own| own.wake(id));
+}
+
+/// The sets of libc's calls that are to park the caller, as bits.
+#[inline]
+pub fn redirected() -> u32 {
+    running().filter(|_| may_switch()).map_or(0, |fiber| fiber.redirected.get().into())
+}
+
+/// Sets what [`redirected`] says of the calling fiber, and returns what it was.
+#[inline]
+pub fn replace_redirected(sets: u32) -> u32 {
+    running().map_or(0, |fiber| fiber.redirected.replace(sets as u8).into())
 }
 
 /// Why a wait was cut short.

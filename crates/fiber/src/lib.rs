@@ -26,10 +26,11 @@ mod scheduler;
 mod stack;
 pub mod sync;
 mod timers;
+mod tracer;
 
 pub use current::{
-    Interrupt, current_id, deadline, delivered, earlier, interrupted, may_switch, on_fiber, park, set_delivered, sleep,
-    with_deadline, yield_now,
+    Interrupt, current_id, deadline, delivered, earlier, interrupted, may_switch, on_fiber, park, redirected,
+    replace_redirected, set_delivered, sleep, stack_limit, wake, with_deadline, yield_now,
 };
 pub use fiber::FiberId;
 pub use inbox::Inbox;

@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use tollfree_mem::ring::CAPACITY;
 use tollfree_mem::sleep::Rung;
+use tollfree_observe::trace::Kind;
 use tollfree_observe::{Counter, Reason};
 
 use crate::end::Stream;
@@ -75,6 +76,7 @@ impl Stream<'_> {
     #[cold]
     pub(crate) fn ring_bell(&mut self) -> bool {
         self.count(Counter::Doorbells, 1);
+        self.host.trace(Kind::Bell, self.holder.socket as u32, 0);
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
         self.holder.bell().is_some_and(|bell| send(sys::borrow(bell), &[0], flags).is_ok())
     }
@@ -98,9 +100,11 @@ impl Stream<'_> {
 
     /// Leaves the sleepers, given the events that the kernel reported on the bell.
     pub fn end_sleep(&mut self, wake: Wake, bell: u32) {
-        if let Wake::Bell(_) = wake {
+        if let Wake::Bell(fd) = wake {
             self.holder.sleepers = self.holder.sleepers.saturating_sub(1);
-            if self.holder.ringing || bell & events::IN != 0 {
+            // An old edge must not leave it ringing for sleepers whom nothing will wake.
+            let is_rung = || self.holder.sleepers == 0 || sys::poll([(fd, events::IN)], 0) != [0];
+            if self.holder.ringing || bell & events::IN != 0 && is_rung() {
                 self.holder.ringing = true;
                 self.silence_bell();
             }

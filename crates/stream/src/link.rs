@@ -29,6 +29,7 @@ pub(crate) struct Link {
 
 /// The shared memory, from one end's side.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub(crate) struct View {
     start: *mut u8,
     side: usize,
@@ -105,6 +106,17 @@ impl View {
         self.party(self.side).flags.fetch_or(flags, Release);
     }
 
+    pub fn withdraw(self, flag: u32) {
+        // Relaxed: nothing is published with it.
+        self.party(self.side).flags.fetch_and(!flag, Relaxed);
+    }
+
+    #[inline]
+    pub fn declared(self, flag: u32) -> bool {
+        // Relaxed: this end set it, under its lock.
+        self.party(self.side).flags.load(Relaxed) & flag != 0
+    }
+
     pub fn peer_declared(self, flag: u32) -> bool {
         // Acquire: pairs with `declare`.
         self.party(!self.side).flags.load(Acquire) & flag != 0
@@ -145,6 +157,7 @@ impl View {
 
 /// The incoming ring at one moment, so that a waiter can see it change without taking a lock.
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub struct Watch {
     view: View,
     seen: State,

@@ -1,0 +1,14 @@
+//! The operator's commands, on real processes; and programs of fibers beside launched ones.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod ctl;
+mod doctor_processes;
+mod doctor_programs;
+mod groups;
+mod joined;
+mod scene;
+mod stat;
+mod top;
+mod trace;
