@@ -157,7 +157,10 @@ impl<'a> de_flavors::Flavor<'a> for Shallow<'a> {
 
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
     // A large value needs a few copies of itself on the stack, however flat it is.
-    let floor = stack_pointer().saturating_sub(STACK + 8 * size_of::<T>());
+    let (here, allowance) = (stack_pointer(), STACK + 8 * size_of::<T>());
+    // A fiber's stack may be smaller than that. Half of what is left is kept for the frames below the last check.
+    let left = tollfree_fiber::stack_limit().map_or(usize::MAX, |limit| here.saturating_sub(limit));
+    let floor = here.saturating_sub(allowance.min(left / 2));
     let mut decoder = postcard::Deserializer::from_flavor(Shallow { rest: bytes, floor });
     let why = match T::deserialize(&mut decoder).and_then(|value| Ok((value, decoder.finalize()?))) {
         Ok((value, [])) => return Ok(value),

@@ -203,6 +203,18 @@ fn values_are_typed_and_the_wrong_bytes_are_an_error() {
 }
 
 #[test]
+fn a_deeply_nested_value_cannot_overflow_a_small_fiber() {
+    let (_dog, (server, client, _)) = (watchdog(), connected());
+    let _calls = [client.start(&[1; MOST]).unwrap(), client.start(&[1, 0, 0, 0]).unwrap()];
+    let [deep, shallow] = [(); 2].map(|()| server.receive().unwrap());
+    let decode = |_| (deep.value::<Query>().map(drop), shallow.value::<Query>().is_ok());
+    // SAFETY: the fiber never waits.
+    let (deep, is_decoded) = unsafe { tollfree::Group::new().stack_size(32 << 10).run(decode) }.unwrap().remove(0);
+    fails(deep, ErrorKind::InvalidData, "nested too deeply");
+    assert!(is_decoded);
+}
+
+#[test]
 fn a_large_argument_is_read_and_written_where_it_lies() {
     const LEN: usize = 4 << 20;
     let caller = role(|server| {
