@@ -15,8 +15,8 @@
 //! Nobody waits for a holder but the receiver, and only after closing. A piece that cannot claim goes to the default
 //! buffer. One that claims but does not continue the run closes the post, so a later message never mixes with it.
 //!
-//! The place in the destination is not in the post but in a **grant**, on the destination's own board. Otherwise whoever
-//! can write one region could steer an honest sender's bytes into any other region that it has imported.
+//! The place in the destination is not in the post but in a **grant**, on the destination's own board. Otherwise
+//! whoever can write one region could steer an honest sender's bytes into any other region that it has imported.
 
 #![allow(unsafe_code)] // It views a page as a board.
 

@@ -3,8 +3,8 @@
 //! Nothing here sleeps, allocates or panics on what a peer wrote. Each type says what to wait for, and the caller
 //! waits.
 //!
-//! The mapped sockets use [`region`], [`ring`], [`sleep`] and [`wait`]. The library's exports add the rest: an [`offer`]
-//! hands a peer a [`link`], which carries [`record`]s, and a [`beacon`]; redirections are posted on a [`board`].
+//! The mapped sockets use [`region`], [`ring`], [`sleep`] and [`wait`]. The library's exports add the rest: an
+//! [`offer`] hands a peer a [`link`], which carries [`record`]s, and a [`beacon`]; redirections go on a [`board`].
 
 pub mod arch;
 pub mod beacon;

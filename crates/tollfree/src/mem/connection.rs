@@ -63,7 +63,8 @@ impl Connection {
         }
     }
 
-    /// Has `fill` write a record of `size` bytes, of which `used` matter, and publishes it. `None` if there is no room yet.
+    /// Has `fill` write a record of `size` bytes, of which `used` matter, and publishes it.
+    /// `None` if there is no room yet.
     #[inline]
     pub fn try_write(
         &self,

@@ -22,7 +22,7 @@
 //! # std::io::Result::Ok(())
 //! ```
 //!
-//! A call that waits parks a fiber and blocks a thread. Give it a deadline with [`with_deadline`](crate::with_deadline).
+//! A call that waits parks a fiber and blocks a thread. To bound it, use [`with_deadline`](crate::with_deadline).
 //!
 //! Handles belong to the process that made them. A forked child may drop them, and must not use them otherwise.
 //!
