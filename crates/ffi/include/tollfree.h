@@ -112,6 +112,7 @@ int tollfree_mutex_trylock(tollfree_mutex *mutex);
 int tollfree_mutex_unlock(tollfree_mutex *mutex);
 
 tollfree_cond *tollfree_cond_new(void);
+/* Waiters that have been woken need not have run yet. */
 int tollfree_cond_free(tollfree_cond *cond);
 /* EPERM unless the caller holds the mutex. It holds it again afterwards, also after ECANCELED and ETIMEDOUT. */
 int tollfree_cond_wait(tollfree_cond *cond, tollfree_mutex *mutex);
@@ -120,6 +121,7 @@ int tollfree_cond_broadcast(tollfree_cond *cond);
 
 /* A queue of up to `capacity` pointers, at least 1. It never looks at them, and they may be null. */
 tollfree_channel *tollfree_channel_new(size_t capacity);
+/* Once it is closed, receivers that were waiting need not have returned yet. */
 int tollfree_channel_free(tollfree_channel *channel);
 /* Waits while it is full. EPIPE once it is closed. */
 int tollfree_channel_send(tollfree_channel *channel, void *value);
@@ -131,12 +133,15 @@ int tollfree_channel_close(tollfree_channel *channel);
 /* Regions: memory that other processes write and read directly, with no system call.
  *
  * A name has up to 64 ASCII letters, digits, `.`, `_` and `-`. An address is one of this user's names, or UID/NAME.
+ * Besides those that wait, these may let other fibers run: any function here or of RPC that makes or frees a handle,
+ * and tollfree_region_export, _unexport and _write.
  */
 
 typedef struct tollfree_region tollfree_region;
 typedef struct tollfree_import tollfree_import;
 
-/* Admits a process by returning non-zero. An id is -1 if it has none here. It runs on a thread of the library's. */
+/* Admits a process by returning non-zero. An id is -1 if it has none here. It runs on a thread of the library's.
+ * Its `arg` must last until the region or server is freed, even if the rule is replaced. */
 typedef int tollfree_rule(uid_t user, pid_t process, void *arg);
 
 /* What importers may do. */

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::NonNull;
 use std::slice;
+use std::sync::Arc;
 use std::time::Duration;
 
 use libc::EINVAL;
@@ -53,6 +54,19 @@ pub unsafe fn offer<T>(place: Out<T>, value: T) {
 /// The whole of a function that frees a handle.
 pub fn free<T>(handle: Option<Box<T>>, name: &str) -> c_int {
     status(|| given(handle, name).map(drop))
+}
+
+/// A count of a handle that is an `Arc`. It keeps the object for a waiter that has been woken and has yet to run, since
+/// C programs free what they have just signalled.
+pub unsafe fn shared<T>(handle: *const T, name: &str) -> Result<Arc<T>> {
+    given(handle.as_ref(), name)?;
+    Arc::increment_strong_count(handle);
+    Ok(Arc::from_raw(handle))
+}
+
+/// [`free`] for such a handle.
+pub unsafe fn free_shared<T>(handle: *const T, name: &str) -> c_int {
+    status(|| given(handle.as_ref(), name).map(|_| Arc::decrement_strong_count(handle)))
 }
 
 pub unsafe fn c_string<'a>(start: *const c_char, name: &str) -> Result<&'a CStr> {

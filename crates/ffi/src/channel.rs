@@ -5,10 +5,10 @@ use std::ffi::c_int;
 use libc::{EINVAL, EPIPE};
 use tollfree::sync::{self, Receiver, Sender};
 
-use crate::arguments::{Opaque, Out, free, given};
+use crate::arguments::{Opaque, Out, free_shared, given, shared};
 use crate::failure::refuse;
 use crate::locks::Brief;
-use crate::outcome::{handle, status};
+use crate::outcome::{shared_handle, status};
 
 export!(tollfree_channel_new, tollfree_channel_free, tollfree_channel_close);
 export!(tollfree_channel_send, tollfree_channel_receive);
@@ -20,7 +20,7 @@ struct Channel {
 }
 
 extern "C" fn tollfree_channel_new(capacity: usize) -> *mut Channel {
-    handle(|| {
+    shared_handle(|| {
         if !(1..=isize::MAX as usize).contains(&capacity) {
             return refuse(EINVAL, format!("a channel cannot have a capacity of {capacity}"));
         }
@@ -29,8 +29,8 @@ extern "C" fn tollfree_channel_new(capacity: usize) -> *mut Channel {
     })
 }
 
-extern "C" fn tollfree_channel_free(channel: Option<Box<Channel>>) -> c_int {
-    free(channel, "channel")
+unsafe extern "C" fn tollfree_channel_free(channel: *const Channel) -> c_int {
+    free_shared(channel, "channel")
 }
 
 extern "C" fn tollfree_channel_close(channel: Option<&Channel>) -> c_int {
@@ -50,9 +50,9 @@ extern "C" fn tollfree_channel_send(channel: Option<&Channel>, value: Opaque) ->
     })
 }
 
-unsafe extern "C" fn tollfree_channel_receive(channel: Option<&Channel>, value: Out<Opaque>) -> c_int {
+unsafe extern "C" fn tollfree_channel_receive(channel: *const Channel, value: Out<Opaque>) -> c_int {
     status(|| {
-        let (channel, value) = (given(channel, "channel")?, given(value, "value")?);
+        let (channel, value) = (shared(channel, "channel")?, given(value, "value")?);
         value.write(channel.receiver.recv()?);
         Ok(())
     })

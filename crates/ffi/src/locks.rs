@@ -6,10 +6,10 @@ use std::sync::PoisonError;
 use libc::{EBUSY, EDEADLK, EPERM};
 use tollfree::sync::{self, Condvar, MutexGuard};
 
-use crate::arguments::{free, given};
+use crate::arguments::{free_shared, given, shared};
 use crate::failure::{Result, refuse};
 use crate::fiber::Caller;
-use crate::outcome::{handle, status};
+use crate::outcome::{handle, shared_handle, status};
 
 export!(tollfree_mutex_new, tollfree_mutex_free, tollfree_mutex_lock, tollfree_mutex_trylock, tollfree_mutex_unlock);
 export!(tollfree_cond_new, tollfree_cond_free, tollfree_cond_wait, tollfree_cond_signal, tollfree_cond_broadcast);
@@ -89,16 +89,16 @@ unsafe extern "C" fn tollfree_mutex_unlock(mutex: *const Mutex) -> c_int {
 }
 
 extern "C" fn tollfree_cond_new() -> *mut Condvar {
-    handle(|| Ok(Condvar::new()))
+    shared_handle(|| Ok(Condvar::new()))
 }
 
-extern "C" fn tollfree_cond_free(cond: Option<Box<Condvar>>) -> c_int {
-    free(cond, "cond")
+unsafe extern "C" fn tollfree_cond_free(cond: *const Condvar) -> c_int {
+    free_shared(cond, "cond")
 }
 
-extern "C" fn tollfree_cond_wait(cond: Option<&Condvar>, mutex: Option<&Mutex>) -> c_int {
+unsafe extern "C" fn tollfree_cond_wait(cond: *const Condvar, mutex: Option<&Mutex>) -> c_int {
     status(|| {
-        let (cond, mutex) = (given(cond, "cond")?, given(mutex, "mutex")?);
+        let (cond, mutex) = (shared(cond, "cond")?, given(mutex, "mutex")?);
         let (guard, outcome) = cond.wait(mutex.callers_guard()?);
         mutex.keep(guard);
         Ok(outcome?)

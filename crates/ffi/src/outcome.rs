@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
+use std::sync::Arc;
 
 use crate::failure::{Failure, Result};
 
@@ -60,6 +61,11 @@ pub fn status(body: impl FnOnce() -> Result<()>) -> c_int {
 #[inline(always)]
 pub fn handle<T>(body: impl FnOnce() -> Result<T>) -> *mut T {
     answer(|| body().map(|value| Box::into_raw(Box::new(value))))
+}
+
+/// [`handle`] for one that a waiter will [share](crate::arguments::shared).
+pub fn shared_handle<T>(body: impl FnOnce() -> Result<T>) -> *mut T {
+    answer(|| body().map(|value| Arc::into_raw(Arc::new(value)).cast_mut()))
 }
 
 #[cold]

@@ -9,7 +9,8 @@ use crate::support::{Process, launched, needs, plain, run};
 fn passes(source: &str) {
     if needs(&["cc"]) {
         let program = build(source, &[]);
-        run(plain(&program).env("TOLLFREE_BACKEND", "auto"));
+        // This has glibc overwrite whatever is freed.
+        run(plain(&program).env("GLIBC_TUNABLES", "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"));
         run(plain(&program).env("TOLLFREE_BACKEND", "epoll"));
         run(plain(&program).env("TOLLFREE_OFF", "1"));
         run(&mut launched(&program));

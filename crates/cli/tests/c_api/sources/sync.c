@@ -75,6 +75,30 @@ static void alone(size_t client, void *value) {
     FAILS(tollfree_channel_receive(channel, &value), EPIPE, "closed");
 }
 
+static void *wait_once(void *arg) {
+    OK(tollfree_mutex_lock(mutex));
+    OK(tollfree_cond_wait(cond, mutex));
+    OK(tollfree_mutex_unlock(mutex));
+    return arg;
+}
+
+static void *receive_the_end(void *arg) {
+    FAILS(tollfree_channel_receive(channel, &arg), EPIPE, "closed");
+    return arg;
+}
+
+static void free_what_was_signalled(size_t client, void *arg) {
+    (void)client;
+    channel = tollfree_channel_new(1);
+    OK(tollfree_detach(tollfree_spawn(wait_once, arg)));
+    OK(tollfree_detach(tollfree_spawn(receive_the_end, arg)));
+    OK(tollfree_yield());
+    OK(tollfree_cond_broadcast(cond));
+    OK(tollfree_cond_free(cond));
+    OK(tollfree_channel_close(channel));
+    OK(tollfree_channel_free(channel));
+}
+
 int main(void) {
     mutex = tollfree_mutex_new(), cond = tollfree_cond_new(), channel = tollfree_channel_new(1);
     tollfree_group *group = tollfree_group_new();
@@ -86,6 +110,6 @@ int main(void) {
     on_fiber(alone);
     OK(tollfree_group_free(group));
     OK(tollfree_channel_free(channel));
-    OK(tollfree_cond_free(cond));
+    on_fiber(free_what_was_signalled);
     OK(tollfree_mutex_free(mutex));
 }
