@@ -51,7 +51,7 @@ static void *feed(void *errand)
     return NULL;
 }
 
-static void *drain(void *errand)
+static void *swallow(void *errand)
 {
     await_caller(errand);
     for (ssize_t total = 0, count; total < (ssize_t)sizeof bulk; total += count)
@@ -68,7 +68,7 @@ static void transfer(bool on_socket, int number)
     int own = number < 0 ? ends[writes] : dup2(ends[writes], number);
     struct errand errand = {gettid(), ends[!writes], false};
     pthread_t helper;
-    MUST(pthread_create(&helper, NULL, writes ? drain : feed, &errand) == 0);
+    MUST(pthread_create(&helper, NULL, writes ? swallow : feed, &errand) == 0);
     errand.begun = true;
     ssize_t count = writes ? write(own, bulk, sizeof bulk) : read(own, bulk, 1);
     dup2(saved, number);
