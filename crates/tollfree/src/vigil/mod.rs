@@ -70,6 +70,19 @@ pub fn keep(vigil: &mut Vigil) -> Result<()> {
     Ok(())
 }
 
+/// Hands out the kernel's events now. Closing a descriptor would take its event out of the set.
+pub fn take_in_events() {
+    // The runtime's own closes come here too.
+    let _ = STATE.try_with(|state| {
+        if let Ok(State { roll: Some(roll), watcher: Some(watcher), .. }) = state.try_borrow_mut().as_deref_mut()
+            && !roll.is_empty()
+        {
+            roll.call(true);
+            fiber::wake(*watcher);
+        }
+    });
+}
+
 /// A time on the monotonic clock, as the runtime's calls take it.
 pub fn instant(deadline: Nanos) -> Option<Instant> {
     let left = (deadline != NEVER).then(|| deadline.saturating_sub(clock::now()))?;
@@ -105,7 +118,8 @@ fn keep_on_thread(vigil: &mut Vigil, until: Option<Instant>) {
 }
 
 fn ask_kernel(vigil: &mut Vigil, patience: Nanos) {
-    vigil.events = sys::poll([(vigil.socket, IN | RDHUP), (vigil.bell, IN)], patience);
+    let bell = (if vigil.live { vigil.bell } else { -1 }, if vigil.hears { IN } else { 0 });
+    vigil.events = sys::poll([(vigil.socket, IN | RDHUP), bell], patience);
     vigil.ended = clock::now();
 }
 
@@ -128,8 +142,14 @@ impl State {
 
     fn leave(&mut self, place: usize, vigil: &mut Vigil) {
         // The nap that this ring's bell would have ended may cover other rings too, so the watcher must look again.
-        self.watcher.map(fiber::wake);
+        self.wake_watcher();
         self.roll().leave(place, vigil);
+    }
+
+    fn wake_watcher(&self) {
+        if let Some(watcher) = self.watcher {
+            fiber::wake(watcher);
+        }
     }
 
     fn roll(&mut self) -> &mut Roll {
@@ -195,7 +215,7 @@ fn stand_guard(set: &OwnedFd) {
             // Fetching the events at once leaves the set unreadable for the next call.
             state.roll().call(true);
             state.blind |= outcome.is_err();
-            state.watcher.map(fiber::wake);
+            state.wake_watcher();
         });
         if outcome.is_err() {
             return;
