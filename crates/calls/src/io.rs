@@ -5,9 +5,10 @@
 
 #![allow(unsafe_code)] // Lending buffers to the kernel.
 
+use std::cell::RefCell;
 use std::ffi::CStr;
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::time::Instant;
 use std::{mem, ptr};
 
@@ -27,6 +28,11 @@ use crate::op::{Attempt, CURSOR, Op, Transfer};
 /// The most buffers that the kernel takes in one call.
 const MAX_BUFFERS: usize = libc::UIO_MAXIOV as usize;
 const ADDRESS_ROOM: u32 = size_of::<SocketAddrStorage>() as u32;
+
+thread_local! {
+    /// The listeners on which a worker is accepting for one of this thread's fibers.
+    static ACCEPTING: RefCell<Vec<RawFd>> = const { RefCell::new(Vec::new()) };
+}
 
 /// Where in a file a transfer happens.
 #[derive(Clone, Copy)]
@@ -164,14 +170,22 @@ pub fn accept_blocking(
             rustix::event::poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&Timespec::default()))
                 .is_ok_and(|ready| ready > 0)
         };
-        while !has_ring && !is_ready() {
+        // Siblings go to a worker one at a time, or all but one would block there, out of a cancellation's reach.
+        while !has_ring && (ACCEPTING.with_borrow(|all| all.contains(&listener.as_raw_fd())) || !is_ready()) {
             if !wait_readable(listener, until)? {
                 return Err(Errno::AGAIN.into());
             }
         }
         // SAFETY: everything is borrowed for the call, and its result is a new descriptor.
         unsafe {
-            let fd = if has_ring { call(move || op, until)? } else { blocking(move || op.attempt(Attempt::Blocking))? };
+            let fd = if has_ring {
+                call(move || op, until)?
+            } else {
+                ACCEPTING.with_borrow_mut(|all| all.push(listener.as_raw_fd()));
+                let accepted = blocking(move || op.attempt(Attempt::Blocking));
+                ACCEPTING.with_borrow_mut(|all| all.retain(|&fd| fd != listener.as_raw_fd()));
+                accepted?
+            };
             Ok((OwnedFd::from_raw_fd(fd as i32), length))
         }
     })

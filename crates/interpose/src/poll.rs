@@ -133,7 +133,7 @@ struct Poll<'a> {
 
 /// Waits for the entries, which must have been enlisted.
 pub fn wait(lists: &mut Lists, entries: &mut [pollfd], deadline: Nanos, mask: *const sigset_t) -> Result<usize> {
-    let signals = Since::now();
+    let signals = Since::now(sets::WAITS);
     let mut poll = Poll { lists, entries, deadline, answered: false, plan: None };
     loop {
         let (until, masked) = match section(|local| poll.step(local))? {

@@ -55,7 +55,7 @@ pub fn receive(fd: RawFd, sink: &mut impl Sink, flags: c_int, direct: impl FnOnc
         flags,
         done: 0,
         deadline: None,
-        signals: Since::now(),
+        signals: Since::now(sets::SOCKETS),
         has_spun: false,
         report: None,
         vigil: None,
@@ -203,7 +203,7 @@ impl<S: Sink> Read<'_, S> {
             return Some(Step::Return(self.partial(failure.unwrap_or(Errno::INTR))));
         }
         // A restarted call looks its number up again, since the handler may have closed it.
-        self.signals = Since::now();
+        self.signals = Since::now(sets::SOCKETS);
         Some(Step::Again)
     }
 

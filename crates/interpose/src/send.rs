@@ -56,15 +56,25 @@ pub fn send(
     rest: impl FnOnce(&dyn Fn() -> RawFd, usize, c_int) -> Result<usize>,
 ) -> Result<usize> {
     sleep::allow_cancellation();
-    let mut write =
-        Write { fd, source, flags, done: 0, signals: Since::now(), blocking: false, waiting: None, bell: 0 };
+    let mut write = Write {
+        fd,
+        source,
+        flags,
+        done: 0,
+        signals: Since::now(sets::SOCKETS),
+        blocking: false,
+        waiting: None,
+        bell: 0,
+    };
     sleep::with_cleanup(&mut Visit::default(), Visit::abandon, |visit| {
         loop {
             match section(|local| write.step(visit, local)) {
                 Step::Return(result) => return result,
                 Step::Kernel => break,
                 Step::Sleep(mut bell, deadline) => {
-                    if !write.signals.any() && sleep::poll(sets::SOCKETS, &mut bell, deadline, ptr::null()).is_ok() {
+                    // A call that does not block may be made under a lock, so it must not park.
+                    let set = if write.blocking { sets::SOCKETS } else { 0 };
+                    if !write.signals.any() && sleep::poll(set, &mut bell, deadline, ptr::null()).is_ok() {
                         write.bell = sleep::answer(&bell[0]);
                     }
                 }

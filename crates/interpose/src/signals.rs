@@ -8,13 +8,14 @@
 //! The signals that a fault raises cannot wait, and are left alone.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{mem, ptr};
 
 use libc::{SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, sighandler_t, siginfo_t};
 use tollfree_mem::arch::syscall;
 
+use crate::redirect;
 use crate::thread::{self, Thread};
 
 type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
@@ -28,6 +29,8 @@ const ONCE: usize = 1 << 61;
 const ADDRESS: usize = ONCE - 1;
 
 static HANDLERS: [AtomicUsize; 65] = [const { AtomicUsize::new(0) }; 65];
+/// Whether handlers need the trampoline even though promotion is switched off. It publishes nothing, so it is relaxed.
+static INSISTING: AtomicBool = AtomicBool::new(false);
 
 fn slot(signal: c_int) -> Option<&'static AtomicUsize> {
     let fault = [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, libc::SIGSYS, libc::SIGABRT];
@@ -107,7 +110,7 @@ pub fn release(thread: &Thread) {
 /// Records the program's handler, and changes the action to name the trampoline.
 fn disguise(slot: &AtomicUsize, action: &mut libc::sigaction) -> bool {
     let (handler, flags) = (action.sa_sigaction, action.sa_flags);
-    let needless = [SIG_DFL, SIG_IGN].contains(&handler) || crate::process::settings().off;
+    let needless = [SIG_DFL, SIG_IGN].contains(&handler) || crate::process::settings().off && !INSISTING.load(Relaxed);
     if needless || handler > ADDRESS || thread::current().is_vfork_child() {
         return false;
     }
@@ -122,6 +125,22 @@ fn disguise(slot: &AtomicUsize, action: &mut libc::sigaction) -> bool {
     slot.store(kept | flag(SA_RESTART, RESTARTS) | flag(SA_RESETHAND, ONCE), Release);
     (action.sa_sigaction, action.sa_flags) = (trampoline_address(), flags | SA_SIGINFO);
     true
+}
+
+/// Puts every handler behind the trampoline even under `TOLLFREE_OFF`, because a handler's calls must not be redirected.
+pub fn insist() {
+    if crate::process::settings().off && !INSISTING.swap(true, Relaxed) {
+        for signal in (1..HANDLERS.len() as c_int).filter(|&signal| slot(signal).is_some()) {
+            // SAFETY: all zeros is a valid action. These calls come back to `set_action`, and only read and write it.
+            unsafe {
+                let mut action: libc::sigaction = mem::zeroed();
+                let known = libc::sigaction(signal, ptr::null(), &mut action) == 0;
+                if known && ![SIG_DFL, SIG_IGN].contains(&action.sa_sigaction) {
+                    libc::sigaction(signal, &action, ptr::null_mut());
+                }
+            }
+        }
+    }
 }
 
 /// `sigaction`, with the trampoline put in and kept out of sight.
@@ -168,20 +187,25 @@ pub fn set_handler(install: Install, signal: c_int, set: impl FnOnce() -> sighan
     if previous == trampoline_address() { before & ADDRESS } else { previous }
 }
 
-/// The handlers that have run on this thread since a call began.
+/// The handlers that have run on this thread since a call began. None counts for a call that parks its fiber.
 #[derive(Clone, Copy)]
-pub struct Since(u32, u32);
+pub struct Since {
+    handlers: u32,
+    interruptions: u32,
+    /// The redirected set that the call belongs to.
+    set: u32,
+}
 
 impl Since {
     #[inline]
-    pub fn now() -> Self {
+    pub fn now(set: u32) -> Self {
         let thread = thread::current();
-        Self(thread.handlers.load(Relaxed), thread.interruptions.load(Relaxed))
+        Self { handlers: thread.handlers.load(Relaxed), interruptions: thread.interruptions.load(Relaxed), set }
     }
 
     #[inline]
     pub fn any(self) -> bool {
-        Self::now().0 != self.0 && !crate::redirect::parks()
+        Self::now(self.set).handlers != self.handlers && redirect::hooks(self.set).is_none()
     }
 
     /// Whether one would have ended a wait under this mask. One that the mask blocks counts as having come before it.
@@ -193,6 +217,6 @@ impl Since {
 
     /// Whether one of them lacked `SA_RESTART`.
     pub fn any_interrupting(self) -> bool {
-        Self::now().1 != self.1 && !crate::redirect::parks()
+        Self::now(self.set).interruptions != self.interruptions && redirect::hooks(self.set).is_none()
     }
 }

@@ -90,7 +90,7 @@ pub fn bide(policy: &mut Policy, plan: Plan, now: Nanos, deadline: Nanos, mut lo
 pub fn poll(set: u32, entries: &mut [pollfd], deadline: Nanos, mask: *const sigset_t) -> Result<usize> {
     if let Some(hooks) = redirect::hooks(set).filter(|_| deadline != 0) {
         let list = entries.to_vec();
-        return redirect::waits::wait(hooks, deadline, || poll(set, entries, 0, mask), || list);
+        return redirect::waits::wait(hooks, deadline, mask, || poll(set, entries, 0, mask), || list);
     }
     let timeout = remaining(deadline);
     let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);

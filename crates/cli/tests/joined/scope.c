@@ -1,9 +1,10 @@
 /* What redirection must leave alone. Each line of output says which calls let a sibling run.
  *
- *     scope sets|threads|standard|stall
+ *     scope PART
  */
 #include <netdb.h>
 #include <pthread.h>
+#include <signal.h>
 #include <tollfree.h>
 
 #include "scenarios/stage.h"
@@ -200,6 +201,60 @@ static void standard(void)
     }
 }
 
+static void sleep_in_handler(int signal)
+{
+    sleep_briefly();
+}
+
+static void take_a_signal(void)
+{
+    raise(SIGUSR1);
+}
+
+static void handlers(void)
+{
+    printf("an earlier handler parks: %d\n", parks(take_a_signal));
+    signal(SIGUSR1, sleep_in_handler);
+    printf("a later handler parks: %d\n", parks(take_a_signal));
+}
+
+static void write_a_lot(void)
+{
+    while (send(near, bulk, sizeof bulk, MSG_DONTWAIT) > 0) {}
+}
+
+static void nonblocking(void)
+{
+    promote_ends();
+    printf("filling a ring parks: %d\n", parks(write_a_lot));
+}
+
+static void *accept_or_be_cancelled(void *listener)
+{
+    MUST(tollfree_redirect(TOLLFREE_ALL) == 0);
+    int accepted = accept(*(int *)listener, NULL, NULL);
+    MUST(accepted >= 0 || errno == ECANCELED);
+    near = accepted >= 0 ? accepted : near;
+    return NULL;
+}
+
+static void acceptors(void)
+{
+    struct address address;
+    tollfree_fiber *fibers[4];
+    int listener = bound_socket(SOCK_STREAM, &address);
+    MUST(listen(listener, 1) == 0);
+    for (size_t index = 0; index < COUNT(fibers); index++)
+        fibers[index] = tollfree_spawn(accept_or_be_cancelled, &listener);
+    rest(5);
+    MUST(connect(socket(family, SOCK_STREAM, 0), &address.any, address.length) == 0);
+    while (!near)
+        rest(1);
+    for (size_t index = 0; index < COUNT(fibers); index++)
+        MUST(tollfree_cancel(fibers[index]) == 0 && tollfree_join(fibers[index], NULL) == 0);
+    puts("all have ended");
+}
+
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
 static void sleep_under_the_mutex(long unused)
@@ -220,7 +275,11 @@ int main(int count, char **arguments)
     const struct {
         const char *name;
         void (*play)(void);
-    } parts[] = {{"sets", sets}, {"threads", threads}, {"standard", standard}, {"stall", stall}};
+    } parts[] = {
+        {"sets", sets},           {"threads", threads},         {"standard", standard}, {"handlers", handlers},
+        {"acceptors", acceptors}, {"nonblocking", nonblocking}, {"stall", stall},
+    };
+    signal(SIGUSR1, sleep_in_handler);
     setlinebuf(stdout);
     for (size_t index = 0; index < COUNT(parts); index++)
         if (count == 2 && strcmp(arguments[1], parts[index].name) == 0)

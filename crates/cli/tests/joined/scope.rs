@@ -8,12 +8,16 @@ fn build() -> CProgram {
 }
 
 fn assert_prints(part: &str, lines: &[&str]) {
+    assert_prints_with(&[], part, lines);
+}
+
+fn assert_prints_with(variables: &[(&str, &str)], part: &str, lines: &[&str]) {
     if !needs(&["cc"]) {
         return;
     }
     let program = build();
     for back_end in BACK_ENDS {
-        let mut process = Process::start(command(&program, back_end).arg(part));
+        let mut process = Process::start(command(&program, back_end).arg(part).envs(variables.iter().copied()));
         let (status, output) = process.wait();
         assert_eq!(output.lines().collect::<Vec<_>>(), lines, "on {back_end}");
         assert_eq!((status.success(), process.errors().as_str()), (true, ""), "on {back_end}");
@@ -51,6 +55,23 @@ fn other_threads_make_their_own_calls() {
 #[test]
 fn descriptors_0_to_2_never_park() {
     assert_prints("standard", &["-1: socket pipe", "0:", "1:", "2:"]);
+}
+
+#[test]
+fn a_signal_handler_never_parks_even_with_promotion_off() {
+    let lines = ["an earlier handler parks: 0", "a later handler parks: 0"];
+    assert_prints("handlers", &lines);
+    assert_prints_with(&[("TOLLFREE_OFF", "1")], "handlers", &lines);
+}
+
+#[test]
+fn a_write_that_may_not_wait_never_parks() {
+    assert_prints("nonblocking", &["filling a ring parks: 0"]);
+}
+
+#[test]
+fn acceptors_that_lost_a_caller_can_be_cancelled() {
+    assert_prints("acceptors", &["all have ended"]);
 }
 
 #[test]

@@ -18,15 +18,17 @@ entries! {
         thread::current().disturb();
         finish_int(descriptors::close(fd))
     };
-    fn __close(fd: c_int) -> c_int, when known(fd) => close(fd);
+    fn __close(fd: c_int) -> c_int, when known(fd) || redirect::is_possible() => close(fd);
     fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int,
         when first <= last && flags as c_uint & !libc::CLOSE_RANGE_UNSHARE == 0 => {
+            redirect::before_close();
             // Other threads would keep the descriptors that this one closes, and one table cannot say that.
             let prepared = if flags == 0 { Ok(()) } else { process::stop(Reason::Shared) };
             let run = |first, last| checked(|| close_range::real(first, last, flags) as isize);
             after(prepared, || finish_int(descriptors::close_range(first, last, run)))
         };
     fn closefrom(first: c_int) -> () => {
+        redirect::before_close();
         let run = |first, last| checked(|| close_range::real(first, last, 0) as isize);
         if descriptors::close_range(first.max(0) as c_uint, c_uint::MAX, run).is_err() {
             // Before Linux 5.9, libc closes them one by one, the hidden ones too.
@@ -35,17 +37,22 @@ entries! {
         }
     };
     fn dup(fd: c_int) -> c_int => finish_int(duplicate(fd, || checked(|| real!() as isize)));
-    fn dup2(old: c_int, new: c_int) -> c_int, when known(old) || known(new) =>
-        finish_int(duplicate_to(old, new, || checked(|| real!() as isize)));
+    fn dup2(old: c_int, new: c_int) -> c_int, when known(old) || known(new) || redirect::is_possible() =>
+        replace(old, new, || real!());
     fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int,
-        when (known(old) || known(new)) && flags & !libc::O_CLOEXEC == 0 =>
-        finish_int(duplicate_to(old, new, || checked(|| real!() as isize)));
+        when (known(old) || known(new) || redirect::is_possible()) && flags & !libc::O_CLOEXEC == 0 =>
+        replace(old, new, || real!());
     fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int, when known(fd) || is_copy(command) =>
         control(fd, command, argument as c_int, || real!());
     fn fcntl64(fd: c_int, command: c_int, argument: usize) -> c_int, when known(fd) || is_copy(command) =>
         control(fd, command, argument as c_int, || real!());
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_int) -> c_int, when known(fd) =>
         answer(fd, c_ulong::from(request as c_uint), argument, || real!());
+}
+
+fn replace(old: c_int, new: c_int, direct: impl FnOnce() -> c_int) -> c_int {
+    redirect::before_close();
+    finish_int(duplicate_to(old, new, || checked(|| direct() as isize)))
 }
 
 fn is_copy(command: c_int) -> bool {

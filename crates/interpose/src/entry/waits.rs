@@ -20,14 +20,17 @@ type Bits = *mut fd_set;
 
 entries! {
     fn poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int, when any_known(entries, count),
-        parks waits::poll(entries, count, Some(sleep::millis(timeout)), || next(entries, count, 0)) =>
+        parks waits::poll(entries, count, Some(sleep::millis(timeout)), null(), || next(entries, count, 0)) =>
         poll_for(entries, count, Some(sleep::millis(timeout)), null(), || real!());
     fn __poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int => poll(entries, count, timeout);
     fn __poll_chk(entries: *mut pollfd, count: nfds_t, timeout: c_int, room: usize) -> c_int, when fits(count, room) =>
         poll(entries, count, timeout);
     fn ppoll(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: Mask) -> c_int,
         when any_known(entries, count),
-        parks waits::poll(entries, count, sleep::length(timeout.as_ref()), || next(entries, count, &AT_ONCE, mask)) => poll_for(entries, count, sleep::length(timeout.as_ref()), mask, || real!());
+        parks {
+            let look = || next(entries, count, &AT_ONCE, mask);
+            waits::poll(entries, count, sleep::length(timeout.as_ref()), mask, look)
+        } => poll_for(entries, count, sleep::length(timeout.as_ref()), mask, || real!());
     fn __ppoll_chk(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: Mask, room: usize) -> c_int,
         when fits(count, room) => ppoll(entries, count, timeout, mask);
 
@@ -36,7 +39,7 @@ entries! {
         parks {
             let look = || next(count, reads, writes, errors, &mut timeval { tv_sec: 0, tv_usec: 0 });
             let length = timeout.as_ref().map_or(Some(NEVER), timeval_length);
-            let waited = waits::select(count, [reads, writes, errors], length, look);
+            let waited = waits::select(count, [reads, writes, errors], length, null(), look);
             waited.inspect(|&(_, deadline)| report_time_left(timeout, deadline)).map(|(result, _)| result)
         } => {
             let sets = Sets::new(count, [reads, writes, errors]);
@@ -50,7 +53,8 @@ entries! {
         when table::has_been_used(),
         parks {
             let look = || next(count, reads, writes, errors, &AT_ONCE, mask);
-            waits::select(count, [reads, writes, errors], sleep::length(timeout.as_ref()), look).map(|(result, _)| result)
+            let length = sleep::length(timeout.as_ref());
+            waits::select(count, [reads, writes, errors], length, mask, look).map(|(result, _)| result)
         } => {
             let sets = Sets::new(count, [reads, writes, errors]);
             let direct = || pselect::real(sets.count(), reads, writes, errors, timeout, mask);
@@ -64,17 +68,20 @@ entries! {
         };
     fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int,
         when is_set(set, events, room),
-        parks waits::epoll(set, Some(sleep::millis(timeout)), || next(set, events, room, 0)) => wait_for(set, events, room, sleep::millis(timeout), null(), |events, until| {
+        parks waits::epoll(set, Some(sleep::millis(timeout)), null(), || next(set, events, room, 0)) =>
+        wait_for(set, events, room, sleep::millis(timeout), null(), |events, until| {
             epoll_wait::real(set, events, room, millis_until(until))
         });
     fn epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: Mask) -> c_int,
         when is_set(set, events, room),
-        parks waits::epoll(set, Some(sleep::millis(timeout)), || next(set, events, room, 0, mask)) => wait_for(set, events, room, sleep::millis(timeout), mask, |events, until| {
+        parks waits::epoll(set, Some(sleep::millis(timeout)), mask, || next(set, events, room, 0, mask)) =>
+        wait_for(set, events, room, sleep::millis(timeout), mask, |events, until| {
             epoll_pwait::real(set, events, room, millis_until(until), mask)
         });
     fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: Mask) -> c_int,
         when is_set(set, events, room),
-        parks waits::epoll(set, sleep::length(timeout.as_ref()), || next(set, events, room, &AT_ONCE, mask)) => match sleep::length(timeout.as_ref()) {
+        parks waits::epoll(set, sleep::length(timeout.as_ref()), mask, || next(set, events, room, &AT_ONCE, mask)) =>
+        match sleep::length(timeout.as_ref()) {
             Some(timeout) => wait_for(set, events, room, timeout, mask, |events, until| {
                 let left = sleep::remaining(until);
                 epoll_pwait2::real(set, events, room, left.as_ref().map_or(null(), |left| left), mask)

@@ -10,6 +10,7 @@ use tollfree_mem::clock::{self, Nanos};
 use tollfree_mem::sleep::Nap;
 use tollfree_mem::wait::Plan;
 use tollfree_stream::BUDGET;
+use tollfree_stream::host::sets;
 
 use super::{Set, State};
 use crate::lock::Guard;
@@ -55,7 +56,7 @@ pub fn wait(
     sleep: impl Fn(&mut [epoll_event], Nanos) -> Result<usize>,
 ) -> Result<usize> {
     sleep::allow_cancellation();
-    let (mut now, signals) = (clock::now(), Since::now());
+    let (mut now, signals) = (clock::now(), Since::now(sets::WAITS));
     let deadline = now.saturating_add(timeout);
     let mut wait = Wait { fd, out, count: 0, deadline, asked: false, must_ask: false, aged: false, plan: None };
     let abandon = |asleep: &mut Option<Asleep>| _ = section(|_| wake(asleep).map(|mut state| state.wake_sleepers()));

@@ -13,7 +13,7 @@ use tollfree_stream::host::{self, Hooks, Transfer, sets};
 use tollfree_stream::sys;
 
 use super::patience::Patience;
-use super::{hooks_for, on_worker, ready};
+use super::{hooks_for, on_worker, on_worker_relaying, ready};
 use crate::entry::finish;
 use crate::sleep::entry;
 
@@ -31,6 +31,10 @@ pub unsafe fn transfer(
     let (kind, flags) =
         (FileType::from_raw_mode(fstat(sys::borrow(fd)).ok()?.st_mode), fcntl_getfl(sys::borrow(fd)).ok()?);
     if kind == FileType::RegularFile && !flags.contains(OFlags::NONBLOCK) {
+        // A ring takes no lock on the file's position, so two fibers could both start from the same one.
+        if offset.is_none() && !(writes && flags.contains(OFlags::APPEND)) {
+            return on_worker(sets::FILES, libc);
+        }
         let (kind, offset) =
             (if writes { Transfer::Write } else { Transfer::Read }, offset.map_or(u64::MAX, |at| at as u64));
         return Some(finish(host::decode((hooks.transfer)(kind, fd, parts, count as usize, offset))));
@@ -50,7 +54,7 @@ pub unsafe fn transfer(
     if !never_ready && let Err(error) = ready(hooks, &[entry(fd, if writes { OUT } else { IN })], NEVER) {
         return Some(finish(Err(error)));
     }
-    on_worker(sets::FILES, libc)
+    on_worker_relaying(sets::FILES, libc)
 }
 
 /// Transfers with `RWF_NOWAIT`, and parks between tries. `None` if the file has no such form, as pipes before Linux 6.4.

@@ -20,6 +20,7 @@ pub mod waits;
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::RawFd;
+use std::{mem, ptr};
 
 use libc::{iovec, pollfd};
 use rustix::io::Result;
@@ -30,7 +31,7 @@ use tollfree_stream::host::{self, Hooks, Job, Services, sets};
 use crate::conn::Conn;
 use crate::entry::{self, checked};
 use crate::thread::{self, section};
-use crate::{descriptors, hand_back};
+use crate::{descriptors, hand_back, signals};
 
 /// What a program's runtime finds by name.
 #[unsafe(no_mangle)]
@@ -40,6 +41,9 @@ pub extern "C" fn tollfree_host_v1() -> &'static Services {
 
 extern "C" fn attach(hooks: &'static Hooks) -> bool {
     let attached = thread::current().hooks.get().is_some() || entry::stands_in_front();
+    if attached {
+        signals::insist();
+    }
     thread::current().hooks.set(attached.then_some(hooks));
     attached
 }
@@ -104,6 +108,25 @@ pub fn on_worker<T>(set: u32, call: impl FnOnce() -> T) -> Option<T> {
         *libc::__errno_location() = errno;
     }
     outcome
+}
+
+/// Like [`on_worker`], for a call that may raise `SIGPIPE`. The signal goes to the caller's thread, under its mask.
+fn on_worker_relaying<T>(set: u32, call: impl FnOnce() -> T) -> Option<T> {
+    // SAFETY: these calls only read and write the sets that they are given.
+    let (outcome, raised) = on_worker(set, || unsafe {
+        let (mut pipe, mut before) = (mem::zeroed(), mem::zeroed());
+        libc::sigaddset(&mut pipe, libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &pipe, &mut before);
+        let outcome = call();
+        let raised = counted(|| libc::sigtimedwait(&pipe, ptr::null_mut(), &waits::AT_ONCE)).is_ok();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        (outcome, raised)
+    })?;
+    if raised {
+        // SAFETY: it takes no pointer.
+        let _ = counted(|| unsafe { libc::raise(libc::SIGPIPE) });
+    }
+    Some(outcome)
 }
 
 /// Parks until one of the entries may be ready. The deadline gives `AGAIN`.

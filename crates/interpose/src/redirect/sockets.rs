@@ -9,12 +9,12 @@ use rustix::io::{Errno, FdFlags, Result, fcntl_setfd};
 use tollfree_mem::arch::syscall;
 use tollfree_mem::clock::{self, MILLI, NEVER, Nanos};
 use tollfree_stream::buffers::{EMPTY_WINDOW, Source, Vectors};
-use tollfree_stream::events::{ALWAYS, IN, OUT};
+use tollfree_stream::events::{ALWAYS, IN, OUT, RDHUP};
 use tollfree_stream::host::{self, Transfer, sets};
 use tollfree_stream::{Modes, sys};
 
 use super::patience::Patience;
-use super::{counted, hooks_for, is_possible, on_worker, ready};
+use super::{counted, hooks_for, is_possible, on_worker, on_worker_relaying, ready};
 use crate::conn::Conn;
 use crate::entry::{finish, finish_int};
 use crate::sleep::entry;
@@ -83,6 +83,11 @@ impl Mode {
             };
             if outcome != Err(Errno::AGAIN) {
                 break outcome;
+            }
+            // A datagram socket that has been shut down says so only to a read that blocks.
+            if !writes && !self.modes.stream && sys::poll([(fd, RDHUP)], 0)[0] & RDHUP != 0 {
+                (message.msg_namelen, message.msg_controllen, message.msg_flags) = (0, 0, 0);
+                break Ok(0);
             }
             if let Err(error) = patience.wait() {
                 break Err(error);
@@ -171,7 +176,7 @@ pub unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> O
 
 /// Any other call that may wait on a socket.
 pub fn elsewhere<T>(fd: c_int, flags: c_int, libc: impl FnOnce() -> T) -> Option<T> {
-    Mode::redirected(fd)?.deadline(false, flags).and_then(|_| on_worker(sets::SOCKETS, libc))
+    Mode::redirected(fd)?.deadline(false, flags).and_then(|_| on_worker_relaying(sets::SOCKETS, libc))
 }
 
 pub unsafe fn accept(fd: c_int, name: *mut sockaddr, length: *mut socklen_t, flags: c_int) -> Option<c_int> {

@@ -11,7 +11,13 @@ use tollfree_stream::host::{Hooks, sets};
 
 use super::{counted, hooks_for, ready};
 use crate::entry::finish_int;
+use crate::entry::waits::ppoll;
 use crate::sleep::{self, entry};
+
+type Mask = *const libc::sigset_t;
+
+/// How often a wait that has a signal mask looks. Only a look lets in the signals that the mask opens.
+const SLICE: Nanos = 10 * MILLI;
 
 /// A time-out of nothing.
 pub const AT_ONCE: timespec = timespec { tv_sec: 0, tv_nsec: 0 };
@@ -27,6 +33,7 @@ fn deadline(timeout: Option<Nanos>) -> Option<Nanos> {
 pub fn wait(
     hooks: &Hooks,
     deadline: Nanos,
+    mask: Mask,
     mut look: impl FnMut() -> Result<usize>,
     entries: impl FnOnce() -> Vec<pollfd>,
 ) -> Result<usize> {
@@ -34,13 +41,17 @@ pub fn wait(
     if found > 0 {
         return Ok(found);
     }
-    let entries = entries();
-    for tries in 0_u32.. {
+    let (entries, mut in_vain) = (entries(), 0);
+    loop {
         // `select` ignores a hang-up among its writers, which would otherwise make this spin.
-        let (entries, until) =
-            if tries % 4 == 3 { (&[][..], deadline.min(clock::now() + MILLI)) } else { (&entries[..], deadline) };
+        let (entries, until) = match in_vain % 4 {
+            3 => (&[][..], deadline.min(clock::now() + MILLI)),
+            _ if !mask.is_null() => (&entries[..], deadline.min(clock::now() + SLICE)),
+            _ => (&entries[..], deadline),
+        };
         match ready(hooks, entries, until) {
-            Ok(_) | Err(Errno::AGAIN | Errno::BADF) => {}
+            Ok(_) | Err(Errno::BADF) => in_vain += 1,
+            Err(Errno::AGAIN) => in_vain = 0,
             failure => return failure,
         }
         let (over, found) = (clock::now() >= deadline, look()?);
@@ -48,7 +59,6 @@ pub fn wait(
             return Ok(found);
         }
     }
-    Ok(0)
 }
 
 /// Whether a wait is for descriptors 0 to 2 alone, which are never touched.
@@ -60,6 +70,7 @@ pub unsafe fn poll(
     entries: *mut pollfd,
     count: nfds_t,
     timeout: Option<Nanos>,
+    mask: Mask,
     look: impl Fn() -> c_int,
 ) -> Option<c_int> {
     let (hooks, deadline) = (hooks_for(sets::WAITS).filter(|_| count == 0 || !entries.is_null())?, deadline(timeout)?);
@@ -67,12 +78,18 @@ pub unsafe fn poll(
     if count <= 3 && is_only_standard(list().iter().map(|entry| entry.fd)) {
         return None;
     }
-    Some(finish_int(wait(hooks, deadline, || counted(&look), || list().to_vec())))
+    Some(finish_int(wait(hooks, deadline, mask, || counted(&look), || list().to_vec())))
 }
 
-pub fn epoll(set: c_int, timeout: Option<Nanos>, look: impl Fn() -> c_int) -> Option<c_int> {
+pub fn epoll(set: c_int, timeout: Option<Nanos>, mask: Mask, look: impl Fn() -> c_int) -> Option<c_int> {
     let (hooks, deadline) = (hooks_for(sets::WAITS).filter(|_| set > 2)?, deadline(timeout)?);
-    Some(finish_int(wait(hooks, deadline, || counted(&look), || vec![entry(set, IN)])))
+    let look = || match counted(&look)? {
+        // With no time to wait, epoll lets no signal in.
+        // SAFETY: there are no entries, and the mask is the program's.
+        0 if !mask.is_null() => counted(|| unsafe { ppoll::next(ptr::null_mut(), 0, &AT_ONCE, mask) }),
+        found => Ok(found),
+    };
+    Some(finish_int(wait(hooks, deadline, mask, look, || vec![entry(set, IN)])))
 }
 
 /// Returns the result, and the deadline.
@@ -80,6 +97,7 @@ pub unsafe fn select(
     count: c_int,
     sets: [*mut fd_set; 3],
     timeout: Option<Nanos>,
+    mask: Mask,
     look: impl Fn() -> c_int,
 ) -> Option<(c_int, Nanos)> {
     let (hooks, deadline) = (hooks_for(sets::WAITS)?, deadline(timeout)?);
@@ -106,7 +124,7 @@ pub unsafe fn select(
         restore();
         counted(&look)
     };
-    Some((finish_int(wait(hooks, deadline, look, || entries).inspect_err(|_| restore())), deadline))
+    Some((finish_int(wait(hooks, deadline, mask, look, || entries).inspect_err(|_| restore())), deadline))
 }
 
 /// Sleeps for a length of time. If it fails, it says how much was left.

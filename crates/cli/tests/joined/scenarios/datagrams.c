@@ -82,6 +82,21 @@ static void recvmmsg_waits_for_all_or_for_one(void)
     WAITS(recvmmsg(near, messages, 2, MSG_WAITFORONE, NULL));
 }
 
+static void end_near_reads(void)
+{
+    MUST(shutdown(near, SHUT_RD) == 0);
+}
+
+static void shutdown_wakes_the_reader(void)
+{
+    bind_ends();
+    SEE(connect(near, &far_address.any, far_address.length));
+    meanwhile(end_near_reads);
+    WAITS(by_recvmsg(near, text, sizeof text));
+    EACH(form, reads)
+        SEE(form->call(near, text, sizeof text));
+}
+
 static void ask_far(void)
 {
     MUST(send(near, "anyone?", 7, 0) == 7);
@@ -119,6 +134,7 @@ const struct scenario scenarios[] = {
     ON_BOTH(the_sender_is_named),
     ON_BOTH(boundaries_are_kept),
     ON_BOTH(recvmmsg_waits_for_all_or_for_one),
+    ON_BOTH(shutdown_wakes_the_reader),
     ON_IP(a_refusal_wakes_the_reader),
     ON_UNIX(a_sender_waits_for_room),
     {0},

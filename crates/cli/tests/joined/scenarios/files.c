@@ -7,7 +7,7 @@
 #include <sys/time.h>
 
 static char text[32];
-static size_t drained;
+static _Atomic size_t drained;
 
 static void note_text(void)
 {
@@ -131,6 +131,38 @@ static void opening_a_fifo_waits_for_its_other_end(void)
     unlink("fifo");
 }
 
+static void a_blocked_sigpipe_stays_pending(void)
+{
+    sigset_t signals = {0};
+    sigaddset(&signals, SIGPIPE);
+    MUST(mkfifo("fifo", 0600) == 0 && (far = open("fifo", O_RDWR)) >= 0 && (near = open("fifo", O_WRONLY)) >= 0);
+    hang_up();
+    pthread_sigmask(SIG_BLOCK, &signals, NULL);
+    SEE(write(near, "late", 4));
+    note("%d signals", broken_pipes);
+    pthread_sigmask(SIG_UNBLOCK, &signals, NULL);
+    note("%d signals", broken_pipes);
+    unlink("fifo");
+}
+
+static void read_a_share(long unused)
+{
+    char share[1 << 16];
+    for (ssize_t count; (count = read(near, share, sizeof share)) > 0;)
+        drained += count;
+}
+
+static void readers_that_share_a_position_get_each_byte_once(void)
+{
+    near = open("shared", O_RDWR | O_CREAT, 0600);
+    MUST(pwrite(near, pattern(), LARGE, 0) == LARGE && fsync(near) == 0);
+    MUST(posix_fadvise(near, 0, 0, POSIX_FADV_DONTNEED) == 0);
+    drained = 0;
+    together(8, read_a_share, NULL);
+    note("%zu bytes arrived", drained);
+    unlink("shared");
+}
+
 static void an_eventfd_is_waited_for(void)
 {
     far = dup(near = eventfd(0, 0));
@@ -202,6 +234,8 @@ const struct scenario scenarios[] = {
     ONCE(a_broken_pipe_raises_sigpipe),
     ONCE(a_signal_handler_can_write_to_a_pipe),
     ONCE(opening_a_fifo_waits_for_its_other_end),
+    ONCE(a_blocked_sigpipe_stays_pending),
+    ONCE(readers_that_share_a_position_get_each_byte_once),
     ONCE(an_eventfd_is_waited_for),
     ONCE(a_file_keeps_its_position_and_its_bytes),
     ONCE(a_large_file_that_is_not_cached_is_read_whole),

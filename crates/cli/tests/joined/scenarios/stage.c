@@ -134,5 +134,9 @@ int main(int count, char **arguments)
     chosen = arguments[2];
     setlinebuf(stdout);
     signal(SIGPIPE, count_broken_pipe);
+    /* Every thread inherits this, so only a wait with a mask of its own gets that signal. */
+    sigset_t blocked = {0};
+    sigaddset(&blocked, SIGUSR2);
+    sigprocmask(SIG_BLOCK, &blocked, NULL);
     perform(play_all);
 }

@@ -146,6 +146,24 @@ static void every_way_wakes_for_a_close(void)
     }
 }
 
+static void do_nothing(int signal) {}
+
+static void signal_the_process(void)
+{
+    MUST(kill(getpid(), SIGUSR2) == 0);
+}
+
+static void a_mask_lets_a_blocked_signal_in(void)
+{
+    enum way masked[] = {PPOLL, PSELECT, EPOLL_PWAIT, EPOLL_PWAIT2};
+    set_up();
+    signal(SIGUSR2, do_nothing);
+    for (size_t index = 0; index < COUNT(masked); index++) {
+        meanwhile(signal_the_process);
+        WAITS(await(masked[index], POLLIN, -1));
+    }
+}
+
 static void select_says_how_long_is_left(void)
 {
     struct timeval left = {AMPLE_MS / 1000, 0};
@@ -236,6 +254,7 @@ const struct scenario scenarios[] = {
     ON_IP(every_way_times_out),
     ON_BOTH(every_way_wakes_for_room),
     ON_BOTH(every_way_wakes_for_a_close),
+    ON_IP(a_mask_lets_a_blocked_signal_in),
     ON_IP(select_says_how_long_is_left),
     ONCE(wrong_requests_do_not_wait),
     ON_BOTH(epoll_follows_changes_edges_and_single_shots),
