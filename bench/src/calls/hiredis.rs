@@ -19,21 +19,19 @@ const MOST_KERNEL_BYTES: f64 = 15.0;
 const THREADS: &str = "threads";
 const FIBERS: &str = "fibers";
 const MAPPED_FIBERS: &str = "fibers, Redis under `run`";
-const MAPPED_THREADS: &str = "threads under `run`, Redis under `run`";
-const SIDES: [&str; 4] = [FIBERS, THREADS, MAPPED_FIBERS, MAPPED_THREADS];
+const SIDES: [&str; 3] = [FIBERS, THREADS, MAPPED_FIBERS];
 
 pub fn compare(arena: &Arena) -> Result<Vec<Verdict>> {
     let setup = Setup::new(&arena.options)?;
     let [on_threads, on_fibers] = build(&setup)?;
     let series = arena.alternate(SIDES, |side| {
-        let is_mapped = matches!(side, MAPPED_FIBERS | MAPPED_THREADS);
+        let is_mapped = side == MAPPED_FIBERS;
         let port = Endpoint::unused_port()?.to_string();
         let mut redis = setup.command(is_mapped.then_some(&[]), REDIS.find()?);
         redis.args(["--save", "", "--bind", "127.0.0.1", "--port", &port, "--tcp-backlog", "2000"]);
         let redis = Process::start(redis.current_dir(&setup.scratch), &arena.cpus[1..])?.ready("ready to accept")?;
 
-        let program = if matches!(side, FIBERS | MAPPED_FIBERS) { &on_fibers } else { &on_threads };
-        let mut clients = setup.command((side == MAPPED_THREADS).then_some(&[]), program);
+        let mut clients = Command::new(if side == THREADS { &on_threads } else { &on_fibers });
         clients.args([&port, CLIENTS, &arena.time.as_secs_f64().to_string(), &redis.id().to_string()]);
         let output = Process::start(clients.env_remove("TOLLFREE_BACKEND"), &arena.cpus[..1])?.finish(arena.time)?;
         let figures = output.split(' ').map(str::parse).collect::<Result<Vec<f64>, _>>().ok();
@@ -45,7 +43,7 @@ pub fn compare(arena: &Arena) -> Result<Vec<Verdict>> {
     for (side, series) in SIDES.into_iter().zip(&series) {
         println!("| {side} | {} |", [0, 1, 2].map(|index| figure(series.median(index))).join(" | "));
     }
-    let [fibers, threads, mapped_fibers, _] = &series;
+    let [fibers, threads, mapped_fibers] = &series;
     let verdict = |how, scores, bound| {
         let what = format!("hiredis: requests per CPU second over that of threads, {how}");
         Verdict { what, scores, bound: Bound::AtLeast(bound) }
