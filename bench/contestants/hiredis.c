@@ -87,7 +87,8 @@ static double seconds_on(clockid_t clock)
 
 static struct reading take_reading(clockid_t redis_clock)
 {
-    struct reading now = {0, seconds_on(CLOCK_PROCESS_CPUTIME_ID), seconds_on(redis_clock), seconds_on(CLOCK_MONOTONIC)};
+    struct reading now = {.own_cpu = seconds_on(CLOCK_PROCESS_CPUTIME_ID), .redis_cpu = seconds_on(redis_clock)};
+    now.time = seconds_on(CLOCK_MONOTONIC);
     for (int index = 0; index < clients; index++)
         now.requests += replies[index];
     char line[512];
