@@ -20,10 +20,11 @@ use tollfree_stream::{End, Holder, Host, MOMENT, Stream, sys};
 use super::fork;
 use crate::net::promotion::{self, Row};
 
-/// With this many handshakes unanswered, the peers are probably plain programs. Each try costs some 35 system calls and
-/// a descriptor, so further connections must then be this much busier first.
-const UNANSWERED: usize = 32;
-const MUCH_BUSIER: u32 = 1 << 15;
+/// Unanswered handshakes suggest that the peers are plain programs, and each costs some 35 system calls and a descriptor.
+/// So for each this many, a connection must be used four times as often before it tries, from `BUSIER` up to the most.
+const UNANSWERED: usize = 8;
+const BUSIER: u32 = 1 << 10;
+const MOST_STEPS: usize = 3;
 
 /// How many connections have a handshake open. It orders nothing, so every access is relaxed.
 static MEETINGS: AtomicUsize = AtomicUsize::new(0);
@@ -75,7 +76,8 @@ impl Host for Local {
     }
 
     fn may_promote(&self) -> bool {
-        self.meeting || self.uses >= MUCH_BUSIER || MEETINGS.load(Relaxed) < UNANSWERED
+        let steps = (MEETINGS.load(Relaxed) / UNANSWERED).checked_sub(1);
+        self.meeting || steps.is_none_or(|steps| self.uses >= BUSIER << (2 * steps.min(MOST_STEPS)))
     }
 
     #[inline]
