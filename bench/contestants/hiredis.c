@@ -16,8 +16,12 @@
 #include <time.h>
 #include <unistd.h>
 
-/* Measuring begins once the average client has made this many requests, which is well past promotion. */
+/* Measuring begins once the average client has made this many requests. Fibers must be well past promotion. */
+#ifdef FIBERS
 enum { WARM_UP = 200 };
+#else
+enum { WARM_UP = 20 };
+#endif
 
 static int port, clients;
 /* Each client's count of replies. Only it writes there. */
