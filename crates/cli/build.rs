@@ -35,7 +35,9 @@ fn main() {
 
 fn build(workspace: &Path) -> PathBuf {
     // The outer cargo holds the lock on its own folders, so sharing them would deadlock.
-    let folder = Path::new(&variable("OUT_DIR")).join("library");
+    // CI names one folder, so that linting and testing build the library only once.
+    let own = || Path::new(&variable("OUT_DIR")).join("library");
+    let folder = env::var_os("TOLLFREE_LIBRARY_BUILD_DIR").map_or_else(own, PathBuf::from);
     let target = variable("TARGET");
     let status = Command::new(variable("CARGO"))
         .current_dir(workspace)
