@@ -69,7 +69,9 @@ fn a_setuid_program() {
 fn a_setuid_program_that_loads_the_library_ignores_the_variables() {
     if needs(&["cc"]) && needs_root() {
         let (files, library) = (Scratch::new(), run(launched("printenv").arg("LD_PRELOAD")));
-        let program = build(&files, &["cc", "-Wl,--no-as-needed", library.trim_end()], "echo.c", ECHO_C);
+        fs::copy(library.trim_end(), files.path("libtollfree.so.1")).unwrap();
+        let linking = format!("-Wl,--no-as-needed,-rpath,{}", files.root().display());
+        let program = build(&files, &["cc", &linking, "libtollfree.so.1"], "echo.c", ECHO_C);
         let complaint = || plain(&program).env("TOLLFREE_SPIN", "nonsense").output().unwrap().stderr;
         assert!(String::from_utf8(complaint()).unwrap().contains("TOLLFREE_SPIN"));
         chown(&program, Some(65534), None).unwrap();

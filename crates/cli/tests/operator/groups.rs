@@ -57,6 +57,8 @@ fn obey() {
 }
 
 fn chatter() {
+    // Promoted, these would make no calls to count.
+    tollfree::net::set_promotion(false);
     let (near, far) = UnixStream::pair().unwrap();
     (&near).write_all(b"x").unwrap();
     for mut end in [near, far] {

@@ -31,7 +31,7 @@ fn against_a_launched_server(start: fn(std::path::PathBuf) -> Command, fibers: i
 }
 
 fn connections() -> Vec<Connection> {
-    Snapshot::of(std::process::id()).unwrap().unwrap().connections
+    Snapshot::of(std::process::id()).unwrap().map_or_else(Vec::new, |snapshot| snapshot.connections)
 }
 
 fn exchange(mut stream: impl Read + Write, times: u16) {
@@ -44,12 +44,13 @@ fn exchange(mut stream: impl Read + Write, times: u16) {
 
 /// Talks until a stretch of all connections' bytes takes only the rings, or only the kernel.
 fn await_route(ring: bool, mut talk: impl FnMut()) {
-    let other_route =
-        || connections().iter().map(|it| if ring { it.counts.by_kernel() } else { it.counts.by_ring() }).sum::<u64>();
+    let by = |ring: bool| {
+        connections().iter().map(|it| if ring { it.counts.by_ring() } else { it.counts.by_kernel() }).sum::<u64>()
+    };
     loop {
-        let before = other_route();
+        let (wanted, other) = (by(ring), by(!ring));
         talk();
-        if other_route() == before {
+        if by(ring) > wanted && by(!ring) == other {
             return;
         }
     }
