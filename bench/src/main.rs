@@ -4,6 +4,7 @@
 //! this executable turns into when a row needs one.
 
 mod calls;
+mod files;
 mod harness;
 mod http;
 mod mem;
@@ -44,6 +45,8 @@ enum Task {
 enum Suite {
     /// Fibers and cluster calls, against a bare ring and other runtimes
     Calls,
+    /// Sequential file streams, against fio
+    Files,
     /// Unmodified programs under `tollfree run`, against loopback TCP
     Sockets,
     /// `tollfree serve` against nginx, and its four models against each other
@@ -55,6 +58,7 @@ enum Suite {
 fn run(task: Task) -> Result<()> {
     match task {
         Task::Bench { suite: Suite::Calls, options } => calls::run(&options),
+        Task::Bench { suite: Suite::Files, options } => files::run(&options),
         Task::Bench { suite: Suite::Sockets, options } => harness::run(&sockets::suite(), options),
         Task::Bench { suite: Suite::Http, options } => http::run(&options),
         Task::Probe { probe } => probe.run(),

@@ -7,7 +7,7 @@ mod echo;
 mod fibers;
 mod hiredis;
 mod nop;
-mod verdict;
+pub mod verdict;
 
 use anyhow::{Result, ensure};
 
@@ -30,12 +30,8 @@ const ROWS: [(&str, &str, Measure); 7] = [
 
 /// Prints the report on standard output, and progress on standard error.
 pub fn run(options: &Options) -> Result<()> {
-    let unknown = options.only.iter().find(|part| !ROWS.iter().any(|(name, ..)| name.contains(*part)));
-    ensure!(unknown.is_none(), "no row's name contains `{}`; see --list", unknown.map_or("", |part| part));
-    let chosen = |name: &str| options.only.is_empty() || options.only.iter().any(|part| name.contains(part));
-    let rows: Vec<_> = ROWS.into_iter().filter(|(name, ..)| chosen(name)).collect();
+    let rows = options.choose(ROWS, |(name, work, _)| (name, work))?;
     if options.list {
-        rows.iter().for_each(|(name, work, _)| println!("{name:24}{work}"));
         return Ok(());
     }
     let arena = Arena::build(options)?;

@@ -2,6 +2,8 @@
 
 use std::{path::PathBuf, time::Duration};
 
+use anyhow::{Result, ensure};
+
 #[derive(Clone, clap::Args)]
 pub struct Options {
     /// Fail if a row misses its target or its proof
@@ -22,6 +24,28 @@ pub struct Options {
     /// The `tollfree` command to measure [default: build target/release/tollfree]
     #[arg(long, value_name = "PATH")]
     pub launcher: Option<PathBuf>,
+}
+
+impl Options {
+    /// The rows that `--only` leaves, which `--list` prints. `describe` gives a row's name and its work.
+    pub fn choose<T>(
+        &self,
+        rows: impl IntoIterator<Item = T>,
+        describe: impl Fn(&T) -> (&str, &str),
+    ) -> Result<Vec<T>> {
+        let mut rows = Vec::from_iter(rows);
+        for part in &self.only {
+            ensure!(
+                rows.iter().any(|row| describe(row).0.contains(part)),
+                "no row's name contains `{part}`; see --list"
+            );
+        }
+        rows.retain(|row| self.only.is_empty() || self.only.iter().any(|part| describe(row).0.contains(part)));
+        if self.list {
+            rows.iter().map(describe).for_each(|(name, work)| println!("{name:24}{work}"));
+        }
+        Ok(rows)
+    }
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -1,5 +1,5 @@
 //! Child processes that never outlive their handle, nor this process.
-#![expect(unsafe_code, reason = "sets up children between `fork` and `exec`")]
+#![expect(unsafe_code, reason = "sets up children between `fork` and `exec`, and reads their CPU clocks")]
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -62,6 +62,17 @@ impl Process {
 
     pub fn id(&self) -> u32 {
         self.child.id()
+    }
+
+    /// User and system time so far, including that of threads which have ended.
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        // SAFETY: each call writes only to the local that it is given.
+        let is_read = unsafe {
+            libc::clock_getcpuclockid(self.id() as _, &mut clock) == 0 && libc::clock_gettime(clock, &mut time) == 0
+        };
+        ensure!(is_read, "cannot read the CPU time of `{}`", self.name);
+        Ok(time.tv_sec as f64 + time.tv_nsec as f64 / 1e9)
     }
 
     /// Waits until a server has printed `banner`, which is given in lower case.

@@ -13,9 +13,8 @@ pub struct Suite {
 
 /// Prints the report on standard output, and progress on standard error.
 pub fn run(suite: &Suite, options: Options) -> Result<()> {
-    let rows = choose(&suite.rows, &options.only)?;
+    let rows = options.choose(&suite.rows, |row| (&row.name, &row.work))?;
     if options.list {
-        rows.iter().for_each(|row| println!("{:24}{}", row.name, row.work));
         return Ok(());
     }
     let setup = Setup::new(&options)?;
@@ -47,13 +46,6 @@ pub fn run(suite: &Suite, options: Options) -> Result<()> {
     ensure!(broken.is_empty(), "could not run: {}", broken.join(", "));
     ensure!(failed.is_empty() || !options.check, "the check failed");
     Ok(())
-}
-
-fn choose<'a>(rows: &'a [Row], only: &[String]) -> Result<Vec<&'a Row>> {
-    for part in only {
-        ensure!(rows.iter().any(|row| row.name.contains(part)), "no row's name contains `{part}`; see --list");
-    }
-    Ok(rows.iter().filter(|row| only.is_empty() || only.iter().any(|part| row.name.contains(part))).collect())
 }
 
 /// Runs each side once a round, in an order that reverses every round, so that drift favours neither.

@@ -104,8 +104,8 @@ fn wrk_requests(output: &str) -> Result<f64> {
 
 /// Also gives the seconds that `work` took, and those that the server spent on a CPU meanwhile.
 fn timed<T>(server: &Server, work: impl FnOnce() -> Result<T>) -> Result<(T, (f64, f64))> {
-    let (start, cpu_before) = (Instant::now(), server.cpu_seconds()?);
-    Ok((work()?, (start.elapsed().as_secs_f64(), server.cpu_seconds()? - cpu_before)))
+    let (start, cpu_before) = (Instant::now(), server.process.cpu_seconds()?);
+    Ok((work()?, (start.elapsed().as_secs_f64(), server.process.cpu_seconds()? - cpu_before)))
 }
 
 /// The number that follows `label`.

@@ -58,12 +58,8 @@ impl From<String> for Report {
 
 /// Prints the report on standard output, and progress on standard error.
 pub fn run(options: &Options) -> Result<()> {
-    for part in &options.only {
-        ensure!(ROWS.iter().any(|row| row.name.contains(part)), "no row's name contains `{part}`; see --list");
-    }
-    let rows = ROWS.iter().filter(|row| options.only.is_empty() || options.only.iter().any(|it| row.name.contains(it)));
+    let rows = options.choose(&ROWS, |row| (row.name, row.work))?;
     if options.list {
-        rows.for_each(|row| println!("{:24}{}", row.name, row.work));
         return Ok(());
     }
     let setup = Setup::new(options)?;

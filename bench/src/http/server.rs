@@ -1,5 +1,4 @@
 //! The servers that are compared. Each gets one CPU and the same page.
-#![expect(unsafe_code, reason = "reads another process's CPU clock")]
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
@@ -83,18 +82,6 @@ impl Contender {
 impl Server {
     pub fn descriptors(&self) -> Result<usize> {
         Ok(fs::read_dir(format!("/proc/{}/fd", self.process.id()))?.count())
-    }
-
-    /// User and system time so far, including that of threads which have ended.
-    pub fn cpu_seconds(&self) -> Result<f64> {
-        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
-        // SAFETY: each call writes only to the local that it is given.
-        let is_read = unsafe {
-            libc::clock_getcpuclockid(self.process.id() as _, &mut clock) == 0
-                && libc::clock_gettime(clock, &mut time) == 0
-        };
-        ensure!(is_read, "cannot read the server's CPU time");
-        Ok(time.tv_sec as f64 + time.tv_nsec as f64 / 1e9)
     }
 }
 

@@ -33,15 +33,12 @@ struct Run {
 
 /// Prints the report on standard output, and progress on standard error. Plots go to `target/plots`.
 pub fn run(options: &Options) -> Result<()> {
-    let names = || rows::COMPARISONS.iter().map(|row| row.name).chain(rows::CURVES.iter().map(|row| row.name));
-    for part in &options.only {
-        ensure!(names().any(|name| name.contains(part)), "no row's name contains `{part}`; see --list");
-    }
-    let is_chosen = |name: &str| options.only.is_empty() || options.only.iter().any(|part| name.contains(part));
+    let names = rows::COMPARISONS.iter().map(|row| row.name).chain(rows::CURVES.iter().map(|row| row.name));
+    let chosen = options.choose(names, |name| (name, ""))?;
     if options.list {
-        names().filter(|name| is_chosen(name)).for_each(|name| println!("{name}"));
         return Ok(());
     }
+    let is_chosen = |name: &str| chosen.contains(&name);
     let comparisons: Vec<_> = rows::COMPARISONS.iter().filter(|row| is_chosen(row.name)).collect();
     let curves: Vec<_> = rows::CURVES.iter().filter(|row| is_chosen(row.name)).collect();
     let mut contenders = comparisons.iter().map(|row| &row.against).chain(curves.iter().flat_map(|row| row.contenders));

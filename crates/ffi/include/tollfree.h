@@ -130,6 +130,33 @@ int tollfree_channel_receive(tollfree_channel *channel, void **value);
 /* Refuses later sends. Those that are already waiting go on. */
 int tollfree_channel_close(tollfree_channel *channel);
 
+/* File streams: a whole file, in order, at the speed of its device. One fiber or thread at a time may use a stream.
+ *
+ * A stream starts at the descriptor's position and has a duplicate of it, so the caller still closes its own. EINVAL for
+ * a socket. After ECANCELED or ETIMEDOUT a stream can go on, and has lost nothing.
+ *
+ * The descriptor loses O_DIRECT. A reader leaves its position alone, and a writer's flush brings it up to date. Freeing a
+ * stream closes the duplicate, which like any close drops the process's fcntl locks on the file: use flock or OFD locks.
+ */
+
+typedef struct tollfree_reader tollfree_reader;
+typedef struct tollfree_writer tollfree_writer;
+
+tollfree_reader *tollfree_reader_new(int fd);
+int tollfree_reader_free(tollfree_reader *reader);
+/* Lends the next part of the file until the reader is next used, and returns its length: 0 at the end. */
+ssize_t tollfree_reader_next(tollfree_reader *reader, const void **bytes);
+
+tollfree_writer *tollfree_writer_new(int fd);
+/* Returns how many bytes it took: fewer than `length` only if it met an error, which the next call then gives.
+ * A failed write may be reported late, and then every later call fails too. */
+ssize_t tollfree_writer_write(tollfree_writer *writer, const void *bytes, size_t length);
+/* Makes every byte so far part of the file. It does not wait for the disk.
+ * From a write until then, nobody else may change the file, and a reader may find zeros past the last flush. */
+int tollfree_writer_flush(tollfree_writer *writer);
+/* Waits until every byte is on the disk, or reports why not. It frees the writer even if it fails. */
+int tollfree_writer_finish(tollfree_writer *writer);
+
 /* Regions: memory that other processes write and read directly, with no system call.
  *
  * A name has up to 64 ASCII letters, digits, `.`, `_` and `-`. An address is one of this user's names, or UID/NAME.

@@ -32,6 +32,7 @@ mod arguments;
 mod channel;
 mod failure;
 mod fiber;
+mod files;
 mod group;
 mod import;
 mod locks;

@@ -230,6 +230,20 @@ pub fn with_deadline<T>(at: Instant, f: impl FnOnce() -> T) -> T {
     f()
 }
 
+/// Runs `f` out of reach of the caller's deadline, and of a cancellation that has already come. Both hold again after.
+pub fn undisturbed<T>(f: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Instant>, bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            set_deadline(self.0);
+            running().inspect(|fiber| fiber.cancelled.set(fiber.cancelled.get() | self.1));
+        }
+    }
+    let _outer = Restore(deadline(), running().is_some_and(|fiber| fiber.cancelled.replace(false)));
+    set_deadline(None);
+    f()
+}
+
 /// Waits for at least `time`. Fails if the fiber is cancelled or a deadline comes first.
 pub fn sleep(time: Duration) -> io::Result<()> {
     let end = Instant::now().checked_add(time);

@@ -30,7 +30,7 @@ mod tracer;
 
 pub use current::{
     Interrupt, current_id, deadline, delivered, earlier, interrupted, may_switch, on_fiber, park, redirected,
-    replace_redirected, set_delivered, sleep, stack_limit, wake, with_deadline, yield_now,
+    replace_redirected, set_delivered, sleep, stack_limit, undisturbed, wake, with_deadline, yield_now,
 };
 pub use fiber::FiberId;
 pub use inbox::Inbox;

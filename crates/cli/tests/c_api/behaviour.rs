@@ -43,6 +43,11 @@ fn locks_and_channels_work_between_fibers_and_threads() {
 }
 
 #[test]
+fn file_streams_keep_bytes_and_report_errors() {
+    passes("files.c");
+}
+
+#[test]
 fn regions_carry_bytes_and_notifications() {
     passes("regions.c");
 }

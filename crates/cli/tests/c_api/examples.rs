@@ -18,6 +18,18 @@ fn assert_fails(command: &mut Command, cause: &str) {
 }
 
 #[test]
+fn copy_makes_a_new_file_with_the_same_bytes() {
+    if needs(&["cc"]) {
+        let (program, scratch, text) = (example("copy"), Scratch::new(), "some text\n".repeat(1_000_001));
+        let from = scratch.write("from", &text);
+        let to = from.with_file_name("to");
+        run(plain(&program).args([&from, &to]));
+        assert!(fs::read_to_string(&to).unwrap() == text);
+        assert_fails(plain(&program).args([&from, &to]), "File exists");
+    }
+}
+
+#[test]
 fn echo_serves_many_connections_on_one_client() {
     if needs(&["cc"]) {
         let program = example("echo");

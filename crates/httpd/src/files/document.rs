@@ -78,13 +78,18 @@ impl Document {
         self.head_len + range.start..self.head_len + range.end
     }
 
+    /// The file and the place in it of the image's byte at `offset`, unless that is in memory.
+    pub(super) fn on_disk(&self, offset: u64) -> Option<(&tollfree::fs::File, u64)> {
+        self.file.as_ref().zip(offset.checked_sub(self.head_len))
+    }
+
     /// Fills `buffer` from the image. It fails if the file has shrunk.
     pub fn read_image(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let held = self.memory.get(offset as usize..).unwrap_or_default();
         let (front, rest) = buffer.split_at_mut(held.len().min(buffer.len()));
         front.copy_from_slice(&held[..front.len()]);
-        match &self.file {
-            Some(file) if !rest.is_empty() => file.read_exact_at(rest, offset + front.len() as u64 - self.head_len),
+        match self.on_disk(offset + front.len() as u64) {
+            Some((file, offset)) if !rest.is_empty() => file.read_exact_at(rest, offset),
             _ => Ok(()),
         }
     }

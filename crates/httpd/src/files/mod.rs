@@ -6,6 +6,7 @@
 mod beneath;
 mod cache;
 mod document;
+mod stream;
 
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use beneath::Root;
 use cache::Cache;
 pub use document::Document;
+pub use stream::{Stream, Streams};
 
 use crate::clock;
 
@@ -24,6 +26,7 @@ const INDEXES: [&str; 2] = ["index.html", "index.htm"];
 pub struct Site {
     root: Root,
     cache: Cache,
+    pub streams: Streams,
 }
 
 pub enum Found {
@@ -41,7 +44,7 @@ enum Reach {
 
 impl Site {
     pub fn new(folder: &Path) -> io::Result<Self> {
-        Ok(Self { root: Root::new(folder)?, cache: Cache::default() })
+        Ok(Self { root: Root::new(folder)?, cache: Cache::default(), streams: Streams::new() })
     }
 
     /// What was loaded under `key` a moment ago. On `None`, the caller is to load it.

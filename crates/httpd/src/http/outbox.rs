@@ -1,7 +1,8 @@
 //! Responses on their way out, in bounded memory.
 //!
-//! A lone piece that is in memory is sent from where it lies. Anything else is gathered into one buffer, a part at a
-//! time, so that a head and its body, or the answers to pipelined requests, share a call and a packet.
+//! A lone piece that is in memory is sent from where it lies, and so is what a [`Stream`] reads. Anything else is
+//! gathered into one buffer, a part at a time, so that a head and its body, or the answers to pipelined requests, share
+//! a call and a packet.
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
@@ -9,7 +10,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::files::Document;
+use crate::files::{Document, Stream, Streams};
 
 /// The most that is gathered for one call.
 const PART: u64 = 128 << 10;
@@ -24,6 +25,8 @@ pub struct Outbox {
     buffer: Vec<u8>,
     /// What is in `buffer` and goes before `pieces`.
     gathered: Range<usize>,
+    /// It reads the first piece.
+    stream: Option<Stream>,
 }
 
 struct Piece {
@@ -63,20 +66,29 @@ impl Outbox {
     }
 
     /// The next bytes to send. It fails if a file cannot supply what its head promised.
-    pub fn peek(&mut self) -> io::Result<&[u8]> {
+    pub fn peek(&mut self, streams: &Streams) -> io::Result<&[u8]> {
         if self.gathered.is_empty() {
             if self.pieces.len() == 1 && self.pieces[0].holds_no_file() {
                 let Piece { source, span } = &self.pieces[0];
                 return Ok(&source.in_memory()[span.start as usize..span.end as usize]);
             }
-            self.gather()?;
+            if let (None, Piece { source: Source::Image(document), span }) = (&self.stream, &self.pieces[0]) {
+                self.stream = streams.open(document, span);
+            }
+            if self.stream.is_none() {
+                self.gather()?;
+            }
         }
-        Ok(&self.buffer[self.gathered.clone()])
+        match &mut self.stream {
+            Some(stream) => stream.peek((self.pieces[0].span.end - self.pieces[0].span.start).min(PART) as usize),
+            None => Ok(&self.buffer[self.gathered.clone()]),
+        }
     }
 
     /// Drops the first `count` bytes of what `peek` gave.
     pub fn consume(&mut self, count: usize) {
         if self.gathered.is_empty() {
+            self.stream.iter_mut().for_each(|stream| stream.consume(count));
             self.shorten_first(count);
         } else {
             self.gathered.start += count;
@@ -109,6 +121,7 @@ impl Outbox {
         self.pieces[0].span.start += count as u64;
         if self.pieces[0].span.is_empty() {
             self.pieces.pop_front();
+            self.stream = None;
         }
     }
 }

@@ -70,7 +70,7 @@ impl Session {
             while self.state == State::Open && self.outbox.has_room() && self.answer_one(site, wind_up) {}
         }
         if !self.outbox.is_empty() {
-            return self.outbox.peek().map(Step::Send);
+            return self.outbox.peek(&site.streams).map(Step::Send);
         }
         Ok(match self.state {
             State::Open => self.ask_for_input(),

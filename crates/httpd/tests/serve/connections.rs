@@ -84,7 +84,7 @@ fn a_body_is_never_taken_for_a_request(model: Model) {
 fn a_client_that_leaves_in_mid_download_frees_the_file(model: Model) {
     let server = Fixture::new(model);
     let client = server.stalled_download();
-    assert_eq!(server.open_files(), 1);
+    assert!(server.open_files() > 0);
     drop(client);
     eventually("the file is closed", || server.open_files() == 0);
     assert_eq!(server.get("/page.txt").status, 200);

@@ -2,10 +2,12 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
+use std::io::IoSliceMut;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixListener;
 
 use rustix::fs::{Advice, CWD, Mode, fadvise, mkfifoat};
+use rustix::io::{ReadWriteFlags, preadv2};
 use tollfree_httpd::Model;
 
 use crate::fixture::{Fixture, pattern};
@@ -13,6 +15,7 @@ use crate::fixture::{Fixture, pattern};
 on_every_model!(
     files_of_every_size_arrive_whole,
     a_file_that_is_not_in_memory_is_read_from_the_disk,
+    only_the_first_download_of_a_very_large_file_passes_the_page_cache_by,
     head_gives_the_fields_of_get_and_no_body,
     the_extension_gives_the_media_type,
     a_folder_gives_its_index,
@@ -43,6 +46,31 @@ fn a_file_that_is_not_in_memory_is_read_from_the_disk(model: Model) {
         fadvise(&file, 8192, None, Advice::DontNeed).unwrap();
         assert!(server.get(&format!("/{len}")).body == pattern(len));
     }
+}
+
+fn only_the_first_download_of_a_very_large_file_passes_the_page_cache_by(model: Model) {
+    let (server, content) = (Fixture::new(model), pattern((34 << 20) + 5));
+    let uncache = |name: &str| {
+        server.write(name, &content);
+        let file = File::open(server.path(name)).unwrap();
+        file.sync_all().unwrap();
+        fadvise(&file, 0, None, Advice::DontNeed).unwrap();
+        file
+    };
+    // A miss may bring in the bytes around it, so each look is at a place of its own.
+    let is_cached = |file: &File, mebibyte: u64| {
+        preadv2(file, &mut [IoSliceMut::new(&mut [0])], mebibyte << 20, ReadWriteFlags::NOWAIT).is_ok()
+    };
+    let (whole, mut client) = (uncache("whole"), server.connect());
+    let can_tell = is_cached(&File::open(server.path("page.txt")).unwrap(), 0) && !is_cached(&whole, 33);
+    assert!(client.get("/whole").body == content);
+    assert!(!can_tell || !is_cached(&whole, 30));
+    assert!(client.get("/whole").body == content);
+    assert!(!can_tell || is_cached(&whole, 25));
+
+    uncache("part");
+    assert!(client.get_with("/part", &["Range: bytes=77-35000000"]).body == content[77..=35_000_000]);
+    assert_eq!(client.get("/page.txt").summary(), (200, "0123456789"));
 }
 
 fn head_gives_the_fields_of_get_and_no_body(model: Model) {

@@ -104,7 +104,8 @@ impl Drop for Fixture {
         self.stopper.stop_now();
         if !thread::panicking() {
             self.await_end();
-            assert_eq!(self.open_files(), 0, "the server left files open");
+            // A read ahead may still be under way.
+            eventually("the server's files are closed", || self.open_files() == 0);
         }
     }
 }

@@ -1,14 +1,16 @@
 //! Files, shaped like those of the standard library.
 //!
 //! Opening, reading, writing and syncing park the fiber. For the rest of [`std::fs`], call it inside
-//! [`blocking`](crate::blocking).
+//! [`blocking`](crate::blocking). [`Reader`] and [`Writer`] move a whole file at the speed of its device.
 
+mod bulk;
 mod file;
 mod options;
 
 use std::io::{self, Read, Write};
 use std::path::Path;
 
+pub use bulk::{Reader, Writer};
 pub use file::File;
 pub use options::OpenOptions;
 

@@ -7,6 +7,7 @@ mod fibers;
 mod pools;
 mod process;
 mod promises;
+mod streams;
 mod support;
 mod sync;
 mod waits;

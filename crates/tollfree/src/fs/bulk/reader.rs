@@ -1,0 +1,109 @@
+//! The reading end.
+
+use std::fmt;
+use std::io::{self, BufRead, Read};
+use std::ops::Range;
+use std::path::Path;
+
+use super::block::Block;
+use super::read_ahead::ReadAhead;
+use super::{PLAIN, adopt};
+use crate::fs::File;
+
+/// The kernel copies faster to a multiple of this.
+const CACHE_LINE: usize = 64;
+
+/// Reads a file in order, as fast as its device or the page cache allows.
+///
+/// What is cached is copied from the cache. The rest of a large file comes straight from the device, ahead of the
+/// caller, and stays uncached. [`BufRead`] lends those bytes with no copy.
+///
+/// A read gives 0 at the end of the file as it is then, and a later one finds what has been added. Up to 8 MiB that
+/// were read ahead may be older than a change to the file. After a cancellation or a deadline, no byte is lost.
+pub struct Reader {
+    file: File,
+    /// Where the bytes after `unread` are. `None` if the file keeps its own position.
+    position: Option<u64>,
+    ahead: ReadAhead,
+    /// `unread` lies in this if there is one, and otherwise in `plain`.
+    block: Option<Block>,
+    plain: Vec<u8>,
+    unread: Range<usize>,
+}
+
+impl Reader {
+    /// Opens a file, to read it from its start.
+    pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
+        Self::new(File::open(path)?)
+    }
+
+    /// Reads an open file from its present position. That of a regular file does not move.
+    pub fn new(file: File) -> io::Result<Self> {
+        let position = adopt(&file, false)?;
+        Ok(Self { file, position, ahead: ReadAhead::default(), block: None, plain: Vec::new(), unread: 0..0 })
+    }
+
+    /// Whether anything is unread, after taking the next block if that is the way here.
+    fn has_unread(&mut self) -> io::Result<bool> {
+        if self.unread.is_empty()
+            && let Some(position) = &mut self.position
+        {
+            self.unread = 0..0;
+            self.block.take().into_iter().for_each(|block| self.ahead.give_back(block));
+            if let Some((block, unread)) = self.ahead.take(&self.file, *position)? {
+                *position += unread.len() as u64;
+                (self.block, self.unread) = (Some(block), unread);
+            }
+        }
+        Ok(!self.unread.is_empty())
+    }
+
+    fn fill_plainly(&mut self) -> io::Result<()> {
+        self.plain.resize(PLAIN + CACHE_LINE, 0);
+        let start = self.plain.as_ptr().addr().wrapping_neg() % CACHE_LINE;
+        self.unread = start..start + read_plainly(&self.file, &mut self.position, &mut self.plain[start..][..PLAIN])?;
+        Ok(())
+    }
+
+    fn unread(&self) -> &[u8] {
+        &self.block.as_deref().unwrap_or(&self.plain)[self.unread.clone()]
+    }
+}
+
+fn read_plainly(mut file: &File, position: &mut Option<u64>, buffer: &mut [u8]) -> io::Result<usize> {
+    let Some(position) = position else { return file.read(buffer) };
+    file.read_at(buffer, *position).inspect(|&count| *position += count as u64)
+}
+
+impl Read for Reader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if !buffer.is_empty() && !self.has_unread()? {
+            // From this size on, a call costs less than a second copy.
+            if buffer.len() >= PLAIN / 4 {
+                let part = buffer.len().min(4 * PLAIN);
+                return read_plainly(&self.file, &mut self.position, &mut buffer[..part]);
+            }
+            self.fill_plainly()?;
+        }
+        self.unread().read(buffer).inspect(|&count| self.consume(count))
+    }
+}
+
+impl BufRead for Reader {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if !self.has_unread()? {
+            self.fill_plainly()?;
+        }
+        Ok(self.unread())
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.unread.start += count.min(self.unread.len());
+    }
+}
+
+impl fmt::Debug for Reader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reader").field("file", &self.file).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,248 @@
+//! The writing end.
+//!
+//! ```text
+//!   plain --- LEAST_DIRECT bytes since the last flush, and aligned ---> direct
+//!     ^                                                                   |
+//!     '------- a flush, or for good after a direct write falls short -----'
+//! ```
+//!
+//! The two ways never overlap in time: a direct write fails if the cached pages around it are dirtied meanwhile.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Seek, SeekFrom, Write};
+use std::ops::Range;
+use std::path::Path;
+use std::{fmt, mem, process};
+
+use super::block::{ALIGNMENT, BLOCK, Block};
+use super::flight::{Flight, Landed};
+use super::space::Space;
+use super::{LEAST_DIRECT, PLAIN, adopt};
+use crate::fs::File;
+
+/// Writes a file in order, as fast as its device allows. End with [`finish`](Self::finish).
+///
+/// Once a few megabytes have come with no `flush`, bytes go straight to the device while the caller carries on. They
+/// may arrive out of order, so past the last flush a reader, or whoever comes after a crash, may find zeros. From a
+/// write until the next flush, nobody else may change the file.
+///
+/// A failed write is reported by a later call, and then by every call after it. The file is left with all the bytes
+/// before the failure, and grows no further. A cancellation or a deadline is no such failure, and loses nothing.
+///
+/// Dropping it writes what is left, but neither waits for the disk nor reports an error. A forked child's copy
+/// writes nothing.
+pub struct Writer {
+    file: File,
+    /// Where the first byte of `gathered` goes. `None` if the file keeps its own position.
+    position: Option<u64>,
+    /// The bytes being gathered lie in this in the direct way, and otherwise in `plain`.
+    block: Option<Block>,
+    plain: Vec<u8>,
+    gathered: Range<usize>,
+    /// The direct way may start from here on.
+    direct_from: u64,
+    flight: Option<Flight>,
+    /// Direct writes that fell short, in order. `count` is how much has been written since.
+    shortfalls: VecDeque<Landed>,
+    space: Space,
+    failure: Option<io::Error>,
+    process: u32,
+}
+
+impl Writer {
+    /// Creates or empties a file, to write it from its start.
+    pub fn create(path: impl AsRef<Path>) -> io::Result<Self> {
+        Self::new(File::create(path)?)
+    }
+
+    /// Writes an open file from its present position, which each flush brings up to date.
+    pub fn new(file: File) -> io::Result<Self> {
+        let (position, process) = (adopt(&file, true)?, process::id());
+        let direct_from = position.map_or(u64::MAX, |position| position + LEAST_DIRECT);
+        let (block, plain, flight, shortfalls, space, failure) = Default::default();
+        Ok(Self {
+            file,
+            position,
+            block,
+            plain,
+            gathered: 0..0,
+            direct_from,
+            flight,
+            shortfalls,
+            space,
+            failure,
+            process,
+        })
+    }
+
+    /// Writes what is left, and waits until all of it is on the disk. Success means that no write has failed.
+    pub fn finish(mut self) -> io::Result<()> {
+        self.flush()?;
+        // Only this reports a failure of the page cache's own writes.
+        match self.file.sync_data() {
+            // A pipe, a device or a file of the kernel's has no disk.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    /// How many bytes are gathered before they go. A plain write ends where a direct one could start.
+    fn capacity(&self) -> usize {
+        let start = self.position.map_or(0, |position| position - self.gathered.start as u64);
+        if self.block.is_some() { BLOCK } else { PLAIN - (start % ALIGNMENT) as usize }
+    }
+
+    /// Sends off a full buffer.
+    fn dispatch(&mut self) -> io::Result<()> {
+        self.check_process()?;
+        while self.shortfalls.is_empty() && self.flight.as_ref().is_some_and(Flight::is_full) {
+            self.land()?;
+        }
+        let may_launch = self.shortfalls.is_empty() && self.direct_from != u64::MAX && self.gathered.start == 0;
+        if let (Some(flight), Some(position), Some(block)) = (&mut self.flight, &mut self.position, &mut self.block)
+            && may_launch
+        {
+            self.space.cover(&self.file, *position, *position + BLOCK as u64);
+            let full = mem::replace(block, flight.block());
+            flight.launch(full, *position);
+            (*position, self.gathered) = (*position + BLOCK as u64, 0..0);
+            return Ok(());
+        }
+        self.drain()
+    }
+
+    fn consider_direct(&mut self) -> io::Result<()> {
+        let due = self.position.filter(|&position| position >= self.direct_from && position % ALIGNMENT == 0);
+        if let (Some(position), None) = (due, &self.block) {
+            self.space.begin(&self.file, position)?;
+            self.flight =
+                self.flight.take().or_else(|| Flight::open(&self.file, |file, all, at| file.write_at(all, at)));
+            self.block = self.flight.as_mut().map(Flight::block);
+            if self.block.is_none() {
+                self.direct_from = u64::MAX;
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for the oldest direct write, and says whether there was one.
+    fn land(&mut self) -> io::Result<bool> {
+        let Some(flight) = &mut self.flight else { return Ok(false) };
+        let Some(landed) = flight.land()? else { return Ok(false) };
+        if landed.count == Some(BLOCK) {
+            flight.give_back(landed.block);
+        } else {
+            self.direct_from = u64::MAX;
+            self.shortfalls.push_back(Landed { count: None, ..landed });
+        }
+        Ok(true)
+    }
+
+    /// Hands every byte to the kernel, and ends the direct way.
+    fn drain(&mut self) -> io::Result<()> {
+        while self.land()? {}
+        while let Some(Landed { block, offset, count }) = self.shortfalls.front_mut() {
+            let (written, at) = (count.unwrap_or(0), *offset + count.unwrap_or(0) as u64);
+            match write_plainly(&self.file, &mut Some(at), &block[written..]) {
+                Ok(more) if written + more == BLOCK => drop(self.shortfalls.pop_front()),
+                Ok(more) => *count = Some(written + more),
+                Err(error) => return Err(self.fail(error, Some(at))),
+            }
+        }
+        while !self.gathered.is_empty() {
+            let bytes = &self.block.as_deref().unwrap_or(&self.plain)[self.gathered.clone()];
+            let outcome = write_plainly(&self.file, &mut self.position, bytes);
+            self.gathered.start += outcome.map_err(|error| self.fail(error, self.position))?;
+        }
+        self.gathered = 0..0;
+        self.plain.clear();
+        self.flight.iter_mut().zip(self.block.take()).for_each(|(flight, block)| flight.give_back(block));
+        Ok(())
+    }
+
+    /// Remembers an error of the write at `offset`, unless it is only the caller's own cancellation or deadline.
+    #[cold]
+    fn fail(&mut self, error: io::Error, offset: Option<u64>) -> io::Error {
+        let may_be_own = matches!(error.raw_os_error(), Some(libc::ECANCELED | libc::ETIMEDOUT));
+        if !may_be_own || tollfree_fiber::interrupted().is_ok() {
+            self.failure = Some(copy(&error));
+            // The first error is the one to report.
+            let _ = offset.map(|offset| self.space.release(&self.file, offset));
+        }
+        error
+    }
+
+    fn check_process(&mut self) -> io::Result<()> {
+        if self.process != process::id() {
+            self.failure = Some(io::Error::new(ErrorKind::PermissionDenied, "the writer belongs to a parent process"));
+        }
+        self.check()
+    }
+
+    fn check(&self) -> io::Result<()> {
+        self.failure.as_ref().map_or(Ok(()), |failure| Err(copy(failure)))
+    }
+}
+
+fn copy(error: &io::Error) -> io::Error {
+    error.raw_os_error().map_or_else(|| io::Error::new(error.kind(), error.to_string()), io::Error::from_raw_os_error)
+}
+
+fn write_plainly(mut file: &File, position: &mut Option<u64>, bytes: &[u8]) -> io::Result<usize> {
+    let count = match position {
+        Some(position) => file.write_at(bytes, *position).inspect(|&count| *position += count as u64),
+        None => file.write(bytes),
+    }?;
+    if count == 0 { Err(io::Error::new(ErrorKind::WriteZero, "the file takes no more bytes")) } else { Ok(count) }
+}
+
+impl Write for Writer {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.check()?;
+        if self.gathered.end == self.capacity() {
+            self.dispatch()?;
+        }
+        if self.gathered.end == 0 {
+            self.consider_direct()?;
+        }
+        let room = self.capacity() - self.gathered.end;
+        let part = &bytes[..bytes.len().min(room)];
+        match &mut self.block {
+            Some(block) => block[self.gathered.end..][..part.len()].copy_from_slice(part),
+            None if self.gathered.end == 0 && part.len() == room => {
+                self.check_process()?;
+                let outcome = write_plainly(&self.file, &mut self.position, part);
+                return outcome.map_err(|error| self.fail(error, self.position));
+            }
+            None => self.plain.extend_from_slice(part),
+        }
+        self.gathered.end += part.len();
+        Ok(part.len())
+    }
+
+    /// Makes every byte so far part of the file, for others to read. It does not wait for the disk.
+    fn flush(&mut self) -> io::Result<()> {
+        self.check_process()?;
+        self.drain()?;
+        let Some(position) = self.position else { return Ok(()) };
+        self.direct_from = self.direct_from.max(position + LEAST_DIRECT);
+        let released = self.space.release(&self.file, position);
+        released.and_then(|()| self.file.seek(SeekFrom::Start(position))).map_err(|error| self.fail(error, None))?;
+        Ok(())
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        // Ignoring a cancellation suits a disk, but not a pipe that nobody reads.
+        if self.flush().is_err() && self.file.metadata().is_ok_and(|about| about.is_file()) {
+            while self.failure.is_none() && tollfree_fiber::undisturbed(|| self.flush()).is_err() {}
+        }
+    }
+}
+
+impl fmt::Debug for Writer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Writer").field("file", &self.file).finish_non_exhaustive()
+    }
+}
