@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
 use rustix::event::{EventfdFlags, eventfd};
-use tollfree_fiber::{self as fiber, Scheduler, Turn};
+use tollfree_fiber::{self as fiber, Member, Scheduler, Turn};
 use tollfree_observe::trace::Kind;
 
 use crate::counters::Tally;
@@ -131,31 +131,41 @@ impl Client {
         self.workers_for(Set::Blocking).expect("every group has workers for closures")
     }
 
-    /// Runs `main` as the first fiber, once `begin` has agreed, and returns when every fiber has ended.
+    /// Runs `main` as the first fiber, once `begin` has agreed, and returns when every fiber of the crew has ended.
     ///
     /// `begin` is told whether this client is able to.
     pub fn run<T>(
         &self,
+        member: Member,
         begin: impl FnOnce(bool) -> bool,
         main: impl FnOnce() -> T,
     ) -> io::Result<Option<thread::Result<T>>> {
         let agreed = Cell::new(false);
-        self.scheduler.enter(|| {
+        let first = self.scheduler.enter(|| {
             // SAFETY: `drive` returns only when the fiber has ended, and `enter` aborts if it unwinds.
             let first = unsafe { fiber::spawn_unchecked(|| agreed.get().then(main)) };
             agreed.set(begin(first.is_ok()));
+            if agreed.get() {
+                self.scheduler.join_crew(member);
+            }
             CLIENT.set(self);
             self.drive();
             CLIENT.set(ptr::null());
-            Ok(first?.join().transpose())
-        })
+            first
+        });
+        let outcome = first?.join().transpose();
+        Ok(self.scheduler.take_policy_panic().map(Err).or(outcome))
     }
 
     fn drive(&self) {
         let mut now = Instant::now();
         loop {
             self.post.as_ref().inspect(|post| post.begin_round(self));
-            self.give_turns(now);
+            if self.scheduler.has_policy() {
+                self.give_picked_turns(now)
+            } else {
+                self.give_turns(now)
+            }
             self.post.as_ref().inspect(|post| post.end_round(self));
             if self.scheduler.ready() > 0 {
                 self.sides.iter().for_each(|side| side.source.flush());
@@ -164,7 +174,7 @@ impl Client {
                 self.sides.iter().for_each(|side| _ = side.source.reap(&self.scheduler));
                 now = Instant::now();
                 self.scheduler.tick(now);
-            } else if self.scheduler.has_fibers() {
+            } else if self.scheduler.has_fibers() || self.scheduler.rests() {
                 self.scheduler.tracer.note(Kind::Sleep, 0);
                 now = self.idle(now);
                 self.scheduler.tracer.note(Kind::Wake, 0);
@@ -187,14 +197,39 @@ impl Client {
             look_at = (turns * 4).min(turns - turns % MAX_STRIDE + MAX_STRIDE);
             let now = Instant::now();
             self.scheduler.tick(now);
-            // When all that are ready only yield, the batch has stopped growing.
-            let complete = yields_in_a_row >= self.scheduler.ready();
-            // A turn queues one call at most, so this bounds the batch's count.
-            let full = turns >= MAX_BATCH;
-            if now - start >= MAX_HOLD || ((complete || full) && self.has_work()) {
+            if self.is_time_to_cross(now - start, turns, yields_in_a_row) {
                 return;
             }
         }
+    }
+
+    /// The same under a policy. The clock is read after every turn, so a fiber whose timer is due competes for the next.
+    #[inline(never)]
+    fn give_picked_turns(&self, start: Instant) {
+        let (mut now, mut turns, mut yields_in_a_row, sent) = (start, 0, 0, self.tally.counts().0);
+        while let Some(turn) = self.scheduler.run_picked(&mut now) {
+            turns += 1;
+            yields_in_a_row = if turn == Turn::Yielded { yields_in_a_row + 1 } else { 0 };
+            if self.scheduler.ready() == 0 {
+                return;
+            }
+            self.scheduler.tick(now);
+            let calls = (self.tally.counts().0 - sent) as usize;
+            if (calls > 0 && self.scheduler.policy_sends_batch(calls))
+                || self.is_time_to_cross(now - start, turns, yields_in_a_row)
+            {
+                return;
+            }
+        }
+    }
+
+    #[inline]
+    fn is_time_to_cross(&self, held: Duration, turns: usize, yields_in_a_row: usize) -> bool {
+        // When all that are ready only yield, the batch has stopped growing.
+        let complete = yields_in_a_row >= self.scheduler.ready();
+        // A turn queues one call at most, so this bounds the batch's count.
+        let full = turns >= MAX_BATCH;
+        held >= MAX_HOLD || ((complete || full) && self.has_work())
     }
 
     /// Whether calls wait to be sent or results to be handed out, as far as can be told without crossing.

@@ -3,9 +3,12 @@
 #![allow(unsafe_code)] // `run` is where the caller accepts the rules of fibers.
 
 use std::num::NonZero;
+use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, Scope};
 use std::{env, io, panic};
+
+use tollfree_fiber::{Crew, Schedule, policy_for};
 
 use crate::client::Client;
 use crate::operator::Board;
@@ -27,6 +30,7 @@ pub struct Group {
     cpus: Option<Vec<usize>>,
     stack_size: usize,
     wait: Wait,
+    schedule: Schedule,
     pools: Vec<(Calls, Pool)>,
     counters: Counters,
 }
@@ -38,7 +42,7 @@ impl Default for Group {
 }
 
 impl Group {
-    /// One client, with stacks of 256 KiB and the adaptive wait mode.
+    /// One client, with stacks of 256 KiB, round robin and the adaptive wait mode.
     pub fn new() -> Self {
         Self {
             name: "tollfree".into(),
@@ -46,6 +50,7 @@ impl Group {
             cpus: None,
             stack_size: 256 << 10,
             wait: Wait::adaptive(),
+            schedule: Schedule::round_robin(),
             pools: Vec::new(),
             counters: Counters::new(),
         }
@@ -76,6 +81,11 @@ impl Group {
         Self { wait, ..self }
     }
 
+    /// The order in which each client runs its ready fibers.
+    pub fn schedule(self, schedule: Schedule) -> Self {
+        Self { schedule, ..self }
+    }
+
     /// Routes `calls` to `pool`. If a set is routed twice, the later pool takes it.
     pub fn pool(mut self, calls: Calls, pool: Pool) -> Self {
         self.pools.push((calls, pool));
@@ -88,7 +98,7 @@ impl Group {
     }
 
     /// Runs `main` as the first fiber of each client, with that client's index, and returns the results in order once
-    /// every fiber has ended.
+    /// every fiber has ended. Until then, a client with no fibers stays to take part in parallel loops.
     ///
     /// If a setting is wrong or a client cannot start, `main` is never called. If `main` panics, the other fibers
     /// still run to their end, and then the panic continues in the caller.
@@ -134,11 +144,17 @@ impl Group {
         start: &'scope Start,
         main: &'scope (impl Fn(usize) -> T + Sync),
     ) -> io::Result<Vec<thread::Result<T>>> {
-        let mut threads = Vec::new();
+        let (mut threads, crew) = (Vec::new(), Crew::new(self.clients));
         for index in 0..self.clients {
+            let crew = crew.clone();
             let thread = thread::Builder::new().name(format!("{}-{index}", self.name)).spawn_scoped(scope, move || {
-                let client = self.set_up(index, layout).inspect_err(|_| _ = start.agree(false))?;
-                client.run(|able| start.agree(able), || main(index))
+                // Making a policy runs the program's code.
+                let client = panic::catch_unwind(AssertUnwindSafe(|| self.set_up(index, layout)));
+                if !matches!(client, Ok(Ok(_))) {
+                    start.agree(false);
+                }
+                let client = client.unwrap_or_else(|panic| panic::resume_unwind(panic))?;
+                client.run(crew.enlist(index, client.scheduler.inbox()), |able| start.agree(able), || main(index))
             });
             threads.push(thread.map_err(|error| explain("cannot start a client", error)).inspect_err(|_| {
                 start.agree(false);
@@ -155,6 +171,9 @@ impl Group {
         let mut client = client.map_err(|error| explain(format_args!("cannot set up client {index}"), error))?;
         client.post = layout.board.as_ref().and_then(|board| board.post(index, layout, &client));
         self.cpus.as_ref().map_or(Ok(()), |cpus| pin(&[cpus[index % cpus.len()]]))?;
+        if let Some(policy) = policy_for(&self.schedule, index)? {
+            client.scheduler.follow(policy);
+        }
         Ok(client)
     }
 

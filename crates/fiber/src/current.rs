@@ -33,6 +33,14 @@ pub(crate) fn run_as<T>(fiber: &Fiber, turn: impl FnOnce() -> T) -> T {
     outcome
 }
 
+/// Calls `f`, which must not unwind, as if the caller were the plain thread.
+pub(crate) fn as_no_fiber<T>(f: impl FnOnce() -> T) -> T {
+    let fiber = RUNNING.replace(ptr::null());
+    let outcome = f();
+    RUNNING.set(fiber);
+    outcome
+}
+
 /// Makes the running fiber a plain thread for good.
 pub(crate) fn forget() {
     THREAD_DEADLINE.set(deadline());

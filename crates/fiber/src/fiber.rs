@@ -1,11 +1,13 @@
 //! The record of one fiber. It outlives the fiber, and the next one takes it over.
 
-use std::cell::{Cell, UnsafeCell};
+use std::cell::{Cell, RefCell, UnsafeCell};
 use std::mem::MaybeUninit;
 use std::panic::Location;
 use std::ptr;
+use std::rc::Rc;
 use std::time::Instant;
 
+use crate::nest::Nest;
 use crate::stack::Stack;
 
 pub type Coroutine = corosensei::Coroutine<(), (), (), Stack>;
@@ -71,6 +73,9 @@ pub struct Fiber {
     /// The time of its entry among the timers.
     pub timer: Cell<Option<Instant>>,
     pub identity: Cell<Option<Identity>>,
+    /// The innermost scope that it has open. This and the next are back at their defaults when it ends.
+    pub nest: RefCell<Option<Rc<Nest>>>,
+    pub sequential: Cell<bool>,
 }
 
 impl Fiber {
@@ -91,6 +96,8 @@ impl Fiber {
             wake_at: Cell::new(None),
             timer: Cell::new(None),
             identity: Cell::new(None),
+            nest: RefCell::new(None),
+            sequential: Cell::new(false),
         }
     }
 

@@ -1,4 +1,4 @@
-//! How other threads wake a scheduler's fibers.
+//! How other threads wake a scheduler's fibers, and give it errands.
 
 use std::mem;
 use std::sync::{Arc, Mutex};
@@ -9,16 +9,25 @@ use crate::parker::Parker;
 use crate::sync::lock;
 use crate::{current_id, scheduler};
 
+/// Something for a scheduler to do between turns. It must not panic or wait.
+pub(crate) type Errand = Box<dyn FnOnce() + Send>;
+
+#[derive(Default)]
+pub(crate) struct Mail {
+    pub woken: Vec<FiberId>,
+    pub errands: Vec<Errand>,
+}
+
 /// The part of a scheduler that other threads may touch.
 pub struct Inbox {
-    woken: Mutex<Vec<FiberId>>,
+    mail: Mutex<Mail>,
     pub(crate) parker: Parker,
     ring: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Inbox {
     pub(crate) fn new(ring: Box<dyn Fn() + Send + Sync>) -> Self {
-        Self { woken: Mutex::default(), parker: Parker::default(), ring }
+        Self { mail: Mutex::default(), parker: Parker::default(), ring }
     }
 
     /// Ends the scheduler's present sleep, or prevents its next one.
@@ -28,8 +37,13 @@ impl Inbox {
         }
     }
 
-    pub(crate) fn take_woken(&self) -> Vec<FiberId> {
-        mem::take(&mut lock(&self.woken))
+    pub(crate) fn post(&self, errand: Errand) {
+        lock(&self.mail).errands.push(errand);
+        self.notify();
+    }
+
+    pub(crate) fn take_mail(&self) -> Mail {
+        mem::take(&mut lock(&self.mail))
     }
 }
 
@@ -52,7 +66,7 @@ impl Waker {
             Self::Fiber(inbox, id) => {
                 let local = scheduler::with(|own| Arc::ptr_eq(own.inbox(), &inbox).then(|| own.wake(id)));
                 if local.flatten().is_none() {
-                    lock(&inbox.woken).push(id);
+                    lock(&inbox.mail).woken.push(id);
                     inbox.notify();
                 }
             }

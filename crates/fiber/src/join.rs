@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::{fmt, io, mem, thread};
 
 use crate::fiber::FiberId;
-use crate::{current_id, park, scheduler};
+use crate::{current_id, nest, on_fiber, park, scheduler};
 
 /// corosensei copies at most 1 KiB to a new stack. A larger closure goes by way of the heap.
 const LARGEST_UNBOXED: usize = 512;
@@ -37,8 +37,24 @@ pub struct JoinHandle<T>(Rc<Shared<T>>);
 #[track_caller]
 #[inline]
 pub fn spawn<T: 'static>(f: impl FnOnce() -> T + 'static) -> io::Result<JoinHandle<T>> {
+    if !on_fiber() {
+        return Err(not_a_fiber());
+    }
     // SAFETY: `f` and its result borrow nothing.
     unsafe { spawn_unchecked(f) }
+}
+
+/// [`spawn`] for a fiber of the runtime's own, which no scheduling policy sees or can hold back.
+#[track_caller]
+pub fn spawn_helper(f: impl FnOnce() + 'static) -> io::Result<JoinHandle<()>> {
+    let helper = spawn(f)?;
+    scheduler::with(|own| own.director().zip(helper.id()).map(|(director, id)| director.hide(id)));
+    Ok(helper)
+}
+
+#[cold]
+pub(crate) fn not_a_fiber() -> io::Error {
+    io::Error::other("only a fiber can spawn: call this inside Group::run")
 }
 
 /// [`spawn`] for a closure that borrows.
@@ -49,8 +65,15 @@ pub fn spawn<T: 'static>(f: impl FnOnce() -> T + 'static) -> io::Result<JoinHand
 #[track_caller]
 #[inline]
 pub unsafe fn spawn_unchecked<T, F: FnOnce() -> T>(f: F) -> io::Result<JoinHandle<T>> {
+    // SAFETY: the caller's promise.
+    unsafe { spawn_at(Location::caller(), f) }
+}
+
+/// [`spawn_unchecked`], with the same contract, on behalf of another place in the source.
+#[inline]
+pub(crate) unsafe fn spawn_at<T, F: FnOnce() -> T>(at: &'static Location, f: F) -> io::Result<JoinHandle<T>> {
     let shared = Rc::new(Shared { fiber: Cell::new(None), joiner: Cell::new(None), result: Cell::new(None) });
-    let (theirs, at) = (shared.clone(), Location::caller());
+    let theirs = shared.clone();
     // SAFETY: the caller's promise.
     let started = scheduler::with(|own| unsafe {
         if size_of::<F>() <= LARGEST_UNBOXED {
@@ -60,7 +83,7 @@ pub unsafe fn spawn_unchecked<T, F: FnOnce() -> T>(f: F) -> io::Result<JoinHandl
             own.start(at, move || run(f, theirs))
         }
     });
-    let id = started.ok_or_else(|| io::Error::other("only a fiber can spawn: call this inside Group::run"))??;
+    let id = started.ok_or_else(not_a_fiber)??;
     shared.fiber.set(Some(id));
     Ok(JoinHandle(shared))
 }
@@ -88,24 +111,29 @@ impl<T> JoinHandle<T> {
     /// Waits for the fiber to end, and returns its result or its panic. No cancellation or deadline ends this wait.
     #[inline]
     pub fn join(self) -> thread::Result<T> {
+        self.wait();
+        self.0.result.take().expect("an ended fiber has a result")
+    }
+
+    /// The wait of [`Self::join`], for one caller at a time.
+    #[doc(hidden)]
+    #[inline]
+    pub fn wait(&self) {
         while let Some(fiber) = self.0.fiber.get() {
             let caller = current_id().expect("a forked child cannot join its parent's fibers");
             assert!(caller != fiber, "a fiber cannot join itself");
             self.0.joiner.set(Some(caller));
             park(None);
         }
-        self.0.result.take().expect("an ended fiber has a result")
     }
 
     /// Asks the fiber to stop: its present call or wait, and every later one, fails with `ECANCELED`.
     ///
-    /// A result that beats the request is still delivered. The fiber is not unwound; it ends by returning.
+    /// A result that beats the request is still delivered. The fiber is not unwound; it ends by returning. The
+    /// fibers of its open scopes and parallel loops are cancelled with it.
     pub fn cancel(&self) {
         if let Some(id) = self.0.fiber.get() {
-            scheduler::with(|own| {
-                own.fiber(id).cancelled.set(true);
-                own.wake(id);
-            });
+            nest::cancel(id);
         }
     }
 

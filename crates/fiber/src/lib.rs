@@ -15,24 +15,37 @@
 //! [`park`] may return for no reason, so every wait is a loop around its own condition. That makes a late wake
 //! harmless, even one that reaches the next fiber with the same [`FiberId`].
 
+mod crew;
 mod current;
+mod failures;
 mod fiber;
 mod inbox;
 mod join;
+mod nest;
 mod overflow;
+mod parallel;
 mod parker;
-mod policy;
+mod round_robin;
+mod schedule;
 mod scheduler;
+mod scope;
+mod sequential;
 mod stack;
 pub mod sync;
 mod timers;
 mod tracer;
 
+pub use crew::{Crew, Member};
 pub use current::{
     Interrupt, current_id, deadline, delivered, earlier, interrupted, may_switch, on_fiber, park, redirected,
     replace_redirected, set_delivered, sleep, stack_limit, wake, with_deadline, yield_now,
 };
+pub use failures::Abandoned;
 pub use fiber::FiberId;
 pub use inbox::Inbox;
-pub use join::{JoinHandle, spawn, spawn_unchecked};
+pub use join::{JoinHandle, spawn, spawn_helper, spawn_unchecked};
+pub use parallel::{Chunks, parallel_for};
+pub use schedule::{MOST_SHARES, Policy, Schedule, Setting, policy_for};
 pub use scheduler::{Scheduler, Turn};
+pub use scope::{Scope, scope};
+pub use sequential::sequentially;

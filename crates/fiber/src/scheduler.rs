@@ -2,22 +2,25 @@
 
 #![allow(unsafe_code)] // Stack switching, and the thread's pointer to its scheduler.
 
-use std::cell::{Cell, RefCell};
+use std::any::Any;
+use std::cell::{Cell, OnceCell, RefCell};
 use std::panic::Location;
 use std::rc::Rc;
 use std::sync::{Arc, Once};
 use std::time::Instant;
-use std::{io, process, ptr};
+use std::{io, process, ptr, thread};
 
 use corosensei::CoroutineResult;
 use tollfree_mem::arch::prefetch;
 use tollfree_observe::trace::Kind;
 
+use crate::crew::Member;
 use crate::current::{self, earlier};
 use crate::fiber::{Coroutine, Fiber, FiberId, Identity, State};
 use crate::inbox::Inbox;
 use crate::overflow::SignalStack;
-use crate::policy::RoundRobin;
+use crate::round_robin::RoundRobin;
+use crate::schedule::{Director, Policy};
 use crate::stack::Stacks;
 use crate::timers::Timers;
 use crate::tracer::Tracer;
@@ -52,7 +55,10 @@ pub struct Scheduler {
     /// Only grows, and a record never moves.
     fibers: RefCell<Vec<Rc<[Fiber; CHUNK]>>>,
     free: RefCell<Vec<FiberId>>,
-    policy: RoundRobin,
+    queue: RoundRobin,
+    /// Under a policy, it holds the ready fibers that have left the queue.
+    director: Option<Box<Director>>,
+    member: OnceCell<Member>,
     pub(crate) timers: RefCell<Timers>,
     stacks: RefCell<Stacks>,
     inbox: Arc<Inbox>,
@@ -73,7 +79,9 @@ impl Scheduler {
         Ok(Self {
             fibers: RefCell::default(),
             free: RefCell::default(),
-            policy: RoundRobin::new(),
+            queue: RoundRobin::new(),
+            director: None,
+            member: OnceCell::new(),
             timers: RefCell::default(),
             stacks: RefCell::new(Stacks::new(stack_size)),
             inbox: Arc::new(Inbox::new(Box::new(ring))),
@@ -84,14 +92,55 @@ impl Scheduler {
         })
     }
 
+    /// Replaces round robin. Its fibers must then get their turns from [`Self::run_picked`].
+    pub fn follow(&mut self, policy: Box<dyn Policy>) {
+        self.director = Some(Box::new(Director::new(policy)));
+    }
+
+    /// Whether it [follows](Self::follow) a policy.
+    #[inline]
+    pub fn has_policy(&self) -> bool {
+        self.director.is_some()
+    }
+
+    /// Asks the policy whether a batch of this many calls should go now. Call it between turns.
+    pub fn policy_sends_batch(&self, calls: usize) -> bool {
+        self.director().is_some_and(|director| director.sends_batch(calls))
+    }
+
+    /// The panic for which its policy was dismissed.
+    pub fn take_policy_panic(&self) -> Option<Box<dyn Any + Send>> {
+        self.director()?.take_panic()
+    }
+
+    #[inline]
+    pub(crate) fn director(&self) -> Option<&Director> {
+        self.director.as_deref()
+    }
+
+    /// Takes a place in a crew whose members are all going to run.
+    pub fn join_crew(&self, member: Member) {
+        self.member.get_or_init(|| member);
+    }
+
+    pub(crate) fn member(&self) -> Option<&Member> {
+        self.member.get()
+    }
+
+    /// For one that has no fibers: whether to wait, because its crew may still give it some.
+    pub fn rests(&self) -> bool {
+        self.member().is_some_and(Member::rest)
+    }
+
     /// Makes this the thread's scheduler while `drive` runs. If that leaves a fiber unfinished, the process aborts: the
-    /// kernel may be writing to the fiber's stack, which can therefore be neither freed nor unwound.
+    /// kernel may be writing to the fiber's stack, which can therefore be neither freed nor unwound. So it does if
+    /// `drive` panics, since the crew would wait for ever.
     pub fn enter<T>(&self, drive: impl FnOnce() -> T) -> T {
         struct Leave<'a>(&'a Scheduler);
         impl Drop for Leave<'_> {
             fn drop(&mut self) {
                 SCHEDULER.set(ptr::null());
-                if self.0.has_fibers() {
+                if self.0.has_fibers() || thread::panicking() {
                     eprintln!("tollfree: a scheduler stopped before its fibers had ended");
                     process::abort();
                 }
@@ -143,7 +192,7 @@ impl Scheduler {
         let first = u32::try_from(fibers.len() * CHUNK).expect("the address space holds fewer stacks");
         let chunk = (first..first + CHUNK as u32).map(|id| Fiber::new(FiberId(id))).collect::<Rc<[_]>>();
         fibers.push(chunk.try_into().ok().expect("it has that length"));
-        self.policy.make_room(fibers.len() * CHUNK);
+        self.queue.make_room(fibers.len() * CHUNK);
         self.free.borrow_mut().extend((first + 1..first + CHUNK as u32).rev().map(FiberId));
         FiberId(first)
     }
@@ -170,12 +219,39 @@ impl Scheduler {
 
     #[inline(always)]
     fn give_turn(&self) -> Option<Turn> {
-        // SAFETY: the policy gives back the records that it was given. A ready fiber is not running, so nothing else
-        // refers to its coroutine.
-        let (fiber, coroutine) = unsafe { self.policy.pick().map(|fiber| (&*fiber, &mut *(*fiber).coroutine.get()))? };
-        if self.ready() > CACHED {
+        // SAFETY: the queue gives back the records that it was given.
+        let fiber = unsafe { &*self.queue.pick()? };
+        if self.queue.count() > CACHED {
             self.prefetch();
         }
+        Some(self.run(fiber, || _ = with(|own| own.queue.ready(fiber))))
+    }
+
+    /// [`Self::run_next`] under a policy. Takes the time at which the turn begins, and leaves that of its end.
+    pub fn run_picked(&self, now: &mut Instant) -> Option<Turn> {
+        self.director()?.give_turn(self, now)
+    }
+
+    /// Takes a ready fiber out of the queue, and leaves it to the caller to give it its one turn.
+    #[inline]
+    pub(crate) fn dequeue(&self) -> Option<FiberId> {
+        // SAFETY: as in `give_turn`.
+        self.queue.pick().map(|fiber| unsafe { (*fiber).id })
+    }
+
+    /// Gives that turn. If the fiber yields, it is owed another.
+    #[inline]
+    pub(crate) fn run_dequeued(&self, id: FiberId) -> Turn {
+        let fiber = self.fiber(id);
+        assert!(fiber.state.get() == State::Ready && !current::on_fiber(), "only a ready fiber can have a turn");
+        self.run(fiber, || {})
+    }
+
+    /// Runs a ready fiber, while none is running.
+    #[inline(always)]
+    fn run(&self, fiber: &Fiber, if_it_yields: impl FnOnce()) -> Turn {
+        // SAFETY: the fiber is not running, so nothing else refers to its coroutine.
+        let coroutine = unsafe { &mut *fiber.coroutine.get() };
         self.tracer.fiber(Kind::Run, fiber);
         // SAFETY: the record is not free.
         let running = unsafe { coroutine.assume_init_mut() };
@@ -187,20 +263,20 @@ impl Scheduler {
             fiber.state.set(State::Free);
         } else if fiber.state.get() == State::Ready {
             self.tracer.fiber(Kind::Yield, fiber);
-            with(|own| own.policy.ready(fiber));
-            return Some(Turn::Yielded);
+            if_it_yields();
+            return Turn::Yielded;
         } else {
             self.tracer.fiber(Kind::Park, fiber);
         }
-        Some(Turn::Stopped)
+        Turn::Stopped
     }
 
     /// Starts fetching what the next turns need: first a record, and later the stack that it points to.
     #[inline(always)]
     fn prefetch(&self) {
-        prefetch(self.policy.upcoming(CACHED) as usize);
-        // SAFETY: as in `run_next`.
-        if let Some(fiber) = unsafe { self.policy.upcoming(CACHED / 2).as_ref() } {
+        prefetch(self.queue.upcoming(CACHED) as usize);
+        // SAFETY: as in `give_turn`.
+        if let Some(fiber) = unsafe { self.queue.upcoming(CACHED / 2).as_ref() } {
             // A switch writes beside the yielder, and has saved three registers below the depth.
             let (top, depth) = (fiber.yielder.get() as usize, usize::from(fiber.depth.get()));
             [top, top.wrapping_sub(depth + 24), top.wrapping_sub(depth).wrapping_add(40)]
@@ -233,20 +309,27 @@ impl Scheduler {
     #[inline(always)]
     fn make_ready(&self, fiber: &Fiber) {
         fiber.state.set(State::Ready);
-        self.policy.ready(fiber);
+        self.queue.ready(fiber);
     }
 
-    /// Ends an announced sleep, and wakes the fibers that timers and other threads ask for. Says if any became ready.
+    /// Ends an announced sleep, and wakes the fibers that timers and other threads ask for. Says if any became ready,
+    /// or the crew has news.
     #[inline]
     pub fn tick(&self, now: Instant) -> bool {
-        let before = self.ready();
-        if self.inbox.parker.take_notice() {
-            self.inbox.take_woken().into_iter().for_each(|id| self.wake(id));
-        }
+        let before = self.queue.count();
+        let had_errands = self.inbox.parker.take_notice() && self.open_mail();
         if self.next_tick().is_some_and(|due| due <= now) {
             self.expire(now);
         }
-        self.ready() > before
+        had_errands || self.queue.count() > before
+    }
+
+    fn open_mail(&self) -> bool {
+        let mail = self.inbox.take_mail();
+        mail.woken.into_iter().for_each(|id| self.wake(id));
+        let has_errands = !mail.errands.is_empty();
+        mail.errands.into_iter().for_each(|errand| errand());
+        has_errands
     }
 
     fn expire(&self, now: Instant) {
@@ -259,6 +342,11 @@ impl Scheduler {
                 Some(at) => timers.arm(fiber, at),
                 None => {}
             }
+        }
+        let alarm_is_due = timers.alarm_is_due(now);
+        drop(timers);
+        if let Some(director) = self.director().filter(|_| alarm_is_due) {
+            director.ring_alarm(self, now);
         }
         let mut stacks = self.stacks.borrow_mut();
         if stacks.trim_at().is_some_and(|due| due <= now) {
@@ -281,7 +369,7 @@ impl Scheduler {
     /// How many fibers wait for a turn.
     #[inline]
     pub fn ready(&self) -> usize {
-        self.policy.count()
+        self.queue.count() + self.director().map_or(0, Director::held)
     }
 
     /// Whether any fiber has yet to end.

@@ -6,11 +6,15 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
+use crate::earlier;
 use crate::fiber::{Fiber, FiberId};
 
 #[derive(Default)]
 pub struct Timers {
     entries: BTreeSet<(Instant, FiberId)>,
+    /// When the scheduling policy is to be woken.
+    alarm: Option<Instant>,
+    /// The earliest of them all.
     first: Option<Instant>,
 }
 
@@ -34,9 +38,24 @@ impl Timers {
 
     /// Removes an entry that is due. The caller clears that fiber's `timer`.
     pub fn pop_due(&mut self, now: Instant) -> Option<FiberId> {
-        self.first.filter(|&first| first <= now)?;
+        self.entries.first().filter(|&&(at, _)| at <= now)?;
         let (_, fiber) = self.entries.pop_first()?;
-        self.first = self.entries.first().map(|&(at, _)| at);
+        self.find_first();
         Some(fiber)
+    }
+
+    #[inline]
+    pub fn set_alarm(&mut self, at: Option<Instant>) {
+        if std::mem::replace(&mut self.alarm, at) != at {
+            self.find_first();
+        }
+    }
+
+    pub fn alarm_is_due(&self, now: Instant) -> bool {
+        self.alarm.is_some_and(|at| at <= now)
+    }
+
+    fn find_first(&mut self) {
+        self.first = earlier(self.entries.first().map(|&(at, _)| at), self.alarm);
     }
 }

@@ -31,4 +31,7 @@ mod vigil;
 
 pub use redirect::{Redirected, Sets, redirect};
 pub use tollfree_calls::{Calls, Counters, Group, Pool, Wait, blocking};
-pub use tollfree_fiber::{JoinHandle, sleep, spawn, sync, with_deadline, yield_now};
+pub use tollfree_fiber::{
+    Chunks, JoinHandle, Policy, Schedule, Scope, Setting, parallel_for, scope, sequentially, sleep, spawn, sync,
+    with_deadline, yield_now,
+};

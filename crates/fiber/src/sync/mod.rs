@@ -1,16 +1,22 @@
-//! Locks and channels that park a fiber and block a thread, and work between any of them.
+//! Locks, channels, flags, counters and barriers that park a fiber and block a thread, and work between any of them.
 //!
 //! Locks are granted in the order in which they were asked for, and are never poisoned. Waiting for a lock cannot
 //! fail. The other waits fail when the fiber is cancelled or its deadline passes, but only if they have to wait.
 
+mod barrier;
 mod channel;
 mod condvar;
+mod counter;
+mod flag;
 mod locks;
 mod semaphore;
 mod waiters;
 
+pub use barrier::Barrier;
 pub use channel::{Receiver, SendError, Sender, channel};
 pub use condvar::Condvar;
+pub use counter::Counter;
+pub use flag::Flag;
 pub use locks::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 pub use semaphore::Semaphore;
 

@@ -17,12 +17,12 @@ pub enum Patience {
     Endless,
 }
 
-/// A place in the queue.
-pub struct Place(u64);
+/// A place in the queue: a rank, and then the order of arrival.
+pub struct Place((u64, u64));
 
 pub struct Waiters {
     /// Each waiter, and how much it needs.
-    queue: BTreeMap<u64, (Waker, usize)>,
+    queue: BTreeMap<(u64, u64), (Waker, usize)>,
     next: u64,
 }
 
@@ -32,9 +32,18 @@ impl Waiters {
     }
 
     pub fn join(&mut self, need: usize) -> Place {
+        self.insert(0, need)
+    }
+
+    /// Joins behind all of the same rank or a lower one.
+    pub fn join_ranked(&mut self, rank: u64) -> Place {
+        self.insert(rank, 1)
+    }
+
+    fn insert(&mut self, rank: u64, need: usize) -> Place {
         self.next += 1;
-        self.queue.insert(self.next, (Waker::current(), need));
-        Place(self.next)
+        self.queue.insert((rank, self.next), (Waker::current(), need));
+        Place((rank, self.next))
     }
 
     pub fn first_need(&self) -> Option<usize> {
@@ -48,7 +57,11 @@ impl Waiters {
     }
 
     pub fn wake_all(&mut self) {
-        while !self.queue.is_empty() {
+        self.wake_up_to(u64::MAX);
+    }
+
+    pub fn wake_up_to(&mut self, rank: u64) {
+        while self.queue.first_key_value().is_some_and(|(&(first, _), _)| first <= rank) {
             self.wake_one();
         }
     }

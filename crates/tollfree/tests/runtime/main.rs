@@ -4,9 +4,13 @@
 
 mod differential;
 mod fibers;
+mod loops;
 mod pools;
 mod process;
+mod progress;
 mod promises;
+mod schedules;
+mod scopes;
 mod support;
 mod sync;
 mod waits;

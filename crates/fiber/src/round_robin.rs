@@ -1,4 +1,4 @@
-//! Which ready fiber runs next. The scheduler knows nothing about order beyond these few operations.
+//! The queue of ready fibers, which is also the default order.
 
 #![allow(unsafe_code)] // A queue without checks: they were a third of the cost of a turn.
 

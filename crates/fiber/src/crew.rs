@@ -1,0 +1,62 @@
+//! The schedulers of one group. One with no fibers rests until none has any, since a parallel loop may yet need it.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use crate::inbox::Inbox;
+
+/// What the schedulers of a group share.
+pub struct Crew {
+    inboxes: Box<[OnceLock<Arc<Inbox>>]>,
+    /// How many are not resting. Only a fiber gives a resting one work, and waits for it, so this never rises from zero.
+    working: AtomicUsize,
+}
+
+impl Crew {
+    /// A crew of this many.
+    pub fn new(size: usize) -> Arc<Self> {
+        Arc::new(Self { inboxes: (0..size).map(|_| OnceLock::new()).collect(), working: AtomicUsize::new(size) })
+    }
+
+    /// Gives a place to the scheduler with this inbox. Every place must be taken before any [`Member`] is used.
+    pub fn enlist(self: &Arc<Self>, index: usize, inbox: &Arc<Inbox>) -> Member {
+        self.inboxes[index].get_or_init(|| inbox.clone());
+        Member { crew: self.clone(), index, resting: Cell::new(false) }
+    }
+}
+
+/// One scheduler's place in its crew.
+pub struct Member {
+    crew: Arc<Crew>,
+    pub(crate) index: usize,
+    resting: Cell<bool>,
+}
+
+impl Member {
+    pub(crate) fn crew_size(&self) -> usize {
+        self.crew.inboxes.len()
+    }
+
+    pub(crate) fn inbox(&self, index: usize) -> &Inbox {
+        self.crew.inboxes[index].get().expect("every place is taken")
+    }
+
+    /// Notes that it has no fibers, and says whether another member has.
+    pub(crate) fn rest(&self) -> bool {
+        // Relaxed, here and below: the count guards no data. The last to rest posts to the others, and the inbox's lock
+        // then orders its change before their next look.
+        if !self.resting.replace(true) && self.crew.working.fetch_sub(1, Ordering::Relaxed) == 1 {
+            (0..self.crew_size()).for_each(|index| self.inbox(index).post(Box::new(|| {})));
+        }
+        self.crew.working.load(Ordering::Relaxed) > 0
+    }
+
+    /// Notes that it has been given a fiber, by one that will wait for it.
+    pub(crate) fn work(&self) {
+        if self.resting.replace(false) {
+            // Relaxed: the loop's lock orders this before the giver's end, and so before the giver's own rest.
+            self.crew.working.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! Which failure a scope or a parallel loop reports, when several of its fibers fail.
+
+use std::any::Any;
+use std::{error, fmt, io, panic, thread};
+
+/// What the waiters of a flag, a counter or a barrier are told when a producer has failed.
+#[derive(Debug)]
+pub struct Abandoned(pub String);
+
+impl fmt::Display for Abandoned {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl error::Error for Abandoned {}
+
+impl From<Abandoned> for io::Error {
+    fn from(abandoned: Abandoned) -> Self {
+        Self::new(io::ErrorKind::BrokenPipe, abandoned)
+    }
+}
+
+pub(crate) fn is_cancellation(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::ECANCELED)
+}
+
+/// Keeps every failure to the end, so that noting one runs no destructor of the program's, which might panic or wait.
+#[derive(Default)]
+pub(crate) struct Failures {
+    panics: Vec<Box<dyn Any + Send>>,
+    errors: Vec<io::Error>,
+}
+
+impl Failures {
+    /// Returns the value, unless it is a failure.
+    pub fn note<T>(&mut self, outcome: thread::Result<io::Result<T>>) -> Option<T> {
+        outcome.map_err(|panic| self.panics.push(panic)).ok()?.map_err(|error| self.errors.push(error)).ok()
+    }
+
+    /// Continues the first panic, or returns the first error that is not merely the effect of another.
+    pub fn report(self) -> io::Result<()> {
+        let remoteness = |error: &io::Error| match error.get_ref() {
+            Some(inner) => u8::from(inner.is::<Abandoned>()),
+            None => 2 * u8::from(is_cancellation(error)),
+        };
+        let (panic, error) = (self.panics.into_iter().next(), self.errors.into_iter().min_by_key(remoteness));
+        match panic {
+            Some(panic) => {
+                drop(error);
+                panic::resume_unwind(panic)
+            }
+            None => error.map_or(Ok(()), Err),
+        }
+    }
+}

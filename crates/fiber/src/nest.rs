@@ -1,0 +1,118 @@
+//! Cancellation, and how it travels down through scopes.
+//!
+//! Each fiber has a chain of the scopes that it has open, from the innermost out, and each scope lists its fibers.
+//! Cancelling a fiber cancels everything below it, for good. A scope that fails also interrupts its owner, but only until
+//! the owner leaves it: so each scope remembers whether its owner is cancelled outside.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::ptr;
+use std::rc::Rc;
+
+use crate::fiber::FiberId;
+use crate::{current, park, scheduler};
+
+/// One open scope.
+pub struct Nest {
+    owner: FiberId,
+    outer: Option<Rc<Nest>>,
+    cancelled_outside: Cell<bool>,
+    fibers: RefCell<BTreeSet<FiberId>>,
+    /// Its fibers are cancelled, and so will later ones be.
+    stopped: Cell<bool>,
+    /// The owner waits for them.
+    closing: Cell<bool>,
+}
+
+/// Makes the present call or wait of one of this thread's fibers fail, and every later one.
+pub fn cancel(fiber: FiberId) {
+    cancel_all(interrupt(fiber, None));
+}
+
+/// This is a loop because scopes can nest more deeply than one stack could follow.
+fn cancel_all(mut fibers: Vec<FiberId>) {
+    while let Some(fiber) = fibers.pop() {
+        fibers.append(&mut interrupt(fiber, None));
+    }
+}
+
+/// Cancels a fiber as far out as `limit`, and returns the fibers of those scopes, which are to follow it.
+fn interrupt(id: FiberId, limit: Option<&Nest>) -> Vec<FiberId> {
+    let mut below = Vec::new();
+    scheduler::with(|own| {
+        let fiber = own.fiber(id);
+        fiber.cancelled.set(true);
+        own.wake(id);
+        for nest in std::iter::successors(fiber.nest.borrow().as_deref(), |nest| nest.outer.as_deref()) {
+            below.append(&mut nest.stop());
+            if limit.is_some_and(|limit| ptr::eq(limit, nest)) {
+                break;
+            }
+            nest.cancelled_outside.set(true);
+        }
+    });
+    below
+}
+
+impl Nest {
+    /// Opens one on the calling fiber, which must [close](Self::close) it before any that it opened earlier.
+    pub fn open() -> Option<Rc<Self>> {
+        let fiber = current::running()?;
+        let nest = Rc::new(Self {
+            owner: fiber.id,
+            outer: fiber.nest.take(),
+            cancelled_outside: fiber.cancelled.clone(),
+            fibers: RefCell::default(),
+            stopped: fiber.cancelled.clone(),
+            closing: Cell::new(false),
+        });
+        fiber.nest.replace(Some(nest.clone()));
+        Some(nest)
+    }
+
+    /// Waits until it has no fibers. It panics only in a forked child, where they will never run.
+    pub fn close(&self) {
+        self.closing.set(true);
+        while !self.fibers.borrow().is_empty() {
+            assert!(current::on_fiber(), "a forked child cannot wait for its parent's fibers");
+            park(None);
+        }
+        if let Some(fiber) = current::running() {
+            fiber.nest.replace(self.outer.clone());
+            fiber.cancelled.set(self.cancelled_outside.get());
+        }
+    }
+
+    pub fn add(&self, fiber: FiberId) {
+        self.fibers.borrow_mut().insert(fiber);
+        if self.stopped.get() {
+            cancel(fiber);
+        }
+    }
+
+    /// Removes the calling fiber.
+    pub fn leave(&self) {
+        let mut fibers = self.fibers.borrow_mut();
+        if current::current_id().is_some_and(|id| fibers.remove(&id)) && fibers.is_empty() && self.closing.get() {
+            current::wake(self.owner);
+        }
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stopped.get()
+    }
+
+    /// Returns the fibers that have yet to be cancelled, the first last.
+    fn stop(&self) -> Vec<FiberId> {
+        if self.stopped.replace(true) { Vec::new() } else { self.fibers.borrow().iter().rev().copied().collect() }
+    }
+
+    pub fn cancel_fibers(&self) {
+        cancel_all(self.stop());
+    }
+
+    /// Cancels its fibers, and its owner while that is inside.
+    pub fn cancel_with_owner(&self) {
+        cancel_all(interrupt(self.owner, Some(self)));
+    }
+}

@@ -1,0 +1,211 @@
+//! One run of a parallel loop. Each client has a part in it, and the caller waits until every part is over.
+//!
+//! ```text
+//!   Posted --its client spawns a fiber--> Running --the fiber leaves the body for good--> Over
+//!      '------the loop stops, or its dynamic chunks run out, or there is no stack----------^
+//! ```
+//!
+//! All of these happen under one lock. Only a running part follows the pointer to the body, so an errand that arrives
+//! after the caller has gone finds its part over, and does nothing.
+
+use std::panic::{self, AssertUnwindSafe, Location};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+use std::{io, mem, thread};
+
+use tollfree_mem::Line;
+
+use super::Body;
+use super::chunks::{Chunks, Cut};
+use crate::crew::Member;
+use crate::failures::Failures;
+use crate::fiber::FiberId;
+use crate::inbox::Waker;
+use crate::join::spawn_at;
+use crate::sync::lock;
+use crate::{Interrupt, deadline, interrupted, nest, park, scheduler, with_deadline, yield_now};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Part {
+    Posted,
+    Running(FiberId),
+    Over,
+}
+
+struct Job {
+    body: *const Body<'static>,
+    cut: Cut,
+    spawned_at: &'static Location<'static>,
+    deadline: Option<Instant>,
+    /// The number of the next dynamic chunk.
+    next: Line<AtomicUsize>,
+    stopped: AtomicBool,
+    state: Line<Mutex<State>>,
+}
+
+// SAFETY: the body is `Sync`, and the rest is both.
+unsafe impl Send for Job {}
+// SAFETY: as above.
+unsafe impl Sync for Job {}
+
+struct State {
+    /// By client.
+    parts: Vec<Part>,
+    unfinished: usize,
+    failures: Failures,
+    caller: Option<Waker>,
+}
+
+fn with_member<T>(f: impl FnOnce(&Member) -> T) -> Option<T> {
+    scheduler::with(|own| own.member().map(f)).flatten()
+}
+
+/// Runs the loop. The caller is a fiber, in a crew of that many clients.
+pub fn run(cut: Cut, clients: usize, body: &Body<'_>, spawned_at: &'static Location<'static>) -> io::Result<()> {
+    let home = with_member(|member| member.index).expect("the caller is in a crew");
+    let first = if matches!(cut.chunks, Chunks::Dynamic(_)) { home } else { 0 };
+    let has_part = |client| (client + clients - first) % clients < cut.count;
+    let parts = (0..clients).map(|client| if has_part(client) { Part::Posted } else { Part::Over }).collect();
+    let (unfinished, caller) = (clients.min(cut.count), Some(Waker::current()));
+    let job = Arc::new(Job {
+        // SAFETY: only the lifetime changes. Nothing below unwinds or returns before every part is over.
+        body: unsafe { mem::transmute::<*const Body<'_>, *const Body<'static>>(body) },
+        cut,
+        spawned_at,
+        deadline: deadline(),
+        next: Line::default(),
+        stopped: AtomicBool::new(false),
+        state: Line(Mutex::new(State { parts, unfinished, failures: Failures::default(), caller })),
+    });
+    if unfinished > 0 {
+        interrupted()?;
+    }
+    for client in (0..clients).filter(|&client| client != home && has_part(client)) {
+        job.post(client, Job::begin);
+    }
+    job.begin(home);
+    job.wait().report()
+}
+
+impl Job {
+    /// Has a client call `errand` between turns.
+    fn post(self: &Arc<Self>, client: usize, errand: fn(&Arc<Self>, usize)) {
+        let job = self.clone();
+        with_member(|member| member.inbox(client).post(Box::new(move || errand(&job, client))));
+    }
+
+    fn begin(self: &Arc<Self>, client: usize) {
+        let mut state = lock(&self.state);
+        if state.parts[client] != Part::Posted {
+            return;
+        }
+        let job = self.clone();
+        let life = move || {
+            let outcome = panic::catch_unwind(AssertUnwindSafe(|| match job.deadline {
+                Some(at) => with_deadline(at, || job.work(client)),
+                None => job.work(client),
+            }));
+            job.end(&mut lock(&job.state), client, outcome);
+        };
+        // SAFETY: the closure and its result borrow nothing.
+        match unsafe { spawn_at(self.spawned_at, life) } {
+            Ok(fiber) => {
+                with_member(Member::work);
+                state.parts[client] = Part::Running(fiber.id().expect("it has yet to run"));
+            }
+            Err(error) => self.end(&mut state, client, Ok(Err(error))),
+        }
+    }
+
+    fn work(&self, client: usize) -> io::Result<()> {
+        // SAFETY: this part is running, so the caller is still waiting.
+        let body = unsafe { &*self.body };
+        let mut dealt = (client..self.cut.count).step_by(with_member(Member::crew_size).unwrap_or(1));
+        let is_dynamic = matches!(self.cut.chunks, Chunks::Dynamic(_));
+        // Relaxed: the count only has to give each number once. The lock publishes what the chunks wrote.
+        let take = || Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&number| number < self.cut.count);
+        while let Some(number) = if is_dynamic { take() } else { dealt.next() } {
+            interrupted()?;
+            // Relaxed: it only saves work until the cancellation comes.
+            if self.stopped.load(Ordering::Relaxed) {
+                return Err(Interrupt::Cancelled.into());
+            }
+            body(self.cut.range(number))?;
+            if is_dynamic || dealt.len() > 0 {
+                yield_now();
+            }
+        }
+        Ok(())
+    }
+
+    fn end(self: &Arc<Self>, state: &mut State, client: usize, outcome: thread::Result<io::Result<()>>) {
+        state.close(client);
+        if state.failures.note(outcome).is_none() {
+            self.stop(state);
+        } else if matches!(self.cut.chunks, Chunks::Dynamic(_)) {
+            // No chunk is left, so a client that is busy with something else need not be waited for.
+            state.withdraw();
+        }
+        if let Some(caller) = state.caller.take_if(|_| state.unfinished == 0) {
+            caller.wake();
+        }
+    }
+
+    /// Withdraws the parts that have not begun, and cancels the rest. Says whether any was withdrawn.
+    fn stop(self: &Arc<Self>, state: &mut State) -> bool {
+        // Relaxed: the lock is held, and see `work`.
+        if !self.stopped.swap(true, Ordering::Relaxed) {
+            let running = state.parts.iter().enumerate().filter(|(_, part)| matches!(part, Part::Running(_)));
+            running.for_each(|(client, _)| self.post(client, Self::cancel));
+        }
+        state.withdraw()
+    }
+
+    fn cancel(self: &Arc<Self>, client: usize) {
+        // A part ends only on its own client, which is this thread, so its fiber's number is still its own.
+        let part = lock(&self.state).parts[client];
+        if let Part::Running(fiber) = part {
+            nest::cancel(fiber);
+        }
+    }
+
+    fn wait(self: &Arc<Self>) -> Failures {
+        loop {
+            let mut state = lock(&self.state);
+            let interrupt = interrupted().err();
+            let work_is_lost = match interrupt {
+                Some(Interrupt::Cancelled) => self.stop(&mut state),
+                // The running parts have the same deadline, and are to report it as one.
+                Some(Interrupt::Deadline) => state.withdraw(),
+                None => false,
+            };
+            if let Some(interrupt) = interrupt.filter(|_| work_is_lost) {
+                state.failures.note::<()>(Ok(Err(interrupt.into())));
+            }
+            if state.unfinished == 0 {
+                return mem::take(&mut state.failures);
+            }
+            drop(state);
+            park(self.deadline.filter(|_| interrupt.is_none()));
+        }
+    }
+}
+
+impl State {
+    fn close(&mut self, client: usize) {
+        self.parts[client] = Part::Over;
+        self.unfinished -= 1;
+    }
+
+    /// Ends the parts that have not begun, and says whether there were any.
+    fn withdraw(&mut self) -> bool {
+        let before = self.unfinished;
+        for client in 0..self.parts.len() {
+            if self.parts[client] == Part::Posted {
+                self.close(client);
+            }
+        }
+        self.unfinished < before
+    }
+}

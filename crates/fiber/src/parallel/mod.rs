@@ -1,0 +1,62 @@
+//! A loop across the clients of a group.
+
+#![allow(unsafe_code)] // Lending out the parts of a slice.
+
+mod chunks;
+mod job;
+
+use std::ops::Range;
+use std::panic::Location;
+use std::{io, slice};
+
+pub use chunks::Chunks;
+use chunks::Cut;
+
+use crate::sequential::is_sequential;
+use crate::{interrupted, on_fiber, scheduler};
+
+/// The start of a slice whose parts go to other threads.
+struct Items<T>(*mut T);
+
+// SAFETY: each item is lent to one thread, as a `&mut T` could be.
+unsafe impl<T: Send> Sync for Items<T> {}
+
+impl<T> Items<T> {
+    fn at(&self, index: usize) -> *mut T {
+        self.0.wrapping_add(index)
+    }
+}
+
+/// Cuts `items` into chunks, and has the clients of the caller's group call `body` with each chunk and the index of its
+/// first item. For a loop over indices alone, pass `&mut vec![(); count]`, which takes no memory.
+///
+/// Each client runs its chunks on one new fiber, which yields between them. As in a [`scope`](crate::scope), a failure
+/// cancels the rest and is reported, the caller's cancellation and deadline reach them, and all have ended when this
+/// returns. No chunk begins once the loop has been stopped, so only `Ok` says that all have run.
+///
+/// Off a fiber, and under [`sequentially`](crate::sequentially), the caller runs the chunks in order.
+#[track_caller]
+pub fn parallel_for<T: Send>(
+    items: &mut [T],
+    chunks: Chunks,
+    body: impl Fn(usize, &mut [T]) -> io::Result<()> + Sync,
+) -> io::Result<()> {
+    let (len, items) = (items.len(), Items(items.as_mut_ptr()));
+    // SAFETY: `over_ranges` gives ranges within `len` that do not overlap, each once, and only until it returns.
+    let lend = |range: Range<usize>| unsafe { slice::from_raw_parts_mut(items.at(range.start), range.len()) };
+    over_ranges(len, chunks, &|range| body(range.start, lend(range)), Location::caller())
+}
+
+type Body<'a> = dyn Fn(Range<usize>) -> io::Result<()> + Sync + 'a;
+
+fn over_ranges(len: usize, chunks: Chunks, body: &Body<'_>, at: &'static Location<'static>) -> io::Result<()> {
+    let clients = scheduler::with(|own| own.member().map(|member| member.crew_size())).flatten().filter(|_| on_fiber());
+    let cut = Cut::new(len, chunks, clients.unwrap_or(1))?;
+    match clients {
+        Some(clients) if !is_sequential() => job::run(cut, clients, body, at),
+        _ => (0..cut.count).try_for_each(|number| {
+            interrupted()?;
+            body(cut.range(number))
+        }),
+    }
+}

@@ -1,0 +1,179 @@
+//! Stands between a scheduler and a policy that it does not trust.
+//!
+//! ```text
+//!   spawn, wake --> the scheduler's queue --between turns--> the line --picked, or else the first--> a turn
+//!                                                               '--> `Policy::ready`
+//! ```
+//!
+//! Spawning and waking know nothing of policies, so round robin pays nothing for them, and no wake can enter a policy
+//! that is already running. The line alone says who is ready: the policy only advises.
+//!
+//! The runtime's helpers are hidden from the policy. They poll by yielding, so a high rank would let them starve the
+//! program, and a low one would delay its most urgent fibers.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::io;
+use std::panic::{self, AssertUnwindSafe};
+use std::time::Instant;
+
+use super::line::Line;
+use super::{Policy, Setting, entry};
+use crate::current;
+use crate::fiber::{FiberId, State};
+use crate::scheduler::{Scheduler, Turn};
+
+/// The first in line runs once it has been passed over this often. Counting turns, not time, keeps an order repeatable.
+const PATIENCE: u32 = 1024;
+/// A helper waits for as many turns as there were fibers in line, but for no more than this.
+const HELPERS_PATIENCE: usize = 64;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Role {
+    /// Free, or new and not yet admitted.
+    #[default]
+    Unknown,
+    Program,
+    Helper,
+}
+
+#[derive(Default)]
+struct Books {
+    roles: Vec<Role>,
+    line: Line,
+    passed_over: u32,
+    /// How many turns the program's fibers have had.
+    turns: u64,
+    /// Ready helpers, each with the count of turns at which it is due.
+    helpers: VecDeque<(u64, FiberId)>,
+}
+
+pub struct Director {
+    policy: RefCell<Box<dyn Policy>>,
+    /// Never borrowed while the policy runs.
+    books: RefCell<Books>,
+    dismissed: Cell<bool>,
+    panic: Cell<Option<Box<dyn Any + Send>>>,
+}
+
+impl Director {
+    pub fn new(policy: Box<dyn Policy>) -> Self {
+        Self { policy: policy.into(), books: RefCell::default(), dismissed: Cell::new(false), panic: Cell::new(None) }
+    }
+
+    /// Calls the policy, unless it has panicked. Only while no fiber counts as running, so that it cannot switch.
+    #[inline]
+    fn ask<T>(&self, question: impl FnOnce(&mut dyn Policy) -> T) -> Option<T> {
+        if self.dismissed.get() {
+            return None;
+        }
+        let answer = panic::catch_unwind(AssertUnwindSafe(|| question(&mut **self.policy.borrow_mut())));
+        let dismiss = |panic| {
+            self.dismissed.set(true);
+            self.panic.set(Some(panic));
+        };
+        answer.map_err(dismiss).ok()
+    }
+
+    pub fn take_panic(&self) -> Option<Box<dyn Any + Send>> {
+        self.panic.take()
+    }
+
+    /// How many ready fibers it holds.
+    pub fn held(&self) -> usize {
+        let books = self.books.borrow();
+        books.line.len() + books.helpers.len()
+    }
+
+    /// Marks a fiber that has just been spawned.
+    pub fn hide(&self, helper: FiberId) {
+        *entry(&mut self.books.borrow_mut().roles, helper.index()) = Role::Helper;
+    }
+
+    /// Empties the scheduler's queue. That is done before and after each turn, so whoever has just run is the parent of
+    /// every new fiber there.
+    fn admit_all(&self, own: &Scheduler, parent: Option<FiberId>) {
+        while let Some(fiber) = own.dequeue() {
+            self.admit(fiber, parent);
+        }
+    }
+
+    fn admit(&self, fiber: FiberId, parent: Option<FiberId>) {
+        let mut books = self.books.borrow_mut();
+        let role = *entry(&mut books.roles, fiber.index());
+        if role == Role::Helper {
+            let due = books.turns + books.line.len().min(HELPERS_PATIENCE) as u64;
+            return books.helpers.push_back((due, fiber));
+        }
+        books.roles[fiber.index()] = Role::Program;
+        books.line.push(fiber.index());
+        drop(books);
+        if role == Role::Unknown {
+            self.ask(|policy| policy.spawned(fiber.index(), parent.map(FiberId::index)));
+        }
+        self.ask(|policy| policy.ready(fiber.index()));
+    }
+
+    fn choose(&self) -> Option<(FiberId, Role)> {
+        let mut books = self.books.borrow_mut();
+        let first = books.line.first();
+        if first.is_none() || books.helpers.front().is_some_and(|&(due, _)| due <= books.turns) {
+            return books.helpers.pop_front().map(|(_, helper)| (helper, Role::Helper));
+        }
+        let (first, is_patient) = (first?, books.passed_over < PATIENCE);
+        drop(books);
+        let picked = if is_patient { self.ask(|policy| policy.pick()).flatten() } else { None };
+        let mut books = self.books.borrow_mut();
+        let chosen = picked.filter(|&picked| books.line.remove(picked)).unwrap_or_else(|| {
+            books.line.remove(first);
+            first
+        });
+        books.passed_over = if chosen == first { 0 } else { books.passed_over + 1 };
+        books.turns += 1;
+        Some((FiberId::from_index(chosen), Role::Program))
+    }
+
+    /// See [`Scheduler::run_picked`].
+    pub fn give_turn(&self, own: &Scheduler, now: &mut Instant) -> Option<Turn> {
+        self.admit_all(own, None);
+        let (fiber, role) = self.choose()?;
+        let turn = own.run_dequeued(fiber);
+        let began = std::mem::replace(now, Instant::now());
+        let ended = own.fiber(fiber).state.get() == State::Free;
+        self.admit_all(own, Some(fiber).filter(|_| role == Role::Program));
+        if role == Role::Program {
+            self.ask(|policy| policy.stopped(fiber.index(), *now - began, ended));
+        }
+        if ended {
+            self.books.borrow_mut().roles[fiber.index()] = Role::Unknown;
+        } else if turn == Turn::Yielded {
+            self.admit(fiber, None);
+        }
+        self.set_alarm(own);
+        Some(turn)
+    }
+
+    fn set_alarm(&self, own: &Scheduler) {
+        let at = self.ask(|policy| policy.wake_at()).flatten();
+        own.timers.borrow_mut().set_alarm(at);
+    }
+
+    pub fn ring_alarm(&self, own: &Scheduler, now: Instant) {
+        self.ask(|policy| policy.woken(now));
+        self.set_alarm(own);
+    }
+
+    /// Takes a setting from the running fiber.
+    pub fn set(&self, own: &Scheduler, fiber: FiberId, setting: Setting) -> io::Result<()> {
+        current::as_no_fiber(|| {
+            // What it has spawned so far inherits the setting that it had until now.
+            self.admit_all(own, Some(fiber));
+            self.ask(|policy| policy.set(fiber.index(), setting)).unwrap_or(Ok(()))
+        })
+    }
+
+    pub fn sends_batch(&self, calls: usize) -> bool {
+        self.ask(|policy| policy.sends_batch(calls)) == Some(true)
+    }
+}

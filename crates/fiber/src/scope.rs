@@ -1,0 +1,129 @@
+//! Scopes: fibers that borrow from their caller, and end before it goes on.
+
+#![allow(unsafe_code)] // Fibers that borrow.
+
+use std::cell::{Cell, RefCell};
+use std::marker::PhantomData;
+use std::panic::{self, AssertUnwindSafe};
+use std::rc::Rc;
+use std::time::Instant;
+use std::{fmt, io, thread};
+
+use crate::failures::{Failures, is_cancellation};
+use crate::join::{not_a_fiber, spawn_unchecked};
+use crate::nest::Nest;
+use crate::sequential::is_sequential;
+use crate::{deadline, on_fiber, with_deadline};
+
+/// Starts fibers that may borrow whatever outlives the call of [`scope`].
+///
+/// They cannot borrow from inside it:
+///
+/// ```compile_fail,E0373
+/// tollfree_fiber::scope(|scope| {
+///     let short_lived = 1;
+///     scope.spawn(|| Ok(println!("{short_lived}")))
+/// });
+/// ```
+///
+/// It cannot be kept:
+///
+/// ```compile_fail
+/// let kept = tollfree_fiber::scope(|scope| Ok(scope));
+/// ```
+///
+/// And it stays on its client:
+///
+/// ```compile_fail,E0277
+/// tollfree_fiber::scope(|scope| std::thread::scope(|threads| Ok(drop(threads.spawn(|| scope.cancel())))));
+/// ```
+pub struct Scope<'scope, 'env: 'scope> {
+    /// `None` off a fiber.
+    nest: Option<Rc<Nest>>,
+    deadline: Option<Instant>,
+    failures: RefCell<Failures>,
+    /// [`Self::cancel`] was called.
+    dismissed: Cell<bool>,
+    /// Both lifetimes are invariant, or a fiber could be given a shorter one.
+    lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
+}
+
+/// Calls `body`, and returns once it and every fiber that was [spawned](Scope::spawn) in the scope have ended.
+///
+/// When one of them returns an error or panics, the rest are cancelled, and `body` too until it returns. The first panic
+/// then continues in the caller, or else the first error is returned. Cancelling the caller cancels them all, and its
+/// deadline holds for them. Nothing cuts the wait for them short.
+pub fn scope<'env, T>(body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> io::Result<T>) -> io::Result<T> {
+    let (failures, dismissed, lifetimes) = Default::default();
+    let scope = Scope { nest: Nest::open(), deadline: deadline(), failures, dismissed, lifetimes };
+    let value = scope.note(panic::catch_unwind(AssertUnwindSafe(|| body(&scope))));
+    scope.nest.as_deref().map(Nest::close);
+    scope.failures.take().report()?;
+    Ok(value.expect("the body's failure would have been reported"))
+}
+
+impl<'scope> Scope<'scope, '_> {
+    /// Starts a fiber on the caller's client. It hands results back through what it borrows.
+    ///
+    /// Fails if the caller is not a fiber, or there is no room for a stack. Under [`sequentially`](crate::sequentially)
+    /// it calls `work` at once instead.
+    #[track_caller]
+    pub fn spawn(&'scope self, work: impl FnOnce() -> io::Result<()> + 'scope) -> io::Result<()> {
+        if is_sequential() {
+            self.run_in_place(work);
+            return Ok(());
+        }
+        let nest = self.nest.as_deref().filter(|_| on_fiber()).ok_or_else(not_a_fiber)?;
+        let life = move || {
+            self.run(work);
+            nest.leave();
+        };
+        // SAFETY: `scope` neither returns nor unwinds before `Nest::close`, which waits until this fiber has left. By
+        // then `work` has been consumed, and the fiber ends without another switch. There is no handle to forget.
+        let fiber = unsafe { spawn_unchecked(life) }?;
+        nest.add(fiber.id().expect("it has yet to run"));
+        Ok(())
+    }
+
+    /// Cancels the scope's fibers, present and future, but not its body. From now on it is no failure if one of them
+    /// returns `ECANCELED`.
+    pub fn cancel(&self) {
+        self.dismissed.set(true);
+        self.nest.as_deref().map(Nest::cancel_fibers);
+    }
+
+    /// Has the caller stand in for a fiber, which includes being cancelled like one.
+    fn run_in_place(&self, work: impl FnOnce() -> io::Result<()>) {
+        let stand_in = Nest::open();
+        if self.nest.as_deref().is_some_and(Nest::is_stopped) {
+            stand_in.as_deref().map(Nest::cancel_with_owner);
+        }
+        self.run(work);
+        stand_in.as_deref().map(Nest::close);
+    }
+
+    fn run(&self, work: impl FnOnce() -> io::Result<()>) {
+        let limited = || match self.deadline {
+            Some(at) => with_deadline(at, work),
+            None => work(),
+        };
+        match panic::catch_unwind(AssertUnwindSafe(limited)) {
+            Ok(Err(error)) if self.dismissed.get() && is_cancellation(&error) => {}
+            outcome => _ = self.note(outcome),
+        }
+    }
+
+    fn note<T>(&self, outcome: thread::Result<io::Result<T>>) -> Option<T> {
+        let value = self.failures.borrow_mut().note(outcome);
+        if value.is_none() {
+            self.nest.as_deref().map(Nest::cancel_with_owner);
+        }
+        value
+    }
+}
+
+impl fmt::Debug for Scope<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope").finish_non_exhaustive()
+    }
+}
