@@ -133,7 +133,7 @@ impl State {
             Some(watcher) => fiber::wake(watcher),
             None => {
                 let set = roll.set();
-                self.watcher = fiber::spawn(move || watch(set)).ok()?.id();
+                self.watcher = fiber::spawn_helper(move || watch(set)).ok()?.id();
             }
         }
         self.rung |= vigil.rung;
@@ -173,7 +173,7 @@ impl State {
 
 /// The watcher's life.
 fn watch(set: Rc<OwnedFd>) {
-    let sentry = fiber::spawn(move || stand_guard(&set)).ok();
+    let sentry = fiber::spawn_helper(move || stand_guard(&set)).ok();
     STATE.with_borrow_mut(|state| (state.alerted, state.blind) = (true, sentry.is_none()));
     loop {
         if STATE.with_borrow_mut(|state| state.roll().is_empty()) {
