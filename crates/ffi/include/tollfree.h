@@ -8,8 +8,8 @@
  * A function that waits parks a fiber and blocks a thread. Unless it says otherwise, the wait ends with ECANCELED after
  * tollfree_cancel, and with ETIMEDOUT inside tollfree_with_timeout.
  *
- * Any number of fibers and threads may use a handle at once, except a fiber's or a request's. None may be using it when
- * it is freed. A callback must end by returning.
+ * Any number of fibers and threads may use a handle at once, except a fiber's, a scope's or a request's. None may be
+ * using it when it is freed. A callback must end by returning.
  */
 
 #ifndef TOLLFREE_H
@@ -30,7 +30,7 @@ const char *tollfree_error(void);
 
 typedef struct tollfree_group tollfree_group;
 
-/* One client, with stacks of 256 KiB and the adaptive wait mode. */
+/* One client, with stacks of 256 KiB, round robin and the adaptive wait mode. */
 tollfree_group *tollfree_group_new(void);
 int tollfree_group_free(tollfree_group *group);
 
@@ -41,6 +41,7 @@ int tollfree_group_free(tollfree_group *group);
  *   cpus             0,2-3 | any        SET.cpus         0,2-3 | any
  *   stack_size       16K to 1G          SET.nice         -20 to 19
  *   wait             a MODE             SET.concurrency  1 to 65536
+ *   schedule         round_robin | priority | earliest_deadline | shares:WEIGHT:WEIGHT... | random:SEED
  *
  * MODE is adaptive, none, any, some:COUNT:TIME or all:TIME, where TIME is like 250us. SET is net, file or blocking, and
  * stands for the pool that carries those calls. SETS is one, or several joined by +, and they share a new pool.
@@ -81,6 +82,95 @@ int tollfree_with_timeout(int64_t nanoseconds, tollfree_task *task, void *arg, v
 
 /* Calls `task` on a worker thread while the other fibers go on. Nothing cuts that short. `result` is optional. */
 int tollfree_blocking(tollfree_task *task, void *arg, void **result);
+
+/* Structured parallelism. The manual is parallelism.md.
+ *
+ * Each callback here returns 0, or -1 with errno set. The first failure cancels the rest of the work, and the function
+ * that ran it fails with that errno. Cancelling its caller cancels the work, and the caller's time limit holds for it.
+ */
+
+typedef struct tollfree_scope tollfree_scope;
+typedef int tollfree_work(void *arg);
+typedef int tollfree_chunk(size_t begin, size_t end, void *arg);
+
+/* Calls `body`, and returns once it and the scope's fibers have ended. The handle lasts until then, and works only on
+ * the caller's thread (EPERM). The fibers may outlive the variables of `body`, but not those of the caller. */
+int tollfree_scope_run(int (*body)(tollfree_scope *scope, void *arg), void *arg);
+/* Starts a fiber on the caller's client. EPERM off a fiber, unless under tollfree_sequentially. */
+int tollfree_scope_spawn(tollfree_scope *scope, tollfree_work *work, void *arg);
+/* Cancels its fibers, present and future, but not its body. ECANCELED from one of them is then no failure. */
+int tollfree_scope_cancel(tollfree_scope *scope);
+
+#define TOLLFREE_BLOCKED 0 /* one chunk for each client; `size` must be 0 */
+#define TOLLFREE_CYCLIC 1  /* chunks of `size`, dealt to the clients in turn */
+#define TOLLFREE_DYNAMIC 2 /* chunks of `size`, each taken by the first client that is free */
+
+/* Has the group's clients call `chunk` for ranges that together cover 0 to `count`. Off a fiber, the caller does. */
+int tollfree_parallel_for(size_t count, int how, size_t size, tollfree_chunk *chunk, void *arg);
+
+/* Calls `work`, whose scopes call each fiber as it is spawned, and whose loops run in order on the caller. A wait for a
+ * flag, a counter or a barrier that would block fails with EDEADLK. */
+int tollfree_sequentially(tollfree_work *work, void *arg);
+
+/* Flags, counters and barriers, for any fibers and threads. After _fail, one stays as it is for good: changes, and
+ * waits that it does not satisfy, give EOWNERDEAD and a text with `why`. Whoever has passed a wait may free it, even
+ * if the call that let them through has yet to return. */
+
+typedef struct tollfree_flag tollfree_flag;
+typedef struct tollfree_counter tollfree_counter;
+typedef struct tollfree_barrier tollfree_barrier;
+
+tollfree_flag *tollfree_flag_new(void);
+int tollfree_flag_free(tollfree_flag *flag);
+/* `value` may be null. EEXIST if it is set already. */
+int tollfree_flag_set(tollfree_flag *flag, void *value);
+/* `value` is optional. */
+int tollfree_flag_wait(tollfree_flag *flag, void **value);
+int tollfree_flag_fail(tollfree_flag *flag, const char *why);
+
+/* It starts at 0. */
+tollfree_counter *tollfree_counter_new(void);
+int tollfree_counter_free(tollfree_counter *counter);
+/* EINVAL if it would overflow. */
+int tollfree_counter_add(tollfree_counter *counter, uint64_t amount);
+/* Waits until it is at least `value`. */
+int tollfree_counter_wait(tollfree_counter *counter, uint64_t value);
+int tollfree_counter_fail(tollfree_counter *counter, const char *why);
+
+/* For at least one party, and any number of rounds. */
+tollfree_barrier *tollfree_barrier_new(size_t parties);
+int tollfree_barrier_free(tollfree_barrier *barrier);
+/* Waits for the rest of the round. A party that is cancelled or times out here makes the barrier fail. */
+int tollfree_barrier_wait(tollfree_barrier *barrier);
+int tollfree_barrier_fail(tollfree_barrier *barrier, const char *why);
+
+/* Scheduling. The manual is scheduling.md. Times are nanoseconds, and moments are on CLOCK_MONOTONIC. */
+
+#define TOLLFREE_PRIORITY 1 /* 32 bits, and the highest runs first */
+#define TOLLFREE_DEADLINE 2 /* a moment, or -1 for none */
+#define TOLLFREE_SHARE 3    /* a place among the weights, from 0 */
+#define TOLLFREE_CUSTOM 4   /* anything */
+
+/* Gives the calling fiber a setting of one of those kinds. A built-in schedule ignores the kinds that it has no use
+ * for, and starts a fiber with its parent's setting. Off a fiber, it does nothing. */
+int tollfree_setting(int kind, int64_t value);
+
+/* What a policy is told. Each kind of setting is an event too, and returning an errno refuses that setting. */
+#define TOLLFREE_SPAWNED 16 /* `fiber` is new, and `value` is its parent or -1 */
+#define TOLLFREE_READY 17   /* `fiber` wants a turn */
+#define TOLLFREE_PICK 18    /* return the ready fiber to run next */
+#define TOLLFREE_STOPPED 19 /* the turn of `fiber` is over, and took `value` */
+#define TOLLFREE_ENDED 20   /* the same, for its last turn */
+#define TOLLFREE_WAKE_AT 21 /* return the moment at which to be woken */
+#define TOLLFREE_WOKEN 22   /* that has come, and `value` is the present */
+#define TOLLFREE_BATCH 23   /* return 1 to send the batch, which has `value` calls, before the next turn */
+
+/* Returns -1 to leave any event to the client, as it must for one that it does not know. It runs on the client's thread
+ * and as no fiber. Fibers are small numbers, which are used again. Whatever it returns, every ready fiber gets to run. */
+typedef int64_t tollfree_policy(size_t client, int event, size_t fiber, int64_t value, void *arg);
+
+/* Schedules later runs by `policy`, until the key `schedule` is set. */
+int tollfree_group_policy(tollfree_group *group, tollfree_policy *policy, void *arg);
 
 /* Redirection: plain libc calls park the fiber that makes them, and join its client's batch. */
 

@@ -2,12 +2,35 @@
 
 use std::ffi::c_int;
 use std::io::{self, ErrorKind};
+use std::{error, fmt};
+
+use tollfree_fiber::Abandoned;
 
 pub type Result<T> = std::result::Result<T, Failure>;
 
+#[derive(Clone, Debug)]
 pub struct Failure {
     pub errno: c_int,
     pub text: String,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl error::Error for Failure {}
+
+impl Failure {
+    /// The form in which it passes through a scope or a loop, which must know it if it is only the effect of another.
+    pub fn into_error(self) -> io::Error {
+        match self.errno {
+            libc::ECANCELED => io::Error::from_raw_os_error(self.errno),
+            libc::EOWNERDEAD => Abandoned(self.text).into(),
+            _ => io::Error::other(self),
+        }
+    }
 }
 
 /// Fails with this errno and text.
@@ -19,7 +42,14 @@ pub fn refuse<T>(errno: c_int, text: impl Into<String>) -> Result<T> {
 impl From<io::Error> for Failure {
     #[cold]
     fn from(error: io::Error) -> Self {
+        let error = match error.downcast::<Self>() {
+            Ok(failure) => return failure,
+            Err(error) => error,
+        };
         let (kind, text) = (error.kind(), error.to_string());
+        if error.get_ref().is_some_and(|inner| inner.is::<Abandoned>()) {
+            return Self { errno: libc::EOWNERDEAD, text };
+        }
         let errno = error.raw_os_error().or_else(|| quoted_errno(&text, kind)).unwrap_or_else(|| errno_for(kind));
         Self { errno, text }
     }
@@ -34,9 +64,11 @@ fn quoted_errno(text: &str, kind: ErrorKind) -> Option<c_int> {
 fn errno_for(kind: ErrorKind) -> c_int {
     match kind {
         ErrorKind::AddrInUse => libc::EADDRINUSE,
+        ErrorKind::AlreadyExists => libc::EEXIST,
         ErrorKind::BrokenPipe => libc::EPIPE,
         ErrorKind::ConnectionRefused => libc::ECONNREFUSED,
         ErrorKind::ConnectionReset => libc::ECONNRESET,
+        ErrorKind::Deadlock => libc::EDEADLK,
         ErrorKind::InvalidData => libc::EPROTO,
         ErrorKind::InvalidInput => libc::EINVAL,
         ErrorKind::NotFound => libc::ENOENT,

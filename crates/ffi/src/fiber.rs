@@ -1,18 +1,16 @@
 //! Fibers, and what running code can ask for itself.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::ffi::c_int;
-use std::rc::Rc;
 use std::time::Instant;
 
 use libc::{EDEADLK, EINVAL, EPERM};
 use tollfree::JoinHandle;
-use tollfree::sync::Mutex;
 use tollfree_fiber::{FiberId, current_id, on_fiber};
 
 use crate::arguments::{Opaque, Out, given, offer, time};
 use crate::failure::{Result, refuse};
-use crate::outcome::{answer, from_panic, status};
+use crate::outcome::{from_panic, handle, status};
 
 export!(tollfree_spawn, tollfree_join, tollfree_detach, tollfree_cancel);
 export!(tollfree_yield, tollfree_sleep, tollfree_with_timeout, tollfree_blocking);
@@ -22,7 +20,7 @@ type Task = extern "C-unwind" fn(Opaque) -> Opaque;
 /// The running fiber or thread.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Caller {
-    thread: libc::pthread_t,
+    pub thread: libc::pthread_t,
     fiber: Option<FiberId>,
 }
 
@@ -33,21 +31,11 @@ impl Caller {
     }
 }
 
-/// C holds one count of an `Rc` of this, and the fiber holds another until it ends.
 struct Fiber {
     /// The only field that another thread may read.
     client: libc::pthread_t,
-    handle: RefCell<Option<JoinHandle<Opaque>>>,
-    /// Held by its task. A joiner waits here, since `JoinHandle::join` would leave a sibling nothing to cancel with.
-    running: Mutex<()>,
+    handle: JoinHandle<Opaque>,
     has_joiner: Cell<bool>,
-}
-
-impl Fiber {
-    /// `None` once it has ended.
-    fn id(&self) -> Option<FiberId> {
-        self.handle.borrow().as_ref()?.id()
-    }
 }
 
 /// The fiber behind a handle, if the caller may touch it.
@@ -70,47 +58,38 @@ pub fn require_fiber(what: &str) -> Result<()> {
 }
 
 extern "C" fn tollfree_spawn(task: Option<Task>, arg: Opaque) -> *mut Fiber {
-    answer(|| {
+    handle(|| {
         let task = given(task, "task")?;
         require_fiber("spawn")?;
-        let fiber = Rc::new(Fiber {
-            client: Caller::current().thread,
-            handle: RefCell::new(None),
-            running: Mutex::new(()),
-            has_joiner: Cell::new(false),
-        });
-        let own = fiber.clone();
-        fiber.handle.replace(Some(tollfree::spawn(move || {
-            let _running = own.running.lock();
-            task(arg)
-        })?));
-        Ok(Rc::into_raw(fiber).cast_mut())
+        let handle = tollfree::spawn(move || task(arg))?;
+        Ok(Fiber { client: Caller::current().thread, handle, has_joiner: Cell::new(false) })
     })
 }
 
 unsafe extern "C" fn tollfree_join(fiber: *const Fiber, result: Out<Opaque>) -> c_int {
     status(|| {
         let joined = unclaimed(fiber)?;
-        if joined.id() == current_id() {
+        if joined.handle.id() == current_id() {
             return refuse(EDEADLK, "a fiber cannot join itself");
         }
         joined.has_joiner.set(true);
-        while joined.id().is_some() {
-            // One that has yet to start is ready, so a yield gives it its turn.
-            if joined.running.try_lock().is_some() { tollfree::yield_now() } else { drop(joined.running.lock()) }
-        }
-        let handle = Rc::from_raw(fiber).handle.take().expect("a spawned fiber has a handle");
-        offer(result, handle.join().map_err(from_panic)?);
+        // The handle stays in place meanwhile, so that a sibling can cancel with it.
+        joined.handle.wait();
+        offer(result, Box::from_raw(fiber.cast_mut()).handle.join().map_err(from_panic)?);
         Ok(())
     })
 }
 
 unsafe extern "C" fn tollfree_detach(fiber: *const Fiber) -> c_int {
-    status(|| unclaimed(fiber).map(|_| Rc::decrement_strong_count(fiber)))
+    status(|| {
+        unclaimed(fiber)?;
+        drop(Box::from_raw(fiber.cast_mut()));
+        Ok(())
+    })
 }
 
 unsafe extern "C" fn tollfree_cancel(fiber: *const Fiber) -> c_int {
-    status(|| sibling(fiber).map(|fiber| fiber.handle.borrow().iter().for_each(JoinHandle::cancel)))
+    status(|| sibling(fiber).map(|fiber| fiber.handle.cancel()))
 }
 
 extern "C" fn tollfree_yield() -> c_int {

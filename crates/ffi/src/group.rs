@@ -9,9 +9,11 @@ use crate::arguments::{Opaque, free, given, text};
 use crate::failure::refuse;
 use crate::locks::Brief;
 use crate::outcome::{answer, handle, status};
+use crate::policy::{self, Callback};
 use crate::settings::Settings;
 
 export!(tollfree_group_new, tollfree_group_free, tollfree_group_set, tollfree_group_run, tollfree_group_count);
+export!(tollfree_group_policy);
 
 struct Group {
     settings: Brief<Settings>,
@@ -34,6 +36,14 @@ unsafe extern "C" fn tollfree_group_set(group: Option<&Group>, key: *const c_cha
         let (group, key, value) = (given(group, "group")?, text(key, "key")?, text(value, "value")?);
         let outcome = group.settings.lock().set(key, value);
         outcome.or_else(|advice| refuse(EINVAL, format!("cannot set {key:?} to {value:?}: {advice}")))
+    })
+}
+
+extern "C" fn tollfree_group_policy(group: Option<&Group>, policy: Option<Callback>, arg: Opaque) -> c_int {
+    status(|| {
+        let (group, policy) = (given(group, "group")?, given(policy, "policy")?);
+        group.settings.lock().schedule = policy::schedule(policy, arg);
+        Ok(())
     })
 }
 

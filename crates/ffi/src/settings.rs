@@ -3,7 +3,8 @@
 use std::num::NonZero;
 use std::thread;
 
-use tollfree::{Calls, Group, Pool, Wait};
+use tollfree::{Calls, Group, Pool, Schedule, Wait};
+use tollfree_fiber::MOST_SHARES;
 use tollfree_observe::group::{self, SETS};
 use tollfree_observe::spelling::{self, number};
 use tollfree_stream::settings::parse_size;
@@ -11,8 +12,8 @@ use tollfree_stream::settings::parse_size;
 /// In the order of [`SETS`].
 const CALLS: [Calls; 3] = [Calls::NET, Calls::FILE, Calls::BLOCKING];
 const BLOCKING: usize = 2;
-const KEYS: &str = "the keys are name, clients, cpus, stack_size, wait, SETS.pool, and SET.wait, .cpus, .nice and \
-                    .concurrency";
+const KEYS: &str = "the keys are name, clients, cpus, stack_size, wait, schedule, SETS.pool, and SET.wait, .cpus, \
+                    .nice and .concurrency";
 
 /// What has been set. The rest keeps [`Group`]'s defaults.
 #[derive(Default)]
@@ -22,6 +23,7 @@ pub struct Settings {
     cpus: Vec<usize>,
     stack_size: Option<usize>,
     wait: Option<Wait>,
+    pub schedule: Schedule,
     /// No set is in two of them.
     pools: Vec<PoolSettings>,
     processors: usize,
@@ -61,6 +63,7 @@ impl Settings {
             (None, "cpus") => self.cpus = spelling::cpus(value.trim())?,
             (None, "stack_size") => self.stack_size = Some(stack_size(value)?),
             (None, "wait") => self.wait = Some(wait(value)?),
+            (None, "schedule") => self.schedule = schedule(value)?,
             (None, _) => return Err(KEYS.into()),
             (Some(sets), "pool") => self.add_pool(sets.split('+').map(set).collect::<Result<_, _>>()?, kind(value)?)?,
             (Some(name), key) => self.change_pool(set(name)?, key, value)?,
@@ -94,7 +97,7 @@ impl Settings {
     }
 
     pub fn to_group(&self) -> Group {
-        let group = with(Group::new(), self.name.as_deref(), Group::name);
+        let group = with(Group::new().schedule(self.schedule.clone()), self.name.as_deref(), Group::name);
         let group = with(group, self.clients, Group::clients);
         let group = with(group, listed(&self.cpus), Group::cpus);
         let group = with(group, self.stack_size, Group::stack_size);
@@ -155,6 +158,20 @@ fn kind(value: &str) -> Result<Kind, String> {
         ["polled"] => Kind::Polled,
         ["threads", count] => Kind::Threads(number(count, 1..=65_536)?),
         _ => return Err("write inline, polled or threads:COUNT".into()),
+    })
+}
+
+fn schedule(value: &str) -> Result<Schedule, String> {
+    Ok(match &value.to_ascii_lowercase().split(':').map(str::trim).collect::<Vec<_>>()[..] {
+        ["round_robin"] => Schedule::round_robin(),
+        ["priority"] => Schedule::priority(),
+        ["earliest_deadline"] => Schedule::earliest_deadline(),
+        ["shares", weights @ ..] if (1..=MOST_SHARES).contains(&weights.len()) => {
+            Schedule::shares(weights.iter().map(|weight| number(weight, 1..=u32::MAX)).collect::<Result<Vec<_>, _>>()?)
+        }
+        ["shares", ..] => return Err(format!("write 1 to {MOST_SHARES} weights, as in shares:4:1")),
+        ["random", seed] => Schedule::random(number(seed, 0..=u64::MAX)?),
+        _ => return Err("write round_robin, priority, earliest_deadline, shares:WEIGHT:... or random:SEED".into()),
     })
 }
 

@@ -33,6 +33,16 @@ fn fibers_are_joined_cancelled_and_timed_out() {
 }
 
 #[test]
+fn scopes_and_loops_carry_failures() {
+    passes("parallel.c");
+}
+
+#[test]
+fn schedules_are_named_and_a_policy_gets_every_event() {
+    passes("scheduling.c");
+}
+
+#[test]
 fn each_bit_redirects_its_own_set() {
     passes("redirect.c");
 }

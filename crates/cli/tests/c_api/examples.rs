@@ -53,6 +53,22 @@ fn pipeline_adds_up_every_number() {
 }
 
 #[test]
+fn wavefront_agrees_with_its_sequential_run() {
+    if needs(&["cc"]) {
+        let program = example("wavefront");
+        assert_eq!(run(&mut plain(&program)), "52 edits in parallel, and 52 in sequence\n");
+    }
+}
+
+#[test]
+fn schedules_shows_three_orders() {
+    if needs(&["cc"]) {
+        let program = example("schedules");
+        assert_eq!(run(&mut plain(&program)), "round robin: abcabc\npriority: bbccaa\nnewest first: ccbbaa\n");
+    }
+}
+
+#[test]
 fn region_receives_what_another_process_sends() {
     if needs(&["cc"]) {
         let (program, name) = (example("region"), &format!("c-example-{}", process::id()));

@@ -61,6 +61,12 @@ static void groups(void) {
         {"stack_size", "1,500K", "16K to 1G"},
         {"wait", "some", "some:COUNT:TIME"},
         {"wait", "all:250", "unit"},
+        {"schedule", "fair", "round_robin, priority"},
+        {"schedule", "shares", "1 to 256 weights"},
+        {"schedule", "shares:4:0", "1 to 4294967295"},
+        {"schedule", "shares:4,1", "whole number"},
+        {"schedule", "random", "random:SEED"},
+        {"schedule", "random:-1", "whole number"},
         {"disk.pool", "inline", "net, file or blocking"},
         {"net+file.nice", "1", "net, file or blocking"},
         {"net.pool", "threads", "threads:COUNT"},
@@ -115,6 +121,72 @@ static void synchronisation(void) {
     NO(tollfree_channel_receive(channel, NULL), "value");
     CHECK(tollfree_channel_receive(channel, &value) == 0 && value == &value);
     OK(tollfree_channel_free(channel));
+}
+
+static int work(void *arg) {
+    return arg != NULL;
+}
+
+static int chunk(size_t begin, size_t end, void *arg) {
+    return end <= begin || arg;
+}
+
+static int body(tollfree_scope *scope, void *arg) {
+    NO(tollfree_scope_spawn(scope, NULL, arg), "work");
+    return 0;
+}
+
+static void parallelism(void) {
+    NO(tollfree_scope_run(NULL, NULL), "body");
+    OK(tollfree_scope_run(body, NULL));
+    NO(tollfree_scope_spawn(NULL, work, NULL), "scope");
+    NO(tollfree_scope_cancel(NULL), "scope");
+    NO(tollfree_sequentially(NULL, NULL), "work");
+    NO(tollfree_parallel_for(1, TOLLFREE_BLOCKED, 0, NULL, NULL), "chunk");
+    FAILS(tollfree_parallel_for(1, 3, 1, chunk, NULL), EINVAL, "how is 3");
+    FAILS(tollfree_parallel_for(1, TOLLFREE_BLOCKED, 1, chunk, NULL), EINVAL, "must be 0");
+    FAILS(tollfree_parallel_for(1, TOLLFREE_DYNAMIC, 0, chunk, NULL), EINVAL, "size of 0");
+    OK(tollfree_parallel_for(SIZE_MAX, TOLLFREE_CYCLIC, SIZE_MAX / 2, chunk, NULL));
+
+    tollfree_flag *flag = tollfree_flag_new();
+    NO(tollfree_flag_free(NULL), "flag");
+    NO(tollfree_flag_set(NULL, NULL), "flag");
+    NO(tollfree_flag_wait(NULL, NULL), "flag");
+    NO(tollfree_flag_fail(NULL, ""), "flag");
+    NO(tollfree_flag_fail(flag, NULL), "why");
+    OK(tollfree_flag_set(flag, NULL));
+    OK(tollfree_flag_free(flag));
+
+    tollfree_counter *counter = tollfree_counter_new();
+    NO(tollfree_counter_free(NULL), "counter");
+    NO(tollfree_counter_add(NULL, 1), "counter");
+    NO(tollfree_counter_wait(NULL, 1), "counter");
+    NO(tollfree_counter_fail(NULL, ""), "counter");
+    NO(tollfree_counter_fail(counter, NULL), "why");
+    OK(tollfree_counter_add(counter, UINT64_MAX));
+    FAILS(tollfree_counter_add(counter, 1), EINVAL, "overflow");
+    OK(tollfree_counter_free(counter));
+
+    tollfree_barrier *barrier = tollfree_barrier_new(1);
+    GIVES_NULL(tollfree_barrier_new(0), EINVAL, "0 parties");
+    GIVES_NULL(tollfree_barrier_new((size_t)-1), EINVAL, "parties");
+    NO(tollfree_barrier_free(NULL), "barrier");
+    NO(tollfree_barrier_wait(NULL), "barrier");
+    NO(tollfree_barrier_fail(NULL, ""), "barrier");
+    NO(tollfree_barrier_fail(barrier, NULL), "why");
+    OK(tollfree_barrier_wait(barrier));
+    OK(tollfree_barrier_free(barrier));
+}
+
+static void scheduling(void) {
+    tollfree_group *group = tollfree_group_new();
+    NO(tollfree_group_policy(NULL, NULL, NULL), "group");
+    NO(tollfree_group_policy(group, NULL, NULL), "policy");
+    FAILS(tollfree_setting(TOLLFREE_PICK, 0), EINVAL, "kind is 18");
+    FAILS(tollfree_setting(TOLLFREE_PRIORITY, INT64_C(1) << 31), EINVAL, "32 bits");
+    FAILS(tollfree_setting(TOLLFREE_DEADLINE, -2), EINVAL, "or -1");
+    FAILS(tollfree_setting(TOLLFREE_SHARE, -1), EINVAL, "negative");
+    OK(tollfree_group_free(group));
 }
 
 static void regions(void) {
@@ -226,6 +298,8 @@ int main(void) {
     CHECK(!strcmp(tollfree_error(), ""));
     groups();
     synchronisation();
+    parallelism();
+    scheduling();
     regions();
     on_fiber(rpc);
 }
