@@ -14,12 +14,7 @@ use crate::timing::{Race, Stopwatch};
 /// Nanoseconds for each yield among `count`.
 pub fn yields(who: &str, time: Duration, count: usize) -> Result<f64> {
     match who {
-        "tollfree" => on_fibers(Group::new(), || {
-            Race::of_fibers(time, count, || {
-                tollfree::yield_now();
-                Ok(())
-            })
-        }),
+        "tollfree" => on_fibers(Group::new(), || Race::of_yields(time, count)),
         // Without its I/O and time drivers, tokio never enters the kernel here.
         "tokio" => Builder::new_current_thread().build()?.block_on(async {
             let tasks: Vec<_> = (0..count).map(|_| tokio::spawn(yield_for(time, count))).collect();

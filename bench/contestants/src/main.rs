@@ -5,7 +5,9 @@
 mod echo;
 mod fibers;
 mod load;
+mod loops;
 mod nop;
+mod policies;
 mod timing;
 
 use std::time::Duration;
@@ -24,6 +26,12 @@ fn main() -> Result<()> {
         ("yield", &[count]) => vec![fibers::yields(who, time, count)?],
         ("spawn", &[count]) => vec![fibers::spawns(who, time, count)?],
         ("park", &[count]) => vec![fibers::parked_kib(count)?],
+        ("loop", &[items, slope, one, other]) => vec![loops::measure(who, time, items, slope, [one, other])?],
+        ("turn", &[count]) => vec![policies::turn(who, time, count)?],
+        ("shares", &[fibers, turn, other_fibers, other_turn]) => {
+            vec![policies::shares(time, [(fibers, turn), (other_fibers, other_turn)])?]
+        }
+        ("late", &[busy]) => policies::lateness(who, time, busy)?,
         ("echo", &[port]) => return echo::serve(who, port.try_into()?),
         ("load", &[port, connections, server]) => load::measure(time, port.try_into()?, connections, server)?,
         _ => bail!("unknown work: {work} with {} numbers", numbers.len()),

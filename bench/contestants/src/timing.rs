@@ -84,6 +84,14 @@ impl Race {
         self.result.get().is_none()
     }
 
+    /// Nanoseconds for each yield among `count` fibers.
+    pub fn of_yields(time: Duration, count: usize) -> Result<f64> {
+        Self::of_fibers(time, count, || {
+            tollfree::yield_now();
+            Ok(())
+        })
+    }
+
     /// Has `count` fibers repeat `step`, and returns the nanoseconds that each step took.
     pub fn of_fibers(time: Duration, count: usize, step: impl Fn() -> io::Result<()> + Copy + 'static) -> Result<f64> {
         let race = Self::new(time);

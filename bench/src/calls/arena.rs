@@ -69,7 +69,11 @@ impl Arena {
 
     /// Runs one measurement on `cpu`, and returns its figures.
     pub fn measure(cpu: usize, work: &str, who: &str, time: Duration, numbers: &[usize]) -> Result<Vec<f64>> {
-        let output = Process::start(&mut Self::command(work, who, time, numbers), &[cpu])?.finish(time)?;
+        Self::measure_on(&[cpu], work, who, time, numbers)
+    }
+
+    pub fn measure_on(cpus: &[usize], work: &str, who: &str, time: Duration, numbers: &[usize]) -> Result<Vec<f64>> {
+        let output = Process::start(&mut Self::command(work, who, time, numbers), cpus)?.finish(time)?;
         output
             .split(' ')
             .map(str::parse)

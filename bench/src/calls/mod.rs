@@ -6,7 +6,9 @@ mod arena;
 mod echo;
 mod fibers;
 mod hiredis;
+mod loops;
 mod nop;
+mod policies;
 mod verdict;
 
 use anyhow::{Result, ensure};
@@ -18,12 +20,16 @@ use verdict::Verdict;
 /// A row prints its own tables, and returns how it fared against its targets.
 type Measure = fn(&Arena) -> Result<Vec<Verdict>>;
 
-const ROWS: [(&str, &str, Measure); 7] = [
+const ROWS: [(&str, &str, Measure); 11] = [
     ("nop", "a no-op call, in batches of 1 to 1,024", nop::inline),
     ("pools", "the same on a polled ring and on a worker", nop::pools),
     ("yield", "yielding, against tokio", fibers::yields),
     ("spawn", "spawning and joining, against tokio", fibers::spawns),
     ("parked", "the memory of 1,000,000 parked fibers", fibers::parked),
+    ("loop", "a compute-bound loop on two clients, against rayon", loops::compare),
+    ("turns", "the cost of a turn under each schedule", policies::turns),
+    ("shares", "the CPU time of two sets with shares of 4 to 1", policies::shares),
+    ("deadline", "the lateness of a periodic fiber beside 1,000 busy ones", policies::lateness),
     ("echo", "echo at 400 connections, against tokio, monoio, may and Go", echo::compare),
     ("hiredis", "1,000 blocking hiredis clients, against threads", hiredis::compare),
 ];
