@@ -5,7 +5,6 @@
 
 mod director;
 mod line;
-mod queue;
 mod random;
 mod ranked;
 mod shares;

@@ -1,60 +1,99 @@
 //! Priority and earliest deadline, which differ only in how a setting ranks a fiber. The least rank runs first.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
-use super::queue::Queue;
-use super::{Policy, Setting};
+use super::{Policy, Setting, entry};
 
-struct Ranked<K> {
-    queue: Queue<K>,
-    rank: fn(Setting) -> Option<K>,
+struct Ranked<R> {
+    rank_for: fn(Setting) -> Option<R>,
+    /// The rank of a fiber with no parent.
+    initial: R,
+    /// By fiber: its rank, and the number of its latest arrival.
+    places: Vec<Option<(R, u64)>>,
+    ready: BTreeMap<(R, u64), usize>,
+    arrivals: u64,
+    /// The running fiber has been taken out of `ready`. It has not if the client chose it without asking.
+    taken: bool,
     /// The rank of the fiber that ran last.
-    last: K,
+    last: R,
 }
 
 pub fn by_priority() -> impl Policy {
-    let rank = |setting| if let Setting::Priority(level) = setting { Some(Reverse(level)) } else { None };
-    Ranked::new(Reverse(0), rank)
+    let rank_for = |setting| if let Setting::Priority(level) = setting { Some(Reverse(level)) } else { None };
+    Ranked::new(Reverse(0), rank_for)
 }
 
 pub fn by_deadline() -> impl Policy {
-    let rank = |setting| if let Setting::Deadline(at) = setting { Some((at.is_none(), at)) } else { None };
-    Ranked::new((true, None), rank)
+    let rank_for = |setting| if let Setting::Deadline(at) = setting { Some((at.is_none(), at)) } else { None };
+    Ranked::new((true, None), rank_for)
 }
 
-impl<K: Copy + Ord> Ranked<K> {
-    fn new(initial: K, rank: fn(Setting) -> Option<K>) -> Self {
-        Self { queue: Queue::new(initial), rank, last: initial }
+impl<R: Copy + Ord> Ranked<R> {
+    fn new(initial: R, rank_for: fn(Setting) -> Option<R>) -> Self {
+        Self { rank_for, initial, places: Vec::new(), ready: BTreeMap::new(), arrivals: 0, taken: false, last: initial }
+    }
+
+    fn rank(&self, fiber: usize) -> R {
+        self.places[fiber].map_or(self.initial, |(rank, _)| rank)
+    }
+
+    fn take(&mut self, running: usize) {
+        if let Some(place) = self.places[running].filter(|_| !self.taken) {
+            self.ready.remove(&place);
+        }
     }
 }
 
-impl<K: Copy + Ord> Policy for Ranked<K> {
+impl<R: Copy + Ord> Policy for Ranked<R> {
     fn spawned(&mut self, fiber: usize, parent: Option<usize>) {
-        self.queue.spawned(fiber, parent);
+        *entry(&mut self.places, fiber) = parent.map(|parent| (self.rank(parent), 0));
     }
 
     fn ready(&mut self, fiber: usize) {
-        self.queue.push(fiber);
+        self.arrivals += 1;
+        let place = (self.rank(fiber), self.arrivals);
+        self.places[fiber] = Some(place);
+        self.ready.insert(place, fiber);
     }
 
     fn pick(&mut self) -> Option<usize> {
-        self.queue.take(None)
+        let (_, fiber) = self.ready.pop_first()?;
+        self.taken = true;
+        Some(fiber)
     }
 
     fn stopped(&mut self, fiber: usize, _ran: Duration, _ended: bool) {
-        self.queue.withdraw(fiber);
-        self.last = self.queue.key(fiber);
+        self.take(fiber);
+        (self.taken, self.last) = (false, self.rank(fiber));
     }
 
     fn set(&mut self, fiber: usize, setting: Setting) -> io::Result<()> {
-        (self.rank)(setting).into_iter().for_each(|rank| self.queue.set_key(fiber, rank));
+        if let Some(rank) = (self.rank_for)(setting) {
+            self.take(fiber);
+            self.places[fiber] = Some((rank, 0));
+        }
         Ok(())
     }
 
     /// A call does not wait for the company of less urgent fibers.
     fn sends_batch(&mut self, _calls: usize) -> bool {
-        self.queue.least_key().is_some_and(|next| self.last < next)
+        self.ready.first_key_value().is_some_and(|(&(next, _), _)| self.last < next)
     }
+}
+
+#[test]
+fn a_fiber_that_the_client_ran_unasked_is_not_picked_for_that_turn() {
+    let mut policy = by_priority();
+    for fiber in 0..3 {
+        policy.spawned(fiber, None);
+        policy.ready(fiber);
+    }
+    policy.stopped(0, Duration::ZERO, true);
+    policy.set(1, Setting::Priority(-1)).unwrap();
+    policy.stopped(1, Duration::ZERO, false);
+    policy.ready(1);
+    assert_eq!(Vec::from_iter(std::iter::from_fn(|| policy.pick())), [2, 1]);
 }

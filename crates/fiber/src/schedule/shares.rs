@@ -1,25 +1,26 @@
 //! Weighted shares. Each set has a clock that advances by the length of its turns over its weight, and of the sets with
 //! a ready fiber, the one whose clock is furthest behind runs next.
 
+use std::collections::VecDeque;
+use std::io;
 use std::time::Duration;
-use std::{io, iter};
 
-use super::queue::Queue;
-use super::{Policy, Setting};
+use super::{Policy, Setting, entry};
 
-/// The most sets. A pick looks at every one that has a ready fiber.
+/// The most sets. A pick looks at every one.
 pub const MOST_SHARES: usize = 256;
 
 struct Set {
     /// How far a nanosecond moves its clock.
     pace: u64,
     clock: u128,
+    ready: VecDeque<usize>,
 }
 
 pub struct Shares {
     sets: Vec<Set>,
-    /// The key is the fiber's set.
-    queue: Queue<usize>,
+    /// By fiber: the place of its set.
+    homes: Vec<usize>,
     /// The clock of the set that was last picked. One that has been idle starts from here, so it saves nothing up.
     present: u128,
 }
@@ -32,35 +33,45 @@ impl Shares {
         if let Some(set) = weights.iter().position(|&weight| weight == 0) {
             return Err(invalid(format!("the weight of share {set} is zero")));
         }
-        let sets = weights.iter().map(|&weight| Set { pace: (1 << 48) / u64::from(weight), clock: 0 }).collect();
-        Ok(Self { sets, queue: Queue::new(0), present: 0 })
+        let set = |&weight| Set { pace: (1 << 48) / u64::from(weight), clock: 0, ready: VecDeque::new() };
+        Ok(Self { sets: weights.iter().map(set).collect(), homes: Vec::new(), present: 0 })
     }
 
-    fn catch_up(&mut self, set: usize) {
-        self.sets[set].clock = self.sets[set].clock.max(self.present);
+    /// The fiber's set, with its clock brought up to the present.
+    fn home(&mut self, fiber: usize) -> &mut Set {
+        let set = &mut self.sets[self.homes[fiber]];
+        set.clock = set.clock.max(self.present);
+        set
+    }
+}
+
+impl Set {
+    /// Even a fiber that the client ran unasked is the first here, since it had waited longest of all.
+    fn take(&mut self, running: usize) {
+        if self.ready.front() == Some(&running) {
+            self.ready.pop_front();
+        }
     }
 }
 
 impl Policy for Shares {
     fn spawned(&mut self, fiber: usize, parent: Option<usize>) {
-        self.queue.spawned(fiber, parent);
+        *entry(&mut self.homes, fiber) = parent.map_or(0, |parent| self.homes[parent]);
     }
 
     fn ready(&mut self, fiber: usize) {
-        self.catch_up(self.queue.key(fiber));
-        self.queue.push(fiber);
+        self.home(fiber).ready.push_back(fiber);
     }
 
     fn pick(&mut self) -> Option<usize> {
-        let waiting = iter::successors(self.queue.least_key(), |set| self.queue.key_from(set + 1));
-        let set = waiting.min_by_key(|&set| self.sets[set].clock)?;
-        self.present = self.sets[set].clock;
-        self.queue.take(Some(set))
+        let set = self.sets.iter().filter(|set| !set.ready.is_empty()).min_by_key(|set| set.clock)?;
+        self.present = set.clock;
+        set.ready.front().copied()
     }
 
     fn stopped(&mut self, fiber: usize, ran: Duration, _ended: bool) {
-        self.queue.withdraw(fiber);
-        let set = &mut self.sets[self.queue.key(fiber)];
+        let set = self.home(fiber);
+        set.take(fiber);
         set.clock += ran.as_nanos() * u128::from(set.pace);
     }
 
@@ -69,8 +80,8 @@ impl Policy for Shares {
         if set >= self.sets.len() {
             return Err(invalid(format!("there is no share {set}: the last is {}", self.sets.len() - 1)));
         }
-        self.catch_up(set);
-        self.queue.set_key(fiber, set);
+        self.home(fiber).take(fiber);
+        self.homes[fiber] = set;
         Ok(())
     }
 }
