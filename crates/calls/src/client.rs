@@ -21,7 +21,7 @@ use crate::operator::Post;
 use crate::polled::Polled;
 use crate::pool::Set;
 use crate::ring::{MAX_BATCH, Ring};
-use crate::wait::{Load, Wait};
+use crate::wait::{Load, Spinner, Wait};
 use crate::workers::Workers;
 
 /// Ready fibers hold a queued call or a result back for this long at most, and then until the clock is next read.
@@ -70,6 +70,8 @@ pub struct Client {
     /// The wait mode of `own`.
     pub wait: Cell<Wait>,
     pub load: RefCell<Load>,
+    /// For the waits that follow a part of a parallel loop.
+    pub crew_spinner: RefCell<Spinner>,
     pub sides: Vec<Side>,
     routes: [Route; Set::ALL.len()],
     pub tally: Tally,
@@ -104,7 +106,8 @@ impl Client {
         }
         let routes = layout.routes.map(|pool| pool.map_or(Route::Own, |pool| pools[pool].clone()));
         let load = RefCell::new(Load::new(Instant::now()));
-        Ok(Self { own, wait: Cell::new(layout.own_wait), load, sides, routes, tally, post: None, scheduler })
+        let (wait, crew_spinner) = (Cell::new(layout.own_wait), RefCell::default());
+        Ok(Self { own, wait, load, crew_spinner, sides, routes, tally, post: None, scheduler })
     }
 
     /// The calling fiber's client, unless the caller has to make its calls directly. Do not keep it beyond the call.

@@ -81,13 +81,15 @@ impl Client {
             side.plan.set(side.wait.get().plan(side.source.in_flight(), || side.with_spinner(Spinner::plan)));
             side.results.set(0);
         }
+        // Waking a thread takes longer than a short loop does.
+        let for_crew = self.scheduler.expects_crew().then(|| self.crew_spinner.borrow_mut().plan());
         // Without timers or sides the exact time is not worth its cost: the kernel times the first sleep.
-        let is_timed = has_sides || self.scheduler.next_tick().is_some();
+        let is_timed = has_sides || for_crew.is_some() || self.scheduler.next_tick().is_some();
         let start = if is_timed { Instant::now() } else { last };
         let (mut now, mut waited, mut results) = (start, Duration::ZERO, 0);
         loop {
             sides.iter().for_each(|side| side.source.flush());
-            if self.prepare_to_sleep(plan, sides, waited) {
+            if !for_crew.is_some_and(|plan| plan.spins(waited)) && self.prepare_to_sleep(plan, sides, waited) {
                 // To the kernel a side's signal is one more result, so it would wait out a fixed mode's time-out.
                 let want = if has_sides && !self.wait.get().is_adaptive() { 1 } else { plan.need(waited) - results };
                 let timer = self.scheduler.next_tick().map(|at| at.saturating_duration_since(now));
@@ -110,6 +112,9 @@ impl Client {
             }
         }
         self.load.borrow_mut().waited_for(plan, results, waited);
+        if let Some(plan) = for_crew {
+            self.crew_spinner.borrow_mut().waited_for(plan, 1, waited);
+        }
         for side in sides {
             side.with_spinner(|spinner| spinner.waited_for(side.plan.get(), side.results.get(), waited));
         }

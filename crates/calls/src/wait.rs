@@ -172,7 +172,7 @@ impl Load {
     }
 }
 
-/// The adaptive mode for a pool on another core: spin briefly, and ever more rarely while that does not pay.
+/// The adaptive mode for a pool or a client on another core: spin briefly, and ever more rarely while that does not pay.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Spinner {
     skip: u32,

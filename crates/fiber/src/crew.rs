@@ -22,7 +22,7 @@ impl Crew {
     /// Gives a place to the scheduler with this inbox. Every place must be taken before any [`Member`] is used.
     pub fn enlist(self: &Arc<Self>, index: usize, inbox: &Arc<Inbox>) -> Member {
         self.inboxes[index].get_or_init(|| inbox.clone());
-        Member { crew: self.clone(), index, resting: Cell::new(false) }
+        Member { crew: self.clone(), index, resting: Cell::new(false), expects_news: Cell::new(false) }
     }
 }
 
@@ -31,6 +31,8 @@ pub struct Member {
     crew: Arc<Crew>,
     pub(crate) index: usize,
     resting: Cell<bool>,
+    /// It has just done its part of a loop, so the end of that loop or the start of the next may be near.
+    pub(crate) expects_news: Cell<bool>,
 }
 
 impl Member {

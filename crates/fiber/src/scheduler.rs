@@ -132,6 +132,12 @@ impl Scheduler {
         self.member().is_some_and(Member::rest)
     }
 
+    /// Whether a parallel loop has, since this was last asked, made a wake from its crew likely to come soon.
+    #[inline]
+    pub fn expects_crew(&self) -> bool {
+        self.member().is_some_and(|member| member.expects_news.take())
+    }
+
     /// Makes this the thread's scheduler while `drive` runs. If that leaves a fiber unfinished, the process aborts: the
     /// kernel may be writing to the fiber's stack, which can therefore be neither freed nor unwound. So it does if
     /// `drive` panics, since the crew would wait for ever.

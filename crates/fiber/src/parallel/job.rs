@@ -107,6 +107,7 @@ impl Job {
                 None => job.work(client),
             }));
             job.end(&mut lock(&job.state), client, outcome);
+            with_member(|member| member.expects_news.set(member.crew_size() > 1));
         };
         // SAFETY: the closure and its result borrow nothing.
         match unsafe { spawn_at(self.spawned_at, life) } {
