@@ -190,17 +190,13 @@ impl Client {
     /// Runs fibers until none is ready or it is time to cross.
     #[inline]
     fn give_turns(&self, start: Instant) {
-        let (mut turns, mut look_at, mut yields_in_a_row) = (0, 1, 0);
-        while let Some(turn) = Scheduler::run_next() {
-            turns += 1;
-            yields_in_a_row = if turn == Turn::Yielded { yields_in_a_row + 1 } else { 0 };
-            if turns < look_at || self.scheduler.ready() == 0 {
-                continue;
-            }
-            look_at = (turns * 4).min(turns - turns % MAX_STRIDE + MAX_STRIDE);
+        let (mut turns, mut stride) = (0, 1);
+        while let Some(yields_in_a_row) = Scheduler::run_turns(stride) {
+            turns += stride;
+            stride = (turns * 3).min(MAX_STRIDE);
             let now = Instant::now();
             self.scheduler.tick(now);
-            if self.is_time_to_cross(now - start, turns, yields_in_a_row) {
+            if self.is_time_to_cross(now - start, turns, yields_in_a_row.min(turns)) {
                 return;
             }
         }

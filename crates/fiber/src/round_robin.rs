@@ -56,6 +56,12 @@ impl RoundRobin {
         self.slot(self.picked.get().wrapping_add(skip)).get()
     }
 
+    /// How many have ever been picked. It may wrap.
+    #[inline(always)]
+    pub fn picked(&self) -> usize {
+        self.picked.get()
+    }
+
     #[inline(always)]
     pub fn count(&self) -> usize {
         self.added.get().wrapping_sub(self.picked.get())

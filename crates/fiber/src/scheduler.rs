@@ -56,6 +56,9 @@ pub struct Scheduler {
     fibers: RefCell<Vec<Rc<[Fiber; CHUNK]>>>,
     free: RefCell<Vec<FiberId>>,
     queue: RoundRobin,
+    /// The queue's count of picks at which [`Self::run_turns`] returns, and that at the last turn that did not yield.
+    pause_at: Cell<usize>,
+    last_stop: Cell<usize>,
     /// Under a policy, it holds the ready fibers that have left the queue.
     director: Option<Box<Director>>,
     member: OnceCell<Member>,
@@ -80,6 +83,8 @@ impl Scheduler {
             fibers: RefCell::default(),
             free: RefCell::default(),
             queue: RoundRobin::new(),
+            pause_at: Cell::new(0),
+            last_stop: Cell::new(0),
             director: None,
             member: OnceCell::new(),
             timers: RefCell::default(),
@@ -210,30 +215,43 @@ impl Scheduler {
         &chunk[id.index() % CHUNK]
     }
 
-    /// Gives the thread's next ready fiber a turn. Call it inside [`Self::enter`], and not from a fiber.
+    /// Gives `count` turns to the thread's ready fibers. Unless none is ready by then, returns how many turns in a row
+    /// have ended in a yield. Call it inside [`Self::enter`], and not from a fiber.
     ///
     /// It takes no `self`, which a switch would spill to the stack: the next pick would then have to wait for the stack
-    /// pointer to come back, where the processor can read a thread-local ahead of time.
+    /// pointer to come back, where the processor can read a thread-local ahead of time. For the same reason it keeps no
+    /// count of its own, and goes by the queue's.
     #[inline(always)]
-    pub fn run_next() -> Option<Turn> {
-        with(
+    pub fn run_turns(count: usize) -> Option<usize> {
+        with(|own| own.pause_at.set(own.queue.picked().wrapping_add(count)));
+        while with(
             #[inline(always)]
             |own| own.give_turn(),
-        )
-        .flatten()
+        )? {}
+        with(|own| (own.queue.count() > 0).then(|| own.queue.picked().wrapping_sub(own.last_stop.get())))?
     }
 
+    /// Says whether there was a turn to give.
     #[inline(always)]
-    fn give_turn(&self) -> Option<Turn> {
+    fn give_turn(&self) -> bool {
+        if self.queue.picked() == self.pause_at.get() {
+            return false;
+        }
+        let Some(fiber) = self.queue.pick() else { return false };
         // SAFETY: the queue gives back the records that it was given.
-        let fiber = unsafe { &*self.queue.pick()? };
+        let fiber = unsafe { &*fiber };
         if self.queue.count() > CACHED {
             self.prefetch();
         }
-        Some(self.run(fiber, || _ = with(|own| own.queue.ready(fiber))))
+        if self.run(fiber) == Turn::Yielded {
+            with(|own| own.queue.ready(fiber));
+        } else {
+            with(|own| own.last_stop.set(own.queue.picked()));
+        }
+        true
     }
 
-    /// [`Self::run_next`] under a policy. Takes the time at which the turn begins, and leaves that of its end.
+    /// [`Self::run_turns`] under a policy, for one turn. Takes the time at which the turn begins, and leaves that of its end.
     pub fn run_picked(&self, now: &mut Instant) -> Option<Turn> {
         self.director()?.give_turn(self, now)
     }
@@ -250,12 +268,12 @@ impl Scheduler {
     pub(crate) fn run_dequeued(&self, id: FiberId) -> Turn {
         let fiber = self.fiber(id);
         assert!(fiber.state.get() == State::Ready && !current::on_fiber(), "only a ready fiber can have a turn");
-        self.run(fiber, || {})
+        self.run(fiber)
     }
 
     /// Runs a ready fiber, while none is running.
     #[inline(always)]
-    fn run(&self, fiber: &Fiber, if_it_yields: impl FnOnce()) -> Turn {
+    fn run(&self, fiber: &Fiber) -> Turn {
         // SAFETY: the fiber is not running, so nothing else refers to its coroutine.
         let coroutine = unsafe { &mut *fiber.coroutine.get() };
         self.tracer.fiber(Kind::Run, fiber);
@@ -269,7 +287,6 @@ impl Scheduler {
             fiber.state.set(State::Free);
         } else if fiber.state.get() == State::Ready {
             self.tracer.fiber(Kind::Yield, fiber);
-            if_it_yields();
             return Turn::Yielded;
         } else {
             self.tracer.fiber(Kind::Park, fiber);
