@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use tollfree::net::{self, TcpListener, TcpStream, UnixStream};
-use tollfree::{Group, spawn, with_deadline};
+use tollfree::{Group, Policy, Schedule, spawn, with_deadline};
 use tollfree_observe::Snapshot;
 
 /// A test that changes the whole process has it alone.
@@ -22,6 +22,10 @@ fn on_fiber(test: impl Fn() + Sync) {
 }
 
 fn alone_on_fiber(test: impl Fn() + Sync) {
+    run(Group::new(), test);
+}
+
+fn run(group: Group, test: impl Fn() + Sync) {
     let (_leash, dropped) = mpsc::channel::<()>();
     thread::spawn(move || {
         if dropped.recv_timeout(Duration::from_secs(120)) == Err(mpsc::RecvTimeoutError::Timeout) {
@@ -29,7 +33,7 @@ fn alone_on_fiber(test: impl Fn() + Sync) {
         }
     });
     // SAFETY: no test uses a thread-local, or parks under a lock that a sibling takes.
-    unsafe { Group::new().run(|_| test()) }.unwrap();
+    unsafe { group.run(|_| test()) }.unwrap();
 }
 
 fn pair() -> (TcpStream, TcpStream) {
@@ -95,6 +99,19 @@ fn promoted_pair() -> (TcpStream, TcpStream) {
     await_promotion(&near);
     (&near).write_all(&[0]).unwrap();
     (near, far.join().unwrap())
+}
+
+#[test]
+fn rings_work_under_a_policy_which_never_sees_the_fibers_that_watch_them() {
+    struct Census(mpsc::Sender<usize>);
+    impl Policy for Census {
+        fn spawned(&mut self, fiber: usize, _parent: Option<usize>) {
+            self.0.send(fiber).unwrap();
+        }
+    }
+    let (_shared, (seen, census)) = (PROCESS.read(), mpsc::channel());
+    run(Group::new().schedule(Schedule::custom(move |_| Census(seen.clone()))), || drop(promoted_pair()));
+    assert_eq!(census.try_iter().count(), 2, "the first fiber and the echo");
 }
 
 #[test]
