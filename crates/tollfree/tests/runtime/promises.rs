@@ -340,6 +340,8 @@ fn turns_before_the_batch_went(fibers: usize, turn: Duration) -> usize {
                 saw_nothing
             }
         });
+        // This turn is as long as theirs. After a short one, the clock would next be read three turns later.
+        thread::sleep(turn);
         join_all(saw_nothing).into_iter().filter(|&nothing| nothing).count()
     })
 }
