@@ -98,7 +98,7 @@ typedef int tollfree_chunk(size_t begin, size_t end, void *arg);
 int tollfree_scope_run(int (*body)(tollfree_scope *scope, void *arg), void *arg);
 /* Starts a fiber on the caller's client. EPERM off a fiber, unless under tollfree_sequentially. */
 int tollfree_scope_spawn(tollfree_scope *scope, tollfree_work *work, void *arg);
-/* Cancels its fibers, present and future, but not its body. ECANCELED from one of them is then no failure. */
+/* Cancels its fibers, present and future, but not its body. ECANCELED or EOWNERDEAD from one is then no failure. */
 int tollfree_scope_cancel(tollfree_scope *scope);
 
 #define TOLLFREE_BLOCKED 0 /* one chunk for each client; `size` must be 0 */

@@ -3,6 +3,8 @@
 use std::any::Any;
 use std::{error, fmt, io, panic, thread};
 
+use crate::{Interrupt, interrupted};
+
 /// What the waiters of a flag, a counter or a barrier are told when a producer has failed.
 #[derive(Debug)]
 pub struct Abandoned(pub String);
@@ -21,8 +23,13 @@ impl From<Abandoned> for io::Error {
     }
 }
 
-pub(crate) fn is_cancellation(error: &io::Error) -> bool {
-    error.raw_os_error() == Some(libc::ECANCELED)
+pub(crate) fn is_abandonment(error: &io::Error) -> bool {
+    error.get_ref().is_some_and(|inner| inner.is::<Abandoned>())
+}
+
+/// Whether it only follows from a cancellation, or from a producer's failure.
+pub(crate) fn is_effect(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::ECANCELED) || is_abandonment(error)
 }
 
 /// Keeps every failure to the end, so that noting one runs no destructor of the program's, which might panic or wait.
@@ -40,10 +47,9 @@ impl Failures {
 
     /// Continues the first panic, or returns the first error that is not merely the effect of another.
     pub fn report(self) -> io::Result<()> {
-        let remoteness = |error: &io::Error| match error.get_ref() {
-            Some(inner) => u8::from(inner.is::<Abandoned>()),
-            None => 2 * u8::from(is_cancellation(error)),
-        };
+        // If the caller is cancelled, that is why producers failed. If not, a producer's failure is why fibers were.
+        let is_cancelled = || interrupted() == Err(Interrupt::Cancelled);
+        let remoteness = |error: &io::Error| is_effect(error).then(|| is_abandonment(error) == is_cancelled());
         let (panic, error) = (self.panics.into_iter().next(), self.errors.into_iter().min_by_key(remoteness));
         match panic {
             Some(panic) => {

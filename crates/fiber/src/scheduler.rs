@@ -251,7 +251,7 @@ impl Scheduler {
         true
     }
 
-    /// [`Self::run_turns`] under a policy, for one turn. Takes the time at which the turn begins, and leaves that of its end.
+    /// Gives one turn under a policy. Takes the time at which the turn begins, and leaves that of its end.
     pub fn run_picked(&self, now: &mut Instant) -> Option<Turn> {
         self.director()?.give_turn(self, now)
     }

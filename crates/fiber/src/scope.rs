@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::time::Instant;
 use std::{fmt, io, thread};
 
-use crate::failures::{Failures, is_cancellation};
+use crate::failures::{Failures, is_effect};
 use crate::join::{not_a_fiber, spawn_unchecked};
 use crate::nest::Nest;
 use crate::sequential::is_sequential;
@@ -86,7 +86,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Cancels the scope's fibers, present and future, but not its body. From now on it is no failure if one of them
-    /// returns `ECANCELED`.
+    /// returns `ECANCELED`, or the error of a wait whose producer has failed.
     pub fn cancel(&self) {
         self.dismissed.set(true);
         self.nest.as_deref().map(Nest::cancel_fibers);
@@ -108,7 +108,7 @@ impl<'scope> Scope<'scope, '_> {
             None => work(),
         };
         match panic::catch_unwind(AssertUnwindSafe(limited)) {
-            Ok(Err(error)) if self.dismissed.get() && is_cancellation(&error) => {}
+            Ok(Err(error)) if self.dismissed.get() && is_effect(&error) => {}
             outcome => _ = self.note(outcome),
         }
     }

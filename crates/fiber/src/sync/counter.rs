@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use super::lock;
 use super::waiters::{Patience, Waiters};
-use crate::failures::Abandoned;
+use crate::failures::{Abandoned, is_abandonment};
 use crate::sequential::is_sequential;
 
 /// A count that starts at zero and only rises.
@@ -68,8 +68,7 @@ impl Counter {
 
     fn fail_because(&self, error: &io::Error) {
         // Along a chain of producers, each passes on the first one's text.
-        let is_passed_on = error.get_ref().is_some_and(|inner| inner.is::<Abandoned>());
-        self.fail(if is_passed_on { error.to_string() } else { format!("a producer has failed: {error}") });
+        self.fail(if is_abandonment(error) { error.to_string() } else { format!("a producer has failed: {error}") });
     }
 
     pub(super) fn fail(&self, why: String) {

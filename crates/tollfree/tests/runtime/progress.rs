@@ -173,6 +173,28 @@ fn every_schedule_gives_the_result_of_the_sequential_run() {
 }
 
 #[test]
+fn a_barrier_that_a_cancellation_breaks_is_not_reported_as_the_cause() {
+    fn stuck(dismiss: bool) -> io::Result<()> {
+        let barrier = Barrier::new(3);
+        scope(|scope| {
+            (0..2).try_for_each(|_| scope.spawn(|| barrier.wait()))?;
+            yield_now();
+            if dismiss {
+                scope.cancel();
+            }
+            Ok(())
+        })
+    }
+    On::Ring.run(|| {
+        stuck(true).unwrap();
+        let owner = spawn(|| stuck(false));
+        pause();
+        owner.cancel();
+        assert_eq!(owner.join().unwrap().unwrap_err().raw_os_error(), Some(libc::ECANCELED));
+    });
+}
+
+#[test]
 fn the_sequential_mode_reports_a_wait_that_would_block_and_its_place() {
     On::Ring.run(|| {
         let line = line!() + 4;
