@@ -38,7 +38,7 @@ mod tracer;
 pub use crew::{Crew, Member};
 pub use current::{
     Interrupt, current_id, deadline, delivered, earlier, interrupted, may_switch, on_fiber, park, redirected,
-    replace_redirected, set_delivered, sleep, stack_limit, wake, with_deadline, yield_now,
+    replace_redirected, set_delivered, sleep, stack_limit, undisturbed, wake, with_deadline, yield_now,
 };
 pub use failures::Abandoned;
 pub use fiber::FiberId;

@@ -11,6 +11,7 @@ mod progress;
 mod promises;
 mod schedules;
 mod scopes;
+mod streams;
 mod support;
 mod sync;
 mod waits;
