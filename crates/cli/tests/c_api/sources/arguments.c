@@ -189,6 +189,17 @@ static void scheduling(void) {
     OK(tollfree_group_free(group));
 }
 
+static void file_streams(void) {
+    const void *bytes;
+    GIVES_NULL(tollfree_reader_new(-1), EBADF, "Bad file");
+    NO(tollfree_reader_next(NULL, &bytes), "reader");
+    NO(tollfree_reader_free(NULL), "reader");
+    GIVES_NULL(tollfree_writer_new(-1), EBADF, "Bad file");
+    NO(tollfree_writer_write(NULL, "x", 1), "writer");
+    NO(tollfree_writer_flush(NULL), "writer");
+    NO(tollfree_writer_finish(NULL), "writer");
+}
+
 static void regions(void) {
     char bytes[16] = "";
     tollfree_region *region = tollfree_region_new(10, TOLLFREE_READ_WRITE);
@@ -300,6 +311,7 @@ int main(void) {
     synchronisation();
     parallelism();
     scheduling();
+    file_streams();
     regions();
     on_fiber(rpc);
 }

@@ -1,7 +1,5 @@
 /* File streams: bytes in order, the caller's descriptor, and errors. */
 
-#define _GNU_SOURCE
-
 #include <fcntl.h>
 #include <sys/socket.h>
 
@@ -47,12 +45,5 @@ int main(void) {
     CHECK(tollfree_writer_write(full, "x", 1) == 1);
     FAILS(tollfree_writer_finish(full), ENOSPC, "No space");
 
-    const void *bytes;
-    GIVES_NULL(tollfree_reader_new(-1), EBADF, "Bad file");
     GIVES_NULL(tollfree_writer_new(socket(AF_UNIX, SOCK_STREAM, 0)), EINVAL, "is a socket");
-    FAILS(tollfree_reader_next(NULL, &bytes), EINVAL, "reader is null");
-    FAILS(tollfree_reader_free(NULL), EINVAL, "reader is null");
-    FAILS(tollfree_writer_write(NULL, "x", 1), EINVAL, "writer is null");
-    FAILS(tollfree_writer_flush(NULL), EINVAL, "writer is null");
-    FAILS(tollfree_writer_finish(NULL), EINVAL, "writer is null");
 }
