@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use super::arena::{self, Arena};
-use super::verdict::{Bound, Verdict};
+use crate::harness::verdict::{Bound, Verdict};
 use crate::harness::{Process, Program};
 
 const CONNECTIONS: usize = 400;

@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use super::arena::Arena;
-use super::verdict::{Bound, Verdict};
 use crate::harness::figure;
+use crate::harness::verdict::{Bound, Verdict};
 
 const COUNTS: [usize; 3] = [1, 100, 1000];
 

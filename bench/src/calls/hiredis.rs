@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use super::arena::{self, Arena};
-use super::verdict::{Bound, Verdict};
+use crate::harness::verdict::{Bound, Verdict};
 use crate::harness::{Process, Program, Setup, figure};
 use crate::probe::Endpoint;
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::arena::Arena;
-use super::verdict::{Bound, Verdict};
+use crate::harness::verdict::{Bound, Verdict};
 
 /// An item takes about a microsecond.
 const ITEMS: [usize; 3] = [20_000, 2_000, 200];

@@ -9,13 +9,12 @@ mod hiredis;
 mod loops;
 mod nop;
 mod policies;
-pub mod verdict;
 
 use anyhow::{Result, ensure};
 
+use crate::harness::verdict::{self, Verdict};
 use crate::harness::{self, Options, cpu, network};
 use arena::Arena;
-use verdict::Verdict;
 
 /// A row prints its own tables, and returns how it fared against its targets.
 type Measure = fn(&Arena) -> Result<Vec<Verdict>>;

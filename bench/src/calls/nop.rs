@@ -3,8 +3,8 @@
 use anyhow::{Result, ensure};
 
 use super::arena::{self, Arena, Series};
-use super::verdict::{Bound, Verdict};
 use crate::harness::plot::{Axis, Plot};
+use crate::harness::verdict::{Bound, Verdict};
 
 const BATCHES: [usize; 11] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024];
 

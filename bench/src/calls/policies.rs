@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::arena::Arena;
-use super::verdict::{Bound, Verdict};
+use crate::harness::verdict::{Bound, Verdict};
 
 pub fn turns(arena: &Arena) -> Result<Vec<Verdict>> {
     println!(

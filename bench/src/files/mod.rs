@@ -12,9 +12,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use rustix::fs::{Advice, fadvise};
 
-use crate::calls::verdict::{self, Bound, Verdict};
 use crate::harness::plot::{Axis, Plot};
 use crate::harness::stats::median;
+use crate::harness::verdict::{self, Bound, Verdict};
 use crate::harness::{self, Options, cpu, figure};
 use fio::Setting;
 use own::Manner;
@@ -146,7 +146,7 @@ impl Bench {
         }
         let middle =
             |samples: &[Sample], part: fn(&Sample) -> f64| median(samples.iter().map(part)).unwrap_or(f64::NAN);
-        let (rate, cpu): (fn(&Sample) -> f64, fn(&Sample) -> f64) = (|it| it.mb_per_second, |it| it.cpu_ms_per_gb);
+        let (rate, cpu) = (|it: &Sample| it.mb_per_second, |it: &Sample| it.cpu_ms_per_gb);
         println!("\n| by | MB/s | CPU, ms for a GB |\n|---|--:|--:|");
         for (side, samples) in &results {
             let by = match side {

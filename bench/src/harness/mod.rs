@@ -11,6 +11,7 @@ mod row;
 mod runner;
 mod setup;
 pub mod stats;
+pub mod verdict;
 
 pub use interrupt::{install as catch_interrupts, pause, wait_until};
 pub use options::Options;

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::harness::{figure, stats};
+use super::{figure, stats};
 
 pub enum Bound {
     AtLeast(f64),
