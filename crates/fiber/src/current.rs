@@ -227,29 +227,32 @@ pub fn earlier(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> 
 /// A result that beats the deadline is still delivered. When deadlines nest, the earliest holds. A fiber spawned
 /// inside does not inherit it.
 pub fn with_deadline<T>(at: Instant, f: impl FnOnce() -> T) -> T {
+    with_only_deadline(earlier(deadline(), Some(at)), f)
+}
+
+/// Runs `f` with this deadline or none, in place of those around the caller.
+pub(crate) fn with_only_deadline<T>(at: Option<Instant>, f: impl FnOnce() -> T) -> T {
     struct Restore(Option<Instant>);
     impl Drop for Restore {
         fn drop(&mut self) {
             set_deadline(self.0);
         }
     }
-    let outer = Restore(deadline());
-    set_deadline(earlier(outer.0, Some(at)));
+    let _outer = Restore(deadline());
+    set_deadline(at);
     f()
 }
 
 /// Runs `f` out of reach of the caller's deadline, and of a cancellation that has already come. Both hold again after.
 pub fn undisturbed<T>(f: impl FnOnce() -> T) -> T {
-    struct Restore(Option<Instant>, bool);
+    struct Restore(bool);
     impl Drop for Restore {
         fn drop(&mut self) {
-            set_deadline(self.0);
-            running().inspect(|fiber| fiber.cancelled.set(fiber.cancelled.get() | self.1));
+            running().inspect(|fiber| fiber.cancelled.set(fiber.cancelled.get() | self.0));
         }
     }
-    let _outer = Restore(deadline(), running().is_some_and(|fiber| fiber.cancelled.replace(false)));
-    set_deadline(None);
-    f()
+    let _outer = Restore(running().is_some_and(|fiber| fiber.cancelled.replace(false)));
+    with_only_deadline(None, f)
 }
 
 /// Waits for at least `time`. Fails if the fiber is cancelled or a deadline comes first.

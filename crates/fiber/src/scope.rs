@@ -9,11 +9,12 @@ use std::rc::Rc;
 use std::time::Instant;
 use std::{fmt, io, thread};
 
+use crate::current::with_only_deadline;
 use crate::failures::{Failures, is_effect};
 use crate::join::{not_a_fiber, spawn_unchecked};
 use crate::nest::Nest;
 use crate::sequential::is_sequential;
-use crate::{deadline, on_fiber, with_deadline};
+use crate::{deadline, on_fiber};
 
 /// Starts fibers that may borrow whatever outlives the call of [`scope`].
 ///
@@ -44,6 +45,9 @@ pub struct Scope<'scope, 'env: 'scope> {
     failures: RefCell<Failures>,
     /// [`Self::cancel`] was called.
     dismissed: Cell<bool>,
+    has_failed: Cell<bool>,
+    /// One for each piece of work that is running in place.
+    stand_ins: RefCell<Vec<Rc<Nest>>>,
     /// Both lifetimes are invariant, or a fiber could be given a shorter one.
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
@@ -54,8 +58,9 @@ pub struct Scope<'scope, 'env: 'scope> {
 /// then continues in the caller, or else the first error is returned. Cancelling the caller cancels them all, and its
 /// deadline holds for them. Nothing cuts the wait for them short.
 pub fn scope<'env, T>(body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> io::Result<T>) -> io::Result<T> {
-    let (failures, dismissed, lifetimes) = Default::default();
-    let scope = Scope { nest: Nest::open(), deadline: deadline(), failures, dismissed, lifetimes };
+    let (failures, dismissed, has_failed, stand_ins, lifetimes) = Default::default();
+    let scope =
+        Scope { nest: Nest::open(), deadline: deadline(), failures, dismissed, has_failed, stand_ins, lifetimes };
     let value = scope.note(panic::catch_unwind(AssertUnwindSafe(|| body(&scope))));
     scope.nest.as_deref().map(Nest::close);
     scope.failures.take().report()?;
@@ -90,6 +95,7 @@ impl<'scope> Scope<'scope, '_> {
     pub fn cancel(&self) {
         self.dismissed.set(true);
         self.nest.as_deref().map(Nest::cancel_fibers);
+        self.stand_ins.borrow().iter().for_each(|stand_in| stand_in.cancel_with_owner());
     }
 
     /// Has the caller stand in for a fiber, which includes being cancelled like one.
@@ -98,16 +104,14 @@ impl<'scope> Scope<'scope, '_> {
         if self.nest.as_deref().is_some_and(Nest::is_stopped) {
             stand_in.as_deref().map(Nest::cancel_with_owner);
         }
+        self.stand_ins.borrow_mut().extend(stand_in.clone());
         self.run(work);
+        self.stand_ins.borrow_mut().retain(|other| stand_in.as_ref().is_none_or(|own| !Rc::ptr_eq(own, other)));
         stand_in.as_deref().map(Nest::close);
     }
 
     fn run(&self, work: impl FnOnce() -> io::Result<()>) {
-        let limited = || match self.deadline {
-            Some(at) => with_deadline(at, work),
-            None => work(),
-        };
-        match panic::catch_unwind(AssertUnwindSafe(limited)) {
+        match panic::catch_unwind(AssertUnwindSafe(|| with_only_deadline(self.deadline, work))) {
             Ok(Err(error)) if self.dismissed.get() && is_effect(&error) => {}
             outcome => _ = self.note(outcome),
         }
@@ -115,7 +119,7 @@ impl<'scope> Scope<'scope, '_> {
 
     fn note<T>(&self, outcome: thread::Result<io::Result<T>>) -> Option<T> {
         let value = self.failures.borrow_mut().note(outcome);
-        if value.is_none() {
+        if value.is_none() && !self.has_failed.replace(true) {
             self.nest.as_deref().map(Nest::cancel_with_owner);
         }
         value

@@ -19,12 +19,13 @@ use tollfree_mem::Line;
 use super::Body;
 use super::chunks::{Chunks, Cut};
 use crate::crew::Member;
+use crate::current::with_only_deadline;
 use crate::failures::Failures;
 use crate::fiber::FiberId;
 use crate::inbox::Waker;
 use crate::join::spawn_at;
 use crate::sync::lock;
-use crate::{Interrupt, deadline, interrupted, nest, park, scheduler, with_deadline, yield_now};
+use crate::{Interrupt, deadline, interrupted, nest, on_fiber, park, scheduler, yield_now};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Part {
@@ -102,10 +103,12 @@ impl Job {
         }
         let job = self.clone();
         let life = move || {
-            let outcome = panic::catch_unwind(AssertUnwindSafe(|| match job.deadline {
-                Some(at) => with_deadline(at, || job.work(client)),
-                None => job.work(client),
-            }));
+            let outcome =
+                panic::catch_unwind(AssertUnwindSafe(|| with_only_deadline(job.deadline, || job.work(client))));
+            if !on_fiber() {
+                // This is a forked child, where another client may have held the lock.
+                return;
+            }
             job.end(&mut lock(&job.state), client, outcome);
             with_member(|member| member.expects_news.set(member.crew_size() > 1));
         };
@@ -133,6 +136,10 @@ impl Job {
                 return Err(Interrupt::Cancelled.into());
             }
             body(self.cut.range(number))?;
+            if !on_fiber() {
+                // The other chunks are the parent process's.
+                break;
+            }
             if is_dynamic || dealt.len() > 0 {
                 yield_now();
             }

@@ -93,10 +93,15 @@ impl Director {
 
     /// Empties the scheduler's queue. That is done before and after each turn, so whoever has just run is the parent of
     /// every new fiber there.
-    fn admit_all(&self, own: &Scheduler, parent: Option<FiberId>) {
+    ///
+    /// Returns whether it met the parent itself, which the policy has woken. That is the caller's to admit, once the
+    /// policy knows that its turn is over.
+    fn admit_all(&self, own: &Scheduler, parent: Option<FiberId>) -> bool {
+        let mut is_woken = false;
         while let Some(fiber) = own.dequeue() {
-            self.admit(fiber, parent);
+            if Some(fiber) == parent { is_woken = true } else { self.admit(fiber, parent) }
         }
+        is_woken
     }
 
     fn admit(&self, fiber: FiberId, parent: Option<FiberId>) {
@@ -141,13 +146,13 @@ impl Director {
         let turn = own.run_dequeued(fiber);
         let began = std::mem::replace(now, Instant::now());
         let ended = own.fiber(fiber).state.get() == State::Free;
-        self.admit_all(own, Some(fiber).filter(|_| role == Role::Program));
+        let is_woken = self.admit_all(own, Some(fiber).filter(|_| role == Role::Program));
         if role == Role::Program {
             self.ask(|policy| policy.stopped(fiber.index(), *now - began, ended));
         }
         if ended {
             self.books.borrow_mut().roles[fiber.index()] = Role::Unknown;
-        } else if turn == Turn::Yielded {
+        } else if is_woken || turn == Turn::Yielded {
             self.admit(fiber, None);
         }
         self.set_alarm(own);

@@ -172,3 +172,21 @@ fn off_a_fiber_the_chunks_run_in_order_and_a_size_of_zero_is_refused() {
     }
     assert_eq!(*begun.lock(), [(0, 4), (0, 3), (3, 1), (0, 3), (3, 1)]);
 }
+
+#[test]
+fn a_child_that_is_forked_in_a_chunk_runs_no_other() {
+    passes_in_own_process(&[], || {
+        let (visits, note) = io::pipe().unwrap();
+        let visit = |first: usize, _: &mut [()]| {
+            rustix::io::write(&note, &[b'0' + first as u8])?;
+            if first == 0 {
+                // SAFETY: the child only returns, and so ends.
+                assert!(unsafe { libc::fork() } >= 0);
+            }
+            Ok(())
+        };
+        On::Ring.run(|| parallel_for(&mut [(); 4], Chunks::Dynamic(1), visit).unwrap());
+        drop(note);
+        assert_eq!(io::read_to_string(visits).unwrap(), "0123");
+    });
+}

@@ -194,6 +194,33 @@ fn a_policy_is_told_each_step_of_a_fibers_life() {
     );
 }
 
+/// Sets a flag when a fiber spawns another, and checks that no fiber is ready again before its turn has stopped.
+struct Greeter(Arc<Flag>, BTreeSet<usize>);
+
+impl Policy for Greeter {
+    fn spawned(&mut self, _: usize, parent: Option<usize>) {
+        parent.inspect(|_| self.0.set(()).unwrap());
+    }
+
+    fn ready(&mut self, fiber: usize) {
+        assert!(self.1.insert(fiber));
+    }
+
+    fn stopped(&mut self, fiber: usize, _: Duration, _: bool) {
+        assert!(self.1.remove(&fiber));
+    }
+}
+
+#[test]
+fn a_fiber_that_the_policy_wakes_has_stopped_before_it_is_ready() {
+    let flag = Arc::new(Flag::new());
+    let theirs = flag.clone();
+    under(Schedule::custom(move |_| Greeter(theirs.clone(), BTreeSet::new())), || {
+        spawn(|| ());
+        flag.wait().unwrap();
+    });
+}
+
 /// Sets a flag after it has been woken three times.
 struct Alarm(Instant, usize, Arc<Flag>);
 

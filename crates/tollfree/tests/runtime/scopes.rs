@@ -191,6 +191,29 @@ fn the_winner_of_a_race_cancels_the_rest_without_failing_it() {
 }
 
 #[test]
+fn work_that_runs_in_place_is_cancelled_and_limited_as_a_fiber_would_be() {
+    On::Ring.run(|| {
+        let run = || {
+            let ended = Cell::new(0);
+            scope(|scope| {
+                within(std::time::Duration::ZERO, || scope.spawn(|| sleep(MOMENT / 10).map(|()| ended.set(10))))?;
+                sleep(MOMENT)?;
+                scope.spawn(|| {
+                    scope.spawn(|| {
+                        scope.cancel();
+                        linger(&ended)
+                    })?;
+                    linger(&ended)
+                })?;
+                sleep(MOMENT)
+            })
+            .map(|()| ended.get())
+        };
+        assert_eq!(sequentially(run).unwrap(), 12);
+    });
+}
+
+#[test]
 fn the_callers_deadline_holds_for_the_fibers() {
     let outcome = On::Ring.run(|| within(MOMENT, || scope(|scope| scope.spawn(|| sleep(FOR_EVER)))));
     assert_eq!(outcome.unwrap_err().kind(), ErrorKind::TimedOut);
