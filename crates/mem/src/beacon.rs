@@ -77,6 +77,12 @@ impl Beacon {
         work();
     }
 
+    /// Shows the state of an exporter on another host: lit, or dead. Only its maker may call this.
+    pub fn stand_in(&self, is_alive: bool) {
+        // Relaxed: it publishes nothing else.
+        self.word().store(if is_alive { 1 } else { OWNER_DIED }, Relaxed);
+    }
+
     /// Says that the export has ended.
     pub fn put_out(&self) {
         // SeqCst: comes before the barrier that the exporter then imposes on those who `check`.

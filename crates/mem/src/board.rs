@@ -117,6 +117,12 @@ impl Board {
         self.pinned.load(Relaxed) == 0
     }
 
+    /// Whether anything was ever posted. The first post takes the first slot, and a default buffer is never empty.
+    pub fn was_used(&self) -> bool {
+        // Relaxed: a post that this misses came late.
+        self.posts[0].end.load(Relaxed) != 0
+    }
+
     /// Finds the way for the first bytes of `rest`, for the sender with this badge. Unless `rest` is empty, some go.
     pub fn route(&self, rest: Range<usize>, sender: u64) -> Route<'_> {
         let mut piece = rest.start..rest.end.min(rest.start.saturating_add(PIECE));

@@ -4,13 +4,15 @@
 //! waits.
 //!
 //! The mapped sockets use [`region`], [`ring`], [`sleep`] and [`wait`]. The library's exports add the rest: an
-//! [`offer`] hands a peer a [`link`], which carries [`record`]s, and a [`beacon`]; redirections go on a [`board`].
+//! [`offer`] hands a peer a [`link`], which carries [`record`]s, and a [`beacon`]; redirections go on a [`board`], which
+//! a send follows to its [`landing`].
 
 pub mod arch;
 pub mod beacon;
 pub mod board;
 pub mod bulk;
 pub mod clock;
+pub mod landing;
 pub mod link;
 pub mod offer;
 pub mod pulse;

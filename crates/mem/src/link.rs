@@ -88,7 +88,8 @@ pub struct Link {
     socket: OwnedFd,
     side: usize,
     hung_up: AtomicBool,
-    home: Pid,
+    /// The process that may end it, unless it was abandoned.
+    home: Option<Pid>,
 }
 
 impl Link {
@@ -109,7 +110,7 @@ impl Link {
 
     fn map(file: BorrowedFd<'_>, socket: OwnedFd, side: usize) -> io::Result<Self> {
         let memory = Region::stitch(file, FILE_SIZE, &PIECES)?;
-        let link = Self { memory, socket, side, hung_up: AtomicBool::new(false), home: getpid() };
+        let link = Self { memory, socket, side, hung_up: AtomicBool::new(false), home: Some(getpid()) };
         link.note_cpu();
         Ok(link)
     }
@@ -149,6 +150,16 @@ impl Link {
         }
         let span = producer.room(&self.outgoing().ring, most)?;
         Ok((span.size() >= least).then(|| self.window(self.side, span)))
+    }
+
+    /// The first `size` bytes of the last `room` again, for a writer that fills it in several steps.
+    pub fn last_room(&self, producer: &Producer, size: usize) -> Window<'_> {
+        self.window(self.side, producer.last_room(size))
+    }
+
+    /// How many of the bytes that were published the peer has still to consume.
+    pub fn unconsumed(&self, producer: &mut Producer) -> Result<usize, Fault> {
+        Ok(producer.unconsumed(&self.outgoing().ring)?.size())
     }
 
     /// Publishes the first `count` bytes of the last `room`. Returns whether that woke the peer.
@@ -264,7 +275,7 @@ impl Link {
 
     /// Asks the kernel whether the socket hung up, and records it.
     #[cold]
-    pub(crate) fn probe(&self) {
+    pub fn probe(&self) {
         if poll(&mut [PollFd::new(&self.socket, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1) {
             self.note_hang_up();
         }
@@ -323,7 +334,7 @@ impl Link {
 
     fn end(&self, lane: &Lane, sleeper: &Sleeper) {
         // A forked child that drops its copy must not end its parent's link.
-        if getpid() == self.home {
+        if Some(getpid()) == self.home {
             lane.ring.raise(ENDED);
             self.wake(sleeper);
         }
@@ -333,9 +344,21 @@ impl Link {
     pub fn close(&self) {
         self.finish_writing();
         self.finish_reading();
-        if getpid() == self.home {
+        if Some(getpid()) == self.home {
             let _ = net::shutdown(&self.socket, Shutdown::Both);
         }
+    }
+
+    /// Breaks the protocol, on behalf of a peer that did.
+    pub fn spoil(&self) {
+        self.outgoing().ring.raise(!ENDED);
+        self.wake(&self.outgoing().reader);
+    }
+
+    /// Leaves as a process that dies would, on behalf of one that did.
+    pub fn abandon(mut self) {
+        self.home = None;
+        let _ = net::shutdown(&self.socket, Shutdown::Both);
     }
 }
 

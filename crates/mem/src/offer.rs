@@ -66,6 +66,13 @@ pub enum Problem {
     Garbage,
 }
 
+impl Verdict {
+    /// The one that travels as `number`.
+    pub fn numbered(number: u64) -> Option<Self> {
+        [Self::Link, Self::Read, Self::ReadWrite, Self::Refused, Self::Full].into_iter().find(|&it| it as u64 == number)
+    }
+}
+
 impl Offer {
     /// An answer that gives nothing away.
     pub fn bare(verdict: Verdict) -> Self {
@@ -102,8 +109,7 @@ impl Offer {
             }
         }
         let [magic, version, verdict, badge, id, size] = words.map(u64::from_le_bytes);
-        let verdicts = [Verdict::Link, Verdict::Read, Verdict::ReadWrite, Verdict::Refused, Verdict::Full];
-        match verdicts.into_iter().find(|&known| known as u64 == verdict) {
+        match Verdict::numbered(verdict) {
             _ if got.bytes == 0 => Err(Problem::HungUp),
             _ if magic != MAGIC => Err(Problem::Garbage),
             _ if version != VERSION => Err(Problem::Version(version)),

@@ -178,6 +178,11 @@ impl Producer {
         Ok(Span::new(self.tail, self.base, wanted.min(self.free())))
     }
 
+    /// The first `size` bytes of the last `room` again. Asking for room again could rewind, and so move them.
+    pub(crate) fn last_room(&self, size: usize) -> Span {
+        Span::new(self.tail, self.base, size.min(self.free()))
+    }
+
     fn free(&self) -> usize {
         CAPACITY - self.tail.wrapping_sub(self.head) as usize
     }

@@ -2,6 +2,8 @@
 //!
 //! A socket is called `tollfree/SERVICE/USER/NAME`. Anyone can bind any such name, so whoever connects checks that
 //! `USER` is behind it. The version is not in the name but in the offer, so that a mismatch is reported as one.
+//!
+//! A process that listens for other hosts also has each name under its own address: [`remote`] says how.
 
 use std::io::{Error, ErrorKind, Result};
 use std::os::fd::{AsFd, OwnedFd};
@@ -12,9 +14,9 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
 
-use super::Peer;
 use super::error::invalid;
 use super::fork::Uninherited;
+use super::{Peer, remote};
 
 const LONGEST: usize = 64;
 const MOMENT: Duration = Duration::from_millis(2);
@@ -39,9 +41,27 @@ impl Service {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Address<'a> {
-    service: Service,
+    pub service: Service,
+    /// `HOST:PORT`, as it was given.
+    pub host: Option<&'a str>,
     user: u32,
-    name: &'a str,
+    pub name: &'a str,
+}
+
+/// Where an address leads.
+pub enum Reach {
+    /// To this socket, on which its owner's offer will come.
+    Here(OwnedFd, Peer),
+    There(remote::Node),
+}
+
+/// A name that was taken, for a door to answer to.
+pub struct Name {
+    /// The form that means the same to every user.
+    pub address: String,
+    /// Each with the text that its callers get in place of an offer, if any.
+    pub listeners: Vec<(Uninherited<OwnedFd>, Option<String>)>,
+    pub listing: remote::Listing,
 }
 
 impl<'a> Address<'a> {
@@ -56,14 +76,17 @@ impl<'a> Address<'a> {
         if !(1..=LONGEST).contains(&name.len()) {
             return Err(invalid(format!("the name {name:?} must have from 1 to {LONGEST} characters")));
         }
-        Ok(Self { service, user: geteuid().as_raw(), name })
+        Ok(Self { service, host: None, user: geteuid().as_raw(), name })
     }
 
-    /// `NAME`, or `UID/NAME`.
+    /// `NAME`, `UID/NAME` or `HOST:PORT/NAME`.
     pub fn parse(service: Service, text: &'a str) -> Result<Self> {
         let Some((user, name)) = text.split_once('/') else { return Self::own(service, text) };
-        let user = user.parse().map_err(|_| invalid(format!("the address {text:?} is neither NAME nor UID/NAME")))?;
-        Ok(Self { user, ..Self::own(service, name)? })
+        if user.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok()) {
+            return Ok(Self { host: Some(user), ..Self::own(service, name)? });
+        }
+        let malformed = |_| invalid(format!("the address {text:?} is not NAME, UID/NAME or HOST:PORT/NAME"));
+        Ok(Self { user: user.parse().map_err(malformed)?, ..Self::own(service, name)? })
     }
 
     /// The form that means the same to every user.
@@ -71,15 +94,37 @@ impl<'a> Address<'a> {
         format!("{}/{}", self.user, self.name)
     }
 
-    fn socket(&self) -> Result<(OwnedFd, SocketAddrUnix)> {
+    /// Whether it is one of this user's.
+    pub fn is_own(&self) -> bool {
+        self.user == geteuid().as_raw()
+    }
+
+    /// Takes the name, in every form that this process is to have it.
+    pub fn take(&self) -> Result<Name> {
+        remote::take(self)
+    }
+
+    /// Takes the name for this host alone.
+    pub fn take_here(&self) -> Result<Name> {
+        let listeners = vec![(self.listen(self.name)?, None)];
+        Ok(Name { address: self.absolute(), listeners, listing: remote::Listing::new(self) })
+    }
+
+    /// Finds whoever has the name.
+    pub fn reach(&self) -> Result<Reach> {
+        remote::reach(self)
+    }
+
+    /// `spelling` is the name, or what stands for it.
+    fn socket(&self, spelling: &str) -> Result<(OwnedFd, SocketAddrUnix)> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let name = format!("tollfree/{}/{}", self.service.word(), self.absolute());
+        let name = format!("tollfree/{}/{}/{spelling}", self.service.word(), self.user);
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
         Ok((socket, SocketAddrUnix::new_abstract_name(name.as_bytes())?))
     }
 
-    pub fn listen(&self) -> Result<Uninherited<OwnedFd>> {
-        let (socket, name) = self.socket()?;
+    pub fn listen(&self, spelling: &str) -> Result<Uninherited<OwnedFd>> {
+        let (socket, name) = self.socket(spelling)?;
         let socket = Uninherited::new(socket);
         // A name that was just given up lives on while a child that another thread is starting holds a copy.
         for _ in 0..25 {
@@ -91,17 +136,21 @@ impl<'a> Address<'a> {
         Err(Error::new(ErrorKind::AddrInUse, format!("there is a {self} already")))
     }
 
-    pub fn connect(&self) -> Result<(OwnedFd, Peer)> {
-        let (socket, name) = self.socket()?;
+    pub fn not_found(&self) -> Error {
+        Error::new(ErrorKind::NotFound, format!("there is no {self}"))
+    }
+
+    pub fn connect(&self, spelling: &str) -> Result<(OwnedFd, Peer)> {
+        let (socket, name) = self.socket(spelling)?;
         loop {
             match net::connect(&socket, &name) {
                 // The backlog is full, and a Unix socket gives no event for the end of that.
                 Err(Errno::AGAIN) => crate::sleep(MOMENT)?,
-                Err(Errno::CONNREFUSED) => return Err(Error::new(ErrorKind::NotFound, format!("there is no {self}"))),
+                Err(Errno::CONNREFUSED) => return Err(self.not_found()),
                 connected => break connected?,
             }
         }
-        let owner = Peer::at(socket.as_fd(), 0)?;
+        let owner = Peer::at(socket.as_fd())?;
         if owner.user() != Some(self.user) {
             let message = format!("the {self} is held by a process that is not known to be user {}'s", self.user);
             return Err(Error::new(ErrorKind::PermissionDenied, message));
@@ -111,7 +160,11 @@ impl<'a> Address<'a> {
 
     /// The shortest form that this user can import.
     fn relative(&self) -> String {
-        if self.user == geteuid().as_raw() { self.name.to_owned() } else { self.absolute() }
+        match self.host {
+            Some(host) => format!("{host}/{}", self.name),
+            None if self.is_own() => self.name.to_owned(),
+            None => self.absolute(),
+        }
     }
 }
 

@@ -6,6 +6,8 @@
 //!
 //! A waiter notes the round before it announces. So whatever a peer does after the waiter's last look either is still
 //! in the set, or has ended that round.
+//!
+//! A bell that waits for another host bides by driving the network itself, and hands that work back before it sleeps.
 
 use std::cell::Cell;
 use std::io::Result;
@@ -24,6 +26,7 @@ use tollfree_mem::wait::{Peer, Plan, Policy};
 use tollfree_mem::window::Window;
 use tollfree_mem::{clock, quota, sleep};
 
+use super::remote;
 use crate::sync::{Condvar, Mutex};
 
 /// The token of the eventfd.
@@ -38,7 +41,7 @@ thread_local! {
     static WAITS: Cell<u8> = const { Cell::new(0) };
 }
 
-static SPIN: LazyLock<bool> =
+pub static SPIN: LazyLock<bool> =
     LazyLock::new(|| env::var("TOLLFREE_SPIN").map_or(true, |value| !value.trim().eq_ignore_ascii_case("off")));
 
 /// Takes what `publish` or `consume` returned. A peer that was rung needs longer to answer.
@@ -79,6 +82,13 @@ impl Links for Link {
     }
 }
 
+/// For a waiter that only [`Bell::stir`] wakes.
+impl Links for () {
+    fn each(&self, _: Want, _: impl FnMut(&Link, Want)) {}
+
+    fn find(&self, _: u64, _: impl FnOnce(&Link)) {}
+}
+
 pub struct Bell {
     set: OwnedFd,
     local: OwnedFd,
@@ -88,6 +98,7 @@ pub struct Bell {
     sleepers: AtomicUsize,
     /// Whether the program watches the set itself, and so counts as a sleeper for ever.
     lent: AtomicBool,
+    pub remote: remote::Helper,
 }
 
 #[derive(Default)]
@@ -105,7 +116,8 @@ impl Bell {
         // By edge, each write is an event and the counter need never be read.
         epoll::add(&set, &local, EventData::new_u64(LOCAL), EventFlags::IN | EventFlags::ET)?;
         let (turn, new_round) = (Mutex::new(Turn::default()), Condvar::new());
-        Ok(Self { set, local, turn, new_round, sleepers: AtomicUsize::new(0), lent: AtomicBool::new(false) })
+        let (sleepers, lent) = (AtomicUsize::new(0), AtomicBool::new(false));
+        Ok(Self { set, local, turn, new_round, sleepers, lent, remote: remote::Helper::default() })
     }
 
     pub fn add(&self, link: &Link, token: u64) -> Result<()> {
@@ -141,7 +153,7 @@ impl Bell {
     pub fn poll<T>(&self, links: &impl Links, mut look: impl FnMut() -> Option<T>) -> Option<T> {
         let found = look();
         if found.is_some() || !self.lent.load(Relaxed) {
-            return found;
+            return found.or_else(|| self.remote.glance().then(look).flatten());
         }
         let mut turn = self.turn.lock();
         if !turn.led {
@@ -161,7 +173,8 @@ impl Bell {
             make_way();
         }
         tollfree_fiber::interrupted()?;
-        match look().or_else(|| bide(links, &mut look)) {
+        match look().or_else(|| if self.remote.is_on() { self.remote.bide(&mut look) } else { bide(links, &mut look) })
+        {
             Some(found) => Ok(found),
             None => self.sleep(links, want, &mut look),
         }
@@ -241,7 +254,7 @@ fn announce(links: &impl Links, want: Want) {
 }
 
 #[inline]
-fn make_way() {
+pub fn make_way() {
     if on_fiber() && others_ready() {
         crate::yield_now();
     }

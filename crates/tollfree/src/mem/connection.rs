@@ -1,6 +1,6 @@
 //! The side that connects: taking an offer, and checking everything in it.
 
-use std::io::{Error, ErrorKind, Result};
+use std::io::{Error, Result};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 
@@ -8,13 +8,13 @@ use rustix::io::Errno;
 use tollfree_calls::wait_readable;
 use tollfree_mem::beacon::Beacon;
 use tollfree_mem::link::{Fault, Link};
-use tollfree_mem::offer::{Offer, Problem, VERSION, Verdict};
+use tollfree_mem::offer::{Offer, Problem, VERSION};
 use tollfree_mem::ring::Producer;
 use tollfree_mem::window::Window;
 
 use super::bell::{self, Bell};
 use super::fork::Uninherited;
-use super::{Address, error, lock};
+use super::{Address, Reach, error, lock};
 
 /// A link to an exporter, a listener or a server.
 pub struct Connection {
@@ -28,36 +28,36 @@ pub struct Connection {
 impl Connection {
     /// Connects to a listener or a server.
     pub fn dial(address: Address<'_>) -> Result<Self> {
-        Ok(Self::receive(address.connect()?.0.as_fd(), &format!("the {address}"))?.0)
+        match address.reach()? {
+            Reach::Here(socket, _) => Ok(Self::receive(socket.as_fd(), &format!("the {address}"))?.0),
+            Reach::There(node) => node.connect(&address),
+        }
+    }
+
+    pub fn new(link: Link, beacon: Beacon, offer: Offer) -> Result<Self> {
+        let (link, bell) = (Uninherited::new(link), Bell::new()?);
+        bell.add(&link, 0)?;
+        Ok(Self { link, bell, beacon, offer, producer: Mutex::default() })
     }
 
     /// Takes the next offer on `socket`, which leads to `whom`. Also returns the region's file, if it has one.
     pub fn receive(socket: BorrowedFd<'_>, whom: &str) -> Result<(Self, Option<OwnedFd>)> {
-        let failure = |kind, what: &str| Error::new(kind, format!("{whom} {what}"));
         let (offer, files) = loop {
             match Offer::receive(socket) {
                 Ok(received) => break received,
                 Err(Problem::Kernel(Errno::AGAIN)) => drop(wait_readable(socket, None)?),
                 Err(Problem::Kernel(error)) => return Err(error.into()),
-                Err(Problem::HungUp) => return Err(failure(ErrorKind::ConnectionReset, "went away before answering")),
+                Err(Problem::HungUp) => return Err(error::went_away(whom)),
                 Err(Problem::Garbage) => return Err(error::fault(Fault::Garbage, whom)),
-                Err(Problem::Version(theirs)) => {
-                    let what = format!("speaks version {theirs} of the protocol, and this program version {VERSION}");
-                    return Err(failure(ErrorKind::Unsupported, &what));
-                }
+                Err(Problem::Version(theirs)) => return Err(error::other_version(whom, theirs, VERSION)),
             }
         };
-        match (offer.verdict, files) {
-            (Verdict::Refused, _) => Err(failure(ErrorKind::PermissionDenied, "does not allow this process in")),
-            (Verdict::Full, _) => {
-                Err(failure(ErrorKind::QuotaExceeded, "has too many peers, or no descriptors or memory for another"))
-            }
-            (_, [Some(link), Some(socket), Some(beacon), region]) => {
+        error::admitted(offer.verdict, whom)?;
+        match files {
+            [Some(link), Some(socket), Some(beacon), region] => {
                 let beacon = Beacon::open(beacon.as_fd()).map_err(|error| unmappable(error, whom))?;
                 let link = Link::open(link.as_fd(), socket).map_err(|error| unmappable(error, whom))?;
-                let (link, bell) = (Uninherited::new(link), Bell::new()?);
-                bell.add(&link, 0)?;
-                Ok((Self { link, bell, beacon, offer, producer: Mutex::default() }, region))
+                Ok((Self::new(link, beacon, offer)?, region))
             }
             _ => Err(error::fault(Fault::Garbage, whom)),
         }

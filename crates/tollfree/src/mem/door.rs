@@ -11,16 +11,17 @@ use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
-use rustix::net::{self, SocketFlags};
+use rustix::net::{self, SendFlags, SocketFlags};
 use rustix::process::{Pid, getpid};
 use tollfree_mem::beacon::Beacon;
 use tollfree_mem::clock::{self, MILLI, Nanos};
 use tollfree_mem::link::Link;
 use tollfree_mem::offer::{Offer, Verdict};
 
+use super::address::Name;
 use super::fork::Uninherited;
 use super::lobby::{Desk, Guest, Lobby, MOST};
-use super::{Address, Peer, lock, secret};
+use super::{Address, Peer, lock, remote, secret};
 
 /// The tokens of the buzzer and of every listener. All others are guests' numbers.
 const BUZZ: u64 = u64::MAX;
@@ -30,6 +31,9 @@ const RESPITE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Nanos = 20 * MILLI;
 
 static NEXT_GUEST: AtomicU64 = AtomicU64::new(1);
+
+/// A socket, and the text that its callers get in place of an offer, if any.
+type Listener = (Uninherited<OwnedFd>, Option<String>);
 
 /// A link's file, and the peer's socket.
 type FarSide = [Uninherited<OwnedFd>; 2];
@@ -57,7 +61,10 @@ pub struct Porter<D: Desk> {
     lobby: Arc<Lobby<D>>,
     wares: Wares,
     beacon: (Beacon, OwnedFd),
-    listeners: Mutex<Vec<Arc<Uninherited<OwnedFd>>>>,
+    listeners: Mutex<Vec<Arc<Listener>>>,
+    listings: Mutex<Vec<remote::Listing>>,
+    /// Peers on other hosts, each with the socket on which its offer is awaited.
+    visitors: Mutex<Vec<(OwnedFd, Peer)>>,
     set: OwnedFd,
     is_stopping: AtomicBool,
 }
@@ -67,7 +74,8 @@ impl<D: Desk> Door<D> {
         let set = epoll::create(CreateFlags::CLOEXEC)?;
         epoll::add(&set, &lobby.buzzer, EventData::new_u64(BUZZ), EventFlags::IN | EventFlags::ET)?;
         let (lobby, beacon, listeners) = (lobby.clone(), Beacon::create()?, Mutex::default());
-        let porter = Arc::new(Porter { lobby, wares, beacon, listeners, set, is_stopping: AtomicBool::new(false) });
+        let (listings, visitors, is_stopping) = Default::default();
+        let porter = Arc::new(Porter { lobby, wares, beacon, listeners, listings, visitors, set, is_stopping });
         let (far, (lit, is_lit)) = (porter.clone(), mpsc::channel::<()>());
         let thread = spawn("tollfree-door", move || {
             far.beacon.0.keep_lit(|| {
@@ -82,9 +90,9 @@ impl<D: Desk> Door<D> {
 
     /// Opens one that answers to a name.
     pub fn named(lobby: &Arc<Lobby<D>>, address: Address<'_>) -> Result<Self> {
-        let listener = address.listen()?;
+        let name = address.take()?;
         let door = Self::open(lobby, Wares::link_only())?;
-        door.porter.answer(listener).map(|()| door)
+        door.porter.answer(name).map(|()| door)
     }
 
     /// Makes importers' transfers fail from now on, while their departures are still noticed.
@@ -106,23 +114,32 @@ impl<D: Desk> Drop for Door<D> {
             return std::mem::forget(thread);
         }
         self.put_out_beacon();
+        lock(&self.porter.listings).clear();
         // Relaxed: the buzzer orders it.
         self.porter.is_stopping.store(true, Relaxed);
         self.porter.lobby.buzz();
         join(thread);
         for listener in lock(&self.porter.listeners).drain(..) {
             // A child that is being started may hold a copy, on which importers would be kept waiting.
-            let _ = net::shutdown(&listener, net::Shutdown::Both);
+            let _ = net::shutdown(&listener.0, net::Shutdown::Both);
         }
     }
 }
 
 impl<D: Desk> Porter<D> {
-    /// Serves the peers that connect to `listener`.
-    pub fn answer(&self, listener: Uninherited<OwnedFd>) -> Result<()> {
+    /// Serves the peers that ask for `name`.
+    pub fn answer(self: &Arc<Self>, name: Name) -> Result<()> {
         let mut listeners = lock(&self.listeners);
-        epoll::add(&self.set, &listener, EventData::new_u64(KNOCK), EventFlags::IN)?;
-        listeners.push(Arc::new(listener));
+        for listener in name.listeners {
+            epoll::add(&self.set, &listener.0, EventData::new_u64(KNOCK), EventFlags::IN)?;
+            listeners.push(Arc::new(listener));
+        }
+        let porter = self.clone();
+        name.listing.publish(move |socket, peer| {
+            lock(&porter.visitors).push((socket, peer));
+            porter.lobby.buzz();
+        });
+        lock(&self.listings).push(name.listing);
         Ok(())
     }
 
@@ -139,7 +156,11 @@ impl<D: Desk> Porter<D> {
             for event in events {
                 match { event.data }.u64() {
                     BUZZ if self.is_stopping.load(Relaxed) => return,
-                    BUZZ => (is_flushing, pause) = (true, MILLI),
+                    BUZZ => {
+                        (is_flushing, pause) = (true, MILLI);
+                        let visitors = std::mem::take(&mut *lock(&self.visitors));
+                        visitors.into_iter().for_each(|(socket, peer)| drop(self.greet_as(socket.as_fd(), peer)));
+                    }
                     KNOCK => {
                         let listeners = lock(&self.listeners).clone();
                         listeners.iter().for_each(|listener| self.accept(listener));
@@ -150,19 +171,24 @@ impl<D: Desk> Porter<D> {
         }
     }
 
-    fn accept(&self, listener: &OwnedFd) {
-        match net::accept_with(listener, SocketFlags::CLOEXEC) {
+    fn accept(&self, (listener, text): &Listener) {
+        match (net::accept_with(listener, SocketFlags::CLOEXEC), text) {
             // The peer has been told of any failure that it can still hear of.
-            Ok(socket) => drop(self.greet(socket.as_fd())),
-            Err(Errno::AGAIN) => {}
-            Err(_) => thread::sleep(RESPITE),
+            (Ok(socket), None) => drop(self.greet(socket.as_fd())),
+            (Ok(socket), Some(text)) => drop(net::send(socket, text.as_bytes(), SendFlags::NOSIGNAL)),
+            (Err(Errno::AGAIN), _) => {}
+            (Err(_), _) => thread::sleep(RESPITE),
         }
     }
 
     /// Makes an offer to the far end of `socket`, or tells it why not. `WouldBlock` means that nothing was sent.
     pub fn greet(&self, socket: BorrowedFd<'_>) -> Result<()> {
+        self.greet_as(socket, Peer::at(socket)?)
+    }
+
+    fn greet_as(&self, socket: BorrowedFd<'_>, mut peer: Peer) -> Result<()> {
         // Relaxed: it need only be unique.
-        let peer = Peer::at(socket, NEXT_GUEST.fetch_add(1, Relaxed))?;
+        peer.number = NEXT_GUEST.fetch_add(1, Relaxed);
         let refuse = |verdict, error| Offer::bare(verdict).send(socket, &[]).map_err(Error::from).and(Err(error));
         if !self.lobby.allows(&peer) {
             return refuse(Verdict::Refused, Error::new(ErrorKind::PermissionDenied, "the rule refuses that peer"));

@@ -3,6 +3,7 @@
 use std::io::{Error, ErrorKind, Result};
 
 use tollfree_mem::link::Fault;
+use tollfree_mem::offer::Verdict;
 use tollfree_mem::window::Window;
 
 /// What a fault means to someone who talks to `whom`.
@@ -27,6 +28,25 @@ pub fn export_fault(cause: Fault) -> Error {
         Fault::Closed => Error::new(ErrorKind::BrokenPipe, "the region was unexported"),
         _ => fault(cause, "the exporter"),
     }
+}
+
+/// The error for a verdict that refuses.
+pub fn admitted(verdict: Verdict, whom: &str) -> Result<()> {
+    let (kind, what) = match verdict {
+        Verdict::Refused => (ErrorKind::PermissionDenied, "does not allow this process in"),
+        Verdict::Full => (ErrorKind::QuotaExceeded, "has too many peers, or no descriptors or memory for another"),
+        _ => return Ok(()),
+    };
+    Err(Error::new(kind, format!("{whom} {what}")))
+}
+
+pub fn went_away(whom: &str) -> Error {
+    Error::new(ErrorKind::ConnectionReset, format!("{whom} went away before answering"))
+}
+
+pub fn other_version(whom: &str, theirs: u64, ours: u64) -> Error {
+    let message = format!("{whom} speaks version {theirs} of the protocol, and this program version {ours}");
+    Error::new(ErrorKind::Unsupported, message)
 }
 
 #[cold]

@@ -1,14 +1,14 @@
 //! The importer's side of a region. It checks ranges and rights, and shows nothing of how the bytes travel.
 
 use std::fmt;
-use std::io::Result;
+use std::io::{Error, ErrorKind, Result};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use super::connection::Connection;
 use super::error::{out_of_bounds, read_only};
 use super::mapping::Mapping;
-use super::{Access, Address, Completion, Peer, Service};
+use super::{Access, Address, Completion, Peer, Reach, Service, remote};
 
 /// The right to fetch from another process's [`Region`](super::Region), and perhaps to send into it.
 ///
@@ -16,45 +16,82 @@ use super::{Access, Address, Completion, Peer, Service};
 /// made. The bytes of one transfer move in no particular order, but a transfer of exactly eight bytes, at a multiple of
 /// eight and not redirected, is atomic.
 ///
-/// A send that returns has freed its buffer, and has landed once a later fetch returns. On one host it lands at once.
+/// A send that returns has landed. To another host that takes a round trip, which the `start_` forms overlap. Such a
+/// send may still land after a deadline, a cancellation or a lost host has made it fail.
 ///
 /// Dropping the last clone unimports the region. Notifications that were sent are still delivered.
 #[derive(Clone)]
 pub struct Import {
-    mapping: Arc<Mapping>,
+    route: Route,
+    access: Access,
     /// The part of the region that this handle reaches.
     start: usize,
     len: usize,
 }
 
+#[derive(Clone)]
+enum Route {
+    Mapped(Arc<Mapping>),
+    Remote(remote::Import),
+}
+
 impl Import {
-    /// Imports a region by its address: `NAME` for one of this user's, or `UID/NAME`.
+    /// Imports a region by its address: `NAME` for one of this user's, `UID/NAME`, or `HOST:PORT/NAME`.
     pub fn open(address: &str) -> Result<Self> {
-        Self::open_from(address, |_| Ok(()))
+        let address = Address::parse(Service::Region, address)?;
+        Self::open_at(address.reach()?, &address)
     }
 
-    /// As `open`, if `vet` accepts the exporter.
-    pub(crate) fn open_from(address: &str, vet: impl FnOnce(Peer) -> Result<()>) -> Result<Self> {
-        let address = Address::parse(Service::Region, address)?;
-        let (socket, exporter) = address.connect()?;
-        vet(exporter)?;
-        let (connection, file) = Connection::receive(socket.as_fd(), &format!("the {address}"))?;
-        Mapping::new(connection, file).map(Self::whole)
+    fn open_at(reach: Reach, address: &Address<'_>) -> Result<Self> {
+        match reach {
+            Reach::Here(socket, _) => Self::map(socket, &format!("the {address}")),
+            Reach::There(node) => {
+                let (import, access, len) = node.import(address)?;
+                Ok(Self { route: Route::Remote(import), access, start: 0, len })
+            }
+        }
+    }
+
+    /// As `open`, if the region is `owner`'s process's. It connects to no host that the address may name.
+    pub(crate) fn open_from(text: &str, owner: Peer) -> Result<Self> {
+        let address = Address::parse(Service::Region, text)?;
+        let foreign = || {
+            let message = format!("the region {text:?} is not known to be the calling process's");
+            Error::new(ErrorKind::PermissionDenied, message)
+        };
+        let is_owner =
+            |peer: &Peer| owner.process.is_some() && (peer.process, peer.user) == (owner.process, owner.user);
+        match remote::reach_back(&address, owner)? {
+            Reach::Here(_, exporter) if !is_owner(&exporter) => Err(foreign()),
+            here @ Reach::Here(..) => Self::open_at(here, &address),
+            // A process answers for its own names only.
+            there => Self::open_at(there, &address)
+                .map_err(|error| if error.kind() == ErrorKind::NotFound { foreign() } else { error }),
+        }
     }
 
     /// Imports the region that the far end of a Unix socket gives to [`export_over`](super::Region::export_over).
     pub fn receive(socket: impl AsFd) -> Result<Self> {
-        let (connection, file) = Connection::receive(socket.as_fd(), "the exporter")?;
-        Mapping::new(connection, file).map(Self::whole)
+        Self::map(socket, "the exporter")
     }
 
-    fn whole(mapping: Arc<Mapping>) -> Self {
-        Self { start: 0, len: mapping.size(), mapping }
+    fn map(socket: impl AsFd, whom: &str) -> Result<Self> {
+        let (connection, file) = Connection::receive(socket.as_fd(), whom)?;
+        let mapping = Mapping::new(connection, file)?;
+        Ok(Self { access: mapping.access, start: 0, len: mapping.size(), route: Route::Mapped(mapping) })
     }
 
     /// A handle that reaches only these bytes, and counts offsets from their start.
     pub(crate) fn narrow(&self, offset: usize, len: usize) -> Result<Self> {
-        Ok(Self { start: self.locate(offset, len)?, len, mapping: self.mapping.clone() })
+        Ok(Self { start: self.locate(offset, len)?, len, ..self.clone() })
+    }
+
+    /// Whether the export is known to have ended. It never waits.
+    pub(crate) fn has_ended(&self) -> bool {
+        match &self.route {
+            Route::Mapped(mapping) => mapping.check().is_err(),
+            Route::Remote(import) => import.has_ended(),
+        }
     }
 
     /// How many bytes it reaches.
@@ -65,7 +102,7 @@ impl Import {
 
     /// What the exporter allows.
     pub fn access(&self) -> Access {
-        self.mapping.access
+        self.access
     }
 
     #[inline(always)]
@@ -78,41 +115,62 @@ impl Import {
 
     #[inline(always)]
     fn locate_to_write(&self, offset: usize, length: usize) -> Result<usize> {
-        if self.mapping.access == Access::ReadWrite { self.locate(offset, length) } else { Err(read_only()) }
+        if self.access == Access::ReadWrite { self.locate(offset, length) } else { Err(read_only()) }
     }
 
     /// Copies `bytes` to `offset` in the region.
     #[inline]
     pub fn send(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.mapping.send(self.locate_to_write(offset, bytes.len())?, bytes)
+        let offset = self.locate_to_write(offset, bytes.len())?;
+        match &self.route {
+            Route::Mapped(mapping) => mapping.send(offset, bytes),
+            Route::Remote(import) => import.send(offset, bytes, None),
+        }
     }
 
     /// Fills `buffer` from `offset` in the region.
     #[inline]
     pub fn fetch(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
-        self.mapping.fetch(self.locate(offset, buffer.len())?, buffer)
+        let offset = self.locate(offset, buffer.len())?;
+        match &self.route {
+            Route::Mapped(mapping) => mapping.fetch(offset, buffer),
+            Route::Remote(import) => import.fetch(offset, buffer),
+        }
     }
 
     /// Sends `bytes`, which may be none, with a [`Notification`](super::Notification) that carries `word`.
     ///
     /// While the exporter has 8,192 of this import's notifications still to take, it waits, and sends nothing yet.
     pub fn notify(&self, offset: usize, bytes: &[u8], word: u64) -> Result<()> {
-        self.mapping.notify(self.locate_to_write(offset, bytes.len())?, bytes, word)
+        let offset = self.locate_to_write(offset, bytes.len())?;
+        match &self.route {
+            Route::Mapped(mapping) => mapping.notify(offset, bytes, word),
+            Route::Remote(import) => import.send(offset, bytes, Some(word)),
+        }
     }
 
-    /// Starts a [`send`](Self::send).
+    /// Starts a [`send`](Self::send). It waits only while 1,024 of this import's transfers are under way.
     pub fn start_send<B: AsRef<[u8]> + Send + 'static>(&self, offset: usize, bytes: B) -> Completion<B> {
-        Completion::done(self.send(offset, bytes.as_ref()), bytes)
+        match &self.route {
+            Route::Mapped(_) => Completion::done(self.send(offset, bytes.as_ref()), bytes),
+            Route::Remote(import) => import.start_send(|len| self.locate_to_write(offset, len), bytes, None),
+        }
     }
 
     /// Starts a [`notify`](Self::notify). Like that, it first waits for room in the exporter's queue.
     pub fn start_notify<B: AsRef<[u8]> + Send + 'static>(&self, offset: usize, bytes: B, word: u64) -> Completion<B> {
-        Completion::done(self.notify(offset, bytes.as_ref(), word), bytes)
+        match &self.route {
+            Route::Mapped(_) => Completion::done(self.notify(offset, bytes.as_ref(), word), bytes),
+            Route::Remote(import) => import.start_send(|len| self.locate_to_write(offset, len), bytes, Some(word)),
+        }
     }
 
     /// Starts a [`fetch`](Self::fetch).
     pub fn start_fetch<B: AsMut<[u8]> + Send + 'static>(&self, offset: usize, mut buffer: B) -> Completion<B> {
-        Completion::done(self.fetch(offset, buffer.as_mut()), buffer)
+        match &self.route {
+            Route::Mapped(_) => Completion::done(self.fetch(offset, buffer.as_mut()), buffer),
+            Route::Remote(import) => import.start_fetch(|len| self.locate(offset, len), buffer),
+        }
     }
 }
 

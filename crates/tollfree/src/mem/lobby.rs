@@ -108,6 +108,7 @@ impl<D: Desk> Lobby<D> {
             return Ok(false);
         }
         self.bell.add(&guest.link, guest.peer.number)?;
+        self.bell.remote.switch_on_if(guest.peer.is_remote());
         let place = seats.taken.partition_point(|(other, _)| other.peer.number < guest.peer.number);
         seats.taken.insert(place, (guest.clone(), Consumer::default()));
         drop(seats);

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::sync::{Arc, Mutex, Weak};
 
-use tollfree_mem::board::{Board, Claim, PIECE, Route};
+use tollfree_mem::landing::Landing;
 use tollfree_mem::link::{Fault, Want};
 use tollfree_mem::offer::Verdict;
 use tollfree_mem::record::Notice;
@@ -56,7 +56,7 @@ impl Mapping {
     }
 
     #[inline(always)]
-    fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         self.connection.beacon.check().map_err(export_fault)
     }
 
@@ -73,47 +73,17 @@ impl Mapping {
     }
 
     #[inline(always)]
+    fn landing(&self) -> Landing<'_> {
+        Landing { memory: &self.memory, beacon: &self.connection.beacon, offer: &self.connection.offer }
+    }
+
+    #[inline(always)]
     fn send_by(&self, copy: impl Fn(Window<'_>, &[u8]) + Copy, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.check()?;
-        if bytes.len() <= PIECE && Board::of(&self.memory).is_blank() {
-            copy(self.bytes().skip(offset), bytes);
-        } else {
-            self.send_in_pieces(copy, offset, bytes);
-        }
-        // An unexport may have begun meanwhile, and copied the pages without these bytes.
-        self.check()
-    }
-
-    #[inline(never)]
-    fn send_in_pieces(&self, copy: impl Fn(Window<'_>, &[u8]) + Copy, mut offset: usize, mut bytes: &[u8]) {
-        let (board, end) = (Board::of(&self.memory), offset + bytes.len());
-        while offset < end {
-            let (size, redirected) = match board.route(offset..end, self.connection.offer.badge) {
-                Route::Default(size) => (size, false),
-                Route::Posted(claim) => (claim.size(), self.redirect(copy, claim, bytes).is_some()),
-            };
-            if !redirected {
-                copy(self.bytes().skip(offset), &bytes[..size]);
-            }
-            (offset, bytes) = (offset + size, &bytes[size..]);
-        }
-    }
-
-    /// Copies the claimed piece, with which `bytes` start, if this process can write its destination.
-    fn redirect(&self, copy: impl Fn(Window<'_>, &[u8]) + Copy, claim: Claim<'_>, bytes: &[u8]) -> Option<()> {
-        // An unexport waits only for the claims that were made before its beacon went out.
-        self.connection.beacon.check().ok()?;
-        let id = claim.target.region;
-        let other;
-        let destination = if id == self.connection.offer.id {
-            self
-        } else {
-            other = lock(&WRITABLE).range((id, 0)..=(id, usize::MAX)).find_map(|(_, import)| import.upgrade())?;
-            &*other
+        let others = |id: u64, land: &mut dyn FnMut(Landing<'_>)| {
+            let other = lock(&WRITABLE).range((id, 0)..=(id, usize::MAX)).find_map(|(_, import)| import.upgrade());
+            other.inspect(|other| land(other.landing()));
         };
-        let granted = Board::of(&destination.memory).granted(claim.target.ticket)?;
-        copy(destination.bytes().slice(granted)?.part(claim.distance, claim.size())?, &bytes[..claim.size()]);
-        destination.connection.beacon.check().ok().map(|()| claim.commit())
+        self.landing().send(copy, others, offset, bytes).map_err(export_fault)
     }
 
     /// Sends and notifies, or does neither if the exporter's queue is full.

@@ -22,6 +22,9 @@
 //! # std::io::Result::Ok(())
 //! ```
 //!
+//! With the cargo feature `fabric`, the address `HOST:PORT/NAME` reaches a process on another host, and [`Nodes`] tells
+//! the processes of a job where the others are.
+//!
 //! A call that waits parks a fiber and blocks a thread. To bound it, use [`with_deadline`](crate::with_deadline).
 //!
 //! Handles belong to the process that made them. A forked child may drop them, and must not use them otherwise.
@@ -34,13 +37,14 @@
 //! |---|---|
 //! | a range out of bounds, a malformed name | `InvalidInput` |
 //! | a send to a read-only region | `ReadOnlyFilesystem` |
-//! | the exporter's rule refuses | `PermissionDenied` |
+//! | the exporter's rule refuses, or it has another secret | `PermissionDenied` |
 //! | an unknown name | `NotFound` |
 //! | a name in use | `AddrInUse` |
-//! | the peer died | `ConnectionReset` |
+//! | a host that does not answer | `HostUnreachable` |
+//! | the peer died, or its host has been silent for too long | `ConnectionReset` |
 //! | the region was unexported, or the peer closed | `BrokenPipe` |
 //! | the peer broke the protocol | `InvalidData` |
-//! | the peer has another version | `Unsupported` |
+//! | the peer has another version, or the feature `fabric` is needed | `Unsupported` |
 //! | the exporter has no room for another peer | `QuotaExceeded` |
 
 mod address;
@@ -54,10 +58,14 @@ mod handler;
 mod import;
 pub(crate) mod lobby;
 mod mapping;
+mod nodes;
 mod notification;
 mod peer;
 mod redirect;
 mod region;
+mod registrations;
+#[cfg_attr(not(feature = "fabric"), path = "remote/absent.rs")]
+pub(crate) mod remote;
 pub mod stream;
 
 use std::cell::RefCell;
@@ -66,14 +74,16 @@ use tollfree_mem::bulk::{Chooser, LONG};
 use tollfree_mem::window::Window;
 
 pub use address::exports;
-pub(crate) use address::{Address, Service};
+pub(crate) use address::{Address, Reach, Service};
 pub use completion::Completion;
 pub use handler::{Handler, Mask};
 pub use import::Import;
+pub use nodes::Nodes;
 pub use notification::Notification;
 pub use peer::Peer;
 pub use redirect::Redirect;
 pub use region::{Access, Region};
+pub use registrations::Registrations;
 
 /// Takes a lock that is never held while a fiber is parked. Every change under one is whole before anything can panic.
 #[inline]

@@ -14,14 +14,16 @@ use super::error::describe;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Peer {
     pub(crate) number: u64,
-    user: Option<u32>,
-    process: Option<u32>,
+    pub(super) user: Option<u32>,
+    pub(super) process: Option<u32>,
+    /// The session that leads to it, or zero if it came through shared memory.
+    pub(super) session: u32,
 }
 
 impl Peer {
     /// Asks the kernel who is at the far end of a Unix socket.
     #[allow(unsafe_code)] // rustix's form cannot hold the zero that stands for a process in another namespace.
-    pub(crate) fn at(socket: BorrowedFd<'_>, number: u64) -> io::Result<Self> {
+    pub(crate) fn at(socket: BorrowedFd<'_>) -> io::Result<Self> {
         let (mut found, mut size) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as u32);
         let (socket, place) = (std::os::fd::AsRawFd::as_raw_fd(&socket), (&raw mut found).cast());
         // SAFETY: the kernel writes at most `size` bytes.
@@ -29,17 +31,24 @@ impl Peer {
             return Err(io::Error::last_os_error());
         }
         let user = Some(found.uid).filter(|&user| user != u32::MAX && !is_unmapped(user));
-        Ok(Self { number, user, process: Some(found.pid as u32).filter(|&process| process != 0) })
+        Ok(Self { number: 0, user, process: Some(found.pid as u32).filter(|&process| process != 0), session: 0 })
     }
 
     /// Its effective user id when it connected, as the kernel gave it. `None` if that user has no id here.
+    ///
+    /// A [remote](Self::is_remote) peer has proved that it knows the job's secret, and counts as this process's user.
     pub fn user(&self) -> Option<u32> {
         self.user
     }
 
-    /// Its process id. `None` if it has none here, as when it runs in another container.
+    /// Its process id. `None` if it has none here, as when it runs in another container or on another host.
     pub fn process(&self) -> Option<u32> {
         self.process
+    }
+
+    /// Whether it came over the network, and not through shared memory.
+    pub fn is_remote(&self) -> bool {
+        self.session != 0
     }
 
     /// The importer whose death, or whose garbage, this error from [`Region::wait`](super::Region::wait) reports.
@@ -56,6 +65,7 @@ impl fmt::Display for Lost {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0.process {
             Some(process) => write!(out, "an importer (process {process}) {}", describe(self.1).1),
+            None if self.0.is_remote() => write!(out, "an importer on another host {}", describe(self.1).1),
             None => write!(out, "an importer {}", describe(self.1).1),
         }
     }

@@ -108,11 +108,10 @@ impl Region {
 
     /// Lets processes import it by `name`: up to 64 ASCII letters, digits, `.`, `_` and `-`. It may have several.
     pub fn export(&self, name: &str) -> Result<()> {
-        let address = Address::own(Service::Region, name)?;
-        let listener = address.listen()?;
-        let mut export = self.lock_export()?;
-        self.door(&mut export)?.porter.answer(listener)?;
-        export.address.get_or_insert_with(|| address.absolute());
+        let name = Address::own(Service::Region, name)?.take()?;
+        let (mut export, address) = (self.lock_export()?, name.address.clone());
+        self.door(&mut export)?.porter.answer(name)?;
+        export.address.get_or_insert(address);
         Ok(())
     }
 
@@ -227,6 +226,8 @@ impl Region {
     /// Whoever sees a word that was sent also sees all that its importer sent before.
     #[inline]
     pub fn load(&self, offset: usize) -> Result<u64> {
+        // A program that polls a word for another host may as well drive the network.
+        self.shared.lobby.bell.remote.glance();
         let mut word = [0; 8];
         self.read(aligned(offset)?, &mut word).map(|()| u64::from_le_bytes(word))
     }

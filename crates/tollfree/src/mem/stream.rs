@@ -35,6 +35,7 @@ use super::connection::Connection;
 use super::door::Door;
 use super::error::{self, invalid, within};
 use super::lobby::{Desk, Guest, Lobby, same_user};
+use super::remote::Helper;
 use super::{Address, Peer, Service};
 
 /// Accepts streams by name. Dropping it leaves those that were accepted open.
@@ -64,6 +65,7 @@ pub struct Writer {
 pub struct Reserved<'a> {
     window: Window<'a>,
     link: &'a Link,
+    remote: &'a Helper,
     producer: &'a mut Producer,
 }
 
@@ -119,7 +121,7 @@ fn fits(least: usize) -> Result<usize> {
     if least <= CAPACITY { Ok(least) } else { Err(invalid(format!("a stream holds {CAPACITY} bytes, not {least}"))) }
 }
 
-/// Connects to a [`Listener`] by its address: `NAME` for one of this user's, or `UID/NAME`.
+/// Connects to a [`Listener`] by its address: `NAME` for one of this user's, `UID/NAME`, or `HOST:PORT/NAME`.
 pub fn connect(address: &str) -> Result<(Reader, Writer)> {
     Ok(End::Connected(Connection::dial(Address::parse(Service::Stream, address)?)?).split())
 }
@@ -142,6 +144,7 @@ impl Listener {
         let guest = lobby.bell.wait(lobby, Want::Bytes, || lobby.take_first())?;
         bell.add(&guest.link, 0)?;
         let peer = guest.peer;
+        bell.remote.switch_on_if(peer.is_remote());
         let (reader, writer) = End::Accepted(guest, bell).split();
         Ok((reader, writer, peer))
     }
@@ -161,7 +164,7 @@ impl Writer {
         let ((link, bell), producer) = (self.end.parts(), &mut self.producer);
         self.pulse.take(link);
         let window = bell.wait(link, Want::Room, || link.room(producer, least, most).transpose())?.map_err(explain)?;
-        Ok(Reserved { window, link, producer })
+        Ok(Reserved { window, link, remote: &bell.remote, producer })
     }
 }
 
@@ -181,7 +184,7 @@ impl Reserved<'_> {
     #[inline]
     pub fn commit(self, count: usize) -> Result<()> {
         within(self.window, 0, count)?;
-        self.link.publish(self.producer, count).map(bell::note).map_err(explain)
+        self.link.publish(self.producer, count).map(bell::note).map_err(explain).map(|()| self.remote.push())
     }
 }
 
@@ -193,6 +196,7 @@ impl Reader {
     pub fn peek(&mut self, least: usize) -> Result<Peeked<'_>> {
         let (least, (link, bell), consumer) = (fits(least)?, self.end.parts(), &mut self.consumer);
         if least == 0 {
+            bell.remote.glance();
             self.pulse.take(link);
         }
         let window = bell.wait(link, Want::Bytes, || match link.unread(consumer) {

@@ -96,7 +96,7 @@ impl Calls {
 }
 
 impl Client {
-    /// Connects to a server by its address: `NAME` for one of this user's, or `UID/NAME`.
+    /// Connects to a server by its address: `NAME` for one of this user's, `UID/NAME`, or `HOST:PORT/NAME`.
     pub fn connect(address: &str) -> Result<Self> {
         let connection = Connection::dial(Address::parse(Service::Rpc, address)?)?;
         Ok(Self { connection, calls: Mutex::default() })
@@ -137,7 +137,7 @@ impl Client {
                 },
             )
         });
-        sent?.map(|()| call)
+        sent?.map(|()| connection.bell.remote.push()).map(|()| call)
     }
 }
 

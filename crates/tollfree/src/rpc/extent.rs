@@ -1,7 +1,7 @@
 //! Arguments that stay where they are.
 
 use std::collections::VecDeque;
-use std::io::{Error, ErrorKind, Result};
+use std::io::{ErrorKind, Result};
 use std::ops::Range;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -55,23 +55,21 @@ pub(super) struct Imports(Mutex<VecDeque<(String, Import)>>);
 impl Imports {
     pub fn open(&self, extent: &Extent, client: Peer) -> Result<Import> {
         let mut kept = lock(&self.0);
-        // A name may since have been given to another region.
-        kept.retain(|(_, import)| import.fetch(0, &mut []).is_ok());
-        if let Some((_, import)) = kept.iter().find(|(address, _)| *address == extent.address) {
-            return import.narrow(extent.offset, extent.len);
-        }
+        kept.retain(|(_, import)| !import.has_ended());
+        let known = kept.iter().rfind(|(address, _)| *address == extent.address).map(|(_, import)| import.clone());
         drop(kept);
-        let is_client = |exporter: Peer| {
-            client.process().is_some() && (exporter.process(), exporter.user()) == (client.process(), client.user())
+        let end = || Instant::now() + PATIENCE;
+        // A name may since have been given to another region, and another host has to be asked.
+        let is_current = |import: &Import| match client.is_remote() {
+            true => crate::with_deadline(end(), || import.fetch(0, &mut [])),
+            false => Ok(()),
         };
-        let vet = |exporter| match is_client(exporter) {
-            true => Ok(()),
-            false => {
-                let message = format!("the region {:?} is not known to be the calling process's", extent.address);
-                Err(Error::new(ErrorKind::PermissionDenied, message))
-            }
-        };
-        let import = crate::with_deadline(Instant::now() + PATIENCE, || Import::open_from(&extent.address, vet))?;
+        match known.map(|import| is_current(&import).map(|()| import)) {
+            Some(Err(error)) if error.kind() == ErrorKind::BrokenPipe => {}
+            Some(known) => return known?.narrow(extent.offset, extent.len),
+            None => {}
+        }
+        let import = crate::with_deadline(end(), || Import::open_from(&extent.address, client))?;
         let mut kept = lock(&self.0);
         if kept.len() == KEPT {
             kept.pop_front();

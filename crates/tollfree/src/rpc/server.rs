@@ -173,7 +173,8 @@ impl Request {
     /// Reaches the bytes that `extent` stands for, with offsets that count from their start.
     ///
     /// The region must be the calling process's own, so a client cannot use the server's rights on someone else's. The
-    /// first use of a region imports it, which waits up to 2 s for that process; later ones make no system call.
+    /// first use of a region imports it, which waits up to 2 s for that process; later ones make no system call,
+    /// or one round trip to another host.
     pub fn open(&self, extent: &Extent) -> Result<Import> {
         self.guest.state.imports.open(extent, self.guest.peer)
     }
@@ -220,6 +221,9 @@ impl Request {
             self.lobby.want_room(&self.guest);
         }
         self.call = None;
+        if self.guest.peer.is_remote() {
+            self.lobby.bell.remote.push();
+        }
         Ok(())
     }
 }

@@ -1,0 +1,143 @@
+//! The registration cache: which of the program's buffers the provider knows.
+//!
+//! A device pins the pages that it is told of, which is slow, and keeps using them even if the program frees the buffer
+//! and gets other pages at the same address. So a registration is kept, but only while a [`Watch`] shows that its pages
+//! are still there. One that cannot be watched serves a single transfer.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use tollfree_mem::region::PAGE;
+
+use crate::watch::Watch;
+
+/// The most registrations that are kept, however small.
+const ENTRIES: usize = 1024;
+
+/// What the cache has done.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// Transfers whose buffer was registered already.
+    pub hits: u64,
+    /// Transfers whose buffer was not.
+    pub misses: u64,
+    /// Registrations that were dropped to make room.
+    pub evictions: u64,
+    /// The bytes that are registered now.
+    pub bytes: u64,
+}
+
+/// A registration. It is in use while anyone but the cache holds it.
+pub struct Pinned<R> {
+    pub registration: R,
+    pages: Range<usize>,
+    is_writable: bool,
+    total: Rc<Cell<usize>>,
+}
+
+impl<R> Drop for Pinned<R> {
+    fn drop(&mut self) {
+        self.total.set(self.total.get() - self.pages.len());
+    }
+}
+
+pub struct Cache<R> {
+    /// The one that was used longest ago comes first.
+    entries: Vec<Rc<Pinned<R>>>,
+    watch: Option<Arc<Watch>>,
+    limit: usize,
+    /// It counts those that are in use and not kept, too.
+    total: Rc<Cell<usize>>,
+    tally: Tally,
+}
+
+impl<R> Cache<R> {
+    pub fn new(limit: usize, watch: Option<Arc<Watch>>) -> Self {
+        Self { entries: Vec::new(), watch, limit, total: Rc::default(), tally: Tally::default() }
+    }
+
+    pub fn tally(&mut self) -> Tally {
+        self.forget_freed();
+        Tally { bytes: self.total.get() as u64, ..self.tally }
+    }
+
+    /// Drops the registrations whose memory has gone, so that their pages are not pinned for nothing.
+    pub fn forget_freed(&mut self) {
+        if let Some(changes) = self.watch.as_ref().and_then(|watch| watch.take()) {
+            while let Some(index) = self.entries.iter().position(|entry| changes.touch(&entry.pages)) {
+                self.remove(index);
+            }
+        }
+    }
+
+    /// Drops every registration that is not in use.
+    pub fn clear(&mut self) {
+        self.entries.clear();
+    }
+
+    fn remove(&mut self, index: usize) {
+        let pages = self.entries.remove(index).pages.clone();
+        self.unwatch(&pages);
+    }
+
+    fn unwatch(&self, pages: &Range<usize>) {
+        let is_shared = self.entries.iter().any(|other| other.pages.start < pages.end && pages.start < other.pages.end);
+        self.watch.as_ref().filter(|_| !is_shared).inspect(|watch| watch.remove(pages));
+    }
+
+    /// A registration that covers `bytes`. `None` if `register` fails, or those in use leave no room under the limit.
+    pub fn acquire(
+        &mut self,
+        bytes: Range<usize>,
+        is_writable: bool,
+        register: impl FnOnce(Range<usize>) -> Option<R>,
+    ) -> Option<Rc<Pinned<R>>> {
+        let pages = bytes.start / PAGE * PAGE..bytes.end.next_multiple_of(PAGE);
+        let is_settled = self.watch.as_ref().is_some_and(|watch| watch.is_settled(pages.start));
+        self.forget_freed();
+        let serves = |entry: &Rc<Pinned<R>>| {
+            entry.pages.start <= pages.start && pages.end <= entry.pages.end && entry.is_writable >= is_writable
+        };
+        if let Some(index) = self.entries.iter().rposition(serves).filter(|_| is_settled) {
+            self.tally.hits += 1;
+            self.entries[index..].rotate_left(1);
+            return self.entries.last().cloned();
+        }
+        self.tally.misses += 1;
+        let room = self.limit.checked_sub(pages.len())?;
+        while self.total.get() > room || self.entries.len() >= ENTRIES {
+            self.remove(self.entries.iter().position(|entry| Rc::strong_count(entry) == 1)?);
+            self.tally.evictions += 1;
+        }
+        let is_watched = self.watch.as_ref().is_some_and(|watch| watch.add(&pages));
+        let Some(registration) = register(pages.clone()) else {
+            self.unwatch(&pages);
+            return None;
+        };
+        self.total.set(self.total.get() + pages.len());
+        let pinned = Rc::new(Pinned { registration, pages, is_writable, total: self.total.clone() });
+        self.entries.extend(is_watched.then(|| pinned.clone()));
+        Some(pinned)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn acquire(cache: &mut Cache<()>, page: usize, count: usize) -> Option<Rc<Pinned<()>>> {
+        cache.acquire(page * PAGE..(page + count) * PAGE, false, |_| Some(()))
+    }
+
+    #[test]
+    fn without_a_watch_nothing_is_kept_and_those_in_use_still_count_against_the_limit() {
+        let mut cache = Cache::new(3 * PAGE, None);
+        let held = acquire(&mut cache, 1, 2).unwrap();
+        assert!(acquire(&mut cache, 1, 2).is_none());
+        drop(held);
+        assert!(acquire(&mut cache, 1, 2).is_some() && acquire(&mut cache, 1, 4).is_none());
+        assert_eq!(cache.tally(), Tally { hits: 0, misses: 4, evictions: 0, bytes: 0 });
+    }
+}

@@ -1,0 +1,266 @@
+//! A process's sessions: making them, finding them by address, and ending them.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io::Result;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tollfree_mem::clock::{self, MILLI, Nanos};
+
+use crate::channel::Tools;
+use crate::handle::Dial;
+use crate::handshake::{Card, Handshake};
+use crate::pipe::{Pipe, Token};
+use crate::provider::{BATCH, Completion, Endpoint, Event};
+use crate::secret::Secret;
+use crate::session::{Haste, Session, Stage};
+use crate::shield::shield;
+use crate::{Caller, Loss};
+
+/// The most connections that may be waiting to prove the secret.
+const STRANGERS: usize = 1024;
+/// How long to wait for this side's own dial when two have crossed.
+const CROSSING: Nanos = 250 * MILLI;
+
+pub struct Engine {
+    pub tools: Tools,
+    secret: Secret,
+    card: Card,
+    pub sessions: BTreeMap<u32, Session>,
+    next_session: u32,
+    /// The session to use for each address: the first that became ready, whoever dialed.
+    routes: HashMap<SocketAddr, u32>,
+    dials: Vec<(SocketAddr, Arc<Dial>)>,
+    last_tick: Nanos,
+    /// Whether a session is `Proven`.
+    has_proven: bool,
+    /// Set as the process ends, after which libfabric must not be called.
+    pub is_stopped: bool,
+}
+
+// SAFETY: libfabric's objects and the cache's counted pointers are all reached through the engine alone, so they move
+// between threads together. Whoever submits a transfer answers for its buffer on any thread.
+#[allow(unsafe_code)]
+unsafe impl Send for Engine {}
+
+impl Engine {
+    pub fn new(tools: Tools, secret: Secret, card: Card) -> Self {
+        Self {
+            tools,
+            secret,
+            card,
+            sessions: BTreeMap::new(),
+            next_session: 0,
+            routes: HashMap::new(),
+            dials: Vec::new(),
+            last_tick: clock::now(),
+            has_proven: false,
+            is_stopped: false,
+        }
+    }
+
+    fn add(&mut self, endpoint: Endpoint, target: Option<SocketAddr>) -> Result<()> {
+        let id = loop {
+            self.next_session = self.next_session.checked_add(1).unwrap_or(1);
+            if !self.sessions.contains_key(&self.next_session) {
+                break self.next_session;
+            }
+        };
+        let (handshake, pipe) =
+            (Handshake::new(self.card, target.is_some())?, Pipe::new(self.tools.domain, endpoint, id)?);
+        self.sessions.insert(id, Session::new(id, pipe, handshake, target));
+        Ok(())
+    }
+
+    /// Has `dial` told of a session with `address`. Returns whether there was one already.
+    pub fn dial(&mut self, address: SocketAddr, dial: Arc<Dial>) -> Result<bool> {
+        if let Some(&session) = self.routes.get(&address) {
+            dial.resolve(Ok(session));
+            return Ok(true);
+        }
+        if self.is_stopped {
+            return Err(std::io::Error::other("the process is ending"));
+        }
+        if !self.is_dialing(address) {
+            self.add(self.tools.domain.connect(address)?, Some(address))?;
+        }
+        self.dials.push((address, dial));
+        Ok(false)
+    }
+
+    fn is_dialing(&self, address: SocketAddr) -> bool {
+        self.sessions.values().any(|session| session.target == Some(address) && !session.is_ready())
+    }
+
+    fn resolve(&mut self, address: SocketAddr, outcome: std::result::Result<u32, Loss>) {
+        self.dials.extract_if(.., |(wanted, _)| *wanted == address).for_each(|(_, dial)| dial.resolve(outcome));
+    }
+
+    fn end(&mut self, id: u32, loss: Loss) {
+        let Some(session) = self.sessions.remove(&id) else { return };
+        self.routes.retain(|_, session| *session != id);
+        if let Some(address) = session.target.filter(|_| !session.is_ready()) {
+            self.resolve(address, Err(loss));
+        }
+        session.end(loss);
+    }
+
+    /// Takes completions, and lets every session send. Returns whether there were any.
+    pub fn turn(&mut self, haste: Haste) -> bool {
+        let has_worked = self.complete() > 0;
+        self.pump(haste);
+        has_worked
+    }
+
+    fn complete(&mut self) -> usize {
+        if self.is_stopped {
+            return 0;
+        }
+        let mut room = [Completion::default(); BATCH];
+        let completions = self.tools.domain.complete(&mut room);
+        for completion in completions {
+            let (id, token) = Token::decode(completion.token);
+            // A session that has ended may have left some behind.
+            let Some(session) = self.sessions.get_mut(&id) else { continue };
+            let outcome = match completion.error {
+                0 => session.complete(token, completion.length as usize, &self.secret, &mut self.tools),
+                // The event that follows says why a connection was never made.
+                _ if session.pipe.sent == 0 && session.target.is_some() => Ok(()),
+                error => Err(Loss::Disconnected(error)),
+            };
+            match outcome {
+                Ok(()) if matches!(session.stage, Stage::Proven(..)) => self.welcome(id),
+                Ok(()) => {}
+                Err(loss) => self.end(id, loss),
+            }
+        }
+        completions.len()
+    }
+
+    /// Ends a session whose connection has gone, after its last messages.
+    fn hang_up(&mut self, id: u32, error: i32) {
+        // They are queued already, and no queue is longer than this. Other peers may keep it from ever being empty.
+        for _ in 0..self.sessions.len() * 32 {
+            if !self.sessions.contains_key(&id) || self.complete() == 0 {
+                break;
+            }
+        }
+        self.end(id, Loss::Disconnected(error));
+    }
+
+    /// Lets every session send.
+    pub fn pump(&mut self, haste: Haste) {
+        let mut broken = None;
+        for session in self.sessions.values_mut() {
+            session.pump(haste, &mut self.tools);
+            broken = broken.or(session.pipe.is_broken.then_some(session.id));
+        }
+        broken.inspect(|&id| self.hang_up(id, 0));
+    }
+
+    /// Whether some session has more to send than the provider took.
+    pub fn is_clogged(&self) -> bool {
+        self.sessions.values().any(|session| session.pipe.is_clogged())
+    }
+
+    /// Makes a proven session ready.
+    ///
+    /// When two processes dial each other at once, both should use the same session, so that they can converse. So the
+    /// one with the lower address lets its own dial finish first.
+    fn welcome(&mut self, id: u32) {
+        let Some(session @ Session { stage: Stage::Proven(card, _), .. }) = self.sessions.get(&id) else { return };
+        let (card, ends) = (*card, self.tools.domain.ends(&session.pipe.endpoint).ok());
+        // A peer behind a translator, or on its own loopback device, names an address that means something else here.
+        let claimed = card.address.filter(|address| ends.is_some_and(|[_, far]| far.ip() == address.ip()));
+        let has_crossed = claimed.is_some_and(|address| self.card.address < Some(address) && self.is_dialing(address));
+        if session.target.is_none() && has_crossed && session.silence < CROSSING {
+            return self.has_proven = true;
+        }
+        let address = session.target.or(claimed);
+        // Another process listens there now, so the one that did is dead.
+        if let Some(&old) = address.and_then(|address| self.routes.get(&address))
+            && !matches!(self.sessions[&old].stage, Stage::Ready(known, _) if known == card)
+        {
+            self.end(old, Loss::Disconnected(0));
+        }
+        let Some(session) = self.sessions.get_mut(&id) else { return };
+        let caller = Caller { session: id, process: (card.kernel == self.card.kernel).then_some(card.process) };
+        if let Stage::Proven(_, reply) = std::mem::replace(&mut session.stage, Stage::Ready(card, caller)) {
+            session.pipe.greet(&reply);
+        }
+        session.silence = 0;
+        session.shield = ends.and_then(|[near, far]| shield(self.tools.host, near, Some(far)));
+        if let Some(address) = address {
+            let route = *self.routes.entry(address).or_insert(id);
+            self.resolve(address, Ok(route));
+        }
+        self.welcome_the_rest();
+    }
+
+    fn welcome_the_rest(&mut self) {
+        if std::mem::take(&mut self.has_proven) {
+            let proven = self.sessions.values().filter(|session| matches!(session.stage, Stage::Proven(..)));
+            proven.map(|session| session.id).collect::<Vec<_>>().into_iter().for_each(|id| self.welcome(id));
+        }
+    }
+
+    /// Deals with connections that came, were made or went. Returns whether there were any.
+    pub fn take_events(&mut self) -> bool {
+        let (domain, mut has_worked) = (self.tools.domain, false);
+        // Strangers must not keep the engine here.
+        for event in std::iter::from_fn(|| domain.event()).take(64) {
+            has_worked = true;
+            let mut sessions = self.sessions.values_mut();
+            match event {
+                Event::Requested(request) => {
+                    let has_room = sessions.filter(|session| !session.is_ready()).count() < STRANGERS;
+                    // The dialer hears of a failure by the connection's end.
+                    let _ = domain.answer(request, has_room).and_then(|endpoint| self.add(endpoint, None));
+                }
+                Event::Connected(endpoint) => {
+                    let session = sessions.find(|session| session.pipe.endpoint.id() == endpoint);
+                    if let Some(Session { pipe, stage: Stage::Greeting(handshake), .. }) = session {
+                        pipe.greet(handshake.opening());
+                    }
+                }
+                Event::Ended(endpoint, error) => {
+                    let session = sessions.find(|session| session.pipe.endpoint.id() == endpoint);
+                    session.map(|session| session.id).inspect(|&id| self.hang_up(id, error));
+                }
+            }
+        }
+        has_worked
+    }
+
+    /// How often [`tick`](Self::tick) has anything to do.
+    pub fn period(&self) -> Nanos {
+        (self.card.timeout / 16).min(125 * MILLI)
+    }
+
+    /// Sends beats, and ends the sessions whose peers have been silent for too long.
+    pub fn tick(&mut self, now: Nanos) {
+        if now - self.last_tick < self.period() {
+            return;
+        }
+        // Time for which this process did not run is not held against its peers.
+        let elapsed = (now - std::mem::replace(&mut self.last_tick, now)).min(2 * self.period());
+        self.sessions.values_mut().for_each(|session| session.tick(elapsed));
+        while let Some(silent) = self.sessions.values().find(|session| session.silence > self.card.timeout) {
+            self.end(silent.id, Loss::Silent);
+        }
+        self.welcome_the_rest();
+        self.tools.cache.forget_freed();
+    }
+
+    /// Takes leave of every peer, or just hangs up if it `is_late`. It stops once none is left.
+    pub fn take_leave(&mut self, is_late: bool) {
+        while let Some(session) = self.sessions.values().find(|session| is_late || !session.is_ready()) {
+            self.end(session.id, Loss::Disconnected(0));
+        }
+        self.sessions.values_mut().for_each(Session::take_leave);
+        if self.sessions.is_empty() {
+            self.tools.cache.clear();
+            self.is_stopped = true;
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! The exporting end of a region's channel: an ordinary local importer, which acts for the peer.
+//!
+//! It checks the range and the right of every message. Direct transfers are checked by the provider, against a
+//! registration that has the import's rights and a key of its own. That covers this mapping and not the program's, so
+//! after an unexport even a write that is under way reaches only the pages that were left behind.
+
+#![allow(unsafe_code)] // It registers its mapping.
+
+use std::os::fd::BorrowedFd;
+
+use tollfree_mem::beacon::Beacon;
+use tollfree_mem::board::Board;
+use tollfree_mem::landing::{Landing, Others};
+use tollfree_mem::link::{Fault, Link};
+use tollfree_mem::offer::{Offer, Verdict};
+use tollfree_mem::record::Notice;
+use tollfree_mem::region::{PAGE, Region};
+use tollfree_mem::ring::{CAPACITY, Producer};
+use tollfree_mem::window::Window;
+
+use crate::channel::Need;
+use crate::pipe::Pipe;
+use crate::provider::{Domain, Place, Registration, rights};
+use crate::wire::{BODY, Head, Kind};
+
+/// How many notifications the link holds. The importer never sends one that would not fit.
+pub const QUEUE: u64 = (CAPACITY / Notice::SIZE) as u64;
+
+pub struct Gateway {
+    id: u32,
+    // It goes before the memory does.
+    registration: Option<Registration>,
+    memory: Region,
+    offer: Offer,
+    beacon: Beacon,
+    pub link: Link,
+    producer: Producer,
+    /// How many transfers have taken effect, and how many of them notified.
+    count: u64,
+    notified: u64,
+    /// The words of the last `Done`.
+    reported: [u64; 2],
+    is_over: bool,
+}
+
+impl Gateway {
+    pub fn map(file: BorrowedFd<'_>, offer: Offer) -> rustix::io::Result<Region> {
+        let open = if offer.verdict == Verdict::ReadWrite { Region::open } else { Region::open_protected };
+        open(file, PAGE + offer.size as usize)
+    }
+
+    pub fn new(id: u32, offer: Offer, memory: Region, link: Link, beacon: Beacon, domain: Domain) -> Self {
+        let rights = rights::PEER_READS | if offer.verdict == Verdict::ReadWrite { rights::PEER_WRITES } else { 0 };
+        let bytes = memory.window().skip(PAGE);
+        // SAFETY: no reference covers a window. The gateway lasts until the endpoint has gone, or until the peer's
+        // `Close`, which follows all its reads and writes. Where a device cannot pin so much, messages serve.
+        let registration = unsafe { domain.register(bytes.as_ptr(), bytes.size(), rights) }.ok();
+        let producer = Producer::default();
+        Self {
+            id,
+            registration,
+            memory,
+            offer,
+            beacon,
+            link,
+            producer,
+            count: 0,
+            notified: 0,
+            reported: [0; 2],
+            is_over: false,
+        }
+    }
+
+    pub fn place(&self) -> Option<Place> {
+        self.registration.as_ref().map(|registration| registration.place)
+    }
+
+    /// Where sends go, if the peer may send.
+    pub fn landing(&self) -> Option<Landing<'_>> {
+        let Self { memory, beacon, offer, .. } = self;
+        (offer.verdict == Verdict::ReadWrite && !self.is_over).then_some(Landing { memory, beacon, offer })
+    }
+
+    fn part(&self, offset: u64, length: u64) -> Result<Window<'_>, Fault> {
+        self.memory.window().skip(PAGE).part(offset as usize, length as usize).ok_or(Fault::Garbage)
+    }
+
+    /// Moves a frame's bytes. `others` are the peer's other imports. [`conclude`](Self::conclude) must follow.
+    pub fn apply(&self, head: Head, body: &[u8], others: impl Others, pipe: &mut Pipe) -> Result<(), Fault> {
+        if self.is_over {
+            return Ok(());
+        }
+        let [offset, length, _] = head.words;
+        match head.kind {
+            Kind::Put | Kind::Send | Kind::Notify => {
+                let length = if head.kind == Kind::Put { body.len() as u64 } else { length };
+                let before = self.part(offset, length)?.size().checked_sub(body.len());
+                let (landing, before) = self.landing().zip(before).ok_or(Fault::Garbage)?;
+                if body.is_empty() {
+                    // Direct writes came before this. Whoever made them, an unexport must have seen them or be seen.
+                    tollfree_mem::sleep::settle();
+                }
+                landing.send(|place, bytes| place.write(bytes), others, offset as usize + before, body)
+            }
+            Kind::Get if length <= BODY as u64 => {
+                // The processor would otherwise let these loads overtake an earlier send's stores.
+                tollfree_mem::sleep::settle();
+                let bytes = self.beacon.check().and(self.part(offset, length))?;
+                pipe.insist(Head::new(Kind::Data, self.id, []), bytes.size(), |body| bytes.read(body));
+                Ok(())
+            }
+            Kind::Fetched => self.beacon.check(),
+            Kind::Ask => {
+                let is_granted = self.landing().is_some() && !Board::of(&self.memory).was_used();
+                pipe.say(Head::new(Kind::Grant, self.id, [is_granted.into()]));
+                Ok(())
+            }
+            _ => Err(Fault::Garbage),
+        }
+    }
+
+    /// Notifies and counts, or ends the channel if the frame could not be applied. Returns whether it counted.
+    pub fn conclude(&mut self, head: Head, applied: Result<(), Fault>, pipe: &mut Pipe) -> bool {
+        let counts = !self.is_over && matches!(head.kind, Kind::Send | Kind::Notify | Kind::Fetched);
+        match applied.and_then(|()| if counts && head.kind == Kind::Notify { self.notify(head) } else { Ok(()) }) {
+            Ok(()) => self.count += u64::from(counts),
+            Err(fault) => self.end(fault, pipe),
+        }
+        counts
+    }
+
+    fn notify(&mut self, head: Head) -> Result<(), Fault> {
+        let [offset, length, word] = head.words;
+        let room = self.link.room(&mut self.producer, Notice::SIZE, Notice::SIZE)?.ok_or(Fault::Garbage)?;
+        Notice { offset: offset as usize, length: length as usize, word }.write(room);
+        self.link.publish_record(&mut self.producer, room, Notice::SIZE).map(|_| self.notified += 1)
+    }
+
+    fn end(&mut self, fault: Fault, pipe: &mut Pipe) {
+        let is_garbage = fault == Fault::Garbage;
+        pipe.say(Head::new(Kind::Over, self.id, [self.count, is_garbage.into()]));
+        self.is_over = true;
+        if is_garbage {
+            self.link.spoil();
+        }
+    }
+
+    /// Whether the importer has yet to hear of a transfer.
+    pub fn owes(&self) -> bool {
+        !self.is_over && self.count != self.reported[0]
+    }
+
+    /// Whether the importer, by what it has been told, cannot notify.
+    pub fn is_full(&self) -> bool {
+        self.notified - self.reported[1] >= QUEUE
+    }
+
+    /// Tells the importer what has changed, unless that is to be held back.
+    pub fn report(&mut self, pipe: &mut Pipe, holds: bool) -> Need {
+        if !self.is_over && self.link.has_hung_up() {
+            self.end(Fault::Closed, pipe);
+        }
+        if self.is_over {
+            return Need::Nothing;
+        }
+        let pending = self.link.unconsumed(&mut self.producer).unwrap_or(0) / Notice::SIZE;
+        let news = [self.count, self.notified - pending as u64];
+        let is_due = if self.is_full() { news != self.reported } else { self.owes() && !holds };
+        if is_due && pipe.tell(Head::new(Kind::Done, self.id, news)) {
+            self.reported = news;
+        }
+        if self.owes() || self.is_full() { Need::Watching } else { Need::Nothing }
+    }
+}

@@ -1,0 +1,119 @@
+//! What a program holds: a connection that is being made, and a channel.
+
+use std::io::Result;
+use std::net::SocketAddr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::{Arc, OnceLock};
+
+use tollfree_mem::link::Fault;
+
+use crate::channel::{Answer, Status, Waker};
+use crate::importer::Transfer;
+use crate::relay::StandIn;
+use crate::{Fabric, Loss};
+
+/// A wish for a session.
+pub struct Dial {
+    outcome: OnceLock<std::result::Result<u32, Loss>>,
+    waker: Waker,
+}
+
+impl Dial {
+    pub(crate) fn resolve(&self, outcome: std::result::Result<u32, Loss>) {
+        self.outcome.get_or_init(|| outcome);
+        (self.waker)();
+    }
+
+    /// The session's number, or why there is none, once that is known.
+    pub fn outcome(&self) -> Option<std::result::Result<u32, Loss>> {
+        self.outcome.get().copied()
+    }
+}
+
+/// A channel that this side asked for. Dropping it ends an import after its transfers, and leaves a relay running.
+pub struct Channel {
+    fabric: &'static Fabric,
+    session: u32,
+    id: u32,
+    status: Arc<Status>,
+}
+
+impl Fabric {
+    /// Finds or starts a session with the process that listens at `address`. Also returns whether it found one, whose
+    /// peer may have died unnoticed.
+    pub fn dial(&self, address: SocketAddr, waker: Waker) -> Result<(Arc<Dial>, bool)> {
+        let dial = Arc::new(Dial { outcome: OnceLock::new(), waker });
+        self.change(|engine| engine.dial(address, dial.clone())).map(|is_old| (dial, is_old))
+    }
+
+    /// Asks a session's peer for what it exports as this service and name. All but a region need a `stand_in`.
+    pub fn open(
+        &'static self,
+        session: u32,
+        what: (u64, &str),
+        stand_in: Option<StandIn>,
+        waker: Waker,
+    ) -> Result<Channel> {
+        let status =
+            Arc::new(Status { answer: OnceLock::new(), done: AtomicU64::new(0), fault: OnceLock::new(), waker });
+        let id = self.change(|engine| {
+            let session = engine.sessions.get_mut(&session).filter(|session| session.is_ready());
+            session.map(|session| session.open(what, status.clone(), stand_in, &engine.tools)).transpose()
+        })?;
+        if id.is_none() {
+            status.answer(Answer::Lost);
+        }
+        Ok(Channel { fabric: self, session: id.map_or(0, |_| session), id: id.unwrap_or(0), status })
+    }
+}
+
+impl Channel {
+    /// The peer's answer, once it has come.
+    pub fn answer(&self) -> Option<Answer> {
+        self.status.answer.get().copied()
+    }
+
+    /// Why no transfer can succeed any more.
+    pub fn fault(&self) -> Option<Fault> {
+        self.status.fault.get().copied()
+    }
+
+    /// Starts a transfer on an import, and returns its number. `None` if there is no room yet. The exporter checks it.
+    ///
+    /// # Safety
+    ///
+    /// Until the transfer has an [`outcome`](Self::outcome), or [`recall`](Self::recall) has returned true, the buffer
+    /// must stay readable from any thread and unchanged. That of a fetch must be writable, and not used at all.
+    #[allow(unsafe_code)] // It keeps a pointer.
+    #[inline]
+    pub unsafe fn submit(&self, transfer: Transfer) -> Option<std::result::Result<u64, Fault>> {
+        let number = self.fabric.change(|engine| engine.sessions.get_mut(&self.session)?.submit(self.id, transfer));
+        number.map(Ok).or_else(|| self.fault().map(Err))
+    }
+
+    /// How a transfer ended, once it has.
+    #[inline]
+    pub fn outcome(&self, number: u64) -> Option<std::result::Result<(), Fault>> {
+        // In this order, a transfer that succeeded just before the fault is never taken to have failed.
+        let fault = self.fault();
+        // Acquire: pairs with `Importer::settle`.
+        if number < self.status.done.load(Acquire) { Some(Ok(())) } else { fault.map(Err) }
+    }
+
+    /// Takes a transfer's buffer back: a send goes on from a copy, and a fetch is called off. Returns false while the
+    /// provider still has the buffer itself, which ends at the latest with the session.
+    pub fn recall(&self, number: u64) -> bool {
+        self.outcome(number).is_some()
+            || self.fabric.change(|engine| {
+                let session = engine.sessions.get_mut(&self.session);
+                session.and_then(|session| session.with_importer(self.id, |it| it.recall(number))).unwrap_or(true)
+            })
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        self.fabric.change(|engine| engine.sessions.get_mut(&self.session).map(|session| session.release(self.id)));
+    }
+}

@@ -1,0 +1,366 @@
+//! The importing end of a region's channel: a queue of transfers, which are issued and end in order.
+//!
+//! A short send is `Put`s and a last frame that counts. A short fetch is `Get`s, and likewise. The gateway's `Done` says
+//! how many have taken effect.
+//!
+//! A long transfer goes **direct**, by writes or reads on the program's own buffer. The gateway never sees those bytes,
+//! so they must not overtake a message that it has still to apply, or miss a redirection:
+//!
+//! - A send first asks for a `Grant`, which comes after all that, and is refused for a region that redirects. Its first
+//!   piece travels as a message meanwhile. Its last frame follows the writes, and so finds them landed.
+//! - A fetch starts only when every earlier transfer has ended, and nothing follows until its reads have.
+
+#![allow(unsafe_code)] // Transfers point at the program's buffers.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+
+use tollfree_mem::link::Fault;
+
+use crate::cache::Pinned;
+use crate::channel::{Need, Status, Tools};
+use crate::gateway::QUEUE;
+use crate::pipe::Pipe;
+use crate::provider::{Operation, Place, Posting, Registration, rights};
+use crate::wire::{BODY, Head, Kind};
+
+/// A transfer of this many bytes is worth the round trip that it takes to go direct.
+const LONG: usize = 256 << 10;
+/// The most that one read or write moves, and how many may be under way. Other frames can pass between them.
+const STRIDE: usize = 1 << 20;
+const STRIDES: usize = 4;
+/// The most bytes that `Get`s may have asked for and not had.
+pub const WINDOW: usize = 1 << 20;
+/// The most transfers that may be under way, and the most that recalled ones may hold in copies.
+const TRANSFERS: usize = 1024;
+const COPIES: usize = 64 << 20;
+
+/// Which way a transfer's bytes go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// To the region.
+    Send,
+    /// To the region, with a notification that carries this word.
+    Notify(u64),
+    /// From the region.
+    Fetch,
+}
+
+/// Bytes to move between the program's buffer and a region.
+#[derive(Clone, Copy, Debug)]
+pub struct Transfer {
+    /// Which way.
+    pub direction: Direction,
+    /// Where in the region.
+    pub offset: usize,
+    /// The buffer.
+    pub buffer: *mut [u8],
+    /// Whether the provider may be lent the buffer itself, so that recalling it may have to wait.
+    pub may_lend: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Undecided,
+    Messages,
+    /// The `Ask` has gone.
+    Asked,
+    Direct,
+}
+
+struct Entry {
+    transfer: Transfer,
+    way: Way,
+    /// How many of its bytes have been sent, or asked for.
+    issued: usize,
+    /// Set once the program has its buffer back. For a send, it holds the bytes that were not issued by then.
+    copy: Option<Vec<u8>>,
+}
+
+/// The one transfer whose buffer the provider has.
+struct Loan {
+    number: u64,
+    pinned: Rc<Pinned<Registration>>,
+    is_fetch: bool,
+    strides: usize,
+}
+
+pub struct Importer {
+    id: u32,
+    status: Arc<Status>,
+    /// The region, for as long as going direct is an option.
+    source: Option<Place>,
+    target: Option<Place>,
+    /// The first has the number `done`, and the first `issued` have sent their last frame.
+    entries: VecDeque<Entry>,
+    done: u64,
+    issued: usize,
+    /// How many the gateway has counted.
+    confirmed: u64,
+    /// The `Data` to come: its transfer, its place in the buffer and its length.
+    expected: VecDeque<(u64, usize, usize)>,
+    expected_bytes: usize,
+    is_asking: bool,
+    loan: Option<Loan>,
+    notified: u64,
+    taken: u64,
+    copies: usize,
+    over: Option<Fault>,
+    /// Whether the program has dropped its handle.
+    pub is_orphan: bool,
+}
+
+impl Entry {
+    fn len(&self) -> usize {
+        self.transfer.buffer.len()
+    }
+
+    fn at(&self, index: usize) -> *mut u8 {
+        self.transfer.buffer.cast::<u8>().wrapping_add(index)
+    }
+
+    /// The bytes of a send that are not issued yet.
+    fn rest(&self) -> &[u8] {
+        let count = self.len() - self.issued;
+        match &self.copy {
+            Some(copy) => &copy[copy.len() - count..],
+            // SAFETY: it is not recalled, so whoever submitted it keeps the buffer readable.
+            None => unsafe { slice::from_raw_parts(self.at(self.issued), count) },
+        }
+    }
+}
+
+impl Importer {
+    pub fn new(id: u32, status: Arc<Status>, place: Option<Place>) -> Self {
+        Self {
+            id,
+            status,
+            source: place,
+            target: place,
+            entries: VecDeque::new(),
+            done: 0,
+            issued: 0,
+            confirmed: 0,
+            expected: VecDeque::new(),
+            expected_bytes: 0,
+            is_asking: false,
+            loan: None,
+            notified: 0,
+            taken: 0,
+            copies: 0,
+            over: None,
+            is_orphan: false,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Queues a transfer, and returns its number. `None` if there is no room yet.
+    pub fn submit(&mut self, transfer: Transfer) -> Option<u64> {
+        let notifies = matches!(transfer.direction, Direction::Notify(_));
+        if self.entries.len() >= TRANSFERS || self.copies > COPIES || notifies && self.notified - self.taken >= QUEUE {
+            return None;
+        }
+        self.notified += u64::from(notifies);
+        let way = if transfer.buffer.len() >= LONG { Way::Undecided } else { Way::Messages };
+        self.entries.push_back(Entry { transfer, way, issued: 0, copy: None });
+        Some(self.done + self.entries.len() as u64 - 1)
+    }
+
+    /// Makes a transfer independent of its buffer. Returns whether the provider has let go of that too.
+    pub fn recall(&mut self, number: u64) -> bool {
+        let entry = number.checked_sub(self.done).and_then(|index| self.entries.get_mut(index as usize));
+        if let Some(entry) = entry.filter(|entry| entry.copy.is_none()) {
+            if entry.transfer.direction == Direction::Fetch {
+                entry.issued = entry.len();
+            }
+            let copy = if entry.issued < entry.len() { entry.rest().to_vec() } else { Vec::new() };
+            self.copies += copy.len();
+            (entry.copy, entry.transfer.may_lend) = (Some(copy), false);
+            if entry.way == Way::Direct {
+                entry.way = Way::Messages;
+            }
+            self.end_loan();
+        }
+        self.loan.as_ref().is_none_or(|loan| loan.number != number)
+    }
+
+    /// Ends the loan if none of its strides is under way, and no more will be.
+    fn end_loan(&mut self) {
+        let goes_on =
+            self.over.is_none() && self.entries.get(self.issued).is_some_and(|entry| entry.way == Way::Direct);
+        if self.loan.take_if(|loan| loan.strides == 0 && !goes_on).is_some() {
+            self.settle();
+        }
+    }
+
+    /// Takes the completion of a read or a write.
+    pub fn moved(&mut self) {
+        if let Some(loan) = &mut self.loan {
+            loan.strides -= 1;
+        }
+        self.end_loan();
+    }
+
+    /// Shows the program the transfers that have ended.
+    fn settle(&mut self) {
+        let end = self.loan.as_ref().map_or(self.confirmed, |loan| loan.number.min(self.confirmed));
+        let count = (end - self.done) as usize;
+        self.copies -= self.entries.drain(..count).filter_map(|entry| entry.copy).map(|copy| copy.len()).sum::<usize>();
+        (self.done, self.issued) = (end, self.issued - count);
+        // Release: pairs with `Channel::outcome`, after which the program uses the buffers again.
+        self.status.done.store(end, Release);
+        (self.status.waker)();
+    }
+
+    /// Fails every transfer that is not known to have succeeded. The provider must have let go of the loan.
+    pub fn fail(&mut self, fault: Fault) {
+        if let Some(loan) = self.loan.take().filter(|loan| loan.is_fetch) {
+            self.confirmed = self.confirmed.min(loan.number);
+        }
+        self.settle();
+        self.status.fault.get_or_init(|| self.over.unwrap_or(fault));
+        (self.status.waker)();
+    }
+
+    pub fn receive(&mut self, head: Head, body: &[u8]) -> Result<(), Fault> {
+        let [first, second, _] = head.words;
+        match head.kind {
+            Kind::Data => {
+                let expected = self.expected.pop_front().filter(|&(.., length)| length == body.len());
+                let (number, index, length) = expected.ok_or(Fault::Garbage)?;
+                self.expected_bytes -= length;
+                let entry = &self.entries[(number - self.done) as usize];
+                if entry.copy.is_none() {
+                    // SAFETY: it is a fetch that is not recalled, so the buffer is ours, and the piece lies inside.
+                    unsafe { entry.at(index).copy_from_nonoverlapping(body.as_ptr(), length) };
+                }
+            }
+            Kind::Grant if self.is_asking => {
+                (self.is_asking, self.target) = (false, self.target.filter(|_| first == 1))
+            }
+            Kind::Done | Kind::Over => {
+                let most = self.expected.front().map_or(self.done + self.issued as u64, |&(number, ..)| number);
+                if !(self.confirmed..=most).contains(&first) {
+                    return Err(Fault::Garbage);
+                }
+                self.confirmed = first;
+                if head.kind == Kind::Over {
+                    self.over = Some(if second == 0 { Fault::Closed } else { Fault::Garbage });
+                    self.end_loan();
+                } else {
+                    self.taken = second.clamp(self.taken, self.notified);
+                }
+                self.settle();
+            }
+            _ => return Err(Fault::Garbage),
+        }
+        Ok(())
+    }
+
+    /// Issues one piece of the first transfer that has any left.
+    pub fn produce(&mut self, pipe: &mut Pipe, tools: &mut Tools) -> Need {
+        if self.loan.is_none() && (self.over.is_some() || self.is_orphan && self.is_idle()) {
+            // The gateway keeps its memory registered until this.
+            pipe.say(Head::new(Kind::Close, self.id, []));
+            self.fail(Fault::Closed);
+            return Need::End;
+        }
+        let is_reading = self.loan.as_ref().is_some_and(|loan| loan.is_fetch && loan.number < self.number());
+        let Some(entry) = self.entries.get(self.issued).filter(|_| self.over.is_none() && !is_reading) else {
+            return Need::Nothing;
+        };
+        let has_moved = match entry.way {
+            Way::Undecided | Way::Asked => self.decide(pipe, tools),
+            Way::Direct => self.stride(pipe),
+            Way::Messages => self.message(pipe),
+        };
+        if has_moved { Need::More } else { Need::Watching }
+    }
+
+    /// The number of the transfer that is being issued.
+    fn number(&self) -> u64 {
+        self.done + self.issued as u64
+    }
+
+    fn decide(&mut self, pipe: &mut Pipe, tools: &mut Tools) -> bool {
+        let number = self.number();
+        let entry = &mut self.entries[self.issued];
+        let is_fetch = entry.transfer.direction == Direction::Fetch;
+        let may_go_direct = entry.transfer.may_lend && if is_fetch { self.source } else { self.target }.is_some();
+        if entry.way == Way::Undecided && may_go_direct && !is_fetch {
+            self.is_asking = pipe.tell(Head::new(Kind::Ask, self.id, []));
+            entry.way = if self.is_asking { Way::Asked } else { Way::Undecided };
+            return self.is_asking && pipe.flush() && self.message(pipe);
+        }
+        if self.is_asking || may_go_direct && (self.loan.is_some() || is_fetch && self.issued > 0) {
+            return false;
+        }
+        let (bytes, domain) = (entry.at(0).expose_provenance()..entry.at(entry.len()).addr(), tools.domain);
+        let register = |pages: std::ops::Range<usize>| {
+            let rights = if is_fetch { rights::SOURCE | rights::SINK } else { rights::SOURCE };
+            // SAFETY: no peer gets any right.
+            unsafe { domain.register(std::ptr::with_exposed_provenance_mut(pages.start), pages.len(), rights) }.ok()
+        };
+        entry.way = Way::Messages;
+        if let Some(pinned) = may_go_direct.then(|| tools.cache.acquire(bytes, is_fetch, register)).flatten() {
+            (entry.way, self.loan) = (Way::Direct, Some(Loan { number, pinned, is_fetch, strides: 0 }));
+        }
+        true
+    }
+
+    fn stride(&mut self, pipe: &mut Pipe) -> bool {
+        let entry = &mut self.entries[self.issued];
+        let (Some(loan), Some(region)) = (&mut self.loan, self.source) else { return false };
+        let size = STRIDE.min(entry.len() - entry.issued);
+        let place =
+            Place { address: region.address.wrapping_add((entry.transfer.offset + entry.issued) as u64), ..region };
+        let operation = if loan.is_fetch { Operation::Read(place) } else { Operation::Write(place) };
+        let posting =
+            Posting { start: entry.at(entry.issued), size, registration: &loan.pinned.registration, token: 0 };
+        // SAFETY: the loan holds the registration, and keeps the transfer from ending or being recalled, until every
+        // stride has completed or the endpoint has gone.
+        if loan.strides == STRIDES || !unsafe { pipe.transfer(operation, posting, self.id) } {
+            return false;
+        }
+        (loan.strides, entry.issued) = (loan.strides + 1, entry.issued + size);
+        if entry.issued == entry.len() {
+            entry.way = Way::Messages;
+        }
+        true
+    }
+
+    fn message(&mut self, pipe: &mut Pipe) -> bool {
+        let number = self.number();
+        let entry = &mut self.entries[self.issued];
+        let (offset, length) = (entry.transfer.offset as u64, entry.len() as u64);
+        let (here, size) = (offset + entry.issued as u64, BODY.min(entry.len() - entry.issued));
+        let head = match entry.transfer.direction {
+            Direction::Fetch if size > 0 => {
+                if self.expected_bytes + size > WINDOW || !pipe.tell(Head::new(Kind::Get, self.id, [here, size as u64]))
+                {
+                    return false;
+                }
+                self.expected.push_back((number, entry.issued, size));
+                (self.expected_bytes, entry.issued) = (self.expected_bytes + size, entry.issued + size);
+                return true;
+            }
+            Direction::Fetch => Head::new(Kind::Fetched, self.id, []),
+            _ if entry.issued + size < entry.len() => Head::new(Kind::Put, self.id, [here]),
+            Direction::Send => Head::new(Kind::Send, self.id, [offset, length]),
+            Direction::Notify(word) => Head::new(Kind::Notify, self.id, [offset, length, word]),
+        };
+        let Some(body) = pipe.stage(head, size) else { return false };
+        if size > 0 {
+            body.copy_from_slice(&entry.rest()[..size]);
+        }
+        entry.issued += size;
+        self.issued += usize::from(head.kind != Kind::Put);
+        true
+    }
+}

@@ -1,0 +1,108 @@
+//! Mapped memory's transport between hosts, on libfabric.
+//!
+//! ```text
+//!   importing process                                        exporting process
+//!   Import ------> importer ==\                        /==> gateway ---> its own mapping of the Region
+//!   Client, stream <-> relay ===== one session, on one ====> relay <---> a link to the Server or Listener
+//!                                  libfabric endpoint
+//! ```
+//!
+//! Two processes share one **session**, which carries any number of **channels**. On the exporting side each channel
+//! ends in an ordinary local peer: a **gateway** imports the region, and a **relay** holds a link. So rules, queues,
+//! redirection and unexport work as they do on one host, and the exporting program sees no difference.
+//!
+//! Small transfers travel as messages, which the gateway checks and copies. Large ones are reads and writes between
+//! registered memory. All state is in one [`engine`], which [`progress`] drives. Like `tollfree_mem`, nothing here
+//! waits for a peer: the caller looks, and is told when to look again.
+
+#![cfg(feature = "libfabric")]
+
+mod cache;
+mod channel;
+mod engine;
+mod gateway;
+mod handle;
+mod handshake;
+mod importer;
+mod pipe;
+mod progress;
+mod provider;
+mod relay;
+mod secret;
+mod session;
+mod shield;
+mod watch;
+mod wire;
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use cache::Tally;
+pub use channel::{Answer, Waker};
+pub use handle::{Channel, Dial};
+pub use importer::{Direction, Transfer};
+pub use progress::Fabric;
+pub use relay::StandIn;
+pub use secret::{Secret, digest};
+use tollfree_mem::clock::Nanos;
+pub use wire::VERSION;
+
+/// Starts a named thread that takes none of the program's signals.
+pub type Spawn = fn(&str, Box<dyn FnOnce() + Send>) -> io::Result<()>;
+
+/// How a process takes part.
+pub struct Settings {
+    /// Where to listen, if anywhere.
+    pub listen: Option<SocketAddr>,
+    /// What peers must prove that they know.
+    pub secret: Secret,
+    /// How long a peer may be silent.
+    pub timeout: Nanos,
+    /// The most bytes of the program's buffers to keep registered.
+    pub registration_limit: usize,
+    /// Whether the thread may spin briefly before it sleeps.
+    pub may_spin: bool,
+}
+
+/// What the library around this crate does for it. The last two run under the engine's lock, and must not wait.
+#[derive(Clone, Copy)]
+pub struct Host {
+    /// Starts the crate's threads.
+    pub spawn: Spawn,
+    /// Asks for an offer from this process's export with this service and name, if there is one. It will come on the
+    /// socket.
+    pub knock: fn(u64, &str, Caller) -> Option<io::Result<OwnedFd>>,
+    /// Keeps forked children from holding a socket open, until the result is dropped.
+    pub shield: fn(BorrowedFd<'static>) -> Box<dyn Send>,
+}
+
+/// A process that has proved the secret.
+#[derive(Clone, Copy, Debug)]
+pub struct Caller {
+    /// The session that leads back to it. It is never zero.
+    pub session: u32,
+    /// Its id, if it runs under this kernel and in this namespace of process ids.
+    pub process: Option<u32>,
+}
+
+/// Why a session ended, or never began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// The connection ended or could not be made, with this error number or zero.
+    Disconnected(i32),
+    /// The peer was silent for too long.
+    Silent,
+    /// The two have different secrets.
+    Secret,
+    /// The peer speaks this other version.
+    Version(u64),
+    /// The peer broke the protocol.
+    Garbage,
+}
+
+/// No code that can panic runs half-way through a change.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,236 @@
+//! One connection's ordered messages, and the registered buffers that they pass through.
+//!
+//! Frames are **staged** in one buffer until it is full or flushed, so those that fall due together share a message.
+//! Every receive buffer is posted again as soon as it has been read, so a slow channel never holds up another.
+
+#![allow(unsafe_code)] // It lends buffers to the provider.
+
+use std::collections::VecDeque;
+use std::io::Result;
+use std::slice;
+
+use tollfree_mem::region::{PAGE, Region};
+
+use crate::provider::{Declined, Domain, Endpoint, Operation, Posting, Registration, rights};
+use crate::wire::{BODY, HEAD, Head};
+
+/// The longest message.
+const SLOT: usize = BODY + PAGE;
+/// How many buffers there are each way.
+const SLOTS: u32 = 8;
+
+/// What a completion is for, within its session.
+#[derive(Clone, Copy)]
+pub enum Token {
+    Received(u32),
+    Sent(u32),
+    /// A read or a write of this channel's.
+    Moved(u32),
+}
+
+impl Token {
+    /// Channels are numbered below this.
+    pub const CHANNELS: u32 = u32::MAX - 2 * SLOTS;
+
+    pub fn encode(self, session: u32) -> u64 {
+        let low = match self {
+            Self::Moved(channel) => channel,
+            Self::Received(slot) | Self::Sent(slot) => Self::CHANNELS + slot,
+        };
+        u64::from(session) << 32 | u64::from(low)
+    }
+
+    pub fn decode(token: u64) -> (u32, Self) {
+        let own = match (token as u32).checked_sub(Self::CHANNELS) {
+            None => Self::Moved(token as u32),
+            Some(slot @ ..SLOTS) => Self::Received(slot),
+            Some(slot) => Self::Sent(slot),
+        };
+        ((token >> 32) as u32, own)
+    }
+}
+
+pub struct Pipe {
+    // The endpoint closes before its buffers go.
+    pub endpoint: Endpoint,
+    registration: Registration,
+    /// The receive buffers, and then the send buffers.
+    memory: Region,
+    session: u32,
+    inject_limit: usize,
+    /// The send buffers that the provider does not have. The last is being staged.
+    free: Vec<u32>,
+    staged: usize,
+    /// Frames that could not wait for their turn, and found no room. Nothing overtakes them.
+    backlog: VecDeque<Vec<u8>>,
+    backlog_size: usize,
+    /// Whether the provider has refused something for good.
+    pub is_broken: bool,
+    /// How many messages have been sent.
+    pub sent: u64,
+}
+
+impl Pipe {
+    pub fn new(domain: Domain, endpoint: Endpoint, session: u32) -> Result<Self> {
+        let memory = Region::private(2 * SLOTS as usize * SLOT)?;
+        // SAFETY: no peer gets any right.
+        let registration = unsafe { domain.register(memory.as_ptr(), memory.size(), rights::SOURCE | rights::SINK) }?;
+        let mut pipe = Self {
+            endpoint,
+            registration,
+            memory,
+            session,
+            inject_limit: domain.inject_limit(),
+            free: (SLOTS..2 * SLOTS).collect(),
+            staged: 0,
+            backlog: VecDeque::new(),
+            backlog_size: 0,
+            is_broken: false,
+            sent: 0,
+        };
+        pipe.is_broken = !(0..SLOTS).all(|slot| pipe.listen(slot));
+        Ok(pipe)
+    }
+
+    fn start(&self, slot: u32) -> *mut u8 {
+        self.memory.as_ptr().wrapping_add(slot as usize * SLOT)
+    }
+
+    fn posting(&self, slot: u32, size: usize, token: Token) -> Posting<'_> {
+        Posting { start: self.start(slot), size, registration: &self.registration, token: token.encode(self.session) }
+    }
+
+    /// Posts a receive buffer. Returns whether the provider took it.
+    ///
+    /// It does not once the peer has hung up. The last messages are still to be read then, and an event follows.
+    pub fn listen(&mut self, slot: u32) -> bool {
+        // SAFETY: nothing reads the buffer before its completion, and it outlives the endpoint.
+        unsafe { self.endpoint.post(Operation::Receive, self.posting(slot, SLOT, Token::Received(slot))) }.is_ok()
+    }
+
+    /// The message that a receive's completion told of.
+    ///
+    /// # Safety
+    ///
+    /// It must not be used once its buffer is posted again, or the pipe is dropped.
+    pub unsafe fn message<'a>(&self, slot: u32, length: usize) -> &'a [u8] {
+        // SAFETY: the provider has given the buffer back, and a pipe writes only to its send buffers.
+        unsafe { slice::from_raw_parts(self.start(slot), length.min(SLOT)) }
+    }
+
+    /// Takes back the buffer of a send that has completed.
+    pub fn reclaim(&mut self, slot: u32) {
+        // The one that is being staged stays last.
+        self.free.insert(self.free.len() - usize::from(self.staged > 0), slot);
+    }
+
+    /// Starts a read or a write, after everything that was staged. Returns whether the provider took it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Endpoint::post`].
+    pub unsafe fn transfer(&mut self, operation: Operation, posting: Posting<'_>, channel: u32) -> bool {
+        let posting = Posting { token: Token::Moved(channel).encode(self.session), ..posting };
+        // SAFETY: the caller answers for it.
+        self.flush() && self.took(unsafe { self.endpoint.post(operation, posting) })
+    }
+
+    fn took(&mut self, outcome: std::result::Result<(), Declined>) -> bool {
+        self.is_broken |= outcome == Err(Declined::ForGood);
+        outcome.is_ok()
+    }
+
+    fn room(&mut self, size: usize) -> Option<&mut [u8]> {
+        if self.staged + size > SLOT && !self.flush() {
+            return None;
+        }
+        let start = self.start(*self.free.last()?).wrapping_add(self.staged);
+        self.staged += size;
+        // SAFETY: no frame is longer than a buffer, so this lies inside one, which the provider does not have.
+        Some(unsafe { slice::from_raw_parts_mut(start, size) })
+    }
+
+    /// Stages a frame, and returns its body to be filled. `None` if there is no room yet.
+    #[inline]
+    pub fn stage(&mut self, head: Head, length: usize) -> Option<&mut [u8]> {
+        assert!(length <= BODY);
+        if !self.backlog.is_empty() {
+            return None;
+        }
+        let (start, body) = self.room(HEAD + length)?.split_at_mut(HEAD);
+        start.copy_from_slice(&head.encode(length));
+        Some(body)
+    }
+
+    /// Stages a frame that has no body. Returns whether there was room.
+    #[inline]
+    pub fn tell(&mut self, head: Head) -> bool {
+        self.stage(head, 0).is_some()
+    }
+
+    /// Stages a frame, or else queues it.
+    pub fn insist(&mut self, head: Head, length: usize, fill: impl FnOnce(&mut [u8])) {
+        if let Some(body) = self.stage(head, length) {
+            return fill(body);
+        }
+        let mut frame = head.encode(length).to_vec();
+        frame.resize(HEAD + length, 0);
+        fill(&mut frame[HEAD..]);
+        self.backlog_size += frame.len();
+        self.backlog.push_back(frame);
+    }
+
+    /// As [`insist`](Self::insist), for a frame that has no body.
+    pub fn say(&mut self, head: Head) {
+        self.insist(head, 0, |_| {});
+    }
+
+    /// Sends a message of the handshake's, for which there is always room.
+    pub fn greet(&mut self, message: &[u8]) {
+        if !message.is_empty() {
+            let room = self.room(message.len()).map(|room| room.copy_from_slice(message));
+            self.is_broken |= room.is_none() || !self.flush();
+        }
+    }
+
+    /// Stages as much of the backlog as fits.
+    pub fn catch_up(&mut self) {
+        while let Some(frame) = self.backlog.pop_front() {
+            let Some(room) = self.room(frame.len()) else { return self.backlog.push_front(frame) };
+            room.copy_from_slice(&frame);
+            self.backlog_size -= frame.len();
+        }
+    }
+
+    pub fn backlog_size(&self) -> usize {
+        self.backlog_size
+    }
+
+    /// Whether a message is about to go anyway.
+    pub fn has_staged(&self) -> bool {
+        self.staged > 0
+    }
+
+    /// Whether only a completion can let more be sent.
+    pub fn is_clogged(&self) -> bool {
+        self.free.is_empty() || self.staged > 0
+    }
+
+    /// Sends what is staged. Returns whether the provider took it.
+    pub fn flush(&mut self) -> bool {
+        let Some(&slot) = self.free.last().filter(|_| self.staged > 0) else { return true };
+        let is_short = self.staged <= self.inject_limit;
+        // SAFETY: the bytes were staged. If they are posted, their buffer leaves `free` until its completion.
+        let outcome = unsafe {
+            match is_short {
+                true => self.endpoint.inject(slice::from_raw_parts(self.start(slot), self.staged)),
+                false => self.endpoint.post(Operation::Send, self.posting(slot, self.staged, Token::Sent(slot))),
+            }
+        };
+        if self.took(outcome) {
+            self.free.truncate(self.free.len() - usize::from(!is_short));
+            (self.staged, self.sent) = (0, self.sent + 1);
+        }
+        outcome.is_ok()
+    }
+}

@@ -1,0 +1,306 @@
+//! Who drives the engine. A provider in software moves nothing unless it is called.
+//!
+//! A thread of the library's does, so that the program need take no part. But handing each message from one thread to
+//! another costs more than the message does. So a program's thread that is waiting **helps**, and the library's thread
+//! then stands aside:
+//!
+//! ```text
+//!              someone has just helped
+//!   watching ---------------------------> napping       watching: asleep on the provider and the links
+//!            <---------------------------               napping:  asleep for NAP, whatever comes
+//!              nobody has, or a helper
+//!              goes to sleep
+//! ```
+//!
+//! A helper that goes back to its own work delays the peers by at most one nap. If that keeps happening, a [`Backoff`]
+//! makes naps rare. Since a nap always ends in a turn, nothing that a helper leaves undone is lost; a helper that
+//! disturbs the provider while the thread is watching kicks it.
+
+use std::io::Result;
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use tollfree_mem::clock::{self, MICRO, MILLI, Nanos};
+use tollfree_mem::wait::{Backoff, Peer, Policy};
+use tollfree_mem::{quota, sleep};
+
+use crate::cache::{Cache, Tally};
+use crate::channel::Tools;
+use crate::engine::Engine;
+use crate::handshake::Card;
+use crate::provider::Domain;
+use crate::session::Haste;
+use crate::shield::shield;
+use crate::watch::Watch;
+use crate::{Host, Settings, lock};
+
+const NAP: Nanos = MILLI;
+/// A helper that was here this recently is likely to come again.
+const JUST_NOW: Nanos = 100 * MICRO;
+/// The token of the eventfd. No session has the number zero.
+const KICK: u64 = 0;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Posture {
+    Working,
+    Watching,
+    Napping,
+}
+
+struct Shared {
+    engine: Engine,
+    posture: Posture,
+    last_help: Nanos,
+}
+
+/// A process's place on the network. It lasts as long as the process.
+pub struct Fabric {
+    shared: Mutex<Shared>,
+    /// How many threads wait for the lock. Those who only poll give way to them. Relaxed: it is a hint.
+    queued: AtomicUsize,
+    /// Whether the last help found something, and nobody has glanced since. Relaxed: it is a hint.
+    is_fresh: AtomicBool,
+    /// Relaxed: the kick orders the first, and the second publishes nothing.
+    is_leaving: AtomicBool,
+    has_left: AtomicBool,
+    set: Arc<OwnedFd>,
+    kick: OwnedFd,
+    address: Option<SocketAddr>,
+    provider: String,
+    timeout: Nanos,
+}
+
+impl Fabric {
+    /// Loads libfabric, which takes a moment, and starts the thread. Unless it is to listen, `peer` picks the provider.
+    pub fn start(settings: Settings, peer: SocketAddr, host: Host) -> Result<&'static Self> {
+        let Settings { listen, secret, timeout, registration_limit, may_spin } = settings;
+        let (set, kick) = (Arc::new(epoll::create(CreateFlags::CLOEXEC)?), eventfd(0, EventfdFlags::CLOEXEC)?);
+        // By edge, each write is an event and the counter need never be read.
+        epoll::add(&set, &kick, EventData::new_u64(KICK), EventFlags::IN | EventFlags::ET)?;
+        let domain = Domain::open(listen.unwrap_or(peer), listen.is_some())?;
+        let address = listen.map(|_| domain.address()).transpose()?;
+        // The listener is never closed.
+        std::mem::forget(address.and_then(|address| shield(host, address, None)));
+        let watch = (registration_limit > 0).then(|| Watch::start(host.spawn)).flatten();
+        let tools = Tools { domain, cache: Cache::new(registration_limit, watch), host, set: set.clone() };
+        let engine = Engine::new(tools, secret, Card::own(timeout, address)?);
+        let fabric = &*Box::leak(Box::new(Self {
+            shared: Mutex::new(Shared { engine, posture: Posture::Working, last_help: 0 }),
+            queued: AtomicUsize::new(0),
+            is_fresh: AtomicBool::new(false),
+            is_leaving: AtomicBool::new(false),
+            has_left: AtomicBool::new(false),
+            set,
+            kick,
+            address,
+            provider: domain.provider(),
+            timeout,
+        }));
+        (host.spawn)("tollfree-fabric", Box::new(move || fabric.run(may_spin))).map(|()| fabric)
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.address
+    }
+
+    /// libfabric's name for the provider.
+    pub fn provider(&self) -> &str {
+        &self.provider
+    }
+
+    /// What the registration cache has done.
+    pub fn tally(&self) -> Tally {
+        self.lock().engine.tools.cache.tally()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Shared> {
+        self.shared.try_lock().unwrap_or_else(|_| {
+            self.queued.fetch_add(1, Relaxed);
+            let shared = lock(&self.shared);
+            self.queued.fetch_sub(1, Relaxed);
+            shared
+        })
+    }
+
+    fn lock_if_free(&self) -> Option<MutexGuard<'_, Shared>> {
+        (self.queued.load(Relaxed) == 0).then(|| self.shared.try_lock().ok()).flatten()
+    }
+
+    /// Wakes the thread, if it is in this posture.
+    fn rouse(&self, shared: &mut Shared, posture: Posture) {
+        if shared.posture == posture {
+            shared.posture = Posture::Working;
+            self.kick();
+        }
+    }
+
+    fn kick(&self) {
+        // The counter cannot fill in a lifetime.
+        let _ = rustix::io::write(&self.kick, &1_u64.to_ne_bytes());
+    }
+
+    /// Makes a change, and sends what comes of it.
+    pub(crate) fn change<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> T {
+        let shared = &mut *self.lock();
+        let (sessions, haste) = (shared.engine.sessions.len(), shared.haste());
+        let result = change(&mut shared.engine);
+        shared.engine.pump(haste);
+        let is_clogged = shared.engine.is_clogged();
+        if is_clogged {
+            shared.engine.turn(haste);
+        }
+        if is_clogged || sessions != shared.engine.sessions.len() {
+            self.rouse(shared, Posture::Watching);
+        }
+        result
+    }
+
+    /// Sends what the program has just written to a relayed link.
+    pub fn push(&self) {
+        self.change(|_| {});
+    }
+
+    /// Takes a turn for a thread that is waiting, unless another thread is at it.
+    #[inline]
+    pub fn help(&self) {
+        if let Some(mut shared) = self.lock_if_free() {
+            let haste = shared.haste();
+            let has_worked = shared.engine.turn(haste);
+            shared.last_help = clock::now();
+            self.is_fresh.store(has_worked, Relaxed);
+            if has_worked {
+                self.rouse(&mut shared, Posture::Watching);
+            }
+        }
+    }
+
+    /// Helps for a thread that is about to look, and may find what it wants. Right after news, it saves the trouble.
+    #[inline]
+    pub fn glance(&self) {
+        if self.is_fresh.load(Relaxed) { self.is_fresh.store(false, Relaxed) } else { self.help() }
+    }
+
+    /// Gives the work back to the library's thread, for a helper that is about to sleep.
+    pub fn hand_back(&self) {
+        let shared = &mut *self.lock();
+        shared.last_help = 0;
+        self.rouse(shared, Posture::Napping);
+    }
+
+    /// For a process that is ending: waits, for at most the timeout, until its peers have all that it sent.
+    pub fn leave(&self) {
+        // It takes no lock, which the caller may have been interrupted under.
+        self.is_leaving.store(true, Relaxed);
+        self.kick();
+        let end = clock::now() + self.timeout + 500 * MILLI;
+        while !self.has_left.load(Relaxed) && clock::now() < end {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+
+    fn run(&self, may_spin: bool) {
+        let (mut naps, mut policy, mut has_napped, mut is_rung) = (Backoff::default(), Policy::default(), false, true);
+        let mut last_moment = None;
+        loop {
+            while self.queued.load(Relaxed) != 0 {
+                std::thread::yield_now();
+            }
+            let mut shared = lock(&self.shared);
+            shared.posture = Posture::Working;
+            let (now, last_help) = (clock::now(), shared.last_help);
+            let (engine, is_helped) = (&mut shared.engine, now - last_help < JUST_NOW);
+            if std::mem::take(&mut is_rung) {
+                self.answer_rings(engine);
+            }
+            engine.tick(now);
+            let has_worked = engine.take_events() | engine.turn(Haste::Now);
+            if self.is_leaving.load(Relaxed) {
+                engine.take_leave(now > *last_moment.get_or_insert(now + self.timeout));
+                if engine.is_stopped {
+                    return self.has_left.store(true, Relaxed);
+                }
+            }
+            if std::mem::take(&mut has_napped) && last_help != 0 {
+                if has_worked && !is_helped { naps.failed(2) } else { naps.succeeded() }
+            }
+            if is_helped && naps.allows() {
+                (has_napped, is_rung) = (true, self.sleep(shared, Posture::Napping));
+            } else if has_worked {
+                drop(shared);
+                is_rung = true;
+                if may_spin && !is_helped && !quota::is_small() {
+                    self.spin(&mut policy, last_help);
+                }
+            } else {
+                is_rung = self.sleep(shared, Posture::Watching);
+            }
+        }
+    }
+
+    /// Serves a busy peer without sleeping in between, for up to a nap's time, unless a helper takes over.
+    fn spin(&self, policy: &mut Policy, last_help: Nanos) {
+        let (end, mut is_relieved) = (clock::now() + NAP / 4, false);
+        while !is_relieved && clock::now() < end {
+            let plan = policy.plan(Peer::Running);
+            let look = || {
+                self.lock_if_free().is_some_and(|mut shared| {
+                    is_relieved = shared.last_help != last_help;
+                    is_relieved || shared.engine.turn(Haste::Now)
+                })
+            };
+            if !policy.bide(plan, clock::now(), clock::NEVER, look) {
+                return;
+            }
+        }
+    }
+
+    /// Returns whether a local socket, or the kick, rang.
+    fn sleep(&self, mut shared: MutexGuard<'_, Shared>, posture: Posture) -> bool {
+        let engine = &mut shared.engine;
+        if posture == Posture::Watching {
+            engine.sessions.values().for_each(|session| session.announce());
+            sleep::settle();
+            engine.pump(Haste::Now);
+            if !engine.tools.domain.may_sleep() {
+                return true;
+            }
+        }
+        // A provider that has declined something gives no sign when it is ready.
+        let is_brief = posture == Posture::Napping || engine.sessions.values().any(|session| session.pipe.has_staged());
+        let time = if is_brief { Some(NAP) } else { (!engine.sessions.is_empty()).then(|| engine.period()) };
+        let [completions, events] = engine.tools.domain.descriptors();
+        shared.posture = posture;
+        drop(shared);
+        let mut sources = [self.set.as_fd(), completions, events].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let count = if posture == Posture::Napping { 1 } else { sources.len() };
+        // It can only be interrupted, as by a debugger.
+        let _ = poll(&mut sources[..count], time.map(clock::timespec).as_ref());
+        !sources[0].revents().is_empty()
+    }
+
+    fn answer_rings(&self, engine: &mut Engine) {
+        let mut room = [MaybeUninit::uninit(); 64];
+        let Ok((events, _)) = epoll::wait(&self.set, &mut room, Some(&Timespec::default())) else { return };
+        for event in events {
+            let (token, flags) = ({ event.data }.u64(), { event.flags });
+            if let Some(session) = engine.sessions.get_mut(&((token >> 32) as u32)) {
+                session.rang(token as u32, flags.intersects(EventFlags::RDHUP | EventFlags::HUP), &engine.tools);
+            }
+        }
+    }
+}
+
+impl Shared {
+    /// Only a nap is sure to end in a turn.
+    fn haste(&self) -> Haste {
+        if self.posture == Posture::Napping { Haste::Soon } else { Haste::Now }
+    }
+}

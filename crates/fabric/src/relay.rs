@@ -1,0 +1,149 @@
+//! Either end of a stream's or a client's channel. Two relays make two local links behave as one.
+//!
+//! ```text
+//!  writer -> ring -> relay ---- Bytes ----> relay -> ring -> reader
+//!                          <--- Credit ----
+//! ```
+//!
+//! The first relay leaves bytes in its ring until the reader has consumed them from the second. So the second always
+//! has room, and a writer is held back exactly when it would be on one host. All that had been published at one moment
+//! travels as one **burst**, and is published again at once, so that a record stays whole.
+
+use tollfree_mem::beacon::Beacon;
+use tollfree_mem::link::{Fault, Link};
+use tollfree_mem::ring::{CAPACITY, Consumer, Producer};
+
+use crate::channel::Need;
+use crate::pipe::Pipe;
+use crate::wire::{BODY, Head, Kind};
+
+/// Credit for this many bytes is worth a message of its own.
+const WORTHWHILE: usize = CAPACITY / 8;
+
+/// What a connecting program has in place of a listener or a server on its own host.
+pub struct StandIn {
+    /// The far side of the program's link.
+    pub link: Link,
+    /// The maker's mapping of the beacon that the program checks.
+    pub beacon: Beacon,
+}
+
+pub struct Relay {
+    id: u32,
+    pub link: Link,
+    beacon: Option<Beacon>,
+    consumer: Consumer,
+    /// How many of the unread bytes have been sent, and between which of them the last burst lies.
+    sent: usize,
+    burst: (usize, usize),
+    is_sending: bool,
+    producer: Producer,
+    /// The length of the burst that is coming in, and how much of it has.
+    arriving: (usize, usize),
+    /// The bytes that were published, and for which no credit has gone.
+    owed: usize,
+    is_receiving: bool,
+}
+
+impl Relay {
+    pub fn new(id: u32, link: Link, beacon: Option<Beacon>) -> Self {
+        Self {
+            id,
+            link,
+            beacon,
+            consumer: Consumer::default(),
+            sent: 0,
+            burst: (0, 0),
+            is_sending: true,
+            producer: Producer::default(),
+            arriving: (0, 0),
+            owed: 0,
+            is_receiving: true,
+        }
+    }
+
+    pub fn abandon(self) {
+        self.beacon.inspect(|beacon| beacon.stand_in(false));
+        self.link.abandon();
+    }
+
+    pub fn receive(&mut self, head: Head, body: &[u8]) -> Result<(), Fault> {
+        let [first, second, _] = head.words.map(|word| word as usize);
+        match head.kind {
+            Kind::Bytes if self.is_receiving => return self.deliver(first, second, body),
+            Kind::Bytes => {}
+            // Nothing of a burst can have been consumed before all of it was sent.
+            Kind::Credit if first <= if self.sent == self.burst.1 { self.sent } else { self.burst.0 } => {
+                self.link.consume(&mut self.consumer, first);
+                self.sent -= first;
+                self.burst = (self.burst.0.saturating_sub(first), self.burst.1 - first);
+            }
+            Kind::Finish => {
+                self.is_receiving = false;
+                self.link.finish_writing();
+            }
+            Kind::Refuse => {
+                self.is_sending = false;
+                self.link.finish_reading();
+            }
+            _ => return Err(Fault::Garbage),
+        }
+        Ok(())
+    }
+
+    fn deliver(&mut self, length: usize, start: usize, piece: &[u8]) -> Result<(), Fault> {
+        let is_first = self.arriving.1 == self.arriving.0 && start == 0;
+        if !(is_first || self.arriving == (length, start)) || length > CAPACITY || start + piece.len() > length {
+            return Err(Fault::Garbage);
+        }
+        self.arriving = (length, start + piece.len());
+        if is_first && self.link.room(&mut self.producer, length, length).is_ok_and(|room| room.is_none()) {
+            return Err(Fault::Garbage);
+        }
+        // If the reader has gone, the bytes are never published, and `produce` tells the peer.
+        self.link.last_room(&self.producer, length).skip(start).write(piece);
+        if self.arriving.1 == length && self.link.publish(&mut self.producer, length).is_ok() {
+            self.owed += length;
+        }
+        Ok(())
+    }
+
+    /// Sends one piece of what the program has written, or says that one of its halves has gone.
+    pub fn produce(&mut self, pipe: &mut Pipe) -> Need {
+        // Asking for no room never rewinds.
+        if self.is_receiving && self.link.room(&mut self.producer, 0, 0).is_err() {
+            self.is_receiving = false;
+            pipe.say(Head::new(Kind::Refuse, self.id, []));
+        }
+        if !self.is_sending {
+            return if self.is_receiving { Need::Watching } else { Need::End };
+        }
+        let (unread, has_ended) =
+            self.link.unread(&self.consumer).map_or((None, true), |(unread, fault)| (Some(unread), fault.is_some()));
+        let Some(unread) = unread.filter(|unread| unread.size() > self.sent) else {
+            if has_ended {
+                self.is_sending = false;
+                pipe.say(Head::new(Kind::Finish, self.id, []));
+            }
+            return if has_ended { Need::More } else { Need::Watching };
+        };
+        let (start, end) = if self.sent == self.burst.1 { (self.sent, unread.size()) } else { self.burst };
+        let head = Head::new(Kind::Bytes, self.id, [(end - start) as u64, (self.sent - start) as u64]);
+        let Some(body) = pipe.stage(head, BODY.min(end - self.sent)) else { return Need::Watching };
+        unread.skip(self.sent).read(body);
+        (self.sent, self.burst) = (self.sent + body.len(), (start, end));
+        Need::More
+    }
+
+    /// Gives credit for what the program has consumed. If it `holds` back, it gives only much at a time.
+    pub fn report(&mut self, pipe: &mut Pipe, holds: bool) {
+        if self.is_receiving && self.owed > 0 {
+            let credit = self.owed - self.link.unconsumed(&mut self.producer).unwrap_or(CAPACITY).min(self.owed);
+            if credit >= if holds { WORTHWHILE } else { 1 }
+                && pipe.tell(Head::new(Kind::Credit, self.id, [credit as u64]))
+            {
+                self.owed -= credit;
+            }
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! Keeps the provider's TCP sockets from the program's children.
+//!
+//! A child that held one would hide this process's death, and keep its port taken. libfabric neither marks its sockets
+//! nor shows them, so they are found by their addresses.
+
+#![allow(unsafe_code)] // It borrows descriptors by their numbers.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::net::{SocketType, getpeername, getsockname, sockopt};
+
+use crate::Host;
+
+/// Shields the socket with these ends, if the provider has one. Drop the result before the socket is closed.
+pub fn shield(host: Host, near: SocketAddr, far: Option<SocketAddr>) -> Option<Box<dyn Send>> {
+    let numbers =
+        fs::read_dir("/proc/self/fd").ok()?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    // SAFETY: a descriptor is only asked for its addresses, which harms nobody whose it may be by now. The one that
+    // has these is the provider's, and the caller keeps that open.
+    let mut sockets = numbers.map(|number| unsafe { BorrowedFd::borrow_raw(number) });
+    let socket = sockets.find(|socket| {
+        getsockname(socket).is_ok_and(|name| name.try_into() == Ok(near))
+            && getpeername(socket).ok().flatten().and_then(|name| name.try_into().ok()) == far
+            && sockopt::socket_type(socket) == Ok(SocketType::STREAM)
+    })?;
+    fcntl_setfd(socket, FdFlags::CLOEXEC).ok().map(|()| (host.shield)(socket))
+}

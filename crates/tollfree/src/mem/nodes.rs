@@ -1,0 +1,52 @@
+//! The processes of a job.
+
+use std::io::Result;
+use std::net::SocketAddr;
+
+use super::remote;
+
+/// The processes of a job, numbered from zero, and where each listens. It needs the cargo feature `fabric`.
+///
+/// `tollfree launch`, `mpirun` or `srun` numbers the processes. They meet at `TOLLFREE_ROOT`, where node 0 listens.
+///
+/// ```no_run
+/// use tollfree::mem::{Access, Import, Nodes, Region};
+///
+/// let inbox = Region::new(4096, Access::ReadWrite)?;
+/// inbox.export("inbox")?;
+/// let nodes = Nodes::join()?;
+///
+/// let next = nodes.addresses()[(nodes.id() + 1) % nodes.count()];
+/// Import::open(&format!("{next}/inbox"))?.notify(0, b"hello", 0)?;
+/// inbox.wait()?;
+/// # std::io::Result::Ok(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Nodes {
+    id: usize,
+    addresses: Vec<SocketAddr>,
+}
+
+impl Nodes {
+    /// Waits until every node has called this, for at most two minutes. What they exported before can then be imported.
+    ///
+    /// A process that has `TOLLFREE_LISTEN` and no `TOLLFREE_ROOT` is a job of its own. Later calls return at once.
+    pub fn join() -> Result<Self> {
+        remote::join().map(|(id, addresses)| Self { id, addresses })
+    }
+
+    /// This process's number.
+    pub fn id(&self) -> usize {
+        self.id
+    }
+
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.addresses.len()
+    }
+
+    /// Each node's address, by its number. Its exports are at `ADDRESS/NAME`.
+    pub fn addresses(&self) -> &[SocketAddr] {
+        &self.addresses
+    }
+}
