@@ -88,6 +88,8 @@ static int find(const char *provider, const char *host, const char *port, uint64
     hints->ep_attr->type = FI_EP_MSG;
     /* Messages keep their order, and one that follows a write shows that the write has landed. */
     hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS | FI_ORDER_SAW;
+    /* Messages are read in the order of their completions. */
+    hints->rx_attr->comp_order = FI_ORDER_STRICT;
     hints->domain_attr->threading = FI_THREAD_DOMAIN;
     hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
     /* A message that finds no buffer posted waits for one. */

@@ -52,6 +52,7 @@ pub struct Address<'a> {
 pub enum Reach {
     /// To this socket, on which its owner's offer will come.
     Here(OwnedFd, Peer),
+    #[cfg_attr(not(feature = "fabric"), expect(dead_code))]
     There(remote::Node),
 }
 
@@ -81,12 +82,14 @@ impl<'a> Address<'a> {
 
     /// `NAME`, `UID/NAME` or `HOST:PORT/NAME`.
     pub fn parse(service: Service, text: &'a str) -> Result<Self> {
-        let Some((user, name)) = text.split_once('/') else { return Self::own(service, text) };
+        let malformed = || invalid(format!("the address {text:?} is not NAME, UID/NAME or HOST:PORT/NAME"));
+        let Some((user, name)) = text.split_once('/') else {
+            return if text.contains(':') { Err(malformed()) } else { Self::own(service, text) };
+        };
         if user.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok()) {
             return Ok(Self { host: Some(user), ..Self::own(service, name)? });
         }
-        let malformed = |_| invalid(format!("the address {text:?} is not NAME, UID/NAME or HOST:PORT/NAME"));
-        Ok(Self { user: user.parse().map_err(malformed)?, ..Self::own(service, name)? })
+        Ok(Self { user: user.parse().map_err(|_| malformed())?, ..Self::own(service, name)? })
     }
 
     /// The form that means the same to every user.

@@ -22,6 +22,25 @@ fn another_process_imports_by_name_while_the_exporter_does_nothing() {
     assert_eq!(&contents(&region)[4994..], b"\0hello");
 }
 
+/// `.ci/fabric-check` runs these tests again with the variable set.
+#[test]
+fn a_name_leads_over_the_transport_that_was_asked_for() {
+    let (_dog, (region, import)) = (watchdog(), pair(8));
+    import.notify(0, &[], 0).unwrap();
+    let is_forced = std::env::var("TOLLFREE_TRANSPORT").is_ok_and(|transport| transport == "fabric");
+    assert_eq!(region.wait().unwrap().sender().is_remote(), is_forced);
+}
+
+#[test]
+#[cfg(not(feature = "fabric"))]
+fn another_hosts_address_says_how_to_get_the_feature() {
+    let (address, advice) = ("127.0.0.1:7000/name", "--features fabric");
+    fails(Import::open(address), ErrorKind::Unsupported, advice);
+    fails(Client::connect(address), ErrorKind::Unsupported, advice);
+    fails(stream::connect(address), ErrorKind::Unsupported, advice);
+    fails(mem::Nodes::join(), ErrorKind::Unsupported, advice);
+}
+
 #[test]
 fn a_region_travels_over_a_socket_between_the_programs_own_bytes() {
     let (_dog, (mut near, mut far)) = (watchdog(), UnixStream::pair().unwrap());

@@ -94,12 +94,12 @@ pub fn watchdog() -> impl Sized {
     leash
 }
 
-/// Whether a child can become another user. If not, the test is to return.
+/// Whether a child can become another user, or have a network of its own. If not, the test is to return.
 #[must_use]
 pub fn needs_root() -> bool {
     let is_root = rustix::process::geteuid().is_root();
     if !is_root {
-        assert!(env::var_os("CI").is_none_or(|ci| ci != "true"), "this test needs root, to act as a second user");
+        assert!(env::var_os("CI").is_none_or(|ci| ci != "true"), "this test needs root");
         let _ = writeln!(io::stderr(), "{}: SKIPPED: it needs root", thread::current().name().unwrap_or("a test"));
     }
     is_root
@@ -136,13 +136,15 @@ pub fn role(part: impl FnOnce(&str)) -> Role {
 }
 
 impl Role {
-    pub fn start(&self, argument: &str) -> Child {
+    /// The command that plays the part.
+    pub fn command(&self, argument: &str) -> Command {
         let mut command = Command::new(env::current_exe().unwrap());
         command.args(["--exact", &self.0, "--nocapture"]).env(ARGUMENT, argument);
-        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let mut child = Child { output: BufReader::new(process.stdout.take().unwrap()), process };
-        child.await_line("running 1 test");
-        child
+        command
+    }
+
+    pub fn start(&self, argument: &str) -> Child {
+        Child::start(&mut self.command(argument))
     }
 }
 
@@ -164,18 +166,32 @@ pub struct Child {
 }
 
 impl Child {
+    /// Starts a [`Role::command`].
+    pub fn start(command: &mut Command) -> Self {
+        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child = Child { output: BufReader::new(process.stdout.take().unwrap()), process };
+        child.await_line("running 1 test");
+        child
+    }
+
     pub fn id(&self) -> u32 {
         self.process.id()
     }
 
     #[track_caller]
-    fn await_line(&mut self, text: &str) {
+    pub fn await_line(&mut self, text: &str) {
         assert!((&mut self.output).lines().any(|line| line.unwrap().contains(text)), "the child ended early");
     }
 
     #[track_caller]
     pub fn await_signal(&mut self) {
         self.await_line(SIGNAL);
+    }
+
+    /// Ends one [`linger`].
+    #[allow(dead_code)] // Only the tests between hosts need it.
+    pub fn resume(&mut self) {
+        self.process.stdin.as_ref().unwrap().write_all(b"\n").unwrap();
     }
 
     /// Stops it, and waits until it has stopped.

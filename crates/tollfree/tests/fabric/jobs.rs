@@ -1,0 +1,65 @@
+//! Nodes that find each other.
+
+use std::io::ErrorKind;
+
+use tollfree::mem::{Access, Import, Nodes};
+
+use crate::all_to_all;
+use crate::hosts::*;
+use crate::support::*;
+
+/// Starts node `id` of `count` on `host`, numbered by the variables with these names.
+fn start(network: &Network, host: usize, role: &Role, part: &str, [id, count]: [(&str, usize); 2]) -> Child {
+    let (root, values) = (address(0), [id.1, count.1].map(|number| number.to_string()));
+    network.client(host, role, part, &[("TOLLFREE_ROOT", &root), (id.0, &values[0]), (count.0, &values[1])])
+}
+
+fn numbered(id: usize, count: usize) -> [(&'static str, usize); 2] {
+    [("TOLLFREE_NODE", id), ("TOLLFREE_NODES", count)]
+}
+
+#[test]
+fn sixteen_hosts_exchange_blocks_all_to_all() {
+    let role = role(|_| all_to_all::main().unwrap());
+    let Some(network) = Network::new(16) else { return };
+    // Node 0 comes last, so the others have to wait for it.
+    let nodes: Vec<_> = (0..16).rev().map(|id| (id, start(&network, id, &role, "", numbered(id, 16)))).collect();
+    for (id, mut node) in nodes {
+        node.await_line(&format!("node {id} checked 16 blocks, 15 from other hosts"));
+        node.finish();
+    }
+}
+
+#[test]
+fn nodes_that_slurm_has_numbered_share_memory_with_those_on_their_host() {
+    let role = role(|_| all_to_all::main().unwrap());
+    let Some(network) = Network::new(2) else { return };
+    let nodes =
+        [0, 1, 2, 3].map(|id| start(&network, id / 3, &role, "", [("SLURM_PROCID", id), ("SLURM_STEP_NUM_TASKS", 4)]));
+    for (mut node, remote) in nodes.into_iter().zip([1, 1, 1, 3]) {
+        node.await_line(&format!("checked 4 blocks, {remote} from other hosts"));
+        node.finish();
+    }
+}
+
+#[test]
+fn a_node_that_is_started_again_rejoins_and_one_that_does_not_fit_is_told_why() {
+    let role = role(|part| {
+        let _region = export("name", 8, Access::Read);
+        let Ok(id) = part.parse() else { return fails(Nodes::join(), ErrorKind::Other, part) };
+        let nodes = Nodes::join().unwrap();
+        let addresses: Vec<_> = nodes.addresses().iter().map(ToString::to_string).collect();
+        assert_eq!((nodes.id(), nodes.count(), addresses.join(" ")), (id, 2, "10.0.0.1:7000 10.0.0.2:7001".into()));
+        linger();
+        Import::open("10.0.0.2:7001/name").unwrap().fetch(0, &mut [0]).unwrap();
+    });
+    let Some(network) = Network::new(3) else { return };
+    let mut root = start(&network, 0, &role, "0", numbered(0, 2));
+    start(&network, 1, &role, "1", numbered(1, 2)).await_signal();
+    root.await_signal();
+    let mut again = start(&network, 1, &role, "1", numbered(1, 2));
+    again.await_signal();
+    start(&network, 2, &role, "it has 2 nodes, not 3", numbered(2, 3)).finish();
+    start(&network, 2, &role, "that node is at 10.0.0.2:7001 already", numbered(1, 2)).finish();
+    root.finish();
+}
