@@ -8,6 +8,7 @@ mod environment;
 mod failure;
 mod inspect;
 mod install;
+mod launch;
 mod preload;
 mod run;
 mod serve;
@@ -47,6 +48,11 @@ enum Command {
     Trace(trace::Options),
     /// Serve the files in a folder over HTTP
     Serve(serve::Options),
+    /// Start the nodes of a job on several hosts, over ssh
+    ///
+    /// Each gets its number, the place where they meet and the job's secret, as `tollfree::mem::Nodes` expects them.
+    /// The status is that of the first node that fails.
+    Launch(launch::Options),
     /// Copy the command, its library, manual pages and shell completions to a prefix
     ///
     /// Each file is replaced by a rename, so running programs keep the library that they have loaded. If DESTDIR is
@@ -68,6 +74,7 @@ fn main() -> ExitCode {
         Ok(Command::Doctor(options)) => return doctor::examine(&options).unwrap_or_else(Failure::report),
         Ok(Command::Trace(options)) => trace::record(&options).map_err(Failure::own),
         Ok(Command::Serve(options)) => serve::serve(&options),
+        Ok(Command::Launch(options)) => return launch::launch(&options).unwrap_or_else(Failure::report),
         Ok(Command::Install(options)) => install::install(&options),
         Ok(Command::Env(options)) => environment::print(&options),
         Ok(Command::DemoPeer(peer)) => peer.play().map_err(Failure::own),

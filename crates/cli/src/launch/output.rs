@@ -1,0 +1,62 @@
+//! Where the nodes' output goes: to files of their own, or line by line to this process's, after the node's number.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::path::Path;
+use std::process::Child;
+use std::thread::{self, Scope};
+
+use crate::failure;
+
+/// A longer line is printed in parts.
+const LONGEST: u64 = 1 << 20;
+
+/// Where one node's standard output and error go.
+pub struct Sinks {
+    id: usize,
+    files: [Option<File>; 2],
+}
+
+impl Sinks {
+    /// Makes every file before any node starts.
+    pub fn open(folder: Option<&Path>, count: usize) -> Result<Vec<Self>, String> {
+        let create = |id: usize, ending: &str| {
+            let Some(folder) = folder else { return Ok(None) };
+            let path = folder.join(format!("{id}.{ending}"));
+            let file = fs::create_dir_all(folder).and_then(|()| File::create(&path));
+            file.map(Some).map_err(|error| format!("cannot create '{}': {error}", path.display()))
+        };
+        (0..count).map(|id| Ok(Self { id, files: [create(id, "out")?, create(id, "err")?] })).collect()
+    }
+
+    /// Starts copying. If a sink fails, the node's next writes there fail too.
+    pub fn gather<'a>(self, scope: &'a Scope<'a, '_>, ssh: &mut Child) -> io::Result<()> {
+        let Self { id, files: [out, err] } = self;
+        let (stdout, stderr) = ssh.stdout.take().zip(ssh.stderr.take()).expect("they are piped");
+        thread::Builder::new().spawn_scoped(scope, move || carry(id, stdout, out, io::stdout()))?;
+        thread::Builder::new().spawn_scoped(scope, move || carry(id, stderr, err, io::stderr())).map(drop)
+    }
+}
+
+fn carry(id: usize, mut source: impl Read, file: Option<File>, shared: impl Write) {
+    let copied = match file {
+        Some(mut file) => io::copy(&mut source, &mut file).map(drop),
+        None => label(id, source, shared),
+    };
+    if let Some(error) = copied.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+        failure::warn(format!("some of node {id}'s output is lost: {error}"));
+    }
+}
+
+/// One `write_all` holds the stream's lock throughout, so the nodes' lines never mix.
+fn label(id: usize, source: impl Read, mut shared: impl Write) -> io::Result<()> {
+    let mut source = BufReader::new(source);
+    loop {
+        let mut line = format!("[{id}] ").into_bytes();
+        if source.by_ref().take(LONGEST).read_until(b'\n', &mut line)? == 0 {
+            return Ok(());
+        }
+        line.extend((!line.ends_with(b"\n")).then_some(b'\n'));
+        shared.write_all(&line)?;
+    }
+}

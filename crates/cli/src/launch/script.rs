@@ -1,0 +1,62 @@
+//! What a node's shell reads from its standard input. So the secret is in no list of arguments, and a host needs
+//! nothing but `sh` and the program.
+//!
+//! That input then stays open as the node's **lifeline**. When it ends, the node's process group gets SIGTERM, and
+//! SIGKILL once the program has gone or five seconds have passed.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::process::Child;
+use std::sync::mpsc;
+use std::thread;
+
+/// The shell outlives SIGTERM, so that it can pass on the program's status.
+const WATCHER: &str = "exec 3<&0 </dev/null
+(
+trap '' TERM
+read -r _ <&3
+kill -s TERM 0
+for _ in 1 2 3 4 5; do kill -s 0 $$ && sleep 1; done
+kill -s KILL 0
+) >/dev/null 2>&1 &
+exec 3<&-
+trap : TERM
+";
+
+/// The braces make the shell read all of it before it runs any.
+pub fn write<'a>(dir: &Path, variables: impl Iterator<Item = &'a (String, OsString)>, command: &[OsString]) -> Vec<u8> {
+    // With `./` before it, a relative path is neither an option nor looked for on CDPATH.
+    let dir = quote(Path::new(".").join(dir).as_os_str());
+    let mut script = [b"{\ncd ", &dir[..], b" || exit 125\n", WATCHER.as_bytes(), b"(\n"].concat();
+    for (name, value) in variables {
+        script.extend([b"export ", name.as_bytes(), b"=", &quote(value), b"\n"].concat());
+    }
+    script.extend(b"exec");
+    command.iter().for_each(|word| script.extend([b" ", &quote(word)[..]].concat()));
+    script.extend(b"\n)\nexit\n}\n");
+    script
+}
+
+fn quote(word: &OsStr) -> Vec<u8> {
+    let parts: Vec<_> = word.as_bytes().split(|&byte| byte == b'\'').collect();
+    [b"'", &parts.join(&br"'\''"[..])[..], b"'"].concat()
+}
+
+/// Holds a node's standard input open until it is cut or dropped.
+pub struct Lifeline(Option<mpsc::Sender<()>>);
+
+impl Lifeline {
+    /// Sends the script from a thread, since a long one waits for its host to answer.
+    pub fn feed(ssh: &mut Child, script: Vec<u8>) -> io::Result<Self> {
+        let (mut input, (line, is_cut)) = (ssh.stdin.take().expect("it is piped"), mpsc::channel());
+        // If the write fails, ssh has ended, and its status says why.
+        thread::Builder::new().spawn(move || input.write_all(&script).map(|()| is_cut.recv()))?;
+        Ok(Self(Some(line)))
+    }
+
+    pub fn cut(&mut self) {
+        self.0 = None;
+    }
+}
