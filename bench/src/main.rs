@@ -4,6 +4,7 @@
 //! this executable turns into when a row needs one.
 
 mod calls;
+mod fabric;
 mod harness;
 mod http;
 mod mem;
@@ -50,6 +51,8 @@ enum Suite {
     Http,
     /// Mapped memory and RPC, against bare hardware, UCX, iceoryx2 and a Unix socket
     Mem,
+    /// Mapped memory between hosts, against libfabric alone, iperf3 and UCX
+    Fabric,
 }
 
 fn run(task: Task) -> Result<()> {
@@ -59,6 +62,7 @@ fn run(task: Task) -> Result<()> {
         Task::Bench { suite: Suite::Http, options } => http::run(&options),
         Task::Probe { probe } => probe.run(),
         Task::Bench { suite: Suite::Mem, options } => mem::run(&options),
+        Task::Bench { suite: Suite::Fabric, options } => fabric::run(&options),
         Task::MemTrial { trial } => trial.run(),
     }
 }

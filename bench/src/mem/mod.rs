@@ -19,6 +19,7 @@ use crate::harness::stats::{median, quantile};
 use crate::harness::{self, Options, cpu, figure, network};
 use contender::Contender;
 pub use contender::Trial;
+pub use outside::overall_nanos as ucx_nanos;
 use rows::{Comparison, Curves, Goal, SIZES, Unit};
 
 const HEAD: &str = "\

@@ -39,7 +39,7 @@ fn ucx_once(trial: Trial, count: f64) -> Result<f64> {
 }
 
 /// The last field is the overall count of messages in a second, which has more digits than the latency has.
-fn overall_nanos(output: &str) -> Option<f64> {
+pub fn overall_nanos(output: &str) -> Option<f64> {
     let rate: f64 = output.lines().rev().find(|line| line.contains(','))?.rsplit(',').next()?.trim().parse().ok()?;
     Some(1e9 / rate)
 }

@@ -125,10 +125,29 @@ impl<R> Cache<R> {
 
 #[cfg(test)]
 mod tests {
+    use tollfree_mem::region::Region;
+
     use super::*;
 
     fn acquire(cache: &mut Cache<()>, page: usize, count: usize) -> Option<Rc<Pinned<()>>> {
         cache.acquire(page * PAGE..(page + count) * PAGE, false, |_| Some(()))
+    }
+
+    #[test]
+    fn a_registration_in_use_is_never_evicted_and_never_served_once_its_memory_is_freed() {
+        let watch = Watch::start(|_, work| std::thread::Builder::new().spawn(work).map(drop));
+        let (mut cache, memory) = (Cache::new(2 * PAGE, Some(watch.unwrap())), Region::private(3 * PAGE).unwrap());
+        let first = memory.as_ptr().addr() / PAGE;
+        let oldest = acquire(&mut cache, first, 1).unwrap();
+        drop(acquire(&mut cache, first + 1, 1).unwrap());
+        let newest = acquire(&mut cache, first + 2, 1).unwrap();
+        assert!(acquire(&mut cache, first + 1, 1).is_none());
+        assert!(Rc::ptr_eq(&acquire(&mut cache, first, 1).unwrap(), &oldest));
+        assert_eq!(cache.tally(), Tally { hits: 1, misses: 4, evictions: 1, bytes: 2 * PAGE as u64 });
+
+        drop((memory, newest));
+        assert_eq!(cache.tally().bytes, PAGE as u64);
+        assert!(!Rc::ptr_eq(&acquire(&mut cache, first, 1).unwrap(), &oldest));
     }
 
     #[test]

@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use tollfree_mem::beacon::Beacon;
+use tollfree_mem::clock::Nanos;
 use tollfree_mem::link::{Fault, Link};
 use tollfree_mem::offer::{Offer, Problem, Verdict};
 
@@ -57,6 +58,8 @@ pub struct Tools {
     pub host: Host,
     /// The epoll set of the local sockets that the engine's thread watches.
     pub set: Arc<OwnedFd>,
+    /// When a peer last began or ended a direct send. Its writes give no completion here.
+    pub last_direct: Nanos,
 }
 
 impl Tools {

@@ -6,8 +6,10 @@
 //! A long transfer goes **direct**, by writes or reads on the program's own buffer. The gateway never sees those bytes,
 //! so they must not overtake a message that it has still to apply, or miss a redirection:
 //!
-//! - A send first asks for a `Grant`, which comes after all that, and is refused for a region that redirects. Its first
-//!   piece travels as a message meanwhile. Its last frame follows the writes, and so finds them landed.
+//! - A send needs a `Grant`, which is refused for a region that redirects. The `Ask` must have followed both its
+//!   submission and every frame that moved bytes or notified before it. So queued sends ask ahead, and then follow each
+//!   other without a pause. One that has to wait sends its first piece as a message meanwhile. Its last frame follows
+//!   the writes, and so finds them landed.
 //! - A fetch starts only when every earlier transfer has ended, and nothing follows until its reads have.
 
 #![allow(unsafe_code)] // Transfers point at the program's buffers.
@@ -66,7 +68,7 @@ pub struct Transfer {
 enum Way {
     Undecided,
     Messages,
-    /// The `Ask` has gone.
+    /// It waits for its `Grant`, and has sent its first piece.
     Asked,
     Direct,
 }
@@ -74,6 +76,8 @@ enum Way {
 struct Entry {
     transfer: Transfer,
     way: Way,
+    /// How many `Grant`s must have come before it writes.
+    grants: u64,
     /// How many of its bytes have been sent, or asked for.
     issued: usize,
     /// Set once the program has its buffer back. For a send, it holds the bytes that were not issued by then.
@@ -103,7 +107,13 @@ pub struct Importer {
     /// The `Data` to come: its transfer, its place in the buffer and its length.
     expected: VecDeque<(u64, usize, usize)>,
     expected_bytes: usize,
-    is_asking: bool,
+    /// How many `Ask`s have gone, and how many `Grant`s have come.
+    asks: u64,
+    grants: u64,
+    /// How many `Grant`s show that the gateway has applied every frame that a write must not overtake.
+    barrier: u64,
+    /// The number and the `grants` of the last send that may go direct.
+    last_long: Option<(u64, u64)>,
     loan: Option<Loan>,
     notified: u64,
     taken: u64,
@@ -146,7 +156,10 @@ impl Importer {
             confirmed: 0,
             expected: VecDeque::new(),
             expected_bytes: 0,
-            is_asking: false,
+            asks: 0,
+            grants: 0,
+            barrier: 0,
+            last_long: None,
             loan: None,
             notified: 0,
             taken: 0,
@@ -168,8 +181,12 @@ impl Importer {
         }
         self.notified += u64::from(notifies);
         let way = if transfer.buffer.len() >= LONG { Way::Undecided } else { Way::Messages };
-        self.entries.push_back(Entry { transfer, way, issued: 0, copy: None });
-        Some(self.done + self.entries.len() as u64 - 1)
+        let (number, grants) = (self.done + self.entries.len() as u64, self.asks + 1);
+        if way == Way::Undecided && transfer.may_lend && transfer.direction != Direction::Fetch {
+            self.last_long = Some((number, grants));
+        }
+        self.entries.push_back(Entry { transfer, way, grants, issued: 0, copy: None });
+        Some(number)
     }
 
     /// Makes a transfer independent of its buffer. Returns whether the provider has let go of that too.
@@ -241,8 +258,8 @@ impl Importer {
                     unsafe { entry.at(index).copy_from_nonoverlapping(body.as_ptr(), length) };
                 }
             }
-            Kind::Grant if self.is_asking => {
-                (self.is_asking, self.target) = (false, self.target.filter(|_| first == 1))
+            Kind::Grant if self.grants < self.asks => {
+                (self.grants, self.target) = (self.grants + 1, self.target.filter(|_| first == 1))
             }
             Kind::Done | Kind::Over => {
                 let most = self.expected.front().map_or(self.done + self.issued as u64, |&(number, ..)| number);
@@ -275,7 +292,13 @@ impl Importer {
         let Some(entry) = self.entries.get(self.issued).filter(|_| self.over.is_none() && !is_reading) else {
             return Need::Nothing;
         };
-        let has_moved = match entry.way {
+        let way = entry.way;
+        // Short sends would each ask in vain, so this waits for a long one to be first.
+        if let Some((_, grants)) = self.last_long.filter(|&(number, _)| number > self.number() && way != Way::Messages)
+        {
+            self.ask(pipe, grants.max(self.barrier));
+        }
+        let has_moved = match way {
             Way::Undecided | Way::Asked => self.decide(pipe, tools),
             Way::Direct => self.stride(pipe),
             Way::Messages => self.message(pipe),
@@ -288,19 +311,34 @@ impl Importer {
         self.done + self.issued as u64
     }
 
+    /// Sees to it that this many `Grant`s will come. Returns whether they will.
+    fn ask(&mut self, pipe: &mut Pipe, grants: u64) -> bool {
+        if self.asks < grants && self.target.is_some() && pipe.tell(Head::new(Kind::Ask, self.id, [])) {
+            self.asks += 1;
+        }
+        self.asks >= grants
+    }
+
     fn decide(&mut self, pipe: &mut Pipe, tools: &mut Tools) -> bool {
         let number = self.number();
-        let entry = &mut self.entries[self.issued];
+        let entry = &self.entries[self.issued];
         let is_fetch = entry.transfer.direction == Direction::Fetch;
         let may_go_direct = entry.transfer.may_lend && if is_fetch { self.source } else { self.target }.is_some();
-        if entry.way == Way::Undecided && may_go_direct && !is_fetch {
-            self.is_asking = pipe.tell(Head::new(Kind::Ask, self.id, []));
-            entry.way = if self.is_asking { Way::Asked } else { Way::Undecided };
-            return self.is_asking && pipe.flush() && self.message(pipe);
+        let is_first_look = entry.way == Way::Undecided;
+        let grants = if is_first_look { entry.grants.max(self.barrier) } else { entry.grants };
+        if may_go_direct && !is_fetch && self.grants < grants {
+            // With earlier transfers still on the way, a piece would only hold up the sends behind this one.
+            if !(self.ask(pipe, grants) && is_first_look && self.issued == 0) {
+                return false;
+            }
+            let entry = &mut self.entries[self.issued];
+            (entry.way, entry.grants) = (Way::Asked, grants);
+            return pipe.flush() && self.message(pipe);
         }
-        if self.is_asking || may_go_direct && (self.loan.is_some() || is_fetch && self.issued > 0) {
+        if may_go_direct && (self.loan.is_some() || is_fetch && self.issued > 0) {
             return false;
         }
+        let entry = &mut self.entries[self.issued];
         let (bytes, domain) = (entry.at(0).expose_provenance()..entry.at(entry.len()).addr(), tools.domain);
         let register = |pages: std::ops::Range<usize>| {
             let rights = if is_fetch { rights::SOURCE | rights::SINK } else { rights::SOURCE };
@@ -339,13 +377,14 @@ impl Importer {
         let number = self.number();
         let entry = &mut self.entries[self.issued];
         let (offset, length) = (entry.transfer.offset as u64, entry.len() as u64);
-        let (here, size) = (offset + entry.issued as u64, BODY.min(entry.len() - entry.issued));
+        let (here, size) = (offset.wrapping_add(entry.issued as u64), BODY.min(entry.len() - entry.issued));
         let head = match entry.transfer.direction {
             Direction::Fetch if size > 0 => {
                 if self.expected_bytes + size > WINDOW || !pipe.tell(Head::new(Kind::Get, self.id, [here, size as u64]))
                 {
                     return false;
                 }
+                self.barrier = self.asks + 1;
                 self.expected.push_back((number, entry.issued, size));
                 (self.expected_bytes, entry.issued) = (self.expected_bytes + size, entry.issued + size);
                 return true;
@@ -358,6 +397,9 @@ impl Importer {
         let Some(body) = pipe.stage(head, size) else { return false };
         if size > 0 {
             body.copy_from_slice(&entry.rest()[..size]);
+        }
+        if size > 0 || head.kind != Kind::Send {
+            self.barrier = self.asks + 1;
         }
         entry.issued += size;
         self.issued += usize::from(head.kind != Kind::Put);

@@ -7,8 +7,8 @@
 //! ```text
 //!              someone has just helped
 //!   watching ---------------------------> napping       watching: asleep on the provider and the links
-//!            <---------------------------               napping:  asleep for NAP, whatever comes
-//!              nobody has, or a helper
+//!            <---------------------------               napping:  asleep for NAP, whatever comes, and again
+//!              nobody has, or a helper                            if someone is still helping then
 //!              goes to sleep
 //! ```
 //!
@@ -19,9 +19,9 @@
 use std::io::Result;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
@@ -42,8 +42,12 @@ use crate::watch::Watch;
 use crate::{Host, Settings, lock};
 
 const NAP: Nanos = MILLI;
+/// Helpers leave connections' events and the clock to the thread, so it takes a turn after this many naps in any case.
+const NAPS: usize = 8;
 /// A helper that was here this recently is likely to come again.
 const JUST_NOW: Nanos = 100 * MICRO;
+/// For this long after a sign of a direct send, the thread takes it that bytes are coming in.
+const WRITING: Nanos = 400 * MICRO;
 /// The token of the eventfd. No session has the number zero.
 const KICK: u64 = 0;
 
@@ -57,7 +61,6 @@ enum Posture {
 struct Shared {
     engine: Engine,
     posture: Posture,
-    last_help: Nanos,
 }
 
 /// A process's place on the network. It lasts as long as the process.
@@ -65,6 +68,8 @@ pub struct Fabric {
     shared: Mutex<Shared>,
     /// How many threads wait for the lock. Those who only poll give way to them. Relaxed: it is a hint.
     queued: AtomicUsize,
+    /// When someone last came to help, or zero once that helper sleeps. Relaxed: a stale time costs one more nap.
+    last_help: AtomicU64,
     /// Whether the last help found something, and nobody has glanced since. Relaxed: it is a hint.
     is_fresh: AtomicBool,
     /// Relaxed: the kick orders the first, and the second publishes nothing.
@@ -89,10 +94,12 @@ impl Fabric {
         // The listener is never closed.
         std::mem::forget(address.and_then(|address| shield(host, address, None)));
         let watch = (registration_limit > 0).then(|| Watch::start(host.spawn)).flatten();
-        let tools = Tools { domain, cache: Cache::new(registration_limit, watch), host, set: set.clone() };
+        let tools =
+            Tools { domain, cache: Cache::new(registration_limit, watch), host, set: set.clone(), last_direct: 0 };
         let engine = Engine::new(tools, secret, Card::own(timeout, address)?);
         let fabric = &*Box::leak(Box::new(Self {
-            shared: Mutex::new(Shared { engine, posture: Posture::Working, last_help: 0 }),
+            shared: Mutex::new(Shared { engine, posture: Posture::Working }),
+            last_help: AtomicU64::new(0),
             queued: AtomicUsize::new(0),
             is_fresh: AtomicBool::new(false),
             is_leaving: AtomicBool::new(false),
@@ -168,18 +175,25 @@ impl Fabric {
         self.change(|_| {});
     }
 
-    /// Takes a turn for a thread that is waiting, unless another thread is at it.
+    /// Takes a turn for a thread that is waiting.
+    ///
+    /// It sleeps for the lock. Whoever holds that may be waiting for this very CPU, as after waking this thread.
     #[inline]
     pub fn help(&self) {
-        if let Some(mut shared) = self.lock_if_free() {
-            let haste = shared.haste();
-            let has_worked = shared.engine.turn(haste);
-            shared.last_help = clock::now();
-            self.is_fresh.store(has_worked, Relaxed);
-            if has_worked {
-                self.rouse(&mut shared, Posture::Watching);
-            }
+        self.last_help.store(clock::now(), Relaxed);
+        let shared = &mut *self.lock();
+        let haste = shared.haste();
+        let has_worked = shared.engine.turn(haste);
+        self.is_fresh.store(has_worked, Relaxed);
+        if has_worked {
+            // A turn that moves megabytes takes longer than `JUST_NOW`.
+            self.last_help.store(clock::now(), Relaxed);
+            self.rouse(shared, Posture::Watching);
         }
+    }
+
+    fn is_helped(&self) -> bool {
+        clock::now().saturating_sub(self.last_help.load(Relaxed)) < JUST_NOW
     }
 
     /// Helps for a thread that is about to look, and may find what it wants. Right after news, it saves the trouble.
@@ -190,9 +204,9 @@ impl Fabric {
 
     /// Gives the work back to the library's thread, for a helper that is about to sleep.
     pub fn hand_back(&self) {
-        let shared = &mut *self.lock();
-        shared.last_help = 0;
-        self.rouse(shared, Posture::Napping);
+        // The lock orders this before the thread's next choice of a posture, unless it has chosen already.
+        self.last_help.store(0, Relaxed);
+        self.rouse(&mut self.lock(), Posture::Napping);
     }
 
     /// For a process that is ending: waits, for at most the timeout, until its peers have all that it sent.
@@ -210,18 +224,20 @@ impl Fabric {
         let (mut naps, mut policy, mut has_napped, mut is_rung) = (Backoff::default(), Policy::default(), false, true);
         let mut last_moment = None;
         loop {
-            while self.queued.load(Relaxed) != 0 {
+            let mut shared = self.lock_if_free().unwrap_or_else(|| {
+                // Whoever waits for the lock has been woken, and would otherwise find it taken again.
                 std::thread::yield_now();
-            }
-            let mut shared = lock(&self.shared);
+                self.lock()
+            });
             shared.posture = Posture::Working;
-            let (now, last_help) = (clock::now(), shared.last_help);
-            let (engine, is_helped) = (&mut shared.engine, now - last_help < JUST_NOW);
+            let (now, last_help, is_helped) = (clock::now(), self.last_help.load(Relaxed), self.is_helped());
+            let engine = &mut shared.engine;
             if std::mem::take(&mut is_rung) {
                 self.answer_rings(engine);
             }
             engine.tick(now);
             let has_worked = engine.take_events() | engine.turn(Haste::Now);
+            let is_written_to = may_spin && !quota::is_small() && now < engine.tools.last_direct + WRITING;
             if self.is_leaving.load(Relaxed) {
                 engine.take_leave(now > *last_moment.get_or_insert(now + self.timeout));
                 if engine.is_stopped {
@@ -232,15 +248,15 @@ impl Fabric {
                 if has_worked && !is_helped { naps.failed(2) } else { naps.succeeded() }
             }
             if is_helped && naps.allows() {
-                (has_napped, is_rung) = (true, self.sleep(shared, Posture::Napping));
-            } else if has_worked {
+                (has_napped, is_rung) = (true, self.nap(shared, &mut naps));
+            } else if has_worked || is_written_to && !is_helped {
                 drop(shared);
                 is_rung = true;
                 if may_spin && !is_helped && !quota::is_small() {
                     self.spin(&mut policy, last_help);
                 }
             } else {
-                is_rung = self.sleep(shared, Posture::Watching);
+                is_rung = self.watch(shared);
             }
         }
     }
@@ -251,10 +267,11 @@ impl Fabric {
         while !is_relieved && clock::now() < end {
             let plan = policy.plan(Peer::Running);
             let look = || {
-                self.lock_if_free().is_some_and(|mut shared| {
-                    is_relieved = shared.last_help != last_help;
-                    is_relieved || shared.engine.turn(Haste::Now)
-                })
+                is_relieved = self.last_help.load(Relaxed) != last_help;
+                is_relieved
+                    || self.lock_if_free().is_some_and(|mut shared| {
+                        shared.engine.turn(Haste::Now) || clock::now() < shared.engine.tools.last_direct + WRITING
+                    })
             };
             if !policy.bide(plan, clock::now(), clock::NEVER, look) {
                 return;
@@ -262,28 +279,37 @@ impl Fabric {
         }
     }
 
-    /// Returns whether a local socket, or the kick, rang.
-    fn sleep(&self, mut shared: MutexGuard<'_, Shared>, posture: Posture) -> bool {
-        let engine = &mut shared.engine;
-        if posture == Posture::Watching {
-            engine.sessions.values().for_each(|session| session.announce());
-            sleep::settle();
-            engine.pump(Haste::Now);
-            if !engine.tools.domain.may_sleep() {
-                return true;
+    /// Stands aside. Returns whether a local socket, or the kick, rang.
+    fn nap(&self, mut shared: MutexGuard<'_, Shared>, naps: &mut Backoff) -> bool {
+        shared.posture = Posture::Napping;
+        drop(shared);
+        for _ in 0..NAPS {
+            let is_rung = sleep_on([self.set.as_fd()], Some(NAP));
+            if is_rung || !self.is_helped() && self.shared.try_lock().is_ok() {
+                return is_rung;
             }
+            naps.succeeded();
+        }
+        false
+    }
+
+    /// Sleeps until there is work. Returns whether a local socket, or the kick, may have rung.
+    fn watch(&self, mut shared: MutexGuard<'_, Shared>) -> bool {
+        let engine = &mut shared.engine;
+        engine.sessions.values().for_each(|session| session.announce());
+        // Pairs with the fence after a program's change to a link: the pump sees the change, or the program rings.
+        sleep::settle();
+        engine.pump(Haste::Now);
+        if !engine.tools.domain.may_sleep() {
+            return true;
         }
         // A provider that has declined something gives no sign when it is ready.
-        let is_brief = posture == Posture::Napping || engine.sessions.values().any(|session| session.pipe.has_staged());
+        let is_brief = engine.sessions.values().any(|session| session.pipe.has_staged());
         let time = if is_brief { Some(NAP) } else { (!engine.sessions.is_empty()).then(|| engine.period()) };
         let [completions, events] = engine.tools.domain.descriptors();
-        shared.posture = posture;
+        shared.posture = Posture::Watching;
         drop(shared);
-        let mut sources = [self.set.as_fd(), completions, events].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        let count = if posture == Posture::Napping { 1 } else { sources.len() };
-        // It can only be interrupted, as by a debugger.
-        let _ = poll(&mut sources[..count], time.map(clock::timespec).as_ref());
-        !sources[0].revents().is_empty()
+        sleep_on([self.set.as_fd(), completions, events], time)
     }
 
     fn answer_rings(&self, engine: &mut Engine) {
@@ -296,6 +322,14 @@ impl Fabric {
             }
         }
     }
+}
+
+/// Returns whether the first is readable.
+fn sleep_on<const N: usize>(sources: [BorrowedFd<'_>; N], time: Option<Nanos>) -> bool {
+    let mut sources = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
+    // It can only be interrupted, as by a debugger.
+    let _ = poll(&mut sources, time.map(clock::timespec).as_ref());
+    !sources[0].revents().is_empty()
 }
 
 impl Shared {

@@ -155,7 +155,12 @@ impl Session {
                 self.is_awaiting = !importer.is_idle();
             }
             (_, State::Relay(relay)) => relay.receive(head, body)?,
-            (_, State::Gateway(_)) => self.serve(head, body),
+            (_, State::Gateway(_)) => {
+                self.serve(head, body);
+                if head.kind == Kind::Ask || head.kind == Kind::Send && body.is_empty() && head.words[1] > 0 {
+                    tools.last_direct = clock::now();
+                }
+            }
             _ => return Err(Fault::Garbage),
         }
         self.activate(id);
@@ -278,18 +283,22 @@ impl Session {
                 need
             });
         }
-        self.is_conversing &=
-            self.active.is_empty() || self.pipe.has_staged() || clock::now() - self.last_applied < MOMENT;
-        let is_answer_due = self.is_conversing && !self.is_awaiting;
+        let (mut is_conversing, is_awaiting, last_applied) = (self.is_conversing, self.is_awaiting, self.last_applied);
         self.visit(|state, pipe| {
             let holds = haste == Haste::Soon && !pipe.has_staged();
             match state {
-                State::Gateway(gateway) => return gateway.report(pipe, holds && is_answer_due),
+                State::Gateway(gateway) => {
+                    // Only an answer that is late ends a conversation. A slow network does not.
+                    is_conversing =
+                        is_conversing && !(holds && gateway.owes() && clock::now() - last_applied >= MOMENT);
+                    return gateway.report(pipe, holds && is_conversing && !is_awaiting);
+                }
                 State::Relay(relay) => relay.report(pipe, holds),
                 _ => {}
             }
             Need::Watching
         });
+        self.is_conversing = is_conversing;
         self.pipe.flush();
         // Whoever comes first gets the scarce room.
         self.active.rotate_left(self.active.len().min(1));

@@ -6,6 +6,8 @@
 #![allow(unsafe_code)] // It calls the shim.
 
 mod sys;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::io::{Error, ErrorKind, Result};

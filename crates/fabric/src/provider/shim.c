@@ -19,6 +19,8 @@
 
 #define API FI_VERSION(1, 9)
 #define BATCH 16
+/* The longest write, as in importer.rs. */
+#define STRIDE (1 << 20)
 #define TRY(call) do { int failure = (int)(call); if (failure < 0) return failure; } while (0)
 
 /* The only functions that are not reached through an object. */
@@ -86,8 +88,9 @@ static int find(const char *provider, const char *host, const char *port, uint64
     hints->mode = FI_RX_CQ_DATA;
     hints->addr_format = strchr(host, ':') ? FI_SOCKADDR_IN6 : FI_SOCKADDR_IN;
     hints->ep_attr->type = FI_EP_MSG;
-    /* Messages keep their order, and one that follows a write shows that the write has landed. */
-    hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS | FI_ORDER_SAW;
+    /* Messages keep their order, as do writes, and a message that follows a write shows that the write has landed. */
+    hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS | FI_ORDER_SAW | FI_ORDER_WAW;
+    hints->ep_attr->max_order_waw_size = STRIDE;
     /* Messages are read in the order of their completions. */
     hints->rx_attr->comp_order = FI_ORDER_STRICT;
     hints->domain_attr->threading = FI_THREAD_DOMAIN;

@@ -1,0 +1,54 @@
+//! What protection takes the provider to do, on the loopback device.
+
+use std::time::{Duration, Instant};
+
+use tollfree_mem::region::{PAGE, Region};
+
+use super::*;
+
+/// Connects a domain to itself.
+fn connected(domain: Domain) -> [Endpoint; 2] {
+    let (near, mut far, mut count) = (domain.connect(domain.address().unwrap()).unwrap(), None, 0);
+    drive(domain, |event| {
+        match event {
+            Some(Event::Requested(request)) => far = domain.answer(request, true).ok(),
+            Some(Event::Connected(_)) => count += 1,
+            _ => {}
+        }
+        count == 2
+    });
+    [near, far.unwrap()]
+}
+
+fn drive(domain: Domain, mut is_over: impl FnMut(Option<Event>) -> bool) {
+    let start = Instant::now();
+    while !is_over(domain.event()) {
+        domain.complete(&mut Default::default());
+        assert!(start.elapsed() < Duration::from_secs(120), "gave up waiting");
+    }
+}
+
+#[test]
+fn a_write_needs_the_random_key_and_the_right() {
+    let domain = Domain::open(([127, 0, 0, 1], 0).into(), true).unwrap();
+    let [source, target] = [(); 2].map(|()| Region::private(PAGE).unwrap());
+    // SAFETY: no reference covers the memory, which outlives the endpoints.
+    let register = |memory: &Region, rights| unsafe { domain.register(memory.as_ptr(), PAGE, rights) }.unwrap();
+    let own = register(&source, rights::SOURCE);
+    let [readable, writable] = [0, rights::PEER_WRITES].map(|more| register(&target, rights::PEER_READS | more));
+    assert!(readable.place.key.abs_diff(writable.place.key) > 1 << 20);
+
+    source.window().write(b"x");
+    let guessed = Place { key: writable.place.key ^ 1, ..writable.place };
+    for (place, lands) in [(readable.place, false), (guessed, false), (writable.place, true)] {
+        let (ends, mut byte) = (connected(domain), [0]);
+        let posting = Posting { start: source.as_ptr(), size: 1, registration: &own, token: 1 };
+        // SAFETY: the byte and its registration outlive the endpoint.
+        assert!(unsafe { ends[0].post(Operation::Write(place), posting) }.is_ok());
+        drive(domain, |event| {
+            target.window().read(&mut byte);
+            byte != [0] || matches!(event, Some(Event::Ended(..)))
+        });
+        assert_eq!(byte == *b"x", lands);
+    }
+}
