@@ -182,8 +182,8 @@ impl Fabric {
     pub fn help(&self) {
         self.last_help.store(clock::now(), Relaxed);
         let shared = &mut *self.lock();
-        let haste = shared.haste();
-        let has_worked = shared.engine.turn(haste);
+        // What it holds back came in this turn, which then rouses the thread, or the program has rung for it.
+        let has_worked = shared.engine.turn(Haste::Soon);
         self.is_fresh.store(has_worked, Relaxed);
         if has_worked {
             // A turn that moves megabytes takes longer than `JUST_NOW`.
@@ -333,8 +333,8 @@ fn sleep_on<const N: usize>(sources: [BorrowedFd<'_>; N], time: Option<Nanos>) -
 }
 
 impl Shared {
-    /// Only a nap is sure to end in a turn.
+    /// Unless the thread is watching, it is sure to take a turn.
     fn haste(&self) -> Haste {
-        if self.posture == Posture::Napping { Haste::Soon } else { Haste::Now }
+        if self.posture == Posture::Watching { Haste::Now } else { Haste::Soon }
     }
 }
