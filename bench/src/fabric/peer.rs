@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tollfree::mem::{Access, Import, Region};
 use tollfree::rpc::{Client, Server};
 
@@ -53,7 +53,8 @@ fn far(work: &str, region: &Region, near: &str) -> Result<()> {
 
 /// Prints the nanoseconds for one transfer, and how many there were.
 fn near(work: &str, region: &Region, far: &str, time: Duration) -> Result<()> {
-    let (import, client, mut bytes) = (Import::open(far)?, Client::connect(far)?, vec![1; region.len()]);
+    let (import, mut bytes) = (Import::open(far)?, vec![1; region.len()]);
+    let client = (work == "call").then(|| Client::connect(far)).transpose()?;
     import.notify(0, &[], 0)?;
     let (mut round, mut under_way) = (0_u64, VecDeque::new());
     // Like the peers' programs, it sends one buffer over and over.
@@ -67,7 +68,7 @@ fn near(work: &str, region: &Region, far: &str, time: Duration) -> Result<()> {
             }
             "send" => import.send(0, shared)?,
             "fetch" => import.fetch(0, &mut bytes)?,
-            "call" => ensure!(client.call(shared)? == shared, "the echo is wrong"),
+            "call" => ensure!(client.as_ref().context("no client")?.call(shared)? == shared, "the echo is wrong"),
             "stream" => {
                 under_way.push_back(import.start_send(0, shared));
                 if under_way.len() == DEPTH {
