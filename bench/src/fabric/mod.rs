@@ -32,7 +32,7 @@ const ROWS: [Row; 6] = [
         ours: Tollfree("ping-pong"),
         against: &[(PingPong, Some(Target::TimesAtMost(1.15))), (Ucx("ucp_put_lat"), None), (Ucx("tag_lat"), None)],
     },
-    Row { name: "send-8-idle", size: 8, ours: Tollfree("send"), against: &[(PingPong, None)] },
+    Row { name: "idle-8", size: 8, ours: Tollfree("send"), against: &[(PingPong, None)] },
     Row { name: "call-64", size: 64, ours: Tollfree("call"), against: &[(PingPong, None)] },
     Row {
         name: "stream-1m",

@@ -52,7 +52,7 @@ pub fn parse_list(text: &str) -> Result<Vec<Host>, String> {
 /// The part of Open MPI's format that says where nodes go: a host on each line, `slots=N`, and comments after `#`.
 pub fn parse_file(text: &str) -> Result<Vec<Host>, String> {
     let mut hosts = Vec::new();
-    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+    for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").split(['\r', '\n'])) {
         let mut words = line.split('#').next().unwrap_or_default().split_whitespace();
         let Some(host) = words.next() else { continue };
         let (host, slots) = Host::parse(host)
@@ -97,7 +97,7 @@ mod tests {
 
     #[test]
     fn a_file_takes_slots_comments_and_what_windows_adds() {
-        assert_eq!(spelled(parse_file("\u{feff}# rack 1\r\n\r\n a\tslots=2 max_slots=4 # big\r\nb")), "a;a;b;");
+        assert_eq!(spelled(parse_file("\u{feff}# rack 1\r\n\r\n a\tslots=2 max_slots=4 # big\rb\r\n")), "a;a;b;");
     }
 
     #[test]
