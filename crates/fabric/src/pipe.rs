@@ -1,7 +1,7 @@
 //! One connection's ordered messages, and the registered buffers that they pass through.
 //!
 //! Frames are **staged** in one buffer until it is full or flushed, so those that fall due together share a message.
-//! Every receive buffer is posted again as soon as it has been read, so a slow channel never holds up another.
+//! A receive buffer is free again as soon as it has been read, so a slow channel never holds up another.
 
 #![allow(unsafe_code)] // It lends buffers to the provider.
 
@@ -61,6 +61,8 @@ pub struct Pipe {
     /// The send buffers that the provider does not have. The last is being staged.
     free: Vec<u32>,
     staged: usize,
+    /// The receive buffers that have been read, and not yet posted again.
+    spent: Vec<u32>,
     /// Frames that could not wait for their turn, and found no room. Nothing overtakes them.
     backlog: VecDeque<Vec<u8>>,
     backlog_size: usize,
@@ -83,6 +85,7 @@ impl Pipe {
             inject_limit: domain.inject_limit(),
             free: (SLOTS..2 * SLOTS).collect(),
             staged: 0,
+            spent: Vec::new(),
             backlog: VecDeque::new(),
             backlog_size: 0,
             is_broken: false,
@@ -103,16 +106,30 @@ impl Pipe {
     /// Posts a receive buffer. Returns whether the provider took it.
     ///
     /// It does not once the peer has hung up. The last messages are still to be read then, and an event follows.
-    pub fn listen(&mut self, slot: u32) -> bool {
+    fn listen(&mut self, slot: u32) -> bool {
         // SAFETY: nothing reads the buffer before its completion, and it outlives the endpoint.
         unsafe { self.endpoint.post(Operation::Receive, self.posting(slot, SLOT, Token::Received(slot))) }.is_ok()
+    }
+
+    /// Takes back a receive buffer that has been read. Posting it can wait until an answer is on its way.
+    pub fn recycle(&mut self, slot: u32) {
+        self.spent.push(slot);
+        if self.spent.len() > 1 {
+            self.listen_again();
+        }
+    }
+
+    fn listen_again(&mut self) {
+        while let Some(slot) = self.spent.pop() {
+            self.listen(slot);
+        }
     }
 
     /// The message that a receive's completion told of.
     ///
     /// # Safety
     ///
-    /// It must not be used once its buffer is posted again, or the pipe is dropped.
+    /// It must not be used once its buffer is recycled, or the pipe is dropped.
     pub unsafe fn message<'a>(&self, slot: u32, length: usize) -> &'a [u8] {
         // SAFETY: the provider has given the buffer back, and a pipe writes only to its send buffers.
         unsafe { slice::from_raw_parts(self.start(slot), length.min(SLOT)) }
@@ -211,6 +228,11 @@ impl Pipe {
         self.staged > 0
     }
 
+    /// Whether the provider has a send buffer.
+    pub fn is_sending(&self) -> bool {
+        self.free.len() < SLOTS as usize
+    }
+
     /// Whether only a completion can let more be sent.
     pub fn is_clogged(&self) -> bool {
         self.free.is_empty() || self.staged > 0
@@ -230,6 +252,7 @@ impl Pipe {
         if self.took(outcome) {
             self.free.truncate(self.free.len() - usize::from(!is_short));
             (self.staged, self.sent) = (0, self.sent + 1);
+            self.listen_again();
         }
         outcome.is_ok()
     }

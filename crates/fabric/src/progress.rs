@@ -12,7 +12,7 @@
 //!              goes to sleep
 //! ```
 //!
-//! A helper that goes back to its own work delays the peers by at most one nap. If that keeps happening, a [`Backoff`]
+//! A helper that goes back to its own work delays the peers by about one nap. If that keeps happening, a [`Backoff`]
 //! makes naps rare. Since a nap always ends in a turn, nothing that a helper leaves undone is lost; a helper that
 //! disturbs the provider while the thread is watching kicks it.
 
@@ -164,7 +164,9 @@ impl Fabric {
         if is_clogged {
             shared.engine.turn(haste);
         }
-        if is_clogged || sessions != shared.engine.sessions.len() {
+        // For a send that is under way, the provider may want its descriptors watched for something new.
+        let is_sending = || shared.engine.sessions.values().any(|session| session.pipe.is_sending());
+        if is_clogged || sessions != shared.engine.sessions.len() || is_sending() {
             self.rouse(shared, Posture::Watching);
         }
         result

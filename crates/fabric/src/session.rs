@@ -97,11 +97,11 @@ impl Session {
             Token::Sent(slot) => self.pipe.reclaim(slot),
             Token::Moved(channel) => drop(self.with_importer(channel, Importer::moved)),
             Token::Received(slot) => {
-                // SAFETY: the buffer is posted again only below, when the message has been dealt with.
+                // SAFETY: the buffer is recycled only below, when the message has been dealt with.
                 #[allow(unsafe_code)]
                 let message = unsafe { self.pipe.message(slot, length) };
                 self.receive(message, secret, tools)?;
-                self.pipe.listen(slot);
+                self.pipe.recycle(slot);
             }
         }
         Ok(())
@@ -270,6 +270,10 @@ impl Session {
     /// Gives the channels turns until none has more to send, or there is no room.
     pub fn pump(&mut self, haste: Haste, tools: &mut Tools) {
         self.pipe.catch_up();
+        if self.active.is_empty() {
+            self.pipe.flush();
+            return;
+        }
         let mut has_more = true;
         while std::mem::take(&mut has_more) {
             self.visit(|state, pipe| {
