@@ -228,11 +228,6 @@ impl Pipe {
         self.staged > 0
     }
 
-    /// Whether the provider has a send buffer.
-    pub fn is_sending(&self) -> bool {
-        self.free.len() < SLOTS as usize
-    }
-
     /// Whether only a completion can let more be sent.
     pub fn is_clogged(&self) -> bool {
         self.free.is_empty() || self.staged > 0

@@ -19,7 +19,7 @@
 use std::io::Result;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -164,9 +164,7 @@ impl Fabric {
         if is_clogged {
             shared.engine.turn(haste);
         }
-        // For a send that is under way, the provider may want its descriptors watched for something new.
-        let is_sending = || shared.engine.sessions.values().any(|session| session.pipe.is_sending());
-        if is_clogged || sessions != shared.engine.sessions.len() || is_sending() {
+        if is_clogged || sessions != shared.engine.sessions.len() {
             self.rouse(shared, Posture::Watching);
         }
         result
@@ -286,7 +284,7 @@ impl Fabric {
         shared.posture = Posture::Napping;
         drop(shared);
         for _ in 0..NAPS {
-            let is_rung = sleep_on(&mut [PollFd::new(&self.set, PollFlags::IN)], Some(NAP));
+            let is_rung = sleep_on([self.set.as_fd()], Some(NAP));
             if is_rung || !self.is_helped() && self.shared.try_lock().is_ok() {
                 return is_rung;
             }
@@ -308,11 +306,10 @@ impl Fabric {
         // A provider that has declined something gives no sign when it is ready.
         let is_brief = engine.sessions.values().any(|session| session.pipe.has_staged());
         let time = if is_brief { Some(NAP) } else { (!engine.sessions.is_empty()).then(|| engine.period()) };
-        let mut sources = vec![PollFd::new(&self.set, PollFlags::IN)];
-        sources.extend(engine.tools.domain.descriptors());
+        let [completions, events] = engine.tools.domain.descriptors();
         shared.posture = Posture::Watching;
         drop(shared);
-        sleep_on(&mut sources, time)
+        sleep_on([self.set.as_fd(), completions, events], time)
     }
 
     fn answer_rings(&self, engine: &mut Engine) {
@@ -328,9 +325,10 @@ impl Fabric {
 }
 
 /// Returns whether the first is readable.
-fn sleep_on(sources: &mut [PollFd<'_>], time: Option<Nanos>) -> bool {
+fn sleep_on<const N: usize>(sources: [BorrowedFd<'_>; N], time: Option<Nanos>) -> bool {
+    let mut sources = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
     // It can only be interrupted, as by a debugger.
-    let _ = poll(sources, time.map(clock::timespec).as_ref());
+    let _ = poll(&mut sources, time.map(clock::timespec).as_ref());
     !sources[0].revents().is_empty()
 }
 

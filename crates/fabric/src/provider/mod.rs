@@ -16,7 +16,6 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-use rustix::event::{PollFd, PollFlags};
 use rustix::net::SocketAddrAny;
 pub use sys::{BATCH, Completion};
 
@@ -134,19 +133,10 @@ impl Domain {
         self.traits.inject as usize
     }
 
-    /// What to sleep on, once [`may_sleep`](Self::may_sleep) has agreed. It is only for polling.
-    pub fn descriptors<'a>(self) -> impl Iterator<Item = PollFd<'a>> {
-        let (mut list, mut count) = (Vec::new(), 16);
-        while count > list.len() {
-            list.resize(count, libc::pollfd { fd: -1, events: 0, revents: 0 });
-            // SAFETY: the domain is open, and the shim fills no more than the list.
-            count = unsafe { sys::tollfree_shim_descriptors(self.raw, list.as_mut_ptr(), list.len()) };
-        }
-        list.into_iter().take(count).filter(|entry| entry.fd >= 0).map(|entry| {
-            // SAFETY: a connection's may be closed meanwhile, but polling a number harms nobody whose it is by then.
-            let descriptor = unsafe { BorrowedFd::borrow_raw(entry.fd) };
-            PollFd::from_borrowed_fd(descriptor, PollFlags::from_bits_retain(entry.events as u16))
-        })
+    /// What to sleep on, once [`may_sleep`](Self::may_sleep) has agreed.
+    pub fn descriptors(self) -> [BorrowedFd<'static>; 2] {
+        // SAFETY: they are the queues', which are never closed.
+        self.traits.descriptors.map(|descriptor| unsafe { BorrowedFd::borrow_raw(descriptor) })
     }
 
     pub fn may_sleep(self) -> bool {

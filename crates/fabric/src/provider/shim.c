@@ -4,7 +4,6 @@
 
 #define _GNU_SOURCE
 #include <dlfcn.h>
-#include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,7 +17,7 @@
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
 
-#define API FI_VERSION(1, 11)
+#define API FI_VERSION(1, 9)
 #define BATCH 16
 /* The longest write, as in importer.rs. */
 #define STRIDE (1 << 20)
@@ -40,12 +39,10 @@ struct domain {
     struct fid_eq *events;
     struct fid_cq *completions;
     struct fid_pep *listener;
-    /* The queues' descriptors. The second is negative where the provider gives a list instead. */
-    int descriptors[2];
 };
 
 /* These four are mirrored in sys.rs. */
-struct traits { uint64_t inject, by_address; };
+struct traits { uint64_t inject, by_address; int descriptors[2]; };
 struct completion { uint64_t token, length; int error; };
 struct event { int kind, error; void *subject; };
 enum { REQUESTED, CONNECTED, ENDED };
@@ -112,21 +109,16 @@ static int furnish(struct domain *d, const char *host, const char *port, int lis
     TRY(find(NULL, host, port, listens ? FI_SOURCE : 0, &d->info));
     int mode = d->info->domain_attr->mr_mode;
     /* A device's queue must never overflow. One in software spills, and a short one stays in the cache. */
+    /* FI_WAIT_POLLFD is a little faster, but the tcp provider then lists a descriptor that stays readable for ever. */
     struct fi_cq_attr completions = {
-        .size = mode & FI_MR_LOCAL ? 1 << 16 : 1 << 10, .format = FI_CQ_FORMAT_MSG, .wait_obj = FI_WAIT_POLLFD};
+        .size = mode & FI_MR_LOCAL ? 1 << 16 : 1 << 10, .format = FI_CQ_FORMAT_MSG, .wait_obj = FI_WAIT_FD};
     struct fi_eq_attr events = {.wait_obj = FI_WAIT_FD};
     TRY(library.fabric(d->info->fabric_attr, &d->fabric, NULL));
     TRY(fi_eq_open(d->fabric, &events, &d->events, NULL));
     TRY(fi_domain(d->fabric, d->info, &d->domain, NULL));
-    TRY(fi_control(&d->events->fid, FI_GETWAIT, &d->descriptors[0]));
-    /* One descriptor for many sockets takes epoll, which makes every packet dearer. */
-    d->descriptors[1] = -1;
-    if (fi_cq_open(d->domain, &completions, &d->completions, NULL) < 0) {
-        completions.wait_obj = FI_WAIT_FD;
-        d->completions = NULL;
-        TRY(fi_cq_open(d->domain, &completions, &d->completions, NULL));
-        TRY(fi_control(&d->completions->fid, FI_GETWAIT, &d->descriptors[1]));
-    }
+    TRY(fi_cq_open(d->domain, &completions, &d->completions, NULL));
+    TRY(fi_control(&d->completions->fid, FI_GETWAIT, &traits->descriptors[0]));
+    TRY(fi_control(&d->events->fid, FI_GETWAIT, &traits->descriptors[1]));
     traits->inject = d->info->tx_attr->inject_size;
     traits->by_address = (mode & FI_MR_VIRT_ADDR) != 0;
     if (!listens)
@@ -281,19 +273,7 @@ int tollfree_shim_event(struct domain *d, struct event *taken)
     return 1;
 }
 
-/* Lists what to sleep on, if there is room, which must be for two at least. Returns how much room it takes. */
-size_t tollfree_shim_descriptors(struct domain *d, struct pollfd *list, size_t room)
-{
-    struct fi_wait_pollfd rest = {.nfds = room - 1, .fd = list + 1};
-    for (int i = 0; i < 2; i++)
-        list[i] = (struct pollfd){.fd = d->descriptors[i], .events = POLLIN};
-    if (d->descriptors[1] >= 0)
-        return 2;
-    int result = fi_control(&d->completions->fid, FI_GETWAIT, &rest);
-    return 1 + (result == 0 || result == -FI_ETOOSMALL ? rest.nfds : 0);
-}
-
-/* Whether a descriptor will become ready when there is more to do. */
+/* Whether the two descriptors will become readable when there is more to do. */
 int tollfree_shim_may_sleep(struct domain *d)
 {
     struct fid *queues[] = {&d->completions->fid, &d->events->fid};

@@ -14,6 +14,7 @@ pub type Object = *mut c_void;
 pub struct Traits {
     pub inject: u64,
     pub by_address: u64,
+    pub descriptors: [c_int; 2],
 }
 
 /// The end of a receive, a send, a read or a write.
@@ -76,6 +77,5 @@ unsafe extern "C" {
     ) -> c_int;
     pub fn tollfree_shim_complete(domain: Object, taken: &mut [Completion; BATCH]) -> c_int;
     pub fn tollfree_shim_event(domain: Object, taken: &mut Event) -> c_int;
-    pub fn tollfree_shim_descriptors(domain: Object, list: *mut libc::pollfd, room: usize) -> usize;
     pub fn tollfree_shim_may_sleep(domain: Object) -> c_int;
 }

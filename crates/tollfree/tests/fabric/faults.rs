@@ -177,12 +177,18 @@ fn a_node_that_is_back_before_its_death_was_noticed_is_imported_at_the_first_try
     importer.finish();
 }
 
+fn processor_time() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap()
+}
+
 #[test]
-fn an_idle_importer_is_kept_and_a_silent_one_is_reported() {
+fn an_idle_importer_sleeps_and_is_kept_and_a_silent_one_is_reported() {
     let role = role(|part| {
         if part == "importer" {
             let import = import(0, "name");
+            let before = processor_time();
             thread::sleep(Duration::from_secs(3));
+            assert!(processor_time() - before < Duration::from_millis(300), "the library's thread does not sleep");
             return import.notify(0, &[], 0).map(|()| linger()).unwrap();
         }
         let region = export("name", 8, Access::ReadWrite);
