@@ -3,6 +3,7 @@
 mod ctl;
 mod delivery;
 mod demo;
+mod descriptors;
 mod doctor;
 mod environment;
 mod failure;

@@ -7,7 +7,6 @@ use std::path::PathBuf;
 use std::thread;
 
 use clap::{Args, ValueEnum};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tollfree_httpd::{Config, Server, Stopper};
@@ -64,9 +63,8 @@ pub fn serve(options: &Options) -> Result<(), Failure> {
         Model::Pool => tollfree_httpd::Model::Pool,
         Model::Async => tollfree_httpd::Model::Async,
     };
-    // The soft limit is low only for the sake of `select`. If it cannot be raised, the server fits itself to it.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    // If it cannot be raised, the server fits itself to it.
+    crate::descriptors::raise_limit();
 
     let server = Server::bind(folder, Config { listen, model, threads, batch, ..Config::default() });
     let server = server.map_err(Failure::own)?;

@@ -52,6 +52,24 @@ fn a_job_has_a_secret_of_its_own_which_is_in_no_list_of_arguments() {
 }
 
 #[test]
+fn bash_does_not_print_the_secret_of_a_node_that_is_killed() {
+    let mut command = Command::new(TOLLFREE);
+    command.env("TOLLFREE_SECRET", "the-users-own-secret").args(["launch", "--ssh", "sh -c 'exec bash --posix'"]);
+    let mut job = Process::start(command.args(["--hosts", "127.0.0.1", "--", "sh", "-c", "kill -s KILL $$"]));
+    assert_eq!(job.wait().0.code(), Some(137));
+    assert!(job.errors().contains("Killed") && !job.errors().contains("own-secret"), "{}", job.errors());
+}
+
+#[test]
+fn output_that_is_lost_fails_the_job() {
+    let folder = Scratch::new();
+    std::os::unix::fs::symlink("/dev/full", folder.path("0.out")).unwrap();
+    let mut job = Process::start(launch("127.0.0.1", &["--output", "."], "echo text").current_dir(folder.root()));
+    assert_eq!(job.wait().0.code(), Some(125));
+    assert!(job.errors().contains("node 0's output is lost: No space left"), "{}", job.errors());
+}
+
+#[test]
 fn arguments_variables_and_the_folder_stay_text() {
     let (scratch, nasty) = (Scratch::new(), &b"-' \"$(exit 1)`exit 1`\\'\n}\n*;\xff"[..]);
     let (text, logs) = (OsStr::from_bytes(nasty), scratch.path("logs/new"));

@@ -20,7 +20,7 @@ use std::io::Result;
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -212,7 +212,8 @@ impl Fabric {
     /// For a process that is ending: waits, for at most the timeout, until its peers have all that it sent.
     pub fn leave(&self) {
         // It takes no lock, which the caller may have been interrupted under.
-        self.is_leaving.store(true, Relaxed);
+        // Release: pairs with the load in `run`, whose next turn must see the program's last acts.
+        self.is_leaving.store(true, Release);
         self.kick();
         let end = clock::now() + self.timeout + 500 * MILLI;
         while !self.has_left.load(Relaxed) && clock::now() < end {
@@ -235,10 +236,16 @@ impl Fabric {
             if std::mem::take(&mut is_rung) {
                 self.answer_rings(engine);
             }
+            // Acquire: pairs with the store in `leave`. It comes after the kick is taken, which would otherwise be lost,
+            // and before the turn, or a farewell could overtake the program's last acts.
+            let is_leaving = self.is_leaving.load(Acquire);
+            if is_leaving {
+                self.answer_rings(engine);
+            }
             engine.tick(now);
             let has_worked = engine.take_events() | engine.turn(Haste::Now);
             let is_written_to = may_spin && !quota::is_small() && now < engine.tools.last_direct + WRITING;
-            if self.is_leaving.load(Relaxed) {
+            if is_leaving {
                 engine.take_leave(now > *last_moment.get_or_insert(now + self.timeout));
                 if engine.is_stopped {
                     return self.has_left.store(true, Relaxed);

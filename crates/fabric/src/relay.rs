@@ -93,7 +93,8 @@ impl Relay {
 
     fn deliver(&mut self, length: usize, start: usize, piece: &[u8]) -> Result<(), Fault> {
         let is_first = self.arriving.1 == self.arriving.0 && start == 0;
-        if !(is_first || self.arriving == (length, start)) || length > CAPACITY || start + piece.len() > length {
+        let follows = is_first || self.arriving == (length, start);
+        if !follows || piece.is_empty() || length > CAPACITY || start + piece.len() > length {
             return Err(Fault::Garbage);
         }
         self.arriving = (length, start + piece.len());

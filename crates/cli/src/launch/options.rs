@@ -42,7 +42,7 @@ pub struct Options {
     pub(super) keep_going: bool,
 
     /// The shell command that is given a host, and a command to run there
-    #[arg(long, value_name = "COMMAND", default_value = "ssh -T -o BatchMode=yes")]
+    #[arg(long, value_name = "COMMAND", default_value = "ssh -T -o BatchMode=yes -o ServerAliveInterval=5")]
     pub(super) ssh: String,
 
     /// The program and its arguments

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::path::Path;
 use std::process::Child;
-use std::thread::{self, Scope};
+use std::thread::{self, Scope, ScopedJoinHandle};
 
 use crate::failure;
 
@@ -29,23 +29,24 @@ impl Sinks {
         (0..count).map(|id| Ok(Self { id, files: [create(id, "out")?, create(id, "err")?] })).collect()
     }
 
-    /// Starts copying. If a sink fails, the node's next writes there fail too.
-    pub fn gather<'a>(self, scope: &'a Scope<'a, '_>, ssh: &mut Child) -> io::Result<()> {
+    /// Starts copying. If a sink fails, the node's next writes there fail too, and its thread returns false.
+    pub fn gather<'a>(self, scope: &'a Scope<'a, '_>, ssh: &mut Child) -> io::Result<[ScopedJoinHandle<'a, bool>; 2]> {
         let Self { id, files: [out, err] } = self;
         let (stdout, stderr) = ssh.stdout.take().zip(ssh.stderr.take()).expect("they are piped");
-        thread::Builder::new().spawn_scoped(scope, move || carry(id, stdout, out, io::stdout()))?;
-        thread::Builder::new().spawn_scoped(scope, move || carry(id, stderr, err, io::stderr())).map(drop)
+        Ok([
+            thread::Builder::new().spawn_scoped(scope, move || carry(id, stdout, out, io::stdout()))?,
+            thread::Builder::new().spawn_scoped(scope, move || carry(id, stderr, err, io::stderr()))?,
+        ])
     }
 }
 
-fn carry(id: usize, mut source: impl Read, file: Option<File>, shared: impl Write) {
+fn carry(id: usize, mut source: impl Read, file: Option<File>, shared: impl Write) -> bool {
     let copied = match file {
         Some(mut file) => io::copy(&mut source, &mut file).map(drop),
         None => label(id, source, shared),
     };
-    if let Some(error) = copied.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
-        failure::warn(format!("some of node {id}'s output is lost: {error}"));
-    }
+    let loss = copied.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe);
+    loss.inspect(|error| failure::warn(format!("some of node {id}'s output is lost: {error}"))).is_none()
 }
 
 /// One `write_all` holds the stream's lock throughout, so the nodes' lines never mix.

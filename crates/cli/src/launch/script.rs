@@ -29,11 +29,12 @@ trap : TERM
 pub fn write<'a>(dir: &Path, variables: impl Iterator<Item = &'a (String, OsString)>, command: &[OsString]) -> Vec<u8> {
     // With `./` before it, a relative path is neither an option nor looked for on CDPATH.
     let dir = quote(Path::new(".").join(dir).as_os_str());
-    let mut script = [b"{\ncd ", &dir[..], b" || exit 125\n", WATCHER.as_bytes(), b"(\n"].concat();
+    let mut script = [b"{\ncd ", &dir[..], b" || exit 125\n", WATCHER.as_bytes()].concat();
+    // These stay outside the subshell, whose whole text bash prints if a signal ends it.
     for (name, value) in variables {
         script.extend([b"export ", name.as_bytes(), b"=", &quote(value), b"\n"].concat());
     }
-    script.extend(b"exec");
+    script.extend(b"(\nexec");
     command.iter().for_each(|word| script.extend([b" ", &quote(word)[..]].concat()));
     script.extend(b"\n)\nexit\n}\n");
     script

@@ -12,7 +12,6 @@ use std::time::Duration;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags, SocketFlags};
-use rustix::process::{Pid, getpid};
 use tollfree_mem::beacon::Beacon;
 use tollfree_mem::clock::{self, MILLI, Nanos};
 use tollfree_mem::link::Link;
@@ -54,7 +53,6 @@ impl Wares {
 pub struct Door<D: Desk> {
     pub porter: Arc<Porter<D>>,
     thread: Option<JoinHandle<()>>,
-    home: Pid,
 }
 
 pub struct Porter<D: Desk> {
@@ -85,7 +83,7 @@ impl<D: Desk> Door<D> {
         })?;
         // Nothing is ever sent: the channel's end is the news.
         let _ = crate::blocking(move || is_lit.recv());
-        Ok(Self { porter, thread: Some(thread), home: getpid() })
+        Ok(Self { porter, thread: Some(thread) })
     }
 
     /// Opens one that answers to a name.
@@ -102,7 +100,7 @@ impl<D: Desk> Door<D> {
 
     /// Whether this is the process that opened it, and not a forked child.
     pub fn is_home(&self) -> bool {
-        getpid() == self.home
+        self.porter.lobby.is_home()
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::process::geteuid;
+use rustix::process::{Pid, geteuid, getpid};
 use tollfree_mem::link::{Fault, Link, Want};
 use tollfree_mem::ring::Consumer;
 
@@ -55,6 +55,7 @@ pub struct Lobby<D: Desk> {
     pub bell: Bell,
     /// Wakes the door's thread, which watches it by edge.
     pub buzzer: OwnedFd,
+    home: Pid,
     rule: Mutex<Rule>,
     seats: Mutex<Seats<D>>,
 }
@@ -82,7 +83,12 @@ impl<D: Desk> Lobby<D> {
     pub fn new(desk: D, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) -> Result<Arc<Self>> {
         let seats = Mutex::new(Seats { taken: Vec::new(), next: 0, left: VecDeque::new() });
         let (bell, buzzer) = (Bell::new()?, eventfd(0, EventfdFlags::CLOEXEC)?);
-        Ok(Arc::new(Self { desk, bell, buzzer, rule: Mutex::new(Arc::new(rule)), seats }))
+        Ok(Arc::new(Self { desk, bell, buzzer, home: getpid(), rule: Mutex::new(Arc::new(rule)), seats }))
+    }
+
+    /// Whether this is the process that made it, and not a forked child.
+    pub fn is_home(&self) -> bool {
+        getpid() == self.home
     }
 
     pub fn set_rule(&self, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) {

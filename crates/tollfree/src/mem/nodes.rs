@@ -28,7 +28,8 @@ pub struct Nodes {
 }
 
 impl Nodes {
-    /// Waits until every node has called this, for at most two minutes. What they exported before can then be imported.
+    /// Waits until every node has called this: two minutes for node 0, and then two for the rest. What they exported
+    /// before can then be imported.
     ///
     /// A process that has `TOLLFREE_LISTEN` and no `TOLLFREE_ROOT` is a job of its own. Later calls return at once.
     pub fn join() -> Result<Self> {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::mem::error::{invalid, out_of_bounds};
-use crate::mem::{Import, Peer, Region, lock};
+use crate::mem::{Import, Peer, Region, lock, remote};
 
 /// How many of one client's regions a server keeps imported.
 const KEPT: usize = 16;
@@ -32,6 +32,7 @@ impl Extent {
             return Err(out_of_bounds(range.start, range.len(), region.len()));
         }
         let address = region.address().ok_or_else(|| invalid("an extent needs a region that is exported by name"))?;
+        remote::lend(&address);
         Ok(Self { address, offset: range.start, len: range.len() })
     }
 }

@@ -231,7 +231,7 @@ impl Request {
 impl Drop for Request {
     #[inline]
     fn drop(&mut self) {
-        if self.call.is_some() {
+        if self.call.is_some() && self.lobby.is_home() {
             // It fails only if the client has gone.
             let _ = self.answer(b"the server dropped the request without a reply".as_slice(), true);
         }

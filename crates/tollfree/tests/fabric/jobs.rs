@@ -31,6 +31,23 @@ fn sixteen_hosts_exchange_blocks_all_to_all() {
 }
 
 #[test]
+fn a_refused_export_leaves_the_name_with_its_holder() {
+    let role = role(|part| {
+        if part == "importer" {
+            return import(0, "name").fetch(0, &mut [0]).unwrap();
+        }
+        let _holder = export("name", 8, Access::Read);
+        let second = tollfree::mem::Region::new(8, Access::Read).unwrap();
+        assert_eq!(second.export("name").unwrap_err().kind(), ErrorKind::AddrInUse);
+        linger();
+    });
+    let Some(network) = Network::new(2) else { return };
+    let mut node = start(&network, 0, &role, "node", numbered(0, 1));
+    node.await_signal();
+    network.client(1, &role, "importer", &[]).finish();
+}
+
+#[test]
 fn nodes_that_slurm_has_numbered_share_memory_with_those_on_their_host() {
     let role = role(|_| all_to_all::main().unwrap());
     let Some(network) = Network::new(2) else { return };

@@ -7,7 +7,7 @@ use std::{ptr, thread};
 
 use tollfree::mem::stream::{self, Listener};
 use tollfree::mem::{Access, Import};
-use tollfree::rpc::{Client, Server};
+use tollfree::rpc::{Client, Extent, Server};
 use tollfree_fabric::{Answer, Channel, Direction, Fabric, Host, Secret, Settings, Transfer};
 use tollfree_mem::link::Fault;
 
@@ -76,6 +76,29 @@ fn a_listening_process_offers_only_its_own_names() {
         (network.node(0, &role, "listener", &[]), network.client(0, &role, "neighbour", &[]));
     neighbour.await_signal();
     network.client(1, &role, "importer", &[]).finish();
+}
+
+#[test]
+fn a_process_that_does_not_listen_offers_only_what_it_has_made_an_extent_of() {
+    let role = role(|part| {
+        if part == "server" {
+            let server = Server::bind("name").unwrap();
+            let request = server.receive().unwrap();
+            let (lent, guessed): (Extent, Extent) = request.value().unwrap();
+            request.open(&lent).unwrap().fetch(0, &mut [0]).unwrap();
+            fails(request.open(&guessed), ErrorKind::NotFound, "no region named");
+            return request.reply_value(&()).unwrap();
+        }
+        let (lent, _private) = (export("lent", 8, Access::Read), export("private", 8, Access::Read));
+        let extents = (Extent::new(&lent, 0..8).unwrap(), ("private", 0_usize, 8_usize));
+        let connect = || Client::connect(&format!("{}/name", address(0)));
+        eventually(|| connect().is_ok());
+        let () = connect().unwrap().call_value(&extents).unwrap();
+    });
+    let Some(network) = Network::new(2) else { return };
+    let server = network.client(0, &role, "server", &[("TOLLFREE_LISTEN", &address(0))]);
+    network.client(1, &role, "client", &[]).finish();
+    server.finish();
 }
 
 #[test]

@@ -217,12 +217,17 @@ fn a_region_takes_1024_importers_and_then_says_so() {
 #[test]
 fn a_forked_child_that_drops_its_copies_disturbs_nothing() {
     let alone = role(|_| {
-        let (region, import) = pair(8);
+        let ((region, import), name) = (pair(8), name());
+        let server = tollfree::rpc::Server::bind(&name).unwrap();
+        let client = tollfree::rpc::Client::connect(&name).unwrap();
+        let mut call = client.start(b"").unwrap();
+        let request = server.receive().unwrap();
         let_others_sleep();
         // SAFETY: the library's thread is idle and holds no lock, and the child only tries, drops and exits.
         unsafe {
             let child = libc::fork();
             if child == 0 {
+                drop(request);
                 let is_refused = region.unexport().is_err_and(|error| error.kind() == ErrorKind::Unsupported);
                 drop((import, region));
                 libc::_exit((!is_refused).into());
@@ -232,6 +237,8 @@ fn a_forked_child_that_drops_its_copies_disturbs_nothing() {
         }
         import.notify(0, b"x", 4).unwrap();
         assert_eq!(region.wait().unwrap().word(), 4);
+        request.reply(b"the parent's").unwrap();
+        assert_eq!(call.wait().unwrap(), b"the parent's");
     });
     let _dog = watchdog();
     alone.start("").finish();

@@ -47,6 +47,8 @@ pub fn registrations() -> Registrations {
     Registrations::default()
 }
 
+pub fn lend(_: &str) {}
+
 pub struct Listing;
 
 impl Listing {

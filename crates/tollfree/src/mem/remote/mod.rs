@@ -12,7 +12,7 @@ mod settings;
 pub use helper::Helper;
 pub use import::{Flight, Import};
 pub use job::join;
-pub use listing::Listing;
+pub use listing::{Listing, lend};
 pub use names::{reach, reach_back, take};
 pub use node::Node;
 pub use process::registrations;

@@ -31,13 +31,15 @@ pub fn take(address: &Address<'_>) -> Result<Name> {
         return address.take_here();
     }
     let own = process::start(None)?.address().ok_or_else(process::no_address)?;
+    // This comes first, since dropping a listing would withdraw that of whoever has the name.
+    let listener = address.listen(&spell(own, address))?;
     let mut name = match settings.root {
         Some(_) => {
             Name { address: format!("{own}/{}", address.name), listeners: Vec::new(), listing: Listing::new(address) }
         }
         None => address.take_here()?,
     };
-    name.listeners.push((address.listen(&spell(own, address))?, None));
+    name.listeners.push((listener, None));
     if settings.is_forced && settings.root.is_none() {
         name.listeners.push((address.listen(&spell(SIGN, address))?, Some(own.to_string())));
     }
