@@ -33,6 +33,16 @@ fn fibers_are_joined_cancelled_and_timed_out() {
 }
 
 #[test]
+fn scopes_and_loops_carry_failures() {
+    passes("parallel.c");
+}
+
+#[test]
+fn schedules_are_named_and_a_policy_gets_every_event() {
+    passes("scheduling.c");
+}
+
+#[test]
 fn each_bit_redirects_its_own_set() {
     passes("redirect.c");
 }
@@ -40,6 +50,11 @@ fn each_bit_redirects_its_own_set() {
 #[test]
 fn locks_and_channels_work_between_fibers_and_threads() {
     passes("sync.c");
+}
+
+#[test]
+fn file_streams_keep_bytes_and_report_errors() {
+    passes("files.c");
 }
 
 #[test]

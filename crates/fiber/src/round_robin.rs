@@ -1,4 +1,4 @@
-//! Which ready fiber runs next. The scheduler knows nothing about order beyond these few operations.
+//! The queue of ready fibers, which is also the default order.
 
 #![allow(unsafe_code)] // A queue without checks: they were a third of the cost of a turn.
 
@@ -54,6 +54,12 @@ impl RoundRobin {
     #[inline(always)]
     pub fn upcoming(&self, skip: usize) -> *const Fiber {
         self.slot(self.picked.get().wrapping_add(skip)).get()
+    }
+
+    /// How many have ever been picked. It may wrap.
+    #[inline(always)]
+    pub fn picked(&self) -> usize {
+        self.picked.get()
     }
 
     #[inline(always)]
