@@ -86,7 +86,7 @@ fn a_process_that_does_not_listen_offers_only_what_it_has_made_an_extent_of() {
             let request = server.receive().unwrap();
             let (lent, guessed): (Extent, Extent) = request.value().unwrap();
             request.open(&lent).unwrap().fetch(0, &mut [0]).unwrap();
-            fails(request.open(&guessed), ErrorKind::NotFound, "no region named");
+            fails(request.open(&guessed), ErrorKind::PermissionDenied, "not known to be");
             return request.reply_value(&()).unwrap();
         }
         let (lent, _private) = (export("lent", 8, Access::Read), export("private", 8, Access::Read));
