@@ -9,6 +9,7 @@ mod harness;
 mod http;
 mod mem;
 mod probe;
+mod soak;
 mod sockets;
 
 use std::process::ExitCode;
@@ -28,6 +29,13 @@ enum Task {
         suite: Suite,
         #[command(flatten)]
         options: Options,
+    },
+    /// Put Redis, PostgreSQL and `tollfree serve` through seeded faults under checked load
+    Soak(soak::Options),
+    #[command(hide = true)]
+    SoakRole {
+        #[arg(value_parser = |json: &str| serde_json::from_str::<soak::Role>(json))]
+        role: soak::Role,
     },
     #[command(hide = true)]
     Probe {
@@ -64,6 +72,8 @@ fn run(task: Task) -> Result<()> {
         Task::Probe { probe } => probe.run(),
         Task::Bench { suite: Suite::Mem, options } => mem::run(&options),
         Task::MemTrial { trial } => trial.run(),
+        Task::Soak(options) => soak::run(&options),
+        Task::SoakRole { role } => role.run(),
     }
 }
 

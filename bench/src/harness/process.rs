@@ -102,6 +102,21 @@ impl Process {
         let _ = process::pidfd_send_signal(&self.pidfd, STOP);
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.ends_within(Duration::ZERO)
+    }
+
+    /// Waits for a process that has been killed, so that its id is no longer in use.
+    pub fn reap(&mut self) -> Result<()> {
+        Ok(self.child.wait().map(drop)?)
+    }
+
+    /// The last few lines that it printed.
+    pub fn last_words(&self) -> Result<String> {
+        let output = self.output()?;
+        Ok(output.rmatch_indices('\n').nth(11).map_or(&*output, |(place, _)| &output[place + 1..]).into())
+    }
+
     fn output(&self) -> Result<String> {
         Ok(String::from_utf8_lossy(&fs::read(&self.log)?).trim_end().to_owned())
     }
