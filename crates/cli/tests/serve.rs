@@ -7,6 +7,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
+use std::time::Duration;
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
 use support::{Process, Scratch, TOLLFREE, eventually, launched, needs, noise, plain, run};
@@ -129,6 +130,30 @@ fn it_recovers_from_having_no_descriptor_at_all() {
         prlimit(pid, Resource::Nofile, usual).unwrap();
         assert!(queued.into_iter().all(|client| response(ask(client, "page")).ends_with("hello")));
         eventually("every connection is closed", || server.descriptors() < 24);
+    }
+}
+
+/// The acceptor that the kernel woke for it fails, and is no longer needed by the time that it could try again.
+#[test]
+fn a_client_that_came_while_descriptors_were_short_is_served_when_the_crowd_leaves() {
+    const LIMIT: usize = 80;
+    for _ in 0..5 {
+        let server = Server::start("cluster");
+        let limit = Rlimit { current: Some(LIMIT as u64), maximum: Some(LIMIT as u64) };
+        prlimit(Pid::from_raw(server.process.pid() as i32), Resource::Nofile, limit).unwrap();
+        let mut crowd = Vec::new();
+        while !fs::exists(format!("/proc/{}/fd/{}", server.process.pid(), LIMIT - 1)).unwrap() {
+            let before = server.descriptors();
+            crowd.push(server.connect());
+            eventually("it is accepted", || server.descriptors() > before);
+        }
+        let late: Vec<_> = (0..8).map(|_| ask(server.connect(), "page")).collect();
+        std::thread::sleep(Duration::from_millis(25));
+        drop(crowd);
+        for client in late {
+            client.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+            assert!(response(client).starts_with("HTTP/1.1 "));
+        }
     }
 }
 

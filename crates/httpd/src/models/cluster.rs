@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tollfree::net::TcpListener;
 use tollfree::{Group, Wait};
 
@@ -53,10 +54,17 @@ impl Door {
         (self.connections.get() / CONNECTIONS_PER_ACCEPTOR).clamp(1, self.shared.acceptors)
     }
 
+    /// The kernel wakes one acceptor for each client. If that one fails, as for lack of a descriptor, the others sleep
+    /// on. So none may leave while a client is queued.
+    fn can_spare_an_acceptor(&self) -> bool {
+        self.acceptors.get() > self.acceptors_wanted()
+            && poll(&mut [PollFd::new(&*self.listener, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
+    }
+
     fn add_acceptor(self: &Rc<Self>) -> io::Result<()> {
         let door = self.clone();
         tollfree::spawn(move || {
-            while !door.shared.warden.is_stopping() && door.acceptors.get() <= door.acceptors_wanted() {
+            while !door.shared.warden.is_stopping() && !door.can_spare_an_acceptor() {
                 admit_or_rest(&door.shared.warden, || door.admit());
             }
             door.acceptors.update(|count| count - 1);
