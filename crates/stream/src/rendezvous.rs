@@ -175,15 +175,15 @@ fn listen(socket: BorrowedFd<'_>, name: &SocketAddrUnix) -> rustix::io::Result<(
 
 fn receive_hello(socket: BorrowedFd<'_>, ends: Ends) -> Result<OwnedFd, Setback> {
     let mut received = [0; HELLO];
-    let file = match sys::receive_descriptor(socket, &mut received) {
+    let (length, file) = match sys::receive_descriptor(socket, &mut received) {
         Err(Errno::AGAIN) => return Err(Reason::NoAnswer.into()),
-        Ok((1.., file)) => file,
+        Ok(message @ (1.., _)) => message,
         _ => return Err(Reason::PeerLeft.into()),
     };
     let expected = hello(ends.far, ends.near);
     if received[..12] != expected[..12] {
         Err(Reason::Version.into())
-    } else if received != expected {
+    } else if received[..length] != expected {
         Err(Reason::Credentials.into())
     } else {
         file.ok_or(Setback::Never(Reason::Descriptors))

@@ -103,6 +103,16 @@ fn a_caller_of_another_version_is_refused() {
     assert_offers_are_refused(&["offer 0", "offer 2", "offer 4294967295"]);
 }
 
+/// The missing byte is the top one of an inode, which is zero unless the machine has been up for long.
+#[test]
+fn a_hello_that_is_cut_short_is_refused() {
+    for_each(["offer 1 sound 19"], |transport, offer| {
+        let mut scene = after_an_offer(transport, offer);
+        assert_refused(&scene.ends[CLIENT], Reason::Credentials);
+        assert_offer_was_ignored(&mut scene.ends[SERVER]);
+    });
+}
+
 /// Such a listener only hangs up, so the caller cannot tell it from a peer that has left.
 #[test]
 fn the_memory_is_given_back_when_a_listener_of_another_version_hangs_up() {

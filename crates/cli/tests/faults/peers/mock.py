@@ -44,12 +44,12 @@ class Mock(Stream):
         self.bell = socket.socket(socket.AF_UNIX)
         self.bell.connect(self.name)
 
-    def offer(self, version=1, kind="sound"):
+    def offer(self, version=1, kind="sound", length=HELLO.size):
         size, seals = FILES[kind]
         self.file = os.memfd_create("mock-ring", os.MFD_ALLOW_SEALING)
         os.ftruncate(self.file, size)
         fcntl.fcntl(self.file, fcntl.F_ADD_SEALS, seals)
-        socket.send_fds(self.bell, [HELLO.pack(b"tollfree", version, *self.inodes)], [self.file])
+        socket.send_fds(self.bell, [HELLO.pack(b"tollfree", version, *self.inodes)[:length]], [self.file])
 
     def hear(self):
         """Answers with what comes on the side socket."""
