@@ -10,6 +10,9 @@
 //!
 //! `docs/serve.md` describes what a client sees.
 
+// The fuzz target reaches inside.
+#![cfg_attr(fuzzing, allow(missing_docs, clippy::new_without_default))]
+
 mod clock;
 mod config;
 mod connection;
@@ -22,3 +25,8 @@ mod warden;
 
 pub use config::{Config, Model, Timeouts};
 pub use server::{Server, Stopper};
+#[cfg(fuzzing)]
+pub use {
+    files::Site,
+    http::{Session, Step},
+};

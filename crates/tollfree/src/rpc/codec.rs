@@ -155,6 +155,7 @@ impl<'a> de_flavors::Flavor<'a> for Shallow<'a> {
     }
 }
 
+/// Decodes a whole message, on a bounded stack.
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
     // A large value needs a few copies of itself on the stack, however flat it is.
     let (here, allowance) = (stack_pointer(), STACK + 8 * size_of::<T>());

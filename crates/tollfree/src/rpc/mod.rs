@@ -27,5 +27,7 @@ mod extent;
 mod server;
 
 pub use client::{Call, Client};
+#[cfg(fuzzing)]
+pub use codec::{decode, take};
 pub use extent::Extent;
 pub use server::{Request, Server};

@@ -1,0 +1,76 @@
+//! RPC frames on a link whose other side may write any word, and the values in their bodies.
+//!
+//! Until it does, each frame must come out as it went in. Afterwards, none may be longer than the limit.
+
+#![no_main]
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::AsFd;
+
+use arbitrary::Arbitrary;
+use tollfree::rpc::{Extent, decode, take};
+use tollfree_fuzz::{Length, Scribble, pattern};
+use tollfree_mem::link::Link;
+use tollfree_mem::record::Frame;
+use tollfree_mem::region::PAGE;
+use tollfree_mem::ring::{Consumer, Producer};
+
+#[derive(Debug, Arbitrary)]
+enum Step<'a> {
+    Send { call: u64, failed: bool, body: &'a [u8] },
+    SendLong(Length),
+    Take,
+    ScribbleHeader(u8, Scribble),
+    ScribbleFrames(u16, Scribble),
+}
+
+/// Has each shape that a peer could make deep or large.
+#[derive(serde::Deserialize)]
+#[expect(dead_code, reason = "only its decoding matters")]
+enum Value<'a> {
+    Nested(Box<Self>),
+    List(Vec<Self>),
+    Map(BTreeMap<String, Self>),
+    Borrowed(&'a str, &'a [u8]),
+    Numbers(u128, i64, f64, char, Option<bool>),
+    Extent(Extent),
+}
+
+libfuzzer_sys::fuzz_target!(|steps: Vec<Step<'_>>| {
+    let (writer, [file, socket]) = Link::create().unwrap();
+    let reader = Link::open(file.as_fd(), socket).unwrap();
+    let (mut producer, mut consumer, mut sent, mut is_honest) =
+        (Producer::default(), Consumer::default(), VecDeque::new(), true);
+
+    for step in steps {
+        let mut send = |call, failed, body: &[u8]| {
+            let frame = Frame { call, length: body.len(), failed };
+            let Some(room) = writer.room(&mut producer, frame.size(), frame.size())? else { return Ok(()) };
+            frame.body(room).write(body);
+            frame.write(room);
+            writer.publish_record(&mut producer, room, frame.used()).map(|_| sent.push_back((frame, body.to_vec())))
+        };
+        match step {
+            Step::Send { call, failed, body } => assert!(send(call, failed, body).is_ok() || !is_honest),
+            Step::SendLong(length) => {
+                assert!(send(0, false, pattern(length.get(), length.get().min(Frame::MOST))).is_ok() || !is_honest);
+            }
+            Step::Take => {
+                let taken = take(&reader, &mut consumer);
+                assert!(!is_honest || taken == Ok(sent.pop_front()), "a frame has changed");
+                if let Ok(Some((frame, body))) = taken {
+                    assert!(body.len() == frame.length && frame.length <= Frame::MOST);
+                    let _ = decode::<Value>(&body);
+                }
+            }
+            Step::ScribbleHeader(word, scribble) => {
+                scribble.apply(&file, 4 * usize::from(word));
+                is_honest = false;
+            }
+            Step::ScribbleFrames(word, scribble) => {
+                scribble.apply(&file, PAGE + 4 * usize::from(word));
+                is_honest = false;
+            }
+        }
+    }
+});

@@ -1,0 +1,31 @@
+//! What the fuzz targets share.
+
+mod party;
+mod scribble;
+
+pub use party::{Party, Transport};
+pub use scribble::Scribble;
+
+/// The bytes of a stream from `place` on. One that is lost, repeated or out of order shows.
+pub fn pattern(place: usize, length: usize) -> &'static [u8] {
+    const PERIOD: usize = 65_521;
+    static BYTES: std::sync::LazyLock<Vec<u8>> = std::sync::LazyLock::new(|| {
+        (0..PERIOD + LONGEST).map(|at| ((at % PERIOD).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u8).collect()
+    });
+    &BYTES[place % PERIOD..][..length]
+}
+
+const LONGEST: usize = 1 << 19;
+
+/// A length from one byte to two rings. Short ones are the likeliest.
+#[derive(Clone, Copy, Debug, arbitrary::Arbitrary)]
+pub struct Length {
+    digits: u8,
+    shift: u8,
+}
+
+impl Length {
+    pub fn get(self) -> usize {
+        1 + (usize::from(self.digits) << (self.shift % 12))
+    }
+}
