@@ -1,0 +1,45 @@
+//! Many fibers, and stacks that cannot be.
+
+#![allow(unsafe_code)] // It runs groups.
+
+use std::io::Result;
+use std::rc::Rc;
+
+use tollfree::sync::Flag;
+use tollfree::{Group, spawn};
+
+use crate::assert_refused;
+
+fn run<T: Send>(group: Group, main: impl Fn() -> T + Sync) -> Result<T> {
+    // SAFETY: no fiber here uses a thread-local or a re-entrant lock.
+    unsafe { group.run(|_| main()) }.map(|mut results| results.remove(0))
+}
+
+#[test]
+#[ignore = "takes 5 GB"]
+fn a_million_fibers_wait_at_once() {
+    const FIBERS: u64 = 1_000_000;
+    let sum = run(Group::new(), || {
+        let flag = Rc::new(Flag::new());
+        let waiter = |number| {
+            let flag = flag.clone();
+            spawn(move || number + flag.wait().unwrap())
+        };
+        let fibers = (0..FIBERS).map(waiter).collect::<Result<Vec<_>>>();
+        tollfree::yield_now();
+        flag.set(1).unwrap();
+        fibers.map(|fibers| fibers.into_iter().map(|fiber| fiber.join().unwrap()).sum::<u64>())
+    });
+    match sum.unwrap() {
+        Ok(sum) => assert_eq!(sum, FIBERS * (FIBERS + 1) / 2),
+        // Before Linux 6.13.
+        refusal => assert_refused(refusal, "vm.max_map_count"),
+    }
+}
+
+#[test]
+fn stacks_that_do_not_fit_are_refused() {
+    for size in [1 << 47, usize::MAX / 2, usize::MAX] {
+        assert_refused(run(Group::new().stack_size(size), || ()), "stack");
+    }
+}

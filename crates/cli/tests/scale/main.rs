@@ -1,0 +1,24 @@
+//! Ten times the usual size of everything. It works, or is refused with the cause.
+//!
+//! The ignored tests take gigabytes or thousands of descriptors: run them with `--ignored --test-threads=1`.
+
+mod connections;
+mod fibers;
+mod memory;
+#[path = "../support/mod.rs"]
+mod support;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+/// Raises the limit for this process and its children, and says whether it is now `count` or more.
+fn needs_descriptors(count: u64) -> bool {
+    let most = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
+    support::needs_that(most.is_none_or(|most| most >= count), &format!("{count} descriptors"))
+}
+
+#[track_caller]
+fn assert_refused<T>(outcome: std::io::Result<T>, cause: &str) {
+    let error = outcome.err().expect("it was not refused").to_string();
+    assert!(error.contains(cause), "{error}");
+}
