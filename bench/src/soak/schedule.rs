@@ -18,7 +18,7 @@ pub enum Fault {
     StarveClient,
 }
 
-const FAULTS: [Fault; 8] = [
+pub const FAULTS: [Fault; 8] = [
     Fault::KillServer,
     Fault::KillClient,
     Fault::StopServer,

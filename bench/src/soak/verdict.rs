@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::family::Footprint;
+use super::schedule::FAULTS;
 
 /// The share that a launched scene must reach, over all and in its last third, and that its twin must not.
 const PROMOTED: f64 = 0.25;
@@ -64,7 +65,9 @@ impl Story {
 
     pub fn complaints(&self, launched: bool) -> Vec<String> {
         let mut complaints = Vec::new();
-        for (when, chapters) in [("over all", &self.chapters[..]), ("at the end", ends(&self.chapters)[1])] {
+        // Descriptor pressure keeps connections in the kernel for a few rounds, so a fair sample has every fault.
+        let last = self.chapters.len().saturating_sub(FAULTS.len().max(self.chapters.len() / 3));
+        for (when, chapters) in [("over all", &self.chapters[..]), ("at the end", &self.chapters[last..])] {
             let share = promoted_share(chapters);
             if (share >= PROMOTED) != launched {
                 complaints.push(format!("{:.0}% of the bytes were promoted {when}", share * 100.0));
