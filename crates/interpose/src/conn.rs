@@ -113,8 +113,7 @@ impl Conn {
             if table::get(fd) == entry {
                 return Some(held);
             }
-            // Whoever closed it settles it. The caller may have a set locked.
-            let _ = held.unlock();
+            held.give_up();
         }
     }
 
@@ -246,13 +245,22 @@ impl Held {
     fn has_leftovers(&mut self) -> bool {
         self.stream().has_leftovers() && self.guests == 0
             || self.is_sole_heir()
-            || self.live && self.numbers == 0 && self.visitors == 0
+            || self.numbers == 0 && self.live && self.visitors == 0
     }
 
     /// Whether the end can move back out of its family record, whose lock is the slower one.
     #[inline(always)]
     fn is_sole_heir(&mut self) -> bool {
         self.kin.as_ref().is_some_and(|kin| kin.is_alone() && kin.is_user()) && !self.stream().is_leaving()
+    }
+
+    /// Drops it in line, which the compiler will not do of its own accord.
+    #[inline(always)]
+    pub fn release(self) {
+        let conn = self.conn();
+        if self.unlock() {
+            settle(conn);
+        }
     }
 
     /// Unlocks without acting on news. Returns whether [`settle`] is due, for a caller that has a set locked.
@@ -262,14 +270,30 @@ impl Held {
         ManuallyDrop::new(self).unlock_in_place()
     }
 
+    /// Unlocks a connection that has just been closed. Whoever closed it settles it: the caller may have a set locked.
+    #[cold]
+    #[inline(never)]
+    fn give_up(self) {
+        let _ = self.unlock();
+    }
+
     #[inline(always)]
     fn unlock_in_place(&mut self) -> bool {
+        let plain =
+            self.kin.is_none() && self.numbers > 0 && matches!(self.end.phase(), Phase::Counting | Phase::Linked);
+        let due = if plain { self.holder.news } else { self.unlock_record() };
+        // SAFETY: `self` is not used again.
+        drop(unsafe { ManuallyDrop::take(&mut self.0) });
+        due
+    }
+
+    /// Unlocks the family record, if there is one. Returns whether [`settle`] is due.
+    #[inline(never)]
+    fn unlock_record(&mut self) -> bool {
         let due = self.holder.news || self.has_leftovers();
         if let Some(kin) = &self.kin {
             kin.unlock();
         }
-        // SAFETY: `self` is not used again.
-        unsafe { ManuallyDrop::drop(&mut self.0) };
         due
     }
 }

@@ -25,22 +25,28 @@ pub unsafe fn read(fd: RawFd, to: *mut u8, size: usize, flags: c_int) -> Option<
         return None;
     }
     sleep::allow_cancellation();
-    section(|local| {
-        let (mut held, mut waited) = (Conn::hold_number(fd)?, false);
-        local.charge(&held.stream());
-        loop {
-            // SAFETY: the caller answers for it.
-            match unsafe { held.stream().read_quickly(to, size) } {
-                Quick::Read(count) => return Some(Ok(count)),
-                Quick::Declined => return None,
-                Quick::Empty if flags != 0 || held.stream().timeout(Direction::In).is_none() => {
-                    return (!held.stream().check_on_peer(clock::now())).then_some(Err(Errno::AGAIN));
+    section(
+        #[inline(always)]
+        |local| {
+            let (mut held, mut waited) = (Conn::hold_number(fd)?, false);
+            local.charge(&held.stream());
+            loop {
+                // SAFETY: the caller answers for it.
+                match unsafe { held.stream().read_quickly(to, size) } {
+                    Quick::Read(count) => {
+                        held.release();
+                        return Some(Ok(count));
+                    }
+                    Quick::Declined => return None,
+                    Quick::Empty if flags != 0 || held.stream().timeout(Direction::In).is_none() => {
+                        return (!held.stream().check_on_peer(clock::now())).then_some(Err(Errno::AGAIN));
+                    }
+                    Quick::Empty if !waited && glance(&mut held, local) => waited = true,
+                    Quick::Empty => return None,
                 }
-                Quick::Empty if !waited && glance(&mut held, local) => waited = true,
-                Quick::Empty => return None,
             }
-        }
-    })
+        },
+    )
 }
 
 /// Watches the ring for a microsecond or so without letting go of the lock. Returns whether it changed.
@@ -49,7 +55,12 @@ fn glance(held: &mut Held, local: &mut Local) -> bool {
     let Some(watch) = held.stream().watch() else { return false };
     let promising = !held.is_wanted() && sleep::may_spin() && watch.peer(local.ringer.just_rang) == Peer::Running;
     // The watch is younger than the look that found the ring empty.
-    promising && (held.stream().has_unread_ring_bytes() || local.for_data.glance(|| watch.poll() || held.is_wanted()))
+    let changed = promising
+        && (held.stream().has_unread_ring_bytes() || local.for_data.glance(|| watch.poll() || held.is_wanted()));
+    if changed {
+        watch.prepare_reply();
+    }
+    changed
 }
 
 /// Writes all of a source to an open ring. `None` means that nothing was done.
@@ -59,5 +70,13 @@ pub fn write(fd: RawFd, source: &impl Source) -> Option<usize> {
         return None;
     }
     sleep::allow_cancellation();
-    section(|local| Conn::hold_number(fd)?.stream().write_quickly(source, &mut local.ringer).then_some(source.size()))
+    section(
+        #[inline(always)]
+        |local| {
+            let mut held = Conn::hold_number(fd)?;
+            let written = held.stream().write_quickly(source, &mut local.ringer);
+            held.release();
+            written.then_some(source.size())
+        },
+    )
 }

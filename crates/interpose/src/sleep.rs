@@ -77,11 +77,12 @@ pub fn plan(policy: &mut Policy, peer: Peer) -> Plan {
     }
 }
 
-/// Carries a plan out, in a section, until `look` finds something or a signal arrives.
+/// Carries a plan out, in a section, until `look` finds something or a signal arrives. Returns the time of its last
+/// few looks.
 #[inline]
-pub fn bide(policy: &mut Policy, plan: Plan, now: Nanos, deadline: Nanos, mut look: impl FnMut() -> bool) {
+pub fn bide(policy: &mut Policy, plan: Plan, now: Nanos, deadline: Nanos, mut look: impl FnMut() -> bool) -> Nanos {
     let thread = thread::current();
-    policy.bide(plan, now, deadline, || look() || thread.has_deferred());
+    policy.bide_until(plan, now, deadline, || look() || thread.has_deferred()).1
 }
 
 /// Sleeps in libc's `ppoll`, which is a cancellation point. Call it outside a section.

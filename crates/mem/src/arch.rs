@@ -73,6 +73,13 @@ pub fn prefetch(address: usize) {
     unsafe { _mm_prefetch::<_MM_HINT_T0>(address as *const i8) }
 }
 
+/// Starts fetching a cache line that is about to be written, and so takes it from the other CPUs.
+#[inline]
+pub fn prefetch_to_write(address: usize) {
+    // SAFETY: as above. Processors that lack the instruction take it for a no-op.
+    unsafe { asm!("prefetchw [{}]", in(reg) address, options(nomem, nostack, preserves_flags)) }
+}
+
 /// The number of the system call `set_robust_list`.
 pub const SET_ROBUST_LIST: i64 = 273;
 

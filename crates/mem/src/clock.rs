@@ -32,13 +32,6 @@ fn read(clock: ClockId) -> Nanos {
     time.tv_sec as Nanos * SECOND + time.tv_nsec as Nanos
 }
 
-/// The time to within a few milliseconds, for a quarter of the cost.
-#[inline]
-pub fn coarse() -> Nanos {
-    let time = clock_gettime(ClockId::MonotonicCoarse);
-    time.tv_sec as Nanos * SECOND + time.tv_nsec as Nanos
-}
-
 /// A length of time, in the kernel's form.
 pub fn timespec(length: Nanos) -> Timespec {
     Timespec { tv_sec: (length / SECOND) as i64, tv_nsec: (length % SECOND) as i64 }

@@ -168,7 +168,7 @@ impl Producer {
     /// Where the next bytes go: `wanted` of them, or as many as fit.
     #[inline(always)]
     pub fn room(&mut self, control: &Control, wanted: usize) -> Result<Span, Corrupt> {
-        let offset = Span::new(self.tail, self.base, 0).offset;
+        let offset = self.offset();
         let enters_a_page = offset.next_multiple_of(PAGE) - offset < wanted;
         if (enters_a_page || self.free() < wanted) && self.unconsumed(control)?.size == 0 {
             self.base = self.tail;
@@ -176,6 +176,12 @@ impl Producer {
             control.produced.base.store(self.base, Relaxed);
         }
         Ok(Span::new(self.tail, self.base, wanted.min(self.free())))
+    }
+
+    /// Where the next byte will lie, unless the ring is rewound first.
+    #[inline]
+    pub fn offset(&self) -> usize {
+        Span::new(self.tail, self.base, 0).offset
     }
 
     /// The first `size` bytes of the last `room` again. Asking for room again could rewind, and so move them.

@@ -119,10 +119,22 @@ impl Policy {
 
     /// Carries out a plan from `start` until `look` finds something or the `deadline` passes. Returns whether it found.
     #[inline]
-    pub fn bide(&mut self, plan: Plan, start: Nanos, deadline: Nanos, mut look: impl FnMut() -> bool) -> bool {
+    pub fn bide(&mut self, plan: Plan, start: Nanos, deadline: Nanos, look: impl FnMut() -> bool) -> bool {
+        self.bide_until(plan, start, deadline, look).0
+    }
+
+    /// Like [`bide`](Self::bide), and also returns its last reading of the clock, which is a few looks old.
+    #[inline]
+    pub fn bide_until(
+        &mut self,
+        plan: Plan,
+        start: Nanos,
+        deadline: Nanos,
+        mut look: impl FnMut() -> bool,
+    ) -> (bool, Nanos) {
         let mut now = start;
         let found = match plan {
-            Plan::Sleep => return false,
+            Plan::Sleep => return (false, now),
             Plan::Yield => (0..YIELDS).any(|_| {
                 now - start <= SLOW_YIELD && {
                     rustix::thread::sched_yield();
@@ -142,6 +154,6 @@ impl Policy {
             },
         };
         self.learn(plan, found, now - start);
-        found
+        (found, now)
     }
 }

@@ -152,6 +152,7 @@ impl Sender {
         is_open(self.tag)
     }
 
+    #[inline]
     pub(crate) fn producer(&self) -> Producer {
         self.producer
     }

@@ -5,7 +5,7 @@
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use tollfree_mem::arch::prefetch;
+use tollfree_mem::arch::{prefetch, prefetch_to_write};
 use tollfree_mem::region::{PAGE, Region};
 use tollfree_mem::ring::{CAPACITY, Span, State};
 use tollfree_mem::sleep::{Nap, Sleeper};
@@ -97,6 +97,12 @@ impl View {
         span.pieces().map(move |(offset, size)| (buffer.wrapping_add(offset), size))
     }
 
+    /// Starts taking from the peer the cache line at this offset of the outgoing buffer.
+    #[inline(always)]
+    pub fn claim_line(self, offset: usize) {
+        prefetch_to_write(self.buffer(self.side) as usize + offset);
+    }
+
     fn party(self, side: usize) -> &'static Party {
         &self.header().parties[side & 1]
     }
@@ -123,7 +129,7 @@ impl View {
     }
 
     /// Tells the peer which CPU this end is on. Writing only a change keeps the line cached at both ends.
-    #[inline]
+    #[inline(always)]
     pub fn note_cpu(self) {
         let (cpu, now) = (&self.party(self.side).cpu, rustix::thread::sched_getcpu() as u32);
         // Relaxed: only a hint.
@@ -180,8 +186,27 @@ impl Watch {
     /// Like `changed`, for a spin. It also fetches the next bytes, so that their cache miss overlaps the tail's.
     #[inline]
     pub fn poll(&self) -> bool {
-        prefetch(self.next);
+        self.fetch_bytes();
         self.changed()
+    }
+
+    /// Starts fetching the next bytes.
+    #[inline]
+    pub fn fetch_bytes(&self) {
+        prefetch(self.next);
+    }
+
+    /// Starts fetching what `changed` looks at.
+    #[inline]
+    pub fn fetch_tail(&self) {
+        prefetch(std::ptr::from_ref(self.view.incoming()) as usize);
+    }
+
+    /// Starts taking the tail of the **other** ring from the peer, who is spinning on it. Under a prompt reply, that
+    /// cache miss then passes while the program runs.
+    #[inline]
+    pub fn prepare_reply(&self) {
+        prefetch_to_write(std::ptr::from_ref(self.view.outgoing()) as usize);
     }
 
     /// The same ring as it is now.

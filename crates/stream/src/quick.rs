@@ -42,6 +42,8 @@ impl Stream<'_> {
             Ok(Next::Nothing) => return Quick::Empty,
             _ => return Quick::Declined,
         };
+        // A reply is likely, and would otherwise stall on this cache miss.
+        view.claim_line(self.end.tx.producer().offset());
         let Some(from) = view.incoming_bytes(span) else { return Quick::Declined };
         // SAFETY: the span lies within the ring, and fits in `to`. What a peer writes meanwhile changes only the bytes.
         unsafe { from.copy_to_nonoverlapping(to, span.size()) };

@@ -47,7 +47,7 @@ impl Stream<'_> {
     }
 
     /// Where the next bytes are. Looking also does whatever the peer's last move calls for.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next(&mut self, view: View) -> Next {
         match self.end.rx.next(view.incoming()) {
             Ok(next) if self.end.counted && !self.end.rx.is_sealed() => next,

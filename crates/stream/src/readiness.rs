@@ -28,7 +28,7 @@ impl Stream<'_> {
     }
 
     /// The events that the rings alone prove, and whether the kernel must be asked about the rest of `interest`.
-    #[inline]
+    #[inline(always)]
     pub fn ring_events(&mut self, interest: u32) -> (u32, bool) {
         let Some(view) = self.view() else { return (0, true) };
         let next = self.next(view);
@@ -59,15 +59,18 @@ impl Stream<'_> {
     }
 
     /// The connection's events, asking the kernel if the rings cannot tell or if `suspicious`.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, interest: u32, suspicious: bool) -> u32 {
-        match (self.ring_events(interest), self.holder.link.as_ref()) {
-            ((events, ask), Some(link)) if ask || suspicious => {
-                let kernel = self.probe(link.view, clock::now());
-                events & ERR | self.events(interest, kernel)
-            }
-            ((events, _), _) => events,
-        }
+        let (events, ask) = self.ring_events(interest);
+        if ask || suspicious { self.poll_kernel(interest, events) } else { events }
+    }
+
+    /// Completes the events that the rings gave.
+    #[inline(never)]
+    fn poll_kernel(&mut self, interest: u32, events: u32) -> u32 {
+        let Some(link) = &self.holder.link else { return events };
+        let kernel = self.probe(link.view, clock::now());
+        events & ERR | self.events(interest, kernel)
     }
 
     /// What a sleeper with this interest should ask of the real socket.

@@ -6,7 +6,6 @@ use std::os::fd::RawFd;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use rustix::io::{Errno, Result};
 use tollfree_observe::Reason;
-use tollfree_stream::events::READABLE;
 use tollfree_stream::phase::Phase;
 
 use super::{Registration, Set, State};
@@ -27,7 +26,24 @@ enum Rest {
 }
 
 /// `direct` is the program's own call.
+#[inline(always)]
 pub fn control(
+    epoll: RawFd,
+    operation: c_int,
+    fd: RawFd,
+    event: Option<epoll_event>,
+    direct: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    let event = event.or((operation == EPOLL_CTL_DEL).then_some(epoll_event { events: 0, u64: 0 }));
+    let quickly = section(
+        #[inline(always)]
+        |_| Set::hold(epoll)?.1.change_quickly(operation, fd, event?),
+    );
+    quickly.unwrap_or_else(|| control_fully(epoll, operation, fd, event, direct))
+}
+
+#[inline(never)]
+fn control_fully(
     epoll: RawFd,
     operation: c_int,
     fd: RawFd,
@@ -36,19 +52,17 @@ pub fn control(
 ) -> Result<usize> {
     let rest = section(|_| {
         let Some((set, mut state)) = Set::hold(epoll) else { return Rest::HandBack };
-        let rest =
-            match (table::get(fd), event.or((operation == EPOLL_CTL_DEL).then_some(epoll_event { events: 0, u64: 0 })))
-            {
-                (Entry::Hidden(_), _) => Rest::Nothing(Err(Errno::BADF)),
-                (Entry::Set(_), _) => Rest::HandBack,
-                (Entry::Conn(_), Some(event)) => Conn::hold_number(fd).map_or(Rest::Direct, |mut held| {
-                    let rest = state.change(set, operation, fd, &mut held, event);
-                    state.unlock(held);
-                    state.wake_sleepers();
-                    rest
-                }),
-                _ => Rest::Direct,
-            };
+        let rest = match (table::get(fd), event) {
+            (Entry::Hidden(_), _) => Rest::Nothing(Err(Errno::BADF)),
+            (Entry::Set(_), _) => Rest::HandBack,
+            (Entry::Conn(_), Some(event)) => Conn::hold_number(fd).map_or(Rest::Direct, |mut held| {
+                let rest = state.change(set, operation, fd, &mut held, event);
+                state.unlock(held);
+                state.wake_sleepers();
+                rest
+            }),
+            _ => Rest::Direct,
+        };
         if !matches!(rest, Rest::Nothing(_)) {
             state.checked = 0;
         }
@@ -62,7 +76,41 @@ pub fn control(
     }
 }
 
+impl Registration {
+    /// Does to a managed registration what the kernel would. The caller deals with `EPOLLEXCLUSIVE`.
+    #[inline(always)]
+    fn change(&mut self, operation: c_int, event: epoll_event) -> Result<usize> {
+        self.changed = true;
+        match (operation, self.deleted) {
+            (EPOLL_CTL_DEL, false) => self.deleted = true,
+            (EPOLL_CTL_ADD, true) | (EPOLL_CTL_MOD, false) => {
+                (self.events, self.data) = (event.events, event.u64);
+                (self.deleted, self.spent, self.edge) = (false, false, true);
+            }
+            (EPOLL_CTL_ADD, false) => return Err(Errno::EXIST),
+            (EPOLL_CTL_MOD | EPOLL_CTL_DEL, true) => return Err(Errno::NOENT),
+            _ => return Err(Errno::INVAL),
+        }
+        Ok(0)
+    }
+}
+
 impl State {
+    /// Changes a managed registration without locking its connection, or else does nothing.
+    ///
+    /// If the connection is leaving meanwhile, whoever settles it needs this set's lock, and so restores the new events.
+    #[inline(always)]
+    fn change_quickly(&mut self, operation: c_int, fd: RawFd, event: epoll_event) -> Option<Result<usize>> {
+        let Entry::Conn(conn) = table::get(fd) else { return None };
+        let plain = self.sleepers == 0 && !self.exposed && event.events & EXCLUSIVE == 0;
+        let registration = self.member(fd, conn).filter(|found| plain && found.watch.is_some() && found.awaited)?;
+        let result = registration.change(operation, event);
+        if result.is_ok() && !registration.deleted {
+            self.heat(fd);
+        }
+        Some(result)
+    }
+
     fn change(&mut self, set: &'static Set, operation: c_int, fd: RawFd, held: &mut Held, event: epoll_event) -> Rest {
         if self.member(fd, held.conn()).is_some() && !matches!(held.stream().phase(), Phase::Counting | Phase::Linked) {
             self.align(set, fd, held);
@@ -83,28 +131,16 @@ impl State {
         if registration.watch.is_none() {
             return Rest::Nothing(self.change_in_kernel(set, operation, fd, held, event));
         }
-        registration.changed = true;
-        Rest::Nothing(match (operation, registration.deleted) {
+        match (operation, registration.deleted) {
             (EPOLL_CTL_ADD, true) if event.events & EXCLUSIVE != 0 => return Rest::HandBack,
-            (EPOLL_CTL_MOD, _) if event.events & EXCLUSIVE != 0 => Err(Errno::INVAL),
-            (EPOLL_CTL_ADD, false) => Err(Errno::EXIST),
-            (EPOLL_CTL_MOD | EPOLL_CTL_DEL, true) => Err(Errno::NOENT),
-            (EPOLL_CTL_DEL, false) => {
-                registration.deleted = true;
-                Ok(0)
-            }
-            (EPOLL_CTL_ADD | EPOLL_CTL_MOD, _) => {
-                let (events, data) = (event.events, event.u64);
-                *registration =
-                    Registration { events, data, deleted: false, spent: false, edge: true, ..*registration };
-                if events & READABLE != 0 {
-                    held.stream().note_wait();
-                }
-                self.heat(fd);
-                Ok(0)
-            }
-            _ => Err(Errno::INVAL),
-        })
+            (EPOLL_CTL_MOD, _) if event.events & EXCLUSIVE != 0 => return Rest::Nothing(Err(Errno::INVAL)),
+            _ => {}
+        }
+        let result = registration.change(operation, event);
+        if result.is_ok() && !registration.deleted {
+            self.arm(fd, held);
+        }
+        Rest::Nothing(result)
     }
 
     fn add(&mut self, set: &'static Set, fd: RawFd, held: &mut Held, event: epoll_event) -> Rest {

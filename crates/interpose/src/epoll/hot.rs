@@ -20,6 +20,8 @@ const IDLE_TIME: Nanos = 30 * MILLI;
 const IDLE_NAPS: u8 = 64;
 /// The bell is watched by edge, so it need be emptied only well before it fills.
 const MOST_RINGS: u8 = 64;
+/// How many rings ahead of the one that it examines a wait starts fetching.
+const LOOK_AHEAD: usize = 4;
 /// How many peers to consider when choosing whether to spin.
 const SAMPLE: usize = 8;
 
@@ -73,6 +75,12 @@ impl State {
         self.hot_registrations().any(Registration::has_news)
     }
 
+    /// Like `has_news`, for a spin.
+    #[inline]
+    pub(super) fn poll(&self) -> bool {
+        self.hot_registrations().any(|found| found.dirty || found.awaited().is_some_and(Watch::poll))
+    }
+
     /// The best that can be hoped of the peers that were busy last.
     pub(super) fn peer(&self, rung: bool) -> Peer {
         let recent = self.hot_registrations().rev().filter(|found| found.idle < IDLE_WAITS / 4 && found.naps < 4);
@@ -103,11 +111,15 @@ impl State {
     }
 
     /// Leaves the set in the care of the threads that sleep in it: whatever is or becomes ready will wake one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn wake_sleepers(&mut self) {
-        if self.sleepers == 0 {
-            return;
+        if self.sleepers > 0 {
+            self.hand_over();
         }
+    }
+
+    #[inline(never)]
+    fn hand_over(&mut self) {
         self.announce(Nap::ALWAYS);
         let news =
             self.hot.iter().map(|&fd| (fd, &self.registrations[fd as usize])).find(|(_, found)| found.has_news());
@@ -157,6 +169,11 @@ impl State {
         let (mut count, mut cooled, total) = (0, false, self.hot.len());
         for position in 0..total {
             let fd = self.hot[position];
+            if let Some(&later) = self.hot.get(position + LOOK_AHEAD)
+                && let Some(watch) = &self.registrations[later as usize].watch
+            {
+                watch.fetch_tail();
+            }
             let registration = &mut self.registrations[fd as usize];
             if registration.has_news() {
                 if count == out.len() {
@@ -208,6 +225,9 @@ impl State {
         let wanted = registration.is_armed() && (edge || registration.events & EDGE == 0) && stream.is_linked();
         let event = (wanted && events != 0).then(|| {
             stream.vouch(self.answered, company);
+            if let Some(watch) = watch.filter(|_| events & READABLE != 0) {
+                watch.fetch_bytes();
+            }
             registration.spent = registration.events & ONE_SHOT != 0;
             registration.changed |= registration.spent;
             registration.dirty = registration.events & (EDGE | ONE_SHOT) == 0;

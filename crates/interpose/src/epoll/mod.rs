@@ -88,6 +88,8 @@ struct Registration {
     watch: Option<Watch>,
     /// The program has deleted it. The kernel's part stays, so that adding it again is free.
     deleted: bool,
+    /// It has been managed while it asked for reading, so the connection knows that the program waits for it.
+    awaited: bool,
     /// It is one-shot, and has fired.
     spent: bool,
     /// It was spent when its connection left. The kernel cannot be given a spent registration, so it has none.
@@ -120,7 +122,7 @@ impl Set {
     }
 
     /// Locks the set that a number names, for a call by the program.
-    #[inline]
+    #[inline(always)]
     fn hold(fd: RawFd) -> Option<(&'static Self, Guard<'static, State>)> {
         loop {
             let entry @ Entry::Set(set) = table::get(fd) else { return None };
@@ -137,8 +139,15 @@ impl Set {
     }
 
     /// Unlocks, and settles the connections that were waiting for that.
-    #[inline]
-    fn release(&'static self, mut state: Guard<'static, State>) {
+    #[inline(always)]
+    fn release(&'static self, state: Guard<'static, State>) {
+        if !state.unsettled.is_empty() {
+            self.settle(state);
+        }
+    }
+
+    #[cold]
+    fn settle(&'static self, mut state: Guard<'static, State>) {
         while let Some(conn) = state.unsettled.pop() {
             drop(state);
             conn::settle(conn);
@@ -181,6 +190,7 @@ impl Set {
     }
 
     /// Hands all its connections back to the kernel, now and in future.
+    #[cold]
     pub fn expose(&'static self) -> Result<()> {
         let mut state = self.state.lock();
         if std::mem::replace(&mut state.exposed, true) {
@@ -204,23 +214,33 @@ impl Set {
 
 impl State {
     /// Whether another process uses the set too, or may.
-    #[inline]
+    #[inline(always)]
     fn is_contested(&mut self) -> bool {
-        if self.inherited && self.kin.is_some_and(|kin| kin.holders() == 1) {
+        self.inherited && self.is_still_inherited() || self.kin.is_some_and(Kin::is_exposed) || self.unshareable
+    }
+
+    #[cold]
+    fn is_still_inherited(&mut self) -> bool {
+        if self.kin.is_some_and(|kin| kin.holders() == 1) {
             // The parent has gone, as a daemon's does. Without connections in it, the set is simply this process's.
             self.inherited = self.registrations.iter().any(|registration| registration.conn.is_some());
         }
-        self.inherited || self.kin.is_some_and(Kin::is_exposed) || self.unshareable
+        self.inherited
     }
 
     /// Unlocks a connection while the set is locked.
-    #[inline]
+    #[inline(always)]
     fn unlock(&mut self, held: conn::Held) {
         let conn = held.conn();
         if held.unlock() {
-            // Without the memory, the connection is settled by its next call.
-            let _ = self.unsettled.push(conn);
+            self.settle_later(conn);
         }
+    }
+
+    #[cold]
+    fn settle_later(&mut self, conn: &'static Conn) {
+        // Without the memory, the connection is settled by its next call.
+        let _ = self.unsettled.push(conn);
     }
 
     pub fn needs_record(&self) -> bool {

@@ -96,6 +96,7 @@ pub fn reseat(conn: &'static Conn, seats: Seats) {
 }
 
 impl State {
+    #[inline]
     pub(super) fn member(&mut self, fd: RawFd, conn: &'static Conn) -> Option<&mut Registration> {
         self.registrations.get_mut(fd as usize).filter(|found| found.conn.is_some_and(|own| std::ptr::eq(own, conn)))
     }
@@ -169,16 +170,23 @@ impl State {
         }
         let registration = &mut self.registrations[fd as usize];
         (registration.watch, registration.edge, registration.changed) = (held.stream().watch(), true, true);
-        if registration.events & READABLE != 0 {
-            held.stream().note_wait();
-        }
         held.stream().count_kernel_watcher(-1);
         held.seats.set_managed(set, true);
         // Nobody knows how often it has rung for sets that are gone.
         held.stream().silence_bell();
-        self.heat(fd);
+        self.arm(fd, held);
         self.checked = 0;
         Ok(())
+    }
+
+    /// Acts on the new events of a managed registration.
+    pub(super) fn arm(&mut self, fd: RawFd, held: &mut Held) {
+        let registration = &mut self.registrations[fd as usize];
+        if registration.events & READABLE != 0 {
+            registration.awaited = true;
+            held.stream().note_wait();
+        }
+        self.heat(fd);
     }
 
     fn watch_socket(&self, operation: i32, fd: RawFd) -> Result<usize> {

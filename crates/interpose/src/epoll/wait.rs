@@ -62,7 +62,10 @@ pub fn wait(
     let abandon = |asleep: &mut Option<Asleep>| _ = section(|_| wake(asleep).map(|mut state| state.wake_sleepers()));
     sleep::with_cleanup(&mut None, abandon, |asleep| {
         loop {
-            match section(|local| wait.step(asleep, &mut now, local)) {
+            match section(
+                #[inline(always)]
+                |local| wait.step(asleep, &mut now, local),
+            ) {
                 Step::Return(result) => return result,
                 Step::Again => {}
                 Step::Sleep => {
@@ -96,6 +99,7 @@ fn wake(asleep: &mut Option<Asleep>) -> Option<Guard<'static, State>> {
 }
 
 impl Wait<'_> {
+    #[inline(always)]
     fn step(&mut self, asleep: &mut Option<Asleep>, now: &mut Nanos, local: &mut Local) -> Step {
         let expired = *now >= self.deadline;
         let Some((set, mut state)) = Set::hold(self.fd) else {
@@ -131,15 +135,16 @@ impl Wait<'_> {
                 return Step::Sleep;
             }
             state.retract(nap);
+            *now = clock::now();
         } else if due && !self.asked {
             self.must_ask = true;
             return Step::Again;
         } else {
             drop(state);
-            sleep::bide(&mut local.for_data, plan, *now, self.deadline, || set.state.lock().has_news());
+            *now = sleep::bide(&mut local.for_data, plan, *now, self.deadline, || set.state.lock().poll());
             self.plan = Some(Plan::Sleep);
         }
-        (*now, self.asked) = (clock::now(), false);
+        self.asked = false;
         Step::Again
     }
 
@@ -164,6 +169,7 @@ impl Wait<'_> {
 
 impl State {
     /// Asks the kernel without waiting. Returns what [`take_answer`](Self::take_answer) does.
+    #[inline(never)]
     fn ask(&mut self, out: &mut [epoll_event], now: Nanos) -> (usize, bool) {
         let arguments = [self.fd as usize, out.as_mut_ptr() as usize, out.len(), 0];
         // SAFETY: the kernel writes at most that many events.
