@@ -38,6 +38,41 @@ int cancel_blocked(int (*wait)(int, int), int fd, int epoll)
     return result == PTHREAD_CANCELED;
 }
 
+struct chat {
+    int fd, computes;
+    volatile int trips;
+};
+
+static void *chat_until_cancelled(void *argument)
+{
+    struct chat *chat = argument;
+    char byte = 0;
+    pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL);
+    while (!(chat->computes && chat->trips >= 100)) {
+        if (write(chat->fd, &byte, 1) != 1 || read(chat->fd, &byte, 1) != 1)
+            return NULL;
+        chat->trips++;
+    }
+    for (;;)
+        continue;
+}
+
+/* Returns 1 if a thread that talks to an echoing peer ended by asynchronous cancellation. If it `computes`, it is making
+ * no calls by then. */
+int cancel_anywhere(int fd, int computes)
+{
+    struct chat chat = { fd, computes, 0 };
+    pthread_t thread;
+    void *result;
+    if (pthread_create(&thread, NULL, chat_until_cancelled, &chat))
+        return 0;
+    while (chat.trips < 100)
+        usleep(200);
+    pthread_cancel(thread);
+    pthread_join(thread, &result);
+    return result == PTHREAD_CANCELED;
+}
+
 static sigjmp_buf landing;
 
 static void jump(int number)

@@ -39,6 +39,7 @@ macro_rules! detour {
         #[unsafe(naked)]
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name() {
+            // SAFETY: seven pushes align the stack, and no detoured function takes a float.
             std::arch::naked_asm!(
                 "push rdi; push rsi; push rdx; push rcx; push r8; push r9; push rax",
                 "call {hook}",
@@ -58,7 +59,8 @@ macro_rules! variadic {
         #[unsafe(naked)]
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name() {
-            // The frame is the list, then the registers in the order that the ABI gives for its save area.
+            // SAFETY: 216 bytes align the stack. They hold the list, and then the registers in the order that the ABI
+            // gives for its save area.
             std::arch::naked_asm!(
                 ".cfi_startproc",
                 "sub rsp, 216",

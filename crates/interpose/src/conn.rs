@@ -35,6 +35,8 @@ pub struct State {
     pub slept_on: u64,
     /// Whether this process has used it.
     used: bool,
+    /// Set while its link is being written. A `fork` does not wait for that, so its child may get half of one.
+    pub adopting: bool,
     /// Whether this process has exchanged its copies for a relay's substitute.
     pub substituted: bool,
     /// Since a `fork`, the end lives in this record instead of in `end`.
@@ -55,6 +57,7 @@ impl State {
             guests: 0,
             slept_on: 0,
             used: false,
+            adopting: false,
             substituted: false,
             kin: None,
             holder,
@@ -67,6 +70,9 @@ impl State {
     pub fn forked(&mut self, conn: &'static Conn) {
         (self.visitors, self.guests, self.used) = (0, 0, false);
         self.holder.forked(conn);
+        if std::mem::take(&mut self.adopting) {
+            self.holder.forget_link();
+        }
         if self.live && self.numbers == 0 {
             // Only a call in one of those threads kept it open.
             hidden::close(self.holder.socket);
@@ -317,8 +323,9 @@ impl DerefMut for Held {
 impl Drop for Held {
     #[inline(always)]
     fn drop(&mut self) {
+        let conn = self.conn();
         if self.unlock_in_place() {
-            settle(self.conn());
+            settle(conn);
         }
     }
 }

@@ -8,8 +8,8 @@
 //! are sealed and either may drain them.
 
 use std::cell::UnsafeCell;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
 use std::{mem, ptr};
 
 use tollfree_mem::region::{PAGE, Region};
@@ -29,7 +29,7 @@ pub struct Batch {
     memory: UnsafeCell<Option<Region>>,
 }
 
-/// The atomics are hints or are guarded by the mutex, so every access is relaxed.
+/// The counts change without the mutex, but publish nothing, so every access is relaxed.
 #[repr(C, align(64))]
 struct Record {
     /// Robust, so that a holder who is killed does not block the rest.
@@ -212,8 +212,13 @@ impl Kin {
     /// Maps a link that another holder made.
     pub fn adopt(self, held: &mut Held) {
         if !self.spare.is_null() && held.stream().phase() == Phase::Linked && !held.holder.has_link() {
+            held.adopting = true;
+            // SeqCst, both: they keep the link's stores between the flag's, for `State::forked`.
+            compiler_fence(SeqCst);
             // SAFETY: the spare is this end's own, and the batch is released after the link.
             hidden::with_room(|| unsafe { held.stream().adopt(self.spare) });
+            compiler_fence(SeqCst);
+            held.adopting = false;
         }
     }
 

@@ -34,7 +34,7 @@ pub fn register_handlers() {
     // Relaxed: it orders nothing.
     if !REGISTERED.swap(true, Relaxed) {
         // SAFETY: the handlers are functions of this library, which is never unloaded.
-        unsafe { entry::register_atfork(prepare, in_parent, in_child) };
+        unsafe { entry::processes::register_atfork(prepare, in_parent, in_child) };
     }
 }
 
@@ -60,7 +60,8 @@ extern "C" fn prepare() {
         return;
     }
     // SAFETY: no section is open. This one lasts until `finish`.
-    unsafe { thread.enter() }.forking = true;
+    unsafe { thread.enter() };
+    thread.forking.set(true);
     let mut registry = REGISTRY.lock();
     UNDER_WAY.store(true, Relaxed);
     let (mut records, mut spares) = (0, 0);
@@ -123,14 +124,11 @@ extern "C" fn in_child() {
 
 fn finish(child: bool) {
     let thread = thread::current();
-    if !thread.is_inside() {
+    if !thread.forking.take() {
         return;
     }
-    // SAFETY: this returns to `prepare`'s section, or to one that a crash handler's `fork` has interrupted.
+    // SAFETY: this returns to `prepare`'s section.
     let local = unsafe { thread.enter() };
-    if !mem::take(&mut local.forking) {
-        return;
-    }
     // SAFETY: `prepare` took these locks.
     let (registry, mut counters) = unsafe { (REGISTRY.resume(), COUNTERS.resume()) };
     if child {

@@ -9,7 +9,7 @@
 //! - **Locks are taken only in a [section](thread::section).** There, signals are held back and only raw system calls
 //!   are made, so nothing can interrupt or unwind it.
 //! - **A sleep happens outside any section**, in libc's own function, with no lock and no destructor alive. What it has
-//!   registered is undone by a [cleanup](sleep::with_cleanup) that glibc runs if the sleep is abandoned.
+//!   registered is undone by a [cleanup](cancellation::with_cleanup) that glibc runs if the sleep is abandoned.
 //! - **Memory comes from `mmap`**, never from `malloc`.
 //!
 //! Locks nest in this order: the registry, an epoll set, a connection, its family record, the counters, the hidden
@@ -19,6 +19,7 @@
 
 mod arch;
 mod array;
+mod cancellation;
 mod conn;
 mod counters;
 mod descriptors;

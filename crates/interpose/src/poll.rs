@@ -24,7 +24,7 @@ use crate::signals::Since;
 use crate::table::{self, Entry};
 use crate::thread::{self, Local, section};
 use crate::visit::Visit;
-use crate::{hand_back, sleep};
+use crate::{cancellation, hand_back, sleep};
 
 /// Room for one call's lists, which can be too long for a stack. Whoever takes it from the registry has sole use of it.
 #[derive(Default)]
@@ -57,8 +57,8 @@ pub fn with_scratch(body: impl FnOnce(&mut Lists, &mut Array<pollfd>) -> Result<
             }
         });
     }
-    sleep::allow_cancellation();
-    sleep::with_cleanup(&mut None, give_back, |loan| {
+    cancellation::allow();
+    cancellation::with_cleanup(&mut None, give_back, |loan| {
         section(|_| *loan = REGISTRY.lock().scratch.take(|_| Scratch::default()));
         // SAFETY: this call took it.
         let (lists, spare) = unsafe { &mut *loan.ok_or(Errno::NOMEM)?.0.get() };

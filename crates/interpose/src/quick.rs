@@ -11,8 +11,8 @@ use tollfree_stream::buffers::Source;
 use tollfree_stream::{Direction, Quick};
 
 use crate::conn::{Conn, Held};
-use crate::sleep;
 use crate::thread::{self, Local, section};
+use crate::{cancellation, sleep};
 
 /// Reads from an open ring. `None` means that nothing was done, and the call must take the full path.
 ///
@@ -24,7 +24,7 @@ pub unsafe fn read(fd: RawFd, to: *mut u8, size: usize, flags: c_int) -> Option<
     if flags & !MSG_DONTWAIT != 0 || size == 0 || to.is_null() || !thread::current().may_use_table() {
         return None;
     }
-    sleep::allow_cancellation();
+    cancellation::allow();
     section(
         #[inline(always)]
         |local| {
@@ -69,7 +69,7 @@ pub fn write(fd: RawFd, source: &impl Source) -> Option<usize> {
     if source.size() == 0 || !thread::current().may_use_table() {
         return None;
     }
-    sleep::allow_cancellation();
+    cancellation::allow();
     section(
         #[inline(always)]
         |local| {

@@ -17,7 +17,7 @@ use crate::conn::Held;
 use crate::signals::Since;
 use crate::thread::{self, Local, section};
 use crate::visit::Visit;
-use crate::{redirect, sleep};
+use crate::{cancellation, redirect, sleep};
 
 enum Step {
     Return(Result<usize>),
@@ -47,7 +47,7 @@ struct Read<'a, S> {
 /// Reads into a sink as `recv` would. `direct` is the program's own call.
 #[inline(always)]
 pub fn receive(fd: RawFd, sink: &mut impl Sink, flags: c_int, direct: impl FnOnce() -> Result<usize>) -> Received {
-    sleep::allow_cancellation();
+    cancellation::allow();
     redirect::sockets::take_turns(fd, flags);
     let mut read = Read {
         fd,
@@ -61,7 +61,7 @@ pub fn receive(fd: RawFd, sink: &mut impl Sink, flags: c_int, direct: impl FnOnc
         vigil: None,
         stopped: None,
     };
-    sleep::with_cleanup(&mut Visit::default(), Visit::abandon, |visit| {
+    cancellation::with_cleanup(&mut Visit::default(), Visit::abandon, |visit| {
         loop {
             match section(|local| read.step(visit, local)) {
                 Step::Return(result) => return Received::Emulated(result),
@@ -77,7 +77,8 @@ pub fn receive(fd: RawFd, sink: &mut impl Sink, flags: c_int, direct: impl FnOnc
                 }
                 Step::Park(hooks) => {
                     thread::current().streak.set(0);
-                    // SAFETY: the visit keeps the link mapped and its descriptors open.
+                    // SAFETY: the visit keeps the link mapped. The bell may be closed meanwhile, which `flush` tells
+                    // the runtime.
                     read.stopped =
                         read.vigil.as_mut().and_then(|vigil| host::decode(unsafe { (hooks.keep)(vigil) }).err());
                 }

@@ -24,7 +24,7 @@ pub struct Sets {
 impl Sets {
     /// # Safety
     ///
-    /// Each set must be null, or hold `count` bits or as many as the kernel's descriptor table.
+    /// Each set must be null, or hold `count` bits, or at least `FD_SETSIZE` bits and one for each open descriptor.
     pub unsafe fn new(count: c_int, sets: [*mut fd_set; 3]) -> Self {
         Self { count: bound(count), sets: sets.map(|set| set.cast()) }
     }

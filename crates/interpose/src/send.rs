@@ -15,9 +15,9 @@ use tollfree_stream::{Direction, Shortfall, Written};
 
 use crate::conn::Held;
 use crate::signals::Since;
-use crate::sleep;
 use crate::thread::{self, Local, section};
 use crate::visit::Visit;
+use crate::{cancellation, sleep};
 
 /// How long a blocking write waits for each piece of room before it spills.
 const PATIENCE: Nanos = 2 * MILLI;
@@ -55,7 +55,7 @@ pub fn send(
     direct: impl FnOnce() -> Result<usize>,
     rest: impl FnOnce(&dyn Fn() -> RawFd, usize, c_int) -> Result<usize>,
 ) -> Result<usize> {
-    sleep::allow_cancellation();
+    cancellation::allow();
     let mut write = Write {
         fd,
         source,
@@ -66,7 +66,7 @@ pub fn send(
         waiting: None,
         bell: 0,
     };
-    sleep::with_cleanup(&mut Visit::default(), Visit::abandon, |visit| {
+    cancellation::with_cleanup(&mut Visit::default(), Visit::abandon, |visit| {
         loop {
             match section(|local| write.step(visit, local)) {
                 Step::Return(result) => return result,
@@ -111,7 +111,7 @@ pub fn send(
 
 /// Makes a write that only the kernel can, in its place among the ring's. `direct` says how many bytes it sent.
 pub fn send_through_kernel(fd: RawFd, more: bool, direct: impl FnOnce() -> Result<usize>) -> Result<usize> {
-    sleep::with_cleanup(&mut Visit::default(), Visit::abandon, |visit| {
+    cancellation::with_cleanup(&mut Visit::default(), Visit::abandon, |visit| {
         section(|_| {
             let Some(mut held) = visit.hold(fd) else { return Ok(()) };
             held.catch_up()?;

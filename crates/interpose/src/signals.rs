@@ -64,6 +64,8 @@ unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, cont
     thread.interruptions.fetch_add((word & RESTARTS == 0).into(), Relaxed);
     // A handler must not park, whatever the fiber that it interrupted has asked for.
     let hooks = thread.hooks.take();
+    // If it has come just before a `vfork`, its calls find that this is no child, and forget the note.
+    let vforked = thread.vforked.get();
     // SAFETY: the program installed this address as a handler. One that takes fewer arguments ignores the rest.
     unsafe {
         if let Some(handler) = mem::transmute::<usize, Option<Handler>>(word & ADDRESS) {
@@ -71,6 +73,7 @@ unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, cont
         }
     }
     thread.hooks.set(hooks);
+    thread.vforked.set(vforked);
 }
 
 fn bit(signal: c_int) -> u64 {

@@ -1,7 +1,6 @@
-//! Waiting: the spin that comes first, the sleep in the kernel, and cleaning up after one that is abandoned.
+//! Waiting: the spin that comes first, and the sleep in the kernel.
 
-use std::ffi::{c_int, c_void};
-use std::mem::MaybeUninit;
+use std::ffi::c_int;
 use std::ptr;
 
 use libc::{pollfd, sigset_t, timespec};
@@ -13,51 +12,6 @@ use tollfree_mem::wait::{Peer, Plan, Policy};
 use crate::entry::checked;
 use crate::entry::waits::ppoll;
 use crate::{counters, redirect, thread};
-
-type Cleanup = [usize; 4];
-
-unsafe extern "C-unwind" {
-    // glibc runs handlers of this older kind on `longjmp` as well as on cancellation.
-    fn _pthread_cleanup_push(buffer: *mut Cleanup, routine: unsafe extern "C" fn(*mut c_void), argument: *mut c_void);
-    fn _pthread_cleanup_pop(buffer: *mut Cleanup, execute: c_int);
-    fn pthread_testcancel();
-}
-
-/// Runs `body`. If the thread is cancelled in it, or a signal handler jumps out of it, `undo` runs instead of the rest.
-///
-/// Neither closure, nor anything alive in `body` outside a section, may have a destructor.
-#[inline(always)]
-pub fn with_cleanup<S, T>(state: &mut S, undo: fn(&mut S), body: impl FnOnce(&mut S) -> T) -> T {
-    unsafe extern "C" fn run<S>(argument: *mut c_void) {
-        // SAFETY: this is `pending` below. Its frame still stands, and `body` will never resume.
-        unsafe {
-            let (state, undo) = *argument.cast::<(*mut S, fn(&mut S))>();
-            undo(&mut *state);
-        }
-    }
-    // glibc keeps one list for the thread, in the order of one stack. A fiber is left only by returning.
-    let listed = !redirect::parks();
-    let (mut buffer, mut pending) = (MaybeUninit::uninit(), (ptr::from_mut(state), undo));
-    // SAFETY: the buffer and its argument stay in place until it is popped, here or by glibc.
-    unsafe {
-        let state = pending.0;
-        if listed {
-            _pthread_cleanup_push(buffer.as_mut_ptr(), run::<S>, (&raw mut pending).cast());
-        }
-        let result = body(&mut *state);
-        if listed {
-            _pthread_cleanup_pop(buffer.as_mut_ptr(), 0);
-        }
-        result
-    }
-}
-
-/// Makes a call that may never enter the kernel a cancellation point all the same.
-#[inline]
-pub fn allow_cancellation() {
-    // SAFETY: it is called outside sections, with no destructor alive.
-    unsafe { pthread_testcancel() }
-}
 
 #[inline]
 pub fn may_spin() -> bool {

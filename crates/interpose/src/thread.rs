@@ -24,6 +24,10 @@ pub struct Thread {
     pub disturbed: AtomicBool,
     /// It has called `vfork`, so this may be the child.
     pub vforked: Cell<bool>,
+    /// Its `fork` has taken the locks.
+    pub forking: Cell<bool>,
+    /// It has asked for asynchronous cancellation at some time.
+    pub asynchronous: Cell<bool>,
     /// The signals that arrived in this section, and are blocked until it ends.
     pub deferred: AtomicU64,
     /// How many handlers have run, and how many of those lacked `SA_RESTART`.
@@ -49,8 +53,6 @@ pub struct Local {
     pub for_room: Policy,
     /// A hash of the kernel descriptors in the last `poll`, and when the kernel last found them all idle.
     pub polled: (u64, Nanos),
-    /// Whether this thread's `fork` took the locks.
-    pub forking: bool,
 }
 
 impl Local {
@@ -76,7 +78,7 @@ pub fn current() -> &'static Thread {
 #[inline(always)]
 pub fn section<T>(body: impl FnOnce(&mut Local) -> T) -> T {
     let thread = current();
-    // SAFETY: sections do not nest: a wrapper that is entered during one goes straight to libc.
+    // SAFETY: sections do not nest, since every wrapper checks `may_use_table` or `is_inside` first.
     let result = body(unsafe { thread.enter() });
     thread.leave();
     result

@@ -47,13 +47,13 @@ pub(crate) unsafe fn stream(from: *const u8, to: *mut u8, size: usize) {
     // SAFETY: every access is within the caller's `size` bytes, and each streaming store is aligned. The fence ends them
     // before anything else can touch that memory, as they require.
     unsafe {
-        to.copy_from_nonoverlapping(from, start);
+        copy(from, to, start);
         for line in (start..end).step_by(LINE) {
             let (from, to) = (from.add(line).cast::<__m128i>(), to.add(line).cast::<__m128i>());
             (0..4).for_each(|part| _mm_stream_si128(to.add(part), _mm_loadu_si128(from.add(part))));
         }
         _mm_sfence();
-        to.add(end).copy_from_nonoverlapping(from.add(end), size - end);
+        copy(from.add(end), to.add(end), size - end);
     }
 }
 
@@ -96,7 +96,8 @@ unsafe extern "C" {
 ///
 /// # Safety
 ///
-/// `from` must be readable and `to` writable for `size` bytes, and no reference may cover bytes that are written.
+/// `from` must be readable and `to` writable for `size` bytes, and no reference may cover bytes that are written,
+/// except to atomics.
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, size: usize) {
     // SAFETY: each form touches just those bytes, and the call follows C's convention.

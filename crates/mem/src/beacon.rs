@@ -85,7 +85,7 @@ impl Beacon {
 
     /// Says that the export has ended.
     pub fn put_out(&self) {
-        // SeqCst: comes before the barrier that the exporter then imposes on those who `check`.
+        // SeqCst: comes before the `membarrier` in `unexport`, which stands in for a fence before `check`.
         self.word().store(OUT, SeqCst);
     }
 

@@ -26,7 +26,7 @@ impl Stores {
     ///
     /// # Safety
     ///
-    /// As for [`std::ptr::copy_nonoverlapping`].
+    /// As for [`std::ptr::copy_nonoverlapping`], except that another process may write `to` meanwhile.
     #[inline(always)]
     #[allow(unsafe_code)] // It copies between raw pointers.
     pub unsafe fn copy(self, from: *const u8, to: *mut u8, size: usize) {

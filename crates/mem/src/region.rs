@@ -8,7 +8,7 @@ use std::ptr;
 
 use rustix::fs::{self, MemfdFlags, SealFlags, SeekFrom};
 use rustix::io::{Errno, Result};
-use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, MsyncFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use crate::window::Window;
@@ -31,7 +31,7 @@ pub struct Region {
 
 // SAFETY: a mapping belongs to no thread.
 unsafe impl Send for Region {}
-// SAFETY: a shared reference gives out no reference to the bytes.
+// SAFETY: a shared reference gives out only windows, and references to atomics.
 unsafe impl Sync for Region {}
 
 impl Region {
@@ -77,7 +77,8 @@ impl Region {
         if pieces.iter().any(|&(offset, length)| offset > size || length > size - offset) {
             return Err(Errno::INVAL);
         }
-        let region = Self::private(pieces.iter().map(|piece| piece.1).sum())?;
+        let region =
+            Self::private(pieces.iter().try_fold(0usize, |sum, piece| sum.checked_add(piece.1)).ok_or(Errno::INVAL)?)?;
         let mut place = region.start;
         for &(offset, length) in pieces {
             // SAFETY: it replaces part of the new region, which nothing uses yet.
@@ -107,8 +108,18 @@ impl Region {
                 new.copy_from(old);
             }
         }
-        // SAFETY: both ranges are these regions' own and of one size, and this one stays mapped throughout.
-        unsafe { mm::mremap_fixed(fresh.start.cast(), self.size, self.size, MremapFlags::MAYMOVE, self.start.cast())? };
+        // SAFETY: both ranges are these regions' own and of one size. This one is mapped whenever the block is left.
+        unsafe {
+            let start = self.start.cast();
+            if let Err(error) = mm::mremap_fixed(fresh.start.cast(), self.size, self.size, MremapFlags::MAYMOVE, start)
+            {
+                // Out of memory, the kernel can fail after it has unmapped the target, to which windows still point.
+                if mm::msync(start, self.size, MsyncFlags::ASYNC).is_err() {
+                    std::process::abort();
+                }
+                return Err(error);
+            }
+        }
         // Its address is free now, and may be someone else's already.
         std::mem::forget(fresh);
         Ok(())

@@ -18,7 +18,7 @@ pub struct Window<'a> {
     mapping: PhantomData<&'a ()>,
 }
 
-// SAFETY: every access is by `arch::copy`, which may race.
+// SAFETY: every access is by `arch::copy` or `arch::stream`, which may race.
 unsafe impl Send for Window<'_> {}
 // SAFETY: as above.
 unsafe impl Sync for Window<'_> {}
@@ -26,7 +26,8 @@ unsafe impl Sync for Window<'_> {}
 impl Window<'_> {
     /// # Safety
     ///
-    /// The range must stay mapped for the window's lifetime, and no reference may cover it.
+    /// The range must stay mapped for the window's lifetime, and no reference may cover it, except to atomics. A
+    /// write faults if the mapping is read-only.
     #[inline]
     pub(crate) unsafe fn new(start: *mut u8, size: usize) -> Self {
         Self { start, size, mapping: PhantomData }
@@ -79,7 +80,7 @@ impl Window<'_> {
     /// Copies in.
     #[inline(always)]
     pub fn write(self, bytes: &[u8]) {
-        // SAFETY: both are that long, and no reference covers a window.
+        // SAFETY: both are that long, and only references to atomics cover a window.
         unsafe { arch::copy(bytes.as_ptr(), self.start, bytes.len().min(self.size)) }
     }
 

@@ -69,7 +69,8 @@ impl Vectors<'_> {
     ///
     /// # Safety
     ///
-    /// The list, and the buffers in it, must be valid for what they are used for.
+    /// The list, and the buffers in it, must be valid for what they are used for. The list must not change meanwhile,
+    /// or lie in a buffer that is written.
     #[inline]
     pub unsafe fn new(parts: *const iovec, count: usize) -> Option<Self> {
         let parts = match count {
@@ -174,7 +175,7 @@ impl<'a> Message<'a> {
     ///
     /// # Safety
     ///
-    /// The vectors and the control buffer must be writable.
+    /// The control buffer must be writable, and so must the vectors unless `MSG_TRUNC` is set.
     #[inline]
     pub unsafe fn new(vectors: Vectors<'a>, flags: i32, control: (*mut u8, usize)) -> Self {
         let flags = flags & (MSG_TRUNC | MSG_CMSG_CLOEXEC);

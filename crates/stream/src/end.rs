@@ -166,6 +166,11 @@ impl Holder {
         (self.sleepers, self.ringing, self.hears_bell, self.record) = (0, false, false, None);
     }
 
+    /// Lets go of the link without looking at it, so that it can be adopted afresh.
+    pub fn forget_link(&mut self) {
+        std::mem::forget(self.link.take());
+    }
+
     pub(crate) fn holder_count(&self) -> u32 {
         self.holders.map_or(1, |holders| holders.load(Relaxed))
     }

@@ -5,7 +5,7 @@
 use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use tollfree_mem::arch::{prefetch, prefetch_to_write};
+use tollfree_mem::arch::{self, prefetch, prefetch_to_write};
 use tollfree_mem::region::{PAGE, Region};
 use tollfree_mem::ring::{CAPACITY, Span, State};
 use tollfree_mem::sleep::{Nap, Sleeper};
@@ -155,8 +155,8 @@ impl View {
     pub fn copy_to(self, other: Self, unread: Span) {
         let header = (self.start, size_of::<Header>());
         for (from, size) in self.incoming_pieces(unread).chain([header]) {
-            // SAFETY: both mappings are `REGION_SIZE` long, and they are different ones.
-            unsafe { other.start.offset(from.offset_from(self.start)).copy_from_nonoverlapping(from, size) };
+            // SAFETY: both mappings are `REGION_SIZE` long, and only atomics in them are ever borrowed.
+            unsafe { arch::copy(from, other.start.offset(from.offset_from(self.start)), size) };
         }
     }
 }

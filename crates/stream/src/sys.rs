@@ -19,7 +19,7 @@ pub use tollfree_mem::text::{format, read_text};
 
 /// Borrows a descriptor that the program or the host owns.
 pub fn borrow(fd: RawFd) -> BorrowedFd<'static> {
-    // SAFETY: the host keeps a connection's descriptors open while it is locked, and never passes -1.
+    // SAFETY: no caller passes -1. The number is only handed to the kernel, which judges whether it is open.
     unsafe { BorrowedFd::borrow_raw(fd) }
 }
 

@@ -9,11 +9,11 @@ use tollfree_stream::sys::SIOCATMARK;
 
 use super::{after, checked, fail, finish_int, known, known_or_disturb, use_stream, with_stream};
 use crate::descriptors::{self, duplicate, duplicate_to};
-use crate::{hand_back, hidden, process, redirect, sleep, table, thread};
+use crate::{cancellation, hand_back, hidden, process, redirect, table, thread};
 
 entries! {
     fn close(fd: c_int) -> c_int, when known_or_disturb(fd) || redirect::is_possible() => {
-        sleep::allow_cancellation();
+        cancellation::allow();
         redirect::before_close();
         thread::current().disturb();
         finish_int(descriptors::close(fd))
@@ -32,7 +32,9 @@ entries! {
         let run = |first, last| checked(|| close_range::real(first, last, 0) as isize);
         if descriptors::close_range(first.max(0) as c_uint, c_uint::MAX, run).is_err() {
             // Before Linux 5.9, libc closes them one by one, the hidden ones too.
-            table::scan(0).for_each(|(fd, _)| _ = hidden::give_up(fd));
+            if thread::current().may_use_table() {
+                table::scan(0).for_each(|(fd, _)| _ = hidden::give_up(fd));
+            }
             real!();
         }
     };

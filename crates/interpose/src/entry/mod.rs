@@ -1,8 +1,8 @@
 //! The functions that take the place of libc's.
 //!
 //! Every `unsafe` operation in this module and below rests on one contract, so it is stated once: the program's
-//! arguments are valid for the function that it called, as that function's manual page requires. A wrapper reads and
-//! writes only what the function itself would.
+//! arguments are valid for the function that it called, as that function's manual page requires. A wrapper touches
+//! only memory that the function may touch.
 
 #![allow(unsafe_op_in_unsafe_fn)]
 
@@ -68,8 +68,19 @@ macro_rules! entries {
                     }
                     entries!(@first $($body,)? real!())
                 }
+                #[cold]
+                #[inline(never)]
+                unsafe extern "C-unwind" fn sheltered($($argument: $kind),*) -> $result {
+                    $crate::cancellation::deferring(|| wrapped($($argument),*))
+                }
                 let has_body = !stringify!($($body)?).is_empty();
-                if has_body $(&& $condition)? { wrapped($($argument),*) } else { $name::real($($argument),*) }
+                if !(has_body $(&& $condition)?) {
+                    $name::real($($argument),*)
+                } else if $crate::cancellation::may_be_asynchronous() {
+                    sheltered($($argument),*)
+                } else {
+                    wrapped($($argument),*)
+                }
             }
         )*
 
@@ -82,7 +93,7 @@ macro_rules! entries {
 mod descriptors;
 mod opening;
 mod parking;
-mod processes;
+pub mod processes;
 mod reads;
 mod signals;
 mod sockets;
@@ -91,8 +102,6 @@ mod stdio;
 mod syscall;
 pub mod waits;
 mod writes;
-
-pub use processes::register_atfork;
 
 /// Looks libc's functions up while that is safe. Later, it could be in a signal handler.
 pub fn resolve_all() {

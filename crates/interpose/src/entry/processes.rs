@@ -12,7 +12,7 @@ use tollfree_observe::Reason;
 use super::{Next, after, fail, known};
 use crate::arch::detour;
 use crate::hand_back::{self, before_exec, before_spawn};
-use crate::{fork, hidden, process};
+use crate::{cancellation, fork, hidden, process};
 
 type Text = *const c_char;
 type List = *const Text;
@@ -54,6 +54,7 @@ entries! {
         hidden::grow_table_once();
         real!()
     };
+    fn pthread_setcanceltype(kind: c_int, old: *mut c_int) -> c_int, when !cancellation::note_type(kind) => real!();
     fn unshare(flags: c_int) -> c_int, when flags & libc::CLONE_FILES != 0 =>
         after(process::stop(Reason::Shared), || real!());
     fn prctl(option: c_int, mode: c_ulong, filter: c_ulong, fourth: c_ulong, fifth: c_ulong) -> c_int,
@@ -127,9 +128,9 @@ extern "C" fn refuse() -> c_int {
 
 /// A process made by `clone` runs no fork handler, so it can share a connection only if it is as good as a thread.
 pub fn before_clone(flags: c_int) -> Result<()> {
-    const BOTH: c_int = libc::CLONE_VM | libc::CLONE_FILES;
+    const THREAD: c_int = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_SETTLS;
     if flags & libc::CLONE_VM != 0 {
         process::note_raw_thread();
     }
-    if flags & BOTH == BOTH { Ok(()) } else { process::stop(Reason::Shared) }
+    if flags & THREAD == THREAD { Ok(()) } else { process::stop(Reason::Shared) }
 }

@@ -16,7 +16,7 @@ use super::{Set, State};
 use crate::lock::Guard;
 use crate::signals::Since;
 use crate::thread::{self, Local, section};
-use crate::{counters, sleep};
+use crate::{cancellation, counters, sleep};
 
 /// A thread's place among a set's sleepers.
 #[derive(Clone, Copy)]
@@ -55,12 +55,12 @@ pub fn wait(
     mask: *const sigset_t,
     sleep: impl Fn(&mut [epoll_event], Nanos) -> Result<usize>,
 ) -> Result<usize> {
-    sleep::allow_cancellation();
+    cancellation::allow();
     let (mut now, signals) = (clock::now(), Since::now(sets::WAITS));
     let deadline = now.saturating_add(timeout);
     let mut wait = Wait { fd, out, count: 0, deadline, asked: false, must_ask: false, aged: false, plan: None };
     let abandon = |asleep: &mut Option<Asleep>| _ = section(|_| wake(asleep).map(|mut state| state.wake_sleepers()));
-    sleep::with_cleanup(&mut None, abandon, |asleep| {
+    cancellation::with_cleanup(&mut None, abandon, |asleep| {
         loop {
             match section(
                 #[inline(always)]

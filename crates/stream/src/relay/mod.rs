@@ -19,6 +19,7 @@ mod shed;
 mod substitute;
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rustix::io::{Errno, Result, retry_on_intr};
 use rustix::net::{self, SendFlags, SocketAddrUnix};
@@ -125,7 +126,8 @@ fn detach(body: impl FnOnce()) -> Result<()> {
         if child == Ok(0) {
             let grandchild = syscall(libc::SYS_clone, [libc::SIGCHLD as usize]);
             if grandchild == Ok(0) {
-                body();
+                // A panic must not unwind into this copy of the program.
+                let _ = catch_unwind(AssertUnwindSafe(body));
             }
             let _ = syscall(libc::SYS_exit_group, [usize::from(grandchild.is_err())]);
         }

@@ -1,0 +1,86 @@
+//! Calls that never return: their thread is cancelled, or a signal handler jumps out of them.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::ptr;
+
+use crate::entry::processes::pthread_setcanceltype;
+use crate::{redirect, thread};
+
+const DEFERRED: c_int = 0;
+
+type Cleanup = [usize; 4];
+
+unsafe extern "C-unwind" {
+    // glibc runs handlers of this older kind on `longjmp` as well as on cancellation.
+    fn _pthread_cleanup_push(buffer: *mut Cleanup, routine: unsafe extern "C" fn(*mut c_void), argument: *mut c_void);
+    fn _pthread_cleanup_pop(buffer: *mut Cleanup, execute: c_int);
+    fn pthread_testcancel();
+}
+
+/// Runs `body`. If the thread is cancelled in it, or a signal handler jumps out of it, `undo` runs instead of the rest.
+///
+/// Neither closure, nor anything alive in `body` outside a section, may have a destructor.
+#[inline(always)]
+pub fn with_cleanup<S, T>(state: &mut S, undo: fn(&mut S), body: impl FnOnce(&mut S) -> T) -> T {
+    unsafe extern "C" fn run<S>(argument: *mut c_void) {
+        // SAFETY: this is `pending` below. Its frame still stands, and `body` will never resume. It was left
+        // inside a call that may unwind, so its stores to the state have been made.
+        unsafe {
+            let (state, undo) = *argument.cast::<(*mut S, fn(&mut S))>();
+            undo(&mut *state);
+        }
+    }
+    // glibc keeps one list for the thread, in the order of one stack. A fiber is left only by returning.
+    let listed = !redirect::parks();
+    let (mut buffer, mut pending) = (MaybeUninit::uninit(), (ptr::from_mut(state), undo));
+    // SAFETY: the buffer and its argument stay in place until it is popped, here or by glibc.
+    unsafe {
+        let state = pending.0;
+        if listed {
+            _pthread_cleanup_push(buffer.as_mut_ptr(), run::<S>, (&raw mut pending).cast());
+        }
+        let result = body(&mut *state);
+        if listed {
+            _pthread_cleanup_pop(buffer.as_mut_ptr(), 0);
+        }
+        result
+    }
+}
+
+/// Makes a call that may never enter the kernel a cancellation point all the same.
+#[inline]
+pub fn allow() {
+    // SAFETY: it is called outside sections, with no destructor alive.
+    unsafe { pthread_testcancel() }
+}
+
+/// For the condition of `pthread_setcanceltype`. It is always true.
+#[inline(always)]
+pub fn note_type(kind: c_int) -> bool {
+    if kind != DEFERRED {
+        thread::current().asynchronous.set(true);
+    }
+    true
+}
+
+/// Whether this thread's wrappers must run under [`deferring`].
+#[inline(always)]
+pub fn may_be_asynchronous() -> bool {
+    thread::current().asynchronous.get()
+}
+
+/// Runs a wrapper so that it can be cancelled only where it is ready to be.
+///
+/// Asynchronous cancellation unwinds from any instruction: out of a section, with its locks held, and through frames
+/// that have no entry for that instruction, which aborts the process. `Copy` keeps such entries out of this frame.
+#[inline(always)]
+pub fn deferring<T: Copy>(wrapper: impl FnOnce() -> T + Copy) -> T {
+    let mut kind = DEFERRED;
+    // SAFETY: both are valid types, and `kind` is ours to write.
+    let set = |new, old: &mut c_int| unsafe { pthread_setcanceltype::next(new, old) };
+    set(DEFERRED, &mut kind);
+    let result = wrapper();
+    set(kind, &mut 0);
+    result
+}
