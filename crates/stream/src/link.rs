@@ -13,7 +13,7 @@ use tollfree_mem::wait::Peer;
 
 use crate::budget::Allowance;
 use crate::header::{Header, Lane, Party};
-use crate::lane;
+use crate::lane::{self, Sender};
 
 /// The resources behind a [`View`].
 #[derive(Debug)]
@@ -97,10 +97,10 @@ impl View {
         span.pieces().map(move |(offset, size)| (buffer.wrapping_add(offset), size))
     }
 
-    /// Starts taking from the peer the cache line at this offset of the outgoing buffer.
+    /// Starts taking from the peer the cache line where the next bytes go. A write would stall on that miss.
     #[inline(always)]
-    pub fn claim_line(self, offset: usize) {
-        prefetch_to_write(self.buffer(self.side) as usize + offset);
+    pub fn claim_line(self, sender: &Sender) {
+        prefetch_to_write(self.buffer(self.side) as usize + sender.producer().offset());
     }
 
     fn party(self, side: usize) -> &'static Party {
@@ -183,11 +183,15 @@ impl Watch {
         self.view.incoming().ring.state() != self.seen
     }
 
-    /// Like `changed`, for a spin. It also fetches the next bytes, so that their cache miss overlaps the tail's.
+    /// Like `changed`, and starts fetching the next bytes if so. Fetching them sooner would take their cache line from
+    /// the writer.
     #[inline]
     pub fn poll(&self) -> bool {
-        self.fetch_bytes();
-        self.changed()
+        let changed = self.changed();
+        if changed {
+            self.fetch_bytes();
+        }
+        changed
     }
 
     /// Starts fetching the next bytes.
@@ -200,6 +204,14 @@ impl Watch {
     #[inline]
     pub fn fetch_tail(&self) {
         prefetch(std::ptr::from_ref(self.view.incoming()) as usize);
+    }
+
+    /// Starts fetching all that a read and its reply will touch. After a long wait none of it is cached, and the misses
+    /// cost less together than one by one.
+    #[inline]
+    pub fn fetch_all(&self) {
+        self.fetch_bytes();
+        (0..size_of::<Header>()).step_by(align_of::<Header>()).for_each(|at| prefetch(self.view.start as usize + at));
     }
 
     /// Starts taking the tail of the **other** ring from the peer, who is spinning on it. Under a prompt reply, that

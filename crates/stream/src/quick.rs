@@ -42,8 +42,7 @@ impl Stream<'_> {
             Ok(Next::Nothing) => return Quick::Empty,
             _ => return Quick::Declined,
         };
-        // A reply is likely, and would otherwise stall on this cache miss.
-        view.claim_line(self.end.tx.producer().offset());
+        view.claim_line(&self.end.tx);
         let Some(from) = view.incoming_bytes(span) else { return Quick::Declined };
         // SAFETY: the span lies within the ring, and fits in `to`. What a peer writes meanwhile changes only the bytes.
         unsafe { from.copy_to_nonoverlapping(to, span.size()) };
@@ -67,6 +66,7 @@ impl Stream<'_> {
         if write::copy(view, room, source, 0, Stores::Cached) != Some(size) || !self.end.tx.publish(lane, size) {
             return false;
         }
+        view.claim_line(&self.end.tx);
         self.wake_reader(view, ringer);
         view.note_cpu();
         let now = clock::now();

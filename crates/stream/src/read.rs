@@ -78,6 +78,7 @@ impl Stream<'_> {
 
     #[inline]
     fn take(&mut self, view: View, span: Span, sink: &mut impl Sink, at: usize) -> Result<usize> {
+        view.claim_line(&self.end.tx);
         let count = copy(view, span, sink, at)?;
         self.end.rx.consume(view.incoming(), count);
         self.count(Counter::RingIn, count);

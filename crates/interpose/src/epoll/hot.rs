@@ -38,7 +38,7 @@ impl Registration {
 
     #[inline]
     fn has_news(&self) -> bool {
-        self.dirty || self.awaited().is_some_and(Watch::changed)
+        self.dirty || self.awaited().is_some_and(Watch::poll)
     }
 
     /// Whether a bell for its next bytes will probably cost less than looking for them.
@@ -73,12 +73,6 @@ impl State {
     #[inline]
     pub(super) fn has_news(&self) -> bool {
         self.hot_registrations().any(Registration::has_news)
-    }
-
-    /// Like `has_news`, for a spin.
-    #[inline]
-    pub(super) fn poll(&self) -> bool {
-        self.hot_registrations().any(|found| found.dirty || found.awaited().is_some_and(Watch::poll))
     }
 
     /// The best that can be hoped of the peers that were busy last.

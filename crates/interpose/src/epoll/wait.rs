@@ -141,7 +141,7 @@ impl Wait<'_> {
             return Step::Again;
         } else {
             drop(state);
-            *now = sleep::bide(&mut local.for_data, plan, *now, self.deadline, || set.state.lock().poll());
+            *now = sleep::bide(&mut local.for_data, plan, *now, self.deadline, || set.state.lock().has_news());
             self.plan = Some(Plan::Sleep);
         }
         self.asked = false;

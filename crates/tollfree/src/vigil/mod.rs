@@ -61,6 +61,7 @@ pub fn keep(vigil: &mut Vigil) -> Result<()> {
     };
     if let Some(place) = STATE.with_borrow_mut(|state| state.join(vigil, id)) {
         fiber::park(until);
+        vigil.watch.fetch_all();
         STATE.with_borrow_mut(|state| state.leave(place, vigil));
     } else {
         // There is no descriptor or stack for a watcher.
