@@ -1,22 +1,23 @@
-//! One thread's fibers: starting them, giving them turns and waking them.
+//! One thread's fibers: their records, and starting them. `turns` runs them, and `waking` makes them ready.
 
-#![allow(unsafe_code)] // Stack switching, and the thread's pointer to its scheduler.
+#![allow(unsafe_code)] // Making coroutines, and the thread's pointer to its scheduler.
+
+mod turns;
+mod waking;
 
 use std::any::Any;
 use std::cell::{Cell, OnceCell, RefCell};
 use std::panic::Location;
 use std::rc::Rc;
 use std::sync::{Arc, Once};
-use std::time::Instant;
 use std::{io, process, ptr, thread};
 
-use corosensei::CoroutineResult;
-use tollfree_mem::arch::prefetch;
 use tollfree_observe::trace::Kind;
 
+pub use self::turns::Turn;
 use crate::crew::Member;
-use crate::current::{self, earlier};
-use crate::fiber::{Coroutine, Fiber, FiberId, Identity, State};
+use crate::current;
+use crate::fiber::{Coroutine, Fiber, FiberId, Identity};
 use crate::inbox::Inbox;
 use crate::overflow::SignalStack;
 use crate::round_robin::RoundRobin;
@@ -27,8 +28,6 @@ use crate::tracer::Tracer;
 
 /// Records are allocated this many at a time.
 const CHUNK: usize = 64;
-/// With no more fibers ready than this, their stacks are likely to be in the cache.
-const CACHED: usize = 16;
 
 thread_local! {
     static SCHEDULER: Cell<*const Scheduler> = const { Cell::new(ptr::null()) };
@@ -39,15 +38,6 @@ thread_local! {
 pub(crate) fn with<T>(f: impl FnOnce(&Scheduler) -> T) -> Option<T> {
     // SAFETY: the pointer is set only while `Scheduler::enter` borrows it, and that outlasts every fiber.
     unsafe { SCHEDULER.get().as_ref() }.map(f)
-}
-
-/// How a fiber's turn ended.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Turn {
-    /// It is still ready.
-    Yielded,
-    /// It parked or ended.
-    Stopped,
 }
 
 /// Runs fibers on the thread that made it.
@@ -213,180 +203,6 @@ impl Scheduler {
         // SAFETY: the list is borrowed only for this line, and a record stays in place until the scheduler is dropped.
         let chunk = unsafe { &*Rc::as_ptr(&(&*self.fibers.as_ptr())[id.index() / CHUNK]) };
         &chunk[id.index() % CHUNK]
-    }
-
-    /// Gives `count` turns to the thread's ready fibers. Unless none is ready by then, returns how many turns in a row
-    /// have ended in a yield. Call it inside [`Self::enter`], and not from a fiber.
-    ///
-    /// It takes no `self`, which a switch would spill to the stack: the next pick would then have to wait for the stack
-    /// pointer to come back, where the processor can read a thread-local ahead of time. For the same reason it keeps no
-    /// count of its own, and goes by the queue's.
-    #[inline(always)]
-    pub fn run_turns(count: usize) -> Option<usize> {
-        with(|own| own.pause_at.set(own.queue.picked().wrapping_add(count)));
-        while with(
-            #[inline(always)]
-            |own| own.give_turn(),
-        )? {}
-        with(|own| (own.queue.count() > 0).then(|| own.queue.picked().wrapping_sub(own.last_stop.get())))?
-    }
-
-    /// Says whether there was a turn to give.
-    #[inline(always)]
-    fn give_turn(&self) -> bool {
-        if self.queue.picked() == self.pause_at.get() {
-            return false;
-        }
-        let Some(fiber) = self.queue.pick() else { return false };
-        // SAFETY: the queue gives back the records that it was given.
-        let fiber = unsafe { &*fiber };
-        if self.queue.count() > CACHED {
-            self.prefetch();
-        }
-        if self.run(fiber) == Turn::Yielded {
-            with(|own| own.queue.ready(fiber));
-        } else {
-            with(|own| own.last_stop.set(own.queue.picked()));
-        }
-        true
-    }
-
-    /// Gives one turn under a policy. Takes the time at which the turn begins, and leaves that of its end.
-    pub fn run_picked(&self, now: &mut Instant) -> Option<Turn> {
-        self.director()?.give_turn(self, now)
-    }
-
-    /// Takes a ready fiber out of the queue, and leaves it to the caller to give it its one turn.
-    #[inline]
-    pub(crate) fn dequeue(&self) -> Option<FiberId> {
-        // SAFETY: as in `give_turn`.
-        self.queue.pick().map(|fiber| unsafe { (*fiber).id })
-    }
-
-    /// Gives that turn. If the fiber yields, it is owed another.
-    #[inline]
-    pub(crate) fn run_dequeued(&self, id: FiberId) -> Turn {
-        let fiber = self.fiber(id);
-        assert!(fiber.state.get() == State::Ready && !current::on_fiber(), "only a ready fiber can have a turn");
-        self.run(fiber)
-    }
-
-    /// Runs a ready fiber, while none is running.
-    #[inline(always)]
-    fn run(&self, fiber: &Fiber) -> Turn {
-        // SAFETY: the fiber is not running, so nothing else refers to its coroutine.
-        let coroutine = unsafe { &mut *fiber.coroutine.get() };
-        self.tracer.fiber(Kind::Run, fiber);
-        // SAFETY: the record is not free.
-        let running = unsafe { coroutine.assume_init_mut() };
-        if current::run_as(fiber, || running.resume(())) == CoroutineResult::Return(()) {
-            self.tracer.fiber(Kind::End, fiber);
-            // SAFETY: the same, and it is marked as free below.
-            self.stacks.borrow_mut().give_back(unsafe { coroutine.assume_init_read() }.into_stack());
-            self.free.borrow_mut().push(fiber.id);
-            fiber.state.set(State::Free);
-        } else if fiber.state.get() == State::Ready {
-            self.tracer.fiber(Kind::Yield, fiber);
-            return Turn::Yielded;
-        } else {
-            self.tracer.fiber(Kind::Park, fiber);
-        }
-        Turn::Stopped
-    }
-
-    /// Starts fetching what the next turns need: first a record, and later the stack that it points to.
-    #[inline(always)]
-    fn prefetch(&self) {
-        prefetch(self.queue.upcoming(CACHED) as usize);
-        // SAFETY: as in `give_turn`.
-        if let Some(fiber) = unsafe { self.queue.upcoming(CACHED / 2).as_ref() } {
-            // A switch writes beside the yielder, and has saved three registers below the depth.
-            let (top, depth) = (fiber.yielder.get() as usize, usize::from(fiber.depth.get()));
-            [top, top.wrapping_sub(depth + 24), top.wrapping_sub(depth).wrapping_add(40)]
-                .into_iter()
-                .for_each(prefetch);
-        }
-    }
-
-    /// Makes a fiber ready, if it is parked.
-    #[inline(always)]
-    pub fn wake(&self, id: FiberId) {
-        let fiber = self.fiber(id);
-        if fiber.state.get() == State::Parked {
-            self.tracer.fiber(Kind::Ready, fiber);
-            self.make_ready(fiber);
-        }
-    }
-
-    /// Leaves a fiber a value, which it finds in [`delivered`](crate::delivered), and wakes it.
-    #[inline(always)]
-    pub fn deliver(&self, id: FiberId, value: i32) {
-        let fiber = self.fiber(id);
-        fiber.delivered.set(value);
-        if fiber.state.get() == State::Parked {
-            self.tracer.fiber(Kind::Ready, fiber);
-            self.make_ready(fiber);
-        }
-    }
-
-    #[inline(always)]
-    fn make_ready(&self, fiber: &Fiber) {
-        fiber.state.set(State::Ready);
-        self.queue.ready(fiber);
-    }
-
-    /// Ends an announced sleep, and wakes the fibers that timers and other threads ask for. Says if any became ready,
-    /// or the crew has news.
-    #[inline]
-    pub fn tick(&self, now: Instant) -> bool {
-        let before = self.queue.count();
-        let had_errands = self.inbox.parker.take_notice() && self.open_mail();
-        if self.next_tick().is_some_and(|due| due <= now) {
-            self.expire(now);
-        }
-        had_errands || self.queue.count() > before
-    }
-
-    fn open_mail(&self) -> bool {
-        let mail = self.inbox.take_mail();
-        mail.woken.into_iter().for_each(|id| self.wake(id));
-        let has_errands = !mail.errands.is_empty();
-        mail.errands.into_iter().for_each(|errand| errand());
-        has_errands
-    }
-
-    fn expire(&self, now: Instant) {
-        let mut timers = self.timers.borrow_mut();
-        while let Some(id) = timers.pop_due(now) {
-            let fiber = self.fiber(id);
-            fiber.timer.set(None);
-            match fiber.wake_at().filter(|_| fiber.state.get() == State::Parked) {
-                Some(at) if at <= now => self.wake(id),
-                Some(at) => timers.arm(fiber, at),
-                None => {}
-            }
-        }
-        let alarm_is_due = timers.alarm_is_due(now);
-        drop(timers);
-        if let Some(director) = self.director().filter(|_| alarm_is_due) {
-            director.ring_alarm(self, now);
-        }
-        let mut stacks = self.stacks.borrow_mut();
-        if stacks.trim_at().is_some_and(|due| due <= now) {
-            stacks.trim(now);
-        }
-    }
-
-    /// When [`Self::tick`] must next be called.
-    #[inline]
-    pub fn next_tick(&self) -> Option<Instant> {
-        earlier(self.timers.borrow().first(), self.stacks.borrow().trim_at())
-    }
-
-    /// Announces that the thread will sleep until it is rung, unless another thread has left it work.
-    #[inline]
-    pub fn try_sleep(&self) -> bool {
-        self.inbox.parker.try_sleep()
     }
 
     /// How many fibers wait for a turn.

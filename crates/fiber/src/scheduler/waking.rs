@@ -1,0 +1,92 @@
+//! What makes a parked fiber ready: a sibling, a result, a timer or another thread.
+
+use std::time::Instant;
+
+use tollfree_observe::trace::Kind;
+
+use super::Scheduler;
+use crate::current::earlier;
+use crate::fiber::{Fiber, FiberId, State};
+
+impl Scheduler {
+    /// Makes a fiber ready, if it is parked.
+    #[inline(always)]
+    pub fn wake(&self, id: FiberId) {
+        let fiber = self.fiber(id);
+        if fiber.state.get() == State::Parked {
+            self.tracer.fiber(Kind::Ready, fiber);
+            self.make_ready(fiber);
+        }
+    }
+
+    /// Leaves a fiber a value, which it finds in [`delivered`](crate::delivered), and wakes it.
+    #[inline(always)]
+    pub fn deliver(&self, id: FiberId, value: i32) {
+        let fiber = self.fiber(id);
+        fiber.delivered.set(value);
+        if fiber.state.get() == State::Parked {
+            self.tracer.fiber(Kind::Ready, fiber);
+            self.make_ready(fiber);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn make_ready(&self, fiber: &Fiber) {
+        fiber.state.set(State::Ready);
+        self.queue.ready(fiber);
+    }
+
+    /// Ends an announced sleep, and wakes the fibers that timers and other threads ask for. Says if any became ready,
+    /// or the crew has news.
+    #[inline]
+    pub fn tick(&self, now: Instant) -> bool {
+        let before = self.queue.count();
+        let had_errands = self.inbox.parker.take_notice() && self.open_mail();
+        if self.next_tick().is_some_and(|due| due <= now) {
+            self.expire(now);
+        }
+        had_errands || self.queue.count() > before
+    }
+
+    fn open_mail(&self) -> bool {
+        let mail = self.inbox.take_mail();
+        mail.woken.into_iter().for_each(|id| self.wake(id));
+        let has_errands = !mail.errands.is_empty();
+        mail.errands.into_iter().for_each(|errand| errand());
+        has_errands
+    }
+
+    fn expire(&self, now: Instant) {
+        let mut timers = self.timers.borrow_mut();
+        while let Some(id) = timers.pop_due(now) {
+            let fiber = self.fiber(id);
+            fiber.timer.set(None);
+            match fiber.wake_at().filter(|_| fiber.state.get() == State::Parked) {
+                Some(at) if at <= now => self.wake(id),
+                Some(at) => timers.arm(fiber, at),
+                None => {}
+            }
+        }
+        let alarm_is_due = timers.alarm_is_due(now);
+        drop(timers);
+        if let Some(director) = self.director().filter(|_| alarm_is_due) {
+            director.ring_alarm(self, now);
+        }
+        let mut stacks = self.stacks.borrow_mut();
+        if stacks.trim_at().is_some_and(|due| due <= now) {
+            stacks.trim(now);
+        }
+    }
+
+    /// When [`Self::tick`] must next be called.
+    #[inline]
+    pub fn next_tick(&self) -> Option<Instant> {
+        earlier(self.timers.borrow().first(), self.stacks.borrow().trim_at())
+    }
+
+    /// Announces that the thread will sleep until it is rung, unless another thread has left it work.
+    #[inline]
+    pub fn try_sleep(&self) -> bool {
+        self.inbox.parker.try_sleep()
+    }
+}

@@ -1,0 +1,50 @@
+//! Where io_uring is refused, the same program runs on epoll.
+
+use std::io::Write;
+
+use tollfree::Group;
+
+use crate::support::*;
+
+/// The kinds of descriptor that this process has open.
+fn open_kinds() -> String {
+    let links =
+        std::fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok());
+    links.map(|link| link.display().to_string()).collect()
+}
+
+fn assert_runs_on_epoll(group: Group) {
+    let outcome = try_run(group, |_| {
+        let (mut near, far) = tcp_pair();
+        near.write_all(&[3]).unwrap();
+        (read_byte(far).unwrap(), open_kinds().contains("[eventpoll]"), open_kinds().contains("[io_uring]"))
+    });
+    assert_eq!(outcome.unwrap(), [(3, true, false)]);
+}
+
+#[test]
+fn epoll_takes_over_whichever_part_of_io_uring_is_refused() {
+    passes_in_own_process(&[], || {
+        for refused in CONTAINER[..3].chunks(1).chain([CONTAINER]) {
+            refusing(refused, || assert_runs_on_epoll(Group::new()));
+            refusing(refused, || {
+                assert_runs_on_epoll(Group::new().pool(tollfree::Calls::ALL, tollfree::Pool::polled()))
+            });
+        }
+    });
+}
+
+#[test]
+fn epoll_can_be_asked_for() {
+    passes_in_own_process(&[("TOLLFREE_BACKEND", " Epoll\r")], || assert_runs_on_epoll(Group::new()));
+}
+
+#[test]
+fn the_ring_is_used_where_it_is_allowed() {
+    if needs_io_uring() {
+        passes_in_own_process(&[], || {
+            let kinds = On::Ring.run(open_kinds);
+            assert!(kinds.contains("[io_uring]") && !kinds.contains("[eventpoll]"), "{kinds}");
+        });
+    }
+}

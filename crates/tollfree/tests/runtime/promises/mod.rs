@@ -1,0 +1,8 @@
+//! The six promises of cluster calls, a file for each.
+
+mod batches;
+mod buffers;
+mod descriptors;
+mod failures;
+mod fallback;
+mod interruptions;
