@@ -40,13 +40,9 @@ pub use group::Group;
 pub use io::{wait_readable, wait_writable};
 pub use pool::{Calls, Pool};
 pub use stall::watch_for_stalls;
+use tollfree_fiber::lock;
 pub use tollfree_fiber::on_fiber;
 pub use wait::Wait;
-
-/// Takes one of the short internal locks, which are never held across a switch.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
 
 /// Says what was being done when `error` happened.
 fn explain(what: impl std::fmt::Display, error: impl Into<std::io::Error>) -> std::io::Error {

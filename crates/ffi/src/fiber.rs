@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use libc::{EDEADLK, EINVAL, EPERM};
 use tollfree::JoinHandle;
-use tollfree_fiber::{FiberId, current_id, on_fiber};
+use tollfree_fiber::{FiberId, await_end, current_id, id_of, on_fiber};
 
 use crate::arguments::{Opaque, Out, given, offer, time};
 use crate::failure::{Result, refuse};
@@ -69,12 +69,12 @@ extern "C" fn tollfree_spawn(task: Option<Task>, arg: Opaque) -> *mut Fiber {
 unsafe extern "C" fn tollfree_join(fiber: *const Fiber, result: Out<Opaque>) -> c_int {
     status(|| {
         let joined = unclaimed(fiber)?;
-        if joined.handle.id() == current_id() {
+        if id_of(&joined.handle) == current_id() {
             return refuse(EDEADLK, "a fiber cannot join itself");
         }
         joined.has_joiner.set(true);
         // The handle stays in place meanwhile, so that a sibling can cancel with it.
-        joined.handle.wait();
+        await_end(&joined.handle);
         offer(result, Box::from_raw(fiber.cast_mut()).handle.join().map_err(from_panic)?);
         Ok(())
     })

@@ -1,7 +1,6 @@
 //! Mutexes and condition variables. C has no guards, so a mutex keeps its holder's.
 
 use std::ffi::c_int;
-use std::sync::PoisonError;
 
 use libc::{EBUSY, EDEADLK, EPERM};
 use tollfree::sync::{self, Condvar, MutexGuard};
@@ -24,7 +23,7 @@ impl<T> Brief<T> {
     }
 
     pub fn lock(&self) -> std::sync::MutexGuard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        tollfree_fiber::lock(&self.0)
     }
 }
 

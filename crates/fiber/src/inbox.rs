@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, Thread};
 
 use crate::fiber::FiberId;
+use crate::lock;
 use crate::parker::Parker;
-use crate::sync::lock;
 use crate::{current_id, scheduler};
 
 /// Something for a scheduler to do between turns. It must not panic or wait.

@@ -25,7 +25,8 @@ struct Shared<T> {
 /// It stays on the fiber's client:
 ///
 /// ```compile_fail,E0277
-/// fn elsewhere(handle: tollfree_fiber::JoinHandle<()>) {
+/// # use tollfree_fiber as tollfree;
+/// fn elsewhere(handle: tollfree::JoinHandle<()>) {
 ///     std::thread::spawn(move || handle.cancel());
 /// }
 /// ```
@@ -48,7 +49,7 @@ pub fn spawn<T: 'static>(f: impl FnOnce() -> T + 'static) -> io::Result<JoinHand
 #[track_caller]
 pub fn spawn_helper(f: impl FnOnce() + 'static) -> io::Result<JoinHandle<()>> {
     let helper = spawn(f)?;
-    scheduler::with(|own| own.director().zip(helper.id()).map(|(director, id)| director.hide(id)));
+    scheduler::with(|own| own.director().zip(id_of(&helper)).map(|(director, id)| director.hide(id)));
     Ok(helper)
 }
 
@@ -101,30 +102,30 @@ fn run<T>(f: impl FnOnce() -> T, shared: Rc<Shared<T>>) {
     }
 }
 
-impl<T> JoinHandle<T> {
-    /// The fiber, until it ends.
-    #[doc(hidden)]
-    pub fn id(&self) -> Option<FiberId> {
-        self.0.fiber.get()
-    }
+// These two are no methods, because every public method of a handle is part of `tollfree`'s API.
 
+/// The fiber behind a handle, until it ends.
+pub fn id_of<T>(handle: &JoinHandle<T>) -> Option<FiberId> {
+    handle.0.fiber.get()
+}
+
+/// The wait of [`JoinHandle::join`], for one caller at a time.
+#[inline]
+pub fn await_end<T>(handle: &JoinHandle<T>) {
+    while let Some(fiber) = handle.0.fiber.get() {
+        let caller = current_id().expect("a forked child cannot join its parent's fibers");
+        assert!(caller != fiber, "a fiber cannot join itself");
+        handle.0.joiner.set(Some(caller));
+        park(None);
+    }
+}
+
+impl<T> JoinHandle<T> {
     /// Waits for the fiber to end, and returns its result or its panic. No cancellation or deadline ends this wait.
     #[inline]
     pub fn join(self) -> thread::Result<T> {
-        self.wait();
+        await_end(&self);
         self.0.result.take().expect("an ended fiber has a result")
-    }
-
-    /// The wait of [`Self::join`], for one caller at a time.
-    #[doc(hidden)]
-    #[inline]
-    pub fn wait(&self) {
-        while let Some(fiber) = self.0.fiber.get() {
-            let caller = current_id().expect("a forked child cannot join its parent's fibers");
-            assert!(caller != fiber, "a fiber cannot join itself");
-            self.0.joiner.set(Some(caller));
-            park(None);
-        }
     }
 
     /// Asks the fiber to stop: its present call or wait, and every later one, fails with `ECANCELED`.

@@ -43,9 +43,16 @@ pub use current::{
 pub use failures::Abandoned;
 pub use fiber::FiberId;
 pub use inbox::Inbox;
-pub use join::{JoinHandle, spawn, spawn_helper, spawn_unchecked};
+pub use join::{JoinHandle, await_end, id_of, spawn, spawn_helper, spawn_unchecked};
 pub use parallel::{Chunks, parallel_for};
 pub use schedule::{MOST_SHARES, Policy, Schedule, Setting, policy_for};
 pub use scheduler::{Scheduler, Turn};
 pub use scope::{Scope, scope};
 pub use sequential::sequentially;
+
+/// Takes one of the runtime's short locks. None is held across a switch, and every change under one is whole before
+/// anything can panic.
+#[inline]
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -11,7 +11,7 @@ use std::{fmt, io, thread};
 
 use crate::current::with_only_deadline;
 use crate::failures::{Failures, is_effect};
-use crate::join::{not_a_fiber, spawn_unchecked};
+use crate::join::{id_of, not_a_fiber, spawn_unchecked};
 use crate::nest::Nest;
 use crate::sequential::is_sequential;
 use crate::{deadline, on_fiber};
@@ -21,7 +21,8 @@ use crate::{deadline, on_fiber};
 /// They cannot borrow from inside it:
 ///
 /// ```compile_fail,E0373
-/// tollfree_fiber::scope(|scope| {
+/// # use tollfree_fiber as tollfree;
+/// tollfree::scope(|scope| {
 ///     let short_lived = 1;
 ///     scope.spawn(|| Ok(println!("{short_lived}")))
 /// });
@@ -30,13 +31,15 @@ use crate::{deadline, on_fiber};
 /// It cannot be kept:
 ///
 /// ```compile_fail
-/// let kept = tollfree_fiber::scope(|scope| Ok(scope));
+/// # use tollfree_fiber as tollfree;
+/// let kept = tollfree::scope(|scope| Ok(scope));
 /// ```
 ///
 /// And it stays on its client:
 ///
 /// ```compile_fail,E0277
-/// tollfree_fiber::scope(|scope| std::thread::scope(|threads| Ok(drop(threads.spawn(|| scope.cancel())))));
+/// # use tollfree_fiber as tollfree;
+/// tollfree::scope(|scope| std::thread::scope(|threads| Ok(drop(threads.spawn(|| scope.cancel())))));
 /// ```
 pub struct Scope<'scope, 'env: 'scope> {
     /// `None` off a fiber.
@@ -86,7 +89,7 @@ impl<'scope> Scope<'scope, '_> {
         // SAFETY: `scope` neither returns nor unwinds before `Nest::close`, which waits until this fiber has left. By
         // then `work` has been consumed, and the fiber ends without another switch. There is no handle to forget.
         let fiber = unsafe { spawn_unchecked(life) }?;
-        nest.add(fiber.id().expect("it has yet to run"));
+        nest.add(id_of(&fiber).expect("it has yet to run"));
         Ok(())
     }
 

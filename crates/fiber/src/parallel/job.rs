@@ -23,8 +23,8 @@ use crate::current::with_only_deadline;
 use crate::failures::Failures;
 use crate::fiber::FiberId;
 use crate::inbox::Waker;
-use crate::join::spawn_at;
-use crate::sync::lock;
+use crate::join::{id_of, spawn_at};
+use crate::lock;
 use crate::{Interrupt, deadline, interrupted, nest, on_fiber, park, scheduler, yield_now};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -116,7 +116,7 @@ impl Job {
         match unsafe { spawn_at(self.spawned_at, life) } {
             Ok(fiber) => {
                 with_member(Member::work);
-                state.parts[client] = Part::Running(fiber.id().expect("it has yet to run"));
+                state.parts[client] = Part::Running(id_of(&fiber).expect("it has yet to run"));
             }
             Err(error) => self.end(&mut state, client, Ok(Err(error))),
         }

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::{error, fmt, io, mem};
 
-use super::lock;
 use super::waiters::{Patience, Waiters};
+use crate::lock;
 
 struct State<T> {
     values: VecDeque<T>,

@@ -2,8 +2,9 @@
 
 use std::{fmt, io};
 
+use super::MutexGuard;
 use super::waiters::{Patience, Waiters};
-use super::{MutexGuard, lock};
+use crate::lock;
 
 /// Waits for a change to what a [`Mutex`](super::Mutex) guards.
 pub struct Condvar(std::sync::Mutex<Waiters>);

@@ -4,9 +4,9 @@ use std::panic::{self, AssertUnwindSafe, Location};
 use std::sync::Mutex;
 use std::{fmt, io};
 
-use super::lock;
 use super::waiters::{Patience, Waiters};
 use crate::failures::{Abandoned, is_abandonment};
+use crate::lock;
 use crate::sequential::is_sequential;
 
 /// A count that starts at zero and only rises.

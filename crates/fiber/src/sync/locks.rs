@@ -121,8 +121,9 @@ unsafe impl<T: ?Sized + Send> Sync for Mutex<T> {}
 /// Sharing the guard shares the value, so it is `Sync` only if the value is:
 ///
 /// ```compile_fail,E0277
+/// # use tollfree_fiber as tollfree;
 /// fn shared(_: impl Sync) {}
-/// shared(tollfree_fiber::sync::Mutex::new(std::cell::Cell::new(0)).lock());
+/// shared(tollfree::sync::Mutex::new(std::cell::Cell::new(0)).lock());
 /// ```
 #[must_use = "dropping the guard unlocks"]
 pub struct MutexGuard<'a, T: ?Sized> {

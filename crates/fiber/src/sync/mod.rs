@@ -19,8 +19,3 @@ pub use counter::Counter;
 pub use flag::Flag;
 pub use locks::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
 pub use semaphore::Semaphore;
-
-/// Takes one of the short internal locks, which are never held across a switch.
-pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -3,9 +3,9 @@
 use std::sync::Mutex;
 use std::{fmt, io};
 
-use super::lock;
 use super::waiters::{Patience, Waiters};
 use crate::Interrupt;
+use crate::lock;
 
 /// A count of permits, handed out in the order in which they were asked for.
 pub struct Semaphore(Mutex<State>);

@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 
-use super::lock;
 use crate::inbox::Waker;
+use crate::lock;
 use crate::{Interrupt, deadline, interrupted, park};
 
 /// Whether a cancellation or a deadline ends a wait.

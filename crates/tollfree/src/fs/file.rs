@@ -13,7 +13,7 @@ use super::OpenOptions;
 use crate::descriptor::{forward, owns_descriptor, reads_and_writes_by_reference};
 use crate::sync::Semaphore;
 
-/// An open file, pipe or device.
+/// An open file, pipe or device. [`FileExt`] reads and writes at an offset, and parks the fiber too.
 pub struct File {
     std: fs::File,
     /// Made at the first transfer, and shared with clones.
@@ -50,32 +50,6 @@ impl File {
     /// Other ways to open a file.
     pub fn options() -> OpenOptions {
         OpenOptions::new()
-    }
-
-    /// Reads at an offset, without using or moving the file's position.
-    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        if self.is_stream()? {
-            return crate::blocking(|| self.std.read_at(buffer, offset));
-        }
-        calls::read(self.std.as_fd(), &mut [IoSliceMut::new(buffer)], Position::At(offset))
-    }
-
-    /// Writes at an offset, without using or moving the file's position.
-    pub fn write_at(&self, buffer: &[u8], offset: u64) -> io::Result<usize> {
-        if self.is_stream()? {
-            return crate::blocking(|| self.std.write_at(buffer, offset));
-        }
-        calls::write(self.std.as_fd(), &[IoSlice::new(buffer)], Position::At(offset))
-    }
-
-    /// Fills `buffer` from an offset, or fails with `UnexpectedEof`.
-    pub fn read_exact_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        FileExt::read_exact_at(self, buffer, offset)
-    }
-
-    /// Writes all of `buffer` at an offset.
-    pub fn write_all_at(&self, buffer: &[u8], offset: u64) -> io::Result<()> {
-        FileExt::write_all_at(self, buffer, offset)
     }
 
     /// Waits until the contents and the metadata are on the disk.
@@ -169,11 +143,17 @@ impl Write for &File {
 
 impl FileExt for File {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        self.read_at(buffer, offset)
+        if self.is_stream()? {
+            return crate::blocking(|| self.std.read_at(buffer, offset));
+        }
+        calls::read(self.std.as_fd(), &mut [IoSliceMut::new(buffer)], Position::At(offset))
     }
 
     fn write_at(&self, buffer: &[u8], offset: u64) -> io::Result<usize> {
-        self.write_at(buffer, offset)
+        if self.is_stream()? {
+            return crate::blocking(|| self.std.write_at(buffer, offset));
+        }
+        calls::write(self.std.as_fd(), &[IoSlice::new(buffer)], Position::At(offset))
     }
 }
 

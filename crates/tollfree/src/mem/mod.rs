@@ -70,6 +70,7 @@ pub mod stream;
 
 use std::cell::RefCell;
 
+pub(crate) use tollfree_fiber::lock;
 use tollfree_mem::bulk::{Chooser, LONG};
 use tollfree_mem::window::Window;
 
@@ -84,12 +85,6 @@ pub use peer::Peer;
 pub use redirect::Redirect;
 pub use region::{Access, Region};
 pub use registrations::Registrations;
-
-/// Takes a lock that is never held while a fiber is parked. Every change under one is whole before anything can panic.
-#[inline]
-pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
 
 /// Copies `bytes` to where another CPU is about to read them.
 #[inline]

@@ -7,10 +7,11 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex};
 use std::{env, ptr};
 
 use slab::Slab;
+use tollfree_fiber::lock;
 use tollfree_observe::{Page, Record, Sockets, Switches};
 use tollfree_stream::settings::Settings;
 
@@ -108,7 +109,7 @@ pub(crate) struct Row(&'static Board, usize);
 impl Row {
     pub fn new() -> Self {
         let board = board();
-        let take = |_| board.rows.lock().unwrap_or_else(PoisonError::into_inner).insert(());
+        let take = |_| lock(&board.rows).insert(());
         Self(board, board.page.as_ref().map_or(0, take))
     }
 
@@ -121,7 +122,7 @@ impl Row {
 impl Drop for Row {
     fn drop(&mut self) {
         if let Some(((page, _), record)) = self.0.page.as_ref().zip(self.record()) {
-            let mut rows = self.0.rows.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut rows = lock(&self.0.rows);
             page.retire(record);
             rows.remove(self.1);
         }

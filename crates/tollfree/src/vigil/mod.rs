@@ -133,7 +133,7 @@ impl State {
             Some(watcher) => fiber::wake(watcher),
             None => {
                 let set = roll.set();
-                self.watcher = fiber::spawn_helper(move || watch(set)).ok()?.id();
+                self.watcher = fiber::id_of(&fiber::spawn_helper(move || watch(set)).ok()?);
             }
         }
         self.rung |= vigil.rung;

@@ -1,6 +1,7 @@
 //! Groups, their pools, and their settings.
 
 use std::io::{ErrorKind, Write};
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};

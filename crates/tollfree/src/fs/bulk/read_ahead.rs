@@ -2,6 +2,7 @@
 
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
 use super::LEAST_DIRECT;
 use super::block::{ALIGNMENT, BLOCK, Block};

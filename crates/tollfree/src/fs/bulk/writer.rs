@@ -11,6 +11,7 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Seek, SeekFrom, Write};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::{fmt, mem, process};
 

@@ -6,7 +6,7 @@ use std::cell::Cell;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rustix::io::Result;
 use rustix::process::{Resource, getrlimit};
@@ -127,7 +127,7 @@ impl Connection {
 
     #[inline]
     pub fn lock_any(self: &Arc<Self>) -> Held<'_> {
-        Held { connection: self, state: self.state.lock().unwrap_or_else(PoisonError::into_inner) }
+        Held { connection: self, state: tollfree_fiber::lock(&self.state) }
     }
 
     /// Makes another descriptor, under the lock so that a relay cannot miss it.

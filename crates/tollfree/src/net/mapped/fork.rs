@@ -8,7 +8,7 @@
 use std::cell::RefCell;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 
 use tollfree_mem::clock;
 use tollfree_observe::Reason;
@@ -43,7 +43,7 @@ pub fn count() -> u32 {
 }
 
 fn linked() -> MutexGuard<'static, List> {
-    LINKED.lock().unwrap_or_else(PoisonError::into_inner)
+    tollfree_fiber::lock(&LINKED)
 }
 
 pub fn enlist(connection: &Arc<Connection>) {
