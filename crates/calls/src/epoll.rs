@@ -8,17 +8,16 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
-use rustix::event::{PollFlags, Timespec};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, Result};
 use tollfree_fiber::{FiberId, Scheduler};
 
 use crate::counters::Tally;
-use crate::op;
 use crate::ring::MAX_BATCH;
 use crate::ticket::Ticket;
 
@@ -69,7 +68,8 @@ impl Epoll {
         }
         ticket.wait(until, || {
             withdraw();
-            ticket.withdrawn();
+            // SAFETY: the set no longer lists this fiber, and never had more than its number.
+            unsafe { ticket.withdrawn() };
         })
     }
 
@@ -78,7 +78,8 @@ impl Epoll {
         let waiters = self.waiters.borrow();
         let Some(waiters) = waiters.get(&fd) else { return Ok(()) };
         let wanted = waiters.iter().fold(EventFlags::ONESHOT, |all, waiter| all | waiter.wants);
-        // SAFETY: a waiter keeps its descriptor open.
+        // SAFETY: a waiter keeps its descriptor open. If a redirected sibling has closed it even so, the kernel refuses
+        // the number or reports an event for nothing.
         let (source, data) = (unsafe { BorrowedFd::borrow_raw(fd) }, EventData::new_u64(fd as u64));
         self.tally.crossing();
         match epoll::modify(&self.epoll, source, data, wanted) {
@@ -117,8 +118,8 @@ impl Epoll {
             }
             Some(short) if !short.is_zero() => {
                 self.tally.crossing();
-                // SAFETY: the descriptor is this set's own.
-                if unsafe { op::poll(self.epoll.as_raw_fd(), PollFlags::IN, Some(short)) }.is_err() {
+                let (mut own, short) = ([PollFd::new(&self.epoll, PollFlags::IN)], Timespec::try_from(short).ok());
+                if rustix::event::poll(&mut own, short.as_ref()) != Ok(1) {
                     return;
                 }
                 timeout = Some(Duration::ZERO);

@@ -35,7 +35,12 @@ impl Ticket {
     }
 
     /// Ends a call that the fiber itself has taken back before it did anything.
-    pub fn withdrawn(self) {
+    ///
+    /// # Safety
+    ///
+    /// No pool may still hold the call.
+    #[allow(unsafe_code)] // It lets the fiber leave, and free what the call borrows.
+    pub unsafe fn withdrawn(self) {
         fiber::set_delivered(-libc::ECANCELED);
     }
 

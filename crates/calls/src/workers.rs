@@ -86,13 +86,15 @@ impl Workers {
         let (ticket, mut outcome) = (Ticket::new(), Err(Errno::CANCELED));
         let place = &mut outcome;
         let mut work = move || *place = call();
-        // SAFETY: the wait ends only when the job has come back or has been withdrawn.
+        // SAFETY: the wait ends only when this job has come back or has been withdrawn. Clients share the queue and each
+        // numbers its own fibers, so a job is known by both.
         unsafe { self.queue(&mut work, ticket) };
         ticket.wait(until, || {
             self.flush();
-            if self.threads.withdraw(|job| job.fiber == ticket.fiber) {
+            if self.threads.withdraw(|job| job.fiber == ticket.fiber && Arc::ptr_eq(&job.returns, &self.returns)) {
                 self.in_flight.set(self.in_flight.get() - 1);
-                ticket.withdrawn();
+                // SAFETY: the job has left the queue, and no worker has it.
+                unsafe { ticket.withdrawn() };
             }
         })?;
         outcome

@@ -46,6 +46,40 @@ fn clients_share_one_listener(on: On) {
 }
 
 #[test]
+fn a_recall_leaves_the_call_of_another_clients_namesake_in_the_queue() {
+    static STAGE: AtomicUsize = AtomicUsize::new(0);
+    // It never sleeps, or the pool would replace the worker that calls it.
+    let reach = |stage| (0..).take_while(|_| STAGE.load(Relaxed) < stage).for_each(|_: u64| thread::yield_now());
+    let file = tollfree::fs::File::from(std::fs::File::open("/proc/self/exe").unwrap());
+    let read = || errno(file.read_exact_at(&mut [0], 0));
+    // Each client's first fiber has the same number.
+    let outcomes = On::Ring.run_group(Group::new().clients(2).pool(Calls::ALL, Pool::threads(1)), |client| {
+        if client == 0 {
+            spawn(move || {
+                blocking(move || {
+                    STAGE.store(1, Relaxed);
+                    reach(3)
+                })
+            });
+            while STAGE.load(Relaxed) < 2 {
+                pause();
+            }
+            let outcome = within(MOMENT, read);
+            STAGE.store(3, Relaxed);
+            outcome
+        } else {
+            reach(1);
+            spawn(|| {
+                pause();
+                STAGE.store(2, Relaxed);
+            });
+            read()
+        }
+    });
+    assert_eq!(outcomes, [Some(libc::ETIMEDOUT), None]);
+}
+
+#[test]
 fn clients_are_named_and_pinned() {
     let cpus = allowed_cpus();
     let group = Group::new().name("web").clients(3).cpus(cpus.clone());

@@ -32,7 +32,6 @@ mod with_std {
     pub mod api {
         pub use std::fs;
         pub use std::net::{TcpListener, TcpStream, UdpSocket};
-        pub use std::os::unix::fs::FileExt;
         pub use std::os::unix::net::{UnixListener, UnixStream};
 
         pub fn beside<T: Send + 'static>(f: impl FnOnce() -> T + Send + 'static) -> impl FnOnce() -> T {
