@@ -46,7 +46,7 @@ pub use inbox::Inbox;
 pub use join::{JoinHandle, await_end, id_of, spawn, spawn_helper, spawn_unchecked};
 pub use parallel::{Chunks, parallel_for};
 pub use schedule::{MOST_SHARES, Policy, Schedule, Setting, policy_for};
-pub use scheduler::{Scheduler, Turn};
+pub use scheduler::{Scheduler, Turn, has_scheduler};
 pub use scope::{Scope, scope};
 pub use sequential::sequentially;
 

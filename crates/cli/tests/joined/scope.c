@@ -5,6 +5,7 @@
 #include <netdb.h>
 #include <pthread.h>
 #include <signal.h>
+#include <sys/wait.h>
 #include <tollfree.h>
 
 #include "scenarios/stage.h"
@@ -255,6 +256,28 @@ static void acceptors(void)
     puts("all have ended");
 }
 
+static void read_a_byte(long unused)
+{
+    char byte;
+    MUST(read(near, &byte, 1) == 1);
+}
+
+/* The reader's bell has rung, and the client has yet to hear it, when the child closes a descriptor. */
+static void forking(void)
+{
+    connect_ends();
+    struct actor *reader = start(read_a_byte, 0);
+    rest(50);
+    int spare = dup(1), status;
+    MUST(write(far, "x", 1) == 1);
+    pid_t child = fork();
+    if (child == 0)
+        _exit(close(spare));
+    MUST(waitpid(child, &status, 0) == child && status == 0);
+    finish(reader);
+    puts("the reader woke");
+}
+
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 
 static void sleep_under_the_mutex(long unused)
@@ -277,7 +300,7 @@ int main(int count, char **arguments)
         void (*play)(void);
     } parts[] = {
         {"sets", sets},           {"threads", threads},         {"standard", standard}, {"handlers", handlers},
-        {"acceptors", acceptors}, {"nonblocking", nonblocking}, {"stall", stall},
+        {"acceptors", acceptors}, {"nonblocking", nonblocking}, {"stall", stall},       {"forking", forking},
     };
     signal(SIGUSR1, sleep_in_handler);
     setlinebuf(stdout);

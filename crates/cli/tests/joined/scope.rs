@@ -75,6 +75,11 @@ fn acceptors_that_lost_a_caller_can_be_cancelled() {
 }
 
 #[test]
+fn a_forked_child_does_not_take_the_bell_of_its_parents_fiber() {
+    assert_prints("forking", &["the reader woke"]);
+}
+
+#[test]
 fn a_client_that_is_stalled_on_a_pthread_mutex_is_reported() {
     if !needs(&["cc"]) {
         return;

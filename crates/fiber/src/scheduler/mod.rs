@@ -40,6 +40,12 @@ pub(crate) fn with<T>(f: impl FnOnce(&Scheduler) -> T) -> Option<T> {
     unsafe { SCHEDULER.get().as_ref() }.map(f)
 }
 
+/// Whether this thread runs fibers. In a forked child, it no longer does.
+#[inline]
+pub fn has_scheduler() -> bool {
+    !SCHEDULER.get().is_null()
+}
+
 /// Runs fibers on the thread that made it.
 pub struct Scheduler {
     /// Only grows, and a record never moves.
@@ -147,7 +153,7 @@ impl Scheduler {
                 }
             }
         }
-        assert!(SCHEDULER.get().is_null(), "this thread already runs a scheduler");
+        assert!(!has_scheduler(), "this thread already runs a scheduler");
         SCHEDULER.set(self);
         let _leave = Leave(self);
         drive()
@@ -174,7 +180,7 @@ impl Scheduler {
             Coroutine::with_stack_unchecked(stack, move |yielder, ()| {
                 fiber.yielder.set(yielder);
                 body();
-                if SCHEDULER.get().is_null() {
+                if !has_scheduler() {
                     // The only fiber of a forked child has ended, which is like a process's last thread ending.
                     libc::_exit(0);
                 }
@@ -200,7 +206,8 @@ impl Scheduler {
 
     #[inline(always)]
     pub(crate) fn fiber(&self, id: FiberId) -> &Fiber {
-        // SAFETY: the list is borrowed only for this line, and a record stays in place until the scheduler is dropped.
+        // SAFETY: only `add_records` changes the list, and it does not call this. A record stays in place until the
+        // scheduler is dropped.
         let chunk = unsafe { &*Rc::as_ptr(&(&*self.fibers.as_ptr())[id.index() / CHUNK]) };
         &chunk[id.index() % CHUNK]
     }

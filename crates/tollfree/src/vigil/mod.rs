@@ -72,6 +72,10 @@ pub fn keep(vigil: &mut Vigil) -> Result<()> {
 
 /// Hands out the kernel's events now. Closing a descriptor would take its event out of the set.
 pub fn take_in_events() {
+    if !fiber::has_scheduler() {
+        // A forked child has a copy of its parent's roll, but the very same epoll set.
+        return;
+    }
     // The runtime's own closes come here too.
     let _ = STATE.try_with(|state| {
         if let Ok(State { roll: Some(roll), watcher: Some(watcher), .. }) = state.try_borrow_mut().as_deref_mut()
