@@ -4,7 +4,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::{self, Cursor, Write};
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 use std::{mem, process, ptr};
 
 use crate::current;
@@ -29,13 +29,16 @@ impl SignalStack {
         if unsafe { libc::sigaltstack(&stack, &mut previous) } != 0 {
             return Err(io::Error::last_os_error());
         }
+        static HANDLER: Once = Once::new();
         // SAFETY: zeroes are a valid `sigaction`, and the handler is safe in a signal.
-        PREVIOUS.get_or_init(|| unsafe {
+        HANDLER.call_once(|| unsafe {
             let (mut ours, mut previous): (libc::sigaction, libc::sigaction) = mem::zeroed();
+            // Another thread may fault as soon as ours is in place, so the program's must be known by then.
+            libc::sigaction(libc::SIGSEGV, ptr::null(), &mut previous);
+            PREVIOUS.get_or_init(|| previous);
             ours.sa_sigaction = on_fault as *const () as usize;
             ours.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
-            libc::sigaction(libc::SIGSEGV, &ours, &mut previous);
-            previous
+            libc::sigaction(libc::SIGSEGV, &ours, ptr::null_mut());
         });
         Ok(Self { _memory: memory, previous })
     }
