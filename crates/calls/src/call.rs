@@ -129,7 +129,11 @@ unsafe fn wait_until_ready(
 /// Runs `f` on a worker thread, while the caller's siblings carry on. Off a fiber, it just calls `f`.
 ///
 /// Use it for long computations and for libraries that block. It always runs `f` to its end: no cancellation or
-/// deadline reaches it. A panic in `f` continues in the caller.
+/// deadline reaches it.
+///
+/// # Panics
+///
+/// A panic in `f` continues in the caller.
 pub fn blocking<T: Send>(f: impl FnOnce() -> T + Send) -> T {
     let Some(client) = Client::current() else { return f() };
     let (mut f, mut outcome) = (Some(f), None);

@@ -100,11 +100,16 @@ impl Group {
     /// Runs `main` as the first fiber of each client, with that client's index, and returns the results in order once
     /// every fiber has ended. Until then, a client with no fibers stays to take part in parallel loops.
     ///
-    /// If a setting is wrong or a client cannot start, `main` is never called. If `main` panics, the other fibers
-    /// still run to their end, and then the panic continues in the caller.
-    ///
     /// While a fiber unwinds, its calls block the whole client, so a destructor that needs a sibling to read or write
     /// deadlocks it. Joining and the waits in `sync` still let siblings run.
+    ///
+    /// # Errors
+    ///
+    /// If a setting is wrong, which is `InvalidInput`, or a client cannot start. Then `main` is never called.
+    ///
+    /// # Panics
+    ///
+    /// If `main` panics, the other fibers still run to their end, and then the panic continues in the caller.
     ///
     /// # Safety
     ///

@@ -270,6 +270,10 @@ impl Transfer {
 }
 
 /// Starts a connection, or learns how the one that it started has ended. The socket is left as it was.
+///
+/// # Safety
+///
+/// As for [`Op::attempt`].
 unsafe fn connect(fd: RawFd, address: *const sockaddr, length: socklen_t) -> Result<usize> {
     // SAFETY: the caller's promise.
     let socket = unsafe { BorrowedFd::borrow_raw(fd) };

@@ -96,7 +96,8 @@ impl Ring {
         let ticket = Ticket::new();
         let name = ticket.fiber.index() as u64;
         self.in_flight.set(self.in_flight.get() + 1);
-        // SAFETY: `wait` returns only after `reap` has seen this entry's one result.
+        // SAFETY: `wait` returns only after `reap` has seen this entry's one result, and nothing between here and there
+        // can unwind.
         unsafe {
             self.push(
                 #[inline(always)]
@@ -138,6 +139,10 @@ impl Ring {
     }
 
     /// The entry is made late, so that it goes straight to the queue and not by way of the stack.
+    ///
+    /// # Safety
+    ///
+    /// What the entry refers to must be valid until its result has been reaped.
     #[inline(always)]
     unsafe fn push(&self, entry: impl FnOnce() -> squeue::Entry) {
         let mut queue = self.queue();

@@ -78,6 +78,8 @@ pub unsafe fn text<'a>(start: *const c_char, name: &str) -> Result<&'a str> {
     text.to_str().or_else(|_| refuse(EINVAL, format!("{name} is not UTF-8: {text:?}")))
 }
 
+/// These bytes, like a [`buffer`]'s, may be uninitialised, or a region's that a peer is writing. So only copy them:
+/// never check them and then use them.
 #[inline(always)]
 pub unsafe fn bytes<'a>(start: *const u8, length: usize) -> Result<&'a [u8]> {
     Ok(if has_any(start, length, "bytes")? { slice::from_raw_parts(start, length) } else { &[] })

@@ -39,7 +39,7 @@ extern "C" fn tollfree_scope_run(body: Option<Body>, arg: Opaque) -> c_int {
         let outcome = tollfree::scope(|scope| {
             let handle = Box::into_raw(Box::new(Scope { thread: Caller::current().thread, scope }));
             place = handle.cast();
-            // SAFETY: it is freed below.
+            // SAFETY: it was just made, and is freed only after `scope` has returned.
             hear(|| body(unsafe { &*handle }, arg))
         });
         // SAFETY: the body has been called, and every fiber that could have had the handle has ended.

@@ -72,7 +72,7 @@ pub fn delivered() -> Option<i32> {
     running().map(|fiber| fiber.delivered.get())
 }
 
-/// Replaces the calling fiber's [`delivered`] value.
+/// Replaces the calling fiber's [`delivered`] value. As with `deliver`, only `tollfree-calls` may.
 #[inline(always)]
 pub fn set_delivered(value: i32) {
     if let Some(fiber) = running() {
@@ -255,7 +255,11 @@ pub fn undisturbed<T>(f: impl FnOnce() -> T) -> T {
     with_only_deadline(None, f)
 }
 
-/// Waits for at least `time`. Fails if the fiber is cancelled or a deadline comes first.
+/// Waits for at least `time`.
+///
+/// # Errors
+///
+/// `ECANCELED` if the fiber is cancelled, and `TimedOut` if a deadline comes first.
 pub fn sleep(time: Duration) -> io::Result<()> {
     let end = Instant::now().checked_add(time);
     interrupted()?;

@@ -34,7 +34,9 @@ pub struct JoinHandle<T>(Rc<Shared<T>>);
 
 /// Starts a fiber on the caller's client. It first runs when the caller waits or yields.
 ///
-/// Fails if the caller is not a fiber, or there is no room for a stack.
+/// # Errors
+///
+/// If the caller is not a fiber, or there is no room for a stack.
 #[track_caller]
 #[inline]
 pub fn spawn<T: 'static>(f: impl FnOnce() -> T + 'static) -> io::Result<JoinHandle<T>> {
@@ -122,6 +124,10 @@ pub fn await_end<T>(handle: &JoinHandle<T>) {
 
 impl<T> JoinHandle<T> {
     /// Waits for the fiber to end, and returns its result or its panic. No cancellation or deadline ends this wait.
+    ///
+    /// # Panics
+    ///
+    /// If a fiber joins itself, or a forked child joins a fiber of its parent's that had not ended.
     #[inline]
     pub fn join(self) -> thread::Result<T> {
         await_end(&self);

@@ -73,8 +73,11 @@ pub fn scope<'env, T>(body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>)
 impl<'scope> Scope<'scope, '_> {
     /// Starts a fiber on the caller's client. It hands results back through what it borrows.
     ///
-    /// Fails if the caller is not a fiber, or there is no room for a stack. Under [`sequentially`](crate::sequentially)
-    /// it calls `work` at once instead.
+    /// Under [`sequentially`](crate::sequentially) it calls `work` at once instead.
+    ///
+    /// # Errors
+    ///
+    /// If the caller is not a fiber, or there is no room for a stack.
     #[track_caller]
     pub fn spawn(&'scope self, work: impl FnOnce() -> io::Result<()> + 'scope) -> io::Result<()> {
         if is_sequential() {
@@ -87,7 +90,8 @@ impl<'scope> Scope<'scope, '_> {
             nest.leave();
         };
         // SAFETY: `scope` neither returns nor unwinds before `Nest::close`, which waits until this fiber has left. By
-        // then `work` has been consumed, and the fiber ends without another switch. There is no handle to forget.
+        // then `work` has been consumed, and the fiber ends without another switch. There is no handle to forget. In a
+        // forked child `close` panics instead, but there the fiber never runs.
         let fiber = unsafe { spawn_unchecked(life) }?;
         nest.add(id_of(&fiber).expect("it has yet to run"));
         Ok(())

@@ -26,6 +26,18 @@ pub(crate) fn is_sequential() -> bool {
 /// the source. If none does, and the program shares data only in the order that its flags and counters impose, then every
 /// parallel run of it ends with this same result.
 ///
+/// ```
+/// # use tollfree_fiber as tollfree;
+/// let answer = tollfree::sync::Flag::new();
+/// let outcome = tollfree::sequentially(|| {
+///     tollfree::scope(|scope| {
+///         scope.spawn(|| answer.wait().map(drop))?;
+///         scope.spawn(|| answer.set(42))
+///     })
+/// });
+/// assert_eq!(outcome.unwrap_err().kind(), std::io::ErrorKind::Deadlock);
+/// ```
+///
 /// [`Deadlock`]: std::io::ErrorKind::Deadlock
 pub fn sequentially<T>(f: impl FnOnce() -> T) -> T {
     struct Restore(bool);

@@ -70,11 +70,14 @@ impl<T: Layout> Page<T> {
         ftruncate(&file, size_of::<T>() as u64)?;
         fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         pwrite(&file, &T::MAGIC, 0)?;
-        Ok((Self::map(&file)?, file))
+        // SAFETY: it was just given its length, and sealed.
+        Ok((unsafe { Self::map(&file) }?, file))
     }
 
+    /// # Safety
+    ///
     /// The file must be as long as the layout, and unable to shrink.
-    fn map(file: impl AsFd) -> Result<Self> {
+    unsafe fn map(file: impl AsFd) -> Result<Self> {
         // SAFETY: the kernel picks the address, and the later calls are on that new mapping. Under `mlockall`, one that
         // was accessible from the start would be filled at once.
         unsafe {
@@ -93,7 +96,8 @@ impl<T: Layout> Page<T> {
             match Self::open(&link) {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                 Ok(Some((file, inode))) if pages.len() < T::MOST && pages.iter().all(|found| found.inode != inode) => {
-                    pages.push(Found { page: Self::map(file)?, inode, link });
+                    // SAFETY: `open` has checked its length and its seals.
+                    pages.push(Found { page: unsafe { Self::map(file) }?, inode, link });
                 }
                 _ => {}
             }

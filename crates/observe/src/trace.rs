@@ -170,12 +170,12 @@ impl<'a> Reader<'a> {
     pub fn drain(&mut self, events: &mut Vec<Event>) {
         let mut words = Vec::new();
         for ((head, ring), taken) in self.trace.heads.iter().zip(&self.trace.rings).zip(&mut self.taken) {
-            // Acquire: pairs with the last store in `Trace::record`.
+            // Acquire: pairs with the last store in `Trace::record_at`.
             let end = head.count.load(Acquire).max(*taken);
             let start = end.saturating_sub(EVENTS as u64).max(*taken);
             words.clear();
             words.extend((start..end).map(|at| ring[at as usize % EVENTS].each_ref().map(|word| word.load(Relaxed))));
-            // Acquire: pairs with the fence in `Trace::record`. The event after the count may be half written.
+            // Acquire: pairs with the fence in `Trace::record_at`. The event after the count may be half written.
             fence(Acquire);
             let whole = head.count.load(Relaxed).saturating_sub(EVENTS as u64 - 1).clamp(start, end);
             self.overwritten = self.overwritten.saturating_add(whole - *taken);

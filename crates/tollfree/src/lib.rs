@@ -20,6 +20,35 @@
 //! ```
 //!
 //! Off a fiber, every call simply blocks the thread.
+//!
+//! | to | use |
+//! |---|---|
+//! | start threads that run fibers | [`Group`] |
+//! | start, join and cancel fibers | [`spawn`], [`scope`], [`parallel_for`] |
+//! | wait, or bound a wait | [`sleep`], [`yield_now`], [`with_deadline`], [`sync`] |
+//! | use sockets and files | [`net`], [`fs`] |
+//! | call a library that blocks | [`blocking`], [`redirect`] |
+//! | choose where calls go and which fiber runs | [`Pool`], [`Wait`], [`Schedule`] |
+//! | share memory with other processes, or call them | [`mem`], [`rpc`] |
+//!
+//! # Errors
+//!
+//! Every error is an [`io::Error`](std::io::Error). Unless it says otherwise, a call that waits fails with `TimedOut`
+//! once a [deadline](with_deadline) has passed, and with the raw error `ECANCELED` once its fiber is
+//! [cancelled](JoinHandle::cancel). Neither is `Interrupted`, which `write_all` and its like would retry.
+//!
+//! ```
+//! use std::io::ErrorKind;
+//! use std::time::{Duration, Instant};
+//!
+//! let soon = Instant::now() + Duration::from_millis(1);
+//! let outcome = tollfree::with_deadline(soon, || tollfree::sleep(Duration::from_secs(60)));
+//! assert_eq!(outcome.unwrap_err().kind(), ErrorKind::TimedOut);
+//! ```
+//!
+//! # Cargo features
+//!
+//! `fabric` lets [`mem`] and [`rpc`] reach other hosts. It adds no name, and building it takes libfabric's headers.
 
 mod descriptor;
 pub mod fs;

@@ -72,10 +72,13 @@ impl Drop for Redirected {
 /// Makes the calling fiber's ordinary libc calls park it instead of blocking its thread, so that a library that was
 /// written for threads can run on fibers. Other fibers and threads, and descriptors 0 to 2, are not affected.
 ///
-/// It fails off a fiber, and if `libtollfree.so` was neither preloaded, as by `tollfree run`, nor linked.
+/// Each such call becomes a point at which the fiber may wait, so the rules of [`Group::run`](crate::Group::run) apply
+/// to it. In particular, if it is made under a pthread or `std` lock that a sibling then asks for, the client stalls.
 ///
-/// Each such call becomes a point at which the fiber may wait, so the rules of [`Group::run`](crate::Group::run) apply to
-/// it. In particular, if it is made under a pthread or `std` lock that a sibling then asks for, the client stalls.
+/// # Errors
+///
+/// `InvalidInput` off a fiber. `Unsupported` if `libtollfree.so` was neither preloaded, as by `tollfree run`, nor
+/// linked.
 pub fn redirect(sets: Sets) -> io::Result<Redirected> {
     if !fiber::on_fiber() {
         return Err(io::Error::new(io::ErrorKind::InvalidInput, "only a fiber's calls can be redirected"));
@@ -139,7 +142,8 @@ extern "C" fn flush() {
 
 unsafe extern "C" fn transfer(kind: Transfer, fd: RawFd, parts: *const iovec, count: usize, limit: u64) -> isize {
     let (fd, position) = (borrow(fd), if limit == u64::MAX { Position::Cursor } else { Position::At(limit) });
-    // SAFETY: both kinds of slice are laid out as an `iovec`. The list itself is only read, from a copy.
+    // SAFETY: the library passes only a list that it has checked and that has some bytes, so neither the list nor a
+    // lone part is null. Both kinds of slice are laid out as an `iovec`. A longer list goes to the kernel unread.
     let (to, from) = unsafe {
         (|| ptr::read(parts.cast::<IoSliceMut<'_>>()), slice::from_raw_parts(parts.cast::<IoSlice<'_>>(), count))
     };

@@ -20,7 +20,7 @@ pub fn group() -> Process {
     if env::var_os("RUN_THE_GROUP").is_some() {
         let group = Group::new().name(NAME).pool(Calls::BLOCKING, Pool::threads(2));
         #[allow(unsafe_code)]
-        // SAFETY: no fiber uses a thread-local or a lock.
+        // SAFETY: no fiber waits while it holds a lock, or while a thread-local refers to its stack.
         let outcome = unsafe { group.run(|_| obey()) };
         panic!("{outcome:?}");
     }

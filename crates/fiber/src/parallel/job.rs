@@ -70,7 +70,8 @@ pub fn run(cut: Cut, clients: usize, body: &Body<'_>, spawned_at: &'static Locat
     let parts = (0..clients).map(|client| if has_part(client) { Part::Posted } else { Part::Over }).collect();
     let (unfinished, caller) = (clients.min(cut.count), Some(Waker::current()));
     let job = Arc::new(Job {
-        // SAFETY: only the lifetime changes. Nothing below unwinds or returns before every part is over.
+        // SAFETY: only the lifetime changes. Once a part has been handed to a client, nothing below unwinds or returns
+        // before every part is over.
         body: unsafe { mem::transmute::<*const Body<'_>, *const Body<'static>>(body) },
         cut,
         spawned_at,

@@ -35,6 +35,26 @@ impl<T> Items<T> {
 /// returns. No chunk begins once the loop has been stopped, so only `Ok` says that all have run.
 ///
 /// Off a fiber, and under [`sequentially`](crate::sequentially), the caller runs the chunks in order.
+///
+/// ```
+/// # use tollfree_fiber as tollfree;
+/// let mut squares = vec![0; 1000];
+/// tollfree::parallel_for(&mut squares, tollfree::Chunks::Dynamic(64), |first, chunk| {
+///     (first..).zip(chunk).for_each(|(index, square)| *square = index * index);
+///     Ok(())
+/// })?;
+/// assert_eq!(squares[999], 998_001);
+/// # std::io::Result::Ok(())
+/// ```
+///
+/// # Errors
+///
+/// `InvalidInput` for chunks of size 0. Otherwise the first error of `body`, the cancellation or the deadline, or that
+/// a client has no room for a stack.
+///
+/// # Panics
+///
+/// If `body` panics.
 #[track_caller]
 pub fn parallel_for<T: Send>(
     items: &mut [T],

@@ -79,9 +79,13 @@ pub enum Setting {
 }
 
 impl Setting {
-    /// Gives the calling fiber this setting, without ending its turn. Fails if the policy refuses it.
+    /// Gives the calling fiber this setting, without ending its turn.
     ///
     /// Under round robin, and off a fiber, it does nothing.
+    ///
+    /// # Errors
+    ///
+    /// If the policy refuses it, as [`Schedule::shares`] does a set that it does not have.
     pub fn apply(self) -> io::Result<()> {
         let apply = |fiber| scheduler::with(|own| Some(own.director()?.set(own, fiber, self))).flatten();
         current_id().and_then(apply).unwrap_or(Ok(()))

@@ -87,7 +87,7 @@ impl Scheduler {
         // SAFETY: the fiber is not running, so nothing else refers to its coroutine.
         let coroutine = unsafe { &mut *fiber.coroutine.get() };
         self.tracer.fiber(Kind::Run, fiber);
-        // SAFETY: the record is not free.
+        // SAFETY: the record is not free: only a ready fiber is given a turn, and it is queued once.
         let running = unsafe { coroutine.assume_init_mut() };
         if current::run_as(fiber, || running.resume(())) == CoroutineResult::Return(()) {
             self.tracer.fiber(Kind::End, fiber);

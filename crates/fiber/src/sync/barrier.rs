@@ -24,6 +24,8 @@ impl Barrier {
 
     /// Waits for the rest of the round.
     ///
+    /// # Errors
+    ///
     /// A party that is cancelled or reaches its deadline here breaks the barrier, and so does one that fails inside
     /// [`guard`](Self::guard). That round's other waits then fail with `BrokenPipe`, as do all later ones.
     #[track_caller]

@@ -51,6 +51,10 @@ fn closed() -> io::Error {
 
 impl<T> Sender<T> {
     /// Adds a value, waiting while the channel is full.
+    ///
+    /// # Errors
+    ///
+    /// If no receiver is left, or the wait is cancelled or reaches a deadline. The error gives the value back.
     pub fn send(&self, value: T) -> Result<(), SendError<T>> {
         self.add(value, true)
     }
@@ -83,7 +87,11 @@ impl<T> Sender<T> {
 }
 
 impl<T> Receiver<T> {
-    /// Takes the oldest value, waiting for one. Fails with `BrokenPipe` once there is none and no sender is left.
+    /// Takes the oldest value, waiting for one.
+    ///
+    /// # Errors
+    ///
+    /// `BrokenPipe` once there is no value and no sender is left; or the wait's cancellation or deadline.
     pub fn recv(&self) -> io::Result<T> {
         self.take(true)
     }

@@ -40,12 +40,19 @@ impl Counter {
         Self(Mutex::new(State { value: 0, failure: None, waiters: Waiters::new() }))
     }
 
-    /// Raises it. Fails, and changes nothing, if a producer has failed or the value would pass `u64::MAX`.
+    /// Raises it.
+    ///
+    /// # Errors
+    ///
+    /// `BrokenPipe` if a producer has failed, and `InvalidInput` if the value would pass `u64::MAX`. Then nothing
+    /// changes.
     pub fn add(&self, amount: u64) -> io::Result<()> {
         self.raise(|value| value.checked_add(amount).ok_or_else(|| overflow(value, amount))).map(drop)
     }
 
     /// Waits until it is at least `value`.
+    ///
+    /// # Errors
     ///
     /// If it is not there yet, this fails with `BrokenPipe` once a [producer](Self::guard) has failed, and when the fiber
     /// is cancelled or its deadline passes.

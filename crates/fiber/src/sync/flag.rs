@@ -19,7 +19,11 @@ impl<T> Flag<T> {
         Self { value: OnceLock::new(), counter: Counter::new() }
     }
 
-    /// Sets it. Fails with `AlreadyExists` if it is set, and with `BrokenPipe` if its producer has failed.
+    /// Sets it.
+    ///
+    /// # Errors
+    ///
+    /// `AlreadyExists` if it is set, and `BrokenPipe` if its producer has failed.
     pub fn set(&self, value: T) -> io::Result<()> {
         // A value that is refused is dropped here, outside the lock.
         let mut value = Some(value);
@@ -34,6 +38,8 @@ impl<T> Flag<T> {
     }
 
     /// Waits until it is set.
+    ///
+    /// # Errors
     ///
     /// If it is not set yet, this fails with `BrokenPipe` once its [producer](Self::guard) has failed, and when the fiber
     /// is cancelled or its deadline passes.

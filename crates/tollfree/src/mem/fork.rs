@@ -26,7 +26,7 @@ pub struct Uninherited<T: AsFd>(T);
 impl<T: AsFd> Uninherited<T> {
     pub fn new(owner: T) -> Self {
         static INSTALL: Once = Once::new();
-        // SAFETY: the handlers live for ever, and the child's only makes system calls.
+        // SAFETY: the handlers live for ever, and the child's uses only the lock that `before` took.
         INSTALL.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
         lock(&SOCKETS).insert(owner.as_fd().as_raw_fd());
         Self(owner)

@@ -37,6 +37,11 @@ enum Route {
 
 impl Import {
     /// Imports a region by its address: `NAME` for one of this user's, `UID/NAME`, or `HOST:PORT/NAME`.
+    ///
+    /// # Errors
+    ///
+    /// `NotFound` for an unknown name, and `PermissionDenied` if the exporter's rule refuses. [The
+    /// module](crate::mem#errors) has the rest.
     pub fn open(address: &str) -> Result<Self> {
         let address = Address::parse(Service::Region, address)?;
         Self::open_at(address.reach()?, &address)
@@ -119,6 +124,11 @@ impl Import {
     }
 
     /// Copies `bytes` to `offset` in the region.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` out of bounds, `ReadOnlyFilesystem` without the right, `BrokenPipe` once the region is
+    /// unexported, and `ConnectionReset` once its exporter has died.
     #[inline]
     pub fn send(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let offset = self.locate_to_write(offset, bytes.len())?;
@@ -129,6 +139,10 @@ impl Import {
     }
 
     /// Fills `buffer` from `offset` in the region.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`send`](Self::send), except that it needs no right.
     #[inline]
     pub fn fetch(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
         let offset = self.locate(offset, buffer.len())?;

@@ -62,7 +62,8 @@ impl Mapping {
 
     #[inline(always)]
     pub fn fetch(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
-        // SeqCst: the processor would otherwise let these loads overtake an earlier send's stores.
+        // SeqCst: pairs with this fence in another importer's `fetch`. The processor would otherwise let these loads
+        // overtake an earlier send's stores.
         fence(SeqCst);
         self.check().map(|()| self.bytes().skip(offset).read(buffer))
     }

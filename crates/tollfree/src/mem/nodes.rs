@@ -9,9 +9,17 @@ use super::remote;
 ///
 /// `tollfree launch`, `mpirun` or `srun` numbers the processes. They meet at `TOLLFREE_ROOT`, where node 0 listens.
 ///
-/// ```no_run
+/// A node greets the next one, which is itself in a job of one:
+///
+#[cfg_attr(feature = "fabric", doc = "```")]
+#[cfg_attr(not(feature = "fabric"), doc = "```no_run")]
 /// use tollfree::mem::{Access, Import, Nodes, Region};
 ///
+/// # // SAFETY: there is no other thread yet.
+/// # unsafe {
+/// #     std::env::set_var("TOLLFREE_LISTEN", "127.0.0.1:0");
+/// #     std::env::set_var("TOLLFREE_SECRET", "the-secret-of-this-example");
+/// # }
 /// let inbox = Region::new(4096, Access::ReadWrite)?;
 /// inbox.export("inbox")?;
 /// let nodes = Nodes::join()?;
@@ -32,6 +40,11 @@ impl Nodes {
     /// before can then be imported.
     ///
     /// A process that has `TOLLFREE_LISTEN` and no `TOLLFREE_ROOT` is a job of its own. Later calls return at once.
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` without the feature `fabric`. Otherwise the text names the variable that is missing or wrong, or
+    /// the nodes that have not come.
     pub fn join() -> Result<Self> {
         remote::join().map(|(id, addresses)| Self { id, addresses })
     }

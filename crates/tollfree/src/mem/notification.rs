@@ -87,6 +87,8 @@ impl Desk for Inbox {
 impl Region {
     /// Waits for the next notification. Importers are served in turn, and each notification goes to one taker.
     ///
+    /// # Errors
+    ///
     /// An importer that died or broke the protocol is reported once, after its notifications, and the region goes on:
     /// [`Peer::behind`] tells such an error from the others. Once an unexported region has no notification left, this
     /// fails with `BrokenPipe`.

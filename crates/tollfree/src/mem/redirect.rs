@@ -59,6 +59,12 @@ impl Region {
     /// Has sends to `buffer` in this region land from `offset` in `destination`, which may be this region too.
     ///
     /// Only a process that has imported the destination is redirected. Any other's bytes go to the default buffer.
+    ///
+    /// # Errors
+    ///
+    /// `ReadOnlyFilesystem` if either region is read-only. `InvalidInput` if a range is out of bounds, or `buffer` is
+    /// empty or overlaps its destination or another default buffer. `QuotaExceeded` if either region has as many
+    /// redirections as it can hold.
     pub fn redirect<'a>(
         &'a self,
         buffer: Range<usize>,

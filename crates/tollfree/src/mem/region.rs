@@ -75,6 +75,10 @@ fn allocate(size: usize, access: Access) -> Result<(raw::Region, OwnedFd)> {
 #[allow(clippy::len_without_is_empty)] // No region is empty.
 impl Region {
     /// Makes `len` bytes of zeros, aligned to a page. They take memory only as they are touched.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if `len` is zero; or the kernel's refusal, as for more than the address space holds.
     pub fn new(len: usize, access: Access) -> Result<Self> {
         if !(1..=isize::MAX as usize / 2).contains(&len) {
             return Err(invalid(format!("a region cannot have {len} bytes")));
@@ -107,6 +111,10 @@ impl Region {
     }
 
     /// Lets processes import it by `name`: up to 64 ASCII letters, digits, `.`, `_` and `-`. It may have several.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for a malformed name, `AddrInUse` for one that is taken, and `Unsupported` in a forked child.
     pub fn export(&self, name: &str) -> Result<()> {
         let name = Address::own(Service::Region, name)?.take()?;
         let (mut export, address) = (self.lock_export()?, name.address.clone());

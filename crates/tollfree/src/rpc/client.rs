@@ -103,6 +103,10 @@ impl Client {
     }
 
     /// Sends a request and waits for its reply.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`start`](Self::start) and of [`Call::wait`].
     pub fn call(&self, request: &[u8]) -> Result<Vec<u8>> {
         self.start(request)?.wait()
     }
@@ -113,6 +117,11 @@ impl Client {
     }
 
     /// Sends a request. It waits only while the server has 256 KiB of this client's requests still to take.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for more than 255 KiB, `BrokenPipe` if the server has closed, and `ConnectionReset` if it has
+    /// died.
     pub fn start(&self, request: &[u8]) -> Result<Call<'_>> {
         self.send(request)
     }
@@ -144,7 +153,10 @@ impl Client {
 impl Call<'_> {
     /// Waits for the reply. After a deadline has ended the wait, the call is still in flight and can be waited for.
     ///
+    /// # Errors
+    ///
     /// If the server gave a [failure](super::Request::fail), the error has its text and the kind `Other`.
+    /// `BrokenPipe` if the server has closed, and `ConnectionReset` if it has died.
     pub fn wait(&mut self) -> Result<Vec<u8>> {
         let id = self.id.ok_or_else(|| error::invalid("this call's reply was taken already"))?;
         let Client { connection, calls } = self.client;

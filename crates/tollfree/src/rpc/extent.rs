@@ -27,6 +27,10 @@ pub struct Extent {
 
 impl Extent {
     /// Stands for `range` of a region that is exported by name.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if the range is out of bounds, or the region has no name.
     pub fn new(region: &Region, range: Range<usize>) -> Result<Self> {
         if range.start > range.end || range.end > region.len() {
             return Err(out_of_bounds(range.start, range.len(), region.len()));

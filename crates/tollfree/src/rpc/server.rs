@@ -181,6 +181,8 @@ impl Request {
 
     /// Answers, without waiting. If the client has no room yet, the reply is queued.
     ///
+    /// # Errors
+    ///
     /// An error concerns this call alone: the client has gone, or the reply is too long, which the client is told too.
     pub fn reply(self, reply: &[u8]) -> Result<()> {
         self.conclude(reply, false)

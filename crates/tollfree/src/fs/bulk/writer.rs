@@ -77,6 +77,10 @@ impl Writer {
     }
 
     /// Writes what is left, and waits until all of it is on the disk. Success means that no write has failed.
+    ///
+    /// # Errors
+    ///
+    /// If any write has failed, now or earlier, or the wait is cancelled or reaches a deadline.
     pub fn finish(mut self) -> io::Result<()> {
         self.flush()?;
         // Only this reports a failure of the page cache's own writes.

@@ -55,6 +55,7 @@ pub fn enlist(connection: &Arc<Connection>) {
 }
 
 extern "C" fn prepare() {
+    // SeqCst, here and in `finish`: pairs with `count`.
     FORKS.fetch_add(1, SeqCst);
     // The list stays as it is, so that a second thread's `fork` waits for the same streams.
     let streams: Vec<_> = linked().iter().filter_map(Weak::upgrade).filter(|stream| !stream.is_settled()).collect();

@@ -45,7 +45,7 @@ pub fn read(
     fiber::interrupted()?;
     // SAFETY: an `IoSliceMut` is laid out as an `iovec`, and the buffers are borrowed for as long as the sink is used.
     let vectors = unsafe { Vectors::new(buffers.as_mut_ptr().cast(), buffers.len().min(MOST_BUFFERS)) };
-    // SAFETY: it is given no room for control data.
+    // SAFETY: the buffers are borrowed exclusively, and it is given no room for control data.
     let mut sink = unsafe { Message::new(vectors.ok_or(Errno::INVAL)?, 0, (ptr::null_mut(), 0)) };
     let (mut held, mut waited) = (connection.lock(fd), false);
     while held.stream().is_linked() {
