@@ -19,7 +19,7 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 # None of these asks more of a binary than that its notice goes with it.
 ALLOWED = {"Apache-2.0", "BSD-2-Clause", "BSD-3-Clause", "ISC", "MIT", "Unicode-3.0", "Zlib"}
 TARGET = "x86_64-unknown-linux-gnu"
-NOTICE = re.compile("licen[cs]e|copying|copyright|notice", re.I)
+NOTICE = re.compile("licen[cs]e|copying|copyright|notice", re.IGNORECASE)
 
 
 @dataclass(frozen=True, order=True)
@@ -45,7 +45,8 @@ def is_met(expression: str, allowed: set[str]) -> bool:
 
 
 def cargo(*arguments: str) -> str:
-    done = subprocess.run(["cargo", *arguments, "--locked"], cwd=CHECKOUT, stdout=subprocess.PIPE, text=True)
+    command = ["cargo", *arguments, "--locked"]
+    done = subprocess.run(command, cwd=CHECKOUT, stdout=subprocess.PIPE, text=True, check=False)
     if done.returncode != 0:
         sys.exit(f"licences: cargo {arguments[0]} failed")
     return done.stdout
