@@ -41,7 +41,6 @@ pub use io::{wait_readable, wait_writable};
 pub use pool::{Calls, Pool};
 pub use stall::watch_for_stalls;
 use tollfree_fiber::lock;
-pub use tollfree_fiber::on_fiber;
 pub use wait::Wait;
 
 /// Says what was being done when `error` happened.

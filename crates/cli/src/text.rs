@@ -1,13 +1,37 @@
-//! Putting names, amounts and tables in front of a person, and reading lengths of time from one.
+//! Putting names, amounts and tables in front of a person or a shell, and reading times and process ids from one.
 
+use std::ffi::OsStr;
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use tollfree_observe::spelling::parse_time;
+use tollfree_observe::spelling::{number, parse_time};
+
+/// The version that every command's JSON has.
+pub const JSON_VERSION: u32 = 1;
 
 /// A name from another program, with whatever a terminal would act on spelled out.
 pub fn printable(name: &str) -> String {
     name.escape_debug().to_string().replace("\\\"", "\"").replace("\\'", "'")
+}
+
+/// A process's name and number, for a message.
+pub fn title(name: &str, pid: u32) -> String {
+    format!("{} (pid {pid})", printable(name))
+}
+
+/// One word for a POSIX shell or fish, which gets back exactly these bytes.
+pub fn quote(word: &OsStr) -> Vec<u8> {
+    let mut quoted = vec![b'\''];
+    for &byte in word.as_bytes() {
+        match byte {
+            // A backslash goes outside the quotes too, because fish reads it as an escape inside them.
+            b'\'' | b'\\' => quoted.extend([b'\'', b'\\', byte, b'\'']),
+            _ => quoted.push(byte),
+        }
+    }
+    quoted.push(b'\'');
+    quoted
 }
 
 /// An amount of bytes, such as `1.5 MiB`.
@@ -56,9 +80,9 @@ pub fn print(text: &str) -> io::Result<()> {
     }
 }
 
-/// Prints a command's JSON, with the version that every command's has.
+/// Prints a command's JSON, with its version.
 pub fn print_json(mut report: serde_json::Value) -> io::Result<()> {
-    report["version"] = 1.into();
+    report["version"] = JSON_VERSION.into();
     print(&format!("{report:#}\n"))
 }
 
@@ -67,6 +91,11 @@ pub fn parse_period(text: &str) -> Result<Duration, String> {
     let period = parse_time(text).or_else(|problem| parse_time(&format!("{}s", text.trim())).map_err(|_| problem))?;
     let sensible = Duration::from_millis(10)..=Duration::from_secs(3600);
     if sensible.contains(&period) { Ok(period) } else { Err("write a time from 10ms to 1h".into()) }
+}
+
+/// Reads a process id.
+pub fn parse_pid(text: &str) -> Result<u32, &'static str> {
+    number(text, 1..=i32::MAX as u32).map_err(|_| "write one process id, such as `pgrep -o NAME` prints")
 }
 
 #[cfg(test)]
@@ -83,6 +112,14 @@ mod tests {
     fn amounts_never_round_up_to_a_thousand() {
         assert_eq!([0, 999, 1536, 1023 << 10].map(bytes), ["0 B", "999 B", "1.5 KiB", "1.0 MiB"]);
         assert_eq!([999_999, 4_000_000_000_000].map(nanos), ["1.0 ms", "4000.0 s"]);
+    }
+
+    #[test]
+    fn what_is_no_process_id_is_told_how_to_find_one() {
+        assert_eq!(parse_pid(" 42\n"), Ok(42));
+        for text in ["redis-server", "41 42", "0", "2147483648", ""] {
+            assert!(parse_pid(text).unwrap_err().contains("pgrep"), "{text}");
+        }
     }
 
     #[test]

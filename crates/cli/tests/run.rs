@@ -72,6 +72,7 @@ fn a_bad_option_gives_125_and_the_fix() {
     assert_refused(&mut run(&["--onyl", "80", "true"]), 125, &["--onyl", "--only"]);
     for (option, value, fix) in [
         ("--only", "redis.sock", "starts with / or ./"),
+        ("--only", "6379,5432", "repeat the option"),
         ("--except", "70000", "1 to 65535"),
         ("--spin", "never", "auto or off"),
         ("--promote-after", "-1", "whole number"),

@@ -47,11 +47,12 @@ pub fn cpus(text: &str) -> Result<Vec<usize>, String> {
     if text.eq_ignore_ascii_case("any") {
         return Ok(Vec::new());
     }
+    let cpu = |text, least| number(text, least..=1023).map_err(|_| "write CPUs from 0 to 1023, such as 0,2-3, or any");
     let mut cpus = Vec::new();
     for part in text.split(',') {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let first = number(first, 0..=1023)?;
-        cpus.extend(first..=number(last, first..=1023)?);
+        let first = cpu(first, 0)?;
+        cpus.extend(first..=cpu(last, first)?);
     }
     cpus.sort_unstable();
     cpus.dedup();

@@ -41,6 +41,9 @@ impl Change {
             }
             (Some(path), "nice", Some(value)) => Self::Pool(path, Setting::Nice(number(value, -20..=19)?)),
             (Some(path), "cpus", Some(value)) => Self::Pool(path, Setting::Cpus(cpus(value)?)),
+            (Some(_), _, Some(_)) => {
+                return Err("the keys of a group or a pool are wait, concurrency, nice and cpus".into());
+            }
             _ => return Err("write off, on, spin=auto|off, GROUP.wait=MODE, or GROUP.SET.KEY=VALUE".into()),
         })
     }
@@ -75,6 +78,14 @@ mod tests {
         ] {
             assert_eq!(Change::parse(given).unwrap().to_string(), plain);
             assert_eq!(Change::parse(plain), Change::parse(given));
+        }
+    }
+
+    #[test]
+    fn a_refusal_says_what_to_write() {
+        assert!(Change::parse("web.file.threads=4").unwrap_err().contains("wait, concurrency, nice and cpus"));
+        for given in ["web.cpus=all", "web.cpus=0 1", "web.cpus=1024"] {
+            assert!(Change::parse(given).unwrap_err().contains("such as 0,2-3, or any"), "{given}");
         }
     }
 

@@ -30,7 +30,7 @@ MODE is adaptive, none, any, some:COUNT:TIME or all:TIME, where TIME is such as 
 #[derive(Args)]
 pub struct Options {
     /// The process
-    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(value_parser = text::parse_pid)]
     pid: u32,
 
     /// What to change; if one is wrong, none is made

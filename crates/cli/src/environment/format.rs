@@ -7,24 +7,14 @@ use std::os::unix::ffi::OsStrExt;
 use serde_json::{Map, Value};
 
 use crate::failure::Failure;
-
-const JSON_VERSION: u32 = 1;
+use crate::text::{JSON_VERSION, quote};
 
 /// `export` commands for a POSIX shell or fish.
 pub(super) fn shell(variables: &[(OsString, OsString)]) -> Vec<u8> {
-    let mut script = Vec::new();
-    for (name, value) in variables {
-        script.extend([b"export ", name.as_bytes(), b"='"].concat());
-        for &byte in value.as_bytes() {
-            match byte {
-                // A backslash goes outside the quotes too, because fish reads it as an escape inside them.
-                b'\'' | b'\\' => script.extend([b'\'', b'\\', byte, b'\'']),
-                _ => script.push(byte),
-            }
-        }
-        script.extend(b"'\n");
-    }
-    script
+    variables
+        .iter()
+        .flat_map(|(name, value)| [b"export ", name.as_bytes(), b"=", &quote(value), b"\n"].concat())
+        .collect()
 }
 
 /// A unit's drop-in. `Environment=` reads C escapes and `%` specifiers, and gives `$` no meaning.

@@ -15,7 +15,7 @@ use tollfree_observe::{Found, Page, Sockets};
 pub use self::addresses::{Addresses, Ends};
 pub use self::groups::{GroupSample, PoolSample, spell_cpus, spell_wait};
 pub use self::sample::Sample;
-use crate::text::printable;
+use crate::text;
 
 /// A process, and the pages that it has.
 pub struct Target {
@@ -54,7 +54,7 @@ impl Target {
 
     /// Its name and number, for a message.
     pub fn title(&self) -> String {
-        format!("{} (pid {})", printable(&self.name), self.pid)
+        text::title(&self.name, self.pid)
     }
 }
 

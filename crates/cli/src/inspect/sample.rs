@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tollfree_observe::{Connection, Counts, Reason, Snapshot};
 
 use super::{Addresses, Ends, GroupSample, Target};
-use crate::text::printable;
+use crate::text::{self, printable};
 
 pub struct Sample {
     pub pid: u32,
@@ -32,7 +32,7 @@ impl Sample {
     }
 
     pub fn title(&self) -> String {
-        format!("{} (pid {})", printable(&self.name), self.pid)
+        text::title(&self.name, self.pid)
     }
 
     pub fn connections(&self) -> &[Connection] {

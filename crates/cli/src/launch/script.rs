@@ -4,13 +4,14 @@
 //! That input then stays open as the node's **lifeline**. When it ends, the node's process group gets SIGTERM, and
 //! SIGKILL once the program has gone or five seconds have passed.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::Child;
 use std::sync::mpsc;
 use std::thread;
+
+use crate::text::quote;
 
 /// The shell outlives SIGTERM, so that it can pass on the program's status.
 const WATCHER: &str = "exec 3<&0 </dev/null
@@ -38,11 +39,6 @@ pub fn write<'a>(dir: &Path, variables: impl Iterator<Item = &'a (String, OsStri
     command.iter().for_each(|word| script.extend([b" ", &quote(word)[..]].concat()));
     script.extend(b"\n)\nexit\n}\n");
     script
-}
-
-fn quote(word: &OsStr) -> Vec<u8> {
-    let parts: Vec<_> = word.as_bytes().split(|&byte| byte == b'\'').collect();
-    [b"'", &parts.join(&br"'\''"[..])[..], b"'"].concat()
 }
 
 /// Holds a node's standard input open until it is cut or dropped.

@@ -5,7 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use tollfree_stream::settings::{self, Problem};
+use tollfree_stream::settings;
 
 /// What follows `tollfree run`.
 #[derive(Args)]
@@ -64,6 +64,9 @@ impl Tuning {
 }
 
 fn list_entry() -> impl TypedValueParser<Value = OsString> {
-    OsStringValueParser::new()
-        .try_map(|address| Ok::<_, Problem>(OsString::from_vec(settings::parse_address(address.as_bytes())?.collect())))
+    OsStringValueParser::new().try_map(|address| match settings::parse_address(address.as_bytes()) {
+        Ok(entry) => Ok(OsString::from_vec(entry.collect())),
+        Err(problem) if address.as_bytes().contains(&b',') => Err(format!("{problem}; for several, repeat the option")),
+        Err(problem) => Err(problem.to_string()),
+    })
 }

@@ -16,7 +16,7 @@ use crate::text;
 #[derive(Args)]
 pub struct Options {
     /// The process
-    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(value_parser = text::parse_pid)]
     pid: u32,
 
     /// Leave out its descendants

@@ -31,7 +31,7 @@ const MOST_EVENTS: usize = 10_000_000;
 #[derive(Args)]
 pub struct Options {
     /// The process
-    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(value_parser = text::parse_pid)]
     pid: u32,
 
     /// How long to record

@@ -19,7 +19,8 @@ use std::{env, mem::MaybeUninit};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
-use tollfree_calls::{on_fiber, others_ready, wait_readable};
+use tollfree_calls::{others_ready, wait_readable};
+use tollfree_fiber::on_fiber;
 use tollfree_mem::link::{Fault, Link, Want};
 use tollfree_mem::ring::Consumer;
 use tollfree_mem::wait::{Peer, Plan, Policy};
