@@ -37,22 +37,17 @@ fn events(out: &mut impl Write, source: &Source<'_>, period: &Range<u64>) -> io:
     }
     // There are millions of events and few names, so each is quoted once.
     let mut names = HashMap::new();
-    let mut line = |(name, site): (&'static str, u32),
-                    thread: u32,
-                    time: Range<u64>,
-                    arguments: std::fmt::Arguments<'_>| {
-        let name = names
-            .entry((name, site))
-            .or_insert_with(|| json!(format!("{name} {}", source.site(site)).trim_end()).to_string());
-        let [start, length] =
-            [time.start.saturating_sub(period.start), time.end - time.start].map(|ns| ns as f64 / 1e3);
-        let shape =
-            if time.is_empty() { format_args!("\"ph\":\"i\"") } else { format_args!("\"ph\":\"X\",\"dur\":{length}") };
-        write!(
-            out,
-            ",\n{{\"name\":{name},{shape},\"ts\":{start},\"pid\":{pid},\"tid\":{thread},\"args\":{{{arguments}}}}}"
-        )
-    };
+    let mut line =
+        |(name, site): (&'static str, u32), thread: u32, time: Range<u64>, arguments: std::fmt::Arguments<'_>| {
+            let name = names
+                .entry((name, site))
+                .or_insert_with(|| json!(format!("{name} {}", source.site(site)).trim_end()).to_string());
+            let [start, length] =
+                [time.start.saturating_sub(period.start), time.end - time.start].map(|ns| ns as f64 / 1e3);
+            write!(out, ",\n{{\"name\":{name},")?;
+            if time.is_empty() { write!(out, "\"ph\":\"i\"") } else { write!(out, "\"ph\":\"X\",\"dur\":{length}") }?;
+            write!(out, ",\"ts\":{start},\"pid\":{pid},\"tid\":{thread},\"args\":{{{arguments}}}}}")
+        };
     let mut outcome = Ok(());
     timeline::walk(&source.events, period.end, |stretch| match (stretch.doing, stretch.fiber) {
         _ if outcome.is_err() => {}
