@@ -95,7 +95,7 @@ pub fn parse_period(text: &str) -> Result<Duration, String> {
 
 /// Reads a process id.
 pub fn parse_pid(text: &str) -> Result<u32, &'static str> {
-    number(text, 1..=i32::MAX as u32).map_err(|_| "write one process id, such as `pgrep -o NAME` prints")
+    number(text, 1..=u32::MAX).map_err(|_| "write one process id, such as `pgrep -o NAME` prints")
 }
 
 #[cfg(test)]
@@ -117,7 +117,7 @@ mod tests {
     #[test]
     fn what_is_no_process_id_is_told_how_to_find_one() {
         assert_eq!(parse_pid(" 42\n"), Ok(42));
-        for text in ["redis-server", "41 42", "0", "2147483648", ""] {
+        for text in ["redis-server", "41 42", "0", "-1", ""] {
             assert!(parse_pid(text).unwrap_err().contains("pgrep"), "{text}");
         }
     }
