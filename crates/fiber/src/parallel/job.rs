@@ -23,8 +23,8 @@ use crate::current::with_only_deadline;
 use crate::failures::Failures;
 use crate::fiber::FiberId;
 use crate::inbox::Waker;
-use crate::join::spawn_at;
-use crate::sync::lock;
+use crate::join::{id_of, spawn_at};
+use crate::lock;
 use crate::{Interrupt, deadline, interrupted, nest, on_fiber, park, scheduler, yield_now};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,7 +70,8 @@ pub fn run(cut: Cut, clients: usize, body: &Body<'_>, spawned_at: &'static Locat
     let parts = (0..clients).map(|client| if has_part(client) { Part::Posted } else { Part::Over }).collect();
     let (unfinished, caller) = (clients.min(cut.count), Some(Waker::current()));
     let job = Arc::new(Job {
-        // SAFETY: only the lifetime changes. Nothing below unwinds or returns before every part is over.
+        // SAFETY: only the lifetime changes. Once a part has been handed to a client, nothing below unwinds or returns
+        // before every part is over.
         body: unsafe { mem::transmute::<*const Body<'_>, *const Body<'static>>(body) },
         cut,
         spawned_at,
@@ -116,7 +117,7 @@ impl Job {
         match unsafe { spawn_at(self.spawned_at, life) } {
             Ok(fiber) => {
                 with_member(Member::work);
-                state.parts[client] = Part::Running(fiber.id().expect("it has yet to run"));
+                state.parts[client] = Part::Running(id_of(&fiber).expect("it has yet to run"));
             }
             Err(error) => self.end(&mut state, client, Ok(Err(error))),
         }

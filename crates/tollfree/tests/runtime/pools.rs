@@ -1,6 +1,7 @@
 //! Groups, their pools, and their settings.
 
 use std::io::{ErrorKind, Write};
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
@@ -42,6 +43,40 @@ fn clients_share_one_listener(on: On) {
         join_all(callers)
     });
     assert_eq!([0, 1, 2].map(|client| answers.concat().iter().filter(|&&by| by == client).count()), [20; 3]);
+}
+
+#[test]
+fn a_recall_leaves_the_call_of_another_clients_namesake_in_the_queue() {
+    static STAGE: AtomicUsize = AtomicUsize::new(0);
+    // It never sleeps, or the pool would replace the worker that calls it.
+    let reach = |stage| (0..).take_while(|_| STAGE.load(Relaxed) < stage).for_each(|_: u64| thread::yield_now());
+    let file = tollfree::fs::File::from(std::fs::File::open("/proc/self/exe").unwrap());
+    let read = || errno(file.read_exact_at(&mut [0], 0));
+    // Each client's first fiber has the same number.
+    let outcomes = On::Ring.run_group(Group::new().clients(2).pool(Calls::ALL, Pool::threads(1)), |client| {
+        if client == 0 {
+            spawn(move || {
+                blocking(move || {
+                    STAGE.store(1, Relaxed);
+                    reach(3)
+                })
+            });
+            while STAGE.load(Relaxed) < 2 {
+                pause();
+            }
+            let outcome = within(MOMENT, read);
+            STAGE.store(3, Relaxed);
+            outcome
+        } else {
+            reach(1);
+            spawn(|| {
+                pause();
+                STAGE.store(2, Relaxed);
+            });
+            read()
+        }
+    });
+    assert_eq!(outcomes, [Some(libc::ETIMEDOUT), None]);
 }
 
 #[test]

@@ -8,7 +8,7 @@
 use std::cell::RefCell;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 
 use tollfree_mem::clock;
 use tollfree_observe::Reason;
@@ -43,7 +43,7 @@ pub fn count() -> u32 {
 }
 
 fn linked() -> MutexGuard<'static, List> {
-    LINKED.lock().unwrap_or_else(PoisonError::into_inner)
+    tollfree_fiber::lock(&LINKED)
 }
 
 pub fn enlist(connection: &Arc<Connection>) {
@@ -55,6 +55,7 @@ pub fn enlist(connection: &Arc<Connection>) {
 }
 
 extern "C" fn prepare() {
+    // SeqCst, here and in `finish`: pairs with `count`.
     FORKS.fetch_add(1, SeqCst);
     // The list stays as it is, so that a second thread's `fork` waits for the same streams.
     let streams: Vec<_> = linked().iter().filter_map(Weak::upgrade).filter(|stream| !stream.is_settled()).collect();
