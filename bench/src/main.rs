@@ -31,6 +31,8 @@ enum Task {
         #[command(flatten)]
         options: Options,
     },
+    /// Redraw the README's chart from the table in docs/performance.md
+    Chart,
     /// Put Redis, PostgreSQL and `tollfree serve` through seeded faults under checked load
     Soak(soak::Options),
     #[command(hide = true)]
@@ -76,6 +78,7 @@ fn run(task: Task) -> Result<()> {
         Task::Bench { suite: Suite::Mem, options } => mem::run(&options),
         Task::Bench { suite: Suite::Fabric, options } => fabric::run(&options),
         Task::MemTrial { trial } => trial.run(),
+        Task::Chart => sockets::chart::redraw(),
         Task::Soak(options) => soak::run(&options),
         Task::SoakRole { role } => role.run(),
     }

@@ -6,7 +6,7 @@ pub mod network;
 mod options;
 pub mod plot;
 mod process;
-mod report;
+pub mod report;
 mod row;
 mod runner;
 mod setup;

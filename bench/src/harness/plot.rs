@@ -1,4 +1,4 @@
-//! Line plots as SVG.
+//! Line plots and bar charts as SVG.
 //!
 //! The background is transparent and every colour is a mid-tone, so one file reads on light and dark pages alike. Each
 //! series also has a marker of its own, for readers who cannot tell the colours apart.
@@ -105,11 +105,9 @@ impl Plot {
         self
     }
 
-    /// Writes the plot to `path`, and makes its folder if need be.
+    /// Writes the plot to `path`.
     pub fn save(&self, path: &Path) -> Result<()> {
-        let svg = self.svg()?;
-        let written = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(path, svg));
-        written.with_context(|| format!("cannot write {}", path.display()))
+        save(&self.svg()?, path)
     }
 
     fn svg(&self) -> Result<String> {
@@ -118,13 +116,9 @@ impl Plot {
         let (xs, ys) = (self.x.ticks(points().map(|point| point.0))?, self.y.ticks(points().map(|point| point.1))?);
         let x = |value| self.x.place(&xs, value, LEFT, RIGHT);
         let y = |value| self.y.place(&ys, value, BOTTOM, TOP);
-        let grid = |path: String| format!(r#"<path d="{path}" stroke="{INK}" stroke-opacity=".25"/>"#);
 
         let mut lines = vec![
-            format!(r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" role="img""#),
-            format!(r#" viewBox="0 0 {WIDTH} {HEIGHT}" font-family="sans-serif" font-size="13" fill="{INK}">"#),
-            format!("<title>{}</title>", escape(&self.title)),
-            format!(r#"<g font-size="15" font-weight="bold">{}</g>"#, text(LEFT, 24.0, "start", &self.title)),
+            opening(&self.title, LEFT, HEIGHT),
             text((LEFT + RIGHT) / 2.0, HEIGHT - 10.0, "middle", &self.x.label),
             format!(r#"<g transform="rotate(-90)">{}</g>"#, text((TOP + BOTTOM) / -2.0, 18.0, "middle", &self.y.label)),
         ];
@@ -150,6 +144,59 @@ impl Plot {
         }
         Ok(lines.join("\n") + "\n</svg>\n")
     }
+}
+
+/// A ratio to a baseline.
+pub struct Bar {
+    /// There is room for about 34 letters of this, and 42 of `detail`, which goes under it.
+    pub name: String,
+    pub detail: String,
+    pub times: f64,
+    /// What stands at its end.
+    pub label: String,
+}
+
+/// A chart of horizontal bars, with a line where they would equal the baseline.
+pub fn bars(title: &str, baseline: &str, bars: &[Bar]) -> Result<String> {
+    let (left, right, pitch) = (290.0, WIDTH - 60.0, 42.0);
+    let (axis, bottom) = (Axis::linear("a ratio"), TOP + pitch * bars.len() as f64);
+    let ticks = axis.ticks(bars.iter().map(|bar| bar.times))?;
+    let x = |value| axis.place(&ticks, value, left, right);
+
+    let mut lines = vec![opening(title, 12.0, bottom + 32.0), grid(format!("M{left} {TOP}V{bottom}"))];
+    for (index, bar) in bars.iter().enumerate() {
+        let (middle, end) = (TOP + pitch * (index as f64 + 0.5), x(bar.times));
+        lines.push(format!(r#"<path d="M{left} {middle}H{end:.1}" stroke="{}" stroke-width="24"/>"#, COLOURS[0]));
+        let name = text(left - 12.0, middle - 2.0, "end", &bar.name);
+        let label = text(end.max(x(1.0)) + 8.0, middle + 5.0, "start", &bar.label);
+        lines.push(format!(r#"<g font-weight="bold">{name}{label}</g>"#));
+        lines.push(format!(r#"<g font-size="12">{}</g>"#, text(left - 12.0, middle + 13.0, "end", &bar.detail)));
+    }
+    let (path, colour) = (format!("M{:.1} {TOP}V{}", x(1.0), bottom + 6.0), COLOURS[1]);
+    lines.push(format!(r#"<path d="{path}" stroke="{colour}" stroke-width="2" stroke-dasharray="5 3"/>"#));
+    lines.push(format!(r#"<g fill="{colour}">{}</g>"#, text(x(1.0), bottom + 22.0, "middle", baseline)));
+    Ok(lines.join("\n") + "\n</svg>\n")
+}
+
+/// Writes a picture to `path`, and makes its folder if need be.
+pub fn save(svg: &str, path: &Path) -> Result<()> {
+    let written = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(path, svg));
+    written.with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// The start of a picture, with its title at `left`.
+fn opening(title: &str, left: f64, height: f64) -> String {
+    [
+        format!(r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" role="img""#),
+        format!(r#" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="13" fill="{INK}">"#),
+        format!("<title>{}</title>", escape(title)),
+        format!(r#"<g font-size="15" font-weight="bold">{}</g>"#, text(left, 24.0, "start", title)),
+    ]
+    .join("\n")
+}
+
+fn grid(path: String) -> String {
+    format!(r#"<path d="{path}" stroke="{INK}" stroke-opacity=".25"/>"#)
 }
 
 fn text(x: f64, y: f64, anchor: &str, words: &str) -> String {

@@ -9,6 +9,8 @@ pub struct Suite {
     /// Measures what no row can beat on this machine, as Markdown.
     pub floors: fn(&Setup) -> Result<String>,
     pub rows: Vec<Row>,
+    /// Draws what the finished table shows.
+    pub plot: fn(&str) -> Result<()>,
 }
 
 /// Prints the report on standard output, and progress on standard error.
@@ -40,6 +42,10 @@ pub fn run(suite: &Suite, options: Options) -> Result<()> {
     }
     println!("\n{}. Network namespace: {network}.", cpu::describe()?);
     println!("Rounds: {}, of {} s.\n\n{floors}\n{table}", options.rounds, setup.time.as_secs_f64());
+    // A run of only some rows may have too few to draw, which is no failure.
+    if let Err(error) = (suite.plot)(&table) {
+        eprintln!("no chart: {error:#}");
+    }
     if !failed.is_empty() {
         eprintln!("FAILED target or proof: {}", failed.join(", "));
     }

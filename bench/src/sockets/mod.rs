@@ -1,5 +1,6 @@
 //! The `sockets` suite: every row, with its target.
 
+pub mod chart;
 mod iperf;
 mod micro;
 mod nginx;
@@ -37,7 +38,7 @@ pub fn suite() -> Suite {
         crowds(),
         fixed_costs(),
     ];
-    Suite { floors: micro::floors, rows: groups.into_iter().flatten().collect() }
+    Suite { floors: micro::floors, rows: groups.into_iter().flatten().collect(), plot: chart::plot }
 }
 
 /// What the rows of one group share.
