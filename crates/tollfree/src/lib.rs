@@ -35,3 +35,6 @@ pub use tollfree_fiber::{
     Chunks, JoinHandle, Policy, Schedule, Scope, Setting, parallel_for, scope, sequentially, sleep, spawn, sync,
     with_deadline, yield_now,
 };
+
+#[cfg(doctest)]
+mod manual;
