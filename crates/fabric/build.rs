@@ -1,9 +1,15 @@
 //! Compiles the shim against libfabric's headers. The library itself is loaded when it is first needed.
 
 fn main() {
-    println!("cargo::rerun-if-changed=src/provider/shim.c");
+    for file in ["shim.h", "shim.c", "datagram.c"] {
+        println!("cargo::rerun-if-changed=src/provider/{file}");
+    }
     #[cfg(feature = "libfabric")]
-    if let Err(error) = cc::Build::new().file("src/provider/shim.c").opt_level(2).try_compile("tollfree_shim") {
+    if let Err(error) = cc::Build::new()
+        .files(["src/provider/shim.c", "src/provider/datagram.c"])
+        .opt_level(2)
+        .try_compile("tollfree_shim")
+    {
         println!("cargo::error=the feature `fabric` needs a C compiler and libfabric's headers: {error}");
         println!("cargo::error=install them (on Debian: apt install libfabric-dev), or set CFLAGS=-I/their/folder");
     }

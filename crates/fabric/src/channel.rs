@@ -16,7 +16,7 @@ use crate::cache::Cache;
 use crate::gateway::Gateway;
 use crate::importer::Importer;
 use crate::pipe::Pipe;
-use crate::provider::{Domain, Place, Registration};
+use crate::provider::{Datagrams, Domain, Place, Registration};
 use crate::relay::{Relay, StandIn};
 use crate::wire::{Head, Kind, words};
 
@@ -54,11 +54,13 @@ impl Status {
 /// What all channels share.
 pub struct Tools {
     pub domain: Domain,
+    pub datagrams: Option<Datagrams>,
+    /// Its registrations are the datagram provider's, if there is one.
     pub cache: Cache<Registration>,
     pub host: Host,
     /// The epoll set of the local sockets that the engine's thread watches.
     pub set: Arc<OwnedFd>,
-    /// When a peer last began or ended a direct send. Its writes give no completion here.
+    /// When a peer last gave a sign of a direct transfer, which gives no completion here.
     pub last_direct: Nanos,
 }
 
@@ -131,7 +133,9 @@ impl State {
                 // Joining comes last: a link that was never joined leaves no trace.
                 let link = Link::open(link.as_fd(), socket)?;
                 Ok(match memory {
-                    Some(memory) => (offer, Self::Gateway(Gateway::new(id, offer, memory, link, beacon, tools.domain))),
+                    Some(memory) => {
+                        (offer, Self::Gateway(Gateway::new(id, offer, memory, link, beacon, pipe.registrar())))
+                    }
                     None => (offer, Self::Relay(Relay::new(id, link, None))),
                 })
             })()

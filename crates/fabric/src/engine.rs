@@ -21,6 +21,8 @@ use crate::{Caller, Loss};
 const STRANGERS: usize = 1024;
 /// How long to wait for this side's own dial when two have crossed.
 const CROSSING: Nanos = 250 * MILLI;
+/// A rail is taken to be empty after this many polls in vain. A provider may need several for each message.
+const EMPTY_POLLS: usize = 64;
 
 pub struct Engine {
     pub tools: Tools,
@@ -66,8 +68,7 @@ impl Engine {
                 break self.next_session;
             }
         };
-        let (handshake, pipe) =
-            (Handshake::new(self.card, target.is_some())?, Pipe::new(self.tools.domain, endpoint, id)?);
+        let (handshake, pipe) = (Handshake::new(self.card, target.is_some())?, Pipe::new(&self.tools, endpoint, id)?);
         self.sessions.insert(id, Session::new(id, pipe, handshake, target));
         Ok(())
     }
@@ -107,7 +108,7 @@ impl Engine {
 
     /// Takes completions, and lets every session send. Returns whether there were any.
     pub fn turn(&mut self, haste: Haste) -> bool {
-        let has_worked = self.complete() > 0;
+        let has_worked = self.complete() + self.drive_rails() > 0;
         self.pump(haste);
         has_worked
     }
@@ -137,6 +138,29 @@ impl Engine {
         completions.len()
     }
 
+    #[inline]
+    fn drive_rails(&mut self) -> usize {
+        if self.tools.datagrams.is_none() {
+            return 0;
+        }
+        let (mut count, mut lost) = (0, Vec::new());
+        for session in self.sessions.values_mut().filter(|session| session.pipe.alert_since().is_some()) {
+            match session.drive_rail(&mut self.tools) {
+                Ok(completions) => count += completions,
+                Err(loss) => lost.push((session.id, loss)),
+            }
+        }
+        lost.iter().for_each(|&(id, loss)| self.end(id, loss));
+        count + lost.len()
+    }
+
+    /// If a rail has to be polled, since when nothing has moved on any that has.
+    #[inline]
+    pub fn alert_since(&self) -> Option<Nanos> {
+        self.tools.datagrams?;
+        self.sessions.values().filter_map(|session| session.pipe.alert_since()).max()
+    }
+
     /// Ends a session whose connection has gone, after its last messages.
     fn hang_up(&mut self, id: u32, error: i32) {
         // They are queued already, and no queue is longer than this. Other peers may keep it from ever being empty.
@@ -145,7 +169,22 @@ impl Engine {
                 break;
             }
         }
-        self.end(id, Loss::Disconnected(error));
+        let mut loss = Loss::Disconnected(error);
+        if let Some(session) = self.sessions.get_mut(&id).filter(|_| self.tools.datagrams.is_some()) {
+            // A peer that goes on sending must not keep the engine here.
+            let mut polls = EMPTY_POLLS;
+            for _ in 0..EMPTY_POLLS * EMPTY_POLLS {
+                match session.drive_rail(&mut self.tools) {
+                    Ok(0) => polls -= 1,
+                    Ok(_) => polls = EMPTY_POLLS,
+                    Err(found) => (loss, polls) = (found, 0),
+                }
+                if polls == 0 {
+                    break;
+                }
+            }
+        }
+        self.end(id, loss);
     }
 
     /// Lets every session send.
@@ -188,6 +227,9 @@ impl Engine {
         if let Stage::Proven(_, reply) = std::mem::replace(&mut session.stage, Stage::Ready(card, caller)) {
             session.pipe.greet(&reply);
         }
+        if card.rail != 0 && card.rail == self.card.rail {
+            session.pipe.seek_rail();
+        }
         session.silence = 0;
         session.shield = ends.and_then(|[near, far]| shield(self.tools.host, near, Some(far)));
         if let Some(address) = address {
@@ -204,7 +246,7 @@ impl Engine {
         }
     }
 
-    /// Deals with connections that came, were made or went. Returns whether there were any.
+    /// Deals with connections that came, were made or went, and opens their rails. Returns whether there were any.
     pub fn take_events(&mut self) -> bool {
         let (domain, mut has_worked) = (self.tools.domain, false);
         // Strangers must not keep the engine here.
@@ -228,6 +270,9 @@ impl Engine {
                     session.map(|session| session.id).inspect(|&id| self.hang_up(id, error));
                 }
             }
+        }
+        if self.tools.datagrams.is_some() {
+            self.sessions.values_mut().for_each(|session| has_worked |= session.pipe.offer_rail(&self.tools));
         }
         has_worked
     }

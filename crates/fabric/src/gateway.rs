@@ -20,7 +20,7 @@ use tollfree_mem::window::Window;
 
 use crate::channel::Need;
 use crate::pipe::Pipe;
-use crate::provider::{Domain, Place, Registration, rights};
+use crate::provider::{Place, Registrar, Registration, rights};
 use crate::wire::{BODY, Head, Kind};
 
 /// How many notifications the link holds. The importer never sends one that would not fit.
@@ -49,12 +49,19 @@ impl Gateway {
         open(file, PAGE + offer.size as usize)
     }
 
-    pub fn new(id: u32, offer: Offer, memory: Region, link: Link, beacon: Beacon, domain: Domain) -> Self {
+    pub fn new(
+        id: u32,
+        offer: Offer,
+        memory: Region,
+        link: Link,
+        beacon: Beacon,
+        registrar: Option<Registrar>,
+    ) -> Self {
         let rights = rights::PEER_READS | if offer.verdict == Verdict::ReadWrite { rights::PEER_WRITES } else { 0 };
         let bytes = memory.window().skip(PAGE);
         // SAFETY: no reference covers a window. The gateway lasts until the endpoint has gone, or until the peer's
         // `Close`, which follows all its reads and writes. Where a device cannot pin so much, messages serve.
-        let registration = unsafe { domain.register(bytes.as_ptr(), bytes.size(), rights) }.ok();
+        let registration = registrar.and_then(|it| unsafe { it.register(bytes.as_ptr(), bytes.size(), rights) }.ok());
         let producer = Producer::default();
         Self {
             id,

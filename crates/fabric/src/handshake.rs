@@ -2,7 +2,7 @@
 //!
 //! ```text
 //!   dialer                  listener
-//!     | ------ card -------> |      a card: | MAGIC | VERSION | timeout | process | kernel | nonce | address |
+//!     | ------ card -------> |      a card: | MAGIC | VERSION | timeout | process | kernel | rail | nonce | address |
 //!     | <----- card -------- |
 //!     | ------ proof ------> |      a proof: an HMAC of both cards, under the job's secret
 //!     | <----- proof ------- |      or one byte, if the dialer's was wrong
@@ -23,7 +23,7 @@ use crate::wire::{VERSION, words};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"tollfabr");
 /// The length of a card without its address.
-const FIXED: usize = 5 * 8 + 16;
+const FIXED: usize = 6 * 8 + 16;
 
 /// What a process says about itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,21 +33,23 @@ pub struct Card {
     pub process: u32,
     /// Equal for two processes if and only if they share their process ids.
     pub kernel: u64,
+    /// A digest of its datagram provider's name, or zero.
+    pub rail: u64,
     /// Where it listens.
     pub address: Option<SocketAddr>,
 }
 
 impl Card {
-    pub fn own(timeout: Nanos, address: Option<SocketAddr>) -> io::Result<Self> {
+    pub fn own(timeout: Nanos, rail: u64, address: Option<SocketAddr>) -> io::Result<Self> {
         let kernel = match (fs::read_to_string("/proc/sys/kernel/random/boot_id"), fs::metadata("/proc/self/ns/pid")) {
             (Ok(boot), Ok(namespace)) => digest(format!("{boot} {}", namespace.ino()).as_bytes()) as u64,
             _ => u64::from_le_bytes(random()?),
         };
-        Ok(Self { timeout, process: process::id(), kernel, address })
+        Ok(Self { timeout, process: process::id(), kernel, rail, address })
     }
 
     fn encode(self, nonce: [u8; 16]) -> Vec<u8> {
-        let words = [MAGIC, VERSION, self.timeout, self.process.into(), self.kernel].map(u64::to_le_bytes);
+        let words = [MAGIC, VERSION, self.timeout, self.process.into(), self.kernel, self.rail].map(u64::to_le_bytes);
         let address = self.address.map(|address| address.to_string()).unwrap_or_default();
         [words.as_flattened(), &nonce, address.as_bytes()].concat()
     }
@@ -55,9 +57,9 @@ impl Card {
     fn decode(message: &[u8]) -> Result<Self, Loss> {
         match (words(message), words(message), message.get(FIXED..).map(str::from_utf8)) {
             (Some([MAGIC, version]), ..) if version != VERSION => Err(Loss::Version(version)),
-            (_, Some([MAGIC, _, timeout, process, kernel]), Some(Ok(address))) => {
+            (_, Some([MAGIC, _, timeout, process, kernel, rail]), Some(Ok(address))) => {
                 let address = (!address.is_empty()).then(|| address.parse()).transpose().map_err(|_| Loss::Garbage)?;
-                Ok(Self { timeout, process: process as u32, kernel, address })
+                Ok(Self { timeout, process: process as u32, kernel, rail, address })
             }
             _ => Err(Loss::Garbage),
         }
@@ -121,7 +123,7 @@ mod tests {
     use super::*;
 
     fn card(port: u16) -> Card {
-        Card::own(port.into(), Some(([127, 0, 0, 1], port).into())).unwrap()
+        Card::own(port.into(), 7, Some(([127, 0, 0, 1], port).into())).unwrap()
     }
 
     fn sides() -> (Handshake, Handshake) {
@@ -154,9 +156,9 @@ mod tests {
     #[test]
     fn another_version_is_named_and_anything_else_is_garbage() {
         let hear = |message: &[u8]| sides().1.hear(message, &Secret::new(b"one"));
-        let step = hear(b"tollfabr\x02\0\0\0\0\0\0\0");
-        assert!(step.outcome == Some(Err(Loss::Version(2))) && step.reply.starts_with(b"tollfabr\x01"));
-        for message in [&b""[..], b"tollfabr\x01\0\0\0\0\0\0\0", &[7; 100], &[sides().0.opening(), b"x"].concat()] {
+        let step = hear(b"tollfabr\x03\0\0\0\0\0\0\0");
+        assert!(step.outcome == Some(Err(Loss::Version(3))) && step.reply.starts_with(b"tollfabr\x02"));
+        for message in [&b""[..], b"tollfabr\x02\0\0\0\0\0\0\0", &[7; 100], &[sides().0.opening(), b"x"].concat()] {
             assert_eq!(hear(message).outcome, Some(Err(Loss::Garbage)));
         }
     }

@@ -11,6 +11,9 @@
 //!   other without a pause. One that has to wait sends its first piece as a message meanwhile. Its last frame follows
 //!   the writes, and so finds them landed.
 //! - A fetch starts only when every earlier transfer has ended, and nothing follows until its reads have.
+//!
+//! On a rail nothing follows anything by itself. There a direct transfer's last frame waits until its reads or writes
+//! have completed, and that holds back all later transfers.
 
 #![allow(unsafe_code)] // Transfers point at the program's buffers.
 
@@ -323,7 +326,9 @@ impl Importer {
         let number = self.number();
         let entry = &self.entries[self.issued];
         let is_fetch = entry.transfer.direction == Direction::Fetch;
-        let may_go_direct = entry.transfer.may_lend && if is_fetch { self.source } else { self.target }.is_some();
+        let place = if is_fetch { self.source } else { self.target };
+        let registrar = pipe.registrar().filter(|_| entry.transfer.may_lend && place.is_some());
+        let may_go_direct = registrar.is_some();
         let is_first_look = entry.way == Way::Undecided;
         let grants = if is_first_look { entry.grants.max(self.barrier) } else { entry.grants };
         if may_go_direct && !is_fetch && self.grants < grants {
@@ -339,11 +344,11 @@ impl Importer {
             return false;
         }
         let entry = &mut self.entries[self.issued];
-        let (bytes, domain) = (entry.at(0).expose_provenance()..entry.at(entry.len()).addr(), tools.domain);
+        let bytes = entry.at(0).expose_provenance()..entry.at(entry.len()).addr();
         let register = |pages: std::ops::Range<usize>| {
             let rights = if is_fetch { rights::SOURCE | rights::SINK } else { rights::SOURCE };
             // SAFETY: no peer gets any right.
-            unsafe { domain.register(std::ptr::with_exposed_provenance_mut(pages.start), pages.len(), rights) }.ok()
+            unsafe { registrar?.register(std::ptr::with_exposed_provenance_mut(pages.start), pages.len(), rights) }.ok()
         };
         entry.way = Way::Messages;
         if let Some(pinned) = may_go_direct.then(|| tools.cache.acquire(bytes, is_fetch, register)).flatten() {
@@ -374,6 +379,9 @@ impl Importer {
     }
 
     fn message(&mut self, pipe: &mut Pipe) -> bool {
+        if self.loan.is_some() && pipe.rail().is_some() {
+            return false;
+        }
         let number = self.number();
         let entry = &mut self.entries[self.issued];
         let (offset, length) = (entry.transfer.offset as u64, entry.len() as u64);

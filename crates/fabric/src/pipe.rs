@@ -2,6 +2,8 @@
 //!
 //! Frames are **staged** in one buffer until it is full or flushed, so those that fall due together share a message.
 //! A receive buffer is free again as soon as it has been read, so a slow channel never holds up another.
+//!
+//! After the handshake, messages may leave the connection for a [`Rail`].
 
 #![allow(unsafe_code)] // It lends buffers to the provider.
 
@@ -9,15 +11,19 @@ use std::collections::VecDeque;
 use std::io::Result;
 use std::slice;
 
+use tollfree_mem::clock::{self, Nanos};
 use tollfree_mem::region::{PAGE, Region};
 
-use crate::provider::{Declined, Domain, Endpoint, Operation, Posting, Registration, rights};
+use crate::Loss;
+use crate::channel::Tools;
+use crate::provider::{BATCH, Completion, Declined, Endpoint, Operation, Posting, Registrar, Registration, rights};
+use crate::rail::{Rail, STIR};
 use crate::wire::{BODY, HEAD, Head};
 
 /// The longest message.
-const SLOT: usize = BODY + PAGE;
+pub const SLOT: usize = BODY + PAGE;
 /// How many buffers there are each way.
-const SLOTS: u32 = 8;
+pub const SLOTS: u32 = 8;
 
 /// What a completion is for, within its session.
 #[derive(Clone, Copy)]
@@ -50,10 +56,23 @@ impl Token {
     }
 }
 
+/// Where frames travel.
+enum Way {
+    Connection,
+    /// Nowhere yet. This side has still to make its offer, and may have the peer's.
+    Unoffered(Option<Vec<u8>>),
+    /// Nowhere yet. This side has offered this, and waits for the peer's offer.
+    Offered(Option<Box<Rail>>),
+    Rail(Box<Rail>),
+}
+
 pub struct Pipe {
-    // The endpoint closes before its buffers go.
+    // The endpoints close before their buffers go.
+    way: Way,
     pub endpoint: Endpoint,
     registration: Registration,
+    /// The connection's provider, unless the registration cache is another's.
+    registrar: Option<Registrar>,
     /// The receive buffers, and then the send buffers.
     memory: Region,
     session: u32,
@@ -73,13 +92,17 @@ pub struct Pipe {
 }
 
 impl Pipe {
-    pub fn new(domain: Domain, endpoint: Endpoint, session: u32) -> Result<Self> {
+    pub fn new(tools: &Tools, endpoint: Endpoint, session: u32) -> Result<Self> {
+        let (domain, registrar) = (tools.domain, tools.domain.registrar());
         let memory = Region::private(2 * SLOTS as usize * SLOT)?;
         // SAFETY: no peer gets any right.
-        let registration = unsafe { domain.register(memory.as_ptr(), memory.size(), rights::SOURCE | rights::SINK) }?;
+        let registration =
+            unsafe { registrar.register(memory.as_ptr(), memory.size(), rights::SOURCE | rights::SINK) }?;
         let mut pipe = Self {
+            way: Way::Connection,
             endpoint,
             registration,
+            registrar: tools.datagrams.is_none().then_some(registrar),
             memory,
             session,
             inject_limit: domain.inject_limit(),
@@ -93,6 +116,82 @@ impl Pipe {
         };
         pipe.is_broken = !(0..SLOTS).all(|slot| pipe.listen(slot));
         Ok(pipe)
+    }
+
+    /// Holds frames back until both sides have made their offers of a rail.
+    pub fn seek_rail(&mut self) {
+        self.way = Way::Unoffered(None);
+    }
+
+    /// Makes this side's offer, if that is due, and returns whether it was. It takes more stack than a fiber may have.
+    pub fn offer_rail(&mut self, tools: &Tools) -> bool {
+        let Way::Unoffered(theirs) = &mut self.way else { return false };
+        let theirs = theirs.take();
+        // A device has only so many endpoints. Without one, the connection serves.
+        let rail = tools.datagrams.and_then(|datagrams| Rail::open(datagrams, &self.endpoint, &self.memory).ok());
+        let rail = rail.filter(|rail| rail.offer().len() <= self.inject_limit).map(Box::new);
+        let has_gone = self.endpoint.inject(&rail.as_ref().map_or(vec![0; 8], |rail| rail.offer())).is_ok();
+        self.way = Way::Offered(rail);
+        self.is_broken |= !has_gone || theirs.is_some_and(|offer| self.take_offer(&offer).is_err());
+        true
+    }
+
+    fn take_offer(&mut self, offer: &[u8]) -> std::result::Result<(), Loss> {
+        let (tag, name) = offer.split_first_chunk().ok_or(Loss::Garbage)?;
+        self.way = match std::mem::replace(&mut self.way, Way::Offered(None)) {
+            Way::Unoffered(None) => Way::Unoffered(Some(offer.to_vec())),
+            Way::Offered(Some(mut rail)) if !name.is_empty() => {
+                rail.accept(u64::from_le_bytes(*tag), name).map_err(|_| Loss::Disconnected(libc::EHOSTUNREACH))?;
+                Way::Rail(rail)
+            }
+            Way::Offered(_) => Way::Connection,
+            _ => return Err(Loss::Garbage),
+        };
+        Ok(())
+    }
+
+    /// Takes a message of the connection's, and returns its frames. It has none if it is about the rail.
+    #[inline]
+    pub fn sift<'a>(&mut self, message: &'a [u8], tools: &mut Tools) -> std::result::Result<Option<&'a [u8]>, Loss> {
+        match &mut self.way {
+            Way::Connection => return Ok(Some(message)),
+            Way::Rail(rail) => {
+                let word = u64::from_le_bytes(message.try_into().map_err(|_| Loss::Garbage)?);
+                rail.hear(word);
+                if word == STIR {
+                    tools.last_direct = clock::now();
+                }
+            }
+            Way::Unoffered(_) | Way::Offered(_) => self.take_offer(message)?,
+        }
+        Ok(None)
+    }
+
+    #[inline]
+    pub fn rail(&mut self) -> Option<&mut Rail> {
+        if let Way::Rail(rail) = &mut self.way { Some(rail) } else { None }
+    }
+
+    /// If it needs turns of which no descriptor will tell, since when nothing has moved.
+    pub fn alert_since(&self) -> Option<Nanos> {
+        match &self.way {
+            Way::Rail(rail) => rail.alert_since(),
+            Way::Unoffered(_) => Some(clock::now()),
+            Way::Connection | Way::Offered(_) => None,
+        }
+    }
+
+    /// As [`Rail::complete`]. A failure breaks the pipe.
+    pub fn drive_rail<'a>(&mut self, room: &'a mut [Completion; BATCH]) -> &'a [Completion] {
+        let Way::Rail(rail) = &mut self.way else { return &[] };
+        let completions = rail.complete(room, &self.endpoint);
+        self.is_broken |= completions.iter().any(|completion| completion.error != 0);
+        completions
+    }
+
+    /// Where to register memory for reads and writes, if there can be any.
+    pub fn registrar(&self) -> Option<Registrar> {
+        if let Way::Rail(rail) = &self.way { Some(rail.registrar) } else { self.registrar }
     }
 
     fn start(&self, slot: u32) -> *mut u8 {
@@ -148,8 +247,17 @@ impl Pipe {
     /// As for [`Endpoint::post`].
     pub unsafe fn transfer(&mut self, operation: Operation, posting: Posting<'_>, channel: u32) -> bool {
         let posting = Posting { token: Token::Moved(channel).encode(self.session), ..posting };
+        if !self.flush() {
+            return false;
+        }
         // SAFETY: the caller answers for it.
-        self.flush() && self.took(unsafe { self.endpoint.post(operation, posting) })
+        let outcome = unsafe {
+            match &mut self.way {
+                Way::Rail(rail) => rail.transfer(operation, posting, &self.endpoint),
+                _ => self.endpoint.post(operation, posting),
+            }
+        };
+        self.took(outcome)
     }
 
     fn took(&mut self, outcome: std::result::Result<(), Declined>) -> bool {
@@ -236,12 +344,15 @@ impl Pipe {
     /// Sends what is staged. Returns whether the provider took it.
     pub fn flush(&mut self) -> bool {
         let Some(&slot) = self.free.last().filter(|_| self.staged > 0) else { return true };
-        let is_short = self.staged <= self.inject_limit;
+        let is_short = self.staged <= self.inject_limit && matches!(self.way, Way::Connection);
+        let (start, token) = (self.start(slot), Token::Sent(slot));
         // SAFETY: the bytes were staged. If they are posted, their buffer leaves `free` until its completion.
         let outcome = unsafe {
-            match is_short {
-                true => self.endpoint.inject(slice::from_raw_parts(self.start(slot), self.staged)),
-                false => self.endpoint.post(Operation::Send, self.posting(slot, self.staged, Token::Sent(slot))),
+            match &mut self.way {
+                _ if is_short => self.endpoint.inject(slice::from_raw_parts(start, self.staged)),
+                Way::Connection => self.endpoint.post(Operation::Send, self.posting(slot, self.staged, token)),
+                Way::Rail(rail) => rail.send((start, self.staged), token.encode(self.session), &self.endpoint),
+                Way::Unoffered(_) | Way::Offered(_) => Err(Declined::ForNow),
             }
         };
         if self.took(outcome) {

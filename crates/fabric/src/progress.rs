@@ -15,6 +15,8 @@
 //! A helper that goes back to its own work delays the peers by about one nap. If that keeps happening, a [`Backoff`]
 //! makes naps rare. Since a nap always ends in a turn, nothing that a helper leaves undone is lost; a helper that
 //! disturbs the provider while the thread is watching kicks it.
+//!
+//! A rail has no descriptor. While one is alert, watching ends after a fraction of the time for which nothing has moved.
 
 use std::io::Result;
 use std::mem::MaybeUninit;
@@ -39,7 +41,7 @@ use crate::provider::Domain;
 use crate::session::Haste;
 use crate::shield::shield;
 use crate::watch::Watch;
-use crate::{Host, Settings, lock};
+use crate::{Host, Settings, digest, lock};
 
 const NAP: Nanos = MILLI;
 /// Helpers leave connections' events and the clock to the thread, so it takes a turn after this many naps in any case.
@@ -78,7 +80,6 @@ pub struct Fabric {
     set: Arc<OwnedFd>,
     kick: OwnedFd,
     address: Option<SocketAddr>,
-    provider: String,
     timeout: Nanos,
 }
 
@@ -89,14 +90,21 @@ impl Fabric {
         let (set, kick) = (Arc::new(epoll::create(CreateFlags::CLOEXEC)?), eventfd(0, EventfdFlags::CLOEXEC)?);
         // By edge, each write is an event and the counter need never be read.
         epoll::add(&set, &kick, EventData::new_u64(KICK), EventFlags::IN | EventFlags::ET)?;
-        let domain = Domain::open(listen.unwrap_or(peer), listen.is_some())?;
+        let (domain, datagrams) = Domain::open(listen.unwrap_or(peer), listen.is_some())?;
         let address = listen.map(|_| domain.address()).transpose()?;
         // The listener is never closed.
         std::mem::forget(address.and_then(|address| shield(host, address, None)));
         let watch = (registration_limit > 0).then(|| Watch::start(host.spawn)).flatten();
-        let tools =
-            Tools { domain, cache: Cache::new(registration_limit, watch), host, set: set.clone(), last_direct: 0 };
-        let engine = Engine::new(tools, secret, Card::own(timeout, address)?);
+        let tools = Tools {
+            domain,
+            datagrams,
+            cache: Cache::new(registration_limit, watch),
+            host,
+            set: set.clone(),
+            last_direct: 0,
+        };
+        let rail = datagrams.map_or(0, |datagrams| digest(datagrams.0.provider().as_bytes()) as u64);
+        let engine = Engine::new(tools, secret, Card::own(timeout, rail, address)?);
         let fabric = &*Box::leak(Box::new(Self {
             shared: Mutex::new(Shared { engine, posture: Posture::Working }),
             last_help: AtomicU64::new(0),
@@ -107,7 +115,6 @@ impl Fabric {
             set,
             kick,
             address,
-            provider: domain.provider(),
             timeout,
         }));
         (host.spawn)("tollfree-fabric", Box::new(move || fabric.run(may_spin))).map(|()| fabric)
@@ -116,11 +123,6 @@ impl Fabric {
     /// Where it listens.
     pub fn address(&self) -> Option<SocketAddr> {
         self.address
-    }
-
-    /// libfabric's name for the provider.
-    pub fn provider(&self) -> &str {
-        &self.provider
     }
 
     /// What the registration cache has done.
@@ -164,7 +166,7 @@ impl Fabric {
         if is_clogged {
             shared.engine.turn(haste);
         }
-        if is_clogged || sessions != shared.engine.sessions.len() {
+        if is_clogged || sessions != shared.engine.sessions.len() || shared.engine.alert_since().is_some() {
             self.rouse(shared, Posture::Watching);
         }
         result
@@ -188,6 +190,8 @@ impl Fabric {
         if has_worked {
             // A turn that moves megabytes takes longer than `JUST_NOW`.
             self.last_help.store(clock::now(), Relaxed);
+        }
+        if has_worked || shared.engine.alert_since().is_some() {
             self.rouse(shared, Posture::Watching);
         }
     }
@@ -313,6 +317,7 @@ impl Fabric {
         // A provider that has declined something gives no sign when it is ready.
         let is_brief = engine.sessions.values().any(|session| session.pipe.has_staged());
         let time = if is_brief { Some(NAP) } else { (!engine.sessions.is_empty()).then(|| engine.period()) };
+        let time = engine.alert_since().map(|since| (clock::now().saturating_sub(since) / 8).min(NAP)).or(time);
         let [completions, events] = engine.tools.domain.descriptors();
         shared.posture = Posture::Watching;
         drop(shared);

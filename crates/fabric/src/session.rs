@@ -17,6 +17,7 @@ use crate::channel::{Answer, Need, State, Status, Tools, refusal};
 use crate::handshake::{Card, Handshake};
 use crate::importer::{Importer, Transfer, WINDOW};
 use crate::pipe::{Pipe, Token};
+use crate::provider::{BATCH, Completion};
 use crate::relay::StandIn;
 use crate::secret::Secret;
 use crate::wire::{Head, Kind};
@@ -107,7 +108,27 @@ impl Session {
         Ok(())
     }
 
-    fn receive(&mut self, mut message: &[u8], secret: &Secret, tools: &mut Tools) -> Result<(), Loss> {
+    /// Drives the rail, if there is one, and deals with what comes of it. Returns how many completions there were.
+    pub fn drive_rail(&mut self, tools: &mut Tools) -> Result<usize, Loss> {
+        let Stage::Ready(_, caller) = self.stage else { return Ok(0) };
+        let mut room = [Completion::default(); BATCH];
+        let completions = self.pipe.drive_rail(&mut room);
+        for completion in completions.iter().filter(|completion| completion.error == 0) {
+            match Token::decode(completion.token).1 {
+                Token::Sent(slot) => self.pipe.reclaim(slot),
+                Token::Moved(channel) => drop(self.with_importer(channel, Importer::moved)),
+                Token::Received(_) => {}
+            }
+        }
+        // SAFETY: reading a message neither drives the rail nor drops it.
+        #[allow(unsafe_code)]
+        while let Some(message) = self.pipe.rail().and_then(|rail| unsafe { rail.next() }) {
+            self.read(message, caller, tools)?;
+        }
+        Ok(completions.len())
+    }
+
+    fn receive(&mut self, message: &[u8], secret: &Secret, tools: &mut Tools) -> Result<(), Loss> {
         let caller = match &mut self.stage {
             Stage::Ready(_, caller) => *caller,
             Stage::Proven(..) => return Err(Loss::Garbage),
@@ -120,6 +141,11 @@ impl Session {
                 return step.outcome.transpose().map(drop);
             }
         };
+        self.pipe.sift(message, tools)?.map_or(Ok(()), |frames| self.read(frames, caller, tools))
+    }
+
+    /// Only frames count as signs of life, so a rail that carries nothing ends its session.
+    fn read(&mut self, mut message: &[u8], caller: Caller, tools: &mut Tools) -> Result<(), Loss> {
         self.silence = 0;
         while !message.is_empty() {
             let (head, body) = Head::take(&mut message).map_err(|_| Loss::Garbage)?;

@@ -4,12 +4,12 @@
 //!  | kind: 1 byte | the body's length: 3 bytes | channel: 4 bytes | three words of 8 bytes | body |
 //! ```
 //!
-//! Numbers are little-endian. [`VERSION`] covers this layout, the handshake's, and the records that relays carry.
+//! Numbers are little-endian. [`VERSION`] covers this layout, the handshake's, the rail's, and the records that relays carry.
 
 use tollfree_mem::link::Fault;
 
 /// The version of the protocol.
-pub const VERSION: u64 = 1;
+pub const VERSION: u64 = 2;
 /// The length of a frame without its body.
 pub const HEAD: usize = 32;
 /// The longest body.

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)] // It calls the shim.
 
+mod datagram;
 mod sys;
 #[cfg(test)]
 mod tests;
@@ -16,10 +17,14 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
+pub use datagram::{Datagrams, Port};
 use rustix::net::SocketAddrAny;
 pub use sys::{BATCH, Completion};
 
 use crate::secret::random;
+
+const NO_PROVIDER: &str = "libfabric has no provider of connections for it (see FI_PROVIDER, in which one that has none \
+    needs a second, as in efa,tcp)";
 
 /// Who may do what with registered memory. Combine them with `|`.
 pub mod rights {
@@ -35,6 +40,10 @@ pub struct Domain {
     raw: sys::Object,
     traits: sys::Traits,
 }
+
+/// A provider of either kind, as far as memory goes. A registration is good only for that provider's endpoints.
+#[derive(Clone, Copy)]
+pub struct Registrar(sys::Object);
 
 /// One connection. Dropping it discards what was posted, and the provider then touches those buffers no more.
 pub struct Endpoint(sys::Object);
@@ -83,7 +92,7 @@ unsafe fn copy(text: *const c_char) -> String {
 fn checked(result: c_int) -> Result<()> {
     match -result {
         ..=0 => Ok(()),
-        libc::ENODATA => Err(Error::new(ErrorKind::Unsupported, "libfabric has no provider for it (see FI_PROVIDER)")),
+        libc::ENODATA => Err(Error::new(ErrorKind::Unsupported, NO_PROVIDER)),
         number @ ..256 => Err(Error::from_raw_os_error(number)),
         // SAFETY: the library is loaded, since it failed, and has a constant text for every number.
         number => Err(Error::other(unsafe { copy(sys::tollfree_shim_explain(number)) })),
@@ -111,21 +120,46 @@ fn load() -> Result<()> {
     })
 }
 
+impl Registrar {
+    /// libfabric's name for it.
+    pub fn provider(self) -> String {
+        // SAFETY: the name lasts as long as the domain.
+        unsafe { copy(sys::tollfree_shim_provider(self.0)) }
+    }
+
+    /// Registers memory under a random key, unless the provider insists on choosing one.
+    ///
+    /// # Safety
+    ///
+    /// If `rights` give a peer any, the memory must stay mapped, with no reference over it, for as long as that peer
+    /// may have an operation under way.
+    pub unsafe fn register(self, start: *mut u8, size: usize, rights: i32) -> Result<Registration> {
+        let (mut raw, mut descriptor, mut address, mut key) =
+            (null_mut(), null_mut(), 0, u64::from_le_bytes(random()?));
+        // SAFETY: registering touches nothing, and the caller answers for what a peer does.
+        checked(unsafe {
+            sys::tollfree_shim_register(self.0, start, size, rights, &mut address, &mut key, &mut raw, &mut descriptor)
+        })?;
+        Ok(Registration { raw, descriptor, place: Place { address, key } })
+    }
+}
+
 impl Domain {
-    /// Opens the provider that can listen at `address`, or else one that can reach it.
-    pub fn open(address: SocketAddr, listens: bool) -> Result<Self> {
+    /// Opens the provider that can listen at `address`, or else one that can reach it. If the user prefers one that has
+    /// no connections, it opens that too.
+    pub fn open(address: SocketAddr, listens: bool) -> Result<(Self, Option<Datagrams>)> {
         load()?;
+        let datagrams = Datagrams::open(address, listens)?;
         let ([host, port], mut raw, mut traits) = (spell(address), null_mut(), sys::Traits::default());
         // SAFETY: the library is loaded, and the strings outlive the call.
         checked(unsafe {
             sys::tollfree_shim_open(host.as_ptr(), port.as_ptr(), listens.into(), &mut raw, &mut traits)
         })?;
-        Ok(Self { raw, traits })
+        Ok((Self { raw, traits }, datagrams))
     }
 
-    pub fn provider(self) -> String {
-        // SAFETY: the name lasts as long as the domain.
-        unsafe { copy(sys::tollfree_shim_provider(self.raw)) }
+    pub fn registrar(self) -> Registrar {
+        Registrar(self.raw)
     }
 
     /// The longest message that the provider copies at once.
@@ -178,22 +212,6 @@ impl Domain {
         // SAFETY: the request came from this domain, and is used up.
         checked(unsafe { sys::tollfree_shim_answer(self.raw, request.0, accepts.then_some(&mut endpoint.0)) })?;
         Ok(endpoint)
-    }
-
-    /// Registers memory under a random key, unless the provider insists on choosing one.
-    ///
-    /// # Safety
-    ///
-    /// If `rights` give a peer any, the memory must stay mapped, with no reference over it, for as long as that peer
-    /// may have an operation under way.
-    pub unsafe fn register(self, start: *mut u8, size: usize, rights: i32) -> Result<Registration> {
-        let (mut raw, mut descriptor, mut key) = (null_mut(), null_mut(), u64::from_le_bytes(random()?));
-        // SAFETY: registering touches nothing, and the caller answers for what a peer does.
-        checked(unsafe {
-            sys::tollfree_shim_register(self.raw, start, size, rights, &mut key, &mut raw, &mut descriptor)
-        })?;
-        let address = if self.traits.by_address != 0 { start.addr() as u64 } else { 0 };
-        Ok(Registration { raw, descriptor, place: Place { address, key } })
     }
 
     /// Drives the provider, and takes some of what has completed.

@@ -1,49 +1,17 @@
-/* libfabric, behind plain functions. Its data calls are inline and its structures grow, so only C should see them.
- *
- * The caller makes one call at a time. A failure is a negative libfabric error number. */
+/* libfabric, behind plain functions. Its data calls are inline and its structures grow, so only C should see them. */
 
-#define _GNU_SOURCE
+#include "shim.h"
+
 #include <dlfcn.h>
 #include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/socket.h>
 
-#include <rdma/fabric.h>
-#include <rdma/fi_cm.h>
-#include <rdma/fi_domain.h>
-#include <rdma/fi_endpoint.h>
-#include <rdma/fi_errno.h>
-#include <rdma/fi_rma.h>
-
-#define API FI_VERSION(1, 9)
-#define BATCH 16
 /* The longest write, as in importer.rs. */
 #define STRIDE (1 << 20)
-#define TRY(call) do { int failure = (int)(call); if (failure < 0) return failure; } while (0)
 
-/* The only functions that are not reached through an object. */
-static struct {
-    __typeof__(fi_getinfo) *getinfo;
-    __typeof__(fi_dupinfo) *dupinfo;
-    __typeof__(fi_freeinfo) *freeinfo;
-    __typeof__(fi_fabric) *fabric;
-    __typeof__(fi_strerror) *strerror;
-} library;
+struct library LIBRARY;
 
-struct domain {
-    struct fi_info *info;
-    struct fid_fabric *fabric;
-    struct fid_domain *domain;
-    struct fid_eq *events;
-    struct fid_cq *completions;
-    struct fid_pep *listener;
-};
-
-/* These four are mirrored in sys.rs. */
-struct traits { uint64_t inject, by_address; int descriptors[2]; };
-struct completion { uint64_t token, length; int error; };
+/* These three are mirrored in sys.rs. */
+struct traits { uint64_t inject; int descriptors[2]; };
 struct event { int kind, error; void *subject; };
 enum { REQUESTED, CONNECTED, ENDED };
 
@@ -69,38 +37,47 @@ const char *tollfree_shim_load(void)
     for (int i = 0; i < COUNT; i++)
         if (sigaction(signals[i], NULL, &after) == 0 && is_usurped(&after))
             sigaction(signals[i], &before[i], NULL);
-#define FIND(name) (library.name = dlsym(handle, "fi_" #name))
+#define FIND(name) (LIBRARY.name = dlsym(handle, "fi_" #name))
     return FIND(getinfo) && FIND(dupinfo) && FIND(freeinfo) && FIND(fabric) && FIND(strerror) ? NULL : dlerror();
 }
 
 const char *tollfree_shim_explain(int error)
 {
-    return library.strerror(error);
+    return LIBRARY.strerror(error);
 }
 
-/* Finds a provider for a local address, if `flags` has FI_SOURCE, or for a peer's. */
-static int find(const char *provider, const char *host, const char *port, uint64_t flags, struct fi_info **found)
+/* What is asked of either kind of endpoint. Null if there is no memory. */
+struct fi_info *tollfree_shim_hints(const char *provider, enum fi_ep_type type)
 {
-    struct fi_info *hints = library.dupinfo(NULL);
+    struct fi_info *hints = LIBRARY.dupinfo(NULL);
     if (!hints)
-        return -FI_ENOMEM;
-    hints->caps = FI_MSG | FI_RMA;
+        return NULL;
     hints->mode = FI_RX_CQ_DATA;
-    hints->addr_format = strchr(host, ':') ? FI_SOCKADDR_IN6 : FI_SOCKADDR_IN;
-    hints->ep_attr->type = FI_EP_MSG;
-    /* Messages keep their order, as do writes, and a message that follows a write shows that the write has landed. */
-    hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS | FI_ORDER_SAW | FI_ORDER_WAW;
-    hints->ep_attr->max_order_waw_size = STRIDE;
-    /* Messages are read in the order of their completions. */
-    hints->rx_attr->comp_order = FI_ORDER_STRICT;
+    hints->ep_attr->type = type;
     hints->domain_attr->threading = FI_THREAD_DOMAIN;
     hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
     /* A message that finds no buffer posted waits for one. */
     hints->domain_attr->resource_mgmt = FI_RM_ENABLED;
     hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
     hints->fabric_attr->prov_name = provider ? strdup(provider) : NULL;
-    int result = library.getinfo(API, host, port, flags | FI_NUMERICHOST, hints, found);
-    library.freeinfo(hints);
+    return hints;
+}
+
+/* Finds a provider for a local address, if `flags` has FI_SOURCE, or for a peer's. */
+static int find(const char *provider, const char *host, const char *port, uint64_t flags, struct fi_info **found)
+{
+    struct fi_info *hints = tollfree_shim_hints(provider, FI_EP_MSG);
+    if (!hints)
+        return -FI_ENOMEM;
+    hints->caps = FI_MSG | FI_RMA;
+    hints->addr_format = strchr(host, ':') ? FI_SOCKADDR_IN6 : FI_SOCKADDR_IN;
+    /* Messages keep their order, as do writes, and a message that follows a write shows that the write has landed. */
+    hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS | FI_ORDER_SAW | FI_ORDER_WAW;
+    hints->ep_attr->max_order_waw_size = STRIDE;
+    /* Messages are read in the order of their completions. */
+    hints->rx_attr->comp_order = FI_ORDER_STRICT;
+    int result = LIBRARY.getinfo(API, host, port, flags | FI_NUMERICHOST, hints, found);
+    LIBRARY.freeinfo(hints);
     return result;
 }
 
@@ -113,14 +90,13 @@ static int furnish(struct domain *d, const char *host, const char *port, int lis
     struct fi_cq_attr completions = {
         .size = mode & FI_MR_LOCAL ? 1 << 16 : 1 << 10, .format = FI_CQ_FORMAT_MSG, .wait_obj = FI_WAIT_FD};
     struct fi_eq_attr events = {.wait_obj = FI_WAIT_FD};
-    TRY(library.fabric(d->info->fabric_attr, &d->fabric, NULL));
+    TRY(LIBRARY.fabric(d->info->fabric_attr, &d->fabric, NULL));
     TRY(fi_eq_open(d->fabric, &events, &d->events, NULL));
     TRY(fi_domain(d->fabric, d->info, &d->domain, NULL));
     TRY(fi_cq_open(d->domain, &completions, &d->completions, NULL));
     TRY(fi_control(&d->completions->fid, FI_GETWAIT, &traits->descriptors[0]));
     TRY(fi_control(&d->events->fid, FI_GETWAIT, &traits->descriptors[1]));
     traits->inject = d->info->tx_attr->inject_size;
-    traits->by_address = (mode & FI_MR_VIRT_ADDR) != 0;
     if (!listens)
         return 0;
     TRY(fi_passive_ep(d->fabric, d->info, &d->listener, NULL));
@@ -135,17 +111,22 @@ void tollfree_shim_close(void *object)
         fi_close(object);
 }
 
+/* Undoes an opening that failed half-way. */
+void tollfree_shim_discard(struct domain *d)
+{
+    void *objects[] = {d->listener, d->completions, d->domain, d->events, d->fabric};
+    for (size_t i = 0; i < sizeof objects / sizeof *objects; i++)
+        tollfree_shim_close(objects[i]);
+    LIBRARY.freeinfo(d->info);
+    free(d);
+}
+
 int tollfree_shim_open(const char *host, const char *port, int listens, struct domain **opened, struct traits *traits)
 {
     struct domain *d = *opened = calloc(1, sizeof *d);
     int result = d ? furnish(d, host, port, listens, traits) : -FI_ENOMEM;
-    if (d && result < 0) {
-        void *objects[] = {d->listener, d->completions, d->domain, d->events, d->fabric};
-        for (size_t i = 0; i < sizeof objects / sizeof *objects; i++)
-            tollfree_shim_close(objects[i]);
-        library.freeinfo(d->info);
-        free(d);
-    }
+    if (d && result < 0)
+        tollfree_shim_discard(d);
     return result;
 }
 
@@ -178,7 +159,7 @@ int tollfree_shim_connect(struct domain *d, const char *host, const char *port, 
     int result = fi_endpoint(d->domain, info, endpoint, NULL);
     if (result == 0 && (result = attach(d, *endpoint)) == 0)
         result = fi_connect(*endpoint, info->dest_addr, NULL, 0);
-    library.freeinfo(info);
+    LIBRARY.freeinfo(info);
     return result;
 }
 
@@ -190,13 +171,14 @@ int tollfree_shim_answer(struct domain *d, struct fi_info *request, struct fid_e
         fi_reject(d->listener, request->handle, NULL, 0);
     if (result == 0 && (result = attach(d, *endpoint)) == 0)
         result = fi_accept(*endpoint, NULL, 0);
-    library.freeinfo(request);
+    LIBRARY.freeinfo(request);
     return result;
 }
 
-/* `rights` has a bit each for reading and writing by this side, and then by the peer. The provider may change the key. */
-int tollfree_shim_register(
-    struct domain *d, void *start, size_t size, int rights, uint64_t *key, struct fid_mr **region, void **descriptor)
+/* `rights` has a bit each for reading and writing by this side, and then by the peer. The provider may change the key.
+ * `address` becomes what a peer calls the first byte. */
+int tollfree_shim_register(struct domain *d, void *start, size_t size, int rights, uint64_t *address, uint64_t *key,
+    struct fid_mr **region, void **descriptor)
 {
     uint64_t access = (rights & 1 ? FI_SEND | FI_WRITE : 0) | (rights & 2 ? FI_RECV | FI_READ : 0)
         | (rights & 4 ? FI_REMOTE_READ : 0) | (rights & 8 ? FI_REMOTE_WRITE : 0);
@@ -204,6 +186,7 @@ int tollfree_shim_register(
     if (bytes > 0 && bytes < 8)
         *key >>= 64 - 8 * bytes;
     TRY(fi_mr_reg(d->domain, start, size, access, 0, *key, 0, region, NULL));
+    *address = d->info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)start : 0;
     *key = fi_mr_key(*region);
     *descriptor = fi_mr_desc(*region);
     return 0;
@@ -239,19 +222,24 @@ int tollfree_shim_move(struct fid_ep *endpoint, void *start, size_t size, void *
 }
 
 /* Drives the provider, and takes up to BATCH completions. Returns how many. */
-int tollfree_shim_complete(struct domain *d, struct completion *taken)
+int tollfree_shim_take(struct fid_cq *completions, struct completion *taken)
 {
     struct fi_cq_msg_entry entries[BATCH];
-    ssize_t count = fi_cq_read(d->completions, entries, BATCH);
+    ssize_t count = fi_cq_read(completions, entries, BATCH);
     for (ssize_t i = 0; i < count; i++)
         taken[i] = (struct completion){(uint64_t)entries[i].op_context, entries[i].len, 0};
     if (count != -FI_EAVAIL)
         return count < 0 ? 0 : (int)count;
     struct fi_cq_err_entry failure = {0};
-    if (fi_cq_readerr(d->completions, &failure, 0) <= 0)
+    if (fi_cq_readerr(completions, &failure, 0) <= 0)
         return 0;
     *taken = (struct completion){(uint64_t)failure.op_context, 0, failure.err ? abs(failure.err) : FI_EIO};
     return 1;
+}
+
+int tollfree_shim_complete(struct domain *d, struct completion *taken)
+{
+    return tollfree_shim_take(d->completions, taken);
 }
 
 /* Takes an event of a connection's, if there is one. Its subject is a request, or else an endpoint. */

@@ -1,4 +1,4 @@
-//! The declarations of `shim.c`.
+//! The declarations of `shim.c` and `datagram.c`.
 
 use std::ffi::{c_char, c_int, c_void};
 
@@ -13,7 +13,6 @@ pub type Object = *mut c_void;
 #[repr(C)]
 pub struct Traits {
     pub inject: u64,
-    pub by_address: u64,
     pub descriptors: [c_int; 2],
 }
 
@@ -58,6 +57,7 @@ unsafe extern "C" {
         start: *mut u8,
         size: usize,
         rights: c_int,
+        address: &mut u64,
         key: &mut u64,
         region: &mut Object,
         descriptor: &mut Object,
@@ -78,4 +78,47 @@ unsafe extern "C" {
     pub fn tollfree_shim_complete(domain: Object, taken: &mut [Completion; BATCH]) -> c_int;
     pub fn tollfree_shim_event(domain: Object, taken: &mut Event) -> c_int;
     pub fn tollfree_shim_may_sleep(domain: Object) -> c_int;
+
+    pub fn tollfree_shim_datagrams(
+        provider: *const c_char,
+        host: *const c_char,
+        is_local: c_int,
+        opened: &mut Object,
+    ) -> c_int;
+    pub fn tollfree_shim_port_open(
+        domain: Object,
+        connection: Object,
+        opened: &mut Object,
+        name: *mut u8,
+        size: &mut usize,
+    ) -> c_int;
+    pub fn tollfree_shim_port_close(port: Object);
+    pub fn tollfree_shim_port_aim(port: Object, name: *const u8) -> c_int;
+    pub fn tollfree_shim_port_receive(
+        port: Object,
+        at: *mut u8,
+        size: usize,
+        descriptor: Object,
+        token: u64,
+        tag: u64,
+    ) -> c_int;
+    pub fn tollfree_shim_port_send(
+        port: Object,
+        at: *mut u8,
+        size: usize,
+        descriptor: Object,
+        token: u64,
+        tag: u64,
+    ) -> c_int;
+    pub fn tollfree_shim_port_move(
+        port: Object,
+        at: *mut u8,
+        size: usize,
+        descriptor: Object,
+        token: u64,
+        writes: c_int,
+        address: u64,
+        key: u64,
+    ) -> c_int;
+    pub fn tollfree_shim_port_complete(port: Object, taken: &mut [Completion; BATCH]) -> c_int;
 }

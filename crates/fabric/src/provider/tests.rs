@@ -30,10 +30,11 @@ fn drive(domain: Domain, mut is_over: impl FnMut(Option<Event>) -> bool) {
 
 #[test]
 fn a_write_needs_the_random_key_and_the_right() {
-    let domain = Domain::open(([127, 0, 0, 1], 0).into(), true).unwrap();
+    let domain = Domain::open(([127, 0, 0, 1], 0).into(), true).unwrap().0;
     let [source, target] = [(); 2].map(|()| Region::private(PAGE).unwrap());
     // SAFETY: no reference covers the memory, which outlives the endpoints.
-    let register = |memory: &Region, rights| unsafe { domain.register(memory.as_ptr(), PAGE, rights) }.unwrap();
+    let register =
+        |memory: &Region, rights| unsafe { domain.registrar().register(memory.as_ptr(), PAGE, rights) }.unwrap();
     let own = register(&source, rights::SOURCE);
     let [readable, writable] = [0, rights::PEER_WRITES].map(|more| register(&target, rights::PEER_READS | more));
     assert!(readable.place.key.abs_diff(writable.place.key) > 1 << 20);
