@@ -80,3 +80,26 @@ fn a_node_that_is_started_again_rejoins_and_one_that_does_not_fit_is_told_why() 
     start(&network, 2, &role, "that node is at 10.0.0.2:7001 already", numbered(1, 2)).finish();
     root.finish();
 }
+
+#[test]
+fn node_0_rejoins_each_time_it_is_started_again_while_any_other_node_is_left() {
+    let role = role(|_| {
+        let _region = export("name", 8, Access::Read);
+        let addresses = Nodes::join().unwrap().addresses().to_vec();
+        assert_eq!(format!("{addresses:?}"), "[10.0.0.1:7000, 10.0.0.2:7001, 10.0.0.3:7002]");
+        linger();
+        Import::open("10.0.0.1:7000/name").unwrap().fetch(0, &mut [0]).unwrap();
+    });
+    let Some(network) = Network::new(3) else { return };
+    let mut nodes = [0, 1, 2].map(|id| start(&network, id, &role, "", numbered(id, 3)));
+    nodes.iter_mut().for_each(Child::await_signal);
+    let [mut root, survivor, other] = nodes;
+    other.kill();
+    for _ in 0..2 {
+        root.kill();
+        root = start(&network, 0, &role, "", numbered(0, 3));
+        root.await_signal();
+    }
+    start(&network, 2, &role, "", numbered(2, 3)).finish();
+    survivor.finish();
+}

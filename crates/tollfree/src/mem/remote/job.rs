@@ -1,7 +1,9 @@
 //! How the nodes of a job learn each other's addresses: each calls a server of node 0's, which answers when all have.
 //!
-//! The server stays, so a node that is started again gets the same answer at once.
+//! The server stays, so a node that is started again gets the same answer at once. In case that is node 0, every other
+//! node keeps a call with the whole answer pending there, and makes it again when it fails.
 
+use std::collections::BTreeMap;
 use std::io::{Error, ErrorKind, Result};
 use std::net::SocketAddr;
 use std::sync::OnceLock;
@@ -15,9 +17,11 @@ use crate::rpc::{Client, Request, Server};
 use crate::sync::Mutex;
 
 /// The last part is the version of the messages.
-const NAME: &str = "tollfree.nodes.1";
+const NAME: &str = "tollfree.nodes.2";
 const PATIENCE: Duration = Duration::from_secs(120);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// How often a node looks for a node 0 that has died.
+const VIGIL: Duration = Duration::from_secs(1);
 
 /// A node's number, how many it takes there to be, and its address.
 type Arrival = (usize, usize, SocketAddr);
@@ -37,8 +41,10 @@ pub fn join() -> Result<(usize, Vec<SocketAddr>)> {
         if id == 0 {
             open_office(count)?;
         }
-        let addresses = report(resolve(root)?, (id, count, own))?;
-        JOINED.get_or_init(|| addresses);
+        let (root, arrival) = (resolve(root)?, (id, count, own));
+        if JOINED.set(report(root, arrival)?).is_ok() && id > 0 {
+            door::spawn("tollfree-nodes", move || remind(root, arrival, JOINED.wait()))?;
+        }
     }
     Ok((id, JOINED.wait().clone()))
 }
@@ -59,7 +65,17 @@ fn report(root: SocketAddr, arrival: Arrival) -> Result<Vec<SocketAddr>> {
             connected => break connected.map_err(explain)?,
         }
     };
-    client.call_value(&arrival).map_err(explain)
+    client.call_value(&(arrival, &[] as &[SocketAddr])).map_err(explain)
+}
+
+fn remind(root: SocketAddr, arrival: Arrival, all: &[SocketAddr]) {
+    let address = format!("{root}/{NAME}");
+    loop {
+        // A short job is over before it pays for this.
+        std::thread::sleep(VIGIL);
+        // It returns only if node 0 has gone, or is another job's.
+        let _ = Client::connect(&address).and_then(|client| client.call_value::<_, ()>(&(arrival, all)));
+    }
 }
 
 fn open_office(count: usize) -> Result<()> {
@@ -76,16 +92,16 @@ fn open_office(count: usize) -> Result<()> {
 /// An answer fails only if its node has gone, which concerns nobody else.
 fn serve(server: &Server, count: usize) {
     let (mut addresses, mut waiting) = (vec![None; count], Vec::<(usize, Request)>::new());
-    let mut end = Instant::now();
+    let (mut end, mut reminders) = (Instant::now(), BTreeMap::new());
     loop {
         let next = if waiting.is_empty() { server.receive() } else { crate::with_deadline(end, || server.receive()) };
         if let Ok(request) = next {
             if waiting.is_empty() {
                 end = Instant::now() + PATIENCE;
             }
-            match request.value().map_err(|error| error.to_string()).and_then(|arrival| enter(&mut addresses, arrival))
-            {
-                Ok(id) => waiting.push((id, request)),
+            match admit(&mut addresses, &request) {
+                Ok((id, false)) => waiting.push((id, request)),
+                Ok((id, true)) => drop(reminders.insert(id, request)),
                 Err(why) => drop(request.fail(&why)),
             }
         }
@@ -99,6 +115,18 @@ fn serve(server: &Server, count: usize) {
             waiting.drain(..).for_each(|(_, request)| drop(request.fail(&why)));
         }
     }
+}
+
+/// Enters all that a node knows, or nothing. Returns its number, and whether it has joined before.
+fn admit(addresses: &mut Vec<Option<SocketAddr>>, request: &Request) -> std::result::Result<(usize, bool), String> {
+    let (arrival, all): (Arrival, Vec<SocketAddr>) = request.value().map_err(|error| error.to_string())?;
+    let mut entered = addresses.clone();
+    let id = enter(&mut entered, arrival)?;
+    for (other, &address) in all.iter().enumerate() {
+        enter(&mut entered, (other, all.len(), address))?;
+    }
+    *addresses = entered;
+    Ok((id, !all.is_empty()))
 }
 
 fn enter(addresses: &mut [Option<SocketAddr>], (id, count, address): Arrival) -> std::result::Result<usize, String> {
