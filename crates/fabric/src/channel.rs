@@ -14,7 +14,8 @@ use tollfree_mem::offer::{Offer, Problem, Verdict};
 use crate::Host;
 use crate::cache::Cache;
 use crate::gateway::Gateway;
-use crate::importer::Importer;
+use crate::importer::{Importer, LONG};
+use crate::lot::Lots;
 use crate::pipe::Pipe;
 use crate::provider::{Datagrams, Domain, Place, Registration};
 use crate::relay::{Relay, StandIn};
@@ -57,6 +58,7 @@ pub struct Tools {
     pub datagrams: Option<Datagrams>,
     /// Its registrations are the datagram provider's, if there is one.
     pub cache: Cache<Registration>,
+    pub lots: Lots,
     pub host: Host,
     /// The epoll set of the local sockets that the engine's thread watches.
     pub set: Arc<OwnedFd>,
@@ -121,21 +123,29 @@ impl State {
     }
 
     /// Takes the offer on a knock's socket, if it has come, and answers the peer. `Some(None)` if that was a refusal.
-    pub fn seat(socket: &OwnedFd, (session, id): (u32, u32), pipe: &mut Pipe, tools: &Tools) -> Option<Option<Self>> {
+    pub fn seat(
+        socket: &OwnedFd,
+        (session, id): (u32, u32),
+        pipe: &mut Pipe,
+        tools: &mut Tools,
+    ) -> Option<Option<Self>> {
         let seated = match Offer::receive(socket.as_fd()) {
             Err(Problem::Kernel(Errno::AGAIN)) => return None,
             Err(Problem::HungUp) => Err(Head::new(Kind::Unknown, id, [])),
             Ok((offer, [None, ..])) => Err(refusal(id, offer.verdict)),
             Ok((offer, [Some(link), Some(socket), Some(beacon), region])) => (|| {
                 let beacon = Beacon::open(beacon.as_fd())?;
-                let memory = region.map(|file| Gateway::map(file.as_fd(), offer)).transpose()?;
+                let memory = region.as_ref().map(|file| Gateway::map(file.as_fd(), offer)).transpose()?;
+                let (size, is_writable) = (offer.size as usize, offer.verdict == Verdict::ReadWrite);
+                // No transfer of a short region goes direct, and a device may refuse to pin a long one.
+                let tenancy = region
+                    .filter(|_| size >= LONG)
+                    .and_then(|file| tools.lots.lease((file.as_fd(), size), is_writable, session, pipe.registrar()?));
                 tools.watch(&socket, session, id)?;
                 // Joining comes last: a link that was never joined leaves no trace.
                 let link = Link::open(link.as_fd(), socket)?;
                 Ok(match memory {
-                    Some(memory) => {
-                        (offer, Self::Gateway(Gateway::new(id, offer, memory, link, beacon, pipe.registrar())))
-                    }
+                    Some(memory) => (offer, Self::Gateway(Gateway::new(id, offer, memory, link, beacon, tenancy))),
                     None => (offer, Self::Relay(Relay::new(id, link, None))),
                 })
             })()

@@ -104,6 +104,7 @@ impl Engine {
             self.resolve(address, Err(loss));
         }
         session.end(loss);
+        self.tools.lots.release(id, self.sessions.is_empty());
     }
 
     /// Takes completions, and lets every session send. Returns whether there were any.

@@ -1,10 +1,8 @@
 //! The exporting end of a region's channel: an ordinary local importer, which acts for the peer.
 //!
 //! It checks the range and the right of every message. Direct transfers are checked by the provider, against a
-//! registration that has the import's rights and a key of its own. That covers this mapping and not the program's, so
-//! after an unexport even a write that is under way reaches only the pages that were left behind.
-
-#![allow(unsafe_code)] // It registers its mapping.
+//! registration that has the import's rights and a key of its own. That covers a [lot](crate::lot), and not the program's
+//! mapping, so after an unexport even a write that is under way reaches only the pages that were left behind.
 
 use std::os::fd::BorrowedFd;
 
@@ -19,8 +17,9 @@ use tollfree_mem::ring::{CAPACITY, Producer};
 use tollfree_mem::window::Window;
 
 use crate::channel::Need;
+use crate::lot::Tenancy;
 use crate::pipe::Pipe;
-use crate::provider::{Place, Registrar, Registration, rights};
+use crate::provider::Place;
 use crate::wire::{BODY, Head, Kind};
 
 /// How many notifications the link holds. The importer never sends one that would not fit.
@@ -28,8 +27,8 @@ pub const QUEUE: u64 = (CAPACITY / Notice::SIZE) as u64;
 
 pub struct Gateway {
     id: u32,
-    // It goes before the memory does.
-    registration: Option<Registration>,
+    /// Without it, messages serve.
+    tenancy: Option<Tenancy>,
     memory: Region,
     offer: Offer,
     beacon: Beacon,
@@ -49,23 +48,11 @@ impl Gateway {
         open(file, PAGE + offer.size as usize)
     }
 
-    pub fn new(
-        id: u32,
-        offer: Offer,
-        memory: Region,
-        link: Link,
-        beacon: Beacon,
-        registrar: Option<Registrar>,
-    ) -> Self {
-        let rights = rights::PEER_READS | if offer.verdict == Verdict::ReadWrite { rights::PEER_WRITES } else { 0 };
-        let bytes = memory.window().skip(PAGE);
-        // SAFETY: no reference covers a window. The gateway lasts until the endpoint has gone, or until the peer's
-        // `Close`, which follows all its reads and writes. Where a device cannot pin so much, messages serve.
-        let registration = registrar.and_then(|it| unsafe { it.register(bytes.as_ptr(), bytes.size(), rights) }.ok());
+    pub fn new(id: u32, offer: Offer, memory: Region, link: Link, beacon: Beacon, tenancy: Option<Tenancy>) -> Self {
         let producer = Producer::default();
         Self {
             id,
-            registration,
+            tenancy,
             memory,
             offer,
             beacon,
@@ -79,7 +66,7 @@ impl Gateway {
     }
 
     pub fn place(&self) -> Option<Place> {
-        self.registration.as_ref().map(|registration| registration.place)
+        self.tenancy.as_ref()?.place()
     }
 
     /// Where sends go, if the peer may send.

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use tollfree_mem::link::Fault;
 
 use crate::channel::{Answer, Status, Waker};
-use crate::importer::Transfer;
+use crate::importer::{Importer, Transfer};
 use crate::relay::StandIn;
 use crate::{Fabric, Loss};
 
@@ -84,7 +84,8 @@ impl Channel {
     /// # Safety
     ///
     /// Until the transfer has an [`outcome`](Self::outcome), or [`recall`](Self::recall) has returned true, the buffer
-    /// must stay readable from any thread and unchanged. That of a fetch must be writable, and not used at all.
+    /// must stay readable from any thread and unchanged. That of a fetch must be writable, and not used at all. No
+    /// `recall` of the transfer may be under way when the buffer is used again.
     #[allow(unsafe_code)] // It keeps a pointer.
     #[inline]
     pub unsafe fn submit(&self, transfer: Transfer) -> Option<std::result::Result<u64, Fault>> {
@@ -104,11 +105,19 @@ impl Channel {
     /// Takes a transfer's buffer back: a send goes on from a copy, and a fetch is called off. Returns false while the
     /// provider still has the buffer itself, which ends at the latest with the session.
     pub fn recall(&self, number: u64) -> bool {
-        self.outcome(number).is_some()
-            || self.fabric.change(|engine| {
-                let session = engine.sessions.get_mut(&self.session);
-                session.and_then(|session| session.with_importer(self.id, |it| it.recall(number))).unwrap_or(true)
-            })
+        if self.outcome(number).is_some() {
+            return true;
+        }
+        // The engine goes on meanwhile, with this send too. A long copy under its lock would hold up every peer.
+        let unsent = self.with_importer(|importer| importer.unsent(number)).flatten();
+        // SAFETY: by the terms of `submit`, the buffer is readable until the caller has learnt that the send is over.
+        #[allow(unsafe_code)]
+        let mut copy = unsent.map(|bytes| unsafe { &*bytes }.to_vec()).unwrap_or_default();
+        self.with_importer(|importer| importer.recall(number, &mut copy)).unwrap_or(true)
+    }
+
+    fn with_importer<T>(&self, change: impl FnOnce(&mut Importer) -> T) -> Option<T> {
+        self.fabric.change(|engine| engine.sessions.get_mut(&self.session)?.with_importer(self.id, change))
     }
 }
 

@@ -33,7 +33,7 @@ use crate::provider::{Operation, Place, Posting, Registration, rights};
 use crate::wire::{BODY, Head, Kind};
 
 /// A transfer of this many bytes is worth the round trip that it takes to go direct.
-const LONG: usize = 256 << 10;
+pub const LONG: usize = 256 << 10;
 /// The most that one read or write moves, and how many may be under way. Other frames can pass between them.
 const STRIDE: usize = 1 << 20;
 const STRIDES: usize = 4;
@@ -83,7 +83,7 @@ struct Entry {
     grants: u64,
     /// How many of its bytes have been sent, or asked for.
     issued: usize,
-    /// Set once the program has its buffer back. For a send, it holds the bytes that were not issued by then.
+    /// Set once the program has its buffer back. For a send, it ends with the bytes that are not issued.
     copy: Option<Vec<u8>>,
 }
 
@@ -192,19 +192,32 @@ impl Importer {
         Some(number)
     }
 
+    /// The transfer with this number, unless it has ended or been recalled.
+    fn unrecalled(&mut self, number: u64) -> Option<&mut Entry> {
+        self.entries.get_mut(number.checked_sub(self.done)? as usize).filter(|entry| entry.copy.is_none())
+    }
+
+    /// The bytes that a send has still to take from the program's buffer.
+    pub fn unsent(&mut self, number: u64) -> Option<*const [u8]> {
+        let entry = self.unrecalled(number).filter(|entry| entry.transfer.direction != Direction::Fetch)?;
+        (entry.issued < entry.len()).then(|| std::ptr::from_ref(entry.rest()))
+    }
+
     /// Makes a transfer independent of its buffer. Returns whether the provider has let go of that too.
-    pub fn recall(&mut self, number: u64) -> bool {
-        let entry = number.checked_sub(self.done).and_then(|index| self.entries.get_mut(index as usize));
-        if let Some(entry) = entry.filter(|entry| entry.copy.is_none()) {
+    ///
+    /// `copy` must hold what [`unsent`](Self::unsent) gave at some earlier time. It is taken if it is needed.
+    pub fn recall(&mut self, number: u64, copy: &mut Vec<u8>) -> bool {
+        if let Some(entry) = self.unrecalled(number) {
             if entry.transfer.direction == Direction::Fetch {
                 entry.issued = entry.len();
             }
-            let copy = if entry.issued < entry.len() { entry.rest().to_vec() } else { Vec::new() };
-            self.copies += copy.len();
+            let copy = if entry.issued < entry.len() { std::mem::take(copy) } else { Vec::new() };
+            let size = copy.len();
             (entry.copy, entry.transfer.may_lend) = (Some(copy), false);
             if entry.way == Way::Direct {
                 entry.way = Way::Messages;
             }
+            self.copies += size;
             self.end_loan();
         }
         self.loan.as_ref().is_none_or(|loan| loan.number != number)

@@ -26,6 +26,7 @@ mod gateway;
 mod handle;
 mod handshake;
 mod importer;
+mod lot;
 mod pipe;
 mod progress;
 mod provider;

@@ -37,6 +37,7 @@ use crate::cache::{Cache, Tally};
 use crate::channel::Tools;
 use crate::engine::Engine;
 use crate::handshake::Card;
+use crate::lot::Lots;
 use crate::provider::Domain;
 use crate::session::Haste;
 use crate::shield::shield;
@@ -99,6 +100,7 @@ impl Fabric {
             domain,
             datagrams,
             cache: Cache::new(registration_limit, watch),
+            lots: Lots::default(),
             host,
             set: set.clone(),
             last_direct: 0,
@@ -330,7 +332,7 @@ impl Fabric {
         for event in events {
             let (token, flags) = ({ event.data }.u64(), { event.flags });
             if let Some(session) = engine.sessions.get_mut(&((token >> 32) as u32)) {
-                session.rang(token as u32, flags.intersects(EventFlags::RDHUP | EventFlags::HUP), &engine.tools);
+                session.rang(token as u32, flags.intersects(EventFlags::RDHUP | EventFlags::HUP), &mut engine.tools);
             }
         }
     }

@@ -232,7 +232,7 @@ impl Session {
     }
 
     /// Deals with a channel's local socket, which rang or hung up.
-    pub fn rang(&mut self, id: u32, has_hung_up: bool, tools: &Tools) {
+    pub fn rang(&mut self, id: u32, has_hung_up: bool, tools: &mut Tools) {
         let Some((state, _)) = self.channels.get_mut(&id) else { return };
         if let State::Knocking(socket) = state {
             match State::seat(socket, (self.id, id), &mut self.pipe, tools) {

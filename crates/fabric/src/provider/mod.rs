@@ -8,7 +8,7 @@
 mod datagram;
 mod sys;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::io::{Error, ErrorKind, Result};

@@ -6,8 +6,12 @@ use tollfree_mem::region::{PAGE, Region};
 
 use super::*;
 
+pub fn loopback() -> Domain {
+    Domain::open(([127, 0, 0, 1], 0).into(), true).unwrap().0
+}
+
 /// Connects a domain to itself.
-fn connected(domain: Domain) -> [Endpoint; 2] {
+pub fn connected(domain: Domain) -> [Endpoint; 2] {
     let (near, mut far, mut count) = (domain.connect(domain.address().unwrap()).unwrap(), None, 0);
     drive(domain, |event| {
         match event {
@@ -20,7 +24,7 @@ fn connected(domain: Domain) -> [Endpoint; 2] {
     [near, far.unwrap()]
 }
 
-fn drive(domain: Domain, mut is_over: impl FnMut(Option<Event>) -> bool) {
+pub fn drive(domain: Domain, mut is_over: impl FnMut(Option<Event>) -> bool) {
     let start = Instant::now();
     while !is_over(domain.event()) {
         domain.complete(&mut Default::default());
@@ -30,7 +34,7 @@ fn drive(domain: Domain, mut is_over: impl FnMut(Option<Event>) -> bool) {
 
 #[test]
 fn a_write_needs_the_random_key_and_the_right() {
-    let domain = Domain::open(([127, 0, 0, 1], 0).into(), true).unwrap().0;
+    let domain = loopback();
     let [source, target] = [(); 2].map(|()| Region::private(PAGE).unwrap());
     // SAFETY: no reference covers the memory, which outlives the endpoints.
     let register =
