@@ -146,7 +146,16 @@ impl Network {
 
     /// Makes a host drop the arriving packets that match an nftables expression, until the result is healed.
     pub fn drop_packets(&self, host: usize, which: &str) -> Fault<'_> {
-        let chain = format!("type filter hook input priority 0; iifname eth0 {which} counter drop;");
+        self.filter(host, &format!("{which} counter drop"))
+    }
+
+    /// As [`drop_packets`](Self::drop_packets), but they are only counted.
+    pub fn count_packets(&self, host: usize, which: &str) -> Fault<'_> {
+        self.filter(host, &format!("{which} counter"))
+    }
+
+    fn filter(&self, host: usize, rule: &str) -> Fault<'_> {
+        let chain = format!("type filter hook input priority 0; iifname eth0 {rule};");
         let fault = Fault(self, host);
         fault.nft(&format!("table inet fault {{\nchain input {{ {chain} }}\n}}\n"));
         fault
@@ -163,8 +172,16 @@ impl Fault<'_> {
 
     /// How many packets it has dropped.
     pub fn count(&self) -> u64 {
+        self.counter("packets")
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.counter("bytes")
+    }
+
+    fn counter(&self, name: &str) -> u64 {
         let table = self.nft("list table inet fault\n");
-        table.split_once("counter packets ").unwrap().1.split(' ').next().unwrap().parse().unwrap()
+        table.split_whitespace().skip_while(|word| *word != name).nth(1).unwrap().parse().unwrap()
     }
 
     pub fn heal(self) {

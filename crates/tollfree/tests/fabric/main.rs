@@ -4,6 +4,7 @@
 
 #[path = "../../examples/all_to_all.rs"]
 mod all_to_all;
+mod datagrams;
 mod faults;
 mod hosts;
 mod jobs;

@@ -1,6 +1,8 @@
 //! What only shows between hosts. The tests in `mem` cover the rest, on both transports.
 
 use std::io::{ErrorKind, Read, Write};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::thread;
 use std::time::Instant;
 
 use tollfree::mem::stream::{self, Listener};
@@ -33,7 +35,7 @@ fn a_peer_on_this_host_uses_shared_memory_and_one_on_another_the_network() {
         import.notify(0, &word.to_le_bytes(), word).unwrap();
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         let ways = (maps.contains("memfd:tollfree-region"), maps.contains("libfabric"), tcp_sockets("01"));
-        assert_eq!(ways, if part == "near" { (true, false, 0) } else { (false, true, 1) });
+        assert_eq!(ways, if part == "near" { (true, false, 0) } else { (false, true, 1 + usize::from(is_on_rxm())) });
     });
     let Some(network) = Network::new(2) else { return };
     let exporter = network.node(0, &role, "exporter", &[]);
@@ -116,7 +118,7 @@ fn a_buffer_that_is_taken_back_early_is_left_alone_and_its_send_goes_on() {
         let (import, mut fetched) = (import(0, "region"), vec![0; LARGE]);
         for round in 0..12 {
             // Each round takes the buffers back at a later stage.
-            let pause = || std::thread::sleep(std::time::Duration::from_micros(round * round * 50));
+            let pause = || thread::sleep(std::time::Duration::from_micros(round * round * 50));
             let send = import.start_send(0, pattern(round, LARGE));
             pause();
             let mut buffer = send.into_buffer();
@@ -162,6 +164,52 @@ fn a_deadline_ends_a_transfer_to_a_stopped_exporter() {
     importer.finish();
 }
 
+/// A fault holds the copy up near its end, until another thread has had an answer from another host.
+#[test]
+fn copying_the_rest_of_a_send_that_is_given_up_holds_up_no_other_transfer() {
+    const HUGE: usize = 48 << 20;
+    static PAGE: AtomicUsize = AtomicUsize::new(0);
+    static IS_HELD: AtomicBool = AtomicBool::new(false);
+    extern "C" fn hold(_: i32) {
+        IS_HELD.store(true, Relaxed);
+        eventually(|| !IS_HELD.load(Relaxed));
+    }
+    // SAFETY: the page is inside the message, and a fault there interrupts nothing but a copy.
+    let protect = |access| assert_eq!(unsafe { libc::mprotect(PAGE.load(Relaxed) as *mut _, 4096, access) }, 0);
+    let role = role(|part| {
+        if part == "exporter" {
+            let _region = export("region", HUGE, Access::ReadWrite);
+            return linger();
+        }
+        let (stopped, other, mut bytes) = (import(0, "region"), import(2, "region"), pattern(1, HUGE));
+        PAGE.store((bytes.as_ptr().addr() + HUGE - 8192).next_multiple_of(4096), Relaxed);
+        // SAFETY: the handler only waits.
+        unsafe { libc::signal(libc::SIGSEGV, hold as *const () as usize) };
+        protect(libc::PROT_NONE);
+        linger();
+        thread::scope(|scope| {
+            scope.spawn(|| waits(|| stopped.send(0, &bytes)));
+            eventually(|| IS_HELD.load(Relaxed));
+            other.fetch(0, &mut [0]).unwrap();
+            protect(libc::PROT_READ | libc::PROT_WRITE);
+            IS_HELD.store(false, Relaxed);
+        });
+        bytes.fill(0);
+        linger();
+        stopped.fetch(0, &mut bytes).unwrap();
+        assert!(bytes == pattern(1, HUGE));
+    });
+    let Some(network) = Network::new(3) else { return };
+    let [exporter, _other] = [0, 2].map(|host| network.node(host, &role, "exporter", &[]));
+    let mut importer = network.client(1, &role, "importer", &[]);
+    importer.await_signal();
+    exporter.freeze();
+    importer.resume();
+    importer.await_signal();
+    exporter.thaw();
+    importer.finish();
+}
+
 #[test]
 fn a_client_that_does_not_listen_lends_an_extent_and_its_last_bytes_survive_its_exit() {
     let role = role(|part| {
@@ -179,7 +227,7 @@ fn a_client_that_does_not_listen_lends_an_extent_and_its_last_bytes_survive_its_
         region.write(0, &pattern(1, LARGE)).unwrap();
         let extent = Extent::new(&region, 0..LARGE).unwrap();
         assert!(Client::connect(&name).unwrap().call_value::<_, bool>(&extent).unwrap());
-        assert_eq!(tcp_sockets("0A"), 0);
+        assert_eq!(tcp_sockets("0A"), usize::from(is_on_rxm()));
         stream::connect(&name).unwrap().1.write_all(&pattern(2, LARGE)).unwrap();
     });
     let Some(network) = Network::new(2) else { return };
@@ -214,25 +262,4 @@ fn nothing_is_left_of_peers_that_have_gone() {
     let exporter = network.node(0, &role, "exporter", &[]);
     (0..2).for_each(|_| network.client(1, &role, "importer", &[]).finish());
     exporter.finish();
-}
-
-#[test]
-fn an_exporter_out_of_descriptors_says_so_and_recovers() {
-    let role = role(|part| {
-        if part == "exporter" {
-            let (_region, limit) = (export("region", 8, Access::ReadWrite), Some(holdings()[0] as u64 + 24));
-            let limit = rustix::process::Rlimit { current: limit, maximum: limit };
-            rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();
-            return linger();
-        }
-        let open = || Import::open(&format!("{}/region", address(0)));
-        let mut imports: Vec<_> = (0..32).map(|_| open()).collect();
-        fails(imports.pop().unwrap(), ErrorKind::QuotaExceeded, "no descriptors");
-        imports[0].as_ref().unwrap().send(0, b"x").unwrap();
-        drop(imports);
-        eventually(|| open().is_ok());
-    });
-    let Some(network) = Network::new(2) else { return };
-    let _exporter = network.node(0, &role, "exporter", &[]);
-    network.client(1, &role, "importer", &[]).finish();
 }

@@ -2,7 +2,7 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::thread;
+use std::{env, fs, thread};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tollfree::mem::{self, Access, Import, Region, stream};
@@ -20,15 +20,6 @@ fn another_process_imports_by_name_while_the_exporter_does_nothing() {
     let (_dog, (region, name)) = (watchdog(), exported(5000, Access::ReadWrite));
     importer.start(&name).finish();
     assert_eq!(&contents(&region)[4994..], b"\0hello");
-}
-
-/// `.ci/fabric-check` runs these tests again with the variable set.
-#[test]
-fn a_name_leads_over_the_transport_that_was_asked_for() {
-    let (_dog, (region, import)) = (watchdog(), pair(8));
-    import.notify(0, &[], 0).unwrap();
-    let is_forced = std::env::var("TOLLFREE_TRANSPORT").is_ok_and(|transport| transport == "fabric");
-    assert_eq!(region.wait().unwrap().sender().is_remote(), is_forced);
 }
 
 #[test]
@@ -160,9 +151,34 @@ fn unexport_loses_no_send_that_succeeded_and_no_write_of_the_exporters() {
     }
 }
 
+/// `.ci/fabric-check` runs these tests again on each transport, and they would pass on the wrong one too.
+#[test]
+fn a_name_leads_over_the_transport_that_was_asked_for() {
+    let alone = role(|_| {
+        let ((region, import), is_forced) = (pair(8), env::var("TOLLFREE_TRANSPORT").is_ok_and(|way| way == "fabric"));
+        import.notify(0, b"x", 0).unwrap();
+        assert_eq!(region.wait().unwrap().sender().is_remote(), is_forced);
+        let table = fs::read_to_string("/proc/net/tcp").unwrap();
+        let is_connected = |inode: &str| {
+            let mut rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
+            rows.any(|row| row[3] == "01" && format!("socket:[{}]", row[9]) == inode)
+        };
+        let files = fs::read_dir("/proc/self/fd").unwrap().filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        let ends = files.filter(|file| is_connected(&file.to_string_lossy())).count();
+        assert_eq!(ends, if is_forced { 2 + 2 * usize::from(is_on_rxm()) } else { 0 });
+    });
+    let _dog = watchdog();
+    alone.start("").finish();
+}
+
 #[test]
 fn nothing_is_left_of_what_was_dropped() {
     let alone = role(|name| {
+        // Between hosts, a process keeps libfabric's threads and descriptors, and its session with each peer.
+        let _first = pair(8);
+        let_others_sleep();
+        // The first count may still include what that pair needed only to meet.
+        let is_back_at = |counts: [usize; 3]| holdings().into_iter().zip(counts).all(|(now, then)| now <= then);
         let before = holdings();
         let (region, server) = (Region::new(64, Access::ReadWrite).unwrap(), Server::bind(name).unwrap());
         let (listener, handler) = (stream::Listener::bind(name).unwrap(), region.handle(|_, _| {}).unwrap());
@@ -172,9 +188,9 @@ fn nothing_is_left_of_what_was_dropped() {
             Import::open(name).unwrap().notify(0, b"x", 0).unwrap();
             drop((Client::connect(name).unwrap(), stream::connect(name).unwrap(), listener.accept().unwrap()));
         }
-        eventually(|| holdings() == idle);
+        eventually(|| is_back_at(idle));
         drop((region, server, listener, handler));
-        eventually(|| holdings() == before);
+        eventually(|| is_back_at(before));
     });
     let _dog = watchdog();
     alone.start(&name()).finish();
@@ -185,7 +201,8 @@ fn an_exporter_out_of_descriptors_says_so_and_recovers() {
     let exporter = role(|name| {
         let region = Region::new(8, Access::ReadWrite).unwrap();
         region.export(name).unwrap();
-        setrlimit(Resource::Nofile, Rlimit { current: Some(32), maximum: Some(32) }).unwrap();
+        let limit = Some(holdings()[0] as u64 + 24);
+        setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit }).unwrap();
         linger();
     });
     let (_dog, name) = (watchdog(), name());

@@ -121,6 +121,11 @@ pub fn holdings() -> [usize; 3] {
     [count("/proc/self/fd"), count("/proc/self/task"), maps.matches("memfd:tollfree").count()]
 }
 
+/// Whether sessions move to datagram endpoints, of which each has a listening socket and a connection of its own.
+pub fn is_on_rxm() -> bool {
+    env::var("FI_PROVIDER").is_ok_and(|names| names.starts_with("tcp;ofi_rxm,"))
+}
+
 /// The part of a test that runs in another process.
 pub struct Role(String);
 
