@@ -320,10 +320,10 @@ impl Fabric {
         let is_brief = engine.sessions.values().any(|session| session.pipe.has_staged());
         let time = if is_brief { Some(NAP) } else { (!engine.sessions.is_empty()).then(|| engine.period()) };
         let time = engine.alert_since().map(|since| (clock::now().saturating_sub(since) / 8).min(NAP)).or(time);
-        let [completions, events] = engine.tools.domain.descriptors();
+        let [completions, events, signal] = engine.tools.domain.descriptors();
         shared.posture = Posture::Watching;
         drop(shared);
-        sleep_on([self.set.as_fd(), completions, events], time)
+        sleep_on([self.set.as_fd(), completions, events, signal], time)
     }
 
     fn answer_rings(&self, engine: &mut Engine) {

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)] // It calls the shim.
 
 mod datagram;
+mod signal;
 mod sys;
 #[cfg(test)]
 pub mod tests;
@@ -13,7 +14,7 @@ pub mod tests;
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::io::{Error, ErrorKind, Result};
 use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
@@ -39,6 +40,8 @@ pub mod rights {
 pub struct Domain {
     raw: sys::Object,
     traits: sys::Traits,
+    /// The completion queue's [`signal`], if that has been set aside.
+    signal: Option<RawFd>,
 }
 
 /// A provider of either kind, as far as memory goes. A registration is good only for that provider's endpoints.
@@ -155,7 +158,8 @@ impl Domain {
         checked(unsafe {
             sys::tollfree_shim_open(host.as_ptr(), port.as_ptr(), listens.into(), &mut raw, &mut traits)
         })?;
-        Ok((Self { raw, traits }, datagrams))
+        let domain = Self { raw, traits, signal: None };
+        Ok((Self { signal: signal::set_aside(domain, domain.descriptors()[0]), ..domain }, datagrams))
     }
 
     pub fn registrar(self) -> Registrar {
@@ -168,9 +172,11 @@ impl Domain {
     }
 
     /// What to sleep on, once [`may_sleep`](Self::may_sleep) has agreed.
-    pub fn descriptors(self) -> [BorrowedFd<'static>; 2] {
+    pub fn descriptors(self) -> [BorrowedFd<'static>; 3] {
+        let [completions, events] = self.traits.descriptors;
         // SAFETY: they are the queues', which are never closed.
-        self.traits.descriptors.map(|descriptor| unsafe { BorrowedFd::borrow_raw(descriptor) })
+        [completions, events, self.signal.unwrap_or(events)]
+            .map(|descriptor| unsafe { BorrowedFd::borrow_raw(descriptor) })
     }
 
     pub fn may_sleep(self) -> bool {

@@ -261,6 +261,11 @@ int tollfree_shim_event(struct domain *d, struct event *taken)
     return 1;
 }
 
+void tollfree_shim_signal(struct domain *d)
+{
+    fi_cq_signal(d->completions);
+}
+
 /* Whether the two descriptors will become readable when there is more to do. */
 int tollfree_shim_may_sleep(struct domain *d)
 {

@@ -77,6 +77,7 @@ unsafe extern "C" {
     ) -> c_int;
     pub fn tollfree_shim_complete(domain: Object, taken: &mut [Completion; BATCH]) -> c_int;
     pub fn tollfree_shim_event(domain: Object, taken: &mut Event) -> c_int;
+    pub fn tollfree_shim_signal(domain: Object);
     pub fn tollfree_shim_may_sleep(domain: Object) -> c_int;
 
     pub fn tollfree_shim_datagrams(

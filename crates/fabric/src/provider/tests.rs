@@ -57,3 +57,22 @@ fn a_write_needs_the_random_key_and_the_right() {
         assert_eq!(byte == *b"x", lands);
     }
 }
+
+/// The completion is made by the call that posts, so no packet arrives to wake anyone.
+#[test]
+fn a_sleeper_hears_of_a_completion_that_another_thread_causes() {
+    let (domain, source) = (loopback(), Region::private(PAGE).unwrap());
+    // SAFETY: no peer gets any right.
+    let own = unsafe { domain.registrar().register(source.as_ptr(), PAGE, rights::SOURCE) }.unwrap();
+    let ends = connected(domain);
+    drive(domain, |_| domain.may_sleep());
+    let [.., signal] = domain.descriptors();
+    assert!(!domain.descriptors().into_iter().any(signal::is_readable));
+
+    let posting = Posting { start: source.as_ptr(), size: 1, registration: &own, token: 1 };
+    // SAFETY: the byte and its registration outlive the endpoint.
+    assert!(unsafe { ends[0].post(Operation::Send, posting) }.is_ok());
+    assert!(domain.descriptors().into_iter().any(signal::is_readable));
+    assert_eq!(domain.complete(&mut Default::default()).len(), 1);
+    assert_eq!(signal::is_readable(signal), domain.signal.is_some(), "a poll leaves a signal that was set aside");
+}
