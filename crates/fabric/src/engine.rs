@@ -11,7 +11,7 @@ use crate::channel::Tools;
 use crate::handle::Dial;
 use crate::handshake::{Card, Handshake};
 use crate::pipe::{Pipe, Token};
-use crate::provider::{BATCH, Completion, Endpoint, Event};
+use crate::provider::{BATCH, Completion, Datagrams, Endpoint, Event};
 use crate::secret::Secret;
 use crate::session::{Haste, Session, Stage};
 use crate::shield::shield;
@@ -228,7 +228,8 @@ impl Engine {
         if let Stage::Proven(_, reply) = std::mem::replace(&mut session.stage, Stage::Ready(card, caller)) {
             session.pipe.greet(&reply);
         }
-        if card.rail != 0 && card.rail == self.card.rail {
+        let suits = |datagrams: Datagrams| card.kernel != self.card.kernel || datagrams.serves_neighbours();
+        if card.rail == self.card.rail && self.tools.datagrams.is_some_and(suits) {
             session.pipe.seek_rail();
         }
         session.silence = 0;

@@ -360,7 +360,7 @@ impl Importer {
         let bytes = entry.at(0).expose_provenance()..entry.at(entry.len()).addr();
         let register = |pages: std::ops::Range<usize>| {
             let rights = if is_fetch { rights::SOURCE | rights::SINK } else { rights::SOURCE };
-            // SAFETY: no peer gets any right.
+            // SAFETY: it asks for no right for a peer.
             unsafe { registrar?.register(std::ptr::with_exposed_provenance_mut(pages.start), pages.len(), rights) }.ok()
         };
         entry.way = Way::Messages;

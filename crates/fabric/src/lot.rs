@@ -17,12 +17,10 @@ use std::ptr::null_mut;
 use std::rc::Rc;
 
 use rustix::io::Result;
-use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use tollfree_mem::region::PAGE;
 
 use crate::provider::{Place, Registrar, Registration, rights};
-
-const BLANK: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
 
 struct Lot {
     start: *mut c_void,
@@ -47,7 +45,9 @@ pub struct Tenancy {
 impl Lot {
     fn reserve(size: usize, is_writable: bool) -> Result<Self> {
         // SAFETY: the kernel picks the address.
-        let start = unsafe { mm::mmap_anonymous(null_mut(), size, ProtFlags::empty(), BLANK) }?;
+        let start = unsafe {
+            mm::mmap_anonymous(null_mut(), size, ProtFlags::empty(), MapFlags::PRIVATE | MapFlags::NORESERVE)
+        }?;
         Ok(Self { start, size, is_writable, session: Cell::new(0), is_vacant: Cell::new(true) })
     }
 
@@ -55,14 +55,21 @@ impl Lot {
         if self.is_writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ }
     }
 
-    /// The pages must be accessible, or a transfer that goes on would crash the process.
-    fn blank(&self) -> Result<()> {
-        // SAFETY: the range is this lot's, and no reference covers it. Under `mlockall`, a mapping that was accessible
-        // from the start would be filled at once.
+    /// Returns whether the range is still this lot's. A transfer that goes on would crash the process on pages that it
+    /// could not access, so the region stays if there are no blank ones to be had.
+    fn blank(&self) -> bool {
+        // Under `mlockall`, a mapping that was accessible from the start would be filled at once.
+        let Ok(fresh) = Self::reserve(self.size, self.is_writable) else { return true };
+        // SAFETY: the ranges are these two lots', and no reference covers them.
         unsafe {
-            mm::mmap_anonymous(self.start, self.size, ProtFlags::empty(), BLANK | MapFlags::FIXED)?;
-            let _ = mm::munlock(self.start, self.size);
-            mm::mprotect(self.start, self.size, MprotectFlags::from_bits_retain(self.access().bits()))
+            let _ = mm::munlock(fresh.start, self.size);
+            if mm::mprotect(fresh.start, self.size, MprotectFlags::from_bits_retain(self.access().bits())).is_err() {
+                return true;
+            }
+            let has_moved =
+                mm::mremap_fixed(fresh.start, self.size, self.size, MremapFlags::MAYMOVE, self.start).is_ok();
+            fresh.is_vacant.set(!has_moved);
+            has_moved
         }
     }
 }
@@ -106,7 +113,8 @@ impl Lots {
         Some(Tenancy { registration, lot }).filter(|tenancy| tenancy.registration.is_some())
     }
 
-    /// Hears that a session's endpoints have closed, and whether it was the last.
+    /// Hears that a session's endpoints have closed, and whether it was the last. If so, the lots are unmapped, so
+    /// no other endpoint may be open.
     pub fn release(&mut self, session: u32, was_last: bool) {
         self.0.iter().filter(|lot| lot.session.get() == session).for_each(|lot| lot.session.set(0));
         if was_last {
@@ -124,7 +132,7 @@ impl Tenancy {
 impl Drop for Tenancy {
     fn drop(&mut self) {
         self.registration = None;
-        self.lot.is_vacant.set(self.lot.blank().is_ok());
+        self.lot.is_vacant.set(self.lot.blank());
     }
 }
 

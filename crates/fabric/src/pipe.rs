@@ -80,6 +80,8 @@ pub struct Pipe {
     /// The send buffers that the provider does not have. The last is being staged.
     free: Vec<u32>,
     staged: usize,
+    /// The receive buffers that the provider has, in the order in which messages fill them.
+    posted: VecDeque<u32>,
     /// The receive buffers that have been read, and not yet posted again.
     spent: Vec<u32>,
     /// Frames that could not wait for their turn, and found no room. Nothing overtakes them.
@@ -108,6 +110,7 @@ impl Pipe {
             inject_limit: domain.inject_limit(),
             free: (SLOTS..2 * SLOTS).collect(),
             staged: 0,
+            posted: VecDeque::new(),
             spent: Vec::new(),
             backlog: VecDeque::new(),
             backlog_size: 0,
@@ -207,7 +210,15 @@ impl Pipe {
     /// It does not once the peer has hung up. The last messages are still to be read then, and an event follows.
     fn listen(&mut self, slot: u32) -> bool {
         // SAFETY: nothing reads the buffer before its completion, and it outlives the endpoint.
-        unsafe { self.endpoint.post(Operation::Receive, self.posting(slot, SLOT, Token::Received(slot))) }.is_ok()
+        let outcome =
+            unsafe { self.endpoint.post(Operation::Receive, self.posting(slot, SLOT, Token::Received(slot))) };
+        outcome.map(|()| self.posted.push_back(slot)).is_ok()
+    }
+
+    /// Takes a receive's completion, and returns whether it came in its turn. A connection's do, but libfabric 2 has no
+    /// way to ask for that.
+    pub fn is_in_turn(&mut self, slot: u32) -> bool {
+        self.posted.pop_front() == Some(slot)
     }
 
     /// Takes back a receive buffer that has been read. Posting it can wait until an answer is on its way.

@@ -6,8 +6,8 @@
 //! rail. It makes up for three things that such a provider lacks:
 //!
 //! - **Order.** Message N carries the receiver's tag plus N, so it finds its own buffer, and buffers are read in turn.
-//!   Only the peer knows that tag, which keeps out strangers and what is left of an earlier session. Reads and writes
-//!   complete on delivery, and the importer waits for that before it sends the frame that ends their transfer.
+//!   Only the peer knows that tag, which keeps out the messages of strangers and of an earlier session. Reads and
+//!   writes complete on delivery, and the importer waits for that before it sends the frame that ends their transfer.
 //! - **A way to sleep.** A port must be polled, at both ends, whenever anything is under way. So one word on the
 //!   connection says when:
 //!
@@ -69,7 +69,7 @@ impl Rail {
     /// `buffers` must outlive it.
     pub fn open(datagrams: Datagrams, connection: &Endpoint, buffers: &Region) -> Result<Self> {
         let (registrar, memory) = (datagrams.0, Region::private(SLOTS as usize * SLOT)?);
-        // SAFETY: no peer gets any right.
+        // SAFETY: it asks for no right for a peer.
         let register = |memory: &Region, rights| unsafe { registrar.register(memory.as_ptr(), memory.size(), rights) };
         Ok(Self {
             outgoing: register(buffers, rights::SOURCE)?,

@@ -97,6 +97,7 @@ impl Session {
         match token {
             Token::Sent(slot) => self.pipe.reclaim(slot),
             Token::Moved(channel) => drop(self.with_importer(channel, Importer::moved)),
+            Token::Received(slot) if !self.pipe.is_in_turn(slot) => return Err(Loss::Garbage),
             Token::Received(slot) => {
                 // SAFETY: the buffer is recycled only below, when the message has been dealt with.
                 #[allow(unsafe_code)]

@@ -34,7 +34,10 @@ static int find(const char *provider, enum fi_ep_type type, const char *host, in
         hints->tx_attr->op_flags = FI_DELIVERY_COMPLETE;
         hints->tx_attr->size = hints->rx_attr->size = DEPTH;
     }
-    int result = LIBRARY.getinfo(API, host, NULL, host ? FI_NUMERICHOST | (is_local ? FI_SOURCE : 0) : 0, hints, found);
+    /* For a caller of an earlier version, efa does reads and writes in software. */
+    uint32_t version = LIBRARY.version() >= FI_VERSION(1, 18) ? FI_VERSION(1, 18) : API;
+    int result = LIBRARY.getinfo(version, host, NULL, host ? FI_NUMERICHOST | (is_local ? FI_SOURCE : 0) : 0,
+        hints, found);
     LIBRARY.freeinfo(hints);
     return result;
 }
@@ -53,11 +56,15 @@ static int furnish(struct domain *d, const char *provider, const char *host, int
         d->info = NULL;
         TRY(find(provider, FI_EP_RDM, host, is_local, &d->info));
     }
+    /* Before that, closing an endpoint whose peer has died can spin for ever, or harm the domain's other endpoints. */
+    if (strcmp(d->info->fabric_attr->prov_name, "efa") == 0 && LIBRARY.version() < FI_VERSION(2, 5))
+        return -FI_ENOPROTOOPT;
     TRY(LIBRARY.fabric(d->info->fabric_attr, &d->fabric, NULL));
     return fi_domain(d->fabric, d->info, &d->domain, NULL);
 }
 
-/* Fails with FI_ENODATA if the provider has no such endpoints, or has connected ones as well. */
+/* Fails with FI_ENODATA if the provider has no such endpoints, or has connected ones as well, and with
+ * FI_ENOPROTOOPT if it is too old an efa. */
 int tollfree_shim_datagrams(const char *provider, const char *host, int is_local, struct domain **opened)
 {
     struct domain *d = *opened = calloc(1, sizeof *d);
@@ -114,7 +121,7 @@ int tollfree_shim_port_open(struct domain *d, struct fid_ep *connection, struct 
 void tollfree_shim_port_close(struct port *p)
 {
     if (p) {
-        tollfree_shim_close(p->endpoint);
+        tollfree_shim_retire(p->endpoint);
         tollfree_shim_close(p->peers);
         tollfree_shim_close(p->completions);
         tollfree_shim_close(p->events);
@@ -152,13 +159,16 @@ int tollfree_shim_port_move(
                         : fi_readmsg(p->endpoint, &message, FI_COMPLETION));
 }
 
-/* As for a domain. An error of the endpoint's own comes as a failed completion. */
+/* As for a domain, but it drops what belongs to no operation of this side's, since a stranger can cause that. A port
+ * that is really broken carries no more beats. */
 int tollfree_shim_port_complete(struct port *p, struct completion *taken)
 {
     struct fi_eq_err_entry failure = {0};
-    int count = tollfree_shim_take(p->completions, taken);
-    if (count > 0 || fi_eq_readerr(p->events, &failure, 0) <= 0)
-        return count;
-    *taken = (struct completion){0, 0, FI_EIO};
-    return 1;
+    int count = tollfree_shim_take(p->completions, taken), kept = 0;
+    if (count == 0)
+        fi_eq_readerr(p->events, &failure, 0);
+    for (int i = 0; i < count; i++)
+        if (taken[i].token != 0)
+            taken[kept++] = taken[i];
+    return kept;
 }

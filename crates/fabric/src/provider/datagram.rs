@@ -1,7 +1,7 @@
 //! A provider whose endpoints have no connections, as owned values.
 
 use std::ffi::CString;
-use std::io::{ErrorKind, Result};
+use std::io::{Error, ErrorKind, Result};
 use std::net::SocketAddr;
 use std::ptr::null_mut;
 
@@ -37,8 +37,18 @@ impl Datagrams {
             sys::tollfree_shim_datagrams(provider.as_ptr(), host.as_ptr(), listens.into(), &mut raw)
         }) {
             Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
+            Err(error) if error.raw_os_error() == Some(libc::ENOPROTOOPT) => Err(Error::new(
+                ErrorKind::Unsupported,
+                "efa needs libfabric 2.5 or later: install that, or take efa out of FI_PROVIDER",
+            )),
             opened => opened.map(|()| Some(Self(Registrar(raw)))),
         }
+    }
+
+    /// Whether it may serve a peer under the same kernel. `efa` has such a peer copy from this process's memory, and
+    /// closing the port is not known to stop that.
+    pub fn serves_neighbours(self) -> bool {
+        self.0.provider() != "efa"
     }
 
     /// Opens a port. If it has an IP address, that is the connection's own.

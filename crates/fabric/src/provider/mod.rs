@@ -135,7 +135,8 @@ impl Registrar {
     /// # Safety
     ///
     /// If `rights` give a peer any, the memory must stay mapped, with no reference over it, for as long as that peer
-    /// may have an operation under way.
+    /// may have an operation under way. Otherwise it has none, though a provider may let in a peer that guesses
+    /// the key, as `efa` does.
     pub unsafe fn register(self, start: *mut u8, size: usize, rights: i32) -> Result<Registration> {
         let (mut raw, mut descriptor, mut address, mut key) =
             (null_mut(), null_mut(), 0, u64::from_le_bytes(random()?));
@@ -184,7 +185,7 @@ impl Domain {
         unsafe { sys::tollfree_shim_may_sleep(self.raw) != 0 }
     }
 
-    /// Where it listens. It must have been opened to.
+    /// Where it listens, if it was opened to.
     pub fn address(self) -> Result<SocketAddr> {
         self.ask_address(null_mut(), false)
     }
@@ -289,7 +290,7 @@ impl Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         // SAFETY: it is null or open, and is not used again.
-        unsafe { sys::tollfree_shim_close(self.0) }
+        unsafe { sys::tollfree_shim_retire(self.0) }
     }
 }
 

@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <signal.h>
+#include <stdio.h>
 
 /* The longest write, as in importer.rs. */
 #define STRIDE (1 << 20)
@@ -38,7 +39,8 @@ const char *tollfree_shim_load(void)
         if (sigaction(signals[i], NULL, &after) == 0 && is_usurped(&after))
             sigaction(signals[i], &before[i], NULL);
 #define FIND(name) (LIBRARY.name = dlsym(handle, "fi_" #name))
-    return FIND(getinfo) && FIND(dupinfo) && FIND(freeinfo) && FIND(fabric) && FIND(strerror) ? NULL : dlerror();
+    return FIND(getinfo) && FIND(dupinfo) && FIND(freeinfo) && FIND(fabric) && FIND(strerror) && FIND(version)
+        ? NULL : dlerror();
 }
 
 const char *tollfree_shim_explain(int error)
@@ -74,8 +76,6 @@ static int find(const char *provider, const char *host, const char *port, uint64
     /* Messages keep their order, as do writes, and a message that follows a write shows that the write has landed. */
     hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS | FI_ORDER_SAW | FI_ORDER_WAW;
     hints->ep_attr->max_order_waw_size = STRIDE;
-    /* Messages are read in the order of their completions. */
-    hints->rx_attr->comp_order = FI_ORDER_STRICT;
     int result = LIBRARY.getinfo(API, host, port, flags | FI_NUMERICHOST, hints, found);
     LIBRARY.freeinfo(hints);
     return result;
@@ -111,6 +111,16 @@ void tollfree_shim_close(void *object)
         fi_close(object);
 }
 
+/* Closes an endpoint. One that stayed open would go on using buffers that are about to be freed. */
+void tollfree_shim_retire(struct fid_ep *endpoint)
+{
+    int result = endpoint ? fi_close(&endpoint->fid) : 0;
+    if (result < 0) {
+        fprintf(stderr, "tollfree: libfabric cannot close an endpoint: %s\n", LIBRARY.strerror(-result));
+        abort();
+    }
+}
+
 /* Undoes an opening that failed half-way. */
 void tollfree_shim_discard(struct domain *d)
 {
@@ -139,6 +149,8 @@ const char *tollfree_shim_provider(struct domain *d)
 int tollfree_shim_address(struct domain *d, struct fid_ep *endpoint, int far, struct sockaddr_storage *address)
 {
     size_t size = sizeof *address;
+    if (!endpoint && !d->listener)
+        return -FI_EADDRNOTAVAIL;
     if (far)
         return fi_getpeer(endpoint, address, &size);
     return fi_getname(endpoint ? &endpoint->fid : &d->listener->fid, address, &size);

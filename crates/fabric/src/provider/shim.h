@@ -23,6 +23,7 @@ extern struct library {
     __typeof__(fi_freeinfo) *freeinfo;
     __typeof__(fi_fabric) *fabric;
     __typeof__(fi_strerror) *strerror;
+    __typeof__(fi_version) *version;
 } tollfree_shim_library;
 #define LIBRARY tollfree_shim_library
 
@@ -42,4 +43,5 @@ struct completion { uint64_t token, length; int error; };
 struct fi_info *tollfree_shim_hints(const char *provider, enum fi_ep_type type);
 int tollfree_shim_take(struct fid_cq *completions, struct completion *taken);
 void tollfree_shim_close(void *object);
+void tollfree_shim_retire(struct fid_ep *endpoint);
 void tollfree_shim_discard(struct domain *d);

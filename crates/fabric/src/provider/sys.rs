@@ -36,6 +36,7 @@ unsafe extern "C" {
     pub fn tollfree_shim_load() -> *const c_char;
     pub fn tollfree_shim_explain(error: c_int) -> *const c_char;
     pub fn tollfree_shim_close(object: Object);
+    pub fn tollfree_shim_retire(endpoint: Object);
     pub fn tollfree_shim_open(
         host: *const c_char,
         port: *const c_char,

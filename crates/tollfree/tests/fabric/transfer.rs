@@ -263,3 +263,31 @@ fn nothing_is_left_of_peers_that_have_gone() {
     (0..2).for_each(|_| network.client(1, &role, "importer", &[]).finish());
     exporter.finish();
 }
+
+#[test]
+fn a_forked_child_is_refused_its_parents_import_and_leaves_it_working() {
+    let role = role(|part| {
+        if part == "exporter" {
+            return idle_exporter();
+        }
+        let (import, mut word) = (import(0, "region"), [0; 8]);
+        let mut send = import.start_send(0, *b"parent's");
+        // SAFETY: the child takes no lock but the allocator's, which `fork` leaves free, and ends without unwinding.
+        let status = unsafe {
+            let (child, mut status) = (libc::fork(), -1);
+            if child == 0 {
+                let outcomes = [import.send(0, b"child's!"), import.fetch(0, &mut word), send.wait()];
+                let is_refused =
+                    |outcome: std::io::Result<()>| outcome.is_err_and(|it| it.kind() == ErrorKind::Unsupported);
+                libc::_exit((!outcomes.into_iter().all(is_refused)).into());
+            }
+            libc::waitpid(child, &mut status, 0);
+            status
+        };
+        send.wait().and_then(|()| import.fetch(0, &mut word)).unwrap();
+        assert_eq!((status, &word), (0, b"parent's"));
+    });
+    let Some(network) = Network::new(2) else { return };
+    let _exporter = network.node(0, &role, "exporter", &[]);
+    network.client(1, &role, "importer", &[]).finish();
+}

@@ -58,6 +58,7 @@ impl Import {
     /// Until the ticket is dropped, the buffer must be as `Channel::submit` asks.
     #[inline]
     unsafe fn start(&self, direction: Direction, offset: usize, buffer: *mut [u8], may_lend: bool) -> Result<Ticket> {
+        process::check_not_forked()?;
         let (line, transfer) = (&self.0, Transfer { direction, offset, buffer, may_lend });
         // SAFETY: dropping the ticket recalls the buffer, and the caller answers for it until then.
         let submit = || unredirected(|| unsafe { line.channel().submit(transfer) });
@@ -129,6 +130,7 @@ impl Ticket {
 
     #[inline]
     fn wait(&self) -> Result<()> {
+        process::check_not_forked()?;
         let bell = &self.line.bell;
         bell.remote.expect(self.length);
         // An outcome that beats its deadline is delivered.
@@ -154,7 +156,9 @@ impl Drop for Ticket {
 
 impl<B> Flight<B> {
     pub fn is_done(&self) -> bool {
-        self.ticket.outcome().is_some() || self.ticket.line.bell.remote.glance() && self.ticket.outcome().is_some()
+        process::check_not_forked().is_err()
+            || self.ticket.outcome().is_some()
+            || self.ticket.line.bell.remote.glance() && self.ticket.outcome().is_some()
     }
 
     pub fn wait(&self) -> Result<()> {

@@ -1,9 +1,10 @@
 //! The one [`Fabric`] of a process: started on first use, never used by a forked child, and left at exit.
 
-#![allow(unsafe_code)] // It registers a handler for `exit`.
+#![allow(unsafe_code)] // It registers handlers for `exit` and `fork`.
 
 use std::io::{Error, ErrorKind, Result};
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
 use rustix::process::{Pid, getpid};
@@ -16,6 +17,8 @@ use crate::mem::fork::Uninherited;
 use crate::mem::{Registrations, bell, door, lock};
 
 static FABRIC: OnceLock<(&Fabric, Pid)> = OnceLock::new();
+/// Set in a forked child, whose engine is a copy that shares its parent's sockets. Relaxed: it has one thread then.
+static IS_INHERITED: AtomicBool = AtomicBool::new(false);
 
 const HOST: Host = Host {
     spawn: |name, work| door::spawn(name, work).map(drop),
@@ -36,6 +39,8 @@ pub fn start(peer: Option<SocketAddr>) -> Result<&'static Fabric> {
             let _alone = lock(&STARTING);
             if FABRIC.get().is_none() {
                 let fabric = launch(peer)?;
+                // SAFETY: the handler lives for ever, and only stores.
+                unsafe { libc::pthread_atfork(None, None, Some(disown)) };
                 FABRIC.get_or_init(|| (fabric, getpid()));
                 // SAFETY: the handler lives for ever. It runs before libfabric's destructor, which was loaded earlier.
                 unsafe { libc::atexit(leave) };
@@ -43,8 +48,21 @@ pub fn start(peer: Option<SocketAddr>) -> Result<&'static Fabric> {
             Result::Ok(())
         })?;
     }
-    own()
-        .ok_or_else(|| Error::new(ErrorKind::Unsupported, "a forked child cannot use the network after its parent has"))
+    own().ok_or_else(forked)
+}
+
+extern "C" fn disown() {
+    IS_INHERITED.store(true, Relaxed);
+}
+
+fn forked() -> Error {
+    Error::new(ErrorKind::Unsupported, "a forked child cannot use the network after its parent has")
+}
+
+/// Fails in a forked child. Unlike [`own`], it makes no system call.
+#[inline]
+pub fn check_not_forked() -> Result<()> {
+    if IS_INHERITED.load(Relaxed) { Err(forked()) } else { Ok(()) }
 }
 
 fn launch(peer: Option<SocketAddr>) -> Result<&'static Fabric> {
@@ -69,10 +87,10 @@ extern "C" fn leave() {
     own().inspect(|fabric| unredirected(|| fabric.leave()));
 }
 
-/// Calls into the fabric, if it has been started. It is for holders of handles, which a forked child must not use.
+/// Calls into the fabric, if it has been started, and not by the parent of this process.
 #[inline]
 pub fn with_fabric(call: impl FnOnce(&Fabric)) {
-    FABRIC.get().inspect(|(fabric, _)| unredirected(|| call(fabric)));
+    FABRIC.get().filter(|_| !IS_INHERITED.load(Relaxed)).inspect(|(fabric, _)| unredirected(|| call(fabric)));
 }
 
 /// Keeps libfabric's calls to libc from parking a fiber, which would then hold the engine's lock.
