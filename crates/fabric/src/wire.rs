@@ -4,7 +4,8 @@
 //!  | kind: 1 byte | the body's length: 3 bytes | channel: 4 bytes | three words of 8 bytes | body |
 //! ```
 //!
-//! Numbers are little-endian. [`VERSION`] covers this layout, the handshake's, the rail's, and the records that relays carry.
+//! Numbers are little-endian. [`VERSION`] covers this layout, the handshake's, the rail's, and the records that
+//! relays carry.
 
 use tollfree_mem::link::Fault;
 

@@ -76,3 +76,12 @@ fn a_sleeper_hears_of_a_completion_that_another_thread_causes() {
     assert_eq!(domain.complete(&mut Default::default()).len(), 1);
     assert_eq!(signal::is_readable(signal), domain.signal.is_some(), "a poll leaves a signal that was set aside");
 }
+
+/// In libfabric 2 the set has more members, and is left as it is.
+#[test]
+fn a_signal_that_is_alone_in_its_set_is_set_aside() {
+    let domain = loopback();
+    let set = std::os::fd::AsRawFd::as_raw_fd(&domain.descriptors()[0]);
+    let members = std::fs::read_to_string(format!("/proc/self/fdinfo/{set}")).unwrap().matches("tfd:").count();
+    assert!(if domain.signal.is_some() { members == 0 } else { members > 1 }, "{members} members");
+}
