@@ -11,6 +11,9 @@
 //!   other without a pause. One that has to wait sends its first piece as a message meanwhile. Its last frame follows
 //!   the writes, and so finds them landed.
 //! - A fetch starts only when every earlier transfer has ended, and nothing follows until its reads have.
+//!
+//! On a rail nothing follows anything by itself. There a direct transfer's last frame waits until its reads or writes
+//! have completed, and that holds back all later transfers.
 
 #![allow(unsafe_code)] // Transfers point at the program's buffers.
 
@@ -30,7 +33,7 @@ use crate::provider::{Operation, Place, Posting, Registration, rights};
 use crate::wire::{BODY, Head, Kind};
 
 /// A transfer of this many bytes is worth the round trip that it takes to go direct.
-const LONG: usize = 256 << 10;
+pub const LONG: usize = 256 << 10;
 /// The most that one read or write moves, and how many may be under way. Other frames can pass between them.
 const STRIDE: usize = 1 << 20;
 const STRIDES: usize = 4;
@@ -80,7 +83,7 @@ struct Entry {
     grants: u64,
     /// How many of its bytes have been sent, or asked for.
     issued: usize,
-    /// Set once the program has its buffer back. For a send, it holds the bytes that were not issued by then.
+    /// Set once the program has its buffer back. For a send, it ends with the bytes that are not issued.
     copy: Option<Vec<u8>>,
 }
 
@@ -189,19 +192,32 @@ impl Importer {
         Some(number)
     }
 
+    /// The transfer with this number, unless it has ended or been recalled.
+    fn unrecalled(&mut self, number: u64) -> Option<&mut Entry> {
+        self.entries.get_mut(number.checked_sub(self.done)? as usize).filter(|entry| entry.copy.is_none())
+    }
+
+    /// The bytes that a send has still to take from the program's buffer.
+    pub fn unsent(&mut self, number: u64) -> Option<*const [u8]> {
+        let entry = self.unrecalled(number).filter(|entry| entry.transfer.direction != Direction::Fetch)?;
+        (entry.issued < entry.len()).then(|| std::ptr::from_ref(entry.rest()))
+    }
+
     /// Makes a transfer independent of its buffer. Returns whether the provider has let go of that too.
-    pub fn recall(&mut self, number: u64) -> bool {
-        let entry = number.checked_sub(self.done).and_then(|index| self.entries.get_mut(index as usize));
-        if let Some(entry) = entry.filter(|entry| entry.copy.is_none()) {
+    ///
+    /// `copy` must hold what [`unsent`](Self::unsent) gave at some earlier time. It is taken if it is needed.
+    pub fn recall(&mut self, number: u64, copy: &mut Vec<u8>) -> bool {
+        if let Some(entry) = self.unrecalled(number) {
             if entry.transfer.direction == Direction::Fetch {
                 entry.issued = entry.len();
             }
-            let copy = if entry.issued < entry.len() { entry.rest().to_vec() } else { Vec::new() };
-            self.copies += copy.len();
+            let copy = if entry.issued < entry.len() { std::mem::take(copy) } else { Vec::new() };
+            let size = copy.len();
             (entry.copy, entry.transfer.may_lend) = (Some(copy), false);
             if entry.way == Way::Direct {
                 entry.way = Way::Messages;
             }
+            self.copies += size;
             self.end_loan();
         }
         self.loan.as_ref().is_none_or(|loan| loan.number != number)
@@ -323,7 +339,9 @@ impl Importer {
         let number = self.number();
         let entry = &self.entries[self.issued];
         let is_fetch = entry.transfer.direction == Direction::Fetch;
-        let may_go_direct = entry.transfer.may_lend && if is_fetch { self.source } else { self.target }.is_some();
+        let place = if is_fetch { self.source } else { self.target };
+        let registrar = pipe.registrar().filter(|_| entry.transfer.may_lend && place.is_some());
+        let may_go_direct = registrar.is_some();
         let is_first_look = entry.way == Way::Undecided;
         let grants = if is_first_look { entry.grants.max(self.barrier) } else { entry.grants };
         if may_go_direct && !is_fetch && self.grants < grants {
@@ -339,11 +357,11 @@ impl Importer {
             return false;
         }
         let entry = &mut self.entries[self.issued];
-        let (bytes, domain) = (entry.at(0).expose_provenance()..entry.at(entry.len()).addr(), tools.domain);
+        let bytes = entry.at(0).expose_provenance()..entry.at(entry.len()).addr();
         let register = |pages: std::ops::Range<usize>| {
             let rights = if is_fetch { rights::SOURCE | rights::SINK } else { rights::SOURCE };
-            // SAFETY: no peer gets any right.
-            unsafe { domain.register(std::ptr::with_exposed_provenance_mut(pages.start), pages.len(), rights) }.ok()
+            // SAFETY: it asks for no right for a peer.
+            unsafe { registrar?.register(std::ptr::with_exposed_provenance_mut(pages.start), pages.len(), rights) }.ok()
         };
         entry.way = Way::Messages;
         if let Some(pinned) = may_go_direct.then(|| tools.cache.acquire(bytes, is_fetch, register)).flatten() {
@@ -374,6 +392,9 @@ impl Importer {
     }
 
     fn message(&mut self, pipe: &mut Pipe) -> bool {
+        if self.loan.is_some() && pipe.rail().is_some() {
+            return false;
+        }
         let number = self.number();
         let entry = &mut self.entries[self.issued];
         let (offset, length) = (entry.transfer.offset as u64, entry.len() as u64);

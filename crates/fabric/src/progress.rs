@@ -15,6 +15,8 @@
 //! A helper that goes back to its own work delays the peers by about one nap. If that keeps happening, a [`Backoff`]
 //! makes naps rare. Since a nap always ends in a turn, nothing that a helper leaves undone is lost; a helper that
 //! disturbs the provider while the thread is watching kicks it.
+//!
+//! A rail has no descriptor. While one is alert, watching ends after a fraction of the time for which nothing has moved.
 
 use std::io::Result;
 use std::mem::MaybeUninit;
@@ -35,11 +37,12 @@ use crate::cache::{Cache, Tally};
 use crate::channel::Tools;
 use crate::engine::Engine;
 use crate::handshake::Card;
+use crate::lot::Lots;
 use crate::provider::Domain;
 use crate::session::Haste;
 use crate::shield::shield;
 use crate::watch::Watch;
-use crate::{Host, Settings, lock};
+use crate::{Host, Settings, digest, lock};
 
 const NAP: Nanos = MILLI;
 /// Helpers leave connections' events and the clock to the thread, so it takes a turn after this many naps in any case.
@@ -78,7 +81,6 @@ pub struct Fabric {
     set: Arc<OwnedFd>,
     kick: OwnedFd,
     address: Option<SocketAddr>,
-    provider: String,
     timeout: Nanos,
 }
 
@@ -89,14 +91,22 @@ impl Fabric {
         let (set, kick) = (Arc::new(epoll::create(CreateFlags::CLOEXEC)?), eventfd(0, EventfdFlags::CLOEXEC)?);
         // By edge, each write is an event and the counter need never be read.
         epoll::add(&set, &kick, EventData::new_u64(KICK), EventFlags::IN | EventFlags::ET)?;
-        let domain = Domain::open(listen.unwrap_or(peer), listen.is_some())?;
+        let (domain, datagrams) = Domain::open(listen.unwrap_or(peer), listen.is_some())?;
         let address = listen.map(|_| domain.address()).transpose()?;
         // The listener is never closed.
         std::mem::forget(address.and_then(|address| shield(host, address, None)));
         let watch = (registration_limit > 0).then(|| Watch::start(host.spawn)).flatten();
-        let tools =
-            Tools { domain, cache: Cache::new(registration_limit, watch), host, set: set.clone(), last_direct: 0 };
-        let engine = Engine::new(tools, secret, Card::own(timeout, address)?);
+        let tools = Tools {
+            domain,
+            datagrams,
+            cache: Cache::new(registration_limit, watch),
+            lots: Lots::default(),
+            host,
+            set: set.clone(),
+            last_direct: 0,
+        };
+        let rail = datagrams.map_or(0, |datagrams| digest(datagrams.0.provider().as_bytes()) as u64);
+        let engine = Engine::new(tools, secret, Card::own(timeout, rail, address)?);
         let fabric = &*Box::leak(Box::new(Self {
             shared: Mutex::new(Shared { engine, posture: Posture::Working }),
             last_help: AtomicU64::new(0),
@@ -107,7 +117,6 @@ impl Fabric {
             set,
             kick,
             address,
-            provider: domain.provider(),
             timeout,
         }));
         (host.spawn)("tollfree-fabric", Box::new(move || fabric.run(may_spin))).map(|()| fabric)
@@ -116,11 +125,6 @@ impl Fabric {
     /// Where it listens.
     pub fn address(&self) -> Option<SocketAddr> {
         self.address
-    }
-
-    /// libfabric's name for the provider.
-    pub fn provider(&self) -> &str {
-        &self.provider
     }
 
     /// What the registration cache has done.
@@ -164,7 +168,7 @@ impl Fabric {
         if is_clogged {
             shared.engine.turn(haste);
         }
-        if is_clogged || sessions != shared.engine.sessions.len() {
+        if is_clogged || sessions != shared.engine.sessions.len() || shared.engine.alert_since().is_some() {
             self.rouse(shared, Posture::Watching);
         }
         result
@@ -188,6 +192,8 @@ impl Fabric {
         if has_worked {
             // A turn that moves megabytes takes longer than `JUST_NOW`.
             self.last_help.store(clock::now(), Relaxed);
+        }
+        if has_worked || shared.engine.alert_since().is_some() {
             self.rouse(shared, Posture::Watching);
         }
     }
@@ -313,10 +319,11 @@ impl Fabric {
         // A provider that has declined something gives no sign when it is ready.
         let is_brief = engine.sessions.values().any(|session| session.pipe.has_staged());
         let time = if is_brief { Some(NAP) } else { (!engine.sessions.is_empty()).then(|| engine.period()) };
-        let [completions, events] = engine.tools.domain.descriptors();
+        let time = engine.alert_since().map(|since| (clock::now().saturating_sub(since) / 8).min(NAP)).or(time);
+        let [completions, events, signal] = engine.tools.domain.descriptors();
         shared.posture = Posture::Watching;
         drop(shared);
-        sleep_on([self.set.as_fd(), completions, events], time)
+        sleep_on([self.set.as_fd(), completions, events, signal], time)
     }
 
     fn answer_rings(&self, engine: &mut Engine) {
@@ -325,7 +332,7 @@ impl Fabric {
         for event in events {
             let (token, flags) = ({ event.data }.u64(), { event.flags });
             if let Some(session) = engine.sessions.get_mut(&((token >> 32) as u32)) {
-                session.rang(token as u32, flags.intersects(EventFlags::RDHUP | EventFlags::HUP), &engine.tools);
+                session.rang(token as u32, flags.intersects(EventFlags::RDHUP | EventFlags::HUP), &mut engine.tools);
             }
         }
     }

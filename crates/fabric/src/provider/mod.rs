@@ -5,21 +5,27 @@
 
 #![allow(unsafe_code)] // It calls the shim.
 
+mod datagram;
+mod signal;
 mod sys;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::io::{Error, ErrorKind, Result};
 use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
+pub use datagram::{Datagrams, Port};
 use rustix::net::SocketAddrAny;
 pub use sys::{BATCH, Completion};
 
 use crate::secret::random;
+
+const NO_PROVIDER: &str = "libfabric has no provider of connections for it (see FI_PROVIDER, in which one that has none \
+    needs a second, as in efa,tcp)";
 
 /// Who may do what with registered memory. Combine them with `|`.
 pub mod rights {
@@ -34,7 +40,13 @@ pub mod rights {
 pub struct Domain {
     raw: sys::Object,
     traits: sys::Traits,
+    /// The completion queue's [`signal`], if that has been set aside.
+    signal: Option<RawFd>,
 }
+
+/// A provider of either kind, as far as memory goes. A registration is good only for that provider's endpoints.
+#[derive(Clone, Copy)]
+pub struct Registrar(sys::Object);
 
 /// One connection. Dropping it discards what was posted, and the provider then touches those buffers no more.
 pub struct Endpoint(sys::Object);
@@ -83,7 +95,7 @@ unsafe fn copy(text: *const c_char) -> String {
 fn checked(result: c_int) -> Result<()> {
     match -result {
         ..=0 => Ok(()),
-        libc::ENODATA => Err(Error::new(ErrorKind::Unsupported, "libfabric has no provider for it (see FI_PROVIDER)")),
+        libc::ENODATA => Err(Error::new(ErrorKind::Unsupported, NO_PROVIDER)),
         number @ ..256 => Err(Error::from_raw_os_error(number)),
         // SAFETY: the library is loaded, since it failed, and has a constant text for every number.
         number => Err(Error::other(unsafe { copy(sys::tollfree_shim_explain(number)) })),
@@ -111,21 +123,48 @@ fn load() -> Result<()> {
     })
 }
 
+impl Registrar {
+    /// libfabric's name for it.
+    pub fn provider(self) -> String {
+        // SAFETY: the name lasts as long as the domain.
+        unsafe { copy(sys::tollfree_shim_provider(self.0)) }
+    }
+
+    /// Registers memory under a random key, unless the provider insists on choosing one.
+    ///
+    /// # Safety
+    ///
+    /// If `rights` give a peer any, the memory must stay mapped, with no reference over it, for as long as that peer
+    /// may have an operation under way. Otherwise it has none, though a provider may let in a peer that guesses
+    /// the key, as `efa` does.
+    pub unsafe fn register(self, start: *mut u8, size: usize, rights: i32) -> Result<Registration> {
+        let (mut raw, mut descriptor, mut address, mut key) =
+            (null_mut(), null_mut(), 0, u64::from_le_bytes(random()?));
+        // SAFETY: registering touches nothing, and the caller answers for what a peer does.
+        checked(unsafe {
+            sys::tollfree_shim_register(self.0, start, size, rights, &mut address, &mut key, &mut raw, &mut descriptor)
+        })?;
+        Ok(Registration { raw, descriptor, place: Place { address, key } })
+    }
+}
+
 impl Domain {
-    /// Opens the provider that can listen at `address`, or else one that can reach it.
-    pub fn open(address: SocketAddr, listens: bool) -> Result<Self> {
+    /// Opens the provider that can listen at `address`, or else one that can reach it. If the user prefers one that has
+    /// no connections, it opens that too.
+    pub fn open(address: SocketAddr, listens: bool) -> Result<(Self, Option<Datagrams>)> {
         load()?;
+        let datagrams = Datagrams::open(address, listens)?;
         let ([host, port], mut raw, mut traits) = (spell(address), null_mut(), sys::Traits::default());
         // SAFETY: the library is loaded, and the strings outlive the call.
         checked(unsafe {
             sys::tollfree_shim_open(host.as_ptr(), port.as_ptr(), listens.into(), &mut raw, &mut traits)
         })?;
-        Ok(Self { raw, traits })
+        let domain = Self { raw, traits, signal: None };
+        Ok((Self { signal: signal::set_aside(domain, domain.descriptors()[0]), ..domain }, datagrams))
     }
 
-    pub fn provider(self) -> String {
-        // SAFETY: the name lasts as long as the domain.
-        unsafe { copy(sys::tollfree_shim_provider(self.raw)) }
+    pub fn registrar(self) -> Registrar {
+        Registrar(self.raw)
     }
 
     /// The longest message that the provider copies at once.
@@ -134,9 +173,11 @@ impl Domain {
     }
 
     /// What to sleep on, once [`may_sleep`](Self::may_sleep) has agreed.
-    pub fn descriptors(self) -> [BorrowedFd<'static>; 2] {
+    pub fn descriptors(self) -> [BorrowedFd<'static>; 3] {
+        let [completions, events] = self.traits.descriptors;
         // SAFETY: they are the queues', which are never closed.
-        self.traits.descriptors.map(|descriptor| unsafe { BorrowedFd::borrow_raw(descriptor) })
+        [completions, events, self.signal.unwrap_or(events)]
+            .map(|descriptor| unsafe { BorrowedFd::borrow_raw(descriptor) })
     }
 
     pub fn may_sleep(self) -> bool {
@@ -144,7 +185,7 @@ impl Domain {
         unsafe { sys::tollfree_shim_may_sleep(self.raw) != 0 }
     }
 
-    /// Where it listens. It must have been opened to.
+    /// Where it listens, if it was opened to.
     pub fn address(self) -> Result<SocketAddr> {
         self.ask_address(null_mut(), false)
     }
@@ -178,22 +219,6 @@ impl Domain {
         // SAFETY: the request came from this domain, and is used up.
         checked(unsafe { sys::tollfree_shim_answer(self.raw, request.0, accepts.then_some(&mut endpoint.0)) })?;
         Ok(endpoint)
-    }
-
-    /// Registers memory under a random key, unless the provider insists on choosing one.
-    ///
-    /// # Safety
-    ///
-    /// If `rights` give a peer any, the memory must stay mapped, with no reference over it, for as long as that peer
-    /// may have an operation under way.
-    pub unsafe fn register(self, start: *mut u8, size: usize, rights: i32) -> Result<Registration> {
-        let (mut raw, mut descriptor, mut key) = (null_mut(), null_mut(), u64::from_le_bytes(random()?));
-        // SAFETY: registering touches nothing, and the caller answers for what a peer does.
-        checked(unsafe {
-            sys::tollfree_shim_register(self.raw, start, size, rights, &mut key, &mut raw, &mut descriptor)
-        })?;
-        let address = if self.traits.by_address != 0 { start.addr() as u64 } else { 0 };
-        Ok(Registration { raw, descriptor, place: Place { address, key } })
     }
 
     /// Drives the provider, and takes some of what has completed.
@@ -265,7 +290,7 @@ impl Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         // SAFETY: it is null or open, and is not used again.
-        unsafe { sys::tollfree_shim_close(self.0) }
+        unsafe { sys::tollfree_shim_retire(self.0) }
     }
 }
 

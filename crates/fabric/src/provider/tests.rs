@@ -6,8 +6,12 @@ use tollfree_mem::region::{PAGE, Region};
 
 use super::*;
 
+pub fn loopback() -> Domain {
+    Domain::open(([127, 0, 0, 1], 0).into(), true).unwrap().0
+}
+
 /// Connects a domain to itself.
-fn connected(domain: Domain) -> [Endpoint; 2] {
+pub fn connected(domain: Domain) -> [Endpoint; 2] {
     let (near, mut far, mut count) = (domain.connect(domain.address().unwrap()).unwrap(), None, 0);
     drive(domain, |event| {
         match event {
@@ -20,7 +24,7 @@ fn connected(domain: Domain) -> [Endpoint; 2] {
     [near, far.unwrap()]
 }
 
-fn drive(domain: Domain, mut is_over: impl FnMut(Option<Event>) -> bool) {
+pub fn drive(domain: Domain, mut is_over: impl FnMut(Option<Event>) -> bool) {
     let start = Instant::now();
     while !is_over(domain.event()) {
         domain.complete(&mut Default::default());
@@ -30,10 +34,11 @@ fn drive(domain: Domain, mut is_over: impl FnMut(Option<Event>) -> bool) {
 
 #[test]
 fn a_write_needs_the_random_key_and_the_right() {
-    let domain = Domain::open(([127, 0, 0, 1], 0).into(), true).unwrap();
+    let domain = loopback();
     let [source, target] = [(); 2].map(|()| Region::private(PAGE).unwrap());
     // SAFETY: no reference covers the memory, which outlives the endpoints.
-    let register = |memory: &Region, rights| unsafe { domain.register(memory.as_ptr(), PAGE, rights) }.unwrap();
+    let register =
+        |memory: &Region, rights| unsafe { domain.registrar().register(memory.as_ptr(), PAGE, rights) }.unwrap();
     let own = register(&source, rights::SOURCE);
     let [readable, writable] = [0, rights::PEER_WRITES].map(|more| register(&target, rights::PEER_READS | more));
     assert!(readable.place.key.abs_diff(writable.place.key) > 1 << 20);
@@ -51,4 +56,32 @@ fn a_write_needs_the_random_key_and_the_right() {
         });
         assert_eq!(byte == *b"x", lands);
     }
+}
+
+/// The completion is made by the call that posts, so no packet arrives to wake anyone.
+#[test]
+fn a_sleeper_hears_of_a_completion_that_another_thread_causes() {
+    let (domain, source) = (loopback(), Region::private(PAGE).unwrap());
+    // SAFETY: no peer gets any right.
+    let own = unsafe { domain.registrar().register(source.as_ptr(), PAGE, rights::SOURCE) }.unwrap();
+    let ends = connected(domain);
+    drive(domain, |_| domain.may_sleep());
+    let [.., signal] = domain.descriptors();
+    assert!(!domain.descriptors().into_iter().any(signal::is_readable));
+
+    let posting = Posting { start: source.as_ptr(), size: 1, registration: &own, token: 1 };
+    // SAFETY: the byte and its registration outlive the endpoint.
+    assert!(unsafe { ends[0].post(Operation::Send, posting) }.is_ok());
+    assert!(domain.descriptors().into_iter().any(signal::is_readable));
+    assert_eq!(domain.complete(&mut Default::default()).len(), 1);
+    assert_eq!(signal::is_readable(signal), domain.signal.is_some(), "a poll leaves a signal that was set aside");
+}
+
+/// In libfabric 2 the set has more members, and is left as it is.
+#[test]
+fn a_signal_that_is_alone_in_its_set_is_set_aside() {
+    let domain = loopback();
+    let set = std::os::fd::AsRawFd::as_raw_fd(&domain.descriptors()[0]);
+    let members = std::fs::read_to_string(format!("/proc/self/fdinfo/{set}")).unwrap().matches("tfd:").count();
+    assert!(if domain.signal.is_some() { members == 0 } else { members > 1 }, "{members} members");
 }
