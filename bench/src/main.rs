@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: measures tollfree against the kernel. `docs/performance.md` describes the method.
+//! `cargo xtask bench`: measures tollfree against the kernel. `docs/reference/benchmarks.md` has the method.
 //!
 //! `harness` runs and judges rows, a suite such as `sockets` lists them, and `probe` holds the small programs that
 //! this executable turns into when a row needs one.

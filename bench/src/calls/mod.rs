@@ -1,6 +1,6 @@
 //! The `calls` suite: fibers and cluster calls, against a bare ring and against other runtimes.
 //!
-//! The programs measured are in `contestants/`. `docs/performance-calls.md` describes the method.
+//! The programs measured are in `contestants/`. `docs/reference/benchmarks.md` describes the method.
 
 mod arena;
 mod echo;

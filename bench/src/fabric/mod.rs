@@ -1,6 +1,6 @@
 //! The `fabric` suite: mapped memory over libfabric's tcp provider, against that provider alone, iperf3 and UCX.
 //!
-//! `docs/performance-fabric.md` describes the method.
+//! `docs/reference/performance-fabric.md` describes the method.
 
 mod contender;
 

@@ -1,6 +1,6 @@
 //! The `files` suite: sequential file streams, against fio at its best setting and a loop of plain calls.
 //!
-//! `docs/performance-files.md` describes the method.
+//! `docs/reference/benchmarks.md` describes the method.
 
 mod fio;
 mod own;

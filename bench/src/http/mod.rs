@@ -1,6 +1,6 @@
 //! The `http` suite: `tollfree serve` against nginx, and its models against each other.
 //!
-//! `docs/performance-http.md` describes the method.
+//! `docs/reference/benchmarks.md` describes the method.
 
 mod joined;
 mod load;

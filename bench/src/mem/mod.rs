@@ -1,6 +1,6 @@
 //! The `mem` suite: `tollfree::mem` and `tollfree::rpc` against the hardware's floor, UCX, iceoryx2 and the kernel.
 //!
-//! `docs/performance-mem.md` describes the method.
+//! `docs/reference/benchmarks.md` describes the method.
 
 mod bare;
 mod contender;

@@ -1,4 +1,4 @@
-//! `cargo xtask soak`: real servers under checked load and seeded faults. `docs/testing.md` describes it.
+//! `cargo xtask soak`: real servers under checked load and seeded faults. See `docs/reference/testing.md`.
 //!
 //! Each server runs twice at once, with tollfree and on the kernel. Such a `scene` is a process with a network
 //! namespace of its own, which starts the `server` and two of `load`, and plays the `schedule` on them.

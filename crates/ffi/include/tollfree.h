@@ -83,7 +83,7 @@ int tollfree_with_timeout(int64_t nanoseconds, tollfree_task *task, void *arg, v
 /* Calls `task` on a worker thread while the other fibers go on. Nothing cuts that short. `result` is optional. */
 int tollfree_blocking(tollfree_task *task, void *arg, void **result);
 
-/* Structured parallelism. The manual is parallelism.md.
+/* Structured parallelism. The manual is reference/parallelism.md.
  *
  * Each callback here returns 0, or -1 with errno set. The first failure cancels the rest of the work, and the function
  * that ran it fails with that errno. Cancelling its caller cancels the work, and the caller's time limit holds for it.
@@ -144,7 +144,7 @@ int tollfree_barrier_free(tollfree_barrier *barrier);
 int tollfree_barrier_wait(tollfree_barrier *barrier);
 int tollfree_barrier_fail(tollfree_barrier *barrier, const char *why);
 
-/* Scheduling. The manual is scheduling.md. Times are nanoseconds, and moments are on CLOCK_MONOTONIC. */
+/* Scheduling. See reference/parallelism.md. Times are nanoseconds, and moments are on CLOCK_MONOTONIC. */
 
 #define TOLLFREE_PRIORITY 1 /* 32 bits, and the highest runs first */
 #define TOLLFREE_DEADLINE 2 /* a moment, or -1 for none */

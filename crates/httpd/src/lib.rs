@@ -8,7 +8,7 @@
 //! warden      time limits and graceful shutdown, for every model alike
 //! ```
 //!
-//! `docs/serve.md` describes what a client sees.
+//! `docs/reference/serve.md` describes what a client sees.
 
 // The fuzz target reaches inside.
 #![cfg_attr(fuzzing, allow(missing_docs, clippy::new_without_default))]
