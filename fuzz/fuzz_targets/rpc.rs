@@ -45,7 +45,7 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<Step<'_>>| {
     for step in steps {
         let mut send = |call, failed, body: &[u8]| {
             let frame = Frame { call, length: body.len(), failed };
-            let Some(room) = writer.room(&mut producer, frame.size(), frame.size())? else { return Ok(()) };
+            let Some(room) = writer.room_for_record(&mut producer, frame.size())? else { return Ok(()) };
             frame.body(room).write(body);
             frame.write(room);
             writer.publish_record(&mut producer, room, frame.used()).map(|_| sent.push_back((frame, body.to_vec())))

@@ -24,6 +24,7 @@ struct Mailbox {
 
 impl Mailbox {
     fn new(size: usize) -> Result<Self> {
+        anyhow::ensure!(size >= 8 && size.is_multiple_of(8), "a bare message is a whole number of words");
         Ok(Self { start: pair::map(size, MapFlags::SHARED)?, body: size - 8 })
     }
 

@@ -39,7 +39,7 @@ pub fn overhead(descriptor: Descriptor, time: Duration) -> Result<Sample> {
 }
 
 fn write_and_read(library: *mut c_void) -> Result<[Transfer; 2]> {
-    // SAFETY: `library` is a live handle. Both functions have the shape of `Transfer`, and null becomes `None`.
+    // SAFETY: `overhead` passes only live handles. Both functions have the shape of `Transfer`, and null becomes `None`.
     let find = |name: &CStr| unsafe { transmute::<*mut c_void, Option<Transfer>>(libc::dlsym(library, name.as_ptr())) };
     Ok([find(c"write").context("no `write`")?, find(c"read").context("no `read`")?])
 }

@@ -12,9 +12,9 @@
 //! redirection and unexport work as they do on one host, and the exporting program sees no difference.
 //!
 //! Small transfers travel as messages, which the gateway checks and copies. Large ones are reads and writes between
-//! registered memory. Both take the session's connection or, on a provider that has none, its [`rail`].
+//! registered memory. Both take the session's connection or, on a provider that has none, its `rail`.
 //!
-//! All state is in one [`engine`], which [`progress`] drives. Like `tollfree_mem`, nothing here
+//! All state is in one `engine`, which `progress` drives. Like `tollfree_mem`, nothing here
 //! waits for a peer: the caller looks, and is told when to look again.
 
 #![cfg(feature = "libfabric")]

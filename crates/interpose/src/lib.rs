@@ -1,15 +1,15 @@
 //! libc's entry points and the descriptor table.
 //!
-//! A wrapper looks its descriptor up in the [`table`]. An empty entry costs one load and a jump to libc. Otherwise it
+//! A wrapper looks its descriptor up in the `table`. An empty entry costs one load and a jump to libc. Otherwise it
 //! names a connection, which [`tollfree_stream`] drives, or an epoll set.
 //!
 //! Wrappers run before `main`, in signal handlers and in `vfork` children, and are left by `longjmp` and
 //! `pthread_cancel`. Three rules make that safe:
 //!
-//! - **Locks are taken only in a [section](thread::section).** There, signals are held back and only raw system calls
+//! - **Locks are taken only in a `thread::section`.** There, signals are held back and only raw system calls
 //!   are made, so nothing can interrupt or unwind it.
 //! - **A sleep happens outside any section**, in libc's own function, with no lock and no destructor alive. What it has
-//!   registered is undone by a [cleanup](cancellation::with_cleanup) that glibc runs if the sleep is abandoned.
+//!   registered is undone by `cancellation::with_cleanup`, which glibc runs if the sleep is abandoned.
 //! - **Memory comes from `mmap`**, never from `malloc`.
 //!
 //! Locks nest in this order: the registry, an epoll set, a connection, its family record, the counters, the hidden

@@ -152,6 +152,18 @@ impl Link {
         Ok((span.size() >= least).then(|| self.window(self.side, span)))
     }
 
+    /// As `room`, for a record that is published at once.
+    ///
+    /// While there is room, it leaves `publish` to find out whether the peer has left. Looking first would fetch the
+    /// tail's cache line twice, once to read it and once to write it.
+    #[inline]
+    pub fn room_for_record(&self, producer: &mut Producer, size: usize) -> Result<Option<Window<'_>>, Fault> {
+        match producer.room(&self.outgoing().ring, size) {
+            Ok(span) if span.size() == size && !self.has_hung_up() => Ok(Some(self.window(self.side, span))),
+            _ => self.room(producer, size, size),
+        }
+    }
+
     /// The first `size` bytes of the last `room` again, for a writer that fills it in several steps.
     pub fn last_room(&self, producer: &Producer, size: usize) -> Window<'_> {
         self.window(self.side, producer.last_room(size))

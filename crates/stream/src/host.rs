@@ -82,6 +82,7 @@ pub struct Hooks {
     /// Sends the calls that are queued and takes in the bells that have rung, because a descriptor is about to be closed.
     pub flush: extern "C" fn(),
     /// Makes one call in the batch. A socket has a deadline, and a file an offset, which is `u64::MAX` for its own.
+    /// The descriptor is not -1, and the list is one that `Vectors::new` accepts and that has some bytes.
     pub transfer: unsafe extern "C" fn(Transfer, RawFd, *const iovec, usize, u64) -> isize,
     /// Accepts from a blocking listener. The new descriptor is close-on-exec.
     pub accept: unsafe extern "C" fn(RawFd, *mut sockaddr, *mut socklen_t, Nanos) -> isize,

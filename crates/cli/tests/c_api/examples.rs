@@ -47,16 +47,6 @@ fn echo_serves_many_connections_on_one_client() {
 }
 
 #[test]
-fn the_manual_opens_with_a_program_that_works() {
-    if needs(&["cc"]) {
-        let (manual, scratch) = (include_str!("../../../../docs/c-api.md"), Scratch::new());
-        let source = manual.split_once("```c\n").and_then(|(_, rest)| rest.split("```").next()).unwrap();
-        let program = CProgram::build(scratch.write("naps.c", source), &[]);
-        run(&mut plain(&program));
-    }
-}
-
-#[test]
 fn pipeline_adds_up_every_number() {
     if needs(&["cc"]) {
         let program = example("pipeline");

@@ -24,7 +24,7 @@ const DATA: usize = 64 << 10;
 type Memory = [u64; (PAGE + DATA) / 8];
 
 /// Only a relay touches it. It is not allocated, since a shortage of memory may be what the relay is needed for.
-static mut MEMORY: [Memory; 2] = [[0; _]; 2];
+static mut MEMORY: [Memory; 2] = [[0; size_of::<Memory>() / 8]; 2];
 
 /// Fills a message. Returns how many bytes, and whether the first is urgent.
 trait Read: FnMut(&mut Message<'_>) -> Result<(usize, bool)> {}

@@ -73,7 +73,7 @@ impl Connection {
         fill: impl FnOnce(Window<'_>) -> Result<()>,
     ) -> Option<Result<()>> {
         let mut producer = lock(&self.producer);
-        let room = self.beacon.check().and_then(|()| self.link.room(&mut producer, size, size)).transpose()?;
+        let room = self.beacon.check().and_then(|()| self.link.room_for_record(&mut producer, size)).transpose()?;
         Some(room.map_err(explain).and_then(|room| {
             fill(room)?;
             self.link.publish_record(&mut producer, room, used).map(bell::note).map_err(explain)

@@ -95,7 +95,7 @@ impl Outbox {
     /// Writes as much of the backlog as fits. Returns whether that was all.
     fn flush(&mut self, link: &Link) -> std::result::Result<bool, Fault> {
         while let Some(&(frame, ref body)) = self.backlog.front() {
-            let Some(room) = link.room(&mut self.producer, frame.size(), frame.size())? else { return Ok(false) };
+            let Some(room) = link.room_for_record(&mut self.producer, frame.size())? else { return Ok(false) };
             frame.body(room).write(body);
             frame.write(room);
             bell::note(link.publish_record(&mut self.producer, room, frame.used())?);
@@ -211,7 +211,7 @@ impl Request {
         let (frame, Guest { link, state, .. }) = (body.frame(call, failed)?, &*self.guest);
         let outbox = &mut *lock(&state.outbox);
         let room = match outbox.flush(link).map_err(explain)? {
-            true => link.room(&mut outbox.producer, frame.size(), frame.size()).map_err(explain)?,
+            true => link.room_for_record(&mut outbox.producer, frame.size()).map_err(explain)?,
             false => None,
         };
         if let Some(room) = room {

@@ -13,7 +13,7 @@ const SIZE: usize = 1 << 20;
 /// Fresh pages, at `place` unless that is null. They are never freed unless a test does it.
 fn map(place: *mut u8, size: usize) -> &'static mut [u8] {
     let flags = if place.is_null() { MapFlags::PRIVATE } else { MapFlags::PRIVATE | MapFlags::FIXED };
-    // SAFETY: any place is a buffer that the caller is done with.
+    // SAFETY: each test in this file passes only null, or a buffer from here that it is done with.
     unsafe {
         let start = mm::mmap_anonymous(place.cast(), size, ProtFlags::READ | ProtFlags::WRITE, flags).unwrap();
         slice::from_raw_parts_mut(start.cast(), size)
