@@ -224,11 +224,13 @@ impl Engine {
             self.end(old, Loss::Disconnected(0));
         }
         let Some(session) = self.sessions.get_mut(&id) else { return };
-        let caller = Caller { session: id, process: (card.kernel == self.card.kernel).then_some(card.process) };
+        let is_neighbour = card.kernel == self.card.kernel;
+        let process = (is_neighbour && card.namespace == self.card.namespace).then_some(card.process);
+        let caller = Caller { session: id, process };
         if let Stage::Proven(_, reply) = std::mem::replace(&mut session.stage, Stage::Ready(card, caller)) {
             session.pipe.greet(&reply);
         }
-        let suits = |datagrams: Datagrams| card.kernel != self.card.kernel || datagrams.serves_neighbours();
+        let suits = |datagrams: Datagrams| !is_neighbour || datagrams.serves_neighbours();
         if card.rail == self.card.rail && self.tools.datagrams.is_some_and(suits) {
             session.pipe.seek_rail();
         }

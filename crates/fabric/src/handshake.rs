@@ -23,7 +23,7 @@ use crate::wire::{VERSION, words};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"tollfabr");
 /// The length of a card without its address.
-const FIXED: usize = 6 * 8 + 16;
+const FIXED: usize = 7 * 8 + 16;
 
 /// What a process says about itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,8 +31,10 @@ pub struct Card {
     /// How long it bears a peer's silence.
     pub timeout: Nanos,
     pub process: u32,
-    /// Equal for two processes if and only if they share their process ids.
+    /// Equal for two processes if and only if they run on one kernel.
     pub kernel: u64,
+    /// On one kernel, equal if and only if they share their process ids.
+    pub namespace: u64,
     /// A digest of its datagram provider's name, or zero.
     pub rail: u64,
     /// Where it listens.
@@ -41,25 +43,25 @@ pub struct Card {
 
 impl Card {
     pub fn own(timeout: Nanos, rail: u64, address: Option<SocketAddr>) -> io::Result<Self> {
-        let kernel = match (fs::read_to_string("/proc/sys/kernel/random/boot_id"), fs::metadata("/proc/self/ns/pid")) {
-            (Ok(boot), Ok(namespace)) => digest(format!("{boot} {}", namespace.ino()).as_bytes()) as u64,
-            _ => u64::from_le_bytes(random()?),
-        };
-        Ok(Self { timeout, process: process::id(), kernel, rail, address })
+        let unique = || random().map(u64::from_le_bytes);
+        let kernel =
+            fs::read("/proc/sys/kernel/random/boot_id").map(|boot| digest(&boot) as u64).or_else(|_| unique())?;
+        let namespace = fs::metadata("/proc/self/ns/pid").map(|file| file.ino()).or_else(|_| unique())?;
+        Ok(Self { timeout, process: process::id(), kernel, namespace, rail, address })
     }
 
     fn encode(self, nonce: [u8; 16]) -> Vec<u8> {
-        let words = [MAGIC, VERSION, self.timeout, self.process.into(), self.kernel, self.rail].map(u64::to_le_bytes);
+        let words = [MAGIC, VERSION, self.timeout, self.process.into(), self.kernel, self.namespace, self.rail];
         let address = self.address.map(|address| address.to_string()).unwrap_or_default();
-        [words.as_flattened(), &nonce, address.as_bytes()].concat()
+        [words.map(u64::to_le_bytes).as_flattened(), &nonce, address.as_bytes()].concat()
     }
 
     fn decode(message: &[u8]) -> Result<Self, Loss> {
         match (words(message), words(message), message.get(FIXED..).map(str::from_utf8)) {
             (Some([MAGIC, version]), ..) if version != VERSION => Err(Loss::Version(version)),
-            (_, Some([MAGIC, _, timeout, process, kernel, rail]), Some(Ok(address))) => {
+            (_, Some([MAGIC, _, timeout, process, kernel, namespace, rail]), Some(Ok(address))) => {
                 let address = (!address.is_empty()).then(|| address.parse()).transpose().map_err(|_| Loss::Garbage)?;
-                Ok(Self { timeout, process: process as u32, kernel, rail, address })
+                Ok(Self { timeout, process: process as u32, kernel, namespace, rail, address })
             }
             _ => Err(Loss::Garbage),
         }
