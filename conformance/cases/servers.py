@@ -129,11 +129,11 @@ def stopped_and_continued(link: Link) -> Observations:
         yield call, peer.result()
 
 
-@case(each={name: f"wait_in_{name}" for name in ("poll", "epoll", "send")})
+@case(each={name: f"wait_in_{name}" for name in ("poll", "epoll", "send", "sendfile", "syscall")})
 def cancelled_in(link: Link, wait: str) -> Observations:
     """pthread_cancel ends a thread in any blocked call, and a close afterwards still reaches the peer."""
     sock, peer = link.busy()
-    sent = fill(sock) if wait == "wait_in_send" else b""
+    sent = fill(sock) if wait.startswith("wait_in_send") else b""
     epoll = watch(sock, EPOLLIN)
     yield "cancelled", library().cancel_blocked(getattr(library(), wait), sock.fileno(), epoll.fileno())
     yield "woken", woken(sock, peer)

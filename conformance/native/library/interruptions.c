@@ -1,11 +1,15 @@
 /* Cancellation and real signal handlers, which Python does not have. */
+#define _GNU_SOURCE
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <sys/epoll.h>
+#include <sys/mman.h>
+#include <sys/sendfile.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static void *receive_byte(void *fd)
@@ -137,6 +141,20 @@ int wait_in_send(int fd, int epoll)
     while (send(fd, zeros, sizeof zeros, 0) > 0)
         continue;
     return -1;
+}
+
+/* This and the next are no cancellation points. */
+int wait_in_sendfile(int fd, int epoll)
+{
+    int file = memfd_create("zeros", 0);
+    pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL);
+    return ftruncate(file, 1 << 26) ? -1 : sendfile64(fd, file, NULL, 1 << 26);
+}
+
+int wait_in_syscall(int fd, int epoll)
+{
+    pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL);
+    return syscall(SYS_pause);
 }
 
 int wait_in_poll(int fd, int epoll)

@@ -8,6 +8,7 @@ use crate::entry::processes::pthread_setcanceltype;
 use crate::{redirect, thread};
 
 const DEFERRED: c_int = 0;
+const ASYNCHRONOUS: c_int = 1;
 
 type Cleanup = [usize; 4];
 
@@ -58,29 +59,45 @@ pub fn allow() {
 /// For the condition of `pthread_setcanceltype`. It is always true.
 #[inline(always)]
 pub fn note_type(kind: c_int) -> bool {
-    if kind != DEFERRED {
-        thread::current().asynchronous.set(true);
+    if matches!(kind, DEFERRED | ASYNCHRONOUS) {
+        thread::current().asynchronous.set(kind == ASYNCHRONOUS);
     }
     true
 }
 
 /// Whether this thread's wrappers must run under [`deferring`].
 #[inline(always)]
-pub fn may_be_asynchronous() -> bool {
+pub fn is_asynchronous() -> bool {
     thread::current().asynchronous.get()
 }
 
 /// Runs a wrapper so that it can be cancelled only where it is ready to be.
 ///
 /// Asynchronous cancellation unwinds from any instruction: out of a section, with its locks held, and through frames
-/// that have no entry for that instruction, which aborts the process. `Copy` keeps such entries out of this frame.
+/// that have no entry for that instruction, which aborts the process.
 #[inline(always)]
 pub fn deferring<T: Copy>(wrapper: impl FnOnce() -> T + Copy) -> T {
-    let mut kind = DEFERRED;
-    // SAFETY: both are valid types, and `kind` is ours to write.
+    under(DEFERRED, wrapper)
+}
+
+/// Makes a call that may block, but is no cancellation point, under the type that the program asked for.
+#[inline(always)]
+pub fn as_asked<T: Copy>(call: impl FnOnce() -> T + Copy) -> T {
+    if is_asynchronous() { under(ASYNCHRONOUS, call) } else { call() }
+}
+
+/// `Copy` keeps entries for unwinding out of this frame, so that it can be left from any instruction.
+#[inline(never)]
+fn under<T: Copy>(kind: c_int, call: impl FnOnce() -> T + Copy) -> T {
+    // A section is deferring already. A `vfork` child would change its parent's type, and may never change it back.
+    if !thread::current().may_use_table() {
+        return call();
+    }
+    // SAFETY: both types are valid, and `old` is ours to write.
     let set = |new, old: &mut c_int| unsafe { pthread_setcanceltype::next(new, old) };
-    set(DEFERRED, &mut kind);
-    let result = wrapper();
-    set(kind, &mut 0);
+    let mut before = DEFERRED;
+    set(kind, &mut before);
+    let result = call();
+    set(before, &mut 0);
     result
 }

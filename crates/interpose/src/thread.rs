@@ -26,7 +26,7 @@ pub struct Thread {
     pub vforked: Cell<bool>,
     /// Its `fork` has taken the locks.
     pub forking: Cell<bool>,
-    /// It has asked for asynchronous cancellation at some time.
+    /// It has asked for asynchronous cancellation.
     pub asynchronous: Cell<bool>,
     /// The signals that arrived in this section, and are blocked until it ends.
     pub deferred: AtomicU64,

@@ -71,12 +71,12 @@ macro_rules! entries {
                 #[cold]
                 #[inline(never)]
                 unsafe extern "C-unwind" fn sheltered($($argument: $kind),*) -> $result {
-                    $crate::cancellation::deferring(|| wrapped($($argument),*))
+                    $crate::cancellation::deferring(move || wrapped($($argument),*))
                 }
                 let has_body = !stringify!($($body)?).is_empty();
                 if !(has_body $(&& $condition)?) {
                     $name::real($($argument),*)
-                } else if $crate::cancellation::may_be_asynchronous() {
+                } else if $crate::cancellation::is_asynchronous() {
                     sheltered($($argument),*)
                 } else {
                     wrapped($($argument),*)

@@ -14,6 +14,7 @@ use tollfree_stream::{events, sys};
 
 use super::writes::through_kernel;
 use super::{after_hand_back, checked, known, known_or_disturb, on_connection, use_stream};
+use crate::cancellation::as_asked;
 use crate::receive::receive;
 use crate::redirect::sockets;
 use crate::send::{send, send_through_kernel};
@@ -23,11 +24,11 @@ entries! {
     fn sendfile(to: c_int, from: c_int, offset: *mut off_t, size: usize) -> isize,
         when known_or_disturb(to) || known(from),
         parks sockets::elsewhere(to, 0, || next!()) => match known(from) {
-            true => after_hand_back(from, Reason::Feature, || through_kernel(to, false, || real!())),
-            false => on_connection(to, || real!(), || send_file(to, from, offset, size)),
+            true => after_hand_back(from, Reason::Feature, || through_kernel(to, false, || as_asked(|| real!()))),
+            false => on_connection(to, || as_asked(|| real!()), || send_file(to, from, offset, size)),
         };
     fn sendfile64(to: c_int, from: c_int, offset: *mut off_t, size: usize) -> isize =>
-        sendfile(to, from, offset, size);
+        as_asked(|| sendfile(to, from, offset, size));
     fn splice(from: c_int, from_at: *mut off_t, to: c_int, to_at: *mut off_t, size: usize, flags: c_uint) -> isize,
         when known_or_disturb(to) || known(from),
         parks sockets::elsewhere(to, 0, || next!()).or_else(|| sockets::elsewhere(from, 0, || next!())) => match known(to) {
@@ -39,7 +40,7 @@ entries! {
 }
 
 unsafe fn send_file(socket: c_int, file: c_int, offset: *mut off_t, size: usize) -> Result<usize> {
-    let direct = || checked(|| sendfile::real(socket, file, offset, size));
+    let direct = || checked(|| as_asked(|| sendfile::real(socket, file, offset, size)));
     let linked = file >= 0 && size > 0 && use_stream(socket, |stream| stream.is_linked()) == Some(true);
     let start = match offset.as_ref() {
         _ if !linked => None,
@@ -52,7 +53,8 @@ unsafe fn send_file(socket: c_int, file: c_int, offset: *mut off_t, size: usize)
     let range = FileRange { file, offset: start as usize, size: size.min(MOST_BYTES) };
     let rest = |socket: &dyn Fn() -> c_int, done: usize, _| {
         let mut position = (range.offset + done) as off_t;
-        checked(|| sendfile::real(socket(), file, &mut position, range.size - done))
+        let (socket, position) = (socket(), &raw mut position);
+        checked(|| as_asked(|| sendfile::real(socket, file, position, range.size - done)))
     };
     let sent = send(socket, &range, 0, direct, rest)?;
     match offset.as_mut() {

@@ -8,6 +8,7 @@ use tollfree_observe::Reason;
 
 use super::opening::{open_one, open_two};
 use super::{descriptors, fail, known, processes, reads, sockets, splicing, waits, writes};
+use crate::cancellation::as_asked;
 use crate::descriptors::Kind;
 use crate::{fork, hand_back, process, table};
 
@@ -15,7 +16,7 @@ const IORING_SETUP_SQPOLL: u32 = 2;
 
 entries! {
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long,
-        when number != libc::SYS_futex => dispatch(number, [a, b, c, d, e, f], || real!());
+        when number != libc::SYS_futex => dispatch(number, [a, b, c, d, e, f], || as_asked(|| real!()));
 }
 
 /// Reads a register as an argument of some type, which on a little-endian machine is its first bytes.
