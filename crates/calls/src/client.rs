@@ -126,6 +126,11 @@ impl Client {
         }
     }
 
+    /// Whether calls of this set are made on the client's own thread.
+    pub fn keeps(&self, set: Set) -> bool {
+        matches!(self.routes[set as usize], Route::Own)
+    }
+
     pub fn workers_for(&self, set: Set) -> Option<&Workers> {
         if let Route::Workers(workers) = &self.routes[set as usize] { Some(workers) } else { None }
     }

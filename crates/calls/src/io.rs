@@ -15,15 +15,17 @@ use std::{mem, ptr};
 use libc::{iovec, msghdr};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{Mode, OFlags};
-use rustix::io::Errno;
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use rustix::net::addr::SocketAddrStorage;
 use rustix::net::{RecvFlags, SocketAddrAny};
+use tollfree_fiber as fiber;
 
 use crate::call::{blocking, call};
 use crate::client::Client;
 use crate::fifo;
 pub use crate::fifo::retry;
 use crate::op::{Attempt, CURSOR, Op, Transfer};
+use crate::pool::Set;
 
 /// The most buffers that the kernel takes in one call.
 const MAX_BUFFERS: usize = libc::UIO_MAXIOV as usize;
@@ -227,6 +229,21 @@ pub fn read(fd: BorrowedFd<'_>, buffers: &mut [IoSliceMut<'_>], position: Positi
     let transfer = transfer(fd, buffers.as_mut_ptr().cast(), buffers.len(), position)?;
     // SAFETY: everything is borrowed for the call, and an `IoSliceMut` is laid out as an `iovec`.
     unsafe { call(|| Op::Read(transfer), None) }
+}
+
+/// Reads what the page cache has at an offset, on the spot. For a long read that costs less than a place in a batch.
+///
+/// `None` means that nothing was read, and [`read`] must be asked. So it is off a fiber, and where the program has
+/// given its file calls to another pool. The file must not have `O_DIRECT`.
+pub fn read_cached(fd: BorrowedFd<'_>, buffer: &mut [u8], offset: u64) -> Option<usize> {
+    let client = Client::current().filter(|client| client.keeps(Set::File) && fiber::interrupted().is_ok())?;
+    client.tally.call();
+    client.tally.crossing();
+    let count = preadv2(fd, &mut [IoSliceMut::new(buffer)], offset, ReadWriteFlags::NOWAIT).ok()?;
+    // Or the reader would keep the client to itself.
+    fiber::yield_now();
+    // Linux 5.9 and 5.10 can give zero before the end of the file.
+    (count > 0).then_some(count)
 }
 
 /// `pwritev2(2)`.

@@ -3,8 +3,11 @@
 use std::fmt;
 use std::io::{self, BufRead, Read};
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+
+use tollfree_calls::io as calls;
 
 use super::block::Block;
 use super::read_ahead::ReadAhead;
@@ -73,7 +76,9 @@ impl Reader {
 
 fn read_plainly(mut file: &File, position: &mut Option<u64>, buffer: &mut [u8]) -> io::Result<usize> {
     let Some(position) = position else { return file.read(buffer) };
-    file.read_at(buffer, *position).inspect(|&count| *position += count as u64)
+    // A small file's few calls are better off in the batch.
+    let cached = if *position >= PLAIN as u64 { calls::read_cached(file.as_fd(), buffer, *position) } else { None };
+    cached.map_or_else(|| file.read_at(buffer, *position), Ok).inspect(|&count| *position += count as u64)
 }
 
 impl Read for Reader {

@@ -64,14 +64,36 @@ fn a_reader_outlives_its_group() {
 }
 
 #[test]
+fn a_cached_file_is_read_on_the_spot_and_its_siblings_get_their_turns() {
+    let file = cold(LARGE);
+    fs::read(file.path()).unwrap();
+    // The kernel does not count the reads of a ring here.
+    let before_and_after = On::Ring.run(|| {
+        let (mut reader, before) = (Reader::open(file.path()).unwrap(), thread_counter("syscr"));
+        reader.read_exact(&mut vec![0; MIB]).unwrap();
+        let (sibling, mut part) = (std::rc::Rc::new(std::cell::Cell::new(false)), vec![0; 128 << 10]);
+        let has_run = sibling.clone();
+        spawn(move || sibling.set(true));
+        for offset in (MIB..9 * MIB).step_by(part.len()) {
+            reader.read_exact(&mut part).unwrap();
+            assert!(has_run.get() && part == BYTES[offset..][..part.len()]);
+        }
+        [before, thread_counter("syscr")]
+    });
+    assert!(before_and_after[1] >= before_and_after[0] + 64, "{before_and_after:?}");
+}
+
+fn thread_counter(name: &str) -> usize {
+    let counters = fs::read_to_string("/proc/thread-self/io").unwrap();
+    counters.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": ")?.parse().ok()).unwrap()
+}
+
+#[test]
 fn what_is_cached_does_not_come_from_the_device_again() {
     let (length, cached) = (70 * MIB + 1, 32 * MIB..64 * MIB);
     let file = cold(length);
     file.as_file().write_all_at(&BYTES[cached.clone()], cached.start as u64).unwrap();
-    let from_device = || {
-        let counters = fs::read_to_string("/proc/thread-self/io").unwrap();
-        counters.lines().find_map(|line| line.strip_prefix("read_bytes: ")?.parse::<usize>().ok()).unwrap()
-    };
+    let from_device = || thread_counter("read_bytes");
     let (found, moved) = On::Ring.run(|| {
         let before = from_device();
         (rest(&mut Reader::open(&file).unwrap()), from_device() - before)
