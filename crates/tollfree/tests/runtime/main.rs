@@ -3,6 +3,7 @@
 #![allow(unsafe_code)] // `Group::run`, filters, signals and `fork`.
 
 mod differential;
+mod faults;
 mod fibers;
 mod loops;
 mod pools;

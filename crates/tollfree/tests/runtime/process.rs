@@ -1,7 +1,6 @@
 //! Living in a process: signals, `fork`, limits, and leaving nothing behind. Each test has a process of its own.
 
 use std::io::Write;
-use std::os::unix::process::ExitStatusExt;
 use std::{fs, ptr, thread};
 
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
@@ -151,17 +150,4 @@ fn an_unknown_back_end_is_refused() {
         let error = try_run(Group::new(), |_| ()).unwrap_err().to_string();
         assert_eq!(error, "TOLLFREE_BACKEND is \"kqueue\", but must be auto or epoll");
     });
-}
-
-#[test]
-fn any_other_fault_is_still_a_fault() {
-    let output = in_own_process(&[], || {
-        // SAFETY: the page cannot be written, so the process ends here.
-        On::Ring.run(|| unsafe {
-            let page =
-                libc::mmap(ptr::null_mut(), 4096, libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0);
-            page.cast::<u8>().write_volatile(1);
-        })
-    });
-    assert_eq!((output.status.signal(), &output.stderr[..]), (Some(libc::SIGSEGV), &[][..]));
 }

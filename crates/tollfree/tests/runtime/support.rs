@@ -85,7 +85,7 @@ pub fn refusing<T: Send>(calls: &[i64], work: impl FnOnce() -> T + Send) -> T {
     let named = thread::Builder::new().name(thread::current().name().unwrap_or_default().into());
     let filtered = || {
         if !calls.is_empty() {
-            install_filter(calls);
+            refuse(calls);
         }
         work()
     };
@@ -93,13 +93,21 @@ pub fn refusing<T: Send>(calls: &[i64], work: impl FnOnce() -> T + Send) -> T {
         .unwrap_or_else(|panic| panic::resume_unwind(panic))
 }
 
-fn install_filter(calls: &[i64]) {
-    let step = |code: u32, skip_if_not, k| sock_filter { code: code as u16, jt: 0, jf: skip_if_not, k };
+fn refuse(calls: &[i64]) {
     let mut steps = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
     for &call in calls {
         steps.push(step(libc::BPF_JMP | libc::BPF_JEQ, 1, call as u32));
         steps.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32));
     }
+    install_filter(steps);
+}
+
+pub fn step(code: u32, skip_if_not: u8, k: u32) -> sock_filter {
+    sock_filter { code: code as u16, jt: 0, jf: skip_if_not, k }
+}
+
+/// Filters the calls of this thread, and of those that it starts. A call that gets past the steps is allowed.
+pub fn install_filter(mut steps: Vec<sock_filter>) {
     steps.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW));
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     rustix::thread::set_no_new_privs(true).unwrap();
