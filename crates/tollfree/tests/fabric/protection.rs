@@ -172,17 +172,21 @@ fn the_exporter_enforces_range_and_rights_for_messages_and_direct_transfers() {
             return;
         }
         let (fabric, long) = (unchecked(), SIZE / 2);
+        // A direct transfer is a hit if the allocator has reused an earlier buffer's pages.
+        let direct = || fabric.tally().hits + fabric.tally().misses;
         for direction in [Direction::Send, Direction::Notify(1), Direction::Fetch] {
             // The first 64 KiB of a long send travel ahead, so in the last case only the direct part is out of range.
             for (offset, len) in [(SIZE - 7, 8), (usize::MAX - 7, 8), (SIZE, long), (SIZE - (64 << 10), long)] {
                 let mut buffer = pattern(1 + (offset % 251) as u64, len);
                 buffer[len.min(64 << 10)..].fill(0);
-                let before = buffer.clone();
+                let (before, earlier) = (buffer.clone(), direct());
                 assert!(transfer(&open(fabric, "write"), direction, offset, &mut buffer).is_err());
                 assert!(buffer == before);
+                if len == long && (offset < SIZE || direction == Direction::Fetch) {
+                    assert_eq!(direct(), earlier + 1, "{direction:?} at {offset} did not go direct");
+                }
             }
         }
-        assert!(fabric.tally().misses >= 4, "too few went direct");
         for (direction, len) in [(Direction::Send, 8), (Direction::Send, long), (Direction::Notify(1), 0)] {
             assert_eq!(transfer(&open(fabric, "read"), direction, 0, &mut vec![0; len]), Err(Fault::Garbage));
         }
