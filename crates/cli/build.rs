@@ -6,7 +6,7 @@ use std::process::Command;
 use std::{env, fs, io};
 
 /// What the library is built from, relative to the workspace.
-const INPUTS: [&str; 11] = [
+const INPUTS: [&str; 12] = [
     "Cargo.toml",
     "Cargo.lock",
     "crates/calls",
@@ -18,6 +18,7 @@ const INPUTS: [&str; 11] = [
     "crates/stream",
     "crates/tollfree/Cargo.toml",
     "crates/tollfree/src",
+    "crates/trap",
 ];
 
 fn main() {

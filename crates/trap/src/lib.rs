@@ -1,0 +1,37 @@
+//! Finding and patching code in memory.
+//!
+//! Exporting a name catches only the calls that the loader binds to it. libc's calls to itself, its aliases, `dlsym` on
+//! its handle and libraries opened with `RTLD_DEEPBIND` all pass it by. A jump on the function's first bytes catches
+//! every one of them:
+//!
+//! ```text
+//!   libc's function            the hook                 the trampoline
+//!   jmp hook  -------------->  ...
+//!   the rest  <-----------+    call trampoline  ----->  the instructions that the jump covers
+//!                         +---------------------------  jmp the rest
+//! ```
+//!
+//! [`Object`] finds a function, [`Patches`] prepares and writes the jumps, and [`x86`] says where instructions end.
+//! Nothing here allocates or calls libc's I/O.
+
+mod object;
+mod patches;
+mod text;
+mod trampoline;
+pub mod x86;
+
+pub use object::{Function, Object};
+pub use patches::Patches;
+
+/// Why code was left as it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The function holds a breakpoint, another library's hook or an instruction that the decoder does not know.
+    UnknownCode,
+    /// The function is too short for a jump, or branches into the bytes that the jump would cover.
+    NoRoom,
+    /// The function is more than 2 GiB from its hook.
+    OutOfReach,
+    /// The kernel refuses both `/proc/self/mem` and `mprotect`.
+    ReadOnly,
+}

@@ -1,0 +1,167 @@
+//! The length of an x86-64 instruction, and the operand that depends on where the instruction lies.
+//!
+//! It knows what compilers emit for ordinary functions. Anything else is refused, `int3` included, so that a debugger's
+//! breakpoint is never copied.
+
+/// What is known of one instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Instruction {
+    /// Its length in bytes.
+    pub length: usize,
+    /// What must change if it moves.
+    pub kind: Kind,
+}
+
+/// How an instruction depends on its address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// It can run anywhere.
+    Plain,
+    /// `syscall`, which can run anywhere too.
+    SystemCall,
+    /// It has a RIP-relative operand, whose 32-bit displacement starts at this byte.
+    Relative(usize),
+    /// It jumps or calls this far from its own end.
+    Branch(Branch, i32),
+}
+
+/// The kinds of relative branch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Branch {
+    /// `jmp`.
+    Always,
+    /// `jcc`, with its condition code.
+    If(u8),
+    /// `call`.
+    Call,
+}
+
+const LONGEST: usize = 15;
+
+/// What follows an opcode.
+enum Operands {
+    /// An immediate of this many bytes.
+    Immediate(usize),
+    /// A ModRM byte with what it implies, then an immediate of this many bytes.
+    ModRm(usize),
+    /// A branch's displacement of this many bytes.
+    Displacement(Branch, usize),
+}
+
+/// Decodes the instruction that `code` starts with. `None` means that it is unknown or cut short.
+pub fn decode(code: &[u8]) -> Option<Instruction> {
+    let code = &code[..code.len().min(LONGEST)];
+    let is_prefix = |byte: &&u8| matches!(byte, 0x26 | 0x2e | 0x36 | 0x3e | 0x64..=0x67 | 0xf0 | 0xf2 | 0xf3);
+    let mut at = code.iter().take_while(is_prefix).count();
+    let narrow = code[..at].contains(&0x66);
+    let rex = Some(*code.get(at)?).filter(|byte| byte & 0xf0 == 0x40);
+    at += usize::from(rex.is_some());
+    let wide = rex.is_some_and(|rex| rex & 8 != 0);
+
+    let (opcode_length, operands) = match code[at..] {
+        [0x0f, 0x05, ..] => return Some(Instruction { length: at + 2, kind: Kind::SystemCall }),
+        [0x0f, 0x38, ..] => (3, Operands::ModRm(0)),
+        [0x0f, 0x3a, ..] => (3, Operands::ModRm(1)),
+        [0x0f, opcode, ..] => (2, two_byte(opcode)?),
+        [0xc5, _, opcode, ..] => (3, vector(1, opcode)?),
+        [0xc4, map, _, opcode, ..] => (4, vector(map & 0x1f, opcode)?),
+        [0x62, map, _, _, opcode, ..] => (5, vector(map & 7, opcode)?),
+        [opcode, ..] => (1, one_byte(opcode, code.get(at + 1).copied(), narrow, wide)?),
+        [] => return None,
+    };
+    at += opcode_length;
+
+    let (length, kind) = match operands {
+        Operands::Immediate(size) => (at + size, Kind::Plain),
+        Operands::ModRm(size) => {
+            let (modrm_length, relative) = modrm(code.get(at..)?)?;
+            (at + modrm_length + size, if relative { Kind::Relative(at + 1) } else { Kind::Plain })
+        }
+        // Intel and AMD disagree on the length of a branch with an operand-size prefix.
+        Operands::Displacement(..) if narrow && !wide => return None,
+        Operands::Displacement(branch, 1) => (at + 1, Kind::Branch(branch, (*code.get(at)? as i8).into())),
+        Operands::Displacement(branch, size) => {
+            (at + size, Kind::Branch(branch, i32::from_le_bytes(*code.get(at..)?.first_chunk()?)))
+        }
+    };
+    (length <= code.len()).then_some(Instruction { length, kind })
+}
+
+fn one_byte(opcode: u8, modrm: Option<u8>, narrow: bool, wide: bool) -> Option<Operands> {
+    use Operands::{Displacement, Immediate, ModRm};
+    let word = if narrow && !wide { 2 } else { 4 };
+    let extension = modrm.map(|modrm| modrm >> 3 & 7);
+    Some(match opcode {
+        // The eight arithmetic operations have the same six forms each.
+        0x00..=0x3f => match opcode & 7 {
+            0..=3 => ModRm(0),
+            4 => Immediate(1),
+            5 => Immediate(word),
+            _ => return None,
+        },
+        0x50..=0x5f | 0x90..=0x99 | 0x9c..=0x9f | 0xa4..=0xa7 | 0xaa..=0xaf | 0xc3 | 0xc9 => Immediate(0),
+        0xf4 | 0xf5 | 0xf8..=0xfd => Immediate(0),
+        0x6a | 0xa8 | 0xb0..=0xb7 => Immediate(1),
+        0xb8..=0xbf if wide => Immediate(8),
+        0x68 | 0xa9 | 0xb8..=0xbf => Immediate(word),
+        // `xbegin` hides a branch in the opcode of `mov`.
+        0xc7 if extension != Some(0) => return None,
+        // Only `test` has an immediate in these groups.
+        0xf6 if extension? < 2 => ModRm(1),
+        0xf7 if extension? < 2 => ModRm(word),
+        0x63 | 0x84..=0x8e | 0xd0..=0xd3 | 0xd8..=0xdf | 0xf6 | 0xf7 | 0xfe | 0xff => ModRm(0),
+        0x6b | 0x80 | 0x83 | 0xc0 | 0xc1 | 0xc6 => ModRm(1),
+        0x69 | 0x81 | 0xc7 => ModRm(word),
+        0x70..=0x7f => Displacement(Branch::If(opcode & 0xf), 1),
+        0xe8 => Displacement(Branch::Call, 4),
+        0xe9 => Displacement(Branch::Always, 4),
+        0xeb => Displacement(Branch::Always, 1),
+        _ => return None,
+    })
+}
+
+fn two_byte(opcode: u8) -> Option<Operands> {
+    Some(match opcode {
+        0x0b | 0x31 | 0x77 | 0xa2 | 0xc8..=0xcf => Operands::Immediate(0),
+        0x70..=0x73 | 0xa4 | 0xac | 0xba | 0xc2 | 0xc4..=0xc6 => Operands::ModRm(1),
+        0x0d | 0x10..=0x1f | 0x28..=0x2f | 0x40..=0x6f | 0x74..=0x76 | 0x7c..=0x7f | 0x90..=0x9f => Operands::ModRm(0),
+        0xa3 | 0xa5 | 0xab | 0xad..=0xb8 | 0xbb..=0xc1 | 0xc3 | 0xc7 | 0xd0..=0xfe => Operands::ModRm(0),
+        0x80..=0x8f => Operands::Displacement(Branch::If(opcode & 0xf), 4),
+        _ => return None,
+    })
+}
+
+/// An opcode behind a VEX or EVEX prefix, which names its map.
+fn vector(map: u8, opcode: u8) -> Option<Operands> {
+    match map {
+        1 => two_byte(opcode).filter(|operands| !matches!(operands, Operands::Displacement(..))),
+        2 => Some(Operands::ModRm(0)),
+        3 => Some(Operands::ModRm(1)),
+        _ => None,
+    }
+}
+
+/// The length of a ModRM byte with its SIB byte and displacement, and whether it is RIP-relative.
+fn modrm(code: &[u8]) -> Option<(usize, bool)> {
+    let (mode, base) = (code.first()? >> 6, code.first()? & 7);
+    let has_sib = mode != 3 && base == 4;
+    let relative = mode == 0 && base == 5;
+    let displacement = match mode {
+        0 if relative || has_sib && code.get(1)? & 7 == 5 => 4,
+        1 => 1,
+        2 => 4,
+        _ => 0,
+    };
+    Some((1 + usize::from(has_sib) + displacement, relative))
+}
+
+/// Whether a function enters the kernel by an instruction of its own.
+pub fn makes_system_call(mut code: &[u8]) -> bool {
+    while let Some(instruction) = decode(code) {
+        if instruction.kind == Kind::SystemCall {
+            return true;
+        }
+        code = &code[instruction.length..];
+    }
+    false
+}
