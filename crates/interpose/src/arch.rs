@@ -32,56 +32,49 @@ pub fn thread_block() -> *const Thread {
     address
 }
 
-/// Defines an entry point that calls `$hook()`, and then jumps to the address that it returns with the caller's
-/// arguments and stack untouched. That suits variadic functions, and `vfork`, which cannot return through a frame.
+/// Defines a function that calls `$prepare`, and then jumps to the address that it returns with the caller's arguments
+/// and stack untouched. That suits variadic functions, and `vfork`, which cannot return through a frame.
 macro_rules! detour {
-    ($name:ident, $hook:path) => {
+    ($name:ident, $prepare:path) => {
         #[unsafe(naked)]
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name() {
+        pub unsafe extern "C-unwind" fn $name() {
             // SAFETY: seven pushes align the stack, and no detoured function takes a float.
             std::arch::naked_asm!(
-                "push rdi; push rsi; push rdx; push rcx; push r8; push r9; push rax",
-                "call {hook}",
+                ".cfi_startproc",
+                ".irp register, rdi, rsi, rdx, rcx, r8, r9, rax",
+                "push \\register; .cfi_adjust_cfa_offset 8",
+                ".endr",
+                "call {prepare}",
                 "mov r11, rax",
-                "pop rax; pop r9; pop r8; pop rcx; pop rdx; pop rsi; pop rdi",
+                ".irp register, rax, r9, r8, rcx, rdx, rsi, rdi",
+                "pop \\register; .cfi_adjust_cfa_offset -8",
+                ".endr",
                 "jmp r11",
-                hook = sym $hook,
+                ".cfi_endproc",
+                prepare = sym $prepare,
             )
         }
     };
 }
 
-/// Defines a variadic entry point with `$fixed` integer arguments, which calls `$target` with those and a `va_list`
-/// in the register `$list`.
-macro_rules! variadic {
-    ($name:ident, $fixed:literal, $list:literal, $target:path) => {
+/// Exports `syscall`. Before it jumps to `$wrapper`, it gives `io_uring_setup` the caller's address as a third argument.
+macro_rules! syscall_with_caller {
+    ($wrapper:path) => {
         #[unsafe(naked)]
-        #[unsafe(no_mangle)]
-        unsafe extern "C-unwind" fn $name() {
-            // SAFETY: 216 bytes align the stack. They hold the list, and then the registers in the order that the ABI
-            // gives for its save area.
+        #[unsafe(export_name = "syscall")]
+        unsafe extern "C-unwind" fn with_caller() {
+            // SAFETY: that system call takes only two arguments, and the stack is untouched.
             std::arch::naked_asm!(
                 ".cfi_startproc",
-                "sub rsp, 216",
-                ".cfi_adjust_cfa_offset 216",
-                "mov [rsp + 48], rdx; mov [rsp + 56], rcx; mov [rsp + 64], r8; mov [rsp + 72], r9",
-                "movaps [rsp + 80], xmm0; movaps [rsp + 96], xmm1; movaps [rsp + 112], xmm2; movaps [rsp + 128], xmm3",
-                "movaps [rsp + 144], xmm4; movaps [rsp + 160], xmm5; movaps [rsp + 176], xmm6; movaps [rsp + 192], xmm7",
-                "mov dword ptr [rsp], {used}; mov dword ptr [rsp + 4], 48",
-                "lea rax, [rsp + 224]; mov [rsp + 8], rax",
-                "lea rax, [rsp + 32]; mov [rsp + 16], rax",
-                concat!("mov ", $list, ", rsp"),
-                "call {target}",
-                "add rsp, 216",
-                ".cfi_adjust_cfa_offset -216",
-                "ret",
+                "cmp rdi, {setup}",
+                "cmove rcx, [rsp]",
+                "jmp {wrapper}",
                 ".cfi_endproc",
-                used = const 8 * $fixed,
-                target = sym $target,
+                setup = const libc::SYS_io_uring_setup,
+                wrapper = sym $wrapper,
             )
         }
     };
 }
 
-pub(crate) use {detour, variadic};
+pub(crate) use {detour, syscall_with_caller};

@@ -17,6 +17,7 @@ unsafe extern "C-unwind" {
     fn _pthread_cleanup_push(buffer: *mut Cleanup, routine: unsafe extern "C" fn(*mut c_void), argument: *mut c_void);
     fn _pthread_cleanup_pop(buffer: *mut Cleanup, execute: c_int);
     fn pthread_testcancel();
+    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
 }
 
 /// Runs `body`. If the thread is cancelled in it, or a signal handler jumps out of it, `undo` runs instead of the rest.
@@ -54,6 +55,18 @@ pub fn with_cleanup<S, T>(state: &mut S, undo: fn(&mut S), body: impl FnOnce(&mu
 pub fn allow() {
     // SAFETY: it is called outside sections, with no destructor alive.
     unsafe { pthread_testcancel() }
+}
+
+/// Runs a wrapper for a caller that must not be cancelled.
+pub fn disabled<T>(wrapper: impl FnOnce() -> T) -> T {
+    const DISABLE: c_int = 1;
+    // SAFETY: both states are valid, and `old` is ours to write.
+    let set = |new, old: &mut c_int| unsafe { pthread_setcancelstate(new, old) };
+    let mut before = DISABLE;
+    set(DISABLE, &mut before);
+    let result = wrapper();
+    set(before, &mut 0);
+    result
 }
 
 /// For the condition of `pthread_setcanceltype`. It is always true.

@@ -11,11 +11,12 @@ use crate::conn::{Conn, Held};
 use crate::epoll::Set;
 use crate::table::{self, Entry};
 use crate::thread::{self, section};
-use crate::{counters, hand_back, hidden, process, streams};
+use crate::{counters, hand_back, hidden, process};
 
-/// Whether a socket may have this number.
+/// Whether a socket may have this number. The loader, libc's fatal errors and sanitizers write to standard error by
+/// system calls of their own.
 fn is_trackable(fd: RawFd) -> bool {
-    (fd as usize) < table::SIZE && !streams::has_stream(fd)
+    (fd as usize) < table::SIZE && fd != libc::STDERR_FILENO
 }
 
 /// What a new descriptor is.

@@ -1,9 +1,10 @@
 //! Forking and exiting.
 //!
-//! A `fork` holds the registry, the sets and the counters from before the kernel copies the process until after. It
-//! cannot hold the connections as well: libc takes `malloc`'s locks last, and a signal handler that interrupted `malloc`
-//! may be about to write to a socket. So reads and writes go on, but while a `fork` is under way they change nothing that
-//! the child needs whole. Each connection's end is in its family record by then, under that record's own lock.
+//! A `fork` holds the registry, the sets and the counters from before the kernel copies the process until after. It takes
+//! them in the wrapper of `_Fork`, which libc calls with the locks of `malloc` and stdio held: a thread that holds one of
+//! those may be about to call a wrapper. It does not hold the connections. Reads and writes go on, but while a `fork` is
+//! under way they change nothing that the child needs whole. Each connection's end is in its family record by then, under
+//! that record's own lock.
 
 use std::mem;
 use std::sync::atomic::AtomicBool;
@@ -13,6 +14,7 @@ use tollfree_mem::clock;
 use tollfree_observe::Reason;
 use tollfree_stream::MOMENT;
 use tollfree_stream::phase::Phase;
+use tollfree_trap::Object;
 
 use crate::conn::{Conn, Held, State};
 use crate::counters::COUNTERS;
@@ -28,17 +30,18 @@ pub fn is_under_way() -> bool {
     UNDER_WAY.load(Relaxed)
 }
 
-/// Registers the handlers, once. Being first makes them the innermost, so other handlers can use sockets as usual.
+/// Registers fork handlers if libc has no `_Fork`, as before 2.34. Being first makes them the innermost, so other handlers
+/// can use sockets as usual.
 pub fn register_handlers() {
     static REGISTERED: AtomicBool = AtomicBool::new(false);
     // Relaxed: it orders nothing.
-    if !REGISTERED.swap(true, Relaxed) {
+    if !REGISTERED.swap(true, Relaxed) && Object::find(|object| object.defines(c"_Fork").then_some(())).is_none() {
         // SAFETY: the handlers are functions of this library, which is never unloaded.
         unsafe { entry::processes::register_atfork(prepare, in_parent, in_child) };
     }
 }
 
-/// Runs the handlers around a way of forking that libc does not run them for.
+/// Runs the handlers around a call that copies the process.
 pub fn around(fork: impl FnOnce() -> i64) -> i64 {
     prepare();
     let pid = fork();

@@ -35,17 +35,12 @@ fn survives_exec(fd: RawFd) -> bool {
     fcntl_getfd(sys::borrow(fd)).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC))
 }
 
-/// Call this before a child gets a new image.
-pub fn before_spawn() -> Result<()> {
-    all(Reason::Escaped, survives_exec)
-}
-
-/// Call this before this process does.
+/// Call this before this process gets a new image.
 pub fn before_exec() -> Result<()> {
-    before_spawn().map(|()| fork::depart(false))
+    all(Reason::Escaped, survives_exec).map(|()| fork::depart(false))
 }
 
-/// Call this before `vfork`. The child sees to its sockets, but cannot to an epoll set.
+/// Call this before `vfork` or a spawn. The child sees to its sockets, but cannot to an epoll set.
 pub fn before_vfork() -> Result<()> {
     all(Reason::Escaped, |fd| matches!(table::get(fd), Entry::Set(_)) && survives_exec(fd))?;
     thread::current().vforked.set(process::is_active());

@@ -3,7 +3,8 @@
 //! A wrapper looks its descriptor up in the `table`. An empty entry costs one load and a jump to libc. Otherwise it
 //! names a connection, which [`tollfree_stream`] drives, or an epoll set.
 //!
-//! Wrappers run before `main`, in signal handlers and in `vfork` children, and are left by `longjmp` and
+//! Calls reach the wrappers by their exported names, and by the jumps that `patching` puts into libc. So wrappers run
+//! under libc's own locks, before `main`, in signal handlers and in `vfork` children, and are left by `longjmp` and
 //! `pthread_cancel`. Three rules make that safe:
 //!
 //! - **Locks are taken only in a `thread::section`.** There, signals are held back and only raw system calls
@@ -12,7 +13,7 @@
 //!   registered is undone by `cancellation::with_cleanup`, which glibc runs if the sleep is abandoned.
 //! - **Memory comes from `mmap`**, never from `malloc`.
 //!
-//! Locks nest in this order: the registry, an epoll set, a connection, its family record, the counters, the hidden
+//! Locks nest in this order: libc's own, the registry, an epoll set, a connection, its family record, the counters, the hidden
 //! descriptors.
 
 #![allow(unsafe_code)] // Every entry point takes raw pointers from C.
@@ -29,7 +30,9 @@ mod family;
 mod fork;
 mod hand_back;
 mod hidden;
+mod io_uring;
 mod lock;
+mod patching;
 mod poll;
 mod process;
 mod quick;
@@ -40,7 +43,6 @@ mod select;
 mod send;
 mod signals;
 mod sleep;
-mod streams;
 mod table;
 mod thread;
 mod visit;

@@ -14,7 +14,7 @@ use tollfree_stream::settings::Settings;
 use tollfree_stream::sys;
 
 use crate::table::{self, Entry};
-use crate::{counters, entry, fork, hand_back, thread};
+use crate::{counters, entry, fork, hand_back, patching, thread};
 
 // These order nothing: each is a single fact, so every access is relaxed.
 static ACTIVE: AtomicBool = AtomicBool::new(false);
@@ -38,7 +38,12 @@ unsafe extern "C" {
     fn secure_getenv(name: *const c_char) -> *const c_char;
 }
 
-extern "C" fn start() {
+/// Sets the library up, once.
+pub extern "C" fn start() {
+    static STARTED: AtomicBool = AtomicBool::new(false);
+    if STARTED.swap(true, Relaxed) {
+        return;
+    }
     // SAFETY: the name ends in a NUL.
     let flag = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr()) };
     if !flag.is_null() {
@@ -51,8 +56,9 @@ extern "C" fn start() {
         Ok(settings) => {
             counters::switches().set_spin(settings.spin);
             let _ = SETTINGS.set(settings);
+            ACTIVE.store(entry::stands_in_front(), Relaxed);
+            ACTIVE.store(may_track() && patching::patch_libc(), Relaxed);
             fork::register_handlers();
-            ACTIVE.store(true, Relaxed);
         }
         Err(invalid) => {
             let mut line = [0; 512];
@@ -86,6 +92,11 @@ pub fn settings() -> &'static Settings<'static> {
 pub fn is_single_threaded() -> bool {
     // SAFETY: it points at a byte that lasts for ever, and that glibc keeps at 0 or 1.
     unsafe { &*SINGLE_THREADED.load(Relaxed) }.load(Relaxed)
+}
+
+/// Whether glibc says that there has been a second thread. Before 2.32 it does not say.
+pub fn has_threads() -> bool {
+    !std::ptr::eq(SINGLE_THREADED.load(Relaxed), &NO) && !is_single_threaded()
 }
 
 /// Notes that a thread is about to start without glibc's knowledge.

@@ -37,6 +37,8 @@ pub struct Thread {
     pub latest: AtomicI32,
     /// Its runtime's hooks, once one of its fibers has redirected a call. They are taken away while a handler runs.
     pub hooks: Cell<Option<&'static Hooks>>,
+    /// The wrapper that is running was called from inside libc, so its call is not redirected.
+    pub in_libc: Cell<bool>,
     /// How many reads and writes its fibers have begun since one of them last parked for a ring.
     pub streak: Cell<u8>,
     /// Its ring of events. It is used only in a section.
@@ -134,6 +136,18 @@ impl Thread {
     #[inline]
     pub fn may_use_table(&self) -> bool {
         !self.is_inside() && !self.is_vfork_child()
+    }
+
+    /// Runs a wrapper that libc has called.
+    pub fn within_libc<T>(&self, wrapper: impl FnOnce() -> T) -> T {
+        // A `vfork` child may never return to undo it, and redirects nothing anyway.
+        if self.is_vfork_child() {
+            return wrapper();
+        }
+        let before = self.in_libc.replace(true);
+        let result = wrapper();
+        self.in_libc.set(before);
+        result
     }
 
     /// Makes the next wait ask the kernel, so that it sees what this thread has just done there.

@@ -13,8 +13,10 @@ mod snapshot;
 mod sockets;
 pub mod spelling;
 pub mod trace;
+mod unpatched;
 
 pub use page::{Found, Layout, Page};
 pub use reason::Reason;
 pub use snapshot::{Connection, Counts, Snapshot};
 pub use sockets::{Counter, Record, Sockets, Switches};
+pub use unpatched::Unpatched;

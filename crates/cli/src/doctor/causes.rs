@@ -38,6 +38,7 @@ causes! {
     Foreign, "foreign", true: "use an x86-64 build",
     Setuid, "setuid", true: "run a copy without the privilege, as the user that it needs to be",
     NotLaunched, "not-launched", true: "start it with 'tollfree run --', or give its service the output of 'tollfree env --systemd'",
+    Unpatched, "unpatched", true: "let it write to /proc/self/mem, and start it with no debugger's breakpoint or other library's hook in libc",
     Off, "off", true: "run 'tollfree ctl PID on', or start it again if TOLLFREE_OFF is set",
     PeerNotLaunched, "peer-not-launched", true: "start the peer with 'tollfree run --' too",
     OtherNamespace, "other-namespace", true: "put both ends on one host and in one network namespace",

@@ -9,6 +9,7 @@ use std::time::Instant;
 use procfs::process::{LimitValue, Process};
 use rustix::net::{AddressFamily, SocketType, netlink, socket};
 use tollfree_mem::quota;
+use tollfree_observe::Unpatched;
 use tollfree_stream::settings::Settings;
 
 use super::causes::{Cause, Finding};
@@ -38,6 +39,16 @@ pub fn without_counters(pid: u32) -> Option<Finding> {
             }
             false => Cause::NotLaunched.seen(format!("{title} has not loaded the library")),
         });
+    }
+    if let Some(why) = Unpatched::find(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/maps")).ok()?)) {
+        let why = match why {
+            Unpatched::ReadOnly => "the kernel refuses both /proc/self/mem and mprotect",
+            Unpatched::UnknownCode => {
+                "its socket functions hold a breakpoint, a hook or code that tollfree does not know"
+            }
+            Unpatched::Threads => "the program had a second thread before tollfree started",
+        };
+        return Some(Cause::Unpatched.seen(format!("{title} could not patch libc in its memory: {why}")));
     }
     if let LimitValue::Value(limit) = process.limits().ok()?.max_open_files.soft_limit
         && process.fd_count().ok()? as u64 + 2 >= limit

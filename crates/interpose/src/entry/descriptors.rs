@@ -9,16 +9,17 @@ use tollfree_stream::sys::SIOCATMARK;
 
 use super::{after, checked, fail, finish_int, known, known_or_disturb, use_stream, with_stream};
 use crate::descriptors::{self, duplicate, duplicate_to};
-use crate::{cancellation, hand_back, hidden, process, redirect, table, thread};
+use crate::{cancellation, hand_back, process, redirect, table, thread};
 
 entries! {
+    #[patched]
     fn close(fd: c_int) -> c_int, when known_or_disturb(fd) || redirect::is_possible() => {
         cancellation::allow();
         redirect::before_close();
         thread::current().disturb();
         finish_int(descriptors::close(fd))
     };
-    fn __close(fd: c_int) -> c_int, when known(fd) || redirect::is_possible() => close(fd);
+    #[patched]
     fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int,
         when first <= last && flags as c_uint & !libc::CLOSE_RANGE_UNSHARE == 0 => {
             redirect::before_close();
@@ -27,27 +28,24 @@ entries! {
             let run = |first, last| checked(|| close_range::real(first, last, flags) as isize);
             after(prepared, || finish_int(descriptors::close_range(first, last, run)))
         };
+    fn __close(fd: c_int) -> c_int => close(fd);
     fn closefrom(first: c_int) -> () => {
         redirect::before_close();
-        let run = |first, last| checked(|| close_range::real(first, last, 0) as isize);
-        if descriptors::close_range(first.max(0) as c_uint, c_uint::MAX, run).is_err() {
-            // Before Linux 5.9, libc closes them one by one, the hidden ones too.
-            if thread::current().may_use_table() {
-                table::scan(0).for_each(|(fd, _)| _ = hidden::give_up(fd));
-            }
-            real!();
-        }
+        real!()
     };
+    #[patched_only]
     fn dup(fd: c_int) -> c_int => finish_int(duplicate(fd, || checked(|| real!() as isize)));
+    #[patched]
     fn dup2(old: c_int, new: c_int) -> c_int, when known(old) || known(new) || redirect::is_possible() =>
         replace(old, new, || real!());
+    #[patched]
     fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int,
         when (known(old) || known(new) || redirect::is_possible()) && flags & !libc::O_CLOEXEC == 0 =>
         replace(old, new, || real!());
+    #[patched_only]
     fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int, when known(fd) || is_copy(command) =>
         control(fd, command, argument as c_int, || real!());
-    fn fcntl64(fd: c_int, command: c_int, argument: usize) -> c_int, when known(fd) || is_copy(command) =>
-        control(fd, command, argument as c_int, || real!());
+    #[patched_only]
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_int) -> c_int, when known(fd) =>
         answer(fd, c_ulong::from(request as c_uint), argument, || real!());
 }

@@ -6,9 +6,7 @@
 
 #![allow(unsafe_op_in_unsafe_fn)]
 
-use std::ffi::{c_int, c_void};
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::Relaxed;
+use std::ffi::c_int;
 
 use rustix::io::{Errno, Result};
 use tollfree_observe::Reason;
@@ -18,8 +16,12 @@ use crate::conn::Conn;
 use crate::table::{self, Entry};
 use crate::{hand_back, thread};
 
-/// Defines entry points. `name::real` is libc's function, `real!()` is the program's own call to it, and `resolve`
-/// looks them all up.
+/// Defines entry points. `name::serve` is the wrapper, `name::real` is libc's function, `real!()` is the program's own
+/// call to it, and `ENTRY_POINTS` lists them all.
+///
+/// A name is exported. With `#[patched]`, libc's function [jumps to the wrapper](crate::patching) as well. With
+/// `#[patched_only]` that is the only way in, which suits a wrapper that has nothing to do unless sockets are promoted.
+/// `#[patched_with_prologue]` is `#[patched]`, but leaves exporting the name to a prologue in assembly.
 ///
 /// With `parks EXPRESSION`, `real` first offers the call to [redirection](crate::redirect). There, `name::next` and
 /// `next!()` are libc's function itself.
@@ -28,14 +30,78 @@ use crate::{hand_back, thread};
 /// return that follows a system call is mispredicted, which costs more than the rest of the wrapper.
 macro_rules! entries {
     (@first $first:expr $(, $second:expr)?) => { $first };
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $(, when $condition:expr)? $(, parks $parked:expr)? $(=> $body:expr)?;)*) => {
+    (@reach) => { $crate::entry::Reach::Exported };
+    (@reach patched) => { $crate::entry::Reach::Both };
+    (@reach patched_with_prologue) => { $crate::entry::Reach::Both };
+    (@reach patched_only) => { $crate::entry::Reach::Patched };
+    (@export [patched_only] $($rest:tt)*) => {};
+    (@export [patched_with_prologue] $($rest:tt)*) => { entries!(@front #[inline(never)] [patched] $($rest)*); };
+    (@export $($rest:tt)*) => { entries!(@front #[unsafe(no_mangle)] $($rest)*); };
+    (@front #[$linkage:meta] [$($reach:ident)?] $name:ident($($argument:ident: $kind:ty),*) -> $result:ty) => {
+        #[$linkage]
+        pub unsafe extern "C-unwind" fn $name($($argument: $kind),*) -> $result {
+            // Another library's wrapper comes first, and its call to libc then reaches this one.
+            let is_patched = !stringify!($($reach)?).is_empty();
+            if is_patched && !$name::NEXT.interposer().is_null() {
+                return $name::interposed($($argument),*);
+            }
+            $name::serve($($argument),*)
+        }
+    };
+    ($($(#[$reach:ident])? fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $(, when $condition:expr)? $(, parks $parked:expr)? $(=> $body:expr)?;)*) => {
         $(
             #[allow(non_snake_case, unused_imports, dead_code)]
             #[allow(clippy::too_many_arguments, clippy::unnecessary_literal_unwrap)]
             pub mod $name {
                 use super::*;
 
+                type Function = unsafe extern "C-unwind" fn($($kind),*) -> $result;
+
                 pub static NEXT: $crate::entry::Next = $crate::entry::Next::new(concat!(stringify!($name), "\0"));
+
+                #[inline(always)]
+                pub unsafe fn serve($($argument: $kind),*) -> $result {
+                    #[inline(never)]
+                    #[allow(unused_variables, unused_macros)]
+                    unsafe extern "C-unwind" fn wrapped($($argument: $kind),*) -> $result {
+                        macro_rules! real {
+                            () => { real($($argument),*) };
+                        }
+                        entries!(@first $($body,)? real!())
+                    }
+                    #[cold]
+                    #[inline(never)]
+                    unsafe extern "C-unwind" fn sheltered($($argument: $kind),*) -> $result {
+                        $crate::cancellation::deferring(move || wrapped($($argument),*))
+                    }
+                    let has_body = !stringify!($($body)?).is_empty();
+                    if !(has_body $(&& $condition)?) {
+                        real($($argument),*)
+                    } else if $crate::cancellation::is_asynchronous() {
+                        sheltered($($argument),*)
+                    } else {
+                        wrapped($($argument),*)
+                    }
+                }
+
+                /// Where libc's function jumps. libc may hold its locks, so a fiber must not park.
+                pub unsafe extern "C-unwind" fn hook($($argument: $kind),*) -> $result {
+                    #[cold]
+                    #[inline(never)]
+                    unsafe extern "C-unwind" fn not_redirected($($argument: $kind),*) -> $result {
+                        $crate::thread::current().within_libc(|| serve($($argument),*))
+                    }
+                    if $crate::redirect::is_possible() { not_redirected($($argument),*) } else { serve($($argument),*) }
+                }
+
+                #[cold]
+                #[inline(never)]
+                pub unsafe extern "C-unwind" fn interposed($($argument: $kind),*) -> $result {
+                    if $crate::redirect::parks() {
+                        return serve($($argument),*);
+                    }
+                    std::mem::transmute::<*mut std::ffi::c_void, Function>(NEXT.interposer())($($argument),*)
+                }
 
                 #[inline(always)]
                 pub unsafe fn real($($argument: $kind),*) -> $result {
@@ -53,44 +119,22 @@ macro_rules! entries {
 
                 #[inline(always)]
                 pub unsafe fn next($($argument: $kind),*) -> $result {
-                    type Real = unsafe extern "C-unwind" fn($($kind),*) -> $result;
-                    std::mem::transmute::<*mut std::ffi::c_void, Real>(NEXT.address())($($argument),*)
+                    std::mem::transmute::<*mut std::ffi::c_void, Function>(NEXT.address())($($argument),*)
                 }
             }
 
-            #[unsafe(no_mangle)]
-            pub unsafe extern "C-unwind" fn $name($($argument: $kind),*) -> $result {
-                #[inline(never)]
-                #[allow(unused_variables, unused_macros)]
-                unsafe extern "C-unwind" fn wrapped($($argument: $kind),*) -> $result {
-                    macro_rules! real {
-                        () => { $name::real($($argument),*) };
-                    }
-                    entries!(@first $($body,)? real!())
-                }
-                #[cold]
-                #[inline(never)]
-                unsafe extern "C-unwind" fn sheltered($($argument: $kind),*) -> $result {
-                    $crate::cancellation::deferring(move || wrapped($($argument),*))
-                }
-                let has_body = !stringify!($($body)?).is_empty();
-                if !(has_body $(&& $condition)?) {
-                    $name::real($($argument),*)
-                } else if $crate::cancellation::is_asynchronous() {
-                    sheltered($($argument),*)
-                } else {
-                    wrapped($($argument),*)
-                }
-            }
+            entries!(@export [$($reach)?] $name($($argument: $kind),*) -> $result);
         )*
 
-        pub fn resolve() {
-            $($name::NEXT.address();)*
-        }
+        pub const ENTRY_POINTS: &[$crate::entry::EntryPoint] = &[$(
+            $crate::entry::EntryPoint::new(&$name::NEXT, entries!(@reach $($reach)?), $name::hook as *const ())
+        ),*];
     };
 }
 
 mod descriptors;
+mod next;
+mod nocancel;
 mod opening;
 mod parking;
 pub mod processes;
@@ -98,26 +142,73 @@ mod reads;
 mod signals;
 mod sockets;
 mod splicing;
-mod stdio;
 mod syscall;
 pub mod waits;
 mod writes;
 
-/// Looks libc's functions up while that is safe. Later, it could be in a signal handler.
+use next::Next;
+
+/// How the program's calls come to a wrapper.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// By its exported name.
+    Exported,
+    /// By a jump from libc's function.
+    Patched,
+    Both,
+    /// By a jump from the version of libc's function that only old programs call.
+    OlderVersion,
+}
+
+/// A wrapper, and the function that it stands for.
+pub struct EntryPoint {
+    pub next: &'static Next,
+    pub reach: Reach,
+    /// Where libc's function is to jump, unless the wrapper is only exported.
+    pub hook: *const (),
+}
+
+impl EntryPoint {
+    const fn new(next: &'static Next, reach: Reach, hook: *const ()) -> Self {
+        Self { next, reach, hook: if matches!(reach, Reach::Exported) { std::ptr::null() } else { hook } }
+    }
+}
+
+const LISTS: &[&[EntryPoint]] = &[
+    descriptors::ENTRY_POINTS,
+    nocancel::ENTRY_POINTS,
+    opening::ENTRY_POINTS,
+    parking::ENTRY_POINTS,
+    processes::ENTRY_POINTS,
+    processes::DETOURS,
+    reads::ENTRY_POINTS,
+    signals::ENTRY_POINTS,
+    sockets::ENTRY_POINTS,
+    splicing::ENTRY_POINTS,
+    syscall::ENTRY_POINTS,
+    waits::ENTRY_POINTS,
+    writes::ENTRY_POINTS,
+];
+
+/// How many entry points there are.
+pub const COUNT: usize = {
+    let (mut count, mut list) = (0, 0);
+    while list < LISTS.len() {
+        count += LISTS[list].len();
+        list += 1;
+    }
+    count
+};
+
+pub fn all() -> impl Iterator<Item = &'static EntryPoint> {
+    LISTS.iter().copied().flatten()
+}
+
+/// Looks the exported names up while that is safe. Later, it could be in a signal handler.
 pub fn resolve_all() {
-    descriptors::resolve();
-    opening::resolve();
-    parking::resolve();
-    processes::resolve();
-    processes::resolve_detours();
-    reads::resolve();
-    signals::resolve();
-    sockets::resolve();
-    splicing::resolve();
-    stdio::resolve();
-    syscall::resolve();
-    waits::resolve();
-    writes::resolve();
+    for point in all().filter(|point| matches!(point.reach, Reach::Exported | Reach::Both)) {
+        point.next.address();
+    }
     // SAFETY: it takes no argument. An older libc lacks some of the names, which is no error of the program's.
     unsafe { libc::dlerror() };
 }
@@ -129,51 +220,6 @@ pub fn stands_in_front() -> bool {
     // SAFETY: as above. If this library follows libc, nothing follows it that has the name.
     let next = unsafe { libc::dlsym(libc::RTLD_NEXT, c"recvmmsg".as_ptr()) };
     !next.is_null() && first != next
-}
-
-/// The next definition of a name: libc's, or another preloaded library's.
-pub struct Next {
-    name: &'static str,
-    address: AtomicPtr<c_void>,
-}
-
-impl Next {
-    const fn new(name: &'static str) -> Self {
-        Self { name, address: AtomicPtr::new(std::ptr::null_mut()) }
-    }
-
-    #[inline(always)]
-    fn address(&self) -> *mut c_void {
-        // Relaxed: every thread finds the same address.
-        let address = self.address.load(Relaxed);
-        if address.is_null() { self.look_up() } else { address }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn look_up(&self) -> *mut c_void {
-        extern "C" fn missing() -> isize {
-            fail(Errno::NOSYS)
-        }
-        // SAFETY: the name ends in a NUL.
-        let find =
-            |from| Some(unsafe { libc::dlsym(from, self.name.as_ptr().cast()) }).filter(|found| !found.is_null());
-        // Behind another library this one follows libc. Only its own runtime calls the wrappers then.
-        let earlier = || find(libc::RTLD_DEFAULT).filter(|&found| !is_own(found));
-        let address = find(libc::RTLD_NEXT).or_else(earlier).unwrap_or(missing as *mut c_void);
-        self.address.store(address, Relaxed);
-        address
-    }
-}
-
-/// Whether this is the address of some of the library's own code.
-fn is_own(address: *mut c_void) -> bool {
-    unsafe extern "C" {
-        // The linker defines both, for this file alone.
-        static __ehdr_start: u8;
-        static __init_array_start: u8;
-    }
-    (&raw const __ehdr_start..&raw const __init_array_start).contains(&address.cast_const().cast())
 }
 
 /// Runs a libc call that fails with -1, and leaves `errno` as it was.

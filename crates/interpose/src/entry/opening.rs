@@ -1,18 +1,18 @@
 //! Calls that make a descriptor. If the table is full, hidden descriptors give way to them.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_uint};
 
-use libc::{DIR, FILE, mode_t, sigset_t};
+use libc::{mode_t, sigset_t};
 use rustix::io::Result;
 use tollfree_stream::host::sets::FILES;
 
-use super::stdio::noted;
-use super::{checked, fail, finish_int};
+use super::{checked, finish_int};
 use crate::descriptors::{Kind, opened};
 use crate::hidden;
 use crate::redirect::on_worker;
 
 entries! {
+    #[patched]
     fn open(path: *const c_char, flags: c_int, mode: mode_t) -> c_int,
         parks on_worker(FILES, || next!()) => open_file(|| real!());
     fn open64(path: *const c_char, flags: c_int, mode: mode_t) -> c_int,
@@ -21,6 +21,7 @@ entries! {
         parks on_worker(FILES, || next!()) => open_file(|| real!());
     fn __open64_2(path: *const c_char, flags: c_int) -> c_int,
         parks on_worker(FILES, || next!()) => open_file(|| real!());
+    #[patched]
     fn openat(folder: c_int, path: *const c_char, flags: c_int, mode: mode_t) -> c_int,
         parks on_worker(FILES, || next!()) => open_file(|| real!());
     fn openat64(folder: c_int, path: *const c_char, flags: c_int, mode: mode_t) -> c_int,
@@ -33,20 +34,26 @@ entries! {
         parks on_worker(FILES, || next!()) => open_file(|| real!());
     fn creat64(path: *const c_char, mode: mode_t) -> c_int,
         parks on_worker(FILES, || next!()) => open_file(|| real!());
+    #[patched_only]
     fn eventfd(count: c_uint, flags: c_int) -> c_int => open_file(|| real!());
+    #[patched_only]
     fn timerfd_create(clock: c_int, flags: c_int) -> c_int => open_file(|| real!());
+    #[patched_only]
     fn signalfd(fd: c_int, signals: *const sigset_t, flags: c_int) -> c_int => open_file(|| real!());
+    #[patched_only]
     fn inotify_init() -> c_int => open_file(|| real!());
+    #[patched_only]
     fn inotify_init1(flags: c_int) -> c_int => open_file(|| real!());
+    #[patched_only]
     fn memfd_create(name: *const c_char, flags: c_uint) -> c_int => open_file(|| real!());
-    fn shm_open(name: *const c_char, flags: c_int, mode: mode_t) -> c_int => open_file(|| real!());
+    #[patched_only]
     fn epoll_create(size: c_int) -> c_int => open_one(Kind::Epoll, || real!());
+    #[patched_only]
     fn epoll_create1(flags: c_int) -> c_int => open_one(Kind::Epoll, || real!());
+    #[patched_only]
     fn pipe(pair: *mut [c_int; 2]) -> c_int => open_two(Kind::Other, pair, || real!());
+    #[patched_only]
     fn pipe2(pair: *mut [c_int; 2], flags: c_int) -> c_int => open_two(Kind::Other, pair, || real!());
-    fn fopen(path: *const c_char, mode: *const c_char) -> *mut FILE => noted(open_handle(|| real!().cast()).cast());
-    fn fopen64(path: *const c_char, mode: *const c_char) -> *mut FILE => noted(open_handle(|| real!().cast()).cast());
-    fn opendir(path: *const c_char) -> *mut DIR => open_handle(|| real!().cast()).cast();
 }
 
 #[inline]
@@ -66,9 +73,4 @@ fn open_file(call: impl Fn() -> c_int) -> c_int {
 
 pub unsafe fn open_two(kind: Kind, pair: *mut [c_int; 2], call: impl Fn() -> c_int) -> c_int {
     finish_int(with_room(|| call() as isize).inspect(|_| pair.read().into_iter().for_each(|fd| opened(fd, kind))))
-}
-
-fn open_handle(call: impl Fn() -> *mut c_void) -> *mut c_void {
-    let handle = with_room(|| Some(call() as isize).filter(|&handle| handle != 0).unwrap_or(-1));
-    handle.map_err(fail).map_or(std::ptr::null_mut(), |handle| handle as *mut c_void)
 }

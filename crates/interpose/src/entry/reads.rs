@@ -19,22 +19,24 @@ use crate::redirect::{self, sockets};
 use crate::{quick, sleep};
 
 entries! {
+    #[patched]
     fn read(fd: c_int, buffer: *mut c_void, size: usize) -> isize, when known(fd),
         parks redirect::transfer(false, fd, &vector(buffer, size), 1, || next!()) =>
         quickly(fd, buffer, size, 0, move || read_vectors(fd, &vector(buffer, size), 1, 0, || real!()));
     fn __read(fd: c_int, buffer: *mut c_void, size: usize) -> isize => read(fd, buffer, size);
     fn __read_chk(fd: c_int, buffer: *mut c_void, size: usize, room: usize) -> isize, when size <= room =>
         read(fd, buffer, size);
+    #[patched]
     fn readv(fd: c_int, parts: *const iovec, count: c_int) -> isize, when known(fd),
         parks redirect::transfer(false, fd, parts, count, || next!()) =>
         read_vectors(fd, parts, count as usize, 0, || real!());
+    #[patched_only]
     fn preadv2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize,
         when known(fd) && offset == -1 => match message_flags(flags) {
             Some(flags) => read_vectors(fd, parts, count as usize, flags, || real!()),
             None => after_hand_back(fd, Reason::Feature, || real!()),
         };
-    fn preadv64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize, when known(fd) =>
-        preadv2(fd, parts, count, offset, flags);
+    #[patched]
     fn recv(fd: c_int, buffer: *mut c_void, size: usize, flags: c_int) -> isize, when known(fd),
         parks sockets::receive(fd, vector(buffer, size), flags, null_mut(), null_mut()) => {
             let nameless = (null_mut(), null_mut());
@@ -42,6 +44,7 @@ entries! {
         };
     fn __recv_chk(fd: c_int, buffer: *mut c_void, size: usize, room: usize, flags: c_int) -> isize,
         when size <= room => recv(fd, buffer, size, flags);
+    #[patched]
     fn recvfrom(
         fd: c_int, buffer: *mut c_void, size: usize, flags: c_int, name: *mut sockaddr, length: *mut socklen_t
     ) -> isize, when known(fd),
@@ -50,9 +53,11 @@ entries! {
         fd: c_int, buffer: *mut c_void, size: usize, room: usize, flags: c_int, name: *mut sockaddr,
         length: *mut socklen_t
     ) -> isize, when size <= room => recvfrom(fd, buffer, size, flags, name, length);
+    #[patched]
     fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize, when known(fd) && !message.is_null(),
         parks sockets::receive_message(fd, message, flags) =>
         on_connection(fd, || real!(), || receive_message(fd, message, flags));
+    #[patched]
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int,
         when known(fd) && !messages.is_null(),
         parks sockets::elsewhere(fd, flags, || next!()) =>

@@ -1,4 +1,4 @@
-//! Every way to install a signal handler. They do not call each other's public names.
+//! Every way to install a signal handler. Redirection needs each one even where libc is not patched.
 
 use std::ffi::c_int;
 
@@ -7,6 +7,7 @@ use libc::sighandler_t as Handler;
 use crate::signals::{set_action, set_handler};
 
 entries! {
+    #[patched]
     fn sigaction(number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int =>
         set_action(sigaction::real, number, new, old);
     fn __sigaction(number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int =>

@@ -16,18 +16,24 @@ use crate::redirect::sockets;
 const MODES: [c_int; 5] = [18, 20, 21, 66, 67];
 
 entries! {
+    #[patched_only]
     fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int => open_one(classify(family, kind), || real!());
+    #[patched_only]
     fn socketpair(family: c_int, kind: c_int, protocol: c_int, pair: *mut [c_int; 2]) -> c_int =>
         open_two(classify(family, kind), pair, || real!());
+    #[patched]
     fn accept(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int,
         parks sockets::accept(fd, name, length, 0) =>
         open_one(Kind::Socket { accepted: true }, || real!());
+    #[patched]
     fn accept4(fd: c_int, name: *mut sockaddr, length: *mut socklen_t, flags: c_int) -> c_int,
         parks sockets::accept(fd, name, length, flags) =>
         open_one(Kind::Socket { accepted: true }, || real!());
+    #[patched_only]
     fn listen(fd: c_int, backlog: c_int) -> c_int, when known(fd) =>
         finish_int(checked(|| real!() as isize).inspect(|_| descriptors::listening(fd)));
     // Connecting to no address resets a TCP socket for reuse.
+    #[patched]
     fn connect(fd: c_int, name: *const sockaddr, length: socklen_t) -> c_int,
         when disturb() && known(fd) && length >= 2
             && name.as_ref().is_some_and(|name| name.sa_family == libc::AF_UNSPEC as u16),
@@ -35,10 +41,12 @@ entries! {
             use_stream(fd, |stream| stream.discard());
             real!()
         };
+    #[patched_only]
     fn shutdown(fd: c_int, how: c_int) -> c_int, when known_or_disturb(fd) && (0..=libc::SHUT_RDWR).contains(&how) => {
         use_stream(fd, |stream| stream.shut(how != libc::SHUT_WR, how != libc::SHUT_RD));
         real!()
     };
+    #[patched_only]
     fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> c_int,
         when known(fd) => {
             let first = if value.is_null() || length < 4 { 1 } else { value.cast::<c_int>().read_unaligned() };
@@ -49,6 +57,7 @@ entries! {
             }
             result
         };
+    #[patched_only]
     fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, length: *mut socklen_t) -> c_int,
         when known(fd) && (level, name) == (SOL_SOCKET, libc::SO_ERROR) => {
             let (result, value) = (real!(), value.cast::<c_int>());
@@ -57,8 +66,6 @@ entries! {
             }
             result
         };
-    fn sockatmark(fd: c_int) -> c_int, when known(fd) =>
-        if use_stream(fd, |stream| stream.has_unread_ring_bytes()) == Some(true) { 0 } else { real!() };
 }
 
 fn classify(family: c_int, kind: c_int) -> Kind {

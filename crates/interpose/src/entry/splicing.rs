@@ -21,6 +21,7 @@ use crate::send::{send, send_through_kernel};
 use crate::sleep;
 
 entries! {
+    #[patched]
     fn sendfile(to: c_int, from: c_int, offset: *mut off_t, size: usize) -> isize,
         when known_or_disturb(to) || known(from),
         parks sockets::elsewhere(to, 0, || next!()) => match known(from) {
@@ -29,6 +30,7 @@ entries! {
         };
     fn sendfile64(to: c_int, from: c_int, offset: *mut off_t, size: usize) -> isize =>
         as_asked(|| sendfile(to, from, offset, size));
+    #[patched]
     fn splice(from: c_int, from_at: *mut off_t, to: c_int, to_at: *mut off_t, size: usize, flags: c_uint) -> isize,
         when known_or_disturb(to) || known(from),
         parks sockets::elsewhere(to, 0, || next!()).or_else(|| sockets::elsewhere(from, 0, || next!())) => match known(to) {

@@ -4,20 +4,24 @@ use std::ffi::{c_int, c_long};
 use std::mem::transmute_copy;
 
 use libc::{SECCOMP_SET_MODE_FILTER, SECCOMP_SET_MODE_STRICT};
+use rustix::io::Errno;
 use tollfree_observe::Reason;
 
 use super::opening::{open_one, open_two};
 use super::{descriptors, fail, known, processes, reads, sockets, splicing, waits, writes};
+use crate::arch::syscall_with_caller;
 use crate::cancellation::as_asked;
 use crate::descriptors::Kind;
+use crate::io_uring::{self, Setup};
 use crate::{fork, hand_back, process, table};
 
-const IORING_SETUP_SQPOLL: u32 = 2;
-
 entries! {
+    #[patched_with_prologue]
     fn syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> c_long,
         when number != libc::SYS_futex => dispatch(number, [a, b, c, d, e, f], || as_asked(|| real!()));
 }
+
+syscall_with_caller!(syscall);
 
 /// Reads a register as an argument of some type, which on a little-endian machine is its first bytes.
 unsafe fn cast<T>(register: usize) -> T {
@@ -27,7 +31,7 @@ unsafe fn cast<T>(register: usize) -> T {
 
 unsafe fn dispatch(number: c_long, [a, b, c, d, e, f]: [usize; 6], direct: impl Fn() -> c_long) -> c_long {
     macro_rules! call {
-        ($function:path: $($register:expr),*) => { $function($(cast($register)),*) as c_long };
+        ($module:ident::$name:ident: $($register:expr),*) => { $module::$name::serve($(cast($register)),*) as c_long };
     }
     let after = |prepared: rustix::io::Result<()>| prepared.map_or_else(|error| fail(error) as c_long, |()| direct());
     let (first, second, third) = (known(a as c_int), known(b as c_int), known(c as c_int));
@@ -92,11 +96,13 @@ unsafe fn dispatch(number: c_long, [a, b, c, d, e, f]: [usize; 6], direct: impl 
         libc::SYS_unshare => call!(processes::unshare: a),
         libc::SYS_prctl => call!(processes::prctl: a, b, c, d, e),
         libc::SYS_seccomp if confines() => after(process::stop(Reason::Sandboxed)),
-        // What is submitted to an io_uring can name any socket. A polled one submits with no call at all.
+        libc::SYS_io_uring_setup if b != 0 => match io_uring::judge_setup(a as u32, cast(b), c) {
+            Setup::Refuse => fail(Errno::NOSYS) as c_long,
+            Setup::Polled => after(process::stop(Reason::IoUring)),
+            Setup::Allow => direct(),
+        },
+        // What is submitted to an io_uring can name any socket.
         libc::SYS_io_uring_enter if b as u32 > 0 => after(process::stop(Reason::IoUring)),
-        libc::SYS_io_uring_setup if b != 0 && (b as *const u32).add(2).read_unaligned() & IORING_SETUP_SQPOLL != 0 => {
-            after(process::stop(Reason::IoUring))
-        }
         _ => direct(),
     }
 }

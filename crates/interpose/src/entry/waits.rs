@@ -19,12 +19,14 @@ type Mask = *const sigset_t;
 type Bits = *mut fd_set;
 
 entries! {
+    #[patched]
     fn poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int, when any_known(entries, count),
         parks waits::poll(entries, count, Some(sleep::millis(timeout)), null(), || next(entries, count, 0)) =>
         poll_for(entries, count, Some(sleep::millis(timeout)), null(), || real!());
     fn __poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int => poll(entries, count, timeout);
     fn __poll_chk(entries: *mut pollfd, count: nfds_t, timeout: c_int, room: usize) -> c_int, when fits(count, room) =>
         poll(entries, count, timeout);
+    #[patched]
     fn ppoll(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: Mask) -> c_int,
         when any_known(entries, count),
         parks {
@@ -34,6 +36,7 @@ entries! {
     fn __ppoll_chk(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: Mask, room: usize) -> c_int,
         when fits(count, room) => ppoll(entries, count, timeout, mask);
 
+    #[patched]
     fn select(count: c_int, reads: Bits, writes: Bits, errors: Bits, timeout: *mut timeval) -> c_int,
         when table::has_been_used(),
         parks {
@@ -49,6 +52,7 @@ entries! {
         };
     fn __select(count: c_int, reads: Bits, writes: Bits, errors: Bits, timeout: *mut timeval) -> c_int =>
         select(count, reads, writes, errors, timeout);
+    #[patched]
     fn pselect(count: c_int, reads: Bits, writes: Bits, errors: Bits, timeout: *const timespec, mask: Mask) -> c_int,
         when table::has_been_used(),
         parks {
@@ -61,23 +65,27 @@ entries! {
             select_for(sets, sleep::length(timeout.as_ref()), mask, direct, |_| ())
         };
 
+    #[patched_only]
     fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int,
         when (known(fd) || known(set)) && thread::current().may_use_table() => {
             let event_given = event.as_ref().filter(|_| operation != libc::EPOLL_CTL_DEL).copied();
             finish_int(epoll::control(set, operation, fd, event_given, || checked(|| real!() as isize)))
         };
+    #[patched]
     fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int,
         when is_set(set, events, room),
         parks waits::epoll(set, Some(sleep::millis(timeout)), null(), || next(set, events, room, 0)) =>
         wait_for(set, events, room, sleep::millis(timeout), null(), |events, until| {
             epoll_wait::real(set, events, room, millis_until(until))
         });
+    #[patched]
     fn epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: Mask) -> c_int,
         when is_set(set, events, room),
         parks waits::epoll(set, Some(sleep::millis(timeout)), mask, || next(set, events, room, 0, mask)) =>
         wait_for(set, events, room, sleep::millis(timeout), mask, |events, until| {
             epoll_pwait::real(set, events, room, millis_until(until), mask)
         });
+    #[patched]
     fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: Mask) -> c_int,
         when is_set(set, events, room),
         parks waits::epoll(set, sleep::length(timeout.as_ref()), mask, || next(set, events, room, &AT_ONCE, mask)) =>

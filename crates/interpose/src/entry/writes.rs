@@ -10,7 +10,7 @@ use tollfree_observe::Reason;
 use tollfree_stream::buffers::{Bytes, EMPTY_WINDOW, Source, Vectors};
 use tollfree_stream::sys;
 
-use super::{after, checked, disturb, fail, finish_int, known_or_disturb, on_connection, use_stream};
+use super::{after, checked, fail, finish_int, known_or_disturb, on_connection, use_stream};
 use crate::redirect::{self, sockets};
 use crate::send::{send as send_from, send_through_kernel};
 use crate::{hand_back, quick};
@@ -21,33 +21,37 @@ const RING_FLAGS: c_int = MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE | MSG_EOR;
 const KERNEL_ONLY: c_int = c_int::MIN;
 
 entries! {
+    #[patched]
     fn write(fd: c_int, buffer: *const c_void, size: usize) -> isize, when known_or_disturb(fd),
         parks redirect::transfer(true, fd, &vector(buffer, size), 1, || next!()) =>
         write_bytes(fd, buffer, size, 0, move || real!());
     fn __write(fd: c_int, buffer: *const c_void, size: usize) -> isize => write(fd, buffer, size);
-    fn eventfd_write(fd: c_int, count: u64) -> c_int, when disturb() => real!();
+    #[patched]
     fn writev(fd: c_int, parts: *const iovec, count: c_int) -> isize, when known_or_disturb(fd),
         parks redirect::transfer(true, fd, parts, count, || next!()) =>
         write_vectors(fd, parts, count as usize, 0, || real!());
+    #[patched_only]
     fn pwritev2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize,
         when known_or_disturb(fd) && offset == -1 =>
         write_vectors(fd, parts, count as usize, message_flags(flags).unwrap_or(KERNEL_ONLY), || real!());
-    fn pwritev64v2(fd: c_int, parts: *const iovec, count: c_int, offset: off_t, flags: c_int) -> isize,
-        when known_or_disturb(fd) => pwritev2(fd, parts, count, offset, flags);
+    #[patched]
     fn send(fd: c_int, buffer: *const c_void, size: usize, flags: c_int) -> isize, when known_or_disturb(fd),
         parks sockets::send(fd, vector(buffer, size), flags, std::ptr::null(), 0) =>
         write_bytes(fd, buffer, size, flags, move || real!());
     fn __send(fd: c_int, buffer: *const c_void, size: usize, flags: c_int) -> isize =>
         send(fd, buffer, size, flags);
+    #[patched]
     fn sendto(
         fd: c_int, buffer: *const c_void, size: usize, flags: c_int, name: *const sockaddr, length: socklen_t
     ) -> isize, when known_or_disturb(fd),
         parks sockets::send(fd, vector(buffer, size), flags, name, length) =>
         write_bytes(fd, buffer, size, flags | if name.is_null() { 0 } else { KERNEL_ONLY }, || real!());
+    #[patched]
     fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize,
         when !message.is_null() && (known_or_disturb(fd) || (*message).msg_controllen > 0),
         parks sockets::send_message(fd, message, flags) =>
         send_message(fd, message, flags);
+    #[patched]
     fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int, when !messages.is_null(),
         parks sockets::elsewhere(fd, flags, || next!()) => {
         let list = std::slice::from_raw_parts_mut(messages, count.min(1024) as usize);

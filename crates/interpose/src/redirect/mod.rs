@@ -71,7 +71,7 @@ pub fn is_possible() -> bool {
 /// The hooks, if the caller is a fiber that has redirected any of these sets.
 #[inline(always)]
 pub fn hooks(wanted: u32) -> Option<&'static Hooks> {
-    thread::current().hooks.get().filter(|hooks| (hooks.sets)() & wanted != 0)
+    thread::current().hooks.get().filter(|hooks| !thread::current().in_libc.get() && (hooks.sets)() & wanted != 0)
 }
 
 /// Whether a wait in this library parks the caller, so that other fibers run on its thread in the middle of the call.

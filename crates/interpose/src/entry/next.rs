@@ -1,0 +1,74 @@
+//! What lies behind an entry point: libc's function, and any other library that wraps it too.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::null_mut;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::io::Errno;
+
+use super::fail;
+
+/// The functions behind one name. Each access is relaxed: all threads find the same address, and libc is patched
+/// before there is a second one.
+pub struct Next {
+    /// Ends in a NUL.
+    name: &'static str,
+    /// What the wrapper calls: the name's next definition or, once libc's is patched, its trampoline.
+    address: AtomicPtr<c_void>,
+    /// The wrapper of a library that was loaded between this one and a patched libc, if there is one.
+    interposer: AtomicPtr<c_void>,
+}
+
+impl Next {
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, address: AtomicPtr::new(null_mut()), interposer: AtomicPtr::new(null_mut()) }
+    }
+
+    pub fn name(&self) -> &'static CStr {
+        CStr::from_bytes_until_nul(self.name.as_bytes()).unwrap_or_default()
+    }
+
+    #[inline(always)]
+    pub fn address(&self) -> *mut c_void {
+        let address = self.address.load(Relaxed);
+        if address.is_null() { self.look_up() } else { address }
+    }
+
+    #[inline(always)]
+    pub fn interposer(&self) -> *mut c_void {
+        self.interposer.load(Relaxed)
+    }
+
+    /// Notes that libc's function is about to jump to the wrapper.
+    pub fn set_patched(&self, trampoline: usize, interposer: usize) {
+        self.address.store(trampoline as *mut c_void, Relaxed);
+        self.interposer.store(interposer as *mut c_void, Relaxed);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn look_up(&self) -> *mut c_void {
+        extern "C" fn missing() -> isize {
+            fail(Errno::NOSYS)
+        }
+        // SAFETY: the name ends in a NUL.
+        let find =
+            |from| Some(unsafe { libc::dlsym(from, self.name.as_ptr().cast()) }).filter(|found| !found.is_null());
+        // Behind another library this one follows libc. Only its own runtime calls the wrappers then.
+        let earlier = || find(libc::RTLD_DEFAULT).filter(|&found| !is_own(found));
+        let address = find(libc::RTLD_NEXT).or_else(earlier).unwrap_or(missing as *mut c_void);
+        self.address.store(address, Relaxed);
+        address
+    }
+}
+
+/// Whether this is the address of some of the library's own code.
+fn is_own(address: *mut c_void) -> bool {
+    unsafe extern "C" {
+        // The linker defines both, for this file alone.
+        static __ehdr_start: u8;
+        static __init_array_start: u8;
+    }
+    (&raw const __ehdr_start..&raw const __init_array_start).contains(&address.cast_const().cast())
+}
