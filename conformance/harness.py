@@ -27,12 +27,14 @@ from typing import Any, NamedTuple
 
 Socket = socket.socket
 Observations = Iterator[tuple[str, object]]
+Caller = Callable[..., Any]  # runs action(socket, *args) at one end of a connection
 
 ROUND_TRIPS = 2000  # of the warm-up
 PAUSE = 0.04  # long enough to outlast any spinning; no outcome may depend on it
 PATIENCE = 2.0  # how long to wait for something that must happen
 UNREAD = 20_000  # bytes left pending by the *_unread variants; every kernel buffer holds that many
 OVERFLOW = 300_000  # more than a ring holds; the kernel does hold it, once the sender has called widen()
+STOP = b"\xffstop\xff"  # ends echo_until_stopped()
 
 NEEDS = "needs "
 ROUTE = "route: "
@@ -58,9 +60,10 @@ CASES: dict[str, Case] = {}
 
 def case(over: str = "tcp unix", promoted: bool = True, also_unread: bool = False,
          each: Mapping[str, object] | None = None) -> Callable[[Any], Any]:
-    """Register a case. `promoted=False` excuses it from promotion; `also_unread` adds a NAME_unread variant.
+    """Register a case. `promoted=False` excuses its warm-up from promotion.
 
-    `each` makes one case, NAME_KEY, for every key, and passes the key's value after the link.
+    `also_unread` adds a NAME_unread variant. `each` makes one case, NAME_KEY, for every key, and passes the key's value
+    after the link.
     """
 
     def register(function: Any) -> Any:
@@ -90,9 +93,9 @@ def load(file: str) -> None:
     spec.loader.exec_module(sys.modules[name])
 
 
-def python(entry: str) -> list[str]:
-    """The command that calls a function of this module in a fresh interpreter."""
-    return [sys.executable, "-PSB", "-c", f"import harness; harness.{entry}()"]
+def python(entry: str, module: str = "harness") -> list[str]:
+    """The command that calls a function of the suite in a fresh interpreter."""
+    return [sys.executable, "-PSB", "-c", f"import {module}; {module}.{entry}()"]
 
 
 def say(line: str) -> None:
@@ -196,6 +199,14 @@ def echo(sock: Socket, size: int) -> None:
     while size and (piece := sock.recv(min(size, 1 << 16))):
         sock.sendall(piece)
         size -= len(piece)
+
+
+def echo_until_stopped(sock: Socket) -> None:
+    """Echo until STOP, which is echoed too."""
+    tail = b""
+    while tail != STOP and (piece := sock.recv(1 << 16)):
+        sock.sendall(piece)
+        tail = (tail + piece)[-len(STOP):]
 
 
 def fill(sock: Socket) -> bytes:
@@ -329,6 +340,7 @@ class Peer:
         os.close(their_orders)
         os.close(their_replies)
         self.orders, self.replies = os.fdopen(orders, "wb"), os.fdopen(replies, "rb")
+        self.at_work = False
 
     @classmethod
     def holding(cls, obtain: Callable[[], Socket]) -> Peer:
@@ -347,8 +359,10 @@ class Peer:
         """Have it run action(socket, *args), a top-level function or a Socket method. Follow with result()."""
         pickle.dump((delay, action, args), self.orders)
         self.orders.flush()
+        self.at_work = True
 
     def result(self) -> Any:
+        self.at_work = False
         return pickle.load(self.replies)
 
     def call(self, action: Callable[..., Any], *args: Any) -> Any:
@@ -442,7 +456,9 @@ class Link:
         """A connection to another process that has carried nothing yet."""
         listener = self.listen()
         peer = Peer.holding(lambda: dial(listener.family, listener.getsockname()))
-        return accept(listener), peer
+        sock = accept(listener)
+        record(sock, peer)
+        return sock, peer
 
     def busy(self) -> tuple[Socket, Peer]:
         """A warmed-up connection to another process."""
@@ -453,7 +469,9 @@ class Link:
     def pair(self) -> tuple[Socket, Socket]:
         """Both ends of a connection that has carried nothing yet."""
         listener = self.listen()
-        return dial(listener.family, listener.getsockname()), accept(listener)
+        near, far = dial(listener.family, listener.getsockname()), accept(listener)
+        record(near, far)
+        return near, far
 
     def busy_pair(self) -> tuple[Socket, Socket]:
         """Both ends of a connection, made by one thread and warmed up by two."""
@@ -467,7 +485,7 @@ class Link:
         for sender, receiver in [(near, far), (far, near)] * (ROUND_TRIPS // 4):
             sender.send(b"x")
             receiver.recv(1)
-        route(near, lambda action, *args: action(far, *args))
+        route(near, caller(far))
         return near, far
 
 
@@ -503,35 +521,66 @@ def ask(sock: Socket, round_trips: int) -> bool:
 # Promotion
 
 PROBE = bytes(range(64))
+PROBES = 16  # in each direction
+
+# The near end of each connection by its far end, for last_proof.py. Without it nothing is recorded or kept open.
+CONNECTIONS: dict[Peer | Socket, Socket] | None = None
 
 
 def warm_up(sock: Socket, peer: Peer) -> str:
     """Make a connection busy, then find out and report who carries it."""
+    record(sock, peer)
     with peer.soon(echo, ROUND_TRIPS * 8, delay=0):
         ask(sock, ROUND_TRIPS)
     return route(sock, peer.call)
 
 
 def warm_up_pair(near: Socket, far: Socket) -> str:
+    record(near, far)
     task = Task(echo, far, ROUND_TRIPS * 8)
     ask(near, ROUND_TRIPS)
     task.result()
-    return route(near, lambda action, *args: action(far, *args))
+    return route(near, caller(far))
 
 
-def route(sock: Socket, at_far_end: Callable[..., Any]) -> str:
-    """Make round trips in lockstep, and ask the kernel at each receiving end whether it saw the bytes."""
-    outward = inward = False
-    for _ in range(16):
-        before = at_far_end(kernel_total)
-        sock.sendall(PROBE)
-        outward |= at_far_end(came_through_kernel, before)
-        before = kernel_total(sock)
-        at_far_end(Socket.sendall, PROBE)
-        inward |= came_through_kernel(sock, before)
-    finding = (BYPASSED, ONE_WAY, IN_KERNEL)[outward + inward]
+def record(near: Socket, far: Peer | Socket) -> None:
+    if CONNECTIONS is not None:
+        CONNECTIONS[far] = near
+
+
+def caller(end: Peer | Socket) -> Caller:
+    return end.call if isinstance(end, Peer) else lambda action, *args: action(end, *args)
+
+
+def route(sock: Socket, at_far_end: Caller) -> str:
+    """Probe both directions, and report who carries them."""
+    finding = (BYPASSED, ONE_WAY, IN_KERNEL)[probe(caller(sock), at_far_end) + probe(at_far_end, caller(sock))]
     say(ROUTE + finding)
     return finding
+
+
+def probe(sender: Caller, receiver: Caller) -> bool:
+    """Send messages in lockstep, and ask the kernel at the receiving end whether it carries this direction."""
+    start, seen = time.monotonic(), 0
+    for _ in range(PROBES):
+        before = receiver(kernel_total)
+        sender(Socket.sendall, PROBE)
+        seen += receiver(came_through_kernel, before)
+    # A promoted TCP connection may make one write a second through the kernel, for firewalls to see.
+    allowed = 1 + int(time.monotonic() - start) if receiver(is_tcp) else 0
+    return seen > min(allowed, PROBES // 2)
+
+
+def is_tcp(sock: Socket) -> bool:
+    return sock.family != socket.AF_UNIX
+
+
+def receive_some(sock: Socket, size: int) -> bytes:
+    """Wait for bytes that must come, whatever mode and time-out the case has given the socket."""
+    while (piece := attempt(sock.recv, size)) == "EAGAIN":
+        ready(sock, select.POLLIN, PATIENCE)
+    assert isinstance(piece, bytes) and piece, f"a probe got {piece!r}"
+    return piece
 
 
 def kernel_total(sock: Socket) -> int:
@@ -546,5 +595,8 @@ def came_through_kernel(sock: Socket, total_before: int) -> bool:
     """Receive a probe that is already sent, looking at the kernel's queue before any wrapper touches the socket."""
     waiting = ctypes.c_int()
     assert library().raw_ioctl(sock.fileno(), termios.FIONREAD, ctypes.byref(waiting)) == 0
-    assert read(sock, len(PROBE)) == PROBE
+    received = b""
+    while len(received) < len(PROBE):
+        received += receive_some(sock, len(PROBE) - len(received))
+    assert received == PROBE
     return max(waiting.value, kernel_total(sock) - total_before) >= len(PROBE)

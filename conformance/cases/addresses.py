@@ -3,6 +3,7 @@
 from socket import AF_INET, AF_INET6
 
 from harness import Link, Observations, Peer, Socket, accept, attempt, case, dial, digest, pattern, talk, warm_up
+from last_proof import before_ending
 
 
 def receive_with_address(sock: Socket) -> object:
@@ -26,6 +27,7 @@ def send_to_an_address(link: Link) -> Observations:
     """On a connected socket TCP ignores the address given to sendto, and a Unix stream refuses it."""
     sock, peer = link.busy()
     yield "sendto", attempt(sock.sendto, b"addressed", sock.getsockname())
+    before_ending(sock, peer)
     sock.close()
     yield "peer reads", peer.read()
 
@@ -43,5 +45,6 @@ def mapped_ipv4_at(link: Link, families: tuple[int, int]) -> Observations:
     yield "names", (sock.getpeername()[0], peer.call(Socket.getpeername)[0])
     yield "talks", talk(sock, peer)
     sock.sendall(pattern(5000))
+    before_ending(sock, peer)
     sock.close()
     yield "peer reads", digest(peer.read())

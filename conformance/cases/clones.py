@@ -1,6 +1,7 @@
 """Children of vfork and clone, which run in their parent's memory."""
 
 from harness import Link, Observations, case, digest, echo, library, needs, read, talk, warm_up
+from last_proof import before_ending
 
 COUNT = 20_000
 
@@ -23,6 +24,7 @@ def closefrom_in_a_vfork_child(link: Link, unread: bytes) -> Observations:
     yield "faults", library().close_all_in_a_vfork_child()
     yield "unread", digest(read(sock, len(unread)))
     warm_up(sock, peer)
+    before_ending(sock, peer)
     sock.close()
     yield "end", peer.read()
 

@@ -6,6 +6,7 @@ from select import EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT
 
 from harness import (PATIENCE, PAUSE, Link, Observations, Socket, Task, attempt, case, events, fork, ready, reap, say,
                      talk, until_asleep, watch)
+from last_proof import before_ending
 
 
 @case()
@@ -49,6 +50,7 @@ def epoll_outlives_the_number(link: Link) -> Observations:
     sock.close()
     with peer.soon(Socket.sendall, b"x"):
         yield "one copy left", events(epoll)
+    before_ending(copy, peer)
     copy.close()
     yield "none left", events(epoll, PAUSE)
 

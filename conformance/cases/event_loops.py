@@ -9,6 +9,7 @@ from socket import SHUT_RDWR, SHUT_WR
 
 from harness import (PATIENCE, PAUSE, Link, Observations, Peer, Socket, Task, attempt, c, case, echo, escape, events,
                      fork, library, ready, reap, talk, warm_up, watch)
+from last_proof import before_ending
 
 UPSETS: dict[str, Callable[[Socket, Peer], object]] = {
     "stdio": lambda sock, _: escape(sock),
@@ -30,9 +31,14 @@ def one_shot_stays_spent_after(link: Link, upset: Callable[[Socket, Peer], objec
     epoll = watch(sock, EPOLLIN | EPOLLONESHOT)
     peer.send(b"ab")
     yield "first", (events(epoll), sock.recv(1))
+    ends_it = upset in (UPSETS["peer_close"], UPSETS["peer_kill"])
+    if ends_it:
+        before_ending(sock, peer)
     upset(sock, peer)
     yield "spent", (events(epoll, PAUSE), sock.recv(1), events(epoll, PAUSE))
     ready(sock)
+    if not ends_it:
+        before_ending(sock, peer)
     sock.shutdown(SHUT_RDWR)
     yield "hung up", events(epoll, PAUSE)
     yield "added again", attempt(epoll.register, sock, EPOLLIN)
@@ -66,7 +72,8 @@ def number_reused(link: Link) -> Observations:
     epoll = watch(old, EPOLLIN)
     old_peer.send(b"stale")
     yield "old", events(epoll)
-    fd = os.dup2(new.fileno(), old.fileno())
+    before_ending(old, old_peer)
+    fd = os.dup2(new.fileno(), old.detach())
     new_peer.send(b"fresh")
     yield "not registered", attempt(epoll.modify, fd, EPOLLIN)
     epoll.register(fd, EPOLLIN | EPOLLOUT)
@@ -80,6 +87,7 @@ def only_endings(link: Link, mode: int) -> Observations:
     half, whole = watch(sock, EPOLLRDHUP | mode), watch(sock, mode)
     peer.send(b"ignored")
     yield "bytes", (events(half, PAUSE), events(whole, 0))
+    before_ending(sock, peer)
     with peer.soon(Socket.shutdown, SHUT_WR):
         yield "half closed", (events(half), events(whole, 0))
     waiter = Task(events, whole).blocked()

@@ -6,6 +6,7 @@ from socket import SHUT_WR
 from struct import pack
 
 from harness import OVERFLOW, Link, Observations, Socket, attempt, c, case, digest, libc, pattern, read, talk, widen
+from last_proof import before_ending
 
 
 @case(also_unread=True)
@@ -57,6 +58,7 @@ def send_file_edges(link: Link) -> Observations:
     for name, source in sources.items():
         yield name, [attempt(os.sendfile, fd, source, offset, 5) for offset in (None, 0)]
     yield "negative", attempt(os.sendfile, fd, file, -1, 5)
+    before_ending(sock, peer)
     sock.close()
     yield "peer reads", peer.read()
 
@@ -76,14 +78,14 @@ def send_file_overflow(link: Link) -> Observations:
 def splice_between_sockets(link: Link) -> Observations:
     """A proxy moves a long stream from one busy socket to another through a pipe, up to its end."""
     (source, sender), (sink, receiver), (reader, writer) = link.busy(), link.busy(), os.pipe()
-    sender.start(send_and_end, pattern(4 * OVERFLOW))
-    receiver.start(read, 4 * OVERFLOW)
-    while count := os.splice(source.fileno(), writer, 1 << 16):
-        while count:
-            count -= os.splice(reader, sink.fileno(), count)
+    left = 4 * OVERFLOW
+    receiver.start(read, left)
+    with sender.soon(Socket.sendall, pattern(left), delay=0):
+        while left and (count := os.splice(source.fileno(), writer, 1 << 16)):
+            left -= count
+            while count:
+                count -= os.splice(reader, sink.fileno(), count)
     yield "received", digest(receiver.result())
-
-
-def send_and_end(sock: Socket, data: bytes) -> None:
-    sock.sendall(data)
-    sock.shutdown(SHUT_WR)
+    before_ending(source, sender)
+    with sender.soon(Socket.shutdown, SHUT_WR):
+        yield "end", os.splice(source.fileno(), writer, 1 << 16)

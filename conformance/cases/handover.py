@@ -8,6 +8,7 @@ from functools import partial
 
 from harness import (OVERFLOW, UNREAD, Link, Observations, Peer, Socket, c, case, digest, escape, native, pattern, read,
                      reap, talk, until_asleep, widen)
+from last_proof import before_ending
 
 # A taker has some new holder read that many bytes, or up to the end of the stream, and gives what it read.
 Taker = Callable[[Socket, int], bytes]
@@ -89,6 +90,7 @@ def blocked_peer_to(link: Link, way: Way) -> Observations:
 
 def after(end: Callable[[Peer], None], link: Link, way: Way) -> Observations:
     sock, peer, take = pending(link, way)
+    before_ending(sock, peer)
     end(peer)
     yield "taken", take(beyond=1)
     yield "end", sock.recv(1)

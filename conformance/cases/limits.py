@@ -12,6 +12,7 @@ from struct import iter_unpack, pack
 from harness import (OVERFLOW, PATIENCE, Link, Observations, Peer, Socket, attempt, c, case, digest, echo, fork,
                      library, native, needs, pattern, queued, read, ready, reap, talk, time_struct, warm_up, widen,
                      woken)
+from last_proof import before_ending
 
 MOST_VECTORS = 1024
 MCL_CURRENT, MCL_FUTURE = 1, 2
@@ -124,6 +125,7 @@ def forked_holder_with_a_full_table(link: Link, unread: bytes) -> Observations:
     done_out, done_in = os.pipe()
     fork(lambda: (warm_up(sock, peer), peer.send(unread), os.write(done_in, b"x"), os.read(os.pipe()[0], 1)))
     os.read(done_out, 1)
+    library()  # the probe cannot be loaded once the table is full
     set_limit(resource.RLIMIT_NOFILE, 32)
     while attempt(os.dup, 0) != "EMFILE":
         pass
@@ -139,6 +141,7 @@ def many_arguments_to(link: Link, level: tuple[int, ...]) -> Observations:
     sock.sendall(b"<")
     yield "count", c("__dprintf_chk" if level else "dprintf", sock.fileno(), *level, b"%d %g %s," * 12, *values)
     sock.sendall(b">")
+    before_ending(sock, peer)
     sock.close()
     yield "peer reads", peer.read()
 
@@ -153,6 +156,7 @@ def many_arguments_through(link: Link, function: str) -> Observations:
     words = [b"word%d" % number for number in range(20)]
     yield "missing", c(function, b"/nonexistent", *words, None, None)
     yield "shell", reap(fork(lambda: c(function, b"/bin/sh", b"sh", b"-c", script, *words, None, None)))
+    before_ending(sock, peer)
     sock.close()
     yield "peer reads", peer.read()
 

@@ -8,6 +8,7 @@ from select import EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT, EPOLLRDHUP
 from socket import MSG_PEEK, MSG_WAITALL, SHUT_RD, SHUT_RDWR, SHUT_WR, SO_ERROR, SO_RCVLOWAT, SOL_SOCKET
 
 from harness import Link, Observations, Socket, abort, attempt, case, digest, events, fork, pattern, queued, ready, reap
+from last_proof import before_ending
 
 SEEDS, CONNECTIONS, STEPS = range(1, 9), 12, 60
 BYTES = pattern(3000)
@@ -100,6 +101,8 @@ WEIGHTS: dict[Callable[[End], object], float] = {
     End.select: 2, End.error: 1, End.register: 3, End.modify: 3, End.unregister: 1, End.wait: 8, End.copy: 1,
     End.fork: 0.2, End.child_reads: 0.2, End.low_water: 0.2, End.shut_reading: 0.3, End.shut_writing: 0.8,
     End.shut_both: 0.2, End.close: 0.6, End.abort: 0.3}
+ENDING = {End.shut_reading, End.shut_writing, End.shut_both, End.close, End.abort}
+DEMOTING = {End.low_water, End.child_reads}  # promotion is proved just before the first of these
 
 
 @case(each={str(seed): seed for seed in SEEDS})
@@ -111,7 +114,14 @@ def lockstep(link: Link, seed: int) -> Observations:
         random = Random(seed * CONNECTIONS + connection)
         pair = link.busy_pair_in_one_thread()
         ends = {name: End(sock, random, link) for name, sock in zip("AB", pair, strict=True)}
+        taken: set[Callable[[End], object]] = set()
         for number in range(STEPS):
             name, (step,) = random.choice("AB"), random.choices(list(WEIGHTS), list(WEIGHTS.values()))
+            if step in ENDING | DEMOTING and not taken & (ENDING | DEMOTING):
+                before_ending(*pair)
+            taken.add(step)
             if ends[name].sock.fileno() >= 0:
                 yield f"{connection}.{number} {name} {step.__name__}", attempt(step, ends[name])
+        if taken & DEMOTING:
+            for sock in pair:
+                sock.close()

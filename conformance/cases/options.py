@@ -12,6 +12,7 @@ from termios import FIONBIO, TIOCOUTQ
 
 from harness import (PATIENCE, PAUSE, Link, Observations, Peer, Socket, accept, alarms, attempt, c, c_read, case, dial,
                      digest, fill, fork, once, pattern, read, ready, reap, talk, time_struct, warm_up)
+from last_proof import before_ending
 
 SO_PEEK_OFF = 42
 
@@ -156,6 +157,7 @@ def reconnect(link: Link, unread: bytes) -> Observations:
     peer = Peer.holding(lambda: (sock.close(), accept(listener))[1])
     warm_up(sock, peer)
     peer.send(unread)
+    before_ending(sock, peer)
     yield "disconnected", c("connect", sock.fileno(), bytes(16), 16)
     yield "peer", peer.call(Socket.recv, 1)
     sock.connect(listener.getsockname())
@@ -174,6 +176,7 @@ def empty_calls(link: Link) -> Observations:
     peer.send(b"x")
     ready(sock, POLLIN, PATIENCE)
     yield "pending", (c_read("read", fd, 0), c_read("recv", fd, 0, 0), c_read("recv", fd, 0, MSG_PEEK), sock.recv(5))
+    before_ending(sock, peer)
     peer.close()
     once(sock, POLLRDHUP)
     yield "ended", (c_read("recv", fd, 0, 0), attempt(sock.send, b""))
@@ -188,5 +191,6 @@ def interrupted_part_way(link: Link) -> Observations:
     with alarms(restart=True):
         received, sent = c_read("recv", sock.fileno(), 10, MSG_WAITALL), c("write", sock.fileno(), data, len(data))
     yield "received", received
+    before_ending(sock, peer)
     sock.close()
     yield "sent", (0 < int(sent) < len(data), peer.read() == data[:int(sent)])

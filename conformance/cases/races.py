@@ -2,9 +2,11 @@
 
 import subprocess
 from ctypes import c_int, c_long
-from select import EPOLLET, EPOLLONESHOT
+from select import EPOLLET, EPOLLIN, EPOLLONESHOT
 
-from harness import Link, Observations, case, digest, echo, fork, library, native, read, reap, talk, warm_up_pair
+from harness import (Link, Observations, case, digest, echo, fork, library, native, read, reap, talk, warm_up_pair,
+                     watch)
+from last_proof import before_ending
 
 TRIPS = 1000
 
@@ -15,7 +17,12 @@ def close_races(link: Link, function: str) -> Observations:
     sock, peer = link.busy()
     with peer.soon(echo, TRIPS, delay=0):
         yield "faults", getattr(library(), function)(sock.fileno(), TRIPS)
+    if function == "race_epoll_ctl_with_close":
+        with sock.dup() as copy:  # one outcome of the race, made certain, because it decides who carries the connection
+            epoll = watch(copy, EPOLLIN)
+        epoll.close()
     yield "talks", talk(sock, peer)
+    before_ending(sock, peer)
     sock.close()
     yield "end", peer.read()
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from harness import (PATIENCE, PAUSE, UNREAD, Link, Observations, Peer, Socket, attempt, case, digest, fork, pattern,
                      queued, read, ready, reap, waits)
+from last_proof import before_ending
 
 STEPS = 160
 SHARED_FROM, HALF_CLOSED_FROM = 120, 140  # late, because either may send the connection back to the kernel for good
@@ -166,6 +167,8 @@ def random_walk(link: Link, seed: int) -> Observations:
     random, ends = Random(seed), {"out": (lambda *call: directly(sock, *call)), "in": peer.call}
     unread, directions = dict.fromkeys(ends, 0), list(ends)
     for step in range(STEPS):
+        if step == SHARED_FROM:
+            before_ending(sock, peer)
         if step == HALF_CLOSED_FROM:
             ends[directions.pop(random.randrange(2))](Socket.shutdown, SHUT_WR)
         direction, name = random.choice(directions), f"{seed}.{step}"

@@ -10,6 +10,7 @@ from struct import pack, unpack
 from harness import (OVERFLOW, PATIENCE, PAUSE, UNREAD, Link, Observations, Peer, Socket, abort, accept, attempt, c,
                      case, dial, digest, escape, events, fork, library, needs, once, pattern, read, ready, reap, talk,
                      time_struct, warm_up, watch, widen)
+from last_proof import before_ending
 
 NOBODY = 65534
 
@@ -27,6 +28,7 @@ def relayed_reset_by(link: Link, end: Callable[[Peer], None]) -> Observations:
     sock, peer = relayed(link)
     sock.sendall(b"never all read")
     peer.read(1)
+    before_ending(sock, peer)
     end(peer)
     yield "state", once(sock, POLLHUP)
     yield "bytes", digest(read(sock, UNREAD))
@@ -38,6 +40,7 @@ def relayed_abort(link: Link) -> Observations:
     """An abortive close by the new holder reaches the peer as a reset."""
     sock, peer = relayed(link)
     yield "bytes", digest(read(sock, UNREAD))
+    before_ending(sock, peer)
     peer.start(Socket.recv, 10)
     abort(sock)
     yield "peer", peer.result()
@@ -48,6 +51,7 @@ def relayed_close_with_unread_bytes(link: Link) -> Observations:
     """A new holder that closes without reading everything resets the connection."""
     sock, peer = relayed(link)
     sock.recv(1)
+    before_ending(sock, peer)
     sock.close()
     yield "peer", (peer.call(once, POLLHUP), [peer.call(Socket.recv, 10) for _ in range(2)])
 
@@ -57,6 +61,7 @@ def relayed_writer_closes(link: Link) -> Observations:
     """All that the new holder wrote before it closed arrives, and then the end, though the peer reads only later."""
     sock, peer = relayed(link)
     yield "bytes", digest(read(sock, UNREAD))
+    before_ending(sock, peer)
     widen(sock)
     sock.sendall(pattern(OVERFLOW // 3))
     sock.close()
@@ -68,6 +73,7 @@ def relayed_peer_closes(link: Link) -> Observations:
     """A new holder that keeps writing to a peer that has closed comes to fail."""
     sock, peer = relayed(link)
     yield "bytes", digest(read(sock, UNREAD))
+    before_ending(sock, peer)
     peer.close()
     yield "end", sock.recv(1)
     yield "failed", attempt(sock.sendall, bytes(1 << 26)) in ("EPIPE", "ECONNRESET")
@@ -78,6 +84,7 @@ def relayed_peer_closes(link: Link) -> Observations:
 def relayed_half_close(link: Link) -> Observations:
     """Each direction ends by itself."""
     sock, peer = relayed(link)
+    before_ending(sock, peer)
     peer.call(Socket.shutdown, SHUT_WR)
     yield "state", once(sock, POLLRDHUP)
     yield "bytes", digest(read(sock))
@@ -191,6 +198,7 @@ def relayed_to_a_forked_holder(link: Link) -> Observations:
     os.write(go_in, b"x")
     yield "echoed", (digest(peer.read(UNREAD)), reap(pid))
     yield "talks", talk(sock, peer)
+    before_ending(sock, peer)
     peer.kill()
     yield "children", attempt(os.wait)
 
@@ -200,6 +208,7 @@ def reset_then_fdopen(link: Link, unread: bytes) -> Observations:
     """A stream opened after the peer was killed with our bytes unread reads its bytes, and then the reset."""
     sock, peer = link.busy()
     peer.send(unread)
+    before_ending(sock, peer)
     sock.sendall(b"never read")
     peer.kill()
     once(sock, POLLHUP)

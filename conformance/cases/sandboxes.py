@@ -5,6 +5,7 @@ from pathlib import Path
 
 from harness import (Link, Observations, Peer, Socket, accept, c, case, dial, digest, fork, library, needs, pattern,
                      read, reap, talk, warm_up, woken)
+from last_proof import before_ending
 
 INSTALLERS = {"prctl": True, "syscall": False}
 NEW_USER, NEW_PID, NEW_NET = 0x10000000, 0x20000000, 0x40000000
@@ -14,6 +15,7 @@ def carry_on(sock: Socket, peer: Peer) -> Observations:
     yield "talks", talk(sock, peer)
     yield "woken", woken(sock, peer)
     sock.sendall(pattern(5000))
+    before_ending(sock, peer)
     sock.close()
     yield "peer reads", digest(peer.read())
 

@@ -13,6 +13,7 @@ from socket import SHUT_WR
 from harness import (PATIENCE, UNREAD, Link, Observations, Peer, Socket, Task, accept, attempt, c, case, digest,
                      echo, escape, events, fill, fork, library, native, needs, pattern, read, ready, reap, talk,
                      until_asleep, waits, warm_up, watch, woken)
+from last_proof import before_ending
 
 NOBODY = 65534
 
@@ -21,17 +22,24 @@ NOBODY = 65534
 def daemon(link: Link, unread: bytes) -> Observations:
     """A process that detaches with daemon() keeps its busy connection and its epoll set."""
     sock, peer = link.busy()
+    here, there = socket.socketpair()  # the two processes take turns to give the peer orders
 
     def detach() -> None:
         epoll = watch(sock, EPOLLIN)
         events(epoll, 0)
         c("daemon", 1, 1)
         sock.sendall(f"{events(epoll)} {digest(read(sock, len(unread) + 1))}".encode())
+        there.recv(1)
+        before_ending(sock, peer)
 
     peer.send(unread)
+    before_ending(sock, peer)
     yield "parent", reap(fork(detach))
     sock.close()
+    there.close()
     peer.send(b"!")
+    here.send(b"x")
+    here.recv(1)
     yield "peer reads", peer.read()
 
 
@@ -73,6 +81,7 @@ def helper_started_by(link: Link, start: Callable[[list[str]], object]) -> Obser
     yield "helper", (events(epoll), start([native("dynamic"), "echo", "0", "0"]))
     yield "afterwards", (events(epoll), sock.recv(100), events(epoll, 0))
     warm_up(sock, peer)
+    before_ending(sock, peer)
     sock.close()
     yield "end", peer.read()
 
@@ -86,11 +95,10 @@ def shared_log(link: Link) -> Observations:
         for number in range(300):
             sock.send(b"%d %d\n" % (name, number))
 
-    peer.start(read)
+    peer.start(read, 4 * sum(len(b"0 %d\n" % number) for number in range(300)))
     children = [fork(lambda name=name: log(name)) for name in range(3)]
     log(3)
     yield "children", [reap(child) for child in children]
-    sock.close()
     lines = peer.result().splitlines()
     yield "lines", [digest(b",".join(line for line in lines if line.startswith(b"%d " % name))) for name in range(4)]
 
@@ -99,6 +107,7 @@ def shared_log(link: Link) -> Observations:
 def child_writes_while_parent_reads(link: Link) -> Observations:
     """One process may sleep reading a socket while another writes to it, as in a terminal client."""
     sock, peer = link.busy()
+    before_ending(sock, peer)
     reader = Task(read, sock).blocked()
     peer.start(echo_and_close)
     yield "child", reap(fork(lambda: (sock.sendall(pattern(50_000)), sock.shutdown(SHUT_WR))))
@@ -137,6 +146,7 @@ def cancelled_in(link: Link, wait: str) -> Observations:
     epoll = watch(sock, EPOLLIN)
     yield "cancelled", library().cancel_blocked(getattr(library(), wait), sock.fileno(), epoll.fileno())
     yield "woken", woken(sock, peer)
+    before_ending(sock, peer)
     sock.close()
     yield "peer reads", peer.read().startswith(sent)
 
@@ -166,6 +176,7 @@ def many_connections(link: Link) -> Observations:
         far.send(b"x")
         ready(near, POLLIN, PATIENCE)
     for near, far in pairs[3::7]:
+        before_ending(near, far)
         far.close()
         ready(near, POLLRDHUP, PATIENCE)
     for name, found in (("poll", poller.poll(0)), ("epoll", epoll.poll(0))):

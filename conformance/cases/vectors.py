@@ -7,6 +7,7 @@ from socket import MSG_DONTWAIT, SHUT_WR
 from struct import Struct, pack
 
 from harness import PATIENCE, Link, Observations, Socket, attempt, c, case, ready
+from last_proof import before_ending
 
 MMSGHDR = Struct("16xPN24xI4x")  # msg_iov, msg_iovlen and msg_len
 MSG_WAITFORONE = 0x10000
@@ -40,6 +41,7 @@ def send_many(link: Link) -> Observations:
     yield "sent", many("sendmmsg", sock, [Vector(b"ab", b"c"), Vector(b""), Vector(b"defg")], 0)
     yield "none", many("sendmmsg", sock, [], 0)
     sock.sendall(b">")
+    before_ending(sock, peer)
     sock.shutdown(SHUT_WR)
     yield "shut down", many("sendmmsg", sock, [Vector(b"x")], 0)
     yield "peer reads", peer.read()
@@ -56,6 +58,7 @@ def receive_many(link: Link) -> Observations:
     with peer.soon(Socket.sendall, b"klm"):
         yield "for all", many("recvmmsg", sock, [Vector(3), Vector(10)], 0, None)
     peer.send(b"end")
+    before_ending(sock, peer)
     peer.close()
     yield "at the end", many("recvmmsg", sock, [Vector(10), Vector(10)], 0, None)
 
