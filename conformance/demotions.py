@@ -11,7 +11,7 @@ DEMOTIONS = {
     "the peer cannot be met or checked":
         "peer_without_launcher peer_without_a_user_map peer_in_a_network_namespace privileges_dropped_before",
     "only the kernel has the feature":
-        "signal_driven* urgent_* peek_offset credentials_with_bytes low_water_* asynchronous_io* io_uring_*",
+        "signal_driven* urgent_* peek_offset credentials_with_bytes low_water_* io_uring_*",
     "a seccomp filter could kill the process for the library's calls":
         "seccomp_*",
     "the program needs the library's descriptors":
@@ -20,9 +20,10 @@ DEMOTIONS = {
         "fork_before_promotion* fork_after_promotion* fork_with_the_child_alive* forked_holder_* fork_handlers_* "
         "clone_without_thread_storage shutdown_by_a_child shared_log daemon* one_shot_stays_spent_after_child",
     "another program gets the socket":
-        "exec_* shell_by_* many_arguments_through_* pass_the_socket* idle_peer_to_* blocked_peer_to_* relayed_*",
-    "stdio gets the socket":
-        "stdio* standard_streams* dup2_under_a_stream* one_shot_stays_spent_after_*stdio privileges_dropped_after:tcp",
+        "exec_* shell_by_* many_arguments_through_* pass_the_socket* relayed_* [ib]*_peer_to_dynamic* "
+        "[ib]*_peer_to_static* [ib]*_peer_to_rights* one_shot_stays_spent_after_*handing_on privileges_dropped_after:tcp",
+    "the socket becomes standard error, which the loader and libc's fatal errors write to unseen":
+        "standard_streams*",
     "a thread was cancelled in a send to the kernel, which leaves the count of bytes unknown":
         "cancelled_in_send*",
     "only the kernel can keep this use of epoll":

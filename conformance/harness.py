@@ -489,10 +489,17 @@ class Link:
         return near, far
 
 
-def escape(sock: Socket) -> ctypes.c_void_p:
-    """Open a stdio stream on a socket. Its calls pass no wrapper, so the kernel has to carry the connection."""
+def escape(sock: Socket) -> None:
+    """Send a socket to a receiver that could be any program, so that the kernel has to carry the connection."""
+    sender, receiver = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+    with sender, receiver:
+        socket.send_fds(sender, [b"x"], [sock.fileno()])
+
+
+def open_stream(sock: Socket, mode: bytes = b"r") -> ctypes.c_void_p:
+    """Open a stdio stream on a socket."""
     libc.fdopen.restype = ctypes.c_void_p
-    if not (stream := libc.fdopen(sock.fileno(), b"r")):
+    if not (stream := libc.fdopen(sock.fileno(), mode)):
         raise AssertionError("fdopen failed")
     return ctypes.c_void_p(stream)
 

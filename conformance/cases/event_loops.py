@@ -12,16 +12,12 @@ from harness import (PATIENCE, PAUSE, Link, Observations, Peer, Socket, Task, at
 from last_proof import before_ending
 
 UPSETS: dict[str, Callable[[Socket, Peer], object]] = {
-    "stdio": lambda sock, _: escape(sock),
-    "peer_stdio": lambda _, peer: peer.call(escape_quietly),
+    "handing_on": lambda sock, _: escape(sock),
+    "peer_handing_on": lambda _, peer: peer.call(escape),
     "peer_close": lambda _, peer: peer.close(),
     "peer_kill": lambda _, peer: peer.kill(),
     "child": lambda sock, _: reap(fork(lambda: ready(sock))),
 }
-
-
-def escape_quietly(sock: Socket) -> None:
-    escape(sock)
 
 
 @case(each=UPSETS)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ctypes import create_string_buffer
 from functools import partial
 
-from harness import (OVERFLOW, UNREAD, Link, Observations, Peer, Socket, c, case, digest, escape, native, pattern, read,
+from harness import (OVERFLOW, UNREAD, Link, Observations, Peer, Socket, c, case, digest, native, open_stream, pattern, read,
                      reap, talk, until_asleep, widen)
 from last_proof import before_ending
 
@@ -28,7 +28,7 @@ def program(name: str, link: Link) -> Taker:
 
 def stdio(_link: Link) -> Taker:
     def take(sock: Socket, size: int) -> bytes:
-        stream, buffer = escape(sock), create_string_buffer(size)
+        stream, buffer = open_stream(sock), create_string_buffer(size)
         count = int(c("fread", buffer, 1, size, stream))
         return buffer.raw[:count]
 

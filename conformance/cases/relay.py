@@ -8,7 +8,7 @@ from socket import MSG_OOB, SHUT_WR, SO_LINGER, SO_PEERCRED, SO_RCVTIMEO, SOL_SO
 from struct import pack, unpack
 
 from harness import (OVERFLOW, PATIENCE, PAUSE, UNREAD, Link, Observations, Peer, Socket, abort, accept, attempt, c,
-                     case, dial, digest, escape, events, fork, library, needs, once, pattern, read, ready, reap, talk,
+                     case, dial, digest, escape, events, fork, library, needs, once, open_stream, pattern, read, ready, reap, talk,
                      time_struct, warm_up, watch, widen)
 from last_proof import before_ending
 
@@ -204,14 +204,15 @@ def relayed_to_a_forked_holder(link: Link) -> Observations:
 
 
 @case(also_unread=True)
-def reset_then_fdopen(link: Link, unread: bytes) -> Observations:
-    """A stream opened after the peer was killed with our bytes unread reads its bytes, and then the reset."""
+def reset_then_handed_on(link: Link, unread: bytes) -> Observations:
+    """A socket handed on after the peer was killed with our bytes unread gives its bytes, and then the reset."""
     sock, peer = link.busy()
     peer.send(unread)
     before_ending(sock, peer)
     sock.sendall(b"never read")
     peer.kill()
     once(sock, POLLHUP)
-    stream = escape(sock)
+    escape(sock)
+    stream = open_stream(sock)
     yield "bytes", digest(bytes(int(c("fgetc", stream)) for _ in unread))
     yield "then", (c("fgetc", stream), c("ferror", stream), sock.recv(1))

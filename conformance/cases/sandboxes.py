@@ -14,8 +14,8 @@ NEW_USER, NEW_PID, NEW_NET = 0x10000000, 0x20000000, 0x40000000
 def carry_on(sock: Socket, peer: Peer) -> Observations:
     yield "talks", talk(sock, peer)
     yield "woken", woken(sock, peer)
-    sock.sendall(pattern(5000))
     before_ending(sock, peer)
+    sock.sendall(pattern(5000))
     sock.close()
     yield "peer reads", digest(peer.read())
 

@@ -51,7 +51,7 @@ def confine(root: str) -> None:
 
 @case(each={"before": True, "after": False}, promoted=False)
 def privileges_dropped(link: Link, before: bool) -> Observations:
-    """A connection works in a process that has changed its user and has no /proc, and can still be handed to stdio."""
+    """A connection works in a process that has changed its user and has no /proc, and can still be handed on."""
     needs("root", os.geteuid() == 0)
     sock, peer = link.fresh() if before else link.busy()
     library()
