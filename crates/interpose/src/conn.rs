@@ -10,7 +10,7 @@ use tollfree_stream::phase::Phase;
 use tollfree_stream::settings::Settings;
 use tollfree_stream::{End, Holder, Host, Stream};
 
-use crate::epoll::{self, Seats};
+use crate::epoll::{self, Mirror, Seats};
 use crate::family::Kin;
 use crate::lock::{Guard, Lock};
 use crate::registry::REGISTRY;
@@ -190,6 +190,12 @@ impl Held {
         // SAFETY: the record is locked for as long as `self` is borrowed.
         let end = state.kin.as_ref().map_or(&mut state.end, |kin| unsafe { &mut *kin.end() });
         Stream::new(end, &mut state.holder, conn)
+    }
+
+    /// Its epoll registrations as all its holders see them, if it has been through a `fork`.
+    pub fn mirror(&mut self) -> Option<&mut Mirror> {
+        // SAFETY: the record is locked for as long as `self` is borrowed.
+        self.kin.map(|kin| unsafe { &mut *kin.registrations() })
     }
 
     /// Notes that this process is using the connection, and catches up with what its relatives have done to it.

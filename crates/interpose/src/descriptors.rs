@@ -1,8 +1,11 @@
 //! Keeping the table in step as the program opens, copies and closes descriptors.
 
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::{Errno, Result, fcntl_getfd};
+use rustix::net::sockopt::socket_acceptconn;
 use tollfree_mem::arch::syscall;
 use tollfree_observe::Reason;
 use tollfree_stream::sys;
@@ -19,6 +22,17 @@ fn is_trackable(fd: RawFd) -> bool {
     (fd as usize) < table::SIZE && fd != libc::STDERR_FILENO
 }
 
+/// Whether a listener has a negative time-out. The sockets that it accepts inherit that, and the kernel does not show it.
+/// Relaxed: the program orders its own calls on the listener.
+static LISTENER_TIMED_OUT: AtomicBool = AtomicBool::new(false);
+
+/// Notes that a socket has been given a negative time-out.
+pub fn note_negative_timeout(fd: RawFd) {
+    if process::is_active() && socket_acceptconn(sys::borrow(fd)) == Ok(true) {
+        LISTENER_TIMED_OUT.store(true, Relaxed);
+    }
+}
+
 /// What a new descriptor is.
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -27,13 +41,20 @@ pub enum Kind {
     Other,
 }
 
-/// Enters a descriptor that the kernel has just returned.
+/// Enters a descriptor that the kernel has just returned as its lowest free number.
 #[inline]
 pub fn opened(fd: RawFd, kind: Kind) {
+    hidden::keep_reserve(fd);
+    enter_new(fd, kind);
+}
+
+#[inline]
+fn enter_new(fd: RawFd, kind: Kind) {
     if (!matches!(kind, Kind::Other) || !table::is_vacant(fd)) && fd >= 0 && thread::current().may_use_table() {
         section(|_| {
             let entry = match kind {
                 _ if matches!(kind, Kind::Other) || !is_trackable(fd) || !process::may_track() => None,
+                Kind::Socket { accepted: true } if LISTENER_TIMED_OUT.load(Relaxed) => None,
                 Kind::Socket { accepted } => Conn::new(fd, accepted).map(Entry::Conn),
                 Kind::Epoll => Set::new(fd).map(Entry::Set),
                 Kind::Other => None,
@@ -144,6 +165,7 @@ pub fn close_range(first: u32, last: u32, mut close_run: impl FnMut(u32, u32) ->
 pub fn duplicate(old: RawFd, mut copy: impl FnMut() -> Result<usize>) -> Result<usize> {
     prepare_to_copy(old, false)?;
     let new = hidden::giving_way(&mut copy)? as RawFd;
+    hidden::keep_reserve(new);
     copied(old, new);
     if !is_trackable(new) && !table::is_vacant(old) {
         // The copy got a number that cannot be watched. It is made again once the socket is the kernel's.
@@ -185,7 +207,7 @@ fn prepare_to_copy(old: RawFd, escapes: bool) -> Result<()> {
 
 fn copied(old: RawFd, new: RawFd) {
     if !is_trackable(new) || table::is_vacant(old) {
-        return opened(new, Kind::Other);
+        return enter_new(new, Kind::Other);
     }
     if thread::current().may_use_table() {
         section(|_| {
@@ -210,6 +232,10 @@ pub fn forget(fd: RawFd) {
 
 /// Notes that a socket has become a listener.
 pub fn listening(fd: RawFd) {
+    let has_timed_out = |mut held: Held| held.stream().modes().timeouts.contains(&0);
+    if thread::current().may_use_table() && section(|_| Conn::lock_number(fd).is_some_and(has_timed_out)) {
+        note_negative_timeout(fd);
+    }
     forget(fd);
     if thread::current().may_use_table() {
         section(|_| counters::publish());

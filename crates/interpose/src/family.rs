@@ -9,15 +9,18 @@
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
 use std::{mem, ptr};
 
+use rustix::io::Errno;
+use rustix::process::{Pid, getpid, test_kill_process};
 use tollfree_mem::region::{PAGE, Region};
 use tollfree_observe::Reason;
 use tollfree_stream::phase::Phase;
 use tollfree_stream::{End, REGION_SIZE};
 
 use crate::conn::Held;
+use crate::epoll::Mirror;
 use crate::registry::Registry;
 use crate::{hidden, process};
 
@@ -29,7 +32,10 @@ pub struct Batch {
     memory: UnsafeCell<Option<Region>>,
 }
 
-/// The counts change without the mutex, but publish nothing, so every access is relaxed.
+/// How many of an epoll set's holders can be found to have been killed.
+const WATCHED: usize = 16;
+
+/// The counts change without the mutex. They publish nothing, so each access is relaxed unless it says otherwise.
 #[repr(C, align(64))]
 struct Record {
     /// Robust, so that a holder who is killed does not block the rest.
@@ -40,8 +46,13 @@ struct Record {
     present: AtomicU32,
     /// For an epoll set: it must show the kernel's view, because a second process uses it.
     exposed: AtomicBool,
+    /// For an epoll set: the pids of the forked holders. Whoever clears one takes it off `holders`.
+    children: [AtomicI32; WATCHED],
+    /// Whether the mutex's owner may be changing the end, as one that only closes its copy is not.
+    changing: AtomicBool,
     user: AtomicU64,
     end: UnsafeCell<End>,
+    registrations: UnsafeCell<Mirror>,
 }
 
 /// One holder's reference to a record.
@@ -54,6 +65,8 @@ pub struct Kin {
     /// Whether this process is counted among the holders.
     counted: bool,
     present: bool,
+    /// This process's place among the record's `children`, and the pid there.
+    listed: Option<(usize, i32)>,
 }
 
 /// Hands out the records of a new batch.
@@ -90,6 +103,7 @@ impl Founder {
             libc::pthread_mutexattr_setrobust(&mut attributes, libc::PTHREAD_MUTEX_ROBUST);
             libc::pthread_mutex_init(record.mutex.get(), &attributes);
             record.end.get().write(end.unwrap_or_default());
+            record.registrations.get().write(Mirror::default());
             record
         };
         record.holders.store(1, Relaxed);
@@ -100,13 +114,18 @@ impl Founder {
         if end.is_some_and(|end| end.phase() == Phase::Counting) {
             (spare, self.spares) = (self.spares, self.spares.wrapping_add(REGION_SIZE));
         }
-        Kin { record, spare, batch: self.batch, counted: true, present: true }
+        Kin { record, spare, batch: self.batch, counted: true, present: true, listed: None }
     }
 }
 
 impl Kin {
     pub fn holders(self) -> u32 {
-        self.record.holders.load(Relaxed)
+        // Acquire: pairs with `depart`, so that a holder which has left is seen to have exposed its set.
+        self.record.holders.load(Acquire)
+    }
+
+    pub fn is_sole_holder(self) -> bool {
+        self.counted && self.holders() == 1
     }
 
     pub fn holder_count(self) -> &'static AtomicU32 {
@@ -128,7 +147,32 @@ impl Kin {
 
     /// Stops counting this process. Returns whether it was the last holder.
     pub fn depart(&mut self) -> bool {
-        mem::take(&mut self.counted) && self.record.holders.fetch_sub(1, Relaxed) == 1
+        let still_counted = self.listed.take().is_none_or(|(place, pid)| self.unlist(place, pid));
+        // Release: pairs with `holders`.
+        mem::take(&mut self.counted) && still_counted && self.record.holders.fetch_sub(1, Release) == 1
+    }
+
+    /// Call this in a forked child, so that its relatives can find out if it is killed.
+    pub fn list_child(&mut self) {
+        let pid = getpid().as_raw_pid();
+        let take = |child: &AtomicI32| child.compare_exchange(0, pid, Relaxed, Relaxed).is_ok();
+        self.listed = self.record.children.iter().position(take).map(|place| (place, pid));
+    }
+
+    fn unlist(self, place: usize, pid: i32) -> bool {
+        self.record.children[place].compare_exchange(pid, 0, Relaxed, Relaxed).is_ok()
+    }
+
+    /// Stops counting the listed children that have been killed.
+    pub fn forget_killed(self) {
+        for (place, child) in self.record.children.iter().enumerate() {
+            let pid = child.load(Relaxed);
+            if Pid::from_raw(pid).is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
+                && self.unlist(place, pid)
+            {
+                self.record.holders.fetch_sub(1, Relaxed);
+            }
+        }
     }
 
     /// Promises that this process will not touch the record again.
@@ -166,6 +210,10 @@ impl Kin {
         self.record.end.get()
     }
 
+    pub fn registrations(self) -> *mut Mirror {
+        self.record.registrations.get()
+    }
+
     /// Locks the record of a connection that has one.
     #[inline(never)]
     pub fn lock(mut held: Held) -> Held {
@@ -174,22 +222,34 @@ impl Kin {
         if unsafe { libc::pthread_mutex_lock(kin.record.mutex.get()) } == libc::EOWNERDEAD {
             // SAFETY: this thread holds it now.
             unsafe { libc::pthread_mutex_consistent(kin.record.mutex.get()) };
-            // A holder that was only closing its copy has changed nothing.
-            if !kin.is_user() || held.stream().is_leaving() {
+            if kin.record.changing.load(Relaxed) {
                 kin.adopt(&mut held);
                 held.stream().distrust();
             }
         }
+        if kin.is_user() {
+            kin.begin_changing();
+        }
         held
     }
 
+    /// Notes that this process, which holds the lock, would leave the end in doubt if it were killed now.
+    pub fn begin_changing(self) {
+        self.record.changing.store(true, Relaxed);
+        // SeqCst, here and in `unlock`: a kill is as a signal to this thread, so they keep the changes between the stores.
+        compiler_fence(SeqCst);
+    }
+
     pub fn unlock(self) {
+        compiler_fence(SeqCst);
+        self.record.changing.store(false, Relaxed);
         // SAFETY: `lock` took it.
         unsafe { libc::pthread_mutex_unlock(self.record.mutex.get()) };
     }
 
     /// Makes this process the user, or ends the promotion if another still is.
     pub fn claim(self, held: &mut Held) {
+        self.begin_changing();
         // After an `exec` that failed, this process is a holder after all.
         if !self.counted && held.numbers > 0 && !held.substituted {
             held.kin.as_mut().map(Self::join);

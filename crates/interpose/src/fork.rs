@@ -115,6 +115,10 @@ fn enrol(registry: &Registry, mut founder: Option<Founder>) {
             kin.add_child();
         }
     }
+    for set in registry.sets.all() {
+        // SAFETY: `prepare` holds the lock.
+        unsafe { mem::ManuallyDrop::new(set.state.resume()) }.mirror_all();
+    }
 }
 
 extern "C" fn in_parent() {

@@ -68,6 +68,7 @@ fn finish(fd: RawFd, deadline: Nanos) -> Result<()> {
 fn with_socket<T>(fd: RawFd, body: impl FnOnce(&mut Held) -> T) -> Option<T> {
     let mut held = Conn::lock_number(fd)?;
     if let Some(kin) = held.kin {
+        kin.begin_changing();
         kin.adopt(&mut held);
     }
     if !thread::current().is_vfork_child() {

@@ -26,6 +26,11 @@ pub fn roughly_now() -> Nanos {
     read(ClockId::MonotonicCoarse)
 }
 
+/// The CPU time that this thread has used. Reading it is a system call.
+pub fn thread_time() -> Nanos {
+    read(ClockId::ThreadCPUTime)
+}
+
 #[inline]
 fn read(clock: ClockId) -> Nanos {
     let time = clock_gettime(clock);

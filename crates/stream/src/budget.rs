@@ -5,12 +5,15 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tollfree_mem::clock::{MICRO, Nanos};
+use tollfree_mem::clock::{self, MICRO, Nanos};
 
 use crate::header::REGION_SIZE;
 
-/// A promotion takes about 200 µs, so at this pace a flood of them leaves most of a CPU to the program.
+/// Attempts start at least this far apart.
 const PACE: Nanos = 500 * MICRO;
+/// They take at most one part in this many of a CPU. Finding a Unix socket takes the kernel a scan of all the others.
+const SHARE: u64 = 4;
+/// This many can start at once after a quiet time.
 const BURST: u64 = 16;
 
 static MAPPED: AtomicU64 = AtomicU64::new(0);
@@ -33,8 +36,16 @@ impl Drop for Allowance {
     }
 }
 
-/// Whether a promotion may start now.
-pub(crate) fn may_start(now: Nanos) -> bool {
+/// Makes an attempt at promotion, unless recent ones have used up the time for that.
+pub(crate) fn paced<T>(attempt: impl FnOnce() -> T) -> Option<T> {
+    let now = clock::now();
     let later = |until: Nanos| (until < now + BURST * PACE).then(|| until.max(now) + PACE);
-    BUSY_UNTIL.fetch_update(Relaxed, Relaxed, later).is_ok()
+    BUSY_UNTIL.fetch_update(Relaxed, Relaxed, later).ok()?;
+    let start = clock::thread_time();
+    let outcome = attempt();
+    // A cheap attempt is not charged for having been preempted. A dear one is, since the program waited as long.
+    if SHARE * clock::thread_time().saturating_sub(start) > PACE {
+        BUSY_UNTIL.fetch_add((SHARE * clock::now().saturating_sub(now)).saturating_sub(PACE), Relaxed);
+    }
+    Some(outcome)
 }

@@ -6,7 +6,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::slice;
 use std::sync::Mutex;
 
-use libc::{MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, iovec};
+use libc::{MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, cmsghdr, iovec};
 use rustix::io::{Errno, Result};
 use tollfree_mem::arch::syscall;
 use tollfree_mem::bulk::Stores;
@@ -42,6 +42,12 @@ pub trait Sink {
     fn is_complete(&self) -> bool {
         false
     }
+
+    /// Makes it ignore the control data that comes with the kernel's bytes.
+    fn drop_kernel_control(&mut self) {}
+
+    /// Takes a control message, as the kernel would have laid it out.
+    fn put_control(&mut self, _level: i32, _kind: i32, _data: &[u8]) {}
 }
 
 /// Where a write gets bytes.
@@ -73,16 +79,25 @@ impl Vectors<'_> {
     /// or lie in a buffer that is written.
     #[inline]
     pub unsafe fn new(parts: *const iovec, count: usize) -> Option<Self> {
+        // SAFETY: the caller answers for the list.
+        let vectors = unsafe { Self::for_message(parts, count) }?;
+        vectors.parts.iter().all(|part| !part.iov_base.is_null() || part.iov_len == 0).then_some(vectors)
+    }
+
+    /// Like [`new`](Self::new), but a buffer may be null. The kernel finds that out only once it has bytes for it.
+    ///
+    /// # Safety
+    ///
+    /// As for `new`. The result must not be used as a [`Source`].
+    #[inline]
+    pub unsafe fn for_message(parts: *const iovec, count: usize) -> Option<Self> {
         let parts = match count {
             0 => &[],
             // SAFETY: the caller answers for the list.
             1..=1024 if !parts.is_null() => unsafe { slice::from_raw_parts(parts, count) },
             _ => return None,
         };
-        let add = |sum: isize, part: &iovec| {
-            let sound = !part.iov_base.is_null() || part.iov_len == 0;
-            sum.checked_add_unsigned(part.iov_len).filter(|_| sound)
-        };
+        let add = |sum: isize, part: &iovec| sum.checked_add_unsigned(part.iov_len);
         Some(Self { parts, size: (parts.iter().try_fold(0, add)? as usize).min(MOST_BYTES) })
     }
 
@@ -168,6 +183,8 @@ pub struct Message<'a> {
     pub control_length: usize,
     /// Whether control data was dropped for want of room.
     pub control_truncated: bool,
+    /// Whether the kernel's control data is ignored, so that the caller must [add its own](crate::Stream::report_remaining).
+    pub drops_kernel_control: bool,
 }
 
 impl<'a> Message<'a> {
@@ -179,7 +196,7 @@ impl<'a> Message<'a> {
     #[inline]
     pub unsafe fn new(vectors: Vectors<'a>, flags: i32, control: (*mut u8, usize)) -> Self {
         let flags = flags & (MSG_TRUNC | MSG_CMSG_CLOEXEC);
-        Self { vectors, flags, control, control_length: 0, control_truncated: false }
+        Self { vectors, flags, control, control_length: 0, control_truncated: false, drops_kernel_control: false }
     }
 }
 
@@ -193,6 +210,9 @@ impl Sink for Message<'_> {
     unsafe fn put(&mut self, at: usize, mut from: *const u8, size: usize) -> Result<usize> {
         if self.flags & MSG_TRUNC == 0 {
             for piece in self.vectors.window(at, size) {
+                if piece.iov_base.is_null() {
+                    return Err(Errno::FAULT);
+                }
                 // SAFETY: `new`'s caller answers for the piece, and this one for `from`. A peer that writes meanwhile
                 // changes only which bytes the program gets: nothing here depends on them.
                 unsafe {
@@ -215,7 +235,7 @@ impl Sink for Message<'_> {
         message.msg_iovlen = self.vectors.describe(at, size, window).0;
         message.msg_iov = window.as_mut_ptr();
         // A peek may pass over the same bytes twice, but their control data is delivered once.
-        let first = !self.is_complete();
+        let first = !self.is_complete() && !self.drops_kernel_control;
         if first {
             (message.msg_control, message.msg_controllen) = (self.control.0.cast(), self.control.1);
         }
@@ -237,6 +257,26 @@ impl Sink for Message<'_> {
     #[inline]
     fn is_complete(&self) -> bool {
         self.control_length > 0 || self.control_truncated
+    }
+
+    fn drop_kernel_control(&mut self) {
+        self.drops_kernel_control = true;
+    }
+
+    #[cold]
+    fn put_control(&mut self, level: i32, kind: i32, data: &[u8]) {
+        const HEADER: usize = size_of::<cmsghdr>();
+        let (to, room) = if self.control.0.is_null() { (self.control.0, 0) } else { self.control };
+        let length = room.min(HEADER + data.len());
+        self.control_truncated = length < HEADER + data.len();
+        if room >= HEADER {
+            // SAFETY: `new`'s caller answers for the control buffer, and `length` is within it.
+            unsafe {
+                to.cast::<cmsghdr>().write_unaligned(cmsghdr { cmsg_len: length, cmsg_level: level, cmsg_type: kind });
+                to.add(HEADER).copy_from_nonoverlapping(data.as_ptr(), length - HEADER);
+            }
+            self.control_length = room.min(length.next_multiple_of(align_of::<cmsghdr>()));
+        }
     }
 }
 

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use rustix::io::Errno;
-use rustix::net::sockopt::set_socket_linger;
-use rustix::net::{RecvFlags, Shutdown, recv, shutdown};
+use rustix::net::sockopt::{set_socket_linger, socket_error};
+use rustix::net::{RecvFlags, Shutdown, connect_unspec, recv, shutdown};
 use tollfree_mem::clock;
 use tollfree_observe::Reason;
 
@@ -19,6 +19,10 @@ use crate::sys;
 impl Stream<'_> {
     /// Sends all further bytes through the kernel. Reads still take what the ring holds, and then the link ends.
     pub fn leave(&mut self, reason: Reason) {
+        if let Some(view) = self.view() {
+            self.check_outgoing(view);
+            self.check_incoming(view);
+        }
         if !self.end.leaving {
             self.end.leaving = true;
             // Every connection closes in the end, so an earlier reason says more.
@@ -61,9 +65,15 @@ impl Stream<'_> {
         let delivered = self.unconsumed() == 0 || self.end.bell_hung_up && view.peer_declared(Party::LEFT);
         if view.peer_declared(Party::RESET) && !self.end.kernel_reset {
             self.break_off(Reason::Garbled);
-        } else if next == Next::Kernel && delivered && self.end.error.is_none() {
+        } else if next == Next::Kernel && delivered && self.end.error.is_none() && !self.awaits_relay(view) {
             self.advance(Event::Drained);
         }
+    }
+
+    /// Whether the end of the stream would mean that the peer's relay has died. On TCP the kernel says so itself.
+    pub(crate) fn awaits_relay(&self, view: View) -> bool {
+        let unfinished = view.peer_declared(Party::RELAYED) && !view.peer_declared(Party::FLUSHED);
+        unfinished && !self.end.tcp && !self.end.kernel_reset && !self.end.shut_for_reading
     }
 
     /// Call this before `shutdown`, with the directions that it names.
@@ -72,10 +82,13 @@ impl Stream<'_> {
         if writing {
             // Whether a peer's death reset the connection depends on which came first.
             self.check_on_peer(clock::now());
+            self.check_outgoing(view);
+            self.declare_count_final(view);
             view.declare(Party::SHUT);
             self.end.tx.seal(view.outgoing());
         }
         if reading {
+            self.check_incoming(view);
             self.end.shut_for_reading = true;
             self.end.rx.seal(view.incoming());
         }
@@ -87,6 +100,9 @@ impl Stream<'_> {
 
     /// Call this before the last holder's last `close`.
     pub fn prepare_to_close(&mut self) {
+        if let Some(view) = self.view() {
+            self.declare_count_final(view);
+        }
         self.leave(Reason::Closing);
         let Some(view) = self.view() else { return };
         self.serve_recall(view);
@@ -122,7 +138,13 @@ impl Stream<'_> {
         self.end.recalling = false;
         self.leave(reason);
         self.explain(Some(reason));
+        if self.end.tcp {
+            // This sends a real RST, which also reaches a holder that no longer looks at the flags.
+            let _ = connect_unspec(self.socket());
+        }
         self.reset(Errno::CONNRESET);
+        // The error is emulated from here on.
+        let _ = socket_error(self.socket());
         // What the kernel holds may follow a gap. After the shutdown no more can arrive.
         while recv(self.socket(), &mut [0; 1024], RecvFlags::DONTWAIT).is_ok_and(|(count, _)| count > 0) {}
     }

@@ -11,6 +11,7 @@ use tollfree_mem::wait::Backoff;
 use tollfree_observe::trace::Kind;
 use tollfree_observe::{Counter, Reason, Record};
 
+use crate::ancillary::Ancillary;
 use crate::lane::{Receiver, Sender};
 use crate::link::{Link, View};
 use crate::modes::Modes;
@@ -60,12 +61,17 @@ pub struct End {
     /// When the kernel was last asked whether the peer is there, and for how long a write may rely on that.
     pub(crate) checked: Nanos,
     pub(crate) grace: Nanos,
-    /// The size of a write whose peer is being checked on.
-    pub(crate) unconfirmed: usize,
+    /// After this time, a write must take the kernel.
+    pub(crate) ring_until: Nanos,
+    /// The kernel's figure for this end's writes when the ring last opened: see `bypass`.
+    pub(crate) baseline: i64,
     /// An error that the kernel would have had for the next call.
     pub(crate) error: Option<Errno>,
     modes: Modes,
     knows_modes: bool,
+    /// By direction: the time-out is negative, so a call does not wait. The kernel shows that as no time-out.
+    timeout_passed: [bool; 2],
+    pub(crate) ancillary: Ancillary,
     /// Whether the count of kernel bytes read is known to be right.
     pub(crate) counted: bool,
     /// The last kernel write promised more, and only another one releases it.
@@ -237,7 +243,14 @@ impl<'a> Stream<'a> {
         self.end.knows_modes = false;
         if self.end.phase == Phase::Linked {
             self.modes();
+            self.refresh_ancillary();
         }
+    }
+
+    /// Notes that the program has just set a time-out.
+    pub fn set_timeout(&mut self, direction: Direction, negative: bool) {
+        self.end.timeout_passed[direction as usize] = negative;
+        self.refresh_modes();
     }
 
     /// How its calls wait. The kernel is asked only the first time, and after a change.
@@ -245,6 +258,11 @@ impl<'a> Stream<'a> {
     pub fn modes(&mut self) -> Modes {
         if !std::mem::replace(&mut self.end.knows_modes, true) {
             self.end.modes = Modes::of(self.socket()).unwrap_or(self.end.modes);
+            for (timeout, passed) in self.end.modes.timeouts.iter_mut().zip(self.end.timeout_passed) {
+                if passed {
+                    *timeout = 0;
+                }
+            }
         }
         self.end.modes
     }

@@ -72,6 +72,12 @@ impl Party {
     pub const LEFT: u32 = 4;
     /// It has given the connection up as broken.
     pub const RESET: u32 = 8;
-    /// It is switched off, and asks for all bytes to go through the kernel. This is the one flag that is withdrawn.
+    /// It is switched off, and asks for all bytes to go through the kernel. It withdraws this when it is switched on.
     pub const OFF: u32 = 16;
+    /// Its count of kernel bytes is exact, and no more will follow.
+    pub const FINAL: u32 = 32;
+    /// A relay carries its bytes, so the end of its stream may only be the relay's death.
+    pub const RELAYED: u32 = 64;
+    /// That relay has passed on all its bytes, and their end.
+    pub const FLUSHED: u32 = 128;
 }

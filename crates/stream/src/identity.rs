@@ -1,13 +1,14 @@
 //! Who is at the far end of a connection, according to the kernel.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+use rustix::net::netlink::SOCK_DIAG;
 use tollfree_mem::users::is_unmapped;
 use tollfree_observe::Reason;
 
+use crate::netlink::{Netlink, attribute, field, word};
 use crate::sys::{self, ESTABLISHED};
 
 /// The two sockets of one connection.
@@ -27,24 +28,37 @@ struct Found {
 }
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
-const MESSAGE_HEADER: usize = 16;
+/// The index of the loopback device in every network namespace.
+const LOOPBACK: u32 = 1;
 const NO_COOKIE: [u8; 8] = [0xff; 8];
 
 /// A netlink socket on which to ask about other sockets.
-pub(crate) struct Diagnostics(OwnedFd);
+pub(crate) struct Diagnostics(Netlink);
 
 impl Diagnostics {
     pub fn open() -> Result<Self, Reason> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        match net::socket_with(AddressFamily::NETLINK, SocketType::DGRAM, flags, Some(netlink::SOCK_DIAG)) {
-            Ok(socket) => Ok(Self(socket)),
-            Err(error) => Err(shortage(error).unwrap_or(Reason::NoDiagnostics)),
-        }
+        Netlink::open(Some(SOCK_DIAG)).map(Self).map_err(refusal)
     }
 
     /// Identifies a TCP connection. Finding the near socket too proves that this is its network namespace.
-    pub fn tcp(&self, inode: u64, local: SocketAddr, remote: SocketAddr) -> Result<Ends, Reason> {
-        Ends::of(inode, &self.find_tcp(local, remote)?, &self.find_tcp(remote, local)?)
+    ///
+    /// Both addresses must be this host's. A transparent proxy has two sockets with each other's addresses, which are
+    /// not each other's peers.
+    pub fn tcp(
+        &self,
+        socket: BorrowedFd<'_>,
+        inode: u64,
+        local: SocketAddr,
+        remote: SocketAddr,
+    ) -> Result<Ends, Reason> {
+        let (far_device, near_device) = (device_of(remote.ip())?, device_of(local.ip())?);
+        // A socket that is bound to a device is found only under that device: the near socket's, or its own address's.
+        let bound = sys::option(socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX).map_or(0, |[device]| device);
+        let find = |own, other, device| match self.find_tcp(own, other, device) {
+            Err(Reason::NotLocal) if bound != 0 && bound != device => self.find_tcp(own, other, bound),
+            found => found,
+        };
+        Ends::of(inode, &find(local, remote, near_device)?, &find(remote, local, far_device)?)
     }
 
     /// Identifies a Unix connection.
@@ -62,7 +76,7 @@ impl Diagnostics {
         self.find_unix(inode as u32).is_ok()
     }
 
-    fn find_tcp(&self, local: SocketAddr, remote: SocketAddr) -> Result<Found, Reason> {
+    fn find_tcp(&self, local: SocketAddr, remote: SocketAddr, device: u32) -> Result<Found, Reason> {
         let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
         let mut reply = [0; 512];
         let request: [&[u8]; 7] = [
@@ -71,7 +85,7 @@ impl Diagnostics {
             &remote.port().to_be_bytes(),
             &address_bytes(local.ip()),
             &address_bytes(remote.ip()),
-            &[0; 4],
+            &device.to_ne_bytes(),
             &NO_COOKIE,
         ];
         let reply = self.ask(&request, &mut reply)?;
@@ -92,9 +106,9 @@ impl Diagnostics {
 
     fn find_unix(&self, inode: u32) -> Result<Found, Reason> {
         const SHOW_PEER_AND_OWNER: u32 = 0x04 | 0x40;
-        const PEER: u32 = 2;
+        const PEER: u16 = 2;
         // Since Linux 5.3.
-        const OWNER: u32 = 7;
+        const OWNER: u16 = 7;
         let mut reply = [0; 512];
         let request: [&[u8]; 4] = [
             &[libc::AF_UNIX as u8, 0, 0, 0, 0xff, 0xff, 0xff, 0xff],
@@ -106,37 +120,40 @@ impl Diagnostics {
         if reply.get(2) != Some(&ESTABLISHED) || word(reply, 4) != Some(inode) {
             return Err(Reason::NotLocal);
         }
-        let (mut peer, mut owner, mut at) = (0, None, 16);
-        while let Some(attribute) = word(reply, at) {
-            match attribute >> 16 {
-                PEER => peer = word(reply, at + 4).unwrap_or(0),
-                OWNER => owner = word(reply, at + 4),
-                _ => {}
-            }
-            at += (attribute as u16 as usize).max(4).next_multiple_of(4);
-        }
-        Ok(Found { inode, peer, owner: owner.ok_or(Reason::NoDiagnostics)? })
+        let owner = attribute(reply, 16, OWNER).ok_or(Reason::NoDiagnostics)?;
+        Ok(Found { inode, peer: attribute(reply, 16, PEER).unwrap_or(0), owner })
     }
 
-    /// Sends the parts as one request, and returns the body of the reply. The kernel answers within the `send`.
     fn ask<'a>(&self, parts: &[&[u8]], reply: &'a mut [u8]) -> Result<&'a [u8], Reason> {
-        let (mut request, mut length) = ([0; 80], MESSAGE_HEADER);
-        for part in parts {
-            request[length..][..part.len()].copy_from_slice(part);
-            length += part.len();
-        }
-        request[..4].copy_from_slice(&(length as u32).to_ne_bytes());
-        request[4..6].copy_from_slice(&SOCK_DIAG_BY_FAMILY.to_ne_bytes());
-        request[6..8].copy_from_slice(&(libc::NLM_F_REQUEST as u16).to_ne_bytes());
-        let (length, _) = net::send(&self.0, &request[..length], SendFlags::empty())
-            .and_then(|_| net::recv(&self.0, &mut *reply, RecvFlags::empty()))
-            .map_err(|error| shortage(error).unwrap_or(Reason::NoDiagnostics))?;
-        match reply.get(MESSAGE_HEADER..length) {
-            Some(body) if field(reply, 4) == Some(SOCK_DIAG_BY_FAMILY.to_ne_bytes()) => Ok(body),
-            Some(body) if word(body, 0) == Some(-libc::ENOENT as u32) => Err(Reason::NotLocal),
-            _ => Err(Reason::NoDiagnostics),
-        }
+        let reason = |error| if error == Errno::NOENT { Reason::NotLocal } else { refusal(error) };
+        self.0.ask(SOCK_DIAG_BY_FAMILY, parts, reply).map_err(reason)
     }
+}
+
+/// The device that has this address, if the routing tables say that it is one of this namespace's own.
+fn device_of(address: IpAddr) -> Result<u32, Reason> {
+    const RTM_F_FIB_MATCH: u32 = 0x2000;
+    const ROUTE_HEADER: usize = 12;
+    if address.is_loopback() {
+        return Ok(LOOPBACK);
+    }
+    let (family, size) = if address.is_ipv4() { (libc::AF_INET, 4) } else { (libc::AF_INET6, 16) };
+    let request: [&[u8]; 5] = [
+        &[family as u8, 8 * size, 0, 0, 0, 0, 0, 0],
+        &RTM_F_FIB_MATCH.to_ne_bytes(),
+        &u16::from(4 + size).to_ne_bytes(),
+        &libc::RTA_DST.to_ne_bytes(),
+        &address_bytes(address)[..size.into()],
+    ];
+    let mut reply = [0; 512];
+    let route = Netlink::open(None).map_err(refusal)?.ask(libc::RTM_GETROUTE, &request, &mut reply);
+    let route = route.map_err(|error| shortage(error).unwrap_or(Reason::NotLocal))?;
+    let is_local = route.get(7) == Some(&libc::RTN_LOCAL);
+    attribute(route, ROUTE_HEADER, libc::RTA_OIF).filter(|_| is_local).ok_or(Reason::NotLocal)
+}
+
+fn refusal(error: Errno) -> Reason {
+    shortage(error).unwrap_or(Reason::NoDiagnostics)
 }
 
 impl Ends {
@@ -173,12 +190,4 @@ fn address_bytes(address: IpAddr) -> [u8; 16] {
         IpAddr::V4(address) => (u128::from(address.to_bits()) << 96).to_be_bytes(),
         IpAddr::V6(address) => address.octets(),
     }
-}
-
-fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
-    bytes.get(at..)?.first_chunk().copied()
-}
-
-fn word(bytes: &[u8], at: usize) -> Option<u32> {
-    field(bytes, at).map(u32::from_ne_bytes)
 }

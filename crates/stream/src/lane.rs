@@ -22,7 +22,7 @@
 //!
 //! Nothing here touches a socket.
 
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use tollfree_mem::ring::{Consumer, Corrupt, Producer, Span};
 
@@ -55,6 +55,8 @@ pub struct Sender {
     tag: u32,
     mark: i64,
     sent: i64,
+    /// The ring's tail when it last opened.
+    opened_at: u32,
     abandoned: bool,
 }
 
@@ -82,6 +84,7 @@ impl Sender {
             return Ok(false);
         }
         self.mark = self.sent;
+        self.opened_at = lane.ring.state().tail();
         // Release: pairs with `Receiver::next`, which may load it before it sees the new epoch.
         lane.kernel.mark.store(self.mark, Release);
         Ok(self.next_epoch(lane))
@@ -161,6 +164,12 @@ impl Sender {
         self.tag & EPOCH != 0
     }
 
+    /// Whether the reader has taken any byte of this ring epoch, and so every kernel byte before it.
+    pub(crate) fn has_been_read_from(&mut self, lane: &Lane) -> bool {
+        let published = lane.ring.state().tail().wrapping_sub(self.opened_at) as usize;
+        self.unconsumed(lane).is_ok_and(|unread| unread.size() != published)
+    }
+
     pub(crate) fn has_spilled(&self) -> bool {
         self.sent != self.mark
     }
@@ -226,7 +235,12 @@ impl Receiver {
         }
         // Acquire: pairs with `Sender::open`. It cannot change while the ring holds bytes. If the ring is empty, a
         // later epoch's mark is as good as this one's.
-        Ok(match beyond(lane.kernel.mark.load(Acquire)) {
+        let mark = lane.kernel.mark.load(Acquire);
+        // The kernel has delivered bytes that the writer never counted. The first mark is checked by the caller.
+        if mark < self.received && tag & EPOCH > 2 {
+            return Err(Corrupt);
+        }
+        Ok(match beyond(mark) {
             0 if unread.size() == 0 => Next::Nothing,
             0 => Next::Ring(unread),
             before => Next::Before(before, unread),
@@ -280,8 +294,19 @@ impl Receiver {
         self.tag
     }
 
-    pub(crate) fn next_offset(&self, lane: &Lane) -> usize {
-        self.consumer.offset(&lane.ring)
+    /// Where in the ring the next byte will probably lie. `None` while kernel bytes must come first.
+    #[inline]
+    pub(crate) fn next_offset(&self, lane: &Lane) -> Option<usize> {
+        // Relaxed: only a hint.
+        (lane.kernel.mark.load(Relaxed) <= self.received).then(|| self.consumer.offset(&lane.ring))
+    }
+
+    /// By how many the kernel's bytes exceed the writer's count, given how many are still queued.
+    pub(crate) fn surplus(&self, lane: &Lane, queued: usize) -> i64 {
+        // Acquire: pairs with `Sender::sent_by_kernel`.
+        let sent = lane.kernel.sent.load(Acquire);
+        // Acquire: pairs with `Sender::open`. The mark is the larger if the kernel has had no write since the handshake.
+        (self.received + queued as i64).saturating_sub(sent.max(lane.kernel.mark.load(Acquire)))
     }
 
     pub(crate) fn epoch(&self) -> u32 {

@@ -7,9 +7,11 @@
 //! Nothing here allocates, calls libc's I/O or touches `errno`, so it can run inside any program, in a signal handler,
 //! or in a `vfork` child.
 
+mod ancillary;
 mod bell;
 mod budget;
 pub mod buffers;
+mod bypass;
 mod demote;
 mod end;
 pub mod events;
@@ -21,6 +23,7 @@ mod identity;
 pub mod lane;
 mod link;
 mod modes;
+mod netlink;
 mod pause;
 pub mod phase;
 mod promote;
@@ -36,7 +39,7 @@ mod write;
 
 pub use bell::{Ringer, Wake};
 pub use end::{Direction, End, Holder, Host, Stream};
-pub use features::is_kernel_only;
+pub use features::OptionEffect;
 pub use header::REGION_SIZE;
 pub use link::Watch;
 pub use modes::Modes;

@@ -167,13 +167,13 @@ impl View {
 pub struct Watch {
     view: View,
     seen: State,
-    /// Where the next byte will probably land.
+    /// Where the next byte will probably land, or zero if it is to come through the kernel.
     next: usize,
 }
 
 impl Watch {
-    pub(crate) fn new(view: View, next_offset: usize) -> Self {
-        let next = view.buffer(view.side ^ 1) as usize + next_offset;
+    pub(crate) fn new(view: View, next_offset: Option<usize>) -> Self {
+        let next = next_offset.map_or(0, |offset| view.buffer(view.side ^ 1) as usize + offset);
         Self { view, seen: view.incoming().ring.state(), next }
     }
 
@@ -234,7 +234,7 @@ impl Watch {
 
     /// What a waiter can hope of the peer, given whether this thread has just rung a bell.
     pub fn peer(&self, rung: bool) -> Peer {
-        if lane::is_open(self.seen.tag()) { self.view.peer(rung) } else { Peer::Absent }
+        if lane::is_open(self.seen.tag()) && self.next != 0 { self.view.peer(rung) } else { Peer::Absent }
     }
 
     /// See [`Sleeper::announce`].

@@ -30,7 +30,7 @@ impl Stream<'_> {
             view.withdraw(Party::OFF);
         }
         if pause.is_some() {
-            self.end.tx.close(view.outgoing());
+            self.close_ring(view);
         }
         if !self.end.leaving {
             // The ring's next byte clears the reason.

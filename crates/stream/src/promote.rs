@@ -5,7 +5,7 @@
 use std::os::fd::AsRawFd;
 
 use rustix::io::Errno;
-use tollfree_mem::clock;
+use tollfree_mem::clock::{self, NEVER, Nanos, SECOND};
 use tollfree_observe::{Counter, Reason};
 
 use crate::Result;
@@ -15,18 +15,31 @@ use crate::header::Party;
 use crate::identity::{Diagnostics, Ends};
 use crate::link::{Link, View};
 use crate::phase::{Event, Phase};
-use crate::rendezvous::{Meeting, Met, Setback};
+use crate::rendezvous::{self, Meeting, Met, Setback};
 use crate::{budget, sys};
 
 /// A step that fails is tried again after twice as many calls, up to 2 to this power.
 const LONGEST_PAUSE: u32 = 12;
+/// On TCP, a write takes the ring only for this long after one took the kernel. The ring's bytes wait for that one, so
+/// a firewall that drops the connection's packets stops the stream. Connection tracking stays alive too.
+const RING_LEASE: Nanos = SECOND;
 
 impl Stream<'_> {
     /// Notes that a thread is about to use the real socket itself. No ring starts in that direction until it is back.
     pub fn enter_kernel(&mut self, direction: Direction) {
         self.end.in_kernel[direction as usize] += 1;
         if let (Direction::Out, Some(view)) = (direction, self.view()) {
-            self.end.tx.close(view.outgoing());
+            self.close_ring(view);
+        }
+    }
+
+    /// Ends the outgoing ring's epoch, so that the next bytes may take the kernel.
+    #[cold]
+    pub(crate) fn close_ring(&mut self, view: View) {
+        self.check_outgoing(view);
+        self.end.tx.close(view.outgoing());
+        if view.declared(Party::FINAL) {
+            view.withdraw(Party::FINAL);
         }
     }
 
@@ -55,6 +68,9 @@ impl Stream<'_> {
             Direction::Out => {
                 self.end.tx.sent_by_kernel(self.view().map(View::outgoing), count);
                 self.count(Counter::KernelOut, count);
+                if self.end.tcp && self.is_linked() {
+                    self.end.ring_until = clock::now() + RING_LEASE;
+                }
             }
         }
     }
@@ -68,6 +84,11 @@ impl Stream<'_> {
     /// not invited to the ring.
     pub fn count_kernel_watcher(&mut self, change: i32) {
         self.end.kernel_watchers = self.end.kernel_watchers.saturating_add_signed(change);
+    }
+
+    /// Whether the peer may write to the ring, or has.
+    pub fn has_invited(&self) -> bool {
+        self.end.rx.is_invited()
     }
 
     /// Forgets how busy the end was, because another process is using it now.
@@ -94,10 +115,10 @@ impl Stream<'_> {
             return self.explain(Some(Reason::Off));
         }
         let outcome = match self.holder.meeting {
-            Meeting::None if !budget::may_start(clock::now()) => return,
-            Meeting::None => {
-                self.identify().map_err(Setback::from).and_then(|ends| self.holder.meeting.begin(ends, self.host))
-            }
+            Meeting::None => match budget::paced(|| self.begin_handshake()) {
+                Some(outcome) => outcome,
+                None => return,
+            },
             _ => self.holder.meeting.resume(self.host),
         };
         match outcome {
@@ -113,12 +134,19 @@ impl Stream<'_> {
         }
     }
 
-    fn identify(&mut self) -> Result<Ends, Reason> {
+    fn begin_handshake(&mut self) -> Result<Met, Setback> {
         let eligible = features::examine(self.socket(), self.end.accepted, self.host.settings())?;
+        // Past `--max-memory`, the costly look-up would be in vain.
+        let allowance = rendezvous::allowance(self.host)?;
+        let ends = self.identify(eligible)?;
+        self.holder.meeting.begin(ends, allowance, self.host)
+    }
+
+    fn identify(&mut self, eligible: Eligible) -> Result<Ends, Reason> {
         self.end.inode = sys::inode(self.holder.socket);
         self.end.tcp = matches!(eligible, Eligible::Tcp { .. });
         match eligible {
-            Eligible::Tcp { local, remote } => Diagnostics::open()?.tcp(self.end.inode, local, remote),
+            Eligible::Tcp { local, remote } => Diagnostics::open()?.tcp(self.socket(), self.end.inode, local, remote),
             Eligible::Unix => Diagnostics::open()?.unix(self.end.inode),
         }
     }
@@ -136,6 +164,7 @@ impl Stream<'_> {
         self.holder.link = Some(Link { view, bell: Some(met.bell), file, _region, _allowance });
         self.holder.hears_bell = true;
         (self.end.side, self.end.peer, self.end.bell_inode) = (met.side, met.peer, sys::inode(met.bell));
+        self.end.ring_until = if self.end.tcp { 0 } else { NEVER };
         self.advance(Event::Met);
         self.refresh_modes();
         self.explain(Some(Reason::NotWaited));
@@ -167,16 +196,6 @@ impl Stream<'_> {
             self.end.counted = true;
         }
         self.end.rx.invite(view.incoming());
-    }
-
-    /// Checks the count of kernel bytes written, before the first ring epoch relies on it.
-    pub(crate) fn may_open_first(&mut self) -> bool {
-        let written = self.end.tx.kernel_position();
-        let right = !self.end.tcp || sys::tcp_counts(self.socket()).is_ok_and(|counts| counts.written == written);
-        if !right {
-            self.leave(Reason::Bypassed);
-        }
-        right
     }
 
     /// A Unix socket keeps no counts, but delivers at once. So during the first ring epoch, the kernel's queue is

@@ -59,7 +59,10 @@ impl Stream<'_> {
         let size = source.size();
         let Some(view) = self.view().filter(|_| size < LONG && self.end.reason.is_none()) else { return false };
         let lane = view.outgoing();
-        if !self.end.tx.is_open() {
+        // Asking about the peer afterwards could not tell a write that came too late from one that made it close.
+        let now = clock::now();
+        self.check_on_peer(now);
+        if !self.end.tx.is_open() || now > self.end.ring_until {
             return false;
         }
         let Some(room) = self.end.tx.room(lane, size).ok().filter(|room| room.size() == size) else { return false };
@@ -69,10 +72,6 @@ impl Stream<'_> {
         view.claim_line(&self.end.tx);
         self.wake_reader(view, ringer);
         view.note_cpu();
-        let now = clock::now();
-        if self.is_check_due(now) && self.was_written_in_vain(view, size, now) {
-            return false;
-        }
         self.count(Counter::RingOut, size);
         self.heed_switches(view);
         true

@@ -11,6 +11,7 @@ use tollfree_mem::ring::{Corrupt, Span};
 use tollfree_observe::{Counter, Reason};
 
 use crate::Result;
+use crate::ancillary::Ancillary;
 use crate::buffers::Sink;
 use crate::end::{Direction, Stream};
 use crate::events::RDHUP;
@@ -23,6 +24,7 @@ impl Stream<'_> {
     /// `AGAIN`. An error that follows some bytes is left for the next call.
     #[inline]
     pub fn read(&mut self, sink: &mut impl Sink, at: usize) -> Result<usize> {
+        self.prepare_sink(sink);
         let result = self.read_next(sink, at);
         if at > 0 && result == Ok(0) && !self.end.tcp {
             // A Unix socket that is waiting for all takes the error that ends the wait, and reports only its bytes.
@@ -61,8 +63,12 @@ impl Stream<'_> {
             self.check_first_mark(view);
         }
         self.conclude_recall(view, 0);
-        let next = self.look(view);
+        let mut next = self.look(view);
         if self.end.rx.is_sealed() {
+            self.check_final_count(view);
+            if self.end.broken {
+                next = Next::Kernel;
+            }
             self.wind_down(view, next);
         }
         next
@@ -81,6 +87,7 @@ impl Stream<'_> {
         view.claim_line(&self.end.tx);
         let count = copy(view, span, sink, at)?;
         self.end.rx.consume(view.incoming(), count);
+        self.label_ring_bytes(sink);
         self.count(Counter::RingIn, count);
         self.note_promoted();
         self.offer_room(view);
@@ -161,6 +168,9 @@ impl Stream<'_> {
                 self.break_off(Reason::Garbled);
             }
         }
+        if self.awaits_relay(view) {
+            self.reset(Errno::CONNRESET);
+        }
         match self.end.error.take_if(|error| *error != Errno::PIPE) {
             Some(error) => Err(error),
             None => Ok(0),
@@ -176,6 +186,7 @@ impl Stream<'_> {
 
     /// Like [`read`](Self::read) from offset zero, but leaves the bytes unread.
     pub fn peek(&mut self, sink: &mut impl Sink) -> Result<usize> {
+        self.prepare_sink(sink);
         let Some(view) = self.view() else { return sink.receive(self.socket(), 0, sink.size(), true) };
         let (size, mut next) = (sink.size(), self.next(view));
         let (before, span) = loop {
@@ -196,7 +207,8 @@ impl Stream<'_> {
         // follow the ring in their place, and the rest are then overwritten.
         let mut after = 0;
         let urgent = || self.end.rx.is_sealed() && sys::at_mark(self.socket());
-        if !self.end.rx.is_open() && before + span.size() < size && sys::queued(self.socket()) > before && !urgent() {
+        let may_join = !self.end.rx.is_open() && self.end.ancillary != Ancillary::Credentials;
+        if may_join && before + span.size() < size && sys::queued(self.socket()) > before && !urgent() {
             after = self.receive(view, sink, span.size(), size - span.size(), true)?.saturating_sub(before);
         }
         if before > 0 {
@@ -206,6 +218,7 @@ impl Stream<'_> {
                 _ => {}
             }
         }
+        self.label_ring_bytes(sink);
         Ok(before + copy(view, span.take(size - before), sink, before)? + after)
     }
 

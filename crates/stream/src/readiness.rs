@@ -105,7 +105,7 @@ impl Stream<'_> {
     }
 
     #[inline(always)]
-    pub(crate) fn is_check_due(&self, now: Nanos) -> bool {
+    fn is_check_due(&self, now: Nanos) -> bool {
         now.saturating_sub(self.end.checked) > self.end.grace
     }
 
@@ -113,15 +113,6 @@ impl Stream<'_> {
     #[inline]
     pub fn check_on_peer(&mut self, now: Nanos) -> bool {
         self.view().filter(|_| self.is_check_due(now)).map(|view| self.probe(view, now)).is_some()
-    }
-
-    /// Asks the kernel about the peer just after a write of `size` bytes. If it turns out to be gone without having
-    /// touched them, they count as never written.
-    #[cold]
-    pub(crate) fn was_written_in_vain(&mut self, view: View, size: usize, now: Nanos) -> bool {
-        self.end.unconfirmed = size;
-        self.probe(view, now);
-        std::mem::take(&mut self.end.unconfirmed) == 0
     }
 
     /// Asks the kernel for the real socket's events, and acts on what they say of the peer.
@@ -147,15 +138,10 @@ impl Stream<'_> {
         } else if kernel & RDHUP != 0 && !end.rx.is_sealed() {
             // An honest peer has done this already.
             self.end.rx.seal(view.incoming());
-        } else if kernel & (IN | RDHUP) == IN && self.has_no_kernel_bytes(view) {
-            // The peer wrote behind its wrappers, and where those bytes belong in the stream cannot be known.
-            self.break_off(Reason::Bypassed);
+        } else if kernel & (IN | RDHUP) == IN && matches!(self.next(view), Next::Ring(_) | Next::Nothing) {
+            self.check_incoming(view);
         }
         if self.end.error.is_some() { ask(self)[0] } else { kernel }
-    }
-
-    fn has_no_kernel_bytes(&mut self, view: View) -> bool {
-        matches!(self.next(view), Next::Ring(_) | Next::Nothing) && self.end.rx.is_open()
     }
 
     /// The peer has closed or died. If that left bytes of ours unread, the kernel would have reset the connection.
@@ -163,10 +149,7 @@ impl Stream<'_> {
         if view.peer_declared(Party::RESET) {
             return self.break_off(Reason::Garbled);
         }
-        let mut lost = self.end.tx.unconsumed(view.outgoing()).map_or(usize::MAX, |span| span.size());
-        if lost >= self.end.unconfirmed && !view.peer_declared(Party::LEFT) {
-            lost -= std::mem::take(&mut self.end.unconfirmed);
-        }
+        let lost = self.end.tx.unconsumed(view.outgoing()).map_or(usize::MAX, |span| span.size());
         self.end.tx.abandon(view.outgoing());
         let half_closed = self.end.tcp && view.peer_declared(Party::SHUT);
         // Once both ends have shut down, TCP has no connection left to reset.

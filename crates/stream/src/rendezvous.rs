@@ -30,7 +30,7 @@ use crate::header::REGION_SIZE;
 use crate::identity::{Ends, shortage};
 use crate::sys;
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const HELLO: usize = 20;
 
 /// A handshake in progress. Its descriptors are hidden.
@@ -73,7 +73,7 @@ fn setback(error: Errno) -> Reason {
     shortage(error).unwrap_or(Reason::NoAnswer)
 }
 
-fn allowance(host: &dyn Host) -> Result<Allowance, Reason> {
+pub(crate) fn allowance(host: &dyn Host) -> Result<Allowance, Reason> {
     Allowance::take(host.settings().max_memory).ok_or(Reason::Memory)
 }
 
@@ -86,8 +86,7 @@ fn hello(from: u32, to: u32) -> [u8; HELLO] {
 
 impl Meeting {
     /// Calls the other end, or starts listening for it.
-    pub fn begin(&mut self, ends: Ends, host: &dyn Host) -> Result<Met, Setback> {
-        let allowance = allowance(host)?;
+    pub fn begin(&mut self, ends: Ends, allowance: Allowance, host: &dyn Host) -> Result<Met, Setback> {
         let (low, high) = (ends.near.min(ends.far), ends.near.max(ends.far));
         let name = sys::abstract_name(format_args!("tollfree/{low}/{high}")).map_err(setback)?;
         let hidden = host.hide(sys::unix_socket().map_err(setback)?).ok_or(Reason::Descriptors)?;

@@ -79,12 +79,23 @@ pub fn queued(socket: BorrowedFd<'_>) -> usize {
     rustix::io::ioctl_fionread(socket).unwrap_or(0) as usize
 }
 
+/// What the send queue holds: on TCP the bytes that are not acknowledged, and on a Unix socket the memory of those that
+/// are not read.
+pub(crate) fn send_queue(socket: BorrowedFd<'_>) -> i64 {
+    ask_integer(socket, libc::TIOCOUTQ).into()
+}
+
 /// Whether the next kernel byte is an urgent one.
 pub(crate) fn at_mark(socket: BorrowedFd<'_>) -> bool {
+    ask_integer(socket, SIOCATMARK) != 0
+}
+
+/// The answer to an `ioctl` that writes one integer, or zero.
+fn ask_integer(socket: BorrowedFd<'_>, request: u64) -> i32 {
     let mut answer = 0i32;
-    // SAFETY: this request writes one integer.
-    let asked = unsafe { syscall(libc::SYS_ioctl, [number(socket), SIOCATMARK as usize, &raw mut answer as usize]) };
-    asked.is_ok() && answer != 0
+    // SAFETY: both requests that come here write one integer.
+    let _ = unsafe { syscall(libc::SYS_ioctl, [number(socket), request as usize, &raw mut answer as usize]) };
+    answer
 }
 
 /// The `ioctl` behind `sockatmark`.
@@ -102,8 +113,12 @@ pub fn poll<const N: usize>(wanted: [(RawFd, u32); N], timeout: Nanos) -> [u32; 
 /// What `TCP_INFO` says of a connection's byte counts.
 pub(crate) struct TcpCounts {
     pub established: bool,
+    /// It is too high once a local firewall has refused a segment.
     pub written: i64,
     pub arrived: i64,
+    pub unsent: i64,
+    acknowledged: i64,
+    segments_in_flight: u32,
 }
 
 /// The counts need Linux 4.19. On older kernels they read as zero, and no connection is promoted.
@@ -112,7 +127,25 @@ pub(crate) fn tcp_counts(socket: BorrowedFd<'_>) -> Result<TcpCounts> {
     let wide = |offset: usize| i64::from(info[offset / 4]) | i64::from(info[offset / 4 + 1]) << 32;
     let (received, not_sent, sent, retransmitted) = (wide(128), i64::from(info[144 / 4]), wide(200), wide(208));
     let established = info[0] as u8 == ESTABLISHED;
-    Ok(TcpCounts { established, written: sent - retransmitted + not_sent, arrived: received })
+    Ok(TcpCounts {
+        established,
+        written: sent - retransmitted + not_sent,
+        arrived: received,
+        unsent: not_sent,
+        acknowledged: wide(120),
+        segments_in_flight: info[24 / 4],
+    })
+}
+
+/// The counts, and how much sequence space the socket's writes have used. `None` if acknowledgements keep coming.
+pub(crate) fn tcp_written(socket: BorrowedFd<'_>) -> Option<(TcpCounts, i64)> {
+    (0..3).find_map(|_| {
+        let counts = tcp_counts(socket).ok()?;
+        let pending = if counts.segments_in_flight == 0 { counts.unsent } else { send_queue(socket) };
+        let steady = counts.segments_in_flight == 0 || tcp_counts(socket).ok()?.acknowledged == counts.acknowledged;
+        let written = counts.acknowledged + pending;
+        steady.then_some((counts, written))
+    })
 }
 
 pub(crate) const ESTABLISHED: u8 = 1;

@@ -97,7 +97,11 @@ impl Stream<'_> {
     ) -> Result<Written, Corrupt> {
         let lane = view.outgoing();
         if self.end.tx.route(lane)? != Route::Kernel {
-            self.check_on_peer(clock::now());
+            let now = clock::now();
+            self.check_on_peer(now);
+            if now > self.end.ring_until && *done < source.size() {
+                return Ok(Written::Kernel);
+            }
         }
         while *done < source.size() {
             match self.end.tx.route(lane)? {
@@ -131,7 +135,7 @@ impl Stream<'_> {
         let clear = self.end.in_kernel[Direction::Out as usize] == 0 && !self.end.corked && self.end.pause.is_none();
         // An open ring polls as writable, so the kernel must have room for what may spill from it.
         let writable = |stream: &Self| sys::poll([(stream.holder.socket, OUT)], 0) == [OUT];
-        clear && self.unconsumed() == 0 && writable(self) && (self.end.tx.has_opened() || self.may_open_first())
+        clear && self.unconsumed() == 0 && writable(self) && self.take_baseline()
     }
 
     /// Notes whether a kernel write holds its bytes back for more, as with `MSG_MORE`.

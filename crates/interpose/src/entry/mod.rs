@@ -139,6 +139,7 @@ mod opening;
 mod parking;
 pub mod processes;
 mod reads;
+mod rights;
 mod signals;
 mod sockets;
 mod splicing;

@@ -12,8 +12,10 @@ use tollfree_mem::clock;
 use tollfree_observe::Reason;
 use tollfree_stream::buffers::{Message, Sink, Vectors};
 
+use super::rights::descriptors_in;
 use super::writes::{message_flags, vector};
 use super::{after_hand_back, checked, finish, known, on_connection, out_of_line, use_stream, with_stream};
+use crate::descriptors::{Kind, opened};
 use crate::receive::{Received, receive};
 use crate::redirect::{self, sockets};
 use crate::{quick, sleep};
@@ -54,14 +56,29 @@ entries! {
         length: *mut socklen_t
     ) -> isize, when size <= room => recvfrom(fd, buffer, size, flags, name, length);
     #[patched]
-    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize, when known(fd) && !message.is_null(),
-        parks sockets::receive_message(fd, message, flags) =>
-        on_connection(fd, || real!(), || receive_message(fd, message, flags));
+    fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize,
+        when !message.is_null() && (known(fd) || (*message).msg_controllen > 0),
+        parks sockets::receive_message(fd, message, flags) => {
+            let result = on_connection(fd, || real!(), || receive_message(fd, message, flags));
+            if result >= 0 {
+                enter_rights(&*message);
+            }
+            result
+        };
     #[patched]
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int,
-        when known(fd) && !messages.is_null(),
-        parks sockets::elsewhere(fd, flags, || next!()) =>
-        on_connection(fd, || real!() as isize, || receive_messages(fd, messages, count, flags, timeout)) as c_int;
+        when !messages.is_null(),
+        parks sockets::elsewhere(fd, flags, || next!()) => {
+            let result = on_connection(fd, || real!() as isize, || receive_messages(fd, messages, count, flags, timeout));
+            (0..result).for_each(|index| enter_rights(&(*messages.offset(index)).msg_hdr));
+            result as c_int
+        };
+}
+
+/// Notes the descriptors that have just come with a message.
+#[inline]
+unsafe fn enter_rights(message: &msghdr) {
+    descriptors_in(message).for_each(|fd| opened(fd, Kind::Other));
 }
 
 #[inline(always)]
@@ -80,7 +97,7 @@ unsafe fn read_vectors(
 ) -> isize {
     on_connection(fd, &direct, || {
         // Unlike `recv`, an empty `read` never looks at the socket.
-        let sink = Vectors::new(parts, count).map(|vectors| Message::new(vectors, 0, (null_mut(), 0)));
+        let sink = Vectors::for_message(parts, count).map(|vectors| Message::new(vectors, 0, (null_mut(), 0)));
         match sink.filter(|sink| sink.size() > 0) {
             Some(mut sink) => receive(fd, &mut sink, flags, || checked(&direct)).result(),
             None => checked(&direct),
@@ -109,7 +126,7 @@ unsafe fn receive_from(
         let Some(flags) = stream_flags(fd, flags) else { return checked(&direct) };
         // Bytes that are to be discarded need no buffer.
         let buffer = if flags & MSG_TRUNC != 0 { vector(std::ptr::dangling(), buffer.iov_len) } else { buffer };
-        let Some(vectors) = Vectors::new(&buffer, 1) else { return checked(&direct) };
+        let Some(vectors) = Vectors::for_message(&buffer, 1) else { return checked(&direct) };
         let received = receive(fd, &mut Message::new(vectors, flags, (null_mut(), 0)), flags, || checked(&direct));
         if let Received::Emulated(Ok(count)) = received {
             name_the_sender(fd, count, name, length);
@@ -133,7 +150,8 @@ unsafe fn name_the_sender(fd: c_int, count: usize, name: *mut sockaddr, length: 
 
 unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> Result<usize> {
     let direct = || checked(|| recvmsg::real(fd, message, flags));
-    let Some((vectors, flags)) = Vectors::new((*message).msg_iov, (*message).msg_iovlen).zip(stream_flags(fd, flags))
+    let Some((vectors, flags)) =
+        Vectors::for_message((*message).msg_iov, (*message).msg_iovlen).zip(stream_flags(fd, flags))
     else {
         return direct();
     };
@@ -141,6 +159,9 @@ unsafe fn receive_message(fd: c_int, message: *mut msghdr, flags: c_int) -> Resu
     let received = receive(fd, &mut sink, flags, direct);
     if let Received::Emulated(Ok(count)) = received {
         name_the_sender(fd, count, (*message).msg_name.cast(), &raw mut (*message).msg_namelen);
+        if sink.drops_kernel_control {
+            use_stream(fd, |stream| stream.report_remaining(&mut sink));
+        }
         (*message).msg_controllen = sink.control_length;
         (*message).msg_flags = flags & MSG_CMSG_CLOEXEC | if sink.control_truncated { MSG_CTRUNC } else { 0 };
     }

@@ -2,18 +2,15 @@
 
 use std::ffi::{c_int, c_void};
 
-use libc::{SOL_SOCKET, sockaddr, socklen_t};
+use libc::{SOL_SOCKET, sockaddr, socklen_t, timeval};
 use tollfree_observe::Reason;
-use tollfree_stream::is_kernel_only;
+use tollfree_stream::OptionEffect;
 
 use super::opening::{open_one, open_two};
 use super::{after, checked, disturb, finish_int, known, known_or_disturb, use_stream, with_stream};
 use crate::descriptors::{self, Kind};
 use crate::hand_back;
 use crate::redirect::sockets;
-
-/// `SO_RCVLOWAT`, then `SO_RCVTIMEO` and `SO_SNDTIMEO` in their old and new forms.
-const MODES: [c_int; 5] = [18, 20, 21, 66, 67];
 
 entries! {
     #[patched_only]
@@ -48,24 +45,65 @@ entries! {
     };
     #[patched_only]
     fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> c_int,
-        when known(fd) => {
-            let first = if value.is_null() || length < 4 { 1 } else { value.cast::<c_int>().read_unaligned() };
-            let prepared = if is_kernel_only(level, name, first) { hand_back::one(fd, Reason::Feature) } else { Ok(()) };
-            let result = after(prepared, || real!());
-            if level == SOL_SOCKET && MODES.contains(&name) {
-                with_stream(fd, |stream| stream.refresh_modes());
-            }
-            result
-        };
+        when known(fd) || is_negative_timeout(level, name, value, length) =>
+        set_option(fd, level, name, value, length, || real!());
     #[patched_only]
     fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_void, length: *mut socklen_t) -> c_int,
-        when known(fd) && (level, name) == (SOL_SOCKET, libc::SO_ERROR) => {
+        when known(fd) && level == SOL_SOCKET && matches!(name, libc::SO_ERROR | libc::SO_PEERCRED) => {
             let (result, value) = (real!(), value.cast::<c_int>());
             if result == 0 && *length >= 4 {
-                use_stream(fd, |stream| value.write_unaligned(stream.take_error(value.read_unaligned())));
+                // Both answers start with an integer: the error, or the peer's pid.
+                let kernel = value.read_unaligned();
+                let amended = match name {
+                    libc::SO_ERROR => use_stream(fd, |stream| stream.take_error(kernel)),
+                    _ => with_stream(fd, |stream| stream.relayed_peer()).flatten(),
+                };
+                value.write_unaligned(amended.unwrap_or(kernel));
             }
             result
         };
+}
+
+/// Whether this sets a time-out that has passed already.
+unsafe fn is_negative_timeout(level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> bool {
+    let whole = !value.is_null() && length as usize >= size_of::<timeval>();
+    matches!(OptionEffect::of(level, name, 0), OptionEffect::Timeout(_))
+        && whole
+        && value.cast::<timeval>().read_unaligned().tv_sec < 0
+}
+
+unsafe fn set_option(
+    fd: c_int,
+    level: c_int,
+    name: c_int,
+    value: *const c_void,
+    length: socklen_t,
+    direct: impl FnOnce() -> c_int,
+) -> c_int {
+    let first = if value.is_null() || length < 4 { 1 } else { value.cast::<c_int>().read_unaligned() };
+    let effect = OptionEffect::of(level, name, first);
+    let prepared = match effect {
+        OptionEffect::HandBack => hand_back::one(fd, Reason::Feature),
+        OptionEffect::Leave => {
+            use_stream(fd, |stream| stream.leave(Reason::Feature));
+            Ok(())
+        }
+        _ => Ok(()),
+    };
+    let result = after(prepared, direct);
+    match effect {
+        _ if result != 0 => {}
+        OptionEffect::None => {}
+        OptionEffect::Timeout(direction) => {
+            let negative = is_negative_timeout(level, name, value, length);
+            with_stream(fd, |stream| stream.set_timeout(direction, negative));
+            if negative {
+                descriptors::note_negative_timeout(fd);
+            }
+        }
+        _ => _ = with_stream(fd, |stream| stream.refresh_modes()),
+    }
+    result
 }
 
 fn classify(family: c_int, kind: c_int) -> Kind {

@@ -8,12 +8,13 @@ use std::slice;
 use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
 use rustix::io::Errno;
 use tollfree_mem::clock::{self, MICRO, MILLI, NEVER, Nanos, SECOND};
+use tollfree_observe::Reason;
 
-use super::{checked, finish_int, known};
+use super::{after, checked, finish_int, known};
 use crate::redirect::waits::{self, AT_ONCE};
 use crate::select::Sets;
 use crate::table::{self, Entry};
-use crate::{epoll, sleep, thread};
+use crate::{epoll, hand_back, sleep, thread};
 
 type Mask = *const sigset_t;
 type Bits = *mut fd_set;
@@ -73,21 +74,21 @@ entries! {
         };
     #[patched]
     fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int,
-        when is_set(set, events, room),
+        when is_set(set, room),
         parks waits::epoll(set, Some(sleep::millis(timeout)), null(), || next(set, events, room, 0)) =>
         wait_for(set, events, room, sleep::millis(timeout), null(), |events, until| {
             epoll_wait::real(set, events, room, millis_until(until))
         });
     #[patched]
     fn epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: Mask) -> c_int,
-        when is_set(set, events, room),
+        when is_set(set, room),
         parks waits::epoll(set, Some(sleep::millis(timeout)), mask, || next(set, events, room, 0, mask)) =>
         wait_for(set, events, room, sleep::millis(timeout), mask, |events, until| {
             epoll_pwait::real(set, events, room, millis_until(until), mask)
         });
     #[patched]
     fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: Mask) -> c_int,
-        when is_set(set, events, room),
+        when is_set(set, room),
         parks waits::epoll(set, sleep::length(timeout.as_ref()), mask, || next(set, events, room, &AT_ONCE, mask)) =>
         match sleep::length(timeout.as_ref()) {
             Some(timeout) => wait_for(set, events, room, timeout, mask, |events, until| {
@@ -158,8 +159,8 @@ fn select_for(
 
 /// Whether this is a well-formed wait on a set in the table.
 #[inline]
-fn is_set(set: c_int, events: *mut epoll_event, room: c_int) -> bool {
-    let sound = !events.is_null() && (1..=c_int::MAX / size_of::<epoll_event>() as c_int).contains(&room);
+fn is_set(set: c_int, room: c_int) -> bool {
+    let sound = (1..=c_int::MAX / size_of::<epoll_event>() as c_int).contains(&room);
     sound && matches!(table::get(set), Entry::Set(_)) && thread::current().may_use_table()
 }
 
@@ -176,6 +177,10 @@ unsafe fn wait_for(
     mask: Mask,
     sleep: impl Fn(*mut epoll_event, Nanos) -> c_int,
 ) -> c_int {
+    if events.is_null() {
+        // The kernel fails only once it has an event to report, so it must know of them all.
+        return after(hand_back::one(set, Reason::Nested), || sleep(events, clock::now().saturating_add(timeout)));
+    }
     let sleep = |out: &mut [epoll_event], deadline| checked(|| sleep(out.as_mut_ptr(), deadline) as isize);
     // Our own events pass through the list. A program may wait with the one structure that it also registers with.
     let first = events.cast::<MaybeUninit<epoll_event>>();

@@ -10,6 +10,7 @@ use tollfree_observe::Reason;
 use tollfree_stream::buffers::{Bytes, EMPTY_WINDOW, Source, Vectors};
 use tollfree_stream::sys;
 
+use super::rights::descriptors_in;
 use super::{after, checked, fail, finish_int, known_or_disturb, on_connection, use_stream};
 use crate::redirect::{self, sockets};
 use crate::send::{send as send_from, send_through_kernel};
@@ -149,17 +150,7 @@ unsafe fn send_rest(
 
 /// Hands back each descriptor that a message passes to another process.
 unsafe fn hand_back_rights(message: &msghdr) -> Result<()> {
-    let end = (message.msg_control as usize).saturating_add(message.msg_controllen);
-    let mut header = libc::CMSG_FIRSTHDR(message);
-    while !header.is_null() {
-        let (first, part) = (libc::CMSG_DATA(header).cast::<c_int>(), header.read_unaligned());
-        if (part.cmsg_level, part.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
-            let bytes = (header as usize).saturating_add(part.cmsg_len).min(end).saturating_sub(first as usize);
-            (0..bytes / 4).try_for_each(|index| hand_back::one(first.add(index).read_unaligned(), Reason::Escaped))?;
-        }
-        header = libc::CMSG_NXTHDR(message, header);
-    }
-    Ok(())
+    descriptors_in(message).try_for_each(|fd| hand_back::one(fd, Reason::Escaped))
 }
 
 unsafe fn send_message(fd: c_int, message: *const msghdr, flags: c_int) -> isize {

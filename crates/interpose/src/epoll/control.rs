@@ -55,9 +55,8 @@ fn control_fully(
         let rest = match (table::get(fd), event) {
             (Entry::Hidden(_), _) => Rest::Nothing(Err(Errno::BADF)),
             (Entry::Set(_), _) => Rest::HandBack,
-            (Entry::Conn(_), Some(event)) => Conn::hold_number(fd).map_or(Rest::Direct, |mut held| {
-                let rest = state.change(set, operation, fd, &mut held, event);
-                state.unlock(held);
+            (Entry::Conn(_), Some(event)) => Conn::hold_number(fd).map_or(Rest::Direct, |held| {
+                let rest = state.with_connection(held, |state, held| state.change(set, operation, fd, held, event));
                 state.wake_sleepers();
                 rest
             }),
@@ -80,7 +79,6 @@ impl Registration {
     /// Does to a managed registration what the kernel would. The caller deals with `EPOLLEXCLUSIVE`.
     #[inline(always)]
     fn change(&mut self, operation: c_int, event: epoll_event) -> Result<usize> {
-        self.changed = true;
         match (operation, self.deleted) {
             (EPOLL_CTL_DEL, false) => self.deleted = true,
             (EPOLL_CTL_ADD, true) | (EPOLL_CTL_MOD, false) => {
@@ -103,7 +101,8 @@ impl State {
     fn change_quickly(&mut self, operation: c_int, fd: RawFd, event: epoll_event) -> Option<Result<usize>> {
         let Entry::Conn(conn) = table::get(fd) else { return None };
         let plain = self.sleepers == 0 && !self.exposed && event.events & EXCLUSIVE == 0;
-        let registration = self.member(fd, conn).filter(|found| plain && found.watch.is_some() && found.awaited)?;
+        let registration =
+            self.member(fd, conn).filter(|found| plain && found.watch.is_some() && found.awaited && !found.mirrored)?;
         let result = registration.change(operation, event);
         if result.is_ok() && !registration.deleted {
             self.heat(fd);
@@ -114,6 +113,10 @@ impl State {
     fn change(&mut self, set: &'static Set, operation: c_int, fd: RawFd, held: &mut Held, event: epoll_event) -> Rest {
         if self.member(fd, held.conn()).is_some() && !matches!(held.stream().phase(), Phase::Counting | Phase::Linked) {
             self.align(set, fd, held);
+        }
+        if self.member(fd, held.conn()).is_some() && self.wanted(fd, held).is_none() {
+            // A relative has given it back to the kernel.
+            self.remove(set, fd, held);
         }
         let Some(registration) = self.member(fd, held.conn()) else {
             return if operation == EPOLL_CTL_ADD { self.add(set, fd, held, event) } else { Rest::Direct };
@@ -126,7 +129,7 @@ impl State {
                 _ => Err(Errno::INVAL),
             };
             self.checked = 0;
-            return Rest::Nothing(result.inspect(|_| self.remove(set, fd, held)));
+            return Rest::Nothing(result.inspect(|_| self.remove_for_all(set, fd, held)));
         }
         if registration.watch.is_none() {
             return Rest::Nothing(self.change_in_kernel(set, operation, fd, held, event));
@@ -140,6 +143,7 @@ impl State {
         if result.is_ok() && !registration.deleted {
             self.arm(fd, held);
         }
+        self.update_mirror(fd, held);
         Rest::Nothing(result)
     }
 
@@ -153,14 +157,16 @@ impl State {
         }
         self.insert(set, fd, held, event);
         self.checked = 0;
-        let added = match linked {
+        // Until the peer is invited to the ring, the kernel's own registration will do.
+        let must_manage = linked && (self.may_manage(fd) || held.stream().has_invited());
+        let added = match must_manage {
             true => self.manage(set, fd, held, EPOLL_CTL_ADD).map(|()| 0),
             false => self.call(EPOLL_CTL_ADD, fd, event.events, event.u64),
         };
         if added.is_err() {
             self.remove(set, fd, held);
         }
-        if linked && added.is_err() { Rest::HandBack } else { Rest::Nothing(added) }
+        if must_manage && added.is_err() { Rest::HandBack } else { Rest::Nothing(added) }
     }
 
     /// Makes the place for a number's registration, and room for it to be hot.
@@ -193,10 +199,11 @@ impl State {
         }
         self.call(operation, fd, event.events, event.u64)?;
         match operation {
-            EPOLL_CTL_DEL => self.remove(set, fd, held),
+            EPOLL_CTL_DEL => self.remove_for_all(set, fd, held),
             _ => {
                 let registration = &mut self.registrations[fd as usize];
                 (registration.events, registration.data) = (event.events, event.u64);
+                self.update_mirror(fd, held);
             }
         }
         Ok(0)

@@ -11,6 +11,7 @@ use tollfree_stream::events::{ALL, ALWAYS, IN, OUT, RDHUP, READABLE};
 
 use super::seats::{EDGE, ONE_SHOT, Tag};
 use super::{Registration, State};
+use crate::conn::Held;
 
 /// A bell costs the two ends about as much as this many fruitless looks.
 const IDLE_WAITS: u16 = 256;
@@ -115,12 +116,17 @@ impl State {
     #[inline(never)]
     fn hand_over(&mut self) {
         self.announce(Nap::ALWAYS);
-        let news =
-            self.hot.iter().map(|&fd| (fd, &self.registrations[fd as usize])).find(|(_, found)| found.has_news());
-        if let Some((fd, &Registration { conn: Some(conn), .. })) = news {
-            let held = conn.lock();
-            self.kick(fd, &held);
-            let _ = held.unlock();
+        for &fd in self.hot.iter() {
+            let registration = &self.registrations[fd as usize];
+            if let Some(conn) = registration.conn.filter(|_| registration.watch.is_some() && registration.has_news()) {
+                let mut held = conn.lock();
+                let kicked = self.kick(fd, &mut held);
+                // The sleeper settles it.
+                let _ = held.unlock();
+                if kicked {
+                    return;
+                }
+            }
         }
     }
 
@@ -152,9 +158,9 @@ impl State {
         self.heat(tag.fd);
         if tag.bell && events & OUT != 0 {
             // That was a kick.
-            let held = conn.lock();
-            held.holder.bell().map(|bell| self.watch_bell(EPOLL_CTL_MOD, bell, tag.fd, IN));
-            self.unlock(held);
+            self.with_connection(conn.lock(), |state, held| {
+                held.holder.bell().map(|bell| state.watch_bell(EPOLL_CTL_MOD, bell, tag.fd, IN))
+            });
         }
     }
 
@@ -202,13 +208,24 @@ impl State {
     fn examine(&mut self, fd: RawFd, company: usize) -> Option<epoll_event> {
         let registration = &mut self.registrations[fd as usize];
         (registration.dirty, registration.idle, registration.naps) = (false, 0, 0);
-        let mut held = registration.conn?.hold();
+        let (conn, before) = registration.conn.zip(registration.watch)?;
+        self.with_connection(
+            conn.hold(),
+            #[inline(always)]
+            |state, held| state.take_event(fd, held, before, company),
+        )
+    }
+
+    /// `before` is the ring as the registration last saw it.
+    #[inline(always)]
+    fn take_event(&mut self, fd: RawFd, held: &mut Held, before: Watch, company: usize) -> Option<epoll_event> {
+        let registration = &mut self.registrations[fd as usize];
         let mut stream = held.stream();
         if registration.rings >= MOST_RINGS {
             stream.silence_bell();
             registration.rings = 0;
         }
-        let (before, watch) = (registration.watch?, stream.watch());
+        let watch = stream.watch();
         let interest = if registration.is_armed() { registration.events & ALL } else { 0 };
         let events = stream.poll(interest, std::mem::take(&mut registration.suspicious));
         let arrived = watch.is_some_and(|watch| watch.has_grown_since(&before)) && interest & READABLE != 0;
@@ -223,12 +240,11 @@ impl State {
                 watch.fetch_bytes();
             }
             registration.spent = registration.events & ONE_SHOT != 0;
-            registration.changed |= registration.spent;
             registration.dirty = registration.events & (EDGE | ONE_SHOT) == 0;
             epoll_event { events, u64: registration.data }
         });
         held.holder.news |= !held.stream().is_linked();
-        self.unlock(held);
+        self.update_mirror(fd, held);
         event
     }
 }

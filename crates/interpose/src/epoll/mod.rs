@@ -16,30 +16,34 @@
 //! A wait therefore costs what is busy, not what is registered.
 //!
 //! A set whose readiness others can see, because it is polled, nested or used by a second process, is **exposed**: all
-//! its connections go back to the kernel.
+//! its connections go back to the kernel. A forked child can do that only for the connections that it has, through their
+//! [mirrors](mirror). So while a child holds the set, no other registration becomes managed.
 
 mod control;
 mod hot;
+mod mirror;
 mod seats;
 mod wait;
 
 use std::os::fd::RawFd;
+use std::ptr;
 
 use rustix::io::Result;
-use tollfree_mem::clock::Nanos;
+use tollfree_mem::clock::{self, Nanos};
 use tollfree_observe::Reason;
 use tollfree_stream::Watch;
 
 pub use self::control::control;
+pub use self::mirror::Mirror;
 pub use self::seats::{Seats, reseat};
 pub use self::wait::wait;
 use crate::array::Array;
 use crate::conn::{self, Conn};
 use crate::family::Kin;
-use crate::hand_back;
 use crate::lock::{Guard, Lock};
 use crate::registry::REGISTRY;
 use crate::table::{self, Entry};
+use crate::{hand_back, process};
 
 #[derive(Default)]
 pub struct Set {
@@ -72,9 +76,13 @@ pub struct State {
     exposed: bool,
     /// It came through `fork`, so its registrations are the parent's.
     inherited: bool,
-    /// It went through a `fork` that had no memory for its record.
+    /// It went through a `fork` that had no room for its record or its mirrors.
     unshareable: bool,
     kin: Option<Kin>,
+    /// Tells it from every other set of this process and its relatives. It is set at its first `fork`.
+    identity: u64,
+    /// When to look again at the registrations that stayed the kernel's because a child held the set, if there are any.
+    postponed: Option<Nanos>,
 }
 
 /// A connection in a set.
@@ -94,8 +102,8 @@ struct Registration {
     spent: bool,
     /// It was spent when its connection left. The kernel cannot be given a spent registration, so it has none.
     parked: bool,
-    /// It differs from what the children of `fork` know.
-    changed: bool,
+    /// It has been through a `fork`, so its connection's mirror has the last word.
+    mirrored: bool,
     hot: bool,
     /// It must be examined even if the ring has not changed.
     dirty: bool,
@@ -174,9 +182,7 @@ impl Set {
         state.depart();
         for fd in 0..state.registrations.len() as RawFd {
             if let Some(conn) = state.registrations[fd as usize].conn {
-                let mut held = conn.lock();
-                state.remove(self, fd, &mut held);
-                state.unlock(held);
+                state.with_connection(conn.lock(), |state, held| state.remove(self, fd, held));
             }
         }
         let (kin, generation, unsettled) =
@@ -221,20 +227,37 @@ impl State {
 
     #[cold]
     fn is_still_inherited(&mut self) -> bool {
-        if self.kin.is_some_and(|kin| kin.holders() == 1) {
+        if self.kin.is_some_and(Kin::is_sole_holder) {
             // The parent has gone, as a daemon's does. Without connections in it, the set is simply this process's.
             self.inherited = self.registrations.iter().any(|registration| registration.conn.is_some());
         }
         self.inherited
     }
 
-    /// Unlocks a connection while the set is locked.
+    /// Whether another process holds the set, and so may come to use it.
+    #[inline]
+    fn is_shared(&self) -> bool {
+        self.kin.is_some_and(|kin| kin.holders() > 1)
+    }
+
+    /// Whether a registration may become managed now.
+    fn may_manage(&mut self, fd: RawFd) -> bool {
+        let unknown_to_relatives = self.is_shared() && !self.registrations[fd as usize].mirrored;
+        if unknown_to_relatives {
+            self.postponed.get_or_insert(0);
+        }
+        !unknown_to_relatives && !self.exposed && !self.kin.is_some_and(Kin::is_exposed)
+    }
+
+    /// Runs `body` on a connection while the set is locked. This is the only way to: dropping a `Held` settles its
+    /// connection, which locks the set.
     #[inline(always)]
-    fn unlock(&mut self, held: conn::Held) {
-        let conn = held.conn();
+    fn with_connection<T>(&mut self, mut held: conn::Held, body: impl FnOnce(&mut Self, &mut conn::Held) -> T) -> T {
+        let (result, conn) = (body(self, &mut held), held.conn());
         if held.unlock() {
             self.settle_later(conn);
         }
+        result
     }
 
     #[cold]
@@ -252,15 +275,27 @@ impl State {
         if self.needs_record() {
             self.kin = enrol();
             self.unshareable = self.kin.is_none();
-        }
-        if self.kin.is_some_and(|kin| kin.holders() == 1) {
-            self.registrations.iter_mut().for_each(|registration| registration.changed = false);
+            self.identity =
+                self.kin.map_or(0, |_| clock::now() << 22 ^ process::identity() ^ ptr::from_ref(self) as u64);
         }
         self.kin.as_mut().map(Kin::add_child);
     }
 
+    /// Mirrors its registrations for that child, once their connections have records.
+    pub fn mirror_all(&mut self) {
+        if self.inherited || self.exposed {
+            return;
+        }
+        for fd in 0..self.registrations.len() as RawFd {
+            if let Some(conn) = self.registrations[fd as usize].conn {
+                self.with_connection(conn.lock(), |state, held| state.start_mirroring(fd, held));
+            }
+        }
+    }
+
     pub fn forked(&mut self) {
         (self.inherited, self.sleepers) = (self.numbers > 0, 0);
+        self.kin.as_mut().map(Kin::list_child);
     }
 
     pub fn depart(&mut self) {

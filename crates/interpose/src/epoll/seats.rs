@@ -8,9 +8,13 @@ use tollfree_mem::arch::syscall;
 use tollfree_stream::events::{ALL, IN, OUT, READABLE};
 use tollfree_stream::phase::Phase;
 
+use super::mirror::Wanted;
 use super::{Registration, Set, State};
 use crate::conn::{Conn, Held};
 use crate::table;
+
+/// How many sets a connection can be in.
+pub(super) const MOST_SETS: usize = 4;
 
 pub const EDGE: u32 = libc::EPOLLET as u32;
 pub const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
@@ -46,7 +50,7 @@ struct Seat {
 
 /// The registrations of one connection. One with more than fit here stays in the kernel.
 #[derive(Clone, Copy, Default)]
-pub struct Seats([Option<Seat>; 4]);
+pub struct Seats([Option<Seat>; MOST_SETS]);
 
 impl Seats {
     fn iter(&self) -> impl Iterator<Item = Seat> {
@@ -132,6 +136,12 @@ impl State {
         }
     }
 
+    /// Like `remove`, for one that the relatives must forget too.
+    pub(super) fn remove_for_all(&mut self, set: &'static Set, fd: RawFd, held: &mut Held) {
+        self.stop_mirroring(fd, held);
+        self.remove(set, fd, held);
+    }
+
     pub(super) fn align(&mut self, set: &'static Set, fd: RawFd, held: &mut Held) {
         let registration = self.registrations[fd as usize];
         let (managed, linked) = (registration.watch.is_some(), held.stream().is_linked());
@@ -144,7 +154,7 @@ impl State {
         } else if self.inherited {
             // It is the parent's to change.
         } else if !linked && held.stream().phase() != Phase::Counting {
-            if registration.spent && !registration.deleted && !self.exposed {
+            if registration.spent && !registration.deleted && !self.exposed && self.wanted(fd, held).is_some() {
                 self.park(set, fd, held);
             } else if held.catch_up().is_ok() {
                 self.restore(fd, held);
@@ -160,6 +170,9 @@ impl State {
 
     /// Takes a registration over. `operation` says whether the kernel has one already.
     pub(super) fn manage(&mut self, set: &'static Set, fd: RawFd, held: &mut Held, operation: i32) -> Result<()> {
+        if !self.may_manage(fd) {
+            return Err(Errno::BUSY);
+        }
         let bell = held.holder.bell();
         if let Some(bell) = bell {
             self.watch_bell(EPOLL_CTL_ADD, bell, fd, IN).or_else(|_| self.watch_bell(EPOLL_CTL_MOD, bell, fd, IN))?;
@@ -169,7 +182,8 @@ impl State {
             return Err(error);
         }
         let registration = &mut self.registrations[fd as usize];
-        (registration.watch, registration.edge, registration.changed) = (held.stream().watch(), true, true);
+        (registration.watch, registration.edge) = (held.stream().watch(), true);
+        self.update_mirror(fd, held);
         held.stream().count_kernel_watcher(-1);
         held.seats.set_managed(set, true);
         // Nobody knows how often it has rung for sets that are gone.
@@ -197,11 +211,16 @@ impl State {
         self.call(operation, bell, events | EDGE, Tag { fd, bell: true }.encode())
     }
 
-    /// Makes the kernel wake a sleeper. Changing a registration of something that is writable does that.
-    pub(super) fn kick(&self, fd: RawFd, held: &Held) {
+    /// Makes the kernel wake a sleeper. Changing a registration of something that is writable does that. Returns false if
+    /// a relative has given this one back to the kernel, which then reports it unasked.
+    pub(super) fn kick(&self, fd: RawFd, held: &mut Held) -> bool {
+        if self.wanted(fd, held).is_none() {
+            return false;
+        }
         if held.holder.bell().is_none_or(|bell| self.watch_bell(EPOLL_CTL_MOD, bell, fd, IN | OUT).is_err()) {
             let _ = self.watch_socket(EPOLL_CTL_MOD, fd);
         }
+        true
     }
 
     fn park(&mut self, set: &'static Set, fd: RawFd, held: &mut Held) {
@@ -214,18 +233,14 @@ impl State {
         }
     }
 
-    /// Gives the kernel the program's own registration back.
-    fn restore(&mut self, fd: RawFd, held: &Held) {
-        let Registration { events, data, deleted, spent, watch, changed, parked, .. } = self.registrations[fd as usize];
-        if watch.is_none() && !parked && !held.substituted {
+    /// Gives the kernel the program's own registration back, unless a relative has done so and may have changed it since.
+    fn restore(&mut self, fd: RawFd, held: &mut Held) {
+        let Some(Wanted { events, data, deleted, spent, replaced }) = self.wanted(fd, held) else { return };
+        if !replaced && !held.substituted {
             return;
         }
         self.checked = 0;
-        let bell = held.holder.bell().map(|bell| self.call(EPOLL_CTL_DEL, bell, 0, 0));
-        if bell == Some(Err(Errno::NOENT)) && !changed && !parked && !held.substituted {
-            // A relative has put it back already, and may have changed it since.
-            return;
-        }
+        held.holder.bell().map(|bell| self.call(EPOLL_CTL_DEL, bell, 0, 0));
         let events = if spent { events & !ALL } else { events };
         if deleted {
             let _ = self.call(EPOLL_CTL_DEL, fd, 0, 0);
@@ -233,5 +248,7 @@ impl State {
             // It was parked, or the number names a relay's substitute now.
             let _ = self.call(EPOLL_CTL_ADD, fd, events, data);
         }
+        // This comes last, so that another holder starts again if this one is killed on the way.
+        self.stop_mirroring(fd, held);
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::{epoll_event, sigset_t};
 use rustix::io::{Errno, Result};
 use tollfree_mem::arch::syscall;
-use tollfree_mem::clock::{self, Nanos};
+use tollfree_mem::clock::{self, MILLI, NEVER, Nanos, SECOND};
 use tollfree_mem::sleep::Nap;
 use tollfree_mem::wait::Plan;
 use tollfree_stream::BUDGET;
@@ -17,6 +17,12 @@ use crate::lock::Guard;
 use crate::signals::Since;
 use crate::thread::{self, Local, section};
 use crate::{cancellation, counters, sleep};
+
+/// The longest sleep in a set that a child holds too. The child may close its copy of a socket and then use the set, which
+/// only this process can put right.
+const RECHECK: Nanos = SECOND;
+/// How often to ask whether the children are gone, while registrations wait for that.
+const POSTPONEMENT: Nanos = 10 * MILLI;
 
 /// A thread's place among a set's sleepers.
 #[derive(Clone, Copy)]
@@ -29,7 +35,8 @@ struct Asleep {
 enum Step {
     Return(Result<usize>),
     Again,
-    Sleep,
+    /// Until this time.
+    Sleep(Nanos),
 }
 
 struct Wait<'a> {
@@ -68,11 +75,11 @@ pub fn wait(
             ) {
                 Step::Return(result) => return result,
                 Step::Again => {}
-                Step::Sleep => {
+                Step::Sleep(until) => {
                     let woken = if signals.any_outside(mask) {
                         Err(Errno::INTR)
                     } else {
-                        counters::trace_sleep(|| sleep(wait.out, deadline))
+                        counters::trace_sleep(|| sleep(wait.out, until))
                     };
                     let Ok(returned) = woken else {
                         abandon(asleep);
@@ -103,10 +110,17 @@ impl Wait<'_> {
     fn step(&mut self, asleep: &mut Option<Asleep>, now: &mut Nanos, local: &mut Local) -> Step {
         let expired = *now >= self.deadline;
         let Some((set, mut state)) = Set::hold(self.fd) else {
-            return if self.count > 0 || expired && self.asked { Step::Return(Ok(self.count)) } else { Step::Sleep };
+            return if self.count > 0 || expired && self.asked {
+                Step::Return(Ok(self.count))
+            } else {
+                Step::Sleep(self.deadline)
+            };
         };
         if !std::mem::replace(&mut state.waited, true) {
             state.reconsider_all();
+        }
+        if state.postponed.is_some_and(|until| *now >= until) {
+            state.resume_postponed(*now);
         }
         let due = now.saturating_sub(state.checked) > BUDGET || thread::current().disturbed.load(Relaxed);
         self.collect(&mut state, *now, due);
@@ -132,7 +146,8 @@ impl Wait<'_> {
             if !state.has_news() {
                 state.sleepers += 1;
                 *asleep = Some(Asleep { set, generation: state.generation, nap });
-                return Step::Sleep;
+                let longest = if state.is_shared() && !state.registrations.is_empty() { RECHECK } else { NEVER };
+                return Step::Sleep(self.deadline.min(now.saturating_add(longest)));
             }
             state.retract(nap);
             *now = clock::now();
@@ -187,7 +202,16 @@ impl State {
         (count, count > 0 || returned < out.len())
     }
 
-    /// Has each connection looked at again, now that the program is known to wait through the wrappers.
+    #[cold]
+    fn resume_postponed(&mut self, now: Nanos) {
+        self.kin.inspect(|kin| kin.forget_killed());
+        self.postponed = self.is_shared().then_some(now + POSTPONEMENT);
+        if self.postponed.is_none() {
+            self.reconsider_all();
+        }
+    }
+
+    /// Has each connection looked at again, now that its registration may become managed.
     #[cold]
     fn reconsider_all(&mut self) {
         for conn in self.registrations.iter().filter_map(|registration| registration.conn) {

@@ -10,18 +10,25 @@
 //! The holder that starts the relay fetches the substitute at once. Others fetch it when they next touch the connection,
 //! with a secret that only holders know. The relay keeps a copy for them for as long as any of them has the bell open, or, if some
 //! never had the bell, is counted as a holder while the peer is still there.
+//!
+//! The substitute is made before anything is given up. If the relay dies, both sides get a reset: on TCP because its
+//! sockets have a linger time of zero until it has finished, and on a Unix socket through [`guard`] and the flags that
+//! the peer sees.
 
 #![allow(unsafe_code)] // It forks without running the program's fork handlers.
 
+mod guard;
 mod process;
 mod pump;
 mod shed;
 mod substitute;
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
 
 use rustix::io::{Errno, Result, retry_on_intr};
+use rustix::net::sockopt::set_socket_linger;
 use rustix::net::{self, SendFlags, SocketAddrUnix};
 use rustix::process::{Pid, WaitOptions, geteuid, waitpid};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -31,6 +38,7 @@ use tollfree_observe::Reason;
 
 use crate::end::Stream;
 use crate::events::IN;
+use crate::header::Party;
 use crate::link::View;
 use crate::phase::Event;
 use crate::sys;
@@ -44,14 +52,16 @@ pub(crate) struct Ticket {
     name: u64,
     secret: [u8; 16],
     user: u32,
+    /// What `SO_PEERCRED` gave as the pid on the real socket.
+    peer: u32,
 }
 
 impl Ticket {
-    fn new() -> Result<Self> {
+    fn new(real: BorrowedFd<'_>) -> Result<Self> {
         let (mut name, mut secret) = ([0; 8], [0; 16]);
         retry_on_intr(|| getrandom(&mut name, GetRandomFlags::empty()))?;
         retry_on_intr(|| getrandom(&mut secret, GetRandomFlags::empty()))?;
-        Ok(Self { name: u64::from_ne_bytes(name), secret, user: geteuid().as_raw() })
+        Ok(Self { name: u64::from_ne_bytes(name), secret, user: geteuid().as_raw(), peer: sys::credentials(real)?.pid })
     }
 
     fn address(&self) -> Result<SocketAddrUnix> {
@@ -74,15 +84,17 @@ impl Stream<'_> {
         if !self.end.tcp && !substitute::can_show_credentials(self.socket()) {
             return Err(Errno::PERM);
         }
-        let (ticket, listener) = (Ticket::new()?, sys::unix_socket()?);
+        let (ticket, listener) = (Ticket::new(self.socket())?, sys::unix_socket()?);
         net::bind(&listener, &ticket.address()?)?;
         net::listen(&listener, 64)?;
         // Fetching takes two descriptors, and it will be too late to find that there are none.
         drop(sys::unix_socket()?);
         self.probe(view, clock::now());
-        self.hang_up(Reason::Relayed);
         let (end, socket, holders) = (*self.end, self.holder.socket, self.holder.holders);
-        detach(|| process::run(end, socket, holders, view, ticket, listener.as_fd()))?;
+        let make = || substitute::make(self.socket(), self.end.tcp);
+        detach(make, |pair| process::run(end, socket, holders, view, ticket, listener.as_fd(), pair))?;
+        view.declare(Party::RELAYED);
+        self.hang_up(Reason::Relayed);
         self.end.ticket = Some(ticket);
         self.explain(Some(Reason::Relayed));
         self.advance(Event::Relay);
@@ -94,9 +106,20 @@ impl Stream<'_> {
     /// If the relay is gone, so are the unread bytes. The result is then a socket that has been reset.
     pub fn substitute(&self) -> Result<OwnedFd> {
         match self.end.ticket.ok_or(Errno::CONNRESET).and_then(|ticket| ticket.present()).and_then(|s| collect(&s)) {
-            Err(error) if !matches!(error, Errno::MFILE | Errno::NFILE | Errno::NOMEM) => sys::reset_socket(),
+            Err(error) if !matches!(error, Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {
+                // The peer must not take the closing of the real socket for a clean end either.
+                if self.is_socket(self.holder.socket) {
+                    let _ = set_socket_linger(self.socket(), Some(Duration::ZERO));
+                }
+                sys::reset_socket()
+            }
             outcome => outcome,
         }
+    }
+
+    /// The pid that `SO_PEERCRED` gave before a relay took the socket over.
+    pub fn relayed_peer(&self) -> Option<i32> {
+        self.end.ticket.map(|ticket| ticket.peer as i32)
     }
 }
 
@@ -109,9 +132,9 @@ fn collect(socket: &OwnedFd) -> Result<OwnedFd> {
     }
 }
 
-/// Runs `body` in a grandchild, with every signal blocked. The child between them has no exit signal, so the program
-/// gets no SIGCHLD and its `wait` finds nothing.
-fn detach(body: impl FnOnce()) -> Result<()> {
+/// Runs `prepare` in a child and then `body` in a grandchild, with every signal blocked. The child has no exit signal, so
+/// the program gets no SIGCHLD. It is gone by the time that this returns, so the pid on what it made is nobody's.
+fn detach<T>(prepare: impl FnOnce() -> Result<T>, body: impl FnOnce(T)) -> Result<()> {
     const WAIT_FOR_ANY_KIND: u32 = libc::__WALL as u32;
     // SAFETY: these calls change the signal mask, and copy or end the process. A copy never leaves this function, and
     // makes only system calls, so it needs none of the locks that other threads held.
@@ -124,18 +147,22 @@ fn detach(body: impl FnOnce()) -> Result<()> {
         mask(&u64::MAX, &mut saved)?;
         let child = syscall(libc::SYS_clone, [0]);
         if child == Ok(0) {
-            let grandchild = syscall(libc::SYS_clone, [libc::SIGCHLD as usize]);
-            if grandchild == Ok(0) {
-                // A panic must not unwind into this copy of the program.
-                let _ = catch_unwind(AssertUnwindSafe(body));
-            }
-            let _ = syscall(libc::SYS_exit_group, [usize::from(grandchild.is_err())]);
+            let start = || {
+                let prepared = prepare()?;
+                syscall(libc::SYS_clone, [libc::SIGCHLD as usize]).map(|pid| (pid == 0).then(|| body(prepared)))
+            };
+            // A panic must not unwind into this copy of the program.
+            let error = catch_unwind(AssertUnwindSafe(start)).unwrap_or(Err(Errno::IO)).err();
+            let _ = syscall(libc::SYS_exit_group, [error.map_or(0, Errno::raw_os_error) as usize]);
         }
         let _ = mask(&saved, &mut 0);
         child?
     };
     match retry_on_intr(|| waitpid(Pid::from_raw(child as i32), WaitOptions::from_bits_retain(WAIT_FOR_ANY_KIND))) {
-        Ok(Some((_, status))) if status.exit_status() == Some(1) => Err(Errno::AGAIN),
+        Ok(Some((_, status))) => match status.exit_status() {
+            Some(error @ 1..) => Err(Errno::from_raw_os_error(error)),
+            _ => Ok(()),
+        },
         _ => Ok(()),
     }
 }

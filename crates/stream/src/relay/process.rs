@@ -6,11 +6,13 @@ use std::sync::atomic::AtomicU32;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, RecvFlags};
 use tollfree_mem::clock::{MILLI, Nanos, SECOND};
+use tollfree_observe::Reason;
 
 use super::pump::Pump;
 use super::{PATIENCE, Ticket, shed, substitute};
 use crate::end::{End, Holder, Host, Stream};
 use crate::events::{HUP, IN};
+use crate::header::Party;
 use crate::identity::Diagnostics;
 use crate::link::{Link, View};
 use crate::settings::Settings;
@@ -41,6 +43,7 @@ pub(super) fn run(
     view: View,
     ticket: Ticket,
     listener: BorrowedFd<'_>,
+    (substitute, inner): (OwnedFd, OwnedFd),
 ) {
     let mut holder = Holder::new(socket);
     holder.holders = holders;
@@ -49,14 +52,25 @@ pub(super) fn run(
     let _ = rustix::process::setsid();
     let _ = rustix::process::chdir(c"/");
     let _ = rustix::thread::set_name(c"tollfree-relay");
-    shed::close_all_but([holder.socket, listener.as_raw_fd()]);
+    shed::close_all_but([holder.socket, listener.as_raw_fd(), substitute.as_raw_fd(), inner.as_raw_fd()]);
     shed::discard_memory();
-    let _ = serve(Stream::new(&mut end, &mut holder, &Alone), &ticket, listener);
+    let mut stream = Stream::new(&mut end, &mut holder, &Alone);
+    view.declare(Party::RELAYED);
+    stream.hang_up(Reason::Relayed);
+    let _ = serve(stream, &ticket, listener, substitute, inner);
 }
 
-fn serve(stream: Stream<'_>, ticket: &Ticket, listener: BorrowedFd<'_>) -> Result<()> {
-    let (substitute, inner) = substitute::make(stream.socket(), stream.is_tcp())?;
-    let (mut pump, door, mut interval) = (Pump::new(stream, inner), (listener.as_raw_fd(), IN), MILLI);
+fn serve(
+    mut stream: Stream<'_>,
+    ticket: &Ticket,
+    listener: BorrowedFd<'_>,
+    substitute: OwnedFd,
+    inner: OwnedFd,
+) -> Result<()> {
+    substitute::take_over(stream.socket(), substitute.as_fd(), inner.as_fd(), stream.is_tcp())?;
+    stream.refresh_ancillary();
+    let (mut pump, door) = (Pump::new(stream, inner, substitute.as_fd())?, (listener.as_raw_fd(), IN));
+    let mut interval = MILLI;
     // The unread bytes are in the substitute before anyone has it. The first caller may have no bell to show for itself.
     pump.turn(Some(substitute.as_fd()));
     sys::poll([door], PATIENCE);
@@ -67,8 +81,8 @@ fn serve(stream: Stream<'_>, ticket: &Ticket, listener: BorrowedFd<'_>) -> Resul
         if !is_awaited(&pump) {
             break;
         }
-        let [outer, inner] = pump.interests();
-        sys::poll([outer, inner, door], interval);
+        let [arrivals, outer, inner] = pump.interests();
+        sys::poll([arrivals, outer, inner, door], interval);
         interval = (2 * interval).min(LONGEST_CHECK);
         pump.turn(Some(substitute.as_fd()));
     }

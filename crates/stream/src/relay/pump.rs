@@ -1,4 +1,4 @@
-//! Copying both ways between the connection and the relay's end of the substitute: bytes, descriptors and endings.
+//! Copying both ways between the connection and the relay's end of the substitute: bytes, descriptors, credentials and endings.
 
 #![allow(unsafe_code)] // It forwards whatever control data arrived, as the kernel laid it out.
 
@@ -10,12 +10,16 @@ use libc::iovec;
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt::set_socket_linger;
 use rustix::net::{AncillaryDrain, SendFlags, Shutdown, send, shutdown};
+use rustix::process::{getgid, getpid, getuid};
 use tollfree_mem::arch::syscall;
 use tollfree_mem::region::PAGE;
 
+use super::guard::{CREDENTIALS, Guard};
+use crate::ancillary::ANONYMOUS;
 use crate::buffers::{Message, Sink, Vectors};
 use crate::end::Stream;
 use crate::events::{IN, OUT};
+use crate::header::Party;
 use crate::sys;
 
 const DATA: usize = 64 << 10;
@@ -37,14 +41,24 @@ struct Flow {
     pending: std::ops::Range<usize>,
     control: usize,
     urgent: bool,
+    /// The pending bytes were sent before anyone asked for credentials.
+    anonymous: bool,
     ended: bool,
-    /// Its source was reset.
+    /// Its source was reset, or its bytes could not be passed on.
     failed: bool,
 }
 
 impl Flow {
     fn new(memory: *mut Memory) -> Self {
-        Self { memory: memory.cast(), pending: 0..0, control: 0, urgent: false, ended: false, failed: false }
+        Self {
+            memory: memory.cast(),
+            pending: 0..0,
+            control: 0,
+            urgent: false,
+            anonymous: false,
+            ended: false,
+            failed: false,
+        }
     }
 
     fn vector(&self, range: &std::ops::Range<usize>) -> iovec {
@@ -56,11 +70,15 @@ impl Flow {
         while !self.ended {
             let reading = self.pending.is_empty();
             match if reading { self.fill(&mut read) } else { self.flush(to) } {
-                Ok(()) if self.ended => _ = shutdown(to, Shutdown::Write),
+                // The kernel has every byte now, and delivers them even if the relay dies.
+                Ok(()) if self.ended => _ = set_socket_linger(to, None).and_then(|()| shutdown(to, Shutdown::Write)),
                 Ok(()) => {}
                 // A destination that has hung up takes no more, so there is no waiting for the source to end.
                 Err(Errno::AGAIN) if !reading || sys::poll([(to.as_raw_fd(), 0)], 0) == [0] => return,
                 Err(Errno::AGAIN) => self.ended = true,
+                Err(Errno::PERM | Errno::SRCH | Errno::INVAL) if !reading && self.claim_less() => {}
+                // The sender is a user whom this process may not name, and whose bytes must not pass under another name.
+                Err(Errno::PERM | Errno::INVAL) if !reading => (self.ended, self.failed) = (true, true),
                 Err(_) => {
                     // One side failed, and the other is reset when it is closed. Until then, a Unix one refuses more.
                     let _ = set_socket_linger(if reading { to } else { from }, Some(Duration::ZERO));
@@ -97,10 +115,39 @@ impl Flow {
         unsafe {
             self.pending.start += syscall(libc::SYS_sendmsg, [sys::number(to), &raw mut message as usize, flags])?;
             self.urgent = false;
-            let control = slice::from_raw_parts_mut(self.memory, std::mem::take(&mut self.control));
-            AncillaryDrain::parse(control).for_each(drop);
+            // The descriptors have gone with the first byte. The credentials, which come first, go with the rest too.
+            let kept = self.control.min(CREDENTIALS);
+            let descriptors = slice::from_raw_parts_mut(self.memory.add(kept), self.control - kept);
+            AncillaryDrain::parse(descriptors).for_each(drop);
+            self.control = kept;
         }
         Ok(())
+    }
+
+    /// Changes the pending credentials to some that need less privilege to send, and name no other user. Returns false if
+    /// there are none.
+    fn claim_less(&mut self) -> bool {
+        // SAFETY: the control data is this flow's own memory, and the kernel puts credentials first.
+        let (header, credentials) = unsafe {
+            (
+                &*self.memory.cast::<libc::cmsghdr>(),
+                &mut *self.memory.add(size_of::<libc::cmsghdr>()).cast::<[u32; 3]>(),
+            )
+        };
+        let own = [getpid().as_raw_pid() as u32, getuid().as_raw(), getgid().as_raw()];
+        if self.control == 0 || header.cmsg_type != libc::SCM_CREDENTIALS || *credentials == own {
+            return false;
+        }
+        if credentials[0] != own[0] {
+            self.anonymous = *credentials == ANONYMOUS;
+            credentials[0] = own[0];
+            return true;
+        }
+        // Without the privilege, the peer was this process's own user when it connected.
+        if self.anonymous {
+            *credentials = own;
+        }
+        self.anonymous
     }
 
     /// What it waits for on its source and on its destination.
@@ -117,15 +164,18 @@ pub(super) struct Pump<'a> {
     pub stream: Stream<'a>,
     /// Closed as soon as the connection is over, which is how its holders learn of a reset.
     inner: Option<OwnedFd>,
+    /// Only a Unix substitute needs one.
+    guard: Option<Guard>,
     inward: Flow,
     outward: Flow,
 }
 
 impl<'a> Pump<'a> {
     /// Makes the process's one pump.
-    pub fn new(stream: Stream<'a>, inner: OwnedFd) -> Self {
+    pub fn new(stream: Stream<'a>, inner: OwnedFd, substitute: BorrowedFd<'_>) -> Result<Self> {
+        let guard = if stream.is_tcp() { None } else { Some(Guard::new(inner.as_fd(), substitute)?) };
         let [inward, outward] = [0, 1].map(|index| Flow::new((&raw mut MEMORY).cast::<Memory>().wrapping_add(index)));
-        Self { stream, inner: Some(inner), inward, outward }
+        Ok(Self { stream, inner: Some(inner), guard, inward, outward })
     }
 
     /// Copies what it can, given the substitute if the relay still has it. Returns whether the connection goes on.
@@ -137,17 +187,30 @@ impl<'a> Pump<'a> {
             Ok((self.stream.read(message, 0)?, urgent))
         };
         self.inward.turn(from_peer, outer, inner);
+        let view = self.stream.holder.link.as_ref().map(|link| link.view);
         let from_holders = |message: &mut Message<'_>| {
-            let urgent = sys::queued(inner) > 0 && sys::at_mark(inner);
-            Ok((message.receive(inner, 0, DATA, false)?, urgent))
+            let outcome = match &mut self.guard {
+                Some(guard) => guard.read(inner, message),
+                None => {
+                    let urgent = sys::queued(inner) > 0 && sys::at_mark(inner);
+                    message.receive(inner, 0, DATA, false).map(|count| (count, urgent))
+                }
+            };
+            if let (Ok((0, _)), Some(view)) = (outcome, view) {
+                view.declare(Party::FLUSHED);
+            }
+            outcome
         };
         self.outward.turn(from_holders, inner, outer);
-        if !(self.inward.ended && self.outward.ended) {
+        let failed = self.inward.failed || self.outward.failed;
+        // Only closing passes the reset of a Unix socket on.
+        if !(self.inward.ended && self.outward.ended || failed && !tcp) {
             return true;
         }
-        if let Some(substitute) = substitute.filter(|_| self.inward.failed && !tcp) {
-            // A Unix socket resets its peer only by closing with something unread.
-            let _ = send(substitute, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        match (&mut self.guard, substitute) {
+            (Some(guard), _) if !failed => guard.lower(inner),
+            (Some(_), Some(substitute)) => _ = send(substitute, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL),
+            _ => {}
         }
         self.inner = None;
         false
@@ -158,13 +221,16 @@ impl<'a> Pump<'a> {
     }
 
     /// What to wait for on each socket before the next turn.
-    pub fn interests(&self) -> [(RawFd, u32); 2] {
+    pub fn interests(&self) -> [(RawFd, u32); 3] {
         let (inward, outward) = (self.inward.interests(), self.outward.interests());
         // A socket that has hung up is always ready, so one that no flow needs is left out.
         let entry = |fd, events, needed: bool| (if events != 0 || needed { fd } else { -1 }, events);
+        let arrivals = self.guard.as_ref().filter(|_| self.inner.is_some()).map(Guard::arrivals);
+        let from_holders = if arrivals.is_some() { 0 } else { outward.0 };
         [
+            entry(arrivals.unwrap_or(-1), outward.0, false),
             entry(self.stream.holder.socket, inward.0 | outward.1, !self.outward.ended),
-            entry(self.inner.as_ref().map_or(-1, AsRawFd::as_raw_fd), outward.0 | inward.1, !self.inward.ended),
+            entry(self.inner.as_ref().map_or(-1, AsRawFd::as_raw_fd), from_holders | inward.1, !self.inward.ended),
         ]
     }
 }

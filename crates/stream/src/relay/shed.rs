@@ -7,10 +7,11 @@ use std::os::fd::RawFd;
 use rustix::fs::{Mode, OFlags};
 use tollfree_mem::arch::syscall;
 
-pub fn close_all_but(mut kept: [RawFd; 2]) {
+pub fn close_all_but<const N: usize>(mut kept: [RawFd; N]) {
     kept.sort_unstable();
-    let [low, high] = kept.map(|fd| fd as usize);
-    for range in [0..low, low + 1..high, high + 1..1 << 31].into_iter().filter(|range| !range.is_empty()) {
+    let starts = [0].into_iter().chain(kept.map(|fd| fd as usize + 1));
+    let ends = kept.map(|fd| fd as usize).into_iter().chain([1 << 31]);
+    for range in starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()) {
         // SAFETY: no code that owns these descriptors runs in this process again.
         unsafe {
             if syscall(libc::SYS_close_range, [range.start, range.end - 1]).is_err() {

@@ -1,6 +1,7 @@
 //! Making a socket that is as like the real one as can be.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use rustix::fs::{fcntl_getfl, fcntl_setfl};
@@ -9,16 +10,19 @@ use rustix::net::{self, SocketType, sockopt};
 use rustix::process::{Gid, Uid, getegid, geteuid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
+use crate::features::SO_PASSPIDFD;
 use crate::sys;
 
 /// The options that a substitute takes over.
-const KEPT: [(i32, i32); 12] = [
+const KEPT: [(i32, i32); 14] = [
     (SOL_SOCKET, libc::SO_RCVTIMEO),
     (SOL_SOCKET, libc::SO_SNDTIMEO),
     (SOL_SOCKET, libc::SO_OOBINLINE),
     (SOL_SOCKET, libc::SO_LINGER),
     (SOL_SOCKET, libc::SO_KEEPALIVE),
     (SOL_SOCKET, libc::SO_REUSEADDR),
+    (SOL_SOCKET, libc::SO_PASSCRED),
+    (IPPROTO_TCP, libc::TCP_INQ),
     (IPPROTO_TCP, libc::TCP_NODELAY),
     (IPPROTO_TCP, libc::TCP_CORK),
     (IPPROTO_TCP, libc::TCP_KEEPIDLE),
@@ -37,23 +41,34 @@ fn is_own(peer: sys::Credentials) -> bool {
     (peer.uid, peer.gid) == (geteuid().as_raw(), getegid().as_raw())
 }
 
-/// A connected pair: the holders' end, and the relay's.
+/// A connected pair: the holders' end, and the relay's. The real socket is left as it is.
 pub fn make(real: BorrowedFd<'_>, tcp: bool) -> Result<(OwnedFd, OwnedFd)> {
     let (substitute, inner) = if tcp { tcp_pair(real)? } else { unix_pair(sys::credentials(real)?)? };
     fcntl_setfl(&substitute, fcntl_getfl(real)?)?;
     KEPT.iter().for_each(|&(level, name)| sys::copy_option(real, substitute.as_fd(), level, name));
-    sys::move_owner(real, substitute.as_fd());
     if !tcp {
         // It decides how much a Unix writer can send unread. The kernel doubles what it is given.
         sockopt::set_socket_send_buffer_size(&substitute, sockopt::socket_send_buffer_size(real)? / 2)?;
     }
-    for socket in [real, inner.as_fd()] {
-        // The relay's own close must not cut off what it has passed on.
-        sockopt::set_socket_linger(socket, None)?;
-        sockopt::set_socket_oobinline(socket, true)?;
-        let _ = sockopt::set_tcp_nodelay(socket, true).and_then(|()| sockopt::set_tcp_cork(socket, false));
-    }
     Ok((substitute, inner))
+}
+
+/// Sets the relay's two sockets up for copying.
+pub fn take_over(real: BorrowedFd<'_>, substitute: BorrowedFd<'_>, inner: BorrowedFd<'_>, tcp: bool) -> Result<()> {
+    sys::move_owner(real, substitute);
+    for socket in [real, inner] {
+        sockopt::set_socket_oobinline(socket, true)?;
+        if tcp {
+            // Until the pump has passed the end of the stream on, the relay's death is a reset.
+            sockopt::set_socket_linger(socket, Some(Duration::ZERO))?;
+            sockopt::set_tcp_nodelay(socket, true).and_then(|()| sockopt::set_tcp_cork(socket, false))?;
+        } else {
+            // The pump passes each sender's credentials on. It cannot pass the other two kinds.
+            sockopt::set_socket_passcred(socket, true)?;
+            [libc::SO_PASSSEC, SO_PASSPIDFD].into_iter().for_each(|name| sys::set_option(socket, SOL_SOCKET, name, 0));
+        }
+    }
+    Ok(())
 }
 
 fn unix_pair(peer: sys::Credentials) -> Result<(OwnedFd, OwnedFd)> {
