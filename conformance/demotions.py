@@ -11,7 +11,7 @@ DEMOTIONS = {
     "the peer cannot be met or checked":
         "peer_without_launcher peer_without_a_user_map peer_in_a_network_namespace privileges_dropped_before",
     "only the kernel has the feature":
-        "signal_driven* urgent_* peek_offset credentials_with_bytes low_water_* io_uring_*",
+        "signal_driven* urgent_* peek_offset credentials_* low_water_* io_uring_*",
     "a seccomp filter could kill the process for the library's calls":
         "seccomp_*",
     "the program needs the library's descriptors":
@@ -27,7 +27,8 @@ DEMOTIONS = {
     "a thread was cancelled in a send to the kernel, which leaves the count of bytes unknown":
         "cancelled_in_send*",
     "only the kernel can keep this use of epoll":
-        "epoll_in_a_child epoll_nested epoll_outlives_the_number close_races_epoll_ctl exclusive* many_sets",
+        "epoll_in_a_child epoll_nested epoll_outlives_the_number close_races_epoll_ctl exclusive* many_sets "
+        "epoll_between_fork_and_exec_* epoll_*_for_a_child null_event_list",
 }
 
 

@@ -2,10 +2,13 @@
 
 import os
 import select
+import signal
+import time
+from collections.abc import Callable
 from select import EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT
 
-from harness import (PATIENCE, PAUSE, Link, Observations, Socket, Task, attempt, case, events, fork, ready, reap, say,
-                     talk, until_asleep, watch)
+from harness import (PATIENCE, PAUSE, Link, Observations, Peer, Socket, Task, attempt, caller, case, events, fork,
+                     ready, reap, route, say, talk, until_asleep, watch)
 from last_proof import before_ending
 
 
@@ -96,3 +99,122 @@ def epoll_two_sets(link: Link) -> Observations:
     level.unregister(sock)
     with peer.soon(Socket.sendall, b"b"):
         yield "left in one", (events(edge), events(level, 0))
+
+
+def exec_when_told() -> Callable[[], object]:
+    """Fork a child that starts another program once the result is called, which then waits for it."""
+    go_out, go_in = os.pipe()
+    pid = fork(lambda: (os.read(go_out, 1), os.execv("/bin/true", ["true"])))
+    return lambda: (os.write(go_in, b"x"), reap(pid))
+
+
+def in_use(link: Link, mode: int) -> tuple[Socket, Peer, select.epoll]:
+    """A busy socket that has had an event in a set which a new program would inherit."""
+    sock, peer = link.busy()
+    epoll = watch(sock, EPOLLIN | mode)
+    os.set_inheritable(epoll.fileno(), True)
+    for _ in range(2):
+        epoll.modify(sock, EPOLLIN | mode)
+        peer.send(b"x")
+        events(epoll)
+        sock.recv(1)
+    return sock, peer, epoll
+
+
+def rearm(sock: Socket, epoll: select.epoll) -> None:
+    epoll.modify(sock, EPOLLIN | EPOLLONESHOT)
+
+
+def delete(sock: Socket, epoll: select.epoll) -> None:
+    epoll.unregister(sock)
+
+
+def add_back(sock: Socket, epoll: select.epoll) -> None:
+    epoll.register(sock, EPOLLIN)
+
+
+def spend(sock: Socket, epoll: select.epoll) -> None:
+    epoll.modify(sock, EPOLLIN | EPOLLOUT | EPOLLONESHOT)
+    events(epoll)
+
+
+Change = Callable[[Socket, select.epoll], None]
+
+
+@case(each={"rearm": (spend, rearm), "add_back": (delete, add_back), "spend": (rearm, spend),
+            "delete": (rearm, delete)})
+def epoll_between_fork_and_exec(link: Link, changes: tuple[Change, Change]) -> Observations:
+    """What the parent makes of a registration after a fork stands when the child starts another program."""
+    sock, peer, epoll = in_use(link, EPOLLONESHOT)
+    changes[0](sock, epoll)
+    run_child = exec_when_told()
+    changes[1](sock, epoll)
+    waiter = Task(events, epoll, 10 * PAUSE if changes[1] in (spend, delete) else PATIENCE).blocked()
+    yield "child", run_child()
+    peer.send(b"x")
+    yield "events", waiter.result()
+
+
+@case()
+def epoll_changed_for_a_child(link: Link) -> Observations:
+    """A child that waits in its parent's set gets the events that the parent asked for after the fork."""
+    sock, _, epoll = in_use(link, 0)
+    go_out, go_in = os.pipe()
+    pid = fork(lambda: (os.read(go_out, 1), say(f"child: {events(epoll)}")))
+    epoll.modify(sock, EPOLLOUT)
+    os.write(go_in, b"x")
+    yield "child", reap(pid)
+
+
+@case()
+def epoll_added_for_a_child(link: Link) -> Observations:
+    """A child is woken for a busy socket that it does not have, and that its parent added after the fork."""
+    epoll, (go_out, go_in) = select.epoll(), os.pipe()
+    pid = fork(lambda: (os.read(go_out, 1), say(f"child: {events(epoll)}")))
+    near, far = link.busy_pair()
+    epoll.register(near, EPOLLIN)
+    events(epoll, 0)
+    far.send(b"x")
+    os.write(go_in, b"x")
+    yield "child", reap(pid)
+
+
+@case(each={"exit": signal.SIGUSR1, "kill": signal.SIGKILL})
+def epoll_after_a_childs(link: Link, ending: int) -> Observations:
+    """A socket that joined a set while a child held it too is promoted once that child has gone."""
+    near, far = link.pair()
+    epoll, (started_out, started_in) = select.epoll(), os.pipe()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+    pid = fork(lambda: (near.close(), far.close(), os.write(started_in, b"x"), signal.sigwait([signal.SIGUSR1])))
+    os.read(started_out, 1)
+    epoll.register(near, EPOLLIN)
+
+    def converse() -> None:
+        for _ in range(500):
+            far.send(b"x")
+            events(epoll)
+            near.send(near.recv(1))
+            far.recv(1)
+
+    converse()
+    os.kill(pid, ending)
+    yield "child", reap(pid)
+    time.sleep(PAUSE)
+    converse()
+    route(near, caller(far))
+
+
+@case()
+def epoll_across_a_background_save(link: Link) -> Observations:
+    """A set stays in use, and changes, while a child that never touches it comes and goes."""
+    sock, peer, epoll = in_use(link, 0)
+    go_out, go_in = os.pipe()
+    pid = fork(lambda: os.read(go_out, 1))
+    for change in (spend, rearm, delete, add_back):
+        change(sock, epoll)
+    peer.send(b"x")
+    yield "with the child", (events(epoll), sock.recv(1))
+    os.write(go_in, b"x")
+    yield "child", reap(pid)
+    peer.send(b"y")
+    yield "without", (events(epoll), sock.recv(1))

@@ -4,13 +4,14 @@ import os
 import resource
 import subprocess
 from collections.abc import Callable
-from ctypes import c_double, create_string_buffer
+from ctypes import c_double, c_void_p, create_string_buffer
+from pwd import getpwnam
 from select import POLLIN
-from socket import MSG_PEEK
+from socket import AF_UNIX, MSG_PEEK, SOCK_DGRAM, recv_fds, send_fds, socketpair
 from struct import iter_unpack, pack
 
 from harness import (OVERFLOW, PATIENCE, Link, Observations, Peer, Socket, attempt, c, case, digest, echo, fork,
-                     library, native, needs, pattern, queued, read, ready, reap, talk, time_struct, warm_up, widen,
+                     libc, library, native, needs, pattern, queued, read, ready, reap, talk, time_struct, warm_up, widen,
                      woken)
 from last_proof import before_ending
 
@@ -189,3 +190,37 @@ def smallest_stack(link: Link) -> Observations:
     with peer.soon(echo, 2000, delay=0):
         yield "round trips", library().converse_on_a_small_stack(sock.fileno(), 2000)
     warm_up(sock, peer)
+
+
+def receive_many(count: int) -> int:
+    """Pass that many descriptors to this process in one message, and say how many arrived."""
+    sender, receiver = socketpair(AF_UNIX, SOCK_DGRAM)
+    with sender, receiver:
+        send_fds(sender, [b"x"], [0] * count)
+        return len(recv_fds(receiver, 1, count)[1])
+
+
+def temporary_files(count: int) -> int:
+    libc.tmpfile.restype = c_void_p
+    return sum(bool(libc.tmpfile()) for _ in range(count))
+
+
+@case(over="unix", promoted=False, each={"libc": temporary_files, "messages": receive_many})
+def free_numbers_taken_by(_link: Link, take: Callable[[int], int]) -> Observations:
+    """With many busy sockets and no room above the soft limit, every free number can still be had."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
+    pairs = [socketpair() for _ in range(50)]
+    for near, far in pairs:
+        for sender, receiver in [(near, far), (far, near)] * 150:
+            sender.send(b"x")
+            receiver.recv(1)
+    yield "taken", [take(40), take(40), bool(getpwnam("root"))]
+    yield "talk", {(near.send(b"y"), far.recv(1)) for near, far in pairs}
+
+
+@case(over="unix")
+def soft_limit_seen_by_a_thread(link: Link) -> Observations:
+    """No thread ever sees another limit on descriptors, which a child would keep for good."""
+    set_limit(resource.RLIMIT_NOFILE, 512)
+    yield "changes", library().watch_the_descriptor_limit(200)
+    link.busy()

@@ -55,10 +55,10 @@ impl Stream<'_> {
             Some(Next::Nothing) => 0,
             Some(Next::Ring(span)) if self.end.rx.is_open() => span.size(),
             // The end of the stream counts as one byte, so that the program reads again.
-            _ => match self.unread(sys::queued(self.socket())) {
-                0 => usize::from(sys::poll([(self.holder.socket, RDHUP)], 0)[0] & RDHUP != 0),
-                unread => unread,
-            },
+            _ => {
+                let ended = sys::poll([(self.holder.socket, RDHUP)], 0)[0] & RDHUP != 0 && !self.end.shut_for_reading;
+                self.unread(sys::queued(self.socket())) + usize::from(ended)
+            }
         };
         sink.put_control(IPPROTO_TCP, libc::TCP_CM_INQ, &(remaining as i32).to_ne_bytes());
     }

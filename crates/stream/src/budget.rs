@@ -12,7 +12,7 @@ use crate::header::REGION_SIZE;
 /// Attempts start at least this far apart.
 const PACE: Nanos = 500 * MICRO;
 /// They take at most one part in this many of a CPU. Finding a Unix socket takes the kernel a scan of all the others.
-const SHARE: u64 = 4;
+const SHARE: u64 = 3;
 /// This many can start at once after a quiet time.
 const BURST: u64 = 16;
 
@@ -43,9 +43,26 @@ pub(crate) fn paced<T>(attempt: impl FnOnce() -> T) -> Option<T> {
     BUSY_UNTIL.fetch_update(Relaxed, Relaxed, later).ok()?;
     let start = clock::thread_time();
     let outcome = attempt();
-    // A cheap attempt is not charged for having been preempted. A dear one is, since the program waited as long.
-    if SHARE * clock::thread_time().saturating_sub(start) > PACE {
-        BUSY_UNTIL.fetch_add((SHARE * clock::now().saturating_sub(now)).saturating_sub(PACE), Relaxed);
-    }
+    // A cheap attempt is not charged for having been preempted, which would hold ordinary promotions up.
+    let used = clock::thread_time().saturating_sub(start);
+    let cost = if used > PACE { clock::now().saturating_sub(now) } else { used };
+    BUSY_UNTIL.fetch_add((SHARE * cost).saturating_sub(PACE), Relaxed);
     Some(outcome)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dear_attempt_holds_the_next_one_back_for_longer_than_it_took() {
+        let (start, cost) = (clock::now(), 2 * BURST * PACE);
+        let work = || {
+            let from = clock::thread_time();
+            while clock::thread_time() - from < cost {}
+        };
+        paced(work).unwrap();
+        while paced(|| ()).is_none() {}
+        assert!(clock::now() - start >= SHARE * cost - BURST * PACE);
+    }
 }

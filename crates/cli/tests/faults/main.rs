@@ -19,4 +19,5 @@ mod settings;
 mod shortage;
 mod stop;
 mod strangers;
+mod unseen;
 mod way_back;

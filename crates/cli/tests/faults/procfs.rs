@@ -87,7 +87,10 @@ pub fn is_name_taken([one, other]: [u64; 2]) -> bool {
 }
 
 /// How many relays were forked by programs with an argument in this folder.
-pub fn relays(folder: &Path) -> usize {
+pub fn relays(folder: &Path) -> Vec<u32> {
     let is_relay = |&pid: &u32| read(pid, "comm") == "tollfree-relay\n";
-    numbers_in("/proc").filter(is_relay).filter(|&pid| read(pid, "cmdline").contains(folder.to_str().unwrap())).count()
+    numbers_in("/proc")
+        .filter(is_relay)
+        .filter(|&pid| read(pid, "cmdline").contains(folder.to_str().unwrap()))
+        .collect()
 }

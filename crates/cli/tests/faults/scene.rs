@@ -65,6 +65,19 @@ impl Scene {
         scene
     }
 
+    /// The same, but one end has written this many bytes to its ring, and they are unread.
+    pub fn with_unread_ring_bytes(transport: Transport, writer: usize, size: u64) -> Self {
+        let mut scene = Self::promoted(transport);
+        // On TCP, one write a second takes the kernel.
+        eventually("a write takes the ring", || {
+            scene.catch_up(1 - writer);
+            let before = scene.ends[writer].counters().by_ring();
+            scene.ends[writer].must(&format!("send {size}"));
+            scene.ends[writer].counters().by_ring() == before + size
+        });
+        scene
+    }
+
     /// Makes a new connection, and one round trip on it.
     pub fn connect(&mut self) {
         let path = self.files.path("socket");
@@ -159,7 +172,7 @@ impl Scene {
                 assert_eq!(Holdings::of(peer.pid()), peer.at_first);
             }
         }
-        eventually("no relay is left", || procfs::relays(self.files.root()) == 0);
+        eventually("no relay is left", || procfs::relays(self.files.root()).is_empty());
         // A call that was never answered is left to the kernel's collector, which runs a little later.
         eventually("the rendezvous name is gone", || !procfs::is_name_taken(self.inodes));
     }

@@ -83,7 +83,7 @@ fn assert_offers_are_refused(offers: &[&str]) {
 
 #[test]
 fn a_sound_offer_from_the_mock_is_taken() {
-    for_each(["offer 1 sound"], |transport, offer| {
+    for_each(["offer 2 sound"], |transport, offer| {
         assert_eq!(after_an_offer(transport, offer).ends[SERVER].ask("inspect_offer"), "used");
     });
 }
@@ -100,13 +100,13 @@ fn a_file_of_the_wrong_size_is_refused() {
 
 #[test]
 fn a_caller_of_another_version_is_refused() {
-    assert_offers_are_refused(&["offer 0", "offer 2", "offer 4294967295"]);
+    assert_offers_are_refused(&["offer 0", "offer 1", "offer 3", "offer 4294967295"]);
 }
 
 /// The missing byte is the top one of an inode, which is zero unless the machine has been up for long.
 #[test]
 fn a_hello_that_is_cut_short_is_refused() {
-    for_each(["offer 1 sound 19"], |transport, offer| {
+    for_each(["offer 2 sound 19"], |transport, offer| {
         let mut scene = after_an_offer(transport, offer);
         assert_refused(&scene.ends[CLIENT], Reason::Credentials);
         assert_offer_was_ignored(&mut scene.ends[SERVER]);
@@ -122,7 +122,7 @@ fn the_memory_is_given_back_when_a_listener_of_another_version_hangs_up() {
         mock.must("take_name");
         client.must("send");
         mock.must("pick_up");
-        assert_eq!(mock.ask("hear"), "version 1 with 1 file");
+        assert_eq!(mock.ask("hear"), "version 2 with 1 file");
         mock.must("hang_up");
         scene.assert_carries_on();
         assert_refused(&scene.ends[CLIENT], Reason::PeerLeft);

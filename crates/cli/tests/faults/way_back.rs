@@ -1,13 +1,14 @@
-//! Which way unread bytes take to a program that cannot read a ring, and what becomes of bytes that went round it.
+//! Which way unread bytes take to a program that cannot read a ring, and what becomes of them if the relay fails.
 
 use std::path::{Path, PathBuf};
 
+use rustix::process::{Pid, Signal, kill_process};
 use tollfree_observe::Reason;
 
 use crate::peer::source;
 use crate::procfs;
-use crate::scene::{BOTH, SERVER, Scene, Transport, for_each, pairs};
-use crate::support::{Scratch, eventually, needs, plain, run};
+use crate::scene::{CLIENT, SERVER, Scene, Transport, for_each};
+use crate::support::{Scratch, eventually, needs, needs_root, plain, run};
 
 const UNREAD: u64 = 5000;
 
@@ -29,11 +30,9 @@ struct Handover {
 
 impl Handover {
     fn new(transport: Transport, heir: &Path, client_waits: bool) -> Self {
-        let mut scene = Scene::promoted(transport);
+        let mut scene = Scene::with_unread_ring_bytes(transport, CLIENT, UNREAD);
         let [client, server] = &mut scene.ends;
         let (socket, before, receive) = (server.ask("describe"), client.counters(), format!("receive {UNREAD}"));
-        client.must(&format!("send {UNREAD}"));
-        assert_eq!(client.counters().by_ring(), before.by_ring() + UNREAD);
         if client_waits {
             client.block_in(&receive);
         }
@@ -46,7 +45,7 @@ impl Handover {
     }
 
     fn relays(&self) -> usize {
-        procfs::relays(self.scene.files.root())
+        procfs::relays(self.scene.files.root()).len()
     }
 }
 
@@ -95,17 +94,47 @@ fn a_relay_stands_in_for_an_idle_peer_until_the_connection_ends() {
 }
 
 #[test]
-fn a_raw_write_on_a_promoted_socket_resets_both_ends() {
-    for_each(pairs(BOTH, [false, true]), |transport, (end, epoll)| {
-        let mut scene = Scene::promoted(transport);
-        let [writer, reader] = scene.split(end);
-        if epoll {
-            reader.must("use_epoll");
+fn a_relay_that_is_killed_resets_both_sides() {
+    for_each([false, true], |transport, after_writes| {
+        let mut scene = relayed(transport);
+        if after_writes {
+            scene.converse(3);
         }
-        reader.block_in("drain");
-        writer.must("send_raw");
-        assert_eq!([reader.outcome(), writer.ask("drain")], ["ECONNRESET"; 2]);
-        reader.assert_reason(Reason::Bypassed);
-        scene.assert_nothing_is_left();
+        let [relay] = procfs::relays(scene.files.root())[..] else { panic!("there is not one relay") };
+        let signal = |signal| kill_process(Pid::from_raw(relay as i32).unwrap(), signal).unwrap();
+        signal(Signal::STOP);
+        eventually("the relay has stopped", || procfs::state(relay) == 'T');
+        // What only the server writes is lost with nothing unread on the client's side to make the kernel say so.
+        scene.ends[SERVER].must("send");
+        signal(Signal::KILL);
+        assert_eq!(scene.ends.each_mut().map(|peer| peer.ask("drain")), ["ECONNRESET"; 2]);
     });
+}
+
+#[test]
+fn an_idle_relay_that_is_killed_is_no_end_of_stream() {
+    for_each([0, 3], |transport, rounds| {
+        let mut scene = relayed(transport);
+        scene.converse(rounds);
+        let [relay] = procfs::relays(scene.files.root())[..] else { panic!("there is not one relay") };
+        kill_process(Pid::from_raw(relay as i32).unwrap(), Signal::KILL).unwrap();
+        assert_eq!(scene.ends.each_mut().map(|peer| peer.ask("drain")), ["ECONNRESET"; 2]);
+    });
+}
+
+/// The server has handed its socket on with bytes unread, and a relay carries it.
+fn relayed(transport: Transport) -> Scene {
+    let mut scene = Scene::with_unread_ring_bytes(transport, CLIENT, UNREAD);
+    scene.ends[SERVER].must("hand_on");
+    scene
+}
+
+#[test]
+fn a_relay_that_cannot_be_set_up_leaves_the_bytes_readable() {
+    if needs(&["python3"]) && needs_root() {
+        let mut scene = Scene::with_unread_ring_bytes(Transport::Tcp, CLIENT, UNREAD);
+        scene.ends[SERVER].must("leave_the_network");
+        assert_ne!(scene.ends[SERVER].ask("hand_on"), "ok");
+        scene.assert_carries_on();
+    }
 }

@@ -41,11 +41,15 @@ def socket_for(address):
     return socket.socket(socket.AF_UNIX), address
 
 
-def libc():
-    """libc's own functions, which make their system calls without passing through a preloaded library."""
+def raw_write(fd, data):
+    """Writes as a JIT's code would, by a system call instruction that is in no library."""
     import ctypes
+    import mmap
 
-    return ctypes.CDLL("libc.so.6")
+    code = mmap.mmap(-1, PAGE, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+    code.write(bytes.fromhex("b8 01 00 00 00  0f 05  c3"))  # mov eax, 1; syscall; ret
+    signature = ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_long, ctypes.c_char_p, ctypes.c_long)
+    return signature(ctypes.addressof(ctypes.c_char.from_buffer(code)))(fd, data, len(data))
 
 
 def header():
@@ -241,10 +245,25 @@ class Peer(Stream):
         """Wakes the other end, unknown to the library at this one. The bell is this process's only other socket."""
         links = {int(entry.name): os.readlink(entry) for entry in os.scandir("/proc/self/fd")}
         (bell,) = (fd for fd, link in links.items() if link.startswith("socket:") and fd != self.socket.fileno())
-        assert libc().write(bell, b"\0", 1) == 1
+        assert raw_write(bell, b"\0") == 1
 
     def send_raw(self):
-        self.record(sent=libc().write(self.socket.fileno(), pattern(self.sent, MESSAGE), MESSAGE))
+        self.record(sent=raw_write(self.socket.fileno(), pattern(self.sent, MESSAGE)))
+
+    def shut_down(self):
+        self.socket.shutdown(socket.SHUT_WR)
+
+    def hand_on(self):
+        """Sends the socket to a receiver that could be any program, and goes on using it."""
+        sender, receiver = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+        with sender, receiver:
+            socket.send_fds(sender, [b"x"], [self.socket.fileno()])
+
+    def leave_the_network(self):
+        """Moves to a network namespace with no address, where no TCP socket can be made to stand in for this one."""
+        import ctypes
+
+        assert ctypes.CDLL(None).unshare(0x40000000) == 0
 
     def describe(self):
         """Answers as `heir.c` does."""
