@@ -123,6 +123,32 @@ fn killing_the_launcher_ends_even_a_node_that_ignores_sigterm_and_its_children()
 }
 
 #[test]
+fn many_nodes_on_one_host_log_in_a_few_at_a_time_and_then_all_run_together() {
+    // Like sshd, it refuses a login while ten others are under way. Like some start-up files, it prints something.
+    let ssh = r#"sh -c 'mkdir logins/$$; sleep 0.3; [ $(ls logins | wc -l) -le 10 ] || exit 255
+                        rmdir logins/$$; printf "welcome, "; exec sh'"#;
+    let script = "touch nodes/$TOLLFREE_NODE; until [ $(ls nodes | wc -l) = 20 ]; do sleep 0.2; done; echo all";
+    let folder = Scratch::new();
+    ["logins", "nodes"].into_iter().for_each(|name| fs::create_dir(folder.path(name)).unwrap());
+    let hosts = ["127.0.0.1", "me@127.0.0.1"].repeat(10).join(",");
+    let mut command = Command::new(TOLLFREE);
+    command.args(["launch", "--ssh", ssh, "--hosts", &hosts, "--", "sh", "-c", script]).current_dir(folder.root());
+    let expected: String = (0..20).map(|id| format!("[{id}] welcome, all\n")).collect();
+    assert_eq!(sorted(&run(&mut command)), sorted(&expected));
+}
+
+#[test]
+fn failed_logins_make_way_for_the_others_or_end_the_job() {
+    for (options, all_are_tried) in [(&["--keep-going"][..], true), (&[], false)] {
+        let mut command = Command::new(TOLLFREE);
+        let hosts = ["127.0.0.1"; 200].join(",");
+        command.args(["launch", "--ssh", "sh -c 'echo tried; exit 255'", "--hosts", &hosts]).args(options);
+        let (status, output) = Process::start(command.args(["--", "true"])).wait();
+        assert_eq!((status.code(), output.lines().count() == 200), (Some(255), all_are_tried));
+    }
+}
+
+#[test]
 fn mistakes_are_explained() {
     for (hosts, options, status, words) in [
         (",", &[][..], 125, "--hosts: there is no host"),

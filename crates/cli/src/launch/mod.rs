@@ -4,10 +4,12 @@
 
 mod hosts;
 mod job;
+mod logins;
 mod options;
 mod output;
 mod script;
 
+use std::collections::HashMap;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
 use std::sync::mpsc;
@@ -18,8 +20,16 @@ pub use options::Options;
 use crate::failure::{self, Failure};
 use hosts::Host;
 use job::Job;
+use logins::Logins;
 use output::Sinks;
 use script::Lifeline;
+
+/// What the threads that watch a node report.
+enum Event {
+    /// Its shell has started, or never will.
+    LoginOver,
+    Ended(u8),
+}
 
 /// Returns the status of the first node that failed, once all have ended.
 pub fn launch(options: &Options) -> Result<ExitCode, Failure> {
@@ -27,28 +37,44 @@ pub fn launch(options: &Options) -> Result<ExitCode, Failure> {
     let job = Job::new(options, &hosts).map_err(Failure::own)?;
     crate::descriptors::raise_limit();
     let sinks = Sinks::open(options.output.as_deref(), hosts.len()).map_err(Failure::own)?;
+    let mut sinks: Vec<_> = sinks.into_iter().map(Some).collect();
     thread::scope(|scope| {
         // Dropping these ends the nodes, as does this process's death.
-        let (mut lifelines, mut carriers, (report, reports)) = (Vec::new(), Vec::new(), mpsc::channel());
-        for (id, (host, sinks)) in hosts.iter().zip(sinks).enumerate() {
-            let cannot_start = |error| Failure::own(format!("cannot start node {id} on {host}: {error}"));
-            let (mut ssh, report) = (connect(&options.ssh, host).map_err(cannot_start)?, report.clone());
-            lifelines.push(Lifeline::feed(&mut ssh, job.script(id)).map_err(cannot_start)?);
-            carriers.extend(sinks.gather(scope, &mut ssh).map_err(cannot_start)?);
-            let watch = move || report.send((id, ssh.wait().map_or(failure::OWN, code)));
-            thread::Builder::new().spawn_scoped(scope, watch).map_err(cannot_start)?;
-        }
-        drop(report);
-        let mut first = None;
-        for (id, status) in reports {
-            if let Some(lifeline) = lifelines.get_mut(id) {
-                lifeline.cut();
+        let mut lifelines = HashMap::new();
+        let (mut carriers, (report, reports)) = (Vec::new(), mpsc::channel());
+        let (mut logins, mut due) = Logins::plan(&hosts);
+        let (mut events_to_come, mut first) = (0, None);
+        loop {
+            for id in due.drain(..) {
+                let cannot_start = |error| Failure::own(format!("cannot start node {id} on {}: {error}", hosts[id]));
+                let mut ssh = connect(&options.ssh, &hosts[id]).map_err(cannot_start)?;
+                lifelines.insert(id, Lifeline::feed(&mut ssh, job.script(id)).map_err(cannot_start)?);
+                let (login, end) = (report.clone(), report.clone());
+                let on_login = move || drop(login.send((id, Event::LoginOver)));
+                let sinks = sinks[id].take().expect("each node starts once");
+                carriers.extend(sinks.gather(scope, &mut ssh, on_login).map_err(cannot_start)?);
+                let watch = move || end.send((id, Event::Ended(ssh.wait().map_or(failure::OWN, code))));
+                thread::Builder::new().spawn_scoped(scope, watch).map_err(cannot_start)?;
+                events_to_come += 2;
             }
-            if status != 0 && (first.is_none() || options.keep_going) {
-                let culprit = if status == 255 { ", which ssh gives for its own failures" } else { "" };
-                failure::warn(format!("node {id} on {} ended with status {status}{culprit}", hosts[id]));
-                first.get_or_insert(status);
-                lifelines.retain(|_| options.keep_going);
+            if events_to_come == 0 {
+                break;
+            }
+            events_to_come -= 1;
+            match reports.recv().expect("this thread has a sender") {
+                (id, Event::LoginOver) => due.extend(logins.next_after(id)),
+                (id, Event::Ended(status)) => {
+                    lifelines.remove(&id);
+                    if status != 0 && (first.is_none() || options.keep_going) {
+                        let culprit = if status == 255 { ", which ssh gives for its own failures" } else { "" };
+                        failure::warn(format!("node {id} on {} ended with status {status}{culprit}", hosts[id]));
+                        first.get_or_insert(status);
+                        if !options.keep_going {
+                            lifelines.clear();
+                            logins.cancel();
+                        }
+                    }
+                }
             }
         }
         let is_whole = carriers.into_iter().all(|carrier| carrier.join().unwrap_or(false));

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::Child;
 use std::thread::{self, Scope, ScopedJoinHandle};
 
+use super::script::GREETING;
 use crate::failure;
 
 /// A longer line is printed in parts.
@@ -30,14 +31,36 @@ impl Sinks {
     }
 
     /// Starts copying. If a sink fails, the node's next writes there fail too, and its thread returns false.
-    pub fn gather<'a>(self, scope: &'a Scope<'a, '_>, ssh: &mut Child) -> io::Result<[ScopedJoinHandle<'a, bool>; 2]> {
+    ///
+    /// `on_login` is called once the node's shell has started, or its output has ended.
+    pub fn gather<'a>(
+        self,
+        scope: &'a Scope<'a, '_>,
+        ssh: &mut Child,
+        on_login: impl FnOnce() + Send + 'a,
+    ) -> io::Result<[ScopedJoinHandle<'a, bool>; 2]> {
         let Self { id, files: [out, err] } = self;
         let (stdout, stderr) = ssh.stdout.take().zip(ssh.stderr.take()).expect("they are piped");
         Ok([
-            thread::Builder::new().spawn_scoped(scope, move || carry(id, stdout, out, io::stdout()))?,
+            thread::Builder::new()
+                .spawn_scoped(scope, move || carry(id, without_greeting(stdout, on_login), out, io::stdout()))?,
             thread::Builder::new().spawn_scoped(scope, move || carry(id, stderr, err, io::stderr()))?,
         ])
     }
+}
+
+/// Waits for the greeting. What the login shell's own start-up files printed before it stays in the output.
+fn without_greeting(source: impl Read, on_login: impl FnOnce()) -> impl Read {
+    let (mut source, mut earlier) = (BufReader::new(source), Vec::new());
+    // A failure to read comes up again when the rest is copied.
+    while let Ok(1..) = source.by_ref().take(LONGEST - earlier.len() as u64).read_until(b'\n', &mut earlier) {
+        if let Some(before) = earlier.trim_ascii_end().strip_suffix(GREETING) {
+            earlier.truncate(before.len());
+            break;
+        }
+    }
+    on_login();
+    io::Cursor::new(earlier).chain(source)
 }
 
 fn carry(id: usize, mut source: impl Read, file: Option<File>, shared: impl Write) -> bool {

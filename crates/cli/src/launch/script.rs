@@ -26,11 +26,14 @@ exec 3<&-
 trap : TERM
 ";
 
+/// The line that a node's shell prints first, to say that its login is over. It is taken out of the node's output.
+pub const GREETING: &[u8] = b"tollfree: the node's shell has started";
+
 /// The braces make the shell read all of it before it runs any.
 pub fn write<'a>(dir: &Path, variables: impl Iterator<Item = &'a (String, OsString)>, command: &[OsString]) -> Vec<u8> {
     // With `./` before it, a relative path is neither an option nor looked for on CDPATH.
     let dir = quote(Path::new(".").join(dir).as_os_str());
-    let mut script = [b"{\ncd ", &dir[..], b" || exit 125\n", WATCHER.as_bytes()].concat();
+    let mut script = [b"{\necho \"", GREETING, b"\"\ncd ", &dir[..], b" || exit 125\n", WATCHER.as_bytes()].concat();
     // These stay outside the subshell, whose whole text bash prints if a signal ends it.
     for (name, value) in variables {
         script.extend([b"export ", name.as_bytes(), b"=", &quote(value), b"\n"].concat());
@@ -41,8 +44,10 @@ pub fn write<'a>(dir: &Path, variables: impl Iterator<Item = &'a (String, OsStri
     script
 }
 
-/// Holds a node's standard input open until it is cut or dropped.
-pub struct Lifeline(Option<mpsc::Sender<()>>);
+/// Holds a node's standard input open until it is dropped.
+pub struct Lifeline {
+    _line: mpsc::Sender<()>,
+}
 
 impl Lifeline {
     /// Sends the script from a thread, since a long one waits for its host to answer.
@@ -50,10 +55,6 @@ impl Lifeline {
         let (mut input, (line, is_cut)) = (ssh.stdin.take().expect("it is piped"), mpsc::channel());
         // If the write fails, ssh has ended, and its status says why.
         thread::Builder::new().spawn(move || input.write_all(&script).map(|()| is_cut.recv()))?;
-        Ok(Self(Some(line)))
-    }
-
-    pub fn cut(&mut self) {
-        self.0 = None;
+        Ok(Self { _line: line })
     }
 }
