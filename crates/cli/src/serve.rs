@@ -37,6 +37,10 @@ pub struct Options {
     /// Let cluster wait up to 4 ms for N calls to complete together [default: follow the load]
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = count)]
     batch: Option<NonZero<usize>>,
+
+    /// Also serve names that start with a dot, such as .git and .env; .well-known is always served
+    #[arg(long)]
+    dotfiles: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -53,7 +57,7 @@ enum Model {
 
 /// Returns once a signal has stopped the server.
 pub fn serve(options: &Options) -> Result<(), Failure> {
-    let &Options { ref folder, listen, model, threads, batch } = options;
+    let &Options { ref folder, listen, model, threads, batch, dotfiles } = options;
     if batch.is_some() && model != Model::Cluster {
         return Err(Failure::own("--batch applies only to --model cluster"));
     }
@@ -66,7 +70,7 @@ pub fn serve(options: &Options) -> Result<(), Failure> {
     // If it cannot be raised, the server fits itself to it.
     crate::descriptors::raise_limit();
 
-    let server = Server::bind(folder, Config { listen, model, threads, batch, ..Config::default() });
+    let server = Server::bind(folder, Config { listen, model, threads, batch, dotfiles, ..Config::default() });
     let server = server.map_err(Failure::own)?;
     stop_on_signals(server.stopper()).map_err(|error| Failure::own(format!("cannot watch for signals: {error}")))?;
     // Serving does not depend on anyone reading this.

@@ -27,11 +27,15 @@ impl Server {
     }
 
     fn start_with(command: &mut Command, model: &str) -> Self {
+        Self::start_with_options(command, model, &[])
+    }
+
+    fn start_with_options(command: &mut Command, model: &str, options: &[&str]) -> Self {
         println!("model {model}");
         let folder = Scratch::new();
         folder.write("page", "hello");
         File::create(folder.path("huge")).unwrap().set_len(HUGE).unwrap();
-        command.arg("serve").arg(folder.root()).args(["--listen", "0", "--model", model]);
+        command.arg("serve").arg(folder.root()).args(["--listen", "0", "--model", model]).args(options);
         let mut process = Process::start(command.args(["--threads", if model == "thread" { "500" } else { "2" }]));
         let port = process.line().split_once(" at http://127.0.0.1:").unwrap().1.trim_end_matches('/').to_owned();
         Self { process, address: format!("127.0.0.1:{port}"), folder }
@@ -202,6 +206,15 @@ fn a_file_that_may_not_be_read_is_forbidden() {
         let server = Server::start_with(command.args(["--no-new-privs", TOLLFREE]), model);
         fs::set_permissions(server.folder.path("page"), Permissions::from_mode(0o000)).unwrap();
         assert!(response(ask(server.connect(), "page")).starts_with("HTTP/1.1 403 "));
+    }
+}
+
+#[test]
+fn dot_files_need_their_option() {
+    for (options, status) in [(&[][..], "404"), (&["--dotfiles"], "200")] {
+        let server = Server::start_with_options(&mut Command::new(TOLLFREE), "cluster", options);
+        server.folder.write(".env", "secret");
+        assert_eq!(&response(ask(server.connect(), ".env"))[9..12], status);
     }
 }
 

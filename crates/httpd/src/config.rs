@@ -30,6 +30,8 @@ pub struct Config {
     pub threads: Option<NonZero<usize>>,
     /// Makes `Cluster` wait for this many calls to complete, instead of following the load.
     pub batch: Option<NonZero<usize>>,
+    /// Whether names that start with a dot are served. `.well-known` always is.
+    pub dotfiles: bool,
     /// How long clients may take.
     pub timeouts: Timeouts,
 }
@@ -41,7 +43,7 @@ pub struct Timeouts {
     pub request: Duration,
     /// Between a response and the next request.
     pub idle: Duration,
-    /// For the socket to take the next part of a response.
+    /// For a client to read any more of a response. One whose reads cannot be seen gets longer.
     pub response: Duration,
     /// For a client to close, once it has been told that no more will be answered.
     pub linger: Duration,
@@ -64,7 +66,14 @@ impl Config {
 impl Default for Config {
     fn default() -> Self {
         let listen = (Ipv4Addr::LOCALHOST, 8080).into();
-        Self { listen, model: Model::default(), threads: None, batch: None, timeouts: Timeouts::default() }
+        Self {
+            listen,
+            model: Model::default(),
+            threads: None,
+            batch: None,
+            dotfiles: false,
+            timeouts: Timeouts::default(),
+        }
     }
 }
 

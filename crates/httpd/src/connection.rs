@@ -1,15 +1,12 @@
 //! Moves bytes between one socket and its session. Every model runs this code; they differ in who waits.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::Shutdown;
-use std::os::fd::AsFd;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
-use socket2::SockRef;
-
 use crate::http::{Awaited, Session, Step};
 use crate::models::Shared;
+use crate::socket::Socket;
 use crate::warden::Seat;
 
 /// The most parts of responses that are sent in one turn, so that a fast download cannot keep others waiting.
@@ -30,7 +27,7 @@ pub struct Connection<S> {
     session: Session,
 }
 
-impl<S: AsFd + Send + Sync + 'static> Connection<S>
+impl<S: Socket> Connection<S>
 where
     for<'a> &'a S: Read + Write,
 {
@@ -75,9 +72,10 @@ where
                     }
                     let Some(count) = unless_deferred(socket.write(bytes))? else { return Ok(Need::Room) };
                     self.session.sent(count);
+                    seat.count_written(count);
                     sends += 1;
                 }
-                Step::EndOutput => SockRef::from(socket).shutdown(Shutdown::Write)?,
+                Step::EndOutput => socket.end_output()?,
                 Step::Close => return Ok(Need::Nothing),
             }
         }

@@ -6,6 +6,7 @@
 //! http        bytes in, bytes out: parsing, conditions, ranges, responses
 //! files       what a path names inside the folder, and a short-lived cache of that
 //! warden      time limits and graceful shutdown, for every model alike
+//! progress    whether a client is slow or has stopped, from the queues that `sock_diag` shows
 //! ```
 //!
 //! `docs/reference/serve.md` describes what a client sees.
@@ -20,7 +21,10 @@ mod files;
 mod http;
 mod listen;
 mod models;
+mod progress;
 mod server;
+mod sock_diag;
+mod socket;
 mod warden;
 
 pub use config::{Config, Model, Timeouts};

@@ -31,6 +31,7 @@ impl Server {
     /// Checks `folder` and starts to listen. The number of connections is fitted to the present descriptor limit.
     pub fn bind(folder: &Path, config: Config) -> io::Result<Self> {
         let site = Site::new(folder).map_err(while_trying(format_args!("serve '{}'", folder.display())))?;
+        let site = site.with_dotfiles(config.dotfiles);
         let loops = if matches!(config.model, Model::Cluster | Model::Async) { config.threads() } else { 1 };
         let listeners = listen::bind(config.listen, loops);
         let listeners = listeners.map_err(while_trying(format_args!("listen on {}", config.listen)))?;
@@ -38,7 +39,9 @@ impl Server {
         let most = most.min(affordable_connections(loops));
         grow_descriptor_table(&listeners[0], most);
         let acceptors = models::acceptors(most, loops);
-        let warden = Arc::new(Warden::new(config.timeouts, (most + 1).saturating_sub(acceptors * loops).max(1)));
+        let capacity = (most + 1).saturating_sub(acceptors * loops).max(1);
+        let senders = if config.model == Model::Pool { config.threads() } else { capacity };
+        let warden = Arc::new(Warden::new(config.timeouts, capacity, senders));
         let group = models::cluster::group(loops, config.batch);
         Ok(Self { config, shared: Arc::new(Shared { site, warden, acceptors }), listeners, group })
     }

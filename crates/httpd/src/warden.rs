@@ -3,12 +3,12 @@
 //! A connection notes in its [`Seat`] what it waits for and until when, which costs one store. The warden's thread
 //! walks the seats now and then, and calls `shutdown` on a socket that is overdue. That ends any kind of wait: a
 //! blocked thread, a call in a ring, an entry in an epoll set. So no model has timers of its own. A stop works the same
-//! way, on the listeners first.
+//! way, on the listeners first. A connection whose client is still reading a response is never overdue: see `progress`.
 //!
 //! Every atomic here is relaxed, because none publishes other memory. A stale read is put right on the next round.
 
 use std::net::{Shutdown, TcpListener};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -17,10 +17,14 @@ use slab::Slab;
 use socket2::SockRef;
 
 use crate::http::Awaited;
+use crate::progress::{Progress, Stall};
+use crate::socket::Socket;
 use crate::{Timeouts, clock};
 
 /// The time between rounds once the server is stopping.
 const BRISK: Duration = Duration::from_millis(10);
+/// How often a slow client's progress is looked at, within the time limit for a response.
+const LOOKS_PER_LIMIT: u64 = 20;
 
 /// How far a server is from its end. It only moves forward.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -34,12 +38,35 @@ pub enum Stage {
 pub struct Warden {
     timeouts: Timeouts,
     capacity: usize,
-    seats: Mutex<Slab<Arc<Seat<dyn AsFd + Send + Sync>>>>,
+    /// The most connections that can wait for room at once without holding up others.
+    senders: usize,
+    seats: Mutex<Slab<Watched>>,
     stage: Mutex<Stage>,
     advanced: Condvar,
     /// Copies of what the locks hold, for every request to read.
     taken: AtomicUsize,
     stopping: AtomicBool,
+}
+
+struct Watched {
+    seat: Arc<Seat<dyn Socket>>,
+    slow: Option<SlowClient>,
+}
+
+/// What is known of a client that has been slow to take a response.
+struct SlowClient {
+    /// The seat's count when this was first seen. A further write is progress, and starts afresh.
+    written: u64,
+    next_look: u64,
+    stall: Stall,
+}
+
+/// Where a connection's output stands.
+#[derive(PartialEq)]
+enum Output {
+    Delivered,
+    Moving,
+    Stalled,
 }
 
 /// The part of a connection that the warden can reach.
@@ -48,13 +75,24 @@ pub struct Seat<S: ?Sized> {
     /// The deadline in milliseconds, above a byte that holds the `Awaited`.
     wait: AtomicU64,
     overdue: AtomicBool,
+    /// The bytes that the socket has taken.
+    written: AtomicU64,
     pub socket: S,
 }
 
 impl Warden {
-    pub fn new(timeouts: Timeouts, capacity: usize) -> Self {
+    pub fn new(timeouts: Timeouts, capacity: usize, senders: usize) -> Self {
         let (stage, advanced) = (Mutex::new(Stage::Serving), Condvar::new());
-        Self { timeouts, capacity, seats: Mutex::default(), stage, advanced, taken: 0.into(), stopping: false.into() }
+        Self {
+            timeouts,
+            capacity,
+            senders,
+            seats: Mutex::default(),
+            stage,
+            advanced,
+            taken: 0.into(),
+            stopping: false.into(),
+        }
     }
 
     pub fn is_full(&self) -> bool {
@@ -66,11 +104,11 @@ impl Warden {
     }
 
     /// Watches `socket` until it is released.
-    pub fn admit<S: AsFd + Send + Sync + 'static>(&self, socket: S) -> Arc<Seat<S>> {
+    pub fn admit<S: Socket>(&self, socket: S) -> Arc<Seat<S>> {
         let wait = self.wait_for(Awaited::FirstRequest).into();
         let mut seats = lock(&self.seats);
-        let seat = Arc::new(Seat { key: seats.vacant_key(), wait, overdue: false.into(), socket });
-        seats.insert(seat.clone());
+        let seat = Arc::new(Seat { key: seats.vacant_key(), wait, overdue: false.into(), written: 0.into(), socket });
+        seats.insert(Watched { seat: seat.clone(), slow: None });
         self.taken.store(seats.len(), Relaxed);
         seat
     }
@@ -92,7 +130,9 @@ impl Warden {
         let limit = match awaited {
             Awaited::FirstRequest | Awaited::RestOfRequest => self.timeouts.request,
             Awaited::NextRequest => self.timeouts.idle,
-            Awaited::Room => self.timeouts.response,
+            // From then on, the client's progress decides.
+            Awaited::Room => self.timeouts.response / LOOKS_PER_LIMIT as u32,
+            Awaited::Delivery => Duration::ZERO,
             Awaited::Close => self.timeouts.linger,
         };
         ((clock::now() + limit).as_millis() as u64) << 8 | awaited as u64
@@ -143,23 +183,53 @@ impl Warden {
 
     fn round(&self, stage: Stage) {
         let now = clock::now().as_millis() as u64;
-        for (_, seat) in lock(&self.seats).iter() {
-            let wait = seat.wait.load(Relaxed);
+        let mut seats = lock(&self.seats);
+        let sending = seats.iter().filter(|(_, watched)| watched.seat.wait.load(Relaxed) as u8 == Awaited::Room as u8);
+        let others_wait = self.is_full() || sending.count() >= self.senders;
+        for (_, watched) in seats.iter_mut() {
+            let wait = watched.seat.wait.load(Relaxed);
             let awaits = |awaited| wait as u8 == awaited as u8;
-            let overdue = wait >> 8 < now;
-            let is_idle = awaits(Awaited::FirstRequest) || awaits(Awaited::NextRequest);
-            if stage == Stage::Cutting || (overdue && awaits(Awaited::Room)) {
-                interrupt(seat.socket.as_fd(), Shutdown::Both);
+            let is_late = wait >> 8 < now;
+            // The end of a response can still be on its way when the wait for the next request or a close runs out.
+            let output = match is_late && !awaits(Awaited::FirstRequest) && !awaits(Awaited::RestOfRequest) {
+                true => self.follow_output(watched, awaits(Awaited::Room), now, others_wait),
+                false => Output::Delivered,
+            };
+            let overdue = is_late && output == Output::Delivered;
+            let is_idle = [Awaited::FirstRequest, Awaited::NextRequest, Awaited::Delivery].into_iter().any(awaits);
+            if stage == Stage::Cutting || output == Output::Stalled {
+                interrupt(watched.seat.socket.as_fd(), Shutdown::Both);
             } else if overdue || (is_idle && stage == Stage::Draining) {
-                seat.overdue.store(overdue, Relaxed);
+                watched.seat.overdue.store(overdue, Relaxed);
                 // A request that has arrived already can still be read.
-                interrupt(seat.socket.as_fd(), Shutdown::Read);
+                interrupt(watched.seat.socket.as_fd(), Shutdown::Read);
             }
         }
+    }
+
+    fn follow_output(&self, watched: &mut Watched, awaits_room: bool, now: u64, others_wait: bool) -> Output {
+        let (limit, written) = (self.timeouts.response.as_millis() as u64, watched.seat.written.load(Relaxed));
+        watched.slow.take_if(|slow| slow.written != written);
+        if awaits_room && watched.slow.as_ref().is_some_and(|slow| now < slow.next_look) {
+            return Output::Moving;
+        }
+        let progress = Progress::of(&watched.seat.socket, written);
+        if !awaits_room && !progress.is_sending {
+            return Output::Delivered;
+        }
+        let slow = watched.slow.get_or_insert(SlowClient { written, next_look: now, stall: Stall::new(progress, now) });
+        slow.next_look = now + limit / LOOKS_PER_LIMIT;
+        slow.stall.observe(progress, now);
+        if slow.stall.is_too_long(now, limit, others_wait) { Output::Stalled } else { Output::Moving }
     }
 }
 
 impl<S> Seat<S> {
+    /// Only the thread that has the connection calls this, so it needs no atomic addition.
+    pub fn count_written(&self, count: usize) {
+        self.written.store(self.written.load(Relaxed) + count as u64, Relaxed);
+    }
+
     /// Whether the warden has ended a wait for input because it took too long.
     pub fn is_overdue(&self) -> bool {
         self.overdue.load(Relaxed)

@@ -2,6 +2,8 @@
 //!
 //! No path is checked and then opened, so swapping a folder for a link at the right moment gains nothing. Either the
 //! kernel confines the whole lookup (`openat2`), or each step is taken from a descriptor and follows no link.
+//!
+//! Dot files count as outside, unless they are allowed. That holds for the names in a link's target too.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -21,35 +23,51 @@ const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEX
 /// Without `NONBLOCK`, opening a FIFO would wait for a writer.
 const FILE: OFlags = OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
-/// The folder's path. It is looked up each time, because a site is often replaced whole, by a rename or a new link.
-pub struct Root(PathBuf);
+pub struct Root {
+    /// It is looked up each time, because a site is often replaced whole, by a rename or a new link.
+    path: PathBuf,
+    pub allows_dotfiles: bool,
+}
 
 impl Root {
     pub fn new(folder: &Path) -> io::Result<Self> {
         // The dot makes the kernel check the right to search the folder.
         open(folder, FOLDER, Mode::empty()).and_then(|folder| openat(folder, ".", FOLDER, Mode::empty()))?;
-        Ok(Self(path::absolute(folder)?))
+        Ok(Self { path: path::absolute(folder)?, allows_dotfiles: false })
+    }
+
+    /// A path for `name` that is not confined, and so is never to be opened.
+    pub fn path_of(&self, name: &Path) -> PathBuf {
+        self.path.join(name)
     }
 
     /// What lies outside is not found. With `Reach::Memory`, no other error is final.
     pub fn open(&self, name: &Path, reach: Reach) -> io::Result<File> {
+        if name.iter().any(|step| self.hides(step)) {
+            return Err(ErrorKind::NotFound.into());
+        }
         if reach == Reach::Disk {
             return self.walk(name).map(File::from);
         }
         // `CACHED` came with Linux 5.12. On older kernels, and where a sandbox refuses `openat2`, all go the other way.
-        let root = openat2(CWD, &self.0, FOLDER, Mode::empty(), ResolveFlags::CACHED)?;
-        let confined = ResolveFlags::CACHED | ResolveFlags::BENEATH | ResolveFlags::NO_MAGICLINKS;
+        let root = openat2(CWD, &self.path, FOLDER, Mode::empty(), ResolveFlags::CACHED)?;
+        // The kernel would follow a link to a dot file, so links are left to the walk.
+        let links = if self.allows_dotfiles { ResolveFlags::NO_MAGICLINKS } else { ResolveFlags::NO_SYMLINKS };
+        let confined = ResolveFlags::CACHED | ResolveFlags::BENEATH | links;
         Ok(openat2(root, name, FILE, Mode::empty(), confined)?.into())
     }
 
     /// Unlike the kernel's confined lookup, this can follow an absolute link to a place inside the folder.
     fn walk(&self, name: &Path) -> io::Result<OwnedFd> {
-        let root = open(&self.0, FOLDER, Mode::empty())?;
+        let root = open(&self.path, FOLDER, Mode::empty())?;
         let (mut entered, mut ahead, mut links) = (Vec::new(), steps(name).collect::<Vec<_>>(), 0);
         while let Some(step) = ahead.pop() {
             if step == ".." {
                 entered.pop().ok_or(ErrorKind::NotFound)?;
                 continue;
+            }
+            if self.hides(&step) {
+                return Err(ErrorKind::NotFound.into());
             }
             let here = entered.last().unwrap_or(&root);
             let flags = if ahead.is_empty() { FILE } else { FOLDER };
@@ -72,9 +90,14 @@ impl Root {
         Ok(entered.pop().unwrap_or(root))
     }
 
+    /// RFC 8615 reserves `.well-known` for things that are meant to be fetched.
+    fn hides(&self, step: &OsStr) -> bool {
+        !self.allows_dotfiles && step.as_bytes().starts_with(b".") && step != ".well-known"
+    }
+
     fn relative<'a>(&self, target: &'a Path) -> io::Result<&'a Path> {
         let inside =
-            target.strip_prefix(&self.0).ok().or_else(|| target.strip_prefix(self.0.canonicalize().ok()?).ok());
+            target.strip_prefix(&self.path).ok().or_else(|| target.strip_prefix(self.path.canonicalize().ok()?).ok());
         inside.ok_or(ErrorKind::NotFound.into())
     }
 }

@@ -95,13 +95,14 @@ fn cost(key: &str, document: &Document) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::files::Reach;
+    use crate::files::{Reach, Site};
 
     fn document(len: u64) -> Arc<Document> {
         let file = tempfile::tempfile().unwrap();
         file.set_len(len).unwrap();
         let metadata = file.metadata().unwrap();
-        Document::new("page".as_ref(), file, &metadata, Reach::Disk).unwrap().into()
+        let site = Site::new("/".as_ref()).unwrap();
+        Document::new(&site, "page".as_ref(), file, &metadata, Reach::Disk).unwrap().into()
     }
 
     #[test]

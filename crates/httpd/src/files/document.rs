@@ -1,22 +1,20 @@
 //! One version of a file, ready to be sent.
 
 use std::fs::{File, Metadata};
-use std::io::{self, ErrorKind, IoSliceMut, Read};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use httpdate::HttpDate;
 use mime_guess::mime;
 use rustix::fs::{OFlags, fcntl_setfl};
-use rustix::io::{ReadWriteFlags, preadv2};
 
-use super::Reach;
-
-/// A file up to this size is read whole. A larger one is read as it is sent.
-const SMALL: u64 = 128 << 10;
+use super::dates::Identity;
+use super::snapshot::Snapshot;
+use super::version::{Version, Watch};
+use super::{Reach, Site};
 
 /// A document's *image* is its whole `200` response: the head, then the body.
 pub struct Document {
@@ -25,29 +23,41 @@ pub struct Document {
     pub tag: String,
     /// In whole seconds, as clients see it.
     pub modified: SystemTime,
+    /// Whether that second was over when the file was read, so that no later version can be modified in it.
+    pub is_date_final: bool,
     pub media_type: String,
+    pub(super) identity: Identity,
     head_len: u64,
     /// The image, or only its head if there is a `file`.
     memory: Vec<u8>,
-    file: Option<tollfree::fs::File>,
+    file: Option<(tollfree::fs::File, Watch)>,
 }
 
 impl Document {
-    pub(super) fn new(name: &Path, file: File, metadata: &Metadata, reach: Reach) -> io::Result<Self> {
-        let (len, body, file) = if metadata.len() <= SMALL {
-            let body = read_whole(&file, metadata.len(), reach)?;
-            (body.len() as u64, body, None)
-        } else {
-            // A ring would honour `O_NONBLOCK` on some file systems.
-            fcntl_setfl(&file, OFlags::empty())?;
-            (metadata.len(), Vec::new(), Some(file.into()))
+    pub(super) fn new(site: &Site, name: &Path, file: File, metadata: &Metadata, reach: Reach) -> io::Result<Self> {
+        let Snapshot { version, tag, body } = Snapshot::take(&file, Version::from_metadata(metadata), reach)?;
+        let (len, memory, file) = match body {
+            Some(body) => (body.len() as u64, body, None),
+            None => {
+                // A ring would honour `O_NONBLOCK` on some file systems.
+                fcntl_setfl(&file, OFlags::empty())?;
+                (version.len, Vec::new(), Some((file.into(), Watch::new(version, site.root.path_of(name)))))
+            }
         };
         let now = SystemTime::now();
-        let modified = UNIX_EPOCH.checked_add(Duration::from_secs(metadata.mtime().max(0) as u64));
+        let modified = UNIX_EPOCH.checked_add(Duration::from_secs(version.modified_second()));
         let modified = HttpDate::from(modified.map_or(now, |modified| modified.min(now))).into();
-        // The time of the last change cannot be set back, as that of modification is by `cp -p` and many builds.
-        let tag = format!("\"{:x}-{:x}.{:x}-{len:x}\"", metadata.mtime(), metadata.ctime(), metadata.ctime_nsec());
-        let mut document = Self { len, tag, modified, media_type: media_type(name), head_len: 0, memory: body, file };
+        let mut document = Self {
+            len,
+            identity: site.dates.note(name, &tag, modified),
+            tag,
+            modified,
+            is_date_final: modified + Duration::from_secs(1) <= now,
+            media_type: media_type(name),
+            head_len: 0,
+            memory,
+            file,
+        };
         let head = format!(
             "HTTP/1.1 200 OK\r\nDate: {}\r\n{}Content-Type: {}\r\n\
              Content-Length: {len}\r\nAccept-Ranges: bytes\r\n\r\n",
@@ -81,30 +91,26 @@ impl Document {
 
     /// The file and the place in it of the image's byte at `offset`, unless that is in memory.
     pub(super) fn on_disk(&self, offset: u64) -> Option<(&tollfree::fs::File, u64)> {
-        self.file.as_ref().zip(offset.checked_sub(self.head_len))
+        self.file.as_ref().map(|(file, _)| file).zip(offset.checked_sub(self.head_len))
     }
 
-    /// Fills `buffer` from the image. It fails if the file has shrunk.
+    /// Fails unless all that has been read from the file so far is of the version that the head describes.
+    pub(super) fn check_unchanged(&self) -> io::Result<()> {
+        self.file.as_ref().map_or(Ok(()), |(file, watch)| watch.check(file))
+    }
+
+    /// Fills `buffer` from the image. It fails if the file has changed.
     pub fn read_image(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let held = self.memory.get(offset as usize..).unwrap_or_default();
         let (front, rest) = buffer.split_at_mut(held.len().min(buffer.len()));
         front.copy_from_slice(&held[..front.len()]);
         match self.on_disk(offset + front.len() as u64) {
-            Some((file, offset)) if !rest.is_empty() => file.read_exact_at(rest, offset),
+            Some((file, offset)) if !rest.is_empty() => {
+                file.read_exact_at(rest, offset).and_then(|()| self.check_unchanged())
+            }
             _ => Ok(()),
         }
     }
-}
-
-fn read_whole(file: &File, len: u64, reach: Reach) -> io::Result<Vec<u8>> {
-    let mut body = vec![0; len as usize];
-    if reach == Reach::Disk {
-        body.clear();
-        file.take(len).read_to_end(&mut body)?;
-    } else if preadv2(file, &mut [IoSliceMut::new(&mut body)], 0, ReadWriteFlags::NOWAIT)? < len as usize {
-        return Err(ErrorKind::WouldBlock.into());
-    }
-    Ok(body)
 }
 
 /// Text is declared to be UTF-8, except in formats that state their own encoding, which this would override.

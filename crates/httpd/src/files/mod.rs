@@ -5,8 +5,11 @@
 
 mod beneath;
 mod cache;
+mod dates;
 mod document;
+mod snapshot;
 mod stream;
+mod version;
 
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
@@ -16,6 +19,7 @@ use std::sync::Arc;
 
 use beneath::Root;
 use cache::Cache;
+pub use dates::{Dates, Meaning};
 pub use document::Document;
 pub use stream::{Stream, Streams};
 
@@ -26,6 +30,7 @@ const INDEXES: [&str; 2] = ["index.html", "index.htm"];
 pub struct Site {
     root: Root,
     cache: Cache,
+    pub dates: Dates,
     pub streams: Streams,
 }
 
@@ -44,7 +49,13 @@ enum Reach {
 
 impl Site {
     pub fn new(folder: &Path) -> io::Result<Self> {
-        Ok(Self { root: Root::new(folder)?, cache: Cache::default(), streams: Streams::new() })
+        Ok(Self { root: Root::new(folder)?, cache: Cache::default(), dates: Dates::new(), streams: Streams::new() })
+    }
+
+    /// Sets whether names that start with a dot are found. By default only `.well-known` is.
+    pub fn with_dotfiles(mut self, allowed: bool) -> Self {
+        self.root.allows_dotfiles = allowed;
+        self
     }
 
     /// What was loaded under `key` a moment ago. On `None`, the caller is to load it.
@@ -84,7 +95,9 @@ impl Site {
     fn open(&self, path: &Path, reach: Reach) -> io::Result<Found> {
         let file = self.root.open(path, reach)?;
         match file.metadata()? {
-            metadata if metadata.is_file() => Ok(Found::Document(Document::new(path, file, &metadata, reach)?.into())),
+            metadata if metadata.is_file() => {
+                Ok(Found::Document(Document::new(self, path, file, &metadata, reach)?.into()))
+            }
             metadata if metadata.is_dir() => Ok(Found::Folder),
             _ => Err(ErrorKind::NotFound.into()),
         }
@@ -102,6 +115,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         std::fs::File::create(folder.path().join("large")).unwrap().set_len(1 << 20).unwrap();
         let site = Site::new(folder.path()).unwrap();
+        // This waits until the file is no longer new.
+        site.find(b"large", Reach::Disk).unwrap();
         // A mount anywhere on the machine makes the kernel give up a lookup that is under way.
         match (0..100).map(|_| site.find(b"large", Reach::Memory)).reduce(Result::or).unwrap() {
             Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::NOSYS | Errno::INVAL | Errno::PERM)) => {

@@ -27,6 +27,7 @@ pub struct Streams {
 
 pub struct Stream {
     reader: Box<Reader>,
+    document: Arc<Document>,
     _seat: Arc<()>,
 }
 
@@ -36,7 +37,7 @@ impl Streams {
     }
 
     /// `None` unless a span of the document's image is better read this way.
-    pub fn open(&self, document: &Document, span: &Range<u64>) -> Option<Stream> {
+    pub fn open(&self, document: &Arc<Document>, span: &Range<u64>) -> Option<Stream> {
         let (file, offset) = document.on_disk(span.start).filter(|_| span.end - span.start >= LEAST)?;
         let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(&document.tag);
         // This orders no other memory.
@@ -46,16 +47,16 @@ impl Streams {
         // The clone shares its position with a file that serves this request alone, and is read only at offsets.
         let mut file = file.try_clone().ok()?;
         let reader = file.seek(SeekFrom::Start(offset)).and_then(|_| Reader::new(file)).ok()?;
-        Some(Stream { reader: Box::new(reader), _seat })
+        Some(Stream { reader: Box::new(reader), document: document.clone(), _seat })
     }
 }
 
 impl Stream {
-    /// Up to `most` of the next bytes. It fails if the file has shrunk.
+    /// Up to `most` of the next bytes. It fails if the file has changed.
     pub fn peek(&mut self, most: usize) -> io::Result<&[u8]> {
         match self.reader.fill_buf()? {
             [] => Err(ErrorKind::UnexpectedEof.into()),
-            bytes => Ok(&bytes[..bytes.len().min(most)]),
+            bytes => self.document.check_unchanged().map(|()| &bytes[..bytes.len().min(most)]),
         }
     }
 

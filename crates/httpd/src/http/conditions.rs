@@ -3,7 +3,7 @@
 use httpdate::parse_http_date;
 
 use super::request::{Request, items};
-use crate::files::Document;
+use crate::files::{Dates, Document, Meaning};
 
 pub enum Verdict {
     Proceed,
@@ -11,7 +11,7 @@ pub enum Verdict {
     Failed,
 }
 
-pub fn judge(request: &Request, document: &Document) -> Verdict {
+pub fn judge(request: &Request, document: &Document, dates: &Dates) -> Verdict {
     // `None` where the field is absent. Our tags hold no comma, so splitting someone else's does no harm.
     let lists = |name, weak_too: bool| {
         let matches = |tag: &[u8]| {
@@ -19,11 +19,17 @@ pub fn judge(request: &Request, document: &Document) -> Verdict {
         };
         request.values(name).map(|list| items(list).any(matches)).reduce(|one, other| one || other)
     };
-    let unchanged_since = |name| Some(document.modified <= parse_http_date(request.only_value(name)?).ok()?);
+    // A strict comparison also fails for a date that has stood for another version.
+    let unchanged_since = |name, strict: bool| {
+        let date = parse_http_date(request.only_value(name)?).ok()?;
+        Some(document.modified <= date && !(strict && dates.meaning(date, document) == Meaning::AnotherVersion))
+    };
+    // A client that asks for a range may join it to what it has. Any other would only be refused for good.
+    let may_join = || request.values("range").next().is_some();
 
-    if lists("if-match", false).or_else(|| unchanged_since("if-unmodified-since")) == Some(false) {
+    if lists("if-match", false).or_else(|| unchanged_since("if-unmodified-since", may_join())) == Some(false) {
         Verdict::Failed
-    } else if lists("if-none-match", true).or_else(|| unchanged_since("if-modified-since")) == Some(true) {
+    } else if lists("if-none-match", true).or_else(|| unchanged_since("if-modified-since", true)) == Some(true) {
         Verdict::NotModified
     } else {
         Verdict::Proceed
@@ -31,8 +37,12 @@ pub fn judge(request: &Request, document: &Document) -> Verdict {
 }
 
 /// Whether the parts that the client has already, if it says so, come from this version of the file.
-pub fn allows_ranges(request: &Request, document: &Document) -> bool {
-    let is_current =
-        |version| version == document.tag || parse_http_date(version).is_ok_and(|at| at == document.modified);
+///
+/// That takes a strong validator (section 13.1.5). A date is one only if no two versions have had it (section 8.8.2.2).
+pub fn allows_ranges(request: &Request, document: &Document, dates: &Dates) -> bool {
+    let is_strong = |date| document.is_date_final && dates.meaning(date, document) == Meaning::OnlyThisVersion;
+    let is_current = |version| {
+        version == document.tag || parse_http_date(version).is_ok_and(|at| at == document.modified && is_strong(at))
+    };
     request.values("if-range").next().is_none() || request.only_value("if-range").is_some_and(is_current)
 }

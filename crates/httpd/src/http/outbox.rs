@@ -51,6 +51,11 @@ impl Outbox {
         held < PART as usize && self.pieces.len() < MANY_PIECES && self.pieces.iter().all(Piece::holds_no_file)
     }
 
+    /// Whether so much is queued that a slow client will not take it all into its own buffer.
+    pub fn is_long(&self) -> bool {
+        self.queued > PART
+    }
+
     pub fn push_text(&mut self, text: impl Into<Cow<'static, str>>) {
         let text = text.into();
         self.push(0..text.len() as u64, Source::Text(text));

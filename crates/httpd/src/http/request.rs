@@ -132,6 +132,16 @@ pub fn number(digits: &[u8]) -> Option<u64> {
     digits.iter().try_fold(0, append).filter(|_| !digits.is_empty())
 }
 
+/// Rewrites a request line's `HTTP/1.2` to `HTTP/1.9` as `HTTP/1.1`, and says whether it did.
+///
+/// RFC 9110, section 2.5, has such a request served as the highest minor version that is known. The parser refuses it.
+pub fn lower_minor_version(input: &mut [u8]) -> bool {
+    let third_word = input.splitn_mut(3, |&byte| byte == b' ').nth(2);
+    let Some([b'H', b'T', b'T', b'P', b'/', b'1', b'.', minor @ b'2'..=b'9', ..]) = third_word else { return false };
+    *minor = b'1';
+    true
+}
+
 fn explain(error: Error, input: &[u8]) -> Refusal {
     match error {
         Error::TooManyHeaders => Refusal::MANY_FIELDS,

@@ -12,7 +12,7 @@ use super::outbox::Outbox;
 use super::request::{After, Request};
 use super::status::Refusal;
 use super::{ranges, target};
-use crate::files::{Document, Found, Site};
+use crate::files::{Dates, Document, Found, Site};
 
 /// One response in the making.
 pub struct Response<'a> {
@@ -38,15 +38,17 @@ impl Response<'_> {
     pub fn refuse(&mut self, refusal: Refusal) {
         let fields = match refusal {
             Refusal::METHOD => "Allow: GET, HEAD\r\n",
-            Refusal::SHORTAGE => "Retry-After: 1\r\n",
+            Refusal::SHORTAGE | Refusal::CHANGING => "Retry-After: 1\r\n",
             _ => "",
         };
         self.explain(refusal.status, fields, refusal.cause);
     }
 
     fn serve(&mut self, request: &Request, site: &Site) -> Result<(), Refusal> {
-        if !matches!(request.method, "GET" | "HEAD") {
-            return Err(Refusal::METHOD);
+        match request.method {
+            "GET" | "HEAD" => {}
+            "POST" | "PUT" | "PATCH" | "DELETE" | "CONNECT" | "OPTIONS" | "TRACE" => return Err(Refusal::METHOD),
+            _ => return Err(Refusal::UNKNOWN_METHOD),
         }
         let (path, query) = target::split(request.target)?;
         let document = match site.recall(path) {
@@ -64,19 +66,19 @@ impl Response<'_> {
             }
         };
         if request.is_qualified {
-            return self.qualified(request, &document);
+            return self.qualified(request, &document, &site.dates);
         }
         self.whole(&document);
         Ok(())
     }
 
-    fn qualified(&mut self, request: &Request, document: &Arc<Document>) -> Result<(), Refusal> {
-        match conditions::judge(request, document) {
+    fn qualified(&mut self, request: &Request, document: &Arc<Document>, dates: &Dates) -> Result<(), Refusal> {
+        match conditions::judge(request, document, dates) {
             Verdict::Failed => return Err(Refusal::PRECONDITION),
             Verdict::NotModified => self.head("304 Not Modified", &document.validators()),
             Verdict::Proceed => {
                 let field = request.only_value("range");
-                let field = field.filter(|_| self.has_body && conditions::allows_ranges(request, document));
+                let field = field.filter(|_| self.has_body && conditions::allows_ranges(request, document, dates));
                 match field.and_then(|field| ranges::select(field, document.len)).as_deref() {
                     None => self.whole(document),
                     Some([]) => {

@@ -1,8 +1,8 @@
 //! One connection's requests and responses, as a state machine. Its caller does the socket's I/O.
 //!
 //! ```text
-//! Open ──last response queued──▶ Ending { linger: false } ──all sent──▶ closed
-//!                            └─▶ Ending { linger: true } ──all sent──▶ Lingering ──end of input──▶ closed
+//! Open ──last response queued──▶ Ending { linger: None } ──all sent──▶ closed
+//!                            └─▶ Ending { linger: Some } ──all sent──▶ Lingering ──end of input──▶ closed
 //! ```
 
 use std::io;
@@ -10,7 +10,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::outbox::Outbox;
-use super::request::{After, MAX_FIELDS, MAX_HEAD, Request};
+use super::request::{After, MAX_FIELDS, MAX_HEAD, Request, lower_minor_version};
 use super::response::Response;
 use super::status::Refusal;
 use crate::files::Site;
@@ -39,13 +39,15 @@ pub enum Awaited {
     Room,
     /// The client's close.
     Close,
+    /// The client's receipt of a long last response. The kernel gives up on a closed socket's slow client.
+    Delivery,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Open,
-    Ending { linger: bool },
-    Lingering,
+    Ending { linger: Option<Awaited> },
+    Lingering(Awaited),
 }
 
 pub struct Session {
@@ -74,13 +76,13 @@ impl Session {
         }
         Ok(match self.state {
             State::Open => self.ask_for_input(),
-            State::Ending { linger: false } => Step::Close,
-            State::Ending { linger: true } => {
-                self.state = State::Lingering;
+            State::Ending { linger: None } => Step::Close,
+            State::Ending { linger: Some(awaited) } => {
+                self.state = State::Lingering(awaited);
                 self.input.resize(MAX_HEAD, 0);
                 Step::EndOutput
             }
-            State::Lingering => Step::Receive(&mut self.input, Awaited::Close),
+            State::Lingering(awaited) => Step::Receive(&mut self.input, awaited),
         })
     }
 
@@ -91,7 +93,7 @@ impl Session {
         } else if self.state == State::Open && !self.unread.is_empty() {
             self.give_up(if overdue { Refusal::TIMEOUT } else { Refusal::malformed("the request is cut short") });
         } else {
-            self.state = State::Ending { linger: false };
+            self.state = State::Ending { linger: None };
         }
     }
 
@@ -116,11 +118,18 @@ impl Session {
                 (self.to_skip, self.has_answered) = (request.body_len, true);
                 self.state = match after {
                     After::Persist | After::KeepAlive => State::Open,
-                    After::Close => State::Ending { linger: !self.unread.is_empty() || self.is_input_full() },
-                    After::Linger => State::Ending { linger: true },
+                    After::Close if self.unread.is_empty() && !self.is_input_full() => {
+                        State::Ending { linger: self.outbox.is_long().then_some(Awaited::Delivery) }
+                    }
+                    After::Close | After::Linger => State::Ending { linger: Some(Awaited::Close) },
                 };
             }
-            Err(refusal) => self.give_up(refusal),
+            Err(refusal) => {
+                // A request that has been rewritten is parsed again by the next call.
+                if !lower_minor_version(&mut self.input[self.unread.clone()]) {
+                    self.give_up(refusal);
+                }
+            }
         }
         true
     }
@@ -136,7 +145,7 @@ impl Session {
     fn give_up(&mut self, refusal: Refusal) {
         let has_body = !self.input[self.unread.clone()].starts_with(b"HEAD ");
         Response { outbox: &mut self.outbox, after: After::Linger, has_body }.refuse(refusal);
-        self.state = State::Ending { linger: true };
+        self.state = State::Ending { linger: Some(Awaited::Close) };
     }
 
     /// Whether the last read may have left something in the socket.

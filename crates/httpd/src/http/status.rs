@@ -24,8 +24,10 @@ impl Refusal {
     pub const LONG_HEAD: Self = Self::new("431 Request Header Fields Too Large", "the request's head is over 16 KiB");
     pub const MANY_FIELDS: Self = Self::new(Self::LONG_HEAD.status, "there are over 100 header fields");
     pub const UNREADABLE: Self = Self::new("500 Internal Server Error", "the file could not be read");
+    pub const UNKNOWN_METHOD: Self = Self::new("501 Not Implemented", Self::METHOD.cause);
     pub const SHORTAGE: Self = Self::new("503 Service Unavailable", "the server is out of descriptors or memory");
-    pub const VERSION: Self = Self::new("505 HTTP Version Not Supported", "only HTTP/1.0 and HTTP/1.1 are served");
+    pub const CHANGING: Self = Self::new(Self::SHORTAGE.status, "the file is being written");
+    pub const VERSION: Self = Self::new("505 HTTP Version Not Supported", "only HTTP/1 is served");
 
     const fn new(status: &'static str, cause: &'static str) -> Self {
         Self { status, cause }
@@ -44,6 +46,7 @@ impl From<io::Error> for Refusal {
             // A loop of links, a socket, or a device with no driver.
             (_, Some(Errno::LOOP | Errno::NXIO | Errno::NODEV)) => Self::NOT_FOUND,
             (ErrorKind::PermissionDenied, _) => Self::FORBIDDEN,
+            (ErrorKind::ResourceBusy, _) => Self::CHANGING,
             (_, Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::AGAIN)) => Self::SHORTAGE,
             _ => Self::UNREADABLE,
         }

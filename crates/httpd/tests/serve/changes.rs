@@ -1,6 +1,9 @@
 //! Files that change while they are served.
 
 use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
@@ -16,6 +19,9 @@ on_every_model!(
     the_whole_folder_may_be_replaced,
     a_file_that_shrinks_in_mid_download_ends_the_connection,
     a_file_that_is_replaced_in_mid_download_arrives_as_it_was,
+    a_write_in_mid_download_ends_it_before_any_new_byte,
+    a_file_that_is_rewritten_all_the_time_never_arrives_mixed,
+    a_small_file_that_grows_all_the_time_is_still_served,
 );
 
 fn every_kind_of_change_shows_after_a_second(model: Model) {
@@ -77,8 +83,90 @@ fn a_file_that_shrinks_in_mid_download_ends_the_connection(model: Model) {
 
 fn a_file_that_is_replaced_in_mid_download_arrives_as_it_was(model: Model) {
     let server = Fixture::new(model);
-    let mut client = server.stalled_download();
-    fs::rename(server.path("page.txt"), server.path("huge")).unwrap();
-    client.socket().shutdown(std::net::Shutdown::Write).unwrap();
-    assert_eq!(client.rest().unwrap(), HUGE);
+    let (huge, other) = (server.path("huge"), server.path("other"));
+    let changes: [&dyn Fn() -> std::io::Result<()>; 4] = [
+        &|| fs::rename(server.path("page.txt"), &huge),
+        &|| fs::rename(&huge, &other),
+        &|| fs::hard_link(&huge, server.path("backup")),
+        &|| fs::remove_file(&huge),
+    ];
+    for change in changes {
+        let mut client = server.stalled_download();
+        change().unwrap();
+        client.socket().shutdown(std::net::Shutdown::Write).unwrap();
+        assert_eq!(client.rest().unwrap(), HUGE);
+    }
+}
+
+fn a_write_in_mid_download_ends_it_before_any_new_byte(model: Model) {
+    const NEW: u8 = 0xff;
+    fn overwrite(path: &Path) {
+        File::options().write(true).open(path).unwrap().write_all_at(&[NEW; 4096], 30 << 20).unwrap();
+    }
+    fn disguised(path: &Path) {
+        let modified = path.metadata().unwrap().modified().unwrap();
+        overwrite(path);
+        File::open(path).unwrap().set_modified(modified).unwrap();
+    }
+    fn then_removed(path: &Path) {
+        overwrite(path);
+        fs::remove_file(path).unwrap();
+    }
+    let server = Fixture::new(model);
+    // The first is read by a file stream, and the others in parts.
+    for range in ["", "Range: bytes=1000-32000000\r\n", "Range: bytes=0-9999999,31000000-32000000\r\n"] {
+        for change in [overwrite, disguised, then_removed] {
+            File::create(server.path("huge")).unwrap().set_len(HUGE).unwrap();
+            let mut client = server.connect();
+            let head = client.send(format!("GET /huge HTTP/1.1\r\nHost: test\r\n{range}\r\n")).head();
+            let promised = head.field("content-length").parse().unwrap();
+            change(&server.path("huge"));
+            let body = client.take(promised);
+            assert!((body.len() as u64) < promised && !body.contains(&NEW), "{} bytes for {range:?}", body.len());
+        }
+    }
+}
+
+/// Each version is one byte repeated, and is made by one write, so a reader can meet a write that is under way.
+fn a_file_that_is_rewritten_all_the_time_never_arrives_mixed(model: Model) {
+    let server = Fixture::new(model);
+    for len in [120_000, 2_000_000] {
+        server.write("busy", vec![0; len]);
+        let file = File::options().write(true).open(server.path("busy")).unwrap();
+        thread::scope(|scope| {
+            let reader = scope.spawn(|| {
+                let (mut whole, mut spellings) = (0, 1..);
+                eventually("enough downloads have been whole", || {
+                    // Each spelling of the name is read afresh.
+                    let (mut client, slashes) = (server.connect(), "/".repeat(spellings.next().unwrap() % 4000 + 1));
+                    let response = client.send(format!("GET {slashes}busy HTTP/1.0\r\n\r\n")).take(u64::MAX);
+                    if response.starts_with(b"HTTP/1.1 200 ") && response.len() > len {
+                        let body = &response[response.len() - len..];
+                        let is_whole = response[..response.len() - len].ends_with(b"\r\n\r\n");
+                        assert!(!is_whole || body == vec![body[0]; len], "a mix of versions");
+                        whole += usize::from(is_whole);
+                    }
+                    whole == 20
+                });
+            });
+            // Bursts of writes, with pauses in which a download can finish.
+            for number in (0..=u8::MAX).cycle().take_while(|_| !reader.is_finished()) {
+                file.write_all_at(&vec![number; len], 0).unwrap();
+                thread::sleep(Duration::from_millis(if number % 64 == 0 { 40 } else { 0 }));
+            }
+        });
+    }
+}
+
+fn a_small_file_that_grows_all_the_time_is_still_served(model: Model) {
+    let server = Fixture::new(model);
+    let mut log = File::create(server.path("log")).unwrap();
+    log.write_all(b"x").unwrap();
+    thread::scope(|scope| {
+        let reader = scope.spawn(|| eventually("the log is served", || server.get("/log").body.starts_with(b"x")));
+        while !reader.is_finished() {
+            log.write_all(b"x").unwrap();
+            thread::sleep(Duration::from_millis(1));
+        }
+    });
 }

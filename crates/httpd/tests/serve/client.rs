@@ -71,6 +71,14 @@ impl Client {
         line.strip_suffix("\r\n").unwrap_or_else(|| panic!("the response ended at {line:?}")).into()
     }
 
+    /// Up to `most` bytes of a body. Fewer come only if the connection ends, in whatever way.
+    pub fn take(&mut self, most: u64) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        let outcome = self.0.by_ref().take(most).read_to_end(&mut bytes);
+        assert!(!outcome.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock), "the response hangs");
+        bytes
+    }
+
     /// How many more bytes come before an orderly close.
     pub fn rest(&mut self) -> io::Result<u64> {
         io::copy(&mut self.0, &mut io::sink())

@@ -12,6 +12,7 @@ on_every_model!(
     links_do_not_lead_outside,
     links_within_the_folder_are_followed,
     a_folder_that_turns_into_a_link_does_not_lead_outside,
+    dot_files_are_served_only_if_allowed,
 );
 
 fn dots_do_not_lead_outside(model: Model) {
@@ -80,4 +81,32 @@ fn a_folder_that_turns_into_a_link_does_not_lead_outside(model: Model) {
             renameat_with(CWD, server.path("inner"), CWD, server.path("other"), RenameFlags::EXCHANGE).unwrap();
         }
     });
+}
+
+fn dot_files_are_served_only_if_allowed(model: Model) {
+    let hidden = [".env", ".git/config", "a/.b/c", "a/.d", ".well-known/.key", ".well-known2/a", "..data/a", "..."];
+    let public = [".well-known/security.txt", "realm/.well-known/configuration", "a/b.c", "a/d."];
+    for allowed in [false, true] {
+        let server = Fixture::with(model, |config| config.dotfiles = allowed);
+        hidden.iter().chain(&public).for_each(|name| server.write(name, "text"));
+        server.write(".git/index.html", "text");
+        server.link("relative", ".env");
+        server.link("absolute", server.path(".git/config"));
+        server.link("folder", "a/.b");
+        server.link("chain", "relative");
+        server.link("a/index.html", "../.env");
+        server.link(".alias", "a/b.c");
+        let spelled = ["%2eenv", "%2Egit%2fconfig", "a%2F%2Eb/c", "/./.env", ".well-known/../.env", ".env?a", ".git/"];
+        let linked = ["relative", "absolute", "folder/c", "chain", "a/", ".alias"];
+        let missing = server.get("/missing");
+        // The second time, the kernel has every name in its cache.
+        for name in hidden.iter().chain(&spelled).chain(&linked).flat_map(|name| [name; 2]) {
+            let expected = if allowed { (200, "text") } else { missing.summary() };
+            assert_eq!(server.get(&format!("/{name}")).summary(), expected, "{name}");
+        }
+        assert_eq!(["/.git", "/folder"].map(|name| server.get(name).status), [if allowed { 301 } else { 404 }; 2]);
+        for name in public.iter().chain(&[".git/../a/b.c"]) {
+            assert_eq!(server.get(&format!("/{name}")).summary(), (200, "text"), "{name}");
+        }
+    }
 }

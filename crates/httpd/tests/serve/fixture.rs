@@ -44,6 +44,7 @@ impl Fixture {
             model,
             threads: NonZero::new(if model == Model::Thread { 1000 } else { 2 }),
             batch: None,
+            dotfiles: false,
             timeouts: Timeouts { request: never, idle: never, response: never, linger: never, grace: never },
         };
         adjust(&mut config);
