@@ -29,15 +29,20 @@ impl Server {
         Self { process, address: address.clone() }
     }
 
-    /// Runs a client and checks what it got back. It is returned still connected.
-    pub fn echo_for(&self, mut command: Command, round_trips: usize) -> Process {
-        let files = Scratch::new();
-        let (input, output) = (files.write("input", noise(bytes_in(round_trips), 0)), files.path("output"));
-        let mut client = Process::start(command.arg("client").arg(self.address.port_or_path()).args([&input, &output]));
-        assert_eq!(client.line(), "done");
-        assert_same_bytes(&output, &input);
-        client
+    /// Runs a client, as [`echo_through`] does.
+    pub fn echo_for(&self, command: Command, round_trips: usize) -> Process {
+        echo_through(&self.address, command, round_trips)
     }
+}
+
+/// Runs a client and checks what it got back. It is returned still connected.
+pub fn echo_through(address: &Address, mut command: Command, round_trips: usize) -> Process {
+    let files = Scratch::new();
+    let (input, output) = (files.write("input", noise(bytes_in(round_trips), 0)), files.path("output"));
+    let mut client = Process::start(command.arg("client").arg(address.port_or_path()).args([&input, &output]));
+    assert_eq!(client.line(), "done");
+    assert_same_bytes(&output, &input);
+    client
 }
 
 /// Runs one checked conversation, and gives the server's counters and the client's.
@@ -54,12 +59,16 @@ pub fn converse(server: Command, client: Command) -> [Counters; 2] {
     converse_at(&Address::ipv4(), server, client, BUSY)
 }
 
-/// A program gets the right answers from a copy of itself, and both ends are promoted.
+/// A program gets the right answers from a copy of itself, and both ends are promoted to the last.
 pub fn assert_promoted_with_itself(program: impl Fn() -> Command) {
-    assert_both_promoted(&converse(program(), program()));
+    assert_both_still_promoted(&converse(program(), program()));
 }
 
 pub fn assert_both_promoted([server, client]: &[Counters; 2]) {
     server.assert_promoted();
     client.assert_promoted();
+}
+
+pub fn assert_both_still_promoted(ends: &[Counters; 2]) {
+    ends.iter().for_each(Counters::assert_still_promoted);
 }

@@ -7,11 +7,13 @@
 mod support;
 
 mod echo;
+mod grpc;
 mod java;
 mod memcached;
 mod nginx;
 mod node;
 mod options;
+mod php;
 mod postgresql;
 mod python;
 mod redis;

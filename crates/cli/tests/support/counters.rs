@@ -56,6 +56,15 @@ impl Counters {
         assert!(both_ways, "not promoted both ways: {self:?}");
     }
 
+    /// An open connection is promoted now, and rings have carried most of its bytes each way.
+    #[track_caller]
+    pub fn assert_still_promoted(&self) {
+        let mostly_by_ring = |counts: &Counts| counts.ring_in > counts.kernel_in && counts.ring_out > counts.kernel_out;
+        let mut open = self.0.iter().flat_map(|snapshot| &snapshot.connections);
+        let found = open.any(|open| open.reason.is_none() && mostly_by_ring(&open.counts));
+        assert!(found, "not promoted to the end: {self:?}");
+    }
+
     /// No ring carried anything, and an open connection gives this reason.
     #[track_caller]
     pub fn assert_in_kernel(&self, reason: Reason) {

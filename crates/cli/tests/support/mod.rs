@@ -16,7 +16,7 @@ pub use address::{Address, free_port};
 pub use c_program::{CProgram, FFI, STRICT};
 pub use counters::{Counters, kernel_written};
 pub use launch::{TOLLFREE, launched, launched_by, launched_with, plain};
-pub use needs::{announce, needs, needs_root, needs_that};
+pub use needs::{TEST_PROGRAMS, announce, needs, needs_root, needs_that};
 pub use postgresql::Postgresql;
 pub use process::{Process, children, run};
 pub use scratch::{Scratch, assert_same_bytes, noise};

@@ -4,6 +4,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fs, thread};
 
+/// Where `.ci/test-programs` installs what Debian has only in older versions.
+pub const TEST_PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/programs");
+
 /// Whether these programs are all installed. If not, the test is to return: it has been reported as skipped.
 #[must_use]
 pub fn needs(programs: &[&str]) -> bool {
@@ -32,11 +35,12 @@ pub fn announce(news: &str) {
     io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
-/// Finds a program, also where Debian keeps servers, off an ordinary user's `PATH`.
+/// Finds a program, also among [`TEST_PROGRAMS`], and where Debian keeps servers, off an ordinary user's `PATH`.
 pub fn locate(program: impl AsRef<Path>) -> Option<PathBuf> {
     let postgresql =
         fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten().map(|entry| entry.path()).max();
     let path = env::var_os("PATH").unwrap_or_default();
-    let folders = postgresql.map(|version| version.join("bin")).into_iter().chain(env::split_paths(&path));
+    let prefixes = [TEST_PROGRAMS.into()].into_iter().chain(postgresql);
+    let folders = prefixes.map(|prefix: PathBuf| prefix.join("bin")).chain(env::split_paths(&path));
     folders.chain(["/usr/sbin".into()]).map(|folder| folder.join(&program)).find(|file| file.is_file())
 }

@@ -26,5 +26,10 @@ async def client(port: str, source: str, target: str) -> None:
     finish(target, echoes)
 
 
-role, *arguments = sys.argv[1:]
-asyncio.run(server(*arguments) if role == "server" else client(*arguments))
+async def main() -> None:
+    role, *arguments = sys.argv[1:]
+    await (server(*arguments) if role == "server" else client(*arguments))
+
+
+if __name__ == "__main__":
+    asyncio.run(main())
