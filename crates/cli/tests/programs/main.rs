@@ -12,6 +12,7 @@ mod java;
 mod memcached;
 mod nginx;
 mod node;
+mod one_shot;
 mod options;
 mod php;
 mod postgresql;
