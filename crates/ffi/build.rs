@@ -1,4 +1,4 @@
-//! Gives the library its soname, and the names of `tollfree.h` their versions.
+//! Gives the library its soname, its own unwinder, and its names their versions.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -10,6 +10,9 @@ fn main() {
     link_with("-Wl,-soname,libtollfree.so.1");
     // Signal handlers, fork handlers and threads of ours outlive a `dlclose`.
     link_with("-Wl,-z,nodelete");
+    // With these definitions at hand, the linker drops the `libgcc_s` that rustc asks for. See `src/unwinder.rs`.
+    link_with("-Wl,--push-state,--whole-archive,-l:libgcc_eh.a,--pop-state");
+    link_with("-Wl,--wrap=_Unwind_SetGR,--wrap=_dl_find_object");
     // rustc lists libc's names in a version script of its own, with no version, so that they stand in for any. GNU ld
     // refuses a second script beside such a one, and lld does not. Rust chooses lld unasked only since 1.90.
     if let Some(folder) = bundled_lld() {

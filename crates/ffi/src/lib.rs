@@ -43,4 +43,5 @@ mod redirect;
 mod region;
 mod rpc;
 mod settings;
+mod unwinder;
 mod work;
