@@ -6,7 +6,7 @@ use std::process::Command;
 use std::{env, fs, io};
 
 /// What the library is built from, relative to the workspace.
-const INPUTS: [&str; 11] = [
+const INPUTS: [&str; 12] = [
     "Cargo.toml",
     "Cargo.lock",
     "crates/calls",
@@ -15,6 +15,7 @@ const INPUTS: [&str; 11] = [
     "crates/interpose",
     "crates/mem",
     "crates/observe",
+    "crates/startup",
     "crates/stream",
     "crates/tollfree/Cargo.toml",
     "crates/tollfree/src",

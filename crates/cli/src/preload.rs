@@ -1,12 +1,12 @@
-//! The `LD_PRELOAD` list.
+//! The `LD_PRELOAD` list that the command sets.
 
 use std::env;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 
-/// The variable's name.
-pub const VARIABLE: &str = "LD_PRELOAD";
+pub use tollfree_startup::preload::VARIABLE;
+use tollfree_startup::preload::{entries, is_ours};
 
 /// Whether the loader would read this path as written. It splits at spaces and colons, expands `$LIB` and the like,
 /// and has no escapes.
@@ -19,12 +19,7 @@ pub fn can_express(path: &Path) -> bool {
 /// Ours goes last: it stands in for the kernel, so other wrappers must see a call first.
 pub fn list_with(library: Option<&Path>) -> OsString {
     let inherited = env::var_os(VARIABLE).unwrap_or_default();
-    let others = inherited.as_bytes().split(|byte| b" :".contains(byte)).filter(|entry| is_foreign(entry));
+    let others = entries(inherited.as_bytes()).filter(|entry| !is_ours(entry));
     let entries: Vec<_> = others.chain(library.map(|path| path.as_os_str().as_bytes())).collect();
     OsString::from_vec(entries.join(&b':'))
-}
-
-fn is_foreign(entry: &[u8]) -> bool {
-    let name = entry.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-    !entry.is_empty() && !matches!(name.strip_prefix(b"libtollfree"), Some([b'.', ..] | [b'-', b'0'..=b'9', ..]))
 }

@@ -172,6 +172,43 @@ fn nothing_that_another_user_owns_is_used() {
 }
 
 #[test]
+fn a_path_that_another_user_has_taken_since_the_launch_is_not_loaded() {
+    if has_root() {
+        // Each stands for a cleaner that removes the folder, and a stranger who puts a library in its place.
+        for taking in [
+            r#"chown -R 1234 "$folder""#,
+            r#"chown 1234 "$folder/..""#,
+            r#"mv "$folder" elsewhere && ln -s "$PWD/elsewhere" "$folder" && chown -h 1234 "$folder""#,
+        ] {
+            let machine = Machine::new();
+            let script = format!(r#"folder=${{LD_PRELOAD%/*}}; {taking}; exec cat /proc/self/maps"#);
+            let output = machine.launch().env_remove("HOME").args(["sh", "-c", &script]).output().unwrap();
+            assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+            assert!(!String::from_utf8_lossy(&output.stdout).contains("libtollfree"), "{taking}");
+        }
+    }
+}
+
+#[test]
+fn env_never_names_a_copy_in_a_shared_folder() {
+    if has_root() {
+        let machine = Machine::new();
+        chown(machine.folder("home", 0o700), Some(NOBODY), None).unwrap();
+        fs::remove_dir(machine.path("home/.cache")).unwrap();
+        let print = |home| {
+            let mut command = Command::new(machine.path("bin/tollfree"));
+            command.env_clear().env("HOME", machine.path(home)).env("TMPDIR", machine.path("tmp"));
+            command.uid(NOBODY).gid(NOBODY).arg("env").output().unwrap()
+        };
+        let printed = String::from_utf8(print("home").stdout).unwrap();
+        assert!(printed.contains(machine.path("home/.cache").to_str().unwrap()), "{printed}");
+        let refusal = print("missing");
+        assert_eq!(refusal.status.code(), Some(125));
+        assert!(String::from_utf8_lossy(&refusal.stderr).contains("tollfree install"), "{refusal:?}");
+    }
+}
+
+#[test]
 fn an_installed_copy_is_used_only_while_it_is_identical() {
     let machine = Machine::new();
     let cached = machine.library();

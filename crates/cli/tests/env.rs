@@ -51,6 +51,8 @@ fn variables(command: &mut Command) -> BTreeSet<String> {
     let all = stdout(command);
     let ours =
         all.split(|&byte| byte == 0).filter(|entry| entry.starts_with(b"TOLLFREE_") || entry.starts_with(b"LD_"));
+    // Only `run` can vouch for the seccomp filters that the program will be under.
+    let ours = ours.filter(|entry| !entry.starts_with(b"TOLLFREE_SECCOMP_FILTERS="));
     ours.map(|entry| entry.escape_ascii().to_string()).collect()
 }
 
@@ -131,7 +133,8 @@ fn json_has_a_version_and_the_same_variables() {
     let parse = |words: &[&str]| serde_json::from_slice::<Value>(&stdout(&mut installed.tollfree(words))).unwrap();
     let expected = json!({"LD_PRELOAD": installed.library(), "TOLLFREE_ONLY": listed()});
     assert_eq!(parse(&["env", "--json", "--systemd", "--only", AWKWARD]), json!({"version": 1, "variables": expected}));
-    assert!(parse(&["env", "--json"])["variables"]["TOLLFREE_SECCOMP_FILTERS"].is_string());
+    // A count of this process's seccomp filters would keep a container, which has its own, in the kernel.
+    assert_eq!(parse(&["env", "--json"])["variables"], json!({"LD_PRELOAD": installed.library()}));
 }
 
 #[test]

@@ -20,6 +20,7 @@
 mod arch;
 mod array;
 mod cancellation;
+mod child;
 mod conn;
 mod counters;
 mod descriptors;
@@ -36,6 +37,7 @@ mod quick;
 mod receive;
 mod redirect;
 mod registry;
+mod sandbox;
 mod select;
 mod send;
 mod signals;

@@ -14,7 +14,7 @@ use tollfree_stream::settings::Settings;
 use tollfree_stream::sys;
 
 use crate::table::{self, Entry};
-use crate::{counters, entry, fork, hand_back, thread};
+use crate::{counters, entry, fork, hand_back, sandbox, thread};
 
 // These order nothing: each is a single fact, so every access is relaxed.
 static ACTIVE: AtomicBool = AtomicBool::new(false);
@@ -47,7 +47,7 @@ extern "C" fn start() {
     entry::resolve_all();
     take_identity();
     match Settings::from_variables(variable) {
-        Ok(settings) if settings.off => _ = SETTINGS.set(settings),
+        Ok(settings) if settings.off || !sandbox::admits_library(&settings) => _ = SETTINGS.set(settings),
         Ok(settings) => {
             counters::switches().set_spin(settings.spin);
             let _ = SETTINGS.set(settings);
@@ -98,13 +98,11 @@ pub fn is_active() -> bool {
     ACTIVE.load(Relaxed)
 }
 
-/// Like [`is_active`], but first stops for good if a seccomp filter was installed between the launcher and this image.
+/// Like [`is_active`], but first stops for good if a seccomp filter has been installed behind the wrappers' backs.
 pub fn may_track() -> bool {
     static CHECKED: AtomicBool = AtomicBool::new(false);
-    if is_active() && !CHECKED.swap(true, Relaxed) {
-        // Whatever the filter is, it let the loader open and read files.
-        let at_launch = SETTINGS.get().and_then(|settings| settings.filters_at_launch);
-        ACTIVE.store(at_launch.is_none_or(|count| sys::seccomp_filters().is_none_or(|now| now <= count)), Relaxed);
+    if is_active() && !CHECKED.swap(true, Relaxed) && !sandbox::is_unchanged() {
+        ACTIVE.store(false, Relaxed);
     }
     is_active()
 }

@@ -12,7 +12,7 @@ use tollfree_observe::trace::Seat;
 use tollfree_stream::host::Hooks;
 use tollfree_stream::{Ringer, Stream};
 
-use crate::{arch, process, signals};
+use crate::{arch, child, process, signals};
 
 /// A thread's block. All zeros is a new one.
 ///
@@ -24,6 +24,7 @@ pub struct Thread {
     pub disturbed: AtomicBool,
     /// It has called `vfork`, so this may be the child.
     pub vforked: Cell<bool>,
+    pub child: child::Traces,
     /// Its `fork` has taken the locks.
     pub forking: Cell<bool>,
     /// It has asked for asynchronous cancellation.

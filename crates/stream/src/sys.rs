@@ -7,7 +7,6 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::{fmt, mem};
 
-use rustix::fs::{Mode, OFlags};
 use rustix::io::Result;
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
@@ -162,15 +161,6 @@ pub(crate) fn receive_descriptor(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> Re
 
 pub(crate) fn abstract_name(name: fmt::Arguments<'_>) -> Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(format(&mut [0; 64], name))
-}
-
-/// How many seccomp filters this process is under. Linux says since 5.9.
-pub fn seccomp_filters() -> Option<u32> {
-    let mut text = [0; 4096];
-    let file = rustix::fs::open(c"/proc/self/status", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    let length = rustix::io::read(file, &mut text).ok()?;
-    let count = text[..length].split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"Seccomp_filters:"))?;
-    str::from_utf8(count).ok()?.trim().parse().ok()
 }
 
 /// A message header with no address, no buffers and no control data.

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::process::{Resource, geteuid, getrlimit};
 use tempfile::NamedTempFile;
+use tollfree_startup::library::FOLDER_PREFIX;
 
 use super::trust;
 
@@ -19,7 +20,7 @@ const FILE_MODE: u32 = 0o1444;
 /// Anyone can take a name in `/tmp` first. Names are tried in a fixed order, so every launch ends at the same one.
 pub(super) fn own_folder(parent: &Path) -> io::Result<PathBuf> {
     let user = geteuid().as_raw();
-    let mut folder = parent.join(format!("tollfree-{user}"));
+    let mut folder = parent.join(format!("{FOLDER_PREFIX}{user}"));
     for taken in 1_u64.. {
         let created = match DirBuilder::new().mode(FOLDER_MODE).create(&folder) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
@@ -36,7 +37,7 @@ pub(super) fn own_folder(parent: &Path) -> io::Result<PathBuf> {
             let _ = fs::remove_dir(&folder);
             return Err(io::Error::other("its file system does not keep owners and modes"));
         }
-        folder = parent.join(format!("tollfree-{user}-{taken}"));
+        folder = parent.join(format!("{FOLDER_PREFIX}{user}-{taken}"));
     }
     Ok(folder)
 }

@@ -8,6 +8,8 @@ mod copy;
 mod trust;
 
 use std::fmt::Write;
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
@@ -19,9 +21,23 @@ pub const LIBRARY: &[u8] = include_bytes!(env!("EMBEDDED_LIBRARY"));
 const VERSIONED_NAME: &str =
     concat!("libtollfree-", env!("CARGO_PKG_VERSION"), "-", env!("EMBEDDED_LIBRARY_HASH"), ".so");
 
-/// The path of a copy of the library that is fit for `LD_PRELOAD`.
+/// The path of a copy of the library that is fit for `LD_PRELOAD`. It may lie in a temporary folder, so its owner must be
+/// checked before each `exec`, as the library does.
 pub fn library() -> io::Result<PathBuf> {
-    deliver(Audience::Everyone).or_else(|_| deliver(Audience::ThisUser))
+    let mut parents: Vec<_> = cache_folder().into_iter().chain(absolute_path("TMPDIR")).collect();
+    parents.extend(["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from));
+    parents.dedup();
+    deliver(&parents, "Set TMPDIR to a folder that you can write and others cannot.")
+}
+
+/// As [`library`], but not in a shared folder, where another user could take the copy's name once it has been removed.
+pub fn lasting_library() -> io::Result<PathBuf> {
+    // A new account has no cache folder yet. If it cannot be made, it is refused below with the reason.
+    let cache = cache_folder().inspect(|folder| _ = DirBuilder::new().mode(0o700).create(folder));
+    let mut parents: Vec<_> =
+        [cache, Some("/var/cache".into()), absolute_path("XDG_RUNTIME_DIR")].into_iter().flatten().collect();
+    parents.retain(|parent| !parent.metadata().is_ok_and(|folder| trust::lets_others_write(&folder)));
+    deliver(&parents, "Run `tollfree install`, or set XDG_CACHE_HOME to a folder that you can write and others cannot.")
 }
 
 /// The path of an installed copy that every user can load, for a setting that outlasts temporary folders.
@@ -44,20 +60,22 @@ pub fn fit_for_everyone(path: &Path) -> io::Result<PathBuf> {
     if copy::holds(&path, LIBRARY) { Ok(path) } else { Err(io::Error::other("it is from another build")) }
 }
 
-fn deliver(audience: Audience) -> io::Result<PathBuf> {
-    if let Some(path) = installed_paths().find_map(|path| identical_copy(&path, audience)) {
-        return Ok(path);
-    }
+/// Finds an installed copy, or keeps one under the first of `parents` that is fit.
+fn deliver(parents: &[PathBuf], advice: &str) -> io::Result<PathBuf> {
     let mut refusals = String::new();
-    for parent in parent_folders() {
-        match own_copy(&parent, audience) {
-            Ok(path) => return Ok(path),
-            Err(error) => _ = write!(refusals, "\n  {}: {error}", parent.display()),
+    for audience in [Audience::Everyone, Audience::ThisUser] {
+        if let Some(path) = installed_paths().find_map(|path| identical_copy(&path, audience)) {
+            return Ok(path);
+        }
+        refusals.clear();
+        for parent in parents {
+            match own_copy(parent, audience) {
+                Ok(path) => return Ok(path),
+                Err(error) => _ = write!(refusals, "\n  {}: {error}", parent.display()),
+            }
         }
     }
-    Err(io::Error::other(format!(
-        "found no place for libtollfree.so:{refusals}\nSet TMPDIR to a folder that you can write and others cannot."
-    )))
+    Err(io::Error::other(format!("found no place for libtollfree.so:{refusals}\n{advice}")))
 }
 
 fn installed_paths() -> impl Iterator<Item = PathBuf> {
@@ -66,13 +84,12 @@ fn installed_paths() -> impl Iterator<Item = PathBuf> {
     nearby.chain(["/usr/local/lib", "/usr/lib"].map(PathBuf::from)).map(|folder| folder.join("libtollfree.so"))
 }
 
-fn parent_folders() -> Vec<PathBuf> {
-    let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let cache = absolute("XDG_CACHE_HOME").or_else(|| Some(absolute("HOME")?.join(".cache")));
-    let mut folders: Vec<_> = cache.into_iter().chain(absolute("TMPDIR")).collect();
-    folders.extend(["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from));
-    folders.dedup();
-    folders
+fn cache_folder() -> Option<PathBuf> {
+    absolute_path("XDG_CACHE_HOME").or_else(|| Some(absolute_path("HOME")?.join(".cache")))
+}
+
+fn absolute_path(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
 }
 
 fn identical_copy(path: &Path, audience: Audience) -> Option<PathBuf> {

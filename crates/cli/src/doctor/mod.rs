@@ -15,7 +15,6 @@ use serde_json::{Value, json};
 
 use self::causes::{Cause, Finding};
 use self::probes::Delays;
-pub use self::program::is_musl;
 use crate::failure::Failure;
 use crate::inspect::{self, Sample, Target};
 use crate::text::{self, printable};

@@ -3,23 +3,31 @@
 use std::collections::HashMap;
 use std::ffi::CString;
 use std::fs;
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Instant;
 
 use procfs::process::{LimitValue, Process};
 use rustix::net::{AddressFamily, SocketType, netlink, socket};
 use tollfree_mem::quota;
+use tollfree_startup::seccomp::Filters;
 use tollfree_stream::settings::Settings;
 
 use super::causes::{Cause, Finding};
 use super::program;
 use crate::inspect::{self, Target};
+use crate::run;
 
 /// What would hinder a program that was started from here.
 pub fn surroundings() -> impl Iterator<Item = Finding> {
     let refusal = socket(AddressFamily::NETLINK, SocketType::DGRAM, Some(netlink::SOCK_DIAG)).err();
     let netlink = refusal.map(|error| Cause::NetlinkRefused.seen(format!("sock_diag cannot be opened here: {error}")));
-    [variables(std::process::id()), netlink, quota(std::process::id())].into_iter().flatten()
+    let seccomp = match Filters::current() {
+        Filters::Unknown => Some(Cause::NoProc.seen("/proc is not mounted here")),
+        filters if run::allows_tollfree(filters) => None,
+        _ => Some(Cause::Sandboxed.seen("a seccomp filter here kills for one of tollfree's system calls")),
+    };
+    [variables(std::process::id()), seccomp, netlink, quota(std::process::id())].into_iter().flatten()
 }
 
 /// Why a process keeps no counters, unless that is only because it has used no socket yet.
@@ -30,7 +38,12 @@ pub fn without_counters(pid: u32) -> Option<Finding> {
     if let Some(finding) = linkage.or_else(|| variables(pid)) {
         return Some(finding);
     }
+    let tried = with_settings(pid, |settings| settings.ok()?.filters_at_launch);
+    let sandboxed = || Cause::Sandboxed.seen(format!("{title} is under a seccomp filter that may not allow our calls"));
     if !inspect::is_launched(pid) {
+        if tried.is_some_and(|tried| has_more_filters(pid, tried)) {
+            return Some(sandboxed());
+        }
         let secure = process.auxv().is_ok_and(|vector| vector.get(&libc::AT_SECURE).is_some_and(|&value| value != 0));
         return Some(match secure {
             true => {
@@ -44,11 +57,15 @@ pub fn without_counters(pid: u32) -> Option<Finding> {
     {
         return Some(Cause::Descriptors.seen(format!("{title} is at its limit of {limit} open files")));
     }
-    let at_launch = with_settings(pid, |settings| settings.ok()?.filters_at_launch).unwrap_or(0);
-    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-    let filters = |line: &str| line.strip_prefix("Seccomp_filters:")?.trim().parse::<u32>().ok();
-    let more = String::from_utf8_lossy(&status).lines().find_map(filters)? > at_launch;
-    more.then(|| Cause::Sandboxed.seen(format!("{title} is under a seccomp filter that came after tollfree")))
+    if fs::metadata(format!("/proc/{pid}/root/proc/version")).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+        return Some(Cause::NoProc.seen(format!("{title} has no /proc")));
+    }
+    has_more_filters(pid, tried.unwrap_or(0)).then(sandboxed)
+}
+
+fn has_more_filters(pid: u32, tried: u32) -> bool {
+    let filters = CString::new(format!("/proc/{pid}/status")).map(|status| Filters::listed_in(&status));
+    matches!(filters, Ok(Filters::Count(count)) if count > tried) || filters == Ok(Filters::Uncounted)
 }
 
 fn variables(pid: u32) -> Option<Finding> {

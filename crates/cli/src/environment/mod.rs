@@ -32,7 +32,7 @@ pub struct Options {
 
 /// Prints all of the variables, or none.
 pub fn print(options: &Options) -> Result<(), Failure> {
-    let mut variables = if options.systemd { for_a_service(&options.tuning) } else { run::changes(&options.tuning) }?;
+    let mut variables = if options.systemd { for_a_service(&options.tuning) } else { for_a_shell(&options.tuning) }?;
     variables.sort();
     let text = match options {
         Options { json: true, .. } => format::json(&variables)?.into_bytes(),
@@ -45,9 +45,13 @@ pub fn print(options: &Options) -> Result<(), Failure> {
     }
 }
 
-/// A service inherits nothing from this process. Our count of seccomp filters would keep a hardened one in the kernel.
-///
-/// It also outlasts the launcher's copy of the library: after a reboot, any user could put a file at that path.
+/// The reader has not loaded the library, so nothing checks the path before each program that it starts. Nor is our count
+/// of seccomp filters printed: the variables may be carried into a container, which has filters of its own.
+fn for_a_shell(tuning: &Tuning) -> Result<Vec<(OsString, OsString)>, Failure> {
+    run::changes(tuning, || delivery::lasting_library().map(Some))
+}
+
+/// A service inherits nothing from this process, and may run as any user.
 fn for_a_service(tuning: &Tuning) -> Result<Vec<(OsString, OsString)>, Failure> {
     let library = delivery::installed_library().map_err(Failure::own)?;
     let name = library.display();

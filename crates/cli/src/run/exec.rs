@@ -4,12 +4,19 @@
 //! runs earlier still and notes what was there, so that both can be undone. `std`'s own `exec` is no use here: it always
 //! resets SIGPIPE to the default.
 
-#![allow(unsafe_code)] // Constructors, signal dispositions and a bare `execvp` have no safe interface.
+#![allow(unsafe_code)] // Constructors, signal dispositions and a bare `execvpe` have no safe interface.
 
 use std::ffi::{CString, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 use std::{env, io, mem, ptr};
+
+use tollfree_startup::environment::{Environment, Leftover, List};
+use tollfree_startup::program;
+
+unsafe extern "C" {
+    static environ: List;
+}
 
 struct Inherited {
     /// `SIG_DFL` or `SIG_IGN`: no handler survives an exec.
@@ -46,7 +53,8 @@ fn restore_what_was_inherited() {
     }
 }
 
-/// Sets the variables and executes `command`, which is not empty, searching `PATH`. Returns only on failure.
+/// Sets the variables, or unsets those that are empty, and executes `command`, which is not empty, searching `PATH`. The
+/// program gets the library only if that is known to fit. Returns only on failure.
 pub(super) fn become_program(command: &[OsString], variables: &[(OsString, OsString)]) -> io::Error {
     let words: Vec<_> = match command.iter().map(|word| CString::new(word.as_bytes())).collect() {
         Ok(words) => words,
@@ -55,10 +63,18 @@ pub(super) fn become_program(command: &[OsString], variables: &[(OsString, OsStr
     let argv: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
     for (name, value) in variables {
         // SAFETY: `run` starts no thread, so nothing reads the environment meanwhile.
-        unsafe { env::set_var(name, value) };
+        unsafe { if value.is_empty() { env::remove_var(name) } else { env::set_var(name, value) } };
     }
-    restore_what_was_inherited();
-    // SAFETY: `argv` ends in a null pointer, and the strings before it live in `words`.
-    unsafe { libc::execvp(words[0].as_ptr(), argv.as_ptr()) };
-    io::Error::last_os_error()
+    let start = |list| {
+        restore_what_was_inherited();
+        // SAFETY: both arrays end in a null pointer, and the strings of `argv` live in `words`.
+        unsafe { libc::execvpe(words[0].as_ptr(), argv.as_ptr(), list) };
+        io::Error::last_os_error()
+    };
+    // SAFETY: libc keeps it valid, and nothing changes it from here on.
+    let (list, environment) = unsafe { (environ, Environment::new(environ)) };
+    match environment.edit_for(|| program::search(&words[0], environment.get("PATH"))) {
+        None => start(list),
+        Some(edit) => environment.with_edit(edit, &Leftover::default(), start).unwrap_or_else(io::Error::from),
+    }
 }

@@ -2,42 +2,54 @@
 
 mod exec;
 mod options;
+mod sandbox;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::env;
 use std::ffi::{CStr, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::{env, io};
 
 pub use options::{Options, Tuning};
+pub use sandbox::allows_tollfree;
+use tollfree_startup::seccomp::Filters;
 use tollfree_stream::settings::{self, Settings};
-use tollfree_stream::sys;
 
 use crate::failure::Failure;
-use crate::{delivery, doctor, preload};
+use crate::{delivery, preload};
 
 /// Returns only if the program did not start.
 pub fn run(options: &Options) -> Result<Infallible, Failure> {
-    let mut changes = changes(&options.tuning)?;
-    if doctor::is_musl(&options.command[0]) {
-        changes.push((preload::VARIABLE.into(), preload::list_with(None)));
-    }
+    let mut tried = Some(0);
+    let mut changes = changes(&options.tuning, || {
+        let filters = Filters::current();
+        if !allows_tollfree(filters) {
+            return Ok(None);
+        }
+        // With no count to go by, each program makes its own trial.
+        tried = filters.count();
+        delivery::library().map(Some)
+    })?;
+    let tried = tried.map(|count| count.to_string()).unwrap_or_default();
+    changes.push((OsStr::from_bytes(settings::SECCOMP_FILTERS.to_bytes()).into(), tried.into()));
     let error = exec::become_program(&options.command, &changes);
     Err(Failure::to_start(&options.command[0], &error))
 }
 
-/// The variables to set on top of this process's own, so that what it starts runs under tollfree.
-pub fn changes(tuning: &Tuning) -> Result<Vec<(OsString, OsString)>, Failure> {
+/// The variables to set on top of this process's own, so that what it starts runs under tollfree. `library` gives the path
+/// to preload, if any.
+pub fn changes(
+    tuning: &Tuning,
+    library: impl FnOnce() -> io::Result<Option<PathBuf>>,
+) -> Result<Vec<(OsString, OsString)>, Failure> {
     let mut changes = tuning.variables();
-    if let Some(count) = sys::seccomp_filters() {
-        changes.push((OsStr::from_bytes(settings::SECCOMP_FILTERS.to_bytes()).into(), count.to_string().into()));
-    }
     // The library prints nothing, so this is the one chance to point out a bad inherited variable.
     let environment: BTreeMap<_, _> = env::vars_os().chain(changes.clone()).collect();
     let variable = |name: &CStr| environment.get(OsStr::from_bytes(name.to_bytes())).map(|value| value.as_bytes());
     let settings = Settings::from_variables(variable).map_err(Failure::own)?;
 
-    let library = (!settings.off).then(delivery::library).transpose().map_err(Failure::own)?;
+    let library = if settings.off { None } else { library().map_err(Failure::own)? };
     changes.push((preload::VARIABLE.into(), preload::list_with(library.as_deref())));
     Ok(changes)
 }

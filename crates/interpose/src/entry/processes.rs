@@ -5,14 +5,15 @@
 use std::ffi::{c_char, c_int, c_ulong, c_void};
 use std::ptr::null_mut;
 
-use libc::{FILE, pid_t};
+use libc::{AT_EMPTY_PATH, AT_FDCWD, FILE, pid_t};
 use rustix::io::Result;
 use tollfree_observe::Reason;
+use tollfree_startup::program::{Linkage, Target};
 
 use super::{Next, after, fail, known};
 use crate::arch::detour;
 use crate::hand_back::{self, before_exec, before_spawn};
-use crate::{cancellation, fork, hidden, process};
+use crate::{cancellation, child, fork, hidden, process, sandbox};
 
 type Text = *const c_char;
 type List = *const Text;
@@ -21,19 +22,22 @@ type Opaque = *mut c_void;
 const WRDE_NOSPACE: c_int = 1;
 
 entries! {
-    fn execve(path: Text, arguments: List, variables: List) -> c_int => after(before_exec(), || real!());
-    fn execv(path: Text, arguments: List) -> c_int => after(before_exec(), || real!());
-    fn execvp(file: Text, arguments: List) -> c_int => after(before_exec(), || real!());
-    fn execvpe(file: Text, arguments: List, variables: List) -> c_int => after(before_exec(), || real!());
-    fn fexecve(fd: c_int, arguments: List, variables: List) -> c_int => after(before_exec(), || real!());
+    fn execve(path: Text, arguments: List, variables: List) -> c_int =>
+        exec(variables, || at(AT_FDCWD, path, 0), |variables| execve::real(path, arguments, variables));
+    fn execv(path: Text, arguments: List) -> c_int => execve(path, arguments, child::own_variables());
+    fn execvp(file: Text, arguments: List) -> c_int => execvpe(file, arguments, child::own_variables());
+    fn execvpe(file: Text, arguments: List, variables: List) -> c_int =>
+        exec(variables, || child::search(file), |variables| execvpe::real(file, arguments, variables));
+    fn fexecve(fd: c_int, arguments: List, variables: List) -> c_int =>
+        exec(variables, || at(fd, c"".as_ptr(), AT_EMPTY_PATH), |variables| fexecve::real(fd, arguments, variables));
     fn execveat(folder: c_int, path: Text, arguments: List, variables: List, flags: c_int) -> c_int =>
-        after(before_exec(), || real!());
+        exec(variables, || at(folder, path, flags), |list| execveat::real(folder, path, arguments, list, flags));
     fn posix_spawn(
         pid: *mut pid_t, path: Text, actions: Opaque, attributes: Opaque, arguments: List, variables: List
-    ) -> c_int => or_number(before_spawn(), || real!());
+    ) -> c_int => spawn(variables, || at(AT_FDCWD, path, 0), |list| posix_spawn::real(pid, path, actions, attributes, arguments, list));
     fn posix_spawnp(
         pid: *mut pid_t, file: Text, actions: Opaque, attributes: Opaque, arguments: List, variables: List
-    ) -> c_int => or_number(before_spawn(), || real!());
+    ) -> c_int => spawn(variables, || child::search(file), |list| posix_spawnp::real(pid, file, actions, attributes, arguments, list));
     fn posix_spawn_file_actions_adddup2(actions: Opaque, old: c_int, new: c_int) -> c_int, when known(old) =>
         or_number(hand_back::one(old, Reason::Escaped), || real!());
     fn system(command: Text) -> c_int => after(before_spawn(), || real!());
@@ -59,7 +63,7 @@ entries! {
         after(process::stop(Reason::Shared), || real!());
     fn prctl(option: c_int, mode: c_ulong, filter: c_ulong, fourth: c_ulong, fifth: c_ulong) -> c_int,
         when option == libc::PR_SET_SECCOMP && (filter != 0 || mode == libc::SECCOMP_MODE_STRICT.into()) =>
-        after(process::stop(Reason::Sandboxed), || real!());
+        after(sandbox::before_filter(), || real!());
 }
 
 pub unsafe fn register_atfork(prepare: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn()) {
@@ -83,6 +87,26 @@ mod recent {
     fn number_if_missing(result: c_int) -> c_int {
         if result < 0 { libc::ENOSYS } else { result }
     }
+}
+
+unsafe fn at(folder: c_int, path: Text, flags: c_int) -> Result<Linkage> {
+    Target::at(folder, path, flags).linkage()
+}
+
+unsafe fn exec(variables: List, linkage: impl FnOnce() -> Result<Linkage>, start: impl FnOnce(List) -> c_int) -> c_int {
+    before_exec()
+        .and_then(|()| child::with_variables(variables, linkage, start))
+        .unwrap_or_else(|error| fail(error) as c_int)
+}
+
+unsafe fn spawn(
+    variables: List,
+    linkage: impl FnOnce() -> Result<Linkage>,
+    start: impl FnOnce(List) -> c_int,
+) -> c_int {
+    let result = before_spawn().and_then(|()| child::with_variables(variables, linkage, start));
+    child::clear_traces();
+    result.unwrap_or_else(|error| error.raw_os_error())
 }
 
 /// Like `after`, for functions that return their error.

@@ -10,7 +10,7 @@ use super::opening::{open_one, open_two};
 use super::{descriptors, fail, known, processes, reads, sockets, splicing, waits, writes};
 use crate::cancellation::as_asked;
 use crate::descriptors::Kind;
-use crate::{fork, hand_back, process, table};
+use crate::{fork, process, sandbox, table};
 
 const IORING_SETUP_SQPOLL: u32 = 2;
 
@@ -84,14 +84,15 @@ unsafe fn dispatch(number: c_long, [a, b, c, d, e, f]: [usize; 6], direct: impl 
         libc::SYS_fork => fork::around(direct),
         libc::SYS_clone => after(processes::before_clone(a as c_int)),
         libc::SYS_clone3 if a != 0 && b >= 8 => after(processes::before_clone((a as *const c_int).read_unaligned())),
-        libc::SYS_execve | libc::SYS_execveat => after(hand_back::before_exec()),
+        libc::SYS_execve => call!(processes::execve: a, b, c),
+        libc::SYS_execveat => call!(processes::execveat: a, b, c, d, e),
         libc::SYS_exit_group => {
             fork::depart(true);
             direct()
         }
         libc::SYS_unshare => call!(processes::unshare: a),
         libc::SYS_prctl => call!(processes::prctl: a, b, c, d, e),
-        libc::SYS_seccomp if confines() => after(process::stop(Reason::Sandboxed)),
+        libc::SYS_seccomp if confines() => after(sandbox::before_filter()),
         // What is submitted to an io_uring can name any socket. A polled one submits with no call at all.
         libc::SYS_io_uring_enter if b as u32 > 0 => after(process::stop(Reason::IoUring)),
         libc::SYS_io_uring_setup if b != 0 && (b as *const u32).add(2).read_unaligned() & IORING_SETUP_SQPOLL != 0 => {

@@ -1,0 +1,19 @@
+//! Trying tollfree under the seccomp filters that the launcher was started with.
+
+#![allow(unsafe_code)] // It runs code in a child that was forked without libc.
+
+use std::panic;
+
+use tollfree_startup::seccomp::{self, Filters};
+
+use crate::delivery;
+
+/// Whether the filters spare both the library and the work of finding a place for it. If they are unknown there is
+/// nothing to try, and the library will stay in the kernel by itself.
+///
+/// Call it while the process has one thread.
+pub fn allows_tollfree(filters: Filters) -> bool {
+    // SAFETY: `run` and `doctor` start no thread, and a panic is caught.
+    let can_deliver = || unsafe { seccomp::survives(|| _ = panic::catch_unwind(delivery::library)) };
+    matches!(filters, Filters::Count(0) | Filters::Unknown) || filters.allow_library(None) && can_deliver()
+}

@@ -1,0 +1,148 @@
+//! The few facts about an ELF file that decide whether the library fits. A damaged file gives `NOEXEC`.
+
+#![allow(unsafe_code)] // It declares ELF's structures plain.
+
+use std::ffi::CStr;
+use std::ops::Range;
+
+use libc::{Elf64_Ehdr, Elf64_Phdr, Elf64_Shdr};
+use rustix::io::{Errno, Result};
+
+use crate::file::{self, File, Plain};
+
+const DT_NULL: u64 = 0;
+const DT_NEEDED: u64 = 1;
+const DT_STRTAB: u64 = 5;
+const DT_STRSZ: u64 = 10;
+const DT_SONAME: u64 = 14;
+
+/// Upper bound on the bytes of a table that are read, so that a damaged size cannot hold up an `exec`.
+const LARGEST_TABLE: u64 = 1 << 20;
+
+// SAFETY: ELF's structures are integers with no padding.
+unsafe impl Plain for Elf64_Ehdr {}
+// SAFETY: as above.
+unsafe impl Plain for Elf64_Phdr {}
+// SAFETY: as above.
+unsafe impl Plain for Elf64_Shdr {}
+// SAFETY: as above. This is an entry of the dynamic section: a tag and a value.
+unsafe impl Plain for [u64; 2] {}
+
+/// A 64-bit file for this machine.
+pub struct Elf<'a> {
+    file: &'a File,
+    header: Elf64_Ehdr,
+    interpreter: Option<u64>,
+    dynamic: Range<u64>,
+}
+
+/// What the dynamic section says. Names are offsets in the string table.
+#[derive(Default)]
+struct Dynamic {
+    strings_address: u64,
+    strings_size: u64,
+    first_needed: Option<u64>,
+    has_soname: bool,
+}
+
+impl<'a> Elf<'a> {
+    /// Reads the program headers of a file that starts with `head`. A file of another class or machine gives `None`.
+    pub fn new(file: &'a File, head: &[u8]) -> Result<Option<Self>> {
+        let is_native = |header: &Elf64_Ehdr| {
+            header.e_ident.starts_with(b"\x7fELF")
+                && header.e_ident[libc::EI_CLASS] == libc::ELFCLASS64
+                && header.e_machine == libc::EM_X86_64
+        };
+        let Some(header) = file::parse(head).filter(is_native) else { return Ok(None) };
+        let (mut interpreter, mut dynamic) = (None, 0..0);
+        file.for_each(program_headers(&header), |segment: Elf64_Phdr| match segment.p_type {
+            libc::PT_INTERP => interpreter = interpreter.or(Some(segment.p_offset)),
+            libc::PT_DYNAMIC => dynamic = table(segment.p_offset, segment.p_filesz),
+            _ => {}
+        })?;
+        Ok(Some(Self { file, header, interpreter, dynamic }))
+    }
+
+    /// The path of its loader, unless it has none.
+    pub fn interpreter<'b>(&self, buffer: &'b mut [u8]) -> Result<Option<&'b CStr>> {
+        self.interpreter.map(|offset| self.file.string(offset, buffer)).transpose()
+    }
+
+    /// Whether it is a shared library, as a loader is and a static position-independent program is not.
+    pub fn has_soname(&self) -> Result<bool> {
+        Ok(self.dynamic()?.has_soname)
+    }
+
+    /// Whether Go's linker made it. The kernel ignores section headers, so damage there is no error.
+    pub fn is_go(&self) -> bool {
+        let index = u64::from(self.header.e_shstrndx);
+        let header = self.header.e_shoff.saturating_add(index * size_of::<Elf64_Shdr>() as u64);
+        let find = |names: Elf64_Shdr| self.file.find(table(names.sh_offset, names.sh_size), b".go.build");
+        index != 0 && matches!(self.file.value(header).and_then(find), Ok(Some(_)))
+    }
+
+    /// Whether the first library that it needs is AddressSanitizer's.
+    pub fn starts_with_asan(&self) -> Result<bool> {
+        let dynamic = self.dynamic()?;
+        let Some(name) = dynamic.first_needed else { return Ok(false) };
+        let (offset, mut buffer) = (self.strings(&dynamic)?.start.saturating_add(name), [0; 16]);
+        let name = self.file.read(offset, &mut buffer)?;
+        Ok(name.starts_with(b"libasan.so") || name.starts_with(b"libclang_rt.asan"))
+    }
+
+    /// The greatest N among the symbol versions `GLIBC_2.N` that it names.
+    pub fn newest_glibc(&self) -> Result<u32> {
+        let (mut strings, mut newest) = (self.strings(&self.dynamic()?)?, 0);
+        while let Some(offset) = self.file.find(strings.clone(), b"\0GLIBC_")? {
+            let mut buffer = [0; 32];
+            let version = match self.file.string(offset, &mut buffer)?.to_bytes() {
+                b"ABI_DT_RELR" => Some(36),
+                name => minor_version(name),
+            };
+            // A version with no number cannot be compared, so no other glibc is known to have it.
+            newest = newest.max(version.unwrap_or(u32::MAX));
+            strings.start = offset;
+        }
+        Ok(newest)
+    }
+
+    fn dynamic(&self) -> Result<Dynamic> {
+        let (mut found, mut has_ended) = (Dynamic::default(), false);
+        self.file.for_each(self.dynamic.clone(), |[tag, value]: [u64; 2]| match tag {
+            _ if has_ended => {}
+            DT_NULL => has_ended = true,
+            DT_NEEDED => found.first_needed = found.first_needed.or(Some(value)),
+            DT_STRTAB => found.strings_address = value,
+            DT_STRSZ => found.strings_size = value,
+            DT_SONAME => found.has_soname = true,
+            _ => {}
+        })?;
+        Ok(found)
+    }
+
+    /// Where the dynamic string table lies in the file.
+    fn strings(&self, dynamic: &Dynamic) -> Result<Range<u64>> {
+        let mut found = None;
+        self.file.for_each(program_headers(&self.header), |segment: Elf64_Phdr| {
+            let distance = dynamic.strings_address.wrapping_sub(segment.p_vaddr);
+            if segment.p_type == libc::PT_LOAD && distance < segment.p_filesz {
+                found = Some(table(segment.p_offset.saturating_add(distance), dynamic.strings_size));
+            }
+        })?;
+        found.ok_or(Errno::NOEXEC)
+    }
+}
+
+/// The N of a text that starts with `2.N`.
+pub fn minor_version(text: &[u8]) -> Option<u32> {
+    let digits = text.strip_prefix(b"2.")?.split(|byte| !byte.is_ascii_digit()).next()?;
+    str::from_utf8(digits).ok()?.parse().ok()
+}
+
+fn program_headers(header: &Elf64_Ehdr) -> Range<u64> {
+    table(header.e_phoff, u64::from(header.e_phnum) * size_of::<Elf64_Phdr>() as u64)
+}
+
+fn table(offset: u64, size: u64) -> Range<u64> {
+    offset..offset.saturating_add(size.min(LARGEST_TABLE))
+}
