@@ -3,11 +3,11 @@
 //! [`tollfree_startup`] decides. This module supplies what that needs to know about the process.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_int};
 
 use rustix::io::{Errno, Result};
 use tollfree_startup::environment::{ASAN_OPTION, Environment, Leftover, List};
-use tollfree_startup::program::{self, Linkage};
+use tollfree_startup::program::{self, Linkage, Target};
 
 use crate::{sandbox, thread};
 
@@ -22,11 +22,14 @@ pub struct Traces {
     environment: Leftover,
 }
 
-/// Clears up after the last child that ran on this thread's memory. Call it in the parent.
+/// Clears up after the last child that ran on this thread's memory.
 pub fn clear_traces() {
-    let traces = &thread::current().child;
-    traces.is_confined.set(false);
-    traces.environment.release();
+    let thread = thread::current();
+    thread.child.environment.release();
+    // A confined child may have children of its own.
+    if thread.child.is_confined.get() && !thread.is_vfork_child() {
+        thread.child.is_confined.set(false);
+    }
 }
 
 /// The process's own environment.
@@ -52,6 +55,16 @@ pub unsafe fn with_variables<T>(
         None => Ok(start(variables)),
         Some(edit) => environment.with_edit(edit, &thread::current().child.environment, start),
     }
+}
+
+/// The linkage of the program that `execveat` would start.
+///
+/// # Safety
+///
+/// As for [`Target::at`].
+pub unsafe fn at(folder: c_int, path: *const c_char, flags: c_int) -> Result<Linkage> {
+    // SAFETY: the caller answers for it.
+    unsafe { Target::at(folder, path, flags) }.linkage()
 }
 
 /// The linkage of the program that `execvp` would find. Like `execvpe`, it goes by the caller's `PATH`, not the child's.

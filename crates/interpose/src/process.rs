@@ -14,10 +14,11 @@ use tollfree_stream::settings::Settings;
 use tollfree_stream::sys;
 
 use crate::table::{self, Entry};
-use crate::{counters, entry, fork, hand_back, sandbox, thread};
+use crate::{counters, entry, fork, hand_back, patching, sandbox, thread};
 
 // These order nothing: each is a single fact, so every access is relaxed.
 static ACTIVE: AtomicBool = AtomicBool::new(false);
+static PATCHED: AtomicBool = AtomicBool::new(false);
 static PID: AtomicI32 = AtomicI32::new(0);
 static IDENTITY: AtomicU64 = AtomicU64::new(0);
 /// Points at glibc's `__libc_single_threaded`. Before 2.32 there is none, and the answer stays no.
@@ -38,21 +39,29 @@ unsafe extern "C" {
     fn secure_getenv(name: *const c_char) -> *const c_char;
 }
 
-extern "C" fn start() {
+/// Sets the library up, once.
+pub extern "C" fn start() {
+    static STARTED: AtomicBool = AtomicBool::new(false);
+    if STARTED.swap(true, Relaxed) {
+        return;
+    }
     // SAFETY: the name ends in a NUL.
     let flag = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"__libc_single_threaded".as_ptr()) };
     if !flag.is_null() {
         SINGLE_THREADED.store(flag.cast(), Relaxed);
     }
     entry::resolve_all();
-    take_identity();
     match Settings::from_variables(variable) {
-        Ok(settings) if settings.off || !sandbox::admits_library(&settings) => _ = SETTINGS.set(settings),
+        Ok(settings) if settings.off => _ = SETTINGS.set(settings),
         Ok(settings) => {
             counters::switches().set_spin(settings.spin);
             let _ = SETTINGS.set(settings);
+            if entry::stands_in_front() && sandbox::admits_library(&settings) {
+                take_identity();
+                PATCHED.store(patching::patch_libc(), Relaxed);
+                ACTIVE.store(is_patched(), Relaxed);
+            }
             fork::register_handlers();
-            ACTIVE.store(true, Relaxed);
         }
         Err(invalid) => {
             let mut line = [0; 512];
@@ -88,6 +97,11 @@ pub fn is_single_threaded() -> bool {
     unsafe { &*SINGLE_THREADED.load(Relaxed) }.load(Relaxed)
 }
 
+/// Whether glibc says that there has been a second thread. Before 2.32 it does not say.
+pub fn has_threads() -> bool {
+    !std::ptr::eq(SINGLE_THREADED.load(Relaxed), &NO) && !is_single_threaded()
+}
+
 /// Notes that a thread is about to start without glibc's knowledge.
 pub fn note_raw_thread() {
     SINGLE_THREADED.store((&raw const NO).cast_mut(), Relaxed);
@@ -96,6 +110,11 @@ pub fn note_raw_thread() {
 /// Whether new sockets are entered in the table.
 pub fn is_active() -> bool {
     ACTIVE.load(Relaxed)
+}
+
+/// Whether libc's own calls reach the wrappers.
+pub fn is_patched() -> bool {
+    PATCHED.load(Relaxed)
 }
 
 /// Like [`is_active`], but first stops for good if a seccomp filter has been installed behind the wrappers' backs.

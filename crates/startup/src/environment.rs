@@ -98,10 +98,10 @@ impl<'a> Environment<'a> {
             )
         };
         let list = self.copy(edit, name, space);
-        let earlier = leftover.0.replace((list as usize, size));
+        leftover.release();
+        leftover.0.set((list as usize, size));
         let result = start(list);
         leftover.release();
-        leftover.0.set(earlier);
         Ok(result)
     }
 

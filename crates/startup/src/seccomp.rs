@@ -84,6 +84,7 @@ const CALLS_WITH_ARGUMENTS: &[(c_long, [c_int; 4])] = &[
     (SYS_socket, [AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, 0]),
     (SYS_socket, [AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG, 0]),
     (SYS_socketpair, [AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, BAD]),
+    (SYS_openat, [AT_FDCWD, BAD, O_WRONLY | O_CLOEXEC, 0]),
     (SYS_openat, [AT_FDCWD, BAD, O_RDWR | O_CLOEXEC, 0]),
     (SYS_mmap, [0, 0, PROT_READ | PROT_WRITE, MAP_SHARED]),
     (SYS_mprotect, [BAD, 0, PROT_READ | PROT_WRITE | PROT_EXEC, 0]),

@@ -50,12 +50,22 @@ fn other_preloads_and_variables_stay_whatever_their_number_and_nothing_leaks() {
         files.write("env.c", source);
         run(plain("cc").args(["-static", "-o", "env", "env.c"]).current_dir(files.root()));
         for (way, count) in [("vfork", 10), ("vfork", 3000), ("posix_spawn", 700), ("posix_spawn", 3000)] {
-            let print = |preload: &str| {
+            let print = |preload: &str, off| {
                 let mut command = plain(&starter);
                 command.env_clear().envs((0..count).map(|number| (format!("V{number}"), "x")));
-                quietly(command.env("REPEATS", "3").env("LD_PRELOAD", preload).arg(way).arg(files.path("env")))
+                quietly(
+                    command
+                        .env("REPEATS", "3")
+                        .env("TOLLFREE_OFF", off)
+                        .env("LD_PRELOAD", preload)
+                        .arg(way)
+                        .arg(files.path("env")),
+                )
             };
-            assert!(print(&format!("libm.so.6 {}:libc.so.6", library())) == print("libm.so.6:libc.so.6"), "{way}");
+            for off in ["0", "1"] {
+                let with_ours = print(&format!("libm.so.6 {}:libc.so.6", library()), off);
+                assert!(with_ours == print("libm.so.6:libc.so.6", off), "{way} {count} {off}");
+            }
         }
     }
 }
