@@ -4,7 +4,7 @@ mod support;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use support::{launched, needs, plain, run};
+use support::{TOLLFREE, launched, needs, plain, run};
 
 /// What a library that lives in someone else's process must never do of its own accord.
 const FORBIDDEN: [(&str, &str); 6] = [
@@ -60,6 +60,37 @@ fn it_defines_exactly_the_listed_names() {
         let defined = symbols("--defined-only");
         let (unlisted, missing) = (&defined - &listed, &listed - &defined);
         assert!(listed == defined, "crates/ffi/exports.txt lacks {unlisted:?}, and the library lacks {missing:?}");
+    }
+}
+
+/// A name with no version stands in for every version of libc's, so those must all be one function.
+#[test]
+fn it_takes_no_bare_name_whose_versions_differ_in_libc() {
+    if needs(&["nm", "cc"]) {
+        let libc = run(plain("cc").arg("-print-file-name=libc.so.6"));
+        let listing = run(plain("nm").args(["-D", "--portability", "--defined-only", libc.trim_end()]));
+        let mut addresses = BTreeMap::<_, BTreeSet<_>>::new();
+        for words in listing.lines().map(|line| line.split(' ').collect::<Vec<_>>()) {
+            addresses.entry(without_version(words[0])).or_default().insert(words[2]);
+        }
+        let differs = |name: &str| addresses.get(name).is_some_and(|found| found.len() > 1);
+        assert!(differs("posix_spawn"), "libc was misread");
+        let found: Vec<_> = symbols("--defined-only").into_iter().filter(|name| differs(name)).collect();
+        assert!(found.is_empty(), "it merges the versions of {found:?}");
+    }
+}
+
+/// `run` takes it for granted that its own loader can load the library.
+#[test]
+fn it_needs_no_newer_glibc_than_the_command() {
+    if needs(&["nm"]) {
+        let newest = |file: &str| {
+            let listing =
+                run(plain("nm").args(["-D", "--portability", "--undefined-only", "--with-symbol-versions", file]));
+            let minor = |line: &str| line.split_once("@GLIBC_2.")?.1.split(['.', ' ']).next()?.parse::<u32>().ok();
+            listing.lines().filter_map(minor).max().unwrap()
+        };
+        assert!(newest(&library()) <= newest(TOLLFREE));
     }
 }
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::PathBuf;
 
 use crate::scene::{attempt, diagnose, json, refusing};
-use crate::support::{Process, Scratch, launched, needs, needs_root, plain, run};
+use crate::support::{Process, Scratch, TOLLFREE, launched, needs, needs_root, plain, run};
 
 const ECHO_C: &str = "#include <unistd.h>\nint main(void) { char c; while (read(0, &c, 1) == 1) write(1, &c, 1); }";
 const ECHO_GO: &str = "package main\nimport (\"io\"; \"os\")\nfunc main() { io.Copy(os.Stdout, os.Stdin) }";
@@ -103,5 +103,19 @@ fn what_is_no_program_is_an_error() {
     ] {
         let (status, _, complaint) = attempt(&[PathBuf::from("doctor"), subject]);
         assert!(status == 125 && complaint.contains(message), "{complaint}");
+    }
+}
+
+#[test]
+fn a_small_quota_is_found_at_the_end_of_a_long_list_of_groups() {
+    if needs(&["unshare"]) && needs_root() {
+        let (files, pod) = (Scratch::new(), format!("/kubepods/burstable/pod{}", "0".repeat(200)));
+        let others: String = (2..30).map(|number| format!("{number}:other{number}:{pod}\n")).collect();
+        let groups = files.write("cgroup", format!("{others}1:cpu,cpuacct:{pod}\n"));
+        let script = r#"mount --bind "$1" /proc/$$/cgroup; mount -t tmpfs tmpfs /sys/fs/cgroup
+            mkdir -p "/sys/fs/cgroup/cpu$2"; cd "/sys/fs/cgroup/cpu$2"
+            echo 50000 >cpu.cfs_quota_us; echo 100000 >cpu.cfs_period_us; exec "$0" doctor cat"#;
+        let output = run(plain("unshare").args(["-m", "sh", "-ec", script, TOLLFREE]).arg(groups).arg(pod));
+        assert!(output.contains("small-quota"), "{output}");
     }
 }
