@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::{Errno, Result, fcntl_dupfd_cloexec};
 use rustix::process::{Resource, Rlimit, getrlimit, prlimit};
 use tollfree_mem::clock::{self, MICRO, MILLI};
@@ -90,7 +90,7 @@ pub fn grow_table_once() {
     if thread::current().may_use_table() && process::may_track() && !GROWN.swap(true, Relaxed) {
         section(|_| {
             let _registry = REGISTRY.lock();
-            let any = rustix::fs::open(c"/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+            let any = rustix::fs::openat(CWD, c"/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
             any.ok().and_then(|any| copy(any, None)).map(close)
         });
     }

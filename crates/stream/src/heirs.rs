@@ -10,7 +10,7 @@
 use std::ffi::CStr;
 use std::os::fd::{AsFd, AsRawFd};
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use tollfree_mem::region::Region;
 use tollfree_mem::ring::Span;
 use tollfree_observe::Reason;
@@ -47,9 +47,9 @@ impl Stream<'_> {
         let path = CStr::from_bytes_with_nul(sys::format(&mut path, format_args!("/proc/{process}/fd/{number}\0")));
         let path = path.ok()?;
         // The number may name another file by now, which must not even be opened.
-        rustix::fs::stat(path).ok().filter(|status| status.st_ino == inode)?;
+        rustix::fs::statat(CWD, path, AtFlags::empty()).ok().filter(|status| status.st_ino == inode)?;
         let flags = OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
-        let file = rustix::fs::open(path, flags, Mode::empty()).ok()?;
+        let file = rustix::fs::openat(CWD, path, flags, Mode::empty()).ok()?;
         Region::open(file.as_fd(), REGION_SIZE).ok().filter(|_| sys::inode(file.as_raw_fd()) == inode)
     }
 
