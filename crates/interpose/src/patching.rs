@@ -62,8 +62,8 @@ fn patch(libc: Object<'_>, libpthread: Option<Object<'_>>) -> Result<(), Refusal
     let use_trampolines = || {
         for (point, trampoline) in entry::all().zip(trampolines) {
             let Some(trampoline) = trampoline else { continue };
-            let next = (point.reach == Reach::Both).then(|| point.next.address() as usize);
-            point.next.set_patched(trampoline, next.filter(|&next| !is_glibc(next)).unwrap_or(0));
+            let next = (point.reach == Reach::Both).then(|| point.next().address() as usize);
+            point.next().set_patched(trampoline, next.filter(|&next| !is_glibc(next)).unwrap_or(0));
         }
     };
     // SAFETY: this is the only thread, the section holds its signals back, and it runs once. With the trampolines in
@@ -73,6 +73,6 @@ fn patch(libc: Object<'_>, libpthread: Option<Object<'_>>) -> Result<(), Refusal
 
 impl EntryPoint {
     fn find_in<'a>(&self, object: &'a Object<'_>) -> Option<Function<'a>> {
-        object.functions(self.next.name()).find(|function| function.is_default == (self.reach != Reach::OlderVersion))
+        object.functions(self.next().name()).find(|function| function.is_default == (self.reach != Reach::OlderVersion))
     }
 }

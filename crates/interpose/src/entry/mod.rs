@@ -163,7 +163,8 @@ pub enum Reach {
 
 /// A wrapper, and the function that it stands for.
 pub struct EntryPoint {
-    pub next: &'static Next,
+    /// In Rust 1.88 a constant cannot hold a reference to a static that has atomics.
+    next: *const Next,
     pub reach: Reach,
     /// Where libc's function is to jump, unless the wrapper is only exported.
     pub hook: *const (),
@@ -172,6 +173,11 @@ pub struct EntryPoint {
 impl EntryPoint {
     const fn new(next: &'static Next, reach: Reach, hook: *const ()) -> Self {
         Self { next, reach, hook: if matches!(reach, Reach::Exported) { std::ptr::null() } else { hook } }
+    }
+
+    pub fn next(&self) -> &'static Next {
+        // SAFETY: `new` took it from such a reference.
+        unsafe { &*self.next }
     }
 }
 
@@ -210,7 +216,7 @@ pub fn all() -> impl Iterator<Item = &'static EntryPoint> {
 /// Looks the exported names up while that is safe. Later, it could be in a signal handler.
 pub fn resolve_all() {
     for point in all().filter(|point| matches!(point.reach, Reach::Exported | Reach::Both)) {
-        point.next.address();
+        point.next().address();
     }
     // SAFETY: it takes no argument. An older libc lacks some of the names, which is no error of the program's.
     unsafe { libc::dlerror() };
