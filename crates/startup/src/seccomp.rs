@@ -65,18 +65,19 @@ impl Filters {
     }
 }
 
-/// As a descriptor, an address or a process, this names nothing. A filter runs before the kernel finds that out.
+/// As a descriptor or an address, this names nothing. A filter runs before the kernel finds that out.
 const BAD: c_int = -1;
 
-/// The system calls that the library may make of its own accord, whatever the arguments.
+/// The system calls that the library may make of its own accord, whatever the arguments. **Add each new one here or
+/// below.** The relay's are left out: it is a process of its own, and hardened services forbid some of them.
 #[rustfmt::skip]
 const CALLS: &[c_long] = &[
-    SYS_accept4, SYS_access, SYS_bind, SYS_close, SYS_connect, SYS_dup3, SYS_epoll_ctl, SYS_epoll_wait, SYS_fstat,
-    SYS_fstatfs, SYS_ftruncate, SYS_getegid, SYS_geteuid, SYS_getpeername, SYS_getpid, SYS_getrandom, SYS_getsockname,
-    SYS_getsockopt, SYS_gettid, SYS_listen, SYS_lseek, SYS_memfd_create, SYS_mremap, SYS_munlock, SYS_munmap,
-    SYS_nanosleep, SYS_newfstatat, SYS_pread64, SYS_pwrite64, SYS_read, SYS_recvfrom, SYS_recvmsg,
-    SYS_rt_sigaction, SYS_rt_tgsigqueueinfo, SYS_sched_yield, SYS_sendmsg, SYS_sendto, SYS_setsockopt, SYS_shutdown,
-    SYS_write,
+    SYS_accept4, SYS_access, SYS_bind, SYS_clock_gettime, SYS_close, SYS_connect, SYS_dup3, SYS_epoll_ctl,
+    SYS_epoll_wait, SYS_fstat, SYS_fstatfs, SYS_ftruncate, SYS_getegid, SYS_geteuid, SYS_getgid, SYS_getpeername,
+    SYS_getpid, SYS_getrandom, SYS_getsockname, SYS_getsockopt, SYS_gettid, SYS_getuid, SYS_listen, SYS_lseek,
+    SYS_memfd_create, SYS_mremap, SYS_munlock, SYS_munmap, SYS_nanosleep, SYS_newfstatat, SYS_pread64, SYS_pwrite64,
+    SYS_read, SYS_recvfrom, SYS_recvmsg, SYS_rt_sigaction, SYS_rt_tgsigqueueinfo, SYS_sched_yield, SYS_sendmsg,
+    SYS_sendto, SYS_setsockopt, SYS_shutdown, SYS_write,
 ];
 
 /// Those whose arguments filters commonly test, with the values that the library gives them.
@@ -96,6 +97,8 @@ const CALLS_WITH_ARGUMENTS: &[(c_long, [c_int; 4])] = &[
     (SYS_ioctl, [BAD, FIONREAD as c_int, 0, 0]),
     (SYS_futex, [BAD, FUTEX_WAIT, 0, 0]),
     (SYS_futex, [BAD, FUTEX_WAKE, 0, 0]),
+    // No process has this number, and signal 0 only asks.
+    (SYS_kill, [c_int::MAX, 0, 0, 0]),
     // With no descriptor and no time-out it would wait for ever.
     (SYS_ppoll, [BAD, 1, 0, 0]),
     (SYS_prlimit64, [0, RLIMIT_NOFILE as c_int, BAD, 0]),

@@ -68,7 +68,9 @@ pub fn without_counters(pid: u32) -> Option<Finding> {
     {
         return Some(Cause::Descriptors.seen(format!("{title} is at its limit of {limit} open files")));
     }
-    if fs::metadata(format!("/proc/{pid}/root/proc/version")).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+    if fs::symlink_metadata(format!("/proc/{pid}/root/proc/self"))
+        .is_err_and(|error| error.kind() == ErrorKind::NotFound)
+    {
         return Some(Cause::NoProc.seen(format!("{title} has no /proc")));
     }
     has_more_filters(pid, tried.unwrap_or(0)).then(sandboxed)
