@@ -28,7 +28,7 @@ fn it_compiles_cleanly_as_c11_and_cpp17() {
 #[test]
 fn it_declares_exactly_the_versioned_exports() {
     let exports = include_str!("../../../ffi/exports.txt").lines();
-    let versioned: BTreeSet<_> = exports.filter_map(|line| Some(line.split_once("@@")?.0)).collect();
+    let versioned: BTreeSet<_> = exports.filter_map(|line| Some(line.split_once("@@TOLLFREE_")?.0)).collect();
     assert_eq!(functions().map(|(name, _)| name).collect::<BTreeSet<_>>(), versioned);
 }
 
