@@ -9,7 +9,7 @@
 
 #![allow(unsafe_code, unsafe_op_in_unsafe_fn)]
 
-use tollfree_interpose as _;
+use tollfree_interpose::{posix_spawn, posix_spawnp};
 
 /// Exports functions under their own names, with the versions that `versions.map` gives.
 ///
@@ -28,6 +28,8 @@ macro_rules! export {
     )*};
 }
 
+export!(posix_spawn, posix_spawnp);
+
 mod arguments;
 mod channel;
 mod failure;
@@ -43,4 +45,5 @@ mod redirect;
 mod region;
 mod rpc;
 mod settings;
+mod unwinder;
 mod work;

@@ -77,4 +77,61 @@ macro_rules! syscall_with_caller {
     };
 }
 
-pub(crate) use {detour, syscall_with_caller};
+/// Defines `vfork`. It calls `$prepare`, makes the system call if that gave zero, and ends in `$finish` with the result.
+macro_rules! vfork_between {
+    ($name:ident, $prepare:path, $finish:path) => {
+        #[unsafe(naked)]
+        unsafe extern "C-unwind" fn $name() {
+            // SAFETY: the child overwrites the stack below its caller's frame, so the return address waits in a register,
+            // of which each process has its own.
+            std::arch::naked_asm!(
+                ".cfi_startproc",
+                "push rax; .cfi_adjust_cfa_offset 8",
+                "call {prepare}",
+                "pop rcx; .cfi_adjust_cfa_offset -8",
+                "test rax, rax",
+                "jnz 2f",
+                "pop rdi; .cfi_adjust_cfa_offset -8; .cfi_register rip, rdi",
+                "mov eax, {vfork}",
+                "syscall",
+                "push rdi; .cfi_adjust_cfa_offset 8; .cfi_restore rip",
+                "2: mov rdi, rax",
+                "jmp {finish}",
+                ".cfi_endproc",
+                prepare = sym $prepare,
+                vfork = const libc::SYS_vfork,
+                finish = sym $finish,
+            )
+        }
+    };
+}
+
+/// Exports a function like `execl`. It calls `$target` with its first argument, and an array of all the others.
+macro_rules! with_list {
+    ($name:ident, $target:path) => {
+        #[unsafe(naked)]
+        #[unsafe(no_mangle)]
+        unsafe extern "C-unwind" fn $name() {
+            // SAFETY: the five registers go directly below the arguments that are on the stack, and the return address
+            // below those, which aligns the stack. It is put back before the return.
+            std::arch::naked_asm!(
+                ".cfi_startproc",
+                "pop r11; .cfi_adjust_cfa_offset -8; .cfi_register rip, r11",
+                ".irp register, r9, r8, rcx, rdx, rsi, r11",
+                "push \\register; .cfi_adjust_cfa_offset 8",
+                ".endr",
+                ".cfi_offset rip, -48",
+                "lea rsi, [rsp + 8]",
+                "call {target}",
+                "mov r11, [rsp]",
+                "mov [rsp + 40], r11",
+                "add rsp, 40; .cfi_adjust_cfa_offset -40; .cfi_restore rip",
+                "ret",
+                ".cfi_endproc",
+                target = sym $target,
+            )
+        }
+    };
+}
+
+pub(crate) use {detour, syscall_with_caller, vfork_between, with_list};

@@ -21,6 +21,7 @@
 mod arch;
 mod array;
 mod cancellation;
+mod child;
 mod conn;
 mod counters;
 mod descriptors;
@@ -39,6 +40,7 @@ mod quick;
 mod receive;
 mod redirect;
 mod registry;
+mod sandbox;
 mod select;
 mod send;
 mod signals;
@@ -46,3 +48,5 @@ mod sleep;
 mod table;
 mod thread;
 mod visit;
+
+pub use entry::unpatched::{posix_spawn, posix_spawnp};

@@ -14,10 +14,11 @@ use tollfree_stream::settings::Settings;
 use tollfree_stream::sys;
 
 use crate::table::{self, Entry};
-use crate::{counters, entry, fork, hand_back, patching, thread};
+use crate::{counters, entry, fork, hand_back, patching, sandbox, thread};
 
 // These order nothing: each is a single fact, so every access is relaxed.
 static ACTIVE: AtomicBool = AtomicBool::new(false);
+static PATCHED: AtomicBool = AtomicBool::new(false);
 static PID: AtomicI32 = AtomicI32::new(0);
 static IDENTITY: AtomicU64 = AtomicU64::new(0);
 /// Points at glibc's `__libc_single_threaded`. Before 2.32 there is none, and the answer stays no.
@@ -50,14 +51,16 @@ pub extern "C" fn start() {
         SINGLE_THREADED.store(flag.cast(), Relaxed);
     }
     entry::resolve_all();
-    take_identity();
     match Settings::from_variables(variable) {
         Ok(settings) if settings.off => _ = SETTINGS.set(settings),
         Ok(settings) => {
             counters::switches().set_spin(settings.spin);
             let _ = SETTINGS.set(settings);
-            ACTIVE.store(entry::stands_in_front(), Relaxed);
-            ACTIVE.store(may_track() && patching::patch_libc(), Relaxed);
+            if entry::stands_in_front() && sandbox::admits_library(&settings) {
+                take_identity();
+                PATCHED.store(patching::patch_libc(), Relaxed);
+                ACTIVE.store(is_patched(), Relaxed);
+            }
             fork::register_handlers();
         }
         Err(invalid) => {
@@ -109,13 +112,16 @@ pub fn is_active() -> bool {
     ACTIVE.load(Relaxed)
 }
 
-/// Like [`is_active`], but first stops for good if a seccomp filter was installed between the launcher and this image.
+/// Whether libc's own calls reach the wrappers.
+pub fn is_patched() -> bool {
+    PATCHED.load(Relaxed)
+}
+
+/// Like [`is_active`], but first stops for good if a seccomp filter has been installed behind the wrappers' backs.
 pub fn may_track() -> bool {
     static CHECKED: AtomicBool = AtomicBool::new(false);
-    if is_active() && !CHECKED.swap(true, Relaxed) {
-        // Whatever the filter is, it let the loader open and read files.
-        let at_launch = SETTINGS.get().and_then(|settings| settings.filters_at_launch);
-        ACTIVE.store(at_launch.is_none_or(|count| sys::seccomp_filters().is_none_or(|now| now <= count)), Relaxed);
+    if is_active() && !CHECKED.swap(true, Relaxed) && !sandbox::is_unchanged() {
+        ACTIVE.store(false, Relaxed);
     }
     is_active()
 }

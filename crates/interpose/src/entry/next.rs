@@ -14,6 +14,8 @@ use super::fail;
 pub struct Next {
     /// Ends in a NUL.
     name: &'static str,
+    /// The version that the wrapper stands for, if libc also has a first one that differs.
+    version: Option<&'static CStr>,
     /// What the wrapper calls: the name's next definition or, once libc's is patched, its trampoline.
     address: AtomicPtr<c_void>,
     /// The wrapper of a library that was loaded between this one and a patched libc, if there is one.
@@ -22,7 +24,11 @@ pub struct Next {
 
 impl Next {
     pub const fn new(name: &'static str) -> Self {
-        Self { name, address: AtomicPtr::new(null_mut()), interposer: AtomicPtr::new(null_mut()) }
+        Self { name, version: None, address: AtomicPtr::new(null_mut()), interposer: AtomicPtr::new(null_mut()) }
+    }
+
+    pub const fn versioned(name: &'static str, version: &'static CStr) -> Self {
+        Self { version: Some(version), ..Self::new(name) }
     }
 
     pub fn name(&self) -> &'static CStr {
@@ -58,6 +64,10 @@ impl Next {
         // Behind another library this one follows libc. Only its own runtime calls the wrappers then.
         let earlier = || find(libc::RTLD_DEFAULT).filter(|&found| !is_own(found));
         let address = find(libc::RTLD_NEXT).or_else(earlier).unwrap_or(missing as *mut c_void);
+        // SAFETY: both names end in a NUL.
+        let of = |version: &CStr| unsafe { libc::dlvsym(libc::RTLD_NEXT, self.name.as_ptr().cast(), version.as_ptr()) };
+        // Before glibc 2.36, `RTLD_NEXT` finds the first version. `dlvsym` alone would skip another library's wrapper.
+        let address = self.version.filter(|_| address == of(c"GLIBC_2.2.5")).map_or(address, of);
         self.address.store(address, Relaxed);
         address
     }

@@ -4,29 +4,35 @@
 //! `posix_spawn`.
 
 use std::ffi::{c_char, c_int, c_ulong, c_void};
+use std::mem::transmute;
 use std::ptr::null_mut;
 
-use libc::pid_t;
-use rustix::io::Result;
+use libc::{AT_EMPTY_PATH, AT_FDCWD, pid_t};
+use rustix::io::{Errno, Result};
+use tollfree_mem::arch::syscall;
 use tollfree_observe::Reason;
+use tollfree_startup::environment::List;
+use tollfree_startup::program::Linkage;
 
-use super::{EntryPoint, Next, Reach, after, fail};
-use crate::arch::detour;
+use super::{EntryPoint, Next, Reach, after, fail, finish_int};
+use crate::arch::{detour, vfork_between};
 use crate::hand_back::{before_exec, before_vfork};
-use crate::{cancellation, fork, hidden, process};
+use crate::{cancellation, child, fork, hidden, process, sandbox};
 
-type Text = *const c_char;
-type List = *const Text;
-type Opaque = *mut c_void;
+pub type Text = *const c_char;
+pub type Opaque = *mut c_void;
+pub type Spawn = unsafe extern "C-unwind" fn(Opaque, Text, Opaque, Opaque, List, List) -> c_int;
 
 entries! {
     #[patched]
-    fn execve(path: Text, arguments: List, variables: List) -> c_int => after(before_exec(), || real!());
+    fn execve(path: Text, arguments: List, variables: List) -> c_int =>
+        exec(variables, || child::at(AT_FDCWD, path, 0), |list| real(path, arguments, list));
     #[patched]
-    fn fexecve(fd: c_int, arguments: List, variables: List) -> c_int => after(before_exec(), || real!());
+    fn fexecve(fd: c_int, arguments: List, variables: List) -> c_int =>
+        exec(variables, || child::at(fd, c"".as_ptr(), AT_EMPTY_PATH), |list| real(fd, arguments, list));
     #[patched]
     fn execveat(folder: c_int, path: Text, arguments: List, variables: List, flags: c_int) -> c_int =>
-        after(before_exec(), || real!());
+        exec(variables, || child::at(folder, path, flags), |list| real(folder, path, arguments, list, flags));
 
     fn __register_atfork(prepare: Opaque, parent: Opaque, child: Opaque, owner: Opaque) -> c_int => {
         fork::register_handlers();
@@ -53,54 +59,98 @@ entries! {
     #[patched]
     fn prctl(option: c_int, mode: c_ulong, filter: c_ulong, fourth: c_ulong, fifth: c_ulong) -> c_int,
         when option == libc::PR_SET_SECCOMP && (filter != 0 || mode == libc::SECCOMP_MODE_STRICT.into()) =>
-        after(process::stop(Reason::Sandboxed), || real!());
+        after(sandbox::before_filter(), || real!());
 }
 
 pub unsafe fn register_atfork(prepare: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn()) {
     __register_atfork::real(prepare as Opaque, parent as Opaque, child as Opaque, null_mut());
 }
 
-/// Defines entry points that prepare, and then jump to libc's function with every argument as it was. If preparing
-/// fails, the function that follows `or` returns in its place.
-macro_rules! detours {
-    ($($module:ident: $name:literal, $reach:ident, ($($argument:ident: $kind:ty),*) => $prepare:expr, or $refuse:ident;)*) => {
+/// Gives the process a new image: `start` makes the call, with the environment that suits a program of this linkage.
+pub unsafe fn exec(
+    variables: List,
+    linkage: impl FnOnce() -> Result<Linkage>,
+    start: impl FnOnce(List) -> c_int,
+) -> c_int {
+    let started = before_exec().and_then(|()| child::with_variables(variables, linkage, start));
+    started.unwrap_or_else(|error| fail(error) as c_int)
+}
+
+/// `execveat` as a system call. libc has that function only since 2.34.
+pub unsafe fn exec_at(folder: c_int, path: Text, arguments: List, variables: List, flags: c_int) -> c_int {
+    let start = |list: List| {
+        let arguments = [folder as usize, path as usize, arguments as usize, list as usize, flags as usize];
+        finish_int(syscall(libc::SYS_execveat, arguments))
+    };
+    exec(variables, || child::at(folder, path, flags), start)
+}
+
+/// Defines the wrapper of each version of each function that spawns. Its child runs in its parent's memory, as the child
+/// of `vfork` does, and reaches the wrapper of `execve` there.
+macro_rules! spawns {
+    ($($module:ident: $name:literal, $reach:ident;)*) => {
         $(
             mod $module {
                 use super::*;
 
                 pub static NEXT: Next = Next::new(concat!($name, "\0"));
 
-                extern "C" fn prepare($($argument: $kind),*) -> *mut c_void {
-                    $prepare.map_err(fail).map_or($refuse as *mut c_void, |()| NEXT.address())
+                pub unsafe extern "C-unwind" fn hook(
+                    child: Opaque, path: Text, actions: Opaque, attributes: Opaque, arguments: List, variables: List,
+                ) -> c_int {
+                    if let Err(error) = before_vfork() {
+                        return error.raw_os_error();
+                    }
+                    let real = transmute::<Opaque, Spawn>(NEXT.address());
+                    let result = real(child, path, actions, attributes, arguments, variables);
+                    child::clear_traces();
+                    result
                 }
-
-                detour!(hook, prepare);
             }
         )*
 
-        pub const DETOURS: &[EntryPoint] = &[$(EntryPoint::new(&$module::NEXT, Reach::$reach, $module::hook as _)),*];
+        /// The entry points that `entries!` cannot define.
+        pub const DETOURS: &[EntryPoint] = &[
+            EntryPoint::new(&VFORK, Reach::Patched, vfork_hook as _),
+            EntryPoint::new(&CLONE, Reach::Patched, clone_hook as _),
+            $(EntryPoint::new(&$module::NEXT, Reach::$reach, $module::hook as _)),*
+        ];
     };
 }
 
-// A spawned child runs in its parent's memory, as the child of `vfork` does.
-detours! {
-    vfork: "vfork", Patched, () => before_vfork(), or minus_one;
-    clone: "clone", Patched, (_start: Opaque, _stack: Opaque, flags: c_int) => before_clone(flags), or minus_one;
-    spawn: "posix_spawn", Patched, () => before_vfork(), or error_number;
-    spawnp: "posix_spawnp", Patched, () => before_vfork(), or error_number;
-    old_spawn: "posix_spawn", OlderVersion, () => before_vfork(), or error_number;
-    old_spawnp: "posix_spawnp", OlderVersion, () => before_vfork(), or error_number;
-    pidfd_spawn: "pidfd_spawn", Patched, () => before_vfork(), or error_number;
-    pidfd_spawnp: "pidfd_spawnp", Patched, () => before_vfork(), or error_number;
+spawns! {
+    spawn: "posix_spawn", Patched;
+    spawnp: "posix_spawnp", Patched;
+    old_spawn: "posix_spawn", OlderVersion;
+    old_spawnp: "posix_spawnp", OlderVersion;
+    pidfd_spawn: "pidfd_spawn", Patched;
+    pidfd_spawnp: "pidfd_spawnp", Patched;
 }
 
-extern "C" fn minus_one() -> c_int {
-    -1
+static VFORK: Next = Next::new("vfork\0");
+vfork_between!(vfork_hook, prepare_vfork, finish_vfork);
+
+/// Gives zero, or the negated error that `vfork` is to fail with.
+extern "C" fn prepare_vfork() -> isize {
+    before_vfork().map_or_else(|error| -error.raw_os_error() as isize, |()| 0)
 }
 
-extern "C" fn error_number() -> c_int {
-    // SAFETY: this thread's `errno` lasts as long as the thread.
-    unsafe { *libc::__errno_location() }
+/// Takes the kernel's result, first in the child and then in the parent.
+extern "C" fn finish_vfork(result: isize) -> pid_t {
+    if result > 0 {
+        child::clear_traces();
+    }
+    finish_int(usize::try_from(result).map_err(|_| Errno::from_raw_os_error(-result as c_int)))
+}
+
+static CLONE: Next = Next::new("clone\0");
+detour!(clone_hook, prepare_clone);
+
+extern "C" fn prepare_clone(_start: Opaque, _stack: Opaque, flags: c_int) -> *mut c_void {
+    extern "C" fn refuse() -> c_int {
+        -1
+    }
+    before_clone(flags).map_err(fail).map_or(refuse as *mut c_void, |()| CLONE.address())
 }
 
 /// A process made by `clone` runs no fork handler, so it can share a connection only if it is as good as a thread, or as
@@ -108,6 +158,8 @@ extern "C" fn error_number() -> c_int {
 pub fn before_clone(flags: c_int) -> Result<()> {
     const THREAD: c_int = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_SETTLS;
     if flags & !libc::CSIGNAL == libc::CLONE_VM | libc::CLONE_VFORK {
+        // Nothing of ours runs when this call returns, so each one clears up after the one before.
+        child::clear_traces();
         return before_vfork();
     }
     if flags & libc::CLONE_VM != 0 {

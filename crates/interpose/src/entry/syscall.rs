@@ -13,7 +13,7 @@ use crate::arch::syscall_with_caller;
 use crate::cancellation::as_asked;
 use crate::descriptors::Kind;
 use crate::io_uring::{self, Setup};
-use crate::{fork, hand_back, process, table};
+use crate::{fork, process, sandbox, table};
 
 entries! {
     #[patched_with_prologue]
@@ -88,14 +88,15 @@ unsafe fn dispatch(number: c_long, [a, b, c, d, e, f]: [usize; 6], direct: impl 
         libc::SYS_fork => fork::around(direct),
         libc::SYS_clone => after(processes::before_clone(a as c_int)),
         libc::SYS_clone3 if a != 0 && b >= 8 => after(processes::before_clone((a as *const c_int).read_unaligned())),
-        libc::SYS_execve | libc::SYS_execveat => after(hand_back::before_exec()),
+        libc::SYS_execve => call!(processes::execve: a, b, c),
+        libc::SYS_execveat => processes::exec_at(cast(a), cast(b), cast(c), cast(d), cast(e)).into(),
         libc::SYS_exit_group => {
             fork::depart(true);
             direct()
         }
         libc::SYS_unshare => call!(processes::unshare: a),
         libc::SYS_prctl => call!(processes::prctl: a, b, c, d, e),
-        libc::SYS_seccomp if confines() => after(process::stop(Reason::Sandboxed)),
+        libc::SYS_seccomp if confines() => after(sandbox::before_filter()),
         libc::SYS_io_uring_setup if b != 0 => match io_uring::judge_setup(a as u32, cast(b), c) {
             Setup::Refuse => fail(Errno::NOSYS) as c_long,
             Setup::Polled => after(process::stop(Reason::IoUring)),
