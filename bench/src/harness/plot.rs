@@ -151,26 +151,34 @@ pub struct Bar {
     /// There is room for about 34 letters of this, and 42 of `detail`, which goes under it.
     pub name: String,
     pub detail: String,
-    pub times: f64,
-    /// What stands at its end.
-    pub label: String,
+    /// A ratio for each series, with what stands at its end.
+    pub ratios: [(f64, String); 2],
 }
 
-/// A chart of horizontal bars, with a line where they would equal the baseline.
-pub fn bars(title: &str, baseline: &str, bars: &[Bar]) -> Result<String> {
-    let (left, right, pitch) = (290.0, WIDTH - 60.0, 42.0);
+/// A chart of pairs of horizontal bars, with a line where they would equal the baseline. The last series stands out.
+pub fn bars(title: &str, baseline: &str, series: [&str; 2], bars: &[Bar]) -> Result<String> {
+    let (left, right, pitch) = (290.0, WIDTH - 60.0, 46.0);
     let (axis, bottom) = (Axis::linear("a ratio"), TOP + pitch * bars.len() as f64);
-    let ticks = axis.ticks(bars.iter().map(|bar| bar.times))?;
+    let ticks = axis.ticks(bars.iter().flat_map(|bar| &bar.ratios).map(|(times, _)| *times))?;
     let x = |value| axis.place(&ticks, value, left, right);
+    let colours = [COLOURS[2], COLOURS[0]];
+    let stripe = |from: f64, to: f64, middle: f64, colour| {
+        format!(r#"<path d="M{from} {middle}H{to:.1}" stroke="{colour}" stroke-width="16"/>"#)
+    };
 
     let mut lines = vec![opening(title, 12.0, bottom + 32.0), grid(format!("M{left} {TOP}V{bottom}"))];
     for (index, bar) in bars.iter().enumerate() {
-        let (middle, end) = (TOP + pitch * (index as f64 + 0.5), x(bar.times));
-        lines.push(format!(r#"<path d="M{left} {middle}H{end:.1}" stroke="{}" stroke-width="24"/>"#, COLOURS[0]));
-        let name = text(left - 12.0, middle - 2.0, "end", &bar.name);
-        let label = text(end.max(x(1.0)) + 8.0, middle + 5.0, "start", &bar.label);
-        lines.push(format!(r#"<g font-weight="bold">{name}{label}</g>"#));
+        let middle = TOP + pitch * (index as f64 + 0.5);
+        lines.push(format!(r#"<g font-weight="bold">{}</g>"#, text(left - 12.0, middle - 2.0, "end", &bar.name)));
         lines.push(format!(r#"<g font-size="12">{}</g>"#, text(left - 12.0, middle + 13.0, "end", &bar.detail)));
+        for (((times, label), colour), offset) in bar.ratios.iter().zip(colours).zip([-9.0, 9.0]) {
+            lines.push(stripe(left, x(*times), middle + offset, colour));
+            lines.push(text(x(times.max(1.0)) + 8.0, middle + offset + 5.0, "start", label));
+        }
+    }
+    for ((name, colour), start) in series.into_iter().zip(colours).zip([right - 250.0, right - 110.0]) {
+        lines.push(stripe(start, start + 16.0, bottom + 17.0, colour));
+        lines.push(text(start + 22.0, bottom + 22.0, "start", name));
     }
     let (path, colour) = (format!("M{:.1} {TOP}V{}", x(1.0), bottom + 6.0), COLOURS[1]);
     lines.push(format!(r#"<path d="{path}" stroke="{colour}" stroke-width="2" stroke-dasharray="5 3"/>"#));

@@ -1,13 +1,13 @@
-//! What the preloaded `read` and `write` cost over libc's own, on a descriptor that is not a socket.
+//! What libc's `read` and `write` cost over the bare system calls, on a descriptor that is not a socket.
 //!
-//! A few nanoseconds drown in the difference between two processes. So one process alternates short batches of
-//! both, from the same loop, and reports the median difference. Without the library it should report zero.
+//! A few nanoseconds drown in the difference between two processes. So one process alternates short batches of both, from
+//! the same loop, and reports the median difference. The library's cost is how much that grows.
 #![expect(unsafe_code, reason = "calls libc's functions by address")]
 
 use std::ffi::{CStr, c_void};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
-use std::{fs::File, io, mem::transmute};
+use std::{fs::File, io, mem::transmute, slice};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -28,14 +28,25 @@ pub fn overhead(descriptor: Descriptor, time: Duration) -> Result<Sample> {
     // SAFETY: the name is a C string, and the library is loaded already.
     let own = unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
     ensure!(!own.is_null(), "this is not glibc");
-    let (direct, wrapped) = (write_and_read(own)?, write_and_read(libc::RTLD_DEFAULT)?);
+    let (direct, wrapped) = ([bare_write as Transfer, bare_read], write_and_read(libc::RTLD_DEFAULT)?);
     let mut differences = Vec::new();
     let start = Instant::now();
     while start.elapsed() < time {
         differences.push(batch(wrapped, &writer, &reader)? - batch(direct, &writer, &reader)?);
     }
-    let preloaded = wrapped.map(|call| call as usize) != direct.map(|call| call as usize);
+    let preloaded = wrapped.map(|call| call as usize) != write_and_read(own)?.map(|call| call as usize);
     Ok(Sample { value: stats::median(differences).context("no time to measure")?, preloaded, ..Sample::default() })
+}
+
+/// rustix makes these two calls by instructions of its own, which no wrapper sees.
+unsafe extern "C" fn bare_write(fd: i32, bytes: *mut u8, size: usize) -> isize {
+    // SAFETY: as for `write`.
+    unsafe { rustix::io::write(BorrowedFd::borrow_raw(fd), slice::from_raw_parts(bytes, size)).map_or(-1, |n| n as isize) }
+}
+
+unsafe extern "C" fn bare_read(fd: i32, bytes: *mut u8, size: usize) -> isize {
+    // SAFETY: as for `read`.
+    unsafe { rustix::io::read(BorrowedFd::borrow_raw(fd), slice::from_raw_parts_mut(bytes, size)).map_or(-1, |n| n as isize) }
 }
 
 fn write_and_read(library: *mut c_void) -> Result<[Transfer; 2]> {

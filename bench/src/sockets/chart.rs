@@ -5,21 +5,20 @@ use std::{fs, path::Path};
 use anyhow::{Context, Result, ensure};
 
 use crate::harness::plot::{self, Bar};
+use crate::harness::report::figure;
 
 const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const PAGE: &str = "docs/performance.md";
 const CHART: &str = "docs/plots/sockets.svg";
 
-/// The rows that it shows, and what it calls them. The last is there to show what does not gain.
-const ROWS: [(&str, &str); 8] = [
+/// The rows that it shows, and what it calls them: every program that can also use a Unix socket, the free alternative.
+const ROWS: [(&str, &str); 6] = [
     ("redis-1-apart", "Redis GET, 1 client"),
     ("redis-50-unpinned", "Redis GET, 50 clients"),
-    ("iperf3-default", "iperf3"),
-    ("nginx-64-unpinned", "nginx, 64 connections"),
-    ("nginx-1000-unpinned", "nginx, 1,000 connections"),
+    ("redis-1-one-core", "Redis GET, both on one core"),
     ("pgbench-1-unpinned", "PostgreSQL selects, 1 client"),
     ("pgbench-32-unpinned", "PostgreSQL selects, 32 clients"),
-    ("short-connections", "nginx, one request a connection"),
+    ("application", "nginx, Python, Redis, PostgreSQL"),
 ];
 
 /// Draws a fresh table into `target/plots`.
@@ -38,21 +37,21 @@ fn read(name: &str) -> Result<String> {
 
 fn draw(table: &str) -> Result<String> {
     let bars = ROWS.iter().map(|(row, name)| bar(table, row, name).with_context(|| format!("the row {row}")));
-    let title = "Unmodified programs under tollfree run: their rate over that on loopback TCP";
-    plot::bars(title, "1x: loopback TCP", &bars.collect::<Result<Vec<_>>>()?)
+    let title = "Unmodified programs: their rate over that on loopback TCP";
+    plot::bars(title, "1x: loopback TCP", ["Unix socket", "tollfree run"], &bars.collect::<Result<Vec<_>>>()?)
 }
 
 fn bar(table: &str, row: &str, name: &str) -> Result<Bar> {
     let line = table.lines().find(|line| line.starts_with(&format!("| {row} |"))).context("it is not in the table")?;
     let cells: Vec<_> = line.trim_matches('|').split('|').map(str::trim).collect();
-    let [_, _, unit, kernel, _, _, ours, result, _, _, verdict] =
+    let [_, _, unit, kernel, unix, _, ours, result, _, _, verdict] =
         cells.try_into().ok().context("it does not have the columns that the suite prints")?;
     ensure!(!verdict.contains("PROOF"), "it failed its proof");
     // A p99 or a range follows each figure.
-    let [kernel, ours, result] = [kernel, ours, result].map(|cell| cell.split(' ').next().unwrap_or_default());
-    let label = result.trim_matches('*');
-    let times = label.trim_end_matches('x').parse().with_context(|| format!("`{label}` is not a ratio"))?;
-    Ok(Bar { name: name.into(), detail: format!("{kernel} → {ours} {unit}"), times, label: label.into() })
+    let [kernel, unix, ours, result] = [kernel, unix, ours, result].map(|cell| cell.split(' ').next().unwrap_or_default());
+    let number = |cell: &str| cell.replace([',', '*', 'x'], "").parse::<f64>().with_context(|| format!("`{cell}` is no number"));
+    let ratios = [number(unix)? / number(kernel)?, number(result)?].map(|times| (times, format!("{}x", figure(times))));
+    Ok(Bar { name: name.into(), detail: format!("{kernel} → {ours} {unit}"), ratios })
 }
 
 #[cfg(test)]
@@ -63,14 +62,15 @@ mod tests {
     /// What the suite prints if each row triples its rate, and leaves this share of its bytes in the kernel.
     fn table(share: f64) -> String {
         let sample = |value, kernel_bytes| Sample { value, kernel_bytes, p99_us: Some(9.0), preloaded: true };
-        let rounds = [[(Side::Kernel, sample(1000.0, 1.0)), (Side::Tollfree, sample(3000.0, share))].into()];
+        let rounds = [[(Side::Kernel, sample(1000.0, 1.0)), (Side::Unix, sample(1500.0, 0.0)), (Side::Tollfree, sample(3000.0, share))].into()];
         crate::sockets::suite().rows.iter().map(|row| report::line(row, &rounds)).collect()
     }
 
     #[test]
     fn a_bar_has_the_figures_that_the_suite_printed() {
         let bar = bar(&table(0.0), "redis-1-apart", "Redis").unwrap();
-        assert_eq!((bar.times, &*bar.label, &*bar.detail), (3.0, "3.00x", "1,000 → 3,000 requests/s"));
+        assert_eq!(bar.ratios, [(1.5, "1.50x".into()), (3.0, "3.00x".into())]);
+        assert_eq!(bar.detail, "1,000 → 3,000 requests/s");
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! The `sockets` suite: every row, with its target.
 
+mod application;
 pub mod chart;
 mod iperf;
 mod micro;
@@ -33,6 +34,7 @@ pub fn suite() -> Suite {
         transfers(),
         postgres_rates(),
         nginx_rates(),
+        whole_application(),
         unpromoted(),
         server_cpu(),
         crowds(),
@@ -133,6 +135,13 @@ fn nginx_rates() -> Vec<Row> {
     few.into_iter().chain(many).collect()
 }
 
+fn whole_application() -> Vec<Row> {
+    // The bytes between wrk and nginx stay in the kernel, and are about a third of all.
+    let kind = Kind { unit: "requests/s", sides: TCP_AND_UNIX, proof: LeavesKernel(0.5) };
+    let work = "nginx, Python, Redis and PostgreSQL, 8 outside clients";
+    vec![kind.row("application", work, Unpinned, TimesAtLeast(1.0), application::requests)]
+}
+
 fn unpromoted() -> Vec<Row> {
     let (kind, target) = (Kind { unit: "requests/s", sides: TCP, proof: StaysInKernel }, TimesAtLeast(0.95));
     let without = |end| move |run: &Run| redis::get(&run.without_tollfree_at(end), 50);
@@ -178,7 +187,7 @@ fn crowds() -> Vec<Row> {
 }
 
 fn fixed_costs() -> Vec<Row> {
-    let call = Kind { unit: "ns over libc", sides: TCP, proof: Preloaded };
+    let call = Kind { unit: "ns over a bare call", sides: TCP, proof: Preloaded };
     let start = Kind { unit: "µs", ..call };
     let on = |descriptor| move |run: &Run| micro::wrapped_call(run, descriptor);
     vec![

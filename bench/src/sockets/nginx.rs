@@ -14,9 +14,19 @@ use crate::probe::Endpoint;
 
 const NGINX: Program = Program { name: "nginx", package: "nginx" };
 const WRK: Program = Program { name: "wrk", package: "wrk" };
+const PROXY: &str = r#"proxy_pass http://pool; proxy_http_version 1.1; proxy_set_header Connection "";"#;
+
+/// What nginx serves, and how wrk asks for it.
+pub struct Site<'a> {
+    /// The address that requests are passed on to. Without one, nginx serves a file.
+    pub upstream: Option<&'a str>,
+    pub connections: u32,
+    /// For wrk.
+    pub options: &'a [&'a str],
+}
 
 pub fn kept_alive(run: &Run, connections: u32) -> Result<Sample> {
-    load(run, connections, &[], |port| {
+    load(run, &Site { upstream: None, connections, options: &[] }, |port| {
         if run.is_launched() {
             // A connection falls due after 64 requests, and about 2,000 are promoted in a second.
             wait_until("promotions to fall due", || {
@@ -30,12 +40,13 @@ pub fn kept_alive(run: &Run, connections: u32) -> Result<Sample> {
 }
 
 pub fn short_lived(run: &Run) -> Result<Sample> {
-    load(run, 16, &["--header", "Connection: close"], |_| Ok(()))
+    load(run, &Site { upstream: None, connections: 16, options: &["--header", "Connection: close"] }, |_| Ok(()))
 }
 
-fn load(run: &Run, connections: u32, options: &[&str], warm_up: impl Fn(u16) -> Result<()>) -> Result<Sample> {
+pub fn load(run: &Run, site: &Site, warm_up: impl Fn(u16) -> Result<()>) -> Result<Sample> {
+    let Site { upstream, connections, options } = *site;
     let port = Endpoint::unused_port()?;
-    let _server = start(run, port)?;
+    let _server = start(run, port, upstream)?;
     let mut command = run.command(End::Client, &WRK)?;
     let limit = format!("{}s", run.setup.time.as_secs() + 60);
     command.args(["--latency", "--threads", "1", "--timeout", "5s", "--duration", &limit]).args(options);
@@ -60,10 +71,15 @@ fn load(run: &Run, connections: u32, options: &[&str], warm_up: impl Fn(u16) -> 
     })
 }
 
-fn start(run: &Run, port: u16) -> Result<Process> {
+fn start(run: &Run, port: u16, upstream: Option<&str>) -> Result<Process> {
     let folder = run.setup.scratch.path();
     std::fs::write(folder.join("page.html"), [b'x'; 612])?;
-    std::fs::write(folder.join("nginx.conf"), include_str!("nginx.conf").replace("PORT", &port.to_string()))?;
+    let (pool, page) = match upstream {
+        Some(address) => (format!("upstream pool {{ server {address}; keepalive 64; keepalive_requests 1000000000; }}"), PROXY),
+        None => (String::new(), "root .;"),
+    };
+    let settings = include_str!("nginx.conf").replace("PORT", &port.to_string()).replace("PAGE", page);
+    std::fs::write(folder.join("nginx.conf"), settings.replace("UPSTREAM", &pool))?;
     let mut command = run.command(End::Server, &NGINX)?;
     command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder);
     run.start(End::Server, &mut command)?.ready("start worker process ")

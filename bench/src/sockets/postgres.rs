@@ -33,7 +33,7 @@ pub fn select(run: &Run, clients: u32) -> Result<Sample> {
 }
 
 /// A database in the scratch folder, made on first use.
-struct Cluster {
+pub struct Cluster {
     home: PathBuf,
     /// User and group, if they are not ours: PostgreSQL refuses to run as root.
     owner: Option<(u32, u32)>,
@@ -41,7 +41,7 @@ struct Cluster {
 }
 
 impl Cluster {
-    fn open(setup: &Setup) -> Result<Self> {
+    pub fn open(setup: &Setup) -> Result<Self> {
         let owner = if rustix::process::geteuid().is_root() { Some(unprivileged_user()?) } else { None };
         let cluster =
             Self { home: setup.scratch.path().join("postgres"), owner, port: Endpoint::unused_port()?.to_string() };
@@ -65,7 +65,7 @@ impl Cluster {
         plain.start(End::Client, self.pgbench(&plain)?.arg("--initialize"))?.finish(setup.time).map(drop)
     }
 
-    fn start(&self, run: &Run) -> Result<Process> {
+    pub fn start(&self, run: &Run) -> Result<Process> {
         let mut command = Setup::command_with(&self.home.join("tollfree"), run.launch(End::Server), POSTGRES.find()?);
         command.args(["-D", "data", "-h", "127.0.0.1", "-p", &self.port, "-k"]).arg(&self.home);
         command.args(["--fsync=off", "--autovacuum=off", "--jit=off", "--update_process_title=off"]);
@@ -74,11 +74,16 @@ impl Cluster {
 
     fn pgbench(&self, run: &Run) -> Result<Command> {
         let mut command = run.command(End::Client, &PGBENCH)?;
+        self.point_at(run, &mut command);
+        Ok(command)
+    }
+
+    /// Has a client that uses libpq connect to it.
+    pub fn point_at<'a>(&self, run: &Run, command: &'a mut Command) -> &'a mut Command {
         let host = if run.side == Side::Unix { self.home.as_os_str() } else { "127.0.0.1".as_ref() };
         command.env("PGHOST", host).env("PGPORT", &self.port).env("PGUSER", "bench").env("PGDATABASE", "postgres");
         // These two would win over the settings above.
-        command.env_remove("PGHOSTADDR").env_remove("PGSERVICE").env("PGSSLMODE", "disable");
-        Ok(command)
+        command.env_remove("PGHOSTADDR").env_remove("PGSERVICE").env("PGSSLMODE", "disable")
     }
 
     fn as_owner<'a>(&self, command: &'a mut Command) -> &'a mut Command {

@@ -28,7 +28,7 @@ pub fn server_cpu(run: &Run, connections: usize, metric: Metric) -> Result<Sampl
     run.probe(&start(run)?, connections, connections, metric)
 }
 
-fn start(run: &Run) -> Result<Server> {
+pub fn start(run: &Run) -> Result<Server> {
     let endpoint = Endpoint::unused(run.setup, run.side)?;
     let mut command = run.command(End::Server, &SERVER)?;
     command.args(["--save", "", "--bind", "127.0.0.1", "--maxclients", "500"]).current_dir(&run.setup.scratch);
