@@ -9,7 +9,8 @@
 //!
 //! - **Locks are taken only in a `thread::section`.** There, signals are held back and only raw system calls
 //!   are made, so nothing can interrupt or unwind it.
-//! - **A sleep happens outside any section**, in libc's own function, with no lock and no destructor alive. What it has
+//! - **A read, write or wait sleeps outside any section**, in libc's own function, with no lock and no destructor alive.
+//!   Only a hand-back waits inside one, for a bounded time. What a sleep has
 //!   registered is undone by `cancellation::with_cleanup`, which glibc runs if the sleep is abandoned.
 //! - **Memory comes from `mmap`**, never from `malloc`.
 //!

@@ -56,7 +56,7 @@ reasons! {
     Memory = 13, "memory": "there is no memory to spare, or --max-memory is reached",
     Bypassed = 14, "bypassed": "bytes crossed it without passing through libc",
     Shared = 15, "shared": "more than one process uses it",
-    Escaped = 16, "escaped": "it was handed to stdio, another program or another process",
+    Escaped = 16, "escaped": "it was handed to another program or process, or became standard error",
     Nested = 17, "nested": "its epoll set is polled, or shared with another process",
     Sandboxed = 18, "sandboxed": "the program installed a seccomp filter",
     IoUring = 19, "io-uring": "the program uses io_uring",

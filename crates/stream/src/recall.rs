@@ -50,8 +50,8 @@ impl Stream<'_> {
         }
     }
 
-    /// Waits until `deadline` for the recall, and starts a relay for what it did not bring back. This is the one call
-    /// that waits. If it fails, the connection is as `leave` left it.
+    /// Waits until `deadline` for the recall, and starts a relay for what it did not bring back. It waits with the
+    /// connection locked. If it fails, the connection is as `leave` left it.
     pub fn finish_hand_back(&mut self, deadline: Nanos) -> Result<()> {
         let Some(view) = self.view() else { return Ok(()) };
         self.conclude_recall(view, deadline);

@@ -1,4 +1,4 @@
-//! Small questions to the kernel. None of them waits, allocates or touches `errno`.
+//! Small questions to the kernel. None of them allocates or touches `errno`, and only `poll` can wait.
 
 #![allow(unsafe_code)] // It makes system calls that rustix has no form of.
 
