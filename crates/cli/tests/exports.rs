@@ -116,8 +116,9 @@ fn only_the_c_api_leads_to_the_imports_of_fibers() {
         let (api, wrappers): (Vec<_>, Vec<_>) = exports.iter().partition(|name| name.contains("@TOLLFREE_"));
         // The wrappers' own crate has the constructor and the signal trampoline, which no export leads to.
         let labels = code.lines().filter_map(|line| Some(line.strip_suffix(">:")?.rsplit_once('<')?.1));
-        let roots =
-            labels.filter(|name| name.contains("tollfree_interpose")).chain(wrappers.iter().map(|name| name.as_str()));
+        let roots = labels
+            .filter(|name| name.contains("tollfree_interpose"))
+            .chain(wrappers.iter().map(|name| without_version(name)));
         let (unasked, asked) = (reached(&code, roots), reached(&code, api.iter().map(|name| without_version(name))));
         assert!(unasked.contains("dlsym") && asked.contains("__cxa_thread_atexit_impl"), "the code was misread");
         let found: Vec<_> = FOR_THE_C_API.into_iter().filter(|name| unasked.contains(name)).collect();

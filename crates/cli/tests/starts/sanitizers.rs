@@ -52,7 +52,8 @@ fn a_program_starts_under_valgrind_and_gdb() {
     if needs(&["cc", "valgrind", "gdb"]) {
         let files = Scratch::new();
         let program = build(&files, "report", "report.c", &["cc"]);
-        assert!(quietly(launched("valgrind").args(["-q", "--tool=none"]).arg(&program)).contains(' '));
+        // Valgrind's tools are static programs.
+        assert!(quietly(launched("valgrind").args(["-q", "--tool=none"]).arg(&program)).starts_with("kernel "));
         let session = quietly(launched("gdb").args(["-nx", "-batch", "-ex", "run"]).arg(&program));
         assert!(session.contains(&promoted()) && session.contains("exited normally"), "{session}");
     }

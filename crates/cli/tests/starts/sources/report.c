@@ -35,10 +35,14 @@ int main(void)
     int pair[2];
     if (socketpair(AF_UNIX, SOCK_STREAM, 0, pair))
         return 1;
-    talk(pair, 2000);
-    long before = kernel_written();
-    talk(pair, 100);
     const char *preload = getenv("LD_PRELOAD");
-    printf("%s %s\n", before >= 0 && kernel_written() - before < 100 ? "ring" : "kernel", preload ? preload : "unset");
+    int by_ring = 0;
+    /* On a crowded machine a promotion may have to be tried again. */
+    for (int batches = preload ? 600 : 10; batches > 0 && !by_ring; batches--) {
+        long before = kernel_written();
+        talk(pair, 100);
+        by_ring = before >= 0 && kernel_written() - before < 100;
+    }
+    printf("%s %s\n", by_ring ? "ring" : "kernel", preload ? preload : "unset");
     return 0;
 }
