@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::AsFd;
 
 use arbitrary::Arbitrary;
-use tollfree::rpc::{Extent, decode, take};
+use tollfree::rpc::{Extent, Message};
 use tollfree_fuzz::{Length, Scribble, pattern};
 use tollfree_mem::link::Link;
 use tollfree_mem::record::Frame;
@@ -17,7 +17,7 @@ use tollfree_mem::ring::{Consumer, Producer};
 
 #[derive(Debug, Arbitrary)]
 enum Step<'a> {
-    Send { call: u64, failed: bool, body: &'a [u8] },
+    Send { call: u64, failed: bool, body: &'a [u8], trailer: &'a [u8] },
     SendLong(Length),
     Take,
     ScribbleHeader(u8, Scribble),
@@ -34,6 +34,12 @@ enum Value<'a> {
     Borrowed(&'a str, &'a [u8]),
     Numbers(u128, i64, f64, char, Option<bool>),
     Extent(Extent),
+    #[serde(alias = "Alias")]
+    Named {
+        #[serde(alias = "alias")]
+        first: u8,
+        second: u16,
+    },
 }
 
 libfuzzer_sys::fuzz_target!(|steps: Vec<Step<'_>>| {
@@ -43,25 +49,30 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<Step<'_>>| {
         (Producer::default(), Consumer::default(), VecDeque::new(), true);
 
     for step in steps {
-        let mut send = |call, failed, body: &[u8]| {
-            let frame = Frame { call, length: body.len(), failed };
+        let mut send = |call, failed, body: &[u8], trailer: &[u8]| {
+            let trailer = &trailer[..trailer.len().min(Frame::MAX_TRAILER)];
+            let frame = Frame { call, length: body.len(), trailer: trailer.len(), failed };
             let Some(room) = writer.room_for_record(&mut producer, frame.size())? else { return Ok(()) };
-            frame.body(room).write(body);
+            frame.payload(room).write(&[body, trailer].concat());
             frame.write(room);
             writer.publish_record(&mut producer, room, frame.used()).map(|_| sent.push_back((frame, body.to_vec())))
         };
         match step {
-            Step::Send { call, failed, body } => assert!(send(call, failed, body).is_ok() || !is_honest),
+            Step::Send { call, failed, body, trailer } => {
+                assert!(send(call, failed, body, trailer).is_ok() || !is_honest);
+            }
             Step::SendLong(length) => {
-                assert!(send(0, false, pattern(length.get(), length.get().min(Frame::MOST))).is_ok() || !is_honest);
+                let body = pattern(length.get(), length.get().min(Frame::MOST));
+                assert!(send(0, false, body, &[]).is_ok() || !is_honest);
             }
             Step::Take => {
-                let taken = take(&reader, &mut consumer);
-                assert!(!is_honest || taken == Ok(sent.pop_front()), "a frame has changed");
-                if let Ok(Some((frame, body))) = taken {
-                    assert!(body.len() == frame.length && frame.length <= Frame::MOST);
-                    let _ = decode::<Value>(&body);
+                let taken = Message::take(&reader, &mut consumer);
+                if let Ok(Some(message)) = &taken {
+                    assert!(message.body().len() == message.frame.length && message.frame.length <= Frame::MOST);
+                    let _ = message.value::<Value>();
                 }
+                let taken = taken.map(|taken| taken.map(|message| (message.frame, message.into_body())));
+                assert!(!is_honest || taken == Ok(sent.pop_front()), "a frame has changed");
             }
             Step::ScribbleHeader(word, scribble) => {
                 scribble.apply(&file, 4 * usize::from(word));

@@ -158,9 +158,9 @@ mod tests {
     #[test]
     fn another_version_is_named_and_anything_else_is_garbage() {
         let hear = |message: &[u8]| sides().1.hear(message, &Secret::new(b"one"));
-        let step = hear(b"tollfabr\x03\0\0\0\0\0\0\0");
-        assert!(step.outcome == Some(Err(Loss::Version(3))) && step.reply.starts_with(b"tollfabr\x02"));
-        for message in [&b""[..], b"tollfabr\x02\0\0\0\0\0\0\0", &[7; 100], &[sides().0.opening(), b"x"].concat()] {
+        let step = hear(b"tollfabr\x02\0\0\0\0\0\0\0");
+        assert!(step.outcome == Some(Err(Loss::Version(2))) && step.reply.starts_with(b"tollfabr\x03"));
+        for message in [&b""[..], b"tollfabr\x03\0\0\0\0\0\0\0", &[7; 100], &[sides().0.opening(), b"x"].concat()] {
             assert_eq!(hear(message).outcome, Some(Err(Loss::Garbage)));
         }
     }

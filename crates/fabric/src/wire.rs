@@ -10,7 +10,7 @@
 use tollfree_mem::link::Fault;
 
 /// The version of the protocol.
-pub const VERSION: u64 = 2;
+pub const VERSION: u64 = 3;
 /// The length of a frame without its body.
 pub const HEAD: usize = 32;
 /// The longest body.

@@ -52,12 +52,18 @@ impl Notice {
 }
 
 /// The head of a request or a reply.
+///
+/// ```text
+///  | call: 8 bytes | length: 4 | failed: 2 | trailer: 2 | body | trailer | padding |
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frame {
     /// The caller's name for the call.
     pub call: u64,
     /// The length of the body.
     pub length: usize,
+    /// The length of what follows the body and describes its type. It is zero for plain bytes.
+    pub trailer: usize,
     /// Whether the body is the text of a failure.
     pub failed: bool,
 }
@@ -65,9 +71,11 @@ pub struct Frame {
 impl Frame {
     /// The longest body.
     pub const MOST: usize = CAPACITY - 1024;
+    /// The longest trailer. With it, the longest body fills a ring.
+    pub const MAX_TRAILER: usize = CAPACITY - Self::MOST - Self::HEAD;
     const HEAD: usize = 16;
 
-    /// The room that it takes with its body: whole cache lines, so that a writer never disturbs a reader.
+    /// The room that it takes with its payload: whole cache lines, so that a writer never disturbs a reader.
     #[inline]
     pub fn size(self) -> usize {
         self.used().next_multiple_of(64)
@@ -76,27 +84,28 @@ impl Frame {
     /// How much of that room is not padding.
     #[inline]
     pub fn used(self) -> usize {
-        Self::HEAD + self.length
+        Self::HEAD + self.length + self.trailer
     }
 
-    /// Where its body lies, if it lies at the start of `place`.
+    /// Where its body and trailer lie, if it lies at the start of `place`.
     #[inline]
-    pub fn body(self, place: Window<'_>) -> Window<'_> {
-        place.skip(Self::HEAD).take(self.length)
+    pub fn payload(self, place: Window<'_>) -> Window<'_> {
+        place.skip(Self::HEAD).take(self.length + self.trailer)
     }
 
     /// Writes the head to the start of `room`.
     #[inline]
     pub fn write(self, room: Window<'_>) {
-        put(room, [self.call, u64::from(self.failed) << 32 | self.length as u64]);
+        put(room, [self.call, (self.trailer as u64) << 48 | u64::from(self.failed) << 32 | self.length as u64]);
     }
 
-    /// Reads the first head of `unread`, and checks that its body is there.
+    /// Reads the first head of `unread`, and checks that its payload is there.
     #[inline]
     pub fn read(unread: Window<'_>) -> Result<Self, Fault> {
         let [call, rest] = get(unread)?;
-        let frame = Self { call, length: rest as u32 as usize, failed: rest >> 32 == 1 };
-        let sound = rest >> 32 <= 1 && frame.length <= Self::MOST && frame.used() <= unread.size();
-        sound.then_some(frame).ok_or(Fault::Garbage)
+        let (length, failed, trailer) = (rest as u32 as usize, (rest >> 32) as u16, (rest >> 48) as usize);
+        let frame = Self { call, length, trailer, failed: failed == 1 };
+        let is_in_range = failed <= 1 && length <= Self::MOST && trailer <= Self::MAX_TRAILER;
+        (is_in_range && frame.used() <= unread.size()).then_some(frame).ok_or(Fault::Garbage)
     }
 }

@@ -23,7 +23,13 @@ unsafe impl Send for Window<'_> {}
 // SAFETY: as above.
 unsafe impl Sync for Window<'_> {}
 
-impl Window<'_> {
+impl<'a> Window<'a> {
+    /// Shows private bytes to code that writes to windows.
+    pub fn over(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: the exclusive borrow keeps them mapped, and keeps every other reference off them.
+        unsafe { Self::new(bytes.as_mut_ptr(), bytes.len()) }
+    }
+
     /// # Safety
     ///
     /// The range must stay mapped for the window's lifetime, and no reference may cover it, except to atomics. A

@@ -9,7 +9,8 @@ use tollfree_mem::link::{Fault, Link, Want};
 use tollfree_mem::record::Frame;
 use tollfree_mem::ring::{CAPACITY, Consumer};
 
-use super::codec::{self, Body, Value};
+use super::message::{Message, Payload};
+use super::value::Value;
 use crate::mem::connection::Connection;
 use crate::mem::{Address, Service, error, lock};
 
@@ -40,7 +41,7 @@ struct Calls {
 struct Slot {
     /// Its index, and above that how often it was used, so that a late reply never reaches a later call.
     id: u64,
-    reply: Option<Result<Vec<u8>>>,
+    reply: Option<Message>,
 }
 
 fn index(id: u64) -> usize {
@@ -62,7 +63,7 @@ impl Calls {
     }
 
     #[inline]
-    fn end(&mut self, id: u64) -> Option<Result<Vec<u8>>> {
+    fn end(&mut self, id: u64) -> Option<Message> {
         self.free.push(index(id));
         std::mem::replace(&mut self.slots[index(id)], Slot { id: id.wrapping_add(1 << 32), reply: None }).reply
     }
@@ -75,9 +76,9 @@ impl Calls {
             if self.fault.is_some() || self.slots[index(wanted)].reply.is_some() {
                 return;
             }
-            match codec::take(link, &mut self.consumer) {
+            match Message::take(link, &mut self.consumer) {
                 Ok(None) => return,
-                Ok(Some((frame, body))) => self.file(frame, body),
+                Ok(Some(reply)) => self.file(reply),
                 Err(fault) => {
                     self.fault = Some(fault);
                     // That also wakes the other callers.
@@ -88,9 +89,10 @@ impl Calls {
     }
 
     #[inline]
-    fn file(&mut self, frame: Frame, body: Vec<u8>) {
-        if let Some(slot) = self.slots.get_mut(index(frame.call)).filter(|slot| slot.id == frame.call) {
-            slot.reply = Some(if frame.failed { Err(Error::other(String::from_utf8_lossy(&body))) } else { Ok(body) });
+    fn file(&mut self, reply: Message) {
+        let call = reply.frame.call;
+        if let Some(slot) = self.slots.get_mut(index(call)).filter(|slot| slot.id == call) {
+            slot.reply = Some(reply);
         }
     }
 }
@@ -128,23 +130,23 @@ impl Client {
 
     /// As [`start`](Self::start), with a value. Its `Serialize` runs twice, and must neither wait nor use this client.
     pub fn start_value<T: Serialize + ?Sized>(&self, request: &T) -> Result<Call<'_>> {
-        self.send(&Value(request))
+        self.send(&Value::new(request)?)
     }
 
     #[inline]
-    fn send(&self, body: &(impl Body + ?Sized)) -> Result<Call<'_>> {
-        let (connection, frame) = (&self.connection, body.frame(0, false)?);
+    fn send(&self, payload: &(impl Payload + ?Sized)) -> Result<Call<'_>> {
+        let (connection, frame) = (&self.connection, payload.frame(0, false)?);
         let frame = Frame { call: lock(&self.calls).begin(), ..frame };
         let call = Call { client: self, id: Some(frame.call) };
         let sent = connection.bell.wait(&*connection.link, Want::Either, || {
-            connection.try_write((frame.size(), frame.used()), explain, |room| body.write_framed(frame, room)).or_else(
-                || {
+            connection
+                .try_write((frame.size(), frame.used()), explain, |room| payload.write_framed(frame, room))
+                .or_else(|| {
                     // The server takes no more requests from a client that leaves its replies lying.
                     let mut calls = lock(&self.calls);
                     calls.collect(&connection.link, frame.call);
                     calls.fault.map(|fault| Err(explain(fault)))
-                },
-            )
+                })
         });
         sent?.map(|()| connection.bell.remote.push()).map(|()| call)
     }
@@ -158,6 +160,16 @@ impl Call<'_> {
     /// If the server gave a [failure](super::Request::fail), the error has its text and the kind `Other`.
     /// `BrokenPipe` if the server has closed, and `ConnectionReset` if it has died.
     pub fn wait(&mut self) -> Result<Vec<u8>> {
+        self.wait_for_reply().map(Message::into_body)
+    }
+
+    /// As [`wait`](Self::wait), for a value. One of another type fails with `InvalidData`.
+    pub fn wait_value<R: DeserializeOwned>(&mut self) -> Result<R> {
+        self.wait_for_reply()?.value()
+    }
+
+    #[inline]
+    fn wait_for_reply(&mut self) -> Result<Message> {
         let id = self.id.ok_or_else(|| error::invalid("this call's reply was taken already"))?;
         let Client { connection, calls } = self.client;
         let reply = connection.bell.wait(&*connection.link, Want::Bytes, || {
@@ -168,12 +180,9 @@ impl Call<'_> {
                 (None, fault) => fault.map(Err),
             }
         });
-        reply?.map_err(explain).inspect(|_| self.id = None)?
-    }
-
-    /// As [`wait`](Self::wait), for a value.
-    pub fn wait_value<R: DeserializeOwned>(&mut self) -> Result<R> {
-        codec::decode(&self.wait()?)
+        let reply = reply?.map_err(explain)?;
+        self.id = None;
+        if reply.frame.failed { Err(Error::other(String::from_utf8_lossy(reply.body()))) } else { Ok(reply) }
     }
 }
 

@@ -16,18 +16,19 @@
 //! # std::io::Result::Ok(())
 //! ```
 //!
-//! A message is at most 255 KiB of bytes. The `_value` forms encode a value with serde, in postcard's format; both ends
-//! must use the same types. Anything larger stays in a region, and the message carries an [`Extent`].
+//! A message is at most 255 KiB of bytes. The `_value` forms encode a value with serde, in postcard's format. Reading
+//! it as another type fails with `InvalidData`. Anything larger stays in a region, and the message carries an [`Extent`].
 //!
 //! Names, rules, deadlines and errors are those of [`mem`](crate::mem).
 
 mod client;
-mod codec;
 mod extent;
+mod message;
 mod server;
+mod value;
 
 pub use client::{Call, Client};
-#[cfg(fuzzing)]
-pub use codec::{decode, take};
 pub use extent::Extent;
+#[cfg(fuzzing)]
+pub use message::Message;
 pub use server::{Request, Server};

@@ -13,12 +13,12 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tollfree_mem::link::{Fault, Link, Want};
-use tollfree_mem::record::Frame;
 use tollfree_mem::ring::{Consumer, Producer};
 
 use super::Extent;
-use super::codec::{self, Body, Value};
 use super::extent::Imports;
+use super::message::{Message, Payload};
+use super::value::Value;
 use crate::mem::bell::{self, Bell};
 use crate::mem::door::Door;
 use crate::mem::lobby::{Desk, Guest, Lobby, same_user};
@@ -41,7 +41,7 @@ pub struct Request {
     guest: Arc<Guest<Callers>>,
     /// `None` once it is answered.
     call: Option<u64>,
-    body: Vec<u8>,
+    message: Message,
 }
 
 struct Callers;
@@ -84,7 +84,7 @@ struct Caller {
 #[derive(Default)]
 struct Outbox {
     producer: Producer,
-    backlog: VecDeque<(Frame, Vec<u8>)>,
+    backlog: VecDeque<Message>,
 }
 
 fn explain(fault: Fault) -> Error {
@@ -94,10 +94,9 @@ fn explain(fault: Fault) -> Error {
 impl Outbox {
     /// Writes as much of the backlog as fits. Returns whether that was all.
     fn flush(&mut self, link: &Link) -> std::result::Result<bool, Fault> {
-        while let Some(&(frame, ref body)) = self.backlog.front() {
+        while let Some(reply @ &Message { frame, .. }) = self.backlog.front() {
             let Some(room) = link.room_for_record(&mut self.producer, frame.size())? else { return Ok(false) };
-            frame.body(room).write(body);
-            frame.write(room);
+            reply.write(room);
             bell::note(link.publish_record(&mut self.producer, room, frame.used())?);
             self.backlog.pop_front();
         }
@@ -133,8 +132,8 @@ impl Server {
         if guest.wants_room.load(Relaxed) && !Callers::flush(guest, &self.lobby.bell) {
             return Ok(None);
         }
-        let Some((frame, body)) = codec::take(&guest.link, consumer)? else { return Ok(None) };
-        Ok(Some(Request { lobby: self.lobby.clone(), guest: guest.clone(), call: Some(frame.call), body }))
+        let Some(message) = Message::take(&guest.link, consumer)? else { return Ok(None) };
+        Ok(Some(Request { lobby: self.lobby.clone(), guest: guest.clone(), call: Some(message.frame.call), message }))
     }
 }
 
@@ -157,12 +156,12 @@ impl Drop for Server {
 impl Request {
     /// The request's bytes. They are a private copy.
     pub fn bytes(&self) -> &[u8] {
-        &self.body
+        self.message.body()
     }
 
-    /// Decodes the request as a value, which may borrow from it.
+    /// Decodes the request as a value, which may borrow from it. One of another type fails with `InvalidData`.
     pub fn value<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
-        codec::decode(&self.body)
+        self.message.value()
     }
 
     /// The client that it came from.
@@ -185,41 +184,41 @@ impl Request {
     ///
     /// An error concerns this call alone: the client has gone, or the reply is too long, which the client is told too.
     pub fn reply(self, reply: &[u8]) -> Result<()> {
-        self.conclude(reply, false)
+        self.conclude(|request| request.answer(reply, false))
     }
 
     /// As [`reply`](Self::reply), with a value. Its `Serialize` runs twice, and must not wait.
     pub fn reply_value<T: Serialize + ?Sized>(self, reply: &T) -> Result<()> {
-        self.conclude(&Value(reply), false)
+        self.conclude(|request| request.answer(&Value::new(reply)?, false))
     }
 
     /// Makes the call fail with this text.
     pub fn fail(self, why: &str) -> Result<()> {
-        self.conclude(why.as_bytes(), true)
+        self.conclude(|request| request.answer(why.as_bytes(), true))
     }
 
+    /// If `answer` fails, tells the client why.
     #[inline]
-    fn conclude(mut self, body: &(impl Body + ?Sized), failed: bool) -> Result<()> {
-        self.answer(body, failed).inspect_err(|error| {
+    fn conclude(mut self, answer: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        answer(&mut self).inspect_err(|error| {
             let _ = self.answer(format!("the server could not reply: {error}").as_bytes(), true);
         })
     }
 
     #[inline]
-    fn answer(&mut self, body: &(impl Body + ?Sized), failed: bool) -> Result<()> {
+    fn answer(&mut self, payload: &(impl Payload + ?Sized), failed: bool) -> Result<()> {
         let Some(call) = self.call else { return Ok(()) };
-        let (frame, Guest { link, state, .. }) = (body.frame(call, failed)?, &*self.guest);
+        let (frame, Guest { link, state, .. }) = (payload.frame(call, failed)?, &*self.guest);
         let outbox = &mut *lock(&state.outbox);
         let room = match outbox.flush(link).map_err(explain)? {
             true => link.room_for_record(&mut outbox.producer, frame.size()).map_err(explain)?,
             false => None,
         };
         if let Some(room) = room {
-            body.write_framed(frame, room)?;
+            payload.write_framed(frame, room)?;
             bell::note(link.publish_record(&mut outbox.producer, room, frame.used()).map_err(explain)?);
         } else {
-            let body = body.to_vec()?;
-            outbox.backlog.push_back((body.frame(call, failed)?, body));
+            outbox.backlog.push_back(Message::new(frame, payload)?);
             self.lobby.want_room(&self.guest);
         }
         self.call = None;

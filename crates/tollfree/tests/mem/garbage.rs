@@ -34,7 +34,14 @@ fn publish(link: &Link, words: &[u64], size: usize) {
     link.publish(&mut producer, size).unwrap();
 }
 
-const BAD_FRAMES: [([u64; 2], usize); 4] = [([0, 0], 7), ([0, 100], 64), ([0, 0xffff_ffff], 64), ([0, 9 << 32], 64)];
+const BAD_FRAMES: [([u64; 2], usize); 6] = [
+    ([0, 0], 7),
+    ([0, 100], 64),
+    ([0, 0xffff_ffff], 64),
+    ([0, 9 << 32], 64),
+    ([0, 100 << 48], 64),
+    ([0, 2000 << 48], 2048),
+];
 
 #[test]
 fn a_bad_notification_costs_its_sender_the_import() {
@@ -105,8 +112,8 @@ fn what_is_no_offer_or_of_another_version_is_refused() {
     let bytes = |bytes: &[u8]| receive(|mut socket| socket.write_all(bytes).unwrap());
     fails(bytes(b""), ErrorKind::ConnectionReset, "went away");
     fails(bytes(b"HTTP/1.1 400 Bad Request\r\n\r\n"), ErrorKind::InvalidData, "broke the protocol");
-    fails(bytes(b"tollfree\x01\0\0\0\0\0\0\0"), ErrorKind::InvalidData, "broke the protocol");
-    fails(bytes(b"tollfree\x02\0\0\0\0\0\0\0"), ErrorKind::Unsupported, "version 2 of the protocol, and this program");
+    fails(bytes(b"tollfree\x02\0\0\0\0\0\0\0"), ErrorKind::InvalidData, "broke the protocol");
+    fails(bytes(b"tollfree\x01\0\0\0\0\0\0\0"), ErrorKind::Unsupported, "version 1 of the protocol, and this program");
 }
 
 #[test]

@@ -14,3 +14,4 @@ mod setup;
 mod stream;
 mod support;
 mod transfer;
+mod values;
