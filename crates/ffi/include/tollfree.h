@@ -286,6 +286,33 @@ int tollfree_region_poll(tollfree_region *region, size_t *offset, size_t *length
 /* For an event loop: when this descriptor is readable, poll until EAGAIN. Never read or close it. */
 int tollfree_region_fd(tollfree_region *region);
 
+/* Each import gives one TOLLFREE_ARRIVED, then its notifications, and then one TOLLFREE_LEFT. */
+#define TOLLFREE_ARRIVED 1
+#define TOLLFREE_NOTIFIED 2
+#define TOLLFREE_LEFT 3
+
+typedef struct tollfree_region_event {
+    int kind;
+    /* How it left: 0 if the import was freed or the region unexported, ECONNRESET if its process ended without freeing
+     * it, and EPROTO if it broke the protocol. */
+    int error;
+    /* The same in all events of one import, and in no other's. */
+    uint64_t importer;
+    /* As a rule sees them. */
+    uid_t user;
+    pid_t process;
+    /* The parts of a notification. */
+    size_t offset, length;
+    uint64_t word;
+} tollfree_region_event;
+
+/* Makes importers' arrivals and departures events. Call it before exporting, or one that has come and gone is missed. */
+int tollfree_region_watch_importers(tollfree_region *region);
+/* These take the place of tollfree_region_wait and _poll, which discard the events that they meet. A lost importer is
+ * an event here, and no error. EINVAL unless the importers are watched. */
+int tollfree_region_wait_event(tollfree_region *region, tollfree_region_event *event);
+int tollfree_region_poll_event(tollfree_region *region, tollfree_region_event *event);
+
 tollfree_import *tollfree_import_open(const char *address);
 int tollfree_import_free(tollfree_import *imported);
 ssize_t tollfree_import_size(const tollfree_import *imported);

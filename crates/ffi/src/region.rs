@@ -3,19 +3,57 @@
 use std::ffi::{c_char, c_int};
 use std::os::fd::{AsFd, AsRawFd};
 
-use libc::{EAGAIN, EINVAL};
-use tollfree::mem::{Access, Notification, Region};
+use libc::{EAGAIN, ECONNRESET, EINVAL, ENOTSUP, EPROTO};
+use tollfree::mem::{Access, Departure, Event, Notification, Peer, Region};
 
 use crate::arguments::{self, Opaque, Out, Rule, asking, free, given, offer, text};
-use crate::failure::refuse;
+use crate::failure::{Result, refuse};
 use crate::outcome::{answer, handle, status};
 
 export!(tollfree_region_new, tollfree_region_free, tollfree_region_allow, tollfree_region_export);
 export!(tollfree_region_unexport, tollfree_region_data, tollfree_region_read, tollfree_region_write);
 export!(tollfree_region_wait, tollfree_region_poll, tollfree_region_fd);
+export!(tollfree_region_watch_importers, tollfree_region_wait_event, tollfree_region_poll_event);
 
 const READ: c_int = 1;
 const READ_WRITE: c_int = 3;
+
+const ARRIVED: c_int = 1;
+const NOTIFIED: c_int = 2;
+const LEFT: c_int = 3;
+
+/// `tollfree_region_event`.
+#[repr(C)]
+struct RegionEvent {
+    kind: c_int,
+    error: c_int,
+    importer: u64,
+    user: libc::uid_t,
+    process: libc::pid_t,
+    offset: usize,
+    length: usize,
+    word: u64,
+}
+
+impl RegionEvent {
+    fn new(event: Event) -> Result<Self> {
+        let about = |kind, peer: Peer| {
+            let (user, process) = (peer.user().unwrap_or(u32::MAX), peer.process().map_or(-1, u32::cast_signed));
+            Self { kind, error: 0, importer: peer.id(), user, process, offset: 0, length: 0, word: 0 }
+        };
+        Ok(match event {
+            Event::Arrived(peer) => about(ARRIVED, peer),
+            Event::Notified(notification) => {
+                let (range, word) = (notification.range(), notification.word());
+                Self { offset: range.start, length: range.len(), word, ..about(NOTIFIED, notification.sender()) }
+            }
+            Event::Left(peer, Departure::Closed) => about(LEFT, peer),
+            Event::Left(peer, Departure::Died) => Self { error: ECONNRESET, ..about(LEFT, peer) },
+            Event::Left(peer, _) => Self { error: EPROTO, ..about(LEFT, peer) },
+            _ => return refuse(ENOTSUP, format!("C has no form of the event {event:?}")),
+        })
+    }
+}
 
 extern "C" fn tollfree_region_new(size: usize, access: c_int) -> *mut Region {
     handle(|| {
@@ -100,6 +138,27 @@ unsafe fn unpack(notification: Notification, offset: Out<usize>, length: Out<usi
     offer(offset, notification.range().start);
     offer(length, notification.range().len());
     offer(word, notification.word());
+}
+
+extern "C" fn tollfree_region_watch_importers(region: Option<&Region>) -> c_int {
+    status(|| given(region, "region").map(Region::watch_importers))
+}
+
+unsafe extern "C" fn tollfree_region_wait_event(region: Option<&Region>, event: Out<RegionEvent>) -> c_int {
+    status(|| {
+        let (region, event) = (given(region, "region")?, given(event, "event")?);
+        event.write(RegionEvent::new(region.wait_event()?)?);
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn tollfree_region_poll_event(region: Option<&Region>, event: Out<RegionEvent>) -> c_int {
+    status(|| {
+        let (region, event) = (given(region, "region")?, given(event, "event")?);
+        let Some(taken) = region.poll_event()? else { return refuse(EAGAIN, "no event has come") };
+        event.write(RegionEvent::new(taken)?);
+        Ok(())
+    })
 }
 
 extern "C" fn tollfree_region_fd(region: Option<&Region>) -> c_int {

@@ -105,7 +105,10 @@ impl Link {
         if net::sockopt::socket_domain(&socket) != Ok(AddressFamily::UNIX) {
             return Err(Errno::INVAL);
         }
-        Self::map(file, socket, 1)
+        let link = Self::map(file, socket, 1)?;
+        // The maker may be waiting for this. The fence in `wake` orders it after the store that `was_joined` loads.
+        link.wake(&link.outgoing().reader);
+        Ok(link)
     }
 
     fn map(file: BorrowedFd<'_>, socket: OwnedFd, side: usize) -> io::Result<Self> {
@@ -315,7 +318,7 @@ impl Link {
         }
     }
 
-    /// Whether the peer ever opened its side.
+    /// Whether the peer ever opened its side. Opening it rings a sleeper that wants bytes.
     pub fn was_joined(&self) -> bool {
         self.header().places[!self.side & 1].load(Relaxed) != 0
     }

@@ -10,10 +10,10 @@ use tollfree_mem::link::Want;
 
 use super::lobby::Lobby;
 use super::notification::Inbox;
-use super::{Notification, Region, door};
+use super::{Event, Notification, Region, door};
 use crate::sync::{Condvar, Mutex};
 
-/// A function that is called for each of a region's notifications, until this is dropped.
+/// A function that is called for each of a region's notifications or events, until this is dropped.
 ///
 /// Dropping it waits for a call in progress. Later notifications stay with the region.
 #[must_use = "dropping a handler removes it"]
@@ -48,7 +48,7 @@ impl Gate {
     }
 
     /// Waits until a call may be made, and has an argument. `None` once the handler is removed.
-    fn next(&self, region: &Region) -> Option<Result<Notification>> {
+    fn next<T>(&self, region: &Region, take: fn(&Region) -> Option<T>) -> Option<T> {
         let lobby = &*region.shared.lobby;
         loop {
             let mut state = self.state.lock();
@@ -62,7 +62,7 @@ impl Gate {
             drop(state);
             // Taking one and saying so are a single step, so that a mask never strands a notification here.
             let taken = lobby.bell.wait(lobby, Want::Bytes, || match &mut *self.state.lock() {
-                State { masks: 0, removed: false, running } => region.take().inspect(|_| *running = true).map(Some),
+                State { masks: 0, removed: false, running } => take(region).inspect(|_| *running = true).map(Some),
                 _ => Some(None),
             });
             if let Ok(Some(taken)) = taken {
@@ -76,11 +76,29 @@ impl Region {
     /// Has `handler` called with the region and each notification, or each lost importer, one at a time.
     ///
     /// It runs on a thread of its own. If it panics, that call ends and the next is still made.
-    pub fn handle(&self, mut handler: impl FnMut(&Region, Result<Notification>) + Send + 'static) -> Result<Handler> {
+    pub fn handle(&self, handler: impl FnMut(&Region, Result<Notification>) + Send + 'static) -> Result<Handler> {
+        self.start_handler(Self::take_notification, handler)
+    }
+
+    /// As [`handle`](Self::handle), for each [`Event`].
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` before [`watch_importers`](Self::watch_importers).
+    pub fn handle_events(&self, handler: impl FnMut(&Region, Event) + Send + 'static) -> Result<Handler> {
+        self.watched_lobby()?;
+        self.start_handler(Self::take_event, handler)
+    }
+
+    fn start_handler<T: 'static>(
+        &self,
+        take: fn(&Region) -> Option<T>,
+        mut handler: impl FnMut(&Region, T) + Send + 'static,
+    ) -> Result<Handler> {
         let gate = Arc::new(Gate { state: Mutex::new(State::default()), changed: Condvar::new() });
         let (far, region) = (gate.clone(), Region { shared: self.shared.clone(), is_owner: false });
         let thread = door::spawn("tollfree-handler", move || {
-            while let Some(taken) = far.next(&region) {
+            while let Some(taken) = far.next(&region, take) {
                 // The panic hook has reported it.
                 let _ = catch_unwind(AssertUnwindSafe(|| handler(&region, taken)));
                 far.change(|state| state.running = false);

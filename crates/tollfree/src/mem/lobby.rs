@@ -31,7 +31,7 @@ pub trait Desk: Sized + Send + Sync + 'static {
     /// Deals with a guest that hung up. A fault frees its seat, and `None` keeps that for a later scan.
     fn depart(&self, guest: &Guest<Self>, consumer: &mut Consumer, left: &mut VecDeque<Self::Left>) -> Option<Fault>;
 
-    /// Hears why a guest lost its seat.
+    /// Hears why a guest lost its seat, even one that never joined its link.
     fn mourn(_guest: &Guest<Self>, _fault: Fault, _left: &mut VecDeque<Self::Left>) {}
 
     /// Writes what waits for a guest that `wants_room`. Returns whether nothing waits any more.
@@ -142,9 +142,7 @@ impl<D: Desk> Lobby<D> {
         let (guest, _) = seats.taken.remove(index);
         self.bell.remove(&guest.link);
         guest.link.close();
-        if guest.link.was_joined() {
-            D::mourn(&guest, fault, &mut seats.left);
-        }
+        D::mourn(&guest, fault, &mut seats.left);
     }
 
     /// Hands out what was left behind, or asks each guest in turn until one has something. A fault costs it its seat.

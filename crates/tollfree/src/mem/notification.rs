@@ -1,17 +1,18 @@
-//! Taking notifications: by polling, by waiting, or from the program's own event loop.
+//! Taking notifications and events: by polling, by waiting, or from the program's own event loop.
 
 use std::collections::VecDeque;
 use std::io::Result;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tollfree_mem::link::{Fault, Want};
 use tollfree_mem::record::Notice;
 use tollfree_mem::ring::Consumer;
 
-use super::lobby::{Desk, Guest};
-use super::peer::Lost;
-use super::{Access, Peer, Region, bell, error};
+use super::lobby::{Desk, Guest, Lobby};
+use super::{Access, Event, Peer, Region, bell, error};
 
 /// Says that a send has arrived, and with it every earlier send of the same import.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,33 +43,55 @@ const MOST_LEFT: usize = 65_536;
 
 /// A region's side of its importers.
 pub(super) struct Inbox {
-    pub access: Access,
-    pub len: usize,
+    access: Access,
+    len: usize,
+    /// Whether arrivals and orderly departures are events. Relaxed: `Bell::stir` orders it for sleepers.
+    is_watched: AtomicBool,
+}
+
+/// What a region keeps about an importer.
+#[derive(Default)]
+pub(super) struct Importer {
+    /// Whether its arrival was an event, so that its departure must be one. Relaxed: the lobby's lock covers it.
+    is_reported: AtomicBool,
 }
 
 impl Inbox {
+    pub fn new(access: Access, len: usize) -> Self {
+        Self { access, len, is_watched: AtomicBool::new(false) }
+    }
+
     #[inline]
-    fn take(&self, guest: &Guest<Self>, consumer: &mut Consumer) -> std::result::Result<Option<Notification>, Fault> {
+    fn take(&self, guest: &Guest<Self>, consumer: &mut Consumer) -> std::result::Result<Option<Event>, Fault> {
+        if self.is_watched.load(Relaxed) && !guest.state.is_reported.load(Relaxed) {
+            // A process that is offered the region and never takes it has not arrived.
+            let has_arrived = guest.link.was_joined();
+            guest.state.is_reported.store(has_arrived, Relaxed);
+            return Ok(has_arrived.then_some(Event::Arrived(guest.peer)));
+        }
         let notice = bell::take_record(&guest.link, consumer, |unread| match self.access {
             Access::Read => Err(Fault::Garbage),
             Access::ReadWrite => Ok((Notice::read(unread, self.len)?, Notice::SIZE)),
         });
-        Ok(notice?.map(|notice| Notification { notice, sender: guest.peer }))
+        Ok(notice?.map(|notice| Event::Notified(Notification { notice, sender: guest.peer })))
     }
 }
 
 impl Desk for Inbox {
-    type State = ();
-    type Left = std::result::Result<Notification, Lost>;
+    type State = Importer;
+    type Left = Event;
 
-    fn depart(&self, guest: &Guest<Self>, consumer: &mut Consumer, left: &mut VecDeque<Self::Left>) -> Option<Fault> {
-        let pending = guest.link.unread(consumer).map_or(0, |(unread, _)| unread.size() / Notice::SIZE);
-        if self.access == Access::ReadWrite && pending > 0 && left.len() + pending > MOST_LEFT {
+    fn depart(&self, guest: &Guest<Self>, consumer: &mut Consumer, left: &mut VecDeque<Event>) -> Option<Fault> {
+        let notices = guest.link.unread(consumer).map_or(0, |(unread, _)| unread.size() / Notice::SIZE);
+        let notices = if self.access == Access::ReadWrite { notices } else { 0 };
+        let events = notices + 2 * usize::from(self.is_watched.load(Relaxed));
+        if events > 0 && left.len() + events > MOST_LEFT {
             return None;
         }
-        for _ in 0..=pending {
+        // One more round may find its arrival, and the last finds why it ended.
+        for _ in 0..notices + 2 {
             match self.take(guest, consumer) {
-                Ok(taken) => left.extend(taken.map(Ok)),
+                Ok(taken) => left.extend(taken),
                 Err(fault) => return Some(fault),
             }
         }
@@ -76,16 +99,20 @@ impl Desk for Inbox {
         Some(Fault::Garbage)
     }
 
-    fn mourn(guest: &Guest<Self>, fault: Fault, left: &mut VecDeque<Self::Left>) {
+    fn mourn(guest: &Guest<Self>, fault: Fault, left: &mut VecDeque<Event>) {
         // Only an exporter that never looks gets this far behind.
-        if fault != Fault::Closed && left.len() < 2 * MOST_LEFT {
-            left.push_back(Err(Lost(guest.peer, fault)));
+        let is_lost = fault != Fault::Closed && guest.link.was_joined() && left.len() < 2 * MOST_LEFT;
+        if is_lost || guest.state.is_reported.load(Relaxed) {
+            left.push_back(Event::left(guest.peer, fault));
         }
     }
 }
 
 impl Region {
     /// Waits for the next notification. Importers are served in turn, and each notification goes to one taker.
+    ///
+    /// An importer that drops its [`Import`](super::Import) does not end this wait, even if it was the last. To hear
+    /// of that, use [`watch_importers`](Self::watch_importers).
     ///
     /// # Errors
     ///
@@ -94,31 +121,72 @@ impl Region {
     /// fails with `BrokenPipe`.
     pub fn wait(&self) -> Result<Notification> {
         let lobby = &*self.shared.lobby;
-        lobby.bell.wait(lobby, Want::Bytes, || self.take_or_end())?
+        lobby.bell.wait(lobby, Want::Bytes, || self.take_or_end(Self::take_notification))?
     }
 
     /// As [`wait`](Self::wait), but returns `None` instead of waiting.
     pub fn poll(&self) -> Result<Option<Notification>> {
         let lobby = &*self.shared.lobby;
-        lobby.bell.poll(lobby, || self.take_or_end()).transpose()
+        lobby.bell.poll(lobby, || self.take_or_end(Self::take_notification)).transpose()
     }
 
-    #[inline]
-    fn take_or_end(&self) -> Option<Result<Notification>> {
-        let ended = self.is_unexported();
-        self.take().or_else(|| ended.then(|| Err(error::export_fault(Fault::Closed))))
-    }
-
-    #[inline]
-    pub(super) fn take(&self) -> Option<Result<Notification>> {
+    /// Makes each importer's arrival and departure an [`Event`], from now on and however the import ends.
+    ///
+    /// Importers that are here already arrive at once, but one that has come and gone is missed, so call this before
+    /// exporting. Take the events with [`wait_event`](Self::wait_event), [`poll_event`](Self::poll_event) or
+    /// [`handle_events`](Self::handle_events). The calls that take only notifications discard those that they meet.
+    pub fn watch_importers(&self) {
         let lobby = &*self.shared.lobby;
-        let found = lobby.scan(|guest, consumer| lobby.desk.take(guest, consumer))?;
-        Some(found.or_else(|left| Ok(left?)))
+        lobby.desk.is_watched.store(true, Relaxed);
+        lobby.bell.stir();
+    }
+
+    /// Waits for the next arrival, notification or departure. Each goes to one taker.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` before [`watch_importers`](Self::watch_importers), and `BrokenPipe` once an unexported region
+    /// has no event left. A lost importer is an event, and no error.
+    pub fn wait_event(&self) -> Result<Event> {
+        let lobby = self.watched_lobby()?;
+        lobby.bell.wait(lobby, Want::Bytes, || self.take_or_end(|region| region.take_event().map(Ok)))?
+    }
+
+    /// As [`wait_event`](Self::wait_event), but returns `None` instead of waiting.
+    pub fn poll_event(&self) -> Result<Option<Event>> {
+        let lobby = self.watched_lobby()?;
+        lobby.bell.poll(lobby, || self.take_or_end(|region| region.take_event().map(Ok))).transpose()
+    }
+
+    pub(super) fn watched_lobby(&self) -> Result<&Lobby<Inbox>> {
+        let lobby = &*self.shared.lobby;
+        if !lobby.desk.is_watched.load(Relaxed) {
+            return Err(error::invalid("the region has no events: watch its importers first, before exporting it"));
+        }
+        Ok(lobby)
+    }
+
+    #[inline]
+    fn take_or_end<T>(&self, take: impl FnOnce(&Self) -> Option<Result<T>>) -> Option<Result<T>> {
+        let ended = self.is_unexported();
+        take(self).or_else(|| ended.then(|| Err(error::export_fault(Fault::Closed))))
+    }
+
+    #[inline]
+    pub(super) fn take_event(&self) -> Option<Event> {
+        let lobby = &*self.shared.lobby;
+        let (Ok(event) | Err(event)) = lobby.scan(|guest, consumer| lobby.desk.take(guest, consumer))?;
+        Some(event)
+    }
+
+    #[inline]
+    pub(super) fn take_notification(&self) -> Option<Result<Notification>> {
+        std::iter::from_fn(|| self.take_event()).find_map(Event::into_notification)
     }
 }
 
-/// For an event loop: the descriptor is readable whenever [`poll`](Region::poll) may have something. Call that until it
-/// returns `None`, and never read the descriptor.
+/// For an event loop: the descriptor is readable whenever [`poll`](Region::poll) or [`poll_event`](Region::poll_event)
+/// may have something. Call that until it returns `None`, and never read the descriptor.
 impl AsFd for Region {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.shared.lobby.bell.lend()

@@ -34,6 +34,11 @@ impl Peer {
         Ok(Self { number: 0, user, process: Some(found.pid as u32).filter(|&process| process != 0), session: 0 })
     }
 
+    /// A number that no other peer of this process has, or will have.
+    pub fn id(&self) -> u64 {
+        self.number
+    }
+
     /// Its effective user id when it connected, as the kernel gave it. `None` if that user has no id here.
     ///
     /// A [remote](Self::is_remote) peer has proved that it knows the job's secret, and counts as this process's user.

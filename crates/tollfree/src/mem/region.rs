@@ -87,7 +87,7 @@ impl Region {
         let shared = Shared {
             memory,
             access,
-            lobby: Lobby::new(Inbox { access, len }, same_user)?,
+            lobby: Lobby::new(Inbox::new(access, len), same_user)?,
             id: AtomicU64::new(secret()),
             unexported: AtomicBool::new(false),
             pages: sync::RwLock::new(()),

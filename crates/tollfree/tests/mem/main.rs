@@ -3,6 +3,7 @@
 #![allow(unsafe_code)] // Tests fork, change user, filter system calls and use the raw pointers.
 
 mod death;
+mod events;
 mod fibers;
 mod garbage;
 mod handler;

@@ -194,7 +194,6 @@ impl Child {
     }
 
     /// Ends one [`linger`].
-    #[allow(dead_code)] // Only the tests between hosts need it.
     pub fn resume(&mut self) {
         self.process.stdin.as_ref().unwrap().write_all(b"\n").unwrap();
     }
