@@ -224,6 +224,13 @@ static void regions(void) {
     NO(tollfree_region_wait(NULL, NULL, NULL, NULL), "region");
     NO(tollfree_region_poll(NULL, NULL, NULL, NULL), "region");
     NO(tollfree_region_fd(NULL), "region");
+    tollfree_region_event event;
+    NO(tollfree_region_watch_importers(NULL), "region");
+    NO(tollfree_region_wait_event(NULL, &event), "region");
+    NO(tollfree_region_wait_event(region, NULL), "event");
+    NO(tollfree_region_poll_event(NULL, &event), "region");
+    NO(tollfree_region_poll_event(region, NULL), "event");
+    FAILS(tollfree_region_wait_event(region, &event), EINVAL, "watch its importers");
 
     OK(tollfree_region_export(region, own_name("region")));
     FAILS(tollfree_region_export(region, own_name("region")), EADDRINUSE, "c-api");

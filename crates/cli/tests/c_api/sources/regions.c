@@ -1,7 +1,8 @@
-/* Rights, rules, notifications and the end of an export. */
+/* Rights, rules, notifications, events and the end of an export. */
 
 #include <poll.h>
 #include <stdatomic.h>
+#include <sys/wait.h>
 
 #include "check.h"
 
@@ -61,6 +62,39 @@ static void first(size_t client, void *arg) {
     OK(tollfree_region_free(region));
 }
 
+/* A child imports the region and notifies. It then frees its import, or just exits. */
+static void events(int frees) {
+    char name[80];
+    snprintf(name, sizeof name, "%s", own_name("events"));
+    tollfree_region_event arrival, event;
+    tollfree_region *region = tollfree_region_new(10, TOLLFREE_READ_WRITE);
+    OK(tollfree_region_watch_importers(region));
+    FAILS(tollfree_region_poll_event(region, &event), EAGAIN, "no event");
+    /* The fork comes before the export, which starts a thread. */
+    pid_t child = fork();
+    if (child == 0) {
+        tollfree_import *imported;
+        for (int tries = 0; !(imported = tollfree_import_open(name)) && tries < 60000; tries++)
+            OK(tollfree_sleep(MILLISECOND));
+        OK(tollfree_import_notify(imported, 2, "abc", 3, 9));
+        _exit(frees ? tollfree_import_free(imported) : 0);
+    }
+    OK(tollfree_region_export(region, name));
+
+    OK(tollfree_region_wait_event(region, &arrival));
+    CHECK(arrival.kind == TOLLFREE_ARRIVED && arrival.process == child && arrival.user == geteuid());
+    OK(tollfree_region_wait_event(region, &event));
+    CHECK(event.kind == TOLLFREE_NOTIFIED && event.importer == arrival.importer);
+    CHECK(event.offset == 2 && event.length == 3 && event.word == 9);
+    OK(tollfree_region_wait_event(region, &event));
+    CHECK(event.kind == TOLLFREE_LEFT && event.importer == arrival.importer && event.error == (frees ? 0 : ECONNRESET));
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    OK(tollfree_region_free(region));
+}
+
 int main(void) {
+    events(1);
+    events(0);
     on_fiber(first);
 }
