@@ -224,7 +224,8 @@ pub fn earlier(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> 
 
 /// Runs `f` with a deadline. From `at` on, its calls and waits fail with [`io::ErrorKind::TimedOut`].
 ///
-/// A result that beats the deadline is still delivered. When deadlines nest, the earliest holds. A fiber spawned
+/// A result that beats the deadline is still delivered, and so is what a queue already holds under a deadline of now. A
+/// loop over a backlog fails within a few items of the deadline, and leaves the rest in the queue. When deadlines nest, the earliest holds. A fiber spawned
 /// inside does not inherit it.
 pub fn with_deadline<T>(at: Instant, f: impl FnOnce() -> T) -> T {
     with_only_deadline(earlier(deadline(), Some(at)), f)

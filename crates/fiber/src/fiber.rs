@@ -7,6 +7,7 @@ use std::ptr;
 use std::rc::Rc;
 use std::time::Instant;
 
+use crate::budget::Allowances;
 use crate::nest::Nest;
 use crate::stack::Stack;
 
@@ -73,6 +74,8 @@ pub struct Fiber {
     /// The time of its entry among the timers.
     pub timer: Cell<Option<Instant>>,
     pub identity: Cell<Option<Identity>>,
+    /// What it may still take after a cancellation or a deadline. A cancellation starts them afresh.
+    pub allowances: RefCell<Allowances>,
     /// The innermost scope that it has open. This and the next are back at their defaults when it ends.
     pub nest: RefCell<Option<Rc<Nest>>>,
     pub sequential: Cell<bool>,
@@ -96,6 +99,7 @@ impl Fiber {
             wake_at: Cell::new(None),
             timer: Cell::new(None),
             identity: Cell::new(None),
+            allowances: RefCell::new(Allowances::new()),
             nest: RefCell::new(None),
             sequential: Cell::new(false),
         }

@@ -15,6 +15,7 @@
 //! [`park`] may return for no reason, so every wait is a loop around its own condition. That makes a late wake
 //! harmless, even one that reaches the next fiber with the same [`FiberId`].
 
+mod budget;
 mod crew;
 mod current;
 mod failures;
@@ -35,6 +36,7 @@ pub mod sync;
 mod timers;
 mod tracer;
 
+pub use budget::{admit, cooperate};
 pub use crew::{Crew, Member};
 pub use current::{
     Interrupt, current_id, deadline, delivered, earlier, interrupted, may_switch, on_fiber, park, redirected,

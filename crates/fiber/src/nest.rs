@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 use std::ptr;
 use std::rc::Rc;
 
+use crate::budget::Allowances;
 use crate::fiber::FiberId;
 use crate::{current, park, scheduler};
 
@@ -41,7 +42,9 @@ fn interrupt(id: FiberId, limit: Option<&Nest>) -> Vec<FiberId> {
     let mut below = Vec::new();
     scheduler::with(|own| {
         let fiber = own.fiber(id);
-        fiber.cancelled.set(true);
+        if !fiber.cancelled.replace(true) {
+            fiber.allowances.replace(Allowances::new());
+        }
         own.wake(id);
         for nest in std::iter::successors(fiber.nest.borrow().as_deref(), |nest| nest.outer.as_deref()) {
             below.append(&mut nest.stop());

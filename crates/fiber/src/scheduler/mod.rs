@@ -15,6 +15,7 @@ use std::{io, process, ptr, thread};
 use tollfree_observe::trace::Kind;
 
 pub use self::turns::Turn;
+use crate::budget::Allowances;
 use crate::crew::Member;
 use crate::current;
 use crate::fiber::{Coroutine, Fiber, FiberId, Identity};
@@ -175,6 +176,7 @@ impl Scheduler {
         fiber.cancelled.set(false);
         fiber.unwinding.set(false);
         fiber.redirected.set(0);
+        fiber.allowances.replace(Allowances::new());
         // SAFETY: the caller answers for `body`, and `fiber` lasts as long as the scheduler.
         let coroutine = unsafe {
             Coroutine::with_stack_unchecked(stack, move |yielder, ()| {
@@ -216,6 +218,11 @@ impl Scheduler {
     #[inline]
     pub fn ready(&self) -> usize {
         self.queue.count() + self.director().map_or(0, Director::held)
+    }
+
+    /// A count that has changed whenever a parked fiber has been given a turn.
+    pub(crate) fn turns_given(&self) -> usize {
+        self.queue.picked()
     }
 
     /// Whether any fiber has yet to end.

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::{error, fmt, io, mem};
 
 use super::waiters::{Patience, Waiters};
-use crate::lock;
+use crate::{admit, cooperate, lock};
 
 struct State<T> {
     values: VecDeque<T>,
@@ -56,6 +56,7 @@ impl<T> Sender<T> {
     ///
     /// If no receiver is left, or the wait is cancelled or reaches a deadline. The error gives the value back.
     pub fn send(&self, value: T) -> Result<(), SendError<T>> {
+        cooperate();
         self.add(value, true)
     }
 
@@ -66,6 +67,14 @@ impl<T> Sender<T> {
 
     fn add(&self, value: T, may_wait: bool) -> Result<(), SendError<T>> {
         let mut state = lock(&self.0);
+        let room = state.capacity - state.values.len();
+        if may_wait
+            && room > 0
+            && state.receivers > 0
+            && let Err(interrupt) = admit(&state.want_room, || room)
+        {
+            return Err(SendError { value, error: interrupt.into() });
+        }
         while state.receivers > 0 {
             if state.values.len() < state.capacity {
                 state.values.push_back(value);
@@ -93,6 +102,7 @@ impl<T> Receiver<T> {
     ///
     /// `BrokenPipe` once there is no value and no sender is left; or the wait's cancellation or deadline.
     pub fn recv(&self) -> io::Result<T> {
+        cooperate();
         self.take(true)
     }
 
@@ -108,6 +118,9 @@ impl<T> Receiver<T> {
 
     fn take(&self, may_wait: bool) -> io::Result<T> {
         let mut state = lock(&self.0);
+        if may_wait && !state.values.is_empty() {
+            admit(&state.want_value, || state.values.len())?;
+        }
         loop {
             if let Some(value) = state.values.pop_front() {
                 state.want_room.wake_one();

@@ -6,8 +6,8 @@ use std::{fmt, io};
 
 use super::waiters::{Patience, Waiters};
 use crate::failures::{Abandoned, is_abandonment};
-use crate::lock;
 use crate::sequential::is_sequential;
+use crate::{admit, cooperate, lock};
 
 /// A count that starts at zero and only rises.
 ///
@@ -55,7 +55,7 @@ impl Counter {
     /// # Errors
     ///
     /// If it is not there yet, this fails with `BrokenPipe` once a [producer](Self::guard) has failed, and when the fiber
-    /// is cancelled or its deadline passes.
+    /// is cancelled or its deadline passes. A loop of waits that never have to wait ends soon after those two as well.
     #[track_caller]
     pub fn wait(&self, value: u64) -> io::Result<()> {
         self.reach(value, |now| format!("a counter to reach {value}, which is at {now},"))
@@ -104,9 +104,10 @@ impl Counter {
     /// `what` makes the words for this wait out of the present value.
     #[track_caller]
     pub(super) fn reach(&self, value: u64, what: impl FnOnce(u64) -> String) -> io::Result<()> {
+        cooperate();
         let mut state = lock(&self.0);
         if state.value >= value {
-            return Ok(());
+            return Ok(admit(self, || usize::try_from(state.value - value).unwrap_or(usize::MAX).saturating_add(1))?);
         }
         state.check()?;
         if is_sequential() {

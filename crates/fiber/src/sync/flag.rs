@@ -47,6 +47,8 @@ impl<T> Flag<T> {
     pub fn wait(&self) -> io::Result<&T> {
         if self.value.get().is_none() {
             self.counter.reach(1, |_| "a flag that is not set".into())?;
+        } else {
+            crate::cooperate();
         }
         Ok(self.value.get().expect("it has been set"))
     }

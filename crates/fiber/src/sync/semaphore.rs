@@ -4,8 +4,7 @@ use std::sync::Mutex;
 use std::{fmt, io};
 
 use super::waiters::{Patience, Waiters};
-use crate::Interrupt;
-use crate::lock;
+use crate::{Interrupt, admit, cooperate, lock};
 
 /// A count of permits, handed out in the order in which they were asked for.
 pub struct Semaphore(Mutex<State>);
@@ -52,7 +51,11 @@ impl Semaphore {
 
     /// Only waits for one permit are interruptible, so a waiter that gives up has held back nobody.
     pub(super) fn take(&self, count: usize, patience: Patience) -> Result<(), Interrupt> {
+        cooperate();
         let mut state = lock(&self.0);
+        if patience == Patience::Interruptible && state.permits >= count {
+            admit(self, || state.permits)?;
+        }
         if state.try_take(count) {
             return Ok(());
         }

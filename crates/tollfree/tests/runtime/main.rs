@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)] // `Group::run`, filters, signals and `fork`.
 
+mod backlog;
 mod differential;
 mod faults;
 mod fibers;

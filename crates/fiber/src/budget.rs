@@ -1,0 +1,154 @@
+//! The cooperative budget, for calls that can succeed for ever without parking: a receive from a queue that is kept
+//! full, or a lock that nobody else wants.
+//!
+//! Such a call takes two steps.
+//!
+//! 1. [`cooperate`], before it takes any lock or looks at anything. That yields once the turn has lasted a [`SLICE`], so
+//!    the client's timers, calls and other fibers go on.
+//! 2. [`admit`], if the call can fail, once it has found an item and before it takes that item. That ends a loop whose
+//!    deadline has passed or whose fiber is cancelled, and still delivers what had already arrived.
+//!
+//! What a fiber may still take from each queue, once it is interrupted:
+//!
+//! | the interruption | the allowance |
+//! |---|---|
+//! | a deadline that passed while the fiber was taking items under it | [`MIN_ALLOWANCE`] |
+//! | a deadline that had passed before the first item, or a cancellation | what the queue holds at the first call, if that is more |
+//!
+//! The allowance is a count, so it does not depend on how fast the machine is.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use crate::current::{may_switch, running};
+use crate::fiber::FiberId;
+use crate::{Interrupt, deadline, interrupted, scheduler, yield_now};
+
+/// How long a turn may last before [`cooperate`] ends it.
+const SLICE: Duration = Duration::from_micros(200);
+/// Upper bound on the calls between two readings of the clock, which costs about as much as the cheapest call.
+const MAX_STRIDE: u32 = 16;
+/// How many items an interrupted caller can always take from each queue.
+const MIN_ALLOWANCE: usize = 8;
+
+thread_local! {
+    /// Calls of [`cooperate`] until the clock is next read. A client's fibers share it, so a switch has nothing to reset.
+    static COUNTDOWN: Cell<u32> = const { Cell::new(MAX_STRIDE) };
+    static TIMED_TURN: Cell<Option<TimedTurn>> = const { Cell::new(None) };
+    static THREAD_ALLOWANCES: RefCell<Allowances> = const { RefCell::new(Allowances::new()) };
+}
+
+/// The turn in which the clock was last read.
+#[derive(Clone, Copy)]
+struct TimedTurn {
+    /// The fiber, and the scheduler's count of turns.
+    turn: (FiberId, usize),
+    first_reading: Instant,
+    stride: u32,
+}
+
+/// Lets the caller's siblings run if its turn has lasted long enough. Off a fiber it does nothing.
+///
+/// It may switch, so the caller must hold no thread lock and no borrow of what siblings share.
+#[inline]
+pub fn cooperate() {
+    match COUNTDOWN.get() {
+        0 | 1 => yield_if_slice_is_spent(),
+        left => COUNTDOWN.set(left - 1),
+    }
+}
+
+#[inline(never)]
+fn yield_if_slice_is_spent() {
+    COUNTDOWN.set(MAX_STRIDE);
+    let Some(turn) = current_turn() else { return };
+    let now = Instant::now();
+    let timed = match TIMED_TURN.get().filter(|timed| timed.turn == turn) {
+        None => TimedTurn { turn, first_reading: now, stride: MAX_STRIDE },
+        Some(timed) if now - timed.first_reading < SLICE => {
+            TimedTurn { stride: (timed.stride * 2).min(MAX_STRIDE), ..timed }
+        }
+        Some(_) => {
+            yield_now();
+            // The work between two calls may be long, so the next turn is timed from its first call.
+            TimedTurn { turn: current_turn().unwrap_or(turn), first_reading: Instant::now(), stride: 1 }
+        }
+    };
+    TIMED_TURN.set(Some(timed));
+    COUNTDOWN.set(timed.stride);
+}
+
+fn current_turn() -> Option<(FiberId, usize)> {
+    let fiber = running().filter(|_| may_switch())?;
+    scheduler::with(|own| (fiber.id, own.turns_given()))
+}
+
+/// Says whether the caller may take an item that is ready in `queue`. It never switches, so a lock may be held.
+///
+/// `queue` only tells queues apart, by its address. `backlog` gives how many items are ready there, or an upper bound,
+/// and is called only if the caller is interrupted. Do not ask for an item that the caller has waited for: the wake-up
+/// that it used would be lost to other waiters.
+///
+/// # Errors
+///
+/// The caller's cancellation or deadline, once its allowance for this queue is spent. The item must then be left.
+#[inline]
+pub fn admit<Q>(queue: &Q, backlog: impl FnOnce() -> usize) -> Result<(), Interrupt> {
+    let is_undisturbed = running().map_or_else(|| deadline().is_none(), |fiber| fiber.is_undisturbed());
+    if is_undisturbed { Ok(()) } else { admit_disturbed(std::ptr::from_ref(queue).addr(), backlog) }
+}
+
+#[inline(never)]
+fn admit_disturbed(queue: usize, backlog: impl FnOnce() -> usize) -> Result<(), Interrupt> {
+    let (state, deadline) = (interrupted(), deadline());
+    let spend = |allowances: &RefCell<Allowances>| allowances.borrow_mut().spend(state, deadline, queue, backlog);
+    match running() {
+        Some(fiber) => spend(&fiber.allowances),
+        // A thread that is ending has lost its record, and is let through.
+        None => THREAD_ALLOWANCES.try_with(spend).unwrap_or(Ok(())),
+    }
+}
+
+/// What one fiber or thread may still take.
+pub struct Allowances {
+    /// The deadline under which it last took an item in time.
+    met: Option<Instant>,
+    /// The latest deadline that it has been found to be past.
+    missed: Option<Instant>,
+    /// By the queue's address.
+    left: BTreeMap<usize, usize>,
+}
+
+impl Allowances {
+    pub const fn new() -> Self {
+        Self { met: None, missed: None, left: BTreeMap::new() }
+    }
+
+    fn spend(
+        &mut self,
+        state: Result<(), Interrupt>,
+        deadline: Option<Instant>,
+        queue: usize,
+        backlog: impl FnOnce() -> usize,
+    ) -> Result<(), Interrupt> {
+        let Err(interrupt) = state else {
+            self.met = deadline;
+            return Ok(());
+        };
+        let is_late = interrupt == Interrupt::Deadline;
+        if is_late && deadline > self.missed {
+            self.missed = deadline;
+            self.left.clear();
+        }
+        let ran_over = is_late && deadline == self.met;
+        let left = self.left.entry(queue).or_insert_with(|| MIN_ALLOWANCE.max(if ran_over { 0 } else { backlog() }));
+        if *left == 0 {
+            // The caller has been told. If it asks again it is polling, and gets what has arrived by then.
+            self.left.remove(&queue);
+            return Err(interrupt);
+        }
+        *left -= 1;
+        Ok(())
+    }
+}
