@@ -196,6 +196,11 @@ impl Link {
         Ok((self.window(!self.side, consumer.unread(ring, state)?), ending(state.tag(), hung_up)))
     }
 
+    /// How many bytes have come. A peer that broke the protocol has sent none.
+    pub fn unread_size(&self, consumer: &Consumer) -> usize {
+        self.unread(consumer).map_or(0, |(unread, _)| unread.size())
+    }
+
     /// As `publish`, for a record that fills `size` bytes of `room` and of which the first `used` matter.
     ///
     /// A short one is also copied beside the tail, which saves a reader that was waiting for it a second cache miss.

@@ -73,12 +73,14 @@ impl Frame {
     pub const MOST: usize = CAPACITY - 1024;
     /// The longest trailer. With it, the longest body fills a ring.
     pub const MAX_TRAILER: usize = CAPACITY - Self::MOST - Self::HEAD;
+    /// The least room that one takes.
+    pub const LEAST: usize = 64;
     const HEAD: usize = 16;
 
     /// The room that it takes with its payload: whole cache lines, so that a writer never disturbs a reader.
     #[inline]
     pub fn size(self) -> usize {
-        self.used().next_multiple_of(64)
+        self.used().next_multiple_of(Self::LEAST)
     }
 
     /// How much of that room is not padding.

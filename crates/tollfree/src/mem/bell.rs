@@ -20,7 +20,7 @@ use std::{env, mem::MaybeUninit};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use tollfree_calls::{others_ready, wait_readable};
-use tollfree_fiber::on_fiber;
+use tollfree_fiber::{Interrupt, admit, cooperate, interrupted, on_fiber};
 use tollfree_mem::link::{Fault, Link, Want};
 use tollfree_mem::ring::Consumer;
 use tollfree_mem::wait::{Peer, Plan, Policy};
@@ -33,13 +33,10 @@ use crate::sync::{Condvar, Mutex};
 /// The token of the eventfd.
 const LOCAL: u64 = u64::MAX;
 const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
-/// A fiber whose waits all end at once still lets its siblings run this often.
-const STREAK: u8 = 64;
 
 thread_local! {
     static POLICY: Cell<Policy> = Cell::default();
     static JUST_RANG: Cell<bool> = const { Cell::new(false) };
-    static WAITS: Cell<u8> = const { Cell::new(0) };
 }
 
 pub static SPIN: LazyLock<bool> =
@@ -88,6 +85,14 @@ impl Links for () {
     fn each(&self, _: Want, _: impl FnMut(&Link, Want)) {}
 
     fn find(&self, _: u64, _: impl FnOnce(&Link)) {}
+}
+
+/// How far a wait has got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Spinning,
+    /// If this look finds nothing, only the peer or an interruption ends the wait.
+    Sleeping,
 }
 
 pub struct Bell {
@@ -167,17 +172,55 @@ impl Bell {
         look().inspect(|_| self.stir())
     }
 
-    /// Waits until `look` finds something. It fails only on cancellation or a deadline.
+    /// Waits until `look` finds something. A caller that is cancelled or past its deadline fails without a look.
     #[inline]
     pub fn wait<T>(&self, links: &impl Links, want: Want, mut look: impl FnMut() -> Option<T>) -> Result<T> {
-        if WAITS.replace(WAITS.get().wrapping_add(1)).is_multiple_of(STREAK) {
-            make_way();
+        cooperate();
+        interrupted()?;
+        self.spin_then_sleep(links, want, |_| look())
+    }
+
+    /// As [`wait`](Self::wait), for a `look` that takes what a peer has sent, and is told when a sleep is next.
+    ///
+    /// A caller that is past its deadline still gets what has arrived, within its cooperative budget. `backlog` gives
+    /// an upper bound on how many items that is.
+    #[inline]
+    pub fn receive<T>(
+        &self,
+        links: &impl Links,
+        backlog: impl FnOnce() -> usize,
+        mut look: impl FnMut(Stage) -> Option<T>,
+    ) -> Result<T> {
+        cooperate();
+        match interrupted() {
+            Ok(()) => {
+                admit(self, backlog)?;
+                self.spin_then_sleep(links, Want::Bytes, look)
+            }
+            Err(Interrupt::Deadline) => {
+                self.remote.glance();
+                if let count @ 1.. = backlog() {
+                    admit(self, || count)?;
+                }
+                // The sleep ends at once, but a caller that only ever polls learns of a hang-up there.
+                look(Stage::Spinning).map_or_else(|| self.sleep(links, Want::Bytes, &mut || look(Stage::Sleeping)), Ok)
+            }
+            Err(cancelled) => Err(cancelled.into()),
         }
-        tollfree_fiber::interrupted()?;
-        match look().or_else(|| if self.remote.is_on() { self.remote.bide(&mut look) } else { bide(links, &mut look) })
+    }
+
+    #[inline]
+    fn spin_then_sleep<T>(
+        &self,
+        links: &impl Links,
+        want: Want,
+        mut look: impl FnMut(Stage) -> Option<T>,
+    ) -> Result<T> {
+        let mut spin = || look(Stage::Spinning);
+        match spin().or_else(|| if self.remote.is_on() { self.remote.bide(&mut spin) } else { bide(links, &mut spin) })
         {
             Some(found) => Ok(found),
-            None => self.sleep(links, want, &mut look),
+            None => self.sleep(links, want, &mut || look(Stage::Sleeping)),
         }
     }
 
@@ -217,7 +260,9 @@ impl Bell {
 
     fn lead(&self, links: &impl Links) -> Result<()> {
         if on_fiber() || tollfree_fiber::deadline().is_some() {
-            return wait_readable(self.set.as_fd(), None).map(|_| self.empty(links, Some(&AT_ONCE)));
+            let waited = wait_readable(self.set.as_fd(), None);
+            self.empty(links, Some(&AT_ONCE));
+            return waited.map(drop);
         }
         // Nothing else can end this thread's wait, so one system call will do.
         self.empty(links, None);

@@ -31,6 +31,9 @@ pub trait Desk: Sized + Send + Sync + 'static {
     /// Deals with a guest that hung up. A fault frees its seat, and `None` keeps that for a later scan.
     fn depart(&self, guest: &Guest<Self>, consumer: &mut Consumer, left: &mut VecDeque<Self::Left>) -> Option<Fault>;
 
+    /// An upper bound on how many times a scan would now find something of this guest's.
+    fn backlog(&self, guest: &Guest<Self>, consumer: &Consumer) -> usize;
+
     /// Hears why a guest lost its seat, even one that never joined its link.
     fn mourn(_guest: &Guest<Self>, _fault: Fault, _left: &mut VecDeque<Self::Left>) {}
 
@@ -169,6 +172,17 @@ impl<D: Desk> Lobby<D> {
             }
         }
         seats.left.pop_front().map(Err)
+    }
+
+    /// Waits until `take`, which scans, finds something. See [`Bell::receive`].
+    #[inline]
+    pub fn receive<T>(&self, mut take: impl FnMut() -> Option<T>) -> Result<T> {
+        let backlog = || {
+            let seats = lock(&self.seats);
+            let pending = seats.taken.iter().map(|(guest, consumer)| self.desk.backlog(guest, consumer));
+            seats.left.len() + pending.sum::<usize>()
+        };
+        self.bell.receive(self, backlog, |_| take())
     }
 
     /// Hands over the guest that came first, still connected.

@@ -57,6 +57,7 @@ mod event;
 mod fork;
 mod handler;
 mod import;
+mod intake;
 pub(crate) mod lobby;
 mod mapping;
 mod nodes;

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tollfree_mem::link::{Fault, Want};
+use tollfree_mem::link::Fault;
 use tollfree_mem::record::Notice;
 use tollfree_mem::ring::Consumer;
 
@@ -62,8 +62,13 @@ impl Inbox {
     }
 
     #[inline]
+    fn is_unreported(&self, guest: &Guest<Self>) -> bool {
+        self.is_watched.load(Relaxed) && !guest.state.is_reported.load(Relaxed)
+    }
+
+    #[inline]
     fn take(&self, guest: &Guest<Self>, consumer: &mut Consumer) -> std::result::Result<Option<Event>, Fault> {
-        if self.is_watched.load(Relaxed) && !guest.state.is_reported.load(Relaxed) {
+        if self.is_unreported(guest) {
             // A process that is offered the region and never takes it has not arrived.
             let has_arrived = guest.link.was_joined();
             guest.state.is_reported.store(has_arrived, Relaxed);
@@ -82,7 +87,7 @@ impl Desk for Inbox {
     type Left = Event;
 
     fn depart(&self, guest: &Guest<Self>, consumer: &mut Consumer, left: &mut VecDeque<Event>) -> Option<Fault> {
-        let notices = guest.link.unread(consumer).map_or(0, |(unread, _)| unread.size() / Notice::SIZE);
+        let notices = guest.link.unread_size(consumer) / Notice::SIZE;
         let notices = if self.access == Access::ReadWrite { notices } else { 0 };
         let events = notices + 2 * usize::from(self.is_watched.load(Relaxed));
         if events > 0 && left.len() + events > MOST_LEFT {
@@ -97,6 +102,10 @@ impl Desk for Inbox {
         }
         // It went on writing after it had hung up.
         Some(Fault::Garbage)
+    }
+
+    fn backlog(&self, guest: &Guest<Self>, consumer: &Consumer) -> usize {
+        guest.link.unread_size(consumer) / Notice::SIZE + usize::from(self.is_unreported(guest))
     }
 
     fn mourn(guest: &Guest<Self>, fault: Fault, left: &mut VecDeque<Event>) {
@@ -120,8 +129,7 @@ impl Region {
     /// [`Peer::behind`] tells such an error from the others. Once an unexported region has no notification left, this
     /// fails with `BrokenPipe`.
     pub fn wait(&self) -> Result<Notification> {
-        let lobby = &*self.shared.lobby;
-        lobby.bell.wait(lobby, Want::Bytes, || self.take_or_end(Self::take_notification))?
+        self.shared.lobby.receive(|| self.take_or_end(Self::take_notification))?
     }
 
     /// As [`wait`](Self::wait), but returns `None` instead of waiting.
@@ -148,8 +156,7 @@ impl Region {
     /// `InvalidInput` before [`watch_importers`](Self::watch_importers), and `BrokenPipe` once an unexported region
     /// has no event left. A lost importer is an event, and no error.
     pub fn wait_event(&self) -> Result<Event> {
-        let lobby = self.watched_lobby()?;
-        lobby.bell.wait(lobby, Want::Bytes, || self.take_or_end(|region| region.take_event().map(Ok)))?
+        self.watched_lobby()?.receive(|| self.take_or_end(|region| region.take_event().map(Ok)))?
     }
 
     /// As [`wait_event`](Self::wait_event), but returns `None` instead of waiting.

@@ -34,6 +34,7 @@ use super::bell::{self, Bell};
 use super::connection::Connection;
 use super::door::Door;
 use super::error::{self, invalid, within};
+use super::intake::Intake;
 use super::lobby::{Desk, Guest, Lobby, same_user};
 use super::remote::Helper;
 use super::{Address, Peer, Service};
@@ -48,7 +49,7 @@ pub struct Listener {
 /// The half of a stream that receives. Dropping it makes the peer's writes fail with `BrokenPipe`.
 pub struct Reader {
     end: Arc<End>,
-    consumer: Consumer,
+    intake: Intake,
     pulse: Pulse,
 }
 
@@ -72,9 +73,10 @@ pub struct Reserved<'a> {
 /// Contiguous bytes of a stream. They stay in it until they are consumed.
 #[derive(Debug)]
 pub struct Peeked<'a> {
-    window: Window<'a>,
+    /// The ring's unread bytes. They are what is shown, unless the intake has staged some.
+    ring: Window<'a>,
     link: &'a Link,
-    consumer: &'a mut Consumer,
+    intake: &'a mut Intake,
 }
 
 /// Streams wait to be accepted, even those whose peer has gone.
@@ -86,6 +88,10 @@ impl Desk for Backlog {
 
     fn depart(&self, _: &Guest<Self>, _: &mut Consumer, _: &mut VecDeque<Infallible>) -> Option<Fault> {
         None
+    }
+
+    fn backlog(&self, _: &Guest<Self>, _: &Consumer) -> usize {
+        1
     }
 }
 
@@ -106,7 +112,7 @@ impl End {
     fn split(self) -> (Reader, Writer) {
         let (end, pulse) = (Arc::new(self), Pulse::default());
         (
-            Reader { end: end.clone(), consumer: Consumer::default(), pulse },
+            Reader { end: end.clone(), intake: Intake::default(), pulse },
             Writer { end, producer: Producer::default(), pulse },
         )
     }
@@ -141,7 +147,7 @@ impl Listener {
     /// Waits for the next stream.
     pub fn accept(&self) -> Result<(Reader, Writer, Peer)> {
         let (lobby, bell) = (&*self.lobby, Bell::new()?);
-        let guest = lobby.bell.wait(lobby, Want::Bytes, || lobby.take_first())?;
+        let guest = lobby.receive(|| lobby.take_first())?;
         bell.add(&guest.link, 0)?;
         let peer = guest.peer;
         bell.remote.switch_on_if(peer.is_remote());
@@ -152,8 +158,6 @@ impl Listener {
 
 impl Writer {
     /// Waits for `len` bytes of room, at most 256 KiB.
-    ///
-    /// If this and the peer's [`peek`](Reader::peek) ask for more than 256 KiB together, each may wait for the other.
     #[inline]
     pub fn reserve(&mut self, len: usize) -> Result<Reserved<'_>> {
         self.reserve_between(fits(len)?, len)
@@ -189,30 +193,33 @@ impl Reserved<'_> {
 }
 
 impl Reader {
-    /// Waits for `least` bytes, at most 256 KiB, and shows all that have come.
+    /// Waits for `least` bytes, at most 256 KiB, and shows all that have come, up to that size.
     ///
     /// It shows fewer only at the end of the stream. If the peer died instead, it shows what is left and then fails.
     #[inline]
     pub fn peek(&mut self, least: usize) -> Result<Peeked<'_>> {
-        let (least, (link, bell), consumer) = (fits(least)?, self.end.parts(), &mut self.consumer);
+        let (least, (link, bell), intake) = (fits(least)?, self.end.parts(), &mut self.intake);
         if least == 0 {
             bell.remote.glance();
             self.pulse.take(link);
         }
-        let window = bell.wait(link, Want::Bytes, || match link.unread(consumer) {
-            Ok((unread, Some(Fault::Closed))) => Some(Ok(unread)),
-            Ok((unread, Some(fault))) if unread.size() == 0 => Some(Err(fault)),
-            Ok((unread, fault)) => (unread.size() >= least || fault.is_some()).then_some(Ok(unread)),
-            Err(fault) => Some(Err(fault)),
-        });
-        Ok(Peeked { window: window?.map_err(explain)?, link, consumer })
+        intake.check_deadline(link)?;
+        // A call may take as little as one byte.
+        let backlog = intake.backlog(link);
+        let ring = bell.receive(link, backlog, |stage| intake.look(link, least, stage))?.map_err(explain)?;
+        Ok(Peeked { ring, link, intake })
     }
 }
 
 impl Peeked<'_> {
+    #[inline]
+    fn bytes(&self) -> Window<'_> {
+        self.intake.staged().unwrap_or(self.ring)
+    }
+
     /// How many bytes there are.
     pub fn len(&self) -> usize {
-        self.window.size()
+        self.bytes().size()
     }
 
     /// Whether there are none.
@@ -222,19 +229,21 @@ impl Peeked<'_> {
 
     /// The first byte. The peer can still write here, so a reference is sound only if the peer is trusted.
     pub fn as_ptr(&self) -> *const u8 {
-        self.window.as_ptr()
+        self.bytes().as_ptr()
     }
 
     /// Copies out the bytes at `offset`.
     #[inline]
     pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
-        within(self.window, offset, buffer.len()).map(|place| place.read(buffer))
+        within(self.bytes(), offset, buffer.len()).map(|place| place.read(buffer))
     }
 
     /// Takes the first `count` bytes out of the stream.
     #[inline]
     pub fn consume(self, count: usize) -> Result<()> {
-        within(self.window, 0, count).map(|_| bell::note(self.link.consume(self.consumer, count)))
+        within(self.bytes(), 0, count)?;
+        self.intake.consume(self.link, count);
+        Ok(())
     }
 }
 
@@ -256,7 +265,7 @@ impl io::Read for Reader {
     fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
         let bytes = self.peek(buffer.len().min(1))?;
         let count = bytes.len().min(buffer.len());
-        bytes.window.read(buffer);
+        bytes.bytes().read(buffer);
         bytes.consume(count).map(|()| count)
     }
 }

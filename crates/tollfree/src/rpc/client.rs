@@ -72,7 +72,7 @@ impl Calls {
     #[inline]
     fn collect(&mut self, link: &Link, wanted: u64) {
         // That is all that the ring holds. A server that makes replies up must not keep the caller here.
-        for _ in 0..CAPACITY / 64 {
+        for _ in 0..CAPACITY / Frame::LEAST {
             if self.fault.is_some() || self.slots[index(wanted)].reply.is_some() {
                 return;
             }
@@ -172,14 +172,19 @@ impl Call<'_> {
     fn wait_for_reply(&mut self) -> Result<Message> {
         let id = self.id.ok_or_else(|| error::invalid("this call's reply was taken already"))?;
         let Client { connection, calls } = self.client;
-        let reply = connection.bell.wait(&*connection.link, Want::Bytes, || {
-            let mut calls = lock(calls);
-            calls.collect(&connection.link, id);
-            match (&calls.slots[index(id)].reply, calls.fault) {
-                (Some(_), _) => calls.end(id).map(Ok),
-                (None, fault) => fault.map(Err),
-            }
-        });
+        // A call has one reply, so no loop can outrun its deadline here, and there is no backlog to count.
+        let reply = connection.bell.receive(
+            &*connection.link,
+            || 0,
+            |_| {
+                let mut calls = lock(calls);
+                calls.collect(&connection.link, id);
+                match (&calls.slots[index(id)].reply, calls.fault) {
+                    (Some(_), _) => calls.end(id).map(Ok),
+                    (None, fault) => fault.map(Err),
+                }
+            },
+        );
         let reply = reply?.map_err(explain)?;
         self.id = None;
         if reply.frame.failed { Err(Error::other(String::from_utf8_lossy(reply.body()))) } else { Ok(reply) }

@@ -12,7 +12,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use tollfree_mem::link::{Fault, Link, Want};
+use tollfree_mem::link::{Fault, Link};
+use tollfree_mem::record::Frame;
 use tollfree_mem::ring::{Consumer, Producer};
 
 use super::Extent;
@@ -53,6 +54,10 @@ impl Desk for Callers {
     /// Requests that it sent before it left are still served.
     fn depart(&self, guest: &Guest<Self>, consumer: &mut Consumer, _: &mut VecDeque<Infallible>) -> Option<Fault> {
         guest.link.unread(consumer).map_or_else(Some, |(unread, fault)| fault.filter(|_| unread.size() == 0))
+    }
+
+    fn backlog(&self, guest: &Guest<Self>, consumer: &Consumer) -> usize {
+        guest.link.unread_size(consumer) / Frame::LEAST
     }
 
     #[cold]
@@ -118,8 +123,7 @@ impl Server {
 
     /// Waits for the next request. Only a deadline or cancellation makes it fail: a lost client is just dropped.
     pub fn receive(&self) -> Result<Request> {
-        let lobby = &*self.lobby;
-        lobby.bell.wait(lobby, Want::Bytes, || lobby.scan(|guest, consumer| self.take(guest, consumer))?.ok())
+        self.lobby.receive(|| self.lobby.scan(|guest, consumer| self.take(guest, consumer))?.ok())
     }
 
     #[inline]

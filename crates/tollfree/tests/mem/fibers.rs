@@ -19,7 +19,7 @@ use crate::rpc::{connected, echo};
 use crate::stream::pipe;
 use crate::support::*;
 
-fn on_a_fiber(test: impl Fn() + Sync) {
+pub fn on_a_fiber(test: impl Fn() + Sync) {
     let _dog = watchdog();
     // SAFETY: no thread-local refers to a fiber's stack.
     unsafe { tollfree::Group::new().run(|_| test()) }.unwrap();

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)] // Tests fork, change user, filter system calls and use the raw pointers.
 
+mod deadlines;
 mod death;
 mod events;
 mod fibers;

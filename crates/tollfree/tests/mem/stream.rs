@@ -105,3 +105,34 @@ fn two_threads_drive_both_directions_through_another_process() {
     assert!(echoed == message);
     echo.finish();
 }
+
+#[test]
+fn a_reserve_and_a_peek_that_together_exceed_the_ring_do_not_wait_for_each_other() {
+    const TOTAL: usize = 6_000_000;
+    let (_dog, message) = (watchdog(), &pattern(5, TOTAL));
+    // How much is reserved, peeked at and consumed.
+    for (piece, least, step) in
+        [(200_000, RING, RING), (RING, 2, 99_991), (150_000, 180_000, 40_000), (RING, RING, 7_001)]
+    {
+        let (mut reader, mut writer) = pipe();
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                for part in [&message[..1]].into_iter().chain(message[1..].chunks(piece)) {
+                    let room = writer.reserve(part.len()).unwrap();
+                    room.write(0, part).unwrap();
+                    room.commit(part.len()).unwrap();
+                }
+            });
+            let (mut done, mut seen) = (0, vec![0; RING]);
+            while done < TOTAL {
+                let bytes = reader.peek(least).unwrap();
+                let (seen, count) = (&mut seen[..bytes.len()], step.min(bytes.len()));
+                bytes.read(0, seen).unwrap();
+                assert!(seen.len() >= least.min(TOTAL - done) && message[done..].starts_with(seen));
+                bytes.consume(count).unwrap();
+                done += count;
+            }
+            assert!(reader.peek(1).unwrap().is_empty());
+        });
+    }
+}
