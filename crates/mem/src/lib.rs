@@ -15,6 +15,7 @@ pub mod clock;
 pub mod landing;
 pub mod link;
 pub mod offer;
+pub mod overflow;
 pub mod pulse;
 pub mod quota;
 pub mod record;
