@@ -7,20 +7,25 @@
 //! ```
 //!
 //! `VERSION` covers the layouts of the link, the records, the beacon and the board too. The first two words never move.
+//!
+//! The socket may be the program's own, which `tollfree run` may have promoted. So the message goes through libc, whose
+//! wrappers keep it in order with the bytes in the ring. Even a refusal has a control message, with no descriptor in it.
+//! Such a message travels through the kernel, so the receiver can wait for the kernel's socket.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{BorrowedFd, OwnedFd};
+#![allow(unsafe_code)] // rustix would bypass libc.
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::slice;
 
 use rustix::io::{Errno, Result};
-use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 /// The version of the protocol.
 pub const VERSION: u64 = 2;
 const MAGIC: u64 = u64::from_le_bytes(*b"tollfree");
 const WORDS: usize = 6;
 const FILES: usize = 4;
+/// Room for the descriptors, and for the credentials that the socket's owner may have asked for with each message.
+const CONTROL_WORDS: usize = rustix::cmsg_space!(ScmCredentials(1), ScmRights(FILES)).div_ceil(8);
 
 /// The descriptors that came with an offer, in order.
 pub type Files = [Option<OwnedFd>; FILES];
@@ -81,43 +86,90 @@ impl Offer {
 
     /// Sends it whole, or fails with `AGAIN`: a Unix socket does not split so short a message.
     pub fn send(self, socket: BorrowedFd<'_>, files: &[BorrowedFd<'_>]) -> Result<()> {
-        let words = [MAGIC, VERSION, self.verdict as u64, self.badge, self.id, self.size].map(u64::to_le_bytes);
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !files.is_empty() && !control.push(SendAncillaryMessage::ScmRights(files)) {
+        if files.len() > FILES {
             return Err(Errno::INVAL);
         }
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        net::sendmsg(socket, &[IoSlice::new(words.as_flattened())], &mut control, flags).map(drop)
+        let mut words = [MAGIC, VERSION, self.verdict as u64, self.badge, self.id, self.size].map(u64::to_le_bytes);
+        let (mut bytes, mut control) = (vector(&mut words), [0; CONTROL_WORDS]);
+        let (mut header, size) = (header(&mut bytes, &mut control), size_of_val(files) as u32);
+        // SAFETY: `control` is aligned and has room for `FILES` descriptors, each of which is a `c_int`. The header
+        // points only at locals that outlive the call.
+        let sent = unsafe {
+            header.msg_controllen = libc::CMSG_SPACE(size) as _;
+            let rights = libc::CMSG_FIRSTHDR(&header);
+            ((*rights).cmsg_level, (*rights).cmsg_type) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+            (*rights).cmsg_len = libc::CMSG_LEN(size) as _;
+            libc::CMSG_DATA(rights).copy_from_nonoverlapping(files.as_ptr().cast(), size as usize);
+            libc::sendmsg(socket.as_raw_fd(), &header, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL)
+        };
+        checked(sent).map(drop)
     }
 
     /// Takes one from the socket.
     pub fn receive(socket: BorrowedFd<'_>) -> std::result::Result<(Self, Files), Problem> {
         let mut words = [[0; 8]; WORDS];
-        // The socket's owner may have asked for credentials with each message.
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmCredentials(1), ScmRights(FILES))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        let got = match net::recvmsg(socket, &mut [IoSliceMut::new(words.as_flattened_mut())], &mut control, flags) {
+        let (mut bytes, mut control) = (vector(&mut words), [0; CONTROL_WORDS]);
+        let (mut header, flags) = (header(&mut bytes, &mut control), libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC);
+        // SAFETY: the header points only at locals that outlive the call, and gives their sizes.
+        let length = match checked(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut header, flags) }) {
             Err(Errno::CONNRESET) => return Err(Problem::HungUp),
-            got => got.map_err(Problem::Kernel)?,
+            length => length.map_err(Problem::Kernel)?,
         };
-        let mut files = Files::default();
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(rights) = message {
-                files.iter_mut().zip(rights).for_each(|(place, file)| *place = Some(file));
-            }
-        }
+        // SAFETY: `recvmsg` has just filled the header, and nothing else has seen its descriptors.
+        let files = unsafe { take_files(&header) };
         let [magic, version, verdict, badge, id, size] = words.map(u64::from_le_bytes);
         match Verdict::numbered(verdict) {
-            _ if got.bytes == 0 => Err(Problem::HungUp),
+            _ if length == 0 => Err(Problem::HungUp),
             _ if magic != MAGIC => Err(Problem::Garbage),
             _ if version != VERSION => Err(Problem::Version(version)),
-            _ if got.flags.contains(ReturnFlags::CTRUNC) && files[FILES - 1].is_none() => {
+            _ if header.msg_flags & libc::MSG_CTRUNC != 0 && files[FILES - 1].is_none() => {
                 Err(Problem::Kernel(Errno::MFILE))
             }
-            Some(verdict) if got.bytes == 8 * WORDS => Ok((Self { verdict, badge, id, size }, files)),
+            Some(verdict) if length == 8 * WORDS => Ok((Self { verdict, badge, id, size }, files)),
             _ => Err(Problem::Garbage),
         }
     }
+}
+
+fn vector(words: &mut [[u8; 8]; WORDS]) -> libc::iovec {
+    libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len: size_of_val(words) }
+}
+
+fn header(bytes: &mut libc::iovec, control: &mut [u64; CONTROL_WORDS]) -> libc::msghdr {
+    // SAFETY: it has only numbers and pointers, for which zeros are valid.
+    let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+    (header.msg_iov, header.msg_iovlen) = (bytes, 1);
+    (header.msg_control, header.msg_controllen) = (control.as_mut_ptr().cast(), size_of_val(control) as _);
+    header
+}
+
+fn checked(result: isize) -> Result<usize> {
+    usize::try_from(result).map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
+}
+
+/// Takes the first `FILES` descriptors that came, and closes any others.
+///
+/// # Safety
+///
+/// `header` must be as a successful `recvmsg` left it, and its descriptors must have no owner yet.
+unsafe fn take_files(header: &libc::msghdr) -> Files {
+    let (mut files, mut count) = (Files::default(), 0);
+    // SAFETY: the kernel wrote whole, aligned messages within the length that the header now gives.
+    unsafe {
+        let mut next = libc::CMSG_FIRSTHDR(header);
+        while let Some(message) = next.as_ref() {
+            if (message.cmsg_level, message.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
+                let size = message.cmsg_len as usize - libc::CMSG_LEN(0) as usize;
+                for &number in slice::from_raw_parts(libc::CMSG_DATA(next).cast::<RawFd>(), size / size_of::<RawFd>()) {
+                    let file = OwnedFd::from_raw_fd(number);
+                    if let Some(place) = files.get_mut(count) {
+                        *place = Some(file);
+                    }
+                    count += 1;
+                }
+            }
+            next = libc::CMSG_NXTHDR(header, next);
+        }
+    }
+    files
 }
