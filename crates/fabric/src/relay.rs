@@ -11,6 +11,8 @@
 
 use tollfree_mem::beacon::Beacon;
 use tollfree_mem::link::{Fault, Link};
+use tollfree_mem::overflow::{self, Overflow};
+use tollfree_mem::region::Region;
 use tollfree_mem::ring::{CAPACITY, Consumer, Producer};
 
 use crate::channel::Need;
@@ -37,16 +39,23 @@ pub struct Relay {
     sent: usize,
     burst: (usize, usize),
     is_sending: bool,
+    /// What the program left when it closed, and how much of that has been sent.
+    outgoing_overflow: Option<(Region, usize)>,
     producer: Producer,
     /// The length of the burst that is coming in, and how much of it has.
     arriving: (usize, usize),
     /// The bytes that were published, and for which no credit has gone.
     owed: usize,
     is_receiving: bool,
+    /// What the peer's program left when it closed, unless there was no memory for it, and how much of it has come.
+    incoming_overflow: (Option<Overflow>, usize),
 }
 
 impl Relay {
     pub fn new(id: u32, link: Link, beacon: Option<Beacon>) -> Self {
+        if beacon.is_none() {
+            link.expect_overflow();
+        }
         Self {
             id,
             link,
@@ -55,10 +64,12 @@ impl Relay {
             sent: 0,
             burst: (0, 0),
             is_sending: true,
+            outgoing_overflow: None,
             producer: Producer::default(),
             arriving: (0, 0),
             owed: 0,
             is_receiving: true,
+            incoming_overflow: (None, 0),
         }
     }
 
@@ -71,7 +82,8 @@ impl Relay {
         let [first, second, _] = head.words.map(|word| word as usize);
         match head.kind {
             Kind::Bytes if self.is_receiving => return self.deliver(first, second, body),
-            Kind::Bytes => {}
+            Kind::Overflow if self.is_receiving => return self.deliver_overflow(first, body),
+            Kind::Bytes | Kind::Overflow => {}
             // Nothing of a burst can have been consumed before all of it was sent.
             Kind::Credit if first <= if self.sent == self.burst.1 { self.sent } else { self.burst.0 } => {
                 self.link.consume(&mut self.consumer, first);
@@ -109,6 +121,42 @@ impl Relay {
         Ok(())
     }
 
+    fn deliver_overflow(&mut self, size: usize, piece: &[u8]) -> Result<(), Fault> {
+        let (overflow, done) = &mut self.incoming_overflow;
+        // Only a server has one, and only the relay at a client's end has a beacon.
+        if self.beacon.is_none() || piece.is_empty() || size > overflow::MAX_SIZE || *done + piece.len() > size {
+            return Err(Fault::Garbage);
+        }
+        if *done == 0 {
+            *overflow = Overflow::create(size).ok();
+        }
+        overflow.as_ref().inspect(|overflow| overflow.window().skip(*done).write(piece));
+        *done += piece.len();
+        if let Some(whole) = overflow.take_if(|_| *done == size) {
+            // If it cannot be passed, its calls fail as if they had no reply.
+            let _ = whole.send(&self.link);
+        }
+        Ok(())
+    }
+
+    /// Sends one piece of the overflow of a program that has closed, or else says that it has finished.
+    fn finish(&mut self, pipe: &mut Pipe) -> Need {
+        if self.outgoing_overflow.is_none() {
+            self.outgoing_overflow = self.link.take_overflow().map(|memory| (memory, 0));
+        }
+        let Some((memory, done)) = self.outgoing_overflow.as_mut().filter(|(memory, done)| *done < memory.size())
+        else {
+            (self.is_sending, self.outgoing_overflow) = (false, None);
+            pipe.say(Head::new(Kind::Finish, self.id, []));
+            return Need::More;
+        };
+        let (head, rest) = (Head::new(Kind::Overflow, self.id, [memory.size() as u64]), memory.window().skip(*done));
+        let Some(body) = pipe.stage(head, BODY.min(rest.size())) else { return Need::Watching };
+        rest.read(body);
+        *done += body.len();
+        Need::More
+    }
+
     /// Sends one piece of what the program has written, or says that one of its halves has gone.
     pub fn produce(&mut self, pipe: &mut Pipe) -> Need {
         // Asking for no room never rewinds.
@@ -122,11 +170,7 @@ impl Relay {
         let (unread, has_ended) =
             self.link.unread(&self.consumer).map_or((None, true), |(unread, fault)| (Some(unread), fault.is_some()));
         let Some(unread) = unread.filter(|unread| unread.size() > self.sent) else {
-            if has_ended {
-                self.is_sending = false;
-                pipe.say(Head::new(Kind::Finish, self.id, []));
-            }
-            return if has_ended { Need::More } else { Need::Watching };
+            return if has_ended { self.finish(pipe) } else { Need::Watching };
         };
         let (start, end) = if self.sent == self.burst.1 { (self.sent, unread.size()) } else { self.burst };
         let head = Head::new(Kind::Bytes, self.id, [(end - start) as u64, (self.sent - start) as u64]);

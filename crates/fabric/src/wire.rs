@@ -62,13 +62,15 @@ pub enum Kind {
     Finish,
     /// The sender's reader has gone.
     Refuse,
+    /// The size of a closed server's overflow; bytes. Its pieces come in order, after all `Bytes`, and need no credit.
+    Overflow,
 }
 
-const KINDS: [Kind; 20] = {
+const KINDS: [Kind; 21] = {
     use Kind::*;
     [
         Beat, Bye, Open, Opened, Unknown, Close, Put, Send, Notify, Get, Fetched, Ask, Data, Grant, Done, Over, Bytes,
-        Credit, Finish, Refuse,
+        Credit, Finish, Refuse, Overflow,
     ]
 };
 

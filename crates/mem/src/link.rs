@@ -14,6 +14,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{self, Errno};
@@ -26,7 +27,7 @@ use crate::ring::{CAPACITY, Consumer, Control, Corrupt, Producer, SPARE, Span};
 use crate::sleep::{Nap, Sleeper};
 use crate::wait::Peer;
 use crate::window::Window;
-use crate::{Line, arch};
+use crate::{Line, arch, overflow};
 
 const FILE_SIZE: usize = PAGE + 2 * CAPACITY;
 const PIECES: [(usize, usize); 3] = [(0, PAGE + CAPACITY), (PAGE, 2 * CAPACITY), (PAGE + CAPACITY, CAPACITY)];
@@ -90,6 +91,8 @@ pub struct Link {
     hung_up: AtomicBool,
     /// The process that may end it, unless it was abandoned.
     home: Option<Pid>,
+    /// Set if this side takes an [`overflow`]. The lock covers reading the socket, so no thread has one half taken.
+    overflow: OnceLock<Mutex<Option<Region>>>,
 }
 
 impl Link {
@@ -113,7 +116,8 @@ impl Link {
 
     fn map(file: BorrowedFd<'_>, socket: OwnedFd, side: usize) -> io::Result<Self> {
         let memory = Region::stitch(file, FILE_SIZE, &PIECES)?;
-        let link = Self { memory, socket, side, hung_up: AtomicBool::new(false), home: Some(getpid()) };
+        let (hung_up, overflow) = Default::default();
+        let link = Self { memory, socket, side, hung_up, home: Some(getpid()), overflow };
         link.note_cpu();
         Ok(link)
     }
@@ -285,7 +289,30 @@ impl Link {
 
     /// Empties the socket after it rang.
     pub fn silence(&self) {
-        let _ = net::recv(&self.socket, &mut [0; 512], RecvFlags::DONTWAIT);
+        match self.overflow.get() {
+            Some(kept) => {
+                overflow::receive(self.as_fd(), &mut kept.lock().unwrap_or_else(PoisonError::into_inner));
+            }
+            None => drop(net::recv(&self.socket, &mut [0; 512], RecvFlags::DONTWAIT)),
+        }
+    }
+
+    /// Has this side keep an [`overflow`] that comes, and not discard it. Call it before the first `silence`.
+    pub fn expect_overflow(&self) {
+        self.overflow.get_or_init(Mutex::default);
+    }
+
+    /// The records that follow the ring's last, if there are any. Call it once the peer has closed.
+    #[cold]
+    pub fn take_overflow(&self) -> Option<Region> {
+        let mut kept = self.overflow.get()?.lock().unwrap_or_else(PoisonError::into_inner);
+        // A socket holds a few hundred wake-ups. A peer that goes on ringing must not keep the caller here.
+        for _ in 0..1024 {
+            if kept.is_some() || !overflow::receive(self.as_fd(), &mut kept) {
+                break;
+            }
+        }
+        kept.take()
     }
 
     /// A number that changes when the peer writes or reads.

@@ -27,6 +27,7 @@ use tollfree_mem::wait::{Peer, Plan, Policy};
 use tollfree_mem::window::Window;
 use tollfree_mem::{clock, quota, sleep};
 
+use super::fork::Home;
 use super::remote;
 use crate::sync::{Condvar, Mutex};
 
@@ -105,6 +106,8 @@ pub struct Bell {
     /// Whether the program watches the set itself, and so counts as a sleeper for ever.
     lent: AtomicBool,
     pub remote: remote::Helper,
+    /// Every handle that can wait has a bell, so this is where a forked child is turned away.
+    pub home: Home,
 }
 
 #[derive(Default)]
@@ -123,7 +126,7 @@ impl Bell {
         epoll::add(&set, &local, EventData::new_u64(LOCAL), EventFlags::IN | EventFlags::ET)?;
         let (turn, new_round) = (Mutex::new(Turn::default()), Condvar::new());
         let (sleepers, lent) = (AtomicUsize::new(0), AtomicBool::new(false));
-        Ok(Self { set, local, turn, new_round, sleepers, lent, remote: remote::Helper::default() })
+        Ok(Self { set, local, turn, new_round, sleepers, lent, remote: remote::Helper::default(), home: Home::here() })
     }
 
     pub fn add(&self, link: &Link, token: u64) -> Result<()> {
@@ -156,10 +159,11 @@ impl Bell {
     }
 
     /// Looks without waiting. If the descriptor is lent and nothing is found, it is silent until there is something.
-    pub fn poll<T>(&self, links: &impl Links, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    pub fn poll<T>(&self, links: &impl Links, mut look: impl FnMut() -> Option<T>) -> Result<Option<T>> {
+        self.home.check()?;
         let found = look();
         if found.is_some() || !self.lent.load(Relaxed) {
-            return found.or_else(|| self.remote.glance().then(look).flatten());
+            return Ok(found.or_else(|| self.remote.glance().then(look).flatten()));
         }
         let mut turn = self.turn.lock();
         if !turn.led {
@@ -169,12 +173,13 @@ impl Bell {
         drop(turn);
         announce(links, Want::Bytes);
         // More may lie behind this one, and its ring may be gone.
-        look().inspect(|_| self.stir())
+        Ok(look().inspect(|_| self.stir()))
     }
 
     /// Waits until `look` finds something. A caller that is cancelled or past its deadline fails without a look.
     #[inline]
     pub fn wait<T>(&self, links: &impl Links, want: Want, mut look: impl FnMut() -> Option<T>) -> Result<T> {
+        self.home.check()?;
         cooperate();
         interrupted()?;
         self.spin_then_sleep(links, want, |_| look())
@@ -191,6 +196,7 @@ impl Bell {
         backlog: impl FnOnce() -> usize,
         mut look: impl FnMut(Stage) -> Option<T>,
     ) -> Result<T> {
+        self.home.check()?;
         cooperate();
         match interrupted() {
             Ok(()) => {

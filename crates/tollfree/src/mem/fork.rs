@@ -1,4 +1,4 @@
-//! Keeps forked children from holding the library's sockets open.
+//! Keeps forked children from using their parent's handles, and from holding its sockets open.
 //!
 //! A death is a socket's hanging up, and a name is a listener. A child's copies would hide the one and keep the other,
 //! so in a child each is replaced with a descriptor that leads nowhere.
@@ -7,17 +7,50 @@
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
+use std::io::{Error, ErrorKind, Result};
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, Once};
 
 use super::lock;
 
 static SOCKETS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
+/// How many forks lie between this process and the one that first used the library. Relaxed: it changes only in a new
+/// child, which has one thread.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
 thread_local! {
     /// The forking thread holds the lock across the fork.
     static HELD: Cell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { Cell::new(None) };
+}
+
+/// The process that made a handle. Unlike a process id, it is compared without a system call.
+#[derive(Clone, Copy, Debug)]
+pub struct Home(u32);
+
+impl Home {
+    pub fn here() -> Self {
+        install_handlers();
+        Self(GENERATION.load(Relaxed))
+    }
+
+    #[inline(always)]
+    pub fn is_here(self) -> bool {
+        self.0 == GENERATION.load(Relaxed)
+    }
+
+    /// Fails in a forked child, whose copy of a ring's positions would garble its parent's.
+    #[inline(always)]
+    pub fn check(self) -> Result<()> {
+        #[cold]
+        fn inherited() -> Error {
+            Error::new(ErrorKind::Unsupported, "a forked child cannot use its parent's handles: open new ones")
+        }
+        if self.is_here() { Ok(()) } else { Err(inherited()) }
+    }
 }
 
 /// The owner of a socket that children do not inherit.
@@ -25,9 +58,7 @@ pub struct Uninherited<T: AsFd>(T);
 
 impl<T: AsFd> Uninherited<T> {
     pub fn new(owner: T) -> Self {
-        static INSTALL: Once = Once::new();
-        // SAFETY: the handlers live for ever, and the child's uses only the lock that `before` took.
-        INSTALL.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+        install_handlers();
         lock(&SOCKETS).insert(owner.as_fd().as_raw_fd());
         Self(owner)
     }
@@ -54,6 +85,12 @@ impl<T: AsFd> AsFd for Uninherited<T> {
     }
 }
 
+fn install_handlers() {
+    static INSTALL: Once = Once::new();
+    // SAFETY: the handlers live for ever, and the child's uses only the lock that `before` took.
+    INSTALL.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+}
+
 extern "C" fn before() {
     // It fails only in a thread that is ending. That fork's child then keeps its copies.
     let _ = HELD.try_with(|held| held.set(Some(lock(&SOCKETS))));
@@ -64,6 +101,7 @@ extern "C" fn in_parent() {
 }
 
 extern "C" fn in_child() {
+    GENERATION.fetch_add(1, Relaxed);
     let Ok(Some(sockets)) = HELD.try_with(Cell::take) else { return };
     let Ok(nowhere) = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC) else { return };
     for &socket in sockets.iter() {

@@ -5,7 +5,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use rustix::process::{Pid, getpid};
 use tollfree_mem::link::Want;
 
 use super::lobby::Lobby;
@@ -21,7 +20,6 @@ pub struct Handler {
     gate: Arc<Gate>,
     lobby: Arc<Lobby<Inbox>>,
     thread: Option<JoinHandle<()>>,
-    home: Pid,
 }
 
 /// Keeps a [`Handler`] from being called, until this is dropped.
@@ -95,6 +93,7 @@ impl Region {
         take: fn(&Region) -> Option<T>,
         mut handler: impl FnMut(&Region, T) + Send + 'static,
     ) -> Result<Handler> {
+        self.shared.lobby.bell.home.check()?;
         let gate = Arc::new(Gate { state: Mutex::new(State::default()), changed: Condvar::new() });
         let (far, region) = (gate.clone(), Region { shared: self.shared.clone(), is_owner: false });
         let thread = door::spawn("tollfree-handler", move || {
@@ -104,7 +103,7 @@ impl Region {
                 far.change(|state| state.running = false);
             }
         })?;
-        Ok(Handler { gate, lobby: self.shared.lobby.clone(), thread: Some(thread), home: getpid() })
+        Ok(Handler { gate, lobby: self.shared.lobby.clone(), thread: Some(thread) })
     }
 }
 
@@ -113,6 +112,7 @@ impl Handler {
     ///
     /// None is lost: they queue, and when an importer's queue is full, it waits.
     pub fn mask(&self) -> Result<Mask<'_>> {
+        self.lobby.bell.home.check()?;
         let inside = self.thread.as_ref().is_some_and(|thread| thread.thread().id() == thread::current().id());
         self.gate.state.lock().masks += 1;
         let mask = Mask(self);
@@ -127,14 +127,16 @@ impl Handler {
 
 impl Drop for Mask<'_> {
     fn drop(&mut self) {
-        self.0.gate.change(|state| state.masks -= 1);
+        if self.0.lobby.bell.home.is_here() {
+            self.0.gate.change(|state| state.masks -= 1);
+        }
     }
 }
 
 impl Drop for Handler {
     fn drop(&mut self) {
         let thread = self.thread.take();
-        if getpid() != self.home {
+        if !self.lobby.is_home() {
             // A forked child does not have the thread.
             return std::mem::forget(thread);
         }

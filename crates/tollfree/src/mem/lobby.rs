@@ -37,6 +37,11 @@ pub trait Desk: Sized + Send + Sync + 'static {
     /// Hears why a guest lost its seat, even one that never joined its link.
     fn mourn(_guest: &Guest<Self>, _fault: Fault, _left: &mut VecDeque<Self::Left>) {}
 
+    /// Closes a guest's link, as the lobby shuts.
+    fn close(guest: &Guest<Self>) {
+        guest.link.close();
+    }
+
     /// Writes what waits for a guest that `wants_room`. Returns whether nothing waits any more.
     fn flush(_guest: &Guest<Self>, _bell: &Bell) -> bool {
         true
@@ -216,7 +221,7 @@ impl<D: Desk> Lobby<D> {
     pub fn dismiss_all(&self) -> bool {
         let guests: Vec<_> = lock(&self.seats).taken.iter().map(|(guest, _)| guest.clone()).collect();
         for guest in &guests {
-            guest.link.close();
+            D::close(guest);
             self.see_off(guest.peer.number);
         }
         !guests.is_empty()

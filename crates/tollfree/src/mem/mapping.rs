@@ -57,6 +57,7 @@ impl Mapping {
 
     #[inline(always)]
     pub fn check(&self) -> Result<()> {
+        self.connection.bell.home.check()?;
         self.connection.beacon.check().map_err(export_fault)
     }
 
@@ -70,6 +71,7 @@ impl Mapping {
 
     #[inline(always)]
     pub fn send(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.connection.bell.home.check()?;
         self.send_by(|place, bytes| place.write(bytes), offset, bytes)
     }
 

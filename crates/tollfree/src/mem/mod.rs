@@ -27,7 +27,8 @@
 //!
 //! A call that waits parks a fiber and blocks a thread. To bound it, use [`with_deadline`](crate::with_deadline).
 //!
-//! Handles belong to the process that made them. A forked child may drop them, and must not use them otherwise.
+//! Handles belong to the process that made them. A forked child may drop them, and any other use fails with
+//! `Unsupported`, except reading and writing a `Region`'s own bytes.
 //!
 //! A peer may write to shared memory at any moment, so nothing here returns a slice of it.
 //!
@@ -44,7 +45,7 @@
 //! | the peer died, or its host has been silent for too long | `ConnectionReset` |
 //! | the region was unexported, or the peer closed | `BrokenPipe` |
 //! | the peer broke the protocol | `InvalidData` |
-//! | the peer has another version, or the feature `fabric` is needed | `Unsupported` |
+//! | the peer has another version, the feature `fabric` is needed, or a child uses its parent's handle | `Unsupported` |
 //! | the exporter has no room for another peer | `QuotaExceeded` |
 
 mod address;

@@ -135,7 +135,7 @@ impl Region {
     /// As [`wait`](Self::wait), but returns `None` instead of waiting.
     pub fn poll(&self) -> Result<Option<Notification>> {
         let lobby = &*self.shared.lobby;
-        lobby.bell.poll(lobby, || self.take_or_end(Self::take_notification)).transpose()
+        lobby.bell.poll(lobby, || self.take_or_end(Self::take_notification))?.transpose()
     }
 
     /// Makes each importer's arrival and departure an [`Event`], from now on and however the import ends.
@@ -162,7 +162,7 @@ impl Region {
     /// As [`wait_event`](Self::wait_event), but returns `None` instead of waiting.
     pub fn poll_event(&self) -> Result<Option<Event>> {
         let lobby = self.watched_lobby()?;
-        lobby.bell.poll(lobby, || self.take_or_end(|region| region.take_event().map(Ok))).transpose()
+        lobby.bell.poll(lobby, || self.take_or_end(|region| region.take_event().map(Ok)))?.transpose()
     }
 
     pub(super) fn watched_lobby(&self) -> Result<&Lobby<Inbox>> {

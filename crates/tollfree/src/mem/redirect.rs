@@ -71,6 +71,7 @@ impl Region {
         destination: &'a Region,
         offset: usize,
     ) -> Result<Redirect<'a>> {
+        self.shared.lobby.bell.home.check().and(destination.shared.lobby.bell.home.check())?;
         if self.shared.access == Access::Read || destination.shared.access == Access::Read {
             return Err(error::read_only());
         }
@@ -156,6 +157,7 @@ impl Redirect<'_> {
     /// That is all of a message if the post came in time, its end if the post came half-way, and an empty range if it
     /// came late. This waits for a sender to finish the piece of at most 64 KiB that it is copying, or to die.
     pub fn finish(&mut self) -> Result<Range<usize>> {
+        self.region.shared.lobby.bell.home.check()?;
         if let Some(run) = &self.run {
             return Ok(run.clone());
         }
@@ -202,6 +204,9 @@ impl Redirect<'_> {
 
 impl Drop for Redirect<'_> {
     fn drop(&mut self) {
+        if !self.region.shared.lobby.bell.home.is_here() {
+            return;
+        }
         // A slot that is still held is not posted again until its holder has let go.
         if self.run.is_none() && crate::with_deadline(Instant::now() + LONGEST_PAUSE, || self.finish()).is_err() {
             self.release();

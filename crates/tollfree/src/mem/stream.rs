@@ -34,6 +34,7 @@ use super::bell::{self, Bell};
 use super::connection::Connection;
 use super::door::Door;
 use super::error::{self, invalid, within};
+use super::fork::Home;
 use super::intake::Intake;
 use super::lobby::{Desk, Guest, Lobby, same_user};
 use super::remote::Helper;
@@ -67,6 +68,7 @@ pub struct Reserved<'a> {
     window: Window<'a>,
     link: &'a Link,
     remote: &'a Helper,
+    home: Home,
     producer: &'a mut Producer,
 }
 
@@ -76,6 +78,7 @@ pub struct Peeked<'a> {
     /// The ring's unread bytes. They are what is shown, unless the intake has staged some.
     ring: Window<'a>,
     link: &'a Link,
+    home: Home,
     intake: &'a mut Intake,
 }
 
@@ -168,7 +171,7 @@ impl Writer {
         let ((link, bell), producer) = (self.end.parts(), &mut self.producer);
         self.pulse.take(link);
         let window = bell.wait(link, Want::Room, || link.room(producer, least, most).transpose())?.map_err(explain)?;
-        Ok(Reserved { window, link, remote: &bell.remote, producer })
+        Ok(Reserved { window, link, remote: &bell.remote, home: bell.home, producer })
     }
 }
 
@@ -187,6 +190,7 @@ impl Reserved<'_> {
     /// Sends the first `count` bytes, and gives the rest back.
     #[inline]
     pub fn commit(self, count: usize) -> Result<()> {
+        self.home.check()?;
         within(self.window, 0, count)?;
         self.link.publish(self.producer, count).map(bell::note).map_err(explain).map(|()| self.remote.push())
     }
@@ -207,7 +211,7 @@ impl Reader {
         // A call may take as little as one byte.
         let backlog = intake.backlog(link);
         let ring = bell.receive(link, backlog, |stage| intake.look(link, least, stage))?.map_err(explain)?;
-        Ok(Peeked { ring, link, intake })
+        Ok(Peeked { ring, link, home: bell.home, intake })
     }
 }
 
@@ -241,6 +245,7 @@ impl Peeked<'_> {
     /// Takes the first `count` bytes out of the stream.
     #[inline]
     pub fn consume(self, count: usize) -> Result<()> {
+        self.home.check()?;
         within(self.bytes(), 0, count)?;
         self.intake.consume(self.link, count);
         Ok(())

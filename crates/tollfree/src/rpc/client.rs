@@ -80,11 +80,23 @@ impl Calls {
                 Ok(None) => return,
                 Ok(Some(reply)) => self.file(reply),
                 Err(fault) => {
+                    self.file_overflow(link);
                     self.fault = Some(fault);
                     // That also wakes the other callers.
                     link.close();
                 }
             }
+        }
+    }
+
+    /// Files the replies that a server which has closed had still queued.
+    #[cold]
+    fn file_overflow(&mut self, link: &Link) {
+        let Some(overflow) = link.take_overflow() else { return };
+        let mut rest = overflow.window();
+        while let Ok(reply) = Message::read(rest) {
+            rest = rest.skip(reply.frame.size());
+            self.file(reply);
         }
     }
 
@@ -101,6 +113,7 @@ impl Client {
     /// Connects to a server by its address: `NAME` for one of this user's, `UID/NAME`, or `HOST:PORT/NAME`.
     pub fn connect(address: &str) -> Result<Self> {
         let connection = Connection::dial(Address::parse(Service::Rpc, address)?)?;
+        connection.link.expect_overflow();
         Ok(Self { connection, calls: Mutex::default() })
     }
 
@@ -136,6 +149,8 @@ impl Client {
     #[inline]
     fn send(&self, payload: &(impl Payload + ?Sized)) -> Result<Call<'_>> {
         let (connection, frame) = (&self.connection, payload.frame(0, false)?);
+        // In a forked child, a thread that is not there may hold the lock.
+        connection.bell.home.check()?;
         let frame = Frame { call: lock(&self.calls).begin(), ..frame };
         let call = Call { client: self, id: Some(frame.call) };
         let sent = connection.bell.wait(&*connection.link, Want::Either, || {
@@ -194,7 +209,7 @@ impl Call<'_> {
 impl Drop for Call<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(id) = self.id {
+        if let Some(id) = self.id.filter(|_| self.client.connection.bell.home.is_here()) {
             lock(&self.client.calls).end(id);
         }
     }

@@ -2,17 +2,18 @@
 //!
 //! Replying never waits. A reply that does not fit in its client's ring joins a backlog, and no request is taken from
 //! that client until the backlog has gone. So a client that reads nothing holds up nobody but itself. The backlog moves
-//! on with each `receive` or reply, and otherwise on the door's thread.
+//! on with each `receive` or reply, and otherwise on the door's thread. What is left of it when the server is dropped
+//! goes to the client as an [`Overflow`].
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io::{Error, Result};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tollfree_mem::link::{Fault, Link};
+use tollfree_mem::overflow::{self, Overflow};
 use tollfree_mem::record::Frame;
 use tollfree_mem::ring::{Consumer, Producer};
 
@@ -25,12 +26,10 @@ use crate::mem::door::Door;
 use crate::mem::lobby::{Desk, Guest, Lobby, same_user};
 use crate::mem::{Address, Import, Peer, Service, error, lock};
 
-const LINGER: Duration = Duration::from_secs(1);
-
 /// Takes requests from many clients, in turn. Any number of threads and fibers can receive from one.
 ///
-/// Dropping it waits up to a second for clients to make room for queued replies. Calls without a reply by then fail
-/// with `BrokenPipe`.
+/// Dropping it never waits for a client, and every reply that was made still arrives. Calls without one fail with
+/// `BrokenPipe`.
 pub struct Server {
     door: Option<Door<Callers>>,
     lobby: Arc<Lobby<Callers>>,
@@ -58,6 +57,17 @@ impl Desk for Callers {
 
     fn backlog(&self, guest: &Guest<Self>, consumer: &Consumer) -> usize {
         guest.link.unread_size(consumer) / Frame::LEAST
+    }
+
+    fn close(guest: &Guest<Self>) {
+        // Under the lock, so that no reply is queued between the two.
+        let mut outbox = lock(&guest.state.outbox);
+        if outbox.flush(&guest.link) == Ok(false) {
+            // Without a descriptor or the memory for it, those calls fail as if they had no reply.
+            let _ = outbox.pack().and_then(|overflow| overflow.send(&guest.link));
+        }
+        outbox.backlog.clear();
+        guest.link.close();
     }
 
     #[cold]
@@ -107,6 +117,24 @@ impl Outbox {
         }
         Ok(true)
     }
+
+    /// Moves the backlog to an overflow, as far as one holds it.
+    fn pack(&mut self) -> rustix::io::Result<Overflow> {
+        let mut size = 0;
+        let fits = |reply: &&Message| {
+            let has_room = size + reply.frame.size() <= overflow::MAX_SIZE;
+            size += if has_room { reply.frame.size() } else { 0 };
+            has_room
+        };
+        let count = self.backlog.iter().take_while(fits).count();
+        let overflow = Overflow::create(size)?;
+        let mut room = overflow.window();
+        for reply in self.backlog.drain(..count) {
+            reply.write(room);
+            room = room.skip(reply.frame.size());
+        }
+        Ok(overflow)
+    }
 }
 
 impl Server {
@@ -144,14 +172,6 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         if self.door.take().is_some_and(|door| door.is_home()) {
-            if !self.lobby.flush() {
-                let (lobby, start) = (&self.lobby, Instant::now());
-                crate::blocking(|| {
-                    while !lobby.flush() && start.elapsed() < LINGER {
-                        std::thread::sleep(Duration::from_millis(1));
-                    }
-                });
-            }
             self.lobby.dismiss_all();
         }
     }
@@ -179,6 +199,7 @@ impl Request {
     /// first use of a region imports it, which waits up to 2 s for that process; later ones make no system call,
     /// or one round trip to another host.
     pub fn open(&self, extent: &Extent) -> Result<Import> {
+        self.lobby.bell.home.check()?;
         self.guest.state.imports.open(extent, self.guest.peer)
     }
 
@@ -212,6 +233,7 @@ impl Request {
     #[inline]
     fn answer(&mut self, payload: &(impl Payload + ?Sized), failed: bool) -> Result<()> {
         let Some(call) = self.call else { return Ok(()) };
+        self.lobby.bell.home.check()?;
         let (frame, Guest { link, state, .. }) = (payload.frame(call, failed)?, &*self.guest);
         let outbox = &mut *lock(&state.outbox);
         let room = match outbox.flush(link).map_err(explain)? {
@@ -236,8 +258,8 @@ impl Request {
 impl Drop for Request {
     #[inline]
     fn drop(&mut self) {
-        if self.call.is_some() && self.lobby.is_home() {
-            // It fails only if the client has gone.
+        if self.call.is_some() {
+            // It fails only if the client has gone, or in a forked child.
             let _ = self.answer(b"the server dropped the request without a reply".as_slice(), true);
         }
     }

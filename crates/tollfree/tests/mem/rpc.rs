@@ -134,6 +134,35 @@ fn queued_replies_arrive_while_the_server_does_something_else_or_shuts_down() {
 }
 
 #[test]
+fn queued_replies_outlive_the_server_and_its_process() {
+    const CALLS: u64 = 12;
+    let size = |seed: u64| [200_000, 0, 77, MOST][seed as usize % 4];
+    let server = role(|name| {
+        let server = Server::bind(name).unwrap();
+        signal();
+        let requests: Vec<_> = (0..=CALLS).map(|_| server.receive().unwrap()).collect();
+        let mut requests = requests.into_iter();
+        (0..CALLS).zip(&mut requests).for_each(|(seed, request)| request.reply(&pattern(seed, size(seed))).unwrap());
+        drop(server);
+        fails(requests.next().unwrap().reply(b"late"), ErrorKind::BrokenPipe, "has closed");
+    });
+    let _dog = watchdog();
+    for is_asleep in [false, true] {
+        let name = name();
+        let mut server = server.start(&name);
+        server.await_signal();
+        let client = Client::connect(&name).unwrap();
+        let calls: Vec<_> = (0..CALLS).map(|_| client.start(b"").unwrap()).collect();
+        let mut unanswered = client.start(b"").unwrap();
+        if !is_asleep {
+            server.finish();
+        }
+        fails(unanswered.wait(), ErrorKind::BrokenPipe, "has closed");
+        (0..).zip(calls).for_each(|(seed, mut call)| assert!(call.wait().unwrap() == pattern(seed, size(seed))));
+    }
+}
+
+#[test]
 fn a_client_that_does_not_answer_holds_up_an_extent_only_for_a_while() {
     let caller = role(|server| {
         let (client, (region, _)) = (Client::connect(server).unwrap(), exported(8, Access::Read));

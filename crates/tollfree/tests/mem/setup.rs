@@ -261,3 +261,53 @@ fn a_forked_child_that_drops_its_copies_disturbs_nothing() {
     let _dog = watchdog();
     alone.start("").finish();
 }
+
+#[test]
+fn a_forked_child_that_uses_its_parents_handles_is_refused() {
+    let alone = role(|_| {
+        let ((region, import), (server, client, _)) = (pair(16), crate::rpc::connected());
+        let (mut reader, mut writer) = crate::stream::pipe();
+        let (mut call, request) = (client.start(b"").unwrap(), server.receive().unwrap());
+        let mut redirect = region.redirect(0..8, &region, 8).unwrap();
+        std::io::Write::write_all(&mut writer, b"ab").unwrap();
+        let (bytes, room) = (reader.peek(2).unwrap(), writer.reserve(1).unwrap());
+        let_others_sleep();
+        // SAFETY: the library's threads are idle and hold no lock, and the child only tries, drops and exits.
+        let child = unsafe { libc::fork() };
+        if child == 0 {
+            let outcomes = [
+                bytes.consume(1),
+                room.commit(1),
+                reader.peek(1).map(drop),
+                writer.reserve(1).map(drop),
+                import.send(0, b"child"),
+                import.fetch(0, &mut [0]),
+                import.notify(0, &[], 1),
+                region.wait().map(drop),
+                region.poll().map(drop),
+                region.handle(|_, _| {}).map(drop),
+                redirect.finish().map(drop),
+                client.call(b"").map(drop),
+                call.wait().map(drop),
+                server.receive().map(drop),
+                request.reply(b"the child's"),
+            ];
+            drop((redirect, call));
+            let is_refused =
+                |outcome: &std::io::Result<()>| outcome.as_ref().is_err_and(|it| it.kind() == ErrorKind::Unsupported);
+            // SAFETY: a plain system call.
+            unsafe {
+                libc::_exit(outcomes.iter().position(|outcome| !is_refused(outcome)).map_or(0, |at| at as i32 + 1))
+            };
+        }
+        let mut status = -1;
+        // SAFETY: as above.
+        assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+        import.notify(0, b"parent's", 4).unwrap();
+        assert_eq!((region.wait().unwrap().word(), redirect.finish().unwrap()), (4, 0..8));
+        request.reply(b"the parent's").unwrap();
+        assert_eq!((call.wait().unwrap(), reader.peek(0).unwrap().len()), (b"the parent's".to_vec(), 2));
+    });
+    let _dog = watchdog();
+    alone.start("").finish();
+}
