@@ -35,7 +35,9 @@ impl<'a> Job<'a> {
             Some(root) => checked(root, hosts.len())?,
             None => choose_root(hosts, PORTS.start + (random()? % PORTS.len() as u128) as u16)?,
         };
-        let mut variables = vec![(SECRET.into(), secret)];
+        // A new id keeps out the survivors of an earlier job, even one with this root and secret.
+        let mut variables =
+            vec![(SECRET.into(), secret), ("TOLLFREE_JOB".into(), format!("{:032x}", random()?).into())];
         for given in &options.env {
             variables.push(variable(given)?);
         }
