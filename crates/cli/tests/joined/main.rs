@@ -4,6 +4,7 @@
 mod support;
 
 mod differential;
+mod regions;
 mod scope;
 mod stock;
 
