@@ -112,10 +112,11 @@ impl<R> Cache<R> {
             self.tally.evictions += 1;
         }
         let is_watched = self.watch.as_ref().is_some_and(|watch| watch.add(&pages));
-        let Some(registration) = register(pages.clone()) else {
+        let registration = register(pages.clone());
+        if !is_watched || registration.is_none() {
             self.unwatch(&pages);
-            return None;
-        };
+        }
+        let registration = registration?;
         self.total.set(self.total.get() + pages.len());
         let pinned = Rc::new(Pinned { registration, pages, is_writable, total: self.total.clone() });
         self.entries.extend(is_watched.then(|| pinned.clone()));
@@ -148,6 +149,28 @@ mod tests {
         drop((memory, newest));
         assert_eq!(cache.tally().bytes, PAGE as u64);
         assert!(!Rc::ptr_eq(&acquire(&mut cache, first, 1).unwrap(), &oldest));
+    }
+
+    /// Punching a hole in the file takes such pages away, and the watch would not hear of it.
+    #[test]
+    fn a_buffer_that_is_even_partly_a_file_in_memory_is_never_kept() {
+        use rustix::mm::{MapFlags, ProtFlags, mmap};
+
+        let watch = Watch::start(|_, work| std::thread::Builder::new().spawn(work).map(drop));
+        let (mut cache, (_, file)) =
+            (Cache::new(9 * PAGE, Some(watch.unwrap())), Region::create(c"test", PAGE).unwrap());
+        for sharing in [MapFlags::SHARED, MapFlags::PRIVATE] {
+            let memory = Region::private(2 * PAGE).unwrap();
+            let (second, rights) = (memory.as_ptr().wrapping_add(PAGE), ProtFlags::READ | ProtFlags::WRITE);
+            // SAFETY: it replaces a page of the region, which no reference covers.
+            #[allow(unsafe_code)]
+            unsafe { mmap(second.cast(), PAGE, rights, sharing | MapFlags::FIXED, &file, 0) }.unwrap();
+            let first = memory.as_ptr().addr() / PAGE;
+            for (page, count, is_kept) in [(first + 1, 1, false), (first, 2, false), (first, 1, true)] {
+                let [one, other] = [(); 2].map(|()| acquire(&mut cache, page, count).unwrap());
+                assert_eq!(Rc::ptr_eq(&one, &other), is_kept, "{sharing:?}: {count} pages");
+            }
+        }
     }
 
     #[test]

@@ -6,6 +6,8 @@
 
 #![allow(unsafe_code)] // userfaultfd has only `ioctl`s.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -91,9 +93,14 @@ impl Watch {
         }
     }
 
-    /// Watches whole pages. Returns whether it can: a file's pages cannot be watched, nor another watcher's.
+    /// Watches whole pages. Returns whether it will hear of their loss: they must be private and anonymous, and not
+    /// another watcher's. Call [`remove`](Self::remove) even if not.
+    ///
+    /// The kernel also accepts a mapping of tmpfs or of a memfd, but raises no event when the file loses its pages.
     pub fn add(&self, pages: &Range<usize>) -> bool {
+        // In this order, a mapping that replaces the one that was examined raises an event.
         self.control(REGISTER, [pages.start as u64, pages.len() as u64, MODE_WRITEPROTECT, 0])
+            && is_private_anonymous(pages)
     }
 
     pub fn remove(&self, pages: &Range<usize>) {
@@ -113,4 +120,29 @@ impl Watch {
         let mut changes = lock(&self.changes);
         (changes.count > 0).then(|| std::mem::replace(&mut *changes, Changes::NONE))
     }
+}
+
+/// Asks the kernel's list of mappings, which is in the order of their addresses. Without the list, the answer is no.
+fn is_private_anonymous(pages: &Range<usize>) -> bool {
+    let Ok(maps) = File::open("/proc/thread-self/maps") else { return false };
+    let mut covered = pages.start;
+    for line in BufReader::new(maps).split(b'\n').map_while(Result::ok) {
+        match parse_mapping(&String::from_utf8_lossy(&line)) {
+            Some((range, _)) if range.end <= covered => {}
+            Some((range, true)) if range.start <= covered && range.end >= pages.end => return true,
+            Some((range, true)) if range.start <= covered => covered = range.end,
+            _ => return false,
+        }
+    }
+    false
+}
+
+/// A line's addresses, and whether their memory is private and anonymous.
+fn parse_mapping(line: &str) -> Option<(Range<usize>, bool)> {
+    let mut fields = line.split_ascii_whitespace();
+    let ((start, end), rights, inode) = (fields.next()?.split_once('-')?, fields.next()?, fields.nth(2)?);
+    // `MAP_HUGETLB` makes a file, to which the program has no descriptor.
+    let is_anonymous = inode == "0" || fields.eq(["/anon_hugepage", "(deleted)"]);
+    let address = |text| usize::from_str_radix(text, 16).ok();
+    Some((address(start)?..address(end)?, is_anonymous && rights.ends_with('p')))
 }
