@@ -11,7 +11,7 @@ use crate::channel::Tools;
 use crate::handle::Dial;
 use crate::handshake::{Card, Handshake};
 use crate::pipe::{Pipe, Token};
-use crate::provider::{BATCH, Completion, Datagrams, Endpoint, Event};
+use crate::provider::{BATCH, Completion, Datagrams, Endpoint, Event, warn_of_fallback};
 use crate::secret::Secret;
 use crate::session::{Haste, Session, Stage};
 use crate::shield::shield;
@@ -231,8 +231,13 @@ impl Engine {
             session.pipe.greet(&reply);
         }
         let suits = |datagrams: Datagrams| !is_neighbour || datagrams.serves_neighbours();
-        if card.rail == self.card.rail && self.tools.datagrams.is_some_and(suits) {
-            session.pipe.seek_rail();
+        if self.tools.datagrams.is_some_and(suits) {
+            if card.rail == self.card.rail {
+                session.pipe.seek_rail();
+            } else {
+                let peer = ends.map_or_else(|| "a peer".to_owned(), |[_, far]| format!("the peer at {}", far.ip()));
+                warn_of_fallback(format_args!("{peer} does not use it"));
+            }
         }
         session.silence = 0;
         session.shield = ends.and_then(|[near, far]| shield(self.tools.host, near, Some(far)));
@@ -293,7 +298,7 @@ impl Engine {
         }
         // Time for which this process did not run is not held against its peers.
         let elapsed = (now - std::mem::replace(&mut self.last_tick, now)).min(2 * self.period());
-        self.sessions.values_mut().for_each(|session| session.tick(elapsed));
+        self.sessions.values_mut().for_each(|session| session.tick(elapsed, self.card.timeout));
         while let Some(silent) = self.sessions.values().find(|session| session.silence > self.card.timeout) {
             self.end(silent.id, Loss::Silent);
         }

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //!   dialer                  listener
-//!     | ------ card -------> |      a card: | MAGIC | VERSION | timeout | process | kernel | rail | nonce | address |
+//!     | ------ card -------> |      a card: | MAGIC | VERSION | timeout | process | kernel | rail | job | nonce | address |
 //!     | <----- card -------- |
 //!     | ------ proof ------> |      a proof: an HMAC of both cards, under the job's secret
 //!     | <----- proof ------- |      or one byte, if the dialer's was wrong
@@ -17,13 +17,13 @@ use std::{fs, io, process};
 
 use tollfree_mem::clock::Nanos;
 
-use crate::Loss;
 use crate::secret::{PROOF, Secret, digest, random};
 use crate::wire::{VERSION, words};
+use crate::{Job, Loss};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"tollfabr");
 /// The length of a card without its address.
-const FIXED: usize = 7 * 8 + 16;
+const FIXED: usize = 9 * 8 + 16;
 
 /// What a process says about itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,21 +37,23 @@ pub struct Card {
     pub namespace: u64,
     /// A digest of its datagram provider's name, or zero.
     pub rail: u64,
+    pub job: Job,
     /// Where it listens.
     pub address: Option<SocketAddr>,
 }
 
 impl Card {
-    pub fn own(timeout: Nanos, rail: u64, address: Option<SocketAddr>) -> io::Result<Self> {
+    pub fn own(timeout: Nanos, rail: u64, job: Job, address: Option<SocketAddr>) -> io::Result<Self> {
         let unique = || random().map(u64::from_le_bytes);
         let kernel =
             fs::read("/proc/sys/kernel/random/boot_id").map(|boot| digest(&boot) as u64).or_else(|_| unique())?;
         let namespace = fs::metadata("/proc/self/ns/pid").map(|file| file.ino()).or_else(|_| unique())?;
-        Ok(Self { timeout, process: process::id(), kernel, namespace, rail, address })
+        Ok(Self { timeout, process: process::id(), kernel, namespace, rail, job, address })
     }
 
     fn encode(self, nonce: [u8; 16]) -> Vec<u8> {
-        let words = [MAGIC, VERSION, self.timeout, self.process.into(), self.kernel, self.namespace, self.rail];
+        let Self { timeout, process, kernel, namespace, rail, job, .. } = self;
+        let words = [MAGIC, VERSION, timeout, process.into(), kernel, namespace, rail, job.root, job.id];
         let address = self.address.map(|address| address.to_string()).unwrap_or_default();
         [words.map(u64::to_le_bytes).as_flattened(), &nonce, address.as_bytes()].concat()
     }
@@ -59,9 +61,9 @@ impl Card {
     fn decode(message: &[u8]) -> Result<Self, Loss> {
         match (words(message), words(message), message.get(FIXED..).map(str::from_utf8)) {
             (Some([MAGIC, version]), ..) if version != VERSION => Err(Loss::Version(version)),
-            (_, Some([MAGIC, _, timeout, process, kernel, namespace, rail]), Some(Ok(address))) => {
+            (_, Some([MAGIC, _, timeout, process, kernel, namespace, rail, root, id]), Some(Ok(address))) => {
                 let address = (!address.is_empty()).then(|| address.parse()).transpose().map_err(|_| Loss::Garbage)?;
-                Ok(Self { timeout, process: process as u32, kernel, namespace, rail, address })
+                Ok(Self { timeout, process: process as u32, kernel, namespace, rail, job: Job { root, id }, address })
             }
             _ => Err(Loss::Garbage),
         }
@@ -71,6 +73,7 @@ impl Card {
 /// One side of a handshake.
 pub struct Handshake {
     dials: bool,
+    job: Job,
     own: Vec<u8>,
     /// The peer's card, and both cards as they travelled.
     heard: Option<(Card, Vec<u8>)>,
@@ -87,7 +90,7 @@ pub struct Step {
 
 impl Handshake {
     pub fn new(own: Card, dials: bool) -> io::Result<Self> {
-        Ok(Self { dials, own: own.encode(random()?), heard: None })
+        Ok(Self { dials, job: own.job, own: own.encode(random()?), heard: None })
     }
 
     /// What to send as soon as the connection is made.
@@ -116,7 +119,14 @@ impl Handshake {
             (false, true) => secret.prove(false, transcript).to_vec(),
             (false, false) => vec![0],
         };
-        Step { reply, outcome: Some(if is_proven { Ok(*card) } else { Err(Loss::Secret) }) }
+        // A survivor of an old job would take the new job's nodes for its own, whose addresses they have.
+        let is_of_other_job = card.job.root == self.job.root && card.job.id != self.job.id;
+        let outcome = match (is_proven, is_of_other_job) {
+            (false, _) => Err(Loss::Secret),
+            (true, true) => Err(Loss::Job),
+            (true, false) => Ok(*card),
+        };
+        Step { reply, outcome: Some(outcome) }
     }
 }
 
@@ -125,7 +135,7 @@ mod tests {
     use super::*;
 
     fn card(port: u16) -> Card {
-        Card::own(port.into(), 7, Some(([127, 0, 0, 1], port).into())).unwrap()
+        Card::own(port.into(), 7, Job { root: 8, id: 9 }, Some(([127, 0, 0, 1], port).into())).unwrap()
     }
 
     fn sides() -> (Handshake, Handshake) {
@@ -145,6 +155,20 @@ mod tests {
         let (one, other) = (Secret::new(b"one"), Secret::new(b"other"));
         assert_eq!(meet(&one, &one).1, [Some(Ok(card(2))), Some(Ok(card(1)))]);
         assert_eq!(meet(&one, &other).1, [Some(Err(Loss::Secret)); 2]);
+    }
+
+    #[test]
+    fn only_another_job_at_the_same_root_is_refused() {
+        let secret = Secret::new(b"one");
+        for (job, loss) in
+            [(Job { root: 8, id: 1 }, Some(Loss::Job)), (Job { root: 1, id: 1 }, None), (Job::default(), None)]
+        {
+            let (mut dialer, mut listener) = (Handshake::new(Card { job, ..card(1) }, true).unwrap(), sides().1);
+            let proof = dialer.hear(&listener.hear(dialer.opening(), &secret).reply, &secret).reply;
+            let answer = listener.hear(&proof, &secret);
+            let outcomes = [dialer.hear(&answer.reply, &secret).outcome, answer.outcome];
+            assert_eq!(outcomes.map(|outcome| outcome.unwrap().err()), [loss; 2]);
+        }
     }
 
     #[test]

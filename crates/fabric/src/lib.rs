@@ -64,10 +64,21 @@ pub struct Settings {
     pub secret: Secret,
     /// How long a peer may be silent.
     pub timeout: Nanos,
-    /// The most bytes of the program's buffers to keep registered.
-    pub registration_limit: usize,
+    /// The job that it is a node of.
+    pub job: Job,
+    /// The most bytes of the program's buffers to keep registered. The default depends on the provider.
+    pub registration_limit: Option<usize>,
     /// Whether the thread may spin briefly before it sleeps.
     pub may_spin: bool,
+}
+
+/// Tells a job from an earlier one that met at the same place. It is all zeros in a process that is no node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Job {
+    /// A digest of the root's address.
+    pub root: u64,
+    /// A digest of the job's id.
+    pub id: u64,
 }
 
 /// What the library around this crate does for it. The last two run under the engine's lock, and must not wait.
@@ -100,6 +111,8 @@ pub enum Loss {
     Silent,
     /// The two have different secrets.
     Secret,
+    /// The two are nodes of different jobs that have the same root.
+    Job,
     /// The peer speaks this other version.
     Version(u64),
     /// The peer broke the protocol.

@@ -16,7 +16,9 @@ use tollfree_mem::region::{PAGE, Region};
 
 use crate::Loss;
 use crate::channel::Tools;
-use crate::provider::{BATCH, Completion, Declined, Endpoint, Operation, Posting, Registrar, Registration, rights};
+use crate::provider::{
+    BATCH, Completion, Declined, Endpoint, Operation, Posting, Registrar, Registration, rights, warn_of_fallback,
+};
 use crate::rail::{Rail, STIR};
 use crate::wire::{BODY, HEAD, Head};
 
@@ -147,7 +149,11 @@ impl Pipe {
                 rail.accept(u64::from_le_bytes(*tag), name).map_err(|_| Loss::Disconnected(libc::EHOSTUNREACH))?;
                 Way::Rail(rail)
             }
-            Way::Offered(_) => Way::Connection,
+            Way::Offered(rail) => {
+                let whose = if rail.is_some() { "a peer" } else { "this process" };
+                warn_of_fallback(format_args!("{whose} could not open another of its endpoints"));
+                Way::Connection
+            }
             _ => return Err(Loss::Garbage),
         };
         Ok(())
@@ -173,6 +179,11 @@ impl Pipe {
     #[inline]
     pub fn rail(&mut self) -> Option<&mut Rail> {
         if let Way::Rail(rail) = &mut self.way { Some(rail) } else { None }
+    }
+
+    /// Whether frames, reads and writes take the connection.
+    pub fn is_on_connection(&self) -> bool {
+        matches!(self.way, Way::Connection)
     }
 
     /// If it needs turns of which no descriptor will tell, since when nothing has moved.
@@ -355,7 +366,7 @@ impl Pipe {
     /// Sends what is staged. Returns whether the provider took it.
     pub fn flush(&mut self) -> bool {
         let Some(&slot) = self.free.last().filter(|_| self.staged > 0) else { return true };
-        let is_short = self.staged <= self.inject_limit && matches!(self.way, Way::Connection);
+        let is_short = self.staged <= self.inject_limit && self.is_on_connection();
         let (start, token) = (self.start(slot), Token::Sent(slot));
         // SAFETY: the bytes were staged. If they are posted, their buffer leaves `free` until its completion.
         let outcome = unsafe {

@@ -38,12 +38,13 @@ use crate::channel::Tools;
 use crate::engine::Engine;
 use crate::handshake::Card;
 use crate::lot::Lots;
-use crate::provider::Domain;
+use crate::provider::{Datagrams, Domain};
 use crate::session::Haste;
 use crate::shield::shield;
 use crate::watch::Watch;
 use crate::{Host, Settings, digest, lock};
 
+const REGISTRATION_LIMIT: usize = 1 << 30;
 const NAP: Nanos = MILLI;
 /// Helpers leave connections' events and the clock to the thread, so it takes a turn after this many naps in any case.
 const NAPS: usize = 8;
@@ -87,7 +88,7 @@ pub struct Fabric {
 impl Fabric {
     /// Loads libfabric, which takes a moment, and starts the thread. Unless it is to listen, `peer` picks the provider.
     pub fn start(settings: Settings, peer: SocketAddr, host: Host) -> Result<&'static Self> {
-        let Settings { listen, secret, timeout, registration_limit, may_spin } = settings;
+        let Settings { listen, secret, timeout, job, registration_limit, may_spin } = settings;
         let (set, kick) = (Arc::new(epoll::create(CreateFlags::CLOEXEC)?), eventfd(0, EventfdFlags::CLOEXEC)?);
         // By edge, each write is an event and the counter need never be read.
         epoll::add(&set, &kick, EventData::new_u64(KICK), EventFlags::IN | EventFlags::ET)?;
@@ -95,6 +96,8 @@ impl Fabric {
         let address = listen.map(|_| domain.address()).transpose()?;
         // The listener is never closed.
         std::mem::forget(address.and_then(|address| shield(host, address, None)));
+        let is_exposed = datagrams.is_some_and(Datagrams::exposes_registrations);
+        let registration_limit = registration_limit.unwrap_or(if is_exposed { 0 } else { REGISTRATION_LIMIT });
         let watch = (registration_limit > 0).then(|| Watch::start(host.spawn)).flatten();
         let tools = Tools {
             domain,
@@ -106,7 +109,7 @@ impl Fabric {
             last_direct: 0,
         };
         let rail = datagrams.map_or(0, |datagrams| digest(datagrams.0.provider().as_bytes()) as u64);
-        let engine = Engine::new(tools, secret, Card::own(timeout, rail, address)?);
+        let engine = Engine::new(tools, secret, Card::own(timeout, rail, job, address)?);
         let fabric = &*Box::leak(Box::new(Self {
             shared: Mutex::new(Shared { engine, posture: Posture::Working }),
             last_help: AtomicU64::new(0),

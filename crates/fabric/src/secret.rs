@@ -28,6 +28,12 @@ impl Secret {
         self.over(by_dialer, transcript).finalize().into_bytes().into()
     }
 
+    /// A number that is equal only for equal secrets. Guesses can be tested against it, so show it to no stranger.
+    pub fn fingerprint(&self) -> u128 {
+        // No transcript is empty.
+        digest(&self.prove(false, &[]))
+    }
+
     /// Compares in constant time.
     pub(crate) fn accepts(&self, by_dialer: bool, transcript: &[u8], proof: &[u8]) -> bool {
         self.over(by_dialer, transcript).verify_slice(proof).is_ok()

@@ -20,6 +20,7 @@ use crate::pipe::{Pipe, Token};
 use crate::provider::{BATCH, Completion};
 use crate::relay::StandIn;
 use crate::secret::Secret;
+use crate::shield::Shield;
 use crate::wire::{Head, Kind};
 use crate::{Caller, Loss};
 
@@ -46,7 +47,7 @@ pub enum Haste {
 pub struct Session {
     pub id: u32,
     // It goes before the socket is closed.
-    pub shield: Option<Box<dyn Send>>,
+    pub shield: Option<Shield>,
     // The endpoint closes before the channels' memory goes.
     pub pipe: Pipe,
     pub stage: Stage,
@@ -145,7 +146,7 @@ impl Session {
         self.pipe.sift(message, tools)?.map_or(Ok(()), |frames| self.read(frames, caller, tools))
     }
 
-    /// Only frames count as signs of life, so a rail that carries nothing ends its session.
+    /// With a rail, only frames count as signs of life, so a rail that carries nothing ends its session.
     fn read(&mut self, mut message: &[u8], caller: Caller, tools: &mut Tools) -> Result<(), Loss> {
         self.silence = 0;
         while !message.is_empty() {
@@ -360,8 +361,13 @@ impl Session {
     }
 
     /// Lets time pass, and sends a beat if nothing else has gone for a while.
-    pub fn tick(&mut self, elapsed: Nanos) {
+    pub fn tick(&mut self, elapsed: Nanos, timeout: Nanos) {
         self.silence += elapsed;
+        if self.silence > timeout && self.pipe.is_on_connection() {
+            // On a slow link, beats wait behind long transfers, of whose bytes the provider tells nothing.
+            let since_last_data = self.shield.as_ref().and_then(Shield::since_last_data);
+            self.silence = since_last_data.map_or(self.silence, |time| time.min(self.silence));
+        }
         self.quiet = (if self.quiet.1 == self.pipe.sent { self.quiet.0 + elapsed } else { 0 }, self.pipe.sent);
         if let Stage::Ready(card, _) = self.stage
             && self.quiet.0 + elapsed >= card.timeout / BEATS

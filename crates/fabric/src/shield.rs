@@ -7,15 +7,35 @@
 
 use std::fs;
 use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{SocketType, getpeername, getsockname, sockopt};
+use tollfree_mem::clock::{MILLI, Nanos};
 
 use crate::Host;
 
+/// One of the provider's sockets, which children do not inherit until this is dropped.
+pub struct Shield {
+    socket: BorrowedFd<'static>,
+    _guard: Box<dyn Send>,
+}
+
+impl Shield {
+    /// How long ago the kernel last received data on the socket.
+    pub fn since_last_data(&self) -> Option<Nanos> {
+        // SAFETY: zeros are a valid `tcp_info`, and the kernel writes at most `size` bytes of it.
+        unsafe {
+            let (mut info, mut size) = (std::mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as u32);
+            let (socket, place) = (self.socket.as_raw_fd(), (&raw mut info).cast());
+            let is_known = libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, place, &mut size) == 0;
+            is_known.then(|| Nanos::from(info.tcpi_last_data_recv) * MILLI)
+        }
+    }
+}
+
 /// Shields the socket with these ends, if the provider has one. Drop the result before the socket is closed.
-pub fn shield(host: Host, near: SocketAddr, far: Option<SocketAddr>) -> Option<Box<dyn Send>> {
+pub fn shield(host: Host, near: SocketAddr, far: Option<SocketAddr>) -> Option<Shield> {
     let numbers =
         fs::read_dir("/proc/self/fd").ok()?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     // SAFETY: a descriptor is only asked for its addresses, which harms nobody whose it may be by now. The one that
@@ -26,5 +46,5 @@ pub fn shield(host: Host, near: SocketAddr, far: Option<SocketAddr>) -> Option<B
             && getpeername(socket).ok().flatten().and_then(|name| name.try_into().ok()) == far
             && sockopt::socket_type(socket) == Ok(SocketType::STREAM)
     })?;
-    fcntl_setfd(socket, FdFlags::CLOEXEC).ok().map(|()| (host.shield)(socket))
+    fcntl_setfd(socket, FdFlags::CLOEXEC).ok().map(|()| Shield { socket, _guard: (host.shield)(socket) })
 }

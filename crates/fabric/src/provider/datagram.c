@@ -47,7 +47,7 @@ static int furnish(struct domain *d, const char *provider, const char *host, int
     struct fi_info *connected;
     if (find(provider, FI_EP_MSG, host, is_local, &connected) == 0) {
         LIBRARY.freeinfo(connected);
-        return -FI_ENODATA;
+        return -HAS_CONNECTIONS;
     }
     /* A provider with addresses of its own can make nothing of a host's. Any other must not pick an interface itself. */
     TRY(find(provider, FI_EP_RDM, NULL, 0, &d->info));
@@ -60,10 +60,10 @@ static int furnish(struct domain *d, const char *provider, const char *host, int
     if (strcmp(d->info->fabric_attr->prov_name, "efa") == 0 && LIBRARY.version() < FI_VERSION(2, 5))
         return -FI_ENOPROTOOPT;
     TRY(LIBRARY.fabric(d->info->fabric_attr, &d->fabric, NULL));
-    return fi_domain(d->fabric, d->info, &d->domain, NULL);
+    return tollfree_shim_open_domain(d);
 }
 
-/* Fails with FI_ENODATA if the provider has no such endpoints, or has connected ones as well, and with
+/* Fails with FI_ENODATA if the provider has no such endpoints, with HAS_CONNECTIONS if it has connected ones, and with
  * FI_ENOPROTOOPT if it is too old an efa. */
 int tollfree_shim_datagrams(const char *provider, const char *host, int is_local, struct domain **opened)
 {

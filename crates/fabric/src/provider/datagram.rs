@@ -1,9 +1,11 @@
 //! A provider whose endpoints have no connections, as owned values.
 
 use std::ffi::CString;
+use std::fmt;
 use std::io::{Error, ErrorKind, Result};
 use std::net::SocketAddr;
 use std::ptr::null_mut;
+use std::sync::Once;
 
 use super::{BATCH, Completion, Declined, Endpoint, Operation, Place, Posting, Registrar, checked, posted, spell, sys};
 
@@ -23,6 +25,16 @@ pub struct Port {
     pub name: Vec<u8>,
 }
 
+/// Says on standard error, once in a process, that data does not take the provider that the user asked for.
+pub fn warn_of_fallback(why: fmt::Arguments<'_>) {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        let line = format!("tollfree: data takes a later provider than the first in FI_PROVIDER: {why}\n");
+        // The engine's lock may be held, and a thread that has locked `Stderr` may be waiting for it.
+        let _ = rustix::io::write(std::io::stderr(), line.as_bytes());
+    });
+}
+
 impl Datagrams {
     /// Opens the provider that `FI_PROVIDER` names first, if it has only such endpoints. The library must be loaded.
     pub(super) fn open(address: SocketAddr, listens: bool) -> Result<Option<Self>> {
@@ -36,7 +48,11 @@ impl Datagrams {
         match checked(unsafe {
             sys::tollfree_shim_datagrams(provider.as_ptr(), host.as_ptr(), listens.into(), &mut raw)
         }) {
-            Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
+            Err(error) if error.raw_os_error() == Some(sys::HAS_CONNECTIONS) => Ok(None),
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                warn_of_fallback(format_args!("libfabric does not offer {first:?} on this host"));
+                Ok(None)
+            }
             Err(error) if error.raw_os_error() == Some(libc::ENOPROTOOPT) => Err(Error::new(
                 ErrorKind::Unsupported,
                 "efa needs libfabric 2.5 or later: install that, or take efa out of FI_PROVIDER",
@@ -49,6 +65,11 @@ impl Datagrams {
     /// closing the port is not known to stop that.
     pub fn serves_neighbours(self) -> bool {
         self.0.provider() != "efa"
+    }
+
+    /// Whether any host that guesses a 32-bit key can reach registered memory, with no connection and no secret.
+    pub fn exposes_registrations(self) -> bool {
+        self.0.provider() == "efa"
     }
 
     /// Opens a port. If it has an IP address, that is the connection's own.

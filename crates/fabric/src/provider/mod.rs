@@ -18,7 +18,7 @@ use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-pub use datagram::{Datagrams, Port};
+pub use datagram::{Datagrams, Port, warn_of_fallback};
 use rustix::net::SocketAddrAny;
 pub use sys::{BATCH, Completion};
 
@@ -26,6 +26,9 @@ use crate::secret::random;
 
 const NO_PROVIDER: &str = "libfabric has no provider of connections for it (see FI_PROVIDER, in which one that has none \
     needs a second, as in efa,tcp)";
+
+const CACHES: &str = "the verbs provider has libfabric's registration cache on, which would give peers every right and \
+    keep it after an unexport, and it could not be switched off: set FI_MR_CACHE_MAX_COUNT=0, or FI_PROVIDER=tcp";
 
 /// Who may do what with registered memory. Combine them with `|`.
 pub mod rights {
@@ -96,6 +99,7 @@ fn checked(result: c_int) -> Result<()> {
     match -result {
         ..=0 => Ok(()),
         libc::ENODATA => Err(Error::new(ErrorKind::Unsupported, NO_PROVIDER)),
+        sys::CACHES_REGISTRATIONS => Err(Error::other(CACHES)),
         number @ ..256 => Err(Error::from_raw_os_error(number)),
         // SAFETY: the library is loaded, since it failed, and has a constant text for every number.
         number => Err(Error::other(unsafe { copy(sys::tollfree_shim_explain(number)) })),

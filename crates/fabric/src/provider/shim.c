@@ -3,6 +3,7 @@
 #include "shim.h"
 
 #include <dlfcn.h>
+#include <netinet/in.h>
 #include <signal.h>
 #include <stdio.h>
 
@@ -39,6 +40,7 @@ const char *tollfree_shim_load(void)
         if (sigaction(signals[i], NULL, &after) == 0 && is_usurped(&after))
             sigaction(signals[i], &before[i], NULL);
 #define FIND(name) (LIBRARY.name = dlsym(handle, "fi_" #name))
+    FIND(open);
     return FIND(getinfo) && FIND(dupinfo) && FIND(freeinfo) && FIND(fabric) && FIND(strerror) && FIND(version)
         ? NULL : dlerror();
 }
@@ -65,8 +67,10 @@ struct fi_info *tollfree_shim_hints(const char *provider, enum fi_ep_type type)
     return hints;
 }
 
-/* Finds a provider for a local address, if `flags` has FI_SOURCE, or for a peer's. */
-static int find(const char *provider, const char *host, const char *port, uint64_t flags, struct fi_info **found)
+/* Finds a provider for a local address, if `flags` has FI_SOURCE, or for a peer's. Given `beside`, the route to that
+ * peer must start at the same interface. */
+static int find(const char *provider, const char *host, const char *port, uint64_t flags, const struct fi_info *beside,
+    struct fi_info **found)
 {
     struct fi_info *hints = tollfree_shim_hints(provider, FI_EP_MSG);
     if (!hints)
@@ -76,6 +80,11 @@ static int find(const char *provider, const char *host, const char *port, uint64
     /* Messages keep their order, as do writes, and a message that follows a write shows that the write has landed. */
     hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS | FI_ORDER_SAW | FI_ORDER_WAW;
     hints->ep_attr->max_order_waw_size = STRIDE;
+    if (beside && beside->src_addrlen >= sizeof(struct sockaddr_in) && (hints->src_addr = malloc(beside->src_addrlen))) {
+        memcpy(hints->src_addr, beside->src_addr, hints->src_addrlen = beside->src_addrlen);
+        /* An IPv6 address has its port at the same place. */
+        ((struct sockaddr_in *)hints->src_addr)->sin_port = 0;
+    }
     int result = LIBRARY.getinfo(API, host, port, flags | FI_NUMERICHOST, hints, found);
     LIBRARY.freeinfo(hints);
     return result;
@@ -83,7 +92,7 @@ static int find(const char *provider, const char *host, const char *port, uint64
 
 static int furnish(struct domain *d, const char *host, const char *port, int listens, struct traits *traits)
 {
-    TRY(find(NULL, host, port, listens ? FI_SOURCE : 0, &d->info));
+    TRY(find(NULL, host, port, listens ? FI_SOURCE : 0, NULL, &d->info));
     int mode = d->info->domain_attr->mr_mode;
     /* A device's queue must never overflow. One in software spills, and a short one stays in the cache. */
     /* FI_WAIT_POLLFD is a little faster, but the tcp provider then lists a descriptor that stays readable for ever. */
@@ -92,7 +101,7 @@ static int furnish(struct domain *d, const char *host, const char *port, int lis
     struct fi_eq_attr events = {.wait_obj = FI_WAIT_FD};
     TRY(LIBRARY.fabric(d->info->fabric_attr, &d->fabric, NULL));
     TRY(fi_eq_open(d->fabric, &events, &d->events, NULL));
-    TRY(fi_domain(d->fabric, d->info, &d->domain, NULL));
+    TRY(tollfree_shim_open_domain(d));
     TRY(fi_cq_open(d->domain, &completions, &d->completions, NULL));
     TRY(fi_control(&d->completions->fid, FI_GETWAIT, &traits->descriptors[0]));
     TRY(fi_control(&d->events->fid, FI_GETWAIT, &traits->descriptors[1]));
@@ -163,11 +172,31 @@ static int attach(struct domain *d, struct fid_ep *endpoint)
     return fi_enable(endpoint);
 }
 
+static int is_on_device(const struct domain *d, const struct fi_info *info)
+{
+    return strcmp(d->info->domain_attr->name, info->domain_attr->name) == 0;
+}
+
+/* Finds the way to a peer. A verbs domain is one device, and opens no endpoint on another that the routes prefer. */
+static int route(struct domain *d, const char *host, const char *port, struct fi_info **found)
+{
+    TRY(find(tollfree_shim_provider(d), host, port, 0, NULL, found));
+    if (!tollfree_shim_is_verbs(d) || is_on_device(d, *found))
+        return 0;
+    LIBRARY.freeinfo(*found);
+    if (find(tollfree_shim_provider(d), host, port, 0, d->info, found) < 0)
+        return -FI_ENETUNREACH;
+    if (is_on_device(d, *found))
+        return 0;
+    LIBRARY.freeinfo(*found);
+    return -FI_ENETUNREACH;
+}
+
 /* This and the next may leave an endpoint to close even when they fail. */
 int tollfree_shim_connect(struct domain *d, const char *host, const char *port, struct fid_ep **endpoint)
 {
     struct fi_info *info;
-    TRY(find(tollfree_shim_provider(d), host, port, 0, &info));
+    TRY(route(d, host, port, &info));
     int result = fi_endpoint(d->domain, info, endpoint, NULL);
     if (result == 0 && (result = attach(d, *endpoint)) == 0)
         result = fi_connect(*endpoint, info->dest_addr, NULL, 0);

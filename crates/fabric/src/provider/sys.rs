@@ -1,4 +1,4 @@
-//! The declarations of `shim.c` and `datagram.c`.
+//! The declarations of the shim's C files.
 
 use std::ffi::{c_char, c_int, c_void};
 
@@ -6,6 +6,8 @@ use std::ffi::{c_char, c_int, c_void};
 pub const BATCH: usize = 16;
 pub const REQUESTED: c_int = 0;
 pub const CONNECTED: c_int = 1;
+pub const CACHES_REGISTRATIONS: c_int = libc::EKEYREJECTED;
+pub const HAS_CONNECTIONS: c_int = libc::EPROTOTYPE;
 
 pub type Object = *mut c_void;
 

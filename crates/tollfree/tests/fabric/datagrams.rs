@@ -109,3 +109,28 @@ fn such_a_provider_alone_is_said_to_need_a_second() {
     let Some(network) = Network::new(1) else { return };
     network.client(0, &role, "", &[("FI_PROVIDER", "udp;ofi_rxd"), ("TOLLFREE_LISTEN", &address(0))]).finish();
 }
+
+#[test]
+fn a_process_whose_first_provider_carries_nothing_says_why_once() {
+    let role = role(|part| {
+        if part == "exporter" {
+            let _region = export("name", 8, Access::Read);
+            return linger();
+        }
+        [0, 1].into_iter().for_each(|host| import(host, "name").fetch(0, &mut [0]).unwrap());
+    });
+    let Some(network) = Network::new(3) else { return };
+    let _exporters = [0, 1].map(|host| network.node(host, &role, "exporter", &[("FI_PROVIDER", RXM)]));
+    let cases = [
+        (RXM, None),
+        ("tcp,udp", None),
+        ("absent,tcp", Some("libfabric does not offer \"absent\" on this host")),
+        (RXD, Some("the peer at 10.0.0.1 does not use it")),
+    ];
+    for (providers, why) in cases {
+        let output = network.on(2, role.command("importer")).env("FI_PROVIDER", providers).output().unwrap();
+        let errors = String::from_utf8_lossy(&output.stderr);
+        let warnings: Vec<_> = errors.lines().filter_map(|line| Some(line.split_once("FI_PROVIDER: ")?.1)).collect();
+        assert!(output.status.success() && warnings == why.as_slice(), "{providers}: {errors}");
+    }
+}

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tollfree::mem::stream::{self, Listener};
-use tollfree::mem::{Access, Import, Peer};
+use tollfree::mem::{Access, Import, Peer, Registrations};
 use tollfree::rpc::{Client, Server};
 
 use crate::hosts::*;
@@ -204,4 +204,24 @@ fn an_idle_importer_sleeps_and_is_kept_and_a_silent_one_is_reported() {
     importer.await_signal();
     let _partition = network.drop_packets(0, "");
     exporter.finish();
+}
+
+/// Each transfer takes twice the timeout, and its bytes keep every beat waiting.
+#[test]
+fn a_slow_link_is_not_a_dead_one() {
+    const SIZE: usize = 1 << 20;
+    let role = role(|part| {
+        if part == "exporter" {
+            let _region = export("name", SIZE, Access::ReadWrite);
+            return linger();
+        }
+        let (import, bytes, mut fetched) = (import(0, "name"), pattern(1, SIZE), vec![0; SIZE]);
+        import.send(0, &bytes).and_then(|()| import.fetch(0, &mut fetched)).unwrap();
+        assert!(fetched == bytes && Registrations::now().misses() == 2);
+    });
+    let Some(network) = Network::new(2) else { return };
+    [0, 1].into_iter().for_each(|host| network.throttle(host, 2000));
+    let variables = [SHORT_TIMEOUT[0], ("FI_PROVIDER", "tcp")];
+    let _exporter = network.node(0, &role, "exporter", &variables);
+    network.client(1, &role, "importer", &variables).finish();
 }

@@ -114,6 +114,12 @@ impl Network {
         namespace
     }
 
+    /// Limits what a host can send to this many kilobits a second.
+    pub fn throttle(&self, host: usize, rate: u32) {
+        let limit = format!("qdisc add dev eth0 root tbf rate {rate}kbit burst 16kb latency 50ms");
+        run(self.on(host, Command::new("tc")).args(limit.split(' ')), "");
+    }
+
     /// Cuts a host's cable, so that its peers hear nothing of what becomes of it.
     pub fn unplug(&self, host: usize) {
         self.switch.ip(&format!("link delete dev port{host}\n"));

@@ -1,6 +1,8 @@
 //! Nodes that find each other.
 
 use std::io::ErrorKind;
+use std::thread;
+use std::time::Duration;
 
 use tollfree::mem::{Access, Import, Nodes};
 
@@ -10,8 +12,20 @@ use crate::support::*;
 
 /// Starts node `id` of `count` on `host`, numbered by the variables with these names.
 fn start(network: &Network, host: usize, role: &Role, part: &str, [id, count]: [(&str, usize); 2]) -> Child {
+    start_with(network, host, role, part, [id, count], &[])
+}
+
+fn start_with(
+    network: &Network,
+    host: usize,
+    role: &Role,
+    part: &str,
+    [id, count]: [(&str, usize); 2],
+    more: &[(&str, &str)],
+) -> Child {
     let (root, values) = (address(0), [id.1, count.1].map(|number| number.to_string()));
-    network.client(host, role, part, &[("TOLLFREE_ROOT", &root), (id.0, &values[0]), (count.0, &values[1])])
+    let variables = [("TOLLFREE_ROOT", &*root), (id.0, &values[0]), (count.0, &values[1])];
+    network.client(host, role, part, &[&variables, more].concat())
 }
 
 fn numbered(id: usize, count: usize) -> [(&'static str, usize); 2] {
@@ -102,4 +116,47 @@ fn node_0_rejoins_each_time_it_is_started_again_while_any_other_node_is_left() {
     }
     start(&network, 2, &role, "", numbered(2, 3)).finish();
     survivor.finish();
+}
+
+/// Node 1 of an old job outlives its node 0. A new job then meets at the same root, with its node 1 on another host.
+#[test]
+fn a_survivor_of_an_old_job_neither_joins_nor_reaches_a_new_one() {
+    let role = role(|part| {
+        let _region = export("name", 8, Access::ReadWrite);
+        signal();
+        let nodes = Nodes::join().unwrap();
+        if part == "new" {
+            assert_eq!(format!("{:?}", nodes.addresses()), "[10.0.0.1:7000, 10.0.0.3:7001]");
+        }
+        linger();
+        if part == "refused" {
+            fails(Import::open("10.0.0.1:7000/name"), ErrorKind::PermissionDenied, "belongs to another job");
+        }
+    });
+    let Some(network) = Network::new(3) else { return };
+    let slurm = |id| [("SLURM_PROCID", id), ("SLURM_STEP_NUM_TASKS", 2)];
+    let cases = [
+        (1, "refused", "TOLLFREE_JOB"),
+        (0, "refused", "TOLLFREE_JOB"),
+        (1, "refused", "SLURM_STEP_ID"),
+        (0, "old", "TOLLFREE_SECRET"),
+    ];
+    for (survivors_host, part, variable) in cases {
+        let start = |host, id, part, job| {
+            let rank = if variable.starts_with("SLURM") { slurm(id) } else { numbered(id, 2) };
+            let mut node = start_with(&network, host, &role, part, rank, &[(variable, job)]);
+            node.await_signal();
+            node
+        };
+        let [old, new] = ["the-old-job-of-this-test", "the-new-job-of-this-test"];
+        let [mut root, mut survivor] = [start(0, 0, "old", old), start(survivors_host, 1, part, old)];
+        [&mut root, &mut survivor].into_iter().for_each(Child::await_signal);
+        root.kill();
+        let mut root = start(0, 0, "new", new);
+        // The survivor looks for node 0 once a second. In a job with no id, its reminder is held for three.
+        thread::sleep(Duration::from_millis(if variable == "TOLLFREE_SECRET" { 3500 } else { 1500 }));
+        let mut other = start(2, 1, "new", new);
+        [&mut root, &mut other].into_iter().for_each(Child::await_signal);
+        [survivor, other, root].into_iter().for_each(Child::finish);
+    }
 }

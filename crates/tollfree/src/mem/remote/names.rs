@@ -4,6 +4,9 @@
 //! `IP:PORT/NAME` tries that abstract socket first, and goes to the network only if it is not there. A node of a job
 //! takes only that form, since its neighbour on the host has the same names.
 //!
+//! A node also takes each name under its address and its job's id, and asks its fellow nodes only for that form. So a
+//! survivor of an old job finds nothing of a new one here, and goes to the network, whose handshake refuses it.
+//!
 //! Under `TOLLFREE_TRANSPORT=fabric` a name also has a **sign**: a socket that tells callers the holder's address.
 
 use std::fmt::Display;
@@ -13,8 +16,8 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use tollfree_fabric::digest;
 
-use super::settings::{resolve, settings};
-use super::{Listing, Node, process};
+use super::settings::{Settings, resolve, settings};
+use super::{Listing, Node, job, process};
 use crate::mem::address::Name;
 use crate::mem::{Address, Peer, Reach, error};
 
@@ -23,6 +26,11 @@ const SIGN: &str = "sign";
 /// An abstract socket's name has no room for an address, and `@` is in no plain name.
 fn spell(scope: impl Display, address: &Address<'_>) -> String {
     format!("@{:032x}", digest(format!("{scope}/{}", address.name).as_bytes()))
+}
+
+/// Stands for a node, among the nodes of its job.
+fn fellow(host: SocketAddr, settings: &Settings) -> String {
+    format!("{host} of job {}", settings.job_id.unwrap_or(0))
 }
 
 pub fn take(address: &Address<'_>) -> Result<Name> {
@@ -35,7 +43,8 @@ pub fn take(address: &Address<'_>) -> Result<Name> {
     let listener = address.listen(&spell(own, address))?;
     let mut name = match settings.root {
         Some(_) => {
-            Name { address: format!("{own}/{}", address.name), listeners: Vec::new(), listing: Listing::new(address) }
+            let listeners = vec![(address.listen(&spell(fellow(own, settings), address))?, None)];
+            Name { address: format!("{own}/{}", address.name), listeners, listing: Listing::new(address) }
         }
         None => address.take_here()?,
     };
@@ -48,7 +57,9 @@ pub fn take(address: &Address<'_>) -> Result<Name> {
 
 /// Connects to the process that listens at `host`, if that is on this host and has the name.
 fn nearby(host: SocketAddr, address: &Address<'_>) -> Result<Option<Reach>> {
-    match address.connect(&spell(host, address)) {
+    let spelling =
+        if job::has_node_at(host) { spell(fellow(host, settings()?), address) } else { spell(host, address) };
+    match address.connect(&spelling) {
         Ok((socket, owner)) => Ok(Some(Reach::Here(socket, owner))),
         // Another user's squatting must not keep the name from being reached.
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) => Ok(None),

@@ -61,6 +61,11 @@ fn explain(loss: Loss, host: SocketAddr, address: &Address<'_>) -> Error {
             Error::new(ErrorKind::HostUnreachable, format!("{host} did not answer as tollfree within {seconds} s"))
         }
         Loss::Secret => Error::new(ErrorKind::PermissionDenied, format!("{whom} has another TOLLFREE_SECRET")),
+        Loss::Job => {
+            let message =
+                format!("{whom} belongs to another job with the same TOLLFREE_ROOT: their ids (TOLLFREE_JOB) differ");
+            Error::new(ErrorKind::PermissionDenied, message)
+        }
         Loss::Version(theirs) => error::other_version(&whom, theirs, VERSION),
         Loss::Garbage => error::fault(Fault::Garbage, &whom),
     }

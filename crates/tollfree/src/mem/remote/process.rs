@@ -66,11 +66,12 @@ pub fn check_not_forked() -> Result<()> {
 }
 
 fn launch(peer: Option<SocketAddr>) -> Result<&'static Fabric> {
-    let listen = settings()?.address()?;
+    let (listen, job) = (settings()?.address()?, settings()?.job()?);
     let address = listen.or(peer).ok_or_else(no_address)?;
     let (secret, timeout, registration_limit) =
         (settings::secret()?, settings::timeout()?, settings::registration_limit()?);
-    let settings = tollfree_fabric::Settings { listen, secret, timeout, registration_limit, may_spin: *bell::SPIN };
+    let settings =
+        tollfree_fabric::Settings { listen, secret, timeout, job, registration_limit, may_spin: *bell::SPIN };
     Fabric::start(settings, address, HOST).map_err(|error| {
         Error::new(
             error.kind(),

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::LazyLock;
 
-use tollfree_fabric::Secret;
+use tollfree_fabric::{Job, Secret, digest};
 use tollfree_mem::clock::{Nanos, SECOND};
 use tollfree_stream::settings::parse_size;
 
@@ -21,11 +21,16 @@ const RANKS: [[&str; 2]; 4] = [
     ["PMI_RANK", "PMI_SIZE"],
     ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
 ];
+/// For each of those launchers, the variables that are the same throughout a job, and differ from the job before.
+const JOB_IDS: [&[&str]; 4] =
+    [&[], &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"], &["PMI_JOBID"], &["SLURM_JOB_ID", "SLURM_STEP_ID"]];
 
 pub struct Settings {
     listen: Option<String>,
     /// Where node 0 listens, if this process is a node of a job.
     pub root: Option<String>,
+    /// A digest of what tells this job from an earlier one with the same root. `None` if nothing does.
+    pub job_id: Option<u64>,
     /// Whether even this host's names are reached through the network.
     pub is_forced: bool,
 }
@@ -50,12 +55,25 @@ pub fn settings() -> Result<&'static Settings> {
     static SETTINGS: LazyLock<Result<Settings>> = LazyLock::new(|| {
         let choose = |value: &str| ["auto", "fabric"].iter().position(|word| word.eq_ignore_ascii_case(value));
         let is_forced = parsed("TOLLFREE_TRANSPORT", "auto or fabric", choose)? == Some(1);
-        Ok(Settings { listen: text("TOLLFREE_LISTEN"), root: text("TOLLFREE_ROOT"), is_forced })
+        Ok(Settings { listen: text("TOLLFREE_LISTEN"), root: text("TOLLFREE_ROOT"), job_id: job_id(), is_forced })
     });
     SETTINGS.as_ref().map_err(|error| Error::new(error.kind(), error.to_string()))
 }
 
+fn job_id() -> Option<u64> {
+    let launchers = || {
+        let launcher = RANKS.iter().position(|[_, count]| raw(count).is_some())?;
+        JOB_IDS[launcher].iter().filter_map(|name| text(name)).reduce(|whole, part| format!("{whole}.{part}"))
+    };
+    text("TOLLFREE_JOB").or_else(launchers).map(|id| digest(id.as_bytes()) as u64)
+}
+
 impl Settings {
+    pub fn job(&self) -> Result<Job> {
+        let Some(root) = &self.root else { return Ok(Job::default()) };
+        Ok(Job { root: digest(resolve(root)?.to_string().as_bytes()) as u64, id: self.job_id.unwrap_or(0) })
+    }
+
     pub fn listens(&self) -> bool {
         self.listen.is_some() || self.root.is_some()
     }
@@ -116,9 +134,9 @@ pub fn timeout() -> Result<Nanos> {
     Ok((seconds.unwrap_or(10.0) * SECOND as f64) as Nanos)
 }
 
-pub fn registration_limit() -> Result<usize> {
+pub fn registration_limit() -> Result<Option<usize>> {
     let limit = parsed("TOLLFREE_MAX_REGISTERED", "a size such as 512M", |value| parse_size(value.as_bytes()).ok())?;
-    Ok(limit.unwrap_or(1 << 30) as usize)
+    Ok(limit.map(|limit| limit as usize))
 }
 
 /// The address that `HOST:PORT` stands for. Every process must choose alike, so IPv4 comes first.
