@@ -180,10 +180,11 @@ static int is_on_device(const struct domain *d, const struct fi_info *info)
 /* Finds the way to a peer. A verbs domain is one device, and opens no endpoint on another that the routes prefer. */
 static int route(struct domain *d, const char *host, const char *port, struct fi_info **found)
 {
-    TRY(find(tollfree_shim_provider(d), host, port, 0, NULL, found));
-    if (!tollfree_shim_is_verbs(d) || is_on_device(d, *found))
-        return 0;
-    LIBRARY.freeinfo(*found);
+    int result = find(tollfree_shim_provider(d), host, port, 0, NULL, found);
+    if (!tollfree_shim_is_verbs(d) || (result == 0 && is_on_device(d, *found)))
+        return result;
+    if (result == 0)
+        LIBRARY.freeinfo(*found);
     if (find(tollfree_shim_provider(d), host, port, 0, d->info, found) < 0)
         return -FI_ENETUNREACH;
     if (is_on_device(d, *found))

@@ -16,3 +16,4 @@ mod settings;
 #[path = "../mem/support.rs"]
 mod support;
 mod transfer;
+mod verbs;
