@@ -306,7 +306,7 @@ typedef struct tollfree_region_event {
     uint64_t word;
 } tollfree_region_event;
 
-/* Makes importers' arrivals and departures events. Call it before exporting, or one that has come and gone is missed. */
+/* Makes importers' arrivals and departures events. Call it before exporting, so that none is missed. */
 int tollfree_region_watch_importers(tollfree_region *region);
 /* These take the place of tollfree_region_wait and _poll, which discard the events that they meet. A lost importer is
  * an event here, and no error. EINVAL unless the importers are watched. */

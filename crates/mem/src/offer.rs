@@ -6,7 +6,8 @@
 //!  | MAGIC | VERSION | verdict | badge | region's id | region's size |     + link, socket, beacon [, region]
 //! ```
 //!
-//! `VERSION` covers the layouts of the link, the records, the beacon and the board too. The first two words never move.
+//! `VERSION` covers the layouts of the link, the records, the hash of a value's shape, the beacon and the board
+//! too. The first two words never move.
 //!
 //! The socket may be the program's own, which `tollfree run` may have promoted. So the message goes through libc, whose
 //! wrappers keep it in order with the bytes in the ring. Even a refusal has a control message, with no descriptor in it.

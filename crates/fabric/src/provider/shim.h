@@ -29,7 +29,8 @@ extern struct library {
     __typeof__(fi_strerror) *strerror;
     __typeof__(fi_version) *version;
     /* Null before libfabric 1.13. */
-    int (*open)(uint32_t version, const char *name, void *attr, size_t size, uint64_t flags, struct fid **fid, void *context);
+    int (*open)(uint32_t version, const char *name, void *attr, size_t size, uint64_t flags, struct fid **fid,
+        void *context);
 } tollfree_shim_library;
 #define LIBRARY tollfree_shim_library
 

@@ -1,7 +1,8 @@
 //! Memory that processes write and read directly, with no system call.
 //!
 //! One process makes a [`Region`] and exports it. Others [`Import`] it, and then send into it and fetch from it while
-//! the exporter does something else. A send may carry a [`Notification`].
+//! the exporter does something else. A send may carry a [`Notification`], and the exporter can
+//! [watch](Region::watch_importers) its importers come and go.
 //!
 //! ```
 //! use tollfree::mem::{Access, Import, Region};
@@ -25,7 +26,8 @@
 //! With the cargo feature `fabric`, the address `HOST:PORT/NAME` reaches a process on another host, and [`Nodes`] tells
 //! the processes of a job where the others are.
 //!
-//! A call that waits parks a fiber and blocks a thread. To bound it, use [`with_deadline`](crate::with_deadline).
+//! A call that waits parks a fiber and blocks a thread. To bound it, use [`with_deadline`](crate::with_deadline). A
+//! deadline of now still delivers what has arrived.
 //!
 //! Handles belong to the process that made them. A forked child may drop them, and any other use fails with
 //! `Unsupported`, except reading and writing a `Region`'s own bytes.
@@ -38,14 +40,14 @@
 //! |---|---|
 //! | a range out of bounds, a malformed name | `InvalidInput` |
 //! | a send to a read-only region | `ReadOnlyFilesystem` |
-//! | the exporter's rule refuses, or it has another secret | `PermissionDenied` |
+//! | the exporter's rule refuses, or it has another secret or job | `PermissionDenied` |
 //! | an unknown name | `NotFound` |
 //! | a name in use | `AddrInUse` |
 //! | a host that does not answer | `HostUnreachable` |
 //! | the peer died, or its host has been silent for too long | `ConnectionReset` |
 //! | the region was unexported, or the peer closed | `BrokenPipe` |
 //! | the peer broke the protocol | `InvalidData` |
-//! | the peer has another version, the feature `fabric` is needed, or a child uses its parent's handle | `Unsupported` |
+//! | the peer has another version, the feature `fabric` is needed, or the handle is inherited | `Unsupported` |
 //! | the exporter has no room for another peer | `QuotaExceeded` |
 
 mod address;
