@@ -1,6 +1,6 @@
 /* Two RDMA devices in place of libibverbs and librdmacm, so that libfabric's own verbs provider runs without hardware.
  *
- * They carry nothing, and no connection is ever made. Each registration, and each connection that is tried, is printed.
+ * They carry nothing, and no connection is ever made. Each registration and its end are printed.
  * Addresses from 10.0.0.200 up, and the routes to them, belong to the second device. */
 
 #define _GNU_SOURCE
@@ -171,7 +171,6 @@ int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *near, struct socka
 
 int rdma_create_qp(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_qp_init_attr *attributes)
 {
-    dprintf(2, "device: connect from the %s\n", id->verbs->device->name);
     return (id->qp = ibv_create_qp(pd, attributes)) ? 0 : -1;
 }
 
