@@ -160,7 +160,7 @@ unsafe fn take_files(header: &libc::msghdr) -> Files {
         let mut next = libc::CMSG_FIRSTHDR(header);
         while let Some(message) = next.as_ref() {
             if (message.cmsg_level, message.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
-                let size = message.cmsg_len as usize - libc::CMSG_LEN(0) as usize;
+                let size = message.cmsg_len - libc::CMSG_LEN(0) as usize;
                 for &number in slice::from_raw_parts(libc::CMSG_DATA(next).cast::<RawFd>(), size / size_of::<RawFd>()) {
                     let file = OwnedFd::from_raw_fd(number);
                     if let Some(place) = files.get_mut(count) {
