@@ -10,7 +10,7 @@
 use tollfree_mem::link::Fault;
 
 /// The version of the protocol.
-pub const VERSION: u64 = 2;
+pub const VERSION: u64 = 3;
 /// The length of a frame without its body.
 pub const HEAD: usize = 32;
 /// The longest body.
@@ -62,13 +62,15 @@ pub enum Kind {
     Finish,
     /// The sender's reader has gone.
     Refuse,
+    /// The size of a closed server's overflow; bytes. Its pieces come in order, after all `Bytes`, and need no credit.
+    Overflow,
 }
 
-const KINDS: [Kind; 20] = {
+const KINDS: [Kind; 21] = {
     use Kind::*;
     [
         Beat, Bye, Open, Opened, Unknown, Close, Put, Send, Notify, Get, Fetched, Ask, Data, Grant, Done, Over, Bytes,
-        Credit, Finish, Refuse,
+        Credit, Finish, Refuse, Overflow,
     ]
 };
 

@@ -20,26 +20,24 @@ use std::{env, mem::MaybeUninit};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use tollfree_calls::{others_ready, wait_readable};
-use tollfree_fiber::on_fiber;
+use tollfree_fiber::{Interrupt, admit, cooperate, interrupted, on_fiber};
 use tollfree_mem::link::{Fault, Link, Want};
 use tollfree_mem::ring::Consumer;
 use tollfree_mem::wait::{Peer, Plan, Policy};
 use tollfree_mem::window::Window;
 use tollfree_mem::{clock, quota, sleep};
 
+use super::fork::Home;
 use super::remote;
 use crate::sync::{Condvar, Mutex};
 
 /// The token of the eventfd.
 const LOCAL: u64 = u64::MAX;
 const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
-/// A fiber whose waits all end at once still lets its siblings run this often.
-const STREAK: u8 = 64;
 
 thread_local! {
     static POLICY: Cell<Policy> = Cell::default();
     static JUST_RANG: Cell<bool> = const { Cell::new(false) };
-    static WAITS: Cell<u8> = const { Cell::new(0) };
 }
 
 pub static SPIN: LazyLock<bool> =
@@ -90,6 +88,14 @@ impl Links for () {
     fn find(&self, _: u64, _: impl FnOnce(&Link)) {}
 }
 
+/// How far a wait has got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Spinning,
+    /// If this look finds nothing, only the peer or an interruption ends the wait.
+    Sleeping,
+}
+
 pub struct Bell {
     set: OwnedFd,
     local: OwnedFd,
@@ -100,6 +106,8 @@ pub struct Bell {
     /// Whether the program watches the set itself, and so counts as a sleeper for ever.
     lent: AtomicBool,
     pub remote: remote::Helper,
+    /// Every handle that can wait has a bell, so this is where a forked child is turned away.
+    pub home: Home,
 }
 
 #[derive(Default)]
@@ -118,7 +126,7 @@ impl Bell {
         epoll::add(&set, &local, EventData::new_u64(LOCAL), EventFlags::IN | EventFlags::ET)?;
         let (turn, new_round) = (Mutex::new(Turn::default()), Condvar::new());
         let (sleepers, lent) = (AtomicUsize::new(0), AtomicBool::new(false));
-        Ok(Self { set, local, turn, new_round, sleepers, lent, remote: remote::Helper::default() })
+        Ok(Self { set, local, turn, new_round, sleepers, lent, remote: remote::Helper::default(), home: Home::here() })
     }
 
     pub fn add(&self, link: &Link, token: u64) -> Result<()> {
@@ -151,10 +159,11 @@ impl Bell {
     }
 
     /// Looks without waiting. If the descriptor is lent and nothing is found, it is silent until there is something.
-    pub fn poll<T>(&self, links: &impl Links, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    pub fn poll<T>(&self, links: &impl Links, mut look: impl FnMut() -> Option<T>) -> Result<Option<T>> {
+        self.home.check()?;
         let found = look();
         if found.is_some() || !self.lent.load(Relaxed) {
-            return found.or_else(|| self.remote.glance().then(look).flatten());
+            return Ok(found.or_else(|| self.remote.glance().then(look).flatten()));
         }
         let mut turn = self.turn.lock();
         if !turn.led {
@@ -164,20 +173,60 @@ impl Bell {
         drop(turn);
         announce(links, Want::Bytes);
         // More may lie behind this one, and its ring may be gone.
-        look().inspect(|_| self.stir())
+        Ok(look().inspect(|_| self.stir()))
     }
 
-    /// Waits until `look` finds something. It fails only on cancellation or a deadline.
+    /// Waits until `look` finds something. A caller that is cancelled or past its deadline fails without a look.
     #[inline]
     pub fn wait<T>(&self, links: &impl Links, want: Want, mut look: impl FnMut() -> Option<T>) -> Result<T> {
-        if WAITS.replace(WAITS.get().wrapping_add(1)).is_multiple_of(STREAK) {
-            make_way();
+        self.home.check()?;
+        cooperate();
+        interrupted()?;
+        self.spin_then_sleep(links, want, |_| look())
+    }
+
+    /// As [`wait`](Self::wait), for a `look` that takes what a peer has sent, and is told when a sleep is next.
+    ///
+    /// A caller that is past its deadline still gets what has arrived, within its cooperative budget. `backlog` gives
+    /// an upper bound on how many items that is.
+    #[inline]
+    pub fn receive<T>(
+        &self,
+        links: &impl Links,
+        backlog: impl FnOnce() -> usize,
+        mut look: impl FnMut(Stage) -> Option<T>,
+    ) -> Result<T> {
+        self.home.check()?;
+        cooperate();
+        match interrupted() {
+            Ok(()) => {
+                admit(self, backlog)?;
+                self.spin_then_sleep(links, Want::Bytes, look)
+            }
+            Err(Interrupt::Deadline) => {
+                self.remote.glance();
+                if let count @ 1.. = backlog() {
+                    admit(self, || count)?;
+                }
+                // The sleep ends at once, but a caller that only ever polls learns of a hang-up there.
+                look(Stage::Spinning).map_or_else(|| self.sleep(links, Want::Bytes, &mut || look(Stage::Sleeping)), Ok)
+            }
+            Err(cancelled) => Err(cancelled.into()),
         }
-        tollfree_fiber::interrupted()?;
-        match look().or_else(|| if self.remote.is_on() { self.remote.bide(&mut look) } else { bide(links, &mut look) })
+    }
+
+    #[inline]
+    fn spin_then_sleep<T>(
+        &self,
+        links: &impl Links,
+        want: Want,
+        mut look: impl FnMut(Stage) -> Option<T>,
+    ) -> Result<T> {
+        let mut spin = || look(Stage::Spinning);
+        match spin().or_else(|| if self.remote.is_on() { self.remote.bide(&mut spin) } else { bide(links, &mut spin) })
         {
             Some(found) => Ok(found),
-            None => self.sleep(links, want, &mut look),
+            None => self.sleep(links, want, &mut || look(Stage::Sleeping)),
         }
     }
 
@@ -217,7 +266,9 @@ impl Bell {
 
     fn lead(&self, links: &impl Links) -> Result<()> {
         if on_fiber() || tollfree_fiber::deadline().is_some() {
-            return wait_readable(self.set.as_fd(), None).map(|_| self.empty(links, Some(&AT_ONCE)));
+            let waited = wait_readable(self.set.as_fd(), None);
+            self.empty(links, Some(&AT_ONCE));
+            return waited.map(drop);
         }
         // Nothing else can end this thread's wait, so one system call will do.
         self.empty(links, None);

@@ -5,15 +5,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use rustix::process::{Pid, getpid};
 use tollfree_mem::link::Want;
 
 use super::lobby::Lobby;
 use super::notification::Inbox;
-use super::{Notification, Region, door};
+use super::{Event, Notification, Region, door};
 use crate::sync::{Condvar, Mutex};
 
-/// A function that is called for each of a region's notifications, until this is dropped.
+/// A function that is called for each of a region's notifications or events, until this is dropped.
 ///
 /// Dropping it waits for a call in progress. Later notifications stay with the region.
 #[must_use = "dropping a handler removes it"]
@@ -21,7 +20,6 @@ pub struct Handler {
     gate: Arc<Gate>,
     lobby: Arc<Lobby<Inbox>>,
     thread: Option<JoinHandle<()>>,
-    home: Pid,
 }
 
 /// Keeps a [`Handler`] from being called, until this is dropped.
@@ -48,7 +46,7 @@ impl Gate {
     }
 
     /// Waits until a call may be made, and has an argument. `None` once the handler is removed.
-    fn next(&self, region: &Region) -> Option<Result<Notification>> {
+    fn next<T>(&self, region: &Region, take: fn(&Region) -> Option<T>) -> Option<T> {
         let lobby = &*region.shared.lobby;
         loop {
             let mut state = self.state.lock();
@@ -62,7 +60,7 @@ impl Gate {
             drop(state);
             // Taking one and saying so are a single step, so that a mask never strands a notification here.
             let taken = lobby.bell.wait(lobby, Want::Bytes, || match &mut *self.state.lock() {
-                State { masks: 0, removed: false, running } => region.take().inspect(|_| *running = true).map(Some),
+                State { masks: 0, removed: false, running } => take(region).inspect(|_| *running = true).map(Some),
                 _ => Some(None),
             });
             if let Ok(Some(taken)) = taken {
@@ -76,17 +74,36 @@ impl Region {
     /// Has `handler` called with the region and each notification, or each lost importer, one at a time.
     ///
     /// It runs on a thread of its own. If it panics, that call ends and the next is still made.
-    pub fn handle(&self, mut handler: impl FnMut(&Region, Result<Notification>) + Send + 'static) -> Result<Handler> {
+    pub fn handle(&self, handler: impl FnMut(&Region, Result<Notification>) + Send + 'static) -> Result<Handler> {
+        self.start_handler(Self::take_notification, handler)
+    }
+
+    /// As [`handle`](Self::handle), for each [`Event`].
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` before [`watch_importers`](Self::watch_importers).
+    pub fn handle_events(&self, handler: impl FnMut(&Region, Event) + Send + 'static) -> Result<Handler> {
+        self.watched_lobby()?;
+        self.start_handler(Self::take_event, handler)
+    }
+
+    fn start_handler<T: 'static>(
+        &self,
+        take: fn(&Region) -> Option<T>,
+        mut handler: impl FnMut(&Region, T) + Send + 'static,
+    ) -> Result<Handler> {
+        self.shared.lobby.bell.home.check()?;
         let gate = Arc::new(Gate { state: Mutex::new(State::default()), changed: Condvar::new() });
         let (far, region) = (gate.clone(), Region { shared: self.shared.clone(), is_owner: false });
         let thread = door::spawn("tollfree-handler", move || {
-            while let Some(taken) = far.next(&region) {
+            while let Some(taken) = far.next(&region, take) {
                 // The panic hook has reported it.
                 let _ = catch_unwind(AssertUnwindSafe(|| handler(&region, taken)));
                 far.change(|state| state.running = false);
             }
         })?;
-        Ok(Handler { gate, lobby: self.shared.lobby.clone(), thread: Some(thread), home: getpid() })
+        Ok(Handler { gate, lobby: self.shared.lobby.clone(), thread: Some(thread) })
     }
 }
 
@@ -95,6 +112,7 @@ impl Handler {
     ///
     /// None is lost: they queue, and when an importer's queue is full, it waits.
     pub fn mask(&self) -> Result<Mask<'_>> {
+        self.lobby.bell.home.check()?;
         let inside = self.thread.as_ref().is_some_and(|thread| thread.thread().id() == thread::current().id());
         self.gate.state.lock().masks += 1;
         let mask = Mask(self);
@@ -109,14 +127,16 @@ impl Handler {
 
 impl Drop for Mask<'_> {
     fn drop(&mut self) {
-        self.0.gate.change(|state| state.masks -= 1);
+        if self.0.lobby.bell.home.is_here() {
+            self.0.gate.change(|state| state.masks -= 1);
+        }
     }
 }
 
 impl Drop for Handler {
     fn drop(&mut self) {
         let thread = self.thread.take();
-        if getpid() != self.home {
+        if !self.lobby.is_home() {
             // A forked child does not have the thread.
             return std::mem::forget(thread);
         }

@@ -31,8 +31,16 @@ pub trait Desk: Sized + Send + Sync + 'static {
     /// Deals with a guest that hung up. A fault frees its seat, and `None` keeps that for a later scan.
     fn depart(&self, guest: &Guest<Self>, consumer: &mut Consumer, left: &mut VecDeque<Self::Left>) -> Option<Fault>;
 
-    /// Hears why a guest lost its seat.
+    /// An upper bound on how many times a scan would now find something of this guest's.
+    fn backlog(&self, guest: &Guest<Self>, consumer: &Consumer) -> usize;
+
+    /// Hears why a guest lost its seat, even one that never joined its link.
     fn mourn(_guest: &Guest<Self>, _fault: Fault, _left: &mut VecDeque<Self::Left>) {}
+
+    /// Closes a guest's link, as the lobby shuts.
+    fn close(guest: &Guest<Self>) {
+        guest.link.close();
+    }
 
     /// Writes what waits for a guest that `wants_room`. Returns whether nothing waits any more.
     fn flush(_guest: &Guest<Self>, _bell: &Bell) -> bool {
@@ -142,9 +150,7 @@ impl<D: Desk> Lobby<D> {
         let (guest, _) = seats.taken.remove(index);
         self.bell.remove(&guest.link);
         guest.link.close();
-        if guest.link.was_joined() {
-            D::mourn(&guest, fault, &mut seats.left);
-        }
+        D::mourn(&guest, fault, &mut seats.left);
     }
 
     /// Hands out what was left behind, or asks each guest in turn until one has something. A fault costs it its seat.
@@ -171,6 +177,17 @@ impl<D: Desk> Lobby<D> {
             }
         }
         seats.left.pop_front().map(Err)
+    }
+
+    /// Waits until `take`, which scans, finds something. See [`Bell::receive`].
+    #[inline]
+    pub fn receive<T>(&self, mut take: impl FnMut() -> Option<T>) -> Result<T> {
+        let backlog = || {
+            let seats = lock(&self.seats);
+            let pending = seats.taken.iter().map(|(guest, consumer)| self.desk.backlog(guest, consumer));
+            seats.left.len() + pending.sum::<usize>()
+        };
+        self.bell.receive(self, backlog, |_| take())
     }
 
     /// Hands over the guest that came first, still connected.
@@ -204,7 +221,7 @@ impl<D: Desk> Lobby<D> {
     pub fn dismiss_all(&self) -> bool {
         let guests: Vec<_> = lock(&self.seats).taken.iter().map(|(guest, _)| guest.clone()).collect();
         for guest in &guests {
-            guest.link.close();
+            D::close(guest);
             self.see_off(guest.peer.number);
         }
         !guests.is_empty()

@@ -9,7 +9,8 @@ use tollfree_mem::link::{Fault, Link, Want};
 use tollfree_mem::record::Frame;
 use tollfree_mem::ring::{CAPACITY, Consumer};
 
-use super::codec::{self, Body, Value};
+use super::message::{Message, Payload};
+use super::value::Value;
 use crate::mem::connection::Connection;
 use crate::mem::{Address, Service, error, lock};
 
@@ -40,7 +41,7 @@ struct Calls {
 struct Slot {
     /// Its index, and above that how often it was used, so that a late reply never reaches a later call.
     id: u64,
-    reply: Option<Result<Vec<u8>>>,
+    reply: Option<Message>,
 }
 
 fn index(id: u64) -> usize {
@@ -62,7 +63,7 @@ impl Calls {
     }
 
     #[inline]
-    fn end(&mut self, id: u64) -> Option<Result<Vec<u8>>> {
+    fn end(&mut self, id: u64) -> Option<Message> {
         self.free.push(index(id));
         std::mem::replace(&mut self.slots[index(id)], Slot { id: id.wrapping_add(1 << 32), reply: None }).reply
     }
@@ -71,14 +72,15 @@ impl Calls {
     #[inline]
     fn collect(&mut self, link: &Link, wanted: u64) {
         // That is all that the ring holds. A server that makes replies up must not keep the caller here.
-        for _ in 0..CAPACITY / 64 {
+        for _ in 0..CAPACITY / Frame::LEAST {
             if self.fault.is_some() || self.slots[index(wanted)].reply.is_some() {
                 return;
             }
-            match codec::take(link, &mut self.consumer) {
+            match Message::take(link, &mut self.consumer) {
                 Ok(None) => return,
-                Ok(Some((frame, body))) => self.file(frame, body),
+                Ok(Some(reply)) => self.file(reply),
                 Err(fault) => {
+                    self.file_overflow(link);
                     self.fault = Some(fault);
                     // That also wakes the other callers.
                     link.close();
@@ -87,10 +89,22 @@ impl Calls {
         }
     }
 
+    /// Files the replies that a server which has closed had still queued.
+    #[cold]
+    fn file_overflow(&mut self, link: &Link) {
+        let Some(overflow) = link.take_overflow() else { return };
+        let mut rest = overflow.window();
+        while let Ok(reply) = Message::read(rest) {
+            rest = rest.skip(reply.frame.size());
+            self.file(reply);
+        }
+    }
+
     #[inline]
-    fn file(&mut self, frame: Frame, body: Vec<u8>) {
-        if let Some(slot) = self.slots.get_mut(index(frame.call)).filter(|slot| slot.id == frame.call) {
-            slot.reply = Some(if frame.failed { Err(Error::other(String::from_utf8_lossy(&body))) } else { Ok(body) });
+    fn file(&mut self, reply: Message) {
+        let call = reply.frame.call;
+        if let Some(slot) = self.slots.get_mut(index(call)).filter(|slot| slot.id == call) {
+            slot.reply = Some(reply);
         }
     }
 }
@@ -99,6 +113,7 @@ impl Client {
     /// Connects to a server by its address: `NAME` for one of this user's, `UID/NAME`, or `HOST:PORT/NAME`.
     pub fn connect(address: &str) -> Result<Self> {
         let connection = Connection::dial(Address::parse(Service::Rpc, address)?)?;
+        connection.link.expect_overflow();
         Ok(Self { connection, calls: Mutex::default() })
     }
 
@@ -128,23 +143,25 @@ impl Client {
 
     /// As [`start`](Self::start), with a value. Its `Serialize` runs twice, and must neither wait nor use this client.
     pub fn start_value<T: Serialize + ?Sized>(&self, request: &T) -> Result<Call<'_>> {
-        self.send(&Value(request))
+        self.send(&Value::new(request)?)
     }
 
     #[inline]
-    fn send(&self, body: &(impl Body + ?Sized)) -> Result<Call<'_>> {
-        let (connection, frame) = (&self.connection, body.frame(0, false)?);
+    fn send(&self, payload: &(impl Payload + ?Sized)) -> Result<Call<'_>> {
+        let (connection, frame) = (&self.connection, payload.frame(0, false)?);
+        // In a forked child, a thread that is not there may hold the lock.
+        connection.bell.home.check()?;
         let frame = Frame { call: lock(&self.calls).begin(), ..frame };
         let call = Call { client: self, id: Some(frame.call) };
         let sent = connection.bell.wait(&*connection.link, Want::Either, || {
-            connection.try_write((frame.size(), frame.used()), explain, |room| body.write_framed(frame, room)).or_else(
-                || {
+            connection
+                .try_write((frame.size(), frame.used()), explain, |room| payload.write_framed(frame, room))
+                .or_else(|| {
                     // The server takes no more requests from a client that leaves its replies lying.
                     let mut calls = lock(&self.calls);
                     calls.collect(&connection.link, frame.call);
                     calls.fault.map(|fault| Err(explain(fault)))
-                },
-            )
+                })
         });
         sent?.map(|()| connection.bell.remote.push()).map(|()| call)
     }
@@ -158,29 +175,41 @@ impl Call<'_> {
     /// If the server gave a [failure](super::Request::fail), the error has its text and the kind `Other`.
     /// `BrokenPipe` if the server has closed, and `ConnectionReset` if it has died.
     pub fn wait(&mut self) -> Result<Vec<u8>> {
-        let id = self.id.ok_or_else(|| error::invalid("this call's reply was taken already"))?;
-        let Client { connection, calls } = self.client;
-        let reply = connection.bell.wait(&*connection.link, Want::Bytes, || {
-            let mut calls = lock(calls);
-            calls.collect(&connection.link, id);
-            match (&calls.slots[index(id)].reply, calls.fault) {
-                (Some(_), _) => calls.end(id).map(Ok),
-                (None, fault) => fault.map(Err),
-            }
-        });
-        reply?.map_err(explain).inspect(|_| self.id = None)?
+        self.wait_for_reply().map(Message::into_body)
     }
 
-    /// As [`wait`](Self::wait), for a value.
+    /// As [`wait`](Self::wait), for a value. One of another type fails with `InvalidData`.
     pub fn wait_value<R: DeserializeOwned>(&mut self) -> Result<R> {
-        codec::decode(&self.wait()?)
+        self.wait_for_reply()?.value()
+    }
+
+    #[inline]
+    fn wait_for_reply(&mut self) -> Result<Message> {
+        let id = self.id.ok_or_else(|| error::invalid("this call's reply was taken already"))?;
+        let Client { connection, calls } = self.client;
+        // A call has one reply, so no loop can outrun its deadline here, and there is no backlog to count.
+        let reply = connection.bell.receive(
+            &*connection.link,
+            || 0,
+            |_| {
+                let mut calls = lock(calls);
+                calls.collect(&connection.link, id);
+                match (&calls.slots[index(id)].reply, calls.fault) {
+                    (Some(_), _) => calls.end(id).map(Ok),
+                    (None, fault) => fault.map(Err),
+                }
+            },
+        );
+        let reply = reply?.map_err(explain)?;
+        self.id = None;
+        if reply.frame.failed { Err(Error::other(String::from_utf8_lossy(reply.body()))) } else { Ok(reply) }
     }
 }
 
 impl Drop for Call<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(id) = self.id {
+        if let Some(id) = self.id.filter(|_| self.client.connection.bell.home.is_here()) {
             lock(&self.client.calls).end(id);
         }
     }

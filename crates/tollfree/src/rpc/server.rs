@@ -2,34 +2,34 @@
 //!
 //! Replying never waits. A reply that does not fit in its client's ring joins a backlog, and no request is taken from
 //! that client until the backlog has gone. So a client that reads nothing holds up nobody but itself. The backlog moves
-//! on with each `receive` or reply, and otherwise on the door's thread.
+//! on with each `receive` or reply, and otherwise on the door's thread. What is left of it when the server is dropped
+//! goes to the client as an [`Overflow`].
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::io::{Error, Result};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
-use tollfree_mem::link::{Fault, Link, Want};
+use tollfree_mem::link::{Fault, Link};
+use tollfree_mem::overflow::{self, Overflow};
 use tollfree_mem::record::Frame;
 use tollfree_mem::ring::{Consumer, Producer};
 
 use super::Extent;
-use super::codec::{self, Body, Value};
 use super::extent::Imports;
+use super::message::{Message, Payload};
+use super::value::Value;
 use crate::mem::bell::{self, Bell};
 use crate::mem::door::Door;
 use crate::mem::lobby::{Desk, Guest, Lobby, same_user};
 use crate::mem::{Address, Import, Peer, Service, error, lock};
 
-const LINGER: Duration = Duration::from_secs(1);
-
 /// Takes requests from many clients, in turn. Any number of threads and fibers can receive from one.
 ///
-/// Dropping it waits up to a second for clients to make room for queued replies. Calls without a reply by then fail
-/// with `BrokenPipe`.
+/// Dropping it never waits for a client, and every reply that was made still arrives. Calls without one fail with
+/// `BrokenPipe`.
 pub struct Server {
     door: Option<Door<Callers>>,
     lobby: Arc<Lobby<Callers>>,
@@ -41,7 +41,7 @@ pub struct Request {
     guest: Arc<Guest<Callers>>,
     /// `None` once it is answered.
     call: Option<u64>,
-    body: Vec<u8>,
+    message: Message,
 }
 
 struct Callers;
@@ -53,6 +53,21 @@ impl Desk for Callers {
     /// Requests that it sent before it left are still served.
     fn depart(&self, guest: &Guest<Self>, consumer: &mut Consumer, _: &mut VecDeque<Infallible>) -> Option<Fault> {
         guest.link.unread(consumer).map_or_else(Some, |(unread, fault)| fault.filter(|_| unread.size() == 0))
+    }
+
+    fn backlog(&self, guest: &Guest<Self>, consumer: &Consumer) -> usize {
+        guest.link.unread_size(consumer) / Frame::LEAST
+    }
+
+    fn close(guest: &Guest<Self>) {
+        // Under the lock, so that no reply is queued between the two.
+        let mut outbox = lock(&guest.state.outbox);
+        if outbox.flush(&guest.link) == Ok(false) {
+            // Without a descriptor or the memory for it, those calls fail as if they had no reply.
+            let _ = outbox.pack().and_then(|overflow| overflow.send(&guest.link));
+        }
+        outbox.backlog.clear();
+        guest.link.close();
     }
 
     #[cold]
@@ -84,7 +99,7 @@ struct Caller {
 #[derive(Default)]
 struct Outbox {
     producer: Producer,
-    backlog: VecDeque<(Frame, Vec<u8>)>,
+    backlog: VecDeque<Message>,
 }
 
 fn explain(fault: Fault) -> Error {
@@ -94,14 +109,31 @@ fn explain(fault: Fault) -> Error {
 impl Outbox {
     /// Writes as much of the backlog as fits. Returns whether that was all.
     fn flush(&mut self, link: &Link) -> std::result::Result<bool, Fault> {
-        while let Some(&(frame, ref body)) = self.backlog.front() {
+        while let Some(reply @ &Message { frame, .. }) = self.backlog.front() {
             let Some(room) = link.room_for_record(&mut self.producer, frame.size())? else { return Ok(false) };
-            frame.body(room).write(body);
-            frame.write(room);
+            reply.write(room);
             bell::note(link.publish_record(&mut self.producer, room, frame.used())?);
             self.backlog.pop_front();
         }
         Ok(true)
+    }
+
+    /// Moves the backlog to an overflow, as far as one holds it.
+    fn pack(&mut self) -> rustix::io::Result<Overflow> {
+        let mut size = 0;
+        let fits = |reply: &&Message| {
+            let has_room = size + reply.frame.size() <= overflow::MAX_SIZE;
+            size += if has_room { reply.frame.size() } else { 0 };
+            has_room
+        };
+        let count = self.backlog.iter().take_while(fits).count();
+        let overflow = Overflow::create(size)?;
+        let mut room = overflow.window();
+        for reply in self.backlog.drain(..count) {
+            reply.write(room);
+            room = room.skip(reply.frame.size());
+        }
+        Ok(overflow)
     }
 }
 
@@ -119,8 +151,7 @@ impl Server {
 
     /// Waits for the next request. Only a deadline or cancellation makes it fail: a lost client is just dropped.
     pub fn receive(&self) -> Result<Request> {
-        let lobby = &*self.lobby;
-        lobby.bell.wait(lobby, Want::Bytes, || lobby.scan(|guest, consumer| self.take(guest, consumer))?.ok())
+        self.lobby.receive(|| self.lobby.scan(|guest, consumer| self.take(guest, consumer))?.ok())
     }
 
     #[inline]
@@ -133,22 +164,14 @@ impl Server {
         if guest.wants_room.load(Relaxed) && !Callers::flush(guest, &self.lobby.bell) {
             return Ok(None);
         }
-        let Some((frame, body)) = codec::take(&guest.link, consumer)? else { return Ok(None) };
-        Ok(Some(Request { lobby: self.lobby.clone(), guest: guest.clone(), call: Some(frame.call), body }))
+        let Some(message) = Message::take(&guest.link, consumer)? else { return Ok(None) };
+        Ok(Some(Request { lobby: self.lobby.clone(), guest: guest.clone(), call: Some(message.frame.call), message }))
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
         if self.door.take().is_some_and(|door| door.is_home()) {
-            if !self.lobby.flush() {
-                let (lobby, start) = (&self.lobby, Instant::now());
-                crate::blocking(|| {
-                    while !lobby.flush() && start.elapsed() < LINGER {
-                        std::thread::sleep(Duration::from_millis(1));
-                    }
-                });
-            }
             self.lobby.dismiss_all();
         }
     }
@@ -157,12 +180,12 @@ impl Drop for Server {
 impl Request {
     /// The request's bytes. They are a private copy.
     pub fn bytes(&self) -> &[u8] {
-        &self.body
+        self.message.body()
     }
 
-    /// Decodes the request as a value, which may borrow from it.
+    /// Decodes the request as a value, which may borrow from it. One of another type fails with `InvalidData`.
     pub fn value<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
-        codec::decode(&self.body)
+        self.message.value()
     }
 
     /// The client that it came from.
@@ -176,6 +199,7 @@ impl Request {
     /// first use of a region imports it, which waits up to 2 s for that process; later ones make no system call,
     /// or one round trip to another host.
     pub fn open(&self, extent: &Extent) -> Result<Import> {
+        self.lobby.bell.home.check()?;
         self.guest.state.imports.open(extent, self.guest.peer)
     }
 
@@ -185,41 +209,42 @@ impl Request {
     ///
     /// An error concerns this call alone: the client has gone, or the reply is too long, which the client is told too.
     pub fn reply(self, reply: &[u8]) -> Result<()> {
-        self.conclude(reply, false)
+        self.conclude(|request| request.answer(reply, false))
     }
 
     /// As [`reply`](Self::reply), with a value. Its `Serialize` runs twice, and must not wait.
     pub fn reply_value<T: Serialize + ?Sized>(self, reply: &T) -> Result<()> {
-        self.conclude(&Value(reply), false)
+        self.conclude(|request| request.answer(&Value::new(reply)?, false))
     }
 
     /// Makes the call fail with this text.
     pub fn fail(self, why: &str) -> Result<()> {
-        self.conclude(why.as_bytes(), true)
+        self.conclude(|request| request.answer(why.as_bytes(), true))
     }
 
+    /// If `answer` fails, tells the client why.
     #[inline]
-    fn conclude(mut self, body: &(impl Body + ?Sized), failed: bool) -> Result<()> {
-        self.answer(body, failed).inspect_err(|error| {
+    fn conclude(mut self, answer: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        answer(&mut self).inspect_err(|error| {
             let _ = self.answer(format!("the server could not reply: {error}").as_bytes(), true);
         })
     }
 
     #[inline]
-    fn answer(&mut self, body: &(impl Body + ?Sized), failed: bool) -> Result<()> {
+    fn answer(&mut self, payload: &(impl Payload + ?Sized), failed: bool) -> Result<()> {
         let Some(call) = self.call else { return Ok(()) };
-        let (frame, Guest { link, state, .. }) = (body.frame(call, failed)?, &*self.guest);
+        self.lobby.bell.home.check()?;
+        let (frame, Guest { link, state, .. }) = (payload.frame(call, failed)?, &*self.guest);
         let outbox = &mut *lock(&state.outbox);
         let room = match outbox.flush(link).map_err(explain)? {
             true => link.room_for_record(&mut outbox.producer, frame.size()).map_err(explain)?,
             false => None,
         };
         if let Some(room) = room {
-            body.write_framed(frame, room)?;
+            payload.write_framed(frame, room)?;
             bell::note(link.publish_record(&mut outbox.producer, room, frame.used()).map_err(explain)?);
         } else {
-            let body = body.to_vec()?;
-            outbox.backlog.push_back((body.frame(call, failed)?, body));
+            outbox.backlog.push_back(Message::new(frame, payload)?);
             self.lobby.want_room(&self.guest);
         }
         self.call = None;
@@ -233,8 +258,8 @@ impl Request {
 impl Drop for Request {
     #[inline]
     fn drop(&mut self) {
-        if self.call.is_some() && self.lobby.is_home() {
-            // It fails only if the client has gone.
+        if self.call.is_some() {
+            // It fails only if the client has gone, or in a forked child.
             let _ = self.answer(b"the server dropped the request without a reply".as_slice(), true);
         }
     }

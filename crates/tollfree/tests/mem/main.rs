@@ -2,7 +2,9 @@
 
 #![allow(unsafe_code)] // Tests fork, change user, filter system calls and use the raw pointers.
 
+mod deadlines;
 mod death;
+mod events;
 mod fibers;
 mod garbage;
 mod handler;
@@ -14,3 +16,4 @@ mod setup;
 mod stream;
 mod support;
 mod transfer;
+mod values;
