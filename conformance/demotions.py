@@ -21,14 +21,15 @@ DEMOTIONS = {
         "clone_without_thread_storage shutdown_by_a_child shared_log daemon* one_shot_stays_spent_after_child",
     "another program gets the socket":
         "exec_* shell_by_* many_arguments_through_* pass_the_socket* relayed_* [ib]*_peer_to_dynamic* "
-        "[ib]*_peer_to_static* [ib]*_peer_to_rights* one_shot_stays_spent_after_*handing_on privileges_dropped_after:tcp",
+        "[ib]*_peer_to_static* [ib]*_peer_to_rights* "
+        "one_shot_stays_spent_after_*handing_on privileges_dropped_after:tcp",
     "the socket becomes standard error, which the loader and libc's fatal errors write to unseen":
         "standard_streams*",
     "a thread was cancelled in a send to the kernel, which leaves the count of bytes unknown":
         "cancelled_in_send*",
     "only the kernel can keep this use of epoll":
         "epoll_in_a_child epoll_nested epoll_outlives_the_number close_races_epoll_ctl exclusive* many_sets "
-        "epoll_between_fork_and_exec_* epoll_*_for_a_child null_event_list",
+        "epoll_between_fork_and_exec_* epoll_*_for_a_child epoll_passed_to_a_program* null_event_list",
 }
 
 

@@ -3,12 +3,14 @@
 import os
 import select
 import signal
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from select import EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT
 
-from harness import (PATIENCE, PAUSE, Link, Observations, Peer, Socket, Task, attempt, caller, case, events, fork,
-                     ready, reap, route, say, talk, until_asleep, watch)
+from harness import (PATIENCE, PAUSE, Link, Observations, Peer, Socket, Task, attempt, caller, case, digest, events,
+                     fork, read, ready, reap, route, say, talk, until_asleep, watch)
 from last_proof import before_ending
 
 
@@ -180,13 +182,19 @@ def epoll_added_for_a_child(link: Link) -> Observations:
 
 
 @case(each={"exit": signal.SIGUSR1, "kill": signal.SIGKILL})
-def epoll_after_a_childs(link: Link, ending: int) -> Observations:
-    """A socket that joined a set while a child held it too is promoted once that child has gone."""
+def epoll_after_children(link: Link, ending: int) -> Observations:
+    """A socket that joined a set while children held it too is promoted once they have gone."""
     near, far = link.pair()
     epoll, (started_out, started_in) = select.epoll(), os.pipe()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-    pid = fork(lambda: (near.close(), far.close(), os.write(started_in, b"x"), signal.sigwait([signal.SIGUSR1])))
-    os.read(started_out, 1)
+
+    def child() -> None:
+        near.close()
+        far.close()
+        os.write(started_in, b"x")
+        signal.sigwait([signal.SIGUSR1])
+
+    children = [(fork(child), os.read(started_out, 1))[0] for _ in range(20)]
     epoll.register(near, EPOLLIN)
 
     def converse() -> None:
@@ -197,8 +205,7 @@ def epoll_after_a_childs(link: Link, ending: int) -> Observations:
             far.recv(1)
 
     converse()
-    os.kill(pid, ending)
-    yield "child", reap(pid)
+    yield "children", {(os.kill(pid, ending), reap(pid)) for pid in children}
     time.sleep(PAUSE)
     converse()
     route(near, caller(far))
@@ -218,3 +225,42 @@ def epoll_across_a_background_save(link: Link) -> Observations:
     yield "child", reap(pid)
     peer.send(b"y")
     yield "without", (events(epoll), sock.recv(1))
+
+
+@case()
+def epoll_left_to_a_child(link: Link) -> Observations:
+    """A daemon's set is as its parent last made it, although the daemon uses the socket before the set."""
+    done_out, done_in = os.pipe()
+
+    def parent() -> None:
+        near, far = link.busy_pair()
+        epoll, (gone_out, gone_in) = watch(near, 0), os.pipe()
+        events(epoll, 0)
+
+        def daemon() -> None:
+            os.close(gone_in)
+            os.read(gone_out, 1)
+            near.send(b"x")
+            far.send(far.recv(1))
+            say(f"daemon: {events(epoll)}")
+
+        fork(daemon)
+        epoll.modify(near, EPOLLIN)
+
+    yield "parent", reap(fork(parent))
+    os.close(done_in)
+    yield "daemon", os.read(done_out, 1)
+    link.busy()
+
+
+@case(also_unread=True)
+def epoll_passed_to_a_program(link: Link, unread: bytes) -> Observations:
+    """A set that loses its close-on-exec flag only in the child gives the new program its parent's own events."""
+    sock, peer = link.busy()
+    epoll = watch(sock, EPOLLIN | EPOLLOUT)
+    events(epoll)
+    peer.send(unread)
+    program = f"import select; print(select.epoll.fromfd({epoll.fileno()}).poll({PATIENCE}))"
+    output = subprocess.check_output([sys.executable, "-Sc", program], pass_fds=[epoll.fileno(), sock.fileno()])
+    yield "program", output.replace(str(sock.fileno()).encode(), b"socket", 1)
+    yield "parent", (events(epoll), digest(read(sock, len(unread))), events(epoll))

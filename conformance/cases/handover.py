@@ -6,8 +6,8 @@ from collections.abc import Callable
 from ctypes import create_string_buffer
 from functools import partial
 
-from harness import (OVERFLOW, UNREAD, Link, Observations, Peer, Socket, c, case, digest, native, open_stream, pattern, read,
-                     reap, talk, until_asleep, widen)
+from harness import (OVERFLOW, UNREAD, Link, Observations, Peer, Socket, c, case, digest, native, open_stream, pattern,
+                     read, reap, talk, until_asleep, widen)
 from last_proof import before_ending
 
 # A taker has some new holder read that many bytes, or up to the end of the stream, and gives what it read.

@@ -10,8 +10,8 @@ from select import POLLIN
 from socket import AF_UNIX, MSG_PEEK, SOCK_DGRAM, recv_fds, send_fds, socketpair
 from struct import iter_unpack, pack
 
-from harness import (OVERFLOW, PATIENCE, Link, Observations, Peer, Socket, attempt, c, case, digest, echo, fork,
-                     libc, library, native, needs, pattern, queued, read, ready, reap, talk, time_struct, warm_up, widen,
+from harness import (OVERFLOW, PATIENCE, Link, Observations, Peer, Socket, attempt, c, case, digest, echo, fork, libc,
+                     library, native, needs, pattern, queued, read, ready, reap, talk, time_struct, warm_up, widen,
                      woken)
 from last_proof import before_ending
 

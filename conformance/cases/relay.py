@@ -8,8 +8,8 @@ from socket import MSG_OOB, SHUT_WR, SO_LINGER, SO_PEERCRED, SO_RCVTIMEO, SOL_SO
 from struct import pack, unpack
 
 from harness import (OVERFLOW, PATIENCE, PAUSE, UNREAD, Link, Observations, Peer, Socket, abort, accept, attempt, c,
-                     case, dial, digest, escape, events, fork, library, needs, once, open_stream, pattern, read, ready, reap, talk,
-                     time_struct, warm_up, watch, widen)
+                     case, dial, digest, escape, events, fork, library, needs, once, open_stream, pattern, read, ready,
+                     reap, talk, time_struct, warm_up, watch, widen)
 from last_proof import before_ending
 
 NOBODY = 65534

@@ -9,7 +9,7 @@ use rustix::io::{Errno, Result};
 use tollfree_startup::environment::{ASAN_OPTION, Environment, Leftover, List};
 use tollfree_startup::program::{self, Linkage, Target};
 
-use crate::{sandbox, thread};
+use crate::{cancellation, sandbox, thread};
 
 unsafe extern "C" {
     static environ: List;
@@ -51,7 +51,9 @@ pub unsafe fn with_variables<T>(
     // SAFETY: the caller answers for it.
     let environment = unsafe { Environment::new(variables) };
     // Under the program's own filter even a look at the file could be fatal.
-    match environment.edit_for(|| if sandbox::is_confined() { Err(Errno::PERM) } else { linkage() }) {
+    let linkage = || if sandbox::is_confined() { Err(Errno::PERM) } else { linkage() };
+    // Closing the file would be a cancellation point, which `exec` is not.
+    match cancellation::disabled(|| environment.edit_for(linkage)) {
         None => Ok(start(variables)),
         Some(edit) => environment.with_edit(edit, &thread::current().child.environment, start),
     }

@@ -70,6 +70,7 @@ impl State {
     pub fn forked(&mut self, conn: &'static Conn) {
         (self.visitors, self.guests, self.used) = (0, 0, false);
         self.holder.forked(conn);
+        self.seats.forked();
         if std::mem::take(&mut self.adopting) {
             self.holder.forget_link();
         }
@@ -238,6 +239,10 @@ impl Held {
             Some(kin) if kin.is_user() => kin.bequeath(self),
             _ => {}
         }
+        // A relative that has begun an `exit` or an `exec` is no holder, but may still write.
+        if self.kin.is_none_or(Kin::is_alone) {
+            self.stream().declare_count_final();
+        }
         if last {
             self.stream().prepare_to_close();
         }
@@ -260,10 +265,13 @@ impl Held {
             || self.numbers == 0 && self.live && self.visitors == 0
     }
 
-    /// Whether the end can move back out of its family record, whose lock is the slower one.
+    /// Whether the end can move back out of its family record, whose lock is the slower one. Only that record has the
+    /// truth about an inherited registration.
     #[inline(always)]
     fn is_sole_heir(&mut self) -> bool {
-        self.kin.as_ref().is_some_and(|kin| kin.is_alone() && kin.is_user()) && !self.stream().is_leaving()
+        self.kin.as_ref().is_some_and(|kin| kin.is_alone() && kin.is_user())
+            && !self.stream().is_leaving()
+            && !self.seats.any_inherited()
     }
 
     /// Drops it in line, which the compiler will not do of its own accord.

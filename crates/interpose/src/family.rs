@@ -32,22 +32,20 @@ pub struct Batch {
     memory: UnsafeCell<Option<Region>>,
 }
 
-/// How many of an epoll set's holders can be found to have been killed.
-const WATCHED: usize = 16;
+/// The pids of an epoll set's forked holders, as many as fit. Whoever clears one takes it off the count of holders.
+type Children = [AtomicI32; PAGE / size_of::<AtomicI32>()];
 
 /// The counts change without the mutex. They publish nothing, so each access is relaxed unless it says otherwise.
 #[repr(C, align(64))]
 struct Record {
     /// Robust, so that a holder who is killed does not block the rest.
     mutex: UnsafeCell<libc::pthread_mutex_t>,
-    /// Too high after a holder is killed or a `fork` fails. That costs speed, and nothing else.
+    /// A connection's is too high after a holder is killed or a `fork` fails. That costs speed, and nothing else.
     holders: AtomicU32,
     /// Those that may yet touch the record, which includes any that have begun an `exit` or an `exec`.
     present: AtomicU32,
     /// For an epoll set: it must show the kernel's view, because a second process uses it.
     exposed: AtomicBool,
-    /// For an epoll set: the pids of the forked holders. Whoever clears one takes it off `holders`.
-    children: [AtomicI32; WATCHED],
     /// Whether the mutex's owner may be changing the end, as one that only closes its copy is not.
     changing: AtomicBool,
     user: AtomicU64,
@@ -61,11 +59,13 @@ pub struct Kin {
     record: &'static Record,
     /// Memory for the bytes that a promoter leaves unread. Only an end that was not linked yet needs any.
     spare: *mut u8,
+    /// Only an epoll set has any.
+    children: &'static [AtomicI32],
     batch: &'static Batch,
     /// Whether this process is counted among the holders.
     counted: bool,
     present: bool,
-    /// This process's place among the record's `children`, and the pid there.
+    /// This process's place among the `children`, and the pid there.
     listed: Option<(usize, i32)>,
 }
 
@@ -73,12 +73,14 @@ pub struct Kin {
 pub struct Founder {
     batch: &'static Batch,
     records: *mut Record,
+    children: *const Children,
     spares: *mut u8,
 }
 
 impl Founder {
-    pub fn new(registry: &mut Registry, records: usize, spares: usize) -> Option<Self> {
-        let split = (records * size_of::<Record>()).next_multiple_of(PAGE);
+    pub fn new(registry: &mut Registry, records: usize, sets: usize, spares: usize) -> Option<Self> {
+        let children = (records * size_of::<Record>()).next_multiple_of(PAGE);
+        let split = children + sets * size_of::<Children>();
         let region = Region::inherited(split + spares * REGION_SIZE).ok()?;
         // Acquire: pairs with `Kin::release`.
         let free = registry.batches.all().iter().copied().find(|batch| batch.users.load(Acquire) == 0);
@@ -86,14 +88,20 @@ impl Founder {
         // SAFETY: nobody else uses a free slot.
         unsafe { *batch.memory.get() = Some(region) };
         batch.users.store(records + 1, Relaxed);
-        Some(Self { batch, records: start.cast(), spares: start.wrapping_add(split) })
+        Some(Self {
+            batch,
+            records: start.cast(),
+            children: start.wrapping_add(children).cast(),
+            spares: start.wrapping_add(split),
+        })
     }
 
     /// Makes the next record.
     ///
     /// # Safety
     ///
-    /// Call it once for each record given to `new`, with a `Counting` end once for each spare.
+    /// Call it once for each record given to `new`: with no end once for each set, and with a `Counting` end once for
+    /// each spare.
     pub unsafe fn enrol(&mut self, end: Option<End>) -> Kin {
         // SAFETY: the record is within the batch, and zeroed. The batch outlasts every `Kin` that is not released.
         let record = unsafe {
@@ -114,7 +122,12 @@ impl Founder {
         if end.is_some_and(|end| end.phase() == Phase::Counting) {
             (spare, self.spares) = (self.spares, self.spares.wrapping_add(REGION_SIZE));
         }
-        Kin { record, spare, batch: self.batch, counted: true, present: true, listed: None }
+        let mut children: &[AtomicI32] = &[];
+        if end.is_none() {
+            // SAFETY: the list is within the batch, and zeroed.
+            (children, self.children) = (unsafe { &*self.children }, self.children.wrapping_add(1));
+        }
+        Kin { record, spare, children, batch: self.batch, counted: true, present: true, listed: None }
     }
 }
 
@@ -156,23 +169,30 @@ impl Kin {
     pub fn list_child(&mut self) {
         let pid = getpid().as_raw_pid();
         let take = |child: &AtomicI32| child.compare_exchange(0, pid, Relaxed, Relaxed).is_ok();
-        self.listed = self.record.children.iter().position(take).map(|place| (place, pid));
+        self.listed = self.children.iter().position(take).map(|place| (place, pid));
     }
 
     fn unlist(self, place: usize, pid: i32) -> bool {
-        self.record.children[place].compare_exchange(pid, 0, Relaxed, Relaxed).is_ok()
+        self.children[place].compare_exchange(pid, 0, Relaxed, Relaxed).is_ok()
     }
 
-    /// Stops counting the listed children that have been killed.
+    /// Stops counting the listed children that have been killed, up to the first that lives.
     pub fn forget_killed(self) {
-        for (place, child) in self.record.children.iter().enumerate() {
-            let pid = child.load(Relaxed);
-            if Pid::from_raw(pid).is_some_and(|pid| test_kill_process(pid) == Err(Errno::SRCH))
-                && self.unlist(place, pid)
-            {
+        for (place, child) in self.children.iter().enumerate() {
+            let Some(pid) = Pid::from_raw(child.load(Relaxed)) else { continue };
+            if test_kill_process(pid) != Err(Errno::SRCH) {
+                return;
+            }
+            if self.unlist(place, pid.as_raw_pid()) {
                 self.record.holders.fetch_sub(1, Relaxed);
             }
         }
+    }
+
+    /// Undoes [`add_child`](Self::add_child).
+    pub fn remove_child(self) {
+        self.record.holders.fetch_sub(1, Relaxed);
+        self.record.present.fetch_sub(1, Relaxed);
     }
 
     /// Promises that this process will not touch the record again.

@@ -45,12 +45,19 @@ pub fn register_handlers() {
 pub fn around(fork: impl FnOnce() -> i64) -> i64 {
     prepare();
     let pid = fork();
-    if pid == 0 {
-        in_child()
-    } else {
-        in_parent()
-    }
+    finish(match pid {
+        0 => Outcome::Child,
+        1.. => Outcome::Parent,
+        _ => Outcome::Failed,
+    });
     pid
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Outcome {
+    Parent,
+    Child,
+    Failed,
 }
 
 fn needs_record(state: &State) -> bool {
@@ -67,10 +74,10 @@ extern "C" fn prepare() {
     thread.forking.set(true);
     let mut registry = REGISTRY.lock();
     UNDER_WAY.store(true, Relaxed);
-    let (mut records, mut spares) = (0, 0);
+    let (mut sets, mut records, mut spares) = (0, 0, 0);
     for set in registry.sets.all() {
         let set = set.state.lock();
-        records += usize::from(set.needs_record());
+        sets += usize::from(set.needs_record());
         mem::forget(set);
     }
     for conn in registry.conns.all() {
@@ -79,7 +86,7 @@ extern "C" fn prepare() {
         spares += usize::from(needs_record(&state) && state.end.phase() == Phase::Counting);
         mem::forget(state);
     }
-    let founder = if records > 0 { Founder::new(&mut registry, records, spares) } else { None };
+    let founder = if sets + records > 0 { Founder::new(&mut registry, sets + records, sets, spares) } else { None };
     enrol(&registry, founder);
     let mut counters = COUNTERS.lock();
     counters.before_fork();
@@ -122,15 +129,15 @@ fn enrol(registry: &Registry, mut founder: Option<Founder>) {
 }
 
 extern "C" fn in_parent() {
-    finish(false);
+    finish(Outcome::Parent);
 }
 
 extern "C" fn in_child() {
-    finish(true);
+    finish(Outcome::Child);
 }
 
-fn finish(child: bool) {
-    let thread = thread::current();
+fn finish(outcome: Outcome) {
+    let (thread, child) = (thread::current(), outcome == Outcome::Child);
     if !thread.forking.take() {
         return;
     }
@@ -151,8 +158,10 @@ fn finish(child: bool) {
     for set in registry.sets.all() {
         // SAFETY: `prepare` took the lock.
         let mut set = unsafe { set.state.resume() };
-        if child {
-            set.forked();
+        match outcome {
+            Outcome::Child => set.forked(),
+            Outcome::Failed => set.fork_failed(),
+            Outcome::Parent => {}
         }
     }
     UNDER_WAY.store(false, Relaxed);

@@ -40,7 +40,7 @@ pub fn before_exec() -> Result<()> {
     all(Reason::Escaped, survives_exec).map(|()| fork::depart(false))
 }
 
-/// Call this before `vfork` or a spawn. The child sees to its sockets, but cannot to an epoll set.
+/// Call this before `vfork` or a spawn. The child sees to its sockets. It may have closed those of an epoll set by then.
 pub fn before_vfork() -> Result<()> {
     all(Reason::Escaped, |fd| matches!(table::get(fd), Entry::Set(_)) && survives_exec(fd))?;
     thread::current().vforked.set(process::is_active());
@@ -58,7 +58,8 @@ pub fn several(numbers: impl Iterator<Item = RawFd> + Clone, reason: Reason) -> 
 
 fn finish(fd: RawFd, deadline: Nanos) -> Result<()> {
     match table::get(fd) {
-        Entry::Set(set) if !thread::current().is_vfork_child() => set.expose(),
+        Entry::Set(set) if thread::current().is_vfork_child() => set.expose_in_vfork_child(fd),
+        Entry::Set(set) => set.expose(),
         _ => with_socket(fd, |held| held.stream().finish_hand_back(deadline).and_then(|()| held.catch_up()))
             .unwrap_or(Ok(())),
     }

@@ -15,7 +15,10 @@ const PACE: Nanos = 500 * MICRO;
 const SHARE: u64 = 3;
 /// This many can start at once after a quiet time.
 const BURST: u64 = 16;
+/// From this many dear attempts in a row on, each is charged all the time that it took.
+const TREND: u64 = 4;
 
+static DEAR: AtomicU64 = AtomicU64::new(0);
 static MAPPED: AtomicU64 = AtomicU64::new(0);
 static BUSY_UNTIL: AtomicU64 = AtomicU64::new(0);
 
@@ -43,9 +46,11 @@ pub(crate) fn paced<T>(attempt: impl FnOnce() -> T) -> Option<T> {
     BUSY_UNTIL.fetch_update(Relaxed, Relaxed, later).ok()?;
     let start = clock::thread_time();
     let outcome = attempt();
-    // A cheap attempt is not charged for having been preempted, which would hold ordinary promotions up.
     let used = clock::thread_time().saturating_sub(start);
-    let cost = if used > PACE { clock::now().saturating_sub(now) } else { used };
+    let dear_in_a_row = if used > PACE { DEAR.load(Relaxed) + 1 } else { 0 };
+    DEAR.store(dear_in_a_row.min(TREND), Relaxed);
+    // One attempt that met cold pages or was preempted must not hold ordinary promotions up.
+    let cost = if dear_in_a_row >= TREND { clock::now().saturating_sub(now) } else { used.min(PACE) };
     BUSY_UNTIL.fetch_add((SHARE * cost).saturating_sub(PACE), Relaxed);
     Some(outcome)
 }
@@ -55,12 +60,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_dear_attempt_holds_the_next_one_back_for_longer_than_it_took() {
-        let (start, cost) = (clock::now(), 2 * BURST * PACE);
+    fn dear_attempts_hold_the_next_back_for_longer_than_they_took() {
+        let cost = 2 * BURST * PACE;
         let work = || {
             let from = clock::thread_time();
             while clock::thread_time() - from < cost {}
         };
+        (1..TREND).for_each(|_| paced(work).unwrap());
+        let start = clock::now();
         paced(work).unwrap();
         while paced(|| ()).is_none() {}
         assert!(clock::now() - start >= SHARE * cost - BURST * PACE);

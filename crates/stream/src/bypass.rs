@@ -11,7 +11,7 @@
 
 use tollfree_observe::Reason;
 
-use crate::end::Stream;
+use crate::end::{Direction, Stream};
 use crate::header::Party;
 use crate::lane::{Next, Route};
 use crate::link::View;
@@ -72,11 +72,18 @@ impl Stream<'_> {
         self.reset_if(self.end.rx.is_open() && queued > expected);
     }
 
-    /// Call this before closing the socket or shutting its writing side down.
-    pub(crate) fn declare_count_final(&mut self, view: View) {
-        let exact = !self.end.leaving && self.end.in_kernel[crate::Direction::Out as usize] == 0;
-        if exact && !self.end.tcp && self.end.tx.has_opened() {
+    /// Call this before shutting the writing side down, or closing a socket that no other process can write to.
+    pub fn declare_count_final(&mut self) {
+        let exact = !self.end.leaving && self.end.in_kernel[Direction::Out as usize] == 0;
+        if let Some(view) = self.view().filter(|_| exact && !self.end.tcp && self.end.tx.has_opened()) {
             view.declare(Party::FINAL);
+        }
+    }
+
+    /// Call this before a write that may race with that, and before writes cease to be counted.
+    pub(crate) fn withdraw_final_count(&self) {
+        if let Some(view) = self.view().filter(|view| view.declared(Party::FINAL)) {
+            view.withdraw(Party::FINAL);
         }
     }
 

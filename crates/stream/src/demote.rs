@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use rustix::io::Errno;
-use rustix::net::sockopt::{set_socket_linger, socket_error};
+use rustix::net::sockopt::set_socket_linger;
 use rustix::net::{RecvFlags, Shutdown, connect_unspec, recv, shutdown};
 use tollfree_mem::clock;
 use tollfree_observe::Reason;
 
 use crate::end::Stream;
+use crate::events::ERR;
 use crate::header::Party;
 use crate::lane::Next;
 use crate::link::View;
@@ -83,7 +84,7 @@ impl Stream<'_> {
             // Whether a peer's death reset the connection depends on which came first.
             self.check_on_peer(clock::now());
             self.check_outgoing(view);
-            self.declare_count_final(view);
+            self.declare_count_final();
             view.declare(Party::SHUT);
             self.end.tx.seal(view.outgoing());
         }
@@ -100,9 +101,6 @@ impl Stream<'_> {
 
     /// Call this before the last holder's last `close`.
     pub fn prepare_to_close(&mut self) {
-        if let Some(view) = self.view() {
-            self.declare_count_final(view);
-        }
         self.leave(Reason::Closing);
         let Some(view) = self.view() else { return };
         self.serve_recall(view);
@@ -138,13 +136,13 @@ impl Stream<'_> {
         self.end.recalling = false;
         self.leave(reason);
         self.explain(Some(reason));
-        if self.end.tcp {
-            // This sends a real RST, which also reaches a holder that no longer looks at the flags.
-            let _ = connect_unspec(self.socket());
-        }
+        // On TCP this sends a real RST and leaves a real error, which also reach holders that do not look at the flags.
+        let disconnected = self.end.tcp && connect_unspec(self.socket()).is_ok();
         self.reset(Errno::CONNRESET);
-        // The error is emulated from here on.
-        let _ = socket_error(self.socket());
+        if disconnected && sys::poll([(self.holder.socket, 0)], 0)[0] & ERR != 0 {
+            self.end.error = None;
+            return;
+        }
         // What the kernel holds may follow a gap. After the shutdown no more can arrive.
         while recv(self.socket(), &mut [0; 1024], RecvFlags::DONTWAIT).is_ok_and(|(count, _)| count > 0) {}
     }

@@ -307,6 +307,9 @@ impl<'a> Stream<'a> {
     }
 
     pub(crate) fn advance(&mut self, event: Event) {
+        if matches!(event, Event::Drained | Event::Relay) {
+            self.withdraw_final_count();
+        }
         self.end.phase = self.end.phase.after(event);
         self.holder.news = true;
     }

@@ -38,9 +38,7 @@ impl Stream<'_> {
     pub(crate) fn close_ring(&mut self, view: View) {
         self.check_outgoing(view);
         self.end.tx.close(view.outgoing());
-        if view.declared(Party::FINAL) {
-            view.withdraw(Party::FINAL);
-        }
+        self.withdraw_final_count();
     }
 
     /// Notes that it is back, and how many bytes it moved.

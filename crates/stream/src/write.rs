@@ -20,7 +20,8 @@ use crate::end::{Direction, Stream};
 use crate::events::OUT;
 use crate::lane::Route;
 use crate::link::View;
-use crate::sys;
+use crate::phase::Phase;
+use crate::{relay, sys};
 
 /// A longer write is published in pieces, so that the reader copies one while the writer copies the next. A shorter
 /// one is never split, so concurrent writers interleave no more finely than they do in the kernel.
@@ -152,6 +153,16 @@ impl Stream<'_> {
     pub fn end_waiting_for_room(&mut self, rewarded: bool) {
         self.want_room(false);
         if rewarded { self.end.patience.succeeded() } else { self.end.patience.failed(1) }
+    }
+
+    /// The answer to `SIOCOUTQ`, given the kernel's.
+    pub fn send_queue(&mut self, kernel: usize) -> usize {
+        match self.phase() {
+            // TCP counts what is not acknowledged, and a ring's bytes have all arrived.
+            _ if self.end.tcp => kernel,
+            Phase::Relayed if kernel <= relay::GUARD_MEMORY => 0,
+            _ => kernel + self.unconsumed(),
+        }
     }
 
     /// The bytes in the outgoing ring that the peer has not read.

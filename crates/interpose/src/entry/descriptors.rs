@@ -13,10 +13,13 @@ use crate::{cancellation, hand_back, process, redirect, table, thread};
 
 entries! {
     #[patched]
-    fn close(fd: c_int) -> c_int, when known_or_disturb(fd) || redirect::is_possible() => {
-        cancellation::allow();
-        redirect::before_close();
-        thread::current().disturb();
+    fn close(fd: c_int) -> c_int, when thread::current().is_inside() || known_or_disturb(fd) || redirect::is_possible() => {
+        // In a section, this is the library dropping a descriptor of its own, where it must not be cancelled.
+        if !thread::current().is_inside() {
+            cancellation::allow();
+            redirect::before_close();
+            thread::current().disturb();
+        }
         finish_int(descriptors::close(fd))
     };
     #[patched]
@@ -95,8 +98,7 @@ unsafe fn answer(fd: c_int, request: c_ulong, value: *mut c_int, direct: impl Fn
     match request {
         _ if table::is_hidden(fd) => fail(Errno::BADF) as c_int,
         libc::FIONREAD => amended(|stream, queued| stream.unread(queued)),
-        // TCP counts what is not acknowledged, and a ring's bytes have all arrived.
-        libc::TIOCOUTQ => amended(|stream, queued| queued + if stream.is_tcp() { 0 } else { stream.unconsumed() }),
+        libc::TIOCOUTQ => amended(|stream, queued| stream.send_queue(queued)),
         SIOCATMARK => amended(|stream, at_mark| if stream.has_unread_ring_bytes() { 0 } else { at_mark }),
         libc::FIONBIO => set_mode(fd, direct(), || value.read_unaligned() != 0),
         libc::FIOASYNC => after(hand_back::one(fd, Reason::Feature), direct),

@@ -4,7 +4,7 @@
 //! `posix_spawn`.
 
 use std::ffi::{c_char, c_int, c_ulong, c_void};
-use std::mem::transmute;
+use std::mem::{MaybeUninit, transmute};
 use std::ptr::null_mut;
 
 use libc::{AT_EMPTY_PATH, AT_FDCWD, pid_t};
@@ -17,7 +17,7 @@ use tollfree_startup::program::Linkage;
 use super::{EntryPoint, Next, Reach, after, fail, finish_int};
 use crate::arch::{detour, vfork_between};
 use crate::hand_back::{before_exec, before_vfork};
-use crate::{cancellation, child, fork, hidden, process, sandbox};
+use crate::{cancellation, child, fork, hidden, process, sandbox, table};
 
 pub type Text = *const c_char;
 pub type Opaque = *mut c_void;
@@ -25,8 +25,10 @@ pub type Spawn = unsafe extern "C-unwind" fn(Opaque, Text, Opaque, Opaque, List,
 
 entries! {
     #[patched]
-    fn execve(path: Text, arguments: List, variables: List) -> c_int =>
-        exec(variables, || child::at(AT_FDCWD, path, 0), |list| real(path, arguments, list));
+    fn execve(path: Text, arguments: List, variables: List) -> c_int => match is_tried_in_vain(path) {
+        true => fail(Errno::NOENT) as c_int,
+        false => exec(variables, || child::at(AT_FDCWD, path, 0), |list| real(path, arguments, list)),
+    };
     #[patched]
     fn fexecve(fd: c_int, arguments: List, variables: List) -> c_int =>
         exec(variables, || child::at(fd, c"".as_ptr(), AT_EMPTY_PATH), |list| real(fd, arguments, list));
@@ -64,6 +66,14 @@ entries! {
 
 pub unsafe fn register_atfork(prepare: extern "C" fn(), parent: extern "C" fn(), child: extern "C" fn()) {
     __register_atfork::real(prepare as Opaque, parent as Opaque, child as Opaque, null_mut());
+}
+
+/// Whether an `exec` would have sockets to look through, and then find no file. A search of `PATH` tries many such.
+unsafe fn is_tried_in_vain(path: Text) -> bool {
+    let mut status = MaybeUninit::<libc::stat>::uninit();
+    let arguments = [AT_FDCWD as usize, path as usize, status.as_mut_ptr() as usize, 0];
+    let has_sockets = table::has_been_used() && process::is_active() && !sandbox::is_confined();
+    has_sockets && syscall(libc::SYS_newfstatat, arguments) == Err(Errno::NOENT)
 }
 
 /// Gives the process a new image: `start` makes the call, with the environment that suits a program of this linkage.

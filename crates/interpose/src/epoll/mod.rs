@@ -76,7 +76,7 @@ pub struct State {
     exposed: bool,
     /// It came through `fork`, so its registrations are the parent's.
     inherited: bool,
-    /// It went through a `fork` that had no room for its record or its mirrors.
+    /// It must be exposed: a `fork` had no room for its record or its mirrors, or a `vfork` child has passed it on.
     unshareable: bool,
     kin: Option<Kin>,
     /// Tells it from every other set of this process and its relatives. It is set at its first `fork`.
@@ -207,14 +207,34 @@ impl Set {
         }
         // From here on, this process puts the program's registrations back as if they were its own.
         state.inherited = false;
-        let length = state.registrations.len();
         drop(state);
-        let conn_at = |fd: RawFd| self.state.lock().registrations.get(fd as usize).and_then(|found| found.conn);
-        let members =
-            (0..length as RawFd).filter(|&fd| conn_at(fd).is_some_and(|conn| table::get(fd) == Entry::Conn(conn)));
-        let outcome = hand_back::several(members.clone(), Reason::Nested);
-        members.filter_map(conn_at).for_each(conn::settle);
+        let outcome = hand_back::several(self.members().map(|(fd, _)| fd), Reason::Nested);
+        self.members().for_each(|(_, conn)| conn::settle(conn));
         outcome
+    }
+
+    /// Exposes as much of it as a `vfork` child can reach, under its own `number` for the set. Its parent does the rest at
+    /// its next call on the set.
+    #[cold]
+    pub fn expose_in_vfork_child(&'static self, number: RawFd) -> Result<()> {
+        self.state.lock().unshareable = true;
+        let outcome = hand_back::several(self.members().map(|(fd, _)| fd), Reason::Nested);
+        for (fd, conn) in self.members() {
+            let mut state = self.state.lock();
+            if state.member(fd, conn).is_some() {
+                state.with_connection(conn.lock(), |state, held| state.restore_in_vfork_child(self, number, fd, held));
+            }
+        }
+        outcome
+    }
+
+    /// Its connections, with their numbers. The set must be unlocked at each step.
+    fn members(&self) -> impl Iterator<Item = (RawFd, &'static Conn)> + Clone {
+        let length = self.state.lock().registrations.len() as RawFd;
+        (0..length).filter_map(|fd| {
+            let conn = self.state.lock().registrations.get(fd as usize)?.conn?;
+            (table::get(fd) == Entry::Conn(conn)).then_some((fd, conn))
+        })
     }
 }
 
@@ -291,6 +311,11 @@ impl State {
                 self.with_connection(conn.lock(), |state, held| state.start_mirroring(fd, held));
             }
         }
+    }
+
+    /// Stops counting the child of a `fork` that has failed.
+    pub fn fork_failed(&mut self) {
+        self.kin.inspect(|kin| kin.remove_child());
     }
 
     pub fn forked(&mut self) {

@@ -46,6 +46,8 @@ struct Seat {
     set: &'static Set,
     fd: RawFd,
     managed: bool,
+    /// It was made by the parent of this process.
+    inherited: bool,
 }
 
 /// The registrations of one connection. One with more than fit here stays in the kernel.
@@ -73,6 +75,15 @@ impl Seats {
 
     pub fn any_managed(&self) -> bool {
         self.iter().any(|seat| seat.managed)
+    }
+
+    pub fn any_inherited(&self) -> bool {
+        self.iter().any(|seat| seat.inherited)
+    }
+
+    /// Call this in a forked child.
+    pub fn forked(&mut self) {
+        self.0.iter_mut().flatten().for_each(|seat| seat.inherited = true);
     }
 
     pub fn uses(&self, fd: RawFd) -> bool {
@@ -122,7 +133,11 @@ impl State {
             hot: self.registrations[fd as usize].hot,
             ..Registration::default()
         };
-        held.seats.0.iter_mut().find(|seat| seat.is_none()).map(|seat| seat.insert(Seat { set, fd, managed: false }));
+        held.seats
+            .0
+            .iter_mut()
+            .find(|seat| seat.is_none())
+            .map(|seat| seat.insert(Seat { set, fd, managed: false, inherited: false }));
         held.stream().count_kernel_watcher(1);
     }
 
@@ -223,6 +238,18 @@ impl State {
         true
     }
 
+    /// Does what [`align`](Self::align) would for a connection that has been handed back, in a `vfork` child. Its numbers
+    /// may no longer be its parent's, and `number` is its own for the set.
+    pub(super) fn restore_in_vfork_child(&mut self, set: &'static Set, number: RawFd, fd: RawFd, held: &mut Held) {
+        let phase = held.stream().phase();
+        if phase == Phase::Relayed || phase == Phase::Kernel && held.stream().is_socket(fd) {
+            let parents = std::mem::replace(&mut self.fd, number);
+            self.restore(fd, held);
+            self.remove(set, fd, held);
+            self.fd = parents;
+        }
+    }
+
     fn park(&mut self, set: &'static Set, fd: RawFd, held: &mut Held) {
         if !self.registrations[fd as usize].parked {
             held.holder.bell().map(|bell| self.call(EPOLL_CTL_DEL, bell, 0, 0));
@@ -236,7 +263,7 @@ impl State {
     /// Gives the kernel the program's own registration back, unless a relative has done so and may have changed it since.
     fn restore(&mut self, fd: RawFd, held: &mut Held) {
         let Some(Wanted { events, data, deleted, spent, replaced }) = self.wanted(fd, held) else { return };
-        if !replaced && !held.substituted {
+        if !replaced && held.stream().phase() != Phase::Relayed {
             return;
         }
         self.checked = 0;

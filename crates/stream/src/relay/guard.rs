@@ -20,6 +20,8 @@ use crate::sys;
 
 /// A buffer for this many bytes leaves a socket writable even with the smallest `SO_SNDBUF`.
 const SHORT: usize = 256;
+/// The most memory that the kernel counts for such a buffer.
+pub(crate) const GUARD_MEMORY: usize = 1280;
 /// The control data of a message that brings credentials and no descriptors.
 pub(super) const CREDENTIALS: usize = (size_of::<libc::cmsghdr>() + size_of::<libc::ucred>()).next_multiple_of(8);
 

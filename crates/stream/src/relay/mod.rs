@@ -36,6 +36,7 @@ use tollfree_mem::arch::syscall;
 use tollfree_mem::clock::{self, Nanos, SECOND};
 use tollfree_observe::Reason;
 
+pub(crate) use self::guard::GUARD_MEMORY;
 use crate::end::Stream;
 use crate::events::IN;
 use crate::header::Party;
