@@ -19,9 +19,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
-use crate::current::{may_switch, running};
+use crate::current::{had_time, may_switch, running};
 use crate::fiber::FiberId;
 use crate::{Interrupt, deadline, interrupted, scheduler, yield_now};
 
@@ -31,6 +32,8 @@ const SLICE: Duration = Duration::from_micros(200);
 const MAX_STRIDE: u32 = 16;
 /// How many items an interrupted caller can always take from each queue.
 const MIN_ALLOWANCE: usize = 8;
+/// How many writes each file still takes from an interrupted caller. A buffer needs one, and a stack of encoders a few.
+const LATE_WRITES: usize = 64;
 
 thread_local! {
     /// Calls of [`cooperate`] until the clock is next read. A client's fibers share it, so a switch has nothing to reset.
@@ -102,11 +105,30 @@ pub fn admit<Q>(queue: &Q, backlog: impl FnOnce() -> usize) -> Result<(), Interr
 #[inline(never)]
 fn admit_disturbed(queue: usize, backlog: impl FnOnce() -> usize) -> Result<(), Interrupt> {
     let (state, deadline) = (interrupted(), deadline());
-    let spend = |allowances: &RefCell<Allowances>| allowances.borrow_mut().spend(state, deadline, queue, backlog);
+    with_allowances(|allowances| allowances.spend(state, deadline, queue, backlog)).unwrap_or(Ok(()))
+}
+
+/// Says whether an interrupted caller may write to the file with this descriptor all the same.
+///
+/// Such a write may be a destructor's, which cannot report a failure. The allowance is bounded, so a loop of writes still
+/// ends. A deadline that had passed when it was set asks for no write at all, and gets none.
+pub fn admit_late_write(fd: RawFd) -> bool {
+    let (state, deadline) = (interrupted(), deadline());
+    // No queue has its address in the kernel's half of the address space.
+    let spend = |allowances: &mut Allowances| {
+        let met = allowances.met.take();
+        let outcome = allowances.spend(state, deadline, !(fd as usize), || LATE_WRITES);
+        allowances.met = met;
+        outcome.is_ok()
+    };
+    (state != Err(Interrupt::Deadline) || had_time()) && with_allowances(spend).unwrap_or(true)
+}
+
+/// `None` on a thread that is ending, and has lost its record.
+fn with_allowances<T>(f: impl FnOnce(&mut Allowances) -> T) -> Option<T> {
     match running() {
-        Some(fiber) => spend(&fiber.allowances),
-        // A thread that is ending has lost its record, and is let through.
-        None => THREAD_ALLOWANCES.try_with(spend).unwrap_or(Ok(())),
+        Some(fiber) => Some(f(&mut fiber.allowances.borrow_mut())),
+        None => THREAD_ALLOWANCES.try_with(|allowances| f(&mut allowances.borrow_mut())).ok(),
     }
 }
 

@@ -11,11 +11,14 @@ use rustix::io::Errno;
 use tollfree_mem::arch::stack_pointer;
 
 use crate::fiber::{Fiber, FiberId, State};
+use crate::nest::Nest;
 use crate::scheduler;
+use crate::unwinding::{blocks_until, holds_client, is_unwinding, switch_while_panicking};
 
 thread_local! {
     static RUNNING: Cell<*const Fiber> = const { Cell::new(ptr::null()) };
     static THREAD_DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
+    static THREAD_HAD_TIME: Cell<bool> = const { Cell::new(false) };
 }
 
 /// The running fiber. The reference must not be kept beyond the calling function.
@@ -82,17 +85,10 @@ pub fn set_delivered(value: i32) {
 
 /// Whether the caller is a fiber that should let its siblings run while it waits.
 ///
-/// One that is unwinding should not. The standard library counts panics by thread, so its siblings would seem to be
-/// panicking too, and would poison any mutex that they unlocked.
+/// One that is unwinding should not, [at first](crate::blocks_until).
 #[inline(always)]
 pub fn may_switch() -> bool {
-    running().is_some_and(|fiber| !(thread::panicking() && is_unwinding(fiber)))
-}
-
-/// Whether the thread's panic is this fiber's.
-#[cold]
-fn is_unwinding(fiber: &Fiber) -> bool {
-    fiber.unwinding.get() || scheduler::with(|own| own.parked_unwinding.get()) == Some(0)
+    running().is_some() && !(thread::panicking() && holds_client())
 }
 
 /// Stops until woken, until `until`, or for no reason.
@@ -106,7 +102,7 @@ pub fn park(until: Option<Instant>) {
         scheduler::with(|own| own.timers.borrow_mut().arm(fiber, at));
     }
     fiber.state.set(State::Parked);
-    if thread::panicking() { switch_while_panicking(fiber) } else { switch(fiber) }
+    if thread::panicking() { switch_while_panicking(fiber, switch) } else { switch(fiber) }
 }
 
 #[cold]
@@ -115,19 +111,6 @@ fn park_thread(until: Option<Instant>) {
         Some(at) => thread::park_timeout(at.saturating_duration_since(Instant::now())),
         None => thread::park(),
     }
-}
-
-#[cold]
-fn switch_while_panicking(fiber: &Fiber) {
-    fiber.unwinding.set(is_unwinding(fiber));
-    let share = usize::from(fiber.unwinding.get());
-    scheduler::with(|own| {
-        own.parked_unwinding.set(own.parked_unwinding.get() + share);
-        switch(fiber);
-        own.parked_unwinding.set(own.parked_unwinding.get() - share);
-        // With no other panic about, `is_unwinding` needs no help, and cannot be misled once this one is caught.
-        fiber.unwinding.set(fiber.unwinding.get() && own.parked_unwinding.get() > 0);
-    });
 }
 
 #[inline(always)]
@@ -141,7 +124,8 @@ fn switch(fiber: &Fiber) {
 #[inline(always)]
 pub fn yield_now() {
     match running() {
-        Some(fiber) if may_switch() => switch(fiber),
+        Some(fiber) if !thread::panicking() => switch(fiber),
+        Some(fiber) if !holds_client() => switch_while_panicking(fiber, switch),
         _ => thread::yield_now(),
     }
 }
@@ -152,10 +136,11 @@ pub fn wake(id: FiberId) {
     scheduler::with(|own| own.wake(id));
 }
 
-/// The sets of libc's calls that are to park the caller, as bits.
+/// The sets of libc's calls that are to park the caller, as bits. A panic's report is written under locks, so an
+/// unwinding fiber has none.
 #[inline]
 pub fn redirected() -> u32 {
-    running().filter(|_| may_switch()).map_or(0, |fiber| fiber.redirected.get().into())
+    running().filter(|fiber| !is_unwinding(fiber)).map_or(0, |fiber| fiber.redirected.get().into())
 }
 
 /// Sets what [`redirected`] says of the calling fiber, and returns what it was.
@@ -213,6 +198,15 @@ fn set_deadline(at: Option<Instant>) {
     running().map_or_else(|| THREAD_DEADLINE.set(at), |fiber| fiber.set_deadline(at));
 }
 
+/// Whether the caller's deadline was still ahead when it was set.
+pub(crate) fn had_time() -> bool {
+    running().map_or_else(|| THREAD_HAD_TIME.get(), |fiber| fiber.had_time.get())
+}
+
+fn set_had_time(had_time: bool) {
+    running().map_or_else(|| THREAD_HAD_TIME.set(had_time), |fiber| fiber.had_time.set(had_time));
+}
+
 /// The earlier of two limits, where `None` is no limit.
 #[inline(always)]
 pub fn earlier(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {
@@ -233,26 +227,59 @@ pub fn with_deadline<T>(at: Instant, f: impl FnOnce() -> T) -> T {
 
 /// Runs `f` with this deadline or none, in place of those around the caller.
 pub(crate) fn with_only_deadline<T>(at: Option<Instant>, f: impl FnOnce() -> T) -> T {
-    struct Restore(Option<Instant>);
+    struct Restore(Option<Instant>, bool);
     impl Drop for Restore {
         fn drop(&mut self) {
             set_deadline(self.0);
+            set_had_time(self.1);
         }
     }
-    let _outer = Restore(deadline());
-    set_deadline(at);
+    let outer = Restore(deadline(), had_time());
+    if at != outer.0 {
+        set_deadline(at);
+        set_had_time(at.is_some_and(|at| Instant::now() < at));
+    }
     f()
 }
 
-/// Runs `f` out of reach of the caller's deadline, and of a cancellation that has already come. Both hold again after.
-pub fn undisturbed<T>(f: impl FnOnce() -> T) -> T {
-    struct Restore(bool);
-    impl Drop for Restore {
+/// Runs `f` so that a sibling can end its waits with [`expire`].
+#[inline]
+pub fn expirable<T>(f: impl FnOnce() -> T) -> T {
+    with_only_deadline(deadline(), f)
+}
+
+/// Gives a sibling that is inside [`expirable`] a deadline of now, which lasts until it leaves that.
+pub fn expire(id: FiberId) {
+    scheduler::with(|own| {
+        let fiber = own.fiber(id);
+        fiber.set_deadline(Some(Instant::now()));
+        fiber.had_time.set(false);
+        own.wake(id);
+    });
+}
+
+/// Runs `f` out of reach of the caller's cancellation and deadline, to clean up. Both hold again afterwards.
+///
+/// A cancellation that comes meanwhile waits too, and does not reach the scopes that `f` opens. Nothing outside can end
+/// a wait inside, so give `f` a [deadline](with_deadline) of its own if it waits for a peer.
+///
+/// ```
+/// # use tollfree_fiber as tollfree;
+/// use std::time::{Duration, Instant};
+///
+/// tollfree::with_deadline(Instant::now(), || {
+///     assert!(tollfree::shielded(|| tollfree::sleep(Duration::from_millis(1))).is_ok());
+///     assert!(tollfree::sleep(Duration::from_millis(1)).is_err());
+/// });
+/// ```
+pub fn shielded<T>(f: impl FnOnce() -> T) -> T {
+    struct Close(Option<std::rc::Rc<Nest>>);
+    impl Drop for Close {
         fn drop(&mut self) {
-            running().inspect(|fiber| fiber.cancelled.set(fiber.cancelled.get() | self.0));
+            self.0.as_deref().map(Nest::close);
         }
     }
-    let _outer = Restore(running().is_some_and(|fiber| fiber.cancelled.replace(false)));
+    let _shield = Close(Nest::open_shield());
     with_only_deadline(None, f)
 }
 
@@ -269,7 +296,7 @@ pub fn sleep(time: Duration) -> io::Result<()> {
         if may_switch() {
             park(until)
         } else {
-            park_thread(until)
+            park_thread(earlier(until, blocks_until()))
         }
         if until == end && end.is_some_and(|end| end <= Instant::now()) {
             return Ok(());

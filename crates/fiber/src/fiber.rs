@@ -10,6 +10,7 @@ use std::time::Instant;
 use crate::budget::Allowances;
 use crate::nest::Nest;
 use crate::stack::Stack;
+use crate::unwinding::Hold;
 
 pub type Coroutine = corosensei::Coroutine<(), (), (), Stack>;
 pub type Yielder = corosensei::Yielder<(), ()>;
@@ -70,6 +71,9 @@ pub struct Fiber {
     /// Present unless the record is free. Only the scheduler touches it, and not while the fiber runs.
     pub coroutine: UnsafeCell<MaybeUninit<Coroutine>>,
     deadline: Cell<Option<Instant>>,
+    /// Its deadline was still ahead when it was set.
+    pub had_time: Cell<bool>,
+    pub hold: Cell<Option<Hold>>,
     wake_at: Cell<Option<Instant>>,
     /// The time of its entry among the timers.
     pub timer: Cell<Option<Instant>>,
@@ -96,6 +100,8 @@ impl Fiber {
             yielder: Cell::new(ptr::null()),
             coroutine: UnsafeCell::new(MaybeUninit::uninit()),
             deadline: Cell::new(None),
+            had_time: Cell::new(false),
+            hold: Cell::new(None),
             wake_at: Cell::new(None),
             timer: Cell::new(None),
             identity: Cell::new(None),

@@ -48,8 +48,10 @@ impl Inbox {
 }
 
 /// Ends a [`park`](crate::park), from any thread.
-pub(crate) enum Waker {
+pub enum Waker {
+    /// A fiber of the scheduler that has this inbox.
     Fiber(Arc<Inbox>, FiberId),
+    /// A plain thread.
     Thread(Thread),
 }
 
@@ -60,6 +62,7 @@ impl Waker {
         on_fiber.unwrap_or_else(|| Self::Thread(thread::current()))
     }
 
+    /// Ends its present park, or does nothing.
     pub fn wake(self) {
         match self {
             Self::Thread(thread) => thread.unpark(),

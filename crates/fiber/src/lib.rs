@@ -35,22 +35,25 @@ mod stack;
 pub mod sync;
 mod timers;
 mod tracer;
+mod unwinding;
 
-pub use budget::{admit, cooperate};
+pub use budget::{admit, admit_late_write, cooperate};
 pub use crew::{Crew, Member};
 pub use current::{
-    Interrupt, current_id, deadline, delivered, earlier, interrupted, may_switch, on_fiber, park, redirected,
-    replace_redirected, set_delivered, sleep, stack_limit, undisturbed, wake, with_deadline, yield_now,
+    Interrupt, current_id, deadline, delivered, earlier, expirable, expire, interrupted, may_switch, on_fiber, park,
+    redirected, replace_redirected, set_delivered, shielded, sleep, stack_limit, wake, with_deadline, yield_now,
 };
 pub use failures::Abandoned;
 pub use fiber::FiberId;
-pub use inbox::Inbox;
+pub use inbox::{Inbox, Waker};
 pub use join::{JoinHandle, await_end, id_of, spawn, spawn_helper, spawn_unchecked};
+pub use overflow::name_stack_setting;
 pub use parallel::{Chunks, parallel_for};
 pub use schedule::{MOST_SHARES, Policy, Schedule, Setting, policy_for};
 pub use scheduler::{Scheduler, Turn, has_scheduler};
 pub use scope::{Scope, scope};
 pub use sequential::sequentially;
+pub use unwinding::blocks_until;
 
 /// Takes one of the runtime's short locks. None is held across a switch, and every change under one is whole before
 /// anything can panic.

@@ -3,6 +3,9 @@
 //! Each fiber has a chain of the scopes that it has open, from the innermost out, and each scope lists its fibers.
 //! Cancelling a fiber cancels everything below it, for good. A scope that fails also interrupts its owner, but only until
 //! the owner leaves it: so each scope remembers whether its owner is cancelled outside.
+//!
+//! A shield is a link in that chain with no fibers. A cancellation from outside it stops there, and is remembered in the
+//! same way, until the owner leaves the shield.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -23,6 +26,7 @@ pub struct Nest {
     stopped: Cell<bool>,
     /// The owner waits for them.
     closing: Cell<bool>,
+    is_shield: bool,
 }
 
 /// Makes the present call or wait of one of this thread's fibers fail, and every later one.
@@ -42,13 +46,19 @@ fn interrupt(id: FiberId, limit: Option<&Nest>) -> Vec<FiberId> {
     let mut below = Vec::new();
     scheduler::with(|own| {
         let fiber = own.fiber(id);
-        if !fiber.cancelled.replace(true) {
+        let innermost = fiber.nest.borrow();
+        let is_limit = |nest: &Nest| limit.is_some_and(|limit| ptr::eq(limit, nest));
+        let within = outwards(innermost.as_deref()).take_while(|nest| !is_limit(nest));
+        let shield = within.filter(|nest| nest.is_shield).last();
+        if !shield.map_or(&fiber.cancelled, |shield| &shield.cancelled_outside).replace(true) {
             fiber.allowances.replace(Allowances::new());
         }
-        own.wake(id);
-        for nest in std::iter::successors(fiber.nest.borrow().as_deref(), |nest| nest.outer.as_deref()) {
+        if shield.is_none() {
+            own.wake(id);
+        }
+        for nest in outwards(shield.or(innermost.as_deref())) {
             below.append(&mut nest.stop());
-            if limit.is_some_and(|limit| ptr::eq(limit, nest)) {
+            if is_limit(nest) {
                 break;
             }
             nest.cancelled_outside.set(true);
@@ -57,9 +67,22 @@ fn interrupt(id: FiberId, limit: Option<&Nest>) -> Vec<FiberId> {
     below
 }
 
+fn outwards(first: Option<&Nest>) -> impl Iterator<Item = &Nest> {
+    std::iter::successors(first, |nest| nest.outer.as_deref())
+}
+
 impl Nest {
     /// Opens one on the calling fiber, which must [close](Self::close) it before any that it opened earlier.
     pub fn open() -> Option<Rc<Self>> {
+        Self::link(false)
+    }
+
+    /// Opens a shield, in the same way. The caller is not cancelled inside it.
+    pub fn open_shield() -> Option<Rc<Self>> {
+        Self::link(true).inspect(|_| _ = current::running().map(|fiber| fiber.cancelled.set(false)))
+    }
+
+    fn link(is_shield: bool) -> Option<Rc<Self>> {
         let fiber = current::running()?;
         let nest = Rc::new(Self {
             owner: fiber.id,
@@ -68,6 +91,7 @@ impl Nest {
             fibers: RefCell::default(),
             stopped: fiber.cancelled.clone(),
             closing: Cell::new(false),
+            is_shield,
         });
         fiber.nest.replace(Some(nest.clone()));
         Some(nest)

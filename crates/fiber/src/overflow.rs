@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)] // A signal handler.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::io::{self, Cursor, Write};
 use std::sync::{Once, OnceLock};
@@ -13,6 +14,15 @@ use crate::fiber::Identity;
 const SIGNAL_STACK: usize = 64 << 10;
 
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
+
+thread_local! {
+    static STACK_SETTING: Cell<&'static str> = const { Cell::new("Group::stack_size") };
+}
+
+/// Says what the report of an overflow on this thread tells the reader to raise, for a language other than Rust.
+pub fn name_stack_setting(name: &'static str) {
+    STACK_SETTING.set(name);
+}
 
 /// Where the handler runs on this thread, since the fiber's own stack is full.
 pub struct SignalStack {
@@ -89,7 +99,8 @@ fn report(Identity { serial, spawned_at, .. }: Identity) {
     let _ = writeln!(
         line,
         "tollfree: fiber {serial} of client '{name}', spawned at {spawned_at}, has overflowed its stack; \
-         raise Group::stack_size"
+         raise {}",
+        STACK_SETTING.get()
     );
     let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..line.position() as usize]);
 }

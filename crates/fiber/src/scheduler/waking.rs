@@ -32,6 +32,13 @@ impl Scheduler {
         }
     }
 
+    /// The living fibers whose [`delivered`](crate::delivered) value is this.
+    pub fn holding(&self, value: i32) -> Vec<FiberId> {
+        let chunks = self.fibers.borrow();
+        let living = chunks.iter().flat_map(|chunk| chunk.iter()).filter(|fiber| fiber.state.get() != State::Free);
+        living.filter(|fiber| fiber.delivered.get() == value).map(|fiber| fiber.id).collect()
+    }
+
     #[inline(always)]
     pub(super) fn make_ready(&self, fiber: &Fiber) {
         fiber.state.set(State::Ready);

@@ -1,0 +1,68 @@
+//! Switching while a fiber unwinds.
+//!
+//! The standard library counts panics by thread. So the siblings of an unwinding fiber would seem to be panicking too,
+//! and would poison any mutex that they unlocked. An unwinding fiber therefore keeps the client, and its waits block the
+//! thread. But its destructor may be waiting for a sibling, so after [`MAX_HOLD`] it switches like any other.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::current::running;
+use crate::fiber::Fiber;
+use crate::scheduler;
+
+/// How long an unwinding fiber keeps its client, counted from its first wait.
+const MAX_HOLD: Duration = Duration::from_millis(500);
+
+/// One panic's hold on the client.
+#[derive(Clone, Copy)]
+pub struct Hold {
+    until: Instant,
+    /// The scheduler's count of turns when the fiber was last seen unwinding. Another count means another panic.
+    turn: usize,
+}
+
+/// Whether `fiber`, which is running, is unwinding.
+#[inline(always)]
+pub fn is_unwinding(fiber: &Fiber) -> bool {
+    thread::panicking() && owns_panic(fiber)
+}
+
+#[cold]
+fn owns_panic(fiber: &Fiber) -> bool {
+    fiber.unwinding.get() || scheduler::with(|own| own.parked_unwinding.get()) == Some(0)
+}
+
+/// When an unwinding caller starts to [switch](crate::may_switch) again. A wait that blocks the thread must end by then,
+/// and ask again. `None` for any other caller.
+#[cold]
+pub fn blocks_until() -> Option<Instant> {
+    let fiber = running().filter(|fiber| is_unwinding(fiber))?;
+    let turn = scheduler::with(|own| own.turns_given())?;
+    let hold = fiber.hold.get().filter(|hold| hold.turn == turn);
+    let hold = hold.unwrap_or_else(|| Hold { until: Instant::now() + MAX_HOLD, turn });
+    fiber.hold.set(Some(hold));
+    Some(hold.until)
+}
+
+/// Whether the caller is unwinding, and must not switch yet.
+#[cold]
+pub fn holds_client() -> bool {
+    blocks_until().is_some_and(|until| Instant::now() < until)
+}
+
+/// Calls `switch`, and keeps track of whose the thread's panic is.
+#[cold]
+pub fn switch_while_panicking(fiber: &Fiber, switch: fn(&Fiber)) {
+    fiber.unwinding.set(owns_panic(fiber));
+    let share = usize::from(fiber.unwinding.get());
+    scheduler::with(|own| {
+        let hold = fiber.hold.get().filter(|hold| share > 0 && hold.turn == own.turns_given());
+        own.parked_unwinding.set(own.parked_unwinding.get() + share);
+        switch(fiber);
+        own.parked_unwinding.set(own.parked_unwinding.get() - share);
+        fiber.hold.set(hold.map(|hold| Hold { turn: own.turns_given(), ..hold }));
+        // With no other panic about, `owns_panic` needs no help, and cannot be misled once this one is caught.
+        fiber.unwinding.set(fiber.unwinding.get() && own.parked_unwinding.get() > 0);
+    });
+}
