@@ -6,18 +6,31 @@
 #![allow(unsafe_code)] // Calls hold raw pointers.
 
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::BorrowedFd;
 use std::panic::{self, AssertUnwindSafe};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
 use tollfree_fiber as fiber;
 
-use crate::client::{Client, Own};
+use crate::client::Client;
 use crate::op::{self, Attempt, Op};
+use crate::pinning;
 use crate::pool::Set;
 use crate::ticket::{EXPIRED, should_stop};
+
+/// How often a redirected wait in an epoll set checks that no other thread has closed its descriptor. The set would not say.
+const CHECK_FOR_CLOSE: Duration = Duration::from_millis(500);
+
+/// Where a call may wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Waiting {
+    Anywhere,
+    /// Not in a ring, which would [hold the file](crate::pinning).
+    Unpinned,
+    /// The same, for a descriptor that the program may close meanwhile.
+    Redirected,
+}
 
 /// Makes a call, giving up with `EAGAIN` at `until`.
 ///
@@ -32,8 +45,7 @@ pub unsafe fn call(op: impl Fn() -> Op + Copy, until: Option<Instant>) -> io::Re
     fiber::interrupted()?;
     let client = Client::current();
     if let Some(client) = client {
-        client.tally.call();
-        client.scheduler.tracer.call(|| op().name());
+        client.count_call(|| op().name());
         if let Some(ring) = client.ring_for(op().set()) {
             // SAFETY: the caller's promise.
             match unsafe { ring.call(op, until) } {
@@ -44,30 +56,61 @@ pub unsafe fn call(op: impl Fn() -> Op + Copy, until: Option<Instant>) -> io::Re
         }
     }
     // SAFETY: the caller's promise.
-    unsafe { by_attempts(client, op(), until) }.map_err(to_error)
+    unsafe { by_attempts(op(), Waiting::Anywhere, until) }.map_err(to_error)
+}
+
+/// Like [`call`], with the same contract, for a call that must not wait in a ring.
+pub unsafe fn call_unpinned(op: Op, waiting: Waiting, until: Option<Instant>) -> io::Result<usize> {
+    fiber::interrupted()?;
+    Client::current().inspect(|client| client.count_call(|| op.name()));
+    // SAFETY: the caller's promise.
+    unsafe { by_attempts(op, waiting, until) }.map_err(to_error)
+}
+
+/// Like [`call`], with the same contract, for a call on `file`, which may have a lock.
+pub unsafe fn call_lockable(op: Op, file: BorrowedFd<'_>) -> io::Result<usize> {
+    fiber::interrupted()?;
+    // SAFETY: the caller's promise.
+    unsafe {
+        // A worker's call on a stream waits for readiness in the client's ring.
+        let may_reach_ring = |client: &&Client| client.ring_for(op.readiness().map_or(op.set(), |_| None)).is_some();
+        let Some(client) = Client::current().filter(may_reach_ring) else {
+            return call(|| op, None);
+        };
+        // That costs less than asking about the lock.
+        if client.keeps(Set::File)
+            && let Some(count) = op.read_cached()
+        {
+            client.count_call(|| op.name());
+            client.tally.crossing();
+            fiber::yield_now();
+            return Ok(count);
+        }
+        if pinning::is_locked(file) { call_unpinned(op, Waiting::Unpinned, None) } else { call(|| op, None) }
+    }
 }
 
 #[cold]
-fn to_error(errno: Errno) -> io::Error {
+pub fn to_error(errno: Errno) -> io::Error {
     if errno == EXPIRED { Errno::AGAIN } else { errno }.into()
 }
 
 /// This and the functions below have the same contract as [`call`].
 #[inline(never)]
-unsafe fn by_attempts(client: Option<&Client>, op: Op, until: Option<Instant>) -> Result<usize> {
-    let limit = fiber::earlier(until, fiber::deadline());
+unsafe fn by_attempts(op: Op, waiting: Waiting, until: Option<Instant>) -> Result<usize> {
     let mut has_waited = false;
     loop {
+        let client = Client::current();
         // SAFETY: the caller's promise.
         let outcome = unsafe {
             match client {
-                Some(client) => attempt_on_fiber(client, op, until),
-                None => op.attempt(if limit.is_some() { Attempt::Immediate } else { Attempt::Blocking }),
+                Some(client) => attempt_on_fiber(client, op, waiting, until),
+                None => op.attempt(if thread_limit(until).is_some() { Attempt::Immediate } else { Attempt::Blocking }),
             }
         };
         match (outcome, op.readiness()) {
             (Err(Errno::INTR), _) => should_stop(until)?,
-            (Err(Errno::AGAIN), Some((fd, events))) => {
+            (Err(Errno::AGAIN), Some(_)) => {
                 // SAFETY: the caller's promise.
                 if has_waited && let Some(outcome) = unsafe { op.after_shutdown() } {
                     return outcome;
@@ -75,14 +118,26 @@ unsafe fn by_attempts(client: Option<&Client>, op: Op, until: Option<Instant>) -
                 has_waited = true;
                 should_stop(until)?;
                 // SAFETY: the caller's promise.
-                unsafe { wait_until_ready(client, fd, events, until) }?;
+                unsafe { wait_until_ready(client, op, waiting, until) }?;
             }
             (outcome, _) => return outcome,
         }
     }
 }
 
-unsafe fn attempt_on_fiber(client: &Client, op: Op, until: Option<Instant>) -> Result<usize> {
+/// When a wait that blocks the thread must end.
+fn thread_limit(until: Option<Instant>) -> Option<Instant> {
+    fiber::earlier(fiber::earlier(until, fiber::deadline()), fiber::blocks_until())
+}
+
+pub unsafe fn attempt_on_fiber(client: &Client, op: Op, waiting: Waiting, until: Option<Instant>) -> Result<usize> {
+    if waiting != Waiting::Anywhere
+        && op.set() == Some(Set::Net)
+        && let Some(ring) = client.ring_for(op.set())
+    {
+        // SAFETY: the caller's promise.
+        return unsafe { ring.try_once(op) };
+    }
     // SAFETY: the caller's promise.
     let attempt = move || unsafe { op.attempt(Attempt::Immediate) };
     client.tally.crossing();
@@ -102,21 +157,33 @@ unsafe fn attempt_on_fiber(client: &Client, op: Op, until: Option<Instant>) -> R
     outcome
 }
 
-/// May return early.
-unsafe fn wait_until_ready(
+/// Waits until `op` is worth another attempt. May return early.
+pub unsafe fn wait_until_ready(
     client: Option<&Client>,
-    fd: RawFd,
-    events: PollFlags,
+    op: Op,
+    waiting: Waiting,
     until: Option<Instant>,
 ) -> Result<()> {
+    let Some((fd, events)) = op.readiness() else { return Ok(()) };
+    let ring = client.and_then(|client| client.own.ring());
+    // With no descriptor left for a set, the ring has to do.
+    let epoll =
+        client.filter(|_| ring.is_none() || waiting != Waiting::Anywhere).and_then(|client| client.own.epoll().ok());
     // SAFETY: the caller's promise.
     let outcome = unsafe {
-        match client.map(|client| &client.own) {
-            Some(Own::Ring(ring)) => ring.call(|| Op::Poll { fd, events }, until),
-            Some(Own::Epoll(epoll)) => epoll.wait_until_ready(fd, events, until),
-            None => {
-                let limit = fiber::earlier(until, fiber::deadline());
-                op::poll(fd, events, limit.map(|limit| limit.saturating_duration_since(Instant::now())))
+        match (epoll, ring) {
+            (Some(epoll), _) => loop {
+                let check = (waiting == Waiting::Redirected).then(|| Instant::now() + CHECK_FOR_CLOSE);
+                match epoll.wait_until_ready(fd, events, matches!(op, Op::Accept { .. }), fiber::earlier(until, check))
+                {
+                    Err(EXPIRED) if should_stop(until).is_ok() && epoll.knows(fd) => {}
+                    Err(EXPIRED) => break should_stop(until).and(Err(Errno::BADF)),
+                    outcome => break outcome,
+                }
+            },
+            (None, Some(ring)) => ring.call(|| Op::Poll { fd, events }, until),
+            (None, None) => {
+                op::poll(fd, events, thread_limit(until).map(|limit| limit.saturating_duration_since(Instant::now())))
             }
         }
     };

@@ -13,11 +13,12 @@ use rustix::event::{EventfdFlags, eventfd};
 use tollfree_fiber::{self as fiber, Member, Scheduler, Turn};
 use tollfree_observe::trace::Kind;
 
+use crate::accept::AcceptQueues;
 use crate::counters::Tally;
-use crate::epoll::Epoll;
 use crate::group::{Layout, Shared};
 use crate::idle::Side;
 use crate::operator::Post;
+use crate::own::Own;
 use crate::polled::Polled;
 use crate::pool::Set;
 use crate::ring::{MAX_BATCH, Ring};
@@ -31,31 +32,6 @@ const MAX_STRIDE: usize = 64;
 
 thread_local! {
     static CLIENT: Cell<*const Client> = const { Cell::new(ptr::null()) };
-}
-
-/// The one place where the client sleeps.
-pub enum Own {
-    Ring(Box<Ring>),
-    Epoll(Epoll),
-}
-
-impl Own {
-    #[inline]
-    pub fn in_flight(&self) -> usize {
-        match self {
-            Self::Ring(ring) => ring.in_flight(),
-            Self::Epoll(epoll) => epoll.in_flight(),
-        }
-    }
-
-    /// Sends what is queued, and waits for up to `want` results or for `timeout`.
-    #[inline]
-    pub fn cross(&self, want: usize, timeout: Option<Duration>) {
-        match self {
-            Self::Ring(ring) => ring.cross(want, timeout),
-            Self::Epoll(epoll) => epoll.cross(want, timeout),
-        }
-    }
 }
 
 #[derive(Clone)]
@@ -76,6 +52,7 @@ pub struct Client {
     routes: [Route; Set::ALL.len()],
     pub tally: Tally,
     pub post: Option<Post>,
+    pub accept_queues: Option<Arc<AcceptQueues>>,
     /// Last, because it keeps the bell open.
     pub scheduler: Scheduler,
 }
@@ -83,16 +60,14 @@ pub struct Client {
 impl Client {
     pub fn new(layout: &Layout, tally: Tally) -> io::Result<Self> {
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let own = match layout.try_ring.then(|| Ring::inline(bell.as_fd(), tally.clone())) {
-            Some(Ok(ring)) => Own::Ring(Box::new(ring)),
-            _ => Own::Epoll(Epoll::new(bell.as_fd(), tally.clone())?),
-        };
+        // SAFETY: the scheduler keeps the bell open, and is dropped last.
+        let own = unsafe { Own::new(bell.as_fd(), layout.try_ring, tally.clone()) }?;
         let scheduler = Scheduler::new(layout.stack_size, move || _ = rustix::io::write(&bell, &1u64.to_ne_bytes()))?;
         let (mut sides, mut pools) = (Vec::new(), Vec::new());
         for (shared, wait) in &layout.pools {
-            pools.push(match (shared, &own) {
-                (Shared::Poller(_), Own::Epoll(_)) => Route::Own,
-                (Shared::Poller(poller), Own::Ring(_)) => {
+            pools.push(match (shared, own.ring()) {
+                (Shared::Poller(_), None) => Route::Own,
+                (Shared::Poller(poller), Some(_)) => {
                     let polled = Rc::new(poller.attach(tally.clone())?);
                     sides.push(Side::new(polled.clone(), *wait));
                     Route::Polled(polled)
@@ -107,7 +82,8 @@ impl Client {
         let routes = layout.routes.map(|pool| pool.map_or(Route::Own, |pool| pools[pool].clone()));
         let load = RefCell::new(Load::new(Instant::now()));
         let (wait, crew_spinner) = (Cell::new(layout.own_wait), RefCell::default());
-        Ok(Self { own, wait, load, crew_spinner, sides, routes, tally, post: None, scheduler })
+        let accept_queues = layout.accept_queues.clone();
+        Ok(Self { own, wait, load, crew_spinner, sides, routes, tally, post: None, accept_queues, scheduler })
     }
 
     /// The calling fiber's client, unless the caller has to make its calls directly. Do not keep it beyond the call.
@@ -119,11 +95,18 @@ impl Client {
 
     #[inline(always)]
     pub fn ring_for(&self, set: Option<Set>) -> Option<&Ring> {
-        match (set.map_or(&Route::Own, |set| &self.routes[set as usize]), &self.own) {
-            (Route::Own, Own::Ring(ring)) => Some(ring),
-            (Route::Polled(polled), _) => Some(&polled.0),
-            _ => None,
+        match set.map_or(&Route::Own, |set| &self.routes[set as usize]) {
+            Route::Own => self.own.ring(),
+            Route::Polled(polled) => Some(&polled.0),
+            Route::Workers(_) => None,
         }
+    }
+
+    /// Counts and traces one call of the running fiber's.
+    #[inline(always)]
+    pub fn count_call(&self, name: impl FnOnce() -> &'static str) {
+        self.tally.call();
+        self.scheduler.tracer.call(name);
     }
 
     /// Whether calls of this set are made on the client's own thread.
@@ -238,22 +221,19 @@ impl Client {
 
     /// Whether calls wait to be sent or results to be handed out, as far as can be told without crossing.
     fn has_work(&self) -> bool {
-        let own = match &self.own {
-            Own::Ring(ring) => ring.queued() > 0 || ring.has_results() || ring.has_withheld_results(),
-            Own::Epoll(_) => false,
-        };
+        let own =
+            self.own.ring().is_some_and(|ring| ring.queued() > 0 || ring.has_results() || ring.has_withheld_results());
         own || self.sides.iter().any(|side| side.source.has_work())
     }
 
     #[inline]
     pub fn reap_own(&self) -> usize {
-        match &self.own {
-            Own::Ring(ring) => {
-                let mut load = self.load.borrow_mut();
-                ring.reap(&self.scheduler, |fiber| load.result_for(fiber))
-            }
-            Own::Epoll(epoll) => epoll.reap(&self.scheduler),
+        let (had_ring, mut load) = (self.own.ring().is_some(), self.load.borrow_mut());
+        let count = self.own.reap(&self.scheduler, |fiber| load.result_for(fiber));
+        if had_ring && self.own.ring().is_none() {
+            self.post.as_ref().inspect(|post| post.note_refusal());
         }
+        count
     }
 }
 
@@ -266,7 +246,7 @@ pub fn others_ready() -> bool {
 pub fn flush() {
     if let Some(client) = Client::current() {
         client.sides.iter().for_each(|side| side.source.flush());
-        if matches!(&client.own, Own::Ring(ring) if ring.queued() > 0) {
+        if client.own.ring().is_some_and(|ring| ring.queued() > 0) {
             client.own.cross(0, None);
         }
     }

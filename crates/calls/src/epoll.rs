@@ -1,4 +1,4 @@
-//! Waiting for readiness where io_uring is refused.
+//! Waiting for readiness where io_uring is refused, or [must not hold the file](crate::pinning).
 //!
 //! Each wait arms its descriptor afresh, for one event. Nothing is remembered about a descriptor that nobody waits
 //! for, so closing one, on any thread, needs no notice. An event left from a number's earlier use costs one attempt.
@@ -8,7 +8,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use rustix::buffer::spare_capacity;
@@ -19,13 +19,14 @@ use tollfree_fiber::{FiberId, Scheduler};
 
 use crate::counters::Tally;
 use crate::ring::MAX_BATCH;
-use crate::ticket::Ticket;
+use crate::ticket::{Pending, Ticket};
 
 const BELL: u64 = u64::MAX;
 
 struct Waiter {
     fiber: FiberId,
     wants: EventFlags,
+    is_exclusive: bool,
 }
 
 pub struct Epoll {
@@ -37,29 +38,50 @@ pub struct Epoll {
 }
 
 impl Epoll {
-    /// A set whose waits end when `bell` is written to.
-    pub fn new(bell: BorrowedFd<'_>, tally: Tally) -> io::Result<Self> {
-        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        // Each write is an edge, so the bell never has to be read.
-        epoll::add(&epoll, bell, EventData::new_u64(BELL), EventFlags::IN | EventFlags::ET)?;
-        let events = RefCell::new(Vec::with_capacity(MAX_BATCH));
+    pub fn new(tally: Tally) -> io::Result<Self> {
+        let (epoll, events) = (epoll::create(CreateFlags::CLOEXEC)?, RefCell::new(Vec::with_capacity(MAX_BATCH)));
         Ok(Self { epoll, waiters: RefCell::default(), in_flight: Cell::new(0), events, tally })
     }
 
+    /// Makes its waits end when `bell` is written to.
+    pub fn listen_for_bell(&self, bell: BorrowedFd<'_>) -> io::Result<()> {
+        // Each write is an edge, so the bell never has to be read.
+        Ok(epoll::add(&self.epoll, bell, EventData::new_u64(BELL), EventFlags::IN | EventFlags::ET)?)
+    }
+
+    pub fn as_raw_fd(&self) -> RawFd {
+        self.epoll.as_raw_fd()
+    }
+
+    /// Whether `fd` still is the file that was last waited for under that number. Closing a file takes it out of the set.
+    pub fn knows(&self, fd: RawFd) -> bool {
+        self.update(fd, |epoll, source, data, wanted| epoll::modify(epoll, source, data, wanted)).is_ok()
+    }
+
+    #[inline]
     pub fn in_flight(&self) -> usize {
         self.in_flight.get()
     }
 
     /// Parks until `fd` may be ready.
     ///
+    /// An event wakes only the first exclusive waiter. The next is woken if the descriptor is still ready in the next
+    /// round, so no event is lost with a waiter that fails or gives up.
+    ///
     /// # Safety
     ///
     /// `fd` must stay open until this returns.
-    pub unsafe fn wait_until_ready(&self, fd: RawFd, events: PollFlags, until: Option<Instant>) -> Result<usize> {
-        let ticket = Ticket::new();
+    pub unsafe fn wait_until_ready(
+        &self,
+        fd: RawFd,
+        events: PollFlags,
+        is_exclusive: bool,
+        until: Option<Instant>,
+    ) -> Result<usize> {
+        let ticket = Ticket::new(Pending::Elsewhere);
         // The two kinds of flag have the same values.
         let wants = EventFlags::from_bits_retain(events.bits().into());
-        self.waiters.borrow_mut().entry(fd).or_default().push(Waiter { fiber: ticket.fiber, wants });
+        self.waiters.borrow_mut().entry(fd).or_default().push(Waiter { fiber: ticket.fiber, wants, is_exclusive });
         self.in_flight.set(self.in_flight.get() + 1);
         let withdraw = || self.remove(fd, |waiter| waiter.fiber == ticket.fiber);
         if let Err(error) = self.arm(fd) {
@@ -75,20 +97,26 @@ impl Epoll {
 
     /// Asks for one event of any kind that a waiter on `fd` wants.
     fn arm(&self, fd: RawFd) -> Result<()> {
-        let waiters = self.waiters.borrow();
-        let Some(waiters) = waiters.get(&fd) else { return Ok(()) };
-        let wanted = waiters.iter().fold(EventFlags::ONESHOT, |all, waiter| all | waiter.wants);
-        // SAFETY: a waiter keeps its descriptor open. If a redirected sibling has closed it even so, the kernel refuses
-        // the number or reports an event for nothing.
-        let (source, data) = (unsafe { BorrowedFd::borrow_raw(fd) }, EventData::new_u64(fd as u64));
-        self.tally.crossing();
-        match epoll::modify(&self.epoll, source, data, wanted) {
-            Err(Errno::NOENT) => {
-                self.tally.crossing();
-                epoll::add(&self.epoll, source, data, wanted)
-            }
+        if !self.waiters.borrow().contains_key(&fd) {
+            return Ok(());
+        }
+        match self.update(fd, |epoll, source, data, wanted| epoll::modify(epoll, source, data, wanted)) {
+            Err(Errno::NOENT) => self.update(fd, |epoll, source, data, wanted| epoll::add(epoll, source, data, wanted)),
             outcome => outcome,
         }
+    }
+
+    fn update(
+        &self,
+        fd: RawFd,
+        control: impl FnOnce(&OwnedFd, BorrowedFd<'_>, EventData, EventFlags) -> Result<()>,
+    ) -> Result<()> {
+        let waiters = self.waiters.borrow();
+        let wanted = waiters.get(&fd).into_iter().flatten().fold(EventFlags::ONESHOT, |all, waiter| all | waiter.wants);
+        self.tally.crossing();
+        // SAFETY: a waiter keeps its descriptor open. If a redirected program has closed it even so, the kernel refuses
+        // the number or reports an event for nothing.
+        control(&self.epoll, unsafe { BorrowedFd::borrow_raw(fd) }, EventData::new_u64(fd as u64), wanted)
     }
 
     /// Removes the waiters on `fd` that `leaves` picks, and returns their number.
@@ -143,9 +171,11 @@ impl Epoll {
         let mut count = 0;
         for Event { flags, data, .. } in self.events.borrow_mut().drain(..).filter(|event| { event.data }.u64() != BELL)
         {
-            let fd = data.u64() as RawFd;
+            let (fd, mut is_taken) = (data.u64() as RawFd, false);
             count += self.remove(fd, |waiter| {
-                flags.intersects(waiter.wants | EventFlags::ERR | EventFlags::HUP) && wake(waiter)
+                flags.intersects(waiter.wants | EventFlags::ERR | EventFlags::HUP)
+                    && !(waiter.is_exclusive && std::mem::replace(&mut is_taken, true))
+                    && wake(waiter)
             });
             if self.arm(fd).is_err() {
                 // Each will meet the error when it arms for itself.

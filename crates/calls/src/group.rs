@@ -10,6 +10,7 @@ use std::{env, io, panic};
 
 use tollfree_fiber::{Crew, Schedule, policy_for};
 
+use crate::accept::AcceptQueues;
 use crate::client::Client;
 use crate::operator::Board;
 use crate::polled::Poller;
@@ -100,8 +101,8 @@ impl Group {
     /// Runs `main` as the first fiber of each client, with that client's index, and returns the results in order once
     /// every fiber has ended. Until then, a client with no fibers stays to take part in parallel loops.
     ///
-    /// While a fiber unwinds, its calls block the whole client, so a destructor that needs a sibling to read or write
-    /// deadlocks it. Joining and the waits in `sync` still let siblings run.
+    /// While a fiber unwinds, its calls block the whole client for up to half a second, and only then let siblings
+    /// run. Joining and the waits in `sync` let them run at once.
     ///
     /// # Errors
     ///
@@ -228,6 +229,7 @@ impl Group {
             own_wait,
             pools: shared,
             routes,
+            accept_queues: (self.clients > 1).then(Arc::default),
             board: None,
         })
     }
@@ -256,6 +258,7 @@ pub(crate) struct Layout {
     pub pools: Vec<(Shared, Wait)>,
     /// For each set, its place in `pools`, unless it stays with the client.
     pub routes: [Option<usize>; Set::ALL.len()],
+    pub accept_queues: Option<Arc<AcceptQueues>>,
     pub board: Option<Board>,
 }
 

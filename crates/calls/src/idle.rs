@@ -9,9 +9,11 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use tollfree_fiber::Scheduler;
+use tollfree_mem::wait::Peer;
 
-use crate::client::{Client, Own};
+use crate::client::Client;
 use crate::operator::Post;
+use crate::own::Own;
 use crate::wait::{Plan, Spinner, Wait};
 
 /// Something besides the client's own ring that finishes calls.
@@ -65,24 +67,28 @@ impl Side {
     }
 }
 
+fn plan_spin(spinner: &mut Spinner) -> Plan {
+    if crate::may_spin(Peer::Running) { spinner.plan() } else { Plan::ANY }
+}
+
 impl Client {
     /// Sends the batch and waits. Takes the time at which the last wait or crossing ended, and returns the next.
     #[inline]
     pub fn idle(&self, last: Instant) -> Instant {
         let in_flight = self.own.in_flight();
-        let plan = self.wait.get().plan(in_flight, || match self.own {
-            Own::Ring(_) => self.load.borrow_mut().plan(last, in_flight),
+        let plan = self.wait.get().plan(in_flight, || match self.own.ring() {
+            Some(_) => self.load.borrow_mut().plan(last, in_flight),
             // Each call is a crossing of its own here, so company saves little.
-            Own::Epoll(_) => Plan::ANY,
+            None => Plan::ANY,
         });
         let has_sides = self.sides.iter().any(|side| side.source.in_flight() > 0);
         let sides = if has_sides { &self.sides[..] } else { &[] };
         for side in sides {
-            side.plan.set(side.wait.get().plan(side.source.in_flight(), || side.with_spinner(Spinner::plan)));
+            side.plan.set(side.wait.get().plan(side.source.in_flight(), || side.with_spinner(plan_spin)));
             side.results.set(0);
         }
         // Waking a thread takes longer than a short loop does.
-        let for_crew = self.scheduler.expects_crew().then(|| self.crew_spinner.borrow_mut().plan());
+        let for_crew = self.scheduler.expects_crew().then(|| plan_spin(&mut self.crew_spinner.borrow_mut()));
         // Without timers or sides the exact time is not worth its cost: the kernel times the first sleep.
         let is_timed = has_sides || for_crew.is_some() || self.scheduler.next_tick().is_some();
         let start = if is_timed { Instant::now() } else { last };
@@ -129,4 +135,10 @@ impl Client {
             && busy().all(|side| side.source.prepare_to_sleep(&self.own, side.missing(waited)))
             && self.scheduler.try_sleep()
     }
+}
+
+#[test]
+fn no_spin_is_planned_once_spinning_is_switched_off() {
+    crate::follow_spin_switch(|| false);
+    assert_eq!(plan_spin(&mut Spinner::default()), Plan::ANY);
 }

@@ -5,36 +5,30 @@
 
 #![allow(unsafe_code)] // Lending buffers to the kernel.
 
-use std::cell::RefCell;
 use std::ffi::CStr;
 use std::io::{self, IoSlice, IoSliceMut};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::time::Instant;
 use std::{mem, ptr};
 
 use libc::{iovec, msghdr};
-use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::fs::{Mode, OFlags};
+use rustix::event::PollFlags;
+use rustix::fs::{Mode, OFlags, SeekFrom, seek, tell};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use rustix::net::addr::SocketAddrStorage;
 use rustix::net::{RecvFlags, SocketAddrAny};
 use tollfree_fiber as fiber;
 
-use crate::call::{blocking, call};
+use crate::call::{Waiting, call, call_lockable, call_unpinned, to_error};
 use crate::client::Client;
-use crate::fifo;
 pub use crate::fifo::retry;
-use crate::op::{Attempt, CURSOR, Op, Transfer};
+use crate::op::{CURSOR, Op, Transfer};
 use crate::pool::Set;
+use crate::{accept, fifo, pinning};
 
 /// The most buffers that the kernel takes in one call.
 const MAX_BUFFERS: usize = libc::UIO_MAXIOV as usize;
 const ADDRESS_ROOM: u32 = size_of::<SocketAddrStorage>() as u32;
-
-thread_local! {
-    /// The listeners on which a worker is accepting for one of this thread's fibers.
-    static ACCEPTING: RefCell<Vec<RawFd>> = const { RefCell::new(Vec::new()) };
-}
 
 /// Where in a file a transfer happens.
 #[derive(Clone, Copy)]
@@ -45,6 +39,15 @@ pub enum Position {
     Cursor,
     /// The file is a pipe, a terminal or the like.
     Stream,
+}
+
+/// Whether a file may have a lock, which must [not outlive the process](crate::pinning).
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Locks {
+    /// The program has never had its descriptor.
+    None,
+    /// The kernel has to be asked.
+    Unknown,
 }
 
 fn length(bytes: usize) -> u32 {
@@ -87,16 +90,31 @@ pub fn wait_writable(fd: BorrowedFd<'_>, until: Option<Instant>) -> io::Result<b
     wait_for(fd, PollFlags::OUT, until)
 }
 
-/// Waits for any of these events, or a hang-up. Returns `false` if `until` comes first.
-pub fn wait_for(fd: BorrowedFd<'_>, events: PollFlags, until: Option<Instant>) -> io::Result<bool> {
+fn wait_for(fd: BorrowedFd<'_>, events: PollFlags, until: Option<Instant>) -> io::Result<bool> {
     // SAFETY: the descriptor is borrowed for the call.
-    match unsafe { call(|| Op::Poll { fd: fd.as_raw_fd(), events }, until) } {
+    is_in_time(unsafe { call(|| Op::Poll { fd: fd.as_raw_fd(), events }, until) })
+}
+
+/// Waits for any of these events, or a hang-up, on a descriptor of any kind that belongs to redirected code. Returns
+/// `false` if `until` comes first.
+pub fn wait_for_redirected(fd: BorrowedFd<'_>, events: PollFlags, until: Option<Instant>) -> io::Result<bool> {
+    if Client::current().is_some_and(|client| client.own.ring().is_some()) && pinning::is_exclusive(fd) {
+        // SAFETY: the descriptor is borrowed for the call.
+        return is_in_time(unsafe {
+            call_unpinned(Op::Poll { fd: fd.as_raw_fd(), events }, Waiting::Redirected, until)
+        });
+    }
+    wait_for(fd, events, until)
+}
+
+fn is_in_time(outcome: io::Result<usize>) -> io::Result<bool> {
+    match outcome {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
         outcome => outcome.map(|_| true),
     }
 }
 
-/// `recv(2)`.
+/// `recv(2)`, on a connected stream.
 #[inline]
 pub fn recv(fd: BorrowedFd<'_>, buffer: &mut [u8], flags: RecvFlags, until: Option<Instant>) -> io::Result<usize> {
     let (length, buffer, flags) = (length(buffer.len()), buffer.as_mut_ptr(), flags.bits() as i32);
@@ -104,21 +122,21 @@ pub fn recv(fd: BorrowedFd<'_>, buffer: &mut [u8], flags: RecvFlags, until: Opti
     unsafe { call(|| Op::Recv { fd: fd.as_raw_fd(), buffer, length, flags }, until) }
 }
 
-/// `send(2)`. On a stream it may send only a part.
+/// `send(2)`, on a connected stream. It may send only a part.
 #[inline]
 pub fn send(fd: BorrowedFd<'_>, buffer: &[u8], until: Option<Instant>) -> io::Result<usize> {
     // SAFETY: the descriptor and the buffer are borrowed for the call.
     unsafe { call(|| Op::Send { fd: fd.as_raw_fd(), buffer: buffer.as_ptr(), length: length(buffer.len()) }, until) }
 }
 
-/// `recvmsg(2)`, without the sender's address.
+/// `recvmsg(2)`, on a connected stream.
 pub fn recv_vectored(fd: BorrowedFd<'_>, buffers: &mut [IoSliceMut<'_>], until: Option<Instant>) -> io::Result<usize> {
     let message = &mut message(buffers.as_mut_ptr().cast(), buffers.len(), ptr::null(), 0) as *mut _;
     // SAFETY: everything is borrowed for the call, and an `IoSliceMut` is laid out as an `iovec`.
     unsafe { call(|| Op::RecvMsg { fd: fd.as_raw_fd(), message, flags: 0 }, until) }
 }
 
-/// `recvfrom(2)`.
+/// `recvfrom(2)`, on a datagram socket.
 pub fn recv_from(
     fd: BorrowedFd<'_>,
     buffer: &mut [u8],
@@ -129,66 +147,83 @@ pub fn recv_from(
     with_address(|address| {
         let mut message = message(&buffer, 1, address, ADDRESS_ROOM);
         let lent = &raw mut message;
-        let op = || Op::RecvMsg { fd: fd.as_raw_fd(), message: lent, flags: flags.bits() as i32 };
+        let op = Op::RecvMsg { fd: fd.as_raw_fd(), message: lent, flags: flags.bits() as i32 };
         // SAFETY: everything is borrowed for the call.
-        Ok((unsafe { call(op, until) }?, message.msg_namelen))
+        Ok((unsafe { call_unpinned(op, Waiting::Unpinned, until) }?, message.msg_namelen))
     })
 }
 
-/// `sendmsg(2)`.
-pub fn send_vectored(
-    fd: BorrowedFd<'_>,
-    buffers: &[IoSlice<'_>],
-    to: Option<&SocketAddrAny>,
-    until: Option<Instant>,
-) -> io::Result<usize> {
-    let (address, length) = to.map_or((ptr::null(), 0), |to| (to.as_ptr(), to.addr_len()));
-    let message = message(buffers.as_ptr().cast(), buffers.len(), address, length);
+/// `sendmsg(2)`, on a connected stream.
+pub fn send_vectored(fd: BorrowedFd<'_>, buffers: &[IoSlice<'_>], until: Option<Instant>) -> io::Result<usize> {
+    let message = message(buffers.as_ptr().cast(), buffers.len(), ptr::null(), 0);
     // SAFETY: everything is borrowed for the call, and an `IoSlice` is laid out as an `iovec`.
     unsafe { call(|| Op::SendMsg { fd: fd.as_raw_fd(), message: &message }, until) }
 }
 
-/// `accept(2)`. The listener must be non-blocking.
-pub fn accept(listener: BorrowedFd<'_>) -> io::Result<(OwnedFd, Option<SocketAddrAny>)> {
-    with_address(|address| {
-        let mut length = ADDRESS_ROOM;
-        let lent = &raw mut length;
-        let op = || Op::Accept { fd: listener.as_raw_fd(), address: address.cast(), length: lent };
-        // SAFETY: everything is borrowed for the call, and its result is a new descriptor.
-        Ok((unsafe { OwnedFd::from_raw_fd(call(op, None)? as i32) }, length))
-    })
+/// `sendto(2)`, on a datagram socket.
+pub fn send_to(
+    fd: BorrowedFd<'_>,
+    datagram: &[u8],
+    to: Option<&SocketAddrAny>,
+    until: Option<Instant>,
+) -> io::Result<usize> {
+    let (address, length) = to.map_or((ptr::null(), 0), |to| (to.as_ptr(), to.addr_len()));
+    let buffer = iovec { iov_base: datagram.as_ptr().cast_mut().cast(), iov_len: datagram.len() };
+    let message = message(&buffer, 1, address, length);
+    // SAFETY: everything is borrowed for the call.
+    unsafe { call_unpinned(Op::SendMsg { fd: fd.as_raw_fd(), message: &message }, Waiting::Unpinned, until) }
 }
 
-/// `accept(2)` on a listener that blocks. Without a ring, a worker takes the risk of losing the race for a connection.
+/// `readv(2)`, on a datagram socket that belongs to redirected code.
+pub fn recv_redirected_datagram(
+    fd: BorrowedFd<'_>,
+    buffers: &mut [IoSliceMut<'_>],
+    until: Option<Instant>,
+) -> io::Result<usize> {
+    let message = &mut message(buffers.as_mut_ptr().cast(), buffers.len(), ptr::null(), 0);
+    // SAFETY: everything is borrowed for the call, and an `IoSliceMut` is laid out as an `iovec`.
+    unsafe { call_unpinned(Op::RecvMsg { fd: fd.as_raw_fd(), message, flags: 0 }, Waiting::Redirected, until) }
+}
+
+/// `writev(2)`, on a datagram socket that belongs to redirected code.
+pub fn send_redirected_datagram(
+    fd: BorrowedFd<'_>,
+    buffers: &[IoSlice<'_>],
+    until: Option<Instant>,
+) -> io::Result<usize> {
+    let message = &message(buffers.as_ptr().cast(), buffers.len(), ptr::null(), 0);
+    // SAFETY: everything is borrowed for the call, and an `IoSlice` is laid out as an `iovec`.
+    unsafe { call_unpinned(Op::SendMsg { fd: fd.as_raw_fd(), message }, Waiting::Redirected, until) }
+}
+
+/// `accept(2)`. The listener must be non-blocking.
+pub fn accept(listener: BorrowedFd<'_>) -> io::Result<(OwnedFd, Option<SocketAddrAny>)> {
+    accept_with(listener, Waiting::Unpinned, None)
+}
+
+/// `accept(2)` on a listener that blocks, and that belongs to redirected code.
 pub fn accept_blocking(
     listener: BorrowedFd<'_>,
+    until: Option<Instant>,
+) -> io::Result<(OwnedFd, Option<SocketAddrAny>)> {
+    accept_with(listener, Waiting::Redirected, until)
+}
+
+fn accept_with(
+    listener: BorrowedFd<'_>,
+    waiting: Waiting,
     until: Option<Instant>,
 ) -> io::Result<(OwnedFd, Option<SocketAddrAny>)> {
     with_address(|address| {
         let mut length = ADDRESS_ROOM;
         let op = Op::Accept { fd: listener.as_raw_fd(), address: address.cast(), length: &mut length };
-        let has_ring = Client::current().is_some_and(|client| client.ring_for(op.set()).is_some());
-        let is_ready = || {
-            rustix::event::poll(&mut [PollFd::new(&listener, PollFlags::IN)], Some(&Timespec::default()))
-                .is_ok_and(|ready| ready > 0)
-        };
-        // Siblings go to a worker one at a time, or all but one would block there, out of a cancellation's reach.
-        while !has_ring && (ACCEPTING.with_borrow(|all| all.contains(&listener.as_raw_fd())) || !is_ready()) {
-            if !wait_readable(listener, until)? {
-                return Err(Errno::AGAIN.into());
-            }
-        }
         // SAFETY: everything is borrowed for the call, and its result is a new descriptor.
         unsafe {
-            let fd = if has_ring {
-                call(move || op, until)?
-            } else {
-                ACCEPTING.with_borrow_mut(|all| all.push(listener.as_raw_fd()));
-                let accepted = blocking(move || op.attempt(Attempt::Blocking));
-                ACCEPTING.with_borrow_mut(|all| all.retain(|&fd| fd != listener.as_raw_fd()));
-                accepted?
+            let fd = match Client::current() {
+                Some(client) => accept::accept(client, listener, op, waiting, until).map_err(to_error),
+                None => call_unpinned(op, waiting, until),
             };
-            Ok((OwnedFd::from_raw_fd(fd as i32), length))
+            Ok((OwnedFd::from_raw_fd(fd? as i32), length))
         }
     })
 }
@@ -224,11 +259,18 @@ fn transfer(fd: BorrowedFd<'_>, buffers: *const iovec, count: usize, position: P
     Ok(Transfer { fd: fd.as_raw_fd(), buffers, count: count.min(MAX_BUFFERS) as u32, offset, stream })
 }
 
+/// Has the contract of [`call`].
+#[inline(always)]
+unsafe fn call_on_file(op: Op, file: BorrowedFd<'_>, locks: Locks) -> io::Result<usize> {
+    // SAFETY: the caller's promise.
+    unsafe { if locks == Locks::None { call(|| op, None) } else { call_lockable(op, file) } }
+}
+
 /// `preadv2(2)`.
-pub fn read(fd: BorrowedFd<'_>, buffers: &mut [IoSliceMut<'_>], position: Position) -> io::Result<usize> {
+pub fn read(fd: BorrowedFd<'_>, buffers: &mut [IoSliceMut<'_>], position: Position, locks: Locks) -> io::Result<usize> {
     let transfer = transfer(fd, buffers.as_mut_ptr().cast(), buffers.len(), position)?;
     // SAFETY: everything is borrowed for the call, and an `IoSliceMut` is laid out as an `iovec`.
-    unsafe { call(|| Op::Read(transfer), None) }
+    unsafe { call_on_file(Op::Read(transfer), fd, locks) }
 }
 
 /// Reads what the page cache has at an offset, on the spot. For a long read that costs less than a place in a batch.
@@ -246,15 +288,35 @@ pub fn read_cached(fd: BorrowedFd<'_>, buffer: &mut [u8], offset: u64) -> Option
     (count > 0).then_some(count)
 }
 
-/// `pwritev2(2)`.
-pub fn write(fd: BorrowedFd<'_>, buffers: &[IoSlice<'_>], position: Position) -> io::Result<usize> {
+/// `pwritev2(2)`. A cancelled or late caller can [still write](fiber::admit_late_write) to a file that is no stream.
+pub fn write(fd: BorrowedFd<'_>, buffers: &[IoSlice<'_>], position: Position, locks: Locks) -> io::Result<usize> {
     let transfer = transfer(fd, buffers.as_ptr().cast(), buffers.len(), position)?;
     // SAFETY: everything is borrowed for the call, and an `IoSlice` is laid out as an `iovec`.
-    unsafe { call(|| Op::Write(transfer), None) }
+    let write = || unsafe { call_on_file(Op::Write(transfer), fd, locks) };
+    let is_on_ring = || Client::current().is_some_and(|client| client.ring_for(Some(Set::File)).is_some());
+    let start = (matches!(position, Position::Cursor) && is_on_ring()).then(|| tell(fd).ok()).flatten();
+    let count = match write() {
+        // A write that was interrupted has written nothing.
+        Err(error) if !transfer.stream && is_interrupt(&error) && fiber::admit_late_write(fd.as_raw_fd()) => {
+            fiber::shielded(write)
+        }
+        outcome => outcome,
+    }?;
+    // Since Linux 6.0 a ring goes on after a partial write. If the rest fails, as on a full disk, it reports the part but
+    // leaves the position, and the next write would overwrite that part.
+    if count < buffers.iter().map(|buffer| buffer.len()).sum() && start.is_some_and(|start| tell(fd) == Ok(start)) {
+        seek(fd, SeekFrom::Current(count as i64))?;
+    }
+    Ok(count)
+}
+
+/// Whether this is the caller's own cancellation or deadline.
+pub fn is_interrupt(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::CANCELED | Errno::TIMEDOUT)) && fiber::interrupted().is_err()
 }
 
 /// `fsync(2)`, or `fdatasync(2)`.
-pub fn sync(fd: BorrowedFd<'_>, data_only: bool) -> io::Result<()> {
+pub fn sync(fd: BorrowedFd<'_>, data_only: bool, locks: Locks) -> io::Result<()> {
     // SAFETY: the descriptor is borrowed for the call.
-    unsafe { call(|| Op::Sync { fd: fd.as_raw_fd(), data_only }, None) }.map(drop)
+    unsafe { call_on_file(Op::Sync { fd: fd.as_raw_fd(), data_only }, fd, locks) }.map(drop)
 }

@@ -9,11 +9,13 @@
 //! ```
 //!
 //! `io` lists the calls and `op` gives each its two forms, a ring entry and a plain system call. `call` sends one to
-//! its pool and waits on a `ticket`. `client` runs fibers and decides when to cross; `idle` waits as `wait` says.
+//! its pool and waits on a `ticket`. `client` runs fibers and decides when to cross; `idle` waits in `own` as `wait`
+//! says. `pinning` says which calls must stay out of a ring.
 //!
 //! A call borrows its descriptor and buffers, and returns only once the kernel has finished with them. So nothing can
 //! be freed, or closed and opened again under the same number, while a call refers to it.
 
+mod accept;
 mod call;
 mod client;
 mod counters;
@@ -24,9 +26,13 @@ mod idle;
 pub mod io;
 mod op;
 mod operator;
+mod own;
+pub mod pinning;
 mod polled;
 mod pool;
+pub mod record_locks;
 mod ring;
+mod settings;
 mod stall;
 mod threads;
 mod ticket;
@@ -39,6 +45,7 @@ pub use counters::Counters;
 pub use group::Group;
 pub use io::{wait_readable, wait_writable};
 pub use pool::{Calls, Pool};
+pub use settings::{follow_spin_switch, may_spin, settings};
 pub use stall::watch_for_stalls;
 use tollfree_fiber::lock;
 pub use wait::Wait;

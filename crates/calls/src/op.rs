@@ -113,6 +113,13 @@ impl Op {
         }
     }
 
+    /// The same call with a flag that makes a ring fail it with `EAGAIN`, if there is such a flag.
+    pub fn without_waiting(mut self) -> Option<Self> {
+        let (Self::Recv { flags, .. } | Self::RecvMsg { flags, .. }) = &mut self else { return None };
+        *flags |= libc::MSG_DONTWAIT;
+        Some(self)
+    }
+
     #[inline(always)]
     pub fn entry(&self) -> squeue::Entry {
         match *self {
@@ -224,19 +231,24 @@ impl Op {
         })
     }
 
-    /// Makes a read at an offset on this thread, if the page cache has all of it.
+    /// Makes a read of a file on this thread, if the page cache has all of it. At the file's own position a part will do.
     ///
     /// # Safety
     ///
     /// As for [`Self::attempt`].
     pub unsafe fn read_cached(&self) -> Option<usize> {
-        let Self::Read(file) = self else { return None };
-        if file.offset == CURSOR {
-            return None;
-        }
+        let Self::Read(file @ Transfer { stream: false, .. }) = self else { return None };
         // SAFETY: the caller's promise.
-        let (read, buffers) = unsafe { (file.call(libc::SYS_preadv2, libc::RWF_NOWAIT).ok()?, file.buffers()) };
-        (read == buffers.iter().map(|buffer| buffer.iov_len).sum()).then_some(read)
+        unsafe {
+            // A direct read waits for the disk even with `RWF_NOWAIT`.
+            rustix::fs::fcntl_getfl(BorrowedFd::borrow_raw(file.fd))
+                .ok()
+                .filter(|flags| !flags.contains(OFlags::DIRECT))?;
+            let read = file.call(libc::SYS_preadv2, libc::RWF_NOWAIT).ok()?;
+            let is_whole = read == file.buffers().iter().map(|buffer| buffer.iov_len).sum();
+            // Linux 5.9 and 5.10 can give zero before the end of the file.
+            (is_whole || (file.offset == CURSOR && read > 0)).then_some(read)
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use tollfree_observe::Page;
 use tollfree_observe::group::{self, Group, HOG, Place};
 use tollfree_observe::trace::Kind;
 
-use crate::client::{Client, Own};
+use crate::client::Client;
 use crate::group::{Layout, Shared};
 use crate::pool::pin;
 
@@ -55,7 +55,7 @@ impl Board {
 
     /// The part of the client with this index, which is the calling thread's.
     pub fn post(&self, index: usize, layout: &Layout, client: &Client) -> Option<Post> {
-        let (page, on_epoll) = (self.page.clone(), matches!(client.own, Own::Epoll(_)));
+        let (page, on_epoll) = (self.page.clone(), client.own.ring().is_none());
         page.clients().get(index)?.thread.set(gettid().as_raw_pid() as u64);
         if on_epoll && layout.try_ring {
             page.pools[0].set_place(Place::Refused);
@@ -102,10 +102,10 @@ impl Post {
     pub fn end_round(&self, client: &Client) {
         let Some(row) = self.row() else { return };
         let (calls, crossings) = client.tally.counts();
-        match (calls.wrapping_sub(row.calls.get()), &client.own) {
+        match (calls.wrapping_sub(row.calls.get()), client.own.ring()) {
             (0, _) => {}
-            (size, Own::Epoll(_)) => row.batches[0].set(row.batches[0].get().wrapping_add(size)),
-            (size, Own::Ring(_)) => {
+            (size, None) => row.batches[0].set(row.batches[0].get().wrapping_add(size)),
+            (size, Some(_)) => {
                 row.count_batch(size);
                 client.scheduler.tracer.note(Kind::Batch, size as u32);
             }
@@ -125,6 +125,11 @@ impl Post {
     #[inline]
     pub fn has_changes(&self) -> bool {
         self.page.changes() != self.changes.get()
+    }
+
+    /// Says that the client has lost its ring.
+    pub fn note_refusal(&self) {
+        self.page.pools[0].set_place(Place::Refused);
     }
 
     pub fn watch_for_stalls(&self) {

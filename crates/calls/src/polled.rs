@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use io_uring::EnterFlags;
 use tollfree_fiber::Scheduler;
 
-use crate::client::Own;
 use crate::counters::Tally;
 use crate::idle::Source;
+use crate::own::Own;
 use crate::ring::Ring;
 use crate::{explain, lock};
 
@@ -80,9 +80,7 @@ impl Source for Polled {
     }
 
     fn prepare_to_sleep(&self, own: &Own, _want: usize) -> bool {
-        if let Own::Ring(ring) = own {
-            ring.watch(self.0.fd().as_raw_fd());
-        }
+        own.ring().expect("a polled pool cannot go on without io_uring").watch(self.0.fd().as_raw_fd());
         // Nothing says when a full queue has room again.
         let all_queued = self.0.refill();
         self.flush();

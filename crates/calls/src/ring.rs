@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)] // The kernel reads and writes through the entries' pointers.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, RefCell, UnsafeCell};
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
@@ -15,7 +15,8 @@ use tollfree_fiber::{FiberId, Scheduler};
 
 use crate::counters::Tally;
 use crate::op::Op;
-use crate::ticket::Ticket;
+use crate::pool::Set;
+use crate::ticket::{Pending, Ticket};
 
 /// The most calls that enter the kernel together.
 pub const MAX_BATCH: usize = 1024;
@@ -35,7 +36,14 @@ const BELL: u64 = 2 << 32;
 const WATCH: u64 = 3 << 32;
 
 pub struct Ring {
-    ring: IoUring,
+    /// `None` once it has been [abandoned](Self::abandon).
+    ring: UnsafeCell<Option<IoUring>>,
+    /// The kernel works on a socket's call only inside a crossing.
+    is_deferred: bool,
+    /// The error with which the kernel has refused a crossing.
+    refusal: Cell<Option<Errno>>,
+    /// How many file calls have been queued since the kernel last took entries.
+    unsent_files: Cell<usize>,
     /// Entries that found the queue full, in order.
     backlog: RefCell<VecDeque<squeue::Entry>>,
     has_backlog: Cell<bool>,
@@ -52,14 +60,15 @@ impl Ring {
         // The flag tells a client that is not waiting when it should ask.
         let ring =
             Self::build(tally.clone(), |ring| ring.setup_single_issuer().setup_defer_taskrun().setup_taskrun_flag())
+                .map(|ring| Self { is_deferred: true, ..ring })
                 .or_else(|_| Self::build(tally.clone(), |ring| ring.setup_coop_taskrun().setup_taskrun_flag()))
                 .or_else(|_| Self::build(tally, |ring| ring))?;
         ring.bell.set(Some(bell.as_raw_fd()));
         ring.listen_for_bell();
         // A filter may allow the set-up and refuse this. A kernel without repeating polls (5.13) answers at once.
-        ring.ring.submit()?;
+        ring.uring().submit()?;
         // SAFETY: no other view of the queue exists.
-        if unsafe { ring.ring.completion_shared() }.any(|answer| answer.result() < 0) {
+        if unsafe { ring.uring().completion_shared() }.any(|answer| answer.result() < 0) {
             return Err(io::ErrorKind::Unsupported.into());
         }
         Ok(ring)
@@ -78,12 +87,57 @@ impl Ring {
         // a dead server, would starve the rest. Linux 5.15.
         let _ = ring.submitter().register_iowq_max_workers(&mut [i32::MAX as u32, 0]);
         let (backlog, has_backlog, in_flight, bell, watched) = Default::default();
-        Ok(Self { ring, backlog, has_backlog, in_flight, bell, watched, tally })
+        let (ring, is_deferred, refusal, unsent_files) =
+            (UnsafeCell::new(Some(ring)), false, Cell::new(None), Cell::new(0));
+        Ok(Self { ring, is_deferred, refusal, unsent_files, backlog, has_backlog, in_flight, bell, watched, tally })
+    }
+
+    #[inline(always)]
+    fn opened(&self) -> Option<&IoUring> {
+        // SAFETY: only `abandon` writes to it, between turns, and no reference is kept across a switch.
+        unsafe { &*self.ring.get() }.as_ref()
+    }
+
+    #[inline(always)]
+    fn uring(&self) -> &IoUring {
+        self.opened().expect("an abandoned ring is not used")
+    }
+
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.opened().is_some()
+    }
+
+    /// Whether a seccomp filter has come since the ring was made.
+    #[inline]
+    pub fn is_refused(&self) -> bool {
+        self.refusal.get().is_some()
+    }
+
+    /// Closes a ring that is refused, and ends its calls with `EAGAIN`, so that they are made again without it. Returns
+    /// their number. Call it between turns, just after [`Self::reap`].
+    ///
+    /// # Panics
+    ///
+    /// If the kernel may still be working on a call, which then can never be ended.
+    pub fn abandon(&self, scheduler: &Scheduler) -> usize {
+        let [sockets, files] =
+            [Pending::RingSocket, Pending::RingFile].map(|pending| scheduler.holding(pending as i32));
+        // A count that differs means that a polled ring has calls too.
+        let are_inert = sockets.len() + files.len() == self.in_flight()
+            && files.len() == self.unsent_files.get()
+            && (self.is_deferred || sockets.is_empty())
+            && !self.queue().cq_overflow();
+        assert!(are_inert, "io_uring stopped working with a call in flight: {:?}", self.refusal.get());
+        // SAFETY: see `opened`. The calls never run: the kernel would run them only in a crossing of this thread's.
+        unsafe { *self.ring.get() = None };
+        sockets.into_iter().chain(files).for_each(|fiber| scheduler.deliver(fiber, -libc::EAGAIN));
+        self.in_flight.take()
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the ring keeps its descriptor open.
-        unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) }
+        unsafe { BorrowedFd::borrow_raw(self.uring().as_raw_fd()) }
     }
 
     /// Queues a call and parks until it is over.
@@ -93,7 +147,33 @@ impl Ring {
     /// What `op` refers to must be valid until this returns.
     #[inline(always)]
     pub unsafe fn call(&self, op: impl Fn() -> Op, until: Option<Instant>) -> Result<usize> {
-        let ticket = Ticket::new();
+        // SAFETY: the caller's promise.
+        let (ticket, name) = unsafe { self.start(op) };
+        ticket.wait(until, move || self.recall(name))
+    }
+
+    /// Like [`Self::call`], with the same contract, but it fails with `EAGAIN` where the call would have waited. So the
+    /// ring holds the file only during one crossing.
+    pub unsafe fn try_once(&self, op: Op) -> Result<usize> {
+        let refusing = op.without_waiting();
+        // SAFETY: the caller's promise.
+        let (ticket, name) = unsafe { self.start(|| refusing.unwrap_or(op)) };
+        if refusing.is_none() {
+            self.recall(name);
+        }
+        ticket
+            .wait(None, || self.recall(name))
+            .map_err(|error| if error == Errno::CANCELED { Errno::AGAIN } else { error })
+    }
+
+    /// Queues a call. The caller must wait on the ticket, and keep what `op` refers to valid until then.
+    #[inline(always)]
+    unsafe fn start(&self, op: impl Fn() -> Op) -> (Ticket, u64) {
+        let is_file = op().set() == Some(Set::File);
+        if is_file {
+            self.unsent_files.set(self.unsent_files.get() + 1);
+        }
+        let ticket = Ticket::new(if is_file { Pending::RingFile } else { Pending::RingSocket });
         let name = ticket.fiber.index() as u64;
         self.in_flight.set(self.in_flight.get() + 1);
         // SAFETY: `wait` returns only after `reap` has seen this entry's one result, and nothing between here and there
@@ -104,7 +184,7 @@ impl Ring {
                 move || op().entry().user_data(name),
             )
         };
-        ticket.wait(until, move || self.recall(name))
+        (ticket, name)
     }
 
     /// The kernel takes entries in order, so this cannot reach the same fiber's next call.
@@ -124,7 +204,7 @@ impl Ring {
 
     /// Makes the next wait end when `fd`, which must outlive this ring's use, is readable.
     pub fn watch(&self, fd: RawFd) {
-        if !self.watched.borrow().contains(&fd) {
+        if !self.is_watching(fd) {
             self.watched.borrow_mut().push(fd);
             let poll = || opcode::PollAdd::new(Fd(fd), libc::POLLIN as u32);
             // SAFETY: the entry has no pointer.
@@ -132,10 +212,16 @@ impl Ring {
         }
     }
 
+    /// Whether a [`watch`](Self::watch) of `fd` has yet to end.
+    #[inline]
+    pub fn is_watching(&self, fd: RawFd) -> bool {
+        self.watched.borrow().contains(&fd)
+    }
+
     #[inline(always)]
     fn queue(&self) -> squeue::SubmissionQueue<'_> {
         // SAFETY: one thread uses the ring, and no view of the queue is kept beyond a method or across a switch.
-        unsafe { self.ring.submission_shared() }
+        unsafe { self.uring().submission_shared() }
     }
 
     /// The entry is made late, so that it goes straight to the queue and not by way of the stack.
@@ -195,7 +281,7 @@ impl Ring {
     #[inline]
     fn results(&self) -> usize {
         // SAFETY: as in `queue`.
-        unsafe { self.ring.completion_shared() }.len()
+        unsafe { self.uring().completion_shared() }.len()
     }
 
     /// Whether the kernel holds results that only a crossing brings out.
@@ -226,8 +312,8 @@ impl Ring {
 
     pub fn enter(&self, want: usize, timeout: Option<Duration>, mut flags: EnterFlags) {
         // Waiting for a peer is idleness, which the kernel would otherwise report as waiting for a disk.
-        flags.set(EnterFlags::NO_IOWAIT, self.ring.params().is_feature_no_iowait());
-        let (submitter, queued, want) = (self.ring.submitter(), self.queued() as u32, want as u32);
+        flags.set(EnterFlags::NO_IOWAIT, self.uring().params().is_feature_no_iowait());
+        let (submitter, queued, want) = (self.uring().submitter(), self.queued() as u32, want as u32);
         self.tally.crossing();
         // SAFETY: those who pushed the entries answer for them, and the argument is of the kind that the flags say.
         let outcome = unsafe {
@@ -239,11 +325,13 @@ impl Ring {
                 None => submitter.enter::<libc::sigset_t>(queued, want, flags.bits(), None),
             }
         };
-        if let Err(error) = outcome {
-            // After these, what was not taken is still queued. After any other, calls in flight can never be ended.
-            let passing = [Errno::TIME, Errno::INTR, Errno::AGAIN, Errno::BUSY, Errno::NOMEM];
-            let passes = Errno::from_io_error(&error).is_some_and(|errno| passing.contains(&errno));
-            assert!(passes, "io_uring stopped working while in use: {error}");
+        match outcome.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)) {
+            // After these, what was not taken is still queued.
+            Ok(_) | Err(Errno::TIME | Errno::INTR | Errno::AGAIN | Errno::BUSY | Errno::NOMEM) => {
+                self.unsent_files.set(0)
+            }
+            Err(refusal) if self.bell.get().is_some() => self.refusal.set(Some(refusal)),
+            Err(refusal) => panic!("io_uring stopped working while a polled pool was in use: {refusal}"),
         }
     }
 
@@ -252,7 +340,7 @@ impl Ring {
     pub fn reap(&self, scheduler: &Scheduler, mut woke: impl FnMut(FiberId)) -> usize {
         let mut count = 0;
         // SAFETY: as in `queue`.
-        for answer in unsafe { self.ring.completion_shared() } {
+        for answer in unsafe { self.uring().completion_shared() } {
             if answer.user_data() >= IGNORED {
                 self.note(&answer);
                 continue;

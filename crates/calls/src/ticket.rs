@@ -17,7 +17,17 @@ use tollfree_fiber::{self as fiber, FiberId};
 /// The call's own time limit was reached. No call that is made here fails with this code by itself.
 pub const EXPIRED: Errno = Errno::TIME;
 
-const PENDING: i32 = i32::MIN;
+/// What a fiber holds in place of a result. It says where the call is, for a ring that has to be abandoned.
+#[derive(Clone, Copy)]
+#[repr(i32)]
+pub enum Pending {
+    /// In a ring, where it only waits for a socket's readiness.
+    RingSocket = i32::MIN,
+    /// In a ring, where a kernel thread or a device may be working on it.
+    RingFile,
+    Elsewhere,
+}
+
 /// A recall can miss a call that is moving between the kernel's queues, so it is repeated.
 const RECALL_AGAIN: Duration = Duration::from_millis(10);
 
@@ -29,8 +39,8 @@ pub struct Ticket {
 impl Ticket {
     /// A ticket for the calling fiber.
     #[inline(always)]
-    pub fn new() -> Self {
-        fiber::set_delivered(PENDING);
+    pub fn new(pending: Pending) -> Self {
+        fiber::set_delivered(pending as i32);
         Self { fiber: fiber::current_id().expect("only a fiber queues calls") }
     }
 
@@ -48,7 +58,7 @@ impl Ticket {
     fn result(self) -> Option<Result<usize>> {
         match fiber::delivered()? {
             count @ 0.. => Some(Ok(count as usize)),
-            PENDING => None,
+            pending if pending <= Pending::Elsewhere as i32 => None,
             error => Some(Err(Errno::from_raw_os_error(-error))),
         }
     }

@@ -11,11 +11,11 @@ use std::time::Instant;
 use rustix::io::{Errno, Result};
 use tollfree_fiber::{FiberId, Inbox, Scheduler};
 
-use crate::client::Own;
 use crate::idle::Source;
 use crate::lock;
+use crate::own::Own;
 use crate::threads::Threads;
-use crate::ticket::Ticket;
+use crate::ticket::{Pending, Ticket};
 
 /// Work that must not panic.
 type Work<'a> = dyn FnMut() + Send + 'a;
@@ -75,7 +75,7 @@ impl Workers {
 
     /// Runs `work` on a worker, and parks until it has ended.
     pub fn run(&self, work: &mut Work<'_>) {
-        let ticket = Ticket::new();
+        let ticket = Ticket::new(Pending::Elsewhere);
         // SAFETY: the wait ends only when the job has come back.
         unsafe { self.queue(work, ticket) };
         ticket.wait_to_the_end();
@@ -83,7 +83,7 @@ impl Workers {
 
     /// Makes a system call on a worker. It can be recalled until a worker has taken it.
     pub fn call(&self, call: impl Fn() -> Result<usize> + Send, until: Option<Instant>) -> Result<usize> {
-        let (ticket, mut outcome) = (Ticket::new(), Err(Errno::CANCELED));
+        let (ticket, mut outcome) = (Ticket::new(Pending::Elsewhere), Err(Errno::CANCELED));
         let place = &mut outcome;
         let mut work = move || *place = call();
         // SAFETY: the wait ends only when this job has come back or has been withdrawn. Clients share the queue and each
