@@ -2,20 +2,25 @@
 
 use std::fs::{self, Metadata, Permissions};
 use std::io::{self, IoSlice, IoSliceMut, Read, Seek, SeekFrom, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use tollfree_calls::io::{self as calls, Position};
+use tollfree_calls::io::{self as calls, Locks, Position};
+use tollfree_calls::pinning;
 
 use super::OpenOptions;
-use crate::descriptor::{forward, owns_descriptor, reads_and_writes_by_reference};
+use super::handle::Handle;
+use crate::descriptor::{owns_descriptor, reads_and_writes_by_reference};
 use crate::sync::Semaphore;
 
 /// An open file, pipe or device. [`FileExt`] reads and writes at an offset, and parks the fiber too.
+///
+/// A fiber that is cancelled, or whose deadline has passed, can still make 64 writes to a regular file. So a
+/// [`BufWriter`](io::BufWriter) that it drops loses nothing, and a loop of writes still ends.
 pub struct File {
-    std: fs::File,
+    handle: Handle,
     /// Made at the first transfer, and shared with clones.
     cursor: OnceLock<Cursor>,
 }
@@ -25,10 +30,10 @@ enum Cursor {
     /// A ring does not lock a file's position as `read` and `write` do, so those who use it take turns here.
     Shared(Arc<Semaphore>),
     /// A pipe, a terminal or the like, which has no position.
-    Stream,
+    Stream { has_name: bool },
 }
 
-owns_descriptor!(File, fs::File, std);
+owns_descriptor!(File, fs::File, handle);
 reads_and_writes_by_reference!(File);
 
 impl File {
@@ -54,30 +59,48 @@ impl File {
 
     /// Waits until the contents and the metadata are on the disk.
     pub fn sync_all(&self) -> io::Result<()> {
-        calls::sync(self.std.as_fd(), false)
+        calls::sync(self.fd(), false, self.locks())
     }
 
     /// Waits until the contents are on the disk.
     pub fn sync_data(&self) -> io::Result<()> {
-        calls::sync(self.std.as_fd(), true)
+        calls::sync(self.fd(), true, self.locks())
     }
 
     /// Cuts the file, or extends it with zeroes.
     pub fn set_len(&self, length: u64) -> io::Result<()> {
         tollfree_fiber::interrupted()?;
-        crate::blocking(|| self.std.set_len(length))
+        crate::blocking(|| self.handle.std.set_len(length))
     }
 
     /// Another handle to the same open file, with the same position.
     pub fn try_clone(&self) -> io::Result<Self> {
-        Ok(Self { std: self.std.try_clone()?, cursor: self.cursor()?.clone().into() })
+        Ok(Self { handle: self.handle.try_clone()?, cursor: self.cursor()?.clone().into() })
     }
 
-    forward! { std:
-        /// The file's size, type and times.
-        fn metadata() -> Metadata;
-        /// Changes the file's permissions.
-        fn set_permissions(permissions: Permissions) -> ();
+    /// The file's size, type and times.
+    pub fn metadata(&self) -> io::Result<Metadata> {
+        self.handle.std.metadata()
+    }
+
+    /// Changes the file's permissions.
+    pub fn set_permissions(&self, permissions: Permissions) -> io::Result<()> {
+        self.handle.std.set_permissions(permissions)
+    }
+
+    /// A file that this crate has just opened, so it has no lock.
+    pub(super) fn unexposed(std: fs::File) -> Self {
+        Self { handle: Handle::new(std, false), cursor: OnceLock::new() }
+    }
+
+    /// The descriptor, for the crate's own calls.
+    pub(super) fn fd(&self) -> BorrowedFd<'_> {
+        self.handle.std.as_fd()
+    }
+
+    fn locks(&self) -> Locks {
+        let is_nameless = || matches!(self.cursor.get(), Some(Cursor::Stream { has_name: false }));
+        if self.handle.is_exposed() && !is_nameless() { Locks::Unknown } else { Locks::None }
     }
 
     fn cursor(&self) -> io::Result<&Cursor> {
@@ -86,20 +109,27 @@ impl File {
         }
         let kind = self.metadata()?.file_type();
         let seekable = kind.is_file() || kind.is_dir() || kind.is_block_device();
-        Ok(self
-            .cursor
-            .get_or_init(|| if seekable { Cursor::Shared(Arc::new(Semaphore::new(1))) } else { Cursor::Stream }))
+        Ok(self.cursor.get_or_init(|| {
+            if seekable {
+                Cursor::Shared(Arc::new(Semaphore::new(1)))
+            } else {
+                Cursor::Stream { has_name: pinning::has_name(self.fd()) }
+            }
+        }))
     }
 
     /// A ring ignores an offset into a pipe, where `pread` and `pwrite` refuse it.
     fn is_stream(&self) -> io::Result<bool> {
-        Ok(matches!(self.cursor()?, Cursor::Stream))
+        Ok(matches!(self.cursor()?, Cursor::Stream { .. }))
     }
 
-    fn at_cursor<T>(&self, call: impl FnOnce(Position) -> io::Result<T>) -> io::Result<T> {
-        let Cursor::Shared(turn) = self.cursor()? else { return call(Position::Stream) };
-        turn.acquire()?;
-        let outcome = call(Position::Cursor);
+    fn at_cursor<T>(&self, call: impl FnOnce(Position, Locks) -> io::Result<T>) -> io::Result<T> {
+        let Cursor::Shared(turn) = self.cursor()? else { return call(Position::Stream, self.locks()) };
+        // The wait is for a disk, and the call itself decides what a cancellation means.
+        if !turn.try_acquire() {
+            crate::shielded(|| turn.acquire())?;
+        }
+        let outcome = call(Position::Cursor, self.locks());
         turn.release();
         outcome
     }
@@ -107,13 +137,15 @@ impl File {
 
 impl From<fs::File> for File {
     fn from(std: fs::File) -> Self {
-        Self { std, cursor: OnceLock::new() }
+        Self { handle: Handle::new(std, true), cursor: OnceLock::new() }
     }
 }
 
 impl From<File> for fs::File {
     fn from(file: File) -> Self {
-        file.std
+        // Its clones may live on.
+        file.handle.expose();
+        file.handle.std
     }
 }
 
@@ -123,7 +155,7 @@ impl Read for &File {
     }
 
     fn read_vectored(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-        self.at_cursor(|position| calls::read(self.std.as_fd(), buffers, position))
+        self.at_cursor(|position, locks| calls::read(self.fd(), buffers, position, locks))
     }
 }
 
@@ -133,7 +165,7 @@ impl Write for &File {
     }
 
     fn write_vectored(&mut self, buffers: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.at_cursor(|position| calls::write(self.std.as_fd(), buffers, position))
+        self.at_cursor(|position, locks| calls::write(self.fd(), buffers, position, locks))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -144,22 +176,22 @@ impl Write for &File {
 impl FileExt for File {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         if self.is_stream()? {
-            return crate::blocking(|| self.std.read_at(buffer, offset));
+            return crate::blocking(|| self.handle.std.read_at(buffer, offset));
         }
-        calls::read(self.std.as_fd(), &mut [IoSliceMut::new(buffer)], Position::At(offset))
+        calls::read(self.fd(), &mut [IoSliceMut::new(buffer)], Position::At(offset), self.locks())
     }
 
     fn write_at(&self, buffer: &[u8], offset: u64) -> io::Result<usize> {
         if self.is_stream()? {
-            return crate::blocking(|| self.std.write_at(buffer, offset));
+            return crate::blocking(|| self.handle.std.write_at(buffer, offset));
         }
-        calls::write(self.std.as_fd(), &[IoSlice::new(buffer)], Position::At(offset))
+        calls::write(self.fd(), &[IoSlice::new(buffer)], Position::At(offset), self.locks())
     }
 }
 
 impl Seek for &File {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.at_cursor(|_| (&self.std).seek(to))
+        self.at_cursor(|_, _| (&self.handle.std).seek(to))
     }
 }
 

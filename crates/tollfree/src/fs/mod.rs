@@ -18,6 +18,7 @@
 
 mod bulk;
 mod file;
+mod handle;
 mod options;
 
 use std::io::{self, Read, Write};

@@ -2,23 +2,32 @@
 //!
 //! Each is one blocking call made by a helper: a fiber if the caller is one, and otherwise a thread. So they take the
 //! route of any other file call. A helper owns its block, so nobody has to wait for it, and no cancellation reaches it.
+//!
+//! Reads overlap. A write starts only when the one before it has written all of its block, so the file's length never
+//! runs ahead of its bytes, and a failure leaves no gap.
 
 use std::collections::VecDeque;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::Arc;
 use std::{fs, io, mem, process, thread};
 
 use rustix::fs::{OFlags, fcntl_getfl};
+use tollfree_calls::record_locks;
 
-use super::block::Block;
+use super::block::{BLOCK, Block};
+use super::stream_file::StreamFile;
 use crate::fs::File;
 use crate::sync::{Receiver, Sender, channel};
 
 /// The most transfers in flight.
 const DEPTH: usize = 4;
 
-pub type Call = fn(&File, &mut [u8], u64) -> io::Result<usize>;
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Read,
+    Write,
+}
 
 /// A transfer that is over.
 pub struct Landed {
@@ -29,8 +38,11 @@ pub struct Landed {
 }
 
 struct Job {
-    file: Arc<File>,
-    call: Call,
+    file: Arc<StreamFile>,
+    direction: Direction,
+    /// A write gets a value from here if the one before it has succeeded, and sends one to `next` if it does itself.
+    after: Option<Receiver<()>>,
+    next: Option<Sender<()>>,
     block: Block,
     offset: u64,
     done: Sender<Landed>,
@@ -38,8 +50,16 @@ struct Job {
 
 impl Job {
     fn run(self) {
-        let Self { file, call, mut block, offset, done } = self;
-        let count = call(&file, &mut block, offset).ok();
+        let Self { file, direction, after, next, mut block, offset, done } = self;
+        let count = match direction {
+            Direction::Read => file.read_at(&mut block, offset).ok(),
+            Direction::Write => {
+                after.map_or(Ok(()), |after| after.recv()).and_then(|()| file.write_at(&block, offset)).ok()
+            }
+        };
+        if let Some(next) = next.filter(|_| count == Some(BLOCK)) {
+            let _ = next.try_send(());
+        }
         // The last close must be the stream's own, and not come at some time after it.
         drop(file);
         // The stream may have been dropped.
@@ -48,8 +68,10 @@ impl Job {
 }
 
 pub struct Flight {
-    file: Arc<File>,
-    call: Call,
+    file: Arc<StreamFile>,
+    direction: Direction,
+    /// Says how the last write that was launched has gone.
+    last_write: Option<Receiver<()>>,
     results: VecDeque<Receiver<Landed>>,
     /// Jobs wait here, so that one whose helper cannot start is not lost with it.
     jobs: (Sender<Job>, Receiver<Job>),
@@ -59,17 +81,27 @@ pub struct Flight {
 }
 
 impl Flight {
-    /// Opens `file` a second time, for direct transfers by `call`. `None` if that is refused.
-    pub fn open(file: &File, call: Call) -> Option<Self> {
-        let flags = fcntl_getfl(file).ok()?;
+    /// Opens `file` a second time, for direct transfers. `None` if that is refused.
+    pub fn open(file: &File, direction: Direction) -> Option<Self> {
+        // The second descriptor could not be closed while the process has its lock.
+        let flags = fcntl_getfl(file.fd()).ok().filter(|_| !record_locks::is_held(file.fd()))?;
         let kept = OFlags::DIRECT | (flags & (OFlags::SYNC | OFlags::NOATIME));
         let mut options = fs::OpenOptions::new();
         options.read(!flags.contains(OFlags::WRONLY)).write(flags.intersects(OFlags::WRONLY | OFlags::RDWR));
         // Unlike its name, this cannot have come to mean another file.
-        let path = format!("/proc/thread-self/fd/{}", file.as_raw_fd());
-        let file = Arc::new(options.custom_flags(kept.bits() as i32).open(path).ok()?.into());
-        let (results, threads, spare) = Default::default();
-        Some(Self { file, call, results, jobs: channel(DEPTH), threads, spare, process: process::id() })
+        let path = format!("/proc/thread-self/fd/{}", file.fd().as_raw_fd());
+        let file = Arc::new(File::unexposed(options.custom_flags(kept.bits() as i32).open(path).ok()?).into());
+        let (last_write, results, threads, spare) = Default::default();
+        Some(Self {
+            file,
+            direction,
+            last_write,
+            results,
+            jobs: channel(DEPTH),
+            threads,
+            spare,
+            process: process::id(),
+        })
     }
 
     /// Whether this is a forked child's copy. That has no helpers, and can only be dropped.
@@ -101,11 +133,14 @@ impl Flight {
     /// Starts a transfer. The flight must not be full.
     pub fn launch(&mut self, block: Block, offset: u64) {
         let (done, result) = channel(1);
-        let job = Job { file: self.file.clone(), call: self.call, block, offset, done };
+        let (next, outcome) = (self.direction == Direction::Write).then(|| channel(1)).unzip();
+        let after = mem::replace(&mut self.last_write, outcome);
+        let job = Job { file: self.file.clone(), direction: self.direction, after, next, block, offset, done };
         assert!(self.jobs.0.try_send(job).is_ok(), "more transfers than the flight holds");
         self.results.push_back(result);
         if !self.find_helper() {
-            self.jobs.1.try_recv().into_iter().for_each(Job::run);
+            // Every job, since the helpers that have yet to start would take the wrong ones.
+            crate::shielded(|| std::iter::from_fn(|| self.jobs.1.try_recv().ok()).for_each(Job::run));
         }
     }
 
@@ -119,7 +154,7 @@ impl Flight {
             tollfree_calls::flush();
             return started;
         }
-        if self.threads < self.results.len() {
+        if self.threads < if self.direction == Direction::Write { 1 } else { self.results.len() } {
             let helper = thread::Builder::new().name("tollfree-file".into());
             self.threads += usize::from(helper.spawn(move || jobs.iter().for_each(Job::run)).is_ok());
         }
@@ -138,7 +173,11 @@ impl Drop for Flight {
     fn drop(&mut self) {
         if self.is_orphaned() {
             // A helper may have held their locks at the fork.
-            mem::forget((mem::take(&mut self.results), mem::replace(&mut self.jobs, channel(1))));
+            mem::forget((
+                mem::take(&mut self.results),
+                self.last_write.take(),
+                mem::replace(&mut self.jobs, channel(1)),
+            ));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Reading or writing a file from start to end, as fast as its device allows.
 //!
 //! Bytes travel one of two ways. A *plain* transfer is an ordinary call, through the page cache. A *direct* one moves a
-//! whole [`block`] between our memory and the device, and several are in [`flight`] at once.
+//! whole [`block`] between our memory and the device, while the caller carries on: see [`flight`].
 //!
 //! The direct way is only ever an attempt. Whatever it fails to do, for any reason, is done again plainly, and that
 //! result is the one reported. So odd lengths, the end of a file and every error are the kernel's ordinary ones.
@@ -11,7 +11,7 @@ mod flight;
 mod read_ahead;
 mod reader;
 mod residence;
-mod space;
+mod stream_file;
 mod writer;
 
 use std::io::{self, Seek};
@@ -32,9 +32,9 @@ fn adopt(mut file: &File, writes: bool) -> io::Result<Option<u64>> {
     if !file.metadata()?.is_file() {
         return Ok(None);
     }
-    let flags = fcntl_getfl(file)?;
+    let flags = fcntl_getfl(file.fd())?;
     if flags.contains(OFlags::DIRECT) {
-        fcntl_setfl(file, flags - OFlags::DIRECT)?;
+        fcntl_setfl(file.fd(), flags - OFlags::DIRECT)?;
     }
     // Linux appends even where a write names its offset. And a few files of the kernel's have no position.
     Ok(if writes && flags.contains(OFlags::APPEND) { None } else { file.stream_position().ok() })

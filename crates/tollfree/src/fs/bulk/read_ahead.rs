@@ -2,11 +2,10 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use super::LEAST_DIRECT;
 use super::block::{ALIGNMENT, BLOCK, Block};
-use super::flight::{Flight, Landed};
+use super::flight::{Direction, Flight, Landed};
 use super::residence::is_mostly_cached;
 use crate::fs::File;
 
@@ -15,7 +14,6 @@ const STRETCH: u64 = 32 << 20;
 
 #[derive(Default)]
 pub struct ReadAhead {
-    /// Once opened it is kept, because closing a descriptor would drop the process's record locks on the file.
     flight: Option<Flight>,
     /// Where the last read in flight ends.
     requested: u64,
@@ -73,7 +71,7 @@ impl ReadAhead {
         self.is_direct = end >= start + least && !is_mostly_cached(file, start..end);
         self.chosen = if self.is_direct { end } else { start + STRETCH };
         if self.is_direct && self.flight.is_none() {
-            self.flight = Flight::open(file, File::read_at);
+            self.flight = Flight::open(file, Direction::Read);
             self.is_refused = self.flight.is_none();
         }
     }

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::io::{self, BufRead, Read};
 use std::ops::Range;
-use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -11,6 +10,7 @@ use tollfree_calls::io as calls;
 
 use super::block::Block;
 use super::read_ahead::ReadAhead;
+use super::stream_file::StreamFile;
 use super::{PLAIN, adopt};
 use crate::fs::File;
 
@@ -25,7 +25,7 @@ const CACHE_LINE: usize = 64;
 /// A read gives 0 at the end of the file as it is then, and a later one finds what has been added. Up to 8 MiB that
 /// were read ahead may be older than a change to the file. After a cancellation or a deadline, no byte is lost.
 pub struct Reader {
-    file: File,
+    file: StreamFile,
     /// Where the bytes after `unread` are. `None` if the file keeps its own position.
     position: Option<u64>,
     ahead: ReadAhead,
@@ -43,6 +43,7 @@ impl Reader {
 
     /// Reads an open file from its present position. That of a regular file does not move.
     pub fn new(file: File) -> io::Result<Self> {
+        let file = StreamFile::from(file);
         let position = adopt(&file, false)?;
         Ok(Self { file, position, ahead: ReadAhead::default(), block: None, plain: Vec::new(), unread: 0..0 })
     }
@@ -77,7 +78,7 @@ impl Reader {
 fn read_plainly(mut file: &File, position: &mut Option<u64>, buffer: &mut [u8]) -> io::Result<usize> {
     let Some(position) = position else { return file.read(buffer) };
     // A small file's few calls are better off in the batch.
-    let cached = if *position >= PLAIN as u64 { calls::read_cached(file.as_fd(), buffer, *position) } else { None };
+    let cached = if *position >= PLAIN as u64 { calls::read_cached(file.fd(), buffer, *position) } else { None };
     cached.map_or_else(|| file.read_at(buffer, *position), Ok).inspect(|&count| *position += count as u64)
 }
 
@@ -110,6 +111,6 @@ impl BufRead for Reader {
 
 impl fmt::Debug for Reader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Reader").field("file", &self.file).finish_non_exhaustive()
+        f.debug_struct("Reader").field("file", &*self.file).finish_non_exhaustive()
     }
 }

@@ -15,26 +15,27 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::{fmt, mem, process};
 
+use tollfree_calls::io::is_interrupt;
+
 use super::block::{ALIGNMENT, BLOCK, Block};
-use super::flight::{Flight, Landed};
-use super::space::Space;
+use super::flight::{Direction, Flight, Landed};
+use super::stream_file::StreamFile;
 use super::{LEAST_DIRECT, PLAIN, adopt};
 use crate::fs::File;
 
 /// Writes a file in order, as fast as its device allows. End with [`finish`](Self::finish).
 ///
 /// Once a few megabytes have come with no `flush`, bytes go straight to the device while the caller carries on. They
-/// may arrive out of order, so past the last flush a reader, or whoever comes after a crash, may find zeros. From a
-/// write until the next flush, nobody else may change the file.
+/// arrive in order, so the file always holds a prefix of what was written, also if the process is killed.
 ///
 /// A failed write is reported by a later call, and then by every call after it. The file is left with all the bytes
 /// before the failure, and grows no further. A cancellation or a deadline is no such failure, and loses nothing.
 ///
-/// Dropping it writes what is left, but neither waits for the disk nor reports an error. A forked child's copy
-/// writes nothing.
+/// Dropping it writes what is left, but does not wait for the disk. If that fails and no call has reported it, it says so
+/// on standard error. A forked child's copy writes nothing.
 pub struct Writer {
-    file: File,
-    /// Where the first byte of `gathered` goes. `None` if the file keeps its own position.
+    file: StreamFile,
+    /// The file's position when this last moved it. `None` if the file has none, or appends.
     position: Option<u64>,
     /// The bytes being gathered lie in this in the direct way, and otherwise in `plain`.
     block: Option<Block>,
@@ -45,7 +46,6 @@ pub struct Writer {
     flight: Option<Flight>,
     /// Direct writes that fell short, in order. `count` is how much has been written since.
     shortfalls: VecDeque<Landed>,
-    space: Space,
     failure: Option<io::Error>,
     process: u32,
 }
@@ -58,22 +58,11 @@ impl Writer {
 
     /// Writes an open file from its present position, which each flush brings up to date.
     pub fn new(file: File) -> io::Result<Self> {
+        let file = StreamFile::from(file);
         let (position, process) = (adopt(&file, true)?, process::id());
         let direct_from = position.map_or(u64::MAX, |position| position + LEAST_DIRECT);
-        let (block, plain, flight, shortfalls, space, failure) = Default::default();
-        Ok(Self {
-            file,
-            position,
-            block,
-            plain,
-            gathered: 0..0,
-            direct_from,
-            flight,
-            shortfalls,
-            space,
-            failure,
-            process,
-        })
+        let (block, plain, flight, shortfalls, failure) = Default::default();
+        Ok(Self { file, position, block, plain, gathered: 0..0, direct_from, flight, shortfalls, failure, process })
     }
 
     /// Writes what is left, and waits until all of it is on the disk. Success means that no write has failed.
@@ -93,8 +82,9 @@ impl Writer {
 
     /// How many bytes are gathered before they go. A plain write ends where a direct one could start.
     fn capacity(&self) -> usize {
-        let start = self.position.map_or(0, |position| position - self.gathered.start as u64);
-        if self.block.is_some() { BLOCK } else { PLAIN - (start % ALIGNMENT) as usize }
+        let start = self.position.map_or(0, |position| position.wrapping_sub(self.gathered.start as u64));
+        // After a partial write, somebody else may have moved the position.
+        if self.block.is_some() { BLOCK } else { self.gathered.end.max(PLAIN - (start % ALIGNMENT) as usize) }
     }
 
     /// Sends off a full buffer.
@@ -104,30 +94,28 @@ impl Writer {
             self.land()?;
         }
         let may_launch = self.shortfalls.is_empty() && self.direct_from != u64::MAX && self.gathered.start == 0;
-        if let (Some(flight), Some(position), Some(block)) = (&mut self.flight, &mut self.position, &mut self.block)
+        if let (Some(flight), Some(block)) = (&mut self.flight, &mut self.block)
             && may_launch
+            // Whoever shares the file's position then writes beyond this block.
+            && let Ok(end) = (&*self.file).seek(SeekFrom::Current(BLOCK as i64))
         {
-            self.space.cover(&self.file, *position, *position + BLOCK as u64);
             let full = mem::replace(block, flight.block());
-            flight.launch(full, *position);
-            (*position, self.gathered) = (*position + BLOCK as u64, 0..0);
+            flight.launch(full, end - BLOCK as u64);
+            (self.position, self.gathered) = (Some(end), 0..0);
             return Ok(());
         }
         self.drain()
     }
 
-    fn consider_direct(&mut self) -> io::Result<()> {
-        let due = self.position.filter(|&position| position >= self.direct_from && position % ALIGNMENT == 0);
-        if let (Some(position), None) = (due, &self.block) {
-            self.space.begin(&self.file, position)?;
-            self.flight =
-                self.flight.take().or_else(|| Flight::open(&self.file, |file, all, at| file.write_at(all, at)));
+    fn consider_direct(&mut self) {
+        let is_due = self.position.is_some_and(|position| position >= self.direct_from && position % ALIGNMENT == 0);
+        if is_due && self.block.is_none() {
+            self.flight = self.flight.take().or_else(|| Flight::open(&self.file, Direction::Write));
             self.block = self.flight.as_mut().map(Flight::block);
             if self.block.is_none() {
                 self.direct_from = u64::MAX;
             }
         }
-        Ok(())
     }
 
     /// Waits for the oldest direct write, and says whether there was one.
@@ -148,16 +136,16 @@ impl Writer {
         while self.land()? {}
         while let Some(Landed { block, offset, count }) = self.shortfalls.front_mut() {
             let (written, at) = (count.unwrap_or(0), *offset + count.unwrap_or(0) as u64);
-            match write_plainly(&self.file, &mut Some(at), &block[written..]) {
+            match write_some(|| self.file.write_at(&block[written..], at)) {
                 Ok(more) if written + more == BLOCK => drop(self.shortfalls.pop_front()),
                 Ok(more) => *count = Some(written + more),
-                Err(error) => return Err(self.fail(error, Some(at))),
+                Err(error) => return Err(self.fail(error)),
             }
         }
         while !self.gathered.is_empty() {
             let bytes = &self.block.as_deref().unwrap_or(&self.plain)[self.gathered.clone()];
             let outcome = write_plainly(&self.file, &mut self.position, bytes);
-            self.gathered.start += outcome.map_err(|error| self.fail(error, self.position))?;
+            self.gathered.start += outcome.map_err(|error| self.fail(error))?;
         }
         self.gathered = 0..0;
         self.plain.clear();
@@ -165,14 +153,11 @@ impl Writer {
         Ok(())
     }
 
-    /// Remembers an error of the write at `offset`, unless it is only the caller's own cancellation or deadline.
+    /// Remembers an error of a write, unless it is only the caller's own cancellation or deadline.
     #[cold]
-    fn fail(&mut self, error: io::Error, offset: Option<u64>) -> io::Error {
-        let may_be_own = matches!(error.raw_os_error(), Some(libc::ECANCELED | libc::ETIMEDOUT));
-        if !may_be_own || tollfree_fiber::interrupted().is_ok() {
+    fn fail(&mut self, error: io::Error) -> io::Error {
+        if !is_interrupt(&error) {
             self.failure = Some(copy(&error));
-            // The first error is the one to report.
-            let _ = offset.map(|offset| self.space.release(&self.file, offset));
         }
         error
     }
@@ -193,11 +178,17 @@ fn copy(error: &io::Error) -> io::Error {
     error.raw_os_error().map_or_else(|| io::Error::new(error.kind(), error.to_string()), io::Error::from_raw_os_error)
 }
 
+/// Writes at the file's own position, and notes where that is afterwards.
 fn write_plainly(mut file: &File, position: &mut Option<u64>, bytes: &[u8]) -> io::Result<usize> {
-    let count = match position {
-        Some(position) => file.write_at(bytes, *position).inspect(|&count| *position += count as u64),
-        None => file.write(bytes),
-    }?;
+    let count = write_some(|| file.write(bytes))?;
+    *position = position.map(|before| file.stream_position().unwrap_or(before + count as u64));
+    Ok(count)
+}
+
+fn write_some(write: impl FnOnce() -> io::Result<usize>) -> io::Result<usize> {
+    // A writer keeps what it could not write, so it needs none of a `File`'s late writes.
+    tollfree_fiber::interrupted()?;
+    let count = write()?;
     if count == 0 { Err(io::Error::new(ErrorKind::WriteZero, "the file takes no more bytes")) } else { Ok(count) }
 }
 
@@ -208,7 +199,7 @@ impl Write for Writer {
             self.dispatch()?;
         }
         if self.gathered.end == 0 {
-            self.consider_direct()?;
+            self.consider_direct();
         }
         let room = self.capacity() - self.gathered.end;
         let part = &bytes[..bytes.len().min(room)];
@@ -217,7 +208,7 @@ impl Write for Writer {
             None if self.gathered.end == 0 && part.len() == room => {
                 self.check_process()?;
                 let outcome = write_plainly(&self.file, &mut self.position, part);
-                return outcome.map_err(|error| self.fail(error, self.position));
+                return outcome.map_err(|error| self.fail(error));
             }
             None => self.plain.extend_from_slice(part),
         }
@@ -229,25 +220,32 @@ impl Write for Writer {
     fn flush(&mut self) -> io::Result<()> {
         self.check_process()?;
         self.drain()?;
-        let Some(position) = self.position else { return Ok(()) };
-        self.direct_from = self.direct_from.max(position + LEAST_DIRECT);
-        let released = self.space.release(&self.file, position);
-        released.and_then(|()| self.file.seek(SeekFrom::Start(position))).map_err(|error| self.fail(error, None))?;
+        self.direct_from = self.position.map_or(u64::MAX, |position| self.direct_from.max(position + LEAST_DIRECT));
         Ok(())
     }
 }
 
 impl Drop for Writer {
     fn drop(&mut self) {
+        if self.check_process().is_err() {
+            // The caller has been told, or is a forked child.
+            return;
+        }
         // Ignoring a cancellation suits a disk, but not a pipe that nobody reads.
-        if self.flush().is_err() && self.file.metadata().is_ok_and(|about| about.is_file()) {
-            while self.failure.is_none() && tollfree_fiber::undisturbed(|| self.flush()).is_err() {}
+        let is_file = self.file.metadata().is_ok_and(|about| about.is_file());
+        let outcome = if is_file { crate::shielded(|| self.flush()) } else { self.flush() };
+        if let Some(error) = outcome.err().filter(|_| self.failure.is_some()) {
+            let _ = writeln!(
+                io::stderr(),
+                "tollfree: a dropped Writer could not write its last bytes to {:?}: {error}",
+                *self.file
+            );
         }
     }
 }
 
 impl fmt::Debug for Writer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Writer").field("file", &self.file).finish_non_exhaustive()
+        f.debug_struct("Writer").field("file", &*self.file).finish_non_exhaustive()
     }
 }

@@ -1,7 +1,7 @@
 use std::fs;
 use std::io::{BufRead, Read, Seek, SeekFrom, Write};
 use std::ops::RangeInclusive;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use rustix::process::{Pid, Resource, Rlimit, WaitOptions, setrlimit, waitpid};
 use tollfree::fs::{File, Reader, Writer};
 
 use super::{BYTES, MIB, assert_holds, assert_same, cached_bytes, cold, needs_direct_io, on_own};
-use crate::support::{On, errno, everywhere, passes_in_own_process, spawn, watched, within};
+use crate::support::{On, errno, everywhere, in_own_process, passes_in_own_process, spawn, watched, within};
 
 everywhere!(a_large_file_is_written_directly, a_deadline_loses_nothing, a_cancelled_fiber_still_writes_what_it_took);
 
@@ -61,13 +61,14 @@ fn every_length_gives_the_same_bytes() {
 }
 
 #[test]
-fn space_is_taken_ahead_without_showing_and_each_flush_leaves_exactly_what_was_written() {
+fn no_space_is_taken_ahead_and_each_flush_leaves_exactly_what_was_written() {
     let file = cold(0);
     let (mut writer, mut written) = (Writer::create(&file).unwrap(), 0);
     for length in [3, 7 * MIB + 1, 7 * MIB + 2, 19 * MIB] {
         writer.write_all(&BYTES[written..length]).unwrap();
         assert!(fs::metadata(&file).unwrap().len() <= length as u64);
-        assert!(length - written < 7 * MIB - 2 || !needs_direct_io() || allocated(file.path()) > 32 * MIB);
+        // This is what a killed writer would leave.
+        assert!(allocated(file.path()) < length + MIB);
         writer.flush().unwrap();
         assert_holds(&file, &BYTES[..length]);
         written = length;
@@ -207,8 +208,7 @@ fn assert_fails(path: &Path, length: usize, left: RangeInclusive<usize>, error: 
 #[test]
 fn a_full_disk_is_reported_and_what_came_before_the_failure_is_kept() {
     on_own(c"tmpfs", c"size=9m", |folder| {
-        // Of the direct writes, which start here, a later one can take the last room from an earlier one.
-        let left = 4 * MIB..=9 * MIB;
+        let left = 9 * MIB..=9 * MIB;
         for length in [9 * MIB + 1, 11 * MIB, 30 * MIB] {
             On::Ring.run(|| assert_fails(&folder.join("file"), length, left.clone(), libc::ENOSPC));
             assert_fails(&folder.join("file"), length, left.clone(), libc::ENOSPC);
@@ -249,5 +249,93 @@ fn a_file_system_without_direct_io_works() {
             Reader::open(&path).unwrap().read_to_end(&mut found).unwrap();
             assert_same(&found, &[&BYTES[..LARGE], &vec![0; 60 * MIB - LARGE]].concat());
         });
+    });
+}
+
+#[test]
+fn a_partial_write_moves_a_files_position() {
+    on_own(c"tmpfs", c"size=1m", |folder| {
+        let path = folder.join("file");
+        let outcome = On::Ring.run(|| errno(File::create(&path).unwrap().write_all(&BYTES[..MIB + 100])));
+        assert_eq!(outcome, Some(libc::ENOSPC));
+        assert_holds(&path, &BYTES[..MIB]);
+    });
+}
+
+#[test]
+fn the_file_never_shows_bytes_that_were_not_written() {
+    for on in [Some(On::Ring), None] {
+        let file = cold(0);
+        let write = || write_whole(file.path(), &BYTES).unwrap();
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| on.map_or_else(write, |on| on.run(write)));
+            let mut checked = 0;
+            while !writer.is_finished() {
+                // One page of each block that the length has passed.
+                while checked + 4096 <= file.as_file().metadata().unwrap().len() as usize {
+                    let mut page = [0; 4096];
+                    file.as_file().read_exact_at(&mut page, checked as u64).unwrap();
+                    assert_same(&page, &BYTES[checked..][..4096]);
+                    checked += 2 * MIB;
+                }
+                std::thread::yield_now();
+            }
+        });
+    }
+}
+
+#[test]
+fn another_writers_bytes_are_kept() {
+    let file = cold(0);
+    let mut writer = Writer::create(&file).unwrap();
+    writer.write_all(&BYTES[..LARGE]).unwrap();
+    file.as_file().write_all_at(b"trailer", 40 * MIB as u64).unwrap();
+    writer.finish().unwrap();
+    assert_holds(&file, &[&BYTES[..LARGE], &vec![0; 40 * MIB - LARGE], b"trailer"].concat());
+
+    // One that shares the position.
+    let mut other = File::create(&file).unwrap();
+    let mut writer = Writer::new(other.try_clone().unwrap()).unwrap();
+    writer.write_all(&BYTES[..5]).and_then(|()| writer.flush()).unwrap();
+    other.write_all(&BYTES[5..12]).unwrap();
+    writer.write_all(&BYTES[12..LARGE]).and_then(|()| writer.finish()).unwrap();
+    assert_holds(&file, &BYTES[..LARGE]);
+}
+
+#[test]
+fn a_dropped_writer_reports_only_a_failure_that_nobody_has_seen() {
+    let output = in_own_process(&[], || {
+        let [mut told, mut untold] = [(); 2].map(|()| Writer::create("/dev/full").unwrap());
+        assert!(told.write_all(b"x").and_then(|()| told.flush()).is_err());
+        untold.write_all(b"x").unwrap();
+    });
+    let report = String::from_utf8_lossy(&output.stderr);
+    assert!(report.lines().count() == 1 && report.contains("/dev/full") && report.contains("No space"), "{report}");
+}
+
+#[test]
+fn streams_keep_the_processs_record_locks_and_then_their_descriptors_go() {
+    use rustix::fs::{FlockOperation, fcntl_lock};
+    passes_in_own_process(&[], || {
+        let (file, descriptors) = (cold(0), || fs::read_dir("/proc/self/fd").unwrap().count());
+        let about_lock = format!("/proc/self/fdinfo/{}", std::os::fd::AsRawFd::as_raw_fd(&file));
+        let is_locked = || fs::read_to_string(&about_lock).unwrap().contains("POSIX");
+        let before = descriptors();
+        // The lock comes when the direct descriptor is already open.
+        let mut writer = Writer::create(&file).unwrap();
+        writer.write_all(&BYTES[..LARGE]).unwrap();
+        fcntl_lock(&file, FlockOperation::LockExclusive).unwrap();
+        writer.finish().unwrap();
+        assert_eq!(std::io::copy(&mut Reader::open(&file).unwrap(), &mut std::io::sink()).unwrap(), LARGE as u64);
+        assert!(is_locked());
+        fcntl_lock(&file, FlockOperation::Unlock).unwrap();
+        drop(Reader::open(&file).unwrap());
+        assert_eq!(descriptors(), before);
+
+        // A stream that has the last descriptor takes the lock with it.
+        let only = cold(0).into_file();
+        fcntl_lock(&only, FlockOperation::LockExclusive).unwrap();
+        drop(Writer::new(only.into()).unwrap());
+        assert_eq!(descriptors(), before);
     });
 }

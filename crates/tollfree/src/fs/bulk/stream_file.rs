@@ -1,0 +1,32 @@
+//! A stream's file, whose closing [keeps the process's `fcntl` locks](record_locks).
+
+use std::ops::Deref;
+
+use tollfree_calls::record_locks;
+
+use crate::fs::File;
+
+/// `None` only while it is dropped.
+pub struct StreamFile(Option<File>);
+
+impl From<File> for StreamFile {
+    fn from(file: File) -> Self {
+        Self(Some(file))
+    }
+}
+
+impl Deref for StreamFile {
+    type Target = File;
+
+    fn deref(&self) -> &File {
+        self.0.as_ref().expect("it has not been dropped")
+    }
+}
+
+impl Drop for StreamFile {
+    fn drop(&mut self) {
+        if let Some(file) = self.0.take() {
+            record_locks::close(file.into());
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! A file's descriptor, and whether the program has had a chance to lock it.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{fmt, fs, io};
+
+/// Lending the descriptor through `AsFd` or `AsRawFd` marks it as exposed, for good. The crate's own calls use `std`.
+pub struct Handle {
+    pub std: fs::File,
+    /// Shared with clones, as a lock would be. Relaxed: it orders nothing.
+    is_exposed: Arc<AtomicBool>,
+}
+
+impl Handle {
+    pub fn new(std: fs::File, is_exposed: bool) -> Self {
+        Self { std, is_exposed: Arc::new(is_exposed.into()) }
+    }
+
+    pub fn is_exposed(&self) -> bool {
+        self.is_exposed.load(Relaxed)
+    }
+
+    pub fn expose(&self) -> &fs::File {
+        self.is_exposed.store(true, Relaxed);
+        &self.std
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { std: self.std.try_clone()?, is_exposed: self.is_exposed.clone() })
+    }
+}
+
+impl AsFd for Handle {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.expose().as_fd()
+    }
+}
+
+impl AsRawFd for Handle {
+    fn as_raw_fd(&self) -> RawFd {
+        self.expose().as_raw_fd()
+    }
+}
+
+impl fmt::Debug for Handle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.std.fmt(f)
+    }
+}
