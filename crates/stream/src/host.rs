@@ -5,17 +5,17 @@
 //!
 //! A result here is a count, or an error number negated. A deadline is on the monotonic clock.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::os::fd::RawFd;
 
-use libc::{iovec, pollfd, sockaddr, socklen_t};
+use libc::{iovec, pollfd, pthread_mutex_t, sockaddr, socklen_t};
 use rustix::io::{Errno, Result};
 use tollfree_mem::clock::{self, MICRO, Nanos};
 
 use crate::{Stream, Wake, Watch};
 
 /// The name of an `extern "C" fn() -> &'static Services`.
-pub const SYMBOL: &CStr = c"tollfree_host_v1";
+pub const SYMBOL: &CStr = c"tollfree_host_v2";
 
 /// How long a waiter sleeps when it cannot use the bell.
 pub const DOZE: Nanos = 200 * MICRO;
@@ -62,25 +62,48 @@ pub struct Services {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
 pub enum Transfer {
-    /// From a socket.
+    /// From a stream socket.
     Receive,
-    /// To a socket, raising no signal. It may take only a part.
+    /// To a stream socket, raising no signal. It may take only a part.
     Send,
+    /// From any other socket.
+    ReceiveDatagram,
+    /// To any other socket.
+    SendDatagram,
     /// From a regular file.
     Read,
     /// To a regular file.
     Write,
 }
 
-/// What a runtime does for the library. All but the first two park the calling fiber, and leave `errno` as it was.
+/// What is happening to a pthread mutex.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub enum MutexStep {
+    /// The caller is about to lock it, and first waits for any sibling that holds it.
+    Lock,
+    /// The caller is about to try.
+    TryLock,
+    /// The caller has locked it.
+    Locked,
+    /// The caller is about to unlock it.
+    Unlock,
+}
+
+/// What a runtime does for the library. All but the first three may park the calling fiber, and leave `errno` as it was.
 ///
 /// Reaching the deadline gives `EAGAIN`. A fiber that is cancelled, or past a deadline of its own, gets that error.
 #[repr(C)]
 pub struct Hooks {
     /// The sets that the caller has redirected. It is zero if the caller must not park.
     pub sets: extern "C" fn() -> u32,
-    /// Sends the calls that are queued and takes in the bells that have rung, because a descriptor is about to be closed.
-    pub flush: extern "C" fn(),
+    /// Comes before closing the descriptors from the first to the last. It sends the calls that are queued, takes in the
+    /// bells that have rung, and makes the calls that are parked on those descriptors fail with `EBADF`.
+    pub before_close: extern "C" fn(c_uint, c_uint),
+    /// A count that changes when this thread closes the descriptor.
+    pub closes: extern "C" fn(RawFd) -> u32,
+    /// Keeps siblings apart at a pthread mutex. Returns false if a sibling holds it, and libc must not be asked.
+    pub mutex: unsafe extern "C" fn(MutexStep, *mut pthread_mutex_t) -> bool,
     /// Makes one call in the batch. A socket has a deadline, and a file an offset, which is `u64::MAX` for its own.
     /// The descriptor is not -1, and the list is one that `Vectors::new` accepts and that has some bytes.
     pub transfer: unsafe extern "C" fn(Transfer, RawFd, *const iovec, usize, u64) -> isize,

@@ -26,6 +26,7 @@
 //! | start threads that run fibers | [`Group`] |
 //! | start, join and cancel fibers | [`spawn`], [`scope`], [`parallel_for`] |
 //! | wait, or bound a wait | [`sleep`], [`yield_now`], [`with_deadline`], [`sync`] |
+//! | clean up after a cancellation | [`shielded`] |
 //! | use sockets and files | [`net`], [`fs`] |
 //! | call a library that blocks | [`blocking`], [`redirect`] |
 //! | choose where calls go and which fiber runs | [`Pool`], [`Wait`], [`Schedule`] |
@@ -61,8 +62,8 @@ mod vigil;
 pub use redirect::{Redirected, Sets, redirect};
 pub use tollfree_calls::{Calls, Counters, Group, Pool, Wait, blocking};
 pub use tollfree_fiber::{
-    Chunks, JoinHandle, Policy, Schedule, Scope, Setting, parallel_for, scope, sequentially, sleep, spawn, sync,
-    with_deadline, yield_now,
+    Chunks, JoinHandle, Policy, Schedule, Scope, Setting, parallel_for, scope, sequentially, shielded, sleep, spawn,
+    sync, with_deadline, yield_now,
 };
 
 #[cfg(doctest)]

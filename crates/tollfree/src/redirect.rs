@@ -2,8 +2,11 @@
 
 #![allow(unsafe_code)] // The hooks take raw pointers from libc's callers.
 
+mod closing;
+mod mutexes;
+
 use std::cell::Cell;
-use std::ffi::c_void;
+use std::ffi::{c_uint, c_void};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::marker::PhantomData;
 use std::ops::BitOr;
@@ -15,12 +18,13 @@ use std::{mem, ptr, slice};
 use libc::{iovec, pollfd, sockaddr, socklen_t};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use tollfree_calls::io::{self as calls, Position};
+use tollfree_calls::io::{self as calls, Locks, Position};
 use tollfree_fiber as fiber;
 use tollfree_mem::clock::Nanos;
-use tollfree_stream::host::{self, Hooks, Services, Transfer, Vigil, sets};
+use tollfree_stream::host::{self, Hooks, MutexStep, Services, Transfer, Vigil, sets};
 use tollfree_stream::sys::borrow;
 
+use self::closing::{parked_on, waiting_for};
 use crate::vigil::{self, instant};
 
 /// Sets of libc's calls, to be [redirected](redirect). Combine them with `|`.
@@ -73,7 +77,8 @@ impl Drop for Redirected {
 /// written for threads can run on fibers. Other fibers and threads, and descriptors 0 to 2, are not affected.
 ///
 /// Each such call becomes a point at which the fiber may wait, so the rules of [`Group::run`](crate::Group::run) apply
-/// to it. In particular, if it is made under a pthread or `std` lock that a sibling then asks for, the client stalls.
+/// to it. In particular, if it is made under a `std` lock that a sibling then asks for, the client stalls. A sibling
+/// that asks for a pthread mutex parks.
 ///
 /// # Errors
 ///
@@ -115,7 +120,7 @@ fn services() -> Option<&'static Services> {
     })
 }
 
-static HOOKS: Hooks = Hooks { sets: redirected, flush, transfer, accept, ready, keep, work };
+static HOOKS: Hooks = Hooks { sets: redirected, before_close, closes, mutex, transfer, accept, ready, keep, work };
 
 /// Runs a hook. Siblings share the thread's `errno`, and the runtime's own calls must not be redirected in their turn.
 #[inline]
@@ -133,12 +138,27 @@ extern "C" fn redirected() -> u32 {
     fiber::redirected()
 }
 
-extern "C" fn flush() {
+extern "C" fn before_close(first: c_uint, last: c_uint) {
     tollfree_calls::flush();
     vigil::take_in_events();
+    closing::before_close(first as usize..=last as usize);
+}
+
+extern "C" fn closes(fd: RawFd) -> u32 {
+    closing::closes(fd)
 }
 
 // Each hook below is given pointers that are valid as `Hooks` says, and descriptors that the kernel will judge.
+
+unsafe extern "C" fn mutex(step: MutexStep, mutex: *mut libc::pthread_mutex_t) -> bool {
+    // SAFETY: the thread's `errno` lasts as long as the thread. The program's mutex is valid for the call that it is making.
+    unsafe {
+        let errno = *libc::__errno_location();
+        let may_go_on = (*mutex.cast::<mutexes::Mutex>()).step(step);
+        *libc::__errno_location() = errno;
+        may_go_on
+    }
+}
 
 unsafe extern "C" fn transfer(kind: Transfer, fd: RawFd, parts: *const iovec, count: usize, limit: u64) -> isize {
     let (fd, position) = (borrow(fd), if limit == u64::MAX { Position::Cursor } else { Position::At(limit) });
@@ -150,20 +170,24 @@ unsafe extern "C" fn transfer(kind: Transfer, fd: RawFd, parts: *const iovec, co
     // SAFETY: as above.
     let all =
         || (0..count).map(|index| unsafe { ptr::read(parts.add(index).cast::<IoSliceMut<'_>>()) }).collect::<Vec<_>>();
-    hook(|| match (kind, count) {
+    let call = || match (kind, count) {
         (Transfer::Receive, 1) => calls::recv(fd, &mut to(), rustix::net::RecvFlags::empty(), instant(limit)),
         (Transfer::Receive, _) => calls::recv_vectored(fd, &mut all(), instant(limit)),
         (Transfer::Send, 1) => calls::send(fd, &from[0], instant(limit)),
-        (Transfer::Send, _) => calls::send_vectored(fd, from, None, instant(limit)),
-        (Transfer::Read, 1) => calls::read(fd, &mut [to()], position),
-        (Transfer::Read, _) => calls::read(fd, &mut all(), position),
-        (Transfer::Write, _) => calls::write(fd, from, position),
-    })
+        (Transfer::Send, _) => calls::send_vectored(fd, from, instant(limit)),
+        (Transfer::ReceiveDatagram, _) => calls::recv_redirected_datagram(fd, &mut all(), instant(limit)),
+        (Transfer::SendDatagram, _) => calls::send_redirected_datagram(fd, from, instant(limit)),
+        (Transfer::Read, 1) => calls::read(fd, &mut [to()], position, Locks::Unknown),
+        (Transfer::Read, _) => calls::read(fd, &mut all(), position, Locks::Unknown),
+        (Transfer::Write, _) => calls::write(fd, from, position, Locks::Unknown),
+    };
+    // A call on a disk ends by itself.
+    hook(|| if matches!(kind, Transfer::Read | Transfer::Write) { call() } else { parked_on(fd.as_raw_fd(), call) })
 }
 
 unsafe extern "C" fn accept(fd: RawFd, name: *mut sockaddr, length: *mut socklen_t, deadline: Nanos) -> isize {
     hook(|| {
-        let (socket, peer) = calls::accept_blocking(borrow(fd), instant(deadline))?;
+        let (socket, peer) = parked_on(fd, || calls::accept_blocking(borrow(fd), instant(deadline)))?;
         if let Some(peer) = peer.filter(|_| !name.is_null()) {
             // SAFETY: the caller's `length` says how much room there is at `name`.
             unsafe {
@@ -179,7 +203,8 @@ unsafe extern "C" fn ready(entries: *const pollfd, count: usize, deadline: Nanos
     // SAFETY: the caller has this many entries.
     let entries = if count == 0 { &[] } else { unsafe { slice::from_raw_parts(entries, count) } };
     let wait = |entry: pollfd, until| {
-        calls::wait_for(borrow(entry.fd), PollFlags::from_bits_retain(entry.events as u16), until)
+        let events = PollFlags::from_bits_retain(entry.events as u16);
+        waiting_for(entry.fd, || calls::wait_for_redirected(borrow(entry.fd), events, until))
     };
     hook(|| {
         let (until, open) = (instant(deadline), || entries.iter().copied().filter(|entry| entry.fd >= 0));
@@ -228,7 +253,7 @@ fn first_of(
 }
 
 unsafe extern "C" fn keep(vigil: &mut Vigil) -> isize {
-    hook(|| Ok(vigil::keep(vigil).map(|()| 0)?))
+    hook(|| waiting_for(vigil.socket, || Ok(vigil::keep(vigil).map(|()| 0)?)))
 }
 
 unsafe extern "C" fn work(function: host::Job, argument: *mut c_void) {

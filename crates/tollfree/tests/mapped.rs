@@ -338,3 +338,29 @@ fn redirection_says_when_it_cannot_work() {
     assert!(tollfree::redirect(tollfree::Sets::ALL).unwrap_err().to_string().contains("only a fiber"));
     on_fiber(|| assert!(tollfree::redirect(tollfree::Sets::ALL).unwrap_err().to_string().contains("is not loaded")));
 }
+
+#[test]
+fn a_writer_whose_ring_is_full_sleeps_if_it_may_not_spin() {
+    if std::env::var_os("TOLLFREE_SPIN").is_none() {
+        let _shared = PROCESS.read();
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        let output =
+            again.args(["--exact", thread::current().name().unwrap()]).env("TOLLFREE_SPIN", "off").output().unwrap();
+        return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    }
+    on_fiber(|| {
+        let (near, _far) = promoted_pair();
+        let sleeps = || {
+            let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
+            status.lines().find(|line| line.starts_with("voluntary_ctxt_switches")).unwrap().to_owned()
+        };
+        let (before, mut slept) = (by_kernel(&near), false);
+        // The last of these writes finds the ring full, waits for room, and then spills to the kernel.
+        while by_kernel(&near) == before {
+            let earlier = sleeps();
+            (&near).write_all(&[1; 4096]).unwrap();
+            slept |= sleeps() != earlier;
+        }
+        assert!(slept);
+    });
+}

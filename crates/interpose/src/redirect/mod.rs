@@ -14,11 +14,12 @@
 #![allow(unsafe_op_in_unsafe_fn)]
 
 pub mod files;
+pub mod mutexes;
 mod patience;
 pub mod sockets;
 pub mod waits;
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 use std::os::fd::RawFd;
 use std::{mem, ptr};
 
@@ -35,7 +36,7 @@ use crate::{descriptors, hand_back, signals};
 
 /// What a program's runtime finds by name.
 #[unsafe(no_mangle)]
-pub extern "C" fn tollfree_host_v1() -> &'static Services {
+pub extern "C" fn tollfree_host_v2() -> &'static Services {
     &Services { attach, release, unwrapped }
 }
 
@@ -85,11 +86,18 @@ fn hooks_for(set: u32) -> Option<&'static Hooks> {
     hooks(set).filter(|_| thread::current().may_use_table())
 }
 
-/// Call this before closing a descriptor, so that no sibling's queued call can reach its successor.
+/// The hooks, whatever the caller has redirected, where it is free to park.
 #[inline(always)]
-pub fn before_close() {
-    if let Some(hooks) = thread::current().hooks.get().filter(|_| thread::current().may_use_table()) {
-        (hooks.flush)();
+fn attached() -> Option<&'static Hooks> {
+    thread::current().hooks.get().filter(|_| thread::current().may_use_table())
+}
+
+/// Call this before closing the descriptors from `first` to `last`, so that no sibling's queued call can reach a successor,
+/// and none stays parked on them.
+#[inline(always)]
+pub fn before_close(first: c_uint, last: c_uint) {
+    if let Some(hooks) = attached() {
+        (hooks.before_close)(first, last);
     }
 }
 

@@ -15,6 +15,8 @@ pub struct Patience {
     hooks: &'static Hooks,
     wanted: pollfd,
     deadline: Nanos,
+    /// The descriptor's count of closes when the call began.
+    closes: u32,
     /// Whether to try now and then without an event.
     pub looks_again: bool,
     /// What the call had done at its last wait, and how often it has waited since it did more.
@@ -25,7 +27,7 @@ pub struct Patience {
 impl Patience {
     #[inline]
     pub fn new(hooks: &'static Hooks, wanted: pollfd, deadline: Nanos) -> Self {
-        Self { hooks, wanted, deadline, looks_again: false, done: 0, in_vain: 0 }
+        Self { hooks, wanted, deadline, closes: (hooks.closes)(wanted.fd), looks_again: false, done: 0, in_vain: 0 }
     }
 
     /// When a wait that starts now ends at the latest.
@@ -36,6 +38,7 @@ impl Patience {
 
     /// Parks until the call is worth another try. The deadline gives `AGAIN`.
     pub fn wait(&mut self) -> Result<()> {
+        self.check_open()?;
         if self.deadline != NEVER && clock::now() >= self.deadline {
             return Err(Errno::AGAIN);
         }
@@ -45,6 +48,7 @@ impl Patience {
             0 => ready(self.hooks, &[], self.deadline.min(clock::now() + MILLI)),
             _ => ready(self.hooks, &[self.wanted], self.next_look()),
         };
+        self.check_open()?;
         match waited {
             Ok(_) => Ok(()),
             Err(Errno::AGAIN) if clock::now() < self.deadline => Ok(()),
@@ -52,7 +56,12 @@ impl Patience {
         }
     }
 
-    /// The same, for a call that has moved `done` bytes so far.
+    /// Fails if a sibling has closed the descriptor, whose number may mean another file by now.
+    fn check_open(&self) -> Result<()> {
+        if (self.hooks.closes)(self.wanted.fd) == self.closes { Ok(()) } else { Err(Errno::BADF) }
+    }
+
+    /// Like [`Self::wait`], for a call that has moved `done` bytes so far.
     pub fn wait_for_more(&mut self, done: usize) -> Result<()> {
         if std::mem::replace(&mut self.done, done) != done {
             self.in_vain = 0;

@@ -76,7 +76,12 @@ impl Mode {
         let batched = bare && flags & !(MSG_NOSIGNAL | MSG_WAITALL) == 0 && vectors.size() > 0;
         let first = loop {
             let outcome = if batched {
-                let kind = if writes { Transfer::Send } else { Transfer::Receive };
+                let kind = match (self.modes.stream, writes) {
+                    (true, false) => Transfer::Receive,
+                    (true, true) => Transfer::Send,
+                    (false, false) => Transfer::ReceiveDatagram,
+                    (false, true) => Transfer::SendDatagram,
+                };
                 host::decode((hooks.transfer)(kind, fd, message.msg_iov, message.msg_iovlen, patience.next_look()))
             } else {
                 call(message, quiet | MSG_DONTWAIT)
@@ -118,22 +123,26 @@ impl Mode {
 }
 
 /// Call this before a read or a write that a ring may satisfy at once. A fiber that never has to wait would keep its
-/// client to itself, so now and then a call that could have waited gives the siblings a turn.
+/// client to itself and outrun its deadline. So now and then a call that could have waited gives the siblings a turn, and
+/// fails if the fiber is cancelled or late.
 #[inline(always)]
-pub fn take_turns(fd: RawFd, flags: c_int) {
+pub fn take_turns(fd: RawFd, flags: c_int) -> Result<()> {
     #[cold]
-    fn give_way(fd: RawFd, flags: c_int) {
+    fn give_way(fd: RawFd, flags: c_int) -> Result<()> {
         let may_wait = Mode::redirected(fd).and_then(|mode| mode.deadline(false, flags));
-        // If the fiber has been cancelled, its next real wait says so.
-        may_wait.and(hooks_for(sets::SOCKETS)).map(|hooks| ready(hooks, &[], 0));
+        match may_wait.and(hooks_for(sets::SOCKETS)).map(|hooks| ready(hooks, &[], 0)) {
+            Some(Err(error)) if error != Errno::AGAIN => Err(error),
+            _ => Ok(()),
+        }
     }
     if is_possible() {
         let streak = &thread::current().streak;
         streak.set((streak.get() + 1) % TURN);
         if streak.get() == 0 {
-            give_way(fd, flags);
+            return give_way(fd, flags);
         }
     }
+    Ok(())
 }
 
 /// `recvfrom`, and `recv` with no name.

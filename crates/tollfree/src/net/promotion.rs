@@ -2,18 +2,16 @@
 
 #![allow(unsafe_code)] // The board is replaced after `fork`, which no lock survives.
 
-use std::ffi::{CStr, OsStr};
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::ptr;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
-use std::sync::{LazyLock, Mutex};
-use std::{env, ptr};
 
 use slab::Slab;
+pub(crate) use tollfree_calls::settings;
 use tollfree_fiber::lock;
 use tollfree_observe::{Page, Record, Sockets, Switches};
-use tollfree_stream::settings::Settings;
 
 static WANTED: AtomicBool = AtomicBool::new(true);
 
@@ -28,24 +26,6 @@ pub fn set_promotion(allowed: bool) {
 
 pub(crate) fn is_allowed() -> bool {
     WANTED.load(Relaxed) && !settings().off
-}
-
-pub(crate) fn settings() -> &'static Settings<'static> {
-    static SETTINGS: LazyLock<Settings<'static>> = LazyLock::new(|| {
-        // A setuid program's environment is its caller's.
-        // SAFETY: it only reads the auxiliary vector.
-        let trusted = unsafe { libc::getauxval(libc::AT_SECURE) } == 0;
-        let variable = |name: &CStr| {
-            Some(&*env::var_os(OsStr::from_bytes(name.to_bytes())).filter(|_| trusted)?.into_vec().leak())
-        };
-        Settings::from_variables(variable).unwrap_or_else(|invalid| {
-            eprintln!("tollfree: sockets stay in the kernel: {invalid}");
-            let mut settings = Settings::DEFAULT;
-            settings.off = true;
-            settings
-        })
-    });
-    &SETTINGS
 }
 
 /// The process's page, and which of its rows are taken.
@@ -73,6 +53,7 @@ fn make_board() -> &'static Board {
         // SAFETY: another thread was first, so nobody else has seen this one.
         drop(unsafe { Box::from_raw(made) });
     }
+    tollfree_calls::follow_spin_switch(|| self::page().map_or(settings().spin, |page| page.switches.may_spin()));
     board()
 }
 

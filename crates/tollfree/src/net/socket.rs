@@ -98,11 +98,6 @@ macro_rules! socket {
                 Ok(self.timeouts.get(rustix::net::sockopt::Timeout::Send))
             }
 
-            /// Receives without removing the data from the socket.
-            pub fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
-                self.std.read(buffer, rustix::net::RecvFlags::PEEK, self.timeouts.read())
-            }
-
             /// Takes the socket's pending error.
             pub fn take_error(&self) -> io::Result<Option<io::Error>> {
                 self.std.take_error()
@@ -125,9 +120,16 @@ macro_rules! socket {
     };
 }
 
-/// Implements `Read` and `Write` for a socket.
+/// Implements `peek`, `Read` and `Write` for a stream.
 macro_rules! stream {
     ($type:ident) => {
+        impl $type {
+            /// Receives without removing the data from the socket.
+            pub fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
+                self.std.read(buffer, rustix::net::RecvFlags::PEEK, self.timeouts.read())
+            }
+        }
+
         impl io::Read for &$type {
             #[inline]
             fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {

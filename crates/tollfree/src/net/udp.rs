@@ -1,6 +1,6 @@
 //! UDP.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::{self, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
 
@@ -33,18 +33,23 @@ impl UdpSocket {
 
     /// Sends a datagram to the connected peer.
     pub fn send(&self, datagram: &[u8]) -> io::Result<usize> {
-        calls::send(self.std.as_fd(), datagram, self.timeouts.write())
+        calls::send_to(self.std.as_fd(), datagram, None, self.timeouts.write())
     }
 
     /// Sends a datagram to the first of the addresses.
     pub fn send_to(&self, datagram: &[u8], addresses: impl ToSocketAddrs) -> io::Result<usize> {
         let to = address::first(addresses)?.into();
-        calls::send_vectored(self.std.as_fd(), &[IoSlice::new(datagram)], Some(&to), self.timeouts.write())
+        calls::send_to(self.std.as_fd(), datagram, Some(&to), self.timeouts.write())
     }
 
     /// Receives a datagram. What does not fit is dropped.
     pub fn recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        calls::recv(self.std.as_fd(), buffer, RecvFlags::empty(), self.timeouts.read())
+        Ok(calls::recv_from(self.std.as_fd(), buffer, RecvFlags::empty(), self.timeouts.read())?.0)
+    }
+
+    /// Receives without removing the data from the socket.
+    pub fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(calls::recv_from(self.std.as_fd(), buffer, RecvFlags::PEEK, self.timeouts.read())?.0)
     }
 
     /// Receives a datagram and its sender's address.

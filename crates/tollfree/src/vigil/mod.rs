@@ -21,7 +21,6 @@ use std::time::{Duration, Instant};
 use rustix::io::{Errno, Result};
 use tollfree_fiber::{self as fiber, FiberId};
 use tollfree_mem::clock::{self, NEVER, Nanos};
-use tollfree_mem::quota;
 use tollfree_mem::sleep::{self, Naps};
 use tollfree_mem::wait::{Peer, Plan, Policy};
 use tollfree_stream::events::{IN, RDHUP};
@@ -29,7 +28,6 @@ use tollfree_stream::host::{DOZE, Vigil};
 use tollfree_stream::sys;
 
 use self::roll::Roll;
-use crate::net::promotion;
 
 /// How long the watcher outlives the last wait. Starting it again costs two system calls.
 const LINGER: Duration = Duration::from_millis(2);
@@ -56,7 +54,7 @@ pub fn keep(vigil: &mut Vigil) -> Result<()> {
     fiber::interrupted()?;
     let until = fiber::earlier(instant(vigil.deadline), fiber::deadline());
     let Some(id) = fiber::current_id().filter(|_| fiber::may_switch()) else {
-        keep_on_thread(vigil, until);
+        keep_on_thread(vigil, fiber::earlier(until, fiber::blocks_until()));
         return Ok(());
     };
     if let Some(place) = STATE.with_borrow_mut(|state| state.join(vigil, id)) {
@@ -100,8 +98,7 @@ pub fn take_time_spent() -> Nanos {
 }
 
 fn plan(policy: &mut Policy, peer: Peer) -> Plan {
-    let allowed = promotion::switches().may_spin() && (peer == Peer::Here || !quota::is_small());
-    if allowed { policy.plan(peer) } else { Plan::Sleep }
+    if tollfree_calls::may_spin(peer) { policy.plan(peer) } else { Plan::Sleep }
 }
 
 fn keep_on_thread(vigil: &mut Vigil, until: Option<Instant>) {

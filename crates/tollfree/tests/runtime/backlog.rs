@@ -36,8 +36,14 @@ fn infallible_steps() -> Vec<Step> {
     let (mutex, lock, flag, barrier) = (Mutex::new(()), RwLock::new(()), Flag::new(), Barrier::new(1));
     flag.set(()).unwrap();
     vec![
-        Box::new(move || Ok(*mutex.lock())),
-        Box::new(move || Ok(*lock.read())),
+        Box::new(move || {
+            drop(mutex.lock());
+            Ok(())
+        }),
+        Box::new(move || {
+            drop(lock.read());
+            Ok(())
+        }),
         Box::new(move || flag.wait().copied()),
         Box::new(move || barrier.wait()),
     ]

@@ -2,7 +2,9 @@
 
 #![allow(unsafe_code)] // `Group::run`, filters, signals and `fork`.
 
+mod accepting;
 mod backlog;
+mod cleanup;
 mod differential;
 mod faults;
 mod fibers;
@@ -14,6 +16,7 @@ mod promises;
 mod schedules;
 mod scopes;
 mod streams;
+mod successors;
 mod support;
 mod sync;
 mod waits;

@@ -93,7 +93,8 @@ pub fn refusing<T: Send>(calls: &[i64], work: impl FnOnce() -> T + Send) -> T {
         .unwrap_or_else(|panic| panic::resume_unwind(panic))
 }
 
-fn refuse(calls: &[i64]) {
+/// Makes these system calls fail with `EPERM` on this thread from now on.
+pub fn refuse(calls: &[i64]) {
     let mut steps = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
     for &call in calls {
         steps.push(step(libc::BPF_JMP | libc::BPF_JEQ, 1, call as u32));

@@ -108,7 +108,7 @@ impl<S: AsFd> Mapped<S> {
     pub fn write(&self, buffers: &[IoSlice<'_>], until: Option<Instant>) -> io::Result<usize> {
         let direct = || match buffers {
             [buffer] => calls::send(self.socket.as_fd(), buffer, until),
-            _ => calls::send_vectored(self.socket.as_fd(), buffers, None, until),
+            _ => calls::send_vectored(self.socket.as_fd(), buffers, until),
         };
         match self.active() {
             Some((connection, fd)) => transfer::write(connection, fd, buffers, direct),

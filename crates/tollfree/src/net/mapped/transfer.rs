@@ -8,7 +8,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use tollfree_fiber as fiber;
@@ -24,13 +24,12 @@ use crate::vigil;
 
 /// How long a write waits for a reader to make room, before it spills to the kernel.
 const PATIENCE: Nanos = 500 * MICRO;
-/// A fiber gives its siblings a turn after this many calls, in case none of them had to wait.
-const TURN: u8 = 64;
+/// How often it looks meanwhile, if it may not spin.
+const LOOK_INTERVAL: Duration = Duration::from_micros(100);
 const MOST_BUFFERS: usize = libc::UIO_MAXIOV as usize;
 
 thread_local! {
     static RINGER: Cell<Ringer> = Cell::default();
-    static CALLS: Cell<u8> = const { Cell::new(0) };
 }
 
 #[inline]
@@ -47,14 +46,14 @@ pub fn read(
     let vectors = unsafe { Vectors::new(buffers.as_mut_ptr().cast(), buffers.len().min(MOST_BUFFERS)) };
     // SAFETY: the buffers are borrowed exclusively, and it is given no room for control data.
     let mut sink = unsafe { Message::new(vectors.ok_or(Errno::INVAL)?, 0, (ptr::null_mut(), 0)) };
-    let (mut held, mut waited) = (connection.lock(fd), false);
+    let mut held = connection.lock(fd);
     while held.stream().is_linked() {
         let mut stream = held.stream();
         stream.note_wait();
         let watch = stream.watch();
         match if peek { stream.peek(&mut sink) } else { stream.read(&mut sink, 0) } {
             Err(Errno::AGAIN) => {}
-            outcome => return Ok(finish(held, waited, outcome)?),
+            outcome => return Ok(finish(held, outcome)?),
         }
         let Some(watch) = watch.filter(|_| stream.is_linked()) else { break };
         let left = until.map(|until| until.saturating_duration_since(Instant::now()).as_nanos());
@@ -72,9 +71,9 @@ pub fn read(
         drop(held);
         let outcome = match &mut vigil {
             Some(vigil) => vigil::keep(vigil).map_err(io::Error::from),
-            None => fiber::sleep(std::time::Duration::from_nanos(DOZE)),
+            None => fiber::sleep(Duration::from_nanos(DOZE)),
         };
-        (held, waited) = (connection.lock(fd), true);
+        held = connection.lock(fd);
         held.guests -= 1;
         let mut stream = held.stream();
         stream.end_sleep(wake, vigil.map_or(0, |vigil| vigil.events[1]));
@@ -99,7 +98,7 @@ pub fn write(
     // SAFETY: an `IoSlice` is laid out as an `iovec`, and the buffers are borrowed for as long as the source is used.
     let source =
         unsafe { Vectors::new(buffers.as_ptr().cast(), buffers.len().min(MOST_BUFFERS)) }.ok_or(Errno::INVAL)?;
-    let (mut held, mut waited) = (connection.lock(fd), false);
+    let mut held = connection.lock(fd);
     while held.stream().is_linked() {
         if source.size() == 0 {
             held.stream().before_kernel_write()?;
@@ -112,7 +111,7 @@ pub fn write(
         };
         RINGER.set(ringer);
         if done > 0 {
-            return Ok(finish(held, waited, Ok(done))?);
+            return Ok(finish(held, Ok(done))?);
         }
         let Written::Full(shortfall) = written? else { break };
         let mut rewarded = held.stream().has_patience();
@@ -120,7 +119,7 @@ pub fn write(
             held.guests += 1;
             drop(held);
             rewarded = wait_for_room(shortfall);
-            (held, waited) = (connection.lock(fd), true);
+            held = connection.lock(fd);
             held.guests -= 1;
             held.stream().end_waiting_for_room(rewarded);
         }
@@ -135,28 +134,30 @@ pub fn write(
 /// Returns whether the reader made the room in time.
 #[cold]
 fn wait_for_room(shortfall: Shortfall) -> bool {
-    let end = clock::now() + PATIENCE;
+    let (end, mut has_yielded) = (clock::now() + PATIENCE, false);
     while !shortfall.is_made_up() {
         if clock::now() >= end {
             return false;
         }
-        match shortfall.peer(false) {
-            // The reader may be a sibling, or have a sibling to wake it.
-            _ if fiber::on_fiber() && tollfree_calls::others_ready() => fiber::yield_now(),
-            Peer::Running => spin_loop(),
-            _ => rustix::thread::sched_yield(),
+        let peer = shortfall.peer(false);
+        // The reader may be a sibling, or have a sibling to wake it.
+        let has_siblings = fiber::on_fiber() && tollfree_calls::others_ready();
+        match (tollfree_calls::may_spin(peer), peer) {
+            (true, _) if has_siblings => fiber::yield_now(),
+            (true, Peer::Running) => spin_loop(),
+            (true, _) => rustix::thread::sched_yield(),
+            (false, _) if has_siblings && !std::mem::replace(&mut has_yielded, true) => fiber::yield_now(),
+            (false, _) if fiber::sleep(LOOK_INTERVAL).is_err() => return false,
+            (false, _) => {}
         }
     }
     true
 }
 
 #[inline]
-fn finish(held: Held<'_>, waited: bool, outcome: Result<usize, Errno>) -> Result<usize, Errno> {
+fn finish(held: Held<'_>, outcome: Result<usize, Errno>) -> Result<usize, Errno> {
     drop(held);
-    CALLS.set(if waited { 0 } else { (CALLS.get() + 1) % TURN });
-    if !waited && CALLS.get() == 0 && fiber::on_fiber() {
-        fiber::yield_now();
-    }
+    fiber::cooperate();
     outcome
 }
 

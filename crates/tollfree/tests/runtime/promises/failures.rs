@@ -9,7 +9,11 @@ use tollfree::{Group, yield_now};
 
 use crate::support::*;
 
-everywhere!(a_panic_ends_one_fiber, calls_made_while_unwinding_do_not_switch,);
+everywhere!(
+    a_panic_ends_one_fiber,
+    calls_made_while_unwinding_do_not_switch,
+    a_destructor_can_wait_for_a_sibling_while_unwinding
+);
 
 fn overflow_is_reported(refused: &[i64]) {
     fn descend(depth: u64) -> u64 {
@@ -86,5 +90,25 @@ fn calls_made_while_unwinding_do_not_switch(on: On) {
         drop(guard);
         assert!(unwinder.is_finished() && !mutex.is_poisoned());
         assert_eq!(read_byte(far).unwrap(), 8);
+    });
+}
+
+fn a_destructor_can_wait_for_a_sibling_while_unwinding(on: On) {
+    struct Farewell(tollfree::net::TcpStream);
+    impl Drop for Farewell {
+        fn drop(&mut self) {
+            self.0.write_all(&[1]).unwrap();
+            assert_eq!(read_byte(&self.0).unwrap(), 2);
+        }
+    }
+    on.run(|| {
+        let (near, mut far) = tcp_pair();
+        let unwinder = spawn(move || {
+            let _farewell = Farewell(near);
+            std::panic::resume_unwind(Box::new(()))
+        });
+        assert_eq!(read_byte(&far).unwrap(), 1);
+        far.write_all(&[2]).unwrap();
+        assert!(unwinder.join().is_err() && !std::thread::panicking());
     });
 }

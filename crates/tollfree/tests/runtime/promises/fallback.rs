@@ -48,3 +48,27 @@ fn the_ring_is_used_where_it_is_allowed() {
         });
     }
 }
+
+#[test]
+fn epoll_takes_over_from_a_ring_that_is_refused_later() {
+    if !needs_io_uring() {
+        return;
+    }
+    passes_in_own_process(&[], || {
+        On::Ring.run(|| {
+            let ((mut near, far), listener) = (tcp_pair(), tollfree::net::TcpListener::bind("127.0.0.1:0").unwrap());
+            let address = listener.local_addr().unwrap();
+            let (reader, acceptor) = (spawn(move || read_byte(far)), spawn(move || listener.accept().map(drop)));
+            pause();
+            assert!(open_kinds().contains("[io_uring]"));
+            refuse(CONTAINER);
+            assert!(!tollfree::fs::read("/proc/self/comm").unwrap().is_empty());
+            near.write_all(&[5]).unwrap();
+            let _caller = tollfree::net::TcpStream::connect(address).unwrap();
+            assert_eq!((reader.join().unwrap().unwrap(), acceptor.join().unwrap().is_ok()), (5, true));
+            // A wake from another thread still ends a sleep.
+            tollfree::blocking(|| std::thread::sleep(MOMENT));
+            assert!(!open_kinds().contains("[io_uring]"));
+        });
+    });
+}
