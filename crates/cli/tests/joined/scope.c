@@ -4,6 +4,7 @@
  */
 #include <netdb.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <sys/wait.h>
 #include <tollfree.h>
@@ -278,19 +279,20 @@ static void forking(void)
     puts("the reader woke");
 }
 
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static sem_t lock;
 
-static void sleep_under_the_mutex(long unused)
+static void sleep_under_the_lock(long unused)
 {
-    MUST(pthread_mutex_lock(&mutex) == 0);
+    MUST(sem_wait(&lock) == 0);
     usleep(1000);
-    MUST(pthread_mutex_unlock(&mutex) == 0);
+    MUST(sem_post(&lock) == 0);
 }
 
 /* The second fiber blocks the thread, and so the first can never unlock. */
 static void stall(void)
 {
-    together(2, sleep_under_the_mutex, NULL);
+    MUST(sem_init(&lock, 0, 1) == 0);
+    together(2, sleep_under_the_lock, NULL);
 }
 
 int main(int count, char **arguments)

@@ -2,14 +2,15 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use libc::{addrinfo, clockid_t, hostent, iovec, off_t, sockaddr, socklen_t, timespec};
+use libc::{addrinfo, clockid_t, hostent, iovec, off_t, pthread_mutex_t, sockaddr, socklen_t, timespec};
 use tollfree_mem::clock::{MICRO, Nanos, SECOND};
+use tollfree_stream::host::MutexStep;
 use tollfree_stream::host::sets::NAMES;
 
 use super::finish_int;
 use super::writes::vector;
 use crate::redirect::waits::{sleep_for, sleep_on};
-use crate::redirect::{files, on_worker};
+use crate::redirect::{files, mutexes, on_worker};
 
 type Text = *const c_char;
 type Found = *mut *mut hostent;
@@ -47,6 +48,11 @@ entries! {
         parks files::transfer(true, fd, parts, count, Some(at), || next!());
     fn fsync(fd: c_int) -> c_int, parks files::elsewhere(fd, || next!());
     fn fdatasync(fd: c_int) -> c_int, parks files::elsewhere(fd, || next!());
+
+    fn pthread_mutex_lock(mutex: *mut pthread_mutex_t) -> c_int, parks mutexes::lock(MutexStep::Lock, mutex, || next!());
+    fn pthread_mutex_trylock(mutex: *mut pthread_mutex_t) -> c_int,
+        parks mutexes::lock(MutexStep::TryLock, mutex, || next!());
+    fn pthread_mutex_unlock(mutex: *mut pthread_mutex_t) -> c_int, parks mutexes::before_unlock(mutex);
 
     fn getaddrinfo(node: Text, service: Text, hints: *const addrinfo, found: *mut *mut addrinfo) -> c_int,
         parks on_worker(NAMES, || next!());
