@@ -130,7 +130,7 @@ pub fn give_up(fd: RawFd) -> bool {
                     return;
                 }
                 held.stream().hang_up(Reason::Descriptors);
-                hooks.inspect(|hooks| (hooks.flush)());
+                hooks.inspect(|hooks| (hooks.before_close)(fd as _, fd as _));
                 // A sleeper polls the bell by number, so it must have woken before the number can mean another file.
                 if !held.stream().has_sleepers() || clock::now() > patience {
                     return held.close_descriptors();

@@ -221,6 +221,7 @@ impl Poll<'_> {
                 due |= ask || stale(stream.checked());
                 events
             };
+            let events = if closed && crate::redirect::parks() { NVAL } else { events };
             entry.revents = if closed && events != 0 { NVAL } else { events } as i16;
             ready += usize::from(events != 0);
         }

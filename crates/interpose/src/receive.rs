@@ -48,7 +48,9 @@ struct Read<'a, S> {
 #[inline(always)]
 pub fn receive(fd: RawFd, sink: &mut impl Sink, flags: c_int, direct: impl FnOnce() -> Result<usize>) -> Received {
     cancellation::allow();
-    redirect::sockets::take_turns(fd, flags);
+    if let Err(error) = redirect::sockets::take_turns(fd, flags) {
+        return Received::Emulated(Err(error));
+    }
     let mut read = Read {
         fd,
         sink,
@@ -77,8 +79,8 @@ pub fn receive(fd: RawFd, sink: &mut impl Sink, flags: c_int, direct: impl FnOnc
                 }
                 Step::Park(hooks) => {
                     thread::current().streak.set(0);
-                    // SAFETY: the visit keeps the link mapped. The bell may be closed meanwhile, which `flush` tells
-                    // the runtime.
+                    // SAFETY: the visit keeps the link mapped. The bell may be closed meanwhile, which `before_close`
+                    // tells the runtime.
                     read.stopped =
                         read.vigil.as_mut().and_then(|vigil| host::decode(unsafe { (hooks.keep)(vigil) }).err());
                 }

@@ -14,21 +14,21 @@ use crate::{cancellation, hand_back, hidden, process, redirect, table, thread};
 entries! {
     fn close(fd: c_int) -> c_int, when known_or_disturb(fd) || redirect::is_possible() => {
         cancellation::allow();
-        redirect::before_close();
+        redirect::before_close(fd as c_uint, fd as c_uint);
         thread::current().disturb();
         finish_int(descriptors::close(fd))
     };
     fn __close(fd: c_int) -> c_int, when known(fd) || redirect::is_possible() => close(fd);
     fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int,
         when first <= last && flags as c_uint & !libc::CLOSE_RANGE_UNSHARE == 0 => {
-            redirect::before_close();
+            redirect::before_close(first, last);
             // Other threads would keep the descriptors that this one closes, and one table cannot say that.
             let prepared = if flags == 0 { Ok(()) } else { process::stop(Reason::Shared) };
             let run = |first, last| checked(|| close_range::real(first, last, flags) as isize);
             after(prepared, || finish_int(descriptors::close_range(first, last, run)))
         };
     fn closefrom(first: c_int) -> () => {
-        redirect::before_close();
+        redirect::before_close(first.max(0) as c_uint, c_uint::MAX);
         let run = |first, last| checked(|| close_range::real(first, last, 0) as isize);
         if descriptors::close_range(first.max(0) as c_uint, c_uint::MAX, run).is_err() {
             // Before Linux 5.9, libc closes them one by one, the hidden ones too.
@@ -53,7 +53,9 @@ entries! {
 }
 
 fn replace(old: c_int, new: c_int, direct: impl FnOnce() -> c_int) -> c_int {
-    redirect::before_close();
+    if old != new {
+        redirect::before_close(new as c_uint, new as c_uint);
+    }
     finish_int(duplicate_to(old, new, || checked(|| direct() as isize)))
 }
 

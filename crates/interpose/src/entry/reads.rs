@@ -61,7 +61,9 @@ entries! {
 
 #[inline(always)]
 unsafe fn quickly(fd: c_int, buffer: *mut c_void, size: usize, flags: c_int, fully: impl FnOnce() -> isize) -> isize {
-    sockets::take_turns(fd, flags);
+    if let Err(error) = sockets::take_turns(fd, flags) {
+        return finish(Err(error));
+    }
     quick::read(fd, buffer.cast(), size, flags).map_or_else(|| out_of_line(fully), finish)
 }
 

@@ -81,7 +81,9 @@ unsafe fn write_bytes(
     flags: c_int,
     direct: impl Fn() -> isize,
 ) -> isize {
-    sockets::take_turns(fd, flags);
+    if let Err(error) = sockets::take_turns(fd, flags) {
+        return super::finish(Err(error));
+    }
     let plain = flags & !RING_FLAGS == 0 && !buffer.is_null();
     match plain.then(|| quick::write(fd, &Bytes::new(buffer.cast(), size))).flatten() {
         Some(count) => count as isize,
@@ -97,7 +99,9 @@ unsafe fn write_vectors(
     flags: c_int,
     direct: impl Fn() -> isize,
 ) -> isize {
-    sockets::take_turns(fd, flags);
+    if let Err(error) = sockets::take_turns(fd, flags) {
+        return super::finish(Err(error));
+    }
     let vectors = Vectors::new(parts, count);
     match vectors.filter(|_| flags & !RING_FLAGS == 0).and_then(|vectors| quick::write(fd, &vectors)) {
         Some(count) => count as isize,
