@@ -80,6 +80,10 @@ int tollfree_sleep(int64_t nanoseconds);
 /* Calls `task`, whose waits fail with ETIMEDOUT once the time has passed. `result` is optional. */
 int tollfree_with_timeout(int64_t nanoseconds, tollfree_task *task, void *arg, void **result);
 
+/* Calls `task` out of reach of the caller's cancellation and time limit, to clean up. Both hold again afterwards.
+ * `task` can set a time limit of its own. `result` is optional. */
+int tollfree_shielded(tollfree_task *task, void *arg, void **result);
+
 /* Calls `task` on a worker thread while the other fibers go on. Nothing cuts that short. `result` is optional. */
 int tollfree_blocking(tollfree_task *task, void *arg, void **result);
 
@@ -226,7 +230,7 @@ int tollfree_channel_close(tollfree_channel *channel);
  * a socket. After ECANCELED or ETIMEDOUT a stream can go on, and has lost nothing.
  *
  * The descriptor loses O_DIRECT. A reader leaves its position alone, and a writer's flush brings it up to date. Freeing a
- * stream closes the duplicate, which like any close drops the process's fcntl locks on the file: use flock or OFD locks.
+ * stream keeps the process's fcntl locks on the file: while there are any, the duplicate stays open for the next stream.
  */
 
 typedef struct tollfree_reader tollfree_reader;
@@ -241,8 +245,7 @@ tollfree_writer *tollfree_writer_new(int fd);
 /* Returns how many bytes it took: fewer than `length` only if it met an error, which the next call then gives.
  * A failed write may be reported late, and then every later call fails too. */
 ssize_t tollfree_writer_write(tollfree_writer *writer, const void *bytes, size_t length);
-/* Makes every byte so far part of the file. It does not wait for the disk.
- * From a write until then, nobody else may change the file, and a reader may find zeros past the last flush. */
+/* Makes every byte so far part of the file. It does not wait for the disk. */
 int tollfree_writer_flush(tollfree_writer *writer);
 /* Waits until every byte is on the disk, or reports why not. It frees the writer even if it fails. */
 int tollfree_writer_finish(tollfree_writer *writer);

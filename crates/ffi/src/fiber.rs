@@ -13,7 +13,7 @@ use crate::failure::{Result, refuse};
 use crate::outcome::{from_panic, handle, status};
 
 export!(tollfree_spawn, tollfree_join, tollfree_detach, tollfree_cancel);
-export!(tollfree_yield, tollfree_sleep, tollfree_with_timeout, tollfree_blocking);
+export!(tollfree_yield, tollfree_sleep, tollfree_with_timeout, tollfree_shielded, tollfree_blocking);
 
 type Task = extern "C-unwind" fn(Opaque) -> Opaque;
 
@@ -114,6 +114,10 @@ unsafe extern "C" fn tollfree_with_timeout(
         offer(result, tollfree::with_deadline(Instant::now() + limit, || task(arg)));
         Ok(())
     })
+}
+
+unsafe extern "C" fn tollfree_shielded(task: Option<Task>, arg: Opaque, result: Out<Opaque>) -> c_int {
+    status(|| given(task, "task").map(|task| offer(result, tollfree::shielded(|| task(arg)))))
 }
 
 unsafe extern "C" fn tollfree_blocking(task: Option<Task>, arg: Opaque, result: Out<Opaque>) -> c_int {

@@ -2,11 +2,12 @@
 
 use std::ffi::c_int;
 use std::io::{self, BufRead, Write};
-use std::os::fd::FromRawFd;
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileTypeExt;
 
 use libc::EINVAL;
 use tollfree::fs::{File, Reader, Writer};
+use tollfree_calls::record_locks;
 
 use crate::arguments::{self, Out, free, given};
 use crate::failure::{Result, refuse};
@@ -16,11 +17,10 @@ export!(tollfree_reader_new, tollfree_reader_next, tollfree_reader_free);
 export!(tollfree_writer_new, tollfree_writer_write, tollfree_writer_flush, tollfree_writer_finish);
 
 unsafe fn duplicate(fd: c_int) -> Result<File> {
-    let copy = libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 3);
-    if copy < 0 {
+    if libc::fcntl(fd, libc::F_GETFD) < 0 {
         return Err(io::Error::last_os_error().into());
     }
-    let file = File::from_raw_fd(copy);
+    let file = File::from(record_locks::duplicate(BorrowedFd::borrow_raw(fd))?);
     // Its bytes may be in a ring, where a file call does not look.
     if file.metadata()?.file_type().is_socket() { refuse(EINVAL, format!("fd {fd} is a socket")) } else { Ok(file) }
 }

@@ -52,8 +52,12 @@ unsafe extern "C" fn tollfree_group_run(group: Option<&Group>, first: Option<Fir
         let (group, first) = (given(group, "group")?, given(first, "first")?);
         let run = group.settings.lock().to_group();
         *group.counters.lock() = Some(run.counters());
+        let main = |client| {
+            tollfree_fiber::name_stack_setting("\"stack_size\" with tollfree_group_set");
+            first(client, arg);
+        };
         // SAFETY: the C manual passes the rules of fibers on to the program.
-        unsafe { run.run(|client| first(client, arg)) }?;
+        unsafe { run.run(main) }?;
         Ok(())
     })
 }

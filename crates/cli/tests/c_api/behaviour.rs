@@ -58,6 +58,28 @@ fn file_streams_keep_bytes_and_report_errors() {
 }
 
 #[test]
+fn siblings_share_pthread_mutexes_and_close_each_others_descriptors() {
+    passes("siblings.c");
+}
+
+#[test]
+fn a_dead_programs_ports_and_locks_are_free() {
+    passes("successor.c");
+}
+
+#[test]
+fn a_large_frame_is_reported_with_the_flags_of_pkg_config() {
+    if needs(&["cc"]) {
+        let flags = include_str!("../../../ffi/tollfree.pc.in").lines().find_map(|line| line.strip_prefix("Cflags:"));
+        let flags: Vec<_> = flags.unwrap().split_whitespace().filter(|flag| !flag.starts_with("-I")).collect();
+        let program = build("overflow.c", &flags);
+        let mut process = Process::start(&mut plain(&program));
+        assert_eq!(process.wait().0.signal(), Some(libc::SIGABRT));
+        assert!(process.errors().ends_with("raise \"stack_size\" with tollfree_group_set\n"), "{}", process.errors());
+    }
+}
+
+#[test]
 fn regions_carry_bytes_and_notifications() {
     passes("regions.c");
 }

@@ -28,6 +28,7 @@ static void fibers(size_t client, void *arg) {
     FAILS(tollfree_sleep(-1), EINVAL, "negative");
     FAILS(tollfree_with_timeout(INT64_MIN, task, NULL, NULL), EINVAL, "negative");
     NO(tollfree_with_timeout(0, NULL, NULL, NULL), "task");
+    NO(tollfree_shielded(NULL, NULL, NULL), "task");
     OK(tollfree_with_timeout(INT64_MAX, task, NULL, NULL));
     NO(tollfree_blocking(NULL, NULL, NULL), "task");
     FAILS(tollfree_redirect(TOLLFREE_ALL + 1), EINVAL, "TOLLFREE_ALL");

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 
 #include "check.h"
 
@@ -36,7 +37,27 @@ static void round_trip(size_t client, void *arg) {
     free(all);
 }
 
+static int is_locked(int fd) {
+    int status;
+    if (fork() == 0)
+        _exit(lockf(fd, F_TEST, 0) != 0);
+    return wait(&status) > 0 && WEXITSTATUS(status);
+}
+
+static void streams_keep_record_locks(void) {
+    int fd = fileno(tmpfile());
+    OK(lockf(fd, F_LOCK, 0));
+    for (int i = 0; i < 100; i++) {
+        OK(tollfree_reader_free(tollfree_reader_new(fd)));
+        OK(tollfree_writer_finish(tollfree_writer_new(fd)));
+    }
+    CHECK(is_locked(fd));
+    /* They have all used one duplicate. */
+    CHECK(open("/dev/null", O_RDONLY) <= fd + 10);
+}
+
 int main(void) {
+    streams_keep_record_locks();
     round_trip(0, NULL);
     on_fiber(round_trip);
 
