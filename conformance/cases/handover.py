@@ -6,8 +6,9 @@ from collections.abc import Callable
 from ctypes import create_string_buffer
 from functools import partial
 
-from harness import (OVERFLOW, UNREAD, Link, Observations, Peer, Socket, c, case, digest, escape, native, pattern, read,
+from harness import (OVERFLOW, UNREAD, Link, Observations, Peer, Socket, c, case, digest, native, open_stream, pattern, read,
                      reap, talk, until_asleep, widen)
+from last_proof import before_ending
 
 # A taker has some new holder read that many bytes, or up to the end of the stream, and gives what it read.
 Taker = Callable[[Socket, int], bytes]
@@ -27,7 +28,7 @@ def program(name: str, link: Link) -> Taker:
 
 def stdio(_link: Link) -> Taker:
     def take(sock: Socket, size: int) -> bytes:
-        stream, buffer = escape(sock), create_string_buffer(size)
+        stream, buffer = open_stream(sock), create_string_buffer(size)
         count = int(c("fread", buffer, 1, size, stream))
         return buffer.raw[:count]
 
@@ -89,6 +90,7 @@ def blocked_peer_to(link: Link, way: Way) -> Observations:
 
 def after(end: Callable[[Peer], None], link: Link, way: Way) -> Observations:
     sock, peer, take = pending(link, way)
+    before_ending(sock, peer)
     end(peer)
     yield "taken", take(beyond=1)
     yield "end", sock.recv(1)

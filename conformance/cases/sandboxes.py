@@ -5,6 +5,7 @@ from pathlib import Path
 
 from harness import (Link, Observations, Peer, Socket, accept, c, case, dial, digest, fork, library, needs, pattern,
                      read, reap, talk, warm_up, woken)
+from last_proof import before_ending
 
 INSTALLERS = {"prctl": True, "syscall": False}
 NEW_USER, NEW_PID, NEW_NET = 0x10000000, 0x20000000, 0x40000000
@@ -13,6 +14,7 @@ NEW_USER, NEW_PID, NEW_NET = 0x10000000, 0x20000000, 0x40000000
 def carry_on(sock: Socket, peer: Peer) -> Observations:
     yield "talks", talk(sock, peer)
     yield "woken", woken(sock, peer)
+    before_ending(sock, peer)
     sock.sendall(pattern(5000))
     sock.close()
     yield "peer reads", digest(peer.read())

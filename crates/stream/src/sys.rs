@@ -1,4 +1,4 @@
-//! Small questions to the kernel. None of them waits, allocates or touches `errno`.
+//! Small questions to the kernel. None of them allocates or touches `errno`, and only `poll` can wait.
 
 #![allow(unsafe_code)] // It makes system calls that rustix has no form of.
 
@@ -7,7 +7,6 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::{fmt, mem};
 
-use rustix::fs::{Mode, OFlags};
 use rustix::io::Result;
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
@@ -79,12 +78,23 @@ pub fn queued(socket: BorrowedFd<'_>) -> usize {
     rustix::io::ioctl_fionread(socket).unwrap_or(0) as usize
 }
 
+/// What the send queue holds: on TCP the bytes that are not acknowledged, and on a Unix socket the memory of those that
+/// are not read.
+pub(crate) fn send_queue(socket: BorrowedFd<'_>) -> i64 {
+    ask_integer(socket, libc::TIOCOUTQ).into()
+}
+
 /// Whether the next kernel byte is an urgent one.
 pub(crate) fn at_mark(socket: BorrowedFd<'_>) -> bool {
+    ask_integer(socket, SIOCATMARK) != 0
+}
+
+/// The answer to an `ioctl` that writes one integer, or zero.
+fn ask_integer(socket: BorrowedFd<'_>, request: u64) -> i32 {
     let mut answer = 0i32;
-    // SAFETY: this request writes one integer.
-    let asked = unsafe { syscall(libc::SYS_ioctl, [number(socket), SIOCATMARK as usize, &raw mut answer as usize]) };
-    asked.is_ok() && answer != 0
+    // SAFETY: both requests that come here write one integer.
+    let _ = unsafe { syscall(libc::SYS_ioctl, [number(socket), request as usize, &raw mut answer as usize]) };
+    answer
 }
 
 /// The `ioctl` behind `sockatmark`.
@@ -102,8 +112,12 @@ pub fn poll<const N: usize>(wanted: [(RawFd, u32); N], timeout: Nanos) -> [u32; 
 /// What `TCP_INFO` says of a connection's byte counts.
 pub(crate) struct TcpCounts {
     pub established: bool,
+    /// It is too high once a local firewall has refused a segment.
     pub written: i64,
     pub arrived: i64,
+    pub unsent: i64,
+    acknowledged: i64,
+    segments_in_flight: u32,
 }
 
 /// The counts need Linux 4.19. On older kernels they read as zero, and no connection is promoted.
@@ -112,7 +126,25 @@ pub(crate) fn tcp_counts(socket: BorrowedFd<'_>) -> Result<TcpCounts> {
     let wide = |offset: usize| i64::from(info[offset / 4]) | i64::from(info[offset / 4 + 1]) << 32;
     let (received, not_sent, sent, retransmitted) = (wide(128), i64::from(info[144 / 4]), wide(200), wide(208));
     let established = info[0] as u8 == ESTABLISHED;
-    Ok(TcpCounts { established, written: sent - retransmitted + not_sent, arrived: received })
+    Ok(TcpCounts {
+        established,
+        written: sent - retransmitted + not_sent,
+        arrived: received,
+        unsent: not_sent,
+        acknowledged: wide(120),
+        segments_in_flight: info[24 / 4],
+    })
+}
+
+/// The counts, and how much sequence space the socket's writes have used. `None` if acknowledgements keep coming.
+pub(crate) fn tcp_written(socket: BorrowedFd<'_>) -> Option<(TcpCounts, i64)> {
+    (0..3).find_map(|_| {
+        let counts = tcp_counts(socket).ok()?;
+        let pending = if counts.segments_in_flight == 0 { counts.unsent } else { send_queue(socket) };
+        let steady = counts.segments_in_flight == 0 || tcp_counts(socket).ok()?.acknowledged == counts.acknowledged;
+        let written = counts.acknowledged + pending;
+        steady.then_some((counts, written))
+    })
 }
 
 pub(crate) const ESTABLISHED: u8 = 1;
@@ -162,15 +194,6 @@ pub(crate) fn receive_descriptor(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> Re
 
 pub(crate) fn abstract_name(name: fmt::Arguments<'_>) -> Result<SocketAddrUnix> {
     SocketAddrUnix::new_abstract_name(format(&mut [0; 64], name))
-}
-
-/// How many seccomp filters this process is under. Linux says since 5.9.
-pub fn seccomp_filters() -> Option<u32> {
-    let mut text = [0; 4096];
-    let file = rustix::fs::open(c"/proc/self/status", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    let length = rustix::io::read(file, &mut text).ok()?;
-    let count = text[..length].split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"Seccomp_filters:"))?;
-    str::from_utf8(count).ok()?.trim().parse().ok()
 }
 
 /// A message header with no address, no buffers and no control data.

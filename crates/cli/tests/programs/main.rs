@@ -7,11 +7,14 @@
 mod support;
 
 mod echo;
+mod grpc;
 mod java;
 mod memcached;
 mod nginx;
 mod node;
+mod one_shot;
 mod options;
+mod php;
 mod postgresql;
 mod python;
 mod redis;

@@ -8,23 +8,26 @@ use std::slice;
 use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
 use rustix::io::Errno;
 use tollfree_mem::clock::{self, MICRO, MILLI, NEVER, Nanos, SECOND};
+use tollfree_observe::Reason;
 
-use super::{checked, finish_int, known};
+use super::{after, checked, finish_int, known};
 use crate::redirect::waits::{self, AT_ONCE};
 use crate::select::Sets;
 use crate::table::{self, Entry};
-use crate::{epoll, sleep, thread};
+use crate::{epoll, hand_back, sleep, thread};
 
 type Mask = *const sigset_t;
 type Bits = *mut fd_set;
 
 entries! {
+    #[patched]
     fn poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int, when any_known(entries, count),
         parks waits::poll(entries, count, Some(sleep::millis(timeout)), null(), || next(entries, count, 0)) =>
         poll_for(entries, count, Some(sleep::millis(timeout)), null(), || real!());
     fn __poll(entries: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int => poll(entries, count, timeout);
     fn __poll_chk(entries: *mut pollfd, count: nfds_t, timeout: c_int, room: usize) -> c_int, when fits(count, room) =>
         poll(entries, count, timeout);
+    #[patched]
     fn ppoll(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: Mask) -> c_int,
         when any_known(entries, count),
         parks {
@@ -34,6 +37,7 @@ entries! {
     fn __ppoll_chk(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: Mask, room: usize) -> c_int,
         when fits(count, room) => ppoll(entries, count, timeout, mask);
 
+    #[patched]
     fn select(count: c_int, reads: Bits, writes: Bits, errors: Bits, timeout: *mut timeval) -> c_int,
         when table::has_been_used(),
         parks {
@@ -49,6 +53,7 @@ entries! {
         };
     fn __select(count: c_int, reads: Bits, writes: Bits, errors: Bits, timeout: *mut timeval) -> c_int =>
         select(count, reads, writes, errors, timeout);
+    #[patched]
     fn pselect(count: c_int, reads: Bits, writes: Bits, errors: Bits, timeout: *const timespec, mask: Mask) -> c_int,
         when table::has_been_used(),
         parks {
@@ -61,25 +66,29 @@ entries! {
             select_for(sets, sleep::length(timeout.as_ref()), mask, direct, |_| ())
         };
 
+    #[patched_only]
     fn epoll_ctl(set: c_int, operation: c_int, fd: c_int, event: *mut epoll_event) -> c_int,
         when (known(fd) || known(set)) && thread::current().may_use_table() => {
             let event_given = event.as_ref().filter(|_| operation != libc::EPOLL_CTL_DEL).copied();
             finish_int(epoll::control(set, operation, fd, event_given, || checked(|| real!() as isize)))
         };
+    #[patched]
     fn epoll_wait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int) -> c_int,
-        when is_set(set, events, room),
+        when is_set(set, room),
         parks waits::epoll(set, Some(sleep::millis(timeout)), null(), || next(set, events, room, 0)) =>
         wait_for(set, events, room, sleep::millis(timeout), null(), |events, until| {
             epoll_wait::real(set, events, room, millis_until(until))
         });
+    #[patched]
     fn epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: Mask) -> c_int,
-        when is_set(set, events, room),
+        when is_set(set, room),
         parks waits::epoll(set, Some(sleep::millis(timeout)), mask, || next(set, events, room, 0, mask)) =>
         wait_for(set, events, room, sleep::millis(timeout), mask, |events, until| {
             epoll_pwait::real(set, events, room, millis_until(until), mask)
         });
+    #[patched]
     fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: Mask) -> c_int,
-        when is_set(set, events, room),
+        when is_set(set, room),
         parks waits::epoll(set, sleep::length(timeout.as_ref()), mask, || next(set, events, room, &AT_ONCE, mask)) =>
         match sleep::length(timeout.as_ref()) {
             Some(timeout) => wait_for(set, events, room, timeout, mask, |events, until| {
@@ -150,8 +159,8 @@ fn select_for(
 
 /// Whether this is a well-formed wait on a set in the table.
 #[inline]
-fn is_set(set: c_int, events: *mut epoll_event, room: c_int) -> bool {
-    let sound = !events.is_null() && (1..=c_int::MAX / size_of::<epoll_event>() as c_int).contains(&room);
+fn is_set(set: c_int, room: c_int) -> bool {
+    let sound = (1..=c_int::MAX / size_of::<epoll_event>() as c_int).contains(&room);
     sound && matches!(table::get(set), Entry::Set(_)) && thread::current().may_use_table()
 }
 
@@ -168,6 +177,10 @@ unsafe fn wait_for(
     mask: Mask,
     sleep: impl Fn(*mut epoll_event, Nanos) -> c_int,
 ) -> c_int {
+    if events.is_null() {
+        // The kernel fails only once it has an event to report, so it must know of them all.
+        return after(hand_back::one(set, Reason::Nested), || sleep(events, clock::now().saturating_add(timeout)));
+    }
     let sleep = |out: &mut [epoll_event], deadline| checked(|| sleep(out.as_mut_ptr(), deadline) as isize);
     // Our own events pass through the list. A program may wait with the one structure that it also registers with.
     let first = events.cast::<MaybeUninit<epoll_event>>();

@@ -1,0 +1,77 @@
+//! The other ways to start a program, for a process whose libc is not patched.
+//!
+//! Such a process promotes nothing, but its children must still start. libc's own calls to `execve` do not reach that
+//! wrapper, so each exported name decides the environment itself. `system` and `popen` take none, and cannot.
+
+use std::ffi::c_int;
+use std::mem::transmute;
+use std::ptr::null;
+
+use rustix::io::Result;
+use tollfree_startup::environment::List;
+use tollfree_startup::program::Linkage;
+
+use super::processes::{Opaque, Spawn, Text, exec, execve};
+use super::{EntryPoint, Next, Reach};
+use crate::arch::with_list;
+use crate::child::{self, own_variables};
+use crate::process::is_patched;
+
+entries! {
+    fn execv(path: Text, arguments: List) -> c_int, when !is_patched() => execve(path, arguments, own_variables());
+    fn execvp(file: Text, arguments: List) -> c_int, when !is_patched() => execvpe(file, arguments, own_variables());
+    fn execvpe(file: Text, arguments: List, variables: List) -> c_int, when !is_patched() =>
+        exec(variables, || child::search(file), |list| real(file, arguments, list));
+}
+
+with_list!(execl, execv);
+with_list!(execlp, execvp);
+with_list!(execle, execve_with_list);
+
+/// The environment follows the null pointer that ends the arguments.
+unsafe extern "C-unwind" fn execve_with_list(path: Text, arguments: List) -> c_int {
+    let count = (0..).take_while(|&index| !(*arguments.add(index)).is_null()).count();
+    execve(path, arguments, (*arguments.add(count + 1)).cast())
+}
+
+static SPAWN: Next = Next::versioned("posix_spawn\0", c"GLIBC_2.15");
+static SPAWNP: Next = Next::versioned("posix_spawnp\0", c"GLIBC_2.15");
+
+pub const SPAWNS: &[EntryPoint] =
+    &[EntryPoint::new(&SPAWN, Reach::Exported, null()), EntryPoint::new(&SPAWNP, Reach::Exported, null())];
+
+/// Defines the current version of a function that spawns. The library that links this crate gives it that version.
+macro_rules! spawn {
+    ($name:ident, $next:ident, $linkage:expr) => {
+        /// Stands in for libc's function.
+        ///
+        /// # Safety
+        ///
+        /// As for that function.
+        pub unsafe extern "C-unwind" fn $name(
+            child: Opaque,
+            path: Text,
+            actions: Opaque,
+            attributes: Opaque,
+            arguments: List,
+            variables: List,
+        ) -> c_int {
+            let next = transmute::<Opaque, Spawn>($next.address());
+            spawn(variables, || $linkage(path), |list| next(child, path, actions, attributes, arguments, list))
+        }
+    };
+}
+
+spawn!(posix_spawn, SPAWN, |path| child::at(libc::AT_FDCWD, path, 0));
+spawn!(posix_spawnp, SPAWNP, child::search);
+
+unsafe fn spawn(
+    variables: List,
+    linkage: impl FnOnce() -> Result<Linkage>,
+    start: impl FnOnce(List) -> c_int,
+) -> c_int {
+    if is_patched() {
+        return start(variables);
+    }
+    child::with_variables(variables, linkage, start).unwrap_or_else(|error| error.raw_os_error())
+}
