@@ -26,7 +26,7 @@ entries! {
         true if thread::current().may_use_table() && hidden::give_up(fd) => 0,
         true => real!(),
         false => {
-            redirect::before_close();
+            redirect::before_close(fd as _, fd as _);
             thread::current().disturb();
             finish_int(descriptors::close(fd))
         }
