@@ -17,7 +17,7 @@ entries! {
         // In a section, this is the library dropping a descriptor of its own, where it must not be cancelled.
         if !thread::current().is_inside() {
             cancellation::allow();
-            redirect::before_close();
+            redirect::before_close(fd as c_uint, fd as c_uint);
             thread::current().disturb();
         }
         finish_int(descriptors::close(fd))
@@ -25,7 +25,7 @@ entries! {
     #[patched]
     fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int,
         when first <= last && flags as c_uint & !libc::CLOSE_RANGE_UNSHARE == 0 => {
-            redirect::before_close();
+            redirect::before_close(first, last);
             // Other threads would keep the descriptors that this one closes, and one table cannot say that.
             let prepared = if flags == 0 { Ok(()) } else { process::stop(Reason::Shared) };
             let run = |first, last| checked(|| close_range::real(first, last, flags) as isize);
@@ -33,7 +33,7 @@ entries! {
         };
     fn __close(fd: c_int) -> c_int => close(fd);
     fn closefrom(first: c_int) -> () => {
-        redirect::before_close();
+        redirect::before_close(first.max(0) as c_uint, c_uint::MAX);
         real!()
     };
     #[patched_only]
@@ -54,7 +54,9 @@ entries! {
 }
 
 fn replace(old: c_int, new: c_int, direct: impl FnOnce() -> c_int) -> c_int {
-    redirect::before_close();
+    if old != new {
+        redirect::before_close(new as c_uint, new as c_uint);
+    }
     finish_int(duplicate_to(old, new, || checked(|| direct() as isize)))
 }
 
