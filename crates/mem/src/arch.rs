@@ -6,7 +6,7 @@
 compile_error!("tollfree supports only glibc Linux on x86-64");
 
 use std::arch::asm;
-use std::arch::x86_64::{__m128i, _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128};
+use std::arch::x86_64::{__m128i, _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128, _rdtsc};
 use std::ffi::c_void;
 
 use rustix::io::{Errno, Result};
@@ -64,6 +64,13 @@ pub fn stack_pointer() -> usize {
     // SAFETY: this only reads a register.
     unsafe { asm!("mov {}, rsp", out(reg) address, options(nomem, nostack, preserves_flags)) };
     address
+}
+
+/// The processor's count of cycles, which runs at 1 GHz or more. Reading it waits for no other instruction.
+#[inline(always)]
+pub(crate) fn cycles() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction, and the kernel's own clock uses it.
+    unsafe { _rdtsc() }
 }
 
 /// Starts fetching a cache line.

@@ -2,6 +2,8 @@
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
+use crate::arch;
+
 /// A moment or a length of time, in nanoseconds.
 pub type Nanos = u64;
 
@@ -24,6 +26,28 @@ pub fn now() -> Nanos {
 #[inline]
 pub fn roughly_now() -> Nanos {
     read(ClockId::MonotonicCoarse)
+}
+
+/// A reading of the clock that serves for some microseconds. All zeros is a stale one.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Recent {
+    cycles: u64,
+    time: Nanos,
+}
+
+impl Recent {
+    /// At most 16 µs.
+    const LIFETIME: u64 = 16_000;
+
+    /// The time, at most that long ago. In a busy loop it costs a third of what [`now`] does.
+    #[inline(always)]
+    pub fn now(&mut self) -> Nanos {
+        let cycles = arch::cycles();
+        if cycles.wrapping_sub(self.cycles) > Self::LIFETIME {
+            *self = Self { cycles, time: now() };
+        }
+        self.time
+    }
 }
 
 /// The CPU time that this thread has used. Reading it is a system call.

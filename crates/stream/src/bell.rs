@@ -8,6 +8,7 @@ use std::os::fd::RawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::net::{RecvFlags, SendFlags, recv, send};
+use tollfree_mem::clock;
 use tollfree_mem::ring::CAPACITY;
 use tollfree_mem::sleep::Rung;
 use tollfree_observe::trace::Kind;
@@ -18,10 +19,11 @@ use crate::lane::Next;
 use crate::link::View;
 use crate::{events, sys};
 
-/// A thread's memory of the bells that it rang. All zeros is a new one.
+/// What a thread remembers from one write to the next: the bells that it rang, and the time. All zeros is a new one.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Ringer {
     rung: Rung,
+    pub(crate) clock: clock::Recent,
     /// Set by each bell. The waiter clears it.
     pub just_rang: bool,
 }

@@ -6,7 +6,6 @@
 #![allow(unsafe_code)] // It copies to and from the ring.
 
 use tollfree_mem::bulk::{LONG, Stores};
-use tollfree_mem::clock;
 use tollfree_observe::Counter;
 
 use crate::bell::Ringer;
@@ -60,7 +59,7 @@ impl Stream<'_> {
         let Some(view) = self.view().filter(|_| size < LONG && self.end.reason.is_none()) else { return false };
         let lane = view.outgoing();
         // Asking about the peer afterwards could not tell a write that came too late from one that made it close.
-        let now = clock::now();
+        let now = ringer.clock.now();
         self.check_on_peer(now);
         if !self.end.tx.is_open() || now > self.end.ring_until {
             return false;

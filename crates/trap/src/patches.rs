@@ -7,7 +7,7 @@ use std::slice;
 use crate::Refusal;
 use crate::text::Text;
 use crate::trampoline::{self, COUNT, JUMP, Trampoline, displacement};
-use crate::x86::{self, Kind};
+use crate::x86::{self, Branch, Kind};
 
 /// It stays in front of the jump, so that the function is still a valid target of an indirect call.
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
@@ -76,20 +76,32 @@ impl Patches {
 
 /// The length of the instructions that a jump at the start of `code` covers, if they can be moved.
 fn covered_length(code: &[u8]) -> Result<usize, Refusal> {
-    let (mut covered, mut end, mut first_target) = (0, 0, usize::MAX);
+    let mut covered = 0;
+    while covered < JUMP {
+        let rest = code.get(covered..).filter(|rest| !rest.is_empty()).ok_or(Refusal::NoRoom)?;
+        let instruction = x86::decode(rest).ok_or(Refusal::UnknownCode)?;
+        // A jump in first place is someone else's hook.
+        if covered == 0 && matches!(instruction.kind, Kind::Branch(Branch::Always, _)) {
+            return Err(Refusal::UnknownCode);
+        }
+        covered += instruction.length;
+    }
+    // Decoding whole functions would add a tenth to the library's start, and few hold anything like such a branch.
+    if x86::may_branch_before(code, covered) && branches_before(code, covered)? {
+        return Err(Refusal::NoRoom);
+    }
+    Ok(covered)
+}
+
+/// Whether a function has a branch to one of its first `limit` bytes.
+fn branches_before(code: &[u8], limit: usize) -> Result<bool, Refusal> {
+    let mut end = 0;
     while end < code.len() {
         let instruction = x86::decode(&code[end..]).ok_or(Refusal::UnknownCode)?;
         end += instruction.length;
-        if covered < JUMP {
-            covered = end;
-        }
-        if let Kind::Branch(branch, distance) = instruction.kind {
-            // A jump in first place is someone else's hook.
-            if branch == x86::Branch::Always && end == instruction.length {
-                return Err(Refusal::UnknownCode);
-            }
-            first_target = first_target.min(end.wrapping_add_signed(distance as isize));
+        if matches!(instruction.kind, Kind::Branch(_, distance) if end.wrapping_add_signed(distance as isize) < limit) {
+            return Ok(true);
         }
     }
-    if covered < JUMP || first_target < covered { Err(Refusal::NoRoom) } else { Ok(covered) }
+    Ok(false)
 }

@@ -165,3 +165,12 @@ pub fn makes_system_call(mut code: &[u8]) -> bool {
     }
     false
 }
+
+/// Whether any bytes of `code`, instructions or not, look like a relative branch to one of its first `limit` bytes.
+pub fn may_branch_before(code: &[u8], limit: usize) -> bool {
+    let lands = |end: usize, distance: i32| end.wrapping_add_signed(distance as isize) < limit;
+    let is_short_branch = |opcode: u8| matches!(opcode, 0x70..=0x7f | 0xe0..=0xe3 | 0xeb);
+    let short = |(at, pair): (usize, &[u8])| lands(at + 2, (pair[1] as i8).into()) && is_short_branch(pair[0]);
+    let near = |(at, word): (usize, &[u8])| lands(at + 4, i32::from_le_bytes([word[0], word[1], word[2], word[3]]));
+    code.windows(2).enumerate().any(short) || code.windows(4).enumerate().any(near)
+}

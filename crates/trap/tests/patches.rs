@@ -83,6 +83,8 @@ fn code_that_cannot_take_a_jump_is_refused() {
     let add = |code: &[u8], hook: usize| Patches::default().add(code, hook).map(drop);
     let near = count_frames as *const () as usize;
     assert_eq!(add(code(loops_to_its_start), near), Err(Refusal::NoRoom));
+    let far_loop = [&[0x90; 200][..], &[0xe9], &(2 - 205i32).to_le_bytes()].concat();
+    assert_eq!(add(&far_loop, near), Err(Refusal::NoRoom));
     assert_eq!(add(code(too_short), near), Err(Refusal::NoRoom));
     assert_eq!(add(&[0xcc, 0x90, 0x90, 0x90, 0x90, 0xc3], near), Err(Refusal::UnknownCode));
     assert_eq!(add(&[0x90; 6], near + (1 << 32)), Err(Refusal::OutOfReach));
