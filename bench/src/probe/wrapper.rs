@@ -41,12 +41,16 @@ pub fn overhead(descriptor: Descriptor, time: Duration) -> Result<Sample> {
 /// rustix makes these two calls by instructions of its own, which no wrapper sees.
 unsafe extern "C" fn bare_write(fd: i32, bytes: *mut u8, size: usize) -> isize {
     // SAFETY: as for `write`.
-    unsafe { rustix::io::write(BorrowedFd::borrow_raw(fd), slice::from_raw_parts(bytes, size)).map_or(-1, |n| n as isize) }
+    unsafe {
+        rustix::io::write(BorrowedFd::borrow_raw(fd), slice::from_raw_parts(bytes, size)).map_or(-1, |n| n as isize)
+    }
 }
 
 unsafe extern "C" fn bare_read(fd: i32, bytes: *mut u8, size: usize) -> isize {
     // SAFETY: as for `read`.
-    unsafe { rustix::io::read(BorrowedFd::borrow_raw(fd), slice::from_raw_parts_mut(bytes, size)).map_or(-1, |n| n as isize) }
+    unsafe {
+        rustix::io::read(BorrowedFd::borrow_raw(fd), slice::from_raw_parts_mut(bytes, size)).map_or(-1, |n| n as isize)
+    }
 }
 
 fn write_and_read(library: *mut c_void) -> Result<[Transfer; 2]> {

@@ -48,8 +48,10 @@ fn bar(table: &str, row: &str, name: &str) -> Result<Bar> {
         cells.try_into().ok().context("it does not have the columns that the suite prints")?;
     ensure!(!verdict.contains("PROOF"), "it failed its proof");
     // A p99 or a range follows each figure.
-    let [kernel, unix, ours, result] = [kernel, unix, ours, result].map(|cell| cell.split(' ').next().unwrap_or_default());
-    let number = |cell: &str| cell.replace([',', '*', 'x'], "").parse::<f64>().with_context(|| format!("`{cell}` is no number"));
+    let [kernel, unix, ours, result] =
+        [kernel, unix, ours, result].map(|cell| cell.split(' ').next().unwrap_or_default());
+    let number =
+        |cell: &str| cell.replace([',', '*', 'x'], "").parse::<f64>().with_context(|| format!("`{cell}` is no number"));
     let ratios = [number(unix)? / number(kernel)?, number(result)?].map(|times| (times, format!("{}x", figure(times))));
     Ok(Bar { name: name.into(), detail: format!("{kernel} → {ours} {unit}"), ratios })
 }
@@ -62,7 +64,12 @@ mod tests {
     /// What the suite prints if each row triples its rate, and leaves this share of its bytes in the kernel.
     fn table(share: f64) -> String {
         let sample = |value, kernel_bytes| Sample { value, kernel_bytes, p99_us: Some(9.0), preloaded: true };
-        let rounds = [[(Side::Kernel, sample(1000.0, 1.0)), (Side::Unix, sample(1500.0, 0.0)), (Side::Tollfree, sample(3000.0, share))].into()];
+        let rounds = [[
+            (Side::Kernel, sample(1000.0, 1.0)),
+            (Side::Unix, sample(1500.0, 0.0)),
+            (Side::Tollfree, sample(3000.0, share)),
+        ]
+        .into()];
         crate::sockets::suite().rows.iter().map(|row| report::line(row, &rounds)).collect()
     }
 

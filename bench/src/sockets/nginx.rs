@@ -75,7 +75,9 @@ fn start(run: &Run, port: u16, upstream: Option<&str>) -> Result<Process> {
     let folder = run.setup.scratch.path();
     std::fs::write(folder.join("page.html"), [b'x'; 612])?;
     let (pool, page) = match upstream {
-        Some(address) => (format!("upstream pool {{ server {address}; keepalive 64; keepalive_requests 1000000000; }}"), PROXY),
+        Some(address) => {
+            (format!("upstream pool {{ server {address}; keepalive 64; keepalive_requests 1000000000; }}"), PROXY)
+        }
         None => (String::new(), "root .;"),
     };
     let settings = include_str!("nginx.conf").replace("PORT", &port.to_string()).replace("PAGE", page);

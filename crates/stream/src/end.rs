@@ -61,6 +61,8 @@ pub struct End {
     /// When the kernel was last asked whether the peer is there, and for how long a write may rely on that.
     pub(crate) checked: Nanos,
     pub(crate) grace: Nanos,
+    /// The size of a write whose peer is being checked on.
+    pub(crate) unconfirmed: usize,
     /// After this time, a write must take the kernel.
     pub(crate) ring_until: Nanos,
     /// The kernel's figure for this end's writes when the ring last opened: see `bypass`.

@@ -31,6 +31,8 @@ pub struct Lane {
     pub ring: Control,
     pub(crate) kernel: Line<KernelCounts>,
     pub(crate) requests: Line<Requests>,
+    /// The tail when the reader last told its program of bytes that it did not take.
+    pub(crate) seen: Line<AtomicU32>,
 }
 
 /// The writer's account of the bytes that it gave to the kernel.

@@ -37,6 +37,22 @@ pub(crate) fn is_open(tag: u32) -> bool {
     tag & (SEALED | 1) == 1
 }
 
+impl Lane {
+    /// Call this when the reading program learns of the ring's bytes without taking them.
+    #[inline]
+    pub(crate) fn note_seen(&self) {
+        // Relaxed: it is read only once this process has gone.
+        self.seen.store(self.ring.state().tail(), Relaxed);
+    }
+
+    /// Whether a reader that has gone was still there for the last bytes: it saw them, or sealed the ring after them.
+    pub(crate) fn has_reached_reader(&self) -> bool {
+        let state = self.ring.state();
+        // Relaxed: the kernel has ordered the reader's end before this.
+        state.tag() & SEALED != 0 || self.seen.load(Relaxed) == state.tail()
+    }
+}
+
 /// The route of a writer's next bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {

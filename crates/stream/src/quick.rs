@@ -6,6 +6,7 @@
 #![allow(unsafe_code)] // It copies to and from the ring.
 
 use tollfree_mem::bulk::{LONG, Stores};
+use tollfree_mem::clock;
 use tollfree_observe::Counter;
 
 use crate::bell::Ringer;
@@ -58,10 +59,7 @@ impl Stream<'_> {
         let size = source.size();
         let Some(view) = self.view().filter(|_| size < LONG && self.end.reason.is_none()) else { return false };
         let lane = view.outgoing();
-        // Asking about the peer afterwards could not tell a write that came too late from one that made it close.
-        let now = ringer.clock.now();
-        self.check_on_peer(now);
-        if !self.end.tx.is_open() || now > self.end.ring_until {
+        if !self.end.tx.is_open() || clock::roughly_now() > self.end.ring_until {
             return false;
         }
         let Some(room) = self.end.tx.room(lane, size).ok().filter(|room| room.size() == size) else { return false };
@@ -71,6 +69,10 @@ impl Stream<'_> {
         view.claim_line(&self.end.tx);
         self.wake_reader(view, ringer);
         view.note_cpu();
+        let now = ringer.clock.now();
+        if self.is_check_due(now) && self.was_written_in_vain(view, size, now) {
+            return false;
+        }
         self.count(Counter::RingOut, size);
         self.heed_switches(view);
         true

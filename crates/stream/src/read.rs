@@ -219,6 +219,7 @@ impl Stream<'_> {
             }
         }
         self.label_ring_bytes(sink);
+        view.incoming().note_seen();
         Ok(before + copy(view, span.take(size - before), sink, before)? + after)
     }
 
@@ -229,9 +230,12 @@ impl Stream<'_> {
 
     /// How many bytes a read would find, given how many the kernel has just said that it holds.
     pub fn unread(&mut self, queued: usize) -> usize {
-        match self.view().map(|view| self.next(view)) {
-            Some(Next::Before(before, span)) if queued >= before => queued + span.size(),
-            Some(Next::Ring(span)) => queued + span.size(),
+        let Some(view) = self.view() else { return queued };
+        let next = self.next(view);
+        view.incoming().note_seen();
+        match next {
+            Next::Before(before, span) if queued >= before => queued + span.size(),
+            Next::Ring(span) => queued + span.size(),
             _ => queued,
         }
     }

@@ -35,6 +35,7 @@ impl Stream<'_> {
         let writable = self.end.tx.is_open();
         let mut events = if self.end.error.is_some() { ERR } else { 0 };
         if matches!(next, Next::Ring(_)) {
+            view.incoming().note_seen();
             events |= READABLE;
         }
         if writable {
@@ -105,7 +106,7 @@ impl Stream<'_> {
     }
 
     #[inline(always)]
-    fn is_check_due(&self, now: Nanos) -> bool {
+    pub(crate) fn is_check_due(&self, now: Nanos) -> bool {
         now.saturating_sub(self.end.checked) > self.end.grace
     }
 
@@ -113,6 +114,15 @@ impl Stream<'_> {
     #[inline]
     pub fn check_on_peer(&mut self, now: Nanos) -> bool {
         self.view().filter(|_| self.is_check_due(now)).map(|view| self.probe(view, now)).is_some()
+    }
+
+    /// Asks the kernel about the peer just after a write of `size` bytes. If it turns out to be gone, and nothing shows that
+    /// it was still there for them, they count as never written. Asking first would delay each reply by a clock reading.
+    #[cold]
+    pub(crate) fn was_written_in_vain(&mut self, view: View, size: usize, now: Nanos) -> bool {
+        self.end.unconfirmed = size;
+        self.probe(view, now);
+        std::mem::take(&mut self.end.unconfirmed) == 0
     }
 
     /// Asks the kernel for the real socket's events, and acts on what they say of the peer.
@@ -149,7 +159,10 @@ impl Stream<'_> {
         if view.peer_declared(Party::RESET) {
             return self.break_off(Reason::Garbled);
         }
-        let lost = self.end.tx.unconsumed(view.outgoing()).map_or(usize::MAX, |span| span.size());
+        let mut lost = self.end.tx.unconsumed(view.outgoing()).map_or(usize::MAX, |span| span.size());
+        if lost >= self.end.unconfirmed && !view.outgoing().has_reached_reader() {
+            lost -= std::mem::take(&mut self.end.unconfirmed);
+        }
         self.end.tx.abandon(view.outgoing());
         let half_closed = self.end.tcp && view.peer_declared(Party::SHUT);
         // Once both ends have shut down, TCP has no connection left to reset.
