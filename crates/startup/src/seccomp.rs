@@ -84,6 +84,7 @@ const CALLS: &[c_long] = &[
 const CALLS_WITH_ARGUMENTS: &[(c_long, [c_int; 4])] = &[
     (SYS_socket, [AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, 0]),
     (SYS_socket, [AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG, 0]),
+    (SYS_socket, [AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_ROUTE, 0]),
     (SYS_socketpair, [AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, BAD]),
     (SYS_openat, [AT_FDCWD, BAD, O_WRONLY | O_CLOEXEC, 0]),
     (SYS_openat, [AT_FDCWD, BAD, O_RDWR | O_CLOEXEC, 0]),
@@ -95,6 +96,7 @@ const CALLS_WITH_ARGUMENTS: &[(c_long, [c_int; 4])] = &[
     (SYS_fcntl, [BAD, F_ADD_SEALS, 0, 0]),
     (SYS_fcntl, [BAD, F_GET_SEALS, 0, 0]),
     (SYS_ioctl, [BAD, FIONREAD as c_int, 0, 0]),
+    (SYS_ioctl, [BAD, TIOCOUTQ as c_int, 0, 0]),
     (SYS_futex, [BAD, FUTEX_WAIT, 0, 0]),
     (SYS_futex, [BAD, FUTEX_WAKE, 0, 0]),
     // No process has this number, and signal 0 only asks.
