@@ -110,10 +110,17 @@ impl Client {
         let pass = || metered(|| (0..sweeps).try_for_each(|_| self.sweep(connections)));
         // The first pass also carries the ends of the TCP handshakes.
         pass()?;
+        let mut rested = start;
         loop {
             let bytes = pass()?.1;
             if !self.launched || bytes == 0.0 || start.elapsed() > patience {
                 return Ok(bytes / (sweeps * connections.len()) as f64);
+            }
+            // Each connection sends one write a second through the kernel, for the firewall. Among thousands, some do so
+            // in every pass. After a rest they all do at once, and the passes that follow show what else goes there.
+            if rested.elapsed() > Duration::from_secs(2) {
+                thread::sleep(Duration::from_millis(1200));
+                rested = Instant::now();
             }
         }
     }
