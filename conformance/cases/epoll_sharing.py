@@ -230,6 +230,7 @@ def epoll_across_a_background_save(link: Link) -> Observations:
 @case()
 def epoll_left_to_a_child(link: Link) -> Observations:
     """A daemon's set is as its parent last made it, although the daemon uses the socket before the set."""
+    link.busy()
     done_out, done_in = os.pipe()
 
     def parent() -> None:
@@ -247,10 +248,9 @@ def epoll_left_to_a_child(link: Link) -> Observations:
         fork(daemon)
         epoll.modify(near, EPOLLIN)
 
-    yield "parent", reap(fork(parent))
+    child = fork(parent)
     os.close(done_in)
-    yield "daemon", os.read(done_out, 1)
-    link.busy()
+    yield "both have ended", (os.read(done_out, 1), reap(child))
 
 
 @case(also_unread=True)
