@@ -124,6 +124,7 @@ pub unsafe fn accept(
         if !matches!(outcome, Err(Errno::AGAIN | Errno::INTR)) {
             return outcome;
         }
+        fiber::interrupted()?;
         // SAFETY: as above. A listener that has been shut down does not block.
         if has_waited && let Some(outcome) = unsafe { op.after_shutdown() } {
             return outcome;

@@ -100,6 +100,8 @@ pub fn to_error(errno: Errno) -> io::Error {
 unsafe fn by_attempts(op: Op, waiting: Waiting, until: Option<Instant>) -> Result<usize> {
     let mut has_waited = false;
     loop {
+        // Whenever this fiber has parked, a sibling may have closed the descriptor. Its number may be another file's now.
+        fiber::interrupted()?;
         let client = Client::current();
         // SAFETY: the caller's promise.
         let outcome = unsafe {
@@ -111,6 +113,7 @@ unsafe fn by_attempts(op: Op, waiting: Waiting, until: Option<Instant>) -> Resul
         match (outcome, op.readiness()) {
             (Err(Errno::INTR), _) => should_stop(until)?,
             (Err(Errno::AGAIN), Some(_)) => {
+                fiber::interrupted()?;
                 // SAFETY: the caller's promise.
                 if has_waited && let Some(outcome) = unsafe { op.after_shutdown() } {
                     return outcome;

@@ -13,7 +13,7 @@ use std::{mem, ptr};
 
 use libc::{iovec, msghdr};
 use rustix::event::PollFlags;
-use rustix::fs::{Mode, OFlags, SeekFrom, seek, tell};
+use rustix::fs::{Mode, OFlags, SeekFrom, fstat, seek, tell};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use rustix::net::addr::SocketAddrStorage;
 use rustix::net::{RecvFlags, SocketAddrAny};
@@ -288,6 +288,11 @@ pub fn read_cached(fd: BorrowedFd<'_>, buffer: &mut [u8], offset: u64) -> Option
     (count > 0).then_some(count)
 }
 
+/// Tells files apart, which their descriptors do not: a number is used again.
+fn identity(fd: BorrowedFd<'_>) -> Result<u64, Errno> {
+    fstat(fd).map(|status| status.st_dev << 40 ^ status.st_ino)
+}
+
 /// `pwritev2(2)`. A cancelled or late caller can [still write](fiber::admit_late_write) to a file that is no stream.
 pub fn write(fd: BorrowedFd<'_>, buffers: &[IoSlice<'_>], position: Position, locks: Locks) -> io::Result<usize> {
     let transfer = transfer(fd, buffers.as_ptr().cast(), buffers.len(), position)?;
@@ -297,7 +302,7 @@ pub fn write(fd: BorrowedFd<'_>, buffers: &[IoSlice<'_>], position: Position, lo
     let start = (matches!(position, Position::Cursor) && is_on_ring()).then(|| tell(fd).ok()).flatten();
     let count = match write() {
         // A write that was interrupted has written nothing.
-        Err(error) if !transfer.stream && is_interrupt(&error) && fiber::admit_late_write(fd.as_raw_fd()) => {
+        Err(error) if !transfer.stream && is_interrupt(&error) && identity(fd).is_ok_and(fiber::admit_late_write) => {
             fiber::shielded(write)
         }
         outcome => outcome,

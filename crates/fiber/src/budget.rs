@@ -19,7 +19,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
 use crate::current::{had_time, may_switch, running};
@@ -108,16 +107,16 @@ fn admit_disturbed(queue: usize, backlog: impl FnOnce() -> usize) -> Result<(), 
     with_allowances(|allowances| allowances.spend(state, deadline, queue, backlog)).unwrap_or(Ok(()))
 }
 
-/// Says whether an interrupted caller may write to the file with this descriptor all the same.
+/// Says whether an interrupted caller may write to the file with this identity all the same.
 ///
 /// Such a write may be a destructor's, which cannot report a failure. The allowance is bounded, so a loop of writes still
 /// ends. A deadline that had passed when it was set asks for no write at all, and gets none.
-pub fn admit_late_write(fd: RawFd) -> bool {
+pub fn admit_late_write(file: u64) -> bool {
     let (state, deadline) = (interrupted(), deadline());
     // No queue has its address in the kernel's half of the address space.
     let spend = |allowances: &mut Allowances| {
         let met = allowances.met.take();
-        let outcome = allowances.spend(state, deadline, !(fd as usize), || LATE_WRITES);
+        let outcome = allowances.spend(state, deadline, file as usize | 1 << (usize::BITS - 1), || LATE_WRITES);
         allowances.met = met;
         outcome.is_ok()
     };

@@ -179,7 +179,7 @@ pub fn duplicate(old: RawFd, mut copy: impl FnMut() -> Result<usize>) -> Result<
 
 /// Runs `copy`, which copies `old` to the number `new`, and enters the result.
 pub fn duplicate_to(old: RawFd, new: RawFd, copy: impl FnOnce() -> Result<usize>) -> Result<usize> {
-    if table::is_hidden(old) || old < 0 || fcntl_getfd(sys::borrow(old)).is_err() {
+    if !is_open(old) {
         return Err(Errno::BADF);
     }
     if old == new || thread::current().is_inside() {
@@ -240,4 +240,9 @@ pub fn listening(fd: RawFd) {
     if thread::current().may_use_table() {
         section(|_| counters::publish());
     }
+}
+
+/// Whether the program has a descriptor of this number.
+pub fn is_open(fd: RawFd) -> bool {
+    !table::is_hidden(fd) && fd >= 0 && fcntl_getfd(sys::borrow(fd)).is_ok()
 }

@@ -54,7 +54,8 @@ entries! {
 }
 
 fn replace(old: c_int, new: c_int, direct: impl FnOnce() -> c_int) -> c_int {
-    if old != new {
+    // A call that is going to fail closes nothing.
+    if old != new && redirect::is_possible() && descriptors::is_open(old) {
         redirect::before_close(new as c_uint, new as c_uint);
     }
     finish_int(duplicate_to(old, new, || checked(|| direct() as isize)))

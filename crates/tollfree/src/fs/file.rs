@@ -18,7 +18,8 @@ use crate::sync::Semaphore;
 /// An open file, pipe or device. [`FileExt`] reads and writes at an offset, and parks the fiber too.
 ///
 /// A fiber that is cancelled, or whose deadline has passed, can still make 64 writes to a regular file. So a
-/// [`BufWriter`](io::BufWriter) that it drops loses nothing, and a loop of writes still ends.
+/// [`BufWriter`](io::BufWriter) that it drops loses nothing, and a loop of writes still ends. If it may need more,
+/// it should write inside [`shielded`](crate::shielded).
 pub struct File {
     handle: Handle,
     /// Made at the first transfer, and shared with clones.

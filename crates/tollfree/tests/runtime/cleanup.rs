@@ -41,6 +41,16 @@ fn buffered_file_data_is_written(on: On) {
     });
 }
 
+#[test]
+fn each_file_that_takes_a_number_has_its_own_late_writes() {
+    let files: Vec<_> = (0..100).map(|_| tempfile::tempfile().unwrap()).collect();
+    let write_all = || {
+        assert_eq!(errno(sleep(FOR_EVER)), Some(libc::ETIMEDOUT));
+        files.iter().try_for_each(|file| File::from(file.try_clone()?).write_all(b"x"))
+    };
+    within(Duration::from_millis(200), write_all).unwrap();
+}
+
 fn a_loop_of_file_writes_still_ends(on: On) {
     let file = tempfile::NamedTempFile::new().unwrap();
     on.run(|| {
