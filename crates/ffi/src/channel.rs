@@ -46,7 +46,7 @@ extern "C" fn tollfree_channel_send(channel: Option<&Channel>, value: Opaque) ->
         let Some(sender) = given(channel, "channel")?.sender.lock().clone() else {
             return refuse(EPIPE, "the channel is closed");
         };
-        sender.send(value).map_err(|unsent| unsent.error.into())
+        sender.send_within_turn(value).map_err(|unsent| unsent.error.into())
     })
 }
 

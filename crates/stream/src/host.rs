@@ -102,8 +102,9 @@ pub struct Hooks {
     pub before_close: extern "C" fn(c_uint, c_uint),
     /// A count that changes when this thread closes the descriptor.
     pub closes: extern "C" fn(RawFd) -> u32,
-    /// Keeps siblings apart at a pthread mutex. Returns false if a sibling holds it, and libc must not be asked.
-    pub mutex: unsafe extern "C" fn(MutexStep, *mut pthread_mutex_t) -> bool,
+    /// Keeps siblings apart at a pthread mutex. Returns false if a sibling holds it, and libc must not be asked. The
+    /// last argument is how many nanoseconds to wait for that sibling, or `u64::MAX`.
+    pub mutex: unsafe extern "C" fn(MutexStep, *mut pthread_mutex_t, u64) -> bool,
     /// Makes one call in the batch. A socket has a deadline, and a file an offset, which is `u64::MAX` for its own.
     /// The descriptor is not -1, and the list is one that `Vectors::new` accepts and that has some bytes.
     pub transfer: unsafe extern "C" fn(Transfer, RawFd, *const iovec, usize, u64) -> isize,

@@ -150,11 +150,11 @@ extern "C" fn closes(fd: RawFd) -> u32 {
 
 // Each hook below is given pointers that are valid as `Hooks` says, and descriptors that the kernel will judge.
 
-unsafe extern "C" fn mutex(step: MutexStep, mutex: *mut libc::pthread_mutex_t) -> bool {
+unsafe extern "C" fn mutex(step: MutexStep, mutex: *mut libc::pthread_mutex_t, patience: u64) -> bool {
     // SAFETY: the thread's `errno` lasts as long as the thread. The program's mutex is valid for the call that it is making.
     unsafe {
         let errno = *libc::__errno_location();
-        let may_go_on = (*mutex.cast::<mutexes::Mutex>()).step(step);
+        let may_go_on = (*mutex.cast::<mutexes::Mutex>()).step(step, patience);
         *libc::__errno_location() = errno;
         may_go_on
     }

@@ -60,6 +60,12 @@ impl<T> Sender<T> {
         self.add(value, true)
     }
 
+    /// Like [`send`](Self::send), but yields only if it has to wait. C has no other way to send under a thread's lock.
+    #[doc(hidden)]
+    pub fn send_within_turn(&self, value: T) -> Result<(), SendError<T>> {
+        self.add(value, true)
+    }
+
     /// Adds a value, or fails with `WouldBlock` if the channel is full.
     pub fn try_send(&self, value: T) -> Result<(), SendError<T>> {
         self.add(value, false)

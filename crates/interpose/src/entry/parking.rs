@@ -52,6 +52,10 @@ entries! {
     fn pthread_mutex_lock(mutex: *mut pthread_mutex_t) -> c_int, parks mutexes::lock(MutexStep::Lock, mutex, || next!());
     fn pthread_mutex_trylock(mutex: *mut pthread_mutex_t) -> c_int,
         parks mutexes::lock(MutexStep::TryLock, mutex, || next!());
+    fn pthread_mutex_timedlock(mutex: *mut pthread_mutex_t, time: *const timespec) -> c_int,
+        parks mutexes::lock_until(mutex, libc::CLOCK_REALTIME, time, || next!());
+    fn pthread_mutex_clocklock(mutex: *mut pthread_mutex_t, clock: clockid_t, time: *const timespec) -> c_int,
+        parks mutexes::lock_until(mutex, clock, time, || next!());
     fn pthread_mutex_unlock(mutex: *mut pthread_mutex_t) -> c_int, parks mutexes::before_unlock(mutex);
 
     fn getaddrinfo(node: Text, service: Text, hints: *const addrinfo, found: *mut *mut addrinfo) -> c_int,

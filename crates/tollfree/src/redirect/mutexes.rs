@@ -71,14 +71,15 @@ impl Mutex {
     }
 
     /// See [`Hooks::mutex`](tollfree_stream::host::Hooks::mutex).
-    pub fn step(&self, step: MutexStep) -> bool {
+    pub fn step(&self, step: MutexStep, patience: u64) -> bool {
         let Some(caller) = fiber::current_id() else { return true };
         match step {
             MutexStep::Lock => {
                 // A fiber that unlocks and locks again in a loop must not pass the queue for ever.
                 let must_queue = || !self.is_held_here() && self.first_waiter().is_some() && fiber::redirected() != 0;
                 if self.is_held_by_sibling(caller) || must_queue() {
-                    self.wait(caller);
+                    self.wait(caller, (patience != u64::MAX).then(|| Instant::now() + Duration::from_nanos(patience)));
+                    return patience == u64::MAX || !self.is_held_by_sibling(caller);
                 }
             }
             MutexStep::TryLock => return !self.is_held_by_sibling(caller),
@@ -98,7 +99,7 @@ impl Mutex {
 
     /// Like `pthread_mutex_lock`, this is deaf to cancellation.
     #[cold]
-    fn wait(&self, caller: FiberId) {
+    fn wait(&self, caller: FiberId, until: Option<Instant>) {
         let join = |table: &mut Table| {
             table.waiters.entry(self.address()).or_default().push_back(caller);
             Some(())
@@ -109,14 +110,14 @@ impl Mutex {
         WAITERS.set(WAITERS.get() + 1);
         loop {
             let is_first = self.first_waiter() == Some(caller);
-            if is_first && !self.is_held_by_sibling(caller) {
+            if is_first && !self.is_held_by_sibling(caller) || until.is_some_and(|until| until <= Instant::now()) {
                 break;
             }
-            fiber::park(is_first.then(|| Instant::now() + LOOK_INTERVAL));
+            fiber::park(fiber::earlier(until, is_first.then(|| Instant::now() + LOOK_INTERVAL)));
         }
         with_table(|table| {
             let queue = table.waiters.get_mut(&self.address())?;
-            queue.pop_front();
+            queue.retain(|&waiter| waiter != caller);
             // The next is first now, and starts looking.
             queue.front().copied().map(fiber::wake).or_else(|| table.waiters.remove(&self.address()).map(drop))
         });

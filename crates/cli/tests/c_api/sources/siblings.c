@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sys/socket.h>
+#include <time.h>
 
 #include "check.h"
 
@@ -24,6 +25,33 @@ static void *sleep_under_lock(void *arg) {
     return arg;
 }
 
+static struct timespec after(long seconds) {
+    struct timespec time;
+    OK(clock_gettime(CLOCK_REALTIME, &time));
+    time.tv_sec += seconds;
+    return time;
+}
+
+static void *sleep_under_timed_lock(void *arg) {
+    struct timespec now = after(0), later = after(30);
+    OK(tollfree_redirect(TOLLFREE_ALL));
+    CHECK(!inside || pthread_mutex_timedlock(&mutex, &now) == ETIMEDOUT);
+    OK(pthread_mutex_timedlock(&mutex, &later));
+    CHECK(inside++ == 0);
+    OK(usleep(1000));
+    inside--, entries++;
+    OK(pthread_mutex_unlock(&mutex));
+    return arg;
+}
+
+/* Not redirected, so a sibling that ran under the lock would block the thread. */
+static void *send_under_lock(void *channel) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    for (int i = 0; i < 100000; i++)
+        OK(pthread_mutex_lock(&lock) || tollfree_channel_send(channel, NULL) || pthread_mutex_unlock(&lock));
+    return NULL;
+}
+
 static void share_mutex(int kind) {
     pthread_mutexattr_t attributes;
     tollfree_fiber *fibers[5];
@@ -31,14 +59,14 @@ static void share_mutex(int kind) {
     OK(pthread_mutex_init(&mutex, &attributes));
     is_recursive = kind == PTHREAD_MUTEX_RECURSIVE, entries = 0;
     for (int i = 0; i < 5; i++)
-        fibers[i] = tollfree_spawn(sleep_under_lock, NULL);
+        fibers[i] = tollfree_spawn(i % 2 ? sleep_under_timed_lock : sleep_under_lock, NULL);
     for (int i = 0; i < 5; i++)
         OK(tollfree_join(fibers[i], NULL));
-    CHECK(entries == 15);
+    CHECK(entries == 3 * 3 + 2);
     OK(pthread_mutex_destroy(&mutex));
 }
 
-static int parked_on;
+static int parked_on, ends[2];
 
 static void *reading(void *arg) {
     OK(tollfree_redirect(TOLLFREE_ALL));
@@ -63,6 +91,27 @@ static void *accepting(void *arg) {
 
 static void *closing(void *arg) {
     OK(close(parked_on));
+    return arg;
+}
+
+/* The reader is woken for a byte, but finds its descriptor's number given to another socket. */
+static void *waking_and_replacing(void *arg) {
+    int next[2];
+    CHECK(dup2(-1, parked_on) == -1 && write(ends[1], "x", 1) == 1);
+    for (long turns = (long)arg; turns > 0; turns--) {
+        for (clock_t start = clock(); clock() - start < 400;)
+            continue;
+        tollfree_yield();
+    }
+    OK(close(parked_on) || socketpair(AF_UNIX, SOCK_DGRAM, 0, next));
+    CHECK(next[0] == parked_on && write(next[1], "y", 1) == 1);
+    return arg;
+}
+
+static void *reading_its_own(void *arg) {
+    char byte = 0;
+    OK(tollfree_redirect(TOLLFREE_ALL));
+    CHECK(read(parked_on, &byte, 1) == 1 ? byte == 'x' : errno == EBADF && (long)arg < 8);
     return arg;
 }
 
@@ -92,8 +141,6 @@ static int listener(void) {
     OK(bind(fd, (struct sockaddr *)&address, sizeof address) || listen(fd, 1));
     return fd;
 }
-
-static int ends[2];
 
 /* One end of a connection, which is promoted after enough exchanges. */
 static int connection(int exchanges) {
@@ -126,6 +173,11 @@ static void *clean_up(void *arg) {
 
 static void first(size_t client, void *arg) {
     (void)client, (void)arg;
+    tollfree_channel *channel = tollfree_channel_new(200000);
+    tollfree_fiber *sender = tollfree_spawn(send_under_lock, channel);
+    send_under_lock(channel);
+    OK(tollfree_join(sender, NULL));
+
     share_mutex(PTHREAD_MUTEX_NORMAL);
     share_mutex(PTHREAD_MUTEX_RECURSIVE);
     share_mutex(PTHREAD_MUTEX_ERRORCHECK);
@@ -140,6 +192,14 @@ static void first(size_t client, void *arg) {
     close_under(reading, ends[0], closing);
     OK(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends));
     close_under(reading, ends[0], closing);
+    for (long turns = 0; turns <= 8; turns++) {
+        OK(socketpair(AF_UNIX, SOCK_DGRAM, 0, ends));
+        parked_on = ends[0];
+        tollfree_fiber *reader = tollfree_spawn(reading_its_own, (void *)turns);
+        OK(tollfree_sleep(5 * MILLISECOND));
+        waking_and_replacing((void *)turns);
+        OK(tollfree_join(reader, NULL));
+    }
     close_under(accepting, listener(), closing);
     close_under(accepting, listener(), stopping_on_thread);
 
