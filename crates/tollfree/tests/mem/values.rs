@@ -164,6 +164,17 @@ fn aliases_and_conversions_work_and_are_still_checked() {
 }
 
 #[test]
+fn an_alias_may_be_a_name_in_another_type_of_the_message() {
+    types! {
+        struct Item { id: u32 }
+        struct Purchase { #[serde(alias = "id")] purchase_id: u32, item: Item }
+        enum Status { #[serde(alias = "Ok")] Success, Other { #[serde(alias = "id")] other_id: u32, item: Item } }
+    }
+    arrives(Purchase { purchase_id: 1, item: Item { id: 2 } });
+    arrives(Ok::<_, u8>([Status::Success, Status::Other { other_id: 1, item: Item { id: 2 } }]));
+}
+
+#[test]
 fn an_attribute_that_the_format_cannot_carry_is_named() {
     types! {
         struct Sparse { #[serde(default, skip_serializing_if = "Option::is_none")] note: Option<u8>, count: u8 }

@@ -20,7 +20,8 @@ pub fn decode<'a, T: Deserialize<'a>>(body: &'a [u8], trailer: &'a [u8]) -> Resu
     // A fiber's stack may be smaller than that. Half of what is left is kept for the frames below the last check.
     let left = tollfree_fiber::stack_limit().map_or(usize::MAX, |limit| here.saturating_sub(limit));
     let floor = here.saturating_sub(allowance.min(left / 2));
-    let mut decoder = Decoder { rest: body, floor, shape: Shape::default(), sent: PeerTrailer::decode(trailer) };
+    let mut decoder =
+        Decoder { rest: body, floor, shape: Shape::default(), sent: PeerTrailer::decode(trailer), variant: "" };
     let decoded = T::deserialize(&mut decoder).and_then(|value| decoder.finish().map(|()| value));
     decoded.map_err(|why| {
         Error::new(ErrorKind::InvalidData, format!("the message is no {}: {why}", std::any::type_name::<T>()))
@@ -33,6 +34,8 @@ struct Decoder<'de> {
     floor: usize,
     shape: Shape,
     sent: Option<PeerTrailer<'de>>,
+    /// The sender's name for the variant that was read last.
+    variant: &'static str,
 }
 
 impl<'de> Decoder<'de> {
@@ -76,11 +79,11 @@ impl<'de> Decoder<'de> {
 
     /// The fields of a struct that has `count` of them. `names` has their aliases too, each beside its field's name.
     #[inline]
-    fn fields(&self, names: &[&str], count: usize) -> Fields {
+    fn fields(&self, owner: &str, names: &[&str], count: usize) -> Fields {
         let aliases = self.sent.as_ref().filter(|_| names.len() > count);
         let (mut fields, mut next) = (Fields::default(), 0);
         for position in 0..count {
-            let index = aliases.and_then(|sent| sent.find(position, names, next)).unwrap_or(next);
+            let index = aliases.and_then(|sent| sent.find(owner, position, names, next)).unwrap_or(next);
             fields = fields.with(Label::new(position, names.get(index).copied().unwrap_or_default()));
             next = index + 1;
         }
@@ -197,7 +200,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
     #[inline]
     fn deserialize_struct<V: Visitor<'de>>(
         self,
-        _: &'static str,
+        name: &'static str,
         names: &'static [&'static str],
         visitor: V,
     ) -> Outcome<V::Value> {
@@ -205,7 +208,7 @@ impl<'de> Deserializer<'de> for &mut Decoder<'de> {
         let mut members = self.members(names.len());
         let value = visitor.visit_seq(&mut members)?;
         let count = names.len() - members.left;
-        self.shape.add_fields(self.fields(names, count));
+        self.shape.add_fields(self.fields(name, names, count));
         Ok(value)
     }
 
@@ -286,13 +289,14 @@ impl<'a, 'de> de::EnumAccess<'de> for Enum<'a, 'de> {
         let differs =
             || Problem::new(format_args!("variant {number} of {name} is not the one that the sender has there"));
         let unlisted = || (sent.is_full() && position < variants.len()).then_some(position);
-        let index = sent.find(position, variants, position).or_else(unlisted).ok_or_else(differs)?;
+        let index = sent.find(name, position, variants, position).or_else(unlisted).ok_or_else(differs)?;
         let variant = seed.deserialize(Identifier { number, name: variants[index] })?;
         // The name is further on in the list. Either aliases come before it, or variants that the sender lacks do.
         if index != position && !is_declared_at(&variant, position) {
             return Err(differs());
         }
         decoder.shape.add_label(Label::new(position, variants[index]));
+        decoder.variant = variants[index];
         Ok((variant, decoder))
     }
 }
@@ -363,6 +367,6 @@ impl<'de> de::VariantAccess<'de> for &mut Decoder<'de> {
 
     #[inline]
     fn struct_variant<V: Visitor<'de>>(self, names: &'static [&'static str], visitor: V) -> Outcome<V::Value> {
-        self.deserialize_struct("", names, visitor)
+        self.deserialize_struct(self.variant, names, visitor)
     }
 }

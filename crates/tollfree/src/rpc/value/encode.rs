@@ -90,6 +90,8 @@ struct Measurer {
 struct Members<'a> {
     measurer: &'a mut Measurer,
     /// Only a struct has any.
+    /// The name of the struct or the variant that has the fields.
+    owner: &'static str,
     fields: Fields,
     count: usize,
 }
@@ -103,7 +105,7 @@ impl Measurer {
 
     #[inline]
     fn members(&mut self) -> Members<'_> {
-        Members { measurer: self, fields: Fields::default(), count: 0 }
+        Members { measurer: self, owner: "", fields: Fields::default(), count: 0 }
     }
 
     #[inline]
@@ -113,9 +115,9 @@ impl Measurer {
     }
 
     #[inline]
-    fn start_variant(&mut self, index: u32, name: &str) -> Outcome<Members<'_>> {
+    fn start_variant(&mut self, owner: &str, index: u32, name: &str) -> Outcome<Members<'_>> {
         let label = Label::new(index as usize, name);
-        self.trailer.list(label);
+        self.trailer.list(owner, label);
         self.trailer.shape.add_label(label);
         index.serialize(&mut self.size)?;
         Ok(self.members())
@@ -131,7 +133,7 @@ impl Members<'_> {
     #[inline]
     fn add_field<T: Serialize + ?Sized>(&mut self, name: &str, field: &T) -> Outcome {
         let label = Label::new(self.count, name);
-        self.measurer.trailer.list(label);
+        self.measurer.trailer.list(self.owner, label);
         (self.fields, self.count) = (self.fields.with(label), self.count + 1);
         self.add(field)
     }
@@ -261,25 +263,25 @@ impl<'a> Serializer for &'a mut Measurer {
     }
 
     #[inline]
-    fn serialize_struct(self, _: &'static str, _: usize) -> Outcome<Members<'a>> {
+    fn serialize_struct(self, owner: &'static str, _: usize) -> Outcome<Members<'a>> {
         self.trailer.shape.add(Token::Struct);
-        Ok(self.members())
+        Ok(Members { owner, ..self.members() })
     }
 
     #[inline]
-    fn serialize_unit_variant(self, _: &'static str, index: u32, name: &'static str) -> Outcome {
-        self.start_variant(index, name)?.close()
+    fn serialize_unit_variant(self, owner: &'static str, index: u32, name: &'static str) -> Outcome {
+        self.start_variant(owner, index, name)?.close()
     }
 
     #[inline]
     fn serialize_newtype_variant<T: Serialize + ?Sized>(
         self,
-        _: &'static str,
+        owner: &'static str,
         index: u32,
         name: &'static str,
         inner: &T,
     ) -> Outcome {
-        let mut members = self.start_variant(index, name)?;
+        let mut members = self.start_variant(owner, index, name)?;
         members.add(inner)?;
         members.close()
     }
@@ -287,23 +289,23 @@ impl<'a> Serializer for &'a mut Measurer {
     #[inline]
     fn serialize_tuple_variant(
         self,
-        _: &'static str,
+        owner: &'static str,
         index: u32,
         name: &'static str,
         _: usize,
     ) -> Outcome<Members<'a>> {
-        self.start_variant(index, name)
+        self.start_variant(owner, index, name)
     }
 
     #[inline]
     fn serialize_struct_variant(
         self,
-        _: &'static str,
+        owner: &'static str,
         index: u32,
         name: &'static str,
         _: usize,
     ) -> Outcome<Members<'a>> {
-        self.start_variant(index, name)?.measurer.serialize_struct(name, 0)
+        self.start_variant(owner, index, name)?.measurer.serialize_struct(name, 0)
     }
 }
 

@@ -11,7 +11,7 @@ const MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 const BYTE: u64 = 0xbb67_ae85_84ca_a73b;
 
 const HASH_SIZE: usize = 8;
-const LABEL_SIZE: usize = 4;
+const LABEL_SIZE: usize = 5;
 /// How many labels a trailer holds. Later ones still count in the hash, but cannot be looked up.
 const MAX_LABELS: usize = (Frame::MAX_TRAILER - HASH_SIZE) / LABEL_SIZE;
 
@@ -68,9 +68,11 @@ impl Label {
         Self(mix(state, state >> 32))
     }
 
+    /// Its form in a trailer, whose last byte says whose it is. `owner` is the name of the struct, the enum or the variant.
     #[inline]
-    fn short(self) -> [u8; LABEL_SIZE] {
-        (self.0 as u32).to_le_bytes()
+    fn short(self, owner: &str) -> [u8; LABEL_SIZE] {
+        let [a, b, c, d] = (self.0 as u32).to_le_bytes();
+        [a, b, c, d, Self::new(0, owner).0 as u8]
     }
 }
 
@@ -129,9 +131,10 @@ pub struct Trailer<L> {
 
 impl Trailer<Vec<[u8; LABEL_SIZE]>> {
     #[inline]
-    pub fn list(&mut self, label: Label) {
-        if !self.labels.contains(&label.short()) && self.labels.len() < MAX_LABELS {
-            self.labels.push(label.short());
+    pub fn list(&mut self, owner: &str, label: Label) {
+        let short = label.short(owner);
+        if !self.labels.contains(&short) && self.labels.len() < MAX_LABELS {
+            self.labels.push(short);
         }
     }
 
@@ -151,9 +154,18 @@ impl<'a> Trailer<&'a [[u8; LABEL_SIZE]]> {
     }
 
     /// The index in `names`, from `first` on, of the name that the sender had at `position`.
+    ///
+    /// One type's alias may be a name in another type of the same message, so the labels of `owner` come first. The others
+    /// count too, because the sender may call that type something else.
     #[inline]
-    pub fn find(&self, position: usize, names: &[&str], first: usize) -> Option<usize> {
-        (first..names.len()).find(|&index| self.labels.contains(&Label::new(position, names[index]).short()))
+    pub fn find(&self, owner: &str, position: usize, names: &[&str], first: usize) -> Option<usize> {
+        let search = |compared: usize| {
+            (first..names.len()).find(|&index| {
+                let wanted = Label::new(position, names[index]).short(owner);
+                self.labels.iter().any(|label| label[..compared] == wanted[..compared])
+            })
+        };
+        search(LABEL_SIZE).or_else(|| search(LABEL_SIZE - 1))
     }
 
     /// Whether the sender may have left labels out.
