@@ -66,7 +66,8 @@ impl Root {
                 entered.pop().ok_or(ErrorKind::NotFound)?;
                 continue;
             }
-            if self.hides(&step) {
+            // Kubernetes lays out a volume with links into `..data`. A request cannot name that folder itself.
+            if self.hides(&step) && !step.as_bytes().starts_with(b"..") {
                 return Err(ErrorKind::NotFound.into());
             }
             let here = entered.last().unwrap_or(&root);

@@ -105,7 +105,8 @@ fn dot_files_are_served_only_if_allowed(model: Model) {
             assert_eq!(server.get(&format!("/{name}")).summary(), expected, "{name}");
         }
         assert_eq!(["/.git", "/folder"].map(|name| server.get(name).status), [if allowed { 301 } else { 404 }; 2]);
-        for name in public.iter().chain(&[".git/../a/b.c"]) {
+        server.link("mounted", "..data/a");
+        for name in public.iter().chain(&[".git/../a/b.c", "mounted"]) {
             assert_eq!(server.get(&format!("/{name}")).summary(), (200, "text"), "{name}");
         }
     }
