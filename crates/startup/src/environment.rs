@@ -23,8 +23,8 @@ pub type List = *const *const c_char;
 pub const ASAN_OPTION: &CStr = c"verify_asan_link_order=0";
 const ASAN_VARIABLE: &str = "ASAN_OPTIONS";
 
-/// A copy of up to this many words is made on the stack. `posix_spawn` gives its child 32 KiB.
-const WORDS_ON_STACK: usize = 768;
+/// A copy of up to this many words is made on the stack. A crash handler may have only 8 KiB, with its signal's frame.
+const WORDS_ON_STACK: usize = 96;
 
 /// How a child's environment differs from the one that was asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

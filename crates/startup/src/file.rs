@@ -5,7 +5,7 @@
 use std::ffi::{CStr, c_char, c_int};
 use std::mem;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::io::{Errno, Result};
 use tollfree_mem::arch::syscall;
@@ -60,6 +60,23 @@ impl File {
         unsafe {
             let fd = syscall(libc::SYS_openat, [folder as usize, path.as_ptr() as usize, flags as usize])?;
             Ok(Self(OwnedFd::from_raw_fd(fd as c_int)))
+        }
+    }
+
+    /// Closing any descriptor of a file ends the process's `fcntl` locks on it, and a program may lock its own file so as
+    /// to run only once. The descriptor then stays open, also across an `exec`.
+    pub fn close_unless_locked(self) {
+        // SAFETY: the descriptor is this value's own. All zeros is a valid `flock`, which covers the whole file.
+        unsafe {
+            let fd = self.0.as_raw_fd() as usize;
+            let mut lock = libc::flock { l_type: libc::F_WRLCK as _, ..mem::zeroed() };
+            if syscall(libc::SYS_fcntl, [fd, libc::F_OFD_GETLK as usize, &raw mut lock as usize]).is_ok()
+                && lock.l_type != libc::F_UNLCK as _
+                && syscall(libc::SYS_getpid, []) == Ok(lock.l_pid as usize)
+            {
+                _ = syscall(libc::SYS_fcntl, [fd, libc::F_SETFD as usize, 0]);
+                mem::forget(self);
+            }
         }
     }
 

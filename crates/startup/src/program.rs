@@ -89,13 +89,19 @@ impl<'a> Target<'a> {
     /// Says what this one file holds. `head` receives its first bytes.
     pub fn format(self, head: &mut [u8; HEAD]) -> Result<Format<'_>> {
         let file = self.open()?;
-        let head = file.read(0, head)?;
-        Ok(match head {
-            [0x7f, b'E', b'L', b'F', ..] => Format::Elf(linkage(&file, head)?),
-            [b'#', b'!', line @ ..] => Format::Script(line.split(|byte| b"\n\0".contains(byte)).next().unwrap_or(line)),
-            _ if head.contains(&0) => Format::Other,
-            _ => Format::Text,
-        })
+        let format = file.read(0, head).and_then(|head| match head {
+            [0x7f, b'E', b'L', b'F', ..] => linkage(&file, head).map(Format::Elf),
+            [b'#', b'!', line @ ..] => {
+                Ok(Format::Script(line.split(|byte| b"\n\0".contains(byte)).next().unwrap_or(line)))
+            }
+            _ if head.contains(&0) => Ok(Format::Other),
+            _ => Ok(Format::Text),
+        });
+        // Other programs' files are spared that call, which a filter that no wrapper saw may forbid.
+        if !matches!(format, Ok(Format::Elf(_))) || self.is_running() {
+            file.close_unless_locked();
+        }
+        format
     }
 
     /// The linkage of the program that `execve` would start, following `#!` lines.
@@ -119,6 +125,11 @@ impl<'a> Target<'a> {
             format = Target::new(file::join(&mut path, &[interpreter])?).format(&mut head)?;
         }
         if let Format::Elf(linkage) = format { Ok(linkage) } else { Err(Errno::LOOP) }
+    }
+
+    fn is_running(self) -> bool {
+        let identity = |it: Target<'_>| file::status(it.folder, it.path, it.flags).map(|it| (it.st_dev, it.st_ino));
+        identity(self) == identity(Target::new(c"/proc/self/exe"))
     }
 
     fn open(self) -> Result<File> {

@@ -92,6 +92,8 @@ const CALLS_WITH_ARGUMENTS: &[(c_long, [c_int; 4])] = &[
     (SYS_mprotect, [BAD, 0, PROT_READ | PROT_WRITE | PROT_EXEC, 0]),
     (SYS_fcntl, [BAD, F_DUPFD_CLOEXEC, 0, 0]),
     (SYS_fcntl, [BAD, F_GETFD, 0, 0]),
+    (SYS_fcntl, [BAD, F_SETFD, 0, 0]),
+    (SYS_fcntl, [BAD, F_OFD_GETLK, 0, 0]),
     (SYS_fcntl, [BAD, F_GETFL, 0, 0]),
     (SYS_fcntl, [BAD, F_ADD_SEALS, 0, 0]),
     (SYS_fcntl, [BAD, F_GET_SEALS, 0, 0]),

@@ -26,6 +26,17 @@ fn every_way_keeps_the_library_exactly_where_it_fits() {
 }
 
 #[test]
+fn the_look_at_a_program_fits_a_signal_stack_and_keeps_locks() {
+    if needs(&["cc", "musl-gcc"]) {
+        let files = Scratch::new();
+        let cramped = build(&files, "cramped", "cramped.c", &["cc", "-Wl,-z,now"]);
+        let program = build(&files, "report", "report.c", &["musl-gcc"]);
+        assert_eq!(quietly(launched(&cramped).arg("stack").arg(program)), LEFT_OUT);
+        assert_eq!(quietly(launched(&cramped).arg("lock")), "held\n");
+    }
+}
+
+#[test]
 fn a_library_that_is_switched_off_still_keeps_itself_out_of_children() {
     if needs(&["cc", "musl-gcc"]) {
         let files = Scratch::new();
