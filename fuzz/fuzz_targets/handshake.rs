@@ -16,7 +16,7 @@ use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use tollfree_fuzz::{Party, Transport};
 use tollfree_mem::link::Link;
 use tollfree_mem::offer::{self, Offer};
-use tollfree_stream::{REGION_SIZE, sys};
+use tollfree_socket::{REGION_SIZE, sys};
 
 #[derive(Debug, Arbitrary)]
 enum Handshake {

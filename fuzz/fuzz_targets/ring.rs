@@ -10,8 +10,8 @@ use arbitrary::Arbitrary;
 use rustix::io::Errno;
 use tollfree_fuzz::{Length, Party, Scribble, Transport, pattern};
 use tollfree_observe::Reason;
-use tollfree_stream::events::{IN, OUT};
-use tollfree_stream::sys;
+use tollfree_socket::events::{IN, OUT};
+use tollfree_socket::sys;
 
 #[derive(Debug, Arbitrary)]
 enum Step {

@@ -11,9 +11,9 @@ use std::time::Duration;
 
 use rustix::io::{Errno, Result};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, sockopt};
-use tollfree_stream::buffers::{Bytes, Message, Vectors};
-use tollfree_stream::settings::Settings;
-use tollfree_stream::{Direction, End, Holder, Host, Quick, Ringer, Stream, Written};
+use tollfree_socket::buffers::{Bytes, Message, Vectors};
+use tollfree_socket::settings::Settings;
+use tollfree_socket::{Direction, End, Holder, Host, Quick, Ringer, Stream, Written};
 
 #[derive(Clone, Copy, Debug, arbitrary::Arbitrary)]
 pub enum Transport {

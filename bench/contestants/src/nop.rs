@@ -20,7 +20,7 @@ pub fn measure(who: &str, time: Duration, batch: usize, other_cpu: usize) -> Res
     };
     let group = Group::new().pool(Calls::NET, pool);
     let counters = group.counters();
-    let nanoseconds = on_fibers(group, || Race::of_fibers(time, batch, tollfree_calls::io::nop))?;
+    let nanoseconds = on_fibers(group, || Race::of_fibers(time, batch, tollfree_runtime::io::nop))?;
     Ok(vec![nanoseconds, counters.calls() as f64 / counters.crossings().max(1) as f64])
 }
 

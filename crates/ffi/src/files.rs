@@ -7,7 +7,7 @@ use std::os::unix::fs::FileTypeExt;
 
 use libc::EINVAL;
 use tollfree::fs::{File, Reader, Writer};
-use tollfree_calls::record_locks;
+use tollfree_runtime::record_locks;
 
 use crate::arguments::{self, Out, free, given};
 use crate::failure::{Result, refuse};

@@ -9,7 +9,7 @@
 
 #![allow(unsafe_code, unsafe_op_in_unsafe_fn)]
 
-use tollfree_interpose::{posix_spawn, posix_spawnp};
+use tollfree_preload::{posix_spawn, posix_spawnp};
 
 /// Exports functions under their own names, with the versions that `versions.map` gives.
 ///

@@ -7,7 +7,7 @@ use tollfree::{Calls, Group, Pool, Schedule, Wait};
 use tollfree_fiber::MOST_SHARES;
 use tollfree_observe::group::{self, SETS};
 use tollfree_observe::spelling::{self, number};
-use tollfree_stream::settings::parse_size;
+use tollfree_socket::settings::parse_size;
 
 /// In the order of [`SETS`].
 const CALLS: [Calls; 3] = [Calls::NET, Calls::FILE, Calls::BLOCKING];

@@ -75,7 +75,7 @@ pub fn delivered() -> Option<i32> {
     running().map(|fiber| fiber.delivered.get())
 }
 
-/// Replaces the calling fiber's [`delivered`] value. As with `deliver`, only `tollfree-calls` may.
+/// Replaces the calling fiber's [`delivered`] value. As with `deliver`, only `tollfree-runtime` may.
 #[inline(always)]
 pub fn set_delivered(value: i32) {
     if let Some(fiber) = running() {

@@ -60,11 +60,11 @@ pub mod rpc;
 mod vigil;
 
 pub use redirect::{Redirected, Sets, redirect};
-pub use tollfree_calls::{Calls, Counters, Group, Pool, Wait, blocking};
 pub use tollfree_fiber::{
     Chunks, JoinHandle, Policy, Schedule, Scope, Setting, parallel_for, scope, sequentially, shielded, sleep, spawn,
     sync, with_deadline, yield_now,
 };
+pub use tollfree_runtime::{Calls, Counters, Group, Pool, Wait, blocking};
 
 #[cfg(doctest)]
 mod manual;

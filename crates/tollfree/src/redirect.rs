@@ -18,11 +18,11 @@ use std::{mem, ptr, slice};
 use libc::{iovec, pollfd, sockaddr, socklen_t};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use tollfree_calls::io::{self as calls, Locks, Position};
 use tollfree_fiber as fiber;
 use tollfree_mem::clock::Nanos;
-use tollfree_stream::host::{self, Hooks, MutexStep, Services, Transfer, Vigil, sets};
-use tollfree_stream::sys::borrow;
+use tollfree_runtime::io::{self as calls, Locks, Position};
+use tollfree_socket::host::{self, Hooks, MutexStep, Services, Transfer, Vigil, sets};
+use tollfree_socket::sys::borrow;
 
 use self::closing::{parked_on, waiting_for};
 use crate::vigil::{self, instant};
@@ -93,7 +93,7 @@ pub fn redirect(sets: Sets) -> io::Result<Redirected> {
             version: start the program with 'tollfree run --', or link it with -ltollfree";
         return Err(io::Error::new(io::ErrorKind::Unsupported, problem));
     }
-    tollfree_calls::watch_for_stalls();
+    tollfree_runtime::watch_for_stalls();
     Ok(Redirected { fiber: fiber::current_id(), earlier: fiber::replace_redirected(sets.0), not_send: PhantomData })
 }
 
@@ -139,7 +139,7 @@ extern "C" fn redirected() -> u32 {
 }
 
 extern "C" fn before_close(first: c_uint, last: c_uint) {
-    tollfree_calls::flush();
+    tollfree_runtime::flush();
     vigil::take_in_events();
     closing::before_close(first as usize..=last as usize);
 }
@@ -260,7 +260,7 @@ unsafe extern "C" fn work(function: host::Job, argument: *mut c_void) {
     let argument = argument as usize;
     hook(|| {
         // SAFETY: the caller answers for the function, and is parked until it has returned.
-        tollfree_calls::blocking(move || unsafe { function(argument as *mut c_void) });
+        tollfree_runtime::blocking(move || unsafe { function(argument as *mut c_void) });
         Ok(0)
     });
 }

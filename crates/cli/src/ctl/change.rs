@@ -4,7 +4,7 @@ use std::fmt;
 
 use tollfree_observe::group::Wait;
 use tollfree_observe::spelling::{cpus, number, wait};
-use tollfree_stream::settings;
+use tollfree_socket::settings;
 
 use crate::inspect::{spell_cpus, spell_wait};
 

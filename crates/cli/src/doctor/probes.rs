@@ -11,8 +11,8 @@ use procfs::process::{LimitValue, Process};
 use rustix::net::{AddressFamily, SocketType, netlink, socket};
 use tollfree_mem::quota;
 use tollfree_observe::Unpatched;
+use tollfree_socket::settings::Settings;
 use tollfree_startup::seccomp::Filters;
-use tollfree_stream::settings::Settings;
 
 use super::causes::{Cause, Finding};
 use super::program;

@@ -13,8 +13,8 @@ use std::{env, io};
 
 pub use options::{Options, Tuning};
 pub use sandbox::allows_tollfree;
+use tollfree_socket::settings::{self, Settings};
 use tollfree_startup::seccomp::Filters;
-use tollfree_stream::settings::{self, Settings};
 
 use crate::failure::Failure;
 use crate::{delivery, preload};

@@ -5,7 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use tollfree_stream::settings;
+use tollfree_socket::settings;
 
 /// What follows `tollfree run`.
 #[derive(Args)]

@@ -1,7 +1,7 @@
 //! Many connections, and long messages, between launched programs.
 
 use tollfree_observe::Reason;
-use tollfree_stream::REGION_SIZE;
+use tollfree_socket::REGION_SIZE;
 
 use crate::needs_descriptors;
 use crate::support::{Address, Counters, Process, launched_with, needs};

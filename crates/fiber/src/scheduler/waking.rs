@@ -21,7 +21,7 @@ impl Scheduler {
 
     /// Leaves a fiber a value, which it finds in [`delivered`](crate::delivered), and wakes it.
     ///
-    /// `tollfree-calls` takes this to mean that the fiber's call has let go of its buffers, so nothing else may call it.
+    /// `tollfree-runtime` takes this to mean that the fiber's call has let go of its buffers, so nothing else may call it.
     #[inline(always)]
     pub fn deliver(&self, id: FiberId, value: i32) {
         let fiber = self.fiber(id);

@@ -7,8 +7,8 @@ use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use tollfree_calls::io::{self as calls, Locks, Position};
-use tollfree_calls::pinning;
+use tollfree_runtime::io::{self as calls, Locks, Position};
+use tollfree_runtime::pinning;
 
 use super::OpenOptions;
 use super::handle::Handle;

@@ -59,7 +59,7 @@ impl OpenOptions {
     pub fn open(&self, path: impl AsRef<Path>) -> io::Result<File> {
         let path =
             CString::new(path.as_ref().as_os_str().as_bytes()).map_err(|_| invalid("the path contains a NUL"))?;
-        tollfree_calls::io::open(&path, self.flags()?, Mode::from_bits_retain(self.mode))
+        tollfree_runtime::io::open(&path, self.flags()?, Mode::from_bits_retain(self.mode))
             .map(|fd| File::unexposed(fd.into()))
     }
 

@@ -19,13 +19,13 @@ use std::{env, mem::MaybeUninit};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
-use tollfree_calls::{others_ready, wait_readable};
 use tollfree_fiber::{Interrupt, admit, cooperate, interrupted, on_fiber};
 use tollfree_mem::link::{Fault, Link, Want};
 use tollfree_mem::ring::Consumer;
 use tollfree_mem::wait::{Peer, Plan, Policy};
 use tollfree_mem::window::Window;
 use tollfree_mem::{clock, quota, sleep};
+use tollfree_runtime::{others_ready, wait_readable};
 
 use super::fork::Home;
 use super::remote;

@@ -5,12 +5,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 
 use rustix::io::Errno;
-use tollfree_calls::wait_readable;
 use tollfree_mem::beacon::Beacon;
 use tollfree_mem::link::{Fault, Link};
 use tollfree_mem::offer::{Offer, Problem, VERSION};
 use tollfree_mem::ring::Producer;
 use tollfree_mem::window::Window;
+use tollfree_runtime::wait_readable;
 
 use super::bell::{self, Bell};
 use super::fork::Uninherited;

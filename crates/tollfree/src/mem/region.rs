@@ -134,7 +134,7 @@ impl Region {
         loop {
             let greeted = self.door(&mut *self.lock_export()?)?.porter.greet(socket);
             match greeted {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => tollfree_calls::wait_writable(socket, None)?,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => tollfree_runtime::wait_writable(socket, None)?,
                 _ => return greeted,
             };
         }

@@ -9,9 +9,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 
 use slab::Slab;
-pub(crate) use tollfree_calls::settings;
 use tollfree_fiber::lock;
 use tollfree_observe::{Page, Record, Sockets, Switches};
+pub(crate) use tollfree_runtime::settings;
 
 static WANTED: AtomicBool = AtomicBool::new(true);
 
@@ -53,7 +53,7 @@ fn make_board() -> &'static Board {
         // SAFETY: another thread was first, so nobody else has seen this one.
         drop(unsafe { Box::from_raw(made) });
     }
-    tollfree_calls::follow_spin_switch(|| self::page().map_or(settings().spin, |page| page.switches.may_spin()));
+    tollfree_runtime::follow_spin_switch(|| self::page().map_or(settings().spin, |page| page.switches.may_spin()));
     board()
 }
 

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
-use tollfree_calls::io as calls;
+use tollfree_runtime::io as calls;
 
 use super::address::{self, ToSocketAddrs};
 use super::mapped::Mapped;

@@ -5,7 +5,7 @@ use std::net::{self, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
 
 use rustix::net::RecvFlags;
-use tollfree_calls::io as calls;
+use tollfree_runtime::io as calls;
 
 use super::address::{self, ToSocketAddrs};
 use super::mapped::Mapped;

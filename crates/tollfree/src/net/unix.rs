@@ -9,7 +9,7 @@ use std::path::Path;
 
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use tollfree_calls::io as calls;
+use tollfree_runtime::io as calls;
 
 use super::mapped::Mapped;
 use super::socket::{Timeouts, listener, socket, stream};

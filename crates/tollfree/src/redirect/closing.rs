@@ -26,7 +26,7 @@ fn with_number<T>(fd: RawFd, f: impl FnOnce(&mut Number) -> T) -> Option<T> {
     let index = usize::try_from(fd).ok()?;
     NUMBERS.with_borrow_mut(|numbers| {
         if index >= numbers.len() {
-            rustix::io::fcntl_getfd(tollfree_stream::sys::borrow(fd)).ok()?;
+            rustix::io::fcntl_getfd(tollfree_socket::sys::borrow(fd)).ok()?;
             numbers.resize_with(index + 1, Number::default);
         }
         Some(f(&mut numbers[index]))

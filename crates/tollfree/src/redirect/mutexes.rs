@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use tollfree_fiber::{self as fiber, FiberId};
-use tollfree_stream::host::MutexStep;
+use tollfree_socket::host::MutexStep;
 
 /// A mutex can be unlocked unseen, inside `pthread_cond_wait` or by another thread. So the first waiter looks this often.
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
@@ -70,7 +70,7 @@ impl Mutex {
         if WAITERS.get() == 0 { None } else { with_table(|table| table.waiters.get(&self.address())?.front().copied()) }
     }
 
-    /// See [`Hooks::mutex`](tollfree_stream::host::Hooks::mutex).
+    /// See [`Hooks::mutex`](tollfree_socket::host::Hooks::mutex).
     pub fn step(&self, step: MutexStep, patience: u64) -> bool {
         let Some(caller) = fiber::current_id() else { return true };
         match step {

@@ -23,9 +23,9 @@ use tollfree_fiber::{self as fiber, FiberId};
 use tollfree_mem::clock::{self, NEVER, Nanos};
 use tollfree_mem::sleep::{self, Naps};
 use tollfree_mem::wait::{Peer, Plan, Policy};
-use tollfree_stream::events::{IN, RDHUP};
-use tollfree_stream::host::{DOZE, Vigil};
-use tollfree_stream::sys;
+use tollfree_socket::events::{IN, RDHUP};
+use tollfree_socket::host::{DOZE, Vigil};
+use tollfree_socket::sys;
 
 use self::roll::Roll;
 
@@ -98,7 +98,7 @@ pub fn take_time_spent() -> Nanos {
 }
 
 fn plan(policy: &mut Policy, peer: Peer) -> Plan {
-    if tollfree_calls::may_spin(peer) { policy.plan(peer) } else { Plan::Sleep }
+    if tollfree_runtime::may_spin(peer) { policy.plan(peer) } else { Plan::Sleep }
 }
 
 fn keep_on_thread(vigil: &mut Vigil, until: Option<Instant>) {
@@ -169,7 +169,7 @@ impl State {
         let Self { roll: Some(roll), policy, rung, .. } = self else { return false };
         let plan = plan(policy, roll.peer(std::mem::take(rung)));
         plan != Plan::Sleep
-            && policy.bide(plan, clock::now(), NEVER, || roll.has_news() || tollfree_calls::others_ready())
+            && policy.bide(plan, clock::now(), NEVER, || roll.has_news() || tollfree_runtime::others_ready())
     }
 }
 
@@ -184,7 +184,7 @@ fn watch(set: Rc<OwnedFd>) {
             if STATE.with_borrow_mut(|state| state.roll().is_empty()) && Instant::now() >= end {
                 break;
             }
-        } else if STATE.with_borrow_mut(State::look) || tollfree_calls::others_ready() {
+        } else if STATE.with_borrow_mut(State::look) || tollfree_runtime::others_ready() {
             fiber::yield_now();
         } else if !STATE.with_borrow_mut(State::spin) {
             nap();
@@ -209,7 +209,7 @@ fn nap() {
 /// The sentry's life.
 fn stand_guard(set: &OwnedFd) {
     loop {
-        let outcome = tollfree_calls::wait_readable(set.as_fd(), None);
+        let outcome = tollfree_runtime::wait_readable(set.as_fd(), None);
         if outcome.as_ref().is_err_and(|error| Errno::from_io_error(error) == Some(Errno::CANCELED)) {
             return;
         }

@@ -15,8 +15,8 @@ use tollfree_fiber::{self as fiber, FiberId};
 use tollfree_mem::clock::{self, MILLI, Nanos};
 use tollfree_mem::sleep::{self, Nap};
 use tollfree_mem::wait::Peer;
-use tollfree_stream::host::Vigil;
-use tollfree_stream::{Watch, sys};
+use tollfree_socket::host::Vigil;
+use tollfree_socket::{Watch, sys};
 
 /// A wait goes cold after this long, or after this many naps, which cost about as much as a bell.
 const HOT_TIME: Nanos = 30 * MILLI;

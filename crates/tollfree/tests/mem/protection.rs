@@ -25,7 +25,7 @@ pub fn socket_name(service: &str, user: u32, name: &str) -> SocketAddr {
 /// The offer and its files: the link, the socket, the beacon, and a region's memory.
 pub fn connect_by_hand(service: &str, user: u32, name: &str) -> (Offer, Vec<OwnedFd>) {
     let socket = UnixStream::connect_addr(&socket_name(service, user, name)).unwrap();
-    tollfree_calls::wait_readable(socket.as_fd(), None).unwrap();
+    tollfree_runtime::wait_readable(socket.as_fd(), None).unwrap();
     let (offer, files) = Offer::receive(socket.as_fd()).unwrap();
     (offer, files.into_iter().flatten().collect())
 }

@@ -197,7 +197,7 @@ fn each_set_goes_to_its_own_pool() {
     let file = tollfree::fs::File::from(tempfile::tempfile().unwrap());
     let write = |_| {
         // A polling thread takes its name only when it first runs.
-        tollfree_calls::io::nop().unwrap();
+        tollfree_runtime::io::nop().unwrap();
         (0..10).for_each(|_| file.write_all_at(&[0; 100_000], 0).unwrap());
         (blocking(written) >= 100_000, threads_named("iou-sqp") > 0)
     };

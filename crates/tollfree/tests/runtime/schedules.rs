@@ -265,7 +265,7 @@ fn a_policy_says_when_the_batch_goes() {
     let group = Group::new().schedule(Schedule::custom(move |_| Threes(theirs.clone())));
     let counters = group.counters();
     On::Ring
-        .run_group(group, |_| join_all(spawn_many(30, |_| || (0..100).try_for_each(|_| tollfree_calls::io::nop()))));
+        .run_group(group, |_| join_all(spawn_many(30, |_| || (0..100).try_for_each(|_| tollfree_runtime::io::nop()))));
     assert!(most.load(SeqCst) == 3 && counters.crossings() >= 1000, "{counters:?}");
 }
 
@@ -277,7 +277,7 @@ fn an_urgent_fibers_calls_do_not_wait_for_the_rest() {
     under(Schedule::priority(), || {
         let others = spawn_many(50, |_| || ());
         Setting::Priority(1).apply().unwrap();
-        (0..20).try_for_each(|_| tollfree_calls::io::nop()).unwrap();
+        (0..20).try_for_each(|_| tollfree_runtime::io::nop()).unwrap();
         assert!(others.iter().all(|other| !other.is_finished()));
     });
 }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::{fs, io, mem, process, thread};
 
 use rustix::fs::{OFlags, fcntl_getfl};
-use tollfree_calls::record_locks;
+use tollfree_runtime::record_locks;
 
 use super::block::{BLOCK, Block};
 use super::stream_file::StreamFile;
@@ -151,7 +151,7 @@ impl Flight {
             let started = crate::spawn(move || jobs.try_recv().into_iter().for_each(Job::run)).is_ok();
             // The device must start now: the caller may compute for a long time before it next waits.
             crate::yield_now();
-            tollfree_calls::flush();
+            tollfree_runtime::flush();
             return started;
         }
         if self.threads < if self.direction == Direction::Write { 1 } else { self.results.len() } {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use tollfree_calls::io as calls;
+use tollfree_runtime::io as calls;
 
 use super::block::Block;
 use super::read_ahead::ReadAhead;

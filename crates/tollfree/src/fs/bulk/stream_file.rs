@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use tollfree_calls::record_locks;
+use tollfree_runtime::record_locks;
 
 use crate::fs::File;
 

@@ -15,7 +15,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::{fmt, mem, process};
 
-use tollfree_calls::io::is_interrupt;
+use tollfree_runtime::io::is_interrupt;
 
 use super::block::{ALIGNMENT, BLOCK, Block};
 use super::flight::{Direction, Flight, Landed};

@@ -99,7 +99,7 @@ pub fn reach_back(address: &Address<'_>, peer: Peer) -> Result<Reach> {
 
 fn read_sign(socket: OwnedFd, address: &Address<'_>) -> Result<SocketAddr> {
     let mut text = [0; 128];
-    tollfree_calls::wait_readable(socket.as_fd(), None)?;
+    tollfree_runtime::wait_readable(socket.as_fd(), None)?;
     let length = rustix::io::read(socket, &mut text).unwrap_or(0);
     String::from_utf8_lossy(&text[..length]).parse().map_err(|_| error::went_away(&format!("the {address}")))
 }

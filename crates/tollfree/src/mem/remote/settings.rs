@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use tollfree_fabric::{Job, Secret, digest};
 use tollfree_mem::clock::{Nanos, SECOND};
-use tollfree_stream::settings::parse_size;
+use tollfree_socket::settings::parse_size;
 
 use crate::mem::error::invalid;
 use crate::mem::lobby::MOST;

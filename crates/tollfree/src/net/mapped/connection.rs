@@ -13,9 +13,9 @@ use rustix::process::{Resource, getrlimit};
 use tollfree_mem::clock::{self, Nanos};
 use tollfree_observe::Reason;
 use tollfree_observe::trace::{Kind, Seat};
-use tollfree_stream::phase::Phase;
-use tollfree_stream::settings::Settings;
-use tollfree_stream::{End, Holder, Host, MOMENT, Stream, sys};
+use tollfree_socket::phase::Phase;
+use tollfree_socket::settings::Settings;
+use tollfree_socket::{End, Holder, Host, MOMENT, Stream, sys};
 
 use super::fork;
 use crate::net::promotion::{self, Row};

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, Weak};
 
 use tollfree_mem::clock;
 use tollfree_observe::Reason;
-use tollfree_stream::MOMENT;
+use tollfree_socket::MOMENT;
 
 use super::connection::Connection;
 use crate::net::promotion;

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::net::RecvFlags;
-use tollfree_calls::io as calls;
+use tollfree_runtime::io as calls;
 
 use self::connection::Connection;
 pub use self::fork::watch_for_forks;

@@ -15,9 +15,9 @@ use tollfree_fiber as fiber;
 use tollfree_mem::clock::{self, MICRO, NEVER, Nanos};
 use tollfree_mem::wait::Peer;
 use tollfree_observe::Counter;
-use tollfree_stream::buffers::{Message, Source, Vectors};
-use tollfree_stream::host::DOZE;
-use tollfree_stream::{Direction, Ringer, Shortfall, Written};
+use tollfree_socket::buffers::{Message, Source, Vectors};
+use tollfree_socket::host::DOZE;
+use tollfree_socket::{Direction, Ringer, Shortfall, Written};
 
 use super::connection::{Connection, Held};
 use crate::vigil;
@@ -141,8 +141,8 @@ fn wait_for_room(shortfall: Shortfall) -> bool {
         }
         let peer = shortfall.peer(false);
         // The reader may be a sibling, or have a sibling to wake it.
-        let has_siblings = fiber::on_fiber() && tollfree_calls::others_ready();
-        match (tollfree_calls::may_spin(peer), peer) {
+        let has_siblings = fiber::on_fiber() && tollfree_runtime::others_ready();
+        match (tollfree_runtime::may_spin(peer), peer) {
             (true, _) if has_siblings => fiber::yield_now(),
             (true, Peer::Running) => spin_loop(),
             (true, _) => rustix::thread::sched_yield(),

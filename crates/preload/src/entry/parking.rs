@@ -1,0 +1,76 @@
+//! Calls that are wrapped only so that a fiber can redirect them. On a thread, each is one test and a jump.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+
+use libc::{addrinfo, clockid_t, hostent, iovec, off_t, pthread_mutex_t, sockaddr, socklen_t, timespec};
+use tollfree_mem::clock::{MICRO, Nanos, SECOND};
+use tollfree_socket::host::MutexStep;
+use tollfree_socket::host::sets::NAMES;
+
+use super::finish_int;
+use super::writes::vector;
+use crate::redirect::waits::{sleep_for, sleep_on};
+use crate::redirect::{files, mutexes, on_worker};
+
+type Text = *const c_char;
+type Found = *mut *mut hostent;
+
+/// What `thrd_sleep` returns for any failure but a signal.
+const THRD_FAILED: c_int = -2;
+
+entries! {
+    fn sleep(seconds: c_uint) -> c_uint,
+        parks sleep_for(Some(Nanos::from(seconds) * SECOND)).map(|slept| slept.err().map_or(0, |(_, left)| left.div_ceil(SECOND) as c_uint));
+    fn usleep(micros: c_uint) -> c_int,
+        parks sleep_for(Some(Nanos::from(micros) * MICRO)).map(|slept| finish_int(slept.map(|()| 0).map_err(|(error, _)| error)));
+    fn nanosleep(time: *const timespec, left: *mut timespec) -> c_int,
+        parks sleep_on(libc::CLOCK_MONOTONIC, 0, time, left).map(|slept| finish_int(slept.map(|()| 0)));
+    fn clock_nanosleep(clock: clockid_t, flags: c_int, time: *const timespec, left: *mut timespec) -> c_int,
+        parks sleep_on(clock, flags, time, left).map(|slept| slept.err().map_or(0, |error| error.raw_os_error()));
+    fn thrd_sleep(time: *const timespec, left: *mut timespec) -> c_int,
+        parks sleep_on(libc::CLOCK_REALTIME, 0, time, left).map(|slept| slept.map_or(THRD_FAILED, |()| 0));
+
+    fn pread(fd: c_int, buffer: *mut c_void, size: usize, at: off_t) -> isize,
+        parks files::transfer(false, fd, &vector(buffer, size), 1, Some(at), || next!());
+    fn pread64(fd: c_int, buffer: *mut c_void, size: usize, at: off_t) -> isize,
+        parks files::transfer(false, fd, &vector(buffer, size), 1, Some(at), || next!());
+    fn pwrite(fd: c_int, buffer: *const c_void, size: usize, at: off_t) -> isize,
+        parks files::transfer(true, fd, &vector(buffer, size), 1, Some(at), || next!());
+    fn pwrite64(fd: c_int, buffer: *const c_void, size: usize, at: off_t) -> isize,
+        parks files::transfer(true, fd, &vector(buffer, size), 1, Some(at), || next!());
+    fn preadv(fd: c_int, parts: *const iovec, count: c_int, at: off_t) -> isize,
+        parks files::transfer(false, fd, parts, count, Some(at), || next!());
+    fn preadv64(fd: c_int, parts: *const iovec, count: c_int, at: off_t) -> isize,
+        parks files::transfer(false, fd, parts, count, Some(at), || next!());
+    fn pwritev(fd: c_int, parts: *const iovec, count: c_int, at: off_t) -> isize,
+        parks files::transfer(true, fd, parts, count, Some(at), || next!());
+    fn pwritev64(fd: c_int, parts: *const iovec, count: c_int, at: off_t) -> isize,
+        parks files::transfer(true, fd, parts, count, Some(at), || next!());
+    fn fsync(fd: c_int) -> c_int, parks files::elsewhere(fd, || next!());
+    fn fdatasync(fd: c_int) -> c_int, parks files::elsewhere(fd, || next!());
+
+    fn pthread_mutex_lock(mutex: *mut pthread_mutex_t) -> c_int, parks mutexes::lock(MutexStep::Lock, mutex, || next!());
+    fn pthread_mutex_trylock(mutex: *mut pthread_mutex_t) -> c_int,
+        parks mutexes::lock(MutexStep::TryLock, mutex, || next!());
+    fn pthread_mutex_timedlock(mutex: *mut pthread_mutex_t, time: *const timespec) -> c_int,
+        parks mutexes::lock_until(mutex, libc::CLOCK_REALTIME, time, || next!());
+    fn pthread_mutex_clocklock(mutex: *mut pthread_mutex_t, clock: clockid_t, time: *const timespec) -> c_int,
+        parks mutexes::lock_until(mutex, clock, time, || next!());
+    fn pthread_mutex_unlock(mutex: *mut pthread_mutex_t) -> c_int, parks mutexes::before_unlock(mutex);
+
+    fn getaddrinfo(node: Text, service: Text, hints: *const addrinfo, found: *mut *mut addrinfo) -> c_int,
+        parks on_worker(NAMES, || next!());
+    fn getnameinfo(
+        name: *const sockaddr, length: socklen_t, host: *mut c_char, host_room: socklen_t, service: *mut c_char,
+        service_room: socklen_t, flags: c_int
+    ) -> c_int, parks on_worker(NAMES, || next!());
+    fn gethostbyname_r(name: Text, entry: *mut hostent, room: *mut c_char, size: usize, found: Found, error: *mut c_int)
+        -> c_int, parks on_worker(NAMES, || next!());
+    fn gethostbyname2_r(
+        name: Text, family: c_int, entry: *mut hostent, room: *mut c_char, size: usize, found: Found, error: *mut c_int
+    ) -> c_int, parks on_worker(NAMES, || next!());
+    fn gethostbyaddr_r(
+        address: *const c_void, length: socklen_t, family: c_int, entry: *mut hostent, room: *mut c_char, size: usize,
+        found: Found, error: *mut c_int
+    ) -> c_int, parks on_worker(NAMES, || next!());
+}

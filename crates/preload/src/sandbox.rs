@@ -1,0 +1,57 @@
+//! Staying out of the way of seccomp filters, which may kill for a system call that the program itself never makes.
+
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::io::Result;
+use tollfree_observe::Reason;
+use tollfree_socket::settings::Settings;
+use tollfree_startup::seccomp::Filters;
+
+use crate::{process, thread};
+
+/// The process is under a filter that is not known to allow our calls. Relaxed: it orders nothing.
+static CONFINED: AtomicBool = AtomicBool::new(false);
+static AT_START: OnceLock<Filters> = OnceLock::new();
+
+/// Whether the inherited filters let the library work. The constructor asks before it makes any call that the loader has
+/// not just made.
+pub fn admits_library(settings: &Settings<'_>) -> bool {
+    // Another library's constructor may have installed a filter already.
+    if CONFINED.load(Relaxed) {
+        return false;
+    }
+    let filters = *AT_START.get_or_init(Filters::current);
+    let is_allowed = filters.allow_library(settings.filters_at_launch);
+    if !is_allowed && filters != Filters::Unknown {
+        CONFINED.store(true, Relaxed);
+    }
+    is_allowed
+}
+
+/// Whether no filter has come since the start by a way that the wrappers do not see. A process that has lost sight of
+/// `/proc` meanwhile, as by `chroot`, goes by the wrappers alone.
+pub fn is_unchanged() -> bool {
+    let now = Filters::current();
+    let is_unchanged = now == Filters::Unknown || AT_START.get() == Some(&now);
+    CONFINED.fetch_or(!is_unchanged, Relaxed);
+    is_unchanged
+}
+
+/// Call this before the program installs a filter.
+pub fn before_filter() -> Result<()> {
+    let thread = thread::current();
+    if thread.is_vfork_child() {
+        thread.child.is_confined.set(true);
+    } else {
+        CONFINED.store(true, Relaxed);
+    }
+    process::stop(Reason::Sandboxed)
+}
+
+/// Whether the library must make no call of its own, here or in any later image.
+pub fn is_confined() -> bool {
+    let thread = thread::current();
+    CONFINED.load(Relaxed) || thread.child.is_confined.get() && thread.is_vfork_child()
+}
