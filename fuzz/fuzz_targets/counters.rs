@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 use arbitrary::Arbitrary;
 use tollfree_fuzz::Scribble;
 use tollfree_observe::group::Group;
-use tollfree_observe::trace::{EVENTS, Kind, Reader, Seat, THREADS, Trace};
+use tollfree_observe::trace::{EVENTS, Kind, Reader, ThreadRing as Seat, THREADS, Trace};
 use tollfree_observe::{Counter, Layout, Page, Snapshot, Sockets};
 
 #[derive(Debug, Arbitrary)]

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tollfree_observe::Page;
 use tollfree_observe::group::Group;
-use tollfree_observe::trace::{self, Kind, Seat};
+use tollfree_observe::trace::{self, Kind, ThreadRing as Seat};
 
 use crate::fiber::Fiber;
 

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use rustix::io::Result;
 use rustix::thread::gettid;
 
-use crate::arch::{SET_ROBUST_LIST, syscall};
+use crate::arch::syscall;
 use crate::link::Fault;
 use crate::region::{PAGE, Region};
 
@@ -37,7 +37,7 @@ pub struct Beacon(Region);
 impl Beacon {
     /// Makes one that is not lit yet.
     pub fn create() -> Result<(Self, OwnedFd)> {
-        Region::create_protected(c"tollfree-beacon", PAGE).map(|(page, file)| (Self(page), file))
+        Region::create_protected(c"tollfree-beacon", PAGE).map(|(page, file)| (Self(page), file.into()))
     }
 
     /// Maps an exporter's.
@@ -57,7 +57,7 @@ impl Beacon {
         impl Drop for Registered {
             fn drop(&mut self) {
                 // SAFETY: a null list is none.
-                let _ = unsafe { syscall(SET_ROBUST_LIST, [0, size_of::<Head>()]) };
+                let _ = unsafe { syscall(libc::SYS_set_robust_list, [0, size_of::<Head>()]) };
             }
         }
         // The list is a circle of the head and one entry. Both are private, so importers learn no address.
@@ -69,7 +69,7 @@ impl Beacon {
         // noticed by whoever sleeps on a link.
         let _registered = unsafe {
             (&raw mut entry).write(address);
-            let _ = syscall(SET_ROBUST_LIST, [address, size_of::<Head>()]);
+            let _ = syscall(libc::SYS_set_robust_list, [address, size_of::<Head>()]);
             Registered
         };
         // Relaxed: importers come by the file later, through the kernel.

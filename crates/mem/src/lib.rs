@@ -7,25 +7,16 @@
 //! [`offer`] hands a peer a [`link`], which carries [`record`]s, and a [`beacon`]; redirections go on a [`board`], which
 //! a send follows to its [`landing`].
 
-pub mod arch;
 pub mod beacon;
 pub mod board;
-pub mod bulk;
-pub mod clock;
 pub mod landing;
 pub mod link;
 pub mod offer;
 pub mod overflow;
 pub mod pulse;
-pub mod quota;
 pub mod record;
-pub mod region;
-pub mod ring;
 pub mod sleep;
-pub mod text;
-pub mod users;
 pub mod wait;
-pub mod window;
 
 #[cfg(test)]
 mod models;
@@ -36,15 +27,11 @@ use loom::sync::atomic;
 #[cfg(not(test))]
 use std::sync::atomic;
 
-/// Gives a value its own pair of cache lines, which is what the processor's prefetcher moves together.
-#[derive(Debug, Default)]
-#[repr(C, align(128))]
-pub struct Line<T>(pub T);
+pub use tollfree_shm::{bulk, ring, window};
+pub use tollfree_sys::{CachePadded as Line, arch, clock, quota, text, unix as users};
 
-impl<T> std::ops::Deref for Line<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
+/// Mappings.
+pub mod region {
+    pub use tollfree_shm::mapping::Mapping as Region;
+    pub use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
 }

@@ -100,7 +100,7 @@ impl Link {
     pub fn create() -> io::Result<(Self, [OwnedFd; 2])> {
         let (_, file) = Region::create(c"tollfree-link", FILE_SIZE)?;
         let (near, far) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        Ok((Self::map(file.as_fd(), near, 0)?, [file, far]))
+        Ok((Self::map(file.as_fd(), near, 0)?, [file.into(), far]))
     }
 
     /// Joins a link that a peer made. What is not one is refused with `INVAL`.

@@ -29,7 +29,7 @@ pub struct Overflow {
 impl Overflow {
     /// Makes room for `size` bytes, all of whose pages must then be written.
     pub fn create(size: usize) -> Result<Self> {
-        Region::create_protected(c"tollfree-overflow", size).map(|(memory, file)| Self { memory, file })
+        Region::create_protected(c"tollfree-overflow", size).map(|(memory, file)| Self { memory, file: file.into() })
     }
 
     /// Where the records go.

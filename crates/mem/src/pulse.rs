@@ -19,7 +19,7 @@ impl Pulse {
     /// Records a hang-up on `link`, if the peer has stood still since the last look and that was a while ago.
     #[inline]
     pub fn take(&mut self, link: &Link) {
-        let now = clock::roughly_now();
+        let now = clock::coarse_now();
         if now >= self.next {
             let progress = link.progress();
             if progress == self.progress {

@@ -1,10 +1,11 @@
 //! The page of a group of fibers, version 1: its pools' settings, a row for each client, and its events.
 
+use std::prelude::rust_2024::*;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use crate::Layout;
+use crate::page::Layout;
 use crate::trace::Trace;
 
 /// The names of the sets of calls. A pool's `calls` has a bit for each, in this order.

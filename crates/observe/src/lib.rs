@@ -6,17 +6,31 @@
 //! A page holds only atomics, and all zeros is its starting state. Unless said otherwise every access is relaxed: a
 //! counter orders nothing, and a reader may see a row in mid-change.
 
+#![no_std]
+
+#[cfg(feature = "std")]
+extern crate std;
+
+#[cfg(feature = "std")]
+mod find;
+#[cfg(feature = "std")]
 pub mod group;
+pub mod own;
 mod page;
 mod reason;
+#[cfg(feature = "std")]
 mod snapshot;
 mod sockets;
+#[cfg(feature = "std")]
 pub mod spelling;
 pub mod trace;
 mod unpatched;
 
-pub use page::{Found, Layout, Page};
+#[cfg(feature = "std")]
+pub use find::Found;
+pub use page::{Layout, Page};
 pub use reason::Reason;
+#[cfg(feature = "std")]
 pub use snapshot::{Connection, Counts, Snapshot};
 pub use sockets::{Counter, Record, Sockets, Switches};
 pub use unpatched::Unpatched;

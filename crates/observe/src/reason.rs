@@ -1,6 +1,6 @@
 //! Why a connection is in the kernel.
 
-use std::fmt;
+use core::fmt;
 
 macro_rules! reasons {
     ($($name:ident = $code:literal, $id:literal: $text:literal,)*) => {

@@ -1,9 +1,12 @@
 //! The reading side: another process's counters at one moment.
 
 use std::io;
+use std::prelude::rust_2024::*;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::{Counter, Page, Reason, Record, Sockets};
+use crate::page::Page;
+use crate::reason::Reason;
+use crate::sockets::{Counter, Record, Sockets};
 
 /// The values of every [`Counter`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

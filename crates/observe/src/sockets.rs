@@ -1,10 +1,11 @@
 //! The page of a launched process, version 1: its switches, a row for each connection, and its threads' events.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicU32, AtomicU64};
 
+use crate::page::Layout;
+use crate::reason::Reason;
 use crate::trace::Trace;
-use crate::{Layout, Reason};
 
 const ROWS: usize = 1 << 17;
 const OPEN: u64 = 1 << 63;
@@ -57,6 +58,7 @@ impl Sockets {
         }
     }
 
+    #[cfg(feature = "std")]
     pub(crate) fn rows(&self) -> &[Record] {
         &self.rows[..ROWS.min(self.rows_in_use.load(Relaxed) as usize)]
     }

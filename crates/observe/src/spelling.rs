@@ -1,9 +1,10 @@
 //! How a group's settings are written, for `tollfree ctl` and `tollfree_group_set` alike. An error says what to write.
 
-use std::fmt;
 use std::ops::RangeInclusive;
+use std::prelude::rust_2024::*;
 use std::str::FromStr;
 use std::time::Duration;
+use std::{fmt, format};
 
 use crate::group::Wait;
 

@@ -3,10 +3,12 @@
 //! A tracer turns recording on by taking a **lease**, which it must keep renewing, so recording stops soon after a tracer
 //! is killed. A thread never waits for the tracer: it overwrites its oldest events, and the tracer counts what it missed.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use core::sync::atomic::Ordering::{Relaxed, Release};
+use core::sync::atomic::{AtomicU32, AtomicU64, fence};
+#[cfg(feature = "std")]
+use std::{sync::atomic::Ordering::Acquire, vec::Vec};
 
-use rustix::time::{ClockId, clock_gettime};
+pub use tollfree_sys::clock::now;
 
 /// How many threads of one page can record.
 pub const THREADS: usize = 64;
@@ -22,7 +24,7 @@ pub enum Kind {
     /// The descriptor `subject` went back to the kernel, for the reason whose code is `detail`.
     Demoted = 2,
     /// The thread woke the peer of the descriptor `subject`.
-    Bell = 3,
+    Doorbell = 3,
     /// The thread went to sleep in the kernel.
     Sleep = 4,
     /// It came back.
@@ -43,10 +45,11 @@ pub enum Kind {
     Batch = 12,
 }
 
+#[cfg(feature = "std")]
 impl Kind {
     const ALL: [Self; 12] = {
         use Kind::*;
-        [Promoted, Demoted, Bell, Sleep, Wake, Run, Park, Yield, End, Ready, Call, Batch]
+        [Promoted, Demoted, Doorbell, Sleep, Wake, Run, Park, Yield, End, Ready, Call, Batch]
     };
 }
 
@@ -72,7 +75,7 @@ pub struct Trace {
     /// When the lease ends, or zero.
     until: AtomicU64,
     /// The events of threads that found no ring.
-    unseated: AtomicU64,
+    dropped: AtomicU64,
     heads: [Head; THREADS],
     rings: [[[AtomicU64; 2]; EVENTS]; THREADS],
 }
@@ -88,16 +91,9 @@ struct Head {
 
 /// The ring that a thread had last. All zeros is none.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Seat {
+pub struct ThreadRing {
     ring: u32,
     thread: u32,
-}
-
-/// The time, as events give it.
-#[inline]
-pub fn now() -> u64 {
-    let time = clock_gettime(ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
 impl Trace {
@@ -107,21 +103,21 @@ impl Trace {
         self.until.load(Relaxed) != 0
     }
 
-    /// Records an event of the thread that owns `seat`.
+    /// Records an event of the thread that owns `own`.
     #[cold]
-    pub fn record(&self, seat: &mut Seat, kind: Kind, subject: u32, detail: u32) {
-        self.record_at(now(), seat, kind, subject, detail);
+    pub fn record(&self, own: &mut ThreadRing, kind: Kind, subject: u32, detail: u32) {
+        self.record_at(now(), own, kind, subject, detail);
     }
 
     /// Like [`record`](Self::record), for a thread that has just read the clock.
-    pub fn record_at(&self, time: u64, seat: &mut Seat, kind: Kind, subject: u32, detail: u32) {
+    pub fn record_at(&self, time: u64, own: &mut ThreadRing, kind: Kind, subject: u32, detail: u32) {
         let until = self.until.load(Relaxed);
         if time > until {
             let _ = self.until.compare_exchange(until, 0, Relaxed, Relaxed);
             return;
         }
-        let Some(ring) = self.ring_of(seat) else {
-            self.unseated.fetch_add(1, Relaxed);
+        let Some(ring) = self.ring_of(own) else {
+            self.dropped.fetch_add(1, Relaxed);
             return;
         };
         let count = self.heads[ring].count.load(Relaxed);
@@ -134,31 +130,33 @@ impl Trace {
         self.heads[ring].count.store(count.wrapping_add(1), Release);
     }
 
-    fn ring_of(&self, seat: &mut Seat) -> Option<usize> {
-        if seat.thread == 0 || self.heads[seat.ring as usize].owner.load(Relaxed) != seat.thread {
+    fn ring_of(&self, own: &mut ThreadRing) -> Option<usize> {
+        if own.thread == 0 || self.heads[own.ring as usize].owner.load(Relaxed) != own.thread {
             let thread = rustix::thread::gettid().as_raw_pid() as u32;
             let claim = |head: &Head| head.owner.compare_exchange(0, thread, Relaxed, Relaxed).is_ok();
-            *seat = Seat { ring: self.heads.iter().position(claim)? as u32, thread };
+            *own = ThreadRing { ring: self.heads.iter().position(claim)? as u32, thread };
         }
-        Some(seat.ring as usize)
+        Some(own.ring as usize)
     }
 }
 
 /// The tracer's place in each ring of a page. A page must have one tracer at a time.
+#[cfg(feature = "std")]
 #[derive(Debug)]
 pub struct Reader<'a> {
     trace: &'a Trace,
     taken: [u64; THREADS],
-    unseated: u64,
+    dropped: u64,
     overwritten: u64,
 }
 
+#[cfg(feature = "std")]
 impl<'a> Reader<'a> {
     /// Frees the rings that earlier traces gave out. Recording starts with the first [`lease`](Self::lease).
     pub fn new(trace: &'a Trace) -> Self {
         trace.heads.iter().for_each(|head| head.owner.store(0, Relaxed));
         let taken = trace.heads.each_ref().map(|head| head.count.load(Relaxed));
-        Self { trace, taken, unseated: trace.unseated.load(Relaxed), overwritten: 0 }
+        Self { trace, taken, dropped: trace.dropped.load(Relaxed), overwritten: 0 }
     }
 
     /// Has events recorded until this time. Zero stops it.
@@ -190,10 +188,11 @@ impl<'a> Reader<'a> {
 
     /// How many events were overwritten before they were drained, or found no ring.
     pub fn lost(&self) -> u64 {
-        self.overwritten.saturating_add(self.trace.unseated.load(Relaxed).wrapping_sub(self.unseated))
+        self.overwritten.saturating_add(self.trace.dropped.load(Relaxed).wrapping_sub(self.dropped))
     }
 }
 
+#[cfg(feature = "std")]
 impl Drop for Reader<'_> {
     fn drop(&mut self) {
         self.lease(0);

@@ -1,6 +1,6 @@
 //! Why a launched process promotes nothing, although its library is loaded.
 
-use std::ffi::CStr;
+use core::ffi::CStr;
 
 /// Why libc was not patched. The process has no counters then, and shows this in the name of an empty mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,7 +8,7 @@ fn a_reader_sees_open_connections_and_the_totals_of_closed_ones() {
     assert!(read().is_none());
 
     let (page, file) = Page::<Sockets>::create().unwrap();
-    let copy = file.try_clone().unwrap();
+    let copy = std::os::fd::AsFd::as_fd(&file).try_clone_to_owned().unwrap();
     let (first, second) = (page.record(0).unwrap(), page.record(700).unwrap());
     first.describe(5, None);
     first.add(Counter::RingOut, 30);

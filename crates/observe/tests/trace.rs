@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use tollfree_observe::trace::{EVENTS, Kind, Reader, Seat, THREADS, now};
+use tollfree_observe::trace::{EVENTS, Kind, Reader, THREADS, ThreadRing as Seat, now};
 use tollfree_observe::{Page, Sockets};
 
 #[test]
@@ -13,7 +13,7 @@ fn every_event_is_delivered_in_order_or_counted_as_lost() {
     thread::scope(|scope| {
         let writer = scope.spawn(|| {
             let mut seat = Seat::default();
-            (0..total).for_each(|index| page.trace.record(&mut seat, Kind::Bell, index, index + 1));
+            (0..total).for_each(|index| page.trace.record(&mut seat, Kind::Doorbell, index, index + 1));
         });
         while !writer.is_finished() {
             reader.drain(&mut events);
@@ -21,7 +21,7 @@ fn every_event_is_delivered_in_order_or_counted_as_lost() {
     });
     reader.drain(&mut events);
     assert_eq!(events.len() as u64 + reader.lost(), u64::from(total));
-    assert!(events.iter().all(|event| event.kind == Kind::Bell && event.detail == event.subject + 1));
+    assert!(events.iter().all(|event| event.kind == Kind::Doorbell && event.detail == event.subject + 1));
     assert!(events.windows(2).all(|pair| pair[0].subject < pair[1].subject && pair[0].time <= pair[1].time));
 }
 
@@ -41,7 +41,7 @@ fn recording_stops_when_the_lease_runs_out() {
     let (page, _file) = Page::<Sockets>::create().unwrap();
     let (mut reader, mut events) = (Reader::new(&page.trace), Vec::new());
     reader.lease(now() - 1);
-    page.trace.record(&mut Seat::default(), Kind::Bell, 0, 0);
+    page.trace.record(&mut Seat::default(), Kind::Doorbell, 0, 0);
     reader.drain(&mut events);
     assert!(!page.trace.is_on() && events.is_empty());
 }

@@ -8,7 +8,7 @@ use tollfree_mem::clock::Nanos;
 use tollfree_mem::sleep::Naps;
 use tollfree_mem::wait::Policy;
 use tollfree_observe::Counter;
-use tollfree_observe::trace::Seat;
+use tollfree_observe::trace::ThreadRing as Seat;
 use tollfree_socket::host::Hooks;
 use tollfree_socket::{Ringer, Stream};
 

@@ -139,6 +139,7 @@ impl Client {
 
 #[test]
 fn no_spin_is_planned_once_spinning_is_switched_off() {
-    crate::follow_spin_switch(|| false);
+    crate::settings();
+    tollfree_observe::own::switches().set_spin(false);
     assert_eq!(plan_spin(&mut Spinner::default()), Plan::ANY);
 }

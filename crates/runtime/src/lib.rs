@@ -45,7 +45,7 @@ pub use counters::Counters;
 pub use group::Group;
 pub use io::{wait_readable, wait_writable};
 pub use pool::{Calls, Pool};
-pub use settings::{follow_spin_switch, may_spin, settings};
+pub use settings::{counters_page, may_spin, settings};
 pub use stall::watch_for_stalls;
 use tollfree_fiber::lock;
 pub use wait::Wait;

@@ -50,7 +50,7 @@ impl Board {
             }
         }
         page.publish(clients);
-        Some(Self { page, _file })
+        Some(Self { page, _file: _file.into() })
     }
 
     /// The part of the client with this index, which is the calling thread's.
@@ -88,7 +88,7 @@ impl Post {
     /// Call this before the fibers get their turns.
     #[inline]
     pub fn begin_round(&self, client: &Client) {
-        self.began.set(clock::roughly_now());
+        self.began.set(clock::coarse_now());
         client.scheduler.tracer.follow(&self.page);
         self.row().inspect(|row| row.rounds.bump());
         let changes = self.page.changes();
@@ -114,7 +114,7 @@ impl Post {
         row.crossings.set(crossings);
         row.fibers.set(client.scheduler.living() as u64);
         row.rounds.bump();
-        let took = clock::roughly_now() - self.began.get();
+        let took = clock::coarse_now() - self.began.get();
         if u128::from(took) >= HOG.as_nanos() {
             row.hogged.bump();
             row.longest_round.set(row.longest_round.get().max(took));

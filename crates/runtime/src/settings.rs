@@ -1,19 +1,22 @@
-//! The process's settings, and the one rule for when a wait may spin.
+//! The process's settings, and the page through which an operator changes them.
 
-#![allow(unsafe_code)] // `getauxval`.
+#![allow(unsafe_code)] // It reads the auxiliary vector, and lets go of the page in a forked child.
 
 use std::env;
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::sync::{LazyLock, OnceLock};
+use std::sync::LazyLock;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::Relaxed;
 
-use tollfree_mem::quota;
-use tollfree_mem::wait::Peer;
+use tollfree_observe::{Sockets, own};
 use tollfree_socket::settings::Settings;
+use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
 
-static SPIN_SWITCH: OnceLock<fn() -> bool> = OnceLock::new();
+/// The page's descriptor, if this crate made it. Relaxed: it orders nothing.
+static PAGE_FILE: AtomicI32 = AtomicI32::new(-1);
 
-/// What the environment says. It is read once.
+/// What the environment says. It is read once, and from then on its `spin` holds for every wait.
 pub fn settings() -> &'static Settings<'static> {
     static SETTINGS: LazyLock<Settings<'static>> = LazyLock::new(|| {
         // A setuid program's environment is its caller's.
@@ -22,23 +25,40 @@ pub fn settings() -> &'static Settings<'static> {
         let variable = |name: &CStr| {
             Some(&*env::var_os(OsStr::from_bytes(name.to_bytes())).filter(|_| trusted)?.into_vec().leak())
         };
-        Settings::from_variables(variable).unwrap_or_else(|invalid| {
+        let settings = Settings::from_variables(variable).unwrap_or_else(|invalid| {
             eprintln!("tollfree: sockets stay in the kernel: {invalid}");
             let mut settings = Settings::DEFAULT;
             settings.off = true;
             settings
-        })
+        });
+        own::set_initial_spin(settings.spin);
+        settings
     });
     &SETTINGS
 }
 
-/// Has [`may_spin`] follow the operator's switch, once the process has one, in place of the environment.
-pub fn follow_spin_switch(switch: fn() -> bool) {
-    SPIN_SWITCH.get_or_init(|| switch);
+/// The page of counters and switches, which is made now if need be. A process that cannot make it goes without.
+pub fn counters_page() -> Option<&'static Sockets> {
+    own::page().or_else(|| {
+        settings();
+        fork::register_with_libc(Stage::Counters, &Handlers { before: || (), after: after_fork });
+        own::create().map(|file| PAGE_FILE.store(file.into_raw(), Relaxed)).and(own::page())
+    })
 }
 
-/// Whether a wait for this peer may spin or yield before it sleeps. Yielding to a peer on this CPU costs no quota.
+unsafe fn after_fork(outcome: Outcome) {
+    if outcome == Outcome::Child {
+        // SAFETY: the descriptor is this crate's, or -1. Streams let go of their rows before they next use them.
+        unsafe {
+            let _ = tollfree_sys::fd::close(PAGE_FILE.swap(-1, Relaxed));
+            own::after_fork();
+        }
+    }
+}
+
+/// Whether a wait for this peer may spin or yield before it sleeps.
 #[inline]
-pub fn may_spin(peer: Peer) -> bool {
-    SPIN_SWITCH.get().map_or_else(|| settings().spin, |switch| switch()) && (peer == Peer::Here || !quota::is_small())
+pub fn may_spin(peer: tollfree_mem::wait::Peer) -> bool {
+    settings();
+    own::switches().may_spin() && (peer == tollfree_mem::wait::Peer::Here || !tollfree_sys::quota::is_small())
 }

@@ -20,7 +20,7 @@ use crate::link::View;
 use crate::{events, sys};
 
 /// What a thread remembers from one write to the next: the bells that it rang, and the time. All zeros is a new one.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Ringer {
     rung: Rung,
     pub(crate) clock: clock::Recent,
@@ -78,7 +78,7 @@ impl Stream<'_> {
     #[cold]
     pub(crate) fn ring_bell(&mut self) -> bool {
         self.count(Counter::Doorbells, 1);
-        self.host.trace(Kind::Bell, self.holder.socket as u32, 0);
+        self.host.trace(Kind::Doorbell, self.holder.socket as u32, 0);
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
         self.holder.bell().is_some_and(|bell| send(sys::borrow(bell), &[0], flags).is_ok())
     }

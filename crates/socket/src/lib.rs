@@ -14,7 +14,6 @@ pub mod buffers;
 mod bypass;
 mod demote;
 mod end;
-pub mod events;
 mod features;
 mod header;
 mod heirs;
@@ -46,6 +45,7 @@ pub use modes::Modes;
 pub use quick::Quick;
 pub use readiness::BUDGET;
 pub use recall::MOMENT;
+pub use tollfree_sys::events;
 pub use write::{Shortfall, Written};
 
 /// A result whose error is, unless said otherwise, one that the kernel could have given.

@@ -59,7 +59,7 @@ impl Stream<'_> {
         let size = source.size();
         let Some(view) = self.view().filter(|_| size < LONG && self.end.reason.is_none()) else { return false };
         let lane = view.outgoing();
-        if !self.end.tx.is_open() || clock::roughly_now() > self.end.ring_until {
+        if !self.end.tx.is_open() || clock::coarse_now() > self.end.ring_until {
             return false;
         }
         let Some(room) = self.end.tx.room(lane, size).ok().filter(|room| room.size() == size) else { return false };

@@ -163,7 +163,7 @@ fn offer(bell: RawFd, ends: Ends, allowance: Allowance) -> Result<Met, Reason> {
     let peer = ends.admit(socket).ok_or(Reason::Credentials)?.pid;
     let (region, file) = Region::create(c"tollfree-ring", REGION_SIZE).map_err(setback)?;
     sys::send_descriptors(socket, &hello(ends.near, ends.far), &[file.as_fd()]).map_err(setback)?;
-    Ok(Met { region, file, allowance, bell, side: 0, peer })
+    Ok(Met { region, file: file.into(), allowance, bell, side: 0, peer })
 }
 
 fn listen(socket: BorrowedFd<'_>, name: &SocketAddrUnix) -> rustix::io::Result<()> {

@@ -65,7 +65,7 @@ fn events(out: &mut impl Write, source: &Source<'_>, period: &Range<u64>) -> io:
         match event.kind {
             Kind::Promoted => mark(("promoted", 0), format_args!("\"fd\":{subject}"))?,
             Kind::Demoted => mark(("demoted", 0), format_args!("\"fd\":{subject},\"reason\":\"{reason}\""))?,
-            Kind::Bell => mark(("wake the peer", 0), format_args!("\"fd\":{subject}"))?,
+            Kind::Doorbell => mark(("wake the peer", 0), format_args!("\"fd\":{subject}"))?,
             Kind::Ready => mark(("wake a fiber", 0), format_args!("\"fiber\":{subject}"))?,
             Kind::Call => mark(("call", event.detail), format_args!("\"fiber\":{subject}"))?,
             Kind::Batch => mark(("batch", 0), format_args!("\"calls\":{subject}"))?,

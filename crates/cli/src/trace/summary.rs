@@ -19,7 +19,7 @@ const COUNTED: [(Kind, &str); 7] = [
     (Kind::Batch, "batches"),
     (Kind::Promoted, "promotions"),
     (Kind::Demoted, "demotions"),
-    (Kind::Bell, "doorbells"),
+    (Kind::Doorbell, "doorbells"),
     (Kind::Sleep, "sleeps"),
 ];
 

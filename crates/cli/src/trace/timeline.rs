@@ -53,7 +53,7 @@ pub fn walk(events: &[Event], end: u64, mut each: impl FnMut(Stretch)) {
                 open.entry(key).and_modify(|running| running.call = Some(event.detail));
                 continue;
             }
-            (Kind::Promoted | Kind::Demoted | Kind::Bell | Kind::Batch, _) => continue,
+            (Kind::Promoted | Kind::Demoted | Kind::Doorbell | Kind::Batch, _) => continue,
             (Kind::Sleep, _) => (false, Some(Doing::Asleep)),
             (Kind::Wake, doing) => (doing.is_some(), None),
             (Kind::Ready, doing) => (matches!(doing, Some(Doing::Calling(_) | Doing::Parked)), Some(Doing::Queued)),

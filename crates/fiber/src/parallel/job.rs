@@ -78,7 +78,7 @@ pub fn run(cut: Cut, clients: usize, body: &Body<'_>, spawned_at: &'static Locat
         deadline: deadline(),
         next: Line::default(),
         stopped: AtomicBool::new(false),
-        state: Line(Mutex::new(State { parts, unfinished, failures: Failures::default(), caller })),
+        state: Line::new(Mutex::new(State { parts, unfinished, failures: Failures::default(), caller })),
     });
     if unfinished > 0 {
         interrupted()?;

@@ -67,7 +67,7 @@ struct Export {
 
 fn allocate(size: usize, access: Access) -> Result<(raw::Region, OwnedFd)> {
     let create = if access == Access::Read { raw::Region::create_protected } else { raw::Region::create };
-    create(c"tollfree-region", size).map_err(|error| {
+    create(c"tollfree-region", size).map(|(memory, file)| (memory, file.into())).map_err(|error| {
         Error::new(Error::from(error).kind(), format!("cannot make a region of {} bytes: {error}", size - PAGE))
     })
 }

@@ -120,7 +120,10 @@ fn what_is_no_offer_or_of_another_version_is_refused() {
 fn an_offer_of_memory_that_could_vanish_is_refused() {
     let unsealed = rustix::fs::memfd_create("unsealed", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
     rustix::fs::ftruncate(&unsealed, 2 * PAGE as u64).unwrap();
-    let (sound, pipe) = (raw::Region::create(c"sound", 2 * PAGE).unwrap().1, OwnedFd::from(io::pipe().unwrap().0));
+    let (sound, pipe) = (
+        raw::Region::create(c"sound", 2 * PAGE).unwrap().1,
+        OwnedFd::from(io::pipe().map(|(memory, file)| (memory, OwnedFd::from(file))).unwrap().0),
+    );
     let ((_link, [link, socket]), (_, beacon)) = (Link::create().unwrap(), Beacon::create().unwrap());
     let offer = |size, files: &[&OwnedFd]| {
         let files: Vec<_> = files.iter().map(|file| file.as_fd()).collect();

@@ -12,7 +12,7 @@ use rustix::io::Result;
 use rustix::process::{Resource, getrlimit};
 use tollfree_mem::clock::{self, Nanos};
 use tollfree_observe::Reason;
-use tollfree_observe::trace::{Kind, Seat};
+use tollfree_observe::trace::{Kind, ThreadRing as Seat};
 use tollfree_socket::phase::Phase;
 use tollfree_socket::settings::Settings;
 use tollfree_socket::{End, Holder, Host, MOMENT, Stream, sys};
@@ -82,12 +82,12 @@ impl Host for Local {
 
     #[inline]
     fn is_off(&self) -> bool {
-        promotion::switches().is_off()
+        tollfree_observe::own::switches().is_off()
     }
 
     fn trace(&self, kind: Kind, subject: u32, detail: u32) {
         thread_local!(static SEAT: Cell<Seat> = Cell::default());
-        if let Some(page) = promotion::page().filter(|page| page.trace.is_on()) {
+        if let Some(page) = tollfree_observe::own::page().filter(|page| page.trace.is_on()) {
             let mut seat = SEAT.get();
             page.trace.record(&mut seat, kind, subject, detail);
             SEAT.set(seat);

@@ -25,14 +25,14 @@ static LINKED: Mutex<List> = Mutex::new(Vec::new());
 
 thread_local! {
     /// The list's lock, from one handler to the next, so that the child does not find it taken.
-    static HELD: RefCell<Option<MutexGuard<'static, List>>> = const { RefCell::new(None) };
+    static HELD: RefCell<Option<(MutexGuard<'static, List>, MutexGuard<'static, slab::Slab<()>>)>> = const { RefCell::new(None) };
 }
 
 /// Call this before the first stream is made.
 pub fn watch_for_forks() {
     static REGISTER: Once = Once::new();
     // SAFETY: the handlers are ordinary functions, and the child's takes no lock.
-    REGISTER.call_once(|| _ = unsafe { libc::pthread_atfork(Some(prepare), Some(finish), Some(finish_in_child)) });
+    REGISTER.call_once(|| _ = unsafe { libc::pthread_atfork(Some(prepare), Some(finish), Some(finish)) });
 }
 
 /// A number that differs after each fork.
@@ -63,15 +63,10 @@ extern "C" fn prepare() {
     streams.iter().for_each(|stream| stream.lock_any().begin_hand_back(Reason::Shared));
     let deadline = clock::now() + MOMENT;
     streams.into_iter().for_each(|stream| stream.lock_any().finish_hand_back(deadline));
-    let _ = HELD.try_with(|held| held.replace(Some(linked())));
+    let _ = HELD.try_with(|held| held.replace(Some((linked(), tollfree_fiber::lock(&promotion::ROWS)))));
 }
 
 extern "C" fn finish() {
     FORKS.fetch_add(1, SeqCst);
     let _ = HELD.try_with(RefCell::take);
-}
-
-extern "C" fn finish_in_child() {
-    promotion::forked();
-    finish();
 }

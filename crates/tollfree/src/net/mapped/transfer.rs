@@ -64,7 +64,7 @@ pub fn read(
             return Err(Errno::AGAIN.into());
         }
         let deadline = left.map_or(NEVER, |left| clock::now().saturating_add(left.try_into().unwrap_or(NEVER)));
-        let (wake, mut ringer) = (stream.begin_sleep(), RINGER.get());
+        let (wake, mut ringer) = (stream.begin_sleep(), RINGER.take());
         let mut vigil = stream.vigil(watch, wake, deadline, std::mem::take(&mut ringer.just_rang));
         RINGER.set(ringer);
         held.guests += 1;
@@ -104,7 +104,7 @@ pub fn write(
             held.stream().before_kernel_write()?;
             break;
         }
-        let (mut ringer, mut done) = (RINGER.get(), 0);
+        let (mut ringer, mut done) = (RINGER.take(), 0);
         let written = match held.stream().write_quickly(&source, &mut ringer) {
             true => Ok(Written::All).inspect(|_| done = source.size()),
             false => held.stream().write(&source, &mut done, &mut ringer),

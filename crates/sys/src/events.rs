@@ -25,3 +25,21 @@ pub const WRBAND: u32 = libc::EPOLLWRBAND as u32;
 pub const ALWAYS: u32 = ERR | HUP;
 /// Every bit that a socket reports.
 pub const ALL: u32 = READABLE | WRITABLE | WRBAND | PRI | RDHUP | ALWAYS;
+
+/// An entry for `poll`.
+#[inline]
+pub fn entry(fd: i32, events: u32) -> libc::pollfd {
+    libc::pollfd { fd, events: events as i16, revents: 0 }
+}
+
+/// The events that an entry asks for.
+#[inline]
+pub fn requested(entry: &libc::pollfd) -> u32 {
+    u32::from(entry.events as u16)
+}
+
+/// The events that `poll` has reported in an entry.
+#[inline]
+pub fn returned(entry: &libc::pollfd) -> u32 {
+    u32::from(entry.revents as u16)
+}

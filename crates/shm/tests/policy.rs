@@ -1,8 +1,8 @@
 //! The waiting policy, on made-up outcomes.
 
-use tollfree_mem::clock::{MICRO, MILLI, Nanos};
-use tollfree_mem::sleep::{Nap, Naps, Rung, Sleeper};
-use tollfree_mem::wait::{Peer, Plan, Policy};
+use tollfree_shm::policy::{Peer, Plan, Policy};
+use tollfree_shm::sleep::{Notified, SleepToken, Sleeper, Tokens};
+use tollfree_sys::clock::{MICRO, MILLI, Nanos};
 
 /// How many of 10,000 waits try something other than sleep, when each try ends like this.
 fn tries(policy: &mut Policy, peer: Peer, found: bool, took: Nanos) -> usize {
@@ -35,22 +35,22 @@ fn slow_yields_become_rare_even_when_they_find_something() {
 }
 
 #[test]
-fn a_bell_covers_only_the_same_nap_of_the_same_known_process() {
-    let (mut naps, mut rung) = (Naps::default(), Rung::default());
-    let nap = naps.fresh();
-    for (process, nap) in [(7, nap), (0, nap), (6, Nap::ALWAYS)] {
-        rung.record(process, nap);
+fn a_wake_up_covers_only_the_same_sleep_of_the_same_known_process() {
+    let (tokens, notified) = (Tokens::default(), Notified::default());
+    let token = tokens.fresh();
+    for (process, token) in [(7, token), (0, token), (6, SleepToken::ALWAYS)] {
+        notified.insert(process, token);
     }
-    assert!(rung.covers(7, nap));
-    assert!(!rung.covers(7, naps.fresh()) && !rung.covers(11, nap) && !rung.covers(0, nap));
-    assert!(!rung.covers(6, Nap::ALWAYS));
+    assert!(notified.contains(7, token));
+    assert!(!notified.contains(7, tokens.fresh()) && !notified.contains(11, token) && !notified.contains(0, token));
+    assert!(!notified.contains(6, SleepToken::ALWAYS));
 }
 
 #[test]
-fn a_second_sleeper_keeps_the_bell_when_the_first_leaves() {
-    let (sleeper, mut naps) = (Sleeper::default(), Naps::default());
-    let first = naps.fresh();
-    assert!(sleeper.announce(first) && !sleeper.announce(naps.fresh()));
+fn a_second_sleeper_keeps_its_wake_up_when_the_first_leaves() {
+    let (sleeper, tokens) = (Sleeper::default(), Tokens::default());
+    let first = tokens.fresh();
+    assert!(sleeper.announce(first) && !sleeper.announce(tokens.fresh()));
     assert!(!sleeper.retract(first));
-    assert_eq!((sleeper.claim(), sleeper.claim()), (Some(Nap::ALWAYS), None));
+    assert_eq!((sleeper.claim(), sleeper.claim()), (Some(SleepToken::ALWAYS), None));
 }

@@ -1,8 +1,8 @@
 //! Whether the process's control group leaves CPU time to spin with.
 
-use std::ffi::CStr;
-use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::Relaxed;
+use core::ffi::CStr;
+use core::sync::atomic::AtomicU8;
+use core::sync::atomic::Ordering::Relaxed;
 
 use crate::text;
 
@@ -39,7 +39,7 @@ fn has_small_quota(line: &str) -> bool {
     let Some((controllers, group)) = line.split_once(':').and_then(|(_, rest)| rest.split_once(':')) else {
         return false;
     };
-    let mut ancestors = std::iter::successors(Some(group), |group| Some(group.rsplit_once('/')?.0));
+    let mut ancestors = core::iter::successors(Some(group), |group| Some(group.rsplit_once('/')?.0));
     if controllers.is_empty() {
         ancestors.any(|group| is_under_two(number("", group, "cpu.max", 0), number("", group, "cpu.max", 1)))
     } else {

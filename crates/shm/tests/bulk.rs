@@ -3,7 +3,7 @@
 #![allow(unsafe_code)] // The copy takes raw pointers.
 
 use proptest::prelude::*;
-use tollfree_mem::bulk::{Chooser, LONG, Stores};
+use tollfree_shm::bulk::{Chooser, LONG, Stores};
 
 /// How many of 640 copies stream, when each kind takes this long.
 fn streamed(chooser: &mut Chooser, cached: u64, streaming: u64) -> usize {

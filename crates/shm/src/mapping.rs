@@ -2,60 +2,59 @@
 
 #![allow(unsafe_code)] // It maps and unmaps.
 
-use std::ffi::CStr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::ptr;
+use core::ffi::CStr;
+use core::ptr;
 
+use rustix::fd::{AsFd, BorrowedFd};
 use rustix::fs::{self, MemfdFlags, SealFlags, SeekFrom};
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, MsyncFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
+use tollfree_sys::fd::Owned;
+use tollfree_sys::{arch, page_size};
 
 use crate::window::Window;
-
-/// The size of a page.
-pub const PAGE: usize = 4096;
 
 const TMPFS_MAGIC: fs::FsWord = 0x0102_1994;
 const FIXED_SIZE: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW);
 const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
-/// A mapping that starts out as zeros and takes memory only where it is touched.
+/// Memory that starts out as zeros and is resident only where it is touched.
 ///
 /// Another process may write to it at any moment, so it offers a pointer and never a slice.
 #[derive(Debug)]
-pub struct Region {
+pub struct Mapping {
     start: *mut u8,
     size: usize,
 }
 
 // SAFETY: a mapping belongs to no thread.
-unsafe impl Send for Region {}
+unsafe impl Send for Mapping {}
 // SAFETY: a shared reference gives out only windows, and references to atomics.
-unsafe impl Sync for Region {}
+unsafe impl Sync for Mapping {}
 
-impl Region {
-    /// Makes a region, and the file through which another process can map it.
-    pub fn create(name: &CStr, size: usize) -> Result<(Self, OwnedFd)> {
+impl Mapping {
+    /// Makes a shared mapping, and the file through which another process can map it.
+    pub fn create(name: &CStr, size: usize) -> Result<(Self, Owned)> {
         Self::create_sealed(name, size, SealFlags::empty())
     }
 
     /// As [`create`](Self::create), but only this mapping can ever write. Opening the file read-only would not do:
     /// anyone who holds it can open it again through `/proc`. The seal needs Linux 5.1.
-    pub fn create_protected(name: &CStr, size: usize) -> Result<(Self, OwnedFd)> {
+    pub fn create_protected(name: &CStr, size: usize) -> Result<(Self, Owned)> {
         Self::create_sealed(name, size, SealFlags::FUTURE_WRITE)
     }
 
-    fn create_sealed(name: &CStr, size: usize, seals: SealFlags) -> Result<(Self, OwnedFd)> {
+    fn create_sealed(name: &CStr, size: usize, seals: SealFlags) -> Result<(Self, Owned)> {
         // Growing a file past this limit would raise SIGXFSZ.
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < size as u64) {
             return Err(Errno::FBIG);
         }
-        let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        let file = Owned::from(fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
         fs::ftruncate(&file, size as u64)?;
-        let region = Self::map(file.as_fd(), size, ACCESS)?;
+        let mapping = Self::map(file.as_fd(), size, ACCESS)?;
         fs::fcntl_add_seals(&file, FIXED_SIZE | SealFlags::SEAL | seals)?;
-        Ok((region, file))
+        Ok((mapping, file))
     }
 
     /// Maps a file from a peer that is not trusted. Anything that could raise SIGBUS or stall a page fault is refused
@@ -77,18 +76,18 @@ impl Region {
         if pieces.iter().any(|&(offset, length)| offset > size || length > size - offset) {
             return Err(Errno::INVAL);
         }
-        let region =
+        let mapping =
             Self::private(pieces.iter().try_fold(0usize, |sum, piece| sum.checked_add(piece.1)).ok_or(Errno::INVAL)?)?;
-        let mut place = region.start;
+        let mut place = mapping.start;
         for &(offset, length) in pieces {
-            // SAFETY: it replaces part of the new region, which nothing uses yet.
+            // SAFETY: it replaces part of the new mapping, which nothing uses yet.
             unsafe { mm::mmap(place.cast(), length, ACCESS, MapFlags::SHARED | MapFlags::FIXED, file, offset as u64)? };
             place = place.wrapping_add(length);
         }
-        Ok(region)
+        Ok(mapping)
     }
 
-    /// Copies this region, whose file is `file`, to `fresh`, and puts that one's pages at this address in one step.
+    /// Copies this mapping, whose file is `file`, to `fresh`, and puts that one's pages at this address in one step.
     /// Whoever else maps `file` is left with the old pages. A write during the call may be lost.
     pub fn move_to(&self, file: BorrowedFd<'_>, fresh: Self) -> Result<()> {
         if fresh.size != self.size {
@@ -103,42 +102,42 @@ impl Region {
             };
             // The first page goes alone. A peer may punch holes meanwhile, so insist on progress.
             let hole = if from == 0 { 0 } else { fs::seek(file, SeekFrom::Hole(from as u64))? as usize };
-            done = hole.max(from + PAGE).min(self.size);
+            done = hole.max(from + page_size()).min(self.size);
             if let Some((old, new)) = self.window().slice(from..done).zip(fresh.window().slice(from..done)) {
                 new.copy_from(old);
             }
         }
-        // SAFETY: both ranges are these regions' own and of one size. This one is mapped whenever the block is left.
+        // SAFETY: both ranges are these mappings' own and of one size. This one is mapped whenever the block is left.
         unsafe {
             let start = self.start.cast();
             if let Err(error) = mm::mremap_fixed(fresh.start.cast(), self.size, self.size, MremapFlags::MAYMOVE, start)
             {
                 // Out of memory, the kernel can fail after it has unmapped the target, to which windows still point.
                 if mm::msync(start, self.size, MsyncFlags::ASYNC).is_err() {
-                    std::process::abort();
+                    arch::abort();
                 }
                 return Err(error);
             }
         }
         // Its address is free now, and may be someone else's already.
-        std::mem::forget(fresh);
+        core::mem::forget(fresh);
         Ok(())
     }
 
-    /// Makes a region that is shared with the children of later forks, and with nobody else.
+    /// Makes a mapping that is shared with the children of later forks, and with nobody else.
     pub fn inherited(size: usize) -> Result<Self> {
         // SAFETY: the kernel picks the address, and the later calls are on that new mapping. Under `mlockall`, one that
         // was accessible from the start would be filled at once.
         unsafe {
             let start =
                 mm::mmap_anonymous(ptr::null_mut(), size, ProtFlags::empty(), MapFlags::SHARED | MapFlags::NORESERVE)?;
-            let region = Self { start: start.cast(), size };
+            let mapping = Self { start: start.cast(), size };
             let _ = mm::munlock(start, size);
-            mm::mprotect(start, size, MprotectFlags::READ | MprotectFlags::WRITE).map(|()| region)
+            mm::mprotect(start, size, MprotectFlags::READ | MprotectFlags::WRITE).map(|()| mapping)
         }
     }
 
-    /// Makes a region for this process alone.
+    /// Makes a mapping for this process alone.
     pub fn private(size: usize) -> Result<Self> {
         // SAFETY: the kernel picks the address, so nothing is overwritten.
         let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), size, ACCESS, MapFlags::PRIVATE)? };
@@ -151,9 +150,9 @@ impl Region {
         Ok(Self { start: start.cast(), size })
     }
 
-    /// Lengthens a private region, which may move it.
+    /// Lengthens a private mapping, which may move it.
     pub fn grow(&mut self, size: usize) -> Result<()> {
-        // SAFETY: the range is this region's own, and whoever kept a pointer to it answers for that pointer.
+        // SAFETY: the range is this mapping's own, and whoever kept a pointer to it answers for that pointer.
         self.start = unsafe { mm::mremap(self.start.cast(), self.size, size, MremapFlags::MAYMOVE)? }.cast();
         self.size = size;
         Ok(())
@@ -172,7 +171,7 @@ impl Region {
     /// All its bytes.
     #[inline]
     pub fn window(&self) -> Window<'_> {
-        // SAFETY: the range stays mapped while the region is borrowed.
+        // SAFETY: the range stays mapped while the mapping is borrowed.
         unsafe { Window::new(self.start, self.size) }
     }
 }
@@ -185,9 +184,9 @@ fn examine(file: BorrowedFd<'_>, size: usize) -> Result<()> {
     if sound { Ok(()) } else { Err(Errno::INVAL) }
 }
 
-impl Drop for Region {
+impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: the range is this region's own.
+        // SAFETY: the range is this mapping's own.
         let _ = unsafe { mm::munmap(self.start.cast(), self.size) };
     }
 }

@@ -1,15 +1,18 @@
-//! The instructions that depend on the processor.
+//! x86-64.
 
-#![allow(unsafe_code)] // Inline assembly.
+use core::arch::asm;
+use core::arch::x86_64::{__m128i, _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128, _rdtsc};
+use core::ffi::c_void;
 
-#[cfg(not(all(target_arch = "x86_64", target_os = "linux", target_env = "gnu")))]
-compile_error!("tollfree supports only glibc Linux on x86-64");
+use rustix::io::Result;
 
-use std::arch::asm;
-use std::arch::x86_64::{__m128i, _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128, _rdtsc};
-use std::ffi::c_void;
+/// The largest page that this architecture's kernels use. Offsets that must be mapped on their own are multiples of it.
+pub const MAX_PAGE_SIZE: usize = 4096;
 
-use rustix::io::{Errno, Result};
+/// Aligned to a pair of cache lines, which is what the prefetcher moves together.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(align(128))]
+pub struct CacheAligned;
 
 /// Enters the kernel without passing through libc. For calls, and caller-made arguments, that rustix has no form of.
 ///
@@ -31,16 +34,16 @@ pub unsafe fn syscall<const N: usize>(number: i64, arguments: [usize; N]) -> Res
             options(nostack),
         );
     }
-    if (-4095..0).contains(&result) { Err(Errno::from_raw_os_error(-result as i32)) } else { Ok(result as usize) }
+    crate::decode(result)
 }
 
-/// Copies whole cache lines straight to memory, and the ragged ends in the ordinary way.
+/// Like [`copy`], but whole cache lines go straight to memory. A later release orders them as it does other stores.
 ///
 /// # Safety
 ///
-/// As for [`std::ptr::copy_nonoverlapping`].
+/// As for [`copy`].
 #[inline(never)]
-pub(crate) unsafe fn stream(from: *const u8, to: *mut u8, size: usize) {
+pub unsafe fn copy_streaming(from: *const u8, to: *mut u8, size: usize) {
     const LINE: usize = 64;
     let start = to.align_offset(LINE).min(size);
     let end = size - (size - start) % LINE;
@@ -87,8 +90,57 @@ pub fn prefetch_to_write(address: usize) {
     unsafe { asm!("prefetchw [{}]", in(reg) address, options(nomem, nostack, preserves_flags)) }
 }
 
-/// The number of the system call `set_robust_list`.
-pub const SET_ROBUST_LIST: i64 = 273;
+/// Ends the process with `SIGILL`.
+pub fn abort() -> ! {
+    // SAFETY: the instruction only traps.
+    unsafe { asm!("ud2", options(noreturn, nomem, nostack)) }
+}
+
+/// The address from which the ELF ABI reaches this thread's variables.
+#[inline(always)]
+pub fn thread_pointer() -> usize {
+    let address;
+    // SAFETY: the ABI keeps the pointer's own value at that place.
+    unsafe { asm!("mov {}, qword ptr fs:[0]", out(reg) address, options(nostack, pure, readonly, preserves_flags)) };
+    address
+}
+
+/// Defines `fn $function() -> &'static $type`, which gives each thread a value of its own that starts as all zeros.
+///
+/// `thread_local!` needs `std`, and in a shared library goes through `__tls_get_addr`, which may call `malloc`. This
+/// value lies at a fixed distance from the [thread pointer](thread_pointer) instead.
+///
+/// The caller writes `unsafe` to promise that zeros are a valid `$type`, and that no reference to a part of it can reach
+/// another thread.
+#[macro_export]
+macro_rules! thread_block {
+    ($(#[$doc:meta])* unsafe $symbol:literal: $visibility:vis fn $function:ident() -> $type:ty) => {
+        core::arch::global_asm!(
+            concat!(".pushsection .tbss.", $symbol, ", \"awT\", @nobits"),
+            ".balign 64",
+            concat!(".globl ", $symbol),
+            concat!(".hidden ", $symbol),
+            concat!($symbol, ": .zero {size}"),
+            ".popsection",
+            size = const size_of::<$type>(),
+        );
+
+        $(#[$doc])*
+        #[inline(always)]
+        $visibility fn $function() -> &'static $type {
+            let address: usize;
+            // SAFETY: this is the ABI's initial-exec sequence, and the macro's caller answers for the type.
+            unsafe {
+                core::arch::asm!(
+                    concat!("mov {0}, qword ptr fs:[0]; add {0}, qword ptr [rip + ", $symbol, "@GOTTPOFF]"),
+                    out(reg) address,
+                    options(nostack, pure, readonly),
+                );
+                &*(address as *const $type)
+            }
+        }
+    };
+}
 
 unsafe extern "C" {
     fn memmove(to: *mut c_void, from: *const c_void, size: usize) -> *mut c_void;
@@ -97,9 +149,8 @@ unsafe extern "C" {
 /// Copies to or from memory that another process may write meanwhile.
 ///
 /// The compiler may assume that nothing races with `ptr::copy`, and read the source again in place of the copy. It
-/// cannot see into this one, which acts as atomic accesses to each byte. Eight aligned bytes move as one.
-///
-/// Neither the compiler nor the processor reorders two copies' loads, or their stores.
+/// cannot see into this one, which acts as a relaxed atomic access to each byte. So only a fence, or a release or
+/// acquire beside it, orders a copy.
 ///
 /// # Safety
 ///
@@ -107,7 +158,20 @@ unsafe extern "C" {
 /// except to atomics.
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, size: usize) {
-    // SAFETY: each form touches just those bytes, and the call follows C's convention.
+    // SAFETY: `memmove` touches just those bytes, and the call follows C's convention.
+    unsafe {
+        asm!("call {}", in(reg) memmove as *const (), in("rdi") to, in("rsi") from, in("rdx") size, clobber_abi("C"))
+    }
+}
+
+/// Like [`copy`], but four or eight aligned bytes move as one.
+///
+/// # Safety
+///
+/// As for `copy`.
+#[inline(always)]
+pub unsafe fn copy_untorn(from: *const u8, to: *mut u8, size: usize) {
+    // SAFETY: each form touches just those bytes.
     unsafe {
         match size {
             8 => asm!(
@@ -122,10 +186,7 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, size: usize) {
                 "mov {byte}, [{from}]", "mov [{to}], {byte}",
                 from = in(reg) from, to = in(reg) to, byte = out(reg_byte) _, options(nostack, preserves_flags),
             ),
-            _ => asm!(
-                "call {}", in(reg) memmove as *const (),
-                in("rdi") to, in("rsi") from, in("rdx") size, clobber_abi("C"),
-            ),
+            _ => copy(from, to, size),
         }
     }
 }

@@ -4,8 +4,8 @@
 //! quick. Between those that do not, it is a third as fast as a **streaming** store, which goes straight to memory. A
 //! process cannot tell which case it is in, least of all in a virtual machine, so a [`Chooser`] times both.
 
-use crate::arch;
-use crate::clock::{self, Nanos};
+use tollfree_sys::arch;
+use tollfree_sys::clock::{self, Nanos};
 
 /// A copy of this many bytes is worth timing.
 pub const LONG: usize = 16 << 10;
@@ -26,15 +26,15 @@ impl Stores {
     ///
     /// # Safety
     ///
-    /// As for [`std::ptr::copy_nonoverlapping`], except that another process may write `to` meanwhile.
+    /// As for [`arch::copy`].
     #[inline(always)]
     #[allow(unsafe_code)] // It copies between raw pointers.
     pub unsafe fn copy(self, from: *const u8, to: *mut u8, size: usize) {
         // SAFETY: the caller answers for it.
         unsafe {
             match self {
-                Self::Cached => to.copy_from_nonoverlapping(from, size),
-                Self::Streaming => arch::stream(from, to, size),
+                Self::Cached => arch::copy(from, to, size),
+                Self::Streaming => arch::copy_streaming(from, to, size),
             }
         }
     }

@@ -10,7 +10,7 @@
 //!
 //! - The producer asks for [`room`](Producer::room), copies, and [`publish`](Producer::publish)es.
 //! - The consumer asks what is [`unread`](Consumer::unread), copies, and [`consume`](Consumer::consume)s.
-//! - Before it enters a new page of an empty ring, the producer **rewinds**: it moves `base` up to `tail`. Small
+//! - Every 4 KiB, if the ring is empty, the producer **rewinds**: it moves `base` up to `tail`. Small
 //!   messages therefore stay in the first page, and the rest of the buffer is never made resident.
 //!
 //! `tail` shares a word with a **tag**, whose meaning is the user's. Publishing is a compare-and-swap of that word, so
@@ -19,17 +19,20 @@
 //! Each side keeps its own position privately, loads each of the other's once, and bounds it. A peer that lies can
 //! cause [`Corrupt`] or wrong bytes, but never a [`Span`] outside the buffer.
 
-use crate::Line;
+use tollfree_sys::CachePadded;
+
 use crate::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::atomic::{AtomicU32, AtomicU64};
-use crate::region::PAGE;
 use crate::window::Window;
 
 /// The size of a ring's buffer.
 pub const CAPACITY: usize = 256 << 10;
 
+/// An empty ring is rewound before a write crosses a multiple of this. No page is smaller, and any value is correct.
+pub const REWIND_INTERVAL: usize = 4 << 10;
+
 /// The length of [`Control::spare`].
-pub(crate) const SPARE: usize = 116;
+pub const SPARE: usize = 116;
 
 /// The peer wrote a position that cannot be.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,8 +42,8 @@ pub struct Corrupt;
 #[derive(Debug, Default)]
 #[repr(C)]
 pub struct Control {
-    produced: Line<Produced>,
-    head: Line<AtomicU32>,
+    produced: CachePadded<Produced>,
+    head: CachePadded<AtomicU32>,
 }
 
 #[derive(Debug, Default)]
@@ -90,7 +93,7 @@ impl Control {
     /// Bytes that the consumer gets with the tail at no further cost. They start four bytes before a multiple of 16.
     #[inline]
     #[allow(unsafe_code)] // It makes a window.
-    pub(crate) fn spare(&self) -> Window<'_> {
+    pub fn spare(&self) -> Window<'_> {
         // SAFETY: they are all atomics, so they may change under a shared reference.
         unsafe { Window::new(self.produced.spare.as_ptr().cast_mut().cast(), SPARE) }
     }
@@ -154,14 +157,14 @@ fn distance(from: u32, to: u32) -> Result<usize, Corrupt> {
 pub struct Producer {
     tail: u32,
     base: u32,
-    /// The head when it was last loaded. Loading it costs a cache miss, so that happens about once a page.
+    /// The head when it was last loaded. Loading it costs a cache miss, so that happens about once in 4 KiB.
     head: u32,
 }
 
 impl Producer {
     /// How many bytes have been published, modulo 2^32.
     #[inline]
-    pub(crate) fn position(&self) -> u32 {
+    pub fn position(&self) -> u32 {
         self.tail
     }
 
@@ -169,8 +172,8 @@ impl Producer {
     #[inline(always)]
     pub fn room(&mut self, control: &Control, wanted: usize) -> Result<Span, Corrupt> {
         let offset = self.offset();
-        let enters_a_page = offset.next_multiple_of(PAGE) - offset < wanted;
-        if (enters_a_page || self.free() < wanted) && self.unconsumed(control)?.size == 0 {
+        let may_rewind = offset.next_multiple_of(REWIND_INTERVAL) - offset < wanted;
+        if (may_rewind || self.free() < wanted) && self.unconsumed(control)?.size == 0 {
             self.base = self.tail;
             // Relaxed: the next `publish` releases it, and the consumer loads it only for published bytes.
             control.produced.base.store(self.base, Relaxed);
@@ -185,7 +188,7 @@ impl Producer {
     }
 
     /// The first `size` bytes of the last `room` again. Asking for room again could rewind, and so move them.
-    pub(crate) fn last_room(&self, size: usize) -> Span {
+    pub fn last_room(&self, size: usize) -> Span {
         Span::new(self.tail, self.base, size.min(self.free()))
     }
 
@@ -233,7 +236,7 @@ pub struct Consumer {
 impl Consumer {
     /// How many bytes have been consumed, modulo 2^32.
     #[inline]
-    pub(crate) fn position(&self) -> u32 {
+    pub fn position(&self) -> u32 {
         self.head
     }
 

@@ -2,10 +2,12 @@
 
 #![allow(unsafe_code)] // It copies through pointers.
 
-use std::marker::PhantomData;
-use std::ops::Range;
+use alloc::vec::Vec;
+use core::marker::PhantomData;
+use core::ops::Range;
 
-use crate::arch;
+use tollfree_sys::arch;
+
 use crate::bulk::{Chooser, Stores};
 
 /// Some bytes of a mapping. They are only ever copied, so what was checked cannot change afterwards.
@@ -18,7 +20,7 @@ pub struct Window<'a> {
     mapping: PhantomData<&'a ()>,
 }
 
-// SAFETY: every access is by `arch::copy` or `arch::stream`, which may race.
+// SAFETY: every access is by `arch::copy` or `arch::copy_streaming`, which may race.
 unsafe impl Send for Window<'_> {}
 // SAFETY: as above.
 unsafe impl Sync for Window<'_> {}
@@ -30,12 +32,14 @@ impl<'a> Window<'a> {
         unsafe { Self::new(bytes.as_mut_ptr(), bytes.len()) }
     }
 
+    /// Makes a window on any memory.
+    ///
     /// # Safety
     ///
     /// The range must stay mapped for the window's lifetime, and no reference may cover it, except to atomics. A
     /// write faults if the mapping is read-only.
     #[inline]
-    pub(crate) unsafe fn new(start: *mut u8, size: usize) -> Self {
+    pub unsafe fn new(start: *mut u8, size: usize) -> Self {
         Self { start, size, mapping: PhantomData }
     }
 
@@ -80,14 +84,14 @@ impl<'a> Window<'a> {
     #[inline(always)]
     pub fn read(self, buffer: &mut [u8]) {
         // SAFETY: both are that long, and the buffer is ours alone.
-        unsafe { arch::copy(self.start, buffer.as_mut_ptr(), buffer.len().min(self.size)) }
+        unsafe { arch::copy_untorn(self.start, buffer.as_mut_ptr(), buffer.len().min(self.size)) }
     }
 
     /// Copies in.
     #[inline(always)]
     pub fn write(self, bytes: &[u8]) {
         // SAFETY: both are that long, and only references to atomics cover a window.
-        unsafe { arch::copy(bytes.as_ptr(), self.start, bytes.len().min(self.size)) }
+        unsafe { arch::copy_untorn(bytes.as_ptr(), self.start, bytes.len().min(self.size)) }
     }
 
     /// As [`write`](Self::write), with the stores that `chooser` finds faster.
@@ -98,7 +102,7 @@ impl<'a> Window<'a> {
             match stores {
                 Stores::Cached => self.write(bytes),
                 // SAFETY: as in `write`. Nothing reads the window here, so a peer's writes cannot mislead.
-                Stores::Streaming => unsafe { arch::stream(bytes.as_ptr(), self.start, size) },
+                Stores::Streaming => unsafe { arch::copy_streaming(bytes.as_ptr(), self.start, size) },
             }
             Some(size)
         });
@@ -107,6 +111,13 @@ impl<'a> Window<'a> {
     /// Copies in from another window.
     #[inline]
     pub fn copy_from(self, other: Window<'_>) {
+        // SAFETY: as in `write`.
+        unsafe { arch::copy_untorn(other.start, self.start, other.size.min(self.size)) }
+    }
+
+    /// As [`copy_from`](Self::copy_from), but quicker, because even an aligned word may be torn.
+    #[inline(always)]
+    pub fn copy_bytes_from(self, other: Window<'_>) {
         // SAFETY: as in `write`.
         unsafe { arch::copy(other.start, self.start, other.size.min(self.size)) }
     }
@@ -117,7 +128,7 @@ impl<'a> Window<'a> {
         vector.reserve(self.size);
         // SAFETY: there is room, and the copy initialises it.
         unsafe {
-            arch::copy(self.start, vector.as_mut_ptr().add(vector.len()), self.size);
+            arch::copy_untorn(self.start, vector.as_mut_ptr().add(vector.len()), self.size);
             vector.set_len(vector.len() + self.size);
         }
     }

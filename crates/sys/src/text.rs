@@ -1,18 +1,28 @@
 //! Small texts, made and read without allocating.
 
-use std::ffi::CStr;
-use std::fmt;
-use std::io::{Cursor, Write};
-use std::os::fd::OwnedFd;
+use core::ffi::CStr;
+use core::fmt::{self, Write};
 
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Result;
 
+use crate::fd::Owned;
+
 /// Formats into a buffer, cutting what does not fit.
 pub fn format<'a>(buffer: &'a mut [u8], text: fmt::Arguments<'_>) -> &'a [u8] {
-    let mut cursor = Cursor::new(&mut *buffer);
-    let _ = cursor.write_fmt(text);
-    let length = cursor.position() as usize;
+    struct Rest<'a>(&'a mut [u8]);
+
+    impl Write for Rest<'_> {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            let count = text.len().min(self.0.len());
+            self.0.split_off_mut(..count).ok_or(fmt::Error)?.copy_from_slice(&text.as_bytes()[..count]);
+            Ok(())
+        }
+    }
+
+    let (room, mut rest) = (buffer.len(), Rest(buffer));
+    let _ = rest.write_fmt(text);
+    let length = room - rest.0.len();
     &buffer[..length]
 }
 
@@ -51,6 +61,6 @@ pub fn for_each_line(path: &CStr, buffer: &mut [u8], mut visit: impl FnMut(&[u8]
 }
 
 /// glibc opens files with `openat` alone, so a seccomp filter may well kill for `open`.
-fn open(path: &CStr) -> Result<OwnedFd> {
-    rustix::fs::openat(CWD, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
+fn open(path: &CStr) -> Result<Owned> {
+    rustix::fs::openat(CWD, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).map(Owned::from)
 }

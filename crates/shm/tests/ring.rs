@@ -6,15 +6,15 @@ use std::collections::VecDeque;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tollfree_mem::region::PAGE;
-use tollfree_mem::ring::{CAPACITY, Consumer, Control, Producer, Span};
+use tollfree_shm::ring::REWIND_INTERVAL;
+use tollfree_shm::ring::{CAPACITY, Consumer, Control, Producer, Span};
 
 fn places(span: Span) -> impl Iterator<Item = usize> {
     span.pieces().flat_map(|(offset, size)| offset..offset + size)
 }
 
 fn sizes() -> impl Strategy<Value = usize> {
-    prop_oneof![1..100usize, 1..3 * PAGE, 1..2 * CAPACITY]
+    prop_oneof![1..100usize, 1..3 * REWIND_INTERVAL, 1..2 * CAPACITY]
 }
 
 proptest! {
@@ -65,7 +65,7 @@ fn small_messages_stay_in_the_first_page() {
         let (control, mut producer, mut consumer) = (Control::default(), Producer::default(), Consumer::default());
         for _ in 0..10_000 {
             let room = producer.room(&control, size).unwrap();
-            assert!(room.offset() + size <= PAGE);
+            assert!(room.offset() + size <= REWIND_INTERVAL);
             assert!(producer.publish(&control, size, 0, 0));
             assert_eq!(consumer.unread(&control, control.state()), Ok(room));
             consumer.consume(&control, size);

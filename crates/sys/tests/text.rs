@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 
 use proptest::prelude::*;
 use rustix::fs::{MemfdFlags, memfd_create};
-use tollfree_mem::text::for_each_line;
+use tollfree_sys::text::for_each_line;
 
 proptest! {
     #[test]

@@ -1,0 +1,10 @@
+//! All that depends on the processor. A port adds a file with the same items.
+
+#![allow(unsafe_code)] // Inline assembly.
+
+#[cfg(not(all(target_arch = "x86_64", target_os = "linux")))]
+compile_error!("tollfree supports only Linux on x86-64");
+
+mod x86_64;
+
+pub use x86_64::*;

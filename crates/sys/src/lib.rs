@@ -1,0 +1,53 @@
+//! System calls, clocks and all that depends on the architecture.
+//!
+//! Nothing here allocates, touches `errno` or calls libc's I/O, so it can run before `main`, in a signal handler, or in
+//! a process that has no libc.
+
+#![no_std]
+
+pub mod arch;
+pub mod clock;
+pub mod events;
+pub mod fd;
+pub mod fork;
+mod kernel;
+pub mod quota;
+pub mod text;
+pub mod unix;
+
+pub use kernel::{Kernel, Linux};
+pub use rustix::fd::RawFd;
+pub use rustix::io::{Errno, Result};
+pub use rustix::param::page_size;
+
+/// Gives a value cache lines of its own, so that writing a neighbour does not take them from other CPUs.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct CachePadded<T>(pub T, [arch::CacheAligned; 0]);
+
+impl<T> CachePadded<T> {
+    /// Pads a value.
+    pub const fn new(value: T) -> Self {
+        Self(value, [])
+    }
+}
+
+impl<T> core::ops::Deref for CachePadded<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// A system call's result in the kernel's form: a count, or an error number negated.
+#[inline]
+pub fn encode(result: Result<usize>) -> isize {
+    result.map_or_else(|error| -(error.raw_os_error() as isize), |count| count as isize)
+}
+
+/// The inverse of [`encode`].
+#[inline]
+pub fn decode(word: isize) -> Result<usize> {
+    if (-4095..0).contains(&word) { Err(Errno::from_raw_os_error(-word as i32)) } else { Ok(word as usize) }
+}
