@@ -121,7 +121,7 @@ fn an_offer_of_memory_that_could_vanish_is_refused() {
     let unsealed = rustix::fs::memfd_create("unsealed", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
     rustix::fs::ftruncate(&unsealed, 2 * PAGE as u64).unwrap();
     let (sound, pipe) = (
-        raw::Region::create(c"sound", 2 * PAGE).unwrap().1,
+        raw::Region::create(c"sound", 2 * PAGE).unwrap().1.into(),
         OwnedFd::from(io::pipe().map(|(memory, file)| (memory, OwnedFd::from(file))).unwrap().0),
     );
     let ((_link, [link, socket]), (_, beacon)) = (Link::create().unwrap(), Beacon::create().unwrap());
