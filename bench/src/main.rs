@@ -8,6 +8,7 @@ mod fabric;
 mod files;
 mod harness;
 mod http;
+mod instructions;
 mod mem;
 mod probe;
 mod soak;
@@ -66,6 +67,8 @@ enum Suite {
     Mem,
     /// Mapped memory between hosts, against libfabric alone, iperf3 and UCX
     Fabric,
+    /// The instructions that one promoted `write`, `epoll_wait` and `read` take
+    Instructions,
 }
 
 fn run(task: Task) -> Result<()> {
@@ -77,6 +80,7 @@ fn run(task: Task) -> Result<()> {
         Task::Probe { probe } => probe.run(),
         Task::Bench { suite: Suite::Mem, options } => mem::run(&options),
         Task::Bench { suite: Suite::Fabric, options } => fabric::run(&options),
+        Task::Bench { suite: Suite::Instructions, options } => instructions::run(&options),
         Task::MemTrial { trial } => trial.run(),
         Task::Chart => sockets::chart::redraw(),
         Task::Soak(options) => soak::run(&options),

@@ -112,7 +112,7 @@ impl Process {
     }
 
     /// The last few lines that it printed.
-    pub fn last_words(&self) -> Result<String> {
+    pub fn last_lines(&self) -> Result<String> {
         let output = self.output()?;
         Ok(output.rmatch_indices('\n').nth(11).map_or(&*output, |(place, _)| &output[place + 1..]).into())
     }

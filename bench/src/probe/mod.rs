@@ -6,10 +6,11 @@ mod bare;
 mod client;
 mod echo;
 mod endpoint;
+pub mod exchange;
 mod usage;
 mod wrapper;
 
-use std::time::Duration;
+use std::{process::Command, time::Duration};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -35,12 +36,18 @@ pub enum Probe {
     Floor([usize; 2], Duration),
     /// What the preloaded `read` and `write` cost over libc's own.
     Wrapper(Descriptor, Duration),
+    /// Repeats `write`, `epoll_wait` and `read` on a connection to itself, until stopped.
+    Exchange,
 }
 
 impl Probe {
     /// Starts the probe in a process of its own, under `tollfree run` if there are `options` for that.
     pub fn start(&self, setup: &Setup, options: Option<&[&str]>, cpus: &[usize]) -> Result<Process> {
-        let mut command = setup.command(options, std::env::current_exe()?);
+        self.start_as(&mut setup.command(options, std::env::current_exe()?), cpus)
+    }
+
+    /// Starts the probe by a `command` that runs this executable.
+    pub fn start_as(&self, command: &mut Command, cpus: &[usize]) -> Result<Process> {
         Process::start(command.arg("probe").arg(serde_json::to_string(self)?), cpus)
     }
 
@@ -65,6 +72,7 @@ impl Probe {
             },
             Self::Echo(endpoint) => return echo::blocking(&endpoint),
             Self::EpollEcho(endpoint) => return echo::epoll(&endpoint),
+            Self::Exchange => return exchange::run(),
             Self::Client(client) => client.run()?,
             Self::Bare(cpus, time) => bare::ping_pong::<{ echo::MESSAGE }>(cpus, time)?,
             Self::Floor(cpus, time) => bare::ping_pong::<0>(cpus, time)?,

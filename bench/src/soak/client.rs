@@ -42,7 +42,7 @@ impl Client {
     /// Brings `tally` up to date, and says whether there was a new one. Fails if the load has ended.
     pub fn refresh(&mut self) -> Result<bool> {
         if self.process.has_ended() {
-            bail!("a client ended: {}", self.process.last_words()?);
+            bail!("a client ended: {}", self.process.last_lines()?);
         }
         self.tallies.read_to_string(&mut self.unread)?;
         let Some((lines, rest)) = self.unread.rsplit_once('\n') else { return Ok(false) };

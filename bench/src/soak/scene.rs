@@ -56,7 +56,7 @@ impl Scene {
         for round in schedule::deal(self.seed, self.time) {
             let played = network::metered(|| stage.play(&round, start + round.end, was_short));
             let ((), loopback_bytes) = played.with_context(|| {
-                let log = stage.server.last_words().unwrap_or_default();
+                let log = stage.server.last_lines().unwrap_or_default();
                 format!("the server's log ends:\n{log}\n\nround {} ({:?})", chapters.len() + 1, round.fault)
             })?;
             let end = start.elapsed().as_secs_f64();
