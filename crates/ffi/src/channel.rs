@@ -46,7 +46,7 @@ extern "C" fn tollfree_channel_send(channel: Option<&Channel>, value: Opaque) ->
         let Some(sender) = given(channel, "channel")?.sender.lock().clone() else {
             return refuse(EPIPE, "the channel is closed");
         };
-        sender.send_within_turn(value).map_err(|unsent| unsent.error.into())
+        tollfree_fiber::send_within_turn(&sender, value).map_err(|unsent| unsent.error.into())
     })
 }
 

@@ -53,6 +53,7 @@ pub use schedule::{MOST_SHARES, Policy, Schedule, Setting, policy_for};
 pub use scheduler::{Scheduler, Turn, has_scheduler};
 pub use scope::{Scope, scope};
 pub use sequential::sequentially;
+pub use sync::channel::send_within_turn;
 pub use unwinding::blocks_until;
 
 /// Takes one of the runtime's short locks. None is held across a switch, and every change under one is whole before

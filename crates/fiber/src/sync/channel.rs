@@ -49,6 +49,13 @@ fn closed() -> io::Error {
     io::Error::new(io::ErrorKind::BrokenPipe, "the channel's other end is closed")
 }
 
+/// Like [`Sender::send`], but yields only if it has to wait. C has no other way to send under a thread's lock.
+///
+/// It is not a method, because every public method of a sender is part of `tollfree`'s API.
+pub fn send_within_turn<T>(sender: &Sender<T>, value: T) -> Result<(), SendError<T>> {
+    sender.add(value, true)
+}
+
 impl<T> Sender<T> {
     /// Adds a value, waiting while the channel is full.
     ///
@@ -57,12 +64,6 @@ impl<T> Sender<T> {
     /// If no receiver is left, or the wait is cancelled or reaches a deadline. The error gives the value back.
     pub fn send(&self, value: T) -> Result<(), SendError<T>> {
         cooperate();
-        self.add(value, true)
-    }
-
-    /// Like [`send`](Self::send), but yields only if it has to wait. C has no other way to send under a thread's lock.
-    #[doc(hidden)]
-    pub fn send_within_turn(&self, value: T) -> Result<(), SendError<T>> {
         self.add(value, true)
     }
 

@@ -5,7 +5,7 @@
 //! already arrived. Any of them may give the caller's siblings a turn, even if it need not wait. The `try_` calls never do.
 
 mod barrier;
-mod channel;
+pub(crate) mod channel;
 mod condvar;
 mod counter;
 mod flag;
