@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{io, ptr, thread};
 
 use rustix::io::Errno;
-use tollfree_mem::arch::stack_pointer;
+use tollfree_sys::arch::stack_pointer;
 
 use crate::fiber::{Fiber, FiberId, State};
 use crate::nest::Nest;

@@ -14,12 +14,12 @@ use std::time::{Duration, Instant};
 
 use corosensei::stack::StackPointer;
 use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+use tollfree_sys::page_size;
 
-const PAGE: usize = 4096;
-/// Rust probes every page of a large frame, but C code may step over a few.
-const GUARD: usize = 4 * PAGE;
+/// Rust probes every page of a large frame, but C code may step over a few. It is rounded up to whole pages.
+const MIN_GUARD: usize = 16 << 10;
 /// Beyond the size asked for, so that even the smallest stack has room to print a panic's backtrace.
-const HEADROOM: usize = 8 * PAGE;
+const HEADROOM: usize = 32 << 10;
 /// Linux 6.13. Unlike `mprotect` it does not split the mapping, of which a process may have only about 65,000.
 const MADV_GUARD_INSTALL: i32 = 102;
 /// The most that one mapping takes, unless a single stack is larger.
@@ -38,13 +38,6 @@ pub struct Stack {
     top: usize,
 }
 
-impl Stack {
-    /// The addresses that an overflow touches.
-    pub fn guard(&self) -> Range<usize> {
-        self.bottom..self.bottom + GUARD
-    }
-}
-
 // SAFETY: the range is mapped, aligned and used by nothing else, and it begins with a guard.
 unsafe impl corosensei::stack::Stack for Stack {
     #[inline]
@@ -60,7 +53,9 @@ unsafe impl corosensei::stack::Stack for Stack {
 
 /// One thread's stacks. Dropping it unmaps them all.
 pub struct Stacks {
+    /// The bytes from one guard to the next, and the bytes of a guard. Both are whole pages.
     stride: usize,
+    guard: usize,
     mappings: Vec<Range<usize>>,
     /// What is left of the newest mapping.
     uncut: Range<usize>,
@@ -76,10 +71,27 @@ pub struct Stacks {
 impl Stacks {
     /// Stacks with room for at least `size` bytes.
     pub fn new(size: usize) -> Self {
+        let page = page_size();
+        let guard = MIN_GUARD.next_multiple_of(page);
         // One more page for the colour. An odd count spreads the stacks' tops over the TLB's sets.
-        let pages = (size.div_ceil(PAGE) + (GUARD + HEADROOM) / PAGE + 1) | 1;
-        let (mappings, warm, cold) = Default::default();
-        Self { stride: pages * PAGE, mappings, uncut: 0..0, cut: 0, warm, cold, unneeded: 0, trim_at: None }
+        let pages = ((guard + size + HEADROOM).div_ceil(page) + 1) | 1;
+        Self {
+            stride: pages * page,
+            guard,
+            mappings: Vec::new(),
+            uncut: 0..0,
+            cut: 0,
+            warm: Vec::new(),
+            cold: Vec::new(),
+            unneeded: 0,
+            trim_at: None,
+        }
+    }
+
+    /// The addresses that an overflow of `stack` touches.
+    #[inline]
+    pub fn guard_of(&self, stack: &Stack) -> Range<usize> {
+        stack.bottom..stack.bottom + self.guard
     }
 
     #[inline]
@@ -110,9 +122,9 @@ impl Stacks {
         for _ in start..end {
             self.unneeded -= 1;
             let stack = self.warm.swap_remove(self.unneeded);
+            let usable = self.guard_of(&stack).end as *mut c_void;
             // SAFETY: no fiber is on this stack. On failure it merely keeps its pages.
-            let _ =
-                unsafe { mm::madvise(stack.guard().end as *mut c_void, self.stride - GUARD, Advice::LinuxDontNeed) };
+            let _ = unsafe { mm::madvise(usable, self.stride - self.guard, Advice::LinuxDontNeed) };
             self.cold.push(stack);
         }
         if start > 0 {
@@ -133,7 +145,9 @@ impl Stacks {
             self.map().map_err(|error| explain("cannot map a fiber's stack", error))?;
         }
         let bottom = self.uncut.start;
-        install_guard(bottom).map_err(|error| explain("cannot guard a fiber's stack (see vm.max_map_count)", error))?;
+        // SAFETY: the range is in a mapping of this pool, and has not been handed out.
+        unsafe { install_guard(bottom, self.guard) }
+            .map_err(|error| explain("cannot guard a fiber's stack (see vm.max_map_count)", error))?;
         self.uncut.start += self.stride;
         self.cut += 1;
         // Tops at one offset in their pages would all fall into the same few cache sets.
@@ -164,14 +178,17 @@ impl Drop for Stacks {
     }
 }
 
-fn install_guard(bottom: usize) -> rustix::io::Result<()> {
+/// # Safety
+///
+/// The range must be mapped, and unused.
+unsafe fn install_guard(bottom: usize, length: usize) -> rustix::io::Result<()> {
     let bottom = bottom as *mut c_void;
-    // SAFETY: the range is in a mapping of ours, and nothing uses it yet.
+    // SAFETY: the caller's promise.
     unsafe {
-        if libc::madvise(bottom, GUARD, MADV_GUARD_INSTALL) == 0 {
+        if libc::madvise(bottom, length, MADV_GUARD_INSTALL) == 0 {
             return Ok(());
         }
-        mm::mprotect(bottom, GUARD, MprotectFlags::empty())
+        mm::mprotect(bottom, length, MprotectFlags::empty())
     }
 }
 
@@ -185,7 +202,7 @@ mod tests {
 
     #[test]
     fn only_stacks_that_lay_unused_lose_their_pages() {
-        let mut stacks = Stacks::new(16 * PAGE);
+        let mut stacks = Stacks::new(64 << 10);
         let cycle = |stacks: &mut Stacks, count| {
             let taken: Vec<_> = (0..count).map(|_| stacks.take().unwrap()).collect();
             taken.into_iter().for_each(|stack| stacks.give_back(stack));

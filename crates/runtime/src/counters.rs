@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use tollfree_mem::Line;
+use tollfree_sys::CachePadded;
 
 use crate::lock;
 
@@ -54,7 +54,7 @@ struct Counts {
 
 /// One client's counts. Only that client writes them.
 #[derive(Clone)]
-pub(crate) struct Tally(Arc<Line<Counts>>);
+pub(crate) struct Tally(Arc<CachePadded<Counts>>);
 
 impl Tally {
     /// Its calls and its crossings.

@@ -15,6 +15,7 @@ use crate::client::Client;
 use crate::operator::Board;
 use crate::polled::Poller;
 use crate::pool::{Kind, Set, check_cpus, pin};
+use crate::settings::settings;
 use crate::threads::Threads;
 use crate::{Calls, Counters, Pool, Wait, blocking, explain, invalid, lock};
 
@@ -126,6 +127,8 @@ impl Group {
     /// Waiting while holding a `std::sync` lock is sound, but deadlocks the client if a sibling asks for that lock.
     pub unsafe fn run<T: Send>(self, main: impl Fn(usize) -> T + Sync) -> io::Result<Vec<T>> {
         let mut layout = self.layout()?;
+        // This applies `TOLLFREE_SPIN`, which the clients' waits obey.
+        settings();
         layout.board = Board::new(&self.name, self.clients, &layout);
         let (start, main) = (Start::new(self.clients), &main);
         // The caller may itself be a fiber, whose siblings should not have to wait.

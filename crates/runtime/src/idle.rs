@@ -9,7 +9,8 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use tollfree_fiber::Scheduler;
-use tollfree_mem::wait::Peer;
+use tollfree_shm::policy::{Peer, may_spin};
+use tollfree_sys::Linux;
 
 use crate::client::Client;
 use crate::operator::Post;
@@ -68,7 +69,7 @@ impl Side {
 }
 
 fn plan_spin(spinner: &mut Spinner) -> Plan {
-    if crate::may_spin(Peer::Running) { spinner.plan() } else { Plan::ANY }
+    if may_spin(&Linux, Peer::Running) { spinner.plan() } else { Plan::ANY }
 }
 
 impl Client {
@@ -139,7 +140,7 @@ impl Client {
 
 #[test]
 fn no_spin_is_planned_once_spinning_is_switched_off() {
-    crate::settings();
+    crate::settings::settings();
     tollfree_observe::own::switches().set_spin(false);
     assert_eq!(plan_spin(&mut Spinner::default()), Plan::ANY);
 }

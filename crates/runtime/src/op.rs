@@ -12,7 +12,7 @@ use libc::{iovec, msghdr, sockaddr, socklen_t};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
-use tollfree_mem::arch::syscall;
+use tollfree_sys::arch::syscall;
 
 use crate::fifo;
 use crate::pool::Set;

@@ -10,10 +10,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Sender;
 
 use rustix::thread::{gettid, sched_setaffinity};
-use tollfree_mem::clock::{self, Nanos};
 use tollfree_observe::Page;
 use tollfree_observe::group::{self, Group, HOG, Place};
 use tollfree_observe::trace::Kind;
+use tollfree_sys::clock::{self, Nanos};
 
 use crate::client::Client;
 use crate::group::{Layout, Shared};

@@ -15,6 +15,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::fs::{Mode, OFlags, fstatfs, open};
 use rustix::net::{SocketType, getpeername, sockopt};
+use tollfree_sys::fd::Owned;
 
 /// The file systems of pipes, of sockets, and of event counters and the like.
 const NAMELESS: [i64; 3] = [0x5049_5045, 0x534f_434b, 0x0904_1934];
@@ -29,19 +30,10 @@ pub fn is_locked(fd: BorrowedFd<'_>) -> bool {
     // Locks follow four short lines.
     let mut text = [0; 256];
     let path = format!("/proc/thread-self/fdinfo/{}", fd.as_raw_fd());
-    let length = open(path, OFlags::CLOEXEC, Mode::empty()).map(|info| {
-        let length = rustix::io::read(&info, &mut text);
-        close_unseen(info);
-        length
-    });
-    length.and_then(|length| length).map_or(true, |length| text[..length].windows(6).any(|word| word == b"\nlock:"))
-}
-
-/// libc's `close` may be wrapped, and would then send the batch early.
-#[allow(unsafe_code)] // rustix closes only by number.
-fn close_unseen(fd: std::os::fd::OwnedFd) {
-    // SAFETY: the descriptor is owned, and not used again.
-    unsafe { rustix::io::close(std::os::fd::IntoRawFd::into_raw_fd(fd)) }
+    // libc's `close` may be wrapped, and would then send the batch early.
+    let info = open(path, OFlags::CLOEXEC, Mode::empty()).map(Owned::from);
+    info.and_then(|info| rustix::io::read(&info, &mut text))
+        .map_or(true, |length| text[..length].windows(6).any(|word| word == b"\nlock:"))
 }
 
 /// Whether a descriptor of unknown kind holds an address or a lock that a successor may want.

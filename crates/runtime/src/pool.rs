@@ -75,7 +75,7 @@ impl Pool {
     }
 
     /// A kernel thread that watches for calls, so that a busy client does not cross at all. It needs a core of its
-    /// own. Where io_uring is refused, its calls stay with the client.
+    /// own, whatever `TOLLFREE_SPIN` and the CPU quota say. Where io_uring is refused, its calls stay with the client.
     pub fn polled() -> Self {
         Self::new(Kind::Polled)
     }

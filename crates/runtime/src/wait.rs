@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use tollfree_fiber::FiberId;
 use tollfree_observe::group;
+use tollfree_shm::policy::Backoff;
 
 /// The longest that the adaptive mode holds a result back.
 const LINGER: Duration = Duration::from_micros(250);
@@ -15,8 +16,6 @@ const SHARE: usize = 8;
 const LEAST_COMPANY: usize = 4;
 /// How long it spins for a pool that works on another core.
 const SPIN: Duration = Duration::from_micros(50);
-/// After failed spins, it skips up to this many.
-const MOST_SKIPPED: u32 = 256;
 
 /// How a client waits for a pool when none of its fibers is ready.
 ///
@@ -40,7 +39,8 @@ impl Wait {
         Self(Mode::Adaptive)
     }
 
-    /// Does not sleep while the pool has calls in flight, and so uses a whole core.
+    /// Does not sleep while the pool has calls in flight, and so uses a whole core. The program has asked for that, so
+    /// it holds under `TOLLFREE_SPIN=off` and a CPU quota too.
     pub const fn none() -> Self {
         Self(Mode::None)
     }
@@ -174,24 +174,22 @@ impl Load {
 
 /// The adaptive mode for a pool or a client on another core: spin briefly, and ever more rarely while that does not pay.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Spinner {
-    skip: u32,
-    penalty: u32,
-}
+pub(crate) struct Spinner(Backoff);
 
 impl Spinner {
     pub fn plan(&mut self) -> Plan {
-        if self.skip == 0 {
-            return Plan { spin: SPIN, ..Plan::ANY };
-        }
-        self.skip -= 1;
-        Plan::ANY
+        if self.0.allows() { Plan { spin: SPIN, ..Plan::ANY } } else { Plan::ANY }
     }
 
+    /// Records how a wait ended. A spin that something else cut short counts neither way.
     pub fn waited_for(&mut self, plan: Plan, results: usize, waited: Duration) {
-        if plan.spin == SPIN && (results > 0 || waited >= SPIN) {
-            self.penalty = if waited < SPIN { 0 } else { (self.penalty * 2 + 1).min(MOST_SKIPPED) };
-            self.skip = self.penalty;
+        if plan.spin != SPIN {
+            return;
+        }
+        if waited >= SPIN {
+            self.0.failed(1);
+        } else if results > 0 {
+            self.0.succeeded();
         }
     }
 }
@@ -262,6 +260,7 @@ mod tests {
             spun.count()
         };
         assert!(spins(1_000, WINDOW) < 15);
-        assert!(spins(1_000, Duration::ZERO) >= 1_000 - MOST_SKIPPED as usize);
+        assert!(spins(1_024, Duration::ZERO) > 0);
+        assert_eq!(spins(1_000, Duration::ZERO), 1_000);
     }
 }

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 use std::{io, mem, thread};
 
-use tollfree_mem::Line;
+use tollfree_sys::CachePadded;
 
 use super::Body;
 use super::chunks::{Chunks, Cut};
@@ -40,9 +40,9 @@ struct Job {
     spawned_at: &'static Location<'static>,
     deadline: Option<Instant>,
     /// The number of the next dynamic chunk.
-    next: Line<AtomicUsize>,
+    next: CachePadded<AtomicUsize>,
     stopped: AtomicBool,
-    state: Line<Mutex<State>>,
+    state: CachePadded<Mutex<State>>,
 }
 
 // SAFETY: the body is `Sync`, and the rest is both.
@@ -76,9 +76,9 @@ pub fn run(cut: Cut, clients: usize, body: &Body<'_>, spawned_at: &'static Locat
         cut,
         spawned_at,
         deadline: deadline(),
-        next: Line::default(),
+        next: CachePadded::default(),
         stopped: AtomicBool::new(false),
-        state: Line::new(Mutex::new(State { parts, unfinished, failures: Failures::default(), caller })),
+        state: CachePadded::new(Mutex::new(State { parts, unfinished, failures: Failures::default(), caller })),
     });
     if unfinished > 0 {
         interrupted()?;

@@ -9,10 +9,11 @@ use std::any::Any;
 use std::cell::{Cell, OnceCell, RefCell};
 use std::panic::Location;
 use std::rc::Rc;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 use std::{io, process, ptr, thread};
 
 use tollfree_observe::trace::Kind;
+use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
 
 pub use self::turns::Turn;
 use crate::budget::Allowances;
@@ -73,9 +74,7 @@ pub struct Scheduler {
 impl Scheduler {
     /// Other threads call `ring` to end a sleep announced by [`Self::try_sleep`].
     pub fn new(stack_size: usize, ring: impl Fn() + Send + Sync + 'static) -> io::Result<Self> {
-        static AT_FORK: Once = Once::new();
-        // SAFETY: the handler only stores to thread-locals.
-        AT_FORK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(leave_in_child)) });
+        fork::register_with_libc(Stage::Fibers, &Handlers { before: || (), after: after_fork });
         Ok(Self {
             fibers: RefCell::default(),
             free: RefCell::default(),
@@ -168,10 +167,11 @@ impl Scheduler {
     #[inline]
     pub(crate) unsafe fn start(&self, spawned_at: &'static Location, body: impl FnOnce()) -> io::Result<FiberId> {
         let stack = self.stacks.borrow_mut().take()?;
+        let guard = self.stacks.borrow().guard_of(&stack);
         let free = self.free.borrow_mut().pop();
         let id = free.unwrap_or_else(|| self.add_records());
         let fiber = self.fiber(id);
-        let (serial, guard) = (self.spawned.replace(self.spawned.get() + 1), stack.guard());
+        let serial = self.spawned.replace(self.spawned.get() + 1);
         fiber.identity.set(Some(Identity { serial, spawned_at, guard: (guard.start, guard.end) }));
         fiber.cancelled.set(false);
         fiber.unwinding.set(false);
@@ -245,7 +245,13 @@ impl Scheduler {
 }
 
 /// After `fork`, the fiber that called it carries on as a plain thread, and its siblings never run.
-extern "C" fn leave_in_child() {
-    SCHEDULER.set(ptr::null());
-    current::forget();
+///
+/// # Safety
+///
+/// The calling thread must just have forked, with this outcome.
+unsafe fn after_fork(outcome: Outcome) {
+    if outcome == Outcome::Child {
+        SCHEDULER.set(ptr::null());
+        current::forget();
+    }
 }

@@ -5,8 +5,8 @@
 use std::time::Instant;
 
 use corosensei::CoroutineResult;
-use tollfree_mem::arch::prefetch;
 use tollfree_observe::trace::Kind;
+use tollfree_sys::arch::prefetch;
 
 use super::{Scheduler, with};
 use crate::current;

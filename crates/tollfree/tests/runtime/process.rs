@@ -31,7 +31,7 @@ fn a_group_leaves_no_descriptor_thread_or_stack(on: On) {
             join_all(spawn_many(50, |_| pause));
         });
         assert_eq!(count("/proc/self/fd"), descriptors);
-        assert!(mapped_pages().unwrap() * 4096 < 10 << 30);
+        assert!(mapped_pages().unwrap() * (rustix::param::page_size() as u64) < 10 << 30);
         watched(|| {
             // One more is the watchdog. A joined thread, and a ring's, can be listed for a moment longer.
             while count("/proc/self/task") > threads + 1 {

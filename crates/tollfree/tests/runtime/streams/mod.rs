@@ -35,14 +35,14 @@ fn cold(length: usize) -> NamedTempFile {
 fn cached_bytes(path: &Path) -> usize {
     let file = File::open(path).unwrap();
     let length = file.metadata().unwrap().len() as usize;
-    let mut pages = vec![0; length.div_ceil(4096)];
+    let mut pages = vec![0; length.div_ceil(rustix::param::page_size())];
     // SAFETY: nothing reads the new mapping, and `pages` has a byte for each of its pages.
     unsafe {
         let mapping = libc::mmap(ptr::null_mut(), length, libc::PROT_READ, libc::MAP_SHARED, file.as_raw_fd(), 0);
         assert_eq!(libc::mincore(mapping, length, pages.as_mut_ptr()), 0);
         libc::munmap(mapping, length);
     }
-    pages.iter().filter(|&&page| page & 1 == 1).count() * 4096
+    pages.iter().filter(|&&page| page & 1 == 1).count() * rustix::param::page_size()
 }
 
 /// Reports the calling test as skipped unless `present`, and then it is to return.
