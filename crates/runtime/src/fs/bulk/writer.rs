@@ -15,13 +15,13 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::{fmt, mem, process};
 
-use tollfree_runtime::io::is_interrupt;
+use crate::io::is_interrupt;
 
 use super::block::{ALIGNMENT, BLOCK, Block};
 use super::flight::{Direction, Flight, Landed};
 use super::stream_file::StreamFile;
 use super::{LEAST_DIRECT, PLAIN, adopt};
-use crate::fs::File;
+use crate::fs::file::File;
 
 /// Writes a file in order, as fast as its device allows. End with [`finish`](Self::finish).
 ///
@@ -233,7 +233,7 @@ impl Drop for Writer {
         }
         // Ignoring a cancellation suits a disk, but not a pipe that nobody reads.
         let is_file = self.file.metadata().is_ok_and(|about| about.is_file());
-        let outcome = if is_file { crate::shielded(|| self.flush()) } else { self.flush() };
+        let outcome = if is_file { tollfree_fiber::shielded(|| self.flush()) } else { self.flush() };
         if let Some(error) = outcome.err().filter(|_| self.failure.is_some()) {
             let _ = writeln!(
                 io::stderr(),

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 
-use super::File;
+use super::file::File;
 
 /// How to open a file, as in [`std::fs::OpenOptions`]. [`OpenOptionsExt`] gives the mode and further flags.
 #[derive(Clone, Debug)]
@@ -59,8 +59,7 @@ impl OpenOptions {
     pub fn open(&self, path: impl AsRef<Path>) -> io::Result<File> {
         let path =
             CString::new(path.as_ref().as_os_str().as_bytes()).map_err(|_| invalid("the path contains a NUL"))?;
-        tollfree_runtime::io::open(&path, self.flags()?, Mode::from_bits_retain(self.mode))
-            .map(|fd| File::unexposed(fd.into()))
+        crate::io::open(&path, self.flags()?, Mode::from_bits_retain(self.mode)).map(|fd| File::unexposed(fd.into()))
     }
 
     fn flags(&self) -> io::Result<OFlags> {

@@ -12,13 +12,13 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::Arc;
 use std::{fs, io, mem, process, thread};
 
+use crate::record_locks;
 use rustix::fs::{OFlags, fcntl_getfl};
-use tollfree_runtime::record_locks;
 
 use super::block::{BLOCK, Block};
 use super::stream_file::StreamFile;
-use crate::fs::File;
-use crate::sync::{Receiver, Sender, channel};
+use crate::fs::file::File;
+use tollfree_fiber::sync::{Receiver, Sender, channel};
 
 /// The most transfers in flight.
 const DEPTH: usize = 4;
@@ -140,7 +140,7 @@ impl Flight {
         self.results.push_back(result);
         if !self.find_helper() {
             // Every job, since the helpers that have yet to start would take the wrong ones.
-            crate::shielded(|| std::iter::from_fn(|| self.jobs.1.try_recv().ok()).for_each(Job::run));
+            tollfree_fiber::shielded(|| std::iter::from_fn(|| self.jobs.1.try_recv().ok()).for_each(Job::run));
         }
     }
 
@@ -148,10 +148,10 @@ impl Flight {
         let jobs = self.jobs.1.clone();
         if tollfree_fiber::may_switch() {
             // A fiber for one job only, since one that waited for more would keep its group from ending.
-            let started = crate::spawn(move || jobs.try_recv().into_iter().for_each(Job::run)).is_ok();
+            let started = tollfree_fiber::spawn(move || jobs.try_recv().into_iter().for_each(Job::run)).is_ok();
             // The device must start now: the caller may compute for a long time before it next waits.
-            crate::yield_now();
-            tollfree_runtime::flush();
+            tollfree_fiber::yield_now();
+            crate::client::flush();
             return started;
         }
         if self.threads < if self.direction == Direction::Write { 1 } else { self.results.len() } {

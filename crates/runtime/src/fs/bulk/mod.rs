@@ -20,7 +20,7 @@ pub use reader::Reader;
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 pub use writer::Writer;
 
-use super::File;
+use super::file::File;
 
 /// The size of a plain transfer. It hides the cost of a call, and stays in a core's own cache.
 const PLAIN: usize = 256 << 10;

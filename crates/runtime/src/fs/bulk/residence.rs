@@ -7,12 +7,13 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 
 use rustix::io::{ReadWriteFlags, preadv2};
-use tollfree_mem::arch::syscall;
+use tollfree_sys::arch::syscall;
+use tollfree_sys::page_size;
 
-use crate::fs::File;
+use crate::fs::file::File;
 
+/// The number is the same on every architecture.
 const SYS_CACHESTAT: i64 = 451;
-const PAGE: u64 = 4096;
 
 pub fn is_mostly_cached(file: &File, range: Range<u64>) -> bool {
     let length = range.end - range.start;
@@ -22,7 +23,7 @@ pub fn is_mostly_cached(file: &File, range: Range<u64>) -> bool {
         syscall(SYS_CACHESTAT, [file.fd().as_raw_fd() as _, asked.as_ptr() as _, pages.as_mut_ptr() as _, 0])
     };
     if counted.is_ok() {
-        return pages[0] * PAGE >= length / 2;
+        return pages[0] * page_size() as u64 >= length / 2;
     }
     // It came in Linux 6.5, and is refused to those who may not write to the file. One byte is a poorer sample, and a
     // miss may bring it in.

@@ -6,13 +6,13 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use tollfree_runtime::io as calls;
+use crate::io as calls;
 
 use super::block::Block;
 use super::read_ahead::ReadAhead;
 use super::stream_file::StreamFile;
 use super::{PLAIN, adopt};
-use crate::fs::File;
+use crate::fs::file::File;
 
 /// The kernel copies faster to a multiple of this.
 const CACHE_LINE: usize = 64;

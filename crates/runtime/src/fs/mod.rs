@@ -1,20 +1,4 @@
-//! Files, shaped like those of the standard library.
-//!
-//! Opening, reading, writing and syncing park the fiber. For the rest of [`std::fs`], call it inside
-//! [`blocking`](crate::blocking). [`Reader`] and [`Writer`] move a whole file at the speed of its device.
-//!
-//! ```
-//! use std::io::{BufRead, Write};
-//! use tollfree::fs::{Reader, Writer};
-//!
-//! # let folder = tempfile::tempdir()?;
-//! # let path = &folder.path().join("numbers");
-//! let mut writer = Writer::create(path)?;
-//! (0..1000).try_for_each(|number| writeln!(writer, "{number}"))?;
-//! writer.finish()?;
-//! assert_eq!(Reader::open(path)?.lines().count(), 1000);
-//! # std::io::Result::Ok(())
-//! ```
+//! Files whose calls park the fiber. `tollfree::fs` re-exports all that is public here.
 
 mod bulk;
 mod file;

@@ -2,9 +2,9 @@
 
 use std::ops::Deref;
 
-use tollfree_runtime::record_locks;
+use crate::record_locks;
 
-use crate::fs::File;
+use crate::fs::file::File;
 
 /// `None` only while it is dropped.
 pub struct StreamFile(Option<File>);

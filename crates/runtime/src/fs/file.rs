@@ -7,19 +7,19 @@ use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use tollfree_runtime::io::{self as calls, Locks, Position};
-use tollfree_runtime::pinning;
+use crate::call::blocking;
+use crate::io::{self as calls, Locks, Position};
+use crate::pinning;
 
-use super::OpenOptions;
 use super::handle::Handle;
-use crate::descriptor::{owns_descriptor, reads_and_writes_by_reference};
-use crate::sync::Semaphore;
+use super::options::OpenOptions;
+use tollfree_fiber::sync::Semaphore;
 
 /// An open file, pipe or device. [`FileExt`] reads and writes at an offset, and parks the fiber too.
 ///
 /// A fiber that is cancelled, or whose deadline has passed, can still make 64 writes to a regular file. So a
 /// [`BufWriter`](io::BufWriter) that it drops loses nothing, and a loop of writes still ends. If it may need more,
-/// it should write inside [`shielded`](crate::shielded).
+/// it should write inside [`shielded`](tollfree_fiber::shielded).
 pub struct File {
     handle: Handle,
     /// Made at the first transfer, and shared with clones.
@@ -71,7 +71,7 @@ impl File {
     /// Cuts the file, or extends it with zeroes.
     pub fn set_len(&self, length: u64) -> io::Result<()> {
         tollfree_fiber::interrupted()?;
-        crate::blocking(|| self.handle.std.set_len(length))
+        blocking(|| self.handle.std.set_len(length))
     }
 
     /// Another handle to the same open file, with the same position.
@@ -128,7 +128,7 @@ impl File {
         let Cursor::Shared(turn) = self.cursor()? else { return call(Position::Stream, self.locks()) };
         // The wait is for a disk, and the call itself decides what a cancellation means.
         if !turn.try_acquire() {
-            crate::shielded(|| turn.acquire())?;
+            tollfree_fiber::shielded(|| turn.acquire())?;
         }
         let outcome = call(Position::Cursor, self.locks());
         turn.release();
@@ -177,14 +177,14 @@ impl Write for &File {
 impl FileExt for File {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
         if self.is_stream()? {
-            return crate::blocking(|| self.handle.std.read_at(buffer, offset));
+            return blocking(|| self.handle.std.read_at(buffer, offset));
         }
         calls::read(self.fd(), &mut [IoSliceMut::new(buffer)], Position::At(offset), self.locks())
     }
 
     fn write_at(&self, buffer: &[u8], offset: u64) -> io::Result<usize> {
         if self.is_stream()? {
-            return crate::blocking(|| self.handle.std.write_at(buffer, offset));
+            return blocking(|| self.handle.std.write_at(buffer, offset));
         }
         calls::write(self.fd(), &[IoSlice::new(buffer)], Position::At(offset), self.locks())
     }

@@ -7,7 +7,7 @@ use super::LEAST_DIRECT;
 use super::block::{ALIGNMENT, BLOCK, Block};
 use super::flight::{Direction, Flight, Landed};
 use super::residence::is_mostly_cached;
-use crate::fs::File;
+use crate::fs::file::File;
 
 /// How much of the file one choice of way holds for. The kernel's own read-ahead fills less than half of it.
 const STRETCH: u64 = 32 << 20;
