@@ -15,6 +15,8 @@ const INPUTS: &[&str] = &[
     "crates/preload",
     "crates/mem",
     "crates/observe",
+    "crates/rma",
+    "crates/rma-protocol",
     "crates/shm",
     "crates/startup",
     "crates/sys",

@@ -14,8 +14,8 @@ use arbitrary::Arbitrary;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use tollfree_fuzz::{Party, Transport};
-use tollfree_mem::link::Link;
-use tollfree_mem::offer::{self, Offer};
+use tollfree_rma_protocol::link::Link;
+use tollfree_rma_protocol::offer::{self, Offer};
 use tollfree_socket::{REGION_SIZE, sys};
 
 #[derive(Debug, Arbitrary)]

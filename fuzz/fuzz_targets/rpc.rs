@@ -8,12 +8,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::AsFd;
 
 use arbitrary::Arbitrary;
-use tollfree::rpc::{Extent, Message};
 use tollfree_fuzz::{Length, Scribble, pattern};
-use tollfree_mem::link::Link;
-use tollfree_mem::record::Frame;
-use tollfree_mem::region::PAGE;
-use tollfree_mem::ring::{Consumer, Producer};
+use tollfree_rma::rpc::{Extent, Message};
+use tollfree_rma_protocol::link::Link;
+use tollfree_rma_protocol::record::Frame;
+use tollfree_shm::ring::{Consumer, Producer};
+use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
 
 #[derive(Debug, Arbitrary)]
 enum Step<'a> {

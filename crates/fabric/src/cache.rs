@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use tollfree_mem::region::PAGE;
+use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
 
 use crate::watch::Watch;
 
@@ -126,7 +126,7 @@ impl<R> Cache<R> {
 
 #[cfg(test)]
 mod tests {
-    use tollfree_mem::region::Region;
+    use tollfree_shm::mapping::Mapping;
 
     use super::*;
 
@@ -137,7 +137,7 @@ mod tests {
     #[test]
     fn a_registration_in_use_is_never_evicted_and_never_served_once_its_memory_is_freed() {
         let watch = Watch::start(|_, work| std::thread::Builder::new().spawn(work).map(drop));
-        let (mut cache, memory) = (Cache::new(2 * PAGE, Some(watch.unwrap())), Region::private(3 * PAGE).unwrap());
+        let (mut cache, memory) = (Cache::new(2 * PAGE, Some(watch.unwrap())), Mapping::private(3 * PAGE).unwrap());
         let first = memory.as_ptr().addr() / PAGE;
         let oldest = acquire(&mut cache, first, 1).unwrap();
         drop(acquire(&mut cache, first + 1, 1).unwrap());
@@ -158,9 +158,9 @@ mod tests {
 
         let watch = Watch::start(|_, work| std::thread::Builder::new().spawn(work).map(drop));
         let (mut cache, (_, file)) =
-            (Cache::new(9 * PAGE, Some(watch.unwrap())), Region::create(c"test", PAGE).unwrap());
+            (Cache::new(9 * PAGE, Some(watch.unwrap())), Mapping::create(c"test", PAGE).unwrap());
         for sharing in [MapFlags::SHARED, MapFlags::PRIVATE] {
-            let memory = Region::private(2 * PAGE).unwrap();
+            let memory = Mapping::private(2 * PAGE).unwrap();
             let (second, rights) = (memory.as_ptr().wrapping_add(PAGE), ProtFlags::READ | ProtFlags::WRITE);
             // SAFETY: it replaces a page of the region, which no reference covers.
             #[allow(unsafe_code)]

@@ -6,10 +6,10 @@ use std::sync::{Arc, OnceLock};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
-use tollfree_mem::beacon::Beacon;
-use tollfree_mem::clock::Nanos;
-use tollfree_mem::link::{Fault, Link};
-use tollfree_mem::offer::{Offer, Problem, Verdict};
+use tollfree_rma_protocol::beacon::Beacon;
+use tollfree_rma_protocol::link::{Fault, Link};
+use tollfree_rma_protocol::offer::{Offer, Problem, Verdict};
+use tollfree_sys::clock::Nanos;
 
 use crate::Host;
 use crate::cache::Cache;

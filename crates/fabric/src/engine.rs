@@ -5,7 +5,7 @@ use std::io::Result;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use tollfree_mem::clock::{self, MILLI, Nanos};
+use tollfree_sys::clock::{self, MILLI, Nanos};
 
 use crate::channel::Tools;
 use crate::handle::Dial;

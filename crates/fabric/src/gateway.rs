@@ -6,15 +6,16 @@
 
 use std::os::fd::BorrowedFd;
 
-use tollfree_mem::beacon::Beacon;
-use tollfree_mem::board::Board;
-use tollfree_mem::landing::{Landing, Others};
-use tollfree_mem::link::{Fault, Link};
-use tollfree_mem::offer::{Offer, Verdict};
-use tollfree_mem::record::Notice;
-use tollfree_mem::region::{PAGE, Region};
-use tollfree_mem::ring::{CAPACITY, Producer};
-use tollfree_mem::window::Window;
+use tollfree_rma_protocol::beacon::Beacon;
+use tollfree_rma_protocol::board::Board;
+use tollfree_rma_protocol::landing::{Landing, Others};
+use tollfree_rma_protocol::link::{Fault, Link};
+use tollfree_rma_protocol::offer::{Offer, Verdict};
+use tollfree_rma_protocol::record::Notice;
+use tollfree_shm::mapping::Mapping;
+use tollfree_shm::ring::{CAPACITY, Producer};
+use tollfree_shm::window::Window;
+use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
 
 use crate::channel::Need;
 use crate::lot::Tenancy;
@@ -29,7 +30,7 @@ pub struct Gateway {
     id: u32,
     /// Without it, messages serve.
     tenancy: Option<Tenancy>,
-    memory: Region,
+    memory: Mapping,
     offer: Offer,
     beacon: Beacon,
     pub link: Link,
@@ -43,12 +44,12 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    pub fn map(file: BorrowedFd<'_>, offer: Offer) -> rustix::io::Result<Region> {
-        let open = if offer.verdict == Verdict::ReadWrite { Region::open } else { Region::open_protected };
+    pub fn map(file: BorrowedFd<'_>, offer: Offer) -> rustix::io::Result<Mapping> {
+        let open = if offer.verdict == Verdict::ReadWrite { Mapping::open } else { Mapping::open_protected };
         open(file, PAGE + offer.size as usize)
     }
 
-    pub fn new(id: u32, offer: Offer, memory: Region, link: Link, beacon: Beacon, tenancy: Option<Tenancy>) -> Self {
+    pub fn new(id: u32, offer: Offer, memory: Mapping, link: Link, beacon: Beacon, tenancy: Option<Tenancy>) -> Self {
         let producer = Producer::default();
         Self {
             id,

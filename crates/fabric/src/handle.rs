@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, OnceLock};
 
-use tollfree_mem::link::Fault;
+use tollfree_rma_protocol::link::Fault;
 
 use crate::channel::{Answer, Status, Waker};
 use crate::importer::{Importer, Transfer};

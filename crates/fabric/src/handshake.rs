@@ -15,7 +15,7 @@ use std::net::SocketAddr;
 use std::os::unix::fs::MetadataExt;
 use std::{fs, io, process};
 
-use tollfree_mem::clock::Nanos;
+use tollfree_sys::clock::Nanos;
 
 use crate::secret::{PROOF, Secret, digest, random};
 use crate::wire::{VERSION, words};

@@ -23,7 +23,7 @@ use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
-use tollfree_mem::link::Fault;
+use tollfree_rma_protocol::link::Fault;
 
 use crate::cache::Pinned;
 use crate::channel::{Need, Status, Tools};

@@ -50,7 +50,7 @@ pub use importer::{Direction, Transfer};
 pub use progress::Fabric;
 pub use relay::StandIn;
 pub use secret::{Secret, digest};
-use tollfree_mem::clock::Nanos;
+use tollfree_sys::clock::Nanos;
 pub use wire::VERSION;
 
 /// Starts a named thread that takes none of the program's signals.

@@ -18,7 +18,7 @@ use std::rc::Rc;
 
 use rustix::io::Result;
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
-use tollfree_mem::region::PAGE;
+use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
 
 use crate::provider::{Place, Registrar, Registration, rights};
 
@@ -140,7 +140,7 @@ impl Drop for Tenancy {
 mod tests {
     use std::os::fd::AsFd;
 
-    use tollfree_mem::region::Region;
+    use tollfree_shm::mapping::Mapping;
 
     use super::*;
     use crate::provider::tests::{connected, drive, loopback};
@@ -156,8 +156,8 @@ mod tests {
 
     #[test]
     fn a_write_that_outlasts_its_import_lands_in_blank_pages() {
-        let (domain, mut lots, source) = (loopback(), Lots::default(), Region::private(SIZE).unwrap());
-        let [(region, file), (other, others_file)] = [(); 2].map(|()| Region::create(c"test", PAGE + SIZE).unwrap());
+        let (domain, mut lots, source) = (loopback(), Lots::default(), Mapping::private(SIZE).unwrap());
+        let [(region, file), (other, others_file)] = [(); 2].map(|()| Mapping::create(c"test", PAGE + SIZE).unwrap());
         [0, SIZE - 1].into_iter().for_each(|index| source.window().skip(index).write(b"x"));
         let tenancy = lots.lease((file.as_fd(), SIZE), true, 1, domain.registrar()).unwrap();
         // SAFETY: no peer gets any right.
@@ -178,7 +178,7 @@ mod tests {
     #[test]
     fn a_lot_is_let_again_only_for_the_same_rights_and_to_the_same_session_until_that_ends() {
         let (registrar, mut lots) = (loopback().registrar(), Lots::default());
-        let (_region, file) = Region::create(c"test", 5 * PAGE).unwrap();
+        let (_region, file) = Mapping::create(c"test", 5 * PAGE).unwrap();
         let visit = |lots: &mut Lots, pages, is_writable, session| {
             lots.lease((file.as_fd(), pages * PAGE), is_writable, session, registrar).unwrap().lot.start
         };

@@ -11,8 +11,9 @@ use std::collections::VecDeque;
 use std::io::Result;
 use std::slice;
 
-use tollfree_mem::clock::{self, Nanos};
-use tollfree_mem::region::{PAGE, Region};
+use tollfree_shm::mapping::Mapping;
+use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
+use tollfree_sys::clock::{self, Nanos};
 
 use crate::Loss;
 use crate::channel::Tools;
@@ -76,7 +77,7 @@ pub struct Pipe {
     /// The connection's provider, unless the registration cache is another's.
     registrar: Option<Registrar>,
     /// The receive buffers, and then the send buffers.
-    memory: Region,
+    memory: Mapping,
     session: u32,
     inject_limit: usize,
     /// The send buffers that the provider does not have. The last is being staged.
@@ -98,7 +99,7 @@ pub struct Pipe {
 impl Pipe {
     pub fn new(tools: &Tools, endpoint: Endpoint, session: u32) -> Result<Self> {
         let (domain, registrar) = (tools.domain, tools.domain.registrar());
-        let memory = Region::private(2 * SLOTS as usize * SLOT)?;
+        let memory = Mapping::private(2 * SLOTS as usize * SLOT)?;
         // SAFETY: no peer gets any right.
         let registration =
             unsafe { registrar.register(memory.as_ptr(), memory.size(), rights::SOURCE | rights::SINK) }?;

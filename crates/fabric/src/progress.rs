@@ -29,9 +29,9 @@ use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use tollfree_mem::clock::{self, MICRO, MILLI, Nanos};
 use tollfree_mem::wait::{Backoff, Peer, Policy};
 use tollfree_mem::{quota, sleep};
+use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
 
 use crate::cache::{Cache, Tally};
 use crate::channel::Tools;

@@ -23,8 +23,8 @@
 use std::io::Result;
 use std::slice;
 
-use tollfree_mem::clock::{self, MILLI, Nanos};
-use tollfree_mem::region::Region;
+use tollfree_shm::mapping::Mapping;
+use tollfree_sys::clock::{self, MILLI, Nanos};
 
 use crate::pipe::{SLOT, SLOTS, Token};
 use crate::provider::{
@@ -45,7 +45,7 @@ pub struct Rail {
     outgoing: Registration,
     incoming: Registration,
     /// The receive buffers. Message N takes the one numbered N modulo their count.
-    memory: Region,
+    memory: Mapping,
     own_tag: u64,
     peer_tag: u64,
     /// How many messages have been sent, have had a buffer posted, and have been read.
@@ -67,10 +67,10 @@ pub struct Rail {
 
 impl Rail {
     /// `buffers` must outlive it.
-    pub fn open(datagrams: Datagrams, connection: &Endpoint, buffers: &Region) -> Result<Self> {
-        let (registrar, memory) = (datagrams.0, Region::private(SLOTS as usize * SLOT)?);
+    pub fn open(datagrams: Datagrams, connection: &Endpoint, buffers: &Mapping) -> Result<Self> {
+        let (registrar, memory) = (datagrams.0, Mapping::private(SLOTS as usize * SLOT)?);
         // SAFETY: it asks for no right for a peer.
-        let register = |memory: &Region, rights| unsafe { registrar.register(memory.as_ptr(), memory.size(), rights) };
+        let register = |memory: &Mapping, rights| unsafe { registrar.register(memory.as_ptr(), memory.size(), rights) };
         Ok(Self {
             outgoing: register(buffers, rights::SOURCE)?,
             incoming: register(&memory, rights::SINK)?,

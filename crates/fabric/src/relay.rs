@@ -9,11 +9,11 @@
 //! has room, and a writer is held back exactly when it would be on one host. All that had been published at one moment
 //! travels as one **burst**, and is published again at once, so that a record stays whole.
 
-use tollfree_mem::beacon::Beacon;
-use tollfree_mem::link::{Fault, Link};
-use tollfree_mem::overflow::{self, Overflow};
-use tollfree_mem::region::Region;
-use tollfree_mem::ring::{CAPACITY, Consumer, Producer};
+use tollfree_rma_protocol::beacon::Beacon;
+use tollfree_rma_protocol::link::{Fault, Link};
+use tollfree_rma_protocol::overflow::{self, Overflow};
+use tollfree_shm::mapping::Mapping;
+use tollfree_shm::ring::{CAPACITY, Consumer, Producer};
 
 use crate::channel::Need;
 use crate::pipe::Pipe;
@@ -40,7 +40,7 @@ pub struct Relay {
     burst: (usize, usize),
     is_sending: bool,
     /// What the program left when it closed, and how much of that has been sent.
-    outgoing_overflow: Option<(Region, usize)>,
+    outgoing_overflow: Option<(Mapping, usize)>,
     producer: Producer,
     /// The length of the burst that is coming in, and how much of it has.
     arriving: (usize, usize),

@@ -8,10 +8,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use tollfree_mem::clock::{self, MICRO, Nanos};
-use tollfree_mem::landing::Landing;
-use tollfree_mem::link::{Fault, Want};
-use tollfree_mem::offer::Verdict;
+use tollfree_rma_protocol::landing::Landing;
+use tollfree_rma_protocol::link::{Fault, Want};
+use tollfree_rma_protocol::offer::Verdict;
+use tollfree_sys::clock::{self, MICRO, Nanos};
 
 use crate::channel::{Answer, Need, State, Status, Tools, refusal};
 use crate::handshake::{Card, Handshake};

@@ -11,7 +11,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{SocketType, getpeername, getsockname, sockopt};
-use tollfree_mem::clock::{MILLI, Nanos};
+use tollfree_sys::clock::{MILLI, Nanos};
 
 use crate::Host;
 

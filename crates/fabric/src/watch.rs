@@ -10,12 +10,13 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
-use tollfree_mem::region::PAGE;
+use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
 
 use crate::wire::words;
 use crate::{Spawn, lock};

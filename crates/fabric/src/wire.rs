@@ -7,14 +7,14 @@
 //! Numbers are little-endian. [`VERSION`] covers this layout, the handshake's, the rail's, and the records that
 //! relays carry.
 
-use tollfree_mem::link::Fault;
+use tollfree_rma_protocol::link::Fault;
 
 /// The version of the protocol.
 pub const VERSION: u64 = 3;
 /// The length of a frame without its body.
 pub const HEAD: usize = 32;
 /// The longest body.
-pub const BODY: usize = tollfree_mem::board::PIECE;
+pub const BODY: usize = tollfree_rma_protocol::board::PIECE;
 
 /// What a frame says. Each is described with its words, and then its body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 
 use libc::{EMSGSIZE, ENOMEM, EREMOTEIO};
 use tollfree::rpc::{Client, Request, Server};
-use tollfree_mem::record::Frame;
+use tollfree_rma_protocol::record::Frame;
 
 use crate::arguments::{self, Opaque, Out, Rule, asking, c_string, free, given, text};
 use crate::failure::{Result, refuse};

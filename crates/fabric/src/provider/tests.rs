@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use tollfree_mem::region::{PAGE, Region};
+use tollfree_shm::mapping::Mapping;
+use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
 
 use super::*;
 
@@ -35,10 +36,10 @@ pub fn drive(domain: Domain, mut is_over: impl FnMut(Option<Event>) -> bool) {
 #[test]
 fn a_write_needs_the_random_key_and_the_right() {
     let domain = loopback();
-    let [source, target] = [(); 2].map(|()| Region::private(PAGE).unwrap());
+    let [source, target] = [(); 2].map(|()| Mapping::private(PAGE).unwrap());
     // SAFETY: no reference covers the memory, which outlives the endpoints.
     let register =
-        |memory: &Region, rights| unsafe { domain.registrar().register(memory.as_ptr(), PAGE, rights) }.unwrap();
+        |memory: &Mapping, rights| unsafe { domain.registrar().register(memory.as_ptr(), PAGE, rights) }.unwrap();
     let own = register(&source, rights::SOURCE);
     let [readable, writable] = [0, rights::PEER_WRITES].map(|more| register(&target, rights::PEER_READS | more));
     assert!(readable.place.key.abs_diff(writable.place.key) > 1 << 20);
@@ -61,7 +62,7 @@ fn a_write_needs_the_random_key_and_the_right() {
 /// The completion is made by the call that posts, so no packet arrives to wake anyone.
 #[test]
 fn a_sleeper_hears_of_a_completion_that_another_thread_causes() {
-    let (domain, source) = (loopback(), Region::private(PAGE).unwrap());
+    let (domain, source) = (loopback(), Mapping::private(PAGE).unwrap());
     // SAFETY: no peer gets any right.
     let own = unsafe { domain.registrar().register(source.as_ptr(), PAGE, rights::SOURCE) }.unwrap();
     let ends = connected(domain);

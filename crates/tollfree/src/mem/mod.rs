@@ -50,75 +50,9 @@
 //! | the peer has another version, the feature `fabric` is needed, or the handle is inherited | `Unsupported` |
 //! | the exporter has no room for another peer | `QuotaExceeded` |
 
-mod address;
-pub(crate) mod bell;
-mod completion;
-pub(crate) mod connection;
-pub(crate) mod door;
-pub(crate) mod error;
-mod event;
-mod fork;
-mod handler;
-mod import;
-mod intake;
-pub(crate) mod lobby;
-mod mapping;
-mod nodes;
-mod notification;
-mod peer;
-mod redirect;
-mod region;
-mod registrations;
-#[cfg_attr(not(feature = "fabric"), path = "remote/absent.rs")]
-pub(crate) mod remote;
 pub mod stream;
 
-use std::cell::RefCell;
-
-pub(crate) use tollfree_fiber::lock;
-use tollfree_mem::bulk::{Chooser, LONG};
-use tollfree_mem::window::Window;
-
-pub use address::exports;
-pub(crate) use address::{Address, Reach, Service};
-pub use completion::Completion;
-pub use event::{Departure, Event};
-pub use handler::{Handler, Mask};
-pub use import::Import;
-pub use nodes::Nodes;
-pub use notification::Notification;
-pub use peer::Peer;
-pub use redirect::Redirect;
-pub use region::{Access, Region};
-pub use registrations::Registrations;
-
-/// Copies `bytes` to where another CPU is about to read them.
-#[inline]
-pub(crate) fn fill(room: Window<'_>, bytes: &[u8]) {
-    thread_local! {
-        static CHOOSER: RefCell<Chooser> = RefCell::default();
-    }
-    if bytes.len() < LONG {
-        room.write(bytes)
-    } else {
-        CHOOSER.with_borrow_mut(|chooser| room.write_by(chooser, bytes))
-    }
-}
-
-/// A number that no peer can guess from those that it has seen.
-pub(crate) fn secret() -> u64 {
-    // Each state has new keys for its hash.
-    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
-}
-
-/// Implements `Debug` for handles that have nothing to show.
-macro_rules! opaque_debug {
-    ($($name:ident),*) => {$(
-        impl std::fmt::Debug for $name {
-            fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                out.debug_struct(stringify!($name)).finish_non_exhaustive()
-            }
-        }
-    )*};
-}
-pub(crate) use opaque_debug;
+pub use tollfree_rma::{
+    Access, Completion, Departure, Event, Handler, Import, Mask, Nodes, Notification, Peer, Redirect, Region,
+    Registrations, exports,
+};

@@ -9,7 +9,7 @@ use tollfree::mem::stream::{self, Listener};
 use tollfree::mem::{Access, Import};
 use tollfree::rpc::{Client, Extent, Server};
 use tollfree_fabric::{Answer, Channel, Direction, Fabric, Host, Secret, Settings, Transfer};
-use tollfree_mem::link::Fault;
+use tollfree_rma_protocol::link::Fault;
 
 use crate::hosts::*;
 use crate::support::*;

@@ -3,18 +3,20 @@
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use tollfree::mem::stream::Listener;
 use tollfree::mem::{Access, Import, Peer};
 use tollfree::rpc::Client;
-use tollfree_mem::beacon::Beacon;
-use tollfree_mem::link::Link;
-use tollfree_mem::offer::{Offer, Verdict};
-use tollfree_mem::region::{self as raw, PAGE};
-use tollfree_mem::ring::{CAPACITY, Producer};
+use tollfree_rma_protocol::beacon::Beacon;
+use tollfree_rma_protocol::link::Link;
+use tollfree_rma_protocol::offer::{Offer, Verdict};
+use tollfree_shm::mapping::Mapping;
+use tollfree_shm::ring::{CAPACITY, Producer};
+use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
 
 use crate::protection::{connect_by_hand, me, socket_name};
 use crate::rpc::{connected, echo};
@@ -121,7 +123,7 @@ fn an_offer_of_memory_that_could_vanish_is_refused() {
     let unsealed = rustix::fs::memfd_create("unsealed", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
     rustix::fs::ftruncate(&unsealed, 2 * PAGE as u64).unwrap();
     let (sound, pipe) = (
-        raw::Region::create(c"sound", 2 * PAGE).unwrap().1.into(),
+        Mapping::create(c"sound", 2 * PAGE).unwrap().1.into(),
         OwnedFd::from(io::pipe().map(|(memory, file)| (memory, OwnedFd::from(file))).unwrap().0),
     );
     let ((_link, [link, socket]), (_, beacon)) = (Link::create().unwrap(), Beacon::create().unwrap());
@@ -143,7 +145,7 @@ fn an_offer_of_memory_that_could_vanish_is_refused() {
 }
 
 /// Runs `work` while another thread writes plausible and wild words all over the first `reach` bytes of each target.
-fn under_fire(seed: u64, targets: &[(&raw::Region, usize)], work: impl FnOnce()) {
+fn under_fire(seed: u64, targets: &[(&Mapping, usize)], work: impl FnOnce()) {
     let (stop, mut state) = (AtomicBool::new(false), seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1);
     let mut random = move || {
         [13, 57, 17]
@@ -179,8 +181,8 @@ fn a_peer_that_scribbles_on_everything_at_every_moment_crashes_nobody() {
         let honest = Import::open(&other).unwrap();
         let files = [("region", &other), ("server", &name), ("stream", &name)];
         let files = files.map(|(service, name)| connect_by_hand(service, me(), name).1);
-        let links = files.each_ref().map(|files| raw::Region::open(files[0].as_fd(), PAGE + 2 * CAPACITY).unwrap());
-        let board = raw::Region::open(files[0][3].as_fd(), PAGE + LEN).unwrap();
+        let links = files.each_ref().map(|files| Mapping::open(files[0].as_fd(), PAGE + 2 * CAPACITY).unwrap());
+        let board = Mapping::open(files[0][3].as_fd(), PAGE + LEN).unwrap();
         let (mut reader, mut writer, _) = listener.accept().unwrap();
         // Side 1 writes the second buffer.
         links.iter().for_each(|link| link.window().skip(PAGE + CAPACITY).write(&[0, 0, 0, 0, 0, 0, 0, 0, 9]));

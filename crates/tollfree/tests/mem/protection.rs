@@ -12,9 +12,10 @@ use rustix::mm::{MprotectFlags, mprotect};
 use tollfree::mem::stream::{self, Listener};
 use tollfree::mem::{self, Access, Import};
 use tollfree::rpc::{Client, Server};
-use tollfree_mem::board::{Board, Route, Target};
-use tollfree_mem::offer::Offer;
-use tollfree_mem::region::{self as raw, PAGE};
+use tollfree_rma_protocol::board::{Board, Route, Target};
+use tollfree_rma_protocol::offer::Offer;
+use tollfree_shm::mapping::Mapping;
+use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
 
 use crate::support::*;
 
@@ -57,8 +58,8 @@ fn another_user_cannot_write_a_read_only_region_even_through_proc() {
             for file in reopened.into_iter().chain([File::from(given.try_clone().unwrap())]) {
                 assert!(file.write_at(b"x", size as u64 - 1).is_err() && file.set_len(0).is_err());
                 assert!(fallocate(&file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, 8192).is_err());
-                assert!(raw::Region::open(file.as_fd(), size).is_err());
-                let mapped = raw::Region::open_protected(file.as_fd(), size).unwrap();
+                assert!(Mapping::open(file.as_fd(), size).is_err());
+                let mapped = Mapping::open_protected(file.as_fd(), size).unwrap();
                 // SAFETY: it would only widen the access to a mapping of this test's.
                 assert!(unsafe { mprotect(mapped.as_ptr().cast(), size, MprotectFlags::WRITE) }.is_err());
                 let own_memory = OpenOptions::new().write(true).open("/proc/self/mem").unwrap();
@@ -122,7 +123,7 @@ fn the_rule_decides_by_name_and_over_a_socket_and_a_panic_refuses() {
 #[test]
 fn unexport_takes_the_memory_from_an_importer_that_keeps_its_mapping() {
     let (_dog, (region, name)) = (watchdog(), exported(8, Access::ReadWrite));
-    let kept = raw::Region::open(connect_by_hand("region", me(), &name).1[3].as_fd(), PAGE + 8).unwrap();
+    let kept = Mapping::open(connect_by_hand("region", me(), &name).1[3].as_fd(), PAGE + 8).unwrap();
     let (kept, mut seen) = (kept.window().skip(PAGE), [0; 8]);
     kept.write(b"be");
     region.unexport().unwrap();
@@ -138,7 +139,7 @@ fn a_forged_post_cannot_steer_a_sender_into_another_region() {
         (watchdog(), exported(8, Access::ReadWrite), exported(8, Access::ReadWrite));
     let (sender, _imported) = (Import::open(&name).unwrap(), Import::open(&other).unwrap());
     let id = connect_by_hand("region", me(), &other).0.id;
-    let memory = raw::Region::open(connect_by_hand("region", me(), &name).1[3].as_fd(), PAGE + 8).unwrap();
+    let memory = Mapping::open(connect_by_hand("region", me(), &name).1[3].as_fd(), PAGE + 8).unwrap();
     for ticket in [0, 1, 32] {
         Board::of(&memory).grant(ticket, 0..8);
         Board::of(&memory).pin(0, 0..8, Target { region: id, ticket });
@@ -161,7 +162,7 @@ fn one_ticket_or_badge_gives_no_hint_of_the_next() {
     let mut secrets = Vec::new();
     for _ in 0..8 {
         let (offer, files) = connect_by_hand("region", me(), &name);
-        let memory = raw::Region::open(files[3].as_fd(), PAGE + 16).unwrap();
+        let memory = Mapping::open(files[3].as_fd(), PAGE + 16).unwrap();
         let _redirect = region.redirect(0..8, &region, 8).unwrap();
         let Route::Posted(claim) = Board::of(&memory).route(0..8, offer.badge) else { panic!("nothing is posted") };
         secrets.extend([offer.badge, claim.target.ticket]);

@@ -1,0 +1,433 @@
+//! A ring each way between two processes, and the socket on which each wakes the other.
+//!
+//! ```text
+//!  file:     | header | buffer 0 | buffer 1 |
+//!  mapping:  | header | buffer 0 | buffer 0 | buffer 1 | buffer 1 |
+//! ```
+//!
+//! Each buffer is mapped twice, so a stretch that wraps is still contiguous and can be used in place.
+//!
+//! A side that leaves in good order says so in the rings' tags. A socket that hangs up without that is a death.
+
+#![allow(unsafe_code)] // It views the mapping as a header.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{self, Errno};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
+use rustix::process::{Pid, getpid};
+use rustix::thread::sched_getcpu;
+use tollfree_mem::sleep::{Nap, Sleeper};
+use tollfree_mem::wait::Peer;
+use tollfree_shm::mapping::Mapping;
+use tollfree_shm::ring::{CAPACITY, Consumer, Control, Corrupt, Producer, SPARE, Span};
+use tollfree_shm::window::Window;
+use tollfree_sys::CachePadded;
+use tollfree_sys::arch::{self, MAX_PAGE_SIZE as PAGE};
+
+use crate::overflow;
+
+const FILE_SIZE: usize = PAGE + 2 * CAPACITY;
+const PIECES: [(usize, usize); 3] = [(0, PAGE + CAPACITY), (PAGE, 2 * CAPACITY), (PAGE + CAPACITY, CAPACITY)];
+
+/// The one flag in a ring's tag. Either end may raise it, and nothing is published afterwards.
+const ENDED: u32 = 1;
+
+/// Beside each tail lie a stamp and a copy of the last record. The stamp is that record's position, plus one if it fit.
+const STAMP: usize = 4;
+const SHORT: usize = SPARE - STAMP;
+
+/// Why nothing more will come from a peer, or go to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// One side left in good order.
+    Closed,
+    /// The peer's process ended.
+    Died,
+    /// The peer broke the protocol.
+    Garbage,
+}
+
+impl From<Corrupt> for Fault {
+    fn from(_: Corrupt) -> Self {
+        Self::Garbage
+    }
+}
+
+/// What a sleeper is to be rung for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Want {
+    /// Bytes to read.
+    Bytes,
+    /// Room to write.
+    Room,
+    /// Whichever comes first.
+    Either,
+}
+
+#[repr(C)]
+struct Header {
+    /// Side `n` writes to lane `n`.
+    lanes: [Lane; 2],
+    /// One more than the CPU that each side last ran on; zero until it has mapped the link.
+    places: [CachePadded<AtomicU32>; 2],
+}
+
+#[repr(C)]
+struct Lane {
+    ring: Control,
+    reader: CachePadded<Sleeper>,
+    writer: CachePadded<Sleeper>,
+}
+
+/// One side of a link. The caller keeps the positions, so that threads can lock the two directions apart.
+#[derive(Debug)]
+pub struct Link {
+    memory: Mapping,
+    socket: OwnedFd,
+    side: usize,
+    hung_up: AtomicBool,
+    /// The process that may end it, unless it was abandoned.
+    home: Option<Pid>,
+    /// Set if this side takes an [`overflow`]. The lock covers reading the socket, so no thread has one half taken.
+    overflow: OnceLock<Mutex<Option<Mapping>>>,
+}
+
+impl Link {
+    /// Makes one side, and the file and the socket from which a peer can [`open`](Self::open) the other.
+    pub fn create() -> io::Result<(Self, [OwnedFd; 2])> {
+        let (_, file) = Mapping::create(c"tollfree-link", FILE_SIZE)?;
+        let (near, far) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        Ok((Self::map(file.as_fd(), near, 0)?, [file.into(), far]))
+    }
+
+    /// Joins a link that a peer made. What is not one is refused with `INVAL`.
+    pub fn open(file: BorrowedFd<'_>, socket: OwnedFd) -> io::Result<Self> {
+        if net::sockopt::socket_domain(&socket) != Ok(AddressFamily::UNIX) {
+            return Err(Errno::INVAL);
+        }
+        let link = Self::map(file, socket, 1)?;
+        // The maker may be waiting for this. The fence in `wake` orders it after the store that `was_joined` loads.
+        link.wake(&link.outgoing().reader);
+        Ok(link)
+    }
+
+    fn map(file: BorrowedFd<'_>, socket: OwnedFd, side: usize) -> io::Result<Self> {
+        let memory = Mapping::stitch(file, FILE_SIZE, &PIECES)?;
+        let (hung_up, overflow) = Default::default();
+        let link = Self { memory, socket, side, hung_up, home: Some(getpid()), overflow };
+        link.note_cpu();
+        Ok(link)
+    }
+
+    #[inline]
+    fn header(&self) -> &Header {
+        // SAFETY: it fits in the first page, and is all atomics, for which any bits will do.
+        unsafe { &*self.memory.as_ptr().cast() }
+    }
+
+    #[inline]
+    fn outgoing(&self) -> &Lane {
+        &self.header().lanes[self.side & 1]
+    }
+
+    #[inline]
+    fn incoming(&self) -> &Lane {
+        &self.header().lanes[!self.side & 1]
+    }
+
+    #[inline]
+    fn buffer(&self, lane: usize) -> Window<'_> {
+        self.memory.window().skip(PAGE + (lane & 1) * 2 * CAPACITY)
+    }
+
+    #[inline]
+    fn window(&self, lane: usize, span: Span) -> Window<'_> {
+        self.buffer(lane).skip(span.offset()).take(span.size())
+    }
+
+    /// Where the next bytes go: `most` of them or as many as fit, and `None` until `least` do.
+    #[inline]
+    pub fn room(&self, producer: &mut Producer, least: usize, most: usize) -> Result<Option<Window<'_>>, Fault> {
+        let hung_up = self.has_hung_up();
+        if let Some(fault) = ending(producer.tag(&self.outgoing().ring)?, hung_up) {
+            return Err(fault);
+        }
+        let span = producer.room(&self.outgoing().ring, most)?;
+        Ok((span.size() >= least).then(|| self.window(self.side, span)))
+    }
+
+    /// As `room`, for a record that is published at once.
+    ///
+    /// While there is room, it leaves `publish` to find out whether the peer has left. Looking first would fetch the
+    /// tail's cache line twice, once to read it and once to write it.
+    #[inline]
+    pub fn room_for_record(&self, producer: &mut Producer, size: usize) -> Result<Option<Window<'_>>, Fault> {
+        match producer.room(&self.outgoing().ring, size) {
+            Ok(span) if span.size() == size && !self.has_hung_up() => Ok(Some(self.window(self.side, span))),
+            _ => self.room(producer, size, size),
+        }
+    }
+
+    /// The first `size` bytes of the last `room` again, for a writer that fills it in several steps.
+    pub fn last_room(&self, producer: &Producer, size: usize) -> Window<'_> {
+        self.window(self.side, producer.last_room(size))
+    }
+
+    /// How many of the bytes that were published the peer has still to consume.
+    pub fn unconsumed(&self, producer: &mut Producer) -> Result<usize, Fault> {
+        Ok(producer.unconsumed(&self.outgoing().ring)?.size())
+    }
+
+    /// Publishes the first `count` bytes of the last `room`. Returns whether that woke the peer.
+    #[inline]
+    pub fn publish(&self, producer: &mut Producer, count: usize) -> Result<bool, Fault> {
+        let lane = self.outgoing();
+        if !producer.publish(&lane.ring, count, 0, 0) {
+            return Err(ending(producer.tag(&lane.ring)?, false).unwrap_or(Fault::Garbage));
+        }
+        Ok(self.wake(&lane.reader))
+    }
+
+    /// The bytes that have come and, if no more will, why.
+    #[inline]
+    pub fn unread(&self, consumer: &Consumer) -> Result<(Window<'_>, Option<Fault>), Fault> {
+        // In this order, the last bytes of a peer that died are never missed.
+        let (hung_up, ring) = (self.has_hung_up(), &self.incoming().ring);
+        let state = ring.state();
+        Ok((self.window(!self.side, consumer.unread(ring, state)?), ending(state.tag(), hung_up)))
+    }
+
+    /// How many bytes have come. A peer that broke the protocol has sent none.
+    pub fn unread_size(&self, consumer: &Consumer) -> usize {
+        self.unread(consumer).map_or(0, |(unread, _)| unread.size())
+    }
+
+    /// As `publish`, for a record that fills `size` bytes of `room` and of which the first `used` matter.
+    ///
+    /// A short one is also copied beside the tail, which saves a reader that was waiting for it a second cache miss.
+    /// A lane must carry only records or none, and their sizes must be even.
+    #[inline]
+    pub fn publish_record(&self, producer: &mut Producer, room: Window<'_>, used: usize) -> Result<bool, Fault> {
+        let (spare, is_short) = (self.outgoing().ring.spare(), used <= SHORT);
+        // The stamp goes first, so that a reader of the last copy can tell that it was disturbed.
+        spare.write(&(producer.position() | u32::from(is_short)).to_le_bytes());
+        if is_short {
+            spare.skip(STAMP).copy_from(room.take(used));
+        }
+        self.publish(producer, room.size())
+    }
+
+    /// Consumes the next record, if one has come. Also returns whether that woke the peer.
+    ///
+    /// `decode` copies a record out of the start of a window, and gives its size. It may be shown a torn one first.
+    #[inline(always)]
+    pub fn take_record<T>(
+        &self,
+        consumer: &mut Consumer,
+        decode: impl Fn(Window<'_>) -> Result<(T, usize), Fault>,
+    ) -> Result<Option<(T, bool)>, Fault> {
+        let spare = self.incoming().ring.spare();
+        // The second line then travels beside the tail's, and not after it.
+        arch::prefetch(spare.as_ptr().addr() + 64);
+        let (unread, fault) = self.unread(consumer)?;
+        if unread.size() == 0 {
+            return fault.map_or(Ok(None), Err);
+        }
+        let is_copied = || {
+            let mut stamp = [0; STAMP];
+            spare.read(&mut stamp);
+            u32::from_le_bytes(stamp) == consumer.position() | 1
+        };
+        let (record, size) = match is_copied().then(|| decode(spare.skip(STAMP))) {
+            Some(decoded) if is_copied() => decoded?,
+            _ => decode(unread)?,
+        };
+        if size > unread.size() {
+            return Err(Fault::Garbage);
+        }
+        Ok(Some((record, self.consume(consumer, size))))
+    }
+
+    /// Gives back the first `count` unread bytes. Returns whether that woke the peer.
+    #[inline]
+    pub fn consume(&self, consumer: &mut Consumer, count: usize) -> bool {
+        consumer.consume(&self.incoming().ring, count);
+        self.wake(&self.incoming().writer)
+    }
+
+    #[inline]
+    fn wake(&self, sleeper: &Sleeper) -> bool {
+        self.note_cpu();
+        sleeper.claim().inspect(|_| self.ring_bell()).is_some()
+    }
+
+    #[cold]
+    fn ring_bell(&self) {
+        // It fails only if the peer is gone, or has rings enough that it has not heard yet.
+        let _ = net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    }
+
+    /// Asks to be rung. Call [`settle`](tollfree_mem::sleep::settle), look again, and then wait for the socket.
+    pub fn announce(&self, want: Want) {
+        if want != Want::Room {
+            self.incoming().reader.announce(Nap::ALWAYS);
+        }
+        if want != Want::Bytes {
+            self.outgoing().writer.announce(Nap::ALWAYS);
+        }
+    }
+
+    /// Withdraws every announcement of this side.
+    pub fn retract(&self) {
+        for sleeper in [&self.incoming().reader, &self.outgoing().writer] {
+            let _ = sleeper.is_announced() && sleeper.retract(Nap::ALWAYS);
+        }
+    }
+
+    /// Empties the socket after it rang.
+    pub fn silence(&self) {
+        match self.overflow.get() {
+            Some(kept) => {
+                overflow::receive(self.as_fd(), &mut kept.lock().unwrap_or_else(PoisonError::into_inner));
+            }
+            None => drop(net::recv(&self.socket, &mut [0; 512], RecvFlags::DONTWAIT)),
+        }
+    }
+
+    /// Has this side keep an [`overflow`] that comes, and not discard it. Call it before the first `silence`.
+    pub fn expect_overflow(&self) {
+        self.overflow.get_or_init(Mutex::default);
+    }
+
+    /// The records that follow the ring's last, if there are any. Call it once the peer has closed.
+    #[cold]
+    pub fn take_overflow(&self) -> Option<Mapping> {
+        let mut kept = self.overflow.get()?.lock().unwrap_or_else(PoisonError::into_inner);
+        // A socket holds a few hundred wake-ups. A peer that goes on ringing must not keep the caller here.
+        for _ in 0..1024 {
+            if kept.is_some() || !overflow::receive(self.as_fd(), &mut kept) {
+                break;
+            }
+        }
+        kept.take()
+    }
+
+    /// A number that changes when the peer writes or reads.
+    pub(crate) fn progress(&self) -> u32 {
+        self.incoming().ring.state().tail().wrapping_add(self.outgoing().ring.head_hint())
+    }
+
+    /// Asks the kernel whether the socket hung up, and records it.
+    #[cold]
+    pub fn probe(&self) {
+        if poll(&mut [PollFd::new(&self.socket, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1) {
+            self.note_hang_up();
+        }
+    }
+
+    /// Records that the socket hung up.
+    pub fn note_hang_up(&self) {
+        // Release: pairs with `has_hung_up`.
+        self.hung_up.store(true, Release);
+    }
+
+    /// Whether a hang-up was recorded.
+    #[inline]
+    pub fn has_hung_up(&self) -> bool {
+        // Acquire: pairs with `note_hang_up`, so all that the peer published is seen.
+        self.hung_up.load(Acquire)
+    }
+
+    #[inline]
+    fn note_cpu(&self) {
+        let (place, here) = (&self.header().places[self.side & 1], sched_getcpu() as u32 + 1);
+        // Relaxed, here and below: only a hint.
+        if place.load(Relaxed) != here {
+            place.store(here, Relaxed);
+        }
+    }
+
+    /// Whether the peer ever opened its side. Opening it rings a sleeper that wants bytes.
+    pub fn was_joined(&self) -> bool {
+        self.header().places[!self.side & 1].load(Relaxed) != 0
+    }
+
+    /// What the waiting policy needs to know, given whether this thread just rang someone.
+    #[inline]
+    pub fn peer(&self, rung: bool) -> Peer {
+        if self.outgoing().reader.is_announced() || self.incoming().writer.is_announced() {
+            Peer::Absent
+        } else if self.header().places[!self.side & 1].load(Relaxed) == sched_getcpu() as u32 + 1 {
+            Peer::Here
+        } else if rung {
+            Peer::Waking
+        } else {
+            Peer::Running
+        }
+    }
+
+    /// Says that this side will write no more.
+    pub fn finish_writing(&self) {
+        self.end(self.outgoing(), &self.outgoing().reader);
+    }
+
+    /// Refuses whatever the peer has not published yet.
+    pub fn finish_reading(&self) {
+        self.end(self.incoming(), &self.incoming().writer);
+    }
+
+    fn end(&self, lane: &Lane, sleeper: &Sleeper) {
+        // A forked child that drops its copy must not end its parent's link.
+        if Some(getpid()) == self.home {
+            lane.ring.raise(ENDED);
+            self.wake(sleeper);
+        }
+    }
+
+    /// Leaves in good order. What has come already can still be read.
+    pub fn close(&self) {
+        self.finish_writing();
+        self.finish_reading();
+        if Some(getpid()) == self.home {
+            let _ = net::shutdown(&self.socket, Shutdown::Both);
+        }
+    }
+
+    /// Breaks the protocol, on behalf of a peer that did.
+    pub fn spoil(&self) {
+        self.outgoing().ring.raise(!ENDED);
+        self.wake(&self.outgoing().reader);
+    }
+
+    /// Leaves as a process that dies would, on behalf of one that did.
+    pub fn abandon(mut self) {
+        self.home = None;
+        let _ = net::shutdown(&self.socket, Shutdown::Both);
+    }
+}
+
+#[inline]
+fn ending(tag: u32, hung_up: bool) -> Option<Fault> {
+    match tag {
+        0 => hung_up.then_some(Fault::Died),
+        ENDED => Some(Fault::Closed),
+        _ => Some(Fault::Garbage),
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

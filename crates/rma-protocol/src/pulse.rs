@@ -1,0 +1,31 @@
+//! Noticing a death without sleeping.
+//!
+//! A side that never has to wait would never hear its socket hang up. So now and then it sees whether the peer has
+//! moved, and asks the kernel only if it has not.
+
+use crate::link::Link;
+use tollfree_sys::clock::{self, MILLI, Nanos};
+
+const INTERVAL: Nanos = 10 * MILLI;
+
+/// When a peer was last looked at, and how far it had got.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pulse {
+    next: Nanos,
+    progress: u32,
+}
+
+impl Pulse {
+    /// Records a hang-up on `link`, if the peer has stood still since the last look and that was a while ago.
+    #[inline]
+    pub fn take(&mut self, link: &Link) {
+        let now = clock::coarse_now();
+        if now >= self.next {
+            let progress = link.progress();
+            if progress == self.progress {
+                link.probe();
+            }
+            *self = Self { next: now + INTERVAL, progress };
+        }
+    }
+}

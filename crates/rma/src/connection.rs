@@ -1,0 +1,90 @@
+//! The side that connects: taking an offer, and checking everything in it.
+
+use std::io::{Error, Result};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Mutex;
+
+use rustix::io::Errno;
+use tollfree_rma_protocol::beacon::Beacon;
+use tollfree_rma_protocol::link::{Fault, Link};
+use tollfree_rma_protocol::offer::{Offer, Problem, VERSION};
+use tollfree_runtime::wait_readable;
+use tollfree_shm::ring::Producer;
+use tollfree_shm::window::Window;
+
+use super::bell::{self, Bell};
+use super::fork::Uninherited;
+use super::{Address, Reach, error, lock};
+
+/// A link to an exporter, a listener or a server.
+pub struct Connection {
+    pub link: Uninherited<Link>,
+    pub bell: Bell,
+    pub beacon: Beacon,
+    pub offer: Offer,
+    producer: Mutex<Producer>,
+}
+
+impl Connection {
+    /// Connects to a listener or a server.
+    pub fn dial(address: Address<'_>) -> Result<Self> {
+        match address.reach()? {
+            Reach::Here(socket, _) => Ok(Self::receive(socket.as_fd(), &format!("the {address}"))?.0),
+            Reach::There(node) => node.connect(&address),
+        }
+    }
+
+    pub fn new(link: Link, beacon: Beacon, offer: Offer) -> Result<Self> {
+        let (link, bell) = (Uninherited::new(link), Bell::new()?);
+        bell.add(&link, 0)?;
+        Ok(Self { link, bell, beacon, offer, producer: Mutex::default() })
+    }
+
+    /// Takes the next offer on `socket`, which leads to `whom`. Also returns the region's file, if it has one.
+    pub fn receive(socket: BorrowedFd<'_>, whom: &str) -> Result<(Self, Option<OwnedFd>)> {
+        let (offer, files) = loop {
+            match Offer::receive(socket) {
+                Ok(received) => break received,
+                Err(Problem::Kernel(Errno::AGAIN)) => drop(wait_readable(socket, None)?),
+                Err(Problem::Kernel(error)) => return Err(error.into()),
+                Err(Problem::HungUp) => return Err(error::went_away(whom)),
+                Err(Problem::Garbage) => return Err(error::fault(Fault::Garbage, whom)),
+                Err(Problem::Version(theirs)) => return Err(error::other_version(whom, theirs, VERSION)),
+            }
+        };
+        error::admitted(offer.verdict, whom)?;
+        match files {
+            [Some(link), Some(socket), Some(beacon), region] => {
+                let beacon = Beacon::open(beacon.as_fd()).map_err(|error| unmappable(error, whom))?;
+                let link = Link::open(link.as_fd(), socket).map_err(|error| unmappable(error, whom))?;
+                Ok((Self::new(link, beacon, offer)?, region))
+            }
+            _ => Err(error::fault(Fault::Garbage, whom)),
+        }
+    }
+
+    /// Has `fill` write a record of `size` bytes, of which `used` matter, and publishes it.
+    /// `None` if there is no room yet.
+    #[inline]
+    pub fn try_write(
+        &self,
+        (size, used): (usize, usize),
+        explain: fn(Fault) -> Error,
+        fill: impl FnOnce(Window<'_>) -> Result<()>,
+    ) -> Option<Result<()>> {
+        let mut producer = lock(&self.producer);
+        let room = self.beacon.check().and_then(|()| self.link.room_for_record(&mut producer, size)).transpose()?;
+        Some(room.map_err(explain).and_then(|room| {
+            fill(room)?;
+            self.link.publish_record(&mut producer, room, used).map(bell::note).map_err(explain)
+        }))
+    }
+}
+
+/// The error for a peer's file that could not be mapped.
+pub fn unmappable(error: Errno, whom: &str) -> Error {
+    match error {
+        Errno::INVAL | Errno::PERM | Errno::ACCESS | Errno::BADF => error::fault(Fault::Garbage, whom),
+        _ => error.into(),
+    }
+}

@@ -1,0 +1,67 @@
+//! The processes of a job.
+
+use std::io::Result;
+use std::net::SocketAddr;
+
+use super::remote;
+
+/// The processes of a job, numbered from zero, and where each listens. It needs the cargo feature `fabric`.
+///
+/// `tollfree launch`, `mpirun` or `srun` numbers the processes. They meet at `TOLLFREE_ROOT`, where node 0 listens.
+///
+/// A node greets the next one, which is itself in a job of one:
+///
+#[cfg_attr(feature = "fabric", doc = "```")]
+#[cfg_attr(not(feature = "fabric"), doc = "```no_run")]
+/// # mod tollfree { pub use tollfree_rma as mem; }
+/// use tollfree::mem::{Access, Import, Nodes, Region};
+///
+/// # // SAFETY: there is no other thread yet.
+/// # unsafe {
+/// #     std::env::set_var("TOLLFREE_LISTEN", "127.0.0.1:0");
+/// #     std::env::set_var("TOLLFREE_SECRET", "the-secret-of-this-example");
+/// # }
+/// let inbox = Region::new(4096, Access::ReadWrite)?;
+/// inbox.export("inbox")?;
+/// let nodes = Nodes::join()?;
+///
+/// let next = nodes.addresses()[(nodes.id() + 1) % nodes.count()];
+/// Import::open(&format!("{next}/inbox"))?.notify(0, b"hello", 0)?;
+/// inbox.wait()?;
+/// # std::io::Result::Ok(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Nodes {
+    id: usize,
+    addresses: Vec<SocketAddr>,
+}
+
+impl Nodes {
+    /// Waits until every node has called this: two minutes for node 0, and then two for the rest. What they exported
+    /// before can then be imported.
+    ///
+    /// A process that has `TOLLFREE_LISTEN` and no `TOLLFREE_ROOT` is a job of its own. Later calls return at once.
+    ///
+    /// # Errors
+    ///
+    /// `Unsupported` without the feature `fabric`. Otherwise the text names the variable that is missing or wrong, or
+    /// the nodes that have not come.
+    pub fn join() -> Result<Self> {
+        remote::join().map(|(id, addresses)| Self { id, addresses })
+    }
+
+    /// This process's number.
+    pub fn id(&self) -> usize {
+        self.id
+    }
+
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.addresses.len()
+    }
+
+    /// Each node's address, by its number. Its exports are at `ADDRESS/NAME`.
+    pub fn addresses(&self) -> &[SocketAddr] {
+        &self.addresses
+    }
+}

@@ -1,0 +1,85 @@
+//! Who is at the other end.
+
+use std::os::fd::BorrowedFd;
+use std::{error, fmt, io};
+
+use tollfree_rma_protocol::link::Fault;
+use tollfree_sys::unix::is_unmapped;
+
+use super::error::describe;
+
+/// One import of a region, or one connection to a listener or a server.
+///
+/// Two are equal only if they are the same import or connection, even when one process made both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Peer {
+    pub(crate) number: u64,
+    pub(crate) user: Option<u32>,
+    pub(crate) process: Option<u32>,
+    /// The session that leads to it, or zero if it came through shared memory.
+    pub(crate) session: u32,
+}
+
+impl Peer {
+    /// Asks the kernel who is at the far end of a Unix socket.
+    #[allow(unsafe_code)] // rustix's form cannot hold the zero that stands for a process in another namespace.
+    pub(crate) fn at(socket: BorrowedFd<'_>) -> io::Result<Self> {
+        let (mut found, mut size) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as u32);
+        let (socket, place) = (std::os::fd::AsRawFd::as_raw_fd(&socket), (&raw mut found).cast());
+        // SAFETY: the kernel writes at most `size` bytes.
+        if unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut size) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let user = Some(found.uid).filter(|&user| user != u32::MAX && !is_unmapped(user));
+        Ok(Self { number: 0, user, process: Some(found.pid as u32).filter(|&process| process != 0), session: 0 })
+    }
+
+    /// A number that no other peer of this process has, or will have.
+    pub fn id(&self) -> u64 {
+        self.number
+    }
+
+    /// Its effective user id when it connected, as the kernel gave it. `None` if that user has no id here.
+    ///
+    /// A [remote](Self::is_remote) peer has proved that it knows the job's secret, and counts as this process's user.
+    pub fn user(&self) -> Option<u32> {
+        self.user
+    }
+
+    /// Its process id. `None` if it has none here, as when it runs in another container or on another host.
+    pub fn process(&self) -> Option<u32> {
+        self.process
+    }
+
+    /// Whether it came over the network, and not through shared memory.
+    pub fn is_remote(&self) -> bool {
+        self.session != 0
+    }
+
+    /// The importer whose death, or whose garbage, this error from [`Region::wait`](super::Region::wait) reports.
+    pub fn behind(error: &io::Error) -> Option<Self> {
+        error.get_ref()?.downcast_ref::<Lost>().map(|lost| lost.0)
+    }
+}
+
+/// A peer that did not leave in good order.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lost(pub Peer, pub Fault);
+
+impl fmt::Display for Lost {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.process {
+            Some(process) => write!(out, "an importer (process {process}) {}", describe(self.1).1),
+            None if self.0.is_remote() => write!(out, "an importer on another host {}", describe(self.1).1),
+            None => write!(out, "an importer {}", describe(self.1).1),
+        }
+    }
+}
+
+impl error::Error for Lost {}
+
+impl From<Lost> for io::Error {
+    fn from(lost: Lost) -> Self {
+        Self::new(describe(lost.1).0, lost)
+    }
+}

@@ -1,0 +1,286 @@
+//! The exporter's side of a region: its memory, and who can reach it.
+
+use std::io::{Error, ErrorKind, Result};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{fmt, thread};
+
+use rustix::net::{AddressFamily, sockopt};
+use rustix::process::{Pid, getpid};
+use rustix::thread::{MembarrierCommand, membarrier};
+use tollfree_fiber::sync;
+use tollfree_rma_protocol::offer::{Offer, Verdict};
+use tollfree_shm::mapping::Mapping;
+use tollfree_shm::window::Window;
+use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
+
+use super::door::{Door, Wares};
+use super::error::{invalid, within};
+use super::lobby::{Lobby, same_user};
+use super::notification::Inbox;
+use super::redirect::Posts;
+use super::{Address, Peer, Service, secret};
+
+/// What importers may do. The exporter can always read and write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// Fetch. The kernel enforces this.
+    Read,
+    /// Fetch, send and notify.
+    ReadWrite,
+}
+
+/// Memory that other processes can import. Dropping it unexports it.
+pub struct Region {
+    pub(crate) shared: Arc<Shared>,
+    /// A handler's view of the region does not keep it exported.
+    pub(crate) is_owner: bool,
+}
+
+pub(crate) struct Shared {
+    /// The board's page, then the program's bytes.
+    pub memory: Mapping,
+    pub access: Access,
+    pub lobby: Arc<Lobby<Inbox>>,
+    /// Names the present pages in redirections. Like the flag below, it changes only under `export`.
+    pub id: AtomicU64,
+    /// Whether the last export has ended, and no other has begun.
+    pub unexported: AtomicBool,
+    /// Shared by those who write here, so that a change of pages loses nothing.
+    pub pages: sync::RwLock<()>,
+    pub posts: Mutex<Posts>,
+    export: sync::Mutex<Export>,
+    home: Pid,
+}
+
+struct Export {
+    file: Arc<OwnedFd>,
+    door: Option<Door<Inbox>>,
+    /// Whether an importer may map `file`, even if the door is shut.
+    given_out: bool,
+    /// The first name, in the form that every user can import.
+    address: Option<String>,
+}
+
+fn allocate(size: usize, access: Access) -> Result<(Mapping, OwnedFd)> {
+    let create = if access == Access::Read { Mapping::create_protected } else { Mapping::create };
+    create(c"tollfree-region", size).map(|(memory, file)| (memory, file.into())).map_err(|error| {
+        Error::new(Error::from(error).kind(), format!("cannot make a region of {} bytes: {error}", size - PAGE))
+    })
+}
+
+#[allow(clippy::len_without_is_empty)] // No region is empty.
+impl Region {
+    /// Makes `len` bytes of zeros, aligned to a page. They take memory only as they are touched.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` if `len` is zero; or the kernel's refusal, as for more than the address space holds.
+    pub fn new(len: usize, access: Access) -> Result<Self> {
+        if !(1..=isize::MAX as usize / 2).contains(&len) {
+            return Err(invalid(format!("a region cannot have {len} bytes")));
+        }
+        let (memory, file) = allocate(PAGE + len, access)?;
+        let shared = Shared {
+            memory,
+            access,
+            lobby: Lobby::new(Inbox::new(access, len), same_user)?,
+            id: AtomicU64::new(secret()),
+            unexported: AtomicBool::new(false),
+            pages: sync::RwLock::new(()),
+            posts: Mutex::default(),
+            home: getpid(),
+            export: sync::Mutex::new(Export { file: Arc::new(file), door: None, given_out: false, address: None }),
+        };
+        Ok(Self { shared: Arc::new(shared), is_owner: true })
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> usize {
+        self.bytes().size()
+    }
+
+    /// Replaces the rule for who may import, which at first admits only this user. Earlier importers stay.
+    ///
+    /// For imports by name, the rule runs on a thread of the library's. Other importers wait for it, so keep it short.
+    pub fn allow(&self, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) {
+        self.shared.lobby.set_rule(rule);
+    }
+
+    /// Lets processes import it by `name`: up to 64 ASCII letters, digits, `.`, `_` and `-`. It may have several.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for a malformed name, `AddrInUse` for one that is taken, and `Unsupported` in a forked child.
+    pub fn export(&self, name: &str) -> Result<()> {
+        let name = Address::own(Service::Region, name)?.take()?;
+        let (mut export, address) = (self.lock_export()?, name.address.clone());
+        self.door(&mut export)?.porter.answer(name)?;
+        export.address.get_or_insert(address);
+        Ok(())
+    }
+
+    /// Offers it to the far end of a connected Unix socket, which calls [`Import::receive`](super::Import::receive).
+    ///
+    /// This writes one message, and the socket is not needed afterwards. The rule sees whoever made that end.
+    pub fn export_over(&self, socket: impl AsFd) -> Result<()> {
+        let socket = socket.as_fd();
+        if sockopt::socket_domain(socket) != Ok(AddressFamily::UNIX) {
+            return Err(invalid("a region can be exported only over a Unix socket"));
+        }
+        loop {
+            let greeted = self.door(&mut *self.lock_export()?)?.porter.greet(socket);
+            match greeted {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => tollfree_runtime::wait_writable(socket, None)?,
+                _ => return greeted,
+            };
+        }
+    }
+
+    fn lock_export(&self) -> Result<sync::MutexGuard<'_, Export>> {
+        if getpid() != self.shared.home {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "a forked child cannot export or unexport its parent's region",
+            ));
+        }
+        Ok(self.shared.export.lock())
+    }
+
+    fn door<'a>(&self, export: &'a mut Export) -> Result<&'a Door<Inbox>> {
+        let Shared { lobby, access, id, unexported, .. } = &*self.shared;
+        let door = export.door.take().map(Ok).unwrap_or_else(|| {
+            let verdict = if *access == Access::Read { Verdict::Read } else { Verdict::ReadWrite };
+            let offer = Offer { id: id.load(Relaxed), size: self.len() as u64, ..Offer::bare(verdict) };
+            Door::open(lobby, Wares { offer, region: Some(export.file.clone()) })
+        })?;
+        // Relaxed: clearing it publishes nothing.
+        unexported.store(false, Relaxed);
+        export.given_out = true;
+        Ok(export.door.insert(door))
+    }
+
+    /// Gives up every name, and takes the memory back from every importer, willing or not.
+    ///
+    /// The bytes and their address stay, with every send that had landed. So do notifications that were not taken yet.
+    /// It costs a copy of the touched pages. The region can be exported again.
+    pub fn unexport(&self) -> Result<()> {
+        let shared = &*self.shared;
+        let mut export = self.lock_export()?;
+        if !export.given_out {
+            return Ok(());
+        }
+        let ((fresh, file), id) = (allocate(shared.memory.size(), shared.access)?, secret());
+        export.door.as_ref().inspect(|door| door.put_out_beacon());
+        tollfree_runtime::blocking(|| self.recall_posts());
+        let had_importers = self.shut(&mut export);
+        let (_writers, old) = (shared.pages.write(), export.file.as_fd());
+        tollfree_runtime::blocking(|| {
+            // A send checks the beacon after its copy, with no fence between. This is that fence, made for it.
+            if had_importers && shared.access == Access::ReadWrite && membarrier(MembarrierCommand::Global).is_err() {
+                // Where the call is refused, no processor holds a store back for this long.
+                thread::sleep(Duration::from_millis(10));
+            }
+            shared.memory.move_to(old, fresh)
+        })?;
+        (export.file, export.given_out) = (Arc::new(file), false);
+        shared.id.store(id, Relaxed);
+        Ok(())
+    }
+
+    /// Returns whether there were importers.
+    fn shut(&self, export: &mut Export) -> bool {
+        (export.door, export.address) = (None, None);
+        let had_importers = self.shared.lobby.dismiss_all();
+        // Release: pairs with `is_unexported`.
+        self.shared.unexported.store(true, Release);
+        self.shared.lobby.bell.stir();
+        had_importers
+    }
+
+    #[inline]
+    pub(crate) fn is_unexported(&self) -> bool {
+        // Acquire: pairs with `shut`, so a later scan finds every notification that there will be.
+        self.shared.unexported.load(Acquire)
+    }
+
+    pub(crate) fn address(&self) -> Option<String> {
+        self.shared.export.lock().address.clone()
+    }
+
+    #[inline(always)]
+    pub(crate) fn bytes(&self) -> Window<'_> {
+        self.shared.memory.window().skip(PAGE)
+    }
+
+    /// Copies out the bytes at `offset`.
+    #[inline]
+    pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        within(self.bytes(), offset, buffer.len()).map(|place| place.read(buffer))
+    }
+
+    /// Copies `bytes` to `offset`. Importers see writes in order.
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let _pages = self.shared.pages.read();
+        within(self.bytes(), offset, bytes.len()).map(|place| place.write(bytes))
+    }
+
+    /// Reads the little-endian word at `offset`, a multiple of eight, atomically.
+    ///
+    /// Whoever sees a word that was sent also sees all that its importer sent before.
+    #[inline]
+    pub fn load(&self, offset: usize) -> Result<u64> {
+        // A program that polls a word for another host may as well drive the network.
+        self.shared.lobby.bell.remote.glance();
+        let mut word = [0; 8];
+        self.read(aligned(offset)?, &mut word).map(|()| u64::from_le_bytes(word))
+    }
+
+    /// Writes the little-endian word at `offset`, a multiple of eight, atomically and after every earlier write.
+    #[inline]
+    pub fn store(&self, offset: usize, word: u64) -> Result<()> {
+        self.write(aligned(offset)?, &word.to_le_bytes())
+    }
+
+    /// Its first byte, which never moves.
+    ///
+    /// A reference to bytes that an importer can write is sound only if that importer is trusted to keep off them. A
+    /// write through the pointer during [`unexport`](Self::unexport) may be lost.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.bytes().as_ptr()
+    }
+}
+
+#[inline(always)]
+fn aligned(offset: usize) -> Result<usize> {
+    #[cold]
+    fn unaligned(offset: usize) -> Error {
+        invalid(format!("a word cannot lie at offset {offset}, which is no multiple of 8"))
+    }
+    if offset.is_multiple_of(8) { Ok(offset) } else { Err(unaligned(offset)) }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // The pages are about to go, so there is no need to take them back.
+        if self.is_owner
+            && let Ok(mut export) = self.lock_export()
+        {
+            self.shut(&mut export);
+        }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Region")
+            .field("len", &self.len())
+            .field("access", &self.shared.access)
+            .finish_non_exhaustive()
+    }
+}

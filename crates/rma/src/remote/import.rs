@@ -1,0 +1,173 @@
+//! How an import reaches a region on another host. `Import` has checked each range and right by now.
+
+#![allow(unsafe_code)] // It lends buffers to the fabric.
+
+use std::io::{Error, ErrorKind, Result};
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tollfree_fabric::{Direction, Transfer};
+use tollfree_rma_protocol::link::{Fault, Want};
+
+use super::node::Line;
+use super::process::{self, unredirected};
+use crate::completion::State;
+use crate::{Completion, error};
+
+#[derive(Clone)]
+pub struct Import(Arc<Line>);
+
+/// A transfer that may be using its buffer, until this is dropped.
+struct Ticket {
+    line: Arc<Line>,
+    number: u64,
+    length: usize,
+}
+
+/// A transfer, and the buffer that it owns.
+pub struct Flight<B> {
+    // It goes before the buffer does.
+    ticket: Ticket,
+    /// Its one element stays where it is. Moving a `Box` would claim that nothing points into it.
+    buffer: Vec<B>,
+}
+
+fn explain(fault: Fault) -> Error {
+    match fault {
+        Fault::Died => Error::new(ErrorKind::ConnectionReset, "the exporter died, or its host cannot be reached"),
+        _ => error::export_fault(fault),
+    }
+}
+
+fn direction(word: Option<u64>) -> Direction {
+    word.map_or(Direction::Send, Direction::Notify)
+}
+
+impl Import {
+    pub(crate) fn new(line: Line) -> Self {
+        Self(Arc::new(line))
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.0.channel().fault().is_some()
+    }
+
+    /// # Safety
+    ///
+    /// Until the ticket is dropped, the buffer must be as `Channel::submit` asks.
+    #[inline]
+    unsafe fn start(&self, direction: Direction, offset: usize, buffer: *mut [u8], may_lend: bool) -> Result<Ticket> {
+        process::check_not_forked()?;
+        let (line, transfer) = (&self.0, Transfer { direction, offset, buffer, may_lend });
+        // SAFETY: dropping the ticket recalls the buffer, and the caller answers for it until then.
+        let submit = || unredirected(|| unsafe { line.channel().submit(transfer) });
+        let number = line.bell.wait(&(), Want::Room, submit)?.map_err(explain)?;
+        Ok(Ticket { line: line.clone(), number, length: buffer.len() })
+    }
+
+    /// # Safety
+    ///
+    /// For the length of the call, the buffer must be as `Channel::submit` asks.
+    #[inline]
+    unsafe fn run(&self, direction: Direction, offset: usize, buffer: *mut [u8]) -> Result<()> {
+        // A deadline could not be kept while the provider had the buffer.
+        // SAFETY: the ticket is dropped here, even by a panic.
+        unsafe { self.start(direction, offset, buffer, tollfree_fiber::deadline().is_none()) }?.wait()
+    }
+
+    pub fn send(&self, offset: usize, bytes: &[u8], word: Option<u64>) -> Result<()> {
+        // SAFETY: the bytes are borrowed, and a send only reads them.
+        unsafe { self.run(direction(word), offset, ptr::from_ref(bytes).cast_mut()) }
+    }
+
+    pub fn fetch(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        // SAFETY: the buffer is borrowed exclusively.
+        unsafe { self.run(Direction::Fetch, offset, buffer) }
+    }
+
+    /// `locate` checks a length, and gives the offset in the region.
+    pub fn start_send<B: AsRef<[u8]> + Send + 'static>(
+        &self,
+        locate: impl FnOnce(usize) -> Result<usize>,
+        bytes: B,
+        word: Option<u64>,
+    ) -> Completion<B> {
+        self.launch(direction(word), locate, bytes, |bytes| ptr::from_ref((*bytes).as_ref()).cast_mut())
+    }
+
+    pub fn start_fetch<B: AsMut<[u8]> + Send + 'static>(
+        &self,
+        locate: impl FnOnce(usize) -> Result<usize>,
+        buffer: B,
+    ) -> Completion<B> {
+        self.launch(Direction::Fetch, locate, buffer, |buffer| ptr::from_mut(buffer.as_mut()))
+    }
+
+    fn launch<B: Send + 'static>(
+        &self,
+        direction: Direction,
+        locate: impl FnOnce(usize) -> Result<usize>,
+        buffer: B,
+        bytes_of: impl FnOnce(&mut B) -> *mut [u8],
+    ) -> Completion<B> {
+        let mut buffer = vec![buffer];
+        let bytes = bytes_of(&mut buffer[0]);
+        // SAFETY: the bytes are borrowed from the buffer, which nothing moves or touches until the ticket has been
+        // dropped. It is `'static`, so it stays valid even if the completion is forgotten.
+        match locate(bytes.len()).and_then(|offset| unsafe { self.start(direction, offset, bytes, true) }) {
+            Ok(ticket) => Completion(State::Flying(Flight { ticket, buffer })),
+            Err(error) => Completion::done(Err(error), buffer.remove(0)),
+        }
+    }
+}
+
+impl Ticket {
+    #[inline]
+    fn outcome(&self) -> Option<std::result::Result<(), Fault>> {
+        self.line.channel().outcome(self.number)
+    }
+
+    #[inline]
+    fn wait(&self) -> Result<()> {
+        process::check_not_forked()?;
+        let bell = &self.line.bell;
+        bell.remote.expect(self.length);
+        // An outcome that beats its deadline is delivered.
+        bell.wait(&(), Want::Bytes, || self.outcome()).or_else(|error| self.outcome().ok_or(error))?.map_err(explain)
+    }
+}
+
+impl Drop for Ticket {
+    #[inline]
+    fn drop(&mut self) {
+        let recall = || unredirected(|| self.line.channel().recall(self.number));
+        // In a forked child, nothing uses the buffer.
+        if self.outcome().is_none() && process::own().is_some() && !recall() {
+            // Neither a deadline nor a cancellation may end this wait.
+            tollfree_runtime::blocking(|| {
+                while !recall() {
+                    std::thread::sleep(Duration::from_micros(200));
+                }
+            });
+        }
+    }
+}
+
+impl<B> Flight<B> {
+    pub fn is_done(&self) -> bool {
+        process::check_not_forked().is_err()
+            || self.ticket.outcome().is_some()
+            || self.ticket.line.bell.remote.glance() && self.ticket.outcome().is_some()
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        self.ticket.wait()
+    }
+
+    pub fn into_buffer(self) -> B {
+        let Self { ticket, mut buffer } = self;
+        drop(ticket);
+        buffer.remove(0)
+    }
+}

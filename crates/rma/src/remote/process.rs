@@ -1,0 +1,110 @@
+//! The one [`Fabric`] of a process: started on first use, never used by a forked child, and left at exit.
+
+#![allow(unsafe_code)] // It registers handlers for `exit` and `fork`.
+
+use std::io::{Error, ErrorKind, Result};
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
+
+use rustix::process::{Pid, getpid};
+use tollfree_fabric::{Fabric, Host, Tally};
+
+use super::listing;
+use super::settings::{self, settings};
+use crate::error::invalid;
+use crate::fork::Uninherited;
+use crate::{Registrations, bell, door, lock};
+
+static FABRIC: OnceLock<(&Fabric, Pid)> = OnceLock::new();
+/// Set in a forked child, whose engine is a copy that shares its parent's sockets. Relaxed: it has one thread then.
+static IS_INHERITED: AtomicBool = AtomicBool::new(false);
+
+const HOST: Host = Host {
+    spawn: |name, work| door::spawn(name, work).map(drop),
+    knock: listing::knock,
+    shield: |socket| Box::new(Uninherited::new(socket)),
+};
+
+/// The fabric, if this very process has started it.
+pub fn own() -> Option<&'static Fabric> {
+    FABRIC.get().filter(|(_, home)| *home == getpid()).map(|(fabric, _)| *fabric)
+}
+
+/// Starts the fabric, unless that was done. A process that does not listen needs a `peer` to choose a provider by.
+pub fn start(peer: Option<SocketAddr>) -> Result<&'static Fabric> {
+    static STARTING: Mutex<()> = Mutex::new(());
+    if FABRIC.get().is_none() {
+        tollfree_runtime::blocking(|| {
+            let _alone = lock(&STARTING);
+            if FABRIC.get().is_none() {
+                let fabric = launch(peer)?;
+                // SAFETY: the handler lives for ever, and only stores.
+                unsafe { libc::pthread_atfork(None, None, Some(disown)) };
+                FABRIC.get_or_init(|| (fabric, getpid()));
+                // SAFETY: the handler lives for ever. It runs before libfabric's destructor, which was loaded earlier.
+                unsafe { libc::atexit(leave) };
+            }
+            Result::Ok(())
+        })?;
+    }
+    own().ok_or_else(forked)
+}
+
+extern "C" fn disown() {
+    IS_INHERITED.store(true, Relaxed);
+}
+
+fn forked() -> Error {
+    Error::new(ErrorKind::Unsupported, "a forked child cannot use the network after its parent has")
+}
+
+/// Fails in a forked child. Unlike [`own`], it makes no system call.
+#[inline]
+pub fn check_not_forked() -> Result<()> {
+    if IS_INHERITED.load(Relaxed) { Err(forked()) } else { Ok(()) }
+}
+
+fn launch(peer: Option<SocketAddr>) -> Result<&'static Fabric> {
+    let (listen, job) = (settings()?.address()?, settings()?.job()?);
+    let address = listen.or(peer).ok_or_else(no_address)?;
+    let (secret, timeout, registration_limit) =
+        (settings::secret()?, settings::timeout()?, settings::registration_limit()?);
+    let settings =
+        tollfree_fabric::Settings { listen, secret, timeout, job, registration_limit, may_spin: *bell::SPIN };
+    Fabric::start(settings, address, HOST).map_err(|error| {
+        Error::new(
+            error.kind(),
+            format!("cannot {} {address}: {error}", if listen.is_some() { "listen at" } else { "reach" }),
+        )
+    })
+}
+
+pub fn no_address() -> Error {
+    invalid("this process has no address: set TOLLFREE_LISTEN, or TOLLFREE_ROOT for a job, to HOST:PORT")
+}
+
+extern "C" fn leave() {
+    own().inspect(|fabric| unredirected(|| fabric.leave()));
+}
+
+/// Calls into the fabric, if it has been started, and not by the parent of this process.
+#[inline]
+pub fn with_fabric(call: impl FnOnce(&Fabric)) {
+    FABRIC.get().filter(|_| !IS_INHERITED.load(Relaxed)).inspect(|(fabric, _)| unredirected(|| call(fabric)));
+}
+
+/// Keeps libfabric's calls to libc from parking a fiber, which would then hold the engine's lock.
+#[inline]
+pub fn unredirected<T>(call: impl FnOnce() -> T) -> T {
+    let sets = tollfree_fiber::replace_redirected(0);
+    let result = call();
+    tollfree_fiber::replace_redirected(sets);
+    result
+}
+
+pub fn registrations() -> Registrations {
+    let Tally { hits, misses, evictions, bytes } =
+        own().map(|fabric| unredirected(|| fabric.tally())).unwrap_or_default();
+    Registrations { hits, misses, evictions, bytes }
+}

@@ -1,0 +1,268 @@
+//! The serving side.
+//!
+//! Replying never waits. A reply that does not fit in its client's ring joins a backlog, and no request is taken from
+//! that client until the backlog has gone. So a client that reads nothing holds up nobody but itself. The backlog moves
+//! on with each `receive` or reply, and otherwise on the door's thread. What is left of it when the server is dropped
+//! goes to the client as an [`Overflow`].
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::io::{Error, Result};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use serde::{Deserialize, Serialize};
+use tollfree_rma_protocol::link::{Fault, Link};
+use tollfree_rma_protocol::overflow::{self, Overflow};
+use tollfree_rma_protocol::record::Frame;
+use tollfree_shm::ring::{Consumer, Producer};
+
+use super::Extent;
+use super::extent::Imports;
+use super::message::{Message, Payload};
+use super::value::Value;
+use crate::bell::{self, Bell};
+use crate::door::Door;
+use crate::lobby::{Desk, Guest, Lobby, same_user};
+use crate::{Address, Import, Peer, Service, error, lock};
+
+/// Takes requests from many clients, in turn. Any number of threads and fibers can receive from one.
+///
+/// Dropping it never waits for a client, and every reply that was made still arrives. Calls without one fail with
+/// `BrokenPipe`.
+pub struct Server {
+    door: Option<Door<Callers>>,
+    lobby: Arc<Lobby<Callers>>,
+}
+
+/// A call to answer, at any time, on any thread and in any order. Dropping it fails the call.
+pub struct Request {
+    lobby: Arc<Lobby<Callers>>,
+    guest: Arc<Guest<Callers>>,
+    /// `None` once it is answered.
+    call: Option<u64>,
+    message: Message,
+}
+
+struct Callers;
+
+impl Desk for Callers {
+    type State = Caller;
+    type Left = Infallible;
+
+    /// Requests that it sent before it left are still served.
+    fn depart(&self, guest: &Guest<Self>, consumer: &mut Consumer, _: &mut VecDeque<Infallible>) -> Option<Fault> {
+        guest.link.unread(consumer).map_or_else(Some, |(unread, fault)| fault.filter(|_| unread.size() == 0))
+    }
+
+    fn backlog(&self, guest: &Guest<Self>, consumer: &Consumer) -> usize {
+        guest.link.unread_size(consumer) / Frame::LEAST
+    }
+
+    fn close(guest: &Guest<Self>) {
+        // Under the lock, so that no reply is queued between the two.
+        let mut outbox = lock(&guest.state.outbox);
+        if outbox.flush(&guest.link) == Ok(false) {
+            // Without a descriptor or the memory for it, those calls fail as if they had no reply.
+            let _ = outbox.pack().and_then(|overflow| overflow.send(&guest.link));
+        }
+        outbox.backlog.clear();
+        guest.link.close();
+    }
+
+    #[cold]
+    fn flush(guest: &Guest<Self>, bell: &Bell) -> bool {
+        let mut outbox = lock(&guest.state.outbox);
+        match outbox.flush(&guest.link) {
+            Ok(false) => return false,
+            Ok(true) => {}
+            Err(_) => {
+                outbox.backlog.clear();
+                guest.link.close();
+            }
+        }
+        // Relaxed: it changes under the outbox's lock.
+        guest.wants_room.store(false, Relaxed);
+        // Sleepers have asked that client to ring for room, and not for requests.
+        bell.stir();
+        true
+    }
+}
+
+/// What the server keeps about a client.
+#[derive(Default)]
+struct Caller {
+    outbox: Mutex<Outbox>,
+    imports: Imports,
+}
+
+#[derive(Default)]
+struct Outbox {
+    producer: Producer,
+    backlog: VecDeque<Message>,
+}
+
+fn explain(fault: Fault) -> Error {
+    error::fault(fault, "the client")
+}
+
+impl Outbox {
+    /// Writes as much of the backlog as fits. Returns whether that was all.
+    fn flush(&mut self, link: &Link) -> std::result::Result<bool, Fault> {
+        while let Some(reply @ &Message { frame, .. }) = self.backlog.front() {
+            let Some(room) = link.room_for_record(&mut self.producer, frame.size())? else { return Ok(false) };
+            reply.write(room);
+            bell::note(link.publish_record(&mut self.producer, room, frame.used())?);
+            self.backlog.pop_front();
+        }
+        Ok(true)
+    }
+
+    /// Moves the backlog to an overflow, as far as one holds it.
+    fn pack(&mut self) -> rustix::io::Result<Overflow> {
+        let mut size = 0;
+        let fits = |reply: &&Message| {
+            let has_room = size + reply.frame.size() <= overflow::MAX_SIZE;
+            size += if has_room { reply.frame.size() } else { 0 };
+            has_room
+        };
+        let count = self.backlog.iter().take_while(fits).count();
+        let overflow = Overflow::create(size)?;
+        let mut room = overflow.window();
+        for reply in self.backlog.drain(..count) {
+            reply.write(room);
+            room = room.skip(reply.frame.size());
+        }
+        Ok(overflow)
+    }
+}
+
+impl Server {
+    /// Takes a name, of the form that [`Region::export`](crate::Region::export) takes, and admits only this user.
+    pub fn bind(name: &str) -> Result<Self> {
+        Self::bind_with(name, same_user)
+    }
+
+    /// As [`bind`](Self::bind), with a rule such as [`Region::allow`](crate::Region::allow) takes.
+    pub fn bind_with(name: &str, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) -> Result<Self> {
+        let lobby = Lobby::new(Callers, rule)?;
+        Ok(Self { door: Some(Door::named(&lobby, Address::own(Service::Rpc, name)?)?), lobby })
+    }
+
+    /// Waits for the next request. Only a deadline or cancellation makes it fail: a lost client is just dropped.
+    pub fn receive(&self) -> Result<Request> {
+        self.lobby.receive(|| self.lobby.scan(|guest, consumer| self.take(guest, consumer))?.ok())
+    }
+
+    #[inline]
+    fn take(
+        &self,
+        guest: &Arc<Guest<Callers>>,
+        consumer: &mut Consumer,
+    ) -> std::result::Result<Option<Request>, Fault> {
+        // Relaxed: `Lobby::want_room` makes sleepers look again.
+        if guest.wants_room.load(Relaxed) && !Callers::flush(guest, &self.lobby.bell) {
+            return Ok(None);
+        }
+        let Some(message) = Message::take(&guest.link, consumer)? else { return Ok(None) };
+        Ok(Some(Request { lobby: self.lobby.clone(), guest: guest.clone(), call: Some(message.frame.call), message }))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if self.door.take().is_some_and(|door| door.is_home()) {
+            self.lobby.dismiss_all();
+        }
+    }
+}
+
+impl Request {
+    /// The request's bytes. They are a private copy.
+    pub fn bytes(&self) -> &[u8] {
+        self.message.body()
+    }
+
+    /// Decodes the request as a value, which may borrow from it. One of another type fails with `InvalidData`.
+    pub fn value<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        self.message.value()
+    }
+
+    /// The client that it came from.
+    pub fn client(&self) -> Peer {
+        self.guest.peer
+    }
+
+    /// Reaches the bytes that `extent` stands for, with offsets that count from their start.
+    ///
+    /// The region must be the calling process's own, so a client cannot use the server's rights on someone else's. The
+    /// first use of a region imports it, which waits up to 2 s for that process; later ones make no system call,
+    /// or one round trip to another host.
+    pub fn open(&self, extent: &Extent) -> Result<Import> {
+        self.lobby.bell.home.check()?;
+        self.guest.state.imports.open(extent, self.guest.peer)
+    }
+
+    /// Answers, without waiting. If the client has no room yet, the reply is queued.
+    ///
+    /// # Errors
+    ///
+    /// An error concerns this call alone: the client has gone, or the reply is too long, which the client is told too.
+    pub fn reply(self, reply: &[u8]) -> Result<()> {
+        self.conclude(|request| request.answer(reply, false))
+    }
+
+    /// As [`reply`](Self::reply), with a value. Its `Serialize` runs twice, and must not wait.
+    pub fn reply_value<T: Serialize + ?Sized>(self, reply: &T) -> Result<()> {
+        self.conclude(|request| request.answer(&Value::new(reply)?, false))
+    }
+
+    /// Makes the call fail with this text.
+    pub fn fail(self, why: &str) -> Result<()> {
+        self.conclude(|request| request.answer(why.as_bytes(), true))
+    }
+
+    /// If `answer` fails, tells the client why.
+    #[inline]
+    fn conclude(mut self, answer: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        answer(&mut self).inspect_err(|error| {
+            let _ = self.answer(format!("the server could not reply: {error}").as_bytes(), true);
+        })
+    }
+
+    #[inline]
+    fn answer(&mut self, payload: &(impl Payload + ?Sized), failed: bool) -> Result<()> {
+        let Some(call) = self.call else { return Ok(()) };
+        self.lobby.bell.home.check()?;
+        let (frame, Guest { link, state, .. }) = (payload.frame(call, failed)?, &*self.guest);
+        let outbox = &mut *lock(&state.outbox);
+        let room = match outbox.flush(link).map_err(explain)? {
+            true => link.room_for_record(&mut outbox.producer, frame.size()).map_err(explain)?,
+            false => None,
+        };
+        if let Some(room) = room {
+            payload.write_framed(frame, room)?;
+            bell::note(link.publish_record(&mut outbox.producer, room, frame.used()).map_err(explain)?);
+        } else {
+            outbox.backlog.push_back(Message::new(frame, payload)?);
+            self.lobby.want_room(&self.guest);
+        }
+        self.call = None;
+        if self.guest.peer.is_remote() {
+            self.lobby.bell.remote.push();
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Request {
+    #[inline]
+    fn drop(&mut self) {
+        if self.call.is_some() {
+            // It fails only if the client has gone, or in a forked child.
+            let _ = self.answer(b"the server dropped the request without a reply".as_slice(), true);
+        }
+    }
+}
+
+crate::opaque_debug!(Server, Request);
