@@ -13,7 +13,7 @@ use tollfree_rma::rpc::{Extent, Message};
 use tollfree_rma_protocol::link::Link;
 use tollfree_rma_protocol::record::Frame;
 use tollfree_shm::ring::{Consumer, Producer};
-use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
+use tollfree_sys::arch::MAX_PAGE_SIZE;
 
 #[derive(Debug, Arbitrary)]
 enum Step<'a> {
@@ -79,7 +79,7 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<Step<'_>>| {
                 is_honest = false;
             }
             Step::ScribbleFrames(word, scribble) => {
-                scribble.apply(&file, PAGE + 4 * usize::from(word));
+                scribble.apply(&file, MAX_PAGE_SIZE + 4 * usize::from(word));
                 is_honest = false;
             }
         }

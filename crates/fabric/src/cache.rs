@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
+use tollfree_sys::page_size;
 
 use crate::watch::Watch;
 
@@ -94,7 +94,8 @@ impl<R> Cache<R> {
         is_writable: bool,
         register: impl FnOnce(Range<usize>) -> Option<R>,
     ) -> Option<Rc<Pinned<R>>> {
-        let pages = bytes.start / PAGE * PAGE..bytes.end.next_multiple_of(PAGE);
+        let page = page_size();
+        let pages = bytes.start / page * page..bytes.end.next_multiple_of(page);
         let is_settled = self.watch.as_ref().is_some_and(|watch| watch.is_settled(pages.start));
         self.forget_freed();
         let serves = |entry: &Rc<Pinned<R>>| {
@@ -131,23 +132,24 @@ mod tests {
     use super::*;
 
     fn acquire(cache: &mut Cache<()>, page: usize, count: usize) -> Option<Rc<Pinned<()>>> {
-        cache.acquire(page * PAGE..(page + count) * PAGE, false, |_| Some(()))
+        cache.acquire(page * page_size()..(page + count) * page_size(), false, |_| Some(()))
     }
 
     #[test]
     fn a_registration_in_use_is_never_evicted_and_never_served_once_its_memory_is_freed() {
         let watch = Watch::start(|_, work| std::thread::Builder::new().spawn(work).map(drop));
-        let (mut cache, memory) = (Cache::new(2 * PAGE, Some(watch.unwrap())), Mapping::private(3 * PAGE).unwrap());
-        let first = memory.as_ptr().addr() / PAGE;
+        let (mut cache, memory) =
+            (Cache::new(2 * page_size(), Some(watch.unwrap())), Mapping::private(3 * page_size()).unwrap());
+        let first = memory.as_ptr().addr() / page_size();
         let oldest = acquire(&mut cache, first, 1).unwrap();
         drop(acquire(&mut cache, first + 1, 1).unwrap());
         let newest = acquire(&mut cache, first + 2, 1).unwrap();
         assert!(acquire(&mut cache, first + 1, 1).is_none());
         assert!(Rc::ptr_eq(&acquire(&mut cache, first, 1).unwrap(), &oldest));
-        assert_eq!(cache.tally(), Tally { hits: 1, misses: 4, evictions: 1, bytes: 2 * PAGE as u64 });
+        assert_eq!(cache.tally(), Tally { hits: 1, misses: 4, evictions: 1, bytes: 2 * page_size() as u64 });
 
         drop((memory, newest));
-        assert_eq!(cache.tally().bytes, PAGE as u64);
+        assert_eq!(cache.tally().bytes, page_size() as u64);
         assert!(!Rc::ptr_eq(&acquire(&mut cache, first, 1).unwrap(), &oldest));
     }
 
@@ -158,14 +160,14 @@ mod tests {
 
         let watch = Watch::start(|_, work| std::thread::Builder::new().spawn(work).map(drop));
         let (mut cache, (_, file)) =
-            (Cache::new(9 * PAGE, Some(watch.unwrap())), Mapping::create(c"test", PAGE).unwrap());
+            (Cache::new(9 * page_size(), Some(watch.unwrap())), Mapping::create(c"test", page_size()).unwrap());
         for sharing in [MapFlags::SHARED, MapFlags::PRIVATE] {
-            let memory = Mapping::private(2 * PAGE).unwrap();
-            let (second, rights) = (memory.as_ptr().wrapping_add(PAGE), ProtFlags::READ | ProtFlags::WRITE);
+            let memory = Mapping::private(2 * page_size()).unwrap();
+            let (second, rights) = (memory.as_ptr().wrapping_add(page_size()), ProtFlags::READ | ProtFlags::WRITE);
             // SAFETY: it replaces a page of the region, which no reference covers.
             #[allow(unsafe_code)]
-            unsafe { mmap(second.cast(), PAGE, rights, sharing | MapFlags::FIXED, &file, 0) }.unwrap();
-            let first = memory.as_ptr().addr() / PAGE;
+            unsafe { mmap(second.cast(), page_size(), rights, sharing | MapFlags::FIXED, &file, 0) }.unwrap();
+            let first = memory.as_ptr().addr() / page_size();
             for (page, count, is_kept) in [(first + 1, 1, false), (first, 2, false), (first, 1, true)] {
                 let [one, other] = [(); 2].map(|()| acquire(&mut cache, page, count).unwrap());
                 assert_eq!(Rc::ptr_eq(&one, &other), is_kept, "{sharing:?}: {count} pages");
@@ -175,7 +177,7 @@ mod tests {
 
     #[test]
     fn without_a_watch_nothing_is_kept_and_those_in_use_still_count_against_the_limit() {
-        let mut cache = Cache::new(3 * PAGE, None);
+        let mut cache = Cache::new(3 * page_size(), None);
         let held = acquire(&mut cache, 1, 2).unwrap();
         assert!(acquire(&mut cache, 1, 2).is_none());
         drop(held);

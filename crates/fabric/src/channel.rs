@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use tollfree_rma_protocol::beacon::Beacon;
 use tollfree_rma_protocol::link::{Fault, Link};
 use tollfree_rma_protocol::offer::{Offer, Problem, Verdict};
+use tollfree_rma_protocol::region_view::RegionView;
 use tollfree_sys::clock::Nanos;
 
 use crate::Host;
@@ -135,7 +136,7 @@ impl State {
             Ok((offer, [None, ..])) => Err(refusal(id, offer.verdict)),
             Ok((offer, [Some(link), Some(socket), Some(beacon), region])) => (|| {
                 let beacon = Beacon::open(beacon.as_fd())?;
-                let memory = region.as_ref().map(|file| Gateway::map(file.as_fd(), offer)).transpose()?;
+                let memory = region.as_ref().map(|file| RegionView::open(file.as_fd(), offer)).transpose()?;
                 let (size, is_writable) = (offer.size as usize, offer.verdict == Verdict::ReadWrite);
                 // No transfer of a short region goes direct, and a device may refuse to pin a long one.
                 let tenancy = region

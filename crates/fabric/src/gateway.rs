@@ -4,18 +4,18 @@
 //! registration that has the import's rights and a key of its own. That covers a [lot](crate::lot), and not the program's
 //! mapping, so after an unexport even a write that is under way reaches only the pages that were left behind.
 
-use std::os::fd::BorrowedFd;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 
 use tollfree_rma_protocol::beacon::Beacon;
 use tollfree_rma_protocol::board::Board;
 use tollfree_rma_protocol::landing::{Landing, Others};
 use tollfree_rma_protocol::link::{Fault, Link};
-use tollfree_rma_protocol::offer::{Offer, Verdict};
+use tollfree_rma_protocol::offer::Offer;
 use tollfree_rma_protocol::record::Notice;
-use tollfree_shm::mapping::Mapping;
+use tollfree_rma_protocol::region_view::RegionView;
 use tollfree_shm::ring::{CAPACITY, Producer};
-use tollfree_shm::window::Window;
-use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
+use tollfree_shm::window::{ReadOnly, Window};
 
 use crate::channel::Need;
 use crate::lot::Tenancy;
@@ -30,9 +30,9 @@ pub struct Gateway {
     id: u32,
     /// Without it, messages serve.
     tenancy: Option<Tenancy>,
-    memory: Mapping,
+    view: RegionView,
     offer: Offer,
-    beacon: Beacon,
+    beacon: Beacon<ReadOnly>,
     pub link: Link,
     producer: Producer,
     /// How many transfers have taken effect, and how many of them notified.
@@ -44,17 +44,19 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    pub fn map(file: BorrowedFd<'_>, offer: Offer) -> rustix::io::Result<Mapping> {
-        let open = if offer.verdict == Verdict::ReadWrite { Mapping::open } else { Mapping::open_protected };
-        open(file, PAGE + offer.size as usize)
-    }
-
-    pub fn new(id: u32, offer: Offer, memory: Mapping, link: Link, beacon: Beacon, tenancy: Option<Tenancy>) -> Self {
+    pub fn new(
+        id: u32,
+        offer: Offer,
+        view: RegionView,
+        link: Link,
+        beacon: Beacon<ReadOnly>,
+        tenancy: Option<Tenancy>,
+    ) -> Self {
         let producer = Producer::default();
         Self {
             id,
             tenancy,
-            memory,
+            view,
             offer,
             beacon,
             link,
@@ -72,12 +74,14 @@ impl Gateway {
 
     /// Where sends go, if the peer may send.
     pub fn landing(&self) -> Option<Landing<'_>> {
-        let Self { memory, beacon, offer, .. } = self;
-        (offer.verdict == Verdict::ReadWrite && !self.is_over).then_some(Landing { memory, beacon, offer })
+        if self.is_over {
+            return None;
+        }
+        Some(Landing { memory: self.view.writable()?, beacon: &self.beacon, offer: &self.offer })
     }
 
-    fn part(&self, offset: u64, length: u64) -> Result<Window<'_>, Fault> {
-        self.memory.window().skip(PAGE).part(offset as usize, length as usize).ok_or(Fault::Garbage)
+    fn part(&self, offset: u64, length: u64) -> Result<Window<'_, ReadOnly>, Fault> {
+        self.view.bytes().part(offset as usize, length as usize).ok_or(Fault::Garbage)
     }
 
     /// Moves a frame's bytes. `others` are the peer's other imports. [`conclude`](Self::conclude) must follow.
@@ -92,21 +96,21 @@ impl Gateway {
                 let before = self.part(offset, length)?.size().checked_sub(body.len());
                 let (landing, before) = self.landing().zip(before).ok_or(Fault::Garbage)?;
                 if body.is_empty() {
-                    // Direct writes came before this. Whoever made them, an unexport must have seen them or be seen.
-                    tollfree_mem::sleep::settle();
+                    // SeqCst: pairs with closing the beacon. Direct writes came before this, so an unexport sees them or
+                    // is seen.
+                    fence(SeqCst);
                 }
                 landing.send(|place, bytes| place.write(bytes), others, offset as usize + before, body)
             }
             Kind::Get if length <= BODY as u64 => {
-                // The processor would otherwise let these loads overtake an earlier send's stores.
-                tollfree_mem::sleep::settle();
-                let bytes = self.beacon.check().and(self.part(offset, length))?;
-                pipe.insist(Head::new(Kind::Data, self.id, []), bytes.size(), |body| bytes.read(body));
+                self.beacon.check()?;
+                let size = self.part(offset, length)?.size();
+                pipe.insist(Head::new(Kind::Data, self.id, []), size, |body| self.view.fetch(offset as usize, body));
                 Ok(())
             }
             Kind::Fetched => self.beacon.check(),
             Kind::Ask => {
-                let is_granted = self.landing().is_some() && !Board::of(&self.memory).was_used();
+                let is_granted = self.landing().is_some_and(|landing| !Board::of(landing.memory).was_used());
                 pipe.say(Head::new(Kind::Grant, self.id, [is_granted.into()]));
                 Ok(())
             }

@@ -14,8 +14,7 @@
 //! Small transfers travel as messages, which the gateway checks and copies. Large ones are reads and writes between
 //! registered memory. Both take the session's connection or, on a provider that has none, its `rail`.
 //!
-//! All state is in one `engine`, which `progress` drives. Like `tollfree_mem`, nothing here
-//! waits for a peer: the caller looks, and is told when to look again.
+//! All state is in one `engine`, which `progress` drives. Nothing here waits for a peer: the caller looks, and is told when to look again.
 
 #![cfg(feature = "libfabric")]
 
@@ -68,8 +67,6 @@ pub struct Settings {
     pub job: Job,
     /// The most bytes of the program's buffers to keep registered. The default depends on the provider.
     pub registration_limit: Option<usize>,
-    /// Whether the thread may spin briefly before it sleeps.
-    pub may_spin: bool,
 }
 
 /// Tells a job from an earlier one that met at the same place. It is all zeros in a process that is no node.

@@ -18,7 +18,8 @@ use std::rc::Rc;
 
 use rustix::io::Result;
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
-use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
+use tollfree_rma_protocol::board::DATA_OFFSET;
+use tollfree_sys::page_size;
 
 use crate::provider::{Place, Registrar, Registration, rights};
 
@@ -85,7 +86,7 @@ impl Drop for Lot {
 }
 
 impl Lots {
-    /// Maps and registers the `size` bytes that follow the first page of a region's file, which must be sealed.
+    /// Maps and registers the `size` bytes that follow the board in a region's file, which must be sealed.
     pub fn lease(
         &mut self,
         (file, size): (BorrowedFd<'_>, usize),
@@ -93,7 +94,7 @@ impl Lots {
         session: u32,
         registrar: Registrar,
     ) -> Option<Tenancy> {
-        let room = size.checked_next_power_of_two()?.max(PAGE);
+        let room = size.checked_next_power_of_two()?.max(page_size());
         let vacant = |session| {
             let fits = |lot: &&Rc<Lot>| (lot.size, lot.is_writable, lot.session.get()) == (room, is_writable, session);
             self.0.iter().filter(fits).find(|lot| lot.is_vacant.get()).cloned()
@@ -106,7 +107,7 @@ impl Lots {
         lot.is_vacant.set(false);
         let flags = MapFlags::SHARED | MapFlags::FIXED;
         // SAFETY: it replaces part of the lot, which no reference covers.
-        unsafe { mm::mmap(lot.start, size, lot.access(), flags, file, PAGE as u64) }.ok()?;
+        unsafe { mm::mmap(lot.start, size, lot.access(), flags, file, DATA_OFFSET as u64) }.ok()?;
         let rights = rights::PEER_READS | if is_writable { rights::PEER_WRITES } else { 0 };
         // SAFETY: the lot stays mapped, with these rights, for as long as there is an endpoint.
         let registration = unsafe { registrar.register(lot.start.cast(), size, rights) }.ok();
@@ -157,7 +158,8 @@ mod tests {
     #[test]
     fn a_write_that_outlasts_its_import_lands_in_blank_pages() {
         let (domain, mut lots, source) = (loopback(), Lots::default(), Mapping::private(SIZE).unwrap());
-        let [(region, file), (other, others_file)] = [(); 2].map(|()| Mapping::create(c"test", PAGE + SIZE).unwrap());
+        let [(region, file), (other, others_file)] =
+            [(); 2].map(|()| Mapping::create(c"test", DATA_OFFSET + SIZE).unwrap());
         [0, SIZE - 1].into_iter().for_each(|index| source.window().skip(index).write(b"x"));
         let tenancy = lots.lease((file.as_fd(), SIZE), true, 1, domain.registrar()).unwrap();
         // SAFETY: no peer gets any right.
@@ -166,21 +168,21 @@ mod tests {
         let posting = Posting { start: source.as_ptr(), size: SIZE, registration: &own, token: 1 };
         // SAFETY: the bytes and their registration outlive the endpoint.
         assert!(unsafe { ends[0].post(Operation::Write(tenancy.place().unwrap()), posting) }.is_ok());
-        drive(domain, |_| byte(region.as_ptr(), PAGE) != 0);
+        drive(domain, |_| byte(region.as_ptr(), DATA_OFFSET) != 0);
 
         drop(tenancy);
         let _next = lots.lease((others_file.as_fd(), SIZE), true, 2, domain.registrar()).unwrap();
         assert_eq!(byte(start, SIZE - 1), 0);
         drive(domain, |_| byte(start, SIZE - 1) != 0);
-        assert_eq!([&region, &other].map(|memory| byte(memory.as_ptr(), PAGE + SIZE - 1)), [0; 2]);
+        assert_eq!([&region, &other].map(|memory| byte(memory.as_ptr(), DATA_OFFSET + SIZE - 1)), [0; 2]);
     }
 
     #[test]
     fn a_lot_is_let_again_only_for_the_same_rights_and_to_the_same_session_until_that_ends() {
         let (registrar, mut lots) = (loopback().registrar(), Lots::default());
-        let (_region, file) = Mapping::create(c"test", 5 * PAGE).unwrap();
+        let (_region, file) = Mapping::create(c"test", DATA_OFFSET + 4 * page_size()).unwrap();
         let visit = |lots: &mut Lots, pages, is_writable, session| {
-            lots.lease((file.as_fd(), pages * PAGE), is_writable, session, registrar).unwrap().lot.start
+            lots.lease((file.as_fd(), pages * page_size()), is_writable, session, registrar).unwrap().lot.start
         };
         let first = visit(&mut lots, 4, true, 1);
         assert_eq!(visit(&mut lots, 3, true, 1), first);

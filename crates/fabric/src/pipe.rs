@@ -12,7 +12,6 @@ use std::io::Result;
 use std::slice;
 
 use tollfree_shm::mapping::Mapping;
-use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
 use tollfree_sys::clock::{self, Nanos};
 
 use crate::Loss;
@@ -23,8 +22,8 @@ use crate::provider::{
 use crate::rail::{Rail, STIR};
 use crate::wire::{BODY, HEAD, Head};
 
-/// The longest message.
-pub const SLOT: usize = BODY + PAGE;
+/// The longest message: the longest body, and room for the short frames that share its message. Both hosts must agree.
+pub const SLOT: usize = BODY + (4 << 10);
 /// How many buffers there are each way.
 pub const SLOTS: u32 = 8;
 

@@ -29,8 +29,10 @@ use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use tollfree_mem::wait::{Backoff, Peer, Policy};
-use tollfree_mem::{quota, sleep};
+use tollfree_shm::policy::{Backoff, Peer, may_spin};
+use tollfree_shm::sleep;
+use tollfree_shm::wait::Waiter;
+use tollfree_sys::Linux;
 use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
 
 use crate::cache::{Cache, Tally};
@@ -88,7 +90,7 @@ pub struct Fabric {
 impl Fabric {
     /// Loads libfabric, which takes a moment, and starts the thread. Unless it is to listen, `peer` picks the provider.
     pub fn start(settings: Settings, peer: SocketAddr, host: Host) -> Result<&'static Self> {
-        let Settings { listen, secret, timeout, job, registration_limit, may_spin } = settings;
+        let Settings { listen, secret, timeout, job, registration_limit } = settings;
         let (set, kick) = (Arc::new(epoll::create(CreateFlags::CLOEXEC)?), eventfd(0, EventfdFlags::CLOEXEC)?);
         // By edge, each write is an event and the counter need never be read.
         epoll::add(&set, &kick, EventData::new_u64(KICK), EventFlags::IN | EventFlags::ET)?;
@@ -122,7 +124,7 @@ impl Fabric {
             address,
             timeout,
         }));
-        (host.spawn)("tollfree-fabric", Box::new(move || fabric.run(may_spin))).map(|()| fabric)
+        (host.spawn)("tollfree-fabric", Box::new(move || fabric.run())).map(|()| fabric)
     }
 
     /// Where it listens.
@@ -230,8 +232,9 @@ impl Fabric {
         }
     }
 
-    fn run(&self, may_spin: bool) {
-        let (mut naps, mut policy, mut has_napped, mut is_rung) = (Backoff::default(), Policy::default(), false, true);
+    fn run(&self) {
+        let (mut naps, waiter) = (Backoff::default(), Waiter::default());
+        let (mut has_napped, mut is_rung) = (false, true);
         let mut last_moment = None;
         loop {
             let mut shared = self.lock_if_free().unwrap_or_else(|| {
@@ -253,7 +256,7 @@ impl Fabric {
             }
             engine.tick(now);
             let has_worked = engine.take_events() | engine.turn(Haste::Now);
-            let is_written_to = may_spin && !quota::is_small() && now < engine.tools.last_direct + WRITING;
+            let is_written_to = now < engine.tools.last_direct + WRITING && may_spin(&Linux, Peer::Running);
             if is_leaving {
                 engine.take_leave(now > *last_moment.get_or_insert(now + self.timeout));
                 if engine.is_stopped {
@@ -268,8 +271,8 @@ impl Fabric {
             } else if has_worked || is_written_to && !is_helped {
                 drop(shared);
                 is_rung = true;
-                if may_spin && !is_helped && !quota::is_small() {
-                    self.spin(&mut policy, last_help);
+                if !is_helped {
+                    self.spin(&waiter, last_help);
                 }
             } else {
                 is_rung = self.watch(shared);
@@ -278,10 +281,10 @@ impl Fabric {
     }
 
     /// Serves a busy peer without sleeping in between, for up to a nap's time, unless a helper takes over.
-    fn spin(&self, policy: &mut Policy, last_help: Nanos) {
+    fn spin(&self, waiter: &Waiter, last_help: Nanos) {
         let (end, mut is_relieved) = (clock::now() + NAP / 4, false);
         while !is_relieved && clock::now() < end {
-            let plan = policy.plan(Peer::Running);
+            let plan = waiter.plan(&Linux, Peer::Running);
             let look = || {
                 is_relieved = self.last_help.load(Relaxed) != last_help;
                 is_relieved
@@ -289,7 +292,8 @@ impl Fabric {
                         shared.engine.turn(Haste::Now) || clock::now() < shared.engine.tools.last_direct + WRITING
                     })
             };
-            if !policy.bide(plan, clock::now(), clock::NEVER, look) {
+            let (has_found, _) = waiter.spin(&Linux, plan, clock::now(), clock::NEVER, look);
+            if !has_found {
                 return;
             }
         }
@@ -314,7 +318,7 @@ impl Fabric {
         let engine = &mut shared.engine;
         engine.sessions.values().for_each(|session| session.announce());
         // Pairs with the fence after a program's change to a link: the pump sees the change, or the program rings.
-        sleep::settle();
+        sleep::fence();
         engine.pump(Haste::Now);
         if !engine.tools.domain.may_sleep() {
             return true;

@@ -14,6 +14,7 @@ use tollfree_rma_protocol::link::{Fault, Link};
 use tollfree_rma_protocol::overflow::{self, Overflow};
 use tollfree_shm::mapping::Mapping;
 use tollfree_shm::ring::{CAPACITY, Consumer, Producer};
+use tollfree_shm::window::ReadOnly;
 
 use crate::channel::Need;
 use crate::pipe::Pipe;
@@ -40,7 +41,7 @@ pub struct Relay {
     burst: (usize, usize),
     is_sending: bool,
     /// What the program left when it closed, and how much of that has been sent.
-    outgoing_overflow: Option<(Mapping, usize)>,
+    outgoing_overflow: Option<(Mapping<ReadOnly>, usize)>,
     producer: Producer,
     /// The length of the burst that is coming in, and how much of it has.
     arriving: (usize, usize),

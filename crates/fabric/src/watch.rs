@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
-use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
+use tollfree_sys::page_size;
 
 use crate::wire::words;
 use crate::{Spawn, lock};
@@ -113,7 +113,7 @@ impl Watch {
     /// A range is free for another thread to map a moment before its event is raised. The kernel refuses this request
     /// from before the one until after the other.
     pub fn is_settled(&self, page: usize) -> bool {
-        self.control(WRITEPROTECT, [page as u64, PAGE as u64, 0, 0])
+        self.control(WRITEPROTECT, [page as u64, page_size() as u64, 0, 0])
     }
 
     /// The changes since the last call, if there were any.

@@ -35,7 +35,8 @@ impl<T: Copy> Array<T> {
     fn grow(&mut self, bytes: usize) -> Result<()> {
         let bytes = bytes.next_power_of_two().max(PAGE);
         let memory = match &mut self.memory {
-            Some(memory) => memory.grow(bytes).map(|()| memory)?,
+            // SAFETY: an array makes only private mappings.
+            Some(memory) => unsafe { memory.grow(bytes) }.map(|()| memory)?,
             none => none.insert(Region::private(bytes)?),
         };
         self.start = NonNull::new(memory.as_ptr().cast()).ok_or(Errno::NOMEM)?;

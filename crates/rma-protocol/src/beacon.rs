@@ -7,15 +7,19 @@
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, compiler_fence, fence};
 
 use rustix::io::Result;
 use rustix::thread::gettid;
 use tollfree_shm::mapping::Mapping;
-use tollfree_sys::arch::{MAX_PAGE_SIZE as PAGE, syscall};
+use tollfree_shm::window::{ReadOnly, Writable};
+use tollfree_sys::arch::{MAX_PAGE_SIZE, syscall};
 
 use crate::link::Fault;
+
+/// The size of the word's file.
+pub const FILE_SIZE: usize = MAX_PAGE_SIZE;
 
 const OUT: u32 = 0;
 /// The kernel's `FUTEX_OWNER_DIED`. Thread ids lie between `OUT` and this.
@@ -30,24 +34,19 @@ struct Head {
     pending: usize,
 }
 
-/// Either side's mapping of the word.
+/// A mapping of the word. Only the exporter's is writable.
 #[derive(Debug)]
-pub struct Beacon(Mapping);
+pub struct Beacon<A = Writable>(Mapping<A>);
 
 impl Beacon {
     /// Makes one that is not lit yet.
     pub fn create() -> Result<(Self, OwnedFd)> {
-        Mapping::create_protected(c"tollfree-beacon", PAGE).map(|(page, file)| (Self(page), file.into()))
-    }
-
-    /// Maps an exporter's.
-    pub fn open(file: BorrowedFd<'_>) -> Result<Self> {
-        Mapping::open_protected(file, PAGE).map(Self)
+        Mapping::create_protected(c"tollfree-beacon", FILE_SIZE).map(|(page, file)| (Self(page), file.into()))
     }
 
     #[inline]
     fn word(&self) -> &AtomicU32 {
-        // SAFETY: the page is aligned and lives as long as `self`. Relaxed loads are allowed on read-only memory.
+        // SAFETY: the page is aligned, writable, and lives as long as `self`.
         unsafe { AtomicU32::from_ptr(self.0.as_ptr().cast()) }
     }
 
@@ -77,7 +76,7 @@ impl Beacon {
         work();
     }
 
-    /// Shows the state of an exporter on another host: lit, or dead. Only its maker may call this.
+    /// Shows the state of an exporter on another host: lit, or dead.
     pub fn stand_in(&self, is_alive: bool) {
         // Relaxed: it publishes nothing else.
         self.word().store(if is_alive { 1 } else { OWNER_DIED }, Relaxed);
@@ -85,18 +84,36 @@ impl Beacon {
 
     /// Says that the export has ended.
     pub fn put_out(&self) {
-        // SeqCst: comes before the `membarrier` in `unexport`, which stands in for a fence before `check`.
+        // SeqCst: pairs with `check`, and with `check_after_writes` through the unexport's `membarrier`.
         self.word().store(OUT, SeqCst);
     }
+}
 
-    /// Whether it is still lit.
+impl Beacon<ReadOnly> {
+    /// Maps an exporter's.
+    pub fn open(file: BorrowedFd<'_>) -> Result<Self> {
+        Mapping::open_protected(file, FILE_SIZE).map(Self)
+    }
+
+    /// Whether the exporter is still there. Later copies do not overtake this.
     #[inline(always)]
     pub fn check(&self) -> std::result::Result<(), Fault> {
-        // Relaxed: `arch::copy` keeps its place among copies, and see `put_out`.
-        match self.word().load(Relaxed) {
+        // SAFETY: the page is aligned and lives as long as `self`. A relaxed load is allowed on read-only memory.
+        let word = unsafe { AtomicU32::from_ptr(self.0.as_ptr().cast()) }.load(Relaxed);
+        // Acquire: pairs with `put_out`. An acquiring load is not allowed on read-only memory.
+        fence(Acquire);
+        match word {
             1..OWNER_DIED => Ok(()),
             OUT => Err(Fault::Closed),
             _ => Err(Fault::Died),
         }
+    }
+
+    /// As [`check`](Self::check). If it succeeds, an unexport will see all that this thread has written before.
+    #[inline(always)]
+    pub fn check_after_writes(&self) -> std::result::Result<(), Fault> {
+        // SeqCst: pairs with the `membarrier` in an unexport, which makes this a full fence.
+        compiler_fence(SeqCst);
+        self.check()
     }
 }

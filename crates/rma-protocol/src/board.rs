@@ -24,11 +24,13 @@ use std::ops::Range;
 
 use tollfree_shm::mapping::Mapping;
 use tollfree_sys::CachePadded;
-use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
+use tollfree_sys::arch::MAX_PAGE_SIZE;
 
 use crate::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::atomic::{AtomicU32, AtomicU64};
 
+/// Where a region's bytes start in its file. The board lies before them, and they can be mapped without it.
+pub const DATA_OFFSET: usize = MAX_PAGE_SIZE;
 /// How many posts, and how many grants, a board holds.
 pub const SLOTS: usize = 32;
 /// The most that a sender copies between two looks at the board.
@@ -107,8 +109,8 @@ impl Board {
     /// The board on the first page of `memory`.
     #[inline]
     pub fn of(memory: &Mapping) -> &Self {
-        assert!(size_of::<Self>() <= PAGE);
-        // SAFETY: a mapping is whole pages, and a board is all atomics, for which any bits will do.
+        assert!(size_of::<Self>() <= DATA_OFFSET && DATA_OFFSET <= memory.size());
+        // SAFETY: the mapping is aligned, writable and long enough. A board is all atomics, for which any bits will do.
         unsafe { &*memory.as_ptr().cast() }
     }
 

@@ -1,11 +1,13 @@
 //! How a send gets into a mapped region: straight, or piece by piece to wherever the [`board`](crate::board) says.
 
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::fence;
+
 use tollfree_shm::mapping::Mapping;
-use tollfree_shm::window::Window;
-use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
+use tollfree_shm::window::{ReadOnly, Window};
 
 use crate::beacon::Beacon;
-use crate::board::{Board, Claim, PIECE, Route};
+use crate::board::{Board, Claim, DATA_OFFSET, PIECE, Route};
 use crate::link::Fault;
 use crate::offer::Offer;
 
@@ -15,7 +17,7 @@ pub struct Landing<'a> {
     /// The board's page, then the bytes.
     pub memory: &'a Mapping,
     /// The exporter's.
-    pub beacon: &'a Beacon,
+    pub beacon: &'a Beacon<ReadOnly>,
     /// What the importer was told.
     pub offer: &'a Offer,
 }
@@ -27,7 +29,7 @@ impl<T: Fn(u64, &mut dyn FnMut(Landing<'_>))> Others for T {}
 impl<'a> Landing<'a> {
     #[inline(always)]
     fn bytes(self) -> Window<'a> {
-        self.memory.window().skip(PAGE)
+        self.memory.window().skip(DATA_OFFSET)
     }
 
     /// Has `copy` put `bytes` at `offset`, or where that is redirected to. The range must lie inside the region.
@@ -40,13 +42,15 @@ impl<'a> Landing<'a> {
         bytes: &[u8],
     ) -> Result<(), Fault> {
         self.beacon.check()?;
+        // Release: pairs with the acquire fence after a read or a fetch. Whoever sees these bytes sees earlier sends too.
+        fence(Release);
         if bytes.len() <= PIECE && Board::of(self.memory).is_blank() {
             copy(self.bytes().skip(offset), bytes);
         } else {
             self.send_in_pieces(copy, others, offset, bytes);
         }
         // An unexport may have begun meanwhile, and copied the pages without these bytes.
-        self.beacon.check()
+        self.beacon.check_after_writes()
     }
 
     #[inline(never)]
@@ -83,7 +87,7 @@ impl<'a> Landing<'a> {
                 granted.and_then(|granted| destination.bytes().slice(granted)?.part(claim.distance, claim.size()));
             if let Some(place) = place {
                 copy(place, &bytes[..claim.size()]);
-                has_landed = destination.beacon.check().is_ok();
+                has_landed = destination.beacon.check_after_writes().is_ok();
             }
         };
         if claim.target.region == self.offer.id {

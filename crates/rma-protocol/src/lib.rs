@@ -10,6 +10,8 @@ pub mod offer;
 pub mod overflow;
 pub mod pulse;
 pub mod record;
+pub mod region_view;
+mod seqlock;
 
 // The unit tests are loom's models. `tollfree`'s tests run the protocol on real atomics.
 #[cfg(test)]

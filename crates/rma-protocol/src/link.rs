@@ -1,43 +1,34 @@
-//! A ring each way between two processes, and the socket on which each wakes the other.
+//! The connection between an exporter and one peer: a [`Channel`] and its doorbell.
 //!
-//! ```text
-//!  file:     | header | buffer 0 | buffer 1 |
-//!  mapping:  | header | buffer 0 | buffer 0 | buffer 1 | buffer 1 |
-//! ```
-//!
-//! Each buffer is mapped twice, so a stretch that wraps is still contiguous and can be used in place.
+//! The channel is mirrored, so a stretch that wraps is still contiguous and can be used in place.
 //!
 //! A side that leaves in good order says so in the rings' tags. A socket that hangs up without that is a death.
 
-#![allow(unsafe_code)] // It views the mapping as a header.
-
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{self, Errno};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, Shutdown};
 use rustix::process::{Pid, getpid};
-use rustix::thread::sched_getcpu;
-use tollfree_mem::sleep::{Nap, Sleeper};
-use tollfree_mem::wait::Peer;
+use tollfree_shm::channel::{self, Channel, Extension, Half};
 use tollfree_shm::mapping::Mapping;
-use tollfree_shm::ring::{CAPACITY, Consumer, Control, Corrupt, Producer, SPARE, Span};
-use tollfree_shm::window::Window;
-use tollfree_sys::CachePadded;
-use tollfree_sys::arch::{self, MAX_PAGE_SIZE as PAGE};
+use tollfree_shm::policy::Peer;
+use tollfree_shm::ring::{Consumer, Corrupt, Producer, SPARE, Span};
+use tollfree_shm::sleep::{SleepToken, Sleeper};
+use tollfree_shm::window::{ReadOnly, Window};
+use tollfree_sys::{Kernel, Linux, arch, unix};
 
-use crate::overflow;
-
-const FILE_SIZE: usize = PAGE + 2 * CAPACITY;
-const PIECES: [(usize, usize); 3] = [(0, PAGE + CAPACITY), (PAGE, 2 * CAPACITY), (PAGE + CAPACITY, CAPACITY)];
+use crate::{overflow, seqlock};
 
 /// The one flag in a ring's tag. Either end may raise it, and nothing is published afterwards.
 const ENDED: u32 = 1;
+/// The one flag in a side's status: it has opened the link.
+const JOINED: u32 = 1;
 
-/// Beside each tail lie a stamp and a copy of the last record. The stamp is that record's position, plus one if it fit.
+/// Beside each tail lies a copy of the last record, under a [`seqlock`]. The stamp is that record's position, plus one
+/// if it fit.
 const STAMP: usize = 4;
 const SHORT: usize = SPARE - STAMP;
 
@@ -69,40 +60,35 @@ pub enum Want {
     Either,
 }
 
-#[repr(C)]
-struct Header {
-    /// Side `n` writes to lane `n`.
-    lanes: [Lane; 2],
-    /// One more than the CPU that each side last ran on; zero until it has mapped the link.
-    places: [CachePadded<AtomicU32>; 2],
-}
+/// A link adds no word to the channel's header.
+#[derive(Debug)]
+struct Layout;
 
-#[repr(C)]
-struct Lane {
-    ring: Control,
-    reader: CachePadded<Sleeper>,
-    writer: CachePadded<Sleeper>,
+// SAFETY: it has no bits.
+#[allow(unsafe_code)]
+unsafe impl Extension for Layout {
+    const MIRRORED: bool = true;
 }
 
 /// One side of a link. The caller keeps the positions, so that threads can lock the two directions apart.
 #[derive(Debug)]
 pub struct Link {
-    memory: Mapping,
+    channel: Channel<Layout>,
+    /// The doorbell.
     socket: OwnedFd,
-    side: usize,
     hung_up: AtomicBool,
     /// The process that may end it, unless it was abandoned.
     home: Option<Pid>,
     /// Set if this side takes an [`overflow`]. The lock covers reading the socket, so no thread has one half taken.
-    overflow: OnceLock<Mutex<Option<Mapping>>>,
+    overflow: OnceLock<Mutex<Option<Mapping<ReadOnly>>>>,
 }
 
 impl Link {
     /// Makes one side, and the file and the socket from which a peer can [`open`](Self::open) the other.
     pub fn create() -> io::Result<(Self, [OwnedFd; 2])> {
-        let (_, file) = Mapping::create(c"tollfree-link", FILE_SIZE)?;
-        let (near, far) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        Ok((Self::map(file.as_fd(), near, 0)?, [file.into(), far]))
+        let (channel, file) = Channel::create(c"tollfree-link")?;
+        let (near, far) = unix::pair()?;
+        Ok((Self::new(channel, near.into()), [file.into(), far.into()]))
     }
 
     /// Joins a link that a peer made. What is not one is refused with `INVAL`.
@@ -110,44 +96,32 @@ impl Link {
         if net::sockopt::socket_domain(&socket) != Ok(AddressFamily::UNIX) {
             return Err(Errno::INVAL);
         }
-        let link = Self::map(file, socket, 1)?;
-        // The maker may be waiting for this. The fence in `wake` orders it after the store that `was_joined` loads.
-        link.wake(&link.outgoing().reader);
+        let link = Self::new(Channel::open(file, 1)?, socket);
+        link.outgoing().declare(JOINED);
+        // The maker may be waiting for this. The fence in `wake` orders it after the flag.
+        link.wake(&link.outgoing().sleepers.reader);
         Ok(link)
     }
 
-    fn map(file: BorrowedFd<'_>, socket: OwnedFd, side: usize) -> io::Result<Self> {
-        let memory = Mapping::stitch(file, FILE_SIZE, &PIECES)?;
+    fn new(channel: Channel<Layout>, socket: OwnedFd) -> Self {
+        channel.own().note_cpu(&Linux);
         let (hung_up, overflow) = Default::default();
-        let link = Self { memory, socket, side, hung_up, home: Some(getpid()), overflow };
-        link.note_cpu();
-        Ok(link)
+        Self { channel, socket, hung_up, home: Some(getpid()), overflow }
     }
 
     #[inline]
-    fn header(&self) -> &Header {
-        // SAFETY: it fits in the first page, and is all atomics, for which any bits will do.
-        unsafe { &*self.memory.as_ptr().cast() }
+    fn outgoing(&self) -> &Half<Layout> {
+        self.channel.own()
     }
 
     #[inline]
-    fn outgoing(&self) -> &Lane {
-        &self.header().lanes[self.side & 1]
+    fn incoming(&self) -> &Half<Layout> {
+        self.channel.peer()
     }
 
     #[inline]
-    fn incoming(&self) -> &Lane {
-        &self.header().lanes[!self.side & 1]
-    }
-
-    #[inline]
-    fn buffer(&self, lane: usize) -> Window<'_> {
-        self.memory.window().skip(PAGE + (lane & 1) * 2 * CAPACITY)
-    }
-
-    #[inline]
-    fn window(&self, lane: usize, span: Span) -> Window<'_> {
-        self.buffer(lane).skip(span.offset()).take(span.size())
+    fn outgoing_window(&self, span: Span) -> Window<'_> {
+        self.channel.outgoing(span)[0]
     }
 
     /// Where the next bytes go: `most` of them or as many as fit, and `None` until `least` do.
@@ -158,7 +132,7 @@ impl Link {
             return Err(fault);
         }
         let span = producer.room(&self.outgoing().ring, most)?;
-        Ok((span.size() >= least).then(|| self.window(self.side, span)))
+        Ok((span.size() >= least).then(|| self.outgoing_window(span)))
     }
 
     /// As `room`, for a record that is published at once.
@@ -168,14 +142,14 @@ impl Link {
     #[inline]
     pub fn room_for_record(&self, producer: &mut Producer, size: usize) -> Result<Option<Window<'_>>, Fault> {
         match producer.room(&self.outgoing().ring, size) {
-            Ok(span) if span.size() == size && !self.has_hung_up() => Ok(Some(self.window(self.side, span))),
+            Ok(span) if span.size() == size && !self.has_hung_up() => Ok(Some(self.outgoing_window(span))),
             _ => self.room(producer, size, size),
         }
     }
 
     /// The first `size` bytes of the last `room` again, for a writer that fills it in several steps.
     pub fn last_room(&self, producer: &Producer, size: usize) -> Window<'_> {
-        self.window(self.side, producer.last_room(size))
+        self.outgoing_window(producer.last_room(size))
     }
 
     /// How many of the bytes that were published the peer has still to consume.
@@ -186,11 +160,11 @@ impl Link {
     /// Publishes the first `count` bytes of the last `room`. Returns whether that woke the peer.
     #[inline]
     pub fn publish(&self, producer: &mut Producer, count: usize) -> Result<bool, Fault> {
-        let lane = self.outgoing();
-        if !producer.publish(&lane.ring, count, 0, 0) {
-            return Err(ending(producer.tag(&lane.ring)?, false).unwrap_or(Fault::Garbage));
+        let half = self.outgoing();
+        if !producer.publish(&half.ring, count, 0, 0) {
+            return Err(ending(producer.tag(&half.ring)?, false).unwrap_or(Fault::Garbage));
         }
-        Ok(self.wake(&lane.reader))
+        Ok(self.wake(&half.sleepers.reader))
     }
 
     /// The bytes that have come and, if no more will, why.
@@ -199,7 +173,7 @@ impl Link {
         // In this order, the last bytes of a peer that died are never missed.
         let (hung_up, ring) = (self.has_hung_up(), &self.incoming().ring);
         let state = ring.state();
-        Ok((self.window(!self.side, consumer.unread(ring, state)?), ending(state.tag(), hung_up)))
+        Ok((self.channel.incoming(consumer.unread(ring, state)?)[0], ending(state.tag(), hung_up)))
     }
 
     /// How many bytes have come. A peer that broke the protocol has sent none.
@@ -210,15 +184,17 @@ impl Link {
     /// As `publish`, for a record that fills `size` bytes of `room` and of which the first `used` matter.
     ///
     /// A short one is also copied beside the tail, which saves a reader that was waiting for it a second cache miss.
-    /// A lane must carry only records or none, and their sizes must be even.
+    /// A ring must carry only records or none, and their sizes must be even.
     #[inline]
     pub fn publish_record(&self, producer: &mut Producer, room: Window<'_>, used: usize) -> Result<bool, Fault> {
         let (spare, is_short) = (self.outgoing().ring.spare(), used <= SHORT);
-        // The stamp goes first, so that a reader of the last copy can tell that it was disturbed.
-        spare.write(&(producer.position() | u32::from(is_short)).to_le_bytes());
-        if is_short {
-            spare.skip(STAMP).copy_from(room.take(used));
-        }
+        let stamp = producer.position() | u32::from(is_short);
+        let write_copy = || {
+            if is_short {
+                spare.skip(STAMP).copy_from(room.take(used));
+            }
+        };
+        seqlock::write(|| spare.write(&stamp.to_le_bytes()), write_copy);
         self.publish(producer, room.size())
     }
 
@@ -243,9 +219,9 @@ impl Link {
             spare.read(&mut stamp);
             u32::from_le_bytes(stamp) == consumer.position() | 1
         };
-        let (record, size) = match is_copied().then(|| decode(spare.skip(STAMP))) {
-            Some(decoded) if is_copied() => decoded?,
-            _ => decode(unread)?,
+        let (record, size) = match seqlock::read(is_copied, || decode(spare.skip(STAMP))) {
+            Some(decoded) => decoded?,
+            None => decode(unread)?,
         };
         if size > unread.size() {
             return Err(Fault::Garbage);
@@ -257,35 +233,41 @@ impl Link {
     #[inline]
     pub fn consume(&self, consumer: &mut Consumer, count: usize) -> bool {
         consumer.consume(&self.incoming().ring, count);
-        self.wake(&self.incoming().writer)
+        self.wake(&self.incoming().sleepers.writer)
     }
 
+    /// Wakes the peer if it has announced a sleep, and returns whether it had.
     #[inline]
     fn wake(&self, sleeper: &Sleeper) -> bool {
-        self.note_cpu();
-        sleeper.claim().inspect(|_| self.ring_bell()).is_some()
+        self.outgoing().note_cpu(&Linux);
+        let is_asleep = sleeper.claim().is_some();
+        if is_asleep {
+            self.notify();
+        }
+        is_asleep
     }
 
     #[cold]
-    fn ring_bell(&self) {
-        // It fails only if the peer is gone, or has rings enough that it has not heard yet.
-        let _ = net::send(&self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    fn notify(&self) {
+        channel::notify(&Linux, self.socket.as_raw_fd());
     }
 
-    /// Asks to be rung. Call [`settle`](tollfree_mem::sleep::settle), look again, and then wait for the socket.
+    /// Asks for a wake-up. Call [`fence`](tollfree_shm::sleep::fence), look again, and then wait for the socket.
     pub fn announce(&self, want: Want) {
         if want != Want::Room {
-            self.incoming().reader.announce(Nap::ALWAYS);
+            self.incoming().sleepers.reader.announce(SleepToken::ALWAYS);
         }
         if want != Want::Bytes {
-            self.outgoing().writer.announce(Nap::ALWAYS);
+            self.outgoing().sleepers.writer.announce(SleepToken::ALWAYS);
         }
     }
 
     /// Withdraws every announcement of this side.
     pub fn retract(&self) {
-        for sleeper in [&self.incoming().reader, &self.outgoing().writer] {
-            let _ = sleeper.is_announced() && sleeper.retract(Nap::ALWAYS);
+        for sleeper in [&self.incoming().sleepers.reader, &self.outgoing().sleepers.writer] {
+            if sleeper.is_announced() {
+                sleeper.retract(SleepToken::ALWAYS);
+            }
         }
     }
 
@@ -295,7 +277,7 @@ impl Link {
             Some(kept) => {
                 overflow::receive(self.as_fd(), &mut kept.lock().unwrap_or_else(PoisonError::into_inner));
             }
-            None => drop(net::recv(&self.socket, &mut [0; 512], RecvFlags::DONTWAIT)),
+            None => _ = channel::drain(&Linux, self.socket.as_raw_fd()),
         }
     }
 
@@ -306,7 +288,7 @@ impl Link {
 
     /// The records that follow the ring's last, if there are any. Call it once the peer has closed.
     #[cold]
-    pub fn take_overflow(&self) -> Option<Mapping> {
+    pub fn take_overflow(&self) -> Option<Mapping<ReadOnly>> {
         let mut kept = self.overflow.get()?.lock().unwrap_or_else(PoisonError::into_inner);
         // A socket holds a few hundred wake-ups. A peer that goes on ringing must not keep the caller here.
         for _ in 0..1024 {
@@ -325,7 +307,7 @@ impl Link {
     /// Asks the kernel whether the socket hung up, and records it.
     #[cold]
     pub fn probe(&self) {
-        if poll(&mut [PollFd::new(&self.socket, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1) {
+        if Linux.poll([(self.socket.as_raw_fd(), libc::POLLRDHUP as u32)], 0) != [0] {
             self.note_hang_up();
         }
     }
@@ -343,48 +325,31 @@ impl Link {
         self.hung_up.load(Acquire)
     }
 
-    #[inline]
-    fn note_cpu(&self) {
-        let (place, here) = (&self.header().places[self.side & 1], sched_getcpu() as u32 + 1);
-        // Relaxed, here and below: only a hint.
-        if place.load(Relaxed) != here {
-            place.store(here, Relaxed);
-        }
-    }
-
-    /// Whether the peer ever opened its side. Opening it rings a sleeper that wants bytes.
+    /// Whether the peer ever opened its side. Opening it wakes a sleeper that wants bytes.
     pub fn was_joined(&self) -> bool {
-        self.header().places[!self.side & 1].load(Relaxed) != 0
+        self.incoming().has_declared(JOINED)
     }
 
-    /// What the waiting policy needs to know, given whether this thread just rang someone.
+    /// What a waiter can hope of the peer, given whether this thread has just woken one.
     #[inline]
-    pub fn peer(&self, rung: bool) -> Peer {
-        if self.outgoing().reader.is_announced() || self.incoming().writer.is_announced() {
-            Peer::Absent
-        } else if self.header().places[!self.side & 1].load(Relaxed) == sched_getcpu() as u32 + 1 {
-            Peer::Here
-        } else if rung {
-            Peer::Waking
-        } else {
-            Peer::Running
-        }
+    pub fn peer_state(&self, woke_peer: bool) -> Peer {
+        self.channel.peer_state(&Linux, woke_peer)
     }
 
     /// Says that this side will write no more.
     pub fn finish_writing(&self) {
-        self.end(self.outgoing(), &self.outgoing().reader);
+        self.end(self.outgoing(), &self.outgoing().sleepers.reader);
     }
 
     /// Refuses whatever the peer has not published yet.
     pub fn finish_reading(&self) {
-        self.end(self.incoming(), &self.incoming().writer);
+        self.end(self.incoming(), &self.incoming().sleepers.writer);
     }
 
-    fn end(&self, lane: &Lane, sleeper: &Sleeper) {
+    fn end(&self, half: &Half<Layout>, sleeper: &Sleeper) {
         // A forked child that drops its copy must not end its parent's link.
         if Some(getpid()) == self.home {
-            lane.ring.raise(ENDED);
+            half.ring.raise(ENDED);
             self.wake(sleeper);
         }
     }
@@ -401,7 +366,7 @@ impl Link {
     /// Breaks the protocol, on behalf of a peer that did.
     pub fn spoil(&self) {
         self.outgoing().ring.raise(!ENDED);
-        self.wake(&self.outgoing().reader);
+        self.wake(&self.outgoing().sleepers.reader);
     }
 
     /// Leaves as a process that dies would, on behalf of one that did.

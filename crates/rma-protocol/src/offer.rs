@@ -13,23 +13,21 @@
 //! wrappers keep it in order with the bytes in the ring. Even a refusal has a control message, with no descriptor in it.
 //! Such a message travels through the kernel, so the receiver can wait for the kernel's socket.
 
-#![allow(unsafe_code)] // rustix would bypass libc.
+#![allow(unsafe_code)] // It calls libc's `sendmsg` and `recvmsg`.
 
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-use std::slice;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::io::{Errno, Result};
+use tollfree_sys::unix::{self, MOST_FDS, Received};
+use tollfree_sys::{Kernel, Linux};
 
 /// The version of the protocol.
 pub const VERSION: u64 = 2;
 const MAGIC: u64 = u64::from_le_bytes(*b"tollfree");
 const WORDS: usize = 6;
-const FILES: usize = 4;
-/// Room for the descriptors, and for the credentials that the socket's owner may have asked for with each message.
-const CONTROL_WORDS: usize = rustix::cmsg_space!(ScmCredentials(1), ScmRights(FILES)).div_ceil(8);
 
 /// The descriptors that came with an offer, in order.
-pub type Files = [Option<OwnedFd>; FILES];
+pub type Files = [Option<OwnedFd>; MOST_FDS];
 
 /// The exporter's answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,90 +85,46 @@ impl Offer {
 
     /// Sends it whole, or fails with `AGAIN`: a Unix socket does not split so short a message.
     pub fn send(self, socket: BorrowedFd<'_>, files: &[BorrowedFd<'_>]) -> Result<()> {
-        if files.len() > FILES {
-            return Err(Errno::INVAL);
-        }
-        let mut words = [MAGIC, VERSION, self.verdict as u64, self.badge, self.id, self.size].map(u64::to_le_bytes);
-        let (mut bytes, mut control) = (vector(&mut words), [0; CONTROL_WORDS]);
-        let (mut header, size) = (header(&mut bytes, &mut control), size_of_val(files) as u32);
-        // SAFETY: `control` is aligned and has room for `FILES` descriptors, each of which is a `c_int`. The header
-        // points only at locals that outlive the call.
-        let sent = unsafe {
-            header.msg_controllen = libc::CMSG_SPACE(size) as _;
-            let rights = libc::CMSG_FIRSTHDR(&header);
-            ((*rights).cmsg_level, (*rights).cmsg_type) = (libc::SOL_SOCKET, libc::SCM_RIGHTS);
-            (*rights).cmsg_len = libc::CMSG_LEN(size) as _;
-            libc::CMSG_DATA(rights).copy_from_nonoverlapping(files.as_ptr().cast(), size as usize);
-            libc::sendmsg(socket.as_raw_fd(), &header, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL)
-        };
-        checked(sent).map(drop)
+        let words = [MAGIC, VERSION, self.verdict as u64, self.badge, self.id, self.size].map(u64::to_le_bytes);
+        let files: Vec<_> = files.iter().map(AsRawFd::as_raw_fd).collect();
+        unix::send_fds(&ThroughLibc, socket.as_raw_fd(), words.as_flattened(), &files).map(drop)
     }
 
     /// Takes one from the socket.
     pub fn receive(socket: BorrowedFd<'_>) -> std::result::Result<(Self, Files), Problem> {
         let mut words = [[0; 8]; WORDS];
-        let (mut bytes, mut control) = (vector(&mut words), [0; CONTROL_WORDS]);
-        let (mut header, flags) = (header(&mut bytes, &mut control), libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC);
-        // SAFETY: the header points only at locals that outlive the call, and gives their sizes.
-        let length = match checked(unsafe { libc::recvmsg(socket.as_raw_fd(), &mut header, flags) }) {
-            Err(Errno::CONNRESET) => return Err(Problem::HungUp),
-            length => length.map_err(Problem::Kernel)?,
-        };
-        // SAFETY: `recvmsg` has just filled the header, and nothing else has seen its descriptors.
-        let files = unsafe { take_files(&header) };
+        let Received { length, fds, truncated } =
+            match unix::receive_fds(&ThroughLibc, socket.as_raw_fd(), words.as_flattened_mut()) {
+                Err(Errno::CONNRESET) => return Err(Problem::HungUp),
+                received => received.map_err(Problem::Kernel)?,
+            };
+        let files = fds.map(|file| file.map(OwnedFd::from));
         let [magic, version, verdict, badge, id, size] = words.map(u64::from_le_bytes);
         match Verdict::numbered(verdict) {
             _ if length == 0 => Err(Problem::HungUp),
             _ if magic != MAGIC => Err(Problem::Garbage),
             _ if version != VERSION => Err(Problem::Version(version)),
-            _ if header.msg_flags & libc::MSG_CTRUNC != 0 && files[FILES - 1].is_none() => {
-                Err(Problem::Kernel(Errno::MFILE))
-            }
+            _ if truncated && files[MOST_FDS - 1].is_none() => Err(Problem::Kernel(Errno::MFILE)),
             Some(verdict) if length == 8 * WORDS => Ok((Self { verdict, badge, id, size }, files)),
             _ => Err(Problem::Garbage),
         }
     }
 }
 
-fn vector(words: &mut [[u8; 8]; WORDS]) -> libc::iovec {
-    libc::iovec { iov_base: words.as_mut_ptr().cast(), iov_len: size_of_val(words) }
-}
+/// The kernel, with `sendmsg` and `recvmsg` going through libc's wrappers.
+struct ThroughLibc;
 
-fn header(bytes: &mut libc::iovec, control: &mut [u64; CONTROL_WORDS]) -> libc::msghdr {
-    // SAFETY: it has only numbers and pointers, for which zeros are valid.
-    let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
-    (header.msg_iov, header.msg_iovlen) = (bytes, 1);
-    (header.msg_control, header.msg_controllen) = (control.as_mut_ptr().cast(), size_of_val(control) as _);
-    header
-}
-
-fn checked(result: isize) -> Result<usize> {
-    usize::try_from(result).map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
-}
-
-/// Takes the first `FILES` descriptors that came, and closes any others.
-///
-/// # Safety
-///
-/// `header` must be as a successful `recvmsg` left it, and its descriptors must have no owner yet.
-unsafe fn take_files(header: &libc::msghdr) -> Files {
-    let (mut files, mut count) = (Files::default(), 0);
-    // SAFETY: the kernel wrote whole, aligned messages within the length that the header now gives.
-    unsafe {
-        let mut next = libc::CMSG_FIRSTHDR(header);
-        while let Some(message) = next.as_ref() {
-            if (message.cmsg_level, message.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
-                let size = message.cmsg_len - libc::CMSG_LEN(0) as usize;
-                for &number in slice::from_raw_parts(libc::CMSG_DATA(next).cast::<RawFd>(), size / size_of::<RawFd>()) {
-                    let file = OwnedFd::from_raw_fd(number);
-                    if let Some(place) = files.get_mut(count) {
-                        *place = Some(file);
-                    }
-                    count += 1;
-                }
+// SAFETY: libc's wrappers read, write and return what the system calls do.
+unsafe impl Kernel for ThroughLibc {
+    unsafe fn syscall<const N: usize>(&self, number: i64, arguments: [usize; N]) -> Result<usize> {
+        // SAFETY: the caller answers for the arguments, which the wrappers take in the kernel's order.
+        let result = unsafe {
+            match (number, arguments.as_slice()) {
+                (libc::SYS_sendmsg, &[socket, message, flags]) => libc::sendmsg(socket as _, message as _, flags as _),
+                (libc::SYS_recvmsg, &[socket, message, flags]) => libc::recvmsg(socket as _, message as _, flags as _),
+                _ => return Linux.syscall(number, arguments),
             }
-            next = libc::CMSG_NXTHDR(header, next);
-        }
+        };
+        usize::try_from(result).map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
     }
-    files
 }

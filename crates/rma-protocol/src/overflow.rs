@@ -4,17 +4,14 @@
 //! file, laid out as in the ring, and passes the file over the link's socket before it closes. The reader takes them
 //! after the ring's last.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::fs;
 use rustix::io::{Errno, Result};
-use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-};
 use tollfree_shm::mapping::Mapping;
-use tollfree_shm::window::Window;
+use tollfree_shm::window::{ReadOnly, Window};
+use tollfree_sys::Linux;
+use tollfree_sys::unix::{self, Received};
 
 /// The most bytes of records that one holds.
 pub const MAX_SIZE: usize = 1 << 30;
@@ -39,27 +36,23 @@ impl Overflow {
 
     /// Passes it to the far end of a link's socket. Close the link only afterwards.
     pub fn send(self, socket: impl AsFd) -> Result<()> {
-        let (files, mut space) = ([self.file.as_fd()], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&files));
-        net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).map(drop)
+        unix::send_fds(&Linux, socket.as_fd().as_raw_fd(), &[0], &[self.file.as_raw_fd()]).map(drop)
     }
 }
 
 /// Reads some wake-ups from a link's socket, and maps the overflow if it is among them. Returns whether any came.
-pub(crate) fn receive(socket: BorrowedFd<'_>, overflow: &mut Option<Mapping>) -> bool {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut control, flags) = (RecvAncillaryBuffer::new(&mut space), RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC);
-    let received = net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0; 512])], &mut control, flags);
-    for message in control.drain() {
-        if let RecvAncillaryMessage::ScmRights(mut files) = message {
-            *overflow = files.next().and_then(|file| map(file.as_fd()).ok());
-        }
+pub(crate) fn receive(socket: BorrowedFd<'_>, overflow: &mut Option<Mapping<ReadOnly>>) -> bool {
+    let Ok(Received { length, fds: [file, ..], .. }) = unix::receive_fds(&Linux, socket.as_raw_fd(), &mut [0; 512])
+    else {
+        return false;
+    };
+    if let Some(file) = file {
+        *overflow = map(file.as_fd()).ok();
     }
-    received.is_ok_and(|received| received.bytes > 0)
+    length > 0
 }
 
-fn map(file: BorrowedFd<'_>) -> Result<Mapping> {
+fn map(file: BorrowedFd<'_>) -> Result<Mapping<ReadOnly>> {
     // Only a file in memory has seals. Asking a FUSE file for its size could block.
     fs::fcntl_get_seals(file)?;
     let status = fs::fstat(file)?;

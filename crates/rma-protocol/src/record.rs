@@ -12,7 +12,7 @@ fn put<const N: usize>(room: Window<'_>, words: [u64; N]) {
 }
 
 #[inline]
-fn get<const N: usize>(unread: Window<'_>) -> Result<[u64; N], Fault> {
+fn get<const N: usize, A: Copy>(unread: Window<'_, A>) -> Result<[u64; N], Fault> {
     let words = unread.part(0, 8 * N).ok_or(Fault::Garbage)?;
     Ok(std::array::from_fn(|index| {
         let mut word = [0; 8];
@@ -91,7 +91,7 @@ impl Frame {
 
     /// Where its body and trailer lie, if it lies at the start of `place`.
     #[inline]
-    pub fn payload(self, place: Window<'_>) -> Window<'_> {
+    pub fn payload<A>(self, place: Window<'_, A>) -> Window<'_, A> {
         place.skip(Self::HEAD).take(self.length + self.trailer)
     }
 
@@ -103,7 +103,7 @@ impl Frame {
 
     /// Reads the first head of `unread`, and checks that its payload is there.
     #[inline]
-    pub fn read(unread: Window<'_>) -> Result<Self, Fault> {
+    pub fn read<A: Copy>(unread: Window<'_, A>) -> Result<Self, Fault> {
         let [call, rest] = get(unread)?;
         let (length, failed, trailer) = (rest as u32 as usize, (rest >> 32) as u16, (rest >> 48) as usize);
         let frame = Self { call, length, trailer, failed: failed == 1 };

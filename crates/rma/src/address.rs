@@ -11,8 +11,10 @@ use std::time::Duration;
 use std::{fmt, fs};
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{self, SocketAddrUnix};
 use rustix::process::geteuid;
+use tollfree_sys::fd::Owned;
+use tollfree_sys::unix;
 
 use super::error::invalid;
 use super::fork::Uninherited;
@@ -61,7 +63,7 @@ pub struct Name {
     /// The form that means the same to every user.
     pub address: String,
     /// Each with the text that its callers get in place of an offer, if any.
-    pub listeners: Vec<(Uninherited<OwnedFd>, Option<String>)>,
+    pub listeners: Vec<(Uninherited<Owned>, Option<String>)>,
     pub listing: remote::Listing,
 }
 
@@ -119,14 +121,12 @@ impl<'a> Address<'a> {
     }
 
     /// `spelling` is the name, or what stands for it.
-    fn socket(&self, spelling: &str) -> Result<(OwnedFd, SocketAddrUnix)> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let name = format!("tollfree/{}/{}/{spelling}", self.service.word(), self.user);
-        let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-        Ok((socket, SocketAddrUnix::new_abstract_name(name.as_bytes())?))
+    fn socket(&self, spelling: &str) -> Result<(Owned, SocketAddrUnix)> {
+        let name = unix::abstract_name(format_args!("tollfree/{}/{}/{spelling}", self.service.word(), self.user))?;
+        Ok((unix::socket()?, name))
     }
 
-    pub fn listen(&self, spelling: &str) -> Result<Uninherited<OwnedFd>> {
+    pub fn listen(&self, spelling: &str) -> Result<Uninherited<Owned>> {
         let (socket, name) = self.socket(spelling)?;
         let socket = Uninherited::new(socket);
         // A name that was just given up lives on while a child that another thread is starting holds a copy.
@@ -158,7 +158,7 @@ impl<'a> Address<'a> {
             let message = format!("the {self} is held by a process that is not known to be user {}'s", self.user);
             return Err(Error::new(ErrorKind::PermissionDenied, message));
         }
-        Ok((socket, owner))
+        Ok((socket.into(), owner))
     }
 
     /// The shortest form that this user can import.

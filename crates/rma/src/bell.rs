@@ -9,45 +9,43 @@
 //!
 //! A bell that waits for another host bides by driving the network itself, and hands that work back before it sleeps.
 
-use std::cell::Cell;
-use std::io::Result;
+use std::io::{Error, Result};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::{env, mem::MaybeUninit};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
+use tollfree_fiber::sync::{Condvar, Mutex};
 use tollfree_fiber::{Interrupt, admit, cooperate, interrupted, on_fiber};
-use tollfree_mem::wait::{Peer, Plan, Policy};
-use tollfree_mem::{clock, quota, sleep};
 use tollfree_rma_protocol::link::{Fault, Link, Want};
 use tollfree_runtime::{others_ready, wait_readable};
+use tollfree_shm::policy::Peer;
 use tollfree_shm::ring::Consumer;
+use tollfree_shm::sleep::{self, SleepToken};
+use tollfree_shm::wait::{Step, Wait, Waiter};
 use tollfree_shm::window::Window;
+use tollfree_sys::Linux;
+use tollfree_sys::clock::{self, Nanos};
 
 use super::fork::Home;
 use super::remote;
-use tollfree_fiber::sync::{Condvar, Mutex};
 
 /// The token of the eventfd.
 const LOCAL: u64 = u64::MAX;
 const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 thread_local! {
-    static POLICY: Cell<Policy> = Cell::default();
-    static JUST_RANG: Cell<bool> = const { Cell::new(false) };
+    /// Fibers never change threads, so a fiber may park while it borrows this.
+    static WAITER: Waiter = Waiter::default();
 }
-
-pub static SPIN: LazyLock<bool> =
-    LazyLock::new(|| env::var("TOLLFREE_SPIN").map_or(true, |value| !value.trim().eq_ignore_ascii_case("off")));
 
 /// Takes what `publish` or `consume` returned. A peer that was rung needs longer to answer.
 #[inline]
 pub fn note(rang: bool) {
     if rang {
-        JUST_RANG.set(true);
+        WAITER.with(|waiter| waiter.woke_peer.set(true));
     }
 }
 
@@ -116,8 +114,29 @@ struct Turn {
     led: bool,
 }
 
-/// A stay among the sleepers.
-struct Stay<'a, L: Links>(&'a Bell, &'a L);
+/// One wait on a bell, as steps for the wait loop.
+struct SetWait<'a, L: Links, F, T> {
+    bell: &'a Bell,
+    links: &'a L,
+    want: Want,
+    look: F,
+    /// Cleared once the network has been driven, which takes the place of spinning on the links.
+    may_spin: bool,
+    /// What `has_changed` found. A look takes what it finds, so the next poll must not look again.
+    found: Option<T>,
+    /// The deadline or cancellation that ended the last sleep.
+    interruption: Option<Error>,
+    /// Set from the first announcement until the wait ends.
+    stay: Option<Stay<'a, L>>,
+}
+
+/// Counts a waiter among the sleepers, until it is dropped.
+struct Stay<'a, L: Links> {
+    bell: &'a Bell,
+    links: &'a L,
+    /// The round before the waiter's last announcement.
+    round: u64,
+}
 
 impl Bell {
     pub fn new() -> Result<Self> {
@@ -141,8 +160,8 @@ impl Bell {
 
     /// Makes every waiter look again. Only a change that no peer rings for needs this.
     pub fn stir(&self) {
-        // Pairs with the `settle` in `sleep` and `poll`: they see the change, or this sees them.
-        sleep::settle();
+        // Pairs with the fence in the wait loop and in `poll`: they see the change, or this sees them.
+        sleep::fence();
         if self.sleepers.load(Relaxed) != 0 || self.lent.load(Relaxed) {
             // The counter cannot fill in a lifetime.
             let _ = rustix::io::write(&self.local, &1_u64.to_ne_bytes());
@@ -171,7 +190,9 @@ impl Bell {
             turn.round += 1;
         }
         drop(turn);
-        announce(links, Want::Bytes);
+        links.each(Want::Bytes, Link::announce);
+        // Pairs with the fence in a peer's wake-up, and in `stir`.
+        sleep::fence();
         // More may lie behind this one, and its ring may be gone.
         Ok(look().inspect(|_| self.stir()))
     }
@@ -182,7 +203,7 @@ impl Bell {
         self.home.check()?;
         cooperate();
         interrupted()?;
-        self.spin_then_sleep(links, want, |_| look())
+        self.run(links, want, true, |_| look())
     }
 
     /// As [`wait`](Self::wait), for a `look` that takes what a peer has sent, and is told when a sleep is next.
@@ -194,14 +215,14 @@ impl Bell {
         &self,
         links: &impl Links,
         backlog: impl FnOnce() -> usize,
-        mut look: impl FnMut(Stage) -> Option<T>,
+        look: impl FnMut(Stage) -> Option<T>,
     ) -> Result<T> {
         self.home.check()?;
         cooperate();
         match interrupted() {
             Ok(()) => {
                 admit(self, backlog)?;
-                self.spin_then_sleep(links, Want::Bytes, look)
+                self.run(links, Want::Bytes, true, look)
             }
             Err(Interrupt::Deadline) => {
                 self.remote.glance();
@@ -209,59 +230,22 @@ impl Bell {
                     admit(self, || count)?;
                 }
                 // The sleep ends at once, but a caller that only ever polls learns of a hang-up there.
-                look(Stage::Spinning).map_or_else(|| self.sleep(links, Want::Bytes, &mut || look(Stage::Sleeping)), Ok)
+                self.run(links, Want::Bytes, false, look)
             }
             Err(cancelled) => Err(cancelled.into()),
         }
     }
 
     #[inline]
-    fn spin_then_sleep<T>(
+    fn run<T>(
         &self,
         links: &impl Links,
         want: Want,
-        mut look: impl FnMut(Stage) -> Option<T>,
+        may_spin: bool,
+        look: impl FnMut(Stage) -> Option<T>,
     ) -> Result<T> {
-        let mut spin = || look(Stage::Spinning);
-        match spin().or_else(|| if self.remote.is_on() { self.remote.bide(&mut spin) } else { bide(links, &mut spin) })
-        {
-            Some(found) => Ok(found),
-            None => self.sleep(links, want, &mut || look(Stage::Sleeping)),
-        }
-    }
-
-    #[inline(never)]
-    fn sleep<T>(&self, links: &impl Links, want: Want, look: &mut impl FnMut() -> Option<T>) -> Result<T> {
-        let mut turn = self.turn.lock();
-        // Relaxed: `announce` orders it for `stir`.
-        self.sleepers.fetch_add(1, Relaxed);
-        let mut round = turn.round;
-        drop(turn);
-        let _stay = Stay(self, links);
-        loop {
-            announce(links, want);
-            if let Some(found) = look() {
-                return Ok(found);
-            }
-            turn = self.turn.lock();
-            let mut slept = Ok(());
-            if turn.round == round && turn.led {
-                (turn, slept) = self.new_round.wait(turn);
-            } else if turn.round == round {
-                turn.led = true;
-                drop(turn);
-                slept = self.lead(links);
-                turn = self.turn.lock();
-                (turn.led, turn.round) = (false, turn.round + 1);
-                self.new_round.notify_all();
-            }
-            round = turn.round;
-            drop(turn);
-            if let Some(found) = look() {
-                return Ok(found);
-            }
-            slept?;
-        }
+        let mut wait = SetWait { bell: self, links, want, look, may_spin, found: None, interruption: None, stay: None };
+        WAITER.with(|waiter| waiter.wait(&Linux, &mut wait))
     }
 
     fn lead(&self, links: &impl Links) -> Result<()> {
@@ -286,9 +270,101 @@ impl Bell {
     }
 }
 
+impl<L: Links, F: FnMut(Stage) -> Option<T>, T> SetWait<'_, L, F, T> {
+    #[inline(always)]
+    fn look(&mut self) -> Option<T> {
+        (self.look)(if self.stay.is_some() { Stage::Sleeping } else { Stage::Spinning })
+    }
+}
+
+impl<L: Links, F: FnMut(Stage) -> Option<T>, T> Wait for SetWait<'_, L, F, T> {
+    type Output = Result<T>;
+
+    #[inline(always)]
+    fn poll(&mut self, now: Option<Nanos>) -> Step<Result<T>> {
+        if let Some(found) = self.found.take().or_else(|| self.look()) {
+            return Step::Done(Ok(found));
+        }
+        if let Some(error) = self.interruption.take() {
+            return Step::Done(Err(error));
+        }
+        let bell = self.bell;
+        if self.may_spin && self.stay.is_none() && bell.remote.is_on() {
+            self.may_spin = false;
+            if let Some(found) = bell.remote.bide(|| self.look()) {
+                return Step::Done(Ok(found));
+            }
+        }
+        Step::Idle { now: now.unwrap_or_else(clock::now), deadline: clock::NEVER }
+    }
+
+    #[inline]
+    fn peer(&mut self, woke_peer: bool) -> Peer {
+        let mut best = Peer::Absent;
+        if self.may_spin {
+            self.links.each(Want::Either, |link, _| best = best.max(link.peer_state(woke_peer)));
+        }
+        best
+    }
+
+    #[inline]
+    fn has_changed(&mut self) -> bool {
+        if self.stay.is_none() {
+            make_way();
+        }
+        self.found = self.look();
+        self.found.is_some()
+    }
+
+    fn announce(&mut self, _: SleepToken) {
+        self.stay.get_or_insert_with(|| Stay::new(self.bell, self.links));
+        self.links.each(self.want, Link::announce);
+    }
+
+    fn sleep(&mut self) {
+        if let Some(stay) = &mut self.stay {
+            self.interruption = stay.sleep().err();
+        }
+    }
+
+    /// All sleepers share the announcements, so the last [`Stay`] withdraws them as it is dropped.
+    fn retract(&mut self, _: SleepToken) {}
+}
+
+impl<'a, L: Links> Stay<'a, L> {
+    #[inline(never)]
+    fn new(bell: &'a Bell, links: &'a L) -> Self {
+        let turn = bell.turn.lock();
+        // Relaxed: the wait loop's fence orders it, and pairs with the fence in `stir`.
+        bell.sleepers.fetch_add(1, Relaxed);
+        Self { bell, links, round: turn.round }
+    }
+
+    /// Sleeps, as the leader or as a follower, unless the round has ended already.
+    #[inline(never)]
+    fn sleep(&mut self) -> Result<()> {
+        let bell = self.bell;
+        let mut turn = bell.turn.lock();
+        let mut slept = Ok(());
+        if turn.round == self.round && turn.led {
+            (turn, slept) = bell.new_round.wait(turn);
+        } else if turn.round == self.round {
+            turn.led = true;
+            drop(turn);
+            slept = bell.lead(self.links);
+            turn = bell.turn.lock();
+            turn.led = false;
+            turn.round += 1;
+            bell.new_round.notify_all();
+        }
+        self.round = turn.round;
+        slept
+    }
+}
+
 impl<L: Links> Drop for Stay<'_, L> {
     fn drop(&mut self) {
-        let Self(bell, links) = *self;
+        let Self { bell, links, .. } = *self;
         let _turn = bell.turn.lock();
         let last = bell.sleepers.fetch_sub(1, Relaxed) == 1;
         if bell.lent.load(Relaxed) {
@@ -300,35 +376,9 @@ impl<L: Links> Drop for Stay<'_, L> {
     }
 }
 
-fn announce(links: &impl Links, want: Want) {
-    links.each(want, Link::announce);
-    sleep::settle();
-}
-
 #[inline]
 pub fn make_way() {
     if on_fiber() && others_ready() {
         tollfree_fiber::yield_now();
     }
-}
-
-/// Spins or yields for as long as the policy finds it worthwhile. A fiber lets its siblings run meanwhile.
-#[inline]
-fn bide<T>(links: &impl Links, look: &mut impl FnMut() -> Option<T>) -> Option<T> {
-    let (mut peer, rung) = (Peer::Absent, JUST_RANG.replace(false));
-    links.each(Want::Either, |link, _| peer = peer.max(link.peer(rung)));
-    if !*SPIN || peer != Peer::Here && quota::is_small() {
-        return None;
-    }
-    let (mut policy, mut found) = (POLICY.get(), None);
-    let plan = policy.plan(peer);
-    if plan != Plan::Sleep {
-        policy.bide(plan, clock::now(), clock::NEVER, || {
-            make_way();
-            found = look();
-            found.is_some()
-        });
-    }
-    POLICY.set(policy);
-    found
 }

@@ -10,17 +10,18 @@ use tollfree_rma_protocol::link::{Fault, Link};
 use tollfree_rma_protocol::offer::{Offer, Problem, VERSION};
 use tollfree_runtime::wait_readable;
 use tollfree_shm::ring::Producer;
-use tollfree_shm::window::Window;
+use tollfree_shm::window::{ReadOnly, Window};
 
 use super::bell::{self, Bell};
 use super::fork::Uninherited;
 use super::{Address, Reach, error, lock};
+use crate::switches::follow_switches;
 
 /// A link to an exporter, a listener or a server.
 pub struct Connection {
     pub link: Uninherited<Link>,
     pub bell: Bell,
-    pub beacon: Beacon,
+    pub beacon: Beacon<ReadOnly>,
     pub offer: Offer,
     producer: Mutex<Producer>,
 }
@@ -34,7 +35,8 @@ impl Connection {
         }
     }
 
-    pub fn new(link: Link, beacon: Beacon, offer: Offer) -> Result<Self> {
+    pub fn new(link: Link, beacon: Beacon<ReadOnly>, offer: Offer) -> Result<Self> {
+        follow_switches();
         let (link, bell) = (Uninherited::new(link), Bell::new()?);
         bell.add(&link, 0)?;
         Ok(Self { link, bell, beacon, offer, producer: Mutex::default() })

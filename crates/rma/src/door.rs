@@ -11,16 +11,19 @@ use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
-use rustix::net::{self, SendFlags, SocketFlags};
+use rustix::net;
 use tollfree_rma_protocol::beacon::Beacon;
 use tollfree_rma_protocol::link::Link;
 use tollfree_rma_protocol::offer::{Offer, Verdict};
 use tollfree_sys::clock::{self, MILLI, Nanos};
+use tollfree_sys::fd::Owned;
+use tollfree_sys::{Kernel, Linux, unix};
 
 use super::address::Name;
 use super::fork::Uninherited;
 use super::lobby::{Desk, Guest, Lobby, MOST};
 use super::{Address, Peer, lock, remote, secret};
+use crate::switches::follow_switches;
 
 /// The tokens of the buzzer and of every listener. All others are guests' numbers.
 const BUZZ: u64 = u64::MAX;
@@ -32,7 +35,7 @@ const LONGEST_PAUSE: Nanos = 20 * MILLI;
 static NEXT_GUEST: AtomicU64 = AtomicU64::new(1);
 
 /// A socket, and the text that its callers get in place of an offer, if any.
-type Listener = (Uninherited<OwnedFd>, Option<String>);
+type Listener = (Uninherited<Owned>, Option<String>);
 
 /// A link's file, and the peer's socket.
 type FarSide = [Uninherited<OwnedFd>; 2];
@@ -69,6 +72,7 @@ pub struct Porter<D: Desk> {
 
 impl<D: Desk> Door<D> {
     pub fn open(lobby: &Arc<Lobby<D>>, wares: Wares) -> Result<Self> {
+        follow_switches();
         let set = epoll::create(CreateFlags::CLOEXEC)?;
         epoll::add(&set, &lobby.buzzer, EventData::new_u64(BUZZ), EventFlags::IN | EventFlags::ET)?;
         let (lobby, beacon, listeners) = (lobby.clone(), Beacon::create()?, Mutex::default());
@@ -170,10 +174,10 @@ impl<D: Desk> Porter<D> {
     }
 
     fn accept(&self, (listener, text): &Listener) {
-        match (net::accept_with(listener, SocketFlags::CLOEXEC), text) {
+        match (unix::accept(listener), text) {
             // The peer has been told of any failure that it can still hear of.
             (Ok(socket), None) => drop(self.greet(socket.as_fd())),
-            (Ok(socket), Some(text)) => drop(net::send(socket, text.as_bytes(), SendFlags::NOSIGNAL)),
+            (Ok(socket), Some(text)) => drop(Linux.send(socket.raw(), text.as_bytes())),
             (Err(Errno::AGAIN), _) => {}
             (Err(_), _) => thread::sleep(RESPITE),
         }

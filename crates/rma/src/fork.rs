@@ -3,7 +3,7 @@
 //! A death is a socket's hanging up, and a name is a listener. A child's copies would hide the one and keep the other,
 //! so in a child each is replaced with a descriptor that leads nowhere.
 
-#![allow(unsafe_code)] // It registers handlers for `fork`, which work on bare descriptors.
+#![allow(unsafe_code)] // Its fork handler replaces descriptors by number.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -12,7 +12,9 @@ use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, Once};
+use std::sync::{Mutex, MutexGuard};
+
+use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
 
 use super::lock;
 
@@ -57,7 +59,11 @@ impl Home {
 pub struct Uninherited<T: AsFd>(T);
 
 impl<T: AsFd> Uninherited<T> {
-    pub fn new(owner: T) -> Self {
+    /// `'static` keeps the socket open even if this is leaked, so its number never comes to name another file.
+    pub fn new(owner: T) -> Self
+    where
+        T: 'static,
+    {
         install_handlers();
         lock(&SOCKETS).insert(owner.as_fd().as_raw_fd());
         Self(owner)
@@ -86,26 +92,28 @@ impl<T: AsFd> AsFd for Uninherited<T> {
 }
 
 fn install_handlers() {
-    static INSTALL: Once = Once::new();
-    // SAFETY: the handlers live for ever, and the child's uses only the lock that `before` took.
-    INSTALL.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
+    fork::register_with_libc(Stage::MappedMemory, &Handlers { before, after });
 }
 
-extern "C" fn before() {
+fn before() {
     // It fails only in a thread that is ending. That fork's child then keeps its copies.
     let _ = HELD.try_with(|held| held.set(Some(lock(&SOCKETS))));
 }
 
-extern "C" fn in_parent() {
-    let _ = HELD.try_with(Cell::take);
-}
-
-extern "C" fn in_child() {
+/// # Safety
+///
+/// The outcome must be the true one: only in a child may the sockets be replaced.
+unsafe fn after(outcome: Outcome) {
+    let sockets = HELD.try_with(Cell::take).unwrap_or_default();
+    if outcome != Outcome::Child {
+        return;
+    }
     GENERATION.fetch_add(1, Relaxed);
-    let Ok(Some(sockets)) = HELD.try_with(Cell::take) else { return };
+    let Some(sockets) = sockets else { return };
     let Ok(nowhere) = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC) else { return };
     for &socket in sockets.iter() {
-        // SAFETY: each is open and the library's, and stays open for its owner to close.
+        // SAFETY: each is open and the library's, and stays open for its owner to close. The call goes through libc, so
+        // that a preloaded library sees the number change.
         unsafe { libc::dup3(nowhere.as_raw_fd(), socket, libc::O_CLOEXEC) };
     }
 }

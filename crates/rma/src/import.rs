@@ -83,7 +83,7 @@ impl Import {
     fn map(socket: impl AsFd, whom: &str) -> Result<Self> {
         let (connection, file) = Connection::receive(socket.as_fd(), whom)?;
         let mapping = LocalImport::new(connection, file)?;
-        Ok(Self { access: mapping.access, start: 0, len: mapping.size(), route: Route::Mapped(mapping) })
+        Ok(Self { access: mapping.access(), start: 0, len: mapping.size(), route: Route::Mapped(mapping) })
     }
 
     /// A handle that reaches only these bytes, and counts offsets from their start.

@@ -23,6 +23,7 @@ mod registrations;
 pub(crate) mod remote;
 pub mod rpc;
 pub mod stream;
+mod switches;
 
 use std::cell::RefCell;
 
@@ -54,6 +55,19 @@ pub(crate) fn fill(room: Window<'_>, bytes: &[u8]) {
     } else {
         CHOOSER.with_borrow_mut(|chooser| room.write_by(chooser, bytes))
     }
+}
+
+/// A private copy of all of `window`.
+#[inline(always)]
+#[allow(unsafe_code)] // It fills a vector without zeroing it first.
+pub(crate) fn copy_out<A: Copy>(window: Window<'_, A>) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(window.size());
+    // SAFETY: a window is readable, the vector has room, and the copy initialises that room.
+    unsafe {
+        tollfree_sys::arch::copy_untorn(window.as_ptr(), bytes.as_mut_ptr(), window.size());
+        bytes.set_len(window.size());
+    }
+    bytes
 }
 
 /// A number that no peer can guess from those that it has seen.

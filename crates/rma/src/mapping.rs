@@ -3,58 +3,48 @@
 use std::collections::BTreeMap;
 use std::io::Result;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::fence;
 use std::sync::{Arc, Mutex, Weak};
 
 use tollfree_rma_protocol::landing::Landing;
 use tollfree_rma_protocol::link::{Fault, Want};
-use tollfree_rma_protocol::offer::Verdict;
 use tollfree_rma_protocol::record::Notice;
-use tollfree_shm::mapping::Mapping;
+use tollfree_rma_protocol::region_view::RegionView;
 use tollfree_shm::window::Window;
-use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
 
 use super::connection::{Connection, unmappable};
-use super::error::export_fault;
+use super::error::{export_fault, read_only};
 use super::{Access, fill, lock};
 
 /// This process's writable imports, by their region's id and their own address. Redirections may lead to any of them.
 static WRITABLE: Mutex<BTreeMap<(u64, usize), Weak<LocalImport>>> = Mutex::new(BTreeMap::new());
 
 pub struct LocalImport {
-    memory: Mapping,
+    view: RegionView,
     connection: Connection,
-    pub access: Access,
 }
 
 impl LocalImport {
     pub fn new(connection: Connection, file: Option<OwnedFd>) -> Result<Arc<Self>> {
-        let size = (connection.offer.size as usize).checked_add(PAGE).filter(|&size| size > PAGE);
-        let (memory, access) = match (connection.offer.verdict, file.zip(size)) {
-            (Verdict::Read, Some((file, size))) => (Mapping::open_protected(file.as_fd(), size), Access::Read),
-            (Verdict::ReadWrite, Some((file, size))) => (Mapping::open(file.as_fd(), size), Access::ReadWrite),
-            _ => return Err(export_fault(Fault::Garbage)),
-        };
-        let memory = memory.map_err(|error| unmappable(error, "the exporter"))?;
-        let mapping = Arc::new(Self { memory, connection, access });
-        if access == Access::ReadWrite {
+        let file = file.ok_or_else(|| export_fault(Fault::Garbage))?;
+        let view =
+            RegionView::open(file.as_fd(), connection.offer).map_err(|error| unmappable(error, "the exporter"))?;
+        let mapping = Arc::new(Self { view, connection });
+        if mapping.access() == Access::ReadWrite {
             lock(&WRITABLE).insert(mapping.key(), Arc::downgrade(&mapping));
         }
         Ok(mapping)
     }
 
     fn key(&self) -> (u64, usize) {
-        (self.connection.offer.id, self.memory.as_ptr().addr())
+        (self.connection.offer.id, self.view.bytes().as_ptr().addr())
     }
 
-    #[inline(always)]
-    fn bytes(&self) -> Window<'_> {
-        self.memory.window().skip(PAGE)
+    pub fn access(&self) -> Access {
+        if self.view.writable().is_some() { Access::ReadWrite } else { Access::Read }
     }
 
     pub fn size(&self) -> usize {
-        self.bytes().size()
+        self.view.bytes().size()
     }
 
     #[inline(always)]
@@ -65,10 +55,9 @@ impl LocalImport {
 
     #[inline(always)]
     pub fn fetch(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
-        // SeqCst: pairs with this fence in another importer's `fetch`. The processor would otherwise let these loads
-        // overtake an earlier send's stores.
-        fence(SeqCst);
-        self.check().map(|()| self.bytes().skip(offset).read(buffer))
+        self.check()?;
+        self.view.fetch(offset, buffer);
+        Ok(())
     }
 
     #[inline(always)]
@@ -78,17 +67,19 @@ impl LocalImport {
     }
 
     #[inline(always)]
-    fn landing(&self) -> Landing<'_> {
-        Landing { memory: &self.memory, beacon: &self.connection.beacon, offer: &self.connection.offer }
+    fn landing(&self) -> Option<Landing<'_>> {
+        Some(Landing { memory: self.view.writable()?, beacon: &self.connection.beacon, offer: &self.connection.offer })
     }
 
     #[inline(always)]
     fn send_by(&self, copy: impl Fn(Window<'_>, &[u8]) + Copy, offset: usize, bytes: &[u8]) -> Result<()> {
         let others = |id: u64, land: &mut dyn FnMut(Landing<'_>)| {
             let other = lock(&WRITABLE).range((id, 0)..=(id, usize::MAX)).find_map(|(_, import)| import.upgrade());
-            other.inspect(|other| land(other.landing()));
+            if let Some(landing) = other.as_deref().and_then(Self::landing) {
+                land(landing);
+            }
         };
-        self.landing().send(copy, others, offset, bytes).map_err(export_fault)
+        self.landing().ok_or_else(read_only)?.send(copy, others, offset, bytes).map_err(export_fault)
     }
 
     /// Sends and notifies, or does neither if the exporter's queue is full.

@@ -1,10 +1,10 @@
 //! Who is at the other end.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{error, fmt, io};
 
 use tollfree_rma_protocol::link::Fault;
-use tollfree_sys::unix::is_unmapped;
+use tollfree_sys::unix::{self, Credentials};
 
 use super::error::describe;
 
@@ -22,16 +22,10 @@ pub struct Peer {
 
 impl Peer {
     /// Asks the kernel who is at the far end of a Unix socket.
-    #[allow(unsafe_code)] // rustix's form cannot hold the zero that stands for a process in another namespace.
     pub(crate) fn at(socket: BorrowedFd<'_>) -> io::Result<Self> {
-        let (mut found, mut size) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as u32);
-        let (socket, place) = (std::os::fd::AsRawFd::as_raw_fd(&socket), (&raw mut found).cast());
-        // SAFETY: the kernel writes at most `size` bytes.
-        if unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, place, &mut size) } != 0 {
-            return Err(io::Error::last_os_error());
-        }
-        let user = Some(found.uid).filter(|&user| user != u32::MAX && !is_unmapped(user));
-        Ok(Self { number: 0, user, process: Some(found.pid as u32).filter(|&process| process != 0), session: 0 })
+        let Credentials { pid, uid, .. } = unix::credentials(socket.as_raw_fd())?;
+        let is_known_user = uid != u32::MAX && !unix::is_unmapped(uid);
+        Ok(Self { number: 0, user: is_known_user.then_some(uid), process: (pid != 0).then_some(pid), session: 0 })
     }
 
     /// A number that no other peer of this process has, or will have.

@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 use tollfree_rma_protocol::board::{Board, SLOTS, Target};
 use tollfree_rma_protocol::link::Fault;
+use tollfree_shm::policy::{Peer, may_spin};
+use tollfree_sys::Linux;
 
 use super::error::{self, invalid, within};
 use super::{Access, Region, lock, secret};
@@ -167,8 +169,8 @@ impl Redirect<'_> {
                 break run.unwrap_or(self.buffer.start..self.buffer.start);
             }
             match since.get_or_insert_with(Instant::now).elapsed() {
-                waited if waited < BRIEFLY => spin_loop(),
-                waited => tollfree_fiber::sleep(waited.min(LONGEST_PAUSE))?,
+                waited if waited < BRIEFLY && may_spin(&Linux, Peer::Running) => spin_loop(),
+                waited => tollfree_fiber::sleep(waited.clamp(BRIEFLY, LONGEST_PAUSE))?,
             }
         };
         if lock(&region.shared.posts).spoiled & 1 << slot != 0 {
@@ -191,7 +193,9 @@ impl Redirect<'_> {
         let _pages = self.destination.shared.pages.read();
         for rest in [message.start..run.start.min(message.end), run.end.max(message.start)..message.end] {
             let place = self.destination.bytes().skip(self.offset + (rest.start - self.buffer.start));
-            self.region.bytes().slice(rest).inspect(|&bytes| place.copy_from(bytes));
+            if let Some(bytes) = self.region.bytes().slice(rest) {
+                place.copy_from(bytes);
+            }
         }
         Ok(run)
     }

@@ -3,7 +3,7 @@
 use std::io::{Error, ErrorKind, Result};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, thread};
@@ -12,10 +12,10 @@ use rustix::net::{AddressFamily, sockopt};
 use rustix::process::{Pid, getpid};
 use rustix::thread::{MembarrierCommand, membarrier};
 use tollfree_fiber::sync;
+use tollfree_rma_protocol::board::DATA_OFFSET;
 use tollfree_rma_protocol::offer::{Offer, Verdict};
 use tollfree_shm::mapping::Mapping;
 use tollfree_shm::window::Window;
-use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
 
 use super::door::{Door, Wares};
 use super::error::{invalid, within};
@@ -69,7 +69,7 @@ struct Export {
 fn allocate(size: usize, access: Access) -> Result<(Mapping, OwnedFd)> {
     let create = if access == Access::Read { Mapping::create_protected } else { Mapping::create };
     create(c"tollfree-region", size).map(|(memory, file)| (memory, file.into())).map_err(|error| {
-        Error::new(Error::from(error).kind(), format!("cannot make a region of {} bytes: {error}", size - PAGE))
+        Error::new(Error::from(error).kind(), format!("cannot make a region of {} bytes: {error}", size - DATA_OFFSET))
     })
 }
 
@@ -84,7 +84,7 @@ impl Region {
         if !(1..=isize::MAX as usize / 2).contains(&len) {
             return Err(invalid(format!("a region cannot have {len} bytes")));
         }
-        let (memory, file) = allocate(PAGE + len, access)?;
+        let (memory, file) = allocate(DATA_OFFSET + len, access)?;
         let shared = Shared {
             memory,
             access,
@@ -180,7 +180,7 @@ impl Region {
         let had_importers = self.shut(&mut export);
         let (_writers, old) = (shared.pages.write(), export.file.as_fd());
         tollfree_runtime::blocking(|| {
-            // A send checks the beacon after its copy, with no fence between. This is that fence, made for it.
+            // Pairs with `Beacon::check_after_writes`, whose compiler fence this turns into a full one.
             if had_importers && shared.access == Access::ReadWrite && membarrier(MembarrierCommand::Global).is_err() {
                 // Where the call is refused, no processor holds a store back for this long.
                 thread::sleep(Duration::from_millis(10));
@@ -214,19 +214,24 @@ impl Region {
 
     #[inline(always)]
     pub(crate) fn bytes(&self) -> Window<'_> {
-        self.shared.memory.window().skip(PAGE)
+        self.shared.memory.window().skip(DATA_OFFSET)
     }
 
     /// Copies out the bytes at `offset`.
     #[inline]
     pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
-        within(self.bytes(), offset, buffer.len()).map(|place| place.read(buffer))
+        within(self.bytes(), offset, buffer.len())?.read(buffer);
+        // Acquire: pairs with the release fence before a send, and in `write`.
+        fence(Acquire);
+        Ok(())
     }
 
     /// Copies `bytes` to `offset`. Importers see writes in order.
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let _pages = self.shared.pages.read();
+        // Release: pairs with the acquire fence after a fetch, and in `read`.
+        fence(Release);
         within(self.bytes(), offset, bytes.len()).map(|place| place.write(bytes))
     }
 

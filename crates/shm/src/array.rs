@@ -44,7 +44,8 @@ impl<T> Array<T> {
     fn grow(&mut self, bytes: usize) -> Result<()> {
         let bytes = bytes.checked_next_power_of_two().ok_or(Errno::NOMEM)?.max(page_size());
         let memory = match &mut self.memory {
-            Some(memory) => memory.grow(bytes).map(|()| memory)?,
+            // SAFETY: an array makes only private mappings.
+            Some(memory) => unsafe { memory.grow(bytes) }.map(|()| memory)?,
             none => none.insert(Mapping::private(bytes)?),
         };
         self.start = NonNull::new(memory.as_ptr().cast()).ok_or(Errno::NOMEM)?;

@@ -8,7 +8,6 @@
 
 #![no_std]
 
-extern crate alloc;
 #[cfg(test)]
 extern crate std;
 

@@ -3,7 +3,10 @@
 #![allow(unsafe_code)] // It maps and unmaps.
 
 use core::ffi::CStr;
+use core::marker::PhantomData;
 use core::ptr;
+use core::sync::atomic::Ordering::Acquire;
+use core::sync::atomic::fence;
 
 use rustix::fd::{AsFd, BorrowedFd};
 use rustix::fs::{self, MemfdFlags, SealFlags, SeekFrom};
@@ -13,7 +16,7 @@ use rustix::process::{Resource, getrlimit};
 use tollfree_sys::fd::Owned;
 use tollfree_sys::{arch, page_size};
 
-use crate::window::Window;
+use crate::window::{ReadOnly, Window, Writable};
 
 const TMPFS_MAGIC: fs::FsWord = 0x0102_1994;
 const FIXED_SIZE: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW);
@@ -23,15 +26,16 @@ const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 ///
 /// Another process may write to it at any moment, so it offers a pointer and never a slice.
 #[derive(Debug)]
-pub struct Mapping {
+pub struct Mapping<A = Writable> {
     start: *mut u8,
     size: usize,
+    access: PhantomData<A>,
 }
 
 // SAFETY: a mapping belongs to no thread.
-unsafe impl Send for Mapping {}
+unsafe impl<A> Send for Mapping<A> {}
 // SAFETY: a shared reference gives out only windows, and references to atomics.
-unsafe impl Sync for Mapping {}
+unsafe impl<A> Sync for Mapping<A> {}
 
 impl Mapping {
     /// Makes a shared mapping, and the file through which another process can map it.
@@ -52,7 +56,7 @@ impl Mapping {
         }
         let file = Owned::from(fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
         fs::ftruncate(&file, size as u64)?;
-        let mapping = Self::map(file.as_fd(), size, ACCESS)?;
+        let mapping = Self::map(file.as_fd(), size)?;
         fs::fcntl_add_seals(&file, FIXED_SIZE | SealFlags::SEAL | seals)?;
         Ok((mapping, file))
     }
@@ -61,13 +65,7 @@ impl Mapping {
     /// with `INVAL`: only a tmpfs file that is sealed at exactly this size will do.
     pub fn open(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
         examine(file, size)?;
-        Self::map(file, size, ACCESS)
-    }
-
-    /// As [`open`](Self::open), but a write through the mapping is a fault.
-    pub fn open_protected(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
-        examine(file, size)?;
-        Self::map(file, size, ProtFlags::READ)
+        Self::map(file, size)
     }
 
     /// Maps these offsets and lengths of a file one after another. The file is checked as by [`open`](Self::open).
@@ -89,12 +87,14 @@ impl Mapping {
 
     /// Copies this mapping, whose file is `file`, to `fresh`, and puts that one's pages at this address in one step.
     /// Whoever else maps `file` is left with the old pages. A write during the call may be lost.
+    ///
+    /// The first page is copied first, so the new pages hold all that a release store in that page has published.
     pub fn move_to(&self, file: BorrowedFd<'_>, fresh: Self) -> Result<()> {
         if fresh.size != self.size {
             return Err(Errno::INVAL);
         }
         let mut done = 0;
-        // Reading a hole would fill it. The copy goes upwards, which `board` relies on.
+        // Reading a hole would fill it.
         while done < self.size {
             let from = match fs::seek(file, SeekFrom::Data(done as u64)) {
                 Err(Errno::NXIO) => break,
@@ -106,6 +106,8 @@ impl Mapping {
             if let Some((old, new)) = self.window().slice(from..done).zip(fresh.window().slice(from..done)) {
                 new.copy_from(old);
             }
+            // Acquire: pairs with a peer's release store in the first page.
+            fence(Acquire);
         }
         // SAFETY: both ranges are these mappings' own and of one size. This one is mapped whenever the block is left.
         unsafe {
@@ -131,7 +133,7 @@ impl Mapping {
         unsafe {
             let start =
                 mm::mmap_anonymous(ptr::null_mut(), size, ProtFlags::empty(), MapFlags::SHARED | MapFlags::NORESERVE)?;
-            let mapping = Self { start: start.cast(), size };
+            let mapping = Self { start: start.cast(), size, access: PhantomData };
             let _ = mm::munlock(start, size);
             mm::mprotect(start, size, MprotectFlags::READ | MprotectFlags::WRITE).map(|()| mapping)
         }
@@ -141,23 +143,39 @@ impl Mapping {
     pub fn private(size: usize) -> Result<Self> {
         // SAFETY: the kernel picks the address, so nothing is overwritten.
         let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), size, ACCESS, MapFlags::PRIVATE)? };
-        Ok(Self { start: start.cast(), size })
+        Ok(Self { start: start.cast(), size, access: PhantomData })
     }
 
-    fn map(file: BorrowedFd<'_>, size: usize, access: ProtFlags) -> Result<Self> {
+    fn map(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
         // SAFETY: the kernel picks the address, so nothing is overwritten.
-        let start = unsafe { mm::mmap(ptr::null_mut(), size, access, MapFlags::SHARED, file, 0)? };
-        Ok(Self { start: start.cast(), size })
+        let start = unsafe { mm::mmap(ptr::null_mut(), size, ACCESS, MapFlags::SHARED, file, 0)? };
+        Ok(Self { start: start.cast(), size, access: PhantomData })
     }
 
-    /// Lengthens a private mapping, which may move it.
-    pub fn grow(&mut self, size: usize) -> Result<()> {
+    /// Lengthens the mapping, which may move it.
+    ///
+    /// # Safety
+    ///
+    /// It must be [`private`](Self::private). Any other would reach past the end of its file, where an access faults.
+    pub unsafe fn grow(&mut self, size: usize) -> Result<()> {
         // SAFETY: the range is this mapping's own, and whoever kept a pointer to it answers for that pointer.
         self.start = unsafe { mm::mremap(self.start.cast(), self.size, size, MremapFlags::MAYMOVE)? }.cast();
         self.size = size;
         Ok(())
     }
+}
 
+impl Mapping<ReadOnly> {
+    /// As [`Mapping::open`], for reading only. It accepts a file from [`Mapping::create_protected`].
+    pub fn open_protected(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
+        examine(file, size)?;
+        // SAFETY: the kernel picks the address, so nothing is overwritten.
+        let start = unsafe { mm::mmap(ptr::null_mut(), size, ProtFlags::READ, MapFlags::SHARED, file, 0)? };
+        Ok(Self { start: start.cast(), size, access: PhantomData })
+    }
+}
+
+impl<A> Mapping<A> {
     /// The first byte, which is aligned to a page.
     pub fn as_ptr(&self) -> *mut u8 {
         self.start
@@ -170,9 +188,9 @@ impl Mapping {
 
     /// All its bytes.
     #[inline]
-    pub fn window(&self) -> Window<'_> {
-        // SAFETY: the range stays mapped while the mapping is borrowed.
-        unsafe { Window::new(self.start, self.size) }
+    pub fn window(&self) -> Window<'_, A> {
+        // SAFETY: the range stays mapped while the mapping is borrowed, with the access that `A` names.
+        unsafe { Window::with_access(self.start, self.size) }
     }
 }
 
@@ -184,7 +202,7 @@ fn examine(file: BorrowedFd<'_>, size: usize) -> Result<()> {
     if sound { Ok(()) } else { Err(Errno::INVAL) }
 }
 
-impl Drop for Mapping {
+impl<A> Drop for Mapping<A> {
     fn drop(&mut self) {
         // SAFETY: the range is this mapping's own.
         let _ = unsafe { mm::munmap(self.start.cast(), self.size) };

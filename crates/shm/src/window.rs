@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)] // It copies through pointers.
 
-use alloc::vec::Vec;
 use core::marker::PhantomData;
 use core::ops::Range;
 
@@ -10,37 +9,49 @@ use tollfree_sys::arch;
 
 use crate::bulk::{Chooser, Stores};
 
+/// Marks a window or a mapping that may be written.
+#[derive(Clone, Copy, Debug)]
+pub enum Writable {}
+
+/// Marks a window or a mapping that has no method to write with, because a write could fault.
+#[derive(Clone, Copy, Debug)]
+pub enum ReadOnly {}
+
 /// Some bytes of a mapping. They are only ever copied, so what was checked cannot change afterwards.
 ///
-/// Each copy moves as many bytes as the shorter side has.
+/// Each copy moves as many bytes as the shorter side has. It is relaxed: only a fence, or a release or acquire beside
+/// it, orders it.
+///
+/// ```compile_fail,E0599
+/// use tollfree_shm::window::Window;
+///
+/// Window::over(&mut [0]).read_only().write(b"x");
+/// ```
 #[derive(Clone, Copy, Debug)]
-pub struct Window<'a> {
+pub struct Window<'a, A = Writable> {
     start: *mut u8,
     size: usize,
-    mapping: PhantomData<&'a ()>,
+    mapping: PhantomData<(&'a (), A)>,
 }
 
 // SAFETY: every access is by `arch::copy` or `arch::copy_streaming`, which may race.
-unsafe impl Send for Window<'_> {}
+unsafe impl<A> Send for Window<'_, A> {}
 // SAFETY: as above.
-unsafe impl Sync for Window<'_> {}
+unsafe impl<A> Sync for Window<'_, A> {}
 
-impl<'a> Window<'a> {
-    /// Shows private bytes to code that writes to windows.
-    pub fn over(bytes: &'a mut [u8]) -> Self {
-        // SAFETY: the exclusive borrow keeps them mapped, and keeps every other reference off them.
-        unsafe { Self::new(bytes.as_mut_ptr(), bytes.len()) }
-    }
-
-    /// Makes a window on any memory.
-    ///
+impl<'a, A> Window<'a, A> {
     /// # Safety
     ///
-    /// The range must stay mapped for the window's lifetime, and no reference may cover it, except to atomics. A
-    /// write faults if the mapping is read-only.
+    /// As for [`Window::new`], except that the range need be writable only if `A` is [`Writable`].
     #[inline]
-    pub unsafe fn new(start: *mut u8, size: usize) -> Self {
+    pub(crate) unsafe fn with_access(start: *mut u8, size: usize) -> Self {
         Self { start, size, mapping: PhantomData }
+    }
+
+    /// The same bytes, without the right to write.
+    #[inline]
+    pub fn read_only(self) -> Window<'a, ReadOnly> {
+        Window { start: self.start, size: self.size, mapping: PhantomData }
     }
 
     /// The `size` bytes from `offset`, if they are all inside.
@@ -86,6 +97,25 @@ impl<'a> Window<'a> {
         // SAFETY: both are that long, and the buffer is ours alone.
         unsafe { arch::copy_untorn(self.start, buffer.as_mut_ptr(), buffer.len().min(self.size)) }
     }
+}
+
+impl<'a> Window<'a> {
+    /// Shows private bytes to code that writes to windows.
+    pub fn over(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: the exclusive borrow keeps them mapped, and keeps every other reference off them.
+        unsafe { Self::new(bytes.as_mut_ptr(), bytes.len()) }
+    }
+
+    /// Makes a window on any writable memory.
+    ///
+    /// # Safety
+    ///
+    /// The range must stay mapped and writable for the window's lifetime, and no reference may cover it, except to
+    /// atomics.
+    #[inline]
+    pub unsafe fn new(start: *mut u8, size: usize) -> Self {
+        Self { start, size, mapping: PhantomData }
+    }
 
     /// Copies in.
     #[inline(always)]
@@ -110,26 +140,15 @@ impl<'a> Window<'a> {
 
     /// Copies in from another window.
     #[inline]
-    pub fn copy_from(self, other: Window<'_>) {
+    pub fn copy_from<A>(self, other: Window<'_, A>) {
         // SAFETY: as in `write`.
         unsafe { arch::copy_untorn(other.start, self.start, other.size.min(self.size)) }
     }
 
     /// As [`copy_from`](Self::copy_from), but quicker, because even an aligned word may be torn.
     #[inline(always)]
-    pub fn copy_bytes_from(self, other: Window<'_>) {
+    pub fn copy_bytes_from<A>(self, other: Window<'_, A>) {
         // SAFETY: as in `write`.
         unsafe { arch::copy(other.start, self.start, other.size.min(self.size)) }
-    }
-
-    /// Copies all of it to the end of `vector`, which allocates unless the caller has made room.
-    #[inline]
-    pub fn append_to(self, vector: &mut Vec<u8>) {
-        vector.reserve(self.size);
-        // SAFETY: there is room, and the copy initialises it.
-        unsafe {
-            arch::copy_untorn(self.start, vector.as_mut_ptr().add(vector.len()), self.size);
-            vector.set_len(vector.len() + self.size);
-        }
     }
 }

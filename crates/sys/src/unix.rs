@@ -34,9 +34,9 @@ pub fn accept(listener: &Owned) -> Result<Owned> {
     net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK).map(Owned::from)
 }
 
-/// An abstract name of at most 64 bytes. It needs no file and dies with its socket, but anyone can take it.
+/// An abstract name of at most 107 bytes. It needs no file and dies with its socket, but anyone can take it.
 pub fn abstract_name(name: fmt::Arguments<'_>) -> Result<SocketAddrUnix> {
-    SocketAddrUnix::new_abstract_name(text::format(&mut [0; 64], name))
+    SocketAddrUnix::new_abstract_name(text::format(&mut [0; 107], name))
 }
 
 /// The process at the other end of a Unix socket, as this process's namespaces name it.

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tollfree_shm::mapping::Mapping;
-use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
+use tollfree_sys::page_size;
 
 use super::*;
 
@@ -36,10 +36,11 @@ pub fn drive(domain: Domain, mut is_over: impl FnMut(Option<Event>) -> bool) {
 #[test]
 fn a_write_needs_the_random_key_and_the_right() {
     let domain = loopback();
-    let [source, target] = [(); 2].map(|()| Mapping::private(PAGE).unwrap());
+    let [source, target] = [(); 2].map(|()| Mapping::private(page_size()).unwrap());
     // SAFETY: no reference covers the memory, which outlives the endpoints.
-    let register =
-        |memory: &Mapping, rights| unsafe { domain.registrar().register(memory.as_ptr(), PAGE, rights) }.unwrap();
+    let register = |memory: &Mapping, rights| {
+        unsafe { domain.registrar().register(memory.as_ptr(), page_size(), rights) }.unwrap()
+    };
     let own = register(&source, rights::SOURCE);
     let [readable, writable] = [0, rights::PEER_WRITES].map(|more| register(&target, rights::PEER_READS | more));
     assert!(readable.place.key.abs_diff(writable.place.key) > 1 << 20);
@@ -62,9 +63,9 @@ fn a_write_needs_the_random_key_and_the_right() {
 /// The completion is made by the call that posts, so no packet arrives to wake anyone.
 #[test]
 fn a_sleeper_hears_of_a_completion_that_another_thread_causes() {
-    let (domain, source) = (loopback(), Mapping::private(PAGE).unwrap());
+    let (domain, source) = (loopback(), Mapping::private(page_size()).unwrap());
     // SAFETY: no peer gets any right.
-    let own = unsafe { domain.registrar().register(source.as_ptr(), PAGE, rights::SOURCE) }.unwrap();
+    let own = unsafe { domain.registrar().register(source.as_ptr(), page_size(), rights::SOURCE) }.unwrap();
     let ends = connected(domain);
     drive(domain, |_| domain.may_sleep());
     let [.., signal] = domain.descriptors();

@@ -5,19 +5,21 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tollfree_fabric::Fabric;
-use tollfree_mem::wait::Backoff;
+use tollfree_shm::policy::{Backoff, Peer, Plan, may_spin};
+use tollfree_shm::wait::Waiter;
+use tollfree_sys::Linux;
 use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
-use tollfree_sys::quota;
 
 use super::process::with_fabric;
-use crate::bell::{SPIN, make_way};
+use crate::bell::make_way;
 
 /// A round trip to a peer that has to wake first. A long transfer gets a nanosecond more for each byte, up to the most.
 const PATIENCE: Nanos = 150 * MICRO;
 const MOST_PATIENCE: Nanos = 4 * MILLI;
 
 thread_local! {
-    static SPINS: Cell<Backoff> = Cell::default();
+    /// Apart from the thread's `Waiter`, which counts no spin as a success that lasts as long as a network round trip.
+    static BACKOFF: Cell<Backoff> = Cell::default();
 }
 
 /// How long a waiter drives the network before it sleeps. It is zero, and off, until a peer on another host comes.
@@ -61,17 +63,18 @@ impl Helper {
     /// Drives the network until `look` finds something, for as long as that has been paying.
     #[inline(never)]
     pub fn bide<T>(&self, mut look: impl FnMut() -> Option<T>) -> Option<T> {
-        let (mut spins, mut found) = (SPINS.get(), None);
-        if *SPIN && !quota::is_small() && spins.allows() {
-            let end = clock::now() + self.0.load(Relaxed);
-            while found.is_none() && clock::now() < end {
+        let (mut backoff, mut found) = (BACKOFF.get(), None);
+        if may_spin(&Linux, Peer::Running) && backoff.allows() {
+            let plan = Plan::Spin(self.0.load(Relaxed));
+            Waiter::default().spin(&Linux, plan, clock::now(), clock::NEVER, || {
                 make_way();
                 with_fabric(Fabric::help);
                 found = look();
-            }
-            if found.is_some() { spins.succeeded() } else { spins.failed(1) }
+                found.is_some()
+            });
+            if found.is_some() { backoff.succeeded() } else { backoff.failed(1) }
         }
-        SPINS.set(spins);
+        BACKOFF.set(backoff);
         if found.is_none() {
             with_fabric(Fabric::hand_back);
         }

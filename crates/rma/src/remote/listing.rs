@@ -5,9 +5,9 @@ use std::io::Result;
 use std::os::fd::OwnedFd;
 use std::sync::Mutex;
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::process::geteuid;
 use tollfree_fabric::Caller;
+use tollfree_sys::unix;
 
 use super::settings::settings;
 use crate::address::Service;
@@ -62,9 +62,8 @@ pub fn knock(service: u64, name: &str, caller: Caller) -> Option<Result<OwnedFd>
     // The peer itself says what its process is, which only a test may believe.
     let process = caller.process.filter(|_| settings.is_forced);
     let peer = Peer { number: 0, user: Some(geteuid().as_raw()), process, session: caller.session };
-    let sockets = socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None);
-    Some(sockets.map_err(Into::into).map(|(near, far)| {
-        introduce(far, peer);
-        near
+    Some(unix::pair().map_err(Into::into).map(|(near, far)| {
+        introduce(far.into(), peer);
+        near.into()
     }))
 }

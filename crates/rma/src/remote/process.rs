@@ -1,20 +1,23 @@
 //! The one [`Fabric`] of a process: started on first use, never used by a forked child, and left at exit.
 
-#![allow(unsafe_code)] // It registers handlers for `exit` and `fork`.
+#![allow(unsafe_code)] // It registers a handler for `exit`.
 
 use std::io::{Error, ErrorKind, Result};
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
 use rustix::process::{Pid, getpid};
 use tollfree_fabric::{Fabric, Host, Tally};
+use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
 
 use super::listing;
 use super::settings::{self, settings};
 use crate::error::invalid;
 use crate::fork::Uninherited;
-use crate::{Registrations, bell, door, lock};
+use crate::switches::follow_switches;
+use crate::{Registrations, door, lock};
 
 static FABRIC: OnceLock<(&Fabric, Pid)> = OnceLock::new();
 /// Set in a forked child, whose engine is a copy that shares its parent's sockets. Relaxed: it has one thread then.
@@ -39,8 +42,7 @@ pub fn start(peer: Option<SocketAddr>) -> Result<&'static Fabric> {
             let _alone = lock(&STARTING);
             if FABRIC.get().is_none() {
                 let fabric = launch(peer)?;
-                // SAFETY: the handler lives for ever, and only stores.
-                unsafe { libc::pthread_atfork(None, None, Some(disown)) };
+                fork::register_with_libc(Stage::Fabric, &Handlers { before: || (), after: after_fork });
                 FABRIC.get_or_init(|| (fabric, getpid()));
                 // SAFETY: the handler lives for ever. It runs before libfabric's destructor, which was loaded earlier.
                 unsafe { libc::atexit(leave) };
@@ -51,8 +53,10 @@ pub fn start(peer: Option<SocketAddr>) -> Result<&'static Fabric> {
     own().ok_or_else(forked)
 }
 
-extern "C" fn disown() {
-    IS_INHERITED.store(true, Relaxed);
+fn after_fork(outcome: Outcome) {
+    if outcome == Outcome::Child {
+        IS_INHERITED.store(true, Relaxed);
+    }
 }
 
 fn forked() -> Error {
@@ -66,12 +70,12 @@ pub fn check_not_forked() -> Result<()> {
 }
 
 fn launch(peer: Option<SocketAddr>) -> Result<&'static Fabric> {
+    follow_switches();
     let (listen, job) = (settings()?.address()?, settings()?.job()?);
     let address = listen.or(peer).ok_or_else(no_address)?;
     let (secret, timeout, registration_limit) =
         (settings::secret()?, settings::timeout()?, settings::registration_limit()?);
-    let settings =
-        tollfree_fabric::Settings { listen, secret, timeout, job, registration_limit, may_spin: *bell::SPIN };
+    let settings = tollfree_fabric::Settings { listen, secret, timeout, job, registration_limit };
     Fabric::start(settings, address, HOST).map_err(|error| {
         Error::new(
             error.kind(),

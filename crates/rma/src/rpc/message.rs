@@ -12,7 +12,7 @@ use tollfree_shm::window::Window;
 
 use super::value;
 use crate::error::invalid;
-use crate::{bell, fill};
+use crate::{bell, copy_out, fill};
 
 /// What is sent after a frame's head: bytes as they are, or a [`value`] with its trailer.
 pub trait Payload {
@@ -75,11 +75,9 @@ impl Message {
 
     /// Copies out the one at the start of `unread`.
     #[inline(always)]
-    pub fn read(unread: Window<'_>) -> std::result::Result<Self, Fault> {
+    pub fn read<A: Copy>(unread: Window<'_, A>) -> std::result::Result<Self, Fault> {
         let frame = Frame::read(unread)?;
-        let mut payload = Vec::with_capacity(frame.length + frame.trailer);
-        frame.payload(unread).append_to(&mut payload);
-        Ok(Self { frame, payload })
+        Ok(Self { frame, payload: copy_out(frame.payload(unread)) })
     }
 
     /// Takes the next one out of a link.

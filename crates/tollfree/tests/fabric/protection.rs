@@ -129,8 +129,7 @@ fn a_client_of_another_protocol_gets_nothing_and_holds_up_nobody() {
 /// The transport itself, without the checks that `Import` makes first.
 fn unchecked() -> &'static Fabric {
     let (secret, timeout) = (Secret::new(SECRET.as_bytes()), 10_000_000_000);
-    let settings =
-        Settings { listen: None, secret, timeout, job: Default::default(), registration_limit: None, may_spin: false };
+    let settings = Settings { listen: None, secret, timeout, job: Default::default(), registration_limit: None };
     let spawn = |_: &str, work| thread::Builder::new().spawn(work).map(drop);
     let host = Host { spawn, knock: |_, _, _| None, shield: |_| Box::new(()) };
     Fabric::start(settings, address(0).parse().unwrap(), host).unwrap()

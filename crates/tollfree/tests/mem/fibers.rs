@@ -11,9 +11,8 @@ use std::time::Duration;
 use tollfree::mem::stream::{self, Listener};
 use tollfree::mem::{Access, Import, Region};
 use tollfree::rpc::Client;
-use tollfree_rma_protocol::board::{Board, Route};
+use tollfree_rma_protocol::board::{Board, DATA_OFFSET, Route};
 use tollfree_shm::mapping::Mapping;
-use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
 
 use crate::protection::{connect_by_hand, me};
 use crate::rpc::{connected, echo};
@@ -93,7 +92,7 @@ fn finishing_a_held_redirection_parks() {
     on_a_fiber(|| {
         let (region, name) = exported(16, Access::ReadWrite);
         let (offer, files) = connect_by_hand("region", me(), &name);
-        let memory = Mapping::open(files[3].as_fd(), PAGE + 16).unwrap();
+        let memory = Mapping::open(files[3].as_fd(), DATA_OFFSET + 16).unwrap();
         let finisher = tollfree::spawn(move || {
             let mut redirect = region.redirect(0..8, &region, 8).unwrap();
             tollfree::sleep(Duration::from_millis(1)).and_then(|()| redirect.finish())

@@ -12,11 +12,12 @@ use tollfree::mem::stream::Listener;
 use tollfree::mem::{Access, Import, Peer};
 use tollfree::rpc::Client;
 use tollfree_rma_protocol::beacon::Beacon;
+use tollfree_rma_protocol::board::DATA_OFFSET;
 use tollfree_rma_protocol::link::Link;
 use tollfree_rma_protocol::offer::{Offer, Verdict};
+use tollfree_shm::channel::FILE_SIZE;
 use tollfree_shm::mapping::Mapping;
 use tollfree_shm::ring::{CAPACITY, Producer};
-use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
 
 use crate::protection::{connect_by_hand, me, socket_name};
 use crate::rpc::{connected, echo};
@@ -121,9 +122,9 @@ fn what_is_no_offer_or_of_another_version_is_refused() {
 #[test]
 fn an_offer_of_memory_that_could_vanish_is_refused() {
     let unsealed = rustix::fs::memfd_create("unsealed", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
-    rustix::fs::ftruncate(&unsealed, 2 * PAGE as u64).unwrap();
+    rustix::fs::ftruncate(&unsealed, DATA_OFFSET as u64 + 4096).unwrap();
     let (sound, pipe) = (
-        Mapping::create(c"sound", 2 * PAGE).unwrap().1.into(),
+        Mapping::create(c"sound", DATA_OFFSET + 4096).unwrap().1.into(),
         OwnedFd::from(io::pipe().map(|(memory, file)| (memory, OwnedFd::from(file))).unwrap().0),
     );
     let ((_link, [link, socket]), (_, beacon)) = (Link::create().unwrap(), Beacon::create().unwrap());
@@ -181,13 +182,13 @@ fn a_peer_that_scribbles_on_everything_at_every_moment_crashes_nobody() {
         let honest = Import::open(&other).unwrap();
         let files = [("region", &other), ("server", &name), ("stream", &name)];
         let files = files.map(|(service, name)| connect_by_hand(service, me(), name).1);
-        let links = files.each_ref().map(|files| Mapping::open(files[0].as_fd(), PAGE + 2 * CAPACITY).unwrap());
-        let board = Mapping::open(files[0][3].as_fd(), PAGE + LEN).unwrap();
+        let links = files.each_ref().map(|files| Mapping::open(files[0].as_fd(), FILE_SIZE).unwrap());
+        let board = Mapping::open(files[0][3].as_fd(), DATA_OFFSET + LEN).unwrap();
         let (mut reader, mut writer, _) = listener.accept().unwrap();
         // Side 1 writes the second buffer.
-        links.iter().for_each(|link| link.window().skip(PAGE + CAPACITY).write(&[0, 0, 0, 0, 0, 0, 0, 0, 9]));
+        links.iter().for_each(|link| link.window().skip(FILE_SIZE - CAPACITY).write(&[0, 0, 0, 0, 0, 0, 0, 0, 9]));
 
-        let targets = [(&links[0], 1280), (&links[1], 1280), (&links[2], 1280), (&board, 256), (&board, PAGE)];
+        let targets = [(&links[0], 1280), (&links[1], 1280), (&links[2], 1280), (&board, 256), (&board, DATA_OFFSET)];
         under_fire(seed, &targets, || {
             for _ in 0..10 {
                 let redirect = region.redirect(0..100, &region, 128);

@@ -13,6 +13,7 @@ mod protection;
 mod redirect;
 mod rpc;
 mod setup;
+mod spinning;
 mod stream;
 mod support;
 mod transfer;

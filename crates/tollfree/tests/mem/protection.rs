@@ -12,10 +12,10 @@ use rustix::mm::{MprotectFlags, mprotect};
 use tollfree::mem::stream::{self, Listener};
 use tollfree::mem::{self, Access, Import};
 use tollfree::rpc::{Client, Server};
-use tollfree_rma_protocol::board::{Board, Route, Target};
+use tollfree_rma_protocol::beacon;
+use tollfree_rma_protocol::board::{Board, DATA_OFFSET, Route, Target};
 use tollfree_rma_protocol::offer::Offer;
 use tollfree_shm::mapping::Mapping;
-use tollfree_sys::arch::MAX_PAGE_SIZE as PAGE;
 
 use crate::support::*;
 
@@ -52,7 +52,7 @@ fn another_user_cannot_write_a_read_only_region_even_through_proc() {
         become_stranger();
         let (name, exporter) = argument.split_once(' ').unwrap();
         let (_, files) = connect_by_hand("region", 0, name);
-        for (given, size) in [(&files[2], PAGE), (&files[3], 2 * PAGE)] {
+        for (given, size) in [(&files[2], beacon::FILE_SIZE), (&files[3], DATA_OFFSET + 4096)] {
             let reopened =
                 OpenOptions::new().read(true).write(true).open(format!("/proc/self/fd/{}", given.as_raw_fd()));
             for file in reopened.into_iter().chain([File::from(given.try_clone().unwrap())]) {
@@ -67,16 +67,16 @@ fn another_user_cannot_write_a_read_only_region_even_through_proc() {
             }
         }
         assert!(OpenOptions::new().write(true).open(format!("/proc/{exporter}/mem")).is_err());
-        let mut fetched = vec![0; PAGE];
+        let mut fetched = vec![0; 4096];
         Import::open(&format!("0/{name}")).unwrap().fetch(0, &mut fetched).unwrap();
-        assert!(fetched == pattern(1, PAGE));
+        assert!(fetched == pattern(1, 4096));
     });
     if needs_root() {
-        let (_dog, (region, name)) = (watchdog(), exported(PAGE, Access::Read));
-        region.write(0, &pattern(1, PAGE)).unwrap();
+        let (_dog, (region, name)) = (watchdog(), exported(4096, Access::Read));
+        region.write(0, &pattern(1, 4096)).unwrap();
         region.allow(|peer| peer.user() == Some(STRANGER));
         stranger.start(&format!("{name} {}", std::process::id())).finish();
-        assert!(contents(&region) == pattern(1, PAGE));
+        assert!(contents(&region) == pattern(1, 4096));
     }
 }
 
@@ -123,8 +123,8 @@ fn the_rule_decides_by_name_and_over_a_socket_and_a_panic_refuses() {
 #[test]
 fn unexport_takes_the_memory_from_an_importer_that_keeps_its_mapping() {
     let (_dog, (region, name)) = (watchdog(), exported(8, Access::ReadWrite));
-    let kept = Mapping::open(connect_by_hand("region", me(), &name).1[3].as_fd(), PAGE + 8).unwrap();
-    let (kept, mut seen) = (kept.window().skip(PAGE), [0; 8]);
+    let kept = Mapping::open(connect_by_hand("region", me(), &name).1[3].as_fd(), DATA_OFFSET + 8).unwrap();
+    let (kept, mut seen) = (kept.window().skip(DATA_OFFSET), [0; 8]);
     kept.write(b"be");
     region.unexport().unwrap();
     kept.write(b"af");
@@ -139,7 +139,7 @@ fn a_forged_post_cannot_steer_a_sender_into_another_region() {
         (watchdog(), exported(8, Access::ReadWrite), exported(8, Access::ReadWrite));
     let (sender, _imported) = (Import::open(&name).unwrap(), Import::open(&other).unwrap());
     let id = connect_by_hand("region", me(), &other).0.id;
-    let memory = Mapping::open(connect_by_hand("region", me(), &name).1[3].as_fd(), PAGE + 8).unwrap();
+    let memory = Mapping::open(connect_by_hand("region", me(), &name).1[3].as_fd(), DATA_OFFSET + 8).unwrap();
     for ticket in [0, 1, 32] {
         Board::of(&memory).grant(ticket, 0..8);
         Board::of(&memory).pin(0, 0..8, Target { region: id, ticket });
@@ -162,7 +162,7 @@ fn one_ticket_or_badge_gives_no_hint_of_the_next() {
     let mut secrets = Vec::new();
     for _ in 0..8 {
         let (offer, files) = connect_by_hand("region", me(), &name);
-        let memory = Mapping::open(files[3].as_fd(), PAGE + 16).unwrap();
+        let memory = Mapping::open(files[3].as_fd(), DATA_OFFSET + 16).unwrap();
         let _redirect = region.redirect(0..8, &region, 8).unwrap();
         let Route::Posted(claim) = Board::of(&memory).route(0..8, offer.badge) else { panic!("nothing is posted") };
         secrets.extend([offer.badge, claim.target.ticket]);
