@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use libc::EINVAL;
 use tollfree::{Policy, Schedule, Setting};
-use tollfree_mem::clock;
+use tollfree_sys::clock;
 
 use crate::arguments::Opaque;
 use crate::failure::refuse;

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use rustix::io::{Errno, Result};
-use tollfree_mem::arch::syscall;
+use tollfree_sys::arch::syscall;
 
 /// A type that any bytes are a value of.
 ///

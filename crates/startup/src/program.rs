@@ -7,7 +7,7 @@ use std::marker::PhantomData;
 use std::slice;
 
 use rustix::io::{Errno, Result};
-use tollfree_mem::text;
+use tollfree_sys::text;
 
 use crate::elf::{self, Elf};
 use crate::file::{self, File};

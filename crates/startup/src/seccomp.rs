@@ -10,8 +10,8 @@ use std::ffi::{CStr, c_long};
 
 use libc::*;
 use rustix::io::retry_on_intr;
-use tollfree_mem::arch::syscall;
-use tollfree_mem::text;
+use tollfree_sys::arch::syscall;
+use tollfree_sys::text;
 
 use crate::file;
 

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use procfs::process::{LimitValue, Process};
 use rustix::net::{AddressFamily, SocketType, netlink, socket};
-use tollfree_mem::quota;
+use tollfree_sys::quota;
 use tollfree_observe::Unpatched;
 use tollfree_socket::settings::Settings;
 use tollfree_startup::seccomp::Filters;

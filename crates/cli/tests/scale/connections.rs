@@ -1,7 +1,7 @@
 //! Many connections, and long messages, between launched programs.
 
 use tollfree_observe::Reason;
-use tollfree_socket::REGION_SIZE;
+use tollfree_shm::channel::FILE_SIZE;
 
 use crate::needs_descriptors;
 use crate::support::{Address, Counters, Process, launched_with, needs};
@@ -27,7 +27,7 @@ fn connections_beyond_the_memory_limit_stay_in_the_kernel_and_say_why() {
     let Some(counters) = echo(&[], [10_000, 40, 100]) else { return };
     let (promoted, refused) = (counters.connections(None), counters.connections(Some(Reason::Memory)));
     // For most of the rest it is the client that has met its limit, and this end only sees no answer.
-    assert!((1000..=(1 << 30) / REGION_SIZE).contains(&promoted) && refused > 0, "{promoted}, {refused}");
+    assert!((1000..=(1 << 30) / FILE_SIZE).contains(&promoted) && refused > 0, "{promoted}, {refused}");
 }
 
 #[test]
