@@ -11,7 +11,7 @@ use std::mem;
 
 use tollfree_mem::region::{PAGE, Region};
 use tollfree_observe::Unpatched;
-use tollfree_trap::{Function, Object, Patches, Refusal, x86};
+use tollfree_trap::{Function, Object, Patches, Refusal, makes_system_call};
 
 use crate::entry::{self, EntryPoint, Reach};
 use crate::process;
@@ -54,7 +54,7 @@ fn patch(libc: Object<'_>, libpthread: Option<Object<'_>>) -> Result<(), Refusal
         // libpthread's copies either make the call themselves, or go on to libc's function.
         let copy = libpthread.as_ref().and_then(|libpthread| point.find_in(libpthread));
         let own = point.find_in(&libc);
-        for function in copy.filter(|copy| own.is_none() || x86::makes_system_call(copy.code)).into_iter().chain(own) {
+        for function in copy.filter(|copy| own.is_none() || makes_system_call(copy.code)).into_iter().chain(own) {
             *trampoline = Some(patches.add(function.code, point.hook as usize)?);
         }
     }

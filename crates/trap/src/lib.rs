@@ -11,15 +11,15 @@
 //!                         +---------------------------  jmp the rest
 //! ```
 //!
-//! [`Object`] finds a function, [`Patches`] prepares and writes the jumps, and [`x86`] says where instructions end.
+//! [`Object`] finds a function, [`Patches`] prepares and writes the jumps, and [`arch`] knows the instructions.
 //! Nothing here allocates or calls libc's I/O.
 
+pub mod arch;
 mod object;
 mod patches;
 mod text;
-mod trampoline;
-pub mod x86;
 
+pub use arch::makes_system_call;
 pub use object::{Function, Object};
 pub use patches::Patches;
 

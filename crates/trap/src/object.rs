@@ -6,6 +6,7 @@
 #![allow(unsafe_code)] // It reads the tables that the loader has mapped and already relies on.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::marker::PhantomData;
 use std::{iter, slice};
 
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
@@ -22,15 +23,17 @@ const VERSYM_HIDDEN: u16 = 0x8000;
 pub struct Object<'a> {
     base: usize,
     segments: &'a [Elf64_Phdr],
-    symbols: Option<Symbols>,
+    symbols: Option<Symbols<'a>>,
 }
 
+/// The tables of an object that stays mapped during `'a`.
 #[derive(Clone, Copy)]
-struct Symbols {
+struct Symbols<'a> {
     hash: *const u32,
     entries: *const Elf64_Sym,
     names: *const c_char,
     versions: Option<*const u16>,
+    object: PhantomData<&'a ()>,
 }
 
 /// One version of an exported function.
@@ -42,7 +45,7 @@ pub struct Function<'a> {
     pub is_default: bool,
 }
 
-impl Object<'_> {
+impl<'a> Object<'a> {
     /// Offers each loaded object to `visit`, in the loader's order, until that returns something. No object can be
     /// unloaded meanwhile.
     pub fn find<T>(mut visit: impl FnMut(Object<'_>) -> Option<T>) -> Option<T> {
@@ -72,12 +75,13 @@ impl Object<'_> {
         object
     }
 
-    fn locate_symbols(&self) -> Option<Symbols> {
+    fn locate_symbols(&self) -> Option<Symbols<'a>> {
         Some(Symbols {
             hash: self.table(DT_GNU_HASH)? as _,
             entries: self.table(DT_SYMTAB)? as _,
             names: self.table(DT_STRTAB)? as _,
             versions: self.table(DT_VERSYM).map(|address| address as _),
+            object: PhantomData,
         })
     }
 
@@ -125,7 +129,7 @@ impl Object<'_> {
     }
 }
 
-impl Symbols {
+impl Symbols<'_> {
     /// The indices of the symbols whose names hash as this one does.
     fn candidates(self, name: &CStr) -> impl Iterator<Item = usize> {
         let hash = name.to_bytes().iter().fold(5381u32, |hash, &byte| hash.wrapping_mul(33).wrapping_add(byte.into()));

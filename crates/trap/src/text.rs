@@ -8,7 +8,7 @@ use rustix::fs::{CWD, Mode, OFlags, openat};
 use rustix::mm::{MprotectFlags, mprotect};
 use rustix::param::page_size;
 
-use crate::Refusal;
+use crate::{Refusal, arch};
 
 /// The means to write code.
 pub struct Text {
@@ -39,6 +39,7 @@ impl Text {
             (address as *mut u8).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
             let _ = mprotect(pages, size, code);
         }
+        arch::synchronize_instructions(address, bytes.len());
         Ok(())
     }
 }

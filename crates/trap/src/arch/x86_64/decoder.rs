@@ -147,7 +147,7 @@ fn modrm(code: &[u8]) -> Option<(usize, bool)> {
     let has_sib = mode != 3 && base == 4;
     let relative = mode == 0 && base == 5;
     let displacement = match mode {
-        0 if relative || has_sib && code.get(1)? & 7 == 5 => 4,
+        0 if relative || (has_sib && code.get(1)? & 7 == 5) => 4,
         1 => 1,
         2 => 4,
         _ => 0,

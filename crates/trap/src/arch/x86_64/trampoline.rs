@@ -9,13 +9,10 @@
 
 use std::mem::offset_of;
 
+use super::decoder::{self, Branch, Instruction, Kind};
+use super::jump::displacement;
 use crate::Refusal;
-use crate::x86::{self, Branch, Instruction, Kind};
 
-/// The length of `jmp rel32`.
-pub const JUMP: usize = 5;
-/// How many trampolines there is room for.
-pub const COUNT: usize = 96;
 const CODE: usize = 28;
 
 /// One trampoline, as it lies in the text.
@@ -44,7 +41,7 @@ std::arch::global_asm!(
     ".cfi_endproc",
     ".size tollfree_trampolines, . - tollfree_trampolines",
     ".popsection",
-    count = const COUNT,
+    count = const Trampoline::COUNT,
     size = const size_of::<Trampoline>(),
     mask = const 256 - size_of::<Trampoline>(),
     origin = const offset_of!(Trampoline, origin),
@@ -55,18 +52,15 @@ unsafe extern "C" {
     fn tollfree_trampolines();
 }
 
-/// Where the trampoline with this index lies.
-pub fn address(index: usize) -> usize {
-    tollfree_trampolines as *const () as usize + index * size_of::<Trampoline>()
-}
-
-/// The displacement that reaches `target` from an instruction that ends at `end`.
-pub fn displacement(end: usize, target: usize) -> Result<[u8; 4], Refusal> {
-    i32::try_from(target.wrapping_sub(end) as isize).map(i32::to_le_bytes).map_err(|_| Refusal::OutOfReach)
-}
-
 impl Trampoline {
+    /// How many trampolines there is room for.
+    pub const COUNT: usize = 96;
     pub const EMPTY: Self = Self { code: [0xcc; CODE], offsets: [0; CODE], origin: 0 };
+
+    /// Where the trampoline with this index lies.
+    pub fn address(index: usize) -> usize {
+        tollfree_trampolines as *const () as usize + index * size_of::<Self>()
+    }
 
     /// Moves whole instructions to `address`, and adds the jump back to the instruction that follows them.
     pub fn new(moved: &[u8], address: usize) -> Result<Self, Refusal> {
@@ -74,7 +68,7 @@ impl Trampoline {
         let mut builder = Builder { trampoline: Self { origin, ..Self::EMPTY }, address, length: 0 };
         let mut offset = 0;
         while offset < moved.len() {
-            let Instruction { length, kind } = x86::decode(&moved[offset..]).ok_or(Refusal::UnknownCode)?;
+            let Instruction { length, kind } = decoder::decode(&moved[offset..]).ok_or(Refusal::UnknownCode)?;
             let bytes = &moved[offset..offset + length];
             let target = |distance: i32| (origin + offset + length).wrapping_add_signed(distance as isize);
             match kind {

@@ -1,8 +1,8 @@
-//! The decoder, against hand-assembled instructions and against objdump.
+//! The decoder, against known encodings and against objdump.
 
 use std::process::Command;
 
-use tollfree_trap::x86::{Branch, Instruction, Kind, decode};
+use tollfree_trap::arch::{Branch, Instruction, Kind, decode};
 
 fn bytes(hex: &str) -> Vec<u8> {
     hex.split_whitespace().map(|byte| u8::from_str_radix(byte, 16).unwrap()).collect()
