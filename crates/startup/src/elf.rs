@@ -8,6 +8,7 @@ use std::ops::Range;
 use libc::{Elf64_Ehdr, Elf64_Phdr, Elf64_Shdr};
 use rustix::io::{Errno, Result};
 
+use crate::arch::ELF_MACHINE;
 use crate::file::{self, File, Plain};
 
 const DT_NULL: u64 = 0;
@@ -51,7 +52,7 @@ impl<'a> Elf<'a> {
         let is_native = |header: &Elf64_Ehdr| {
             header.e_ident.starts_with(b"\x7fELF")
                 && header.e_ident[libc::EI_CLASS] == libc::ELFCLASS64
-                && header.e_machine == libc::EM_X86_64
+                && header.e_machine == ELF_MACHINE
         };
         let Some(header) = file::parse(head).filter(is_native) else { return Ok(None) };
         let (mut interpreter, mut dynamic) = (None, 0..0);

@@ -115,7 +115,7 @@ impl<'a> Environment<'a> {
         };
         let mut strings = Strings(text);
         let added = (edit == Edit::AllowAsan && self.get(name).is_none()).then(|| strings.with_option(b""));
-        let kept = self.0.iter().filter_map(|&variable| match (self.value_in(variable, name), edit) {
+        let kept = self.variables(name).filter_map(|(variable, value)| match (value, edit) {
             (None, _) => Some(variable),
             (Some(list), Edit::LeaveOut) => strings.without_library(list),
             (Some(options), Edit::AllowAsan) => Some(strings.with_option(options)),
@@ -125,18 +125,27 @@ impl<'a> Environment<'a> {
     }
 
     fn values(self, name: &str) -> impl Iterator<Item = &'a [u8]> {
-        self.0.iter().filter_map(move |&variable| self.value_in(variable, name))
+        self.variables(name).filter_map(|(_, value)| value)
     }
 
-    /// The value in one of this environment's own strings, if that sets `name`.
-    fn value_in(self, variable: *const c_char, name: &str) -> Option<&'a [u8]> {
-        // SAFETY: `new`'s caller answers for the string. The comparison stops at its NUL, which no name contains.
-        unsafe {
-            let matches =
-                name.bytes().chain([b'=']).enumerate().all(|(index, byte)| *variable.add(index) as u8 == byte);
-            matches.then(|| CStr::from_ptr(variable.add(name.len() + 1)).to_bytes())
-        }
+    /// Each string, with its value if the string sets `name`.
+    fn variables(self, name: &str) -> impl Iterator<Item = (*const c_char, Option<&'a [u8]>)> {
+        // SAFETY: `new`'s caller answers for the strings. A NUL matches nothing, so the comparison stops at the end.
+        self.0.iter().map(move |&variable| unsafe {
+            let mut prefix = name.bytes().chain([b'=']).enumerate();
+            let matches = prefix.all(|(index, byte)| byte != 0 && *variable.add(index).cast::<u8>() == byte);
+            (variable, matches.then(|| CStr::from_ptr(variable.add(name.len() + 1)).to_bytes()))
+        })
     }
+}
+
+#[test]
+fn a_name_with_a_nul_does_not_match_past_the_end_of_a_string() {
+    let adjacent_strings = b"A\0B=1\0";
+    let list = [adjacent_strings.as_ptr().cast(), c"C=2".as_ptr(), ptr::null()];
+    // SAFETY: the list ends in a null pointer, and its strings are constants.
+    let environment = unsafe { Environment::new(list.as_ptr()) };
+    assert_eq!([environment.get("A\0B"), environment.get("C")], [None, Some(&b"2"[..])]);
 }
 
 /// Zeroed room for the new strings.

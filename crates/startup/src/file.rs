@@ -33,12 +33,6 @@ pub fn status(folder: c_int, path: *const c_char, flags: c_int) -> Result<libc::
     }
 }
 
-/// `access`, which judges by the real user and without the capabilities that an `exec` would drop.
-pub fn access(path: &CStr, mode: c_int) -> Result<()> {
-    // SAFETY: the kernel only reads the path.
-    unsafe { syscall(libc::SYS_access, [path.as_ptr() as usize, mode as usize]) }.map(drop)
-}
-
 /// Joins the parts of a path in `buffer`.
 pub fn join<'a>(buffer: &'a mut [u8], parts: &[&[u8]]) -> Result<&'a CStr> {
     let mut length = 0;

@@ -16,6 +16,7 @@
 //! stack. So it does not call `malloc`, take a lock or touch `errno`. To look at files it makes only the system calls that
 //! glibc's loader makes, since any filter under which a program can start allows those.
 
+mod arch;
 mod elf;
 pub mod environment;
 mod file;

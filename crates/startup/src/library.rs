@@ -8,6 +8,7 @@ use std::ptr;
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use crate::arch;
 use crate::elf::Elf;
 use crate::file::{self, File};
 use crate::program::Loader;
@@ -40,7 +41,7 @@ fn glibc_needed(library: &File) -> Result<u32> {
 
 fn open_as_child(path: &CStr) -> Result<File> {
     // A program that has changed user may keep capabilities until its `exec`, and then `open` would prove nothing.
-    file::access(path, libc::R_OK)?;
+    arch::access(path, libc::R_OK)?;
     let library = File::open(libc::AT_FDCWD, path)?;
     // A `noexec` mount or a security module refuses this.
     // SAFETY: the kernel chooses the address, and nothing touches the page before it is unmapped.
@@ -56,7 +57,7 @@ fn open_as_child(path: &CStr) -> Result<File> {
 fn is_still_ours(path: &[u8], buffer: &mut [u8]) -> bool {
     let Some(user) = owner_by_name(path) else { return true };
     // In a user namespace the same users have other numbers. Asking who we are is the last resort: the loader does not.
-    let is_us = |owner| owner == 0 || owner == user || owner != OVERFLOW_USER && owner == effective_user();
+    let is_us = |owner| owner == 0 || owner == user || (owner != OVERFLOW_USER && owner == effective_user());
     let owns_root = |owner| file::status(libc::AT_FDCWD, c"/".as_ptr(), 0).is_ok_and(|root| root.st_uid == owner);
     let own_folder = path.iter().rposition(|&byte| byte == b'/');
     // From the top down, so that a folder cannot be swapped once those above it have passed.
@@ -65,9 +66,10 @@ fn is_still_ours(path: &[u8], buffer: &mut [u8]) -> bool {
         file::join(buffer, &[&path[..end]]).and_then(status).is_ok_and(|folder| {
             let is_above = Some(end) != own_folder;
             let others_write = folder.st_mode & (libc::S_IWGRP | libc::S_IWOTH) != 0;
+            let is_sticky = folder.st_mode & libc::S_ISVTX != 0;
             folder.st_mode & libc::S_IFMT == libc::S_IFDIR
-                && (!others_write || is_above && folder.st_mode & libc::S_ISVTX != 0)
-                && (is_above && folder.st_uid != 0 && owns_root(folder.st_uid) || is_us(folder.st_uid))
+                && (!others_write || (is_above && is_sticky))
+                && ((is_above && folder.st_uid != 0 && owns_root(folder.st_uid)) || is_us(folder.st_uid))
         })
     })
 }

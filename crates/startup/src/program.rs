@@ -9,6 +9,7 @@ use std::slice;
 use rustix::io::{Errno, Result};
 use tollfree_sys::text;
 
+use crate::arch;
 use crate::elf::{self, Elf};
 use crate::file::{self, File};
 
@@ -171,7 +172,7 @@ pub fn find<T>(name: &CStr, folders: Option<&[u8]>, mut take: impl FnMut(&CStr) 
     for folder in folders.unwrap_or(DEFAULT_PATH).split(|&byte| byte == b':') {
         let path = file::join(&mut buffer, &[if folder.is_empty() { b"." } else { folder }, b"/", name.to_bytes()])?;
         let is_file = |status: libc::stat| status.st_mode & libc::S_IFMT == libc::S_IFREG;
-        if file::access(path, libc::X_OK).is_ok()
+        if arch::access(path, libc::X_OK).is_ok()
             && file::status(libc::AT_FDCWD, path.as_ptr(), 0).is_ok_and(is_file)
             && let Some(taken) = take(path)
         {

@@ -13,7 +13,7 @@ use rustix::io::retry_on_intr;
 use tollfree_sys::arch::syscall;
 use tollfree_sys::text;
 
-use crate::file;
+use crate::{arch, file};
 
 /// The filters of a process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,8 +72,8 @@ const BAD: c_int = -1;
 /// below.** The relay's are left out: it is a process of its own, and hardened services forbid some of them.
 #[rustfmt::skip]
 const CALLS: &[c_long] = &[
-    SYS_accept4, SYS_access, SYS_bind, SYS_clock_gettime, SYS_close, SYS_connect, SYS_dup3, SYS_epoll_ctl,
-    SYS_epoll_wait, SYS_fstat, SYS_fstatfs, SYS_ftruncate, SYS_getegid, SYS_geteuid, SYS_getgid, SYS_getpeername,
+    SYS_accept4, SYS_bind, SYS_clock_gettime, SYS_close, SYS_connect, SYS_dup3, SYS_epoll_ctl,
+    SYS_fstat, SYS_fstatfs, SYS_ftruncate, SYS_getegid, SYS_geteuid, SYS_getgid, SYS_getpeername,
     SYS_getpid, SYS_getrandom, SYS_getsockname, SYS_getsockopt, SYS_gettid, SYS_getuid, SYS_listen, SYS_lseek,
     SYS_memfd_create, SYS_mremap, SYS_munlock, SYS_munmap, SYS_nanosleep, SYS_newfstatat, SYS_pread64, SYS_pwrite64,
     SYS_read, SYS_recvfrom, SYS_recvmsg, SYS_rt_sigaction, SYS_rt_tgsigqueueinfo, SYS_sched_yield, SYS_sendmsg,
@@ -114,7 +114,8 @@ pub fn tried_calls() -> impl Iterator<Item = c_long> {
 }
 
 fn calls() -> impl Iterator<Item = (c_long, [c_int; 4])> {
-    CALLS.iter().map(|&number| (number, [BAD, 0, 0, 0])).chain(CALLS_WITH_ARGUMENTS.iter().copied())
+    let plain = CALLS.iter().chain(arch::LEGACY_CALLS).map(|&number| (number, [BAD, 0, 0, 0]));
+    plain.chain(CALLS_WITH_ARGUMENTS.iter().copied())
 }
 
 /// Whether a child can make the library's calls and live. A call that only fails does no harm: the library then leaves
@@ -136,7 +137,7 @@ pub unsafe fn survives(work: impl FnOnce()) -> bool {
     // With no exit signal the program gets no SIGCHLD, and its own waits skip the child. A debugger is not told either.
     // SAFETY: the child has a copy of the memory, and never returns.
     let child = match unsafe { syscall(SYS_clone, [CLONE_UNTRACED as usize]) } {
-        Ok(0) => live_or_die_quietly(work),
+        Ok(0) => run_without_core_dump(work),
         Ok(child) => child,
         Err(_) => return false,
     };
@@ -152,7 +153,7 @@ fn children_share_our_pid_namespace() -> bool {
     inode(c"/proc/thread-self/ns/pid") == inode(c"/proc/thread-self/ns/pid_for_children")
 }
 
-fn live_or_die_quietly(work: impl FnOnce()) -> ! {
+fn run_without_core_dump(work: impl FnOnce()) -> ! {
     // A blocked SIGSYS kills, whatever handler the program has. At a limit of one byte no core is dumped, even to a pipe.
     let (signals, core) = (u64::MAX, rlimit { rlim_cur: 1, rlim_max: 1 });
     // SAFETY: the kernel only reads the two values above.
