@@ -12,20 +12,11 @@
 use tollfree_preload::{posix_spawn, posix_spawnp};
 
 /// Exports functions under their own names, with the versions that `versions.map` gives.
-///
-/// `no_mangle` would put them in rustc's list, which has no versions and takes precedence. So each name is a jump.
+/// Each must have the signature that its header declares.
 macro_rules! export {
-    ($($name:ident),* $(,)?) => {$(
-        std::arch::global_asm!(
-            ".pushsection .text.tollfree_exports, \"ax\", @progbits",
-            concat!(".globl ", stringify!($name)),
-            concat!(".type ", stringify!($name), ", @function"),
-            concat!(stringify!($name), ": jmp {}"),
-            concat!(".size ", stringify!($name), ", . - ", stringify!($name)),
-            ".popsection",
-            sym $name,
-        );
-    )*};
+    ($($name:ident),* $(,)?) => {
+        $(tollfree_sys::jump_symbol!(unsafe stringify!($name) => $name);)*
+    };
 }
 
 export!(posix_spawn, posix_spawnp);

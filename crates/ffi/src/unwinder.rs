@@ -17,16 +17,9 @@ unsafe extern "C" {
 }
 
 // Like the C API's names these stay out of rustc's list, and `versions.map` does not export them either.
-std::arch::global_asm!(
-    ".pushsection .text.tollfree_unwinder, \"ax\", @progbits",
-    ".globl __wrap__Unwind_SetGR, __wrap__dl_find_object",
-    ".hidden __wrap__Unwind_SetGR, __wrap__dl_find_object",
-    "__wrap__Unwind_SetGR: jmp {set_register}",
-    "__wrap__dl_find_object: jmp {find_object}",
-    ".popsection",
-    set_register = sym set_register,
-    find_object = sym find_object,
-);
+// SAFETY: each function has the signature of the one that it wraps.
+tollfree_sys::jump_symbol!(unsafe hidden "__wrap__Unwind_SetGR" => set_register);
+tollfree_sys::jump_symbol!(unsafe hidden "__wrap__dl_find_object" => find_object);
 
 /// `_Unwind_SetGR`, which the personality routine calls to enter a landing pad. It aborts unless its own copy of the
 /// unwinder has filled in a table of register sizes, which that does when it first walks a stack.

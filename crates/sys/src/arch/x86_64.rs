@@ -190,3 +190,31 @@ pub unsafe fn copy_untorn(from: *const u8, to: *mut u8, size: usize) {
         }
     }
 }
+
+/// Defines the global symbol `$symbol` as a jump to a Rust function. With `hidden`, other objects cannot bind to it.
+///
+/// `no_mangle` would also put the name in the list of exports that rustc gives the linker, which has no versions and
+/// takes precedence over a version script.
+///
+/// The caller writes `unsafe` to promise that whoever refers to the symbol expects this function's signature.
+#[macro_export]
+macro_rules! jump_symbol {
+    (unsafe hidden $symbol:expr => $function:path) => {
+        $crate::jump_symbol!(@define $symbol, $function, concat!(".hidden ", $symbol));
+    };
+    (unsafe $symbol:expr => $function:path) => {
+        $crate::jump_symbol!(@define $symbol, $function, "");
+    };
+    (@define $symbol:expr, $function:path, $visibility:expr) => {
+        core::arch::global_asm!(
+            ".pushsection .text.tollfree_jumps, \"ax\", @progbits",
+            concat!(".globl ", $symbol),
+            $visibility,
+            concat!(".type ", $symbol, ", @function"),
+            concat!($symbol, ": jmp {}"),
+            concat!(".size ", $symbol, ", . - ", $symbol),
+            ".popsection",
+            sym $function,
+        );
+    };
+}
