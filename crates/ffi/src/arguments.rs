@@ -12,7 +12,7 @@ use tollfree::mem::Peer;
 use crate::failure::{Result, refuse};
 use crate::outcome::status;
 
-/// A pointer of the program's, which is only ever handed back to it.
+/// A pointer of the program's, which is only ever returned to the program.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Opaque(*mut c_void);
@@ -56,7 +56,7 @@ pub fn free<T>(handle: Option<Box<T>>, name: &str) -> c_int {
     status(|| given(handle, name).map(drop))
 }
 
-/// A count of a handle that is an `Arc`. It keeps the object for a waiter that has been woken and has yet to run, since
+/// A new reference to a handle that is an `Arc`. It keeps the object for a waiter that has been woken and has yet to run, since
 /// C programs free what they have just signalled.
 pub unsafe fn shared<T>(handle: *const T, name: &str) -> Result<Arc<T>> {
     given(handle.as_ref(), name)?;

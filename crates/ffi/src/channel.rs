@@ -7,7 +7,7 @@ use tollfree::sync::{self, Receiver, Sender};
 
 use crate::arguments::{Opaque, Out, free_shared, given, shared};
 use crate::failure::refuse;
-use crate::locks::Brief;
+use crate::locks::ShortLock;
 use crate::outcome::{shared_handle, status};
 
 export!(tollfree_channel_new, tollfree_channel_free, tollfree_channel_close);
@@ -15,7 +15,7 @@ export!(tollfree_channel_send, tollfree_channel_receive);
 
 struct Channel {
     /// `None` once it is closed. Each send has a clone, so receivers see the end only after those under way.
-    sender: Brief<Option<Sender<Opaque>>>,
+    sender: ShortLock<Option<Sender<Opaque>>>,
     receiver: Receiver<Opaque>,
 }
 
@@ -25,7 +25,7 @@ extern "C" fn tollfree_channel_new(capacity: usize) -> *mut Channel {
             return refuse(EINVAL, format!("a channel cannot have a capacity of {capacity}"));
         }
         let (sender, receiver) = sync::channel(capacity);
-        Ok(Channel { sender: Brief::new(Some(sender)), receiver })
+        Ok(Channel { sender: ShortLock::new(Some(sender)), receiver })
     })
 }
 
@@ -35,7 +35,7 @@ unsafe extern "C" fn tollfree_channel_free(channel: *const Channel) -> c_int {
 
 extern "C" fn tollfree_channel_close(channel: Option<&Channel>) -> c_int {
     status(|| {
-        // It is dropped after the unlock: a receiver that sees the end may free the channel at once.
+        // The sender is dropped after the unlock: a receiver that sees the end may free the channel at once.
         let _sender = given(channel, "channel")?.sender.lock().take();
         Ok(())
     })

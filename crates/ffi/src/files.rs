@@ -21,7 +21,7 @@ unsafe fn duplicate(fd: c_int) -> Result<File> {
         return Err(io::Error::last_os_error().into());
     }
     let file = File::from(record_locks::duplicate(BorrowedFd::borrow_raw(fd))?);
-    // Its bytes may be in a ring, where a file call does not look.
+    // A socket's bytes may be in a ring, where a file call does not look.
     if file.metadata()?.file_type().is_socket() { refuse(EINVAL, format!("fd {fd} is a socket")) } else { Ok(file) }
 }
 
@@ -55,7 +55,7 @@ unsafe extern "C" fn tollfree_writer_write(writer: Option<&mut Writer>, bytes: *
             match writer.write(&bytes[taken..]) {
                 Ok(count) => taken += count,
                 Err(error) if taken == 0 => return Err(error.into()),
-                // The next call meets it again.
+                // The next call gets the same error.
                 Err(_) => break,
             }
         }

@@ -7,7 +7,7 @@ use tollfree::Counters;
 
 use crate::arguments::{Opaque, free, given, text};
 use crate::failure::refuse;
-use crate::locks::Brief;
+use crate::locks::ShortLock;
 use crate::outcome::{answer, handle, status};
 use crate::policy::{self, Callback};
 use crate::settings::Settings;
@@ -16,15 +16,15 @@ export!(tollfree_group_new, tollfree_group_free, tollfree_group_set, tollfree_gr
 export!(tollfree_group_policy);
 
 struct Group {
-    settings: Brief<Settings>,
+    settings: ShortLock<Settings>,
     /// Those of the latest run.
-    counters: Brief<Option<Counters>>,
+    counters: ShortLock<Option<Counters>>,
 }
 
 type First = extern "C-unwind" fn(usize, Opaque);
 
 extern "C" fn tollfree_group_new() -> *mut Group {
-    handle(|| Ok(Group { settings: Brief::new(Settings::new()), counters: Brief::new(None) }))
+    handle(|| Ok(Group { settings: ShortLock::new(Settings::new()), counters: ShortLock::new(None) }))
 }
 
 extern "C" fn tollfree_group_free(group: Option<Box<Group>>) -> c_int {

@@ -15,9 +15,9 @@ export!(tollfree_cond_new, tollfree_cond_free, tollfree_cond_wait, tollfree_cond
 
 /// A lock of this crate's own, which is never held across a switch.
 #[derive(Default)]
-pub struct Brief<T>(std::sync::Mutex<T>);
+pub struct ShortLock<T>(std::sync::Mutex<T>);
 
-impl<T> Brief<T> {
+impl<T> ShortLock<T> {
     pub fn new(value: T) -> Self {
         Self(value.into())
     }
@@ -27,21 +27,21 @@ impl<T> Brief<T> {
     }
 }
 
-/// It cannot be freed while it is locked, so to its guard it is `'static`.
+/// A locked mutex cannot be freed, so its guard may borrow it for `'static`.
 #[derive(Default)]
 struct Mutex {
-    holder: Brief<Option<(Caller, Guard)>>,
+    holder: ShortLock<Option<(Caller, Guard)>>,
     lock: sync::Mutex<()>,
 }
 
 type Guard = MutexGuard<'static, ()>;
 
 impl Mutex {
-    fn keep(&self, guard: Guard) {
+    fn store_guard(&self, guard: Guard) {
         *self.holder.lock() = Some((Caller::current(), guard));
     }
 
-    fn callers_guard(&self) -> Result<Guard> {
+    fn take_guard(&self) -> Result<Guard> {
         let held = self.holder.lock().take_if(|(holder, _)| *holder == Caller::current());
         held.map_or_else(|| refuse(EPERM, "the caller does not hold the mutex"), |(_, guard)| Ok(guard))
     }
@@ -73,18 +73,18 @@ extern "C" fn tollfree_mutex_lock(mutex: Option<&'static Mutex>) -> c_int {
             }
             None => mutex.lock.lock(),
         };
-        mutex.keep(guard);
+        mutex.store_guard(guard);
         Ok(())
     })
 }
 
 extern "C" fn tollfree_mutex_trylock(mutex: Option<&'static Mutex>) -> c_int {
-    status(|| given(mutex, "mutex").and_then(|mutex| mutex.try_lock().map(|guard| mutex.keep(guard))))
+    status(|| given(mutex, "mutex").and_then(|mutex| mutex.try_lock().map(|guard| mutex.store_guard(guard))))
 }
 
 /// The pointer is raw because the next holder may free the mutex before this has returned.
 unsafe extern "C" fn tollfree_mutex_unlock(mutex: *const Mutex) -> c_int {
-    status(|| given(mutex.as_ref(), "mutex")?.callers_guard().map(drop))
+    status(|| given(mutex.as_ref(), "mutex")?.take_guard().map(drop))
 }
 
 extern "C" fn tollfree_cond_new() -> *mut Condvar {
@@ -98,8 +98,8 @@ unsafe extern "C" fn tollfree_cond_free(cond: *const Condvar) -> c_int {
 unsafe extern "C" fn tollfree_cond_wait(cond: *const Condvar, mutex: Option<&Mutex>) -> c_int {
     status(|| {
         let (cond, mutex) = (shared(cond, "cond")?, given(mutex, "mutex")?);
-        let (guard, outcome) = cond.wait(mutex.callers_guard()?);
-        mutex.keep(guard);
+        let (guard, outcome) = cond.wait(mutex.take_guard()?);
+        mutex.store_guard(guard);
         Ok(outcome?)
     })
 }

@@ -1,4 +1,4 @@
-//! The way back to C: a value, or -1 or null with errno set. Every function's body runs inside [`answer`].
+//! Returning to C: a value, or -1 or null with errno set. Every function's body runs inside [`answer`].
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -70,10 +70,10 @@ pub fn shared_handle<T>(body: impl FnOnce() -> Result<T>) -> *mut T {
     answer(|| body().map(|value| Arc::into_raw(Arc::new(value)).cast_mut()))
 }
 
-/// The other way: calls a callback that returns 0, or anything else with errno set. If it is passing on the failure of
+/// Calls a callback that returns 0, or anything else with errno set. If it is passing on the failure of
 /// one of these functions, the text is kept too.
 #[inline]
-pub fn hear(callback: impl FnOnce() -> c_int) -> io::Result<()> {
+pub fn run_callback(callback: impl FnOnce() -> c_int) -> io::Result<()> {
     LAST_ERRNO.set(0);
     if callback() == 0 { Ok(()) } else { Err(callbacks_failure().into_error()) }
 }

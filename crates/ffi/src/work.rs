@@ -1,4 +1,4 @@
-//! Scopes, parallel loops and the sequential mode, and the way of an error from a callback through them.
+//! Scopes, parallel loops and the sequential mode, which pass a callback's error on to their caller.
 
 use std::ffi::c_int;
 use std::io;
@@ -9,7 +9,7 @@ use tollfree::Chunks;
 use crate::arguments::{Opaque, given};
 use crate::failure::{Result, refuse};
 use crate::fiber::{Caller, require_fiber};
-use crate::outcome::{hear, status};
+use crate::outcome::{run_callback, status};
 
 export!(tollfree_scope_run, tollfree_scope_spawn, tollfree_scope_cancel, tollfree_parallel_for, tollfree_sequentially);
 
@@ -17,7 +17,7 @@ type Work = extern "C-unwind" fn(Opaque) -> c_int;
 type Body = extern "C-unwind" fn(&Scope<'_, '_>, Opaque) -> c_int;
 type Chunk = extern "C-unwind" fn(usize, usize, Opaque) -> c_int;
 
-/// It lives until the last fiber has ended, since those may use it after the body has returned.
+/// A scope's handle. It lives until the scope's last fiber has ended, since fibers may use it after the body returns.
 struct Scope<'scope, 'env> {
     /// The only field that another thread may read.
     thread: libc::pthread_t,
@@ -40,7 +40,7 @@ extern "C" fn tollfree_scope_run(body: Option<Body>, arg: Opaque) -> c_int {
             let handle = Box::into_raw(Box::new(Scope { thread: Caller::current().thread, scope }));
             place = handle.cast();
             // SAFETY: it was just made, and is freed only after `scope` has returned.
-            hear(|| body(unsafe { &*handle }, arg))
+            run_callback(|| body(unsafe { &*handle }, arg))
         });
         // SAFETY: the body has been called, and every fiber that could have had the handle has ended.
         drop(unsafe { Box::from_raw(place) });
@@ -51,7 +51,7 @@ extern "C" fn tollfree_scope_run(body: Option<Body>, arg: Opaque) -> c_int {
 extern "C" fn tollfree_scope_spawn<'a>(scope: Option<&'a Scope<'a, 'a>>, work: Option<Work>, arg: Opaque) -> c_int {
     status(|| {
         let (scope, work) = (local(scope)?, given(work, "work")?);
-        scope.spawn(move || hear(|| work(arg))).or_else(|error| require_fiber("spawn").and(Err(error.into())))
+        scope.spawn(move || run_callback(|| work(arg))).or_else(|error| require_fiber("spawn").and(Err(error.into())))
     })
 }
 
@@ -69,7 +69,8 @@ extern "C" fn tollfree_parallel_for(count: usize, how: c_int, size: usize, chunk
             (2, _) => Chunks::Dynamic(size),
             _ => return refuse(EINVAL, format!("how is {how}, which is not TOLLFREE_BLOCKED, _CYCLIC or _DYNAMIC")),
         };
-        let body = |begin, items: &mut [()]| -> io::Result<()> { hear(|| chunk(begin, begin + items.len(), arg)) };
+        let body =
+            |begin, items: &mut [()]| -> io::Result<()> { run_callback(|| chunk(begin, begin + items.len(), arg)) };
         Ok(tollfree::parallel_for(&mut vec![(); count], chunks, body)?)
     })
 }
@@ -77,6 +78,6 @@ extern "C" fn tollfree_parallel_for(count: usize, how: c_int, size: usize, chunk
 extern "C" fn tollfree_sequentially(work: Option<Work>, arg: Opaque) -> c_int {
     status(|| {
         let work = given(work, "work")?;
-        Ok(tollfree::sequentially(|| hear(|| work(arg)))?)
+        Ok(tollfree::sequentially(|| run_callback(|| work(arg)))?)
     })
 }
