@@ -65,12 +65,13 @@ impl<T: Layout> Page<T> {
             return Ok(None);
         }
         let file = rustix::fs::open(link, OFlags::RDWR | OFlags::CLOEXEC | OFlags::NONBLOCK, Mode::empty())?;
+        // A page that is still being made has no seals, or no magic.
+        if !fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) {
+            return Ok(None);
+        }
         let mut magic = [0; 8];
-        if !fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK)) || {
-            pread(&file, &mut magic, 0)?;
-            magic == [0; 8]
-        } {
-            // It is still being made.
+        pread(&file, &mut magic, 0)?;
+        if magic == [0; 8] {
             return Ok(None);
         }
         if magic != T::MAGIC || fstat(&file)?.st_size != size_of::<T>() as i64 {

@@ -45,7 +45,7 @@ impl Sockets {
         Some(record)
     }
 
-    /// Moves a closed connection's counts to the totals, and clears its row. One thread at a time may.
+    /// Moves a closed connection's counts to the totals, and clears its row. Only one thread at a time may call this.
     pub fn retire(&self, record: &Record) {
         let promoted = record.get(Counter::RingIn) > 0 || record.get(Counter::RingOut) > 0;
         let code = record.status().and_then(|(_, reason)| reason).filter(|_| !promoted).map_or(0, |why| why as usize);

@@ -21,21 +21,21 @@ pub const EVENTS: usize = 1 << 14;
 pub enum Kind {
     /// A ring began to carry the descriptor `subject`.
     Promoted = 1,
-    /// The descriptor `subject` went back to the kernel, for the reason whose code is `detail`.
+    /// The descriptor `subject` was demoted, for the reason whose code is `detail`.
     Demoted = 2,
     /// The thread woke the peer of the descriptor `subject`.
     Doorbell = 3,
     /// The thread went to sleep in the kernel.
     Sleep = 4,
-    /// It came back.
+    /// The thread woke up.
     Wake = 5,
     /// The fiber `subject` began a turn. `detail` is the [site](crate::group::Group::site) where it was spawned.
     Run = 6,
-    /// Its turn ended, and it waits for something.
+    /// The fiber's turn ended, and it waits for something.
     Park = 7,
-    /// Its turn ended, and it is still ready.
+    /// The fiber's turn ended, and it is still ready.
     Yield = 8,
-    /// It ended.
+    /// The fiber ended.
     End = 9,
     /// The fiber `subject` was spawned or woken.
     Ready = 10,
@@ -62,9 +62,9 @@ pub struct Event {
     pub thread: u32,
     /// What happened.
     pub kind: Kind,
-    /// What it happened to.
+    /// The descriptor, fiber or count that the kind names.
     pub subject: u32,
-    /// More about it, in 24 bits.
+    /// A further value that the kind names, in 24 bits.
     pub detail: u32,
 }
 
@@ -85,7 +85,7 @@ pub struct Trace {
 struct Head {
     /// The thread that has the ring, or zero.
     owner: AtomicU32,
-    /// How many events were ever put in it.
+    /// How many events were ever put in the ring.
     count: AtomicU64,
 }
 

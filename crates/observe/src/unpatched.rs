@@ -5,11 +5,11 @@ use core::ffi::CStr;
 /// Why libc was not patched. The process has no counters then, and shows this in the name of an empty mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unpatched {
-    /// The kernel does not let it write to its own code.
+    /// The kernel does not let the process write to its own code.
     ReadOnly,
     /// libc's code is not as expected.
     UnknownCode,
-    /// It had a second thread before the library could start.
+    /// The process had a second thread before the library could start.
     Threads,
 }
 

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use tollfree_observe::trace::{EVENTS, Kind, Reader, THREADS, ThreadRing as Seat, now};
+use tollfree_observe::trace::{EVENTS, Kind, Reader, THREADS, ThreadRing, now};
 use tollfree_observe::{Page, Sockets};
 
 #[test]
@@ -12,8 +12,8 @@ fn every_event_is_delivered_in_order_or_counted_as_lost() {
     reader.lease(u64::MAX);
     thread::scope(|scope| {
         let writer = scope.spawn(|| {
-            let mut seat = Seat::default();
-            (0..total).for_each(|index| page.trace.record(&mut seat, Kind::Doorbell, index, index + 1));
+            let mut ring = ThreadRing::default();
+            (0..total).for_each(|index| page.trace.record(&mut ring, Kind::Doorbell, index, index + 1));
         });
         while !writer.is_finished() {
             reader.drain(&mut events);
@@ -28,10 +28,10 @@ fn every_event_is_delivered_in_order_or_counted_as_lost() {
 #[test]
 fn a_tracer_that_falls_behind_and_a_thread_without_a_ring_lose_counted_events() {
     let (page, _file) = Page::<Sockets>::create().unwrap();
-    let (mut reader, mut events, mut seat) = (Reader::new(&page.trace), Vec::new(), Seat::default());
+    let (mut reader, mut events, mut ring) = (Reader::new(&page.trace), Vec::new(), ThreadRing::default());
     reader.lease(u64::MAX);
-    (0..EVENTS + 9).for_each(|_| page.trace.record(&mut seat, Kind::Wake, 0, 0));
-    (0..THREADS).for_each(|_| page.trace.record(&mut Seat::default(), Kind::Sleep, 0, 0));
+    (0..EVENTS + 9).for_each(|_| page.trace.record(&mut ring, Kind::Wake, 0, 0));
+    (0..THREADS).for_each(|_| page.trace.record(&mut ThreadRing::default(), Kind::Sleep, 0, 0));
     reader.drain(&mut events);
     assert_eq!((events.len(), reader.lost()), (EVENTS - 1 + THREADS - 1, 10 + 1));
 }
@@ -41,7 +41,7 @@ fn recording_stops_when_the_lease_runs_out() {
     let (page, _file) = Page::<Sockets>::create().unwrap();
     let (mut reader, mut events) = (Reader::new(&page.trace), Vec::new());
     reader.lease(now() - 1);
-    page.trace.record(&mut Seat::default(), Kind::Doorbell, 0, 0);
+    page.trace.record(&mut ThreadRing::default(), Kind::Doorbell, 0, 0);
     reader.drain(&mut events);
     assert!(!page.trace.is_on() && events.is_empty());
 }
