@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use crate::http::{Awaited, Session, Step};
 use crate::models::Shared;
+use crate::reaper::Handle;
 use crate::socket::Socket;
-use crate::warden::Seat;
 
 /// The most parts of responses that are sent in one turn, so that a fast download cannot keep others waiting.
 const SENDS_PER_TURN: usize = 4;
@@ -17,13 +17,13 @@ const SENDS_PER_TURN: usize = 4;
 pub enum Need {
     Input,
     Room,
-    /// It is over, and is to be dropped.
+    /// The connection is over, and is to be dropped.
     Nothing,
 }
 
 pub struct Connection<S> {
     shared: Arc<Shared>,
-    seat: Arc<Seat<S>>,
+    handle: Arc<Handle<S>>,
     session: Session,
 }
 
@@ -32,11 +32,11 @@ where
     for<'a> &'a S: Read + Write,
 {
     pub fn new(shared: &Arc<Shared>, socket: S) -> Self {
-        Self { shared: shared.clone(), seat: shared.warden.admit(socket), session: Session::new() }
+        Self { shared: shared.clone(), handle: shared.reaper.register(socket), session: Session::new() }
     }
 
-    pub fn seat(&self) -> &Arc<Seat<S>> {
-        &self.seat
+    pub fn handle(&self) -> &Arc<Handle<S>> {
+        &self.handle
     }
 
     /// Serves a blocking socket to its end.
@@ -44,7 +44,7 @@ where
         while self.turn(Need::Input) != Need::Nothing {}
     }
 
-    /// Goes as far as it can now that `met` is met. It reads at most once, and only if that was `Input`.
+    /// Goes as far as it can now that the need `met` is satisfied. Reads at most once, and only if that was `Input`.
     pub fn turn(&mut self, met: Need) -> Need {
         // A panic ends one connection, not the loop or the worker that others depend on.
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.advance(met == Need::Input)));
@@ -52,27 +52,27 @@ where
     }
 
     fn advance(&mut self, mut may_read: bool) -> io::Result<Need> {
-        let (Shared { site, warden, .. }, seat) = (&*self.shared, &*self.seat);
-        let (mut socket, mut sends) = (&seat.socket, 0);
+        let (Shared { site, reaper, .. }, handle) = (&*self.shared, &*self.handle);
+        let (mut socket, mut sends) = (&handle.socket, 0);
         loop {
             // A full server makes its clients take turns with those in the listener's queue.
-            match self.session.step(site, warden.is_stopping() || warden.is_full())? {
+            match self.session.step(site, reaper.is_stopping() || reaper.is_full())? {
                 Step::Receive(buffer, awaited) => {
-                    warden.expect(seat, awaited);
+                    reaper.expect(handle, awaited);
                     if !std::mem::take(&mut may_read) {
                         return Ok(Need::Input);
                     }
                     let Some(count) = unless_deferred(socket.read(buffer))? else { return Ok(Need::Input) };
-                    self.session.received(count, seat.is_overdue());
+                    self.session.received(count, handle.is_overdue());
                 }
                 Step::Send(bytes) => {
-                    warden.expect(seat, Awaited::Room);
+                    reaper.expect(handle, Awaited::Room);
                     if sends == SENDS_PER_TURN {
                         return Ok(Need::Room);
                     }
                     let Some(count) = unless_deferred(socket.write(bytes))? else { return Ok(Need::Room) };
                     self.session.sent(count);
-                    seat.count_written(count);
+                    handle.count_written(count);
                     sends += 1;
                 }
                 Step::EndOutput => socket.end_output()?,
@@ -84,7 +84,7 @@ where
 
 impl<S> Drop for Connection<S> {
     fn drop(&mut self) {
-        self.shared.warden.release(&self.seat);
+        self.shared.reaper.unregister(&self.handle);
     }
 }
 

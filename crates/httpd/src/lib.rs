@@ -5,7 +5,7 @@
 //! connection  moves bytes between one socket and its session
 //! http        bytes in, bytes out: parsing, conditions, ranges, responses
 //! files       what a path names inside the folder, and a short-lived cache of that
-//! warden      time limits and graceful shutdown, for every model alike
+//! reaper      time limits and graceful shutdown, for every model alike
 //! progress    whether a client is slow or has stopped, from the queues that `sock_diag` shows
 //! ```
 //!
@@ -22,10 +22,10 @@ mod http;
 mod listen;
 mod models;
 mod progress;
+mod reaper;
 mod server;
 mod sock_diag;
 mod socket;
-mod warden;
 
 pub use config::{Config, Model, Timeouts};
 pub use server::{Server, Stopper};

@@ -3,13 +3,13 @@
 //! A socket has room again only once its client has read some 200 KiB, so the wait for room says little. The kernel
 //! knows more. For a client on this host it shows every read. For any other it shows acknowledgements, which pause for
 //! as long as the client's own buffer lasts. And it shows nothing of the bytes that a promoted connection has in shared
-//! memory. Where reads are hidden like that, a client gets much longer, unless others are waiting for its place.
+//! memory. Where reads are unseen like that, a client gets much longer, unless others are waiting for its place.
 
 use crate::sock_diag;
 use crate::socket::Socket;
 
-/// How many times the usual limit a client gets whose reads are hidden.
-const HIDDEN_READS_FACTOR: u64 = 30;
+/// How many times the usual limit a client gets whose reads are unseen.
+const UNSEEN_READS_FACTOR: u64 = 30;
 
 /// How far a connection's output has got. Any difference between two of these is progress.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -58,19 +58,19 @@ impl Stall {
     }
 
     pub fn is_too_long(&self, now: u64, limit: u64, others_wait: bool) -> bool {
-        let factor = if others_wait || self.progress.unread_by_client.is_some() { 1 } else { HIDDEN_READS_FACTOR };
+        let factor = if others_wait || self.progress.unread_by_client.is_some() { 1 } else { UNSEEN_READS_FACTOR };
         now.saturating_sub(self.since) > factor * limit
     }
 }
 
 #[test]
-fn a_client_whose_reads_are_hidden_gets_longer_unless_others_wait() {
-    let hidden = Progress { acknowledged: 1, unread_by_client: None, is_sending: true };
-    let (mut remote, local) = (Stall::new(hidden, 0), Stall::new(Progress { unread_by_client: Some(1), ..hidden }, 0));
+fn a_client_whose_reads_are_unseen_gets_longer_unless_others_wait() {
+    let unseen = Progress { acknowledged: 1, unread_by_client: None, is_sending: true };
+    let (mut remote, local) = (Stall::new(unseen, 0), Stall::new(Progress { unread_by_client: Some(1), ..unseen }, 0));
     assert_eq!([60, 61].map(|now| local.is_too_long(now, 60, false)), [false, true]);
     assert_eq!([60, 61].map(|now| remote.is_too_long(now, 60, true)), [false, true]);
-    remote.observe(hidden, 1000);
+    remote.observe(unseen, 1000);
     assert_eq!([1800, 1801].map(|now| remote.is_too_long(now, 60, false)), [false, true]);
-    remote.observe(Progress { acknowledged: 2, ..hidden }, 1800);
+    remote.observe(Progress { acknowledged: 2, ..unseen }, 1800);
     assert!(!remote.is_too_long(3600, 60, false));
 }

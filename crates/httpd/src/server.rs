@@ -12,7 +12,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::files::Site;
 use crate::models::{self, Shared};
-use crate::warden::{Stage, Warden};
+use crate::reaper::{Reaper, Stage};
 use crate::{Config, Model, listen};
 
 /// A server that is listening. Connections queue until it is run.
@@ -25,7 +25,7 @@ pub struct Server {
 
 /// Stops a server from another thread.
 #[derive(Clone)]
-pub struct Stopper(Arc<Warden>);
+pub struct Stopper(Arc<Reaper>);
 
 impl Server {
     /// Checks `folder` and starts to listen. The number of connections is fitted to the present descriptor limit.
@@ -41,9 +41,9 @@ impl Server {
         let acceptors = models::acceptors(most, loops);
         let capacity = (most + 1).saturating_sub(acceptors * loops).max(1);
         let senders = if config.model == Model::Pool { config.threads() } else { capacity };
-        let warden = Arc::new(Warden::new(config.timeouts, capacity, senders));
+        let reaper = Arc::new(Reaper::new(config.timeouts, capacity, senders));
         let group = models::cluster::group(loops, config.batch);
-        Ok(Self { config, shared: Arc::new(Shared { site, warden, acceptors }), listeners, group })
+        Ok(Self { config, shared: Arc::new(Shared { site, reaper, acceptors }), listeners, group })
     }
 
     /// The address, with the port that the kernel chose if it was asked to.
@@ -53,7 +53,7 @@ impl Server {
 
     /// A way to make [`Self::run`] return.
     pub fn stopper(&self) -> Stopper {
-        Stopper(self.shared.warden.clone())
+        Stopper(self.shared.reaper.clone())
     }
 
     /// The calls that fibers have made, and the crossings that carried them. Only [`Model::Cluster`] has any.
@@ -64,10 +64,10 @@ impl Server {
     /// Serves until it has been stopped and the last connection has ended.
     pub fn run(self) -> io::Result<()> {
         let Self { config, shared, listeners, group } = self;
-        let warden = &shared.warden;
+        let reaper = &shared.reaper;
         let outcome = thread::scope(|scope| {
-            thread::Builder::new().name("warden".into()).spawn_scoped(scope, || warden.patrol(&listeners))?;
-            let _dismissal = warden.on_drop(Stage::Ended);
+            thread::Builder::new().name("reaper".into()).spawn_scoped(scope, || reaper.run(&listeners))?;
+            let _end_reaper = reaper.on_drop(Stage::Ended);
             match config.model {
                 Model::Cluster => models::cluster::run(&shared, &listeners, group),
                 Model::Thread => models::thread::run(&shared, &listeners[0]),
@@ -85,9 +85,9 @@ impl Stopper {
         self.0.advance(Stage::Draining);
     }
 
-    /// Cuts every connection.
+    /// Aborts every connection.
     pub fn stop_now(&self) {
-        self.0.advance(Stage::Cutting);
+        self.0.advance(Stage::Aborting);
     }
 }
 

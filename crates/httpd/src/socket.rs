@@ -4,7 +4,7 @@ use std::io;
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::AsFd;
 
-/// Borrowing the descriptor takes a promoted stream back to the kernel for good. These methods leave it promoted.
+/// Borrowing the descriptor demotes a promoted stream for good. These methods leave it promoted.
 pub trait Socket: AsFd + Send + Sync + 'static {
     /// The local address and the remote one.
     fn addresses(&self) -> io::Result<(SocketAddr, SocketAddr)>;

@@ -102,7 +102,7 @@ mod tests {
         file.set_len(len).unwrap();
         let metadata = file.metadata().unwrap();
         let site = Site::new("/".as_ref()).unwrap();
-        Document::new(&site, "page".as_ref(), file, &metadata, Reach::Disk).unwrap().into()
+        Document::new(&site.root, &site.dates, "page".as_ref(), file, &metadata, Reach::Disk).unwrap().into()
     }
 
     #[test]

@@ -9,12 +9,10 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
-use super::Document;
-
 const SLOTS: usize = 1 << 16;
 /// A slot is one of these two, or else has a key for the name and the date above a mark for the version.
 const EMPTY: u64 = 0;
-const CROWDED: u64 = 1;
+const COLLISION: u64 = 1;
 /// The mark of a date that has stood for several versions.
 const SEVERAL: u32 = 0;
 
@@ -53,17 +51,17 @@ impl Dates {
             EMPTY => Some(entry),
             _ if old == entry => None,
             _ if old >> 32 == key >> 32 => Some(key | u64::from(SEVERAL)),
-            _ => Some(CROWDED),
+            _ => Some(COLLISION),
         };
         let _ = slot.fetch_update(Relaxed, Relaxed, update);
         identity
     }
 
-    pub fn meaning(&self, date: SystemTime, document: &Document) -> Meaning {
-        let (slot, key) = self.find(document.identity, date);
+    pub(super) fn meaning(&self, date: SystemTime, identity: Identity) -> Meaning {
+        let (slot, key) = self.find(identity, date);
         match slot.load(Relaxed) {
             entry if entry >> 32 != key >> 32 => Meaning::Unknown,
-            entry if entry as u32 == document.identity.mark => Meaning::OnlyThisVersion,
+            entry if entry as u32 == identity.mark => Meaning::OnlyThisVersion,
             _ => Meaning::AnotherVersion,
         }
     }

@@ -11,10 +11,11 @@ use httpdate::HttpDate;
 use mime_guess::mime;
 use rustix::fs::{OFlags, fcntl_setfl};
 
-use super::dates::Identity;
+use super::beneath::Root;
+use super::dates::{Dates, Identity, Meaning};
+use super::reach::Reach;
 use super::snapshot::Snapshot;
 use super::version::{Version, Watch};
-use super::{Reach, Site};
 
 /// A document's *image* is its whole `200` response: the head, then the body.
 pub struct Document {
@@ -26,7 +27,7 @@ pub struct Document {
     /// Whether that second was over when the file was read, so that no later version can be modified in it.
     pub is_date_final: bool,
     pub media_type: String,
-    pub(super) identity: Identity,
+    identity: Identity,
     head_len: u64,
     /// The image, or only its head if there is a `file`.
     memory: Vec<u8>,
@@ -34,14 +35,21 @@ pub struct Document {
 }
 
 impl Document {
-    pub(super) fn new(site: &Site, name: &Path, file: File, metadata: &Metadata, reach: Reach) -> io::Result<Self> {
+    pub(super) fn new(
+        root: &Root,
+        dates: &Dates,
+        name: &Path,
+        file: File,
+        metadata: &Metadata,
+        reach: Reach,
+    ) -> io::Result<Self> {
         let Snapshot { version, tag, body } = Snapshot::take(&file, Version::from_metadata(metadata), reach)?;
         let (len, memory, file) = match body {
             Some(body) => (body.len() as u64, body, None),
             None => {
                 // A ring would honour `O_NONBLOCK` on some file systems.
                 fcntl_setfl(&file, OFlags::empty())?;
-                (version.len, Vec::new(), Some((file.into(), Watch::new(version, site.root.path_of(name)))))
+                (version.len, Vec::new(), Some((file.into(), Watch::new(version, root.path_of(name)))))
             }
         };
         let now = SystemTime::now();
@@ -49,7 +57,7 @@ impl Document {
         let modified = HttpDate::from(modified.map_or(now, |modified| modified.min(now))).into();
         let mut document = Self {
             len,
-            identity: site.dates.note(name, &tag, modified),
+            identity: dates.note(name, &tag, modified),
             tag,
             modified,
             is_date_final: modified + Duration::from_secs(1) <= now,
@@ -73,6 +81,11 @@ impl Document {
     /// The fields by which a client can later ask whether its copy is current.
     pub fn validators(&self) -> String {
         format!("ETag: {}\r\nLast-Modified: {}\r\n", self.tag, HttpDate::from(self.modified))
+    }
+
+    /// Which versions of this file have been served with `date`.
+    pub fn meaning_of(&self, date: SystemTime, dates: &Dates) -> Meaning {
+        dates.meaning(date, self.identity)
     }
 
     pub fn is_on_disk(&self) -> bool {

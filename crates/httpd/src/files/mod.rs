@@ -7,6 +7,7 @@ mod beneath;
 mod cache;
 mod dates;
 mod document;
+mod reach;
 mod snapshot;
 mod stream;
 mod version;
@@ -21,6 +22,7 @@ use beneath::Root;
 use cache::Cache;
 pub use dates::{Dates, Meaning};
 pub use document::Document;
+use reach::Reach;
 pub use stream::{Stream, Streams};
 
 use crate::clock;
@@ -40,13 +42,6 @@ pub enum Found {
     Folder,
 }
 
-/// Whether a call may wait for the disk.
-#[derive(Clone, Copy, PartialEq)]
-enum Reach {
-    Memory,
-    Disk,
-}
-
 impl Site {
     pub fn new(folder: &Path) -> io::Result<Self> {
         Ok(Self { root: Root::new(folder)?, cache: Cache::default(), dates: Dates::new(), streams: Streams::new() })
@@ -59,7 +54,7 @@ impl Site {
     }
 
     /// What was loaded under `key` a moment ago. On `None`, the caller is to load it.
-    pub fn recall(&self, key: &str) -> Option<Arc<Document>> {
+    pub fn cached(&self, key: &str) -> Option<Arc<Document>> {
         self.cache.get(key, clock::now())
     }
 
@@ -96,7 +91,7 @@ impl Site {
         let file = self.root.open(path, reach)?;
         match file.metadata()? {
             metadata if metadata.is_file() => {
-                Ok(Found::Document(Document::new(self, path, file, &metadata, reach)?.into()))
+                Ok(Found::Document(Document::new(&self.root, &self.dates, path, file, &metadata, reach)?.into()))
             }
             metadata if metadata.is_dir() => Ok(Found::Folder),
             _ => Err(ErrorKind::NotFound.into()),

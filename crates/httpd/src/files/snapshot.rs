@@ -28,7 +28,7 @@ impl Snapshot {
     pub fn take(file: &File, mut version: Version, reach: Reach) -> io::Result<Self> {
         let mut last_body = None;
         for _ in 0..ATTEMPTS {
-            let delay = version.time_to_settle();
+            let delay = version.time_until_stable();
             match (delay, reach) {
                 (None, _) => {}
                 (Some(_), Reach::Memory) => return Err(ErrorKind::WouldBlock.into()),

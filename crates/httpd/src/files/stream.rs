@@ -20,7 +20,7 @@ const MOST_AT_ONCE: usize = 8;
 
 pub struct Streams {
     /// Each open stream has a clone.
-    seats: Arc<()>,
+    permits: Arc<()>,
     /// Hashes of the entity tags that have been asked for, where a newer one may push an older one out.
     seen: [AtomicU64; 1024],
 }
@@ -28,12 +28,12 @@ pub struct Streams {
 pub struct Stream {
     reader: Box<Reader>,
     document: Arc<Document>,
-    _seat: Arc<()>,
+    _permit: Arc<()>,
 }
 
 impl Streams {
     pub(super) fn new() -> Self {
-        Self { seats: Arc::default(), seen: [const { AtomicU64::new(0) }; 1024] }
+        Self { permits: Arc::default(), seen: [const { AtomicU64::new(0) }; 1024] }
     }
 
     /// `None` unless a span of the document's image is better read this way.
@@ -42,12 +42,17 @@ impl Streams {
         let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(&document.tag);
         // This orders no other memory.
         let was_seen = self.seen[hash as usize % self.seen.len()].swap(hash, Relaxed) == hash;
-        let _seat =
-            (!was_seen).then(|| self.seats.clone()).filter(|seat| Arc::strong_count(seat) <= 1 + MOST_AT_ONCE)?;
+        if was_seen {
+            return None;
+        }
+        let _permit = self.permits.clone();
+        if Arc::strong_count(&_permit) > 1 + MOST_AT_ONCE {
+            return None;
+        }
         // The clone shares its position with a file that serves this request alone, and is read only at offsets.
         let mut file = file.try_clone().ok()?;
         let reader = file.seek(SeekFrom::Start(offset)).and_then(|_| Reader::new(file)).ok()?;
-        Some(Stream { reader: Box::new(reader), document: document.clone(), _seat })
+        Some(Stream { reader: Box::new(reader), document: document.clone(), _permit })
     }
 }
 

@@ -68,7 +68,7 @@ impl Version {
     }
 
     /// How long to wait until any further write is sure to change the file's times.
-    pub fn time_to_settle(&self) -> Option<Duration> {
+    pub fn time_until_stable(&self) -> Option<Duration> {
         let left = time_left_in_tick(self.changed, now())?;
         let tick = clock_getres(ClockId::RealtimeCoarse);
         Some(Duration::from_nanos((left + nanoseconds(tick.tv_sec, tick.tv_nsec)) as u64))
@@ -144,7 +144,7 @@ impl Watch {
 }
 
 #[test]
-fn a_file_is_unsettled_until_the_clock_has_left_its_tick() {
+fn a_file_is_unstable_until_the_clock_has_left_its_tick() {
     let (whole, exact) = (1000 * SECOND, 1000 * SECOND + 123);
     for (changed, age, left) in [
         (exact, 0, Some(0)),

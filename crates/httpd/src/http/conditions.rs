@@ -11,7 +11,7 @@ pub enum Verdict {
     Failed,
 }
 
-pub fn judge(request: &Request, document: &Document, dates: &Dates) -> Verdict {
+pub fn evaluate(request: &Request, document: &Document, dates: &Dates) -> Verdict {
     // `None` where the field is absent. Our tags hold no comma, so splitting someone else's does no harm.
     let lists = |name, weak_too: bool| {
         let matches = |tag: &[u8]| {
@@ -22,7 +22,7 @@ pub fn judge(request: &Request, document: &Document, dates: &Dates) -> Verdict {
     // A strict comparison also fails for a date that has stood for another version.
     let unchanged_since = |name, strict: bool| {
         let date = parse_http_date(request.only_value(name)?).ok()?;
-        Some(document.modified <= date && !(strict && dates.meaning(date, document) == Meaning::AnotherVersion))
+        Some(document.modified <= date && !(strict && document.meaning_of(date, dates) == Meaning::AnotherVersion))
     };
     // A client that asks for a range may join it to what it has. Any other would only be refused for good.
     let may_join = || request.values("range").next().is_some();
@@ -40,7 +40,7 @@ pub fn judge(request: &Request, document: &Document, dates: &Dates) -> Verdict {
 ///
 /// That takes a strong validator (section 13.1.5). A date is one only if no two versions have had it (section 8.8.2.2).
 pub fn allows_ranges(request: &Request, document: &Document, dates: &Dates) -> bool {
-    let is_strong = |date| document.is_date_final && dates.meaning(date, document) == Meaning::OnlyThisVersion;
+    let is_strong = |date| document.is_date_final && document.meaning_of(date, dates) == Meaning::OnlyThisVersion;
     let is_current = |version| {
         version == document.tag || parse_http_date(version).is_ok_and(|at| at == document.modified && is_strong(at))
     };

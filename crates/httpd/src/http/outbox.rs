@@ -25,7 +25,7 @@ pub struct Outbox {
     buffer: Vec<u8>,
     /// What is in `buffer` and goes before `pieces`.
     gathered: Range<usize>,
-    /// It reads the first piece.
+    /// The stream that reads the first piece, if one does.
     stream: Option<Stream>,
 }
 

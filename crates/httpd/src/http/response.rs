@@ -51,7 +51,7 @@ impl Response<'_> {
             _ => return Err(Refusal::UNKNOWN_METHOD),
         }
         let (path, query) = target::split(request.target)?;
-        let document = match site.recall(path) {
+        let document = match site.cached(path) {
             Some(document) => document,
             None => {
                 let name = target::decode(path)?;
@@ -73,7 +73,7 @@ impl Response<'_> {
     }
 
     fn qualified(&mut self, request: &Request, document: &Arc<Document>, dates: &Dates) -> Result<(), Refusal> {
-        match conditions::judge(request, document, dates) {
+        match conditions::evaluate(request, document, dates) {
             Verdict::Failed => return Err(Refusal::PRECONDITION),
             Verdict::NotModified => self.head("304 Not Modified", &document.validators()),
             Verdict::Proceed => {

@@ -66,10 +66,10 @@ impl Session {
         Self { state: State::Open, input, unread: 0..0, to_skip: 0, has_answered: false, outbox }
     }
 
-    /// With `wind_up`, the next response is the last. After an error the connection must be closed.
-    pub fn step(&mut self, site: &Site, wind_up: bool) -> io::Result<Step<'_>> {
+    /// With `is_last`, the next response is the last. After an error the connection must be closed.
+    pub fn step(&mut self, site: &Site, is_last: bool) -> io::Result<Step<'_>> {
         if self.outbox.is_empty() {
-            while self.state == State::Open && self.outbox.has_room() && self.answer_one(site, wind_up) {}
+            while self.state == State::Open && self.outbox.has_room() && self.answer_one(site, is_last) {}
         }
         if !self.outbox.is_empty() {
             return self.outbox.peek(&site.streams).map(Step::Send);
@@ -102,7 +102,7 @@ impl Session {
     }
 
     /// False if the input holds no whole request.
-    fn answer_one(&mut self, site: &Site, wind_up: bool) -> bool {
+    fn answer_one(&mut self, site: &Site, is_last: bool) -> bool {
         self.skip_to_request();
         if self.unread.is_empty() {
             return false;
@@ -111,7 +111,7 @@ impl Session {
         match Request::parse(&self.input[self.unread.clone()], &mut fields) {
             Ok(None) => return false,
             Ok(Some(request)) => {
-                let after = if wind_up && request.after != After::Close { After::Linger } else { request.after };
+                let after = if is_last && request.after != After::Close { After::Linger } else { request.after };
                 let response = Response { outbox: &mut self.outbox, after, has_body: request.method != "HEAD" };
                 let after = response.answer(&request, site);
                 self.unread.start += request.head_len;

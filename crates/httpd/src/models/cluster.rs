@@ -1,4 +1,4 @@
-//! A fiber for each connection. It runs the same blocking code as a thread does, but its calls cross in company.
+//! A fiber for each connection. It runs the same blocking code as a thread does, but its calls are batched.
 #![expect(unsafe_code, reason = "`Group::run`")]
 
 use std::cell::Cell;
@@ -12,19 +12,19 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tollfree::net::TcpListener;
 use tollfree::{Group, Wait};
 
-use super::{Shared, admit_or_rest};
+use super::{Shared, accept_or_back_off};
 use crate::connection::Connection;
-use crate::warden::Stage;
+use crate::reaper::Stage;
 
 /// The longest wait for a batch of a fixed size to fill.
 const BATCH_TIMEOUT: Duration = Duration::from_millis(4);
 const CONNECTIONS_PER_ACCEPTOR: usize = 2;
 
-/// One thread's listener, and how many fibers it has of each kind.
-struct Door {
+/// The fibers that accept from one thread's listener, and the count of the connections that they have started.
+struct Acceptors {
     shared: Arc<Shared>,
     listener: Arc<TcpListener>,
-    acceptors: Cell<usize>,
+    count: Cell<usize>,
     connections: Cell<usize>,
 }
 
@@ -36,50 +36,51 @@ pub fn group(threads: usize, batch: Option<NonZero<usize>>) -> Group {
 pub fn run(shared: &Arc<Shared>, listeners: &[std::net::TcpListener], group: Group) -> io::Result<()> {
     let share = |listener: &std::net::TcpListener| Ok(Arc::new(listener.try_clone()?.into()));
     let listeners = listeners.iter().map(share).collect::<io::Result<Vec<_>>>()?;
-    let client =
-        |index: usize| Door::open(shared, &listeners[index]).inspect_err(|_| shared.warden.advance(Stage::Cutting));
+    let client = |index: usize| {
+        Acceptors::start(shared, &listeners[index]).inspect_err(|_| shared.reaper.advance(Stage::Aborting))
+    };
     // SAFETY: nothing in this crate uses a thread-local, or holds one of std's locks across a call that can park.
     unsafe { group.run(client) }?.into_iter().collect()
 }
 
-impl Door {
-    fn open(shared: &Arc<Shared>, listener: &Arc<TcpListener>) -> io::Result<()> {
+impl Acceptors {
+    fn start(shared: &Arc<Shared>, listener: &Arc<TcpListener>) -> io::Result<()> {
         let (shared, listener) = (shared.clone(), listener.clone());
-        Rc::new(Self { shared, listener, acceptors: Cell::new(0), connections: Cell::new(0) }).add_acceptor()
+        Rc::new(Self { shared, listener, count: Cell::new(0), connections: Cell::new(0) }).add_acceptor()
     }
 
     /// A fiber accepts one client in each batch, and batches grow with the connections. While those are few, more
-    /// acceptors taking turns would look like a crowd to the adaptive mode, which would wait for company in vain.
+    /// acceptors taking turns would look like load to the adaptive mode, which would wait in vain for a full batch.
     fn acceptors_wanted(&self) -> usize {
         (self.connections.get() / CONNECTIONS_PER_ACCEPTOR).clamp(1, self.shared.acceptors)
     }
 
     /// The kernel wakes one acceptor for each client. If that one fails, as for lack of a descriptor, the others sleep
-    /// on. So none may leave while a client is queued.
+    /// on. So none may end while a client is queued.
     fn can_spare_an_acceptor(&self) -> bool {
-        self.acceptors.get() > self.acceptors_wanted()
+        self.count.get() > self.acceptors_wanted()
             && poll(&mut [PollFd::new(&*self.listener, PollFlags::IN)], Some(&Timespec::default())) == Ok(0)
     }
 
     fn add_acceptor(self: &Rc<Self>) -> io::Result<()> {
-        let door = self.clone();
+        let this = self.clone();
         tollfree::spawn(move || {
-            while !door.shared.warden.is_stopping() && !door.can_spare_an_acceptor() {
-                admit_or_rest(&door.shared.warden, || door.admit());
+            while !this.shared.reaper.is_stopping() && !this.can_spare_an_acceptor() {
+                accept_or_back_off(&this.shared.reaper, || this.accept_one());
             }
-            door.acceptors.update(|count| count - 1);
+            this.count.update(|count| count - 1);
         })?;
-        self.acceptors.update(|count| count + 1);
+        self.count.update(|count| count + 1);
         Ok(())
     }
 
-    fn admit(self: &Rc<Self>) -> io::Result<()> {
-        let (connection, door) = (Connection::new(&self.shared, self.listener.accept()?.0), self.clone());
+    fn accept_one(self: &Rc<Self>) -> io::Result<()> {
+        let (connection, this) = (Connection::new(&self.shared, self.listener.accept()?.0), self.clone());
         tollfree::spawn(move || {
             connection.serve();
-            door.connections.update(|count| count - 1);
+            this.connections.update(|count| count - 1);
         })?;
         self.connections.update(|count| count + 1);
-        if self.acceptors.get() < self.acceptors_wanted() { self.add_acceptor() } else { Ok(()) }
+        if self.count.get() < self.acceptors_wanted() { self.add_acceptor() } else { Ok(()) }
     }
 }

@@ -13,7 +13,7 @@ use slab::Slab;
 
 use super::{BACK_OFF, Shared, accept_nonblocking, concerns_one_client};
 use crate::connection::{Connection, Need};
-use crate::warden::Stage;
+use crate::reaper::Stage;
 
 /// The listener's key. A connection's key is its place in the slab.
 const LISTENER: u64 = u64::MAX;
@@ -30,7 +30,7 @@ struct Loop<'a> {
 }
 
 pub fn run(shared: &Arc<Shared>, listeners: &[TcpListener]) -> io::Result<()> {
-    let give_up = |_: &io::Error| shared.warden.advance(Stage::Cutting);
+    let give_up = |_: &io::Error| shared.reaper.advance(Stage::Aborting);
     let loops = listeners.iter().map(|listener| Loop::new(shared, listener)).collect::<io::Result<Vec<_>>>()?;
     thread::scope(|scope| {
         let start = |one| {
@@ -50,7 +50,7 @@ impl<'a> Loop<'a> {
 
     fn run(mut self) -> io::Result<()> {
         let mut events = Vec::with_capacity(EVENTS_PER_WAIT);
-        while !(self.shared.warden.is_stopping() && self.connections.is_empty()) {
+        while !(self.shared.reaper.is_stopping() && self.connections.is_empty()) {
             if self.resumption.is_some_and(|due| due <= Instant::now())
                 && epoll::add(&self.epoll, self.listener, EventData::new_u64(LISTENER), EventFlags::IN).is_ok()
             {
@@ -64,7 +64,7 @@ impl<'a> Loop<'a> {
             for event in events.drain(..) {
                 match event.data.u64() {
                     LISTENER => self.accept()?,
-                    key => self.attend(key as usize),
+                    key => self.handle_event(key as usize),
                 }
             }
         }
@@ -73,31 +73,36 @@ impl<'a> Loop<'a> {
 
     fn accept(&mut self) -> io::Result<()> {
         for _ in 0..ACCEPTS_PER_EVENT {
-            match (!self.shared.warden.is_full()).then(|| self.admit()) {
-                Some(Ok(())) => {}
-                Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock || concerns_one_client(&error) => break,
-                None | Some(Err(_)) => {
-                    self.resumption = Some(Instant::now() + BACK_OFF);
-                    return Ok(epoll::delete(&self.epoll, self.listener)?);
-                }
+            if self.shared.reaper.is_full() {
+                return self.pause_accepting();
+            }
+            match self.accept_one() {
+                Ok(()) => {}
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock || concerns_one_client(&error) => break,
+                Err(_) => return self.pause_accepting(),
             }
         }
         Ok(())
     }
 
-    fn admit(&mut self) -> io::Result<()> {
+    fn pause_accepting(&mut self) -> io::Result<()> {
+        self.resumption = Some(Instant::now() + BACK_OFF);
+        Ok(epoll::delete(&self.epoll, self.listener)?)
+    }
+
+    fn accept_one(&mut self) -> io::Result<()> {
         let socket = accept_nonblocking(self.listener)?;
         epoll::add(&self.epoll, &socket, EventData::new_u64(self.connections.vacant_key() as u64), EventFlags::IN)?;
         self.connections.insert((Connection::new(self.shared, socket), Need::Input));
         Ok(())
     }
 
-    fn attend(&mut self, key: usize) {
+    fn handle_event(&mut self, key: usize) {
         let (connection, need) = &mut self.connections[key];
         let met = *need;
         *need = connection.turn(met);
         let watch =
-            |flags| epoll::modify(&self.epoll, &connection.seat().socket, EventData::new_u64(key as u64), flags);
+            |flags| epoll::modify(&self.epoll, &connection.handle().socket, EventData::new_u64(key as u64), flags);
         let goes_on = match *need {
             Need::Input => met == Need::Input || watch(EventFlags::IN).is_ok(),
             Need::Room => met == Need::Room || watch(EventFlags::OUT).is_ok(),
@@ -105,7 +110,7 @@ impl<'a> Loop<'a> {
         };
         if !goes_on {
             // A close leaves the entry behind while a child of this process, between `fork` and `exec`, has a copy.
-            let _ = epoll::delete(&self.epoll, &connection.seat().socket);
+            let _ = epoll::delete(&self.epoll, &connection.handle().socket);
             self.connections.remove(key);
         }
     }

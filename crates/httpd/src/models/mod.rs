@@ -15,9 +15,9 @@ use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with};
 
 use crate::files::Site;
-use crate::warden::Warden;
+use crate::reaper::Reaper;
 
-/// How long accepting rests when the server is short of something. Clients wait in the listener's queue meanwhile.
+/// How long accepting pauses when the server is short of something. Clients wait in the listener's queue meanwhile.
 const BACK_OFF: Duration = Duration::from_millis(10);
 
 /// The most fibers or threads that accept from one listener. Under load each gets no more turns than a connection does,
@@ -27,21 +27,21 @@ const MAX_ACCEPTORS: usize = 64;
 /// What all threads of a server use.
 pub struct Shared {
     pub site: Site,
-    pub warden: Arc<Warden>,
+    pub reaper: Arc<Reaper>,
     /// The most for each listener.
     pub acceptors: usize,
 }
 
-/// How many acceptors each listener gets. Those that are waiting when the server fills up each admit one client more.
+/// How many acceptors each listener gets. Those that are waiting when the server fills up each accept one client more.
 pub fn acceptors(connections: usize, listeners: usize) -> usize {
     (connections / 8 / listeners).clamp(1, MAX_ACCEPTORS)
 }
 
-/// Repeats `admit` until the server stops, on `count` threads, of which the caller is one.
-fn accept_on_threads(warden: &Warden, count: usize, admit: impl Fn() -> io::Result<()> + Sync) {
+/// Repeats `accept` until the server stops, on `count` threads, of which the caller is one.
+fn accept_on_threads(reaper: &Reaper, count: usize, accept: impl Fn() -> io::Result<()> + Sync) {
     let keep_accepting = || {
-        while !warden.is_stopping() {
-            admit_or_rest(warden, &admit);
+        while !reaper.is_stopping() {
+            accept_or_back_off(reaper, &accept);
         }
     };
     std::thread::scope(|scope| {
@@ -53,9 +53,9 @@ fn accept_on_threads(warden: &Warden, count: usize, admit: impl Fn() -> io::Resu
     });
 }
 
-/// `admit` accepts one connection, with a blocking call.
-fn admit_or_rest(warden: &Warden, admit: impl FnOnce() -> io::Result<()>) {
-    if warden.is_full() || admit().is_err_and(|error| !concerns_one_client(&error)) {
+/// `accept` accepts one connection, with a blocking call.
+fn accept_or_back_off(reaper: &Reaper, accept: impl FnOnce() -> io::Result<()>) {
+    if reaper.is_full() || accept().is_err_and(|error| !concerns_one_client(&error)) {
         // It fails only for a fiber that is cancelled or has a deadline.
         let _ = tollfree::sleep(BACK_OFF);
     }

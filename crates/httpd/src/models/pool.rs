@@ -2,7 +2,7 @@
 //!
 //! Connections wait in one epoll set, so an idle one occupies no worker. One that reads slowly does.
 //!
-//! As with a completion port, only a few workers are on duty at once, and one that has to wait for its client hands
+//! As with a completion port, only a few workers are active at once, and one that has to wait for its client hands
 //! its place to another. If all 200 could run, one that was preempted would hold up its client for 200 time slices.
 
 use std::collections::HashMap;
@@ -20,69 +20,69 @@ use tollfree::sync::Semaphore;
 use super::{BACK_OFF, Shared, accept_nonblocking, accept_on_threads};
 use crate::config;
 use crate::connection::{Connection, Need};
-use crate::warden::lock;
+use crate::reaper::lock;
 
 /// The key of the event that ends the workers. A connection's key is its descriptor.
-const DISMISSAL: u64 = u64::MAX;
+const STOP: u64 = u64::MAX;
 
-/// More than one, because a worker that waits for the disk stays on duty.
-const ON_DUTY_PER_CPU: usize = 4;
+/// More than one, because a worker that waits for the disk stays active.
+const ACTIVE_PER_CPU: usize = 4;
 
 struct Pool {
-    duty: Semaphore,
+    active: Semaphore,
     epoll: OwnedFd,
     /// Each open connection, or `None` while a worker has it.
     connections: Mutex<HashMap<u64, Option<Connection<TcpStream>>>>,
 }
 
 pub fn run(shared: &Arc<Shared>, listener: &TcpListener, workers: usize) -> io::Result<()> {
-    let duty = Semaphore::new(ON_DUTY_PER_CPU * config::cpus());
-    let pool = Pool { duty, epoll: epoll::create(CreateFlags::CLOEXEC)?, connections: Mutex::default() };
-    let dismissal = eventfd(0, EventfdFlags::CLOEXEC)?;
-    epoll::add(&pool.epoll, &dismissal, EventData::new_u64(DISMISSAL), EventFlags::IN)?;
+    let active = Semaphore::new(ACTIVE_PER_CPU * config::cpus());
+    let pool = Pool { active, epoll: epoll::create(CreateFlags::CLOEXEC)?, connections: Mutex::default() };
+    let stop = eventfd(0, EventfdFlags::CLOEXEC)?;
+    epoll::add(&pool.epoll, &stop, EventData::new_u64(STOP), EventFlags::IN)?;
     thread::scope(|scope| {
-        let hire = |_| thread::Builder::new().name("worker".into()).spawn_scoped(scope, || pool.work()).map(drop);
-        let hired = (0..workers).try_for_each(hire);
-        if hired.is_ok() {
-            accept_on_threads(&shared.warden, shared.acceptors, || {
-                pool.park(Connection::new(shared, accept_nonblocking(listener)?), true)
+        let spawn = |_| thread::Builder::new().name("worker".into()).spawn_scoped(scope, || pool.work()).map(drop);
+        let spawned = (0..workers).try_for_each(spawn);
+        if spawned.is_ok() {
+            accept_on_threads(&shared.reaper, shared.acceptors, || {
+                pool.await_input(Connection::new(shared, accept_nonblocking(listener)?), true)
             });
             while !lock(&pool.connections).is_empty() {
                 thread::sleep(BACK_OFF);
             }
         }
-        rustix::io::write(&dismissal, &1_u64.to_ne_bytes())?;
-        hired
+        rustix::io::write(&stop, &1_u64.to_ne_bytes())?;
+        spawned
     })
 }
 
 impl Pool {
     /// Leaves `connection` for whichever worker is free when input arrives.
-    fn park(&self, connection: Connection<TcpStream>, is_new: bool) -> io::Result<()> {
-        let seat = connection.seat().clone();
+    fn await_input(&self, connection: Connection<TcpStream>, is_new: bool) -> io::Result<()> {
+        let handle = connection.handle().clone();
         let key = key_of(&connection);
         lock(&self.connections).insert(key, Some(connection));
         let arm = if is_new { epoll::add } else { epoll::modify };
-        let armed = arm(&self.epoll, &seat.socket, EventData::new_u64(key), EventFlags::IN | EventFlags::ONESHOT);
+        let armed = arm(&self.epoll, &handle.socket, EventData::new_u64(key), EventFlags::IN | EventFlags::ONESHOT);
         Ok(armed.inspect_err(|_| drop(lock(&self.connections).remove(&key)))?)
     }
 
     fn work(&self) {
-        while self.duty.acquire().is_ok() {
+        while self.active.acquire().is_ok() {
             let slow = self.answer_until_one_is_slow();
-            self.duty.release();
+            self.active.release();
             let Some(mut connection) = slow else { return };
             let mut need = Need::Room;
             while need == Need::Room {
                 // After a failure the send is merely tried too early.
-                let _ = poll(&mut [PollFd::new(&connection.seat().socket, PollFlags::OUT)], None);
+                let _ = poll(&mut [PollFd::new(&connection.handle().socket, PollFlags::OUT)], None);
                 need = connection.turn(need);
             }
             self.put_back(connection, need);
         }
     }
 
-    /// `None` when the workers are dismissed.
+    /// `None` when the workers are told to stop.
     fn answer_until_one_is_slow(&self) -> Option<Connection<TcpStream>> {
         loop {
             let key = self.next_key();
@@ -97,7 +97,7 @@ impl Pool {
     fn put_back(&self, connection: Connection<TcpStream>, need: Need) {
         if need == Need::Input {
             // A failure closes this connection, and concerns no other.
-            let _ = self.park(connection, false);
+            let _ = self.await_input(connection, false);
         } else {
             // Before the close, which frees the key for another connection.
             lock(&self.connections).remove(&key_of(&connection));
@@ -112,5 +112,5 @@ impl Pool {
 }
 
 fn key_of(connection: &Connection<TcpStream>) -> u64 {
-    connection.seat().socket.as_raw_fd() as u64
+    connection.handle().socket.as_raw_fd() as u64
 }

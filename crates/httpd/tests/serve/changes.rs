@@ -26,7 +26,7 @@ on_every_model!(
 
 fn every_kind_of_change_shows_after_a_second(model: Model) {
     let server = Fixture::new(model);
-    let names = ["rewritten", "disguised", "replaced", "removed", "escaped", "grown"];
+    let names = ["rewritten", "with_time_restored", "replaced", "removed", "escaped", "grown"];
     names.iter().for_each(|name| server.write(name, "old"));
     let mut client = server.connect();
     let before = names.map(|name| client.get(&format!("/{name}")));
@@ -35,9 +35,9 @@ fn every_kind_of_change_shows_after_a_second(model: Model) {
     // Some file systems move their clock only once a tick.
     thread::sleep(Duration::from_millis(20));
     server.write("rewritten", "longer");
-    let modified = server.path("disguised").metadata().unwrap().modified().unwrap();
-    server.write("disguised", "new");
-    File::open(server.path("disguised")).unwrap().set_modified(modified).unwrap();
+    let modified = server.path("with_time_restored").metadata().unwrap().modified().unwrap();
+    server.write("with_time_restored", "new");
+    File::open(server.path("with_time_restored")).unwrap().set_modified(modified).unwrap();
     fs::rename(server.path("page.txt"), server.path("replaced")).unwrap();
     fs::remove_file(server.path("removed")).unwrap();
     fs::remove_file(server.path("escaped")).unwrap();
@@ -51,7 +51,7 @@ fn every_kind_of_change_shows_after_a_second(model: Model) {
         (reply.status, if reply.status == 200 { reply.body.len() } else { 0 })
     });
     assert_eq!(after.collect::<Vec<_>>(), [(200, 6), (200, 3), (200, 10), (404, 0), (404, 0), (200, 200_000)]);
-    assert_eq!([client.get("/disguised").summary(), client.get("/created").summary()], [(200, "new"); 2]);
+    assert_eq!([client.get("/with_time_restored").summary(), client.get("/created").summary()], [(200, "new"); 2]);
 }
 
 fn a_small_file_is_answered_from_memory(model: Model) {
@@ -103,7 +103,7 @@ fn a_write_in_mid_download_ends_it_before_any_new_byte(model: Model) {
     fn overwrite(path: &Path) {
         File::options().write(true).open(path).unwrap().write_all_at(&[NEW; 4096], 30 << 20).unwrap();
     }
-    fn disguised(path: &Path) {
+    fn with_time_restored(path: &Path) {
         let modified = path.metadata().unwrap().modified().unwrap();
         overwrite(path);
         File::open(path).unwrap().set_modified(modified).unwrap();
@@ -115,7 +115,7 @@ fn a_write_in_mid_download_ends_it_before_any_new_byte(model: Model) {
     let server = Fixture::new(model);
     // The first is read by a file stream, and the others in parts.
     for range in ["", "Range: bytes=1000-32000000\r\n", "Range: bytes=0-9999999,31000000-32000000\r\n"] {
-        for change in [overwrite, disguised, then_removed] {
+        for change in [overwrite, with_time_restored, then_removed] {
             File::create(server.path("huge")).unwrap().set_len(HUGE).unwrap();
             let mut client = server.connect();
             let head = client.send(format!("GET /huge HTTP/1.1\r\nHost: test\r\n{range}\r\n")).head();

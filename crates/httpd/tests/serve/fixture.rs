@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use tempfile::TempDir;
 use tollfree_httpd::{Config, Model, Server, Stopper, Timeouts};
 
-use crate::client::{Client, PATIENCE, Reply};
+use crate::client::{Client, Reply, TIMEOUT};
 
 /// A time limit that a test means to reach.
 pub const SHORT: Duration = Duration::from_millis(200);
@@ -38,7 +38,7 @@ impl Fixture {
         fs::create_dir(scratch.path().join("site")).unwrap();
         fs::write(scratch.path().join("site/page.txt"), "0123456789").unwrap();
         fs::write(scratch.path().join("secret.txt"), "secret").unwrap();
-        let never = 10 * PATIENCE;
+        let never = 10 * TIMEOUT;
         let mut config = Config {
             listen: "127.0.0.1:0".parse().unwrap(),
             model,
@@ -115,7 +115,7 @@ impl Drop for Fixture {
 pub fn eventually(what: &str, mut happened: impl FnMut() -> bool) {
     let start = Instant::now();
     while !happened() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(5));
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use tollfree_httpd::Model;
 
-use crate::client::PATIENCE;
+use crate::client::TIMEOUT;
 use crate::fixture::{Fixture, HUGE, SHORT, eventually};
 
 on_every_model!(
@@ -220,7 +220,7 @@ fn a_slow_download_over_a_promoted_connection_is_not_cut_off() {
     let server = Fixture::with(Model::Cluster, |config| config.timeouts.response = LIMIT);
     File::create(server.path("huge")).unwrap().set_len(HUGE).unwrap();
     let socket = tollfree::net::TcpStream::connect(server.address).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let ask = |request_line: &str, on_arrival: &mut dyn FnMut()| {
         (&socket).write_all(format!("{request_line} HTTP/1.1\r\nHost: test\r\n\r\n").as_bytes()).unwrap();
         socket.peek(&mut [0]).unwrap();

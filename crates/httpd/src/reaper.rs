@@ -1,11 +1,11 @@
 //! Time limits and graceful shutdown, the same for every model.
 //!
-//! A connection notes in its [`Seat`] what it waits for and until when, which costs one store. The warden's thread
-//! walks the seats now and then, and calls `shutdown` on a socket that is overdue. That ends any kind of wait: a
+//! A connection notes in its [`Handle`] what it waits for and until when, which costs one store. The reaper's thread
+//! scans the handles periodically, and calls `shutdown` on a socket that is overdue. That ends any kind of wait: a
 //! blocked thread, a call in a ring, an entry in an epoll set. So no model has timers of its own. A stop works the same
 //! way, on the listeners first. A connection whose client is still reading a response is never overdue: see `progress`.
 //!
-//! Every atomic here is relaxed, because none publishes other memory. A stale read is put right on the next round.
+//! Every atomic here is relaxed, because none publishes other memory. A stale read is put right by the next scan.
 
 use std::net::{Shutdown, TcpListener};
 use std::os::fd::BorrowedFd;
@@ -21,43 +21,44 @@ use crate::progress::{Progress, Stall};
 use crate::socket::Socket;
 use crate::{Timeouts, clock};
 
-/// The time between rounds once the server is stopping.
-const BRISK: Duration = Duration::from_millis(10);
+/// The time between scans once the server is stopping.
+const SHUTDOWN_SCAN_INTERVAL: Duration = Duration::from_millis(10);
 /// How often a slow client's progress is looked at, within the time limit for a response.
-const LOOKS_PER_LIMIT: u64 = 20;
+const CHECKS_PER_LIMIT: u64 = 20;
 
 /// How far a server is from its end. It only moves forward.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Stage {
     Serving,
     Draining,
-    Cutting,
+    Aborting,
     Ended,
 }
 
-pub struct Warden {
+pub struct Reaper {
     timeouts: Timeouts,
     capacity: usize,
     /// The most connections that can wait for room at once without holding up others.
     senders: usize,
-    seats: Mutex<Slab<Watched>>,
+    entries: Mutex<Slab<Entry>>,
     stage: Mutex<Stage>,
     advanced: Condvar,
-    /// Copies of what the locks hold, for every request to read.
-    taken: AtomicUsize,
+    /// The length of `entries`, which every request can read without a lock.
+    count: AtomicUsize,
+    /// Whether `stage` is past `Serving`, likewise.
     stopping: AtomicBool,
 }
 
-struct Watched {
-    seat: Arc<Seat<dyn Socket>>,
+struct Entry {
+    handle: Arc<Handle<dyn Socket>>,
     slow: Option<SlowClient>,
 }
 
 /// What is known of a client that has been slow to take a response.
 struct SlowClient {
-    /// The seat's count when this was first seen. A further write is progress, and starts afresh.
+    /// The handle's count when this was first seen. A further write is progress, and starts afresh.
     written: u64,
-    next_look: u64,
+    next_check: u64,
     stall: Stall,
 }
 
@@ -69,60 +70,61 @@ enum Output {
     Stalled,
 }
 
-/// The part of a connection that the warden can reach.
-pub struct Seat<S: ?Sized> {
+/// The part of a connection that the reaper can reach.
+pub struct Handle<S: ?Sized> {
     key: usize,
     /// The deadline in milliseconds, above a byte that holds the `Awaited`.
     wait: AtomicU64,
     overdue: AtomicBool,
-    /// The bytes that the socket has taken.
+    /// The bytes that the socket has count.
     written: AtomicU64,
     pub socket: S,
 }
 
-impl Warden {
+impl Reaper {
     pub fn new(timeouts: Timeouts, capacity: usize, senders: usize) -> Self {
         let (stage, advanced) = (Mutex::new(Stage::Serving), Condvar::new());
         Self {
             timeouts,
             capacity,
             senders,
-            seats: Mutex::default(),
+            entries: Mutex::default(),
             stage,
             advanced,
-            taken: 0.into(),
+            count: 0.into(),
             stopping: false.into(),
         }
     }
 
     pub fn is_full(&self) -> bool {
-        self.taken.load(Relaxed) >= self.capacity
+        self.count.load(Relaxed) >= self.capacity
     }
 
     pub fn is_stopping(&self) -> bool {
         self.stopping.load(Relaxed)
     }
 
-    /// Watches `socket` until it is released.
-    pub fn admit<S: Socket>(&self, socket: S) -> Arc<Seat<S>> {
+    /// Watches `socket` until it is unregistered.
+    pub fn register<S: Socket>(&self, socket: S) -> Arc<Handle<S>> {
         let wait = self.wait_for(Awaited::FirstRequest).into();
-        let mut seats = lock(&self.seats);
-        let seat = Arc::new(Seat { key: seats.vacant_key(), wait, overdue: false.into(), written: 0.into(), socket });
-        seats.insert(Watched { seat: seat.clone(), slow: None });
-        self.taken.store(seats.len(), Relaxed);
-        seat
+        let mut entries = lock(&self.entries);
+        let handle =
+            Arc::new(Handle { key: entries.vacant_key(), wait, overdue: false.into(), written: 0.into(), socket });
+        entries.insert(Entry { handle: handle.clone(), slow: None });
+        self.count.store(entries.len(), Relaxed);
+        handle
     }
 
-    pub fn release<S>(&self, seat: &Seat<S>) {
-        let mut seats = lock(&self.seats);
-        seats.remove(seat.key);
-        self.taken.store(seats.len(), Relaxed);
+    pub fn unregister<S>(&self, handle: &Handle<S>) {
+        let mut entries = lock(&self.entries);
+        entries.remove(handle.key);
+        self.count.store(entries.len(), Relaxed);
     }
 
     /// Starts the time limit for `awaited`, unless it is running already. A response's starts afresh at each part.
-    pub fn expect<S>(&self, seat: &Seat<S>, awaited: Awaited) {
-        if awaited == Awaited::Room || seat.wait.load(Relaxed) as u8 != awaited as u8 {
-            seat.wait.store(self.wait_for(awaited), Relaxed);
+    pub fn expect<S>(&self, handle: &Handle<S>, awaited: Awaited) {
+        if awaited == Awaited::Room || handle.wait.load(Relaxed) as u8 != awaited as u8 {
+            handle.wait.store(self.wait_for(awaited), Relaxed);
         }
     }
 
@@ -131,7 +133,7 @@ impl Warden {
             Awaited::FirstRequest | Awaited::RestOfRequest => self.timeouts.request,
             Awaited::NextRequest => self.timeouts.idle,
             // From then on, the client's progress decides.
-            Awaited::Room => self.timeouts.response / LOOKS_PER_LIMIT as u32,
+            Awaited::Room => self.timeouts.response / CHECKS_PER_LIMIT as u32,
             Awaited::Delivery => Duration::ZERO,
             Awaited::Close => self.timeouts.linger,
         };
@@ -149,7 +151,7 @@ impl Warden {
 
     /// Advances when the result is dropped, so that no failure leaves other threads running.
     pub fn on_drop(&self, to: Stage) -> impl Drop {
-        struct Guard<'a>(&'a Warden, Stage);
+        struct Guard<'a>(&'a Reaper, Stage);
         impl Drop for Guard<'_> {
             fn drop(&mut self) {
                 self.0.advance(self.1);
@@ -158,11 +160,11 @@ impl Warden {
         Guard(self, to)
     }
 
-    /// Keeps the time limits until [`Stage::Ended`].
-    pub fn patrol(&self, listeners: &[TcpListener]) {
+    /// Enforces the time limits until [`Stage::Ended`].
+    pub fn run(&self, listeners: &[TcpListener]) {
         let Timeouts { request, idle, response, linger, grace } = self.timeouts;
-        while self.rest(Stage::Serving, request.min(idle).min(response).min(linger) / 10) == Stage::Serving {
-            self.round(Stage::Serving);
+        while self.sleep(Stage::Serving, request.min(idle).min(response).min(linger) / 10) == Stage::Serving {
+            self.scan(Stage::Serving);
         }
         for listener in listeners {
             // Linux stops listening, and fails every `accept` with EINVAL, those in progress too.
@@ -170,67 +172,68 @@ impl Warden {
         }
         let (end_of_grace, mut stage) = (clock::now() + grace, Stage::Draining);
         while stage != Stage::Ended {
-            self.round(if clock::now() < end_of_grace { stage } else { Stage::Cutting });
-            stage = self.rest(stage, BRISK);
+            self.scan(if clock::now() < end_of_grace { stage } else { Stage::Aborting });
+            stage = self.sleep(stage, SHUTDOWN_SCAN_INTERVAL);
         }
     }
 
     /// Sleeps for `time`, or until the stage is past `known`.
-    fn rest(&self, known: Stage, time: Duration) -> Stage {
+    fn sleep(&self, known: Stage, time: Duration) -> Stage {
         let woken = self.advanced.wait_timeout_while(lock(&self.stage), time, |stage| *stage == known);
         *woken.unwrap_or_else(PoisonError::into_inner).0
     }
 
-    fn round(&self, stage: Stage) {
+    fn scan(&self, stage: Stage) {
         let now = clock::now().as_millis() as u64;
-        let mut seats = lock(&self.seats);
-        let sending = seats.iter().filter(|(_, watched)| watched.seat.wait.load(Relaxed) as u8 == Awaited::Room as u8);
+        let mut entries = lock(&self.entries);
+        let sending = entries.iter().filter(|(_, entry)| entry.handle.wait.load(Relaxed) as u8 == Awaited::Room as u8);
         let others_wait = self.is_full() || sending.count() >= self.senders;
-        for (_, watched) in seats.iter_mut() {
-            let wait = watched.seat.wait.load(Relaxed);
+        for (_, entry) in entries.iter_mut() {
+            let wait = entry.handle.wait.load(Relaxed);
             let awaits = |awaited| wait as u8 == awaited as u8;
             let is_late = wait >> 8 < now;
             // The end of a response can still be on its way when the wait for the next request or a close runs out.
-            let output = match is_late && !awaits(Awaited::FirstRequest) && !awaits(Awaited::RestOfRequest) {
-                true => self.follow_output(watched, awaits(Awaited::Room), now, others_wait),
-                false => Output::Delivered,
+            let output = if is_late && !awaits(Awaited::FirstRequest) && !awaits(Awaited::RestOfRequest) {
+                self.check_output(entry, awaits(Awaited::Room), now, others_wait)
+            } else {
+                Output::Delivered
             };
             let overdue = is_late && output == Output::Delivered;
             let is_idle = [Awaited::FirstRequest, Awaited::NextRequest, Awaited::Delivery].into_iter().any(awaits);
-            if stage == Stage::Cutting || output == Output::Stalled {
-                interrupt(watched.seat.socket.as_fd(), Shutdown::Both);
+            if stage == Stage::Aborting || output == Output::Stalled {
+                interrupt(entry.handle.socket.as_fd(), Shutdown::Both);
             } else if overdue || (is_idle && stage == Stage::Draining) {
-                watched.seat.overdue.store(overdue, Relaxed);
+                entry.handle.overdue.store(overdue, Relaxed);
                 // A request that has arrived already can still be read.
-                interrupt(watched.seat.socket.as_fd(), Shutdown::Read);
+                interrupt(entry.handle.socket.as_fd(), Shutdown::Read);
             }
         }
     }
 
-    fn follow_output(&self, watched: &mut Watched, awaits_room: bool, now: u64, others_wait: bool) -> Output {
-        let (limit, written) = (self.timeouts.response.as_millis() as u64, watched.seat.written.load(Relaxed));
-        watched.slow.take_if(|slow| slow.written != written);
-        if awaits_room && watched.slow.as_ref().is_some_and(|slow| now < slow.next_look) {
+    fn check_output(&self, entry: &mut Entry, awaits_room: bool, now: u64, others_wait: bool) -> Output {
+        let (limit, written) = (self.timeouts.response.as_millis() as u64, entry.handle.written.load(Relaxed));
+        entry.slow.take_if(|slow| slow.written != written);
+        if awaits_room && entry.slow.as_ref().is_some_and(|slow| now < slow.next_check) {
             return Output::Moving;
         }
-        let progress = Progress::of(&watched.seat.socket, written);
+        let progress = Progress::of(&entry.handle.socket, written);
         if !awaits_room && !progress.is_sending {
             return Output::Delivered;
         }
-        let slow = watched.slow.get_or_insert(SlowClient { written, next_look: now, stall: Stall::new(progress, now) });
-        slow.next_look = now + limit / LOOKS_PER_LIMIT;
+        let slow = entry.slow.get_or_insert(SlowClient { written, next_check: now, stall: Stall::new(progress, now) });
+        slow.next_check = now + limit / CHECKS_PER_LIMIT;
         slow.stall.observe(progress, now);
         if slow.stall.is_too_long(now, limit, others_wait) { Output::Stalled } else { Output::Moving }
     }
 }
 
-impl<S> Seat<S> {
+impl<S> Handle<S> {
     /// Only the thread that has the connection calls this, so it needs no atomic addition.
     pub fn count_written(&self, count: usize) {
         self.written.store(self.written.load(Relaxed) + count as u64, Relaxed);
     }
 
-    /// Whether the warden has ended a wait for input because it took too long.
+    /// Whether the reaper has ended a wait for input because it took too long.
     pub fn is_overdue(&self) -> bool {
         self.overdue.load(Relaxed)
     }
