@@ -20,7 +20,7 @@ mod trace;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::failure::Failure;
 
@@ -65,18 +65,21 @@ enum Command {
     DemoPeer(demo::Peer),
 }
 
+#[allow(unsafe_code)] // Only here is it known that the process has one thread.
 fn main() -> ExitCode {
     let outcome = match Command::try_parse() {
-        Ok(Command::Run(options)) => run::run(&options).map(|never| match never {}),
+        // SAFETY: no thread has been started.
+        Ok(Command::Run(options)) => unsafe { run::run(&options) }.map(|never| match never {}),
         Ok(Command::Demo) => demo::compare().map_err(Failure::own),
         Ok(Command::Stat(options)) => stat::show(&options).map_err(Failure::own),
         Ok(Command::Top(options)) => top::watch(&options).map_err(Failure::own),
         Ok(Command::Ctl(options)) => ctl::apply(&options).map_err(Failure::own),
-        Ok(Command::Doctor(options)) => return doctor::examine(&options).unwrap_or_else(Failure::report),
+        // SAFETY: no thread has been started.
+        Ok(Command::Doctor(options)) => return unsafe { doctor::examine(&options) }.unwrap_or_else(Failure::report),
         Ok(Command::Trace(options)) => trace::record(&options).map_err(Failure::own),
         Ok(Command::Serve(options)) => serve::serve(&options),
         Ok(Command::Launch(options)) => return launch::launch(&options).unwrap_or_else(Failure::report),
-        Ok(Command::Install(options)) => install::install(&options),
+        Ok(Command::Install(options)) => install::install(&options, &Command::command()),
         Ok(Command::Env(options)) => environment::print(&options),
         Ok(Command::DemoPeer(peer)) => peer.play().map_err(Failure::own),
         Err(usage) => {

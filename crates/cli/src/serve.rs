@@ -67,7 +67,7 @@ pub fn serve(options: &Options) -> Result<(), Failure> {
         Model::Pool => tollfree_httpd::Model::Pool,
         Model::Async => tollfree_httpd::Model::Async,
     };
-    // If it cannot be raised, the server fits itself to it.
+    // If the limit cannot be raised, the server takes fewer connections.
     crate::descriptors::raise_limit();
 
     let server = Server::bind(folder, Config { listen, model, threads, batch, dotfiles, ..Config::default() });

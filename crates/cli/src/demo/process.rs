@@ -9,7 +9,7 @@ use std::{env, thread};
 use crate::preload;
 
 /// How long a peer may stay silent before it counts as stuck.
-const PATIENCE: Duration = Duration::from_secs(30);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How a peer is started.
 #[derive(Clone, Copy)]
@@ -57,7 +57,7 @@ impl Process {
     }
 
     fn line_or_end(&self) -> io::Result<Option<String>> {
-        match self.lines.recv_timeout(PATIENCE) {
+        match self.lines.recv_timeout(REPLY_TIMEOUT) {
             Err(RecvTimeoutError::Timeout) => Err(self.error("is stuck")),
             outcome => Ok(outcome.ok()),
         }

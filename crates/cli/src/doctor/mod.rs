@@ -12,11 +12,13 @@ use std::{io, thread};
 
 use clap::Args;
 use serde_json::{Value, json};
+use tollfree_startup::seccomp::Filters;
 
 use self::causes::{Cause, Finding};
 use self::probes::Delays;
 use crate::failure::Failure;
 use crate::inspect::{self, Sample, Target};
+use crate::run;
 use crate::text::{self, printable};
 
 /// What follows `tollfree doctor`.
@@ -43,7 +45,11 @@ struct Report {
     findings: Vec<Finding>,
 }
 
-pub fn examine(options: &Options) -> Result<ExitCode, Failure> {
+/// # Safety
+///
+/// The process must have only one thread.
+#[allow(unsafe_code)] // It tries the seccomp filters in a child that is forked without libc.
+pub unsafe fn examine(options: &Options) -> Result<ExitCode, Failure> {
     let digits = options
         .subject
         .to_str()
@@ -54,10 +60,11 @@ pub fn examine(options: &Options) -> Result<ExitCode, Failure> {
             let pid = digits.parse().map_err(|_| Failure::own(format!("there is no process {digits}")))?;
             watch(pid, options.period).map_err(Failure::own)?
         }
-        None => look_at(&options.subject)?,
+        // SAFETY: the caller answers for the threads, and nothing here starts one.
+        None => examine_program(&options.subject, |filters| unsafe { run::allows_tollfree(filters) })?,
     };
-    let hopeless = !report.gaining && report.findings.iter().any(|finding| finding.cause.prevents_gain());
-    let (verdict, sentence) = match (report.gaining, hopeless) {
+    let no_gain = !report.gaining && report.findings.iter().any(|finding| finding.cause.prevents_gain());
+    let (verdict, sentence) = match (report.gaining, no_gain) {
         (true, _) => ("gaining", "tollfree is saving it crossings"),
         (_, true) => ("no-gain", "there will be no gain"),
         _ => ("ready", "nothing stands in the way, once it is busy with a peer that also uses tollfree"),
@@ -75,14 +82,18 @@ pub fn examine(options: &Options) -> Result<ExitCode, Failure> {
             report.findings.iter().map(finding).collect::<String>()
         ))
     };
-    printed.map(|()| u8::from(hopeless).into()).map_err(Failure::own)
+    printed.map(|()| u8::from(no_gain).into()).map_err(Failure::own)
 }
 
-fn look_at(name: &OsStr) -> Result<Report, Failure> {
+fn examine_program(name: &OsStr, allows_tollfree: impl FnOnce(Filters) -> bool) -> Result<Report, Failure> {
     let title = printable(&name.to_string_lossy());
     let found = program::locate(name).and_then(|path| program::obstacle(&path));
     let obstacle = found.map_err(|error| Failure::own(format!("cannot examine '{title}': {error}")))?;
-    Ok(Report { title, gaining: false, findings: obstacle.into_iter().chain(probes::surroundings()).collect() })
+    Ok(Report {
+        title,
+        gaining: false,
+        findings: obstacle.into_iter().chain(probes::surroundings(allows_tollfree)).collect(),
+    })
 }
 
 fn watch(pid: u32, period: Duration) -> io::Result<Report> {
@@ -97,7 +108,7 @@ fn watch(pid: u32, period: Duration) -> io::Result<Report> {
         before.iter().zip(&after).flat_map(|(before, after)| rules::apply(before, after)).collect();
     findings.extend(delays.crowding());
     findings.extend(targets.iter().find_map(|target| probes::quota(target.pid)));
-    // A server's workers tend to share their troubles.
+    // A server's workers tend to have the same findings.
     findings.sort_by_key(|finding| (!finding.cause.prevents_gain(), finding.cause));
     findings.dedup_by_key(|finding| finding.cause);
     let gaining = before.iter().zip(&after).any(|(before, after)| rules::is_gaining(before, after));

@@ -9,23 +9,22 @@ use std::time::Instant;
 
 use procfs::process::{LimitValue, Process};
 use rustix::net::{AddressFamily, SocketType, netlink, socket};
-use tollfree_sys::quota;
 use tollfree_observe::Unpatched;
 use tollfree_socket::settings::Settings;
 use tollfree_startup::seccomp::Filters;
+use tollfree_sys::quota;
 
 use super::causes::{Cause, Finding};
 use super::program;
 use crate::inspect::{self, Target};
-use crate::run;
 
-/// What would hinder a program that was started from here.
-pub fn surroundings() -> impl Iterator<Item = Finding> {
+/// What would hinder a program that was started from here. `allows_tollfree` tries this process's seccomp filters.
+pub fn surroundings(allows_tollfree: impl FnOnce(Filters) -> bool) -> impl Iterator<Item = Finding> {
     let refusal = socket(AddressFamily::NETLINK, SocketType::DGRAM, Some(netlink::SOCK_DIAG)).err();
     let netlink = refusal.map(|error| Cause::NetlinkRefused.seen(format!("sock_diag cannot be opened here: {error}")));
     let seccomp = match Filters::current() {
         Filters::Unknown => Some(Cause::NoProc.seen("/proc is not mounted here")),
-        filters if run::allows_tollfree(filters) => None,
+        filters if allows_tollfree(filters) => None,
         _ => Some(Cause::Sandboxed.seen("a seccomp filter here kills for one of tollfree's system calls")),
     };
     [variables(std::process::id()), seccomp, netlink, quota(std::process::id())].into_iter().flatten()

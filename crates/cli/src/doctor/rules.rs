@@ -21,8 +21,8 @@ pub fn is_gaining(before: &Sample, after: &Sample) -> bool {
         let (calls, crossings) = calls(before, after);
         calls >= ENOUGH && crossings < calls - calls / 5
     };
-    by_rings && after.sockets.as_ref().is_some_and(|sockets| !sockets.off)
-        || before.groups.iter().zip(&after.groups).any(by_batches)
+    let is_on = after.sockets.as_ref().is_some_and(|sockets| !sockets.off);
+    (by_rings && is_on) || before.groups.iter().zip(&after.groups).any(by_batches)
 }
 
 pub fn apply(before: &Sample, after: &Sample) -> Vec<Finding> {
@@ -83,7 +83,7 @@ fn reasons(before: &Sample, after: &Sample) -> Vec<Finding> {
             return Some(cause.seen(format!("{title} closed {count} connections {why}")));
         };
         let evidence = format!("{title} has {count} connection{plural} in the kernel, such as {}", after.route(fd));
-        let peer = (reason == Reason::NoAnswer).then(|| silent_peer(after, fd)).flatten();
+        let peer = if reason == Reason::NoAnswer { silent_peer(after, fd) } else { None };
         Some(match peer {
             Some(peer) => {
                 let cause = if peer.cause == Cause::NotLaunched { cause } else { peer.cause };
@@ -95,19 +95,20 @@ fn reasons(before: &Sample, after: &Sample) -> Vec<Finding> {
     tally.into_iter().filter_map(finding).collect()
 }
 
+/// Why the process at the far end of `fd` has not answered the handshake.
 fn silent_peer(sample: &Sample, fd: i32) -> Option<Finding> {
     let peer = crate::inspect::Target::open(Addresses::default().peer(sample.pid, &sample.ends(fd))?).ok()?;
     let Some(tollfree_observe::Found { page, .. }) = peer.sockets.first() else {
         return probes::without_counters(peer.pid);
     };
-    let own_trouble = || {
-        let ends = sample.ends(fd);
-        let far = Sample::take_all(std::slice::from_ref(&peer)).pop()?;
-        let is_far = |fd| far.ends(fd).local == ends.remote && far.ends(fd).remote == ends.local;
-        let reason = far.connections().iter().find(|open| is_far(open.fd))?.reason?;
-        Some(cause(reason)?.seen(format!("{} says: {reason}", peer.title())))
-    };
-    page.switches.is_off().then(|| Cause::Off.seen(format!("{} is switched off", peer.title()))).or_else(own_trouble)
+    if page.switches.is_off() {
+        return Some(Cause::Off.seen(format!("{} is switched off", peer.title())));
+    }
+    let ends = sample.ends(fd);
+    let far = Sample::take_all(std::slice::from_ref(&peer)).pop()?;
+    let is_far = |fd| far.ends(fd).local == ends.remote && far.ends(fd).remote == ends.local;
+    let reason = far.connections().iter().find(|open| is_far(open.fd))?.reason?;
+    Some(cause(reason)?.seen(format!("{} says: {reason}", peer.title())))
 }
 
 fn cause(reason: Reason) -> Option<Cause> {

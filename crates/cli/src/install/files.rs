@@ -2,7 +2,7 @@
 
 use std::{fs, io};
 
-use clap::{Command, CommandFactory};
+use clap::Command;
 use clap_complete::Shell;
 use clap_mangen::Man;
 
@@ -37,7 +37,9 @@ pub(super) enum Contents {
 }
 
 /// Everything to install, in order: a new command finds its library already there.
-pub(super) fn all() -> io::Result<Vec<File>> {
+pub(super) fn all(parser: &Command) -> io::Result<Vec<File>> {
+    let mut parser = without_hidden_commands(parser);
+    let completions = |shell| completions(shell, parser.clone());
     let table = [
         (LIBRARY, Regular(DATA, delivery::LIBRARY.to_vec())),
         (SONAME, Link("libtollfree.so")),
@@ -49,7 +51,6 @@ pub(super) fn all() -> io::Result<Vec<File>> {
         ("share/fish/vendor_completions.d/tollfree.fish", Regular(DATA, completions(Shell::Fish))),
     ];
     let mut files = Vec::from(table.map(|(path, contents)| File { path: path.into(), contents }));
-    let mut parser = public_parser();
     // This names each subcommand's page, such as `tollfree-run`.
     parser.build();
     add_manuals(&parser, &mut files)?;
@@ -62,8 +63,7 @@ fn own_image() -> io::Result<Vec<u8>> {
 }
 
 /// The parser without its hidden subcommands, which the completion generators would offer.
-fn public_parser() -> Command {
-    let whole = crate::Command::command();
+fn without_hidden_commands(whole: &Command) -> Command {
     Command::new("tollfree")
         .version(env!("CARGO_PKG_VERSION"))
         .about(whole.get_about().cloned().unwrap_or_default())
@@ -73,9 +73,9 @@ fn public_parser() -> Command {
         .subcommands(whole.get_subcommands().filter(|command| !command.is_hide_set()))
 }
 
-fn completions(shell: Shell) -> Vec<u8> {
+fn completions(shell: Shell, mut parser: Command) -> Vec<u8> {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut public_parser(), "tollfree", &mut script);
+    clap_complete::generate(shell, &mut parser, "tollfree", &mut script);
     script
 }
 

@@ -11,7 +11,7 @@ use std::os::unix::fs::symlink;
 use std::path::{self, Component, Path, PathBuf};
 use std::{env, fs};
 
-use clap::{Args, ValueHint};
+use clap::{Args, Command, ValueHint};
 use rustix::fs::Mode;
 use tempfile::TempPath;
 
@@ -27,15 +27,15 @@ pub struct Options {
     prefix: PathBuf,
 }
 
-/// Installs every file, and prints its path.
-pub fn install(options: &Options) -> Result<(), Failure> {
+/// Installs every file, and prints its path. The manual pages and completions describe `parser`.
+pub fn install(options: &Options, parser: &Command) -> Result<(), Failure> {
     let prefix = absolute(&options.prefix)?;
     let stage = env::var_os("DESTDIR").filter(|stage| !stage.is_empty());
     let root = match &stage {
         Some(stage) => under(&absolute(stage.as_ref())?, &prefix)?,
         None => prefix,
     };
-    let files = files::all().map_err(Failure::own)?;
+    let files = files::all(parser).map_err(Failure::own)?;
 
     // Services load the library as other users, whatever the installer's own mask is.
     rustix::process::umask(Mode::WGRP | Mode::WOTH);

@@ -1,4 +1,4 @@
-//! What the nodes of one job share: where they meet, their secret, and what they run.
+//! What the nodes of one job share: node 0's address, their secret, and what they run.
 
 use std::ffi::{OsStr, OsString};
 use std::io::Read;
@@ -87,7 +87,7 @@ fn choose_root(hosts: &[Host], port: u16) -> Result<String, String> {
     let (first, advice) = (&hosts[0], "give node 0's address with --root HOST:PORT");
     let address = look_up(first).ok_or_else(|| format!("cannot find the address of {}: {advice}", first.name))?;
     let is_elsewhere = |host: &&Host| host.name != first.name && !look_up(host).is_some_and(|it| it.is_loopback());
-    match address.is_loopback().then(|| hosts.iter().find(is_elsewhere)).flatten() {
+    match hosts.iter().find(|host| address.is_loopback() && is_elsewhere(host)) {
         Some(other) => Err(format!("{} is {address} here, which {} cannot reach: {advice}", first.name, other.name)),
         None => Ok(SocketAddr::new(address, port).to_string()),
     }

@@ -22,7 +22,7 @@ use hosts::Host;
 use job::Job;
 use logins::Logins;
 use output::Sinks;
-use script::Lifeline;
+use script::InputGuard;
 
 /// What the threads that watch a node report.
 enum Event {
@@ -40,7 +40,7 @@ pub fn launch(options: &Options) -> Result<ExitCode, Failure> {
     let mut sinks: Vec<_> = sinks.into_iter().map(Some).collect();
     thread::scope(|scope| {
         // Dropping these ends the nodes, as does this process's death.
-        let mut lifelines = HashMap::new();
+        let mut inputs = HashMap::new();
         let (mut carriers, (report, reports)) = (Vec::new(), mpsc::channel());
         let (mut logins, mut due) = Logins::plan(&hosts);
         let (mut events_to_come, mut first) = (0, None);
@@ -48,7 +48,7 @@ pub fn launch(options: &Options) -> Result<ExitCode, Failure> {
             for id in due.drain(..) {
                 let cannot_start = |error| Failure::own(format!("cannot start node {id} on {}: {error}", hosts[id]));
                 let mut ssh = connect(&options.ssh, &hosts[id]).map_err(cannot_start)?;
-                lifelines.insert(id, Lifeline::feed(&mut ssh, job.script(id)).map_err(cannot_start)?);
+                inputs.insert(id, InputGuard::feed(&mut ssh, job.script(id)).map_err(cannot_start)?);
                 let (login, end) = (report.clone(), report.clone());
                 let on_login = move || drop(login.send((id, Event::LoginOver)));
                 let sinks = sinks[id].take().expect("each node starts once");
@@ -64,13 +64,13 @@ pub fn launch(options: &Options) -> Result<ExitCode, Failure> {
             match reports.recv().expect("this thread has a sender") {
                 (id, Event::LoginOver) => due.extend(logins.next_after(id)),
                 (id, Event::Ended(status)) => {
-                    lifelines.remove(&id);
+                    inputs.remove(&id);
                     if status != 0 && (first.is_none() || options.keep_going) {
                         let culprit = if status == 255 { ", which ssh gives for its own failures" } else { "" };
                         failure::warn(format!("node {id} on {} ended with status {status}{culprit}", hosts[id]));
                         first.get_or_insert(status);
                         if !options.keep_going {
-                            lifelines.clear();
+                            inputs.clear();
                             logins.cancel();
                         }
                     }
@@ -86,7 +86,7 @@ pub fn launch(options: &Options) -> Result<ExitCode, Failure> {
 fn connect(ssh: &str, host: &Host) -> std::io::Result<Child> {
     let mut command = Command::new("sh");
     command.args(["-c", &format!("exec {ssh} \"$@\""), "tollfree", &host.to_string(), "sh"]);
-    // A node ends its whole process group. And after Ctrl-C, ssh stays to tell it that its lifeline is cut.
+    // A node ends its whole process group. And after Ctrl-C, ssh stays to tell the node that its input has ended.
     // With no terminal, it cannot be stopped at a prompt either.
     // SAFETY: the closure makes one system call, and neither allocates nor locks.
     unsafe { command.pre_exec(|| Ok(rustix::process::setsid().map(drop)?)) };

@@ -1,7 +1,7 @@
 //! What a node's shell reads from its standard input. So the secret is in no list of arguments, and a host needs
 //! nothing but `sh` and the program.
 //!
-//! That input then stays open as the node's **lifeline**. When it ends, the node's process group gets SIGTERM, and
+//! That input then stays open for as long as the node is to run. When the input ends, the node's process group gets SIGTERM, and
 //! SIGKILL once the program has gone or five seconds have passed.
 
 use std::ffi::OsString;
@@ -45,11 +45,11 @@ pub fn write<'a>(dir: &Path, variables: impl Iterator<Item = &'a (String, OsStri
 }
 
 /// Holds a node's standard input open until it is dropped.
-pub struct Lifeline {
+pub struct InputGuard {
     _line: mpsc::Sender<()>,
 }
 
-impl Lifeline {
+impl InputGuard {
     /// Sends the script from a thread, since a long one waits for its host to answer.
     pub fn feed(ssh: &mut Child, script: Vec<u8>) -> io::Result<Self> {
         let (mut input, (line, is_cut)) = (ssh.stdin.take().expect("it is piped"), mpsc::channel());

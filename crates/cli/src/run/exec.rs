@@ -55,14 +55,18 @@ fn restore_what_was_inherited() {
 
 /// Sets the variables, or unsets those that are empty, and executes `command`, which is not empty, searching `PATH`. The
 /// program gets the library only if that is known to fit. Returns only on failure.
-pub(super) fn become_program(command: &[OsString], variables: &[(OsString, OsString)]) -> io::Error {
+///
+/// # Safety
+///
+/// The process must have only one thread.
+pub(super) unsafe fn become_program(command: &[OsString], variables: &[(OsString, OsString)]) -> io::Error {
     let words: Vec<_> = match command.iter().map(|word| CString::new(word.as_bytes())).collect() {
         Ok(words) => words,
         Err(nul) => return nul.into(),
     };
     let argv: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([ptr::null()]).collect();
     for (name, value) in variables {
-        // SAFETY: `run` starts no thread, so nothing reads the environment meanwhile.
+        // SAFETY: there is no other thread, so nothing reads the environment meanwhile.
         unsafe { if value.is_empty() { env::remove_var(name) } else { env::set_var(name, value) } };
     }
     let start = |list| {

@@ -20,11 +20,17 @@ use crate::failure::Failure;
 use crate::{delivery, preload};
 
 /// Returns only if the program did not start.
-pub fn run(options: &Options) -> Result<Infallible, Failure> {
+///
+/// # Safety
+///
+/// The process must have only one thread.
+#[allow(unsafe_code)] // It forks without libc, and changes the environment.
+pub unsafe fn run(options: &Options) -> Result<Infallible, Failure> {
     let mut tried = Some(0);
     let mut changes = changes(&options.tuning, || {
         let filters = Filters::current();
-        if !allows_tollfree(filters) {
+        // SAFETY: the caller answers for the threads, and nothing here starts one.
+        if !unsafe { allows_tollfree(filters) } {
             return Ok(None);
         }
         // With no count to go by, each program makes its own trial.
@@ -33,7 +39,8 @@ pub fn run(options: &Options) -> Result<Infallible, Failure> {
     })?;
     let tried = tried.map(|count| count.to_string()).unwrap_or_default();
     changes.push((OsStr::from_bytes(settings::SECCOMP_FILTERS.to_bytes()).into(), tried.into()));
-    let error = exec::become_program(&options.command, &changes);
+    // SAFETY: as above.
+    let error = unsafe { exec::become_program(&options.command, &changes) };
     Err(Failure::to_start(&options.command[0], &error))
 }
 

@@ -11,9 +11,11 @@ use crate::delivery;
 /// Whether the filters spare both the library and the work of finding a place for it. If they are unknown there is
 /// nothing to try, and the library will stay in the kernel by itself.
 ///
-/// Call it while the process has one thread.
-pub fn allows_tollfree(filters: Filters) -> bool {
-    // SAFETY: `run` and `doctor` start no thread, and a panic is caught.
+/// # Safety
+///
+/// The process must have only one thread.
+pub unsafe fn allows_tollfree(filters: Filters) -> bool {
+    // SAFETY: the caller answers for the threads, and a panic is caught.
     let can_deliver = || unsafe { seccomp::survives(|| _ = panic::catch_unwind(delivery::library)) };
-    matches!(filters, Filters::Count(0) | Filters::Unknown) || filters.allow_library(None) && can_deliver()
+    matches!(filters, Filters::Count(0) | Filters::Unknown) || (filters.allow_library(None) && can_deliver())
 }

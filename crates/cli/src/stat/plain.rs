@@ -26,7 +26,7 @@ fn connections(sample: &Sample, sockets: &Snapshot) -> String {
     let mut rows: Vec<_> = sockets.connections.iter().map(open).collect();
     rows.push(row("all".into(), "open and closed".into(), &sockets.totals, String::new()));
     let headings =
-        [">FD", "ADDRESS", ">RING IN", ">RING OUT", ">KERNEL IN", ">KERNEL OUT", ">BELLS", ">SPIN", ">SPILLS", "STATE"];
+        [">FD", "ADDRESS", ">RING IN", ">RING OUT", ">KERNEL IN", ">KERNEL OUT", ">WAKES", ">SPIN", ">SPILLS", "STATE"];
     let closed = sockets.closed.iter().map(|&(reason, count)| format!("  {count} closed, {}\n", state(reason)));
     format!(
         ": {}, spin {}; {} of {} open connections promoted; {} of bytes by ring\n{}{}",

@@ -10,7 +10,7 @@ use super::rates::{Flow, Process, Rates};
 use crate::stat::{pool_line, state};
 use crate::text::{bytes, printable, share};
 
-const FLOW: [(&str, u16); 4] = [(">RING/s", 10), (">KERNEL/s", 10), (">BELLS/s", 8), (">SPIN", 6)];
+const FLOW: [(&str, u16); 4] = [(">RING/s", 10), (">KERNEL/s", 10), (">WAKES/s", 8), (">SPIN", 6)];
 
 pub fn draw(frame: &mut Frame<'_>, rates: &Rates, chosen: usize) {
     let processes: Vec<_> = rates.processes().collect();

@@ -1,23 +1,22 @@
 //! `tollfree trace`: has a running process record its events for a while, and collects them.
 
 mod perfetto;
+mod source;
 mod summary;
 mod timeline;
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
-use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::thread;
 use std::time::Duration;
 
 use clap::Args;
-use rustix::fs::{FlockOperation, flock};
-use tollfree_observe::group::Group;
-use tollfree_observe::trace::{self, Event, Reader, Trace};
+use tollfree_observe::trace;
 
+use self::source::Source;
 use self::summary::Summary;
-use crate::inspect::{self, Target};
+use crate::inspect;
 use crate::text::{self, printable};
 
 /// A ring holds this much time at three million events a second.
@@ -51,29 +50,6 @@ pub struct Options {
     json: bool,
 }
 
-/// The events of one page.
-struct Source<'a> {
-    target: &'a Target,
-    group: Option<&'a Group>,
-    reader: Reader<'a>,
-    events: Vec<Event>,
-    /// Locked, to keep other tracers away.
-    _file: OwnedFd,
-}
-
-impl<'a> Source<'a> {
-    fn open(target: &'a Target, group: Option<&'a Group>, trace: &'a Trace, file: OwnedFd) -> io::Result<Self> {
-        let taken = |_| io::Error::other(format!("{} is being traced already", target.title()));
-        flock(&file, FlockOperation::NonBlockingLockExclusive).map_err(taken)?;
-        Ok(Self { target, group, reader: Reader::new(trace), events: Vec::new(), _file: file })
-    }
-
-    /// The name that an event refers to by number.
-    fn site(&self, number: u32) -> String {
-        self.group.map(|group| group.site(number)).unwrap_or_default()
-    }
-}
-
 pub fn record(options: &Options) -> io::Result<()> {
     let targets = inspect::family_in_use(options.pid, options.alone)?;
     let mut sources = Vec::new();
@@ -88,14 +64,14 @@ pub fn record(options: &Options) -> io::Result<()> {
     let unwritable = |error| io::Error::other(format!("cannot write '{}': {error}", printable(&name)));
     let mut file = BufWriter::new(File::create_new(&path).map_err(unwritable)?);
 
-    let period = listen(&mut sources, options.period);
+    let period = collect_events(&mut sources, options.period);
     perfetto::write(&mut file, &sources, &period).and_then(|()| file.flush()).map_err(unwritable)?;
     let summary = Summary::of(&sources, &period);
     if options.json { text::print_json(summary.json(&name)) } else { text::print(&summary.text(&name)) }
 }
 
-/// Returns when it began and ended.
-fn listen(sources: &mut [Source<'_>], period: Duration) -> std::ops::Range<u64> {
+/// Returns the times at which recording began and ended.
+fn collect_events(sources: &mut [Source<'_>], period: Duration) -> std::ops::Range<u64> {
     let start = trace::now();
     loop {
         let now = trace::now();

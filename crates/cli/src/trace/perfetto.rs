@@ -8,7 +8,7 @@ use serde_json::json;
 use tollfree_observe::Reason;
 use tollfree_observe::trace::Kind;
 
-use super::Source;
+use super::source::Source;
 use super::timeline::{self, Doing};
 
 pub(super) fn write(out: &mut impl Write, sources: &[Source<'_>], period: &Range<u64>) -> io::Result<()> {

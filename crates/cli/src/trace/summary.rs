@@ -7,7 +7,7 @@ use std::ops::Range;
 use serde_json::{Value, json};
 use tollfree_observe::trace::Kind;
 
-use super::Source;
+use super::source::Source;
 use super::timeline::{self, Doing};
 use crate::text::{nanos, printable, table};
 

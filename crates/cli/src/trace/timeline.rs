@@ -10,11 +10,11 @@ use tollfree_observe::trace::{Event, Kind};
 pub enum Doing {
     /// A fiber had its turn.
     Running,
-    /// It was ready, and waited for its turn.
+    /// A fiber was ready, and waited for its turn.
     Queued,
-    /// It waited for the call with this site.
+    /// A fiber waited for the call with this site.
     Calling(u32),
-    /// It waited for something else: a timer, a lock or another fiber.
+    /// A fiber waited for something else: a timer, a lock or another fiber.
     Parked,
     /// The thread was in the kernel, to send a batch or to sleep.
     Asleep,
