@@ -8,7 +8,7 @@ what is true.
 from fnmatch import fnmatchcase
 
 DEMOTIONS = {
-    "the peer cannot be met or checked":
+    "the peer does not answer the handshake, or cannot be checked":
         "peer_without_launcher peer_without_a_user_map peer_in_a_network_namespace privileges_dropped_before",
     "only the kernel has the feature":
         "signal_driven* urgent_* peek_offset credentials_* low_water_* io_uring_*",
@@ -22,7 +22,7 @@ DEMOTIONS = {
     "another program gets the socket":
         "exec_* shell_by_* many_arguments_through_* pass_the_socket* relayed_* [ib]*_peer_to_dynamic* "
         "[ib]*_peer_to_static* [ib]*_peer_to_rights* "
-        "one_shot_stays_spent_after_*handing_on privileges_dropped_after:tcp",
+        "one_shot_stays_spent_after_*handing_over privileges_dropped_after:tcp",
     "the socket becomes standard error, which the loader and libc's fatal errors write to unseen":
         "standard_streams*",
     "a thread was cancelled in a send to the kernel, which leaves the count of bytes unknown":

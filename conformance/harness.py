@@ -31,7 +31,8 @@ Caller = Callable[..., Any]  # runs action(socket, *args) at one end of a connec
 
 ROUND_TRIPS = 2000  # of the warm-up
 PAUSE = 0.04  # long enough to outlast any spinning; no outcome may depend on it
-PATIENCE = 2.0  # how long to wait for something that must happen
+TIMEOUT = 2.0  # how long to wait for something that must happen
+PATIENCE = TIMEOUT  # another name for it, which case files outside the suite import
 UNREAD = 20_000  # bytes left pending by the *_unread variants; every kernel buffer holds that many
 OVERFLOW = 300_000  # more than a ring holds; the kernel does hold it, once the sender has called widen()
 STOP = b"\xffstop\xff"  # ends echo_until_stopped()
@@ -251,7 +252,7 @@ def ready(fd: Any, wanted: int = ANYTHING, timeout: float = 0) -> str:
 
 def once(sock: Socket, awaited: int) -> str:
     """Wait for one event, then give the whole state of the socket."""
-    if not ready(sock, awaited, PATIENCE):
+    if not ready(sock, awaited, TIMEOUT):
         return "never happened"
     if awaited & (select.POLLHUP | select.POLLRDHUP):
         time.sleep(PAUSE / 4)  # the kernel sets the bits of a closing socket one at a time
@@ -264,7 +265,7 @@ def watch(fd: Any, wanted: int) -> select.epoll:
     return epoll
 
 
-def events(epoll: select.epoll, timeout: float = PATIENCE) -> list[str]:
+def events(epoll: select.epoll, timeout: float = TIMEOUT) -> list[str]:
     return sorted(bits(mask) for _, mask in epoll.poll(timeout))
 
 
@@ -585,7 +586,7 @@ def is_tcp(sock: Socket) -> bool:
 def receive_some(sock: Socket, size: int) -> bytes:
     """Wait for bytes that must come, whatever mode and time-out the case has given the socket."""
     while (piece := attempt(sock.recv, size)) == "EAGAIN":
-        ready(sock, select.POLLIN, PATIENCE)
+        ready(sock, select.POLLIN, TIMEOUT)
     assert isinstance(piece, bytes) and piece, f"a probe got {piece!r}"
     return piece
 

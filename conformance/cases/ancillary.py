@@ -6,7 +6,7 @@ from select import POLLRDHUP
 from socket import IPPROTO_TCP, MSG_PEEK, MSG_WAITALL, SHUT_WR, SO_PASSCRED, SO_PEERCRED, SOL_SOCKET
 from struct import unpack
 
-from harness import (OVERFLOW, PATIENCE, Link, Observations, Peer, Socket, accept, attempt, case, dial, digest, escape,
+from harness import (OVERFLOW, TIMEOUT, Link, Observations, Peer, Socket, accept, attempt, case, dial, digest, escape,
                      library, needs, pattern, queued, ready, warm_up, widen)
 from last_proof import before_ending
 
@@ -32,7 +32,7 @@ def remaining_bytes_asked(link: Link, before: bool) -> Observations:
     before_ending(sock, peer)
     peer.send(b"last")
     peer.call(Socket.shutdown, SHUT_WR)
-    ready(sock, POLLRDHUP, PATIENCE)
+    ready(sock, POLLRDHUP, TIMEOUT)
     yield "at the end", [with_remainder(sock, 3) for _ in range(3)]
 
 
@@ -106,7 +106,7 @@ def ask_for_credentials(sock: Socket) -> None:
 
 @case(over="unix", each=PEERS)
 def relayed_credentials_with_bytes_of(_link: Link, from_the_start: bool) -> Observations:
-    """After the socket was handed on with unread bytes, each side still learns who the other is now."""
+    """After the socket was handed over with unread bytes, each side still learns who the other is now."""
     sock, peer = with_another_user(from_the_start)
     peer.send(b"early")
     escape(sock)

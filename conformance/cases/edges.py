@@ -7,7 +7,7 @@ from select import EPOLLIN, POLLIN
 from socket import MSG_DONTWAIT, MSG_PEEK, SO_RCVTIMEO, SO_SNDTIMEO, SOL_SOCKET
 from struct import pack
 
-from harness import (PATIENCE, Link, Observations, Peer, Socket, accept, attempt, c, case, dial, fill, ready, talk,
+from harness import (TIMEOUT, Link, Observations, Peer, Socket, accept, attempt, c, case, dial, fill, ready, talk,
                      until_asleep, watch)
 from last_proof import before_ending
 
@@ -76,11 +76,11 @@ def null_event_list(link: Link) -> Observations:
     epoll = watch(sock, EPOLLIN)
     epoll.poll(0)
     peer.send(b"x")
-    yield "wait", c("epoll_wait", epoll.fileno(), None, 1, int(PATIENCE * 1000))
+    yield "wait", c("epoll_wait", epoll.fileno(), None, 1, int(TIMEOUT * 1000))
 
 
 def look_and_leave(sock: Socket, close: bool) -> None:
-    ready(sock, POLLIN, PATIENCE)
+    ready(sock, POLLIN, TIMEOUT)
     sock.recv(10, MSG_PEEK)
     sock.close() if close else os._exit(0)
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from select import EPOLLET, EPOLLIN, EPOLLONESHOT, EPOLLOUT
 
-from harness import (PATIENCE, PAUSE, Link, Observations, Peer, Socket, Task, attempt, caller, case, digest, events,
+from harness import (TIMEOUT, PAUSE, Link, Observations, Peer, Socket, Task, attempt, caller, case, digest, events,
                      fork, read, ready, reap, route, say, talk, until_asleep, watch)
 from last_proof import before_ending
 
@@ -78,13 +78,13 @@ def epoll_wakes_one(link: Link, mode: int) -> Observations:
     epoll.register(stop_out, EPOLLIN)
 
     def wait() -> bool:
-        found = [fd for fd, _ in epoll.poll(2 * PATIENCE)]
+        found = [fd for fd, _ in epoll.poll(2 * TIMEOUT)]
         os.write(heard_in, b"x")
         return sock.fileno() in found
 
     waiters = [Task(wait).blocked() for _ in range(3)]
     peer.send(b"x")
-    yield "heard", ready(heard_out, select.POLLIN, PATIENCE)
+    yield "heard", ready(heard_out, select.POLLIN, TIMEOUT)
     os.write(stop_in, b"x")
     yield "got the socket", sorted(waiter.result() for waiter in waiters)
 
@@ -151,7 +151,7 @@ def epoll_between_fork_and_exec(link: Link, changes: tuple[Change, Change]) -> O
     changes[0](sock, epoll)
     run_child = exec_when_told()
     changes[1](sock, epoll)
-    waiter = Task(events, epoll, 10 * PAUSE if changes[1] in (spend, delete) else PATIENCE).blocked()
+    waiter = Task(events, epoll, 10 * PAUSE if changes[1] in (spend, delete) else TIMEOUT).blocked()
     yield "child", run_child()
     peer.send(b"x")
     yield "events", waiter.result()
@@ -260,7 +260,7 @@ def epoll_passed_to_a_program(link: Link, unread: bytes) -> Observations:
     epoll = watch(sock, EPOLLIN | EPOLLOUT)
     events(epoll)
     peer.send(unread)
-    program = f"import select; print(select.epoll.fromfd({epoll.fileno()}).poll({PATIENCE}))"
+    program = f"import select; print(select.epoll.fromfd({epoll.fileno()}).poll({TIMEOUT}))"
     output = subprocess.check_output([sys.executable, "-Sc", program], pass_fds=[epoll.fileno(), sock.fileno()])
     yield "program", output.replace(str(sock.fileno()).encode(), b"socket", 1)
     yield "parent", (events(epoll), digest(read(sock, len(unread))), events(epoll))

@@ -7,13 +7,13 @@ from ctypes import create_string_buffer
 from select import EPOLLET, EPOLLEXCLUSIVE, EPOLLIN, EPOLLONESHOT, EPOLLOUT, EPOLLRDHUP, POLLIN
 from socket import SHUT_RDWR, SHUT_WR
 
-from harness import (PATIENCE, PAUSE, Link, Observations, Peer, Socket, Task, attempt, c, case, echo, escape, events,
+from harness import (TIMEOUT, PAUSE, Link, Observations, Peer, Socket, Task, attempt, c, case, echo, escape, events,
                      fork, library, ready, reap, talk, warm_up, watch)
 from last_proof import before_ending
 
 UPSETS: dict[str, Callable[[Socket, Peer], object]] = {
-    "handing_on": lambda sock, _: escape(sock),
-    "peer_handing_on": lambda _, peer: peer.call(escape),
+    "handing_over": lambda sock, _: escape(sock),
+    "peer_handing_over": lambda _, peer: peer.call(escape),
     "peer_close": lambda _, peer: peer.close(),
     "peer_kill": lambda _, peer: peer.kill(),
     "child": lambda sock, _: reap(fork(lambda: ready(sock))),
@@ -50,7 +50,7 @@ def one_event_at_a_time(link: Link) -> Observations:
     for near, far in [(reader, writer), *((near.fileno(), far.fileno()) for near, far in pairs)]:
         epoll.register(near, EPOLLIN)
         os.write(far, b"x")
-    yield "reported", len({fd for _ in range(12) for fd, _ in epoll.poll(PATIENCE, 1)})
+    yield "reported", len({fd for _ in range(12) for fd, _ in epoll.poll(TIMEOUT, 1)})
 
 
 @case()
@@ -73,7 +73,7 @@ def number_reused(link: Link) -> Observations:
     new_peer.send(b"fresh")
     yield "not registered", attempt(epoll.modify, fd, EPOLLIN)
     epoll.register(fd, EPOLLIN | EPOLLOUT)
-    yield "new", (ready(fd, POLLIN, PATIENCE), os.read(fd, 100))
+    yield "new", (ready(fd, POLLIN, TIMEOUT), os.read(fd, 100))
 
 
 @case(each={"level": 0, "edge": EPOLLET})
@@ -120,7 +120,7 @@ def long_idle(link: Link) -> Observations:
     """A socket that was idle through many waits still wakes the next one, and shows in one that does not sleep."""
     sock, peer = link.busy()
     epoll = watch(sock, EPOLLIN)
-    for timeout in (PATIENCE, 0):
+    for timeout in (TIMEOUT, 0):
         yield "idle", any(events(epoll, 0) for _ in range(1000))
         peer.send(b"x")
         yield "woken", (events(epoll, timeout), sock.recv(1))

@@ -1,4 +1,4 @@
-"""Handing on a socket with unread bytes when its peer is in no position to help."""
+"""Handing over a socket with unread bytes when its peer is in no position to help."""
 
 import os
 import socket

@@ -9,7 +9,7 @@ from select import POLLIN
 from socket import MSG_DONTWAIT
 from struct import pack, unpack
 
-from harness import (PATIENCE, Link, Observations, Socket, attempt, c, case, digest, libc, native, open_stream, read,
+from harness import (TIMEOUT, Link, Observations, Socket, attempt, c, case, digest, libc, native, open_stream, read,
                      talk)
 from last_proof import before_ending
 
@@ -61,7 +61,7 @@ def read_by_handle(link: Link, unread: bytes) -> Observations:
     sock, peer = link.busy()
     handle, entry = CDLL("libc.so.6"), create_string_buffer(pack("ihh", sock.fileno(), POLLIN, 0))
     peer.send(b"!" + unread)
-    yield "poll", (handle.poll(entry, 1, int(PATIENCE * 1000)), unpack("6xhx", entry.raw))
+    yield "poll", (handle.poll(entry, 1, int(TIMEOUT * 1000)), unpack("6xhx", entry.raw))
     buffer = create_string_buffer(1)
     yield "read", (handle.read(sock.fileno(), buffer, 1), buffer.raw, digest(read(sock, len(unread))))
 

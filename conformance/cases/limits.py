@@ -10,7 +10,7 @@ from select import POLLIN
 from socket import AF_UNIX, MSG_PEEK, SOCK_DGRAM, recv_fds, send_fds, socketpair
 from struct import iter_unpack, pack
 
-from harness import (OVERFLOW, PATIENCE, Link, Observations, Peer, Socket, attempt, c, case, digest, echo, fork, libc,
+from harness import (OVERFLOW, TIMEOUT, Link, Observations, Peer, Socket, attempt, c, case, digest, echo, fork, libc,
                      library, native, needs, pattern, queued, read, ready, reap, talk, time_struct, warm_up, widen,
                      woken)
 from last_proof import before_ending
@@ -21,7 +21,7 @@ MCL_CURRENT, MCL_FUTURE = 1, 2
 
 def all_arrived(sock: Socket, size: int) -> None:
     while queued(sock) < size:
-        ready(sock, POLLIN, PATIENCE)
+        ready(sock, POLLIN, TIMEOUT)
 
 
 def in_the_ring(peer: Peer, data: bytes) -> None:
@@ -68,7 +68,7 @@ def select_with_a_huge_count(link: Link) -> Observations:
     wanted = (1 << sock.fileno()).to_bytes(128, "little")
     for count in (1025, 20_000, 1 << 20, 2**31 - 1):
         bits = create_string_buffer(wanted + b"\xff" * (1 << 17))
-        result = c("select", count, bits, None, None, create_string_buffer(time_struct(PATIENCE)))
+        result = c("select", count, bits, None, None, create_string_buffer(time_struct(TIMEOUT)))
         yield f"count {count}", (result, bits.raw[:128] == wanted, set(bits.raw[128:-1]))
     yield "negative", c("select", -1, create_string_buffer(wanted), None, None, None)
 

@@ -10,7 +10,7 @@ from socket import (IPPROTO_TCP, MSG_MORE, MSG_OOB, MSG_PEEK, MSG_WAITALL, SO_RC
 from struct import unpack
 from termios import FIONBIO, TIOCOUTQ
 
-from harness import (PATIENCE, PAUSE, Link, Observations, Peer, Socket, accept, alarms, attempt, c, c_read, case, dial,
+from harness import (TIMEOUT, PAUSE, Link, Observations, Peer, Socket, accept, alarms, attempt, c, c_read, case, dial,
                      digest, fill, fork, once, pattern, read, ready, reap, talk, time_struct, warm_up)
 from last_proof import before_ending
 
@@ -32,7 +32,7 @@ def signal_driven(link: Link, unread: bytes) -> Observations:
     yield "unread", digest(read(sock, len(unread)))
     signal.sigtimedwait([signal.SIGIO], 0)
     peer.send(b"new")
-    yield "signalled", (signal.sigtimedwait([signal.SIGIO], PATIENCE) is not None, sock.recv(10))
+    yield "signalled", (signal.sigtimedwait([signal.SIGIO], TIMEOUT) is not None, sock.recv(10))
 
 
 @case(over="tcp")
@@ -43,7 +43,7 @@ def urgent_signal(link: Link) -> Observations:
     sock.setsockopt(SOL_SOCKET, socket.SO_OOBINLINE, 1)
     peer.send(b"ab")
     peer.call(Socket.send, b"!", MSG_OOB)
-    yield "signalled", signal.sigtimedwait([signal.SIGURG], PATIENCE) is not None
+    yield "signalled", signal.sigtimedwait([signal.SIGURG], TIMEOUT) is not None
     yield "reads", [(c("sockatmark", sock.fileno()), sock.recv(10)) for _ in range(2)]
 
 
@@ -174,7 +174,7 @@ def empty_calls(link: Link) -> Observations:
     yield "sends", (sock.send(b""), os.write(fd, b""), os.writev(fd, []), peer.call(ready, POLLIN))
     yield "idle", (c_read("read", fd, 0), c_read("recv", fd, 0, socket.MSG_DONTWAIT))
     peer.send(b"x")
-    ready(sock, POLLIN, PATIENCE)
+    ready(sock, POLLIN, TIMEOUT)
     yield "pending", (c_read("read", fd, 0), c_read("recv", fd, 0, 0), c_read("recv", fd, 0, MSG_PEEK), sock.recv(5))
     before_ending(sock, peer)
     peer.close()

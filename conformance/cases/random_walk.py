@@ -12,12 +12,12 @@ from random import Random
 from socket import MSG_DONTWAIT, MSG_PEEK, MSG_WAITALL, SHUT_WR
 from typing import Any
 
-from harness import (PATIENCE, PAUSE, UNREAD, Link, Observations, Peer, Socket, attempt, case, digest, fork, pattern,
+from harness import (TIMEOUT, PAUSE, UNREAD, Link, Observations, Peer, Socket, attempt, case, digest, fork, pattern,
                      queued, read, ready, reap, waits)
 from last_proof import before_ending
 
 STEPS = 160
-SHARED_FROM, HALF_CLOSED_FROM = 120, 140  # late, because either may send the connection back to the kernel for good
+SHARED_FROM, HALF_CLOSED_FROM = 120, 140  # late, because either may demote the connection
 LARGEST = 6 << 20
 PIPE = 1 << 16
 
@@ -47,7 +47,7 @@ def splice_out(sock: Socket, data: memoryview) -> Any:
 
 def send_when_ready(sock: Socket, data: memoryview) -> Any:
     while (count := attempt(sock.send, data, MSG_DONTWAIT)) == "EAGAIN":
-        if not ready(sock, select.POLLOUT, PATIENCE):
+        if not ready(sock, select.POLLOUT, TIMEOUT):
             raise AssertionError("never writable")
     return count
 
@@ -75,7 +75,7 @@ def peek_first(sock: Socket, size: int) -> bytes:
 
 
 def count_first(sock: Socket, size: int) -> bytes:
-    ready(sock, select.POLLIN, PATIENCE)
+    ready(sock, select.POLLIN, TIMEOUT)
     counted = min(size, queued(sock))
     if not counted or len(taken := sock.recv(counted, MSG_DONTWAIT)) != counted:
         raise AssertionError("FIONREAD did not count what a read could take")
@@ -88,7 +88,7 @@ def splice_in(sock: Socket, size: int) -> Any:
 
 def wait_first(name: str) -> Callable[[Socket, int], bytes]:
     def receive(sock: Socket, size: int) -> bytes:
-        if (outcome := waits(sock.fileno(), PATIENCE)[name]()) != 1:
+        if (outcome := waits(sock.fileno(), TIMEOUT)[name]()) != 1:
             raise AssertionError(f"{name} gave {outcome}")
         return sock.recv(size, MSG_DONTWAIT)
 

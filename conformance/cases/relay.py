@@ -1,4 +1,4 @@
-"""What a socket still does after it was handed on with unread bytes that its idle peer could not send again."""
+"""What a socket still does after it was handed over with unread bytes that its idle peer could not send again."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ from select import EPOLLIN, POLLHUP, POLLPRI, POLLRDHUP
 from socket import MSG_OOB, SHUT_WR, SO_LINGER, SO_PEERCRED, SO_RCVTIMEO, SOL_SOCKET
 from struct import pack, unpack
 
-from harness import (OVERFLOW, PATIENCE, PAUSE, UNREAD, Link, Observations, Peer, Socket, abort, accept, attempt, c,
+from harness import (OVERFLOW, TIMEOUT, PAUSE, UNREAD, Link, Observations, Peer, Socket, abort, accept, attempt, c,
                      case, dial, digest, escape, events, fork, library, needs, once, open_stream, pattern, read, ready,
                      reap, talk, time_struct, warm_up, watch, widen)
 from last_proof import before_ending
@@ -123,10 +123,10 @@ def relayed_urgent_data(link: Link) -> Observations:
     sock, peer = relayed(link)
     peer.call(Socket.send, b"ab!", MSG_OOB)
     peer.send(b"cd")
-    yield "here", (ready(sock, POLLPRI, PATIENCE), sock.recv(1, MSG_OOB), digest(read(sock, UNREAD + 4)))
+    yield "here", (ready(sock, POLLPRI, TIMEOUT), sock.recv(1, MSG_OOB), digest(read(sock, UNREAD + 4)))
     sock.send(b"ef?", MSG_OOB)
     sock.sendall(b"gh")
-    yield "there", (peer.call(ready, POLLPRI, PATIENCE), peer.call(Socket.recv, 1, MSG_OOB), peer.read(4))
+    yield "there", (peer.call(ready, POLLPRI, TIMEOUT), peer.call(Socket.recv, 1, MSG_OOB), peer.read(4))
 
 
 def send_a_pipe(sock: Socket) -> None:
@@ -204,8 +204,8 @@ def relayed_to_a_forked_holder(link: Link) -> Observations:
 
 
 @case(also_unread=True)
-def reset_then_handed_on(link: Link, unread: bytes) -> Observations:
-    """A socket handed on after the peer was killed with our bytes unread gives its bytes, and then the reset."""
+def reset_then_handed_over(link: Link, unread: bytes) -> Observations:
+    """A socket handed over after the peer was killed with our bytes unread gives its bytes, and then the reset."""
     sock, peer = link.busy()
     peer.send(unread)
     before_ending(sock, peer)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from select import EPOLLIN, POLLIN, POLLRDHUP
 from socket import SHUT_WR
 
-from harness import (PATIENCE, UNREAD, Link, Observations, Peer, Socket, Task, accept, attempt, c, case, digest,
+from harness import (TIMEOUT, UNREAD, Link, Observations, Peer, Socket, Task, accept, attempt, c, case, digest,
                      echo, escape, events, fill, fork, library, native, needs, pattern, read, ready, reap, talk,
                      until_asleep, waits, warm_up, watch, woken)
 from last_proof import before_ending
@@ -51,7 +51,7 @@ def confine(root: str) -> None:
 
 @case(each={"before": True, "after": False}, promoted=False)
 def privileges_dropped(link: Link, before: bool) -> Observations:
-    """A connection works in a process that has changed its user and has no /proc, and can still be handed on."""
+    """A connection works in a process that has changed its user and has no /proc, and can still be handed over."""
     needs("root", os.geteuid() == 0)
     sock, peer = link.fresh() if before else link.busy()
     library()
@@ -120,7 +120,7 @@ def echo_and_close(sock: Socket) -> None:
 
 
 def wait_and_read(sock: Socket, call: str) -> object:
-    return call != "recv" and waits(sock.fileno(), 5 * PATIENCE)[call](), sock.recv(10)
+    return call != "recv" and waits(sock.fileno(), 5 * TIMEOUT)[call](), sock.recv(10)
 
 
 @case()
@@ -174,11 +174,11 @@ def many_connections(link: Link) -> Observations:
         epoll.register(near, EPOLLIN)
     for near, far in pairs[::5]:
         far.send(b"x")
-        ready(near, POLLIN, PATIENCE)
+        ready(near, POLLIN, TIMEOUT)
     for near, far in pairs[3::7]:
         before_ending(near, far)
         far.close()
-        ready(near, POLLRDHUP, PATIENCE)
+        ready(near, POLLRDHUP, TIMEOUT)
     for name, found in (("poll", poller.poll(0)), ("epoll", epoll.poll(0))):
         yield name, sorted((index[fd], mask) for fd, mask in found)
     yield "select", sorted(index[near.fileno()] for near in select.select(nears, [], [], 0)[0])

@@ -6,7 +6,7 @@ from select import POLLIN
 from socket import MSG_DONTWAIT, SHUT_WR
 from struct import Struct, pack
 
-from harness import PATIENCE, Link, Observations, Socket, attempt, c, case, ready
+from harness import TIMEOUT, Link, Observations, Socket, attempt, c, case, ready
 from last_proof import before_ending
 
 MMSGHDR = Struct("16xPN24xI4x")  # msg_iov, msg_iovlen and msg_len
@@ -74,6 +74,6 @@ def with_an_offset(link: Link, functions: tuple[str, str]) -> Observations:
     yield "write", [c(pwritev2, fd, sent.array, 2, offset, 0) for offset in (0, -1)]
     sock.sendall(b">")
     peer.send(peer.read(7))
-    ready(sock, POLLIN, PATIENCE)
+    ready(sock, POLLIN, TIMEOUT)
     yield "pread", attempt(os.pread, fd, 10, 0)
     yield "read", ([c(preadv2, fd, received.array, 2, offset, 0) for offset in (0, -1)], received.content())

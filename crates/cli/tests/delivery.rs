@@ -174,7 +174,7 @@ fn nothing_that_another_user_owns_is_used() {
 #[test]
 fn a_path_that_another_user_has_taken_since_the_launch_is_not_loaded() {
     if has_root() {
-        // Each stands for a cleaner that removes the folder, and a stranger who puts a library in its place.
+        // Each stands for a cleaner that removes the folder, and another user who puts a library in its place.
         for taking in [
             r#"chown -R 1234 "$folder""#,
             r#"chown 1234 "$folder/..""#,

@@ -51,7 +51,7 @@ fn variables(command: &mut Command) -> BTreeSet<String> {
     let all = stdout(command);
     let ours =
         all.split(|&byte| byte == 0).filter(|entry| entry.starts_with(b"TOLLFREE_") || entry.starts_with(b"LD_"));
-    // Only `run` can vouch for the seccomp filters that the program will be under.
+    // Only `run` has tried the seccomp filters that the program will be under.
     let ours = ours.filter(|entry| !entry.starts_with(b"TOLLFREE_SECCOMP_FILTERS="));
     ours.map(|entry| entry.escape_ascii().to_string()).collect()
 }

@@ -7,21 +7,21 @@ use crate::procfs;
 use crate::scene::{Scene, for_each, pairs};
 use crate::support::eventually;
 
-/// The end that scribbles, and its command.
-const VANDALS: [(usize, &str); 8] = [
-    (0, "scribble repeated 0"),
-    (1, "scribble repeated 255"),
-    (0, "scribble repeated 1"),
-    (1, "scribble random 1"),
-    (0, "scribble random 2"),
-    (1, "scribble random 3"),
-    (0, "scribble small 4"),
-    (1, "scribble small 5"),
+/// The end that corrupts the header, and its command.
+const CORRUPTIONS: [(usize, &str); 8] = [
+    (0, "corrupt repeated 0"),
+    (1, "corrupt repeated 255"),
+    (0, "corrupt repeated 1"),
+    (1, "corrupt random 1"),
+    (0, "corrupt random 2"),
+    (1, "corrupt random 3"),
+    (0, "corrupt small 4"),
+    (1, "corrupt small 5"),
 ];
 
-/// What the vandal does next. Garbage alone wakes nobody.
+/// What the corrupter does next. Garbage alone wakes nobody.
 #[derive(Clone, Copy, Debug)]
-enum Sequel {
+enum NextAction {
     Ring,
     Write,
     Die,
@@ -35,21 +35,24 @@ fn assert_reset(survivor: &mut Peer, ending: &str) {
 }
 
 fn assert_a_sleeper_is_reset(prepare: impl Fn(&mut Peer)) {
-    for_each(pairs(VANDALS, [Sequel::Ring, Sequel::Write, Sequel::Die]), |transport, ((end, scribble), sequel)| {
-        let mut scene = Scene::promoted(transport);
-        let [vandal, survivor] = scene.split(end);
-        prepare(survivor);
-        survivor.block_in("drain");
-        vandal.must(scribble);
-        match sequel {
-            Sequel::Ring => vandal.must("ring_bell"),
-            Sequel::Write => assert_ne!(vandal.ask("send"), "ok"),
-            Sequel::Die => vandal.kill(),
-        }
-        let ending = survivor.outcome();
-        assert_reset(survivor, &ending);
-        scene.assert_nothing_is_left();
-    });
+    for_each(
+        pairs(CORRUPTIONS, [NextAction::Ring, NextAction::Write, NextAction::Die]),
+        |transport, ((end, corrupt), next_action)| {
+            let mut scene = Scene::promoted(transport);
+            let [corrupter, survivor] = scene.split(end);
+            prepare(survivor);
+            survivor.block_in("drain");
+            corrupter.must(corrupt);
+            match next_action {
+                NextAction::Ring => corrupter.must("send_wake_up"),
+                NextAction::Write => assert_ne!(corrupter.ask("send"), "ok"),
+                NextAction::Die => corrupter.kill(),
+            }
+            let ending = survivor.outcome();
+            assert_reset(survivor, &ending);
+            scene.assert_nothing_is_left();
+        },
+    );
 }
 
 #[test]
@@ -75,11 +78,11 @@ fn an_end_outlives_any_one_wrong_word() {
         for seed in 0..100 {
             println!("seed {seed}");
             scene.ends.iter_mut().for_each(|peer| peer.must("send"));
-            let [vandal, survivor] = scene.split(seed % 2);
-            vandal.must(&format!("tamper {seed}"));
-            survivor.must("fumble");
+            let [corrupter, survivor] = scene.split(seed % 2);
+            corrupter.must(&format!("tamper {seed}"));
+            survivor.must("try_calls");
             noticed += survivor.counters().connections(Some(Reason::Garbled));
-            vandal.must("close");
+            corrupter.must("close");
             let ending = survivor.ask("discard");
             assert!(["end", "ECONNRESET"].contains(&&*ending), "{ending}");
             scene.assert_nothing_is_left();
@@ -99,25 +102,25 @@ fn assert_a_writer_is_reset(survivor: &mut Peer) {
 
 #[test]
 fn an_end_that_writes_next_is_reset() {
-    for_each(VANDALS, |transport, (end, scribble)| {
+    for_each(CORRUPTIONS, |transport, (end, corrupt)| {
         let mut scene = Scene::promoted(transport);
-        let [vandal, survivor] = scene.split(end);
-        vandal.must(scribble);
+        let [corrupter, survivor] = scene.split(end);
+        corrupter.must(corrupt);
         survivor.process.tell("send");
         assert_a_writer_is_reset(survivor);
         scene.assert_nothing_is_left();
     });
 }
 
-/// The vandal scribbles during an endless write, then finds its own garbage, and keeps its socket open.
+/// The corrupter corrupts the header during an endless write, then finds its own garbage, and keeps its socket open.
 fn assert_a_long_write_is_reset(prepare: impl Fn(&mut Peer, &Peer)) {
-    for_each(VANDALS, |transport, (end, scribble)| {
+    for_each(CORRUPTIONS, |transport, (end, corrupt)| {
         let mut scene = Scene::promoted(transport);
-        let [vandal, survivor] = scene.split(end);
+        let [corrupter, survivor] = scene.split(end);
         survivor.process.tell("flood");
-        prepare(vandal, survivor);
-        vandal.must(scribble);
-        assert_eq!(vandal.ask("drain"), "ECONNRESET");
+        prepare(corrupter, survivor);
+        corrupter.must(corrupt);
+        assert_eq!(corrupter.ask("drain"), "ECONNRESET");
         assert_a_writer_is_reset(survivor);
         scene.assert_nothing_is_left();
     });
@@ -132,5 +135,5 @@ fn an_end_that_is_blocked_in_write_is_reset() {
 
 #[test]
 fn an_end_in_mid_write_is_reset() {
-    assert_a_long_write_is_reset(|vandal, _| vandal.must("receive 3000000"));
+    assert_a_long_write_is_reset(|corrupter, _| corrupter.must("receive 3000000"));
 }

@@ -12,12 +12,12 @@ mod procfs;
 mod scene;
 mod script;
 
+mod bad_handshakes;
 mod footprint;
 mod garbage;
+mod handover;
 mod kill;
 mod settings;
 mod shortage;
 mod stop;
-mod strangers;
 mod unseen;
-mod way_back;

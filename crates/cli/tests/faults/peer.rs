@@ -61,7 +61,7 @@ impl Peer {
     }
 
     /// Waits until it takes commands, and notes what it holds.
-    pub fn take_stock(&mut self) {
+    pub fn record_holdings(&mut self) {
         self.must("record");
         self.at_first = Holdings::of(self.pid());
     }

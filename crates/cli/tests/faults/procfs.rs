@@ -80,7 +80,7 @@ pub fn sleeps_in_send(pid: u32) -> bool {
     matches!(call, Some(libc::SYS_sendto | libc::SYS_sendmsg))
 }
 
-/// Whether any socket has the rendezvous name of the connection with these inodes.
+/// Whether any socket has the handshake name of the connection with these inodes.
 pub fn is_name_taken([one, other]: [u64; 2]) -> bool {
     let name = format!("@tollfree/{}/{}", one.min(other), one.max(other));
     read(std::process::id(), "net/unix").lines().any(|line| line.ends_with(&name))

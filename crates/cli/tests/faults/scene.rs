@@ -85,7 +85,7 @@ impl Scene {
             Transport::Tcp => Address::ipv4(),
             Transport::Unix => Address::Unix(path.clone()),
         };
-        self.ends.iter_mut().for_each(Peer::take_stock);
+        self.ends.iter_mut().for_each(Peer::record_holdings);
         let [client, server] = &mut self.ends;
         server.must(&format!("listen {}", address.port_or_path()));
         let inodes = [client.ask(&format!("connect {}", address.port_or_path())), server.ask("accept")];
@@ -149,7 +149,7 @@ impl Scene {
     #[track_caller]
     pub fn promote(&mut self) {
         let by_kernel = |peer: &Peer| peer.counters().total(|counts| counts.kernel_in + counts.kernel_out);
-        // A handshake that has met setbacks pauses for up to some thousands of calls.
+        // A handshake that has failed several times pauses for up to some thousands of calls.
         for rounds in [4, 16, 256, 4096] {
             self.converse(rounds);
             let before = self.ends.each_ref().map(by_kernel);
@@ -173,7 +173,7 @@ impl Scene {
             }
         }
         eventually("no relay is left", || procfs::relays(self.files.root()).is_empty());
-        // A call that was never answered is left to the kernel's collector, which runs a little later.
-        eventually("the rendezvous name is gone", || !procfs::is_name_taken(self.inodes));
+        // A handshake socket that was never accepted is left to the kernel's collector, which runs a little later.
+        eventually("the handshake name is gone", || !procfs::is_name_taken(self.inodes));
     }
 }

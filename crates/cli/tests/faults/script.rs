@@ -9,10 +9,10 @@ use Proof::{Listening, Mapped, Ring, Unmapped};
 /// What must be true of an end after its move.
 #[derive(Clone, Copy, Debug)]
 enum Proof {
-    /// It has the rendezvous name, and no memory yet.
+    /// The end has the handshake name, and no memory yet.
     Listening,
     Unmapped,
-    /// It has the memory, and no ring has carried a byte for it.
+    /// The end has the memory, and no ring has carried a byte for it.
     Mapped,
     /// Rings have carried so many bytes for it.
     Ring(u64),
@@ -22,34 +22,34 @@ type Move = (usize, &'static str, Proof);
 
 const HANDSHAKE: &[Move] = &[
     (CLIENT, "send", Listening),
-    (SERVER, "receive", Mapped), // It calls, and offers the memory.
+    (SERVER, "receive", Mapped), // The server connects to that name, and offers the memory.
     (SERVER, "send", Mapped),
-    (CLIENT, "receive", Mapped), // It accepts.
+    (CLIENT, "receive", Mapped), // The client accepts.
     (CLIENT, "send", Mapped),
-    (SERVER, "receive", Mapped), // It invites.
+    (SERVER, "receive", Mapped), // The server opens its incoming ring to the client.
     (SERVER, "send", Mapped),
-    (CLIENT, "receive", Mapped), // It invites.
+    (CLIENT, "receive", Mapped), // The client opens its incoming ring to the server.
     (CLIENT, "send", Ring(100)),
     (SERVER, "receive", Ring(100)),
     (SERVER, "send", Ring(200)),
     (CLIENT, "receive", Ring(200)),
 ];
 
-/// tollfree calls and offers within one wrapped call. The mock can halt between the two.
-const MOCK_CALLS: &[Move] = &[
+/// tollfree connects and offers within one wrapped call. The mock can halt between the two.
+const MOCK_CONNECTS: &[Move] = &[
     (CLIENT, "send", Listening),
-    (SERVER, "call", Unmapped),
-    (CLIENT, "send", Unmapped), // It accepts, and finds no hello.
+    (SERVER, "connect_handshake", Unmapped),
+    (CLIENT, "send", Unmapped), // The client accepts, and finds no hello.
     (SERVER, "offer", Unmapped),
-    (CLIENT, "send", Unmapped), // It pauses after the setback.
+    (CLIENT, "send", Unmapped), // The client backs off after that failure.
     (CLIENT, "send", Mapped),
 ];
 
 /// Likewise between accepting and reading the hello.
 const MOCK_LISTENS: &[Move] = &[
-    (SERVER, "take_name", Listening),
+    (SERVER, "listen_for_handshake", Listening),
     (CLIENT, "send", Mapped),
-    (SERVER, "pick_up", Unmapped),
+    (SERVER, "accept_handshake", Unmapped),
     (SERVER, "receive", Unmapped),
 ];
 
@@ -74,7 +74,7 @@ impl Script {
     /// One script for each step of a handshake in which the server is a mock.
     pub fn each_step_with_a_mock() -> impl Iterator<Item = Self> {
         let steps = |moves: &'static [Move]| (1..=moves.len()).map(|count| &moves[..count]);
-        steps(MOCK_CALLS).chain(steps(MOCK_LISTENS)).map(|moves| Self { kinds: [Kind::Launched, Kind::Mock], moves })
+        steps(MOCK_CONNECTS).chain(steps(MOCK_LISTENS)).map(|moves| Self { kinds: [Kind::Launched, Kind::Mock], moves })
     }
 
     pub fn play(self, transport: Transport) -> Scene {

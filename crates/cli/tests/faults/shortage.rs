@@ -7,9 +7,9 @@ use crate::procfs;
 use crate::scene::{BOTH, CLIENT, SERVER, Scene, Transport, for_each, pairs};
 use crate::script::Script;
 
-/// After so many moves of the handshake, this end is next to listen, to call or to accept.
+/// After so many moves of the handshake, this end is next to listen, to connect or to accept.
 const LISTENING: (usize, usize) = (0, CLIENT);
-const CALLING: (usize, usize) = (1, SERVER);
+const CONNECTING: (usize, usize) = (1, SERVER);
 const ACCEPTING: (usize, usize) = (2, CLIENT);
 
 fn starved(transport: Transport, (moves, end): (usize, usize), limit: &str, reason: Reason) -> Scene {
@@ -22,9 +22,9 @@ fn starved(transport: Transport, (moves, end): (usize, usize), limit: &str, reas
 
 #[test]
 fn promotion_waits_until_there_are_descriptors_again() {
-    for_each([LISTENING, CALLING, ACCEPTING], |transport, step @ (_, end)| {
+    for_each([LISTENING, CONNECTING, ACCEPTING], |transport, step @ (_, end)| {
         let mut scene = starved(transport, step, "NOFILE", Reason::Descriptors);
-        scene.ends[end].must("relieve");
+        scene.ends[end].must("restore_limit");
         scene.promote();
         scene.assert_nothing_is_left();
     });
@@ -32,8 +32,8 @@ fn promotion_waits_until_there_are_descriptors_again() {
 
 #[test]
 fn both_ends_stay_in_the_kernel_when_one_cannot_have_the_memory() {
-    // Only the caller makes a file, so only it can be held to a file size.
-    for_each([(CALLING, "AS"), (ACCEPTING, "AS"), (CALLING, "FSIZE")], |transport, (step @ (_, end), limit)| {
+    // Only the connecting end makes a file, so only it can be held to a file size.
+    for_each([(CONNECTING, "AS"), (ACCEPTING, "AS"), (CONNECTING, "FSIZE")], |transport, (step @ (_, end), limit)| {
         let mut scene = starved(transport, step, limit, Reason::Memory);
         scene.ends[1 - end].counters().assert_in_kernel(Reason::PeerLeft);
         scene.assert_nothing_is_left();
@@ -50,7 +50,7 @@ fn a_promoted_stream_carries_on_with_no_memory_at_all() {
         server.must("starve AS 0");
         server.must(call);
         scene.assert_carries_on();
-        scene.ends[SERVER].must("relieve");
+        scene.ends[SERVER].must("restore_limit");
         scene.ends[SERVER].must("close");
         assert_eq!(scene.ends[CLIENT].ask("drain"), "end");
         scene.ends[SERVER].kill();
@@ -80,7 +80,7 @@ fn a_program_gets_every_descriptor_that_its_limit_allows() {
         scene.connect();
         scene.promote();
         scene.ends.iter_mut().for_each(|peer| peer.must(unread));
-        assert_eq!(scene.ends[end].ask("hoard"), (spare - 1).to_string(), "only the socket may count");
+        assert_eq!(scene.ends[end].ask("count_free_descriptors"), (spare - 1).to_string(), "only the socket may count");
         scene.assert_carries_on();
         scene.ends[1 - end].assert_reason(Reason::PeerLeft);
         scene.assert_nothing_is_left();

@@ -26,7 +26,7 @@ fn a_reader_that_comes_late_gets_a_reset_however_the_writer_goes_on() {
         &["close"],
         &["shut_down"],
         &["kill"],
-        &["hand_on", "send", "close"],
+        &["hand_over", "send", "close"],
         &["send 300000", "close"],
         &["send 300000", "kill"],
     ];

@@ -39,7 +39,7 @@ fn assert_fibers_observe_what_threads_do(name: &str, routes: &[Route]) {
         return;
     }
     let (main, folder) = (format!("scenarios/{name}.c"), Scratch::new());
-    let shared = [source("scenarios/stage.c"), source("scenarios/props.c")];
+    let shared = [source("scenarios/stage.c"), source("scenarios/fixtures.c")];
     let oracle = folder.path("threads");
     run(plain("cc")
         .args(DIALECT)

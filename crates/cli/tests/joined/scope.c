@@ -33,7 +33,7 @@ static bool parks(void (*call)(void))
 
 /* Every call below has to wait, and ends with no help from a fiber. */
 
-struct errand {
+struct helper_task {
     pid_t caller;
     int fd;
     _Atomic bool begun;
@@ -41,24 +41,24 @@ struct errand {
 
 static char bulk[1 << 20];
 
-static void await_caller(struct errand *errand)
+static void await_caller(struct helper_task *helper_task)
 {
-    while (!errand->begun || !(sibling_ran || sleeps_in_kernel(errand->caller)))
+    while (!helper_task->begun || !(sibling_ran || sleeps_in_kernel(helper_task->caller)))
         usleep(1000);
 }
 
-static void *feed(void *errand)
+static void *feed(void *helper_task)
 {
-    await_caller(errand);
-    MUST(write(((struct errand *)errand)->fd, "x", 1) == 1);
+    await_caller(helper_task);
+    MUST(write(((struct helper_task *)helper_task)->fd, "x", 1) == 1);
     return NULL;
 }
 
-static void *swallow(void *errand)
+static void *swallow(void *helper_task)
 {
-    await_caller(errand);
+    await_caller(helper_task);
     for (ssize_t total = 0, count; total < (ssize_t)sizeof bulk; total += count)
-        MUST((count = read(((struct errand *)errand)->fd, bulk, sizeof bulk)) > 0);
+        MUST((count = read(((struct helper_task *)helper_task)->fd, bulk, sizeof bulk)) > 0);
     return NULL;
 }
 
@@ -69,10 +69,10 @@ static void transfer(bool on_socket, int number)
     bool writes = number > 0;
     MUST((on_socket ? socketpair(AF_UNIX, SOCK_STREAM, 0, ends) : pipe(ends)) == 0);
     int own = number < 0 ? ends[writes] : dup2(ends[writes], number);
-    struct errand errand = {gettid(), ends[!writes], false};
+    struct helper_task helper_task = {gettid(), ends[!writes], false};
     pthread_t helper;
-    MUST(pthread_create(&helper, NULL, writes ? swallow : feed, &errand) == 0);
-    errand.begun = true;
+    MUST(pthread_create(&helper, NULL, writes ? swallow : feed, &helper_task) == 0);
+    helper_task.begun = true;
     ssize_t count = writes ? write(own, bulk, sizeof bulk) : read(own, bulk, 1);
     dup2(saved, number);
     MUST(count == (writes ? (ssize_t)sizeof bulk : 1) && pthread_join(helper, NULL) == 0);
@@ -263,7 +263,7 @@ static void read_a_byte(long unused)
     MUST(read(near, &byte, 1) == 1);
 }
 
-/* The reader's bell has rung, and the client has yet to hear it, when the child closes a descriptor. */
+/* The reader's doorbell holds a wake-up that the client has yet to read, when the child closes a descriptor. */
 static void forking(void)
 {
     connect_ends();

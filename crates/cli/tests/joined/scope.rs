@@ -4,7 +4,7 @@ use crate::support::{CProgram, Process, eventually, needs};
 use crate::{BACK_ENDS, command, on_fibers, source};
 
 fn build() -> CProgram {
-    on_fibers("scope.c", &[&source("scenarios/props.c")])
+    on_fibers("scope.c", &[&source("scenarios/fixtures.c")])
 }
 
 fn assert_prints(part: &str, lines: &[&str]) {
@@ -75,7 +75,7 @@ fn acceptors_that_lost_a_caller_can_be_cancelled() {
 }
 
 #[test]
-fn a_forked_child_does_not_take_the_bell_of_its_parents_fiber() {
+fn a_forked_child_does_not_take_the_wake_up_of_its_parents_fiber() {
     assert_prints("forking", &["the reader woke"]);
 }
 

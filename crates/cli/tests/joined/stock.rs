@@ -47,7 +47,10 @@ fn assert_settles(command: &mut Command, busy: usize, state: Option<Reason>, rou
 }
 
 fn assert_hiredis_works(mut server: Command, state: Option<Reason>) {
-    let Some(program) = needs(&["redis-server"]).then(|| build("redis", "hiredis")).flatten() else { return };
+    if !needs(&["redis-server"]) {
+        return;
+    }
+    let Some(program) = build("redis", "hiredis") else { return };
     let (address, files) = (Address::ipv4(), Scratch::new());
     let port = address.port_or_path();
     server.args(["--bind", "127.0.0.1", "--port", &port, "--tcp-backlog", "2000", "--save", ""]);

@@ -1,5 +1,7 @@
 //! Programs of fibers, with launched peers, and launched themselves.
 
+#![allow(unsafe_code)] // It runs groups.
+
 use std::io::{Read, Write};
 use std::process::Command;
 use std::rc::Rc;
@@ -14,11 +16,14 @@ use crate::scene::{listening, python, talker, tollfree};
 use crate::support::{Process, free_port, launched, needs, plain};
 
 /// Runs `fibers` in a copy of this program, started in the given way, against a launched echo server.
-fn against_a_launched_server(start: fn(std::path::PathBuf) -> Command, fibers: impl Fn(&str, u32) + Sync) {
+///
+/// # Safety
+///
+/// `fibers` must keep the rules of [`Group::run`].
+unsafe fn against_a_launched_server(start: fn(std::path::PathBuf) -> Command, fibers: impl Fn(&str, u32) + Sync) {
     if let Ok(server) = env::var("THE_SERVER") {
         let (address, pid) = server.split_once(' ').unwrap();
-        #[allow(unsafe_code)]
-        // SAFETY: no fiber uses a thread-local or a lock.
+        // SAFETY: the caller answers for the fibers.
         unsafe { Group::new().run(|_| fibers(address, pid.parse().unwrap())) }.unwrap();
     } else if needs(&["python3"]) {
         let port = free_port();
@@ -76,17 +81,19 @@ fn a_stream_is_promoted_switched_and_told_of_its_peers_death(address: &str, serv
 
 #[test]
 fn a_plain_program_of_fibers_promotes_its_streams() {
-    against_a_launched_server(plain, a_stream_is_promoted_switched_and_told_of_its_peers_death);
+    // SAFETY: no fiber uses a thread-local or a lock.
+    unsafe { against_a_launched_server(plain, a_stream_is_promoted_switched_and_told_of_its_peers_death) };
 }
 
 #[test]
 fn so_does_one_that_is_launched() {
-    against_a_launched_server(launched, a_stream_is_promoted_switched_and_told_of_its_peers_death);
+    // SAFETY: no fiber uses a thread-local or a lock.
+    unsafe { against_a_launched_server(launched, a_stream_is_promoted_switched_and_told_of_its_peers_death) };
 }
 
 #[test]
 fn a_stream_is_taken_over_from_the_library_with_its_unread_bytes() {
-    against_a_launched_server(launched, |address, _| {
+    let fibers = |address: &str, _| {
         let mut stream = net::TcpStream::connect(address).unwrap();
         await_route(true, || exchange(&stream, 200));
         stream.write_all(b"unread").unwrap();
@@ -95,12 +102,14 @@ fn a_stream_is_taken_over_from_the_library_with_its_unread_bytes() {
         stream.read_exact(&mut reply).unwrap();
         assert_eq!(&reply, b"unread");
         exchange(&stream, 500);
-    });
+    };
+    // SAFETY: no fiber uses a thread-local or a lock.
+    unsafe { against_a_launched_server(launched, fibers) };
 }
 
 #[test]
 fn the_standard_librarys_sockets_park_their_fibers_under_redirection() {
-    against_a_launched_server(launched, |address, _| {
+    let fibers = |address: &str, _| {
         let _scope = tollfree::redirect(Sets::SOCKETS).unwrap();
         let stream = Rc::new(net::TcpStream::connect(address).unwrap());
         // Each read starts before the write that it waits for, so one that blocked the thread would never end.
@@ -117,5 +126,7 @@ fn the_standard_librarys_sockets_park_their_fibers_under_redirection() {
                 exchange(&*stream, 1);
             }
         });
-    });
+    };
+    // SAFETY: no fiber uses a thread-local or a lock.
+    unsafe { against_a_launched_server(launched, fibers) };
 }

@@ -12,15 +12,15 @@ fn it_shows_each_connection_with_its_addresses_bytes_and_state() {
         return;
     }
     let mut pair = Pair::promoted("ping", "");
-    let stranger = crate::scene::talker(&mut plain("python3"), "ping", pair.port, "");
+    let plain_client = crate::scene::talker(&mut plain("python3"), "ping", pair.port, "");
     let connections = || stat(pair.server.pid())["sockets"]["connections"].clone();
-    eventually("the stranger is busy", || connections()[1]["reason"] == "no-answer");
+    eventually("the plain client is busy", || connections()[1]["reason"] == "no-answer");
     let text = tollfree("stat", pair.server.pid(), &[]);
     assert!(
         text.contains("1 of 2 open connections promoted") && text.contains("kernel: the peer has not answered"),
         "{text}"
     );
-    drop(stranger);
+    drop(plain_client);
 
     pair.client.signal(rustix::process::Signal::STOP);
     let (server, client) = (pair.server.pid(), pair.client.pid());
@@ -39,7 +39,7 @@ fn it_shows_each_connection_with_its_addresses_bytes_and_state() {
     assert_eq!(near["remote"], far["local"]);
     pair.client.signal(rustix::process::Signal::CONT);
     pair.advance(1);
-    eventually("the stranger's end is counted", || stat(server)["sockets"]["closed"]["no-answer"] == 1);
+    eventually("the plain client's end is counted", || stat(server)["sockets"]["closed"]["no-answer"] == 1);
     eventually("some spinning is timed", || stat(server)["sockets"]["totals"]["spin_ns"] != 0);
 }
 
@@ -102,8 +102,8 @@ fn another_user_can_neither_read_nor_switch() {
     let (pair, files) = (Pair::new(python(), python(), "ping", ""), Scratch::new());
     crate::support::run(plain("cp").arg(TOLLFREE).arg(files.root()));
     for command in READERS {
-        let mut stranger = Command::new(files.path("tollfree"));
-        let output = stranger
+        let mut other_user = Command::new(files.path("tollfree"));
+        let output = other_user
             .uid(65534)
             .arg(command[0])
             .arg(pair.server.pid().to_string())

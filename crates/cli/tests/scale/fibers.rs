@@ -10,16 +10,11 @@ use tollfree::{Group, spawn};
 
 use crate::assert_refused;
 
-fn run<T: Send>(group: Group, main: impl Fn() -> T + Sync) -> Result<T> {
-    // SAFETY: no fiber here uses a thread-local or a re-entrant lock.
-    unsafe { group.run(|_| main()) }.map(|mut results| results.remove(0))
-}
-
 #[test]
 #[ignore = "takes 5 GB"]
 fn a_million_fibers_wait_at_once() {
     const FIBERS: u64 = 1_000_000;
-    let sum = run(Group::new(), || {
+    let main = |_| {
         let flag = Rc::new(Flag::new());
         let waiter = |number| {
             let flag = flag.clone();
@@ -29,8 +24,9 @@ fn a_million_fibers_wait_at_once() {
         tollfree::yield_now();
         flag.set(1).unwrap();
         fibers.map(|fibers| fibers.into_iter().map(|fiber| fiber.join().unwrap()).sum::<u64>())
-    });
-    match sum.unwrap() {
+    };
+    // SAFETY: no fiber uses a thread-local or a re-entrant lock.
+    match unsafe { Group::new().run(main) }.unwrap().remove(0) {
         Ok(sum) => assert_eq!(sum, FIBERS * (FIBERS + 1) / 2),
         // Before Linux 6.13.
         refusal => assert_refused(refusal, "vm.max_map_count"),
@@ -40,6 +36,7 @@ fn a_million_fibers_wait_at_once() {
 #[test]
 fn stacks_that_do_not_fit_are_refused() {
     for size in [1 << 47, usize::MAX / 2, usize::MAX] {
-        assert_refused(run(Group::new().stack_size(size), || ()), "stack");
+        // SAFETY: the fiber does nothing.
+        assert_refused(unsafe { Group::new().stack_size(size).run(|_| ()) }, "stack");
     }
 }

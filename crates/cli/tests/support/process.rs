@@ -119,7 +119,7 @@ impl Process {
 
     /// The group is killed first, while the unreaped leader still keeps its id from being reused.
     fn reap(&mut self) -> ExitStatus {
-        self.watchdog.call_off();
+        self.watchdog.cancel();
         let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
         self.reaped = true;
         self.child.wait().unwrap()

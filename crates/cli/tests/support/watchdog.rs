@@ -4,27 +4,27 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Acts if it is kept for too long.
 pub struct Watchdog(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl Watchdog {
-    /// `rescue` runs on another thread, and should break whatever the test may be blocked on.
-    pub fn new(rescue: impl FnOnce() + Send + 'static) -> Self {
-        let (leash, dropped) = mpsc::channel();
+    /// `on_timeout` runs on another thread, and should break whatever the test may be blocked on.
+    pub fn new(on_timeout: impl FnOnce() + Send + 'static) -> Self {
+        let (sender, dropped) = mpsc::channel();
         let watcher = thread::spawn(move || {
-            if dropped.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
-                rescue();
+            if dropped.recv_timeout(TIMEOUT) == Err(RecvTimeoutError::Timeout) {
+                on_timeout();
             }
         });
-        Self(Some((leash, watcher)))
+        Self(Some((sender, watcher)))
     }
 
-    /// Once this returns, the rescue has either finished or will never run.
-    pub fn call_off(&mut self) {
-        if let Some((leash, watcher)) = self.0.take() {
-            drop(leash);
+    /// Once this returns, `on_timeout` has either finished or will never run.
+    pub fn cancel(&mut self) {
+        if let Some((sender, watcher)) = self.0.take() {
+            drop(sender);
             let _ = watcher.join();
         }
     }
@@ -32,14 +32,14 @@ impl Watchdog {
 
 impl Drop for Watchdog {
     fn drop(&mut self) {
-        self.call_off();
+        self.cancel();
     }
 }
 
 /// Waits for something that must happen.
 #[track_caller]
 pub fn eventually(what: &str, happened: impl FnMut() -> bool) {
-    assert!(within(PATIENCE, happened), "gave up waiting until {what}");
+    assert!(within(TIMEOUT, happened), "gave up waiting until {what}");
 }
 
 pub(super) fn within(limit: Duration, mut happened: impl FnMut() -> bool) -> bool {

@@ -40,10 +40,10 @@ static void first(size_t client, void *arg) {
 
     size_t offset, length;
     uint64_t word;
-    struct pollfd bell = {tollfree_region_fd(region), POLLIN, 0};
+    struct pollfd event = {tollfree_region_fd(region), POLLIN, 0};
     FAILS(tollfree_region_poll(region, &offset, &length, &word), EAGAIN, "");
     OK(tollfree_import_notify(imported, 20, "ring", 4, UINT64_MAX));
-    CHECK(poll(&bell, 1, -1) == 1);
+    CHECK(poll(&event, 1, -1) == 1);
     OK(tollfree_region_poll(region, &offset, &length, &word));
     CHECK(offset == 20 && length == 4 && word == UINT64_MAX);
 

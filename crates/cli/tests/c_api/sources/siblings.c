@@ -159,14 +159,14 @@ static void *exchange_until_late(void *arg) {
     return arg;
 }
 
-static void *nap(void *arg) {
+static void *sleep_briefly(void *arg) {
     OK(tollfree_sleep(MILLISECOND));
     return arg;
 }
 
 static void *clean_up(void *arg) {
     void *result;
-    OK(tollfree_shielded(nap, &result, &result));
+    OK(tollfree_shielded(sleep_briefly, &result, &result));
     CHECK(result == &result && tollfree_sleep(FOR_EVER) == -1 && errno == ECANCELED);
     return arg;
 }

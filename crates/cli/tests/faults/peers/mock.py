@@ -1,4 +1,4 @@
-"""A peer without tollfree that speaks the rendezvous protocol itself, one step at a time and not always honestly."""
+"""A peer without tollfree that speaks the handshake protocol itself, one step at a time and not always honestly."""
 
 import fcntl
 import os
@@ -6,19 +6,19 @@ import socket
 import struct
 import sys
 
-from peer import PAGE, Stream
+from peer import HEADER_SIZE, Stream
 
 HELLO = struct.Struct("8sIII")
-REGION_SIZE = PAGE + 2 * (256 << 10)
+FILE_SIZE = HEADER_SIZE + 2 * (256 << 10)
 FIXED_SIZE = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
 FILES = {
-    "sound": (REGION_SIZE, FIXED_SIZE),
-    "unsealed": (REGION_SIZE, 0),
-    "shrinkable": (REGION_SIZE, fcntl.F_SEAL_GROW),
-    "unwritable": (REGION_SIZE, FIXED_SIZE | fcntl.F_SEAL_WRITE),
+    "sound": (FILE_SIZE, FIXED_SIZE),
+    "unsealed": (FILE_SIZE, 0),
+    "shrinkable": (FILE_SIZE, fcntl.F_SEAL_GROW),
+    "unwritable": (FILE_SIZE, FIXED_SIZE | fcntl.F_SEAL_WRITE),
     "empty": (0, FIXED_SIZE),
-    "short": (REGION_SIZE - PAGE, FIXED_SIZE),
-    "long": (REGION_SIZE + PAGE, FIXED_SIZE),
+    "short": (FILE_SIZE - HEADER_SIZE, FIXED_SIZE),
+    "long": (FILE_SIZE + HEADER_SIZE, FIXED_SIZE),
 }
 
 
@@ -32,29 +32,29 @@ class Mock(Stream):
         os.setgid(user)
         os.setuid(user)
 
-    def take_name(self):
-        self.door = socket.socket(socket.AF_UNIX)
-        self.door.bind(self.name)
-        self.door.listen()
+    def listen_for_handshake(self):
+        self.handshake_listener = socket.socket(socket.AF_UNIX)
+        self.handshake_listener.bind(self.name)
+        self.handshake_listener.listen()
 
-    def pick_up(self):
-        self.bell = self.door.accept()[0]
+    def accept_handshake(self):
+        self.handshake = self.handshake_listener.accept()[0]
 
-    def call(self):
-        self.bell = socket.socket(socket.AF_UNIX)
-        self.bell.connect(self.name)
+    def connect_handshake(self):
+        self.handshake = socket.socket(socket.AF_UNIX)
+        self.handshake.connect(self.name)
 
     def offer(self, version=2, kind="sound", length=HELLO.size):
         size, seals = FILES[kind]
         self.file = os.memfd_create("mock-ring", os.MFD_ALLOW_SEALING)
         os.ftruncate(self.file, size)
         fcntl.fcntl(self.file, fcntl.F_ADD_SEALS, seals)
-        socket.send_fds(self.bell, [HELLO.pack(b"tollfree", version, *self.inodes)[:length]], [self.file])
+        socket.send_fds(self.handshake, [HELLO.pack(b"tollfree", version, *self.inodes)[:length]], [self.file])
 
-    def hear(self):
-        """Answers with what comes on the side socket."""
+    def read_hello(self):
+        """Answers with what comes on the handshake socket."""
         try:
-            data, files, _, _ = socket.recv_fds(self.bell, HELLO.size, 4)
+            data, files, _, _ = socket.recv_fds(self.handshake, HELLO.size, 4)
         except ConnectionResetError:
             data, files = b"", []
         if not data and not files:
@@ -63,12 +63,12 @@ class Mock(Stream):
         assert (magic, (near, far)) == (b"tollfree", self.inodes)
         return f"version {version} with {len(files)} file"
 
-    def hang_up(self):
-        self.bell.close()
+    def close_handshake(self):
+        self.handshake.close()
 
     def inspect_offer(self):
-        """An end that maps the memory says so in its first page."""
-        return "used" if any(os.pread(self.file, PAGE, 0)) else "untouched"
+        """An end that maps the memory says so in its header."""
+        return "used" if any(os.pread(self.file, HEADER_SIZE, 0)) else "untouched"
 
 
 Mock(sys.argv[1]).serve()

@@ -26,7 +26,8 @@ LARGEST_CALL = 1 << 20
 PATTERN = random.Random(0).randbytes(PERIOD) * (LARGEST_CALL // PERIOD + 2)
 MESSAGE = 100
 ENDLESS = 1 << 60
-PAGE = 4096
+PAGE = resource.getpagesize()
+HEADER_SIZE = 4096  # as in crates/shm/src/channel.rs
 
 
 def pattern(position, size):
@@ -53,12 +54,12 @@ def raw_write(fd, data):
 
 
 def header():
-    """The first page of the connection's shared memory."""
+    """The header of the connection's shared memory."""
     import ctypes
 
     with open("/proc/self/maps") as maps:
         (mapping,) = (line for line in maps if "memfd:tollfree-ring" in line)
-    return memoryview((ctypes.c_char * PAGE).from_address(int(mapping.split("-")[0], 16))).cast("B")
+    return memoryview((ctypes.c_char * HEADER_SIZE).from_address(int(mapping.split("-")[0], 16))).cast("B")
 
 
 class Stream:
@@ -184,13 +185,13 @@ class Peer(Stream):
         self.plenty = resource.getrlimit(self.starved)
         resource.setrlimit(self.starved, (soft, self.plenty[1]))
 
-    def relieve(self):
+    def restore_limit(self):
         resource.setrlimit(self.starved, self.plenty)
 
     def cap_descriptors(self, limit):
         resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
 
-    def hoard(self):
+    def count_free_descriptors(self):
         """Answers with how many more files can be open at once."""
         files = []
         try:
@@ -202,13 +203,13 @@ class Peer(Stream):
             os.close(file)
         return len(files)
 
-    def scribble(self, kind, seed):
-        """Overwrites the first page of the shared memory."""
+    def corrupt(self, kind, seed):
+        """Overwrites the header of the shared memory."""
         noise = random.Random(seed)
         garbage = {
-            "repeated": bytes([seed]) * PAGE,
-            "random": noise.randbytes(PAGE),
-            "small": struct.pack(f"{PAGE // 4}I", *(noise.randrange(1 << 16) for _ in range(PAGE // 4))),
+            "repeated": bytes([seed]) * HEADER_SIZE,
+            "random": noise.randbytes(HEADER_SIZE),
+            "small": b"".join(struct.pack("I", noise.randrange(1 << 16)) for _ in range(HEADER_SIZE // 4)),
         }[kind]
         header()[:] = garbage
 
@@ -220,7 +221,7 @@ class Peer(Stream):
         new = noise.choice([0, -1, old + 1, old - 1, old + (1 << 18), old ^ 1 << noise.randrange(32)])
         struct.pack_into("I", page, offset, new % (1 << 32))
 
-    def fumble(self):
+    def try_calls(self):
         """Makes calls that need not wait, whatever comes of them."""
         room = bytearray(LARGEST_CALL)
         for size in (1, MESSAGE, LARGEST_CALL):
@@ -241,11 +242,11 @@ class Peer(Stream):
         """Has a child that exits at once."""
         os.waitpid(os.fork() or os._exit(0), 0)
 
-    def ring_bell(self):
-        """Wakes the other end, unknown to the library at this one. The bell is this process's only other socket."""
+    def send_wake_up(self):
+        """Wakes the other end, unknown to the library at this one. The doorbell is the only other socket here."""
         links = {int(entry.name): os.readlink(entry) for entry in os.scandir("/proc/self/fd")}
-        (bell,) = (fd for fd, link in links.items() if link.startswith("socket:") and fd != self.socket.fileno())
-        assert raw_write(bell, b"\0") == 1
+        (doorbell,) = (fd for fd, link in links.items() if link.startswith("socket:") and fd != self.socket.fileno())
+        assert raw_write(doorbell, b"\0") == 1
 
     def send_raw(self):
         self.record(sent=raw_write(self.socket.fileno(), pattern(self.sent, MESSAGE)))
@@ -253,20 +254,20 @@ class Peer(Stream):
     def shut_down(self):
         self.socket.shutdown(socket.SHUT_WR)
 
-    def hand_on(self):
+    def hand_over(self):
         """Sends the socket to a receiver that could be any program, and goes on using it."""
         sender, receiver = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
         with sender, receiver:
             socket.send_fds(sender, [b"x"], [self.socket.fileno()])
 
-    def leave_the_network(self):
+    def unshare_network(self):
         """Moves to a network namespace with no address, where no TCP socket can be made to stand in for this one."""
         import ctypes
 
         assert ctypes.CDLL(None).unshare(0x40000000) == 0
 
     def describe(self):
-        """Answers as `heir.c` does."""
+        """Answers as `holder.c` does."""
         names = (self.socket.getsockname(), self.socket.getpeername())
         local, remote = (name if isinstance(name, str) else f"{name[0]}:{name[1]}" for name in names)
         return f"{os.fstat(self.socket.fileno()).st_ino} [{local}] [{remote}]"

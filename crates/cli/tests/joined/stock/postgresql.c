@@ -9,7 +9,7 @@
 enum { FIBERS_AT_WORK = 50, TURNS = 40 };
 
 static const char *settings;
-static PGconn *connections[FIBERS_AT_WORK], *overseer;
+static PGconn *connections[FIBERS_AT_WORK], *monitor;
 
 static PGconn *dial(void)
 {
@@ -57,14 +57,14 @@ static void sleep_until_cancelled(long index)
 /* No sleep ends before the server has seen all of them overlap. */
 static void wake_the_sleepers(void)
 {
-    while (number_from(overseer, "SELECT count(*) " SLEEPERS) < FIBERS_AT_WORK)
+    while (number_from(monitor, "SELECT count(*) " SLEEPERS) < FIBERS_AT_WORK)
         usleep(1000);
-    MUST(number_from(overseer, "SELECT count(pg_cancel_backend(pid)) " SLEEPERS) == FIBERS_AT_WORK);
+    MUST(number_from(monitor, "SELECT count(pg_cancel_backend(pid)) " SLEEPERS) == FIBERS_AT_WORK);
 }
 
 static void obey(void)
 {
-    overseer = dial();
+    monitor = dial();
     together(FIBERS_AT_WORK, open_connection, NULL);
     while (getchar() != EOF) {
         together(FIBERS_AT_WORK, calculate, NULL);

@@ -10,7 +10,7 @@
 enum { FIBERS_AT_WORK = 1000, TURNS = 25 };
 
 static int port, rounds;
-static redisContext *connections[FIBERS_AT_WORK], *overseer;
+static redisContext *connections[FIBERS_AT_WORK], *monitor;
 
 static redisContext *dial(void)
 {
@@ -51,7 +51,7 @@ static void await_ticket(long index)
 
 static int blocked_clients(void)
 {
-    redisReply *reply = expect(REDIS_REPLY_STRING, redisCommand(overseer, "INFO clients"));
+    redisReply *reply = expect(REDIS_REPLY_STRING, redisCommand(monitor, "INFO clients"));
     int count = atoi(strchr(strstr(reply->str, "blocked_clients:"), ':') + 1);
     freeReplyObject(reply);
     return count;
@@ -63,12 +63,12 @@ static void hand_out_tickets(void)
     while (blocked_clients() < FIBERS_AT_WORK)
         usleep(1000);
     for (int index = 0; index < FIBERS_AT_WORK; index++)
-        freeReplyObject(expect(REDIS_REPLY_INTEGER, redisCommand(overseer, "RPUSH tickets:%d %d", index, index)));
+        freeReplyObject(expect(REDIS_REPLY_INTEGER, redisCommand(monitor, "RPUSH tickets:%d %d", index, index)));
 }
 
 static void obey(void)
 {
-    overseer = dial();
+    monitor = dial();
     together(FIBERS_AT_WORK, open_connection, NULL);
     for (; getchar() != EOF; rounds++) {
         together(FIBERS_AT_WORK, store_and_fetch, NULL);

@@ -1,4 +1,4 @@
-//! Whoever comes to the rendezvous as the wrong user, in the wrong version or with the wrong file shares no memory, and
+//! A handshake from the wrong user, of the wrong version or with the wrong file leads to no shared memory, and
 //! the stream carries on.
 
 use tollfree_observe::Reason;
@@ -12,11 +12,11 @@ use crate::support::needs_root;
 const NOBODY: u32 = 65534;
 
 /// A third process, of another user, that claims to be the server.
-fn squatter(scene: &Scene) -> Peer {
-    let mut squatter = Peer::start(Kind::Mock, scene.files.path("ledger-squatter"));
-    squatter.must(&format!("change_user {NOBODY}"));
-    squatter.must(&scene.pose_as(SERVER));
-    squatter
+fn impostor(scene: &Scene) -> Peer {
+    let mut impostor = Peer::start(Kind::Mock, scene.files.path("ledger-impostor"));
+    impostor.must(&format!("change_user {NOBODY}"));
+    impostor.must(&scene.pose_as(SERVER));
+    impostor
 }
 
 fn assert_refused(peer: &Peer, reason: Reason) {
@@ -25,48 +25,54 @@ fn assert_refused(peer: &Peer, reason: Reason) {
 }
 
 fn assert_offer_was_ignored(mock: &mut Peer) {
-    assert_eq!(["hear", "inspect_offer"].map(|command| mock.ask(command)), ["nothing", "untouched"]);
+    assert_eq!(["read_hello", "inspect_offer"].map(|command| mock.ask(command)), ["nothing", "untouched"]);
 }
 
 #[test]
 fn another_user_who_takes_the_name_gets_no_memory() {
-    for_each(needs_root().then_some(()), |transport, ()| {
+    if !needs_root() {
+        return;
+    }
+    for_each([()], |transport, ()| {
         let mut scene = Script::handshake(0).play(transport);
-        let mut squatter = squatter(&scene);
-        squatter.must("take_name");
+        let mut impostor = impostor(&scene);
+        impostor.must("listen_for_handshake");
         scene.assert_carries_on();
         for peer in &scene.ends {
             assert_refused(peer, Reason::Credentials);
-            squatter.must("pick_up");
-            assert_eq!(squatter.ask("hear"), "nothing");
+            impostor.must("accept_handshake");
+            assert_eq!(impostor.ask("read_hello"), "nothing");
         }
-        squatter.process.finish();
+        impostor.process.finish();
         scene.assert_nothing_is_left();
     });
 }
 
 #[test]
-fn another_user_who_calls_is_turned_away_and_the_real_peer_is_not() {
-    for_each(needs_root().then_some(()), |transport, ()| {
+fn another_user_who_connects_is_refused_and_the_real_peer_is_not() {
+    if !needs_root() {
+        return;
+    }
+    for_each([()], |transport, ()| {
         let mut scene = Script::handshake(1).play(transport);
-        let mut squatter = squatter(&scene);
-        squatter.must("call");
-        squatter.must("offer");
+        let mut impostor = impostor(&scene);
+        impostor.must("connect_handshake");
+        impostor.must("offer");
         scene.ends[CLIENT].must("send");
         assert_refused(&scene.ends[CLIENT], Reason::Credentials);
-        assert_offer_was_ignored(&mut squatter);
+        assert_offer_was_ignored(&mut impostor);
         scene.promote();
-        squatter.process.finish();
+        impostor.process.finish();
         scene.assert_nothing_is_left();
     });
 }
 
-/// A mock server calls the client and makes an offer, and the stream goes on.
+/// A mock server connects to the client and makes an offer, and the stream goes on.
 fn after_an_offer(transport: Transport, offer: &str) -> Scene {
     let mut scene = Scene::connected(transport, [Kind::Launched, Kind::Mock]);
     let [client, mock] = &mut scene.ends;
     client.must("send");
-    mock.must("call");
+    mock.must("connect_handshake");
     mock.must(offer);
     scene.assert_carries_on();
     scene
@@ -99,7 +105,7 @@ fn a_file_of_the_wrong_size_is_refused() {
 }
 
 #[test]
-fn a_caller_of_another_version_is_refused() {
+fn a_hello_of_another_version_is_refused() {
     assert_offers_are_refused(&["offer 0", "offer 1", "offer 3", "offer 4294967295"]);
 }
 
@@ -113,17 +119,17 @@ fn a_hello_that_is_cut_short_is_refused() {
     });
 }
 
-/// Such a listener only hangs up, so the caller cannot tell it from a peer that has left.
+/// Such a listener only closes the handshake, so the other end cannot tell it from a peer that has demoted.
 #[test]
-fn the_memory_is_given_back_when_a_listener_of_another_version_hangs_up() {
+fn the_memory_is_given_back_when_a_listener_of_another_version_closes_the_handshake() {
     for_each([()], |transport, ()| {
         let mut scene = Scene::connected(transport, [Kind::Launched, Kind::Mock]);
         let [client, mock] = &mut scene.ends;
-        mock.must("take_name");
+        mock.must("listen_for_handshake");
         client.must("send");
-        mock.must("pick_up");
-        assert_eq!(mock.ask("hear"), "version 2 with 1 file");
-        mock.must("hang_up");
+        mock.must("accept_handshake");
+        assert_eq!(mock.ask("read_hello"), "version 2 with 1 file");
+        mock.must("close_handshake");
         scene.assert_carries_on();
         assert_refused(&scene.ends[CLIENT], Reason::PeerLeft);
         scene.assert_nothing_is_left();

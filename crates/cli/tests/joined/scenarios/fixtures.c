@@ -1,4 +1,4 @@
-/* The sockets and the bytes that scenarios play with. */
+/* The sockets and the bytes that scenarios use. */
 #include "stage.h"
 
 #include <netinet/tcp.h>

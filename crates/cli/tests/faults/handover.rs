@@ -1,4 +1,4 @@
-//! Which way unread bytes take to a program that cannot read a ring, and what becomes of them if the relay fails.
+//! Hand-overs: how unread bytes reach a program that cannot read a ring, and what becomes of them if the relay fails.
 
 use std::path::{Path, PathBuf};
 
@@ -13,30 +13,30 @@ use crate::support::{Scratch, eventually, needs, needs_root, plain, run};
 const UNREAD: u64 = 5000;
 
 /// The static program, unless the test has to be skipped.
-fn build_heir(files: &Scratch) -> Option<PathBuf> {
-    let heir = files.path("heir");
-    needs(&["cc"]).then(|| run(plain("cc").args(["-static", "-Wall", "-o"]).arg(&heir).arg(source("heir.c"))))?;
-    Some(heir)
+fn build_holder(files: &Scratch) -> Option<PathBuf> {
+    let holder = files.path("holder");
+    needs(&["cc"]).then(|| run(plain("cc").args(["-static", "-Wall", "-o"]).arg(&holder).arg(source("holder.c"))))?;
+    Some(holder)
 }
 
-/// The server becomes the heir, with bytes of the client's unread in the ring, and the heir echoes them.
+/// The server executes `holder.c` while bytes of the client's are unread in the ring, and that new holder echoes them.
 struct Handover {
     scene: Scene,
-    /// Whether the heir has the very socket, with its addresses.
+    /// Whether the holder has the very socket, with its addresses.
     same_socket: bool,
     /// The bytes that the client gave to the kernel meanwhile.
     resent: u64,
 }
 
 impl Handover {
-    fn new(transport: Transport, heir: &Path, client_waits: bool) -> Self {
+    fn new(transport: Transport, holder: &Path, client_waits: bool) -> Self {
         let mut scene = Scene::with_unread_ring_bytes(transport, CLIENT, UNREAD);
         let [client, server] = &mut scene.ends;
         let (socket, before, receive) = (server.ask("describe"), client.counters(), format!("receive {UNREAD}"));
         if client_waits {
             client.block_in(&receive);
         }
-        let same_socket = server.ask(&format!("become {}", heir.display())) == socket;
+        let same_socket = server.ask(&format!("become {}", holder.display())) == socket;
         assert_eq!(if client_waits { client.outcome() } else { client.ask(&receive) }, "ok");
         let [before, after] = [before, client.counters()].map(|counters| counters.total(|counts| counts.kernel_out));
         client.must("ping 50");
@@ -52,9 +52,9 @@ impl Handover {
 #[test]
 fn a_peer_that_is_waiting_resends_the_unread_bytes() {
     let files = Scratch::new();
-    for_each(&build_heir(&files), |transport, heir| {
+    for_each(&build_holder(&files), |transport, holder| {
         // The reader waits only a moment, and on a busy machine the writer may not run in it.
-        let mut attempts = (0..20).map(|_| Handover::new(transport, heir, true));
+        let mut attempts = (0..20).map(|_| Handover::new(transport, holder, true));
         let mut handover = attempts.find(|handover| handover.resent > 0).expect("nothing was ever resent");
         assert_eq!((handover.resent, handover.same_socket, handover.relays()), (UNREAD, true, 0));
         handover.scene.ends[SERVER].kill();
@@ -66,29 +66,29 @@ fn a_peer_that_is_waiting_resends_the_unread_bytes() {
 enum Ending {
     ClientCloses,
     ClientIsKilled,
-    HeirIsKilled,
+    HolderIsKilled,
     BothAreKilled,
 }
 
 #[test]
 fn a_relay_stands_in_for_an_idle_peer_until_the_connection_ends() {
-    use Ending::{BothAreKilled, ClientCloses, ClientIsKilled, HeirIsKilled};
+    use Ending::{BothAreKilled, ClientCloses, ClientIsKilled, HolderIsKilled};
     let files = Scratch::new();
-    let Some(heir) = build_heir(&files) else { return };
-    for_each([ClientCloses, ClientIsKilled, HeirIsKilled, BothAreKilled], |transport, ending| {
-        let mut handover = Handover::new(transport, &heir, false);
+    let Some(holder) = build_holder(&files) else { return };
+    for_each([ClientCloses, ClientIsKilled, HolderIsKilled, BothAreKilled], |transport, ending| {
+        let mut handover = Handover::new(transport, &holder, false);
         assert_eq!((handover.resent, handover.same_socket, handover.relays()), (0, false, 1));
-        let [client, heir] = &mut handover.scene.ends;
+        let [client, holder] = &mut handover.scene.ends;
         match ending {
             ClientCloses => client.must("close"),
             ClientIsKilled => client.kill(),
-            HeirIsKilled => {
-                heir.kill();
+            HolderIsKilled => {
+                holder.kill();
                 assert_eq!(client.ask("drain"), "end");
             }
-            BothAreKilled => [heir, client].iter().for_each(|peer| peer.kill()),
+            BothAreKilled => [holder, client].iter().for_each(|peer| peer.kill()),
         }
-        eventually("the heir ends", || handover.scene.ends[SERVER].process.has_ended());
+        eventually("the holder ends", || handover.scene.ends[SERVER].process.has_ended());
         handover.scene.assert_nothing_is_left();
     });
 }
@@ -122,10 +122,10 @@ fn an_idle_relay_that_is_killed_is_no_end_of_stream() {
     });
 }
 
-/// The server has handed its socket on with bytes unread, and a relay carries it.
+/// The server has handed its socket over with bytes unread, and a relay carries it.
 fn relayed(transport: Transport) -> Scene {
     let mut scene = Scene::with_unread_ring_bytes(transport, CLIENT, UNREAD);
-    scene.ends[SERVER].must("hand_on");
+    scene.ends[SERVER].must("hand_over");
     scene
 }
 
@@ -133,8 +133,8 @@ fn relayed(transport: Transport) -> Scene {
 fn a_relay_that_cannot_be_set_up_leaves_the_bytes_readable() {
     if needs(&["python3"]) && needs_root() {
         let mut scene = Scene::with_unread_ring_bytes(Transport::Tcp, CLIENT, UNREAD);
-        scene.ends[SERVER].must("leave_the_network");
-        assert_ne!(scene.ends[SERVER].ask("hand_on"), "ok");
+        scene.ends[SERVER].must("unshare_network");
+        assert_ne!(scene.ends[SERVER].ask("hand_over"), "ok");
         scene.assert_carries_on();
     }
 }
