@@ -39,17 +39,19 @@ impl Manner {
 pub fn read(bench: &Bench, manner: Manner) -> Result<Sample> {
     let in_parts = |source: &mut dyn Read| {
         let mut room = vec![0; 2 * PART];
-        let start = room.as_ptr().align_offset(4096);
+        let start = room.as_ptr().align_offset(rustix::param::page_size());
         count(|| source.read(&mut room[start..][..PART]))
     };
-    timed(bench, manner, || match manner {
+    let work = || match manner {
         Manner::Loop => in_parts(&mut File::open(&bench.path)?),
         Manner::Parts => in_parts(&mut Reader::open(&bench.path)?),
         Manner::Fiber | Manner::Thread => {
             let mut reader = Reader::open(&bench.path)?;
             count(|| reader.fill_buf().map(<[u8]>::len).inspect(|&length| reader.consume(length)))
         }
-    })
+    };
+    // SAFETY: the work uses no thread-local and no lock.
+    unsafe { timed(bench, manner, work) }
 }
 
 fn count(mut next: impl FnMut() -> io::Result<usize>) -> io::Result<usize> {
@@ -62,7 +64,7 @@ pub fn write(bench: &Bench, manner: Manner) -> Result<Sample> {
     let mut part = vec![0; size];
     File::open("/dev/urandom")?.read_exact(&mut part)?;
     let fill = |sink: &mut dyn Write| (0..bench.length / size).try_for_each(|_| sink.write_all(&part));
-    timed(bench, manner, || {
+    let work = || {
         if manner == Manner::Loop {
             let mut file = File::create(&bench.path)?;
             fill(&mut file).and_then(|()| file.sync_data())?;
@@ -71,11 +73,17 @@ pub fn write(bench: &Bench, manner: Manner) -> Result<Sample> {
             fill(&mut writer).and_then(|()| writer.finish())?;
         }
         Ok(bench.path.metadata()?.len() as usize)
-    })
+    };
+    // SAFETY: the work uses no thread-local and no lock.
+    unsafe { timed(bench, manner, work) }
 }
 
 /// Times `work`, which returns how many bytes it moved. The CPU time is that of all threads, io_uring's included.
-fn timed(bench: &Bench, manner: Manner, work: impl Fn() -> io::Result<usize> + Sync) -> Result<Sample> {
+///
+/// # Safety
+///
+/// `work` must keep the rules of [`Group::run`].
+unsafe fn timed(bench: &Bench, manner: Manner, work: impl Fn() -> io::Result<usize> + Sync) -> Result<Sample> {
     let cpu = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
     let measure = || {
         let (start, cpu_before) = (Instant::now(), cpu());
@@ -83,7 +91,7 @@ fn timed(bench: &Bench, manner: Manner, work: impl Fn() -> io::Result<usize> + S
     };
     let (moved, time, cpu) = match manner {
         Manner::Loop | Manner::Thread => measure(),
-        // SAFETY: nothing here keeps a reference in a thread-local.
+        // SAFETY: the caller answers for `work`, and the rest only reads clocks.
         Manner::Fiber | Manner::Parts => unsafe { Group::new().run(|_| measure()) }?.remove(0),
     }?;
     ensure!(moved == bench.length, "{moved} bytes moved, of {}", bench.length);

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// The longest sleep between two looks at the flag. Each look disturbs the run a little.
-pub const NAP: Duration = Duration::from_millis(200);
+pub const CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 pub fn install() {
     extern "C" fn note(_signal: libc::c_int) {
@@ -32,7 +32,7 @@ pub fn pause(time: Duration) -> Result<()> {
     let end = Instant::now() + time;
     while let Some(left) = end.checked_duration_since(Instant::now()) {
         check()?;
-        std::thread::sleep(left.min(NAP));
+        std::thread::sleep(left.min(CHECK_INTERVAL));
     }
     Ok(())
 }

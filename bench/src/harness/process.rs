@@ -87,7 +87,7 @@ impl Process {
     /// Waits for a successful end, at most a minute longer than `expected`, and returns all that was printed.
     pub fn finish(mut self, expected: Duration) -> Result<String> {
         let deadline = Instant::now() + expected + Duration::from_secs(60);
-        while !self.ends_within(interrupt::NAP) {
+        while !self.ends_within(interrupt::CHECK_INTERVAL) {
             interrupt::check()?;
             ensure!(Instant::now() < deadline, "`{}` hangs:\n{}", self.name, self.output()?);
         }

@@ -87,7 +87,7 @@ impl Stepper {
             self.registers.rdx = self.cycles >> 32;
             self.registers.rax = self.cycles & u64::from(u32::MAX);
             self.registers.rip += RDTSC.len() as u64;
-            return self.copy_registers(libc::PTRACE_SETREGS);
+            return self.store_registers();
         }
         call.system_calls += usize::from(opcode == SYSCALL);
         self.request(libc::PTRACE_SINGLESTEP)?;
@@ -101,7 +101,7 @@ impl Stepper {
         self.registers.rax = 0;
         self.registers.rip = u64::from_ne_bytes(self.peek(self.registers.rsp)?);
         self.registers.rsp += 8;
-        self.copy_registers(libc::PTRACE_SETREGS)
+        self.store_registers()
     }
 
     fn time(&mut self, clock: libc::clockid_t) -> Result<libc::timespec> {
@@ -125,12 +125,17 @@ impl Stepper {
         if !libc::WIFSTOPPED(status) || libc::WSTOPSIG(status) != libc::SIGTRAP {
             bail!("the child ended or got a signal (status {status:#x})");
         }
-        self.copy_registers(libc::PTRACE_GETREGS)
+        // SAFETY: the kernel writes one `user_regs_struct`.
+        let status =
+            unsafe { libc::ptrace(libc::PTRACE_GETREGS, self.pid, ptr::null_mut::<()>(), &raw mut self.registers) };
+        ensure!(status == 0, io::Error::last_os_error());
+        Ok(())
     }
 
-    fn copy_registers(&mut self, request: libc::c_uint) -> Result<()> {
-        // SAFETY: both requests that are passed here touch one `user_regs_struct`.
-        let status = unsafe { libc::ptrace(request, self.pid, ptr::null_mut::<()>(), &raw mut self.registers) };
+    fn store_registers(&self) -> Result<()> {
+        // SAFETY: the kernel reads one `user_regs_struct`.
+        let status =
+            unsafe { libc::ptrace(libc::PTRACE_SETREGS, self.pid, ptr::null_mut::<()>(), &raw const self.registers) };
         ensure!(status == 0, io::Error::last_os_error());
         Ok(())
     }

@@ -18,17 +18,23 @@ struct Slot<const N: usize> {
 }
 
 impl<const N: usize> Slot<N> {
-    fn send(&self, turn: u64, message: &[u8; N]) {
-        // SAFETY: the ends take turns, and the peer's last message showed that it has read the previous payload.
+    /// # Safety
+    ///
+    /// The peer must have received the previous payload.
+    unsafe fn send(&self, turn: u64, message: &[u8; N]) {
+        // SAFETY: the peer reads the payload again only after the store below.
         unsafe { self.payload.get().write(*message) };
         // Publishes the payload to the acquire in `receive`.
         self.turn.store(turn, Ordering::Release);
     }
 
-    fn receive(&self, turn: u64, message: &mut [u8; N]) {
+    /// # Safety
+    ///
+    /// The peer must not send the next turn before this returns.
+    unsafe fn receive(&self, turn: u64, message: &mut [u8; N]) {
         // Pairs with the release in `send`.
         while self.turn.load(Ordering::Acquire) != turn {}
-        // SAFETY: the peer does not write again before it has our answer.
+        // SAFETY: the peer has written this payload, and the caller answers for the next.
         *message = unsafe { self.payload.get().read() };
         black_box(message);
     }
@@ -48,15 +54,21 @@ pub fn ping_pong<const N: usize>(cpus: [usize; 2], time: Duration) -> Result<Sam
     if child == 0 {
         set_parent_process_death_signal(Some(Signal::KILL))?;
         for turn in 1.. {
-            ping.receive(turn, &mut message);
-            pong.send(turn, &message);
+            // SAFETY: each end sends only after it has received the other's last message.
+            unsafe {
+                ping.receive(turn, &mut message);
+                pong.send(turn, &message);
+            }
         }
     }
     let mut turn = 0;
     let mut round_trip = || {
         turn += 1;
-        ping.send(turn, &message);
-        pong.receive(turn, &mut message);
+        // SAFETY: as in the child.
+        unsafe {
+            ping.send(turn, &message);
+            pong.receive(turn, &mut message);
+        }
         Ok(())
     };
     stats::repeat(time / 10, &mut round_trip)?;

@@ -104,7 +104,7 @@ impl Client {
     /// Uses every connection until none of them touches the loopback device, or that seems hopeless. Returns the
     /// loopback bytes for each request of the last pass.
     fn warm_up(&self, connections: &[File]) -> Result<f64> {
-        let patience = Duration::from_secs(2) + Duration::from_millis(3) * connections.len() as u32;
+        let time_limit = Duration::from_secs(2) + Duration::from_millis(3) * connections.len() as u32;
         let start = Instant::now();
         let sweeps = 200_usize.div_ceil(connections.len());
         let pass = || metered(|| (0..sweeps).try_for_each(|_| self.sweep(connections)));
@@ -113,7 +113,7 @@ impl Client {
         let mut rested = start;
         loop {
             let bytes = pass()?.1;
-            if !self.launched || bytes == 0.0 || start.elapsed() > patience {
+            if !self.launched || bytes == 0.0 || start.elapsed() > time_limit {
                 return Ok(bytes / (sweeps * connections.len()) as f64);
             }
             // Each connection sends one write a second through the kernel, for the firewall. Among thousands, some do so

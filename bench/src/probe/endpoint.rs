@@ -40,7 +40,7 @@ impl Endpoint {
     }
 
     /// For the harness itself, which must not hang with a server: a read gives up after ten seconds.
-    pub fn connect_impatiently(&self) -> io::Result<File> {
+    pub fn connect_with_timeout(&self) -> io::Result<File> {
         let connection = self.connect()?;
         set_socket_timeout(&connection, Timeout::Recv, Some(Duration::from_secs(10)))?;
         Ok(connection)

@@ -28,13 +28,16 @@ pub fn overhead(descriptor: Descriptor, time: Duration) -> Result<Sample> {
     // SAFETY: the name is a C string, and the library is loaded already.
     let own = unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
     ensure!(!own.is_null(), "this is not glibc");
-    let (direct, wrapped) = ([bare_write as Transfer, bare_read], write_and_read(libc::RTLD_DEFAULT)?);
+    let direct = [bare_write as Transfer, bare_read];
+    // SAFETY: both handles are live.
+    let (wrapped, libcs) = unsafe { (write_and_read(libc::RTLD_DEFAULT)?, write_and_read(own)?) };
     let mut differences = Vec::new();
     let start = Instant::now();
     while start.elapsed() < time {
-        differences.push(batch(wrapped, &writer, &reader)? - batch(direct, &writer, &reader)?);
+        // SAFETY: both pairs are a `write` and a `read`.
+        differences.push(unsafe { batch(wrapped, &writer, &reader)? - batch(direct, &writer, &reader)? });
     }
-    let preloaded = wrapped.map(|call| call as usize) != write_and_read(own)?.map(|call| call as usize);
+    let preloaded = wrapped.map(|call| call as usize) != libcs.map(|call| call as usize);
     Ok(Sample { value: stats::median(differences).context("no time to measure")?, preloaded, ..Sample::default() })
 }
 
@@ -53,8 +56,11 @@ unsafe extern "C" fn bare_read(fd: i32, bytes: *mut u8, size: usize) -> isize {
     }
 }
 
-fn write_and_read(library: *mut c_void) -> Result<[Transfer; 2]> {
-    // SAFETY: `overhead` passes only live handles. Both functions have the shape of `Transfer`, and null becomes `None`.
+/// # Safety
+///
+/// `library` must be a handle that `dlsym` takes.
+unsafe fn write_and_read(library: *mut c_void) -> Result<[Transfer; 2]> {
+    // SAFETY: the caller answers for the handle. Both functions have the shape of `Transfer`, and null becomes `None`.
     let find = |name: &CStr| unsafe { transmute::<*mut c_void, Option<Transfer>>(libc::dlsym(library, name.as_ptr())) };
     Ok([find(c"write").context("no `write`")?, find(c"read").context("no `read`")?])
 }
@@ -73,8 +79,12 @@ fn open(descriptor: Descriptor) -> Result<(File, File)> {
 }
 
 /// Nanoseconds for one call.
+///
+/// # Safety
+///
+/// The two functions must need no more of their arguments than `write` and `read` do.
 #[inline(never)]
-fn batch([write, read]: [Transfer; 2], writer: &File, reader: &File) -> Result<f64> {
+unsafe fn batch([write, read]: [Transfer; 2], writer: &File, reader: &File) -> Result<f64> {
     const PAIRS: u32 = 100;
     let mut byte = 0;
     let start = Instant::now();

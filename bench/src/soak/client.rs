@@ -30,7 +30,7 @@ impl Client {
         let process = Role::Load(load).start(scene.command(env::current_exe()?))?;
         let mut client = Self { process, tally: Tally::default(), folder, tallies, unread: String::new() };
         client.await_progress()?;
-        family::ration_descriptors(client.process.id(), None)?;
+        family::limit_descriptors(client.process.id(), None)?;
         Ok(client)
     }
 
@@ -63,7 +63,7 @@ impl Client {
             self.refresh()?;
             Ok(self.tally.batches.iter().zip(before).all(|(&now, before)| now >= before + 2))
         });
-        let Tally { batches, last_trouble, .. } = &self.tally;
-        advanced.map_err(|error| error.context(format!("batches {before:?} to {batches:?}, last `{last_trouble}`")))
+        let Tally { batches, last_failure, .. } = &self.tally;
+        advanced.map_err(|error| error.context(format!("batches {before:?} to {batches:?}, last `{last_failure}`")))
     }
 }

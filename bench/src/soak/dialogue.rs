@@ -15,7 +15,7 @@ pub fn text(seed: u64) -> Vec<u8> {
 }
 
 #[derive(Debug)]
-pub enum Trouble {
+pub enum Failure {
     /// A byte that the server cannot have sent.
     Wrong(String),
     /// The connection ended. All that came before was right.
@@ -24,14 +24,14 @@ pub enum Trouble {
     Refused(String),
 }
 
-impl From<io::Error> for Trouble {
+impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         Self::Broken(error)
     }
 }
 
 /// Does what must come before the first request.
-pub fn greet(service: Service, mut output: impl Write, input: &mut impl BufRead) -> Result<(), Trouble> {
+pub fn greet(service: Service, mut output: impl Write, input: &mut impl BufRead) -> Result<(), Failure> {
     if service != Service::Postgres {
         return Ok(());
     }
@@ -45,8 +45,8 @@ pub fn greet(service: Service, mut output: impl Write, input: &mut impl BufRead)
         match kind {
             b'Z' => return Ok(()),
             b'R' | b'S' | b'K' => {}
-            b'E' => return Err(Trouble::Refused(body.escape_ascii().to_string())),
-            _ => return Err(Trouble::Wrong(format!("a greeting has `{}`", head.escape_ascii()))),
+            b'E' => return Err(Failure::Refused(body.escape_ascii().to_string())),
+            _ => return Err(Failure::Wrong(format!("a greeting has `{}`", head.escape_ascii()))),
         }
     }
 }
@@ -68,7 +68,7 @@ pub fn request(service: Service, text: &[u8], part: Range<usize>) -> Vec<u8> {
 }
 
 /// Reads the answer to `request`, and returns its length.
-pub fn check(service: Service, text: &[u8], part: Range<usize>, input: &mut impl BufRead) -> Result<usize, Trouble> {
+pub fn check(service: Service, text: &[u8], part: Range<usize>, input: &mut impl BufRead) -> Result<usize, Failure> {
     let payload = &text[part.clone()];
     match service {
         Service::Redis => {
@@ -95,12 +95,12 @@ fn message(kind: &[u8], body: &[&[u8]]) -> Vec<u8> {
 }
 
 /// The head has dates in it, so only its status, range and length are compared.
-fn http_head(part: &Range<usize>, input: &mut impl BufRead) -> Result<usize, Trouble> {
+fn http_head(part: &Range<usize>, input: &mut impl BufRead) -> Result<usize, Failure> {
     let mut head = b"HTTP/1.1 ".to_vec();
     expect(input, &head)?;
     while !head.ends_with(b"\r\n\r\n") {
         if input.read_until(b'\n', &mut head)? == 0 {
-            return Err(Trouble::Broken(io::ErrorKind::UnexpectedEof.into()));
+            return Err(Failure::Broken(io::ErrorKind::UnexpectedEof.into()));
         }
     }
     let shown = String::from_utf8_lossy(&head);
@@ -108,25 +108,25 @@ fn http_head(part: &Range<usize>, input: &mut impl BufRead) -> Result<usize, Tro
     let length = format!("\r\nContent-Length: {}\r\n", part.len());
     match shown.get(9..12) {
         Some("206") if head.is_ascii() && shown.contains(&range) && shown.contains(&length) => Ok(head.len()),
-        Some("503") => Err(Trouble::Refused("status 503".into())),
-        _ => Err(Trouble::Wrong(format!("the head for {part:?} is {shown:?}"))),
+        Some("503") => Err(Failure::Refused("status 503".into())),
+        _ => Err(Failure::Wrong(format!("the head for {part:?} is {shown:?}"))),
     }
 }
 
 /// Compares bytes as they arrive, so an answer that is cut off has been checked too.
-fn expect(input: &mut impl BufRead, expected: &[u8]) -> Result<usize, Trouble> {
+fn expect(input: &mut impl BufRead, expected: &[u8]) -> Result<usize, Failure> {
     let mut done = 0;
     while done < expected.len() {
         let arrived = input.fill_buf()?;
         let count = arrived.len().min(expected.len() - done);
         if count == 0 {
-            return Err(Trouble::Broken(io::ErrorKind::UnexpectedEof.into()));
+            return Err(Failure::Broken(io::ErrorKind::UnexpectedEof.into()));
         }
         if arrived[..count] != expected[done..done + count] {
             let same = arrived.iter().zip(&expected[done..]).take_while(|(got, wanted)| got == wanted).count();
             let show = |bytes: &[u8]| bytes[same..bytes.len().min(same + 120)].escape_ascii().to_string();
             let (got, wanted, place) = (show(arrived), show(&expected[done..]), done + same);
-            return Err(Trouble::Wrong(format!("at {place} of {}: `{got}`, not `{wanted}`", expected.len())));
+            return Err(Failure::Wrong(format!("at {place} of {}: `{got}`, not `{wanted}`", expected.len())));
         }
         input.consume(count);
         done += count;
@@ -140,7 +140,7 @@ fn a_wrong_byte_is_told_from_an_early_end() {
     let check = |mut input: &[u8]| check(Service::Redis, b"abcde", 1..4, &mut input);
     assert_eq!(check(answer).unwrap(), answer.len());
     for place in 0..answer.len() {
-        assert!(matches!(check(&answer[..place]), Err(Trouble::Broken(_))));
-        assert!(matches!(check(&[&answer[..place], b"!"].concat()), Err(Trouble::Wrong(_))));
+        assert!(matches!(check(&answer[..place]), Err(Failure::Broken(_))));
+        assert!(matches!(check(&[&answer[..place], b"!"].concat()), Err(Failure::Wrong(_))));
     }
 }

@@ -12,14 +12,14 @@ use serde::{Deserialize, Serialize};
 use crate::harness::{Process, Program, wait_until};
 
 const PRLIMIT: Program = Program { name: "prlimit", package: "util-linux" };
-/// Each process's limit, soft and hard, so that hidden descriptors compete with the program's.
+/// Each process's limit, soft and hard, so that internal descriptors compete with the program's.
 pub const DESCRIPTORS: usize = 80;
 
 /// Lowers the limit of a running process, which belongs to `user` if not to us.
 ///
 /// By then a server has sized itself for more, so it will really meet `EMFILE`. And its counters lie above the new
 /// limit, so they are not given up and `ctl` goes on working.
-pub fn ration_descriptors(pid: u32, user: Option<u32>) -> Result<()> {
+pub fn limit_descriptors(pid: u32, user: Option<u32>) -> Result<()> {
     let mut command = Command::new(PRLIMIT.find()?);
     command.args([format!("--pid={pid}"), format!("--nofile={DESCRIPTORS}")]);
     if let Some(user) = user {
@@ -59,7 +59,7 @@ impl Stopped {
         wait_until("a process to stop", || Ok(matches!(status(pid, "State:").as_deref(), Some("T" | "Z") | None)))
     }
 
-    /// None of them sees another die, so none has last words for its clients.
+    /// None of them sees another die, so none sends its clients an error message.
     pub fn kill(self) -> Result<()> {
         for pidfd in self.0.iter().rev() {
             pidfd_send_signal(pidfd, Signal::KILL)?;

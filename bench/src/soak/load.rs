@@ -13,7 +13,7 @@ use anyhow::Result;
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
-use super::dialogue::{self, FILES, Trouble};
+use super::dialogue::{self, FILES, Failure};
 use super::server::{ADDRESS, Service};
 
 pub const WORKERS: usize = 3;
@@ -47,7 +47,7 @@ pub struct Tally {
     pub bytes: u64,
     pub breaks: u64,
     pub refusals: u64,
-    pub last_trouble: String,
+    pub last_failure: String,
 }
 
 struct Shared {
@@ -93,15 +93,15 @@ impl Shared {
 
     fn work(&self, worker: usize, mut random: Rng) {
         loop {
-            let Err(trouble) = self.converse(worker, &mut random) else { continue };
+            let Err(failure) = self.converse(worker, &mut random) else { continue };
             let mut tally = self.tally();
-            match &trouble {
-                Trouble::Wrong(what) => {
+            match &failure {
+                Failure::Wrong(what) => {
                     eprintln!("a wrong byte: {what}");
                     process::exit(1);
                 }
-                Trouble::Broken(error) => (tally.breaks, tally.last_trouble) = (tally.breaks + 1, error.to_string()),
-                Trouble::Refused(why) => (tally.refusals, tally.last_trouble) = (tally.refusals + 1, why.clone()),
+                Failure::Broken(error) => (tally.breaks, tally.last_failure) = (tally.breaks + 1, error.to_string()),
+                Failure::Refused(why) => (tally.refusals, tally.last_failure) = (tally.refusals + 1, why.clone()),
             }
             drop(tally);
             thread::sleep(PACE);
@@ -109,12 +109,12 @@ impl Shared {
     }
 
     /// One connection's life.
-    fn converse(&self, worker: usize, random: &mut Rng) -> Result<(), Trouble> {
-        let mut socket = &TcpStream::connect(ADDRESS).map_err(|error| Trouble::Refused(error.to_string()))?;
+    fn converse(&self, worker: usize, random: &mut Rng) -> Result<(), Failure> {
+        let mut socket = &TcpStream::connect(ADDRESS).map_err(|error| Failure::Refused(error.to_string()))?;
         socket.set_nodelay(true)?;
         let mut input = BufReader::with_capacity(1 << random.u32(9..18), socket);
-        dialogue::greet(self.service, socket, &mut input).map_err(|trouble| match trouble {
-            Trouble::Broken(error) => Trouble::Refused(error.to_string()),
+        dialogue::greet(self.service, socket, &mut input).map_err(|failure| match failure {
+            Failure::Broken(error) => Failure::Refused(error.to_string()),
             other => other,
         })?;
         self.tally().connections += 1;
@@ -130,7 +130,7 @@ impl Shared {
                 bytes += dialogue::check(self.service, &self.text, part.clone(), &mut input)?;
             }
             if !input.buffer().is_empty() {
-                return Err(Trouble::Wrong(format!("{} bytes follow the last answer", input.buffer().len())));
+                return Err(Failure::Wrong(format!("{} bytes follow the last answer", input.buffer().len())));
             }
             let mut tally = self.tally();
             tally.batches[worker] += 1;

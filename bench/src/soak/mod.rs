@@ -85,25 +85,25 @@ pub fn run(options: &Options) -> Result<()> {
         }
     }
 
-    let mut stories = Vec::new();
+    let mut histories = Vec::new();
     while !running.is_empty() {
         pause(Duration::from_millis(200))?;
         for (process, scene) in running.extract_if(.., |(process, _)| process.has_ended()) {
             let failed = || format!("{} with seed {}", scene.name(), scene.seed);
-            let story: verdict::Story = serde_json::from_str(&process.finish(time).with_context(failed)?)?;
-            stories.push((scene, story));
+            let history: verdict::History = serde_json::from_str(&process.finish(time).with_context(failed)?)?;
+            histories.push((scene, history));
         }
     }
-    stories.sort_by_key(|(scene, _)| (scene.service, !scene.launched));
+    histories.sort_by_key(|(scene, _)| (scene.service, !scene.launched));
 
-    report::print(&stories);
+    report::print(&histories);
     if let Some(folder) = &options.plots {
-        report::plot(&stories, folder)?;
+        report::plot(&histories, folder)?;
     }
-    let complaints = stories.iter().flat_map(|(scene, story)| {
-        story.complaints(scene.launched).into_iter().map(|complaint| format!("{}: {complaint}", scene.name()))
+    let problems = histories.iter().flat_map(|(scene, history)| {
+        history.problems(scene.launched).into_iter().map(|problem| format!("{}: {problem}", scene.name()))
     });
-    let complaints: Vec<_> = complaints.collect();
-    ensure!(complaints.is_empty(), "with seed {}:\n{}", options.seed, complaints.join("\n"));
+    let problems: Vec<_> = problems.collect();
+    ensure!(problems.is_empty(), "with seed {}:\n{}", options.seed, problems.join("\n"));
     Ok(())
 }

@@ -14,7 +14,7 @@ use super::family::{self, Footprint, Stopped};
 use super::load::{HURRY, STARVE, TICK};
 use super::schedule::{self, Fault, Round};
 use super::server::{self, ADDRESS, Service};
-use super::verdict::{Chapter, Story};
+use super::verdict::{History, RoundRecord};
 use crate::harness::{Process, Setup, catch_interrupts, network, pause};
 
 /// Lower than the default, since the load is paced and its connections last seconds.
@@ -40,30 +40,30 @@ impl Scene {
         Setup::command_with(&self.launcher, self.launched.then_some(&["--promote-after", PROMOTE_AFTER]), program)
     }
 
-    /// Prints the `Story`, or fails at the first wrong byte, hang or lost connection.
+    /// Prints the `History`, or fails at the first wrong byte, hang or lost connection.
     pub fn run(&self) -> Result<()> {
         catch_interrupts();
         ensure!(network::isolate()?, "the soak needs a network namespace, and may not make one");
         server::prepare(self)?;
         let server = server::start(self)?;
         let clients = [Client::start(self, 0)?, Client::start(self, 1)?];
-        server::ration_descriptors(self, &server)?;
-        let mut stage = Stage { scene: self, clients, server, clients_started: 2, chapter: Chapter::default() };
+        server::limit_descriptors(self, &server)?;
+        let mut stage = Stage { scene: self, clients, server, clients_started: 2, record: RoundRecord::default() };
         pause(Duration::from_millis(500))?;
         stage.clients.iter_mut().try_for_each(|client| client.refresh().map(drop))?;
 
-        let (start, mut chapters, mut was_short) = (Instant::now(), Vec::new(), false);
+        let (start, mut records, mut was_short) = (Instant::now(), Vec::new(), false);
         for round in schedule::deal(self.seed, self.time) {
             let played = network::metered(|| stage.play(&round, start + round.end, was_short));
             let ((), loopback_bytes) = played.with_context(|| {
                 let log = stage.server.last_lines().unwrap_or_default();
-                format!("the server's log ends:\n{log}\n\nround {} ({:?})", chapters.len() + 1, round.fault)
+                format!("the server's log ends:\n{log}\n\nround {} ({:?})", records.len() + 1, round.fault)
             })?;
             let end = start.elapsed().as_secs_f64();
-            chapters.push(Chapter { end, loopback_bytes, ..std::mem::take(&mut stage.chapter) });
+            records.push(RoundRecord { end, loopback_bytes, ..std::mem::take(&mut stage.record) });
             was_short = round.fault.may_refuse();
         }
-        println!("{}", serde_json::to_string(&Story { chapters })?);
+        println!("{}", serde_json::to_string(&History { records })?);
         Ok(())
     }
 }
@@ -77,14 +77,14 @@ struct Stage<'a> {
     clients: [Client; 2],
     server: Process,
     clients_started: u64,
-    chapter: Chapter,
+    record: RoundRecord,
 }
 
 impl Stage<'_> {
     /// `was_short` says that the last round was short of something, so that its refusals may trail into this one.
     fn play(&mut self, round: &Round, end: Instant, was_short: bool) -> Result<()> {
         let mut before = self.clients.each_ref().map(|client| client.tally.clone());
-        self.inflict(round)?;
+        self.inject(round)?;
         if round.fault == Fault::KillClient {
             before[VICTIM] = Default::default();
         }
@@ -95,22 +95,22 @@ impl Stage<'_> {
 
         for (client, before) in self.clients.iter_mut().zip(before) {
             client.refresh()?;
-            let (now, chapter) = (&client.tally, &mut self.chapter);
+            let (now, record) = (&client.tally, &mut self.record);
             let (breaks, refusals) = (now.breaks - before.breaks, now.refusals - before.refusals);
-            ensure!(breaks == 0 || round.fault.may_break(), "a connection was lost: {}", now.last_trouble);
-            ensure!(refusals == 0 || round.fault.may_refuse() || was_short, "a refusal: {}", now.last_trouble);
-            chapter.connections += now.connections - before.connections;
-            chapter.requests += now.requests - before.requests;
-            chapter.bytes += now.bytes - before.bytes;
+            ensure!(breaks == 0 || round.fault.may_break(), "a connection was lost: {}", now.last_failure);
+            ensure!(refusals == 0 || round.fault.may_refuse() || was_short, "a refusal: {}", now.last_failure);
+            record.connections += now.connections - before.connections;
+            record.requests += now.requests - before.requests;
+            record.bytes += now.bytes - before.bytes;
         }
-        self.chapter.new_server = round.fault == Fault::KillServer;
-        self.chapter.server = Footprint::of(&self.server)?;
-        self.chapter.client = Footprint::of(&self.clients[SURVIVOR].process)?;
+        self.record.new_server = round.fault == Fault::KillServer;
+        self.record.server = Footprint::of(&self.server)?;
+        self.record.client = Footprint::of(&self.clients[SURVIVOR].process)?;
         Ok(())
     }
 
     /// Begins the fault while the clients run flat out, so that it meets bytes in flight, and ends it.
-    fn inflict(&mut self, &Round { fault, hold, .. }: &Round) -> Result<()> {
+    fn inject(&mut self, &Round { fault, hold, .. }: &Round) -> Result<()> {
         self.hurry(true)?;
         pause(TICK * 3 / 2)?;
         let rest = |stage: &Self| stage.hurry(false).and_then(|()| pause(hold));
@@ -122,14 +122,14 @@ impl Stage<'_> {
                 rest(self)?;
                 self.server = server::start(self.scene)?;
                 self.clients.iter_mut().try_for_each(Client::await_progress)?;
-                server::ration_descriptors(self.scene, &self.server)
+                server::limit_descriptors(self.scene, &self.server)
             }
             Fault::KillClient => {
                 let victim = &mut self.clients[VICTIM];
                 let before = victim.tally.clone();
                 victim.refresh()?;
-                self.chapter.requests += victim.tally.requests - before.requests;
-                self.chapter.bytes += victim.tally.bytes - before.bytes;
+                self.record.requests += victim.tally.requests - before.requests;
+                self.record.bytes += victim.tally.bytes - before.bytes;
                 Stopped::new(&victim.process)?.kill()?;
                 rest(self)?;
                 self.clients[VICTIM] = Client::start(self.scene, self.clients_started)?;

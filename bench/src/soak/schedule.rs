@@ -50,7 +50,7 @@ pub struct Round {
     pub end: Duration,
 }
 
-/// Deals the faults from one shuffled deck after another.
+/// Takes the faults from one shuffled list of all kinds after another.
 ///
 /// A new server would hide a leak, so it is killed first of all, and never after a third of the time.
 pub fn deal(seed: u64, time: Duration) -> Vec<Round> {

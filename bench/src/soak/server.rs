@@ -85,8 +85,8 @@ pub fn start(scene: &Scene) -> Result<Process> {
 }
 
 /// Call this once the server has had a client.
-pub fn ration_descriptors(scene: &Scene, server: &Process) -> Result<()> {
-    family::ration_descriptors(server.id(), scene.service.user())
+pub fn limit_descriptors(scene: &Scene, server: &Process) -> Result<()> {
+    family::limit_descriptors(server.id(), scene.service.user())
 }
 
 fn at_home(scene: &Scene, mut command: Command) -> Result<Process> {

@@ -10,7 +10,7 @@ const PROMOTED: f64 = 0.25;
 
 /// One round.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Chapter {
+pub struct RoundRecord {
     /// Seconds since the first began.
     pub end: f64,
     pub connections: u64,
@@ -23,8 +23,8 @@ pub struct Chapter {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Story {
-    pub chapters: Vec<Chapter>,
+pub struct History {
+    pub records: Vec<RoundRecord>,
 }
 
 /// A count that must stay flat.
@@ -42,8 +42,8 @@ pub const GAUGES: [Gauge; 3] = [
 ];
 
 /// The share of the checked bytes that the loopback device did not carry. Headers count against it.
-pub fn promoted_share(chapters: &[Chapter]) -> f64 {
-    let (kernel, all) = chapters.iter().fold((0.0, 0), |sum, one| (sum.0 + one.loopback_bytes, sum.1 + one.bytes));
+pub fn promoted_share(records: &[RoundRecord]) -> f64 {
+    let (kernel, all) = records.iter().fold((0.0, 0), |sum, one| (sum.0 + one.loopback_bytes, sum.1 + one.bytes));
     (1.0 - kernel / all as f64).max(0.0)
 }
 
@@ -53,24 +53,24 @@ pub fn ends<T>(all: &[T]) -> [&[T]; 2] {
     [&all[..third], &all[all.len() - third..]]
 }
 
-impl Story {
+impl History {
     /// The footprints of the last server and of the client that is never killed, a round apart.
     pub fn lives(&self) -> [(&'static str, Vec<Footprint>); 2] {
-        let born = self.chapters.iter().rposition(|chapter| chapter.new_server).unwrap_or(0);
+        let born = self.records.iter().rposition(|record| record.new_server).unwrap_or(0);
         [
-            ("server", self.chapters[born..].iter().map(|chapter| chapter.server).collect()),
-            ("client", self.chapters.iter().map(|chapter| chapter.client).collect()),
+            ("server", self.records[born..].iter().map(|record| record.server).collect()),
+            ("client", self.records.iter().map(|record| record.client).collect()),
         ]
     }
 
-    pub fn complaints(&self, launched: bool) -> Vec<String> {
-        let mut complaints = Vec::new();
+    pub fn problems(&self, launched: bool) -> Vec<String> {
+        let mut problems = Vec::new();
         // Descriptor pressure keeps connections in the kernel for a few rounds, so a fair sample has every fault.
-        let last = self.chapters.len().saturating_sub(FAULTS.len().max(self.chapters.len() / 3));
-        for (when, chapters) in [("over all", &self.chapters[..]), ("at the end", &self.chapters[last..])] {
-            let share = promoted_share(chapters);
+        let last = self.records.len().saturating_sub(FAULTS.len().max(self.records.len() / 3));
+        for (when, records) in [("over all", &self.records[..]), ("at the end", &self.records[last..])] {
+            let share = promoted_share(records);
             if (share >= PROMOTED) != launched {
-                complaints.push(format!("{:.0}% of the bytes were promoted {when}", share * 100.0));
+                problems.push(format!("{:.0}% of the bytes were promoted {when}", share * 100.0));
             }
         }
         for (who, life) in self.lives() {
@@ -79,11 +79,11 @@ impl Story {
                 let [early, late] = ends(&life).map(|part| part.iter().map(read));
                 let (early, late) = (early.max().unwrap_or(0), late.min().unwrap_or(0));
                 if late > early + slack {
-                    complaints.push(format!("the {who} grew from at most {early} {name} to at least {late}"));
+                    problems.push(format!("the {who} grew from at most {early} {name} to at least {late}"));
                 }
             }
         }
-        complaints
+        problems
     }
 }
 
@@ -91,23 +91,23 @@ impl Story {
 mod tests {
     use super::*;
 
-    fn story(change: impl Fn(u64, &mut Chapter)) -> Story {
-        let mut chapters = vec![Chapter { bytes: 1000, loopback_bytes: 100.0, ..Chapter::default() }; 30];
-        (0..).zip(&mut chapters).for_each(|(round, chapter)| change(round, chapter));
-        Story { chapters }
+    fn history(change: impl Fn(u64, &mut RoundRecord)) -> History {
+        let mut records = vec![RoundRecord { bytes: 1000, loopback_bytes: 100.0, ..RoundRecord::default() }; 30];
+        (0..).zip(&mut records).for_each(|(round, record)| change(round, record));
+        History { records }
     }
 
     #[test]
     fn a_descriptor_lost_each_round_fails_and_a_spike_does_not() {
-        let leak = story(|round, chapter| chapter.server.descriptors = round);
-        assert_eq!(leak.complaints(true), ["the server grew from at most 9 descriptors to at least 20"]);
-        assert!(story(|round, chapter| chapter.client.kibibytes = round / 29 * 99_999).complaints(true).is_empty());
+        let leak = history(|round, record| record.server.descriptors = round);
+        assert_eq!(leak.problems(true), ["the server grew from at most 9 descriptors to at least 20"]);
+        assert!(history(|round, record| record.client.kibibytes = round / 29 * 99_999).problems(true).is_empty());
     }
 
     #[test]
     fn promotion_must_last_and_must_not_show_on_the_kernel() {
-        let fading = story(|round, chapter| chapter.loopback_bytes = if round < 20 { 0.0 } else { 1050.0 });
-        assert_eq!(fading.complaints(true), ["0% of the bytes were promoted at the end"]);
-        assert_eq!(story(|_, _| {}).complaints(false).len(), 2);
+        let fading = history(|round, record| record.loopback_bytes = if round < 20 { 0.0 } else { 1050.0 });
+        assert_eq!(fading.problems(true), ["0% of the bytes were promoted at the end"]);
+        assert_eq!(history(|_, _| {}).problems(false).len(), 2);
     }
 }

@@ -74,7 +74,7 @@ pub fn start(run: &Run) -> Result<Sample> {
 }
 
 /// Raises the descriptor limits that children inherit, and returns how many of `wanted` promoted connections fit.
-/// The soft limit covers the sockets, and leaves as much room above it for tollfree's hidden descriptors.
+/// The soft limit covers the sockets, and leaves as much room above it for tollfree's internal descriptors.
 pub fn make_room_for_connections(wanted: u64) -> usize {
     const SPARE: u64 = 32;
     let set = |soft, hard| setrlimit(Resource::Nofile, Rlimit { current: Some(soft), maximum: Some(hard) }).is_ok();

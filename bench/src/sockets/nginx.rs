@@ -90,7 +90,7 @@ fn start(run: &Run, port: u16, upstream: Option<&str>) -> Result<Process> {
 /// How many requests nginx has served, and when it said so.
 fn served(port: u16) -> Result<(f64, Instant)> {
     let mut status = String::new();
-    let mut connection = Endpoint::Loopback(port).connect_impatiently()?;
+    let mut connection = Endpoint::Loopback(port).connect_with_timeout()?;
     connection.write_all(b"GET /status HTTP/1.0\r\n\r\n")?;
     connection.read_to_string(&mut status).context("nginx does not answer")?;
     Ok((requests(&status).with_context(|| format!("no count in nginx's status:\n{status}"))?, Instant::now()))

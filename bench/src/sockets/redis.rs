@@ -44,7 +44,7 @@ pub fn start(run: &Run) -> Result<Server> {
 /// Without this every GET would be a miss.
 fn store_key(endpoint: &Endpoint) -> Result<()> {
     let mut reply = [0; 5];
-    let mut connection = endpoint.connect_impatiently()?;
+    let mut connection = endpoint.connect_with_timeout()?;
     connection.write_all(b"SET key:__rand_int__ xxx\r\n")?;
     connection.read_exact(&mut reply)?;
     ensure!(&reply == b"+OK\r\n", "Redis refused a SET");
