@@ -13,9 +13,9 @@ pub fn serve(who: &str, port: u16) -> Result<()> {
         "tollfree" => crate::on_fibers(tollfree::Group::new(), || with_tollfree(address)),
         "tokio" => tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(with_tokio(address)),
         "monoio" => {
-            let mut ring = monoio_ring::IoUring::builder();
-            ring.setup_single_issuer().setup_coop_taskrun();
-            let runtime = monoio::RuntimeBuilder::<monoio::IoUringDriver>::new().uring_builder(ring);
+            let mut uring = monoio_ring::IoUring::builder();
+            uring.setup_single_issuer().setup_coop_taskrun();
+            let runtime = monoio::RuntimeBuilder::<monoio::IoUringDriver>::new().uring_builder(uring);
             runtime.with_entries(1024).build()?.block_on(with_monoio(address))
         }
         "may" => with_may(address),

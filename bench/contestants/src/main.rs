@@ -1,6 +1,6 @@
 //! One side of one comparison: `contestant WORK WHO SECONDS [NUMBER...]`.
 //!
-//! A measurement prints its figure. Where calls are batched, it then prints how many went in each crossing.
+//! A measurement prints its figure. Where calls are batched, it then prints how many went in each system call.
 
 mod echo;
 mod fibers;

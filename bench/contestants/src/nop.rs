@@ -12,7 +12,7 @@ use crate::timing::{Race, Stopwatch};
 pub fn measure(who: &str, time: Duration, batch: usize, other_cpu: usize) -> Result<Vec<f64>> {
     let pool = match who {
         "direct" => return Ok(vec![direct(time)?]),
-        "bare" => return Ok(vec![bare_ring(time, batch)?]),
+        "bare" => return Ok(vec![bare_uring(time, batch)?]),
         "inline" => Pool::inline(),
         "polled" => Pool::polled().cpus([other_cpu]),
         "workers" => Pool::threads(1).cpus([other_cpu]),
@@ -31,10 +31,10 @@ fn direct(time: Duration) -> Result<f64> {
     })
 }
 
-/// A loop with no fibers, on a ring with the fastest settings.
-fn bare_ring(time: Duration, batch: usize) -> Result<f64> {
-    let mut ring: IoUring = IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(batch as u32)?;
-    let (mut submitter, mut calls, mut results) = ring.split();
+/// A loop with no fibers, on a uring with the fastest settings.
+fn bare_uring(time: Duration, batch: usize) -> Result<f64> {
+    let mut uring: IoUring = IoUring::builder().setup_single_issuer().setup_defer_taskrun().build(batch as u32)?;
+    let (mut submitter, mut calls, mut results) = uring.split();
     submitter.register_ring_fd()?;
     Stopwatch::repeat(time, batch, || {
         for number in 0..batch {

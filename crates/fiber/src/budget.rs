@@ -21,7 +21,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::current::{had_time, may_switch, running};
+use crate::current::{deadline_was_ahead, may_switch, running};
 use crate::fiber::FiberId;
 use crate::{Interrupt, deadline, interrupted, scheduler, yield_now};
 
@@ -97,12 +97,12 @@ fn current_turn() -> Option<(FiberId, usize)> {
 /// The caller's cancellation or deadline, once its allowance for this queue is spent. The item must then be left.
 #[inline]
 pub fn admit<Q>(queue: &Q, backlog: impl FnOnce() -> usize) -> Result<(), Interrupt> {
-    let is_undisturbed = running().map_or_else(|| deadline().is_none(), |fiber| fiber.is_undisturbed());
-    if is_undisturbed { Ok(()) } else { admit_disturbed(std::ptr::from_ref(queue).addr(), backlog) }
+    let cannot_be_interrupted = running().map_or_else(|| deadline().is_none(), |fiber| fiber.cannot_be_interrupted());
+    if cannot_be_interrupted { Ok(()) } else { admit_slowly(std::ptr::from_ref(queue).addr(), backlog) }
 }
 
 #[inline(never)]
-fn admit_disturbed(queue: usize, backlog: impl FnOnce() -> usize) -> Result<(), Interrupt> {
+fn admit_slowly(queue: usize, backlog: impl FnOnce() -> usize) -> Result<(), Interrupt> {
     let (state, deadline) = (interrupted(), deadline());
     with_allowances(|allowances| allowances.spend(state, deadline, queue, backlog)).unwrap_or(Ok(()))
 }
@@ -120,7 +120,7 @@ pub fn admit_late_write(file: u64) -> bool {
         allowances.met = met;
         outcome.is_ok()
     };
-    (state != Err(Interrupt::Deadline) || had_time()) && with_allowances(spend).unwrap_or(true)
+    (state != Err(Interrupt::Deadline) || deadline_was_ahead()) && with_allowances(spend).unwrap_or(true)
 }
 
 /// `None` on a thread that is ending, and has lost its record.

@@ -10,15 +10,15 @@ use std::{io, ptr, thread};
 use rustix::io::Errno;
 use tollfree_sys::arch::stack_pointer;
 
+use crate::cancel::CancelScope;
 use crate::fiber::{Fiber, FiberId, State};
-use crate::nest::Nest;
 use crate::scheduler;
-use crate::unwinding::{blocks_until, holds_client, is_unwinding, switch_while_panicking};
+use crate::unwinding::{blocks_until, is_unwinding, must_not_switch, switch_while_panicking};
 
 thread_local! {
     static RUNNING: Cell<*const Fiber> = const { Cell::new(ptr::null()) };
     static THREAD_DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
-    static THREAD_HAD_TIME: Cell<bool> = const { Cell::new(false) };
+    static THREAD_DEADLINE_WAS_AHEAD: Cell<bool> = const { Cell::new(false) };
 }
 
 /// The running fiber. The reference must not be kept beyond the calling function.
@@ -88,7 +88,7 @@ pub fn set_delivered(value: i32) {
 /// One that is unwinding should not, [at first](crate::blocks_until).
 #[inline(always)]
 pub fn may_switch() -> bool {
-    running().is_some() && !(thread::panicking() && holds_client())
+    running().is_some() && !(thread::panicking() && must_not_switch())
 }
 
 /// Stops until woken, until `until`, or for no reason.
@@ -125,7 +125,7 @@ fn switch(fiber: &Fiber) {
 pub fn yield_now() {
     match running() {
         Some(fiber) if !thread::panicking() => switch(fiber),
-        Some(fiber) if !holds_client() => switch_while_panicking(fiber, switch),
+        Some(fiber) if !must_not_switch() => switch_while_panicking(fiber, switch),
         _ => thread::yield_now(),
     }
 }
@@ -177,11 +177,11 @@ impl From<Interrupt> for io::Error {
 /// Fails if the caller has been cancelled, or its deadline has passed.
 #[inline(always)]
 pub fn interrupted() -> Result<(), Interrupt> {
-    if running().is_some_and(Fiber::is_undisturbed) { Ok(()) } else { look_for_interrupt() }
+    if running().is_some_and(Fiber::cannot_be_interrupted) { Ok(()) } else { check_interrupt() }
 }
 
 #[inline(never)]
-fn look_for_interrupt() -> Result<(), Interrupt> {
+fn check_interrupt() -> Result<(), Interrupt> {
     if running().is_some_and(|fiber| fiber.cancelled.get()) {
         return Err(Interrupt::Cancelled);
     }
@@ -199,12 +199,15 @@ fn set_deadline(at: Option<Instant>) {
 }
 
 /// Whether the caller's deadline was still ahead when it was set.
-pub(crate) fn had_time() -> bool {
-    running().map_or_else(|| THREAD_HAD_TIME.get(), |fiber| fiber.had_time.get())
+pub(crate) fn deadline_was_ahead() -> bool {
+    running().map_or_else(|| THREAD_DEADLINE_WAS_AHEAD.get(), |fiber| fiber.deadline_was_ahead.get())
 }
 
-fn set_had_time(had_time: bool) {
-    running().map_or_else(|| THREAD_HAD_TIME.set(had_time), |fiber| fiber.had_time.set(had_time));
+fn set_deadline_was_ahead(deadline_was_ahead: bool) {
+    running().map_or_else(
+        || THREAD_DEADLINE_WAS_AHEAD.set(deadline_was_ahead),
+        |fiber| fiber.deadline_was_ahead.set(deadline_was_ahead),
+    );
 }
 
 /// The earlier of two limits, where `None` is no limit.
@@ -231,13 +234,13 @@ pub(crate) fn with_only_deadline<T>(at: Option<Instant>, f: impl FnOnce() -> T) 
     impl Drop for Restore {
         fn drop(&mut self) {
             set_deadline(self.0);
-            set_had_time(self.1);
+            set_deadline_was_ahead(self.1);
         }
     }
-    let outer = Restore(deadline(), had_time());
+    let outer = Restore(deadline(), deadline_was_ahead());
     if at != outer.0 {
         set_deadline(at);
-        set_had_time(at.is_some_and(|at| Instant::now() < at));
+        set_deadline_was_ahead(at.is_some_and(|at| Instant::now() < at));
     }
     f()
 }
@@ -253,7 +256,7 @@ pub fn expire(id: FiberId) {
     scheduler::with(|own| {
         let fiber = own.fiber(id);
         fiber.set_deadline(Some(Instant::now()));
-        fiber.had_time.set(false);
+        fiber.deadline_was_ahead.set(false);
         own.wake(id);
     });
 }
@@ -273,13 +276,13 @@ pub fn expire(id: FiberId) {
 /// });
 /// ```
 pub fn shielded<T>(f: impl FnOnce() -> T) -> T {
-    struct Close(Option<std::rc::Rc<Nest>>);
+    struct Close(Option<std::rc::Rc<CancelScope>>);
     impl Drop for Close {
         fn drop(&mut self) {
-            self.0.as_deref().map(Nest::close);
+            self.0.as_deref().map(CancelScope::close);
         }
     }
-    let _shield = Close(Nest::open_shield());
+    let _shield = Close(CancelScope::open_shield());
     with_only_deadline(None, f)
 }
 

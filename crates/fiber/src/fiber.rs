@@ -8,9 +8,9 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use crate::budget::Allowances;
-use crate::nest::Nest;
+use crate::cancel::CancelScope;
 use crate::stack::Stack;
-use crate::unwinding::Hold;
+use crate::unwinding::SwitchDelay;
 
 pub type Coroutine = corosensei::Coroutine<(), (), (), Stack>;
 pub type Yielder = corosensei::Yielder<(), ()>;
@@ -72,8 +72,8 @@ pub struct Fiber {
     pub coroutine: UnsafeCell<MaybeUninit<Coroutine>>,
     deadline: Cell<Option<Instant>>,
     /// Its deadline was still ahead when it was set.
-    pub had_time: Cell<bool>,
-    pub hold: Cell<Option<Hold>>,
+    pub deadline_was_ahead: Cell<bool>,
+    pub switch_delay: Cell<Option<SwitchDelay>>,
     wake_at: Cell<Option<Instant>>,
     /// The time of its entry among the timers.
     pub timer: Cell<Option<Instant>>,
@@ -81,7 +81,7 @@ pub struct Fiber {
     /// What it may still take after a cancellation or a deadline. A cancellation starts them afresh.
     pub allowances: RefCell<Allowances>,
     /// The innermost scope that it has open. This and the next are back at their defaults when it ends.
-    pub nest: RefCell<Option<Rc<Nest>>>,
+    pub cancel_scope: RefCell<Option<Rc<CancelScope>>>,
     pub sequential: Cell<bool>,
 }
 
@@ -100,20 +100,20 @@ impl Fiber {
             yielder: Cell::new(ptr::null()),
             coroutine: UnsafeCell::new(MaybeUninit::uninit()),
             deadline: Cell::new(None),
-            had_time: Cell::new(false),
-            hold: Cell::new(None),
+            deadline_was_ahead: Cell::new(false),
+            switch_delay: Cell::new(None),
             wake_at: Cell::new(None),
             timer: Cell::new(None),
             identity: Cell::new(None),
             allowances: RefCell::new(Allowances::new()),
-            nest: RefCell::new(None),
+            cancel_scope: RefCell::new(None),
             sequential: Cell::new(false),
         }
     }
 
     /// Whether it is neither cancelled nor under a deadline.
     #[inline(always)]
-    pub fn is_undisturbed(&self) -> bool {
+    pub fn cannot_be_interrupted(&self) -> bool {
         !(self.cancelled.get() | self.has_deadline.get())
     }
 

@@ -10,40 +10,40 @@ use crate::parker::Parker;
 use crate::{current_id, scheduler};
 
 /// Something for a scheduler to do between turns. It must not panic or wait.
-pub(crate) type Errand = Box<dyn FnOnce() + Send>;
+pub(crate) type RemoteTask = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
-pub(crate) struct Mail {
+pub(crate) struct Messages {
     pub woken: Vec<FiberId>,
-    pub errands: Vec<Errand>,
+    pub tasks: Vec<RemoteTask>,
 }
 
 /// The part of a scheduler that other threads may touch.
 pub struct Inbox {
-    mail: Mutex<Mail>,
+    messages: Mutex<Messages>,
     pub(crate) parker: Parker,
-    ring: Box<dyn Fn() + Send + Sync>,
+    wake_thread: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Inbox {
-    pub(crate) fn new(ring: Box<dyn Fn() + Send + Sync>) -> Self {
-        Self { mail: Mutex::default(), parker: Parker::default(), ring }
+    pub(crate) fn new(wake_thread: Box<dyn Fn() + Send + Sync>) -> Self {
+        Self { messages: Mutex::default(), parker: Parker::default(), wake_thread }
     }
 
     /// Ends the scheduler's present sleep, or prevents its next one.
     pub fn notify(&self) {
         if self.parker.notify() {
-            (self.ring)();
+            (self.wake_thread)();
         }
     }
 
-    pub(crate) fn post(&self, errand: Errand) {
-        lock(&self.mail).errands.push(errand);
+    pub(crate) fn post(&self, task: RemoteTask) {
+        lock(&self.messages).tasks.push(task);
         self.notify();
     }
 
-    pub(crate) fn take_mail(&self) -> Mail {
-        mem::take(&mut lock(&self.mail))
+    pub(crate) fn take_messages(&self) -> Messages {
+        mem::take(&mut lock(&self.messages))
     }
 }
 
@@ -69,7 +69,7 @@ impl Waker {
             Self::Fiber(inbox, id) => {
                 let local = scheduler::with(|own| Arc::ptr_eq(own.inbox(), &inbox).then(|| own.wake(id)));
                 if local.flatten().is_none() {
-                    lock(&inbox.mail).woken.push(id);
+                    lock(&inbox.messages).woken.push(id);
                     inbox.notify();
                 }
             }

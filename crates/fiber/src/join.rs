@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::{fmt, io, mem, thread};
 
 use crate::fiber::FiberId;
-use crate::{current_id, nest, on_fiber, park, scheduler};
+use crate::{cancel, current_id, on_fiber, park, scheduler};
 
 /// corosensei copies at most 1 KiB to a new stack. A larger closure goes by way of the heap.
 const LARGEST_UNBOXED: usize = 512;
@@ -51,7 +51,7 @@ pub fn spawn<T: 'static>(f: impl FnOnce() -> T + 'static) -> io::Result<JoinHand
 #[track_caller]
 pub fn spawn_helper(f: impl FnOnce() + 'static) -> io::Result<JoinHandle<()>> {
     let helper = spawn(f)?;
-    scheduler::with(|own| own.director().zip(id_of(&helper)).map(|(director, id)| director.hide(id)));
+    scheduler::with(|own| own.driver().zip(id_of(&helper)).map(|(driver, id)| driver.hide(id)));
     Ok(helper)
 }
 
@@ -140,7 +140,7 @@ impl<T> JoinHandle<T> {
     /// fibers of its open scopes and parallel loops are cancelled with it.
     pub fn cancel(&self) {
         if let Some(id) = self.0.fiber.get() {
-            nest::cancel(id);
+            cancel::cancel(id);
         }
     }
 

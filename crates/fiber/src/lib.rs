@@ -16,13 +16,13 @@
 //! harmless, even one that reaches the next fiber with the same [`FiberId`].
 
 mod budget;
-mod crew;
+mod cancel;
 mod current;
 mod failures;
 mod fiber;
+mod group;
 mod inbox;
 mod join;
-mod nest;
 mod overflow;
 mod parallel;
 mod parker;
@@ -38,13 +38,13 @@ mod tracer;
 mod unwinding;
 
 pub use budget::{admit, admit_late_write, cooperate};
-pub use crew::{Crew, Member};
 pub use current::{
     Interrupt, current_id, deadline, delivered, earlier, expirable, expire, interrupted, may_switch, on_fiber, park,
     redirected, replace_redirected, set_delivered, shielded, sleep, stack_limit, wake, with_deadline, yield_now,
 };
 pub use failures::Abandoned;
 pub use fiber::FiberId;
+pub use group::{Member, SchedulerGroup};
 pub use inbox::{Inbox, Waker};
 pub use join::{JoinHandle, await_end, id_of, spawn, spawn_helper, spawn_unchecked};
 pub use overflow::name_stack_setting;

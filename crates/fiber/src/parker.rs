@@ -42,7 +42,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_sleeper_is_rung_or_sees_the_notice_and_its_cause() {
+    fn a_sleeper_is_woken_or_sees_the_notice_and_its_cause() {
         loom::model(|| {
             let shared = Arc::new((Parker::default(), AtomicU8::new(0)));
             let notifier = thread::spawn({

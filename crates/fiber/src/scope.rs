@@ -9,10 +9,10 @@ use std::rc::Rc;
 use std::time::Instant;
 use std::{fmt, io, thread};
 
+use crate::cancel::CancelScope;
 use crate::current::with_only_deadline;
 use crate::failures::{Failures, is_effect};
 use crate::join::{id_of, not_a_fiber, spawn_unchecked};
-use crate::nest::Nest;
 use crate::sequential::is_sequential;
 use crate::{deadline, on_fiber};
 
@@ -43,14 +43,14 @@ use crate::{deadline, on_fiber};
 /// ```
 pub struct Scope<'scope, 'env: 'scope> {
     /// `None` off a fiber.
-    nest: Option<Rc<Nest>>,
+    cancel_scope: Option<Rc<CancelScope>>,
     deadline: Option<Instant>,
     failures: RefCell<Failures>,
     /// [`Self::cancel`] was called.
-    dismissed: Cell<bool>,
+    is_cancelled: Cell<bool>,
     has_failed: Cell<bool>,
     /// One for each piece of work that is running in place.
-    stand_ins: RefCell<Vec<Rc<Nest>>>,
+    in_place: RefCell<Vec<Rc<CancelScope>>>,
     /// Both lifetimes are invariant, or a fiber could be given a shorter one.
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
@@ -61,11 +61,18 @@ pub struct Scope<'scope, 'env: 'scope> {
 /// then continues in the caller, or else the first error is returned. Cancelling the caller cancels them all, and its
 /// deadline holds for them. Nothing cuts the wait for them short.
 pub fn scope<'env, T>(body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> io::Result<T>) -> io::Result<T> {
-    let (failures, dismissed, has_failed, stand_ins, lifetimes) = Default::default();
-    let scope =
-        Scope { nest: Nest::open(), deadline: deadline(), failures, dismissed, has_failed, stand_ins, lifetimes };
+    let (failures, is_cancelled, has_failed, in_place, lifetimes) = Default::default();
+    let scope = Scope {
+        cancel_scope: CancelScope::open(),
+        deadline: deadline(),
+        failures,
+        is_cancelled,
+        has_failed,
+        in_place,
+        lifetimes,
+    };
     let value = scope.note(panic::catch_unwind(AssertUnwindSafe(|| body(&scope))));
-    scope.nest.as_deref().map(Nest::close);
+    scope.cancel_scope.as_deref().map(CancelScope::close);
     scope.failures.take().report()?;
     Ok(value.expect("the body's failure would have been reported"))
 }
@@ -84,42 +91,42 @@ impl<'scope> Scope<'scope, '_> {
             self.run_in_place(work);
             return Ok(());
         }
-        let nest = self.nest.as_deref().filter(|_| on_fiber()).ok_or_else(not_a_fiber)?;
-        let life = move || {
+        let cancel_scope = self.cancel_scope.as_deref().filter(|_| on_fiber()).ok_or_else(not_a_fiber)?;
+        let body = move || {
             self.run(work);
-            nest.leave();
+            cancel_scope.leave();
         };
-        // SAFETY: `scope` neither returns nor unwinds before `Nest::close`, which waits until this fiber has left. By
+        // SAFETY: `scope` neither returns nor unwinds before `CancelScope::close`, which waits until this fiber has left. By
         // then `work` has been consumed, and the fiber ends without another switch. There is no handle to forget. In a
         // forked child `close` panics instead, but there the fiber never runs.
-        let fiber = unsafe { spawn_unchecked(life) }?;
-        nest.add(id_of(&fiber).expect("it has yet to run"));
+        let fiber = unsafe { spawn_unchecked(body) }?;
+        cancel_scope.add(id_of(&fiber).expect("it has yet to run"));
         Ok(())
     }
 
     /// Cancels the scope's fibers, present and future, but not its body. From now on it is no failure if one of them
     /// returns `ECANCELED`, or the error of a wait whose producer has failed.
     pub fn cancel(&self) {
-        self.dismissed.set(true);
-        self.nest.as_deref().map(Nest::cancel_fibers);
-        self.stand_ins.borrow().iter().for_each(|stand_in| stand_in.cancel_with_owner());
+        self.is_cancelled.set(true);
+        self.cancel_scope.as_deref().map(CancelScope::cancel_fibers);
+        self.in_place.borrow().iter().for_each(|own_scope| own_scope.cancel_with_owner());
     }
 
     /// Has the caller stand in for a fiber, which includes being cancelled like one.
     fn run_in_place(&self, work: impl FnOnce() -> io::Result<()>) {
-        let stand_in = Nest::open();
-        if self.nest.as_deref().is_some_and(Nest::is_stopped) {
-            stand_in.as_deref().map(Nest::cancel_with_owner);
+        let own_scope = CancelScope::open();
+        if self.cancel_scope.as_deref().is_some_and(CancelScope::is_stopped) {
+            own_scope.as_deref().map(CancelScope::cancel_with_owner);
         }
-        self.stand_ins.borrow_mut().extend(stand_in.clone());
+        self.in_place.borrow_mut().extend(own_scope.clone());
         self.run(work);
-        self.stand_ins.borrow_mut().retain(|other| stand_in.as_ref().is_none_or(|own| !Rc::ptr_eq(own, other)));
-        stand_in.as_deref().map(Nest::close);
+        self.in_place.borrow_mut().retain(|other| own_scope.as_ref().is_none_or(|own| !Rc::ptr_eq(own, other)));
+        own_scope.as_deref().map(CancelScope::close);
     }
 
     fn run(&self, work: impl FnOnce() -> io::Result<()>) {
         match panic::catch_unwind(AssertUnwindSafe(|| with_only_deadline(self.deadline, work))) {
-            Ok(Err(error)) if self.dismissed.get() && is_effect(&error) => {}
+            Ok(Err(error)) if self.is_cancelled.get() && is_effect(&error) => {}
             outcome => _ = self.note(outcome),
         }
     }
@@ -127,7 +134,7 @@ impl<'scope> Scope<'scope, '_> {
     fn note<T>(&self, outcome: thread::Result<io::Result<T>>) -> Option<T> {
         let value = self.failures.borrow_mut().note(outcome);
         if value.is_none() && !self.has_failed.replace(true) {
-            self.nest.as_deref().map(Nest::cancel_with_owner);
+            self.cancel_scope.as_deref().map(CancelScope::cancel_with_owner);
         }
         value
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tollfree_observe::Page;
 use tollfree_observe::group::Group;
-use tollfree_observe::trace::{self, Kind, ThreadRing as Seat};
+use tollfree_observe::trace::{self, Kind, ThreadRing};
 
 use crate::fiber::Fiber;
 
@@ -17,7 +17,7 @@ use crate::fiber::Fiber;
 pub struct Tracer {
     on: Cell<bool>,
     page: OnceCell<Arc<Page<Group>>>,
-    seat: Cell<Seat>,
+    ring: Cell<ThreadRing>,
     /// The page's number for each static name, by its address.
     sites: RefCell<HashMap<usize, u32>>,
     /// The serial number of the fiber whose turn began last.
@@ -83,8 +83,8 @@ impl Tracer {
         let Some(page) = self.page.get() else { return };
         let time = self.stopped.get().filter(|_| kind == Kind::Run).unwrap_or_else(trace::now);
         self.stopped.set(matches!(kind, Kind::Park | Kind::Yield | Kind::End).then_some(time));
-        let mut seat = self.seat.get();
-        page.trace.record_at(time, &mut seat, kind, subject, detail);
-        self.seat.set(seat);
+        let mut ring = self.ring.get();
+        page.trace.record_at(time, &mut ring, kind, subject, detail);
+        self.ring.set(ring);
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! The standard library counts panics by thread. So the siblings of an unwinding fiber would seem to be panicking too,
 //! and would poison any mutex that they unlocked. An unwinding fiber therefore keeps the client, and its waits block the
-//! thread. But its destructor may be waiting for a sibling, so after [`MAX_HOLD`] it switches like any other.
+//! thread. But its destructor may be waiting for a sibling, so after [`MAX_SWITCH_DELAY`] it switches like any other.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,11 +12,11 @@ use crate::fiber::Fiber;
 use crate::scheduler;
 
 /// How long an unwinding fiber keeps its client, counted from its first wait.
-const MAX_HOLD: Duration = Duration::from_millis(500);
+const MAX_SWITCH_DELAY: Duration = Duration::from_millis(500);
 
 /// One panic's hold on the client.
 #[derive(Clone, Copy)]
-pub struct Hold {
+pub struct SwitchDelay {
     until: Instant,
     /// The scheduler's count of turns when the fiber was last seen unwinding. Another count means another panic.
     turn: usize,
@@ -39,15 +39,15 @@ fn owns_panic(fiber: &Fiber) -> bool {
 pub fn blocks_until() -> Option<Instant> {
     let fiber = running().filter(|fiber| is_unwinding(fiber))?;
     let turn = scheduler::with(|own| own.turns_given())?;
-    let hold = fiber.hold.get().filter(|hold| hold.turn == turn);
-    let hold = hold.unwrap_or_else(|| Hold { until: Instant::now() + MAX_HOLD, turn });
-    fiber.hold.set(Some(hold));
-    Some(hold.until)
+    let delay = fiber.switch_delay.get().filter(|delay| delay.turn == turn);
+    let delay = delay.unwrap_or_else(|| SwitchDelay { until: Instant::now() + MAX_SWITCH_DELAY, turn });
+    fiber.switch_delay.set(Some(delay));
+    Some(delay.until)
 }
 
 /// Whether the caller is unwinding, and must not switch yet.
 #[cold]
-pub fn holds_client() -> bool {
+pub fn must_not_switch() -> bool {
     blocks_until().is_some_and(|until| Instant::now() < until)
 }
 
@@ -57,11 +57,11 @@ pub fn switch_while_panicking(fiber: &Fiber, switch: fn(&Fiber)) {
     fiber.unwinding.set(owns_panic(fiber));
     let share = usize::from(fiber.unwinding.get());
     scheduler::with(|own| {
-        let hold = fiber.hold.get().filter(|hold| share > 0 && hold.turn == own.turns_given());
+        let delay = fiber.switch_delay.get().filter(|delay| share > 0 && delay.turn == own.turns_given());
         own.parked_unwinding.set(own.parked_unwinding.get() + share);
         switch(fiber);
         own.parked_unwinding.set(own.parked_unwinding.get() - share);
-        fiber.hold.set(hold.map(|hold| Hold { turn: own.turns_given(), ..hold }));
+        fiber.switch_delay.set(delay.map(|delay| SwitchDelay { turn: own.turns_given(), ..delay }));
         // With no other panic about, `owns_panic` needs no help, and cannot be misled once this one is caught.
         fiber.unwinding.set(fiber.unwinding.get() && own.parked_unwinding.get() > 0);
     });

@@ -20,8 +20,8 @@ use crate::call::{Waiting, attempt_on_fiber, blocking, wait_until_ready};
 use crate::client::Client;
 use crate::lock;
 use crate::op::{self, Attempt, Op};
-use crate::pool::Set;
-use crate::ticket::should_stop;
+use crate::pending::should_stop;
+use crate::pool::CallSet;
 
 /// How long a fiber lets another client go first.
 const MAX_DEFERRAL: Duration = Duration::from_millis(1);
@@ -42,14 +42,14 @@ struct Acceptor {
 }
 
 /// The calling fiber's entry in a queue, until it is dropped.
-struct Place<'a> {
+struct AcceptEntry<'a> {
     queues: &'a AcceptQueues,
     inode: u64,
     client: &'a Arc<Inbox>,
     fiber: FiberId,
 }
 
-impl<'a> Place<'a> {
+impl<'a> AcceptEntry<'a> {
     /// `None` in a group of one client.
     fn join(client: &'a Client, listener: BorrowedFd<'_>) -> Option<Self> {
         let (queues, fiber, client) =
@@ -85,7 +85,7 @@ impl<'a> Place<'a> {
     }
 }
 
-impl Drop for Place<'_> {
+impl Drop for AcceptEntry<'_> {
     fn drop(&mut self) {
         let mut queues = lock(&self.queues.0);
         let queue = queues.entry(self.inode).or_default();
@@ -111,11 +111,11 @@ pub unsafe fn accept(
 ) -> Result<usize> {
     fiber::interrupted()?;
     client.count_call(|| op.name());
-    let (mut place, mut has_waited) = (None, false);
+    let (mut entry, mut has_waited) = (None, false);
     loop {
         // SAFETY: the caller's promise, here and below.
         let outcome = unsafe {
-            if waiting == Waiting::Redirected && client.ring_for(Some(Set::Net)).is_none() {
+            if waiting == Waiting::Redirected && client.uring_for(Some(CallSet::Net)).is_none() {
                 attempt_on_worker(listener.as_raw_fd(), op)
             } else {
                 attempt_on_fiber(client, op, waiting, until)
@@ -131,12 +131,12 @@ pub unsafe fn accept(
         }
         should_stop(until)?;
         if !std::mem::replace(&mut has_waited, true) {
-            place = Place::join(client, listener);
+            entry = AcceptEntry::join(client, listener);
         }
         // SAFETY: as above.
         unsafe { wait_until_ready(Some(client), op, waiting, until) }?;
         should_stop(until)?;
-        place.as_ref().inspect(|place| place.defer());
+        entry.as_ref().inspect(|entry| entry.defer());
         should_stop(until)?;
     }
 }

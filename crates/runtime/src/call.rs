@@ -14,10 +14,10 @@ use rustix::io::{Errno, Result};
 use tollfree_fiber as fiber;
 
 use crate::client::Client;
+use crate::file_refs;
 use crate::op::{self, Attempt, Op};
-use crate::pinning;
-use crate::pool::Set;
-use crate::ticket::{EXPIRED, should_stop};
+use crate::pending::{EXPIRED, should_stop};
+use crate::pool::CallSet;
 
 /// How often a redirected wait in an epoll set checks that no other thread has closed its descriptor. The set would not say.
 const CHECK_FOR_CLOSE: Duration = Duration::from_millis(500);
@@ -26,8 +26,8 @@ const CHECK_FOR_CLOSE: Duration = Duration::from_millis(500);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Waiting {
     Anywhere,
-    /// Not in a ring, which would [hold the file](crate::pinning).
-    Unpinned,
+    /// Not in a ring, which would [hold the file](crate::file_refs).
+    InEpoll,
     /// The same, for a descriptor that the program may close meanwhile.
     Redirected,
 }
@@ -46,9 +46,9 @@ pub unsafe fn call(op: impl Fn() -> Op + Copy, until: Option<Instant>) -> io::Re
     let client = Client::current();
     if let Some(client) = client {
         client.count_call(|| op().name());
-        if let Some(ring) = client.ring_for(op().set()) {
+        if let Some(uring) = client.uring_for(op().set()) {
             // SAFETY: the caller's promise.
-            match unsafe { ring.call(op, until) } {
+            match unsafe { uring.call(op, until) } {
                 // Some kernels do not wait on a non-blocking descriptor.
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 result => return result.map_err(to_error),
@@ -60,7 +60,7 @@ pub unsafe fn call(op: impl Fn() -> Op + Copy, until: Option<Instant>) -> io::Re
 }
 
 /// Like [`call`], with the same contract, for a call that must not wait in a ring.
-pub unsafe fn call_unpinned(op: Op, waiting: Waiting, until: Option<Instant>) -> io::Result<usize> {
+pub unsafe fn call_waiting_in_epoll(op: Op, waiting: Waiting, until: Option<Instant>) -> io::Result<usize> {
     fiber::interrupted()?;
     Client::current().inspect(|client| client.count_call(|| op.name()));
     // SAFETY: the caller's promise.
@@ -73,20 +73,20 @@ pub unsafe fn call_lockable(op: Op, file: BorrowedFd<'_>) -> io::Result<usize> {
     // SAFETY: the caller's promise.
     unsafe {
         // A worker's call on a stream waits for readiness in the client's ring.
-        let may_reach_ring = |client: &&Client| client.ring_for(op.readiness().map_or(op.set(), |_| None)).is_some();
-        let Some(client) = Client::current().filter(may_reach_ring) else {
+        let may_reach_uring = |client: &&Client| client.uring_for(op.readiness().map_or(op.set(), |_| None)).is_some();
+        let Some(client) = Client::current().filter(may_reach_uring) else {
             return call(|| op, None);
         };
         // That costs less than asking about the lock.
-        if client.keeps(Set::File)
+        if client.keeps(CallSet::File)
             && let Some(count) = op.read_cached()
         {
             client.count_call(|| op.name());
-            client.tally.crossing();
+            client.counts.count_syscall();
             fiber::yield_now();
             return Ok(count);
         }
-        if pinning::is_locked(file) { call_unpinned(op, Waiting::Unpinned, None) } else { call(|| op, None) }
+        if file_refs::is_locked(file) { call_waiting_in_epoll(op, Waiting::InEpoll, None) } else { call(|| op, None) }
     }
 }
 
@@ -135,19 +135,19 @@ fn thread_limit(until: Option<Instant>) -> Option<Instant> {
 
 pub unsafe fn attempt_on_fiber(client: &Client, op: Op, waiting: Waiting, until: Option<Instant>) -> Result<usize> {
     if waiting != Waiting::Anywhere
-        && op.set() == Some(Set::Net)
-        && let Some(ring) = client.ring_for(op.set())
+        && op.set() == Some(CallSet::Net)
+        && let Some(uring) = client.uring_for(op.set())
     {
         // SAFETY: the caller's promise.
-        return unsafe { ring.try_once(op) };
+        return unsafe { uring.try_once(op) };
     }
     // SAFETY: the caller's promise.
     let attempt = move || unsafe { op.attempt(Attempt::Immediate) };
-    client.tally.crossing();
+    client.counts.count_syscall();
     let outcome = match (op.set().and_then(|set| client.workers_for(set)), op.set()) {
         (Some(workers), _) => return workers.call(attempt, until),
         // SAFETY: the caller's promise.
-        (None, Some(Set::File)) => match unsafe { op.read_cached() } {
+        (None, Some(CallSet::File)) => match unsafe { op.read_cached() } {
             Some(count) => Ok(count),
             None => return client.blocking_workers().call(attempt, until),
         },
@@ -168,23 +168,24 @@ pub unsafe fn wait_until_ready(
     until: Option<Instant>,
 ) -> Result<()> {
     let Some((fd, events)) = op.readiness() else { return Ok(()) };
-    let ring = client.and_then(|client| client.own.ring());
+    let uring = client.and_then(|client| client.backend.uring());
     // With no descriptor left for a set, the ring has to do.
-    let epoll =
-        client.filter(|_| ring.is_none() || waiting != Waiting::Anywhere).and_then(|client| client.own.epoll().ok());
+    let epoll = client
+        .filter(|_| uring.is_none() || waiting != Waiting::Anywhere)
+        .and_then(|client| client.backend.epoll().ok());
     // SAFETY: the caller's promise.
     let outcome = unsafe {
-        match (epoll, ring) {
+        match (epoll, uring) {
             (Some(epoll), _) => loop {
                 let check = (waiting == Waiting::Redirected).then(|| Instant::now() + CHECK_FOR_CLOSE);
                 match epoll.wait_until_ready(fd, events, matches!(op, Op::Accept { .. }), fiber::earlier(until, check))
                 {
-                    Err(EXPIRED) if should_stop(until).is_ok() && epoll.knows(fd) => {}
+                    Err(EXPIRED) if should_stop(until).is_ok() && epoll.has(fd) => {}
                     Err(EXPIRED) => break should_stop(until).and(Err(Errno::BADF)),
                     outcome => break outcome,
                 }
             },
-            (None, Some(ring)) => ring.call(|| Op::Poll { fd, events }, until),
+            (None, Some(uring)) => uring.call(|| Op::Poll { fd, events }, until),
             (None, None) => {
                 op::poll(fd, events, thread_limit(until).map(|limit| limit.saturating_duration_since(Instant::now())))
             }

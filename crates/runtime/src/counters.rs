@@ -10,7 +10,7 @@ use crate::lock;
 
 /// A group's counts, summed over its clients. They can be read while it runs, and afterwards.
 #[derive(Clone)]
-pub struct Counters(Arc<Mutex<Vec<Tally>>>);
+pub struct Counters(Arc<Mutex<Vec<ClientCounts>>>);
 
 impl Counters {
     pub(crate) fn new() -> Self {
@@ -30,13 +30,13 @@ impl Counters {
 
     fn sum(&self, pick: impl Fn(&Counts) -> &AtomicU64) -> u64 {
         // Relaxed: a count orders nothing.
-        lock(&self.0).iter().map(|tally| pick(&tally.0).load(Ordering::Relaxed)).sum()
+        lock(&self.0).iter().map(|counts| pick(&counts.0).load(Ordering::Relaxed)).sum()
     }
 
-    pub(crate) fn add_client(&self) -> Tally {
-        let tally = Tally(Arc::default());
-        lock(&self.0).push(tally.clone());
-        tally
+    pub(crate) fn add_client(&self) -> ClientCounts {
+        let counts = ClientCounts(Arc::default());
+        lock(&self.0).push(counts.clone());
+        counts
     }
 }
 
@@ -54,23 +54,23 @@ struct Counts {
 
 /// One client's counts. Only that client writes them.
 #[derive(Clone)]
-pub(crate) struct Tally(Arc<CachePadded<Counts>>);
+pub(crate) struct ClientCounts(Arc<CachePadded<Counts>>);
 
-impl Tally {
+impl ClientCounts {
     /// Its calls and its crossings.
     #[inline]
-    pub fn counts(&self) -> (u64, u64) {
+    pub fn get(&self) -> (u64, u64) {
         // Relaxed: the caller is the one writer.
         (self.0.calls.load(Ordering::Relaxed), self.0.crossings.load(Ordering::Relaxed))
     }
 
     #[inline(always)]
-    pub fn call(&self) {
+    pub fn count_call(&self) {
         bump(&self.0.calls);
     }
 
     #[inline(always)]
-    pub fn crossing(&self) {
+    pub fn count_syscall(&self) {
         bump(&self.0.crossings);
     }
 }

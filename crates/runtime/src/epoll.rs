@@ -1,4 +1,4 @@
-//! Waiting for readiness where io_uring is refused, or [must not hold the file](crate::pinning).
+//! Waiting for readiness where io_uring is refused, or [must not hold the file](crate::file_refs).
 //!
 //! Each wait arms its descriptor afresh, for one event. Nothing is remembered about a descriptor that nobody waits
 //! for, so closing one, on any thread, needs no notice. An event left from a number's earlier use costs one attempt.
@@ -17,13 +17,13 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, Result};
 use tollfree_fiber::{FiberId, Scheduler};
 
-use crate::counters::Tally;
-use crate::ring::MAX_BATCH;
-use crate::ticket::{Pending, Ticket};
+use crate::counters::ClientCounts;
+use crate::pending::{PendingCall, PendingIn};
+use crate::uring::MAX_BATCH;
 
-const BELL: u64 = u64::MAX;
+const WAKE: u64 = u64::MAX;
 
-struct Waiter {
+struct Interest {
     fiber: FiberId,
     wants: EventFlags,
     is_exclusive: bool,
@@ -31,22 +31,22 @@ struct Waiter {
 
 pub struct Epoll {
     epoll: OwnedFd,
-    waiters: RefCell<HashMap<RawFd, Vec<Waiter>>>,
+    waiters: RefCell<HashMap<RawFd, Vec<Interest>>>,
     in_flight: Cell<usize>,
     events: RefCell<Vec<Event>>,
-    tally: Tally,
+    counts: ClientCounts,
 }
 
 impl Epoll {
-    pub fn new(tally: Tally) -> io::Result<Self> {
+    pub fn new(counts: ClientCounts) -> io::Result<Self> {
         let (epoll, events) = (epoll::create(CreateFlags::CLOEXEC)?, RefCell::new(Vec::with_capacity(MAX_BATCH)));
-        Ok(Self { epoll, waiters: RefCell::default(), in_flight: Cell::new(0), events, tally })
+        Ok(Self { epoll, waiters: RefCell::default(), in_flight: Cell::new(0), events, counts })
     }
 
-    /// Makes its waits end when `bell` is written to.
-    pub fn listen_for_bell(&self, bell: BorrowedFd<'_>) -> io::Result<()> {
+    /// Makes its waits end when `wake_fd` is written to.
+    pub fn watch_wake_fd(&self, wake_fd: BorrowedFd<'_>) -> io::Result<()> {
         // Each write is an edge, so the bell never has to be read.
-        Ok(epoll::add(&self.epoll, bell, EventData::new_u64(BELL), EventFlags::IN | EventFlags::ET)?)
+        Ok(epoll::add(&self.epoll, wake_fd, EventData::new_u64(WAKE), EventFlags::IN | EventFlags::ET)?)
     }
 
     pub fn as_raw_fd(&self) -> RawFd {
@@ -54,7 +54,7 @@ impl Epoll {
     }
 
     /// Whether `fd` still is the file that was last waited for under that number. Closing a file takes it out of the set.
-    pub fn knows(&self, fd: RawFd) -> bool {
+    pub fn has(&self, fd: RawFd) -> bool {
         self.update(fd, |epoll, source, data, wanted| epoll::modify(epoll, source, data, wanted)).is_ok()
     }
 
@@ -78,20 +78,20 @@ impl Epoll {
         is_exclusive: bool,
         until: Option<Instant>,
     ) -> Result<usize> {
-        let ticket = Ticket::new(Pending::Elsewhere);
+        let pending = PendingCall::new(PendingIn::Other);
         // The two kinds of flag have the same values.
         let wants = EventFlags::from_bits_retain(events.bits().into());
-        self.waiters.borrow_mut().entry(fd).or_default().push(Waiter { fiber: ticket.fiber, wants, is_exclusive });
+        self.waiters.borrow_mut().entry(fd).or_default().push(Interest { fiber: pending.fiber, wants, is_exclusive });
         self.in_flight.set(self.in_flight.get() + 1);
-        let withdraw = || self.remove(fd, |waiter| waiter.fiber == ticket.fiber);
+        let withdraw = || self.remove(fd, |waiter| waiter.fiber == pending.fiber);
         if let Err(error) = self.arm(fd) {
             withdraw();
             return Err(error);
         }
-        ticket.wait(until, || {
+        pending.wait(until, || {
             withdraw();
             // SAFETY: the set no longer lists this fiber, and never had more than its number.
-            unsafe { ticket.withdrawn() };
+            unsafe { pending.withdrawn() };
         })
     }
 
@@ -113,14 +113,14 @@ impl Epoll {
     ) -> Result<()> {
         let waiters = self.waiters.borrow();
         let wanted = waiters.get(&fd).into_iter().flatten().fold(EventFlags::ONESHOT, |all, waiter| all | waiter.wants);
-        self.tally.crossing();
+        self.counts.count_syscall();
         // SAFETY: a waiter keeps its descriptor open. If a redirected program has closed it even so, the kernel refuses
         // the number or reports an event for nothing.
         control(&self.epoll, unsafe { BorrowedFd::borrow_raw(fd) }, EventData::new_u64(fd as u64), wanted)
     }
 
     /// Removes the waiters on `fd` that `leaves` picks, and returns their number.
-    fn remove(&self, fd: RawFd, mut leaves: impl FnMut(&Waiter) -> bool) -> usize {
+    fn remove(&self, fd: RawFd, mut leaves: impl FnMut(&Interest) -> bool) -> usize {
         let mut all = self.waiters.borrow_mut();
         let Some(waiters) = all.get_mut(&fd) else { return 0 };
         let before = waiters.len();
@@ -134,7 +134,7 @@ impl Epoll {
     }
 
     /// Collects events. If `want` is not zero, waits for one or for `timeout`.
-    pub fn cross(&self, want: usize, timeout: Option<Duration>) {
+    pub fn submit_and_wait(&self, want: usize, timeout: Option<Duration>) {
         if want == 0 && self.in_flight() == 0 {
             return;
         }
@@ -145,7 +145,7 @@ impl Epoll {
                 timeout = Some(Duration::from_millis(long.as_millis().min(i32::MAX as u128) as u64));
             }
             Some(short) if !short.is_zero() => {
-                self.tally.crossing();
+                self.counts.count_syscall();
                 let (mut own, short) = ([PollFd::new(&self.epoll, PollFlags::IN)], Timespec::try_from(short).ok());
                 if rustix::event::poll(&mut own, short.as_ref()) != Ok(1) {
                     return;
@@ -155,7 +155,7 @@ impl Epoll {
             _ => {}
         }
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        self.tally.crossing();
+        self.counts.count_syscall();
         match epoll::wait(&self.epoll, spare_capacity(&mut self.events.borrow_mut()), timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => panic!("epoll stopped working while in use: {error}"),
@@ -164,12 +164,12 @@ impl Epoll {
 
     /// Wakes the waiters that the collected events are for, and returns their number.
     pub fn reap(&self, scheduler: &Scheduler) -> usize {
-        let wake = |waiter: &Waiter| {
+        let wake = |waiter: &Interest| {
             scheduler.deliver(waiter.fiber, 0);
             true
         };
         let mut count = 0;
-        for Event { flags, data, .. } in self.events.borrow_mut().drain(..).filter(|event| { event.data }.u64() != BELL)
+        for Event { flags, data, .. } in self.events.borrow_mut().drain(..).filter(|event| { event.data }.u64() != WAKE)
         {
             let (fd, mut is_taken) = (data.u64() as RawFd, false);
             count += self.remove(fd, |waiter| {

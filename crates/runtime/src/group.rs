@@ -8,13 +8,13 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, Scope};
 use std::{env, io, panic};
 
-use tollfree_fiber::{Crew, Schedule, policy_for};
+use tollfree_fiber::{Schedule, SchedulerGroup, policy_for};
 
 use crate::accept::AcceptQueues;
 use crate::client::Client;
-use crate::operator::Board;
+use crate::page::GroupPage;
 use crate::polled::Poller;
-use crate::pool::{Kind, Set, check_cpus, pin};
+use crate::pool::{CallSet, Kind, check_cpus, pin};
 use crate::settings::settings;
 use crate::threads::Threads;
 use crate::{Calls, Counters, Pool, Wait, blocking, explain, invalid, lock};
@@ -129,14 +129,14 @@ impl Group {
         let mut layout = self.layout()?;
         // This applies `TOLLFREE_SPIN`, which the clients' waits obey.
         settings();
-        layout.board = Board::new(&self.name, self.clients, &layout);
+        layout.page = GroupPage::new(&self.name, self.clients, &layout);
         let (start, main) = (Start::new(self.clients), &main);
         // The caller may itself be a fiber, whose siblings should not have to wait.
         let outcomes = blocking(|| {
             thread::scope(|scope| {
                 let _close = CloseWorkers(&layout);
                 for (shared, _) in &layout.pools {
-                    if let Shared::Threads(threads, pool) = shared {
+                    if let SharedPool::Threads(threads, pool) = shared {
                         threads.start(scope, &self.name, pool)?;
                     }
                 }
@@ -153,9 +153,9 @@ impl Group {
         start: &'scope Start,
         main: &'scope (impl Fn(usize) -> T + Sync),
     ) -> io::Result<Vec<thread::Result<T>>> {
-        let (mut threads, crew) = (Vec::new(), Crew::new(self.clients));
+        let (mut threads, schedulers) = (Vec::new(), SchedulerGroup::new(self.clients));
         for index in 0..self.clients {
-            let crew = crew.clone();
+            let schedulers = schedulers.clone();
             let thread = thread::Builder::new().name(format!("{}-{index}", self.name)).spawn_scoped(scope, move || {
                 // Making a policy runs the program's code.
                 let client = panic::catch_unwind(AssertUnwindSafe(|| self.set_up(index, layout)));
@@ -163,7 +163,11 @@ impl Group {
                     start.agree(false);
                 }
                 let client = client.unwrap_or_else(|panic| panic::resume_unwind(panic))?;
-                client.run(crew.enlist(index, client.scheduler.inbox()), |able| start.agree(able), || main(index))
+                client.run(
+                    schedulers.add_member(index, client.scheduler.inbox()),
+                    |able| start.agree(able),
+                    || main(index),
+                )
             });
             threads.push(thread.map_err(|error| explain("cannot start a client", error)).inspect_err(|_| {
                 start.agree(false);
@@ -178,7 +182,7 @@ impl Group {
         // Before pinning, or an unplaced polling thread could be confined to this client's CPU.
         let client = Client::new(layout, self.counters.add_client());
         let mut client = client.map_err(|error| explain(format_args!("cannot set up client {index}"), error))?;
-        client.post = layout.board.as_ref().and_then(|board| board.post(index, layout, &client));
+        client.row = layout.page.as_ref().and_then(|page| page.client_row(index, layout, &client));
         self.cpus.as_ref().map_or(Ok(()), |cpus| pin(&[cpus[index % cpus.len()]]))?;
         if let Some(policy) = policy_for(&self.schedule, index)? {
             client.scheduler.follow(policy);
@@ -204,20 +208,21 @@ impl Group {
         self.check()?;
         let fallback = (Calls::BLOCKING, Pool::threads(thread::available_parallelism().map_or(1, NonZero::get)));
         let pools: Vec<_> = [&fallback].into_iter().chain(&self.pools).collect();
-        let chosen = Set::ALL.map(|set| pools.iter().rposition(|(calls, pool)| calls.contains(set) && pool.takes(set)));
-        let (mut shared, mut routes, mut own_wait) = (Vec::new(), [None; Set::ALL.len()], None);
+        let chosen =
+            CallSet::ALL.map(|set| pools.iter().rposition(|(calls, pool)| calls.contains(set) && pool.takes(set)));
+        let (mut shared, mut routes, mut inline_wait) = (Vec::new(), [None; CallSet::ALL.len()], None);
         for (index, (_, pool)) in pools.iter().enumerate().filter(|&(index, _)| chosen.contains(&Some(index))) {
             let resource = match pool.kind {
-                Kind::Inline if pool.wait.is_some() && own_wait.is_some() && pool.wait != own_wait => {
+                Kind::Inline if pool.wait.is_some() && inline_wait.is_some() && pool.wait != inline_wait => {
                     return Err(invalid("inline pools share the client's ring, so they must share a wait mode"));
                 }
                 Kind::Inline => {
-                    own_wait = own_wait.or(pool.wait);
+                    inline_wait = inline_wait.or(pool.wait);
                     continue;
                 }
-                Kind::Polled => Shared::Poller(Poller::new(pool.cpus.as_ref().map(|cpus| cpus[0]))),
+                Kind::Polled => SharedPool::Poller(Poller::new(pool.cpus.as_ref().map(|cpus| cpus[0]))),
                 Kind::Threads(count) => {
-                    Shared::Threads(Arc::new(Threads::new(count, pool.concurrency.unwrap_or(count))), pool.clone())
+                    SharedPool::Threads(Arc::new(Threads::new(count, pool.concurrency.unwrap_or(count))), pool.clone())
                 }
             };
             for (route, _) in routes.iter_mut().zip(chosen).filter(|&(_, choice)| choice == Some(index)) {
@@ -225,20 +230,20 @@ impl Group {
             }
             shared.push((resource, pool.wait.unwrap_or(self.wait)));
         }
-        let own_wait = own_wait.unwrap_or(self.wait);
+        let inline_wait = inline_wait.unwrap_or(self.wait);
         Ok(Layout {
             stack_size: self.stack_size,
-            try_ring: may_try_ring()?,
-            own_wait,
+            try_uring: may_try_uring()?,
+            inline_wait,
             pools: shared,
             routes,
             accept_queues: (self.clients > 1).then(Arc::default),
-            board: None,
+            page: None,
         })
     }
 }
 
-fn may_try_ring() -> io::Result<bool> {
+fn may_try_uring() -> io::Result<bool> {
     let choice = env::var_os("TOLLFREE_BACKEND").unwrap_or_default();
     match choice.to_string_lossy().trim().to_ascii_lowercase().as_str() {
         "" | "auto" => Ok(true),
@@ -248,7 +253,7 @@ fn may_try_ring() -> io::Result<bool> {
 }
 
 /// What the clients share of a pool.
-pub(crate) enum Shared {
+pub(crate) enum SharedPool {
     Poller(Poller),
     Threads(Arc<Threads>, Pool),
 }
@@ -256,13 +261,13 @@ pub(crate) enum Shared {
 /// A group's checked settings, as a client needs them.
 pub(crate) struct Layout {
     pub stack_size: usize,
-    pub try_ring: bool,
-    pub own_wait: Wait,
-    pub pools: Vec<(Shared, Wait)>,
+    pub try_uring: bool,
+    pub inline_wait: Wait,
+    pub pools: Vec<(SharedPool, Wait)>,
     /// For each set, its place in `pools`, unless it stays with the client.
-    pub routes: [Option<usize>; Set::ALL.len()],
+    pub routes: [Option<usize>; CallSet::ALL.len()],
     pub accept_queues: Option<Arc<AcceptQueues>>,
-    pub board: Option<Board>,
+    pub page: Option<GroupPage>,
 }
 
 struct CloseWorkers<'a>(&'a Layout);
@@ -270,7 +275,7 @@ struct CloseWorkers<'a>(&'a Layout);
 impl Drop for CloseWorkers<'_> {
     fn drop(&mut self) {
         for (shared, _) in &self.0.pools {
-            if let Shared::Threads(threads, _) = shared {
+            if let SharedPool::Threads(threads, _) = shared {
                 threads.close();
             }
         }

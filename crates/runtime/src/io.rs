@@ -19,12 +19,12 @@ use rustix::net::addr::SocketAddrStorage;
 use rustix::net::{RecvFlags, SocketAddrAny};
 use tollfree_fiber as fiber;
 
-use crate::call::{Waiting, call, call_lockable, call_unpinned, to_error};
+use crate::call::{Waiting, call, call_lockable, call_waiting_in_epoll, to_error};
 use crate::client::Client;
 pub use crate::fifo::retry;
 use crate::op::{CURSOR, Op, Transfer};
-use crate::pool::Set;
-use crate::{accept, fifo, pinning};
+use crate::pool::CallSet;
+use crate::{accept, fifo, file_refs};
 
 /// The most buffers that the kernel takes in one call.
 const MAX_BUFFERS: usize = libc::UIO_MAXIOV as usize;
@@ -41,7 +41,7 @@ pub enum Position {
     Stream,
 }
 
-/// Whether a file may have a lock, which must [not outlive the process](crate::pinning).
+/// Whether a file may have a lock, which must [not outlive the process](crate::file_refs).
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Locks {
     /// The program has never had its descriptor.
@@ -98,10 +98,10 @@ fn wait_for(fd: BorrowedFd<'_>, events: PollFlags, until: Option<Instant>) -> io
 /// Waits for any of these events, or a hang-up, on a descriptor of any kind that belongs to redirected code. Returns
 /// `false` if `until` comes first.
 pub fn wait_for_redirected(fd: BorrowedFd<'_>, events: PollFlags, until: Option<Instant>) -> io::Result<bool> {
-    if Client::current().is_some_and(|client| client.own.ring().is_some()) && pinning::is_exclusive(fd) {
+    if Client::current().is_some_and(|client| client.backend.uring().is_some()) && file_refs::is_exclusive(fd) {
         // SAFETY: the descriptor is borrowed for the call.
         return is_in_time(unsafe {
-            call_unpinned(Op::Poll { fd: fd.as_raw_fd(), events }, Waiting::Redirected, until)
+            call_waiting_in_epoll(Op::Poll { fd: fd.as_raw_fd(), events }, Waiting::Redirected, until)
         });
     }
     wait_for(fd, events, until)
@@ -149,7 +149,7 @@ pub fn recv_from(
         let lent = &raw mut message;
         let op = Op::RecvMsg { fd: fd.as_raw_fd(), message: lent, flags: flags.bits() as i32 };
         // SAFETY: everything is borrowed for the call.
-        Ok((unsafe { call_unpinned(op, Waiting::Unpinned, until) }?, message.msg_namelen))
+        Ok((unsafe { call_waiting_in_epoll(op, Waiting::InEpoll, until) }?, message.msg_namelen))
     })
 }
 
@@ -171,7 +171,7 @@ pub fn send_to(
     let buffer = iovec { iov_base: datagram.as_ptr().cast_mut().cast(), iov_len: datagram.len() };
     let message = message(&buffer, 1, address, length);
     // SAFETY: everything is borrowed for the call.
-    unsafe { call_unpinned(Op::SendMsg { fd: fd.as_raw_fd(), message: &message }, Waiting::Unpinned, until) }
+    unsafe { call_waiting_in_epoll(Op::SendMsg { fd: fd.as_raw_fd(), message: &message }, Waiting::InEpoll, until) }
 }
 
 /// `readv(2)`, on a datagram socket that belongs to redirected code.
@@ -182,7 +182,7 @@ pub fn recv_redirected_datagram(
 ) -> io::Result<usize> {
     let message = &mut message(buffers.as_mut_ptr().cast(), buffers.len(), ptr::null(), 0);
     // SAFETY: everything is borrowed for the call, and an `IoSliceMut` is laid out as an `iovec`.
-    unsafe { call_unpinned(Op::RecvMsg { fd: fd.as_raw_fd(), message, flags: 0 }, Waiting::Redirected, until) }
+    unsafe { call_waiting_in_epoll(Op::RecvMsg { fd: fd.as_raw_fd(), message, flags: 0 }, Waiting::Redirected, until) }
 }
 
 /// `writev(2)`, on a datagram socket that belongs to redirected code.
@@ -193,12 +193,12 @@ pub fn send_redirected_datagram(
 ) -> io::Result<usize> {
     let message = &message(buffers.as_ptr().cast(), buffers.len(), ptr::null(), 0);
     // SAFETY: everything is borrowed for the call, and an `IoSlice` is laid out as an `iovec`.
-    unsafe { call_unpinned(Op::SendMsg { fd: fd.as_raw_fd(), message }, Waiting::Redirected, until) }
+    unsafe { call_waiting_in_epoll(Op::SendMsg { fd: fd.as_raw_fd(), message }, Waiting::Redirected, until) }
 }
 
 /// `accept(2)`. The listener must be non-blocking.
 pub fn accept(listener: BorrowedFd<'_>) -> io::Result<(OwnedFd, Option<SocketAddrAny>)> {
-    accept_with(listener, Waiting::Unpinned, None)
+    accept_with(listener, Waiting::InEpoll, None)
 }
 
 /// `accept(2)` on a listener that blocks, and that belongs to redirected code.
@@ -221,7 +221,7 @@ fn accept_with(
         unsafe {
             let fd = match Client::current() {
                 Some(client) => accept::accept(client, listener, op, waiting, until).map_err(to_error),
-                None => call_unpinned(op, waiting, until),
+                None => call_waiting_in_epoll(op, waiting, until),
             };
             Ok((OwnedFd::from_raw_fd(fd? as i32), length))
         }
@@ -278,9 +278,9 @@ pub fn read(fd: BorrowedFd<'_>, buffers: &mut [IoSliceMut<'_>], position: Positi
 /// `None` means that nothing was read, and [`read`] must be asked. So it is off a fiber, and where the program has
 /// given its file calls to another pool. The file must not have `O_DIRECT`.
 pub fn read_cached(fd: BorrowedFd<'_>, buffer: &mut [u8], offset: u64) -> Option<usize> {
-    let client = Client::current().filter(|client| client.keeps(Set::File) && fiber::interrupted().is_ok())?;
-    client.tally.call();
-    client.tally.crossing();
+    let client = Client::current().filter(|client| client.keeps(CallSet::File) && fiber::interrupted().is_ok())?;
+    client.counts.count_call();
+    client.counts.count_syscall();
     let count = preadv2(fd, &mut [IoSliceMut::new(buffer)], offset, ReadWriteFlags::NOWAIT).ok()?;
     // Or the reader would keep the client to itself.
     fiber::yield_now();
@@ -298,8 +298,8 @@ pub fn write(fd: BorrowedFd<'_>, buffers: &[IoSlice<'_>], position: Position, lo
     let transfer = transfer(fd, buffers.as_ptr().cast(), buffers.len(), position)?;
     // SAFETY: everything is borrowed for the call, and an `IoSlice` is laid out as an `iovec`.
     let write = || unsafe { call_on_file(Op::Write(transfer), fd, locks) };
-    let is_on_ring = || Client::current().is_some_and(|client| client.ring_for(Some(Set::File)).is_some());
-    let start = (matches!(position, Position::Cursor) && is_on_ring()).then(|| tell(fd).ok()).flatten();
+    let is_on_uring = || Client::current().is_some_and(|client| client.uring_for(Some(CallSet::File)).is_some());
+    let start = (matches!(position, Position::Cursor) && is_on_uring()).then(|| tell(fd).ok()).flatten();
     let count = match write() {
         // A write that was interrupted has written nothing.
         Err(error) if !transfer.stream && is_interrupt(&error) && identity(fd).is_ok_and(fiber::admit_late_write) => {

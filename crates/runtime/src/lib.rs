@@ -9,8 +9,8 @@
 //! ```
 //!
 //! `io` lists the calls and `op` gives each its two forms, a ring entry and a plain system call. `call` sends one to
-//! its pool and waits on a `ticket`. `client` runs fibers and decides when to cross; `idle` waits in `own` as `wait`
-//! says. `pinning` says which calls must stay out of a ring.
+//! its pool and waits on a `pending`. `client` runs fibers and decides when to cross; `idle` waits in `own` as `wait`
+//! says. `file_refs` says which calls must stay out of a ring.
 //!
 //! A call borrows its descriptor and buffers, and returns only once the kernel has finished with them. So nothing can
 //! be freed, or closed and opened again under the same number, while a call refers to it.
@@ -21,24 +21,23 @@ mod client;
 mod counters;
 #[macro_use]
 mod descriptor;
+mod backend;
 mod epoll;
 mod fifo;
+mod file_refs;
 pub mod fs;
 mod group;
-mod idle;
 pub mod io;
 mod op;
-mod operator;
-mod own;
-mod pinning;
+mod page;
+mod pending;
 mod polled;
 mod pool;
 pub mod record_locks;
-mod ring;
 mod settings;
 mod stall;
 mod threads;
-mod ticket;
+mod uring;
 mod wait;
 mod workers;
 

@@ -15,7 +15,7 @@ use rustix::io::{Errno, Result};
 use tollfree_sys::arch::syscall;
 
 use crate::fifo;
-use crate::pool::Set;
+use crate::pool::CallSet;
 
 /// The offset that means a file's own position.
 pub const CURSOR: u64 = u64::MAX;
@@ -93,11 +93,11 @@ impl Op {
 
     /// The set that it is routed by. A wait for readiness has none: it always stays with the client.
     #[inline(always)]
-    pub fn set(&self) -> Option<Set> {
+    pub fn set(&self) -> Option<CallSet> {
         match self {
             Self::Poll { .. } => None,
-            Self::Open { .. } | Self::Read(_) | Self::Write(_) | Self::Sync { .. } => Some(Set::File),
-            _ => Some(Set::Net),
+            Self::Open { .. } | Self::Read(_) | Self::Write(_) | Self::Sync { .. } => Some(CallSet::File),
+            _ => Some(CallSet::Net),
         }
     }
 

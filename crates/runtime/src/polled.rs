@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use io_uring::EnterFlags;
 use tollfree_fiber::Scheduler;
 
-use crate::counters::Tally;
-use crate::idle::Source;
-use crate::own::Own;
-use crate::ring::Ring;
+use crate::backend::Backend;
+use crate::client::idle::RemotePool;
+use crate::counters::ClientCounts;
+use crate::uring::Uring;
 use crate::{explain, lock};
 
 /// The kernel thread sleeps after this many milliseconds without work.
@@ -32,30 +32,30 @@ impl Poller {
         Self { cpu, first: Mutex::new(None) }
     }
 
-    pub fn attach(&self, tally: Tally) -> io::Result<Polled> {
+    pub fn attach(&self, counts: ClientCounts) -> io::Result<Polled> {
         let mut first = lock(&self.first);
-        let ring = Ring::build(tally, |ring| {
+        let uring = Uring::build(counts, |uring| {
             if let Some(cpu) = self.cpu {
-                ring.setup_sqpoll_cpu(cpu as u32);
+                uring.setup_sqpoll_cpu(cpu as u32);
             }
             if let Some(first) = &*first {
-                ring.setup_attach_wq(first.as_raw_fd());
+                uring.setup_attach_wq(first.as_raw_fd());
             }
-            ring.setup_sqpoll(IDLE_MILLIS)
+            uring.setup_sqpoll(IDLE_MILLIS)
         });
         let place = self.cpu.map(|cpu| format!(" on CPU {cpu}")).unwrap_or_default();
-        let ring = ring.map_err(|error| explain(format_args!("cannot start a polled ring{place}"), error))?;
+        let uring = uring.map_err(|error| explain(format_args!("cannot start a polled ring{place}"), error))?;
         if first.is_none() {
-            *first = Some(ring.fd().try_clone_to_owned()?);
+            *first = Some(uring.fd().try_clone_to_owned()?);
         }
-        Ok(Polled(ring, Cell::new(None)))
+        Ok(Polled(uring, Cell::new(None)))
     }
 }
 
 /// One client's polled ring, and when that client last woke the kernel thread.
-pub struct Polled(pub Ring, Cell<Option<Instant>>);
+pub struct Polled(pub Uring, Cell<Option<Instant>>);
 
-impl Source for Polled {
+impl RemotePool for Polled {
     fn in_flight(&self) -> usize {
         self.0.in_flight()
     }
@@ -79,8 +79,8 @@ impl Source for Polled {
         self.0.reap(scheduler, drop)
     }
 
-    fn prepare_to_sleep(&self, own: &Own, _want: usize) -> bool {
-        own.ring().expect("a polled pool cannot go on without io_uring").watch(self.0.fd().as_raw_fd());
+    fn prepare_to_sleep(&self, backend: &Backend, _want: usize) -> bool {
+        backend.uring().expect("a polled pool cannot go on without io_uring").watch(self.0.fd().as_raw_fd());
         // Nothing says when a full queue has room again.
         let all_queued = self.0.refill();
         self.flush();

@@ -9,13 +9,13 @@ use crate::{Wait, explain, invalid};
 
 /// One set of calls, as an index.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Set {
+pub(crate) enum CallSet {
     Net,
     File,
     Blocking,
 }
 
-impl Set {
+impl CallSet {
     pub const ALL: [Self; 3] = [Self::Net, Self::File, Self::Blocking];
 }
 
@@ -25,15 +25,15 @@ pub struct Calls(u8);
 
 impl Calls {
     /// Accepting, connecting, sending and receiving.
-    pub const NET: Self = Self(1 << Set::Net as u8);
+    pub const NET: Self = Self(1 << CallSet::Net as u8);
     /// Opening, reading, writing and syncing files.
-    pub const FILE: Self = Self(1 << Set::File as u8);
+    pub const FILE: Self = Self(1 << CallSet::File as u8);
     /// The closures given to `blocking`, and name look-ups. Only worker threads can take these.
-    pub const BLOCKING: Self = Self(1 << Set::Blocking as u8);
+    pub const BLOCKING: Self = Self(1 << CallSet::Blocking as u8);
     /// Everything that the pool can take.
     pub const ALL: Self = Self(u8::MAX);
 
-    pub(crate) fn contains(self, set: Set) -> bool {
+    pub(crate) fn contains(self, set: CallSet) -> bool {
         self.0 & (1 << set as u8) != 0
     }
 }
@@ -106,8 +106,8 @@ impl Pool {
         Self { wait: Some(wait), ..self }
     }
 
-    pub(crate) fn takes(&self, set: Set) -> bool {
-        set != Set::Blocking || matches!(self.kind, Kind::Threads(_))
+    pub(crate) fn takes(&self, set: CallSet) -> bool {
+        set != CallSet::Blocking || matches!(self.kind, Kind::Threads(_))
     }
 
     pub(crate) fn check(&self, calls: Calls) -> io::Result<()> {
@@ -119,7 +119,7 @@ impl Pool {
             _ if !threads && (self.nice.is_some() || self.concurrency.is_some()) => {
                 "only a pool of threads has a nice value or a concurrency limit"
             }
-            _ if !threads && calls != Calls::ALL && calls.contains(Set::Blocking) => {
+            _ if !threads && calls != Calls::ALL && calls.contains(CallSet::Blocking) => {
                 "only a pool of threads can take Calls::BLOCKING"
             }
             _ if self.concurrency == Some(0) => "a pool's concurrency must be at least 1",

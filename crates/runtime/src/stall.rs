@@ -18,12 +18,12 @@ const STALL: u32 = 5;
 
 /// Has the calling fiber's client watched from now on.
 pub fn watch_for_stalls() {
-    Client::current().and_then(|client| client.post.as_ref()).inspect(|post| post.watch_for_stalls());
+    Client::current().and_then(|client| client.row.as_ref()).inspect(|row| row.watch_for_stalls());
 }
 
 /// Starts the watching thread, which ends when the result is dropped.
 pub(crate) fn watch(page: Arc<Page<Group>>, index: usize) -> Sender<()> {
-    let (leash, dropped) = mpsc::channel();
+    let (stop, dropped) = mpsc::channel();
     let _ = thread::Builder::new().name("tollfree-stalls".into()).spawn(move || {
         let (mut seen, mut seconds) = (0, 0);
         while dropped.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
@@ -39,5 +39,5 @@ pub(crate) fn watch(page: Arc<Page<Group>>, index: usize) -> Sender<()> {
             }
         }
     });
-    leash
+    stop
 }

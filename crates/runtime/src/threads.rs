@@ -13,15 +13,15 @@ use std::{fs, io};
 
 use rustix::thread::{Pid, gettid};
 
-use crate::operator::Orders;
+use crate::page::PoolRow;
 use crate::pool::{Pool, pin};
 use crate::workers::Job;
 use crate::{explain, lock};
 
 /// How often the supervisor looks.
-const WATCH: Duration = Duration::from_micros(200);
+const CHECK_INTERVAL: Duration = Duration::from_micros(200);
 /// Where it cannot look, a worker that has had no CPU time for this long counts as blocked.
-const SLOW_WATCH: Duration = Duration::from_millis(50);
+const SLOW_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// A worker beyond the pool's size ends after being idle for this long.
 const SURPLUS_IDLE: Duration = Duration::from_secs(1);
 
@@ -43,10 +43,10 @@ struct State {
 pub struct Threads {
     size: usize,
     limit: usize,
-    orders: OnceLock<Orders>,
+    row: OnceLock<PoolRow>,
     state: Mutex<State>,
     work: Condvar,
-    attention: Condvar,
+    supervisor_wakeup: Condvar,
 }
 
 impl Threads {
@@ -54,23 +54,23 @@ impl Threads {
         Self {
             size,
             limit,
-            orders: OnceLock::new(),
+            row: OnceLock::new(),
             state: Mutex::default(),
             work: Condvar::new(),
-            attention: Condvar::new(),
+            supervisor_wakeup: Condvar::new(),
         }
     }
 
     /// Shows its size and limit in a row of the group's page, and takes its settings from there from now on.
-    pub fn obey(&self, orders: Orders) {
+    pub fn attach_row(&self, row: PoolRow) {
         // Relaxed, here and in `limit`: each is a single fact.
-        orders.row().threads.store(self.size.try_into().unwrap_or(u32::MAX), Relaxed);
-        orders.row().concurrency.store(self.limit.try_into().unwrap_or(u32::MAX), Relaxed);
-        let _ = self.orders.set(orders);
+        row.row().threads.store(self.size.try_into().unwrap_or(u32::MAX), Relaxed);
+        row.row().concurrency.store(self.limit.try_into().unwrap_or(u32::MAX), Relaxed);
+        let _ = self.row.set(row);
     }
 
     fn limit(&self) -> usize {
-        self.orders.get().map_or(self.limit, |orders| orders.row().concurrency.load(Relaxed).max(1) as usize)
+        self.row.get().map_or(self.limit, |row| row.row().concurrency.load(Relaxed).max(1) as usize)
     }
 
     /// Starts the supervisor, which runs until [`Self::close`].
@@ -88,7 +88,7 @@ impl Threads {
     pub fn close(&self) {
         lock(&self.state).closed = true;
         self.work.notify_all();
-        self.attention.notify_all();
+        self.supervisor_wakeup.notify_all();
     }
 
     pub fn submit(&self, jobs: impl Iterator<Item = Job>) {
@@ -101,7 +101,7 @@ impl Threads {
         drop(state);
         (0..called).for_each(|_| self.work.notify_one());
         if alert {
-            self.attention.notify_one();
+            self.supervisor_wakeup.notify_one();
         }
     }
 
@@ -129,7 +129,7 @@ impl Threads {
         while !state.closed {
             if state.queue.is_empty() {
                 state.supervisor_sleeps = true;
-                state = self.attention.wait(state).unwrap_or_else(PoisonError::into_inner);
+                state = self.supervisor_wakeup.wait(state).unwrap_or_else(PoisonError::into_inner);
                 continue;
             }
             (0..self.call_idle(&mut state)).for_each(|_| self.work.notify_one());
@@ -137,13 +137,14 @@ impl Threads {
                 state = self.add_worker(state, scope, name);
                 continue;
             }
-            let mut suspects = state.running.clone();
-            state = self.attention.wait_timeout(state, WATCH).unwrap_or_else(PoisonError::into_inner).0;
-            suspects.retain(|worker, job| state.running.get(worker) == Some(job));
+            let mut blocked = state.running.clone();
+            state =
+                self.supervisor_wakeup.wait_timeout(state, CHECK_INTERVAL).unwrap_or_else(PoisonError::into_inner).0;
+            blocked.retain(|worker, job| state.running.get(worker) == Some(job));
             drop(state);
-            suspects.retain(|&worker, _| !is_runnable(worker));
+            blocked.retain(|&worker, _| !is_runnable(worker));
             state = lock(&self.state);
-            state.running.retain(|worker, job| suspects.get(worker) != Some(job));
+            state.running.retain(|worker, job| blocked.get(worker) != Some(job));
         }
     }
 
@@ -174,7 +175,7 @@ impl Threads {
         let mut state = lock(&self.state);
         state.starting -= 1;
         state.workers += 1;
-        let (mut rested, mut changes) = (false, 0);
+        let (mut has_timed_out, mut changes) = (false, 0);
         while !state.closed {
             if state.running.len() < self.limit()
                 && let Some(job) = state.queue.pop_front()
@@ -183,25 +184,25 @@ impl Threads {
                 let serial = state.jobs_taken;
                 state.running.insert(me, serial);
                 drop(state);
-                self.orders.get().inspect(|orders| orders.follow(&mut changes));
+                self.row.get().inspect(|row| row.follow(&mut changes));
                 job.run();
                 state = lock(&self.state);
                 state.running.remove(&me);
-                rested = false;
+                has_timed_out = false;
                 continue;
             }
             if !state.queue.is_empty() && std::mem::take(&mut state.supervisor_sleeps) {
-                self.attention.notify_one();
+                self.supervisor_wakeup.notify_one();
             }
             let surplus = state.workers > self.size;
-            if surplus && rested {
+            if surplus && has_timed_out {
                 break;
             }
             state.idle += 1;
-            let patience = if surplus { SURPLUS_IDLE } else { Duration::MAX };
+            let timeout = if surplus { SURPLUS_IDLE } else { Duration::MAX };
             let waited;
-            (state, waited) = self.work.wait_timeout(state, patience).unwrap_or_else(PoisonError::into_inner);
-            rested = waited.timed_out();
+            (state, waited) = self.work.wait_timeout(state, timeout).unwrap_or_else(PoisonError::into_inner);
+            has_timed_out = waited.timed_out();
             state.idle -= 1;
             state.called = state.called.saturating_sub(1);
         }
@@ -222,7 +223,7 @@ fn is_runnable(thread: Pid) -> bool {
     let Ok(stat) = fs::read(format!("/proc/self/task/{}/stat", thread.as_raw_nonzero())) else {
         // There is no `/proc`, or no descriptor to spare.
         let before = cpu_time(thread);
-        thread::sleep(SLOW_WATCH);
+        thread::sleep(SLOW_CHECK_INTERVAL);
         return cpu_time(thread) != before;
     };
     // The state follows the name, which is in brackets and may contain anything.

@@ -13,7 +13,7 @@ const WINDOW: Duration = Duration::from_millis(4);
 /// It holds back at most one in this many of the active fibers, so the rest keep their peers busy.
 const SHARE: usize = 8;
 /// Less company than this is not worth a timer.
-const LEAST_COMPANY: usize = 4;
+const MIN_BATCH: usize = 4;
 /// How long it spins for a pool that works on another core.
 const SPIN: Duration = Duration::from_micros(50);
 
@@ -82,19 +82,19 @@ impl Wait {
 
     /// The plan for a pool with calls in flight. `adaptive` is the plan that the load suggests.
     #[inline]
-    pub(crate) fn plan(self, in_flight: usize, adaptive: impl FnOnce() -> Plan) -> Plan {
+    pub(crate) fn target(self, in_flight: usize, adaptive: impl FnOnce() -> Target) -> Target {
         match self.0 {
-            _ if in_flight == 0 => Plan::ANY,
+            _ if in_flight == 0 => Target::ANY,
             Mode::Adaptive => adaptive(),
-            Mode::None => Plan { spin: Duration::MAX, ..Plan::ANY },
-            Mode::Some(count, linger) => Plan { want: count.clamp(1, in_flight), linger, ..Plan::ANY },
+            Mode::None => Target { spin: Duration::MAX, ..Target::ANY },
+            Mode::Some(count, linger) => Target { want: count.clamp(1, in_flight), linger, ..Target::ANY },
         }
     }
 }
 
 /// One wait for one pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Plan {
+pub(crate) struct Target {
     want: usize,
     /// After this, one result is enough.
     linger: Duration,
@@ -102,7 +102,7 @@ pub(crate) struct Plan {
     spin: Duration,
 }
 
-impl Plan {
+impl Target {
     pub const ANY: Self = Self { want: 1, linger: Duration::ZERO, spin: Duration::ZERO };
 
     /// How many results end the wait, once it has lasted for `waited`.
@@ -113,7 +113,7 @@ impl Plan {
 
     /// How long until [`Self::need`] falls.
     #[inline]
-    pub fn patience(&self, waited: Duration) -> Option<Duration> {
+    pub fn linger_left(&self, waited: Duration) -> Option<Duration> {
         (self.need(waited) > 1).then(|| self.linger - waited)
     }
 
@@ -132,12 +132,12 @@ pub(crate) struct Load {
     results: usize,
     /// A bit for each fiber that had a result in this window. Beyond 1,024 they share bits.
     active: [u64; 16],
-    company: usize,
+    batch: usize,
 }
 
 impl Load {
     pub fn new(now: Instant) -> Self {
-        Self { since: now, results: 0, active: [0; 16], company: 0 }
+        Self { since: now, results: 0, active: [0; 16], batch: 0 }
     }
 
     #[inline(always)]
@@ -152,22 +152,22 @@ impl Load {
     }
 
     #[inline]
-    pub fn plan(&mut self, now: Instant, in_flight: usize) -> Plan {
+    pub fn target(&mut self, now: Instant, in_flight: usize) -> Target {
         let window = now.saturating_duration_since(self.since);
         if window >= WINDOW {
             let active = self.active.iter().map(|bits| bits.count_ones() as usize).sum::<usize>();
             let expected = self.results as u128 * LINGER.as_nanos() / window.as_nanos();
-            *self = Self { company: (expected as usize).min(active / SHARE), ..Self::new(now) };
+            *self = Self { batch: (expected as usize).min(active / SHARE), ..Self::new(now) };
         }
-        let want = self.company.min(in_flight / SHARE);
-        if want < LEAST_COMPANY { Plan::ANY } else { Plan { want, linger: LINGER, ..Plan::ANY } }
+        let want = self.batch.min(in_flight / SHARE);
+        if want < MIN_BATCH { Target::ANY } else { Target { want, linger: LINGER, ..Target::ANY } }
     }
 
     /// Learns how many results a wait brought. One that found no company ends the lingering for this window.
     #[inline]
-    pub fn waited_for(&mut self, plan: Plan, results: usize, waited: Duration) {
-        if plan.want > 1 && waited >= plan.linger && results < LEAST_COMPANY {
-            self.company = 0;
+    pub fn waited_for(&mut self, target: Target, results: usize, waited: Duration) {
+        if target.want > 1 && waited >= target.linger && results < MIN_BATCH {
+            self.batch = 0;
         }
     }
 }
@@ -177,13 +177,13 @@ impl Load {
 pub(crate) struct Spinner(Backoff);
 
 impl Spinner {
-    pub fn plan(&mut self) -> Plan {
-        if self.0.allows() { Plan { spin: SPIN, ..Plan::ANY } } else { Plan::ANY }
+    pub fn target(&mut self) -> Target {
+        if self.0.allows() { Target { spin: SPIN, ..Target::ANY } } else { Target::ANY }
     }
 
     /// Records how a wait ended. A spin that something else cut short counts neither way.
-    pub fn waited_for(&mut self, plan: Plan, results: usize, waited: Duration) {
-        if plan.spin != SPIN {
+    pub fn waited_for(&mut self, target: Target, results: usize, waited: Duration) {
+        if target.spin != SPIN {
             return;
         }
         if waited >= SPIN {
@@ -207,42 +207,42 @@ mod tests {
     }
 
     #[test]
-    fn a_few_fast_fibers_never_wait_for_company() {
-        for fibers in 1..SHARE * LEAST_COMPANY {
+    fn a_few_fast_fibers_never_linger() {
+        for fibers in 1..SHARE * MIN_BATCH {
             let (mut load, now) = after(fibers, 10_000);
-            assert_eq!(load.plan(now, 5_000), Plan::ANY);
+            assert_eq!(load.target(now, 5_000), Target::ANY);
         }
     }
 
     #[test]
-    fn many_slow_fibers_never_wait_for_company() {
+    fn many_slow_fibers_never_linger() {
         let (mut load, now) = after(400, 50);
-        assert_eq!(load.plan(now, 400), Plan::ANY);
+        assert_eq!(load.target(now, 400), Target::ANY);
     }
 
     #[test]
     fn many_fast_fibers_wait_for_what_is_due_within_the_bound() {
         let (mut load, now) = after(400, 480);
-        let plan = load.plan(now, 400);
-        assert_eq!((plan.need(Duration::ZERO), plan.need(LINGER)), (30, 1));
-        assert_eq!(load.plan(now, 1), Plan::ANY);
+        let target = load.target(now, 400);
+        assert_eq!((target.need(Duration::ZERO), target.need(LINGER)), (30, 1));
+        assert_eq!(load.target(now, 1), Target::ANY);
     }
 
     #[test]
     fn lingering_ends_with_the_load() {
         let (mut load, now) = after(400, 4_000);
-        let plan = load.plan(now, 400);
-        assert_ne!(plan, Plan::ANY);
-        load.waited_for(plan, 1, LINGER);
-        assert_eq!(load.plan(now, 400), Plan::ANY);
+        let target = load.target(now, 400);
+        assert_ne!(target, Target::ANY);
+        load.waited_for(target, 1, LINGER);
+        assert_eq!(load.target(now, 400), Target::ANY);
 
         let (mut load, now) = after(400, 4_000);
-        assert_eq!(load.plan(now + Duration::from_secs(1), 400), Plan::ANY);
+        assert_eq!(load.target(now + Duration::from_secs(1), 400), Target::ANY);
     }
 
     #[test]
     fn a_fixed_count_asks_for_no_more_than_is_in_flight() {
-        let need = |wait: Wait, in_flight| wait.plan(in_flight, || unreachable!()).need(Duration::ZERO);
+        let need = |wait: Wait, in_flight| wait.target(in_flight, || unreachable!()).need(Duration::ZERO);
         assert_eq!([0, 3, 500].map(|in_flight| need(Wait::some(400, WINDOW), in_flight)), [1, 3, 400]);
         assert_eq!(need(Wait::some(0, WINDOW), 5), 1);
         assert_eq!(need(Wait::all(WINDOW), 500), 500);
@@ -253,9 +253,9 @@ mod tests {
         let mut spinner = Spinner::default();
         let mut spins = |waits, waited| {
             let spun = (0..waits).filter(|_| {
-                let plan = spinner.plan();
-                spinner.waited_for(plan, 1, waited);
-                plan.spins(Duration::ZERO)
+                let target = spinner.target();
+                spinner.waited_for(target, 1, waited);
+                target.spins(Duration::ZERO)
             });
             spun.count()
         };

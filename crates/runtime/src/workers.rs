@@ -11,11 +11,11 @@ use std::time::Instant;
 use rustix::io::{Errno, Result};
 use tollfree_fiber::{FiberId, Inbox, Scheduler};
 
-use crate::idle::Source;
+use crate::backend::Backend;
+use crate::client::idle::RemotePool;
 use crate::lock;
-use crate::own::Own;
+use crate::pending::{PendingCall, PendingIn};
 use crate::threads::Threads;
-use crate::ticket::{Pending, Ticket};
 
 /// Work that must not panic.
 type Work<'a> = dyn FnMut() + Send + 'a;
@@ -75,26 +75,26 @@ impl Workers {
 
     /// Runs `work` on a worker, and parks until it has ended.
     pub fn run(&self, work: &mut Work<'_>) {
-        let ticket = Ticket::new(Pending::Elsewhere);
+        let pending = PendingCall::new(PendingIn::Other);
         // SAFETY: the wait ends only when the job has come back.
-        unsafe { self.queue(work, ticket) };
-        ticket.wait_to_the_end();
+        unsafe { self.queue(work, pending) };
+        pending.wait_uninterruptibly();
     }
 
     /// Makes a system call on a worker. It can be recalled until a worker has taken it.
     pub fn call(&self, call: impl Fn() -> Result<usize> + Send, until: Option<Instant>) -> Result<usize> {
-        let (ticket, mut outcome) = (Ticket::new(Pending::Elsewhere), Err(Errno::CANCELED));
+        let (pending, mut outcome) = (PendingCall::new(PendingIn::Other), Err(Errno::CANCELED));
         let place = &mut outcome;
         let mut work = move || *place = call();
         // SAFETY: the wait ends only when this job has come back or has been withdrawn. Clients share the queue and each
         // numbers its own fibers, so a job is known by both.
-        unsafe { self.queue(&mut work, ticket) };
-        ticket.wait(until, || {
+        unsafe { self.queue(&mut work, pending) };
+        pending.wait(until, || {
             self.flush();
-            if self.threads.withdraw(|job| job.fiber == ticket.fiber && Arc::ptr_eq(&job.returns, &self.returns)) {
+            if self.threads.withdraw(|job| job.fiber == pending.fiber && Arc::ptr_eq(&job.returns, &self.returns)) {
                 self.in_flight.set(self.in_flight.get() - 1);
                 // SAFETY: the job has left the queue, and no worker has it.
-                unsafe { ticket.withdrawn() };
+                unsafe { pending.withdrawn() };
             }
         })?;
         outcome
@@ -103,15 +103,15 @@ impl Workers {
     /// # Safety
     ///
     /// `work` must stay in place and unused until the ticket has its result.
-    unsafe fn queue(&self, work: &mut Work<'_>, ticket: Ticket) {
+    unsafe fn queue(&self, work: &mut Work<'_>, pending: PendingCall) {
         // SAFETY: only the lifetime changes, and the caller answers for it.
         let work = unsafe { mem::transmute::<*mut Work<'_>, *mut Work<'static>>(work) };
-        self.batch.borrow_mut().push(Job { work, fiber: ticket.fiber, returns: self.returns.clone() });
+        self.batch.borrow_mut().push(Job { work, fiber: pending.fiber, returns: self.returns.clone() });
         self.in_flight.set(self.in_flight.get() + 1);
     }
 }
 
-impl Source for Workers {
+impl RemotePool for Workers {
     fn in_flight(&self) -> usize {
         self.in_flight.get()
     }
@@ -145,7 +145,7 @@ impl Source for Workers {
         count
     }
 
-    fn prepare_to_sleep(&self, _own: &Own, want: usize) -> bool {
+    fn prepare_to_sleep(&self, _backend: &Backend, want: usize) -> bool {
         let mut done = lock(&self.returns.done);
         done.wanted = (done.fibers.len() < want).then_some(want);
         done.wanted.is_some()

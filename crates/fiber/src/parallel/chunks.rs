@@ -17,13 +17,13 @@ pub enum Chunks {
 
 /// The chunks of one loop. None is empty, and no two overlap.
 #[derive(Clone, Copy)]
-pub struct Cut {
+pub struct Partition {
     pub chunks: Chunks,
     pub count: usize,
     len: usize,
 }
 
-impl Cut {
+impl Partition {
     pub fn new(len: usize, chunks: Chunks, clients: usize) -> io::Result<Self> {
         let count = match chunks {
             Chunks::Blocked => clients.min(len),
@@ -55,8 +55,8 @@ fn the_chunks_cover_every_item_once() {
     let small = (0..40).flat_map(|len| (1..9).map(move |size| (len, size)));
     for (len, size) in small.chain([(huge, huge), (huge, huge / 2), (5, huge)]) {
         for chunks in [Chunks::Blocked, Chunks::Cyclic(size), Chunks::Dynamic(size)] {
-            let cut = Cut::new(len, chunks, size.min(7)).unwrap();
-            let end = (0..cut.count).map(|number| cut.range(number)).fold(0, |end, range| {
+            let partition = Partition::new(len, chunks, size.min(7)).unwrap();
+            let end = (0..partition.count).map(|number| partition.range(number)).fold(0, |end, range| {
                 assert!(range.start == end && !range.is_empty(), "{chunks:?} of {len}");
                 range.end
             });

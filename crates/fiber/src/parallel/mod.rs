@@ -3,14 +3,14 @@
 #![allow(unsafe_code)] // Lending out the parts of a slice.
 
 mod chunks;
-mod job;
+mod run;
 
 use std::ops::Range;
 use std::panic::Location;
 use std::{io, slice};
 
 pub use chunks::Chunks;
-use chunks::Cut;
+use chunks::Partition;
 
 use crate::sequential::is_sequential;
 use crate::{interrupted, on_fiber, scheduler};
@@ -70,13 +70,14 @@ pub fn parallel_for<T: Send>(
 type Body<'a> = dyn Fn(Range<usize>) -> io::Result<()> + Sync + 'a;
 
 fn over_ranges(len: usize, chunks: Chunks, body: &Body<'_>, at: &'static Location<'static>) -> io::Result<()> {
-    let clients = scheduler::with(|own| own.member().map(|member| member.crew_size())).flatten().filter(|_| on_fiber());
-    let cut = Cut::new(len, chunks, clients.unwrap_or(1))?;
+    let clients =
+        scheduler::with(|own| own.member().map(|member| member.group_size())).flatten().filter(|_| on_fiber());
+    let partition = Partition::new(len, chunks, clients.unwrap_or(1))?;
     match clients {
-        Some(clients) if !is_sequential() => job::run(cut, clients, body, at),
-        _ => (0..cut.count).try_for_each(|number| {
+        Some(clients) if !is_sequential() => run::run(partition, clients, body, at),
+        _ => (0..partition.count).try_for_each(|number| {
             interrupted()?;
-            body(cut.range(number))
+            body(partition.range(number))
         }),
     }
 }

@@ -1,19 +1,19 @@
 //! The order in which a client's ready fibers run.
 //!
 //! [`Schedule`] names an order, and [`Policy`] is how one is written. Round robin needs no policy: it is the
-//! scheduler's own queue. Under any other order a `director` empties that queue between turns and asks the policy.
+//! scheduler's own queue. Under any other order a `driver` empties that queue between turns and asks the policy.
 
-mod director;
-mod line;
+mod driver;
 mod random;
 mod ranked;
+mod ready_list;
 mod shares;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-pub(crate) use director::Director;
+pub(crate) use driver::PolicyDriver;
 pub use shares::MOST_SHARES;
 
 use crate::{current_id, scheduler};
@@ -87,7 +87,7 @@ impl Setting {
     ///
     /// If the policy refuses it, as [`Schedule::shares`] does a set that it does not have.
     pub fn apply(self) -> io::Result<()> {
-        let apply = |fiber| scheduler::with(|own| Some(own.director()?.set(own, fiber, self))).flatten();
+        let apply = |fiber| scheduler::with(|own| Some(own.driver()?.set(own, fiber, self))).flatten();
         current_id().and_then(apply).unwrap_or(Ok(()))
     }
 }

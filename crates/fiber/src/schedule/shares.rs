@@ -10,7 +10,7 @@ use super::{Policy, Setting, entry};
 /// The most sets. A pick looks at every one.
 pub const MOST_SHARES: usize = 256;
 
-struct Set {
+struct Share {
     /// How far a nanosecond moves its clock.
     pace: u64,
     clock: u128,
@@ -18,9 +18,9 @@ struct Set {
 }
 
 pub struct Shares {
-    sets: Vec<Set>,
+    sets: Vec<Share>,
     /// By fiber: the place of its set.
-    homes: Vec<usize>,
+    share_by_fiber: Vec<usize>,
     /// The clock of the set that was last picked. One that has been idle starts from here, so it saves nothing up.
     present: u128,
 }
@@ -33,19 +33,19 @@ impl Shares {
         if let Some(set) = weights.iter().position(|&weight| weight == 0) {
             return Err(invalid(format!("the weight of share {set} is zero")));
         }
-        let set = |&weight| Set { pace: (1 << 48) / u64::from(weight), clock: 0, ready: VecDeque::new() };
-        Ok(Self { sets: weights.iter().map(set).collect(), homes: Vec::new(), present: 0 })
+        let set = |&weight| Share { pace: (1 << 48) / u64::from(weight), clock: 0, ready: VecDeque::new() };
+        Ok(Self { sets: weights.iter().map(set).collect(), share_by_fiber: Vec::new(), present: 0 })
     }
 
     /// The fiber's set, with its clock brought up to the present.
-    fn home(&mut self, fiber: usize) -> &mut Set {
-        let set = &mut self.sets[self.homes[fiber]];
+    fn share_of(&mut self, fiber: usize) -> &mut Share {
+        let set = &mut self.sets[self.share_by_fiber[fiber]];
         set.clock = set.clock.max(self.present);
         set
     }
 }
 
-impl Set {
+impl Share {
     /// Even a fiber that the client ran unasked is the first here, since it had waited longest of all.
     fn take(&mut self, running: usize) {
         if self.ready.front() == Some(&running) {
@@ -56,11 +56,11 @@ impl Set {
 
 impl Policy for Shares {
     fn spawned(&mut self, fiber: usize, parent: Option<usize>) {
-        *entry(&mut self.homes, fiber) = parent.map_or(0, |parent| self.homes[parent]);
+        *entry(&mut self.share_by_fiber, fiber) = parent.map_or(0, |parent| self.share_by_fiber[parent]);
     }
 
     fn ready(&mut self, fiber: usize) {
-        self.home(fiber).ready.push_back(fiber);
+        self.share_of(fiber).ready.push_back(fiber);
     }
 
     fn pick(&mut self) -> Option<usize> {
@@ -70,7 +70,7 @@ impl Policy for Shares {
     }
 
     fn stopped(&mut self, fiber: usize, ran: Duration, _ended: bool) {
-        let set = self.home(fiber);
+        let set = self.share_of(fiber);
         set.take(fiber);
         set.clock += ran.as_nanos() * u128::from(set.pace);
     }
@@ -80,8 +80,8 @@ impl Policy for Shares {
         if set >= self.sets.len() {
             return Err(invalid(format!("there is no share {set}: the last is {}", self.sets.len() - 1)));
         }
-        self.home(fiber).take(fiber);
-        self.homes[fiber] = set;
+        self.share_of(fiber).take(fiber);
+        self.share_by_fiber[fiber] = set;
         Ok(())
     }
 }

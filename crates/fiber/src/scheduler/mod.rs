@@ -17,13 +17,13 @@ use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
 
 pub use self::turns::Turn;
 use crate::budget::Allowances;
-use crate::crew::Member;
 use crate::current;
 use crate::fiber::{Coroutine, Fiber, FiberId, Identity};
+use crate::group::Member;
 use crate::inbox::Inbox;
 use crate::overflow::SignalStack;
 use crate::round_robin::RoundRobin;
-use crate::schedule::{Director, Policy};
+use crate::schedule::{Policy, PolicyDriver};
 use crate::stack::Stacks;
 use crate::timers::Timers;
 use crate::tracer::Tracer;
@@ -58,7 +58,7 @@ pub struct Scheduler {
     pause_at: Cell<usize>,
     last_stop: Cell<usize>,
     /// Under a policy, it holds the ready fibers that have left the queue.
-    director: Option<Box<Director>>,
+    driver: Option<Box<PolicyDriver>>,
     member: OnceCell<Member>,
     pub(crate) timers: RefCell<Timers>,
     stacks: RefCell<Stacks>,
@@ -72,8 +72,8 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    /// Other threads call `ring` to end a sleep announced by [`Self::try_sleep`].
-    pub fn new(stack_size: usize, ring: impl Fn() + Send + Sync + 'static) -> io::Result<Self> {
+    /// Other threads call `wake_thread` to end a sleep announced by [`Self::try_sleep`].
+    pub fn new(stack_size: usize, wake_thread: impl Fn() + Send + Sync + 'static) -> io::Result<Self> {
         fork::register_with_libc(Stage::Fibers, &Handlers { before: || (), after: after_fork });
         Ok(Self {
             fibers: RefCell::default(),
@@ -81,11 +81,11 @@ impl Scheduler {
             queue: RoundRobin::new(),
             pause_at: Cell::new(0),
             last_stop: Cell::new(0),
-            director: None,
+            driver: None,
             member: OnceCell::new(),
             timers: RefCell::default(),
             stacks: RefCell::new(Stacks::new(stack_size)),
-            inbox: Arc::new(Inbox::new(Box::new(ring))),
+            inbox: Arc::new(Inbox::new(Box::new(wake_thread))),
             spawned: Cell::new(0),
             parked_unwinding: Cell::new(0),
             tracer: Tracer::default(),
@@ -95,32 +95,32 @@ impl Scheduler {
 
     /// Replaces round robin. Its fibers must then get their turns from [`Self::run_picked`].
     pub fn follow(&mut self, policy: Box<dyn Policy>) {
-        self.director = Some(Box::new(Director::new(policy)));
+        self.driver = Some(Box::new(PolicyDriver::new(policy)));
     }
 
     /// Whether it [follows](Self::follow) a policy.
     #[inline]
     pub fn has_policy(&self) -> bool {
-        self.director.is_some()
+        self.driver.is_some()
     }
 
     /// Asks the policy whether a batch of this many calls should go now. Call it between turns.
     pub fn policy_sends_batch(&self, calls: usize) -> bool {
-        self.director().is_some_and(|director| director.sends_batch(calls))
+        self.driver().is_some_and(|driver| driver.sends_batch(calls))
     }
 
     /// The panic for which its policy was dismissed.
     pub fn take_policy_panic(&self) -> Option<Box<dyn Any + Send>> {
-        self.director()?.take_panic()
+        self.driver()?.take_panic()
     }
 
     #[inline]
-    pub(crate) fn director(&self) -> Option<&Director> {
-        self.director.as_deref()
+    pub(crate) fn driver(&self) -> Option<&PolicyDriver> {
+        self.driver.as_deref()
     }
 
     /// Takes a place in a crew whose members are all going to run.
-    pub fn join_crew(&self, member: Member) {
+    pub fn join_group(&self, member: Member) {
         self.member.get_or_init(|| member);
     }
 
@@ -129,14 +129,14 @@ impl Scheduler {
     }
 
     /// For one that has no fibers: whether to wait, because its crew may still give it some.
-    pub fn rests(&self) -> bool {
-        self.member().is_some_and(Member::rest)
+    pub fn is_needed_by_group(&self) -> bool {
+        self.member().is_some_and(Member::set_idle)
     }
 
     /// Whether a parallel loop has, since this was last asked, made a wake from its crew likely to come soon.
     #[inline]
-    pub fn expects_crew(&self) -> bool {
-        self.member().is_some_and(|member| member.expects_news.take())
+    pub fn expects_group_wakeup(&self) -> bool {
+        self.member().is_some_and(|member| member.expects_wakeup.take())
     }
 
     /// Makes this the thread's scheduler while `drive` runs. If that leaves a fiber unfinished, the process aborts: the
@@ -217,7 +217,7 @@ impl Scheduler {
     /// How many fibers wait for a turn.
     #[inline]
     pub fn ready(&self) -> usize {
-        self.queue.count() + self.director().map_or(0, Director::held)
+        self.queue.count() + self.driver().map_or(0, PolicyDriver::held)
     }
 
     /// A count that has changed whenever a parked fiber has been given a turn.

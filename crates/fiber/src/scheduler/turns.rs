@@ -63,7 +63,7 @@ impl Scheduler {
 
     /// Gives one turn under a policy. Takes the time at which the turn begins, and leaves that of its end.
     pub fn run_picked(&self, now: &mut Instant) -> Option<Turn> {
-        self.director()?.give_turn(self, now)
+        self.driver()?.give_turn(self, now)
     }
 
     /// Takes a ready fiber out of the queue, and leaves it to the caller to give it its one turn.

@@ -50,19 +50,19 @@ impl Scheduler {
     #[inline]
     pub fn tick(&self, now: Instant) -> bool {
         let before = self.queue.count();
-        let had_errands = self.inbox.parker.take_notice() && self.open_mail();
+        let had_tasks = self.inbox.parker.take_notice() && self.handle_messages();
         if self.next_tick().is_some_and(|due| due <= now) {
             self.expire(now);
         }
-        had_errands || self.queue.count() > before
+        had_tasks || self.queue.count() > before
     }
 
-    fn open_mail(&self) -> bool {
-        let mail = self.inbox.take_mail();
-        mail.woken.into_iter().for_each(|id| self.wake(id));
-        let has_errands = !mail.errands.is_empty();
-        mail.errands.into_iter().for_each(|errand| errand());
-        has_errands
+    fn handle_messages(&self) -> bool {
+        let messages = self.inbox.take_messages();
+        messages.woken.into_iter().for_each(|id| self.wake(id));
+        let has_tasks = !messages.tasks.is_empty();
+        messages.tasks.into_iter().for_each(|task| task());
+        has_tasks
     }
 
     fn expire(&self, now: Instant) {
@@ -78,8 +78,8 @@ impl Scheduler {
         }
         let alarm_is_due = timers.alarm_is_due(now);
         drop(timers);
-        if let Some(director) = self.director().filter(|_| alarm_is_due) {
-            director.ring_alarm(self, now);
+        if let Some(driver) = self.driver().filter(|_| alarm_is_due) {
+            driver.on_alarm(self, now);
         }
         let mut stacks = self.stacks.borrow_mut();
         if stacks.trim_at().is_some_and(|due| due <= now) {

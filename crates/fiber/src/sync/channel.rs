@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::{error, fmt, io, mem};
 
-use super::waiters::{Patience, Waiters};
+use super::waiters::{WaitKind, Waiters};
 use crate::{admit, cooperate, lock};
 
 struct State<T> {
@@ -91,9 +91,9 @@ impl<T> Sender<T> {
             if !may_wait {
                 return Err(SendError { value, error: io::ErrorKind::WouldBlock.into() });
             }
-            let place = state.want_room.join(1);
+            let entry = state.want_room.join(1);
             drop(state);
-            match place.wait(&self.0, |state| &mut state.want_room, Patience::Interruptible) {
+            match entry.wait(&self.0, |state| &mut state.want_room, WaitKind::Interruptible) {
                 (locked, Ok(())) => state = locked,
                 (_, Err(interrupt)) => return Err(SendError { value, error: interrupt.into() }),
             }
@@ -139,10 +139,10 @@ impl<T> Receiver<T> {
             if !may_wait {
                 return Err(io::ErrorKind::WouldBlock.into());
             }
-            let place = state.want_value.join(1);
+            let entry = state.want_value.join(1);
             drop(state);
             let outcome;
-            (state, outcome) = place.wait(&self.0, |state| &mut state.want_value, Patience::Interruptible);
+            (state, outcome) = entry.wait(&self.0, |state| &mut state.want_value, WaitKind::Interruptible);
             outcome?;
         }
     }

@@ -3,7 +3,7 @@
 use std::{fmt, io};
 
 use super::MutexGuard;
-use super::waiters::{Patience, Waiters};
+use super::waiters::{WaitKind, Waiters};
 use crate::lock;
 
 /// Waits for a change to what a [`Mutex`](super::Mutex) guards.
@@ -18,9 +18,9 @@ impl Condvar {
     /// Unlocks, waits to be notified, and locks again. After a cancellation or a deadline the lock is held too, and
     /// no notification has been used up.
     pub fn wait<'a, T: ?Sized>(&self, guard: MutexGuard<'a, T>) -> (MutexGuard<'a, T>, io::Result<()>) {
-        let (mutex, place) = (guard.mutex, lock(&self.0).join(1));
+        let (mutex, entry) = (guard.mutex, lock(&self.0).join(1));
         drop(guard);
-        let outcome = place.wait(&self.0, |waiters| waiters, Patience::Interruptible).1;
+        let outcome = entry.wait(&self.0, |waiters| waiters, WaitKind::Interruptible).1;
         (mutex.lock(), outcome.map_err(Into::into))
     }
 

@@ -4,7 +4,7 @@ use std::panic::{self, AssertUnwindSafe, Location};
 use std::sync::Mutex;
 use std::{fmt, io};
 
-use super::waiters::{Patience, Waiters};
+use super::waiters::{WaitKind, Waiters};
 use crate::failures::{Abandoned, is_abandonment};
 use crate::sequential::is_sequential;
 use crate::{admit, cooperate, lock};
@@ -115,9 +115,9 @@ impl Counter {
             let text = format!("the wait for {what} would block a sequential run, at {place}");
             return Err(io::Error::new(io::ErrorKind::Deadlock, text));
         }
-        let place = state.waiters.join_ranked(value);
+        let entry = state.waiters.join_ranked(value);
         drop(state);
-        let (state, outcome) = place.wait(&self.0, |state| &mut state.waiters, Patience::Interruptible);
+        let (state, outcome) = entry.wait(&self.0, |state| &mut state.waiters, WaitKind::Interruptible);
         outcome?;
         if state.value >= value { Ok(()) } else { state.check() }
     }

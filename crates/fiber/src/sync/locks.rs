@@ -7,7 +7,7 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 
 use super::Semaphore;
-use super::waiters::Patience;
+use super::waiters::WaitKind;
 
 const ALL: usize = usize::MAX;
 
@@ -69,7 +69,7 @@ impl<T: ?Sized> RwLock<T> {
     }
 
     fn take(&self, count: usize) {
-        self.permits.take(count, Patience::Endless).expect("nothing interrupts an endless wait");
+        self.permits.take(count, WaitKind::Uninterruptible).expect("nothing interrupts an endless wait");
     }
 }
 

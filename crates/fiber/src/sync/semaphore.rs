@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::{fmt, io};
 
-use super::waiters::{Patience, Waiters};
+use super::waiters::{WaitKind, Waiters};
 use crate::{Interrupt, admit, cooperate, lock};
 
 /// A count of permits, handed out in the order in which they were asked for.
@@ -32,7 +32,7 @@ impl Semaphore {
 
     /// Takes a permit, waiting for one unless the fiber is cancelled or its deadline passes.
     pub fn acquire(&self) -> io::Result<()> {
-        Ok(self.take(1, Patience::Interruptible)?)
+        Ok(self.take(1, WaitKind::Interruptible)?)
     }
 
     /// Takes a permit if one is free now.
@@ -50,18 +50,18 @@ impl Semaphore {
     }
 
     /// Only waits for one permit are interruptible, so a waiter that gives up has held back nobody.
-    pub(super) fn take(&self, count: usize, patience: Patience) -> Result<(), Interrupt> {
+    pub(super) fn take(&self, count: usize, kind: WaitKind) -> Result<(), Interrupt> {
         cooperate();
         let mut state = lock(&self.0);
-        if patience == Patience::Interruptible && state.permits >= count {
+        if kind == WaitKind::Interruptible && state.permits >= count {
             admit(self, || state.permits)?;
         }
         if state.try_take(count) {
             return Ok(());
         }
-        let place = state.waiters.join(count);
+        let entry = state.waiters.join(count);
         drop(state);
-        place.wait(&self.0, |state| &mut state.waiters, patience).1
+        entry.wait(&self.0, |state| &mut state.waiters, kind).1
     }
 
     pub(super) fn give(&self, count: usize) {

@@ -12,13 +12,13 @@ use crate::{Interrupt, deadline, interrupted, park};
 
 /// Whether a cancellation or a deadline ends a wait.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Patience {
+pub enum WaitKind {
     Interruptible,
-    Endless,
+    Uninterruptible,
 }
 
 /// A place in the queue: a rank, and then the order of arrival.
-pub struct Place((u64, u64));
+pub struct QueueEntry((u64, u64));
 
 pub struct Waiters {
     /// Each waiter, and how much it needs.
@@ -31,19 +31,19 @@ impl Waiters {
         Self { queue: BTreeMap::new(), next: 0 }
     }
 
-    pub fn join(&mut self, need: usize) -> Place {
+    pub fn join(&mut self, need: usize) -> QueueEntry {
         self.insert(0, need)
     }
 
     /// Joins behind all of the same rank or a lower one.
-    pub fn join_ranked(&mut self, rank: u64) -> Place {
+    pub fn join_ranked(&mut self, rank: u64) -> QueueEntry {
         self.insert(rank, 1)
     }
 
-    fn insert(&mut self, rank: u64, need: usize) -> Place {
+    fn insert(&mut self, rank: u64, need: usize) -> QueueEntry {
         self.next += 1;
         self.queue.insert((rank, self.next), (Waker::current(), need));
-        Place((rank, self.next))
+        QueueEntry((rank, self.next))
     }
 
     pub fn first_need(&self) -> Option<usize> {
@@ -67,15 +67,15 @@ impl Waiters {
     }
 }
 
-impl Place {
+impl QueueEntry {
     /// Waits to be served, and returns with `state` locked. The caller must have unlocked it.
     pub fn wait<S>(
         self,
         state: &Mutex<S>,
         waiters: impl Fn(&mut S) -> &mut Waiters,
-        patience: Patience,
+        kind: WaitKind,
     ) -> (MutexGuard<'_, S>, Result<(), Interrupt>) {
-        let interruptible = patience == Patience::Interruptible;
+        let interruptible = kind == WaitKind::Interruptible;
         loop {
             let mut guard = lock(state);
             let queue = &mut waiters(&mut guard).queue;

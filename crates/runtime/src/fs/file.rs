@@ -8,8 +8,8 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use crate::call::blocking;
+use crate::file_refs;
 use crate::io::{self as calls, Locks, Position};
-use crate::pinning;
 
 use super::handle::Handle;
 use super::options::OpenOptions;
@@ -114,7 +114,7 @@ impl File {
             if seekable {
                 Cursor::Shared(Arc::new(Semaphore::new(1)))
             } else {
-                Cursor::Stream { has_name: pinning::has_name(self.fd()) }
+                Cursor::Stream { has_name: file_refs::has_name(self.fd()) }
             }
         }))
     }

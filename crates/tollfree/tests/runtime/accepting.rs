@@ -42,7 +42,7 @@ fn a_client_that_computes_holds_up_no_connection(on: On) {
             pause();
             waiting.store(1, Relaxed);
             while accepted.load(Relaxed) < COUNT {
-                std::thread::sleep(MOMENT);
+                std::thread::sleep(SHORT_WAIT);
             }
             return first_in_line.cancel();
         }
@@ -51,7 +51,8 @@ fn a_client_that_computes_holds_up_no_connection(on: On) {
         }
         for _ in 0..COUNT {
             let address = listener.local_addr().unwrap();
-            let caller = spawn(move || tollfree::sleep(MOMENT / 10).and_then(|()| net::TcpStream::connect(address)));
+            let caller =
+                spawn(move || tollfree::sleep(SHORT_WAIT / 10).and_then(|()| net::TcpStream::connect(address)));
             listener.accept().unwrap();
             caller.join().unwrap().unwrap();
             accepted.fetch_add(1, Relaxed);

@@ -77,7 +77,7 @@ fn siblings_keep_their_timers_and_sockets(on: On) {
 #[test]
 fn an_endless_backlog_ends_at_the_deadline() {
     let check = || {
-        for time in [MOMENT, std::time::Duration::ZERO] {
+        for time in [SHORT_WAIT, std::time::Duration::ZERO] {
             for step in fallible_steps() {
                 assert_eq!(within(time, || until_it_fails(step)), Some(libc::ETIMEDOUT));
             }
@@ -88,13 +88,13 @@ fn an_endless_backlog_ends_at_the_deadline() {
             }
         }
     };
-    On::Ring.run(check);
+    On::Uring.run(check);
     watched(check);
 }
 
 #[test]
 fn an_endless_backlog_ends_at_a_cancellation() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         for step in fallible_steps() {
             let busy = spawn(move || until_it_fails(step));
             yield_now();
@@ -118,19 +118,19 @@ fn a_deadline_of_now_delivers_all_that_has_arrived() {
         assert!((0..1000).all(|value| poll().unwrap() == value));
         assert_eq!(poll().unwrap_err().kind(), ErrorKind::TimedOut);
     };
-    On::Ring.run(check);
+    On::Uring.run(check);
     watched(check);
 }
 
 #[test]
 fn a_deadline_that_passes_leaves_a_long_backlog_in_its_channel() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let (sender, receiver) = channel(1000);
         // On a crowded machine the deadline can pass before the first value is taken, which is the other case.
         let taken = std::iter::repeat_with(|| {
             while receiver.try_recv().is_ok() {}
             (0..1000).for_each(|value| sender.send(value).unwrap());
-            let at = Instant::now() + MOMENT;
+            let at = Instant::now() + SHORT_WAIT;
             with_deadline(at, || {
                 receiver.recv().unwrap();
                 std::thread::sleep(at.checked_duration_since(Instant::now())?);

@@ -72,7 +72,7 @@ fn a_shield_holds_a_cancellation_back(on: On) {
                 let answer = shielded(|| {
                     (&near).write_all(&[1])?;
                     scope(|scope| scope.spawn(|| read_byte(&near).map(drop)))?;
-                    Ok::<_, std::io::Error>(errno(within(MOMENT, || read_byte(&near))))
+                    Ok::<_, std::io::Error>(errno(within(SHORT_WAIT, || read_byte(&near))))
                 });
                 (answer.unwrap(), errno(sleep(FOR_EVER)))
             });
@@ -91,15 +91,16 @@ fn a_shield_holds_a_cancellation_back(on: On) {
 #[test]
 fn a_scope_fails_as_usual_inside_a_shield_and_around_one() {
     let fail = || Err(std::io::Error::from_raw_os_error(libc::EIO));
-    On::Ring.run(|| {
-        let inside =
-            shielded(|| (errno(scope(|scope| scope.spawn(fail).and_then(|()| sleep(FOR_EVER)))), errno(sleep(MOMENT))));
+    On::Uring.run(|| {
+        let inside = shielded(|| {
+            (errno(scope(|scope| scope.spawn(fail).and_then(|()| sleep(FOR_EVER)))), errno(sleep(SHORT_WAIT)))
+        });
         assert_eq!(inside, (Some(libc::EIO), None));
         let around = scope(|scope| {
             scope.spawn(fail)?;
             shielded(pause);
             sleep(FOR_EVER)
         });
-        assert_eq!((errno(around), errno(sleep(MOMENT))), (Some(libc::EIO), None));
+        assert_eq!((errno(around), errno(sleep(SHORT_WAIT))), (Some(libc::EIO), None));
     });
 }

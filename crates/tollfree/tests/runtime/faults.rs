@@ -16,7 +16,7 @@ use crate::support::*;
 fn any_other_fault_is_still_a_fault() {
     let output = in_own_process(&[], || {
         // SAFETY: the page cannot be written, so the process ends here.
-        On::Ring.run(|| unsafe {
+        On::Uring.run(|| unsafe {
             let page =
                 libc::mmap(ptr::null_mut(), 4096, libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0);
             page.cast::<u8>().write_volatile(1);
@@ -69,7 +69,7 @@ fn the_programs_handler_serves_from_the_moment_that_it_is_replaced() {
             step(BPF_JMP | BPF_JEQ, 1, 0),
             step(BPF_RET, 0, libc::SECCOMP_RET_TRAP),
         ]);
-        On::Ring.run(|| ());
+        On::Uring.run(|| ());
         assert_eq!((RAISED.load(Relaxed), HANDLED.load(Relaxed)), (1, 1));
     });
 }

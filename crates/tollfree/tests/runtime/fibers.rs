@@ -15,7 +15,7 @@ everywhere!(sleepers_wake_in_order_and_never_early, the_earliest_deadline_holds_
 
 #[test]
 fn fibers_take_turns_in_order() {
-    let order = On::Ring.run(|| {
+    let order = On::Uring.run(|| {
         let order = Rc::new(RefCell::new(Vec::new()));
         join_all(spawn_many(3, |number| {
             let order = order.clone();
@@ -33,11 +33,11 @@ fn fibers_take_turns_in_order() {
 
 fn sleepers_wake_in_order_and_never_early(on: On) {
     on.run(|| {
-        let (start, woken) = (Instant::now() + MOMENT, Rc::new(RefCell::new(Vec::new())));
+        let (start, woken) = (Instant::now() + SHORT_WAIT, Rc::new(RefCell::new(Vec::new())));
         join_all(spawn_many(50, |number| {
             let (at, woken) = (start + Duration::from_micros(number as u64 * 37 % 50 * 300), woken.clone());
             move || {
-                let was_ahead = Instant::now() + MOMENT / 2 < start;
+                let was_ahead = Instant::now() + SHORT_WAIT / 2 < start;
                 assert_eq!(errno(with_deadline(at, || sleep(FOR_EVER))), Some(libc::ETIMEDOUT));
                 assert!(Instant::now() >= at);
                 woken.borrow_mut().extend(was_ahead.then_some(at));
@@ -55,15 +55,15 @@ fn sleepers_wake_in_order_and_never_early(on: On) {
 fn check_deadlines() {
     let (mut near, far) = tcp_pair();
     let timed_out = Some(libc::ETIMEDOUT);
-    assert_eq!(errno(within(MOMENT, || within(FOR_EVER, || read_byte(&far)))), timed_out);
-    assert_eq!(errno(within(FOR_EVER, || within(MOMENT, || sleep(Duration::MAX)))), timed_out);
+    assert_eq!(errno(within(SHORT_WAIT, || within(FOR_EVER, || read_byte(&far)))), timed_out);
+    assert_eq!(errno(within(FOR_EVER, || within(SHORT_WAIT, || sleep(Duration::MAX)))), timed_out);
     // A deadline that has passed stops even a call that would not wait.
     assert_eq!(errno(within(Duration::ZERO, || near.write(&[1]))), timed_out);
     // One that was never reached leaves a timer behind, which must not end a later wait.
-    let _ = within(MOMENT, || sleep(Duration::ZERO));
+    let _ = within(SHORT_WAIT, || sleep(Duration::ZERO));
     let start = Instant::now();
-    sleep(3 * MOMENT).unwrap();
-    assert!(start.elapsed() >= 3 * MOMENT);
+    sleep(3 * SHORT_WAIT).unwrap();
+    assert!(start.elapsed() >= 3 * SHORT_WAIT);
     near.write_all(&[2]).unwrap();
     assert_eq!(read_byte(&far).unwrap(), 2);
 }
@@ -79,14 +79,14 @@ fn deadlines_hold_on_a_plain_thread() {
 
 #[test]
 fn cancellation_lasts_and_does_not_pass_to_the_next_fiber() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let early = spawn(|| [errno(sleep(FOR_EVER)), errno(sleep(Duration::ZERO))]);
         early.cancel();
         assert_eq!(early.join().unwrap(), [Some(libc::ECANCELED); 2]);
 
         let ended = spawn(|| ());
         yield_now();
-        let successor = spawn(|| sleep(MOMENT).is_ok());
+        let successor = spawn(|| sleep(SHORT_WAIT).is_ok());
         ended.cancel();
         assert!(successor.join().unwrap());
     });
@@ -95,9 +95,9 @@ fn cancellation_lasts_and_does_not_pass_to_the_next_fiber() {
 #[test]
 fn a_group_waits_for_detached_fibers() {
     let (sender, receiver) = std::sync::mpsc::channel();
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let sender = sender.clone();
-        spawn(move || sender.send(sleep(MOMENT).is_ok()));
+        spawn(move || sender.send(sleep(SHORT_WAIT).is_ok()));
     });
     assert_eq!(receiver.try_recv(), Ok(true));
 }
@@ -110,13 +110,13 @@ fn spawning_off_a_fiber_says_what_to_do() {
 #[test]
 fn large_closures_and_results_are_carried() {
     let block = [3u8; 4000];
-    assert_eq!(On::Ring.run(|| spawn(move || block).join().unwrap()), block);
+    assert_eq!(On::Uring.run(|| spawn(move || block).join().unwrap()), block);
 }
 
 #[test]
 fn a_stack_has_the_size_that_was_asked_for() {
     let fill = || black_box(&mut [1u8; 3 << 20]).len();
-    assert_eq!(On::Ring.run_group(Group::new().stack_size(4 << 20), |_| spawn(fill).join().unwrap()), [3 << 20]);
+    assert_eq!(On::Uring.run_group(Group::new().stack_size(4 << 20), |_| spawn(fill).join().unwrap()), [3 << 20]);
 }
 
 #[test]
@@ -126,7 +126,7 @@ fn a_backtrace_shows_the_fibers_own_frames() {
         yield_now();
         black_box(Backtrace::force_capture()).to_string()
     }
-    let trace = On::Ring.run(|| spawn(deep_in_a_fiber).join().unwrap());
+    let trace = On::Uring.run(|| spawn(deep_in_a_fiber).join().unwrap());
     assert!(trace.contains("deep_in_a_fiber"), "{trace}");
 }
 
@@ -138,7 +138,7 @@ fn a_destructor_can_join_while_unwinding() {
             assert_eq!(self.0.take().unwrap().join().unwrap(), 6);
         }
     }
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let (mut near, far) = tcp_pair();
         let unwinder = spawn(|| {
             let _joins = Joins(Some(spawn(move || read_byte(far).unwrap())));
@@ -153,7 +153,7 @@ fn a_destructor_can_join_while_unwinding() {
 
 #[test]
 fn a_group_inside_a_fiber_does_not_stop_its_siblings() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let (sender, receiver) = tollfree::sync::channel(1);
         spawn(move || sender.send(1).unwrap());
         // SAFETY: no thread-local is used.

@@ -56,7 +56,7 @@ fn each_item_is_visited_once_while_every_client_runs_loops(on: On) {
 
 #[test]
 fn chunks_go_to_the_clients_that_their_kind_says_even_after_those_have_run_out_of_fibers() {
-    on_one_of_three(On::Ring, || {
+    on_one_of_three(On::Uring, || {
         pause();
         assert_eq!(places(8, Chunks::Blocked), "00011122");
         assert_eq!(places(2, Chunks::Blocked), "01");
@@ -73,14 +73,14 @@ fn chunks_go_to_the_clients_that_their_kind_says_even_after_those_have_run_out_o
 fn a_client_that_is_stuck_holds_up_neither_dynamic_chunks_nor_a_deadline() {
     let ((release, released), stuck) = (mpsc::channel(), Flag::new());
     let released = std::sync::Mutex::new(released);
-    On::Ring.run_group(Group::new().clients(2), |client| {
+    On::Uring.run_group(Group::new().clients(2), |client| {
         if client == 1 {
             stuck.set(()).unwrap();
             return released.lock().unwrap().recv().unwrap();
         }
         stuck.wait().unwrap();
         assert_eq!(places(6, Chunks::Dynamic(1)), "000000");
-        let blocked = within(MOMENT, || parallel_for(&mut [(); 2], Chunks::Blocked, |_, _| Ok(())));
+        let blocked = within(SHORT_WAIT, || parallel_for(&mut [(); 2], Chunks::Blocked, |_, _| Ok(())));
         assert_eq!(blocked.unwrap_err().kind(), ErrorKind::TimedOut);
         release.send(()).unwrap();
     });
@@ -103,7 +103,7 @@ fn a_failure_cancels_the_other_clients_waits(on: On) {
 
 #[test]
 fn a_panic_continues_in_the_caller_and_no_more_chunks_begin() {
-    on_one_of_three(On::Ring, || {
+    on_one_of_three(On::Uring, || {
         for chunks in [Chunks::Cyclic(1), Chunks::Dynamic(1)] {
             let body = |index, _: &mut [()]| if index == 50 { panic::resume_unwind(Box::new(index)) } else { Ok(()) };
             let endless = AssertUnwindSafe(|| parallel_for(&mut [(); usize::MAX], chunks, body));
@@ -114,7 +114,7 @@ fn a_panic_continues_in_the_caller_and_no_more_chunks_begin() {
 
 #[test]
 fn the_cause_is_reported_even_if_its_effect_comes_first() {
-    on_one_of_three(On::Ring, || {
+    on_one_of_three(On::Uring, || {
         let flag = Flag::<()>::new();
         let outcome = each_client(|client| match client {
             // Only the waiter's failure ends this sleep.
@@ -127,8 +127,8 @@ fn the_cause_is_reported_even_if_its_effect_comes_first() {
 
 #[test]
 fn the_callers_cancellation_and_deadline_reach_every_client() {
-    on_one_of_three(On::Ring, || {
-        assert_eq!(errno(within(MOMENT, || each_client(|_| sleep(FOR_EVER)))), Some(libc::ETIMEDOUT));
+    on_one_of_three(On::Uring, || {
+        assert_eq!(errno(within(SHORT_WAIT, || each_client(|_| sleep(FOR_EVER)))), Some(libc::ETIMEDOUT));
         let begun = Arc::new(Counter::new());
         let theirs = begun.clone();
         let caller = spawn(move || {
@@ -149,10 +149,10 @@ fn the_callers_cancellation_and_deadline_reach_every_client() {
 #[test]
 fn a_fiber_that_a_chunk_leaves_behind_keeps_the_whole_group() {
     let seen = Arc::new(Mutex::new(String::new()));
-    on_one_of_three(On::Ring, || {
+    on_one_of_three(On::Uring, || {
         let leave_behind = |_, _: &mut [()]| {
             let seen = seen.clone();
-            tollfree::spawn(move || sleep(MOMENT).map(|()| *seen.lock() = places(3, Chunks::Blocked))).map(drop)
+            tollfree::spawn(move || sleep(SHORT_WAIT).map(|()| *seen.lock() = places(3, Chunks::Blocked))).map(drop)
         };
         parallel_for(&mut [()], Chunks::Blocked, leave_behind).unwrap();
     });
@@ -185,7 +185,7 @@ fn a_child_that_is_forked_in_a_chunk_runs_no_other() {
             }
             Ok(())
         };
-        On::Ring.run(|| parallel_for(&mut [(); 4], Chunks::Dynamic(1), visit).unwrap());
+        On::Uring.run(|| parallel_for(&mut [(); 4], Chunks::Dynamic(1), visit).unwrap());
         drop(note);
         assert_eq!(io::read_to_string(visits).unwrap(), "0123");
     });

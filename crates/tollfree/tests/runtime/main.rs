@@ -1,4 +1,4 @@
-//! Tests of fibers and cluster calls through the public API. Most run once for each way of carrying calls.
+//! Tests of fibers and batched calls through the public API. Most run once for each way of carrying calls.
 
 #![allow(unsafe_code)] // `Group::run`, filters, signals and `fork`.
 

@@ -23,7 +23,7 @@ fn allowed_cpus() -> Vec<usize> {
 fn blocking_borrows_and_lets_siblings_run(on: On) {
     on.run(|| {
         let (sender, receiver) = std::sync::mpsc::channel();
-        spawn(move || sender.send(tollfree::sleep(MOMENT).is_ok()));
+        spawn(move || sender.send(tollfree::sleep(SHORT_WAIT).is_ok()));
         let (mut slot, client) = (None, gettid());
         let place = &mut slot;
         blocking(move || *place = Some((receiver.recv(), gettid() != client)));
@@ -53,7 +53,7 @@ fn a_recall_leaves_the_call_of_another_clients_namesake_in_the_queue() {
     let file = tollfree::fs::File::from(std::fs::File::open("/proc/self/exe").unwrap());
     let read = || errno(file.read_exact_at(&mut [0], 0));
     // Each client's first fiber has the same number.
-    let outcomes = On::Ring.run_group(Group::new().clients(2).pool(Calls::ALL, Pool::threads(1)), |client| {
+    let outcomes = On::Uring.run_group(Group::new().clients(2).pool(Calls::ALL, Pool::threads(1)), |client| {
         if client == 0 {
             spawn(move || {
                 blocking(move || {
@@ -64,7 +64,7 @@ fn a_recall_leaves_the_call_of_another_clients_namesake_in_the_queue() {
             while STAGE.load(Relaxed) < 2 {
                 pause();
             }
-            let outcome = within(MOMENT, read);
+            let outcome = within(SHORT_WAIT, read);
             STAGE.store(3, Relaxed);
             outcome
         } else {
@@ -83,7 +83,7 @@ fn a_recall_leaves_the_call_of_another_clients_namesake_in_the_queue() {
 fn clients_are_named_and_pinned() {
     let cpus = allowed_cpus();
     let group = Group::new().name("web").clients(3).cpus(cpus.clone());
-    let seen = On::Ring
+    let seen = On::Uring
         .run_group(group, |_| (thread::current().name().unwrap().to_owned(), allowed_cpus(), blocking(allowed_cpus)));
     for (index, seen) in seen.into_iter().enumerate() {
         assert_eq!(seen, (format!("web-{index}"), vec![cpus[index % cpus.len()]], cpus.clone()));
@@ -95,7 +95,7 @@ fn workers_have_their_cpus_and_priority() {
     let cpu = *allowed_cpus().last().unwrap();
     let group = Group::new().pool(Calls::BLOCKING, Pool::threads(2).cpus([cpu]).nice(19));
     let look = || (allowed_cpus(), rustix::process::getpriority_process(Some(gettid())).unwrap());
-    assert_eq!(On::Ring.run_group(group, |_| blocking(look)), [(vec![cpu], 19)]);
+    assert_eq!(On::Uring.run_group(group, |_| blocking(look)), [(vec![cpu], 19)]);
 }
 
 #[test]
@@ -115,15 +115,15 @@ fn check_concurrency(refused: &[i64]) {
         let compute = || {
             most.fetch_max(inside.fetch_add(1, Relaxed) + 1, Relaxed);
             let start = Instant::now();
-            while start.elapsed() < MOMENT {}
+            while start.elapsed() < SHORT_WAIT {}
             inside.fetch_sub(1, Relaxed);
         };
         let group = Group::new().clients(4).pool(Calls::BLOCKING, Pool::threads(4).concurrency(1));
         let barrier = Barrier::new(4);
         refusing(refused, || {
-            On::Ring.run_group(group, |_| (0..3).for_each(|_| blocking(compute)));
+            On::Uring.run_group(group, |_| (0..3).for_each(|_| blocking(compute)));
             let group = Group::new().clients(4).pool(Calls::BLOCKING, Pool::threads(1));
-            On::Ring.run_group(group, |_| blocking(|| barrier.wait().is_leader()));
+            On::Uring.run_group(group, |_| blocking(|| barrier.wait().is_leader()));
         });
         assert_eq!(most.into_inner(), 1);
     });
@@ -132,7 +132,7 @@ fn check_concurrency(refused: &[i64]) {
 #[test]
 fn a_blocked_worker_lets_another_run() {
     let group = Group::new().pool(Calls::BLOCKING, Pool::threads(1));
-    On::Ring.run_group(group, |_| {
+    On::Uring.run_group(group, |_| {
         let barrier = Arc::new(Barrier::new(20));
         let leaders = join_all(spawn_many(20, |_| {
             let barrier = barrier.clone();
@@ -152,7 +152,7 @@ fn threads_named(prefix: &str) -> usize {
 fn calls_that_wait_for_ever_neither_starve_others_nor_hold_workers() {
     let folder = tempfile::tempdir().unwrap();
     let group = Group::new().name("starve").pool(Calls::ALL, Pool::threads(1));
-    On::Ring.run_group(group, |_| {
+    On::Uring.run_group(group, |_| {
         let (waiting, peers): (Vec<_>, Vec<_>) = (0..100).map(|_| UnixStream::pair().unwrap()).unzip();
         let readers: Vec<_> = waiting.into_iter().map(|socket| spawn(move || read_byte(socket).unwrap())).collect();
         pause();
@@ -167,7 +167,7 @@ fn calls_that_wait_for_ever_neither_starve_others_nor_hold_workers() {
 #[test]
 fn a_call_queued_behind_busy_workers_can_time_out() {
     let group = Group::new().pool(Calls::ALL, Pool::threads(1));
-    On::Ring.run_group(group, |_| {
+    On::Uring.run_group(group, |_| {
         let ((near, _far), stage) = (UnixStream::pair().unwrap(), Arc::new(AtomicUsize::new(0)));
         let seen = stage.clone();
         spawn(move || {
@@ -179,7 +179,7 @@ fn a_call_queued_behind_busy_workers_can_time_out() {
         while stage.load(Relaxed) == 0 {
             pause();
         }
-        assert_eq!(errno(within(MOMENT, || read_byte(&near))), Some(libc::ETIMEDOUT));
+        assert_eq!(errno(within(SHORT_WAIT, || read_byte(&near))), Some(libc::ETIMEDOUT));
         stage.store(2, Relaxed);
     });
 }
@@ -203,20 +203,20 @@ fn each_set_goes_to_its_own_pool() {
     };
     let workers = || Group::new().pool(Calls::ALL, Pool::threads(1));
     passes_in_own_process(&[], || {
-        assert_eq!(On::Ring.run_group(workers().pool(Calls::FILE, Pool::inline()), write), [(false, false)]);
-        assert_eq!(On::Ring.run_group(workers().pool(Calls::NET, Pool::polled()), write), [(true, true)]);
+        assert_eq!(On::Uring.run_group(workers().pool(Calls::FILE, Pool::inline()), write), [(false, false)]);
+        assert_eq!(On::Uring.run_group(workers().pool(Calls::NET, Pool::polled()), write), [(true, true)]);
     });
 }
 
 #[test]
-fn clients_share_one_polling_thread_and_need_not_cross() {
+fn clients_share_one_polling_thread_and_need_no_system_call() {
     if !needs_io_uring() {
         return;
     }
     passes_in_own_process(&[], || {
         let group = Group::new().clients(2).pool(Calls::NET, Pool::polled().wait(Wait::none()));
         let counters = group.counters();
-        let pollers = On::Ring.run_group(group, |_| {
+        let pollers = On::Uring.run_group(group, |_| {
             join_all(spawn_many(50, |_| {
                 let (mut near, _far) = UnixStream::pair().unwrap();
                 move || (0..10).try_for_each(|_| near.write_all(&[0])).map(|()| drop(_far)).unwrap()

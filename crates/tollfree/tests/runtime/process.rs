@@ -33,7 +33,7 @@ fn a_group_leaves_no_descriptor_thread_or_stack(on: On) {
         assert_eq!(count("/proc/self/fd"), descriptors);
         assert!(mapped_pages().unwrap() * (rustix::param::page_size() as u64) < 10 << 30);
         watched(|| {
-            // One more is the watchdog. A joined thread, and a ring's, can be listed for a moment longer.
+            // One more is the watchdog. A joined thread, and an io_uring's, can be listed for a little longer.
             while count("/proc/self/task") > threads + 1 {
                 pause();
             }
@@ -89,9 +89,9 @@ fn a_forked_child_carries_on_as_a_thread(on: On) {
             pause();
             // SAFETY: no other thread of this process holds a lock that the child needs.
             let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
-                let has_ring = fs::read_to_string("/proc/self/maps").unwrap().contains("io_uring");
+                let has_uring = fs::read_to_string("/proc/self/maps").unwrap().contains("io_uring");
                 pause();
-                return near.write_all(&[u8::from(has_ring), u8::from(tollfree::spawn(|| ()).is_ok())]).unwrap();
+                return near.write_all(&[u8::from(has_uring), u8::from(tollfree::spawn(|| ()).is_ok())]).unwrap();
             };
             assert_eq!([read_byte(&far).unwrap(), read_byte(&far).unwrap()], [0, 0]);
             let status = tollfree::blocking(|| waitpid(Some(child), WaitOptions::empty())).unwrap().unwrap().1;
@@ -134,7 +134,7 @@ fn a_group_without_descriptors_says_so() {
 #[test]
 fn spawn_fails_cleanly_without_room_for_a_stack() {
     passes_in_own_process(&[], || {
-        On::Ring.run_group(Group::new().stack_size(1 << 30), |_| {
+        On::Uring.run_group(Group::new().stack_size(1 << 30), |_| {
             setrlimit(Resource::As, Rlimit { current: Some(8 << 30), ..getrlimit(Resource::As) }).unwrap();
             let fibers: Vec<_> = (0..10).map_while(|_| tollfree::spawn(|| ()).ok()).collect();
             assert!(tollfree::spawn(|| ()).unwrap_err().to_string().contains("cannot map a fiber's stack"));

@@ -23,7 +23,7 @@ fn a_flag_carries_its_first_value_to_fibers_and_threads() {
     let flag = Flag::new();
     thread::scope(|threads| {
         let waiter = threads.spawn(|| *flag.wait().unwrap());
-        let seen = On::Ring.run_group(Group::new().clients(2), |client| {
+        let seen = On::Uring.run_group(Group::new().clients(2), |client| {
             if client == 0 {
                 pause();
                 flag.set("first").unwrap();
@@ -37,7 +37,7 @@ fn a_flag_carries_its_first_value_to_fibers_and_threads() {
 
 #[test]
 fn a_counter_lets_through_only_the_waits_that_it_has_reached() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let (counter, passed) = (&Counter::new(), &RefCell::new(Vec::new()));
         scope(|scope| {
             for value in [5, 2, 0, u64::MAX, 3] {
@@ -60,12 +60,12 @@ fn a_wait_that_gives_up_leaves_a_flag_or_a_counter_usable() {
     let check = || {
         let (flag, counter) = (Flag::new(), Counter::new());
         assert_eq!(
-            [errno(within(MOMENT, || flag.wait())), errno(within(MOMENT, || counter.wait(1)))],
+            [errno(within(SHORT_WAIT, || flag.wait())), errno(within(SHORT_WAIT, || counter.wait(1)))],
             [Some(libc::ETIMEDOUT); 2]
         );
         flag.set(()).and(counter.add(1)).and(flag.wait()).and(counter.wait(1)).unwrap();
     };
-    On::Ring.run(check);
+    On::Uring.run(check);
     watched(check);
 }
 
@@ -77,7 +77,7 @@ fn a_waiter_whose_producer_has_failed_is_told_why() {
         (|| panic::resume_unwind(Box::new(())), "a producer has panicked"),
         (|| Ok(()), "a producer has ended without setting its flag"),
     ];
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         for (producer, cause) in producers {
             let flags = Rc::new([Flag::<u8>::new(), Flag::new()]);
             let (for_relay, for_waiter) = (flags.clone(), flags.clone());
@@ -115,21 +115,21 @@ fn a_barrier_keeps_fibers_and_a_thread_in_step() {
     };
     thread::scope(|threads| {
         threads.spawn(|| party().unwrap());
-        On::Ring.run_group(Group::new().clients(2), |_| scope(|scope| scope.spawn(party).and(party())).unwrap());
+        On::Uring.run_group(Group::new().clients(2), |_| scope(|scope| scope.spawn(party).and(party())).unwrap());
     });
     assert_eq!(arrivals.into_inner(), 1000);
 }
 
 #[test]
 fn a_party_that_leaves_or_fails_breaks_the_barrier() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         for (leaves, cause) in [(true, "has left the barrier"), (false, "no legs")] {
             let barrier = Rc::new(Barrier::new(3));
             let theirs = barrier.clone();
             let other = spawn(move || theirs.wait());
             yield_now();
             if leaves {
-                assert_eq!(errno(within(MOMENT, || barrier.wait())), Some(libc::ETIMEDOUT));
+                assert_eq!(errno(within(SHORT_WAIT, || barrier.wait())), Some(libc::ETIMEDOUT));
             } else {
                 barrier.guard(|| Err::<(), _>(Error::other("no legs"))).unwrap_err();
             }
@@ -165,10 +165,10 @@ fn ordered_hash() -> io::Result<u64> {
 #[test]
 fn every_schedule_gives_the_result_of_the_sequential_run() {
     let expected = sequentially(ordered_hash).unwrap();
-    assert_eq!(On::Ring.run(|| sequentially(ordered_hash)).unwrap(), expected);
+    assert_eq!(On::Uring.run(|| sequentially(ordered_hash)).unwrap(), expected);
     for seed in 0..12 {
         let group = Group::new().clients(1 + seed as usize % 3).schedule(Schedule::random(seed));
-        assert!(On::Ring.run_group(group, |_| ordered_hash().unwrap()).iter().all(|&hash| hash == expected));
+        assert!(On::Uring.run_group(group, |_| ordered_hash().unwrap()).iter().all(|&hash| hash == expected));
     }
 }
 
@@ -185,7 +185,7 @@ fn a_barrier_that_a_cancellation_breaks_is_not_reported_as_the_cause() {
             Ok(())
         })
     }
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         stuck(true).unwrap();
         let owner = spawn(|| stuck(false));
         pause();
@@ -196,7 +196,7 @@ fn a_barrier_that_a_cancellation_breaks_is_not_reported_as_the_cause() {
 
 #[test]
 fn the_sequential_mode_reports_a_wait_that_would_block_and_its_place() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let line = line!() + 4;
         let backwards = || {
             let counter = Counter::new();

@@ -17,7 +17,7 @@ use crate::support::*;
 everywhere!(calls_and_timers_work_under_every_schedule, a_policy_is_woken_while_the_client_sleeps);
 
 fn under<T: Send>(schedule: Schedule, main: impl Fn() -> T + Sync) -> T {
-    On::Ring.run_group(Group::new().schedule(schedule), |_| main()).remove(0)
+    On::Uring.run_group(Group::new().schedule(schedule), |_| main()).remove(0)
 }
 
 /// The order of the turns of fibers `a`, `b`, and so on, which inherit these settings and each have two.
@@ -50,7 +50,7 @@ fn the_highest_priority_runs_first_and_equals_take_turns() {
 #[test]
 fn the_earliest_deadline_runs_first_and_none_last() {
     let now = Instant::now();
-    let deadlines = [None, Some(now + FOR_EVER), Some(now), None, Some(now + MOMENT)].map(Setting::Deadline);
+    let deadlines = [None, Some(now + FOR_EVER), Some(now), None, Some(now + SHORT_WAIT)].map(Setting::Deadline);
     assert_eq!(under(Schedule::earliest_deadline(), || order(&deadlines)), "cceebbadad");
 }
 
@@ -68,7 +68,7 @@ fn an_urgent_sleeper_runs_straight_after_the_turn_in_which_it_falls_due() {
         let run = scope(|scope| {
             (0..200).try_for_each(|_| scope.spawn(busy))?;
             for _ in 0..10 {
-                let at = Instant::now() + MOMENT / 10;
+                let at = Instant::now() + SHORT_WAIT / 10;
                 Setting::Deadline(Some(at)).apply()?;
                 due.set(Some(at));
                 tollfree::with_deadline(at, || sleep(FOR_EVER)).unwrap_err();
@@ -129,7 +129,7 @@ fn calls_and_timers_work_under_every_schedule(on: On) {
             let ((mut near, far), done) = (tcp_pair(), Cell::new(false));
             let run = scope(|scope| {
                 scope.spawn(|| (0..20).try_for_each(|_| (&far).write_all(&[read_byte(&far)? + 1])))?;
-                scope.spawn(|| sleep(MOMENT / 10))?;
+                scope.spawn(|| sleep(SHORT_WAIT / 10))?;
                 scope.spawn(|| {
                     for byte in 0..20 {
                         near.write_all(&[byte])?;
@@ -163,7 +163,7 @@ impl Policy for Diary {
     }
 
     fn stopped(&mut self, fiber: usize, ran: Duration, ended: bool) {
-        assert!(!ended || fiber == 0 || ran >= MOMENT);
+        assert!(!ended || fiber == 0 || ran >= SHORT_WAIT);
         self.0.lock().unwrap().push(format!("{fiber} {}", if ended { "ended" } else { "stopped" }));
     }
 
@@ -180,7 +180,7 @@ fn a_policy_is_told_each_step_of_a_fibers_life() {
     let diary = Arc::new(Mutex::new(Vec::new()));
     let theirs = diary.clone();
     under(Schedule::custom(move |_| Diary(theirs.clone())), || {
-        let child = || spawn(|| std::thread::sleep(MOMENT));
+        let child = || spawn(|| std::thread::sleep(SHORT_WAIT));
         let first = child();
         assert!(Setting::Custom(-3).apply().unwrap_err().to_string().contains("only a fiber"));
         first.join().unwrap();
@@ -231,7 +231,7 @@ impl Policy for Alarm {
 
     fn woken(&mut self, now: Instant) {
         assert!(now >= self.0);
-        (self.0, self.1) = (now + MOMENT / 2, self.1 + 1);
+        (self.0, self.1) = (now + SHORT_WAIT / 2, self.1 + 1);
         if self.1 == 3 {
             self.2.set(()).unwrap();
         }
@@ -241,7 +241,7 @@ impl Policy for Alarm {
 fn a_policy_is_woken_while_the_client_sleeps(on: On) {
     let flag = Arc::new(Flag::new());
     let theirs = flag.clone();
-    let schedule = Schedule::custom(move |_| Alarm(Instant::now() + MOMENT, 0, theirs.clone()));
+    let schedule = Schedule::custom(move |_| Alarm(Instant::now() + SHORT_WAIT, 0, theirs.clone()));
     on.run_group(Group::new().schedule(schedule), |_| within(FOR_EVER, || *flag.wait().unwrap()));
 }
 
@@ -264,7 +264,7 @@ fn a_policy_says_when_the_batch_goes() {
     let theirs = most.clone();
     let group = Group::new().schedule(Schedule::custom(move |_| Threes(theirs.clone())));
     let counters = group.counters();
-    On::Ring
+    On::Uring
         .run_group(group, |_| join_all(spawn_many(30, |_| || (0..100).try_for_each(|_| tollfree_runtime::io::nop()))));
     assert!(most.load(SeqCst) == 3 && counters.crossings() >= 1000, "{counters:?}");
 }

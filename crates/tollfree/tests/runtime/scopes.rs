@@ -26,12 +26,12 @@ fn linger(ended: &Cell<usize>) -> io::Result<()> {
 
 #[test]
 fn fibers_borrow_and_have_ended_when_it_returns() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let mut squares = [0; 100];
         let value = scope(|scope| {
             for (number, square) in squares.iter_mut().enumerate() {
                 // Each hands its work to another, which outlives both it and the body.
-                scope.spawn(move || scope.spawn(move || sleep(MOMENT).map(|()| *square = number * number)))?;
+                scope.spawn(move || scope.spawn(move || sleep(SHORT_WAIT).map(|()| *square = number * number)))?;
             }
             Ok("the body's")
         });
@@ -45,7 +45,7 @@ fn a_failure_ends_calls_in_flight_before_the_scope_returns(on: On) {
         let ((mut near, far), mut heard) = (tcp_pair(), None);
         let outcome = scope(|scope| {
             scope.spawn(|| read_byte(&far).inspect_err(|error| heard = error.raw_os_error()).map(drop))?;
-            scope.spawn(|| sleep(MOMENT).and_then(|()| fail("the cause")))?;
+            scope.spawn(|| sleep(SHORT_WAIT).and_then(|()| fail("the cause")))?;
             sleep(FOR_EVER)
         });
         assert_eq!((outcome.unwrap_err().to_string().as_str(), heard), ("the cause", Some(libc::ECANCELED)));
@@ -57,7 +57,7 @@ fn a_failure_ends_calls_in_flight_before_the_scope_returns(on: On) {
 
 #[test]
 fn a_panic_anywhere_waits_for_the_rest_and_outranks_an_error() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         for in_body in [true, false] {
             let ended = Cell::new(0);
             let body = AssertUnwindSafe(|| {
@@ -89,7 +89,7 @@ fn an_error_whose_destructor_panics_cannot_end_it_early() {
             panic::resume_unwind(Box::new(()));
         }
     }
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let ended = Cell::new(0);
         let body = AssertUnwindSafe(|| {
             scope(|scope| {
@@ -108,7 +108,7 @@ fn cancelling_the_owner_reaches_any_depth_and_lasts() {
     fn descend(levels: usize, ended: &Cell<usize>) -> io::Result<()> {
         scope(|scope| scope.spawn(|| if levels == 0 { linger(ended) } else { descend(levels - 1, ended) }))
     }
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let owner = spawn(|| {
             let ended = Cell::new(0);
             (errno(descend(2000, &ended)), ended.get(), errno(sleep(FOR_EVER)), errno(descend(1, &ended)))
@@ -122,7 +122,7 @@ fn cancelling_the_owner_reaches_any_depth_and_lasts() {
 
 #[test]
 fn fibers_are_cancelled_while_the_body_is_in_a_wait_that_is_not() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let owner = spawn(|| {
             let lock = Mutex::new(());
             scope(|scope| {
@@ -140,7 +140,7 @@ fn fibers_are_cancelled_while_the_body_is_in_a_wait_that_is_not() {
 
 #[test]
 fn a_failure_stays_inside_its_scope_and_reaches_those_within() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let ended = Cell::new(0);
         let outcome = scope(|outer| {
             outer.spawn(|| linger(&ended))?;
@@ -160,7 +160,7 @@ fn a_failure_stays_inside_its_scope_and_reaches_those_within() {
 
 #[test]
 fn a_cancellation_that_comes_after_a_failure_is_not_lost() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let lock = Rc::new(Mutex::new(()));
         let (held, theirs) = (lock.lock(), lock.clone());
         let owner = spawn(move || {
@@ -177,12 +177,12 @@ fn a_cancellation_that_comes_after_a_failure_is_not_lost() {
 #[test]
 fn the_winner_of_a_race_cancels_the_rest_without_failing_it() {
     fn race<'scope>(scope: &'scope Scope<'scope, '_>, ended: &'scope Cell<usize>) -> io::Result<()> {
-        scope.spawn(|| sleep(MOMENT).map(|()| scope.cancel()))?;
+        scope.spawn(|| sleep(SHORT_WAIT).map(|()| scope.cancel()))?;
         scope.spawn(|| linger(ended))?;
-        sleep(2 * MOMENT)?;
+        sleep(2 * SHORT_WAIT)?;
         scope.spawn(|| linger(ended))
     }
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let ended = Cell::new(0);
         scope(|scope| race(scope, &ended)).unwrap();
         sequentially(|| scope(|scope| race(scope, &ended))).unwrap();
@@ -192,12 +192,12 @@ fn the_winner_of_a_race_cancels_the_rest_without_failing_it() {
 
 #[test]
 fn work_that_runs_in_place_is_cancelled_and_limited_as_a_fiber_would_be() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let run = || {
             let ended = Cell::new(0);
             scope(|scope| {
-                within(std::time::Duration::ZERO, || scope.spawn(|| sleep(MOMENT / 10).map(|()| ended.set(10))))?;
-                sleep(MOMENT)?;
+                within(std::time::Duration::ZERO, || scope.spawn(|| sleep(SHORT_WAIT / 10).map(|()| ended.set(10))))?;
+                sleep(SHORT_WAIT)?;
                 scope.spawn(|| {
                     scope.spawn(|| {
                         scope.cancel();
@@ -205,7 +205,7 @@ fn work_that_runs_in_place_is_cancelled_and_limited_as_a_fiber_would_be() {
                     })?;
                     linger(&ended)
                 })?;
-                sleep(MOMENT)
+                sleep(SHORT_WAIT)
             })
             .map(|()| ended.get())
         };
@@ -215,7 +215,7 @@ fn work_that_runs_in_place_is_cancelled_and_limited_as_a_fiber_would_be() {
 
 #[test]
 fn the_callers_deadline_holds_for_the_fibers() {
-    let outcome = On::Ring.run(|| within(MOMENT, || scope(|scope| scope.spawn(|| sleep(FOR_EVER)))));
+    let outcome = On::Uring.run(|| within(SHORT_WAIT, || scope(|scope| scope.spawn(|| sleep(FOR_EVER)))));
     assert_eq!(outcome.unwrap_err().kind(), ErrorKind::TimedOut);
 }
 
@@ -224,10 +224,10 @@ fn a_destructor_can_run_one_while_unwinding() {
     struct Tidy(Rc<Cell<bool>>);
     impl Drop for Tidy {
         fn drop(&mut self) {
-            scope(|scope| scope.spawn(|| sleep(MOMENT).map(|()| self.0.set(true)))).unwrap();
+            scope(|scope| scope.spawn(|| sleep(SHORT_WAIT).map(|()| self.0.set(true)))).unwrap();
         }
     }
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let done = Rc::new(Cell::new(false));
         let tidy = Tidy(done.clone());
         let unwinder = spawn(move || {
@@ -241,7 +241,7 @@ fn a_destructor_can_run_one_while_unwinding() {
 #[test]
 fn off_a_fiber_only_the_sequential_mode_can_spawn() {
     let order = RefCell::new(String::new());
-    let write = |letter| sleep(MOMENT / 10).map(|()| order.borrow_mut().push(letter));
+    let write = |letter| sleep(SHORT_WAIT / 10).map(|()| order.borrow_mut().push(letter));
     let run = || scope(|scope| scope.spawn(|| write('a')).and_then(|()| write('b')));
     sequentially(run).unwrap();
     assert!(run().unwrap_err().to_string().contains("inside Group::run"));

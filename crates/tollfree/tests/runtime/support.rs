@@ -11,10 +11,10 @@ use tollfree::net::{TcpListener, TcpStream};
 use tollfree::{Calls, Group, JoinHandle, Pool};
 
 /// Turns a hang into a failure. It is far too long to judge speed.
-const PATIENCE: Duration = Duration::from_secs(120);
+const WATCHDOG_TIMEOUT: Duration = Duration::from_secs(120);
 /// Longer than the watchdog allows, so a test that waits this out fails.
 pub const FOR_EVER: Duration = Duration::from_secs(3600);
-pub const MOMENT: Duration = Duration::from_millis(10);
+pub const SHORT_WAIT: Duration = Duration::from_millis(10);
 
 /// What Docker's default profile refuses, and what older ones refuse besides.
 pub const CONTAINER: &[i64] =
@@ -23,7 +23,7 @@ pub const CONTAINER: &[i64] =
 /// A way of carrying calls.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum On {
-    Ring,
+    Uring,
     Polled,
     Workers,
     /// The default settings, under a seccomp filter that refuses io_uring.
@@ -35,7 +35,7 @@ macro_rules! everywhere {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
             use crate::support::On;
-            #[test] fn ring() { super::$test(On::Ring) }
+            #[test] fn uring() { super::$test(On::Uring) }
             #[test] fn polled() { super::$test(On::Polled) }
             #[test] fn workers() { super::$test(On::Workers) }
             #[test] fn epoll() { super::$test(On::Epoll) }
@@ -51,7 +51,7 @@ impl On {
 
     pub fn run_group<T: Send>(self, group: Group, main: impl Fn(usize) -> T + Sync) -> Vec<T> {
         let group = match self {
-            Self::Ring | Self::Epoll => group,
+            Self::Uring | Self::Epoll => group,
             Self::Polled => group.pool(Calls::ALL, Pool::polled()),
             Self::Workers => group.pool(Calls::ALL, Pool::threads(2)),
         };
@@ -66,12 +66,12 @@ pub fn try_run<T: Send>(group: Group, main: impl Fn(usize) -> T + Sync) -> io::R
 
 /// Ends the process, naming the test, if `work` hangs.
 pub fn watched<T>(work: impl FnOnce() -> T) -> T {
-    let (leash, dropped) = mpsc::channel::<()>();
+    let (stop, dropped) = mpsc::channel::<()>();
     let test = thread::current().name().unwrap_or("a test").to_owned();
     thread::scope(|scope| {
-        let _leash = leash;
+        let _stop = stop;
         scope.spawn(move || {
-            if dropped.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            if dropped.recv_timeout(WATCHDOG_TIMEOUT) == Err(RecvTimeoutError::Timeout) {
                 let _ = writeln!(io::stderr(), "{test} hangs");
                 std::process::abort();
             }
@@ -116,7 +116,7 @@ pub fn install_filter(mut steps: Vec<sock_filter>) {
     assert_eq!(unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) }, 0);
 }
 
-/// Whether groups get a ring here. If not, the test is to return: it has been reported as skipped.
+/// Whether groups get an io_uring here. If not, the test is to return: it has been reported as skipped.
 #[must_use]
 pub fn needs_io_uring() -> bool {
     // SAFETY: with no entries it can only fail, with `EFAULT` or `EINVAL` if it is allowed.
@@ -169,7 +169,7 @@ pub fn join_all<T>(fibers: Vec<JoinHandle<T>>) -> Vec<T> {
 }
 
 pub fn pause() {
-    tollfree::sleep(MOMENT).unwrap();
+    tollfree::sleep(SHORT_WAIT).unwrap();
 }
 
 pub fn within<T>(time: Duration, f: impl FnOnce() -> T) -> T {

@@ -83,7 +83,7 @@ fn a_condition_variable_passes_a_turn_around(on: On) {
 #[test]
 fn a_semaphore_admits_its_count() {
     let (permits, inside) = (Semaphore::new(3), AtomicUsize::new(0));
-    let most = mixed(On::Ring, move |_| {
+    let most = mixed(On::Uring, move |_| {
         permits.acquire().unwrap();
         let now = inside.fetch_add(1, Relaxed) + 1;
         pause();
@@ -96,7 +96,7 @@ fn a_semaphore_admits_its_count() {
 
 #[test]
 fn readers_share_and_a_waiting_writer_holds_later_ones_back() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let lock = Rc::new(RwLock::new(1));
         let (first, second) = (lock.read(), lock.read());
         let (for_writer, for_reader) = (lock.clone(), lock.clone());
@@ -114,7 +114,7 @@ fn readers_share_and_a_waiting_writer_holds_later_ones_back() {
 
 #[test]
 fn a_lock_is_granted_in_order_even_to_the_cancelled() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let order = Rc::new(Mutex::new(RefCell::new(Vec::new())));
         let held = order.lock();
         let fibers = spawn_many(5, |number| {
@@ -131,7 +131,7 @@ fn a_lock_is_granted_in_order_even_to_the_cancelled() {
 
 #[test]
 fn a_permit_that_races_a_cancellation_is_kept() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let permits = Rc::new(Semaphore::new(0));
         let waiters = spawn_many(3, |_| {
             let permits = permits.clone();
@@ -152,23 +152,23 @@ fn a_permit_that_races_a_cancellation_is_kept() {
 fn waits_that_time_out_lose_nothing() {
     let check = || {
         let (sender, receiver) = channel(1);
-        assert_eq!(errno(within(MOMENT, || receiver.recv())), Some(libc::ETIMEDOUT));
+        assert_eq!(errno(within(SHORT_WAIT, || receiver.recv())), Some(libc::ETIMEDOUT));
         sender.send(1).unwrap();
-        let unsent = within(MOMENT, || sender.send(2)).unwrap_err();
+        let unsent = within(SHORT_WAIT, || sender.send(2)).unwrap_err();
         assert_eq!((unsent.value, unsent.error.kind()), (2, ErrorKind::TimedOut));
         assert_eq!(receiver.recv().unwrap(), 1);
 
         let mutex = Mutex::new(());
-        let (_guard, outcome) = within(MOMENT, || Condvar::new().wait_while(mutex.lock(), |()| true));
+        let (_guard, outcome) = within(SHORT_WAIT, || Condvar::new().wait_while(mutex.lock(), |()| true));
         assert_eq!((errno(outcome), mutex.try_lock().is_none()), (Some(libc::ETIMEDOUT), true));
     };
-    On::Ring.run(check);
+    On::Uring.run(check);
     watched(check);
 }
 
 #[test]
 fn closing_one_end_of_a_channel_wakes_the_other() {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let (sender, receiver) = channel(1);
         let drain = spawn(move || (receiver.recv().unwrap(), receiver.recv().unwrap_err().kind()));
         sender.clone().send(1).unwrap();

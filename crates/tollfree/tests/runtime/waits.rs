@@ -15,7 +15,7 @@ use crate::support::*;
 everywhere!(
     an_endless_time_out_neither_spins_nor_holds_a_wake_from_another_thread,
     every_mode_carries_a_crowd,
-    a_fixed_mode_gives_up_on_company_and_never_holds_a_timer
+    a_fixed_mode_gives_up_on_a_full_batch_and_never_holds_a_timer
 );
 
 /// Has `pairs` of fibers each send a byte back and forth.
@@ -47,11 +47,11 @@ fn every_mode_carries_a_crowd(on: On) {
 }
 
 #[test]
-fn calls_cross_together() {
+fn calls_enter_the_kernel_together() {
     if needs_io_uring() {
         let group = Group::new();
         let counters = group.counters();
-        On::Ring.run_group(group, |_| converse(100, 50));
+        On::Uring.run_group(group, |_| converse(100, 50));
         assert!(counters.crossings() * 8 < counters.calls(), "{counters:?}");
     }
 }
@@ -73,7 +73,7 @@ fn answers_at_the_first_wake(on: On, group: Group) -> usize {
         thread::scope(|scope| {
             scope.spawn(|| {
                 for mut peer in &peers {
-                    thread::sleep(MOMENT);
+                    thread::sleep(SHORT_WAIT);
                     *sent.lock().unwrap() += 1;
                     peer.write_all(&[0]).unwrap();
                 }
@@ -87,7 +87,7 @@ fn answers_at_the_first_wake(on: On, group: Group) -> usize {
 
 #[test]
 fn a_fixed_mode_waits_for_its_count() {
-    for on in [On::Ring, On::Polled, On::Epoll] {
+    for on in [On::Uring, On::Polled, On::Epoll] {
         assert!(answers_at_the_first_wake(on, Group::new().wait(Wait::some(3, FOR_EVER))) >= 3, "{on:?}");
         assert_eq!(answers_at_the_first_wake(on, Group::new().wait(Wait::all(FOR_EVER))), 4, "{on:?}");
     }
@@ -96,17 +96,17 @@ fn a_fixed_mode_waits_for_its_count() {
 #[test]
 fn a_fixed_mode_waits_for_its_count_of_workers() {
     let group = Group::new().pool(Calls::BLOCKING, Pool::threads(4).wait(Wait::all(FOR_EVER)));
-    On::Ring.run_group(group, |_| {
+    On::Uring.run_group(group, |_| {
         let start = Instant::now();
-        let nap = |number| move || tollfree::blocking(|| thread::sleep(MOMENT * 10 * (number as u32 + 1)));
-        let first = spawn_many(3, nap).remove(0);
+        let sleeper = |number| move || tollfree::blocking(|| thread::sleep(SHORT_WAIT * 10 * (number as u32 + 1)));
+        let first = spawn_many(3, sleeper).remove(0);
         first.join().unwrap();
-        assert!(start.elapsed() >= MOMENT * 30);
+        assert!(start.elapsed() >= SHORT_WAIT * 30);
     });
 }
 
-fn a_fixed_mode_gives_up_on_company_and_never_holds_a_timer(on: On) {
-    for (timeout, timer_only) in [(MOMENT, false), (FOR_EVER, true)] {
+fn a_fixed_mode_gives_up_on_a_full_batch_and_never_holds_a_timer(on: On) {
+    for (timeout, timer_only) in [(SHORT_WAIT, false), (FOR_EVER, true)] {
         on.run_group(Group::new().wait(Wait::all(timeout)), |_| {
             let (near, far) = UnixStream::pair().unwrap();
             let near = Rc::new(near);
@@ -126,12 +126,12 @@ fn a_fixed_mode_gives_up_on_company_and_never_holds_a_timer(on: On) {
 
 #[test]
 fn the_first_pool_to_be_satisfied_ends_the_wait() {
-    for on in [On::Ring, On::Epoll] {
+    for on in [On::Uring, On::Epoll] {
         let group = Group::new().wait(Wait::all(FOR_EVER)).pool(Calls::BLOCKING, Pool::threads(1).wait(Wait::any()));
         on.run_group(group, |_| {
             let (sockets, peers): (Vec<_>, Vec<_>) = (0..3).map(|_| UnixStream::pair().unwrap()).unzip();
             sockets.into_iter().for_each(|socket| drop(spawn(move || read_byte(socket))));
-            tollfree::blocking(|| thread::sleep(MOMENT));
+            tollfree::blocking(|| thread::sleep(SHORT_WAIT));
             drop(peers);
         });
     }
@@ -144,7 +144,7 @@ fn an_endless_time_out_neither_spins_nor_holds_a_wake_from_another_thread(on: On
         let (sockets, _peers): (Vec<_>, Vec<_>) = (0..4).map(|_| UnixStream::pair().unwrap()).unzip();
         sockets.into_iter().for_each(|socket| drop(spawn(move || read_byte(socket))));
         let ((sender, receiver), start) = (tollfree::sync::channel(1), Instant::now());
-        thread::spawn(move || sender.send(tollfree::sleep(10 * MOMENT).is_ok()));
+        thread::spawn(move || sender.send(tollfree::sleep(10 * SHORT_WAIT).is_ok()));
         assert!(receiver.recv().unwrap());
         assert!(u128::from(counters.crossings()) < 50 + start.elapsed().as_millis(), "{counters:?}");
     });

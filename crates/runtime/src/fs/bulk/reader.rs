@@ -9,9 +9,9 @@ use std::path::Path;
 use crate::io as calls;
 
 use super::block::Block;
+use super::bulk_file::BulkFile;
 use super::read_ahead::ReadAhead;
-use super::stream_file::StreamFile;
-use super::{PLAIN, adopt};
+use super::{BUFFERED, prepare};
 use crate::fs::file::File;
 
 /// The kernel copies faster to a multiple of this.
@@ -25,13 +25,13 @@ const CACHE_LINE: usize = 64;
 /// A read gives 0 at the end of the file as it is then, and a later one finds what has been added. Up to 8 MiB that
 /// were read ahead may be older than a change to the file. After a cancellation or a deadline, no byte is lost.
 pub struct Reader {
-    file: StreamFile,
+    file: BulkFile,
     /// Where the bytes after `unread` are. `None` if the file keeps its own position.
     position: Option<u64>,
     ahead: ReadAhead,
-    /// `unread` lies in this if there is one, and otherwise in `plain`.
+    /// `unread` lies in this if there is one, and otherwise in `buffered`.
     block: Option<Block>,
-    plain: Vec<u8>,
+    buffered: Vec<u8>,
     unread: Range<usize>,
 }
 
@@ -43,9 +43,9 @@ impl Reader {
 
     /// Reads an open file from its present position. That of a regular file does not move.
     pub fn new(file: File) -> io::Result<Self> {
-        let file = StreamFile::from(file);
-        let position = adopt(&file, false)?;
-        Ok(Self { file, position, ahead: ReadAhead::default(), block: None, plain: Vec::new(), unread: 0..0 })
+        let file = BulkFile::from(file);
+        let position = prepare(&file, false)?;
+        Ok(Self { file, position, ahead: ReadAhead::default(), block: None, buffered: Vec::new(), unread: 0..0 })
     }
 
     /// Whether anything is unread, after taking the next block if that is the way here.
@@ -63,22 +63,23 @@ impl Reader {
         Ok(!self.unread.is_empty())
     }
 
-    fn fill_plainly(&mut self) -> io::Result<()> {
-        self.plain.resize(PLAIN + CACHE_LINE, 0);
-        let start = self.plain.as_ptr().addr().wrapping_neg() % CACHE_LINE;
-        self.unread = start..start + read_plainly(&self.file, &mut self.position, &mut self.plain[start..][..PLAIN])?;
+    fn fill_buffered(&mut self) -> io::Result<()> {
+        self.buffered.resize(BUFFERED + CACHE_LINE, 0);
+        let start = self.buffered.as_ptr().addr().wrapping_neg() % CACHE_LINE;
+        self.unread =
+            start..start + read_buffered(&self.file, &mut self.position, &mut self.buffered[start..][..BUFFERED])?;
         Ok(())
     }
 
     fn unread(&self) -> &[u8] {
-        &self.block.as_deref().unwrap_or(&self.plain)[self.unread.clone()]
+        &self.block.as_deref().unwrap_or(&self.buffered)[self.unread.clone()]
     }
 }
 
-fn read_plainly(mut file: &File, position: &mut Option<u64>, buffer: &mut [u8]) -> io::Result<usize> {
+fn read_buffered(mut file: &File, position: &mut Option<u64>, buffer: &mut [u8]) -> io::Result<usize> {
     let Some(position) = position else { return file.read(buffer) };
     // A small file's few calls are better off in the batch.
-    let cached = if *position >= PLAIN as u64 { calls::read_cached(file.fd(), buffer, *position) } else { None };
+    let cached = if *position >= BUFFERED as u64 { calls::read_cached(file.fd(), buffer, *position) } else { None };
     cached.map_or_else(|| file.read_at(buffer, *position), Ok).inspect(|&count| *position += count as u64)
 }
 
@@ -86,11 +87,11 @@ impl Read for Reader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if !buffer.is_empty() && !self.has_unread()? {
             // From this size on, a call costs less than a second copy.
-            if buffer.len() >= PLAIN / 4 {
-                let part = buffer.len().min(4 * PLAIN);
-                return read_plainly(&self.file, &mut self.position, &mut buffer[..part]);
+            if buffer.len() >= BUFFERED / 4 {
+                let part = buffer.len().min(4 * BUFFERED);
+                return read_buffered(&self.file, &mut self.position, &mut buffer[..part]);
             }
-            self.fill_plainly()?;
+            self.fill_buffered()?;
         }
         self.unread().read(buffer).inspect(|&count| self.consume(count))
     }
@@ -99,7 +100,7 @@ impl Read for Reader {
 impl BufRead for Reader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         if !self.has_unread()? {
-            self.fill_plainly()?;
+            self.fill_buffered()?;
         }
         Ok(self.unread())
     }

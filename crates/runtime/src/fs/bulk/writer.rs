@@ -18,9 +18,9 @@ use std::{fmt, mem, process};
 use crate::io::is_interrupt;
 
 use super::block::{ALIGNMENT, BLOCK, Block};
-use super::flight::{Direction, Flight, Landed};
-use super::stream_file::StreamFile;
-use super::{LEAST_DIRECT, PLAIN, adopt};
+use super::bulk_file::BulkFile;
+use super::direct::{DirectQueue, Direction, Finished};
+use super::{BUFFERED, LEAST_DIRECT, prepare};
 use crate::fs::file::File;
 
 /// Writes a file in order, as fast as its device allows. End with [`finish`](Self::finish).
@@ -34,18 +34,18 @@ use crate::fs::file::File;
 /// Dropping it writes what is left, but does not wait for the disk. If that fails and no call has reported it, it says so
 /// on standard error. A forked child's copy writes nothing.
 pub struct Writer {
-    file: StreamFile,
+    file: BulkFile,
     /// The file's position when this last moved it. `None` if the file has none, or appends.
     position: Option<u64>,
-    /// The bytes being gathered lie in this in the direct way, and otherwise in `plain`.
+    /// The bytes being gathered lie in this in the direct way, and otherwise in `buffered`.
     block: Option<Block>,
-    plain: Vec<u8>,
+    buffered: Vec<u8>,
     gathered: Range<usize>,
     /// The direct way may start from here on.
     direct_from: u64,
-    flight: Option<Flight>,
+    queue: Option<DirectQueue>,
     /// Direct writes that fell short, in order. `count` is how much has been written since.
-    shortfalls: VecDeque<Landed>,
+    short_writes: VecDeque<Finished>,
     failure: Option<io::Error>,
     process: u32,
 }
@@ -58,11 +58,11 @@ impl Writer {
 
     /// Writes an open file from its present position, which each flush brings up to date.
     pub fn new(file: File) -> io::Result<Self> {
-        let file = StreamFile::from(file);
-        let (position, process) = (adopt(&file, true)?, process::id());
+        let file = BulkFile::from(file);
+        let (position, process) = (prepare(&file, true)?, process::id());
         let direct_from = position.map_or(u64::MAX, |position| position + LEAST_DIRECT);
-        let (block, plain, flight, shortfalls, failure) = Default::default();
-        Ok(Self { file, position, block, plain, gathered: 0..0, direct_from, flight, shortfalls, failure, process })
+        let (block, buffered, queue, short_writes, failure) = Default::default();
+        Ok(Self { file, position, block, buffered, gathered: 0..0, direct_from, queue, short_writes, failure, process })
     }
 
     /// Writes what is left, and waits until all of it is on the disk. Success means that no write has failed.
@@ -84,23 +84,23 @@ impl Writer {
     fn capacity(&self) -> usize {
         let start = self.position.map_or(0, |position| position.wrapping_sub(self.gathered.start as u64));
         // After a partial write, somebody else may have moved the position.
-        if self.block.is_some() { BLOCK } else { self.gathered.end.max(PLAIN - (start % ALIGNMENT) as usize) }
+        if self.block.is_some() { BLOCK } else { self.gathered.end.max(BUFFERED - (start % ALIGNMENT) as usize) }
     }
 
     /// Sends off a full buffer.
     fn dispatch(&mut self) -> io::Result<()> {
         self.check_process()?;
-        while self.shortfalls.is_empty() && self.flight.as_ref().is_some_and(Flight::is_full) {
-            self.land()?;
+        while self.short_writes.is_empty() && self.queue.as_ref().is_some_and(DirectQueue::is_full) {
+            self.wait_oldest()?;
         }
-        let may_launch = self.shortfalls.is_empty() && self.direct_from != u64::MAX && self.gathered.start == 0;
-        if let (Some(flight), Some(block)) = (&mut self.flight, &mut self.block)
-            && may_launch
+        let may_submit = self.short_writes.is_empty() && self.direct_from != u64::MAX && self.gathered.start == 0;
+        if let (Some(queue), Some(block)) = (&mut self.queue, &mut self.block)
+            && may_submit
             // Whoever shares the file's position then writes beyond this block.
             && let Ok(end) = (&*self.file).seek(SeekFrom::Current(BLOCK as i64))
         {
-            let full = mem::replace(block, flight.block());
-            flight.launch(full, end - BLOCK as u64);
+            let full = mem::replace(block, queue.block());
+            queue.submit(full, end - BLOCK as u64);
             (self.position, self.gathered) = (Some(end), 0..0);
             return Ok(());
         }
@@ -110,8 +110,8 @@ impl Writer {
     fn consider_direct(&mut self) {
         let is_due = self.position.is_some_and(|position| position >= self.direct_from && position % ALIGNMENT == 0);
         if is_due && self.block.is_none() {
-            self.flight = self.flight.take().or_else(|| Flight::open(&self.file, Direction::Write));
-            self.block = self.flight.as_mut().map(Flight::block);
+            self.queue = self.queue.take().or_else(|| DirectQueue::open(&self.file, Direction::Write));
+            self.block = self.queue.as_mut().map(DirectQueue::block);
             if self.block.is_none() {
                 self.direct_from = u64::MAX;
             }
@@ -119,37 +119,37 @@ impl Writer {
     }
 
     /// Waits for the oldest direct write, and says whether there was one.
-    fn land(&mut self) -> io::Result<bool> {
-        let Some(flight) = &mut self.flight else { return Ok(false) };
-        let Some(landed) = flight.land()? else { return Ok(false) };
-        if landed.count == Some(BLOCK) {
-            flight.give_back(landed.block);
+    fn wait_oldest(&mut self) -> io::Result<bool> {
+        let Some(queue) = &mut self.queue else { return Ok(false) };
+        let Some(finished) = queue.wait_oldest()? else { return Ok(false) };
+        if finished.count == Some(BLOCK) {
+            queue.give_back(finished.block);
         } else {
             self.direct_from = u64::MAX;
-            self.shortfalls.push_back(Landed { count: None, ..landed });
+            self.short_writes.push_back(Finished { count: None, ..finished });
         }
         Ok(true)
     }
 
     /// Hands every byte to the kernel, and ends the direct way.
     fn drain(&mut self) -> io::Result<()> {
-        while self.land()? {}
-        while let Some(Landed { block, offset, count }) = self.shortfalls.front_mut() {
+        while self.wait_oldest()? {}
+        while let Some(Finished { block, offset, count }) = self.short_writes.front_mut() {
             let (written, at) = (count.unwrap_or(0), *offset + count.unwrap_or(0) as u64);
             match write_some(|| self.file.write_at(&block[written..], at)) {
-                Ok(more) if written + more == BLOCK => drop(self.shortfalls.pop_front()),
+                Ok(more) if written + more == BLOCK => drop(self.short_writes.pop_front()),
                 Ok(more) => *count = Some(written + more),
                 Err(error) => return Err(self.fail(error)),
             }
         }
         while !self.gathered.is_empty() {
-            let bytes = &self.block.as_deref().unwrap_or(&self.plain)[self.gathered.clone()];
-            let outcome = write_plainly(&self.file, &mut self.position, bytes);
+            let bytes = &self.block.as_deref().unwrap_or(&self.buffered)[self.gathered.clone()];
+            let outcome = write_buffered(&self.file, &mut self.position, bytes);
             self.gathered.start += outcome.map_err(|error| self.fail(error))?;
         }
         self.gathered = 0..0;
-        self.plain.clear();
-        self.flight.iter_mut().zip(self.block.take()).for_each(|(flight, block)| flight.give_back(block));
+        self.buffered.clear();
+        self.queue.iter_mut().zip(self.block.take()).for_each(|(queue, block)| queue.give_back(block));
         Ok(())
     }
 
@@ -179,7 +179,7 @@ fn copy(error: &io::Error) -> io::Error {
 }
 
 /// Writes at the file's own position, and notes where that is afterwards.
-fn write_plainly(mut file: &File, position: &mut Option<u64>, bytes: &[u8]) -> io::Result<usize> {
+fn write_buffered(mut file: &File, position: &mut Option<u64>, bytes: &[u8]) -> io::Result<usize> {
     let count = write_some(|| file.write(bytes))?;
     *position = position.map(|before| file.stream_position().unwrap_or(before + count as u64));
     Ok(count)
@@ -207,10 +207,10 @@ impl Write for Writer {
             Some(block) => block[self.gathered.end..][..part.len()].copy_from_slice(part),
             None if self.gathered.end == 0 && part.len() == room => {
                 self.check_process()?;
-                let outcome = write_plainly(&self.file, &mut self.position, part);
+                let outcome = write_buffered(&self.file, &mut self.position, part);
                 return outcome.map_err(|error| self.fail(error));
             }
-            None => self.plain.extend_from_slice(part),
+            None => self.buffered.extend_from_slice(part),
         }
         self.gathered.end += part.len();
         Ok(part.len())

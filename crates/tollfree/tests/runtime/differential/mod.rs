@@ -65,7 +65,7 @@ mod with_tollfree {
 fn compare(on: On, by_std: fn(&mut Account), by_tollfree: fn(&mut Account)) {
     let expected = watched(|| Account::of(by_std));
     assert!(!expected.is_empty());
-    let off_fibers = (on == On::Ring).then(|| watched(|| Account::of(by_tollfree)));
+    let off_fibers = (on == On::Uring).then(|| watched(|| Account::of(by_tollfree)));
     for account in [on.run(|| Account::of(by_tollfree))].into_iter().chain(off_fibers) {
         account.iter().zip(&expected).for_each(|(ours, theirs)| assert_eq!(ours, theirs));
         assert_eq!(account.len(), expected.len());

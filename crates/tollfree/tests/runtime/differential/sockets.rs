@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::api::*;
 use crate::differential::Account;
-use crate::support::{MOMENT, pattern, pause, read_byte};
+use crate::support::{SHORT_WAIT, pattern, pause, read_byte};
 
 fn pair() -> (TcpStream, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -83,7 +83,7 @@ pub fn tcp_failures(account: &mut Account) {
     account.note(TcpStream::connect_timeout(&open, Duration::ZERO).map(drop));
     rustix::net::listen(&listener, 0).unwrap();
     // Here alone tollfree gives an error number and the standard library does not.
-    account.note(TcpStream::connect_timeout(&open, MOMENT).map(drop).map_err(|error| error.kind().into()));
+    account.note(TcpStream::connect_timeout(&open, SHORT_WAIT).map(drop).map_err(|error| error.kind().into()));
     let not_a_socket = TcpStream::from(OwnedFd::from(tempfile::tempfile().unwrap()));
     account.note(read_byte(not_a_socket));
 }
@@ -179,7 +179,7 @@ pub fn datagrams(account: &mut Account) {
     }
     account.note(near.connect(to).and_then(|()| near.send(b"")));
     account.note(far.recv(&mut buffer));
-    account.note(far.set_read_timeout(Some(MOMENT)).and_then(|()| far.recv(&mut buffer)));
+    account.note(far.set_read_timeout(Some(SHORT_WAIT)).and_then(|()| far.recv(&mut buffer)));
     // A socket that is connected elsewhere keeps its port, and refuses the datagram.
     account.note(far.connect(to).and_then(|()| near.send(b"refused")));
     account.note(near.recv(&mut buffer));

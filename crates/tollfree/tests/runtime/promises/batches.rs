@@ -1,4 +1,4 @@
-//! A batch is bounded in count and time, and a lone fiber never waits for company.
+//! A batch is bounded in count and time, and a lone fiber never waits for a batch to fill.
 
 use std::cell::Cell;
 use std::io::Write;
@@ -67,7 +67,7 @@ fn a_slow_read_never_delays_a_fast_one(on: On) {
 
 /// How many of `fibers`, which each spend `turn` and then send, had their turn before the first send arrived.
 fn turns_before_the_batch_went(fibers: usize, turn: Duration) -> usize {
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let sink = net::UdpSocket::bind("127.0.0.1:0").unwrap();
         sink.set_nonblocking(true).unwrap();
         let source = UdpSocket::bind("127.0.0.1:0").unwrap();
@@ -100,7 +100,7 @@ fn a_burst_of_results_is_handed_out_at_once() {
     if !needs_io_uring() {
         return;
     }
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let (sockets, peers): (Vec<_>, Vec<_>) = (0..400).map(|_| UnixStream::pair().unwrap()).unzip();
         let readers: Vec<_> = sockets.into_iter().map(|socket| spawn(move || read_byte(socket).unwrap())).collect();
         pause();
@@ -117,13 +117,13 @@ fn a_burst_of_results_is_handed_out_at_once() {
 }
 
 #[test]
-fn a_lone_fiber_never_waits_for_company() {
+fn a_lone_fiber_never_waits_for_a_batch_to_fill() {
     if !needs_io_uring() {
         return;
     }
     let group = Group::new();
     let counters = group.counters();
-    On::Ring.run_group(group, |_| {
+    On::Uring.run_group(group, |_| {
         let (idle, _peer) = UnixStream::pair().unwrap();
         let idle = Rc::new(idle);
         let crowd = spawn_many(400, |_| {
@@ -131,7 +131,7 @@ fn a_lone_fiber_never_waits_for_company() {
             move || read_byte(&*idle)
         });
         pause();
-        // A wait for company would end in a time-out, which the kernel counts as a sleep.
+        // A wait for more results would end in a time-out, which the kernel counts as a sleep.
         let sleeps = || {
             let status = std::fs::read_to_string("/proc/thread-self/status").unwrap();
             status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:")?.trim().parse::<u64>().ok())

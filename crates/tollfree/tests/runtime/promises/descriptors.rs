@@ -43,7 +43,7 @@ fn a_number_that_was_waited_on_can_be_waited_on_again(on: On) {
         on.run(|| {
             let (old, mut old_peer) = UnixStream::pair().unwrap();
             let (number, _clone) = (old.as_raw_fd(), old.try_clone().unwrap());
-            assert_eq!(errno(within(MOMENT, || read_byte(old))), Some(libc::ETIMEDOUT));
+            assert_eq!(errno(within(SHORT_WAIT, || read_byte(old))), Some(libc::ETIMEDOUT));
             let (new, mut new_peer) = UnixStream::pair().unwrap();
             assert_eq!(new.as_raw_fd(), number);
             let reader = spawn(move || read_byte(new).unwrap());

@@ -43,7 +43,7 @@ fn an_overflow_names_its_fiber_where_guards_need_mprotect() {
 fn the_smallest_stack_has_room_to_report_a_panic() {
     passes_in_own_process(&[("RUST_BACKTRACE", "full")], || {
         let group = Group::new().stack_size(16 << 10);
-        assert_eq!(On::Ring.run_group(group, |_| spawn(|| panic!("small")).join().is_err()), [true]);
+        assert_eq!(On::Uring.run_group(group, |_| spawn(|| panic!("small")).join().is_err()), [true]);
     });
 }
 

@@ -40,22 +40,22 @@ fn epoll_can_be_asked_for() {
 }
 
 #[test]
-fn the_ring_is_used_where_it_is_allowed() {
+fn io_uring_is_used_where_it_is_allowed() {
     if needs_io_uring() {
         passes_in_own_process(&[], || {
-            let kinds = On::Ring.run(open_kinds);
+            let kinds = On::Uring.run(open_kinds);
             assert!(kinds.contains("[io_uring]") && !kinds.contains("[eventpoll]"), "{kinds}");
         });
     }
 }
 
 #[test]
-fn epoll_takes_over_from_a_ring_that_is_refused_later() {
+fn epoll_takes_over_from_an_io_uring_that_is_refused_later() {
     if !needs_io_uring() {
         return;
     }
     passes_in_own_process(&[], || {
-        On::Ring.run(|| {
+        On::Uring.run(|| {
             let ((mut near, far), listener) = (tcp_pair(), tollfree::net::TcpListener::bind("127.0.0.1:0").unwrap());
             let address = listener.local_addr().unwrap();
             let (reader, acceptor) = (spawn(move || read_byte(far)), spawn(move || listener.accept().map(drop)));
@@ -67,7 +67,7 @@ fn epoll_takes_over_from_a_ring_that_is_refused_later() {
             let _caller = tollfree::net::TcpStream::connect(address).unwrap();
             assert_eq!((reader.join().unwrap().unwrap(), acceptor.join().unwrap().is_ok()), (5, true));
             // A wake from another thread still ends a sleep.
-            tollfree::blocking(|| std::thread::sleep(MOMENT));
+            tollfree::blocking(|| std::thread::sleep(SHORT_WAIT));
             assert!(!open_kinds().contains("[io_uring]"));
         });
     });

@@ -160,7 +160,7 @@ fn opens_that_wait_for_ever_starve_nothing_and_can_be_cancelled(on: On) {
         openers.iter().for_each(|opener| opener.cancel());
         assert!(join_all(openers).iter().all(|&error| error == Some(libc::ECANCELED)));
     });
-    assert_eq!(errno(watched(|| within(MOMENT, || File::open(folder.path().join("0"))))), Some(libc::ETIMEDOUT));
+    assert_eq!(errno(watched(|| within(SHORT_WAIT, || File::open(folder.path().join("0"))))), Some(libc::ETIMEDOUT));
 }
 
 fn those_who_lose_a_race_for_a_pipe_can_be_cancelled(on: On) {

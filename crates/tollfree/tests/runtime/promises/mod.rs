@@ -1,4 +1,4 @@
-//! The six promises of cluster calls, a file for each.
+//! The six promises of batched calls, a file for each.
 
 mod batches;
 mod buffers;

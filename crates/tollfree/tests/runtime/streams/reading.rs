@@ -54,7 +54,7 @@ fn a_kernel_that_does_not_count_cached_pages_is_asked_for_a_sample() {
 #[test]
 fn a_reader_outlives_its_group() {
     assert_read_directly(|path| {
-        let mut reader = On::Ring.run(|| {
+        let mut reader = On::Uring.run(|| {
             let mut reader = Reader::open(path).unwrap();
             reader.fill_buf().unwrap();
             reader
@@ -67,8 +67,8 @@ fn a_reader_outlives_its_group() {
 fn a_cached_file_is_read_on_the_spot_and_its_siblings_get_their_turns() {
     let file = cold(LARGE);
     fs::read(file.path()).unwrap();
-    // The kernel does not count the reads of a ring here.
-    let before_and_after = On::Ring.run(|| {
+    // The kernel does not count the reads of an io_uring here.
+    let before_and_after = On::Uring.run(|| {
         let (mut reader, before) = (Reader::open(file.path()).unwrap(), thread_counter("syscr"));
         reader.read_exact(&mut vec![0; MIB]).unwrap();
         let (sibling, mut part) = (std::rc::Rc::new(std::cell::Cell::new(false)), vec![0; 128 << 10]);
@@ -94,7 +94,7 @@ fn what_is_cached_does_not_come_from_the_device_again() {
     let file = cold(length);
     file.as_file().write_all_at(&BYTES[cached.clone()], cached.start as u64).unwrap();
     let from_device = || thread_counter("read_bytes");
-    let (found, moved) = On::Ring.run(|| {
+    let (found, moved) = On::Uring.run(|| {
         let before = from_device();
         (rest(&mut Reader::open(&file).unwrap()), from_device() - before)
     });
@@ -108,7 +108,7 @@ fn every_length_and_start_gives_the_same_bytes() {
     let lengths = [0, 1, 4095, 4096, MIB / 4 + 1, 4 * MIB - 1, 4 * MIB, 4 * MIB + 1, 6 * MIB, 8 * MIB + 511];
     for (length, start) in lengths.map(|length| (length, 0)).into_iter().chain([(9 * MIB, 77_777), (10, 20)]) {
         let file = cold(length);
-        let found = On::Ring.run(|| {
+        let found = On::Uring.run(|| {
             let mut opened = File::open(&file).unwrap();
             opened.seek(SeekFrom::Start(start as u64)).unwrap();
             rest(&mut Reader::new(opened).unwrap())
@@ -131,7 +131,7 @@ fn a_file_that_grows_is_read_on() {
 #[test]
 fn a_file_that_shrinks_ends_early_and_may_grow_again() {
     let (file, cut) = (cold(24 * MIB), 11 * MIB + 3);
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let mut reader = Reader::open(&file).unwrap();
         reader.fill_buf().unwrap();
         file.as_file().set_len(cut as u64).unwrap();
@@ -163,8 +163,8 @@ fn a_deadline_loses_nothing(on: On) {
 }
 
 #[test]
-fn pipes_and_the_kernels_own_files_are_read_plainly() {
-    On::Ring.run(|| {
+fn pipes_and_the_kernels_own_files_are_read_buffered() {
+    On::Uring.run(|| {
         let (from, to) = std::io::pipe().unwrap();
         let [from, mut to] = [from.into(), to.into()].map(|end: std::os::fd::OwnedFd| File::from(end));
         spawn(move || to.write_all(&BYTES[..MIB + 1]).unwrap());

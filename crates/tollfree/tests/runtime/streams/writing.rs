@@ -55,7 +55,7 @@ fn a_plain_thread_writes_directly_too() {
 fn every_length_gives_the_same_bytes() {
     for length in [0, 1, 4097, MIB / 4, MIB / 4 + 1, 4 * MIB, 4 * MIB + 1, 6 * MIB - 1, 6 * MIB, 6 * MIB + 1] {
         let file = cold(100);
-        On::Ring.run(|| write_whole(file.path(), &BYTES[..length]).unwrap());
+        On::Uring.run(|| write_whole(file.path(), &BYTES[..length]).unwrap());
         assert_holds(&file, &BYTES[..length]);
     }
 }
@@ -90,7 +90,7 @@ fn writing_inside_a_file_keeps_what_is_around() {
 #[test]
 fn appending_and_pipes_keep_the_order() {
     let file = cold(5);
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let mut writer = Writer::new(File::options().append(true).open(&file).unwrap()).unwrap();
         write_in_odd_parts(&mut writer, &BYTES[5..9 * MIB]).unwrap();
         writer.finish().unwrap();
@@ -148,7 +148,7 @@ fn dropping_writes_the_rest_past_a_threads_deadline_and_in_a_cancelled_panic() {
         let writer = filled(&on_thread);
         within(Duration::ZERO, || drop(writer));
     });
-    On::Ring.run(|| {
+    On::Uring.run(|| {
         let writer = filled(&in_panic);
         let fiber = spawn(move || panic!("with {writer:?}"));
         fiber.cancel();
@@ -210,7 +210,7 @@ fn a_full_disk_is_reported_and_what_came_before_the_failure_is_kept() {
     on_own(c"tmpfs", c"size=9m", |folder| {
         let left = 9 * MIB..=9 * MIB;
         for length in [9 * MIB + 1, 11 * MIB, 30 * MIB] {
-            On::Ring.run(|| assert_fails(&folder.join("file"), length, left.clone(), libc::ENOSPC));
+            On::Uring.run(|| assert_fails(&folder.join("file"), length, left.clone(), libc::ENOSPC));
             assert_fails(&folder.join("file"), length, left.clone(), libc::ENOSPC);
         }
     });
@@ -225,7 +225,7 @@ fn a_limit_on_the_size_is_met_only_by_what_is_really_written() {
         write_whole(file.path(), &BYTES[..limit]).unwrap();
         // SAFETY: no handler is involved.
         unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-        On::Ring.run(|| assert_fails(file.path(), 30 * MIB, limit..=limit, libc::EFBIG));
+        On::Uring.run(|| assert_fails(file.path(), 30 * MIB, limit..=limit, libc::EFBIG));
     });
 }
 
@@ -241,7 +241,7 @@ fn a_file_that_is_open_only_for_reading_is_not_written() {
 fn a_file_system_without_direct_io_works() {
     on_own(c"ramfs", c"", |folder| {
         let path = folder.join("file");
-        On::Ring.run(|| {
+        On::Uring.run(|| {
             write_whole(&path, &BYTES[..LARGE]).unwrap();
             // A hole is not cached, so the reader tries the direct way too.
             File::options().write(true).open(&path).unwrap().set_len(60 * MIB as u64).unwrap();
@@ -256,7 +256,7 @@ fn a_file_system_without_direct_io_works() {
 fn a_partial_write_moves_a_files_position() {
     on_own(c"tmpfs", c"size=1m", |folder| {
         let path = folder.join("file");
-        let outcome = On::Ring.run(|| errno(File::create(&path).unwrap().write_all(&BYTES[..MIB + 100])));
+        let outcome = On::Uring.run(|| errno(File::create(&path).unwrap().write_all(&BYTES[..MIB + 100])));
         assert_eq!(outcome, Some(libc::ENOSPC));
         assert_holds(&path, &BYTES[..MIB]);
     });
@@ -264,7 +264,7 @@ fn a_partial_write_moves_a_files_position() {
 
 #[test]
 fn the_file_never_shows_bytes_that_were_not_written() {
-    for on in [Some(On::Ring), None] {
+    for on in [Some(On::Uring), None] {
         let file = cold(0);
         let write = || write_whole(file.path(), &BYTES).unwrap();
         std::thread::scope(|scope| {

@@ -17,15 +17,15 @@ use std::{io, mem, thread};
 use tollfree_sys::CachePadded;
 
 use super::Body;
-use super::chunks::{Chunks, Cut};
-use crate::crew::Member;
+use super::chunks::{Chunks, Partition};
 use crate::current::with_only_deadline;
 use crate::failures::Failures;
 use crate::fiber::FiberId;
+use crate::group::Member;
 use crate::inbox::Waker;
 use crate::join::{id_of, spawn_at};
 use crate::lock;
-use crate::{Interrupt, deadline, interrupted, nest, on_fiber, park, scheduler, yield_now};
+use crate::{Interrupt, cancel, deadline, interrupted, on_fiber, park, scheduler, yield_now};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Part {
@@ -34,9 +34,9 @@ enum Part {
     Over,
 }
 
-struct Job {
+struct Loop {
     body: *const Body<'static>,
-    cut: Cut,
+    partition: Partition,
     spawned_at: &'static Location<'static>,
     deadline: Option<Instant>,
     /// The number of the next dynamic chunk.
@@ -46,9 +46,9 @@ struct Job {
 }
 
 // SAFETY: the body is `Sync`, and the rest is both.
-unsafe impl Send for Job {}
+unsafe impl Send for Loop {}
 // SAFETY: as above.
-unsafe impl Sync for Job {}
+unsafe impl Sync for Loop {}
 
 struct State {
     /// By client.
@@ -63,17 +63,22 @@ fn with_member<T>(f: impl FnOnce(&Member) -> T) -> Option<T> {
 }
 
 /// Runs the loop. The caller is a fiber, in a crew of that many clients.
-pub fn run(cut: Cut, clients: usize, body: &Body<'_>, spawned_at: &'static Location<'static>) -> io::Result<()> {
+pub fn run(
+    partition: Partition,
+    clients: usize,
+    body: &Body<'_>,
+    spawned_at: &'static Location<'static>,
+) -> io::Result<()> {
     let home = with_member(|member| member.index).expect("the caller is in a crew");
-    let first = if matches!(cut.chunks, Chunks::Dynamic(_)) { home } else { 0 };
-    let has_part = |client| (client + clients - first) % clients < cut.count;
+    let first = if matches!(partition.chunks, Chunks::Dynamic(_)) { home } else { 0 };
+    let has_part = |client| (client + clients - first) % clients < partition.count;
     let parts = (0..clients).map(|client| if has_part(client) { Part::Posted } else { Part::Over }).collect();
-    let (unfinished, caller) = (clients.min(cut.count), Some(Waker::current()));
-    let job = Arc::new(Job {
+    let (unfinished, caller) = (clients.min(partition.count), Some(Waker::current()));
+    let shared = Arc::new(Loop {
         // SAFETY: only the lifetime changes. Once a part has been handed to a client, nothing below unwinds or returns
         // before every part is over.
         body: unsafe { mem::transmute::<*const Body<'_>, *const Body<'static>>(body) },
-        cut,
+        partition,
         spawned_at,
         deadline: deadline(),
         next: CachePadded::default(),
@@ -84,17 +89,17 @@ pub fn run(cut: Cut, clients: usize, body: &Body<'_>, spawned_at: &'static Locat
         interrupted()?;
     }
     for client in (0..clients).filter(|&client| client != home && has_part(client)) {
-        job.post(client, Job::begin);
+        shared.post(client, Loop::begin);
     }
-    job.begin(home);
-    job.wait().report()
+    shared.begin(home);
+    shared.wait().report()
 }
 
-impl Job {
-    /// Has a client call `errand` between turns.
-    fn post(self: &Arc<Self>, client: usize, errand: fn(&Arc<Self>, usize)) {
-        let job = self.clone();
-        with_member(|member| member.inbox(client).post(Box::new(move || errand(&job, client))));
+impl Loop {
+    /// Has a client call `task` between turns.
+    fn post(self: &Arc<Self>, client: usize, task: fn(&Arc<Self>, usize)) {
+        let shared = self.clone();
+        with_member(|member| member.inbox(client).post(Box::new(move || task(&shared, client))));
     }
 
     fn begin(self: &Arc<Self>, client: usize) {
@@ -102,21 +107,21 @@ impl Job {
         if state.parts[client] != Part::Posted {
             return;
         }
-        let job = self.clone();
-        let life = move || {
+        let shared = self.clone();
+        let part = move || {
             let outcome =
-                panic::catch_unwind(AssertUnwindSafe(|| with_only_deadline(job.deadline, || job.work(client))));
+                panic::catch_unwind(AssertUnwindSafe(|| with_only_deadline(shared.deadline, || shared.work(client))));
             if !on_fiber() {
                 // This is a forked child, where another client may have held the lock.
                 return;
             }
-            job.end(&mut lock(&job.state), client, outcome);
-            with_member(|member| member.expects_news.set(member.crew_size() > 1));
+            shared.end(&mut lock(&shared.state), client, outcome);
+            with_member(|member| member.expects_wakeup.set(member.group_size() > 1));
         };
         // SAFETY: the closure and its result borrow nothing.
-        match unsafe { spawn_at(self.spawned_at, life) } {
+        match unsafe { spawn_at(self.spawned_at, part) } {
             Ok(fiber) => {
-                with_member(Member::work);
+                with_member(Member::set_busy);
                 state.parts[client] = Part::Running(id_of(&fiber).expect("it has yet to run"));
             }
             Err(error) => self.end(&mut state, client, Ok(Err(error))),
@@ -126,17 +131,17 @@ impl Job {
     fn work(&self, client: usize) -> io::Result<()> {
         // SAFETY: this part is running, so the caller is still waiting.
         let body = unsafe { &*self.body };
-        let mut dealt = (client..self.cut.count).step_by(with_member(Member::crew_size).unwrap_or(1));
-        let is_dynamic = matches!(self.cut.chunks, Chunks::Dynamic(_));
+        let mut dealt = (client..self.partition.count).step_by(with_member(Member::group_size).unwrap_or(1));
+        let is_dynamic = matches!(self.partition.chunks, Chunks::Dynamic(_));
         // Relaxed: the count only has to give each number once. The lock publishes what the chunks wrote.
-        let take = || Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&number| number < self.cut.count);
+        let take = || Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&number| number < self.partition.count);
         while let Some(number) = if is_dynamic { take() } else { dealt.next() } {
             interrupted()?;
             // Relaxed: it only saves work until the cancellation comes.
             if self.stopped.load(Ordering::Relaxed) {
                 return Err(Interrupt::Cancelled.into());
             }
-            body(self.cut.range(number))?;
+            body(self.partition.range(number))?;
             if !on_fiber() {
                 // The other chunks are the parent process's.
                 break;
@@ -152,7 +157,7 @@ impl Job {
         state.close(client);
         if state.failures.note(outcome).is_none() {
             self.stop(state);
-        } else if matches!(self.cut.chunks, Chunks::Dynamic(_)) {
+        } else if matches!(self.partition.chunks, Chunks::Dynamic(_)) {
             // No chunk is left, so a client that is busy with something else need not be waited for.
             state.withdraw();
         }
@@ -175,7 +180,7 @@ impl Job {
         // A part ends only on its own client, which is this thread, so its fiber's number is still its own.
         let part = lock(&self.state).parts[client];
         if let Part::Running(fiber) = part {
-            nest::cancel(fiber);
+            cancel::cancel(fiber);
         }
     }
 

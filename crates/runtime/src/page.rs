@@ -16,16 +16,16 @@ use tollfree_observe::trace::Kind;
 use tollfree_sys::clock::{self, Nanos};
 
 use crate::client::Client;
-use crate::group::{Layout, Shared};
+use crate::group::{Layout, SharedPool};
 use crate::pool::pin;
 
 /// A page that others can find until it is dropped.
-pub struct Board {
+pub struct GroupPage {
     page: Arc<Page<Group>>,
     _file: OwnedFd,
 }
 
-impl Board {
+impl GroupPage {
     /// A group that cannot make its page runs without one. Every access to a setting is relaxed: `publish` and
     /// `announce_change` order them.
     pub fn new(name: &str, clients: usize, layout: &Layout) -> Option<Self> {
@@ -33,19 +33,19 @@ impl Board {
         let page = Arc::new(page);
         let calls = |pool| (0..).zip(layout.routes).filter(|&(_, route)| route == pool).map(|(set, _)| 1 << set).sum();
         page.name.set(name);
-        page.pools[0].set_place(if layout.try_ring { Place::Ring } else { Place::Epoll });
+        page.pools[0].set_place(if layout.try_uring { Place::Ring } else { Place::Epoll });
         page.pools[0].calls.store(calls(None), Relaxed);
-        page.pools[0].set_wait(layout.own_wait.to_page());
+        page.pools[0].set_wait(layout.inline_wait.to_page());
         for (index, ((shared, wait), row)) in layout.pools.iter().zip(&page.pools[1..]).enumerate() {
             row.calls.store(calls(Some(index)), Relaxed);
             row.set_wait(wait.to_page());
-            row.set_place(if matches!(shared, Shared::Poller(_)) { Place::Polled } else { Place::Threads });
+            row.set_place(if matches!(shared, SharedPool::Poller(_)) { Place::Polled } else { Place::Threads });
             match shared {
-                Shared::Poller(poller) => row.set_cpus(poller.cpu.as_slice()),
-                Shared::Threads(threads, pool) => {
+                SharedPool::Poller(poller) => row.set_cpus(poller.cpu.as_slice()),
+                SharedPool::Threads(threads, pool) => {
                     row.set_cpus(pool.cpus.as_deref().unwrap_or_default());
                     row.nice.store(pool.nice.or(rustix::process::getpriority_process(None).ok()).unwrap_or(0), Relaxed);
-                    threads.obey(Orders { page: page.clone(), pool: index + 1 });
+                    threads.attach_row(PoolRow { page: page.clone(), pool: index + 1 });
                 }
             }
         }
@@ -54,27 +54,27 @@ impl Board {
     }
 
     /// The part of the client with this index, which is the calling thread's.
-    pub fn post(&self, index: usize, layout: &Layout, client: &Client) -> Option<Post> {
-        let (page, on_epoll) = (self.page.clone(), client.own.ring().is_none());
+    pub fn client_row(&self, index: usize, layout: &Layout, client: &Client) -> Option<ClientRow> {
+        let (page, on_epoll) = (self.page.clone(), client.backend.uring().is_none());
         page.clients().get(index)?.thread.set(gettid().as_raw_pid() as u64);
-        if on_epoll && layout.try_ring {
+        if on_epoll && layout.try_uring {
             page.pools[0].set_place(Place::Refused);
         }
         let mut rows = vec![0];
         for (index, (shared, _)) in (1..).zip(&layout.pools) {
-            if on_epoll && matches!(shared, Shared::Poller(_)) {
+            if on_epoll && matches!(shared, SharedPool::Poller(_)) {
                 page.pools[0].calls.fetch_or(page.pools[index].calls.swap(0, Relaxed), Relaxed);
             } else {
                 rows.push(index);
             }
         }
         let waits = rows.into_iter().map(|row| (row, Cell::new(page.pools[row].wait()))).collect();
-        Some(Post { page, index, changes: Cell::new(0), began: Cell::new(0), waits, stalls: OnceCell::new() })
+        Some(ClientRow { page, index, changes: Cell::new(0), began: Cell::new(0), waits, stalls: OnceCell::new() })
     }
 }
 
 /// One client's part of the page.
-pub struct Post {
+pub struct ClientRow {
     page: Arc<Page<Group>>,
     index: usize,
     changes: Cell<u32>,
@@ -84,7 +84,7 @@ pub struct Post {
     stalls: OnceCell<Sender<()>>,
 }
 
-impl Post {
+impl ClientRow {
     /// Call this before the fibers get their turns.
     #[inline]
     pub fn begin_round(&self, client: &Client) {
@@ -93,7 +93,7 @@ impl Post {
         self.row().inspect(|row| row.rounds.bump());
         let changes = self.page.changes();
         if self.changes.replace(changes) != changes {
-            self.take_in_changes(client);
+            self.apply_changes(client);
         }
     }
 
@@ -101,8 +101,8 @@ impl Post {
     #[inline]
     pub fn end_round(&self, client: &Client) {
         let Some(row) = self.row() else { return };
-        let (calls, crossings) = client.tally.counts();
-        match (calls.wrapping_sub(row.calls.get()), client.own.ring()) {
+        let (calls, crossings) = client.counts.get();
+        match (calls.wrapping_sub(row.calls.get()), client.backend.uring()) {
             (0, _) => {}
             (size, None) => row.batches[0].set(row.batches[0].get().wrapping_add(size)),
             (size, Some(_)) => {
@@ -142,8 +142,8 @@ impl Post {
     }
 
     #[cold]
-    fn take_in_changes(&self, client: &Client) {
-        let modes = [&client.wait].into_iter().chain(client.sides.iter().map(|side| &side.wait));
+    fn apply_changes(&self, client: &Client) {
+        let modes = [&client.wait].into_iter().chain(client.pools.iter().map(|remote| &remote.wait));
         for ((row, seen), mode) in self.waits.iter().zip(modes) {
             let wait = self.page.pools[*row].wait();
             if seen.replace(wait) != wait {
@@ -154,12 +154,12 @@ impl Post {
 }
 
 /// The settings of a pool of workers, as an operator may have changed them.
-pub struct Orders {
+pub struct PoolRow {
     page: Arc<Page<Group>>,
     pool: usize,
 }
 
-impl Orders {
+impl PoolRow {
     pub fn row(&self) -> &group::Pool {
         &self.page.pools[self.pool]
     }

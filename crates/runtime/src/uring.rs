@@ -13,31 +13,31 @@ use io_uring::{Builder, EnterFlags, IoUring, Probe, cqueue, opcode, squeue};
 use rustix::io::{Errno, Result};
 use tollfree_fiber::{FiberId, Scheduler};
 
-use crate::counters::Tally;
+use crate::counters::ClientCounts;
 use crate::op::Op;
-use crate::pool::Set;
-use crate::ticket::{Pending, Ticket};
+use crate::pending::{PendingCall, PendingIn};
+use crate::pool::CallSet;
 
 /// The most calls that enter the kernel together.
 pub const MAX_BATCH: usize = 1024;
 /// The kernel keeps any further results in a list, so this does not limit the calls in flight.
 const RESULTS: u32 = 4096;
 /// Since Linux 6.13, a crossing brings out no more deferred results than this, unless it asks for more.
-const KERNEL_RATION: usize = 20;
+const DEFERRED_RESULTS_PER_ENTER: usize = 20;
 /// To the kernel the bell is one result like any other. A wait for several is cut into parts, so that it is heard.
-const LONGEST_DEAF: Duration = Duration::from_millis(4);
+const MAX_WAKE_DELAY: Duration = Duration::from_millis(4);
 /// The kernel's time-outs are signed.
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 
 // Any `user_data` below these is a fiber's number.
 const IGNORED: u64 = 1 << 32;
-const BELL: u64 = 2 << 32;
+const WAKE: u64 = 2 << 32;
 /// Plus the descriptor.
 const WATCH: u64 = 3 << 32;
 
-pub struct Ring {
+pub struct Uring {
     /// `None` once it has been [abandoned](Self::abandon).
-    ring: UnsafeCell<Option<IoUring>>,
+    uring: UnsafeCell<Option<IoUring>>,
     /// The kernel works on a socket's call only inside a crossing.
     is_deferred: bool,
     /// The error with which the kernel has refused a crossing.
@@ -48,58 +48,69 @@ pub struct Ring {
     backlog: RefCell<VecDeque<squeue::Entry>>,
     has_backlog: Cell<bool>,
     in_flight: Cell<usize>,
-    bell: Cell<Option<RawFd>>,
+    wake_fd: Cell<Option<RawFd>>,
     watched: RefCell<Vec<RawFd>>,
-    tally: Tally,
+    counts: ClientCounts,
 }
 
-impl Ring {
-    /// A ring that does its work inside the client's crossings, and whose waits end when `bell` is written to.
-    pub fn inline(bell: BorrowedFd<'_>, tally: Tally) -> io::Result<Self> {
+impl Uring {
+    /// A ring that does its work inside the client's crossings, and whose waits end when `wake_fd` is written to.
+    pub fn inline(wake_fd: BorrowedFd<'_>, counts: ClientCounts) -> io::Result<Self> {
         // Results are gathered only when the client asks (Linux 6.1), or at least without interrupting it (5.19).
         // The flag tells a client that is not waiting when it should ask.
-        let ring =
-            Self::build(tally.clone(), |ring| ring.setup_single_issuer().setup_defer_taskrun().setup_taskrun_flag())
-                .map(|ring| Self { is_deferred: true, ..ring })
-                .or_else(|_| Self::build(tally.clone(), |ring| ring.setup_coop_taskrun().setup_taskrun_flag()))
-                .or_else(|_| Self::build(tally, |ring| ring))?;
-        ring.bell.set(Some(bell.as_raw_fd()));
-        ring.listen_for_bell();
+        let uring =
+            Self::build(counts.clone(), |uring| uring.setup_single_issuer().setup_defer_taskrun().setup_taskrun_flag())
+                .map(|uring| Self { is_deferred: true, ..uring })
+                .or_else(|_| Self::build(counts.clone(), |uring| uring.setup_coop_taskrun().setup_taskrun_flag()))
+                .or_else(|_| Self::build(counts, |uring| uring))?;
+        uring.wake_fd.set(Some(wake_fd.as_raw_fd()));
+        uring.watch_wake_fd();
         // A filter may allow the set-up and refuse this. A kernel without repeating polls (5.13) answers at once.
-        ring.uring().submit()?;
+        uring.raw().submit()?;
         // SAFETY: no other view of the queue exists.
-        if unsafe { ring.uring().completion_shared() }.any(|answer| answer.result() < 0) {
+        if unsafe { uring.raw().completion_shared() }.any(|answer| answer.result() < 0) {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        Ok(ring)
+        Ok(uring)
     }
 
-    pub fn build(tally: Tally, configure: impl FnOnce(&mut Builder) -> &mut Builder) -> io::Result<Self> {
+    pub fn build(counts: ClientCounts, configure: impl FnOnce(&mut Builder) -> &mut Builder) -> io::Result<Self> {
         // A forked child shares the parent's queues unless they are left out of its memory.
-        let ring = configure(IoUring::builder().dontfork().setup_cqsize(RESULTS)).build(MAX_BATCH as u32)?;
-        let (mut probe, has) = (Probe::new(), ring.params());
-        ring.submitter().register_probe(&mut probe)?;
+        let uring = configure(IoUring::builder().dontfork().setup_cqsize(RESULTS)).build(MAX_BATCH as u32)?;
+        let (mut probe, has) = (Probe::new(), uring.params());
+        uring.submitter().register_probe(&mut probe)?;
         let features = has.is_feature_nodrop() && has.is_feature_ext_arg() && has.is_feature_native_workers();
         if !features || !Op::CODES.iter().chain(&[opcode::AsyncCancel::CODE]).all(|&code| probe.is_supported(code)) {
             return Err(io::ErrorKind::Unsupported.into());
         }
         // Opens and syncs go to kernel workers, by default four for each CPU. That many opens of a FIFO, or of a file on
         // a dead server, would starve the rest. Linux 5.15.
-        let _ = ring.submitter().register_iowq_max_workers(&mut [i32::MAX as u32, 0]);
-        let (backlog, has_backlog, in_flight, bell, watched) = Default::default();
-        let (ring, is_deferred, refusal, unsent_files) =
-            (UnsafeCell::new(Some(ring)), false, Cell::new(None), Cell::new(0));
-        Ok(Self { ring, is_deferred, refusal, unsent_files, backlog, has_backlog, in_flight, bell, watched, tally })
+        let _ = uring.submitter().register_iowq_max_workers(&mut [i32::MAX as u32, 0]);
+        let (backlog, has_backlog, in_flight, wake_fd, watched) = Default::default();
+        let (uring, is_deferred, refusal, unsent_files) =
+            (UnsafeCell::new(Some(uring)), false, Cell::new(None), Cell::new(0));
+        Ok(Self {
+            uring,
+            is_deferred,
+            refusal,
+            unsent_files,
+            backlog,
+            has_backlog,
+            in_flight,
+            wake_fd,
+            watched,
+            counts,
+        })
     }
 
     #[inline(always)]
     fn opened(&self) -> Option<&IoUring> {
         // SAFETY: only `abandon` writes to it, between turns, and no reference is kept across a switch.
-        unsafe { &*self.ring.get() }.as_ref()
+        unsafe { &*self.uring.get() }.as_ref()
     }
 
     #[inline(always)]
-    fn uring(&self) -> &IoUring {
+    fn raw(&self) -> &IoUring {
         self.opened().expect("an abandoned ring is not used")
     }
 
@@ -122,7 +133,7 @@ impl Ring {
     /// If the kernel may still be working on a call, which then can never be ended.
     pub fn abandon(&self, scheduler: &Scheduler) -> usize {
         let [sockets, files] =
-            [Pending::RingSocket, Pending::RingFile].map(|pending| scheduler.holding(pending as i32));
+            [PendingIn::UringSocket, PendingIn::UringFile].map(|pending| scheduler.holding(pending as i32));
         // A count that differs means that a polled ring has calls too.
         let are_inert = sockets.len() + files.len() == self.in_flight()
             && files.len() == self.unsent_files.get()
@@ -130,14 +141,14 @@ impl Ring {
             && !self.queue().cq_overflow();
         assert!(are_inert, "io_uring stopped working with a call in flight: {:?}", self.refusal.get());
         // SAFETY: see `opened`. The calls never run: the kernel would run them only in a crossing of this thread's.
-        unsafe { *self.ring.get() = None };
+        unsafe { *self.uring.get() = None };
         sockets.into_iter().chain(files).for_each(|fiber| scheduler.deliver(fiber, -libc::EAGAIN));
         self.in_flight.take()
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the ring keeps its descriptor open.
-        unsafe { BorrowedFd::borrow_raw(self.uring().as_raw_fd()) }
+        unsafe { BorrowedFd::borrow_raw(self.raw().as_raw_fd()) }
     }
 
     /// Queues a call and parks until it is over.
@@ -148,8 +159,8 @@ impl Ring {
     #[inline(always)]
     pub unsafe fn call(&self, op: impl Fn() -> Op, until: Option<Instant>) -> Result<usize> {
         // SAFETY: the caller's promise.
-        let (ticket, name) = unsafe { self.start(op) };
-        ticket.wait(until, move || self.recall(name))
+        let (pending, name) = unsafe { self.start(op) };
+        pending.wait(until, move || self.cancel(name))
     }
 
     /// Like [`Self::call`], with the same contract, but it fails with `EAGAIN` where the call would have waited. So the
@@ -157,24 +168,24 @@ impl Ring {
     pub unsafe fn try_once(&self, op: Op) -> Result<usize> {
         let refusing = op.without_waiting();
         // SAFETY: the caller's promise.
-        let (ticket, name) = unsafe { self.start(|| refusing.unwrap_or(op)) };
+        let (pending, name) = unsafe { self.start(|| refusing.unwrap_or(op)) };
         if refusing.is_none() {
-            self.recall(name);
+            self.cancel(name);
         }
-        ticket
-            .wait(None, || self.recall(name))
+        pending
+            .wait(None, || self.cancel(name))
             .map_err(|error| if error == Errno::CANCELED { Errno::AGAIN } else { error })
     }
 
     /// Queues a call. The caller must wait on the ticket, and keep what `op` refers to valid until then.
     #[inline(always)]
-    unsafe fn start(&self, op: impl Fn() -> Op) -> (Ticket, u64) {
-        let is_file = op().set() == Some(Set::File);
+    unsafe fn start(&self, op: impl Fn() -> Op) -> (PendingCall, u64) {
+        let is_file = op().set() == Some(CallSet::File);
         if is_file {
             self.unsent_files.set(self.unsent_files.get() + 1);
         }
-        let ticket = Ticket::new(if is_file { Pending::RingFile } else { Pending::RingSocket });
-        let name = ticket.fiber.index() as u64;
+        let pending = PendingCall::new(if is_file { PendingIn::UringFile } else { PendingIn::UringSocket });
+        let name = pending.fiber.index() as u64;
         self.in_flight.set(self.in_flight.get() + 1);
         // SAFETY: `wait` returns only after `reap` has seen this entry's one result, and nothing between here and there
         // can unwind.
@@ -184,21 +195,21 @@ impl Ring {
                 move || op().entry().user_data(name),
             )
         };
-        (ticket, name)
+        (pending, name)
     }
 
     /// The kernel takes entries in order, so this cannot reach the same fiber's next call.
-    fn recall(&self, name: u64) {
+    fn cancel(&self, name: u64) {
         // SAFETY: the entry has no pointer.
         unsafe { self.push(|| opcode::AsyncCancel::new(name).build().user_data(IGNORED)) };
     }
 
-    fn listen_for_bell(&self) {
-        if let Some(bell) = self.bell.get() {
+    fn watch_wake_fd(&self) {
+        if let Some(wake_fd) = self.wake_fd.get() {
             // Each write gives a result, so the bell never has to be read.
-            let poll = || opcode::PollAdd::new(Fd(bell), libc::POLLIN as u32).multi(true);
+            let poll = || opcode::PollAdd::new(Fd(wake_fd), libc::POLLIN as u32).multi(true);
             // SAFETY: the entry has no pointer, and the client keeps the bell open.
-            unsafe { self.push(|| poll().build().user_data(BELL)) };
+            unsafe { self.push(|| poll().build().user_data(WAKE)) };
         }
     }
 
@@ -221,7 +232,7 @@ impl Ring {
     #[inline(always)]
     fn queue(&self) -> squeue::SubmissionQueue<'_> {
         // SAFETY: one thread uses the ring, and no view of the queue is kept beyond a method or across a switch.
-        unsafe { self.uring().submission_shared() }
+        unsafe { self.raw().submission_shared() }
     }
 
     /// The entry is made late, so that it goes straight to the queue and not by way of the stack.
@@ -281,7 +292,7 @@ impl Ring {
     #[inline]
     fn results(&self) -> usize {
         // SAFETY: as in `queue`.
-        unsafe { self.uring().completion_shared() }.len()
+        unsafe { self.raw().completion_shared() }.len()
     }
 
     /// Whether the kernel holds results that only a crossing brings out.
@@ -298,13 +309,13 @@ impl Ring {
 
     /// Submits what is queued, and waits for `want` results or for `timeout`. Crosses only if there is a reason.
     #[inline]
-    pub fn cross(&self, want: usize, timeout: Option<Duration>) {
+    pub fn submit_and_wait(&self, want: usize, timeout: Option<Duration>) {
         let want = if self.refill() { want.min(RESULTS as usize / 2) } else { 0 };
         if want > 0 || self.queued() > 0 || self.has_withheld_results() {
             let timeout =
-                if want > 1 { Some(timeout.map_or(LONGEST_DEAF, |it| it.min(LONGEST_DEAF))) } else { timeout };
+                if want > 1 { Some(timeout.map_or(MAX_WAKE_DELAY, |it| it.min(MAX_WAKE_DELAY))) } else { timeout };
             self.enter(want, timeout, EnterFlags::GETEVENTS);
-            if self.queue().taskrun() && self.results() >= KERNEL_RATION {
+            if self.queue().taskrun() && self.results() >= DEFERRED_RESULTS_PER_ENTER {
                 self.enter(self.in_flight().min(RESULTS as usize), Some(Duration::ZERO), EnterFlags::GETEVENTS);
             }
         }
@@ -312,9 +323,9 @@ impl Ring {
 
     pub fn enter(&self, want: usize, timeout: Option<Duration>, mut flags: EnterFlags) {
         // Waiting for a peer is idleness, which the kernel would otherwise report as waiting for a disk.
-        flags.set(EnterFlags::NO_IOWAIT, self.uring().params().is_feature_no_iowait());
-        let (submitter, queued, want) = (self.uring().submitter(), self.queued() as u32, want as u32);
-        self.tally.crossing();
+        flags.set(EnterFlags::NO_IOWAIT, self.raw().params().is_feature_no_iowait());
+        let (submitter, queued, want) = (self.raw().submitter(), self.queued() as u32, want as u32);
+        self.counts.count_syscall();
         // SAFETY: those who pushed the entries answer for them, and the argument is of the kind that the flags say.
         let outcome = unsafe {
             match timeout.map(|timeout| Timespec::from(timeout.min(LONGEST_WAIT))) {
@@ -330,7 +341,7 @@ impl Ring {
             Ok(_) | Err(Errno::TIME | Errno::INTR | Errno::AGAIN | Errno::BUSY | Errno::NOMEM) => {
                 self.unsent_files.set(0)
             }
-            Err(refusal) if self.bell.get().is_some() => self.refusal.set(Some(refusal)),
+            Err(refusal) if self.wake_fd.get().is_some() => self.refusal.set(Some(refusal)),
             Err(refusal) => panic!("io_uring stopped working while a polled pool was in use: {refusal}"),
         }
     }
@@ -340,7 +351,7 @@ impl Ring {
     pub fn reap(&self, scheduler: &Scheduler, mut woke: impl FnMut(FiberId)) -> usize {
         let mut count = 0;
         // SAFETY: as in `queue`.
-        for answer in unsafe { self.uring().completion_shared() } {
+        for answer in unsafe { self.raw().completion_shared() } {
             if answer.user_data() >= IGNORED {
                 self.note(&answer);
                 continue;
@@ -358,8 +369,8 @@ impl Ring {
     fn note(&self, answer: &cqueue::Entry) {
         match answer.user_data() {
             IGNORED => {}
-            BELL if cqueue::more(answer.flags()) => {}
-            BELL => self.listen_for_bell(),
+            WAKE if cqueue::more(answer.flags()) => {}
+            WAKE => self.watch_wake_fd(),
             watch => self.watched.borrow_mut().retain(|&fd| WATCH + fd as u64 != watch),
         }
     }

@@ -17,9 +17,9 @@ use crate::fiber::FiberId;
 use crate::{current, park, scheduler};
 
 /// One open scope.
-pub struct Nest {
+pub struct CancelScope {
     owner: FiberId,
-    outer: Option<Rc<Nest>>,
+    outer: Option<Rc<CancelScope>>,
     cancelled_outside: Cell<bool>,
     fibers: RefCell<BTreeSet<FiberId>>,
     /// Its fibers are cancelled, and so will later ones be.
@@ -42,36 +42,36 @@ fn cancel_all(mut fibers: Vec<FiberId>) {
 }
 
 /// Cancels a fiber as far out as `limit`, and returns the fibers of those scopes, which are to follow it.
-fn interrupt(id: FiberId, limit: Option<&Nest>) -> Vec<FiberId> {
+fn interrupt(id: FiberId, limit: Option<&CancelScope>) -> Vec<FiberId> {
     let mut below = Vec::new();
     scheduler::with(|own| {
         let fiber = own.fiber(id);
-        let innermost = fiber.nest.borrow();
-        let is_limit = |nest: &Nest| limit.is_some_and(|limit| ptr::eq(limit, nest));
-        let within = outwards(innermost.as_deref()).take_while(|nest| !is_limit(nest));
-        let shield = within.filter(|nest| nest.is_shield).last();
+        let innermost = fiber.cancel_scope.borrow();
+        let is_limit = |scope: &CancelScope| limit.is_some_and(|limit| ptr::eq(limit, scope));
+        let within = outwards(innermost.as_deref()).take_while(|scope| !is_limit(scope));
+        let shield = within.filter(|scope| scope.is_shield).last();
         if !shield.map_or(&fiber.cancelled, |shield| &shield.cancelled_outside).replace(true) {
             fiber.allowances.replace(Allowances::new());
         }
         if shield.is_none() {
             own.wake(id);
         }
-        for nest in outwards(shield.or(innermost.as_deref())) {
-            below.append(&mut nest.stop());
-            if is_limit(nest) {
+        for scope in outwards(shield.or(innermost.as_deref())) {
+            below.append(&mut scope.stop());
+            if is_limit(scope) {
                 break;
             }
-            nest.cancelled_outside.set(true);
+            scope.cancelled_outside.set(true);
         }
     });
     below
 }
 
-fn outwards(first: Option<&Nest>) -> impl Iterator<Item = &Nest> {
-    std::iter::successors(first, |nest| nest.outer.as_deref())
+fn outwards(first: Option<&CancelScope>) -> impl Iterator<Item = &CancelScope> {
+    std::iter::successors(first, |scope| scope.outer.as_deref())
 }
 
-impl Nest {
+impl CancelScope {
     /// Opens one on the calling fiber, which must [close](Self::close) it before any that it opened earlier.
     pub fn open() -> Option<Rc<Self>> {
         Self::link(false)
@@ -84,17 +84,17 @@ impl Nest {
 
     fn link(is_shield: bool) -> Option<Rc<Self>> {
         let fiber = current::running()?;
-        let nest = Rc::new(Self {
+        let scope = Rc::new(Self {
             owner: fiber.id,
-            outer: fiber.nest.take(),
+            outer: fiber.cancel_scope.take(),
             cancelled_outside: fiber.cancelled.clone(),
             fibers: RefCell::default(),
             stopped: fiber.cancelled.clone(),
             closing: Cell::new(false),
             is_shield,
         });
-        fiber.nest.replace(Some(nest.clone()));
-        Some(nest)
+        fiber.cancel_scope.replace(Some(scope.clone()));
+        Some(scope)
     }
 
     /// Waits until it has no fibers. It panics only in a forked child, where they will never run.
@@ -105,7 +105,7 @@ impl Nest {
             park(None);
         }
         if let Some(fiber) = current::running() {
-            fiber.nest.replace(self.outer.clone());
+            fiber.cancel_scope.replace(self.outer.clone());
             fiber.cancelled.set(self.cancelled_outside.get());
         }
     }

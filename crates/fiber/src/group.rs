@@ -7,58 +7,58 @@ use std::sync::{Arc, OnceLock};
 use crate::inbox::Inbox;
 
 /// What the schedulers of a group share.
-pub struct Crew {
+pub struct SchedulerGroup {
     inboxes: Box<[OnceLock<Arc<Inbox>>]>,
     /// How many are not resting. Only a fiber gives a resting one work, and waits for it, so this never rises from zero.
-    working: AtomicUsize,
+    busy: AtomicUsize,
 }
 
-impl Crew {
+impl SchedulerGroup {
     /// A crew of this many.
     pub fn new(size: usize) -> Arc<Self> {
-        Arc::new(Self { inboxes: (0..size).map(|_| OnceLock::new()).collect(), working: AtomicUsize::new(size) })
+        Arc::new(Self { inboxes: (0..size).map(|_| OnceLock::new()).collect(), busy: AtomicUsize::new(size) })
     }
 
     /// Gives a place to the scheduler with this inbox. Every place must be taken before any [`Member`] is used.
-    pub fn enlist(self: &Arc<Self>, index: usize, inbox: &Arc<Inbox>) -> Member {
+    pub fn add_member(self: &Arc<Self>, index: usize, inbox: &Arc<Inbox>) -> Member {
         self.inboxes[index].get_or_init(|| inbox.clone());
-        Member { crew: self.clone(), index, resting: Cell::new(false), expects_news: Cell::new(false) }
+        Member { group: self.clone(), index, is_idle: Cell::new(false), expects_wakeup: Cell::new(false) }
     }
 }
 
 /// One scheduler's place in its crew.
 pub struct Member {
-    crew: Arc<Crew>,
+    group: Arc<SchedulerGroup>,
     pub(crate) index: usize,
-    resting: Cell<bool>,
+    is_idle: Cell<bool>,
     /// It has just done its part of a loop, so the end of that loop or the start of the next may be near.
-    pub(crate) expects_news: Cell<bool>,
+    pub(crate) expects_wakeup: Cell<bool>,
 }
 
 impl Member {
-    pub(crate) fn crew_size(&self) -> usize {
-        self.crew.inboxes.len()
+    pub(crate) fn group_size(&self) -> usize {
+        self.group.inboxes.len()
     }
 
     pub(crate) fn inbox(&self, index: usize) -> &Inbox {
-        self.crew.inboxes[index].get().expect("every place is taken")
+        self.group.inboxes[index].get().expect("every place is taken")
     }
 
     /// Notes that it has no fibers, and says whether another member has.
-    pub(crate) fn rest(&self) -> bool {
+    pub(crate) fn set_idle(&self) -> bool {
         // Relaxed, here and below: the count guards no data. The last to rest posts to the others, and the inbox's lock
         // then orders its change before their next look.
-        if !self.resting.replace(true) && self.crew.working.fetch_sub(1, Ordering::Relaxed) == 1 {
-            (0..self.crew_size()).for_each(|index| self.inbox(index).post(Box::new(|| {})));
+        if !self.is_idle.replace(true) && self.group.busy.fetch_sub(1, Ordering::Relaxed) == 1 {
+            (0..self.group_size()).for_each(|index| self.inbox(index).post(Box::new(|| {})));
         }
-        self.crew.working.load(Ordering::Relaxed) > 0
+        self.group.busy.load(Ordering::Relaxed) > 0
     }
 
     /// Notes that it has been given a fiber, by one that will wait for it.
-    pub(crate) fn work(&self) {
-        if self.resting.replace(false) {
+    pub(crate) fn set_busy(&self) {
+        if self.is_idle.replace(false) {
             // Relaxed: the loop's lock orders this before the giver's end, and so before the giver's own rest.
-            self.crew.working.fetch_add(1, Ordering::Relaxed);
+            self.group.busy.fetch_add(1, Ordering::Relaxed);
         }
     }
 }

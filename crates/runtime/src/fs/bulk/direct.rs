@@ -16,7 +16,7 @@ use crate::record_locks;
 use rustix::fs::{OFlags, fcntl_getfl};
 
 use super::block::{BLOCK, Block};
-use super::stream_file::StreamFile;
+use super::bulk_file::BulkFile;
 use crate::fs::file::File;
 use tollfree_fiber::sync::{Receiver, Sender, channel};
 
@@ -30,25 +30,25 @@ pub enum Direction {
 }
 
 /// A transfer that is over.
-pub struct Landed {
+pub struct Finished {
     pub block: Block,
     pub offset: u64,
     /// How many bytes moved, or `None` if it failed.
     pub count: Option<usize>,
 }
 
-struct Job {
-    file: Arc<StreamFile>,
+struct Request {
+    file: Arc<BulkFile>,
     direction: Direction,
     /// A write gets a value from here if the one before it has succeeded, and sends one to `next` if it does itself.
     after: Option<Receiver<()>>,
     next: Option<Sender<()>>,
     block: Block,
     offset: u64,
-    done: Sender<Landed>,
+    done: Sender<Finished>,
 }
 
-impl Job {
+impl Request {
     fn run(self) {
         let Self { file, direction, after, next, mut block, offset, done } = self;
         let count = match direction {
@@ -63,24 +63,24 @@ impl Job {
         // The last close must be the stream's own, and not come at some time after it.
         drop(file);
         // The stream may have been dropped.
-        let _ = done.try_send(Landed { block, offset, count });
+        let _ = done.try_send(Finished { block, offset, count });
     }
 }
 
-pub struct Flight {
-    file: Arc<StreamFile>,
+pub struct DirectQueue {
+    file: Arc<BulkFile>,
     direction: Direction,
     /// Says how the last write that was launched has gone.
     last_write: Option<Receiver<()>>,
-    results: VecDeque<Receiver<Landed>>,
+    results: VecDeque<Receiver<Finished>>,
     /// Jobs wait here, so that one whose helper cannot start is not lost with it.
-    jobs: (Sender<Job>, Receiver<Job>),
+    requests: (Sender<Request>, Receiver<Request>),
     threads: usize,
     spare: Vec<Block>,
     process: u32,
 }
 
-impl Flight {
+impl DirectQueue {
     /// Opens `file` a second time, for direct transfers. `None` if that is refused.
     pub fn open(file: &File, direction: Direction) -> Option<Self> {
         // The second descriptor could not be closed while the process has its lock.
@@ -97,7 +97,7 @@ impl Flight {
             direction,
             last_write,
             results,
-            jobs: channel(DEPTH),
+            requests: channel(DEPTH),
             threads,
             spare,
             process: process::id(),
@@ -105,7 +105,7 @@ impl Flight {
     }
 
     /// Whether this is a forked child's copy. That has no helpers, and can only be dropped.
-    pub fn is_orphaned(&self) -> bool {
+    pub fn is_inherited(&self) -> bool {
         self.process != process::id()
     }
 
@@ -131,24 +131,24 @@ impl Flight {
     }
 
     /// Starts a transfer. The flight must not be full.
-    pub fn launch(&mut self, block: Block, offset: u64) {
+    pub fn submit(&mut self, block: Block, offset: u64) {
         let (done, result) = channel(1);
         let (next, outcome) = (self.direction == Direction::Write).then(|| channel(1)).unzip();
         let after = mem::replace(&mut self.last_write, outcome);
-        let job = Job { file: self.file.clone(), direction: self.direction, after, next, block, offset, done };
-        assert!(self.jobs.0.try_send(job).is_ok(), "more transfers than the flight holds");
+        let request = Request { file: self.file.clone(), direction: self.direction, after, next, block, offset, done };
+        assert!(self.requests.0.try_send(request).is_ok(), "more transfers than the flight holds");
         self.results.push_back(result);
         if !self.find_helper() {
             // Every job, since the helpers that have yet to start would take the wrong ones.
-            tollfree_fiber::shielded(|| std::iter::from_fn(|| self.jobs.1.try_recv().ok()).for_each(Job::run));
+            tollfree_fiber::shielded(|| std::iter::from_fn(|| self.requests.1.try_recv().ok()).for_each(Request::run));
         }
     }
 
     fn find_helper(&mut self) -> bool {
-        let jobs = self.jobs.1.clone();
+        let requests = self.requests.1.clone();
         if tollfree_fiber::may_switch() {
             // A fiber for one job only, since one that waited for more would keep its group from ending.
-            let started = tollfree_fiber::spawn(move || jobs.try_recv().into_iter().for_each(Job::run)).is_ok();
+            let started = tollfree_fiber::spawn(move || requests.try_recv().into_iter().for_each(Request::run)).is_ok();
             // The device must start now: the caller may compute for a long time before it next waits.
             tollfree_fiber::yield_now();
             crate::client::flush();
@@ -156,27 +156,27 @@ impl Flight {
         }
         if self.threads < if self.direction == Direction::Write { 1 } else { self.results.len() } {
             let helper = thread::Builder::new().name("tollfree-file".into());
-            self.threads += usize::from(helper.spawn(move || jobs.iter().for_each(Job::run)).is_ok());
+            self.threads += usize::from(helper.spawn(move || requests.iter().for_each(Request::run)).is_ok());
         }
         self.threads > 0
     }
 
     /// Waits for the oldest transfer, if there is one. After a cancellation or a deadline it is still in flight.
-    pub fn land(&mut self) -> io::Result<Option<Landed>> {
-        let landed = self.results.front().map(Receiver::recv).transpose()?;
+    pub fn wait_oldest(&mut self) -> io::Result<Option<Finished>> {
+        let finished = self.results.front().map(Receiver::recv).transpose()?;
         self.results.pop_front();
-        Ok(landed)
+        Ok(finished)
     }
 }
 
-impl Drop for Flight {
+impl Drop for DirectQueue {
     fn drop(&mut self) {
-        if self.is_orphaned() {
+        if self.is_inherited() {
             // A helper may have held their locks at the fork.
             mem::forget((
                 mem::take(&mut self.results),
                 self.last_write.take(),
-                mem::replace(&mut self.jobs, channel(1)),
+                mem::replace(&mut self.requests, channel(1)),
             ));
         }
     }

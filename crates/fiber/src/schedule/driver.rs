@@ -18,16 +18,16 @@ use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::time::Instant;
 
-use super::line::Line;
+use super::ready_list::ReadyList;
 use super::{Policy, Setting, entry};
 use crate::current;
 use crate::fiber::{FiberId, State};
 use crate::scheduler::{Scheduler, Turn};
 
 /// The first in line runs once it has been passed over this often. Counting turns, not time, keeps an order repeatable.
-const PATIENCE: u32 = 1024;
+const MAX_PASSED_OVER: u32 = 1024;
 /// A helper waits for as many turns as there were fibers in line, but for no more than this.
-const HELPERS_PATIENCE: usize = 64;
+const MAX_HELPER_DELAY: usize = 64;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Role {
@@ -39,9 +39,9 @@ enum Role {
 }
 
 #[derive(Default)]
-struct Books {
+struct Queues {
     roles: Vec<Role>,
-    line: Line,
+    ready: ReadyList,
     passed_over: u32,
     /// How many turns the program's fibers have had.
     turns: u64,
@@ -49,31 +49,36 @@ struct Books {
     helpers: VecDeque<(u64, FiberId)>,
 }
 
-pub struct Director {
+pub struct PolicyDriver {
     policy: RefCell<Box<dyn Policy>>,
     /// Never borrowed while the policy runs.
-    books: RefCell<Books>,
-    dismissed: Cell<bool>,
+    queues: RefCell<Queues>,
+    has_panicked: Cell<bool>,
     panic: Cell<Option<Box<dyn Any + Send>>>,
 }
 
-impl Director {
+impl PolicyDriver {
     pub fn new(policy: Box<dyn Policy>) -> Self {
-        Self { policy: policy.into(), books: RefCell::default(), dismissed: Cell::new(false), panic: Cell::new(None) }
+        Self {
+            policy: policy.into(),
+            queues: RefCell::default(),
+            has_panicked: Cell::new(false),
+            panic: Cell::new(None),
+        }
     }
 
     /// Calls the policy, unless it has panicked. Only while no fiber counts as running, so that it cannot switch.
     #[inline]
     fn ask<T>(&self, question: impl FnOnce(&mut dyn Policy) -> T) -> Option<T> {
-        if self.dismissed.get() {
+        if self.has_panicked.get() {
             return None;
         }
         let answer = panic::catch_unwind(AssertUnwindSafe(|| question(&mut **self.policy.borrow_mut())));
-        let dismiss = |panic| {
-            self.dismissed.set(true);
+        let record = |panic| {
+            self.has_panicked.set(true);
             self.panic.set(Some(panic));
         };
-        answer.map_err(dismiss).ok()
+        answer.map_err(record).ok()
     }
 
     pub fn take_panic(&self) -> Option<Box<dyn Any + Send>> {
@@ -82,13 +87,13 @@ impl Director {
 
     /// How many ready fibers it holds.
     pub fn held(&self) -> usize {
-        let books = self.books.borrow();
-        books.line.len() + books.helpers.len()
+        let queues = self.queues.borrow();
+        queues.ready.len() + queues.helpers.len()
     }
 
     /// Marks a fiber that has just been spawned.
     pub fn hide(&self, helper: FiberId) {
-        *entry(&mut self.books.borrow_mut().roles, helper.index()) = Role::Helper;
+        *entry(&mut self.queues.borrow_mut().roles, helper.index()) = Role::Helper;
     }
 
     /// Empties the scheduler's queue. That is done before and after each turn, so whoever has just run is the parent of
@@ -105,15 +110,15 @@ impl Director {
     }
 
     fn admit(&self, fiber: FiberId, parent: Option<FiberId>) {
-        let mut books = self.books.borrow_mut();
-        let role = *entry(&mut books.roles, fiber.index());
+        let mut queues = self.queues.borrow_mut();
+        let role = *entry(&mut queues.roles, fiber.index());
         if role == Role::Helper {
-            let due = books.turns + books.line.len().min(HELPERS_PATIENCE) as u64;
-            return books.helpers.push_back((due, fiber));
+            let due = queues.turns + queues.ready.len().min(MAX_HELPER_DELAY) as u64;
+            return queues.helpers.push_back((due, fiber));
         }
-        books.roles[fiber.index()] = Role::Program;
-        books.line.push(fiber.index());
-        drop(books);
+        queues.roles[fiber.index()] = Role::Program;
+        queues.ready.push(fiber.index());
+        drop(queues);
         if role == Role::Unknown {
             self.ask(|policy| policy.spawned(fiber.index(), parent.map(FiberId::index)));
         }
@@ -121,21 +126,21 @@ impl Director {
     }
 
     fn choose(&self) -> Option<(FiberId, Role)> {
-        let mut books = self.books.borrow_mut();
-        let first = books.line.first();
-        if first.is_none() || books.helpers.front().is_some_and(|&(due, _)| due <= books.turns) {
-            return books.helpers.pop_front().map(|(_, helper)| (helper, Role::Helper));
+        let mut queues = self.queues.borrow_mut();
+        let first = queues.ready.first();
+        if first.is_none() || queues.helpers.front().is_some_and(|&(due, _)| due <= queues.turns) {
+            return queues.helpers.pop_front().map(|(_, helper)| (helper, Role::Helper));
         }
-        let (first, is_patient) = (first?, books.passed_over < PATIENCE);
-        drop(books);
-        let picked = if is_patient { self.ask(|policy| policy.pick()).flatten() } else { None };
-        let mut books = self.books.borrow_mut();
-        let chosen = picked.filter(|&picked| books.line.remove(picked)).unwrap_or_else(|| {
-            books.line.remove(first);
+        let (first, may_pass_over) = (first?, queues.passed_over < MAX_PASSED_OVER);
+        drop(queues);
+        let picked = if may_pass_over { self.ask(|policy| policy.pick()).flatten() } else { None };
+        let mut queues = self.queues.borrow_mut();
+        let chosen = picked.filter(|&picked| queues.ready.remove(picked)).unwrap_or_else(|| {
+            queues.ready.remove(first);
             first
         });
-        books.passed_over = if chosen == first { 0 } else { books.passed_over + 1 };
-        books.turns += 1;
+        queues.passed_over = if chosen == first { 0 } else { queues.passed_over + 1 };
+        queues.turns += 1;
         Some((FiberId::from_index(chosen), Role::Program))
     }
 
@@ -151,7 +156,7 @@ impl Director {
             self.ask(|policy| policy.stopped(fiber.index(), *now - began, ended));
         }
         if ended {
-            self.books.borrow_mut().roles[fiber.index()] = Role::Unknown;
+            self.queues.borrow_mut().roles[fiber.index()] = Role::Unknown;
         } else if is_woken || turn == Turn::Yielded {
             self.admit(fiber, None);
         }
@@ -164,7 +169,7 @@ impl Director {
         own.timers.borrow_mut().set_alarm(at);
     }
 
-    pub fn ring_alarm(&self, own: &Scheduler, now: Instant) {
+    pub fn on_alarm(&self, own: &Scheduler, now: Instant) {
         self.ask(|policy| policy.woken(now));
         self.set_alarm(own);
     }

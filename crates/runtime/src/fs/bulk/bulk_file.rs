@@ -7,15 +7,15 @@ use crate::record_locks;
 use crate::fs::file::File;
 
 /// `None` only while it is dropped.
-pub struct StreamFile(Option<File>);
+pub struct BulkFile(Option<File>);
 
-impl From<File> for StreamFile {
+impl From<File> for BulkFile {
     fn from(file: File) -> Self {
         Self(Some(file))
     }
 }
 
-impl Deref for StreamFile {
+impl Deref for BulkFile {
     type Target = File;
 
     fn deref(&self) -> &File {
@@ -23,7 +23,7 @@ impl Deref for StreamFile {
     }
 }
 
-impl Drop for StreamFile {
+impl Drop for BulkFile {
     fn drop(&mut self) {
         if let Some(file) = self.0.take() {
             record_locks::close(file.into());

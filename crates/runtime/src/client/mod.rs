@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)] // The thread's pointer to its client, and a first fiber that borrows.
 
+pub mod idle;
+
 use std::cell::{Cell, RefCell};
 use std::os::fd::AsFd;
 use std::rc::Rc;
@@ -13,15 +15,15 @@ use rustix::event::{EventfdFlags, eventfd};
 use tollfree_fiber::{self as fiber, Member, Scheduler, Turn};
 use tollfree_observe::trace::Kind;
 
+use self::idle::PoolWait;
 use crate::accept::AcceptQueues;
-use crate::counters::Tally;
-use crate::group::{Layout, Shared};
-use crate::idle::Side;
-use crate::operator::Post;
-use crate::own::Own;
+use crate::backend::Backend;
+use crate::counters::ClientCounts;
+use crate::group::{Layout, SharedPool};
+use crate::page::ClientRow;
 use crate::polled::Polled;
-use crate::pool::Set;
-use crate::ring::{MAX_BATCH, Ring};
+use crate::pool::CallSet;
+use crate::uring::{MAX_BATCH, Uring};
 use crate::wait::{Load, Spinner, Wait};
 use crate::workers::Workers;
 
@@ -36,54 +38,55 @@ thread_local! {
 
 #[derive(Clone)]
 enum Route {
-    Own,
+    Inline,
     Polled(Rc<Polled>),
     Workers(Rc<Workers>),
 }
 
 pub struct Client {
-    pub own: Own,
-    /// The wait mode of `own`.
+    pub backend: Backend,
+    /// The wait mode of `backend`.
     pub wait: Cell<Wait>,
     pub load: RefCell<Load>,
     /// For the waits that follow a part of a parallel loop.
-    pub crew_spinner: RefCell<Spinner>,
-    pub sides: Vec<Side>,
-    routes: [Route; Set::ALL.len()],
-    pub tally: Tally,
-    pub post: Option<Post>,
+    pub group_spinner: RefCell<Spinner>,
+    pub pools: Vec<PoolWait>,
+    routes: [Route; CallSet::ALL.len()],
+    pub counts: ClientCounts,
+    pub row: Option<ClientRow>,
     pub accept_queues: Option<Arc<AcceptQueues>>,
     /// Last, because it keeps the bell open.
     pub scheduler: Scheduler,
 }
 
 impl Client {
-    pub fn new(layout: &Layout, tally: Tally) -> io::Result<Self> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+    pub fn new(layout: &Layout, counts: ClientCounts) -> io::Result<Self> {
+        let wake_fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         // SAFETY: the scheduler keeps the bell open, and is dropped last.
-        let own = unsafe { Own::new(bell.as_fd(), layout.try_ring, tally.clone()) }?;
-        let scheduler = Scheduler::new(layout.stack_size, move || _ = rustix::io::write(&bell, &1u64.to_ne_bytes()))?;
-        let (mut sides, mut pools) = (Vec::new(), Vec::new());
+        let backend = unsafe { Backend::new(wake_fd.as_fd(), layout.try_uring, counts.clone()) }?;
+        let scheduler =
+            Scheduler::new(layout.stack_size, move || _ = rustix::io::write(&wake_fd, &1u64.to_ne_bytes()))?;
+        let (mut pools, mut by_pool) = (Vec::new(), Vec::new());
         for (shared, wait) in &layout.pools {
-            pools.push(match (shared, own.ring()) {
-                (Shared::Poller(_), None) => Route::Own,
-                (Shared::Poller(poller), Some(_)) => {
-                    let polled = Rc::new(poller.attach(tally.clone())?);
-                    sides.push(Side::new(polled.clone(), *wait));
+            by_pool.push(match (shared, backend.uring()) {
+                (SharedPool::Poller(_), None) => Route::Inline,
+                (SharedPool::Poller(poller), Some(_)) => {
+                    let polled = Rc::new(poller.attach(counts.clone())?);
+                    pools.push(PoolWait::new(polled.clone(), *wait));
                     Route::Polled(polled)
                 }
-                (Shared::Threads(threads, _), _) => {
+                (SharedPool::Threads(threads, _), _) => {
                     let workers = Rc::new(Workers::new(Arc::clone(threads), scheduler.inbox().clone()));
-                    sides.push(Side::new(workers.clone(), *wait));
+                    pools.push(PoolWait::new(workers.clone(), *wait));
                     Route::Workers(workers)
                 }
             });
         }
-        let routes = layout.routes.map(|pool| pool.map_or(Route::Own, |pool| pools[pool].clone()));
+        let routes = layout.routes.map(|pool| pool.map_or(Route::Inline, |pool| by_pool[pool].clone()));
         let load = RefCell::new(Load::new(Instant::now()));
-        let (wait, crew_spinner) = (Cell::new(layout.own_wait), RefCell::default());
+        let (wait, group_spinner) = (Cell::new(layout.inline_wait), RefCell::default());
         let accept_queues = layout.accept_queues.clone();
-        Ok(Self { own, wait, load, crew_spinner, sides, routes, tally, post: None, accept_queues, scheduler })
+        Ok(Self { backend, wait, load, group_spinner, pools, routes, counts, row: None, accept_queues, scheduler })
     }
 
     /// The calling fiber's client, unless the caller has to make its calls directly. Do not keep it beyond the call.
@@ -94,9 +97,9 @@ impl Client {
     }
 
     #[inline(always)]
-    pub fn ring_for(&self, set: Option<Set>) -> Option<&Ring> {
-        match set.map_or(&Route::Own, |set| &self.routes[set as usize]) {
-            Route::Own => self.own.ring(),
+    pub fn uring_for(&self, set: Option<CallSet>) -> Option<&Uring> {
+        match set.map_or(&Route::Inline, |set| &self.routes[set as usize]) {
+            Route::Inline => self.backend.uring(),
             Route::Polled(polled) => Some(&polled.0),
             Route::Workers(_) => None,
         }
@@ -105,21 +108,21 @@ impl Client {
     /// Counts and traces one call of the running fiber's.
     #[inline(always)]
     pub fn count_call(&self, name: impl FnOnce() -> &'static str) {
-        self.tally.call();
+        self.counts.count_call();
         self.scheduler.tracer.call(name);
     }
 
     /// Whether calls of this set are made on the client's own thread.
-    pub fn keeps(&self, set: Set) -> bool {
-        matches!(self.routes[set as usize], Route::Own)
+    pub fn keeps(&self, set: CallSet) -> bool {
+        matches!(self.routes[set as usize], Route::Inline)
     }
 
-    pub fn workers_for(&self, set: Set) -> Option<&Workers> {
+    pub fn workers_for(&self, set: CallSet) -> Option<&Workers> {
         if let Route::Workers(workers) = &self.routes[set as usize] { Some(workers) } else { None }
     }
 
     pub fn blocking_workers(&self) -> &Workers {
-        self.workers_for(Set::Blocking).expect("every group has workers for closures")
+        self.workers_for(CallSet::Blocking).expect("every group has workers for closures")
     }
 
     /// Runs `main` as the first fiber, once `begin` has agreed, and returns when every fiber of the crew has ended.
@@ -137,7 +140,7 @@ impl Client {
             let first = unsafe { fiber::spawn_unchecked(|| agreed.get().then(main)) };
             agreed.set(begin(first.is_ok()));
             if agreed.get() {
-                self.scheduler.join_crew(member);
+                self.scheduler.join_group(member);
             }
             CLIENT.set(self);
             self.drive();
@@ -151,21 +154,21 @@ impl Client {
     fn drive(&self) {
         let mut now = Instant::now();
         loop {
-            self.post.as_ref().inspect(|post| post.begin_round(self));
+            self.row.as_ref().inspect(|row| row.begin_round(self));
             if self.scheduler.has_policy() {
                 self.give_picked_turns(now)
             } else {
                 self.give_turns(now)
             }
-            self.post.as_ref().inspect(|post| post.end_round(self));
+            self.row.as_ref().inspect(|row| row.end_round(self));
             if self.scheduler.ready() > 0 {
-                self.sides.iter().for_each(|side| side.source.flush());
-                self.own.cross(0, None);
-                self.reap_own();
-                self.sides.iter().for_each(|side| _ = side.source.reap(&self.scheduler));
+                self.pools.iter().for_each(|remote| remote.pool.flush());
+                self.backend.submit_and_wait(0, None);
+                self.reap_backend();
+                self.pools.iter().for_each(|remote| _ = remote.pool.reap(&self.scheduler));
                 now = Instant::now();
                 self.scheduler.tick(now);
-            } else if self.scheduler.has_fibers() || self.scheduler.rests() {
+            } else if self.scheduler.has_fibers() || self.scheduler.is_needed_by_group() {
                 self.scheduler.tracer.note(Kind::Sleep, 0);
                 now = self.idle(now);
                 self.scheduler.tracer.note(Kind::Wake, 0);
@@ -184,7 +187,7 @@ impl Client {
             stride = (turns * 3).min(MAX_STRIDE);
             let now = Instant::now();
             self.scheduler.tick(now);
-            if self.is_time_to_cross(now - start, turns, yields_in_a_row.min(turns)) {
+            if self.is_time_to_submit(now - start, turns, yields_in_a_row.min(turns)) {
                 return;
             }
         }
@@ -193,7 +196,7 @@ impl Client {
     /// The same under a policy. The clock is read after every turn, so a fiber whose timer is due competes for the next.
     #[inline(never)]
     fn give_picked_turns(&self, start: Instant) {
-        let (mut now, mut turns, mut yields_in_a_row, sent) = (start, 0, 0, self.tally.counts().0);
+        let (mut now, mut turns, mut yields_in_a_row, sent) = (start, 0, 0, self.counts.get().0);
         while let Some(turn) = self.scheduler.run_picked(&mut now) {
             turns += 1;
             yields_in_a_row = if turn == Turn::Yielded { yields_in_a_row + 1 } else { 0 };
@@ -201,9 +204,9 @@ impl Client {
                 return;
             }
             self.scheduler.tick(now);
-            let calls = (self.tally.counts().0 - sent) as usize;
+            let calls = (self.counts.get().0 - sent) as usize;
             if (calls > 0 && self.scheduler.policy_sends_batch(calls))
-                || self.is_time_to_cross(now - start, turns, yields_in_a_row)
+                || self.is_time_to_submit(now - start, turns, yields_in_a_row)
             {
                 return;
             }
@@ -211,7 +214,7 @@ impl Client {
     }
 
     #[inline]
-    fn is_time_to_cross(&self, held: Duration, turns: usize, yields_in_a_row: usize) -> bool {
+    fn is_time_to_submit(&self, held: Duration, turns: usize, yields_in_a_row: usize) -> bool {
         // When all that are ready only yield, the batch has stopped growing.
         let complete = yields_in_a_row >= self.scheduler.ready();
         // A turn queues one call at most, so this bounds the batch's count.
@@ -221,17 +224,19 @@ impl Client {
 
     /// Whether calls wait to be sent or results to be handed out, as far as can be told without crossing.
     fn has_work(&self) -> bool {
-        let own =
-            self.own.ring().is_some_and(|ring| ring.queued() > 0 || ring.has_results() || ring.has_withheld_results());
-        own || self.sides.iter().any(|side| side.source.has_work())
+        let backend = self
+            .backend
+            .uring()
+            .is_some_and(|uring| uring.queued() > 0 || uring.has_results() || uring.has_withheld_results());
+        backend || self.pools.iter().any(|remote| remote.pool.has_work())
     }
 
     #[inline]
-    pub fn reap_own(&self) -> usize {
-        let (had_ring, mut load) = (self.own.ring().is_some(), self.load.borrow_mut());
-        let count = self.own.reap(&self.scheduler, |fiber| load.result_for(fiber));
-        if had_ring && self.own.ring().is_none() {
-            self.post.as_ref().inspect(|post| post.note_refusal());
+    pub fn reap_backend(&self) -> usize {
+        let (had_uring, mut load) = (self.backend.uring().is_some(), self.load.borrow_mut());
+        let count = self.backend.reap(&self.scheduler, |fiber| load.result_for(fiber));
+        if had_uring && self.backend.uring().is_none() {
+            self.row.as_ref().inspect(|row| row.note_refusal());
         }
         count
     }
@@ -245,9 +250,9 @@ pub fn others_ready() -> bool {
 /// Sends the calls that the calling fiber's siblings have queued.
 pub fn flush() {
     if let Some(client) = Client::current() {
-        client.sides.iter().for_each(|side| side.source.flush());
-        if client.own.ring().is_some_and(|ring| ring.queued() > 0) {
-            client.own.cross(0, None);
+        client.pools.iter().for_each(|remote| remote.pool.flush());
+        if client.backend.uring().is_some_and(|uring| uring.queued() > 0) {
+            client.backend.submit_and_wait(0, None);
         }
     }
 }

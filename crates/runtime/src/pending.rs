@@ -20,26 +20,26 @@ pub const EXPIRED: Errno = Errno::TIME;
 /// What a fiber holds in place of a result. It says where the call is, for a ring that has to be abandoned.
 #[derive(Clone, Copy)]
 #[repr(i32)]
-pub enum Pending {
+pub enum PendingIn {
     /// In a ring, where it only waits for a socket's readiness.
-    RingSocket = i32::MIN,
+    UringSocket = i32::MIN,
     /// In a ring, where a kernel thread or a device may be working on it.
-    RingFile,
-    Elsewhere,
+    UringFile,
+    Other,
 }
 
 /// A recall can miss a call that is moving between the kernel's queues, so it is repeated.
-const RECALL_AGAIN: Duration = Duration::from_millis(10);
+const CANCEL_RETRY: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
-pub struct Ticket {
+pub struct PendingCall {
     pub fiber: FiberId,
 }
 
-impl Ticket {
+impl PendingCall {
     /// A ticket for the calling fiber.
     #[inline(always)]
-    pub fn new(pending: Pending) -> Self {
+    pub fn new(pending: PendingIn) -> Self {
         fiber::set_delivered(pending as i32);
         Self { fiber: fiber::current_id().expect("only a fiber queues calls") }
     }
@@ -58,24 +58,24 @@ impl Ticket {
     fn result(self) -> Option<Result<usize>> {
         match fiber::delivered()? {
             count @ 0.. => Some(Ok(count as usize)),
-            pending if pending <= Pending::Elsewhere as i32 => None,
+            pending if pending <= PendingIn::Other as i32 => None,
             error => Some(Err(Errno::from_raw_os_error(-error))),
         }
     }
 
-    /// Parks until the result is in. If the fiber should stop first, `recall` asks the pool to hurry.
+    /// Parks until the result is in. If the fiber should stop first, `cancel` asks the pool to hurry.
     #[inline(always)]
-    pub fn wait(self, until: Option<Instant>, recall: impl Fn()) -> Result<usize> {
+    pub fn wait(self, until: Option<Instant>, cancel: impl Fn()) -> Result<usize> {
         fiber::park(fiber::earlier(until, fiber::deadline()));
         match fiber::delivered() {
             Some(count @ 0..) => Ok(count as usize),
-            _ => self.wait_longer(until, recall),
+            _ => self.wait_longer(until, cancel),
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn wait_longer(self, until: Option<Instant>, recall: impl Fn()) -> Result<usize> {
+    fn wait_longer(self, until: Option<Instant>, cancel: impl Fn()) -> Result<usize> {
         let reason = loop {
             if let Some(result) = self.result() {
                 return result;
@@ -86,9 +86,9 @@ impl Ticket {
             fiber::park(fiber::earlier(until, fiber::deadline()));
         };
         loop {
-            recall();
+            cancel();
             if self.result().is_none() {
-                fiber::park(Some(Instant::now() + RECALL_AGAIN));
+                fiber::park(Some(Instant::now() + CANCEL_RETRY));
             }
             match self.result() {
                 Some(Err(Errno::CANCELED | Errno::INTR)) => return Err(reason),
@@ -99,7 +99,7 @@ impl Ticket {
     }
 
     /// Parks until the result is in, whatever happens.
-    pub fn wait_to_the_end(self) {
+    pub fn wait_uninterruptibly(self) {
         while self.result().is_none() {
             fiber::park(None);
         }

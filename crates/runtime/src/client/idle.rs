@@ -1,0 +1,148 @@
+//! How a client waits when none of its fibers is ready.
+//!
+//! It sleeps in one place only: its own ring, or its epoll set. Everything else that can finish a call is a
+//! [`RemotePool`], which is asked for its results and can end that sleep. The first pool whose wait mode is satisfied ends
+//! the wait, and so does a timer or a wake from another thread.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use tollfree_fiber::Scheduler;
+use tollfree_shm::policy::{Peer, may_spin};
+use tollfree_sys::Linux;
+
+use crate::backend::Backend;
+use crate::client::Client;
+use crate::page::ClientRow;
+use crate::wait::{Spinner, Target, Wait};
+
+/// Something besides the client's own ring that finishes calls.
+pub trait RemotePool {
+    fn in_flight(&self) -> usize;
+
+    /// Whether `flush` or `reap` has anything to do. It must not enter the kernel.
+    fn has_work(&self) -> bool;
+
+    /// Sets the queued calls going.
+    fn flush(&self);
+
+    /// Wakes the fibers whose calls have ended, and returns their number.
+    fn reap(&self, scheduler: &Scheduler) -> usize;
+
+    /// Arranges for a sleep in `backend` to end by the time that `want` more results are in. Returns `false` if the client
+    /// must not sleep.
+    fn prepare_to_sleep(&self, backend: &Backend, want: usize) -> bool;
+}
+
+/// A source, with its wait mode and its part in the present wait.
+pub struct PoolWait {
+    pub pool: Rc<dyn RemotePool>,
+    pub wait: Cell<Wait>,
+    spinner: Cell<Spinner>,
+    target: Cell<Target>,
+    results: Cell<usize>,
+}
+
+impl PoolWait {
+    pub fn new(pool: Rc<dyn RemotePool>, wait: Wait) -> Self {
+        Self {
+            pool,
+            wait: Cell::new(wait),
+            spinner: Cell::default(),
+            target: Cell::new(Target::ANY),
+            results: Cell::new(0),
+        }
+    }
+
+    fn with_spinner<T>(&self, f: impl FnOnce(&mut Spinner) -> T) -> T {
+        let mut spinner = self.spinner.get();
+        let outcome = f(&mut spinner);
+        self.spinner.set(spinner);
+        outcome
+    }
+
+    /// How many more results would satisfy it.
+    fn missing(&self, waited: Duration) -> usize {
+        self.target.get().need(waited).saturating_sub(self.results.get())
+    }
+}
+
+fn spin_target(spinner: &mut Spinner) -> Target {
+    if may_spin(&Linux, Peer::Running) { spinner.target() } else { Target::ANY }
+}
+
+impl Client {
+    /// Sends the batch and waits. Takes the time at which the last wait or crossing ended, and returns the next.
+    #[inline]
+    pub fn idle(&self, last: Instant) -> Instant {
+        let in_flight = self.backend.in_flight();
+        let target = self.wait.get().target(in_flight, || match self.backend.uring() {
+            Some(_) => self.load.borrow_mut().target(last, in_flight),
+            // Each call is a crossing of its own here, so company saves little.
+            None => Target::ANY,
+        });
+        let has_remote_calls = self.pools.iter().any(|remote| remote.pool.in_flight() > 0);
+        let pools = if has_remote_calls { &self.pools[..] } else { &[] };
+        for remote in pools {
+            remote.target.set(remote.wait.get().target(remote.pool.in_flight(), || remote.with_spinner(spin_target)));
+            remote.results.set(0);
+        }
+        // Waking a thread takes longer than a short loop does.
+        let for_group =
+            self.scheduler.expects_group_wakeup().then(|| spin_target(&mut self.group_spinner.borrow_mut()));
+        // Without timers or sides the exact time is not worth its cost: the kernel times the first sleep.
+        let is_timed = has_remote_calls || for_group.is_some() || self.scheduler.next_tick().is_some();
+        let start = if is_timed { Instant::now() } else { last };
+        let (mut now, mut waited, mut results) = (start, Duration::ZERO, 0);
+        loop {
+            pools.iter().for_each(|remote| remote.pool.flush());
+            if !for_group.is_some_and(|target| target.spins(waited)) && self.prepare_to_sleep(target, pools, waited) {
+                // To the kernel a side's signal is one more result, so it would wait out a fixed mode's time-out.
+                let want =
+                    if has_remote_calls && !self.wait.get().is_adaptive() { 1 } else { target.need(waited) - results };
+                let timer = self.scheduler.next_tick().map(|at| at.saturating_duration_since(now));
+                let linger_left = pools.iter().filter_map(|remote| remote.target.get().linger_left(waited));
+                self.backend.submit_and_wait(want, linger_left.chain(target.linger_left(waited)).chain(timer).min());
+            } else {
+                self.backend.submit_and_wait(0, None);
+                std::hint::spin_loop();
+            }
+            results += self.reap_backend();
+            now = Instant::now();
+            waited = now - start;
+            let mut over = self.scheduler.tick(now) || results >= target.need(waited);
+            for remote in pools {
+                remote.results.set(remote.results.get() + remote.pool.reap(&self.scheduler));
+                over |= remote.missing(waited) == 0;
+            }
+            if over || self.row.as_ref().is_some_and(ClientRow::has_changes) {
+                break;
+            }
+        }
+        self.load.borrow_mut().waited_for(target, results, waited);
+        if let Some(target) = for_group {
+            self.group_spinner.borrow_mut().waited_for(target, 1, waited);
+        }
+        for remote in pools {
+            remote.with_spinner(|spinner| spinner.waited_for(remote.target.get(), remote.results.get(), waited));
+        }
+        now
+    }
+
+    #[inline]
+    fn prepare_to_sleep(&self, backend: Target, pools: &[PoolWait], waited: Duration) -> bool {
+        let busy = || pools.iter().filter(|remote| remote.pool.in_flight() > 0);
+        !backend.spins(waited)
+            && !busy().any(|remote| remote.target.get().spins(waited))
+            && busy().all(|remote| remote.pool.prepare_to_sleep(&self.backend, remote.missing(waited)))
+            && self.scheduler.try_sleep()
+    }
+}
+
+#[test]
+fn a_client_does_not_spin_once_spinning_is_switched_off() {
+    crate::settings::settings();
+    tollfree_observe::own::switches().set_spin(false);
+    assert_eq!(spin_target(&mut Spinner::default()), Target::ANY);
+}
