@@ -12,25 +12,27 @@
 //!
 //! | the interruption | the allowance |
 //! |---|---|
-//! | a deadline that passed while the fiber was taking items under it | [`MIN_ALLOWANCE`] |
+//! | a deadline that passed while the fiber was taking items under it | [`MIN_ALLOWANCE`](crate::allowances::MIN_ALLOWANCE) |
 //! | a deadline that had passed before the first item, or a cancellation | what the queue holds at the first call, if that is more |
 //!
 //! The allowance is a count, so it does not depend on how fast the machine is.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::current::{deadline_was_ahead, may_switch, running};
-use crate::fiber::FiberId;
-use crate::{Interrupt, deadline, interrupted, scheduler, yield_now};
+use crate::allowances::Allowances;
+use crate::deadline::{deadline, deadline_was_ahead, interrupted};
+use crate::id::FiberId;
+use crate::interrupt::Interrupt;
+use crate::park::{may_switch, yield_now};
+use crate::running::running;
+use crate::scheduler;
 
 /// How long a turn may last before [`cooperate`] ends it.
 const SLICE: Duration = Duration::from_micros(200);
 /// Upper bound on the calls between two readings of the clock, which costs about as much as the cheapest call.
 const MAX_STRIDE: u32 = 16;
-/// How many items an interrupted caller can always take from each queue.
-const MIN_ALLOWANCE: usize = 8;
+
 /// How many writes each file still takes from an interrupted caller. A buffer needs one, and a stack of encoders a few.
 const LATE_WRITES: usize = 64;
 
@@ -128,48 +130,5 @@ fn with_allowances<T>(f: impl FnOnce(&mut Allowances) -> T) -> Option<T> {
     match running() {
         Some(fiber) => Some(f(&mut fiber.allowances.borrow_mut())),
         None => THREAD_ALLOWANCES.try_with(|allowances| f(&mut allowances.borrow_mut())).ok(),
-    }
-}
-
-/// What one fiber or thread may still take.
-pub struct Allowances {
-    /// The deadline under which it last took an item in time.
-    met: Option<Instant>,
-    /// The latest deadline that it has been found to be past.
-    missed: Option<Instant>,
-    /// By the queue's address.
-    left: BTreeMap<usize, usize>,
-}
-
-impl Allowances {
-    pub const fn new() -> Self {
-        Self { met: None, missed: None, left: BTreeMap::new() }
-    }
-
-    fn spend(
-        &mut self,
-        state: Result<(), Interrupt>,
-        deadline: Option<Instant>,
-        queue: usize,
-        backlog: impl FnOnce() -> usize,
-    ) -> Result<(), Interrupt> {
-        let Err(interrupt) = state else {
-            self.met = deadline;
-            return Ok(());
-        };
-        let is_late = interrupt == Interrupt::Deadline;
-        if is_late && deadline > self.missed {
-            self.missed = deadline;
-            self.left.clear();
-        }
-        let ran_over = is_late && deadline == self.met;
-        let left = self.left.entry(queue).or_insert_with(|| MIN_ALLOWANCE.max(if ran_over { 0 } else { backlog() }));
-        if *left == 0 {
-            // The caller has been told. If it asks again it is polling, and gets what has arrived by then.
-            self.left.remove(&queue);
-            return Err(interrupt);
-        }
-        *left -= 1;
-        Ok(())
     }
 }

@@ -8,26 +8,16 @@
 //! same way, until the owner leaves the shield.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
 use std::ptr;
 use std::rc::Rc;
 
-use crate::budget::Allowances;
-use crate::fiber::FiberId;
-use crate::{current, park, scheduler};
-
-/// One open scope.
-pub struct CancelScope {
-    owner: FiberId,
-    outer: Option<Rc<CancelScope>>,
-    cancelled_outside: Cell<bool>,
-    fibers: RefCell<BTreeSet<FiberId>>,
-    /// Its fibers are cancelled, and so will later ones be.
-    stopped: Cell<bool>,
-    /// The owner waits for them.
-    closing: Cell<bool>,
-    is_shield: bool,
-}
+use crate::allowances::Allowances;
+use crate::cancel_scope::{CancelScope, outwards};
+use crate::deadline::with_only_deadline;
+use crate::id::FiberId;
+use crate::park::{park, wake};
+use crate::running::{current_id, on_fiber, running};
+use crate::scheduler;
 
 /// Makes the present call or wait of one of this thread's fibers fail, and every later one.
 pub fn cancel(fiber: FiberId) {
@@ -67,10 +57,6 @@ fn interrupt(id: FiberId, limit: Option<&CancelScope>) -> Vec<FiberId> {
     below
 }
 
-fn outwards(first: Option<&CancelScope>) -> impl Iterator<Item = &CancelScope> {
-    std::iter::successors(first, |scope| scope.outer.as_deref())
-}
-
 impl CancelScope {
     /// Opens one on the calling fiber, which must [close](Self::close) it before any that it opened earlier.
     pub fn open() -> Option<Rc<Self>> {
@@ -79,11 +65,11 @@ impl CancelScope {
 
     /// Opens a shield, in the same way. The caller is not cancelled inside it.
     pub fn open_shield() -> Option<Rc<Self>> {
-        Self::link(true).inspect(|_| _ = current::running().map(|fiber| fiber.cancelled.set(false)))
+        Self::link(true).inspect(|_| _ = running().map(|fiber| fiber.cancelled.set(false)))
     }
 
     fn link(is_shield: bool) -> Option<Rc<Self>> {
-        let fiber = current::running()?;
+        let fiber = running()?;
         let scope = Rc::new(Self {
             owner: fiber.id,
             outer: fiber.cancel_scope.take(),
@@ -101,10 +87,10 @@ impl CancelScope {
     pub fn close(&self) {
         self.closing.set(true);
         while !self.fibers.borrow().is_empty() {
-            assert!(current::on_fiber(), "a forked child cannot wait for its parent's fibers");
+            assert!(on_fiber(), "a forked child cannot wait for its parent's fibers");
             park(None);
         }
-        if let Some(fiber) = current::running() {
+        if let Some(fiber) = running() {
             fiber.cancel_scope.replace(self.outer.clone());
             fiber.cancelled.set(self.cancelled_outside.get());
         }
@@ -120,8 +106,8 @@ impl CancelScope {
     /// Removes the calling fiber.
     pub fn leave(&self) {
         let mut fibers = self.fibers.borrow_mut();
-        if current::current_id().is_some_and(|id| fibers.remove(&id)) && fibers.is_empty() && self.closing.get() {
-            current::wake(self.owner);
+        if current_id().is_some_and(|id| fibers.remove(&id)) && fibers.is_empty() && self.closing.get() {
+            wake(self.owner);
         }
     }
 
@@ -142,4 +128,29 @@ impl CancelScope {
     pub fn cancel_with_owner(&self) {
         cancel_all(interrupt(self.owner, Some(self)));
     }
+}
+
+/// Runs `f` out of reach of the caller's cancellation and deadline, to clean up. Both hold again afterwards.
+///
+/// A cancellation that comes meanwhile waits too, and does not reach the scopes that `f` opens. Nothing outside can end
+/// a wait inside, so give `f` a [deadline](crate::with_deadline) of its own if it waits for a peer.
+///
+/// ```
+/// # use tollfree_fiber as tollfree;
+/// use std::time::{Duration, Instant};
+///
+/// tollfree::with_deadline(Instant::now(), || {
+///     assert!(tollfree::shielded(|| tollfree::sleep(Duration::from_millis(1))).is_ok());
+///     assert!(tollfree::sleep(Duration::from_millis(1)).is_err());
+/// });
+/// ```
+pub fn shielded<T>(f: impl FnOnce() -> T) -> T {
+    struct Close(Option<Rc<CancelScope>>);
+    impl Drop for Close {
+        fn drop(&mut self) {
+            self.0.as_deref().map(CancelScope::close);
+        }
+    }
+    let _shield = Close(CancelScope::open_shield());
+    with_only_deadline(None, f)
 }

@@ -3,7 +3,8 @@
 use std::any::Any;
 use std::{error, fmt, io, panic, thread};
 
-use crate::{Interrupt, interrupted};
+use crate::deadline::interrupted;
+use crate::interrupt::Interrupt;
 
 /// What the waiters of a flag, a counter or a barrier are told when a producer has failed.
 #[derive(Debug)]

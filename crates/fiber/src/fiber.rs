@@ -7,31 +7,13 @@ use std::ptr;
 use std::rc::Rc;
 use std::time::Instant;
 
-use crate::budget::Allowances;
-use crate::cancel::CancelScope;
+use crate::allowances::Allowances;
+use crate::cancel_scope::CancelScope;
+use crate::id::FiberId;
 use crate::stack::Stack;
-use crate::unwinding::SwitchDelay;
 
 pub type Coroutine = corosensei::Coroutine<(), (), (), Stack>;
 pub type Yielder = corosensei::Yielder<(), ()>;
-
-/// Tells a scheduler's living fibers apart. The numbers are small, and are used again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct FiberId(pub(crate) u32);
-
-impl FiberId {
-    /// The fiber with this number. A scheduler panics if it is given one that it never had.
-    #[inline]
-    pub fn from_index(index: usize) -> Self {
-        Self(index as u32)
-    }
-
-    /// The number.
-    #[inline]
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -48,6 +30,14 @@ pub struct Identity {
     pub serial: u64,
     pub spawned_at: &'static Location<'static>,
     pub guard: (usize, usize),
+}
+
+/// One panic's hold on the client.
+#[derive(Clone, Copy)]
+pub struct SwitchDelay {
+    pub until: Instant,
+    /// The scheduler's count of turns when the fiber was last seen unwinding. Another count means another panic.
+    pub turn: usize,
 }
 
 // A turn without a time limit touches only the first cache line.

@@ -7,8 +7,11 @@ use std::panic::{self, AssertUnwindSafe, Location};
 use std::rc::Rc;
 use std::{fmt, io, mem, thread};
 
-use crate::fiber::FiberId;
-use crate::{cancel, current_id, on_fiber, park, scheduler};
+use crate::cancel;
+use crate::id::FiberId;
+use crate::park::park;
+use crate::running::{current_id, on_fiber};
+use crate::scheduler;
 
 /// corosensei copies at most 1 KiB to a new stack. A larger closure goes by way of the heap.
 const LARGEST_UNBOXED: usize = 512;

@@ -15,18 +15,25 @@
 //! [`park`] may return for no reason, so every wait is a loop around its own condition. That makes a late wake
 //! harmless, even one that reaches the next fiber with the same [`FiberId`].
 
+mod allowances;
 mod budget;
 mod cancel;
-mod current;
+mod cancel_scope;
+mod deadline;
 mod failures;
 mod fiber;
 mod group;
+mod id;
 mod inbox;
+mod interrupt;
 mod join;
 mod overflow;
 mod parallel;
+mod park;
 mod parker;
+mod redirected;
 mod round_robin;
+mod running;
 mod schedule;
 mod scheduler;
 mod scope;
@@ -36,25 +43,33 @@ pub mod sync;
 mod timers;
 mod tracer;
 mod unwinding;
+mod waker;
 
 pub use budget::{admit, admit_late_write, cooperate};
-pub use current::{
-    Interrupt, current_id, deadline, delivered, earlier, expirable, expire, interrupted, may_switch, on_fiber, park,
-    redirected, replace_redirected, set_delivered, shielded, sleep, stack_limit, wake, with_deadline, yield_now,
-};
+pub use cancel::shielded;
+pub use deadline::{deadline, expirable, interrupted, with_deadline};
 pub use failures::Abandoned;
-pub use fiber::FiberId;
 pub use group::{Member, SchedulerGroup};
-pub use inbox::{Inbox, Waker};
+pub use id::FiberId;
+pub use inbox::Inbox;
+pub use interrupt::{Interrupt, earlier};
 pub use join::{JoinHandle, await_end, id_of, spawn, spawn_helper, spawn_unchecked};
 pub use overflow::name_stack_setting;
-pub use parallel::{Chunks, parallel_for};
-pub use schedule::{MOST_SHARES, Policy, Schedule, Setting, policy_for};
-pub use scheduler::{Scheduler, Turn, has_scheduler};
+pub use parallel::chunks::Chunks;
+pub use parallel::parallel_for;
+pub use park::{expire, may_switch, park, sleep, wake, yield_now};
+pub use redirected::{redirected, replace_redirected};
+pub use running::{current_id, delivered, on_fiber, set_delivered, stack_limit};
+pub use schedule::policy::{Policy, Setting};
+pub use schedule::shares::MOST_SHARES;
+pub use schedule::{Schedule, policy_for};
+pub use scheduler::turns::Turn;
+pub use scheduler::{Scheduler, has_scheduler};
 pub use scope::{Scope, scope};
 pub use sequential::sequentially;
 pub use sync::channel::send_within_turn;
 pub use unwinding::blocks_until;
+pub use waker::Waker;
 
 /// Takes one of the runtime's short locks. None is held across a switch, and every change under one is whole before
 /// anything can panic.

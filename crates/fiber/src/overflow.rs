@@ -8,8 +8,8 @@ use std::io::{self, Cursor, Write};
 use std::sync::{Once, OnceLock};
 use std::{mem, process, ptr};
 
-use crate::current;
 use crate::fiber::Identity;
+use crate::running::running;
 
 const SIGNAL_STACK: usize = 64 << 10;
 
@@ -64,7 +64,7 @@ impl Drop for SignalStack {
 extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes a valid record.
     let (code, address) = unsafe { ((*info).si_code, (*info).si_addr() as usize) };
-    if let Some(fiber) = current::running().and_then(|fiber| fiber.identity.get())
+    if let Some(fiber) = running().and_then(|fiber| fiber.identity.get())
         && code > 0
         && (fiber.guard.0..fiber.guard.1).contains(&address)
     {

@@ -9,12 +9,12 @@ use std::rc::Rc;
 use std::time::Instant;
 use std::{fmt, io, thread};
 
-use crate::cancel::CancelScope;
-use crate::current::with_only_deadline;
+use crate::cancel_scope::CancelScope;
+use crate::deadline::{deadline, with_only_deadline};
 use crate::failures::{Failures, is_effect};
 use crate::join::{id_of, not_a_fiber, spawn_unchecked};
+use crate::running::on_fiber;
 use crate::sequential::is_sequential;
-use crate::{deadline, on_fiber};
 
 /// Starts fibers that may borrow whatever outlives the call of [`scope`].
 ///

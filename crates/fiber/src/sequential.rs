@@ -2,14 +2,14 @@
 
 use std::cell::Cell;
 
-use crate::current;
+use crate::running::running;
 
 thread_local! {
     static THREAD_IS_SEQUENTIAL: Cell<bool> = const { Cell::new(false) };
 }
 
 fn with_mode<T>(f: impl FnOnce(&Cell<bool>) -> T) -> T {
-    match current::running() {
+    match running() {
         Some(fiber) => f(&fiber.sequential),
         None => THREAD_IS_SEQUENTIAL.with(f),
     }

@@ -6,8 +6,9 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use crate::earlier;
-use crate::fiber::{Fiber, FiberId};
+use crate::fiber::Fiber;
+use crate::id::FiberId;
+use crate::interrupt::earlier;
 
 #[derive(Default)]
 pub struct Timers {

@@ -7,20 +7,12 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::current::running;
-use crate::fiber::Fiber;
+use crate::fiber::{Fiber, SwitchDelay};
+use crate::running::running;
 use crate::scheduler;
 
 /// How long an unwinding fiber keeps its client, counted from its first wait.
 const MAX_SWITCH_DELAY: Duration = Duration::from_millis(500);
-
-/// One panic's hold on the client.
-#[derive(Clone, Copy)]
-pub struct SwitchDelay {
-    until: Instant,
-    /// The scheduler's count of turns when the fiber was last seen unwinding. Another count means another panic.
-    turn: usize,
-}
 
 /// Whether `fiber`, which is running, is unwinding.
 #[inline(always)]

@@ -1,100 +1,25 @@
-//! Accepting connections, and spreading them over a group's clients.
-//!
-//! A new connection makes the listener ready in every client's epoll set, and the client that is already awake would win
-//! each time. So the fibers that have found a listener empty form a queue, and the others let the client at its head go
-//! first. They wait for that client only briefly, since one of its fibers may be computing.
+//! Accepting a connection on a fiber. A fiber that has to wait joins its listener's [queue](crate::accept_queue).
 
 #![allow(unsafe_code)] // Calls hold raw pointers.
 
 use std::cell::RefCell;
-use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::io::{Errno, Result};
-use tollfree_fiber::{self as fiber, FiberId, Inbox, Waker};
+use tollfree_fiber as fiber;
 
+use crate::accept_queue::AcceptEntry;
 use crate::call::{Waiting, attempt_on_fiber, blocking, wait_until_ready};
 use crate::client::Client;
-use crate::lock;
 use crate::op::{self, Attempt, Op};
 use crate::pending::should_stop;
 use crate::pool::CallSet;
 
-/// How long a fiber lets another client go first.
-const MAX_DEFERRAL: Duration = Duration::from_millis(1);
-
 thread_local! {
     /// The listeners on which a worker is accepting for one of this thread's fibers.
     static ACCEPTING: RefCell<Vec<RawFd>> = const { RefCell::new(Vec::new()) };
-}
-
-/// A group's queues, by the listener's inode, which its duplicates share.
-#[derive(Default)]
-pub struct AcceptQueues(Mutex<HashMap<u64, VecDeque<Acceptor>>>);
-
-struct Acceptor {
-    client: Arc<Inbox>,
-    fiber: FiberId,
-    is_deferring: bool,
-}
-
-/// The calling fiber's entry in a queue, until it is dropped.
-struct AcceptEntry<'a> {
-    queues: &'a AcceptQueues,
-    inode: u64,
-    client: &'a Arc<Inbox>,
-    fiber: FiberId,
-}
-
-impl<'a> AcceptEntry<'a> {
-    /// `None` in a group of one client.
-    fn join(client: &'a Client, listener: BorrowedFd<'_>) -> Option<Self> {
-        let (queues, fiber, client) =
-            (client.accept_queues.as_deref()?, fiber::current_id()?, client.scheduler.inbox());
-        let inode = rustix::fs::fstat(listener).ok()?.st_ino;
-        lock(&queues.0).entry(inode).or_default().push_back(Acceptor {
-            client: client.clone(),
-            fiber,
-            is_deferring: false,
-        });
-        Some(Self { queues, inode, client, fiber })
-    }
-
-    fn is_own(&self, acceptor: &Acceptor) -> bool {
-        acceptor.fiber == self.fiber && Arc::ptr_eq(&acceptor.client, self.client)
-    }
-
-    /// Parks while another client is at the head.
-    fn defer(&self) {
-        let until = Instant::now() + MAX_DEFERRAL;
-        loop {
-            let mut queues = lock(&self.queues.0);
-            let queue = queues.entry(self.inode).or_default();
-            let is_behind = queue.front().is_some_and(|head| !Arc::ptr_eq(&head.client, self.client));
-            let defers = is_behind && Instant::now() < until;
-            queue.iter_mut().filter(|acceptor| self.is_own(acceptor)).for_each(|own| own.is_deferring = defers);
-            drop(queues);
-            if !defers {
-                return;
-            }
-            fiber::park(Some(until));
-        }
-    }
-}
-
-impl Drop for AcceptEntry<'_> {
-    fn drop(&mut self) {
-        let mut queues = lock(&self.queues.0);
-        let queue = queues.entry(self.inode).or_default();
-        queue.retain(|acceptor| !self.is_own(acceptor));
-        let Some(head) = queue.front() else { return drop(queues.remove(&self.inode)) };
-        for next in queue.iter().filter(|next| next.is_deferring && Arc::ptr_eq(&next.client, &head.client)) {
-            Waker::Fiber(next.client.clone(), next.fiber).wake();
-        }
-    }
 }
 
 /// Accepts on a fiber. `waiting` is [`Waiting::Redirected`] for a listener that blocks.
@@ -130,9 +55,10 @@ pub unsafe fn accept(
             return outcome;
         }
         should_stop(until)?;
-        if !std::mem::replace(&mut has_waited, true) {
-            entry = AcceptEntry::join(client, listener);
+        if !has_waited && let Some(queues) = &client.accept_queues {
+            entry = AcceptEntry::join(queues, client.scheduler.inbox(), listener);
         }
+        has_waited = true;
         // SAFETY: as above.
         unsafe { wait_until_ready(Some(client), op, waiting, until) }?;
         should_stop(until)?;

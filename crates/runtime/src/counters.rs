@@ -4,9 +4,8 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
+use tollfree_fiber::lock;
 use tollfree_sys::CachePadded;
-
-use crate::lock;
 
 /// A group's counts, summed over its clients. They can be read while it runs, and afterwards.
 #[derive(Clone)]

@@ -8,16 +8,19 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, Scope};
 use std::{env, io, panic};
 
-use tollfree_fiber::{Schedule, SchedulerGroup, policy_for};
+use tollfree_fiber::{Schedule, SchedulerGroup, lock, policy_for};
 
-use crate::accept::AcceptQueues;
+use crate::call::blocking;
 use crate::client::Client;
+use crate::counters::Counters;
+use crate::error::{explain, invalid};
+use crate::layout::{Layout, SharedPool};
 use crate::page::GroupPage;
 use crate::polled::Poller;
-use crate::pool::{CallSet, Kind, check_cpus, pin};
+use crate::pool::{CallSet, Calls, Kind, Pool, check_cpus, pin};
 use crate::settings::settings;
 use crate::threads::Threads;
-use crate::{Calls, Counters, Pool, Wait, blocking, explain, invalid, lock};
+use crate::wait::Wait;
 
 const STACK_SIZES: std::ops::RangeInclusive<usize> = 16 << 10..=1 << 30;
 
@@ -126,10 +129,10 @@ impl Group {
     ///
     /// Waiting while holding a `std::sync` lock is sound, but deadlocks the client if a sibling asks for that lock.
     pub unsafe fn run<T: Send>(self, main: impl Fn(usize) -> T + Sync) -> io::Result<Vec<T>> {
-        let mut layout = self.layout()?;
+        let layout = self.layout()?;
         // This applies `TOLLFREE_SPIN`, which the clients' waits obey.
         settings();
-        layout.page = GroupPage::new(&self.name, self.clients, &layout);
+        let page = GroupPage::new(&self.name, self.clients, &layout);
         let (start, main) = (Start::new(self.clients), &main);
         // The caller may itself be a fiber, whose siblings should not have to wait.
         let outcomes = blocking(|| {
@@ -140,7 +143,7 @@ impl Group {
                         threads.start(scope, &self.name, pool)?;
                     }
                 }
-                self.run_clients(scope, &layout, &start, main)
+                self.run_clients(scope, &layout, page.as_ref(), &start, main)
             })
         })?;
         Ok(outcomes.into_iter().map(|outcome| outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))).collect())
@@ -150,6 +153,7 @@ impl Group {
         &'scope self,
         scope: &'scope Scope<'scope, '_>,
         layout: &'scope Layout,
+        page: Option<&'scope GroupPage>,
         start: &'scope Start,
         main: &'scope (impl Fn(usize) -> T + Sync),
     ) -> io::Result<Vec<thread::Result<T>>> {
@@ -158,7 +162,7 @@ impl Group {
             let schedulers = schedulers.clone();
             let thread = thread::Builder::new().name(format!("{}-{index}", self.name)).spawn_scoped(scope, move || {
                 // Making a policy runs the program's code.
-                let client = panic::catch_unwind(AssertUnwindSafe(|| self.set_up(index, layout)));
+                let client = panic::catch_unwind(AssertUnwindSafe(|| self.set_up(index, layout, page)));
                 if !matches!(client, Ok(Ok(_))) {
                     start.agree(false);
                 }
@@ -178,11 +182,11 @@ impl Group {
         outcomes.filter_map(Result::transpose).collect()
     }
 
-    fn set_up(&self, index: usize, layout: &Layout) -> io::Result<Client> {
+    fn set_up(&self, index: usize, layout: &Layout, page: Option<&GroupPage>) -> io::Result<Client> {
         // Before pinning, or an unplaced polling thread could be confined to this client's CPU.
         let client = Client::new(layout, self.counters.add_client());
         let mut client = client.map_err(|error| explain(format_args!("cannot set up client {index}"), error))?;
-        client.row = layout.page.as_ref().and_then(|page| page.client_row(index, layout, &client));
+        client.row = page.and_then(|page| page.client_row(index, layout, client.backend.uring().is_none()));
         self.cpus.as_ref().map_or(Ok(()), |cpus| pin(&[cpus[index % cpus.len()]]))?;
         if let Some(policy) = policy_for(&self.schedule, index)? {
             client.scheduler.follow(policy);
@@ -238,7 +242,6 @@ impl Group {
             pools: shared,
             routes,
             accept_queues: (self.clients > 1).then(Arc::default),
-            page: None,
         })
     }
 }
@@ -250,24 +253,6 @@ fn may_try_uring() -> io::Result<bool> {
         "epoll" => Ok(false),
         _ => Err(invalid(format!("TOLLFREE_BACKEND is {choice:?}, but must be auto or epoll"))),
     }
-}
-
-/// What the clients share of a pool.
-pub(crate) enum SharedPool {
-    Poller(Poller),
-    Threads(Arc<Threads>, Pool),
-}
-
-/// A group's checked settings, as a client needs them.
-pub(crate) struct Layout {
-    pub stack_size: usize,
-    pub try_uring: bool,
-    pub inline_wait: Wait,
-    pub pools: Vec<(SharedPool, Wait)>,
-    /// For each set, its place in `pools`, unless it stays with the client.
-    pub routes: [Option<usize>; CallSet::ALL.len()],
-    pub accept_queues: Option<Arc<AcceptQueues>>,
-    pub page: Option<GroupPage>,
 }
 
 struct CloseWorkers<'a>(&'a Layout);

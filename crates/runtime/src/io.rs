@@ -19,12 +19,15 @@ use rustix::net::addr::SocketAddrStorage;
 use rustix::net::{RecvFlags, SocketAddrAny};
 use tollfree_fiber as fiber;
 
+use crate::accept;
 use crate::call::{Waiting, call, call_lockable, call_waiting_in_epoll, to_error};
 use crate::client::Client;
-pub use crate::fifo::retry;
+use crate::fifo;
+use crate::file_refs;
 use crate::op::{CURSOR, Op, Transfer};
 use crate::pool::CallSet;
-use crate::{accept, fifo, file_refs};
+
+pub use crate::fifo::retry;
 
 /// The most buffers that the kernel takes in one call.
 const MAX_BUFFERS: usize = libc::UIO_MAXIOV as usize;

@@ -16,24 +16,29 @@
 //! be freed, or closed and opened again under the same number, while a call refers to it.
 
 mod accept;
+mod accept_queue;
+mod backend;
 mod call;
 mod client;
 mod counters;
-#[macro_use]
 mod descriptor;
-mod backend;
 mod epoll;
+mod error;
 mod fifo;
 mod file_refs;
 pub mod fs;
 mod group;
 pub mod io;
+mod job;
+mod layout;
 mod op;
 mod page;
 mod pending;
 mod polled;
 mod pool;
+mod pool_row;
 pub mod record_locks;
+mod remote_pool;
 mod settings;
 mod stall;
 mod threads;
@@ -42,22 +47,10 @@ mod wait;
 mod workers;
 
 pub use call::blocking;
-pub use client::{flush, others_ready};
+pub use client::{flush, others_ready, watch_for_stalls};
 pub use counters::Counters;
 pub use group::Group;
 pub use io::{wait_readable, wait_writable};
 pub use pool::{Calls, Pool};
 pub use settings::{counters_page, may_spin, settings};
-pub use stall::watch_for_stalls;
-use tollfree_fiber::lock;
 pub use wait::Wait;
-
-/// Says what was being done when `error` happened.
-fn explain(what: impl std::fmt::Display, error: impl Into<std::io::Error>) -> std::io::Error {
-    let error = error.into();
-    std::io::Error::new(error.kind(), format!("{what}: {error}"))
-}
-
-fn invalid(message: impl Into<String>) -> std::io::Error {
-    std::io::Error::new(std::io::ErrorKind::InvalidInput, message.into())
-}

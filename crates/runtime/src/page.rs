@@ -3,21 +3,23 @@
 //! A client brings its row up to date once in each round, and takes in changes then, so a call costs no more for it.
 
 use std::cell::{Cell, OnceCell};
-use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::Sender;
 
-use rustix::thread::{gettid, sched_setaffinity};
+use rustix::thread::gettid;
+use tollfree_fiber::Scheduler;
 use tollfree_observe::Page;
 use tollfree_observe::group::{self, Group, HOG, Place};
 use tollfree_observe::trace::Kind;
 use tollfree_sys::clock::{self, Nanos};
 
-use crate::client::Client;
-use crate::group::{Layout, SharedPool};
-use crate::pool::pin;
+use crate::counters::ClientCounts;
+use crate::layout::{Layout, SharedPool};
+use crate::pool_row::PoolRow;
+use crate::stall;
+use crate::wait::Wait;
 
 /// A page that others can find until it is dropped.
 pub struct GroupPage {
@@ -45,7 +47,7 @@ impl GroupPage {
                 SharedPool::Threads(threads, pool) => {
                     row.set_cpus(pool.cpus.as_deref().unwrap_or_default());
                     row.nice.store(pool.nice.or(rustix::process::getpriority_process(None).ok()).unwrap_or(0), Relaxed);
-                    threads.attach_row(PoolRow { page: page.clone(), pool: index + 1 });
+                    threads.attach_row(PoolRow::new(page.clone(), index + 1));
                 }
             }
         }
@@ -54,8 +56,8 @@ impl GroupPage {
     }
 
     /// The part of the client with this index, which is the calling thread's.
-    pub fn client_row(&self, index: usize, layout: &Layout, client: &Client) -> Option<ClientRow> {
-        let (page, on_epoll) = (self.page.clone(), client.backend.uring().is_none());
+    pub fn client_row(&self, index: usize, layout: &Layout, on_epoll: bool) -> Option<ClientRow> {
+        let page = self.page.clone();
         page.clients().get(index)?.thread.set(gettid().as_raw_pid() as u64);
         if on_epoll && layout.try_uring {
             page.pools[0].set_place(Place::Refused);
@@ -87,32 +89,32 @@ pub struct ClientRow {
 impl ClientRow {
     /// Call this before the fibers get their turns.
     #[inline]
-    pub fn begin_round(&self, client: &Client) {
+    pub fn begin_round<'a>(&self, scheduler: &Scheduler, modes: impl Iterator<Item = &'a Cell<Wait>>) {
         self.began.set(clock::coarse_now());
-        client.scheduler.tracer.follow(&self.page);
+        scheduler.tracer.follow(&self.page);
         self.row().inspect(|row| row.rounds.bump());
         let changes = self.page.changes();
         if self.changes.replace(changes) != changes {
-            self.apply_changes(client);
+            self.apply_changes(modes);
         }
     }
 
     /// Call this after them.
     #[inline]
-    pub fn end_round(&self, client: &Client) {
+    pub fn end_round(&self, scheduler: &Scheduler, counts: &ClientCounts, has_uring: bool) {
         let Some(row) = self.row() else { return };
-        let (calls, crossings) = client.counts.get();
-        match (calls.wrapping_sub(row.calls.get()), client.backend.uring()) {
+        let (calls, crossings) = counts.get();
+        match (calls.wrapping_sub(row.calls.get()), has_uring) {
             (0, _) => {}
-            (size, None) => row.batches[0].set(row.batches[0].get().wrapping_add(size)),
-            (size, Some(_)) => {
+            (size, false) => row.batches[0].set(row.batches[0].get().wrapping_add(size)),
+            (size, true) => {
                 row.count_batch(size);
-                client.scheduler.tracer.note(Kind::Batch, size as u32);
+                scheduler.tracer.note(Kind::Batch, size as u32);
             }
         }
         row.calls.set(calls);
         row.crossings.set(crossings);
-        row.fibers.set(client.scheduler.living() as u64);
+        row.fibers.set(scheduler.living() as u64);
         row.rounds.bump();
         let took = clock::coarse_now() - self.began.get();
         if u128::from(took) >= HOG.as_nanos() {
@@ -133,7 +135,7 @@ impl ClientRow {
     }
 
     pub fn watch_for_stalls(&self) {
-        self.stalls.get_or_init(|| crate::stall::watch(self.page.clone(), self.index));
+        self.stalls.get_or_init(|| stall::watch(self.page.clone(), self.index));
     }
 
     #[inline]
@@ -142,44 +144,12 @@ impl ClientRow {
     }
 
     #[cold]
-    fn apply_changes(&self, client: &Client) {
-        let modes = [&client.wait].into_iter().chain(client.pools.iter().map(|remote| &remote.wait));
+    fn apply_changes<'a>(&self, modes: impl Iterator<Item = &'a Cell<Wait>>) {
         for ((row, seen), mode) in self.waits.iter().zip(modes) {
             let wait = self.page.pools[*row].wait();
             if seen.replace(wait) != wait {
-                mode.set(crate::Wait::from_page(wait));
+                mode.set(Wait::from_page(wait));
             }
         }
     }
-}
-
-/// The settings of a pool of workers, as an operator may have changed them.
-pub struct PoolRow {
-    page: Arc<Page<Group>>,
-    pool: usize,
-}
-
-impl PoolRow {
-    pub fn row(&self) -> &group::Pool {
-        &self.page.pools[self.pool]
-    }
-
-    /// Gives the calling worker its CPUs and priority again, if anything has changed since it `saw` the page.
-    pub fn follow(&self, saw: &mut u32) {
-        let (changes, row) = (self.page.changes(), self.row());
-        if std::mem::replace(saw, changes) == changes {
-            return;
-        }
-        let cpus = row.cpus();
-        let placed = if cpus.is_empty() { unpin() } else { pin(&cpus) };
-        let niced = rustix::process::setpriority_process(Some(gettid()), row.nice.load(Relaxed));
-        let refusal = placed.and(niced.map_err(io::Error::from)).err();
-        row.refusal.store(refusal.map_or(0, |error| error.raw_os_error().unwrap_or(libc::EINVAL)), Relaxed);
-    }
-}
-
-/// Gives the calling thread the CPUs of the process's first.
-fn unpin() -> io::Result<()> {
-    let cpus = rustix::thread::sched_getaffinity(Some(rustix::process::getpid()))?;
-    Ok(sched_setaffinity(None, &cpus)?)
 }

@@ -7,13 +7,13 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use io_uring::EnterFlags;
-use tollfree_fiber::Scheduler;
+use tollfree_fiber::{Scheduler, lock};
 
 use crate::backend::Backend;
-use crate::client::idle::RemotePool;
 use crate::counters::ClientCounts;
+use crate::error::explain;
+use crate::remote_pool::RemotePool;
 use crate::uring::Uring;
-use crate::{explain, lock};
 
 /// The kernel thread sleeps after this many milliseconds without work.
 const IDLE_MILLIS: u32 = 10;

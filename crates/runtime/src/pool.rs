@@ -5,7 +5,8 @@ use std::ops::BitOr;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use crate::{Wait, explain, invalid};
+use crate::error::{explain, invalid};
+use crate::wait::Wait;
 
 /// One set of calls, as an index.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -13,8 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{io, process};
 
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
-
-use crate::lock;
+use tollfree_fiber::lock;
 
 static KEPT: Mutex<Vec<File>> = Mutex::new(Vec::new());
 /// The process that has used `KEPT`, or zero. A forked child may find its parent's lock taken, and leaves the list alone.

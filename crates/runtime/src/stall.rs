@@ -11,15 +11,8 @@ use std::time::Duration;
 use tollfree_observe::Page;
 use tollfree_observe::group::Group;
 
-use crate::client::Client;
-
 /// How many seconds make a stall.
 const STALL: u32 = 5;
-
-/// Has the calling fiber's client watched from now on.
-pub fn watch_for_stalls() {
-    Client::current().and_then(|client| client.row.as_ref()).inspect(|row| row.watch_for_stalls());
-}
 
 /// Starts the watching thread, which ends when the result is dropped.
 pub(crate) fn watch(page: Arc<Page<Group>>, index: usize) -> Sender<()> {

@@ -12,11 +12,12 @@ use std::time::Duration;
 use std::{fs, io};
 
 use rustix::thread::{Pid, gettid};
+use tollfree_fiber::lock;
 
-use crate::page::PoolRow;
+use crate::error::explain;
+use crate::job::Job;
 use crate::pool::{Pool, pin};
-use crate::workers::Job;
-use crate::{explain, lock};
+use crate::pool_row::PoolRow;
 
 /// How often the supervisor looks.
 const CHECK_INTERVAL: Duration = Duration::from_micros(200);

@@ -9,54 +9,13 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use rustix::io::{Errno, Result};
-use tollfree_fiber::{FiberId, Inbox, Scheduler};
+use tollfree_fiber::{FiberId, Inbox, Scheduler, lock};
 
 use crate::backend::Backend;
-use crate::client::idle::RemotePool;
-use crate::lock;
+use crate::job::{Job, Returns, Work};
 use crate::pending::{PendingCall, PendingIn};
+use crate::remote_pool::RemotePool;
 use crate::threads::Threads;
-
-/// Work that must not panic.
-type Work<'a> = dyn FnMut() + Send + 'a;
-
-pub struct Job {
-    work: *mut Work<'static>,
-    fiber: FiberId,
-    returns: Arc<Returns>,
-}
-
-// SAFETY: the work is `Send`.
-unsafe impl Send for Job {}
-
-impl Job {
-    pub fn run(self) {
-        // SAFETY: the fiber that lent the work is parked until it is listed as done.
-        unsafe { (*self.work)() };
-        let mut done = lock(&self.returns.done);
-        done.fibers.push(self.fiber);
-        // Relaxed: only a hint. The lock orders the list, and the work before them.
-        self.returns.any.store(true, Ordering::Relaxed);
-        if done.wanted.is_some_and(|wanted| wanted <= done.fibers.len()) {
-            done.wanted = None;
-            drop(done);
-            self.returns.inbox.notify();
-        }
-    }
-}
-
-#[derive(Default)]
-struct Done {
-    fibers: Vec<FiberId>,
-    /// The client sleeps until there are this many.
-    wanted: Option<usize>,
-}
-
-struct Returns {
-    done: Mutex<Done>,
-    any: AtomicBool,
-    inbox: Arc<Inbox>,
-}
 
 pub struct Workers {
     threads: Arc<Threads>,

@@ -2,18 +2,19 @@
 
 #![allow(unsafe_code)] // Lending out the parts of a slice.
 
-mod chunks;
+pub mod chunks;
 mod run;
 
 use std::ops::Range;
 use std::panic::Location;
 use std::{io, slice};
 
-pub use chunks::Chunks;
-use chunks::Partition;
-
+use crate::deadline::interrupted;
+use crate::parallel::chunks::{Chunks, Partition};
+use crate::parallel::run::Body;
+use crate::running::on_fiber;
+use crate::scheduler;
 use crate::sequential::is_sequential;
-use crate::{interrupted, on_fiber, scheduler};
 
 /// The start of a slice whose parts go to other threads.
 struct Items<T>(*mut T);
@@ -66,8 +67,6 @@ pub fn parallel_for<T: Send>(
     let lend = |range: Range<usize>| unsafe { slice::from_raw_parts_mut(items.at(range.start), range.len()) };
     over_ranges(len, chunks, &|range| body(range.start, lend(range)), Location::caller())
 }
-
-type Body<'a> = dyn Fn(Range<usize>) -> io::Result<()> + Sync + 'a;
 
 fn over_ranges(len: usize, chunks: Chunks, body: &Body<'_>, at: &'static Location<'static>) -> io::Result<()> {
     let clients =

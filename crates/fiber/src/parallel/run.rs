@@ -8,6 +8,7 @@
 //! All of these happen under one lock. Only a running part follows the pointer to the body, so an errand that arrives
 //! after the caller has gone finds its part over, and does nothing.
 
+use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe, Location};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -16,16 +17,22 @@ use std::{io, mem, thread};
 
 use tollfree_sys::CachePadded;
 
-use super::Body;
-use super::chunks::{Chunks, Partition};
-use crate::current::with_only_deadline;
+use crate::cancel;
+use crate::deadline::{deadline, interrupted, with_only_deadline};
 use crate::failures::Failures;
-use crate::fiber::FiberId;
 use crate::group::Member;
-use crate::inbox::Waker;
+use crate::id::FiberId;
+use crate::interrupt::Interrupt;
 use crate::join::{id_of, spawn_at};
 use crate::lock;
-use crate::{Interrupt, cancel, deadline, interrupted, on_fiber, park, scheduler, yield_now};
+use crate::parallel::chunks::{Chunks, Partition};
+use crate::park::{park, yield_now};
+use crate::running::on_fiber;
+use crate::scheduler;
+use crate::waker::Waker;
+
+/// Runs the chunk with these indices.
+pub type Body<'a> = dyn Fn(Range<usize>) -> io::Result<()> + Sync + 'a;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Part {

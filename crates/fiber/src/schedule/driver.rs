@@ -14,15 +14,12 @@
 use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::io;
 use std::panic::{self, AssertUnwindSafe};
-use std::time::Instant;
 
-use super::ready_list::ReadyList;
-use super::{Policy, Setting, entry};
-use crate::current;
-use crate::fiber::{FiberId, State};
-use crate::scheduler::{Scheduler, Turn};
+use crate::id::FiberId;
+use crate::schedule::policy::Policy;
+use crate::schedule::ready_list::ReadyList;
+use crate::schedule::table::entry;
 
 /// The first in line runs once it has been passed over this often. Counting turns, not time, keeps an order repeatable.
 const MAX_PASSED_OVER: u32 = 1024;
@@ -30,7 +27,7 @@ const MAX_PASSED_OVER: u32 = 1024;
 const MAX_HELPER_DELAY: usize = 64;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Role {
+pub enum Role {
     /// Free, or new and not yet admitted.
     #[default]
     Unknown,
@@ -69,7 +66,7 @@ impl PolicyDriver {
 
     /// Calls the policy, unless it has panicked. Only while no fiber counts as running, so that it cannot switch.
     #[inline]
-    fn ask<T>(&self, question: impl FnOnce(&mut dyn Policy) -> T) -> Option<T> {
+    pub fn ask<T>(&self, question: impl FnOnce(&mut dyn Policy) -> T) -> Option<T> {
         if self.has_panicked.get() {
             return None;
         }
@@ -96,20 +93,8 @@ impl PolicyDriver {
         *entry(&mut self.queues.borrow_mut().roles, helper.index()) = Role::Helper;
     }
 
-    /// Empties the scheduler's queue. That is done before and after each turn, so whoever has just run is the parent of
-    /// every new fiber there.
-    ///
-    /// Returns whether it met the parent itself, which the policy has woken. That is the caller's to admit, once the
-    /// policy knows that its turn is over.
-    fn admit_all(&self, own: &Scheduler, parent: Option<FiberId>) -> bool {
-        let mut is_woken = false;
-        while let Some(fiber) = own.dequeue() {
-            if Some(fiber) == parent { is_woken = true } else { self.admit(fiber, parent) }
-        }
-        is_woken
-    }
-
-    fn admit(&self, fiber: FiberId, parent: Option<FiberId>) {
+    /// Takes over a ready fiber from the scheduler's queue. `parent` counts only if the fiber is new.
+    pub fn admit(&self, fiber: FiberId, parent: Option<FiberId>) {
         let mut queues = self.queues.borrow_mut();
         let role = *entry(&mut queues.roles, fiber.index());
         if role == Role::Helper {
@@ -125,7 +110,8 @@ impl PolicyDriver {
         self.ask(|policy| policy.ready(fiber.index()));
     }
 
-    fn choose(&self) -> Option<(FiberId, Role)> {
+    /// Removes the fiber that is to run next. Each admission is returned exactly once.
+    pub fn choose(&self) -> Option<(FiberId, Role)> {
         let mut queues = self.queues.borrow_mut();
         let first = queues.ready.first();
         if first.is_none() || queues.helpers.front().is_some_and(|&(due, _)| due <= queues.turns) {
@@ -144,43 +130,9 @@ impl PolicyDriver {
         Some((FiberId::from_index(chosen), Role::Program))
     }
 
-    /// See [`Scheduler::run_picked`].
-    pub fn give_turn(&self, own: &Scheduler, now: &mut Instant) -> Option<Turn> {
-        self.admit_all(own, None);
-        let (fiber, role) = self.choose()?;
-        let turn = own.run_dequeued(fiber);
-        let began = std::mem::replace(now, Instant::now());
-        let ended = own.fiber(fiber).state.get() == State::Free;
-        let is_woken = self.admit_all(own, Some(fiber).filter(|_| role == Role::Program));
-        if role == Role::Program {
-            self.ask(|policy| policy.stopped(fiber.index(), *now - began, ended));
-        }
-        if ended {
-            self.queues.borrow_mut().roles[fiber.index()] = Role::Unknown;
-        } else if is_woken || turn == Turn::Yielded {
-            self.admit(fiber, None);
-        }
-        self.set_alarm(own);
-        Some(turn)
-    }
-
-    fn set_alarm(&self, own: &Scheduler) {
-        let at = self.ask(|policy| policy.wake_at()).flatten();
-        own.timers.borrow_mut().set_alarm(at);
-    }
-
-    pub fn on_alarm(&self, own: &Scheduler, now: Instant) {
-        self.ask(|policy| policy.woken(now));
-        self.set_alarm(own);
-    }
-
-    /// Takes a setting from the running fiber.
-    pub fn set(&self, own: &Scheduler, fiber: FiberId, setting: Setting) -> io::Result<()> {
-        current::as_no_fiber(|| {
-            // What it has spawned so far inherits the setting that it had until now.
-            self.admit_all(own, Some(fiber));
-            self.ask(|policy| policy.set(fiber.index(), setting)).unwrap_or(Ok(()))
-        })
+    /// Forgets a fiber that has ended, since its number will be used again.
+    pub fn forget(&self, fiber: FiberId) {
+        self.queues.borrow_mut().roles[fiber.index()] = Role::Unknown;
     }
 
     pub fn sends_batch(&self, calls: usize) -> bool {

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Policy, entry};
+use crate::schedule::policy::Policy;
+use crate::schedule::table::entry;
 
 pub struct Random {
     state: u64,

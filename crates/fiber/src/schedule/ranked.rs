@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
-use super::{Policy, Setting, entry};
+use crate::schedule::policy::{Policy, Setting};
+use crate::schedule::table::entry;
 
 struct Ranked<R> {
     rank_for: fn(Setting) -> Option<R>,

@@ -1,6 +1,6 @@
 //! Fibers in the order in which they came, any of which can leave in constant time.
 
-use super::entry;
+use crate::schedule::table::entry;
 
 #[derive(Clone, Copy)]
 struct Links {

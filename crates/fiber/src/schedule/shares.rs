@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use std::io;
 use std::time::Duration;
 
-use super::{Policy, Setting, entry};
+use crate::schedule::policy::{Policy, Setting};
+use crate::schedule::table::entry;
 
 /// The most sets. A pick looks at every one.
 pub const MOST_SHARES: usize = 256;

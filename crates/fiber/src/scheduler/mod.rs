@@ -2,7 +2,8 @@
 
 #![allow(unsafe_code)] // Making coroutines, and the thread's pointer to its scheduler.
 
-mod turns;
+mod policy_turns;
+pub mod turns;
 mod waking;
 
 use std::any::Any;
@@ -15,15 +16,17 @@ use std::{io, process, ptr, thread};
 use tollfree_observe::trace::Kind;
 use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
 
-pub use self::turns::Turn;
-use crate::budget::Allowances;
-use crate::current;
-use crate::fiber::{Coroutine, Fiber, FiberId, Identity};
+use crate::allowances::Allowances;
+use crate::deadline::inherit_deadline;
+use crate::fiber::{Coroutine, Fiber, Identity};
 use crate::group::Member;
+use crate::id::FiberId;
 use crate::inbox::Inbox;
 use crate::overflow::SignalStack;
 use crate::round_robin::RoundRobin;
-use crate::schedule::{Policy, PolicyDriver};
+use crate::running::forget_running;
+use crate::schedule::driver::PolicyDriver;
+use crate::schedule::policy::Policy;
 use crate::stack::Stacks;
 use crate::timers::Timers;
 use crate::tracer::Tracer;
@@ -252,6 +255,7 @@ impl Scheduler {
 unsafe fn after_fork(outcome: Outcome) {
     if outcome == Outcome::Child {
         SCHEDULER.set(ptr::null());
-        current::forget();
+        inherit_deadline();
+        forget_running();
     }
 }

@@ -2,15 +2,13 @@
 
 #![allow(unsafe_code)] // Stack switching.
 
-use std::time::Instant;
-
 use corosensei::CoroutineResult;
 use tollfree_observe::trace::Kind;
 use tollfree_sys::arch::prefetch;
 
-use super::{Scheduler, with};
-use crate::current;
-use crate::fiber::{Fiber, FiberId, State};
+use crate::fiber::{Fiber, State};
+use crate::running::run_as;
+use crate::scheduler::{Scheduler, with};
 
 /// With no more fibers ready than this, their stacks are likely to be in the cache.
 const CACHED: usize = 16;
@@ -61,35 +59,15 @@ impl Scheduler {
         true
     }
 
-    /// Gives one turn under a policy. Takes the time at which the turn begins, and leaves that of its end.
-    pub fn run_picked(&self, now: &mut Instant) -> Option<Turn> {
-        self.driver()?.give_turn(self, now)
-    }
-
-    /// Takes a ready fiber out of the queue, and leaves it to the caller to give it its one turn.
-    #[inline]
-    pub(crate) fn dequeue(&self) -> Option<FiberId> {
-        // SAFETY: as in `give_turn`.
-        self.queue.pick().map(|fiber| unsafe { (*fiber).id })
-    }
-
-    /// Gives that turn. If the fiber yields, it is owed another.
-    #[inline]
-    pub(crate) fn run_dequeued(&self, id: FiberId) -> Turn {
-        let fiber = self.fiber(id);
-        assert!(fiber.state.get() == State::Ready && !current::on_fiber(), "only a ready fiber can have a turn");
-        self.run(fiber)
-    }
-
     /// Runs a ready fiber, while none is running.
     #[inline(always)]
-    fn run(&self, fiber: &Fiber) -> Turn {
+    pub(super) fn run(&self, fiber: &Fiber) -> Turn {
         // SAFETY: the fiber is not running, so nothing else refers to its coroutine.
         let coroutine = unsafe { &mut *fiber.coroutine.get() };
         self.tracer.fiber(Kind::Run, fiber);
         // SAFETY: the record is not free: only a ready fiber is given a turn, and it is queued once.
         let running = unsafe { coroutine.assume_init_mut() };
-        if current::run_as(fiber, || running.resume(())) == CoroutineResult::Return(()) {
+        if run_as(fiber, || running.resume(())) == CoroutineResult::Return(()) {
             self.tracer.fiber(Kind::End, fiber);
             // SAFETY: the same, and it is marked as free below.
             self.stacks.borrow_mut().give_back(unsafe { coroutine.assume_init_read() }.into_stack());

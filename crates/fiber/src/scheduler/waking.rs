@@ -4,9 +4,10 @@ use std::time::Instant;
 
 use tollfree_observe::trace::Kind;
 
-use super::Scheduler;
-use crate::current::earlier;
-use crate::fiber::{Fiber, FiberId, State};
+use crate::fiber::{Fiber, State};
+use crate::id::FiberId;
+use crate::interrupt::earlier;
+use crate::scheduler::Scheduler;
 
 impl Scheduler {
     /// Makes a fiber ready, if it is parked.
@@ -78,8 +79,8 @@ impl Scheduler {
         }
         let alarm_is_due = timers.alarm_is_due(now);
         drop(timers);
-        if let Some(driver) = self.driver().filter(|_| alarm_is_due) {
-            driver.on_alarm(self, now);
+        if alarm_is_due {
+            self.on_alarm(now);
         }
         let mut stacks = self.stacks.borrow_mut();
         if stacks.trim_at().is_some_and(|due| due <= now) {

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::Counter;
+use crate::sync::counter::Counter;
 
 /// Holds back a fixed number of parties until all have arrived, round after round.
 #[derive(Debug)]

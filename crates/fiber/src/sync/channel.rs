@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::{error, fmt, io, mem};
 
-use super::waiters::{WaitKind, Waiters};
-use crate::{admit, cooperate, lock};
+use crate::budget::{admit, cooperate};
+use crate::lock;
+use crate::sync::waiters::{WaitKind, Waiters};
 
 struct State<T> {
     values: VecDeque<T>,

@@ -2,9 +2,9 @@
 
 use std::{fmt, io};
 
-use super::MutexGuard;
-use super::waiters::{WaitKind, Waiters};
 use crate::lock;
+use crate::sync::locks::MutexGuard;
+use crate::sync::waiters::{WaitKind, Waiters};
 
 /// Waits for a change to what a [`Mutex`](super::Mutex) guards.
 pub struct Condvar(std::sync::Mutex<Waiters>);

@@ -4,10 +4,11 @@ use std::panic::{self, AssertUnwindSafe, Location};
 use std::sync::Mutex;
 use std::{fmt, io};
 
-use super::waiters::{WaitKind, Waiters};
+use crate::budget::{admit, cooperate};
 use crate::failures::{Abandoned, is_abandonment};
+use crate::lock;
 use crate::sequential::is_sequential;
-use crate::{admit, cooperate, lock};
+use crate::sync::waiters::{WaitKind, Waiters};
 
 /// A count that starts at zero and only rises.
 ///

@@ -3,7 +3,8 @@
 use std::io;
 use std::sync::OnceLock;
 
-use super::Counter;
+use crate::budget::cooperate;
+use crate::sync::counter::Counter;
 
 /// A value that is set once and waited for. Like a [`Counter`], it cannot be tested without waiting.
 #[derive(Debug)]
@@ -48,7 +49,7 @@ impl<T> Flag<T> {
         if self.value.get().is_none() {
             self.counter.reach(1, |_| "a flag that is not set".into())?;
         } else {
-            crate::cooperate();
+            cooperate();
         }
         Ok(self.value.get().expect("it has been set"))
     }

@@ -6,8 +6,8 @@ use std::cell::UnsafeCell;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use super::Semaphore;
-use super::waiters::WaitKind;
+use crate::sync::semaphore::Semaphore;
+use crate::sync::waiters::WaitKind;
 
 const ALL: usize = usize::MAX;
 

@@ -3,8 +3,10 @@
 use std::sync::Mutex;
 use std::{fmt, io};
 
-use super::waiters::{WaitKind, Waiters};
-use crate::{Interrupt, admit, cooperate, lock};
+use crate::budget::{admit, cooperate};
+use crate::interrupt::Interrupt;
+use crate::lock;
+use crate::sync::waiters::{WaitKind, Waiters};
 
 /// A count of permits, handed out in the order in which they were asked for.
 pub struct Semaphore(Mutex<State>);

@@ -6,9 +6,11 @@
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 
-use crate::inbox::Waker;
+use crate::deadline::{deadline, interrupted};
+use crate::interrupt::Interrupt;
 use crate::lock;
-use crate::{Interrupt, deadline, interrupted, park};
+use crate::park::park;
+use crate::waker::Waker;
 
 /// Whether a cancellation or a deadline ends a wait.
 #[derive(Clone, Copy, PartialEq, Eq)]

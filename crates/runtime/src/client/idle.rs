@@ -1,72 +1,18 @@
 //! How a client waits when none of its fibers is ready.
 //!
 //! It sleeps in one place only: its own ring, or its epoll set. Everything else that can finish a call is a
-//! [`RemotePool`], which is asked for its results and can end that sleep. The first pool whose wait mode is satisfied ends
+//! [`RemotePool`](crate::remote_pool::RemotePool), which is asked for its results and can end that sleep. The first pool whose wait mode is satisfied ends
 //! the wait, and so does a timer or a wake from another thread.
 
-use std::cell::Cell;
-use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use tollfree_fiber::Scheduler;
 use tollfree_shm::policy::{Peer, may_spin};
 use tollfree_sys::Linux;
 
-use crate::backend::Backend;
 use crate::client::Client;
+use crate::client::pool_wait::PoolWait;
 use crate::page::ClientRow;
-use crate::wait::{Spinner, Target, Wait};
-
-/// Something besides the client's own ring that finishes calls.
-pub trait RemotePool {
-    fn in_flight(&self) -> usize;
-
-    /// Whether `flush` or `reap` has anything to do. It must not enter the kernel.
-    fn has_work(&self) -> bool;
-
-    /// Sets the queued calls going.
-    fn flush(&self);
-
-    /// Wakes the fibers whose calls have ended, and returns their number.
-    fn reap(&self, scheduler: &Scheduler) -> usize;
-
-    /// Arranges for a sleep in `backend` to end by the time that `want` more results are in. Returns `false` if the client
-    /// must not sleep.
-    fn prepare_to_sleep(&self, backend: &Backend, want: usize) -> bool;
-}
-
-/// A source, with its wait mode and its part in the present wait.
-pub struct PoolWait {
-    pub pool: Rc<dyn RemotePool>,
-    pub wait: Cell<Wait>,
-    spinner: Cell<Spinner>,
-    target: Cell<Target>,
-    results: Cell<usize>,
-}
-
-impl PoolWait {
-    pub fn new(pool: Rc<dyn RemotePool>, wait: Wait) -> Self {
-        Self {
-            pool,
-            wait: Cell::new(wait),
-            spinner: Cell::default(),
-            target: Cell::new(Target::ANY),
-            results: Cell::new(0),
-        }
-    }
-
-    fn with_spinner<T>(&self, f: impl FnOnce(&mut Spinner) -> T) -> T {
-        let mut spinner = self.spinner.get();
-        let outcome = f(&mut spinner);
-        self.spinner.set(spinner);
-        outcome
-    }
-
-    /// How many more results would satisfy it.
-    fn missing(&self, waited: Duration) -> usize {
-        self.target.get().need(waited).saturating_sub(self.results.get())
-    }
-}
+use crate::wait::{Spinner, Target};
 
 fn spin_target(spinner: &mut Spinner) -> Target {
     if may_spin(&Linux, Peer::Running) { spinner.target() } else { Target::ANY }

@@ -2,24 +2,25 @@
 
 #![allow(unsafe_code)] // The thread's pointer to its client, and a first fiber that borrows.
 
-pub mod idle;
+mod idle;
+mod pool_wait;
 
 use std::cell::{Cell, RefCell};
 use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{io, ptr, thread};
+use std::{io, iter, ptr, thread};
 
 use rustix::event::{EventfdFlags, eventfd};
 use tollfree_fiber::{self as fiber, Member, Scheduler, Turn};
 use tollfree_observe::trace::Kind;
 
-use self::idle::PoolWait;
-use crate::accept::AcceptQueues;
+use crate::accept_queue::AcceptQueues;
 use crate::backend::Backend;
+use crate::client::pool_wait::PoolWait;
 use crate::counters::ClientCounts;
-use crate::group::{Layout, SharedPool};
+use crate::layout::{Layout, SharedPool};
 use crate::page::ClientRow;
 use crate::polled::Polled;
 use crate::pool::CallSet;
@@ -46,11 +47,11 @@ enum Route {
 pub struct Client {
     pub backend: Backend,
     /// The wait mode of `backend`.
-    pub wait: Cell<Wait>,
-    pub load: RefCell<Load>,
+    wait: Cell<Wait>,
+    load: RefCell<Load>,
     /// For the waits that follow a part of a parallel loop.
-    pub group_spinner: RefCell<Spinner>,
-    pub pools: Vec<PoolWait>,
+    group_spinner: RefCell<Spinner>,
+    pools: Vec<PoolWait>,
     routes: [Route; CallSet::ALL.len()],
     pub counts: ClientCounts,
     pub row: Option<ClientRow>,
@@ -154,13 +155,15 @@ impl Client {
     fn drive(&self) {
         let mut now = Instant::now();
         loop {
-            self.row.as_ref().inspect(|row| row.begin_round(self));
+            self.row.as_ref().inspect(|row| row.begin_round(&self.scheduler, self.wait_modes()));
             if self.scheduler.has_policy() {
                 self.give_picked_turns(now)
             } else {
                 self.give_turns(now)
             }
-            self.row.as_ref().inspect(|row| row.end_round(self));
+            self.row
+                .as_ref()
+                .inspect(|row| row.end_round(&self.scheduler, &self.counts, self.backend.uring().is_some()));
             if self.scheduler.ready() > 0 {
                 self.pools.iter().for_each(|remote| remote.pool.flush());
                 self.backend.submit_and_wait(0, None);
@@ -176,6 +179,12 @@ impl Client {
                 return;
             }
         }
+    }
+
+    /// The wait mode of the back end, and then that of each remote pool.
+    #[inline]
+    fn wait_modes(&self) -> impl Iterator<Item = &Cell<Wait>> {
+        iter::once(&self.wait).chain(self.pools.iter().map(|remote| &remote.wait))
     }
 
     /// Runs fibers until none is ready or it is time to cross.
@@ -232,7 +241,7 @@ impl Client {
     }
 
     #[inline]
-    pub fn reap_backend(&self) -> usize {
+    fn reap_backend(&self) -> usize {
         let (had_uring, mut load) = (self.backend.uring().is_some(), self.load.borrow_mut());
         let count = self.backend.reap(&self.scheduler, |fiber| load.result_for(fiber));
         if had_uring && self.backend.uring().is_none() {
@@ -255,4 +264,9 @@ pub fn flush() {
             client.backend.submit_and_wait(0, None);
         }
     }
+}
+
+/// Has the calling fiber's client watched from now on.
+pub fn watch_for_stalls() {
+    Client::current().and_then(|client| client.row.as_ref()).inspect(|row| row.watch_for_stalls());
 }

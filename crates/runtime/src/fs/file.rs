@@ -8,8 +8,8 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use crate::call::blocking;
-use crate::file_refs;
 use crate::io::{self as calls, Locks, Position};
+use crate::{file_refs, owns_descriptor, reads_and_writes_by_reference};
 
 use super::handle::Handle;
 use super::options::OpenOptions;
@@ -133,6 +133,13 @@ impl File {
         let outcome = call(Position::Cursor, self.locks());
         turn.release();
         outcome
+    }
+}
+
+impl OpenOptions {
+    /// Opens the file.
+    pub fn open(&self, path: impl AsRef<Path>) -> io::Result<File> {
+        Ok(File::unexposed(self.open_fd(path.as_ref())?.into()))
     }
 }
 

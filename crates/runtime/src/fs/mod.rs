@@ -8,7 +8,8 @@ mod options;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-pub use bulk::{Reader, Writer};
+pub use bulk::reader::Reader;
+pub use bulk::writer::Writer;
 pub use file::File;
 pub use options::OpenOptions;
 

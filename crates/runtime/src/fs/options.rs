@@ -2,13 +2,14 @@
 
 use std::ffi::CString;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 
-use super::file::File;
+use crate::error::invalid;
 
 /// How to open a file, as in [`std::fs::OpenOptions`]. [`OpenOptionsExt`] gives the mode and further flags.
 #[derive(Clone, Debug)]
@@ -55,11 +56,9 @@ impl OpenOptions {
         create_new,
     }
 
-    /// Opens the file.
-    pub fn open(&self, path: impl AsRef<Path>) -> io::Result<File> {
-        let path =
-            CString::new(path.as_ref().as_os_str().as_bytes()).map_err(|_| invalid("the path contains a NUL"))?;
-        crate::io::open(&path, self.flags()?, Mode::from_bits_retain(self.mode)).map(|fd| File::unexposed(fd.into()))
+    pub(super) fn open_fd(&self, path: &Path) -> io::Result<OwnedFd> {
+        let path = CString::new(path.as_os_str().as_bytes()).map_err(|_| invalid("the path contains a NUL"))?;
+        crate::io::open(&path, self.flags()?, Mode::from_bits_retain(self.mode))
     }
 
     fn flags(&self) -> io::Result<OFlags> {
@@ -100,8 +99,4 @@ impl OpenOptionsExt for OpenOptions {
         self.custom_flags = flags;
         self
     }
-}
-
-fn invalid(message: &'static str) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidInput, message)
 }

@@ -20,6 +20,8 @@ use super::bulk_file::BulkFile;
 use crate::fs::file::File;
 use tollfree_fiber::sync::{Receiver, Sender, channel};
 
+/// Fewer bytes than this do not repay the set-up of the direct way.
+pub const LEAST_DIRECT: u64 = 4 << 20;
 /// The most transfers in flight.
 const DEPTH: usize = 4;
 

@@ -3,9 +3,8 @@
 use std::io;
 use std::ops::Range;
 
-use super::LEAST_DIRECT;
 use super::block::{ALIGNMENT, BLOCK, Block};
-use super::direct::{DirectQueue, Direction, Finished};
+use super::direct::{DirectQueue, Direction, Finished, LEAST_DIRECT};
 use super::page_cache::is_mostly_cached;
 use crate::fs::file::File;
 

@@ -9,9 +9,9 @@ use std::path::Path;
 use crate::io as calls;
 
 use super::block::Block;
+use super::buffered::{BUFFERED, prepare};
 use super::bulk_file::BulkFile;
 use super::read_ahead::ReadAhead;
-use super::{BUFFERED, prepare};
 use crate::fs::file::File;
 
 /// The kernel copies faster to a multiple of this.

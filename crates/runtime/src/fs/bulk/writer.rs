@@ -18,9 +18,9 @@ use std::{fmt, mem, process};
 use crate::io::is_interrupt;
 
 use super::block::{ALIGNMENT, BLOCK, Block};
+use super::buffered::{BUFFERED, prepare};
 use super::bulk_file::BulkFile;
-use super::direct::{DirectQueue, Direction, Finished};
-use super::{BUFFERED, LEAST_DIRECT, prepare};
+use super::direct::{DirectQueue, Direction, Finished, LEAST_DIRECT};
 use crate::fs::file::File;
 
 /// Writes a file in order, as fast as its device allows. End with [`finish`](Self::finish).

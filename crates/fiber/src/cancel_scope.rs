@@ -1,0 +1,25 @@
+//! One node of the tree through which [cancellation](crate::cancel) travels.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use crate::id::FiberId;
+
+/// One open scope.
+pub struct CancelScope {
+    pub owner: FiberId,
+    pub outer: Option<Rc<CancelScope>>,
+    pub cancelled_outside: Cell<bool>,
+    pub fibers: RefCell<BTreeSet<FiberId>>,
+    /// Its fibers are cancelled, and so will later ones be.
+    pub stopped: Cell<bool>,
+    /// The owner waits for them.
+    pub closing: Cell<bool>,
+    pub is_shield: bool,
+}
+
+/// A scope and those around it, from the innermost out.
+pub fn outwards(first: Option<&CancelScope>) -> impl Iterator<Item = &CancelScope> {
+    std::iter::successors(first, |scope| scope.outer.as_deref())
+}

@@ -1,0 +1,86 @@
+//! The caller's deadline, and the check for a deadline or a cancellation. A plain thread has a deadline too.
+
+use std::cell::Cell;
+use std::time::Instant;
+
+use crate::fiber::Fiber;
+use crate::interrupt::{Interrupt, earlier};
+use crate::running::running;
+
+thread_local! {
+    static THREAD_DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
+    static THREAD_DEADLINE_WAS_AHEAD: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Fails if the caller has been cancelled, or its deadline has passed.
+#[inline(always)]
+pub fn interrupted() -> Result<(), Interrupt> {
+    if running().is_some_and(Fiber::cannot_be_interrupted) { Ok(()) } else { check_interrupt() }
+}
+
+#[inline(never)]
+fn check_interrupt() -> Result<(), Interrupt> {
+    if running().is_some_and(|fiber| fiber.cancelled.get()) {
+        return Err(Interrupt::Cancelled);
+    }
+    if deadline().is_some_and(|at| at <= Instant::now()) { Err(Interrupt::Deadline) } else { Ok(()) }
+}
+
+/// The earliest deadline around the caller.
+#[inline(always)]
+pub fn deadline() -> Option<Instant> {
+    running().map_or_else(|| THREAD_DEADLINE.get(), |fiber| fiber.deadline())
+}
+
+fn set_deadline(at: Option<Instant>) {
+    running().map_or_else(|| THREAD_DEADLINE.set(at), |fiber| fiber.set_deadline(at));
+}
+
+/// Whether the caller's deadline was still ahead when it was set.
+pub(crate) fn deadline_was_ahead() -> bool {
+    running().map_or_else(|| THREAD_DEADLINE_WAS_AHEAD.get(), |fiber| fiber.deadline_was_ahead.get())
+}
+
+fn set_deadline_was_ahead(deadline_was_ahead: bool) {
+    running().map_or_else(
+        || THREAD_DEADLINE_WAS_AHEAD.set(deadline_was_ahead),
+        |fiber| fiber.deadline_was_ahead.set(deadline_was_ahead),
+    );
+}
+
+/// Runs `f` with a deadline. From `at` on, its calls and waits fail with [`io::ErrorKind::TimedOut`](std::io::ErrorKind::TimedOut).
+///
+/// A result that beats the deadline is still delivered, and so is what a queue already holds under a deadline of now. A
+/// loop over a backlog fails within a few items of the deadline, and leaves the rest in the queue. When deadlines nest, the earliest holds. A fiber spawned
+/// inside does not inherit it.
+pub fn with_deadline<T>(at: Instant, f: impl FnOnce() -> T) -> T {
+    with_only_deadline(earlier(deadline(), Some(at)), f)
+}
+
+/// Runs `f` with this deadline or none, in place of those around the caller.
+pub(crate) fn with_only_deadline<T>(at: Option<Instant>, f: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Instant>, bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            set_deadline(self.0);
+            set_deadline_was_ahead(self.1);
+        }
+    }
+    let outer = Restore(deadline(), deadline_was_ahead());
+    if at != outer.0 {
+        set_deadline(at);
+        set_deadline_was_ahead(at.is_some_and(|at| Instant::now() < at));
+    }
+    f()
+}
+
+/// Runs `f` so that a sibling can end its waits with [`expire`](crate::expire).
+#[inline]
+pub fn expirable<T>(f: impl FnOnce() -> T) -> T {
+    with_only_deadline(deadline(), f)
+}
+
+/// Gives the thread the running fiber's deadline, for a fiber that is about to carry on as that thread.
+pub(crate) fn inherit_deadline() {
+    THREAD_DEADLINE.set(deadline());
+}

@@ -1,0 +1,23 @@
+//! The interface of a pool that makes its calls on other threads.
+
+use tollfree_fiber::Scheduler;
+
+use crate::backend::Backend;
+
+/// Something besides the client's own ring that finishes calls.
+pub trait RemotePool {
+    fn in_flight(&self) -> usize;
+
+    /// Whether `flush` or `reap` has anything to do. It must not enter the kernel.
+    fn has_work(&self) -> bool;
+
+    /// Sets the queued calls going.
+    fn flush(&self);
+
+    /// Wakes the fibers whose calls have ended, and returns their number.
+    fn reap(&self, scheduler: &Scheduler) -> usize;
+
+    /// Arranges for a sleep in `backend` to end by the time that `want` more results are in. Returns `false` if the client
+    /// must not sleep.
+    fn prepare_to_sleep(&self, backend: &Backend, want: usize) -> bool;
+}
