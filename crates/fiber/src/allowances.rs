@@ -8,14 +8,22 @@ use crate::interrupt::Interrupt;
 /// How many items an interrupted caller can always take from each queue.
 pub const MIN_ALLOWANCE: usize = 8;
 
+/// What an allowance is for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    /// A queue, by its address.
+    Queue(usize),
+    /// A file, by its device and inode.
+    File(u64),
+}
+
 /// What one fiber or thread may still take.
 pub struct Allowances {
     /// The deadline under which it last took an item in time.
     pub met: Option<Instant>,
     /// The latest deadline that it has been found to be past.
     missed: Option<Instant>,
-    /// By the queue's address.
-    left: BTreeMap<usize, usize>,
+    left: BTreeMap<Source, usize>,
 }
 
 impl Allowances {
@@ -27,7 +35,7 @@ impl Allowances {
         &mut self,
         state: Result<(), Interrupt>,
         deadline: Option<Instant>,
-        queue: usize,
+        source: Source,
         backlog: impl FnOnce() -> usize,
     ) -> Result<(), Interrupt> {
         let Err(interrupt) = state else {
@@ -40,10 +48,10 @@ impl Allowances {
             self.left.clear();
         }
         let ran_over = is_late && deadline == self.met;
-        let left = self.left.entry(queue).or_insert_with(|| MIN_ALLOWANCE.max(if ran_over { 0 } else { backlog() }));
+        let left = self.left.entry(source).or_insert_with(|| MIN_ALLOWANCE.max(if ran_over { 0 } else { backlog() }));
         if *left == 0 {
             // The caller has been told. If it asks again it is polling, and gets what has arrived by then.
-            self.left.remove(&queue);
+            self.left.remove(&source);
             return Err(interrupt);
         }
         *left -= 1;

@@ -20,13 +20,14 @@
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
-use crate::allowances::Allowances;
+use crate::allowances::{Allowances, Source};
 use crate::deadline::{deadline, deadline_was_ahead, interrupted};
+use crate::fiber::Fiber;
 use crate::id::FiberId;
 use crate::interrupt::Interrupt;
 use crate::park::{may_switch, yield_now};
-use crate::running::running;
-use crate::scheduler;
+use crate::running::{current_id, on_fiber, with_running};
+use crate::scheduler::{self, Scheduler};
 
 /// How long a turn may last before [`cooperate`] ends it.
 const SLICE: Duration = Duration::from_micros(200);
@@ -84,8 +85,10 @@ fn yield_if_slice_is_spent() {
 }
 
 fn current_turn() -> Option<(FiberId, usize)> {
-    let fiber = running().filter(|_| may_switch())?;
-    scheduler::with(|own| (fiber.id, own.turns_given()))
+    if !may_switch() {
+        return None;
+    }
+    current_id().zip(scheduler::with(Scheduler::turns_given))
 }
 
 /// Says whether the caller may take an item that is ready in `queue`. It never switches, so a lock may be held.
@@ -99,14 +102,14 @@ fn current_turn() -> Option<(FiberId, usize)> {
 /// The caller's cancellation or deadline, once its allowance for this queue is spent. The item must then be left.
 #[inline]
 pub fn admit<Q>(queue: &Q, backlog: impl FnOnce() -> usize) -> Result<(), Interrupt> {
-    let cannot_be_interrupted = running().map_or_else(|| deadline().is_none(), |fiber| fiber.cannot_be_interrupted());
+    let cannot_be_interrupted = with_running(Fiber::cannot_be_interrupted).unwrap_or_else(|| deadline().is_none());
     if cannot_be_interrupted { Ok(()) } else { admit_slowly(std::ptr::from_ref(queue).addr(), backlog) }
 }
 
 #[inline(never)]
 fn admit_slowly(queue: usize, backlog: impl FnOnce() -> usize) -> Result<(), Interrupt> {
-    let (state, deadline) = (interrupted(), deadline());
-    with_allowances(|allowances| allowances.spend(state, deadline, queue, backlog)).unwrap_or(Ok(()))
+    let state = interrupted();
+    with_allowances(|allowances| allowances.spend(state, deadline(), Source::Queue(queue), backlog)).unwrap_or(Ok(()))
 }
 
 /// Says whether an interrupted caller may write to the file with this identity all the same.
@@ -114,21 +117,24 @@ fn admit_slowly(queue: usize, backlog: impl FnOnce() -> usize) -> Result<(), Int
 /// Such a write may be a destructor's, which cannot report a failure. The allowance is bounded, so a loop of writes still
 /// ends. A deadline that had passed when it was set asks for no write at all, and gets none.
 pub fn admit_late_write(file: u64) -> bool {
-    let (state, deadline) = (interrupted(), deadline());
-    // No queue has its address in the kernel's half of the address space.
+    let state = interrupted();
+    if state == Err(Interrupt::Deadline) && !deadline_was_ahead() {
+        return false;
+    }
     let spend = |allowances: &mut Allowances| {
         let met = allowances.met.take();
-        let outcome = allowances.spend(state, deadline, file as usize | 1 << (usize::BITS - 1), || LATE_WRITES);
+        let outcome = allowances.spend(state, deadline(), Source::File(file), || LATE_WRITES);
         allowances.met = met;
         outcome.is_ok()
     };
-    (state != Err(Interrupt::Deadline) || deadline_was_ahead()) && with_allowances(spend).unwrap_or(true)
+    with_allowances(spend).unwrap_or(true)
 }
 
 /// `None` on a thread that is ending, and has lost its record.
 fn with_allowances<T>(f: impl FnOnce(&mut Allowances) -> T) -> Option<T> {
-    match running() {
-        Some(fiber) => Some(f(&mut fiber.allowances.borrow_mut())),
-        None => THREAD_ALLOWANCES.try_with(|allowances| f(&mut allowances.borrow_mut())).ok(),
+    if on_fiber() {
+        with_running(|fiber| f(&mut fiber.allowances.borrow_mut()))
+    } else {
+        THREAD_ALLOWANCES.try_with(|allowances| f(&mut allowances.borrow_mut())).ok()
     }
 }

@@ -7,6 +7,8 @@
 //! A shield is a link in that chain with no fibers. A cancellation from outside it stops there, and is remembered in the
 //! same way, until the owner leaves the shield.
 
+#![allow(unsafe_code)] // Leaving a scope ends the borrows of its fiber.
+
 use std::cell::{Cell, RefCell};
 use std::ptr;
 use std::rc::Rc;
@@ -16,7 +18,7 @@ use crate::cancel_scope::{CancelScope, outwards};
 use crate::deadline::with_only_deadline;
 use crate::id::FiberId;
 use crate::park::{park, wake};
-use crate::running::{current_id, on_fiber, running};
+use crate::running::{current_id, on_fiber, with_running};
 use crate::scheduler;
 
 /// Makes the present call or wait of one of this thread's fibers fail, and every later one.
@@ -65,22 +67,25 @@ impl CancelScope {
 
     /// Opens a shield, in the same way. The caller is not cancelled inside it.
     pub fn open_shield() -> Option<Rc<Self>> {
-        Self::link(true).inspect(|_| _ = running().map(|fiber| fiber.cancelled.set(false)))
+        let shield = Self::link(true);
+        with_running(|fiber| fiber.cancelled.set(false));
+        shield
     }
 
     fn link(is_shield: bool) -> Option<Rc<Self>> {
-        let fiber = running()?;
-        let scope = Rc::new(Self {
-            owner: fiber.id,
-            outer: fiber.cancel_scope.take(),
-            cancelled_outside: fiber.cancelled.clone(),
-            fibers: RefCell::default(),
-            stopped: fiber.cancelled.clone(),
-            closing: Cell::new(false),
-            is_shield,
-        });
-        fiber.cancel_scope.replace(Some(scope.clone()));
-        Some(scope)
+        with_running(|fiber| {
+            let scope = Rc::new(Self {
+                owner: fiber.id,
+                outer: fiber.cancel_scope.take(),
+                cancelled_outside: fiber.cancelled.clone(),
+                fibers: RefCell::default(),
+                stopped: fiber.cancelled.clone(),
+                closing: Cell::new(false),
+                is_shield,
+            });
+            fiber.cancel_scope.replace(Some(scope.clone()));
+            scope
+        })
     }
 
     /// Waits until it has no fibers. It panics only in a forked child, where they will never run.
@@ -90,10 +95,10 @@ impl CancelScope {
             assert!(on_fiber(), "a forked child cannot wait for its parent's fibers");
             park(None);
         }
-        if let Some(fiber) = running() {
+        with_running(|fiber| {
             fiber.cancel_scope.replace(self.outer.clone());
             fiber.cancelled.set(self.cancelled_outside.get());
-        }
+        });
     }
 
     pub fn add(&self, fiber: FiberId) {
@@ -104,9 +109,15 @@ impl CancelScope {
     }
 
     /// Removes the calling fiber.
-    pub fn leave(&self) {
+    ///
+    /// # Safety
+    ///
+    /// The owner may then leave the scope. So the caller must end without using anything that it borrowed from the owner.
+    pub unsafe fn leave(&self) {
+        let Some(id) = current_id() else { return };
         let mut fibers = self.fibers.borrow_mut();
-        if current_id().is_some_and(|id| fibers.remove(&id)) && fibers.is_empty() && self.closing.get() {
+        let was_member = fibers.remove(&id);
+        if was_member && fibers.is_empty() && self.closing.get() {
             wake(self.owner);
         }
     }

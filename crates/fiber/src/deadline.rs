@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use crate::fiber::Fiber;
 use crate::interrupt::{Interrupt, earlier};
-use crate::running::running;
+use crate::running::with_running;
 
 thread_local! {
     static THREAD_DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
@@ -15,12 +15,12 @@ thread_local! {
 /// Fails if the caller has been cancelled, or its deadline has passed.
 #[inline(always)]
 pub fn interrupted() -> Result<(), Interrupt> {
-    if running().is_some_and(Fiber::cannot_be_interrupted) { Ok(()) } else { check_interrupt() }
+    if with_running(Fiber::cannot_be_interrupted) == Some(true) { Ok(()) } else { check_interrupt() }
 }
 
 #[inline(never)]
 fn check_interrupt() -> Result<(), Interrupt> {
-    if running().is_some_and(|fiber| fiber.cancelled.get()) {
+    if with_running(|fiber| fiber.cancelled.get()) == Some(true) {
         return Err(Interrupt::Cancelled);
     }
     if deadline().is_some_and(|at| at <= Instant::now()) { Err(Interrupt::Deadline) } else { Ok(()) }
@@ -29,23 +29,21 @@ fn check_interrupt() -> Result<(), Interrupt> {
 /// The earliest deadline around the caller.
 #[inline(always)]
 pub fn deadline() -> Option<Instant> {
-    running().map_or_else(|| THREAD_DEADLINE.get(), |fiber| fiber.deadline())
+    with_running(Fiber::deadline).unwrap_or_else(|| THREAD_DEADLINE.get())
 }
 
 fn set_deadline(at: Option<Instant>) {
-    running().map_or_else(|| THREAD_DEADLINE.set(at), |fiber| fiber.set_deadline(at));
+    with_running(|fiber| fiber.set_deadline(at)).unwrap_or_else(|| THREAD_DEADLINE.set(at));
 }
 
 /// Whether the caller's deadline was still ahead when it was set.
 pub(crate) fn deadline_was_ahead() -> bool {
-    running().map_or_else(|| THREAD_DEADLINE_WAS_AHEAD.get(), |fiber| fiber.deadline_was_ahead.get())
+    with_running(|fiber| fiber.deadline_was_ahead.get()).unwrap_or_else(|| THREAD_DEADLINE_WAS_AHEAD.get())
 }
 
-fn set_deadline_was_ahead(deadline_was_ahead: bool) {
-    running().map_or_else(
-        || THREAD_DEADLINE_WAS_AHEAD.set(deadline_was_ahead),
-        |fiber| fiber.deadline_was_ahead.set(deadline_was_ahead),
-    );
+fn set_deadline_was_ahead(was_ahead: bool) {
+    with_running(|fiber| fiber.deadline_was_ahead.set(was_ahead))
+        .unwrap_or_else(|| THREAD_DEADLINE_WAS_AHEAD.set(was_ahead));
 }
 
 /// Runs `f` with a deadline. From `at` on, its calls and waits fail with [`io::ErrorKind::TimedOut`](std::io::ErrorKind::TimedOut).

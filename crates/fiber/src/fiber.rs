@@ -1,4 +1,8 @@
-//! The record of one fiber. It outlives the fiber, and the next one takes it over.
+//! The record of one fiber, and the switches to and from its stack. A record outlives its fiber, and is used again.
+//!
+//! The state changes only here, so a record that is not free always has a coroutine.
+
+#![allow(unsafe_code)] // Stack switching.
 
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::mem::MaybeUninit;
@@ -7,13 +11,16 @@ use std::ptr;
 use std::rc::Rc;
 use std::time::Instant;
 
+use corosensei::CoroutineResult;
+use tollfree_sys::arch::{prefetch, stack_pointer};
+
 use crate::allowances::Allowances;
 use crate::cancel_scope::CancelScope;
 use crate::id::FiberId;
 use crate::stack::Stack;
 
-pub type Coroutine = corosensei::Coroutine<(), (), (), Stack>;
-pub type Yielder = corosensei::Yielder<(), ()>;
+type Coroutine = corosensei::Coroutine<(), (), (), Stack>;
+type Yielder = corosensei::Yielder<(), ()>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -45,8 +52,8 @@ pub struct SwitchDelay {
 pub struct Fiber {
     pub id: FiberId,
     /// See [`crate::delivered`].
-    pub delivered: Cell<i32>,
-    pub state: Cell<State>,
+    delivered: Cell<i32>,
+    state: Cell<State>,
     pub cancelled: Cell<bool>,
     /// It has had to park while unwinding, and has not been seen to stop unwinding.
     pub unwinding: Cell<bool>,
@@ -55,11 +62,11 @@ pub struct Fiber {
     has_deadline: Cell<bool>,
     has_wake_at: Cell<bool>,
     /// How far below the yielder its stack ended when it last stopped. Only a hint for prefetching, so it may wrap.
-    pub depth: Cell<u16>,
+    depth: Cell<u16>,
     /// Lives on the fiber's own stack, and is set by its first turn.
-    pub yielder: Cell<*const Yielder>,
-    /// Present unless the record is free. Only the scheduler touches it, and not while the fiber runs.
-    pub coroutine: UnsafeCell<MaybeUninit<Coroutine>>,
+    yielder: Cell<*const Yielder>,
+    /// Present unless the record is free. It is borrowed for the whole of each turn.
+    coroutine: UnsafeCell<MaybeUninit<Coroutine>>,
     deadline: Cell<Option<Instant>>,
     /// Its deadline was still ahead when it was set.
     pub deadline_was_ahead: Cell<bool>,
@@ -99,6 +106,107 @@ impl Fiber {
             cancel_scope: RefCell::new(None),
             sequential: Cell::new(false),
         }
+    }
+
+    #[inline(always)]
+    pub fn state(&self) -> State {
+        self.state.get()
+    }
+
+    /// Gives the record a new fiber, which is ready.
+    ///
+    /// # Safety
+    ///
+    /// The record must be free. It must stay in place until the fiber has ended, and so must all that `body` borrows.
+    #[inline(always)]
+    pub unsafe fn start(&self, stack: Stack, body: impl FnOnce()) {
+        let enter = move |yielder: &Yielder, ()| {
+            self.yielder.set(yielder);
+            body();
+        };
+        // SAFETY: the caller answers for the borrows. The record is free, so nothing refers to its coroutine.
+        unsafe { (*self.coroutine.get()).write(Coroutine::with_stack_unchecked(stack, enter)) };
+        self.state.set(State::Ready);
+    }
+
+    /// Switches to the fiber until it next suspends itself. Returns whether it has ended instead.
+    ///
+    /// # Safety
+    ///
+    /// The fiber must be ready and not running. If it ends, the caller must [`free`](Self::free) the record next.
+    #[inline(always)]
+    pub unsafe fn resume(&self) -> bool {
+        // SAFETY: a ready record has a coroutine, and nothing else refers to it while the fiber is not running.
+        unsafe { (*self.coroutine.get()).assume_init_mut() }.resume(()) == CoroutineResult::Return(())
+    }
+
+    /// Frees the record, and returns the fiber's stack.
+    ///
+    /// # Safety
+    ///
+    /// [`resume`](Self::resume) must just have reported the fiber's end.
+    #[inline(always)]
+    pub unsafe fn free(&self) -> Stack {
+        self.state.set(State::Free);
+        // SAFETY: the record had a coroutine, and nothing reads that of a free record.
+        unsafe { (*self.coroutine.get()).assume_init_read() }.into_stack()
+    }
+
+    /// Switches back to the scheduler, and stays ready.
+    ///
+    /// # Safety
+    ///
+    /// The caller must be this fiber.
+    #[inline(always)]
+    pub unsafe fn suspend(&self) {
+        self.depth.set((self.yielder.get() as usize).wrapping_sub(stack_pointer()) as u16);
+        // SAFETY: the fiber is running, so its yielder is set and is on the present stack.
+        unsafe { &*self.yielder.get() }.suspend(());
+    }
+
+    /// Switches back to the scheduler, until [`unpark`](Self::unpark).
+    ///
+    /// # Safety
+    ///
+    /// The caller must be this fiber.
+    #[inline(always)]
+    pub unsafe fn park(&self) {
+        self.state.set(State::Parked);
+        // SAFETY: the caller's promise.
+        unsafe { self.suspend() }
+    }
+
+    /// Makes a parked fiber ready. Returns whether it was parked, in which case the caller must queue it.
+    #[inline(always)]
+    #[must_use]
+    pub fn unpark(&self) -> bool {
+        let was_parked = self.state.get() == State::Parked;
+        if was_parked {
+            self.state.set(State::Ready);
+        }
+        was_parked
+    }
+
+    /// Starts fetching the parts of the stack that the next switch to this fiber touches.
+    #[inline(always)]
+    pub fn prefetch_stack(&self) {
+        // A switch writes beside the yielder, and has saved registers below the depth. The offsets are only hints.
+        let top = self.yielder.get() as usize;
+        let bottom = top.wrapping_sub(self.depth.get().into());
+        [top, bottom.wrapping_sub(24), bottom.wrapping_add(40)].into_iter().for_each(prefetch);
+    }
+
+    #[inline(always)]
+    pub fn delivered(&self) -> i32 {
+        self.delivered.get()
+    }
+
+    /// # Safety
+    ///
+    /// As for [`set_delivered`](crate::set_delivered).
+    #[inline(always)]
+    pub unsafe fn set_delivered(&self, value: i32) {
+        self.delivered.set(value);
     }
 
     /// Whether it is neither cancelled nor under a deadline.

@@ -40,8 +40,12 @@ impl Member {
         self.group.inboxes.len()
     }
 
+    pub(crate) fn is_group_complete(&self) -> bool {
+        self.group.inboxes.iter().all(|inbox| inbox.get().is_some())
+    }
+
     pub(crate) fn inbox(&self, index: usize) -> &Inbox {
-        self.group.inboxes[index].get().expect("every place is taken")
+        self.group.inboxes[index].get().expect("a scheduler joins only a complete group")
     }
 
     /// Notes that it has no fibers, and says whether another member has.

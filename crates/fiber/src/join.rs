@@ -80,7 +80,7 @@ pub unsafe fn spawn_unchecked<T, F: FnOnce() -> T>(f: F) -> io::Result<JoinHandl
 pub(crate) unsafe fn spawn_at<T, F: FnOnce() -> T>(at: &'static Location, f: F) -> io::Result<JoinHandle<T>> {
     let shared = Rc::new(Shared { fiber: Cell::new(None), joiner: Cell::new(None), result: Cell::new(None) });
     let theirs = shared.clone();
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller's promise, and `own` is the thread's scheduler.
     let started = scheduler::with(|own| unsafe {
         if size_of::<F>() <= LARGEST_UNBOXED {
             own.start(at, move || run(f, theirs))

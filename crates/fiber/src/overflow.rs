@@ -9,13 +9,14 @@ use std::sync::{Once, OnceLock};
 use std::{mem, process, ptr};
 
 use crate::fiber::Identity;
-use crate::running::running;
+use crate::running::with_running;
 
 const SIGNAL_STACK: usize = 64 << 10;
 
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
 thread_local! {
+static HAS_SIGNAL_STACK: Cell<bool> = const { Cell::new(false) };
     static STACK_SETTING: Cell<&'static str> = const { Cell::new("Group::stack_size") };
 }
 
@@ -31,7 +32,11 @@ pub struct SignalStack {
 }
 
 impl SignalStack {
+    /// Fails if the thread has one already: if two were dropped out of order, the second would restore freed memory.
     pub fn install() -> io::Result<Self> {
+        if HAS_SIGNAL_STACK.get() {
+            return Err(io::Error::other("this thread already has a scheduler"));
+        }
         let mut memory = Vec::<u8>::with_capacity(SIGNAL_STACK);
         let stack = libc::stack_t { ss_sp: memory.as_mut_ptr().cast(), ss_flags: 0, ss_size: SIGNAL_STACK };
         let mut previous = stack;
@@ -50,6 +55,7 @@ impl SignalStack {
             ours.sa_flags = libc::SA_SIGINFO | libc::SA_ONSTACK;
             libc::sigaction(libc::SIGSEGV, &ours, ptr::null_mut());
         });
+        HAS_SIGNAL_STACK.set(true);
         Ok(Self { _memory: memory, previous })
     }
 }
@@ -58,13 +64,17 @@ impl Drop for SignalStack {
     fn drop(&mut self) {
         // SAFETY: this is what the thread had before.
         unsafe { libc::sigaltstack(&self.previous, ptr::null_mut()) };
+        HAS_SIGNAL_STACK.set(false);
     }
 }
 
-extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
+/// # Safety
+///
+/// The arguments must be those of a signal handler with `SA_SIGINFO`.
+unsafe extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes a valid record.
     let (code, address) = unsafe { ((*info).si_code, (*info).si_addr() as usize) };
-    if let Some(fiber) = running().and_then(|fiber| fiber.identity.get())
+    if let Some(fiber) = with_running(|fiber| fiber.identity.get()).flatten()
         && code > 0
         && (fiber.guard.0..fiber.guard.1).contains(&address)
     {

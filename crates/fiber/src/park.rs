@@ -5,13 +5,10 @@
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use tollfree_sys::arch::stack_pointer;
-
 use crate::deadline::{deadline, interrupted};
-use crate::fiber::{Fiber, State};
 use crate::id::FiberId;
 use crate::interrupt::earlier;
-use crate::running::running;
+use crate::running::{on_fiber, with_running};
 use crate::scheduler;
 use crate::unwinding::{blocks_until, must_not_switch, switch_while_panicking};
 
@@ -20,7 +17,7 @@ use crate::unwinding::{blocks_until, must_not_switch, switch_while_panicking};
 /// One that is unwinding should not, [at first](crate::blocks_until).
 #[inline(always)]
 pub fn may_switch() -> bool {
-    running().is_some() && !(thread::panicking() && must_not_switch())
+    on_fiber() && !(thread::panicking() && must_not_switch())
 }
 
 /// Stops until woken, until `until`, or for no reason.
@@ -28,13 +25,20 @@ pub fn may_switch() -> bool {
 /// A fiber switches even if it is unwinding, because only a sibling may be able to end the wait.
 #[inline(always)]
 pub fn park(until: Option<Instant>) {
-    let Some(fiber) = running() else { return park_thread(until) };
-    fiber.set_wake_at(until);
-    if let Some(at) = until {
-        scheduler::with(|own| own.timers.borrow_mut().arm(fiber, at));
+    let switched = with_running(
+        #[inline(always)]
+        |fiber| {
+            fiber.set_wake_at(until);
+            if let Some(at) = until {
+                scheduler::with(|own| own.timers.borrow_mut().arm(fiber, at));
+            }
+            // SAFETY: `fiber` is the caller.
+            unsafe { if thread::panicking() { switch_while_panicking(fiber, || fiber.park()) } else { fiber.park() } }
+        },
+    );
+    if switched.is_none() {
+        park_thread(until);
     }
-    fiber.state.set(State::Parked);
-    if thread::panicking() { switch_while_panicking(fiber, switch) } else { switch(fiber) }
 }
 
 #[cold]
@@ -45,21 +49,31 @@ fn park_thread(until: Option<Instant>) {
     }
 }
 
-#[inline(always)]
-fn switch(fiber: &Fiber) {
-    fiber.depth.set((fiber.yielder.get() as usize).wrapping_sub(stack_pointer()) as u16);
-    // SAFETY: `fiber` is the one running, so its yielder is set and is on the present stack.
-    unsafe { &*fiber.yielder.get() }.suspend(());
-}
-
 /// Lets the other ready fibers run first. On a thread, yields the processor.
 #[inline(always)]
 pub fn yield_now() {
-    match running() {
-        Some(fiber) if !thread::panicking() => switch(fiber),
-        Some(fiber) if !must_not_switch() => switch_while_panicking(fiber, switch),
-        _ => thread::yield_now(),
+    let switched = with_running(
+        #[inline(always)]
+        |fiber| {
+            if thread::panicking() {
+                return yield_while_panicking();
+            }
+            // SAFETY: `fiber` is the caller.
+            unsafe { fiber.suspend() }
+        },
+    );
+    if switched.is_none() {
+        thread::yield_now();
     }
+}
+
+#[cold]
+fn yield_while_panicking() {
+    if must_not_switch() {
+        return thread::yield_now();
+    }
+    // SAFETY: `fiber` is the caller.
+    with_running(|fiber| switch_while_panicking(fiber, || unsafe { fiber.suspend() }));
 }
 
 /// Makes one of this thread's fibers ready, if it is parked.

@@ -9,7 +9,7 @@ use crate::fiber::Fiber;
 
 /// Fibers run in the order in which they became ready.
 pub struct RoundRobin {
-    /// A ring whose length is a power of two. An entry is null, or a record that outlives this queue's use.
+    /// A circular buffer whose length is a power of two. An entry is null, or a record that outlives this queue's use.
     slots: UnsafeCell<Box<[Cell<*const Fiber>]>>,
     picked: Cell<usize>,
     added: Cell<usize>,
@@ -31,29 +31,43 @@ impl RoundRobin {
     }
 
     #[inline(always)]
-    fn slot(&self, position: usize) -> &Cell<*const Fiber> {
+    fn slot(&self, position: usize) -> *mut *const Fiber {
         // SAFETY: as in `make_room`, and the mask keeps the index in range.
         unsafe {
             let slots = &*self.slots.get();
-            slots.get_unchecked(position & (slots.len() - 1))
+            slots.get_unchecked(position & (slots.len() - 1)).as_ptr()
         }
     }
 
-    /// Learns that a fiber is ready. It is told once, until it picks that fiber.
+    /// Adds a fiber at the back.
+    ///
+    /// # Safety
+    ///
+    /// The record must stay in place for as long as the queue is used. The fiber must be ready, and be neither running nor
+    /// waiting for a turn already, here or under a policy. The queue must have room for it.
     #[inline(always)]
-    pub fn ready(&self, fiber: &Fiber) {
-        self.slot(self.added.replace(self.added.get().wrapping_add(1))).set(fiber);
+    pub unsafe fn push(&self, fiber: &Fiber) {
+        let slot = self.slot(self.added.replace(self.added.get().wrapping_add(1)));
+        // SAFETY: the slot is a cell, and has not moved since.
+        unsafe { *slot = fiber };
     }
 
+    /// Takes the first fiber, which is ready and not running. The caller owes it one turn.
     #[inline(always)]
-    pub fn pick(&self) -> Option<*const Fiber> {
-        (self.count() > 0).then(|| self.slot(self.picked.replace(self.picked.get().wrapping_add(1))).get())
+    pub fn pick(&self) -> Option<&Fiber> {
+        if self.count() == 0 {
+            return None;
+        }
+        let slot = self.slot(self.picked.replace(self.picked.get().wrapping_add(1)));
+        // SAFETY: the slot has not moved since, and `push` filled it with a record that is still in place.
+        Some(unsafe { &**slot })
     }
 
-    /// A guess at the fiber that will be picked after `skip` others. It may be any fiber, or null.
+    /// A guess at the fiber that will be picked after `skip` others. It may be any fiber, or none.
     #[inline(always)]
-    pub fn upcoming(&self, skip: usize) -> *const Fiber {
-        self.slot(self.picked.get().wrapping_add(skip)).get()
+    pub fn upcoming(&self, skip: usize) -> Option<&Fiber> {
+        // SAFETY: a slot is null, or was filled by `push`.
+        unsafe { (*self.slot(self.picked.get().wrapping_add(skip))).as_ref() }
     }
 
     /// How many have ever been picked. It may wrap.

@@ -12,49 +12,64 @@ thread_local! {
     static RUNNING: Cell<*const Fiber> = const { Cell::new(ptr::null()) };
 }
 
-/// The running fiber. The reference must not be kept beyond the calling function.
+/// Calls `f` with the record of the calling fiber, if the caller is a fiber.
 #[inline(always)]
-pub(crate) fn running<'a>() -> Option<&'a Fiber> {
-    // SAFETY: the pointer is set only during that fiber's turns, and its record outlives it.
-    unsafe { RUNNING.get().as_ref() }
+pub(crate) fn with_running<T>(f: impl FnOnce(&Fiber) -> T) -> Option<T> {
+    // SAFETY: the pointer is set only during that fiber's turns. `f` runs on the fiber's stack, and the record outlives
+    // the fiber.
+    Some(f(unsafe { RUNNING.get().as_ref() }?))
 }
 
+/// Gives a fiber one turn. Returns whether it has ended.
+///
+/// # Safety
+///
+/// As for [`Fiber::resume`], and the caller must not be a fiber.
 #[inline(always)]
-pub(crate) fn run_as<T>(fiber: &Fiber, turn: impl FnOnce() -> T) -> T {
+pub(crate) unsafe fn run_turn(fiber: &Fiber) -> bool {
     RUNNING.set(fiber);
-    let outcome = turn();
+    // SAFETY: the caller's promise.
+    let has_ended = unsafe { fiber.resume() };
     RUNNING.set(ptr::null());
-    outcome
+    has_ended
 }
 
-/// Calls `f`, which must not unwind, as if the caller were the plain thread.
+/// Calls `f` as if the caller were the plain thread.
 pub(crate) fn as_no_fiber<T>(f: impl FnOnce() -> T) -> T {
-    let fiber = RUNNING.replace(ptr::null());
-    let outcome = f();
-    RUNNING.set(fiber);
-    outcome
+    struct Restore(*const Fiber);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            RUNNING.set(self.0);
+        }
+    }
+    let _restore = Restore(RUNNING.replace(ptr::null()));
+    f()
 }
 
 /// Makes the running fiber a plain thread for good.
-pub(crate) fn forget_running() {
+///
+/// # Safety
+///
+/// Its siblings must never run again: it no longer waits for those that borrow from it.
+pub(crate) unsafe fn forget_running() {
     RUNNING.set(ptr::null());
 }
 
 /// Whether the caller is a fiber.
 #[inline]
 pub fn on_fiber() -> bool {
-    running().is_some()
+    !RUNNING.get().is_null()
 }
 
 /// The lowest address of the calling fiber's stack.
 pub fn stack_limit() -> Option<usize> {
-    Some(running()?.identity.get()?.guard.1)
+    Some(with_running(|fiber| fiber.identity.get())??.guard.1)
 }
 
 /// The calling fiber.
 #[inline(always)]
 pub fn current_id() -> Option<FiberId> {
-    running().map(|fiber| fiber.id)
+    with_running(|fiber| fiber.id)
 }
 
 /// The value last left for the calling fiber, by [`Scheduler::deliver`](crate::Scheduler::deliver) or [`set_delivered`].
@@ -62,13 +77,17 @@ pub fn current_id() -> Option<FiberId> {
 /// It is kept with the fiber's record, so that handing out a batch of results touches none of their stacks.
 #[inline(always)]
 pub fn delivered() -> Option<i32> {
-    running().map(|fiber| fiber.delivered.get())
+    with_running(Fiber::delivered)
 }
 
-/// Replaces the calling fiber's [`delivered`] value. As with `deliver`, only `tollfree-runtime` may.
+/// Replaces the calling fiber's [`delivered`] value.
+///
+/// # Safety
+///
+/// A fiber that has lent memory for a call goes by this value to learn that the call is over. So the fiber must have no
+/// call in flight, or that call must have finished with all that it borrows.
 #[inline(always)]
-pub fn set_delivered(value: i32) {
-    if let Some(fiber) = running() {
-        fiber.delivered.set(value);
-    }
+pub unsafe fn set_delivered(value: i32) {
+    // SAFETY: the caller's promise.
+    with_running(|fiber| unsafe { fiber.set_delivered(value) });
 }

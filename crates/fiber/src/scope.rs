@@ -94,7 +94,8 @@ impl<'scope> Scope<'scope, '_> {
         let cancel_scope = self.cancel_scope.as_deref().filter(|_| on_fiber()).ok_or_else(not_a_fiber)?;
         let body = move || {
             self.run(work);
-            cancel_scope.leave();
+            // SAFETY: this is the last thing that the fiber does.
+            unsafe { cancel_scope.leave() };
         };
         // SAFETY: `scope` neither returns nor unwinds before `CancelScope::close`, which waits until this fiber has left. By
         // then `work` has been consumed, and the fiber ends without another switch. There is no handle to forget. In a

@@ -2,17 +2,14 @@
 
 use std::cell::Cell;
 
-use crate::running::running;
+use crate::running::with_running;
 
 thread_local! {
     static THREAD_IS_SEQUENTIAL: Cell<bool> = const { Cell::new(false) };
 }
 
-fn with_mode<T>(f: impl FnOnce(&Cell<bool>) -> T) -> T {
-    match running() {
-        Some(fiber) => f(&fiber.sequential),
-        None => THREAD_IS_SEQUENTIAL.with(f),
-    }
+fn with_mode<T>(f: impl Fn(&Cell<bool>) -> T) -> T {
+    with_running(|fiber| f(&fiber.sequential)).unwrap_or_else(|| THREAD_IS_SEQUENTIAL.with(f))
 }
 
 pub(crate) fn is_sequential() -> bool {

@@ -94,15 +94,24 @@ impl Stacks {
         stack.bottom..stack.bottom + self.guard
     }
 
+    /// # Safety
+    ///
+    /// The stack must not be used once this pool has been dropped.
     #[inline]
-    pub fn take(&mut self) -> io::Result<Stack> {
-        let Some(stack) = self.warm.pop() else { return self.cold.pop().map_or_else(|| self.cut(), Ok) };
+    pub unsafe fn take(&mut self) -> io::Result<Stack> {
+        let Some(stack) = self.warm.pop() else {
+            // SAFETY: the caller's promise.
+            return self.cold.pop().map_or_else(|| unsafe { self.cut() }, Ok);
+        };
         self.unneeded = self.unneeded.min(self.warm.len());
         Ok(stack)
     }
 
+    /// # Safety
+    ///
+    /// The stack must have come from this pool.
     #[inline]
-    pub fn give_back(&mut self, stack: Stack) {
+    pub unsafe fn give_back(&mut self, stack: Stack) {
         self.warm.push(stack);
         if self.warm.len() > KEEP && self.trim_at.is_none() {
             self.plan_trim(Instant::now());
@@ -139,8 +148,9 @@ impl Stacks {
         self.trim_at = (self.warm.len() > KEEP).then(|| now + UNUSED_FOR);
     }
 
+    /// Has the contract of [`Self::take`].
     #[cold]
-    fn cut(&mut self) -> io::Result<Stack> {
+    unsafe fn cut(&mut self) -> io::Result<Stack> {
         if self.uncut.is_empty() {
             self.map().map_err(|error| explain("cannot map a fiber's stack", error))?;
         }
@@ -172,7 +182,7 @@ impl Stacks {
 impl Drop for Stacks {
     fn drop(&mut self) {
         for mapping in &self.mappings {
-            // SAFETY: the scheduler drops its stacks only after its last fiber has ended.
+            // SAFETY: the promise made to `take`.
             let _ = unsafe { mm::munmap(mapping.start as *mut c_void, mapping.len()) };
         }
     }
@@ -203,7 +213,8 @@ mod tests {
     #[test]
     fn only_stacks_that_lay_unused_lose_their_pages() {
         let mut stacks = Stacks::new(64 << 10);
-        let cycle = |stacks: &mut Stacks, count| {
+        // SAFETY: each stack goes back to its pool unused.
+        let cycle = |stacks: &mut Stacks, count| unsafe {
             let taken: Vec<_> = (0..count).map(|_| stacks.take().unwrap()).collect();
             taken.into_iter().for_each(|stack| stacks.give_back(stack));
         };

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::fiber::{Fiber, SwitchDelay};
-use crate::running::running;
+use crate::running::with_running;
 use crate::scheduler;
 
 /// How long an unwinding fiber keeps its client, counted from its first wait.
@@ -29,12 +29,16 @@ fn owns_panic(fiber: &Fiber) -> bool {
 /// and ask again. `None` for any other caller.
 #[cold]
 pub fn blocks_until() -> Option<Instant> {
-    let fiber = running().filter(|fiber| is_unwinding(fiber))?;
-    let turn = scheduler::with(|own| own.turns_given())?;
-    let delay = fiber.switch_delay.get().filter(|delay| delay.turn == turn);
-    let delay = delay.unwrap_or_else(|| SwitchDelay { until: Instant::now() + MAX_SWITCH_DELAY, turn });
-    fiber.switch_delay.set(Some(delay));
-    Some(delay.until)
+    with_running(|fiber| {
+        if !is_unwinding(fiber) {
+            return None;
+        }
+        let turn = scheduler::with(|own| own.turns_given())?;
+        let delay = fiber.switch_delay.get().filter(|delay| delay.turn == turn);
+        let delay = delay.unwrap_or_else(|| SwitchDelay { until: Instant::now() + MAX_SWITCH_DELAY, turn });
+        fiber.switch_delay.set(Some(delay));
+        Some(delay.until)
+    })?
 }
 
 /// Whether the caller is unwinding, and must not switch yet.
@@ -45,13 +49,13 @@ pub fn must_not_switch() -> bool {
 
 /// Calls `switch`, and keeps track of whose the thread's panic is.
 #[cold]
-pub fn switch_while_panicking(fiber: &Fiber, switch: fn(&Fiber)) {
+pub fn switch_while_panicking(fiber: &Fiber, switch: impl FnOnce()) {
     fiber.unwinding.set(owns_panic(fiber));
     let share = usize::from(fiber.unwinding.get());
     scheduler::with(|own| {
         let delay = fiber.switch_delay.get().filter(|delay| share > 0 && delay.turn == own.turns_given());
         own.parked_unwinding.set(own.parked_unwinding.get() + share);
-        switch(fiber);
+        switch();
         own.parked_unwinding.set(own.parked_unwinding.get() - share);
         fiber.switch_delay.set(delay.map(|delay| SwitchDelay { turn: own.turns_given(), ..delay }));
         // With no other panic about, `owns_panic` needs no help, and cannot be misled once this one is caught.

@@ -3,11 +3,12 @@
 //! A client with a ring has an epoll set too, for the waits that must [hold no file](crate::file_refs). The ring then polls
 //! that set. If a seccomp filter takes the ring away later, the set takes over all waits.
 
-#![allow(unsafe_code)] // The bell is held by number.
+#![allow(unsafe_code)] // A result lets a fiber free what its call borrowed.
 
 use std::cell::{Cell, OnceCell};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tollfree_fiber::{FiberId, Scheduler};
@@ -22,22 +23,17 @@ pub struct Backend {
     epoll: OnceCell<Epoll>,
     /// The ring has been asked to poll the set.
     is_polling: Cell<bool>,
-    wake_fd: RawFd,
+    wake_fd: Arc<OwnedFd>,
     counts: ClientCounts,
 }
 
 impl Backend {
     /// Its waits end when `wake_fd` is written to.
-    ///
-    /// # Safety
-    ///
-    /// `wake_fd` must stay open for as long as the result is used.
-    pub unsafe fn new(wake_fd: BorrowedFd<'_>, try_uring: bool, counts: ClientCounts) -> io::Result<Self> {
-        let uring = try_uring.then(|| Uring::inline(wake_fd, counts.clone()).ok()).flatten().map(Box::new);
-        let backend =
-            Self { uring, epoll: OnceCell::new(), is_polling: Cell::new(false), wake_fd: wake_fd.as_raw_fd(), counts };
+    pub fn new(wake_fd: Arc<OwnedFd>, try_uring: bool, counts: ClientCounts) -> io::Result<Self> {
+        let uring = if try_uring { Uring::inline(wake_fd.clone(), counts.clone()).ok().map(Box::new) } else { None };
+        let backend = Self { uring, epoll: OnceCell::new(), is_polling: Cell::new(false), wake_fd, counts };
         if backend.uring.is_none() {
-            backend.epoll()?.watch_wake_fd(wake_fd)?;
+            backend.epoll()?.watch_wake_fd(backend.wake_fd.as_fd())?;
         }
         Ok(backend)
     }
@@ -66,7 +62,7 @@ impl Backend {
         match (self.uring(), self.epoll.get()) {
             (Some(uring), Some(epoll)) if epoll.in_flight() > 0 => {
                 if !self.is_polling.replace(true) {
-                    uring.watch(epoll.as_raw_fd());
+                    uring.watch(epoll.fd());
                 }
                 // To the ring, all of the set's events are one result.
                 uring.submit_and_wait(want.min(uring.in_flight() + 1), timeout);
@@ -78,27 +74,38 @@ impl Backend {
     }
 
     /// Hands each result to its fiber, and returns their number. `woke` is told of those that came through the ring.
+    ///
+    /// # Safety
+    ///
+    /// Every call in flight here must be that of one of `scheduler`'s fibers, and none of those may be running.
+    /// `woke` must not use the back end.
     #[inline]
-    pub fn reap(&self, scheduler: &Scheduler, woke: impl FnMut(FiberId)) -> usize {
-        let Some(uring) = self.uring() else { return self.epoll.get().map_or(0, |epoll| epoll.reap(scheduler)) };
-        let mut count = uring.reap(scheduler, woke);
+    pub unsafe fn reap(&self, scheduler: &Scheduler, woke: impl FnMut(FiberId)) -> usize {
+        let Some(uring) = self.uring() else {
+            // SAFETY: the caller's promise.
+            return self.epoll.get().map_or(0, |epoll| unsafe { epoll.reap(scheduler) });
+        };
+        // SAFETY: the caller's promise.
+        let mut count = unsafe { uring.reap(scheduler, woke) };
         if self.is_polling.get()
-            && let Some(epoll) = self.epoll.get().filter(|epoll| !uring.is_watching(epoll.as_raw_fd()))
+            && let Some(epoll) = self.epoll.get().filter(|epoll| !uring.is_watching(epoll.fd()))
         {
             self.is_polling.set(false);
             epoll.submit_and_wait(0, None);
-            count += epoll.reap(scheduler);
+            // SAFETY: the caller's promise.
+            count += unsafe { epoll.reap(scheduler) };
         }
-        if uring.is_refused() { count + self.move_to_epoll(uring, scheduler) } else { count }
+        if uring.is_refused() {
+            // SAFETY: the caller's promise, and the results have just been reaped.
+            count += unsafe { uring.abandon(scheduler) };
+            self.move_to_epoll();
+        }
+        count
     }
 
     #[cold]
-    fn move_to_epoll(&self, uring: &Uring, scheduler: &Scheduler) -> usize {
-        let restarted = uring.abandon(scheduler);
-        // SAFETY: the promise made to `new`.
-        let listening =
-            self.epoll().and_then(|epoll| epoll.watch_wake_fd(unsafe { BorrowedFd::borrow_raw(self.wake_fd) }));
-        listening.unwrap_or_else(|error| panic!("io_uring stopped working while in use, and so did epoll: {error}"));
-        restarted
+    fn move_to_epoll(&self) {
+        let watching = self.epoll().and_then(|epoll| epoll.watch_wake_fd(self.wake_fd.as_fd()));
+        watching.unwrap_or_else(|error| panic!("io_uring stopped working while in use, and so did epoll: {error}"));
     }
 }

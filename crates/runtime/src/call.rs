@@ -39,21 +39,23 @@ pub enum Waiting {
 ///
 /// # Safety
 ///
-/// The descriptor and the pointers in `op` must be valid until this returns.
+/// The descriptor and the pointers in `op` must be valid until this returns. `op` must only build the call.
 #[inline(always)]
 pub unsafe fn call(op: impl Fn() -> Op + Copy, until: Option<Instant>) -> io::Result<usize> {
     fiber::interrupted()?;
-    let client = Client::current();
-    if let Some(client) = client {
-        client.count_call(|| op().name());
-        if let Some(uring) = client.uring_for(op().set()) {
+    let outcome = Client::with_current(
+        #[inline(always)]
+        |client| {
+            let client = client?;
+            client.count_call(|| op().name());
             // SAFETY: the caller's promise.
-            match unsafe { uring.call(op, until) } {
-                // Some kernels do not wait on a non-blocking descriptor.
-                Err(Errno::AGAIN | Errno::INTR) => {}
-                result => return result.map_err(to_error),
-            }
-        }
+            Some(unsafe { client.uring_for(op().set())?.call(op, until) })
+        },
+    );
+    match outcome {
+        // Some kernels do not wait on a non-blocking descriptor.
+        None | Some(Err(Errno::AGAIN | Errno::INTR)) => {}
+        Some(result) => return result.map_err(to_error),
     }
     // SAFETY: the caller's promise.
     unsafe { by_attempts(op(), Waiting::Anywhere, until) }.map_err(to_error)
@@ -62,7 +64,11 @@ pub unsafe fn call(op: impl Fn() -> Op + Copy, until: Option<Instant>) -> io::Re
 /// Like [`call`], with the same contract, for a call that must not wait in a ring.
 pub unsafe fn call_waiting_in_epoll(op: Op, waiting: Waiting, until: Option<Instant>) -> io::Result<usize> {
     fiber::interrupted()?;
-    Client::current().inspect(|client| client.count_call(|| op.name()));
+    Client::with_current(|client| {
+        if let Some(client) = client {
+            client.count_call(|| op.name());
+        }
+    });
     // SAFETY: the caller's promise.
     unsafe { by_attempts(op, waiting, until) }.map_err(to_error)
 }
@@ -70,14 +76,14 @@ pub unsafe fn call_waiting_in_epoll(op: Op, waiting: Waiting, until: Option<Inst
 /// Like [`call`], with the same contract, for a call on `file`, which may have a lock.
 pub unsafe fn call_lockable(op: Op, file: BorrowedFd<'_>) -> io::Result<usize> {
     fiber::interrupted()?;
+    // A worker's call on a stream waits for readiness in the client's io_uring.
+    let set = if op.readiness().is_some() { None } else { op.set() };
     // SAFETY: the caller's promise.
-    unsafe {
-        // A worker's call on a stream waits for readiness in the client's ring.
-        let may_reach_uring = |client: &&Client| client.uring_for(op.readiness().map_or(op.set(), |_| None)).is_some();
-        let Some(client) = Client::current().filter(may_reach_uring) else {
+    Client::with_current(|client| unsafe {
+        let Some(client) = client.filter(|client| client.uring_for(set).is_some()) else {
             return call(|| op, None);
         };
-        // That costs less than asking about the lock.
+        // A cached read costs less than asking about the lock.
         if client.keeps(CallSet::File)
             && let Some(count) = op.read_cached()
         {
@@ -87,7 +93,7 @@ pub unsafe fn call_lockable(op: Op, file: BorrowedFd<'_>) -> io::Result<usize> {
             return Ok(count);
         }
         if file_refs::is_locked(file) { call_waiting_in_epoll(op, Waiting::InEpoll, None) } else { call(|| op, None) }
-    }
+    })
 }
 
 #[cold]
@@ -102,14 +108,13 @@ unsafe fn by_attempts(op: Op, waiting: Waiting, until: Option<Instant>) -> Resul
     loop {
         // Whenever this fiber has parked, a sibling may have closed the descriptor. Its number may be another file's now.
         fiber::interrupted()?;
-        let client = Client::current();
         // SAFETY: the caller's promise.
-        let outcome = unsafe {
+        let outcome = Client::with_current(|client| unsafe {
             match client {
                 Some(client) => attempt_on_fiber(client, op, waiting, until),
                 None => op.attempt(if thread_limit(until).is_some() { Attempt::Immediate } else { Attempt::Blocking }),
             }
-        };
+        });
         match (outcome, op.readiness()) {
             (Err(Errno::INTR), _) => should_stop(until)?,
             (Err(Errno::AGAIN), Some(_)) => {
@@ -121,7 +126,7 @@ unsafe fn by_attempts(op: Op, waiting: Waiting, until: Option<Instant>) -> Resul
                 has_waited = true;
                 should_stop(until)?;
                 // SAFETY: the caller's promise.
-                unsafe { wait_until_ready(client, op, waiting, until) }?;
+                Client::with_current(|client| unsafe { wait_until_ready(client, op, waiting, until) })?;
             }
             (outcome, _) => return outcome,
         }
@@ -170,9 +175,8 @@ pub unsafe fn wait_until_ready(
     let Some((fd, events)) = op.readiness() else { return Ok(()) };
     let uring = client.and_then(|client| client.backend.uring());
     // With no descriptor left for a set, the ring has to do.
-    let epoll = client
-        .filter(|_| uring.is_none() || waiting != Waiting::Anywhere)
-        .and_then(|client| client.backend.epoll().ok());
+    let needs_epoll = uring.is_none() || waiting != Waiting::Anywhere;
+    let epoll = if needs_epoll { client.and_then(|client| client.backend.epoll().ok()) } else { None };
     // SAFETY: the caller's promise.
     let outcome = unsafe {
         match (epoll, uring) {
@@ -180,7 +184,7 @@ pub unsafe fn wait_until_ready(
                 let check = (waiting == Waiting::Redirected).then(|| Instant::now() + CHECK_FOR_CLOSE);
                 match epoll.wait_until_ready(fd, events, matches!(op, Op::Accept { .. }), fiber::earlier(until, check))
                 {
-                    Err(EXPIRED) if should_stop(until).is_ok() && epoll.has(fd) => {}
+                    Err(EXPIRED) if should_stop(until).is_ok() && epoll.contains(fd) => {}
                     Err(EXPIRED) => break should_stop(until).and(Err(Errno::BADF)),
                     outcome => break outcome,
                 }
@@ -206,8 +210,11 @@ pub unsafe fn wait_until_ready(
 ///
 /// A panic in `f` continues in the caller.
 pub fn blocking<T: Send>(f: impl FnOnce() -> T + Send) -> T {
-    let Some(client) = Client::current() else { return f() };
-    let (mut f, mut outcome) = (Some(f), None);
-    client.blocking_workers().run(&mut || outcome = f.take().map(|f| panic::catch_unwind(AssertUnwindSafe(f))));
-    outcome.expect("the worker ran it").unwrap_or_else(|payload| panic::resume_unwind(payload))
+    Client::with_current(|client| {
+        let Some(client) = client else { return f() };
+        let mut f = Some(f);
+        let mut outcome = None;
+        client.blocking_workers().run(&mut || outcome = f.take().map(|f| panic::catch_unwind(AssertUnwindSafe(f))));
+        outcome.expect("the worker ran it").unwrap_or_else(|payload| panic::resume_unwind(payload))
+    })
 }

@@ -8,7 +8,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use rustix::buffer::spare_capacity;
@@ -39,7 +39,8 @@ pub struct Epoll {
 
 impl Epoll {
     pub fn new(counts: ClientCounts) -> io::Result<Self> {
-        let (epoll, events) = (epoll::create(CreateFlags::CLOEXEC)?, RefCell::new(Vec::with_capacity(MAX_BATCH)));
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        let events = RefCell::new(Vec::with_capacity(MAX_BATCH));
         Ok(Self { epoll, waiters: RefCell::default(), in_flight: Cell::new(0), events, counts })
     }
 
@@ -49,13 +50,18 @@ impl Epoll {
         Ok(epoll::add(&self.epoll, wake_fd, EventData::new_u64(WAKE), EventFlags::IN | EventFlags::ET)?)
     }
 
-    pub fn as_raw_fd(&self) -> RawFd {
-        self.epoll.as_raw_fd()
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
     }
 
     /// Whether `fd` still is the file that was last waited for under that number. Closing a file takes it out of the set.
-    pub fn has(&self, fd: RawFd) -> bool {
-        self.update(fd, |epoll, source, data, wanted| epoll::modify(epoll, source, data, wanted)).is_ok()
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::update`].
+    pub unsafe fn contains(&self, fd: RawFd) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.update(fd, |epoll, source, data, wanted| epoll::modify(epoll, source, data, wanted)) }.is_ok()
     }
 
     #[inline]
@@ -78,7 +84,8 @@ impl Epoll {
         is_exclusive: bool,
         until: Option<Instant>,
     ) -> Result<usize> {
-        let pending = PendingCall::new(PendingIn::Other);
+        // SAFETY: every path below waits for the result, or withdraws the call.
+        let pending = unsafe { PendingCall::new(PendingIn::Other) };
         // The two kinds of flag have the same values.
         let wants = EventFlags::from_bits_retain(events.bits().into());
         self.waiters.borrow_mut().entry(fd).or_default().push(Interest { fiber: pending.fiber, wants, is_exclusive });
@@ -100,13 +107,21 @@ impl Epoll {
         if !self.waiters.borrow().contains_key(&fd) {
             return Ok(());
         }
-        match self.update(fd, |epoll, source, data, wanted| epoll::modify(epoll, source, data, wanted)) {
-            Err(Errno::NOENT) => self.update(fd, |epoll, source, data, wanted| epoll::add(epoll, source, data, wanted)),
-            outcome => outcome,
+        // SAFETY: `fd` has a waiter, which made that promise to `wait_until_ready`.
+        unsafe {
+            match self.update(fd, |epoll, source, data, wanted| epoll::modify(epoll, source, data, wanted)) {
+                Err(Errno::NOENT) => {
+                    self.update(fd, |epoll, source, data, wanted| epoll::add(epoll, source, data, wanted))
+                }
+                outcome => outcome,
+            }
         }
     }
 
-    fn update(
+    /// # Safety
+    ///
+    /// `fd` must have been lent for a call that has yet to return.
+    unsafe fn update(
         &self,
         fd: RawFd,
         control: impl FnOnce(&OwnedFd, BorrowedFd<'_>, EventData, EventFlags) -> Result<()>,
@@ -114,7 +129,7 @@ impl Epoll {
         let waiters = self.waiters.borrow();
         let wanted = waiters.get(&fd).into_iter().flatten().fold(EventFlags::ONESHOT, |all, waiter| all | waiter.wants);
         self.counts.count_syscall();
-        // SAFETY: a waiter keeps its descriptor open. If a redirected program has closed it even so, the kernel refuses
+        // SAFETY: the lender keeps the descriptor open. If a redirected program has closed it even so, the kernel refuses
         // the number or reports an event for nothing.
         control(&self.epoll, unsafe { BorrowedFd::borrow_raw(fd) }, EventData::new_u64(fd as u64), wanted)
     }
@@ -146,7 +161,8 @@ impl Epoll {
             }
             Some(short) if !short.is_zero() => {
                 self.counts.count_syscall();
-                let (mut own, short) = ([PollFd::new(&self.epoll, PollFlags::IN)], Timespec::try_from(short).ok());
+                let mut own = [PollFd::new(&self.epoll, PollFlags::IN)];
+                let short = Timespec::try_from(short).ok();
                 if rustix::event::poll(&mut own, short.as_ref()) != Ok(1) {
                     return;
                 }
@@ -163,23 +179,33 @@ impl Epoll {
     }
 
     /// Wakes the waiters that the collected events are for, and returns their number.
-    pub fn reap(&self, scheduler: &Scheduler) -> usize {
-        let wake = |waiter: &Interest| {
-            scheduler.deliver(waiter.fiber, 0);
-            true
-        };
+    ///
+    /// # Safety
+    ///
+    /// Every call in flight here must be that of one of `scheduler`'s fibers.
+    pub unsafe fn reap(&self, scheduler: &Scheduler) -> usize {
+        // SAFETY: each waiter is removed as it is woken, and a wait for readiness borrows no memory.
+        let wake = |waiter: &Interest| unsafe { scheduler.deliver(waiter.fiber, 0) };
         let mut count = 0;
         for Event { flags, data, .. } in self.events.borrow_mut().drain(..).filter(|event| { event.data }.u64() != WAKE)
         {
-            let (fd, mut is_taken) = (data.u64() as RawFd, false);
+            let fd = data.u64() as RawFd;
+            let mut woke_exclusive = false;
             count += self.remove(fd, |waiter| {
-                flags.intersects(waiter.wants | EventFlags::ERR | EventFlags::HUP)
-                    && !(waiter.is_exclusive && std::mem::replace(&mut is_taken, true))
-                    && wake(waiter)
+                let is_ready = flags.intersects(waiter.wants | EventFlags::ERR | EventFlags::HUP);
+                if !is_ready || (waiter.is_exclusive && woke_exclusive) {
+                    return false;
+                }
+                woke_exclusive |= waiter.is_exclusive;
+                wake(waiter);
+                true
             });
             if self.arm(fd).is_err() {
                 // Each will meet the error when it arms for itself.
-                count += self.remove(fd, wake);
+                count += self.remove(fd, |waiter| {
+                    wake(waiter);
+                    true
+                });
             }
         }
         count

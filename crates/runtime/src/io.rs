@@ -101,7 +101,8 @@ fn wait_for(fd: BorrowedFd<'_>, events: PollFlags, until: Option<Instant>) -> io
 /// Waits for any of these events, or a hang-up, on a descriptor of any kind that belongs to redirected code. Returns
 /// `false` if `until` comes first.
 pub fn wait_for_redirected(fd: BorrowedFd<'_>, events: PollFlags, until: Option<Instant>) -> io::Result<bool> {
-    if Client::current().is_some_and(|client| client.backend.uring().is_some()) && file_refs::is_exclusive(fd) {
+    let has_uring = Client::with_current(|client| client.is_some_and(|client| client.backend.uring().is_some()));
+    if has_uring && file_refs::is_exclusive(fd) {
         // SAFETY: the descriptor is borrowed for the call.
         return is_in_time(unsafe {
             call_waiting_in_epoll(Op::Poll { fd: fd.as_raw_fd(), events }, Waiting::Redirected, until)
@@ -222,10 +223,10 @@ fn accept_with(
         let op = Op::Accept { fd: listener.as_raw_fd(), address: address.cast(), length: &mut length };
         // SAFETY: everything is borrowed for the call, and its result is a new descriptor.
         unsafe {
-            let fd = match Client::current() {
+            let fd = Client::with_current(|client| match client {
                 Some(client) => accept::accept(client, listener, op, waiting, until).map_err(to_error),
                 None => call_waiting_in_epoll(op, waiting, until),
-            };
+            });
             Ok((OwnedFd::from_raw_fd(fd? as i32), length))
         }
     })
@@ -281,14 +282,19 @@ pub fn read(fd: BorrowedFd<'_>, buffers: &mut [IoSliceMut<'_>], position: Positi
 /// `None` means that nothing was read, and [`read`] must be asked. So it is off a fiber, and where the program has
 /// given its file calls to another pool. The file must not have `O_DIRECT`.
 pub fn read_cached(fd: BorrowedFd<'_>, buffer: &mut [u8], offset: u64) -> Option<usize> {
-    let client = Client::current().filter(|client| client.keeps(CallSet::File) && fiber::interrupted().is_ok())?;
-    client.counts.count_call();
-    client.counts.count_syscall();
-    let count = preadv2(fd, &mut [IoSliceMut::new(buffer)], offset, ReadWriteFlags::NOWAIT).ok()?;
-    // Or the reader would keep the client to itself.
-    fiber::yield_now();
-    // Linux 5.9 and 5.10 can give zero before the end of the file.
-    (count > 0).then_some(count)
+    Client::with_current(|client| {
+        let client = client?;
+        if !client.keeps(CallSet::File) || fiber::interrupted().is_err() {
+            return None;
+        }
+        client.counts.count_call();
+        client.counts.count_syscall();
+        let count = preadv2(fd, &mut [IoSliceMut::new(buffer)], offset, ReadWriteFlags::NOWAIT).ok()?;
+        // Otherwise the reader would keep the client to itself.
+        fiber::yield_now();
+        // Linux 5.9 and 5.10 can give zero before the end of the file.
+        (count > 0).then_some(count)
+    })
 }
 
 /// Tells files apart, which their descriptors do not: a number is used again.
@@ -301,8 +307,10 @@ pub fn write(fd: BorrowedFd<'_>, buffers: &[IoSlice<'_>], position: Position, lo
     let transfer = transfer(fd, buffers.as_ptr().cast(), buffers.len(), position)?;
     // SAFETY: everything is borrowed for the call, and an `IoSlice` is laid out as an `iovec`.
     let write = || unsafe { call_on_file(Op::Write(transfer), fd, locks) };
-    let is_on_uring = || Client::current().is_some_and(|client| client.uring_for(Some(CallSet::File)).is_some());
-    let start = (matches!(position, Position::Cursor) && is_on_uring()).then(|| tell(fd).ok()).flatten();
+    let is_on_uring =
+        |client: Option<&Client>| client.is_some_and(|client| client.uring_for(Some(CallSet::File)).is_some());
+    let start =
+        if matches!(position, Position::Cursor) && Client::with_current(is_on_uring) { tell(fd).ok() } else { None };
     let count = match write() {
         // A write that was interrupted has written nothing.
         Err(error) if !transfer.stream && is_interrupt(&error) && identity(fd).is_ok_and(fiber::admit_late_write) => {

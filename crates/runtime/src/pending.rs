@@ -9,6 +9,8 @@
 //! There is no other way out, so the fiber never leaves before the pool has let go. A recalled call that still
 //! succeeded is reported as the success that it was.
 
+#![allow(unsafe_code)] // A result lets the fiber leave, and free what its call borrows.
+
 use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, Result};
@@ -37,10 +39,16 @@ pub struct PendingCall {
 }
 
 impl PendingCall {
-    /// A ticket for the calling fiber.
+    /// Marks the calling fiber as having a call pending.
+    ///
+    /// # Safety
+    ///
+    /// A fiber has room for one result. So until this call has its result or is withdrawn, the fiber must run no code that
+    /// could start another.
     #[inline(always)]
-    pub fn new(pending: PendingIn) -> Self {
-        fiber::set_delivered(pending as i32);
+    pub unsafe fn new(pending: PendingIn) -> Self {
+        // SAFETY: whoever made the fiber's last `PendingCall` promised that it would be over by now.
+        unsafe { fiber::set_delivered(pending as i32) };
         Self { fiber: fiber::current_id().expect("only a fiber queues calls") }
     }
 
@@ -49,9 +57,9 @@ impl PendingCall {
     /// # Safety
     ///
     /// No pool may still hold the call.
-    #[allow(unsafe_code)] // It lets the fiber leave, and free what the call borrows.
     pub unsafe fn withdrawn(self) {
-        fiber::set_delivered(-libc::ECANCELED);
+        // SAFETY: the caller's promise.
+        unsafe { fiber::set_delivered(-libc::ECANCELED) };
     }
 
     #[inline(always)]

@@ -1,12 +1,13 @@
 //! The polled pool: each client has a second ring, and one kernel thread watches them all.
 
+#![allow(unsafe_code)] // A result lets a fiber free what its call borrowed.
+
 use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use io_uring::EnterFlags;
 use tollfree_fiber::{Scheduler, lock};
 
 use crate::backend::Backend;
@@ -48,41 +49,49 @@ impl Poller {
         if first.is_none() {
             *first = Some(uring.fd().try_clone_to_owned()?);
         }
-        Ok(Polled(uring, Cell::new(None)))
+        Ok(Polled { uring, woke_poller_at: Cell::new(None) })
     }
 }
 
-/// One client's polled ring, and when that client last woke the kernel thread.
-pub struct Polled(pub Uring, Cell<Option<Instant>>);
+/// One client's polled io_uring.
+pub struct Polled {
+    pub uring: Uring,
+    /// When the client last woke the kernel thread.
+    woke_poller_at: Cell<Option<Instant>>,
+}
 
 impl RemotePool for Polled {
     fn in_flight(&self) -> usize {
-        self.0.in_flight()
+        self.uring.in_flight()
     }
 
     fn has_work(&self) -> bool {
-        self.0.has_results() || (self.0.queued() > 0 && self.0.poller_sleeps())
+        self.uring.has_results() || (self.uring.queued() > 0 && self.uring.poller_sleeps())
     }
 
     fn flush(&self) {
-        self.0.refill();
-        if self.0.queued() > 0 && self.0.poller_sleeps() && self.1.get().is_none_or(|at| at.elapsed() > STILL_WAKING) {
-            self.1.set(Some(Instant::now()));
-            self.0.enter(0, None, EnterFlags::SQ_WAKEUP);
+        self.uring.refill();
+        if self.uring.queued() > 0
+            && self.uring.poller_sleeps()
+            && self.woke_poller_at.get().is_none_or(|at| at.elapsed() > STILL_WAKING)
+        {
+            self.woke_poller_at.set(Some(Instant::now()));
+            self.uring.wake_poller();
         }
-        if self.0.has_withheld_results() {
-            self.0.enter(0, None, EnterFlags::GETEVENTS);
+        if self.uring.has_withheld_results() {
+            self.uring.fetch_results();
         }
     }
 
-    fn reap(&self, scheduler: &Scheduler) -> usize {
-        self.0.reap(scheduler, drop)
+    unsafe fn reap(&self, scheduler: &Scheduler) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe { self.uring.reap(scheduler, drop) }
     }
 
     fn prepare_to_sleep(&self, backend: &Backend, _want: usize) -> bool {
-        backend.uring().expect("a polled pool cannot go on without io_uring").watch(self.0.fd().as_raw_fd());
+        backend.uring().expect("a polled pool cannot go on without io_uring").watch(self.uring.fd());
         // Nothing says when a full queue has room again.
-        let all_queued = self.0.refill();
+        let all_queued = self.uring.refill();
         self.flush();
         all_queued
     }

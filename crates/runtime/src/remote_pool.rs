@@ -1,5 +1,7 @@
 //! The interface of a pool that makes its calls on other threads.
 
+#![allow(unsafe_code)] // A result lets a fiber free what its call borrowed.
+
 use tollfree_fiber::Scheduler;
 
 use crate::backend::Backend;
@@ -15,7 +17,11 @@ pub trait RemotePool {
     fn flush(&self);
 
     /// Wakes the fibers whose calls have ended, and returns their number.
-    fn reap(&self, scheduler: &Scheduler) -> usize;
+    ///
+    /// # Safety
+    ///
+    /// Every call in flight here must be that of one of `scheduler`'s fibers.
+    unsafe fn reap(&self, scheduler: &Scheduler) -> usize;
 
     /// Arranges for a sleep in `backend` to end by the time that `want` more results are in. Returns `false` if the client
     /// must not sleep.

@@ -5,7 +5,8 @@
 use std::cell::{Cell, RefCell, UnsafeCell};
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use io_uring::types::{Fd, SubmitArgs, Timespec};
@@ -35,6 +36,13 @@ const WAKE: u64 = 2 << 32;
 /// Plus the descriptor.
 const WATCH: u64 = 3 << 32;
 
+/// Why `io_uring_enter` is called, besides submitting.
+#[derive(Clone, Copy)]
+enum Purpose {
+    GetResults,
+    WakePoller,
+}
+
 pub struct Uring {
     /// `None` once it has been [abandoned](Self::abandon).
     uring: UnsafeCell<Option<IoUring>>,
@@ -48,14 +56,15 @@ pub struct Uring {
     backlog: RefCell<VecDeque<squeue::Entry>>,
     has_backlog: Cell<bool>,
     in_flight: Cell<usize>,
-    wake_fd: Cell<Option<RawFd>>,
+    /// The eventfd that other threads write to. A polled io_uring has none.
+    wake_fd: Option<Arc<OwnedFd>>,
     watched: RefCell<Vec<RawFd>>,
     counts: ClientCounts,
 }
 
 impl Uring {
     /// A ring that does its work inside the client's crossings, and whose waits end when `wake_fd` is written to.
-    pub fn inline(wake_fd: BorrowedFd<'_>, counts: ClientCounts) -> io::Result<Self> {
+    pub fn inline(wake_fd: Arc<OwnedFd>, counts: ClientCounts) -> io::Result<Self> {
         // Results are gathered only when the client asks (Linux 6.1), or at least without interrupting it (5.19).
         // The flag tells a client that is not waiting when it should ask.
         let uring =
@@ -63,12 +72,12 @@ impl Uring {
                 .map(|uring| Self { is_deferred: true, ..uring })
                 .or_else(|_| Self::build(counts.clone(), |uring| uring.setup_coop_taskrun().setup_taskrun_flag()))
                 .or_else(|_| Self::build(counts, |uring| uring))?;
-        uring.wake_fd.set(Some(wake_fd.as_raw_fd()));
+        let uring = Self { wake_fd: Some(wake_fd), ..uring };
         uring.watch_wake_fd();
         // A filter may allow the set-up and refuse this. A kernel without repeating polls (5.13) answers at once.
         uring.raw().submit()?;
         // SAFETY: no other view of the queue exists.
-        if unsafe { uring.raw().completion_shared() }.any(|answer| answer.result() < 0) {
+        if unsafe { uring.raw().completion_shared() }.any(|completion| completion.result() < 0) {
             return Err(io::ErrorKind::Unsupported.into());
         }
         Ok(uring)
@@ -77,7 +86,8 @@ impl Uring {
     pub fn build(counts: ClientCounts, configure: impl FnOnce(&mut Builder) -> &mut Builder) -> io::Result<Self> {
         // A forked child shares the parent's queues unless they are left out of its memory.
         let uring = configure(IoUring::builder().dontfork().setup_cqsize(RESULTS)).build(MAX_BATCH as u32)?;
-        let (mut probe, has) = (Probe::new(), uring.params());
+        let mut probe = Probe::new();
+        let has = uring.params();
         uring.submitter().register_probe(&mut probe)?;
         let features = has.is_feature_nodrop() && has.is_feature_ext_arg() && has.is_feature_native_workers();
         if !features || !Op::CODES.iter().chain(&[opcode::AsyncCancel::CODE]).all(|&code| probe.is_supported(code)) {
@@ -86,26 +96,23 @@ impl Uring {
         // Opens and syncs go to kernel workers, by default four for each CPU. That many opens of a FIFO, or of a file on
         // a dead server, would starve the rest. Linux 5.15.
         let _ = uring.submitter().register_iowq_max_workers(&mut [i32::MAX as u32, 0]);
-        let (backlog, has_backlog, in_flight, wake_fd, watched) = Default::default();
-        let (uring, is_deferred, refusal, unsent_files) =
-            (UnsafeCell::new(Some(uring)), false, Cell::new(None), Cell::new(0));
         Ok(Self {
-            uring,
-            is_deferred,
-            refusal,
-            unsent_files,
-            backlog,
-            has_backlog,
-            in_flight,
-            wake_fd,
-            watched,
+            uring: UnsafeCell::new(Some(uring)),
+            is_deferred: false,
+            refusal: Cell::new(None),
+            unsent_files: Cell::new(0),
+            backlog: RefCell::default(),
+            has_backlog: Cell::new(false),
+            in_flight: Cell::new(0),
+            wake_fd: None,
+            watched: RefCell::default(),
             counts,
         })
     }
 
     #[inline(always)]
     fn opened(&self) -> Option<&IoUring> {
-        // SAFETY: only `abandon` writes to it, between turns, and no reference is kept across a switch.
+        // SAFETY: only `abandon` writes to it, and its caller promises that no such reference is left.
         unsafe { &*self.uring.get() }.as_ref()
     }
 
@@ -126,23 +133,32 @@ impl Uring {
     }
 
     /// Closes a ring that is refused, and ends its calls with `EAGAIN`, so that they are made again without it. Returns
-    /// their number. Call it between turns, just after [`Self::reap`].
+    /// their number.
     ///
     /// # Panics
     ///
     /// If the kernel may still be working on a call, which then can never be ended.
-    pub fn abandon(&self, scheduler: &Scheduler) -> usize {
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::reap`], which must just have been called. No result of [`Self::fd`] may be in use, and no fiber may
+    /// be running.
+    #[cold]
+    pub unsafe fn abandon(&self, scheduler: &Scheduler) -> usize {
         let [sockets, files] =
             [PendingIn::UringSocket, PendingIn::UringFile].map(|pending| scheduler.holding(pending as i32));
         // A count that differs means that a polled ring has calls too.
         let are_inert = sockets.len() + files.len() == self.in_flight()
             && files.len() == self.unsent_files.get()
             && (self.is_deferred || sockets.is_empty())
-            && !self.queue().cq_overflow();
+            && !self.inspect(|queue| queue.cq_overflow());
         assert!(are_inert, "io_uring stopped working with a call in flight: {:?}", self.refusal.get());
-        // SAFETY: see `opened`. The calls never run: the kernel would run them only in a crossing of this thread's.
+        // SAFETY: parked fibers keep no reference into it, and the caller answers for the rest.
         unsafe { *self.uring.get() = None };
-        sockets.into_iter().chain(files).for_each(|fiber| scheduler.deliver(fiber, -libc::EAGAIN));
+        for fiber in sockets.into_iter().chain(files) {
+            // SAFETY: the call never runs: the kernel would run it only inside this thread's `io_uring_enter`.
+            unsafe { scheduler.deliver(fiber, -libc::EAGAIN) };
+        }
         self.in_flight.take()
     }
 
@@ -155,12 +171,12 @@ impl Uring {
     ///
     /// # Safety
     ///
-    /// What `op` refers to must be valid until this returns.
+    /// What `op` refers to must be valid until this returns. `op` must not panic, or use the runtime.
     #[inline(always)]
     pub unsafe fn call(&self, op: impl Fn() -> Op, until: Option<Instant>) -> Result<usize> {
         // SAFETY: the caller's promise.
-        let (pending, name) = unsafe { self.start(op) };
-        pending.wait(until, move || self.cancel(name))
+        let (pending, user_data) = unsafe { self.start(op) };
+        pending.wait(until, move || self.cancel(user_data))
     }
 
     /// Like [`Self::call`], with the same contract, but it fails with `EAGAIN` where the call would have waited. So the
@@ -168,54 +184,60 @@ impl Uring {
     pub unsafe fn try_once(&self, op: Op) -> Result<usize> {
         let refusing = op.without_waiting();
         // SAFETY: the caller's promise.
-        let (pending, name) = unsafe { self.start(|| refusing.unwrap_or(op)) };
+        let (pending, user_data) = unsafe { self.start(|| refusing.unwrap_or(op)) };
         if refusing.is_none() {
-            self.cancel(name);
+            self.cancel(user_data);
         }
         pending
-            .wait(None, || self.cancel(name))
+            .wait(None, || self.cancel(user_data))
             .map_err(|error| if error == Errno::CANCELED { Errno::AGAIN } else { error })
     }
 
-    /// Queues a call. The caller must wait on the ticket, and keep what `op` refers to valid until then.
+    /// Queues a call, and returns its `user_data` too.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::call`], and the caller must wait for the result next.
     #[inline(always)]
     unsafe fn start(&self, op: impl Fn() -> Op) -> (PendingCall, u64) {
         let is_file = op().set() == Some(CallSet::File);
         if is_file {
             self.unsent_files.set(self.unsent_files.get() + 1);
         }
-        let pending = PendingCall::new(if is_file { PendingIn::UringFile } else { PendingIn::UringSocket });
-        let name = pending.fiber.index() as u64;
+        // SAFETY: the caller waits for this call before it does anything else.
+        let pending = unsafe { PendingCall::new(if is_file { PendingIn::UringFile } else { PendingIn::UringSocket }) };
+        let user_data = pending.fiber.index() as u64;
         self.in_flight.set(self.in_flight.get() + 1);
         // SAFETY: `wait` returns only after `reap` has seen this entry's one result, and nothing between here and there
         // can unwind.
         unsafe {
             self.push(
                 #[inline(always)]
-                move || op().entry().user_data(name),
+                move || op().entry().user_data(user_data),
             )
         };
-        (pending, name)
+        (pending, user_data)
     }
 
     /// The kernel takes entries in order, so this cannot reach the same fiber's next call.
-    fn cancel(&self, name: u64) {
+    fn cancel(&self, user_data: u64) {
         // SAFETY: the entry has no pointer.
-        unsafe { self.push(|| opcode::AsyncCancel::new(name).build().user_data(IGNORED)) };
+        unsafe { self.push(|| opcode::AsyncCancel::new(user_data).build().user_data(IGNORED)) };
     }
 
     fn watch_wake_fd(&self) {
-        if let Some(wake_fd) = self.wake_fd.get() {
+        if let Some(wake_fd) = &self.wake_fd {
             // Each write gives a result, so the bell never has to be read.
-            let poll = || opcode::PollAdd::new(Fd(wake_fd), libc::POLLIN as u32).multi(true);
-            // SAFETY: the entry has no pointer, and the client keeps the bell open.
+            let poll = || opcode::PollAdd::new(Fd(wake_fd.as_raw_fd()), libc::POLLIN as u32).multi(true);
+            // SAFETY: the entry has no pointer.
             unsafe { self.push(|| poll().build().user_data(WAKE)) };
         }
     }
 
-    /// Makes the next wait end when `fd`, which must outlive this ring's use, is readable.
-    pub fn watch(&self, fd: RawFd) {
+    /// Makes the next wait end when `fd` is readable. If `fd` is closed before then, a wait may end for no reason.
+    pub fn watch(&self, fd: BorrowedFd<'_>) {
         if !self.is_watching(fd) {
+            let fd = fd.as_raw_fd();
             self.watched.borrow_mut().push(fd);
             let poll = || opcode::PollAdd::new(Fd(fd), libc::POLLIN as u32);
             // SAFETY: the entry has no pointer.
@@ -225,35 +247,48 @@ impl Uring {
 
     /// Whether a [`watch`](Self::watch) of `fd` has yet to end.
     #[inline]
-    pub fn is_watching(&self, fd: RawFd) -> bool {
-        self.watched.borrow().contains(&fd)
+    pub fn is_watching(&self, fd: BorrowedFd<'_>) -> bool {
+        self.watched.borrow().contains(&fd.as_raw_fd())
     }
 
+    /// # Safety
+    ///
+    /// No other view of the submission queue may be made while the result exists.
     #[inline(always)]
-    fn queue(&self) -> squeue::SubmissionQueue<'_> {
-        // SAFETY: one thread uses the ring, and no view of the queue is kept beyond a method or across a switch.
+    unsafe fn queue(&self) -> squeue::SubmissionQueue<'_> {
+        // SAFETY: the caller's promise. `Uring` is not `Sync`, so no other thread has a view.
         unsafe { self.raw().submission_shared() }
+    }
+
+    /// Reads something of the submission queue.
+    #[inline(always)]
+    fn inspect<T>(&self, read: fn(&squeue::SubmissionQueue<'_>) -> T) -> T {
+        // SAFETY: a function pointer captures nothing, so `read` cannot reach `self`.
+        read(&unsafe { self.queue() })
     }
 
     /// The entry is made late, so that it goes straight to the queue and not by way of the stack.
     ///
     /// # Safety
     ///
-    /// What the entry refers to must be valid until its result has been reaped.
+    /// What the entry refers to must be valid until its result has been reaped. `entry` must not use `self`.
     #[inline(always)]
     unsafe fn push(&self, entry: impl FnOnce() -> squeue::Entry) {
-        let mut queue = self.queue();
+        // SAFETY: neither `entry` nor `postpone` makes a view.
+        let mut queue = unsafe { self.queue() };
         if self.has_backlog.get() || queue.is_full() {
-            self.postpone(entry());
+            // SAFETY: the caller answers for the entry.
+            unsafe { self.postpone(entry()) };
         } else {
             // SAFETY: the caller answers for the entry.
             unsafe { queue.push(&entry()) }.expect("the queue has room");
         }
     }
 
+    /// Has the contract of [`Self::push`].
     #[cold]
     #[inline(never)]
-    fn postpone(&self, entry: squeue::Entry) {
+    unsafe fn postpone(&self, entry: squeue::Entry) {
         self.has_backlog.set(true);
         self.backlog.borrow_mut().push_back(entry);
     }
@@ -265,7 +300,7 @@ impl Uring {
             return true;
         }
         let mut backlog = self.backlog.borrow_mut();
-        // SAFETY: whoever pushed the entry answers for it.
+        // SAFETY: whoever pushed the entry answers for it, and the view ends with the condition.
         while backlog.front().is_some_and(|entry| unsafe { self.queue().push(entry) }.is_ok()) {
             backlog.pop_front();
         }
@@ -281,7 +316,7 @@ impl Uring {
     /// How many entries the kernel has yet to take from the queue.
     #[inline]
     pub fn queued(&self) -> usize {
-        self.queue().len()
+        self.inspect(|queue| queue.len())
     }
 
     #[inline]
@@ -291,20 +326,19 @@ impl Uring {
 
     #[inline]
     fn results(&self) -> usize {
-        // SAFETY: as in `queue`.
+        // SAFETY: only `reap` keeps a view of the completion queue, and nothing that it calls comes here.
         unsafe { self.raw().completion_shared() }.len()
     }
 
     /// Whether the kernel holds results that only a crossing brings out.
     #[inline]
     pub fn has_withheld_results(&self) -> bool {
-        let queue = self.queue();
-        queue.taskrun() || queue.cq_overflow()
+        self.inspect(|queue| queue.taskrun() || queue.cq_overflow())
     }
 
     /// Whether a polled ring's kernel thread has gone to sleep.
     pub fn poller_sleeps(&self) -> bool {
-        self.queue().need_wakeup()
+        self.inspect(|queue| queue.need_wakeup())
     }
 
     /// Submits what is queued, and waits for `want` results or for `timeout`. Crosses only if there is a reason.
@@ -314,19 +348,34 @@ impl Uring {
         if want > 0 || self.queued() > 0 || self.has_withheld_results() {
             let timeout =
                 if want > 1 { Some(timeout.map_or(MAX_WAKE_DELAY, |it| it.min(MAX_WAKE_DELAY))) } else { timeout };
-            self.enter(want, timeout, EnterFlags::GETEVENTS);
-            if self.queue().taskrun() && self.results() >= DEFERRED_RESULTS_PER_ENTER {
-                self.enter(self.in_flight().min(RESULTS as usize), Some(Duration::ZERO), EnterFlags::GETEVENTS);
+            self.enter(want, timeout, Purpose::GetResults);
+            if self.inspect(|queue| queue.taskrun()) && self.results() >= DEFERRED_RESULTS_PER_ENTER {
+                self.enter(self.in_flight().min(RESULTS as usize), Some(Duration::ZERO), Purpose::GetResults);
             }
         }
     }
 
-    pub fn enter(&self, want: usize, timeout: Option<Duration>, mut flags: EnterFlags) {
+    /// Wakes a polled io_uring's kernel thread.
+    pub fn wake_poller(&self) {
+        self.enter(0, None, Purpose::WakePoller);
+    }
+
+    /// Has the kernel post the results that it [withholds](Self::has_withheld_results).
+    pub fn fetch_results(&self) {
+        self.enter(0, None, Purpose::GetResults);
+    }
+
+    fn enter(&self, want: usize, timeout: Option<Duration>, purpose: Purpose) {
+        let mut flags = match purpose {
+            Purpose::GetResults => EnterFlags::GETEVENTS,
+            Purpose::WakePoller => EnterFlags::SQ_WAKEUP,
+        };
         // Waiting for a peer is idleness, which the kernel would otherwise report as waiting for a disk.
         flags.set(EnterFlags::NO_IOWAIT, self.raw().params().is_feature_no_iowait());
-        let (submitter, queued, want) = (self.raw().submitter(), self.queued() as u32, want as u32);
+        let submitter = self.raw().submitter();
+        let (queued, want) = (self.queued() as u32, want as u32);
         self.counts.count_syscall();
-        // SAFETY: those who pushed the entries answer for them, and the argument is of the kind that the flags say.
+        // SAFETY: those who pushed the entries completion for them, and the argument is of the kind that the flags say.
         let outcome = unsafe {
             match timeout.map(|timeout| Timespec::from(timeout.min(LONGEST_WAIT))) {
                 Some(timeout) => {
@@ -341,23 +390,28 @@ impl Uring {
             Ok(_) | Err(Errno::TIME | Errno::INTR | Errno::AGAIN | Errno::BUSY | Errno::NOMEM) => {
                 self.unsent_files.set(0)
             }
-            Err(refusal) if self.wake_fd.get().is_some() => self.refusal.set(Some(refusal)),
+            Err(refusal) if self.wake_fd.is_some() => self.refusal.set(Some(refusal)),
             Err(refusal) => panic!("io_uring stopped working while a polled pool was in use: {refusal}"),
         }
     }
 
     /// Hands each result to its fiber, tells `woke`, and returns their number.
+    ///
+    /// # Safety
+    ///
+    /// Every call in flight here must be that of one of `scheduler`'s fibers. `woke` must not use `self`.
     #[inline]
-    pub fn reap(&self, scheduler: &Scheduler, mut woke: impl FnMut(FiberId)) -> usize {
+    pub unsafe fn reap(&self, scheduler: &Scheduler, mut woke: impl FnMut(FiberId)) -> usize {
         let mut count = 0;
-        // SAFETY: as in `queue`.
-        for answer in unsafe { self.raw().completion_shared() } {
-            if answer.user_data() >= IGNORED {
-                self.note(&answer);
+        // SAFETY: nothing in the loop makes another view of the completion queue.
+        for completion in unsafe { self.raw().completion_shared() } {
+            if completion.user_data() >= IGNORED {
+                self.note(&completion);
                 continue;
             }
-            let fiber = FiberId::from_index(answer.user_data() as usize);
-            scheduler.deliver(fiber, answer.result());
+            let fiber = FiberId::from_index(completion.user_data() as usize);
+            // SAFETY: this is the one completion of that fiber's call.
+            unsafe { scheduler.deliver(fiber, completion.result()) };
             woke(fiber);
             count += 1;
         }
@@ -366,10 +420,10 @@ impl Uring {
     }
 
     #[cold]
-    fn note(&self, answer: &cqueue::Entry) {
-        match answer.user_data() {
+    fn note(&self, completion: &cqueue::Entry) {
+        match completion.user_data() {
             IGNORED => {}
-            WAKE if cqueue::more(answer.flags()) => {}
+            WAKE if cqueue::more(completion.flags()) => {}
             WAKE => self.watch_wake_fd(),
             watch => self.watched.borrow_mut().retain(|&fd| WATCH + fd as u64 != watch),
         }

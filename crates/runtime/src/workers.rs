@@ -3,16 +3,14 @@
 #![allow(unsafe_code)] // A job borrows from the stack of a parked fiber.
 
 use std::cell::{Cell, RefCell};
-use std::mem;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::io::{Errno, Result};
-use tollfree_fiber::{FiberId, Inbox, Scheduler, lock};
+use tollfree_fiber::{FiberId, Inbox, Scheduler};
 
 use crate::backend::Backend;
-use crate::job::{Job, Returns, Work};
+use crate::job::{FinishedJobs, Job, Work};
 use crate::pending::{PendingCall, PendingIn};
 use crate::remote_pool::RemotePool;
 use crate::threads::Threads;
@@ -21,36 +19,33 @@ pub struct Workers {
     threads: Arc<Threads>,
     batch: RefCell<Vec<Job>>,
     in_flight: Cell<usize>,
-    returns: Arc<Returns>,
+    finished: Arc<FinishedJobs>,
     /// Swapped with the list of finished fibers, so that neither is allocated again.
     spare: RefCell<Vec<FiberId>>,
 }
 
 impl Workers {
     pub fn new(threads: Arc<Threads>, inbox: Arc<Inbox>) -> Self {
-        let returns = Arc::new(Returns { done: Mutex::default(), any: AtomicBool::new(false), inbox });
-        Self { threads, batch: RefCell::default(), in_flight: Cell::new(0), returns, spare: RefCell::default() }
+        let finished = Arc::new(FinishedJobs::new(inbox));
+        Self { threads, batch: RefCell::default(), in_flight: Cell::new(0), finished, spare: RefCell::default() }
     }
 
     /// Runs `work` on a worker, and parks until it has ended.
     pub fn run(&self, work: &mut Work<'_>) {
-        let pending = PendingCall::new(PendingIn::Other);
         // SAFETY: the wait ends only when the job has come back.
-        unsafe { self.queue(work, pending) };
-        pending.wait_uninterruptibly();
+        unsafe { self.queue(work) }.wait_uninterruptibly();
     }
 
     /// Makes a system call on a worker. It can be recalled until a worker has taken it.
     pub fn call(&self, call: impl Fn() -> Result<usize> + Send, until: Option<Instant>) -> Result<usize> {
-        let (pending, mut outcome) = (PendingCall::new(PendingIn::Other), Err(Errno::CANCELED));
+        let mut outcome = Err(Errno::CANCELED);
         let place = &mut outcome;
         let mut work = move || *place = call();
-        // SAFETY: the wait ends only when this job has come back or has been withdrawn. Clients share the queue and each
-        // numbers its own fibers, so a job is known by both.
-        unsafe { self.queue(&mut work, pending) };
+        // SAFETY: the wait ends only when this job has come back or has been withdrawn.
+        let pending = unsafe { self.queue(&mut work) };
         pending.wait(until, || {
             self.flush();
-            if self.threads.withdraw(|job| job.fiber == pending.fiber && Arc::ptr_eq(&job.returns, &self.returns)) {
+            if self.threads.withdraw(|job| job.is_for(pending.fiber, &self.finished)) {
                 self.in_flight.set(self.in_flight.get() - 1);
                 // SAFETY: the job has left the queue, and no worker has it.
                 unsafe { pending.withdrawn() };
@@ -61,12 +56,15 @@ impl Workers {
 
     /// # Safety
     ///
-    /// `work` must stay in place and unused until the ticket has its result.
-    unsafe fn queue(&self, work: &mut Work<'_>, pending: PendingCall) {
-        // SAFETY: only the lifetime changes, and the caller answers for it.
-        let work = unsafe { mem::transmute::<*mut Work<'_>, *mut Work<'static>>(work) };
-        self.batch.borrow_mut().push(Job { work, fiber: pending.fiber, returns: self.returns.clone() });
+    /// The caller must wait for the result next, and `work` must stay in place and unused until that is in.
+    unsafe fn queue(&self, work: &mut Work<'_>) -> PendingCall {
+        // SAFETY: the caller's promise.
+        let pending = unsafe { PendingCall::new(PendingIn::Other) };
+        // SAFETY: the caller's promise. The result comes only once the job is listed as finished, or has been dropped.
+        let job = unsafe { Job::new(work, pending.fiber, self.finished.clone()) };
+        self.batch.borrow_mut().push(job);
         self.in_flight.set(self.in_flight.get() + 1);
+        pending
     }
 }
 
@@ -76,8 +74,7 @@ impl RemotePool for Workers {
     }
 
     fn has_work(&self) -> bool {
-        // Relaxed: see `Job::run`.
-        !self.batch.borrow().is_empty() || self.returns.any.load(Ordering::Relaxed)
+        !self.batch.borrow().is_empty() || self.finished.has_any()
     }
 
     fn flush(&self) {
@@ -87,26 +84,22 @@ impl RemotePool for Workers {
         }
     }
 
-    fn reap(&self, scheduler: &Scheduler) -> usize {
-        // Relaxed, here and below: see `Job::run`. `prepare_to_sleep` takes the lock, so it misses nothing.
-        if !self.returns.any.load(Ordering::Relaxed) {
+    unsafe fn reap(&self, scheduler: &Scheduler) -> usize {
+        if !self.finished.has_any() {
             return 0;
         }
         let mut fibers = self.spare.borrow_mut();
-        let mut done = lock(&self.returns.done);
-        mem::swap(&mut done.fibers, &mut fibers);
-        done.wanted = None;
-        self.returns.any.store(false, Ordering::Relaxed);
-        drop(done);
+        self.finished.take(&mut fibers);
         let count = fibers.len();
-        fibers.drain(..).for_each(|fiber| scheduler.deliver(fiber, 0));
+        for &fiber in fibers.iter() {
+            // SAFETY: the fiber's job has run, and the caller answers for the scheduler.
+            unsafe { scheduler.deliver(fiber, 0) };
+        }
         self.in_flight.set(self.in_flight.get() - count);
         count
     }
 
     fn prepare_to_sleep(&self, _backend: &Backend, want: usize) -> bool {
-        let mut done = lock(&self.returns.done);
-        done.wanted = (done.fibers.len() < want).then_some(want);
-        done.wanted.is_some()
+        self.finished.request_wakeup(want)
     }
 }

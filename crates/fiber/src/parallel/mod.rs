@@ -62,7 +62,8 @@ pub fn parallel_for<T: Send>(
     chunks: Chunks,
     body: impl Fn(usize, &mut [T]) -> io::Result<()> + Sync,
 ) -> io::Result<()> {
-    let (len, items) = (items.len(), Items(items.as_mut_ptr()));
+    let len = items.len();
+    let items = Items(items.as_mut_ptr());
     // SAFETY: `over_ranges` gives ranges within `len` that do not overlap, each once, and only until it returns.
     let lend = |range: Range<usize>| unsafe { slice::from_raw_parts_mut(items.at(range.start), range.len()) };
     over_ranges(len, chunks, &|range| body(range.start, lend(range)), Location::caller())
@@ -73,7 +74,7 @@ fn over_ranges(len: usize, chunks: Chunks, body: &Body<'_>, at: &'static Locatio
         scheduler::with(|own| own.member().map(|member| member.group_size())).flatten().filter(|_| on_fiber());
     let partition = Partition::new(len, chunks, clients.unwrap_or(1))?;
     match clients {
-        Some(clients) if !is_sequential() => run::run(partition, clients, body, at),
+        Some(_) if !is_sequential() => run::run(partition, body, at),
         _ => (0..partition.count).try_for_each(|number| {
             interrupted()?;
             body(partition.range(number))

@@ -44,6 +44,7 @@ enum Part {
 struct Loop {
     body: *const Body<'static>,
     partition: Partition,
+    clients: usize,
     spawned_at: &'static Location<'static>,
     deadline: Option<Instant>,
     /// The number of the next dynamic chunk.
@@ -69,23 +70,20 @@ fn with_member<T>(f: impl FnOnce(&Member) -> T) -> Option<T> {
     scheduler::with(|own| own.member().map(f)).flatten()
 }
 
-/// Runs the loop. The caller is a fiber, in a crew of that many clients.
-pub fn run(
-    partition: Partition,
-    clients: usize,
-    body: &Body<'_>,
-    spawned_at: &'static Location<'static>,
-) -> io::Result<()> {
-    let home = with_member(|member| member.index).expect("the caller is in a crew");
+/// Runs the loop on the clients of the calling fiber's group.
+pub fn run(partition: Partition, body: &Body<'_>, spawned_at: &'static Location<'static>) -> io::Result<()> {
+    let (home, clients) = with_member(|member| (member.index, member.group_size())).expect("the caller is in a group");
     let first = if matches!(partition.chunks, Chunks::Dynamic(_)) { home } else { 0 };
     let has_part = |client| (client + clients - first) % clients < partition.count;
     let parts = (0..clients).map(|client| if has_part(client) { Part::Posted } else { Part::Over }).collect();
-    let (unfinished, caller) = (clients.min(partition.count), Some(Waker::current()));
+    let unfinished = clients.min(partition.count);
+    let caller = Some(Waker::current());
     let shared = Arc::new(Loop {
         // SAFETY: only the lifetime changes. Once a part has been handed to a client, nothing below unwinds or returns
         // before every part is over.
         body: unsafe { mem::transmute::<*const Body<'_>, *const Body<'static>>(body) },
         partition,
+        clients,
         spawned_at,
         deadline: deadline(),
         next: CachePadded::default(),
@@ -116,13 +114,15 @@ impl Loop {
         }
         let shared = self.clone();
         let part = move || {
-            let outcome =
-                panic::catch_unwind(AssertUnwindSafe(|| with_only_deadline(shared.deadline, || shared.work(client))));
+            // SAFETY: the part is marked as running below, before this fiber's first turn, and ends only after this call.
+            let work = || unsafe { shared.work(client) };
+            let outcome = panic::catch_unwind(AssertUnwindSafe(|| with_only_deadline(shared.deadline, work)));
             if !on_fiber() {
                 // This is a forked child, where another client may have held the lock.
                 return;
             }
-            shared.end(&mut lock(&shared.state), client, outcome);
+            // SAFETY: this is the part's fiber, and it has left the body.
+            unsafe { shared.end(&mut lock(&shared.state), client, outcome) };
             with_member(|member| member.expects_wakeup.set(member.group_size() > 1));
         };
         // SAFETY: the closure and its result borrow nothing.
@@ -131,14 +131,20 @@ impl Loop {
                 with_member(Member::set_busy);
                 state.parts[client] = Part::Running(id_of(&fiber).expect("it has yet to run"));
             }
-            Err(error) => self.end(&mut state, client, Ok(Err(error))),
+            // SAFETY: the part has no fiber.
+            Err(error) => unsafe { self.end(&mut state, client, Ok(Err(error))) },
         }
     }
 
-    fn work(&self, client: usize) -> io::Result<()> {
+    /// Runs one client's chunks.
+    ///
+    /// # Safety
+    ///
+    /// That client's part must be running, and this must be its only call.
+    unsafe fn work(&self, client: usize) -> io::Result<()> {
         // SAFETY: this part is running, so the caller is still waiting.
         let body = unsafe { &*self.body };
-        let mut dealt = (client..self.partition.count).step_by(with_member(Member::group_size).unwrap_or(1));
+        let mut dealt = (client..self.partition.count).step_by(self.clients);
         let is_dynamic = matches!(self.partition.chunks, Chunks::Dynamic(_));
         // Relaxed: the count only has to give each number once. The lock publishes what the chunks wrote.
         let take = || Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&number| number < self.partition.count);
@@ -160,8 +166,14 @@ impl Loop {
         Ok(())
     }
 
-    fn end(self: &Arc<Self>, state: &mut State, client: usize, outcome: thread::Result<io::Result<()>>) {
-        state.close(client);
+    /// Ends a part, and wakes the caller after the last.
+    ///
+    /// # Safety
+    ///
+    /// As for [`State::close`].
+    unsafe fn end(self: &Arc<Self>, state: &mut State, client: usize, outcome: thread::Result<io::Result<()>>) {
+        // SAFETY: the caller's promise.
+        unsafe { state.close(client) };
         if state.failures.note(outcome).is_none() {
             self.stop(state);
         } else if matches!(self.partition.chunks, Chunks::Dynamic(_)) {
@@ -214,7 +226,10 @@ impl Loop {
 }
 
 impl State {
-    fn close(&mut self, client: usize) {
+    /// # Safety
+    ///
+    /// The part must not be over already, and must never use the body again.
+    unsafe fn close(&mut self, client: usize) {
         self.parts[client] = Part::Over;
         self.unfinished -= 1;
     }
@@ -224,7 +239,8 @@ impl State {
         let before = self.unfinished;
         for client in 0..self.parts.len() {
             if self.parts[client] == Part::Posted {
-                self.close(client);
+                // SAFETY: the part has not begun, and now never will.
+                unsafe { self.close(client) };
             }
         }
         self.unfinished < before

@@ -18,7 +18,7 @@ use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
 
 use crate::allowances::Allowances;
 use crate::deadline::inherit_deadline;
-use crate::fiber::{Coroutine, Fiber, Identity};
+use crate::fiber::{Fiber, Identity};
 use crate::group::Member;
 use crate::id::FiberId;
 use crate::inbox::Inbox;
@@ -122,8 +122,13 @@ impl Scheduler {
         self.driver.as_deref()
     }
 
-    /// Takes a place in a crew whose members are all going to run.
+    /// Joins a group whose members are all going to run.
+    ///
+    /// # Panics
+    ///
+    /// If a member has yet to be added.
     pub fn join_group(&self, member: Member) {
+        assert!(member.is_group_complete(), "a member of the group has yet to be added");
         self.member.get_or_init(|| member);
     }
 
@@ -166,10 +171,11 @@ impl Scheduler {
     ///
     /// # Safety
     ///
-    /// What `body` borrows must outlive the fiber.
+    /// What `body` borrows must outlive the fiber, and this must be the thread's scheduler.
     #[inline]
     pub(crate) unsafe fn start(&self, spawned_at: &'static Location, body: impl FnOnce()) -> io::Result<FiberId> {
-        let stack = self.stacks.borrow_mut().take()?;
+        // SAFETY: the pool lasts as long as the scheduler, and `enter` lets no fiber outlive that.
+        let stack = unsafe { self.stacks.borrow_mut().take() }?;
         let guard = self.stacks.borrow().guard_of(&stack);
         let free = self.free.borrow_mut().pop();
         let id = free.unwrap_or_else(|| self.add_records());
@@ -180,21 +186,19 @@ impl Scheduler {
         fiber.unwinding.set(false);
         fiber.redirected.set(0);
         fiber.allowances.replace(Allowances::new());
-        // SAFETY: the caller answers for `body`, and `fiber` lasts as long as the scheduler.
-        let coroutine = unsafe {
-            Coroutine::with_stack_unchecked(stack, move |yielder, ()| {
-                fiber.yielder.set(yielder);
-                body();
-                if !has_scheduler() {
-                    // The only fiber of a forked child has ended, which is like a process's last thread ending.
-                    libc::_exit(0);
-                }
-            })
+        let body_then_exit = move || {
+            body();
+            if !has_scheduler() {
+                // The only fiber of a forked child has ended, which is like a process's last thread ending.
+                // SAFETY: `_exit` takes no pointer, and runs no code of the program's.
+                unsafe { libc::_exit(0) };
+            }
         };
-        // SAFETY: the record was free, so nothing refers to this.
-        unsafe { (*fiber.coroutine.get()).write(coroutine) };
+        // SAFETY: the record was on the free list, and stays in place. The caller answers for `body`.
+        unsafe { fiber.start(stack, body_then_exit) };
         self.tracer.fiber(Kind::Ready, fiber);
-        self.make_ready(fiber);
+        // SAFETY: the fiber is new, so it is neither running nor queued. The queue has room for every record.
+        unsafe { self.queue.push(fiber) };
         Ok(id)
     }
 
@@ -256,6 +260,7 @@ unsafe fn after_fork(outcome: Outcome) {
     if outcome == Outcome::Child {
         SCHEDULER.set(ptr::null());
         inherit_deadline();
-        forget_running();
+        // SAFETY: the thread has no scheduler now, and never returns to that one's loop.
+        unsafe { forget_running() };
     }
 }

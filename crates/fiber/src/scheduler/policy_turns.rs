@@ -24,10 +24,11 @@ impl Scheduler {
         self.admit_all(driver, None);
         let (id, role) = driver.choose()?;
         let fiber = self.fiber(id);
-        assert!(fiber.state.get() == State::Ready && !on_fiber(), "only a ready fiber can have a turn");
-        let turn = self.run(fiber);
+        assert!(fiber.state() == State::Ready && !on_fiber(), "only a ready fiber can have a turn");
+        // SAFETY: the fiber has left the queue, and the driver returns each admission once.
+        let turn = unsafe { self.run(fiber) };
         let began = std::mem::replace(now, Instant::now());
-        let ended = fiber.state.get() == State::Free;
+        let ended = fiber.state() == State::Free;
         let is_visible = role == Role::Program;
         let is_woken = self.admit_all(driver, is_visible.then_some(id));
         if is_visible {
@@ -49,8 +50,7 @@ impl Scheduler {
     /// the policy knows that its turn is over.
     fn admit_all(&self, driver: &PolicyDriver, parent: Option<FiberId>) -> bool {
         let mut is_woken = false;
-        // SAFETY: the queue gives back the records that it was given.
-        while let Some(id) = self.queue.pick().map(|fiber| unsafe { (*fiber).id }) {
+        while let Some(id) = self.queue.pick().map(|fiber| fiber.id) {
             if Some(id) == parent { is_woken = true } else { driver.admit(id, parent) }
         }
         is_woken

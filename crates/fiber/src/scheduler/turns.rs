@@ -2,12 +2,13 @@
 
 #![allow(unsafe_code)] // Stack switching.
 
-use corosensei::CoroutineResult;
+use std::ptr;
+
 use tollfree_observe::trace::Kind;
 use tollfree_sys::arch::prefetch;
 
 use crate::fiber::{Fiber, State};
-use crate::running::run_as;
+use crate::running::{on_fiber, run_turn};
 use crate::scheduler::{Scheduler, with};
 
 /// With no more fibers ready than this, their stacks are likely to be in the cache.
@@ -24,56 +25,67 @@ pub enum Turn {
 
 impl Scheduler {
     /// Gives `count` turns to the thread's ready fibers. Unless none is ready by then, returns how many turns in a row
-    /// have ended in a yield. Call it inside [`Self::enter`], and not from a fiber.
+    /// have ended in a yield. Call it inside [`Self::enter`].
     ///
     /// It takes no `self`, which a switch would spill to the stack: the next pick would then have to wait for the stack
     /// pointer to come back, where the processor can read a thread-local ahead of time. For the same reason it keeps no
     /// count of its own, and goes by the queue's.
+    ///
+    /// # Panics
+    ///
+    /// If the caller is a fiber.
     #[inline(always)]
     pub fn run_turns(count: usize) -> Option<usize> {
+        assert!(!on_fiber(), "a fiber cannot give turns");
         with(|own| own.pause_at.set(own.queue.picked().wrapping_add(count)));
         while with(
             #[inline(always)]
-            |own| own.give_turn(),
+            // SAFETY: the caller is not a fiber.
+            |own| unsafe { own.give_turn() },
         )? {}
         with(|own| (own.queue.count() > 0).then(|| own.queue.picked().wrapping_sub(own.last_stop.get())))?
     }
 
     /// Says whether there was a turn to give.
+    ///
+    /// # Safety
+    ///
+    /// The caller must not be a fiber.
     #[inline(always)]
-    fn give_turn(&self) -> bool {
+    unsafe fn give_turn(&self) -> bool {
         if self.queue.picked() == self.pause_at.get() {
             return false;
         }
         let Some(fiber) = self.queue.pick() else { return false };
-        // SAFETY: the queue gives back the records that it was given.
-        let fiber = unsafe { &*fiber };
+
         if self.queue.count() > CACHED {
             self.prefetch();
         }
-        if self.run(fiber) == Turn::Yielded {
-            with(|own| own.queue.ready(fiber));
+        // SAFETY: the fiber has just been picked, and the caller is not a fiber.
+        if unsafe { self.run(fiber) } == Turn::Yielded {
+            // SAFETY: a fiber that has yielded is ready, and no wake has queued it.
+            with(|own| unsafe { own.queue.push(fiber) });
         } else {
             with(|own| own.last_stop.set(own.queue.picked()));
         }
         true
     }
 
-    /// Runs a ready fiber, while none is running.
+    /// Gives a fiber the turn that it is owed. If it yields, it is owed another.
+    ///
+    /// # Safety
+    ///
+    /// The fiber must be one of this scheduler's, be owed a turn, and not be in the queue. The caller must not be a fiber.
     #[inline(always)]
-    pub(super) fn run(&self, fiber: &Fiber) -> Turn {
-        // SAFETY: the fiber is not running, so nothing else refers to its coroutine.
-        let coroutine = unsafe { &mut *fiber.coroutine.get() };
+    pub(super) unsafe fn run(&self, fiber: &Fiber) -> Turn {
         self.tracer.fiber(Kind::Run, fiber);
-        // SAFETY: the record is not free: only a ready fiber is given a turn, and it is queued once.
-        let running = unsafe { coroutine.assume_init_mut() };
-        if run_as(fiber, || running.resume(())) == CoroutineResult::Return(()) {
+        // SAFETY: a fiber that is owed a turn is ready and not running, and the record is freed below.
+        if unsafe { run_turn(fiber) } {
             self.tracer.fiber(Kind::End, fiber);
-            // SAFETY: the same, and it is marked as free below.
-            self.stacks.borrow_mut().give_back(unsafe { coroutine.assume_init_read() }.into_stack());
+            // SAFETY: the fiber has just ended, and `start` took its stack from this pool.
+            unsafe { self.stacks.borrow_mut().give_back(fiber.free()) };
             self.free.borrow_mut().push(fiber.id);
-            fiber.state.set(State::Free);
-        } else if fiber.state.get() == State::Ready {
+        } else if fiber.state() == State::Ready {
             self.tracer.fiber(Kind::Yield, fiber);
             return Turn::Yielded;
         } else {
@@ -85,14 +97,9 @@ impl Scheduler {
     /// Starts fetching what the next turns need: first a record, and later the stack that it points to.
     #[inline(always)]
     fn prefetch(&self) {
-        prefetch(self.queue.upcoming(CACHED) as usize);
-        // SAFETY: as in `give_turn`.
-        if let Some(fiber) = unsafe { self.queue.upcoming(CACHED / 2).as_ref() } {
-            // A switch writes beside the yielder, and has saved three registers below the depth.
-            let (top, depth) = (fiber.yielder.get() as usize, usize::from(fiber.depth.get()));
-            [top, top.wrapping_sub(depth + 24), top.wrapping_sub(depth).wrapping_add(40)]
-                .into_iter()
-                .for_each(prefetch);
+        prefetch(self.queue.upcoming(CACHED).map_or(0, |fiber| ptr::from_ref(fiber).addr()));
+        if let Some(fiber) = self.queue.upcoming(CACHED / 2) {
+            fiber.prefetch_stack();
         }
     }
 }

@@ -1,5 +1,7 @@
 //! What makes a parked fiber ready: a sibling, a result, a timer or another thread.
 
+#![allow(unsafe_code)] // Queueing a fiber, and telling it that its call is over.
+
 use std::time::Instant;
 
 use tollfree_observe::trace::Kind;
@@ -13,37 +15,42 @@ impl Scheduler {
     /// Makes a fiber ready, if it is parked.
     #[inline(always)]
     pub fn wake(&self, id: FiberId) {
-        let fiber = self.fiber(id);
-        if fiber.state.get() == State::Parked {
-            self.tracer.fiber(Kind::Ready, fiber);
-            self.make_ready(fiber);
-        }
+        // SAFETY: the record is this scheduler's.
+        unsafe { self.unpark(self.fiber(id)) };
     }
 
     /// Leaves a fiber a value, which it finds in [`delivered`](crate::delivered), and wakes it.
     ///
-    /// `tollfree-runtime` takes this to mean that the fiber's call has let go of its buffers, so nothing else may call it.
+    /// # Safety
+    ///
+    /// As for [`set_delivered`](crate::set_delivered), for that fiber.
     #[inline(always)]
-    pub fn deliver(&self, id: FiberId, value: i32) {
+    pub unsafe fn deliver(&self, id: FiberId, value: i32) {
         let fiber = self.fiber(id);
-        fiber.delivered.set(value);
-        if fiber.state.get() == State::Parked {
-            self.tracer.fiber(Kind::Ready, fiber);
-            self.make_ready(fiber);
+        // SAFETY: the caller's promise, and the record is this scheduler's.
+        unsafe {
+            fiber.set_delivered(value);
+            self.unpark(fiber);
         }
     }
 
     /// The living fibers whose [`delivered`](crate::delivered) value is this.
     pub fn holding(&self, value: i32) -> Vec<FiberId> {
         let chunks = self.fibers.borrow();
-        let living = chunks.iter().flat_map(|chunk| chunk.iter()).filter(|fiber| fiber.state.get() != State::Free);
-        living.filter(|fiber| fiber.delivered.get() == value).map(|fiber| fiber.id).collect()
+        let living = chunks.iter().flat_map(|chunk| chunk.iter()).filter(|fiber| fiber.state() != State::Free);
+        living.filter(|fiber| fiber.delivered() == value).map(|fiber| fiber.id).collect()
     }
 
+    /// # Safety
+    ///
+    /// The record must be one of this scheduler's.
     #[inline(always)]
-    pub(super) fn make_ready(&self, fiber: &Fiber) {
-        fiber.state.set(State::Ready);
-        self.queue.ready(fiber);
+    unsafe fn unpark(&self, fiber: &Fiber) {
+        if fiber.unpark() {
+            self.tracer.fiber(Kind::Ready, fiber);
+            // SAFETY: the fiber was parked, so it is neither running nor queued. The queue has room for every record.
+            unsafe { self.queue.push(fiber) };
+        }
     }
 
     /// Ends an announced sleep, and wakes the fibers that timers and other threads ask for. Says if any became ready,
@@ -71,7 +78,7 @@ impl Scheduler {
         while let Some(id) = timers.pop_due(now) {
             let fiber = self.fiber(id);
             fiber.timer.set(None);
-            match fiber.wake_at().filter(|_| fiber.state.get() == State::Parked) {
+            match fiber.wake_at().filter(|_| fiber.state() == State::Parked) {
                 Some(at) if at <= now => self.wake(id),
                 Some(at) => timers.arm(fiber, at),
                 None => {}

@@ -20,8 +20,12 @@ fn spin_target(spinner: &mut Spinner) -> Target {
 
 impl Client {
     /// Sends the batch and waits. Takes the time at which the last wait or crossing ended, and returns the next.
+    ///
+    /// # Safety
+    ///
+    /// No fiber may be running.
     #[inline]
-    pub fn idle(&self, last: Instant) -> Instant {
+    pub(super) unsafe fn idle(&self, last: Instant) -> Instant {
         let in_flight = self.backend.in_flight();
         let target = self.wait.get().target(in_flight, || match self.backend.uring() {
             Some(_) => self.load.borrow_mut().target(last, in_flight),
@@ -54,12 +58,15 @@ impl Client {
                 self.backend.submit_and_wait(0, None);
                 std::hint::spin_loop();
             }
-            results += self.reap_backend();
+            // SAFETY: the caller's promise.
+            results += unsafe { self.reap_backend() };
             now = Instant::now();
             waited = now - start;
             let mut over = self.scheduler.tick(now) || results >= target.need(waited);
             for remote in pools {
-                remote.results.set(remote.results.get() + remote.pool.reap(&self.scheduler));
+                // SAFETY: only this client's fibers use its pools.
+                let reaped = unsafe { remote.pool.reap(&self.scheduler) };
+                remote.results.set(remote.results.get() + reaped);
                 over |= remote.missing(waited) == 0;
             }
             if over || self.row.as_ref().is_some_and(ClientRow::has_changes) {

@@ -6,7 +6,6 @@ mod idle;
 mod pool_wait;
 
 use std::cell::{Cell, RefCell};
-use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -56,15 +55,13 @@ pub struct Client {
     pub counts: ClientCounts,
     pub row: Option<ClientRow>,
     pub accept_queues: Option<Arc<AcceptQueues>>,
-    /// Last, because it keeps the bell open.
     pub scheduler: Scheduler,
 }
 
 impl Client {
     pub fn new(layout: &Layout, counts: ClientCounts) -> io::Result<Self> {
-        let wake_fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        // SAFETY: the scheduler keeps the bell open, and is dropped last.
-        let backend = unsafe { Backend::new(wake_fd.as_fd(), layout.try_uring, counts.clone()) }?;
+        let wake_fd = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let backend = Backend::new(wake_fd.clone(), layout.try_uring, counts.clone())?;
         let scheduler =
             Scheduler::new(layout.stack_size, move || _ = rustix::io::write(&wake_fd, &1u64.to_ne_bytes()))?;
         let (mut pools, mut by_pool) = (Vec::new(), Vec::new());
@@ -90,18 +87,18 @@ impl Client {
         Ok(Self { backend, wait, load, group_spinner, pools, routes, counts, row: None, accept_queues, scheduler })
     }
 
-    /// The calling fiber's client, unless the caller has to make its calls directly. Do not keep it beyond the call.
+    /// Calls `f` with the calling fiber's client, or with `None` if the caller has to make its calls directly.
     #[inline(always)]
-    pub fn current<'a>() -> Option<&'a Self> {
-        // SAFETY: the pointer is set only while `run` borrows the client, and that outlasts every fiber.
-        if fiber::may_switch() { unsafe { CLIENT.get().as_ref() } } else { None }
+    pub fn with_current<T>(f: impl FnOnce(Option<&Self>) -> T) -> T {
+        // SAFETY: the pointer is set only while `run` borrows the client. `f` runs on a fiber, and `run` outlasts them all.
+        f(if fiber::may_switch() { unsafe { CLIENT.get().as_ref() } } else { None })
     }
 
     #[inline(always)]
     pub fn uring_for(&self, set: Option<CallSet>) -> Option<&Uring> {
         match set.map_or(&Route::Inline, |set| &self.routes[set as usize]) {
             Route::Inline => self.backend.uring(),
-            Route::Polled(polled) => Some(&polled.0),
+            Route::Polled(polled) => Some(&polled.uring),
             Route::Workers(_) => None,
         }
     }
@@ -144,7 +141,8 @@ impl Client {
                 self.scheduler.join_group(member);
             }
             CLIENT.set(self);
-            self.drive();
+            // SAFETY: `enter` has checked that the thread ran no fibers.
+            unsafe { self.drive() };
             CLIENT.set(ptr::null());
             first
         });
@@ -152,7 +150,12 @@ impl Client {
         Ok(self.scheduler.take_policy_panic().map(Err).or(outcome))
     }
 
-    fn drive(&self) {
+    /// The client's loop.
+    ///
+    /// # Safety
+    ///
+    /// The caller must be the client's thread, and not one of its fibers.
+    unsafe fn drive(&self) {
         let mut now = Instant::now();
         loop {
             self.row.as_ref().inspect(|row| row.begin_round(&self.scheduler, self.wait_modes()));
@@ -167,13 +170,18 @@ impl Client {
             if self.scheduler.ready() > 0 {
                 self.pools.iter().for_each(|remote| remote.pool.flush());
                 self.backend.submit_and_wait(0, None);
-                self.reap_backend();
-                self.pools.iter().for_each(|remote| _ = remote.pool.reap(&self.scheduler));
+                // SAFETY: the caller's promise.
+                unsafe { self.reap_backend() };
+                for remote in &self.pools {
+                    // SAFETY: only this client's fibers use its pools.
+                    unsafe { remote.pool.reap(&self.scheduler) };
+                }
                 now = Instant::now();
                 self.scheduler.tick(now);
             } else if self.scheduler.has_fibers() || self.scheduler.is_needed_by_group() {
                 self.scheduler.tracer.note(Kind::Sleep, 0);
-                now = self.idle(now);
+                // SAFETY: the caller's promise.
+                now = unsafe { self.idle(now) };
                 self.scheduler.tracer.note(Kind::Wake, 0);
             } else {
                 return;
@@ -240,10 +248,15 @@ impl Client {
         backend || self.pools.iter().any(|remote| remote.pool.has_work())
     }
 
+    /// # Safety
+    ///
+    /// No fiber may be running.
     #[inline]
-    fn reap_backend(&self) -> usize {
-        let (had_uring, mut load) = (self.backend.uring().is_some(), self.load.borrow_mut());
-        let count = self.backend.reap(&self.scheduler, |fiber| load.result_for(fiber));
+    unsafe fn reap_backend(&self) -> usize {
+        let had_uring = self.backend.uring().is_some();
+        let mut load = self.load.borrow_mut();
+        // SAFETY: only this client's fibers use its back end, and the caller answers for the rest.
+        let count = unsafe { self.backend.reap(&self.scheduler, |fiber| load.result_for(fiber)) };
         if had_uring && self.backend.uring().is_none() {
             self.row.as_ref().inspect(|row| row.note_refusal());
         }
@@ -253,20 +266,25 @@ impl Client {
 
 /// Whether spinning in the calling fiber would hold back a sibling, or a sibling's call.
 pub fn others_ready() -> bool {
-    Client::current().is_some_and(|client| client.scheduler.ready() > 0 || client.has_work())
+    Client::with_current(|client| client.is_some_and(|client| client.scheduler.ready() > 0 || client.has_work()))
 }
 
 /// Sends the calls that the calling fiber's siblings have queued.
 pub fn flush() {
-    if let Some(client) = Client::current() {
+    Client::with_current(|client| {
+        let Some(client) = client else { return };
         client.pools.iter().for_each(|remote| remote.pool.flush());
         if client.backend.uring().is_some_and(|uring| uring.queued() > 0) {
             client.backend.submit_and_wait(0, None);
         }
-    }
+    });
 }
 
 /// Has the calling fiber's client watched from now on.
 pub fn watch_for_stalls() {
-    Client::current().and_then(|client| client.row.as_ref()).inspect(|row| row.watch_for_stalls());
+    Client::with_current(|client| {
+        if let Some(Client { row: Some(row), .. }) = client {
+            row.watch_for_stalls();
+        }
+    });
 }
