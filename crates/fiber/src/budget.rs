@@ -3,8 +3,8 @@
 //!
 //! Such a call takes two steps.
 //!
-//! 1. [`cooperate`], before it takes any lock or looks at anything. That yields once the turn has lasted a [`SLICE`], so
-//!    the client's timers, calls and other fibers go on.
+//! 1. [`cooperate`], before it takes any lock or looks at anything. That yields once the turn has lasted a [`SLICE`],
+//!    so the client's timers, calls and other fibers go on.
 //! 2. [`admit`], if the call can fail, once it has found an item and before it takes that item. That ends a loop whose
 //!    deadline has passed or whose fiber is cancelled, and still delivers what had already arrived.
 //!
@@ -12,7 +12,7 @@
 //!
 //! | the interruption | the allowance |
 //! |---|---|
-//! | a deadline that passed while the fiber was taking items under it | [`MIN_ALLOWANCE`](crate::allowances::MIN_ALLOWANCE) |
+//! | a deadline that passed while the fiber was taking items under it | `MIN_ALLOWANCE` |
 //! | a deadline that had passed before the first item, or a cancellation | what the queue holds at the first call, if that is more |
 //!
 //! The allowance is a count, so it does not depend on how fast the machine is.
@@ -38,7 +38,8 @@ const MAX_STRIDE: u32 = 16;
 const LATE_WRITES: usize = 64;
 
 thread_local! {
-    /// Calls of [`cooperate`] until the clock is next read. A client's fibers share it, so a switch has nothing to reset.
+    /// Calls of [`cooperate`] until the clock is next read. A client's fibers share it, so a switch has nothing to
+    /// reset.
     static COUNTDOWN: Cell<u32> = const { Cell::new(MAX_STRIDE) };
     static TIMED_TURN: Cell<Option<TimedTurn>> = const { Cell::new(None) };
     static THREAD_ALLOWANCES: RefCell<Allowances> = const { RefCell::new(Allowances::new()) };
@@ -114,8 +115,8 @@ fn admit_slowly(queue: usize, backlog: impl FnOnce() -> usize) -> Result<(), Int
 
 /// Says whether an interrupted caller may write to the file with this identity all the same.
 ///
-/// Such a write may be a destructor's, which cannot report a failure. The allowance is bounded, so a loop of writes still
-/// ends. A deadline that had passed when it was set asks for no write at all, and gets none.
+/// Such a write may be a destructor's, which cannot report a failure. The allowance is bounded, so a loop of writes
+/// still ends. A deadline that had passed when it was set asks for no write at all, and gets none.
 pub fn admit_late_write(file: u64) -> bool {
     let state = interrupted();
     if state == Err(Interrupt::Deadline) && !deadline_was_ahead() {

@@ -1,11 +1,11 @@
 //! Cancellation, and how it travels down through scopes.
 //!
 //! Each fiber has a chain of the scopes that it has open, from the innermost out, and each scope lists its fibers.
-//! Cancelling a fiber cancels everything below it, for good. A scope that fails also interrupts its owner, but only until
-//! the owner leaves it: so each scope remembers whether its owner is cancelled outside.
+//! Cancelling a fiber cancels everything below it, for good. A scope that fails also interrupts its owner, but only
+//! until the owner leaves it: so each scope remembers whether its owner is cancelled outside.
 //!
-//! A shield is a link in that chain with no fibers. A cancellation from outside it stops there, and is remembered in the
-//! same way, until the owner leaves the shield.
+//! A shield is a link in that chain with no fibers. A cancellation from outside it stops there, and is remembered in
+//! the same way, until the owner leaves the shield.
 
 #![allow(unsafe_code)] // Leaving a scope ends the borrows of its fiber.
 
@@ -26,7 +26,8 @@ pub fn cancel(fiber: FiberId) {
     cancel_all(interrupt(fiber, None));
 }
 
-/// This is a loop because scopes can nest more deeply than one stack could follow.
+/// Cancels these fibers and all below them. It does not recurse: scopes can nest more deeply than one stack could
+/// follow.
 fn cancel_all(mut fibers: Vec<FiberId>) {
     while let Some(fiber) = fibers.pop() {
         fibers.append(&mut interrupt(fiber, None));
@@ -42,7 +43,8 @@ fn interrupt(id: FiberId, limit: Option<&CancelScope>) -> Vec<FiberId> {
         let is_limit = |scope: &CancelScope| limit.is_some_and(|limit| ptr::eq(limit, scope));
         let within = outwards(innermost.as_deref()).take_while(|scope| !is_limit(scope));
         let shield = within.filter(|scope| scope.is_shield).last();
-        if !shield.map_or(&fiber.cancelled, |shield| &shield.cancelled_outside).replace(true) {
+        let was_cancelled = shield.map_or(&fiber.cancelled, |shield| &shield.cancelled_outside).replace(true);
+        if !was_cancelled {
             fiber.allowances.replace(Allowances::new());
         }
         if shield.is_none() {
@@ -60,7 +62,7 @@ fn interrupt(id: FiberId, limit: Option<&CancelScope>) -> Vec<FiberId> {
 }
 
 impl CancelScope {
-    /// Opens one on the calling fiber, which must [close](Self::close) it before any that it opened earlier.
+    /// Opens a scope on the calling fiber. A fiber must [close](Self::close) its scopes in reverse order.
     pub fn open() -> Option<Rc<Self>> {
         Self::link(false)
     }
@@ -88,7 +90,7 @@ impl CancelScope {
         })
     }
 
-    /// Waits until it has no fibers. It panics only in a forked child, where they will never run.
+    /// Waits until the scope has no fibers. Panics only in a forked child, where they will never run.
     pub fn close(&self) {
         self.closing.set(true);
         while !self.fibers.borrow().is_empty() {
@@ -112,7 +114,8 @@ impl CancelScope {
     ///
     /// # Safety
     ///
-    /// The owner may then leave the scope. So the caller must end without using anything that it borrowed from the owner.
+    /// The owner may then leave the scope. So the caller must end without using anything that it borrowed from the
+    /// owner.
     pub unsafe fn leave(&self) {
         let Some(id) = current_id() else { return };
         let mut fibers = self.fibers.borrow_mut();
@@ -126,7 +129,7 @@ impl CancelScope {
         self.stopped.get()
     }
 
-    /// Returns the fibers that have yet to be cancelled, the first last.
+    /// Marks the scope as stopped. Returns its fibers in reverse order, unless it was stopped already.
     fn stop(&self) -> Vec<FiberId> {
         if self.stopped.replace(true) { Vec::new() } else { self.fibers.borrow().iter().rev().copied().collect() }
     }
@@ -135,7 +138,7 @@ impl CancelScope {
         cancel_all(self.stop());
     }
 
-    /// Cancels its fibers, and its owner while that is inside.
+    /// Cancels the scope's fibers, and its owner until that leaves the scope.
     pub fn cancel_with_owner(&self) {
         cancel_all(interrupt(self.owner, Some(self)));
     }
@@ -159,7 +162,9 @@ pub fn shielded<T>(f: impl FnOnce() -> T) -> T {
     struct Close(Option<Rc<CancelScope>>);
     impl Drop for Close {
         fn drop(&mut self) {
-            self.0.as_deref().map(CancelScope::close);
+            if let Some(shield) = &self.0 {
+                shield.close();
+            }
         }
     }
     let _shield = Close(CancelScope::open_shield());

@@ -10,11 +10,12 @@ use crate::id::FiberId;
 pub struct CancelScope {
     pub owner: FiberId,
     pub outer: Option<Rc<CancelScope>>,
+    /// Whether the owner is cancelled once it leaves this scope.
     pub cancelled_outside: Cell<bool>,
     pub fibers: RefCell<BTreeSet<FiberId>>,
-    /// Its fibers are cancelled, and so will later ones be.
+    /// The scope's fibers are cancelled, and so will later ones be.
     pub stopped: Cell<bool>,
-    /// The owner waits for them.
+    /// The owner is waiting for the fibers to end.
     pub closing: Cell<bool>,
     pub is_shield: bool,
 }

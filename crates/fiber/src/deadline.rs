@@ -46,11 +46,11 @@ fn set_deadline_was_ahead(was_ahead: bool) {
         .unwrap_or_else(|| THREAD_DEADLINE_WAS_AHEAD.set(was_ahead));
 }
 
-/// Runs `f` with a deadline. From `at` on, its calls and waits fail with [`io::ErrorKind::TimedOut`](std::io::ErrorKind::TimedOut).
+/// Runs `f` with a deadline. From `at` on, its calls and waits fail with [`TimedOut`](std::io::ErrorKind::TimedOut).
 ///
 /// A result that beats the deadline is still delivered, and so is what a queue already holds under a deadline of now. A
-/// loop over a backlog fails within a few items of the deadline, and leaves the rest in the queue. When deadlines nest, the earliest holds. A fiber spawned
-/// inside does not inherit it.
+/// loop over a backlog fails within a few items of the deadline, and leaves the rest in the queue. When deadlines nest,
+/// the earliest holds. A fiber spawned inside does not inherit it.
 pub fn with_deadline<T>(at: Instant, f: impl FnOnce() -> T) -> T {
     with_only_deadline(earlier(deadline(), Some(at)), f)
 }

@@ -28,7 +28,7 @@ pub(crate) fn is_abandonment(error: &io::Error) -> bool {
     error.get_ref().is_some_and(|inner| inner.is::<Abandoned>())
 }
 
-/// Whether it only follows from a cancellation, or from a producer's failure.
+/// Whether an error only follows from a cancellation, or from a producer's failure.
 pub(crate) fn is_effect(error: &io::Error) -> bool {
     error.raw_os_error() == Some(libc::ECANCELED) || is_abandonment(error)
 }
@@ -43,7 +43,12 @@ pub(crate) struct Failures {
 impl Failures {
     /// Returns the value, unless it is a failure.
     pub fn note<T>(&mut self, outcome: thread::Result<io::Result<T>>) -> Option<T> {
-        outcome.map_err(|panic| self.panics.push(panic)).ok()?.map_err(|error| self.errors.push(error)).ok()
+        match outcome {
+            Ok(Ok(value)) => return Some(value),
+            Ok(Err(error)) => self.errors.push(error),
+            Err(panic) => self.panics.push(panic),
+        }
+        None
     }
 
     /// Continues the first panic, or returns the first error that is not merely the effect of another.
@@ -51,7 +56,8 @@ impl Failures {
         // If the caller is cancelled, that is why producers failed. If not, a producer's failure is why fibers were.
         let is_cancelled = || interrupted() == Err(Interrupt::Cancelled);
         let remoteness = |error: &io::Error| is_effect(error).then(|| is_abandonment(error) == is_cancelled());
-        let (panic, error) = (self.panics.into_iter().next(), self.errors.into_iter().min_by_key(remoteness));
+        let panic = self.panics.into_iter().next();
+        let error = self.errors.into_iter().min_by_key(remoteness);
         match panic {
             Some(panic) => {
                 drop(error);

@@ -39,7 +39,7 @@ pub struct Identity {
     pub guard: (usize, usize),
 }
 
-/// One panic's hold on the client.
+/// How long one panic keeps its fiber from switching. See [`unwinding`](crate::unwinding).
 #[derive(Clone, Copy)]
 pub struct SwitchDelay {
     pub until: Instant,
@@ -55,29 +55,29 @@ pub struct Fiber {
     delivered: Cell<i32>,
     state: Cell<State>,
     pub cancelled: Cell<bool>,
-    /// It has had to park while unwinding, and has not been seen to stop unwinding.
+    /// The fiber has had to park while unwinding, and has not been seen to stop unwinding.
     pub unwinding: Cell<bool>,
-    /// The sets of libc's calls that it has redirected.
+    /// The sets of libc's calls that the fiber has redirected.
     pub redirected: Cell<u8>,
     has_deadline: Cell<bool>,
     has_wake_at: Cell<bool>,
-    /// How far below the yielder its stack ended when it last stopped. Only a hint for prefetching, so it may wrap.
+    /// How far below the yielder the stack ended at the last switch. Only a hint for prefetching, so it may wrap.
     depth: Cell<u16>,
     /// Lives on the fiber's own stack, and is set by its first turn.
     yielder: Cell<*const Yielder>,
     /// Present unless the record is free. It is borrowed for the whole of each turn.
     coroutine: UnsafeCell<MaybeUninit<Coroutine>>,
     deadline: Cell<Option<Instant>>,
-    /// Its deadline was still ahead when it was set.
+    /// The deadline was still ahead when it was set.
     pub deadline_was_ahead: Cell<bool>,
     pub switch_delay: Cell<Option<SwitchDelay>>,
     wake_at: Cell<Option<Instant>>,
-    /// The time of its entry among the timers.
+    /// The time of the fiber's entry among the timers.
     pub timer: Cell<Option<Instant>>,
     pub identity: Cell<Option<Identity>>,
-    /// What it may still take after a cancellation or a deadline. A cancellation starts them afresh.
+    /// What the fiber may still take after a cancellation or a deadline. A cancellation starts them afresh.
     pub allowances: RefCell<Allowances>,
-    /// The innermost scope that it has open. This and the next are back at their defaults when it ends.
+    /// The innermost open scope. This field and the next are back at their defaults when the fiber ends.
     pub cancel_scope: RefCell<Option<Rc<CancelScope>>>,
     pub sequential: Cell<bool>,
 }
@@ -209,7 +209,7 @@ impl Fiber {
         self.delivered.set(value);
     }
 
-    /// Whether it is neither cancelled nor under a deadline.
+    /// Whether the fiber is neither cancelled nor under a deadline.
     #[inline(always)]
     pub fn cannot_be_interrupted(&self) -> bool {
         !(self.cancelled.get() | self.has_deadline.get())

@@ -1,4 +1,4 @@
-//! How other threads wake a scheduler's fibers, and give it errands.
+//! How other threads wake a scheduler's fibers, and send it tasks.
 
 use std::mem;
 use std::sync::Mutex;
@@ -7,7 +7,7 @@ use crate::id::FiberId;
 use crate::lock;
 use crate::parker::Parker;
 
-/// Something for a scheduler to do between turns. It must not panic or wait.
+/// Work that a scheduler does between turns for another thread. It must not panic or wait.
 pub(crate) type RemoteTask = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]

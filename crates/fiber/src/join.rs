@@ -54,7 +54,13 @@ pub fn spawn<T: 'static>(f: impl FnOnce() -> T + 'static) -> io::Result<JoinHand
 #[track_caller]
 pub fn spawn_helper(f: impl FnOnce() + 'static) -> io::Result<JoinHandle<()>> {
     let helper = spawn(f)?;
-    scheduler::with(|own| own.driver().zip(id_of(&helper)).map(|(driver, id)| driver.hide(id)));
+    scheduler::with(|own| {
+        if let Some(driver) = own.driver()
+            && let Some(id) = id_of(&helper)
+        {
+            driver.hide(id);
+        }
+    });
     Ok(helper)
 }
 
@@ -107,7 +113,7 @@ fn run<T>(f: impl FnOnce() -> T, shared: Rc<Shared<T>>) {
     }
 }
 
-// These two are no methods, because every public method of a handle is part of `tollfree`'s API.
+// These two are not methods, because every public method of a handle is part of `tollfree`'s API.
 
 /// The fiber behind a handle, until it ends.
 pub fn id_of<T>(handle: &JoinHandle<T>) -> Option<FiberId> {

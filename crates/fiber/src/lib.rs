@@ -12,8 +12,15 @@
 //!                        Parked
 //! ```
 //!
-//! [`park`] may return for no reason, so every wait is a loop around its own condition. That makes a late wake
+//! [`park()`] may return for no reason, so every wait is a loop around its own condition. That makes a late wake
 //! harmless, even one that reaches the next fiber with the same [`FiberId`].
+//!
+//! | layer, from the bottom | files |
+//! |---|---|
+//! | a fiber's record and stack, and which fiber is running | `fiber`, `stack`, `running`, `deadline` |
+//! | the scheduler and its parts | `scheduler/`, `round_robin`, `schedule/`, `timers`, `inbox`, `group` |
+//! | what a fiber can do | `park`, `waker`, `join`, `cancel`, `budget`, `unwinding` |
+//! | what is built from those | `sync/`, `scope`, `parallel/` |
 
 mod allowances;
 mod budget;

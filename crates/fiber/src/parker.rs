@@ -1,4 +1,4 @@
-//! Decides whether a scheduler's thread has to be rung: only if it has said that it sleeps, and then only once.
+//! Decides whether a scheduler's thread has to be woken: only if it has announced a sleep, and then only once.
 
 #[cfg(test)]
 use loom::sync::atomic::{AtomicU8, Ordering};
@@ -13,7 +13,7 @@ const NOTIFIED: u8 = 2;
 pub struct Parker(AtomicU8);
 
 impl Parker {
-    /// Leaves a notice, and says whether the caller must ring.
+    /// Leaves a notice, and says whether the caller must wake the thread.
     pub fn notify(&self) -> bool {
         // Release: pairs with the Acquire in `take_notice`, which then sees what the notice is about.
         self.0.swap(NOTIFIED, Ordering::Release) == ASLEEP
@@ -22,7 +22,7 @@ impl Parker {
     /// Announces a sleep, unless a notice is waiting.
     #[inline]
     pub fn try_sleep(&self) -> bool {
-        // Relaxed: this and `notify` both modify one word, so one of them sees the other.
+        // Relaxed: this and `notify` modify the same word, so whichever comes second sees the first.
         self.0.compare_exchange(AWAKE, ASLEEP, Ordering::Relaxed, Ordering::Relaxed).is_ok()
     }
 

@@ -20,7 +20,7 @@ impl RoundRobin {
         Self { slots: UnsafeCell::new([Cell::new(ptr::null())].into()), picked: Cell::new(0), added: Cell::new(0) }
     }
 
-    /// Learns how many fibers there can be.
+    /// Grows the queue to hold this many fibers.
     pub fn make_room(&self, fibers: usize) {
         // SAFETY: no method keeps a reference to the slots, or calls out while it has one.
         let slots = unsafe { &mut *self.slots.get() };
@@ -43,8 +43,8 @@ impl RoundRobin {
     ///
     /// # Safety
     ///
-    /// The record must stay in place for as long as the queue is used. The fiber must be ready, and be neither running nor
-    /// waiting for a turn already, here or under a policy. The queue must have room for it.
+    /// The record must stay in place for as long as the queue is used. The fiber must be ready, and be neither running
+    /// nor waiting for a turn already, here or under a policy. The queue must have room for it.
     #[inline(always)]
     pub unsafe fn push(&self, fiber: &Fiber) {
         let slot = self.slot(self.added.replace(self.added.get().wrapping_add(1)));

@@ -72,7 +72,8 @@ pub fn current_id() -> Option<FiberId> {
     with_running(|fiber| fiber.id)
 }
 
-/// The value last left for the calling fiber, by [`Scheduler::deliver`](crate::Scheduler::deliver) or [`set_delivered`].
+/// The value last left for the calling fiber, by [`Scheduler::deliver`](crate::Scheduler::deliver) or
+/// [`set_delivered`].
 ///
 /// It is kept with the fiber's record, so that handing out a batch of results touches none of their stacks.
 #[inline(always)]

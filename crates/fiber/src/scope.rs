@@ -49,7 +49,7 @@ pub struct Scope<'scope, 'env: 'scope> {
     /// [`Self::cancel`] was called.
     is_cancelled: Cell<bool>,
     has_failed: Cell<bool>,
-    /// One for each piece of work that is running in place.
+    /// A cancel scope for each piece of work that the sequential mode is running on its caller.
     in_place: RefCell<Vec<Rc<CancelScope>>>,
     /// Both lifetimes are invariant, or a fiber could be given a shorter one.
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
@@ -57,22 +57,23 @@ pub struct Scope<'scope, 'env: 'scope> {
 
 /// Calls `body`, and returns once it and every fiber that was [spawned](Scope::spawn) in the scope have ended.
 ///
-/// When one of them returns an error or panics, the rest are cancelled, and `body` too until it returns. The first panic
-/// then continues in the caller, or else the first error is returned. Cancelling the caller cancels them all, and its
-/// deadline holds for them. Nothing cuts the wait for them short.
+/// When one of them returns an error or panics, the rest are cancelled, and `body` too until it returns. The first
+/// panic then continues in the caller, or else the first error is returned. Cancelling the caller cancels them all, and
+/// its deadline holds for them. Nothing cuts the wait for them short.
 pub fn scope<'env, T>(body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> io::Result<T>) -> io::Result<T> {
-    let (failures, is_cancelled, has_failed, in_place, lifetimes) = Default::default();
     let scope = Scope {
         cancel_scope: CancelScope::open(),
         deadline: deadline(),
-        failures,
-        is_cancelled,
-        has_failed,
-        in_place,
-        lifetimes,
+        failures: RefCell::default(),
+        is_cancelled: Cell::new(false),
+        has_failed: Cell::new(false),
+        in_place: RefCell::default(),
+        lifetimes: PhantomData,
     };
     let value = scope.note(panic::catch_unwind(AssertUnwindSafe(|| body(&scope))));
-    scope.cancel_scope.as_deref().map(CancelScope::close);
+    if let Some(cancel_scope) = &scope.cancel_scope {
+        cancel_scope.close();
+    }
     scope.failures.take().report()?;
     Ok(value.expect("the body's failure would have been reported"))
 }
@@ -91,17 +92,20 @@ impl<'scope> Scope<'scope, '_> {
             self.run_in_place(work);
             return Ok(());
         }
-        let cancel_scope = self.cancel_scope.as_deref().filter(|_| on_fiber()).ok_or_else(not_a_fiber)?;
+        let cancel_scope = match &self.cancel_scope {
+            Some(cancel_scope) if on_fiber() => &**cancel_scope,
+            _ => return Err(not_a_fiber()),
+        };
         let body = move || {
             self.run(work);
             // SAFETY: this is the last thing that the fiber does.
             unsafe { cancel_scope.leave() };
         };
-        // SAFETY: `scope` neither returns nor unwinds before `CancelScope::close`, which waits until this fiber has left. By
-        // then `work` has been consumed, and the fiber ends without another switch. There is no handle to forget. In a
-        // forked child `close` panics instead, but there the fiber never runs.
+        // SAFETY: `scope` neither returns nor unwinds before `CancelScope::close`, which waits until this fiber has
+        // left. By then `work` has been consumed, and the fiber ends without another switch. There is no handle to
+        // forget. In a forked child `close` panics instead, but there the fiber never runs.
         let fiber = unsafe { spawn_unchecked(body) }?;
-        cancel_scope.add(id_of(&fiber).expect("it has yet to run"));
+        cancel_scope.add(id_of(&fiber).expect("the fiber has yet to run"));
         Ok(())
     }
 
@@ -109,20 +113,22 @@ impl<'scope> Scope<'scope, '_> {
     /// returns `ECANCELED`, or the error of a wait whose producer has failed.
     pub fn cancel(&self) {
         self.is_cancelled.set(true);
-        self.cancel_scope.as_deref().map(CancelScope::cancel_fibers);
+        if let Some(cancel_scope) = &self.cancel_scope {
+            cancel_scope.cancel_fibers();
+        }
         self.in_place.borrow().iter().for_each(|own_scope| own_scope.cancel_with_owner());
     }
 
-    /// Has the caller stand in for a fiber, which includes being cancelled like one.
+    /// Runs `work` on the caller, which can be cancelled meanwhile as a fiber of the scope could.
     fn run_in_place(&self, work: impl FnOnce() -> io::Result<()>) {
-        let own_scope = CancelScope::open();
+        let Some(own_scope) = CancelScope::open() else { return self.run(work) };
         if self.cancel_scope.as_deref().is_some_and(CancelScope::is_stopped) {
-            own_scope.as_deref().map(CancelScope::cancel_with_owner);
+            own_scope.cancel_with_owner();
         }
-        self.in_place.borrow_mut().extend(own_scope.clone());
+        self.in_place.borrow_mut().push(own_scope.clone());
         self.run(work);
-        self.in_place.borrow_mut().retain(|other| own_scope.as_ref().is_none_or(|own| !Rc::ptr_eq(own, other)));
-        own_scope.as_deref().map(CancelScope::close);
+        self.in_place.borrow_mut().retain(|other| !Rc::ptr_eq(&own_scope, other));
+        own_scope.close();
     }
 
     fn run(&self, work: impl FnOnce() -> io::Result<()>) {
@@ -134,8 +140,11 @@ impl<'scope> Scope<'scope, '_> {
 
     fn note<T>(&self, outcome: thread::Result<io::Result<T>>) -> Option<T> {
         let value = self.failures.borrow_mut().note(outcome);
-        if value.is_none() && !self.has_failed.replace(true) {
-            self.cancel_scope.as_deref().map(CancelScope::cancel_with_owner);
+        if value.is_none() && !self.has_failed.get() {
+            self.has_failed.set(true);
+            if let Some(cancel_scope) = &self.cancel_scope {
+                cancel_scope.cancel_with_owner();
+            }
         }
         value
     }

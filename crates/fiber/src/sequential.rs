@@ -20,8 +20,8 @@ pub(crate) fn is_sequential() -> bool {
 /// parallel loop runs its chunks in order on the caller. That needs no group.
 ///
 /// A wait for a flag, a counter or a barrier that would block fails instead, with [`Deadlock`], and names its place in
-/// the source. If none does, and the program shares data only in the order that its flags and counters impose, then every
-/// parallel run of it ends with this same result.
+/// the source. If none does, and the program shares data only in the order that its flags and counters impose, then
+/// every parallel run of it ends with this same result.
 ///
 /// ```
 /// # use tollfree_fiber as tollfree;

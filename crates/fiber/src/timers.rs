@@ -15,7 +15,7 @@ pub struct Timers {
     entries: BTreeSet<(Instant, FiberId)>,
     /// When the scheduling policy is to be woken.
     alarm: Option<Instant>,
-    /// The earliest of them all.
+    /// The earliest of the entries and the alarm.
     first: Option<Instant>,
 }
 
@@ -39,8 +39,11 @@ impl Timers {
 
     /// Removes an entry that is due. The caller clears that fiber's `timer`.
     pub fn pop_due(&mut self, now: Instant) -> Option<FiberId> {
-        self.entries.first().filter(|&&(at, _)| at <= now)?;
-        let (_, fiber) = self.entries.pop_first()?;
+        let &(at, fiber) = self.entries.first()?;
+        if at > now {
+            return None;
+        }
+        self.entries.pop_first();
         self.find_first();
         Some(fiber)
     }

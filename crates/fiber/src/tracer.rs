@@ -27,7 +27,7 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    /// Looks whether a tracer has come or gone. Call it between turns, and always with the same page.
+    /// Checks whether a tracer has come or gone. Call it between turns, and always with the same page.
     #[inline]
     pub fn follow(&self, page: &Arc<Page<Group>>) {
         self.on.set(page.trace.is_on());
@@ -81,7 +81,10 @@ impl Tracer {
     #[cold]
     fn record(&self, kind: Kind, subject: u32, detail: u32) {
         let Some(page) = self.page.get() else { return };
-        let time = self.stopped.get().filter(|_| kind == Kind::Run).unwrap_or_else(trace::now);
+        let time = match self.stopped.get() {
+            Some(stopped) if kind == Kind::Run => stopped,
+            _ => trace::now(),
+        };
         self.stopped.set(matches!(kind, Kind::Park | Kind::Yield | Kind::End).then_some(time));
         let mut ring = self.ring.get();
         page.trace.record_at(time, &mut ring, kind, subject, detail);

@@ -8,7 +8,7 @@ use crate::inbox::Inbox;
 use crate::running::current_id;
 use crate::scheduler;
 
-/// Ends a [`park`](crate::park), from any thread.
+/// Ends a [`park`](crate::park()), from any thread.
 pub enum Waker {
     /// A fiber of the scheduler that has this inbox.
     Fiber(Arc<Inbox>, FiberId),

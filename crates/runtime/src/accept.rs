@@ -36,7 +36,8 @@ pub unsafe fn accept(
 ) -> Result<usize> {
     fiber::interrupted()?;
     client.count_call(|| op.name());
-    let (mut entry, mut has_waited) = (None, false);
+    let mut entry = None;
+    let mut has_waited = false;
     loop {
         // SAFETY: the caller's promise, here and below.
         let outcome = unsafe {
@@ -62,12 +63,15 @@ pub unsafe fn accept(
         // SAFETY: as above.
         unsafe { wait_until_ready(Some(client), op, waiting, until) }?;
         should_stop(until)?;
-        entry.as_ref().inspect(|entry| entry.defer());
+        if let Some(entry) = &entry {
+            entry.defer();
+        }
         should_stop(until)?;
     }
 }
 
-/// Without a ring, `accept` cannot be told not to wait. So a worker takes the risk of losing the race for a connection.
+/// Without an io_uring, `accept` cannot be told not to wait. So a worker takes the risk of losing the race for a
+/// connection. It has the contract of [`accept`].
 unsafe fn attempt_on_worker(listener: RawFd, op: Op) -> Result<usize> {
     // Siblings go to a worker one at a time, or all but one would block there, out of a cancellation's reach.
     if ACCEPTING.with_borrow(|all| all.contains(&listener)) {

@@ -1,8 +1,8 @@
 //! Spreading a listener's connections over a group's clients.
 //!
-//! A new connection makes the listener ready in every client's epoll set, and the client that is already awake would win
-//! each time. So the fibers that have found a listener empty form a queue, and the others let the client at its head go
-//! first. They wait for that client only briefly, since one of its fibers may be computing.
+//! A new connection makes the listener ready in every client's epoll set, and the client that is already awake would
+//! win each time. So the fibers that have found a listener empty form a queue, and the others let the client at its
+//! head go first. They wait for that client only briefly, since one of its fibers may be computing.
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::BorrowedFd;

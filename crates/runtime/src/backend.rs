@@ -1,7 +1,7 @@
-//! The one place where a client sleeps: its ring, or its epoll set where io_uring is refused.
+//! A client's back end, where it sleeps: its io_uring, or its epoll set where io_uring is refused.
 //!
-//! A client with a ring has an epoll set too, for the waits that must [hold no file](crate::file_refs). The ring then polls
-//! that set. If a seccomp filter takes the ring away later, the set takes over all waits.
+//! A client with an io_uring has an epoll set too, for the waits that must [hold no file](crate::file_refs). The
+//! io_uring then polls that set. If a seccomp filter takes the io_uring away later, the set takes over all waits.
 
 #![allow(unsafe_code)] // A result lets a fiber free what its call borrowed.
 
@@ -19,16 +19,16 @@ use crate::uring::Uring;
 
 pub struct Backend {
     uring: Option<Box<Uring>>,
-    /// Beside a ring, it is made by the first wait that needs it.
+    /// Beside an io_uring, the set is made by the first wait that needs it.
     epoll: OnceCell<Epoll>,
-    /// The ring has been asked to poll the set.
+    /// The io_uring has been asked to poll the set.
     is_polling: Cell<bool>,
     wake_fd: Arc<OwnedFd>,
     counts: ClientCounts,
 }
 
 impl Backend {
-    /// Its waits end when `wake_fd` is written to.
+    /// A write to `wake_fd` ends the back end's waits.
     pub fn new(wake_fd: Arc<OwnedFd>, try_uring: bool, counts: ClientCounts) -> io::Result<Self> {
         let uring = if try_uring { Uring::inline(wake_fd.clone(), counts.clone()).ok().map(Box::new) } else { None };
         let backend = Self { uring, epoll: OnceCell::new(), is_polling: Cell::new(false), wake_fd, counts };
@@ -43,7 +43,7 @@ impl Backend {
         self.uring.as_deref().filter(|uring| uring.is_open())
     }
 
-    /// Fails only beside a ring.
+    /// The epoll set, which is made now if need be. That can fail only beside an io_uring.
     pub fn epoll(&self) -> io::Result<&Epoll> {
         match self.epoll.get() {
             Some(epoll) => Ok(epoll),
@@ -64,16 +64,16 @@ impl Backend {
                 if !self.is_polling.replace(true) {
                     uring.watch(epoll.fd());
                 }
-                // To the ring, all of the set's events are one result.
+                // To the io_uring, all of the set's events are one result.
                 uring.submit_and_wait(want.min(uring.in_flight() + 1), timeout);
             }
             (Some(uring), _) => uring.submit_and_wait(want, timeout),
             (None, Some(epoll)) => epoll.submit_and_wait(want, timeout),
-            (None, None) => unreachable!("a client without a ring has a set"),
+            (None, None) => unreachable!("a client without an io_uring has an epoll set"),
         }
     }
 
-    /// Hands each result to its fiber, and returns their number. `woke` is told of those that came through the ring.
+    /// Hands each result to its fiber, and returns their number. `woke` is told of those from the io_uring.
     ///
     /// # Safety
     ///

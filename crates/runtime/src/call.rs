@@ -1,6 +1,6 @@
-//! The way of one call, from its caller to a pool and back.
+//! The path of one call, from its caller to a pool and back.
 //!
-//! A ring takes the call whole. Everywhere else it is attempted without waiting, and on `EAGAIN` the caller waits for
+//! An io_uring takes the call whole. Elsewhere it is attempted without waiting, and on `EAGAIN` the caller waits for
 //! readiness and attempts it again. So a call that waits for a peer never occupies a worker, and can be cancelled.
 
 #![allow(unsafe_code)] // Calls hold raw pointers.
@@ -19,14 +19,15 @@ use crate::op::{self, Attempt, Op};
 use crate::pending::{EXPIRED, should_stop};
 use crate::pool::CallSet;
 
-/// How often a redirected wait in an epoll set checks that no other thread has closed its descriptor. The set would not say.
+/// How often a redirected wait in an epoll set checks that no other thread has closed its descriptor. The set would not
+/// say.
 const CHECK_FOR_CLOSE: Duration = Duration::from_millis(500);
 
 /// Where a call may wait.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Waiting {
     Anywhere,
-    /// Not in a ring, which would [hold the file](crate::file_refs).
+    /// Not in an io_uring, which would [hold the file](crate::file_refs).
     InEpoll,
     /// The same, for a descriptor that the program may close meanwhile.
     Redirected,
@@ -34,8 +35,8 @@ pub enum Waiting {
 
 /// Makes a call, giving up with `EAGAIN` at `until`.
 ///
-/// `op` is a closure so that each path builds the call for itself. A value that the slow paths shared would have to live
-/// on the stack, and be copied and examined there by the fast one.
+/// `op` is a closure so that each path builds the call for itself. A value that the slow paths shared would have to
+/// live on the stack, and be copied and examined there by the fast one.
 ///
 /// # Safety
 ///
@@ -61,7 +62,7 @@ pub unsafe fn call(op: impl Fn() -> Op + Copy, until: Option<Instant>) -> io::Re
     unsafe { by_attempts(op(), Waiting::Anywhere, until) }.map_err(to_error)
 }
 
-/// Like [`call`], with the same contract, for a call that must not wait in a ring.
+/// Like [`call`], with the same contract, for a call that must not wait in an io_uring.
 pub unsafe fn call_waiting_in_epoll(op: Op, waiting: Waiting, until: Option<Instant>) -> io::Result<usize> {
     fiber::interrupted()?;
     Client::with_current(|client| {
@@ -106,7 +107,8 @@ pub fn to_error(errno: Errno) -> io::Error {
 unsafe fn by_attempts(op: Op, waiting: Waiting, until: Option<Instant>) -> Result<usize> {
     let mut has_waited = false;
     loop {
-        // Whenever this fiber has parked, a sibling may have closed the descriptor. Its number may be another file's now.
+        // Whenever this fiber has parked, a sibling may have closed the descriptor. Its number may be another file's
+        // now.
         fiber::interrupted()?;
         // SAFETY: the caller's promise.
         let outcome = Client::with_current(|client| unsafe {
@@ -159,7 +161,7 @@ pub unsafe fn attempt_on_fiber(client: &Client, op: Op, waiting: Waiting, until:
         (None, _) => attempt(),
     };
     if outcome != Err(Errno::AGAIN) {
-        // Or a fiber whose calls never have to wait would keep the client to itself.
+        // Otherwise a fiber whose calls never have to wait would keep the client to itself.
         fiber::yield_now();
     }
     outcome
@@ -174,7 +176,7 @@ pub unsafe fn wait_until_ready(
 ) -> Result<()> {
     let Some((fd, events)) = op.readiness() else { return Ok(()) };
     let uring = client.and_then(|client| client.backend.uring());
-    // With no descriptor left for a set, the ring has to do.
+    // With no descriptor left for an epoll set, the io_uring has to do.
     let needs_epoll = uring.is_none() || waiting != Waiting::Anywhere;
     let epoll = if needs_epoll { client.and_then(|client| client.backend.epoll().ok()) } else { None };
     // SAFETY: the caller's promise.

@@ -24,7 +24,7 @@ impl Counters {
 
     /// How many times the kernel was entered to make those calls and to wait.
     pub fn crossings(&self) -> u64 {
-        self.sum(|counts| &counts.crossings)
+        self.sum(|counts| &counts.syscalls)
     }
 
     fn sum(&self, pick: impl Fn(&Counts) -> &AtomicU64) -> u64 {
@@ -48,7 +48,7 @@ impl fmt::Debug for Counters {
 #[derive(Default)]
 struct Counts {
     calls: AtomicU64,
-    crossings: AtomicU64,
+    syscalls: AtomicU64,
 }
 
 /// One client's counts. Only that client writes them.
@@ -56,11 +56,16 @@ struct Counts {
 pub(crate) struct ClientCounts(Arc<CachePadded<Counts>>);
 
 impl ClientCounts {
-    /// Its calls and its crossings.
     #[inline]
-    pub fn get(&self) -> (u64, u64) {
+    pub fn calls(&self) -> u64 {
         // Relaxed: the caller is the one writer.
-        (self.0.calls.load(Ordering::Relaxed), self.0.crossings.load(Ordering::Relaxed))
+        self.0.calls.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub fn syscalls(&self) -> u64 {
+        // Relaxed: as above.
+        self.0.syscalls.load(Ordering::Relaxed)
     }
 
     #[inline(always)]
@@ -70,7 +75,7 @@ impl ClientCounts {
 
     #[inline(always)]
     pub fn count_syscall(&self) {
-        bump(&self.0.crossings);
+        bump(&self.0.syscalls);
     }
 }
 

@@ -44,9 +44,9 @@ impl Epoll {
         Ok(Self { epoll, waiters: RefCell::default(), in_flight: Cell::new(0), events, counts })
     }
 
-    /// Makes its waits end when `wake_fd` is written to.
+    /// Makes the set's waits end when `wake_fd` is written to.
     pub fn watch_wake_fd(&self, wake_fd: BorrowedFd<'_>) -> io::Result<()> {
-        // Each write is an edge, so the bell never has to be read.
+        // Each write is an edge, so the eventfd never has to be read.
         Ok(epoll::add(&self.epoll, wake_fd, EventData::new_u64(WAKE), EventFlags::IN | EventFlags::ET)?)
     }
 
@@ -54,7 +54,8 @@ impl Epoll {
         self.epoll.as_fd()
     }
 
-    /// Whether `fd` still is the file that was last waited for under that number. Closing a file takes it out of the set.
+    /// Whether `fd` still is the file that was last waited for under that number. Closing a file takes it out of the
+    /// set.
     ///
     /// # Safety
     ///
@@ -129,8 +130,8 @@ impl Epoll {
         let waiters = self.waiters.borrow();
         let wanted = waiters.get(&fd).into_iter().flatten().fold(EventFlags::ONESHOT, |all, waiter| all | waiter.wants);
         self.counts.count_syscall();
-        // SAFETY: the lender keeps the descriptor open. If a redirected program has closed it even so, the kernel refuses
-        // the number or reports an event for nothing.
+        // SAFETY: the lender keeps the descriptor open. If a redirected program has closed it even so, the kernel
+        // refuses the number or reports an event for nothing.
         control(&self.epoll, unsafe { BorrowedFd::borrow_raw(fd) }, EventData::new_u64(fd as u64), wanted)
     }
 
@@ -201,7 +202,7 @@ impl Epoll {
                 true
             });
             if self.arm(fd).is_err() {
-                // Each will meet the error when it arms for itself.
+                // Each waiter will meet the error when it arms for itself.
                 count += self.remove(fd, |waiter| {
                     wake(waiter);
                     true

@@ -1,5 +1,5 @@
-//! Opening a FIFO without a ring. `open` waits for the other end, which nothing could cancel and no event reports, so
-//! this opens without waiting and looks again after ever longer pauses.
+//! Opening a FIFO without an io_uring. `open` waits for the other end, which nothing could cancel and no event reports,
+//! so this opens without waiting and looks again after ever longer pauses.
 
 use std::ffi::CStr;
 use std::io;

@@ -1,15 +1,16 @@
-//! Which calls must stay out of a ring, so that a dead process's ports and file locks are free once it has been waited for.
+//! Which calls must not wait in an io_uring, so that a dead process's ports and file locks are free once it has been
+//! waited for.
 //!
-//! A request in a ring holds a reference to its open file. The kernel ends such requests from a work queue, some
-//! milliseconds after the process has gone, and until then the file keeps its address, its `flock` and its OFD locks. An
-//! epoll set holds no reference, and a worker thread is gone before `wait` returns. So:
+//! A request in an io_uring holds a reference to its open file. The kernel ends such requests from a work queue, some
+//! milliseconds after the process has gone, and until then the file keeps its address, its `flock` and its OFD locks.
+//! An epoll set holds no reference, and a worker thread is gone before `wait` returns. So:
 //!
 //! | file | its calls |
 //! |---|---|
 //! | a listener, or a datagram socket | are tried once in the batch, and wait in the client's epoll set |
 //! | a file that has a lock | go to a worker |
-//! | a connected stream socket | stay in the ring: TCP keeps a closed connection's port for longer anyway |
-//! | any other | stay in the ring |
+//! | a connected stream socket | stay in the io_uring: TCP keeps a closed connection's port for longer anyway |
+//! | any other | stay in the io_uring |
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 

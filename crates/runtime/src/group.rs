@@ -133,7 +133,8 @@ impl Group {
         // This applies `TOLLFREE_SPIN`, which the clients' waits obey.
         settings();
         let page = GroupPage::new(&self.name, self.clients, &layout);
-        let (start, main) = (Start::new(self.clients), &main);
+        let start = Start::new(self.clients);
+        let main = &main;
         // The caller may itself be a fiber, whose siblings should not have to wait.
         let outcomes = blocking(|| {
             thread::scope(|scope| {
@@ -157,7 +158,8 @@ impl Group {
         start: &'scope Start,
         main: &'scope (impl Fn(usize) -> T + Sync),
     ) -> io::Result<Vec<thread::Result<T>>> {
-        let (mut threads, schedulers) = (Vec::new(), SchedulerGroup::new(self.clients));
+        let schedulers = SchedulerGroup::new(self.clients);
+        let mut threads = Vec::new();
         for index in 0..self.clients {
             let schedulers = schedulers.clone();
             let thread = thread::Builder::new().name(format!("{}-{index}", self.name)).spawn_scoped(scope, move || {
@@ -187,7 +189,9 @@ impl Group {
         let client = Client::new(layout, self.counters.add_client());
         let mut client = client.map_err(|error| explain(format_args!("cannot set up client {index}"), error))?;
         client.row = page.and_then(|page| page.client_row(index, layout, client.backend.uring().is_none()));
-        self.cpus.as_ref().map_or(Ok(()), |cpus| pin(&[cpus[index % cpus.len()]]))?;
+        if let Some(cpus) = &self.cpus {
+            pin(&[cpus[index % cpus.len()]])?;
+        }
         if let Some(policy) = policy_for(&self.schedule, index)? {
             client.scheduler.follow(policy);
         }
@@ -204,7 +208,9 @@ impl Group {
         if self.name.contains('\0') {
             return Err(invalid("a group's name cannot contain a NUL"));
         }
-        self.cpus.as_deref().map_or(Ok(()), check_cpus)?;
+        if let Some(cpus) = &self.cpus {
+            check_cpus(cpus)?;
+        }
         self.pools.iter().try_for_each(|(calls, pool)| pool.check(*calls))
     }
 
@@ -214,11 +220,13 @@ impl Group {
         let pools: Vec<_> = [&fallback].into_iter().chain(&self.pools).collect();
         let chosen =
             CallSet::ALL.map(|set| pools.iter().rposition(|(calls, pool)| calls.contains(set) && pool.takes(set)));
-        let (mut shared, mut routes, mut inline_wait) = (Vec::new(), [None; CallSet::ALL.len()], None);
+        let mut shared = Vec::new();
+        let mut routes = [None; CallSet::ALL.len()];
+        let mut inline_wait = None;
         for (index, (_, pool)) in pools.iter().enumerate().filter(|&(index, _)| chosen.contains(&Some(index))) {
             let resource = match pool.kind {
                 Kind::Inline if pool.wait.is_some() && inline_wait.is_some() && pool.wait != inline_wait => {
-                    return Err(invalid("inline pools share the client's ring, so they must share a wait mode"));
+                    return Err(invalid("inline pools share the client's io_uring, so they must share a wait mode"));
                 }
                 Kind::Inline => {
                     inline_wait = inline_wait.or(pool.wait);
@@ -269,7 +277,7 @@ impl Drop for CloseWorkers<'_> {
 
 /// Lets the clients begin together, or not at all.
 struct Start {
-    /// How many have yet to agree. `None` once one has refused.
+    /// How many clients have yet to agree. `None` once any has refused.
     missing: Mutex<Option<usize>>,
     changed: Condvar,
 }
@@ -281,7 +289,7 @@ impl Start {
 
     fn agree(&self, able: bool) -> bool {
         let mut missing = lock(&self.missing);
-        *missing = missing.filter(|_| able).map(|count| count - 1);
+        *missing = if able { missing.map(|count| count - 1) } else { None };
         self.changed.notify_all();
         let undecided = |missing: &mut Option<usize>| missing.is_some_and(|count| count > 0);
         self.changed.wait_while(missing, undecided).unwrap_or_else(PoisonError::into_inner).is_some()

@@ -44,7 +44,7 @@ pub enum Position {
     Stream,
 }
 
-/// Whether a file may have a lock, which must [not outlive the process](crate::file_refs).
+/// Whether a file may have a lock, which must not outlive the process.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Locks {
     /// The program has never had its descriptor.
@@ -60,8 +60,10 @@ fn length(bytes: usize) -> u32 {
 fn message(buffers: *const iovec, count: usize, address: *const SocketAddrStorage, address_length: u32) -> msghdr {
     // SAFETY: zeroes are an empty message.
     let mut message: msghdr = unsafe { mem::zeroed() };
-    (message.msg_iov, message.msg_iovlen) = (buffers.cast_mut(), count.min(MAX_BUFFERS));
-    (message.msg_name, message.msg_namelen) = (address.cast_mut().cast(), address_length);
+    message.msg_iov = buffers.cast_mut();
+    message.msg_iovlen = count.min(MAX_BUFFERS);
+    message.msg_name = address.cast_mut().cast();
+    message.msg_namelen = address_length;
     message
 }
 
@@ -121,7 +123,9 @@ fn is_in_time(outcome: io::Result<usize>) -> io::Result<bool> {
 /// `recv(2)`, on a connected stream.
 #[inline]
 pub fn recv(fd: BorrowedFd<'_>, buffer: &mut [u8], flags: RecvFlags, until: Option<Instant>) -> io::Result<usize> {
-    let (length, buffer, flags) = (length(buffer.len()), buffer.as_mut_ptr(), flags.bits() as i32);
+    let length = length(buffer.len());
+    let buffer = buffer.as_mut_ptr();
+    let flags = flags.bits() as i32;
     // SAFETY: the descriptor and the buffer are borrowed for the call.
     unsafe { call(|| Op::Recv { fd: fd.as_raw_fd(), buffer, length, flags }, until) }
 }
@@ -277,10 +281,11 @@ pub fn read(fd: BorrowedFd<'_>, buffers: &mut [IoSliceMut<'_>], position: Positi
     unsafe { call_on_file(Op::Read(transfer), fd, locks) }
 }
 
-/// Reads what the page cache has at an offset, on the spot. For a long read that costs less than a place in a batch.
+/// Reads what the page cache has at an offset, with a direct system call. For a long read that costs less than
+/// batching.
 ///
-/// `None` means that nothing was read, and [`read`] must be asked. So it is off a fiber, and where the program has
-/// given its file calls to another pool. The file must not have `O_DIRECT`.
+/// `None` means that nothing was read, and [`read`] must be asked. That is always so off a fiber, and where the program
+/// has given its file calls to another pool. The file must not have `O_DIRECT`.
 pub fn read_cached(fd: BorrowedFd<'_>, buffer: &mut [u8], offset: u64) -> Option<usize> {
     Client::with_current(|client| {
         let client = client?;
@@ -299,7 +304,7 @@ pub fn read_cached(fd: BorrowedFd<'_>, buffer: &mut [u8], offset: u64) -> Option
 
 /// Tells files apart, which their descriptors do not: a number is used again.
 fn identity(fd: BorrowedFd<'_>) -> Result<u64, Errno> {
-    fstat(fd).map(|status| status.st_dev << 40 ^ status.st_ino)
+    fstat(fd).map(|status| (status.st_dev << 40) ^ status.st_ino)
 }
 
 /// `pwritev2(2)`. A cancelled or late caller can [still write](fiber::admit_late_write) to a file that is no stream.
@@ -318,8 +323,8 @@ pub fn write(fd: BorrowedFd<'_>, buffers: &[IoSlice<'_>], position: Position, lo
         }
         outcome => outcome,
     }?;
-    // Since Linux 6.0 a ring goes on after a partial write. If the rest fails, as on a full disk, it reports the part but
-    // leaves the position, and the next write would overwrite that part.
+    // Since Linux 6.0 io_uring goes on after a partial write. If the rest fails, as on a full disk, it reports the part
+    // but leaves the position, and the next write would overwrite that part.
     if count < buffers.iter().map(|buffer| buffer.len()).sum() && start.is_some_and(|start| tell(fd) == Ok(start)) {
         seek(fd, SeekFrom::Current(count as i64))?;
     }

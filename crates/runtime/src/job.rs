@@ -1,4 +1,4 @@
-//! One piece of work for a worker thread, and its way back to its client.
+//! One piece of work for a worker thread, and the list through which it returns to its client.
 
 #![allow(unsafe_code)] // A job borrows from the stack of a parked fiber.
 

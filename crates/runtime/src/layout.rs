@@ -20,7 +20,7 @@ pub struct Layout {
     pub try_uring: bool,
     pub inline_wait: Wait,
     pub pools: Vec<(SharedPool, Wait)>,
-    /// For each set, its place in `pools`, unless it stays with the client.
+    /// For each set, its index in `pools`, unless it stays with the client.
     pub routes: [Option<usize>; CallSet::ALL.len()],
     pub accept_queues: Option<Arc<AcceptQueues>>,
 }

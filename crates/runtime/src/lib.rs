@@ -1,16 +1,17 @@
-//! Cluster calls: the system calls of many fibers enter the kernel together.
+//! The fiber runtime: the system calls of many fibers enter the kernel together.
 //!
 //! ```text
-//!   fiber --call--> queue, park          the client's own ring: one io_uring_enter (or epoll)
-//!   fiber --call--> queue, park   ---->  a polled ring:         a kernel thread picks them up
+//!   fiber --call--> queue, park          the client's back end: one io_uring_enter (or epoll)
+//!   fiber --call--> queue, park   ---->  a polled io_uring:     a kernel thread picks them up
 //!   fiber --call--> queue, park          worker threads:        one hand-over
 //!     ^                            none is ready, or the batch is at its bound      |
 //!     '---------------- each result wakes its own fiber <---------------------------'
 //! ```
 //!
-//! `io` lists the calls and `op` gives each its two forms, a ring entry and a plain system call. `call` sends one to
-//! its pool and waits on a `pending`. `client` runs fibers and decides when to cross; `idle` waits in `own` as `wait`
-//! says. `file_refs` says which calls must stay out of a ring.
+//! `io` lists the calls, and `op` gives each its two forms: an io_uring entry and a direct system call. `call` sends a
+//! call to its pool, and `pending` waits for the result. `client` runs fibers and decides when to submit the batch.
+//! When no fiber is ready, it sleeps in its `backend` for as long as `wait` says. `file_refs` says which calls must not
+//! wait in an io_uring. `fs` builds files on `io`.
 //!
 //! A call borrows its descriptor and buffers, and returns only once the kernel has finished with them. So nothing can
 //! be freed, or closed and opened again under the same number, while a call refers to it.

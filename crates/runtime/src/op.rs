@@ -1,4 +1,4 @@
-//! One system call, in its two forms: an entry for a ring, and a call made on the spot.
+//! One system call, in its two forms: an io_uring entry, and a direct call.
 
 #![allow(unsafe_code)] // Raw system calls.
 
@@ -50,7 +50,7 @@ pub enum Op {
 // SAFETY: the pointers are to plain bytes, whose owner waits while another thread uses them.
 unsafe impl Send for Op {}
 
-/// Whether a call made on the spot may wait for a peer. It may always wait for a disk.
+/// Whether a direct call may wait for a peer. It may always wait for a disk.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Attempt {
     Blocking,
@@ -59,7 +59,7 @@ pub enum Attempt {
 }
 
 impl Op {
-    /// What a trace calls it.
+    /// The call's name in a trace.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Nop => "nop",
@@ -91,7 +91,7 @@ impl Op {
         opcode::Fsync::CODE,
     ];
 
-    /// The set that it is routed by. A wait for readiness has none: it always stays with the client.
+    /// The set that the call is routed by. A wait for readiness has none: it always stays with the client.
     #[inline(always)]
     pub fn set(&self) -> Option<CallSet> {
         match self {
@@ -113,7 +113,7 @@ impl Op {
         }
     }
 
-    /// The same call with a flag that makes a ring fail it with `EAGAIN`, if there is such a flag.
+    /// The same call with a flag that makes an io_uring fail it with `EAGAIN`, if there is such a flag.
     pub fn without_waiting(mut self) -> Option<Self> {
         let (Self::Recv { flags, .. } | Self::RecvMsg { flags, .. }) = &mut self else { return None };
         *flags |= libc::MSG_DONTWAIT;
@@ -137,7 +137,7 @@ impl Op {
                 opcode::Accept::new(Fd(fd), address, length).flags(libc::SOCK_CLOEXEC).build()
             }
             Self::Connect { fd, address, length } => opcode::Connect::new(Fd(fd), address, length).build(),
-            // Without `ASYNC` the ring first tries `O_NONBLOCK`, with which a FIFO does not wait for its other end.
+            // Without `ASYNC` the io_uring first tries `O_NONBLOCK`, with which a FIFO does not wait for its other end.
             Self::Open { path, flags, mode } => {
                 let open = opcode::OpenAt::new(Fd(libc::AT_FDCWD), path).flags(flags).mode(mode);
                 open.build().flags(squeue::Flags::ASYNC)
@@ -186,7 +186,8 @@ impl Op {
                     }
                     syscall(libc::SYS_openat, [libc::AT_FDCWD as _, path as _, flags as _, mode as _])
                 }
-                // Not every kind of file has `RWF_NOWAIT`. Polling first comes close, unless a rival gets in between.
+                // Not every kind of file has `RWF_NOWAIT`. Polling first comes close, unless another reader gets in
+                // between.
                 Self::Read(file) if file.stream && immediate => match file.call(libc::SYS_preadv2, libc::RWF_NOWAIT) {
                     Err(Errno::OPNOTSUPP) => {
                         poll(file.fd, PollFlags::IN, Some(Duration::ZERO))?;
@@ -231,7 +232,8 @@ impl Op {
         })
     }
 
-    /// Makes a read of a file on this thread, if the page cache has all of it. At the file's own position a part will do.
+    /// Makes a read of a file on this thread, if the page cache has all of it. At the file's own position a part will
+    /// do.
     ///
     /// # Safety
     ///
@@ -241,9 +243,10 @@ impl Op {
         // SAFETY: the caller's promise.
         unsafe {
             // A direct read waits for the disk even with `RWF_NOWAIT`.
-            rustix::fs::fcntl_getfl(BorrowedFd::borrow_raw(file.fd))
-                .ok()
-                .filter(|flags| !flags.contains(OFlags::DIRECT))?;
+            let flags = rustix::fs::fcntl_getfl(BorrowedFd::borrow_raw(file.fd)).ok()?;
+            if flags.contains(OFlags::DIRECT) {
+                return None;
+            }
             let read = file.call(libc::SYS_preadv2, libc::RWF_NOWAIT).ok()?;
             let is_whole = read == file.buffers().iter().map(|buffer| buffer.iov_len).sum();
             // Linux 5.9 and 5.10 can give zero before the end of the file.

@@ -55,7 +55,7 @@ impl GroupPage {
         Some(Self { page, _file: _file.into() })
     }
 
-    /// The part of the client with this index, which is the calling thread's.
+    /// The row of the client with this index. The caller is that client's thread.
     pub fn client_row(&self, index: usize, layout: &Layout, on_epoll: bool) -> Option<ClientRow> {
         let page = self.page.clone();
         page.clients().get(index)?.thread.set(gettid().as_raw_pid() as u64);
@@ -81,7 +81,7 @@ pub struct ClientRow {
     index: usize,
     changes: Cell<u32>,
     began: Cell<Nanos>,
-    /// For the client's own ring and then for each side: its row, and the wait mode last seen there.
+    /// For the client's back end and then for each remote pool: its row, and the wait mode last seen there.
     waits: Vec<(usize, Cell<group::Wait>)>,
     stalls: OnceCell<Sender<()>>,
 }
@@ -92,18 +92,21 @@ impl ClientRow {
     pub fn begin_round<'a>(&self, scheduler: &Scheduler, modes: impl Iterator<Item = &'a Cell<Wait>>) {
         self.began.set(clock::coarse_now());
         scheduler.tracer.follow(&self.page);
-        self.row().inspect(|row| row.rounds.bump());
+        if let Some(row) = self.row() {
+            row.rounds.bump();
+        }
         let changes = self.page.changes();
-        if self.changes.replace(changes) != changes {
+        if self.changes.get() != changes {
+            self.changes.set(changes);
             self.apply_changes(modes);
         }
     }
 
-    /// Call this after them.
+    /// Call this after the fibers' turns.
     #[inline]
     pub fn end_round(&self, scheduler: &Scheduler, counts: &ClientCounts, has_uring: bool) {
         let Some(row) = self.row() else { return };
-        let (calls, crossings) = counts.get();
+        let calls = counts.calls();
         match (calls.wrapping_sub(row.calls.get()), has_uring) {
             (0, _) => {}
             (size, false) => row.batches[0].set(row.batches[0].get().wrapping_add(size)),
@@ -113,7 +116,7 @@ impl ClientRow {
             }
         }
         row.calls.set(calls);
-        row.crossings.set(crossings);
+        row.crossings.set(counts.syscalls());
         row.fibers.set(scheduler.living() as u64);
         row.rounds.bump();
         let took = clock::coarse_now() - self.began.get();
@@ -129,7 +132,7 @@ impl ClientRow {
         self.page.changes() != self.changes.get()
     }
 
-    /// Says that the client has lost its ring.
+    /// Records that a seccomp filter has taken the client's io_uring away.
     pub fn note_refusal(&self) {
         self.page.pools[0].set_place(Place::Refused);
     }

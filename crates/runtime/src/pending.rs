@@ -3,10 +3,10 @@
 //!
 //! ```text
 //!   queued or in flight --- result ---------------------------------------> done
-//!            '--- cancel, deadline or time-out ---> recalled --- result ----^
+//!            '--- cancel, deadline or time-out ---> cancelled --- result ---^
 //! ```
 //!
-//! There is no other way out, so the fiber never leaves before the pool has let go. A recalled call that still
+//! There is no other way out, so the fiber never leaves before the pool has let go. A cancelled call that still
 //! succeeded is reported as the success that it was.
 
 #![allow(unsafe_code)] // A result lets the fiber leave, and free what its call borrows.
@@ -19,18 +19,19 @@ use tollfree_fiber::{self as fiber, FiberId};
 /// The call's own time limit was reached. No call that is made here fails with this code by itself.
 pub const EXPIRED: Errno = Errno::TIME;
 
-/// What a fiber holds in place of a result. It says where the call is, for a ring that has to be abandoned.
+/// What a fiber holds in place of a result. It says where the call is, in case an io_uring has to be abandoned.
 #[derive(Clone, Copy)]
 #[repr(i32)]
 pub enum PendingIn {
-    /// In a ring, where it only waits for a socket's readiness.
+    /// In an io_uring, where it only waits for a socket's readiness.
     UringSocket = i32::MIN,
-    /// In a ring, where a kernel thread or a device may be working on it.
+    /// In an io_uring, where a kernel thread or a device may be working on it.
     UringFile,
+    /// With a worker, or in an epoll set.
     Other,
 }
 
-/// A recall can miss a call that is moving between the kernel's queues, so it is repeated.
+/// A request to cancel can miss a call that is moving between the kernel's queues, so it is repeated.
 const CANCEL_RETRY: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy)]
@@ -43,8 +44,8 @@ impl PendingCall {
     ///
     /// # Safety
     ///
-    /// A fiber has room for one result. So until this call has its result or is withdrawn, the fiber must run no code that
-    /// could start another.
+    /// A fiber has room for one result. So until this call has its result or is withdrawn, the fiber must run no code
+    /// that could start another.
     #[inline(always)]
     pub unsafe fn new(pending: PendingIn) -> Self {
         // SAFETY: whoever made the fiber's last `PendingCall` promised that it would be over by now.

@@ -1,4 +1,4 @@
-//! The polled pool: each client has a second ring, and one kernel thread watches them all.
+//! The polled pool: each client has a second io_uring, and one kernel thread watches them all.
 
 #![allow(unsafe_code)] // A result lets a fiber free what its call borrowed.
 
@@ -18,13 +18,13 @@ use crate::uring::Uring;
 
 /// The kernel thread sleeps after this many milliseconds without work.
 const IDLE_MILLIS: u32 = 10;
-/// Once woken, it seems asleep until it gets a processor. It cannot really be asleep again this soon.
+/// Once woken, the kernel thread seems asleep until it gets a processor. It cannot really be asleep again this soon.
 const STILL_WAKING: Duration = Duration::from_millis(1);
 
-/// What the clients share.
+/// What the clients share of a polled pool.
 pub struct Poller {
     pub cpu: Option<usize>,
-    /// The ring whose thread the others use.
+    /// The io_uring whose thread the others use.
     first: Mutex<Option<OwnedFd>>,
 }
 
@@ -45,7 +45,7 @@ impl Poller {
             uring.setup_sqpoll(IDLE_MILLIS)
         });
         let place = self.cpu.map(|cpu| format!(" on CPU {cpu}")).unwrap_or_default();
-        let uring = uring.map_err(|error| explain(format_args!("cannot start a polled ring{place}"), error))?;
+        let uring = uring.map_err(|error| explain(format_args!("cannot start a polled pool{place}"), error))?;
         if first.is_none() {
             *first = Some(uring.fd().try_clone_to_owned()?);
         }

@@ -70,13 +70,14 @@ impl Pool {
         Self { kind, cpus: None, nice: None, concurrency: None, wait: None }
     }
 
-    /// The client's own ring: one crossing carries the batch. This is where calls go by default.
+    /// The client's own io_uring: one system call carries the batch. This is where calls go by default.
     pub fn inline() -> Self {
         Self::new(Kind::Inline)
     }
 
-    /// A kernel thread that watches for calls, so that a busy client does not cross at all. It needs a core of its
-    /// own, whatever `TOLLFREE_SPIN` and the CPU quota say. Where io_uring is refused, its calls stay with the client.
+    /// A kernel thread that watches for calls, so that a busy client makes no system call at all. It needs a core of
+    /// its own, whatever `TOLLFREE_SPIN` and the CPU quota say. Where io_uring is refused, its calls stay with the
+    /// client.
     pub fn polled() -> Self {
         Self::new(Kind::Polled)
     }
@@ -87,7 +88,7 @@ impl Pool {
         Self::new(Kind::Threads(count))
     }
 
-    /// The CPUs that workers may use, or the one CPU of a polled ring.
+    /// The CPUs that workers may use, or the one CPU of a polled pool.
     pub fn cpus(self, cpus: impl IntoIterator<Item = usize>) -> Self {
         Self { cpus: Some(cpus.into_iter().collect()), ..self }
     }
@@ -116,7 +117,7 @@ impl Pool {
         let problem = match (self.kind, self.cpus.as_deref()) {
             (Kind::Threads(0), _) => "a pool of threads needs at least one",
             (Kind::Inline, Some(_)) => "an inline pool runs on its client: use Group::cpus",
-            (Kind::Polled, Some([] | [_, _, ..])) => "a polled ring runs on exactly one CPU",
+            (Kind::Polled, Some([] | [_, _, ..])) => "a polled pool runs on exactly one CPU",
             _ if !threads && (self.nice.is_some() || self.concurrency.is_some()) => {
                 "only a pool of threads has a nice value or a concurrency limit"
             }

@@ -26,12 +26,15 @@ impl PoolRow {
         &self.page.pools[self.pool]
     }
 
-    /// Gives the calling worker its CPUs and priority again, if anything has changed since it `saw` the page.
-    pub fn follow(&self, saw: &mut u32) {
-        let (changes, row) = (self.page.changes(), self.row());
-        if std::mem::replace(saw, changes) == changes {
+    /// Gives the calling worker its CPUs and priority again, unless the page's count of changes is still `seen`.
+    pub fn follow(&self, seen: &mut u32) {
+        let changes = self.page.changes();
+        if *seen == changes {
             return;
         }
+        *seen = changes;
+        let row = self.row();
+        // Relaxed, here and below: `changes` has ordered the settings, and a refusal orders nothing.
         let cpus = row.cpus();
         let placed = if cpus.is_empty() { unpin() } else { pin(&cpus) };
         let niced = rustix::process::setpriority_process(Some(gettid()), row.nice.load(Relaxed));
@@ -40,7 +43,7 @@ impl PoolRow {
     }
 }
 
-/// Gives the calling thread the CPUs of the process's first.
+/// Gives the calling thread the CPUs of the process's main thread.
 fn unpin() -> io::Result<()> {
     let cpus = rustix::thread::sched_getaffinity(Some(rustix::process::getpid()))?;
     Ok(sched_setaffinity(None, &cpus)?)

@@ -1,8 +1,8 @@
 //! Closing a file stream's descriptors without dropping the process's `fcntl` locks.
 //!
-//! POSIX drops all of a process's record locks on a file when any descriptor of that file is closed. So while the process
-//! holds such a lock, and still has the file open elsewhere, a stream's descriptor is kept. Each later close of a stream
-//! closes those whose reason has gone.
+//! POSIX drops all of a process's record locks on a file when any descriptor of that file is closed. So while the
+//! process holds such a lock, and still has the file open elsewhere, a stream's descriptor is kept. Each later close of
+//! a stream closes those whose reason has gone.
 
 use std::fs::{self, File, Metadata};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
@@ -16,8 +16,8 @@ use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use tollfree_fiber::lock;
 
 static KEPT: Mutex<Vec<File>> = Mutex::new(Vec::new());
-/// The process that has used `KEPT`, or zero. A forked child may find its parent's lock taken, and leaves the list alone.
-/// Relaxed: the lock orders the list.
+/// The process that has used `KEPT`, or zero. A forked child may find its parent's lock taken, and leaves the list
+/// alone. Relaxed: the lock orders the list.
 static KEEPER: AtomicU32 = AtomicU32::new(0);
 
 /// Closes a file, now or once that drops no lock.
@@ -37,6 +37,7 @@ pub fn close(file: File) {
     }
 }
 
+/// Closes the kept descriptors that no longer protect a lock.
 fn sweep(kept: &mut Vec<File>) {
     kept.retain(|file| is_held(file.as_fd()));
     if kept.is_empty() {
@@ -93,7 +94,8 @@ pub fn is_held(fd: BorrowedFd<'_>) -> bool {
 /// Looks for a line such as `1: POSIX ADVISORY READ 4242 fe:00:1317 0 EOF`. Reading the list takes milliseconds.
 fn is_listed(fd: BorrowedFd<'_>) -> bool {
     let (Ok(locks), Ok(about)) = (fs::read_to_string("/proc/locks"), rustix::fs::fstat(fd)) else { return false };
-    let (holder, inode) = (process::id().to_string(), format!(":{}", about.st_ino));
+    let holder = process::id().to_string();
+    let inode = format!(":{}", about.st_ino);
     locks.lines().any(|line| {
         let words: Vec<_> = line.split_whitespace().collect();
         matches!(words[..], [_, "POSIX", _, _, pid, file, ..] if pid == holder && file.ends_with(&inode))

@@ -1,7 +1,7 @@
 //! Reports a client that one fiber has held for seconds.
 //!
-//! Under redirection that is easy to bring about unawares: a library parks while it holds a lock, and a sibling then blocks
-//! the thread on that lock. Nothing on that thread can notice, so another thread watches it.
+//! Under redirection that is easy to bring about unawares: a library parks while it holds a lock, and a sibling then
+//! blocks the thread on that lock. Nothing on that thread can notice, so another thread watches it.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -18,13 +18,17 @@ const STALL: u32 = 5;
 pub(crate) fn watch(page: Arc<Page<Group>>, index: usize) -> Sender<()> {
     let (stop, dropped) = mpsc::channel();
     let _ = thread::Builder::new().name("tollfree-stalls".into()).spawn(move || {
-        let (mut seen, mut seconds) = (0, 0);
+        let mut seen = 0;
+let mut seconds = 0;
         while dropped.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
             let Some(row) = page.clients().get(index) else { return };
             let round = row.rounds.get();
-            seconds = if std::mem::replace(&mut seen, round) == round && round % 2 == 1 { seconds + 1 } else { 0 };
+            // The count is odd while fibers have their turns.
+seconds = if round == seen && round % 2 == 1 { seconds + 1 } else { 0 };
+seen = round;
             if seconds == STALL {
-                let (name, thread) = (page.name.get(), row.thread.get());
+                let name = page.name.get();
+let thread = row.thread.get();
                 eprintln!(
                     "tollfree: client {index} of group {name:?} (thread {thread}) has stalled: one fiber has held it for \
                     {STALL} s. It may be waiting for a lock that a parked sibling holds, or in a call that is not redirected."

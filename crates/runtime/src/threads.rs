@@ -19,9 +19,9 @@ use crate::job::Job;
 use crate::pool::{Pool, pin};
 use crate::pool_row::PoolRow;
 
-/// How often the supervisor looks.
+/// How often the supervisor checks for blocked workers.
 const CHECK_INTERVAL: Duration = Duration::from_micros(200);
-/// Where it cannot look, a worker that has had no CPU time for this long counts as blocked.
+/// Where `/proc` cannot be read, a worker that has had no CPU time for this long counts as blocked.
 const SLOW_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// A worker beyond the pool's size ends after being idle for this long.
 const SURPLUS_IDLE: Duration = Duration::from_secs(1);
@@ -34,8 +34,9 @@ struct State {
     jobs_taken: u64,
     workers: usize,
     idle: usize,
-    /// Idle workers that have been called, and new ones, that have yet to look at the queue.
-    called: usize,
+    /// Idle workers that have been notified, and have yet to look at the queue.
+    notified: usize,
+    /// New workers that have yet to look at the queue.
     starting: usize,
     supervisor_sleeps: bool,
     closed: bool,
@@ -62,7 +63,7 @@ impl Threads {
         }
     }
 
-    /// Shows its size and limit in a row of the group's page, and takes its settings from there from now on.
+    /// Shows the pool's size and limit in a row of the group's page, and takes its settings from there from now on.
     pub fn attach_row(&self, row: PoolRow) {
         // Relaxed, here and in `limit`: each is a single fact.
         row.row().threads.store(self.size.try_into().unwrap_or(u32::MAX), Relaxed);
@@ -77,7 +78,8 @@ impl Threads {
     /// Starts the supervisor, which runs until [`Self::close`].
     pub fn start<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>, name: &str, pool: &Pool) -> io::Result<()> {
         let (report, placed) = std::sync::mpsc::channel();
-        let (cpus, nice, name) = (pool.cpus.clone(), pool.nice, format!("{name}-worker"));
+        let (cpus, nice) = (pool.cpus.clone(), pool.nice);
+        let name = format!("{name}-worker");
         let supervisor = thread::Builder::new().name(name.clone()).spawn_scoped(scope, move || {
             let _ = report.send(place(cpus.as_deref(), nice));
             self.supervise(scope, &name);
@@ -95,33 +97,33 @@ impl Threads {
     pub fn submit(&self, jobs: impl Iterator<Item = Job>) {
         let mut state = lock(&self.state);
         state.queue.extend(jobs);
-        let called = self.call_idle(&mut state);
+        let notified = self.pick_idle(&mut state);
         // Each worker on its way takes one job. Any other might be left behind workers that block.
-        let alert = state.queue.len() > state.called + state.starting && state.supervisor_sleeps;
+        let alert = state.queue.len() > state.notified + state.starting && state.supervisor_sleeps;
         state.supervisor_sleeps &= !alert;
         drop(state);
-        (0..called).for_each(|_| self.work.notify_one());
+        (0..notified).for_each(|_| self.work.notify_one());
         if alert {
             self.supervisor_wakeup.notify_one();
         }
     }
 
     /// Removes a job that no worker has taken, and says whether there was one.
-    pub fn withdraw(&self, is_it: impl Fn(&Job) -> bool) -> bool {
+    pub fn withdraw(&self, is_wanted: impl Fn(&Job) -> bool) -> bool {
         let queue = &mut lock(&self.state).queue;
-        queue.iter().position(is_it).and_then(|index| queue.remove(index)).is_some()
+        queue.iter().position(is_wanted).and_then(|index| queue.remove(index)).is_some()
     }
 
     /// How many more workers could take a job now.
     fn shortage(&self, state: &State) -> usize {
         let room = self.limit().saturating_sub(state.running.len());
-        room.min(state.queue.len()).saturating_sub(state.called + state.starting)
+        room.min(state.queue.len()).saturating_sub(state.notified + state.starting)
     }
 
-    /// Returns how many the caller must notify.
-    fn call_idle(&self, state: &mut State) -> usize {
-        let count = self.shortage(state).min(state.idle - state.called);
-        state.called += count;
+    /// Picks idle workers for the queued jobs. Returns how many the caller must notify.
+    fn pick_idle(&self, state: &mut State) -> usize {
+        let count = self.shortage(state).min(state.idle - state.notified);
+        state.notified += count;
         count
     }
 
@@ -133,7 +135,7 @@ impl Threads {
                 state = self.supervisor_wakeup.wait(state).unwrap_or_else(PoisonError::into_inner);
                 continue;
             }
-            (0..self.call_idle(&mut state)).for_each(|_| self.work.notify_one());
+            (0..self.pick_idle(&mut state)).for_each(|_| self.work.notify_one());
             if self.shortage(&state) > 0 {
                 state = self.add_worker(state, scope, name);
                 continue;
@@ -176,7 +178,8 @@ impl Threads {
         let mut state = lock(&self.state);
         state.starting -= 1;
         state.workers += 1;
-        let (mut has_timed_out, mut changes) = (false, 0);
+        let mut has_timed_out = false;
+        let mut changes = 0;
         while !state.closed {
             if state.running.len() < self.limit()
                 && let Some(job) = state.queue.pop_front()
@@ -185,14 +188,17 @@ impl Threads {
                 let serial = state.jobs_taken;
                 state.running.insert(me, serial);
                 drop(state);
-                self.row.get().inspect(|row| row.follow(&mut changes));
+                if let Some(row) = self.row.get() {
+                    row.follow(&mut changes);
+                }
                 job.run();
                 state = lock(&self.state);
                 state.running.remove(&me);
                 has_timed_out = false;
                 continue;
             }
-            if !state.queue.is_empty() && std::mem::take(&mut state.supervisor_sleeps) {
+            if !state.queue.is_empty() && state.supervisor_sleeps {
+                state.supervisor_sleeps = false;
                 self.supervisor_wakeup.notify_one();
             }
             let surplus = state.workers > self.size;
@@ -205,14 +211,16 @@ impl Threads {
             (state, waited) = self.work.wait_timeout(state, timeout).unwrap_or_else(PoisonError::into_inner);
             has_timed_out = waited.timed_out();
             state.idle -= 1;
-            state.called = state.called.saturating_sub(1);
+            state.notified = state.notified.saturating_sub(1);
         }
         state.workers -= 1;
     }
 }
 
 fn place(cpus: Option<&[usize]>, nice: Option<i32>) -> io::Result<()> {
-    cpus.map_or(Ok(()), pin)?;
+    if let Some(cpus) = cpus {
+        pin(cpus)?;
+    }
     let Some(nice) = nice else { return Ok(()) };
     // On Linux this sets one thread's priority.
     rustix::process::setpriority_process(Some(gettid()), nice)

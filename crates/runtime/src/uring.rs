@@ -23,9 +23,10 @@ use crate::pool::CallSet;
 pub const MAX_BATCH: usize = 1024;
 /// The kernel keeps any further results in a list, so this does not limit the calls in flight.
 const RESULTS: u32 = 4096;
-/// Since Linux 6.13, a crossing brings out no more deferred results than this, unless it asks for more.
+/// Since Linux 6.13, one `io_uring_enter` posts no more deferred results than this, unless it asks for more.
 const DEFERRED_RESULTS_PER_ENTER: usize = 20;
-/// To the kernel the bell is one result like any other. A wait for several is cut into parts, so that it is heard.
+/// To the kernel, a write to the wake-up eventfd is one result like any other. So a wait for several results is cut
+/// into parts of this length, which bounds how late a wake-up is noticed.
 const MAX_WAKE_DELAY: Duration = Duration::from_millis(4);
 /// The kernel's time-outs are signed.
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
@@ -33,7 +34,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
 // Any `user_data` below these is a fiber's number.
 const IGNORED: u64 = 1 << 32;
 const WAKE: u64 = 2 << 32;
-/// Plus the descriptor.
+/// The watched descriptor is added to this.
 const WATCH: u64 = 3 << 32;
 
 /// Why `io_uring_enter` is called, besides submitting.
@@ -44,11 +45,11 @@ enum Purpose {
 }
 
 pub struct Uring {
-    /// `None` once it has been [abandoned](Self::abandon).
+    /// `None` once the io_uring has been [abandoned](Self::abandon).
     uring: UnsafeCell<Option<IoUring>>,
-    /// The kernel works on a socket's call only inside a crossing.
+    /// The kernel works on a socket's call only inside `io_uring_enter`.
     is_deferred: bool,
-    /// The error with which the kernel has refused a crossing.
+    /// The error with which the kernel has refused `io_uring_enter`.
     refusal: Cell<Option<Errno>>,
     /// How many file calls have been queued since the kernel last took entries.
     unsent_files: Cell<usize>,
@@ -63,7 +64,7 @@ pub struct Uring {
 }
 
 impl Uring {
-    /// A ring that does its work inside the client's crossings, and whose waits end when `wake_fd` is written to.
+    /// An io_uring that does its work inside the client's own system calls. A write to `wake_fd` ends its waits.
     pub fn inline(wake_fd: Arc<OwnedFd>, counts: ClientCounts) -> io::Result<Self> {
         // Results are gathered only when the client asks (Linux 6.1), or at least without interrupting it (5.19).
         // The flag tells a client that is not waiting when it should ask.
@@ -93,8 +94,8 @@ impl Uring {
         if !features || !Op::CODES.iter().chain(&[opcode::AsyncCancel::CODE]).all(|&code| probe.is_supported(code)) {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        // Opens and syncs go to kernel workers, by default four for each CPU. That many opens of a FIFO, or of a file on
-        // a dead server, would starve the rest. Linux 5.15.
+        // Opens and syncs go to kernel workers, by default four for each CPU. That many opens of a FIFO, or of a file
+        // on a dead server, would starve the rest. Linux 5.15.
         let _ = uring.submitter().register_iowq_max_workers(&mut [i32::MAX as u32, 0]);
         Ok(Self {
             uring: UnsafeCell::new(Some(uring)),
@@ -118,7 +119,7 @@ impl Uring {
 
     #[inline(always)]
     fn raw(&self) -> &IoUring {
-        self.opened().expect("an abandoned ring is not used")
+        self.opened().expect("an abandoned io_uring is not used")
     }
 
     #[inline(always)]
@@ -126,14 +127,14 @@ impl Uring {
         self.opened().is_some()
     }
 
-    /// Whether a seccomp filter has come since the ring was made.
+    /// Whether a seccomp filter has come since the io_uring was made.
     #[inline]
     pub fn is_refused(&self) -> bool {
         self.refusal.get().is_some()
     }
 
-    /// Closes a ring that is refused, and ends its calls with `EAGAIN`, so that they are made again without it. Returns
-    /// their number.
+    /// Closes an io_uring that is refused, and ends its calls with `EAGAIN`, so that they are made again without it.
+    /// Returns their number.
     ///
     /// # Panics
     ///
@@ -141,13 +142,13 @@ impl Uring {
     ///
     /// # Safety
     ///
-    /// As for [`Self::reap`], which must just have been called. No result of [`Self::fd`] may be in use, and no fiber may
-    /// be running.
+    /// As for [`Self::reap`], which must just have been called. No result of [`Self::fd`] may be in use, and no fiber
+    /// may be running.
     #[cold]
     pub unsafe fn abandon(&self, scheduler: &Scheduler) -> usize {
         let [sockets, files] =
             [PendingIn::UringSocket, PendingIn::UringFile].map(|pending| scheduler.holding(pending as i32));
-        // A count that differs means that a polled ring has calls too.
+        // A count that differs means that a polled io_uring has calls too.
         let are_inert = sockets.len() + files.len() == self.in_flight()
             && files.len() == self.unsent_files.get()
             && (self.is_deferred || sockets.is_empty())
@@ -163,7 +164,7 @@ impl Uring {
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the ring keeps its descriptor open.
+        // SAFETY: the io_uring keeps its descriptor open.
         unsafe { BorrowedFd::borrow_raw(self.raw().as_raw_fd()) }
     }
 
@@ -180,7 +181,7 @@ impl Uring {
     }
 
     /// Like [`Self::call`], with the same contract, but it fails with `EAGAIN` where the call would have waited. So the
-    /// ring holds the file only during one crossing.
+    /// io_uring holds the file only during one `io_uring_enter`.
     pub unsafe fn try_once(&self, op: Op) -> Result<usize> {
         let refusing = op.without_waiting();
         // SAFETY: the caller's promise.
@@ -219,7 +220,7 @@ impl Uring {
         (pending, user_data)
     }
 
-    /// The kernel takes entries in order, so this cannot reach the same fiber's next call.
+    /// Asks the kernel to cancel a call. It takes entries in order, so this cannot reach the same fiber's next call.
     fn cancel(&self, user_data: u64) {
         // SAFETY: the entry has no pointer.
         unsafe { self.push(|| opcode::AsyncCancel::new(user_data).build().user_data(IGNORED)) };
@@ -227,7 +228,7 @@ impl Uring {
 
     fn watch_wake_fd(&self) {
         if let Some(wake_fd) = &self.wake_fd {
-            // Each write gives a result, so the bell never has to be read.
+            // Each write gives a result, so the eventfd never has to be read.
             let poll = || opcode::PollAdd::new(Fd(wake_fd.as_raw_fd()), libc::POLLIN as u32).multi(true);
             // SAFETY: the entry has no pointer.
             unsafe { self.push(|| poll().build().user_data(WAKE)) };
@@ -330,24 +331,27 @@ impl Uring {
         unsafe { self.raw().completion_shared() }.len()
     }
 
-    /// Whether the kernel holds results that only a crossing brings out.
+    /// Whether the kernel holds results that only `io_uring_enter` posts.
     #[inline]
     pub fn has_withheld_results(&self) -> bool {
         self.inspect(|queue| queue.taskrun() || queue.cq_overflow())
     }
 
-    /// Whether a polled ring's kernel thread has gone to sleep.
+    /// Whether a polled io_uring's kernel thread has gone to sleep.
     pub fn poller_sleeps(&self) -> bool {
         self.inspect(|queue| queue.need_wakeup())
     }
 
-    /// Submits what is queued, and waits for `want` results or for `timeout`. Crosses only if there is a reason.
+    /// Submits what is queued, and waits for `want` results or for `timeout`. Makes no needless system call.
     #[inline]
     pub fn submit_and_wait(&self, want: usize, timeout: Option<Duration>) {
         let want = if self.refill() { want.min(RESULTS as usize / 2) } else { 0 };
         if want > 0 || self.queued() > 0 || self.has_withheld_results() {
-            let timeout =
-                if want > 1 { Some(timeout.map_or(MAX_WAKE_DELAY, |it| it.min(MAX_WAKE_DELAY))) } else { timeout };
+            let timeout = if want > 1 {
+                Some(timeout.map_or(MAX_WAKE_DELAY, |timeout| timeout.min(MAX_WAKE_DELAY)))
+            } else {
+                timeout
+            };
             self.enter(want, timeout, Purpose::GetResults);
             if self.inspect(|queue| queue.taskrun()) && self.results() >= DEFERRED_RESULTS_PER_ENTER {
                 self.enter(self.in_flight().min(RESULTS as usize), Some(Duration::ZERO), Purpose::GetResults);
@@ -406,7 +410,7 @@ impl Uring {
         // SAFETY: nothing in the loop makes another view of the completion queue.
         for completion in unsafe { self.raw().completion_shared() } {
             if completion.user_data() >= IGNORED {
-                self.note(&completion);
+                self.handle_own_completion(&completion);
                 continue;
             }
             let fiber = FiberId::from_index(completion.user_data() as usize);
@@ -420,7 +424,7 @@ impl Uring {
     }
 
     #[cold]
-    fn note(&self, completion: &cqueue::Entry) {
+    fn handle_own_completion(&self, completion: &cqueue::Entry) {
         match completion.user_data() {
             IGNORED => {}
             WAKE if cqueue::more(completion.flags()) => {}

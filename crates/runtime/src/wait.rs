@@ -8,13 +8,13 @@ use tollfree_shm::policy::Backoff;
 
 /// The longest that the adaptive mode holds a result back.
 const LINGER: Duration = Duration::from_micros(250);
-/// It judges the load over this long.
+/// The adaptive mode judges the load over this long.
 const WINDOW: Duration = Duration::from_millis(4);
-/// It holds back at most one in this many of the active fibers, so the rest keep their peers busy.
+/// The adaptive mode holds back at most one in this many of the active fibers, so the rest keep their peers busy.
 const SHARE: usize = 8;
-/// Less company than this is not worth a timer.
+/// A batch of fewer results than this is not worth a timer.
 const MIN_BATCH: usize = 4;
-/// How long it spins for a pool that works on another core.
+/// How long a client spins for a pool that works on another core.
 const SPIN: Duration = Duration::from_micros(50);
 
 /// How a client waits for a pool when none of its fibers is ready.
@@ -80,7 +80,7 @@ impl Wait {
         self.0 == Mode::Adaptive
     }
 
-    /// The plan for a pool with calls in flight. `adaptive` is the plan that the load suggests.
+    /// The target for a pool with calls in flight. `adaptive` gives the target that the load suggests.
     #[inline]
     pub(crate) fn target(self, in_flight: usize, adaptive: impl FnOnce() -> Target) -> Target {
         match self.0 {
@@ -92,7 +92,7 @@ impl Wait {
     }
 }
 
-/// One wait for one pool.
+/// What ends one wait for one pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Target {
     want: usize,
@@ -123,7 +123,7 @@ impl Target {
     }
 }
 
-/// The adaptive mode on a client's own ring: how fast results come, and for how many fibers.
+/// The adaptive mode on a client's own io_uring: how fast results come, and for how many fibers.
 ///
 /// The rate alone would mislead. A few fibers in lockstep with their peers can be very fast, yet while they are held
 /// back nothing else will arrive.
@@ -132,6 +132,7 @@ pub(crate) struct Load {
     results: usize,
     /// A bit for each fiber that had a result in this window. Beyond 1,024 they share bits.
     active: [u64; 16],
+    /// How many results to wait for, judging by the last window.
     batch: usize,
 }
 
@@ -163,7 +164,7 @@ impl Load {
         if want < MIN_BATCH { Target::ANY } else { Target { want, linger: LINGER, ..Target::ANY } }
     }
 
-    /// Learns how many results a wait brought. One that found no company ends the lingering for this window.
+    /// Learns how many results a wait brought. A wait that gathered too few ends the lingering for this window.
     #[inline]
     pub fn waited_for(&mut self, target: Target, results: usize, waited: Duration) {
         if target.want > 1 && waited >= target.linger && results < MIN_BATCH {
@@ -172,7 +173,8 @@ impl Load {
     }
 }
 
-/// The adaptive mode for a pool or a client on another core: spin briefly, and ever more rarely while that does not pay.
+/// The adaptive mode for a pool or a client on another core: spin briefly, and ever more rarely while that does not
+/// pay.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Spinner(Backoff);
 

@@ -1,4 +1,4 @@
-//! One client's side of a pool of worker threads: jobs go out in batches, and come back one by one.
+//! One client's handle on a pool of worker threads: jobs go out in batches, and come back one by one.
 
 #![allow(unsafe_code)] // A job borrows from the stack of a parked fiber.
 
@@ -36,7 +36,7 @@ impl Workers {
         unsafe { self.queue(work) }.wait_uninterruptibly();
     }
 
-    /// Makes a system call on a worker. It can be recalled until a worker has taken it.
+    /// Makes a system call on a worker. The call can be cancelled until a worker has taken it.
     pub fn call(&self, call: impl Fn() -> Result<usize> + Send, until: Option<Instant>) -> Result<usize> {
         let mut outcome = Err(Errno::CANCELED);
         let place = &mut outcome;

@@ -10,10 +10,11 @@ use std::panic::Location;
 use std::{io, slice};
 
 use crate::deadline::interrupted;
+use crate::group::Member;
 use crate::parallel::chunks::{Chunks, Partition};
 use crate::parallel::run::Body;
 use crate::running::on_fiber;
-use crate::scheduler;
+use crate::scheduler::{self, Scheduler};
 use crate::sequential::is_sequential;
 
 /// The start of a slice whose parts go to other threads.
@@ -31,7 +32,7 @@ impl<T> Items<T> {
 /// Cuts `items` into chunks, and has the clients of the caller's group call `body` with each chunk and the index of its
 /// first item. For a loop over indices alone, pass `&mut vec![(); count]`, which takes no memory.
 ///
-/// Each client runs its chunks on one new fiber, which yields between them. As in a [`scope`](crate::scope), a failure
+/// Each client runs its chunks on one new fiber, which yields between them. As in a [`scope`](crate::scope()), a failure
 /// cancels the rest and is reported, the caller's cancellation and deadline reach them, and all have ended when this
 /// returns. No chunk begins once the loop has been stopped, so only `Ok` says that all have run.
 ///
@@ -70,8 +71,8 @@ pub fn parallel_for<T: Send>(
 }
 
 fn over_ranges(len: usize, chunks: Chunks, body: &Body<'_>, at: &'static Location<'static>) -> io::Result<()> {
-    let clients =
-        scheduler::with(|own| own.member().map(|member| member.group_size())).flatten().filter(|_| on_fiber());
+    let group_size = |own: &Scheduler| own.member().map(Member::group_size);
+    let clients = if on_fiber() { scheduler::with(group_size).flatten() } else { None };
     let partition = Partition::new(len, chunks, clients.unwrap_or(1))?;
     match clients {
         Some(_) if !is_sequential() => run::run(partition, body, at),

@@ -5,7 +5,7 @@
 //!      '------the loop stops, or its dynamic chunks run out, or there is no stack----------^
 //! ```
 //!
-//! All of these happen under one lock. Only a running part follows the pointer to the body, so an errand that arrives
+//! All of these happen under one lock. Only a running part follows the pointer to the body, so a task that arrives
 //! after the caller has gone finds its part over, and does nothing.
 
 use std::ops::Range;
@@ -53,7 +53,7 @@ struct Loop {
     state: CachePadded<Mutex<State>>,
 }
 
-// SAFETY: the body is `Sync`, and the rest is both.
+// SAFETY: the body is `Sync`, and the other fields are `Send` and `Sync`.
 unsafe impl Send for Loop {}
 // SAFETY: as above.
 unsafe impl Sync for Loop {}
@@ -114,7 +114,8 @@ impl Loop {
         }
         let shared = self.clone();
         let part = move || {
-            // SAFETY: the part is marked as running below, before this fiber's first turn, and ends only after this call.
+            // SAFETY: the part is marked as running below, before this fiber's first turn, and ends only after this
+            // call.
             let work = || unsafe { shared.work(client) };
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| with_only_deadline(shared.deadline, work)));
             if !on_fiber() {
@@ -129,7 +130,7 @@ impl Loop {
         match unsafe { spawn_at(self.spawned_at, part) } {
             Ok(fiber) => {
                 with_member(Member::set_busy);
-                state.parts[client] = Part::Running(id_of(&fiber).expect("it has yet to run"));
+                state.parts[client] = Part::Running(id_of(&fiber).expect("the fiber has yet to run"));
             }
             // SAFETY: the part has no fiber.
             Err(error) => unsafe { self.end(&mut state, client, Ok(Err(error))) },
@@ -144,13 +145,13 @@ impl Loop {
     unsafe fn work(&self, client: usize) -> io::Result<()> {
         // SAFETY: this part is running, so the caller is still waiting.
         let body = unsafe { &*self.body };
-        let mut dealt = (client..self.partition.count).step_by(self.clients);
+        let mut assigned = (client..self.partition.count).step_by(self.clients);
         let is_dynamic = matches!(self.partition.chunks, Chunks::Dynamic(_));
         // Relaxed: the count only has to give each number once. The lock publishes what the chunks wrote.
         let take = || Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&number| number < self.partition.count);
-        while let Some(number) = if is_dynamic { take() } else { dealt.next() } {
+        while let Some(number) = if is_dynamic { take() } else { assigned.next() } {
             interrupted()?;
-            // Relaxed: it only saves work until the cancellation comes.
+            // Relaxed: the flag only saves work until the cancellation comes.
             if self.stopped.load(Ordering::Relaxed) {
                 return Err(Interrupt::Cancelled.into());
             }
@@ -159,7 +160,7 @@ impl Loop {
                 // The other chunks are the parent process's.
                 break;
             }
-            if is_dynamic || dealt.len() > 0 {
+            if is_dynamic || assigned.len() > 0 {
                 yield_now();
             }
         }
@@ -180,7 +181,9 @@ impl Loop {
             // No chunk is left, so a client that is busy with something else need not be waited for.
             state.withdraw();
         }
-        if let Some(caller) = state.caller.take_if(|_| state.unfinished == 0) {
+        if state.unfinished == 0
+            && let Some(caller) = state.caller.take()
+        {
             caller.wake();
         }
     }
@@ -207,20 +210,21 @@ impl Loop {
         loop {
             let mut state = lock(&self.state);
             let interrupt = interrupted().err();
-            let work_is_lost = match interrupt {
-                Some(Interrupt::Cancelled) => self.stop(&mut state),
-                // The running parts have the same deadline, and are to report it as one.
-                Some(Interrupt::Deadline) => state.withdraw(),
-                None => false,
-            };
-            if let Some(interrupt) = interrupt.filter(|_| work_is_lost) {
-                state.failures.note::<()>(Ok(Err(interrupt.into())));
+            if let Some(interrupt) = interrupt {
+                let work_is_lost = match interrupt {
+                    Interrupt::Cancelled => self.stop(&mut state),
+                    // The running parts have the same deadline, and are to report it themselves.
+                    Interrupt::Deadline => state.withdraw(),
+                };
+                if work_is_lost {
+                    state.failures.note::<()>(Ok(Err(interrupt.into())));
+                }
             }
             if state.unfinished == 0 {
                 return mem::take(&mut state.failures);
             }
             drop(state);
-            park(self.deadline.filter(|_| interrupt.is_none()));
+            park(if interrupt.is_none() { self.deadline } else { None });
         }
     }
 }

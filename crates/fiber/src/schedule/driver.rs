@@ -1,12 +1,12 @@
-//! Stands between a scheduler and a policy that it does not trust.
+//! Drives a scheduling policy, without trusting it.
 //!
 //! ```text
-//!   spawn, wake --> the scheduler's queue --between turns--> the line --picked, or else the first--> a turn
+//!   spawn, wake --> the scheduler's queue --between turns--> the ready list --picked, or else the first--> a turn
 //!                                                               '--> `Policy::ready`
 //! ```
 //!
 //! Spawning and waking know nothing of policies, so round robin pays nothing for them, and no wake can enter a policy
-//! that is already running. The line alone says who is ready: the policy only advises.
+//! that is already running. The ready list alone says which fibers are ready: the policy only advises.
 //!
 //! The runtime's helpers are hidden from the policy. They poll by yielding, so a high rank would let them starve the
 //! program, and a low one would delay its most urgent fibers.
@@ -21,9 +21,10 @@ use crate::schedule::policy::Policy;
 use crate::schedule::ready_list::ReadyList;
 use crate::schedule::table::entry;
 
-/// The first in line runs once it has been passed over this often. Counting turns, not time, keeps an order repeatable.
+/// The first fiber of the ready list runs once it has been passed over this often. Counting turns, not time, keeps an
+/// order repeatable.
 const MAX_PASSED_OVER: u32 = 1024;
-/// A helper waits for as many turns as there were fibers in line, but for no more than this.
+/// A helper waits for as many turns as there were fibers in the ready list, but for no more than this.
 const MAX_HELPER_DELAY: usize = 64;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -64,7 +65,7 @@ impl PolicyDriver {
         }
     }
 
-    /// Calls the policy, unless it has panicked. Only while no fiber counts as running, so that it cannot switch.
+    /// Calls the policy, unless it has panicked. No fiber may count as running, or the policy could switch.
     #[inline]
     pub fn ask<T>(&self, question: impl FnOnce(&mut dyn Policy) -> T) -> Option<T> {
         if self.has_panicked.get() {
@@ -82,13 +83,13 @@ impl PolicyDriver {
         self.panic.take()
     }
 
-    /// How many ready fibers it holds.
+    /// How many ready fibers the driver holds.
     pub fn held(&self) -> usize {
         let queues = self.queues.borrow();
         queues.ready.len() + queues.helpers.len()
     }
 
-    /// Marks a fiber that has just been spawned.
+    /// Hides a fiber that has just been spawned from the policy.
     pub fn hide(&self, helper: FiberId) {
         *entry(&mut self.queues.borrow_mut().roles, helper.index()) = Role::Helper;
     }
@@ -117,14 +118,19 @@ impl PolicyDriver {
         if first.is_none() || queues.helpers.front().is_some_and(|&(due, _)| due <= queues.turns) {
             return queues.helpers.pop_front().map(|(_, helper)| (helper, Role::Helper));
         }
-        let (first, may_pass_over) = (first?, queues.passed_over < MAX_PASSED_OVER);
+        let first = first?;
+        let may_pass_over = queues.passed_over < MAX_PASSED_OVER;
         drop(queues);
         let picked = if may_pass_over { self.ask(|policy| policy.pick()).flatten() } else { None };
         let mut queues = self.queues.borrow_mut();
-        let chosen = picked.filter(|&picked| queues.ready.remove(picked)).unwrap_or_else(|| {
-            queues.ready.remove(first);
-            first
-        });
+        let was_ready = picked.is_some_and(|picked| queues.ready.remove(picked));
+        let chosen = match picked {
+            Some(picked) if was_ready => picked,
+            _ => {
+                queues.ready.remove(first);
+                first
+            }
+        };
         queues.passed_over = if chosen == first { 0 } else { queues.passed_over + 1 };
         queues.turns += 1;
         Some((FiberId::from_index(chosen), Role::Program))

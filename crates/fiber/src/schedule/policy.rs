@@ -49,15 +49,18 @@ pub trait Policy {
 
 /// What a fiber tells its client's policy about itself.
 ///
-/// Each built-in [`Schedule`](crate::Schedule) ignores the kinds that it has no use for, and starts a fiber with its parent's setting.
+/// Each built-in [`Schedule`](crate::Schedule) ignores the kinds that it has no use for, and starts a fiber with its
+/// parent's setting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Setting {
     /// For [`Schedule::priority`](crate::Schedule::priority). It is 0 at first.
     Priority(i32),
-    /// For [`Schedule::earliest_deadline`](crate::Schedule::earliest_deadline). There is none at first. Unlike `with_deadline`, it makes nothing fail.
+    /// For [`Schedule::earliest_deadline`](crate::Schedule::earliest_deadline). There is none at first. Unlike
+    /// `with_deadline`, it makes nothing fail.
     Deadline(Option<Instant>),
-    /// For [`Schedule::shares`](crate::Schedule::shares): the place of the fiber's set among the weights. It is 0 at first.
+    /// For [`Schedule::shares`](crate::Schedule::shares): the place of the fiber's set among the weights. It is 0 at
+    /// first.
     Share(usize),
     /// For a [`Policy`] of the program's own.
     Custom(i64),

@@ -42,7 +42,9 @@ impl<R: Copy + Ord> Ranked<R> {
     }
 
     fn take(&mut self, running: usize) {
-        if let Some(place) = self.places[running].filter(|_| !self.taken) {
+        if !self.taken
+            && let Some(place) = self.places[running]
+        {
             self.ready.remove(&place);
         }
     }
@@ -68,7 +70,8 @@ impl<R: Copy + Ord> Policy for Ranked<R> {
 
     fn stopped(&mut self, fiber: usize, _ran: Duration, _ended: bool) {
         self.take(fiber);
-        (self.taken, self.last) = (false, self.rank(fiber));
+        self.taken = false;
+        self.last = self.rank(fiber);
     }
 
     fn set(&mut self, fiber: usize, setting: Setting) -> io::Result<()> {
@@ -79,7 +82,7 @@ impl<R: Copy + Ord> Policy for Ranked<R> {
         Ok(())
     }
 
-    /// A call does not wait for the company of less urgent fibers.
+    /// A call does not wait for less urgent fibers to add theirs to the batch.
     fn sends_batch(&mut self, _calls: usize) -> bool {
         self.ready.first_key_value().is_some_and(|(&(next, _), _)| self.last < next)
     }

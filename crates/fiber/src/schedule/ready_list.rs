@@ -1,4 +1,4 @@
-//! Fibers in the order in which they came, any of which can leave in constant time.
+//! A FIFO of ready fibers, from which any fiber can be removed in constant time.
 
 use crate::schedule::table::entry;
 
@@ -8,15 +8,15 @@ struct Links {
     next: usize,
 }
 
-/// A ring of links. Place 0 stands for both ends, and fiber `n` has place `n + 1`.
+/// A circular doubly linked list. Node 0 is the sentinel, and fiber `n` has node `n + 1`.
 pub struct ReadyList {
-    places: Vec<Option<Links>>,
+    nodes: Vec<Option<Links>>,
     len: usize,
 }
 
 impl Default for ReadyList {
     fn default() -> Self {
-        Self { places: vec![Some(Links { previous: 0, next: 0 })], len: 0 }
+        Self { nodes: vec![Some(Links { previous: 0, next: 0 })], len: 0 }
     }
 }
 
@@ -26,20 +26,20 @@ impl ReadyList {
     }
 
     pub fn first(&self) -> Option<usize> {
-        self.places[0]?.next.checked_sub(1)
+        self.nodes[0]?.next.checked_sub(1)
     }
 
-    /// Adds a fiber that is not in the line.
+    /// Adds a fiber that is not in the list.
     pub fn push(&mut self, fiber: usize) {
         let last = std::mem::replace(&mut self.links(0).previous, fiber + 1);
         self.links(last).next = fiber + 1;
-        *entry(&mut self.places, fiber + 1) = Some(Links { previous: last, next: 0 });
+        *entry(&mut self.nodes, fiber + 1) = Some(Links { previous: last, next: 0 });
         self.len += 1;
     }
 
-    /// Takes any number at all, and says whether it was a fiber in the line.
+    /// Takes any number at all, and says whether it was a fiber in the list.
     pub fn remove(&mut self, fiber: usize) -> bool {
-        let Some(Links { previous, next }) = self.places[1..].get_mut(fiber).and_then(Option::take) else {
+        let Some(Links { previous, next }) = self.nodes[1..].get_mut(fiber).and_then(Option::take) else {
             return false;
         };
         self.links(previous).next = next;
@@ -48,8 +48,8 @@ impl ReadyList {
         true
     }
 
-    fn links(&mut self, place: usize) -> &mut Links {
-        self.places[place].as_mut().expect("links lead only to places in the line")
+    fn links(&mut self, node: usize) -> &mut Links {
+        self.nodes[node].as_mut().expect("links lead only to nodes in the list")
     }
 }
 

@@ -20,7 +20,7 @@ struct Share {
 
 pub struct Shares {
     sets: Vec<Share>,
-    /// By fiber: the place of its set.
+    /// The index in `sets` of each fiber's set.
     share_by_fiber: Vec<usize>,
     /// The clock of the set that was last picked. One that has been idle starts from here, so it saves nothing up.
     present: u128,

@@ -1,4 +1,5 @@
-//! One thread's fibers: their records, and starting them. `turns` runs them, and `waking` makes them ready.
+//! One thread's fibers: their records, and starting them. `turns` and `policy_turns` run them, and `waking` makes them
+//! ready.
 
 #![allow(unsafe_code)] // Making coroutines, and the thread's pointer to its scheduler.
 
@@ -53,7 +54,7 @@ pub fn has_scheduler() -> bool {
 
 /// Runs fibers on the thread that made it.
 pub struct Scheduler {
-    /// Only grows, and a record never moves.
+    /// The list only grows, and a record never moves.
     fibers: RefCell<Vec<Rc<[Fiber; CHUNK]>>>,
     free: RefCell<Vec<FiberId>>,
     queue: RoundRobin,
@@ -69,7 +70,7 @@ pub struct Scheduler {
     spawned: Cell<u64>,
     /// How many fibers are parked in the middle of unwinding.
     pub(crate) parked_unwinding: Cell<usize>,
-    /// Where its events go.
+    /// Records the scheduler's events.
     pub tracer: Tracer,
     _signal_stack: SignalStack,
 }
@@ -112,7 +113,7 @@ impl Scheduler {
         self.driver().is_some_and(|driver| driver.sends_batch(calls))
     }
 
-    /// The panic for which its policy was dismissed.
+    /// The policy's panic, if it has had one.
     pub fn take_policy_panic(&self) -> Option<Box<dyn Any + Send>> {
         self.driver()?.take_panic()
     }
@@ -136,20 +137,21 @@ impl Scheduler {
         self.member.get()
     }
 
-    /// For one that has no fibers: whether to wait, because its crew may still give it some.
+    /// Tells the group that this scheduler has no fibers. Returns whether it must stay, because a parallel loop of
+    /// another member may still give it some.
     pub fn is_needed_by_group(&self) -> bool {
         self.member().is_some_and(Member::set_idle)
     }
 
-    /// Whether a parallel loop has, since this was last asked, made a wake from its crew likely to come soon.
+    /// Whether a parallel loop has, since this was last asked, made a wake-up from the group likely to come soon.
     #[inline]
     pub fn expects_group_wakeup(&self) -> bool {
         self.member().is_some_and(|member| member.expects_wakeup.take())
     }
 
     /// Makes this the thread's scheduler while `drive` runs. If that leaves a fiber unfinished, the process aborts: the
-    /// kernel may be writing to the fiber's stack, which can therefore be neither freed nor unwound. So it does if
-    /// `drive` panics, since the crew would wait for ever.
+    /// kernel may be writing to the fiber's stack, which can therefore be neither freed nor unwound. It also aborts if
+    /// `drive` panics, since the group would wait for ever.
     pub fn enter<T>(&self, drive: impl FnOnce() -> T) -> T {
         struct Leave<'a>(&'a Scheduler);
         impl Drop for Leave<'_> {
@@ -207,7 +209,7 @@ impl Scheduler {
         let mut fibers = self.fibers.borrow_mut();
         let first = u32::try_from(fibers.len() * CHUNK).expect("the address space holds fewer stacks");
         let chunk = (first..first + CHUNK as u32).map(|id| Fiber::new(FiberId(id))).collect::<Rc<[_]>>();
-        fibers.push(chunk.try_into().ok().expect("it has that length"));
+        fibers.push(chunk.try_into().ok().expect("the chunk has that length"));
         self.queue.make_room(fibers.len() * CHUNK);
         self.free.borrow_mut().extend((first + 1..first + CHUNK as u32).rev().map(FiberId));
         FiberId(first)

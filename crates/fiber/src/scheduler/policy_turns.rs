@@ -1,4 +1,5 @@
-//! Giving turns in the order that a policy picks. The [driver](crate::schedule::driver) holds the ready fibers meanwhile.
+//! Giving turns in the order that a policy picks. The [driver](crate::schedule::driver) holds the ready fibers
+//! meanwhile.
 
 #![allow(unsafe_code)] // Stack switching.
 

@@ -75,7 +75,8 @@ impl Scheduler {
     ///
     /// # Safety
     ///
-    /// The fiber must be one of this scheduler's, be owed a turn, and not be in the queue. The caller must not be a fiber.
+    /// The fiber must be one of this scheduler's, be owed a turn, and not be in the queue. The caller must not be a
+    /// fiber.
     #[inline(always)]
     pub(super) unsafe fn run(&self, fiber: &Fiber) -> Turn {
         self.tracer.fiber(Kind::Run, fiber);

@@ -54,17 +54,19 @@ impl Scheduler {
     }
 
     /// Ends an announced sleep, and wakes the fibers that timers and other threads ask for. Says if any became ready,
-    /// or the crew has news.
+    /// or another thread's task has run.
     #[inline]
     pub fn tick(&self, now: Instant) -> bool {
         let before = self.queue.count();
-        let had_tasks = self.inbox.parker.take_notice() && self.handle_messages();
+        let was_notified = self.inbox.parker.take_notice();
+        let had_tasks = if was_notified { self.handle_messages() } else { false };
         if self.next_tick().is_some_and(|due| due <= now) {
             self.expire(now);
         }
         had_tasks || self.queue.count() > before
     }
 
+    /// Returns whether any of the messages was a task.
     fn handle_messages(&self) -> bool {
         let messages = self.inbox.take_messages();
         messages.woken.into_iter().for_each(|id| self.wake(id));
@@ -78,7 +80,10 @@ impl Scheduler {
         while let Some(id) = timers.pop_due(now) {
             let fiber = self.fiber(id);
             fiber.timer.set(None);
-            match fiber.wake_at().filter(|_| fiber.state() == State::Parked) {
+            if fiber.state() != State::Parked {
+                continue;
+            }
+            match fiber.wake_at() {
                 Some(at) if at <= now => self.wake(id),
                 Some(at) => timers.arm(fiber, at),
                 None => {}
@@ -101,7 +106,7 @@ impl Scheduler {
         earlier(self.timers.borrow().first(), self.stacks.borrow().trim_at())
     }
 
-    /// Announces that the thread will sleep until it is rung, unless another thread has left it work.
+    /// Announces that the thread will sleep until it is woken, unless another thread has left it work.
     #[inline]
     pub fn try_sleep(&self) -> bool {
         self.inbox.parker.try_sleep()

@@ -18,7 +18,8 @@ impl Condvar {
     /// Unlocks, waits to be notified, and locks again. After a cancellation or a deadline the lock is held too, and
     /// no notification has been used up.
     pub fn wait<'a, T: ?Sized>(&self, guard: MutexGuard<'a, T>) -> (MutexGuard<'a, T>, io::Result<()>) {
-        let (mutex, entry) = (guard.mutex, lock(&self.0).join(1));
+        let mutex = guard.mutex;
+        let entry = lock(&self.0).join(1);
         drop(guard);
         let outcome = entry.wait(&self.0, |waiters| waiters, WaitKind::Interruptible).1;
         (mutex.lock(), outcome.map_err(Into::into))

@@ -55,8 +55,9 @@ impl Counter {
     ///
     /// # Errors
     ///
-    /// If it is not there yet, this fails with `BrokenPipe` once a [producer](Self::guard) has failed, and when the fiber
-    /// is cancelled or its deadline passes. A loop of waits that never have to wait ends soon after those two as well.
+    /// If it is not there yet, this fails with `BrokenPipe` once a [producer](Self::guard) has failed, and when the
+    /// fiber is cancelled or its deadline passes. A loop of waits that never have to wait ends soon after those two as
+    /// well.
     #[track_caller]
     pub fn wait(&self, value: u64) -> io::Result<()> {
         self.reach(value, |now| format!("a counter to reach {value}, which is at {now},"))
@@ -83,7 +84,7 @@ impl Counter {
         lock(&self.0).fail(why);
     }
 
-    /// Fails it, unless it has reached `value`. Says whether it had.
+    /// Marks the counter as failed, unless it has reached `value`. Returns whether it has.
     pub(super) fn fail_below(&self, value: u64, why: impl FnOnce() -> String) -> bool {
         let mut state = lock(&self.0);
         if state.value < value {
@@ -92,7 +93,7 @@ impl Counter {
         state.value >= value
     }
 
-    /// Gives it the value that `next` makes of the present one, under its lock, and returns that.
+    /// Replaces the value by what `next` makes of it, under the lock. Returns the new value.
     pub(super) fn raise(&self, next: impl FnOnce(u64) -> io::Result<u64>) -> io::Result<u64> {
         let mut state = lock(&self.0);
         state.check()?;
@@ -102,7 +103,7 @@ impl Counter {
         Ok(value)
     }
 
-    /// `what` makes the words for this wait out of the present value.
+    /// Waits for `value`. Given the present value, `what` describes the wait for a report of a deadlock.
     #[track_caller]
     pub(super) fn reach(&self, value: u64, what: impl FnOnce(u64) -> String) -> io::Result<()> {
         cooperate();
@@ -112,7 +113,8 @@ impl Counter {
         }
         state.check()?;
         if is_sequential() {
-            let (what, place) = (what(state.value), Location::caller());
+            let what = what(state.value);
+            let place = Location::caller();
             let text = format!("the wait for {what} would block a sequential run, at {place}");
             return Err(io::Error::new(io::ErrorKind::Deadlock, text));
         }

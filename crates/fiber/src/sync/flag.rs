@@ -42,8 +42,8 @@ impl<T> Flag<T> {
     ///
     /// # Errors
     ///
-    /// If it is not set yet, this fails with `BrokenPipe` once its [producer](Self::guard) has failed, and when the fiber
-    /// is cancelled or its deadline passes.
+    /// If it is not set yet, this fails with `BrokenPipe` once its [producer](Self::guard) has failed, and when the
+    /// fiber is cancelled or its deadline passes.
     #[track_caller]
     pub fn wait(&self) -> io::Result<&T> {
         if self.value.get().is_none() {
@@ -51,11 +51,11 @@ impl<T> Flag<T> {
         } else {
             cooperate();
         }
-        Ok(self.value.get().expect("it has been set"))
+        Ok(self.value.get().expect("the flag has been set"))
     }
 
-    /// Calls `producer`, which is to set the flag. If that ends in any way without having done so, the flag can never be
-    /// set, and each wait fails with a text that gives the cause.
+    /// Calls `producer`, which is to set the flag. If that ends in any way without having done so, the flag can never
+    /// be set, and each wait fails with a text that gives the cause.
     pub fn guard<R>(&self, producer: impl FnOnce() -> io::Result<R>) -> io::Result<R> {
         let result = self.counter.guard(producer)?;
         self.counter.fail_below(1, || "a producer has ended without setting its flag".into());

@@ -69,7 +69,7 @@ impl<T: ?Sized> RwLock<T> {
     }
 
     fn take(&self, count: usize) {
-        self.permits.take(count, WaitKind::Uninterruptible).expect("nothing interrupts an endless wait");
+        self.permits.take(count, WaitKind::Uninterruptible).expect("the wait is uninterruptible");
     }
 }
 

@@ -2,7 +2,8 @@
 //!
 //! Locks are granted in the order in which they were asked for, and are never poisoned. Waiting for a lock cannot
 //! fail. The other waits fail when the fiber is cancelled or its deadline passes, but they first deliver what has
-//! already arrived. Any of them may give the caller's siblings a turn, even if it need not wait. The `try_` calls never do.
+//! already arrived. Any of them may give the caller's siblings a turn, even if it need not wait. The `try_` calls never
+//! do.
 
 mod barrier;
 pub(crate) mod channel;

@@ -19,7 +19,7 @@ pub enum WaitKind {
     Uninterruptible,
 }
 
-/// A place in the queue: a rank, and then the order of arrival.
+/// A waiter's key in the queue: a rank, and then the order of arrival.
 pub struct QueueEntry((u64, u64));
 
 pub struct Waiters {
@@ -89,7 +89,7 @@ impl QueueEntry {
                 return (guard, Err(interrupt));
             }
             drop(guard);
-            park(deadline().filter(|_| interruptible));
+            park(if interruptible { deadline() } else { None });
         }
     }
 }

@@ -1,8 +1,11 @@
 //! How a client waits when none of its fibers is ready.
 //!
-//! It sleeps in one place only: its own ring, or its epoll set. Everything else that can finish a call is a
-//! [`RemotePool`](crate::remote_pool::RemotePool), which is asked for its results and can end that sleep. The first pool whose wait mode is satisfied ends
-//! the wait, and so does a timer or a wake from another thread.
+//! The client sleeps only in its back end. It asks each [remote pool](crate::remote_pool::RemotePool) for its results,
+//! and each can end that sleep. The first pool whose wait mode is satisfied ends the wait, and so does a timer or a
+//! wake-up from another thread.
+//!
+//! The runtime spins only here. It does so by its own choice only if [`may_spin`] allows. Otherwise the program has
+//! asked for it, by `Wait::none`, or by a polled pool whose queue is full.
 
 use std::time::{Duration, Instant};
 
@@ -19,7 +22,7 @@ fn spin_target(spinner: &mut Spinner) -> Target {
 }
 
 impl Client {
-    /// Sends the batch and waits. Takes the time at which the last wait or crossing ended, and returns the next.
+    /// Sends the batch and waits. Takes the time at which the last wait or submission ended, and returns the next.
     ///
     /// # Safety
     ///
@@ -29,7 +32,7 @@ impl Client {
         let in_flight = self.backend.in_flight();
         let target = self.wait.get().target(in_flight, || match self.backend.uring() {
             Some(_) => self.load.borrow_mut().target(last, in_flight),
-            // Each call is a crossing of its own here, so company saves little.
+            // Each call is a system call of its own here, so a larger batch saves little.
             None => Target::ANY,
         });
         let has_remote_calls = self.pools.iter().any(|remote| remote.pool.in_flight() > 0);
@@ -41,14 +44,19 @@ impl Client {
         // Waking a thread takes longer than a short loop does.
         let for_group =
             self.scheduler.expects_group_wakeup().then(|| spin_target(&mut self.group_spinner.borrow_mut()));
-        // Without timers or sides the exact time is not worth its cost: the kernel times the first sleep.
+        // Without timers or remote calls the exact time is not worth its cost: the kernel times the first sleep.
         let is_timed = has_remote_calls || for_group.is_some() || self.scheduler.next_tick().is_some();
         let start = if is_timed { Instant::now() } else { last };
-        let (mut now, mut waited, mut results) = (start, Duration::ZERO, 0);
+        let mut now = start;
+        let mut waited = Duration::ZERO;
+        let mut results = 0;
         loop {
             pools.iter().for_each(|remote| remote.pool.flush());
-            if !for_group.is_some_and(|target| target.spins(waited)) && self.prepare_to_sleep(target, pools, waited) {
-                // To the kernel a side's signal is one more result, so it would wait out a fixed mode's time-out.
+            let spins_for_group = for_group.is_some_and(|target| target.spins(waited));
+            let may_sleep = !spins_for_group && self.prepare_to_sleep(target, pools, waited);
+            if may_sleep {
+                // To the kernel a remote pool's wake-up is one more result, so a fixed mode would wait out its
+                // time-out.
                 let want =
                     if has_remote_calls && !self.wait.get().is_adaptive() { 1 } else { target.need(waited) - results };
                 let timer = self.scheduler.next_tick().map(|at| at.saturating_duration_since(now));
@@ -83,10 +91,12 @@ impl Client {
         now
     }
 
+    /// Arranges for everything that could end the wait to wake the client. Returns `false` if the client must not
+    /// sleep.
     #[inline]
-    fn prepare_to_sleep(&self, backend: Target, pools: &[PoolWait], waited: Duration) -> bool {
+    fn prepare_to_sleep(&self, inline: Target, pools: &[PoolWait], waited: Duration) -> bool {
         let busy = || pools.iter().filter(|remote| remote.pool.in_flight() > 0);
-        !backend.spins(waited)
+        !inline.spins(waited)
             && !busy().any(|remote| remote.target.get().spins(waited))
             && busy().all(|remote| remote.pool.prepare_to_sleep(&self.backend, remote.missing(waited)))
             && self.scheduler.try_sleep()

@@ -1,4 +1,5 @@
-//! A client: one thread that gives its fibers turns, and crosses when none is ready or the batch is at its bound.
+//! A client: one thread that gives its fibers turns, and submits their calls when none is ready or the batch is
+//! at its bound.
 
 #![allow(unsafe_code)] // The thread's pointer to its client, and a first fiber that borrows.
 
@@ -64,7 +65,8 @@ impl Client {
         let backend = Backend::new(wake_fd.clone(), layout.try_uring, counts.clone())?;
         let scheduler =
             Scheduler::new(layout.stack_size, move || _ = rustix::io::write(&wake_fd, &1u64.to_ne_bytes()))?;
-        let (mut pools, mut by_pool) = (Vec::new(), Vec::new());
+        let mut pools = Vec::new();
+        let mut by_pool = Vec::new();
         for (shared, wait) in &layout.pools {
             by_pool.push(match (shared, backend.uring()) {
                 (SharedPool::Poller(_), None) => Route::Inline,
@@ -82,7 +84,8 @@ impl Client {
         }
         let routes = layout.routes.map(|pool| pool.map_or(Route::Inline, |pool| by_pool[pool].clone()));
         let load = RefCell::new(Load::new(Instant::now()));
-        let (wait, group_spinner) = (Cell::new(layout.inline_wait), RefCell::default());
+        let wait = Cell::new(layout.inline_wait);
+        let group_spinner = RefCell::default();
         let accept_queues = layout.accept_queues.clone();
         Ok(Self { backend, wait, load, group_spinner, pools, routes, counts, row: None, accept_queues, scheduler })
     }
@@ -90,7 +93,8 @@ impl Client {
     /// Calls `f` with the calling fiber's client, or with `None` if the caller has to make its calls directly.
     #[inline(always)]
     pub fn with_current<T>(f: impl FnOnce(Option<&Self>) -> T) -> T {
-        // SAFETY: the pointer is set only while `run` borrows the client. `f` runs on a fiber, and `run` outlasts them all.
+        // SAFETY: the pointer is set only while `run` borrows the client. `f` runs on a fiber, and `run` outlasts them
+        // all.
         f(if fiber::may_switch() { unsafe { CLIENT.get().as_ref() } } else { None })
     }
 
@@ -123,9 +127,9 @@ impl Client {
         self.workers_for(CallSet::Blocking).expect("every group has workers for closures")
     }
 
-    /// Runs `main` as the first fiber, once `begin` has agreed, and returns when every fiber of the crew has ended.
+    /// Runs `main` as the first fiber, once `begin` has agreed, and returns when every fiber of the group has ended.
     ///
-    /// `begin` is told whether this client is able to.
+    /// `begin` is told whether this client is able to start.
     pub fn run<T>(
         &self,
         member: Member,
@@ -158,15 +162,17 @@ impl Client {
     unsafe fn drive(&self) {
         let mut now = Instant::now();
         loop {
-            self.row.as_ref().inspect(|row| row.begin_round(&self.scheduler, self.wait_modes()));
+            if let Some(row) = &self.row {
+                row.begin_round(&self.scheduler, self.wait_modes());
+            }
             if self.scheduler.has_policy() {
                 self.give_picked_turns(now)
             } else {
                 self.give_turns(now)
             }
-            self.row
-                .as_ref()
-                .inspect(|row| row.end_round(&self.scheduler, &self.counts, self.backend.uring().is_some()));
+            if let Some(row) = &self.row {
+                row.end_round(&self.scheduler, &self.counts, self.backend.uring().is_some());
+            }
             if self.scheduler.ready() > 0 {
                 self.pools.iter().for_each(|remote| remote.pool.flush());
                 self.backend.submit_and_wait(0, None);
@@ -195,10 +201,11 @@ impl Client {
         iter::once(&self.wait).chain(self.pools.iter().map(|remote| &remote.wait))
     }
 
-    /// Runs fibers until none is ready or it is time to cross.
+    /// Runs fibers until none is ready or it is time to submit the batch.
     #[inline]
     fn give_turns(&self, start: Instant) {
-        let (mut turns, mut stride) = (0, 1);
+        let mut turns = 0;
+        let mut stride = 1;
         while let Some(yields_in_a_row) = Scheduler::run_turns(stride) {
             turns += stride;
             stride = (turns * 3).min(MAX_STRIDE);
@@ -210,10 +217,14 @@ impl Client {
         }
     }
 
-    /// The same under a policy. The clock is read after every turn, so a fiber whose timer is due competes for the next.
+    /// The same under a policy. The clock is read after every turn, so a fiber whose timer is due competes for the
+    /// next.
     #[inline(never)]
     fn give_picked_turns(&self, start: Instant) {
-        let (mut now, mut turns, mut yields_in_a_row, sent) = (start, 0, 0, self.counts.get().0);
+        let sent = self.counts.calls();
+        let mut now = start;
+        let mut turns = 0;
+        let mut yields_in_a_row = 0;
         while let Some(turn) = self.scheduler.run_picked(&mut now) {
             turns += 1;
             yields_in_a_row = if turn == Turn::Yielded { yields_in_a_row + 1 } else { 0 };
@@ -221,7 +232,7 @@ impl Client {
                 return;
             }
             self.scheduler.tick(now);
-            let calls = (self.counts.get().0 - sent) as usize;
+            let calls = (self.counts.calls() - sent) as usize;
             if (calls > 0 && self.scheduler.policy_sends_batch(calls))
                 || self.is_time_to_submit(now - start, turns, yields_in_a_row)
             {
@@ -239,7 +250,7 @@ impl Client {
         held >= MAX_HOLD || ((complete || full) && self.has_work())
     }
 
-    /// Whether calls wait to be sent or results to be handed out, as far as can be told without crossing.
+    /// Whether calls wait to be sent or results to be handed out, as far as can be told without a system call.
     fn has_work(&self) -> bool {
         let backend = self
             .backend
@@ -257,8 +268,11 @@ impl Client {
         let mut load = self.load.borrow_mut();
         // SAFETY: only this client's fibers use its back end, and the caller answers for the rest.
         let count = unsafe { self.backend.reap(&self.scheduler, |fiber| load.result_for(fiber)) };
-        if had_uring && self.backend.uring().is_none() {
-            self.row.as_ref().inspect(|row| row.note_refusal());
+        if had_uring
+            && self.backend.uring().is_none()
+            && let Some(row) = &self.row
+        {
+            row.note_refusal();
         }
         count
     }

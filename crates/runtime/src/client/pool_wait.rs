@@ -34,7 +34,7 @@ impl PoolWait {
         outcome
     }
 
-    /// How many more results would satisfy it.
+    /// How many more results would satisfy the pool's wait mode.
     pub fn missing(&self, waited: Duration) -> usize {
         self.target.get().need(waited).saturating_sub(self.results.get())
     }

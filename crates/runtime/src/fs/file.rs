@@ -28,7 +28,7 @@ pub struct File {
 
 #[derive(Clone)]
 enum Cursor {
-    /// A ring does not lock a file's position as `read` and `write` do, so those who use it take turns here.
+    /// An io_uring does not lock a file's position as `read` and `write` do, so those who use it take turns here.
     Shared(Arc<Semaphore>),
     /// A pipe, a terminal or the like, which has no position.
     Stream { has_name: bool },
@@ -119,7 +119,7 @@ impl File {
         }))
     }
 
-    /// A ring ignores an offset into a pipe, where `pread` and `pwrite` refuse it.
+    /// An io_uring ignores an offset into a pipe, where `pread` and `pwrite` refuse it.
     fn is_stream(&self) -> io::Result<bool> {
         Ok(matches!(self.cursor()?, Cursor::Stream { .. }))
     }

@@ -6,7 +6,7 @@ use std::ops::{Deref, DerefMut};
 
 use rustix::mm::{Advice, madvise};
 
-/// A huge page, which the kernel pins in one step and gives to the device in one piece.
+/// The usual size of a huge page, which the kernel pins in one step and gives to the device in one piece.
 pub const BLOCK: usize = 2 << 20;
 /// A direct transfer starts at a multiple of this, the largest block size of a Linux file system.
 pub const ALIGNMENT: u64 = 64 << 10;

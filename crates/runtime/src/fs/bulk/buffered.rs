@@ -6,10 +6,10 @@ use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
 use crate::fs::file::File;
 
-/// The size of a plain transfer. It hides the cost of a call, and stays in a core's own cache.
+/// The size of a buffered transfer. It hides the cost of a call, and stays in a core's own cache.
 pub const BUFFERED: usize = 256 << 10;
 
-/// Readies a file for plain transfers, and returns its position if they can name their offsets.
+/// Readies a file for buffered transfers, and returns its position if they can name their offsets.
 pub fn prepare(mut file: &File, writes: bool) -> io::Result<Option<u64>> {
     if !file.metadata()?.is_file() {
         return Ok(None);

@@ -1,4 +1,4 @@
-//! Direct transfers that are under way, and come back in the order in which they left.
+//! A queue of direct transfers, whose results are taken in the order of submission.
 //!
 //! Each is one blocking call made by a helper: a fiber if the caller is one, and otherwise a thread. So they take the
 //! route of any other file call. A helper owns its block, so nobody has to wait for it, and no cancellation reaches it.
@@ -20,7 +20,7 @@ use super::bulk_file::BulkFile;
 use crate::fs::file::File;
 use tollfree_fiber::sync::{Receiver, Sender, channel};
 
-/// Fewer bytes than this do not repay the set-up of the direct way.
+/// Fewer bytes than this do not repay the set-up of direct I/O.
 pub const LEAST_DIRECT: u64 = 4 << 20;
 /// The most transfers in flight.
 const DEPTH: usize = 4;
@@ -59,7 +59,9 @@ impl Request {
                 after.map_or(Ok(()), |after| after.recv()).and_then(|()| file.write_at(&block, offset)).ok()
             }
         };
-        if let Some(next) = next.filter(|_| count == Some(BLOCK)) {
+        if count == Some(BLOCK)
+            && let Some(next) = next
+        {
             let _ = next.try_send(());
         }
         // The last close must be the stream's own, and not come at some time after it.
@@ -72,10 +74,10 @@ impl Request {
 pub struct DirectQueue {
     file: Arc<BulkFile>,
     direction: Direction,
-    /// Says how the last write that was launched has gone.
+    /// Says how the last write that was submitted has gone.
     last_write: Option<Receiver<()>>,
     results: VecDeque<Receiver<Finished>>,
-    /// Jobs wait here, so that one whose helper cannot start is not lost with it.
+    /// Requests wait here, so that one whose helper cannot start is not lost with it.
     requests: (Sender<Request>, Receiver<Request>),
     threads: usize,
     spare: Vec<Block>,
@@ -86,22 +88,24 @@ impl DirectQueue {
     /// Opens `file` a second time, for direct transfers. `None` if that is refused.
     pub fn open(file: &File, direction: Direction) -> Option<Self> {
         // The second descriptor could not be closed while the process has its lock.
-        let flags = fcntl_getfl(file.fd()).ok().filter(|_| !record_locks::is_held(file.fd()))?;
+        if record_locks::is_held(file.fd()) {
+            return None;
+        }
+        let flags = fcntl_getfl(file.fd()).ok()?;
         let kept = OFlags::DIRECT | (flags & (OFlags::SYNC | OFlags::NOATIME));
         let mut options = fs::OpenOptions::new();
         options.read(!flags.contains(OFlags::WRONLY)).write(flags.intersects(OFlags::WRONLY | OFlags::RDWR));
-        // Unlike its name, this cannot have come to mean another file.
+        // Unlike the file's name, this path cannot have come to mean another file.
         let path = format!("/proc/thread-self/fd/{}", file.fd().as_raw_fd());
         let file = Arc::new(File::unexposed(options.custom_flags(kept.bits() as i32).open(path).ok()?).into());
-        let (last_write, results, threads, spare) = Default::default();
         Some(Self {
             file,
             direction,
-            last_write,
-            results,
+            last_write: None,
+            results: VecDeque::new(),
             requests: channel(DEPTH),
-            threads,
-            spare,
+            threads: 0,
+            spare: Vec::new(),
             process: process::id(),
         })
     }
@@ -132,16 +136,16 @@ impl DirectQueue {
         self.spare.clear();
     }
 
-    /// Starts a transfer. The flight must not be full.
+    /// Starts a transfer. The queue must not be full.
     pub fn submit(&mut self, block: Block, offset: u64) {
         let (done, result) = channel(1);
         let (next, outcome) = (self.direction == Direction::Write).then(|| channel(1)).unzip();
         let after = mem::replace(&mut self.last_write, outcome);
         let request = Request { file: self.file.clone(), direction: self.direction, after, next, block, offset, done };
-        assert!(self.requests.0.try_send(request).is_ok(), "more transfers than the flight holds");
+        assert!(self.requests.0.try_send(request).is_ok(), "more transfers than the queue holds");
         self.results.push_back(result);
         if !self.find_helper() {
-            // Every job, since the helpers that have yet to start would take the wrong ones.
+            // Every request, since the helpers that have yet to start would take the wrong ones.
             tollfree_fiber::shielded(|| std::iter::from_fn(|| self.requests.1.try_recv().ok()).for_each(Request::run));
         }
     }
@@ -149,14 +153,15 @@ impl DirectQueue {
     fn find_helper(&mut self) -> bool {
         let requests = self.requests.1.clone();
         if tollfree_fiber::may_switch() {
-            // A fiber for one job only, since one that waited for more would keep its group from ending.
+            // A fiber for one request only, since one that waited for more would keep its group from ending.
             let started = tollfree_fiber::spawn(move || requests.try_recv().into_iter().for_each(Request::run)).is_ok();
             // The device must start now: the caller may compute for a long time before it next waits.
             tollfree_fiber::yield_now();
             crate::client::flush();
             return started;
         }
-        if self.threads < if self.direction == Direction::Write { 1 } else { self.results.len() } {
+        let wanted = if self.direction == Direction::Write { 1 } else { self.results.len() };
+        if self.threads < wanted {
             let helper = thread::Builder::new().name("tollfree-file".into());
             self.threads += usize::from(helper.spawn(move || requests.iter().for_each(Request::run)).is_ok());
         }
@@ -174,7 +179,7 @@ impl DirectQueue {
 impl Drop for DirectQueue {
     fn drop(&mut self) {
         if self.is_inherited() {
-            // A helper may have held their locks at the fork.
+            // A helper may have held the channels' locks at the fork.
             mem::forget((
                 mem::take(&mut self.results),
                 self.last_write.take(),

@@ -17,7 +17,8 @@ const SYS_CACHESTAT: i64 = 451;
 
 pub fn is_mostly_cached(file: &File, range: Range<u64>) -> bool {
     let length = range.end - range.start;
-    let (asked, mut pages) = ([range.start, length], [0_u64; 5]);
+    let asked = [range.start, length];
+    let mut pages = [0_u64; 5];
     // SAFETY: the arrays have the layouts of `cachestat_range` and `cachestat`.
     let counted = unsafe {
         syscall(SYS_CACHESTAT, [file.fd().as_raw_fd() as _, asked.as_ptr() as _, pages.as_mut_ptr() as _, 0])
@@ -25,7 +26,7 @@ pub fn is_mostly_cached(file: &File, range: Range<u64>) -> bool {
     if counted.is_ok() {
         return pages[0] * page_size() as u64 >= length / 2;
     }
-    // It came in Linux 6.5, and is refused to those who may not write to the file. One byte is a poorer sample, and a
-    // miss may bring it in.
+    // `cachestat` came in Linux 6.5, and is refused to those who may not write to the file. One byte is a poorer
+    // sample, and a miss may bring it in.
     preadv2(file.fd(), &mut [IoSliceMut::new(&mut [0])], range.start + length / 2, ReadWriteFlags::NOWAIT).is_ok()
 }

@@ -8,7 +8,8 @@ use super::direct::{DirectQueue, Direction, Finished, LEAST_DIRECT};
 use super::page_cache::is_mostly_cached;
 use crate::fs::file::File;
 
-/// How much of the file one choice of way holds for. The kernel's own read-ahead fills less than half of it.
+/// The choice between buffered and direct reads is made for this much of the file at a time. The kernel's own
+/// read-ahead fills less than half of it.
 const EXTENT: u64 = 32 << 20;
 
 #[derive(Default)]
@@ -16,14 +17,15 @@ pub struct ReadAhead {
     queue: Option<DirectQueue>,
     /// Where the last read in flight ends.
     requested: u64,
-    /// The way is chosen up to here.
+    /// `is_direct` holds up to this offset.
     chosen: u64,
     is_direct: bool,
+    /// Direct I/O has failed on this file, and is not tried again.
     is_refused: bool,
 }
 
 impl ReadAhead {
-    /// The bytes from `position` on, as a block and their place in it. `None` means that the caller reads plainly.
+    /// The bytes from `position` on, as a block and their range in it. `None` asks the caller for a buffered read.
     pub fn take(&mut self, file: &File, position: u64) -> io::Result<Option<(Block, Range<usize>)>> {
         if self.queue.as_ref().is_some_and(DirectQueue::is_inherited) {
             *self = Self::default();
@@ -35,9 +37,10 @@ impl ReadAhead {
             if (offset..offset + filled as u64).contains(&position) {
                 return Ok(Some((block, (position - offset) as usize..filled)));
             }
-            // It failed, or the file has shrunk. Those after it would leave a gap.
+            // The read failed, or the file has shrunk. The reads after it would leave a gap.
             self.is_refused |= count.is_none();
-            (self.chosen, self.is_direct) = (position + EXTENT, false);
+            self.chosen = position + EXTENT;
+            self.is_direct = false;
         }
         queue.free_spare_blocks();
         Ok(None)
@@ -57,16 +60,22 @@ impl ReadAhead {
             if self.requested >= self.chosen {
                 self.choose(file);
             }
-            let Some(queue) = self.queue.as_mut().filter(|_| self.is_direct) else { return };
-            let (block, offset) = (queue.block(), self.requested - self.requested % ALIGNMENT);
+            if !self.is_direct {
+                return;
+            }
+            let Some(queue) = &mut self.queue else { return };
+            let block = queue.block();
+            let offset = self.requested - self.requested % ALIGNMENT;
             queue.submit(block, offset);
             self.requested = offset + BLOCK as u64;
         }
     }
 
     fn choose(&mut self, file: &File) {
-        let (start, length) = (self.requested, file.metadata().map_or(0, |about| about.len()));
-        let (end, least) = (length.min(start + EXTENT), if self.is_direct { 1 } else { LEAST_DIRECT });
+        let start = self.requested;
+        let length = file.metadata().map_or(0, |about| about.len());
+        let end = length.min(start + EXTENT);
+        let least = if self.is_direct { 1 } else { LEAST_DIRECT };
         self.is_direct = end >= start + least && !is_mostly_cached(file, start..end);
         self.chosen = if self.is_direct { end } else { start + EXTENT };
         if self.is_direct && self.queue.is_none() {

@@ -1,4 +1,4 @@
-//! The reading end.
+//! The reader of a file stream.
 
 use std::fmt;
 use std::io::{self, BufRead, Read};
@@ -48,16 +48,19 @@ impl Reader {
         Ok(Self { file, position, ahead: ReadAhead::default(), block: None, buffered: Vec::new(), unread: 0..0 })
     }
 
-    /// Whether anything is unread, after taking the next block if that is the way here.
+    /// Whether anything is unread, after taking the next block if this part of the file is read directly.
     fn has_unread(&mut self) -> io::Result<bool> {
         if self.unread.is_empty()
             && let Some(position) = &mut self.position
         {
             self.unread = 0..0;
-            self.block.take().into_iter().for_each(|block| self.ahead.give_back(block));
+            if let Some(block) = self.block.take() {
+                self.ahead.give_back(block);
+            }
             if let Some((block, unread)) = self.ahead.take(&self.file, *position)? {
                 *position += unread.len() as u64;
-                (self.block, self.unread) = (Some(block), unread);
+                self.block = Some(block);
+                self.unread = unread;
             }
         }
         Ok(!self.unread.is_empty())
@@ -80,7 +83,12 @@ fn read_buffered(mut file: &File, position: &mut Option<u64>, buffer: &mut [u8])
     let Some(position) = position else { return file.read(buffer) };
     // A small file's few calls are better off in the batch.
     let cached = if *position >= BUFFERED as u64 { calls::read_cached(file.fd(), buffer, *position) } else { None };
-    cached.map_or_else(|| file.read_at(buffer, *position), Ok).inspect(|&count| *position += count as u64)
+    let count = match cached {
+        Some(count) => count,
+        None => file.read_at(buffer, *position)?,
+    };
+    *position += count as u64;
+    Ok(count)
 }
 
 impl Read for Reader {
@@ -93,7 +101,9 @@ impl Read for Reader {
             }
             self.fill_buffered()?;
         }
-        self.unread().read(buffer).inspect(|&count| self.consume(count))
+        let count = self.unread().read(buffer)?;
+        self.consume(count);
+        Ok(count)
     }
 }
 

@@ -1,12 +1,13 @@
-//! The writing end.
+//! The writer of a file stream.
 //!
 //! ```text
-//!   plain --- LEAST_DIRECT bytes since the last flush, and aligned ---> direct
-//!     ^                                                                   |
-//!     '------- a flush, or for good after a direct write falls short -----'
+//!   buffered --- LEAST_DIRECT bytes since the last flush, and aligned ---> direct
+//!      ^                                                                     |
+//!      '-------- a flush, or for good after a direct write falls short ------'
 //! ```
 //!
-//! The two ways never overlap in time: a direct write fails if the cached pages around it are dirtied meanwhile.
+//! The two kinds of write never overlap in time: a direct write fails if the cached pages around it are dirtied
+//! meanwhile.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Seek, SeekFrom, Write};
@@ -31,17 +32,17 @@ use crate::fs::file::File;
 /// A failed write is reported by a later call, and then by every call after it. The file is left with all the bytes
 /// before the failure, and grows no further. A cancellation or a deadline is no such failure, and loses nothing.
 ///
-/// Dropping it writes what is left, but does not wait for the disk. If that fails and no call has reported it, it says so
-/// on standard error. A forked child's copy writes nothing.
+/// Dropping it writes what is left, but does not wait for the disk. If that fails and no call has reported it, it says
+/// so on standard error. A forked child's copy writes nothing.
 pub struct Writer {
     file: BulkFile,
     /// The file's position when this last moved it. `None` if the file has none, or appends.
     position: Option<u64>,
-    /// The bytes being gathered lie in this in the direct way, and otherwise in `buffered`.
+    /// The bytes being gathered lie in this block during direct I/O, and otherwise in `buffered`.
     block: Option<Block>,
     buffered: Vec<u8>,
     gathered: Range<usize>,
-    /// The direct way may start from here on.
+    /// Direct I/O may start from this offset on.
     direct_from: u64,
     queue: Option<DirectQueue>,
     /// Direct writes that fell short, in order. `count` is how much has been written since.
@@ -59,10 +60,20 @@ impl Writer {
     /// Writes an open file from its present position, which each flush brings up to date.
     pub fn new(file: File) -> io::Result<Self> {
         let file = BulkFile::from(file);
-        let (position, process) = (prepare(&file, true)?, process::id());
+        let position = prepare(&file, true)?;
         let direct_from = position.map_or(u64::MAX, |position| position + LEAST_DIRECT);
-        let (block, buffered, queue, short_writes, failure) = Default::default();
-        Ok(Self { file, position, block, buffered, gathered: 0..0, direct_from, queue, short_writes, failure, process })
+        Ok(Self {
+            file,
+            position,
+            block: None,
+            buffered: Vec::new(),
+            gathered: 0..0,
+            direct_from,
+            queue: None,
+            short_writes: VecDeque::new(),
+            failure: None,
+            process: process::id(),
+        })
     }
 
     /// Writes what is left, and waits until all of it is on the disk. Success means that no write has failed.
@@ -80,7 +91,7 @@ impl Writer {
         }
     }
 
-    /// How many bytes are gathered before they go. A plain write ends where a direct one could start.
+    /// How many bytes are gathered before they go. A buffered write ends where a direct one could start.
     fn capacity(&self) -> usize {
         let start = self.position.map_or(0, |position| position.wrapping_sub(self.gathered.start as u64));
         // After a partial write, somebody else may have moved the position.
@@ -101,7 +112,8 @@ impl Writer {
         {
             let full = mem::replace(block, queue.block());
             queue.submit(full, end - BLOCK as u64);
-            (self.position, self.gathered) = (Some(end), 0..0);
+            self.position = Some(end);
+            self.gathered = 0..0;
             return Ok(());
         }
         self.drain()
@@ -131,11 +143,12 @@ impl Writer {
         Ok(true)
     }
 
-    /// Hands every byte to the kernel, and ends the direct way.
+    /// Hands every byte to the kernel, and ends direct I/O.
     fn drain(&mut self) -> io::Result<()> {
         while self.wait_oldest()? {}
         while let Some(Finished { block, offset, count }) = self.short_writes.front_mut() {
-            let (written, at) = (count.unwrap_or(0), *offset + count.unwrap_or(0) as u64);
+            let written = count.unwrap_or(0);
+            let at = *offset + written as u64;
             match write_some(|| self.file.write_at(&block[written..], at)) {
                 Ok(more) if written + more == BLOCK => drop(self.short_writes.pop_front()),
                 Ok(more) => *count = Some(written + more),
@@ -149,7 +162,11 @@ impl Writer {
         }
         self.gathered = 0..0;
         self.buffered.clear();
-        self.queue.iter_mut().zip(self.block.take()).for_each(|(queue, block)| queue.give_back(block));
+        if let Some(block) = self.block.take()
+            && let Some(queue) = &mut self.queue
+        {
+            queue.give_back(block);
+        }
         Ok(())
     }
 
@@ -234,7 +251,9 @@ impl Drop for Writer {
         // Ignoring a cancellation suits a disk, but not a pipe that nobody reads.
         let is_file = self.file.metadata().is_ok_and(|about| about.is_file());
         let outcome = if is_file { tollfree_fiber::shielded(|| self.flush()) } else { self.flush() };
-        if let Some(error) = outcome.err().filter(|_| self.failure.is_some()) {
+        if self.failure.is_some()
+            && let Err(error) = outcome
+        {
             let _ = writeln!(
                 io::stderr(),
                 "tollfree: a dropped Writer could not write its last bytes to {:?}: {error}",
