@@ -149,3 +149,10 @@ fn an_endless_time_out_neither_spins_nor_holds_a_wake_from_another_thread(on: On
         assert!(u128::from(counters.crossings()) < 50 + start.elapsed().as_millis(), "{counters:?}");
     });
 }
+
+#[test]
+fn a_group_applies_the_spin_setting_before_its_first_wait() {
+    passes_in_own_process(&[("TOLLFREE_SPIN", "off")], || {
+        assert!(!On::Uring.run(|| tollfree_observe::own::switches().may_spin()));
+    });
+}
