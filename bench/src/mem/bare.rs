@@ -69,26 +69,26 @@ pub fn ping_pong(trial: Trial) -> Result<f64> {
 }
 
 /// The library's kernel means: a byte on a Unix socket, to a sleeper in `epoll_wait`.
-struct Bell {
+struct Doorbell {
     socket: UnixStream,
     set: OwnedFd,
 }
 
-impl Bell {
+impl Doorbell {
     fn new(socket: UnixStream) -> Result<Self> {
         let set = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&set, &socket, epoll::EventData::new_u64(0), epoll::EventFlags::IN | epoll::EventFlags::ET)?;
         Ok(Self { socket, set })
     }
 
-    fn ring(&self) -> Result<()> {
+    fn notify(&self) -> Result<()> {
         Ok((&self.socket).write_all(&[0])?)
     }
 
     fn sleep_until(&self, mailbox: Mailbox, number: u64) -> Result<()> {
         epoll::wait(&self.set, &mut [MaybeUninit::uninit()], None)?;
         (&self.socket).read_exact(&mut [0])?;
-        ensure!(mailbox.has(number), "the bell came before the message");
+        ensure!(mailbox.has(number), "the wake-up came before the message");
         Ok(())
     }
 }
@@ -96,19 +96,19 @@ impl Bell {
 pub fn wake_up(trial: Trial) -> Result<f64> {
     let (ping, pong) = (Mailbox::new(trial.size)?, Mailbox::new(trial.size)?);
     let near = |socket| {
-        let (bell, message) = (Bell::new(socket)?, pair::buffer(trial.size)?);
+        let (doorbell, message) = (Doorbell::new(socket)?, pair::buffer(trial.size)?);
         trial.time(|number| {
             ping.put(message, number);
-            bell.ring()?;
-            bell.sleep_until(pong, number)
+            doorbell.notify()?;
+            doorbell.sleep_until(pong, number)
         })
     };
     pair::run(trial, near, |socket| {
-        let (bell, message) = (Bell::new(socket)?, pair::buffer(trial.size)?);
+        let (doorbell, message) = (Doorbell::new(socket)?, pair::buffer(trial.size)?);
         (1..).try_for_each(|number| {
-            bell.sleep_until(ping, number)?;
+            doorbell.sleep_until(ping, number)?;
             pong.put(message, number);
-            bell.ring()
+            doorbell.notify()
         })
     })
 }

@@ -7,27 +7,27 @@ use std::sync::Arc;
 
 use tollfree_sys::clock::{self, MILLI, Nanos};
 
-use crate::channel::Tools;
+use crate::circuit::Resources;
 use crate::handle::Dial;
-use crate::handshake::{Card, Handshake};
-use crate::pipe::{Pipe, Token};
+use crate::handshake::{Handshake, Hello};
 use crate::provider::{BATCH, Completion, Datagrams, Endpoint, Event, warn_of_fallback};
+use crate::provider_socket::find_socket;
 use crate::secret::Secret;
-use crate::session::{Haste, Session, Stage};
-use crate::shield::shield;
-use crate::{Caller, Loss};
+use crate::session::{Session, SessionState, Urgency};
+use crate::transport::{Token, Transport};
+use crate::{Caller, SessionError};
 
 /// The most connections that may be waiting to prove the secret.
-const STRANGERS: usize = 1024;
+const MOST_UNPROVEN: usize = 1024;
 /// How long to wait for this side's own dial when two have crossed.
 const CROSSING: Nanos = 250 * MILLI;
-/// A rail is taken to be empty after this many polls in vain. A provider may need several for each message.
+/// A datagram path is taken to be empty after this many polls in vain. A provider may need several for each message.
 const EMPTY_POLLS: usize = 64;
 
 pub struct Engine {
-    pub tools: Tools,
+    pub resources: Resources,
     secret: Secret,
-    card: Card,
+    hello: Hello,
     pub sessions: BTreeMap<u32, Session>,
     next_session: u32,
     /// The session to use for each address: the first that became ready, whoever dialed.
@@ -46,11 +46,11 @@ pub struct Engine {
 unsafe impl Send for Engine {}
 
 impl Engine {
-    pub fn new(tools: Tools, secret: Secret, card: Card) -> Self {
+    pub fn new(resources: Resources, secret: Secret, hello: Hello) -> Self {
         Self {
-            tools,
+            resources,
             secret,
-            card,
+            hello,
             sessions: BTreeMap::new(),
             next_session: 0,
             routes: HashMap::new(),
@@ -68,8 +68,9 @@ impl Engine {
                 break self.next_session;
             }
         };
-        let (handshake, pipe) = (Handshake::new(self.card, target.is_some())?, Pipe::new(&self.tools, endpoint, id)?);
-        self.sessions.insert(id, Session::new(id, pipe, handshake, target));
+        let (handshake, transport) =
+            (Handshake::new(self.hello, target.is_some())?, Transport::new(&self.resources, endpoint, id)?);
+        self.sessions.insert(id, Session::new(id, transport, handshake, target));
         Ok(())
     }
 
@@ -83,7 +84,7 @@ impl Engine {
             return Err(std::io::Error::other("the process is ending"));
         }
         if !self.is_dialing(address) {
-            self.add(self.tools.domain.connect(address)?, Some(address))?;
+            self.add(self.resources.domain.connect(address)?, Some(address))?;
         }
         self.dials.push((address, dial));
         Ok(false)
@@ -93,24 +94,24 @@ impl Engine {
         self.sessions.values().any(|session| session.target == Some(address) && !session.is_ready())
     }
 
-    fn resolve(&mut self, address: SocketAddr, outcome: std::result::Result<u32, Loss>) {
+    fn resolve(&mut self, address: SocketAddr, outcome: std::result::Result<u32, SessionError>) {
         self.dials.extract_if(.., |(wanted, _)| *wanted == address).for_each(|(_, dial)| dial.resolve(outcome));
     }
 
-    fn end(&mut self, id: u32, loss: Loss) {
+    fn end(&mut self, id: u32, cause: SessionError) {
         let Some(session) = self.sessions.remove(&id) else { return };
         self.routes.retain(|_, session| *session != id);
         if let Some(address) = session.target.filter(|_| !session.is_ready()) {
-            self.resolve(address, Err(loss));
+            self.resolve(address, Err(cause));
         }
-        session.end(loss);
-        self.tools.lots.release(id, self.sessions.is_empty());
+        session.end(cause);
+        self.resources.reservations.release(id, self.sessions.is_empty());
     }
 
     /// Takes completions, and lets every session send. Returns whether there were any.
-    pub fn turn(&mut self, haste: Haste) -> bool {
-        let has_worked = self.complete() + self.drive_rails() > 0;
-        self.pump(haste);
+    pub fn turn(&mut self, urgency: Urgency) -> bool {
+        let has_worked = self.complete() + self.drive_datagrams() > 0;
+        self.pump(urgency);
         has_worked
     }
 
@@ -119,47 +120,47 @@ impl Engine {
             return 0;
         }
         let mut room = [Completion::default(); BATCH];
-        let completions = self.tools.domain.complete(&mut room);
+        let completions = self.resources.domain.complete(&mut room);
         for completion in completions {
             let (id, token) = Token::decode(completion.token);
             // A session that has ended may have left some behind.
             let Some(session) = self.sessions.get_mut(&id) else { continue };
             let outcome = match completion.error {
-                0 => session.complete(token, completion.length as usize, &self.secret, &mut self.tools),
+                0 => session.complete(token, completion.length as usize, &self.secret, &mut self.resources),
                 // The event that follows says why a connection was never made.
-                _ if session.pipe.sent == 0 && session.target.is_some() => Ok(()),
-                error => Err(Loss::Disconnected(error)),
+                _ if session.transport.sent == 0 && session.target.is_some() => Ok(()),
+                error => Err(SessionError::Disconnected(error)),
             };
             match outcome {
-                Ok(()) if matches!(session.stage, Stage::Proven(..)) => self.welcome(id),
+                Ok(()) if matches!(session.state, SessionState::Proven(..)) => self.make_ready(id),
                 Ok(()) => {}
-                Err(loss) => self.end(id, loss),
+                Err(cause) => self.end(id, cause),
             }
         }
         completions.len()
     }
 
     #[inline]
-    fn drive_rails(&mut self) -> usize {
-        if self.tools.datagrams.is_none() {
+    fn drive_datagrams(&mut self) -> usize {
+        if self.resources.datagrams.is_none() {
             return 0;
         }
         let (mut count, mut lost) = (0, Vec::new());
-        for session in self.sessions.values_mut().filter(|session| session.pipe.alert_since().is_some()) {
-            match session.drive_rail(&mut self.tools) {
+        for session in self.sessions.values_mut().filter(|session| session.transport.polling_since().is_some()) {
+            match session.drive_datagrams(&mut self.resources) {
                 Ok(completions) => count += completions,
-                Err(loss) => lost.push((session.id, loss)),
+                Err(cause) => lost.push((session.id, cause)),
             }
         }
-        lost.iter().for_each(|&(id, loss)| self.end(id, loss));
+        lost.iter().for_each(|&(id, cause)| self.end(id, cause));
         count + lost.len()
     }
 
-    /// If a rail has to be polled, since when nothing has moved on any that has.
+    /// If a datagram path has to be polled, since when nothing has moved on any that has.
     #[inline]
-    pub fn alert_since(&self) -> Option<Nanos> {
-        self.tools.datagrams?;
-        self.sessions.values().filter_map(|session| session.pipe.alert_since()).max()
+    pub fn polling_since(&self) -> Option<Nanos> {
+        self.resources.datagrams?;
+        self.sessions.values().filter_map(|session| session.transport.polling_since()).max()
     }
 
     /// Ends a session whose connection has gone, after its last messages.
@@ -170,150 +171,164 @@ impl Engine {
                 break;
             }
         }
-        let mut loss = Loss::Disconnected(error);
-        if let Some(session) = self.sessions.get_mut(&id).filter(|_| self.tools.datagrams.is_some()) {
+        let mut cause = SessionError::Disconnected(error);
+        if let Some(session) = self.sessions.get_mut(&id).filter(|_| self.resources.datagrams.is_some()) {
             // A peer that goes on sending must not keep the engine here.
             let mut polls = EMPTY_POLLS;
             for _ in 0..EMPTY_POLLS * EMPTY_POLLS {
-                match session.drive_rail(&mut self.tools) {
+                match session.drive_datagrams(&mut self.resources) {
                     Ok(0) => polls -= 1,
                     Ok(_) => polls = EMPTY_POLLS,
-                    Err(found) => (loss, polls) = (found, 0),
+                    Err(found) => (cause, polls) = (found, 0),
                 }
                 if polls == 0 {
                     break;
                 }
             }
         }
-        self.end(id, loss);
+        self.end(id, cause);
     }
 
     /// Lets every session send.
-    pub fn pump(&mut self, haste: Haste) {
+    pub fn pump(&mut self, urgency: Urgency) {
         let mut broken = None;
         for session in self.sessions.values_mut() {
-            session.pump(haste, &mut self.tools);
-            broken = broken.or(session.pipe.is_broken.then_some(session.id));
+            session.pump(urgency, &mut self.resources);
+            if session.transport.is_broken && broken.is_none() {
+                broken = Some(session.id);
+            }
         }
-        broken.inspect(|&id| self.hang_up(id, 0));
+        if let Some(id) = broken {
+            self.hang_up(id, 0);
+        }
     }
 
     /// Whether some session has more to send than the provider took.
-    pub fn is_clogged(&self) -> bool {
-        self.sessions.values().any(|session| session.pipe.is_clogged())
+    pub fn is_congested(&self) -> bool {
+        self.sessions.values().any(|session| session.transport.is_congested())
     }
 
     /// Makes a proven session ready.
     ///
-    /// When two processes dial each other at once, both should use the same session, so that they can converse. So the
-    /// one with the lower address lets its own dial finish first.
-    fn welcome(&mut self, id: u32) {
-        let Some(session @ Session { stage: Stage::Proven(card, _), .. }) = self.sessions.get(&id) else { return };
-        let (card, ends) = (*card, self.tools.domain.ends(&session.pipe.endpoint).ok());
+    /// When two processes dial each other at once, both should use the same session, so that confirmations can be
+    /// piggybacked. So the one with the lower address lets its own dial finish first.
+    fn make_ready(&mut self, id: u32) {
+        let Some(session @ Session { state: SessionState::Proven(hello, _), .. }) = self.sessions.get(&id) else {
+            return;
+        };
+        let (hello, ends) = (*hello, self.resources.domain.ends(&session.transport.endpoint).ok());
         // A peer behind a translator, or on its own loopback device, names an address that means something else here.
-        let claimed = card.address.filter(|address| ends.is_some_and(|[_, far]| far.ip() == address.ip()));
-        let has_crossed = claimed.is_some_and(|address| self.card.address < Some(address) && self.is_dialing(address));
+        let claimed = hello.address.filter(|address| ends.is_some_and(|[_, far]| far.ip() == address.ip()));
+        let has_crossed = claimed.is_some_and(|address| self.hello.address < Some(address) && self.is_dialing(address));
         if session.target.is_none() && has_crossed && session.silence < CROSSING {
-            return self.has_proven = true;
+            self.has_proven = true;
+            return;
         }
         let address = session.target.or(claimed);
         // Another process listens there now, so the one that did is dead.
         if let Some(&old) = address.and_then(|address| self.routes.get(&address))
-            && !matches!(self.sessions[&old].stage, Stage::Ready(known, _) if known == card)
+            && !matches!(self.sessions[&old].state, SessionState::Ready(known, _) if known == hello)
         {
-            self.end(old, Loss::Disconnected(0));
+            self.end(old, SessionError::Disconnected(0));
         }
         let Some(session) = self.sessions.get_mut(&id) else { return };
-        let is_neighbour = card.kernel == self.card.kernel;
-        let process = (is_neighbour && card.namespace == self.card.namespace).then_some(card.process);
+        let is_neighbour = hello.kernel == self.hello.kernel;
+        let process = (is_neighbour && hello.namespace == self.hello.namespace).then_some(hello.process);
         let caller = Caller { session: id, process };
-        if let Stage::Proven(_, reply) = std::mem::replace(&mut session.stage, Stage::Ready(card, caller)) {
-            session.pipe.greet(&reply);
+        if let SessionState::Proven(_, reply) =
+            std::mem::replace(&mut session.state, SessionState::Ready(hello, caller))
+        {
+            session.transport.send_handshake(&reply);
         }
         let suits = |datagrams: Datagrams| !is_neighbour || datagrams.serves_neighbours();
-        if self.tools.datagrams.is_some_and(suits) {
-            if card.rail == self.card.rail {
-                session.pipe.seek_rail();
+        if self.resources.datagrams.is_some_and(suits) {
+            if hello.datagram_provider == self.hello.datagram_provider {
+                session.transport.prefer_datagrams();
             } else {
                 let peer = ends.map_or_else(|| "a peer".to_owned(), |[_, far]| format!("the peer at {}", far.ip()));
                 warn_of_fallback(format_args!("{peer} does not use it"));
             }
         }
         session.silence = 0;
-        session.shield = ends.and_then(|[near, far]| shield(self.tools.host, near, Some(far)));
+        session.socket = ends.and_then(|[near, far]| find_socket(self.resources.hooks, near, Some(far)));
         if let Some(address) = address {
             let route = *self.routes.entry(address).or_insert(id);
             self.resolve(address, Ok(route));
         }
-        self.welcome_the_rest();
+        self.make_proven_ready();
     }
 
-    fn welcome_the_rest(&mut self) {
+    fn make_proven_ready(&mut self) {
         if std::mem::take(&mut self.has_proven) {
-            let proven = self.sessions.values().filter(|session| matches!(session.stage, Stage::Proven(..)));
-            proven.map(|session| session.id).collect::<Vec<_>>().into_iter().for_each(|id| self.welcome(id));
+            let proven = self.sessions.values().filter(|session| matches!(session.state, SessionState::Proven(..)));
+            proven.map(|session| session.id).collect::<Vec<_>>().into_iter().for_each(|id| self.make_ready(id));
         }
     }
 
-    /// Deals with connections that came, were made or went, and opens their rails. Returns whether there were any.
+    /// Deals with connections that came, were made or went, and opens their datagram paths. Returns whether there were
+    /// any.
     pub fn take_events(&mut self) -> bool {
-        let (domain, mut has_worked) = (self.tools.domain, false);
+        let (domain, mut has_worked) = (self.resources.domain, false);
         // Strangers must not keep the engine here.
         for event in std::iter::from_fn(|| domain.event()).take(64) {
             has_worked = true;
             let mut sessions = self.sessions.values_mut();
             match event {
                 Event::Requested(request) => {
-                    let has_room = sessions.filter(|session| !session.is_ready()).count() < STRANGERS;
+                    let has_room = sessions.filter(|session| !session.is_ready()).count() < MOST_UNPROVEN;
                     // The dialer hears of a failure by the connection's end.
                     let _ = domain.answer(request, has_room).and_then(|endpoint| self.add(endpoint, None));
                 }
                 Event::Connected(endpoint) => {
-                    let session = sessions.find(|session| session.pipe.endpoint.id() == endpoint);
-                    if let Some(Session { pipe, stage: Stage::Greeting(handshake), .. }) = session {
-                        pipe.greet(handshake.opening());
+                    let session = sessions.find(|session| session.transport.endpoint.id() == endpoint);
+                    if let Some(Session { transport, state: SessionState::Handshaking(handshake), .. }) = session {
+                        transport.send_handshake(handshake.opening());
                     }
                 }
                 Event::Ended(endpoint, error) => {
-                    let session = sessions.find(|session| session.pipe.endpoint.id() == endpoint);
-                    session.map(|session| session.id).inspect(|&id| self.hang_up(id, error));
+                    let session = sessions.find(|session| session.transport.endpoint.id() == endpoint);
+                    if let Some(id) = session.map(|session| session.id) {
+                        self.hang_up(id, error);
+                    }
                 }
             }
         }
-        if self.tools.datagrams.is_some() {
-            self.sessions.values_mut().for_each(|session| has_worked |= session.pipe.offer_rail(&self.tools));
+        if self.resources.datagrams.is_some() {
+            self.sessions
+                .values_mut()
+                .for_each(|session| has_worked |= session.transport.send_datagram_address(&self.resources));
         }
         has_worked
     }
 
     /// How often [`tick`](Self::tick) has anything to do.
     pub fn period(&self) -> Nanos {
-        (self.card.timeout / 16).min(125 * MILLI)
+        (self.hello.timeout / 16).min(125 * MILLI)
     }
 
-    /// Sends beats, and ends the sessions whose peers have been silent for too long.
+    /// Sends heartbeats, and ends the sessions whose peers have been silent for too long.
     pub fn tick(&mut self, now: Nanos) {
         if now - self.last_tick < self.period() {
             return;
         }
         // Time for which this process did not run is not held against its peers.
         let elapsed = (now - std::mem::replace(&mut self.last_tick, now)).min(2 * self.period());
-        self.sessions.values_mut().for_each(|session| session.tick(elapsed, self.card.timeout));
-        while let Some(silent) = self.sessions.values().find(|session| session.silence > self.card.timeout) {
-            self.end(silent.id, Loss::Silent);
+        self.sessions.values_mut().for_each(|session| session.tick(elapsed, self.hello.timeout));
+        while let Some(silent) = self.sessions.values().find(|session| session.silence > self.hello.timeout) {
+            self.end(silent.id, SessionError::Silent);
         }
-        self.welcome_the_rest();
-        self.tools.cache.forget_freed();
+        self.make_proven_ready();
+        self.resources.cache.forget_freed();
     }
 
-    /// Takes leave of every peer, or just hangs up if it `is_late`. It stops once none is left.
-    pub fn take_leave(&mut self, is_late: bool) {
+    /// Says `Bye` to every peer, or just hangs up if it `is_late`. It stops once none is left.
+    pub fn say_bye(&mut self, is_late: bool) {
         while let Some(session) = self.sessions.values().find(|session| is_late || !session.is_ready()) {
-            self.end(session.id, Loss::Disconnected(0));
+            self.end(session.id, SessionError::Disconnected(0));
         }
-        self.sessions.values_mut().for_each(Session::take_leave);
+        self.sessions.values_mut().for_each(Session::say_bye);
         if self.sessions.is_empty() {
-            self.tools.cache.clear();
+            self.resources.cache.clear();
             self.is_stopped = true;
         }
     }

@@ -1,4 +1,4 @@
-//! What a program holds: a connection that is being made, and a channel.
+//! What a program holds: a connection that is being made, and a circuit.
 
 use std::io::Result;
 use std::net::SocketAddr;
@@ -8,31 +8,31 @@ use std::sync::{Arc, OnceLock};
 
 use tollfree_rma_protocol::link::Fault;
 
-use crate::channel::{Answer, Status, Waker};
-use crate::importer::{Importer, Transfer};
-use crate::relay::StandIn;
-use crate::{Fabric, Loss};
+use crate::circuit::{Answer, Status, Waker};
+use crate::proxy::ProxyEnd;
+use crate::requester::{Requester, Transfer};
+use crate::{Fabric, SessionError};
 
 /// A wish for a session.
 pub struct Dial {
-    outcome: OnceLock<std::result::Result<u32, Loss>>,
+    outcome: OnceLock<std::result::Result<u32, SessionError>>,
     waker: Waker,
 }
 
 impl Dial {
-    pub(crate) fn resolve(&self, outcome: std::result::Result<u32, Loss>) {
+    pub(crate) fn resolve(&self, outcome: std::result::Result<u32, SessionError>) {
         self.outcome.get_or_init(|| outcome);
         (self.waker)();
     }
 
     /// The session's number, or why there is none, once that is known.
-    pub fn outcome(&self) -> Option<std::result::Result<u32, Loss>> {
+    pub fn outcome(&self) -> Option<std::result::Result<u32, SessionError>> {
         self.outcome.get().copied()
     }
 }
 
-/// A channel that this side asked for. Dropping it ends an import after its transfers, and leaves a relay running.
-pub struct Channel {
+/// A circuit that this side asked for. Dropping it ends an import after its transfers, and leaves a proxy running.
+pub struct Circuit {
     fabric: &'static Fabric,
     session: u32,
     id: u32,
@@ -47,28 +47,28 @@ impl Fabric {
         self.change(|engine| engine.dial(address, dial.clone())).map(|is_old| (dial, is_old))
     }
 
-    /// Asks a session's peer for what it exports as this service and name. All but a region need a `stand_in`.
+    /// Asks a session's peer for what it exports as this service and name. All but a region need a `proxy_end`.
     pub fn open(
         &'static self,
         session: u32,
         what: (u64, &str),
-        stand_in: Option<StandIn>,
+        proxy_end: Option<ProxyEnd>,
         waker: Waker,
-    ) -> Result<Channel> {
+    ) -> Result<Circuit> {
         let status =
             Arc::new(Status { answer: OnceLock::new(), done: AtomicU64::new(0), fault: OnceLock::new(), waker });
         let id = self.change(|engine| {
             let session = engine.sessions.get_mut(&session).filter(|session| session.is_ready());
-            session.map(|session| session.open(what, status.clone(), stand_in, &engine.tools)).transpose()
+            session.map(|session| session.open(what, status.clone(), proxy_end, &engine.resources)).transpose()
         })?;
         if id.is_none() {
             status.answer(Answer::Lost);
         }
-        Ok(Channel { fabric: self, session: id.map_or(0, |_| session), id: id.unwrap_or(0), status })
+        Ok(Circuit { fabric: self, session: id.map_or(0, |_| session), id: id.unwrap_or(0), status })
     }
 }
 
-impl Channel {
+impl Circuit {
     /// The peer's answer, once it has come.
     pub fn answer(&self) -> Option<Answer> {
         self.status.answer.get().copied()
@@ -98,7 +98,7 @@ impl Channel {
     pub fn outcome(&self, number: u64) -> Option<std::result::Result<(), Fault>> {
         // In this order, a transfer that succeeded just before the fault is never taken to have failed.
         let fault = self.fault();
-        // Acquire: pairs with `Importer::settle`.
+        // Acquire: pairs with `Requester::publish_done`.
         if number < self.status.done.load(Acquire) { Some(Ok(())) } else { fault.map(Err) }
     }
 
@@ -109,19 +109,19 @@ impl Channel {
             return true;
         }
         // The engine goes on meanwhile, with this send too. A long copy under its lock would hold up every peer.
-        let unsent = self.with_importer(|importer| importer.unsent(number)).flatten();
+        let unsent = self.with_requester(|requester| requester.unsent(number)).flatten();
         // SAFETY: by the terms of `submit`, the buffer is readable until the caller has learnt that the send is over.
         #[allow(unsafe_code)]
         let mut copy = unsent.map(|bytes| unsafe { &*bytes }.to_vec()).unwrap_or_default();
-        self.with_importer(|importer| importer.recall(number, &mut copy)).unwrap_or(true)
+        self.with_requester(|requester| requester.recall(number, &mut copy)).unwrap_or(true)
     }
 
-    fn with_importer<T>(&self, change: impl FnOnce(&mut Importer) -> T) -> Option<T> {
-        self.fabric.change(|engine| engine.sessions.get_mut(&self.session)?.with_importer(self.id, change))
+    fn with_requester<T>(&self, change: impl FnOnce(&mut Requester) -> T) -> Option<T> {
+        self.fabric.change(|engine| engine.sessions.get_mut(&self.session)?.with_requester(self.id, change))
     }
 }
 
-impl Drop for Channel {
+impl Drop for Circuit {
     fn drop(&mut self) {
         self.fabric.change(|engine| engine.sessions.get_mut(&self.session).map(|session| session.release(self.id)));
     }

@@ -2,39 +2,40 @@
 //!
 //! ```text
 //!   importing process                                        exporting process
-//!   Import ------> importer ==\                        /==> gateway ---> its own mapping of the Region
-//!   Client, stream <-> relay ===== one session, on one ====> relay <---> a link to the Server or Listener
+//!   Import -----> requester ==\                        /==> responder --> its own mapping of the Region
+//!   Client, stream <-> proxy ===== one session, on one ====> proxy <----> a link to the Server or Listener
 //!                                  libfabric endpoint
 //! ```
 //!
-//! Two processes share one **session**, which carries any number of **channels**. On the exporting side each channel
-//! ends in an ordinary local peer: a **gateway** imports the region, and a **relay** holds a link. So rules, queues,
+//! Two processes share one **session**, which carries any number of **circuits**. On the exporting side each circuit
+//! ends in an ordinary local peer: a **responder** imports the region, and a **proxy** holds a link. So rules, queues,
 //! redirection and unexport work as they do on one host, and the exporting program sees no difference.
 //!
-//! Small transfers travel as messages, which the gateway checks and copies. Large ones are reads and writes between
-//! registered memory. Both take the session's connection or, on a provider that has none, its `rail`.
+//! Small transfers travel as messages, which the responder checks and copies. Large ones are reads and writes between
+//! registered memory. Both take the session's connection or, on a provider that has none, its `datagram_path`.
 //!
-//! All state is in one `engine`, which `progress` drives. Nothing here waits for a peer: the caller looks, and is told when to look again.
+//! All state is in one `engine`, which `progress` drives. Nothing here waits for a peer: the caller looks, and is told
+//! when to look again.
 
 #![cfg(feature = "libfabric")]
 
 mod cache;
-mod channel;
+mod circuit;
+mod datagram_path;
 mod engine;
-mod gateway;
 mod handle;
 mod handshake;
-mod importer;
-mod lot;
-mod pipe;
+mod monitor;
 mod progress;
 mod provider;
-mod rail;
-mod relay;
+mod provider_socket;
+mod proxy;
+mod requester;
+mod reservation;
+mod responder;
 mod secret;
 mod session;
-mod shield;
-mod watch;
+mod transport;
 mod wire;
 
 use std::io;
@@ -42,12 +43,12 @@ use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use cache::Tally;
-pub use channel::{Answer, Waker};
-pub use handle::{Channel, Dial};
-pub use importer::{Direction, Transfer};
+pub use cache::CacheCounts;
+pub use circuit::{Answer, Waker};
+pub use handle::{Circuit, Dial};
 pub use progress::Fabric;
-pub use relay::StandIn;
+pub use proxy::ProxyEnd;
+pub use requester::{Direction, Transfer};
 pub use secret::{Secret, digest};
 use tollfree_sys::clock::Nanos;
 pub use wire::VERSION;
@@ -80,14 +81,14 @@ pub struct Job {
 
 /// What the library around this crate does for it. The last two run under the engine's lock, and must not wait.
 #[derive(Clone, Copy)]
-pub struct Host {
+pub struct Hooks {
     /// Starts the crate's threads.
     pub spawn: Spawn,
     /// Asks for an offer from this process's export with this service and name, if there is one. It will come on the
     /// socket.
-    pub knock: fn(u64, &str, Caller) -> Option<io::Result<OwnedFd>>,
+    pub request_offer: fn(u64, &str, Caller) -> Option<io::Result<OwnedFd>>,
     /// Keeps forked children from holding a socket open, until the result is dropped.
-    pub shield: fn(BorrowedFd<'static>) -> Box<dyn Send>,
+    pub close_on_fork: fn(BorrowedFd<'static>) -> Box<dyn Send>,
 }
 
 /// A process that has proved the secret.
@@ -101,7 +102,7 @@ pub struct Caller {
 
 /// Why a session ended, or never began.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Loss {
+pub enum SessionError {
     /// The connection ended or could not be made, with this error number or zero.
     Disconnected(i32),
     /// The peer was silent for too long.

@@ -47,7 +47,7 @@ pub fn random<const N: usize>() -> Result<[u8; N]> {
     Ok(bytes)
 }
 
-/// A short stand-in for `text`, which is the same in every program.
+/// A short hash of `text`, which is the same in every program.
 pub fn digest(text: &[u8]) -> u128 {
     Sha256::digest(text).iter().take(16).fold(0, |sum, &byte| sum << 8 | u128::from(byte))
 }

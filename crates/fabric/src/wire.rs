@@ -1,11 +1,11 @@
 //! What travels in libfabric's messages, once the handshake is over: frames, one after another.
 //!
 //! ```text
-//!  | kind: 1 byte | the body's length: 3 bytes | channel: 4 bytes | three words of 8 bytes | body |
+//!  | kind: 1 byte | the body's length: 3 bytes | circuit: 4 bytes | three words of 8 bytes | body |
 //! ```
 //!
-//! Numbers are little-endian. [`VERSION`] covers this layout, the handshake's, the rail's, and the records that
-//! relays carry.
+//! Numbers are little-endian. [`VERSION`] covers this layout, the handshake's, the datagram path's, and the records
+//! that proxies carry.
 
 use tollfree_rma_protocol::link::Fault;
 
@@ -14,16 +14,16 @@ pub const VERSION: u64 = 3;
 /// The length of a frame without its body.
 pub const HEAD: usize = 32;
 /// The longest body.
-pub const BODY: usize = tollfree_rma_protocol::board::PIECE;
+pub const BODY: usize = tollfree_rma_protocol::posted::PIECE;
 
 /// What a frame says. Each is described with its words, and then its body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// The sender is alive.
-    Beat,
+    Heartbeat,
     /// The sender's process is ending. The receiver hangs up, which shows that it has had everything.
     Bye,
-    /// Service; a name. Asks for a new channel.
+    /// Service; a name. Asks for a new circuit.
     Open,
     /// Verdict, the region's size; its address and key, if it is registered.
     Opened,
@@ -51,7 +51,7 @@ pub enum Kind {
     Grant,
     /// How many transfers have taken effect, and how many notifications the program has taken.
     Done,
-    /// How many transfers have taken effect, and one if the importer broke the protocol. No more will.
+    /// How many transfers have taken effect, and one if the requester broke the protocol. No more will.
     Over,
 
     /// The length of a burst, and where in it this piece starts; bytes.
@@ -69,8 +69,8 @@ pub enum Kind {
 const KINDS: [Kind; 21] = {
     use Kind::*;
     [
-        Beat, Bye, Open, Opened, Unknown, Close, Put, Send, Notify, Get, Fetched, Ask, Data, Grant, Done, Over, Bytes,
-        Credit, Finish, Refuse, Overflow,
+        Heartbeat, Bye, Open, Opened, Unknown, Close, Put, Send, Notify, Get, Fetched, Ask, Data, Grant, Done, Over,
+        Bytes, Credit, Finish, Refuse, Overflow,
     ]
 };
 
@@ -78,22 +78,22 @@ const KINDS: [Kind; 21] = {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Head {
     pub kind: Kind,
-    pub channel: u32,
+    pub circuit: u32,
     pub words: [u64; 3],
 }
 
 impl Head {
     /// The words that are not given are zero.
     #[inline]
-    pub fn new<const N: usize>(kind: Kind, channel: u32, given: [u64; N]) -> Self {
+    pub fn new<const N: usize>(kind: Kind, circuit: u32, given: [u64; N]) -> Self {
         let mut words = [0; 3];
         words[..N].copy_from_slice(&given);
-        Self { kind, channel, words }
+        Self { kind, circuit, words }
     }
 
     #[inline]
     pub fn encode(self, body: usize) -> [u8; HEAD] {
-        let first = self.kind as u64 | (body as u64) << 8 | u64::from(self.channel) << 32;
+        let first = self.kind as u64 | (body as u64) << 8 | u64::from(self.circuit) << 32;
         let mut bytes = [0; HEAD];
         let [a, b, c] = self.words;
         bytes.copy_from_slice([first, a, b, c].map(u64::to_le_bytes).as_flattened());
@@ -106,7 +106,7 @@ impl Head {
         let [first, a, b, c] = words(message.split_off(..HEAD).ok_or(Fault::Garbage)?).ok_or(Fault::Garbage)?;
         let (kind, length) = (KINDS.get(first as u8 as usize), first as u32 as usize >> 8);
         let (&kind, body) = kind.filter(|_| length <= BODY).zip(message.split_off(..length)).ok_or(Fault::Garbage)?;
-        Ok((Self { kind, channel: (first >> 32) as u32, words: [a, b, c] }, body))
+        Ok((Self { kind, circuit: (first >> 32) as u32, words: [a, b, c] }, body))
     }
 }
 

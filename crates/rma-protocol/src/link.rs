@@ -49,7 +49,7 @@ impl From<Corrupt> for Fault {
     }
 }
 
-/// What a sleeper is to be rung for.
+/// What a sleeper is to be woken for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Want {
     /// Bytes to read.
@@ -78,7 +78,7 @@ pub struct Link {
     socket: OwnedFd,
     hung_up: AtomicBool,
     /// The process that may end it, unless it was abandoned.
-    home: Option<Pid>,
+    creator: Option<Pid>,
     /// Set if this side takes an [`overflow`]. The lock covers reading the socket, so no thread has one half taken.
     overflow: OnceLock<Mutex<Option<Mapping<ReadOnly>>>>,
 }
@@ -106,7 +106,7 @@ impl Link {
     fn new(channel: Channel<Layout>, socket: OwnedFd) -> Self {
         channel.own().note_cpu(&Linux);
         let (hung_up, overflow) = Default::default();
-        Self { channel, socket, hung_up, home: Some(getpid()), overflow }
+        Self { channel, socket, hung_up, creator: Some(getpid()), overflow }
     }
 
     #[inline]
@@ -271,8 +271,8 @@ impl Link {
         }
     }
 
-    /// Empties the socket after it rang.
-    pub fn silence(&self) {
+    /// Reads the wake-ups that are in the doorbell.
+    pub fn drain_doorbell(&self) {
         match self.overflow.get() {
             Some(kept) => {
                 overflow::receive(self.as_fd(), &mut kept.lock().unwrap_or_else(PoisonError::into_inner));
@@ -281,7 +281,7 @@ impl Link {
         }
     }
 
-    /// Has this side keep an [`overflow`] that comes, and not discard it. Call it before the first `silence`.
+    /// Has this side keep an [`overflow`] that comes, and not discard it. Call it before the first `drain_doorbell`.
     pub fn expect_overflow(&self) {
         self.overflow.get_or_init(Mutex::default);
     }
@@ -290,7 +290,7 @@ impl Link {
     #[cold]
     pub fn take_overflow(&self) -> Option<Mapping<ReadOnly>> {
         let mut kept = self.overflow.get()?.lock().unwrap_or_else(PoisonError::into_inner);
-        // A socket holds a few hundred wake-ups. A peer that goes on ringing must not keep the caller here.
+        // A socket holds a few hundred wake-ups. A peer that goes on sending them must not keep the caller here.
         for _ in 0..1024 {
             if kept.is_some() || !overflow::receive(self.as_fd(), &mut kept) {
                 break;
@@ -348,7 +348,7 @@ impl Link {
 
     fn end(&self, half: &Half<Layout>, sleeper: &Sleeper) {
         // A forked child that drops its copy must not end its parent's link.
-        if Some(getpid()) == self.home {
+        if Some(getpid()) == self.creator {
             half.ring.raise(ENDED);
             self.wake(sleeper);
         }
@@ -358,20 +358,20 @@ impl Link {
     pub fn close(&self) {
         self.finish_writing();
         self.finish_reading();
-        if Some(getpid()) == self.home {
+        if Some(getpid()) == self.creator {
             let _ = net::shutdown(&self.socket, Shutdown::Both);
         }
     }
 
     /// Breaks the protocol, on behalf of a peer that did.
-    pub fn spoil(&self) {
+    pub fn break_protocol(&self) {
         self.outgoing().ring.raise(!ENDED);
         self.wake(&self.outgoing().sleepers.reader);
     }
 
     /// Leaves as a process that dies would, on behalf of one that did.
     pub fn abandon(mut self) {
-        self.home = None;
+        self.creator = None;
         let _ = net::shutdown(&self.socket, Shutdown::Both);
     }
 }

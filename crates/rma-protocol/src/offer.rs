@@ -3,15 +3,15 @@
 //! The exporter reads nothing, so no peer can keep it waiting. The message is six little-endian words:
 //!
 //! ```text
-//!  | MAGIC | VERSION | verdict | badge | region's id | region's size |     + link, socket, beacon [, region]
+//!  | MAGIC | VERSION | verdict | peer token | region's id | region's size |     + link, socket, liveness word [, region]
 //! ```
 //!
-//! `VERSION` covers the layouts of the link, the records, the hash of a value's shape, the beacon and the board
-//! too. The first two words never move.
+//! `VERSION` covers the layouts of the link, the records, the hash of a value's shape, the liveness word and the posted
+//! receives too. The first two words never move.
 //!
 //! The socket may be the program's own, which `tollfree run` may have promoted. So the message goes through libc, whose
-//! wrappers keep it in order with the bytes in the ring. Even a refusal has a control message, with no descriptor in it.
-//! Such a message travels through the kernel, so the receiver can wait for the kernel's socket.
+//! wrappers keep it in order with the bytes in the ring. Even a refusal has a control message, with no descriptor in
+//! it. Such a message travels through the kernel, so the receiver can wait for the kernel's socket.
 
 #![allow(unsafe_code)] // It calls libc's `sendmsg` and `recvmsg`.
 
@@ -50,10 +50,10 @@ pub struct Offer {
     /// The answer.
     pub verdict: Verdict,
     /// What this peer is to write in a post that it holds.
-    pub badge: u64,
+    pub peer_token: u64,
     /// Names the region in redirections.
     pub id: u64,
-    /// The region's length, without its board.
+    /// The region's length, without its posted receives.
     pub size: u64,
 }
 
@@ -80,12 +80,12 @@ impl Verdict {
 impl Offer {
     /// An answer that gives nothing away.
     pub fn bare(verdict: Verdict) -> Self {
-        Self { verdict, badge: 0, id: 0, size: 0 }
+        Self { verdict, peer_token: 0, id: 0, size: 0 }
     }
 
     /// Sends it whole, or fails with `AGAIN`: a Unix socket does not split so short a message.
     pub fn send(self, socket: BorrowedFd<'_>, files: &[BorrowedFd<'_>]) -> Result<()> {
-        let words = [MAGIC, VERSION, self.verdict as u64, self.badge, self.id, self.size].map(u64::to_le_bytes);
+        let words = [MAGIC, VERSION, self.verdict as u64, self.peer_token, self.id, self.size].map(u64::to_le_bytes);
         let files: Vec<_> = files.iter().map(AsRawFd::as_raw_fd).collect();
         unix::send_fds(&ThroughLibc, socket.as_raw_fd(), words.as_flattened(), &files).map(drop)
     }
@@ -99,13 +99,13 @@ impl Offer {
                 received => received.map_err(Problem::Kernel)?,
             };
         let files = fds.map(|file| file.map(OwnedFd::from));
-        let [magic, version, verdict, badge, id, size] = words.map(u64::from_le_bytes);
+        let [magic, version, verdict, peer_token, id, size] = words.map(u64::from_le_bytes);
         match Verdict::numbered(verdict) {
             _ if length == 0 => Err(Problem::HungUp),
             _ if magic != MAGIC => Err(Problem::Garbage),
             _ if version != VERSION => Err(Problem::Version(version)),
             _ if truncated && files[MOST_FDS - 1].is_none() => Err(Problem::Kernel(Errno::MFILE)),
-            Some(verdict) if length == 8 * WORDS => Ok((Self { verdict, badge, id, size }, files)),
+            Some(verdict) if length == 8 * WORDS => Ok((Self { verdict, peer_token, id, size }, files)),
             _ => Err(Problem::Garbage),
         }
     }

@@ -8,8 +8,8 @@ use rustix::io::{Errno, Result};
 use tollfree_shm::mapping::Mapping;
 use tollfree_shm::window::{ReadOnly, Window};
 
-use crate::board::DATA_OFFSET;
 use crate::offer::{Offer, Verdict};
+use crate::posted::DATA_OFFSET;
 
 /// A region's file, mapped with the rights that the offer gave.
 #[derive(Debug)]
@@ -52,8 +52,8 @@ impl RegionView {
     /// Copies out the bytes at `offset`, after all of this thread's earlier transfers and before its later ones.
     #[inline(always)]
     pub fn fetch(&self, offset: usize, buffer: &mut [u8]) {
-        // SeqCst: pairs with this fence in another importer's fetch. The loads could otherwise overtake the stores of an
-        // earlier send.
+        // SeqCst: pairs with this fence in another importer's fetch. The loads could otherwise overtake the stores of
+        // an earlier send.
         fence(SeqCst);
         self.bytes().skip(offset).read(buffer);
         // Acquire: pairs with the release fence before a send, and before the exporter's own write.

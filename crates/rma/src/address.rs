@@ -21,17 +21,17 @@ use super::fork::Uninherited;
 use super::{Peer, remote};
 
 const LONGEST: usize = 64;
-const MOMENT: Duration = Duration::from_millis(2);
+const RETRY_INTERVAL: Duration = Duration::from_millis(2);
 
 /// What a name stands for. Each has names of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Service {
+pub enum ServiceKind {
     Region,
     Stream,
     Rpc,
 }
 
-impl Service {
+impl ServiceKind {
     fn word(self) -> &'static str {
         match self {
             Self::Region => "region",
@@ -43,7 +43,7 @@ impl Service {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Address<'a> {
-    pub service: Service,
+    pub service: ServiceKind,
     /// `HOST:PORT`, as it was given.
     pub host: Option<&'a str>,
     user: u32,
@@ -58,18 +58,18 @@ pub enum Reach {
     There(remote::Node),
 }
 
-/// A name that was taken, for a door to answer to.
+/// A name that was taken, for a acceptor to answer to.
 pub struct Name {
     /// The form that means the same to every user.
     pub address: String,
     /// Each with the text that its callers get in place of an offer, if any.
     pub listeners: Vec<(Uninherited<Owned>, Option<String>)>,
-    pub listing: remote::Listing,
+    pub published: remote::Published,
 }
 
 impl<'a> Address<'a> {
     /// One of this user's names.
-    pub fn own(service: Service, name: &'a str) -> Result<Self> {
+    pub fn own(service: ServiceKind, name: &'a str) -> Result<Self> {
         let allowed = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
         if let Some(letter) = name.chars().find(|&letter| !allowed(letter)) {
             return Err(invalid(format!(
@@ -83,7 +83,7 @@ impl<'a> Address<'a> {
     }
 
     /// `NAME`, `UID/NAME` or `HOST:PORT/NAME`.
-    pub fn parse(service: Service, text: &'a str) -> Result<Self> {
+    pub fn parse(service: ServiceKind, text: &'a str) -> Result<Self> {
         let malformed = || invalid(format!("the address {text:?} is not NAME, UID/NAME or HOST:PORT/NAME"));
         let Some((user, name)) = text.split_once('/') else {
             return if text.contains(':') { Err(malformed()) } else { Self::own(service, text) };
@@ -112,7 +112,7 @@ impl<'a> Address<'a> {
     /// Takes the name for this host alone.
     pub fn take_here(&self) -> Result<Name> {
         let listeners = vec![(self.listen(self.name)?, None)];
-        Ok(Name { address: self.absolute(), listeners, listing: remote::Listing::new(self) })
+        Ok(Name { address: self.absolute(), listeners, published: remote::Published::new(self) })
     }
 
     /// Finds whoever has the name.
@@ -132,7 +132,7 @@ impl<'a> Address<'a> {
         // A name that was just given up lives on while a child that another thread is starting holds a copy.
         for _ in 0..25 {
             match net::bind(&socket, &name) {
-                Err(Errno::ADDRINUSE) => tollfree_fiber::sleep(MOMENT)?,
+                Err(Errno::ADDRINUSE) => tollfree_fiber::sleep(RETRY_INTERVAL)?,
                 bound => return Ok(bound.and_then(|()| net::listen(&socket, -1)).map(|()| socket)?),
             }
         }
@@ -148,7 +148,7 @@ impl<'a> Address<'a> {
         loop {
             match net::connect(&socket, &name) {
                 // The backlog is full, and a Unix socket gives no event for the end of that.
-                Err(Errno::AGAIN) => tollfree_fiber::sleep(MOMENT)?,
+                Err(Errno::AGAIN) => tollfree_fiber::sleep(RETRY_INTERVAL)?,
                 Err(Errno::CONNREFUSED) => return Err(self.not_found()),
                 connected => break connected?,
             }
@@ -187,10 +187,10 @@ pub fn exports() -> Result<Vec<String>> {
     const LISTENING: &str = "00010000";
     let table = tollfree_runtime::blocking(|| fs::read(TABLE));
     let table = table.map_err(|error| Error::new(error.kind(), format!("cannot read {TABLE}: {error}")))?;
-    let listed = |line: &str| match line.split_ascii_whitespace().collect::<Vec<_>>()[..] {
+    let listed = |remote: &str| match remote.split_ascii_whitespace().collect::<Vec<_>>()[..] {
         [_, _, _, LISTENING, _, _, _, path] => {
             let address = path.strip_prefix("@tollfree/region/").filter(|address| address.contains('/'))?;
-            Some(Address::parse(Service::Region, address).ok()?.relative())
+            Some(Address::parse(ServiceKind::Region, address).ok()?.relative())
         }
         _ => None,
     };

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::io::{Error, Result};
 
-use super::remote::Flight;
+use super::remote::PendingTransfer;
 
 /// A transfer that was started. It owns the buffer until it is over.
 ///
@@ -17,7 +17,7 @@ pub struct Completion<B>(pub(crate) State<B>);
 pub(crate) enum State<B> {
     Over(Result<()>, B),
     #[cfg_attr(not(feature = "fabric"), expect(dead_code))]
-    Flying(Flight<B>),
+    Pending(PendingTransfer<B>),
 }
 
 impl<B> Completion<B> {
@@ -29,7 +29,7 @@ impl<B> Completion<B> {
     pub fn is_done(&self) -> bool {
         match &self.0 {
             State::Over(..) => true,
-            State::Flying(flight) => flight.is_done(),
+            State::Pending(pending) => pending.is_done(),
         }
     }
 
@@ -40,7 +40,7 @@ impl<B> Completion<B> {
                 Some(number) => Error::from_raw_os_error(number),
                 None => Error::new(error.kind(), error.to_string()),
             }),
-            State::Flying(flight) => flight.wait(),
+            State::Pending(pending) => pending.wait(),
         }
     }
 
@@ -49,7 +49,7 @@ impl<B> Completion<B> {
     pub fn into_buffer(self) -> B {
         match self.0 {
             State::Over(_, buffer) => buffer,
-            State::Flying(flight) => flight.into_buffer(),
+            State::Pending(pending) => pending.into_buffer(),
         }
     }
 }

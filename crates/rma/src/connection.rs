@@ -5,23 +5,23 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 
 use rustix::io::Errno;
-use tollfree_rma_protocol::beacon::Beacon;
 use tollfree_rma_protocol::link::{Fault, Link};
+use tollfree_rma_protocol::liveness::LivenessWord;
 use tollfree_rma_protocol::offer::{Offer, Problem, VERSION};
 use tollfree_runtime::wait_readable;
 use tollfree_shm::ring::Producer;
 use tollfree_shm::window::{ReadOnly, Window};
 
-use super::bell::{self, Bell};
 use super::fork::Uninherited;
+use super::wait_set::{self, WaitSet};
 use super::{Address, Reach, error, lock};
 use crate::switches::follow_switches;
 
 /// A link to an exporter, a listener or a server.
 pub struct Connection {
     pub link: Uninherited<Link>,
-    pub bell: Bell,
-    pub beacon: Beacon<ReadOnly>,
+    pub wait_set: WaitSet,
+    pub liveness: LivenessWord<ReadOnly>,
     pub offer: Offer,
     producer: Mutex<Producer>,
 }
@@ -35,11 +35,11 @@ impl Connection {
         }
     }
 
-    pub fn new(link: Link, beacon: Beacon<ReadOnly>, offer: Offer) -> Result<Self> {
+    pub fn new(link: Link, liveness: LivenessWord<ReadOnly>, offer: Offer) -> Result<Self> {
         follow_switches();
-        let (link, bell) = (Uninherited::new(link), Bell::new()?);
-        bell.add(&link, 0)?;
-        Ok(Self { link, bell, beacon, offer, producer: Mutex::default() })
+        let (link, wait_set) = (Uninherited::new(link), WaitSet::new()?);
+        wait_set.add(&link, 0)?;
+        Ok(Self { link, wait_set, liveness, offer, producer: Mutex::default() })
     }
 
     /// Takes the next offer on `socket`, which leads to `whom`. Also returns the region's file, if it has one.
@@ -56,10 +56,10 @@ impl Connection {
         };
         error::admitted(offer.verdict, whom)?;
         match files {
-            [Some(link), Some(socket), Some(beacon), region] => {
-                let beacon = Beacon::open(beacon.as_fd()).map_err(|error| unmappable(error, whom))?;
+            [Some(link), Some(socket), Some(liveness), region] => {
+                let liveness = LivenessWord::open(liveness.as_fd()).map_err(|error| unmappable(error, whom))?;
                 let link = Link::open(link.as_fd(), socket).map_err(|error| unmappable(error, whom))?;
-                Ok((Self::new(link, beacon, offer)?, region))
+                Ok((Self::new(link, liveness, offer)?, region))
             }
             _ => Err(error::fault(Fault::Garbage, whom)),
         }
@@ -75,10 +75,10 @@ impl Connection {
         fill: impl FnOnce(Window<'_>) -> Result<()>,
     ) -> Option<Result<()>> {
         let mut producer = lock(&self.producer);
-        let room = self.beacon.check().and_then(|()| self.link.room_for_record(&mut producer, size)).transpose()?;
+        let room = self.liveness.check().and_then(|()| self.link.room_for_record(&mut producer, size)).transpose()?;
         Some(room.map_err(explain).and_then(|room| {
             fill(room)?;
-            self.link.publish_record(&mut producer, room, used).map(bell::note).map_err(explain)
+            self.link.publish_record(&mut producer, room, used).map(wait_set::note_wake_up).map_err(explain)
         }))
     }
 }

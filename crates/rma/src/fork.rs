@@ -31,16 +31,16 @@ thread_local! {
 
 /// The process that made a handle. Unlike a process id, it is compared without a system call.
 #[derive(Clone, Copy, Debug)]
-pub struct Home(u32);
+pub struct Creator(u32);
 
-impl Home {
-    pub fn here() -> Self {
+impl Creator {
+    pub fn current() -> Self {
         install_handlers();
         Self(GENERATION.load(Relaxed))
     }
 
     #[inline(always)]
-    pub fn is_here(self) -> bool {
+    pub fn is_current(self) -> bool {
         self.0 == GENERATION.load(Relaxed)
     }
 
@@ -51,7 +51,7 @@ impl Home {
         fn inherited() -> Error {
             Error::new(ErrorKind::Unsupported, "a forked child cannot use its parent's handles: open new ones")
         }
-        if self.is_here() { Ok(()) } else { Err(inherited()) }
+        if self.is_current() { Ok(()) } else { Err(inherited()) }
     }
 }
 

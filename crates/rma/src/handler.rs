@@ -7,9 +7,9 @@ use std::thread::{self, JoinHandle};
 
 use tollfree_rma_protocol::link::Want;
 
-use super::lobby::Lobby;
 use super::notification::Inbox;
-use super::{Event, Notification, Region, door};
+use super::peer_table::PeerTable;
+use super::{Event, Notification, Region, acceptor};
 use tollfree_fiber::sync::{Condvar, Mutex};
 
 /// A function that is called for each of a region's notifications or events, until this is dropped.
@@ -18,7 +18,7 @@ use tollfree_fiber::sync::{Condvar, Mutex};
 #[must_use = "dropping a handler removes it"]
 pub struct Handler {
     gate: Arc<Gate>,
-    lobby: Arc<Lobby<Inbox>>,
+    peers: Arc<PeerTable<Inbox>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -47,7 +47,7 @@ impl Gate {
 
     /// Waits until a call may be made, and has an argument. `None` once the handler is removed.
     fn next<T>(&self, region: &Region, take: fn(&Region) -> Option<T>) -> Option<T> {
-        let lobby = &*region.shared.lobby;
+        let peers = &*region.shared.peers;
         loop {
             let mut state = self.state.lock();
             while state.masks > 0 && !state.removed {
@@ -59,7 +59,7 @@ impl Gate {
             }
             drop(state);
             // Taking one and saying so are a single step, so that a mask never strands a notification here.
-            let taken = lobby.bell.wait(lobby, Want::Bytes, || match &mut *self.state.lock() {
+            let taken = peers.wait_set.wait(peers, Want::Bytes, || match &mut *self.state.lock() {
                 State { masks: 0, removed: false, running } => take(region).inspect(|_| *running = true).map(Some),
                 _ => Some(None),
             });
@@ -84,7 +84,7 @@ impl Region {
     ///
     /// `InvalidInput` before [`watch_importers`](Self::watch_importers).
     pub fn handle_events(&self, handler: impl FnMut(&Region, Event) + Send + 'static) -> Result<Handler> {
-        self.watched_lobby()?;
+        self.watched_peers()?;
         self.start_handler(Self::take_event, handler)
     }
 
@@ -93,17 +93,17 @@ impl Region {
         take: fn(&Region) -> Option<T>,
         mut handler: impl FnMut(&Region, T) + Send + 'static,
     ) -> Result<Handler> {
-        self.shared.lobby.bell.home.check()?;
+        self.shared.peers.wait_set.creator.check()?;
         let gate = Arc::new(Gate { state: Mutex::new(State::default()), changed: Condvar::new() });
         let (far, region) = (gate.clone(), Region { shared: self.shared.clone(), is_owner: false });
-        let thread = door::spawn("tollfree-handler", move || {
+        let thread = acceptor::spawn("tollfree-handler", move || {
             while let Some(taken) = far.next(&region, take) {
                 // The panic hook has reported it.
                 let _ = catch_unwind(AssertUnwindSafe(|| handler(&region, taken)));
                 far.change(|state| state.running = false);
             }
         })?;
-        Ok(Handler { gate, lobby: self.shared.lobby.clone(), thread: Some(thread) })
+        Ok(Handler { gate, peers: self.shared.peers.clone(), thread: Some(thread) })
     }
 }
 
@@ -112,7 +112,7 @@ impl Handler {
     ///
     /// None is lost: they queue, and when an importer's queue is full, it waits.
     pub fn mask(&self) -> Result<Mask<'_>> {
-        self.lobby.bell.home.check()?;
+        self.peers.wait_set.creator.check()?;
         let inside = self.thread.as_ref().is_some_and(|thread| thread.thread().id() == thread::current().id());
         self.gate.state.lock().masks += 1;
         let mask = Mask(self);
@@ -127,7 +127,7 @@ impl Handler {
 
 impl Drop for Mask<'_> {
     fn drop(&mut self) {
-        if self.0.lobby.bell.home.is_here() {
+        if self.0.peers.wait_set.creator.is_current() {
             self.0.gate.change(|state| state.masks -= 1);
         }
     }
@@ -136,13 +136,13 @@ impl Drop for Mask<'_> {
 impl Drop for Handler {
     fn drop(&mut self) {
         let thread = self.thread.take();
-        if !self.lobby.is_home() {
+        if !self.peers.is_creator() {
             // A forked child does not have the thread.
             return std::mem::forget(thread);
         }
         self.gate.change(|state| state.removed = true);
-        self.lobby.bell.stir();
-        door::join(thread);
+        self.peers.wait_set.wake_all();
+        acceptor::join(thread);
     }
 }
 

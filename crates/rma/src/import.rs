@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::connection::Connection;
 use super::error::{out_of_bounds, read_only};
-use super::mapping::LocalImport;
-use super::{Access, Address, Completion, Peer, Reach, Service, remote};
+use super::local_import::LocalImport;
+use super::{Access, Address, Completion, Peer, Reach, ServiceKind, remote};
 
 /// The right to fetch from another process's [`Region`](super::Region), and perhaps to send into it.
 ///
@@ -43,7 +43,7 @@ impl Import {
     /// `NotFound` for an unknown name, and `PermissionDenied` if the exporter's rule refuses. [The
     /// module](index.html#errors) has the rest.
     pub fn open(address: &str) -> Result<Self> {
-        let address = Address::parse(Service::Region, address)?;
+        let address = Address::parse(ServiceKind::Region, address)?;
         Self::open_at(address.reach()?, &address)
     }
 
@@ -59,7 +59,7 @@ impl Import {
 
     /// As `open`, if the region is `owner`'s process's. It connects to no host that the address may name.
     pub(crate) fn open_from(text: &str, owner: Peer) -> Result<Self> {
-        let address = Address::parse(Service::Region, text)?;
+        let address = Address::parse(ServiceKind::Region, text)?;
         let foreign = || {
             let message = format!("the region {text:?} is not known to be the calling process's");
             Error::new(ErrorKind::PermissionDenied, message)

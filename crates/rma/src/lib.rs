@@ -1,21 +1,20 @@
 //! Remote memory access: what `tollfree::mem` and `tollfree::rpc` re-export.
 
+pub(crate) mod acceptor;
 mod address;
-pub(crate) mod bell;
 mod completion;
 pub(crate) mod connection;
-pub(crate) mod door;
 pub(crate) mod error;
 mod event;
 mod fork;
 mod handler;
 mod import;
-mod intake;
-pub(crate) mod lobby;
-mod mapping;
+mod local_import;
 mod nodes;
 mod notification;
 mod peer;
+pub(crate) mod peer_table;
+mod read_state;
 mod redirect;
 mod region;
 mod registrations;
@@ -24,6 +23,7 @@ pub(crate) mod remote;
 pub mod rpc;
 pub mod stream;
 mod switches;
+pub(crate) mod wait_set;
 
 use std::cell::RefCell;
 
@@ -32,7 +32,7 @@ use tollfree_shm::bulk::{Chooser, LONG};
 use tollfree_shm::window::Window;
 
 pub use address::exports;
-pub(crate) use address::{Address, Reach, Service};
+pub(crate) use address::{Address, Reach, ServiceKind};
 pub use completion::Completion;
 pub use event::{Departure, Event};
 pub use handler::{Handler, Mask};

@@ -11,8 +11,8 @@ use tollfree_rma_protocol::link::Fault;
 use tollfree_rma_protocol::record::Notice;
 use tollfree_shm::ring::Consumer;
 
-use super::lobby::{Desk, Guest, Lobby};
-use super::{Access, Event, Peer, Region, bell, error};
+use super::peer_table::{PeerEntry, PeerTable, Service};
+use super::{Access, Event, Peer, Region, error, wait_set};
 
 /// Says that a send has arrived, and with it every earlier send of the same import.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,21 +38,22 @@ impl Notification {
     }
 }
 
-/// How much the importers that have gone may leave behind. Beyond it, one keeps its seat until its queue is empty.
+/// How much the importers that have gone may leave behind. Beyond it, an importer stays in the table until its queue is
+/// empty.
 const MOST_LEFT: usize = 65_536;
 
 /// A region's side of its importers.
 pub(crate) struct Inbox {
     access: Access,
     len: usize,
-    /// Whether arrivals and orderly departures are events. Relaxed: `Bell::stir` orders it for sleepers.
+    /// Whether arrivals and orderly departures are events. Relaxed: `WaitSet::wake_all` orders it for sleepers.
     is_watched: AtomicBool,
 }
 
 /// What a region keeps about an importer.
 #[derive(Default)]
 pub(crate) struct Importer {
-    /// Whether its arrival was an event, so that its departure must be one. Relaxed: the lobby's lock covers it.
+    /// Whether its arrival was an event, so that its departure must be one. Relaxed: the peer table's lock covers it.
     is_reported: AtomicBool,
 }
 
@@ -62,32 +63,37 @@ impl Inbox {
     }
 
     #[inline]
-    fn is_unreported(&self, guest: &Guest<Self>) -> bool {
-        self.is_watched.load(Relaxed) && !guest.state.is_reported.load(Relaxed)
+    fn is_unreported(&self, entry: &PeerEntry<Self>) -> bool {
+        self.is_watched.load(Relaxed) && !entry.state.is_reported.load(Relaxed)
     }
 
     #[inline]
-    fn take(&self, guest: &Guest<Self>, consumer: &mut Consumer) -> std::result::Result<Option<Event>, Fault> {
-        if self.is_unreported(guest) {
+    fn take(&self, entry: &PeerEntry<Self>, consumer: &mut Consumer) -> std::result::Result<Option<Event>, Fault> {
+        if self.is_unreported(entry) {
             // A process that is offered the region and never takes it has not arrived.
-            let has_arrived = guest.link.was_joined();
-            guest.state.is_reported.store(has_arrived, Relaxed);
-            return Ok(has_arrived.then_some(Event::Arrived(guest.peer)));
+            let has_arrived = entry.link.was_joined();
+            entry.state.is_reported.store(has_arrived, Relaxed);
+            return Ok(has_arrived.then_some(Event::Arrived(entry.peer)));
         }
-        let notice = bell::take_record(&guest.link, consumer, |unread| match self.access {
+        let notice = wait_set::take_record(&entry.link, consumer, |unread| match self.access {
             Access::Read => Err(Fault::Garbage),
             Access::ReadWrite => Ok((Notice::read(unread, self.len)?, Notice::SIZE)),
         });
-        Ok(notice?.map(|notice| Event::Notified(Notification { notice, sender: guest.peer })))
+        Ok(notice?.map(|notice| Event::Notified(Notification { notice, sender: entry.peer })))
     }
 }
 
-impl Desk for Inbox {
+impl Service for Inbox {
     type State = Importer;
-    type Left = Event;
+    type Leftover = Event;
 
-    fn depart(&self, guest: &Guest<Self>, consumer: &mut Consumer, left: &mut VecDeque<Event>) -> Option<Fault> {
-        let notices = guest.link.unread_size(consumer) / Notice::SIZE;
+    fn on_hang_up(
+        &self,
+        entry: &PeerEntry<Self>,
+        consumer: &mut Consumer,
+        left: &mut VecDeque<Event>,
+    ) -> Option<Fault> {
+        let notices = entry.link.unread_size(consumer) / Notice::SIZE;
         let notices = if self.access == Access::ReadWrite { notices } else { 0 };
         let events = notices + 2 * usize::from(self.is_watched.load(Relaxed));
         if events > 0 && left.len() + events > MOST_LEFT {
@@ -95,7 +101,7 @@ impl Desk for Inbox {
         }
         // One more round may find its arrival, and the last finds why it ended.
         for _ in 0..notices + 2 {
-            match self.take(guest, consumer) {
+            match self.take(entry, consumer) {
                 Ok(taken) => left.extend(taken),
                 Err(fault) => return Some(fault),
             }
@@ -104,15 +110,15 @@ impl Desk for Inbox {
         Some(Fault::Garbage)
     }
 
-    fn backlog(&self, guest: &Guest<Self>, consumer: &Consumer) -> usize {
-        guest.link.unread_size(consumer) / Notice::SIZE + usize::from(self.is_unreported(guest))
+    fn backlog(&self, entry: &PeerEntry<Self>, consumer: &Consumer) -> usize {
+        entry.link.unread_size(consumer) / Notice::SIZE + usize::from(self.is_unreported(entry))
     }
 
-    fn mourn(guest: &Guest<Self>, fault: Fault, left: &mut VecDeque<Event>) {
+    fn on_removed(entry: &PeerEntry<Self>, fault: Fault, left: &mut VecDeque<Event>) {
         // Only an exporter that never looks gets this far behind.
-        let is_lost = fault != Fault::Closed && guest.link.was_joined() && left.len() < 2 * MOST_LEFT;
-        if is_lost || guest.state.is_reported.load(Relaxed) {
-            left.push_back(Event::left(guest.peer, fault));
+        let is_lost = fault != Fault::Closed && entry.link.was_joined() && left.len() < 2 * MOST_LEFT;
+        if is_lost || entry.state.is_reported.load(Relaxed) {
+            left.push_back(Event::left(entry.peer, fault));
         }
     }
 }
@@ -129,13 +135,13 @@ impl Region {
     /// [`Peer::behind`] tells such an error from the others. Once an unexported region has no notification left, this
     /// fails with `BrokenPipe`.
     pub fn wait(&self) -> Result<Notification> {
-        self.shared.lobby.receive(|| self.take_or_end(Self::take_notification))?
+        self.shared.peers.receive(|| self.take_or_end(Self::take_notification))?
     }
 
     /// As [`wait`](Self::wait), but returns `None` instead of waiting.
     pub fn poll(&self) -> Result<Option<Notification>> {
-        let lobby = &*self.shared.lobby;
-        lobby.bell.poll(lobby, || self.take_or_end(Self::take_notification))?.transpose()
+        let peers = &*self.shared.peers;
+        peers.wait_set.poll(peers, || self.take_or_end(Self::take_notification))?.transpose()
     }
 
     /// Makes each importer's arrival and departure an [`Event`], from now on and however the import ends.
@@ -144,9 +150,9 @@ impl Region {
     /// exporting. Take the events with [`wait_event`](Self::wait_event), [`poll_event`](Self::poll_event) or
     /// [`handle_events`](Self::handle_events). The calls that take only notifications discard those that they meet.
     pub fn watch_importers(&self) {
-        let lobby = &*self.shared.lobby;
-        lobby.desk.is_watched.store(true, Relaxed);
-        lobby.bell.stir();
+        let peers = &*self.shared.peers;
+        peers.service.is_watched.store(true, Relaxed);
+        peers.wait_set.wake_all();
     }
 
     /// Waits for the next arrival, notification or departure. Each goes to one taker.
@@ -156,21 +162,21 @@ impl Region {
     /// `InvalidInput` before [`watch_importers`](Self::watch_importers), and `BrokenPipe` once an unexported region
     /// has no event left. A lost importer is an event, and no error.
     pub fn wait_event(&self) -> Result<Event> {
-        self.watched_lobby()?.receive(|| self.take_or_end(|region| region.take_event().map(Ok)))?
+        self.watched_peers()?.receive(|| self.take_or_end(|region| region.take_event().map(Ok)))?
     }
 
     /// As [`wait_event`](Self::wait_event), but returns `None` instead of waiting.
     pub fn poll_event(&self) -> Result<Option<Event>> {
-        let lobby = self.watched_lobby()?;
-        lobby.bell.poll(lobby, || self.take_or_end(|region| region.take_event().map(Ok)))?.transpose()
+        let peers = self.watched_peers()?;
+        peers.wait_set.poll(peers, || self.take_or_end(|region| region.take_event().map(Ok)))?.transpose()
     }
 
-    pub(crate) fn watched_lobby(&self) -> Result<&Lobby<Inbox>> {
-        let lobby = &*self.shared.lobby;
-        if !lobby.desk.is_watched.load(Relaxed) {
+    pub(crate) fn watched_peers(&self) -> Result<&PeerTable<Inbox>> {
+        let peers = &*self.shared.peers;
+        if !peers.service.is_watched.load(Relaxed) {
             return Err(error::invalid("the region has no events: watch its importers first, before exporting it"));
         }
-        Ok(lobby)
+        Ok(peers)
     }
 
     #[inline]
@@ -181,8 +187,8 @@ impl Region {
 
     #[inline]
     pub(crate) fn take_event(&self) -> Option<Event> {
-        let lobby = &*self.shared.lobby;
-        let (Ok(event) | Err(event)) = lobby.scan(|guest, consumer| lobby.desk.take(guest, consumer))?;
+        let peers = &*self.shared.peers;
+        let (Ok(event) | Err(event)) = peers.scan(|entry, consumer| peers.service.take(entry, consumer))?;
         Some(event)
     }
 
@@ -196,6 +202,6 @@ impl Region {
 /// may have something. Call that until it returns `None`, and never read the descriptor.
 impl AsFd for Region {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.shared.lobby.bell.lend()
+        self.shared.peers.wait_set.expose_fd()
     }
 }

@@ -1,4 +1,4 @@
-//! The receiver's side of transfer redirection. `tollfree_rma_protocol::board` has the protocol.
+//! The receiver's side of transfer redirection. `tollfree_rma_protocol::posted` has the protocol.
 
 use std::hint::spin_loop;
 use std::io::{Error, ErrorKind, Result};
@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use tollfree_rma_protocol::board::{Board, SLOTS, Target};
 use tollfree_rma_protocol::link::Fault;
+use tollfree_rma_protocol::posted::{DestinationId, PostedReceives, SLOTS};
 use tollfree_shm::policy::{Peer, may_spin};
 use tollfree_sys::Linux;
 
@@ -15,19 +15,19 @@ use super::error::{self, invalid, within};
 use super::{Access, Region, lock, secret};
 
 /// A piece takes microseconds. A sender that holds one for longer is not running, so polling it slowly costs nothing.
-const BRIEFLY: Duration = Duration::from_micros(20);
+const SPIN_TIME: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 /// How long an unexport waits for a sender that is not running.
-const RECALL: Duration = Duration::from_millis(500);
+const UNEXPORT_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// The exporter's own record of its board, which senders can overwrite.
+/// The exporter's own record of its posted receives, which senders can overwrite.
 #[derive(Default)]
 pub(crate) struct Posts {
     buffers: [Option<Range<usize>>; SLOTS],
-    /// A bit for each grant in use.
-    grants: u32,
+    /// A bit for each destination in use.
+    destinations: u32,
     /// A bit for each post whose holder was cut off by an unexport, and may still be copying.
-    spoiled: u32,
+    abandoned: u32,
 }
 
 /// A destination that is posted for part of a region, its *default buffer*.
@@ -45,7 +45,7 @@ pub struct Redirect<'a> {
     slot: usize,
     destination: &'a Region,
     offset: usize,
-    ticket: u64,
+    key: u64,
     run: Option<Range<usize>>,
 }
 
@@ -53,7 +53,7 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start < b.end && b.start < a.end
 }
 
-fn crowded(what: &str) -> Error {
+fn too_many(what: &str) -> Error {
     Error::new(ErrorKind::QuotaExceeded, format!("the region is the {what} of {SLOTS} redirections already"))
 }
 
@@ -73,7 +73,7 @@ impl Region {
         destination: &'a Region,
         offset: usize,
     ) -> Result<Redirect<'a>> {
-        self.shared.lobby.bell.home.check().and(destination.shared.lobby.bell.home.check())?;
+        self.shared.peers.wait_set.creator.check().and(destination.shared.peers.wait_set.creator.check())?;
         if self.shared.access == Access::Read || destination.shared.access == Access::Read {
             return Err(error::read_only());
         }
@@ -86,70 +86,70 @@ impl Region {
         if self.as_ptr() == destination.as_ptr() && overlap(&buffer, &place) {
             return Err(invalid(format!("the destination {place:?} overlaps the default buffer {buffer:?}")));
         }
-        let ticket = destination.grant(place)?;
+        let key = destination.add_destination(place)?;
         // Relaxed: a stale id only sends the bytes to the default buffer.
-        let target = Target { region: destination.shared.id.load(Relaxed), ticket };
-        let slot = self.pin(buffer.clone(), target).inspect_err(|_| destination.revoke(ticket))?;
-        Ok(Redirect { region: self, buffer, slot, destination, offset, ticket, run: None })
+        let id = DestinationId { region: destination.shared.id.load(Relaxed), key };
+        let slot = self.post(buffer.clone(), id).inspect_err(|_| destination.remove_destination(key))?;
+        Ok(Redirect { region: self, buffer, slot, destination, offset, key, run: None })
     }
 
-    fn with_board<T>(&self, change: impl FnOnce(&Board, &mut Posts) -> T) -> T {
+    fn with_posted<T>(&self, change: impl FnOnce(&PostedReceives, &mut Posts) -> T) -> T {
         let _pages = self.shared.pages.read();
-        change(Board::of(&self.shared.memory), &mut lock(&self.shared.posts))
+        change(PostedReceives::of(&self.shared.memory), &mut lock(&self.shared.posts))
     }
 
-    fn grant(&self, place: Range<usize>) -> Result<u64> {
-        self.with_board(|board, posts| {
-            let slot = posts.grants.trailing_ones() as usize;
+    fn add_destination(&self, place: Range<usize>) -> Result<u64> {
+        self.with_posted(|posted, posts| {
+            let slot = posts.destinations.trailing_ones() as usize;
             if slot == SLOTS {
-                return Err(crowded("destination"));
+                return Err(too_many("destination"));
             }
-            posts.grants |= 1 << slot;
-            let ticket = (secret() / SLOTS as u64).max(1) * SLOTS as u64 + slot as u64;
-            board.grant(ticket, place);
-            Ok(ticket)
+            posts.destinations |= 1 << slot;
+            let key = (secret() / SLOTS as u64).max(1) * SLOTS as u64 + slot as u64;
+            posted.add_destination(key, place);
+            Ok(key)
         })
     }
 
-    fn revoke(&self, ticket: u64) {
-        self.with_board(|board, posts| {
-            board.revoke(ticket);
-            posts.grants &= !(1 << (ticket as usize % SLOTS));
+    fn remove_destination(&self, key: u64) {
+        self.with_posted(|posted, posts| {
+            posted.remove_destination(key);
+            posts.destinations &= !(1 << (key as usize % SLOTS));
         });
     }
 
-    fn pin(&self, buffer: Range<usize>, target: Target) -> Result<usize> {
-        self.with_board(|board, posts| {
+    fn post(&self, buffer: Range<usize>, destination: DestinationId) -> Result<usize> {
+        self.with_posted(|posted, posts| {
             if let Some(other) = posts.buffers.iter().flatten().find(|other| overlap(other, &buffer)) {
                 return Err(invalid(format!("the default buffer {buffer:?} overlaps {other:?}, which is redirected")));
             }
-            let is_free = |&slot: &usize| posts.buffers[slot].is_none() && self.close(board, slot);
-            let slot = (0..SLOTS).find(is_free).ok_or_else(|| crowded("source"))?;
+            let is_free = |&slot: &usize| posts.buffers[slot].is_none() && self.close(posted, slot);
+            let slot = (0..SLOTS).find(is_free).ok_or_else(|| too_many("source"))?;
             posts.buffers[slot] = Some(buffer.clone());
-            posts.spoiled &= !(1 << slot);
-            board.pin(slot, buffer, target);
+            posts.abandoned &= !(1 << slot);
+            posted.post(slot, buffer, destination);
             Ok(slot)
         })
     }
 
-    /// Closes every post before an unexport, and waits a while for their holders. The beacon must be out.
-    pub(crate) fn recall_posts(&self) {
+    /// Closes every post before an unexport, and waits a while for their holders. The liveness word must be closed.
+    pub(crate) fn close_posts(&self) {
         let start = Instant::now();
-        let held = |board: &Board, posts: &mut Posts| {
-            let held = (0..SLOTS).filter(|&slot| posts.buffers[slot].is_some() && !self.close(board, slot));
+        let held = |posted: &PostedReceives, posts: &mut Posts| {
+            let held = (0..SLOTS).filter(|&slot| posts.buffers[slot].is_some() && !self.close(posted, slot));
             let held = held.fold(0, |bits, slot| bits | 1 << slot);
-            let is_late = start.elapsed() > RECALL;
-            posts.spoiled |= if is_late { held } else { 0 };
+            let is_late = start.elapsed() > UNEXPORT_TIMEOUT;
+            posts.abandoned |= if is_late { held } else { 0 };
             held != 0 && !is_late
         };
-        while self.with_board(held) {
+        while self.with_posted(held) {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
 
     /// Closes a post. Returns whether no living sender holds it.
-    fn close(&self, board: &Board, slot: usize) -> bool {
-        board.close(slot).is_none_or(|holder| !self.shared.lobby.is_present(holder))
+    fn close(&self, posted: &PostedReceives, slot: usize) -> bool {
+        posted.close(slot).is_none_or(|holder| !self.shared.peers.is_present(holder))
     }
 }
 
@@ -159,21 +159,21 @@ impl Redirect<'_> {
     /// That is all of a message if the post came in time, its end if the post came half-way, and an empty range if it
     /// came late. This waits for a sender to finish the piece of at most 64 KiB that it is copying, or to die.
     pub fn finish(&mut self) -> Result<Range<usize>> {
-        self.region.shared.lobby.bell.home.check()?;
+        self.region.shared.peers.wait_set.creator.check()?;
         if let Some(run) = &self.run {
             return Ok(run.clone());
         }
         let (region, slot, mut since) = (self.region, self.slot, None);
         let run = loop {
-            if let Some(run) = region.with_board(|board, _| region.close(board, slot).then(|| board.run(slot))) {
+            if let Some(run) = region.with_posted(|posted, _| region.close(posted, slot).then(|| posted.run(slot))) {
                 break run.unwrap_or(self.buffer.start..self.buffer.start);
             }
             match since.get_or_insert_with(Instant::now).elapsed() {
-                waited if waited < BRIEFLY && may_spin(&Linux, Peer::Running) => spin_loop(),
-                waited => tollfree_fiber::sleep(waited.clamp(BRIEFLY, LONGEST_PAUSE))?,
+                waited if waited < SPIN_TIME && may_spin(&Linux, Peer::Running) => spin_loop(),
+                waited => tollfree_fiber::sleep(waited.clamp(SPIN_TIME, LONGEST_PAUSE))?,
             }
         };
-        if lock(&region.shared.posts).spoiled & 1 << slot != 0 {
+        if lock(&region.shared.posts).abandoned & 1 << slot != 0 {
             let message = "the region was unexported under a stalled sender, which may yet write to the destination";
             return Err(Error::new(ErrorKind::BrokenPipe, message));
         }
@@ -201,14 +201,14 @@ impl Redirect<'_> {
     }
 
     fn release(&self) {
-        self.destination.revoke(self.ticket);
+        self.destination.remove_destination(self.key);
         lock(&self.region.shared.posts).buffers[self.slot] = None;
     }
 }
 
 impl Drop for Redirect<'_> {
     fn drop(&mut self) {
-        if !self.region.shared.lobby.bell.home.is_here() {
+        if !self.region.shared.peers.wait_set.creator.is_current() {
             return;
         }
         // A slot that is still held is not posted again until its holder has let go.

@@ -12,17 +12,17 @@ use rustix::net::{AddressFamily, sockopt};
 use rustix::process::{Pid, getpid};
 use rustix::thread::{MembarrierCommand, membarrier};
 use tollfree_fiber::sync;
-use tollfree_rma_protocol::board::DATA_OFFSET;
 use tollfree_rma_protocol::offer::{Offer, Verdict};
+use tollfree_rma_protocol::posted::DATA_OFFSET;
 use tollfree_shm::mapping::Mapping;
 use tollfree_shm::window::Window;
 
-use super::door::{Door, Wares};
+use super::acceptor::{Acceptor, Export};
 use super::error::{invalid, within};
-use super::lobby::{Lobby, same_user};
 use super::notification::Inbox;
+use super::peer_table::{PeerTable, same_user};
 use super::redirect::Posts;
-use super::{Address, Peer, Service, secret};
+use super::{Address, Peer, ServiceKind, secret};
 
 /// What importers may do. The exporter can always read and write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,10 +42,10 @@ pub struct Region {
 }
 
 pub(crate) struct Shared {
-    /// The board's page, then the program's bytes.
+    /// The posted receives, then the program's bytes.
     pub memory: Mapping,
     pub access: Access,
-    pub lobby: Arc<Lobby<Inbox>>,
+    pub peers: Arc<PeerTable<Inbox>>,
     /// Names the present pages in redirections. Like the flag below, it changes only under `export`.
     pub id: AtomicU64,
     /// Whether the last export has ended, and no other has begun.
@@ -53,14 +53,14 @@ pub(crate) struct Shared {
     /// Shared by those who write here, so that a change of pages loses nothing.
     pub pages: sync::RwLock<()>,
     pub posts: Mutex<Posts>,
-    export: sync::Mutex<Export>,
-    home: Pid,
+    export: sync::Mutex<ExportState>,
+    creator: Pid,
 }
 
-struct Export {
+struct ExportState {
     file: Arc<OwnedFd>,
-    door: Option<Door<Inbox>>,
-    /// Whether an importer may map `file`, even if the door is shut.
+    acceptor: Option<Acceptor<Inbox>>,
+    /// Whether an importer may map `file`, even if the acceptor has stopped.
     given_out: bool,
     /// The first name, in the form that every user can import.
     address: Option<String>,
@@ -88,13 +88,18 @@ impl Region {
         let shared = Shared {
             memory,
             access,
-            lobby: Lobby::new(Inbox::new(access, len), same_user)?,
+            peers: PeerTable::new(Inbox::new(access, len), same_user)?,
             id: AtomicU64::new(secret()),
             unexported: AtomicBool::new(false),
             pages: sync::RwLock::new(()),
             posts: Mutex::default(),
-            home: getpid(),
-            export: sync::Mutex::new(Export { file: Arc::new(file), door: None, given_out: false, address: None }),
+            creator: getpid(),
+            export: sync::Mutex::new(ExportState {
+                file: Arc::new(file),
+                acceptor: None,
+                given_out: false,
+                address: None,
+            }),
         };
         Ok(Self { shared: Arc::new(shared), is_owner: true })
     }
@@ -108,7 +113,7 @@ impl Region {
     ///
     /// For imports by name, the rule runs on a thread of the library's. Other importers wait for it, so keep it short.
     pub fn allow(&self, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) {
-        self.shared.lobby.set_rule(rule);
+        self.shared.peers.set_rule(rule);
     }
 
     /// Lets processes import it by `name`: up to 64 ASCII letters, digits, `.`, `_` and `-`. It may have several.
@@ -117,9 +122,9 @@ impl Region {
     ///
     /// `InvalidInput` for a malformed name, `AddrInUse` for one that is taken, and `Unsupported` in a forked child.
     pub fn export(&self, name: &str) -> Result<()> {
-        let name = Address::own(Service::Region, name)?.take()?;
+        let name = Address::own(ServiceKind::Region, name)?.take()?;
         let (mut export, address) = (self.lock_export()?, name.address.clone());
-        self.door(&mut export)?.porter.answer(name)?;
+        self.acceptor(&mut export)?.state.listen(name)?;
         export.address.get_or_insert(address);
         Ok(())
     }
@@ -133,16 +138,16 @@ impl Region {
             return Err(invalid("a region can be exported only over a Unix socket"));
         }
         loop {
-            let greeted = self.door(&mut *self.lock_export()?)?.porter.greet(socket);
-            match greeted {
+            let offered = self.acceptor(&mut *self.lock_export()?)?.state.make_offer(socket);
+            match offered {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => tollfree_runtime::wait_writable(socket, None)?,
-                _ => return greeted,
+                _ => return offered,
             };
         }
     }
 
-    fn lock_export(&self) -> Result<sync::MutexGuard<'_, Export>> {
-        if getpid() != self.shared.home {
+    fn lock_export(&self) -> Result<sync::MutexGuard<'_, ExportState>> {
+        if getpid() != self.shared.creator {
             return Err(Error::new(
                 ErrorKind::Unsupported,
                 "a forked child cannot export or unexport its parent's region",
@@ -151,17 +156,17 @@ impl Region {
         Ok(self.shared.export.lock())
     }
 
-    fn door<'a>(&self, export: &'a mut Export) -> Result<&'a Door<Inbox>> {
-        let Shared { lobby, access, id, unexported, .. } = &*self.shared;
-        let door = export.door.take().map(Ok).unwrap_or_else(|| {
+    fn acceptor<'a>(&self, export: &'a mut ExportState) -> Result<&'a Acceptor<Inbox>> {
+        let Shared { peers, access, id, unexported, .. } = &*self.shared;
+        let acceptor = export.acceptor.take().map(Ok).unwrap_or_else(|| {
             let verdict = if *access == Access::Read { Verdict::Read } else { Verdict::ReadWrite };
             let offer = Offer { id: id.load(Relaxed), size: self.len() as u64, ..Offer::bare(verdict) };
-            Door::open(lobby, Wares { offer, region: Some(export.file.clone()) })
+            Acceptor::open(peers, Export { offer, region: Some(export.file.clone()) })
         })?;
         // Relaxed: clearing it publishes nothing.
         unexported.store(false, Relaxed);
         export.given_out = true;
-        Ok(export.door.insert(door))
+        Ok(export.acceptor.insert(acceptor))
     }
 
     /// Gives up every name, and takes the memory back from every importer, willing or not.
@@ -175,12 +180,14 @@ impl Region {
             return Ok(());
         }
         let ((fresh, file), id) = (allocate(shared.memory.size(), shared.access)?, secret());
-        export.door.as_ref().inspect(|door| door.put_out_beacon());
-        tollfree_runtime::blocking(|| self.recall_posts());
-        let had_importers = self.shut(&mut export);
+        if let Some(acceptor) = &export.acceptor {
+            acceptor.close_liveness_word();
+        }
+        tollfree_runtime::blocking(|| self.close_posts());
+        let had_importers = self.end_export(&mut export);
         let (_writers, old) = (shared.pages.write(), export.file.as_fd());
         tollfree_runtime::blocking(|| {
-            // Pairs with `Beacon::check_after_writes`, whose compiler fence this turns into a full one.
+            // Pairs with `LivenessWord::check_after_writes`, whose compiler fence this turns into a full one.
             if had_importers && shared.access == Access::ReadWrite && membarrier(MembarrierCommand::Global).is_err() {
                 // Where the call is refused, no processor holds a store back for this long.
                 thread::sleep(Duration::from_millis(10));
@@ -193,18 +200,18 @@ impl Region {
     }
 
     /// Returns whether there were importers.
-    fn shut(&self, export: &mut Export) -> bool {
-        (export.door, export.address) = (None, None);
-        let had_importers = self.shared.lobby.dismiss_all();
+    fn end_export(&self, export: &mut ExportState) -> bool {
+        (export.acceptor, export.address) = (None, None);
+        let had_importers = self.shared.peers.close_all();
         // Release: pairs with `is_unexported`.
         self.shared.unexported.store(true, Release);
-        self.shared.lobby.bell.stir();
+        self.shared.peers.wait_set.wake_all();
         had_importers
     }
 
     #[inline]
     pub(crate) fn is_unexported(&self) -> bool {
-        // Acquire: pairs with `shut`, so a later scan finds every notification that there will be.
+        // Acquire: pairs with `end_export`, so a later scan finds every notification that there will be.
         self.shared.unexported.load(Acquire)
     }
 
@@ -241,7 +248,7 @@ impl Region {
     #[inline]
     pub fn load(&self, offset: usize) -> Result<u64> {
         // A program that polls a word for another host may as well drive the network.
-        self.shared.lobby.bell.remote.glance();
+        self.shared.peers.wait_set.poller.poll();
         let mut word = [0; 8];
         self.read(aligned(offset)?, &mut word).map(|()| u64::from_le_bytes(word))
     }
@@ -276,7 +283,7 @@ impl Drop for Region {
         if self.is_owner
             && let Ok(mut export) = self.lock_export()
         {
-            self.shut(&mut export);
+            self.end_export(&mut export);
         }
     }
 }

@@ -5,40 +5,40 @@ use std::convert::Infallible;
 use std::io::{self, Result};
 use std::sync::Arc;
 
+use tollfree_rma_protocol::hang_up::HangUpCheck;
 use tollfree_rma_protocol::link::{Fault, Link, Want};
-use tollfree_rma_protocol::pulse::Pulse;
 use tollfree_shm::ring::{CAPACITY, Consumer, Producer};
 use tollfree_shm::window::Window;
 
-use super::bell::{self, Bell};
+use super::acceptor::Acceptor;
 use super::connection::Connection;
-use super::door::Door;
 use super::error::{self, invalid, within};
-use super::fork::Home;
-use super::intake::Intake;
-use super::lobby::{Desk, Guest, Lobby, same_user};
-use super::remote::Helper;
-use super::{Address, Peer, Service};
+use super::fork::Creator;
+use super::peer_table::{PeerEntry, PeerTable, Service, same_user};
+use super::read_state::ReadState;
+use super::remote::Poller;
+use super::wait_set::{self, WaitSet};
+use super::{Address, Peer, ServiceKind};
 
 /// Accepts streams by name. Dropping it leaves those that were accepted open.
 pub struct Listener {
-    // The door shuts before the lobby's links close.
-    _door: Door<Backlog>,
-    lobby: Arc<Lobby<Backlog>>,
+    // The acceptor shuts before the peer table's links close.
+    _door: Acceptor<Backlog>,
+    peers: Arc<PeerTable<Backlog>>,
 }
 
 /// The half of a stream that receives. Dropping it makes the peer's writes fail with `BrokenPipe`.
 pub struct Reader {
     end: Arc<End>,
-    intake: Intake,
-    pulse: Pulse,
+    read_state: ReadState,
+    hang_up_check: HangUpCheck,
 }
 
 /// The half of a stream that sends. Dropping it ends the stream after the bytes that were committed.
 pub struct Writer {
     end: Arc<End>,
     producer: Producer,
-    pulse: Pulse,
+    hang_up_check: HangUpCheck,
 }
 
 /// Contiguous room in a stream. The peer sees nothing of it that is not committed.
@@ -47,56 +47,56 @@ pub struct Writer {
 pub struct Reserved<'a> {
     window: Window<'a>,
     link: &'a Link,
-    remote: &'a Helper,
-    home: Home,
+    poller: &'a Poller,
+    creator: Creator,
     producer: &'a mut Producer,
 }
 
 /// Contiguous bytes of a stream. They stay in it until they are consumed.
 #[derive(Debug)]
 pub struct Peeked<'a> {
-    /// The ring's unread bytes. They are what is shown, unless the intake has staged some.
+    /// The ring's unread bytes. They are what is shown, unless the read state has staged some.
     ring: Window<'a>,
     link: &'a Link,
-    home: Home,
-    intake: &'a mut Intake,
+    creator: Creator,
+    read_state: &'a mut ReadState,
 }
 
 /// Streams wait to be accepted, even those whose peer has gone.
 struct Backlog;
 
-impl Desk for Backlog {
+impl Service for Backlog {
     type State = ();
-    type Left = Infallible;
+    type Leftover = Infallible;
 
-    fn depart(&self, _: &Guest<Self>, _: &mut Consumer, _: &mut VecDeque<Infallible>) -> Option<Fault> {
+    fn on_hang_up(&self, _: &PeerEntry<Self>, _: &mut Consumer, _: &mut VecDeque<Infallible>) -> Option<Fault> {
         None
     }
 
-    fn backlog(&self, _: &Guest<Self>, _: &Consumer) -> usize {
+    fn backlog(&self, _: &PeerEntry<Self>, _: &Consumer) -> usize {
         1
     }
 }
 
 enum End {
     Connected(Connection),
-    Accepted(Arc<Guest<Backlog>>, Bell),
+    Accepted(Arc<PeerEntry<Backlog>>, WaitSet),
 }
 
 impl End {
     #[inline]
-    fn parts(&self) -> (&Link, &Bell) {
+    fn parts(&self) -> (&Link, &WaitSet) {
         match self {
-            Self::Connected(connection) => (&connection.link, &connection.bell),
-            Self::Accepted(guest, bell) => (&guest.link, bell),
+            Self::Connected(connection) => (&connection.link, &connection.wait_set),
+            Self::Accepted(entry, wait_set) => (&entry.link, wait_set),
         }
     }
 
     fn split(self) -> (Reader, Writer) {
-        let (end, pulse) = (Arc::new(self), Pulse::default());
+        let (end, hang_up_check) = (Arc::new(self), HangUpCheck::default());
         (
-            Reader { end: end.clone(), intake: Intake::default(), pulse },
-            Writer { end, producer: Producer::default(), pulse },
+            Reader { end: end.clone(), read_state: ReadState::default(), hang_up_check },
+            Writer { end, producer: Producer::default(), hang_up_check },
         )
     }
 }
@@ -112,7 +112,7 @@ fn fits(least: usize) -> Result<usize> {
 
 /// Connects to a [`Listener`] by its address: `NAME` for one of this user's, `UID/NAME`, or `HOST:PORT/NAME`.
 pub fn connect(address: &str) -> Result<(Reader, Writer)> {
-    Ok(End::Connected(Connection::dial(Address::parse(Service::Stream, address)?)?).split())
+    Ok(End::Connected(Connection::dial(Address::parse(ServiceKind::Stream, address)?)?).split())
 }
 
 impl Listener {
@@ -123,18 +123,18 @@ impl Listener {
 
     /// As [`bind`](Self::bind), with a rule such as [`Region::allow`](super::Region::allow) takes.
     pub fn bind_with(name: &str, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) -> Result<Self> {
-        let lobby = Lobby::new(Backlog, rule)?;
-        Ok(Self { _door: Door::named(&lobby, Address::own(Service::Stream, name)?)?, lobby })
+        let peers = PeerTable::new(Backlog, rule)?;
+        Ok(Self { _door: Acceptor::named(&peers, Address::own(ServiceKind::Stream, name)?)?, peers })
     }
 
     /// Waits for the next stream.
     pub fn accept(&self) -> Result<(Reader, Writer, Peer)> {
-        let (lobby, bell) = (&*self.lobby, Bell::new()?);
-        let guest = lobby.receive(|| lobby.take_first())?;
-        bell.add(&guest.link, 0)?;
-        let peer = guest.peer;
-        bell.remote.switch_on_if(peer.is_remote());
-        let (reader, writer) = End::Accepted(guest, bell).split();
+        let (peers, wait_set) = (&*self.peers, WaitSet::new()?);
+        let entry = peers.receive(|| peers.take_first())?;
+        wait_set.add(&entry.link, 0)?;
+        let peer = entry.peer;
+        wait_set.poller.enable_if(peer.is_remote());
+        let (reader, writer) = End::Accepted(entry, wait_set).split();
         Ok((reader, writer, peer))
     }
 }
@@ -148,10 +148,11 @@ impl Writer {
 
     #[inline]
     fn reserve_between(&mut self, least: usize, most: usize) -> Result<Reserved<'_>> {
-        let ((link, bell), producer) = (self.end.parts(), &mut self.producer);
-        self.pulse.take(link);
-        let window = bell.wait(link, Want::Room, || link.room(producer, least, most).transpose())?.map_err(explain)?;
-        Ok(Reserved { window, link, remote: &bell.remote, home: bell.home, producer })
+        let ((link, wait_set), producer) = (self.end.parts(), &mut self.producer);
+        self.hang_up_check.run(link);
+        let window =
+            wait_set.wait(link, Want::Room, || link.room(producer, least, most).transpose())?.map_err(explain)?;
+        Ok(Reserved { window, link, poller: &wait_set.poller, creator: wait_set.creator, producer })
     }
 }
 
@@ -170,9 +171,11 @@ impl Reserved<'_> {
     /// Sends the first `count` bytes, and gives the rest back.
     #[inline]
     pub fn commit(self, count: usize) -> Result<()> {
-        self.home.check()?;
+        self.creator.check()?;
         within(self.window, 0, count)?;
-        self.link.publish(self.producer, count).map(bell::note).map_err(explain).map(|()| self.remote.push())
+        wait_set::note_wake_up(self.link.publish(self.producer, count).map_err(explain)?);
+        self.poller.flush();
+        Ok(())
     }
 }
 
@@ -182,23 +185,23 @@ impl Reader {
     /// It shows fewer only at the end of the stream. If the peer died instead, it shows what is left and then fails.
     #[inline]
     pub fn peek(&mut self, least: usize) -> Result<Peeked<'_>> {
-        let (least, (link, bell), intake) = (fits(least)?, self.end.parts(), &mut self.intake);
+        let (least, (link, wait_set), read_state) = (fits(least)?, self.end.parts(), &mut self.read_state);
         if least == 0 {
-            bell.remote.glance();
-            self.pulse.take(link);
+            wait_set.poller.poll();
+            self.hang_up_check.run(link);
         }
-        intake.check_deadline(link)?;
+        read_state.check_deadline(link)?;
         // A call may take as little as one byte.
-        let backlog = intake.backlog(link);
-        let ring = bell.receive(link, backlog, |stage| intake.look(link, least, stage))?.map_err(explain)?;
-        Ok(Peeked { ring, link, home: bell.home, intake })
+        let backlog = read_state.backlog(link);
+        let ring = wait_set.receive(link, backlog, |next| read_state.look(link, least, next))?.map_err(explain)?;
+        Ok(Peeked { ring, link, creator: wait_set.creator, read_state })
     }
 }
 
 impl Peeked<'_> {
     #[inline]
     fn bytes(&self) -> Window<'_> {
-        self.intake.staged().unwrap_or(self.ring)
+        self.read_state.staged().unwrap_or(self.ring)
     }
 
     /// How many bytes there are.
@@ -225,9 +228,9 @@ impl Peeked<'_> {
     /// Takes the first `count` bytes out of the stream.
     #[inline]
     pub fn consume(self, count: usize) -> Result<()> {
-        self.home.check()?;
+        self.creator.check()?;
         within(self.bytes(), 0, count)?;
-        self.intake.consume(self.link, count);
+        self.read_state.consume(self.link, count);
         Ok(())
     }
 }

@@ -47,11 +47,11 @@ pub fn registrations() -> Registrations {
     Registrations::default()
 }
 
-pub fn lend(_: &str) {}
+pub fn share_with_servers(_: &str) {}
 
-pub struct Listing;
+pub struct Published;
 
-impl Listing {
+impl Published {
     pub fn new(_: &Address<'_>) -> Self {
         Self
     }
@@ -61,25 +61,25 @@ impl Listing {
 
 /// It is never on.
 #[derive(Debug, Default)]
-pub struct Helper(());
+pub struct Poller(());
 
-impl Helper {
-    pub fn switch_on_if(&self, _: bool) {}
+impl Poller {
+    pub fn enable_if(&self, _: bool) {}
 
     #[inline(always)]
-    pub fn is_on(&self) -> bool {
+    pub fn is_enabled(&self) -> bool {
         false
     }
 
     #[inline(always)]
-    pub fn glance(&self) -> bool {
+    pub fn poll(&self) -> bool {
         false
     }
 
     #[inline(always)]
-    pub fn push(&self) {}
+    pub fn flush(&self) {}
 
-    pub fn bide<T>(&self, _: impl FnMut() -> Option<T>) -> Option<T> {
+    pub fn spin<T>(&self, _: impl FnMut() -> Option<T>) -> Option<T> {
         None
     }
 }
@@ -121,9 +121,9 @@ impl Import {
     }
 }
 
-pub struct Flight<B>(Infallible, B);
+pub struct PendingTransfer<B>(Infallible, B);
 
-impl<B> Flight<B> {
+impl<B> PendingTransfer<B> {
     pub fn is_done(&self) -> bool {
         match self.0 {}
     }

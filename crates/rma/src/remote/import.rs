@@ -10,25 +10,25 @@ use std::time::Duration;
 use tollfree_fabric::{Direction, Transfer};
 use tollfree_rma_protocol::link::{Fault, Want};
 
-use super::node::Line;
+use super::node::RemoteCircuit;
 use super::process::{self, unredirected};
 use crate::completion::State;
 use crate::{Completion, error};
 
 #[derive(Clone)]
-pub struct Import(Arc<Line>);
+pub struct Import(Arc<RemoteCircuit>);
 
 /// A transfer that may be using its buffer, until this is dropped.
-struct Ticket {
-    line: Arc<Line>,
+struct Submitted {
+    remote: Arc<RemoteCircuit>,
     number: u64,
     length: usize,
 }
 
 /// A transfer, and the buffer that it owns.
-pub struct Flight<B> {
+pub struct PendingTransfer<B> {
     // It goes before the buffer does.
-    ticket: Ticket,
+    submitted: Submitted,
     /// Its one element stays where it is. Moving a `Box` would claim that nothing points into it.
     buffer: Vec<B>,
 }
@@ -45,34 +45,40 @@ fn direction(word: Option<u64>) -> Direction {
 }
 
 impl Import {
-    pub(crate) fn new(line: Line) -> Self {
-        Self(Arc::new(line))
+    pub(crate) fn new(remote: RemoteCircuit) -> Self {
+        Self(Arc::new(remote))
     }
 
     pub fn has_ended(&self) -> bool {
-        self.0.channel().fault().is_some()
+        self.0.circuit().fault().is_some()
     }
 
     /// # Safety
     ///
-    /// Until the ticket is dropped, the buffer must be as `Channel::submit` asks.
+    /// Until the `Submitted` is dropped, the buffer must be as `Circuit::submit` asks.
     #[inline]
-    unsafe fn start(&self, direction: Direction, offset: usize, buffer: *mut [u8], may_lend: bool) -> Result<Ticket> {
+    unsafe fn start(
+        &self,
+        direction: Direction,
+        offset: usize,
+        buffer: *mut [u8],
+        may_lend: bool,
+    ) -> Result<Submitted> {
         process::check_not_forked()?;
-        let (line, transfer) = (&self.0, Transfer { direction, offset, buffer, may_lend });
-        // SAFETY: dropping the ticket recalls the buffer, and the caller answers for it until then.
-        let submit = || unredirected(|| unsafe { line.channel().submit(transfer) });
-        let number = line.bell.wait(&(), Want::Room, submit)?.map_err(explain)?;
-        Ok(Ticket { line: line.clone(), number, length: buffer.len() })
+        let (remote, transfer) = (&self.0, Transfer { direction, offset, buffer, may_lend });
+        // SAFETY: dropping the `Submitted` recalls the buffer, and the caller answers for it until then.
+        let submit = || unredirected(|| unsafe { remote.circuit().submit(transfer) });
+        let number = remote.wait_set.wait(&(), Want::Room, submit)?.map_err(explain)?;
+        Ok(Submitted { remote: remote.clone(), number, length: buffer.len() })
     }
 
     /// # Safety
     ///
-    /// For the length of the call, the buffer must be as `Channel::submit` asks.
+    /// For the length of the call, the buffer must be as `Circuit::submit` asks.
     #[inline]
     unsafe fn run(&self, direction: Direction, offset: usize, buffer: *mut [u8]) -> Result<()> {
         // A deadline could not be kept while the provider had the buffer.
-        // SAFETY: the ticket is dropped here, even by a panic.
+        // SAFETY: the `Submitted` is dropped here, even by a panic.
         unsafe { self.start(direction, offset, buffer, tollfree_fiber::deadline().is_none()) }?.wait()
     }
 
@@ -113,35 +119,38 @@ impl Import {
     ) -> Completion<B> {
         let mut buffer = vec![buffer];
         let bytes = bytes_of(&mut buffer[0]);
-        // SAFETY: the bytes are borrowed from the buffer, which nothing moves or touches until the ticket has been
+        // SAFETY: the bytes are borrowed from the buffer, which nothing moves or touches until the `Submitted` has been
         // dropped. It is `'static`, so it stays valid even if the completion is forgotten.
         match locate(bytes.len()).and_then(|offset| unsafe { self.start(direction, offset, bytes, true) }) {
-            Ok(ticket) => Completion(State::Flying(Flight { ticket, buffer })),
+            Ok(submitted) => Completion(State::Pending(PendingTransfer { submitted, buffer })),
             Err(error) => Completion::done(Err(error), buffer.remove(0)),
         }
     }
 }
 
-impl Ticket {
+impl Submitted {
     #[inline]
     fn outcome(&self) -> Option<std::result::Result<(), Fault>> {
-        self.line.channel().outcome(self.number)
+        self.remote.circuit().outcome(self.number)
     }
 
     #[inline]
     fn wait(&self) -> Result<()> {
         process::check_not_forked()?;
-        let bell = &self.line.bell;
-        bell.remote.expect(self.length);
+        let wait_set = &self.remote.wait_set;
+        wait_set.poller.expect(self.length);
         // An outcome that beats its deadline is delivered.
-        bell.wait(&(), Want::Bytes, || self.outcome()).or_else(|error| self.outcome().ok_or(error))?.map_err(explain)
+        wait_set
+            .wait(&(), Want::Bytes, || self.outcome())
+            .or_else(|error| self.outcome().ok_or(error))?
+            .map_err(explain)
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Submitted {
     #[inline]
     fn drop(&mut self) {
-        let recall = || unredirected(|| self.line.channel().recall(self.number));
+        let recall = || unredirected(|| self.remote.circuit().recall(self.number));
         // In a forked child, nothing uses the buffer.
         if self.outcome().is_none() && process::own().is_some() && !recall() {
             // Neither a deadline nor a cancellation may end this wait.
@@ -154,20 +163,20 @@ impl Drop for Ticket {
     }
 }
 
-impl<B> Flight<B> {
+impl<B> PendingTransfer<B> {
     pub fn is_done(&self) -> bool {
         process::check_not_forked().is_err()
-            || self.ticket.outcome().is_some()
-            || self.ticket.line.bell.remote.glance() && self.ticket.outcome().is_some()
+            || self.submitted.outcome().is_some()
+            || (self.submitted.remote.wait_set.poller.poll() && self.submitted.outcome().is_some())
     }
 
     pub fn wait(&self) -> Result<()> {
-        self.ticket.wait()
+        self.submitted.wait()
     }
 
     pub fn into_buffer(self) -> B {
-        let Self { ticket, mut buffer } = self;
-        drop(ticket);
+        let Self { submitted, mut buffer } = self;
+        drop(submitted);
         buffer.remove(0)
     }
 }

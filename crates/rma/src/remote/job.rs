@@ -14,17 +14,17 @@ use std::time::{Duration, Instant};
 
 use super::process;
 use super::settings::{resolve, secret, settings};
-use crate::door;
+use crate::acceptor;
 use crate::error::invalid;
 use crate::rpc::{Client, Request, Server};
 use tollfree_fiber::sync::Mutex;
 
 /// The last part is the version of the messages.
 const NAME: &str = "tollfree.nodes.3";
-const PATIENCE: Duration = Duration::from_secs(120);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(120);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// How often a node looks for a node 0 that has died.
-const VIGIL: Duration = Duration::from_secs(1);
+const REMINDER_INTERVAL: Duration = Duration::from_secs(1);
 /// In a job that has no id, how long fresh nodes have to claim their numbers before survivors are believed.
 const GRACE: Duration = Duration::from_secs(3);
 
@@ -51,12 +51,12 @@ pub fn join() -> Result<(usize, Vec<SocketAddr>)> {
     let Some(root) = &settings.root else { return Ok((0, vec![own])) };
     if JOINED.get().is_none() {
         if id == 0 {
-            open_office(count, if settings.job_id.is_some() { Duration::ZERO } else { GRACE })?;
+            start_bootstrap_server(count, if settings.job_id.is_some() { Duration::ZERO } else { GRACE })?;
         }
         let (root, arrival) = (resolve(root)?, (id, count, own));
         ROOT.get_or_init(|| root);
         if JOINED.set(report(root, arrival)?).is_ok() && id > 0 {
-            door::spawn("tollfree-nodes", move || remind(root, arrival, JOINED.wait()))?;
+            acceptor::spawn("tollfree-nodes", move || remind(root, arrival, JOINED.wait()))?;
         }
     }
     Ok((id, JOINED.wait().clone()))
@@ -72,7 +72,7 @@ fn report(root: SocketAddr, arrival: Arrival) -> Result<Vec<SocketAddr>> {
     let is_early = |error: &Error| matches!(error.kind(), ErrorKind::NotFound | ErrorKind::HostUnreachable);
     let client = loop {
         match Client::connect(&address) {
-            Err(error) if is_early(&error) && start.elapsed() < PATIENCE => {
+            Err(error) if is_early(&error) && start.elapsed() < JOIN_TIMEOUT => {
                 tollfree_fiber::sleep((start.elapsed() / 4).clamp(Duration::from_millis(5), LONGEST_PAUSE))?;
             }
             connected => break connected.map_err(explain)?,
@@ -91,19 +91,19 @@ fn remind(root: SocketAddr, arrival: Arrival, all: &[SocketAddr]) {
     let address = format!("{root}/{NAME}");
     loop {
         // A short job is over before it pays for this.
-        std::thread::sleep(VIGIL);
+        std::thread::sleep(REMINDER_INTERVAL);
         // It returns only if node 0 has gone, or is another job's.
         let _ = Client::connect(&address).and_then(|client| call(&client, arrival, all));
     }
 }
 
-fn open_office(count: usize, grace: Duration) -> Result<()> {
-    static IS_OPEN: Mutex<bool> = Mutex::new(false);
-    let mut is_open = IS_OPEN.lock();
-    if !*is_open {
+fn start_bootstrap_server(count: usize, grace: Duration) -> Result<()> {
+    static IS_STARTED: Mutex<bool> = Mutex::new(false);
+    let mut is_started = IS_STARTED.lock();
+    if !*is_started {
         let server = Server::bind(NAME)?;
-        door::spawn("tollfree-nodes", move || serve(&server, count, grace))?;
-        *is_open = true;
+        acceptor::spawn("tollfree-nodes", move || serve(&server, count, grace))?;
+        *is_started = true;
     }
     Ok(())
 }
@@ -156,7 +156,7 @@ fn serve(server: &Server, count: usize, grace: Duration) {
         let is_grace_over = Instant::now() >= end_of_grace;
         for report in unread.extract_if(.., |report| is_grace_over || report.all.is_empty()) {
             if waiting.is_empty() {
-                end = Instant::now() + PATIENCE;
+                end = Instant::now() + JOIN_TIMEOUT;
             }
             match report.enter(&mut addresses) {
                 Ok(id) if report.all.is_empty() => waiting.push((id, report.request)),
@@ -170,7 +170,7 @@ fn serve(server: &Server, count: usize, grace: Duration) {
             waiting.drain(..).for_each(|(_, request)| drop(request.reply_value(&all)));
         } else if Instant::now() >= end {
             let missing: Vec<_> = (0..count).filter(|&id| addresses[id].is_none()).collect();
-            let why = format!("nodes {missing:?} have not come within {} s", PATIENCE.as_secs());
+            let why = format!("nodes {missing:?} have not come within {} s", JOIN_TIMEOUT.as_secs());
             waiting.drain(..).for_each(|(_, request)| drop(request.fail(&why)));
         }
     }

@@ -1,18 +1,19 @@
-//! Other hosts: what joins `tollfree_fabric` to names, doors and bells. `absent.rs` has the same names, and no network.
+//! Other hosts: what joins `tollfree_fabric` to names, acceptors and wait sets. `absent.rs` has the same names, and no
+//! network.
 
-mod helper;
+mod directory;
 mod import;
 mod job;
-mod listing;
 mod names;
 mod node;
+mod poller;
 mod process;
 mod settings;
 
-pub use helper::Helper;
-pub use import::{Flight, Import};
+pub use directory::{Published, share_with_servers};
+pub use import::{Import, PendingTransfer};
 pub use job::join;
-pub use listing::{Listing, lend};
 pub use names::{reach, reach_back, take};
 pub use node::Node;
+pub use poller::Poller;
 pub use process::registrations;

@@ -7,7 +7,7 @@
 //! A node also takes each name under its address and its job's id, and asks its fellow nodes only for that form. So a
 //! survivor of an old job finds nothing of a new one here, and goes to the network, whose handshake refuses it.
 //!
-//! Under `TOLLFREE_TRANSPORT=fabric` a name also has a **sign**: a socket that tells callers the holder's address.
+//! Under `TOLLFREE_TRANSPORT=fabric` a name also has a **lookup** socket, which tells callers the holder's address.
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Result};
@@ -17,11 +17,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use tollfree_fabric::digest;
 
 use super::settings::{Settings, resolve, settings};
-use super::{Listing, Node, job, process};
+use super::{Node, Published, job, process};
 use crate::address::Name;
 use crate::{Address, Peer, Reach, error};
 
-const SIGN: &str = "sign";
+const LOOKUP: &str = "lookup";
 
 /// An abstract socket's name has no room for an address, and `@` is in no plain name.
 fn spell(scope: impl Display, address: &Address<'_>) -> String {
@@ -29,7 +29,7 @@ fn spell(scope: impl Display, address: &Address<'_>) -> String {
 }
 
 /// Stands for a node, among the nodes of its job.
-fn fellow(host: SocketAddr, settings: &Settings) -> String {
+fn job_scope(host: SocketAddr, settings: &Settings) -> String {
     format!("{host} of job {}", settings.job_id.unwrap_or(0))
 }
 
@@ -43,14 +43,14 @@ pub fn take(address: &Address<'_>) -> Result<Name> {
     let listener = address.listen(&spell(own, address))?;
     let mut name = match settings.root {
         Some(_) => {
-            let listeners = vec![(address.listen(&spell(fellow(own, settings), address))?, None)];
-            Name { address: format!("{own}/{}", address.name), listeners, listing: Listing::new(address) }
+            let listeners = vec![(address.listen(&spell(job_scope(own, settings), address))?, None)];
+            Name { address: format!("{own}/{}", address.name), listeners, published: Published::new(address) }
         }
         None => address.take_here()?,
     };
     name.listeners.push((listener, None));
     if settings.is_forced && settings.root.is_none() {
-        name.listeners.push((address.listen(&spell(SIGN, address))?, Some(own.to_string())));
+        name.listeners.push((address.listen(&spell(LOOKUP, address))?, Some(own.to_string())));
     }
     Ok(name)
 }
@@ -58,7 +58,7 @@ pub fn take(address: &Address<'_>) -> Result<Name> {
 /// Connects to the process that listens at `host`, if that is on this host and has the name.
 fn nearby(host: SocketAddr, address: &Address<'_>) -> Result<Option<Reach>> {
     let spelling =
-        if job::has_node_at(host) { spell(fellow(host, settings()?), address) } else { spell(host, address) };
+        if job::has_node_at(host) { spell(job_scope(host, settings()?), address) } else { spell(host, address) };
     match address.connect(&spelling) {
         Ok((socket, owner)) => Ok(Some(Reach::Here(socket, owner))),
         // Another user's squatting must not keep the name from being reached.
@@ -73,13 +73,16 @@ pub fn reach(address: &Address<'_>) -> Result<Reach> {
     // To a node, a plain name means its own first.
     let own = settings.root.as_ref().and_then(|_| process::own()?.address()).filter(|_| address.is_own());
     let host = address.host.map(resolve).transpose()?;
-    if let Some(found) = host.or(own).filter(|_| !is_forced).map(|host| nearby(host, address)).transpose()?.flatten() {
+    if !is_forced
+        && let Some(host) = host.or(own)
+        && let Some(found) = nearby(host, address)?
+    {
         return Ok(found);
     }
     match host.or(own.filter(|_| is_forced)) {
         Some(host) => Ok(Reach::There(Node::At(host))),
         None if is_forced => {
-            read_sign(address.connect(&spell(SIGN, address))?.0, address).map(Node::At).map(Reach::There)
+            read_lookup_reply(address.connect(&spell(LOOKUP, address))?.0, address).map(Node::At).map(Reach::There)
         }
         None => address.connect(address.name).map(|(socket, owner)| Reach::Here(socket, owner)),
     }
@@ -97,7 +100,7 @@ pub fn reach_back(address: &Address<'_>, peer: Peer) -> Result<Reach> {
     }
 }
 
-fn read_sign(socket: OwnedFd, address: &Address<'_>) -> Result<SocketAddr> {
+fn read_lookup_reply(socket: OwnedFd, address: &Address<'_>) -> Result<SocketAddr> {
     let mut text = [0; 128];
     tollfree_runtime::wait_readable(socket.as_fd(), None)?;
     let length = rustix::io::read(socket, &mut text).unwrap_or(0);

@@ -5,15 +5,15 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use tollfree_fabric::{Answer, Channel, Fabric, Loss, StandIn, VERSION, Waker};
-use tollfree_rma_protocol::beacon::Beacon;
+use tollfree_fabric::{Answer, Circuit, Fabric, ProxyEnd, SessionError, VERSION, Waker};
 use tollfree_rma_protocol::link::{Fault, Link, Want};
+use tollfree_rma_protocol::liveness::LivenessWord;
 use tollfree_rma_protocol::offer::{Offer, Verdict};
 
 use super::process::{self, unredirected};
 use super::{Import, settings};
-use crate::bell::Bell;
 use crate::connection::Connection;
+use crate::wait_set::WaitSet;
 use crate::{Access, Address, error};
 
 /// A process that is reached through the network.
@@ -24,94 +24,98 @@ pub enum Node {
     Behind(u32),
 }
 
-/// A channel, and the bell that it stirs.
-pub struct Line {
+/// A circuit, and the wait set that it wakes.
+pub struct RemoteCircuit {
     /// It is taken only to be dropped.
-    channel: Option<Channel>,
-    pub bell: Arc<Bell>,
+    circuit: Option<Circuit>,
+    pub wait_set: Arc<WaitSet>,
 }
 
-impl Line {
+impl RemoteCircuit {
     #[inline]
-    pub fn channel(&self) -> &Channel {
-        self.channel.as_ref().expect("it is there until the line is dropped")
+    pub fn circuit(&self) -> &Circuit {
+        self.circuit.as_ref().expect("it is there until this is dropped")
     }
 }
 
-impl Drop for Line {
+impl Drop for RemoteCircuit {
     fn drop(&mut self) {
-        let channel = self.channel.take();
+        let circuit = self.circuit.take();
         // A forked child has only a copy of its parent's engine.
-        if process::own().is_some() { unredirected(|| drop(channel)) } else { std::mem::forget(channel) }
+        if process::own().is_some() { unredirected(|| drop(circuit)) } else { std::mem::forget(circuit) }
     }
 }
 
-fn explain(loss: Loss, host: SocketAddr, address: &Address<'_>) -> Error {
+fn explain(cause: SessionError, host: SocketAddr, address: &Address<'_>) -> Error {
     let whom = format!("the process at {host}");
-    match loss {
-        Loss::Disconnected(libc::ECONNREFUSED) => {
+    match cause {
+        SessionError::Disconnected(libc::ECONNREFUSED) => {
             Error::new(ErrorKind::NotFound, format!("there is no {address}: nothing listens at {host}"))
         }
-        Loss::Disconnected(number @ (libc::EHOSTUNREACH | libc::ENETUNREACH | libc::ETIMEDOUT)) => {
+        SessionError::Disconnected(number @ (libc::EHOSTUNREACH | libc::ENETUNREACH | libc::ETIMEDOUT)) => {
             Error::new(ErrorKind::HostUnreachable, format!("cannot reach {host}: {}", Error::from_raw_os_error(number)))
         }
-        Loss::Disconnected(_) => error::went_away(&whom),
-        Loss::Silent => {
+        SessionError::Disconnected(_) => error::went_away(&whom),
+        SessionError::Silent => {
             let seconds = settings::timeout().unwrap_or(0) as f64 / 1e9;
             Error::new(ErrorKind::HostUnreachable, format!("{host} did not answer as tollfree within {seconds} s"))
         }
-        Loss::Secret => Error::new(ErrorKind::PermissionDenied, format!("{whom} has another TOLLFREE_SECRET")),
-        Loss::Job => {
+        SessionError::Secret => Error::new(ErrorKind::PermissionDenied, format!("{whom} has another TOLLFREE_SECRET")),
+        SessionError::Job => {
             let message =
                 format!("{whom} belongs to another job with the same TOLLFREE_ROOT: their ids (TOLLFREE_JOB) differ");
             Error::new(ErrorKind::PermissionDenied, message)
         }
-        Loss::Version(theirs) => error::other_version(&whom, theirs, VERSION),
-        Loss::Garbage => error::fault(Fault::Garbage, &whom),
+        SessionError::Version(theirs) => error::other_version(&whom, theirs, VERSION),
+        SessionError::Garbage => error::fault(Fault::Garbage, &whom),
     }
 }
 
 impl Node {
     /// Also returns the region's rights and length.
     pub fn import(self, address: &Address<'_>) -> Result<(Import, Access, usize)> {
-        let (line, verdict, size, ()) = self.open(address, || Ok(((), None)))?;
-        line.bell.remote.switch_on_if(true);
-        Ok((Import::new(line), if verdict == Verdict::Read { Access::Read } else { Access::ReadWrite }, size as usize))
+        let (remote, verdict, size, ()) = self.open(address, || Ok(((), None)))?;
+        remote.wait_set.poller.enable_if(true);
+        Ok((
+            Import::new(remote),
+            if verdict == Verdict::Read { Access::Read } else { Access::ReadWrite },
+            size as usize,
+        ))
     }
 
-    /// Connects to a listener or a server, through a link whose far side the fabric relays.
+    /// Connects to a listener or a server, through a link whose far side the fabric's proxy holds.
     pub fn connect(self, address: &Address<'_>) -> Result<Connection> {
         let (.., connection) = self.open(address, || {
-            let ((link, [file, socket]), (beacon, page)) = (Link::create()?, Beacon::create()?);
-            beacon.stand_in(true);
-            let connection = Connection::new(link, Beacon::open(page.as_fd())?, Offer::bare(Verdict::Link))?;
-            Ok((connection, Some(StandIn { link: Link::open(file.as_fd(), socket)?, beacon })))
+            let ((link, [file, socket]), (liveness, page)) = (Link::create()?, LivenessWord::create()?);
+            liveness.mirror_remote(true);
+            let connection = Connection::new(link, LivenessWord::open(page.as_fd())?, Offer::bare(Verdict::Link))?;
+            Ok((connection, Some(ProxyEnd { link: Link::open(file.as_fd(), socket)?, liveness })))
         })?;
-        connection.bell.remote.switch_on_if(true);
+        connection.wait_set.poller.enable_if(true);
         Ok(connection)
     }
 
-    /// `prepare` makes what the program will keep, and the stand-in for its peer, once for each try.
+    /// `prepare` makes what the program will keep, and the proxy's end for its peer, once for each try.
     fn open<T>(
         self,
         address: &Address<'_>,
-        prepare: impl Fn() -> Result<(T, Option<StandIn>)>,
-    ) -> Result<(Line, Verdict, u64, T)> {
+        prepare: impl Fn() -> Result<(T, Option<ProxyEnd>)>,
+    ) -> Result<(RemoteCircuit, Verdict, u64, T)> {
         let fabric = process::start(if let Self::At(host) = self { Some(host) } else { None })?;
-        let (bell, whom) = (Arc::new(Bell::new()?), format!("the {address}"));
-        let stirred = bell.clone();
-        let waker: Waker = Arc::new(move || stirred.stir());
+        let (wait_set, whom) = (Arc::new(WaitSet::new()?), format!("the {address}"));
+        let woken = wait_set.clone();
+        let waker: Waker = Arc::new(move || woken.wake_all());
         let mut may_retry = true;
         loop {
-            let (session, is_old) = self.session(fabric, address, &bell, &waker)?;
-            let (kept, stand_in) = prepare()?;
+            let (session, is_old) = self.session(fabric, address, &wait_set, &waker)?;
+            let (kept, proxy_end) = prepare()?;
             let what = (address.service as u64, address.name);
-            let channel = unredirected(|| fabric.open(session, what, stand_in, waker.clone()))?;
-            let line = Line { channel: Some(channel), bell: bell.clone() };
-            fabric.hand_back();
-            match bell.wait(&(), Want::Bytes, || line.channel().answer())? {
+            let circuit = unredirected(|| fabric.open(session, what, proxy_end, waker.clone()))?;
+            let remote = RemoteCircuit { circuit: Some(circuit), wait_set: wait_set.clone() };
+            fabric.stop_driving();
+            match wait_set.wait(&(), Want::Bytes, || remote.circuit().answer())? {
                 Answer::Given(verdict, size) => {
-                    return error::admitted(verdict, &whom).map(|()| (line, verdict, size, kept));
+                    return error::admitted(verdict, &whom).map(|()| (remote, verdict, size, kept));
                 }
                 Answer::Unknown => return Err(address.not_found()),
                 // That session's peer had died unnoticed, and may be back.
@@ -122,7 +126,7 @@ impl Node {
     }
 
     /// Also returns whether the session was there already, and another could be dialed.
-    fn session(self, fabric: &Fabric, address: &Address<'_>, bell: &Bell, waker: &Waker) -> Result<(u32, bool)> {
+    fn session(self, fabric: &Fabric, address: &Address<'_>, wait_set: &WaitSet, waker: &Waker) -> Result<(u32, bool)> {
         let host = match self {
             Self::At(host) => host,
             Self::Behind(session) => return Ok((session, false)),
@@ -134,13 +138,13 @@ impl Node {
                 || other(error),
                 |number| match number {
                     libc::ECONNREFUSED | libc::EHOSTUNREACH | libc::ENETUNREACH => {
-                        explain(Loss::Disconnected(number), host, address)
+                        explain(SessionError::Disconnected(number), host, address)
                     }
                     _ => other(Error::from_raw_os_error(number)),
                 },
             )
         })?;
-        let session = bell.wait(&(), Want::Bytes, || dial.outcome())?;
-        Ok((session.map_err(|loss| explain(loss, host, address))?, is_old))
+        let session = wait_set.wait(&(), Want::Bytes, || dial.outcome())?;
+        Ok((session.map_err(|cause| explain(cause, host, address))?, is_old))
     }
 }

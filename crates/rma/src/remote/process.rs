@@ -9,29 +9,29 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
 use rustix::process::{Pid, getpid};
-use tollfree_fabric::{Fabric, Host, Tally};
+use tollfree_fabric::{CacheCounts, Fabric, Hooks};
 use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
 
-use super::listing;
+use super::directory;
 use super::settings::{self, settings};
 use crate::error::invalid;
 use crate::fork::Uninherited;
 use crate::switches::follow_switches;
-use crate::{Registrations, door, lock};
+use crate::{Registrations, acceptor, lock};
 
 static FABRIC: OnceLock<(&Fabric, Pid)> = OnceLock::new();
 /// Set in a forked child, whose engine is a copy that shares its parent's sockets. Relaxed: it has one thread then.
 static IS_INHERITED: AtomicBool = AtomicBool::new(false);
 
-const HOST: Host = Host {
-    spawn: |name, work| door::spawn(name, work).map(drop),
-    knock: listing::knock,
-    shield: |socket| Box::new(Uninherited::new(socket)),
+const HOOKS: Hooks = Hooks {
+    spawn: |name, work| acceptor::spawn(name, work).map(drop),
+    request_offer: directory::request_offer,
+    close_on_fork: |socket| Box::new(Uninherited::new(socket)),
 };
 
 /// The fabric, if this very process has started it.
 pub fn own() -> Option<&'static Fabric> {
-    FABRIC.get().filter(|(_, home)| *home == getpid()).map(|(fabric, _)| *fabric)
+    FABRIC.get().filter(|(_, creator)| *creator == getpid()).map(|(fabric, _)| *fabric)
 }
 
 /// Starts the fabric, unless that was done. A process that does not listen needs a `peer` to choose a provider by.
@@ -76,7 +76,7 @@ fn launch(peer: Option<SocketAddr>) -> Result<&'static Fabric> {
     let (secret, timeout, registration_limit) =
         (settings::secret()?, settings::timeout()?, settings::registration_limit()?);
     let settings = tollfree_fabric::Settings { listen, secret, timeout, job, registration_limit };
-    Fabric::start(settings, address, HOST).map_err(|error| {
+    Fabric::start(settings, address, HOOKS).map_err(|error| {
         Error::new(
             error.kind(),
             format!("cannot {} {address}: {error}", if listen.is_some() { "listen at" } else { "reach" }),
@@ -89,13 +89,19 @@ pub fn no_address() -> Error {
 }
 
 extern "C" fn leave() {
-    own().inspect(|fabric| unredirected(|| fabric.leave()));
+    if let Some(fabric) = own() {
+        unredirected(|| fabric.leave());
+    }
 }
 
 /// Calls into the fabric, if it has been started, and not by the parent of this process.
 #[inline]
 pub fn with_fabric(call: impl FnOnce(&Fabric)) {
-    FABRIC.get().filter(|_| !IS_INHERITED.load(Relaxed)).inspect(|(fabric, _)| unredirected(|| call(fabric)));
+    if let Some((fabric, _)) = FABRIC.get()
+        && !IS_INHERITED.load(Relaxed)
+    {
+        unredirected(|| call(fabric));
+    }
 }
 
 /// Keeps libfabric's calls to libc from parking a fiber, which would then hold the engine's lock.
@@ -108,7 +114,7 @@ pub fn unredirected<T>(call: impl FnOnce() -> T) -> T {
 }
 
 pub fn registrations() -> Registrations {
-    let Tally { hits, misses, evictions, bytes } =
-        own().map(|fabric| unredirected(|| fabric.tally())).unwrap_or_default();
+    let CacheCounts { hits, misses, evictions, bytes } =
+        own().map(|fabric| unredirected(|| fabric.counts())).unwrap_or_default();
     Registrations { hits, misses, evictions, bytes }
 }

@@ -11,7 +11,7 @@ use tollfree_socket::settings::parse_size;
 use tollfree_sys::clock::{Nanos, SECOND};
 
 use crate::error::invalid;
-use crate::lobby::MOST;
+use crate::peer_table::MAX_PEERS;
 
 const SHORTEST_SECRET: usize = 16;
 /// The variables in which launchers give a process's number and their count. One that runs inside another comes first.
@@ -112,7 +112,7 @@ impl Settings {
             let number = parsed(name, &expected, |value| value.parse().ok().filter(|number| range.contains(number)))?;
             number.ok_or_else(|| invalid(format!("{count} is set, but {name} is not")))
         };
-        let count = number(count, 1..=MOST)?;
+        let count = number(count, 1..=MAX_PEERS)?;
         Ok((number(id, 0..=count - 1)?, count))
     }
 }
@@ -139,7 +139,7 @@ pub fn registration_limit() -> Result<Option<usize>> {
     Ok(limit.map(|limit| limit as usize))
 }
 
-/// The address that `HOST:PORT` stands for. Every process must choose alike, so IPv4 comes first.
+/// The address that `HOOKS:PORT` stands for. Every process must choose alike, so IPv4 comes first.
 pub fn resolve(text: &str) -> Result<SocketAddr> {
     let look_up = || {
         let found = tollfree_runtime::blocking(|| text.to_socket_addrs()).map_err(|error| match error.kind() {

@@ -12,7 +12,7 @@ use tollfree_shm::ring::{CAPACITY, Consumer};
 use super::message::{Message, Payload};
 use super::value::Value;
 use crate::connection::Connection;
-use crate::{Address, Service, error, lock};
+use crate::{Address, ServiceKind, error, lock};
 
 /// A connection to a [`Server`](super::Server). Any number of threads and fibers can call through one.
 pub struct Client {
@@ -112,7 +112,7 @@ impl Calls {
 impl Client {
     /// Connects to a server by its address: `NAME` for one of this user's, `UID/NAME`, or `HOST:PORT/NAME`.
     pub fn connect(address: &str) -> Result<Self> {
-        let connection = Connection::dial(Address::parse(Service::Rpc, address)?)?;
+        let connection = Connection::dial(Address::parse(ServiceKind::Rpc, address)?)?;
         connection.link.expect_overflow();
         Ok(Self { connection, calls: Mutex::default() })
     }
@@ -150,10 +150,10 @@ impl Client {
     fn send(&self, payload: &(impl Payload + ?Sized)) -> Result<Call<'_>> {
         let (connection, frame) = (&self.connection, payload.frame(0, false)?);
         // In a forked child, a thread that is not there may hold the lock.
-        connection.bell.home.check()?;
+        connection.wait_set.creator.check()?;
         let frame = Frame { call: lock(&self.calls).begin(), ..frame };
         let call = Call { client: self, id: Some(frame.call) };
-        let sent = connection.bell.wait(&*connection.link, Want::Either, || {
+        let sent = connection.wait_set.wait(&*connection.link, Want::Either, || {
             connection
                 .try_write((frame.size(), frame.used()), explain, |room| payload.write_framed(frame, room))
                 .or_else(|| {
@@ -163,7 +163,9 @@ impl Client {
                     calls.fault.map(|fault| Err(explain(fault)))
                 })
         });
-        sent?.map(|()| connection.bell.remote.push()).map(|()| call)
+        sent??;
+        connection.wait_set.poller.flush();
+        Ok(call)
     }
 }
 
@@ -188,7 +190,7 @@ impl Call<'_> {
         let id = self.id.ok_or_else(|| error::invalid("this call's reply was taken already"))?;
         let Client { connection, calls } = self.client;
         // A call has one reply, so no loop can outrun its deadline here, and there is no backlog to count.
-        let reply = connection.bell.receive(
+        let reply = connection.wait_set.receive(
             &*connection.link,
             || 0,
             |_| {
@@ -209,7 +211,7 @@ impl Call<'_> {
 impl Drop for Call<'_> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(id) = self.id.filter(|_| self.client.connection.bell.home.is_here()) {
+        if let Some(id) = self.id.filter(|_| self.client.connection.wait_set.creator.is_current()) {
             lock(&self.client.calls).end(id);
         }
     }

@@ -14,7 +14,7 @@ use crate::{Import, Peer, Region, lock, remote};
 /// How many of one client's regions a server keeps imported.
 const KEPT: usize = 16;
 /// How long a client that does not answer can hold the server up.
-const PATIENCE: Duration = Duration::from_secs(2);
+const IMPORT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Stands for part of a client's region in a request. The server [opens](super::Request::open) it, and then fetches
 /// from it or sends into it, as far as the region's rule and rights let that server.
@@ -36,7 +36,7 @@ impl Extent {
             return Err(out_of_bounds(range.start, range.len(), region.len()));
         }
         let address = region.address().ok_or_else(|| invalid("an extent needs a region that is exported by name"))?;
-        remote::lend(&address);
+        remote::share_with_servers(&address);
         Ok(Self { address, offset: range.start, len: range.len() })
     }
 }
@@ -63,7 +63,7 @@ impl Imports {
         kept.retain(|(_, import)| !import.has_ended());
         let known = kept.iter().rfind(|(address, _)| *address == extent.address).map(|(_, import)| import.clone());
         drop(kept);
-        let end = || Instant::now() + PATIENCE;
+        let end = || Instant::now() + IMPORT_TIMEOUT;
         // A name may since have been given to another region, and another host has to be asked.
         let is_current = |import: &Import| match client.is_remote() {
             true => tollfree_fiber::with_deadline(end(), || import.fetch(0, &mut [])),

@@ -12,7 +12,7 @@ use tollfree_shm::window::Window;
 
 use super::value;
 use crate::error::invalid;
-use crate::{bell, copy_out, fill};
+use crate::{copy_out, fill, wait_set};
 
 /// What is sent after a frame's head: bytes as they are, or a [`value`] with its trailer.
 pub trait Payload {
@@ -83,7 +83,7 @@ impl Message {
     /// Takes the next one out of a link.
     #[inline(always)]
     pub fn take(link: &Link, consumer: &mut Consumer) -> std::result::Result<Option<Self>, Fault> {
-        bell::take_record(link, consumer, |unread| {
+        wait_set::take_record(link, consumer, |unread| {
             let message = Self::read(unread)?;
             let size = message.frame.size();
             Ok((message, size))

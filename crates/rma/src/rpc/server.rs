@@ -2,8 +2,8 @@
 //!
 //! Replying never waits. A reply that does not fit in its client's ring joins a backlog, and no request is taken from
 //! that client until the backlog has gone. So a client that reads nothing holds up nobody but itself. The backlog moves
-//! on with each `receive` or reply, and otherwise on the door's thread. What is left of it when the server is dropped
-//! goes to the client as an [`Overflow`].
+//! on with each `receive` or reply, and otherwise on the acceptor's thread. What is left of it when the server is
+//! dropped goes to the client as an [`Overflow`].
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -21,24 +21,24 @@ use super::Extent;
 use super::extent::Imports;
 use super::message::{Message, Payload};
 use super::value::Value;
-use crate::bell::{self, Bell};
-use crate::door::Door;
-use crate::lobby::{Desk, Guest, Lobby, same_user};
-use crate::{Address, Import, Peer, Service, error, lock};
+use crate::acceptor::Acceptor;
+use crate::peer_table::{PeerEntry, PeerTable, Service, same_user};
+use crate::wait_set::{self, WaitSet};
+use crate::{Address, Import, Peer, ServiceKind, error, lock};
 
 /// Takes requests from many clients, in turn. Any number of threads and fibers can receive from one.
 ///
 /// Dropping it never waits for a client, and every reply that was made still arrives. Calls without one fail with
 /// `BrokenPipe`.
 pub struct Server {
-    door: Option<Door<Callers>>,
-    lobby: Arc<Lobby<Callers>>,
+    acceptor: Option<Acceptor<Callers>>,
+    peers: Arc<PeerTable<Callers>>,
 }
 
 /// A call to answer, at any time, on any thread and in any order. Dropping it fails the call.
 pub struct Request {
-    lobby: Arc<Lobby<Callers>>,
-    guest: Arc<Guest<Callers>>,
+    peers: Arc<PeerTable<Callers>>,
+    entry: Arc<PeerEntry<Callers>>,
     /// `None` once it is answered.
     call: Option<u64>,
     message: Message,
@@ -46,45 +46,50 @@ pub struct Request {
 
 struct Callers;
 
-impl Desk for Callers {
+impl Service for Callers {
     type State = Caller;
-    type Left = Infallible;
+    type Leftover = Infallible;
 
     /// Requests that it sent before it left are still served.
-    fn depart(&self, guest: &Guest<Self>, consumer: &mut Consumer, _: &mut VecDeque<Infallible>) -> Option<Fault> {
-        guest.link.unread(consumer).map_or_else(Some, |(unread, fault)| fault.filter(|_| unread.size() == 0))
+    fn on_hang_up(
+        &self,
+        entry: &PeerEntry<Self>,
+        consumer: &mut Consumer,
+        _: &mut VecDeque<Infallible>,
+    ) -> Option<Fault> {
+        entry.link.unread(consumer).map_or_else(Some, |(unread, fault)| fault.filter(|_| unread.size() == 0))
     }
 
-    fn backlog(&self, guest: &Guest<Self>, consumer: &Consumer) -> usize {
-        guest.link.unread_size(consumer) / Frame::LEAST
+    fn backlog(&self, entry: &PeerEntry<Self>, consumer: &Consumer) -> usize {
+        entry.link.unread_size(consumer) / Frame::LEAST
     }
 
-    fn close(guest: &Guest<Self>) {
+    fn close(entry: &PeerEntry<Self>) {
         // Under the lock, so that no reply is queued between the two.
-        let mut outbox = lock(&guest.state.outbox);
-        if outbox.flush(&guest.link) == Ok(false) {
+        let mut outbox = lock(&entry.state.outbox);
+        if outbox.flush(&entry.link) == Ok(false) {
             // Without a descriptor or the memory for it, those calls fail as if they had no reply.
-            let _ = outbox.pack().and_then(|overflow| overflow.send(&guest.link));
+            let _ = outbox.pack().and_then(|overflow| overflow.send(&entry.link));
         }
         outbox.backlog.clear();
-        guest.link.close();
+        entry.link.close();
     }
 
     #[cold]
-    fn flush(guest: &Guest<Self>, bell: &Bell) -> bool {
-        let mut outbox = lock(&guest.state.outbox);
-        match outbox.flush(&guest.link) {
+    fn flush(entry: &PeerEntry<Self>, wait_set: &WaitSet) -> bool {
+        let mut outbox = lock(&entry.state.outbox);
+        match outbox.flush(&entry.link) {
             Ok(false) => return false,
             Ok(true) => {}
             Err(_) => {
                 outbox.backlog.clear();
-                guest.link.close();
+                entry.link.close();
             }
         }
         // Relaxed: it changes under the outbox's lock.
-        guest.wants_room.store(false, Relaxed);
-        // Sleepers have asked that client to ring for room, and not for requests.
-        bell.stir();
+        entry.wants_room.store(false, Relaxed);
+        // Sleepers have asked that client for a wake-up when there is room, and not for requests.
+        wait_set.wake_all();
         true
     }
 }
@@ -112,7 +117,7 @@ impl Outbox {
         while let Some(reply @ &Message { frame, .. }) = self.backlog.front() {
             let Some(room) = link.room_for_record(&mut self.producer, frame.size())? else { return Ok(false) };
             reply.write(room);
-            bell::note(link.publish_record(&mut self.producer, room, frame.used())?);
+            wait_set::note_wake_up(link.publish_record(&mut self.producer, room, frame.used())?);
             self.backlog.pop_front();
         }
         Ok(true)
@@ -145,34 +150,34 @@ impl Server {
 
     /// As [`bind`](Self::bind), with a rule such as [`Region::allow`](crate::Region::allow) takes.
     pub fn bind_with(name: &str, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) -> Result<Self> {
-        let lobby = Lobby::new(Callers, rule)?;
-        Ok(Self { door: Some(Door::named(&lobby, Address::own(Service::Rpc, name)?)?), lobby })
+        let peers = PeerTable::new(Callers, rule)?;
+        Ok(Self { acceptor: Some(Acceptor::named(&peers, Address::own(ServiceKind::Rpc, name)?)?), peers })
     }
 
     /// Waits for the next request. Only a deadline or cancellation makes it fail: a lost client is just dropped.
     pub fn receive(&self) -> Result<Request> {
-        self.lobby.receive(|| self.lobby.scan(|guest, consumer| self.take(guest, consumer))?.ok())
+        self.peers.receive(|| self.peers.scan(|entry, consumer| self.take(entry, consumer))?.ok())
     }
 
     #[inline]
     fn take(
         &self,
-        guest: &Arc<Guest<Callers>>,
+        entry: &Arc<PeerEntry<Callers>>,
         consumer: &mut Consumer,
     ) -> std::result::Result<Option<Request>, Fault> {
-        // Relaxed: `Lobby::want_room` makes sleepers look again.
-        if guest.wants_room.load(Relaxed) && !Callers::flush(guest, &self.lobby.bell) {
+        // Relaxed: `PeerTable::want_room` makes sleepers look again.
+        if entry.wants_room.load(Relaxed) && !Callers::flush(entry, &self.peers.wait_set) {
             return Ok(None);
         }
-        let Some(message) = Message::take(&guest.link, consumer)? else { return Ok(None) };
-        Ok(Some(Request { lobby: self.lobby.clone(), guest: guest.clone(), call: Some(message.frame.call), message }))
+        let Some(message) = Message::take(&entry.link, consumer)? else { return Ok(None) };
+        Ok(Some(Request { peers: self.peers.clone(), entry: entry.clone(), call: Some(message.frame.call), message }))
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        if self.door.take().is_some_and(|door| door.is_home()) {
-            self.lobby.dismiss_all();
+        if self.acceptor.take().is_some_and(|acceptor| acceptor.is_creator()) {
+            self.peers.close_all();
         }
     }
 }
@@ -190,7 +195,7 @@ impl Request {
 
     /// The client that it came from.
     pub fn client(&self) -> Peer {
-        self.guest.peer
+        self.entry.peer
     }
 
     /// Reaches the bytes that `extent` stands for, with offsets that count from their start.
@@ -199,8 +204,8 @@ impl Request {
     /// first use of a region imports it, which waits up to 2 s for that process; later ones make no system call,
     /// or one round trip to another host.
     pub fn open(&self, extent: &Extent) -> Result<Import> {
-        self.lobby.bell.home.check()?;
-        self.guest.state.imports.open(extent, self.guest.peer)
+        self.peers.wait_set.creator.check()?;
+        self.entry.state.imports.open(extent, self.entry.peer)
     }
 
     /// Answers, without waiting. If the client has no room yet, the reply is queued.
@@ -233,8 +238,8 @@ impl Request {
     #[inline]
     fn answer(&mut self, payload: &(impl Payload + ?Sized), failed: bool) -> Result<()> {
         let Some(call) = self.call else { return Ok(()) };
-        self.lobby.bell.home.check()?;
-        let (frame, Guest { link, state, .. }) = (payload.frame(call, failed)?, &*self.guest);
+        self.peers.wait_set.creator.check()?;
+        let (frame, PeerEntry { link, state, .. }) = (payload.frame(call, failed)?, &*self.entry);
         let outbox = &mut *lock(&state.outbox);
         let room = match outbox.flush(link).map_err(explain)? {
             true => link.room_for_record(&mut outbox.producer, frame.size()).map_err(explain)?,
@@ -242,14 +247,14 @@ impl Request {
         };
         if let Some(room) = room {
             payload.write_framed(frame, room)?;
-            bell::note(link.publish_record(&mut outbox.producer, room, frame.used()).map_err(explain)?);
+            wait_set::note_wake_up(link.publish_record(&mut outbox.producer, room, frame.used()).map_err(explain)?);
         } else {
             outbox.backlog.push_back(Message::new(frame, payload)?);
-            self.lobby.want_room(&self.guest);
+            self.peers.want_room(&self.entry);
         }
         self.call = None;
-        if self.guest.peer.is_remote() {
-            self.lobby.bell.remote.push();
+        if self.entry.peer.is_remote() {
+            self.peers.wait_set.poller.flush();
         }
         Ok(())
     }

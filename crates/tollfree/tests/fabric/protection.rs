@@ -8,7 +8,7 @@ use std::{ptr, thread};
 use tollfree::mem::stream::{self, Listener};
 use tollfree::mem::{Access, Import};
 use tollfree::rpc::{Client, Extent, Server};
-use tollfree_fabric::{Answer, Channel, Direction, Fabric, Host, Secret, Settings, Transfer};
+use tollfree_fabric::{Answer, Circuit, Direction, Fabric, Hooks, Secret, Settings, Transfer};
 use tollfree_rma_protocol::link::Fault;
 
 use crate::hosts::*;
@@ -131,30 +131,30 @@ fn unchecked() -> &'static Fabric {
     let (secret, timeout) = (Secret::new(SECRET.as_bytes()), 10_000_000_000);
     let settings = Settings { listen: None, secret, timeout, job: Default::default(), registration_limit: None };
     let spawn = |_: &str, work| thread::Builder::new().spawn(work).map(drop);
-    let host = Host { spawn, knock: |_, _, _| None, shield: |_| Box::new(()) };
-    Fabric::start(settings, address(0).parse().unwrap(), host).unwrap()
+    let hooks = Hooks { spawn, request_offer: |_, _, _| None, close_on_fork: |_| Box::new(()) };
+    Fabric::start(settings, address(0).parse().unwrap(), hooks).unwrap()
 }
 
-fn open(fabric: &'static Fabric, name: &str) -> Channel {
+fn open(fabric: &'static Fabric, name: &str) -> Circuit {
     let dial = fabric.dial(address(0).parse().unwrap(), Arc::new(|| {})).unwrap().0;
     eventually(|| dial.outcome().is_some());
-    let channel = fabric.open(dial.outcome().unwrap().unwrap(), (0, name), None, Arc::new(|| {})).unwrap();
-    eventually(|| channel.answer().is_some());
-    if channel.answer() == Some(Answer::Lost) {
+    let circuit = fabric.open(dial.outcome().unwrap().unwrap(), (0, name), None, Arc::new(|| {})).unwrap();
+    eventually(|| circuit.answer().is_some());
+    if circuit.answer() == Some(Answer::Lost) {
         // The provider answers a bad direct transfer by hanging up.
         return open(fabric, name);
     }
-    assert!(matches!(channel.answer(), Some(Answer::Given(_, size)) if size == SIZE as u64));
-    channel
+    assert!(matches!(circuit.answer(), Some(Answer::Given(_, size)) if size == SIZE as u64));
+    circuit
 }
 
-fn transfer(channel: &Channel, direction: Direction, offset: usize, buffer: &mut [u8]) -> Result<(), Fault> {
+fn transfer(circuit: &Circuit, direction: Direction, offset: usize, buffer: &mut [u8]) -> Result<(), Fault> {
     // SAFETY: the buffer is borrowed until there is an outcome.
     let number =
-        unsafe { channel.submit(Transfer { direction, offset, buffer: ptr::from_mut(buffer), may_lend: true }) };
+        unsafe { circuit.submit(Transfer { direction, offset, buffer: ptr::from_mut(buffer), may_lend: true }) };
     let number = number.unwrap()?;
-    eventually(|| channel.outcome(number).is_some());
-    channel.outcome(number).unwrap()
+    eventually(|| circuit.outcome(number).is_some());
+    circuit.outcome(number).unwrap()
 }
 
 #[test]
@@ -173,7 +173,7 @@ fn the_exporter_enforces_range_and_rights_for_messages_and_direct_transfers() {
         }
         let (fabric, long) = (unchecked(), SIZE / 2);
         // A direct transfer is a hit if the allocator has reused an earlier buffer's pages.
-        let direct = || fabric.tally().hits + fabric.tally().misses;
+        let direct = || fabric.counts().hits + fabric.counts().misses;
         for direction in [Direction::Send, Direction::Notify(1), Direction::Fetch] {
             // The first 64 KiB of a long send travel ahead, so in the last case only the direct part is out of range.
             for (offset, len) in [(SIZE - 7, 8), (usize::MAX - 7, 8), (SIZE, long), (SIZE - (64 << 10), long)] {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use tollfree::mem::stream::{self, Listener};
 use tollfree::mem::{Access, Import, Region};
 use tollfree::rpc::Client;
-use tollfree_rma_protocol::board::{Board, DATA_OFFSET, Route};
+use tollfree_rma_protocol::posted::{DATA_OFFSET, PostedReceives, Route};
 use tollfree_shm::mapping::Mapping;
 
 use crate::protection::{connect_by_hand, me};
@@ -98,7 +98,9 @@ fn finishing_a_held_redirection_parks() {
             tollfree::sleep(Duration::from_millis(1)).and_then(|()| redirect.finish())
         });
         tollfree::yield_now();
-        let Route::Posted(claim) = Board::of(&memory).route(0..8, offer.badge) else { panic!("nothing is posted") };
+        let Route::Posted(claim) = PostedReceives::of(&memory).route(0..8, offer.peer_token) else {
+            panic!("nothing is posted")
+        };
         tollfree::sleep(Duration::from_millis(10)).unwrap();
         claim.commit();
         assert_eq!(finisher.unwrap().join().unwrap().unwrap(), 0..8);

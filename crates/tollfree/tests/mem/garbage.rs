@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use tollfree::mem::stream::Listener;
 use tollfree::mem::{Access, Import, Peer};
 use tollfree::rpc::Client;
-use tollfree_rma_protocol::beacon::Beacon;
-use tollfree_rma_protocol::board::DATA_OFFSET;
 use tollfree_rma_protocol::link::Link;
+use tollfree_rma_protocol::liveness::LivenessWord;
 use tollfree_rma_protocol::offer::{Offer, Verdict};
+use tollfree_rma_protocol::posted::DATA_OFFSET;
 use tollfree_shm::channel::FILE_SIZE;
 use tollfree_shm::mapping::Mapping;
 use tollfree_shm::ring::{CAPACITY, Producer};
@@ -62,9 +62,9 @@ fn a_bad_notification_costs_its_sender_the_import() {
 }
 
 #[test]
-fn a_reader_that_notifies_by_hand_is_not_heard_and_keeps_no_seat() {
+fn a_reader_that_notifies_by_hand_is_not_heard_and_is_not_kept_as_a_peer() {
     let (_dog, (region, name)) = (watchdog(), exported(64, Access::Read));
-    // There are more of them than seats.
+    // There are more of them than the peer table holds.
     (0..1100).for_each(|_| publish(&join_by_hand("region", &name), &[0, 8, 1], 32));
     Import::open(&name).unwrap();
     fails(region.wait(), ErrorKind::InvalidData, "broke the protocol");
@@ -90,8 +90,8 @@ fn a_bad_reply_fails_every_call() {
     let listener = UnixListener::bind_addr(&socket_name("server", me(), &name)).unwrap();
     for (words, size) in BAD_FRAMES {
         let (name, (link, [file, socket])) = (name.clone(), Link::create().unwrap());
-        let (beacon, page) = Beacon::create().unwrap();
-        beacon.keep_lit(|| {
+        let (liveness, page) = LivenessWord::create().unwrap();
+        liveness.hold_during(|| {
             let client = thread::spawn(move || Client::connect(&name).unwrap());
             let files = [file.as_fd(), socket.as_fd(), page.as_fd()];
             Offer::bare(Verdict::Link).send(listener.accept().unwrap().0.as_fd(), &files).unwrap();
@@ -127,12 +127,12 @@ fn an_offer_of_memory_that_could_vanish_is_refused() {
         Mapping::create(c"sound", DATA_OFFSET + 4096).unwrap().1.into(),
         OwnedFd::from(io::pipe().map(|(memory, file)| (memory, OwnedFd::from(file))).unwrap().0),
     );
-    let ((_link, [link, socket]), (_, beacon)) = (Link::create().unwrap(), Beacon::create().unwrap());
+    let ((_link, [link, socket]), (_, liveness)) = (Link::create().unwrap(), LivenessWord::create().unwrap());
     let offer = |size, files: &[&OwnedFd]| {
         let files: Vec<_> = files.iter().map(|file| file.as_fd()).collect();
         receive(|near| Offer { size, ..Offer::bare(Verdict::ReadWrite) }.send(near.as_fd(), &files).unwrap())
     };
-    let good = [&link, &socket, &beacon, &sound];
+    let good = [&link, &socket, &liveness, &sound];
     for index in 0..4 {
         for wrong in [&unsealed, &pipe] {
             let mut files = good;
@@ -183,12 +183,12 @@ fn a_peer_that_scribbles_on_everything_at_every_moment_crashes_nobody() {
         let files = [("region", &other), ("server", &name), ("stream", &name)];
         let files = files.map(|(service, name)| connect_by_hand(service, me(), name).1);
         let links = files.each_ref().map(|files| Mapping::open(files[0].as_fd(), FILE_SIZE).unwrap());
-        let board = Mapping::open(files[0][3].as_fd(), DATA_OFFSET + LEN).unwrap();
+        let posted = Mapping::open(files[0][3].as_fd(), DATA_OFFSET + LEN).unwrap();
         let (mut reader, mut writer, _) = listener.accept().unwrap();
         // Side 1 writes the second buffer.
         links.iter().for_each(|link| link.window().skip(FILE_SIZE - CAPACITY).write(&[0, 0, 0, 0, 0, 0, 0, 0, 9]));
 
-        let targets = [(&links[0], 1280), (&links[1], 1280), (&links[2], 1280), (&board, 256), (&board, DATA_OFFSET)];
+        let targets = [(&links[0], 1280), (&links[1], 1280), (&links[2], 1280), (&posted, 256), (&posted, DATA_OFFSET)];
         under_fire(seed, &targets, || {
             for _ in 0..10 {
                 let redirect = region.redirect(0..100, &region, 128);

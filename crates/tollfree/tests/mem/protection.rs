@@ -12,9 +12,9 @@ use rustix::mm::{MprotectFlags, mprotect};
 use tollfree::mem::stream::{self, Listener};
 use tollfree::mem::{self, Access, Import};
 use tollfree::rpc::{Client, Server};
-use tollfree_rma_protocol::beacon;
-use tollfree_rma_protocol::board::{Board, DATA_OFFSET, Route, Target};
+use tollfree_rma_protocol::liveness;
 use tollfree_rma_protocol::offer::Offer;
+use tollfree_rma_protocol::posted::{DATA_OFFSET, DestinationId, PostedReceives, Route};
 use tollfree_shm::mapping::Mapping;
 
 use crate::support::*;
@@ -23,7 +23,7 @@ pub fn socket_name(service: &str, user: u32, name: &str) -> SocketAddr {
     SocketAddr::from_abstract_name(format!("tollfree/{service}/{user}/{name}")).unwrap()
 }
 
-/// The offer and its files: the link, the socket, the beacon, and a region's memory.
+/// The offer and its files: the link, the socket, the liveness word, and a region's memory.
 pub fn connect_by_hand(service: &str, user: u32, name: &str) -> (Offer, Vec<OwnedFd>) {
     let socket = UnixStream::connect_addr(&socket_name(service, user, name)).unwrap();
     tollfree_runtime::wait_readable(socket.as_fd(), None).unwrap();
@@ -52,7 +52,7 @@ fn another_user_cannot_write_a_read_only_region_even_through_proc() {
         become_stranger();
         let (name, exporter) = argument.split_once(' ').unwrap();
         let (_, files) = connect_by_hand("region", 0, name);
-        for (given, size) in [(&files[2], beacon::FILE_SIZE), (&files[3], DATA_OFFSET + 4096)] {
+        for (given, size) in [(&files[2], liveness::FILE_SIZE), (&files[3], DATA_OFFSET + 4096)] {
             let reopened =
                 OpenOptions::new().read(true).write(true).open(format!("/proc/self/fd/{}", given.as_raw_fd()));
             for file in reopened.into_iter().chain([File::from(given.try_clone().unwrap())]) {
@@ -140,9 +140,9 @@ fn a_forged_post_cannot_steer_a_sender_into_another_region() {
     let (sender, _imported) = (Import::open(&name).unwrap(), Import::open(&other).unwrap());
     let id = connect_by_hand("region", me(), &other).0.id;
     let memory = Mapping::open(connect_by_hand("region", me(), &name).1[3].as_fd(), DATA_OFFSET + 8).unwrap();
-    for ticket in [0, 1, 32] {
-        Board::of(&memory).grant(ticket, 0..8);
-        Board::of(&memory).pin(0, 0..8, Target { region: id, ticket });
+    for key in [0, 1, 32] {
+        PostedReceives::of(&memory).add_destination(key, 0..8);
+        PostedReceives::of(&memory).post(0, 0..8, DestinationId { region: id, key });
         sender.send(0, b"honestly").unwrap();
         assert_eq!((&contents(&region)[..], contents(&victim)), (&b"honestly"[..], vec![0; 8]));
     }
@@ -164,8 +164,10 @@ fn one_ticket_or_badge_gives_no_hint_of_the_next() {
         let (offer, files) = connect_by_hand("region", me(), &name);
         let memory = Mapping::open(files[3].as_fd(), DATA_OFFSET + 16).unwrap();
         let _redirect = region.redirect(0..8, &region, 8).unwrap();
-        let Route::Posted(claim) = Board::of(&memory).route(0..8, offer.badge) else { panic!("nothing is posted") };
-        secrets.extend([offer.badge, claim.target.ticket]);
+        let Route::Posted(claim) = PostedReceives::of(&memory).route(0..8, offer.peer_token) else {
+            panic!("nothing is posted")
+        };
+        secrets.extend([offer.peer_token, claim.destination.key]);
     }
     secrets.sort();
     assert!(secrets.windows(2).all(|pair| pair[1] - pair[0] > 1 << 20), "{secrets:x?}");

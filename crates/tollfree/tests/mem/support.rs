@@ -11,7 +11,7 @@ use std::{env, fs, thread};
 use tollfree::mem::{Access, Import, Region};
 
 /// Far too long to judge speed.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const ARGUMENT: &str = "TOLLFREE_TEST_ARGUMENT";
 const SIGNAL: &str = "the child has got there";
 
@@ -75,7 +75,7 @@ pub fn let_others_sleep() {
 pub fn eventually(mut happened: impl FnMut() -> bool) {
     let start = Instant::now();
     while !happened() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting");
         thread::yield_now();
     }
 }
@@ -83,15 +83,15 @@ pub fn eventually(mut happened: impl FnMut() -> bool) {
 /// Ends all the tests if it is kept for too long.
 #[must_use]
 pub fn watchdog() -> impl Sized {
-    let (leash, dropped) = mpsc::channel::<()>();
+    let (guard, dropped) = mpsc::channel::<()>();
     let test = thread::current();
     thread::spawn(move || {
-        if dropped.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+        if dropped.recv_timeout(TIMEOUT) == Err(RecvTimeoutError::Timeout) {
             let _ = writeln!(io::stderr(), "{} hangs", test.name().unwrap_or("a test"));
             process::abort();
         }
     });
-    leash
+    guard
 }
 
 /// Whether a child can become another user, or have a network of its own. If not, the test is to return.

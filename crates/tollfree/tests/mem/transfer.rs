@@ -152,7 +152,7 @@ fn no_transfer_makes_a_system_call() {
             server.receive().unwrap().reply(b"pong").unwrap();
             assert_eq!(call.wait().unwrap(), b"pong");
         };
-        // The first round grows the heap and seeds the tickets, and the doors' threads must be done with their locks.
+        // The first round grows the heap and seeds the keys, and the acceptors' threads must be done with their locks.
         everything();
         let_others_sleep();
         forbid_system_calls();

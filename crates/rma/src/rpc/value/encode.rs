@@ -1,5 +1,5 @@
-//! Encoding takes two walks through a value. The first finds its length and its shape, and the second is postcard's own,
-//! straight into the ring.
+//! Encoding takes two walks through a value. The first finds its length and its shape, and the second is postcard's
+//! own, straight into the ring.
 
 use std::fmt::Display;
 use std::io::{Error, Result};

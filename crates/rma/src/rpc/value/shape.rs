@@ -68,7 +68,8 @@ impl Label {
         Self(mix(state, state >> 32))
     }
 
-    /// Its form in a trailer, whose last byte says whose it is. `owner` is the name of the struct, the enum or the variant.
+    /// Its form in a trailer, whose last byte says whose it is. `owner` is the name of the struct, the enum or the
+    /// variant.
     #[inline]
     fn short(self, owner: &str) -> [u8; LABEL_SIZE] {
         let [a, b, c, d] = (self.0 as u32).to_le_bytes();
@@ -155,8 +156,8 @@ impl<'a> Trailer<&'a [[u8; LABEL_SIZE]]> {
 
     /// The index in `names`, from `first` on, of the name that the sender had at `position`.
     ///
-    /// One type's alias may be a name in another type of the same message, so the labels of `owner` come first. The others
-    /// count too, because the sender may call that type something else.
+    /// One type's alias may be a name in another type of the same message, so the labels of `owner` come first. The
+    /// others count too, because the sender may call that type something else.
     #[inline]
     pub fn find(&self, owner: &str, position: usize, names: &[&str], first: usize) -> Option<usize> {
         let search = |compared: usize| {

@@ -1,4 +1,4 @@
-//! How a bell's waiters lend the network a hand.
+//! Waiting threads drive libfabric's progress.
 
 use std::cell::Cell;
 use std::sync::atomic::AtomicU64;
@@ -11,25 +11,25 @@ use tollfree_sys::Linux;
 use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
 
 use super::process::with_fabric;
-use crate::bell::make_way;
+use crate::wait_set::yield_to_fibers;
 
 /// A round trip to a peer that has to wake first. A long transfer gets a nanosecond more for each byte, up to the most.
-const PATIENCE: Nanos = 150 * MICRO;
-const MOST_PATIENCE: Nanos = 4 * MILLI;
+const SPIN_TIME: Nanos = 150 * MICRO;
+const LONGEST_SPIN: Nanos = 4 * MILLI;
 
 thread_local! {
     /// Apart from the thread's `Waiter`, which counts no spin as a success that lasts as long as a network round trip.
     static BACKOFF: Cell<Backoff> = Cell::default();
 }
 
-/// How long a waiter drives the network before it sleeps. It is zero, and off, until a peer on another host comes.
+/// How long a waiter drives the network before it sleeps. It is zero, and disabled, until a peer on another host comes.
 ///
 /// Relaxed throughout: the library's thread does whatever a waiter does not.
 #[derive(Debug, Default)]
-pub struct Helper(AtomicU64);
+pub struct Poller(AtomicU64);
 
-impl Helper {
-    pub fn switch_on_if(&self, is_remote: bool) {
+impl Poller {
+    pub fn enable_if(&self, is_remote: bool) {
         if is_remote {
             self.expect(0);
         }
@@ -38,37 +38,41 @@ impl Helper {
     /// Says how many bytes the next wait is for.
     #[inline]
     pub(crate) fn expect(&self, bytes: usize) {
-        self.0.store((PATIENCE + bytes as Nanos).min(MOST_PATIENCE), Relaxed);
+        self.0.store((SPIN_TIME + bytes as Nanos).min(LONGEST_SPIN), Relaxed);
     }
 
     #[inline(always)]
-    pub fn is_on(&self) -> bool {
+    pub fn is_enabled(&self) -> bool {
         self.0.load(Relaxed) != 0
     }
 
-    /// Lets in what has come, for a caller that polls. Returns whether it is on.
+    /// Lets in what has come, for a caller that polls. Returns whether it is enabled.
     #[inline(always)]
-    pub fn glance(&self) -> bool {
-        self.is_on().then(|| with_fabric(Fabric::glance)).is_some()
+    pub fn poll(&self) -> bool {
+        let is_enabled = self.is_enabled();
+        if is_enabled {
+            with_fabric(Fabric::poll);
+        }
+        is_enabled
     }
 
     /// Sends what was just published, without waiting for the library's thread to wake.
     #[inline(always)]
-    pub fn push(&self) {
-        if self.is_on() {
-            with_fabric(Fabric::push);
+    pub fn flush(&self) {
+        if self.is_enabled() {
+            with_fabric(Fabric::flush);
         }
     }
 
     /// Drives the network until `look` finds something, for as long as that has been paying.
     #[inline(never)]
-    pub fn bide<T>(&self, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    pub fn spin<T>(&self, mut look: impl FnMut() -> Option<T>) -> Option<T> {
         let (mut backoff, mut found) = (BACKOFF.get(), None);
         if may_spin(&Linux, Peer::Running) && backoff.allows() {
             let plan = Plan::Spin(self.0.load(Relaxed));
             Waiter::default().spin(&Linux, plan, clock::now(), clock::NEVER, || {
-                make_way();
-                with_fabric(Fabric::help);
+                yield_to_fibers();
+                with_fabric(Fabric::drive);
                 found = look();
                 found.is_some()
             });
@@ -76,7 +80,7 @@ impl Helper {
         }
         BACKOFF.set(backoff);
         if found.is_none() {
-            with_fabric(Fabric::hand_back);
+            with_fabric(Fabric::stop_driving);
         }
         found
     }

@@ -1,13 +1,14 @@
-//! All the waiting: look, bide by the shared policy, announce, look again, sleep.
+//! Every wait of regions, streams and calls, as steps for the shared wait loop.
 //!
-//! A bell is an epoll set of links' sockets, and an eventfd for changes made in this process. Any number of threads and
-//! fibers may wait on one, each for something else. One **leads**: it sleeps on the set and empties what rang. The rest
-//! **follow** on a condition variable. Each emptying begins a new **round**, in which everyone looks again.
+//! A wait set is an epoll set of links' sockets, and an eventfd for changes made in this process. Any number of threads
+//! and fibers may wait on one, each for something else. One **leads**: it sleeps on the set and drains the doorbells.
+//! The rest **follow** on a condition variable. Each draining begins a new **round**, in which everyone looks again.
 //!
 //! A waiter notes the round before it announces. So whatever a peer does after the waiter's last look either is still
 //! in the set, or has ended that round.
 //!
-//! A bell that waits for another host bides by driving the network itself, and hands that work back before it sleeps.
+//! A waiter whose peer is on another host spins by driving the network, which it leaves to the fabric's thread before
+//! it sleeps.
 
 use std::io::{Error, Result};
 use std::mem::MaybeUninit;
@@ -29,11 +30,11 @@ use tollfree_shm::window::Window;
 use tollfree_sys::Linux;
 use tollfree_sys::clock::{self, Nanos};
 
-use super::fork::Home;
+use super::fork::Creator;
 use super::remote;
 
 /// The token of the eventfd.
-const LOCAL: u64 = u64::MAX;
+const WAKE_FD: u64 = u64::MAX;
 const AT_ONCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
 thread_local! {
@@ -41,10 +42,10 @@ thread_local! {
     static WAITER: Waiter = Waiter::default();
 }
 
-/// Takes what `publish` or `consume` returned. A peer that was rung needs longer to answer.
+/// Takes what `publish` or `consume` returned. A peer that was just woken needs longer to answer.
 #[inline]
-pub fn note(rang: bool) {
-    if rang {
+pub fn note_wake_up(woke_peer: bool) {
+    if woke_peer {
         WAITER.with(|waiter| waiter.woke_peer.set(true));
     }
 }
@@ -56,14 +57,14 @@ pub fn take_record<T>(
     consumer: &mut Consumer,
     decode: impl Fn(Window<'_>) -> std::result::Result<(T, usize), Fault>,
 ) -> std::result::Result<Option<T>, Fault> {
-    let Some((record, rang)) = link.take_record(consumer, decode)? else { return Ok(None) };
-    note(rang);
+    let Some((record, woke_peer)) = link.take_record(consumer, decode)? else { return Ok(None) };
+    note_wake_up(woke_peer);
     Ok(Some(record))
 }
 
-/// The links that a bell watches.
+/// The links that a wait set watches.
 pub trait Links {
-    /// Visits each, with what it is to be rung for if the waiter wants `want`.
+    /// Visits each, with what it is to be woken for if the waiter wants `want`.
     fn each(&self, want: Want, visit: impl FnMut(&Link, Want));
     /// Visits the one that was added with this token, if it is still there.
     fn find(&self, token: u64, visit: impl FnOnce(&Link));
@@ -79,44 +80,44 @@ impl Links for Link {
     }
 }
 
-/// For a waiter that only [`Bell::stir`] wakes.
+/// For a waiter that only [`WaitSet::wake_all`] wakes.
 impl Links for () {
     fn each(&self, _: Want, _: impl FnMut(&Link, Want)) {}
 
     fn find(&self, _: u64, _: impl FnOnce(&Link)) {}
 }
 
-/// How far a wait has got.
+/// What a wait does next if a look finds nothing.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stage {
-    Spinning,
-    /// If this look finds nothing, only the peer or an interruption ends the wait.
-    Sleeping,
+pub enum Next {
+    Spin,
+    /// Only the peer or an interruption ends a sleep.
+    Sleep,
 }
 
-pub struct Bell {
-    set: OwnedFd,
-    local: OwnedFd,
-    turn: Mutex<Turn>,
+pub struct WaitSet {
+    epoll: OwnedFd,
+    wake_fd: OwnedFd,
+    leadership: Mutex<Leadership>,
     new_round: Condvar,
-    /// Those who have stopped biding. It changes only under `turn`.
+    /// How many waiters have announced a sleep. It changes only under `leadership`.
     sleepers: AtomicUsize,
     /// Whether the program watches the set itself, and so counts as a sleeper for ever.
-    lent: AtomicBool,
-    pub remote: remote::Helper,
-    /// Every handle that can wait has a bell, so this is where a forked child is turned away.
-    pub home: Home,
+    is_exposed: AtomicBool,
+    pub poller: remote::Poller,
+    /// Every handle that can wait has a wait set, so this is where a forked child is turned away.
+    pub creator: Creator,
 }
 
 #[derive(Default)]
-struct Turn {
+struct Leadership {
     round: u64,
-    led: bool,
+    has_leader: bool,
 }
 
-/// One wait on a bell, as steps for the wait loop.
+/// One wait on a wait set, as steps for the wait loop.
 struct SetWait<'a, L: Links, F, T> {
-    bell: &'a Bell,
+    wait_set: &'a WaitSet,
     links: &'a L,
     want: Want,
     look: F,
@@ -127,80 +128,92 @@ struct SetWait<'a, L: Links, F, T> {
     /// The deadline or cancellation that ended the last sleep.
     interruption: Option<Error>,
     /// Set from the first announcement until the wait ends.
-    stay: Option<Stay<'a, L>>,
+    sleeper: Option<Sleeper<'a, L>>,
 }
 
 /// Counts a waiter among the sleepers, until it is dropped.
-struct Stay<'a, L: Links> {
-    bell: &'a Bell,
+struct Sleeper<'a, L: Links> {
+    wait_set: &'a WaitSet,
     links: &'a L,
     /// The round before the waiter's last announcement.
     round: u64,
 }
 
-impl Bell {
+impl WaitSet {
     pub fn new() -> Result<Self> {
-        let (set, local) = (epoll::create(CreateFlags::CLOEXEC)?, eventfd(0, EventfdFlags::CLOEXEC)?);
+        let (epoll, wake_fd) = (epoll::create(CreateFlags::CLOEXEC)?, eventfd(0, EventfdFlags::CLOEXEC)?);
         // By edge, each write is an event and the counter need never be read.
-        epoll::add(&set, &local, EventData::new_u64(LOCAL), EventFlags::IN | EventFlags::ET)?;
-        let (turn, new_round) = (Mutex::new(Turn::default()), Condvar::new());
-        let (sleepers, lent) = (AtomicUsize::new(0), AtomicBool::new(false));
-        Ok(Self { set, local, turn, new_round, sleepers, lent, remote: remote::Helper::default(), home: Home::here() })
+        epoll::add(&epoll, &wake_fd, EventData::new_u64(WAKE_FD), EventFlags::IN | EventFlags::ET)?;
+        let (leadership, new_round) = (Mutex::new(Leadership::default()), Condvar::new());
+        let (sleepers, is_exposed) = (AtomicUsize::new(0), AtomicBool::new(false));
+        Ok(Self {
+            epoll,
+            wake_fd,
+            leadership,
+            new_round,
+            sleepers,
+            is_exposed,
+            poller: remote::Poller::default(),
+            creator: Creator::current(),
+        })
     }
 
     pub fn add(&self, link: &Link, token: u64) -> Result<()> {
         let events = EventFlags::IN | EventFlags::RDHUP | EventFlags::ET;
-        Ok(epoll::add(&self.set, link, EventData::new_u64(token), events)?)
+        Ok(epoll::add(&self.epoll, link, EventData::new_u64(token), events)?)
     }
 
     pub fn remove(&self, link: &Link) {
         // It fails only if the link is not in the set.
-        let _ = epoll::delete(&self.set, link);
+        let _ = epoll::delete(&self.epoll, link);
     }
 
-    /// Makes every waiter look again. Only a change that no peer rings for needs this.
-    pub fn stir(&self) {
+    /// Makes every waiter look again. Only a change that no peer sends a wake-up for needs this.
+    pub fn wake_all(&self) {
         // Pairs with the fence in the wait loop and in `poll`: they see the change, or this sees them.
         sleep::fence();
-        if self.sleepers.load(Relaxed) != 0 || self.lent.load(Relaxed) {
+        if self.sleepers.load(Relaxed) != 0 || self.is_exposed.load(Relaxed) {
             // The counter cannot fill in a lifetime.
-            let _ = rustix::io::write(&self.local, &1_u64.to_ne_bytes());
+            let _ = rustix::io::write(&self.wake_fd, &1_u64.to_ne_bytes());
         }
     }
 
     /// A descriptor that is readable whenever `poll` may find something.
-    pub fn lend(&self) -> BorrowedFd<'_> {
-        // Relaxed: `stir` orders it. Nothing is announced yet, so start with a false alarm.
-        if !self.lent.swap(true, Relaxed) {
-            self.stir();
+    pub fn expose_fd(&self) -> BorrowedFd<'_> {
+        // Relaxed: `wake_all` orders it. Nothing is announced yet, so start with a false alarm.
+        if !self.is_exposed.swap(true, Relaxed) {
+            self.wake_all();
         }
-        self.set.as_fd()
+        self.epoll.as_fd()
     }
 
-    /// Looks without waiting. If the descriptor is lent and nothing is found, it is silent until there is something.
+    /// Looks without waiting. If the descriptor is exposed and nothing is found, it is silent until there is something.
     pub fn poll<T>(&self, links: &impl Links, mut look: impl FnMut() -> Option<T>) -> Result<Option<T>> {
-        self.home.check()?;
+        self.creator.check()?;
         let found = look();
-        if found.is_some() || !self.lent.load(Relaxed) {
-            return Ok(found.or_else(|| self.remote.glance().then(look).flatten()));
+        if found.is_some() {
+            return Ok(found);
         }
-        let mut turn = self.turn.lock();
-        if !turn.led {
-            self.empty(links, Some(&AT_ONCE));
-            turn.round += 1;
+        if !self.is_exposed.load(Relaxed) {
+            return Ok(if self.poller.poll() { look() } else { None });
         }
-        drop(turn);
+        let mut leadership = self.leadership.lock();
+        if !leadership.has_leader {
+            self.drain(links, Some(&AT_ONCE));
+            leadership.round += 1;
+        }
+        drop(leadership);
         links.each(Want::Bytes, Link::announce);
-        // Pairs with the fence in a peer's wake-up, and in `stir`.
+        // Pairs with the fence in a peer's wake-up, and in `wake_all`.
         sleep::fence();
-        // More may lie behind this one, and its ring may be gone.
-        Ok(look().inspect(|_| self.stir()))
+        // More may lie behind this one, and its wake-up may have been drained.
+        Ok(look().inspect(|_| self.wake_all()))
     }
 
     /// Waits until `look` finds something. A caller that is cancelled or past its deadline fails without a look.
     #[inline]
     pub fn wait<T>(&self, links: &impl Links, want: Want, mut look: impl FnMut() -> Option<T>) -> Result<T> {
-        self.home.check()?;
+        self.creator.check()?;
         cooperate();
         interrupted()?;
         self.run(links, want, true, |_| look())
@@ -215,9 +228,9 @@ impl Bell {
         &self,
         links: &impl Links,
         backlog: impl FnOnce() -> usize,
-        look: impl FnMut(Stage) -> Option<T>,
+        look: impl FnMut(Next) -> Option<T>,
     ) -> Result<T> {
-        self.home.check()?;
+        self.creator.check()?;
         cooperate();
         match interrupted() {
             Ok(()) => {
@@ -225,7 +238,7 @@ impl Bell {
                 self.run(links, Want::Bytes, true, look)
             }
             Err(Interrupt::Deadline) => {
-                self.remote.glance();
+                self.poller.poll();
                 if let count @ 1.. = backlog() {
                     admit(self, || count)?;
                 }
@@ -237,47 +250,42 @@ impl Bell {
     }
 
     #[inline]
-    fn run<T>(
-        &self,
-        links: &impl Links,
-        want: Want,
-        may_spin: bool,
-        look: impl FnMut(Stage) -> Option<T>,
-    ) -> Result<T> {
-        let mut wait = SetWait { bell: self, links, want, look, may_spin, found: None, interruption: None, stay: None };
+    fn run<T>(&self, links: &impl Links, want: Want, may_spin: bool, look: impl FnMut(Next) -> Option<T>) -> Result<T> {
+        let mut wait =
+            SetWait { wait_set: self, links, want, look, may_spin, found: None, interruption: None, sleeper: None };
         WAITER.with(|waiter| waiter.wait(&Linux, &mut wait))
     }
 
     fn lead(&self, links: &impl Links) -> Result<()> {
         if on_fiber() || tollfree_fiber::deadline().is_some() {
-            let waited = wait_readable(self.set.as_fd(), None);
-            self.empty(links, Some(&AT_ONCE));
+            let waited = wait_readable(self.epoll.as_fd(), None);
+            self.drain(links, Some(&AT_ONCE));
             return waited.map(drop);
         }
         // Nothing else can end this thread's wait, so one system call will do.
-        self.empty(links, None);
+        self.drain(links, None);
         Ok(())
     }
 
     /// Takes the set's events. Any that do not fit keep it readable.
-    fn empty(&self, links: &impl Links, timeout: Option<&Timespec>) {
+    fn drain(&self, links: &impl Links, timeout: Option<&Timespec>) {
         let mut events = [MaybeUninit::uninit(); 64];
-        let Ok((events, _)) = epoll::wait(&self.set, &mut events, timeout) else { return };
-        for event in events.iter().filter(|event| { event.data }.u64() != LOCAL) {
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout) else { return };
+        for event in events.iter().filter(|event| { event.data }.u64() != WAKE_FD) {
             let hung_up = { event.flags }.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
-            links.find({ event.data }.u64(), |link| if hung_up { link.note_hang_up() } else { link.silence() });
+            links.find({ event.data }.u64(), |link| if hung_up { link.note_hang_up() } else { link.drain_doorbell() });
         }
     }
 }
 
-impl<L: Links, F: FnMut(Stage) -> Option<T>, T> SetWait<'_, L, F, T> {
+impl<L: Links, F: FnMut(Next) -> Option<T>, T> SetWait<'_, L, F, T> {
     #[inline(always)]
     fn look(&mut self) -> Option<T> {
-        (self.look)(if self.stay.is_some() { Stage::Sleeping } else { Stage::Spinning })
+        (self.look)(if self.sleeper.is_some() { Next::Sleep } else { Next::Spin })
     }
 }
 
-impl<L: Links, F: FnMut(Stage) -> Option<T>, T> Wait for SetWait<'_, L, F, T> {
+impl<L: Links, F: FnMut(Next) -> Option<T>, T> Wait for SetWait<'_, L, F, T> {
     type Output = Result<T>;
 
     #[inline(always)]
@@ -288,10 +296,10 @@ impl<L: Links, F: FnMut(Stage) -> Option<T>, T> Wait for SetWait<'_, L, F, T> {
         if let Some(error) = self.interruption.take() {
             return Step::Done(Err(error));
         }
-        let bell = self.bell;
-        if self.may_spin && self.stay.is_none() && bell.remote.is_on() {
+        let wait_set = self.wait_set;
+        if self.may_spin && self.sleeper.is_none() && wait_set.poller.is_enabled() {
             self.may_spin = false;
-            if let Some(found) = bell.remote.bide(|| self.look()) {
+            if let Some(found) = wait_set.poller.spin(|| self.look()) {
                 return Step::Done(Ok(found));
             }
         }
@@ -309,67 +317,67 @@ impl<L: Links, F: FnMut(Stage) -> Option<T>, T> Wait for SetWait<'_, L, F, T> {
 
     #[inline]
     fn has_changed(&mut self) -> bool {
-        if self.stay.is_none() {
-            make_way();
+        if self.sleeper.is_none() {
+            yield_to_fibers();
         }
         self.found = self.look();
         self.found.is_some()
     }
 
     fn announce(&mut self, _: SleepToken) {
-        self.stay.get_or_insert_with(|| Stay::new(self.bell, self.links));
+        self.sleeper.get_or_insert_with(|| Sleeper::new(self.wait_set, self.links));
         self.links.each(self.want, Link::announce);
     }
 
     fn sleep(&mut self) {
-        if let Some(stay) = &mut self.stay {
-            self.interruption = stay.sleep().err();
+        if let Some(sleeper) = &mut self.sleeper {
+            self.interruption = sleeper.sleep().err();
         }
     }
 
-    /// All sleepers share the announcements, so the last [`Stay`] withdraws them as it is dropped.
+    /// All sleepers share the announcements, so the last [`Sleeper`] withdraws them as it is dropped.
     fn retract(&mut self, _: SleepToken) {}
 }
 
-impl<'a, L: Links> Stay<'a, L> {
+impl<'a, L: Links> Sleeper<'a, L> {
     #[inline(never)]
-    fn new(bell: &'a Bell, links: &'a L) -> Self {
-        let turn = bell.turn.lock();
-        // Relaxed: the wait loop's fence orders it, and pairs with the fence in `stir`.
-        bell.sleepers.fetch_add(1, Relaxed);
-        Self { bell, links, round: turn.round }
+    fn new(wait_set: &'a WaitSet, links: &'a L) -> Self {
+        let leadership = wait_set.leadership.lock();
+        // Relaxed: the wait loop's fence orders it, and pairs with the fence in `wake_all`.
+        wait_set.sleepers.fetch_add(1, Relaxed);
+        Self { wait_set, links, round: leadership.round }
     }
 
     /// Sleeps, as the leader or as a follower, unless the round has ended already.
     #[inline(never)]
     fn sleep(&mut self) -> Result<()> {
-        let bell = self.bell;
-        let mut turn = bell.turn.lock();
+        let wait_set = self.wait_set;
+        let mut leadership = wait_set.leadership.lock();
         let mut slept = Ok(());
-        if turn.round == self.round && turn.led {
-            (turn, slept) = bell.new_round.wait(turn);
-        } else if turn.round == self.round {
-            turn.led = true;
-            drop(turn);
-            slept = bell.lead(self.links);
-            turn = bell.turn.lock();
-            turn.led = false;
-            turn.round += 1;
-            bell.new_round.notify_all();
+        if leadership.round == self.round && leadership.has_leader {
+            (leadership, slept) = wait_set.new_round.wait(leadership);
+        } else if leadership.round == self.round {
+            leadership.has_leader = true;
+            drop(leadership);
+            slept = wait_set.lead(self.links);
+            leadership = wait_set.leadership.lock();
+            leadership.has_leader = false;
+            leadership.round += 1;
+            wait_set.new_round.notify_all();
         }
-        self.round = turn.round;
+        self.round = leadership.round;
         slept
     }
 }
 
-impl<L: Links> Drop for Stay<'_, L> {
+impl<L: Links> Drop for Sleeper<'_, L> {
     fn drop(&mut self) {
-        let Self { bell, links, .. } = *self;
-        let _turn = bell.turn.lock();
-        let last = bell.sleepers.fetch_sub(1, Relaxed) == 1;
-        if bell.lent.load(Relaxed) {
-            // This waiter may have emptied the set of rings that it will not answer.
-            bell.stir();
+        let Self { wait_set, links, .. } = *self;
+        let _turn = wait_set.leadership.lock();
+        let last = wait_set.sleepers.fetch_sub(1, Relaxed) == 1;
+        if wait_set.is_exposed.load(Relaxed) {
+            // This waiter may have drained wake-ups that were meant for the program's event loop.
+            wait_set.wake_all();
         } else if last {
             links.each(Want::Either, |link, _| link.retract());
         }
@@ -377,7 +385,7 @@ impl<L: Links> Drop for Stay<'_, L> {
 }
 
 #[inline]
-pub fn make_way() {
+pub fn yield_to_fibers() {
     if on_fiber() && others_ready() {
         tollfree_fiber::yield_now();
     }

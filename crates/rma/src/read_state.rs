@@ -19,10 +19,10 @@ use tollfree_shm::mapping::Mapping;
 use tollfree_shm::ring::{CAPACITY, Consumer};
 use tollfree_shm::window::Window;
 
-use super::bell::{self, Stage};
+use super::wait_set::{self, Next};
 
 #[derive(Debug, Default)]
-pub struct Intake {
+pub struct ReadState {
     consumer: Consumer,
     /// Mapped on first use. The staged bytes start in its first half, and are never more than a ring holds.
     area: Option<Mapping>,
@@ -34,7 +34,7 @@ pub struct Intake {
     overdue: Option<(Instant, usize)>,
 }
 
-impl Intake {
+impl ReadState {
     /// The bytes to show in place of the ring's, if there are any.
     #[inline]
     pub fn staged(&self) -> Option<Window<'_>> {
@@ -74,7 +74,7 @@ impl Intake {
         &mut self,
         link: &'a Link,
         least: usize,
-        stage: Stage,
+        next: Next,
     ) -> Option<std::result::Result<Window<'a>, Fault>> {
         let (ring, fault) = match link.unread(&self.consumer) {
             Ok(unread) => unread,
@@ -84,7 +84,7 @@ impl Intake {
         match fault {
             Some(fault) if size == 0 && fault != Fault::Closed => Some(Err(fault)),
             None if size < least => {
-                if stage == Stage::Sleeping && ring.size() > 0 {
+                if next == Next::Sleep && ring.size() > 0 {
                     self.move_out(link, ring);
                 }
                 None
@@ -119,7 +119,7 @@ impl Intake {
             self.area = Mapping::private(2 * CAPACITY).ok();
         }
         self.copy_in(ring);
-        bell::note(link.consume(&mut self.consumer, self.end - self.ring_start));
+        wait_set::note_wake_up(link.consume(&mut self.consumer, self.end - self.ring_start));
         self.ring_start = self.end;
     }
 
@@ -132,7 +132,7 @@ impl Intake {
         match count.checked_sub(self.ring_start - self.start) {
             Some(from_ring) => {
                 (self.start, self.ring_start, self.end) = (0, 0, 0);
-                bell::note(link.consume(&mut self.consumer, from_ring));
+                wait_set::note_wake_up(link.consume(&mut self.consumer, from_ring));
             }
             None => self.start += count,
         }

@@ -5,8 +5,8 @@ use std::io::Result;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 
-use tollfree_rma_protocol::landing::Landing;
 use tollfree_rma_protocol::link::{Fault, Want};
+use tollfree_rma_protocol::put::PutTarget;
 use tollfree_rma_protocol::record::Notice;
 use tollfree_rma_protocol::region_view::RegionView;
 use tollfree_shm::window::Window;
@@ -49,8 +49,8 @@ impl LocalImport {
 
     #[inline(always)]
     pub fn check(&self) -> Result<()> {
-        self.connection.bell.home.check()?;
-        self.connection.beacon.check().map_err(export_fault)
+        self.connection.wait_set.creator.check()?;
+        self.connection.liveness.check().map_err(export_fault)
     }
 
     #[inline(always)]
@@ -62,24 +62,28 @@ impl LocalImport {
 
     #[inline(always)]
     pub fn send(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.connection.bell.home.check()?;
+        self.connection.wait_set.creator.check()?;
         self.send_by(|place, bytes| place.write(bytes), offset, bytes)
     }
 
     #[inline(always)]
-    fn landing(&self) -> Option<Landing<'_>> {
-        Some(Landing { memory: self.view.writable()?, beacon: &self.connection.beacon, offer: &self.connection.offer })
+    fn put_target(&self) -> Option<PutTarget<'_>> {
+        Some(PutTarget {
+            memory: self.view.writable()?,
+            liveness: &self.connection.liveness,
+            offer: &self.connection.offer,
+        })
     }
 
     #[inline(always)]
     fn send_by(&self, copy: impl Fn(Window<'_>, &[u8]) + Copy, offset: usize, bytes: &[u8]) -> Result<()> {
-        let others = |id: u64, land: &mut dyn FnMut(Landing<'_>)| {
+        let others = |id: u64, land: &mut dyn FnMut(PutTarget<'_>)| {
             let other = lock(&WRITABLE).range((id, 0)..=(id, usize::MAX)).find_map(|(_, import)| import.upgrade());
-            if let Some(landing) = other.as_deref().and_then(Self::landing) {
-                land(landing);
+            if let Some(put_target) = other.as_deref().and_then(Self::put_target) {
+                land(put_target);
             }
         };
-        self.landing().ok_or_else(read_only)?.send(copy, others, offset, bytes).map_err(export_fault)
+        self.put_target().ok_or_else(read_only)?.send(copy, others, offset, bytes).map_err(export_fault)
     }
 
     /// Sends and notifies, or does neither if the exporter's queue is full.
@@ -92,8 +96,8 @@ impl LocalImport {
 
     #[inline]
     pub fn notify(&self, offset: usize, bytes: &[u8], word: u64) -> Result<()> {
-        let Connection { bell, link, .. } = &self.connection;
-        bell.wait(&**link, Want::Room, || self.try_notify(offset, bytes, word))?
+        let Connection { wait_set, link, .. } = &self.connection;
+        wait_set.wait(&**link, Want::Room, || self.try_notify(offset, bytes, word))?
     }
 }
 

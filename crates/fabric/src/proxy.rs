@@ -1,40 +1,40 @@
-//! Either end of a stream's or a client's channel. Two relays make two local links behave as one.
+//! Either end of a stream's or a client's circuit. Two proxies make two local links behave as one.
 //!
 //! ```text
-//!  writer -> ring -> relay ---- Bytes ----> relay -> ring -> reader
+//!  writer -> ring -> proxy ---- Bytes ----> proxy -> ring -> reader
 //!                          <--- Credit ----
 //! ```
 //!
-//! The first relay leaves bytes in its ring until the reader has consumed them from the second. So the second always
+//! The first proxy leaves bytes in its ring until the reader has consumed them from the second. So the second always
 //! has room, and a writer is held back exactly when it would be on one host. All that had been published at one moment
 //! travels as one **burst**, and is published again at once, so that a record stays whole.
 
-use tollfree_rma_protocol::beacon::Beacon;
 use tollfree_rma_protocol::link::{Fault, Link};
+use tollfree_rma_protocol::liveness::LivenessWord;
 use tollfree_rma_protocol::overflow::{self, Overflow};
 use tollfree_shm::mapping::Mapping;
 use tollfree_shm::ring::{CAPACITY, Consumer, Producer};
 use tollfree_shm::window::ReadOnly;
 
-use crate::channel::Need;
-use crate::pipe::Pipe;
+use crate::circuit::Need;
+use crate::transport::Transport;
 use crate::wire::{BODY, Head, Kind};
 
 /// Credit for this many bytes is worth a message of its own.
 const WORTHWHILE: usize = CAPACITY / 8;
 
 /// What a connecting program has in place of a listener or a server on its own host.
-pub struct StandIn {
+pub struct ProxyEnd {
     /// The far side of the program's link.
     pub link: Link,
-    /// The maker's mapping of the beacon that the program checks.
-    pub beacon: Beacon,
+    /// The maker's mapping of the liveness word that the program checks.
+    pub liveness: LivenessWord,
 }
 
-pub struct Relay {
+pub struct Proxy {
     id: u32,
     pub link: Link,
-    beacon: Option<Beacon>,
+    liveness: Option<LivenessWord>,
     consumer: Consumer,
     /// How many of the unread bytes have been sent, and between which of them the last burst lies.
     sent: usize,
@@ -52,15 +52,15 @@ pub struct Relay {
     incoming_overflow: (Option<Overflow>, usize),
 }
 
-impl Relay {
-    pub fn new(id: u32, link: Link, beacon: Option<Beacon>) -> Self {
-        if beacon.is_none() {
+impl Proxy {
+    pub fn new(id: u32, link: Link, liveness: Option<LivenessWord>) -> Self {
+        if liveness.is_none() {
             link.expect_overflow();
         }
         Self {
             id,
             link,
-            beacon,
+            liveness,
             consumer: Consumer::default(),
             sent: 0,
             burst: (0, 0),
@@ -75,7 +75,9 @@ impl Relay {
     }
 
     pub fn abandon(self) {
-        self.beacon.inspect(|beacon| beacon.stand_in(false));
+        if let Some(liveness) = &self.liveness {
+            liveness.mirror_remote(false);
+        }
         self.link.abandon();
     }
 
@@ -124,14 +126,16 @@ impl Relay {
 
     fn deliver_overflow(&mut self, size: usize, piece: &[u8]) -> Result<(), Fault> {
         let (overflow, done) = &mut self.incoming_overflow;
-        // Only a server has one, and only the relay at a client's end has a beacon.
-        if self.beacon.is_none() || piece.is_empty() || size > overflow::MAX_SIZE || *done + piece.len() > size {
+        // Only a server has one, and only the proxy at a client's end has a liveness word.
+        if self.liveness.is_none() || piece.is_empty() || size > overflow::MAX_SIZE || *done + piece.len() > size {
             return Err(Fault::Garbage);
         }
         if *done == 0 {
             *overflow = Overflow::create(size).ok();
         }
-        overflow.as_ref().inspect(|overflow| overflow.window().skip(*done).write(piece));
+        if let Some(overflow) = overflow {
+            overflow.window().skip(*done).write(piece);
+        }
         *done += piece.len();
         if let Some(whole) = overflow.take_if(|_| *done == size) {
             // If it cannot be passed, its calls fail as if they had no reply.
@@ -141,29 +145,29 @@ impl Relay {
     }
 
     /// Sends one piece of the overflow of a program that has closed, or else says that it has finished.
-    fn finish(&mut self, pipe: &mut Pipe) -> Need {
+    fn finish(&mut self, transport: &mut Transport) -> Need {
         if self.outgoing_overflow.is_none() {
             self.outgoing_overflow = self.link.take_overflow().map(|memory| (memory, 0));
         }
         let Some((memory, done)) = self.outgoing_overflow.as_mut().filter(|(memory, done)| *done < memory.size())
         else {
             (self.is_sending, self.outgoing_overflow) = (false, None);
-            pipe.say(Head::new(Kind::Finish, self.id, []));
+            transport.queue_head(Head::new(Kind::Finish, self.id, []));
             return Need::More;
         };
         let (head, rest) = (Head::new(Kind::Overflow, self.id, [memory.size() as u64]), memory.window().skip(*done));
-        let Some(body) = pipe.stage(head, BODY.min(rest.size())) else { return Need::Watching };
+        let Some(body) = transport.stage(head, BODY.min(rest.size())) else { return Need::Watching };
         rest.read(body);
         *done += body.len();
         Need::More
     }
 
     /// Sends one piece of what the program has written, or says that one of its halves has gone.
-    pub fn produce(&mut self, pipe: &mut Pipe) -> Need {
+    pub fn produce(&mut self, transport: &mut Transport) -> Need {
         // Asking for no room never rewinds.
         if self.is_receiving && self.link.room(&mut self.producer, 0, 0).is_err() {
             self.is_receiving = false;
-            pipe.say(Head::new(Kind::Refuse, self.id, []));
+            transport.queue_head(Head::new(Kind::Refuse, self.id, []));
         }
         if !self.is_sending {
             return if self.is_receiving { Need::Watching } else { Need::End };
@@ -171,22 +175,22 @@ impl Relay {
         let (unread, has_ended) =
             self.link.unread(&self.consumer).map_or((None, true), |(unread, fault)| (Some(unread), fault.is_some()));
         let Some(unread) = unread.filter(|unread| unread.size() > self.sent) else {
-            return if has_ended { self.finish(pipe) } else { Need::Watching };
+            return if has_ended { self.finish(transport) } else { Need::Watching };
         };
         let (start, end) = if self.sent == self.burst.1 { (self.sent, unread.size()) } else { self.burst };
         let head = Head::new(Kind::Bytes, self.id, [(end - start) as u64, (self.sent - start) as u64]);
-        let Some(body) = pipe.stage(head, BODY.min(end - self.sent)) else { return Need::Watching };
+        let Some(body) = transport.stage(head, BODY.min(end - self.sent)) else { return Need::Watching };
         unread.skip(self.sent).read(body);
         (self.sent, self.burst) = (self.sent + body.len(), (start, end));
         Need::More
     }
 
     /// Gives credit for what the program has consumed. If it `holds` back, it gives only much at a time.
-    pub fn report(&mut self, pipe: &mut Pipe, holds: bool) {
+    pub fn report(&mut self, transport: &mut Transport, holds: bool) {
         if self.is_receiving && self.owed > 0 {
             let credit = self.owed - self.link.unconsumed(&mut self.producer).unwrap_or(CAPACITY).min(self.owed);
             if credit >= if holds { WORTHWHILE } else { 1 }
-                && pipe.tell(Head::new(Kind::Credit, self.id, [credit as u64]))
+                && transport.stage_head(Head::new(Kind::Credit, self.id, [credit as u64]))
             {
                 self.owed -= credit;
             }

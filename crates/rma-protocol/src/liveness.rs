@@ -21,8 +21,8 @@ use crate::link::Fault;
 /// The size of the word's file.
 pub const FILE_SIZE: usize = MAX_PAGE_SIZE;
 
-const OUT: u32 = 0;
-/// The kernel's `FUTEX_OWNER_DIED`. Thread ids lie between `OUT` and this.
+const CLOSED: u32 = 0;
+/// The kernel's `FUTEX_OWNER_DIED`. Thread ids lie between `CLOSED` and this.
 const OWNER_DIED: u32 = 1 << 30;
 
 /// The kernel's `robust_list_head`.
@@ -36,12 +36,12 @@ struct Head {
 
 /// A mapping of the word. Only the exporter's is writable.
 #[derive(Debug)]
-pub struct Beacon<A = Writable>(Mapping<A>);
+pub struct LivenessWord<A = Writable>(Mapping<A>);
 
-impl Beacon {
-    /// Makes one that is not lit yet.
+impl LivenessWord {
+    /// Makes a word that reads as closed.
     pub fn create() -> Result<(Self, OwnedFd)> {
-        Mapping::create_protected(c"tollfree-beacon", FILE_SIZE).map(|(page, file)| (Self(page), file.into()))
+        Mapping::create_protected(c"tollfree-liveness", FILE_SIZE).map(|(page, file)| (Self(page), file.into()))
     }
 
     #[inline]
@@ -50,8 +50,9 @@ impl Beacon {
         unsafe { AtomicU32::from_ptr(self.0.as_ptr().cast()) }
     }
 
-    /// Lights it and runs `work`. That displaces libc's list, so this thread must never take a robust mutex.
-    pub fn keep_lit(&self, work: impl FnOnce()) {
+    /// Makes this thread the word's owner, and runs `work`. That displaces libc's list, so this thread must never take
+    /// a robust mutex.
+    pub fn hold_during(&self, work: impl FnOnce()) {
         struct Registered;
         impl Drop for Registered {
             fn drop(&mut self) {
@@ -76,20 +77,20 @@ impl Beacon {
         work();
     }
 
-    /// Shows the state of an exporter on another host: lit, or dead.
-    pub fn stand_in(&self, is_alive: bool) {
+    /// Shows the state of an exporter on another host: alive, or dead.
+    pub fn mirror_remote(&self, is_alive: bool) {
         // Relaxed: it publishes nothing else.
         self.word().store(if is_alive { 1 } else { OWNER_DIED }, Relaxed);
     }
 
     /// Says that the export has ended.
-    pub fn put_out(&self) {
+    pub fn close(&self) {
         // SeqCst: pairs with `check`, and with `check_after_writes` through the unexport's `membarrier`.
-        self.word().store(OUT, SeqCst);
+        self.word().store(CLOSED, SeqCst);
     }
 }
 
-impl Beacon<ReadOnly> {
+impl LivenessWord<ReadOnly> {
     /// Maps an exporter's.
     pub fn open(file: BorrowedFd<'_>) -> Result<Self> {
         Mapping::open_protected(file, FILE_SIZE).map(Self)
@@ -100,11 +101,11 @@ impl Beacon<ReadOnly> {
     pub fn check(&self) -> std::result::Result<(), Fault> {
         // SAFETY: the page is aligned and lives as long as `self`. A relaxed load is allowed on read-only memory.
         let word = unsafe { AtomicU32::from_ptr(self.0.as_ptr().cast()) }.load(Relaxed);
-        // Acquire: pairs with `put_out`. An acquiring load is not allowed on read-only memory.
+        // Acquire: pairs with `close`. An acquiring load is not allowed on read-only memory.
         fence(Acquire);
         match word {
             1..OWNER_DIED => Ok(()),
-            OUT => Err(Fault::Closed),
+            CLOSED => Err(Fault::Closed),
             _ => Err(Fault::Died),
         }
     }

@@ -34,7 +34,7 @@ const EVENT_REMAP: u8 = 0x14;
 /// How many changes are told apart between two looks.
 const KEPT: usize = 64;
 
-pub struct Watch {
+pub struct MemoryMonitor {
     file: OwnedFd,
     changes: Mutex<Changes>,
     is_reading: AtomicBool,
@@ -56,21 +56,23 @@ impl Changes {
     }
 }
 
-impl Watch {
+impl MemoryMonitor {
     /// `None` where the kernel, or a sandbox, offers no userfaultfd.
     pub fn start(spawn: Spawn) -> Option<Arc<Self>> {
         let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK;
         // SAFETY: it never resolves a fault, so it cannot change what memory holds.
         let file = unsafe { userfaultfd(flags | UserfaultfdFlags::from_bits_retain(USER_MODE_ONLY)) }.ok()?;
-        let watch = Arc::new(Self { file, changes: Mutex::new(Changes::NONE), is_reading: AtomicBool::new(false) });
-        watch.control(API, [0xaa, FEATURES_REMAP_REMOVE_UNMAP, 0, 0]).then_some(())?;
-        let far = watch.clone();
-        spawn("tollfree-watch", Box::new(move || far.read_events())).ok()?;
+        let monitor = Arc::new(Self { file, changes: Mutex::new(Changes::NONE), is_reading: AtomicBool::new(false) });
+        if !monitor.control(API, [0xaa, FEATURES_REMAP_REMOVE_UNMAP, 0, 0]) {
+            return None;
+        }
+        let far = monitor.clone();
+        spawn("tollfree-mmon", Box::new(move || far.read_events())).ok()?;
         // Starting a thread allocates. Relaxed: the flag publishes nothing.
-        while !watch.is_reading.load(Relaxed) {
+        while !monitor.is_reading.load(Relaxed) {
             std::thread::yield_now();
         }
-        Some(watch)
+        Some(monitor)
     }
 
     fn control(&self, request: u64, mut argument: [u64; 4]) -> bool {

@@ -4,7 +4,7 @@
 //! sender works in pieces and holds the post while it copies each, so the run is always exactly what was copied.
 //!
 //! ```text
-//!            pin            claim
+//!            post           claim
 //!   closed -------> open <---------> open, held
 //!     ^              |   commit, drop     |
 //!     |<-------------+ close              | close
@@ -15,10 +15,11 @@
 //! Nobody waits for a holder but the receiver, and only after closing. A piece that cannot claim goes to the default
 //! buffer. One that claims but does not continue the run closes the post, so a later message never mixes with it.
 //!
-//! The place in the destination is not in the post but in a **grant**, on the destination's own board. Otherwise
-//! whoever can write one region could steer an honest sender's bytes into any other region that it has imported.
+//! The place in the destination is not in the post but in a **destination** entry, on the destination region's own
+//! page. Otherwise whoever can write one region could steer an honest sender's bytes into any other region that it has
+//! imported.
 
-#![allow(unsafe_code)] // It views a page as a board.
+#![allow(unsafe_code)] // It views a page as posted receives.
 
 use std::ops::Range;
 
@@ -29,24 +30,24 @@ use tollfree_sys::arch::MAX_PAGE_SIZE;
 use crate::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::atomic::{AtomicU32, AtomicU64};
 
-/// Where a region's bytes start in its file. The board lies before them, and they can be mapped without it.
+/// Where a region's bytes start in its file. The posted receives lie before them, and they can be mapped alone.
 pub const DATA_OFFSET: usize = MAX_PAGE_SIZE;
-/// How many posts, and how many grants, a board holds.
+/// How many posts, and how many destinations, a region has.
 pub const SLOTS: usize = 32;
-/// The most that a sender copies between two looks at the board.
+/// The most that a sender copies between two looks at the posts.
 pub const PIECE: usize = 64 << 10;
 
-/// The low bit of a post's state. The others are the holder's badge, or zero.
+/// The low bit of a post's state. The others are the holder's peer token, or zero.
 const OPEN: u64 = 1;
 
-/// All zeros is an empty board.
+/// A region's posts and destinations. All zeros has none.
 #[derive(Debug, Default)]
 #[repr(C)]
-pub struct Board {
+pub struct PostedReceives {
     /// A bit for each post that may be open.
-    pinned: CachePadded<AtomicU32>,
+    open_slots: CachePadded<AtomicU32>,
     posts: [Post; SLOTS],
-    grants: [Grant; SLOTS],
+    destinations: [Destination; SLOTS],
 }
 
 #[derive(Debug, Default)]
@@ -56,7 +57,7 @@ struct Post {
     start: AtomicU64,
     end: AtomicU64,
     region: AtomicU64,
-    ticket: AtomicU64,
+    key: AtomicU64,
     run_start: AtomicU64,
     /// Zero until the first piece is committed.
     run_end: AtomicU64,
@@ -64,19 +65,19 @@ struct Post {
 
 #[derive(Debug, Default)]
 #[repr(C, align(32))]
-struct Grant {
-    ticket: AtomicU64,
+struct Destination {
+    key: AtomicU64,
     start: AtomicU64,
     end: AtomicU64,
 }
 
-/// Names a grant.
+/// Names a destination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Target {
-    /// The destination's id.
+pub struct DestinationId {
+    /// The destination region's id.
     pub region: u64,
-    /// Hard to guess, and never zero. Its remainder by [`SLOTS`] is the grant's slot.
-    pub ticket: u64,
+    /// Hard to guess, and never zero. Its remainder by [`SLOTS`] is the destination's slot.
+    pub key: u64,
 }
 
 /// Where the next piece of a send goes.
@@ -93,32 +94,34 @@ pub enum Route<'a> {
 pub struct Claim<'a> {
     post: &'a Post,
     piece: Range<usize>,
-    /// The grant to look up.
-    pub target: Target,
+    /// The destination to look up.
+    pub destination: DestinationId,
     /// The piece's distance from the start of the default buffer.
     pub distance: usize,
 }
 
 fn range(start: &AtomicU64, end: &AtomicU64) -> Range<usize> {
-    // Acquire: pairs with `Claim::commit` and `Board::grant`. The end goes first because it is written last.
+    // Acquire: pairs with `Claim::commit` and `PostedReceives::add_destination`. The end goes first because it is
+    // written last.
     let end = end.load(Acquire) as usize;
     start.load(Acquire) as usize..end
 }
 
-impl Board {
-    /// The board on the first page of `memory`.
+impl PostedReceives {
+    /// The table on the first page of `memory`.
     #[inline]
     pub fn of(memory: &Mapping) -> &Self {
         assert!(size_of::<Self>() <= DATA_OFFSET && DATA_OFFSET <= memory.size());
-        // SAFETY: the mapping is aligned, writable and long enough. A board is all atomics, for which any bits will do.
+        // SAFETY: the mapping is aligned, writable and long enough. The table is all atomics, for which any bits will
+        // do.
         unsafe { &*memory.as_ptr().cast() }
     }
 
     /// Whether nothing is posted.
     #[inline(always)]
-    pub fn is_blank(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         // Relaxed: only a hint; `route` claims.
-        self.pinned.load(Relaxed) == 0
+        self.open_slots.load(Relaxed) == 0
     }
 
     /// Whether anything was ever posted. The first post takes the first slot, and a default buffer is never empty.
@@ -127,14 +130,15 @@ impl Board {
         self.posts[0].end.load(Relaxed) != 0
     }
 
-    /// Finds the way for the first bytes of `rest`, for the sender with this badge. Unless `rest` is empty, some go.
+    /// Finds the way for the first bytes of `rest`, for the sender with this peer token. Unless `rest` is empty, some
+    /// go.
     pub fn route(&self, rest: Range<usize>, sender: u64) -> Route<'_> {
         let mut piece = rest.start..rest.end.min(rest.start.saturating_add(PIECE));
-        // Acquire: pairs with `pin`.
-        let mut pinned = self.pinned.load(Acquire);
-        while pinned != 0 {
-            let post = &self.posts[pinned.trailing_zeros() as usize];
-            pinned &= pinned - 1;
+        // Acquire: pairs with `post`.
+        let mut open_slots = self.open_slots.load(Acquire);
+        while open_slots != 0 {
+            let post = &self.posts[open_slots.trailing_zeros() as usize];
+            open_slots &= open_slots - 1;
             let buffer = range(&post.start, &post.end);
             if buffer.contains(&piece.start) {
                 piece.end = piece.end.min(buffer.end);
@@ -149,23 +153,23 @@ impl Board {
     }
 
     /// Opens a post in a slot that is closed and has no living holder.
-    pub fn pin(&self, slot: usize, buffer: Range<usize>, target: Target) {
+    pub fn post(&self, slot: usize, buffer: Range<usize>, destination: DestinationId) {
         let post = &self.posts[slot];
         // Relaxed: the state releases them.
         post.start.store(buffer.start as u64, Relaxed);
         post.end.store(buffer.end as u64, Relaxed);
-        post.region.store(target.region, Relaxed);
-        post.ticket.store(target.ticket, Relaxed);
+        post.region.store(destination.region, Relaxed);
+        post.key.store(destination.key, Relaxed);
         post.run_end.store(0, Relaxed);
         // Release: pairs with `Post::claim`, and then with `route`.
         post.state.store(OPEN, Release);
-        self.pinned.fetch_or(1 << slot, Release);
+        self.open_slots.fetch_or(1 << slot, Release);
     }
 
-    /// Lets no more pieces claim a post. Returns the badge of a sender that still holds it.
+    /// Lets no more pieces claim a post. Returns the peer token of a sender that still holds it.
     pub fn close(&self, slot: usize) -> Option<u64> {
         // Relaxed: only a hint.
-        self.pinned.fetch_and(!(1 << slot), Relaxed);
+        self.open_slots.fetch_and(!(1 << slot), Relaxed);
         // AcqRel: pairs with dropping a `Claim`, so its copy is over if no holder shows.
         Some(self.posts[slot].state.fetch_and(!OPEN, AcqRel) >> 1).filter(|&holder| holder != 0)
     }
@@ -175,38 +179,42 @@ impl Board {
         Some(range(&self.posts[slot].run_start, &self.posts[slot].run_end)).filter(|run| run.end != 0)
     }
 
-    /// Lets the bearers of `ticket` write to `place`. Its slot must be free.
-    pub fn grant(&self, ticket: u64, place: Range<usize>) {
-        let grant = &self.grants[ticket as usize % SLOTS];
-        // Release: pairs with `granted`, which then sees that the slot's last ticket was revoked.
-        grant.start.store(place.start as u64, Release);
-        grant.end.store(place.end as u64, Release);
-        grant.ticket.store(ticket, Release);
+    /// Lets the bearers of `key` write to `place`. Its slot must be free.
+    pub fn add_destination(&self, key: u64, place: Range<usize>) {
+        let entry = &self.destinations[key as usize % SLOTS];
+        // Release: pairs with `destination_range`, which then sees that the slot's last key was revoked.
+        entry.start.store(place.start as u64, Release);
+        entry.end.store(place.end as u64, Release);
+        entry.key.store(key, Release);
     }
 
-    /// Frees a grant's slot.
-    pub fn revoke(&self, ticket: u64) {
-        // Relaxed: the next `grant` releases it.
-        self.grants[ticket as usize % SLOTS].ticket.store(0, Relaxed);
+    /// Frees a destination's slot.
+    pub fn remove_destination(&self, key: u64) {
+        // Relaxed: the next `add_destination` releases it.
+        self.destinations[key as usize % SLOTS].key.store(0, Relaxed);
     }
 
-    /// The place that `ticket` is good for. It is not bounded.
-    pub fn granted(&self, ticket: u64) -> Option<Range<usize>> {
-        let grant = &self.grants[ticket as usize % SLOTS];
-        // Acquire: pairs with `grant`. The second look shows that the slot was not reused meanwhile.
-        let holds = || ticket != 0 && grant.ticket.load(Acquire) == ticket;
-        holds().then(|| range(&grant.start, &grant.end)).filter(|_| holds())
+    /// The place that `key` is good for. It is not bounded.
+    pub fn destination_range(&self, key: u64) -> Option<Range<usize>> {
+        let entry = &self.destinations[key as usize % SLOTS];
+        // Acquire: pairs with `add_destination`. The second look shows that the slot was not reused meanwhile.
+        let holds = || key != 0 && entry.key.load(Acquire) == key;
+        if !holds() {
+            return None;
+        }
+        let place = range(&entry.start, &entry.end);
+        holds().then_some(place)
     }
 }
 
 impl Post {
     fn claim(&self, piece: Range<usize>, sender: u64) -> Option<Claim<'_>> {
-        // Acquire: pairs with `Board::pin`, with `Board::close`, and with dropping the last `Claim`.
+        // Acquire: pairs with `PostedReceives::post`, with `PostedReceives::close`, and with dropping the last `Claim`.
         self.state.compare_exchange(OPEN, sender << 1 | OPEN, Acquire, Relaxed).ok()?;
         // The slot may have been posted anew since it was chosen. Now that it is held, it stands still.
         let buffer = range(&self.start, &self.end);
-        let target = Target { region: self.region.load(Relaxed), ticket: self.ticket.load(Relaxed) };
-        let claim = Claim { post: self, target, distance: piece.start.wrapping_sub(buffer.start), piece };
+        let destination = DestinationId { region: self.region.load(Relaxed), key: self.key.load(Relaxed) };
+        let claim = Claim { post: self, destination, distance: piece.start.wrapping_sub(buffer.start), piece };
         if claim.piece.start < buffer.start || claim.piece.end > buffer.end {
             return None;
         }
@@ -231,14 +239,14 @@ impl Claim<'_> {
         if self.post.run_end.load(Relaxed) == 0 {
             self.post.run_start.store(self.piece.start as u64, Relaxed);
         }
-        // Release: pairs with `Board::run`, which comes without the drop if this process dies here.
+        // Release: pairs with `PostedReceives::run`, which comes without the drop if this process dies here.
         self.post.run_end.store(self.piece.end as u64, Release);
     }
 }
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
-        // Release: pairs with `Board::close` and the next `Post::claim`.
+        // Release: pairs with `PostedReceives::close` and the next `Post::claim`.
         self.post.state.fetch_and(OPEN, Release);
     }
 }

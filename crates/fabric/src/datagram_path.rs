@@ -1,19 +1,19 @@
 //! A session's way over reliable datagrams, for a provider such as EFA that has no connections.
 //!
 //! The two processes still meet, prove the secret and learn of each other's death on a connection of another
-//! provider's. If their cards name the same datagram provider, each then opens a [`Port`] and sends an **offer**: a
+//! provider's. If their hellos name the same datagram provider, each then opens a [`Port`] and sends an **address**: a
 //! random tag and the port's name, or no name if it got no port. With two names, all frames, reads and writes take the
-//! rail. It makes up for three things that such a provider lacks:
+//! datagram path. It makes up for three things that such a provider lacks:
 //!
 //! - **Order.** Message N carries the receiver's tag plus N, so it finds its own buffer, and buffers are read in turn.
 //!   Only the peer knows that tag, which keeps out the messages of strangers and of an earlier session. Reads and
-//!   writes complete on delivery, and the importer waits for that before it sends the frame that ends their transfer.
+//!   writes complete on delivery, and the requester waits for that before it sends the frame that ends their transfer.
 //! - **A way to sleep.** A port must be polled, at both ends, whenever anything is under way. So one word on the
 //!   connection says when:
 //!
 //!   ```text
 //!    sender:    posts ... posts    all have completed, and LINGER has passed
-//!                 | STIR             | how many messages it has sent
+//!                 | KEEP_POLLING     | how many messages it has sent
 //!    receiver:    polls ............ polls until it has read that many
 //!   ```
 //! - **A way to give up.** Only closing an endpoint takes buffers back, so each session has its own.
@@ -26,22 +26,22 @@ use std::slice;
 use tollfree_shm::mapping::Mapping;
 use tollfree_sys::clock::{self, MILLI, Nanos};
 
-use crate::pipe::{SLOT, SLOTS, Token};
 use crate::provider::{
     BATCH, Completion, Datagrams, Declined, Endpoint, Operation, Port, Posting, Registrar, Registration, rights,
 };
 use crate::secret::random;
+use crate::transport::{SLOT, SLOTS, Token};
 
 /// The word that asks the peer to poll until further notice.
-pub const STIR: u64 = u64::MAX;
+pub const KEEP_POLLING: u64 = u64::MAX;
 /// A message that follows another within this time needs no word on the connection.
 const LINGER: Nanos = 2 * MILLI;
 
-pub struct Rail {
+pub struct DatagramPath {
     // It closes before the buffers go.
     port: Port,
     pub registrar: Registrar,
-    /// That of the pipe's buffers, from which messages are sent.
+    /// That of the transport's buffers, from which messages are sent.
     outgoing: Registration,
     incoming: Registration,
     /// The receive buffers. Message N takes the one numbered N modulo their count.
@@ -58,14 +58,14 @@ pub struct Rail {
     under_way: usize,
     /// When one was last tried, until the peer has been told that there are no more.
     last_try: Option<Nanos>,
-    has_stirred: bool,
+    has_asked_to_poll: bool,
     /// The peer's last word: this side polls until it has read so many messages.
     awaited: u64,
     /// When something last moved.
-    last_news: Nanos,
+    last_activity: Nanos,
 }
 
-impl Rail {
+impl DatagramPath {
     /// `buffers` must outlive it.
     pub fn open(datagrams: Datagrams, connection: &Endpoint, buffers: &Mapping) -> Result<Self> {
         let (registrar, memory) = (datagrams.0, Mapping::private(SLOTS as usize * SLOT)?);
@@ -85,40 +85,40 @@ impl Rail {
             lengths: [None; SLOTS as usize],
             under_way: 0,
             last_try: None,
-            has_stirred: false,
+            has_asked_to_poll: false,
             awaited: 0,
-            last_news: 0,
+            last_activity: 0,
         })
     }
 
-    pub fn offer(&self) -> Vec<u8> {
+    pub fn address(&self) -> Vec<u8> {
         [&self.own_tag.to_le_bytes(), &self.port.name[..]].concat()
     }
 
-    /// Takes the two parts of the peer's offer.
+    /// Takes the two parts of the peer's address.
     pub fn accept(&mut self, tag: u64, name: &[u8]) -> Result<()> {
         self.peer_tag = tag;
         self.port.aim(name)
     }
 
     /// Takes the peer's word.
-    pub fn hear(&mut self, word: u64) {
+    pub fn take_poll_word(&mut self, word: u64) {
         self.awaited = word;
-        if word == STIR {
-            self.last_news = clock::now();
+        if word == KEEP_POLLING {
+            self.last_activity = clock::now();
         }
     }
 
     /// If it has to be polled, since when nothing has moved.
-    pub fn alert_since(&self) -> Option<Nanos> {
-        (self.last_try.is_some() || self.read < self.awaited).then_some(self.last_news)
+    pub fn polling_since(&self) -> Option<Nanos> {
+        (self.last_try.is_some() || self.read < self.awaited).then_some(self.last_activity)
     }
 
-    /// Sends bytes of the pipe's buffers.
+    /// Sends bytes of the transport's buffers.
     ///
     /// # Safety
     ///
-    /// They are the provider's until the completion, or until the rail is dropped.
+    /// They are the provider's until the completion, or until the datagram path is dropped.
     pub unsafe fn send(
         &mut self,
         (start, size): (*mut u8, usize),
@@ -146,12 +146,12 @@ impl Rail {
     ) -> std::result::Result<(), Declined> {
         // SAFETY: the caller answers for it.
         let outcome = unsafe { self.port.post(operation, posting, 0) };
-        // The peer gets no completion, and would poll ever more slowly unless it were stirred again.
-        self.has_stirred &= outcome.is_err();
+        // The peer gets no completion, and would poll ever more slowly unless it were asked again.
+        self.has_asked_to_poll &= outcome.is_err();
         self.tried(outcome, connection)
     }
 
-    /// Even what is declined stirs the peer, whose provider may first have to answer this one's.
+    /// Even after a declined operation the peer must poll, since its provider may first have to answer this one's.
     fn tried(
         &mut self,
         outcome: std::result::Result<(), Declined>,
@@ -159,7 +159,7 @@ impl Rail {
     ) -> std::result::Result<(), Declined> {
         let now = clock::now();
         if outcome.is_ok() || self.last_try.is_none() {
-            self.last_news = now;
+            self.last_activity = now;
         }
         (self.last_try, self.under_way) = (Some(now), self.under_way + usize::from(outcome.is_ok()));
         self.signal(connection);
@@ -170,9 +170,9 @@ impl Rail {
     fn signal(&mut self, connection: &Endpoint) {
         let Some(last_try) = self.last_try else { return };
         if self.under_way > 0 || clock::now() < last_try + LINGER {
-            self.has_stirred = self.has_stirred || connection.inject(&STIR.to_le_bytes()).is_ok();
+            self.has_asked_to_poll = self.has_asked_to_poll || connection.inject(&KEEP_POLLING.to_le_bytes()).is_ok();
         } else if connection.inject(&self.sent.to_le_bytes()).is_ok() {
-            (self.last_try, self.has_stirred) = (None, false);
+            (self.last_try, self.has_asked_to_poll) = (None, false);
         }
     }
 
@@ -189,7 +189,7 @@ impl Rail {
             let token = Token::Received(slot as u32).encode(1);
             let posting = Posting { start, size: SLOT, registration: &self.incoming, token };
             // SAFETY: the buffer's last message has been read, and nothing reads it again before its completion.
-            // If it is refused for good, the peer's beats do not come, and that ends the session.
+            // If it is refused for good, the peer's heartbeats do not come, and that ends the session.
             if unsafe { self.port.post(Operation::Receive, posting, tag) }.is_err() {
                 break;
             }
@@ -203,7 +203,7 @@ impl Rail {
             }
         }
         if !completions.is_empty() {
-            self.last_news = clock::now();
+            self.last_activity = clock::now();
         }
         self.signal(connection);
         completions
@@ -213,7 +213,7 @@ impl Rail {
     ///
     /// # Safety
     ///
-    /// It must not be used after the next [`complete`](Self::complete), or once the rail is dropped.
+    /// It must not be used after the next [`complete`](Self::complete), or once the datagram path is dropped.
     pub unsafe fn next<'a>(&mut self) -> Option<&'a [u8]> {
         let (slot, start) = self.start(self.read);
         let length = self.lengths[slot].take()?;

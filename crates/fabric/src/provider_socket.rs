@@ -13,15 +13,15 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{SocketType, getpeername, getsockname, sockopt};
 use tollfree_sys::clock::{MILLI, Nanos};
 
-use crate::Host;
+use crate::Hooks;
 
 /// One of the provider's sockets, which children do not inherit until this is dropped.
-pub struct Shield {
+pub struct ProviderSocket {
     socket: BorrowedFd<'static>,
     _guard: Box<dyn Send>,
 }
 
-impl Shield {
+impl ProviderSocket {
     /// How long ago the kernel last received data on the socket.
     pub fn since_last_data(&self) -> Option<Nanos> {
         // SAFETY: zeros are a valid `tcp_info`, and the kernel writes at most `size` bytes of it.
@@ -34,8 +34,9 @@ impl Shield {
     }
 }
 
-/// Shields the socket with these ends, if the provider has one. Drop the result before the socket is closed.
-pub fn shield(host: Host, near: SocketAddr, far: Option<SocketAddr>) -> Option<Shield> {
+/// Finds the provider's socket with these ends, and keeps it from children. Drop the result before the socket is
+/// closed.
+pub fn find_socket(hooks: Hooks, near: SocketAddr, far: Option<SocketAddr>) -> Option<ProviderSocket> {
     let numbers =
         fs::read_dir("/proc/self/fd").ok()?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     // SAFETY: a descriptor is only asked for its addresses, which harms nobody whose it may be by now. The one that
@@ -46,5 +47,7 @@ pub fn shield(host: Host, near: SocketAddr, far: Option<SocketAddr>) -> Option<S
             && getpeername(socket).ok().flatten().and_then(|name| name.try_into().ok()) == far
             && sockopt::socket_type(socket) == Ok(SocketType::STREAM)
     })?;
-    fcntl_setfd(socket, FdFlags::CLOEXEC).ok().map(|()| Shield { socket, _guard: (host.shield)(socket) })
+    fcntl_setfd(socket, FdFlags::CLOEXEC)
+        .ok()
+        .map(|()| ProviderSocket { socket, _guard: (hooks.close_on_fork)(socket) })
 }

@@ -1,9 +1,9 @@
 //! One connection's ordered messages, and the registered buffers that they pass through.
 //!
 //! Frames are **staged** in one buffer until it is full or flushed, so those that fall due together share a message.
-//! A receive buffer is free again as soon as it has been read, so a slow channel never holds up another.
+//! A receive buffer is free again as soon as it has been read, so a slow circuit never holds up another.
 //!
-//! After the handshake, messages may leave the connection for a [`Rail`].
+//! After the handshake, messages may leave the connection for a [`DatagramPath`].
 
 #![allow(unsafe_code)] // It lends buffers to the provider.
 
@@ -14,12 +14,12 @@ use std::slice;
 use tollfree_shm::mapping::Mapping;
 use tollfree_sys::clock::{self, Nanos};
 
-use crate::Loss;
-use crate::channel::Tools;
+use crate::SessionError;
+use crate::circuit::Resources;
+use crate::datagram_path::{DatagramPath, KEEP_POLLING};
 use crate::provider::{
     BATCH, Completion, Declined, Endpoint, Operation, Posting, Registrar, Registration, rights, warn_of_fallback,
 };
-use crate::rail::{Rail, STIR};
 use crate::wire::{BODY, HEAD, Head};
 
 /// The longest message: the longest body, and room for the short frames that share its message. Both hosts must agree.
@@ -32,24 +32,24 @@ pub const SLOTS: u32 = 8;
 pub enum Token {
     Received(u32),
     Sent(u32),
-    /// A read or a write of this channel's.
+    /// A read or a write of this circuit's.
     Moved(u32),
 }
 
 impl Token {
     /// Channels are numbered below this.
-    pub const CHANNELS: u32 = u32::MAX - 2 * SLOTS;
+    pub const CIRCUITS: u32 = u32::MAX - 2 * SLOTS;
 
     pub fn encode(self, session: u32) -> u64 {
         let low = match self {
-            Self::Moved(channel) => channel,
-            Self::Received(slot) | Self::Sent(slot) => Self::CHANNELS + slot,
+            Self::Moved(circuit) => circuit,
+            Self::Received(slot) | Self::Sent(slot) => Self::CIRCUITS + slot,
         };
         u64::from(session) << 32 | u64::from(low)
     }
 
     pub fn decode(token: u64) -> (u32, Self) {
-        let own = match (token as u32).checked_sub(Self::CHANNELS) {
+        let own = match (token as u32).checked_sub(Self::CIRCUITS) {
             None => Self::Moved(token as u32),
             Some(slot @ ..SLOTS) => Self::Received(slot),
             Some(slot) => Self::Sent(slot),
@@ -59,18 +59,18 @@ impl Token {
 }
 
 /// Where frames travel.
-enum Way {
+enum Path {
     Connection,
-    /// Nowhere yet. This side has still to make its offer, and may have the peer's.
-    Unoffered(Option<Vec<u8>>),
-    /// Nowhere yet. This side has offered this, and waits for the peer's offer.
-    Offered(Option<Box<Rail>>),
-    Rail(Box<Rail>),
+    /// Nowhere yet. This side has still to send its datagram address, and may have the peer's.
+    AddressUnsent(Option<Vec<u8>>),
+    /// Nowhere yet. This side has sent this path's address, and waits for the peer's.
+    AddressSent(Option<Box<DatagramPath>>),
+    DatagramPath(Box<DatagramPath>),
 }
 
-pub struct Pipe {
+pub struct Transport {
     // The endpoints close before their buffers go.
-    way: Way,
+    path: Path,
     pub endpoint: Endpoint,
     registration: Registration,
     /// The connection's provider, unless the registration cache is another's.
@@ -95,18 +95,18 @@ pub struct Pipe {
     pub sent: u64,
 }
 
-impl Pipe {
-    pub fn new(tools: &Tools, endpoint: Endpoint, session: u32) -> Result<Self> {
-        let (domain, registrar) = (tools.domain, tools.domain.registrar());
+impl Transport {
+    pub fn new(resources: &Resources, endpoint: Endpoint, session: u32) -> Result<Self> {
+        let (domain, registrar) = (resources.domain, resources.domain.registrar());
         let memory = Mapping::private(2 * SLOTS as usize * SLOT)?;
         // SAFETY: no peer gets any right.
         let registration =
             unsafe { registrar.register(memory.as_ptr(), memory.size(), rights::SOURCE | rights::SINK) }?;
-        let mut pipe = Self {
-            way: Way::Connection,
+        let mut transport = Self {
+            path: Path::Connection,
             endpoint,
             registration,
-            registrar: tools.datagrams.is_none().then_some(registrar),
+            registrar: resources.datagrams.is_none().then_some(registrar),
             memory,
             session,
             inject_limit: domain.inject_limit(),
@@ -119,93 +119,105 @@ impl Pipe {
             is_broken: false,
             sent: 0,
         };
-        pipe.is_broken = !(0..SLOTS).all(|slot| pipe.listen(slot));
-        Ok(pipe)
+        transport.is_broken = !(0..SLOTS).all(|slot| transport.listen(slot));
+        Ok(transport)
     }
 
-    /// Holds frames back until both sides have made their offers of a rail.
-    pub fn seek_rail(&mut self) {
-        self.way = Way::Unoffered(None);
+    /// Holds frames back until both sides have sent their datagram addresses.
+    pub fn prefer_datagrams(&mut self) {
+        self.path = Path::AddressUnsent(None);
     }
 
-    /// Makes this side's offer, if that is due, and returns whether it was. It takes more stack than a fiber may have.
-    pub fn offer_rail(&mut self, tools: &Tools) -> bool {
-        let Way::Unoffered(theirs) = &mut self.way else { return false };
+    /// Sends this side's datagram address, if that is due, and returns whether it was. It takes more stack than a fiber
+    /// may have.
+    pub fn send_datagram_address(&mut self, resources: &Resources) -> bool {
+        let Path::AddressUnsent(theirs) = &mut self.path else { return false };
         let theirs = theirs.take();
         // A device has only so many endpoints. Without one, the connection serves.
-        let rail = tools.datagrams.and_then(|datagrams| Rail::open(datagrams, &self.endpoint, &self.memory).ok());
-        let rail = rail.filter(|rail| rail.offer().len() <= self.inject_limit).map(Box::new);
-        let has_gone = self.endpoint.inject(&rail.as_ref().map_or(vec![0; 8], |rail| rail.offer())).is_ok();
-        self.way = Way::Offered(rail);
-        self.is_broken |= !has_gone || theirs.is_some_and(|offer| self.take_offer(&offer).is_err());
+        let datagram_path =
+            resources.datagrams.and_then(|datagrams| DatagramPath::open(datagrams, &self.endpoint, &self.memory).ok());
+        let datagram_path =
+            datagram_path.filter(|datagram_path| datagram_path.address().len() <= self.inject_limit).map(Box::new);
+        let has_gone = self
+            .endpoint
+            .inject(&datagram_path.as_ref().map_or(vec![0; 8], |datagram_path| datagram_path.address()))
+            .is_ok();
+        self.path = Path::AddressSent(datagram_path);
+        self.is_broken |= !has_gone || theirs.is_some_and(|address| self.take_address(&address).is_err());
         true
     }
 
-    fn take_offer(&mut self, offer: &[u8]) -> std::result::Result<(), Loss> {
-        let (tag, name) = offer.split_first_chunk().ok_or(Loss::Garbage)?;
-        self.way = match std::mem::replace(&mut self.way, Way::Offered(None)) {
-            Way::Unoffered(None) => Way::Unoffered(Some(offer.to_vec())),
-            Way::Offered(Some(mut rail)) if !name.is_empty() => {
-                rail.accept(u64::from_le_bytes(*tag), name).map_err(|_| Loss::Disconnected(libc::EHOSTUNREACH))?;
-                Way::Rail(rail)
+    fn take_address(&mut self, address: &[u8]) -> std::result::Result<(), SessionError> {
+        let (tag, name) = address.split_first_chunk().ok_or(SessionError::Garbage)?;
+        self.path = match std::mem::replace(&mut self.path, Path::AddressSent(None)) {
+            Path::AddressUnsent(None) => Path::AddressUnsent(Some(address.to_vec())),
+            Path::AddressSent(Some(mut datagram_path)) if !name.is_empty() => {
+                datagram_path
+                    .accept(u64::from_le_bytes(*tag), name)
+                    .map_err(|_| SessionError::Disconnected(libc::EHOSTUNREACH))?;
+                Path::DatagramPath(datagram_path)
             }
-            Way::Offered(rail) => {
-                let whose = if rail.is_some() { "a peer" } else { "this process" };
+            Path::AddressSent(datagram_path) => {
+                let whose = if datagram_path.is_some() { "a peer" } else { "this process" };
                 warn_of_fallback(format_args!("{whose} could not open another of its endpoints"));
-                Way::Connection
+                Path::Connection
             }
-            _ => return Err(Loss::Garbage),
+            _ => return Err(SessionError::Garbage),
         };
         Ok(())
     }
 
-    /// Takes a message of the connection's, and returns its frames. It has none if it is about the rail.
+    /// Takes a message of the connection's, and returns its frames. It has none if it is about the datagram path.
     #[inline]
-    pub fn sift<'a>(&mut self, message: &'a [u8], tools: &mut Tools) -> std::result::Result<Option<&'a [u8]>, Loss> {
-        match &mut self.way {
-            Way::Connection => return Ok(Some(message)),
-            Way::Rail(rail) => {
-                let word = u64::from_le_bytes(message.try_into().map_err(|_| Loss::Garbage)?);
-                rail.hear(word);
-                if word == STIR {
-                    tools.last_direct = clock::now();
+    pub fn take_message<'a>(
+        &mut self,
+        message: &'a [u8],
+        resources: &mut Resources,
+    ) -> std::result::Result<Option<&'a [u8]>, SessionError> {
+        match &mut self.path {
+            Path::Connection => return Ok(Some(message)),
+            Path::DatagramPath(datagram_path) => {
+                let word = u64::from_le_bytes(message.try_into().map_err(|_| SessionError::Garbage)?);
+                datagram_path.take_poll_word(word);
+                if word == KEEP_POLLING {
+                    resources.last_direct = clock::now();
                 }
             }
-            Way::Unoffered(_) | Way::Offered(_) => self.take_offer(message)?,
+            Path::AddressUnsent(_) | Path::AddressSent(_) => self.take_address(message)?,
         }
         Ok(None)
     }
 
     #[inline]
-    pub fn rail(&mut self) -> Option<&mut Rail> {
-        if let Way::Rail(rail) = &mut self.way { Some(rail) } else { None }
+    pub fn datagram_path(&mut self) -> Option<&mut DatagramPath> {
+        if let Path::DatagramPath(datagram_path) = &mut self.path { Some(datagram_path) } else { None }
     }
 
     /// Whether frames, reads and writes take the connection.
     pub fn is_on_connection(&self) -> bool {
-        matches!(self.way, Way::Connection)
+        matches!(self.path, Path::Connection)
     }
 
     /// If it needs turns of which no descriptor will tell, since when nothing has moved.
-    pub fn alert_since(&self) -> Option<Nanos> {
-        match &self.way {
-            Way::Rail(rail) => rail.alert_since(),
-            Way::Unoffered(_) => Some(clock::now()),
-            Way::Connection | Way::Offered(_) => None,
+    pub fn polling_since(&self) -> Option<Nanos> {
+        match &self.path {
+            Path::DatagramPath(datagram_path) => datagram_path.polling_since(),
+            Path::AddressUnsent(_) => Some(clock::now()),
+            Path::Connection | Path::AddressSent(_) => None,
         }
     }
 
-    /// As [`Rail::complete`]. A failure breaks the pipe.
-    pub fn drive_rail<'a>(&mut self, room: &'a mut [Completion; BATCH]) -> &'a [Completion] {
-        let Way::Rail(rail) = &mut self.way else { return &[] };
-        let completions = rail.complete(room, &self.endpoint);
+    /// As [`DatagramPath::complete`]. A failure breaks the transport.
+    pub fn drive_datagrams<'a>(&mut self, room: &'a mut [Completion; BATCH]) -> &'a [Completion] {
+        let Path::DatagramPath(datagram_path) = &mut self.path else { return &[] };
+        let completions = datagram_path.complete(room, &self.endpoint);
         self.is_broken |= completions.iter().any(|completion| completion.error != 0);
         completions
     }
 
     /// Where to register memory for reads and writes, if there can be any.
     pub fn registrar(&self) -> Option<Registrar> {
-        if let Way::Rail(rail) = &self.way { Some(rail.registrar) } else { self.registrar }
+        if let Path::DatagramPath(datagram_path) = &self.path { Some(datagram_path.registrar) } else { self.registrar }
     }
 
     fn start(&self, slot: u32) -> *mut u8 {
@@ -250,9 +262,9 @@ impl Pipe {
     ///
     /// # Safety
     ///
-    /// It must not be used once its buffer is recycled, or the pipe is dropped.
+    /// It must not be used once its buffer is recycled, or the transport is dropped.
     pub unsafe fn message<'a>(&self, slot: u32, length: usize) -> &'a [u8] {
-        // SAFETY: the provider has given the buffer back, and a pipe writes only to its send buffers.
+        // SAFETY: the provider has given the buffer back, and a transport writes only to its send buffers.
         unsafe { slice::from_raw_parts(self.start(slot), length.min(SLOT)) }
     }
 
@@ -267,15 +279,15 @@ impl Pipe {
     /// # Safety
     ///
     /// As for [`Endpoint::post`].
-    pub unsafe fn transfer(&mut self, operation: Operation, posting: Posting<'_>, channel: u32) -> bool {
-        let posting = Posting { token: Token::Moved(channel).encode(self.session), ..posting };
+    pub unsafe fn transfer(&mut self, operation: Operation, posting: Posting<'_>, circuit: u32) -> bool {
+        let posting = Posting { token: Token::Moved(circuit).encode(self.session), ..posting };
         if !self.flush() {
             return false;
         }
         // SAFETY: the caller answers for it.
         let outcome = unsafe {
-            match &mut self.way {
-                Way::Rail(rail) => rail.transfer(operation, posting, &self.endpoint),
+            match &mut self.path {
+                Path::DatagramPath(datagram_path) => datagram_path.transfer(operation, posting, &self.endpoint),
                 _ => self.endpoint.post(operation, posting),
             }
         };
@@ -311,12 +323,12 @@ impl Pipe {
 
     /// Stages a frame that has no body. Returns whether there was room.
     #[inline]
-    pub fn tell(&mut self, head: Head) -> bool {
+    pub fn stage_head(&mut self, head: Head) -> bool {
         self.stage(head, 0).is_some()
     }
 
     /// Stages a frame, or else queues it.
-    pub fn insist(&mut self, head: Head, length: usize, fill: impl FnOnce(&mut [u8])) {
+    pub fn queue(&mut self, head: Head, length: usize, fill: impl FnOnce(&mut [u8])) {
         if let Some(body) = self.stage(head, length) {
             return fill(body);
         }
@@ -327,13 +339,13 @@ impl Pipe {
         self.backlog.push_back(frame);
     }
 
-    /// As [`insist`](Self::insist), for a frame that has no body.
-    pub fn say(&mut self, head: Head) {
-        self.insist(head, 0, |_| {});
+    /// As [`queue`](Self::queue), for a frame that has no body.
+    pub fn queue_head(&mut self, head: Head) {
+        self.queue(head, 0, |_| {});
     }
 
     /// Sends a message of the handshake's, for which there is always room.
-    pub fn greet(&mut self, message: &[u8]) {
+    pub fn send_handshake(&mut self, message: &[u8]) {
         if !message.is_empty() {
             let room = self.room(message.len()).map(|room| room.copy_from_slice(message));
             self.is_broken |= room.is_none() || !self.flush();
@@ -341,7 +353,7 @@ impl Pipe {
     }
 
     /// Stages as much of the backlog as fits.
-    pub fn catch_up(&mut self) {
+    pub fn stage_backlog(&mut self) {
         while let Some(frame) = self.backlog.pop_front() {
             let Some(room) = self.room(frame.len()) else { return self.backlog.push_front(frame) };
             room.copy_from_slice(&frame);
@@ -359,7 +371,7 @@ impl Pipe {
     }
 
     /// Whether only a completion can let more be sent.
-    pub fn is_clogged(&self) -> bool {
+    pub fn is_congested(&self) -> bool {
         self.free.is_empty() || self.staged > 0
     }
 
@@ -370,11 +382,13 @@ impl Pipe {
         let (start, token) = (self.start(slot), Token::Sent(slot));
         // SAFETY: the bytes were staged. If they are posted, their buffer leaves `free` until its completion.
         let outcome = unsafe {
-            match &mut self.way {
+            match &mut self.path {
                 _ if is_short => self.endpoint.inject(slice::from_raw_parts(start, self.staged)),
-                Way::Connection => self.endpoint.post(Operation::Send, self.posting(slot, self.staged, token)),
-                Way::Rail(rail) => rail.send((start, self.staged), token.encode(self.session), &self.endpoint),
-                Way::Unoffered(_) | Way::Offered(_) => Err(Declined::ForNow),
+                Path::Connection => self.endpoint.post(Operation::Send, self.posting(slot, self.staged, token)),
+                Path::DatagramPath(datagram_path) => {
+                    datagram_path.send((start, self.staged), token.encode(self.session), &self.endpoint)
+                }
+                Path::AddressUnsent(_) | Path::AddressSent(_) => Err(Declined::ForNow),
             }
         };
         if self.took(outcome) {

@@ -8,17 +8,17 @@ use tollfree_sys::clock::{self, MILLI, Nanos};
 
 const INTERVAL: Nanos = 10 * MILLI;
 
-/// When a peer was last looked at, and how far it had got.
+/// When to check a peer next, and how far it had got at the last check.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Pulse {
+pub struct HangUpCheck {
     next: Nanos,
     progress: u32,
 }
 
-impl Pulse {
+impl HangUpCheck {
     /// Records a hang-up on `link`, if the peer has stood still since the last look and that was a while ago.
     #[inline]
-    pub fn take(&mut self, link: &Link) {
+    pub fn run(&mut self, link: &Link) {
         let now = clock::coarse_now();
         if now >= self.next {
             let progress = link.progress();

@@ -1,4 +1,5 @@
-//! How a send gets into a mapped region: straight, or piece by piece to wherever the [`board`](crate::board) says.
+//! How a send gets into a mapped region: straight, or piece by piece to wherever the [`posted`](crate::posted) receives
+//! say.
 
 use std::sync::atomic::Ordering::Release;
 use std::sync::atomic::fence;
@@ -6,27 +7,27 @@ use std::sync::atomic::fence;
 use tollfree_shm::mapping::Mapping;
 use tollfree_shm::window::{ReadOnly, Window};
 
-use crate::beacon::Beacon;
-use crate::board::{Board, Claim, DATA_OFFSET, PIECE, Route};
 use crate::link::Fault;
+use crate::liveness::LivenessWord;
 use crate::offer::Offer;
+use crate::posted::{Claim, DATA_OFFSET, PIECE, PostedReceives, Route};
 
 /// One importer's writable mapping of a region.
 #[derive(Clone, Copy, Debug)]
-pub struct Landing<'a> {
-    /// The board's page, then the bytes.
+pub struct PutTarget<'a> {
+    /// The posted receives, then the bytes.
     pub memory: &'a Mapping,
     /// The exporter's.
-    pub beacon: &'a Beacon<ReadOnly>,
+    pub liveness: &'a LivenessWord<ReadOnly>,
     /// What the importer was told.
     pub offer: &'a Offer,
 }
 
-/// Shows the landing in the region with this id, if the sender has imported that region too.
-pub trait Others: Fn(u64, &mut dyn FnMut(Landing<'_>)) {}
-impl<T: Fn(u64, &mut dyn FnMut(Landing<'_>))> Others for T {}
+/// Gives its second argument the target for the region with this id, if the sender has imported that region too.
+pub trait Others: Fn(u64, &mut dyn FnMut(PutTarget<'_>)) {}
+impl<T: Fn(u64, &mut dyn FnMut(PutTarget<'_>))> Others for T {}
 
-impl<'a> Landing<'a> {
+impl<'a> PutTarget<'a> {
     #[inline(always)]
     fn bytes(self) -> Window<'a> {
         self.memory.window().skip(DATA_OFFSET)
@@ -41,16 +42,17 @@ impl<'a> Landing<'a> {
         offset: usize,
         bytes: &[u8],
     ) -> Result<(), Fault> {
-        self.beacon.check()?;
-        // Release: pairs with the acquire fence after a read or a fetch. Whoever sees these bytes sees earlier sends too.
+        self.liveness.check()?;
+        // Release: pairs with the acquire fence after a read or a fetch. Whoever sees these bytes sees earlier sends
+        // too.
         fence(Release);
-        if bytes.len() <= PIECE && Board::of(self.memory).is_blank() {
+        if bytes.len() <= PIECE && PostedReceives::of(self.memory).is_empty() {
             copy(self.bytes().skip(offset), bytes);
         } else {
             self.send_in_pieces(copy, others, offset, bytes);
         }
         // An unexport may have begun meanwhile, and copied the pages without these bytes.
-        self.beacon.check_after_writes()
+        self.liveness.check_after_writes()
     }
 
     #[inline(never)]
@@ -61,9 +63,9 @@ impl<'a> Landing<'a> {
         mut offset: usize,
         mut bytes: &[u8],
     ) {
-        let (board, end) = (Board::of(self.memory), offset + bytes.len());
+        let (posted, end) = (PostedReceives::of(self.memory), offset + bytes.len());
         while offset < end {
-            let (size, redirected) = match board.route(offset..end, self.offer.badge) {
+            let (size, redirected) = match posted.route(offset..end, self.offer.peer_token) {
                 Route::Default(size) => (size, false),
                 Route::Posted(claim) => (claim.size(), self.redirect(copy, &others, claim, bytes)),
             };
@@ -76,28 +78,29 @@ impl<'a> Landing<'a> {
 
     /// Copies the claimed piece, with which `bytes` start. Returns whether the sender could write its destination.
     fn redirect(self, copy: impl Fn(Window<'_>, &[u8]), others: &impl Others, claim: Claim<'_>, bytes: &[u8]) -> bool {
-        // An unexport waits only for the claims that were made before its beacon went out.
-        if self.beacon.check().is_err() {
+        // An unexport waits only for the claims that were made before it closed its liveness word.
+        if self.liveness.check().is_err() {
             return false;
         }
-        let mut has_landed = false;
-        let mut land = |destination: Landing<'_>| {
-            let granted = Board::of(destination.memory).granted(claim.target.ticket);
-            let place =
-                granted.and_then(|granted| destination.bytes().slice(granted)?.part(claim.distance, claim.size()));
+        let mut has_arrived = false;
+        let mut put = |destination: PutTarget<'_>| {
+            let destination_range = PostedReceives::of(destination.memory).destination_range(claim.destination.key);
+            let place = destination_range.and_then(|destination_range| {
+                destination.bytes().slice(destination_range)?.part(claim.distance, claim.size())
+            });
             if let Some(place) = place {
                 copy(place, &bytes[..claim.size()]);
-                has_landed = destination.beacon.check_after_writes().is_ok();
+                has_arrived = destination.liveness.check_after_writes().is_ok();
             }
         };
-        if claim.target.region == self.offer.id {
-            land(self)
+        if claim.destination.region == self.offer.id {
+            put(self)
         } else {
-            others(claim.target.region, &mut land)
+            others(claim.destination.region, &mut put)
         }
-        if has_landed {
+        if has_arrived {
             claim.commit();
         }
-        has_landed
+        has_arrived
     }
 }

@@ -1,10 +1,10 @@
-//! The importing end of a region's channel: a queue of transfers, which are issued and end in order.
+//! The importing end of a region's circuit: a queue of transfers, which are issued and end in order.
 //!
-//! A short send is `Put`s and a last frame that counts. A short fetch is `Get`s, and likewise. The gateway's `Done` says
-//! how many have taken effect.
+//! A short send is `Put`s and a last frame that counts. A short fetch is `Get`s, and likewise. The responder's `Done`
+//! says how many have taken effect.
 //!
-//! A long transfer goes **direct**, by writes or reads on the program's own buffer. The gateway never sees those bytes,
-//! so they must not overtake a message that it has still to apply, or miss a redirection:
+//! A long transfer goes **direct**, by writes or reads on the program's own buffer. The responder never sees those
+//! bytes, so they must not overtake a message that it has still to apply, or miss a redirection:
 //!
 //! - A send needs a `Grant`, which is refused for a region that redirects. The `Ask` must have followed both its
 //!   submission and every frame that moved bytes or notified before it. So queued sends ask ahead, and then follow each
@@ -12,8 +12,8 @@
 //!   the writes, and so finds them landed.
 //! - A fetch starts only when every earlier transfer has ended, and nothing follows until its reads have.
 //!
-//! On a rail nothing follows anything by itself. There a direct transfer's last frame waits until its reads or writes
-//! have completed, and that holds back all later transfers.
+//! On a datagram path nothing follows anything by itself. There a direct transfer's last frame waits until its reads or
+//! writes have completed, and that holds back all later transfers.
 
 #![allow(unsafe_code)] // Transfers point at the program's buffers.
 
@@ -26,10 +26,10 @@ use std::sync::atomic::Ordering::Release;
 use tollfree_rma_protocol::link::Fault;
 
 use crate::cache::Pinned;
-use crate::channel::{Need, Status, Tools};
-use crate::gateway::QUEUE;
-use crate::pipe::Pipe;
+use crate::circuit::{Need, Resources, Status};
 use crate::provider::{Operation, Place, Posting, Registration, rights};
+use crate::responder::QUEUE;
+use crate::transport::Transport;
 use crate::wire::{BODY, Head, Kind};
 
 /// A transfer of this many bytes is worth the round trip that it takes to go direct.
@@ -68,7 +68,7 @@ pub struct Transfer {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Way {
+enum Method {
     Undecided,
     Messages,
     /// It waits for its `Grant`, and has sent its first piece.
@@ -78,7 +78,7 @@ enum Way {
 
 struct Entry {
     transfer: Transfer,
-    way: Way,
+    method: Method,
     /// How many `Grant`s must have come before it writes.
     grants: u64,
     /// How many of its bytes have been sent, or asked for.
@@ -95,7 +95,7 @@ struct Loan {
     strides: usize,
 }
 
-pub struct Importer {
+pub struct Requester {
     id: u32,
     status: Arc<Status>,
     /// The region, for as long as going direct is an option.
@@ -105,7 +105,7 @@ pub struct Importer {
     entries: VecDeque<Entry>,
     done: u64,
     issued: usize,
-    /// How many the gateway has counted.
+    /// How many the responder has counted.
     confirmed: u64,
     /// The `Data` to come: its transfer, its place in the buffer and its length.
     expected: VecDeque<(u64, usize, usize)>,
@@ -113,7 +113,7 @@ pub struct Importer {
     /// How many `Ask`s have gone, and how many `Grant`s have come.
     asks: u64,
     grants: u64,
-    /// How many `Grant`s show that the gateway has applied every frame that a write must not overtake.
+    /// How many `Grant`s show that the responder has applied every frame that a write must not overtake.
     barrier: u64,
     /// The number and the `grants` of the last send that may go direct.
     last_long: Option<(u64, u64)>,
@@ -146,7 +146,7 @@ impl Entry {
     }
 }
 
-impl Importer {
+impl Requester {
     pub fn new(id: u32, status: Arc<Status>, place: Option<Place>) -> Self {
         Self {
             id,
@@ -179,16 +179,17 @@ impl Importer {
     /// Queues a transfer, and returns its number. `None` if there is no room yet.
     pub fn submit(&mut self, transfer: Transfer) -> Option<u64> {
         let notifies = matches!(transfer.direction, Direction::Notify(_));
-        if self.entries.len() >= TRANSFERS || self.copies > COPIES || notifies && self.notified - self.taken >= QUEUE {
+        if self.entries.len() >= TRANSFERS || self.copies > COPIES || (notifies && self.notified - self.taken >= QUEUE)
+        {
             return None;
         }
         self.notified += u64::from(notifies);
-        let way = if transfer.buffer.len() >= LONG { Way::Undecided } else { Way::Messages };
+        let method = if transfer.buffer.len() >= LONG { Method::Undecided } else { Method::Messages };
         let (number, grants) = (self.done + self.entries.len() as u64, self.asks + 1);
-        if way == Way::Undecided && transfer.may_lend && transfer.direction != Direction::Fetch {
+        if method == Method::Undecided && transfer.may_lend && transfer.direction != Direction::Fetch {
             self.last_long = Some((number, grants));
         }
-        self.entries.push_back(Entry { transfer, way, grants, issued: 0, copy: None });
+        self.entries.push_back(Entry { transfer, method, grants, issued: 0, copy: None });
         Some(number)
     }
 
@@ -214,8 +215,8 @@ impl Importer {
             let copy = if entry.issued < entry.len() { std::mem::take(copy) } else { Vec::new() };
             let size = copy.len();
             (entry.copy, entry.transfer.may_lend) = (Some(copy), false);
-            if entry.way == Way::Direct {
-                entry.way = Way::Messages;
+            if entry.method == Method::Direct {
+                entry.method = Method::Messages;
             }
             self.copies += size;
             self.end_loan();
@@ -226,9 +227,9 @@ impl Importer {
     /// Ends the loan if none of its strides is under way, and no more will be.
     fn end_loan(&mut self) {
         let goes_on =
-            self.over.is_none() && self.entries.get(self.issued).is_some_and(|entry| entry.way == Way::Direct);
+            self.over.is_none() && self.entries.get(self.issued).is_some_and(|entry| entry.method == Method::Direct);
         if self.loan.take_if(|loan| loan.strides == 0 && !goes_on).is_some() {
-            self.settle();
+            self.publish_done();
         }
     }
 
@@ -241,12 +242,12 @@ impl Importer {
     }
 
     /// Shows the program the transfers that have ended.
-    fn settle(&mut self) {
+    fn publish_done(&mut self) {
         let end = self.loan.as_ref().map_or(self.confirmed, |loan| loan.number.min(self.confirmed));
         let count = (end - self.done) as usize;
         self.copies -= self.entries.drain(..count).filter_map(|entry| entry.copy).map(|copy| copy.len()).sum::<usize>();
         (self.done, self.issued) = (end, self.issued - count);
-        // Release: pairs with `Channel::outcome`, after which the program uses the buffers again.
+        // Release: pairs with `Circuit::outcome`, after which the program uses the buffers again.
         self.status.done.store(end, Release);
         (self.status.waker)();
     }
@@ -256,7 +257,7 @@ impl Importer {
         if let Some(loan) = self.loan.take().filter(|loan| loan.is_fetch) {
             self.confirmed = self.confirmed.min(loan.number);
         }
-        self.settle();
+        self.publish_done();
         self.status.fault.get_or_init(|| self.over.unwrap_or(fault));
         (self.status.waker)();
     }
@@ -289,7 +290,7 @@ impl Importer {
                 } else {
                     self.taken = second.clamp(self.taken, self.notified);
                 }
-                self.settle();
+                self.publish_done();
             }
             _ => return Err(Fault::Garbage),
         }
@@ -297,10 +298,10 @@ impl Importer {
     }
 
     /// Issues one piece of the first transfer that has any left.
-    pub fn produce(&mut self, pipe: &mut Pipe, tools: &mut Tools) -> Need {
-        if self.loan.is_none() && (self.over.is_some() || self.is_orphan && self.is_idle()) {
-            // The gateway keeps its memory registered until this.
-            pipe.say(Head::new(Kind::Close, self.id, []));
+    pub fn produce(&mut self, transport: &mut Transport, resources: &mut Resources) -> Need {
+        if self.loan.is_none() && (self.over.is_some() || (self.is_orphan && self.is_idle())) {
+            // The responder keeps its memory registered until this.
+            transport.queue_head(Head::new(Kind::Close, self.id, []));
             self.fail(Fault::Closed);
             return Need::End;
         }
@@ -308,16 +309,17 @@ impl Importer {
         let Some(entry) = self.entries.get(self.issued).filter(|_| self.over.is_none() && !is_reading) else {
             return Need::Nothing;
         };
-        let way = entry.way;
+        let method = entry.method;
         // Short sends would each ask in vain, so this waits for a long one to be first.
-        if let Some((_, grants)) = self.last_long.filter(|&(number, _)| number > self.number() && way != Way::Messages)
+        if let Some((_, grants)) =
+            self.last_long.filter(|&(number, _)| number > self.number() && method != Method::Messages)
         {
-            self.ask(pipe, grants.max(self.barrier));
+            self.ask(transport, grants.max(self.barrier));
         }
-        let has_moved = match way {
-            Way::Undecided | Way::Asked => self.decide(pipe, tools),
-            Way::Direct => self.stride(pipe),
-            Way::Messages => self.message(pipe),
+        let has_moved = match method {
+            Method::Undecided | Method::Asked => self.decide(transport, resources),
+            Method::Direct => self.stride(transport),
+            Method::Messages => self.message(transport),
         };
         if has_moved { Need::More } else { Need::Watching }
     }
@@ -328,32 +330,32 @@ impl Importer {
     }
 
     /// Sees to it that this many `Grant`s will come. Returns whether they will.
-    fn ask(&mut self, pipe: &mut Pipe, grants: u64) -> bool {
-        if self.asks < grants && self.target.is_some() && pipe.tell(Head::new(Kind::Ask, self.id, [])) {
+    fn ask(&mut self, transport: &mut Transport, grants: u64) -> bool {
+        if self.asks < grants && self.target.is_some() && transport.stage_head(Head::new(Kind::Ask, self.id, [])) {
             self.asks += 1;
         }
         self.asks >= grants
     }
 
-    fn decide(&mut self, pipe: &mut Pipe, tools: &mut Tools) -> bool {
+    fn decide(&mut self, transport: &mut Transport, resources: &mut Resources) -> bool {
         let number = self.number();
         let entry = &self.entries[self.issued];
         let is_fetch = entry.transfer.direction == Direction::Fetch;
         let place = if is_fetch { self.source } else { self.target };
-        let registrar = pipe.registrar().filter(|_| entry.transfer.may_lend && place.is_some());
+        let registrar = transport.registrar().filter(|_| entry.transfer.may_lend && place.is_some());
         let may_go_direct = registrar.is_some();
-        let is_first_look = entry.way == Way::Undecided;
+        let is_first_look = entry.method == Method::Undecided;
         let grants = if is_first_look { entry.grants.max(self.barrier) } else { entry.grants };
         if may_go_direct && !is_fetch && self.grants < grants {
             // With earlier transfers still on the way, a piece would only hold up the sends behind this one.
-            if !(self.ask(pipe, grants) && is_first_look && self.issued == 0) {
+            if !(self.ask(transport, grants) && is_first_look && self.issued == 0) {
                 return false;
             }
             let entry = &mut self.entries[self.issued];
-            (entry.way, entry.grants) = (Way::Asked, grants);
-            return pipe.flush() && self.message(pipe);
+            (entry.method, entry.grants) = (Method::Asked, grants);
+            return transport.flush() && self.message(transport);
         }
-        if may_go_direct && (self.loan.is_some() || is_fetch && self.issued > 0) {
+        if may_go_direct && (self.loan.is_some() || (is_fetch && self.issued > 0)) {
             return false;
         }
         let entry = &mut self.entries[self.issued];
@@ -363,14 +365,14 @@ impl Importer {
             // SAFETY: it asks for no right for a peer.
             unsafe { registrar?.register(std::ptr::with_exposed_provenance_mut(pages.start), pages.len(), rights) }.ok()
         };
-        entry.way = Way::Messages;
-        if let Some(pinned) = may_go_direct.then(|| tools.cache.acquire(bytes, is_fetch, register)).flatten() {
-            (entry.way, self.loan) = (Way::Direct, Some(Loan { number, pinned, is_fetch, strides: 0 }));
+        entry.method = Method::Messages;
+        if may_go_direct && let Some(pinned) = resources.cache.acquire(bytes, is_fetch, register) {
+            (entry.method, self.loan) = (Method::Direct, Some(Loan { number, pinned, is_fetch, strides: 0 }));
         }
         true
     }
 
-    fn stride(&mut self, pipe: &mut Pipe) -> bool {
+    fn stride(&mut self, transport: &mut Transport) -> bool {
         let entry = &mut self.entries[self.issued];
         let (Some(loan), Some(region)) = (&mut self.loan, self.source) else { return false };
         let size = STRIDE.min(entry.len() - entry.issued);
@@ -381,18 +383,18 @@ impl Importer {
             Posting { start: entry.at(entry.issued), size, registration: &loan.pinned.registration, token: 0 };
         // SAFETY: the loan holds the registration, and keeps the transfer from ending or being recalled, until every
         // stride has completed or the endpoint has gone.
-        if loan.strides == STRIDES || !unsafe { pipe.transfer(operation, posting, self.id) } {
+        if loan.strides == STRIDES || !unsafe { transport.transfer(operation, posting, self.id) } {
             return false;
         }
         (loan.strides, entry.issued) = (loan.strides + 1, entry.issued + size);
         if entry.issued == entry.len() {
-            entry.way = Way::Messages;
+            entry.method = Method::Messages;
         }
         true
     }
 
-    fn message(&mut self, pipe: &mut Pipe) -> bool {
-        if self.loan.is_some() && pipe.rail().is_some() {
+    fn message(&mut self, transport: &mut Transport) -> bool {
+        if self.loan.is_some() && transport.datagram_path().is_some() {
             return false;
         }
         let number = self.number();
@@ -401,7 +403,8 @@ impl Importer {
         let (here, size) = (offset.wrapping_add(entry.issued as u64), BODY.min(entry.len() - entry.issued));
         let head = match entry.transfer.direction {
             Direction::Fetch if size > 0 => {
-                if self.expected_bytes + size > WINDOW || !pipe.tell(Head::new(Kind::Get, self.id, [here, size as u64]))
+                if self.expected_bytes + size > WINDOW
+                    || !transport.stage_head(Head::new(Kind::Get, self.id, [here, size as u64]))
                 {
                     return false;
                 }
@@ -415,7 +418,7 @@ impl Importer {
             Direction::Send => Head::new(Kind::Send, self.id, [offset, length]),
             Direction::Notify(word) => Head::new(Kind::Notify, self.id, [offset, length, word]),
         };
-        let Some(body) = pipe.stage(head, size) else { return false };
+        let Some(body) = transport.stage(head, size) else { return false };
         if size > 0 {
             body.copy_from_slice(&entry.rest()[..size]);
         }

@@ -1,0 +1,69 @@
+//! This process's names, as other hosts ask for them. No other process's can be reached through it.
+
+use std::collections::BTreeMap;
+use std::io::Result;
+use std::os::fd::OwnedFd;
+use std::sync::Mutex;
+
+use rustix::process::geteuid;
+use tollfree_fabric::Caller;
+use tollfree_sys::unix;
+
+use super::settings::settings;
+use crate::address::ServiceKind;
+use crate::{Address, Peer, lock};
+
+/// The process is part of the key, since a forked child has none of its parent's acceptors.
+type Key = (u32, u64, String);
+type OnRequest = Box<dyn Fn(OwnedFd, Peer) + Send>;
+
+struct Entry {
+    on_request: OnRequest,
+    /// An extent has been made of it. A process that does not listen offers no other name to those that it dials.
+    is_shared: bool,
+}
+
+static ENTRIES: Mutex<BTreeMap<Key, Entry>> = Mutex::new(BTreeMap::new());
+
+/// A name's entry, from when it is published until this is dropped. Only the name's holder has one.
+pub struct Published(Key);
+
+impl Published {
+    pub fn new(address: &Address<'_>) -> Self {
+        Self((std::process::id(), address.service as u64, address.name.to_owned()))
+    }
+
+    /// `on_request` must not wait. It is given each peer that asks, and the socket for its offer.
+    pub fn publish(&self, on_request: impl Fn(OwnedFd, Peer) + Send + 'static) {
+        let _old = lock(&ENTRIES).insert(self.0.clone(), Entry { on_request: Box::new(on_request), is_shared: false });
+    }
+}
+
+impl Drop for Published {
+    fn drop(&mut self) {
+        let _old = lock(&ENTRIES).remove(&self.0);
+    }
+}
+
+/// Lets servers on other hosts ask for the region at `address`.
+pub fn share_with_servers(address: &str) {
+    if settings().is_ok_and(|settings| !settings.listens()) {
+        let name = address.rsplit('/').next().unwrap_or(address);
+        let key = (std::process::id(), ServiceKind::Region as u64, name.to_owned());
+        lock(&ENTRIES).entry(key).and_modify(|entry| entry.is_shared = true);
+    }
+}
+
+/// Returns the socket on which the acceptor's offer will come. `None` if there is no such name.
+pub fn request_offer(service: u64, name: &str, caller: Caller) -> Option<Result<OwnedFd>> {
+    let (settings, entries) = (settings().ok()?, lock(&ENTRIES));
+    let entry = entries.get(&(std::process::id(), service, name.to_owned()));
+    let Entry { on_request, .. } = entry.filter(|entry| entry.is_shared || settings.listens())?;
+    // The peer itself says what its process is, which only a test may believe.
+    let process = caller.process.filter(|_| settings.is_forced);
+    let peer = Peer { number: 0, user: Some(geteuid().as_raw()), process, session: caller.session };
+    Some(unix::pair().map_err(Into::into).map(|(near, far)| {
+        on_request(far.into(), peer);
+        near.into()
+    }))
+}
