@@ -30,7 +30,7 @@ use crate::provider::{
     BATCH, Completion, Datagrams, Declined, Endpoint, Operation, Port, Posting, Registrar, Registration, rights,
 };
 use crate::secret::random;
-use crate::transport::{SLOT, SLOTS, Token};
+use crate::slots::{SLOT, SLOTS, Token};
 
 /// The word that asks the peer to poll until further notice.
 pub const KEEP_POLLING: u64 = u64::MAX;
@@ -66,9 +66,9 @@ pub struct DatagramPath {
 }
 
 impl DatagramPath {
-    /// `buffers` must outlive it.
+    /// `buffers` are those from which it will [`send`](Self::send).
     pub fn open(datagrams: Datagrams, connection: &Endpoint, buffers: &Mapping) -> Result<Self> {
-        let (registrar, memory) = (datagrams.0, Mapping::private(SLOTS as usize * SLOT)?);
+        let (registrar, memory) = (datagrams.registrar(), Mapping::private(SLOTS as usize * SLOT)?);
         // SAFETY: it asks for no right for a peer.
         let register = |memory: &Mapping, rights| unsafe { registrar.register(memory.as_ptr(), memory.size(), rights) };
         Ok(Self {
@@ -118,7 +118,8 @@ impl DatagramPath {
     ///
     /// # Safety
     ///
-    /// They are the provider's until the completion, or until the datagram path is dropped.
+    /// They must lie in the buffers that `open` was given. They are the provider's until the completion, or until the
+    /// path is dropped.
     pub unsafe fn send(
         &mut self,
         (start, size): (*mut u8, usize),

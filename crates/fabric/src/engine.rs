@@ -1,5 +1,7 @@
 //! A process's sessions: making them, finding them by address, and ending them.
 
+#![allow(unsafe_code)] // It answers for what the provider has reported, and for when its endpoints have closed.
+
 use std::collections::{BTreeMap, HashMap};
 use std::io::Result;
 use std::net::SocketAddr;
@@ -7,15 +9,17 @@ use std::sync::Arc;
 
 use tollfree_sys::clock::{self, MILLI, Nanos};
 
-use crate::circuit::Resources;
-use crate::handle::Dial;
+use crate::dial::Dial;
+use crate::error::SessionError;
 use crate::handshake::{Handshake, Hello};
+use crate::hooks::Caller;
 use crate::provider::{BATCH, Completion, Datagrams, Endpoint, Event, warn_of_fallback};
 use crate::provider_socket::find_socket;
+use crate::resources::Resources;
 use crate::secret::Secret;
 use crate::session::{Session, SessionState, Urgency};
-use crate::transport::{Token, Transport};
-use crate::{Caller, SessionError};
+use crate::slots::Token;
+use crate::transport::Transport;
 
 /// The most connections that may be waiting to prove the secret.
 const MOST_UNPROVEN: usize = 1024;
@@ -42,7 +46,6 @@ pub struct Engine {
 
 // SAFETY: libfabric's objects and the cache's counted pointers are all reached through the engine alone, so they move
 // between threads together. Whoever submits a transfer answers for its buffer on any thread.
-#[allow(unsafe_code)]
 unsafe impl Send for Engine {}
 
 impl Engine {
@@ -105,7 +108,8 @@ impl Engine {
             self.resolve(address, Err(cause));
         }
         session.end(cause);
-        self.resources.reservations.release(id, self.sessions.is_empty());
+        // SAFETY: the session's endpoints have just closed, and every other endpoint belongs to a session.
+        unsafe { self.resources.reservations.release(id, self.sessions.is_empty()) };
     }
 
     /// Takes completions, and lets every session send. Returns whether there were any.
@@ -126,7 +130,8 @@ impl Engine {
             // A session that has ended may have left some behind.
             let Some(session) = self.sessions.get_mut(&id) else { continue };
             let outcome = match completion.error {
-                0 => session.complete(token, completion.length as usize, &self.secret, &mut self.resources),
+                // SAFETY: the provider has just reported it, and its token names this session.
+                0 => unsafe { session.complete(token, completion.length as usize, &self.secret, &mut self.resources) },
                 // The event that follows says why a connection was never made.
                 _ if session.transport.sent == 0 && session.target.is_some() => Ok(()),
                 error => Err(SessionError::Disconnected(error)),
@@ -250,7 +255,8 @@ impl Engine {
             }
         }
         session.silence = 0;
-        session.socket = ends.and_then(|[near, far]| find_socket(self.resources.hooks, near, Some(far)));
+        // SAFETY: the session drops this before it closes the endpoint, whose ends these are.
+        session.socket = ends.and_then(|[near, far]| unsafe { find_socket(self.resources.hooks, near, Some(far)) });
         if let Some(address) = address {
             let route = *self.routes.entry(address).or_insert(id);
             self.resolve(address, Ok(route));

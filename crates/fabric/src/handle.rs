@@ -1,4 +1,4 @@
-//! What a program holds: a connection that is being made, and a circuit.
+//! What a program calls to open a circuit, and holds afterwards.
 
 use std::io::Result;
 use std::net::SocketAddr;
@@ -8,28 +8,12 @@ use std::sync::{Arc, OnceLock};
 
 use tollfree_rma_protocol::link::Fault;
 
-use crate::circuit::{Answer, Status, Waker};
+use crate::dial::Dial;
+use crate::engine::Engine;
+use crate::progress::Fabric;
 use crate::proxy::ProxyEnd;
 use crate::requester::{Requester, Transfer};
-use crate::{Fabric, SessionError};
-
-/// A wish for a session.
-pub struct Dial {
-    outcome: OnceLock<std::result::Result<u32, SessionError>>,
-    waker: Waker,
-}
-
-impl Dial {
-    pub(crate) fn resolve(&self, outcome: std::result::Result<u32, SessionError>) {
-        self.outcome.get_or_init(|| outcome);
-        (self.waker)();
-    }
-
-    /// The session's number, or why there is none, once that is known.
-    pub fn outcome(&self) -> Option<std::result::Result<u32, SessionError>> {
-        self.outcome.get().copied()
-    }
-}
+use crate::status::{Answer, Status, Waker};
 
 /// A circuit that this side asked for. Dropping it ends an import after its transfers, and leaves a proxy running.
 pub struct Circuit {
@@ -43,7 +27,7 @@ impl Fabric {
     /// Finds or starts a session with the process that listens at `address`. Also returns whether it found one, whose
     /// peer may have died unnoticed.
     pub fn dial(&self, address: SocketAddr, waker: Waker) -> Result<(Arc<Dial>, bool)> {
-        let dial = Arc::new(Dial { outcome: OnceLock::new(), waker });
+        let dial = Arc::new(Dial::new(waker));
         self.change(|engine| engine.dial(address, dial.clone())).map(|is_old| (dial, is_old))
     }
 
@@ -89,7 +73,9 @@ impl Circuit {
     #[allow(unsafe_code)] // It keeps a pointer.
     #[inline]
     pub unsafe fn submit(&self, transfer: Transfer) -> Option<std::result::Result<u64, Fault>> {
-        let number = self.fabric.change(|engine| engine.sessions.get_mut(&self.session)?.submit(self.id, transfer));
+        // SAFETY: the caller answers for the buffer.
+        let submit = |engine: &mut Engine| unsafe { engine.sessions.get_mut(&self.session)?.submit(self.id, transfer) };
+        let number = self.fabric.change(submit);
         number.map(Ok).or_else(|| self.fault().map(Err))
     }
 

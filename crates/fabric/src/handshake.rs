@@ -17,13 +17,22 @@ use std::{fs, io, process};
 
 use tollfree_sys::clock::Nanos;
 
+use crate::error::SessionError;
 use crate::secret::{PROOF, Secret, digest, random};
 use crate::wire::{VERSION, words};
-use crate::{Job, SessionError};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"tollfabr");
 /// The length of a hello without its address.
 const FIXED: usize = 9 * 8 + 16;
+
+/// Tells a job from an earlier one that met at the same place. It is all zeros in a process that is no node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Job {
+    /// A digest of the root's address.
+    pub root: u64,
+    /// A digest of the job's id.
+    pub id: u64,
+}
 
 /// What a process says about itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -18,18 +18,24 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::mm::{UserfaultfdFlags, userfaultfd};
 use tollfree_sys::page_size;
 
+use crate::hooks::Spawn;
+use crate::lock::lock;
 use crate::wire::words;
-use crate::{Spawn, lock};
 
 // From linux/userfaultfd.h.
 const USER_MODE_ONLY: u32 = 1;
-const API: u64 = 0xc018_aa3f;
-const REGISTER: u64 = 0xc020_aa00;
-const UNREGISTER: u64 = 0x8010_aa01;
-const WRITEPROTECT: u64 = 0xc018_aa06;
 const FEATURES_REMAP_REMOVE_UNMAP: u64 = 1 << 2 | 1 << 3 | 1 << 6;
 const MODE_WRITEPROTECT: u64 = 2;
 const EVENT_REMAP: u8 = 0x14;
+
+/// The `ioctl`s that are used.
+#[repr(u64)]
+enum Request {
+    Api = 0xc018_aa3f,
+    Register = 0xc020_aa00,
+    Unregister = 0x8010_aa01,
+    WriteProtect = 0xc018_aa06,
+}
 
 /// How many changes are told apart between two looks.
 const KEPT: usize = 64;
@@ -63,7 +69,7 @@ impl MemoryMonitor {
         // SAFETY: it never resolves a fault, so it cannot change what memory holds.
         let file = unsafe { userfaultfd(flags | UserfaultfdFlags::from_bits_retain(USER_MODE_ONLY)) }.ok()?;
         let monitor = Arc::new(Self { file, changes: Mutex::new(Changes::NONE), is_reading: AtomicBool::new(false) });
-        if !monitor.control(API, [0xaa, FEATURES_REMAP_REMOVE_UNMAP, 0, 0]) {
+        if !monitor.control(Request::Api, [0xaa, FEATURES_REMAP_REMOVE_UNMAP, 0, 0]) {
             return None;
         }
         let far = monitor.clone();
@@ -75,9 +81,9 @@ impl MemoryMonitor {
         Some(monitor)
     }
 
-    fn control(&self, request: u64, mut argument: [u64; 4]) -> bool {
+    fn control(&self, request: Request, mut argument: [u64; 4]) -> bool {
         // SAFETY: none of the requests has an argument longer than this, or changes what memory holds.
-        unsafe { libc::ioctl(self.file.as_raw_fd(), request, argument.as_mut_ptr()) == 0 }
+        unsafe { libc::ioctl(self.file.as_raw_fd(), request as u64, argument.as_mut_ptr()) == 0 }
     }
 
     fn read_events(&self) {
@@ -102,12 +108,12 @@ impl MemoryMonitor {
     /// The kernel also accepts a mapping of tmpfs or of a memfd, but raises no event when the file loses its pages.
     pub fn add(&self, pages: &Range<usize>) -> bool {
         // In this order, a mapping that replaces the one that was examined raises an event.
-        self.control(REGISTER, [pages.start as u64, pages.len() as u64, MODE_WRITEPROTECT, 0])
+        self.control(Request::Register, [pages.start as u64, pages.len() as u64, MODE_WRITEPROTECT, 0])
             && is_private_anonymous(pages)
     }
 
     pub fn remove(&self, pages: &Range<usize>) {
-        self.control(UNREGISTER, [pages.start as u64, pages.len() as u64, 0, 0]);
+        self.control(Request::Unregister, [pages.start as u64, pages.len() as u64, 0, 0]);
     }
 
     /// Whether this page is watched, and every change so far has been read.
@@ -115,7 +121,7 @@ impl MemoryMonitor {
     /// A range is free for another thread to map a moment before its event is raised. The kernel refuses this request
     /// from before the one until after the other.
     pub fn is_settled(&self, page: usize) -> bool {
-        self.control(WRITEPROTECT, [page as u64, page_size() as u64, 0, 0])
+        self.control(Request::WriteProtect, [page as u64, page_size() as u64, 0, 0])
     }
 
     /// The changes since the last call, if there were any.

@@ -37,15 +37,17 @@ use tollfree_sys::Linux;
 use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
 
 use crate::cache::{Cache, CacheCounts};
-use crate::circuit::Resources;
 use crate::engine::Engine;
-use crate::handshake::Hello;
+use crate::handshake::{Hello, Job};
+use crate::hooks::Hooks;
+use crate::lock::lock;
 use crate::monitor::MemoryMonitor;
 use crate::provider::{Datagrams, Domain};
 use crate::provider_socket::find_socket;
 use crate::reservation::Reservations;
+use crate::resources::Resources;
+use crate::secret::{Secret, digest};
 use crate::session::Urgency;
-use crate::{Hooks, Settings, digest, lock};
 
 const REGISTRATION_LIMIT: usize = 1 << 30;
 const STANDBY_TIME: Nanos = MILLI;
@@ -69,6 +71,20 @@ enum ThreadState {
 struct Shared {
     engine: Engine,
     thread_state: ThreadState,
+}
+
+/// How a process takes part.
+pub struct Settings {
+    /// Where to listen, if anywhere.
+    pub listen: Option<SocketAddr>,
+    /// What peers must prove that they know.
+    pub secret: Secret,
+    /// How long a peer may be silent.
+    pub timeout: Nanos,
+    /// The job that it is a node of.
+    pub job: Job,
+    /// The most bytes of the program's buffers to keep registered. The default depends on the provider.
+    pub registration_limit: Option<usize>,
 }
 
 /// A process's place on the network. It lasts as long as the process.
@@ -99,8 +115,9 @@ impl Fabric {
         epoll::add(&set, &wake_fd, EventData::new_u64(WAKE_FD), EventFlags::IN | EventFlags::ET)?;
         let (domain, datagrams) = Domain::open(listen.unwrap_or(peer), listen.is_some())?;
         let address = listen.map(|_| domain.address()).transpose()?;
-        // The listener is never closed.
-        std::mem::forget(address.and_then(|address| find_socket(hooks, address, None)));
+        // SAFETY: this is the listener's address, and the listener is never closed.
+        #[allow(unsafe_code)]
+        std::mem::forget(address.and_then(|address| unsafe { find_socket(hooks, address, None) }));
         let is_exposed = datagrams.is_some_and(Datagrams::exposes_registrations);
         let registration_limit = registration_limit.unwrap_or(if is_exposed { 0 } else { REGISTRATION_LIMIT });
         let monitor = if registration_limit > 0 { MemoryMonitor::start(hooks.spawn) } else { None };
@@ -113,7 +130,8 @@ impl Fabric {
             set: set.clone(),
             last_direct: 0,
         };
-        let datagram_provider = datagrams.map_or(0, |datagrams| digest(datagrams.0.provider().as_bytes()) as u64);
+        let datagram_provider =
+            datagrams.map_or(0, |datagrams| digest(datagrams.registrar().provider().as_bytes()) as u64);
         let engine = Engine::new(resources, secret, Hello::own(timeout, datagram_provider, job, address)?);
         let fabric = &*Box::leak(Box::new(Self {
             shared: Mutex::new(Shared { engine, thread_state: ThreadState::Working }),

@@ -13,7 +13,7 @@ use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{SocketType, getpeername, getsockname, sockopt};
 use tollfree_sys::clock::{MILLI, Nanos};
 
-use crate::Hooks;
+use crate::hooks::Hooks;
 
 /// One of the provider's sockets, which children do not inherit until this is dropped.
 pub struct ProviderSocket {
@@ -34,9 +34,11 @@ impl ProviderSocket {
     }
 }
 
-/// Finds the provider's socket with these ends, and keeps it from children. Drop the result before the socket is
-/// closed.
-pub fn find_socket(hooks: Hooks, near: SocketAddr, far: Option<SocketAddr>) -> Option<ProviderSocket> {
+/// Finds the provider's socket with these ends, and keeps it from children. ///
+/// # Safety
+///
+/// These must be the ends of one of the provider's sockets, which stays open until the result is dropped.
+pub unsafe fn find_socket(hooks: Hooks, near: SocketAddr, far: Option<SocketAddr>) -> Option<ProviderSocket> {
     let numbers =
         fs::read_dir("/proc/self/fd").ok()?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     // SAFETY: a descriptor is only asked for its addresses, which harms nobody whose it may be by now. The one that

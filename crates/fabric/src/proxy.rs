@@ -16,7 +16,7 @@ use tollfree_shm::mapping::Mapping;
 use tollfree_shm::ring::{CAPACITY, Consumer, Producer};
 use tollfree_shm::window::ReadOnly;
 
-use crate::circuit::Need;
+use crate::status::Need;
 use crate::transport::Transport;
 use crate::wire::{BODY, Head, Kind};
 

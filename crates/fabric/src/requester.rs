@@ -26,9 +26,10 @@ use std::sync::atomic::Ordering::Release;
 use tollfree_rma_protocol::link::Fault;
 
 use crate::cache::Pinned;
-use crate::circuit::{Need, Resources, Status};
 use crate::provider::{Operation, Place, Posting, Registration, rights};
+use crate::resources::Resources;
 use crate::responder::QUEUE;
+use crate::status::{Need, Status};
 use crate::transport::Transport;
 use crate::wire::{BODY, Head, Kind};
 
@@ -177,7 +178,11 @@ impl Requester {
     }
 
     /// Queues a transfer, and returns its number. `None` if there is no room yet.
-    pub fn submit(&mut self, transfer: Transfer) -> Option<u64> {
+    ///
+    /// # Safety
+    ///
+    /// As for [`Circuit::submit`](crate::Circuit::submit).
+    pub unsafe fn submit(&mut self, transfer: Transfer) -> Option<u64> {
         let notifies = matches!(transfer.direction, Direction::Notify(_));
         if self.entries.len() >= TRANSFERS || self.copies > COPIES || (notifies && self.notified - self.taken >= QUEUE)
         {
@@ -234,7 +239,11 @@ impl Requester {
     }
 
     /// Takes the completion of a read or a write.
-    pub fn moved(&mut self) {
+    ///
+    /// # Safety
+    ///
+    /// The provider must have reported it. The program may get its buffer back.
+    pub unsafe fn moved(&mut self) {
         if let Some(loan) = &mut self.loan {
             loan.strides -= 1;
         }
@@ -252,8 +261,12 @@ impl Requester {
         (self.status.waker)();
     }
 
-    /// Fails every transfer that is not known to have succeeded. The provider must have let go of the loan.
-    pub fn fail(&mut self, fault: Fault) {
+    /// Fails every transfer that is not known to have succeeded.
+    ///
+    /// # Safety
+    ///
+    /// The provider must have let go of the loan, whose buffer goes back to the program.
+    pub unsafe fn fail(&mut self, fault: Fault) {
         if let Some(loan) = self.loan.take().filter(|loan| loan.is_fetch) {
             self.confirmed = self.confirmed.min(loan.number);
         }
@@ -302,7 +315,8 @@ impl Requester {
         if self.loan.is_none() && (self.over.is_some() || (self.is_orphan && self.is_idle())) {
             // The responder keeps its memory registered until this.
             transport.queue_head(Head::new(Kind::Close, self.id, []));
-            self.fail(Fault::Closed);
+            // SAFETY: there is no loan.
+            unsafe { self.fail(Fault::Closed) };
             return Need::End;
         }
         let is_reading = self.loan.as_ref().is_some_and(|loan| loan.is_fetch && loan.number < self.number());

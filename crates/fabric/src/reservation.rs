@@ -86,8 +86,12 @@ impl Drop for Reservation {
 }
 
 impl Reservations {
-    /// Maps and registers the `size` bytes that follow the posted receives in a region's file, which must be sealed.
-    pub fn register_region(
+    /// Maps and registers the `size` bytes that follow the posted receives in a region's file.
+    ///
+    /// # Safety
+    ///
+    /// The file must be sealed at a size that holds them, or a peer's access could fault.
+    pub unsafe fn register_region(
         &mut self,
         (file, size): (BorrowedFd<'_>, usize),
         is_writable: bool,
@@ -116,9 +120,12 @@ impl Reservations {
         Some(RegisteredRegion { registration, reservation }).filter(|registered| registered.registration.is_some())
     }
 
-    /// Hears that a session's endpoints have closed, and whether it was the last. If so, the reservations are unmapped,
-    /// so no other endpoint may be open.
-    pub fn release(&mut self, session: u32, was_last: bool) {
+    /// Hears that a session's endpoints have closed, and whether it was the last. If so, the reservations are unmapped.
+    ///
+    /// # Safety
+    ///
+    /// Both must be true, since an open endpoint may still be copying to a reservation.
+    pub unsafe fn release(&mut self, session: u32, was_last: bool) {
         self.0
             .iter()
             .filter(|reservation| reservation.session.get() == session)
@@ -147,6 +154,7 @@ mod tests {
     use std::os::fd::AsFd;
 
     use tollfree_shm::mapping::Mapping;
+    use tollfree_shm::window::Window;
 
     use super::*;
     use crate::provider::tests::{connected, drive, loopback};
@@ -155,9 +163,10 @@ mod tests {
     /// More than the sockets between the two ends hold.
     const SIZE: usize = 64 << 20;
 
-    fn byte(start: *mut u8, index: usize) -> u8 {
-        // SAFETY: each caller's memory is mapped, and only this thread drives the provider.
-        unsafe { start.add(index).read_volatile() }
+    fn byte(memory: Window<'_>, index: usize) -> u8 {
+        let mut byte = [0];
+        memory.skip(index).read(&mut byte);
+        byte[0]
     }
 
     #[test]
@@ -166,20 +175,25 @@ mod tests {
         let [(region, file), (other, others_file)] =
             [(); 2].map(|()| Mapping::create(c"test", DATA_OFFSET + SIZE).unwrap());
         [0, SIZE - 1].into_iter().for_each(|index| source.window().skip(index).write(b"x"));
-        let registered = reservations.register_region((file.as_fd(), SIZE), true, 1, domain.registrar()).unwrap();
+        // SAFETY: `Mapping::create` has sealed the file, which is long enough.
+        let registered =
+            unsafe { reservations.register_region((file.as_fd(), SIZE), true, 1, domain.registrar()) }.unwrap();
         // SAFETY: no peer gets any right.
         let own = unsafe { domain.registrar().register(source.as_ptr(), SIZE, rights::SOURCE) }.unwrap();
-        let (ends, start) = (connected(domain), registered.reservation.start.cast());
+        // SAFETY: the range stays mapped until `reservations` is dropped.
+        let (ends, reserved) = (connected(domain), unsafe { Window::new(registered.reservation.start.cast(), SIZE) });
         let posting = Posting { start: source.as_ptr(), size: SIZE, registration: &own, token: 1 };
         // SAFETY: the bytes and their registration outlive the endpoint.
         assert!(unsafe { ends[0].post(Operation::Write(registered.place().unwrap()), posting) }.is_ok());
-        drive(domain, |_| byte(region.as_ptr(), DATA_OFFSET) != 0);
+        drive(domain, |_| byte(region.window(), DATA_OFFSET) != 0);
 
         drop(registered);
-        let _next = reservations.register_region((others_file.as_fd(), SIZE), true, 2, domain.registrar()).unwrap();
-        assert_eq!(byte(start, SIZE - 1), 0);
-        drive(domain, |_| byte(start, SIZE - 1) != 0);
-        assert_eq!([&region, &other].map(|memory| byte(memory.as_ptr(), DATA_OFFSET + SIZE - 1)), [0; 2]);
+        // SAFETY: `Mapping::create` has sealed the file, which is long enough.
+        let _next =
+            unsafe { reservations.register_region((others_file.as_fd(), SIZE), true, 2, domain.registrar()) }.unwrap();
+        assert_eq!(byte(reserved, SIZE - 1), 0);
+        drive(domain, |_| byte(reserved, SIZE - 1) != 0);
+        assert_eq!([&region, &other].map(|memory| byte(memory.window(), DATA_OFFSET + SIZE - 1)), [0; 2]);
     }
 
     #[test]
@@ -187,18 +201,22 @@ mod tests {
         let (registrar, mut reservations) = (loopback().registrar(), Reservations::default());
         let (_region, file) = Mapping::create(c"test", DATA_OFFSET + 4 * page_size()).unwrap();
         let register = |reservations: &mut Reservations, pages, is_writable, session| {
-            reservations
-                .register_region((file.as_fd(), pages * page_size()), is_writable, session, registrar)
-                .unwrap()
-                .reservation
-                .start
+            // SAFETY: `Mapping::create` has sealed the file, which is long enough.
+            unsafe {
+                reservations.register_region((file.as_fd(), pages * page_size()), is_writable, session, registrar)
+            }
+            .unwrap()
+            .reservation
+            .start
         };
         let first = register(&mut reservations, 4, true, 1);
         assert_eq!(register(&mut reservations, 3, true, 1), first);
         assert!(register(&mut reservations, 4, false, 1) != first && register(&mut reservations, 4, true, 2) != first);
-        reservations.release(1, false);
+        // SAFETY: no endpoint is open.
+        unsafe { reservations.release(1, false) };
         assert_eq!((register(&mut reservations, 4, true, 3), reservations.0.len()), (first, 3));
-        reservations.release(3, true);
+        // SAFETY: no endpoint is open.
+        unsafe { reservations.release(3, true) };
         assert!(reservations.0.is_empty());
     }
 }

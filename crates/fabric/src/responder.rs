@@ -18,9 +18,9 @@ use tollfree_rma_protocol::region_view::RegionView;
 use tollfree_shm::ring::{CAPACITY, Producer};
 use tollfree_shm::window::{ReadOnly, Window};
 
-use crate::circuit::Need;
 use crate::provider::Place;
 use crate::reservation::RegisteredRegion;
+use crate::status::Need;
 use crate::transport::Transport;
 use crate::wire::{BODY, Head, Kind};
 

@@ -4,6 +4,8 @@
 //! transfer at once with one of its own, as in a ping-pong, the session is **piggybacking**: it holds a `Done` back for
 //! a moment so that it can ride with that answer.
 
+#![allow(unsafe_code)] // It passes buffers between the program, the transport and the provider.
+
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -13,16 +15,20 @@ use tollfree_rma_protocol::offer::Verdict;
 use tollfree_rma_protocol::put::PutTarget;
 use tollfree_sys::clock::{self, MICRO, Nanos};
 
-use crate::circuit::{Answer, Need, Resources, State, Status, refusal};
+use crate::circuit::{State, refusal};
+use crate::error::SessionError;
 use crate::handshake::{Handshake, Hello};
+use crate::hooks::Caller;
 use crate::provider::{BATCH, Completion};
 use crate::provider_socket::ProviderSocket;
 use crate::proxy::ProxyEnd;
 use crate::requester::{Requester, Transfer, WINDOW};
+use crate::resources::Resources;
 use crate::secret::Secret;
-use crate::transport::{Token, Transport};
+use crate::slots::Token;
+use crate::status::{Answer, Need, Status};
+use crate::transport::Transport;
 use crate::wire::{Head, Kind};
-use crate::{Caller, SessionError};
 
 /// An answer within this time starts piggybacking, and a `Done` is held for no longer.
 const PIGGYBACK_DELAY: Nanos = 25 * MICRO;
@@ -94,7 +100,11 @@ impl Session {
     }
 
     /// Takes one of the provider's completions.
-    pub fn complete(
+    ///
+    /// # Safety
+    ///
+    /// The provider must have reported `token` for this session, and this must be the one call for that report.
+    pub unsafe fn complete(
         &mut self,
         token: Token,
         length: usize,
@@ -102,15 +112,17 @@ impl Session {
         resources: &mut Resources,
     ) -> Result<(), SessionError> {
         match token {
-            Token::Sent(slot) => self.transport.reclaim(slot),
-            Token::Moved(circuit) => drop(self.with_requester(circuit, Requester::moved)),
+            // SAFETY: the provider has just reported this send.
+            Token::Sent(slot) => unsafe { self.transport.reclaim(slot) },
+            // SAFETY: the provider has just reported this read or write.
+            Token::Moved(circuit) => drop(self.with_requester(circuit, |requester| unsafe { requester.moved() })),
             Token::Received(slot) if !self.transport.is_in_turn(slot) => return Err(SessionError::Garbage),
             Token::Received(slot) => {
                 // SAFETY: the buffer is recycled only below, when the message has been dealt with.
-                #[allow(unsafe_code)]
                 let message = unsafe { self.transport.message(slot, length) };
                 self.receive(message, secret, resources)?;
-                self.transport.recycle(slot);
+                // SAFETY: the slot is the completion's, and its message has been dealt with.
+                unsafe { self.transport.recycle(slot) };
             }
         }
         Ok(())
@@ -124,13 +136,14 @@ impl Session {
         let completions = self.transport.drive_datagrams(&mut room);
         for completion in completions.iter().filter(|completion| completion.error == 0) {
             match Token::decode(completion.token).1 {
-                Token::Sent(slot) => self.transport.reclaim(slot),
-                Token::Moved(circuit) => drop(self.with_requester(circuit, Requester::moved)),
+                // SAFETY: the provider has just reported this send.
+                Token::Sent(slot) => unsafe { self.transport.reclaim(slot) },
+                // SAFETY: the provider has just reported this read or write.
+                Token::Moved(circuit) => drop(self.with_requester(circuit, |requester| unsafe { requester.moved() })),
                 Token::Received(_) => {}
             }
         }
         // SAFETY: reading a message neither drives the datagram path nor drops it.
-        #[allow(unsafe_code)]
         while let Some(message) =
             self.transport.datagram_path().and_then(|datagram_path| unsafe { datagram_path.next() })
         {
@@ -187,8 +200,12 @@ impl Session {
                 self.circuits.remove(&id);
             }
             (Kind::Opened, State::Opening(..)) => {
-                let (state, is_active) = self.circuits.remove(&id).ok_or(Fault::Garbage)?;
-                self.circuits.extend(state.opened(head, body)?.map(|state| (id, (state, is_active))));
+                let Some((State::Opening(status, proxy_end), is_active)) = self.circuits.remove(&id) else {
+                    return Err(Fault::Garbage);
+                };
+                if let Some(state) = State::opened(status, proxy_end, head, body)? {
+                    self.circuits.insert(id, (state, is_active));
+                }
             }
             (_, State::Requester(requester)) => {
                 requester.receive(head, body)?;
@@ -304,9 +321,15 @@ impl Session {
         Some(result)
     }
 
-    pub fn submit(&mut self, id: u32, transfer: Transfer) -> Option<u64> {
+    /// # Safety
+    ///
+    /// As for [`Circuit::submit`](crate::Circuit::submit).
+    pub unsafe fn submit(&mut self, id: u32, transfer: Transfer) -> Option<u64> {
         self.is_piggybacking = clock::now() - self.last_applied < PIGGYBACK_DELAY;
-        self.with_requester(id, |requester| requester.submit(transfer))?.inspect(|_| self.is_awaiting = true)
+        // SAFETY: the caller answers for the buffer.
+        let number = self.with_requester(id, |requester| unsafe { requester.submit(transfer) })??;
+        self.is_awaiting = true;
+        Some(number)
     }
 
     /// Gives the circuits turns until none has more to send, or there is no room.
@@ -406,6 +429,7 @@ impl Session {
         drop(self.socket);
         drop(self.transport);
         let fault = if cause == SessionError::Garbage { Fault::Garbage } else { Fault::Died };
-        self.circuits.into_values().for_each(|(state, _)| state.on_session_end(fault));
+        // SAFETY: the endpoints closed with the transport.
+        self.circuits.into_values().for_each(|(state, _)| unsafe { state.on_session_end(fault) });
     }
 }

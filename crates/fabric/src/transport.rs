@@ -14,49 +14,14 @@ use std::slice;
 use tollfree_shm::mapping::Mapping;
 use tollfree_sys::clock::{self, Nanos};
 
-use crate::SessionError;
-use crate::circuit::Resources;
 use crate::datagram_path::{DatagramPath, KEEP_POLLING};
+use crate::error::SessionError;
 use crate::provider::{
     BATCH, Completion, Declined, Endpoint, Operation, Posting, Registrar, Registration, rights, warn_of_fallback,
 };
+use crate::resources::Resources;
+use crate::slots::{SLOT, SLOTS, Token};
 use crate::wire::{BODY, HEAD, Head};
-
-/// The longest message: the longest body, and room for the short frames that share its message. Both hosts must agree.
-pub const SLOT: usize = BODY + (4 << 10);
-/// How many buffers there are each way.
-pub const SLOTS: u32 = 8;
-
-/// What a completion is for, within its session.
-#[derive(Clone, Copy)]
-pub enum Token {
-    Received(u32),
-    Sent(u32),
-    /// A read or a write of this circuit's.
-    Moved(u32),
-}
-
-impl Token {
-    /// Channels are numbered below this.
-    pub const CIRCUITS: u32 = u32::MAX - 2 * SLOTS;
-
-    pub fn encode(self, session: u32) -> u64 {
-        let low = match self {
-            Self::Moved(circuit) => circuit,
-            Self::Received(slot) | Self::Sent(slot) => Self::CIRCUITS + slot,
-        };
-        u64::from(session) << 32 | u64::from(low)
-    }
-
-    pub fn decode(token: u64) -> (u32, Self) {
-        let own = match (token as u32).checked_sub(Self::CIRCUITS) {
-            None => Self::Moved(token as u32),
-            Some(slot @ ..SLOTS) => Self::Received(slot),
-            Some(slot) => Self::Sent(slot),
-        };
-        ((token >> 32) as u32, own)
-    }
-}
 
 /// Where frames travel.
 enum Path {
@@ -119,7 +84,8 @@ impl Transport {
             is_broken: false,
             sent: 0,
         };
-        transport.is_broken = !(0..SLOTS).all(|slot| transport.listen(slot));
+        // SAFETY: these are the receive buffers, which are new.
+        transport.is_broken = !(0..SLOTS).all(|slot| unsafe { transport.listen(slot) });
         Ok(transport)
     }
 
@@ -231,7 +197,11 @@ impl Transport {
     /// Posts a receive buffer. Returns whether the provider took it.
     ///
     /// It does not once the peer has hung up. The last messages are still to be read then, and an event follows.
-    fn listen(&mut self, slot: u32) -> bool {
+    ///
+    /// # Safety
+    ///
+    /// `slot` must be a receive buffer that neither the provider nor a reader has.
+    unsafe fn listen(&mut self, slot: u32) -> bool {
         // SAFETY: nothing reads the buffer before its completion, and it outlives the endpoint.
         let outcome =
             unsafe { self.endpoint.post(Operation::Receive, self.posting(slot, SLOT, Token::Received(slot))) };
@@ -245,7 +215,11 @@ impl Transport {
     }
 
     /// Takes back a receive buffer that has been read. Posting it can wait until an answer is on its way.
-    pub fn recycle(&mut self, slot: u32) {
+    ///
+    /// # Safety
+    ///
+    /// `slot` must come from a receive's completion, and its message must not be used again.
+    pub unsafe fn recycle(&mut self, slot: u32) {
         self.spent.push(slot);
         if self.spent.len() > 1 {
             self.listen_again();
@@ -254,7 +228,8 @@ impl Transport {
 
     fn listen_again(&mut self) {
         while let Some(slot) = self.spent.pop() {
-            self.listen(slot);
+            // SAFETY: it came through `recycle`.
+            unsafe { self.listen(slot) };
         }
     }
 
@@ -269,7 +244,11 @@ impl Transport {
     }
 
     /// Takes back the buffer of a send that has completed.
-    pub fn reclaim(&mut self, slot: u32) {
+    ///
+    /// # Safety
+    ///
+    /// `slot` must come from that completion, once.
+    pub unsafe fn reclaim(&mut self, slot: u32) {
         // The one that is being staged stays last.
         self.free.insert(self.free.len() - usize::from(self.staged > 0), slot);
     }
@@ -300,12 +279,13 @@ impl Transport {
     }
 
     fn room(&mut self, size: usize) -> Option<&mut [u8]> {
+        assert!(size <= SLOT);
         if self.staged + size > SLOT && !self.flush() {
             return None;
         }
         let start = self.start(*self.free.last()?).wrapping_add(self.staged);
         self.staged += size;
-        // SAFETY: no frame is longer than a buffer, so this lies inside one, which the provider does not have.
+        // SAFETY: the checks above keep this inside one buffer, which the provider does not have.
         Some(unsafe { slice::from_raw_parts_mut(start, size) })
     }
 

@@ -13,6 +13,7 @@ use std::time::Duration;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net;
+use tollfree_fiber::lock;
 use tollfree_rma_protocol::link::Link;
 use tollfree_rma_protocol::liveness::LivenessWord;
 use tollfree_rma_protocol::offer::{Offer, Verdict};
@@ -20,11 +21,15 @@ use tollfree_sys::clock::{self, MILLI, Nanos};
 use tollfree_sys::fd::Owned;
 use tollfree_sys::{Kernel, Linux, unix};
 
-use super::address::Name;
-use super::fork::Uninherited;
-use super::peer_table::{MAX_PEERS, PeerEntry, PeerTable, Service};
-use super::{Address, Peer, lock, remote, secret};
+use crate::address::{Address, Name};
+use crate::fork::Uninherited;
+use crate::network::directory::{self, Published};
+use crate::network::names;
+use crate::peer::{MAX_PEERS, Peer};
+use crate::peer_table::{PeerEntry, PeerTable, Service};
+use crate::random::secret;
 use crate::switches::follow_switches;
+use crate::threads;
 
 /// The tokens of the eventfd and of every listener. All others are peers' numbers.
 const WAKE_FD: u64 = u64::MAX;
@@ -64,7 +69,7 @@ pub struct AcceptorState<S: Service> {
     export: Export,
     liveness: (LivenessWord, OwnedFd),
     listeners: Mutex<Vec<Arc<Listener>>>,
-    published: Mutex<Vec<remote::Published>>,
+    published: Mutex<Vec<Published>>,
     /// Peers on other hosts, each with the socket on which its offer is awaited.
     remote_peers: Mutex<Vec<(OwnedFd, Peer)>>,
     epoll: OwnedFd,
@@ -81,7 +86,7 @@ impl<S: Service> Acceptor<S> {
         let state =
             Arc::new(AcceptorState { peers, export, liveness, listeners, published, remote_peers, epoll, is_stopping });
         let (far, (started, has_started)) = (state.clone(), mpsc::channel::<()>());
-        let thread = spawn("tollfree-accept", move || {
+        let thread = threads::spawn("tollfree-accept", move || {
             far.liveness.0.hold_during(|| {
                 drop(started);
                 far.serve();
@@ -94,7 +99,7 @@ impl<S: Service> Acceptor<S> {
 
     /// Opens one that answers to a name.
     pub fn named(peers: &Arc<PeerTable<S>>, address: Address<'_>) -> Result<Self> {
-        let name = address.take()?;
+        let name = names::take(&address)?;
         let acceptor = Self::open(peers, Export::link_only())?;
         acceptor.state.listen(name).map(|()| acceptor)
     }
@@ -122,7 +127,7 @@ impl<S: Service> Drop for Acceptor<S> {
         // Relaxed: the eventfd orders it.
         self.state.is_stopping.store(true, Relaxed);
         self.state.peers.wake_acceptor();
-        join(thread);
+        threads::join(thread);
         for listener in lock(&self.state.listeners).drain(..) {
             // A child that is being started may hold a copy, on which importers would be kept waiting.
             let _ = net::shutdown(&listener.0, net::Shutdown::Both);
@@ -139,11 +144,11 @@ impl<S: Service> AcceptorState<S> {
             listeners.push(Arc::new(listener));
         }
         let state = self.clone();
-        name.published.publish(move |socket, peer| {
+        let published = directory::publish(name.service, name.name, move |socket, peer| {
             lock(&state.remote_peers).push((socket, peer));
             state.peers.wake_acceptor();
         });
-        lock(&self.published).push(name.published);
+        lock(&self.published).push(published);
         Ok(())
     }
 
@@ -232,30 +237,5 @@ impl<S: Service> AcceptorState<S> {
             return Ok((entry, files));
         }
         Err(Error::new(ErrorKind::QuotaExceeded, format!("there are {MAX_PEERS} peers already")))
-    }
-}
-
-/// Starts a thread that takes none of the program's signals but those that it causes itself.
-#[allow(unsafe_code)] // std cannot mask signals.
-pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    let (mut blocked, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read. The new thread inherits the mask, and this one gets its own back.
-    unsafe {
-        libc::sigfillset(blocked.as_mut_ptr());
-        for fault in [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGSYS, libc::SIGTRAP] {
-            libc::sigdelset(blocked.as_mut_ptr(), fault);
-        }
-        libc::pthread_sigmask(libc::SIG_BLOCK, blocked.as_ptr(), before.as_mut_ptr());
-        let thread = thread::Builder::new().name(name.to_owned()).spawn(work);
-        libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut());
-        thread
-    }
-}
-
-/// Waits for a thread that has been told to end, unless it is the caller.
-pub fn join(thread: Option<JoinHandle<()>>) {
-    if let Some(thread) = thread.filter(|thread| thread.thread().id() != thread::current().id()) {
-        // Panics in the program's code were caught where it was called.
-        let _ = tollfree_runtime::blocking(|| thread.join());
     }
 }

@@ -3,9 +3,10 @@
 //! A socket is called `tollfree/SERVICE/USER/NAME`. Anyone can bind any such name, so whoever connects checks that
 //! `USER` is behind it. The version is not in the name but in the offer, so that a mismatch is reported as one.
 //!
-//! A process that listens for other hosts also has each name under its own address: [`remote`] says how.
+//! A process that listens for other hosts also has each name under its own address: `network::names` says how.
 
 use std::io::{Error, ErrorKind, Result};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 use std::{fmt, fs};
@@ -16,9 +17,9 @@ use rustix::process::geteuid;
 use tollfree_sys::fd::Owned;
 use tollfree_sys::unix;
 
-use super::error::invalid;
-use super::fork::Uninherited;
-use super::{Peer, remote};
+use crate::error::invalid;
+use crate::fork::Uninherited;
+use crate::peer::Peer;
 
 const LONGEST: usize = 64;
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
@@ -55,16 +56,26 @@ pub enum Reach {
     /// To this socket, on which its owner's offer will come.
     Here(OwnedFd, Peer),
     #[cfg_attr(not(feature = "fabric"), expect(dead_code))]
-    There(remote::Node),
+    There(Node),
 }
 
-/// A name that was taken, for a acceptor to answer to.
+/// A process that is reached through the network.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "fabric"), expect(dead_code))]
+pub enum Node {
+    At(SocketAddr),
+    /// The one at the far end of this session.
+    Behind(u32),
+}
+
+/// A name that was taken, for an acceptor to listen on.
 pub struct Name {
+    pub service: ServiceKind,
+    pub name: String,
     /// The form that means the same to every user.
     pub address: String,
     /// Each with the text that its callers get in place of an offer, if any.
     pub listeners: Vec<(Uninherited<Owned>, Option<String>)>,
-    pub published: remote::Published,
 }
 
 impl<'a> Address<'a> {
@@ -104,20 +115,10 @@ impl<'a> Address<'a> {
         self.user == geteuid().as_raw()
     }
 
-    /// Takes the name, in every form that this process is to have it.
-    pub fn take(&self) -> Result<Name> {
-        remote::take(self)
-    }
-
     /// Takes the name for this host alone.
     pub fn take_here(&self) -> Result<Name> {
         let listeners = vec![(self.listen(self.name)?, None)];
-        Ok(Name { address: self.absolute(), listeners, published: remote::Published::new(self) })
-    }
-
-    /// Finds whoever has the name.
-    pub fn reach(&self) -> Result<Reach> {
-        remote::reach(self)
+        Ok(Name { service: self.service, name: self.name.to_owned(), address: self.absolute(), listeners })
     }
 
     /// `spelling` is the name, or what stands for it.
@@ -179,7 +180,7 @@ impl fmt::Display for Address<'_> {
 
 /// The addresses of all regions that are exported by name in this network namespace, sorted.
 ///
-/// This user's appear as `NAME` and others' as `UID/NAME`, as [`Import::open`](super::Import::open) takes them. Being
+/// This user's appear as `NAME` and others' as `UID/NAME`, as [`Import::open`](crate::Import::open) takes them. Being
 /// listed does not mean that the exporter's rule will let this process in.
 pub fn exports() -> Result<Vec<String>> {
     const TABLE: &str = "/proc/thread-self/net/unix";

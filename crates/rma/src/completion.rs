@@ -3,7 +3,7 @@
 use std::fmt;
 use std::io::{Error, Result};
 
-use super::remote::PendingTransfer;
+use crate::remote::import::{PendingTransfer, Started};
 
 /// A transfer that was started. It owns the buffer until it is over.
 ///
@@ -12,17 +12,23 @@ use super::remote::PendingTransfer;
 ///
 /// Dropping it is as [`into_buffer`](Self::into_buffer).
 #[must_use = "only waiting tells whether the transfer succeeded"]
-pub struct Completion<B>(pub(crate) State<B>);
+pub struct Completion<B>(State<B>);
 
-pub(crate) enum State<B> {
+enum State<B> {
     Over(Result<()>, B),
-    #[cfg_attr(not(feature = "fabric"), expect(dead_code))]
     Pending(PendingTransfer<B>),
 }
 
 impl<B> Completion<B> {
     pub(crate) fn done(outcome: Result<()>, buffer: B) -> Self {
         Self(State::Over(outcome, buffer))
+    }
+
+    pub(crate) fn started(started: Started<B>) -> Self {
+        match started {
+            Ok(pending) => Self(State::Pending(pending)),
+            Err((error, buffer)) => Self::done(Err(error), buffer),
+        }
     }
 
     /// Whether [`wait`](Self::wait) would return at once.

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Mutex;
 
 use rustix::io::Errno;
+use tollfree_fiber::lock;
 use tollfree_rma_protocol::link::{Fault, Link};
 use tollfree_rma_protocol::liveness::LivenessWord;
 use tollfree_rma_protocol::offer::{Offer, Problem, VERSION};
@@ -12,10 +13,10 @@ use tollfree_runtime::wait_readable;
 use tollfree_shm::ring::Producer;
 use tollfree_shm::window::{ReadOnly, Window};
 
-use super::fork::Uninherited;
-use super::wait_set::{self, WaitSet};
-use super::{Address, Reach, error, lock};
+use crate::error;
+use crate::fork::Uninherited;
 use crate::switches::follow_switches;
+use crate::wait_set::{self, WaitSet};
 
 /// A link to an exporter, a listener or a server.
 pub struct Connection {
@@ -27,14 +28,6 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Connects to a listener or a server.
-    pub fn dial(address: Address<'_>) -> Result<Self> {
-        match address.reach()? {
-            Reach::Here(socket, _) => Ok(Self::receive(socket.as_fd(), &format!("the {address}"))?.0),
-            Reach::There(node) => node.connect(&address),
-        }
-    }
-
     pub fn new(link: Link, liveness: LivenessWord<ReadOnly>, offer: Offer) -> Result<Self> {
         follow_switches();
         let (link, wait_set) = (Uninherited::new(link), WaitSet::new()?);

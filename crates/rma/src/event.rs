@@ -1,13 +1,38 @@
 //! What an exporter that watches its importers hears: their arrivals and departures, among their notifications.
 
 use std::io::Result;
+use std::ops::Range;
 
 use tollfree_rma_protocol::link::Fault;
+use tollfree_rma_protocol::record::Notice;
 
-use super::peer::Lost;
-use super::{Notification, Peer};
+use crate::peer::{Lost, Peer};
 
-/// Something that an importer did. See [`Region::watch_importers`](super::Region::watch_importers).
+/// Says that a send has arrived, and with it every earlier send of the same import.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Notification {
+    pub(crate) notice: Notice,
+    pub(crate) sender: Peer,
+}
+
+impl Notification {
+    /// The offsets that the send addressed. They always lie inside the region.
+    pub fn range(&self) -> Range<usize> {
+        self.notice.offset..self.notice.offset + self.notice.length
+    }
+
+    /// The word that the sender gave.
+    pub fn word(&self) -> u64 {
+        self.notice.word
+    }
+
+    /// The import that it came through.
+    pub fn sender(&self) -> Peer {
+        self.sender
+    }
+}
+
+/// Something that an importer did. See [`Region::watch_importers`](crate::Region::watch_importers).
 ///
 /// Each import gives one `Arrived`, then its notifications, and then one `Left`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -14,9 +14,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 
+use tollfree_fiber::lock;
 use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
-
-use super::lock;
 
 static SOCKETS: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 

@@ -5,12 +5,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use tollfree_fiber::sync::{Condvar, Mutex};
 use tollfree_rma_protocol::link::Want;
 
-use super::notification::Inbox;
-use super::peer_table::PeerTable;
-use super::{Event, Notification, Region, acceptor};
-use tollfree_fiber::sync::{Condvar, Mutex};
+use crate::debug::opaque_debug;
+use crate::event::{Event, Notification};
+use crate::inbox::Inbox;
+use crate::peer_table::PeerTable;
+use crate::region::Region;
+use crate::threads;
 
 /// A function that is called for each of a region's notifications or events, until this is dropped.
 ///
@@ -96,7 +99,7 @@ impl Region {
         self.shared.peers.wait_set.creator.check()?;
         let gate = Arc::new(Gate { state: Mutex::new(State::default()), changed: Condvar::new() });
         let (far, region) = (gate.clone(), Region { shared: self.shared.clone(), is_owner: false });
-        let thread = acceptor::spawn("tollfree-handler", move || {
+        let thread = threads::spawn("tollfree-handler", move || {
             while let Some(taken) = far.next(&region, take) {
                 // The panic hook has reported it.
                 let _ = catch_unwind(AssertUnwindSafe(|| handler(&region, taken)));
@@ -142,8 +145,8 @@ impl Drop for Handler {
         }
         self.gate.change(|state| state.removed = true);
         self.peers.wait_set.wake_all();
-        acceptor::join(thread);
+        threads::join(thread);
     }
 }
 
-super::opaque_debug!(Handler);
+opaque_debug!(Handler);

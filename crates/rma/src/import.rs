@@ -5,12 +5,18 @@ use std::io::{Error, ErrorKind, Result};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use super::connection::Connection;
-use super::error::{out_of_bounds, read_only};
-use super::local_import::LocalImport;
-use super::{Access, Address, Completion, Peer, Reach, ServiceKind, remote};
+use crate::access::Access;
+use crate::address::{Address, Reach, ServiceKind};
+use crate::completion::Completion;
+use crate::connection::Connection;
+use crate::error::{out_of_bounds, read_only};
+use crate::local_import::LocalImport;
+use crate::network::names;
+use crate::peer::Peer;
+use crate::remote::import::RemoteImport;
+use crate::remote::node;
 
-/// The right to fetch from another process's [`Region`](super::Region), and perhaps to send into it.
+/// The right to fetch from another process's [`Region`](crate::Region), and perhaps to send into it.
 ///
 /// A transfer through an import or its clones takes effect after every one whose call had returned before its own was
 /// made. The bytes of one transfer move in no particular order, but a transfer of exactly eight bytes, at a multiple of
@@ -32,7 +38,7 @@ pub struct Import {
 #[derive(Clone)]
 enum Route {
     Mapped(Arc<LocalImport>),
-    Remote(remote::Import),
+    Remote(RemoteImport),
 }
 
 impl Import {
@@ -44,14 +50,14 @@ impl Import {
     /// module](index.html#errors) has the rest.
     pub fn open(address: &str) -> Result<Self> {
         let address = Address::parse(ServiceKind::Region, address)?;
-        Self::open_at(address.reach()?, &address)
+        Self::open_at(names::reach(&address)?, &address)
     }
 
     fn open_at(reach: Reach, address: &Address<'_>) -> Result<Self> {
         match reach {
             Reach::Here(socket, _) => Self::map(socket, &format!("the {address}")),
             Reach::There(node) => {
-                let (import, access, len) = node.import(address)?;
+                let (import, access, len) = node::import(node, address)?;
                 Ok(Self { route: Route::Remote(import), access, start: 0, len })
             }
         }
@@ -66,7 +72,7 @@ impl Import {
         };
         let is_owner =
             |peer: &Peer| owner.process.is_some() && (peer.process, peer.user) == (owner.process, owner.user);
-        match remote::reach_back(&address, owner)? {
+        match names::reach_back(&address, owner)? {
             Reach::Here(_, exporter) if !is_owner(&exporter) => Err(foreign()),
             here @ Reach::Here(..) => Self::open_at(here, &address),
             // A process answers for its own names only.
@@ -75,7 +81,7 @@ impl Import {
         }
     }
 
-    /// Imports the region that the far end of a Unix socket gives to [`export_over`](super::Region::export_over).
+    /// Imports the region that the far end of a Unix socket gives to [`export_over`](crate::Region::export_over).
     pub fn receive(socket: impl AsFd) -> Result<Self> {
         Self::map(socket, "the exporter")
     }
@@ -152,7 +158,7 @@ impl Import {
         }
     }
 
-    /// Sends `bytes`, which may be none, with a [`Notification`](super::Notification) that carries `word`.
+    /// Sends `bytes`, which may be none, with a [`Notification`](crate::Notification) that carries `word`.
     ///
     /// While the exporter has 8,192 of this import's notifications still to take, it waits, and sends nothing yet.
     pub fn notify(&self, offset: usize, bytes: &[u8], word: u64) -> Result<()> {
@@ -167,7 +173,9 @@ impl Import {
     pub fn start_send<B: AsRef<[u8]> + Send + 'static>(&self, offset: usize, bytes: B) -> Completion<B> {
         match &self.route {
             Route::Mapped(_) => Completion::done(self.send(offset, bytes.as_ref()), bytes),
-            Route::Remote(import) => import.start_send(|len| self.locate_to_write(offset, len), bytes, None),
+            Route::Remote(import) => {
+                Completion::started(import.start_send(|len| self.locate_to_write(offset, len), bytes, None))
+            }
         }
     }
 
@@ -175,7 +183,9 @@ impl Import {
     pub fn start_notify<B: AsRef<[u8]> + Send + 'static>(&self, offset: usize, bytes: B, word: u64) -> Completion<B> {
         match &self.route {
             Route::Mapped(_) => Completion::done(self.notify(offset, bytes.as_ref(), word), bytes),
-            Route::Remote(import) => import.start_send(|len| self.locate_to_write(offset, len), bytes, Some(word)),
+            Route::Remote(import) => {
+                Completion::started(import.start_send(|len| self.locate_to_write(offset, len), bytes, Some(word)))
+            }
         }
     }
 
@@ -183,7 +193,7 @@ impl Import {
     pub fn start_fetch<B: AsMut<[u8]> + Send + 'static>(&self, offset: usize, mut buffer: B) -> Completion<B> {
         match &self.route {
             Route::Mapped(_) => Completion::done(self.fetch(offset, buffer.as_mut()), buffer),
-            Route::Remote(import) => import.start_fetch(|len| self.locate(offset, len), buffer),
+            Route::Remote(import) => Completion::started(import.start_fetch(|len| self.locate(offset, len), buffer)),
         }
     }
 }

@@ -1,89 +1,65 @@
-//! Remote memory access: what `tollfree::mem` and `tollfree::rpc` re-export.
+//! Remote memory access: regions, imports, streams, calls and jobs. `tollfree::mem` and `tollfree::rpc` re-export it,
+//! and have the user's view.
+//!
+//! ```text
+//!   exporter                                          peer
+//!   Region, Listener, Server                          Import, stream::connect, Client
+//!     acceptor: its thread sends each peer an offer --> connection: takes the offer
+//!     peer_table: a link for each peer <-------------->   and holds the other side of the link
+//!     wait_set                                          wait_set
+//! ```
+//!
+//! The three kinds of exporter differ only in their `peer_table::Service`. `tollfree_rma_protocol` has all that crosses
+//! between the two processes.
+//!
+//! Other hosts take three modules, each of which has a stub for builds without the feature `fabric`. `network` lies
+//! beneath the wait set, whose waiters drive it. `remote` opens imports and connections through it. `job` is built on
+//! calls.
 
-pub(crate) mod acceptor;
+mod acceptor;
+mod access;
 mod address;
 mod completion;
-pub(crate) mod connection;
-pub(crate) mod error;
+mod connection;
+mod copy;
+mod debug;
+mod dial;
+mod error;
 mod event;
 mod fork;
 mod handler;
 mod import;
+mod inbox;
+#[cfg_attr(not(feature = "fabric"), path = "stubs/job.rs")]
+mod job;
 mod local_import;
+#[cfg_attr(not(feature = "fabric"), path = "stubs/network.rs")]
+mod network;
 mod nodes;
 mod notification;
 mod peer;
-pub(crate) mod peer_table;
+mod peer_table;
+mod random;
 mod read_state;
 mod redirect;
 mod region;
 mod registrations;
-#[cfg_attr(not(feature = "fabric"), path = "remote/absent.rs")]
-pub(crate) mod remote;
+#[cfg_attr(not(feature = "fabric"), path = "stubs/remote.rs")]
+mod remote;
 pub mod rpc;
 pub mod stream;
 mod switches;
-pub(crate) mod wait_set;
+mod threads;
+mod wait_set;
 
-use std::cell::RefCell;
-
-pub(crate) use tollfree_fiber::lock;
-use tollfree_shm::bulk::{Chooser, LONG};
-use tollfree_shm::window::Window;
-
+pub use access::Access;
 pub use address::exports;
-pub(crate) use address::{Address, Reach, ServiceKind};
 pub use completion::Completion;
-pub use event::{Departure, Event};
+pub use event::{Departure, Event, Notification};
 pub use handler::{Handler, Mask};
 pub use import::Import;
 pub use nodes::Nodes;
-pub use notification::Notification;
 pub use peer::Peer;
 pub use redirect::Redirect;
-pub use region::{Access, Region};
+pub use region::Region;
 pub use registrations::Registrations;
-
-/// Copies `bytes` to where another CPU is about to read them.
-#[inline]
-pub(crate) fn fill(room: Window<'_>, bytes: &[u8]) {
-    thread_local! {
-        static CHOOSER: RefCell<Chooser> = RefCell::default();
-    }
-    if bytes.len() < LONG {
-        room.write(bytes)
-    } else {
-        CHOOSER.with_borrow_mut(|chooser| room.write_by(chooser, bytes))
-    }
-}
-
-/// A private copy of all of `window`.
-#[inline(always)]
-#[allow(unsafe_code)] // It fills a vector without zeroing it first.
-pub(crate) fn copy_out<A: Copy>(window: Window<'_, A>) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(window.size());
-    // SAFETY: a window is readable, the vector has room, and the copy initialises that room.
-    unsafe {
-        tollfree_sys::arch::copy_untorn(window.as_ptr(), bytes.as_mut_ptr(), window.size());
-        bytes.set_len(window.size());
-    }
-    bytes
-}
-
-/// A number that no peer can guess from those that it has seen.
-pub(crate) fn secret() -> u64 {
-    // Each state has new keys for its hash.
-    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ())
-}
-
-/// Implements `Debug` for handles that have nothing to show.
-macro_rules! opaque_debug {
-    ($($name:ident),*) => {$(
-        impl std::fmt::Debug for $name {
-            fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                out.debug_struct(stringify!($name)).finish_non_exhaustive()
-            }
-        }
-    )*};
-}
-pub(crate) use opaque_debug;

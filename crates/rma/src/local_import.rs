@@ -5,15 +5,17 @@ use std::io::Result;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 
+use tollfree_fiber::lock;
 use tollfree_rma_protocol::link::{Fault, Want};
 use tollfree_rma_protocol::put::PutTarget;
 use tollfree_rma_protocol::record::Notice;
 use tollfree_rma_protocol::region_view::RegionView;
 use tollfree_shm::window::Window;
 
-use super::connection::{Connection, unmappable};
-use super::error::{export_fault, read_only};
-use super::{Access, fill, lock};
+use crate::access::Access;
+use crate::connection::{Connection, unmappable};
+use crate::copy::fill;
+use crate::error::{export_fault, read_only};
 
 /// This process's writable imports, by their region's id and their own address. Redirections may lead to any of them.
 static WRITABLE: Mutex<BTreeMap<(u64, usize), Weak<LocalImport>>> = Mutex::new(BTreeMap::new());

@@ -3,7 +3,7 @@
 use std::io::Result;
 use std::net::SocketAddr;
 
-use super::remote;
+use crate::job;
 
 /// The processes of a job, numbered from zero, and where each listens. It needs the cargo feature `fabric`.
 ///
@@ -47,7 +47,7 @@ impl Nodes {
     /// `Unsupported` without the feature `fabric`. Otherwise the text names the variable that is missing or wrong, or
     /// the nodes that have not come.
     pub fn join() -> Result<Self> {
-        remote::join().map(|(id, addresses)| Self { id, addresses })
+        job::join().map(|(id, addresses)| Self { id, addresses })
     }
 
     /// This process's number.

@@ -1,132 +1,21 @@
 //! Taking notifications and events: by polling, by waiting, or from the program's own event loop.
 
-use std::collections::VecDeque;
 use std::io::Result;
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tollfree_rma_protocol::link::Fault;
-use tollfree_rma_protocol::record::Notice;
-use tollfree_shm::ring::Consumer;
 
-use super::peer_table::{PeerEntry, PeerTable, Service};
-use super::{Access, Event, Peer, Region, error, wait_set};
-
-/// Says that a send has arrived, and with it every earlier send of the same import.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Notification {
-    notice: Notice,
-    sender: Peer,
-}
-
-impl Notification {
-    /// The offsets that the send addressed. They always lie inside the region.
-    pub fn range(&self) -> Range<usize> {
-        self.notice.offset..self.notice.offset + self.notice.length
-    }
-
-    /// The word that the sender gave.
-    pub fn word(&self) -> u64 {
-        self.notice.word
-    }
-
-    /// The import that it came through.
-    pub fn sender(&self) -> Peer {
-        self.sender
-    }
-}
-
-/// How much the importers that have gone may leave behind. Beyond it, an importer stays in the table until its queue is
-/// empty.
-const MOST_LEFT: usize = 65_536;
-
-/// A region's side of its importers.
-pub(crate) struct Inbox {
-    access: Access,
-    len: usize,
-    /// Whether arrivals and orderly departures are events. Relaxed: `WaitSet::wake_all` orders it for sleepers.
-    is_watched: AtomicBool,
-}
-
-/// What a region keeps about an importer.
-#[derive(Default)]
-pub(crate) struct Importer {
-    /// Whether its arrival was an event, so that its departure must be one. Relaxed: the peer table's lock covers it.
-    is_reported: AtomicBool,
-}
-
-impl Inbox {
-    pub fn new(access: Access, len: usize) -> Self {
-        Self { access, len, is_watched: AtomicBool::new(false) }
-    }
-
-    #[inline]
-    fn is_unreported(&self, entry: &PeerEntry<Self>) -> bool {
-        self.is_watched.load(Relaxed) && !entry.state.is_reported.load(Relaxed)
-    }
-
-    #[inline]
-    fn take(&self, entry: &PeerEntry<Self>, consumer: &mut Consumer) -> std::result::Result<Option<Event>, Fault> {
-        if self.is_unreported(entry) {
-            // A process that is offered the region and never takes it has not arrived.
-            let has_arrived = entry.link.was_joined();
-            entry.state.is_reported.store(has_arrived, Relaxed);
-            return Ok(has_arrived.then_some(Event::Arrived(entry.peer)));
-        }
-        let notice = wait_set::take_record(&entry.link, consumer, |unread| match self.access {
-            Access::Read => Err(Fault::Garbage),
-            Access::ReadWrite => Ok((Notice::read(unread, self.len)?, Notice::SIZE)),
-        });
-        Ok(notice?.map(|notice| Event::Notified(Notification { notice, sender: entry.peer })))
-    }
-}
-
-impl Service for Inbox {
-    type State = Importer;
-    type Leftover = Event;
-
-    fn on_hang_up(
-        &self,
-        entry: &PeerEntry<Self>,
-        consumer: &mut Consumer,
-        left: &mut VecDeque<Event>,
-    ) -> Option<Fault> {
-        let notices = entry.link.unread_size(consumer) / Notice::SIZE;
-        let notices = if self.access == Access::ReadWrite { notices } else { 0 };
-        let events = notices + 2 * usize::from(self.is_watched.load(Relaxed));
-        if events > 0 && left.len() + events > MOST_LEFT {
-            return None;
-        }
-        // One more round may find its arrival, and the last finds why it ended.
-        for _ in 0..notices + 2 {
-            match self.take(entry, consumer) {
-                Ok(taken) => left.extend(taken),
-                Err(fault) => return Some(fault),
-            }
-        }
-        // It went on writing after it had hung up.
-        Some(Fault::Garbage)
-    }
-
-    fn backlog(&self, entry: &PeerEntry<Self>, consumer: &Consumer) -> usize {
-        entry.link.unread_size(consumer) / Notice::SIZE + usize::from(self.is_unreported(entry))
-    }
-
-    fn on_removed(entry: &PeerEntry<Self>, fault: Fault, left: &mut VecDeque<Event>) {
-        // Only an exporter that never looks gets this far behind.
-        let is_lost = fault != Fault::Closed && entry.link.was_joined() && left.len() < 2 * MOST_LEFT;
-        if is_lost || entry.state.is_reported.load(Relaxed) {
-            left.push_back(Event::left(entry.peer, fault));
-        }
-    }
-}
+use crate::error;
+use crate::event::{Event, Notification};
+use crate::inbox::Inbox;
+use crate::peer_table::PeerTable;
+use crate::region::Region;
 
 impl Region {
     /// Waits for the next notification. Importers are served in turn, and each notification goes to one taker.
     ///
-    /// An importer that drops its [`Import`](super::Import) does not end this wait, even if it was the last. To hear
+    /// An importer that drops its [`Import`](crate::Import) does not end this wait, even if it was the last. To hear
     /// of that, use [`watch_importers`](Self::watch_importers).
     ///
     /// # Errors

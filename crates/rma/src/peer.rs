@@ -6,7 +6,10 @@ use std::{error, fmt, io};
 use tollfree_rma_protocol::link::Fault;
 use tollfree_sys::unix::{self, Credentials};
 
-use super::error::describe;
+use crate::error::describe;
+
+/// How many peers one region, listener or server can have.
+pub const MAX_PEERS: usize = 1024;
 
 /// One import of a region, or one connection to a listener or a server.
 ///
@@ -50,7 +53,7 @@ impl Peer {
         self.session != 0
     }
 
-    /// The importer whose death, or whose garbage, this error from [`Region::wait`](super::Region::wait) reports.
+    /// The importer whose death, or whose garbage, this error from [`Region::wait`](crate::Region::wait) reports.
     pub fn behind(error: &io::Error) -> Option<Self> {
         error.get_ref()?.downcast_ref::<Lost>().map(|lost| lost.0)
     }

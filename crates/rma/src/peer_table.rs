@@ -9,15 +9,13 @@ use std::sync::{Arc, Mutex};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::process::{Pid, geteuid, getpid};
+use tollfree_fiber::lock;
 use tollfree_rma_protocol::link::{Fault, Link, Want};
 use tollfree_shm::ring::Consumer;
 
-use super::fork::Uninherited;
-use super::wait_set::{Links, WaitSet};
-use super::{Peer, lock};
-
-/// How many peers one peer table holds.
-pub const MAX_PEERS: usize = 1024;
+use crate::fork::Uninherited;
+use crate::peer::{MAX_PEERS, Peer};
+use crate::wait_set::{Links, WaitSet};
 
 type Rule = Arc<dyn Fn(&Peer) -> bool + Send + Sync>;
 

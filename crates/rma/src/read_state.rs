@@ -19,7 +19,7 @@ use tollfree_shm::mapping::Mapping;
 use tollfree_shm::ring::{CAPACITY, Consumer};
 use tollfree_shm::window::Window;
 
-use super::wait_set::{self, Next};
+use crate::wait_set::{self, Next};
 
 #[derive(Debug, Default)]
 pub struct ReadState {

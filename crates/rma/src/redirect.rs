@@ -6,29 +6,20 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use tollfree_fiber::lock;
 use tollfree_rma_protocol::link::Fault;
-use tollfree_rma_protocol::posted::{DestinationId, PostedReceives, SLOTS};
+use tollfree_rma_protocol::posted::{DestinationId, SLOTS};
 use tollfree_shm::policy::{Peer, may_spin};
 use tollfree_sys::Linux;
 
-use super::error::{self, invalid, within};
-use super::{Access, Region, lock, secret};
+use crate::access::Access;
+use crate::error::{self, invalid, within};
+use crate::random::secret;
+use crate::region::Region;
 
 /// A piece takes microseconds. A sender that holds one for longer is not running, so polling it slowly costs nothing.
 const SPIN_TIME: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
-/// How long an unexport waits for a sender that is not running.
-const UNEXPORT_TIMEOUT: Duration = Duration::from_millis(500);
-
-/// The exporter's own record of its posted receives, which senders can overwrite.
-#[derive(Default)]
-pub(crate) struct Posts {
-    buffers: [Option<Range<usize>>; SLOTS],
-    /// A bit for each destination in use.
-    destinations: u32,
-    /// A bit for each post whose holder was cut off by an unexport, and may still be copying.
-    abandoned: u32,
-}
 
 /// A destination that is posted for part of a region, its *default buffer*.
 ///
@@ -93,11 +84,6 @@ impl Region {
         Ok(Redirect { region: self, buffer, slot, destination, offset, key, run: None })
     }
 
-    fn with_posted<T>(&self, change: impl FnOnce(&PostedReceives, &mut Posts) -> T) -> T {
-        let _pages = self.shared.pages.read();
-        change(PostedReceives::of(&self.shared.memory), &mut lock(&self.shared.posts))
-    }
-
     fn add_destination(&self, place: Range<usize>) -> Result<u64> {
         self.with_posted(|posted, posts| {
             let slot = posts.destinations.trailing_ones() as usize;
@@ -123,33 +109,13 @@ impl Region {
             if let Some(other) = posts.buffers.iter().flatten().find(|other| overlap(other, &buffer)) {
                 return Err(invalid(format!("the default buffer {buffer:?} overlaps {other:?}, which is redirected")));
             }
-            let is_free = |&slot: &usize| posts.buffers[slot].is_none() && self.close(posted, slot);
+            let is_free = |&slot: &usize| posts.buffers[slot].is_none() && self.close_post(posted, slot);
             let slot = (0..SLOTS).find(is_free).ok_or_else(|| too_many("source"))?;
             posts.buffers[slot] = Some(buffer.clone());
             posts.abandoned &= !(1 << slot);
             posted.post(slot, buffer, destination);
             Ok(slot)
         })
-    }
-
-    /// Closes every post before an unexport, and waits a while for their holders. The liveness word must be closed.
-    pub(crate) fn close_posts(&self) {
-        let start = Instant::now();
-        let held = |posted: &PostedReceives, posts: &mut Posts| {
-            let held = (0..SLOTS).filter(|&slot| posts.buffers[slot].is_some() && !self.close(posted, slot));
-            let held = held.fold(0, |bits, slot| bits | 1 << slot);
-            let is_late = start.elapsed() > UNEXPORT_TIMEOUT;
-            posts.abandoned |= if is_late { held } else { 0 };
-            held != 0 && !is_late
-        };
-        while self.with_posted(held) {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-    }
-
-    /// Closes a post. Returns whether no living sender holds it.
-    fn close(&self, posted: &PostedReceives, slot: usize) -> bool {
-        posted.close(slot).is_none_or(|holder| !self.shared.peers.is_present(holder))
     }
 }
 
@@ -165,7 +131,8 @@ impl Redirect<'_> {
         }
         let (region, slot, mut since) = (self.region, self.slot, None);
         let run = loop {
-            if let Some(run) = region.with_posted(|posted, _| region.close(posted, slot).then(|| posted.run(slot))) {
+            if let Some(run) = region.with_posted(|posted, _| region.close_post(posted, slot).then(|| posted.run(slot)))
+            {
                 break run.unwrap_or(self.buffer.start..self.buffer.start);
             }
             match since.get_or_insert_with(Instant::now).elapsed() {

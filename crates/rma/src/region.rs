@@ -1,38 +1,35 @@
 //! The exporter's side of a region: its memory, and who can reach it.
 
 use std::io::{Error, ErrorKind, Result};
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, fence};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use rustix::net::{AddressFamily, sockopt};
 use rustix::process::{Pid, getpid};
 use rustix::thread::{MembarrierCommand, membarrier};
-use tollfree_fiber::sync;
+use tollfree_fiber::{lock, sync};
 use tollfree_rma_protocol::offer::{Offer, Verdict};
-use tollfree_rma_protocol::posted::DATA_OFFSET;
+use tollfree_rma_protocol::posted::{DATA_OFFSET, PostedReceives, SLOTS};
 use tollfree_shm::mapping::Mapping;
 use tollfree_shm::window::Window;
 
-use super::acceptor::{Acceptor, Export};
-use super::error::{invalid, within};
-use super::notification::Inbox;
-use super::peer_table::{PeerTable, same_user};
-use super::redirect::Posts;
-use super::{Address, Peer, ServiceKind, secret};
+use crate::acceptor::{Acceptor, Export};
+use crate::access::Access;
+use crate::address::{Address, ServiceKind};
+use crate::error::{invalid, within};
+use crate::inbox::Inbox;
+use crate::network::names;
+use crate::peer::Peer;
+use crate::peer_table::{PeerTable, same_user};
+use crate::random::secret;
 
-/// What importers may do. The exporter can always read and write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Access {
-    /// Fetch. The kernel enforces this.
-    Read,
-    /// Fetch, send and notify.
-    ReadWrite,
-}
+/// How long an unexport waits for a sender that is not running.
+const UNEXPORT_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Memory that other processes can import. Dropping it unexports it.
 pub struct Region {
@@ -55,6 +52,16 @@ pub(crate) struct Shared {
     pub posts: Mutex<Posts>,
     export: sync::Mutex<ExportState>,
     creator: Pid,
+}
+
+/// The exporter's own record of its posted receives, which senders can overwrite.
+#[derive(Default)]
+pub(crate) struct Posts {
+    pub buffers: [Option<Range<usize>>; SLOTS],
+    /// A bit for each destination in use.
+    pub destinations: u32,
+    /// A bit for each post whose holder was cut off by an unexport, and may still be copying.
+    pub abandoned: u32,
 }
 
 struct ExportState {
@@ -122,14 +129,14 @@ impl Region {
     ///
     /// `InvalidInput` for a malformed name, `AddrInUse` for one that is taken, and `Unsupported` in a forked child.
     pub fn export(&self, name: &str) -> Result<()> {
-        let name = Address::own(ServiceKind::Region, name)?.take()?;
+        let name = names::take(&Address::own(ServiceKind::Region, name)?)?;
         let (mut export, address) = (self.lock_export()?, name.address.clone());
         self.acceptor(&mut export)?.state.listen(name)?;
         export.address.get_or_insert(address);
         Ok(())
     }
 
-    /// Offers it to the far end of a connected Unix socket, which calls [`Import::receive`](super::Import::receive).
+    /// Offers it to the far end of a connected Unix socket, which calls [`Import::receive`](crate::Import::receive).
     ///
     /// This writes one message, and the socket is not needed afterwards. The rule sees whoever made that end.
     pub fn export_over(&self, socket: impl AsFd) -> Result<()> {
@@ -213,6 +220,31 @@ impl Region {
     pub(crate) fn is_unexported(&self) -> bool {
         // Acquire: pairs with `end_export`, so a later scan finds every notification that there will be.
         self.shared.unexported.load(Acquire)
+    }
+
+    pub(crate) fn with_posted<T>(&self, change: impl FnOnce(&PostedReceives, &mut Posts) -> T) -> T {
+        let _pages = self.shared.pages.read();
+        change(PostedReceives::of(&self.shared.memory), &mut lock(&self.shared.posts))
+    }
+
+    /// Closes every post before an unexport, and waits a while for their holders. The liveness word must be closed.
+    fn close_posts(&self) {
+        let start = Instant::now();
+        let held = |posted: &PostedReceives, posts: &mut Posts| {
+            let held = (0..SLOTS).filter(|&slot| posts.buffers[slot].is_some() && !self.close_post(posted, slot));
+            let held = held.fold(0, |bits, slot| bits | 1 << slot);
+            let is_late = start.elapsed() > UNEXPORT_TIMEOUT;
+            posts.abandoned |= if is_late { held } else { 0 };
+            held != 0 && !is_late
+        };
+        while self.with_posted(held) {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Closes a post. Returns whether no living sender holds it.
+    pub(crate) fn close_post(&self, posted: &PostedReceives, slot: usize) -> bool {
+        posted.close(slot).is_none_or(|holder| !self.shared.peers.is_present(holder))
     }
 
     pub(crate) fn address(&self) -> Option<String> {

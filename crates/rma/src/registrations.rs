@@ -1,6 +1,6 @@
 //! The registration cache's counts.
 
-use super::remote;
+use crate::network::process;
 
 /// What this process's registration cache has done so far.
 ///
@@ -8,16 +8,17 @@ use super::remote;
 /// the network first. Registrations are kept up to `TOLLFREE_MAX_REGISTERED`, and dropped when their memory is freed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Registrations {
-    pub(crate) hits: u64,
-    pub(crate) misses: u64,
-    pub(crate) evictions: u64,
-    pub(crate) bytes: u64,
+    hits: u64,
+    misses: u64,
+    evictions: u64,
+    bytes: u64,
 }
 
 impl Registrations {
     /// Takes the counts. They are zero in a process that has not used the network.
     pub fn now() -> Self {
-        remote::registrations()
+        let [hits, misses, evictions, bytes] = process::cache_counts();
+        Self { hits, misses, evictions, bytes }
     }
 
     /// How many transfers found their buffer registered.

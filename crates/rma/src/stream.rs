@@ -10,15 +10,19 @@ use tollfree_rma_protocol::link::{Fault, Link, Want};
 use tollfree_shm::ring::{CAPACITY, Consumer, Producer};
 use tollfree_shm::window::Window;
 
-use super::acceptor::Acceptor;
-use super::connection::Connection;
-use super::error::{self, invalid, within};
-use super::fork::Creator;
-use super::peer_table::{PeerEntry, PeerTable, Service, same_user};
-use super::read_state::ReadState;
-use super::remote::Poller;
-use super::wait_set::{self, WaitSet};
-use super::{Address, Peer, ServiceKind};
+use crate::acceptor::Acceptor;
+use crate::address::{Address, ServiceKind};
+use crate::connection::Connection;
+use crate::copy::fill;
+use crate::debug::opaque_debug;
+use crate::dial::dial;
+use crate::error::{self, invalid, within};
+use crate::fork::Creator;
+use crate::network::poller::Poller;
+use crate::peer::Peer;
+use crate::peer_table::{PeerEntry, PeerTable, Service, same_user};
+use crate::read_state::ReadState;
+use crate::wait_set::{self, WaitSet};
 
 /// Accepts streams by name. Dropping it leaves those that were accepted open.
 pub struct Listener {
@@ -112,16 +116,16 @@ fn fits(least: usize) -> Result<usize> {
 
 /// Connects to a [`Listener`] by its address: `NAME` for one of this user's, `UID/NAME`, or `HOST:PORT/NAME`.
 pub fn connect(address: &str) -> Result<(Reader, Writer)> {
-    Ok(End::Connected(Connection::dial(Address::parse(ServiceKind::Stream, address)?)?).split())
+    Ok(End::Connected(dial(Address::parse(ServiceKind::Stream, address)?)?).split())
 }
 
 impl Listener {
-    /// Takes a name, of the form that [`Region::export`](super::Region::export) takes, and admits only this user.
+    /// Takes a name, of the form that [`Region::export`](crate::Region::export) takes, and admits only this user.
     pub fn bind(name: &str) -> Result<Self> {
         Self::bind_with(name, same_user)
     }
 
-    /// As [`bind`](Self::bind), with a rule such as [`Region::allow`](super::Region::allow) takes.
+    /// As [`bind`](Self::bind), with a rule such as [`Region::allow`](crate::Region::allow) takes.
     pub fn bind_with(name: &str, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) -> Result<Self> {
         let peers = PeerTable::new(Backlog, rule)?;
         Ok(Self { _door: Acceptor::named(&peers, Address::own(ServiceKind::Stream, name)?)?, peers })
@@ -240,7 +244,7 @@ impl io::Write for Writer {
         // A quarter of the ring at a time lets the reader copy beside the writer.
         let room = self.reserve_between(bytes.len().min(1), bytes.len().min(CAPACITY / 4))?;
         let count = room.window.size();
-        super::fill(room.window, bytes);
+        fill(room.window, bytes);
         room.commit(count).map(|()| count)
     }
 
@@ -270,4 +274,4 @@ impl Drop for Writer {
     }
 }
 
-super::opaque_debug!(Listener, Reader, Writer);
+opaque_debug!(Listener, Reader, Writer);

@@ -21,7 +21,7 @@ use rustix::event::{EventfdFlags, Timespec, eventfd};
 use tollfree_fiber::sync::{Condvar, Mutex};
 use tollfree_fiber::{Interrupt, admit, cooperate, interrupted, on_fiber};
 use tollfree_rma_protocol::link::{Fault, Link, Want};
-use tollfree_runtime::{others_ready, wait_readable};
+use tollfree_runtime::wait_readable;
 use tollfree_shm::policy::Peer;
 use tollfree_shm::ring::Consumer;
 use tollfree_shm::sleep::{self, SleepToken};
@@ -30,8 +30,9 @@ use tollfree_shm::window::Window;
 use tollfree_sys::Linux;
 use tollfree_sys::clock::{self, Nanos};
 
-use super::fork::Creator;
-use super::remote;
+use crate::fork::Creator;
+use crate::network::poller::Poller;
+use crate::threads::yield_to_fibers;
 
 /// The token of the eventfd.
 const WAKE_FD: u64 = u64::MAX;
@@ -104,7 +105,7 @@ pub struct WaitSet {
     sleepers: AtomicUsize,
     /// Whether the program watches the set itself, and so counts as a sleeper for ever.
     is_exposed: AtomicBool,
-    pub poller: remote::Poller,
+    pub poller: Poller,
     /// Every handle that can wait has a wait set, so this is where a forked child is turned away.
     pub creator: Creator,
 }
@@ -153,7 +154,7 @@ impl WaitSet {
             new_round,
             sleepers,
             is_exposed,
-            poller: remote::Poller::default(),
+            poller: Poller::default(),
             creator: Creator::current(),
         })
     }
@@ -381,12 +382,5 @@ impl<L: Links> Drop for Sleeper<'_, L> {
         } else if last {
             links.each(Want::Either, |link, _| link.retract());
         }
-    }
-}
-
-#[inline]
-pub fn yield_to_fibers() {
-    if on_fiber() && others_ready() {
-        tollfree_fiber::yield_now();
     }
 }

@@ -14,7 +14,7 @@ const NAME: usize = 256;
 
 /// A provider of reliable datagrams. It is never closed.
 #[derive(Clone, Copy)]
-pub struct Datagrams(pub Registrar);
+pub struct Datagrams(Registrar);
 
 /// An endpoint for one peer, with queues of its own. Dropping it is as dropping an [`Endpoint`].
 ///
@@ -61,6 +61,10 @@ impl Datagrams {
         }
     }
 
+    pub fn registrar(self) -> Registrar {
+        self.0
+    }
+
     /// Whether it may serve a peer under the same kernel. `efa` has such a peer copy from this process's memory, and
     /// closing the port is not known to stop that.
     pub fn serves_neighbours(self) -> bool {
@@ -77,7 +81,7 @@ impl Datagrams {
         let (mut port, mut size) = (Port { raw: null_mut(), name: vec![0; NAME] }, NAME);
         // SAFETY: the domain and the connection are open, and the name has room for `size` bytes.
         checked(unsafe {
-            sys::tollfree_shim_port_open(self.0.0, connection.0, &mut port.raw, port.name.as_mut_ptr(), &mut size)
+            sys::tollfree_shim_port_open(self.0.0, connection.raw, &mut port.raw, port.name.as_mut_ptr(), &mut size)
         })?;
         port.name.truncate(size);
         Ok(port)

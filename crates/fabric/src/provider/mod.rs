@@ -52,7 +52,10 @@ pub struct Domain {
 pub struct Registrar(sys::Object);
 
 /// One connection. Dropping it discards what was posted, and the provider then touches those buffers no more.
-pub struct Endpoint(sys::Object);
+pub struct Endpoint {
+    raw: sys::Object,
+    inject_limit: usize,
+}
 
 /// A peer's wish to connect, which must be answered.
 pub struct Request(sys::Object);
@@ -196,7 +199,7 @@ impl Domain {
 
     /// The addresses of a connection's near end and far end.
     pub fn ends(self, endpoint: &Endpoint) -> Result<[SocketAddr; 2]> {
-        Ok([self.ask_address(endpoint.0, false)?, self.ask_address(endpoint.0, true)?])
+        Ok([self.ask_address(endpoint.raw, false)?, self.ask_address(endpoint.raw, true)?])
     }
 
     fn ask_address(self, endpoint: sys::Object, far: bool) -> Result<SocketAddr> {
@@ -209,19 +212,23 @@ impl Domain {
         Ok(address.try_into()?)
     }
 
+    fn unopened_endpoint(self) -> Endpoint {
+        Endpoint { raw: null_mut(), inject_limit: self.inject_limit() }
+    }
+
     /// Starts connecting. An event tells how that ended.
     pub fn connect(self, address: SocketAddr) -> Result<Endpoint> {
-        let ([host, port], mut endpoint) = (spell(address), Endpoint(null_mut()));
+        let ([host, port], mut endpoint) = (spell(address), self.unopened_endpoint());
         // SAFETY: the domain is open, and the strings outlive the call.
-        checked(unsafe { sys::tollfree_shim_connect(self.raw, host.as_ptr(), port.as_ptr(), &mut endpoint.0) })?;
+        checked(unsafe { sys::tollfree_shim_connect(self.raw, host.as_ptr(), port.as_ptr(), &mut endpoint.raw) })?;
         Ok(endpoint)
     }
 
     /// Starts accepting a request, or rejects it.
     pub fn answer(self, request: Request, accepts: bool) -> Result<Endpoint> {
-        let mut endpoint = Endpoint(null_mut());
+        let mut endpoint = self.unopened_endpoint();
         // SAFETY: the request came from this domain, and is used up.
-        checked(unsafe { sys::tollfree_shim_answer(self.raw, request.0, accepts.then_some(&mut endpoint.0)) })?;
+        checked(unsafe { sys::tollfree_shim_answer(self.raw, request.0, accepts.then_some(&mut endpoint.raw)) })?;
         Ok(endpoint)
     }
 
@@ -263,13 +270,16 @@ pub enum Operation {
 
 impl Endpoint {
     pub fn id(&self) -> usize {
-        self.0.addr()
+        self.raw.addr()
     }
 
     /// Sends a message of at most the inject limit. There is no completion.
     pub fn inject(&self, message: &[u8]) -> std::result::Result<(), Declined> {
-        // SAFETY: the provider is done with the bytes when it returns.
-        posted(unsafe { sys::tollfree_shim_inject(self.0, message.as_ptr(), message.len()) })
+        if message.len() > self.inject_limit {
+            return Err(Declined::ForGood);
+        }
+        // SAFETY: the message is within the limit, and the provider is done with the bytes when it returns.
+        posted(unsafe { sys::tollfree_shim_inject(self.raw, message.as_ptr(), message.len()) })
     }
 
     /// # Safety
@@ -280,11 +290,11 @@ impl Endpoint {
         // SAFETY: the caller answers for the bytes.
         posted(unsafe {
             match operation {
-                Operation::Receive => sys::tollfree_shim_receive(self.0, start, size, descriptor, token),
-                Operation::Send => sys::tollfree_shim_send(self.0, start, size, descriptor, token),
+                Operation::Receive => sys::tollfree_shim_receive(self.raw, start, size, descriptor, token),
+                Operation::Send => sys::tollfree_shim_send(self.raw, start, size, descriptor, token),
                 Operation::Read(Place { address, key }) | Operation::Write(Place { address, key }) => {
                     let writes = matches!(operation, Operation::Write(_)).into();
-                    sys::tollfree_shim_move(self.0, start, size, descriptor, token, writes, address, key)
+                    sys::tollfree_shim_move(self.raw, start, size, descriptor, token, writes, address, key)
                 }
             }
         })
@@ -294,7 +304,7 @@ impl Endpoint {
 impl Drop for Endpoint {
     fn drop(&mut self) {
         // SAFETY: it is null or open, and is not used again.
-        unsafe { sys::tollfree_shim_retire(self.0) }
+        unsafe { sys::tollfree_shim_retire(self.raw) }
     }
 }
 

@@ -10,13 +10,12 @@ use std::time::Duration;
 use tollfree_fabric::{Direction, Transfer};
 use tollfree_rma_protocol::link::{Fault, Want};
 
-use super::node::RemoteCircuit;
-use super::process::{self, unredirected};
-use crate::completion::State;
-use crate::{Completion, error};
+use crate::error;
+use crate::network::process::{self, unredirected};
+use crate::remote::circuit::RemoteCircuit;
 
 #[derive(Clone)]
-pub struct Import(Arc<RemoteCircuit>);
+pub struct RemoteImport(Arc<RemoteCircuit>);
 
 /// A transfer that may be using its buffer, until this is dropped.
 struct Submitted {
@@ -33,6 +32,9 @@ pub struct PendingTransfer<B> {
     buffer: Vec<B>,
 }
 
+/// A transfer that has started, or why it has not, with its buffer.
+pub type Started<B> = std::result::Result<PendingTransfer<B>, (Error, B)>;
+
 fn explain(fault: Fault) -> Error {
     match fault {
         Fault::Died => Error::new(ErrorKind::ConnectionReset, "the exporter died, or its host cannot be reached"),
@@ -44,7 +46,7 @@ fn direction(word: Option<u64>) -> Direction {
     word.map_or(Direction::Send, Direction::Notify)
 }
 
-impl Import {
+impl RemoteImport {
     pub(crate) fn new(remote: RemoteCircuit) -> Self {
         Self(Arc::new(remote))
     }
@@ -98,32 +100,37 @@ impl Import {
         locate: impl FnOnce(usize) -> Result<usize>,
         bytes: B,
         word: Option<u64>,
-    ) -> Completion<B> {
-        self.launch(direction(word), locate, bytes, |bytes| ptr::from_ref((*bytes).as_ref()).cast_mut())
+    ) -> Started<B> {
+        // SAFETY: `as_ref` borrows the bytes, and a send only reads them.
+        unsafe { self.launch(direction(word), locate, bytes, |bytes| ptr::from_ref((*bytes).as_ref()).cast_mut()) }
     }
 
     pub fn start_fetch<B: AsMut<[u8]> + Send + 'static>(
         &self,
         locate: impl FnOnce(usize) -> Result<usize>,
         buffer: B,
-    ) -> Completion<B> {
-        self.launch(Direction::Fetch, locate, buffer, |buffer| ptr::from_mut(buffer.as_mut()))
+    ) -> Started<B> {
+        // SAFETY: `as_mut` borrows the bytes exclusively.
+        unsafe { self.launch(Direction::Fetch, locate, buffer, |buffer| ptr::from_mut(buffer.as_mut())) }
     }
 
-    fn launch<B: Send + 'static>(
+    /// # Safety
+    ///
+    /// `bytes_of` must borrow its result from the buffer, and exclusively for a fetch.
+    unsafe fn launch<B: Send + 'static>(
         &self,
         direction: Direction,
         locate: impl FnOnce(usize) -> Result<usize>,
         buffer: B,
         bytes_of: impl FnOnce(&mut B) -> *mut [u8],
-    ) -> Completion<B> {
+    ) -> Started<B> {
         let mut buffer = vec![buffer];
         let bytes = bytes_of(&mut buffer[0]);
         // SAFETY: the bytes are borrowed from the buffer, which nothing moves or touches until the `Submitted` has been
         // dropped. It is `'static`, so it stays valid even if the completion is forgotten.
         match locate(bytes.len()).and_then(|offset| unsafe { self.start(direction, offset, bytes, true) }) {
-            Ok(submitted) => Completion(State::Pending(PendingTransfer { submitted, buffer })),
-            Err(error) => Completion::done(Err(error), buffer.remove(0)),
+            Ok(submitted) => Ok(PendingTransfer { submitted, buffer }),
+            Err(error) => Err((error, buffer.remove(0))),
         }
     }
 }

@@ -5,14 +5,19 @@ use std::sync::Mutex;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tollfree_fiber::lock;
 use tollfree_rma_protocol::link::{Fault, Link, Want};
 use tollfree_rma_protocol::record::Frame;
 use tollfree_shm::ring::{CAPACITY, Consumer};
 
-use super::message::{Message, Payload};
-use super::value::Value;
+use crate::address::{Address, ServiceKind};
 use crate::connection::Connection;
-use crate::{Address, ServiceKind, error, lock};
+use crate::debug::opaque_debug;
+use crate::dial::dial;
+use crate::error;
+use crate::rpc::message::Message;
+use crate::rpc::payload::Payload;
+use crate::rpc::value::encode::Value;
 
 /// A connection to a [`Server`](super::Server). Any number of threads and fibers can call through one.
 pub struct Client {
@@ -112,7 +117,7 @@ impl Calls {
 impl Client {
     /// Connects to a server by its address: `NAME` for one of this user's, `UID/NAME`, or `HOST:PORT/NAME`.
     pub fn connect(address: &str) -> Result<Self> {
-        let connection = Connection::dial(Address::parse(ServiceKind::Rpc, address)?)?;
+        let connection = dial(Address::parse(ServiceKind::Rpc, address)?)?;
         connection.link.expect_overflow();
         Ok(Self { connection, calls: Mutex::default() })
     }
@@ -217,4 +222,4 @@ impl Drop for Call<'_> {
     }
 }
 
-crate::opaque_debug!(Client);
+opaque_debug!(Client);

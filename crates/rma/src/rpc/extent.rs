@@ -7,9 +7,13 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use tollfree_fiber::lock;
 
 use crate::error::{invalid, out_of_bounds};
-use crate::{Import, Peer, Region, lock, remote};
+use crate::import::Import;
+use crate::network::directory;
+use crate::peer::Peer;
+use crate::region::Region;
 
 /// How many of one client's regions a server keeps imported.
 const KEPT: usize = 16;
@@ -36,7 +40,7 @@ impl Extent {
             return Err(out_of_bounds(range.start, range.len(), region.len()));
         }
         let address = region.address().ok_or_else(|| invalid("an extent needs a region that is exported by name"))?;
-        remote::share_with_servers(&address);
+        directory::share_with_servers(&address);
         Ok(Self { address, offset: range.start, len: range.len() })
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! It is written in the ring itself. It is read from a private copy, which the peer cannot change meanwhile.
 
-use std::io::{Error, Result};
+use std::io::Result;
 
 use serde::Deserialize;
 use tollfree_rma_protocol::link::{Fault, Link};
@@ -10,51 +10,10 @@ use tollfree_rma_protocol::record::Frame;
 use tollfree_shm::ring::Consumer;
 use tollfree_shm::window::Window;
 
-use super::value;
-use crate::error::invalid;
-use crate::{copy_out, fill, wait_set};
-
-/// What is sent after a frame's head: bytes as they are, or a [`value`] with its trailer.
-pub trait Payload {
-    /// The lengths of the body and of the trailer.
-    fn lengths(&self) -> (usize, usize);
-
-    /// Fills `place`, which has room for exactly those two.
-    fn write(&self, place: Window<'_>) -> Result<()>;
-
-    /// The head of a message with this payload.
-    #[inline]
-    fn frame(&self, call: u64, failed: bool) -> Result<Frame> {
-        match self.lengths() {
-            (length @ ..=Frame::MOST, trailer) => Ok(Frame { call, length, trailer, failed }),
-            (length, _) => Err(too_long(length)),
-        }
-    }
-
-    /// Writes the whole message.
-    #[inline]
-    fn write_framed(&self, frame: Frame, room: Window<'_>) -> Result<()> {
-        self.write(frame.payload(room)).map(|()| frame.write(room))
-    }
-}
-
-#[cold]
-fn too_long(length: usize) -> Error {
-    invalid(format!("a message has at most {} bytes, not {length}: pass an Extent instead", Frame::MOST))
-}
-
-impl Payload for [u8] {
-    #[inline]
-    fn lengths(&self) -> (usize, usize) {
-        (self.len(), 0)
-    }
-
-    #[inline]
-    fn write(&self, place: Window<'_>) -> Result<()> {
-        fill(place, self);
-        Ok(())
-    }
-}
+use crate::copy::copy_out;
+use crate::rpc::payload::Payload;
+use crate::rpc::value::decode::decode;
+use crate::wait_set;
 
 /// A private copy of a message.
 #[derive(Debug, PartialEq, Eq)]
@@ -113,6 +72,6 @@ impl Message {
     #[inline]
     pub fn value<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
         let (body, trailer) = self.payload.split_at(self.frame.length);
-        value::decode(body, trailer)
+        decode(body, trailer)
     }
 }

@@ -1,9 +1,10 @@
 //! Calls between processes, written straight into mapped memory.
 
-mod client;
+pub(crate) mod client;
 mod extent;
 mod message;
-mod server;
+mod payload;
+pub(crate) mod server;
 mod value;
 
 pub use client::{Call, Client};

@@ -12,19 +12,24 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
+use tollfree_fiber::lock;
 use tollfree_rma_protocol::link::{Fault, Link};
 use tollfree_rma_protocol::overflow::{self, Overflow};
 use tollfree_rma_protocol::record::Frame;
 use tollfree_shm::ring::{Consumer, Producer};
 
-use super::Extent;
-use super::extent::Imports;
-use super::message::{Message, Payload};
-use super::value::Value;
 use crate::acceptor::Acceptor;
+use crate::address::{Address, ServiceKind};
+use crate::debug::opaque_debug;
+use crate::error;
+use crate::import::Import;
+use crate::peer::Peer;
 use crate::peer_table::{PeerEntry, PeerTable, Service, same_user};
+use crate::rpc::extent::{Extent, Imports};
+use crate::rpc::message::Message;
+use crate::rpc::payload::Payload;
+use crate::rpc::value::encode::Value;
 use crate::wait_set::{self, WaitSet};
-use crate::{Address, Import, Peer, ServiceKind, error, lock};
 
 /// Takes requests from many clients, in turn. Any number of threads and fibers can receive from one.
 ///
@@ -270,4 +275,4 @@ impl Drop for Request {
     }
 }
 
-crate::opaque_debug!(Server, Request);
+opaque_debug!(Server, Request);

@@ -7,8 +7,8 @@ use serde::de::value::{StrDeserializer, U32Deserializer};
 use serde::de::{self, Deserialize, DeserializeSeed, Deserializer, Visitor};
 use tollfree_sys::arch::stack_pointer;
 
-use super::shape::{Fields, Label, PeerTrailer, Shape, Token};
-use super::{Outcome, Problem};
+use crate::rpc::value::problem::{Outcome, Problem};
+use crate::rpc::value::shape::{Fields, Label, PeerTrailer, Shape, Token};
 
 /// How much stack decoding may use. A recursive type would otherwise let a peer overflow it.
 const STACK: usize = 64 << 10;

@@ -8,10 +8,10 @@ use postcard::ser_flavors::{Flavor, Size};
 use serde::ser::{self, Serialize, Serializer};
 use tollfree_shm::window::Window;
 
-use super::shape::{Fields, Label, OwnTrailer, Token};
-use super::{Outcome, Problem};
 use crate::error::invalid;
-use crate::rpc::message::Payload;
+use crate::rpc::payload::Payload;
+use crate::rpc::value::problem::{Outcome, Problem};
+use crate::rpc::value::shape::{Fields, Label, OwnTrailer, Token};
 
 /// A value that has been measured, and is ready to be written.
 pub struct Value<'a, T: ?Sized> {

@@ -7,11 +7,12 @@ use std::sync::Mutex;
 
 use rustix::process::geteuid;
 use tollfree_fabric::Caller;
+use tollfree_fiber::lock;
 use tollfree_sys::unix;
 
-use super::settings::settings;
 use crate::address::ServiceKind;
-use crate::{Address, Peer, lock};
+use crate::network::settings::settings;
+use crate::peer::Peer;
 
 /// The process is part of the key, since a forked child has none of its parent's acceptors.
 type Key = (u32, u64, String);
@@ -25,18 +26,16 @@ struct Entry {
 
 static ENTRIES: Mutex<BTreeMap<Key, Entry>> = Mutex::new(BTreeMap::new());
 
-/// A name's entry, from when it is published until this is dropped. Only the name's holder has one.
+/// A name's entry, which lasts until this is dropped.
 pub struct Published(Key);
 
-impl Published {
-    pub fn new(address: &Address<'_>) -> Self {
-        Self((std::process::id(), address.service as u64, address.name.to_owned()))
-    }
-
-    /// `on_request` must not wait. It is given each peer that asks, and the socket for its offer.
-    pub fn publish(&self, on_request: impl Fn(OwnedFd, Peer) + Send + 'static) {
-        let _old = lock(&ENTRIES).insert(self.0.clone(), Entry { on_request: Box::new(on_request), is_shared: false });
-    }
+/// Lets other hosts ask for a name that this process has taken.
+///
+/// `on_request` must not wait. It is given each peer that asks, and the socket for its offer.
+pub fn publish(service: ServiceKind, name: String, on_request: impl Fn(OwnedFd, Peer) + Send + 'static) -> Published {
+    let key = (std::process::id(), service as u64, name);
+    let _old = lock(&ENTRIES).insert(key.clone(), Entry { on_request: Box::new(on_request), is_shared: false });
+    Published(key)
 }
 
 impl Drop for Published {

@@ -10,8 +10,8 @@ use tollfree_shm::wait::Waiter;
 use tollfree_sys::Linux;
 use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
 
-use super::process::with_fabric;
-use crate::wait_set::yield_to_fibers;
+use crate::network::process::with_fabric;
+use crate::threads::yield_to_fibers;
 
 /// A round trip to a peer that has to wake first. A long transfer gets a nanosecond more for each byte, up to the most.
 const SPIN_TIME: Nanos = 150 * MICRO;
@@ -37,7 +37,7 @@ impl Poller {
 
     /// Says how many bytes the next wait is for.
     #[inline]
-    pub(crate) fn expect(&self, bytes: usize) {
+    pub fn expect(&self, bytes: usize) {
         self.0.store((SPIN_TIME + bytes as Nanos).min(LONGEST_SPIN), Relaxed);
     }
 

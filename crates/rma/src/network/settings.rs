@@ -11,7 +11,7 @@ use tollfree_socket::settings::parse_size;
 use tollfree_sys::clock::{Nanos, SECOND};
 
 use crate::error::invalid;
-use crate::peer_table::MAX_PEERS;
+use crate::peer::MAX_PEERS;
 
 const SHORTEST_SECRET: usize = 16;
 /// The variables in which launchers give a process's number and their count. One that runs inside another comes first.

@@ -9,22 +9,23 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
 use rustix::process::{Pid, getpid};
-use tollfree_fabric::{CacheCounts, Fabric, Hooks};
+use tollfree_fabric::{Fabric, Hooks};
+use tollfree_fiber::lock;
 use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
 
-use super::directory;
-use super::settings::{self, settings};
 use crate::error::invalid;
 use crate::fork::Uninherited;
+use crate::network::directory;
+use crate::network::settings::{self, settings};
 use crate::switches::follow_switches;
-use crate::{Registrations, acceptor, lock};
+use crate::threads;
 
 static FABRIC: OnceLock<(&Fabric, Pid)> = OnceLock::new();
 /// Set in a forked child, whose engine is a copy that shares its parent's sockets. Relaxed: it has one thread then.
 static IS_INHERITED: AtomicBool = AtomicBool::new(false);
 
 const HOOKS: Hooks = Hooks {
-    spawn: |name, work| acceptor::spawn(name, work).map(drop),
+    spawn: |name, work| threads::spawn(name, work).map(drop),
     request_offer: directory::request_offer,
     close_on_fork: |socket| Box::new(Uninherited::new(socket)),
 };
@@ -113,8 +114,8 @@ pub fn unredirected<T>(call: impl FnOnce() -> T) -> T {
     result
 }
 
-pub fn registrations() -> Registrations {
-    let CacheCounts { hits, misses, evictions, bytes } =
-        own().map(|fabric| unredirected(|| fabric.counts())).unwrap_or_default();
-    Registrations { hits, misses, evictions, bytes }
+/// The registration cache's hits, misses, evictions and bytes.
+pub fn cache_counts() -> [u64; 4] {
+    let counts = own().map(|fabric| unredirected(|| fabric.counts())).unwrap_or_default();
+    [counts.hits, counts.misses, counts.evictions, counts.bytes]
 }

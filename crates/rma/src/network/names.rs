@@ -16,10 +16,11 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use tollfree_fabric::digest;
 
-use super::settings::{Settings, resolve, settings};
-use super::{Node, Published, job, process};
-use crate::address::Name;
-use crate::{Address, Peer, Reach, error};
+use crate::address::{Address, Name, Node, Reach};
+use crate::error;
+use crate::network::settings::{Settings, resolve, settings};
+use crate::network::{members, process};
+use crate::peer::Peer;
 
 const LOOKUP: &str = "lookup";
 
@@ -39,12 +40,12 @@ pub fn take(address: &Address<'_>) -> Result<Name> {
         return address.take_here();
     }
     let own = process::start(None)?.address().ok_or_else(process::no_address)?;
-    // This comes first, since dropping a listing would withdraw that of whoever has the name.
     let listener = address.listen(&spell(own, address))?;
     let mut name = match settings.root {
         Some(_) => {
             let listeners = vec![(address.listen(&spell(job_scope(own, settings), address))?, None)];
-            Name { address: format!("{own}/{}", address.name), listeners, published: Published::new(address) }
+            let (service, name) = (address.service, address.name.to_owned());
+            Name { service, address: format!("{own}/{name}"), name, listeners }
         }
         None => address.take_here()?,
     };
@@ -58,7 +59,7 @@ pub fn take(address: &Address<'_>) -> Result<Name> {
 /// Connects to the process that listens at `host`, if that is on this host and has the name.
 fn nearby(host: SocketAddr, address: &Address<'_>) -> Result<Option<Reach>> {
     let spelling =
-        if job::has_node_at(host) { spell(job_scope(host, settings()?), address) } else { spell(host, address) };
+        if members::has_node_at(host) { spell(job_scope(host, settings()?), address) } else { spell(host, address) };
     match address.connect(&spelling) {
         Ok((socket, owner)) => Ok(Some(Reach::Here(socket, owner))),
         // Another user's squatting must not keep the name from being reached.

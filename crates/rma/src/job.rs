@@ -9,15 +9,17 @@
 use std::collections::BTreeMap;
 use std::io::{Error, ErrorKind, Result};
 use std::net::SocketAddr;
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use super::process;
-use super::settings::{resolve, secret, settings};
-use crate::acceptor;
-use crate::error::invalid;
-use crate::rpc::{Client, Request, Server};
 use tollfree_fiber::sync::Mutex;
+
+use crate::error::invalid;
+use crate::network::members::{JOINED, ROOT};
+use crate::network::process;
+use crate::network::settings::{resolve, secret, settings};
+use crate::rpc::client::Client;
+use crate::rpc::server::{Request, Server};
+use crate::threads;
 
 /// The last part is the version of the messages.
 const NAME: &str = "tollfree.nodes.3";
@@ -28,16 +30,8 @@ const REMINDER_INTERVAL: Duration = Duration::from_secs(1);
 /// In a job that has no id, how long fresh nodes have to claim their numbers before survivors are believed.
 const GRACE: Duration = Duration::from_secs(3);
 
-static ROOT: OnceLock<SocketAddr> = OnceLock::new();
-static JOINED: OnceLock<Vec<SocketAddr>> = OnceLock::new();
-
 /// A node's number, how many it takes there to be, and its address.
 type Arrival = (usize, usize, SocketAddr);
-
-/// Whether this process knows `address` as that of a node of its own job.
-pub fn has_node_at(address: SocketAddr) -> bool {
-    ROOT.get() == Some(&address) || JOINED.get().is_some_and(|all| all.contains(&address))
-}
 
 pub fn join() -> Result<(usize, Vec<SocketAddr>)> {
     let settings = settings()?;
@@ -56,7 +50,7 @@ pub fn join() -> Result<(usize, Vec<SocketAddr>)> {
         let (root, arrival) = (resolve(root)?, (id, count, own));
         ROOT.get_or_init(|| root);
         if JOINED.set(report(root, arrival)?).is_ok() && id > 0 {
-            acceptor::spawn("tollfree-nodes", move || remind(root, arrival, JOINED.wait()))?;
+            threads::spawn("tollfree-nodes", move || remind(root, arrival, JOINED.wait()))?;
         }
     }
     Ok((id, JOINED.wait().clone()))
@@ -102,7 +96,7 @@ fn start_bootstrap_server(count: usize, grace: Duration) -> Result<()> {
     let mut is_started = IS_STARTED.lock();
     if !*is_started {
         let server = Server::bind(NAME)?;
-        acceptor::spawn("tollfree-nodes", move || serve(&server, count, grace))?;
+        threads::spawn("tollfree-nodes", move || serve(&server, count, grace))?;
         *is_started = true;
     }
     Ok(())

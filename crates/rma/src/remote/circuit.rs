@@ -1,0 +1,34 @@
+//! A program's hold on one of the fabric's circuits.
+
+use std::sync::Arc;
+
+use tollfree_fabric::Circuit;
+
+use crate::network::process::{self, unredirected};
+use crate::wait_set::WaitSet;
+
+/// A circuit, and the wait set that it wakes.
+pub struct RemoteCircuit {
+    /// It is taken only to be dropped.
+    circuit: Option<Circuit>,
+    pub wait_set: Arc<WaitSet>,
+}
+
+impl RemoteCircuit {
+    pub fn new(circuit: Circuit, wait_set: Arc<WaitSet>) -> Self {
+        Self { circuit: Some(circuit), wait_set }
+    }
+
+    #[inline]
+    pub fn circuit(&self) -> &Circuit {
+        self.circuit.as_ref().expect("it is there until this is dropped")
+    }
+}
+
+impl Drop for RemoteCircuit {
+    fn drop(&mut self) {
+        let circuit = self.circuit.take();
+        // A forked child has only a copy of its parent's engine.
+        if process::own().is_some() { unredirected(|| drop(circuit)) } else { std::mem::forget(circuit) }
+    }
+}
