@@ -2,8 +2,8 @@
 //!
 //! ```text
 //!   dialer                  listener
-//!     | ------ hello -------> |      a hello: | MAGIC | VERSION | timeout | process | kernel | datagram path | job | nonce | address |
-//!     | <----- hello -------- |
+//!     | ------ hello ------> |      a hello: | MAGIC | VERSION | timeout | process | kernel | namespace |
+//!     | <----- hello ------- |               | datagram provider | job | nonce | address |
 //!     | ------ proof ------> |      a proof: an HMAC of both hellos, under the job's secret
 //!     | <----- proof ------- |      or one byte, if the dialer's was wrong
 //! ```

@@ -30,7 +30,7 @@ const EVENT_REMAP: u8 = 0x14;
 
 /// The `ioctl`s that are used.
 #[repr(u64)]
-enum Request {
+enum Ioctl {
     Api = 0xc018_aa3f,
     Register = 0xc020_aa00,
     Unregister = 0x8010_aa01,
@@ -69,7 +69,7 @@ impl MemoryMonitor {
         // SAFETY: it never resolves a fault, so it cannot change what memory holds.
         let file = unsafe { userfaultfd(flags | UserfaultfdFlags::from_bits_retain(USER_MODE_ONLY)) }.ok()?;
         let monitor = Arc::new(Self { file, changes: Mutex::new(Changes::NONE), is_reading: AtomicBool::new(false) });
-        if !monitor.control(Request::Api, [0xaa, FEATURES_REMAP_REMOVE_UNMAP, 0, 0]) {
+        if !monitor.control(Ioctl::Api, [0xaa, FEATURES_REMAP_REMOVE_UNMAP, 0, 0]) {
             return None;
         }
         let far = monitor.clone();
@@ -81,7 +81,7 @@ impl MemoryMonitor {
         Some(monitor)
     }
 
-    fn control(&self, request: Request, mut argument: [u64; 4]) -> bool {
+    fn control(&self, request: Ioctl, mut argument: [u64; 4]) -> bool {
         // SAFETY: none of the requests has an argument longer than this, or changes what memory holds.
         unsafe { libc::ioctl(self.file.as_raw_fd(), request as u64, argument.as_mut_ptr()) == 0 }
     }
@@ -108,12 +108,12 @@ impl MemoryMonitor {
     /// The kernel also accepts a mapping of tmpfs or of a memfd, but raises no event when the file loses its pages.
     pub fn add(&self, pages: &Range<usize>) -> bool {
         // In this order, a mapping that replaces the one that was examined raises an event.
-        self.control(Request::Register, [pages.start as u64, pages.len() as u64, MODE_WRITEPROTECT, 0])
+        self.control(Ioctl::Register, [pages.start as u64, pages.len() as u64, MODE_WRITEPROTECT, 0])
             && is_private_anonymous(pages)
     }
 
     pub fn remove(&self, pages: &Range<usize>) {
-        self.control(Request::Unregister, [pages.start as u64, pages.len() as u64, 0, 0]);
+        self.control(Ioctl::Unregister, [pages.start as u64, pages.len() as u64, 0, 0]);
     }
 
     /// Whether this page is watched, and every change so far has been read.
@@ -121,7 +121,7 @@ impl MemoryMonitor {
     /// A range is free for another thread to map a moment before its event is raised. The kernel refuses this request
     /// from before the one until after the other.
     pub fn is_settled(&self, page: usize) -> bool {
-        self.control(Request::WriteProtect, [page as u64, page_size() as u64, 0, 0])
+        self.control(Ioctl::WriteProtect, [page as u64, page_size() as u64, 0, 0])
     }
 
     /// The changes since the last call, if there were any.

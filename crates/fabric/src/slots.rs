@@ -17,7 +17,7 @@ pub enum Token {
 }
 
 impl Token {
-    /// Channels are numbered below this.
+    /// Circuits are numbered below this.
     pub const CIRCUITS: u32 = u32::MAX - 2 * SLOTS;
 
     pub fn encode(self, session: u32) -> u64 {

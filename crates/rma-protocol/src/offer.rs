@@ -3,7 +3,8 @@
 //! The exporter reads nothing, so no peer can keep it waiting. The message is six little-endian words:
 //!
 //! ```text
-//!  | MAGIC | VERSION | verdict | peer token | region's id | region's size |     + link, socket, liveness word [, region]
+//!  bytes:        | MAGIC | VERSION | verdict | peer token | region's id | region's size |
+//!  descriptors:  link, doorbell, liveness word [, region]
 //! ```
 //!
 //! `VERSION` covers the layouts of the link, the records, the hash of a value's shape, the liveness word and the posted

@@ -41,7 +41,7 @@ const LONGEST_PAUSE: Nanos = 20 * MILLI;
 static NEXT_PEER: AtomicU64 = AtomicU64::new(1);
 
 /// A socket, and the text that its callers get in place of an offer, if any.
-type Listener = (Uninherited<Owned>, Option<String>);
+type ListeningSocket = (Uninherited<Owned>, Option<String>);
 
 /// A link's file, and the peer's socket.
 type FarSide = [Uninherited<OwnedFd>; 2];
@@ -68,7 +68,7 @@ pub struct AcceptorState<S: Service> {
     peers: Arc<PeerTable<S>>,
     export: Export,
     liveness: (LivenessWord, OwnedFd),
-    listeners: Mutex<Vec<Arc<Listener>>>,
+    listeners: Mutex<Vec<Arc<ListeningSocket>>>,
     published: Mutex<Vec<Published>>,
     /// Peers on other hosts, each with the socket on which its offer is awaited.
     remote_peers: Mutex<Vec<(OwnedFd, Peer)>>,
@@ -182,7 +182,7 @@ impl<S: Service> AcceptorState<S> {
         }
     }
 
-    fn accept(&self, (listener, text): &Listener) {
+    fn accept(&self, (listener, text): &ListeningSocket) {
         match (unix::accept(listener), text) {
             // The peer has been told of any failure that it can still hear of.
             (Ok(socket), None) => drop(self.make_offer(socket.as_fd())),

@@ -63,7 +63,11 @@ impl Gate {
             drop(state);
             // Taking one and saying so are a single step, so that a mask never strands a notification here.
             let taken = peers.wait_set.wait(peers, Want::Bytes, || match &mut *self.state.lock() {
-                State { masks: 0, removed: false, running } => take(region).inspect(|_| *running = true).map(Some),
+                State { masks: 0, removed: false, running } => {
+                    let taken = take(region)?;
+                    *running = true;
+                    Some(Some(taken))
+                }
                 _ => Some(None),
             });
             if let Ok(Some(taken)) = taken {

@@ -27,7 +27,7 @@ use crate::wait_set::{self, WaitSet};
 /// Accepts streams by name. Dropping it leaves those that were accepted open.
 pub struct Listener {
     // The acceptor shuts before the peer table's links close.
-    _door: Acceptor<Backlog>,
+    _acceptor: Acceptor<Backlog>,
     peers: Arc<PeerTable<Backlog>>,
 }
 
@@ -128,7 +128,7 @@ impl Listener {
     /// As [`bind`](Self::bind), with a rule such as [`Region::allow`](crate::Region::allow) takes.
     pub fn bind_with(name: &str, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) -> Result<Self> {
         let peers = PeerTable::new(Backlog, rule)?;
-        Ok(Self { _door: Acceptor::named(&peers, Address::own(ServiceKind::Stream, name)?)?, peers })
+        Ok(Self { _acceptor: Acceptor::named(&peers, Address::own(ServiceKind::Stream, name)?)?, peers })
     }
 
     /// Waits for the next stream.

@@ -51,7 +51,7 @@ pub fn note_wake_up(woke_peer: bool) {
     }
 }
 
-/// As `Link::take_record`, which it notes.
+/// As [`Link::take_record`], and notes whether that woke the peer.
 #[inline(always)]
 pub fn take_record<T>(
     link: &Link,
@@ -129,11 +129,11 @@ struct SetWait<'a, L: Links, F, T> {
     /// The deadline or cancellation that ended the last sleep.
     interruption: Option<Error>,
     /// Set from the first announcement until the wait ends.
-    sleeper: Option<Sleeper<'a, L>>,
+    sleep_guard: Option<SleepGuard<'a, L>>,
 }
 
 /// Counts a waiter among the sleepers, until it is dropped.
-struct Sleeper<'a, L: Links> {
+struct SleepGuard<'a, L: Links> {
     wait_set: &'a WaitSet,
     links: &'a L,
     /// The round before the waiter's last announcement.
@@ -208,7 +208,11 @@ impl WaitSet {
         // Pairs with the fence in a peer's wake-up, and in `wake_all`.
         sleep::fence();
         // More may lie behind this one, and its wake-up may have been drained.
-        Ok(look().inspect(|_| self.wake_all()))
+        let found = look();
+        if found.is_some() {
+            self.wake_all();
+        }
+        Ok(found)
     }
 
     /// Waits until `look` finds something. A caller that is cancelled or past its deadline fails without a look.
@@ -253,7 +257,7 @@ impl WaitSet {
     #[inline]
     fn run<T>(&self, links: &impl Links, want: Want, may_spin: bool, look: impl FnMut(Next) -> Option<T>) -> Result<T> {
         let mut wait =
-            SetWait { wait_set: self, links, want, look, may_spin, found: None, interruption: None, sleeper: None };
+            SetWait { wait_set: self, links, want, look, may_spin, found: None, interruption: None, sleep_guard: None };
         WAITER.with(|waiter| waiter.wait(&Linux, &mut wait))
     }
 
@@ -282,7 +286,7 @@ impl WaitSet {
 impl<L: Links, F: FnMut(Next) -> Option<T>, T> SetWait<'_, L, F, T> {
     #[inline(always)]
     fn look(&mut self) -> Option<T> {
-        (self.look)(if self.sleeper.is_some() { Next::Sleep } else { Next::Spin })
+        (self.look)(if self.sleep_guard.is_some() { Next::Sleep } else { Next::Spin })
     }
 }
 
@@ -298,7 +302,7 @@ impl<L: Links, F: FnMut(Next) -> Option<T>, T> Wait for SetWait<'_, L, F, T> {
             return Step::Done(Err(error));
         }
         let wait_set = self.wait_set;
-        if self.may_spin && self.sleeper.is_none() && wait_set.poller.is_enabled() {
+        if self.may_spin && self.sleep_guard.is_none() && wait_set.poller.is_enabled() {
             self.may_spin = false;
             if let Some(found) = wait_set.poller.spin(|| self.look()) {
                 return Step::Done(Ok(found));
@@ -318,7 +322,7 @@ impl<L: Links, F: FnMut(Next) -> Option<T>, T> Wait for SetWait<'_, L, F, T> {
 
     #[inline]
     fn has_changed(&mut self) -> bool {
-        if self.sleeper.is_none() {
+        if self.sleep_guard.is_none() {
             yield_to_fibers();
         }
         self.found = self.look();
@@ -326,21 +330,21 @@ impl<L: Links, F: FnMut(Next) -> Option<T>, T> Wait for SetWait<'_, L, F, T> {
     }
 
     fn announce(&mut self, _: SleepToken) {
-        self.sleeper.get_or_insert_with(|| Sleeper::new(self.wait_set, self.links));
+        self.sleep_guard.get_or_insert_with(|| SleepGuard::new(self.wait_set, self.links));
         self.links.each(self.want, Link::announce);
     }
 
     fn sleep(&mut self) {
-        if let Some(sleeper) = &mut self.sleeper {
-            self.interruption = sleeper.sleep().err();
+        if let Some(sleep_guard) = &mut self.sleep_guard {
+            self.interruption = sleep_guard.sleep().err();
         }
     }
 
-    /// All sleepers share the announcements, so the last [`Sleeper`] withdraws them as it is dropped.
+    /// All sleepers share the announcements, so the last [`SleepGuard`] withdraws them as it is dropped.
     fn retract(&mut self, _: SleepToken) {}
 }
 
-impl<'a, L: Links> Sleeper<'a, L> {
+impl<'a, L: Links> SleepGuard<'a, L> {
     #[inline(never)]
     fn new(wait_set: &'a WaitSet, links: &'a L) -> Self {
         let leadership = wait_set.leadership.lock();
@@ -371,7 +375,7 @@ impl<'a, L: Links> Sleeper<'a, L> {
     }
 }
 
-impl<L: Links> Drop for Sleeper<'_, L> {
+impl<L: Links> Drop for SleepGuard<'_, L> {
     fn drop(&mut self) {
         let Self { wait_set, links, .. } = *self;
         let _turn = wait_set.leadership.lock();

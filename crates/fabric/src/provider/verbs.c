@@ -1,7 +1,8 @@
 /* What the verbs provider needs beyond the others: a domain without libfabric's registration cache.
  *
  * That cache registers everything for remote reads, writes and atomics, whatever was asked. It keeps a registration
- * after `fi_close`, and finds it again by address, although reservations are remapped by calls that its hooks do not see.
+ * after `fi_close`, and finds it again by address, although reservations are remapped by calls that its hooks
+ * do not see.
  *
  * A domain has the cache only if the default memory monitor starts as the domain opens. The variables that choose the
  * monitor are read once, perhaps already by another user of libfabric, and setting them is unsafe among threads. So
