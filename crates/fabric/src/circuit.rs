@@ -11,7 +11,7 @@ use tollfree_rma_protocol::liveness::LivenessWord;
 use tollfree_rma_protocol::offer::{Offer, Problem, Verdict};
 use tollfree_rma_protocol::region_view::RegionView;
 
-use crate::provider::Place;
+use crate::provider::objects::Place;
 use crate::proxy::{Proxy, ProxyEnd};
 use crate::requester::{LONG, Requester};
 use crate::resources::Resources;

@@ -26,9 +26,9 @@ use std::slice;
 use tollfree_shm::mapping::Mapping;
 use tollfree_sys::clock::{self, MILLI, Nanos};
 
-use crate::provider::{
-    BATCH, Completion, Datagrams, Declined, Endpoint, Operation, Port, Posting, Registrar, Registration, rights,
-};
+use crate::provider::datagram::{Datagrams, Port};
+use crate::provider::objects::{Declined, Endpoint, Operation, Posting, Registrar, Registration, rights};
+use crate::provider::sys::{BATCH, Completion};
 use crate::secret::random;
 use crate::slots::{SLOT, SLOTS, Token};
 

@@ -26,7 +26,7 @@ use std::sync::atomic::Ordering::Release;
 use tollfree_rma_protocol::link::Fault;
 
 use crate::cache::Pinned;
-use crate::provider::{Operation, Place, Posting, Registration, rights};
+use crate::provider::objects::{Operation, Place, Posting, Registration, rights};
 use crate::resources::Resources;
 use crate::responder::QUEUE;
 use crate::status::{Need, Status};

@@ -21,7 +21,7 @@ use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, ProtFlags};
 use tollfree_rma_protocol::posted::DATA_OFFSET;
 use tollfree_sys::page_size;
 
-use crate::provider::{Place, Registrar, Registration, rights};
+use crate::provider::objects::{Place, Registrar, Registration, rights};
 
 struct Reservation {
     start: *mut c_void,
@@ -157,8 +157,8 @@ mod tests {
     use tollfree_shm::window::Window;
 
     use super::*;
+    use crate::provider::objects::{Operation, Posting};
     use crate::provider::tests::{connected, drive, loopback};
-    use crate::provider::{Operation, Posting};
 
     /// More than the sockets between the two ends hold.
     const SIZE: usize = 64 << 20;

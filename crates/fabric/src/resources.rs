@@ -8,7 +8,9 @@ use tollfree_sys::clock::Nanos;
 
 use crate::cache::Cache;
 use crate::hooks::Hooks;
-use crate::provider::{Datagrams, Domain, Registration};
+use crate::provider::datagram::Datagrams;
+use crate::provider::domain::Domain;
+use crate::provider::objects::Registration;
 use crate::reservation::Reservations;
 
 pub struct Resources {

@@ -18,7 +18,7 @@ use tollfree_rma_protocol::region_view::RegionView;
 use tollfree_shm::ring::{CAPACITY, Producer};
 use tollfree_shm::window::{ReadOnly, Window};
 
-use crate::provider::Place;
+use crate::provider::objects::Place;
 use crate::reservation::RegisteredRegion;
 use crate::status::Need;
 use crate::transport::Transport;

@@ -19,7 +19,7 @@ use crate::circuit::{State, refusal};
 use crate::error::SessionError;
 use crate::handshake::{Handshake, Hello};
 use crate::hooks::Caller;
-use crate::provider::{BATCH, Completion};
+use crate::provider::sys::{BATCH, Completion};
 use crate::provider_socket::ProviderSocket;
 use crate::proxy::ProxyEnd;
 use crate::requester::{Requester, Transfer, WINDOW};
@@ -143,10 +143,9 @@ impl Session {
                 Token::Received(_) => {}
             }
         }
-        // SAFETY: reading a message neither drives the datagram path nor drops it.
-        while let Some(message) =
-            self.transport.datagram_path().and_then(|datagram_path| unsafe { datagram_path.next() })
-        {
+        while let Some(path) = self.transport.datagram_path() {
+            // SAFETY: reading a message neither drives the datagram path nor drops it.
+            let Some(message) = (unsafe { path.next() }) else { break };
             self.read(message, caller, resources)?;
         }
         Ok(completions.len())

@@ -16,9 +16,9 @@ use tollfree_sys::clock::{self, Nanos};
 
 use crate::datagram_path::{DatagramPath, KEEP_POLLING};
 use crate::error::SessionError;
-use crate::provider::{
-    BATCH, Completion, Declined, Endpoint, Operation, Posting, Registrar, Registration, rights, warn_of_fallback,
-};
+use crate::provider::datagram::warn_of_fallback;
+use crate::provider::objects::{Declined, Endpoint, Operation, Posting, Registrar, Registration, rights};
+use crate::provider::sys::{BATCH, Completion};
 use crate::resources::Resources;
 use crate::slots::{SLOT, SLOTS, Token};
 use crate::wire::{BODY, HEAD, Head};
@@ -30,7 +30,7 @@ enum Path {
     AddressUnsent(Option<Vec<u8>>),
     /// Nowhere yet. This side has sent this path's address, and waits for the peer's.
     AddressSent(Option<Box<DatagramPath>>),
-    DatagramPath(Box<DatagramPath>),
+    Datagrams(Box<DatagramPath>),
 }
 
 pub struct Transport {
@@ -121,7 +121,7 @@ impl Transport {
                 datagram_path
                     .accept(u64::from_le_bytes(*tag), name)
                     .map_err(|_| SessionError::Disconnected(libc::EHOSTUNREACH))?;
-                Path::DatagramPath(datagram_path)
+                Path::Datagrams(datagram_path)
             }
             Path::AddressSent(datagram_path) => {
                 let whose = if datagram_path.is_some() { "a peer" } else { "this process" };
@@ -142,7 +142,7 @@ impl Transport {
     ) -> std::result::Result<Option<&'a [u8]>, SessionError> {
         match &mut self.path {
             Path::Connection => return Ok(Some(message)),
-            Path::DatagramPath(datagram_path) => {
+            Path::Datagrams(datagram_path) => {
                 let word = u64::from_le_bytes(message.try_into().map_err(|_| SessionError::Garbage)?);
                 datagram_path.take_poll_word(word);
                 if word == KEEP_POLLING {
@@ -156,7 +156,7 @@ impl Transport {
 
     #[inline]
     pub fn datagram_path(&mut self) -> Option<&mut DatagramPath> {
-        if let Path::DatagramPath(datagram_path) = &mut self.path { Some(datagram_path) } else { None }
+        if let Path::Datagrams(datagram_path) = &mut self.path { Some(datagram_path) } else { None }
     }
 
     /// Whether frames, reads and writes take the connection.
@@ -167,7 +167,7 @@ impl Transport {
     /// If it needs turns of which no descriptor will tell, since when nothing has moved.
     pub fn polling_since(&self) -> Option<Nanos> {
         match &self.path {
-            Path::DatagramPath(datagram_path) => datagram_path.polling_since(),
+            Path::Datagrams(datagram_path) => datagram_path.polling_since(),
             Path::AddressUnsent(_) => Some(clock::now()),
             Path::Connection | Path::AddressSent(_) => None,
         }
@@ -175,7 +175,7 @@ impl Transport {
 
     /// As [`DatagramPath::complete`]. A failure breaks the transport.
     pub fn drive_datagrams<'a>(&mut self, room: &'a mut [Completion; BATCH]) -> &'a [Completion] {
-        let Path::DatagramPath(datagram_path) = &mut self.path else { return &[] };
+        let Path::Datagrams(datagram_path) = &mut self.path else { return &[] };
         let completions = datagram_path.complete(room, &self.endpoint);
         self.is_broken |= completions.iter().any(|completion| completion.error != 0);
         completions
@@ -183,7 +183,7 @@ impl Transport {
 
     /// Where to register memory for reads and writes, if there can be any.
     pub fn registrar(&self) -> Option<Registrar> {
-        if let Path::DatagramPath(datagram_path) = &self.path { Some(datagram_path.registrar) } else { self.registrar }
+        if let Path::Datagrams(datagram_path) = &self.path { Some(datagram_path.registrar) } else { self.registrar }
     }
 
     fn start(&self, slot: u32) -> *mut u8 {
@@ -266,7 +266,7 @@ impl Transport {
         // SAFETY: the caller answers for it.
         let outcome = unsafe {
             match &mut self.path {
-                Path::DatagramPath(datagram_path) => datagram_path.transfer(operation, posting, &self.endpoint),
+                Path::Datagrams(datagram_path) => datagram_path.transfer(operation, posting, &self.endpoint),
                 _ => self.endpoint.post(operation, posting),
             }
         };
@@ -365,7 +365,7 @@ impl Transport {
             match &mut self.path {
                 _ if is_short => self.endpoint.inject(slice::from_raw_parts(start, self.staged)),
                 Path::Connection => self.endpoint.post(Operation::Send, self.posting(slot, self.staged, token)),
-                Path::DatagramPath(datagram_path) => {
+                Path::Datagrams(datagram_path) => {
                     datagram_path.send((start, self.staged), token.encode(self.session), &self.endpoint)
                 }
                 Path::AddressUnsent(_) | Path::AddressSent(_) => Err(Declined::ForNow),

@@ -21,8 +21,8 @@ impl Region {
     /// # Errors
     ///
     /// An importer that died or broke the protocol is reported once, after its notifications, and the region goes on:
-    /// [`Peer::behind`] tells such an error from the others. Once an unexported region has no notification left, this
-    /// fails with `BrokenPipe`.
+    /// [`Peer::behind`](crate::Peer::behind) tells such an error from the others. Once an unexported region has no
+    /// notification left, this fails with `BrokenPipe`.
     pub fn wait(&self) -> Result<Notification> {
         self.shared.peers.receive(|| self.take_or_end(Self::take_notification))?
     }

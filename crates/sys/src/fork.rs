@@ -99,7 +99,8 @@ pub fn register_with_libc(stage: Stage, handlers: &'static Handlers) {
 
     static INSTALL: std::sync::Once = std::sync::Once::new();
     register(stage, handlers);
-    // SAFETY: the handlers are ordinary functions that last as long as the process.
-    INSTALL
-        .call_once(|| _ = unsafe { libc::pthread_atfork(Some(prepare), Some(finish::<false>), Some(finish::<true>)) });
+    INSTALL.call_once(|| {
+        // SAFETY: the handlers are ordinary functions that last as long as the process.
+        unsafe { libc::pthread_atfork(Some(prepare), Some(finish::<false>), Some(finish::<true>)) };
+    });
 }

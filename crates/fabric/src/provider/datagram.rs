@@ -7,7 +7,8 @@ use std::net::SocketAddr;
 use std::ptr::null_mut;
 use std::sync::Once;
 
-use super::{BATCH, Completion, Declined, Endpoint, Operation, Place, Posting, Registrar, checked, posted, spell, sys};
+use crate::provider::objects::{Declined, Endpoint, Operation, Place, Posting, Registrar, checked, posted, spell};
+use crate::provider::sys::{self, BATCH, Completion};
 
 /// The longest address of an endpoint. Those of EFA have 32 bytes.
 const NAME: usize = 256;

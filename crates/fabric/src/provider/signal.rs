@@ -9,20 +9,30 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
 use rustix::event::{PollFd, PollFlags, Timespec, epoll, poll};
 
-use super::{Domain, sys};
+use crate::provider::sys;
 
 /// Takes the signal out of a new domain's set, and returns it. No manual page promises such a descriptor, so it is left
 /// alone unless it is the set's only member, and is seen to behave in just that way.
-pub fn set_aside(domain: Domain, set: BorrowedFd<'_>) -> Option<RawFd> {
+///
+/// # Safety
+///
+/// `domain` must be open, and `set` must be its completion queue's.
+pub unsafe fn set_aside(domain: sys::Object, set: BorrowedFd<'_>) -> Option<RawFd> {
     let description = fs::read_to_string(format!("/proc/self/fdinfo/{}", set.as_raw_fd())).ok()?;
     let mut members = description.lines().filter_map(|line| line.strip_prefix("tfd:")?.split_whitespace().next());
     let number = members.next().filter(|_| members.next().is_none())?.parse().ok()?;
     // SAFETY: it is the queue's, which is never closed.
     let signal = unsafe { BorrowedFd::borrow_raw(number) };
     // SAFETY: the domain is open.
-    unsafe { sys::tollfree_shim_signal(domain.raw) };
+    unsafe { sys::tollfree_shim_signal(domain) };
     let was_raised = is_readable(signal);
-    (domain.may_sleep() && was_raised && !is_readable(signal) && epoll::delete(set, signal).is_ok()).then_some(number)
+    // SAFETY: the domain is open.
+    let may_sleep = unsafe { sys::tollfree_shim_may_sleep(domain) != 0 };
+    if !may_sleep || !was_raised || is_readable(signal) {
+        return None;
+    }
+    epoll::delete(set, signal).ok()?;
+    Some(number)
 }
 
 pub fn is_readable(file: BorrowedFd<'_>) -> bool {

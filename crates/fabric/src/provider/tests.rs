@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 use tollfree_shm::mapping::Mapping;
 use tollfree_sys::page_size;
 
-use super::*;
+use crate::provider::domain::{Domain, Event};
+use crate::provider::objects::{Endpoint, Operation, Place, Posting, rights};
+use crate::provider::signal;
 
 pub fn loopback() -> Domain {
     Domain::open(([127, 0, 0, 1], 0).into(), true).unwrap().0
@@ -37,8 +39,8 @@ pub fn drive(domain: Domain, mut is_over: impl FnMut(Option<Event>) -> bool) {
 fn a_write_needs_the_random_key_and_the_right() {
     let domain = loopback();
     let [source, target] = [(); 2].map(|()| Mapping::private(page_size()).unwrap());
-    // SAFETY: no reference covers the memory, which outlives the endpoints.
     let register = |memory: &Mapping, rights| {
+        // SAFETY: no reference covers the memory, which outlives the endpoints.
         unsafe { domain.registrar().register(memory.as_ptr(), page_size(), rights) }.unwrap()
     };
     let own = register(&source, rights::SOURCE);
