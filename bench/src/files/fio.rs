@@ -28,7 +28,7 @@ impl Setting {
 pub fn run(bench: &Bench, setting: Setting) -> Result<Sample> {
     let way = if bench.work == Work::Write { "write" } else { "read" };
     let mut command = Command::new(FIO.find()?);
-    // Its buffers get huge pages, as the streams' do.
+    // fio's buffers get huge pages, as the streams' do.
     command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
     // fio would split a whole path at its colons.
     command.current_dir(bench.path.parent().context("no folder")?);

@@ -26,7 +26,7 @@ pub const TICK: Duration = Duration::from_millis(25);
 pub const HURRY: &str = "hurry";
 /// While this one is, it takes every descriptor that it can get.
 pub const STARVE: &str = "starve";
-/// It appends its `Tally` to this one, a line at a time.
+/// The load appends its `Tally` to this file, a line at a time.
 pub const TALLIES: &str = "tallies";
 
 #[derive(Clone, Serialize, Deserialize)]

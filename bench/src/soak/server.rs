@@ -63,7 +63,7 @@ pub fn start(scene: &Scene) -> Result<Process> {
     let (command, banner) = match scene.service {
         Service::Redis => {
             let mut redis = scene.command(Program { name: "redis-server", package: "redis-server" }.find()?);
-            // It forks to save every few seconds.
+            // Redis forks to save every few seconds.
             redis.args(["--bind", &host, "--port", &port, "--save", "3 1", "--stop-writes-on-bgsave-error", "no"]);
             (redis, "ready to accept connections")
         }

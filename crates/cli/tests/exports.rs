@@ -16,7 +16,7 @@ const FORBIDDEN: [(&str, &str); 6] = [
     ("allocate on a thread's first call", "pthread_key_create pthread_setspecific __cxa_thread_atexit_impl"),
 ];
 
-/// Those that fibers and their threads need. Only the C API, and calls that a fiber has redirected, may lead to them.
+/// The imports that fibers and their threads need. Only the C API, and calls that a fiber has redirected, may lead to them.
 const FOR_THE_C_API: [&str; 4] = ["raise", "pthread_key_create", "pthread_setspecific", "__cxa_thread_atexit_impl"];
 
 fn library() -> String {

@@ -17,7 +17,7 @@ export!(tollfree_group_policy);
 
 struct Group {
     settings: ShortLock<Settings>,
-    /// Those of the latest run.
+    /// The counters of the latest run.
     counters: ShortLock<Option<Counters>>,
 }
 

@@ -170,7 +170,7 @@ impl Pool {
         self.place.store(place as u32, Relaxed);
     }
 
-    /// Its wait mode.
+    /// The pool's wait mode.
     pub fn wait(&self) -> Wait {
         match self.wait.load(Relaxed) {
             0 => Wait::Adaptive,
@@ -213,7 +213,7 @@ impl Pool {
 pub struct Count(AtomicU64);
 
 impl Count {
-    /// Its value.
+    /// The count's value.
     #[inline(always)]
     pub fn get(&self) -> u64 {
         self.0.load(Relaxed)
@@ -236,7 +236,7 @@ impl Count {
 #[derive(Debug, Default)]
 #[repr(C, align(128))]
 pub struct Client {
-    /// Its thread, as its own process numbers it.
+    /// The client's thread, as its own process numbers it.
     pub thread: Count,
     /// How many fibers it had at the end of its last round.
     pub fibers: Count,

@@ -22,7 +22,7 @@ macro_rules! reasons {
                 }
             }
 
-            /// Its name in JSON and in Prometheus's labels, which never changes.
+            /// The reason's name in JSON and in Prometheus's labels, which never changes.
             pub fn id(self) -> &'static str {
                 match self {
                     $(Self::$name => $id,)*

@@ -14,7 +14,7 @@ use tollfree_sys::arch::syscall;
 ///
 /// # Safety
 ///
-/// It must consist of integers, with no padding.
+/// The type must consist of integers, with no padding.
 pub unsafe trait Plain: Copy {}
 
 /// A value from the start of `bytes`, if there are enough.

@@ -30,11 +30,11 @@ pub enum Linkage {
         /// Whether it uses AddressSanitizer's shared runtime, which insists on being loaded first.
         asan: bool,
     },
-    /// It is for another machine, or has 32 bits.
+    /// The program is for another machine, or has 32 bits.
     Foreign,
-    /// It makes its own system calls, `execve` among them.
+    /// A Go program makes its own system calls, `execve` among them.
     Go,
-    /// It has no loader.
+    /// The program has no loader.
     Static,
     /// From musl's loader, which ends the program rather than run it without a preloaded library.
     Musl,

@@ -18,21 +18,21 @@ use crate::{arch, file};
 /// The filters of a process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filters {
-    /// It has this many.
+    /// The process has this many.
     Count(u32),
-    /// It has some. Linux counts them since 5.9.
+    /// The process has some. Linux counts them since 5.9.
     Uncounted,
-    /// Its status cannot be read, as where `/proc` is not mounted.
+    /// The process's status cannot be read, as where `/proc` is not mounted.
     Unknown,
 }
 
 impl Filters {
-    /// Those of the calling thread.
+    /// The filters of the calling thread.
     pub fn current() -> Self {
         Self::listed_in(c"/proc/thread-self/status")
     }
 
-    /// Those that a status file lists. A kernel without seccomp has neither line.
+    /// The filters that a status file lists. A kernel without seccomp has neither line.
     pub fn listed_in(status: &CStr) -> Self {
         let mut filters = Self::Count(0);
         let read = text::for_each_line(status, &mut [0; 2048], |line| {
@@ -80,7 +80,7 @@ const CALLS: &[c_long] = &[
     SYS_sendto, SYS_setsockopt, SYS_shutdown, SYS_write,
 ];
 
-/// Those whose arguments filters commonly test, with the values that the library gives them.
+/// The calls whose arguments filters commonly test, with the values that the library gives them.
 const CALLS_WITH_ARGUMENTS: &[(c_long, [c_int; 4])] = &[
     (SYS_socket, [AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, 0]),
     (SYS_socket, [AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG, 0]),

@@ -39,7 +39,7 @@ struct Symbols<'a> {
 /// One version of an exported function.
 #[derive(Clone, Copy, Debug)]
 pub struct Function<'a> {
-    /// Its instructions, where they are mapped.
+    /// The function's instructions, where they are mapped.
     pub code: &'a [u8],
     /// Whether newly linked programs get this version.
     pub is_default: bool,

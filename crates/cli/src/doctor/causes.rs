@@ -14,7 +14,7 @@ macro_rules! causes {
         }
 
         impl Cause {
-            /// Its name in the output, which never changes.
+            /// The cause's name in the output, which never changes.
             pub fn id(self) -> &'static str {
                 match self { $(Self::$name => $id,)* }
             }

@@ -52,7 +52,7 @@ impl Target {
         !self.sockets.is_empty() || !self.groups.is_empty()
     }
 
-    /// Its name and number, for a message.
+    /// The process's name and number, for a message.
     pub fn title(&self) -> String {
         text::title(&self.name, self.pid)
     }

@@ -17,7 +17,7 @@ pub(super) const LIBRARY: &str = "lib/libtollfree.so";
 const SONAME: &str = "lib/libtollfree.so.1";
 
 const HEADER: &str = include_str!("../../../ffi/include/tollfree.h");
-/// It finds the prefix from its own place, so a prefix can be moved.
+/// This file finds the prefix from its own place, so a prefix can be moved.
 const PKG_CONFIG: &str = include_str!("../../../ffi/tollfree.pc.in");
 
 const PROGRAM: u32 = 0o755;

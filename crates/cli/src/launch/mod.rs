@@ -26,7 +26,7 @@ use script::InputGuard;
 
 /// What the threads that watch a node report.
 enum Event {
-    /// Its shell has started, or never will.
+    /// The node's shell has started, or never will.
     LoginOver,
     Ended(u8),
 }

@@ -75,7 +75,7 @@ impl Process<'_> {
         self.flow_between(self.now.totals(), self.before.map(Sample::totals).unwrap_or_default())
     }
 
-    /// Its connections, busiest first.
+    /// The process's connections, busiest first.
     pub fn connections(&self) -> Vec<(&Connection, Flow)> {
         let earlier = self.before.iter().flat_map(|before| before.connections());
         let earlier: HashMap<_, _> = earlier.map(|connection| (connection.fd, connection.counts)).collect();

@@ -136,7 +136,7 @@ impl Peer {
         assert_eq!(if error == "ECONNRESET" { self.ask("send") } else { error }, "EPIPE");
     }
 
-    /// Its connection is in the kernel for this reason, whatever a ring has carried before.
+    /// The peer's connection is in the kernel for this reason, whatever a ring has carried before.
     #[track_caller]
     pub fn assert_reason(&self, reason: Reason) {
         let counters = self.counters();

@@ -31,7 +31,7 @@ fn is_shared(mapping: &str) -> bool {
     mapping.split(' ').nth(1).is_some_and(|access| access.ends_with('s'))
 }
 
-/// Its writable shared mappings that have a name, and so would outlive it.
+/// A process's writable shared mappings that have a name, and so would outlive it.
 pub fn shared_files(pid: u32) -> Vec<String> {
     mappings(pid).into_iter().filter(|line| line.contains(" rw-s ") && !line.contains(" /memfd:")).collect()
 }

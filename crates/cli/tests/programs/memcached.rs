@@ -10,7 +10,7 @@ fn worker_threads_serve_concurrent_clients() {
     }
     let address = Address::ipv4();
     let port = address.port_or_path();
-    // It refuses to run as root unless told to, and ignores `-u` for anyone else.
+    // memcached refuses to run as root unless told to, and ignores `-u` for anyone else.
     let options = ["-l", "127.0.0.1", "-p", &port, "-U", "0", "-t", "4", "-u", "root"];
     let server = Process::serving(launched("memcached").args(options), &address);
     let mut client = Process::start(python::script(launched("python3"), "memcached_client.py").arg(&port));

@@ -56,7 +56,7 @@ impl fmt::Display for Address {
 
 /// A port that nothing listens on and that no other test of this binary gets.
 ///
-/// It is below the range that the kernel gives to outgoing connections, so none can take it before the server does.
+/// The port is below the range that the kernel gives to outgoing connections, so none can take it before the server does.
 pub fn free_port() -> u16 {
     static TRIED: AtomicU32 = AtomicU32::new(0);
     let start = std::process::id() % 200 * 100;

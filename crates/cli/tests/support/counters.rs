@@ -13,12 +13,12 @@ use super::watchdog::eventually;
 pub struct Counters(Vec<Snapshot>);
 
 impl Counters {
-    /// Those of a live process.
+    /// The counters of a live process.
     pub fn of(process: &Process) -> Self {
         Self::of_all(&[process.pid()])
     }
 
-    /// Those of several live processes, taken together.
+    /// The counters of several live processes, taken together.
     pub fn of_all(pids: &[u32]) -> Self {
         Self(pids.iter().filter_map(|&pid| Snapshot::of(pid).unwrap()).collect())
     }

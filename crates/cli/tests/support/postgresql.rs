@@ -8,7 +8,7 @@ use super::{Address, Process, Scratch, TOLLFREE, eventually, free_port, launched
 
 const NOBODY: u32 = 65534;
 
-/// It listens on 127.0.0.1, and on a Unix socket among its files.
+/// The server listens on 127.0.0.1, and on a Unix socket among its files.
 pub struct Postgresql {
     /// The postmaster.
     pub process: Process,

@@ -56,7 +56,7 @@ impl Process {
         server
     }
 
-    /// Its process id, which stays its own until it is waited for.
+    /// The program's process id, which stays its own until it is waited for.
     pub fn pid(&self) -> u32 {
         self.child.id()
     }

@@ -24,7 +24,7 @@ const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEX
 const FILE: OFlags = OFlags::RDONLY.union(OFlags::NONBLOCK).union(OFlags::NOCTTY).union(OFlags::CLOEXEC);
 
 pub struct Root {
-    /// It is looked up each time, because a site is often replaced whole, by a rename or a new link.
+    /// The path is looked up each time, because a site is often replaced whole, by a rename or a new link.
     path: PathBuf,
     pub allows_dotfiles: bool,
 }

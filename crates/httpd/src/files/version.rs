@@ -104,7 +104,7 @@ fn time_left_in_tick(changed: i128, now: i128) -> Option<i128> {
 
 /// Waits for a write or a rename that is under way.
 ///
-/// Those hold the inode's lock, and so does `SEEK_DATA` on ext4, Btrfs and tmpfs. On XFS every read does. No file has
+/// Both hold the inode's lock, and so does `SEEK_DATA` on ext4, Btrfs and tmpfs. On XFS every read does. No file has
 /// data at this offset, so the call fails and leaves the position alone.
 pub fn wait_for_writer(file: impl AsFd) {
     let _ = seek(file, SeekFrom::Data(i64::MAX as u64));

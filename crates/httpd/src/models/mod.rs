@@ -56,7 +56,7 @@ fn accept_on_threads(reaper: &Reaper, count: usize, accept: impl Fn() -> io::Res
 /// `accept` accepts one connection, with a blocking call.
 fn accept_or_back_off(reaper: &Reaper, accept: impl FnOnce() -> io::Result<()>) {
     if reaper.is_full() || accept().is_err_and(|error| !concerns_one_client(&error)) {
-        // It fails only for a fiber that is cancelled or has a deadline.
+        // The sleep fails only for a fiber that is cancelled or has a deadline.
         let _ = tollfree::sleep(BACK_OFF);
     }
 }

@@ -52,7 +52,7 @@ static void streams_keep_record_locks(void) {
         OK(tollfree_writer_finish(tollfree_writer_new(fd)));
     }
     CHECK(is_locked(fd));
-    /* They have all used one duplicate. */
+    /* The streams have all used one duplicate. */
     CHECK(open("/dev/null", O_RDONLY) <= fd + 10);
 }
 

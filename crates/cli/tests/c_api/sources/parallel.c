@@ -25,7 +25,7 @@ static int fails_beside_a_sleeper(tollfree_scope *scope, void *number) {
     return linger(NULL);
 }
 
-/* It uses the handle after the body has returned. */
+/* This fiber uses the handle after the body has returned. */
 static int win(void *scope) {
     OK(tollfree_sleep(MILLISECOND));
     OK(tollfree_scope_spawn(scope, linger, NULL));

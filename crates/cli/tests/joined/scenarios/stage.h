@@ -29,7 +29,7 @@ enum {
     UNTOUCHED = ENOTBLK, /* What errno is before each observed call. */
 };
 
-/* It is played once for each address family in `families`, or once if there is none. */
+/* A scenario is played once for each address family in `families`, or once if there is none. */
 struct scenario {
     const char *name;
     void (*play)(void);

@@ -6,7 +6,7 @@
 /// What is known of one instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Instruction {
-    /// Its length in bytes.
+    /// The instruction's length in bytes.
     pub length: usize,
     /// What must change if it moves.
     pub kind: Kind,
@@ -15,13 +15,13 @@ pub struct Instruction {
 /// How an instruction depends on its address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// It can run anywhere.
+    /// The instruction can run anywhere.
     Plain,
     /// `syscall`, which can run anywhere too.
     SystemCall,
-    /// It has a RIP-relative operand, whose 32-bit displacement starts at this byte.
+    /// The instruction has a RIP-relative operand, whose 32-bit displacement starts at this byte.
     Relative(usize),
-    /// It jumps or calls this far from its own end.
+    /// The instruction jumps or calls this far from its own end.
     Branch(Branch, i32),
 }
 
