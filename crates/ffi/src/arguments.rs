@@ -29,7 +29,7 @@ pub type Out<T> = Option<NonNull<T>>;
 pub type Rule = extern "C-unwind" fn(libc::uid_t, libc::pid_t, Opaque) -> c_int;
 
 /// The program's rule, in the form that regions and servers take.
-pub fn asking(rule: Rule, arg: Opaque) -> impl Fn(&Peer) -> bool + Send + Sync {
+pub fn peer_filter(rule: Rule, arg: Opaque) -> impl Fn(&Peer) -> bool + Send + Sync {
     move |peer| rule(peer.user().unwrap_or(u32::MAX), peer.process().map_or(-1, u32::cast_signed), arg) != 0
 }
 
@@ -45,7 +45,7 @@ fn null<T>(name: &str) -> Result<T> {
 
 /// Stores a result, if the caller wants it.
 #[inline(always)]
-pub unsafe fn offer<T>(place: Out<T>, value: T) {
+pub unsafe fn store_result<T>(place: Out<T>, value: T) {
     if let Some(place) = place {
         place.write(value);
     }

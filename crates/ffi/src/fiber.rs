@@ -8,7 +8,7 @@ use libc::{EDEADLK, EINVAL, EPERM};
 use tollfree::JoinHandle;
 use tollfree_fiber::{FiberId, await_end, current_id, id_of, on_fiber};
 
-use crate::arguments::{Opaque, Out, given, offer, time};
+use crate::arguments::{Opaque, Out, given, store_result, time};
 use crate::failure::{Result, refuse};
 use crate::outcome::{from_panic, handle, status};
 
@@ -75,7 +75,7 @@ unsafe extern "C" fn tollfree_join(fiber: *const Fiber, result: Out<Opaque>) -> 
         joined.has_joiner.set(true);
         // The handle stays in place meanwhile, so that a sibling can cancel with it.
         await_end(&joined.handle);
-        offer(result, Box::from_raw(fiber.cast_mut()).handle.join().map_err(from_panic)?);
+        store_result(result, Box::from_raw(fiber.cast_mut()).handle.join().map_err(from_panic)?);
         Ok(())
     })
 }
@@ -111,15 +111,15 @@ unsafe extern "C" fn tollfree_with_timeout(
 ) -> c_int {
     status(|| {
         let (limit, task) = (time(nanoseconds)?, given(task, "task")?);
-        offer(result, tollfree::with_deadline(Instant::now() + limit, || task(arg)));
+        store_result(result, tollfree::with_deadline(Instant::now() + limit, || task(arg)));
         Ok(())
     })
 }
 
 unsafe extern "C" fn tollfree_shielded(task: Option<Task>, arg: Opaque, result: Out<Opaque>) -> c_int {
-    status(|| given(task, "task").map(|task| offer(result, tollfree::shielded(|| task(arg)))))
+    status(|| given(task, "task").map(|task| store_result(result, tollfree::shielded(|| task(arg)))))
 }
 
 unsafe extern "C" fn tollfree_blocking(task: Option<Task>, arg: Opaque, result: Out<Opaque>) -> c_int {
-    status(|| given(task, "task").map(|task| offer(result, tollfree::blocking(|| task(arg)))))
+    status(|| given(task, "task").map(|task| store_result(result, tollfree::blocking(|| task(arg)))))
 }

@@ -6,7 +6,7 @@ use std::io;
 
 use tollfree::sync::{Barrier, Counter};
 
-use crate::arguments::{Opaque, Out, free_shared, offer, shared, text};
+use crate::arguments::{Opaque, Out, free_shared, shared, store_result, text};
 use crate::failure::{Result, refuse};
 use crate::outcome::{shared_handle, status};
 
@@ -41,7 +41,7 @@ unsafe extern "C" fn tollfree_flag_set(flag: *const Flag, value: Opaque) -> c_in
 }
 
 unsafe extern "C" fn tollfree_flag_wait(flag: *const Flag, value: Out<Opaque>) -> c_int {
-    status(|| Ok(shared(flag, "flag")?.wait().map(|&set| offer(value, set))?))
+    status(|| Ok(shared(flag, "flag")?.wait().map(|&set| store_result(value, set))?))
 }
 
 unsafe extern "C" fn tollfree_flag_fail(flag: *const Flag, why: *const c_char) -> c_int {

@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use libc::{EAGAIN, ECONNRESET, EINVAL, ENOTSUP, EPROTO};
 use tollfree::mem::{Access, Departure, Event, Notification, Peer, Region};
 
-use crate::arguments::{self, Opaque, Out, Rule, asking, free, given, offer, text};
+use crate::arguments::{self, Opaque, Out, Rule, free, given, peer_filter, store_result, text};
 use crate::failure::{Result, refuse};
 use crate::outcome::{answer, handle, status};
 
@@ -72,7 +72,7 @@ extern "C" fn tollfree_region_free(region: Option<Box<Region>>) -> c_int {
 
 extern "C" fn tollfree_region_allow(region: Option<&Region>, rule: Option<Rule>, arg: Opaque) -> c_int {
     status(|| {
-        given(region, "region")?.allow(asking(given(rule, "rule")?, arg));
+        given(region, "region")?.allow(peer_filter(given(rule, "rule")?, arg));
         Ok(())
     })
 }
@@ -135,9 +135,9 @@ unsafe extern "C" fn tollfree_region_poll(
 }
 
 unsafe fn unpack(notification: Notification, offset: Out<usize>, length: Out<usize>, word: Out<u64>) {
-    offer(offset, notification.range().start);
-    offer(length, notification.range().len());
-    offer(word, notification.word());
+    store_result(offset, notification.range().start);
+    store_result(length, notification.range().len());
+    store_result(word, notification.word());
 }
 
 extern "C" fn tollfree_region_watch_importers(region: Option<&Region>) -> c_int {

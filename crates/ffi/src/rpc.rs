@@ -7,7 +7,7 @@ use libc::{EMSGSIZE, ENOMEM, EREMOTEIO};
 use tollfree::rpc::{Client, Request, Server};
 use tollfree_rma_protocol::record::Frame;
 
-use crate::arguments::{self, Opaque, Out, Rule, asking, c_string, free, given, text};
+use crate::arguments::{self, Opaque, Out, Rule, c_string, free, given, peer_filter, text};
 use crate::failure::{Result, refuse};
 use crate::outcome::{answer, handle, status};
 
@@ -28,7 +28,7 @@ fn message(bytes: &[u8]) -> Result<&[u8]> {
 unsafe extern "C" fn tollfree_rpc_bind(name: *const c_char, rule: Option<Rule>, arg: Opaque) -> *mut Server {
     handle(|| {
         let name = text(name, "name")?;
-        Ok(rule.map_or_else(|| Server::bind(name), |rule| Server::bind_with(name, asking(rule, arg)))?)
+        Ok(rule.map_or_else(|| Server::bind(name), |rule| Server::bind_with(name, peer_filter(rule, arg)))?)
     })
 }
 
