@@ -3,7 +3,7 @@
 #![allow(unsafe_code)] // A queue without checks: they were a third of the cost of a turn.
 
 use std::cell::{Cell, UnsafeCell};
-use std::ptr;
+use std::{hint, ptr};
 
 use crate::fiber::Fiber;
 
@@ -60,7 +60,11 @@ impl RoundRobin {
         }
         let slot = self.slot(self.picked.replace(self.picked.get().wrapping_add(1)));
         // SAFETY: the slot has not moved since, and `push` filled it with a record that is still in place.
-        Some(unsafe { &**slot })
+        unsafe {
+            // Without the hint, each turn would test the record's address to tell it from `None`.
+            hint::assert_unchecked(!(*slot).is_null());
+            Some(&**slot)
+        }
     }
 
     /// A guess at the fiber that will be picked after `skip` others. It may be any fiber, or none.

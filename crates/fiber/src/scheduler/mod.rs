@@ -176,9 +176,11 @@ impl Scheduler {
     /// What `body` borrows must outlive the fiber, and this must be the thread's scheduler.
     #[inline]
     pub(crate) unsafe fn start(&self, spawned_at: &'static Location, body: impl FnOnce()) -> io::Result<FiberId> {
+        let mut stacks = self.stacks.borrow_mut();
         // SAFETY: the pool lasts as long as the scheduler, and `enter` lets no fiber outlive that.
-        let stack = unsafe { self.stacks.borrow_mut().take() }?;
-        let guard = self.stacks.borrow().guard_of(&stack);
+        let stack = unsafe { stacks.take() }?;
+        let guard = stacks.guard_of(&stack);
+        drop(stacks);
         let free = self.free.borrow_mut().pop();
         let id = free.unwrap_or_else(|| self.add_records());
         let fiber = self.fiber(id);
