@@ -30,7 +30,11 @@ static RAISED: AtomicU32 = AtomicU32::new(0);
 static HANDLED: AtomicU32 = AtomicU32::new(0);
 
 /// Makes the trapped call, and raises `SIGSEGV` before its caller can take another step.
-extern "C" fn call_and_raise(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
+///
+/// # Safety
+///
+/// It must be the handler of a `SIGSYS` that `rt_sigaction` has raised.
+unsafe extern "C" fn call_and_raise(_: c_int, _: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes a context, which holds the arguments of a valid `rt_sigaction`.
     unsafe {
         let registers = &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext.gregs;

@@ -88,3 +88,10 @@ fn assert_same(found: &[u8], expected: &[u8]) {
     assert_eq!(found.len(), expected.len());
     assert!(found == expected, "they differ at {:?}", found.iter().zip(expected).position(|(one, other)| one != other));
 }
+
+/// rustdoc does not list the first conversion for a re-exported type, so the API check cannot see it.
+#[test]
+fn a_file_converts_to_and_from_a_descriptor() {
+    let fd = std::os::fd::OwnedFd::from(tollfree::fs::File::open("/").unwrap());
+    assert!(tollfree::fs::File::from(fd).metadata().unwrap().is_dir());
+}
