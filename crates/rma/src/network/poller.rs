@@ -69,12 +69,13 @@ impl Poller {
     pub fn spin<T>(&self, mut look: impl FnMut() -> Option<T>) -> Option<T> {
         let (mut backoff, mut found) = (BACKOFF.get(), None);
         if may_spin(&Linux, Peer::Running) && backoff.allows() {
-            let plan = Plan::Spin(self.0.load(Relaxed));
-            Waiter::default().spin(&Linux, plan, clock::now(), clock::NEVER, || {
+            let (start, limit) = (clock::now(), self.0.load(Relaxed));
+            Waiter::default().spin(&Linux, Plan::Spin(limit), start, clock::NEVER, || {
                 yield_to_fibers();
                 with_fabric(Fabric::drive);
                 found = look();
-                found.is_some()
+                // A look here makes system calls, so the spin's own clock reading would come far too late.
+                found.is_some() || clock::now() >= start + limit
             });
             if found.is_some() { backoff.succeeded() } else { backoff.failed(1) }
         }
