@@ -114,10 +114,10 @@ fn only_the_c_api_leads_to_the_imports_of_fibers() {
         let code = run(plain("objdump").args(["--disassemble", "--no-show-raw-insn", &library()]));
         let exports = symbols("--defined-only");
         let (api, wrappers): (Vec<_>, Vec<_>) = exports.iter().partition(|name| name.contains("@TOLLFREE_"));
-        // The wrappers' own crate has the constructor and the signal trampoline, which no export leads to.
+        // The wrappers' own crates have the constructor and the signal trampoline, which no export leads to.
         let labels = code.lines().filter_map(|line| Some(line.strip_suffix(">:")?.rsplit_once('<')?.1));
         let roots = labels
-            .filter(|name| name.contains("tollfree_preload"))
+            .filter(|name| name.contains("tollfree_preload") || name.contains("tollfree_process"))
             .chain(wrappers.iter().map(|name| without_version(name)));
         let (unasked, asked) = (reached(&code, roots), reached(&code, api.iter().map(|name| without_version(name))));
         assert!(unasked.contains("dlsym") && asked.contains("__cxa_thread_atexit_impl"), "the code was misread");

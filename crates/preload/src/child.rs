@@ -2,34 +2,17 @@
 //!
 //! [`tollfree_startup`] decides. This module supplies what that needs to know about the process.
 
-use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int};
 
-use rustix::io::{Errno, Result};
-use tollfree_startup::environment::{ASAN_OPTION, Environment, Leftover, List};
+use tollfree_startup::environment::{ASAN_OPTION, Environment, List};
 use tollfree_startup::program::{self, Linkage, Target};
+use tollfree_sys::{Errno, Result};
 
-use crate::{cancellation, sandbox, thread};
+use crate::traces::traces;
+use crate::{glibc, sandbox};
 
 unsafe extern "C" {
     static environ: List;
-}
-
-/// What a child on this thread's memory leaves in the thread's block. All zeros is nothing.
-pub struct Traces {
-    /// It has installed a seccomp filter, which its parent is not under.
-    pub is_confined: Cell<bool>,
-    environment: Leftover,
-}
-
-/// Clears up after the last child that ran on this thread's memory.
-pub fn clear_traces() {
-    let thread = thread::current();
-    thread.child.environment.release();
-    // A confined child may have children of its own.
-    if thread.child.is_confined.get() && !thread.is_vfork_child() {
-        thread.child.is_confined.set(false);
-    }
 }
 
 /// The process's own environment.
@@ -53,9 +36,9 @@ pub unsafe fn with_variables<T>(
     // Under the program's own filter even a look at the file could be fatal.
     let linkage = || if sandbox::is_confined() { Err(Errno::PERM) } else { linkage() };
     // Closing the file would be a cancellation point, which `exec` is not.
-    match cancellation::disabled(|| environment.edit_for(linkage)) {
+    match glibc::without_cancellation(|| environment.edit_for(linkage)) {
         None => Ok(start(variables)),
-        Some(edit) => environment.with_edit(edit, &thread::current().child.environment, start),
+        Some(edit) => environment.with_edit(edit, &traces().environment, start),
     }
 }
 

@@ -4,9 +4,8 @@
 //! that: it batches its `epoll_ctl` calls through a ring. It does as well without one, so it is told that the kernel has
 //! no io_uring, as under Docker's default profile.
 
+use tollfree_process::platform;
 use tollfree_trap::Object;
-
-use crate::process;
 
 const IORING_SETUP_SQPOLL: u32 = 2;
 
@@ -26,7 +25,7 @@ pub fn judge_setup(entries: u32, parameters: &[u32; 3], caller: usize) -> Setup 
     // whose other rings are not its own.
     let like_libuv = entries == if polled { 64 } else { 256 };
     let holds_libuv = || Object::find(|object| object.contains(caller).then(|| object.defines(c"uv_loop_init")));
-    if like_libuv && process::is_active() && holds_libuv() == Some(true) {
+    if like_libuv && platform::is_active() && holds_libuv() == Some(true) {
         Setup::Refuse
     } else if polled {
         Setup::Polled

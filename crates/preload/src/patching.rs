@@ -8,14 +8,21 @@
 
 use std::ffi::CStr;
 use std::mem;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use tollfree_mem::region::{PAGE, Region};
 use tollfree_observe::Unpatched;
+use tollfree_process::thread;
+use tollfree_shm::mapping::Mapping;
 use tollfree_trap::{Function, Object, Patches, Refusal, makes_system_call};
 
-use crate::entry::{self, EntryPoint, Reach};
-use crate::process;
-use crate::thread::section;
+use crate::next::{EntryPoint, Reach};
+
+/// Room for every entry point that is patched.
+const MOST_PATCHES: usize = 128;
+
+/// Relaxed: it is set while there is one thread.
+static PATCHED: AtomicBool = AtomicBool::new(false);
 
 /// Only libc defines the first name. Before glibc 2.34 the second is libpthread's.
 const IN_LIBC: &CStr = c"gnu_get_libc_version";
@@ -23,14 +30,26 @@ const IN_LIBPTHREAD: &CStr = c"__pthread_unwind_next";
 /// Before glibc 2.28 this is not exported, and `fclose` cannot be seen.
 const NEEDED: &CStr = c"__close_nocancel";
 
+/// Whether libc's own calls reach the wrappers.
+pub fn is_patched() -> bool {
+    PATCHED.load(Relaxed)
+}
+
 /// Patches libc, or else leaves the reason where `tollfree doctor` finds it. Returns whether it did.
-pub fn patch_libc() -> bool {
-    let outcome = match process::has_threads() {
+///
+/// # Safety
+///
+/// Call it once. If there is another thread, `has_threads` must say so.
+pub unsafe fn patch_libc(points: impl Iterator<Item = &'static EntryPoint> + Clone, has_threads: bool) -> bool {
+    let points = points.filter(|point| point.reach != Reach::Exported);
+    let outcome = match has_threads {
         true => Err(Unpatched::Threads),
         false => with_object(IN_LIBC, |libc| {
             let libc = libc.filter(|libc| libc.defines(NEEDED)).ok_or(Unpatched::UnknownCode)?;
-            let patch =
-                |libpthread: Option<Object<'_>>| patch(libc, libpthread.filter(|found| !found.defines(IN_LIBC)));
+            // SAFETY: the caller answers for it.
+            let patch = |libpthread: Option<Object<'_>>| unsafe {
+                patch(points.clone(), libc, libpthread.filter(|found| !found.defines(IN_LIBC)))
+            };
             with_object(IN_LIBPTHREAD, patch).map_err(|refusal| match refusal {
                 Refusal::ReadOnly => Unpatched::ReadOnly,
                 _ => Unpatched::UnknownCode,
@@ -38,8 +57,9 @@ pub fn patch_libc() -> bool {
         }),
     };
     if let Err(why) = outcome {
-        mem::forget(Region::create(why.mapping_name(), PAGE).map(|(mapping, _)| mapping));
+        mem::forget(Mapping::create(why.mapping_name(), tollfree_sys::page_size()).map(|(mapping, _)| mapping));
     }
+    PATCHED.store(outcome.is_ok(), Relaxed);
     outcome.is_ok()
 }
 
@@ -48,9 +68,17 @@ fn with_object<T>(name: &CStr, body: impl Fn(Option<Object<'_>>) -> T) -> T {
     Object::find(|object| object.defines(name).then(|| body(Some(object)))).unwrap_or_else(|| body(None))
 }
 
-fn patch(libc: Object<'_>, libpthread: Option<Object<'_>>) -> Result<(), Refusal> {
-    let (mut patches, mut trampolines) = (Patches::default(), [None; entry::COUNT]);
-    for (point, trampoline) in entry::all().zip(&mut trampolines).filter(|(point, _)| point.reach != Reach::Exported) {
+/// # Safety
+///
+/// This must be the only thread, and it must run once.
+unsafe fn patch(
+    points: impl Iterator<Item = &'static EntryPoint> + Clone,
+    libc: Object<'_>,
+    libpthread: Option<Object<'_>>,
+) -> Result<(), Refusal> {
+    let (mut patches, mut trampolines) = (Patches::default(), [None; MOST_PATCHES]);
+    assert!(points.clone().count() <= MOST_PATCHES);
+    for (point, trampoline) in points.clone().zip(&mut trampolines) {
         // libpthread's copies either make the call themselves, or go on to libc's function.
         let copy = libpthread.as_ref().and_then(|libpthread| point.find_in(libpthread));
         let own = point.find_in(&libc);
@@ -60,15 +88,16 @@ fn patch(libc: Object<'_>, libpthread: Option<Object<'_>>) -> Result<(), Refusal
     }
     let is_glibc = |address: usize| libc.contains(address) || libpthread.is_some_and(|found| found.contains(address));
     let use_trampolines = || {
-        for (point, trampoline) in entry::all().zip(trampolines) {
+        for (point, trampoline) in points.clone().zip(trampolines) {
             let Some(trampoline) = trampoline else { continue };
             let next = (point.reach == Reach::Both).then(|| point.next().address() as usize);
-            point.next().set_patched(trampoline, next.filter(|&next| !is_glibc(next)).unwrap_or(0));
+            // SAFETY: both stand for the function of this name.
+            unsafe { point.next().set_patched(trampoline, next.filter(|&next| !is_glibc(next)).unwrap_or(0)) };
         }
     };
-    // SAFETY: this is the only thread, the section holds its signals back, and it runs once. With the trampolines in
+    // SAFETY: the caller answers for other threads, and the section holds signals back. With the trampolines in
     // place, each wrapper does what its function does.
-    section(|_| unsafe { patches.write(use_trampolines) })
+    thread::critical(|| unsafe { patches.write(use_trampolines) })
 }
 
 impl EntryPoint {

@@ -4,12 +4,13 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::io::Result;
 use tollfree_observe::Reason;
+use tollfree_process::{lifecycle, thread};
 use tollfree_socket::settings::Settings;
 use tollfree_startup::seccomp::Filters;
+use tollfree_sys::Result;
 
-use crate::{process, thread};
+use crate::traces::traces;
 
 /// The process is under a filter that is not known to allow our calls. Relaxed: it orders nothing.
 static CONFINED: AtomicBool = AtomicBool::new(false);
@@ -39,19 +40,24 @@ pub fn is_unchanged() -> bool {
     is_unchanged
 }
 
+/// Whether a `prctl` with these arguments installs a filter.
+pub fn is_filter(option: i32, mode: u64, filter: u64) -> bool {
+    option == libc::PR_SET_SECCOMP && (filter != 0 || mode == libc::SECCOMP_MODE_STRICT.into())
+}
+
 /// Call this before the program installs a filter.
 pub fn before_filter() -> Result<()> {
     let thread = thread::current();
     if thread.is_vfork_child() {
-        thread.child.is_confined.set(true);
+        traces().is_confined.set(true);
     } else {
         CONFINED.store(true, Relaxed);
     }
-    process::stop(Reason::Sandboxed)
+    lifecycle::stop(Reason::Sandboxed)
 }
 
 /// Whether the library must make no call of its own, here or in any later image.
 pub fn is_confined() -> bool {
     let thread = thread::current();
-    CONFINED.load(Relaxed) || thread.child.is_confined.get() && thread.is_vfork_child()
+    CONFINED.load(Relaxed) || (traces().is_confined.get() && thread.is_vfork_child())
 }

@@ -55,10 +55,3 @@ unsafe fn after_fork(outcome: Outcome) {
         }
     }
 }
-
-/// Whether a wait for this peer may spin or yield before it sleeps.
-#[inline]
-pub fn may_spin(peer: tollfree_mem::wait::Peer) -> bool {
-    settings();
-    own::switches().may_spin() && (peer == tollfree_mem::wait::Peer::Here || !tollfree_sys::quota::is_small())
-}

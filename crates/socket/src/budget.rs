@@ -2,12 +2,11 @@
 //!
 //! These counters order nothing, so every access is relaxed.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
 
-use tollfree_mem::clock::{self, MICRO, Nanos};
-
-use crate::header::REGION_SIZE;
+use tollfree_shm::channel::FILE_SIZE;
+use tollfree_sys::clock::{self, MICRO, Nanos};
 
 /// Attempts start at least this far apart.
 const PACE: Nanos = 500 * MICRO;
@@ -15,27 +14,28 @@ const PACE: Nanos = 500 * MICRO;
 const SHARE: u64 = 3;
 /// This many can start at once after a quiet time.
 const BURST: u64 = 16;
-/// From this many dear attempts in a row on, each is charged all the time that it took.
+/// From this many costly attempts in a row on, each is charged all the time that it took.
 const TREND: u64 = 4;
 
-static DEAR: AtomicU64 = AtomicU64::new(0);
+static COSTLY: AtomicU64 = AtomicU64::new(0);
 static MAPPED: AtomicU64 = AtomicU64::new(0);
 static BUSY_UNTIL: AtomicU64 = AtomicU64::new(0);
 
 /// One connection's share of `--max-memory`.
 #[derive(Debug)]
-pub(crate) struct Allowance(());
+pub struct Allowance(());
 
 impl Allowance {
+    /// Takes a share, unless all shares would then exceed `limit`.
     pub fn take(limit: u64) -> Option<Self> {
-        let more = |mapped: u64| Some(mapped + REGION_SIZE as u64).filter(|&total| total <= limit);
+        let more = |mapped: u64| Some(mapped + FILE_SIZE as u64).filter(|&total| total <= limit);
         MAPPED.fetch_update(Relaxed, Relaxed, more).ok().map(|_| Self(()))
     }
 }
 
 impl Drop for Allowance {
     fn drop(&mut self) {
-        MAPPED.fetch_sub(REGION_SIZE as u64, Relaxed);
+        MAPPED.fetch_sub(FILE_SIZE as u64, Relaxed);
     }
 }
 
@@ -47,10 +47,10 @@ pub(crate) fn paced<T>(attempt: impl FnOnce() -> T) -> Option<T> {
     let start = clock::thread_time();
     let outcome = attempt();
     let used = clock::thread_time().saturating_sub(start);
-    let dear_in_a_row = if used > PACE { DEAR.load(Relaxed) + 1 } else { 0 };
-    DEAR.store(dear_in_a_row.min(TREND), Relaxed);
+    let costly_in_a_row = if used > PACE { COSTLY.load(Relaxed) + 1 } else { 0 };
+    COSTLY.store(costly_in_a_row.min(TREND), Relaxed);
     // One attempt that met cold pages or was preempted must not hold ordinary promotions up.
-    let cost = if dear_in_a_row >= TREND { clock::now().saturating_sub(now) } else { used.min(PACE) };
+    let cost = if costly_in_a_row >= TREND { clock::now().saturating_sub(now) } else { used.min(PACE) };
     BUSY_UNTIL.fetch_add((SHARE * cost).saturating_sub(PACE), Relaxed);
     Some(outcome)
 }
@@ -60,7 +60,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn dear_attempts_hold_the_next_back_for_longer_than_they_took() {
+    fn costly_attempts_hold_the_next_back_for_longer_than_they_took() {
         let cost = 2 * BURST * PACE;
         let work = || {
             let from = clock::thread_time();

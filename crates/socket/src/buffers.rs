@@ -2,18 +2,22 @@
 
 #![allow(unsafe_code)] // It copies between the program's pointers and the ring.
 
-use std::os::fd::{BorrowedFd, RawFd};
-use std::slice;
-use std::sync::Mutex;
+use core::slice;
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::{Acquire, Release};
 
 use libc::{MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_DONTWAIT, MSG_PEEK, MSG_TRUNC, cmsghdr, iovec};
-use rustix::io::{Errno, Result};
-use tollfree_mem::arch::syscall;
-use tollfree_mem::bulk::Stores;
-use tollfree_mem::region::Region;
+use rustix::fd::{AsRawFd, BorrowedFd};
+use tollfree_shm::bulk::Stores;
+use tollfree_shm::mapping::Mapping;
+use tollfree_shm::window::Window;
+use tollfree_sys::arch::{self, syscall};
+use tollfree_sys::events::OUT;
+use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, unix};
 
-use crate::sys;
-use crate::write::PIECE;
+/// A longer write is published in pieces, so that the reader copies one while the writer copies the next. A shorter
+/// one is never split, so concurrent writers interleave no more finely than they do in the kernel.
+pub(crate) const PIECE: usize = 64 << 10;
 
 /// The most that one call moves, as in the kernel.
 pub const MOST_BYTES: usize = 0x7fff_f000;
@@ -23,18 +27,14 @@ pub trait Sink {
     /// How many it can take.
     fn size(&self) -> usize;
 
-    /// Takes bytes from the ring, to lie `at` that offset. Returns how many.
-    ///
-    /// # Safety
-    ///
-    /// `from` must be readable for `size` bytes, which must fit.
-    unsafe fn put(&mut self, at: usize, from: *const u8, size: usize) -> Result<usize>;
+    /// Takes bytes from the ring, to lie `at` that offset. They must fit. Returns how many it took.
+    fn put(&mut self, at: usize, from: Window<'_>) -> Result<usize>;
 
     /// Takes up to `size` bytes from the kernel without waiting, to lie `at` that offset. Returns how many.
-    fn receive(&mut self, socket: BorrowedFd<'_>, at: usize, size: usize, peek: bool) -> Result<usize>;
+    fn receive(&mut self, kernel: &impl Kernel, socket: RawFd, at: usize, size: usize, peek: bool) -> Result<usize>;
 
     /// How much of such a stretch one `receive` can fill.
-    fn window_size(&self, _at: usize, size: usize) -> usize {
+    fn batch_size(&self, _at: usize, size: usize) -> usize {
         size
     }
 
@@ -55,12 +55,9 @@ pub trait Source {
     /// How many it offers.
     fn size(&self) -> usize;
 
-    /// Copies the bytes `at` an offset to the ring. Returns how many, or `None` if only the kernel can send them.
-    ///
-    /// # Safety
-    ///
-    /// `to` must be writable for `size` bytes, which must be on offer.
-    unsafe fn get(&self, at: usize, to: *mut u8, size: usize, stores: Stores) -> Option<usize>;
+    /// Fills `to` with the bytes `at` an offset, which must be on offer. Returns how many it copied, or `None` if only
+    /// the kernel can send them.
+    fn get(&self, at: usize, to: Window<'_>, stores: Stores) -> Option<usize>;
 }
 
 /// The program's buffers.
@@ -75,22 +72,18 @@ impl Vectors<'_> {
     ///
     /// # Safety
     ///
-    /// The list, and the buffers in it, must be valid for what they are used for. The list must not change meanwhile,
-    /// or lie in a buffer that is written.
+    /// The list must be valid for as long as the result is used, and its buffers readable. The list must not change
+    /// meanwhile, or lie in a buffer that is written.
     #[inline]
     pub unsafe fn new(parts: *const iovec, count: usize) -> Option<Self> {
         // SAFETY: the caller answers for the list.
-        let vectors = unsafe { Self::for_message(parts, count) }?;
+        let vectors = unsafe { Self::with_nulls(parts, count) }?;
         vectors.parts.iter().all(|part| !part.iov_base.is_null() || part.iov_len == 0).then_some(vectors)
     }
 
-    /// Like [`new`](Self::new), but a buffer may be null. The kernel finds that out only once it has bytes for it.
-    ///
-    /// # Safety
-    ///
-    /// As for `new`. The result must not be used as a [`Source`].
+    /// Like [`new`](Self::new), but a buffer may be null, so the result must not be used as a [`Source`].
     #[inline]
-    pub unsafe fn for_message(parts: *const iovec, count: usize) -> Option<Self> {
+    unsafe fn with_nulls(parts: *const iovec, count: usize) -> Option<Self> {
         let parts = match count {
             0 => &[],
             // SAFETY: the caller answers for the list.
@@ -103,7 +96,7 @@ impl Vectors<'_> {
 
     /// The pieces that hold `size` bytes, starting `at` an offset.
     #[inline]
-    pub fn window(&self, mut at: usize, mut size: usize) -> impl Iterator<Item = iovec> {
+    fn pieces(&self, mut at: usize, mut size: usize) -> impl Iterator<Item = iovec> {
         self.parts.iter().filter_map(move |part| {
             let skipped = at.min(part.iov_len);
             let taken = (part.iov_len - skipped).min(size);
@@ -112,9 +105,9 @@ impl Vectors<'_> {
         })
     }
 
-    /// Describes as much of a window as fits in `room`. Returns the entries used, and the bytes in them.
+    /// Describes as much of a stretch as fits in `room`. Returns the entries used, and the bytes in them.
     pub fn describe(&self, at: usize, size: usize, room: &mut [iovec]) -> (usize, usize) {
-        room.iter_mut().zip(self.window(at, size)).fold((0, 0), |(used, bytes), (entry, piece)| {
+        room.iter_mut().zip(self.pieces(at, size)).fold((0, 0), |(used, bytes), (entry, piece)| {
             *entry = piece;
             (used + 1, bytes + piece.iov_len)
         })
@@ -122,9 +115,9 @@ impl Vectors<'_> {
 }
 
 /// How many pieces go to the kernel at once, when a call is split.
-pub const WINDOW: usize = 64;
+const BATCH: usize = 64;
 /// Room for [`Vectors::describe`].
-pub const EMPTY_WINDOW: [iovec; WINDOW] = [iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; WINDOW];
+pub const EMPTY_BATCH: [iovec; BATCH] = [iovec { iov_base: core::ptr::null_mut(), iov_len: 0 }; BATCH];
 
 impl Source for Vectors<'_> {
     #[inline]
@@ -133,26 +126,27 @@ impl Source for Vectors<'_> {
     }
 
     #[inline]
-    unsafe fn get(&self, at: usize, mut to: *mut u8, size: usize, stores: Stores) -> Option<usize> {
-        for piece in self.window(at, size) {
-            // SAFETY: `new`'s caller answers for the piece, and this one for `to`.
+    fn get(&self, at: usize, to: Window<'_>, stores: Stores) -> Option<usize> {
+        let mut place = to.as_ptr();
+        for piece in self.pieces(at, to.size()) {
+            // SAFETY: `new`'s caller answers for the piece, and the pieces together are no longer than the window.
             unsafe {
-                stores.copy(piece.iov_base.cast(), to, piece.iov_len);
-                to = to.add(piece.iov_len);
+                stores.copy(piece.iov_base.cast(), place, piece.iov_len);
+                place = place.add(piece.iov_len);
             }
         }
-        Some(size)
+        Some(to.size())
     }
 }
 
-/// One buffer of the program's.
+/// One buffer of the program's, which another of its threads may be writing.
 #[derive(Clone, Copy, Debug)]
 pub struct Bytes(*const u8, usize);
 
 impl Bytes {
     /// # Safety
     ///
-    /// `start` must be readable for `size` bytes.
+    /// `start` must be readable for `size` bytes, for as long as the result is used.
     #[inline(always)]
     pub unsafe fn new(start: *const u8, size: usize) -> Self {
         Self(start, size)
@@ -166,9 +160,10 @@ impl Source for Bytes {
     }
 
     #[inline(always)]
-    unsafe fn get(&self, at: usize, to: *mut u8, size: usize, stores: Stores) -> Option<usize> {
-        // SAFETY: `new`'s caller answers for the bytes, and this one for `to`.
-        unsafe { stores.copy(self.0.add(at), to, size) };
+    fn get(&self, at: usize, to: Window<'_>, stores: Stores) -> Option<usize> {
+        let size = to.size().min(self.1.checked_sub(at)?);
+        // SAFETY: `new`'s caller answers for the bytes, and the size is within both.
+        unsafe { stores.copy(self.0.add(at), to.as_ptr(), size) };
         Some(size)
     }
 }
@@ -183,20 +178,22 @@ pub struct Message<'a> {
     pub control_length: usize,
     /// Whether control data was dropped for want of room.
     pub control_truncated: bool,
-    /// Whether the kernel's control data is ignored, so that the caller must [add its own](crate::Stream::report_remaining).
+    /// Whether the kernel's control data is ignored, so that the caller must [add its own](crate::Connection::report_remaining).
     pub drops_kernel_control: bool,
 }
 
-impl<'a> Message<'a> {
-    /// `MSG_TRUNC` among the flags means that bytes are to be discarded, which only TCP does.
+impl Message<'_> {
+    /// Returns `None` for a list that the kernel would refuse. A buffer may be null: the kernel finds that out only once
+    /// it has bytes for it. `MSG_TRUNC` among the flags means that bytes are to be discarded, which only TCP does.
     ///
     /// # Safety
     ///
-    /// The control buffer must be writable, and so must the vectors unless `MSG_TRUNC` is set.
+    /// As for [`Vectors::new`]. The control buffer must be writable, and so must the others unless `MSG_TRUNC` is set.
     #[inline]
-    pub unsafe fn new(vectors: Vectors<'a>, flags: i32, control: (*mut u8, usize)) -> Self {
-        let flags = flags & (MSG_TRUNC | MSG_CMSG_CLOEXEC);
-        Self { vectors, flags, control, control_length: 0, control_truncated: false, drops_kernel_control: false }
+    pub unsafe fn new(parts: *const iovec, count: usize, flags: i32, control: (*mut u8, usize)) -> Option<Self> {
+        // SAFETY: the caller answers for the list, and it is used only as a sink.
+        let (vectors, flags) = (unsafe { Vectors::with_nulls(parts, count) }?, flags & (MSG_TRUNC | MSG_CMSG_CLOEXEC));
+        Some(Self { vectors, flags, control, control_length: 0, control_truncated: false, drops_kernel_control: false })
     }
 }
 
@@ -207,42 +204,40 @@ impl Sink for Message<'_> {
     }
 
     #[inline]
-    unsafe fn put(&mut self, at: usize, mut from: *const u8, size: usize) -> Result<usize> {
+    fn put(&mut self, at: usize, from: Window<'_>) -> Result<usize> {
         if self.flags & MSG_TRUNC == 0 {
-            for piece in self.vectors.window(at, size) {
+            let mut place = from.as_ptr();
+            for piece in self.vectors.pieces(at, from.size()) {
                 if piece.iov_base.is_null() {
                     return Err(Errno::FAULT);
                 }
-                // SAFETY: `new`'s caller answers for the piece, and this one for `from`. A peer that writes meanwhile
-                // changes only which bytes the program gets: nothing here depends on them.
+                // SAFETY: `new`'s caller answers for the piece, and the pieces together are no longer than the window.
                 unsafe {
-                    from.copy_to_nonoverlapping(piece.iov_base.cast(), piece.iov_len);
-                    from = from.add(piece.iov_len);
+                    arch::copy(place, piece.iov_base.cast(), piece.iov_len);
+                    place = place.add(piece.iov_len);
                 }
             }
         }
-        Ok(size)
+        Ok(from.size())
     }
 
-    fn receive(&mut self, socket: BorrowedFd<'_>, at: usize, size: usize, peek: bool) -> Result<usize> {
-        let (mut window, mut message) = (EMPTY_WINDOW, sys::empty_message());
+    fn receive(&mut self, kernel: &impl Kernel, socket: RawFd, at: usize, size: usize, peek: bool) -> Result<usize> {
+        let (mut batch, parts) = (EMPTY_BATCH, self.vectors.parts);
         // A peek cannot go on where another stopped, so it needs the whole list, which may not fit on a small stack.
-        let (parts, bytes) = (self.vectors.parts.len(), size_of_val(self.vectors.parts));
-        let memory = (peek && parts > WINDOW).then(|| Region::private(bytes).ok()).flatten();
+        let memory = (peek && parts.len() > BATCH).then(|| Mapping::private(size_of_val(parts)).ok()).flatten();
         // SAFETY: the memory is this call's own, and zeros are empty vectors.
-        let whole = memory.as_ref().map(|memory| unsafe { slice::from_raw_parts_mut(memory.as_ptr().cast(), parts) });
-        let window = whole.unwrap_or(&mut window);
-        message.msg_iovlen = self.vectors.describe(at, size, window).0;
-        message.msg_iov = window.as_mut_ptr();
+        let whole = memory.as_ref().map(|list| unsafe { slice::from_raw_parts_mut(list.as_ptr().cast(), parts.len()) });
+        let batch = whole.unwrap_or(&mut batch);
+        let (used, _) = self.vectors.describe(at, size, batch);
+        let mut message = unix::message(batch.as_ptr(), used);
         // A peek may pass over the same bytes twice, but their control data is delivered once.
         let first = !self.is_complete() && !self.drops_kernel_control;
         if first {
             (message.msg_control, message.msg_controllen) = (self.control.0.cast(), self.control.1);
         }
-        let flags = self.flags | MSG_DONTWAIT | if peek { MSG_PEEK } else { 0 };
+        let flags = (self.flags | MSG_DONTWAIT | if peek { MSG_PEEK } else { 0 }) as usize;
         // SAFETY: `new`'s caller answers for the buffers.
-        let count =
-            unsafe { syscall(libc::SYS_recvmsg, [sys::number(socket), &raw mut message as usize, flags as usize])? };
+        let count = unsafe { kernel.syscall(libc::SYS_recvmsg, [socket as usize, &raw mut message as usize, flags])? };
         if first {
             self.control_length = message.msg_controllen;
             self.control_truncated = message.msg_flags & MSG_CTRUNC != 0;
@@ -250,8 +245,8 @@ impl Sink for Message<'_> {
         Ok(count)
     }
 
-    fn window_size(&self, at: usize, size: usize) -> usize {
-        self.vectors.window(at, size).take(WINDOW).map(|piece| piece.iov_len).sum()
+    fn batch_size(&self, at: usize, size: usize) -> usize {
+        self.vectors.pieces(at, size).take(BATCH).map(|piece| piece.iov_len).sum()
     }
 
     #[inline]
@@ -296,44 +291,47 @@ impl Source for FileRange {
         self.size
     }
 
-    unsafe fn get(&self, at: usize, to: *mut u8, size: usize, stores: Stores) -> Option<usize> {
+    fn get(&self, at: usize, to: Window<'_>, stores: Stores) -> Option<usize> {
         // The kernel makes only cached stores. Nobody waits for this buffer, so it cannot deadlock, even after `fork`.
-        static STAGE: Mutex<[u8; PIECE]> = Mutex::new([0; PIECE]);
-        let mut stage = (stores == Stores::Streaming && size <= PIECE).then(|| STAGE.try_lock().ok()).flatten();
-        let first = stage.as_mut().map_or(to, |stage| stage.as_mut_ptr());
-        // SAFETY: the caller answers for `to`, the stage is large enough, and the kernel fills at most `size` bytes.
-        unsafe {
-            let count =
-                syscall(libc::SYS_pread64, [self.file as usize, first as usize, size, self.offset + at]).ok()?;
-            if stage.is_some() {
-                stores.copy(first, to, count);
-            }
-            Some(count)
+        static mut STAGE: [u8; PIECE] = [0; PIECE];
+        static IS_TAKEN: AtomicBool = AtomicBool::new(false);
+        // Acquire and release: they pair with each other, as a lock's do.
+        let is_staged = stores == Stores::Streaming && to.size() <= PIECE && !IS_TAKEN.swap(true, Acquire);
+        let first = if is_staged { (&raw mut STAGE).cast() } else { to.as_ptr() };
+        let arguments = [self.file as usize, first as usize, to.size(), self.offset.wrapping_add(at)];
+        // SAFETY: the kernel fills at most the window's size, and the stage is large enough and this call's own.
+        let count = unsafe { syscall(libc::SYS_pread64, arguments) }.ok();
+        if is_staged {
+            // SAFETY: as above.
+            unsafe { stores.copy(first, to.as_ptr(), count.unwrap_or(0)) };
+            IS_TAKEN.store(false, Release);
         }
+        count
     }
 }
 
 /// A pipe, for `splice`. When it is full, the read fails with `AGAIN`.
 #[derive(Clone, Copy, Debug)]
-pub struct Pipe {
+pub struct Pipe<'a> {
     /// Its writing end.
-    pub pipe: RawFd,
+    pub pipe: BorrowedFd<'a>,
     /// The most to move.
     pub size: usize,
 }
 
-impl Sink for Pipe {
+impl Sink for Pipe<'_> {
     fn size(&self) -> usize {
         self.size
     }
 
-    unsafe fn put(&mut self, _: usize, from: *const u8, size: usize) -> Result<usize> {
+    fn put(&mut self, _: usize, from: Window<'_>) -> Result<usize> {
         let mut done = 0;
         // A pipe that polls as writable takes `PIPE_BUF` bytes without blocking.
-        while done < size && sys::poll([(self.pipe, libc::POLLOUT as u32)], 0) != [0] {
-            let piece = (size - done).min(libc::PIPE_BUF);
-            // SAFETY: the caller answers for `from`.
-            match unsafe { syscall(libc::SYS_write, [self.pipe as usize, from as usize + done, piece]) } {
+        while done < from.size() && Linux.poll([(self.pipe.as_raw_fd(), OUT)], 0) != [0] {
+            let piece = from.skip(done).take(libc::PIPE_BUF);
+            let arguments = [self.pipe.as_raw_fd() as usize, piece.as_ptr() as usize, piece.size()];
+            // SAFETY: the kernel only reads the piece.
+            match unsafe { syscall(libc::SYS_write, arguments) } {
                 Ok(count) => done += count,
                 Err(error) if done == 0 => return Err(error),
                 Err(_) => break,
@@ -342,14 +340,19 @@ impl Sink for Pipe {
         if done > 0 { Ok(done) } else { Err(Errno::AGAIN) }
     }
 
-    fn receive(&mut self, socket: BorrowedFd<'_>, _: usize, size: usize, _: bool) -> Result<usize> {
+    fn receive(&mut self, kernel: &impl Kernel, socket: RawFd, _: usize, size: usize, _: bool) -> Result<usize> {
         // `splice` waits for an empty socket whatever its flags say, so it is called only for one that is not.
-        if rustix::net::recv(socket, &mut [0], rustix::net::RecvFlags::PEEK | rustix::net::RecvFlags::DONTWAIT)?.0 == 0
-        {
+        if kernel.recv(socket, &mut [0], MSG_PEEK)? == 0 {
             return Ok(0);
         }
-        let arguments = [sys::number(socket), 0, self.pipe as usize, 0, size, libc::SPLICE_F_NONBLOCK as usize];
+        let arguments = [socket as usize, 0, self.pipe.as_raw_fd() as usize, 0, size, libc::SPLICE_F_NONBLOCK as usize];
         // SAFETY: no argument is a pointer.
-        unsafe { syscall(libc::SYS_splice, arguments) }
+        unsafe { kernel.syscall(libc::SYS_splice, arguments) }
     }
+}
+
+/// An `iovec` for one buffer.
+#[inline(always)]
+pub fn vector(start: *const u8, size: usize) -> iovec {
+    iovec { iov_base: start.cast_mut().cast(), iov_len: size }
 }

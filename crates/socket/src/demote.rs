@@ -1,179 +1,155 @@
-//! The way back: sealing the rings, shutting down, closing, and giving a broken connection up.
+//! Back to the kernel: sealing the rings, shutting down, closing, and aborting a connection that is broken.
 
-use std::time::Duration;
-
-use rustix::io::Errno;
-use rustix::net::sockopt::set_socket_linger;
-use rustix::net::{RecvFlags, Shutdown, connect_unspec, recv, shutdown};
-use tollfree_mem::clock;
 use tollfree_observe::Reason;
+use tollfree_sys::Errno;
+use tollfree_sys::events::ERR;
 
-use crate::end::Stream;
-use crate::events::ERR;
-use crate::header::Party;
-use crate::lane::Next;
-use crate::link::View;
-use crate::phase::{Event, Phase};
-use crate::rendezvous::Meeting;
-use crate::sys;
+use crate::connection::Connection;
+use crate::env::Env;
+use crate::kind::Kind;
+use crate::layout::{Channel, flags};
+use crate::order::Next;
+use crate::state::{Doorbell, Event, Health, Input, Phase};
 
-impl Stream<'_> {
-    /// Sends all further bytes through the kernel. Reads still take what the ring holds, and then the link ends.
-    pub fn leave(&mut self, reason: Reason) {
-        if let Some(view) = self.view() {
-            self.check_outgoing(view);
-            self.check_incoming(view);
+impl<E: Env> Connection<'_, E> {
+    /// Sends all further bytes through the kernel. Reads still take what the ring holds, and then the channel is let go.
+    pub fn demote(&mut self, reason: Reason) {
+        if let Some(channel) = self.channel() {
+            self.check_outgoing(channel);
+            self.check_incoming(channel);
         }
-        if !self.end.leaving {
-            self.end.leaving = true;
+        if !self.phase().is_demoted() {
             // Every connection closes in the end, so an earlier reason says more.
-            self.explain(self.end.reason.filter(|_| reason == Reason::Closing).or(Some(reason)));
-            self.advance(Event::Stop);
+            self.set_reason(self.shared.reason.filter(|_| reason == Reason::Closing).or(Some(reason)));
+            self.advance(Event::Demote);
         }
-        if let Some(view) = self.view() {
-            self.end.tx.seal(view.outgoing());
-            self.end.rx.seal(view.incoming());
-        }
-    }
-
-    /// Whether it has left, so that no ring will carry new bytes.
-    pub fn is_leaving(&self) -> bool {
-        self.end.leaving
-    }
-
-    /// Whether this process holds a link or a handshake that the end has moved on from.
-    #[inline]
-    pub fn has_leftovers(&self) -> bool {
-        match self.end.phase {
-            Phase::Counting | Phase::Linked => false,
-            Phase::Kernel | Phase::Relayed => self.holder.has_link() || !matches!(self.holder.meeting, Meeting::None),
+        if let Some(channel) = self.channel() {
+            self.shared.tx.seal(channel.own());
+            self.shared.rx.seal(channel.peer());
         }
     }
 
-    /// With the incoming ring sealed: does what the peer still needs, and ends the link when nothing is owed.
-    pub(crate) fn wind_down(&mut self, view: View, next: Next) {
-        if self.end.tx.route(view.outgoing()).is_err() {
-            return self.break_off(Reason::Garbled);
+    /// With the incoming ring sealed: does what the peer still needs, and ends the use of the channel when nothing is owed.
+    pub(crate) fn finish_draining(&mut self, channel: &Channel, next: Next) {
+        if self.shared.tx.route(channel.own()).is_err() {
+            return self.abort(Reason::Garbled);
         }
-        if !self.end.tx.is_sealed() {
+        if !self.shared.tx.is_sealed() {
             return;
         }
-        if !self.end.leaving {
-            self.leave(Reason::PeerLeft);
+        if !self.phase().is_demoted() {
+            self.demote(Reason::PeerLeft);
         }
-        self.serve_recall(view);
-        // Bytes of ours that the peer has not read may yet be recalled, or be the cause of a reset.
-        let delivered = self.unconsumed() == 0 || self.end.bell_hung_up && view.peer_declared(Party::LEFT);
-        if view.peer_declared(Party::RESET) && !self.end.kernel_reset {
-            self.break_off(Reason::Garbled);
-        } else if next == Next::Kernel && delivered && self.end.error.is_none() && !self.awaits_relay(view) {
+        self.serve_resend(channel);
+        // Bytes of ours that the peer has not read may yet be asked for again, or be the cause of a reset.
+        let delivered = self.unconsumed() == 0
+            || (self.shared.doorbell == Doorbell::HungUp && channel.peer().has_declared(flags::LEFT));
+        if channel.peer().has_declared(flags::RESET) && !self.shared.health.is_reset() {
+            self.abort(Reason::Garbled);
+        } else if next == Next::Kernel
+            && delivered
+            && self.shared.health.error().is_none()
+            && !self.awaits_relay(channel)
+        {
             self.advance(Event::Drained);
         }
     }
 
     /// Whether the end of the stream would mean that the peer's relay has died. On TCP the kernel says so itself.
-    pub(crate) fn awaits_relay(&self, view: View) -> bool {
-        let unfinished = view.peer_declared(Party::RELAYED) && !view.peer_declared(Party::FLUSHED);
-        unfinished && !self.end.tcp && !self.end.kernel_reset && !self.end.shut_for_reading
+    pub(crate) fn awaits_relay(&self, channel: &Channel) -> bool {
+        let unfinished = channel.peer().has_declared(flags::RELAYED) && !channel.peer().has_declared(flags::FLUSHED);
+        unfinished && self.kind() != Kind::Tcp && !self.shared.health.is_reset() && self.shared.input != Input::ShutDown
     }
 
-    /// Call this before `shutdown`, with the directions that it names.
-    pub fn shut(&mut self, reading: bool, writing: bool) {
-        let Some(view) = self.view() else { return self.leave(Reason::Closing) };
-        if writing {
+    /// Call this before `shutdown`, with that call's argument.
+    pub fn before_shutdown(&mut self, how: i32) {
+        let Some(channel) = self.channel() else { return self.demote(Reason::Closing) };
+        if how != libc::SHUT_RD {
             // Whether a peer's death reset the connection depends on which came first.
-            self.check_on_peer(clock::now());
-            self.check_outgoing(view);
+            self.check_liveness(self.env.now());
+            self.check_outgoing(channel);
             self.declare_count_final();
-            view.declare(Party::SHUT);
-            self.end.tx.seal(view.outgoing());
+            channel.own().declare(flags::SHUT);
+            self.shared.tx.seal(channel.own());
         }
-        if reading {
-            self.check_incoming(view);
-            self.end.shut_for_reading = true;
-            self.end.rx.seal(view.incoming());
+        if how != libc::SHUT_WR {
+            self.check_incoming(channel);
+            self.shared.input = Input::ShutDown;
+            self.shared.rx.seal(channel.peer());
         }
-        if self.end.tx.is_sealed() && self.end.rx.is_sealed() {
-            self.leave(Reason::Closing);
+        if self.shared.tx.is_sealed() && self.shared.rx.is_sealed() {
+            self.demote(Reason::Closing);
         }
-        self.holder.news = true;
+        self.local.dirty = true;
     }
 
     /// Call this before the last holder's last `close`.
-    pub fn prepare_to_close(&mut self) {
-        self.leave(Reason::Closing);
-        let Some(view) = self.view() else { return };
-        self.serve_recall(view);
-        if self.end.tcp && self.has_unread_ring_bytes() {
+    pub fn before_close(&mut self) {
+        self.demote(Reason::Closing);
+        let Some(channel) = self.channel() else { return };
+        self.serve_resend(channel);
+        if self.kind() == Kind::Tcp && self.has_unread_ring_bytes() {
             // The kernel resets a connection that is closed with bytes unread, and this makes it do so. On a Unix
             // socket the peer works it out for itself.
-            let _ = set_socket_linger(self.socket(), Some(Duration::ZERO));
+            let _ = self.env.set_reset_on_close(self.local.socket, true);
         }
     }
 
     /// Call this before the program disconnects the socket, which discards what is unread in both directions.
-    pub fn discard(&mut self) {
-        self.leave(Reason::Closing);
-        if self.end.tcp {
+    pub fn before_disconnect(&mut self) {
+        self.demote(Reason::Closing);
+        if self.kind() == Kind::Tcp {
             self.advance(Event::Drained);
         }
     }
 
     /// Whether the incoming ring holds bytes.
     pub fn has_unread_ring_bytes(&mut self) -> bool {
-        let next = self.view().map(|view| self.look(view));
+        let next = self.channel().map(|channel| self.look(channel));
         matches!(next, Some(Next::Ring(span) | Next::Before(_, span)) if span.size() > 0)
     }
 
-    /// Gives up a connection whose bytes can no longer be put in order. Both ends get a reset.
+    /// Resets a connection whose bytes can no longer be put in order, at both ends.
     #[cold]
-    pub(crate) fn break_off(&mut self, reason: Reason) {
-        let Some(view) = self.view().filter(|_| !self.end.broken) else { return };
-        self.end.broken = true;
-        view.declare(Party::RESET);
-        self.end.rx.abandon(view.incoming());
-        self.end.tx.abandon(view.outgoing());
-        self.end.recalling = false;
-        self.leave(reason);
-        self.explain(Some(reason));
+    pub(crate) fn abort(&mut self, reason: Reason) {
+        let Some(channel) = self.channel().filter(|_| self.phase() != Phase::Aborted) else { return };
+        channel.own().declare(flags::RESET);
+        self.shared.rx.abandon(channel.peer());
+        self.shared.tx.abandon(channel.own());
+        self.advance(Event::Abort);
+        self.set_reason(Some(reason));
         // On TCP this sends a real RST and leaves a real error, which also reach holders that do not look at the flags.
-        let disconnected = self.end.tcp && connect_unspec(self.socket()).is_ok();
+        let disconnected = self.kind() == Kind::Tcp && self.env.disconnect(self.local.socket).is_ok();
         self.reset(Errno::CONNRESET);
-        if disconnected && sys::poll([(self.holder.socket, 0)], 0)[0] & ERR != 0 {
-            self.end.error = None;
+        if disconnected && self.env.poll([(self.local.socket, 0)], 0)[0] & ERR != 0 {
+            self.shared.health = Health::Reset;
             return;
         }
         // What the kernel holds may follow a gap. After the shutdown no more can arrive.
-        while recv(self.socket(), &mut [0; 1024], RecvFlags::DONTWAIT).is_ok_and(|(count, _)| count > 0) {}
+        while self.env.recv(self.local.socket, &mut [0; 1024], 0).is_ok_and(|count| count > 0) {}
     }
 
-    /// Leaves, and hangs the bell up, which wakes everyone who sleeps on it at either end.
+    /// Aborts it if it has rings, and otherwise keeps it in the kernel. This is for a holder that has lost track of it.
+    pub fn give_up(&mut self) {
+        self.abort(Reason::Shared);
+        self.demote(Reason::Shared);
+    }
+
+    /// Demotes it, and hangs the doorbell up, which wakes everyone who sleeps on it at either end.
     pub fn hang_up(&mut self, reason: Reason) {
-        self.leave(reason);
-        if let Some(link) = &self.holder.link {
-            link.view.declare(Party::LEFT);
-            if let Some(bell) = link.bell {
-                let _ = shutdown(sys::borrow(bell), Shutdown::Both);
+        self.demote(reason);
+        if let Some(mapped) = self.mapped.get() {
+            mapped.channel.own().declare(flags::LEFT);
+            if let Some(doorbell) = &self.local.doorbell {
+                let _ = self.env.shutdown(doorbell.raw(), libc::SHUT_RDWR);
             }
-            self.end.bell_hung_up = true;
-            self.holder.news = true;
+            (self.shared.doorbell, self.local.dirty) = (Doorbell::HungUp, true);
         }
     }
 
-    /// Closes this process's hidden descriptors. Call [`hang_up`](Self::hang_up) first if the socket stays open.
+    /// Closes this process's internal descriptors. Call [`hang_up`](Self::hang_up) first if the socket stays open.
     pub fn close_descriptors(&mut self) {
-        self.holder.meeting.abandon(self.host);
-        if let Some(link) = &mut self.holder.link {
-            [link.bell.take(), link.file.take()].into_iter().flatten().for_each(|hidden| self.host.close(hidden));
-        }
-    }
-
-    /// Lets go of everything but the socket. Every watch of this connection must have ended.
-    pub fn release(&mut self) {
-        if let Some(link) = self.holder.link.as_ref().filter(|_| self.end.phase != Phase::Linked) {
-            link.view.declare(Party::LEFT);
-        }
-        self.close_descriptors();
-        self.holder.link = None;
+        self.local.handshake.abandon(self.env);
+        [self.local.doorbell.take(), self.local.file.take()].into_iter().flatten().for_each(|fd| self.env.close_fd(fd));
     }
 }

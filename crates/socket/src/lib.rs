@@ -1,52 +1,49 @@
-//! One connection's life: rendezvous, promotion, readiness and demotion.
+//! One connection: discovery, promotion, send, receive, readiness and hand-over.
 //!
-//! The program keeps its real socket throughout. Beside it, a busy connection gains a ring for each direction and a
-//! bell. Start with [`phase`] for the life of an end, and [`lane`] for the order of its bytes.
+//! The program keeps its real socket throughout. Beside it, a busy connection gains a [channel](tollfree_shm::channel).
+//! Start with [`state`] for a connection's life, [`order`] for the order of its bytes, and [`send`] and [`recv`] for
+//! one call.
 //!
-//! A [`Host`] keeps an [`End`] and a [`Holder`] for each socket, locks them, and calls them through a [`Stream`].
-//! Nothing here allocates, calls libc's I/O or touches `errno`, so it can run inside any program, in a signal handler,
-//! or in a `vfork` child.
+//! A front end keeps a [`Shared`] and a [`Holder`] for each socket under a lock, and uses them as a [`Connection`]. It
+//! supplies the process around them as an [`Env`], and the calling thread as a [`Caller`]. Nothing here uses the heap or
+//! libc, so it can run inside any program, in a signal handler, or in a `vfork` child.
+
+#![no_std]
+
+#[cfg(test)]
+extern crate std;
 
 mod ancillary;
-mod bell;
 mod budget;
 pub mod buffers;
 mod bypass;
+mod call;
+mod connection;
 mod demote;
-mod end;
-mod features;
-mod header;
-mod heirs;
-pub mod host;
-mod identity;
-pub mod lane;
-mod link;
-mod modes;
-mod netlink;
-mod pause;
-pub mod phase;
+mod discovery;
+mod doorbell;
+mod env;
+mod gather;
+pub mod handshake;
+pub mod kind;
+pub mod layout;
+mod liveness;
+pub mod options;
+pub mod order;
 mod promote;
-mod quick;
-mod read;
 mod readiness;
-mod recall;
+pub mod recv;
 mod relay;
-mod rendezvous;
+mod resend;
+pub mod send;
 pub mod settings;
-pub mod sys;
-mod write;
+mod sharers;
+pub mod state;
 
-pub use bell::{Ringer, Wake};
-pub use end::{Direction, End, Holder, Host, Stream};
-pub use features::OptionEffect;
-pub use header::REGION_SIZE;
-pub use link::Watch;
-pub use modes::Modes;
-pub use quick::Quick;
-pub use readiness::BUDGET;
-pub use recall::MOMENT;
-pub use tollfree_sys::events;
-pub use write::{Shortfall, Written};
-
-/// A result whose error is, unless said otherwise, one that the kernel could have given.
-pub type Result<T, E = rustix::io::Errno> = std::result::Result<T, E>;
+pub use call::{Caller, Guard, InFlight, POLL_INTERVAL, Report, Signals, ThreadState, WaitRequest};
+pub use connection::{Connection, Holder, Pinned};
+pub use env::Env;
+pub use liveness::LIVENESS_TTL;
+pub use relay::show_reset;
+pub use resend::RESEND_TIMEOUT;
+pub use state::{Direction, Phase, Role, Shared};

@@ -5,9 +5,9 @@
 //!
 //! A list separates its addresses with commas. Inside an address, `\,` is a comma and `\\` is a backslash.
 
-use std::ffi::CStr;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::{fmt, iter};
+use core::ffi::CStr;
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use core::{fmt, iter};
 
 /// The variable that lists the only addresses to promote.
 pub const ONLY: &CStr = c"TOLLFREE_ONLY";
@@ -122,7 +122,7 @@ impl fmt::Display for Invalid<'_> {
     }
 }
 
-impl std::error::Error for Invalid<'_> {}
+impl core::error::Error for Invalid<'_> {}
 
 /// What is wrong with a value. It displays as the fix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -147,7 +147,7 @@ impl fmt::Display for Problem {
     }
 }
 
-impl std::error::Error for Problem {}
+impl core::error::Error for Problem {}
 
 /// Reads `auto` as true and `off` as false.
 pub fn parse_spin(value: &[u8]) -> Result<bool, Problem> {
@@ -327,6 +327,6 @@ fn split_digits(text: &[u8]) -> (&[u8], &[u8]) {
     text.split_at_checked(text.iter().take_while(|byte| byte.is_ascii_digit()).count()).unwrap_or_default()
 }
 
-fn from_text<T: std::str::FromStr>(text: &[u8]) -> Option<T> {
+fn from_text<T: core::str::FromStr>(text: &[u8]) -> Option<T> {
     str::from_utf8(text).ok()?.parse().ok()
 }

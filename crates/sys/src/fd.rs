@@ -6,7 +6,7 @@ use core::mem::ManuallyDrop;
 
 use rustix::fd::{AsFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 
-use crate::{Kernel, Linux, RawFd, Result, arch};
+use crate::{RawFd, Result, arch};
 
 /// A number that is never open, on which calls fail with `EBADF`.
 pub const CLOSED: RawFd = RawFd::MAX;
@@ -89,7 +89,10 @@ pub unsafe fn close(fd: RawFd) -> Result<usize> {
 ///
 /// As for [`close`].
 pub unsafe fn replace(fd: RawFd, new: &Owned) -> Result<()> {
-    let flags = if Linux.is_close_on_exec(fd)? { libc::O_CLOEXEC as usize } else { 0 };
     // SAFETY: the number is open before and after, and the caller answers for the change.
-    unsafe { arch::syscall(libc::SYS_dup3, [new.0 as usize, fd as usize, flags]) }.map(drop)
+    unsafe {
+        let is_inherited = arch::syscall(libc::SYS_fcntl, [fd as usize, libc::F_GETFD as usize])? == 0;
+        let flags = if is_inherited { 0 } else { libc::O_CLOEXEC as usize };
+        arch::syscall(libc::SYS_dup3, [new.0 as usize, fd as usize, flags]).map(drop)
+    }
 }

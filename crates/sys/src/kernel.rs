@@ -109,6 +109,10 @@ pub unsafe trait Kernel {
 
     /// Reads a socket option as plain integers. What the kernel does not fill in stays zero.
     fn option<const N: usize>(&self, socket: RawFd, level: i32, name: i32) -> Result<[u32; N]> {
+        // This one takes its size in larger units.
+        if (level, name) == (libc::SOL_SOCKET, libc::SO_GET_FILTER) {
+            return Err(crate::Errno::INVAL);
+        }
         let (mut value, mut size) = ([0; N], size_of::<[u32; N]>() as u32);
         let (to, size) = (&raw mut value as usize, &raw mut size as usize);
         // SAFETY: the kernel writes at most `size` bytes to `value`. An option that follows pointers finds only nulls.

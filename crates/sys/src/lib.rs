@@ -7,15 +7,19 @@
 
 pub mod arch;
 pub mod clock;
+#[cfg(feature = "libc")]
+pub mod errno;
 pub mod events;
 pub mod fd;
 pub mod fork;
 mod kernel;
 pub mod quota;
+mod result;
 pub mod text;
 pub mod unix;
 
 pub use kernel::{Kernel, Linux};
+pub use result::{decode, encode};
 pub use rustix::fd::RawFd;
 pub use rustix::io::{Errno, Result};
 pub use rustix::param::page_size;
@@ -38,16 +42,4 @@ impl<T> core::ops::Deref for CachePadded<T> {
     fn deref(&self) -> &T {
         &self.0
     }
-}
-
-/// A system call's result in the kernel's form: a count, or an error number negated.
-#[inline]
-pub fn encode(result: Result<usize>) -> isize {
-    result.map_or_else(|error| -(error.raw_os_error() as isize), |count| count as isize)
-}
-
-/// The inverse of [`encode`].
-#[inline]
-pub fn decode(word: isize) -> Result<usize> {
-    if (-4095..0).contains(&word) { Err(Errno::from_raw_os_error(-word as i32)) } else { Ok(word as usize) }
 }

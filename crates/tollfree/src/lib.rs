@@ -55,11 +55,9 @@ mod descriptor;
 pub mod fs;
 pub mod mem;
 pub mod net;
-mod redirect;
 pub mod rpc;
-mod vigil;
 
-pub use redirect::{Redirected, Sets, redirect};
+pub use tollfree_blocking::{Redirected, Sets, redirect};
 pub use tollfree_fiber::{
     Chunks, JoinHandle, Policy, Schedule, Scope, Setting, parallel_for, scope, sequentially, shielded, sleep, spawn,
     sync, with_deadline, yield_now,

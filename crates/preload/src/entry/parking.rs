@@ -3,14 +3,13 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use libc::{addrinfo, clockid_t, hostent, iovec, off_t, pthread_mutex_t, sockaddr, socklen_t, timespec};
-use tollfree_mem::clock::{MICRO, Nanos, SECOND};
-use tollfree_socket::host::MutexStep;
-use tollfree_socket::host::sets::NAMES;
-
-use super::finish_int;
-use super::writes::vector;
-use crate::redirect::waits::{sleep_for, sleep_on};
-use crate::redirect::{files, mutexes, on_worker};
+use tollfree_blocking::abi::MutexStep;
+use tollfree_blocking::abi::sets::NAMES;
+use tollfree_blocking::calls::waits::{sleep_for, sleep_on};
+use tollfree_blocking::calls::{files, mutexes, on_worker};
+use tollfree_socket::buffers::vector;
+use tollfree_sys::clock::{MICRO, Nanos, SECOND};
+use tollfree_sys::errno::finish_int;
 
 type Text = *const c_char;
 type Found = *mut *mut hostent;
@@ -30,13 +29,13 @@ entries! {
     fn thrd_sleep(time: *const timespec, left: *mut timespec) -> c_int,
         parks sleep_on(libc::CLOCK_REALTIME, 0, time, left).map(|slept| slept.map_or(THRD_FAILED, |()| 0));
 
-    fn pread(fd: c_int, buffer: *mut c_void, size: usize, at: off_t) -> isize,
+    fn pread(fd: c_int, buffer: *mut u8, size: usize, at: off_t) -> isize,
         parks files::transfer(false, fd, &vector(buffer, size), 1, Some(at), || next!());
-    fn pread64(fd: c_int, buffer: *mut c_void, size: usize, at: off_t) -> isize,
+    fn pread64(fd: c_int, buffer: *mut u8, size: usize, at: off_t) -> isize,
         parks files::transfer(false, fd, &vector(buffer, size), 1, Some(at), || next!());
-    fn pwrite(fd: c_int, buffer: *const c_void, size: usize, at: off_t) -> isize,
+    fn pwrite(fd: c_int, buffer: *const u8, size: usize, at: off_t) -> isize,
         parks files::transfer(true, fd, &vector(buffer, size), 1, Some(at), || next!());
-    fn pwrite64(fd: c_int, buffer: *const c_void, size: usize, at: off_t) -> isize,
+    fn pwrite64(fd: c_int, buffer: *const u8, size: usize, at: off_t) -> isize,
         parks files::transfer(true, fd, &vector(buffer, size), 1, Some(at), || next!());
     fn preadv(fd: c_int, parts: *const iovec, count: c_int, at: off_t) -> isize,
         parks files::transfer(false, fd, parts, count, Some(at), || next!());

@@ -7,21 +7,21 @@ use std::ffi::c_int;
 use std::mem::transmute;
 use std::ptr::null;
 
-use rustix::io::Result;
 use tollfree_startup::environment::List;
 use tollfree_startup::program::Linkage;
+use tollfree_sys::errno::{checked, finish_int};
+use tollfree_sys::{Result, with_list};
 
 use super::processes::{Opaque, Spawn, Text, exec, execve};
-use super::{EntryPoint, Next, Reach};
-use crate::arch::with_list;
 use crate::child::{self, own_variables};
-use crate::process::is_patched;
+use crate::next::{EntryPoint, Next, Reach};
+use crate::patching::is_patched;
 
 entries! {
     fn execv(path: Text, arguments: List) -> c_int, when !is_patched() => execve(path, arguments, own_variables());
     fn execvp(file: Text, arguments: List) -> c_int, when !is_patched() => execvpe(file, arguments, own_variables());
     fn execvpe(file: Text, arguments: List, variables: List) -> c_int, when !is_patched() =>
-        exec(variables, || child::search(file), |list| real(file, arguments, list));
+        finish_int(exec(variables, || child::search(file), |list| checked(|| real(file, arguments, list) as isize)));
 }
 
 with_list!(execl, execv);

@@ -6,17 +6,14 @@
 //! A byte that is left keeps its whole buffer charged to the writer, who could then never find room again. So it is left
 //! only of a short write, and after a long one the guard is down until the next short one.
 
-use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use core::mem::MaybeUninit;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::io::{Errno, Result};
-use rustix::net::{RecvFlags, SendFlags, recv, send};
-use tollfree_mem::clock;
+use tollfree_sys::events::RDHUP;
+use tollfree_sys::fd::Owned;
+use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, clock};
 
 use crate::buffers::{Message, Sink};
-use crate::events::RDHUP;
-use crate::sys;
 
 /// A buffer for this many bytes leaves a socket writable even with the smallest `SO_SNDBUF`.
 const SHORT: usize = 256;
@@ -31,41 +28,41 @@ pub(super) struct Guard {
     /// Whether the last read may have left part of a long buffer.
     within_buffer: bool,
     /// An epoll set that shows new bytes. To `poll`, the socket is always readable.
-    arrivals: OwnedFd,
+    arrivals: Owned,
 }
 
 impl Guard {
-    pub fn new(inner: BorrowedFd<'_>, substitute: BorrowedFd<'_>) -> Result<Self> {
-        let arrivals = epoll::create(CreateFlags::empty())?;
+    pub fn new(inner: &Owned, substitute: RawFd) -> Result<Self> {
+        let arrivals = Owned::from(epoll::create(CreateFlags::empty())?);
         epoll::add(&arrivals, inner, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?;
-        send(substitute, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
+        Linux.send(substitute, &[0])?;
         Ok(Self { is_up: true, within_buffer: false, arrivals })
     }
 
     /// What to poll for the holders' next bytes.
     pub fn arrivals(&self) -> RawFd {
-        self.arrivals.as_raw_fd()
+        self.arrivals.raw()
     }
 
     /// Takes the byte away, so that closing the socket is a clean end.
-    pub fn lower(&mut self, inner: BorrowedFd<'_>) {
-        if std::mem::take(&mut self.is_up) {
+    pub fn lower(&mut self, inner: RawFd) {
+        if core::mem::take(&mut self.is_up) {
             discard(inner, 1);
         }
     }
 
     /// Reads what the holders have written. Returns how many bytes, and whether the first is urgent.
-    pub fn read(&mut self, inner: BorrowedFd<'_>, message: &mut Message<'_>) -> Result<(usize, bool)> {
+    pub fn read(&mut self, inner: RawFd, message: &mut Message<'_>) -> Result<(usize, bool)> {
         epoll::wait(&self.arrivals, &mut [MaybeUninit::uninit()], Some(&clock::timespec(0)))?;
-        let ended = sys::poll([(inner.as_raw_fd(), RDHUP)], 0) != [0];
-        let fresh = sys::queued(inner).saturating_sub(self.is_up.into());
+        let ended = Linux.poll([(inner, RDHUP)], 0) != [0];
+        let fresh = Linux.queued(inner).saturating_sub(self.is_up.into());
         if fresh == 0 && !ended {
             return Err(Errno::AGAIN);
         }
         self.lower(inner);
-        let urgent = fresh > 0 && sys::at_mark(inner);
+        let urgent = fresh > 0 && Linux.at_mark(inner);
         let peeks = (1..=SHORT).contains(&fresh) && !self.within_buffer && !urgent;
-        let count = message.receive(inner, 0, if peeks { fresh } else { message.size() }, peeks)?;
+        let count = message.receive(&Linux, inner, 0, if peeks { fresh } else { message.size() }, peeks)?;
         self.within_buffer = count == message.size();
         if peeks {
             // A byte that is left would keep the descriptors that came with it open.
@@ -76,8 +73,8 @@ impl Guard {
     }
 }
 
-fn discard(socket: BorrowedFd<'_>, count: usize) {
+fn discard(socket: RawFd, count: usize) {
     if count > 0 {
-        let _ = recv(socket, &mut [0; SHORT][..count], RecvFlags::DONTWAIT);
+        let _ = Linux.recv(socket, &mut [0; SHORT][..count], 0);
     }
 }

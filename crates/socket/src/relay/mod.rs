@@ -8,8 +8,8 @@
 //! **substitute** of the same kind, and the relay copies between the two until the connection ends.
 //!
 //! The holder that starts the relay fetches the substitute at once. Others fetch it when they next touch the connection,
-//! with a secret that only holders know. The relay keeps a copy for them for as long as any of them has the bell open, or, if some
-//! never had the bell, is counted as a holder while the peer is still there.
+//! with a secret that only holders know. The relay keeps a copy for them for as long as any of them has the doorbell open, or, if some
+//! never had the doorbell, is counted as a holder while the peer is still there.
 //!
 //! The substitute is made before anything is given up. If the relay dies, both sides get a reset: on TCP because its
 //! sockets have a linger time of zero until it has finished, and on a Unix socket through [`guard`] and the flags that
@@ -18,86 +18,53 @@
 #![allow(unsafe_code)] // It forks without running the program's fork handlers.
 
 mod guard;
+mod isolate;
+mod key;
 mod process;
 mod pump;
-mod shed;
 mod substitute;
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::Duration;
+use core::mem::ManuallyDrop;
+use core::ptr;
 
-use rustix::io::{Errno, Result, retry_on_intr};
-use rustix::net::sockopt::set_socket_linger;
-use rustix::net::{self, SendFlags, SocketAddrUnix};
-use rustix::process::{Pid, WaitOptions, geteuid, waitpid};
-use rustix::rand::{GetRandomFlags, getrandom};
-use tollfree_mem::arch::syscall;
-use tollfree_mem::clock::{self, Nanos, SECOND};
+use rustix::io::retry_on_intr;
+use rustix::net;
+use rustix::process::{Pid, WaitOptions, waitpid};
 use tollfree_observe::Reason;
+use tollfree_sys::arch::syscall;
+use tollfree_sys::fd::{self, Owned};
+use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, unix};
 
 pub(crate) use self::guard::GUARD_MEMORY;
-use crate::end::Stream;
-use crate::events::IN;
-use crate::header::Party;
-use crate::link::View;
-use crate::phase::Event;
-use crate::sys;
+use crate::connection::Connection;
+use crate::env::Env;
+use crate::kind::Kind;
+use crate::layout::{Channel, flags};
+use crate::state::{Event, RelayKey};
 
-/// How long the relay and a holder wait for each other.
-const PATIENCE: Nanos = 10 * SECOND;
-
-/// What a holder needs to fetch the substitute.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Ticket {
-    name: u64,
-    secret: [u8; 16],
-    user: u32,
-    /// What `SO_PEERCRED` gave as the pid on the real socket.
-    peer: u32,
-}
-
-impl Ticket {
-    fn new(real: BorrowedFd<'_>) -> Result<Self> {
-        let (mut name, mut secret) = ([0; 8], [0; 16]);
-        retry_on_intr(|| getrandom(&mut name, GetRandomFlags::empty()))?;
-        retry_on_intr(|| getrandom(&mut secret, GetRandomFlags::empty()))?;
-        Ok(Self { name: u64::from_ne_bytes(name), secret, user: geteuid().as_raw(), peer: sys::credentials(real)?.pid })
-    }
-
-    fn address(&self) -> Result<SocketAddrUnix> {
-        sys::abstract_name(format_args!("tollfree/relay/{:x}", self.name))
-    }
-
-    fn present(&self) -> Result<OwnedFd> {
-        let socket = sys::unix_socket()?;
-        net::connect(&socket, &self.address()?)?;
-        if sys::credentials(socket.as_fd())?.uid != self.user {
-            return Err(Errno::CONNRESET);
-        }
-        net::send(&socket, &self.secret, SendFlags::NOSIGNAL)?;
-        Ok(socket)
-    }
-}
-
-impl Stream<'_> {
-    pub(crate) fn start_relay(&mut self, view: View) -> Result<()> {
-        if !self.end.tcp && !substitute::can_show_credentials(self.socket()) {
+impl<E: Env> Connection<'_, E> {
+    pub(crate) fn start_relay(&mut self, channel: &Channel) -> Result<()> {
+        if self.kind() == Kind::Unix && !substitute::can_show_credentials(self.local.socket) {
             return Err(Errno::PERM);
         }
-        let (ticket, listener) = (Ticket::new(self.socket())?, sys::unix_socket()?);
-        net::bind(&listener, &ticket.address()?)?;
+        let (key, listener) = (RelayKey::new(self.local.socket)?, unix::socket()?);
+        net::bind(&listener, &key.address()?)?;
         net::listen(&listener, 64)?;
         // Fetching takes two descriptors, and it will be too late to find that there are none.
-        drop(sys::unix_socket()?);
-        self.probe(view, clock::now());
-        let (end, socket, holders) = (*self.end, self.holder.socket, self.holder.holders);
-        let make = || substitute::make(self.socket(), self.end.tcp);
-        detach(make, |pair| process::run(end, socket, holders, view, ticket, listener.as_fd(), pair))?;
-        view.declare(Party::RELAYED);
+        drop(unix::socket()?);
+        self.ask_kernel(channel, self.env.now());
+        // Relatives share the original, so the relay would see it change after the fork.
+        let shared = *self.shared;
+        // SAFETY: the relay is a process of its own. It discards the heap, so it needs these copies on its stack, and
+        // never drops the channel's.
+        let run = |pair| unsafe {
+            process::run(shared, self.local, &ManuallyDrop::new(ptr::read(self.mapped)), key, &listener, pair);
+        };
+        detach(|| substitute::make(self.borrow_socket(), self.kind()), run)?;
+        channel.own().declare(flags::RELAYED);
         self.hang_up(Reason::Relayed);
-        self.end.ticket = Some(ticket);
-        self.explain(Some(Reason::Relayed));
+        self.shared.relay = Some(key);
+        self.set_reason(Some(Reason::Relayed));
         self.advance(Event::Relay);
         Ok(())
     }
@@ -105,14 +72,14 @@ impl Stream<'_> {
     /// Fetches the socket that is to take the place of this process's copies.
     ///
     /// If the relay is gone, so are the unread bytes. The result is then a socket that has been reset.
-    pub fn substitute(&self) -> Result<OwnedFd> {
-        match self.end.ticket.ok_or(Errno::CONNRESET).and_then(|ticket| ticket.present()).and_then(|s| collect(&s)) {
+    pub fn substitute(&self) -> Result<Owned> {
+        match self.shared.relay.ok_or(Errno::CONNRESET).and_then(|key| key.fetch_substitute()) {
             Err(error) if !matches!(error, Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {
                 // The peer must not take the closing of the real socket for a clean end either.
-                if self.is_socket(self.holder.socket) {
-                    let _ = set_socket_linger(self.socket(), Some(Duration::ZERO));
+                if self.is_socket(self.local.socket) {
+                    let _ = self.env.set_reset_on_close(self.local.socket, true);
                 }
-                sys::reset_socket()
+                reset_socket()
             }
             outcome => outcome,
         }
@@ -120,16 +87,36 @@ impl Stream<'_> {
 
     /// The pid that `SO_PEERCRED` gave before a relay took the socket over.
     pub fn relayed_peer(&self) -> Option<i32> {
-        self.end.ticket.map(|ticket| ticket.peer as i32)
+        self.shared.relay.map(|key| key.peer as i32)
     }
 }
 
-fn collect(socket: &OwnedFd) -> Result<OwnedFd> {
-    let limit = clock::now() + PATIENCE;
-    while sys::poll([(socket.as_raw_fd(), IN)], SECOND) == [0] && clock::now() < limit {}
-    match sys::receive_descriptor(socket.as_fd(), &mut [0])? {
-        (0, _) => Err(Errno::CONNRESET),
-        (_, substitute) => substitute.ok_or(Errno::MFILE),
+/// A socket whose next read fails with `ECONNRESET`.
+fn reset_socket() -> Result<Owned> {
+    let (near, _far) = unix::pair()?;
+    Linux.send(near.raw(), &[0]).map(|_| near)
+}
+
+/// Makes the kernel itself give a reset on `fd`, for a holder that has lost bytes and will not come through this crate.
+/// With no descriptor to spare, that works only for TCP.
+///
+/// # Safety
+///
+/// The caller must own the descriptor, or act for its owner.
+pub unsafe fn show_reset(fd: RawFd) {
+    // SAFETY: the caller answers for it.
+    if reset_socket().and_then(|reset| unsafe { fd::replace(fd, &reset) }).is_err() {
+        let _ = Linux.disconnect(fd);
+    }
+}
+
+/// Ends a copy of the program before a panic can unwind into the program's frames.
+struct ExitOnPanic;
+
+impl Drop for ExitOnPanic {
+    fn drop(&mut self) {
+        // SAFETY: it takes no pointer.
+        let _ = unsafe { syscall(libc::SYS_exit_group, [libc::EIO as usize]) };
     }
 }
 
@@ -152,8 +139,8 @@ fn detach<T>(prepare: impl FnOnce() -> Result<T>, body: impl FnOnce(T)) -> Resul
                 let prepared = prepare()?;
                 syscall(libc::SYS_clone, [libc::SIGCHLD as usize]).map(|pid| (pid == 0).then(|| body(prepared)))
             };
-            // A panic must not unwind into this copy of the program.
-            let error = catch_unwind(AssertUnwindSafe(start)).unwrap_or(Err(Errno::IO)).err();
+            let _on_panic = ExitOnPanic;
+            let error = start().err();
             let _ = syscall(libc::SYS_exit_group, [error.map_or(0, Errno::raw_os_error) as usize]);
         }
         let _ = mask(&saved, &mut 0);

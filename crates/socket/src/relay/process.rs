@@ -1,115 +1,131 @@
 //! The relay's process: it runs the pump, and hands the substitute out.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::atomic::AtomicU32;
+#![allow(unsafe_code)] // It lets go of all that is the program's.
 
-use rustix::io::{Errno, Result};
-use rustix::net::{self, RecvFlags};
-use tollfree_mem::clock::{MILLI, Nanos, SECOND};
+use core::cell::OnceCell;
+
+use rustix::fd::AsFd;
 use tollfree_observe::Reason;
+use tollfree_sys::clock::{MILLI, Nanos, SECOND};
+use tollfree_sys::events::{HUP, IN};
+use tollfree_sys::fd::Owned;
+use tollfree_sys::{Errno, Kernel, Linux, Result, unix};
 
+use super::key::FETCH_TIMEOUT;
 use super::pump::Pump;
-use super::{PATIENCE, Ticket, shed, substitute};
-use crate::end::{End, Holder, Host, Stream};
-use crate::events::{HUP, IN};
-use crate::header::Party;
-use crate::identity::Diagnostics;
-use crate::link::{Link, View};
+use super::{isolate, substitute};
+use crate::connection::{Connection, Local, Mapped};
+use crate::discovery::diag::Diagnostics;
+use crate::env::Env;
+use crate::handshake::InternalFds;
+use crate::layout::flags;
 use crate::settings::Settings;
-use crate::sys;
+use crate::state::{Origin, RelayKey, Shared};
 
 /// How often the relay asks whether any holder has still to fetch the substitute. It starts at a millisecond.
 const LONGEST_CHECK: Nanos = 50 * MILLI;
 
-struct Alone;
+struct Relay;
 
-impl Host for Alone {
+// SAFETY: these are the real calls.
+unsafe impl Kernel for Relay {}
+
+impl InternalFds for Relay {
+    fn keep_fd(&self, _: Owned) -> Option<Owned> {
+        None
+    }
+
+    fn close_fd(&self, _: Owned) {}
+}
+
+impl Env for Relay {
     fn settings(&self) -> &Settings<'_> {
         &Settings::DEFAULT
     }
 
-    fn hide(&self, _: OwnedFd) -> Option<RawFd> {
-        None
+    fn may_promote(&self) -> bool {
+        false
     }
 
-    fn close(&self, _: RawFd) {}
+    fn is_off(&self) -> bool {
+        false
+    }
 }
 
 /// The whole life of the relay.
-pub(super) fn run(
-    mut end: End,
-    socket: RawFd,
-    holders: Option<&'static AtomicU32>,
-    view: View,
-    ticket: Ticket,
-    listener: BorrowedFd<'_>,
-    (substitute, inner): (OwnedFd, OwnedFd),
+///
+/// # Safety
+///
+/// This must be a process that runs nothing else afterwards, and `mapped` must lie on the stack.
+pub(super) unsafe fn run(
+    mut shared: Shared,
+    parents: &Local,
+    mapped: &OnceCell<Mapped>,
+    key: RelayKey,
+    listener: &Owned,
+    (substitute, inner): (Owned, Owned),
 ) {
-    let mut holder = Holder::new(socket);
-    holder.holders = holders;
-    holder.link = Some(Link { view, bell: None, file: None, _region: None, _allowance: None });
+    let mut local = Local { holders: parents.holders, ..Local::new(parents.socket) };
     // Out of the program's session, a signal to its process group does not cut off the new holder.
     let _ = rustix::process::setsid();
     let _ = rustix::process::chdir(c"/");
     let _ = rustix::thread::set_name(c"tollfree-relay");
-    shed::close_all_but([holder.socket, listener.as_raw_fd(), substitute.as_raw_fd(), inner.as_raw_fd()]);
-    shed::discard_memory();
-    let mut stream = Stream::new(&mut end, &mut holder, &Alone);
-    view.declare(Party::RELAYED);
-    stream.hang_up(Reason::Relayed);
-    let _ = serve(stream, &ticket, listener, substitute, inner);
+    // SAFETY: the caller answers for it.
+    unsafe {
+        isolate::close_all_but([local.socket, listener.raw(), substitute.raw(), inner.raw()]);
+        isolate::discard_memory();
+    }
+    let mut connection = Connection { shared: &mut shared, local: &mut local, mapped, env: &Relay };
+    mapped.get().inspect(|mapped| mapped.channel.own().declare(flags::RELAYED));
+    connection.hang_up(Reason::Relayed);
+    if substitute::take_over(connection.borrow_socket(), substitute.as_fd(), inner.as_fd(), connection.kind()).is_ok() {
+        connection.refresh_ancillary();
+        // SAFETY: this is the process's only pump.
+        let _ = unsafe { Pump::new(connection, inner, substitute.raw()) }
+            .map(|pump| serve(pump, &key, listener, substitute));
+    }
 }
 
-fn serve(
-    mut stream: Stream<'_>,
-    ticket: &Ticket,
-    listener: BorrowedFd<'_>,
-    substitute: OwnedFd,
-    inner: OwnedFd,
-) -> Result<()> {
-    substitute::take_over(stream.socket(), substitute.as_fd(), inner.as_fd(), stream.is_tcp())?;
-    stream.refresh_ancillary();
-    let (mut pump, door) = (Pump::new(stream, inner, substitute.as_fd())?, (listener.as_raw_fd(), IN));
+fn serve(mut pump: Pump<'_, Relay>, key: &RelayKey, listener: &Owned, substitute: Owned) {
     let mut interval = MILLI;
-    // The unread bytes are in the substitute before anyone has it. The first caller may have no bell to show for itself.
-    pump.turn(Some(substitute.as_fd()));
-    sys::poll([door], PATIENCE);
+    // The unread bytes are in the substitute before anyone has it. The first caller may have no doorbell open.
+    pump.turn(Some(substitute.raw()));
+    Linux.poll([(listener.raw(), IN)], FETCH_TIMEOUT);
     loop {
-        if hand_out(listener, ticket, substitute.as_fd()).is_ok() {
+        if hand_out(listener, key, &substitute).is_ok() {
             interval = MILLI;
         }
         if !is_awaited(&pump) {
             break;
         }
         let [arrivals, outer, inner] = pump.interests();
-        sys::poll([arrivals, outer, inner, door], interval);
+        Linux.poll([arrivals, outer, inner, (listener.raw(), IN)], interval);
         interval = (2 * interval).min(LONGEST_CHECK);
-        pump.turn(Some(substitute.as_fd()));
+        pump.turn(Some(substitute.raw()));
     }
     drop(substitute);
-    let _ = net::shutdown(listener, net::Shutdown::Both);
+    let _ = Linux.shutdown(listener.raw(), libc::SHUT_RDWR);
     while pump.turn(None) {
-        sys::poll(pump.interests(), 3600 * SECOND);
+        Linux.poll(pump.interests(), 3600 * SECOND);
     }
-    Ok(())
 }
 
 /// Whether a holder may still come for the substitute. The count misses kills, so it is not trusted for ever.
-fn is_awaited(pump: &Pump<'_>) -> bool {
-    let Stream { end, holder, .. } = &pump.stream;
-    end.origin.is_some() && holder.holders.is_some() && holder.holder_count() > 0 && !pump.peer_has_ended()
-        || Diagnostics::open().is_ok_and(|diagnostics| diagnostics.is_open(end.bell_inode))
+fn is_awaited(pump: &Pump<'_, Relay>) -> bool {
+    let Connection { shared, local, .. } = &pump.connection;
+    let has_sharers = shared.origin != Origin::Unshared && local.holders.is_some() && local.holder_count() > 0;
+    (has_sharers && !pump.peer_has_ended())
+        || Diagnostics::open().is_ok_and(|diagnostics| diagnostics.is_open(shared.doorbell_inode))
 }
 
-fn hand_out(listener: BorrowedFd<'_>, ticket: &Ticket, substitute: BorrowedFd<'_>) -> Result<()> {
-    let caller = net::accept(listener)?;
-    if sys::credentials(caller.as_fd())?.uid == ticket.user {
-        sys::poll([(caller.as_raw_fd(), IN | HUP)], SECOND);
+fn hand_out(listener: &Owned, key: &RelayKey, substitute: &Owned) -> Result<()> {
+    let (caller, mut secret) = (unix::accept(listener)?, [0; 16]);
+    if unix::credentials(caller.raw())?.uid == key.user {
+        Linux.poll([(caller.raw(), IN | HUP)], SECOND);
     }
-    let mut secret = [0; 16];
-    net::recv(&caller, &mut secret, RecvFlags::DONTWAIT)?;
-    if u128::from_ne_bytes(secret) != u128::from_ne_bytes(ticket.secret) {
+    Linux.recv(caller.raw(), &mut secret, 0)?;
+    if u128::from_ne_bytes(secret) != u128::from_ne_bytes(key.secret) {
         return Err(Errno::ACCESS);
     }
-    sys::send_descriptors(caller.as_fd(), &[0], &[substitute]).map(drop)
+    unix::send_fds(&Linux, caller.raw(), &[0], &[substitute.raw()]).map(drop)
 }

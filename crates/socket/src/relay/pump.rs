@@ -2,30 +2,26 @@
 
 #![allow(unsafe_code)] // It forwards whatever control data arrived, as the kernel laid it out.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::slice;
-use std::time::Duration;
-
 use libc::iovec;
-use rustix::io::{Errno, Result};
-use rustix::net::sockopt::set_socket_linger;
-use rustix::net::{AncillaryDrain, SendFlags, Shutdown, send, shutdown};
 use rustix::process::{getgid, getpid, getuid};
-use tollfree_mem::arch::syscall;
-use tollfree_mem::region::PAGE;
+use tollfree_sys::arch::syscall;
+use tollfree_sys::events::{IN, OUT};
+use tollfree_sys::fd::{self, Owned};
+use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, unix};
 
 use super::guard::{CREDENTIALS, Guard};
 use crate::ancillary::ANONYMOUS;
-use crate::buffers::{Message, Sink, Vectors};
-use crate::end::Stream;
-use crate::events::{IN, OUT};
-use crate::header::Party;
-use crate::sys;
+use crate::buffers::{Message, Sink};
+use crate::connection::Connection;
+use crate::env::Env;
+use crate::kind::Kind;
+use crate::layout::flags;
 
+const CONTROL: usize = 4 << 10;
 const DATA: usize = 64 << 10;
 
-/// A page for control data, then the bytes.
-type Memory = [u64; (PAGE + DATA) / 8];
+/// Room for control data, then the bytes.
+type Memory = [u64; (CONTROL + DATA) / 8];
 
 /// Only a relay touches it. It is not allocated, since a shortage of memory may be what the relay is needed for.
 static mut MEMORY: [Memory; 2] = [[0; size_of::<Memory>() / 8]; 2];
@@ -38,7 +34,7 @@ impl<F: FnMut(&mut Message<'_>) -> Result<(usize, bool)>> Read for F {}
 /// One direction, and what it has read but not yet written.
 struct Flow {
     memory: *mut u8,
-    pending: std::ops::Range<usize>,
+    pending: core::ops::Range<usize>,
     control: usize,
     urgent: bool,
     /// The pending bytes were sent before anyone asked for credentials.
@@ -61,29 +57,31 @@ impl Flow {
         }
     }
 
-    fn vector(&self, range: &std::ops::Range<usize>) -> iovec {
-        iovec { iov_base: self.memory.wrapping_add(PAGE + range.start).cast(), iov_len: range.len() }
+    fn vector(&self, range: &core::ops::Range<usize>) -> iovec {
+        iovec { iov_base: self.memory.wrapping_add(CONTROL + range.start).cast(), iov_len: range.len() }
     }
 
     /// Copies until a side would block, and passes an ending on.
-    fn turn(&mut self, mut read: impl Read, from: BorrowedFd<'_>, to: BorrowedFd<'_>) {
+    fn turn(&mut self, mut read: impl Read, from: RawFd, to: RawFd) {
         while !self.ended {
             let reading = self.pending.is_empty();
             match if reading { self.fill(&mut read) } else { self.flush(to) } {
                 // The kernel has every byte now, and delivers them even if the relay dies.
-                Ok(()) if self.ended => _ = set_socket_linger(to, None).and_then(|()| shutdown(to, Shutdown::Write)),
+                Ok(()) if self.ended => {
+                    _ = Linux.set_reset_on_close(to, false).and_then(|_| Linux.shutdown(to, libc::SHUT_WR))
+                }
                 Ok(()) => {}
                 // A destination that has hung up takes no more, so there is no waiting for the source to end.
-                Err(Errno::AGAIN) if !reading || sys::poll([(to.as_raw_fd(), 0)], 0) == [0] => return,
+                Err(Errno::AGAIN) if !reading || Linux.poll([(to, 0)], 0) == [0] => return,
                 Err(Errno::AGAIN) => self.ended = true,
                 Err(Errno::PERM | Errno::SRCH | Errno::INVAL) if !reading && self.claim_less() => {}
                 // The sender is a user whom this process may not name, and whose bytes must not pass under another name.
                 Err(Errno::PERM | Errno::INVAL) if !reading => (self.ended, self.failed) = (true, true),
                 Err(_) => {
                     // One side failed, and the other is reset when it is closed. Until then, a Unix one refuses more.
-                    let _ = set_socket_linger(if reading { to } else { from }, Some(Duration::ZERO));
+                    let _ = Linux.set_reset_on_close(if reading { to } else { from }, true);
                     if !reading {
-                        let _ = shutdown(from, Shutdown::Read);
+                        let _ = Linux.shutdown(from, libc::SHUT_RD);
                     }
                     (self.ended, self.failed) = (true, reading);
                 }
@@ -94,32 +92,29 @@ impl Flow {
     fn fill(&mut self, read: &mut impl Read) -> Result<()> {
         let vector = self.vector(&(0..DATA));
         // SAFETY: the vector and the control buffer are this flow's own memory.
-        let mut message =
-            unsafe { Message::new(Vectors::new(&vector, 1).ok_or(Errno::INVAL)?, 0, (self.memory, PAGE)) };
+        let mut message = unsafe { Message::new(&vector, 1, 0, (self.memory, CONTROL)) }.ok_or(Errno::INVAL)?;
         let (count, urgent) = read(&mut message)?;
         (self.pending, self.urgent) = (0..count, urgent);
         (self.control, self.ended) = (message.control_length, self.pending.is_empty());
         Ok(())
     }
 
-    fn flush(&mut self, to: BorrowedFd<'_>) -> Result<()> {
-        let (mut vector, mut message) = (self.vector(&self.pending), sys::empty_message());
+    fn flush(&mut self, to: RawFd) -> Result<()> {
+        let mut vector = self.vector(&self.pending);
         if self.urgent {
             vector.iov_len = 1;
         }
-        (message.msg_iov, message.msg_iovlen) = (&raw mut vector, 1);
+        let mut message = unix::message(&vector, 1);
         (message.msg_control, message.msg_controllen) = (self.memory.cast(), self.control);
         let flags = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | if self.urgent { libc::MSG_OOB } else { 0 }) as usize;
-        // SAFETY: the buffers are this flow's own memory. The control data is the kernel's, and dropping its parsed
-        // messages closes this process's copies of the descriptors in it, once.
+        // SAFETY: the buffers are this flow's own memory. The control data is the kernel's, and this process's copies
+        // of the descriptors in it are closed once.
         unsafe {
-            self.pending.start += syscall(libc::SYS_sendmsg, [sys::number(to), &raw mut message as usize, flags])?;
+            self.pending.start += syscall(libc::SYS_sendmsg, [to as usize, &raw mut message as usize, flags])?;
             self.urgent = false;
             // The descriptors have gone with the first byte. The credentials, which come first, go with the rest too.
-            let kept = self.control.min(CREDENTIALS);
-            let descriptors = slice::from_raw_parts_mut(self.memory.add(kept), self.control - kept);
-            AncillaryDrain::parse(descriptors).for_each(drop);
-            self.control = kept;
+            unix::rights(&message).for_each(|passed| _ = fd::close(passed));
+            self.control = self.control.min(CREDENTIALS);
         }
         Ok(())
     }
@@ -160,56 +155,58 @@ impl Flow {
     }
 }
 
-pub(super) struct Pump<'a> {
-    pub stream: Stream<'a>,
+pub(super) struct Pump<'a, E> {
+    pub connection: Connection<'a, E>,
     /// Closed as soon as the connection is over, which is how its holders learn of a reset.
-    inner: Option<OwnedFd>,
+    inner: Option<Owned>,
     /// Only a Unix substitute needs one.
     guard: Option<Guard>,
     inward: Flow,
     outward: Flow,
 }
 
-impl<'a> Pump<'a> {
-    /// Makes the process's one pump.
-    pub fn new(stream: Stream<'a>, inner: OwnedFd, substitute: BorrowedFd<'_>) -> Result<Self> {
-        let guard = if stream.is_tcp() { None } else { Some(Guard::new(inner.as_fd(), substitute)?) };
+impl<'a, E: Env> Pump<'a, E> {
+    /// # Safety
+    ///
+    /// A process may make only one.
+    pub unsafe fn new(connection: Connection<'a, E>, inner: Owned, substitute: RawFd) -> Result<Self> {
+        let guard = if connection.kind() == Kind::Tcp { None } else { Some(Guard::new(&inner, substitute)?) };
         let [inward, outward] = [0, 1].map(|index| Flow::new((&raw mut MEMORY).cast::<Memory>().wrapping_add(index)));
-        Ok(Self { stream, inner: Some(inner), guard, inward, outward })
+        Ok(Self { connection, inner: Some(inner), guard, inward, outward })
     }
 
     /// Copies what it can, given the substitute if the relay still has it. Returns whether the connection goes on.
-    pub fn turn(&mut self, substitute: Option<BorrowedFd<'_>>) -> bool {
-        let Some(inner) = self.inner.as_ref().map(AsFd::as_fd) else { return false };
-        let (outer, tcp) = (self.stream.socket(), self.stream.is_tcp());
+    pub fn turn(&mut self, substitute: Option<RawFd>) -> bool {
+        let Some(inner) = self.inner.as_ref().map(Owned::raw) else { return false };
+        let (outer, tcp) = (self.connection.local.socket, self.connection.kind() == Kind::Tcp);
         let from_peer = |message: &mut Message<'_>| {
-            let urgent = sys::queued(outer) > 0 && !self.stream.has_unread_ring_bytes() && sys::at_mark(outer);
-            Ok((self.stream.read(message, 0)?, urgent))
+            let urgent = Linux.queued(outer) > 0 && !self.connection.has_unread_ring_bytes() && Linux.at_mark(outer);
+            Ok((self.connection.read(message, 0)?, urgent))
         };
         self.inward.turn(from_peer, outer, inner);
-        let view = self.stream.holder.link.as_ref().map(|link| link.view);
+        let channel = self.connection.mapped.get().map(|mapped| &mapped.channel);
         let from_holders = |message: &mut Message<'_>| {
             let outcome = match &mut self.guard {
                 Some(guard) => guard.read(inner, message),
                 None => {
-                    let urgent = sys::queued(inner) > 0 && sys::at_mark(inner);
-                    message.receive(inner, 0, DATA, false).map(|count| (count, urgent))
+                    let urgent = Linux.queued(inner) > 0 && Linux.at_mark(inner);
+                    message.receive(&Linux, inner, 0, DATA, false).map(|count| (count, urgent))
                 }
             };
-            if let (Ok((0, _)), Some(view)) = (outcome, view) {
-                view.declare(Party::FLUSHED);
+            if let (Ok((0, _)), Some(channel)) = (outcome, channel) {
+                channel.own().declare(flags::FLUSHED);
             }
             outcome
         };
         self.outward.turn(from_holders, inner, outer);
         let failed = self.inward.failed || self.outward.failed;
         // Only closing passes the reset of a Unix socket on.
-        if !(self.inward.ended && self.outward.ended || failed && !tcp) {
+        if !(self.inward.ended && self.outward.ended) && (tcp || !failed) {
             return true;
         }
         match (&mut self.guard, substitute) {
             (Some(guard), _) if !failed => guard.lower(inner),
-            (Some(_), Some(substitute)) => _ = send(substitute, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL),
+            (Some(_), Some(substitute)) => _ = Linux.send(substitute, &[0]),
             _ => {}
         }
         self.inner = None;
@@ -229,8 +226,8 @@ impl<'a> Pump<'a> {
         let from_holders = if arrivals.is_some() { 0 } else { outward.0 };
         [
             entry(arrivals.unwrap_or(-1), outward.0, false),
-            entry(self.stream.holder.socket, inward.0 | outward.1, !self.outward.ended),
-            entry(self.inner.as_ref().map_or(-1, AsRawFd::as_raw_fd), from_holders | inward.1, !self.inward.ended),
+            entry(self.connection.local.socket, inward.0 | outward.1, !self.outward.ended),
+            entry(self.inner.as_ref().map_or(-1, Owned::raw), from_holders | inward.1, !self.inward.ended),
         ]
     }
 }

@@ -1,4 +1,4 @@
-//! All that depends on the processor. A port adds a file with the same items.
+//! All that depends on the processor. A port adds files with the same items.
 
 #![allow(unsafe_code)] // Inline assembly.
 
@@ -6,5 +6,6 @@
 compile_error!("tollfree supports only Linux on x86-64");
 
 mod x86_64;
+mod x86_64_stubs;
 
 pub use x86_64::*;

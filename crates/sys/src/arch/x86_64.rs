@@ -9,6 +9,9 @@ use rustix::io::Result;
 /// The largest page that this architecture's kernels use. Offsets that must be mapped on their own are multiples of it.
 pub const MAX_PAGE_SIZE: usize = 4096;
 
+/// The plainest call that waits on an epoll set, and so the one that a seccomp filter is likeliest to allow.
+pub const SYS_EPOLL_WAIT: i64 = libc::SYS_epoll_wait;
+
 /// Aligned to a pair of cache lines, which is what the prefetcher moves together.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(align(128))]
@@ -34,7 +37,23 @@ pub unsafe fn syscall<const N: usize>(number: i64, arguments: [usize; N]) -> Res
             options(nostack),
         );
     }
-    crate::decode(result)
+    crate::result::decode(result)
+}
+
+/// The call that newer architectures have in place of one that only older ones have. Any other stands for itself.
+#[inline]
+pub fn modern_form(number: i64) -> i64 {
+    match number {
+        libc::SYS_open => libc::SYS_openat,
+        libc::SYS_pipe => libc::SYS_pipe2,
+        libc::SYS_dup2 => libc::SYS_dup3,
+        libc::SYS_poll => libc::SYS_ppoll,
+        libc::SYS_select => libc::SYS_pselect6,
+        libc::SYS_epoll_create => libc::SYS_epoll_create1,
+        libc::SYS_epoll_wait => libc::SYS_epoll_pwait,
+        libc::SYS_fork => libc::SYS_clone,
+        _ => number,
+    }
 }
 
 /// Like [`copy`], but whole cache lines go straight to memory. A later release orders them as it does other stores.
@@ -189,32 +208,4 @@ pub unsafe fn copy_untorn(from: *const u8, to: *mut u8, size: usize) {
             _ => copy(from, to, size),
         }
     }
-}
-
-/// Defines the global symbol `$symbol` as a jump to a Rust function. With `hidden`, other objects cannot bind to it.
-///
-/// `no_mangle` would also put the name in the list of exports that rustc gives the linker, which has no versions and
-/// takes precedence over a version script.
-///
-/// The caller writes `unsafe` to promise that whoever refers to the symbol expects this function's signature.
-#[macro_export]
-macro_rules! jump_symbol {
-    (unsafe hidden $symbol:expr => $function:path) => {
-        $crate::jump_symbol!(@define $symbol, $function, concat!(".hidden ", $symbol));
-    };
-    (unsafe $symbol:expr => $function:path) => {
-        $crate::jump_symbol!(@define $symbol, $function, "");
-    };
-    (@define $symbol:expr, $function:path, $visibility:expr) => {
-        core::arch::global_asm!(
-            ".pushsection .text.tollfree_jumps, \"ax\", @progbits",
-            concat!(".globl ", $symbol),
-            $visibility,
-            concat!(".type ", $symbol, ", @function"),
-            concat!($symbol, ": jmp {}"),
-            concat!(".size ", $symbol, ", . - ", $symbol),
-            ".popsection",
-            sym $function,
-        );
-    };
 }

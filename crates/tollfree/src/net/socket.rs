@@ -1,6 +1,6 @@
 //! What the sockets that move data share: their time-outs, and the methods of a stream.
 //!
-//! A ring ignores the kernel's time-outs, so they are kept here. They are taken from the kernel when a socket is
+//! io_uring ignores the kernel's time-outs, so they are kept here. They are taken from the kernel when a socket is
 //! adopted, and given back when it is converted to something else.
 
 use std::io;
@@ -190,7 +190,7 @@ macro_rules! listener {
             fn from(std: $std) -> Self {
                 // This fails only for what is not a socket, and `accept` will say so.
                 let _ = std.set_nonblocking(true);
-                super::promotion::publish();
+                super::mapped::publish();
                 Self { std }
             }
         }

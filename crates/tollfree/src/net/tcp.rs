@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use tollfree_runtime::io as calls;
+use tollfree_socket::Role;
 
 use super::address::{self, ToSocketAddrs};
 use super::mapped::Mapped;
@@ -48,7 +49,7 @@ impl TcpListener {
     /// Waits for a connection.
     pub fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
         let (socket, peer) = calls::accept(self.std.as_fd())?;
-        Ok((TcpStream::new(Mapped::fresh(socket.into(), true)), address::internet(peer)?))
+        Ok((TcpStream::new(Mapped::fresh(socket.into(), Role::Server)), address::internet(peer)?))
     }
 
     forward! { std:
@@ -67,7 +68,7 @@ impl TcpStream {
         address::try_each(addresses, |address| {
             let socket = socket_for(&address)?;
             calls::connect(socket.as_fd(), &address.into())?;
-            Ok(Self::new(Mapped::fresh(socket.into(), false)))
+            Ok(Self::new(Mapped::fresh(socket.into(), Role::Client)))
         })
     }
 

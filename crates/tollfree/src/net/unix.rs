@@ -10,6 +10,7 @@ use std::path::Path;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tollfree_runtime::io as calls;
+use tollfree_socket::Role;
 
 use super::mapped::Mapped;
 use super::socket::{Timeouts, listener, socket, stream};
@@ -43,7 +44,7 @@ impl UnixListener {
 
     /// Waits for a connection.
     pub fn accept(&self) -> io::Result<(UnixStream, SocketAddr)> {
-        let stream = UnixStream::new(Mapped::fresh(calls::accept(self.std.as_fd())?.0.into(), true));
+        let stream = UnixStream::new(Mapped::fresh(calls::accept(self.std.as_fd())?.0.into(), Role::Server));
         let peer = stream.peer_addr()?;
         Ok((stream, peer))
     }
@@ -73,13 +74,13 @@ impl UnixStream {
         // It connects at once or not at all, and no event says that a full backlog has room again.
         calls::retry(|| rustix::net::connect(&socket, &address))?;
         rustix::io::ioctl_fionbio(&socket, false)?;
-        Ok(Self::new(Mapped::fresh(socket.into(), false)))
+        Ok(Self::new(Mapped::fresh(socket.into(), Role::Client)))
     }
 
     /// Two sockets that are connected to each other.
     pub fn pair() -> io::Result<(Self, Self)> {
         let pair = rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        Ok(<[_; 2]>::from(pair).map(|socket| Self::new(Mapped::fresh(socket.into(), false))).into())
+        Ok(<[_; 2]>::from(pair).map(|socket| Self::new(Mapped::fresh(socket.into(), Role::Client))).into())
     }
 
     forward! { std:

@@ -1,10 +1,9 @@
 //! A socket that speaks the promotion protocol itself, if it is a stream that this crate connected or accepted.
 //!
-//! [`connection`] holds what a stream's handles share, and [`transfer`] reads and writes it. Such a socket is made by raw
+//! [`stream`] holds what a stream's handles share, and [`transfer`] reads and writes it. Such a socket is made by raw
 //! system calls, so the preloaded library never learns of it, and it has one owner even under `tollfree run`.
 
-mod connection;
-mod fork;
+mod stream;
 mod transfer;
 
 use std::fmt;
@@ -17,22 +16,29 @@ use std::time::Instant;
 
 use rustix::net::RecvFlags;
 use tollfree_runtime::io as calls;
+use tollfree_socket::{Guard, Role};
 
-use self::connection::Connection;
-pub use self::fork::watch_for_forks;
+use self::stream::Stream;
 use super::promotion;
+
+/// Makes the page of counters, if streams may be promoted.
+pub fn publish() {
+    if promotion::is_allowed() {
+        stream::publish();
+    }
+}
 
 /// A socket of the standard library's, which it dereferences to for whatever moves no bytes.
 ///
-/// The fields are dropped in order: the rings are sealed, the socket is closed, and only then is the bell.
+/// The fields are dropped in order: the rings are sealed, the socket is closed, and only then is the doorbell.
 pub struct Mapped<S> {
     _number: Option<Number>,
     socket: S,
-    connection: Option<Arc<Connection>>,
+    connection: Option<Arc<Stream>>,
 }
 
 /// One of a connection's descriptors.
-struct Number(Arc<Connection>, RawFd);
+struct Number(Arc<Stream>, RawFd);
 
 impl Drop for Number {
     fn drop(&mut self) {
@@ -47,18 +53,20 @@ impl<S: AsFd> Mapped<S> {
     }
 
     /// A stream that has carried nothing yet.
-    pub fn fresh(socket: S, accepted: bool) -> Self {
-        let connection = promotion::is_allowed().then(|| Connection::new(socket.as_fd().as_raw_fd(), accepted));
+    #[allow(unsafe_code)] // The stream knows its socket by number.
+    pub fn fresh(socket: S, role: Role) -> Self {
+        // SAFETY: the socket is this value's own, and `Number` is dropped before it.
+        let connection = promotion::is_allowed().then(|| unsafe { Stream::new(socket.as_fd().as_raw_fd(), role) });
         Self::with(socket, connection)
     }
 
     /// A socket whose past is unknown, so that it must stay in the kernel. It may have been the preloaded library's.
     pub fn adopted(socket: S) -> Self {
-        crate::redirect::take_over(socket.as_fd());
+        tollfree_blocking::take_over(socket.as_fd());
         Self::plain(socket)
     }
 
-    fn with(socket: S, connection: Option<Arc<Connection>>) -> Self {
+    fn with(socket: S, connection: Option<Arc<Stream>>) -> Self {
         let _number = connection.clone().map(|connection| Number(connection, socket.as_fd().as_raw_fd()));
         Self { _number, socket, connection }
     }
@@ -72,7 +80,7 @@ impl<S: AsFd> Mapped<S> {
         Ok(Self::with(copy.into(), self.connection.clone()))
     }
 
-    /// Hands the connection back to the kernel, for good.
+    /// Hands the connection over to the kernel, for good.
     pub fn into_inner(self) -> S {
         self.as_fd();
         self.socket
@@ -80,8 +88,8 @@ impl<S: AsFd> Mapped<S> {
 
     /// The connection, unless the kernel has it for good.
     #[inline]
-    fn active(&self) -> Option<(&Arc<Connection>, BorrowedFd<'_>)> {
-        Some((self.connection.as_ref().filter(|connection| !connection.is_settled())?, self.socket.as_fd()))
+    fn active(&self) -> Option<transfer::Target<'_>> {
+        Some((self.connection.as_ref().filter(|connection| !connection.is_final())?, self.socket.as_fd()))
     }
 
     #[inline]
@@ -89,9 +97,7 @@ impl<S: AsFd> Mapped<S> {
         let direct = |buffers: &mut [IoSliceMut<'_>]| calls::recv(self.socket.as_fd(), &mut buffers[0], flags, until);
         let buffers = &mut [IoSliceMut::new(buffer)];
         match self.active() {
-            Some((connection, fd)) => {
-                transfer::read(connection, fd, buffers, flags.contains(RecvFlags::PEEK), until, direct)
-            }
+            Some(target) => transfer::read(target, buffers, flags.bits() as i32, until, direct),
             None => direct(buffers),
         }
     }
@@ -99,7 +105,7 @@ impl<S: AsFd> Mapped<S> {
     pub fn read_vectored(&self, buffers: &mut [IoSliceMut<'_>], until: Option<Instant>) -> io::Result<usize> {
         let direct = |buffers: &mut [IoSliceMut<'_>]| calls::recv_vectored(self.socket.as_fd(), buffers, until);
         match self.active() {
-            Some((connection, fd)) => transfer::read(connection, fd, buffers, false, until, direct),
+            Some(target) => transfer::read(target, buffers, 0, until, direct),
             None => direct(buffers),
         }
     }
@@ -111,32 +117,26 @@ impl<S: AsFd> Mapped<S> {
             _ => calls::send_vectored(self.socket.as_fd(), buffers, until),
         };
         match self.active() {
-            Some((connection, fd)) => transfer::write(connection, fd, buffers, direct),
+            Some(target) => transfer::write(target, buffers, until, direct),
             None => direct(),
         }
     }
 
     pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {
-        let held = self.active().map(|(connection, fd)| connection.lock(fd)).map(|mut held| {
-            held.stream().shut(how != Shutdown::Write, how != Shutdown::Read);
-            held
-        });
-        let outcome = rustix::net::shutdown(
-            &self.socket,
-            match how {
-                Shutdown::Read => rustix::net::Shutdown::Read,
-                Shutdown::Write => rustix::net::Shutdown::Write,
-                Shutdown::Both => rustix::net::Shutdown::Both,
-            },
-        );
-        drop(held);
-        Ok(outcome?)
+        let how = match how {
+            Shutdown::Read => rustix::net::Shutdown::Read,
+            Shutdown::Write => rustix::net::Shutdown::Write,
+            Shutdown::Both => rustix::net::Shutdown::Both,
+        };
+        let mut locked = self.active().map(|(stream, fd)| stream.lock(fd));
+        locked.iter_mut().for_each(|locked| locked.connection().before_shutdown(how as i32));
+        Ok(rustix::net::shutdown(&self.socket, how)?)
     }
 
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
         let mut error = rustix::net::sockopt::socket_error(&self.socket)?.err().map_or(0, |error| error.raw_os_error());
         if let Some((connection, fd)) = self.active() {
-            error = connection.lock(fd).stream().take_error(error);
+            error = connection.lock(fd).connection().take_error(error);
         }
         Ok((error != 0).then(|| io::Error::from_raw_os_error(error)))
     }
@@ -146,7 +146,7 @@ impl<S: AsFd> Mapped<S> {
 impl<S: AsFd> AsFd for Mapped<S> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         if let Some((connection, fd)) = self.active() {
-            connection.lock(fd).hand_back(tollfree_observe::Reason::Escaped);
+            connection.lock(fd).hand_over(tollfree_observe::Reason::Escaped);
         }
         self.socket.as_fd()
     }

@@ -1,182 +1,153 @@
-//! Reading and writing a stream that may be linked. `direct` is the same call through the kernel.
+//! A read or write by a thread or a fiber, as a caller of [`tollfree_socket`]. `direct` is the same call through the kernel.
 
-#![allow(unsafe_code)] // Buffers are lent to the stream as raw vectors.
+#![allow(unsafe_code)] // Buffers are lent as raw vectors.
 
 use std::cell::Cell;
-use std::hint::spin_loop;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use rustix::io::Errno;
+use libc::pollfd;
 use tollfree_fiber as fiber;
-use tollfree_mem::clock::{self, MICRO, NEVER, Nanos};
-use tollfree_mem::wait::Peer;
-use tollfree_observe::Counter;
+use tollfree_runtime::reactor::{self, THREAD, instant};
 use tollfree_socket::buffers::{Message, Source, Vectors};
-use tollfree_socket::host::DOZE;
-use tollfree_socket::{Direction, Ringer, Shortfall, Written};
+use tollfree_socket::{Caller, Direction, Signals, ThreadState, WaitRequest, recv, send};
+use tollfree_sys::clock::{NEVER, Nanos};
+use tollfree_sys::{Errno, Kernel, Result, events, fd};
 
-use super::connection::{Connection, Held};
-use crate::vigil;
+use super::stream::{Locked, Stream};
 
-/// How long a write waits for a reader to make room, before it spills to the kernel.
-const PATIENCE: Nanos = 500 * MICRO;
-/// How often it looks meanwhile, if it may not spin.
-const LOOK_INTERVAL: Duration = Duration::from_micros(100);
 const MOST_BUFFERS: usize = libc::UIO_MAXIOV as usize;
 
-thread_local! {
-    static RINGER: Cell<Ringer> = Cell::default();
-}
+/// A stream, and the descriptor of the handle that a call is made on.
+pub type Target<'a> = (&'a Arc<Stream>, BorrowedFd<'a>);
 
 #[inline]
 pub fn read(
-    connection: &Arc<Connection>,
-    fd: BorrowedFd<'_>,
+    target: Target<'_>,
     buffers: &mut [IoSliceMut<'_>],
-    peek: bool,
+    flags: i32,
     until: Option<Instant>,
     direct: impl FnOnce(&mut [IoSliceMut<'_>]) -> io::Result<usize>,
 ) -> io::Result<usize> {
-    fiber::interrupted()?;
-    // SAFETY: an `IoSliceMut` is laid out as an `iovec`, and the buffers are borrowed for as long as the sink is used.
-    let vectors = unsafe { Vectors::new(buffers.as_mut_ptr().cast(), buffers.len().min(MOST_BUFFERS)) };
-    // SAFETY: the buffers are borrowed exclusively, and it is given no room for control data.
-    let mut sink = unsafe { Message::new(vectors.ok_or(Errno::INVAL)?, 0, (ptr::null_mut(), 0)) };
-    let mut held = connection.lock(fd);
-    while held.stream().is_linked() {
-        let mut stream = held.stream();
-        stream.note_wait();
-        let watch = stream.watch();
-        match if peek { stream.peek(&mut sink) } else { stream.read(&mut sink, 0) } {
-            Err(Errno::AGAIN) => {}
-            outcome => return Ok(finish(held, outcome)?),
-        }
-        let Some(watch) = watch.filter(|_| stream.is_linked()) else { break };
-        let left = until.map(|until| until.saturating_duration_since(Instant::now()).as_nanos());
-        if left == Some(0) {
-            if stream.check_on_peer(clock::now()) && stream.is_leaving() {
-                continue;
-            }
-            return Err(Errno::AGAIN.into());
-        }
-        let deadline = left.map_or(NEVER, |left| clock::now().saturating_add(left.try_into().unwrap_or(NEVER)));
-        let (wake, mut ringer) = (stream.begin_sleep(), RINGER.take());
-        let mut vigil = stream.vigil(watch, wake, deadline, std::mem::take(&mut ringer.just_rang));
-        RINGER.set(ringer);
-        held.guests += 1;
-        drop(held);
-        let outcome = match &mut vigil {
-            Some(vigil) => vigil::keep(vigil).map_err(io::Error::from),
-            None => fiber::sleep(Duration::from_nanos(DOZE)),
-        };
-        held = connection.lock(fd);
-        held.guests -= 1;
-        let mut stream = held.stream();
-        stream.end_sleep(wake, vigil.map_or(0, |vigil| vigil.events[1]));
-        stream.count(Counter::Spin, vigil::take_time_spent() as usize);
-        outcome?;
-        match &vigil {
-            Some(vigil) if vigil.ended != 0 => stream.end_vigil(vigil),
-            _ => _ = stream.check_on_peer(clock::now()),
-        }
-    }
-    through_kernel(connection, fd, held, Direction::In, !peek, || direct(buffers))
+    // SAFETY: an `IoSliceMut` is laid out as an `iovec`. The sink is not used once `direct` has the buffers.
+    let sink =
+        unsafe { Message::new(buffers.as_mut_ptr().cast(), buffers.len().min(MOST_BUFFERS), 0, (ptr::null_mut(), 0)) };
+    Call::run(target, Direction::In, until, |call| {
+        recv::recv(call, &mut sink.ok_or(Errno::INVAL)?, flags, || call.keep_error(direct(buffers))).result()
+    })
 }
 
 #[inline]
 pub fn write(
-    connection: &Arc<Connection>,
-    fd: BorrowedFd<'_>,
+    target: Target<'_>,
     buffers: &[IoSlice<'_>],
-    direct: impl FnOnce() -> io::Result<usize>,
+    until: Option<Instant>,
+    direct: impl Fn() -> io::Result<usize>,
 ) -> io::Result<usize> {
-    fiber::interrupted()?;
     // SAFETY: an `IoSlice` is laid out as an `iovec`, and the buffers are borrowed for as long as the source is used.
-    let source =
-        unsafe { Vectors::new(buffers.as_ptr().cast(), buffers.len().min(MOST_BUFFERS)) }.ok_or(Errno::INVAL)?;
-    let mut held = connection.lock(fd);
-    while held.stream().is_linked() {
-        if source.size() == 0 {
-            held.stream().before_kernel_write()?;
-            break;
+    let source = unsafe { Vectors::new(buffers.as_ptr().cast(), buffers.len().min(MOST_BUFFERS)) };
+    Call::run(target, Direction::Out, until, |call| {
+        let (source, direct) = (source.ok_or(Errno::INVAL)?, || call.keep_error(direct()));
+        match source.size() {
+            0 => send::send_through_kernel(call, 0, direct),
+            size if target.0.was_promoted() && send::try_send(call, &source) => Ok(size),
+            // A write that has moved some bytes ends there, so the rest is always the whole.
+            _ => send::send(call, &source, 0, direct, |_, _, _| direct()),
         }
-        let (mut ringer, mut done) = (RINGER.take(), 0);
-        let written = match held.stream().write_quickly(&source, &mut ringer) {
-            true => Ok(Written::All).inspect(|_| done = source.size()),
-            false => held.stream().write(&source, &mut done, &mut ringer),
-        };
-        RINGER.set(ringer);
-        if done > 0 {
-            return Ok(finish(held, Ok(done))?);
-        }
-        let Written::Full(shortfall) = written? else { break };
-        let mut rewarded = held.stream().has_patience();
-        if rewarded {
-            held.guests += 1;
-            drop(held);
-            rewarded = wait_for_room(shortfall);
-            held = connection.lock(fd);
-            held.guests -= 1;
-            held.stream().end_waiting_for_room(rewarded);
-        }
-        if !rewarded {
-            held.stream().count(Counter::Spills, 1);
-            break;
-        }
-    }
-    through_kernel(connection, fd, held, Direction::Out, true, direct)
+    })
 }
 
-/// Returns whether the reader made the room in time.
-#[cold]
-fn wait_for_room(shortfall: Shortfall) -> bool {
-    let (end, mut has_yielded) = (clock::now() + PATIENCE, false);
-    while !shortfall.is_made_up() {
-        if clock::now() >= end {
-            return false;
-        }
-        let peer = shortfall.peer(false);
-        // The reader may be a sibling, or have a sibling to wake it.
-        let has_siblings = fiber::on_fiber() && tollfree_runtime::others_ready();
-        match (tollfree_runtime::may_spin(peer), peer) {
-            (true, _) if has_siblings => fiber::yield_now(),
-            (true, Peer::Running) => spin_loop(),
-            (true, _) => rustix::thread::sched_yield(),
-            (false, _) if has_siblings && !std::mem::replace(&mut has_yielded, true) => fiber::yield_now(),
-            (false, _) if fiber::sleep(LOOK_INTERVAL).is_err() => return false,
-            (false, _) => {}
-        }
-    }
-    true
-}
-
-#[inline]
-fn finish(held: Held<'_>, outcome: Result<usize, Errno>) -> Result<usize, Errno> {
-    drop(held);
-    fiber::cooperate();
-    outcome
-}
-
-#[inline]
-fn through_kernel(
-    connection: &Arc<Connection>,
-    fd: BorrowedFd<'_>,
-    mut held: Held<'_>,
+struct Call<'a> {
+    target: Target<'a>,
     direction: Direction,
-    moves: bool,
-    direct: impl FnOnce() -> io::Result<usize>,
-) -> io::Result<usize> {
-    held.stream().enter_kernel(direction);
-    drop(held);
-    let outcome = direct();
-    let moved = match &outcome {
-        Ok(count) => Ok(if moves { *count } else { 0 }),
-        Err(error) => Err(Errno::from_io_error(error).unwrap_or(Errno::IO)),
-    };
-    connection.lock(fd).stream().return_from_kernel(direction, moved);
-    outcome
+    until: Option<Instant>,
+    thread: &'a ThreadState,
+    /// What the kernel's call failed with, which may say more than a number.
+    error: Cell<Option<io::Error>>,
+}
+
+impl Call<'_> {
+    #[inline]
+    fn run(
+        target: Target<'_>,
+        direction: Direction,
+        until: Option<Instant>,
+        body: impl FnOnce(&Call<'_>) -> Result<usize>,
+    ) -> io::Result<usize> {
+        fiber::interrupted()?;
+        let outcome = THREAD.with(|thread| {
+            let call = Call { target, direction, until, thread, error: Cell::new(None) };
+            body(&call).map_err(|error| call.error.take().unwrap_or(error.into()))
+        });
+        fiber::cooperate();
+        outcome
+    }
+
+    fn keep_error(&self, outcome: io::Result<usize>) -> Result<usize> {
+        outcome.map_err(|error| {
+            let number = Errno::from_io_error(&error).unwrap_or(Errno::IO);
+            self.error.set(Some(error));
+            number
+        })
+    }
+}
+
+fn time_left(until: Option<Instant>) -> Nanos {
+    until.map_or(NEVER, |until| until.saturating_duration_since(Instant::now()).as_nanos().try_into().unwrap_or(NEVER))
+}
+
+// SAFETY: these are the real calls.
+unsafe impl Kernel for Call<'_> {}
+
+impl<'a> Caller for Call<'a> {
+    type Guard = Locked<'a>;
+
+    const PARTIAL_WRITES: bool = true;
+
+    #[inline]
+    fn lock(&self, _: bool) -> Option<Locked<'a>> {
+        Some(self.target.0.lock(self.target.1))
+    }
+
+    fn thread(&self) -> &ThreadState {
+        self.thread
+    }
+
+    /// The reader that a writer waits for may be a sibling, or have a sibling to wake it.
+    fn give_way(&self) -> bool {
+        let has_siblings = self.direction == Direction::Out && self.parks() && tollfree_runtime::others_ready();
+        has_siblings.then(fiber::yield_now).is_some()
+    }
+
+    fn timeout(&self, _: &mut Locked<'a>, _: Direction) -> Option<Nanos> {
+        Some(time_left(self.until))
+    }
+
+    /// A fiber gets here only with one entry that asks for anything: the doorbell, or a socket whose rings are gone.
+    fn sleep(&self, entries: &mut [pollfd], deadline: Nanos, _: Signals, _: bool) -> Result<usize> {
+        fiber::interrupted()?;
+        let until = fiber::earlier(instant(deadline), fiber::deadline());
+        let wanted = [0, 1].map(|at| entries.get(at).map_or((-1, 0), |entry| (entry.fd, events::requested(entry))));
+        let timeout = if self.parks() { 0 } else { time_left(fiber::earlier(until, fiber::blocks_until())) };
+        match wanted[0] {
+            _ if !self.parks() => {}
+            (_, 0) => fiber::park(until),
+            // SAFETY: the call in flight keeps the descriptor open. A failure only ends the sleep early.
+            (number, _) => _ = tollfree_runtime::wait_readable(unsafe { fd::borrow(number) }, until),
+        }
+        entries.iter_mut().zip(self.poll(wanted, timeout)).for_each(|(entry, events)| entry.revents = events as i16);
+        Ok(entries.len())
+    }
+
+    #[inline]
+    fn parks(&self) -> bool {
+        fiber::on_fiber() && fiber::may_switch()
+    }
+
+    fn park(&self, request: &mut WaitRequest<'_>) -> Result<()> {
+        reactor::wait(request)
+    }
 }

@@ -1,0 +1,137 @@
+//! Whether the caller may park, and the ways in which it does.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::{mem, ptr};
+
+use libc::{pollfd, timespec};
+use tollfree_process::thread;
+use tollfree_socket::WaitRequest;
+use tollfree_sys::Result;
+use tollfree_sys::clock::Nanos;
+use tollfree_sys::errno::checked;
+
+use crate::abi::{self, Hooks};
+
+/// A time-out of nothing.
+pub const AT_ONCE: timespec = timespec { tv_sec: 0, tv_nsec: 0 };
+
+/// All zeros is a thread that has never redirected a call.
+pub struct Context {
+    hooks: Cell<Option<&'static Hooks>>,
+    /// The wrapper that is running was called from inside libc, so its call is not redirected.
+    is_in_libc: Cell<bool>,
+    /// How many reads and writes its fibers have begun since one of them last parked for a ring.
+    pub streak: Cell<u8>,
+}
+
+// SAFETY: zeros are valid in each field, and cells cannot be lent to another thread.
+tollfree_sys::thread_block! {
+    unsafe "tollfree_redirection": pub fn context() -> Context
+}
+
+/// Gives this thread its runtime's hooks.
+pub fn attach(hooks: &'static Hooks) {
+    // A handler's calls must not park, and only the trampoline tells them from the fiber's.
+    tollfree_process::signals::wrap_always();
+    context().hooks.set(Some(hooks));
+    thread::current().has_fibers.set(true);
+}
+
+/// Whether this thread has ever redirected a call. Everything else here is out of line behind this.
+#[inline(always)]
+pub fn is_possible() -> bool {
+    thread::current().has_fibers.get()
+}
+
+/// The hooks, if the caller is a fiber that has redirected any of these sets.
+#[inline(always)]
+pub fn hooks(wanted: u32) -> Option<&'static Hooks> {
+    #[cold]
+    fn ask(wanted: u32) -> Option<&'static Hooks> {
+        context().hooks.get().filter(|hooks| !context().is_in_libc.get() && (hooks.sets)() & wanted != 0)
+    }
+    if is_possible() { ask(wanted) } else { None }
+}
+
+/// Like [`hooks`], where the caller is free to park.
+pub fn hooks_for(set: u32) -> Option<&'static Hooks> {
+    hooks(set).filter(|_| thread::current().may_use_table())
+}
+
+/// The hooks, whatever the caller has redirected, where it is free to park.
+#[inline(always)]
+pub fn attached() -> Option<&'static Hooks> {
+    context().hooks.get().filter(|_| is_possible() && thread::current().may_use_table())
+}
+
+/// Runs a wrapper that libc has called. libc may hold its locks, so a fiber must not park.
+pub fn within_libc<T>(wrapper: impl FnOnce() -> T) -> T {
+    // A `vfork` child may never return to undo it, and redirects nothing anyway.
+    if thread::current().is_vfork_child() {
+        return wrapper();
+    }
+    let before = context().is_in_libc.replace(true);
+    let result = wrapper();
+    context().is_in_libc.set(before);
+    result
+}
+
+/// See [`Hooks::before_close`].
+pub fn before_close(first: u32, last: u32) {
+    context().hooks.get().inspect(|hooks| (hooks.before_close)(first, last));
+}
+
+/// Parks until a promoted connection may have something to read.
+pub fn park(request: &mut WaitRequest<'_>) -> Result<()> {
+    context().streak.set(0);
+    context().hooks.get().map_or(Ok(()), |hooks| tollfree_sys::decode((hooks.wait)(request)).map(drop))
+}
+
+/// Runs a libc call on a worker, if this set is redirected, and brings its `errno` back. The call, and its result,
+/// must be fit for another thread.
+pub unsafe fn on_worker<T>(set: u32, call: impl FnOnce() -> T) -> Option<T> {
+    let (hooks, mut call, mut outcome) = (hooks_for(set)?, Some(call), None);
+    // SAFETY: each thread uses its own `errno`. The job holds only the program's arguments, which any thread may use.
+    unsafe {
+        let mut errno = *libc::__errno_location();
+        let mut job = || {
+            *libc::__errno_location() = errno;
+            outcome = call.take().map(|call| call());
+            errno = *libc::__errno_location();
+        };
+        abi::as_job(&mut job, |job, argument| (hooks.work)(job, argument));
+        *libc::__errno_location() = errno;
+    }
+    outcome
+}
+
+/// Like [`on_worker`], for a call that may raise `SIGPIPE`. The signal goes to the caller's thread, under its mask.
+pub unsafe fn on_worker_with_sigpipe<T>(set: u32, call: impl FnOnce() -> T) -> Option<T> {
+    // SAFETY: these calls only read and write the sets that they are given.
+    let (outcome, raised) = on_worker(set, || unsafe {
+        let (mut pipe, mut before) = (mem::zeroed(), mem::zeroed());
+        libc::sigaddset(&mut pipe, libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &pipe, &mut before);
+        let outcome = call();
+        let raised = counted(|| libc::sigtimedwait(&pipe, ptr::null_mut(), &AT_ONCE)).is_ok();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        (outcome, raised)
+    })?;
+    if raised {
+        // SAFETY: it takes no pointer.
+        let _ = counted(|| unsafe { libc::raise(libc::SIGPIPE) });
+    }
+    Some(outcome)
+}
+
+/// Parks until one of the entries may be ready. The deadline gives `AGAIN`.
+pub fn ready(hooks: &Hooks, entries: &[pollfd], deadline: Nanos) -> Result<usize> {
+    // SAFETY: the entries are ours.
+    tollfree_sys::decode(unsafe { (hooks.ready)(entries.as_ptr(), entries.len(), deadline) })
+}
+
+/// A call whose result is a count or -1.
+pub fn counted(call: impl FnOnce() -> c_int) -> Result<usize> {
+    checked(|| call() as isize)
+}

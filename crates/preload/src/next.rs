@@ -1,0 +1,124 @@
+//! What lies behind an entry point: libc's function, and any other library that wraps it too.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::{self, null_mut};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tollfree_sys::Errno;
+use tollfree_sys::errno::finish;
+
+// The functions that the front end itself calls.
+pub static PPOLL: Next = Next::new("ppoll\0");
+pub static SENDMSG: Next = Next::new("sendmsg\0");
+pub static SET_CANCEL_TYPE: Next = Next::new("pthread_setcanceltype\0");
+
+/// How the program's calls come to a wrapper.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// By its exported name.
+    Exported,
+    /// By a jump from libc's function.
+    Patched,
+    Both,
+    /// By a jump from the version of libc's function that only old programs call.
+    OlderVersion,
+}
+
+/// A wrapper, and the function that it stands for.
+pub struct EntryPoint {
+    /// In Rust 1.88 a constant cannot hold a reference to a static that has atomics.
+    next: *const Next,
+    pub reach: Reach,
+    /// Where libc's function is to jump, unless the wrapper is only exported.
+    pub hook: *const (),
+}
+
+impl EntryPoint {
+    pub const fn new(next: &'static Next, reach: Reach, hook: *const ()) -> Self {
+        Self { next, reach, hook: if matches!(reach, Reach::Exported) { ptr::null() } else { hook } }
+    }
+
+    pub fn next(&self) -> &'static Next {
+        // SAFETY: `new` took it from such a reference.
+        unsafe { &*self.next }
+    }
+}
+
+/// The functions behind one name. Each access is relaxed: all threads find the same address, and libc is patched
+/// before there is a second one.
+pub struct Next {
+    /// Ends in a NUL.
+    name: &'static str,
+    /// The version that the wrapper stands for, if libc also has a first one that differs.
+    version: Option<&'static CStr>,
+    /// What the wrapper calls: the name's next definition or, once libc's is patched, its trampoline.
+    address: AtomicPtr<c_void>,
+    /// The wrapper of a library that was loaded between this one and a patched libc, if there is one.
+    interposer: AtomicPtr<c_void>,
+}
+
+impl Next {
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, version: None, address: AtomicPtr::new(null_mut()), interposer: AtomicPtr::new(null_mut()) }
+    }
+
+    pub const fn versioned(name: &'static str, version: &'static CStr) -> Self {
+        Self { version: Some(version), ..Self::new(name) }
+    }
+
+    pub fn name(&self) -> &'static CStr {
+        CStr::from_bytes_until_nul(self.name.as_bytes()).unwrap_or_default()
+    }
+
+    #[inline(always)]
+    pub fn address(&self) -> *mut c_void {
+        let address = self.address.load(Relaxed);
+        if address.is_null() { self.look_up() } else { address }
+    }
+
+    #[inline(always)]
+    pub fn interposer(&self) -> *mut c_void {
+        self.interposer.load(Relaxed)
+    }
+
+    /// Notes that libc's function is about to jump to the wrapper.
+    ///
+    /// # Safety
+    ///
+    /// Each address must be that of a function of the same type, or `interposer` zero.
+    pub unsafe fn set_patched(&self, trampoline: usize, interposer: usize) {
+        self.address.store(trampoline as *mut c_void, Relaxed);
+        self.interposer.store(interposer as *mut c_void, Relaxed);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn look_up(&self) -> *mut c_void {
+        extern "C" fn missing() -> isize {
+            finish(Err(Errno::NOSYS))
+        }
+        // SAFETY: the name ends in a NUL.
+        let find =
+            |from| Some(unsafe { libc::dlsym(from, self.name.as_ptr().cast()) }).filter(|found| !found.is_null());
+        // Behind another library this one follows libc. Only its own runtime calls the wrappers then.
+        let earlier = || find(libc::RTLD_DEFAULT).filter(|&found| !is_own(found));
+        let address = find(libc::RTLD_NEXT).or_else(earlier).unwrap_or(missing as *mut c_void);
+        // SAFETY: both names end in a NUL.
+        let of = |version: &CStr| unsafe { libc::dlvsym(libc::RTLD_NEXT, self.name.as_ptr().cast(), version.as_ptr()) };
+        // Before glibc 2.36, `RTLD_NEXT` finds the first version. `dlvsym` alone would skip another library's wrapper.
+        let address = self.version.filter(|_| address == of(c"GLIBC_2.2.5")).map_or(address, of);
+        self.address.store(address, Relaxed);
+        address
+    }
+}
+
+/// Whether this is the address of some of the library's own code.
+fn is_own(address: *mut c_void) -> bool {
+    unsafe extern "C" {
+        // The linker defines both, for this file alone.
+        static __ehdr_start: u8;
+        static __init_array_start: u8;
+    }
+    (&raw const __ehdr_start..&raw const __init_array_start).contains(&address.cast_const().cast())
+}

@@ -1,0 +1,222 @@
+//! A registration's moves between the kernel and this library.
+
+use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
+use tollfree_socket::{Guard, Phase};
+use tollfree_sys::arch::syscall;
+use tollfree_sys::events::{ALL, IN, OUT, READABLE};
+use tollfree_sys::{Errno, RawFd, Result};
+
+use super::mirror::{Arming, Image, Wanted};
+use super::registration::{Due, EDGE, ONE_SHOT, Registration, Scope, Server, Tag};
+use super::set::{Set, State};
+use crate::socket::slot::{Locked, Socket};
+use crate::socket::watchers::Watcher;
+
+impl Watcher<Socket> for Set {
+    fn realign(&'static self, fd: RawFd, socket: &'static Socket) {
+        let mut state = self.state.lock();
+        if state.member(fd, socket).is_some() {
+            let mut locked = socket.lock();
+            state.align(self, fd, &mut locked);
+            // The caller looks at the dirty flag again itself.
+            let _ = locked.unlock();
+            state.wake_sleepers();
+        }
+    }
+}
+
+impl State {
+    /// The kernel's `epoll_ctl`.
+    pub(super) fn ctl(&self, operation: i32, fd: RawFd, events: u32, data: u64) -> Result<usize> {
+        let event = epoll_event { events, u64: data };
+        // SAFETY: the kernel only reads the event.
+        unsafe {
+            syscall(libc::SYS_epoll_ctl, [self.fd as usize, operation as usize, fd as usize, &raw const event as usize])
+        }
+    }
+
+    /// Records a registration that the kernel is about to get.
+    pub(super) fn insert(&mut self, set: &'static Set, fd: RawFd, locked: &mut Locked, event: epoll_event) {
+        let wanted = Wanted { events: event.events, data: event.u64, arming: Arming::Armed };
+        self.registrations
+            .replace(fd as usize, Registration { socket: Some(locked.socket()), wanted, ..Registration::default() });
+        locked.watchers().insert(set, fd);
+        locked.connection().count_kernel_watcher(1);
+    }
+
+    /// Forgets a registration, and leaves the kernel as it is.
+    pub(super) fn remove(&mut self, set: &'static Set, fd: RawFd, locked: &mut Locked) {
+        locked.watchers().remove(set);
+        match self.registrations.replace(fd as usize, Registration::default()).server {
+            Server::Library(pinned) => locked.connection().unpin(pinned),
+            _ if self.is_inherited => {}
+            _ => locked.connection().count_kernel_watcher(-1),
+        }
+    }
+
+    /// Like `remove`, for a registration that the relatives must forget too.
+    pub(super) fn remove_for_all(&mut self, set: &'static Set, fd: RawFd, locked: &mut Locked) {
+        if let Some(mirror) = locked.mirror() {
+            mirror.remove((self.identity, fd));
+        }
+        self.remove(set, fd, locked);
+    }
+
+    /// The registration as it is now, or `None` if a relative has given it back to the kernel.
+    pub(super) fn current(&self, fd: RawFd, locked: &mut Locked) -> Option<Image> {
+        let registration = &self.registrations[fd as usize];
+        match locked.mirror().filter(|_| registration.scope == Scope::Mirrored) {
+            Some(mirror) => *mirror.find((self.identity, fd))?,
+            None => Some(registration.image()),
+        }
+    }
+
+    /// Call this after changing a registration.
+    #[inline]
+    pub(super) fn update_mirror(&mut self, fd: RawFd, locked: &mut Locked) {
+        let registration = &mut self.registrations[fd as usize];
+        if registration.scope == Scope::Mirrored && !self.is_inherited {
+            match locked.mirror() {
+                Some(mirror) => {
+                    _ = mirror
+                        .find((self.identity, fd))
+                        .and_then(Option::as_mut)
+                        .map(|image| *image = registration.image())
+                }
+                // The other holders have gone.
+                None => registration.scope = Scope::Process,
+            }
+        }
+    }
+
+    /// Brings a registration in line with its connection's phase.
+    pub(super) fn align(&mut self, set: &'static Set, fd: RawFd, locked: &mut Locked) {
+        let (is_managed, wanted) =
+            (self.registrations[fd as usize].is_managed(), self.registrations[fd as usize].wanted);
+        let has_rings = locked.connection().has_rings();
+        if locked.is_closed() {
+            // The kernel keeps a registration for as long as anyone has the socket open.
+            if is_managed && !self.is_inherited && locked.may_outlive_numbers() {
+                self.restore(fd, locked);
+            }
+            self.remove(set, fd, locked);
+        } else if self.is_inherited {
+            // It is the parent's to change.
+        } else if !has_rings && locked.phase() != Phase::Counting {
+            if wanted.arming == Arming::Spent && !self.is_exposed() && self.current(fd, locked).is_some() {
+                self.take_from_kernel(fd, locked);
+            } else if locked.catch_up().is_ok() {
+                self.restore(fd, locked);
+                self.remove(set, fd, locked);
+            }
+        } else if is_managed {
+            self.heat(fd);
+        } else if has_rings && self.is_waited_on && wanted.events & ONE_SHOT == 0 {
+            // Whether a one-shot registration has fired is not known until the program arms it again.
+            let _ = self.manage(fd, locked, EPOLL_CTL_MOD);
+        }
+    }
+
+    /// Takes a registration over. `operation` says whether the kernel has one already.
+    pub(super) fn manage(&mut self, fd: RawFd, locked: &mut Locked, operation: i32) -> Result<()> {
+        if !self.may_manage(fd) {
+            return Err(Errno::BUSY);
+        }
+        if let Some(doorbell) = locked.holder().doorbell() {
+            self.watch_doorbell(EPOLL_CTL_ADD, doorbell, fd, IN)
+                .or_else(|_| self.watch_doorbell(EPOLL_CTL_MOD, doorbell, fd, IN))?;
+        }
+        self.watch_socket(operation, fd).inspect_err(|_| self.unwatch_doorbell(locked))?;
+        let registration = &mut self.registrations[fd as usize];
+        (registration.server, registration.due) =
+            (locked.connection().pin().map_or(Server::Kernel, Server::Library), Due::Edge);
+        self.update_mirror(fd, locked);
+        locked.connection().count_kernel_watcher(-1);
+        // Nobody knows how many wake-ups it has had for sets that are gone.
+        locked.connection().drain_doorbell();
+        self.arm(fd, locked);
+        self.checked = 0;
+        Ok(())
+    }
+
+    /// Acts on the new events of a managed registration.
+    pub(super) fn arm(&mut self, fd: RawFd, locked: &mut Locked) {
+        let registration = &mut self.registrations[fd as usize];
+        registration.noted |= registration.wanted.events;
+        if registration.wanted.events & READABLE != 0 {
+            locked.connection().note_wait();
+        }
+        self.heat(fd);
+    }
+
+    fn watch_socket(&self, operation: i32, fd: RawFd) -> Result<usize> {
+        self.ctl(operation, fd, ALL | EDGE, Tag { fd, is_doorbell: false }.encode())
+    }
+
+    pub(super) fn watch_doorbell(&self, operation: i32, doorbell: RawFd, fd: RawFd, events: u32) -> Result<usize> {
+        self.ctl(operation, doorbell, events | EDGE, Tag { fd, is_doorbell: true }.encode())
+    }
+
+    fn unwatch_doorbell(&self, locked: &mut Locked) {
+        locked.holder().doorbell().map(|doorbell| self.ctl(EPOLL_CTL_DEL, doorbell, 0, 0));
+    }
+
+    /// Makes the kernel wake a sleeper. Changing a registration of something that is writable does that. Returns false if
+    /// a relative has given this one back to the kernel, which then reports it unasked.
+    pub(super) fn kick(&self, fd: RawFd, locked: &mut Locked) -> bool {
+        if self.current(fd, locked).is_none() {
+            return false;
+        }
+        if locked
+            .holder()
+            .doorbell()
+            .is_none_or(|doorbell| self.watch_doorbell(EPOLL_CTL_MOD, doorbell, fd, IN | OUT).is_err())
+        {
+            let _ = self.watch_socket(EPOLL_CTL_MOD, fd);
+        }
+        true
+    }
+
+    /// Does what [`align`](Self::align) would for a connection that has been handed over, in a `vfork` child. Its numbers
+    /// may no longer be its parent's, and `number` is its own for the set.
+    pub(super) fn restore_in_vfork_child(&mut self, set: &'static Set, number: RawFd, fd: RawFd, locked: &mut Locked) {
+        if locked.phase() == Phase::Relayed || (locked.phase() == Phase::Kernel && locked.connection().is_socket(fd)) {
+            let parents = core::mem::replace(&mut self.fd, number);
+            self.restore(fd, locked);
+            self.remove(set, fd, locked);
+            self.fd = parents;
+        }
+    }
+
+    fn take_from_kernel(&mut self, fd: RawFd, locked: &mut Locked) {
+        if let Server::Library(pinned) = core::mem::replace(&mut self.registrations[fd as usize].server, Server::Nobody)
+        {
+            self.unwatch_doorbell(locked);
+            let _ = self.ctl(EPOLL_CTL_DEL, fd, 0, 0);
+            locked.connection().unpin(pinned);
+        }
+    }
+
+    /// Gives the kernel the program's own registration back, unless a relative has done so and may have changed it since.
+    fn restore(&mut self, fd: RawFd, locked: &mut Locked) {
+        let Some(Image { wanted: Wanted { events, data, arming }, is_replaced }) = self.current(fd, locked) else {
+            return;
+        };
+        if !is_replaced && locked.phase() != Phase::Relayed {
+            return;
+        }
+        self.checked = 0;
+        self.unwatch_doorbell(locked);
+        let events = if arming == Arming::Spent { events & !ALL } else { events };
+        if arming == Arming::Deleted {
+            let _ = self.ctl(EPOLL_CTL_DEL, fd, 0, 0);
+        } else if self.ctl(EPOLL_CTL_MOD, fd, events, data) == Err(Errno::NOENT) {
+            // The kernel did not have it, or the number names a relay's substitute now.
+            let _ = self.ctl(EPOLL_CTL_ADD, fd, events, data);
+        }
+        // This comes last, so that another holder starts again if this one is killed on the way.
+        if let Some(mirror) = locked.mirror() {
+            mirror.remove((self.identity, fd));
+        }
+    }
+}

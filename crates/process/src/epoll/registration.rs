@@ -1,0 +1,130 @@
+//! One socket in one set, and the tags of the kernel's part of it.
+
+use tollfree_shm::channel::Watch;
+use tollfree_shm::hot_set::Member;
+use tollfree_socket::Pinned;
+use tollfree_sys::events::READABLE;
+use tollfree_sys::{RawFd, Result};
+
+use super::mirror::{Arming, Image, Wanted};
+use crate::socket::slot::Socket;
+use crate::table;
+
+pub const EDGE: u32 = libc::EPOLLET as u32;
+pub const ONE_SHOT: u32 = libc::EPOLLONESHOT as u32;
+pub const EXCLUSIVE: u32 = libc::EPOLLEXCLUSIVE as u32;
+
+#[derive(Default)]
+pub struct Registration {
+    pub socket: Option<&'static Socket>,
+    pub wanted: Wanted,
+    pub server: Server,
+    pub due: Due,
+    /// What the kernel has reported since it was last examined, of the events that may mean that the peer is gone.
+    pub warnings: u32,
+    /// All the events that it has been armed with while it was managed, and so that its connection knows of.
+    pub noted: u32,
+    pub scope: Scope,
+}
+
+/// Who reports a registration's events.
+#[derive(Default)]
+pub enum Server {
+    /// The kernel, which has it exactly as the program made it.
+    #[default]
+    Kernel,
+    /// It is managed, and this is its ring as it was last seen.
+    Library(Pinned),
+    /// Nobody. It was spent when its connection drained, and the kernel cannot be given a spent registration.
+    Nobody,
+}
+
+/// What the next wait owes a managed registration, whatever its ring shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Due {
+    #[default]
+    Nothing,
+    /// It must be examined.
+    Look,
+    /// Something has also happened that an edge-triggered registration reports.
+    Edge,
+}
+
+/// Who has the last word on a registration.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Scope {
+    #[default]
+    Process,
+    /// It has been through a `fork`, so its socket's mirror has.
+    Mirrored,
+}
+
+impl Registration {
+    #[inline]
+    pub fn is_managed(&self) -> bool {
+        matches!(self.server, Server::Library(_))
+    }
+
+    /// Does to a managed registration what the kernel would. The caller deals with `EPOLLEXCLUSIVE`.
+    #[inline(always)]
+    pub fn change(&mut self, operation: i32, event: libc::epoll_event) -> Result<Arming> {
+        self.wanted.arming = self.wanted.arming.after(operation)?;
+        if self.wanted.arming == Arming::Armed {
+            (self.wanted.events, self.wanted.data, self.due) = (event.events, event.u64, Due::Edge);
+        }
+        Ok(self.wanted.arming)
+    }
+
+    /// Notes that its event has been given to the program.
+    #[inline(always)]
+    pub fn fire(&mut self) {
+        if self.wanted.events & ONE_SHOT != 0 {
+            self.wanted.arming = Arming::Spent;
+        } else if self.wanted.events & EDGE == 0 {
+            self.due = Due::Look;
+        }
+    }
+
+    pub fn image(&self) -> Image {
+        Image { wanted: self.wanted, is_replaced: !matches!(self.server, Server::Kernel) }
+    }
+}
+
+impl Member for Registration {
+    #[inline(always)]
+    fn watch(&self) -> Option<Watch<'_>> {
+        if let Server::Library(pinned) = &self.server { Some(pinned.watch()) } else { None }
+    }
+
+    #[inline(always)]
+    fn is_waiting(&self) -> bool {
+        self.wanted.arming == Arming::Armed && self.wanted.events & READABLE != 0
+    }
+
+    #[inline(always)]
+    fn is_pending(&self) -> bool {
+        self.due != Due::Nothing
+    }
+}
+
+/// The data of our own kernel registrations: a constant that is no pointer, whether it is the doorbell, and the number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tag {
+    pub fd: RawFd,
+    pub is_doorbell: bool,
+}
+
+impl Tag {
+    const MARK: u64 = 0xa5c3_701f_4ee0_0000;
+    const DOORBELL: u64 = table::SIZE as u64;
+
+    pub fn encode(self) -> u64 {
+        Self::MARK | self.fd as u64 | if self.is_doorbell { Self::DOORBELL } else { 0 }
+    }
+
+    #[inline]
+    pub fn decode(data: u64) -> Option<Self> {
+        let tag = Self { fd: (data % Self::DOORBELL) as RawFd, is_doorbell: data & Self::DOORBELL != 0 };
+        (data ^ Self::MARK < 2 * Self::DOORBELL).then_some(tag)
+    }
+}

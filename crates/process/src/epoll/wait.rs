@@ -1,0 +1,283 @@
+//! `epoll_wait`.
+
+use core::ffi::c_int;
+use core::marker::PhantomData;
+use core::mem::{self, MaybeUninit};
+use core::slice;
+use core::sync::atomic::Ordering::Relaxed;
+
+use libc::epoll_event;
+use tollfree_observe::Reason;
+use tollfree_shm::policy::Peer;
+use tollfree_shm::sleep::SleepToken;
+use tollfree_shm::wait::{Step, Wait};
+use tollfree_socket::{LIVENESS_TTL, Signals};
+use tollfree_sys::arch::{SYS_EPOLL_WAIT, syscall};
+use tollfree_sys::clock::{self, MILLI, NEVER, Nanos, SECOND};
+use tollfree_sys::{Errno, Linux, RawFd, Result};
+
+use super::set::{Set, State};
+use crate::frontend::{self, Class, Frontend};
+use crate::lock::Guard;
+use crate::{counters, handover, table, thread};
+
+/// The longest sleep in a set that a child holds too. The child may close its copy of a socket and then use the set, which
+/// only this process can put right.
+const RECHECK: Nanos = SECOND;
+/// How often to ask whether the children are gone, while registrations wait for that.
+const POSTPONEMENT: Nanos = 10 * MILLI;
+
+/// Whether this is a well-formed wait on a set in the table.
+#[inline]
+pub fn is_tracked_wait(fd: RawFd, room: c_int) -> bool {
+    let is_sound = (1..=c_int::MAX / size_of::<epoll_event>() as c_int).contains(&room);
+    is_sound && table::get(fd).get::<Set>().is_some() && thread::current().may_use_table()
+}
+
+/// `epoll_wait` and its forms, for which [`is_tracked_wait`] holds. `kernel` is the program's own call, with a time-out
+/// that ends at the time that it is given.
+#[inline(always)]
+pub unsafe fn epoll_wait<F: Frontend>(
+    fd: RawFd,
+    (events, room): (*mut epoll_event, c_int),
+    timeout: Nanos,
+    mask: Option<&u64>,
+    kernel: impl Fn(Nanos) -> Result<usize>,
+) -> Result<usize> {
+    if events.is_null() {
+        // The kernel fails only once it has an event to report, so it must know of them all.
+        return handover::one(fd, Reason::Nested).and_then(|()| kernel(clock::now().saturating_add(timeout)));
+    }
+    F::cancellation_point();
+    let (now, first) = (clock::now(), events.cast::<MaybeUninit<epoll_event>>());
+    // Our own events pass through the list. A program may wait with the one structure that it also registers with.
+    // SAFETY: the program lends the list.
+    let before = unsafe { first.read() };
+    let mut wait = EpollWait::<F, _> {
+        fd,
+        out: (events, room as usize),
+        count: 0,
+        now,
+        deadline: now.saturating_add(timeout),
+        mask,
+        signals: frontend::signals::<F>(Class::Waits),
+        turn: Turn::NotAsked,
+        has_aged: false,
+        set: None,
+        asleep: None,
+        slept: None,
+        kernel,
+        frontend: PhantomData,
+    };
+    // Only a wait that sleeps can be abandoned, so the first look needs no clean-up.
+    let result = match thread::critical(|| wait.poll(None)) {
+        Step::Done(result) => result,
+        _ => wait.run(),
+    };
+    if !matches!(result, Ok(1..)) {
+        // SAFETY: as above.
+        unsafe { first.write(before) };
+    }
+    result
+}
+
+/// Whether the kernel has had its say since anything last changed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Turn {
+    NotAsked,
+    /// It must be asked, even if no ring has an event.
+    Due,
+    /// It is to be asked before a spin.
+    Stale,
+    Asked,
+}
+
+struct EpollWait<'a, F, K> {
+    fd: RawFd,
+    /// The program's list, which `kernel` writes too, and how many events are in it.
+    out: (*mut epoll_event, usize),
+    count: usize,
+    now: Nanos,
+    deadline: Nanos,
+    mask: Option<&'a u64>,
+    signals: Signals,
+    turn: Turn,
+    has_aged: bool,
+    /// The set that the last look found, and its generation.
+    set: Option<(&'static Set, u32)>,
+    /// While it is one of that set's sleepers: its token, and when its sleep ends.
+    asleep: Option<(SleepToken, Nanos)>,
+    /// What the last sleep gave.
+    slept: Option<Result<usize>>,
+    kernel: K,
+    frontend: PhantomData<F>,
+}
+
+impl<F: Frontend, K: Fn(Nanos) -> Result<usize>> Wait for EpollWait<'_, F, K> {
+    type Output = Result<usize>;
+
+    #[inline(always)]
+    fn poll(&mut self, after_spin: Option<Nanos>) -> Step<Result<usize>> {
+        if let Some(failure) = self.slept {
+            return Step::Done(failure);
+        }
+        if let Some(now) = after_spin {
+            (self.now, self.turn) = (now, Turn::NotAsked);
+        }
+        let (now, has_expired) = (self.now, self.now >= self.deadline);
+        let Some((set, mut state)) = Set::lock_number(self.fd) else {
+            self.set = None;
+            let is_over = self.count > 0 || (has_expired && self.turn == Turn::Asked);
+            return if is_over { Step::Done(Ok(self.count)) } else { Step::Idle { now, deadline: self.deadline } };
+        };
+        if !state.is_waited_on || state.postponed.is_some_and(|until| now >= until) {
+            state.reconsider(now);
+        }
+        let is_stale =
+            now.saturating_sub(state.checked) > LIVENESS_TTL || thread::current().poll_is_stale.load(Relaxed);
+        self.collect(&mut state, is_stale);
+        let is_settled = state.dirty.is_empty();
+        if self.count > 0 || (has_expired && self.turn == Turn::Asked && is_settled) {
+            state.wake_sleepers();
+            set.release(state);
+            return Step::Done(Ok(self.count));
+        }
+        if has_expired || !is_settled {
+            // Reconciling may give registrations back to the kernel, whose answer is then out of date.
+            self.turn = if has_expired { Turn::Due } else { Turn::NotAsked };
+            set.release(state);
+            return Step::Again;
+        }
+        if is_stale && self.turn == Turn::NotAsked {
+            self.turn = Turn::Stale;
+        }
+        self.set = Some((set, state.generation));
+        Step::Idle { now, deadline: self.deadline }
+    }
+
+    fn peer(&mut self, woke_peer: bool) -> Peer {
+        let state = if F::parks(Class::Waits) { None } else { self.lock() };
+        state.map_or(Peer::Absent, |state| state.registrations.peer(&Linux, woke_peer))
+    }
+
+    fn before_spin(&mut self, _: Nanos) -> bool {
+        if self.turn == Turn::Stale {
+            self.turn = Turn::Due;
+        }
+        self.turn != Turn::Due
+    }
+
+    #[inline]
+    fn has_changed(&mut self) -> bool {
+        let is_any_ready = self.set.is_some_and(|(set, _)| set.state.lock().is_any_ready());
+        is_any_ready || thread::current().deliver_signals()
+    }
+
+    fn announce(&mut self, token: SleepToken) {
+        if let Some(mut state) = self.lock() {
+            state.registrations.announce(token);
+            state.sleepers += 1;
+            let longest = if state.is_shared() && state.registrations.extent() > 0 { RECHECK } else { NEVER };
+            self.asleep = Some((token, self.deadline.min(self.now.saturating_add(longest))));
+        }
+    }
+
+    fn sleep(&mut self) {
+        let until = self.asleep.map_or(self.deadline, |(_, until)| until);
+        self.slept = Some(thread::current().outside(|| match frontend::is_interrupted::<F>(self.signals, self.mask) {
+            true => Err(Errno::INTR),
+            false => counters::trace_sleep(|| (self.kernel)(until)),
+        }));
+    }
+
+    fn retract(&mut self, _: SleepToken) {
+        let (mut state, mut closed) = (self.leave_sleepers(), State::default());
+        let state = state.as_deref_mut().unwrap_or(&mut closed);
+        (self.now, self.turn) = (clock::now(), Turn::NotAsked);
+        match self.slept.take_if(|slept| slept.is_ok()) {
+            Some(returned) => self.take_answer(state, returned.unwrap_or(0)),
+            None if self.slept.is_some() => state.wake_sleepers(),
+            None => {}
+        }
+    }
+}
+
+impl<F: Frontend, K: Fn(Nanos) -> Result<usize>> EpollWait<'_, F, K> {
+    #[inline(never)]
+    fn run(&mut self) -> Result<usize> {
+        let abandon =
+            |wait: &mut Self| _ = thread::critical(|| wait.leave_sleepers().map(|mut state| state.wake_sleepers()));
+        F::with_cleanup(self, abandon, |wait| {
+            thread::critical(|| thread::current().state().for_bytes.wait(&Linux, wait))
+        })
+    }
+
+    /// Locks the set of the last look, unless it has been closed since, or a signal handler has forked.
+    fn lock(&self) -> Option<Guard<'static, State>> {
+        let (set, generation) = self.set?;
+        Some(set.state.lock()).filter(|state| state.generation == generation && !state.is_inherited)
+    }
+
+    fn leave_sleepers(&mut self) -> Option<Guard<'static, State>> {
+        let ((token, _), mut state) = (self.asleep.take()?, self.lock()?);
+        state.sleepers = state.sleepers.saturating_sub(1);
+        state.registrations.retract(token);
+        Some(state)
+    }
+
+    #[inline(always)]
+    fn out(&mut self) -> &mut [epoll_event] {
+        // SAFETY: the program lends the list, and no slice is kept across a call of the kernel's.
+        unsafe { slice::from_raw_parts_mut(self.out.0, self.out.1) }
+    }
+
+    /// Gathers events from the kernel and from the rings, so that neither can hide the other.
+    #[inline(always)]
+    fn collect(&mut self, state: &mut State, is_stale: bool) {
+        let rings_first = self.count == 0 && mem::take(&mut state.rings_first) && state.is_any_ready();
+        // With no ring ready, the sleep that follows asks the kernel anyway.
+        let must_ask = self.turn == Turn::Due || (self.turn != Turn::Asked && is_stale && state.is_any_ready());
+        if self.count == 0 && must_ask && !rings_first {
+            self.ask(state);
+        }
+        let (count, now, ages) = (self.count, self.now, !mem::replace(&mut self.has_aged, true));
+        self.count += state.harvest(&mut self.out()[count..], now, ages);
+        // The kernel has the next turn, whatever the rings still hold.
+        state.rings_first &= !rings_first;
+    }
+
+    /// Asks the kernel without waiting.
+    #[inline(never)]
+    fn ask(&mut self, state: &mut State) {
+        // SAFETY: the kernel writes at most that many events.
+        let returned = unsafe { syscall(SYS_EPOLL_WAIT, [state.fd as usize, self.out.0 as usize, self.out.1, 0, 0]) };
+        self.take_answer(state, returned.unwrap_or(0));
+    }
+
+    fn take_answer(&mut self, state: &mut State, returned: usize) {
+        self.count = state.take_tagged(&mut self.out()[..returned]);
+        thread::current().poll_is_stale.store(false, Relaxed);
+        // In a full list, our own events may have crowded the program's out.
+        let is_complete = returned < self.out.1;
+        state.answered = self.now;
+        state.checked = if self.count == 0 && is_complete { self.now } else { 0 };
+        self.turn = if self.count > 0 || is_complete { Turn::Asked } else { Turn::NotAsked };
+    }
+}
+
+impl State {
+    /// Has each socket reconciled, if its registration may become managed now.
+    #[cold]
+    fn reconsider(&mut self, now: Nanos) {
+        if mem::replace(&mut self.is_waited_on, true) {
+            self.fork.as_ref().inspect(|fork| fork.forget_killed());
+            self.postponed = self.is_shared().then_some(now + POSTPONEMENT);
+            if self.postponed.is_some() {
+                return;
+            }
+        }
+        for fd in 0..self.registrations.extent() {
+            self.registrations[fd].socket.inspect(|socket| self.reconcile_later(socket));
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! `fork`.
+//!
+//! A `fork` holds the slabs, the epoll sets and the counters from before the kernel copies the process until after. It
+//! does not hold the sockets. Reads and writes go on, but while a `fork` is under way they change nothing that the child
+//! needs whole. Each connection's state is in its fork-shared record by then, under that record's own lock.
+
+use core::mem::{self, ManuallyDrop};
+use core::sync::atomic::Ordering::Relaxed;
+
+use tollfree_observe::own;
+use tollfree_socket::Phase;
+use tollfree_sys::Result;
+use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
+
+use crate::epoll::set::SETS;
+use crate::fork_shared::Allocator;
+use crate::io::Direct;
+use crate::poll::SCRATCH;
+use crate::socket::slot::{FORKING, SOCKETS};
+use crate::{counters, internal_fds, platform, thread};
+
+pub(crate) const HANDLERS: Handlers = Handlers { before, after };
+
+/// Any call that copies the process and returns twice. libc's locks should be held already: a thread that has one of those
+/// may be about to call a wrapper.
+pub unsafe fn fork(direct: impl Direct) -> Result<usize> {
+    fork::before(Stage::INNER);
+    let result = direct();
+    let outcome = result.map_or(Outcome::Failed, |pid| if pid == 0 { Outcome::Child } else { Outcome::Parent });
+    // SAFETY: the program's call has just forked.
+    unsafe { fork::after(Stage::INNER, outcome) };
+    result
+}
+
+fn before() {
+    let thread = thread::current();
+    if !platform::is_active() || !thread.may_use_table() {
+        return;
+    }
+    // This section lasts until `after`.
+    thread.enter();
+    thread.forking.set(true);
+    let (sockets, sets, scratch) = (SOCKETS.lock(), SETS.lock(), SCRATCH.lock());
+    FORKING.store(true, Relaxed);
+    let new_sets = sets.all().iter().filter(|set| ManuallyDrop::new(set.state.lock()).needs_record()).count();
+    let (mut new_sockets, mut spares) = (0, 0);
+    for phase in sockets.all().iter().filter_map(|socket| socket.lock_for_fork()) {
+        new_sockets += 1;
+        spares += usize::from(phase == Phase::Counting);
+    }
+    let mut allocator = if new_sockets + new_sets > 0 { Allocator::new(new_sockets, new_sets, spares) } else { None };
+    // SAFETY: this thread has just locked each set and each socket.
+    unsafe {
+        let states = || sets.all().iter().map(|set| ManuallyDrop::new(set.state.resume()));
+        states().for_each(|mut state| state.share(allocator.as_mut()));
+        sockets.all().iter().for_each(|socket| socket.share(allocator.as_mut()));
+        states().for_each(|mut state| state.mirror_all());
+    }
+    if own::has_inherited() {
+        // A server that became a daemon by forking needs a page again, so that its workers have switches to follow.
+        counters::publish();
+    }
+    mem::forget((counters::FILE.lock(), sockets, sets, scratch));
+}
+
+unsafe fn after(outcome: Outcome) {
+    let thread = thread::current();
+    if !thread.forking.take() {
+        return;
+    }
+    // SAFETY: `before` took these locks, and each set's. The caller answers for the outcome. In the child, only the
+    // sockets have references into the page of counters.
+    let count = unsafe {
+        let (sockets, sets, _scratch, mut file) =
+            (SOCKETS.resume(), SETS.resume(), SCRATCH.resume(), counters::FILE.resume());
+        if outcome == Outcome::Child {
+            platform::take_identity();
+            thread.after_fork();
+            internal_fds::after_fork();
+            if let Some(file) = file.take() {
+                internal_fds::close(file);
+            }
+            own::after_fork();
+            sockets.all().iter().for_each(|socket| socket.after_fork());
+        }
+        sets.all().iter().for_each(|set| set.state.resume().after_fork(outcome));
+        FORKING.store(false, Relaxed);
+        if outcome == Outcome::Child { 0 } else { sockets.all().len() }
+    };
+    for index in 0..count {
+        let socket = SOCKETS.lock().all()[index];
+        if socket.is_dirty() {
+            socket.reconcile();
+        }
+    }
+    thread.leave();
+}

@@ -1,0 +1,51 @@
+//! A process's view of its sockets, with one function for each system call.
+//!
+//! Each function looks its descriptor up in the [`table`]. An entry names a connection, which [`tollfree_socket`]
+//! drives, or an [`epoll`] set. The function takes the program's own call as a closure, `direct`, and makes it when the
+//! kernel can answer alone. Nothing here exports or calls a name of libc's: a [`Frontend`] and a [`Platform`] supply
+//! what depends on the program's runtime.
+//!
+//! These functions run under libc's own locks, before `main`, in signal handlers and in `vfork` children, and are left
+//! by `longjmp` and `pthread_cancel`. Three rules make that safe:
+//!
+//! - **Locks are taken only in a [critical section](thread::critical).** There, signal handlers are held back and only
+//!   raw system calls are made, so nothing can interrupt or unwind it.
+//! - **A read, write or wait sleeps outside any critical section**, with no lock and no destructor alive. Only a
+//!   hand-over waits inside one, for a bounded time. [`Frontend::with_cleanup`] undoes what an abandoned sleep registered.
+//! - **Memory comes from `mmap`**, never from `malloc`.
+//!
+//! Locks nest in this order: libc's own, the slabs, an epoll set, a socket, its fork-shared record, the counters, the
+//! internal descriptors.
+//!
+//! Every public `unsafe` function has the same contract: its arguments are those of a call that the program has just
+//! made, and are valid as that call's manual page requires.
+
+#![no_std]
+#![allow(unsafe_code, clippy::missing_safety_doc)] // System calls take raw pointers, under the contract above.
+
+mod counters;
+pub mod descriptors;
+pub mod epoll;
+pub mod fork;
+mod fork_shared;
+mod frontend;
+pub mod handover;
+mod internal_fds;
+pub mod io;
+pub mod lifecycle;
+mod lock;
+pub mod messages;
+pub mod platform;
+pub mod poll;
+pub mod select;
+pub mod signals;
+mod slab;
+mod socket;
+pub mod sockets;
+pub mod splice;
+pub mod syscall;
+pub mod table;
+pub mod thread;
+
+pub use frontend::{Class, Frontend};
+pub use platform::Platform;

@@ -1,0 +1,157 @@
+//! `sendmsg`, `recvmsg` and their plural forms.
+
+use core::ffi::{c_int, c_uint};
+use core::slice;
+
+use libc::{MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_DONTWAIT, MSG_WAITFORONE, mmsghdr, msghdr, timespec};
+use tollfree_observe::Reason;
+use tollfree_socket::buffers::{Message, Source, Vectors};
+use tollfree_socket::recv::{self, Received};
+use tollfree_sys::unix::rights;
+use tollfree_sys::{Errno, RawFd, Result, clock};
+
+use crate::descriptors::{self, Opened};
+use crate::frontend::{Call, Frontend};
+use crate::io::{self, Direct, KERNEL_ONLY, use_connection};
+use crate::{handover, table, thread};
+
+/// `sendmsg`.
+pub unsafe fn sendmsg<F: Frontend>(fd: RawFd, message: &msghdr, flags: c_int) -> Result<usize> {
+    let is_plain = message.msg_controllen == 0 && (message.msg_name.is_null() || message.msg_namelen == 0);
+    // SAFETY: the program lends the message.
+    unsafe {
+        hand_over_rights(message)?;
+        let direct = || F::sendmsg(fd, message, flags);
+        io::writev::<F>(
+            fd,
+            message.msg_iov,
+            message.msg_iovlen,
+            if is_plain { flags } else { flags | KERNEL_ONLY },
+            direct,
+        )
+    }
+}
+
+/// `sendmmsg`. As in the kernel, a short message is the last, and an error after the first is dropped.
+pub unsafe fn sendmmsg<F: Frontend>(
+    fd: RawFd,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+    direct: impl Direct,
+) -> Result<usize> {
+    // SAFETY: the program lends the messages.
+    unsafe {
+        let messages = slice::from_raw_parts_mut(messages, count.min(1024) as usize);
+        if !table::contains(fd) {
+            thread::current().invalidate_poll_cache();
+            return messages.iter().try_for_each(|message| hand_over_rights(&message.msg_hdr)).and_then(|()| direct());
+        }
+        for (done, mmsghdr { msg_hdr: message, msg_len }) in messages.iter_mut().enumerate() {
+            match sendmsg::<F>(fd, message, flags) {
+                Ok(length) => *msg_len = length as c_uint,
+                Err(error) => return if done == 0 { Err(error) } else { Ok(done) },
+            }
+            if Vectors::new(message.msg_iov, message.msg_iovlen)
+                .is_some_and(|vectors| (*msg_len as usize) < vectors.size())
+            {
+                return Ok(done + 1);
+            }
+        }
+        Ok(messages.len())
+    }
+}
+
+/// # Safety
+///
+/// The message's control data must be readable.
+unsafe fn hand_over_rights(message: &msghdr) -> Result<()> {
+    // SAFETY: the caller answers for it.
+    unsafe { rights(message) }.try_for_each(|fd| handover::one(fd, Reason::Escaped))
+}
+
+/// `recvmsg`.
+pub unsafe fn recvmsg<F: Frontend>(
+    fd: RawFd,
+    message: *mut msghdr,
+    flags: c_int,
+    direct: impl Direct,
+) -> Result<usize> {
+    F::cooperate(fd, flags)?;
+    // SAFETY: the program lends the message, and has just got the descriptors in it.
+    unsafe {
+        let count = io::serve::<F>(fd, &direct, |call| receive(call, fd, message, flags, &direct))?;
+        rights(&*message).for_each(|passed| descriptors::opened(passed, Opened::Other));
+        Ok(count)
+    }
+}
+
+/// `recvmmsg`. `one` is `recvmsg`. As in the kernel, the time-out is looked at only between messages.
+pub unsafe fn recvmmsg<F: Frontend>(
+    fd: RawFd,
+    (messages, count): (*mut mmsghdr, c_uint),
+    flags: c_int,
+    timeout: *mut timespec,
+    direct: impl Direct,
+    one: impl Fn(*mut msghdr, c_int) -> Result<usize>,
+) -> Result<usize> {
+    F::cooperate(fd, flags)?;
+    // SAFETY: the program lends the messages and the time-out, and has just got the descriptors in them.
+    unsafe {
+        let received = io::serve::<F>(fd, &direct, |call| {
+            let deadline = clock::now().saturating_add(clock::from_timespec(timeout.as_ref()).ok_or(Errno::INVAL)?);
+            for done in 0..count as usize {
+                let dont_wait = if done > 0 && flags & MSG_WAITFORONE != 0 { MSG_DONTWAIT } else { 0 };
+                let (message, flags) = (&raw mut (*messages.add(done)).msg_hdr, flags & !MSG_WAITFORONE | dont_wait);
+                match receive(call, fd, message, flags, &|| one(message, flags)) {
+                    Ok(length) => (*messages.add(done)).msg_len = length as c_uint,
+                    Err(error) if done == 0 => return Err(error),
+                    Err(error) => {
+                        use_connection(fd, |connection| connection.defer(error));
+                        return Ok(done);
+                    }
+                }
+                if let Some((timeout, left)) = timeout.as_mut().zip(clock::remaining(deadline)) {
+                    *timeout = left;
+                    if (left.tv_sec, left.tv_nsec) == (0, 0) {
+                        return Ok(done + 1);
+                    }
+                }
+            }
+            Ok(count as usize)
+        })?;
+        let passed = (0..received).flat_map(|index| rights(&(*messages.add(index)).msg_hdr));
+        passed.for_each(|passed| descriptors::opened(passed, Opened::Other));
+        Ok(received)
+    }
+}
+
+/// # Safety
+///
+/// The message must be valid for `recvmsg`.
+unsafe fn receive<F: Frontend>(
+    call: &Call<F>,
+    fd: RawFd,
+    message: *mut msghdr,
+    flags: c_int,
+    direct: &dyn Direct,
+) -> Result<usize> {
+    let Some(flags) = io::stream_flags(fd, flags) else { return direct() };
+    // SAFETY: the caller answers for it.
+    unsafe {
+        let msghdr { msg_iov, msg_iovlen, msg_control, msg_controllen, .. } = *message;
+        let Some(mut sink) = Message::new(msg_iov, msg_iovlen, flags, (msg_control.cast(), msg_controllen)) else {
+            return direct();
+        };
+        let received = recv::recv(call, &mut sink, flags, direct);
+        if let Received::Emulated(Ok(count)) = received {
+            io::name_sender(fd, count, (*message).msg_name.cast(), &raw mut (*message).msg_namelen);
+            if sink.drops_kernel_control {
+                use_connection(fd, |connection| connection.report_remaining(&mut sink));
+            }
+            (*message).msg_controllen = sink.control_length;
+            (*message).msg_flags = flags & MSG_CMSG_CLOEXEC | if sink.control_truncated { MSG_CTRUNC } else { 0 };
+        }
+        received.result()
+    }
+}

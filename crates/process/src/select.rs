@@ -1,0 +1,143 @@
+//! `select`, in terms of `poll`.
+
+use core::ffi::c_int;
+
+use libc::{fd_set, pollfd};
+use tollfree_sys::clock::{self, Nanos};
+use tollfree_sys::events::{self, ERR, HUP, NVAL, PRI, READABLE, WRBAND, WRITABLE};
+use tollfree_sys::{Errno, Kernel, Linux, Result};
+
+use crate::frontend::Frontend;
+use crate::{poll, table, thread};
+
+/// For the read, write and exception sets: what to ask `poll`, and what then counts as ready.
+const ASKED: [u32; 3] = [READABLE | libc::POLLRDBAND as u32, WRITABLE | WRBAND, PRI];
+const READY: [u32; 3] = [ASKED[0] | HUP | ERR, ASKED[1] | ERR, PRI];
+
+/// The program's three sets. They may be longer than an `fd_set`.
+#[derive(Clone, Copy)]
+pub struct Sets {
+    count: c_int,
+    sets: [*mut u64; 3],
+}
+
+impl Sets {
+    /// # Safety
+    ///
+    /// Each set must be null, or hold `count` bits, or at least `FD_SETSIZE` bits and one for each open descriptor.
+    pub unsafe fn new(count: c_int, sets: [*mut fd_set; 3]) -> Self {
+        Self { count: bound(count), sets: sets.map(|set| set.cast()) }
+    }
+
+    /// How many of their bits matter.
+    pub fn count(self) -> c_int {
+        self.count
+    }
+
+    fn length(self) -> usize {
+        usize::try_from(self.count).unwrap_or(0).div_ceil(64)
+    }
+
+    fn words(self, index: usize) -> [u64; 3] {
+        let within = u64::MAX >> (64 * (index + 1)).saturating_sub(self.count as usize);
+        // SAFETY: `new`'s caller answers for the sets.
+        self.sets.map(|set| if set.is_null() { 0 } else { within & unsafe { set.add(index).read() } })
+    }
+
+    /// The same interests, as entries for `poll`.
+    pub fn entries(self) -> impl Iterator<Item = pollfd> + Clone {
+        (0..self.length()).flat_map(move |index| {
+            let words = self.words(index);
+            let any = Some(words[0] | words[1] | words[2]);
+            core::iter::successors(any, |rest| Some(rest & rest.wrapping_sub(1))).take_while(|&rest| rest != 0).map(
+                move |rest| {
+                    let bit = rest.trailing_zeros();
+                    let events = (0..3).filter(|&set| words[set] >> bit & 1 != 0).map(|set| ASKED[set]).sum();
+                    events::entry((64 * index) as c_int + bit as c_int, events)
+                },
+            )
+        })
+    }
+
+    fn store(self, entries: &[pollfd]) {
+        for (number, set) in self.sets.into_iter().enumerate().filter(|(_, set)| !set.is_null()) {
+            // SAFETY: `new`'s caller answers for the sets, and each entry's number is below the count.
+            let words = unsafe { core::slice::from_raw_parts_mut(set, self.length()) };
+            words.fill(0);
+            for entry in entries.iter().filter(|entry| is_ready(entry, number)) {
+                words[entry.fd as usize / 64] |= 1 << (entry.fd % 64);
+            }
+        }
+    }
+}
+
+/// Some programs pass their descriptor limit as the count, with sets of the usual size, and rely on the kernel stopping at
+/// the end of its table. Internal descriptors lengthen that table, so such a count is cut to the program's highest number.
+fn bound(count: c_int) -> c_int {
+    const USUAL: c_int = libc::FD_SETSIZE as c_int;
+    const CHUNK: usize = 128;
+    let is_open = |fd: c_int, events: u32| events & NVAL == 0 && !table::is_internal(fd);
+    if count <= USUAL || is_open(count - 1, Linux.poll([(count - 1, 0)], 0)[0]) {
+        return count;
+    }
+    let highest = (USUAL..count.min(1 << 16)).step_by(CHUNK).rev().find_map(|first| {
+        let events = Linux.poll::<CHUNK>(core::array::from_fn(|index| (first + index as c_int, 0)), 0);
+        (0..CHUNK)
+            .rev()
+            .find(|&index| is_open(first + index as c_int, events[index]))
+            .map(|index| first + index as c_int)
+    });
+    highest.map_or(USUAL, |highest| count.min(highest + 1))
+}
+
+fn is_ready(entry: &pollfd, set: usize) -> bool {
+    entry.events as u32 & ASKED[set] != 0 && events::returned(entry) & READY[set] != 0
+}
+
+/// `select` and `pselect`. A time-out of `None` is one that the kernel will refuse.
+///
+/// `kernel` is the program's own call, with this count. If that is not used, `report` is told the deadline.
+pub fn select<F: Frontend>(
+    sets: Sets,
+    timeout: Option<Nanos>,
+    mask: Option<&u64>,
+    kernel: impl Fn(c_int) -> Result<usize>,
+    report: impl FnOnce(Nanos),
+) -> Result<usize> {
+    let (direct, is_tracked) = (|| kernel(sets.count), sets.entries().any(|entry| table::contains(entry.fd)));
+    let Some(timeout) = timeout.filter(|_| is_tracked && thread::current().may_use_table()) else { return direct() };
+    let result = poll::with_lists::<F>(|(lists, entries)| {
+        entries.truncate(0);
+        sets.entries().try_for_each(|entry| entries.push(entry))?;
+        if !lists.enlist(entries)? {
+            return direct();
+        }
+        let deadline = clock::now().saturating_add(timeout);
+        let result = loop {
+            let events = match poll::wait::<F>(lists, entries, deadline, mask) {
+                Ok(_) if entries.iter().any(|entry| events::returned(entry) & NVAL != 0) => break Err(Errno::BADF),
+                Ok(events) => events,
+                failure => break failure,
+            };
+            let ready = entries.iter().map(|entry| (0..3).filter(|&set| is_ready(entry, set)).count()).sum();
+            if ready > 0 || events == 0 {
+                sets.store(entries);
+                break Ok(ready);
+            }
+            // `poll` reports a hang-up to everyone, but `select` only to a reader.
+            entries.retain(|entry| entry.revents == 0);
+            lists.enlist(entries)?;
+        };
+        report(deadline);
+        result
+    });
+    if result == Err(Errno::NOMEM) { poll::without_lists(sets.entries(), direct) } else { result }
+}
+
+/// Writes the time until a deadline to `select`'s time-out, if there is one.
+pub unsafe fn report_time_left(timeout: *mut libc::timeval, deadline: Nanos) {
+    // SAFETY: the program lends the time-out.
+    if let Some((timeout, left)) = unsafe { timeout.as_mut() }.zip(clock::remaining(deadline)) {
+        *timeout = libc::timeval { tv_sec: left.tv_sec, tv_usec: left.tv_nsec / 1000 };
+    }
+}

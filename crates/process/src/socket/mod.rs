@@ -1,0 +1,5 @@
+//! A socket in the table.
+
+pub mod sharing;
+pub mod slot;
+pub mod watchers;

@@ -1,0 +1,412 @@
+//! A socket's slot: its lock, its numbers, and the work that is put off until it is unlocked.
+
+use core::mem::{ManuallyDrop, offset_of};
+use core::ptr;
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
+
+use tollfree_observe::{Reason, own, trace};
+use tollfree_socket::handshake::InternalFds;
+use tollfree_socket::settings::Settings;
+use tollfree_socket::{Connection, Env, Guard, Holder, Phase, Role, Shared};
+use tollfree_sys::fd::{CLOSED, Owned};
+use tollfree_sys::{Kernel, RawFd, Result};
+
+use super::watchers::Watchers;
+use crate::epoll::mirror::Mirror;
+use crate::fork_shared::ForkShared;
+use crate::lock::{self, Lock};
+use crate::slab::Slab;
+use crate::table::{self, Entry, Target};
+use crate::{counters, internal_fds, platform, thread};
+
+/// A `fork` holds this lock until it is over.
+pub static SOCKETS: Lock<Slab<Socket>> = Lock::new(Slab::new());
+/// Whether a `fork` is under way. Relaxed: it is read under a socket's lock, which the `fork` takes after setting it.
+pub static FORKING: AtomicBool = AtomicBool::new(false);
+
+pub struct Socket {
+    index: usize,
+    pub(super) state: Lock<State>,
+}
+
+// SAFETY: only epoll sets have a tag too, and theirs is 2.
+unsafe impl Target for Socket {
+    const TAG: usize = 1;
+}
+
+/// How far this process has come with a slot.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Usage {
+    Free,
+    /// The program has made no call on it yet.
+    Unused,
+    Used,
+    /// Its numbers name a relay's substitute.
+    Substituted,
+}
+
+pub(super) struct State {
+    pub usage: Usage,
+    /// How many of the program's numbers name the socket. The slot outlasts them while a call is in flight.
+    pub numbers: u32,
+    /// After the last `close`, the copy that keeps the socket open for calls that wait on it.
+    pub kept_open: Option<Owned>,
+    /// Since a `fork`, the connection's state is in this record instead of in `shared`.
+    pub fork: Option<ForkShared>,
+    pub holder: Holder,
+    pub shared: Shared,
+    pub watchers: Watchers<Socket>,
+}
+
+impl State {
+    /// # Safety
+    ///
+    /// The number must be the program's, or `CLOSED`.
+    unsafe fn new(fd: RawFd, usage: Usage, shared: Shared) -> Self {
+        // SAFETY: the caller answers for it, and `drop_number` changes it before the program's `close`.
+        let (holder, numbers) = (unsafe { Holder::new(fd) }, (usage != Usage::Free).into());
+        Self { usage, numbers, kept_open: None, fork: None, holder, shared, watchers: Watchers::NONE }
+    }
+}
+
+impl Socket {
+    /// # Safety
+    ///
+    /// The program must just have got this number.
+    pub unsafe fn new(fd: RawFd, role: Role) -> Option<&'static Self> {
+        // SAFETY: the caller answers for the number.
+        let state = |fd, usage| unsafe { State::new(fd, usage, Shared::new(role)) };
+        let socket = SOCKETS.lock().take(|index| Self { index, state: Lock::new(state(CLOSED, Usage::Free)) })?;
+        *socket.state.lock() = state(fd, Usage::Unused);
+        Some(socket)
+    }
+
+    /// Locks it for bookkeeping, which does not count as [using](Locked::for_call) it.
+    #[inline(always)]
+    pub fn lock(&'static self) -> Locked {
+        Locked::new(self.state.lock())
+    }
+
+    /// Locks the socket that a number names, if it names one.
+    #[inline(always)]
+    pub fn lock_number(fd: RawFd) -> Option<Locked> {
+        loop {
+            let entry = table::get(fd);
+            let locked = entry.get::<Self>()?.lock();
+            if table::get(fd) == entry {
+                return Some(locked);
+            }
+            locked.unlock_closed();
+        }
+    }
+
+    /// Brings its epoll registrations in line with it, and then frees what it no longer needs.
+    #[cold]
+    pub fn reconcile(&'static self) {
+        // A `vfork` child would change only its own descriptors. The socket stays dirty until its parent's next call.
+        if thread::current().is_vfork_child() {
+            return;
+        }
+        let mut locked = self.lock();
+        let is_current = loop {
+            if FORKING.load(Relaxed) {
+                let is_closed = locked.is_closed();
+                *locked.holder().dirty() = true;
+                let _ = locked.unlock();
+                // The `fork` reconciles it afterwards, but a `close` cannot go on until it is out of its sets.
+                if !is_closed {
+                    return;
+                }
+                drop(SOCKETS.lock());
+                locked = self.lock();
+                continue;
+            }
+            let is_current = locked.is_closed() || locked.catch_up().is_ok();
+            *locked.holder().dirty() = false;
+            if !locked.0.watchers.is_empty() {
+                let watchers = locked.0.watchers.list();
+                let _ = locked.unlock();
+                watchers.into_iter().flatten().for_each(|(set, fd)| set.realign(fd, self));
+                locked = self.lock();
+            }
+            if !(is_current && *locked.holder().dirty() || FORKING.load(Relaxed)) {
+                break is_current;
+            }
+        };
+        if locked.is_finished() && locked.0.watchers.is_empty() {
+            return locked.free();
+        }
+        if locked.may_unshare() {
+            return locked.unshare();
+        }
+        if is_current && locked.has_leftovers() {
+            locked.release_channel();
+            locked.connection().describe();
+        }
+        let _ = locked.unlock();
+    }
+}
+
+// SAFETY: these are the real calls.
+unsafe impl Kernel for Socket {}
+
+impl InternalFds for Socket {
+    fn keep_fd(&self, fd: Owned) -> Option<Owned> {
+        // SAFETY: every socket is in a slab, whose slots are never unmapped.
+        internal_fds::copy(fd.raw(), Entry::of(unsafe { &*ptr::from_ref(self) }))
+    }
+
+    fn close_fd(&self, fd: Owned) {
+        internal_fds::close(fd);
+    }
+}
+
+impl Env for Socket {
+    fn settings(&self) -> &Settings<'_> {
+        platform::settings()
+    }
+
+    fn may_promote(&self) -> bool {
+        !FORKING.load(Relaxed)
+    }
+
+    #[inline(always)]
+    fn is_lock_contended(&self) -> bool {
+        self.state.is_contended()
+    }
+
+    fn trace(&self, kind: trace::Kind, subject: u32, detail: u32) {
+        own::trace(&thread::current().trace_ring, kind, subject, detail);
+    }
+}
+
+/// A socket that is locked, and so is its fork-shared record if it has one. Dropping this unlocks them, and then
+/// [reconciles](Socket::reconcile) the socket if that is due, which takes the locks of epoll sets.
+pub struct Locked(pub(super) ManuallyDrop<lock::Guard<'static, State>>);
+
+impl Guard for Locked {
+    type Env = Socket;
+
+    #[inline(always)]
+    fn connection(&mut self) -> Connection<'_, Socket> {
+        let (socket, (holder, shared)) = (self.socket(), self.parts());
+        holder.connection(shared, socket)
+    }
+
+    #[inline(always)]
+    fn catch_up(&mut self) -> Result<()> {
+        if self.phase() == Phase::Relayed && self.0.usage != Usage::Substituted { self.substitute() } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    fn release(self) {
+        let socket = self.socket();
+        if self.unlock() {
+            socket.reconcile();
+        }
+    }
+}
+
+impl Locked {
+    #[inline(always)]
+    pub(super) fn new(state: lock::Guard<'static, State>) -> Self {
+        let locked = Self(ManuallyDrop::new(state));
+        if locked.0.fork.is_some() { locked.lock_record() } else { locked }
+    }
+
+    #[inline(always)]
+    pub fn socket(&self) -> &'static Socket {
+        // SAFETY: a `Lock<State>` exists only as that field of a `Socket`.
+        unsafe { &*ptr::from_ref(self.0.source()).byte_sub(offset_of!(Socket, state)).cast() }
+    }
+
+    #[inline(always)]
+    fn parts(&mut self) -> (&mut Holder, &mut Shared) {
+        let state = &mut **self.0;
+        // SAFETY: the record is locked for as long as `self` is borrowed.
+        (&mut state.holder, state.fork.as_ref().map_or(&mut state.shared, |fork| unsafe { &mut (*fork.contents()).0 }))
+    }
+
+    /// Its epoll registrations as all its holders see them, if it has been through a `fork`.
+    pub fn mirror(&mut self) -> Option<&mut Mirror> {
+        // SAFETY: as in `parts`.
+        self.0.fork.as_ref().map(|fork| unsafe { &mut (*fork.contents()).1 })
+    }
+
+    #[inline(always)]
+    pub fn phase(&mut self) -> Phase {
+        self.parts().1.phase()
+    }
+
+    #[inline(always)]
+    pub fn holder(&mut self) -> &mut Holder {
+        &mut self.0.holder
+    }
+
+    pub fn watchers(&mut self) -> &mut Watchers<Socket> {
+        &mut self.0.watchers
+    }
+
+    /// Whether the program has closed its last number.
+    pub fn is_closed(&self) -> bool {
+        self.0.numbers == 0
+    }
+
+    /// Whether the kernel's socket may stay open after that.
+    pub fn may_outlive_numbers(&self) -> bool {
+        self.0.fork.is_some() || self.0.holder.has_waiters()
+    }
+
+    /// Notes that the program is making a call on it, and catches up with what this process's relatives have done to it.
+    #[inline(always)]
+    pub fn for_call(mut self) -> Self {
+        let is_routine = match &self.0.fork {
+            None => self.0.shared.phase() != Phase::Relayed,
+            Some(fork) => fork.is_holder_and_user() && self.phase() != Phase::Relayed,
+        };
+        if is_routine && self.0.usage == Usage::Used { self } else { self.for_first_call() }
+    }
+
+    #[inline(never)]
+    fn for_first_call(mut self) -> Self {
+        if self.0.usage == Usage::Free {
+            return self;
+        }
+        if self.0.usage != Usage::Used && self.holder().record().is_none() && !FORKING.load(Relaxed) {
+            *self.holder().record() = counters::record(self.socket().index);
+            self.connection().describe();
+            if self.0.usage == Usage::Unused {
+                self.0.usage = Usage::Used;
+            }
+        }
+        self.claim();
+        let _ = self.catch_up();
+        self
+    }
+
+    /// Counts a copy of one of its numbers.
+    pub fn add_number(&mut self) {
+        self.0.numbers += 1;
+    }
+
+    /// Whether closing this number would leave an epoll registration that the kernel keeps but nobody can change.
+    pub fn would_strand_registration(&self, fd: RawFd) -> bool {
+        self.0.numbers > 1 && self.0.watchers.uses(fd)
+    }
+
+    /// Forgets a number that has left the table. It `is_open` unless it was closed unseen.
+    pub fn drop_number(&mut self, fd: RawFd, is_open: bool) {
+        self.0.numbers = self.0.numbers.saturating_sub(1);
+        *self.holder().dirty() = true;
+        if self.holder().is_polled_as(fd) {
+            // `ppoll` looks its numbers up again at each wake-up, so a sleeper must come back for another.
+            self.connection().hang_up(Reason::Closing);
+        }
+        // SAFETY: each number here is the program's, `kept_open`, or `CLOSED`.
+        let set_socket = |locked: &mut Self, fd| unsafe { locked.holder().set_socket(fd) };
+        if !self.is_closed() {
+            if let Some(other) = table::numbers_of(self.socket()).next().filter(|_| self.0.holder.socket() == fd) {
+                set_socket(self, other);
+            }
+            return;
+        }
+        set_socket(self, if is_open { fd } else { CLOSED });
+        if is_open && self.holder().has_waiters() {
+            // The kernel keeps a socket open for the calls that are blocked on it.
+            self.0.kept_open = internal_fds::copy(fd, Entry::of(self.socket()));
+            match self.0.kept_open.as_ref().map(Owned::raw) {
+                Some(copy) => return set_socket(self, copy),
+                None => self.connection().hang_up(Reason::Closing),
+            }
+        }
+        self.before_last_close();
+        set_socket(self, CLOSED);
+    }
+
+    /// Closes the internal descriptors of the channel and the handshake.
+    pub fn close_descriptors(&mut self) {
+        self.save_unread();
+        self.connection().close_descriptors();
+        *self.holder().dirty() = true;
+    }
+
+    fn release_channel(&mut self) {
+        let (socket, (holder, shared)) = (self.socket(), self.parts());
+        holder.release(shared, socket);
+    }
+
+    /// Whether this process has a channel or a handshake that the connection has moved on from.
+    fn has_leftovers(&mut self) -> bool {
+        self.phase().is_final()
+            && (self.holder().has_channel() || self.holder().is_in_handshake())
+            && !self.holder().has_waiters()
+    }
+
+    fn is_finished(&self) -> bool {
+        self.is_closed() && self.0.usage != Usage::Free && !self.0.holder.has_calls()
+    }
+
+    fn free(mut self) {
+        // The socket is closed before the doorbell, so that the peer hears of a reset from the kernel first.
+        if let Some(copy) = self.0.kept_open.take() {
+            self.before_last_close();
+            internal_fds::close(copy);
+        }
+        self.release_channel();
+        self.holder().record().take().map(counters::retire);
+        self.0.usage = Usage::Free;
+        let socket = self.socket();
+        self.unshare();
+        SOCKETS.lock().give_back(socket);
+    }
+
+    /// Unlocks without reconciling, for a caller that has a set locked. Returns whether reconciling is due.
+    #[inline(always)]
+    #[must_use]
+    pub fn unlock(self) -> bool {
+        // SAFETY: it is not used again.
+        unsafe { ManuallyDrop::new(self).unlock_in_place() }
+    }
+
+    /// Unlocks a socket that has just been closed. Whoever closed it reconciles it: the caller may have a set locked.
+    #[cold]
+    #[inline(never)]
+    fn unlock_closed(self) {
+        let _ = self.unlock();
+    }
+
+    /// # Safety
+    ///
+    /// `self` must not be used again.
+    #[inline(always)]
+    unsafe fn unlock_in_place(&mut self) -> bool {
+        #[inline(never)]
+        fn unlock_record(state: lock::Guard<'static, State>) -> bool {
+            let mut locked = ManuallyDrop::new(Locked(ManuallyDrop::new(state)));
+            let is_due =
+                *locked.holder().dirty() || locked.has_leftovers() || locked.may_unshare() || locked.is_finished();
+            // SAFETY: the record was locked with the state, and neither is used again.
+            unsafe {
+                locked.0.fork.as_ref().inspect(|fork| fork.unlock());
+                ManuallyDrop::drop(&mut locked.0);
+            }
+            is_due
+        }
+        // SAFETY: the caller answers for it.
+        let mut state = unsafe { ManuallyDrop::take(&mut self.0) };
+        let is_plain = state.fork.is_none() && state.numbers > 0 && !state.shared.phase().is_final();
+        if is_plain { *state.holder.dirty() } else { unlock_record(state) }
+    }
+}
+
+impl Drop for Locked {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let socket = self.socket();
+        // SAFETY: it is not used again.
+        if unsafe { self.unlock_in_place() } {
+            socket.reconcile();
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! The calls that change a socket, or ask about one.
+
+use core::ffi::{c_int, c_void};
+
+use libc::{SOL_SOCKET, sockaddr, socklen_t, timeval};
+use tollfree_observe::Reason;
+use tollfree_socket::options::{Effect, Modes};
+use tollfree_socket::{Connection, Direction, Guard};
+use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result};
+
+use crate::io::{Direct, use_connection, with_connection};
+use crate::socket::slot::Socket;
+use crate::{counters, descriptors, handover, platform, table, thread};
+
+/// `listen`.
+pub fn listen(fd: RawFd, direct: impl Direct) -> Result<usize> {
+    let result = direct()?;
+    if with_connection(fd, |connection| connection.modes().timeouts.contains(&0)) == Some(true) {
+        note_negative_timeout(fd);
+    }
+    descriptors::forget(fd);
+    thread::try_critical(|| platform::is_active().then(counters::publish));
+    Ok(result)
+}
+
+/// Whether this is a `connect` to no address, which resets a TCP socket for reuse.
+#[inline]
+pub unsafe fn is_disconnect(name: *const sockaddr, length: socklen_t) -> bool {
+    // SAFETY: the program lends the address.
+    length >= 2
+        && !name.is_null()
+        && unsafe { name.cast::<libc::sa_family_t>().read_unaligned() } == libc::AF_UNSPEC as u16
+}
+
+/// `connect`.
+pub unsafe fn connect(fd: RawFd, name: *const sockaddr, length: socklen_t, direct: impl Direct) -> Result<usize> {
+    thread::current().invalidate_poll_cache();
+    // SAFETY: the program lends the address.
+    if unsafe { is_disconnect(name, length) } {
+        use_connection(fd, |connection| connection.before_disconnect());
+    }
+    direct()
+}
+
+/// `shutdown`.
+pub fn shutdown(fd: RawFd, how: c_int, direct: impl Direct) -> Result<usize> {
+    if !(0..=libc::SHUT_RDWR).contains(&how)
+        || use_connection(fd, |connection| connection.before_shutdown(how)).is_none()
+    {
+        thread::current().invalidate_poll_cache();
+    }
+    direct()
+}
+
+/// Whether a `setsockopt` sets a time-out that has passed already.
+pub unsafe fn is_negative_timeout(level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> bool {
+    let is_timeout = matches!(Effect::of(level, name, 0), Effect::ReadTimeout | Effect::WriteTimeout);
+    let is_whole = !value.is_null() && length as usize >= size_of::<timeval>();
+    // SAFETY: the program lends the value.
+    is_timeout && is_whole && unsafe { value.cast::<timeval>().read_unaligned() }.tv_sec < 0
+}
+
+fn note_negative_timeout(fd: RawFd) {
+    if platform::is_active() && Linux.option(fd, SOL_SOCKET, libc::SO_ACCEPTCONN) == Ok([1]) {
+        descriptors::stop_tracking_accepted();
+    }
+}
+
+/// `setsockopt`.
+pub unsafe fn setsockopt(
+    fd: RawFd,
+    level: c_int,
+    name: c_int,
+    value: *const c_void,
+    length: socklen_t,
+    direct: impl Direct,
+) -> Result<usize> {
+    // SAFETY: the program lends the value.
+    let (first, is_negative) = unsafe {
+        let first = if value.is_null() || length < 4 { 1 } else { value.cast::<c_int>().read_unaligned() };
+        (first, is_negative_timeout(level, name, value, length))
+    };
+    let effect = Effect::of(level, name, first);
+    match effect {
+        Effect::HandOver => handover::one(fd, Reason::Feature)?,
+        Effect::Demote => _ = use_connection(fd, |connection| connection.demote(Reason::Feature)),
+        _ => {}
+    }
+    let result = direct()?;
+    match effect {
+        Effect::None => None,
+        Effect::ReadTimeout => with_connection(fd, |connection| connection.set_timeout(Direction::In, is_negative)),
+        Effect::WriteTimeout => with_connection(fd, |connection| connection.set_timeout(Direction::Out, is_negative)),
+        _ => with_connection(fd, |connection| connection.refresh_modes()),
+    };
+    if is_negative {
+        note_negative_timeout(fd);
+    }
+    Ok(result)
+}
+
+/// Whether the kernel's answer to a `getsockopt` may need amending.
+#[inline]
+pub fn is_amended_option(level: c_int, name: c_int) -> bool {
+    level == SOL_SOCKET && matches!(name, libc::SO_ERROR | libc::SO_PEERCRED)
+}
+
+/// `getsockopt`, for such an option. Both answers start with an integer: the error, or the peer's pid.
+pub unsafe fn getsockopt(
+    fd: RawFd,
+    name: c_int,
+    value: *mut c_int,
+    length: *mut socklen_t,
+    direct: impl Direct,
+) -> Result<usize> {
+    let result = direct()?;
+    // SAFETY: the kernel has just written both.
+    unsafe {
+        if *length >= 4 {
+            let kernel = value.read_unaligned();
+            let amended = match name {
+                libc::SO_ERROR => use_connection(fd, |connection| connection.take_error(kernel)),
+                _ => with_connection(fd, |connection| connection.relayed_peer()).flatten(),
+            };
+            value.write_unaligned(amended.unwrap_or(kernel));
+        }
+    }
+    Ok(result)
+}
+
+/// Whether a `fcntl` copies its descriptor.
+#[inline]
+pub fn is_copy(command: c_int) -> bool {
+    matches!(command, libc::F_DUPFD | libc::F_DUPFD_CLOEXEC)
+}
+
+/// `fcntl`.
+pub unsafe fn fcntl(fd: RawFd, command: c_int, flags: c_int, direct: impl Direct) -> Result<usize> {
+    match command {
+        _ if table::is_internal(fd) => Err(Errno::BADF),
+        // SAFETY: the program has asked for the copy.
+        _ if is_copy(command) => unsafe { descriptors::dup(fd, direct) },
+        libc::F_SETFL if flags & libc::O_ASYNC != 0 => handover::one(fd, Reason::Feature).and_then(|()| direct()),
+        libc::F_SETFL => direct().inspect(|_| set_nonblocking(fd, flags & libc::O_NONBLOCK != 0)),
+        _ => direct(),
+    }
+}
+
+fn set_nonblocking(fd: RawFd, nonblocking: bool) {
+    if thread::current().is_vfork_child() {
+        // The mode is its parent's too.
+        let _ = handover::one(fd, Reason::Escaped);
+    }
+    with_connection(fd, |connection| connection.set_nonblocking(nonblocking));
+}
+
+/// `ioctl`.
+pub unsafe fn ioctl(fd: RawFd, request: u32, value: *mut c_int, direct: impl Direct) -> Result<usize> {
+    // SAFETY: each request that comes here has just read or written an integer there.
+    let (get, set) = (|| unsafe { value.read_unaligned() }, |new| unsafe { value.write_unaligned(new) });
+    // The kernel is asked under the lock, so that no other thread reads between its answer and the ring's.
+    let amended = |amend: fn(&mut Connection<'_, Socket>, usize) -> usize| {
+        let ask = |connection: &mut Connection<'_, Socket>| {
+            direct().inspect(|_| set(amend(connection, get() as usize) as c_int))
+        };
+        use_connection(fd, ask).unwrap_or_else(&direct)
+    };
+    match request.into() {
+        _ if table::is_internal(fd) => Err(Errno::BADF),
+        libc::FIONREAD => amended(|connection, queued| connection.unread(queued)),
+        libc::TIOCOUTQ => amended(|connection, queued| connection.send_queue(queued)),
+        Linux::SIOCATMARK => {
+            amended(|connection, at_mark| if connection.has_unread_ring_bytes() { 0 } else { at_mark })
+        }
+        libc::FIONBIO => direct().inspect(|_| set_nonblocking(fd, get() != 0)),
+        libc::FIOASYNC => handover::one(fd, Reason::Feature).and_then(|()| direct()),
+        _ => direct(),
+    }
+}
+
+/// How a socket's calls wait, or `None` if it is no socket. For one in the table this makes no system call.
+pub fn modes(fd: RawFd) -> Option<Modes> {
+    with_connection(fd, |connection| connection.modes()).or_else(|| Modes::of(&Linux, fd))
+}
+
+/// Hands a descriptor over to the kernel and forgets it, because a runtime that bypasses this library is taking it over.
+pub unsafe fn release(fd: RawFd) {
+    let is_lost = handover::one(fd, Reason::Escaped).is_err();
+    if is_lost {
+        // Its unread bytes are out of the new owner's reach, which must not pass in silence.
+        thread::critical(|| Socket::lock_number(fd).map(|locked| locked.for_call().connection().give_up()));
+    }
+    descriptors::forget(fd);
+    if is_lost {
+        // SAFETY: its owner is the caller.
+        unsafe { tollfree_socket::show_reset(fd) };
+    }
+}

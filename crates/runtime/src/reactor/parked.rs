@@ -1,0 +1,180 @@
+//! The fibers of one thread that wait for promoted sockets.
+
+use std::mem::{self, MaybeUninit};
+use std::os::fd::{OwnedFd, RawFd};
+use std::rc::Rc;
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use slab::Slab;
+use tollfree_fiber::{self as fiber, FiberId};
+use tollfree_shm::channel::Watch;
+use tollfree_shm::hot_set::{HotSet, Member, Scan};
+use tollfree_socket::{Report, WaitRequest};
+use tollfree_sys::clock::{self, Nanos};
+use tollfree_sys::{Errno, Result, fd};
+
+pub struct Parked {
+    epoll: Rc<OwnedFd>,
+    /// The doorbell of each wait, under its key in `rings`.
+    keys: Slab<RawFd>,
+    rings: HotSet<Entry>,
+    /// By the number of the doorbell.
+    connections: Vec<Connection>,
+    /// When the rings were last looked at, and how many fibers the last look that found any woke.
+    looked: Nanos,
+    batch_size: usize,
+}
+
+/// One fiber's wait.
+#[derive(Default)]
+pub struct Entry {
+    /// `None` once the fiber has been woken.
+    waiting: Option<(FiberId, Watch<'static>)>,
+    events: [u32; 2],
+}
+
+impl Member for Entry {
+    #[inline]
+    fn watch(&self) -> Option<Watch<'_>> {
+        self.waiting.map(|(_, watch)| watch)
+    }
+
+    fn is_waiting(&self) -> bool {
+        true
+    }
+
+    #[inline]
+    fn is_pending(&self) -> bool {
+        self.waiting.is_some() && self.events != [0; 2]
+    }
+}
+
+/// A connection that is in the epoll set. The set watches by edge, and forgets it when its descriptors are closed.
+#[derive(Default)]
+struct Connection {
+    /// Its key, and the number under which its socket was last added.
+    added: Option<(u32, RawFd)>,
+    /// What the kernel has reported of the socket and the doorbell while nobody waited.
+    pending: [u32; 2],
+    waits: Vec<usize>,
+}
+
+impl Parked {
+    pub fn new() -> Result<Self> {
+        let epoll = Rc::new(epoll::create(CreateFlags::CLOEXEC)?);
+        Ok(Self {
+            epoll,
+            keys: Slab::new(),
+            rings: HotSet::default(),
+            connections: Vec::new(),
+            looked: 0,
+            batch_size: 1,
+        })
+    }
+
+    pub fn epoll(&self) -> Rc<OwnedFd> {
+        self.epoll.clone()
+    }
+
+    pub fn rings(&mut self) -> &mut HotSet<Entry> {
+        &mut self.rings
+    }
+
+    pub fn looked(&self) -> Nanos {
+        self.looked
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.keys.is_empty()
+    }
+
+    /// Returns the wait's key.
+    ///
+    /// # Safety
+    ///
+    /// The wait must [leave](Self::leave) while the request's watch is still borrowed.
+    pub unsafe fn join(&mut self, request: &WaitRequest<'_>, fiber: FiberId) -> Result<usize> {
+        let (doorbell, id) = (request.doorbell as usize, request.key as u32);
+        self.rings.reserve(self.keys.vacant_key())?;
+        if self.connections.len() <= doorbell {
+            self.connections.resize_with(doorbell + 1, Connection::default);
+        }
+        let connection = &mut self.connections[doorbell];
+        if connection.added != Some((id, request.socket)) {
+            for (side, number) in (0..).zip([request.socket, request.doorbell]) {
+                let data = EventData::new_u64(u64::from(id) << 32 | (doorbell as u64) << 1 | side);
+                // SAFETY: the descriptor is only watched.
+                let source = unsafe { fd::borrow(number) };
+                match epoll::add(&self.epoll, source, data, EventFlags::IN | EventFlags::RDHUP | EventFlags::ET) {
+                    Ok(()) | Err(Errno::EXIST) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+            if connection.added.replace((id, request.socket)).is_some_and(|(earlier, _)| earlier != id) {
+                connection.pending = [0; 2];
+            }
+        }
+        // SAFETY: the caller answers for the lifetime.
+        let watch = unsafe { mem::transmute::<Watch<'_>, Watch<'static>>(request.watch) };
+        let key = self.keys.insert(request.doorbell);
+        self.rings.replace(key, Entry { waiting: Some((fiber, watch)), events: mem::take(&mut connection.pending) });
+        self.rings.heat(key);
+        connection.waits.push(key);
+        Ok(key)
+    }
+
+    /// Ends a wait, whether or not it was woken. Its ring is not touched again.
+    pub fn leave(&mut self, key: usize) -> Report {
+        let events = self.rings.replace(key, Entry::default()).events;
+        let others = &mut self.connections[self.keys.remove(key) as usize].waits;
+        others.retain(|&other| other != key);
+        // Those who joined after an edge missed it, and the doorbell stays readable until each of its sleepers has woken.
+        for &other in others.iter().filter(|_| events[1] != 0) {
+            self.rings[other].events[1] |= events[1];
+            self.rings.heat(other);
+        }
+        Report { events, time: self.looked, batch_size: self.batch_size }
+    }
+
+    /// Wakes each fiber that has something new, after fetching the kernel's events if told to. Returns whether it woke any.
+    pub fn wake_ready(&mut self, asks_kernel: bool) -> bool {
+        if asks_kernel {
+            self.fetch();
+        }
+        self.looked = clock::now();
+        let (mut scan, mut woken) = (Scan::new(self.looked, true), 0);
+        while let Some(key) = self.rings.next_ready(&mut scan) {
+            self.rings[key].waiting.take().inspect(|&(id, _)| fiber::wake(id));
+            woken += 1;
+        }
+        if woken > 0 {
+            self.batch_size = woken;
+        }
+        woken > 0
+    }
+
+    fn fetch(&mut self) {
+        const ROOM: usize = 128;
+        let mut room = [MaybeUninit::uninit(); ROOM];
+        while let Ok((events, _)) = epoll::wait(&self.epoll, &mut room, Some(&Timespec::default())) {
+            for event in &*events {
+                let (data, flags) = ({ event.data }.u64(), { event.flags }.bits());
+                let (connection, side) = (&mut self.connections[data as u32 as usize >> 1], data as usize & 1);
+                if connection.added.is_none_or(|(id, _)| id != (data >> 32) as u32) {
+                    continue;
+                }
+                if connection.waits.is_empty() {
+                    connection.pending[side] |= flags;
+                }
+                for &key in &connection.waits {
+                    self.rings[key].events[side] |= flags;
+                    self.rings.heat(key);
+                }
+            }
+            if events.len() < ROOM {
+                break;
+            }
+        }
+    }
+}

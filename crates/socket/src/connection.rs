@@ -1,0 +1,373 @@
+//! One end of a connection, as one process holds it.
+
+#![allow(unsafe_code)] // A pin keeps a watch beyond the borrow that it came from.
+
+use core::cell::OnceCell;
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::Relaxed;
+use core::{mem, ptr};
+
+use rustix::fd::BorrowedFd;
+use tollfree_observe::{Counter, Reason, Record, trace};
+use tollfree_shm::channel::Watch;
+use tollfree_sys::fd::{self, Owned};
+use tollfree_sys::{RawFd, clock::Nanos};
+
+use crate::env::Env;
+use crate::handshake::{Allowance, Handshake};
+use crate::kind::Kind;
+use crate::layout::{Channel, flags};
+use crate::options::Modes;
+use crate::state::{Direction, Event, Phase, Shared, Sleepers};
+
+/// What each process that holds an end has for itself.
+#[derive(Debug)]
+pub struct Holder {
+    /// A shared reference can set it, and only `release` takes it away. So a borrow of the channel outlasts any change
+    /// to the rest.
+    mapped: OnceCell<Mapped>,
+    local: Local,
+}
+
+#[derive(Debug)]
+pub(crate) struct Mapped {
+    pub channel: Channel,
+    pub _allowance: Option<Allowance>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Local {
+    pub socket: RawFd,
+    pub dirty: bool,
+    pub record: Option<&'static Record>,
+    pub holders: Option<&'static AtomicU32>,
+    pub handshake: Handshake,
+    /// Only holders that were there for the handshake, and their children, have it.
+    pub doorbell: Option<Owned>,
+    /// The channel's file, kept only for holders that have not mapped it.
+    pub file: Option<Owned>,
+    pub sleepers: Sleepers,
+    /// The socket's numbers that sleepers may be polling, modulo 64.
+    pub polled_numbers: u64,
+    /// The calls that have let go of the lock and will be back.
+    pub calls: u32,
+    /// How many pins there are, by who has them.
+    pub pins: [u32; 2],
+    /// Set while another holder's channel is being adopted. A `fork` does not wait for that, so its child may get half.
+    pub adopting: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum PinnedBy {
+    Call,
+    Registration,
+}
+
+/// A watch that keeps its channel mapped until it is given to [`Connection::unpin`].
+#[derive(Debug)]
+pub struct Pinned {
+    watch: Watch<'static>,
+    by: PinnedBy,
+}
+
+impl Pinned {
+    /// The incoming ring as it was last seen.
+    #[inline(always)]
+    pub fn watch(&self) -> Watch<'_> {
+        self.watch
+    }
+}
+
+impl Holder {
+    /// The holder of a new socket.
+    ///
+    /// # Safety
+    ///
+    /// As for [`set_socket`](Self::set_socket).
+    pub const unsafe fn new(socket: RawFd) -> Self {
+        Self { mapped: OnceCell::new(), local: Local::new(socket) }
+    }
+
+    /// Joins the parts. If the end has rings, this process must have mapped them: see [`Connection::adopt`].
+    #[inline(always)]
+    pub fn connection<'a, E: Env>(&'a mut self, shared: &'a mut Shared, env: &'a E) -> Connection<'a, E> {
+        Connection { shared, local: &mut self.local, mapped: &self.mapped, env }
+    }
+
+    /// One of this process's numbers for the socket.
+    #[inline]
+    pub fn socket(&self) -> RawFd {
+        self.local.socket
+    }
+
+    /// Changes that number.
+    ///
+    /// # Safety
+    ///
+    /// The caller must own it or act for its owner, and change it again before it can name another file.
+    #[inline]
+    pub unsafe fn set_socket(&mut self, socket: RawFd) {
+        self.local.socket = socket;
+    }
+
+    /// Set by the connection when its epoll registrations must be looked at again, and cleared by its front end.
+    #[inline(always)]
+    pub fn dirty(&mut self) -> &mut bool {
+        &mut self.local.dirty
+    }
+
+    /// Where this process counts the connection's traffic.
+    pub fn record(&mut self) -> &mut Option<&'static Record> {
+        &mut self.local.record
+    }
+
+    /// Since a `fork`: how many processes hold the real socket. It orders nothing, and is too high after a kill.
+    pub fn set_holder_count(&mut self, holders: Option<&'static AtomicU32>) {
+        self.local.holders = holders;
+    }
+
+    /// Whether this process has the channel mapped.
+    pub fn has_channel(&self) -> bool {
+        self.mapped.get().is_some()
+    }
+
+    /// Whether a handshake is in progress.
+    #[inline]
+    pub fn is_in_handshake(&self) -> bool {
+        self.local.handshake.is_open()
+    }
+
+    /// The doorbell, if this process has it.
+    pub fn doorbell(&self) -> Option<RawFd> {
+        self.local.doorbell.as_ref().map(Owned::raw)
+    }
+
+    /// Whether any call has let go of the lock and will be back.
+    #[inline]
+    pub fn has_calls(&self) -> bool {
+        self.local.calls > 0
+    }
+
+    /// Whether any of them waits for the rings, and so needs the socket to stay open.
+    #[inline]
+    pub fn has_waiters(&self) -> bool {
+        self.local.pins[PinnedBy::Call as usize] > 0
+    }
+
+    /// Whether a sleeper may be polling the socket under this number.
+    pub fn is_polled_as(&self, fd: RawFd) -> bool {
+        self.local.polled_numbers & 1 << (fd & 63) != 0
+    }
+
+    /// Lets go of everything but the socket, unless a pin still needs the channel.
+    pub fn release(&mut self, shared: &mut Shared, env: &impl Env) {
+        if self.local.pins == [0; 2] {
+            if let Some(mapped) = self.mapped.get().filter(|_| !shared.phase.has_rings()) {
+                mapped.channel.own().declare(flags::LEFT);
+            }
+            self.connection(shared, env).close_descriptors();
+            self.mapped.take();
+        }
+    }
+
+    /// Forgets the parent's threads, counters and handshake.
+    ///
+    /// # Safety
+    ///
+    /// This must be the only thread of a child that has just been forked.
+    pub unsafe fn after_fork(&mut self, env: &impl Env) {
+        let local = &mut self.local;
+        local.handshake.take().into_iter().for_each(|fd| env.close_fd(fd));
+        (local.sleepers, local.record, local.calls) = (Sleepers::Barred, None, 0);
+        local.pins[PinnedBy::Call as usize] = 0;
+        if mem::take(&mut local.adopting) {
+            mem::forget(self.mapped.take());
+        }
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        if self.local.pins != [0; 2] {
+            mem::forget(self.mapped.take());
+        }
+    }
+}
+
+impl Local {
+    pub const fn new(socket: RawFd) -> Self {
+        Self {
+            socket,
+            dirty: false,
+            record: None,
+            holders: None,
+            handshake: Handshake::IDLE,
+            doorbell: None,
+            file: None,
+            sleepers: Sleepers::Asleep(0),
+            polled_numbers: 0,
+            calls: 0,
+            pins: [0; 2],
+            adopting: false,
+        }
+    }
+
+    pub fn holder_count(&self) -> u32 {
+        self.holders.map_or(1, |holders| holders.load(Relaxed))
+    }
+}
+
+/// A connection, for as long as its front end has it locked. No method waits for the peer's data.
+pub struct Connection<'a, E> {
+    pub(crate) shared: &'a mut Shared,
+    pub(crate) local: &'a mut Local,
+    pub(crate) mapped: &'a OnceCell<Mapped>,
+    pub(crate) env: &'a E,
+}
+
+impl<'a, E: Env> Connection<'a, E> {
+    /// Where it is in its life.
+    #[inline]
+    pub fn phase(&self) -> Phase {
+        self.shared.phase
+    }
+
+    /// Its kind, which is known once it has been promoted.
+    pub fn kind(&self) -> Kind {
+        self.shared.kind
+    }
+
+    /// Whether calls must look at the rings.
+    #[inline]
+    pub fn has_rings(&self) -> bool {
+        self.channel().is_some()
+    }
+
+    #[inline(always)]
+    pub(crate) fn channel(&self) -> Option<&'a Channel> {
+        self.mapped.get().filter(|_| self.shared.phase.has_rings()).map(|mapped| &mapped.channel)
+    }
+
+    /// Whether a descriptor is the socket that was promoted, and not its substitute or some other file.
+    pub fn is_socket(&self, fd: RawFd) -> bool {
+        self.env.inode(fd) == self.shared.inode
+    }
+
+    pub(crate) fn borrow_socket(&self) -> BorrowedFd<'a> {
+        // SAFETY: `set_socket`'s caller answers for the number.
+        unsafe { fd::borrow(self.local.socket) }
+    }
+
+    /// Pins the incoming ring as it is now, for an epoll registration.
+    pub fn pin(&mut self) -> Option<Pinned> {
+        self.pin_by(PinnedBy::Registration)
+    }
+
+    #[inline]
+    pub(crate) fn pin_by(&mut self, by: PinnedBy) -> Option<Pinned> {
+        let watch = self.watch(&self.mapped.get()?.channel);
+        self.local.pins[by as usize] += 1;
+        // SAFETY: the channel is never unmapped while a pin is counted, and `Pinned` lends the watch only with itself.
+        Some(Pinned { watch: unsafe { mem::transmute::<Watch<'_>, Watch<'static>>(watch) }, by })
+    }
+
+    /// Has a pin of this connection see the ring as it is now. Call it before looking, so that no later change is missed.
+    #[inline(always)]
+    pub fn refresh(&self, pinned: &mut Pinned) {
+        if let Some(channel) = self.channel_of(pinned) {
+            // SAFETY: it is the same channel, which the pin keeps mapped.
+            pinned.watch = unsafe { mem::transmute::<Watch<'_>, Watch<'static>>(self.watch(channel)) };
+        }
+    }
+
+    /// Takes a pin of this connection back.
+    pub fn unpin(&mut self, pinned: Pinned) {
+        if self.channel_of(&pinned).is_some() {
+            // A forked child starts its calls' pins from zero, even if a signal handler forked in the middle of one.
+            let pins = &mut self.local.pins[pinned.by as usize];
+            *pins = pins.saturating_sub(1);
+        }
+    }
+
+    #[inline(always)]
+    fn channel_of(&self, pinned: &Pinned) -> Option<&'a Channel> {
+        self.mapped
+            .get()
+            .map(|mapped| &mapped.channel)
+            .filter(|channel| ptr::addr_eq(channel.own(), pinned.watch.own()))
+    }
+
+    #[inline(always)]
+    pub(crate) fn watch(&self, channel: &'a Channel) -> Watch<'a> {
+        channel.watch(|state| self.shared.rx.next_offset(channel.peer(), state.tag()))
+    }
+
+    /// How long a call in this direction may wait, or `None` if the socket does not block.
+    #[inline]
+    pub fn timeout(&self, direction: Direction) -> Option<Nanos> {
+        let modes = self.shared.modes.as_ref().unwrap_or(&Modes::DEFAULT);
+        (!modes.nonblocking).then_some(modes.timeouts[direction as usize])
+    }
+
+    /// How its calls wait. The kernel is asked only the first time, and after a change.
+    #[inline]
+    pub fn modes(&mut self) -> Modes {
+        let negative = self.shared.negative_timeouts;
+        *self.shared.modes.get_or_insert_with(|| {
+            let modes = Modes::of(self.env, self.local.socket).unwrap_or(Modes::DEFAULT);
+            Modes { timeouts: [0, 1].map(|at| if negative & 1 << at != 0 { 0 } else { modes.timeouts[at] }), ..modes }
+        })
+    }
+
+    /// Call this whenever the program may have changed the socket's [`Modes`].
+    pub fn refresh_modes(&mut self) {
+        self.shared.modes = None;
+        if self.phase().has_rings() {
+            self.modes();
+            self.refresh_ancillary();
+        }
+    }
+
+    /// Notes that the program has just set a time-out.
+    pub fn set_timeout(&mut self, direction: Direction, is_negative: bool) {
+        let bit = 1 << direction as u8;
+        self.shared.negative_timeouts = self.shared.negative_timeouts & !bit | if is_negative { bit } else { 0 };
+        self.refresh_modes();
+    }
+
+    /// Notes that the program has just set or cleared `O_NONBLOCK`.
+    pub fn set_nonblocking(&mut self, nonblocking: bool) {
+        self.shared.modes = self.shared.modes.map(|modes| Modes { nonblocking, ..modes });
+    }
+
+    /// Writes the connection's number and state to its counters.
+    pub fn describe(&self) {
+        if let Some(record) = self.local.record {
+            record.describe(self.local.socket, self.shared.reason);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn count(&self, counter: Counter, amount: usize) {
+        if let Some(record) = self.local.record {
+            record.add(counter, amount);
+        }
+    }
+
+    pub(crate) fn set_reason(&mut self, reason: Option<Reason>) {
+        match (mem::replace(&mut self.shared.reason, reason), reason) {
+            (Some(_), None) => self.env.trace(trace::Kind::Promoted, self.local.socket as u32, 0),
+            (None, Some(reason)) => self.env.trace(trace::Kind::Demoted, self.local.socket as u32, reason as u32),
+            _ => {}
+        }
+        self.describe();
+    }
+
+    pub(crate) fn advance(&mut self, event: Event) {
+        if matches!(event, Event::Drained | Event::Relay) {
+            self.withdraw_final_count();
+        }
+        self.shared.phase = self.shared.phase.after(event);
+        self.local.dirty = true;
+    }
+}

@@ -1,0 +1,189 @@
+//! Who is at the far end of a connection, according to `sock_diag`.
+
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use rustix::io::Errno;
+use rustix::net::netlink::SOCK_DIAG;
+use tollfree_observe::Reason;
+use tollfree_sys::unix::{self, is_unmapped};
+use tollfree_sys::{Kernel, Linux, RawFd};
+
+use super::netlink::{Netlink, attribute, field, word};
+use crate::kind::{ESTABLISHED, Kind};
+
+/// The two sockets of one connection.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ends {
+    pub kind: Kind,
+    /// Their inodes.
+    pub near: u32,
+    pub far: u32,
+    /// The owner of the far socket. Only a process of this user may share the connection's memory.
+    pub owner: u32,
+}
+
+/// What `sock_diag` reports of a socket. The inode is zero until the socket is accepted.
+struct Found {
+    inode: u32,
+    owner: u32,
+    peer: u32,
+}
+
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+/// The index of the loopback device in every network namespace.
+const LOOPBACK: u32 = 1;
+const NO_COOKIE: [u8; 8] = [0xff; 8];
+
+/// A netlink socket on which to ask about other sockets.
+pub(crate) struct Diagnostics(Netlink);
+
+impl Diagnostics {
+    pub fn open() -> Result<Self, Reason> {
+        Netlink::open(Some(SOCK_DIAG)).map(Self).map_err(refusal)
+    }
+
+    /// Identifies a TCP connection. Finding the near socket too proves that this is its network namespace.
+    ///
+    /// Both addresses must be this host's. A transparent proxy has two sockets with each other's addresses, which are
+    /// not each other's peers.
+    pub fn tcp(&self, socket: RawFd, inode: u64, local: SocketAddr, remote: SocketAddr) -> Result<Ends, Reason> {
+        let (far_device, near_device) = (device_of(remote.ip())?, device_of(local.ip())?);
+        // A socket that is bound to a device is found only under that device: the near socket's, or its own address's.
+        let bound = Linux.option(socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX).map_or(0, |[device]| device);
+        let find = |own, other, device| match self.find_tcp(own, other, device) {
+            Err(Reason::NotLocal) if bound != 0 && bound != device => self.find_tcp(own, other, bound),
+            found => found,
+        };
+        Ends::of(Kind::Tcp, inode, &find(local, remote, near_device)?, &find(remote, local, far_device)?)
+    }
+
+    /// Identifies a Unix connection.
+    pub fn unix(&self, inode: u64) -> Result<Ends, Reason> {
+        let near = self.find_unix(inode as u32)?;
+        if near.peer == 0 {
+            return Err(Reason::NoAnswer);
+        }
+        let far = self.find_unix(near.peer)?;
+        if far.peer == near.inode { Ends::of(Kind::Unix, inode, &near, &far) } else { Err(Reason::NotLocal) }
+    }
+
+    /// Whether any process still holds this connected Unix socket.
+    pub fn is_open(&self, inode: u64) -> bool {
+        self.find_unix(inode as u32).is_ok()
+    }
+
+    fn find_tcp(&self, local: SocketAddr, remote: SocketAddr, device: u32) -> Result<Found, Reason> {
+        let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+        let mut reply = [0; 512];
+        let request: [&[u8]; 7] = [
+            &[family as u8, libc::IPPROTO_TCP as u8, 0, 0, 0xff, 0xff, 0xff, 0xff],
+            &local.port().to_be_bytes(),
+            &remote.port().to_be_bytes(),
+            &address_bytes(local.ip()),
+            &address_bytes(remote.ip()),
+            &device.to_ne_bytes(),
+            &NO_COOKIE,
+        ];
+        let reply = self.ask(&request, &mut reply)?;
+        let parse = || {
+            let end = |port_at, address_at| {
+                let address = match i32::from(reply[0]) {
+                    libc::AF_INET => IpAddr::from(Ipv4Addr::from(field::<4>(reply, address_at)?)),
+                    _ => Ipv6Addr::from(field::<16>(reply, address_at)?).to_canonical(),
+                };
+                Some(SocketAddr::new(address, u16::from_be_bytes(field(reply, port_at)?)))
+            };
+            // Asked for a connection that does not exist, the kernel describes the listener on that port.
+            let same = *reply.get(1)? == ESTABLISHED && end(4, 8)? == local && end(6, 24)? == remote;
+            same.then_some(Found { owner: word(reply, 64)?, inode: word(reply, 68)?, peer: 0 })
+        };
+        parse().ok_or(Reason::NotLocal)
+    }
+
+    fn find_unix(&self, inode: u32) -> Result<Found, Reason> {
+        const SHOW_PEER_AND_OWNER: u32 = 0x04 | 0x40;
+        const PEER: u16 = 2;
+        // Since Linux 5.3.
+        const OWNER: u16 = 7;
+        let mut reply = [0; 512];
+        let request: [&[u8]; 4] = [
+            &[libc::AF_UNIX as u8, 0, 0, 0, 0xff, 0xff, 0xff, 0xff],
+            &inode.to_ne_bytes(),
+            &SHOW_PEER_AND_OWNER.to_ne_bytes(),
+            &NO_COOKIE,
+        ];
+        let reply = self.ask(&request, &mut reply)?;
+        if reply.get(2) != Some(&ESTABLISHED) || word(reply, 4) != Some(inode) {
+            return Err(Reason::NotLocal);
+        }
+        let owner = attribute(reply, 16, OWNER).ok_or(Reason::NoDiagnostics)?;
+        Ok(Found { inode, peer: attribute(reply, 16, PEER).unwrap_or(0), owner })
+    }
+
+    fn ask<'a>(&self, parts: &[&[u8]], reply: &'a mut [u8]) -> Result<&'a [u8], Reason> {
+        let reason = |error| if error == Errno::NOENT { Reason::NotLocal } else { refusal(error) };
+        self.0.ask(SOCK_DIAG_BY_FAMILY, parts, reply).map_err(reason)
+    }
+}
+
+/// The device that has this address, if the routing tables say that it is one of this namespace's own.
+fn device_of(address: IpAddr) -> Result<u32, Reason> {
+    const RTM_F_FIB_MATCH: u32 = 0x2000;
+    const ROUTE_HEADER: usize = 12;
+    if address.is_loopback() {
+        return Ok(LOOPBACK);
+    }
+    let (family, size) = if address.is_ipv4() { (libc::AF_INET, 4) } else { (libc::AF_INET6, 16) };
+    let request: [&[u8]; 5] = [
+        &[family as u8, 8 * size, 0, 0, 0, 0, 0, 0],
+        &RTM_F_FIB_MATCH.to_ne_bytes(),
+        &u16::from(4 + size).to_ne_bytes(),
+        &libc::RTA_DST.to_ne_bytes(),
+        &address_bytes(address)[..size.into()],
+    ];
+    let mut reply = [0; 512];
+    let route = Netlink::open(None).map_err(refusal)?.ask(libc::RTM_GETROUTE, &request, &mut reply);
+    let route = route.map_err(|error| shortage(error).unwrap_or(Reason::NotLocal))?;
+    let is_local = route.get(7) == Some(&libc::RTN_LOCAL);
+    attribute(route, ROUTE_HEADER, libc::RTA_OIF).filter(|_| is_local).ok_or(Reason::NotLocal)
+}
+
+fn refusal(error: Errno) -> Reason {
+    shortage(error).unwrap_or(Reason::NoDiagnostics)
+}
+
+impl Ends {
+    fn of(kind: Kind, inode: u64, near: &Found, far: &Found) -> Result<Self, Reason> {
+        if u64::from(near.inode) != inode || near.inode == far.inode {
+            Err(Reason::NotLocal)
+        } else if far.inode == 0 {
+            // Until it is accepted, the far socket shows root as its owner.
+            Err(Reason::NoAnswer)
+        } else if is_unmapped(far.owner) {
+            Err(Reason::Credentials)
+        } else {
+            Ok(Self { kind, near: near.inode, far: far.inode, owner: far.owner })
+        }
+    }
+
+    /// The process behind a handshake's socket, if it belongs to the owner of the far end.
+    pub fn admit(&self, socket: RawFd) -> Option<unix::Credentials> {
+        unix::credentials(socket).ok().filter(|caller| caller.uid == self.owner)
+    }
+}
+
+/// The reason for an error that may pass.
+pub(crate) fn shortage(error: Errno) -> Option<Reason> {
+    match error {
+        Errno::MFILE | Errno::NFILE | Errno::TOOMANYREFS => Some(Reason::Descriptors),
+        Errno::NOMEM | Errno::NOBUFS | Errno::NOSPC | Errno::FBIG => Some(Reason::Memory),
+        _ => None,
+    }
+}
+
+fn address_bytes(address: IpAddr) -> [u8; 16] {
+    match address {
+        IpAddr::V4(address) => (u128::from(address.to_bits()) << 96).to_be_bytes(),
+        IpAddr::V6(address) => address.octets(),
+    }
+}

@@ -1,0 +1,68 @@
+//! Finding the far end of a connection, and deciding whether the two may be promoted.
+
+pub mod diag;
+mod netlink;
+
+use core::net::SocketAddr;
+
+use rustix::fd::{AsRawFd, BorrowedFd};
+use rustix::net::{SocketAddrAny, SocketAddrUnix, getpeername, getsockname};
+use tollfree_observe::Reason;
+use tollfree_sys::{Kernel, Linux};
+
+use self::diag::{Diagnostics, Ends};
+use crate::options;
+use crate::settings::{Listener, Settings};
+use crate::state::Role;
+
+/// How a connection's far end is to be found.
+pub enum Discovery {
+    /// By its addresses, in this network namespace.
+    LocalTcp { local: SocketAddr, remote: SocketAddr },
+    /// By its inode, in this network namespace.
+    LocalUnix,
+}
+
+impl Discovery {
+    /// Asks the kernel, since an accepted socket inherits its kind and its options from a listener that was not watched.
+    pub fn choose(socket: BorrowedFd<'_>, role: Role, settings: &Settings<'_>) -> Result<Self, Reason> {
+        let option = |name| Linux.option(socket.as_raw_fd(), libc::SOL_SOCKET, name).ok().map(|[value]| value as i32);
+        let (Ok(local), Ok(Some(remote))) = (getsockname(socket), getpeername(socket)) else {
+            return Err(Reason::Closing);
+        };
+        if option(libc::SO_TYPE) != Some(libc::SOCK_STREAM) {
+            return Err(Reason::Unsupported);
+        }
+        let (discovery, is_allowed) = match (internet(&local), internet(&remote)) {
+            (Some(local), Some(remote)) if option(libc::SO_PROTOCOL) == Some(libc::IPPROTO_TCP) => {
+                let listener = Listener::Tcp(if role == Role::Server { local } else { remote });
+                (Self::LocalTcp { local, remote }, settings.allows(listener))
+            }
+            _ => {
+                let name = SocketAddrUnix::try_from(if role == Role::Server { local } else { remote });
+                let name = name.map_err(|_| Reason::Unsupported)?;
+                let listener = name.abstract_name().map(Listener::Abstract).or(name.path_bytes().map(Listener::Path));
+                (Self::LocalUnix, settings.allows(listener.unwrap_or(Listener::Unnamed)))
+            }
+        };
+        if !is_allowed {
+            return Err(Reason::Excluded);
+        }
+        if options::needs_kernel(&Linux, socket.as_raw_fd()) { Err(Reason::Feature) } else { Ok(discovery) }
+    }
+
+    /// Finds the two sockets, and the far one's owner.
+    pub fn identify(self, socket: BorrowedFd<'_>) -> Result<Ends, Reason> {
+        let (socket, inode) = (socket.as_raw_fd(), Linux.inode(socket.as_raw_fd()));
+        match self {
+            Self::LocalTcp { local, remote } => Diagnostics::open()?.tcp(socket, inode, local, remote),
+            Self::LocalUnix => Diagnostics::open()?.unix(inode),
+        }
+    }
+}
+
+/// An IP address and port, with an IPv4-mapped address as plain IPv4.
+fn internet(address: &SocketAddrAny) -> Option<SocketAddr> {
+    let address = SocketAddr::try_from(address.clone()).ok()?;
+    Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
+}

@@ -1,0 +1,43 @@
+//! What a connection needs from the process around it.
+
+use rustix::fd::BorrowedFd;
+use tollfree_observe::trace;
+use tollfree_sys::Kernel;
+
+use crate::handshake::{Established, Handshake, HandshakeError, InternalFds};
+use crate::settings::Settings;
+use crate::state::Role;
+
+/// A connection's process: its kernel, its descriptors and its settings. It is a generic parameter, so that the fast
+/// path stays inlined.
+pub trait Env: Kernel + InternalFds + Sized {
+    /// The process's settings.
+    fn settings(&self) -> &Settings<'_>;
+
+    /// Whether a step of the handshake may be taken now.
+    fn may_promote(&self) -> bool;
+
+    /// Takes that step.
+    fn handshake(
+        &self,
+        handshake: &mut Handshake,
+        socket: BorrowedFd<'_>,
+        role: Role,
+    ) -> Result<Established, HandshakeError> {
+        handshake.step(socket, role, self.settings(), self)
+    }
+
+    /// Whether an operator wants all bytes to go through the kernel for now.
+    #[inline(always)]
+    fn is_off(&self) -> bool {
+        tollfree_observe::own::switches().is_off()
+    }
+
+    /// Whether another thread may be waiting for the connection's lock.
+    fn is_lock_contended(&self) -> bool {
+        true
+    }
+
+    /// Records an event, if a tracer is listening.
+    fn trace(&self, _kind: trace::Kind, _subject: u32, _detail: u32) {}
+}

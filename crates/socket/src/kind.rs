@@ -1,0 +1,75 @@
+//! The kinds of connection, and what the kernel can say of each.
+
+use tollfree_sys::clock::{Nanos, SECOND};
+use tollfree_sys::events::{WRBAND, WRITABLE};
+use tollfree_sys::{Kernel, RawFd, Result};
+
+/// `TCP_ESTABLISHED`, which Unix sockets use too.
+pub(crate) const ESTABLISHED: u8 = 1;
+
+/// What carries a connection in the kernel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kind {
+    /// A Unix stream socket. It keeps no counts of bytes, but delivers at once.
+    #[default]
+    Unix,
+    /// TCP within one host.
+    Tcp,
+}
+
+impl Kind {
+    /// What `poll` reports of a socket that has room.
+    #[inline]
+    pub(crate) fn writable_events(self) -> u32 {
+        match self {
+            Self::Unix => WRITABLE | WRBAND,
+            Self::Tcp => WRITABLE,
+        }
+    }
+
+    /// For how long writes may take the ring after one took the kernel, if there is a limit. The ring's bytes wait for
+    /// that write, so a firewall that drops the connection's packets stops the stream. Connection tracking stays alive too.
+    pub(crate) fn ring_lease(self) -> Option<Nanos> {
+        match self {
+            Self::Unix => None,
+            Self::Tcp => Some(SECOND),
+        }
+    }
+}
+
+/// What `TCP_INFO` says of a connection's bytes. It needs Linux 4.19: before that they read as zero, and nothing is promoted.
+pub(crate) struct TcpCounts {
+    pub established: bool,
+    /// This is too high once a local firewall has refused a segment.
+    pub written: i64,
+    pub arrived: i64,
+    pub unsent: i64,
+    acknowledged: i64,
+    segments_in_flight: u32,
+}
+
+impl TcpCounts {
+    pub fn of(kernel: &impl Kernel, socket: RawFd) -> Result<Self> {
+        let info = kernel.option::<54>(socket, libc::IPPROTO_TCP, libc::TCP_INFO)?;
+        let wide = |offset: usize| i64::from(info[offset / 4]) | i64::from(info[offset / 4 + 1]) << 32;
+        let (unsent, sent, retransmitted) = (i64::from(info[144 / 4]), wide(200), wide(208));
+        Ok(Self {
+            established: info[0] as u8 == ESTABLISHED,
+            written: sent - retransmitted + unsent,
+            arrived: wide(128),
+            unsent,
+            acknowledged: wide(120),
+            segments_in_flight: info[24 / 4],
+        })
+    }
+
+    /// The counts, and how much sequence space the socket's writes have used. `None` if acknowledgements keep coming.
+    pub fn with_sequence(kernel: &impl Kernel, socket: RawFd) -> Option<(Self, i64)> {
+        (0..3).find_map(|_| {
+            let counts = Self::of(kernel, socket).ok()?;
+            let is_idle = counts.segments_in_flight == 0;
+            let used = counts.acknowledged + if is_idle { counts.unsent } else { kernel.send_queue(socket) };
+            (is_idle || Self::of(kernel, socket).ok()?.acknowledged == counts.acknowledged).then_some((counts, used))
+        })
+    }
+}

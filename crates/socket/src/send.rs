@@ -1,0 +1,378 @@
+//! One write, from top to bottom.
+//!
+//! [`try_send`] is the common case: one copy to an open ring. [`send`] does everything.
+//!
+//! The ring never refuses bytes that the kernel would have taken. When it is full, the writer waits a moment for a
+//! reader that is draining it, and otherwise **spills**: it closes the ring and lets the kernel take, block or refuse.
+//! So a write is short, and a socket is unwritable, only on the kernel's word.
+
+use libc::{MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, pollfd};
+use tollfree_observe::{Counter, Reason};
+use tollfree_shm::bulk::{LONG, Stores};
+use tollfree_shm::policy::Peer;
+use tollfree_shm::ring::{CAPACITY, Corrupt, Producer, Span};
+use tollfree_shm::sleep::SleepToken;
+use tollfree_shm::wait::{Step, Wait};
+use tollfree_sys::clock::{MICRO, MILLI, NEVER, Nanos};
+use tollfree_sys::events::{self, OUT};
+use tollfree_sys::{Errno, RawFd, Result};
+
+use crate::buffers::{PIECE, Source};
+use crate::call::{Caller, Guard, InFlight, Signals, ThreadState};
+use crate::connection::Connection;
+use crate::env::Env;
+use crate::kind::Kind;
+use crate::layout::Channel;
+use crate::order::Route;
+use crate::state::{Direction, Output};
+
+/// How long a blocking write waits for each piece of room before it spills.
+const ROOM_TIMEOUT: Nanos = 2 * MILLI;
+/// How long any other write waits in all. The kernel can take as long to copy one.
+const BRIEF_ROOM_TIMEOUT: Nanos = 500 * MICRO;
+
+/// Writes all of a source, which must not be empty, to an open ring. Returns false if it did nothing.
+#[inline(always)]
+pub fn try_send(caller: &impl Caller, source: &impl Source) -> bool {
+    caller.critical(
+        #[inline(always)]
+        || {
+            let Some(mut guard) = caller.lock(false) else { return false };
+            let is_written = guard.connection().write_to_open_ring(source, caller.thread());
+            guard.release();
+            is_written
+        },
+    )
+}
+
+/// Writes from a source as `send` would.
+///
+/// `direct` is the program's own call. `rest(socket, done, flags)` sends what the ring did not take, and asks for the
+/// socket's number before each call.
+#[inline(always)]
+pub fn send<C: Caller>(
+    caller: &C,
+    source: &impl Source,
+    flags: i32,
+    direct: impl FnOnce() -> Result<usize>,
+    rest: impl FnOnce(&dyn Fn() -> RawFd, usize, i32) -> Result<usize>,
+) -> Result<usize> {
+    let signals = caller.signals();
+    caller.with_cleanup(&mut InFlight::default(), InFlight::abandon, |call| {
+        let doorbell = events::entry(-1, 0);
+        let mut write = Write { caller, call, source, flags, signals, done: 0, blocks: false, room: None, doorbell };
+        if let Some(result) = caller.critical(|| caller.thread().for_room.wait(caller, &mut write)) {
+            return result;
+        }
+        caller.before_kernel_write();
+        let Write { done, blocks, room, call, .. } = write;
+        if done == 0 && room.is_none() {
+            let result = direct();
+            call.finish(caller, result);
+            return result;
+        }
+        // The kernel would have been interrupted only if it had had to wait, and raises no SIGPIPE after some bytes.
+        let now = caller.signals();
+        let interrupted = blocks && (now.interrupting != signals.interrupting || (done > 0 && now != signals));
+        let extra = if interrupted { MSG_DONTWAIT } else { 0 } | if done > 0 { MSG_NOSIGNAL } else { 0 };
+        let socket = || caller.critical(|| caller.lock(true).map_or(-1, |mut guard| guard.connection().local.socket));
+        let result = rest(&socket, done, flags | extra);
+        if let (Err(error), 1..) = (result, done) {
+            caller.critical(|| caller.lock(true).map(|mut guard| guard.connection().defer(error)));
+        }
+        call.finish(caller, result);
+        match result {
+            Ok(count) => Ok(done + count),
+            Err(_) if done > 0 => Ok(done),
+            Err(Errno::AGAIN) if interrupted => Err(Errno::INTR),
+            failure => failure,
+        }
+    })
+}
+
+/// Makes a write that only the kernel can, in its place among the ring's. `direct` says how many bytes it sent.
+pub fn send_through_kernel(caller: &impl Caller, flags: i32, direct: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    caller.with_cleanup(&mut InFlight::default(), InFlight::abandon, |call| {
+        caller.critical(|| {
+            let Some(mut guard) = caller.lock(false) else { return Ok(()) };
+            guard.catch_up()?;
+            let connection = &mut guard.connection();
+            connection.take_write_error().map(|()| spill(connection, call, flags))
+        })?;
+        caller.before_kernel_write();
+        let result = direct();
+        call.finish(caller, result);
+        result
+    })
+}
+
+fn spill(connection: &mut Connection<'_, impl Env>, call: &mut InFlight, flags: i32) {
+    connection.shared.output = if flags & MSG_MORE != 0 { Output::Corked } else { Output::Flushed };
+    call.enter_kernel(connection, Direction::Out);
+}
+
+struct Write<'a, C, S> {
+    caller: &'a C,
+    call: &'a mut InFlight,
+    source: &'a S,
+    flags: i32,
+    signals: Signals,
+    done: usize,
+    blocks: bool,
+    /// Set once it has found the ring full.
+    room: Option<Room>,
+    doorbell: pollfd,
+}
+
+/// A wait for room.
+#[derive(Clone, Copy)]
+struct Room {
+    producer: Producer,
+    wanted: usize,
+    /// What the write had done when it last found the ring full.
+    done: usize,
+    deadline: Nanos,
+    /// When the next sleep ends.
+    wake_at: Nanos,
+}
+
+/// Why the ring took no more.
+enum Stop {
+    /// The source has no more.
+    Done,
+    /// The ring lacks room for this many bytes.
+    Full(usize),
+    /// The rest must go through the kernel.
+    Kernel,
+}
+
+impl<C: Caller, S: Source> Wait for Write<'_, C, S> {
+    /// `None` if the rest must go through the kernel.
+    type Output = Option<Result<usize>>;
+
+    #[inline(always)]
+    fn poll(&mut self, _: Option<Nanos>) -> Step<Self::Output> {
+        let Some(mut guard) = self.caller.lock(self.call.is_counted()) else { return Step::Done(None) };
+        self.caller.thread().charge(&guard.connection());
+        self.call.leave_sleepers(&mut guard.connection(), events::returned(&self.doorbell));
+        let stop =
+            guard.catch_up().and_then(|()| guard.connection().write(self.source, &mut self.done, self.caller.thread()));
+        let outcome = match stop {
+            Ok(_) if C::PARTIAL_WRITES && self.done > 0 => Some(Ok(self.done)),
+            Ok(Stop::Full(wanted)) => match self.wait_for_room(&mut guard, wanted) {
+                Some(step) => return step,
+                None => None,
+            },
+            Ok(Stop::Kernel) => None,
+            Err(error) if self.done == 0 => Some(Err(error)),
+            Ok(Stop::Done) | Err(_) => Some(Ok(self.done)),
+        };
+        let connection = &mut guard.connection();
+        match (self.room, outcome) {
+            (None, _) => {}
+            (Some(_), Some(_)) => connection.shared.room_backoff.succeeded(),
+            (Some(_), None) => connection.shared.room_backoff.failed(1),
+        }
+        if outcome.is_some() {
+            self.call.end(connection, Ok(0));
+        } else {
+            if self.done > 0 {
+                self.call.pin(connection);
+            }
+            spill(connection, self.call, self.flags);
+        }
+        Step::Done(outcome)
+    }
+
+    fn peer(&mut self, _: bool) -> Peer {
+        let watch = self.call.watch().filter(|_| C::PARTIAL_WRITES || !self.caller.parks());
+        watch.map_or(Peer::Absent, |watch| {
+            watch.reader_state(self.caller, self.caller.thread().for_bytes.woke_peer.get())
+        })
+    }
+
+    #[inline]
+    fn has_changed(&mut self) -> bool {
+        let Some((watch, Room { mut producer, wanted, .. })) = self.call.watch().zip(self.room) else { return true };
+        let is_full = producer.unconsumed(&watch.own().ring).is_ok_and(|unread| CAPACITY - unread.size() < wanted);
+        !is_full || self.caller.give_way()
+    }
+
+    fn announce(&mut self, _: SleepToken) {
+        self.call.watch().inspect(|watch| _ = watch.own().sleepers.writer.announce(SleepToken::ALWAYS));
+        if let Some((mut guard, room)) = self.caller.lock(true).zip(self.room.as_mut()) {
+            self.doorbell = self.call.join_sleepers(&mut guard.connection(), &mut room.wake_at);
+        }
+    }
+
+    fn sleep(&mut self) {
+        let Some(room) = &mut self.room else { return };
+        let slept =
+            self.caller.sleep(core::slice::from_mut(&mut self.doorbell), room.wake_at, self.signals, self.blocks);
+        if slept.is_err() {
+            // The kernel's call gives the error, if the write really has to wait.
+            room.deadline = 0;
+        }
+    }
+
+    fn retract(&mut self, _: SleepToken) {
+        self.call.watch().inspect(|watch| _ = watch.own().sleepers.writer.retract(SleepToken::ALWAYS));
+    }
+}
+
+impl<C: Caller, S: Source> Write<'_, C, S> {
+    /// Decides to wait for a full ring, or else to spill, which gives `None`.
+    #[inline(never)]
+    fn wait_for_room(&mut self, guard: &mut C::Guard, wanted: usize) -> Option<Step<Option<Result<usize>>>> {
+        let timeout = self.caller.timeout(guard, Direction::Out).filter(|_| self.flags & MSG_DONTWAIT == 0);
+        let (connection, now, is_endless) = (&mut guard.connection(), self.caller.now(), timeout == Some(NEVER));
+        let has_progressed = self.room.is_some_and(|room| room.done != self.done);
+        let deadline = match self.room {
+            // Recent waits have ended in a spill anyway.
+            None if !connection.shared.room_backoff.allows() => None,
+            Some(room) if !(has_progressed && is_endless) => Some(room.deadline),
+            _ => Some(now + if is_endless { ROOM_TIMEOUT } else { BRIEF_ROOM_TIMEOUT }),
+        };
+        let producer = connection.shared.tx.producer();
+        self.room = deadline.map(|deadline| Room { producer, wanted, done: self.done, deadline, wake_at: deadline });
+        self.blocks = timeout.is_some();
+        let Some(deadline) = deadline.filter(|&deadline| now < deadline && self.caller.signals() == self.signals)
+        else {
+            connection.count(Counter::Spills, 1);
+            return None;
+        };
+        self.call.pin(connection);
+        Some(if has_progressed { Step::Progress } else { Step::Idle { now, deadline } })
+    }
+}
+
+impl<E: Env> Connection<'_, E> {
+    /// Whatever does not have to come before the bytes move comes after, while the peer is already at work.
+    #[inline(always)]
+    fn write_to_open_ring(&mut self, source: &impl Source, thread: &ThreadState) -> bool {
+        let size = source.size();
+        // Only a promoted connection has no reason to be in the kernel.
+        let Some(mapped) = self.mapped.get().filter(|_| size < LONG && self.shared.reason.is_none()) else {
+            return false;
+        };
+        let (channel, half) = (&mapped.channel, mapped.channel.own());
+        if !self.shared.tx.is_open() || self.env.coarse_now() > self.shared.ring_until {
+            return false;
+        }
+        let Some(room) = self.shared.tx.room(half, size).ok().filter(|room| room.size() == size) else { return false };
+        if copy(channel, room, source, 0, Stores::Cached) != Some(size) || !self.shared.tx.publish(half, size) {
+            return false;
+        }
+        channel.prefetch_outgoing(self.shared.tx.producer().offset());
+        self.wake_reader(channel, thread);
+        half.note_cpu(self.env);
+        let now = self.env.recent_now(&thread.clock);
+        if self.is_check_due(now) && self.was_written_in_vain(channel, size, now) {
+            return false;
+        }
+        self.count(Counter::RingOut, size);
+        self.heed_switches(channel);
+        true
+    }
+
+    /// Writes to the ring what the source has beyond `done`, and adds that to `done`.
+    #[inline]
+    fn write(&mut self, source: &impl Source, done: &mut usize, thread: &ThreadState) -> Result<Stop> {
+        let Some(channel) = self.channel() else { return Ok(Stop::Kernel) };
+        channel.own().note_cpu(self.env);
+        self.heed_switches(channel);
+        match self.fill(channel, source, done, thread) {
+            Ok(Stop::Kernel) => {}
+            Ok(stop) => return Ok(stop),
+            Err(Corrupt) => self.abort(Reason::Garbled),
+        }
+        if *done == 0 {
+            self.take_write_error()?;
+        }
+        Ok(Stop::Kernel)
+    }
+
+    #[inline]
+    fn fill(
+        &mut self,
+        channel: &Channel,
+        source: &impl Source,
+        done: &mut usize,
+        thread: &ThreadState,
+    ) -> core::result::Result<Stop, Corrupt> {
+        let half = channel.own();
+        if self.shared.tx.route(half)? != Route::Kernel {
+            let now = self.env.now();
+            self.check_liveness(now);
+            if now > self.shared.ring_until && *done < source.size() {
+                return Ok(Stop::Kernel);
+            }
+        }
+        while *done < source.size() {
+            match self.shared.tx.route(half)? {
+                Route::Ring => {}
+                Route::Invited if self.prepare_to_open() && self.shared.tx.open(half)? => {}
+                _ => return Ok(Stop::Kernel),
+            }
+            let wanted = (source.size() - *done).min(PIECE);
+            let room = self.shared.tx.room(half, wanted)?;
+            if room.size() < wanted {
+                return Ok(Stop::Full(wanted));
+            }
+            let copied = self.shared.stores.run(wanted, |stores| copy(channel, room, source, *done, stores));
+            let Some(count) = copied else { return Ok(Stop::Kernel) };
+            if self.shared.tx.publish(half, count) {
+                *done += count;
+                self.count(Counter::RingOut, count);
+                self.note_promoted();
+                self.wake_reader(channel, thread);
+                if count < wanted {
+                    break;
+                }
+            } else if self.shared.tx.route(half)? == Route::Ring {
+                return Err(Corrupt);
+            }
+        }
+        Ok(Stop::Done)
+    }
+
+    /// Returns whether a ring epoch may begin.
+    fn prepare_to_open(&mut self) -> bool {
+        let shared = &*self.shared;
+        if shared.in_kernel[Direction::Out as usize] > 0 || shared.output == Output::Corked || shared.pause.is_some() {
+            return false;
+        }
+        // An open ring polls as writable, so the kernel must have room for what may spill from it.
+        self.unconsumed() == 0 && self.env.poll([(self.local.socket, OUT)], 0) == [OUT] && self.take_baseline()
+    }
+
+    /// Gives the error that the kernel would have had for a write.
+    fn take_write_error(&mut self) -> Result<()> {
+        let Some(channel) = self.channel() else { return Ok(()) };
+        self.next(channel);
+        if self.shared.tx.is_sealed() {
+            self.check_liveness(self.env.now());
+        }
+        // A Unix socket keeps its error for a read. `PIPE` comes from the kernel itself, with the signal.
+        let kind = self.kind();
+        match self.shared.health.take_error(|_| kind == Kind::Tcp) {
+            Some(Errno::PIPE) | None => Ok(()),
+            Some(error) => Err(error),
+        }
+    }
+
+    /// The bytes in the outgoing ring that the peer has not read.
+    pub(crate) fn unconsumed(&mut self) -> usize {
+        self.channel().and_then(|channel| self.shared.tx.unconsumed(channel.own()).ok()).map_or(0, Span::size)
+    }
+}
+
+#[inline(always)]
+fn copy(channel: &Channel, room: Span, source: &impl Source, at: usize, stores: Stores) -> Option<usize> {
+    let [first, rest] = channel.outgoing(room);
+    if rest.size() == 0 {
+        return source.get(at, first, stores);
+    }
+    let count = source.get(at, first, stores)?;
+    if count < first.size() { Some(count) } else { Some(count + source.get(at + count, rest, stores)?) }
+}

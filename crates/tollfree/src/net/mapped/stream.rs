@@ -1,0 +1,315 @@
+//! What the handles of one stream share, as the surroundings of a [`Connection`]. Its lock is never held across a switch.
+//!
+//! A ring has one user, so a `fork` sends every stream that exists to the kernel. Those that have rings go at once, with
+//! their unread bytes. The rest notice the count of forks at their next call, before a ring could carry anything.
+//! `posix_spawn`, which starts most commands, runs no handler and disturbs nothing.
+
+#![allow(unsafe_code)] // The connection knows its socket by number.
+
+use std::cell::RefCell;
+use std::mem;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use rustix::process::{Resource, getrlimit};
+use slab::Slab;
+use tollfree_fiber::lock;
+use tollfree_observe::trace::{self, ThreadRing};
+use tollfree_observe::{Reason, own};
+use tollfree_socket::handshake::InternalFds;
+use tollfree_socket::settings::Settings;
+use tollfree_socket::{Connection, Env, Guard, Holder, Phase, RESEND_TIMEOUT, Role, Shared, show_reset};
+use tollfree_sys::clock::{self, Nanos};
+use tollfree_sys::fd::{self, Owned};
+use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
+use tollfree_sys::{Kernel, Result};
+
+/// Unanswered handshakes suggest that the peers are plain programs, and each costs some 35 system calls and a descriptor.
+/// So for each this many, a stream must be used four times as often before it tries, from `BUSIER` up to the most.
+const UNANSWERED: usize = 8;
+const BUSIER: u32 = 1 << 10;
+const MOST_STEPS: usize = 3;
+
+/// How many streams have a handshake open. It orders nothing, so every access is relaxed.
+static HANDSHAKES: AtomicUsize = AtomicUsize::new(0);
+/// Goes up before and after each fork, so that a stream that is made in between is not missed. SeqCst, which pairs with
+/// itself: a stream that the `fork` does not find promoted sees the new count.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+/// Every stream, under the index of its row of counters.
+static STREAMS: Mutex<Slab<Weak<Stream>>> = Mutex::new(Slab::new());
+
+thread_local! {
+    /// The lock on `STREAMS`, from one fork handler to the next, so that the child does not find it taken.
+    static HELD: RefCell<Option<MutexGuard<'static, Slab<Weak<Stream>>>>> = const { RefCell::new(None) };
+}
+
+/// Makes the page of counters, so that a server can be switched before its first connection.
+pub fn publish() {
+    drop(streams());
+}
+
+fn streams() -> MutexGuard<'static, Slab<Weak<Stream>>> {
+    fork::register_with_libc(Stage::Streams, &Handlers { before: before_fork, after: after_fork });
+    let streams = lock(&STREAMS);
+    tollfree_runtime::counters_page();
+    streams
+}
+
+fn before_fork() {
+    FORKS.fetch_add(1, SeqCst);
+    let all: Vec<_> = lock(&STREAMS).iter().filter_map(|(_, stream)| stream.upgrade()).collect();
+    let promoted = || all.iter().filter(|stream| stream.was_promoted() && !stream.is_final());
+    // Every peer is asked before any is waited for.
+    promoted().for_each(|stream| stream.lock_any().begin_handover(Reason::Shared));
+    let deadline = clock::now() + RESEND_TIMEOUT;
+    promoted().for_each(|stream| stream.lock_any().finish_handover(deadline));
+    drop(all);
+    let _ = HELD.try_with(|held| held.replace(Some(lock(&STREAMS))));
+}
+
+fn after_fork(_: Outcome) {
+    FORKS.fetch_add(1, SeqCst);
+    let _ = HELD.try_with(RefCell::take);
+}
+
+pub struct Stream {
+    /// It has been promoted. SeqCst: pairs with `FORKS`.
+    was_promoted: AtomicBool,
+    /// It is the kernel's for good, and needs its lock no more.
+    is_final: AtomicBool,
+    state: Mutex<State>,
+}
+
+struct State {
+    shared: Shared,
+    holder: Holder,
+    process: Process,
+    /// The descriptors of its handles.
+    numbers: Vec<RawFd>,
+    row: usize,
+    /// How many forks there had been when it was made.
+    forks: u32,
+    is_substituted: bool,
+}
+
+/// A stream's view of its process.
+pub struct Process {
+    uses: u32,
+    is_in_handshake: bool,
+}
+
+// SAFETY: these are the real calls.
+unsafe impl Kernel for Process {}
+
+impl InternalFds for Process {
+    /// Numbers are given out from the bottom, so this leaves the program at least three quarters of its limit.
+    fn keep_fd(&self, fd: Owned) -> Option<Owned> {
+        ((fd.raw() as u64) < getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2).then_some(fd)
+    }
+
+    fn close_fd(&self, _: Owned) {}
+}
+
+impl Env for Process {
+    fn settings(&self) -> &Settings<'_> {
+        tollfree_runtime::settings()
+    }
+
+    fn may_promote(&self) -> bool {
+        let steps = (HANDSHAKES.load(Relaxed) / UNANSWERED).checked_sub(1);
+        self.is_in_handshake || steps.is_none_or(|steps| self.uses >= BUSIER << (2 * steps.min(MOST_STEPS)))
+    }
+
+    fn trace(&self, kind: trace::Kind, subject: u32, detail: u32) {
+        thread_local!(static RING: std::cell::Cell<ThreadRing> = Default::default());
+        RING.with(|ring| own::trace(ring, kind, subject, detail));
+    }
+}
+
+impl Stream {
+    /// # Safety
+    ///
+    /// The caller must own the descriptor, and [drop its number](Self::drop_number) before closing it.
+    pub unsafe fn new(fd: RawFd, role: Role) -> Arc<Self> {
+        Arc::new_cyclic(|stream| {
+            let (forks, row) = (FORKS.load(SeqCst), streams().insert(stream.clone()));
+            // SAFETY: the caller answers for it.
+            let (mut holder, mut shared) = (unsafe { Holder::new(fd) }, Shared::new(role));
+            let process = Process { uses: 0, is_in_handshake: false };
+            *holder.record() = own::page().and_then(|page| page.record(row));
+            holder.connection(&mut shared, &process).describe();
+            let state = State { shared, holder, process, numbers: vec![fd], row, forks, is_substituted: false };
+            Self { was_promoted: false.into(), is_final: false.into(), state: Mutex::new(state) }
+        })
+    }
+
+    #[inline]
+    pub fn was_promoted(&self) -> bool {
+        self.was_promoted.load(SeqCst)
+    }
+
+    #[inline]
+    pub fn is_final(&self) -> bool {
+        // Acquire: pairs with `Locked::reconcile`, which follows the exchange of the socket for a relay's.
+        self.is_final.load(Acquire)
+    }
+
+    /// Locks it for a call on one of its descriptors.
+    #[inline]
+    pub fn lock(&self, fd: BorrowedFd<'_>) -> Locked<'_> {
+        let mut locked = self.lock_any();
+        // SAFETY: it is a handle's, and `drop_number` changes it before the handle is closed.
+        unsafe { locked.state.holder.set_socket(fd.as_raw_fd()) };
+        locked.state.process.uses = locked.state.process.uses.saturating_add(1);
+        if locked.state.forks != FORKS.load(SeqCst) {
+            locked.hand_over(Reason::Shared);
+        }
+        locked
+    }
+
+    #[inline]
+    fn lock_any(&self) -> Locked<'_> {
+        let mut state = lock(&self.state);
+        state.forget_inherited_row();
+        Locked { stream: self, state }
+    }
+
+    /// Makes another descriptor, under the lock so that a relay cannot miss it.
+    pub fn add_number(&self, copy: impl FnOnce() -> Result<OwnedFd>) -> Result<OwnedFd> {
+        let mut locked = self.lock_any();
+        copy().inspect(|copy| locked.state.numbers.push(copy.as_raw_fd()))
+    }
+
+    /// Call this before closing one of its descriptors.
+    pub fn drop_number(&self, fd: RawFd) {
+        let mut locked = self.lock_any();
+        locked.state.numbers.retain(|&number| number != fd);
+        let other = locked.state.numbers.first().copied();
+        // SAFETY: each number is a handle's that is still open, or one that never is.
+        unsafe {
+            locked.state.holder.set_socket(other.unwrap_or(fd));
+            if other.is_none() {
+                locked.connection().before_close();
+                locked.state.holder.set_socket(fd::CLOSED);
+            }
+        }
+    }
+}
+
+impl State {
+    /// A forked child must not count in its parent's page.
+    #[inline]
+    fn forget_inherited_row(&mut self) {
+        if self.forks != FORKS.load(SeqCst) {
+            let own = own::page().and_then(|page| page.record(self.row));
+            self.holder.record().take_if(|record| !own.is_some_and(|own| std::ptr::eq(own, *record)));
+        }
+    }
+
+    fn count_handshake(&mut self) {
+        match (
+            mem::replace(&mut self.process.is_in_handshake, self.holder.is_in_handshake()),
+            self.holder.is_in_handshake(),
+        ) {
+            (false, true) => _ = HANDSHAKES.fetch_add(1, Relaxed),
+            (true, false) => _ = HANDSHAKES.fetch_sub(1, Relaxed),
+            _ => {}
+        }
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        self.holder.release(&mut self.shared, &self.process);
+        self.count_handshake();
+        self.forget_inherited_row();
+        let mut streams = lock(&STREAMS);
+        own::page().zip(*self.holder.record()).inspect(|(page, record)| page.retire(record));
+        streams.remove(self.row);
+    }
+}
+
+/// A locked stream. Dropping it acts on any change of phase.
+pub struct Locked<'a> {
+    stream: &'a Stream,
+    state: MutexGuard<'a, State>,
+}
+
+impl Guard for Locked<'_> {
+    type Env = Process;
+
+    #[inline]
+    fn connection(&mut self) -> Connection<'_, Process> {
+        let state = &mut *self.state;
+        state.holder.connection(&mut state.shared, &state.process)
+    }
+}
+
+impl Locked<'_> {
+    /// Gives the connection to the kernel with its unread bytes. If there is no way to, both ends get a reset.
+    #[cold]
+    pub fn hand_over(&mut self, reason: Reason) {
+        self.begin_handover(reason);
+        self.finish_handover(clock::now() + RESEND_TIMEOUT);
+    }
+
+    fn begin_handover(&mut self, reason: Reason) {
+        if !self.state.numbers.is_empty() {
+            self.connection().begin_handover(reason);
+        }
+    }
+
+    fn finish_handover(&mut self, deadline: Nanos) {
+        if self.state.numbers.is_empty() || self.state.is_substituted {
+            return;
+        }
+        let mut connection = self.connection();
+        let outcome = connection.finish_handover(deadline);
+        if outcome.is_err() {
+            connection.give_up();
+            // What is left of it has nothing to hand over.
+            connection.take_error(0);
+            let _ = connection.finish_handover(0);
+        } else if connection.phase() != Phase::Relayed {
+            return;
+        }
+        let substitute = outcome.and_then(|()| connection.substitute());
+        self.state.is_substituted = true;
+        for &number in &self.state.numbers {
+            // SAFETY: the number is a handle's, and stays open.
+            unsafe {
+                if !substitute.as_ref().is_ok_and(|substitute| fd::replace(number, substitute).is_ok()) {
+                    show_reset(number);
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn reconcile(&mut self) {
+        let state = &mut *self.state;
+        if state.shared.phase().is_final() {
+            if state.holder.has_waiters() || state.numbers.is_empty() {
+                return;
+            }
+            state.holder.release(&mut state.shared, &state.process);
+            // Release: pairs with `Stream::is_final`.
+            self.stream.is_final.store(true, Release);
+        } else if state.shared.phase().has_rings() {
+            self.stream.was_promoted.store(true, SeqCst);
+        }
+        *state.holder.dirty() = false;
+        state.count_handshake();
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if *self.state.holder.dirty() || self.state.holder.is_in_handshake() != self.state.process.is_in_handshake {
+            self.reconcile();
+        }
+    }
+}
