@@ -5,12 +5,11 @@
 #![no_main]
 
 use std::mem::offset_of;
-use std::os::fd::OwnedFd;
 
 use arbitrary::Arbitrary;
 use tollfree_fuzz::Scribble;
 use tollfree_observe::group::Group;
-use tollfree_observe::trace::{EVENTS, Kind, Reader, ThreadRing as Seat, THREADS, Trace};
+use tollfree_observe::trace::{EVENTS, Kind, Reader, THREADS, ThreadRing as Seat, Trace};
 use tollfree_observe::{Counter, Layout, Page, Snapshot, Sockets};
 
 #[derive(Debug, Arbitrary)]
@@ -34,7 +33,7 @@ fn fuzz<T: Layout>(
     exercise: impl Fn(&T, u32),
     inspect: impl Fn(&T),
 ) {
-    let (page, file): (Page<T>, OwnedFd) = Page::create().unwrap();
+    let (page, file) = Page::<T>::create().unwrap();
     let (mut reader, mut seat) = (Reader::new(trace(&page)), Seat::default());
     reader.lease(u64::MAX);
     for step in steps.iter().take(24) {

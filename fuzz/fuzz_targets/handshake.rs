@@ -16,7 +16,9 @@ use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use tollfree_fuzz::{Party, Transport};
 use tollfree_rma_protocol::link::Link;
 use tollfree_rma_protocol::offer::{self, Offer};
-use tollfree_socket::{REGION_SIZE, sys};
+use tollfree_shm::channel::FILE_SIZE;
+use tollfree_socket::Guard;
+use tollfree_sys::{Kernel, Linux};
 
 #[derive(Debug, Arbitrary)]
 enum Handshake {
@@ -48,7 +50,7 @@ impl File {
             Self::Sound => Self::Memory { seals: Self::FIXED.bits() as u8, excess: 0 }.make(),
             Self::Memory { seals, excess } => {
                 let file = fs::memfd_create("forged", MemfdFlags::ALLOW_SEALING).unwrap();
-                fs::ftruncate(&file, REGION_SIZE.wrapping_add_signed(excess.into()) as u64).unwrap();
+                fs::ftruncate(&file, FILE_SIZE.wrapping_add_signed(excess.into()) as u64).unwrap();
                 fs::fcntl_add_seals(&file, SealFlags::from_bits_retain(u32::from(seals) % 32)).unwrap();
                 file
             }
@@ -87,14 +89,14 @@ impl Forgery {
 /// Calls an end of a mapped socket that is listening for its peer.
 fn call_socket(transport: Transport, forgery: &Forgery) {
     let [mut listening, mut plain] = Party::pair(transport);
-    plain.stream().leave(tollfree_observe::Reason::Closing);
+    plain.lock().connection().demote(tollfree_observe::Reason::Closing);
     while !listening.has_begun() {
         listening.greet(&mut plain);
     }
-    let [to, from] = [&listening, &plain].map(|party| sys::inode(party.socket.as_raw_fd()) as u32);
+    let [to, from] = [&listening, &plain].map(|party| Linux.inode(party.socket.as_raw_fd()) as u32);
     let name = SocketAddr::from_abstract_name(format!("tollfree/{}/{}", to.min(from), to.max(from))).unwrap();
     let caller = UnixStream::connect_addr(&name).unwrap();
-    let hello = [*b"toll", *b"free", 1_u32.to_ne_bytes(), from.to_ne_bytes(), to.to_ne_bytes()];
+    let hello = [*b"toll", *b"free", 2_u32.to_ne_bytes(), from.to_ne_bytes(), to.to_ne_bytes()];
     let sent = forgery.send(&caller, hello.as_flattened());
 
     // Whatever came, the connection carries on.
@@ -103,7 +105,7 @@ fn call_socket(transport: Transport, forgery: &Forgery) {
         plain.greet(&mut listening);
     }
     let is_sound = sent.starts_with(hello.as_flattened()) && forgery.files().next().is_some_and(File::is_sound);
-    assert_eq!(listening.stream().is_linked(), is_sound);
+    assert_eq!(listening.has_rings(), is_sound);
 }
 
 /// Answers an importer, or an RPC client.

@@ -4,14 +4,15 @@
 
 #![no_main]
 
-use std::os::fd::AsFd;
+use std::os::fd::AsRawFd;
 
 use arbitrary::Arbitrary;
 use rustix::io::Errno;
 use tollfree_fuzz::{Length, Party, Scribble, Transport, pattern};
 use tollfree_observe::Reason;
-use tollfree_socket::events::{IN, OUT};
-use tollfree_socket::sys;
+use tollfree_socket::Guard;
+use tollfree_sys::events::{IN, OUT};
+use tollfree_sys::{Kernel, Linux};
 
 #[derive(Debug, Arbitrary)]
 enum Step {
@@ -23,10 +24,10 @@ enum Step {
     Switch {
         off: bool,
     },
-    Leave,
+    Demote,
     HangUp,
     /// Asks for the unread bytes to be sent again, as before an `exec`.
-    Recall {
+    Resend {
         answered: bool,
     },
     /// Each line of 128 bytes has its words at the start.
@@ -59,10 +60,10 @@ impl Side {
 
 libfuzzer_sys::fuzz_target!(|input: (Transport, Vec<(bool, Step)>)| {
     let [mut near, mut far] = Party::pair(input.0);
-    while !(near.stream().is_linked() && far.stream().is_linked()) {
+    while !(near.has_rings() && far.has_rings()) {
         near.greet(&mut far);
     }
-    let memory = near.offered_file().or(far.offered_file()).expect("one end took the other's call");
+    let memory = near.offered_file().or(far.offered_file()).expect("one end listened for the other");
     let (mut sides, mut is_honest) = ([near, far].map(|party| Side { party, written: 0, read: 0 }), true);
 
     for (is_far, step) in input.1 {
@@ -74,20 +75,20 @@ libfuzzer_sys::fuzz_target!(|input: (Transport, Vec<(bool, Step)>)| {
             },
             Step::Read(length) => side.read(length.get(), false, is_honest),
             Step::Peek(length) => side.read(length.get(), true, is_honest),
-            Step::Poll if side.party.stream().is_linked() => {
-                let is_readable = side.party.stream().poll(IN | OUT, true) & IN != 0;
+            Step::Poll if side.party.has_rings() => {
+                let is_readable = side.party.lock().connection().poll(IN | OUT, true) & IN != 0;
                 assert!(!is_honest || !is_readable || side.read < other.written, "readable, with nothing to read");
             }
             Step::Poll => {}
             Step::Count => {
-                let queued = sys::queued(side.party.socket.as_fd());
-                assert!(side.party.stream().unread(queued) <= other.written - side.read || !is_honest);
+                let queued = Linux.queued(side.party.socket.as_raw_fd());
+                assert!(side.party.lock().connection().unread(queued) <= other.written - side.read || !is_honest);
             }
             Step::Switch { off } => side.party.switch(off),
-            Step::Leave => side.party.stream().leave(Reason::Closing),
-            Step::HangUp => side.party.stream().hang_up(Reason::Descriptors),
-            Step::Recall { answered } => {
-                side.party.stream().begin_hand_back(Reason::Closing);
+            Step::Demote => side.party.lock().connection().demote(Reason::Closing),
+            Step::HangUp => side.party.lock().connection().hang_up(Reason::Descriptors),
+            Step::Resend { answered } => {
+                side.party.lock().connection().begin_handover(Reason::Closing);
                 if answered {
                     other.read(1, true, is_honest);
                 }

@@ -1,6 +1,6 @@
 //! One end of a real connection, driven as the preloaded library drives it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell, RefMut};
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
@@ -9,11 +9,19 @@ use std::os::unix::net::UnixStream;
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use libc::{MSG_DONTWAIT, MSG_PEEK, pollfd};
 use rustix::io::{Errno, Result};
-use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, sockopt};
-use tollfree_socket::buffers::{Bytes, Message, Vectors};
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, sockopt};
+use tollfree_shm::window::Window;
+use tollfree_socket::buffers::{Bytes, Message, vector};
+use tollfree_socket::handshake::InternalFds;
 use tollfree_socket::settings::Settings;
-use tollfree_socket::{Direction, End, Holder, Host, Quick, Ringer, Stream, Written};
+use tollfree_socket::{
+    Caller, Connection, Env, Guard, Holder, Role, Shared, Signals, ThreadState, WaitRequest, recv, send,
+};
+use tollfree_sys::clock::Nanos;
+use tollfree_sys::fd::Owned;
+use tollfree_sys::{Kernel, Linux};
 
 #[derive(Clone, Copy, Debug, arbitrary::Arbitrary)]
 pub enum Transport {
@@ -23,43 +31,96 @@ pub enum Transport {
 
 pub struct Party {
     pub socket: OwnedFd,
-    end: End,
-    holder: Holder,
+    state: RefCell<(Holder, Shared)>,
     process: Process,
+    thread: ThreadState,
 }
 
-struct Process {
+pub struct Process {
     settings: Settings<'static>,
-    off: bool,
-    hidden: RefCell<Vec<OwnedFd>>,
-    offered: RefCell<Option<OwnedFd>>,
+    is_off: bool,
+    internal_fds: RefCell<Vec<RawFd>>,
+    offered: Cell<Option<OwnedFd>>,
 }
 
-impl Host for Process {
+// SAFETY: these are the real calls.
+unsafe impl Kernel for Process {}
+
+impl InternalFds for Process {
+    fn keep_fd(&self, fd: Owned) -> Option<Owned> {
+        if let Some(file) = peek_descriptor(&fd) {
+            self.offered.set(Some(file));
+        }
+        self.internal_fds.borrow_mut().push(fd.raw());
+        Some(fd)
+    }
+
+    fn close_fd(&self, fd: Owned) {
+        let closed = self.internal_fds.borrow_mut().extract_if(.., |kept| *kept == fd.raw()).count();
+        assert_eq!(closed, 1, "it closed a descriptor that was not its own");
+    }
+}
+
+impl Env for Process {
     fn settings(&self) -> &Settings<'_> {
         &self.settings
     }
 
-    fn hide(&self, fd: OwnedFd) -> Option<RawFd> {
-        if let Some(file) = peek_descriptor(&fd) {
-            self.offered.replace(Some(file));
-        }
-        let number = fd.as_raw_fd();
-        self.hidden.borrow_mut().push(fd);
-        Some(number)
-    }
-
-    fn close(&self, hidden: RawFd) {
-        let closed = self.hidden.borrow_mut().extract_if(.., |fd| fd.as_raw_fd() == hidden).count();
-        assert_eq!(closed, 1, "it closed a descriptor that was not its own");
+    fn may_promote(&self) -> bool {
+        true
     }
 
     fn is_off(&self) -> bool {
-        self.off
+        self.is_off
     }
 }
 
-fn peek_descriptor(socket: &OwnedFd) -> Option<OwnedFd> {
+pub struct Locked<'a>(RefMut<'a, (Holder, Shared)>, &'a Process);
+
+impl Guard for Locked<'_> {
+    type Env = Process;
+
+    fn connection(&mut self) -> Connection<'_, Process> {
+        let (holder, shared) = &mut *self.0;
+        holder.connection(shared, self.1)
+    }
+}
+
+struct Call<'a>(&'a Party);
+
+// SAFETY: these are the real calls.
+unsafe impl Kernel for Call<'_> {}
+
+impl<'a> Caller for Call<'a> {
+    type Guard = Locked<'a>;
+
+    fn lock(&self, _: bool) -> Option<Locked<'a>> {
+        Some(self.0.lock())
+    }
+
+    fn thread(&self) -> &ThreadState {
+        &self.0.thread
+    }
+
+    fn give_way(&self) -> bool {
+        false
+    }
+
+    /// Both ends share one thread, so a wait for room would be in vain.
+    fn sleep(&self, _: &mut [pollfd], _: Nanos, _: Signals, _: bool) -> Result<usize> {
+        Err(Errno::INTR)
+    }
+
+    fn parks(&self) -> bool {
+        false
+    }
+
+    fn park(&self, _: &mut WaitRequest<'_>) -> Result<()> {
+        Err(Errno::NOSYS)
+    }
+}
+
+fn peek_descriptor(socket: &Owned) -> Option<OwnedFd> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::PEEK | RecvFlags::DONTWAIT).ok()?;
@@ -82,72 +143,62 @@ impl Party {
                 })
             }
         };
-        [Self::new(near, false), Self::new(far, true)]
+        [Self::new(near, Role::Client), Self::new(far, Role::Server)]
     }
 
-    fn new(socket: OwnedFd, accepted: bool) -> Self {
-        let mut settings = Settings::from_variables(|_| None).unwrap();
+    fn new(socket: OwnedFd, role: Role) -> Self {
+        let mut settings = Settings::DEFAULT;
         settings.promote_after = 1;
-        let process = Process { settings, off: false, hidden: RefCell::default(), offered: RefCell::default() };
-        Self { holder: Holder::new(socket.as_raw_fd()), socket, end: End::new(accepted), process }
+        let process = Process { settings, is_off: false, internal_fds: RefCell::default(), offered: Cell::default() };
+        // SAFETY: the party owns the socket, and closes it only after its last use of the holder.
+        let holder = unsafe { Holder::new(socket.as_raw_fd()) };
+        Self { socket, state: RefCell::new((holder, Shared::new(role))), process, thread: ThreadState::default() }
     }
 
-    pub fn stream(&mut self) -> Stream<'_> {
-        Stream::new(&mut self.end, &mut self.holder, &self.process)
+    pub fn lock(&self) -> Locked<'_> {
+        Locked(self.state.borrow_mut(), &self.process)
     }
 
-    /// Whether it is waiting for the other end's call, or has shared memory already.
+    pub fn has_rings(&self) -> bool {
+        self.lock().connection().has_rings()
+    }
+
+    /// Whether it is in a handshake, or has a channel already.
     pub fn has_begun(&self) -> bool {
-        self.holder.is_meeting() || self.holder.has_link()
+        let (holder, _) = &*self.state.borrow();
+        holder.is_in_handshake() || holder.has_channel()
     }
 
-    /// The shared memory's file, if this end took the call.
+    /// The channel's file, if this end was the one that listened.
     pub fn offered_file(&self) -> Option<OwnedFd> {
         self.process.offered.take()
     }
 
-    pub fn switch(&mut self, off: bool) {
-        self.process.off = off;
+    pub fn switch(&mut self, is_off: bool) {
+        self.process.is_off = is_off;
     }
 
-    /// A write that does not wait.
+    /// A write that does not wait. `bytes` must not be empty.
     pub fn write(&mut self, bytes: &[u8]) -> Result<usize> {
         // SAFETY: `bytes` outlives the source.
         let source = unsafe { Bytes::new(bytes.as_ptr(), bytes.len()) };
-        let (mut ringer, mut done) = (Ringer::default(), 0);
-        if self.stream().write_quickly(&source, &mut ringer) {
+        if send::try_send(&Call(self), &source) {
             return Ok(bytes.len());
         }
-        let written = self.stream().write(&source, &mut done, &mut ringer)?;
-        if done > 0 || matches!(written, Written::All) {
-            return Ok(done);
-        }
-        self.stream().enter_kernel(Direction::Out);
-        let sent = net::send(&self.socket, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-        self.stream().return_from_kernel(Direction::Out, sent);
-        sent
+        let rest = |done| Linux.send(self.socket.as_raw_fd(), &bytes[done..]);
+        send::send(&Call(self), &source, MSG_DONTWAIT, || rest(0), |_, done, _| rest(done))
     }
 
     /// A read that does not wait. `buffer` must not be empty.
     pub fn read(&mut self, buffer: &mut [u8], peek: bool) -> Result<usize> {
-        self.stream().note_wait();
-        if !self.stream().is_linked() {
-            self.stream().enter_kernel(Direction::In);
-            let flags = if peek { RecvFlags::PEEK | RecvFlags::DONTWAIT } else { RecvFlags::DONTWAIT };
-            let count = net::recv(&self.socket, buffer, flags).map(|(count, _)| count);
-            self.stream().return_from_kernel(Direction::In, if peek { Ok(0) } else { count });
-            return count;
+        self.lock().connection().note_wait();
+        if !peek && let Some(result) = recv::try_recv(&Call(self), Window::over(buffer), true) {
+            return result;
         }
-        // SAFETY: `buffer` is writable for its length.
-        match (!peek).then(|| unsafe { self.stream().read_quickly(buffer.as_mut_ptr(), buffer.len()) }) {
-            Some(Quick::Read(count)) => return Ok(count),
-            Some(Quick::Empty) => return Err(Errno::AGAIN),
-            _ => {}
-        }
-        let vector = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-        // SAFETY: `vector` and `buffer` outlive the sink, which is given no room for control data.
-        let mut sink = unsafe { Message::new(Vectors::new(&vector, 1).unwrap(), 0, (std::ptr::null_mut(), 0)) };
-        if peek { self.stream().peek(&mut sink) } else { self.stream().read(&mut sink, 0) }
+        let (part, flags) = (vector(buffer.as_mut_ptr(), buffer.len()), MSG_DONTWAIT | if peek { MSG_PEEK } else { 0 });
+        // SAFETY: `part` and `buffer` outlive the sink, which is not used once the kernel's own call has the buffer.
+        let mut sink = unsafe { Message::new(&part, 1, 0, (std::ptr::null_mut(), 0)) }.unwrap();
+        recv::recv(&Call(self), &mut sink, flags, || Linux.recv(self.socket.as_raw_fd(), buffer, flags)).result()
     }
 
     /// Passes a byte to `other`, which must get it.
@@ -161,8 +212,9 @@ impl Party {
 
 impl Drop for Party {
     fn drop(&mut self) {
-        self.stream().prepare_to_close();
-        self.stream().release();
-        assert!(self.process.hidden.borrow().is_empty(), "a hidden descriptor is left open");
+        let (holder, shared) = self.state.get_mut();
+        holder.connection(shared, &self.process).before_close();
+        holder.release(shared, &self.process);
+        assert!(self.process.internal_fds.borrow().is_empty(), "an internal descriptor is left open");
     }
 }
