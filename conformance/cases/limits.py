@@ -157,10 +157,10 @@ def many_arguments_through(link: Link, function: str) -> Observations:
     words = [b"word%d" % number for number in range(20)]
     yield "missing", c(function, b"/nonexistent", *words, None, None)
     yield "shell", reap(fork(lambda: c(function, b"/bin/sh", b"sh", b"-c", script, *words, None, None)))
-    peer.call(ready, POLLIN, TIMEOUT)
+    yield "peer reads", peer.read(len(b" ".join([b"unread", *words[1:]]) + b"\n"))
     before_ending(sock, peer)
     sock.close()
-    yield "peer reads", peer.read()
+    yield "and then", peer.read()
 
 
 @case(each={"before": True, "after": False})
