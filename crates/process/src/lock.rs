@@ -10,6 +10,8 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::thread::futex::{self, Flags};
+use tollfree_shm::policy::{Peer, may_spin};
+use tollfree_sys::Linux;
 
 use crate::platform;
 
@@ -49,7 +51,7 @@ impl<T> Lock<T> {
 
     #[cold]
     fn contend(&self) {
-        for _ in 0..100 {
+        for _ in 0..if may_spin(&Linux, Peer::Running) { 100 } else { 0 } {
             match self.word.compare_exchange(FREE, HELD, Acquire, Relaxed) {
                 Ok(_) => return,
                 // This tells a holder that is only spinning to let go.

@@ -1,7 +1,7 @@
 //! System calls, clocks and all that depends on the architecture.
 //!
-//! Nothing here allocates, touches `errno` or calls libc's I/O, so it can run before `main`, in a signal handler, or in
-//! a process that has no libc.
+//! Nothing here allocates or calls libc's I/O, so it can run before `main` or in a signal handler. Without the feature
+//! `libc`, it can run in a process that has none.
 
 #![no_std]
 

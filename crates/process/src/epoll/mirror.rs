@@ -73,3 +73,18 @@ impl Mirror {
         self.find(key).map(Option::take);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_remembered_after_its_image_until_its_place_is_needed() {
+        let (mut mirror, image) = (Mirror::default(), Image { wanted: Wanted::default(), is_replaced: true });
+        assert!((0..MOST_SETS as u64).all(|set| mirror.insert((set, 3), image)));
+        assert!(mirror.insert((0, 3), image) && !mirror.insert((9, 3), image));
+        mirror.remove((1, 3));
+        assert!(matches!(mirror.find((1, 3)), Some(None)));
+        assert!(mirror.insert((9, 3), image) && mirror.find((1, 3)).is_none());
+    }
+}

@@ -128,3 +128,17 @@ impl Tag {
         (data ^ Self::MARK < 2 * Self::DOORBELL).then_some(tag)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tag_survives_the_kernel_and_no_pointer_or_number_is_one() {
+        for tag in [0, table::SIZE as RawFd - 1].map(|fd| [false, true].map(|is_doorbell| Tag { fd, is_doorbell })) {
+            assert_eq!(tag.map(|tag| Tag::decode(tag.encode())), tag.map(Some));
+        }
+        let others = [0, 7, u32::MAX.into(), u64::MAX, 0x7fff_ffff_f000, Tag::MARK - 1];
+        assert_eq!(others.map(Tag::decode), [None; 6]);
+    }
+}
