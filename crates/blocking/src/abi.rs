@@ -13,7 +13,7 @@ use tollfree_socket::WaitRequest;
 use tollfree_sys::clock::Nanos;
 
 /// The name of an `extern "C" fn() -> &'static Services`.
-pub const SYMBOL: &CStr = c"tollfree_host_v2";
+pub const SYMBOL: &CStr = c"tollfree_host_v3";
 
 /// The sets of calls that can be redirected, as bits.
 pub mod sets {

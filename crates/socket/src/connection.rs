@@ -170,16 +170,26 @@ impl Holder {
         }
     }
 
+    /// Stops counting the calls that are in flight.
+    ///
+    /// # Safety
+    ///
+    /// No call that is in flight may go on.
+    pub unsafe fn forget_calls(&mut self) {
+        (self.local.calls, self.local.pins[PinnedBy::Call as usize]) = (0, 0);
+    }
+
     /// Forgets the parent's threads, counters and handshake.
     ///
     /// # Safety
     ///
     /// This must be the only thread of a child that has just been forked.
     pub unsafe fn after_fork(&mut self, env: &impl Env) {
+        // SAFETY: the other threads are gone.
+        unsafe { self.forget_calls() };
         let local = &mut self.local;
         local.handshake.take().into_iter().for_each(|fd| env.close_fd(fd));
-        (local.sleepers, local.record, local.calls) = (Sleepers::Barred, None, 0);
-        local.pins[PinnedBy::Call as usize] = 0;
+        (local.sleepers, local.record) = (Sleepers::Barred, None);
         if mem::take(&mut local.adopting) {
             mem::forget(self.mapped.take());
         }

@@ -33,7 +33,7 @@ use crate::layout::Channel;
 use crate::settings::Settings;
 use crate::state::Role;
 
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const HELLO: usize = 20;
 
 /// Keeps the descriptors that are the library's own, and that outlast a call.

@@ -225,7 +225,8 @@ impl<C: Caller, S: Source> Write<'_, C, S> {
     #[inline(never)]
     fn wait_for_room(&mut self, guard: &mut C::Guard, wanted: usize) -> Option<Step<Option<Result<usize>>>> {
         let timeout = self.caller.timeout(guard, Direction::Out).filter(|_| self.flags & MSG_DONTWAIT == 0);
-        let (connection, now, is_endless) = (&mut guard.connection(), self.caller.now(), timeout == Some(NEVER));
+        let (connection, now) = (&mut guard.connection(), self.caller.now());
+        let is_endless = timeout == Some(NEVER) && !C::PARTIAL_WRITES;
         let has_progressed = self.room.is_some_and(|room| room.done != self.done);
         let deadline = match self.room {
             // Recent waits have ended in a spill anyway.

@@ -128,7 +128,7 @@ fn the_memory_is_given_back_when_a_listener_of_another_version_closes_the_handsh
         mock.must("listen_for_handshake");
         client.must("send");
         mock.must("accept_handshake");
-        assert_eq!(mock.ask("read_hello"), "version 2 with 1 file");
+        assert_eq!(mock.ask("read_hello"), "version 3 with 1 file");
         mock.must("close_handshake");
         scene.assert_carries_on();
         assert_refused(&scene.ends[CLIENT], Reason::PeerLeft);

@@ -167,7 +167,7 @@ impl Wait for Round {
     }
 
     fn announce(&mut self, token: SleepToken) {
-        with_reactor(|reactor| reactor.parked.rings().announce(token));
+        with_reactor(|reactor| reactor.parked.announce(token));
     }
 
     fn sleep(&mut self) {
@@ -176,8 +176,8 @@ impl Wait for Round {
         self.has_slept = true;
     }
 
-    fn retract(&mut self, token: SleepToken) {
-        with_reactor(|reactor| reactor.parked.rings().retract(token));
+    fn retract(&mut self, _: SleepToken) {
+        with_reactor(|reactor| reactor.parked.retract());
     }
 }
 

@@ -10,6 +10,7 @@ use slab::Slab;
 use tollfree_fiber::{self as fiber, FiberId};
 use tollfree_shm::channel::Watch;
 use tollfree_shm::hot_set::{HotSet, Member, Scan};
+use tollfree_shm::sleep::SleepToken;
 use tollfree_socket::{Report, WaitRequest};
 use tollfree_sys::clock::{self, Nanos};
 use tollfree_sys::{Errno, Result, fd};
@@ -24,6 +25,8 @@ pub struct Parked {
     /// When the rings were last looked at, and how many fibers the last look that found any woke.
     looked: Nanos,
     batch_size: usize,
+    /// The sleep that the hot rings have been told of.
+    announced: Option<SleepToken>,
 }
 
 /// One fiber's wait.
@@ -63,22 +66,31 @@ struct Connection {
 impl Parked {
     pub fn new() -> Result<Self> {
         let epoll = Rc::new(epoll::create(CreateFlags::CLOEXEC)?);
-        Ok(Self {
-            epoll,
-            keys: Slab::new(),
-            rings: HotSet::default(),
-            connections: Vec::new(),
-            looked: 0,
-            batch_size: 1,
-        })
+        let (keys, rings, connections) = Default::default();
+        Ok(Self { epoll, keys, rings, connections, looked: 0, batch_size: 1, announced: None })
     }
 
     pub fn epoll(&self) -> Rc<OwnedFd> {
         self.epoll.clone()
     }
 
-    pub fn rings(&mut self) -> &mut HotSet<Entry> {
-        &mut self.rings
+    pub fn rings(&self) -> &HotSet<Entry> {
+        &self.rings
+    }
+
+    pub fn announce(&mut self, token: SleepToken) {
+        self.rings.announce(*self.announced.insert(token));
+    }
+
+    pub fn retract(&mut self) {
+        self.announced.take().inspect(|&token| self.rings.retract(token));
+    }
+
+    /// Stops watching a wait's ring, and returns its fiber if that had not been woken.
+    fn unwatch(&mut self, key: usize) -> Option<FiberId> {
+        let (fiber, watch) = self.rings[key].waiting.take()?;
+        self.announced.map(|token| watch.sleeper().retract(token));
+        Some(fiber)
     }
 
     pub fn looked(&self) -> Nanos {
@@ -126,6 +138,7 @@ impl Parked {
 
     /// Ends a wait, whether or not it was woken. Its ring is not touched again.
     pub fn leave(&mut self, key: usize) -> Report {
+        self.unwatch(key);
         let events = self.rings.replace(key, Entry::default()).events;
         let others = &mut self.connections[self.keys.remove(key) as usize].waits;
         others.retain(|&other| other != key);
@@ -145,7 +158,7 @@ impl Parked {
         self.looked = clock::now();
         let (mut scan, mut woken) = (Scan::new(self.looked, true), 0);
         while let Some(key) = self.rings.next_ready(&mut scan) {
-            self.rings[key].waiting.take().inspect(|&(id, _)| fiber::wake(id));
+            self.unwatch(key).inspect(|&id| fiber::wake(id));
             woken += 1;
         }
         if woken > 0 {

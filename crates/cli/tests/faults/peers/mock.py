@@ -44,7 +44,7 @@ class Mock(Stream):
         self.handshake = socket.socket(socket.AF_UNIX)
         self.handshake.connect(self.name)
 
-    def offer(self, version=2, kind="sound", length=HELLO.size):
+    def offer(self, version=3, kind="sound", length=HELLO.size):
         size, seals = FILES[kind]
         self.file = os.memfd_create("mock-ring", os.MFD_ALLOW_SEALING)
         os.ftruncate(self.file, size)

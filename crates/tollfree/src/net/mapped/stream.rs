@@ -59,13 +59,14 @@ fn streams() -> MutexGuard<'static, Slab<Weak<Stream>>> {
 
 fn before_fork() {
     FORKS.fetch_add(1, SeqCst);
-    let all: Vec<_> = lock(&STREAMS).iter().filter_map(|(_, stream)| stream.upgrade()).collect();
-    let promoted = || all.iter().filter(|stream| stream.was_promoted() && !stream.is_final());
+    let mut streams: Vec<_> = lock(&STREAMS).iter().filter_map(|(_, stream)| stream.upgrade()).collect();
+    // Dropping a stream may take that lock.
+    streams.retain(|stream| stream.was_promoted() && !stream.is_final());
     // Every peer is asked before any is waited for.
-    promoted().for_each(|stream| stream.lock_any().begin_handover(Reason::Shared));
+    streams.iter().for_each(|stream| stream.lock_any().begin_handover(Reason::Shared));
     let deadline = clock::now() + RESEND_TIMEOUT;
-    promoted().for_each(|stream| stream.lock_any().finish_handover(deadline));
-    drop(all);
+    streams.iter().for_each(|stream| stream.lock_any().finish_handover(deadline));
+    drop(streams);
     let _ = HELD.try_with(|held| held.replace(Some(lock(&STREAMS))));
 }
 
@@ -222,6 +223,8 @@ impl State {
 
 impl Drop for State {
     fn drop(&mut self) {
+        // SAFETY: each call borrows the stream. Any that still counts was another thread's, before a `fork`.
+        unsafe { self.holder.forget_calls() };
         self.holder.release(&mut self.shared, &self.process);
         self.count_handshake();
         self.forget_inherited_row();

@@ -32,11 +32,11 @@ pub fn read(
     until: Option<Instant>,
     direct: impl FnOnce(&mut [IoSliceMut<'_>]) -> io::Result<usize>,
 ) -> io::Result<usize> {
+    let (count, list) = (buffers.len().min(MOST_BUFFERS), &raw mut *buffers);
     // SAFETY: an `IoSliceMut` is laid out as an `iovec`. The sink is not used once `direct` has the buffers.
-    let sink =
-        unsafe { Message::new(buffers.as_mut_ptr().cast(), buffers.len().min(MOST_BUFFERS), 0, (ptr::null_mut(), 0)) };
+    let (sink, direct) = unsafe { (Message::new(list.cast(), count, 0, (ptr::null_mut(), 0)), || direct(&mut *list)) };
     Call::run(target, Direction::In, until, |call| {
-        recv::recv(call, &mut sink.ok_or(Errno::INVAL)?, flags, || call.keep_error(direct(buffers))).result()
+        recv::recv(call, &mut sink.ok_or(Errno::INVAL)?, flags, || call.keep_error(direct())).result()
     })
 }
 
