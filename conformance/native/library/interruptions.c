@@ -95,6 +95,18 @@ int jump_out_of_recv(long fd)
     return 0;
 }
 
+/* Polls without waiting until a signal handler has jumped out this many times, at moments that nobody chooses. */
+void jump_out_of_polls(int fd, int times)
+{
+    volatile int jumps = 0;
+    if (sigsetjmp(landing, 1) && ++jumps == times)
+        return;
+    signal(SIGALRM, jump);
+    ualarm(50, 0);
+    for (;;)
+        poll(&(struct pollfd){ fd, POLLIN, 0 }, 1, 0);
+}
+
 static int alarm_fd;
 volatile sig_atomic_t marks_written;
 

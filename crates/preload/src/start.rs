@@ -69,16 +69,13 @@ extern "C" fn start() {
         .for_each(|point| _ = point.next().address());
     // SAFETY: it takes no argument. An older libc lacks some of the names, which is no error of the program's.
     unsafe { libc::dlerror() };
-    let settings = match Settings::from_variables(variable) {
-        Ok(settings) => settings,
-        Err(invalid) => {
-            let mut line = [0; 512];
-            let line = text::format(&mut line, format_args!("tollfree: off in this process: {invalid}\n"));
-            // SAFETY: any code may write to standard error.
-            let _ = rustix::io::write(unsafe { fd::borrow(libc::STDERR_FILENO) }, line);
-            return;
-        }
-    };
+    let settings = Settings::from_variables(variable).unwrap_or_else(|invalid| {
+        let mut line = [0; 512];
+        let line = text::format(&mut line, format_args!("tollfree: off in this process: {invalid}\n"));
+        // SAFETY: any code may write to standard error.
+        let _ = rustix::io::write(unsafe { fd::borrow(libc::STDERR_FILENO) }, line);
+        Settings::OFF
+    });
     let platform = PLATFORM.get_or_init(|| Platform {
         settings,
         is_unconfined: sandbox::is_unchanged,

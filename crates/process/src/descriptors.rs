@@ -237,7 +237,7 @@ pub fn grow_table_once() {
 /// Gives up the internal descriptors that are too near a number which the program has just got.
 #[inline]
 fn keep_reserve(opened: RawFd) {
-    if internal_fds::may_be_near(opened) && platform::is_active() {
+    if internal_fds::may_be_near(opened) && may_give_up() {
         internal_fds::near(opened).for_each(|fd| _ = give_up(fd));
     }
 }
@@ -247,10 +247,14 @@ fn keep_reserve(opened: RawFd) {
 fn giving_way(direct: impl Direct) -> Result<usize> {
     loop {
         match direct() {
-            Err(Errno::MFILE) if platform::is_active() && internal_fds::below_limit().any(give_up) => {}
+            Err(Errno::MFILE) if may_give_up() && internal_fds::below_limit().any(give_up) => {}
             outcome => return outcome,
         }
     }
+}
+
+fn may_give_up() -> bool {
+    platform::is_active() && thread::current().may_use_table()
 }
 
 /// Closes an internal descriptor, which demotes its connection. Returns whether it did.

@@ -15,6 +15,13 @@ use crate::frontend::{Call, Frontend};
 use crate::io::{self, Direct, KERNEL_ONLY, use_connection};
 use crate::{handover, table, thread};
 
+/// Whether a `sendmsg` or `recvmsg` is on a socket in the table, or may pass descriptors.
+#[inline(always)]
+pub unsafe fn matters(fd: RawFd, message: *const msghdr) -> bool {
+    // SAFETY: the program lends the message.
+    !message.is_null() && (table::contains(fd) || unsafe { (*message).msg_controllen } > 0)
+}
+
 /// `sendmsg`.
 pub unsafe fn sendmsg<F: Frontend>(fd: RawFd, message: &msghdr, flags: c_int) -> Result<usize> {
     let is_plain = message.msg_controllen == 0 && (message.msg_name.is_null() || message.msg_namelen == 0);

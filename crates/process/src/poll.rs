@@ -84,18 +84,20 @@ pub unsafe fn ppoll<F: Frontend>(
 }
 
 pub(crate) fn with_lists<F: Frontend>(body: impl FnOnce(&mut Scratch) -> Result<usize>) -> Result<usize> {
-    let give_back = |lists: &mut mem::ManuallyDrop<Scratch>| {
+    // A handler may jump out of the first call of this, so that it runs again.
+    let give_back = |taken: &mut mem::ManuallyDrop<Option<Scratch>>| {
         thread::critical(|| {
-            lists.0.end_calls();
-            // Without the memory for a slot, the lists are dropped.
-            let _ = SCRATCH.lock().push(mem::take(lists));
+            if let Some(mut scratch) = taken.take() {
+                scratch.0.end_calls();
+                // Without the memory for a slot, the lists are dropped.
+                let _ = SCRATCH.lock().push(scratch);
+            }
         });
     };
     F::cancellation_point();
-    F::with_cleanup(&mut mem::ManuallyDrop::default(), give_back, |lists| {
-        thread::critical(|| **lists = SCRATCH.lock().pop().unwrap_or_default());
-        let result = body(lists);
-        give_back(lists);
+    F::with_cleanup(&mut mem::ManuallyDrop::new(None), give_back, |taken| {
+        let result = body(thread::critical(|| taken.insert(SCRATCH.lock().pop().unwrap_or_default())));
+        give_back(taken);
         result
     })
 }

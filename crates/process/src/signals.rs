@@ -136,17 +136,14 @@ pub unsafe fn wrap(signal: c_int, Action { handler, flags }: Action) -> Option<A
     Some(Action { handler: trampoline_address(), flags: flags | SA_SIGINFO })
 }
 
-/// Puts the trampoline in front of a handler that is installed already.
-pub fn wrap_installed(signal: c_int) {
-    // SAFETY: the program has given the kernel this handler.
-    edit_action(signal, |action| unsafe { wrap(signal, action) });
-}
-
 /// Puts every handler behind the trampoline even under `TOLLFREE_OFF`, because a handler's calls must not park a fiber.
 pub fn wrap_always() {
     if platform::settings().off && !ALWAYS_WRAP.swap(true, Relaxed) {
         // Signals 32 and 33 are libc's own.
-        (1..32).chain(34..HANDLERS.len() as c_int).for_each(wrap_installed);
+        for signal in (1..32).chain(34..HANDLERS.len() as c_int) {
+            // SAFETY: the program has given the kernel this handler.
+            edit_action(signal, |action| unsafe { wrap(signal, action) });
+        }
     }
 }
 

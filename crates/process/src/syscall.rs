@@ -11,7 +11,7 @@ use tollfree_sys::clock::{self, MILLI, NEVER, Nanos};
 use crate::descriptors::{self, Opened};
 use crate::frontend::Frontend;
 use crate::select::{self, Sets};
-use crate::{epoll, fork, io, lifecycle, messages, poll, sockets, splice, table};
+use crate::{epoll, fork, io, lifecycle, messages, poll, sockets, splice, table, thread};
 
 /// The time-out in milliseconds that ends at a deadline.
 pub fn millis_until(deadline: Nanos) -> c_int {
@@ -37,6 +37,7 @@ pub unsafe fn syscall<F: Frontend>(
 ) -> Result<usize> {
     let ([a, b, c, d, e, f], direct) = (arguments, || kernel(number, arguments));
     let (fd, is_tracked) = (a as c_int, table::contains(a as c_int));
+    let is_either = |other: usize| is_tracked || table::contains(other as c_int);
     // SAFETY: each argument has the type that the call's manual page gives it.
     unsafe {
         let wait = |timeout, mask, sleep: &dyn Fn(Nanos) -> Result<usize>| {
@@ -50,21 +51,26 @@ pub unsafe fn syscall<F: Frontend>(
             libc::SYS_readv if is_tracked => io::readv::<F>(fd, arg(b), c, 0, direct),
             libc::SYS_preadv2 if is_tracked && d == usize::MAX => io::preadv2::<F>(fd, arg(b), c, arg(f), direct),
             libc::SYS_recvfrom if is_tracked => io::recvfrom::<F>(fd, arg(b), c, arg(d), (arg(e), arg(f)), direct),
-            libc::SYS_recvmsg if b != 0 => messages::recvmsg::<F>(fd, arg(b), arg(c), direct),
+            libc::SYS_recvmsg if messages::matters(fd, arg(b)) => messages::recvmsg::<F>(fd, arg(b), arg(c), direct),
             libc::SYS_recvmmsg if b != 0 => {
                 let one = |message, flags| kernel(libc::SYS_recvmsg, [a, message as usize, flags as usize, 0, 0, 0]);
                 messages::recvmmsg::<F>(fd, (arg(b), arg(c)), arg(d), arg(e), direct, one)
             }
-            libc::SYS_write => io::sendto::<F>(fd, arg(b), c, 0, null(), direct),
-            libc::SYS_writev => io::writev::<F>(fd, arg(b), c, 0, direct),
-            libc::SYS_pwritev2 if d == usize::MAX => io::pwritev2::<F>(fd, arg(b), c, arg(f), direct),
-            libc::SYS_sendto => io::sendto::<F>(fd, arg(b), c, arg(d), arg(e), direct),
-            libc::SYS_sendmsg if b != 0 => messages::sendmsg::<F>(fd, arg(b), arg(c)),
+            libc::SYS_write if is_tracked => io::sendto::<F>(fd, arg(b), c, 0, null(), direct),
+            libc::SYS_writev if is_tracked => io::writev::<F>(fd, arg(b), c, 0, direct),
+            libc::SYS_pwritev2 if is_tracked && d == usize::MAX => io::pwritev2::<F>(fd, arg(b), c, arg(f), direct),
+            libc::SYS_sendto if is_tracked => io::sendto::<F>(fd, arg(b), c, arg(d), arg(e), direct),
+            libc::SYS_sendmsg if messages::matters(fd, arg(b)) => messages::sendmsg::<F>(fd, arg(b), arg(c)),
             libc::SYS_sendmmsg if b != 0 => messages::sendmmsg::<F>(fd, arg(b), arg(c), arg(d), direct),
-            libc::SYS_sendfile => splice::sendfile::<F>(fd, arg(b), arg(c), d, |to, at, size| {
-                kernel(number, [to as usize, b, at as usize, size, 0, 0])
-            }),
-            libc::SYS_splice => splice::splice::<F>(fd, arg(c), b != 0 || d != 0, e, arg(f), direct),
+            libc::SYS_sendfile if is_either(b) => {
+                let part = |to, at, size| kernel(number, [to as usize, b, at as usize, size, 0, 0]);
+                splice::sendfile::<F>(fd, arg(b), arg(c), d, part)
+            }
+            libc::SYS_splice if is_either(c) => splice::splice::<F>(fd, arg(c), b != 0 || d != 0, e, arg(f), direct),
+            libc::SYS_write | libc::SYS_writev | libc::SYS_sendto | libc::SYS_sendmsg => {
+                thread::current().invalidate_poll_cache();
+                direct()
+            }
 
             libc::SYS_socket => descriptors::open(Opened::socket(fd, arg(b)), direct),
             libc::SYS_socketpair => descriptors::open_pair(Opened::socket(fd, arg(b)), arg(d), direct),
@@ -91,7 +97,8 @@ pub unsafe fn syscall<F: Frontend>(
                 })
             }
             libc::SYS_dup => descriptors::dup(fd, direct),
-            libc::SYS_dup3 if number != libc::SYS_dup3 || c as c_int & !libc::O_CLOEXEC == 0 => {
+            libc::SYS_dup3 if number == libc::SYS_dup3 && c as c_int & !libc::O_CLOEXEC != 0 => direct(),
+            libc::SYS_dup3 if is_either(b) || thread::current().has_fibers.get() => {
                 descriptors::dup3(fd, arg(b), direct)
             }
 
@@ -108,9 +115,7 @@ pub unsafe fn syscall<F: Frontend>(
                 select::select::<F>(sets(), clock::from_timeval(arg(e)), None, with_count, report)
             }
             libc::SYS_epoll_create1 => descriptors::open(Opened::Epoll, direct),
-            libc::SYS_epoll_ctl if is_tracked || table::contains(arg(c)) => {
-                epoll::epoll_ctl(fd, arg(b), arg(c), arg(d), direct)
-            }
+            libc::SYS_epoll_ctl if is_either(c) => epoll::epoll_ctl(fd, arg(b), arg(c), arg(d), direct),
             libc::SYS_epoll_pwait if epoll::is_tracked_wait(fd, arg(c)) => wait(
                 clock::from_millis(arg(d)),
                 if number == libc::SYS_epoll_pwait { arg(e) } else { None },

@@ -69,12 +69,15 @@ impl<'a> Settings<'a> {
         except: List(b""),
     };
 
+    /// The settings of a process that is switched off.
+    pub const OFF: Self = Self { off: true, ..Self::DEFAULT };
+
     /// Reads the variables through `get`. An empty variable counts as unset.
     pub fn from_variables(get: impl Fn(&'static CStr) -> Option<&'a [u8]>) -> Result<Self, Invalid<'a>> {
         let variable = |name| Variable { name, value: get(name).unwrap_or_default() };
         if variable(OFF).parse_or(false, parse_flag)? {
             // A mistake in another variable must not get in the way of this one.
-            return Ok(Self { off: true, ..Self::DEFAULT });
+            return Ok(Self::OFF);
         }
         Ok(Self {
             off: false,

@@ -63,6 +63,14 @@ fn siblings_share_pthread_mutexes_and_close_each_others_descriptors() {
 }
 
 #[test]
+fn a_bad_variable_does_not_hide_a_siblings_close() {
+    if needs(&["cc"]) {
+        let program = build("siblings.c", &[]);
+        run(plain(&program).env("TOLLFREE_ONLY", "no address"));
+    }
+}
+
+#[test]
 fn a_dead_programs_ports_and_locks_are_free() {
     passes("successor.c");
 }

@@ -89,7 +89,7 @@ fn assert_offers_are_refused(offers: &[&str]) {
 
 #[test]
 fn a_sound_offer_from_the_mock_is_taken() {
-    for_each(["offer 2 sound"], |transport, offer| {
+    for_each(["offer 3 sound"], |transport, offer| {
         assert_eq!(after_an_offer(transport, offer).ends[SERVER].ask("inspect_offer"), "used");
     });
 }
@@ -106,13 +106,13 @@ fn a_file_of_the_wrong_size_is_refused() {
 
 #[test]
 fn a_hello_of_another_version_is_refused() {
-    assert_offers_are_refused(&["offer 0", "offer 1", "offer 3", "offer 4294967295"]);
+    assert_offers_are_refused(&["offer 0", "offer 1", "offer 2", "offer 4", "offer 4294967295"]);
 }
 
 /// The missing byte is the top one of an inode, which is zero unless the machine has been up for long.
 #[test]
 fn a_hello_that_is_cut_short_is_refused() {
-    for_each(["offer 2 sound 19"], |transport, offer| {
+    for_each(["offer 3 sound 19"], |transport, offer| {
         let mut scene = after_an_offer(transport, offer);
         assert_refused(&scene.ends[CLIENT], Reason::Credentials);
         assert_offer_was_ignored(&mut scene.ends[SERVER]);

@@ -41,7 +41,7 @@ entries! {
         finish(io::sendto::<Glibc>(fd, buffer, size, flags, name, direct!()));
     #[patched]
     fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> isize, behind SENDMSG,
-        when !message.is_null() && (contains(fd) || (*message).msg_controllen > 0), else invalidate(),
+        when messages::matters(fd, message), else invalidate(),
         parks sockets::send_message(fd, message, flags) => finish(messages::sendmsg::<Glibc>(fd, &*message, flags));
     #[patched]
     fn sendmmsg(fd: c_int, list: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int, when !list.is_null(),
@@ -69,7 +69,7 @@ entries! {
         finish(io::recvfrom::<Glibc>(fd, buffer, size, flags, (name, length), direct!()));
     #[patched]
     fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize,
-        when !message.is_null() && (contains(fd) || (*message).msg_controllen > 0),
+        when messages::matters(fd, message),
         parks sockets::receive_message(fd, message, flags) =>
         finish(messages::recvmsg::<Glibc>(fd, message, flags, direct!()));
     #[patched]

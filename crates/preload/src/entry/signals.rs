@@ -1,6 +1,7 @@
 //! Every way to install a signal handler. Redirection needs each one even where libc is not patched.
 
 use std::ffi::c_int;
+use std::ptr::{self, null, null_mut};
 
 use libc::sighandler_t as Handler;
 use tollfree_process::signals::{self, Action};
@@ -21,26 +22,33 @@ entries! {
         set_handler(number, || real!() as Handler) as c_int;
 }
 
+fn read(action: &libc::sigaction) -> Action {
+    Action { handler: action.sa_sigaction, flags: action.sa_flags }
+}
+
+/// Returns whether the action has changed.
+unsafe fn wrap(number: c_int, action: &mut libc::sigaction) -> bool {
+    let wrapped = signals::wrap(number, read(action));
+    wrapped.map(|new| (action.sa_sigaction, action.sa_flags) = (new.handler, new.flags)).is_some()
+}
+
 unsafe fn set_action(number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
-    let read = |action: &libc::sigaction| Action { handler: action.sa_sigaction, flags: action.sa_flags };
-    let write =
-        |action: &mut libc::sigaction, new: Action| (action.sa_sigaction, action.sa_flags) = (new.handler, new.flags);
     let (unwrap, mut new) = (signals::unwrapper(number), new.as_ref().copied());
-    if let Some(action) = &mut new {
-        signals::wrap(number, read(action)).inspect(|&wrapped| write(action, wrapped));
-    }
-    let result = sigaction::real(number, new.as_ref().map_or(std::ptr::null(), std::ptr::from_ref), old);
+    new.as_mut().map(|action| wrap(number, action));
+    let result = sigaction::real(number, new.as_ref().map_or(null(), ptr::from_ref), old);
     if let Some(old) = old.as_mut().filter(|_| result == 0) {
-        write(old, unwrap(read(old)));
+        Action { handler: old.sa_sigaction, flags: old.sa_flags } = unwrap(read(old));
     }
     result
 }
 
 /// Runs one of libc's older ways to set a handler, which returns the previous one.
-fn set_handler(number: c_int, set: impl FnOnce() -> Handler) -> Handler {
-    let (unwrap, handler) = (signals::unwrapper(number), set());
-    if handler != libc::SIG_ERR {
-        signals::wrap_installed(number);
+unsafe fn set_handler(number: c_int, set: impl FnOnce() -> Handler) -> Handler {
+    let (unwrap, handler, mut installed) = (signals::unwrapper(number), set(), std::mem::zeroed());
+    // The next `sigaction` may be another library's, which keeps a handler of its own in the kernel.
+    if handler != libc::SIG_ERR && sigaction::real(number, null(), &mut installed) == 0 && wrap(number, &mut installed)
+    {
+        sigaction::real(number, &installed, null_mut());
     }
     unwrap(Action { handler, flags: 0 }).handler
 }

@@ -4,6 +4,7 @@
 #include <netdb.h>
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include "check.h"
 
@@ -18,6 +19,15 @@ static void on_socket(void) {
 
 static void on_wait(void) {
     OK(poll(&(struct pollfd){ends[0], POLLIN, 0}, 1, 20));
+}
+
+static void on_socket_by_number(void) {
+    char byte;
+    CHECK(syscall(SYS_read, ends[0], &byte, 1) == -1 && errno == EAGAIN);
+}
+
+static void on_wait_by_number(void) {
+    OK(syscall(SYS_ppoll, &(struct pollfd){ends[0], POLLIN, 0}, 1, &(struct timespec){0, 20 * MILLISECOND}, NULL, 0));
 }
 
 static void on_sleep(void) {
@@ -54,8 +64,9 @@ static int parks(void (*call)(void), unsigned sets) {
 
 static void first(size_t client, void *group) {
     (void)client;
-    void (*const calls[])(void) = {on_socket, on_wait, on_sleep, on_file, on_name};
-    const unsigned sets[] = {TOLLFREE_SOCKETS, TOLLFREE_WAITS, TOLLFREE_SLEEPS, TOLLFREE_FILES, TOLLFREE_NAMES};
+    void (*const calls[])(void) = {on_socket, on_wait, on_sleep, on_file, on_name, on_socket_by_number, on_wait_by_number};
+    const unsigned sets[] = {TOLLFREE_SOCKETS, TOLLFREE_WAITS, TOLLFREE_SLEEPS, TOLLFREE_FILES, TOLLFREE_NAMES,
+                             TOLLFREE_SOCKETS, TOLLFREE_WAITS};
     for (size_t i = 0; i < sizeof sets / sizeof *sets; i++) {
         fprintf(stderr, "set %u\n", sets[i]);
         CHECK(parks(calls[i], sets[i]));
