@@ -95,18 +95,13 @@ fn enter(fd: RawFd, entry: Entry) {
 
 /// Takes a number out of the table, and runs `close`, which must close it.
 fn closing<T>(fd: RawFd, close: impl FnOnce() -> T) -> T {
-    if table::get(fd)
-        .get::<Socket>()
-        .is_some_and(|socket| thread::critical(|| socket.lock().would_strand_registration(fd)))
-    {
+    let strands = |socket: &'static Socket| thread::critical(|| socket.lock().would_strand_registration(fd));
+    if table::get(fd).get().is_some_and(strands) {
         let _ = handover::one(fd, Reason::Nested);
     }
     thread::critical(|| {
-        let old = if table::contains(fd) && !table::is_internal(fd) {
-            table::replace(fd, Entry::VACANT)
-        } else {
-            Entry::VACANT
-        };
+        let is_programs = table::contains(fd) && !table::is_internal(fd);
+        let old = if is_programs { table::replace(fd, Entry::VACANT) } else { Entry::VACANT };
         old.get::<Set>().inspect(|set| set.drop_number(fd));
         let Some(socket) = old.get::<Socket>() else { return close() };
         // While this call is in flight, the doorbell stays open.
@@ -226,10 +221,7 @@ pub fn grow_table_once() {
     if thread::current().may_use_table() && platform::may_track() && !GROWN.swap(true, Relaxed) {
         thread::critical(|| {
             let _no_fork = SOCKETS.lock();
-            internal_fds::open_any()
-                .ok()
-                .and_then(|any| internal_fds::copy(any.raw(), Entry::VACANT))
-                .map(internal_fds::close)
+            internal_fds::copy(internal_fds::open_any().ok()?.raw(), Entry::VACANT).map(internal_fds::close)
         });
     }
 }

@@ -51,7 +51,7 @@ fn before() {
     let mut allocator = if new_sockets + new_sets > 0 { Allocator::new(new_sockets, new_sets, spares) } else { None };
     // SAFETY: this thread has just locked each set and each socket.
     unsafe {
-        let states = || sets.all().iter().map(|set| ManuallyDrop::new(set.state.resume()));
+        let states = || sets.all().iter().map(|set| ManuallyDrop::new(set.state.make_guard_unchecked()));
         states().for_each(|mut state| state.share(allocator.as_mut()));
         sockets.all().iter().for_each(|socket| socket.share(allocator.as_mut()));
         states().for_each(|mut state| state.mirror_all());
@@ -71,8 +71,12 @@ unsafe fn after(outcome: Outcome) {
     // SAFETY: `before` took these locks, and each set's. The caller answers for the outcome. In the child, only the
     // sockets have references into the page of counters.
     let count = unsafe {
-        let (sockets, sets, _scratch, mut file) =
-            (SOCKETS.resume(), SETS.resume(), SCRATCH.resume(), counters::FILE.resume());
+        let (sockets, sets, _scratch, mut file) = (
+            SOCKETS.make_guard_unchecked(),
+            SETS.make_guard_unchecked(),
+            SCRATCH.make_guard_unchecked(),
+            counters::FILE.make_guard_unchecked(),
+        );
         if outcome == Outcome::Child {
             platform::take_identity();
             thread.after_fork();
@@ -83,7 +87,7 @@ unsafe fn after(outcome: Outcome) {
             own::after_fork();
             sockets.all().iter().for_each(|socket| socket.after_fork());
         }
-        sets.all().iter().for_each(|set| set.state.resume().after_fork(outcome));
+        sets.all().iter().for_each(|set| set.state.make_guard_unchecked().after_fork(outcome));
         FORKING.store(false, Relaxed);
         if outcome == Outcome::Child { 0 } else { sockets.all().len() }
     };

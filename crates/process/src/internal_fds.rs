@@ -48,7 +48,7 @@ impl Cursor {
 /// This must be the only thread of a child that has just been forked.
 pub unsafe fn after_fork() {
     // SAFETY: whoever held the lock is gone.
-    *unsafe { CURSOR.resume() } = Cursor::AT_TOP;
+    *unsafe { CURSOR.make_guard_unchecked() } = Cursor::AT_TOP;
 }
 
 /// Makes an internal copy of a descriptor, which belongs to the target of `owner`.

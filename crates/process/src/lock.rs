@@ -1,11 +1,8 @@
-//! A mutex that needs no libc, and that `fork` can hold from one handler to the next.
+//! A mutex that needs no libc, and that `fork` can hold from one handler to the next. Take it only in a critical section.
 //!
 //! In a process with one thread it is taken and released by plain stores: signals are held back while it is held.
 
-use core::cell::UnsafeCell;
 use core::hint::spin_loop;
-use core::marker::PhantomData;
-use core::ops::{Deref, DerefMut};
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -15,105 +12,69 @@ use tollfree_sys::Linux;
 
 use crate::platform;
 
+pub type Lock<T> = lock_api::Mutex<Word, T>;
+pub type Guard<'a, T> = lock_api::MutexGuard<'a, Word, T>;
+
 const FREE: u32 = 0;
 const HELD: u32 = 1;
 const WANTED: u32 = 2;
 const SLEPT_ON: u32 = 3;
 
-#[derive(Default)]
-pub struct Lock<T> {
-    word: AtomicU32,
-    value: UnsafeCell<T>,
-}
+pub struct Word(AtomicU32);
 
-// SAFETY: the lock gives one thread at a time the value.
-unsafe impl<T: Send> Sync for Lock<T> {}
+// SAFETY: only the thread that moves the word from `FREE` has the lock.
+unsafe impl lock_api::RawMutex for Word {
+    const INIT: Self = Self(AtomicU32::new(FREE));
 
-pub struct Guard<'a, T>(&'a Lock<T>, PhantomData<&'a mut T>);
+    type GuardMarker = lock_api::GuardNoSend;
 
-impl<T> Lock<T> {
-    pub const fn new(value: T) -> Self {
-        Self { word: AtomicU32::new(FREE), value: UnsafeCell::new(value) }
-    }
-
-    /// Call this only in a critical section.
     #[inline]
-    pub fn lock(&self) -> Guard<'_, T> {
+    fn lock(&self) {
         // Relaxed: starting a thread orders this before any other thread's access.
-        if platform::is_single_threaded() && self.word.load(Relaxed) == FREE {
-            self.word.store(HELD, Relaxed);
-        // Acquire, here and in `contend`: pairs with `Guard::drop`.
-        } else if self.word.compare_exchange(FREE, HELD, Acquire, Relaxed).is_err() {
+        if platform::is_single_threaded() && self.0.load(Relaxed) == FREE {
+            self.0.store(HELD, Relaxed);
+        } else if !self.try_lock() {
             self.contend();
         }
-        Guard(self, PhantomData)
     }
 
+    #[inline]
+    fn try_lock(&self) -> bool {
+        // Acquire, here and in `contend`: pairs with `unlock`.
+        self.0.compare_exchange(FREE, HELD, Acquire, Relaxed).is_ok()
+    }
+
+    #[inline]
+    unsafe fn unlock(&self) {
+        // Release, both: pairs with `try_lock` and `contend`.
+        if platform::is_single_threaded() {
+            self.0.store(FREE, Release);
+        } else if self.0.swap(FREE, Release) == SLEPT_ON {
+            let _ = futex::wake(&self.0, Flags::PRIVATE, 1);
+        }
+    }
+}
+
+impl Word {
     #[cold]
     fn contend(&self) {
         for _ in 0..if may_spin(&Linux, Peer::Running) { 100 } else { 0 } {
-            match self.word.compare_exchange(FREE, HELD, Acquire, Relaxed) {
+            match self.0.compare_exchange(FREE, HELD, Acquire, Relaxed) {
                 Ok(_) => return,
                 // This tells a holder that is only spinning to let go.
-                Err(HELD) => _ = self.word.compare_exchange(HELD, WANTED, Relaxed, Relaxed),
+                Err(HELD) => _ = self.0.compare_exchange(HELD, WANTED, Relaxed, Relaxed),
                 Err(_) => spin_loop(),
             }
         }
-        while self.word.swap(SLEPT_ON, Acquire) != FREE {
-            let _ = futex::wait(&self.word, Flags::PRIVATE, SLEPT_ON, None);
+        while self.0.swap(SLEPT_ON, Acquire) != FREE {
+            let _ = futex::wait(&self.0, Flags::PRIVATE, SLEPT_ON, None);
         }
     }
-
-    /// Takes back a guard that was forgotten.
-    ///
-    /// # Safety
-    ///
-    /// No guard may be alive, and no other thread may be able to take the lock.
-    pub unsafe fn resume(&self) -> Guard<'_, T> {
-        Guard(self, PhantomData)
-    }
-
-    /// Whether another thread is waiting for the lock, which the caller holds.
-    #[inline]
-    pub fn is_contended(&self) -> bool {
-        // Relaxed: only a hint.
-        self.word.load(Relaxed) != HELD
-    }
 }
 
-impl<'a, T> Guard<'a, T> {
-    #[inline]
-    pub fn source(&self) -> &'a Lock<T> {
-        self.0
-    }
-}
-
-impl<T> Deref for Guard<'_, T> {
-    type Target = T;
-
-    #[inline]
-    fn deref(&self) -> &T {
-        // SAFETY: the guard holds the lock.
-        unsafe { &*self.0.value.get() }
-    }
-}
-
-impl<T> DerefMut for Guard<'_, T> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: the guard holds the lock.
-        unsafe { &mut *self.0.value.get() }
-    }
-}
-
-impl<T> Drop for Guard<'_, T> {
-    #[inline]
-    fn drop(&mut self) {
-        // Release, both: pairs with `Lock::lock`.
-        if platform::is_single_threaded() {
-            self.0.word.store(FREE, Release);
-        } else if self.0.word.swap(FREE, Release) == SLEPT_ON {
-            let _ = futex::wake(&self.0.word, Flags::PRIVATE, 1);
-        }
-    }
+/// Whether another thread is waiting for a lock that the caller holds.
+#[inline]
+pub fn is_contended<T>(lock: &Lock<T>) -> bool {
+    // SAFETY: the word is only read. Relaxed: it is only a hint.
+    unsafe { lock.raw() }.0.load(Relaxed) != HELD
 }

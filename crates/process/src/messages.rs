@@ -25,17 +25,11 @@ pub unsafe fn matters(fd: RawFd, message: *const msghdr) -> bool {
 /// `sendmsg`.
 pub unsafe fn sendmsg<F: Frontend>(fd: RawFd, message: &msghdr, flags: c_int) -> Result<usize> {
     let is_plain = message.msg_controllen == 0 && (message.msg_name.is_null() || message.msg_namelen == 0);
+    let kernel_only = if is_plain { 0 } else { KERNEL_ONLY };
     // SAFETY: the program lends the message.
     unsafe {
         hand_over_rights(message)?;
-        let direct = || F::sendmsg(fd, message, flags);
-        io::writev::<F>(
-            fd,
-            message.msg_iov,
-            message.msg_iovlen,
-            if is_plain { flags } else { flags | KERNEL_ONLY },
-            direct,
-        )
+        io::writev::<F>(fd, message.msg_iov, message.msg_iovlen, flags | kernel_only, || F::sendmsg(fd, message, flags))
     }
 }
 

@@ -1,6 +1,7 @@
 //! `select`, in terms of `poll`.
 
 use core::ffi::c_int;
+use core::iter;
 
 use libc::{fd_set, pollfd};
 use tollfree_sys::clock::{self, Nanos};
@@ -29,11 +30,6 @@ impl Sets {
         Self { count: bound(count), sets: sets.map(|set| set.cast()) }
     }
 
-    /// How many of their bits matter.
-    pub fn count(self) -> c_int {
-        self.count
-    }
-
     fn length(self) -> usize {
         usize::try_from(self.count).unwrap_or(0).div_ceil(64)
     }
@@ -48,23 +44,26 @@ impl Sets {
     pub fn entries(self) -> impl Iterator<Item = pollfd> + Clone {
         (0..self.length()).flat_map(move |index| {
             let words = self.words(index);
-            let any = Some(words[0] | words[1] | words[2]);
-            core::iter::successors(any, |rest| Some(rest & rest.wrapping_sub(1))).take_while(|&rest| rest != 0).map(
-                move |rest| {
-                    let bit = rest.trailing_zeros();
-                    let events = (0..3).filter(|&set| words[set] >> bit & 1 != 0).map(|set| ASKED[set]).sum();
-                    events::entry((64 * index) as c_int + bit as c_int, events)
-                },
-            )
+            let rests =
+                iter::successors(Some(words[0] | words[1] | words[2]), |rest| Some(rest & rest.wrapping_sub(1)));
+            rests.take_while(|&rest| rest != 0).map(u64::trailing_zeros).map(move |bit| {
+                let events = (0..3).filter(|&set| words[set] >> bit & 1 != 0).map(|set| ASKED[set]).sum();
+                events::entry((64 * index) as c_int + bit as c_int, events)
+            })
         })
     }
 
-    fn store(self, entries: &[pollfd]) {
+    /// Makes them ask again for these [`entries`](Self::entries).
+    pub fn restore(self, entries: &[pollfd]) {
+        self.store(entries, |entry, set| entry.events as u32 & ASKED[set] != 0);
+    }
+
+    fn store(self, entries: &[pollfd], is_in: fn(&pollfd, usize) -> bool) {
         for (number, set) in self.sets.into_iter().enumerate().filter(|(_, set)| !set.is_null()) {
-            // SAFETY: `new`'s caller answers for the sets, and each entry's number is below the count.
+            // SAFETY: `new`'s caller answers for the sets.
             let words = unsafe { core::slice::from_raw_parts_mut(set, self.length()) };
             words.fill(0);
-            for entry in entries.iter().filter(|entry| is_ready(entry, number)) {
+            for entry in entries.iter().filter(|entry| is_in(entry, number)) {
                 words[entry.fd as usize / 64] |= 1 << (entry.fd % 64);
             }
         }
@@ -82,10 +81,7 @@ fn bound(count: c_int) -> c_int {
     }
     let highest = (USUAL..count.min(1 << 16)).step_by(CHUNK).rev().find_map(|first| {
         let events = Linux.poll::<CHUNK>(core::array::from_fn(|index| (first + index as c_int, 0)), 0);
-        (0..CHUNK)
-            .rev()
-            .find(|&index| is_open(first + index as c_int, events[index]))
-            .map(|index| first + index as c_int)
+        (0..CHUNK).rposition(|index| is_open(first + index as c_int, events[index])).map(|index| first + index as c_int)
     });
     highest.map_or(USUAL, |highest| count.min(highest + 1))
 }
@@ -121,7 +117,7 @@ pub fn select<F: Frontend>(
             };
             let ready = entries.iter().map(|entry| (0..3).filter(|&set| is_ready(entry, set)).count()).sum();
             if ready > 0 || events == 0 {
-                sets.store(entries);
+                sets.store(entries, is_ready);
                 break Ok(ready);
             }
             // `poll` reports a hang-up to everyone, but `select` only to a reader.

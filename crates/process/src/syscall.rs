@@ -2,9 +2,9 @@
 
 use core::ffi::{c_int, c_long};
 use core::mem::transmute_copy;
-use core::ptr::{null, null_mut};
+use core::ptr::{self, null};
 
-use libc::{epoll_event, timespec};
+use libc::epoll_event;
 use tollfree_sys::Result;
 use tollfree_sys::clock::{self, MILLI, NEVER, Nanos};
 
@@ -116,17 +116,15 @@ pub unsafe fn syscall<F: Frontend>(
             }
             libc::SYS_epoll_create1 => descriptors::open(Opened::Epoll, direct),
             libc::SYS_epoll_ctl if is_either(c) => epoll::epoll_ctl(fd, arg(b), arg(c), arg(d), direct),
-            libc::SYS_epoll_pwait if epoll::is_tracked_wait(fd, arg(c)) => wait(
-                clock::from_millis(arg(d)),
-                if number == libc::SYS_epoll_pwait { arg(e) } else { None },
-                &in_millis,
-            ),
+            libc::SYS_epoll_pwait if epoll::is_tracked_wait(fd, arg(c)) => {
+                let mask = if number == libc::SYS_epoll_pwait { arg(e) } else { None };
+                wait(clock::from_millis(arg(d)), mask, &in_millis)
+            }
             libc::SYS_epoll_pwait2 if epoll::is_tracked_wait(fd, arg(c)) => {
                 let Some(timeout) = clock::from_timespec(arg(d)) else { return direct() };
                 wait(timeout, arg(e), &|until| {
-                    let mut left = clock::remaining(until);
-                    let left = left.as_mut().map_or(null_mut(), |left: &mut timespec| &raw mut *left);
-                    kernel(number, [a, b, c, left as usize, e, f])
+                    let left = clock::remaining(until);
+                    kernel(number, [a, b, c, left.as_ref().map_or(null(), ptr::from_ref) as usize, e, f])
                 })
             }
 

@@ -207,14 +207,9 @@ impl<X: Extension> Channel<X> {
     /// The incoming ring as it is now. `next` is where its next byte will probably lie, if the peer writes to the ring.
     #[inline(always)]
     pub fn watch(&self, next: impl FnOnce(State) -> Option<usize>) -> Watch<'_> {
-        let (own, peer, seen) =
-            (self.own().without_extension(), self.peer().without_extension(), self.peer().ring.state());
-        Watch {
-            own,
-            peer,
-            seen,
-            next: next(seen).map_or(0, |offset| self.incoming.as_ptr().addr().wrapping_add(offset)),
-        }
+        let seen = self.peer().ring.state();
+        let next = next(seen).map_or(0, |offset| self.incoming.as_ptr().addr().wrapping_add(offset));
+        Watch { own: self.own().without_extension(), peer: self.peer().without_extension(), seen, next }
     }
 
     /// What a waiter can hope of the peer, given whether this thread has just woken one.

@@ -22,10 +22,8 @@ pub fn checked(call: impl FnOnce() -> isize) -> Result<usize> {
 #[inline]
 pub fn finish(result: Result<usize>) -> isize {
     // SAFETY: this thread's `errno` lasts as long as the thread.
-    result
-        .map(|value| value as isize)
-        .inspect_err(|error| unsafe { *libc::__errno_location() = error.raw_os_error() })
-        .unwrap_or(-1)
+    let fail = |error: &Errno| unsafe { *libc::__errno_location() = error.raw_os_error() };
+    result.inspect_err(fail).map_or(-1, |value| value as isize)
 }
 
 /// Like [`finish`], for a function that returns `int`.

@@ -3,15 +3,16 @@
 use std::ffi::c_int;
 use std::{ptr, slice};
 
-use crate::abi::{Hooks, sets};
 use libc::{clockid_t, fd_set, nfds_t, pollfd, timespec};
-use rustix::io::{Errno, Result};
+use tollfree_process::select::Sets;
 use tollfree_sys::arch::syscall;
-use tollfree_sys::clock::{self, MILLI, NEVER, Nanos, SECOND};
-use tollfree_sys::events::{IN, OUT, PRI, entry};
+use tollfree_sys::clock::{self, MILLI, Nanos, SECOND};
+use tollfree_sys::errno::finish_int;
+use tollfree_sys::events::{IN, entry};
+use tollfree_sys::{Errno, Result};
 
 use super::context::{AT_ONCE, counted, hooks_for, ready};
-use tollfree_sys::errno::finish_int;
+use crate::abi::{Hooks, sets};
 
 /// The first word of a signal set.
 type Mask<'a> = Option<&'a u64>;
@@ -21,9 +22,7 @@ const SLICE: Nanos = 10 * MILLI;
 
 /// When a wait ends. `None` if the kernel would refuse the time-out, or would not wait.
 fn deadline(timeout: Option<Nanos>) -> Option<Nanos> {
-    timeout
-        .filter(|&timeout| timeout > 0)
-        .map(|timeout| if timeout == NEVER { NEVER } else { clock::now().saturating_add(timeout) })
+    timeout.filter(|&timeout| timeout > 0).map(|timeout| clock::now().saturating_add(timeout))
 }
 
 /// Repeats `look`, which does not wait, until it finds something. Between looks it parks on the `entries`.
@@ -82,22 +81,13 @@ pub unsafe fn poll(
 /// `epoll_wait` and its forms.
 pub fn epoll(set: c_int, timeout: Option<Nanos>, mask: Mask<'_>, look: impl Fn() -> c_int) -> Option<c_int> {
     let (hooks, deadline) = (hooks_for(sets::WAITS).filter(|_| set > 2)?, deadline(timeout)?);
-    let look = || match counted(&look)? {
+    let look = || match (counted(&look)?, mask.map(ptr::from_ref)) {
         // With no time to wait, epoll lets no signal in.
         // SAFETY: there are no entries, and the mask is the program's.
-        0 if mask.is_some() => unsafe {
-            syscall(
-                libc::SYS_ppoll,
-                [
-                    0,
-                    0,
-                    ptr::from_mut(&mut { AT_ONCE }) as usize,
-                    mask.map_or(0, |mask| ptr::from_ref(mask) as usize),
-                    8,
-                ],
-            )
+        (0, Some(mask)) => unsafe {
+            syscall(libc::SYS_ppoll, [0, 0, ptr::from_mut(&mut { AT_ONCE }) as usize, mask as usize, 8])
         },
-        found => Ok(found),
+        (found, _) => Ok(found),
     };
     Some(finish_int(wait(hooks, deadline, mask, look, || vec![entry(set, IN)])))
 }
@@ -110,31 +100,18 @@ pub unsafe fn select(
     mask: Mask<'_>,
     look: impl Fn() -> c_int,
 ) -> Option<(c_int, Nanos)> {
-    let (hooks, deadline) = (hooks_for(sets::WAITS)?, deadline(timeout)?);
-    let count = tollfree_process::select::Sets::new(count, sets).count();
-    let (count, words) = usize::try_from(count).map(|count| (count, count.div_ceil(64))).ok()?;
-    let saved = sets
-        .map(|set| if set.is_null() { Vec::new() } else { slice::from_raw_parts(set.cast::<u64>(), words).to_vec() });
-    let interest = |fd: usize| {
-        let asked = saved
-            .iter()
-            .zip([IN, OUT, PRI])
-            .filter(|(set, _)| set.get(fd / 64).is_some_and(|word| word >> (fd % 64) & 1 != 0));
-        Some(entry(fd as c_int, asked.map(|(_, events)| events).sum())).filter(|entry| entry.events != 0)
-    };
-    let entries: Vec<_> = (0..count).filter_map(interest).collect();
+    let (hooks, deadline) = (hooks_for(sets::WAITS).filter(|_| count >= 0)?, deadline(timeout)?);
+    let sets = Sets::new(count, sets);
+    let entries: Vec<_> = sets.entries().collect();
     if is_only_standard(entries.iter().map(|entry| entry.fd)) {
         return None;
     }
-    let restore = || {
-        let given = sets.iter().zip(&saved).filter(|(set, _)| !set.is_null());
-        given.for_each(|(set, saved)| ptr::copy_nonoverlapping(saved.as_ptr(), set.cast(), words));
-    };
     let look = || {
-        restore();
+        sets.restore(&entries);
         counted(&look)
     };
-    Some((finish_int(wait(hooks, deadline, mask, look, || entries).inspect_err(|_| restore())), deadline))
+    let result = wait(hooks, deadline, mask, look, || entries.clone()).inspect_err(|_| sets.restore(&entries));
+    Some((finish_int(result), deadline))
 }
 
 /// Sleeps for a length of time. If it fails, it says how much was left.

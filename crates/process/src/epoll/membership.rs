@@ -1,5 +1,7 @@
 //! A registration's moves between the kernel and this library.
 
+use core::mem;
+
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use tollfree_socket::{Guard, Phase};
 use tollfree_sys::arch::syscall;
@@ -76,13 +78,9 @@ impl State {
     pub(super) fn update_mirror(&mut self, fd: RawFd, locked: &mut Locked) {
         let registration = &mut self.registrations[fd as usize];
         if registration.scope == Scope::Mirrored && !self.is_inherited {
-            match locked.mirror() {
-                Some(mirror) => {
-                    _ = mirror
-                        .find((self.identity, fd))
-                        .and_then(Option::as_mut)
-                        .map(|image| *image = registration.image())
-                }
+            match locked.mirror().map(|mirror| mirror.find((self.identity, fd))) {
+                Some(Some(Some(image))) => *image = registration.image(),
+                Some(_) => {}
                 // The other holders have gone.
                 None => registration.scope = Scope::Process,
             }
@@ -167,11 +165,8 @@ impl State {
         if self.current(fd, locked).is_none() {
             return false;
         }
-        if locked
-            .holder()
-            .doorbell()
-            .is_none_or(|doorbell| self.watch_doorbell(EPOLL_CTL_MOD, doorbell, fd, IN | OUT).is_err())
-        {
+        let doorbell = locked.holder().doorbell();
+        if doorbell.is_none_or(|doorbell| self.watch_doorbell(EPOLL_CTL_MOD, doorbell, fd, IN | OUT).is_err()) {
             let _ = self.watch_socket(EPOLL_CTL_MOD, fd);
         }
         true
@@ -181,7 +176,7 @@ impl State {
     /// may no longer be its parent's, and `number` is its own for the set.
     pub(super) fn restore_in_vfork_child(&mut self, set: &'static Set, number: RawFd, fd: RawFd, locked: &mut Locked) {
         if locked.phase() == Phase::Relayed || (locked.phase() == Phase::Kernel && locked.connection().is_socket(fd)) {
-            let parents = core::mem::replace(&mut self.fd, number);
+            let parents = mem::replace(&mut self.fd, number);
             self.restore(fd, locked);
             self.remove(set, fd, locked);
             self.fd = parents;
@@ -189,8 +184,7 @@ impl State {
     }
 
     fn take_from_kernel(&mut self, fd: RawFd, locked: &mut Locked) {
-        if let Server::Library(pinned) = core::mem::replace(&mut self.registrations[fd as usize].server, Server::Nobody)
-        {
+        if let Server::Library(pinned) = mem::replace(&mut self.registrations[fd as usize].server, Server::Nobody) {
             self.unwatch_doorbell(locked);
             let _ = self.ctl(EPOLL_CTL_DEL, fd, 0, 0);
             locked.connection().unpin(pinned);

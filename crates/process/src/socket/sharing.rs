@@ -34,7 +34,7 @@ impl Socket {
     /// This thread must have called `lock_for_fork`.
     pub unsafe fn share(&'static self, allocator: Option<&mut Allocator>) {
         // SAFETY: the caller answers for it.
-        let mut state = unsafe { self.state.resume() };
+        let mut state = unsafe { self.state.make_guard_unchecked() };
         if state.needs_record() {
             state.fork = allocator.and_then(|allocator| allocator.allocate(Some(state.shared)));
             // SAFETY: `unshare` takes the count away before it releases the record.
@@ -61,7 +61,7 @@ impl Socket {
     /// This must be the only thread of a child that has just been forked.
     pub unsafe fn after_fork(&'static self) {
         // SAFETY: whoever held the lock is gone, and the caller answers for the rest.
-        let mut guard = unsafe { self.state.resume() };
+        let mut guard = unsafe { self.state.make_guard_unchecked() };
         let state = &mut *guard;
         // SAFETY: as above.
         unsafe { state.holder.after_fork(self) };

@@ -173,7 +173,7 @@ impl Env for Socket {
 
     #[inline(always)]
     fn is_lock_contended(&self) -> bool {
-        self.state.is_contended()
+        lock::is_contended(&self.state)
     }
 
     fn trace(&self, kind: trace::Kind, subject: u32, detail: u32) {
@@ -218,7 +218,7 @@ impl Locked {
     #[inline(always)]
     pub fn socket(&self) -> &'static Socket {
         // SAFETY: a `Lock<State>` exists only as that field of a `Socket`.
-        unsafe { &*ptr::from_ref(self.0.source()).byte_sub(offset_of!(Socket, state)).cast() }
+        unsafe { &*ptr::from_ref(lock::Guard::mutex(&self.0)).byte_sub(offset_of!(Socket, state)).cast() }
     }
 
     #[inline(always)]

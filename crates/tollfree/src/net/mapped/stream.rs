@@ -210,10 +210,8 @@ impl State {
     }
 
     fn count_handshake(&mut self) {
-        match (
-            mem::replace(&mut self.process.is_in_handshake, self.holder.is_in_handshake()),
-            self.holder.is_in_handshake(),
-        ) {
+        let is_open = self.holder.is_in_handshake();
+        match (mem::replace(&mut self.process.is_in_handshake, is_open), is_open) {
             (false, true) => _ = HANDSHAKES.fetch_add(1, Relaxed),
             (true, false) => _ = HANDSHAKES.fetch_sub(1, Relaxed),
             _ => {}
