@@ -44,7 +44,8 @@ use crate::state::{Event, RelayKey};
 
 impl<E: Env> Connection<'_, E> {
     pub(crate) fn start_relay(&mut self, channel: &Channel) -> Result<()> {
-        if self.kind() == Kind::Unix && !substitute::can_show_credentials(self.local.socket) {
+        let would_misname_peer = || self.kind() == Kind::Unix && !substitute::can_show_credentials(self.local.socket);
+        if !self.env.may_start_relay() || would_misname_peer() {
             return Err(Errno::PERM);
         }
         let (key, listener) = (RelayKey::new(self.local.socket)?, unix::socket()?);
