@@ -69,7 +69,9 @@ impl<E: Env> Connection<'_, E> {
         }
         let has_hung_up = self.shared.doorbell == Doorbell::HungUp;
         let is_half_closed = self.shared.input == Input::ShutDown || channel.peer().has_declared(flags::SHUT);
-        if kernel & ERR != 0 || (kernel & RDHUP != 0 && (has_hung_up || !is_half_closed)) {
+        // A doorbell that this end has hung up says nothing of the peer.
+        let has_peer_hung_up = has_hung_up && !channel.own().has_declared(flags::LEFT);
+        if kernel & ERR != 0 || (kernel & RDHUP != 0 && (has_peer_hung_up || !is_half_closed)) {
             self.on_peer_closed(channel);
         } else if has_hung_up {
             self.demote(Reason::PeerLeft);
