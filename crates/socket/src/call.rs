@@ -5,7 +5,7 @@ use tollfree_observe::{Counter, Reason};
 use tollfree_shm::channel::Watch;
 use tollfree_shm::sleep::{Notified, SleepToken};
 use tollfree_shm::wait::Waiter;
-use tollfree_sys::clock::{self, MICRO, Nanos};
+use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
 use tollfree_sys::events::{IN, entry};
 use tollfree_sys::{Kernel, RawFd, Result};
 
@@ -15,6 +15,9 @@ use crate::state::{Direction, Sleepers};
 
 /// How long a waiter sleeps when it cannot use the doorbell.
 pub const POLL_INTERVAL: Nanos = 200 * MICRO;
+/// How long a waiter sleeps while the ring's bytes wait for the kernel's. If another thread takes those as they arrive,
+/// neither the socket nor the doorbell shows that the ring's have become readable.
+pub const RECHECK_INTERVAL: Nanos = 10 * MILLI;
 
 /// What a thread remembers from one call to the next. All zeros is a new one.
 #[derive(Debug, Default)]
@@ -207,6 +210,9 @@ impl InFlight {
     /// Joins the sleepers on the doorbell. Returns what to poll for it, and brings the deadline forward if need be.
     pub fn join_sleepers(&mut self, connection: &mut Connection<'_, impl Env>, deadline: &mut Nanos) -> pollfd {
         connection.local.polled_numbers |= 1 << (connection.local.socket & 63);
+        if connection.has_unread_ring_bytes() {
+            *deadline = (connection.env.now() + RECHECK_INTERVAL).min(*deadline);
+        }
         let Some(doorbell) = connection.live_doorbell() else { return entry(-1, 0) };
         if let Some(joined) = connection.local.sleepers.join() {
             (connection.local.sleepers, self.is_sleeper) = (joined, true);

@@ -40,7 +40,7 @@ pub mod settings;
 mod sharers;
 pub mod state;
 
-pub use call::{Caller, Guard, InFlight, POLL_INTERVAL, Report, Signals, ThreadState, WaitRequest};
+pub use call::{Caller, Guard, InFlight, POLL_INTERVAL, RECHECK_INTERVAL, Report, Signals, ThreadState, WaitRequest};
 pub use connection::{Connection, Holder, Pinned};
 pub use env::Env;
 pub use liveness::LIVENESS_TTL;
