@@ -97,12 +97,14 @@ impl<E: Env> Connection<'_, E> {
             match state(channel.peer()) {
                 ASKED if (now >= deadline || !is_there) && step(channel.peer(), ASKED, IDLE) => return,
                 ASKED if now < limit => {}
-                SENDING if now < limit && is_there => {}
+                // A writer that has hung up on purpose can still answer.
+                SENDING if now < limit && (is_there || channel.peer().has_declared(flags::LEFT)) => {}
                 state => break state.checked_sub(DONE).map(|count| count as usize),
             }
             // The peer may be handing over too, and waiting for this end.
             self.serve_resend(channel);
-            is_there = self.env.poll([(self.live_doorbell().unwrap_or(-1), 0)], 50 * MICRO)[0] & HUP == 0;
+            let doorbell = self.live_doorbell().filter(|_| is_there).unwrap_or(-1);
+            is_there &= self.env.poll([(doorbell, 0)], 50 * MICRO)[0] & HUP == 0;
         };
         match (resent, self.look(channel)) {
             (Some(count), Next::Ring(unread) | Next::Before(_, unread)) if count <= unread.size() => {
