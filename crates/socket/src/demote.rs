@@ -2,7 +2,7 @@
 
 use tollfree_observe::Reason;
 use tollfree_sys::Errno;
-use tollfree_sys::events::ERR;
+use tollfree_sys::events::{ERR, RDHUP};
 
 use crate::connection::Connection;
 use crate::env::Env;
@@ -118,9 +118,15 @@ impl<E: Env> Connection<'_, E> {
         self.shared.tx.abandon(channel.own());
         self.advance(Event::Abort);
         self.set_reason(Some(reason));
+        let has_ended =
+            self.env.poll([(self.local.socket, RDHUP)], 0) != [0] && !channel.peer().has_declared(flags::RESET);
         // On TCP this sends a real RST and leaves a real error, which also reach holders that do not look at the flags.
         let disconnected = self.kind() == Kind::Tcp && self.env.disconnect(self.local.socket).is_ok();
         self.reset(Errno::CONNRESET);
+        if disconnected && (has_ended || channel.peer().has_declared(flags::SHUT)) {
+            // After a FIN the error may be an earlier `EPIPE`, which a write would take without telling any reader.
+            let _ = self.env.option::<1>(self.local.socket, libc::SOL_SOCKET, libc::SO_ERROR);
+        }
         if disconnected && self.env.poll([(self.local.socket, 0)], 0)[0] & ERR != 0 {
             self.shared.health = Health::Reset;
             return;
