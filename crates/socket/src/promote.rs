@@ -44,6 +44,8 @@ impl<E: Env> Connection<'_, E> {
                     self.count_call();
                 }
             }
+            // After this end's own shutdown, that error says nothing of the peer.
+            Err(Errno::PIPE) if self.channel().is_some_and(|channel| channel.own().has_declared(flags::SHUT)) => {}
             Err(Errno::CONNRESET | Errno::PIPE) if self.kind() == Kind::Tcp => {
                 self.shared.health = self.shared.health.after_reset();
             }
