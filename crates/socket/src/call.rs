@@ -261,8 +261,9 @@ impl InFlight {
     /// Ends a read or write that will never return.
     pub(crate) fn abandon(caller: &impl Caller, call: &mut Self) {
         if call.in_kernel.is_some() {
-            // Nobody will say how many bytes it moved.
+            // Nobody will say how many bytes it moved. So it stays counted as in the kernel, which rules out resending.
             caller.critical(|| caller.lock(true).map(|mut guard| guard.connection().demote(Reason::Bypassed)));
+            call.in_kernel = None;
         }
         call.finish(caller, Ok(0));
     }
