@@ -82,7 +82,9 @@ impl<E: Env> Connection<'_, E> {
     /// How many bytes a read would find, given how many the kernel has just said that it holds.
     pub fn unread(&mut self, queued: usize) -> usize {
         let Some(channel) = self.channel() else { return queued };
-        let next = self.next(channel);
+        let (phase, next) = (self.phase(), self.next(channel));
+        // The peer may have moved the ring's bytes to the kernel since then.
+        let queued = if phase == Phase::AwaitingResend { self.env.queued(self.local.socket) } else { queued };
         order::note_seen(channel.peer());
         match next {
             Next::Before(before, span) if queued >= before => queued + span.size(),
