@@ -183,6 +183,12 @@ impl<E: Env> Connection<'_, E> {
         }
     }
 
+    /// Call this when the program's own read finds the end. Another thread may have written to a ring since it began.
+    #[cold]
+    pub(crate) fn confirm_end(&mut self) -> Result<usize> {
+        self.channel().map_or(Ok(0), |channel| self.end_of_stream(channel, Next::Kernel))
+    }
+
     /// Keeps an error that the kernel gave up to a call that had already moved bytes.
     pub fn defer(&mut self, error: Errno) {
         if matches!(error, Errno::CONNRESET | Errno::TIMEDOUT | Errno::CONNABORTED) && self.has_rings() {

@@ -95,7 +95,10 @@ pub fn recv(
         if let Some(result) = caller.critical(|| caller.thread().for_bytes.wait(caller, &mut read)) {
             return Received::Emulated(result);
         }
-        let result = direct();
+        let mut result = direct();
+        if result == Ok(0) && call.is_counted() && sink.size() > 0 {
+            result = caller.critical(|| caller.lock(true).map_or(result, |mut guard| guard.connection().confirm_end()));
+        }
         call.finish(caller, result.map(|count| if flags & MSG_PEEK == 0 { count } else { 0 }));
         Received::Direct(result)
     })
