@@ -1,0 +1,261 @@
+//! What the kernel could have answered, judged from a plain byte queue for each direction.
+//!
+//! A stream's bytes are a function of their position, so its queue is three counts. Calls overlap, so each is judged
+//! against the [`Moment`] at which it began and the one at which it returned.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use libc::{MSG_PEEK, MSG_WAITALL};
+use tollfree_socket::kind::Kind;
+use tollfree_sys::clock::{MILLI, NEVER, Nanos};
+use tollfree_sys::events::{ERR, IN, OUT, RDHUP};
+use tollfree_sys::{Errno, Result};
+
+use crate::random::Random;
+use crate::schedule::LONGEST;
+
+/// `LIVENESS_TTL`, and room for a thread to stall between hearing from the kernel and reading the clock.
+const DEATH_IS_NOTICED: Nanos = 20 * MILLI;
+
+/// The bytes that an end writes at these positions.
+pub fn bytes(end: usize, positions: Range<usize>) -> &'static [u8] {
+    const PERIOD: usize = 1_000_003;
+    static BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        (0..PERIOD + LONGEST).map(|position| Random::new((position % PERIOD) as u64).next() as u8).collect()
+    });
+    &BYTES[(positions.start + end * PERIOD / 2) % PERIOD..][..positions.len()]
+}
+
+/// What one end has done and been told.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct History {
+    /// The bytes of the writes that have returned.
+    pub written: usize,
+    /// Those, and the bytes of a write in progress.
+    pub offered: usize,
+    pub read: usize,
+    /// Whether it has begun each kind of `shutdown`, and finished one for writing.
+    pub shuts_reading: bool,
+    pub shuts_writing: bool,
+    pub has_shut_writing: bool,
+    /// It has begun to close, or has been killed.
+    pub is_leaving: bool,
+    is_killed: bool,
+    pub closed_at: Option<Nanos>,
+    /// It has done what may end in a reset by design.
+    pub may_abort: bool,
+    pub is_handing_over: bool,
+    pub has_handed_over: bool,
+    pub has_hung_up: bool,
+    pub stopped_until: Nanos,
+    /// It has had an error that stands for a reset, or a call that may have taken one has ended without saying.
+    pub is_told: bool,
+    /// What it had written when the peer closed. If the peer left any of that unread, the kernel would have reset.
+    written_at_close: usize,
+    /// How many bytes it had read when a read first returned zero.
+    pub ended_at: Option<usize>,
+    /// What it had read when `poll` last said that a read would not have to wait, and the time.
+    readable_at: Option<(usize, Nanos)>,
+    /// What it had written when `poll` last said so of a write.
+    writable_at: Option<usize>,
+}
+
+/// The incoming stream at one time.
+#[derive(Clone, Copy, Debug)]
+pub struct Moment {
+    pub time: Nanos,
+    pub written: usize,
+    pub read: usize,
+    /// How many sends have been late, unless some bytes are still on their way.
+    pub settled: Option<usize>,
+    pub has_shut_writing: bool,
+}
+
+/// A read or write that has returned.
+#[derive(Debug)]
+pub struct Outcome {
+    pub size: usize,
+    pub flags: i32,
+    /// How long it might wait.
+    pub timeout: Nanos,
+    pub span: [Moment; 2],
+    /// Whether a handler ran meanwhile, and whether one lacked `SA_RESTART`.
+    pub signals: (bool, bool),
+    pub result: Result<usize>,
+}
+
+impl Outcome {
+    fn has_timed_out(&self) -> bool {
+        self.span[1].time - self.span[0].time >= self.timeout
+    }
+
+    fn may_be_interrupted(&self) -> bool {
+        self.timeout > 0 && (self.signals.1 || (self.signals.0 && self.timeout != NEVER))
+    }
+}
+
+#[derive(Debug)]
+pub struct Oracle {
+    pub kind: Kind,
+    pub ends: [History; 2],
+}
+
+impl Oracle {
+    fn may_abort(&self) -> bool {
+        self.ends.iter().any(|end| end.may_abort)
+    }
+
+    /// Whether the connection may have been reset: bytes were sent to an end that will never read them.
+    fn may_be_reset(&self) -> bool {
+        self.may_abort()
+            || [0, 1].into_iter().any(|end| {
+                let own = &self.ends[end];
+                let refuses = own.is_leaving || (self.kind == Kind::Tcp && own.shuts_reading && own.shuts_writing);
+                refuses && self.ends[end ^ 1].offered > own.read
+            })
+    }
+
+    fn may_have_ended(&self, end: usize) -> bool {
+        let peer = &self.ends[end ^ 1];
+        self.ends[end].shuts_reading || peer.shuts_writing || peer.is_leaving || self.may_be_reset()
+    }
+
+    fn may_refuse_writes(&self, end: usize) -> bool {
+        let peer = &self.ends[end ^ 1];
+        let is_refused = self.kind == Kind::Unix && (peer.is_leaving || peer.shuts_reading);
+        self.ends[end].shuts_writing || is_refused || self.may_be_reset()
+    }
+
+    /// How many bytes were there to be read throughout a call.
+    pub fn owed(&self, [start, finish]: [Moment; 2]) -> usize {
+        let may_be_lost = self.may_abort() || (self.kind == Kind::Tcp && self.may_be_reset());
+        let have_arrived = start.settled.is_some() && start.settled == finish.settled && !may_be_lost;
+        if have_arrived { start.written.saturating_sub(finish.read) } else { 0 }
+    }
+
+    /// Takes the next bytes off an end's incoming queue, as they are copied. Returns their positions.
+    pub fn take(&mut self, end: usize, count: usize, peek: bool) -> Range<usize> {
+        let (offered, own) = (self.ends[end ^ 1].offered, &mut self.ends[end]);
+        let positions = own.read..own.read + count;
+        if !peek {
+            own.read = positions.end;
+            assert!(positions.end <= offered, "bytes {positions:?} were read, and only {offered} written");
+            assert!(count == 0 || own.ended_at.is_none() || own.shuts_reading, "bytes followed the end of the stream");
+        }
+        positions
+    }
+
+    pub fn check_read(&mut self, end: usize, call: &Outcome) {
+        let (own, peer, may_have_ended) = (self.ends[end], self.ends[end ^ 1], self.may_have_ended(end));
+        let is_possible = match call.result {
+            Ok(0) => {
+                self.ends[end].ended_at.get_or_insert(own.read);
+                may_have_ended && self.owed(call.span) == 0
+            }
+            Ok(count) if count < call.size && call.flags & (MSG_WAITALL | MSG_PEEK) == MSG_WAITALL => {
+                // On a Unix socket, such a read takes the error that ends it.
+                self.ends[end].is_told |= self.kind == Kind::Unix && self.may_be_reset();
+                may_have_ended || call.has_timed_out() || call.signals.0
+            }
+            Ok(count) => {
+                count <= call.size && (call.flags & MSG_PEEK == 0 || call.span[0].read + count <= peer.offered)
+            }
+            Err(Errno::AGAIN) => {
+                let was_promised = own
+                    .readable_at
+                    .is_some_and(|(read, then)| read == own.read && then < call.span[0].time && !own.has_handed_over);
+                call.has_timed_out() && self.owed(call.span) == 0 && !was_promised
+            }
+            Err(Errno::INTR) => call.may_be_interrupted(),
+            Err(Errno::CONNRESET) => self.tell(end) && self.owed(call.span) == 0,
+            // Aborting disconnects a TCP socket, and shuts it down only afterwards.
+            Err(Errno::NOTCONN) => self.kind == Kind::Tcp && self.may_abort(),
+            Err(_) => false,
+        };
+        assert!(is_possible, "no kernel would end a read so: {call:#?} {self:#?}");
+    }
+
+    pub fn check_write(&mut self, end: usize, call: &Outcome, may_be_partial: bool) {
+        let (own, peer, start) = (self.ends[end], self.ends[end ^ 1], call.span[0]);
+        let is_peer_long_gone =
+            peer.closed_at.is_some_and(|at| at.max(own.stopped_until) + DEATH_IS_NOTICED < start.time);
+        let must_fail = start.has_shut_writing || (self.kind == Kind::Unix && is_peer_long_gone);
+        let is_possible = match call.result {
+            Ok(count) if must_fail || count == 0 || count > call.size => false,
+            Ok(count) if count == call.size || may_be_partial => true,
+            Ok(_) => call.has_timed_out() || call.signals.0 || self.may_refuse_writes(end),
+            // Bytes that are sent again take room in the kernel.
+            Err(Errno::AGAIN) => call.has_timed_out() && (own.writable_at != Some(own.written) || peer.has_handed_over),
+            Err(Errno::INTR) => call.may_be_interrupted(),
+            Err(Errno::PIPE) => self.may_refuse_writes(end),
+            Err(Errno::CONNRESET) => self.kind == Kind::Tcp && self.tell(end),
+            Err(_) => false,
+        };
+        assert!(is_possible, "no kernel would end a write so: {call:#?} {self:#?}");
+        self.end_write(end, call.result.unwrap_or(0));
+    }
+
+    pub fn end_write(&mut self, end: usize, count: usize) {
+        let (read, own) = (self.ends[end ^ 1].read, &mut self.ends[end]);
+        own.written += count;
+        own.offered = own.written;
+        assert!(read <= own.written, "a write failed, or was short, although its bytes were delivered");
+    }
+
+    fn tell(&mut self, end: usize) -> bool {
+        self.ends[end].is_told = true;
+        self.may_be_reset()
+    }
+
+    pub fn check_poll(&mut self, end: usize, span: [Moment; 2], events: u32, is_writer: bool) {
+        let (own, peer) = (self.ends[end], self.ends[end ^ 1]);
+        let is_possible = match events & IN {
+            0 => self.owed(span) == 0,
+            _ => peer.offered > span[0].read || self.may_have_ended(end),
+        };
+        let is_possible = is_possible
+            && (events & RDHUP == 0 || self.may_have_ended(end))
+            && (events & ERR == 0 || self.may_be_reset());
+        assert!(is_possible, "no kernel would report events {events:#x}: {span:#?} {self:#?}");
+        if events & IN != 0 {
+            self.ends[end].readable_at = Some((span[0].read, span[1].time));
+        }
+        if events & OUT != 0 && is_writer {
+            self.ends[end].writable_at = Some(own.written);
+        }
+    }
+
+    pub fn check_unread(&self, end: usize, span: [Moment; 2], count: usize) {
+        let possible = self.owed(span)..=self.ends[end ^ 1].offered - span[0].read;
+        assert!(possible.contains(&count), "{count} bytes are said to be unread, and not {possible:?}");
+    }
+
+    pub fn kill(&mut self, end: usize) {
+        (self.ends[end].is_leaving, self.ends[end].is_killed) = (true, true);
+    }
+
+    /// Notes that the kernel has closed an end's socket. `is_settled` says that all the peer's bytes had arrived.
+    pub fn close(&mut self, end: usize, now: Nanos, is_settled: bool) {
+        let [own, peer] = self.ends.get_disjoint_mut([end, end ^ 1]).unwrap();
+        own.closed_at = Some(now);
+        // On TCP, a FIN that came first hides the reset from reads.
+        let is_hidden = self.kind == Kind::Tcp && (own.shuts_writing || !is_settled);
+        // A known gap: where the writer has to work the reset out, it cannot once it has let go of the channel.
+        let is_unseen = (self.kind == Kind::Unix || own.is_killed) && (own.has_hung_up || peer.has_handed_over);
+        peer.written_at_close = if is_hidden || is_unseen || peer.ended_at.is_some() { 0 } else { peer.written };
+    }
+
+    /// Judges an end whose calls have all returned. One thread may see the end before another reports the reset.
+    pub fn check_end(&self, end: usize, has_sent_to_closed: bool) {
+        let (own, peer) = (self.ends[end], self.ends[end ^ 1]);
+        let Some(ended_at) = own.ended_at.filter(|_| !own.is_told && !own.shuts_reading) else { return };
+        assert!(ended_at >= peer.written, "the stream ended cleanly after a loss: {self:#?}");
+        // A known gap: a killed peer's kernel sends a FIN, and answers later bytes with a reset that reads do not show.
+        let is_hidden = peer.shuts_writing || (self.kind == Kind::Tcp && peer.is_killed && has_sent_to_closed);
+        assert!(
+            own.written_at_close <= peer.read || is_hidden,
+            "the peer left bytes unread, and there was no reset: {self:#?}"
+        );
+    }
+}

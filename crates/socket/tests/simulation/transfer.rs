@@ -1,0 +1,246 @@
+//! The program's reads and writes, made as a front end makes them, and shown to the oracle.
+
+#![allow(unsafe_code)] // Buffers are lent as raw pointers.
+
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+use std::ptr;
+
+use libc::{MSG_DONTWAIT, MSG_PEEK, MSG_WAITALL};
+use tollfree_shm::bulk::Stores;
+use tollfree_shm::window::Window;
+use tollfree_socket::buffers::{Bytes, Message, Sink, Source, vector};
+use tollfree_socket::kind::Kind;
+use tollfree_socket::{recv, send};
+use tollfree_sys::clock::SECOND;
+use tollfree_sys::events::{ALWAYS, OUT, RDHUP};
+use tollfree_sys::{Errno, Kernel, RawFd, Result};
+
+use crate::coverage::Seen;
+use crate::oracle::{self, Outcome};
+use crate::thread::{Call, Thread};
+
+/// A source with a switch point between the look at the ring and the publishing.
+struct Outgoing<'a>(Bytes, &'a Thread);
+
+impl Source for Outgoing<'_> {
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    fn get(&self, at: usize, to: Window<'_>, stores: Stores) -> Option<usize> {
+        self.1.process.world.scheduler.switch();
+        self.0.get(at, to, stores)
+    }
+}
+
+/// The positions of the bytes that a read has been given. Those of two readers interleave.
+struct Taken<'a> {
+    thread: &'a Thread,
+    peek: bool,
+    positions: RefCell<Vec<Range<usize>>>,
+}
+
+impl Taken<'_> {
+    fn take(&self, count: usize) {
+        let process = &self.thread.process;
+        self.add(process.world.oracle.borrow_mut().take(process.end, count, self.peek));
+    }
+
+    fn add(&self, positions: Range<usize>) {
+        if !positions.is_empty() {
+            self.thread.sleeps.set(0);
+            self.positions.borrow_mut().push(positions);
+        }
+    }
+
+    fn check(self, buffer: &[u8]) {
+        let (mut positions, mut rest) = (self.positions.into_inner(), buffer);
+        if self.peek && !buffer.is_empty() {
+            // A peek may copy several times, and shows the stream from where it was at the last.
+            positions = Vec::from_iter(positions.last().map(|last| last.start..last.start + buffer.len()));
+        } else if self.peek {
+            positions.clear();
+        }
+        assert_eq!(positions.iter().map(Range::len).sum::<usize>(), buffer.len(), "a read lost bytes that it took");
+        for positions in positions {
+            let piece = rest.split_off(..positions.len()).unwrap();
+            assert!(
+                piece == oracle::bytes(self.thread.process.end ^ 1, positions.clone()),
+                "wrong bytes at {positions:?}"
+            );
+        }
+    }
+}
+
+/// A sink that notes which bytes it is given, with a switch point between the look at the ring and the copy.
+struct Incoming<'a> {
+    message: Message<'a>,
+    taken: &'a Taken<'a>,
+    /// Where the last piece of the ring ended.
+    last_piece: *mut u8,
+}
+
+impl Sink for Incoming<'_> {
+    fn size(&self) -> usize {
+        self.message.size()
+    }
+
+    fn put(&mut self, at: usize, from: Window<'_>) -> Result<usize> {
+        let world = &self.taken.thread.process.world;
+        world.scheduler.switch();
+        world.scheduler.trace(format_args!("  takes {} from the ring", from.size()));
+        world.coverage.note(Seen::Wraps, self.last_piece.addr() == from.as_ptr().addr() + tollfree_shm::ring::CAPACITY);
+        self.last_piece = from.as_ptr().wrapping_add(from.size());
+        self.message.put(at, from).inspect(|&count| self.taken.take(count))
+    }
+
+    fn receive(&mut self, kernel: &impl Kernel, socket: RawFd, at: usize, size: usize, peek: bool) -> Result<usize> {
+        self.message
+            .receive(kernel, socket, at, size, peek)
+            .inspect(|_| self.taken.add(self.taken.thread.process.received.take()))
+    }
+}
+
+impl Thread {
+    /// Reads into a buffer, and returns the result unless a handler jumped out.
+    pub fn read(&self, buffer: &mut [u8], flags: i32) -> Option<Result<usize>> {
+        let (world, end, size) = (&self.process.world, self.process.end, buffer.len());
+        let (start, taken) =
+            (world.moment(end), Taken { thread: self, peek: flags & MSG_PEEK != 0, positions: RefCell::default() });
+        self.status().wants_bytes.set(flags & (MSG_PEEK | MSG_WAITALL) != MSG_PEEK | MSG_WAITALL);
+        let outcome = self.interruptible(|| {
+            if let Some(result) = self.try_read(buffer, flags, &taken) {
+                return result;
+            }
+            let part = vector(buffer.as_mut_ptr(), size);
+            // SAFETY: `part` and the buffer outlive the sink, which is not used once the program's own call has begun.
+            let message = unsafe { Message::new(&part, 1, 0, (ptr::null_mut(), 0)) }.unwrap();
+            let mut sink = Incoming { message, taken: &taken, last_piece: ptr::null_mut() };
+            recv::recv(&Call::<false>(self), &mut sink, flags, || self.kernel_read(buffer, flags, &taken)).result()
+        });
+        self.status().wants_bytes.set(false);
+        let Some((result, signals)) = outcome else {
+            world.oracle.borrow_mut().ends[end].is_told = true;
+            return None;
+        };
+        world.scheduler.trace(format_args!("read: {result:?} at {:?}", taken.positions.borrow()));
+        taken.check(&buffer[..result.unwrap_or(0)]);
+        let call = Outcome {
+            size,
+            flags,
+            timeout: self.timeout_for(flags),
+            span: [start, world.moment(end)],
+            signals,
+            result,
+        };
+        self.note_result(result);
+        world.oracle.borrow_mut().check_read(end, &call);
+        Some(result)
+    }
+
+    fn try_read(&self, buffer: &mut [u8], flags: i32, taken: &Taken<'_>) -> Option<Result<usize>> {
+        if flags & !MSG_DONTWAIT != 0 {
+            return None;
+        }
+        let result = self.without_sink(|| recv::try_recv(&Call::<false>(self), Window::over(buffer), flags != 0))?;
+        self.process.world.coverage.note(Seen::FastReads, result.is_ok());
+        Some(result.inspect(|_| taken.add(self.fast_read.take())))
+    }
+
+    fn kernel_read(&self, buffer: &mut [u8], flags: i32, taken: &Taken<'_>) -> Result<usize> {
+        let (sockets, end, seen) = (&self.process.world.sockets, self.process.end, Cell::new(0));
+        let (queued, is_tcp) =
+            (|| sockets.borrow().all[end].received.len(), self.process.world.schedule.kind == Kind::Tcp);
+        let has_ended = || sockets.borrow().events(end) & (RDHUP | ALWAYS) != 0;
+        let waits_for_all = flags & MSG_WAITALL != 0 && (is_tcp || !taken.peek);
+        let step = |done| {
+            if done > 0 && is_tcp && queued() == 0 {
+                // TCP leaves its error for the next call.
+                return Ok((done, has_ended()));
+            }
+            let at = if taken.peek { 0 } else { done };
+            let count = sockets.borrow_mut().recv(end, &mut buffer[at..], taken.peek)?;
+            taken.take(count);
+            seen.set(if taken.peek { queued() } else { 0 });
+            let is_complete = count == 0 || at + count == buffer.len() || (taken.peek && has_ended());
+            Ok((at + count, is_complete || !waits_for_all))
+        };
+        self.kernel_call(flags, || queued() > seen.get() || has_ended(), step)
+    }
+
+    /// Writes the stream's next bytes, by way of the ring unless they are `kernel_only`.
+    pub fn write(&self, size: usize, flags: i32, kernel_only: bool) {
+        let (world, end, is_partial) =
+            (&self.process.world, self.process.end, self.process.program().has_partial_writes);
+        let (start, ring, position) = (world.moment(end), world.ring(end), world.oracle.borrow().ends[end].written);
+        let (bytes, by_kernel) = (oracle::bytes(end, position..position + size), Cell::new(0));
+        world.oracle.borrow_mut().ends[end].offered += size;
+        let rest = |done, flags| self.kernel_write(&bytes[done..], flags, &by_kernel);
+        // SAFETY: the bytes are static.
+        let source = Outgoing(unsafe { Bytes::new(bytes.as_ptr(), size) }, self);
+        let (direct, has_taken_reset) = (|| rest(0, flags), Cell::new(false));
+        let rest = |_: &dyn Fn() -> RawFd, done, flags| {
+            rest(done, flags).inspect_err(|&error| has_taken_reset.set(error == Errno::CONNRESET))
+        };
+        let outcome = self.interruptible(|| match () {
+            () if kernel_only => send::send_through_kernel(&Call::<false>(self), flags, direct),
+            () if send::try_send(&Call::<false>(self), &source) => {
+                world.coverage.note(Seen::FastWrites, true);
+                Ok(size)
+            }
+            () if is_partial => send::send(&Call::<true>(self), &source, flags, direct, rest),
+            () => send::send(&Call::<false>(self), &source, flags, direct, rest),
+        });
+        let by_ring = world.ring(end).tail().wrapping_sub(ring.tail()) as usize;
+        world.scheduler.trace(format_args!("write: {outcome:?}, {by_ring} by the ring, at {position}"));
+        world.coverage.add(Seen::RingBytes, by_ring as u64);
+        world.coverage.add(Seen::KernelBytes, by_kernel.get() as u64);
+        world.coverage.note(Seen::Spills, by_ring > 0 && by_kernel.get() > 0);
+        world.coverage.note(Seen::Reopenings, ring.tail() > 0 && ring.tag() & 1 == 0 && by_ring > 0);
+        if by_kernel.get() > 0 {
+            let is_due = self.last_kernel_write.replace(world.scheduler.now()) + SECOND < start.time;
+            world.coverage.note(Seen::LeaseWrites, is_due && ring.tag() & 1 == 1 && world.schedule.kind == Kind::Tcp);
+        }
+        if has_taken_reset.get() {
+            // A known gap: a read can find the end between the kernel's giving this error up and the core's keeping it.
+            let history = &mut world.oracle.borrow_mut().ends[end];
+            history.is_told |= history.ended_at.is_some() || self.is_any_reading();
+        }
+        let Some((result, signals)) = outcome else {
+            let mut oracle = world.oracle.borrow_mut();
+            oracle.ends[end].is_told = true;
+            return oracle.end_write(end, size.min(by_ring + by_kernel.get()));
+        };
+        let call = Outcome {
+            size,
+            flags,
+            timeout: self.timeout_for(flags),
+            span: [start, world.moment(end)],
+            signals,
+            result,
+        };
+        self.note_result(result);
+        world.oracle.borrow_mut().check_write(end, &call, is_partial);
+    }
+
+    fn kernel_write(&self, bytes: &[u8], flags: i32, sent: &Cell<usize>) -> Result<usize> {
+        let (sockets, end) = (&self.process.world.sockets, self.process.end);
+        let is_refused = || sockets.borrow().refuses_sends(end);
+        let step = |done| {
+            if done > 0 && is_refused() {
+                // The error is left for the next call.
+                return Ok((done, true));
+            }
+            let count = sockets.borrow_mut().send(end, &bytes[done..])?;
+            sent.set(done + count);
+            Ok((done + count, done + count == bytes.len()))
+        };
+        self.kernel_call(flags, || sockets.borrow().events(end) & OUT != 0 || is_refused(), step)
+    }
+
+    fn note_result(&self, result: Result<usize>) {
+        self.process.world.coverage.note(Seen::Resets, result == Err(Errno::CONNRESET));
+        self.process.world.coverage.note(Seen::Interruptions, result == Err(Errno::INTR));
+    }
+}
