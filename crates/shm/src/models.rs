@@ -131,3 +131,32 @@ fn a_sleeper_never_misses_a_write() {
 fn one_wake_up_for_each_sleep_is_enough_for_all_its_rings() {
     scatter_and_gather::<2>(Tokens::fresh);
 }
+
+/// Each thread stands for a waiter that has other rings too. So only a claim of its own token, or of `ALWAYS`, which no
+/// earlier wake-up can stand in for, is sure to reach it.
+#[test]
+fn two_sleepers_on_one_word_are_both_woken() {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    model.check(|| {
+        let (ring, tokens) = (Arc::new(Ring::default()), Tokens::default());
+        // The second sleeps twice, as after a time-out. Its retracting must leave the first one's announcement.
+        let sleepers = [(tokens.fresh(), false), (tokens.fresh(), true)].map(|(token, sleeps_twice)| {
+            let ring = ring.clone();
+            thread::spawn(move || {
+                if sleeps_twice {
+                    ring.sleeper.announce(token);
+                    ring.sleeper.retract(token);
+                }
+                ring.sleeper.announce(token);
+                sleep::fence();
+                (ring.control.state().tail() == 0).then_some(token)
+            })
+        });
+        assert!(ring.push(&mut Producer::default(), 1));
+        let claimed = ring.sleeper.claim();
+        for token in sleepers.into_iter().filter_map(|sleeper| sleeper.join().unwrap()) {
+            assert!(claimed == Some(token) || claimed == Some(SleepToken::ALWAYS), "{token:?} sleeps on: {claimed:?}");
+        }
+    });
+}

@@ -28,6 +28,8 @@ pub mod handshake;
 pub mod kind;
 pub mod layout;
 mod liveness;
+#[cfg(all(test, loom))]
+mod models;
 pub mod options;
 pub mod order;
 mod promote;
