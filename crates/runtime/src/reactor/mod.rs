@@ -1,6 +1,6 @@
 //! Waiting for promoted sockets: a thread watches its fibers' rings and its own calls together.
 //!
-//! A fiber that finds its ring empty joins the thread's [`Parked`] and parks. Two fibers of the runtime's own serve those:
+//! A fiber that finds its ring empty joins the thread's `Parked` and parks. Two fibers of the runtime's own serve those:
 //!
 //! ```text
 //!   the ring poller     looks at the hot rings once in each round, and wakes the fibers of those that have changed.
