@@ -3,13 +3,19 @@
 //! [`tollfree_startup`] decides. This module supplies what that needs to know about the process.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::sync::OnceLock;
 
+use tollfree_socket::settings::Settings;
 use tollfree_startup::environment::{ASAN_OPTION, Environment, List};
-use tollfree_startup::program::{self, Linkage, Target};
+use tollfree_startup::preload;
+use tollfree_startup::program::{self, Linkage, Loader, Target};
 use tollfree_sys::{Errno, Result};
 
 use crate::traces::traces;
 use crate::{glibc, sandbox};
+
+/// The entry of `LD_PRELOAD` that loaded this library.
+pub static OWN_ENTRY: OnceLock<&'static [u8]> = OnceLock::new();
 
 unsafe extern "C" {
     static environ: List;
@@ -40,6 +46,23 @@ pub unsafe fn with_variables<T>(
         None => Ok(start(variables)),
         Some(edit) => environment.with_edit(edit, &traces().environment, start),
     }
+}
+
+/// Whether a program of this linkage, given these variables, is sure to load this very library and to use it.
+///
+/// # Safety
+///
+/// `variables` must be valid for `execve`.
+pub unsafe fn is_launched(program: Target<'_>, linkage: Option<Linkage>, variables: List) -> bool {
+    // SAFETY: the caller answers for it.
+    let environment = unsafe { Environment::new(variables) };
+    let library = environment.get(preload::VARIABLE).and_then(preload::first_of_ours);
+    let get = |name: &CStr| environment.get(name.to_str().ok()?);
+    let settings = Settings::from_variables(get).ok().filter(|settings| !settings.off);
+    matches!(linkage, Some(Linkage::Dynamic { loader: Loader::Ours, .. }))
+        && library.is_some_and(|library| OWN_ENTRY.get() == Some(&library))
+        && settings.is_some_and(|settings| sandbox::would_admit_library(&settings))
+        && !program.is_privileged()
 }
 
 /// The linkage of the program that `execveat` would start.

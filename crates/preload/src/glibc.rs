@@ -1,11 +1,11 @@
-//! What the core needs from glibc: sleeping, robust mutexes, and calls that never return because their thread is
+//! What the core needs from glibc: sleeping, and calls that never return because their thread is
 //! cancelled or a signal handler jumps out of them.
 
 use std::ffi::{c_int, c_void};
-use std::mem::{self, MaybeUninit, transmute};
+use std::mem::{MaybeUninit, transmute};
 use std::ptr;
 
-use libc::{msghdr, nfds_t, pollfd, pthread_mutex_t, timespec};
+use libc::{msghdr, nfds_t, pollfd, timespec};
 use tollfree_blocking::abi::sets;
 use tollfree_blocking::calls;
 use tollfree_process::{Class, Frontend, thread};
@@ -107,28 +107,6 @@ impl Frontend for Glibc {
     fn cooperate(fd: RawFd, flags: c_int) -> Result<()> {
         calls::sockets::cooperate(fd, flags)
     }
-}
-
-/// # Safety
-///
-/// The mutex must be writable, and not in use.
-pub unsafe fn init_robust(mutex: *mut pthread_mutex_t) {
-    // SAFETY: the caller answers for the mutex, and the attributes are made before they are used.
-    unsafe {
-        let mut attributes = mem::zeroed();
-        libc::pthread_mutexattr_init(&mut attributes);
-        libc::pthread_mutexattr_setpshared(&mut attributes, libc::PTHREAD_PROCESS_SHARED);
-        libc::pthread_mutexattr_setrobust(&mut attributes, libc::PTHREAD_MUTEX_ROBUST);
-        libc::pthread_mutex_init(mutex, &attributes);
-    }
-}
-
-/// # Safety
-///
-/// `init_robust` must have made the mutex.
-pub unsafe fn lock_robust(mutex: *mut pthread_mutex_t) -> bool {
-    // SAFETY: the caller answers for it, and this thread holds it before it is made consistent.
-    unsafe { libc::pthread_mutex_lock(mutex) == libc::EOWNERDEAD && libc::pthread_mutex_consistent(mutex) == 0 }
 }
 
 /// Runs a wrapper for a caller that must not be cancelled.

@@ -31,6 +31,15 @@ pub fn admits_library(settings: &Settings<'_>) -> bool {
     is_allowed
 }
 
+/// Whether a new image with these settings would find that too.
+pub fn would_admit_library(settings: &Settings<'_>) -> bool {
+    match (Filters::current(), settings.filters_at_launch) {
+        (Filters::Count(count), Some(tried)) => count <= tried,
+        // It would make the same trial that this image has passed.
+        (now, _) => now == Filters::Count(0) || (now != Filters::Unknown && AT_START.get() == Some(&now)),
+    }
+}
+
 /// Whether no filter has come since the start by a way that the wrappers do not see. A process that has lost sight of
 /// `/proc` meanwhile, as by `chroot`, goes by the wrappers alone.
 pub fn is_unchanged() -> bool {

@@ -12,24 +12,21 @@ use std::{mem, slice};
 
 use tollfree_blocking::abi::{Hooks, Services};
 use tollfree_blocking::calls;
-use tollfree_observe::own;
-use tollfree_process::{Platform, descriptors, lifecycle, platform, sockets};
+use tollfree_observe::{Reason, own};
+use tollfree_process::{Platform, descriptors, exec, lifecycle, platform, sockets};
 use tollfree_shm::mapping::Mapping;
 use tollfree_socket::settings::Settings;
+use tollfree_startup::preload;
 use tollfree_sys::fork::{self, Outcome, Stage};
 use tollfree_sys::{fd, text};
 use tollfree_trap::Object;
 
 use crate::next::{EntryPoint, Reach};
-use crate::{entry, glibc, patching, sandbox};
+use crate::{child, entry, patching, sandbox};
 
 #[used]
 #[unsafe(link_section = ".init_array")]
 static START: extern "C" fn() = start;
-
-#[used]
-#[unsafe(link_section = ".fini_array")]
-static FINISH: extern "C" fn() = finish;
 
 type Opaque = *mut c_void;
 
@@ -80,26 +77,26 @@ extern "C" fn start() {
         settings,
         is_unconfined: sandbox::is_unchanged,
         before_close: calls::before_close,
-        init_robust: glibc::init_robust,
-        lock_robust: glibc::lock_robust,
-        unlock_robust: libc::pthread_mutex_unlock,
     });
-    // SAFETY: these are glibc's robust mutexes, and this runs once.
-    unsafe { platform::install(platform) };
+    platform::install(platform);
     if !settings.off {
         own::set_initial_spin(settings.spin);
         let has_threads = single_threaded.is_some_and(|flag| !flag.load(Relaxed));
         // SAFETY: this runs once, and there is no other thread unless glibc says so.
         let patch = || unsafe { patching::patch_libc(entry_points(), has_threads) };
-        if stands_in_front() && sandbox::admits_library(&settings) && patch() {
-            lifecycle::activate();
+        if stands_in_front() && sandbox::admits_library(&settings) {
+            let is_patched = patch();
+            if is_patched {
+                lifecycle::activate();
+                variable(c"LD_PRELOAD").and_then(preload::first_of_ours).map(|entry| child::OWN_ENTRY.set(entry));
+            }
+            // The last image could not know that libc would resist.
+            if exec::inherit(lifecycle::activate) && !is_patched {
+                let _ = lifecycle::stop(Reason::Escaped);
+            }
         }
         register_fork_handlers();
     }
-}
-
-extern "C" fn finish() {
-    lifecycle::depart(false);
 }
 
 /// A copy of a variable's value, since programs overwrite their environment to set their title.

@@ -1,19 +1,22 @@
 //! Keeping the table in step as the program opens, copies and closes descriptors. Internal ones give way to the program's.
 
 use core::ffi::c_int;
+use core::mem::ManuallyDrop;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
 use tollfree_observe::Reason;
+use tollfree_socket::doorbell::Doorbell;
 use tollfree_socket::{Guard, InFlight, Role};
 use tollfree_sys::clock::{self, MICRO, MILLI};
+use tollfree_sys::fd::Owned;
 use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, fd};
 
 use crate::epoll::set::Set;
-use crate::io::Direct;
-use crate::socket::slot::{SOCKETS, Socket};
+use crate::io::{Direct, with_connection};
+use crate::socket::slot::{Locked, SOCKETS, Socket};
 use crate::table::{self, Entry};
-use crate::{counters, handover, internal_fds, platform, thread};
+use crate::{counters, doorbells, handover, internal_fds, platform, thread, view};
 
 /// Whether a listener has a negative time-out. The sockets that it accepts inherit that, and the kernel does not show it.
 /// Relaxed: the program orders its own calls on the listener.
@@ -25,7 +28,7 @@ pub(crate) fn stop_tracking_accepted() {
 
 /// Whether a socket may have this number. The loader, libc's fatal errors and sanitizers write to standard error by
 /// system calls of their own.
-fn is_trackable(fd: RawFd) -> bool {
+pub(crate) fn is_trackable(fd: RawFd) -> bool {
     (fd as usize) < table::SIZE && fd != libc::STDERR_FILENO
 }
 
@@ -62,7 +65,13 @@ pub unsafe fn open(kind: Opened, direct: impl Direct) -> Result<usize> {
 /// Any call that writes two new descriptors to `pair`.
 pub unsafe fn open_pair(kind: Opened, pair: *mut [RawFd; 2], direct: impl Direct) -> Result<usize> {
     // SAFETY: the kernel has just written them.
-    giving_way(direct).inspect(|_| unsafe { pair.read().into_iter().for_each(|fd| opened(fd, kind)) })
+    giving_way(direct).inspect(|_| unsafe {
+        for fd in pair.read() {
+            opened(fd, kind);
+            // A pair is often made to pass sockets over, before its far end has received anything.
+            with_connection(fd, |connection| connection.show_launched());
+        }
+    })
 }
 
 /// # Safety
@@ -86,6 +95,17 @@ pub(crate) unsafe fn opened(fd: RawFd, kind: Opened) {
     }
 }
 
+/// Enters a socket that has come from another process. Call it in a critical section.
+///
+/// # Safety
+///
+/// The number must be the program's.
+pub(crate) unsafe fn enter_socket(fd: RawFd, role: Role) -> Option<Locked> {
+    // SAFETY: the caller answers for it.
+    enter(fd, Entry::of(platform::may_track().then(|| unsafe { Socket::new(fd, role) })??));
+    Socket::lock_number(fd)
+}
+
 fn enter(fd: RawFd, entry: Entry) {
     // An old entry means that the number was closed unseen.
     let old = table::replace(fd, entry);
@@ -107,10 +127,14 @@ fn closing<T>(fd: RawFd, close: impl FnOnce() -> T) -> T {
         // While this call is in flight, the doorbell stays open.
         let (mut call, mut locked) = (InFlight::default(), socket.lock());
         call.count(&mut locked.connection());
+        let is_kept = locked.has_copies() || locked.holder().has_waiters();
+        let cover = is_kept.then(|| locked.connection().cover_mark()).flatten();
         locked.drop_number(fd, true);
         drop(locked);
         let result = close();
-        call.end(&mut socket.lock().connection(), Ok(0));
+        let mut locked = socket.lock();
+        cover.inspect(|&token| locked.connection().mark_again(token));
+        call.end(&mut locked.connection(), Ok(0));
         result
     })
 }
@@ -187,7 +211,7 @@ pub unsafe fn dup3(old: RawFd, new: RawFd, direct: impl Direct) -> Result<usize>
     before_close(new as u32, new as u32);
     prepare_to_copy(old, !is_trackable(new))?;
     if thread::current().is_vfork_child() {
-        return direct();
+        return direct().inspect(|_| copied(old, new));
     }
     if table::is_internal(new) && !give_up(new) {
         return Err(Errno::BUSY);
@@ -199,18 +223,30 @@ fn prepare_to_copy(old: RawFd, escapes: bool) -> Result<()> {
     if table::is_internal(old) {
         return Err(Errno::BADF);
     }
-    if escapes || thread::current().is_vfork_child() { handover::one(old, Reason::Escaped) } else { Ok(()) }
+    let is_set_in_child = thread::current().is_vfork_child() && table::get(old).get::<Set>().is_some();
+    if escapes || is_set_in_child { handover::one(old, Reason::Escaped) } else { Ok(()) }
 }
 
 fn copied(old: RawFd, new: RawFd) {
-    thread::try_critical(|| {
-        let entry = if is_trackable(new) { table::get(old) } else { Entry::VACANT };
-        let is_counted = match entry.get::<Set>() {
-            Some(set) => set.add_number(old),
-            None => entry != Entry::VACANT && Socket::lock_number(old).map(|mut locked| locked.add_number()).is_some(),
-        };
-        (is_counted || table::contains(new)).then(|| enter(new, if is_counted { entry } else { Entry::VACANT }))
-    });
+    if !thread::current().is_vfork_child() {
+        thread::try_critical(|| Some(enter_copy(old, new)));
+    } else if view::contains(old) && !view::note_copy(old, new) && handover::one(old, Reason::Escaped).is_ok() {
+        // The original may name a substitute now.
+        // SAFETY: the program has asked for this copy.
+        let _ = unsafe { fd::replace(new, &ManuallyDrop::new(Owned::from_raw(old))) };
+    }
+}
+
+/// Enters a number as a copy of another. Call it in a critical section.
+pub(crate) fn enter_copy(old: RawFd, new: RawFd) {
+    let entry = if is_trackable(new) { table::get(old) } else { Entry::VACANT };
+    let is_counted = match entry.get::<Set>() {
+        Some(set) => set.add_number(old),
+        None => entry != Entry::VACANT && Socket::lock_number(old).map(|mut locked| locked.add_number()).is_some(),
+    };
+    if is_counted || table::contains(new) {
+        enter(new, if is_counted { entry } else { Entry::VACANT });
+    }
 }
 
 /// Grows the kernel's table before the first thread starts. Once it is shared, growing it stalls the process for tens
@@ -249,27 +285,45 @@ fn may_give_up() -> bool {
     platform::is_active() && thread::current().may_use_table()
 }
 
-/// Closes an internal descriptor, which demotes its connection. Returns whether it did.
+/// Closes an internal descriptor, which sends its connections to the kernel. Returns whether it did.
 #[cold]
 pub fn give_up(fd: RawFd) -> bool {
-    let (thread, entry) = (thread::current(), table::get(fd));
-    // A sibling fiber that sleeps on it cannot run meanwhile, and need only be told.
-    let (has_fibers, start) = (thread.has_fibers.get(), clock::now());
-    let deadline = start + if has_fibers { 2 * MILLI } else { 100 * MILLI };
     thread::try_critical(|| {
-        let Some(socket) = entry.owner::<Socket>() else { return entry.is_internal().then(counters::unpublish) };
-        loop {
+        let entry = Some(table::get(fd)).filter(|entry| entry.is_internal())?;
+        if let Some(socket) = entry.owner::<Socket>() {
             let mut locked = Some(socket.lock()).filter(|_| table::get(fd) == entry)?;
-            locked.connection().hang_up(Reason::Descriptors);
-            platform::get().filter(|_| has_fibers).inspect(|platform| (platform.before_close)(fd as u32, fd as u32));
-            // A sleeper polls the doorbell by number, so it must have woken before the number can mean another file.
-            if !locked.connection().has_sleepers() || clock::now() > deadline {
-                locked.close_descriptors();
-                return Some(());
+            if locked.holder().locker() == Some(fd) && locked.holder().is_shared() {
+                locked.take_turn();
             }
-            drop(locked);
-            let _ = rustix::thread::nanosleep(&clock::timespec(50 * MICRO));
+            locked.connection().give_up_descriptor(fd);
+        } else if let Some(doorbell) = doorbells::by_number(fd) {
+            give_up_doorbell(doorbell);
+        } else {
+            counters::unpublish();
         }
+        Some(())
     });
     !table::is_internal(fd)
+}
+
+fn give_up_doorbell(doorbell: &'static Doorbell) {
+    let (fd, has_fibers) = (doorbell.fd(), thread::current().has_fibers.get());
+    let has_it = |locked: &mut Locked| locked.holder().doorbell().is_some_and(|it| core::ptr::eq(it, doorbell));
+    let is_own = doorbell.is_live();
+    doorbell.note_hung_up();
+    for mut locked in view::numbers().filter_map(Socket::lock_number) {
+        if has_it(&mut locked) {
+            locked.connection().drop_doorbell();
+        }
+    }
+    if is_own {
+        let _ = Linux.shutdown(fd, libc::SHUT_RDWR);
+    }
+    platform::get().filter(|_| has_fibers).inspect(|platform| (platform.before_close)(fd as u32, fd as u32));
+    // A sleeper polls it by number, and closes it once it has woken. A sibling fiber cannot wake meanwhile.
+    let deadline = clock::now() + if has_fibers { 0 } else { 100 * MILLI };
+    while doorbell.is_taken() && clock::now() < deadline {
+        let _ = rustix::thread::nanosleep(&clock::timespec(50 * MICRO));
+    }
+    doorbells::release(doorbell);
 }

@@ -1,23 +1,28 @@
 //! `fork`.
 //!
-//! A `fork` holds the slabs, the epoll sets and the counters from before the kernel copies the process until after. It
-//! does not hold the sockets. Reads and writes go on, but while a `fork` is under way they change nothing that the child
-//! needs whole. Each connection's state is in its fork-shared record by then, under that record's own lock.
+//! A `fork` holds the slabs, the epoll sets, the doorbells and the counters from before the kernel copies the process until
+//! after. It holds few of the sockets. Reads and writes go on, but while a `fork` is under way they change nothing that the
+//! child needs whole, since a child takes what it needs from the channel itself.
 
 use core::mem::{self, ManuallyDrop};
 use core::sync::atomic::Ordering::Relaxed;
 
-use tollfree_observe::own;
-use tollfree_socket::Phase;
+use tollfree_observe::{Reason, own};
+use tollfree_socket::Guard;
 use tollfree_sys::Result;
 use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
 
+use crate::doorbells::DOORBELLS;
 use crate::epoll::set::SETS;
 use crate::fork_shared::Allocator;
 use crate::io::Direct;
 use crate::poll::SCRATCH;
+use crate::socket::sharing::Lockers;
 use crate::socket::slot::{FORKING, SOCKETS};
 use crate::{counters, internal_fds, platform, thread};
+
+/// How many of the newest sockets get a locker.
+const LOCKERS_AT_FORK: u64 = 64;
 
 pub(crate) const HANDLERS: Handlers = Handlers { before, after };
 
@@ -42,25 +47,39 @@ fn before() {
     thread.forking.set(true);
     let (sockets, sets, scratch) = (SOCKETS.lock(), SETS.lock(), SCRATCH.lock());
     FORKING.store(true, Relaxed);
-    let new_sets = sets.all().iter().filter(|set| ManuallyDrop::new(set.state.lock()).needs_record()).count();
-    let (mut new_sockets, mut spares) = (0, 0);
-    for phase in sockets.all().iter().filter_map(|socket| socket.lock_for_fork()) {
-        new_sockets += 1;
-        spares += usize::from(phase == Phase::Counting);
+    if !sockets.all().is_empty() {
+        let mut lockers = Lockers::new(sockets.all(), LOCKERS_AT_FORK);
+        sockets.all().iter().for_each(|socket| socket.choose_locker(&mut lockers));
     }
-    let mut allocator = if new_sockets + new_sets > 0 { Allocator::new(new_sockets, new_sets, spares) } else { None };
+    let new_sets = sets.all().iter().filter(|set| ManuallyDrop::new(set.state.lock()).needs_record()).count();
+    let new_sockets = sockets.all().iter().filter(|socket| socket.lock_for_fork()).count();
+    let mut allocator = if new_sockets + new_sets > 0 { Allocator::new(new_sockets, new_sets) } else { None };
     // SAFETY: this thread has just locked each set and each socket.
-    unsafe {
+    let is_shared = unsafe {
         let states = || sets.all().iter().map(|set| ManuallyDrop::new(set.state.make_guard_unchecked()));
         states().for_each(|mut state| state.share(allocator.as_mut()));
-        sockets.all().iter().for_each(|socket| socket.share(allocator.as_mut()));
+        let unshared = sockets.all().iter().filter(|socket| !socket.share(allocator.as_mut())).count();
         states().for_each(|mut state| state.mirror_all());
+        unshared == 0
+    };
+    for socket in sockets.all() {
+        if !is_shared {
+            // With no memory to count its holders in, it stays in the kernel. Sealed rings need no count.
+            let mut locked = socket.lock();
+            if !locked.is_closed() {
+                locked.connection().share();
+                locked.take_turn();
+                locked.connection().demote(Reason::Memory);
+            }
+            let _ = locked.unlock();
+        }
+        socket.hold_for_fork();
     }
     if own::has_inherited() {
         // A server that became a daemon by forking needs a page again, so that its workers have switches to follow.
         counters::publish();
     }
-    mem::forget((counters::FILE.lock(), sockets, sets, scratch));
+    mem::forget((DOORBELLS.lock(), counters::FILE.lock(), sockets, sets, scratch));
 }
 
 unsafe fn after(outcome: Outcome) {
@@ -71,12 +90,14 @@ unsafe fn after(outcome: Outcome) {
     // SAFETY: `before` took these locks, and each set's. The caller answers for the outcome. In the child, only the
     // sockets have references into the page of counters.
     let count = unsafe {
-        let (sockets, sets, _scratch, mut file) = (
+        let (sockets, sets, _scratch, mut doorbells, mut file) = (
             SOCKETS.make_guard_unchecked(),
             SETS.make_guard_unchecked(),
             SCRATCH.make_guard_unchecked(),
+            DOORBELLS.make_guard_unchecked(),
             counters::FILE.make_guard_unchecked(),
         );
+        let release_sets = || sets.all().iter().for_each(|set| set.state.make_guard_unchecked().after_fork(outcome));
         if outcome == Outcome::Child {
             platform::take_identity();
             thread.after_fork();
@@ -85,9 +106,14 @@ unsafe fn after(outcome: Outcome) {
                 internal_fds::close(file);
             }
             own::after_fork();
-            sockets.all().iter().for_each(|socket| socket.after_fork());
+            doorbells.after_fork(|| {
+                sockets.all().iter().for_each(|socket| socket.after_fork());
+                release_sets();
+            });
+        } else {
+            sockets.all().iter().for_each(|socket| socket.release_after_fork());
+            release_sets();
         }
-        sets.all().iter().for_each(|set| set.state.make_guard_unchecked().after_fork(outcome));
         FORKING.store(false, Relaxed);
         if outcome == Outcome::Child { 0 } else { sockets.all().len() }
     };

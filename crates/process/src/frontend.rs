@@ -145,6 +145,10 @@ impl<F: Frontend> Caller for Call<F> {
         self.0.lock(again)
     }
 
+    fn still_names(&self, guard: &Locked) -> bool {
+        table::get(self.0.fd) == Entry::of(guard.socket())
+    }
+
     #[inline(always)]
     fn thread(&self) -> &ThreadState {
         thread::current().state()

@@ -1,20 +1,22 @@
 //! Giving sockets and epoll sets over to the kernel, before something that this library cannot see gets hold of them.
+//!
+//! Every peer is asked for its unread bytes before any is waited for, and one relay takes all that remain. So the wait
+//! does not grow with their number. No lock is held during it.
 
 use tollfree_observe::Reason;
-use tollfree_sys::{RawFd, Result};
+use tollfree_shm::array::Array;
+use tollfree_socket::{Guard, RESEND_TIMEOUT, relay};
+use tollfree_sys::clock::{self, MICRO};
+use tollfree_sys::{Errno, RawFd, Result};
 
 use crate::epoll::set::Set;
-use crate::socket::sharing;
+use crate::socket::slot::{Locked, Socket};
+use crate::view::{self, with_socket};
 use crate::{table, thread};
 
 /// Hands over whatever a number names. It fails only if unread bytes can be neither resent nor relayed.
 pub fn one(fd: RawFd, reason: Reason) -> Result<()> {
-    if table::contains(fd) { several(core::iter::once(fd), reason) } else { Ok(()) }
-}
-
-/// Hands over everything in the table whose number is `chosen`.
-pub(crate) fn all(reason: Reason, chosen: impl Fn(RawFd) -> bool) -> Result<()> {
-    several(table::scan(0).filter(|&(fd, entry)| !entry.is_internal() && chosen(fd)).map(|(fd, _)| fd), reason)
+    if view::contains(fd) { several(core::iter::once(fd), reason) } else { Ok(()) }
 }
 
 pub(crate) fn several(numbers: impl Iterator<Item = RawFd> + Clone, reason: Reason) -> Result<()> {
@@ -22,7 +24,53 @@ pub(crate) fn several(numbers: impl Iterator<Item = RawFd> + Clone, reason: Reas
         return Ok(());
     }
     thread::critical(|| {
-        let outcome = sharing::hand_over(numbers.clone(), reason);
+        let outcome = sockets(numbers.clone(), reason);
         numbers.filter_map(|fd| Some(table::get(fd).get::<Set>()?.expose_as(fd))).fold(outcome, Result::and)
     })
+}
+
+/// Hands over the sockets among these numbers. Call it in a critical section.
+pub(crate) fn sockets(numbers: impl Iterator<Item = RawFd> + Clone, reason: Reason) -> Result<()> {
+    numbers.clone().for_each(|fd| _ = with_socket(fd, |locked| locked.connection().demote(reason)));
+    resend(numbers.clone());
+    let mut jobs: Array<(&'static Socket, _)> = Array::new();
+    for fd in numbers.clone() {
+        with_socket(fd, |locked| {
+            let socket = locked.socket();
+            let is_listed =
+                || view::has_copies(locked) && jobs.iter().any(|&(listed, _)| core::ptr::eq(listed, socket));
+            if !is_listed() && !locked.connection().finish_handover() && !fill_substitute(locked) {
+                let job = jobs.reserve(jobs.len() + 1).and_then(|()| locked.connection().relay_job());
+                let _ = job.and_then(|job| jobs.push((socket, job)));
+            }
+        });
+    }
+    if !jobs.is_empty() {
+        // SAFETY: the list holds each job's pin.
+        unsafe { relay::start(jobs.iter().map(|(_, (job, _))| job)) };
+    }
+    while let Some((socket, (_, pinned))) = jobs.pop() {
+        socket.lock().connection().unpin(pinned);
+    }
+    numbers.filter_map(|fd| with_socket(fd, finish)).fold(Ok(()), Result::and)
+}
+
+/// Asks the peers of sealed sockets to resend what is unread, and gives them a moment.
+pub(crate) fn resend(numbers: impl Iterator<Item = RawFd> + Clone) {
+    numbers.clone().for_each(|fd| _ = with_socket(fd, |locked| locked.connection().ask_for_resend()));
+    let deadline = clock::now() + RESEND_TIMEOUT;
+    let is_waiting = |&fd: &RawFd| with_socket(fd, |locked| locked.connection().awaits_resend()) == Some(true);
+    while numbers.clone().filter(is_waiting).count() > 0 && clock::now() < deadline {
+        let _ = rustix::thread::nanosleep(&clock::timespec(50 * MICRO));
+    }
+}
+
+fn fill_substitute(locked: &mut Locked) -> bool {
+    // The parent of a `vfork` child is a holder too.
+    let substitute = if thread::current().is_vfork_child() { None } else { locked.connection().filled_substitute() };
+    substitute.is_some_and(|substitute| locked.put_in_place(&substitute, table::numbers_of(locked.socket())).is_ok())
+}
+
+fn finish(locked: &mut Locked) -> Result<()> {
+    if locked.connection().finish_handover() { locked.catch_up() } else { Err(Errno::PERM) }
 }

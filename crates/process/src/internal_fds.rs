@@ -128,6 +128,13 @@ pub fn with_room<T>(body: impl FnOnce() -> T) -> T {
     with_limit(limit, if is_full { limit.maximum.unwrap_or(0) } else { 0 }, body)
 }
 
+/// Copies a descriptor to this free number, which may be above the soft limit. Call it [with room](with_room).
+pub fn with_place(number: RawFd, fd: &Owned) -> Result<Owned> {
+    let copy = || rustix::io::fcntl_dupfd_cloexec(fd, number).map(Owned::from);
+    with_limit(getrlimit(Resource::Nofile), number as u64 + 1, copy)
+        .and_then(|copy| if copy.raw() == number { Ok(copy) } else { Err(Errno::MFILE) })
+}
+
 pub fn open_any() -> Result<Owned> {
     rustix::fs::openat(CWD, c"/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map(Owned::from)
 }

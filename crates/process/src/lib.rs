@@ -11,11 +11,11 @@
 //! - **Locks are taken only in a [critical section](thread::critical).** There, signal handlers are held back and only
 //!   raw system calls are made, so nothing can interrupt or unwind it.
 //! - **A read, write or wait sleeps outside any critical section**, with no lock and no destructor alive. Only a
-//!   hand-over waits inside one, for a bounded time. [`Frontend::with_cleanup`] undoes what an abandoned sleep registered.
+//!   hand-over to the kernel waits inside one, for a bounded time and with no lock. [`Frontend::with_cleanup`] undoes what an abandoned sleep registered.
 //! - **Memory comes from `mmap`**, never from `malloc`.
 //!
-//! Locks nest in this order: libc's own, the slabs, an epoll set, a socket, its fork-shared record, the counters, the
-//! internal descriptors.
+//! Locks nest in this order: libc's own, the slabs, an epoll set, a socket, the doorbells, the counters, the
+//! internal descriptors. No lock is shared between processes.
 //!
 //! Every public `unsafe` function has the same contract: its arguments are those of a call that the program has just
 //! made, and are valid as that call's manual page requires.
@@ -25,7 +25,9 @@
 
 mod counters;
 pub mod descriptors;
+mod doorbells;
 pub mod epoll;
+pub mod exec;
 pub mod fork;
 mod fork_shared;
 mod frontend;
@@ -35,6 +37,7 @@ pub mod io;
 pub mod lifecycle;
 mod lock;
 pub mod messages;
+mod passing;
 pub mod platform;
 pub mod poll;
 pub mod select;
@@ -46,6 +49,7 @@ pub mod splice;
 pub mod syscall;
 pub mod table;
 pub mod thread;
+pub mod view;
 
 pub use frontend::{Class, Frontend};
 pub use platform::Platform;

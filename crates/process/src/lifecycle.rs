@@ -3,13 +3,18 @@
 use core::ffi::c_int;
 
 use tollfree_observe::Reason;
+use tollfree_socket::Guard;
+use tollfree_sys::Result;
 use tollfree_sys::fork::Stage;
-use tollfree_sys::{Kernel, Linux, RawFd, Result};
 
 use crate::epoll::set::Set;
-use crate::socket::slot::Socket;
+use crate::socket::sharing::Lockers;
+use crate::socket::slot::{SOCKETS, Socket};
 use crate::table::{self, Entry};
-use crate::{fork, handover, platform, thread};
+use crate::{exec, fork, handover, platform, thread, view};
+
+/// How many of the newest sockets get a locker before a spawn.
+const LOCKERS_AT_SPAWN: u64 = 4;
 
 /// Has new sockets entered in the table. Call it only once every call on them is sure to come to this crate.
 pub fn activate() {
@@ -25,28 +30,44 @@ pub fn stop(reason: Reason) -> Result<()> {
         return Ok(());
     }
     if thread::current().is_vfork_child() {
-        return before_exec();
+        return handover::several(view::numbers().filter(|&fd| exec::survives(fd)), reason);
     }
     platform::set_active(false);
-    handover::all(reason, |_| true).inspect_err(|_| platform::set_active(true))?;
+    handover::several(view::numbers(), reason).inspect_err(|_| platform::set_active(true))?;
     table::scan(0).filter(|(_, entry)| !entry.is_internal()).for_each(|(fd, _)| _ = table::replace(fd, Entry::VACANT));
     Ok(())
 }
 
-fn survives_exec(fd: RawFd) -> bool {
-    Linux.is_close_on_exec(fd) == Ok(false)
-}
-
-/// Call this before this process gets a new image.
-pub fn before_exec() -> Result<()> {
-    handover::all(Reason::Escaped, survives_exec).map(|()| depart(false))
-}
-
 /// Call this before `vfork` or a spawn. The child sees to its sockets. It may have closed those of an epoll set by then.
-pub fn before_vfork() -> Result<()> {
-    handover::all(Reason::Escaped, |fd| table::get(fd).get::<Set>().is_some() && survives_exec(fd))?;
+pub fn before_vfork() {
+    thread::try_critical(|| {
+        let sets = view::numbers().filter_map(|fd| Some((fd, table::get(fd).get::<Set>()?)));
+        // A socket that cannot be handed over is reset in the child, if it gets there.
+        sets.filter(|&(fd, _)| platform::is_active() && exec::survives(fd)).for_each(|(fd, set)| _ = set.expose_as(fd));
+        let sockets = SOCKETS.lock();
+        let mut lockers = (platform::is_active() && !sockets.all().is_empty())
+            .then(|| Lockers::new(sockets.all(), LOCKERS_AT_SPAWN))?;
+        sockets.all().iter().for_each(|socket| socket.choose_locker(&mut lockers));
+        Some(())
+    });
+    if !thread::current().is_vfork_child() {
+        view::forget_copies();
+    }
     thread::current().vforked.set(platform::is_active());
-    Ok(())
+}
+
+/// Call this in the parent afterwards. It lets the child have its turn, and follows what the child has done.
+pub fn after_vfork() {
+    thread::try_critical(|| {
+        for mut locked in view::numbers().filter(|_| platform::is_active()).filter_map(Socket::lock_number) {
+            if locked.holder().has_token() {
+                let _ = locked.catch_up();
+                locked.connection().share();
+                locked.connection().make_way();
+            }
+        }
+        Some(())
+    });
 }
 
 /// Whether `clone` with these flags is as good as `vfork`.
@@ -59,7 +80,8 @@ pub fn is_vfork(flags: c_int) -> bool {
 pub fn before_clone(flags: c_int) -> Result<()> {
     const THREAD: c_int = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_SETTLS;
     if is_vfork(flags) {
-        return before_vfork();
+        before_vfork();
+        return Ok(());
     }
     if flags & libc::CLONE_VM != 0 {
         platform::distrust_single_threaded();
@@ -72,8 +94,8 @@ pub fn before_unsharing_files() -> Result<()> {
     stop(Reason::Shared)
 }
 
-/// Call this before the process exits or takes a new image. It stops being a holder, and leaves what it has not read to
-/// the holders that remain. Unless this is `for_good`, it may still use its connections afterwards.
+/// Call this before the process exits or takes a new image. It stops being a holder.
+/// Unless this is `for_good`, it may still use its connections afterwards.
 pub fn depart(for_good: bool) {
     if platform::is_active() && thread::current().may_use_table() {
         thread::critical(|| {

@@ -4,16 +4,13 @@ use core::ffi::{c_int, c_uint};
 use core::slice;
 
 use libc::{MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_DONTWAIT, MSG_WAITFORONE, mmsghdr, msghdr, timespec};
-use tollfree_observe::Reason;
 use tollfree_socket::buffers::{Message, Source, Vectors};
 use tollfree_socket::recv::{self, Received};
-use tollfree_sys::unix::rights;
 use tollfree_sys::{Errno, RawFd, Result, clock};
 
-use crate::descriptors::{self, Opened};
 use crate::frontend::{Call, Frontend};
 use crate::io::{self, Direct, KERNEL_ONLY, use_connection};
-use crate::{handover, table, thread};
+use crate::{passing, table, thread};
 
 /// Whether a `sendmsg` or `recvmsg` is on a socket in the table, or may pass descriptors.
 #[inline(always)]
@@ -28,8 +25,10 @@ pub unsafe fn sendmsg<F: Frontend>(fd: RawFd, message: &msghdr, flags: c_int) ->
     let kernel_only = if is_plain { 0 } else { KERNEL_ONLY };
     // SAFETY: the program lends the message.
     unsafe {
-        hand_over_rights(message)?;
-        io::writev::<F>(fd, message.msg_iov, message.msg_iovlen, flags | kernel_only, || F::sendmsg(fd, message, flags))
+        passing::send::<F>(fd, message, |message| {
+            let direct = || F::sendmsg(fd, message, flags);
+            io::writev::<F>(fd, message.msg_iov, message.msg_iovlen, flags | kernel_only, direct)
+        })
     }
 }
 
@@ -46,7 +45,10 @@ pub unsafe fn sendmmsg<F: Frontend>(
         let messages = slice::from_raw_parts_mut(messages, count.min(1024) as usize);
         if !table::contains(fd) {
             thread::current().invalidate_poll_cache();
-            return messages.iter().try_for_each(|message| hand_over_rights(&message.msg_hdr)).and_then(|()| direct());
+            return messages
+                .iter()
+                .try_for_each(|message| passing::hand_over_all(&message.msg_hdr))
+                .and_then(|()| direct());
         }
         for (done, mmsghdr { msg_hdr: message, msg_len }) in messages.iter_mut().enumerate() {
             match sendmsg::<F>(fd, message, flags) {
@@ -63,14 +65,6 @@ pub unsafe fn sendmmsg<F: Frontend>(
     }
 }
 
-/// # Safety
-///
-/// The message's control data must be readable.
-unsafe fn hand_over_rights(message: &msghdr) -> Result<()> {
-    // SAFETY: the caller answers for it.
-    unsafe { rights(message) }.try_for_each(|fd| handover::one(fd, Reason::Escaped))
-}
-
 /// `recvmsg`.
 pub unsafe fn recvmsg<F: Frontend>(
     fd: RawFd,
@@ -82,7 +76,7 @@ pub unsafe fn recvmsg<F: Frontend>(
     // SAFETY: the program lends the message, and has just got the descriptors in it.
     unsafe {
         let count = io::serve::<F>(fd, &direct, |call| receive(call, fd, message, flags, &direct))?;
-        rights(&*message).for_each(|passed| descriptors::opened(passed, Opened::Other));
+        passing::received(fd, &*message, flags);
         Ok(count)
     }
 }
@@ -121,8 +115,7 @@ pub unsafe fn recvmmsg<F: Frontend>(
             }
             Ok(count as usize)
         })?;
-        let passed = (0..received).flat_map(|index| rights(&(*messages.add(index)).msg_hdr));
-        passed.for_each(|passed| descriptors::opened(passed, Opened::Other));
+        (0..received).for_each(|index| passing::received(fd, &(*messages.add(index)).msg_hdr, flags));
         Ok(received)
     }
 }
@@ -144,6 +137,9 @@ unsafe fn receive<F: Frontend>(
         let Some(mut sink) = Message::new(msg_iov, msg_iovlen, flags, (msg_control.cast(), msg_controllen)) else {
             return direct();
         };
+        if msg_controllen > 0 {
+            io::with_connection(fd, |connection| connection.show_launched());
+        }
         let received = recv::recv(call, &mut sink, flags, direct);
         if let Received::Emulated(Ok(count)) = received {
             io::name_sender(fd, count, (*message).msg_name.cast(), &raw mut (*message).msg_namelen);

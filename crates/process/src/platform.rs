@@ -1,11 +1,9 @@
 //! What holds for the whole process: what its runtime supplies, whether it promotes at all, and who it is.
 
-use core::ffi::c_int;
 use core::ptr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU64};
 
-use libc::pthread_mutex_t;
 use tollfree_socket::settings::Settings;
 use tollfree_sys::clock;
 
@@ -18,13 +16,6 @@ pub struct Platform {
     pub is_unconfined: fn() -> bool,
     /// Comes before descriptors from the first to the last are closed, on a thread that [has fibers](crate::thread::Thread).
     pub before_close: fn(u32, u32),
-    /// Makes a zeroed mutex robust, and shared between processes. The kernel keeps one robust list for a thread, and the
-    /// runtime owns it.
-    pub init_robust: unsafe fn(*mut pthread_mutex_t),
-    /// Locks such a mutex. Returns whether its last owner died holding it.
-    pub lock_robust: unsafe fn(*mut pthread_mutex_t) -> bool,
-    /// Unlocks it.
-    pub unlock_robust: unsafe extern "C" fn(*mut pthread_mutex_t) -> c_int,
 }
 
 // Release and acquire: these pair with each other.
@@ -36,8 +27,8 @@ static IDENTITY: AtomicU64 = AtomicU64::new(0);
 static SINGLE_THREADED: AtomicPtr<AtomicBool> = AtomicPtr::new((&raw const NEVER_KNOWN).cast_mut());
 static NEVER_KNOWN: AtomicBool = AtomicBool::new(false);
 
-/// Supplies the platform, whose mutexes must work as their fields say. Call it at most once.
-pub unsafe fn install(platform: &'static Platform) {
+/// Supplies the platform.
+pub fn install(platform: &'static Platform) {
     PLATFORM.store(ptr::from_ref(platform).cast_mut(), Release);
 }
 

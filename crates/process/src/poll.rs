@@ -1,6 +1,6 @@
 //! `poll` over any mix of connections and kernel descriptors.
 //!
-//! The kernel is given a copy of the program's array, with a doorbell added for each connection that has rings. It is not
+//! The kernel is given a copy of the program's array, with the doorbells of the connections that have rings. It is not
 //! asked at all when a ring has an event to report and its last answer, about these same descriptors, is recent and was
 //! "idle".
 
@@ -15,9 +15,10 @@ use tollfree_shm::channel::Watch;
 use tollfree_shm::policy::Peer;
 use tollfree_shm::sleep::SleepToken;
 use tollfree_shm::wait::{Step, Wait};
-use tollfree_socket::{Direction, Guard, InFlight, LIVENESS_TTL, Phase, Signals};
+use tollfree_socket::doorbell::Taken;
+use tollfree_socket::{Direction, Guard, InFlight, LIVENESS_TTL, Phase, RECHECK_INTERVAL, Signals};
 use tollfree_sys::clock::{self, Nanos};
-use tollfree_sys::events::{self, NVAL, READABLE, requested};
+use tollfree_sys::events::{self, IN, NVAL, READABLE, requested};
 use tollfree_sys::{Errno, Linux, Result};
 
 use crate::epoll::set::Set;
@@ -34,7 +35,7 @@ type Scratch = (Lists, Array<pollfd>);
 
 #[derive(Default)]
 pub(crate) struct Lists {
-    /// The entries whose connections have rings. Their doorbells follow the program's entries in `kernel`, in this order.
+    /// The entries whose connections have rings.
     promoted: Array<Item>,
     /// The entries whose connections are in the kernel. Their peers are not invited to a ring during this call.
     waiting: Array<Item>,
@@ -47,6 +48,8 @@ struct Item {
     call: InFlight,
     /// Whether the entry waits for bytes that a ring may bring.
     is_reading: bool,
+    /// Where its doorbell is in the kernel's array, if it added that.
+    doorbell_at: Option<usize>,
 }
 
 impl Item {
@@ -128,8 +131,8 @@ impl Lists {
             self.end_calls();
             self.promoted.reserve(entries.len()).and(self.waiting.reserve(entries.len()))?;
             for (index, entry) in entries.iter().enumerate() {
-                let mut item =
-                    Item { index, descriptor: Descriptor::new(entry.fd), call: InFlight::default(), is_reading: false };
+                let (descriptor, call) = (Descriptor::new(entry.fd), InFlight::default());
+                let mut item = Item { index, descriptor, call, is_reading: false, doorbell_at: None };
                 let Some(mut locked) = item.descriptor.lock(false) else { continue };
                 let connection = &mut locked.connection();
                 if requested(entry) & READABLE != 0 {
@@ -242,7 +245,7 @@ impl<F: Frontend> Poll<'_, F> {
     /// Fills in the program's entries. Returns how many have events, and whether the kernel has to be asked.
     fn look(&mut self, now: Nanos, is_answered: bool) -> (usize, bool) {
         let Lists { promoted, kernel, .. } = &mut *self.lists;
-        let (count, thread) = (self.entries.len(), thread::current());
+        let thread = thread::current();
         let answer = |index: usize| kernel.get(index).filter(|_| is_answered).map_or(0, events::returned);
 
         // The entries that are the kernel's alone.
@@ -265,12 +268,12 @@ impl<F: Frontend> Poll<'_, F> {
         let mut is_due = hash != 0 && (hash != last_hash || is_old(idle_at) || thread.poll_is_stale.load(Relaxed));
 
         let batch_size = promoted.len();
-        for (number, item) in promoted.iter_mut().enumerate() {
+        for item in promoted.iter_mut() {
             let Some(mut locked) = item.descriptor.lock(true) else { continue };
             let (entry, doorbell, is_closed) =
-                (&mut self.entries[item.index], answer(count + number), locked.is_closed());
+                (&mut self.entries[item.index], item.doorbell_at.take().map_or(0, answer), locked.is_closed());
             let (connection, interest) = (&mut locked.connection(), requested(entry));
-            item.call.leave_sleepers(connection, doorbell);
+            item.call.end_sleep(connection, doorbell);
             item.call.pin(connection);
             item.is_reading = connection.has_rings() && interest & READABLE != 0;
             let events = if is_answered {
@@ -292,6 +295,7 @@ impl<F: Frontend> Poll<'_, F> {
 
     /// Builds the kernel's array: for a sleep that has this token, or else for a question that does not wait.
     fn prepare(&mut self, token: Option<SleepToken>) {
+        let waiter = core::ptr::from_ref(self).addr();
         let Lists { promoted, kernel, .. } = &mut *self.lists;
         kernel.truncate(0);
         if let Err(error) = kernel.reserve(self.entries.len() + promoted.len()) {
@@ -305,16 +309,21 @@ impl<F: Frontend> Poll<'_, F> {
             let (socket, connection) = (locked.holder().socket(), &mut locked.connection());
             kernel[item.index] =
                 events::entry(socket, connection.kernel_interest(requested(&self.entries[item.index])));
-            let _ = kernel.push(match token.filter(|_| item.is_reading) {
-                Some(token) => {
-                    item.call.announce(token);
-                    item.call.join_sleepers(connection, &mut self.wake_at)
+            if connection.needs_recheck() {
+                self.wake_at = self.wake_at.min(clock::now() + RECHECK_INTERVAL);
+            }
+            item.call.end_sleep(connection, 0);
+            let mut doorbell = connection.telling_doorbell().map(|doorbell| events::entry(doorbell, 0));
+            if let Some(token) = token.filter(|_| item.is_reading) {
+                match item.call.take_doorbell(connection, waiter) {
+                    Some(taken) => {
+                        item.call.announce(token);
+                        doorbell = (taken == Taken::Now).then(|| events::entry(item.call.doorbell(), IN));
+                    }
+                    None => item.call.sleep_in_kernel(connection),
                 }
-                None => events::entry(connection.live_doorbell().unwrap_or(-1), 0),
-            });
-        }
-        if kernel[self.entries.len()..].iter().all(|doorbell| doorbell.fd < 0) {
-            kernel.truncate(self.entries.len());
+            }
+            item.doorbell_at = doorbell.and_then(|entry| kernel.push(entry).ok()).map(|()| kernel.len() - 1);
         }
     }
 
@@ -335,7 +344,7 @@ impl<F: Frontend> Poll<'_, F> {
             // With the doorbells there are more entries than the descriptor limit.
             Err(Errno::INVAL) if self.lists.kernel.len() > self.entries.len() => {
                 let sockets = self.lists.promoted.iter().filter_map(|item| item.descriptor.lock(true));
-                sockets.for_each(|mut locked| locked.connection().hang_up(Reason::Descriptors));
+                sockets.for_each(|mut locked| locked.connection().drop_doorbell());
                 Answer::None
             }
             Err(error) => Answer::Failed(error),

@@ -2,15 +2,18 @@
 
 use core::ffi::{c_int, c_void};
 
-use libc::{SOL_SOCKET, sockaddr, socklen_t, timeval};
+use libc::{SO_ERROR, SO_PEERCRED, SO_RCVBUF, SOL_SOCKET, sockaddr, socklen_t, timeval};
 use tollfree_observe::Reason;
 use tollfree_socket::options::{Effect, Modes};
-use tollfree_socket::{Connection, Direction, Guard};
+use tollfree_socket::{Connection, Direction, Guard, carrier, marks, relay};
+use tollfree_sys::arch::syscall;
 use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result};
 
 use crate::io::{Direct, use_connection, with_connection};
+pub use crate::socket::names::Asked;
+use crate::socket::names::Names;
 use crate::socket::slot::Socket;
-use crate::{counters, descriptors, handover, platform, table, thread};
+use crate::{counters, descriptors, handover, platform, table, thread, view};
 
 /// `listen`.
 pub fn listen(fd: RawFd, direct: impl Direct) -> Result<usize> {
@@ -84,14 +87,20 @@ pub unsafe fn setsockopt(
     match effect {
         Effect::HandOver => handover::one(fd, Reason::Feature)?,
         Effect::Demote => _ = use_connection(fd, |connection| connection.demote(Reason::Feature)),
+        // The kernel doubles what it is given.
+        Effect::SendBuffer => {
+            _ = use_connection(fd, |connection| connection.before_send_buffer(2 * first as u32 as usize))
+        }
         _ => {}
     }
     let result = direct()?;
     match effect {
         Effect::None => None,
-        Effect::ReadTimeout => with_connection(fd, |connection| connection.set_timeout(Direction::In, is_negative)),
-        Effect::WriteTimeout => with_connection(fd, |connection| connection.set_timeout(Direction::Out, is_negative)),
-        _ => with_connection(fd, |connection| connection.refresh_modes()),
+        Effect::ReadTimeout => use_connection(fd, |connection| connection.set_timeout(Direction::In, is_negative)),
+        Effect::WriteTimeout => use_connection(fd, |connection| connection.set_timeout(Direction::Out, is_negative)),
+        Effect::SendBuffer => use_connection(fd, |connection| connection.refresh_limit()),
+        Effect::Cork => use_connection(fd, |connection| connection.refresh_cork()),
+        _ => use_connection(fd, |connection| connection.refresh_modes()),
     };
     if is_negative {
         note_negative_timeout(fd);
@@ -102,10 +111,14 @@ pub unsafe fn setsockopt(
 /// Whether the kernel's answer to a `getsockopt` may need amending.
 #[inline]
 pub fn is_amended_option(level: c_int, name: c_int) -> bool {
-    level == SOL_SOCKET && matches!(name, libc::SO_ERROR | libc::SO_PEERCRED)
+    const TCP_ZEROCOPY_RECEIVE: c_int = 35;
+    matches!(
+        (level, name),
+        (SOL_SOCKET, SO_ERROR | SO_PEERCRED | SO_RCVBUF) | (libc::IPPROTO_TCP, TCP_ZEROCOPY_RECEIVE)
+    )
 }
 
-/// `getsockopt`, for such an option. Both answers start with an integer: the error, or the peer's pid.
+/// `getsockopt`, for such an option.
 pub unsafe fn getsockopt(
     fd: RawFd,
     name: c_int,
@@ -113,19 +126,49 @@ pub unsafe fn getsockopt(
     length: *mut socklen_t,
     direct: impl Direct,
 ) -> Result<usize> {
+    if !matches!(name, SO_ERROR | SO_PEERCRED | SO_RCVBUF) {
+        return handover::one(fd, Reason::Feature).and_then(|()| direct());
+    }
     let result = direct()?;
     // SAFETY: the kernel has just written both.
     unsafe {
-        if *length >= 4 {
+        if name == SO_PEERCRED {
+            with_names(fd, |names| names.write(Asked::Credentials, value.cast(), *length));
+        } else if *length >= 4 {
             let kernel = value.read_unaligned();
-            let amended = match name {
-                libc::SO_ERROR => use_connection(fd, |connection| connection.take_error(kernel)),
-                _ => with_connection(fd, |connection| connection.relayed_peer()).flatten(),
-            };
-            value.write_unaligned(amended.unwrap_or(kernel));
+            value.write_unaligned(match name {
+                SO_ERROR => use_connection(fd, |connection| connection.take_error(kernel)).unwrap_or(kernel),
+                _ => carrier::true_buffer_size(kernel as u32) as c_int,
+            });
         }
     }
     Ok(result)
+}
+
+/// Whether the kernel's answer to `getsockname` or `getpeername` may need amending.
+#[inline]
+pub fn may_be_substitute(fd: RawFd) -> bool {
+    Names::are_in_use() && table::contains(fd)
+}
+
+/// `getsockname` and `getpeername`.
+pub unsafe fn getname(
+    fd: RawFd,
+    asked: Asked,
+    name: *mut sockaddr,
+    length: *mut socklen_t,
+    direct: impl Direct,
+) -> Result<usize> {
+    let Some(names) = with_names(fd, |names| Some(*names)) else { return direct() };
+    // SAFETY: the program lends the length, and the kernel has just found both pointers to be good.
+    unsafe {
+        let room = length.as_ref().copied().unwrap_or(0);
+        direct().inspect(|_| _ = names.write(asked, name.cast(), room).map(|whole| *length = whole))
+    }
+}
+
+fn with_names<T>(fd: RawFd, body: impl FnOnce(&Names) -> Option<T>) -> Option<T> {
+    thread::try_critical(|| Socket::lock_number(fd)?.names().and_then(body))
 }
 
 /// Whether a `fcntl` copies its descriptor.
@@ -135,23 +178,48 @@ pub fn is_copy(command: c_int) -> bool {
 }
 
 /// `fcntl`.
-pub unsafe fn fcntl(fd: RawFd, command: c_int, flags: c_int, direct: impl Direct) -> Result<usize> {
+pub unsafe fn fcntl(fd: RawFd, command: c_int, argument: usize, direct: impl Direct) -> Result<usize> {
+    let flags = argument as c_int;
     match command {
         _ if table::is_internal(fd) => Err(Errno::BADF),
         // SAFETY: the program has asked for the copy.
         _ if is_copy(command) => unsafe { descriptors::dup(fd, direct) },
         libc::F_SETFL if flags & libc::O_ASYNC != 0 => handover::one(fd, Reason::Feature).and_then(|()| direct()),
         libc::F_SETFL => direct().inspect(|_| set_nonblocking(fd, flags & libc::O_NONBLOCK != 0)),
+        libc::F_GETLK | libc::F_SETLK | libc::F_SETLKW | libc::F_OFD_GETLK | libc::F_OFD_SETLK | libc::F_OFD_SETLKW => {
+            // SAFETY: the program lends the lock.
+            unsafe { lock_below_marks(fd, command, argument as *mut libc::flock, direct) }
+        }
         _ => direct(),
     }
 }
 
-fn set_nonblocking(fd: RawFd, nonblocking: bool) {
-    if thread::current().is_vfork_child() {
-        // The mode is its parent's too.
-        let _ = handover::one(fd, Reason::Escaped);
+/// Makes a lock that reaches to the end of the file stop short of the socket's marks.
+///
+/// # Safety
+///
+/// The lock must be null, or valid for that command.
+unsafe fn lock_below_marks(fd: RawFd, command: c_int, lock: *mut libc::flock, direct: impl Direct) -> Result<usize> {
+    const END: i64 = marks::START as i64 - 1;
+    // SAFETY: the caller answers for it, and the copy is as good.
+    unsafe {
+        let Some(&asked) = lock.as_ref().filter(|it| it.l_len == 0 && (0..END).contains(&it.l_start)) else {
+            return direct();
+        };
+        let mut copy = libc::flock { l_len: END - asked.l_start, ..asked };
+        let result = syscall(libc::SYS_fcntl, [fd as usize, command as usize, &raw mut copy as usize])?;
+        if matches!(command, libc::F_GETLK | libc::F_OFD_GETLK) {
+            *lock = libc::flock { l_len: if copy.l_start + copy.l_len == END { 0 } else { copy.l_len }, ..copy };
+        }
+        Ok(result)
     }
-    with_connection(fd, |connection| connection.set_nonblocking(nonblocking));
+}
+
+/// The mode is every holder's, so this counts as a use.
+fn set_nonblocking(fd: RawFd, nonblocking: bool) {
+    if !thread::current().is_critical() {
+        thread::critical(|| view::with_socket(fd, |locked| locked.connection().set_nonblocking(nonblocking)));
+    }
 }
 
 /// `ioctl`.
@@ -180,7 +248,7 @@ pub unsafe fn ioctl(fd: RawFd, request: u32, value: *mut c_int, direct: impl Dir
 
 /// How a socket's calls wait, or `None` if it is no socket. For one in the table this makes no system call.
 pub fn modes(fd: RawFd) -> Option<Modes> {
-    with_connection(fd, |connection| connection.modes()).or_else(|| Modes::of(&Linux, fd))
+    use_connection(fd, |connection| connection.modes()).or_else(|| Modes::of(&Linux, fd))
 }
 
 /// Hands a descriptor over to the kernel and forgets it, because a runtime that bypasses this library is taking it over.
@@ -193,6 +261,6 @@ pub unsafe fn release(fd: RawFd) {
     descriptors::forget(fd);
     if is_lost {
         // SAFETY: its owner is the caller.
-        unsafe { tollfree_socket::show_reset(fd) };
+        unsafe { relay::show_reset(fd) };
     }
 }

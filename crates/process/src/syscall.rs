@@ -82,7 +82,9 @@ pub unsafe fn syscall<F: Frontend>(
             libc::SYS_getsockopt if sockets::is_amended_option(arg(b), arg(c)) => {
                 sockets::getsockopt(fd, arg(c), arg(d), arg(e), direct)
             }
-            libc::SYS_fcntl if is_tracked => sockets::fcntl(fd, arg(b), arg(c), direct),
+            libc::SYS_getsockname if is_tracked => sockets::getname(fd, sockets::Asked::Own, arg(b), arg(c), direct),
+            libc::SYS_getpeername if is_tracked => sockets::getname(fd, sockets::Asked::Peer, arg(b), arg(c), direct),
+            libc::SYS_fcntl if is_tracked => sockets::fcntl(fd, arg(b), c, direct),
             libc::SYS_ioctl if is_tracked => sockets::ioctl(fd, arg(b), arg(c), direct),
 
             libc::SYS_openat | libc::SYS_openat2 => descriptors::open(Opened::Other, direct),

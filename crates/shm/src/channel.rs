@@ -8,8 +8,7 @@
 //! Side `n` writes buffer `n`, and half `n` has that ring's positions and what that side says of itself. A protocol adds
 //! words of its own to each half, as an [`Extension`]. The layout belongs to that protocol's version.
 //!
-//! Beside the memory, the sides share a Unix socket: the **doorbell**. A byte on it ends the peer's sleep, and its
-//! hanging up says that the peer is gone.
+//! Beside the memory, the two processes share a Unix socket: the **doorbell**. A write to it ends the peer's sleep.
 
 #![allow(unsafe_code)] // It views a mapping as two halves and two buffers.
 
@@ -17,7 +16,7 @@ use core::ffi::CStr;
 use core::ptr::{self, NonNull};
 
 use rustix::fd::{AsFd, BorrowedFd};
-use tollfree_sys::arch::{self, MAX_PAGE_SIZE, prefetch, prefetch_to_write};
+use tollfree_sys::arch::{MAX_PAGE_SIZE, prefetch, prefetch_to_write};
 use tollfree_sys::fd::Owned;
 use tollfree_sys::{CachePadded, Kernel, RawFd, Result};
 
@@ -143,8 +142,14 @@ impl<X: Extension> Channel<X> {
         Ok(Self::own_mapping(mapping?, side))
     }
 
+    /// Makes side 0 of a channel that has no peer, and is not [mirrored](Extension::MIRRORED).
+    pub fn private() -> Result<Self> {
+        const { assert!(!X::MIRRORED) };
+        Ok(Self::own_mapping(Mapping::private(FILE_SIZE)?, 0))
+    }
+
     fn own_mapping(mapping: Mapping, side: usize) -> Self {
-        // SAFETY: both callers have mapped it in this layout, and the channel keeps the mapping.
+        // SAFETY: each caller has mapped it in this layout, and the channel keeps the mapping.
         let channel = unsafe { Self::at(mapping.as_ptr(), side) };
         Self { _mapping: Some(mapping), ..channel }
     }
@@ -161,6 +166,11 @@ impl<X: Extension> Channel<X> {
         let [own, peer] = [side & 1, !side & 1].map(|side| place(side * size_of::<Half<X>>()).cast());
         let [outgoing, incoming] = [side & 1, !side & 1].map(|side| place(HEADER_SIZE + side * Self::BUFFER_SIZE));
         Self { own, peer, outgoing, incoming, _mapping: None }
+    }
+
+    /// Where its memory starts, as [`at`](Self::at) takes it.
+    pub fn start(&self) -> *mut u8 {
+        self.own.min(self.peer).as_ptr().cast()
     }
 
     /// The outgoing ring, and this side's status.
@@ -217,15 +227,6 @@ impl<X: Extension> Channel<X> {
     pub fn peer_state(&self, kernel: &impl Kernel, woke_peer: bool) -> Peer {
         self.watch(|_| None).reader_state(kernel, woke_peer)
     }
-
-    /// Copies both halves, and these bytes of the incoming buffer, to the same places in another channel.
-    pub fn copy_to(&self, other: &Self, unread: Span) {
-        other.incoming(unread).into_iter().zip(self.incoming(unread)).for_each(|(to, from)| to.copy_from(from));
-        for (from, to) in [(self.own, other.own), (self.peer, other.peer)] {
-            // SAFETY: both are whole halves, which only references to atomics cover.
-            unsafe { arch::copy(from.as_ptr().cast(), to.as_ptr().cast(), size_of::<Half<X>>()) };
-        }
-    }
 }
 
 /// Wakes the peer through a doorbell. It fails only if the peer is gone, or has hundreds of wake-ups unread.
@@ -256,6 +257,12 @@ impl<'a> Watch<'a> {
         self.own
     }
 
+    /// The incoming ring, and the peer's status.
+    #[inline]
+    pub fn peer(&self) -> &'a Half {
+        self.peer
+    }
+
     /// Where a sleep on the incoming ring is announced.
     #[inline]
     pub fn sleeper(&self) -> &'a Sleeper {
@@ -266,7 +273,7 @@ impl<'a> Watch<'a> {
     /// would take their cache line from the writer.
     #[inline]
     pub fn has_changed(&self) -> bool {
-        let changed = self.peer.ring.state() != self.seen;
+        let changed = self.peer.ring.state().differs_from(self.seen);
         if changed {
             self.prefetch_bytes();
         }

@@ -38,6 +38,21 @@ pub trait Member: Default {
 
     /// Whether it needs attention even if the ring has not changed.
     fn is_pending(&self) -> bool;
+
+    /// Makes sure that whatever it waits for ends a sleep.
+    fn announce(&mut self, token: SleepToken) {
+        self.watch().filter(|_| self.is_waiting()).inspect(|watch| watch.sleeper().announce(token));
+    }
+
+    /// Undoes `announce`. Returns whether the peer had not acted on it.
+    fn retract(&mut self, token: SleepToken) -> bool {
+        self.watch().is_some_and(|watch| watch.sleeper().retract(token))
+    }
+
+    /// Readies it to go cold. Returns false if it must stay hot.
+    fn cool(&mut self) -> bool {
+        true
+    }
 }
 
 #[derive(Default)]
@@ -47,8 +62,6 @@ struct Slot<T> {
     /// The waits since it was last ready, and how many of them slept.
     idle_waits: u16,
     idle_sleeps: u8,
-    /// Upper bound on the unread bytes in its doorbell.
-    wakeups: u8,
     /// When it was last ready, or zero if no scan has seen it yet.
     last_ready: Nanos,
 }
@@ -70,12 +83,6 @@ impl<T: Member> Slot<T> {
         let is_costly = self.idle_waits >= IDLE_WAITS || self.idle_sleeps > 0;
         self.idle_sleeps >= IDLE_SLEEPS || (is_quiet && is_costly) || self.member.watch().is_none()
     }
-
-    fn announce(&mut self, token: SleepToken) {
-        if self.awaited().is_some_and(|watch| watch.sleeper().announce(token)) {
-            self.wakeups = self.wakeups.saturating_add(1);
-        }
-    }
 }
 
 /// Members by small keys, and the list of those that are hot.
@@ -85,7 +92,7 @@ pub struct HotSet<T> {
     hot: Array<u32>,
 }
 
-/// One pass over the hot members. Give it to [`HotSet::next_ready`] until that returns `None`, or to [`HotSet::stop`].
+/// One pass over the hot members. Give it to [`HotSet::next_ready`] until that returns `None`.
 pub struct Scan {
     position: usize,
     now: Nanos,
@@ -136,21 +143,15 @@ impl<T: Member> HotSet<T> {
         }
     }
 
-    /// Whether a member's doorbell may hold `limit` wake-ups, in which case the caller must drain it.
-    #[inline]
-    pub fn take_wakeups(&mut self, key: usize, limit: u8) -> bool {
-        let wakeups = &mut self.slots[key].wakeups;
-        let is_due = *wakeups >= limit;
-        if is_due {
-            *wakeups = 0;
-        }
-        is_due
-    }
-
     /// The keys of the hot members that are ready.
     #[inline]
     pub fn ready(&self) -> impl Iterator<Item = usize> {
         self.hot.iter().map(|&key| key as usize).filter(|&key| self.slots[key].is_ready())
+    }
+
+    /// The hot members.
+    pub fn hot(&self) -> impl Iterator<Item = &T> {
+        self.hot.iter().map(|&key| &self.slots[key as usize].member)
     }
 
     /// The best that can be hoped of the peers that were busy last.
@@ -163,15 +164,14 @@ impl<T: Member> HotSet<T> {
 
     /// Asks every hot peer for a wake-up.
     pub fn announce(&mut self, token: SleepToken) {
-        self.hot.iter().for_each(|&key| self.slots[key as usize].announce(token));
+        self.hot.iter().for_each(|&key| self.slots[key as usize].member.announce(token));
     }
 
     /// Undoes [`announce`](Self::announce).
     pub fn retract(&mut self, token: SleepToken) {
         for &key in self.hot.iter() {
             let slot = &mut self.slots[key as usize];
-            if slot.member.watch().is_some_and(|watch| watch.sleeper().retract(token)) {
-                slot.wakeups = slot.wakeups.saturating_sub(1);
+            if slot.member.retract(token) {
                 slot.idle_sleeps = slot.idle_sleeps.saturating_add(1);
             }
         }
@@ -197,8 +197,8 @@ impl<T: Member> HotSet<T> {
                 if slot.last_ready == 0 {
                     slot.last_ready = scan.now;
                 }
-                if slot.should_cool(scan.now) {
-                    slot.announce(SleepToken::ALWAYS);
+                if slot.should_cool(scan.now) && slot.member.cool() {
+                    slot.member.announce(SleepToken::with_key(key));
                     sleep::fence();
                     (slot.is_hot, scan.has_cooled) = (slot.is_ready(), true);
                 }
@@ -206,12 +206,6 @@ impl<T: Member> HotSet<T> {
         }
         self.forget_cold(scan);
         None
-    }
-
-    /// Ends a scan whose caller has no room for the member that it was just given. The next scan starts with that one.
-    pub fn stop(&mut self, scan: Scan) {
-        self.hot.rotate_left(scan.position.saturating_sub(1));
-        self.forget_cold(&scan);
     }
 
     #[inline(always)]

@@ -20,8 +20,24 @@ use crate::atomic::{self, AtomicU64};
 pub struct SleepToken(u64);
 
 impl SleepToken {
-    /// Asks for a wake-up through this ring's own doorbell, whatever others were sent.
+    /// Asks for a wake-up for this ring, whatever others were sent.
     pub const ALWAYS: Self = Self(1);
+    /// Tokens from this one up name sleeps.
+    const FIRST_SLEEP: u64 = 1 << 33;
+
+    /// Like [`ALWAYS`](Self::ALWAYS), and the wake-up is to bring this key.
+    pub fn with_key(key: u32) -> Self {
+        Self(1 << 32 | u64::from(key))
+    }
+
+    /// The key that it asks for.
+    pub fn key(self) -> Option<u32> {
+        (self.0 >> 32 == 1).then_some(self.0 as u32)
+    }
+
+    fn names_sleep(self) -> bool {
+        self.0 >= Self::FIRST_SLEEP
+    }
 }
 
 /// A thread's source of tokens. All zeros is a new one.
@@ -34,7 +50,7 @@ impl Tokens {
         let seed =
             || (clock::now() ^ (core::ptr::from_ref(self) as u64).rotate_left(32)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let last = if self.0.get() == 0 { seed() } else { self.0.get() };
-        self.0.set(last.wrapping_add(1).max(2));
+        self.0.set(last.wrapping_add(1).max(SleepToken::FIRST_SLEEP));
         SleepToken(self.0.get())
     }
 }
@@ -45,12 +61,13 @@ impl Tokens {
 pub struct Sleeper(AtomicU64);
 
 impl Sleeper {
-    /// Asks for a wake-up. Call [`fence`] before looking at the ring again. Returns whether none was asked for already.
-    pub fn announce(&self, token: SleepToken) -> bool {
+    /// Asks for a wake-up. Call [`fence`] before looking at the ring again.
+    pub fn announce(&self, token: SleepToken) {
         // Relaxed, both: `fence` orders them.
-        let first = self.0.compare_exchange(0, token.0, Relaxed, Relaxed).is_ok();
-        // Another thread is waiting too, and a wake-up through another of this token's rings would not reach it.
-        first || self.0.swap(SleepToken::ALWAYS.0, Relaxed) == 0
+        if self.0.compare_exchange(0, token.0, Relaxed, Relaxed).is_err() {
+            // Another thread is waiting too, and a wake-up through another of this token's rings would not reach it.
+            self.0.store(if token.names_sleep() { SleepToken::ALWAYS.0 } else { token.0 }, Relaxed);
+        }
     }
 
     /// Withdraws an announcement, unless a writer has claimed it or another sleeper has joined it. Returns whether it did.
@@ -71,10 +88,11 @@ impl Sleeper {
         Some(self.0.swap(0, Relaxed)).filter(|&token| token != 0).map(SleepToken)
     }
 
-    /// Whether a thread is asleep and has had no wake-up. Outside `claim`, this is only a hint, and so relaxed.
+    /// Whether a thread is asleep and has had no wake-up. Outside `claim` this is only a hint, unless it follows a SeqCst write.
     #[inline]
     pub fn is_announced(&self) -> bool {
-        self.0.load(Relaxed) != 0
+        // SeqCst: pairs with `fence`.
+        self.0.load(SeqCst) != 0
     }
 }
 
@@ -94,12 +112,12 @@ pub struct Notified([Cell<(u32, u64)>; 4]);
 impl Notified {
     /// Whether this sleep has had its wake-up. Process 0 is one that the kernel could not name.
     pub fn contains(&self, process: u32, token: SleepToken) -> bool {
-        process != 0 && token != SleepToken::ALWAYS && self.0[process as usize % 4].get() == (process, token.0)
+        process != 0 && token.names_sleep() && self.0[process as usize % 4].get() == (process, token.0)
     }
 
     /// Records a wake-up that was delivered.
     pub fn insert(&self, process: u32, token: SleepToken) {
-        if token != SleepToken::ALWAYS {
+        if token.names_sleep() {
             self.0[process as usize % 4].set((process, token.0));
         }
     }

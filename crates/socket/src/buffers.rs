@@ -33,6 +33,12 @@ pub trait Sink {
     /// Takes up to `size` bytes from the kernel without waiting, to lie `at` that offset. Returns how many.
     fn receive(&mut self, kernel: &impl Kernel, socket: RawFd, at: usize, size: usize, peek: bool) -> Result<usize>;
 
+    /// If bytes that it takes cannot be taken back: how many it is sure to take now.
+    #[inline(always)]
+    fn room_for_good(&self) -> Option<Result<usize>> {
+        None
+    }
+
     /// How much of such a stretch one `receive` can fill.
     fn batch_size(&self, _at: usize, size: usize) -> usize {
         size
@@ -324,20 +330,19 @@ impl Sink for Pipe<'_> {
         self.size
     }
 
+    fn room_for_good(&self) -> Option<Result<usize>> {
+        Some(match Linux.poll([(self.pipe.as_raw_fd(), OUT)], 0) {
+            [0] => Err(Errno::AGAIN),
+            // A pipe that polls as writable takes this many without blocking.
+            [OUT] => Ok(libc::PIPE_BUF),
+            // It has no reader. A write gives that error, with its signal.
+            _ => rustix::io::write(self.pipe, &[0]).and(Err(Errno::PIPE)),
+        })
+    }
+
     fn put(&mut self, _: usize, from: Window<'_>) -> Result<usize> {
-        let mut done = 0;
-        // A pipe that polls as writable takes `PIPE_BUF` bytes without blocking.
-        while done < from.size() && Linux.poll([(self.pipe.as_raw_fd(), OUT)], 0) != [0] {
-            let piece = from.skip(done).take(libc::PIPE_BUF);
-            let arguments = [self.pipe.as_raw_fd() as usize, piece.as_ptr() as usize, piece.size()];
-            // SAFETY: the kernel only reads the piece.
-            match unsafe { syscall(libc::SYS_write, arguments) } {
-                Ok(count) => done += count,
-                Err(error) if done == 0 => return Err(error),
-                Err(_) => break,
-            }
-        }
-        if done > 0 { Ok(done) } else { Err(Errno::AGAIN) }
+        // SAFETY: the kernel only reads the window.
+        unsafe { syscall(libc::SYS_write, [self.pipe.as_raw_fd() as usize, from.as_ptr() as usize, from.size()]) }
     }
 
     fn receive(&mut self, kernel: &impl Kernel, socket: RawFd, _: usize, size: usize, _: bool) -> Result<usize> {

@@ -1,22 +1,23 @@
 //! A call that may wait: what it needs from its thread, and what it has registered while it does not hold the lock.
 
+use core::cell::Cell;
+
 use libc::pollfd;
 use tollfree_observe::{Counter, Reason};
 use tollfree_shm::channel::Watch;
 use tollfree_shm::sleep::{Notified, SleepToken};
 use tollfree_shm::wait::Waiter;
 use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
-use tollfree_sys::events::{IN, entry};
 use tollfree_sys::{Kernel, RawFd, Result};
 
 use crate::connection::{Connection, Pinned, PinnedBy};
+use crate::doorbell::{Doorbell, Taken};
 use crate::env::Env;
-use crate::state::{Direction, Sleepers};
+use crate::state::Direction;
 
-/// How long a waiter sleeps when it cannot use the doorbell.
+/// How long a waiter sleeps when nothing can wake it.
 pub const POLL_INTERVAL: Nanos = 200 * MICRO;
-/// How long a waiter sleeps while the ring's bytes wait for the kernel's. If another thread takes those as they arrive,
-/// neither the socket nor the doorbell shows that the ring's have become readable.
+/// How long a waiter sleeps while the connection [needs that](Connection::needs_recheck).
 pub const RECHECK_INTERVAL: Nanos = 10 * MILLI;
 
 /// What a thread remembers from one call to the next. All zeros is a new one.
@@ -27,6 +28,8 @@ pub struct ThreadState {
     pub(crate) for_room: Waiter,
     pub(crate) notified: Notified,
     pub(crate) clock: clock::Recent,
+    /// See [`Stamp::follows_kernel`](crate::stamps::Stamp::follows_kernel).
+    pub(crate) follows_kernel: Cell<bool>,
 }
 
 /// How many signal handlers have run on a thread.
@@ -67,6 +70,11 @@ pub trait Caller: Kernel {
     /// Locks the connection, in a critical section. Once the call is in flight, that is the same one `again`, whatever
     /// has become of its descriptor.
     fn lock(&self, again: bool) -> Option<Self::Guard>;
+
+    /// Whether the program's own call would still reach the locked connection, as it does not after a `close`.
+    fn still_names(&self, _guard: &Self::Guard) -> bool {
+        true
+    }
 
     /// The thread's state, which is used only in a critical section.
     fn thread(&self) -> &ThreadState;
@@ -124,7 +132,7 @@ pub struct WaitRequest<'a> {
     pub watch: Watch<'a>,
     /// The real socket.
     pub socket: RawFd,
-    /// The doorbell.
+    /// The doorbell, which serves no other connection.
     pub doorbell: RawFd,
     /// Tells this connection from an earlier one whose doorbell had the same number.
     pub key: u64,
@@ -155,7 +163,18 @@ pub struct InFlight {
     pin: Option<Pinned>,
     in_kernel: Option<Direction>,
     announced: Option<SleepToken>,
-    is_sleeper: bool,
+    sleep: Sleep,
+}
+
+/// What is to end a call's sleep.
+#[derive(Debug, Default)]
+enum Sleep {
+    #[default]
+    Nothing,
+    /// This doorbell, which the call must give back.
+    Doorbell(&'static Doorbell),
+    /// The socket, since the peer is not invited to the ring.
+    Kernel,
 }
 
 impl InFlight {
@@ -187,7 +206,7 @@ impl InFlight {
         }
     }
 
-    /// Notes that the call goes on to the real socket. No ring starts in that direction until it ends.
+    /// Notes that the call goes on to the real socket. The ring takes no bytes in that direction until it ends.
     pub fn enter_kernel(&mut self, connection: &mut Connection<'_, impl Env>, direction: Direction) {
         self.count(connection);
         self.in_kernel = Some(direction);
@@ -196,7 +215,7 @@ impl InFlight {
 
     /// Asks the peer for a wake-up when it writes.
     pub fn announce(&mut self, token: SleepToken) {
-        self.announced = self.watch().map(|watch| watch.sleeper().announce(token)).map(|_| token);
+        self.announced = self.watch().map(|watch| watch.sleeper().announce(token)).map(|()| token);
     }
 
     /// Undoes `announce`.
@@ -207,28 +226,43 @@ impl InFlight {
         }
     }
 
-    /// Joins the sleepers on the doorbell. Returns what to poll for it, and brings the deadline forward if need be.
-    pub fn join_sleepers(&mut self, connection: &mut Connection<'_, impl Env>, deadline: &mut Nanos) -> pollfd {
-        connection.local.polled_numbers |= 1 << (connection.local.socket & 63);
-        if connection.has_unread_ring_bytes() {
-            *deadline = (connection.env.now() + RECHECK_INTERVAL).min(*deadline);
-        }
-        let Some(doorbell) = connection.live_doorbell() else { return entry(-1, 0) };
-        if let Some(joined) = connection.local.sleepers.join() {
-            (connection.local.sleepers, self.is_sleeper) = (joined, true);
-            return entry(doorbell, IN);
-        }
-        if connection.local.sleepers != Sleepers::Barred {
-            *deadline = (connection.env.now() + POLL_INTERVAL).min(*deadline);
-        }
-        entry(doorbell, 0)
+    /// Takes the doorbell for the waiter at this address, unless another has it. The waiter must poll one that it has
+    /// [just got](Taken::Now).
+    pub fn take_doorbell(&mut self, connection: &Connection<'_, impl Env>, waiter: usize) -> Option<Taken> {
+        let doorbell = connection.live_doorbell()?;
+        doorbell.take(waiter).inspect(|&taken| {
+            if taken == Taken::Now {
+                // It must outlast the sleep, whatever becomes of the connection.
+                doorbell.keep();
+                self.sleep = Sleep::Doorbell(doorbell);
+            }
+        })
     }
 
-    /// Undoes `join_sleepers`, given what the kernel reported of the doorbell.
+    /// The doorbell that it has just got, or -1.
+    pub fn doorbell(&self) -> RawFd {
+        if let Sleep::Doorbell(doorbell) = self.sleep { doorbell.fd() } else { -1 }
+    }
+
+    /// Has the peer's next bytes take the kernel, for a sleep without the doorbell.
+    pub fn sleep_in_kernel(&mut self, connection: &mut Connection<'_, impl Env>) {
+        connection.count_kernel_watcher(1);
+        self.sleep = Sleep::Kernel;
+    }
+
+    /// Undoes `take_doorbell` or `sleep_in_kernel`, given what the kernel reported of the doorbell.
     #[inline]
-    pub fn leave_sleepers(&mut self, connection: &mut Connection<'_, impl Env>, events: u32) {
-        if core::mem::take(&mut self.is_sleeper) {
-            connection.leave_sleepers(events);
+    pub fn end_sleep(&mut self, connection: &mut Connection<'_, impl Env>, events: u32) {
+        match core::mem::take(&mut self.sleep) {
+            Sleep::Nothing => {}
+            Sleep::Kernel => connection.count_kernel_watcher(-1),
+            Sleep::Doorbell(doorbell) => {
+                if events != 0 && doorbell.is_live() {
+                    doorbell.drain(connection.env, drop);
+                }
+                doorbell.give_back();
+                connection.env.drop_doorbell(doorbell);
+            }
         }
     }
 
@@ -239,13 +273,10 @@ impl InFlight {
             return;
         }
         self.retract();
-        self.leave_sleepers(connection, 0);
+        self.end_sleep(connection, 0);
+        self.pin.take().into_iter().for_each(|pinned| connection.unpin(pinned));
         if let Some(direction) = self.in_kernel.take() {
             connection.return_from_kernel(direction, moved);
-        }
-        self.pin.take().into_iter().for_each(|pinned| connection.unpin(pinned));
-        if connection.local.pins[PinnedBy::Call as usize] == 0 {
-            connection.local.polled_numbers = 0;
         }
         // A forked child starts this from zero, even if a signal handler forked in the middle of this call.
         connection.local.calls = connection.local.calls.saturating_sub(1);

@@ -3,30 +3,31 @@
 #![allow(unsafe_code)] // A pin keeps a watch beyond the borrow that it came from.
 
 use core::cell::OnceCell;
-use core::sync::atomic::AtomicU32;
-use core::sync::atomic::Ordering::Relaxed;
 use core::{mem, ptr};
 
 use rustix::fd::BorrowedFd;
 use tollfree_observe::{Counter, Reason, Record, trace};
 use tollfree_shm::channel::Watch;
-use tollfree_sys::fd::{self, Owned};
+use tollfree_sys::fd;
 use tollfree_sys::{RawFd, clock::Nanos};
 
+use crate::carrier::Notice;
+use crate::doorbell::Doorbell;
 use crate::env::Env;
 use crate::handshake::{Allowance, Handshake};
+use crate::holders::{Sharing, Turn};
 use crate::kind::Kind;
-use crate::layout::{Channel, flags};
+use crate::layout::Channel;
 use crate::options::Modes;
-use crate::state::{Direction, Event, Phase, Shared, Sleepers};
+use crate::state::{Direction, Event, Phase, Reader, Shared};
 
 /// What each process that holds an end has for itself.
 #[derive(Debug)]
 pub struct Holder {
-    /// A shared reference can set it, and only `release` takes it away. So a borrow of the channel outlasts any change
+    /// A shared reference can set it, and only an exclusive one takes it away. So a borrow of the channel outlasts any change
     /// to the rest.
-    mapped: OnceCell<Mapped>,
-    local: Local,
+    pub(crate) mapped: OnceCell<Mapped>,
+    pub(crate) local: Local,
 }
 
 #[derive(Debug)]
@@ -40,21 +41,15 @@ pub(crate) struct Local {
     pub socket: RawFd,
     pub dirty: bool,
     pub record: Option<&'static Record>,
-    pub holders: Option<&'static AtomicU32>,
+    pub sharing: Sharing,
+    pub notice: Notice,
     pub handshake: Handshake,
-    /// Only holders that were there for the handshake, and their children, have it.
-    pub doorbell: Option<Owned>,
-    /// The channel's file, kept only for holders that have not mapped it.
-    pub file: Option<Owned>,
-    pub sleepers: Sleepers,
-    /// The socket's numbers that sleepers may be polling, modulo 64.
-    pub polled_numbers: u64,
+    /// Only the holder that made the handshake, and its children, have it.
+    pub doorbell: Option<&'static Doorbell>,
     /// The calls that have let go of the lock and will be back.
     pub calls: u32,
     /// How many pins there are, by who has them.
     pub pins: [u32; 2],
-    /// Set while another holder's channel is being adopted. A `fork` does not wait for that, so its child may get half.
-    pub adopting: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -88,7 +83,7 @@ impl Holder {
         Self { mapped: OnceCell::new(), local: Local::new(socket) }
     }
 
-    /// Joins the parts. If the end has rings, this process must have mapped them: see [`Connection::adopt`].
+    /// Joins the parts.
     #[inline(always)]
     pub fn connection<'a, E: Env>(&'a mut self, shared: &'a mut Shared, env: &'a E) -> Connection<'a, E> {
         Connection { shared, local: &mut self.local, mapped: &self.mapped, env }
@@ -121,11 +116,6 @@ impl Holder {
         &mut self.local.record
     }
 
-    /// Since a `fork`: how many processes hold the real socket. It orders nothing, and is too high after a kill.
-    pub fn set_holder_count(&mut self, holders: Option<&'static AtomicU32>) {
-        self.local.holders = holders;
-    }
-
     /// Whether this process has the channel mapped.
     pub fn has_channel(&self) -> bool {
         self.mapped.get().is_some()
@@ -138,8 +128,13 @@ impl Holder {
     }
 
     /// The doorbell, if this process has it.
-    pub fn doorbell(&self) -> Option<RawFd> {
-        self.local.doorbell.as_ref().map(Owned::raw)
+    pub fn doorbell(&self) -> Option<&'static Doorbell> {
+        self.local.doorbell
+    }
+
+    /// Drops its hold on the doorbell without counting that, as a forked child does before it counts them all again.
+    pub fn forget_doorbell(&mut self) {
+        self.local.doorbell = None;
     }
 
     /// Whether any call has let go of the lock and will be back.
@@ -154,20 +149,30 @@ impl Holder {
         self.local.pins[PinnedBy::Call as usize] > 0
     }
 
-    /// Whether a sleeper may be polling the socket under this number.
-    pub fn is_polled_as(&self, fd: RawFd) -> bool {
-        self.local.polled_numbers & 1 << (fd & 63) != 0
+    /// Whether it has a channel, a handshake or a locker that the connection has moved on from.
+    #[inline]
+    pub fn has_leftovers(&self, phase: Phase) -> bool {
+        let is_idle = || self.has_channel() || (phase == Phase::Kernel && self.local.sharing.locker.is_some());
+        !phase.has_rings() && !self.has_waiters() && (is_idle() || (phase.is_final() && self.is_in_handshake()))
     }
 
-    /// Lets go of everything but the socket, unless a pin still needs the channel.
-    pub fn release(&mut self, shared: &mut Shared, env: &impl Env) {
+    /// Lets go of those, unless a pin still needs the channel.
+    pub fn release(&mut self, phase: Phase, env: &impl Env) {
         if self.local.pins == [0; 2] {
-            if let Some(mapped) = self.mapped.get().filter(|_| !shared.phase.has_rings()) {
-                mapped.channel.own().declare(flags::LEFT);
-            }
-            self.connection(shared, env).close_descriptors();
+            self.local.doorbell.take().inspect(|doorbell| env.drop_doorbell(doorbell));
             self.mapped.take();
         }
+        if phase.is_final() {
+            self.local.handshake.abandon(env);
+        }
+        if phase == Phase::Kernel {
+            self.local.sharing.locker.take().into_iter().for_each(|locker| env.close_fd(locker));
+        }
+    }
+
+    /// Lets go of everything but the socket, which has been closed.
+    pub fn release_all(&mut self, env: &impl Env) {
+        self.release(Phase::Kernel, env);
     }
 
     /// Stops counting the calls that are in flight.
@@ -184,14 +189,16 @@ impl Holder {
     /// # Safety
     ///
     /// This must be the only thread of a child that has just been forked.
-    pub unsafe fn after_fork(&mut self, env: &impl Env) {
+    pub unsafe fn after_fork(&mut self, shared: &mut Shared, env: &impl Env) {
         // SAFETY: the other threads are gone.
         unsafe { self.forget_calls() };
-        let local = &mut self.local;
-        local.handshake.take().into_iter().for_each(|fd| env.close_fd(fd));
-        (local.sleepers, local.record) = (Sleepers::Barred, None);
-        if mem::take(&mut local.adopting) {
-            mem::forget(self.mapped.take());
+        self.local.handshake.forget(env);
+        (self.local.record, shared.in_kernel, shared.kernel_watchers) = (None, [0; 2], 0);
+        if self.is_shared() {
+            self.local.sharing.turn = Turn::Inherited;
+        }
+        if shared.phase == Phase::Counting {
+            (shared.calls, shared.next_step, shared.failed_steps, shared.reader) = (0, 0, 0, Reader::Unobserved);
         }
     }
 }
@@ -210,20 +217,13 @@ impl Local {
             socket,
             dirty: false,
             record: None,
-            holders: None,
+            sharing: Sharing::SOLE,
+            notice: Notice::Untried,
             handshake: Handshake::IDLE,
             doorbell: None,
-            file: None,
-            sleepers: Sleepers::Asleep(0),
-            polled_numbers: 0,
             calls: 0,
             pins: [0; 2],
-            adopting: false,
         }
-    }
-
-    pub fn holder_count(&self) -> u32 {
-        self.holders.map_or(1, |holders| holders.load(Relaxed))
     }
 }
 
@@ -260,7 +260,12 @@ impl<'a, E: Env> Connection<'a, E> {
 
     /// Whether a descriptor is the socket that was promoted, and not its substitute or some other file.
     pub fn is_socket(&self, fd: RawFd) -> bool {
-        self.env.inode(fd) == self.shared.inode
+        self.has_inode(self.env.inode(fd))
+    }
+
+    /// Whether that socket has this inode. One that was never promoted may have any.
+    pub fn has_inode(&self, inode: u64) -> bool {
+        self.shared.inode == inode || self.shared.inode == 0
     }
 
     pub(crate) fn borrow_socket(&self) -> BorrowedFd<'a> {
@@ -275,7 +280,7 @@ impl<'a, E: Env> Connection<'a, E> {
 
     #[inline]
     pub(crate) fn pin_by(&mut self, by: PinnedBy) -> Option<Pinned> {
-        let watch = self.watch(&self.mapped.get()?.channel);
+        let watch = self.watch(self.channel()?);
         self.local.pins[by as usize] += 1;
         // SAFETY: the channel is never unmapped while a pin is counted, and `Pinned` lends the watch only with itself.
         Some(Pinned { watch: unsafe { mem::transmute::<Watch<'_>, Watch<'static>>(watch) }, by })
@@ -343,6 +348,10 @@ impl<'a, E: Env> Connection<'a, E> {
         let bit = 1 << direction as u8;
         self.shared.negative_timeouts = self.shared.negative_timeouts & !bit | if is_negative { bit } else { 0 };
         self.refresh_modes();
+        // No other holder could learn of it.
+        if is_negative && self.is_shared() {
+            self.demote(Reason::Feature);
+        }
     }
 
     /// Notes that the program has just set or cleared `O_NONBLOCK`.
@@ -374,9 +383,6 @@ impl<'a, E: Env> Connection<'a, E> {
     }
 
     pub(crate) fn advance(&mut self, event: Event) {
-        if matches!(event, Event::Drained | Event::Relay) {
-            self.withdraw_final_count();
-        }
         self.shared.phase = self.shared.phase.after(event);
         self.local.dirty = true;
     }

@@ -1,28 +1,57 @@
 //! Back to the kernel: sealing the rings, shutting down, closing, and aborting a connection that is broken.
 
 use tollfree_observe::Reason;
-use tollfree_sys::Errno;
 use tollfree_sys::events::{ERR, RDHUP};
+use tollfree_sys::{Errno, RawFd};
 
 use crate::connection::Connection;
 use crate::env::Env;
+use crate::holders::Turn;
 use crate::kind::Kind;
 use crate::layout::{Channel, flags};
 use crate::order::Next;
-use crate::state::{Doorbell, Event, Health, Input, Phase};
+use crate::state::{Event, Health, Input, Phase};
 
 impl<E: Env> Connection<'_, E> {
-    /// Sends all further bytes through the kernel. Reads still take what the ring holds, and then the channel is let go.
+    /// Sends all further bytes through the kernel, whichever holder sends them. Reads still take what the ring holds, and
+    /// then the channel is let go.
     pub fn demote(&mut self, reason: Reason) {
-        if let Some(channel) = self.channel() {
-            self.check_outgoing(channel);
-            self.check_incoming(channel);
-        }
+        self.check_both();
         if !self.phase().is_demoted() {
             // Every connection closes in the end, so an earlier reason says more.
             self.set_reason(self.shared.reason.filter(|_| reason == Reason::Closing).or(Some(reason)));
             self.advance(Event::Demote);
+            if self.is_shared() {
+                self.marks().pin_to_kernel();
+            }
+            self.withdraw_launched();
         }
+        self.seal_both();
+    }
+
+    /// Like [`demote`](Self::demote), but once the rings are drained the connection may be promoted afresh.
+    pub fn yield_rings(&mut self, reason: Reason) {
+        let Some(channel) = self.channel().filter(|_| self.phase() == Phase::Promoted) else { return };
+        if channel.own().has_declared(flags::SHUT) || channel.peer().has_declared(flags::SHUT) {
+            return self.demote(Reason::Closing);
+        }
+        self.check_both();
+        if self.phase() == Phase::Promoted {
+            channel.own().declare(flags::AGAIN);
+            self.set_reason(Some(reason));
+            self.advance(Event::Yield);
+        }
+        self.seal_both();
+    }
+
+    fn check_both(&mut self) {
+        if let Some(channel) = self.channel() {
+            self.check_outgoing(channel);
+            self.check_incoming(channel);
+        }
+    }
+
+    fn seal_both(&mut self) {
         if let Some(channel) = self.channel() {
             self.shared.tx.seal(channel.own());
             self.shared.rx.seal(channel.peer());
@@ -31,28 +60,52 @@ impl<E: Env> Connection<'_, E> {
 
     /// With the incoming ring sealed: does what the peer still needs, and ends the use of the channel when nothing is owed.
     pub(crate) fn finish_draining(&mut self, channel: &Channel, next: Next) {
+        let is_declared = |flag| channel.own().has_declared(flag) || channel.peer().has_declared(flag);
         if self.shared.tx.route(channel.own()).is_err() {
             return self.abort(Reason::Garbled);
+        }
+        if is_declared(flags::AGAIN) {
+            // Whoever declared that may have been stopped before it sealed the other ring.
+            self.yield_rings(if channel.own().has_declared(flags::AGAIN) { Reason::Shared } else { Reason::PeerLeft });
+        } else if self.shared.tx.is_sealed() && !self.phase().is_demoted() {
+            self.demote(Reason::PeerLeft);
         }
         if !self.shared.tx.is_sealed() {
             return;
         }
-        if !self.phase().is_demoted() {
-            self.demote(Reason::PeerLeft);
-        }
         self.serve_resend(channel);
-        // Bytes of ours that the peer has not read may yet be asked for again, or be the cause of a reset.
-        let delivered = self.unconsumed() == 0
-            || (self.shared.doorbell == Doorbell::HungUp && channel.peer().has_declared(flags::LEFT));
-        if channel.peer().has_declared(flags::RESET) && !self.shared.health.is_reset() {
-            self.abort(Reason::Garbled);
-        } else if next == Next::Kernel
-            && delivered
-            && self.shared.health.error().is_none()
-            && !self.awaits_relay(channel)
-        {
-            self.advance(Event::Drained);
+        if is_declared(flags::RESET) && !self.shared.health.is_reset() {
+            return self.abort(Reason::Garbled);
         }
+        // Bytes of ours that the peer has not read may yet be asked for again, or be the cause of a reset.
+        let is_owed = self.unconsumed() > 0 || self.shared.health.error().is_some() || self.awaits_relay(channel);
+        if next == Next::Kernel && !is_owed {
+            self.end_rings();
+        }
+    }
+
+    fn end_rings(&mut self) {
+        self.advance(Event::Drained);
+        self.clear_locker();
+        if self.phase() == Phase::Counting {
+            self.count_again();
+        }
+    }
+
+    /// Ends a hand-over to a holder that cannot read a ring, unless bytes are still unread. Returns whether it did.
+    pub fn finish_handover(&mut self) -> bool {
+        let Some(channel) = self.channel() else { return true };
+        self.serve_resend(channel);
+        if self.unconsumed() > 0 {
+            self.ask_kernel(channel, self.env.now());
+        }
+        channel.own().declare(flags::DETACHED | flags::OTHER_WRITERS);
+        // A reset that is only emulated cannot be put into the socket either.
+        let is_empty = self.look(channel) == Next::Kernel && self.shared.health.error() != Some(Errno::CONNRESET);
+        if is_empty {
+            self.end_rings();
+        }
+        is_empty || self.phase() == Phase::Relayed
     }
 
     /// Whether the end of the stream would mean that the peer's relay has died. On TCP the kernel says so itself.
@@ -68,7 +121,6 @@ impl<E: Env> Connection<'_, E> {
             // Whether a peer's death reset the connection depends on which came first.
             self.check_liveness(self.env.now());
             self.check_outgoing(channel);
-            self.declare_count_final();
             channel.own().declare(flags::SHUT);
             self.shared.tx.seal(channel.own());
         }
@@ -79,15 +131,23 @@ impl<E: Env> Connection<'_, E> {
         }
         if self.shared.tx.is_sealed() && self.shared.rx.is_sealed() {
             self.demote(Reason::Closing);
+        } else if self.is_shared() {
+            self.marks().pin_to_kernel();
         }
         self.local.dirty = true;
     }
 
     /// Call this before the last holder's last `close`.
     pub fn before_close(&mut self) {
+        // Nobody is left to tell.
+        self.local.notice = Default::default();
+        if !self.has_rings() {
+            self.local.sharing.turn = Turn::Sole;
+        }
         self.demote(Reason::Closing);
         let Some(channel) = self.channel() else { return };
         self.serve_resend(channel);
+        channel.own().declare(flags::CLOSED);
         if self.kind() == Kind::Tcp && self.has_unread_ring_bytes() {
             // The kernel resets a connection that is closed with bytes unread, and this makes it do so. On a Unix
             // socket the peer works it out for itself.
@@ -105,8 +165,7 @@ impl<E: Env> Connection<'_, E> {
 
     /// Whether the incoming ring holds bytes.
     pub fn has_unread_ring_bytes(&mut self) -> bool {
-        let next = self.channel().map(|channel| self.look(channel));
-        matches!(next, Some(Next::Ring(span) | Next::Before(_, span)) if span.size() > 0)
+        self.channel().is_some_and(|channel| matches!(self.look(channel), Next::Ring(_)))
     }
 
     /// Resets a connection whose bytes can no longer be put in order, at both ends.
@@ -117,6 +176,9 @@ impl<E: Env> Connection<'_, E> {
         self.shared.rx.abandon(channel.peer());
         self.shared.tx.abandon(channel.own());
         self.advance(Event::Abort);
+        if self.is_shared() {
+            self.marks().pin_to_kernel();
+        }
         self.set_reason(Some(reason));
         let has_ended =
             self.env.poll([(self.local.socket, RDHUP)], 0) != [0] && !channel.peer().has_declared(flags::RESET);
@@ -141,21 +203,26 @@ impl<E: Env> Connection<'_, E> {
         self.demote(Reason::Shared);
     }
 
-    /// Demotes it, and hangs the doorbell up, which wakes everyone who sleeps on it at either end.
-    pub fn hang_up(&mut self, reason: Reason) {
-        self.demote(reason);
+    /// Lets go of the doorbell, which is about to hang up although the socket stays open.
+    pub fn drop_doorbell(&mut self) {
         if let Some(mapped) = self.mapped.get() {
-            mapped.channel.own().declare(flags::LEFT);
-            if let Some(doorbell) = &self.local.doorbell {
-                let _ = self.env.shutdown(doorbell.raw(), libc::SHUT_RDWR);
-            }
-            (self.shared.doorbell, self.local.dirty) = (Doorbell::HungUp, true);
+            mapped.channel.own().declare(flags::DETACHED);
         }
+        if self.has_own_rings() {
+            self.yield_rings(Reason::Descriptors);
+        }
+        self.local.doorbell.take().inspect(|doorbell| self.env.drop_doorbell(doorbell));
+        self.local.dirty = true;
     }
 
-    /// Closes this process's internal descriptors. Call [`hang_up`](Self::hang_up) first if the socket stays open.
-    pub fn close_descriptors(&mut self) {
+    /// Closes an internal descriptor of its own: a handshake's or, once this process has taken its turn, the locker.
+    pub fn give_up_descriptor(&mut self, fd: RawFd) {
         self.local.handshake.abandon(self.env);
-        [self.local.doorbell.take(), self.local.file.take()].into_iter().flatten().for_each(|fd| self.env.close_fd(fd));
+        if self.local.sharing.locker.as_ref().is_some_and(|locker| locker.raw() == fd) {
+            if self.is_shared() {
+                self.demote(Reason::Descriptors);
+            }
+            self.local.sharing.locker.take().into_iter().for_each(|locker| self.env.close_fd(locker));
+        }
     }
 }

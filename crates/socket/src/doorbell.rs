@@ -1,21 +1,189 @@
-//! Waking the peer, and draining the doorbell after its wake-ups.
+//! Waking the peer, and being woken.
 //!
-//! Threads poll the doorbell by level, as [`Sleepers`] describes. Epoll sets watch it by edge, and are told through the
-//! dirty flag whenever it is drained.
+//! A **doorbell** is a Unix socket between two processes, which all their connections share. One waiter at a time has
+//! it: a thread in one call, or an epoll set. So nobody can swallow another's wake-up. Any other waiter withdraws its
+//! invitation to the ring, and is woken through its own socket by the peer's next bytes.
+//!
+//! A wake-up is four bytes. They name the connection if an epoll set has stopped looking at its ring. A doorbell that
+//! hangs up makes its connections [yield](crate::Phase::Yielded), and says nothing of their sockets.
 
-use tollfree_observe::{Counter, Reason, trace};
-use tollfree_shm::channel;
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU32, AtomicUsize};
+
+use tollfree_observe::{Counter, trace};
 use tollfree_shm::ring::CAPACITY;
-use tollfree_sys::RawFd;
-use tollfree_sys::events::IN;
-use tollfree_sys::fd::Owned;
+use tollfree_shm::sleep::SleepToken;
+use tollfree_sys::{Kernel, RawFd};
 
 use crate::call::ThreadState;
 use crate::connection::Connection;
 use crate::env::Env;
 use crate::layout::Channel;
-use crate::order::Next;
-use crate::state::{Doorbell, Sleepers};
+use crate::state::Input;
+
+/// A wake-up that names no connection.
+const NO_KEY: u32 = u32::MAX;
+/// A socket holds about 270 wake-ups, and then refuses more. So after this many, some may be missing.
+const CROWD: usize = 128;
+
+const LIVE: u8 = 0;
+/// It is the parent's. This process may wake the peer through it, but not sleep on it.
+const INHERITED: u8 = 1;
+const HUNG_UP: u8 = 2;
+
+/// Who is at one end of a doorbell.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Party {
+    /// What a process calls itself.
+    pub process: u64,
+    /// The group of its threads that the doorbell serves, or zero if it serves one connection alone.
+    pub group: u32,
+}
+
+/// What tells one of a process's doorbells from the rest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Name {
+    /// This end, and the other.
+    pub own: Party,
+    /// As the peer describes itself.
+    pub peer: Party,
+    /// As the kernel names the peer. Zero if it is outside this pid namespace.
+    pub peer_pid: u32,
+    /// The inode of the end that connected, and which end this is.
+    pub key: (u32, u32),
+}
+
+/// One end of a doorbell. Its front end keeps the descriptor open for as long as anything counts as using it.
+///
+/// Only `waiter` and the end of `users` order anything, so the other accesses are relaxed.
+#[derive(Debug, Default)]
+pub struct Doorbell {
+    fd: AtomicI32,
+    key: AtomicU32,
+    is_private: AtomicBool,
+    state: AtomicU8,
+    /// The connections, sleeps and epoll sets that need its descriptor.
+    users: AtomicU32,
+    /// The address of whatever has it, or zero.
+    waiter: AtomicUsize,
+}
+
+/// How a waiter came out of [`Doorbell::take`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Taken {
+    /// It has just got the doorbell, and must give it back.
+    Now,
+    /// It had it.
+    Already,
+}
+
+impl Doorbell {
+    /// Makes it a new one, with one user.
+    pub fn reset(&self, fd: RawFd, name: &Name) {
+        self.fd.store(fd, Relaxed);
+        self.key.store(name.key.0, Relaxed);
+        self.is_private.store(name.own.group == 0 || name.peer.group == 0, Relaxed);
+        self.state.store(LIVE, Relaxed);
+        self.users.store(1, Relaxed);
+        self.waiter.store(0, Relaxed);
+    }
+
+    /// Its descriptor.
+    #[inline]
+    pub fn fd(&self) -> RawFd {
+        self.fd.load(Relaxed)
+    }
+
+    pub(crate) fn key(&self) -> u32 {
+        self.key.load(Relaxed)
+    }
+
+    /// Whether it serves one connection alone.
+    pub fn is_private(&self) -> bool {
+        self.is_private.load(Relaxed)
+    }
+
+    /// Whether this process may sleep on it.
+    pub fn is_live(&self) -> bool {
+        self.state.load(Relaxed) == LIVE
+    }
+
+    /// Whether either end is known to have hung up.
+    pub fn has_hung_up(&self) -> bool {
+        self.state.load(Relaxed) == HUNG_UP
+    }
+
+    /// Notes that one has.
+    pub fn note_hung_up(&self) {
+        self.state.store(HUNG_UP, Relaxed);
+    }
+
+    /// Call this in a forked child, and then count the users again.
+    pub fn after_fork(&self) {
+        self.state.fetch_max(INHERITED, Relaxed);
+        self.users.store(1, Relaxed);
+        self.waiter.store(0, Relaxed);
+    }
+
+    /// Counts another user, unless the last has gone.
+    pub fn keep(&self) -> bool {
+        self.users.fetch_update(Relaxed, Relaxed, |users| (users > 0).then_some(users + 1)).is_ok()
+    }
+
+    /// Whether it has any user.
+    pub fn is_used(&self) -> bool {
+        // Acquire: pairs with `release`.
+        self.users.load(Acquire) > 0
+    }
+
+    /// Stops counting a user. Returns whether it was the last, so that the descriptor is to be closed.
+    pub fn release(&self) -> bool {
+        // AcqRel: pairs with itself, so that every use comes before the closing.
+        self.users.fetch_update(AcqRel, Relaxed, |users| users.checked_sub(1)) == Ok(1)
+    }
+
+    /// Gives it to the waiter at this address, unless another has it.
+    pub fn take(&self, waiter: usize) -> Option<Taken> {
+        // Acquire: pairs with `give_back`, so that the last waiter's draining is over.
+        match self.is_live().then(|| self.waiter.compare_exchange(0, waiter, Acquire, Relaxed))? {
+            Ok(_) => Some(Taken::Now),
+            Err(holder) => (holder == waiter).then_some(Taken::Already),
+        }
+    }
+
+    /// Undoes [`take`](Self::take).
+    pub fn give_back(&self) {
+        // Release: pairs with `take`.
+        self.waiter.store(0, Release);
+    }
+
+    /// Whether any waiter has it.
+    pub fn is_taken(&self) -> bool {
+        self.waiter.load(Relaxed) != 0
+    }
+
+    /// Reads its wake-ups, which only the waiter that has it may do. Returns whether `on_key` was told of every
+    /// connection that needs a look.
+    pub fn drain(&self, kernel: &impl Kernel, mut on_key: impl FnMut(u32)) -> bool {
+        let mut room = [[0; 4]; CROWD];
+        // A peer that keeps writing is not followed for ever.
+        for round in 0..4 {
+            let Ok(size) = kernel.recv(self.fd(), room.as_flattened_mut(), 0) else { return round == 0 };
+            room[..size / 4]
+                .iter()
+                .map(|&key| u32::from_ne_bytes(key))
+                .filter(|&key| key != NO_KEY)
+                .for_each(&mut on_key);
+            if size == 0 {
+                self.note_hung_up();
+            }
+            if size < size_of_val(&room) {
+                return round == 0 && size > 0;
+            }
+        }
+        false
+    }
+}
 
 impl<E: Env> Connection<'_, E> {
     /// Call this after publishing bytes.
@@ -23,74 +191,46 @@ impl<E: Env> Connection<'_, E> {
     pub(crate) fn wake_reader(&mut self, channel: &Channel, thread: &ThreadState) {
         if let Some(token) = channel.own().sleepers.reader.claim() {
             thread.for_bytes.woke_peer.set(true);
-            if !thread.notified.contains(self.shared.peer_pid, token) && self.notify() {
+            thread.follows_kernel.set(token.key().is_some());
+            if !thread.notified.contains(self.shared.peer_pid, token) && self.notify(token) {
                 thread.notified.insert(self.shared.peer_pid, token);
             }
         }
     }
 
-    /// Call this after consuming bytes. It spends no fence: a writer that it misses has a short timer.
+    /// Call this after reading bytes. A writer that it misses, after a read from the kernel, has a short timer.
     #[inline(always)]
     pub(crate) fn wake_writer(&mut self, channel: &Channel) {
         if channel.peer().sleepers.writer.is_announced() {
-            self.wake_writer_if_half_empty(channel);
+            self.wake_writer_unless_crowded(channel);
         }
     }
 
     #[inline(never)]
-    fn wake_writer_if_half_empty(&mut self, channel: &Channel) {
+    fn wake_writer_unless_crowded(&mut self, channel: &Channel) {
         channel.own().note_cpu(self.env);
-        let is_crowded = matches!(self.look(channel), Next::Ring(span) if span.size() > CAPACITY / 2);
-        if !is_crowded && channel.peer().sleepers.writer.claim().is_some() {
-            self.notify();
+        if self.look(channel).span().size() <= CAPACITY / 4 {
+            channel.peer().sleepers.writer.claim().map(|token| self.notify(token));
         }
     }
 
+    /// It fails only if the peer is gone, or has hundreds of wake-ups unread.
     #[cold]
-    pub(crate) fn notify(&mut self) -> bool {
+    pub(crate) fn notify(&mut self, token: SleepToken) -> bool {
         self.count(Counter::Doorbells, 1);
         self.env.trace(trace::Kind::Doorbell, self.local.socket as u32, 0);
-        self.local.doorbell.as_ref().is_some_and(|doorbell| channel::notify(self.env, doorbell.raw()))
+        let key = token.key().unwrap_or(NO_KEY).to_ne_bytes();
+        self.local.doorbell.is_some_and(|doorbell| self.env.send(doorbell.fd(), &key).is_ok())
     }
 
-    /// The doorbell, for as long as its hanging up would be news.
-    pub fn live_doorbell(&self) -> Option<RawFd> {
-        let is_live = self.has_rings() && self.shared.doorbell == Doorbell::Connected;
-        self.local.doorbell.as_ref().map(Owned::raw).filter(|_| is_live)
+    /// The doorbell, if only its hanging up could show that the peer has been killed.
+    pub fn telling_doorbell(&self) -> Option<RawFd> {
+        let is_half_closed = self.shared.input != Input::Open;
+        self.live_doorbell().filter(|_| is_half_closed).map(Doorbell::fd)
     }
 
-    /// Lets this process's threads sleep on the doorbell, now that no other process uses the connection.
-    pub fn take_doorbell(&mut self) {
-        if self.local.sleepers == Sleepers::Barred {
-            self.local.sleepers = Sleepers::Asleep(0);
-        }
-    }
-
-    pub(crate) fn leave_sleepers(&mut self, events: u32) {
-        let doorbell = self.local.doorbell.as_ref().map_or(-1, Owned::raw);
-        // An old edge must not leave it waking for sleepers whom nothing will wake.
-        let is_readable = |rest| events & IN != 0 && (rest == 0 || self.env.poll([(doorbell, IN)], 0) != [0]);
-        self.local.sleepers = self.local.sleepers.leave(is_readable);
-        if self.local.sleepers == Sleepers::Waking(0) {
-            self.drain_doorbell();
-        }
-    }
-
-    /// Drains the doorbell unless a thread sleeps on it. A socket holds a few hundred wake-ups, and then refuses more.
-    pub fn drain_doorbell(&mut self) {
-        if let (Some(doorbell), Sleepers::Asleep(0) | Sleepers::Waking(0)) = (&self.local.doorbell, self.local.sleepers)
-        {
-            if !channel::drain(self.env, doorbell.raw()) {
-                // It would stay readable for ever.
-                self.shared.doorbell = Doorbell::HungUp;
-                self.demote(Reason::PeerLeft);
-            }
-            (self.local.sleepers, self.local.dirty) = (Sleepers::Asleep(0), true);
-        }
-    }
-
-    /// Whether any thread sleeps on the doorbell.
-    pub fn has_sleepers(&self) -> bool {
-        self.local.sleepers.count() > 0
+    /// The doorbell, for as long as it can bring news.
+    pub fn live_doorbell(&self) -> Option<&'static Doorbell> {
+        self.local.doorbell.filter(|doorbell| self.has_rings() && !doorbell.has_hung_up())
     }
 }

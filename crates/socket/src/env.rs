@@ -27,9 +27,9 @@ pub trait Env: Kernel + InternalFds + Sized {
         handshake.step(socket, role, self.settings(), self)
     }
 
-    /// Whether a hand-over may start a relay, which is a real process. If not, one that needs a relay fails.
-    fn may_start_relay(&self) -> bool {
-        true
+    /// Whether this process is a relay.
+    fn is_relay(&self) -> bool {
+        false
     }
 
     /// Whether an operator wants all bytes to go through the kernel for now.

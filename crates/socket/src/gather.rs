@@ -2,6 +2,7 @@
 
 use tollfree_observe::{Counter, Reason};
 use tollfree_shm::ring::{Corrupt, Span};
+use tollfree_shm::window::Window;
 use tollfree_sys::events::RDHUP;
 use tollfree_sys::{Errno, Kernel, RawFd, Result};
 
@@ -9,10 +10,13 @@ use crate::buffers::Sink;
 use crate::connection::Connection;
 use crate::env::Env;
 use crate::kind::Kind;
-use crate::layout::Channel;
+use crate::layout::{Channel, flags};
 use crate::options::Ancillary;
-use crate::order::{self, Next};
-use crate::state::{Direction, Input, Phase, Reader};
+use crate::order::{self, Claim, Next};
+use crate::state::{Direction, Phase, Reader};
+
+/// A read gives up for now after this many turns, so that a peer which keeps changing the ring cannot hold the lock.
+const MOST_TURNS: usize = 64;
 
 impl<E: Env> Connection<'_, E> {
     /// Reads what is there into the sink, from offset `at`. Returns how many bytes, zero at the end of the stream, or
@@ -40,11 +44,33 @@ impl<E: Env> Connection<'_, E> {
         }
         channel.own().note_cpu(self.env);
         self.heed_switches(channel);
-        match self.next(channel) {
-            Next::Ring(span) if self.shared.rx.is_open() => self.take(channel, span.take(sink.size() - at), sink, at),
-            Next::Nothing => Err(Errno::AGAIN),
-            next => self.gather(channel, next, sink, at),
+        let mut done = 0;
+        for _ in 0..MOST_TURNS {
+            let (at, room) = (at + done, sink.size() - at - done);
+            let outcome = match self.next(channel) {
+                Next::Ring(span) => match self.take(channel, span.take(room), sink, at) {
+                    // The kernel's bytes may follow.
+                    Some(Ok(count)) if count == span.size() && count < room && !self.shared.rx.is_open() => {
+                        done += count;
+                        if sink.is_complete() { break } else { continue }
+                    }
+                    outcome => outcome,
+                },
+                Next::Nothing => break,
+                Next::Kernel if done > 0 && self.is_at_mark() => break,
+                Next::Kernel => match self.read_kernel(channel, |this| this.receive(channel, sink, at, room, false)) {
+                    Some(Ok(0)) if at == 0 && room > 0 => return self.end_of_stream(channel),
+                    outcome => outcome,
+                },
+            };
+            match outcome {
+                Some(Ok(count)) => return Ok(done + count),
+                Some(Err(error)) if done == 0 => return Err(error),
+                Some(Err(_)) => break,
+                None => {}
+            }
         }
+        if done > 0 { Ok(done) } else { Err(Errno::AGAIN) }
     }
 
     /// Where the next bytes are. Looking also does whatever the peer's last move calls for.
@@ -58,86 +84,116 @@ impl<E: Env> Connection<'_, E> {
 
     #[cold]
     fn next_slowly(&mut self, channel: &Channel) -> Next {
-        if self.shared.reader != Reader::Verified && self.shared.rx.epoch() > 0 {
-            self.check_first_mark(channel);
-        }
-        self.await_resend(channel, 0);
         let mut next = self.look(channel);
-        if self.shared.rx.is_sealed() {
-            self.check_final_count(channel);
-            if self.phase() == Phase::Aborted {
-                next = Next::Kernel;
-            }
+        if self.shared.reader == Reader::Invited && (next != Next::Kernel && !self.shared.rx.claim().may_repeat()) {
+            self.check_first_count(channel);
+            next = self.look(channel);
+        }
+        if self.shared.rx.is_sealed() && self.has_rings() {
             self.finish_draining(channel, next);
         }
-        next
+        if self.phase() == Phase::Aborted { Next::Kernel } else { next }
     }
 
     /// Where the next bytes are, and no more.
     pub(crate) fn look(&mut self, channel: &Channel) -> Next {
-        self.shared.rx.next(channel.peer()).unwrap_or_else(|Corrupt| {
-            self.abort(Reason::Garbled);
-            Next::Kernel
-        })
-    }
-
-    #[inline]
-    fn take(&mut self, channel: &Channel, span: Span, sink: &mut impl Sink, at: usize) -> Result<usize> {
-        channel.prefetch_outgoing(self.shared.tx.producer().offset());
-        let count = copy(channel, span, sink, at)?;
-        self.shared.rx.consume(channel.peer(), count);
-        self.label_ring_bytes(sink);
-        self.count(Counter::RingIn, count);
-        self.note_promoted();
-        self.wake_writer(channel);
-        Ok(count)
-    }
-
-    fn gather(&mut self, channel: &Channel, mut next: Next, sink: &mut impl Sink, at: usize) -> Result<usize> {
-        let mut done = 0;
-        loop {
-            let room = sink.size() - at - done;
-            let (wanted, outcome) = match next {
-                Next::Ring(span) => (span.size(), self.take(channel, span.take(room), sink, at + done)),
-                _ if done > 0 && self.is_at_mark() => return Ok(done),
-                _ => match self.kernel_limit(channel, next, room) {
-                    Ok(0) => (0, Err(Errno::AGAIN)),
-                    Ok(limit) => (limit, self.receive(channel, sink, at + done, limit.min(room), false)),
-                    Err(changed) => {
-                        next = changed;
-                        continue;
-                    }
-                },
+        let look = |this: &mut Self| {
+            this.shared.rx.next(channel.peer()).unwrap_or_else(|Corrupt| {
+                this.abort(Reason::Garbled);
+                Next::Kernel
+            })
+        };
+        let mut next = look(self);
+        if !self.shared.rx.is_sealed() {
+            return next;
+        }
+        if self.shared.rx.claim().may_repeat() && self.discard_repeats(channel) {
+            next = look(self);
+        }
+        if let (Claim::Exported(start), Next::Ring(span)) = (self.shared.rx.claim(), next) {
+            let Ok(position) = self.marks().read_position() else {
+                self.abort(Reason::Shared);
+                return Next::Kernel;
             };
-            match outcome {
-                Ok(0) if at + done == 0 && room > 0 => return self.end_of_stream(channel, next),
-                Ok(count) if count < wanted || count == room || sink.is_complete() => return Ok(done + count),
-                Ok(count) => done += count,
-                Err(error) if done == 0 => return Err(error),
-                Err(_) => return Ok(done),
-            }
-            if matches!(next, Next::Spilled(_)) && self.look(channel) == Next::Spilled(0) {
-                return Ok(done);
-            }
-            next = self.next(channel);
+            self.shared.exported = position.saturating_sub(start).min(span.size() as u32);
+            next = Some(span.skip(self.shared.exported as usize))
+                .filter(|rest| rest.size() > 0)
+                .map_or(Next::Kernel, Next::Ring);
         }
+        // A relay marks the socket before it takes a byte, so this comes after the look.
+        if self.notice_relay() { Next::Nothing } else { next }
     }
 
-    /// How many bytes may be taken from the kernel now, or where the next bytes are if that has changed.
-    fn kernel_limit(&mut self, channel: &Channel, next: Next, room: usize) -> core::result::Result<usize, Next> {
-        match next {
-            Next::Kernel => Ok(usize::MAX),
-            Next::Nothing | Next::Ring(_) => Ok(0),
-            // A write that is in progress has not been counted yet.
-            Next::Spilled(known) if known < room.max(1) => {
-                let queued = self.env.queued(self.local.socket);
-                match self.next(channel) {
-                    Next::Spilled(known) => Ok(known.max(queued)),
-                    changed => Err(changed),
-                }
+    /// Moves the bytes of the last look to a sink. `None` means that someone else was quicker.
+    #[inline]
+    fn take(&mut self, channel: &Channel, span: Span, sink: &mut impl Sink, at: usize) -> Option<Result<usize>> {
+        channel.prefetch_outgoing(self.shared.tx.producer().offset());
+        let count = match sink.room_for_good() {
+            None => {
+                copy(channel, span, sink, at).map(|count| self.consume(channel, count).then_some(count)).transpose()?
             }
-            Next::Before(count, _) | Next::Spilled(count) => Ok(count),
+            Some(room) => self.take_in_stages(channel, span, room, sink)?,
+        };
+        if let Ok(count) = count {
+            self.label_ring_bytes(sink);
+            self.count(Counter::RingIn, count);
+            self.note_promoted();
+            self.wake_writer(channel);
         }
+        Some(count)
+    }
+
+    /// For a sink that cannot give bytes back: they are taken before it gets them.
+    #[cold]
+    fn take_in_stages(
+        &mut self,
+        channel: &Channel,
+        mut span: Span,
+        mut room: Result<usize>,
+        sink: &mut impl Sink,
+    ) -> Option<Result<usize>> {
+        let (mut stage, mut done) = ([0; libc::PIPE_BUF], 0);
+        while let (Ok(size), 1..) = (room, span.size()) {
+            let piece = span.take(size.min(stage.len()));
+            let (staged, [first, rest]) = (Window::over(&mut stage).take(piece.size()), channel.incoming(piece));
+            staged.copy_bytes_from(first);
+            staged.skip(first.size()).copy_bytes_from(rest);
+            if !self.consume(channel, piece.size()) {
+                return (done > 0).then_some(Ok(done));
+            }
+            room = sink.put(0, staged).and_then(|count| {
+                done += count;
+                sink.room_for_good().unwrap_or(Ok(size))
+            });
+            span = span.skip(piece.size());
+        }
+        Some(if done > 0 { Ok(done) } else { room.map(|_| 0) })
+    }
+
+    /// Claims the first bytes of the last look.
+    #[inline]
+    fn consume(&mut self, channel: &Channel, count: usize) -> bool {
+        if let Claim::Exported(start) = self.shared.rx.claim() {
+            let is_taken = self.marks().take(start + self.shared.exported, count);
+            self.shared.exported += if is_taken { count as u32 } else { 0 };
+            return is_taken;
+        }
+        let is_taken = self.shared.rx.take(channel.peer(), count);
+        if !is_taken && !order::is_sealed(channel.peer()) {
+            self.abort(Reason::Garbled);
+        }
+        is_taken
+    }
+
+    /// Runs a read from the kernel, unless the ring turns out to come first.
+    fn read_kernel<T>(&mut self, channel: &Channel, read: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        if self.shared.rx.is_sealed() {
+            return Some(read(self));
+        }
+        self.shared.rx.withdraw(channel.peer());
+        let outcome = (self.look(channel) == Next::Kernel).then(|| read(self));
+        self.renew_invitation(channel);
+        outcome
     }
 
     fn receive(
@@ -163,30 +219,26 @@ impl<E: Env> Connection<'_, E> {
         outcome
     }
 
-    /// The kernel says that the stream has ended. It does not know of bytes left in either ring.
-    fn end_of_stream(&mut self, channel: &Channel, next: Next) -> Result<usize> {
+    /// The kernel says that the stream has ended. It does not know of bytes left in the outgoing ring.
+    fn end_of_stream(&mut self, channel: &Channel) -> Result<usize> {
         self.ask_kernel(channel, self.env.now());
-        if matches!(next, Next::Before(..)) && self.shared.input != Input::ShutDown {
-            // Kernel bytes are missing, so the ring's must not be delivered as if they followed.
-            if self.shared.health.is_reset() {
-                self.shared.rx.abandon(channel.peer());
-            } else {
-                self.abort(Reason::Garbled);
-            }
-        }
         if self.awaits_relay(channel) {
             self.reset(Errno::CONNRESET);
         }
-        match self.shared.health.take_error(|error| error != Errno::PIPE) {
-            Some(error) => Err(error),
-            None => Ok(0),
-        }
+        self.take_error_if(|error| error != Errno::PIPE).map_or(Ok(0), Err)
+    }
+
+    /// Takes the pending error, if it is `wanted`. The kernel gives one to only one holder.
+    pub(crate) fn take_error_if(&mut self, wanted: impl FnOnce(Errno) -> bool) -> Option<Errno> {
+        let error = self.shared.health.take_error(wanted)?;
+        self.channel().inspect(|channel| channel.own().declare(flags::REPORTED));
+        Some(error)
     }
 
     /// Call this when the program's own read finds the end. Another thread may have written to a ring since it began.
     #[cold]
     pub(crate) fn confirm_end(&mut self) -> Result<usize> {
-        self.channel().map_or(Ok(0), |channel| self.end_of_stream(channel, Next::Kernel))
+        self.channel().map_or(Ok(0), |channel| self.end_of_stream(channel))
     }
 
     /// Keeps an error that the kernel gave up to a call that had already moved bytes.
@@ -202,39 +254,34 @@ impl<E: Env> Connection<'_, E> {
         let Some(channel) = self.channel() else {
             return sink.receive(self.env, self.local.socket, 0, sink.size(), true);
         };
-        let (size, mut next) = (sink.size(), self.next(channel));
-        let (before, span) = loop {
-            match next {
-                Next::Ring(span) => break (0, span),
-                Next::Before(before, span) if span.size() > 0 && before < size => break (before, span),
-                _ => match self.kernel_limit(channel, next, size) {
-                    Ok(0) => return Err(Errno::AGAIN),
-                    Ok(limit) => match self.receive(channel, sink, 0, limit.min(size), true)? {
-                        0 if size > 0 => return self.end_of_stream(channel, next),
-                        count => return Ok(count),
-                    },
-                    Err(changed) => next = changed,
-                },
+        self.next(channel);
+        self.shared.rx.withdraw(channel.peer());
+        let outcome = self.peek_withdrawn(channel, sink);
+        self.renew_invitation(channel);
+        outcome
+    }
+
+    fn peek_withdrawn(&mut self, channel: &Channel, sink: &mut impl Sink) -> Result<usize> {
+        let (size, span) = match self.next(channel) {
+            Next::Ring(span) => (sink.size(), span),
+            Next::Nothing => return Err(Errno::AGAIN),
+            Next::Kernel => {
+                let count = self.receive(channel, sink, 0, sink.size(), true)?;
+                return if count == 0 && sink.size() > 0 { self.end_of_stream(channel) } else { Ok(count) };
             }
         };
-        // The kernel shows its bytes only from the first. Peeking at them shifted by the ring's length puts those that
-        // follow the ring in their place, and the rest are then overwritten.
-        let mut after = 0;
         let urgent = || self.shared.rx.is_sealed() && self.env.at_mark(self.local.socket);
         let may_join = !self.shared.rx.is_open() && self.shared.ancillary != Ancillary::Credentials;
-        if may_join && before + span.size() < size && self.env.queued(self.local.socket) > before && !urgent() {
-            after = self.receive(channel, sink, span.size(), size - span.size(), true)?.saturating_sub(before);
-        }
-        if before > 0 {
-            match self.receive(channel, sink, 0, before, true)? {
-                0 => return self.end_of_stream(channel, next),
-                count if count < before || (after == 0 && sink.is_complete()) => return Ok(count),
-                _ => {}
+        let mut after = 0;
+        if may_join && span.size() < size && self.env.queued(self.local.socket) > 0 && !urgent() {
+            // The writer says that it is resending before the kernel has a byte of that.
+            if self.look(channel) == Next::Ring(span) && !self.shared.rx.claim().may_repeat() {
+                after = self.receive(channel, sink, span.size(), size - span.size(), true).unwrap_or(0);
             }
         }
         self.label_ring_bytes(sink);
         order::note_seen(channel.peer());
-        Ok(before + copy(channel, span.take(size - before), sink, before)? + after)
+        Ok(copy(channel, span.take(size), sink, 0)? + after)
     }
 
     /// Whether the next byte is urgent, which ends a read. A peer seals its ring before it sends one.

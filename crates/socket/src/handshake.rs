@@ -8,15 +8,19 @@
 //!                                                     make the channel; send its file with a hello
 //!   accept; check the caller's user
 //!   check the hello and the file; map it
+//!   answer, in the channel, with a doorbell
+//!                                                     find that doorbell
 //! ```
 //!
 //! The name is abstract, and holds the inodes of the connection's two sockets. Anyone can take it, which is why no memory
-//! changes hands before the check. The socket that results stays open as the channel's doorbell.
+//! changes hands before the check. The socket that results becomes the doorbell, unless the two processes have one.
 //!
-//! The hello is 20 bytes, `tollfree` and three native 32-bit words: the version, the sender's inode and the receiver's.
-//! Every version must keep the name and the first 12 bytes. An end that meets another version hangs up.
+//! The hello is `tollfree` and seven native 32-bit words: the version, the sender's inode and the receiver's, the key of
+//! the new doorbell, and the sender as a [`Party`]. The answer is a key and a party. Every version must keep the name and
+//! the first 12 bytes. An end that meets another version hangs up.
 
 use core::mem;
+use core::sync::atomic::Ordering::Relaxed;
 
 use rustix::fd::{AsFd, BorrowedFd};
 use rustix::net;
@@ -28,13 +32,17 @@ use crate::budget;
 pub use crate::budget::Allowance;
 use crate::discovery::Discovery;
 use crate::discovery::diag::{Ends, shortage};
+use crate::doorbell::{Doorbell, Name, Party};
 use crate::kind::Kind;
-use crate::layout::Channel;
+use crate::layout::{Channel, flags};
+use crate::order;
 use crate::settings::Settings;
 use crate::state::Role;
 
-const VERSION: u32 = 3;
-const HELLO: usize = 20;
+/// The version of all that two processes share: the handshake, the channel, the doorbell, the marks and the records.
+pub const VERSION: u32 = 4;
+
+type Hello = [[u8; 4]; 9];
 
 /// Keeps the descriptors that are the library's own, and that outlast a call.
 pub trait InternalFds {
@@ -43,6 +51,27 @@ pub trait InternalFds {
 
     /// Closes what `keep_fd` gave.
     fn close_fd(&self, fd: Owned);
+
+    /// Runs `body`, which needs a descriptor for a moment or else loses bytes.
+    fn with_room<T>(&self, body: impl FnOnce() -> T) -> T {
+        body()
+    }
+
+    /// The calling thread, as one end of a doorbell. The default shares none.
+    fn party(&self) -> Party {
+        Party::default()
+    }
+
+    /// Makes a doorbell, with one user, of what `keep_fd` gave.
+    fn add_doorbell(&self, fd: Owned, name: Name) -> Option<&'static Doorbell>;
+
+    /// Finds a doorbell that is live and not private, and counts a user of it.
+    fn find_doorbell(&self, _is_wanted: &dyn Fn(&Name) -> bool) -> Option<(&'static Doorbell, Name)> {
+        None
+    }
+
+    /// Stops counting a user, and closes the doorbell after its last.
+    fn drop_doorbell(&self, doorbell: &'static Doorbell);
 }
 
 /// One process's part in a handshake.
@@ -55,6 +84,16 @@ enum State {
     Idle,
     Listening(Owned, Ends),
     Accepted(Owned, Ends),
+    Offered(Owned, Offer),
+}
+
+#[derive(Debug)]
+struct Offer {
+    channel: Channel,
+    file: Owned,
+    allowance: Allowance,
+    kind: Kind,
+    name: Name,
 }
 
 /// What a handshake that succeeded gives.
@@ -63,12 +102,12 @@ pub struct Established {
     pub channel: Channel,
     /// Which side of it this end is.
     pub side: usize,
-    /// Its file.
+    /// Its file, as an internal descriptor.
     pub file: Owned,
     /// Its share of `--max-memory`.
     pub allowance: Allowance,
-    /// An internal descriptor.
-    pub doorbell: Owned,
+    /// With a user counted. Without one, the channel is of no use.
+    pub doorbell: Option<&'static Doorbell>,
     /// The connection's kind.
     pub kind: Kind,
     /// Zero if the peer is outside this pid namespace.
@@ -106,6 +145,12 @@ impl Handshake {
         !matches!(self.0, State::Idle)
     }
 
+    /// Whether the next step is sure to finish it.
+    #[inline]
+    pub(crate) fn is_answered(&self) -> bool {
+        matches!(&self.0, State::Offered(_, offer) if offer.is_answered())
+    }
+
     /// Takes whatever steps are possible now.
     pub fn step(
         &mut self,
@@ -137,9 +182,10 @@ impl Handshake {
             net::bind(&doorbell, &name).and_then(|()| net::listen(&doorbell, 4))
         };
         allow_descriptors(&doorbell, false);
-        let error = match net::connect(&doorbell, &name).map(|()| offer(&doorbell, ends)) {
-            Ok(Ok((channel, file, peer_pid))) => {
-                return Ok(Established { channel, side: 0, file, allowance, doorbell, kind: ends.kind, peer_pid });
+        let error = match net::connect(&doorbell, &name).map(|()| Offer::send(&doorbell, ends, allowance, fds)) {
+            Ok(Ok(offer)) => {
+                self.0 = State::Offered(doorbell, offer);
+                return Err(Reason::NoAnswer.into());
             }
             Ok(Err(reason)) => HandshakeError::Never(reason),
             Err(Errno::CONNREFUSED) if listen().is_ok() => {
@@ -162,27 +208,55 @@ impl Handshake {
             self.abandon(fds);
             self.0 = State::Accepted(fds.keep_fd(caller).ok_or(HandshakeError::Never(Reason::Descriptors))?, ends);
         }
-        let State::Accepted(ref doorbell, ends) = self.0 else { return Err(Reason::NoAnswer.into()) };
-        let file = receive_hello(doorbell, ends)?;
-        let (channel, allowance, peer_pid) = join(doorbell, ends, &file, settings).map_err(HandshakeError::Never)?;
-        let doorbell = self.take().ok_or(Reason::NoAnswer)?;
-        Ok(Established { channel, side: 1, file, allowance, doorbell, kind: ends.kind, peer_pid })
+        match &self.0 {
+            &State::Accepted(ref socket, ends) => {
+                let hello = receive_hello(socket, ends).transpose().ok_or(Reason::NoAnswer)?;
+                let State::Accepted(socket, _) = mem::take(&mut self.0) else { return Err(Reason::NoAnswer.into()) };
+                let mut socket = Some(socket);
+                let outcome = hello.and_then(|hello| answer(&mut socket, ends, hello, settings, fds));
+                socket.into_iter().for_each(|socket| fds.close_fd(socket));
+                outcome
+            }
+            // The peer closes the socket once it has answered with another doorbell, so that is asked first.
+            State::Offered(socket, offer) => match (Linux.poll([(socket.raw(), 0)], 0), offer.is_answered()) {
+                ([0], false) => Err(Reason::NoAnswer.into()),
+                (_, false) => {
+                    self.abandon(fds);
+                    Err(HandshakeError::NotYet(Reason::PeerLeft))
+                }
+                (_, true) => match mem::take(&mut self.0) {
+                    State::Offered(socket, offer) => Ok(offer.finish(socket, fds)),
+                    _ => Err(Reason::NoAnswer.into()),
+                },
+            },
+            _ => Err(Reason::NoAnswer.into()),
+        }
     }
 
     /// Closes whatever it has open.
     pub(crate) fn abandon(&mut self, fds: &impl InternalFds) {
-        if let State::Listening(listener, _) = &self.0 {
-            // After the shutdown nobody more can call.
-            let _ = Linux.shutdown(listener.raw(), libc::SHUT_RD);
-            while unix::accept(listener).map(discard).is_ok() {}
+        match &self.0 {
+            State::Listening(listener, _) => {
+                // After the shutdown nobody more can call.
+                let _ = Linux.shutdown(listener.raw(), libc::SHUT_RD);
+                while unix::accept(listener).map(discard).is_ok() {}
+            }
+            State::Offered(_, Offer { channel, .. }) => {
+                channel.own().declare(flags::AGAIN | flags::DETACHED);
+                [channel.own(), channel.peer()].into_iter().for_each(order::seal);
+            }
+            _ => {}
         }
-        self.take().into_iter().for_each(|fd| fds.close_fd(fd));
+        self.forget(fds);
     }
 
-    /// Takes its descriptor, and tells nobody.
-    pub(crate) fn take(&mut self) -> Option<Owned> {
-        let (State::Listening(fd, _) | State::Accepted(fd, _)) = mem::take(&mut self.0) else { return None };
-        Some(fd)
+    /// Closes its descriptors, and tells nobody.
+    pub(crate) fn forget(&mut self, fds: &impl InternalFds) {
+        match mem::take(&mut self.0) {
+            State::Idle => {}
+            State::Listening(fd, _) | State::Accepted(fd, _) => fds.close_fd(fd),
+            State::Offered(fd, offer) => [fd, offer.file].into_iter().for_each(|fd| fds.close_fd(fd)),
+        }
     }
 }
 
@@ -190,45 +264,98 @@ fn reason_for(error: Errno) -> Reason {
     shortage(error).unwrap_or(Reason::NoAnswer)
 }
 
-fn hello(from: u32, to: u32) -> [[u8; 4]; HELLO / 4] {
-    [*b"toll", *b"free", VERSION.to_ne_bytes(), from.to_ne_bytes(), to.to_ne_bytes()]
+fn hello(from: u32, to: u32, key: u32, party: Party) -> Hello {
+    let [version, from, to, key, group, low, high] =
+        [VERSION, from, to, key, party.group, party.process as u32, (party.process >> 32) as u32].map(u32::to_ne_bytes);
+    [*b"toll", *b"free", version, from, to, key, group, low, high]
 }
 
-fn offer(doorbell: &Owned, ends: Ends) -> Result<(Channel, Owned, u32), Reason> {
-    let peer = ends.admit(doorbell.raw()).ok_or(Reason::Credentials)?;
-    let (channel, file) = Channel::create(c"tollfree-ring").map_err(reason_for)?;
-    let hello = hello(ends.near, ends.far);
-    unix::send_fds(&Linux, doorbell.raw(), hello.as_flattened(), &[file.raw()]).map_err(reason_for)?;
-    Ok((channel, file, peer.pid))
+fn party([group, low, high]: [u32; 3]) -> Party {
+    Party { process: u64::from(high) << 32 | u64::from(low), group }
 }
 
-fn receive_hello(doorbell: &Owned, ends: Ends) -> Result<Owned, HandshakeError> {
-    let (mut bytes, expected) = ([0; HELLO], hello(ends.far, ends.near));
-    let unix::Received { length, fds: [file, ..], .. } = match unix::receive_fds(&Linux, doorbell.raw(), &mut bytes) {
-        Err(Errno::AGAIN) => return Err(Reason::NoAnswer.into()),
-        Ok(received) if received.length > 0 => received,
-        _ => return Err(Reason::PeerLeft.into()),
-    };
-    if bytes[..12] != *expected[..3].as_flattened() {
-        Err(Reason::Version.into())
-    } else if bytes[..length] != *expected.as_flattened() {
-        Err(Reason::Credentials.into())
-    } else {
-        file.ok_or(HandshakeError::Never(Reason::Descriptors))
+impl Offer {
+    fn send(socket: &Owned, ends: Ends, allowance: Allowance, fds: &impl InternalFds) -> Result<Self, Reason> {
+        let peer_pid = ends.admit(socket.raw()).ok_or(Reason::Credentials)?.pid;
+        let (channel, file) = Channel::create(c"tollfree-ring").map_err(reason_for)?;
+        let name =
+            Name { own: fds.party(), peer: Party::default(), peer_pid, key: (Linux.inode(socket.raw()) as u32, 0) };
+        let (hello, file) =
+            (hello(ends.near, ends.far, name.key.0, name.own), fds.keep_fd(file).ok_or(Reason::Descriptors)?);
+        match unix::send_fds(&Linux, socket.raw(), hello.as_flattened(), &[file.raw()]) {
+            Ok(_) => Ok(Self { channel, file, allowance, kind: ends.kind, name }),
+            Err(error) => {
+                fds.close_fd(file);
+                Err(reason_for(error))
+            }
+        }
+    }
+
+    fn is_answered(&self) -> bool {
+        self.channel.peer().has_declared(flags::ATTACHED | flags::AGAIN)
+    }
+
+    fn finish(self, socket: Owned, fds: &impl InternalFds) -> Established {
+        let Self { channel, file, allowance, kind, name } = self;
+        // Relaxed: the peer's flag has published them.
+        let [inode, end, rest @ ..] = channel.peer().extension.answer.each_ref().map(|word| word.load(Relaxed));
+        let doorbell = if (inode, end) == name.key {
+            fds.add_doorbell(socket, Name { peer: party(rest), ..name })
+        } else {
+            fds.close_fd(socket);
+            fds.find_doorbell(&|it| it.key == (inode, end) && it.peer_pid == name.peer_pid).map(|(found, _)| found)
+        };
+        Established { channel, side: 0, file, allowance, doorbell, kind, peer_pid: name.peer_pid }
     }
 }
 
-fn join(
-    doorbell: &Owned,
+/// The channel's file, the new doorbell's key and the caller, once they have come.
+fn receive_hello(socket: &Owned, ends: Ends) -> Result<Option<(Owned, u32, Party)>, HandshakeError> {
+    let mut hello = Hello::default();
+    let unix::Received { length, fds: [file, ..], .. } =
+        match unix::receive_fds(&Linux, socket.raw(), hello.as_flattened_mut()) {
+            Err(Errno::AGAIN) => return Ok(None),
+            Ok(received) if received.length > 0 => received,
+            _ => return Err(Reason::PeerLeft.into()),
+        };
+    let [.., key, group, low, high] = hello.map(u32::from_ne_bytes);
+    let caller = party([group, low, high]);
+    let expected = self::hello(ends.far, ends.near, key, caller);
+    if hello[..3] != expected[..3] {
+        Err(Reason::Version.into())
+    } else if length != size_of::<Hello>() || hello != expected {
+        Err(Reason::Credentials.into())
+    } else {
+        Ok(Some((file.ok_or(HandshakeError::Never(Reason::Descriptors))?, key, caller)))
+    }
+}
+
+/// Maps the channel, and chooses a doorbell. It takes the socket only if that is to be the doorbell.
+fn answer(
+    socket: &mut Option<Owned>,
     ends: Ends,
-    file: &Owned,
+    (file, key, peer): (Owned, u32, Party),
     settings: &Settings<'_>,
-) -> Result<(Channel, Allowance, u32), Reason> {
-    let peer = ends.admit(doorbell.raw()).ok_or(Reason::Credentials)?;
-    allow_descriptors(doorbell, false);
-    let allowance = Allowance::take(settings.max_memory).ok_or(Reason::Memory)?;
-    let channel = Channel::open(file.as_fd(), 1).map_err(|error| shortage(error).unwrap_or(Reason::Version))?;
-    Ok((channel, allowance, peer.pid))
+    fds: &impl InternalFds,
+) -> Outcome {
+    let peer_pid = socket.as_ref().and_then(|socket| ends.admit(socket.raw())).ok_or(Reason::Credentials)?.pid;
+    let allowance = Allowance::take(settings.max_memory).ok_or(HandshakeError::Never(Reason::Memory))?;
+    let channel = Channel::open(file.as_fd(), 1);
+    let channel = channel.map_err(|error| HandshakeError::Never(shortage(error).unwrap_or(Reason::Version)))?;
+    let file = fds.keep_fd(file).ok_or(HandshakeError::Never(Reason::Descriptors))?;
+    let own = fds.party();
+    let fresh = Name { own, peer, peer_pid, key: (key, 1) };
+    let (doorbell, name) = match fds.find_doorbell(&|it| Name { key: fresh.key, ..*it } == fresh) {
+        Some((found, name)) => (Some(found), name),
+        None => {
+            socket.as_ref().inspect(|socket| allow_descriptors(socket, false));
+            (socket.take().and_then(|socket| fds.add_doorbell(socket, fresh)), fresh)
+        }
+    };
+    let words = [name.key.0, name.key.1 ^ 1, own.group, own.process as u32, (own.process >> 32) as u32];
+    // Relaxed: the flag that follows publishes them.
+    channel.own().extension.answer.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
+    Ok(Established { channel, side: 1, file, allowance, doorbell, kind: ends.kind, peer_pid })
 }
 
 /// Closes a stranger's call. It may have sent a socket that lingers when it is closed, which would stall this thread

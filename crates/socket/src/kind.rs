@@ -18,6 +18,11 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// The inverse of `as`.
+    pub(crate) fn from_code(code: u32) -> Self {
+        if code == Self::Tcp as u32 { Self::Tcp } else { Self::Unix }
+    }
+
     /// What `poll` reports of a socket that has room.
     #[inline]
     pub(crate) fn writable_events(self) -> u32 {
@@ -27,8 +32,8 @@ impl Kind {
         }
     }
 
-    /// For how long writes may take the ring after one took the kernel, if there is a limit. The ring's bytes wait for
-    /// that write, so a firewall that drops the connection's packets stops the stream. Connection tracking stays alive too.
+    /// For how long writes may take the ring after one took the kernel, if there is a limit. The ring opens again only once
+    /// that write is read, so a firewall that drops the connection's packets stops the stream. Connection tracking stays alive too.
     pub(crate) fn ring_lease(self) -> Option<Nanos> {
         match self {
             Self::Unix => None,
@@ -43,7 +48,7 @@ pub(crate) struct TcpCounts {
     /// This is too high once a local firewall has refused a segment.
     pub written: i64,
     pub arrived: i64,
-    pub unsent: i64,
+    unsent: i64,
     acknowledged: i64,
     segments_in_flight: u32,
 }

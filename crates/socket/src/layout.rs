@@ -13,12 +13,10 @@ pub type Half = channel::Half<Words>;
 #[derive(Debug, Default)]
 #[repr(C)]
 pub struct Words {
-    /// How many bytes the writer gave to the kernel before those that are now in the ring.
-    pub(crate) mark: AtomicI64,
-    /// How many it has given to the kernel so far. A write in progress is not counted yet.
+    /// How many bytes the writer had given to the kernel when it last opened the ring, or -1 if it need not or cannot say.
     pub(crate) sent: AtomicI64,
-    /// The state of the reader's request to have unread bytes sent again: see `resend`.
-    pub(crate) resend: AtomicU32,
+    /// The last step of the [handshake](crate::handshake), from the side that did not make the channel.
+    pub(crate) answer: [AtomicU32; 5],
     /// The tail when the reader last told its program of bytes that it did not take.
     pub(crate) seen: CachePadded<AtomicU32>,
 }
@@ -29,22 +27,30 @@ unsafe impl channel::Extension for Words {
     const MIRRORED: bool = false;
 }
 
-/// What a side can declare of itself.
+/// What a side can declare of itself. Any of its holders may.
 pub mod flags {
     /// It has mapped the memory.
     pub const ATTACHED: u32 = 1;
     /// It has called `shutdown` for writing, so the end of its stream does not mean that it is gone.
     pub const SHUT: u32 = 2;
-    /// It has closed its doorbell on purpose, and has seen to its unread bytes. The peer must not reset for them.
-    pub const LEFT: u32 = 4;
+    /// Its socket may outlast its doorbell, so the doorbell's hanging up does not mean that either.
+    pub const DETACHED: u32 = 4;
     /// It has aborted the connection.
     pub const RESET: u32 = 8;
     /// It is switched off, and asks for all bytes to go through the kernel. It withdraws this when it is switched on.
     pub const OFF: u32 = 16;
-    /// Its count of kernel bytes is exact, and no more will follow.
-    pub const FINAL: u32 = 32;
+    /// It publishes how many kernel bytes it has read, and invites the writer whenever it can.
+    pub const COUNTING: u32 = 32;
     /// A relay carries its bytes, so the end of its stream may only be the relay's death.
     pub const RELAYED: u32 = 64;
     /// That relay has passed on all its bytes, and their end.
     pub const FLUSHED: u32 = 128;
+    /// It has sealed the rings only for the time being: once they are empty, the connection may be promoted afresh.
+    pub const AGAIN: u32 = 256;
+    /// Its last holder is closing the socket.
+    pub const CLOSED: u32 = 512;
+    /// One of its holders has been given the error of an emulated reset.
+    pub const REPORTED: u32 = 1024;
+    /// Holders other than its promoter may have written to the kernel.
+    pub const OTHER_WRITERS: u32 = 2048;
 }

@@ -10,11 +10,12 @@ use tollfree_sys::clock::{MICRO, MILLI, Nanos};
 use tollfree_sys::events::{ALL, ERR, HUP, IN, RDHUP};
 
 use crate::connection::Connection;
+use crate::doorbell::Doorbell;
 use crate::env::Env;
 use crate::kind::Kind;
 use crate::layout::{Channel, flags};
 use crate::order::{self, Next};
-use crate::state::{Doorbell, Health, Input};
+use crate::state::{Health, Input};
 
 /// For how long the kernel's last answer is taken as still true.
 pub const LIVENESS_TTL: Nanos = 50 * MICRO;
@@ -57,31 +58,32 @@ impl<E: Env> Connection<'_, E> {
     /// Asks the kernel for the real socket's events, and acts on what they say of the peer.
     #[cold]
     pub(crate) fn ask_kernel(&mut self, channel: &Channel, now: Nanos) -> u32 {
-        let ask = |this: &Self| this.env.poll([(this.local.socket, ALL), (this.live_doorbell().unwrap_or(-1), 0)], 0);
-        let [kernel, doorbell] = ask(self);
+        let (socket, doorbell) = (self.local.socket, self.live_doorbell().map_or(-1, Doorbell::fd));
+        let [kernel, doorbell_events] = self.env.poll([(socket, ALL), (doorbell, 0)], 0);
         if !self.has_rings() {
             return kernel;
         }
         self.trust_liveness(now, 1);
         self.note_events(kernel);
-        if doorbell & HUP != 0 {
-            self.shared.doorbell = Doorbell::HungUp;
+        if doorbell_events & HUP != 0 {
+            self.local.doorbell.inspect(|doorbell| doorbell.note_hung_up());
         }
-        let has_hung_up = self.shared.doorbell == Doorbell::HungUp;
-        let is_half_closed = self.shared.input == Input::ShutDown || channel.peer().has_declared(flags::SHUT);
-        // A doorbell that this end has hung up says nothing of the peer.
-        let has_peer_hung_up = has_hung_up && !channel.own().has_declared(flags::LEFT);
-        if kernel & ERR != 0 || (kernel & RDHUP != 0 && (has_peer_hung_up || !is_half_closed)) {
+        let (peer, has_hung_up) = (channel.peer(), self.local.doorbell.is_some_and(Doorbell::has_hung_up));
+        // After a shutdown, the end of the stream does not show whether the socket has been closed as well.
+        let is_half_closed = self.shared.input == Input::ShutDown || peer.has_declared(flags::SHUT);
+        let is_closed = peer.has_declared(flags::CLOSED) || (has_hung_up && !peer.has_declared(flags::DETACHED));
+        // A holder without the channel can shut down and not say so, but then it has read from a copy.
+        if kernel & ERR != 0 || (kernel & RDHUP != 0 && (is_closed || !is_half_closed)) {
             self.on_peer_closed(channel);
         } else if has_hung_up {
-            self.demote(Reason::PeerLeft);
+            self.yield_rings(Reason::PeerLeft);
         } else if kernel & RDHUP != 0 && !self.shared.rx.is_sealed() {
             // An honest peer has done this already.
             self.shared.rx.seal(channel.peer());
-        } else if kernel & (IN | RDHUP) == IN && matches!(self.next(channel), Next::Ring(_) | Next::Nothing) {
+        } else if kernel & (IN | RDHUP) == IN && self.next(channel) != Next::Kernel {
             self.check_incoming(channel);
         }
-        if self.shared.health.error().is_some() { ask(self)[0] } else { kernel }
+        if self.shared.health.error().is_some() { self.env.poll([(socket, ALL)], 0)[0] } else { kernel }
     }
 
     /// Records what the real socket's events say for good.
@@ -107,7 +109,7 @@ impl<E: Env> Connection<'_, E> {
         let half_closed = self.kind() == Kind::Tcp && channel.peer().has_declared(flags::SHUT);
         // Once both ends have shut down, TCP has no connection left to reset.
         let over = self.shared.health.is_reset() || (half_closed && channel.own().has_declared(flags::SHUT));
-        if lost > 0 && !over && !channel.peer().has_declared(flags::LEFT) {
+        if lost > 0 && !over && !channel.own().has_declared(flags::REPORTED) {
             self.reset(if half_closed { Errno::PIPE } else { Errno::CONNRESET });
         }
         self.demote(Reason::PeerLeft);
@@ -126,6 +128,6 @@ impl<E: Env> Connection<'_, E> {
         if let Some(channel) = self.channel() {
             self.ask_kernel(channel, self.env.now());
         }
-        self.shared.health.take_error(|_| true).map_or(kernel, Errno::raw_os_error)
+        self.take_error_if(|_| true).map_or(kernel, Errno::raw_os_error)
     }
 }

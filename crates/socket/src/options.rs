@@ -34,7 +34,9 @@ pub(crate) fn needs_kernel(kernel: &impl Kernel, socket: RawFd) -> bool {
         let is_plain = |value: u32| value as i32 == plain || (name, value) == (libc::SO_RCVLOWAT, 0);
         kernel.option(socket, level, name).is_ok_and(|[value]| !is_plain(value))
     };
-    KERNEL_ONLY.iter().any(is_set) || kernel.status_flags(socket).is_ok_and(|flags| flags & libc::O_ASYNC != 0)
+    KERNEL_ONLY.iter().any(is_set)
+        || kernel.has_filter(socket)
+        || kernel.status_flags(socket).is_ok_and(|flags| flags & libc::O_ASYNC != 0)
 }
 
 /// What setting a socket option means for a connection.
@@ -53,6 +55,10 @@ pub enum Effect {
     Demote,
     /// It must be handed over to the kernel first.
     HandOver,
+    /// Its send buffer changes size.
+    SendBuffer,
+    /// Its writes are held back for more, or no longer are.
+    Cork,
 }
 
 impl Effect {
@@ -62,6 +68,10 @@ impl Effect {
         match (level, name) {
             (SOL_SOCKET, libc::SO_PASSCRED | libc::SO_PASSSEC | SO_PASSPIDFD) if kernel_only => Self::Demote,
             _ if kernel_only => Self::HandOver,
+            // The ring's bytes have passed already.
+            (SOL_SOCKET, libc::SO_ATTACH_FILTER | libc::SO_ATTACH_BPF) => Self::Demote,
+            (SOL_SOCKET, libc::SO_SNDBUF | libc::SO_SNDBUFFORCE) => Self::SendBuffer,
+            (IPPROTO_TCP, libc::TCP_CORK) => Self::Cork,
             (SOL_SOCKET, libc::SO_RCVTIMEO | SO_RCVTIMEO_NEW) => Self::ReadTimeout,
             (SOL_SOCKET, libc::SO_SNDTIMEO | SO_SNDTIMEO_NEW) => Self::WriteTimeout,
             (SOL_SOCKET, libc::SO_RCVLOWAT | libc::SO_PASSCRED) | (IPPROTO_TCP, libc::TCP_INQ) => Self::Modes,

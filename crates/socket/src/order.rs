@@ -1,40 +1,44 @@
 //! The order of one direction's bytes, which travel by two routes.
 //!
-//! A direction alternates between the kernel and the ring in numbered **epochs**: even ones are the kernel's, odd ones
-//! the ring's. The epoch and two flags are the ring's tag.
+//! At any moment the unread stream is two stretches, either of which may be empty:
 //!
 //! ```text
-//!              reader: invite          writer: open
-//!   epoch 0  ----------------->  even  ------------->  odd          either end: seal
-//!                                      <-------------            ---------------------->  the kernel, for good
-//!                                      writer: close
+//!   | the ring's bytes | the kernel's bytes |
 //! ```
 //!
-//! The writer opens only an empty ring, and records in `mark` how many kernel bytes precede it. So at any moment the
-//! unread stream is at most three stretches, and the reader takes them in this order:
+//! Three flags in the ring's tag keep it so. They share a word with the tail, so bytes are published only under the
+//! flags that their writer saw.
 //!
-//! ```text
-//!   | kernel bytes up to the mark | the ring's bytes | later kernel bytes, if the ring is closed |
-//! ```
+//! | flag | who changes it | rule |
+//! |---|---|---|
+//! | open | the writer | It closes the ring before it gives the kernel a byte, and opens it only once all of those are read. |
+//! | invited | the reader | It withdraws this before it reads from the kernel or sleeps there, and then looks at the ring again. |
+//! | sealed | any holder of either end | The ring takes no more bytes, ever. |
 //!
-//! The kernel does not show where its first stretch ends. While the ring may open again, the reader therefore takes
-//! from the kernel only as many bytes as it knew of **before** it saw the ring empty.
+//! A sealed ring needs no lock and no private state. Its bytes belong to whoever moves the head past them, so any
+//! number of processes can drain it, and one that is stopped or killed on the way holds nobody up.
 //!
 //! Nothing here touches a socket.
 
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::Relaxed;
 
-use tollfree_shm::ring::{Consumer, Corrupt, Producer, Span};
+use tollfree_shm::ring::{CONSUMERS_FLAG, Consumer, Corrupt, Head, Producer, Span};
 
 use crate::layout::Half;
 
+const OPEN: u32 = 1;
+const INVITED: u32 = CONSUMERS_FLAG;
 const SEALED: u32 = 1 << 31;
-const INVITED: u32 = 1 << 30;
-const EPOCH: u32 = INVITED - 1;
 
-/// Whether this tag lets the writer publish.
-fn is_open(tag: u32) -> bool {
-    tag & (SEALED | 1) == 1
+/// Ends the use of a ring for good. What is in it stays to be read.
+pub(crate) fn seal(half: &Half) {
+    half.ring.raise(SEALED);
+}
+
+/// Whether anyone has done so.
+#[inline]
+pub(crate) fn is_sealed(half: &Half) -> bool {
+    half.ring.state().tag() & SEALED != 0
 }
 
 /// Call this when the reading program learns of the ring's bytes without taking them.
@@ -49,6 +53,64 @@ pub(crate) fn has_reached_reader(half: &Half) -> bool {
     let state = half.ring.state();
     // Relaxed: the kernel has ordered the reader's end before this.
     state.tag() & SEALED != 0 || half.extension.seen.load(Relaxed) == state.tail()
+}
+
+/// What is being done with the unread bytes of a sealed ring. It shares a word with the head: see `resend` and `export`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Claim {
+    /// Nothing.
+    None,
+    /// A reader asks for them through the kernel.
+    Asked,
+    /// The writer is sending them so. Nobody knows yet how many of the kernel's bytes repeat the ring's.
+    Resending,
+    /// The kernel's next bytes, this many, repeat the ring's.
+    Repeated(u32),
+    /// They have been copied for other programs. The head stays, and the socket's marks count what is read, from here.
+    Exported(u32),
+}
+
+impl Claim {
+    /// The largest number that a claim can hold.
+    pub const MOST: u32 = (1 << 29) - 1;
+
+    /// The claim beside a head.
+    pub fn of(head: Head) -> Self {
+        match (head.claim() >> 29, head.claim() & Self::MOST) {
+            (1, _) => Self::Asked,
+            (2, _) => Self::Resending,
+            (3, count @ 1..) => Self::Repeated(count),
+            (4, start) => Self::Exported(start),
+            _ => Self::None,
+        }
+    }
+
+    /// A head with this claim.
+    pub fn at(self, position: u32) -> Head {
+        let (kind, number) = match self {
+            Self::None | Self::Repeated(0) => (0, 0),
+            Self::Asked => (1, 0),
+            Self::Resending => (2, 0),
+            Self::Repeated(count) => (3, count),
+            Self::Exported(start) => (4, start),
+        };
+        Head::new(position, kind << 29 | number & Self::MOST)
+    }
+
+    /// Changes a ring's claim to what `change` makes of it, if anything. Returns the new head.
+    pub fn update(half: &Half, change: impl Fn(Self) -> Option<Self>) -> Option<Head> {
+        // An honest reader moves the head at most once for each byte, and seldom just then.
+        (0..1 << 10).find_map(|_| {
+            let old = half.ring.head();
+            let Some(new) = change(Self::of(old)).map(|claim| claim.at(old.position())) else { return Some(None) };
+            half.ring.move_head(old, new).then_some(Some(new))
+        })?
+    }
+
+    /// Whether the kernel may hold bytes that are in the ring too.
+    pub fn may_repeat(self) -> bool {
+        matches!(self, Self::Resending | Self::Repeated(_))
+    }
 }
 
 /// The route of a writer's next bytes.
@@ -67,57 +129,56 @@ pub enum Route {
 pub struct Sender {
     producer: Producer,
     tag: u32,
-    mark: i64,
+    /// The bytes that the kernel has taken, and that count when the ring last opened.
     sent: i64,
-    /// The ring's tail when it last opened.
-    opened_at: u32,
+    opened_at: Option<i64>,
     abandoned: bool,
 }
 
 impl Sender {
+    /// The state for a new ring, after this many kernel bytes.
+    pub fn after(sent: i64) -> Self {
+        Self { sent, ..Self::default() }
+    }
+
+    /// Seals a ring that another process has been writing, and takes up its state.
+    pub fn take_over(half: &Half) -> Self {
+        seal(half);
+        Self { producer: Producer::resume(&half.ring), tag: SEALED, ..Self::default() }
+    }
+
     /// Looks at what the reader has asked for.
     #[inline(always)]
     pub fn route(&mut self, half: &Half) -> Result<Route, Corrupt> {
         if !self.is_sealed() {
             let tag = self.producer.tag(&half.ring)?;
-            if tag & (EPOCH | self.tag) != self.tag {
+            if tag & !(SEALED | INVITED) != self.tag & OPEN {
                 return Err(Corrupt);
             }
             self.tag = tag;
         }
         Ok(match self.tag {
-            tag if is_open(tag) => Route::Ring,
-            tag if tag & (SEALED | INVITED) == INVITED => Route::Invited,
+            INVITED => Route::Invited,
+            tag if tag == INVITED | OPEN => Route::Ring,
             _ => Route::Kernel,
         })
     }
 
-    /// Starts a ring epoch if the ring is empty. The route must be `Invited`, with no kernel write in progress.
-    pub fn open(&mut self, half: &Half) -> Result<bool, Corrupt> {
-        if self.producer.unconsumed(&half.ring)?.size() > 0 {
-            return Ok(false);
+    /// Opens the ring, unless the reader has withdrawn. It must have read every kernel byte, and no more be on their way.
+    pub fn open(&mut self, half: &Half) -> bool {
+        let is_open = self.producer.publish(&half.ring, 0, INVITED, INVITED | OPEN);
+        if is_open {
+            (self.tag, self.opened_at) = (INVITED | OPEN, Some(self.sent));
         }
-        self.mark = self.sent;
-        self.opened_at = half.ring.state().tail();
-        // Release: pairs with `Receiver::next`, which may load it before it sees the new epoch.
-        half.extension.mark.store(self.mark, Release);
-        Ok(self.next_epoch(half))
+        is_open
     }
 
-    /// Ends the ring epoch, if there is one, so that the next bytes may go to the kernel.
+    /// Closes the ring if it is open, so that the next bytes may go to the kernel.
     pub fn close(&mut self, half: &Half) {
-        if is_open(self.tag) && !self.next_epoch(half) {
-            self.seal(half);
+        if self.tag & OPEN != 0 {
+            self.tag &= !OPEN;
+            half.ring.lower(OPEN);
         }
-    }
-
-    fn next_epoch(&mut self, half: &Half) -> bool {
-        let tag = self.tag & !EPOCH | (self.tag + 1) & EPOCH;
-        let changed = self.producer.publish(&half.ring, 0, self.tag, tag);
-        if changed {
-            self.tag = tag;
-        }
-        changed
     }
 
     /// Where the next bytes go. The route must be `Ring`.
@@ -130,22 +191,18 @@ impl Sender {
     #[inline]
     #[must_use]
     pub fn publish(&mut self, half: &Half, count: usize) -> bool {
-        self.producer.publish(&half.ring, count, self.tag, self.tag)
+        self.producer.publish(&half.ring, count, INVITED | OPEN, INVITED | OPEN)
     }
 
-    /// Counts bytes that the kernel has taken. There is no channel before promotion.
-    pub fn sent_by_kernel(&mut self, half: Option<&Half>, count: usize) {
+    /// Counts bytes that the kernel has taken.
+    pub fn sent_by_kernel(&mut self, count: usize) {
         self.sent += count as i64;
-        if let Some(half) = half {
-            // Release: pairs with `Receiver::next`, so that whoever counts these bytes sees the ring's before them.
-            half.extension.sent.store(self.sent, Release);
-        }
     }
 
     /// Ends the use of the ring for good. What is in it stays to be read.
     pub fn seal(&mut self, half: &Half) {
         self.tag |= SEALED;
-        half.ring.raise(SEALED);
+        seal(half);
     }
 
     /// Seals the ring and stops caring for what is in it.
@@ -156,7 +213,10 @@ impl Sender {
 
     /// The bytes in the ring that the reader has not taken.
     pub fn unconsumed(&mut self, half: &Half) -> Result<Span, Corrupt> {
-        if self.abandoned { Ok(Span::EMPTY) } else { self.producer.unconsumed(&half.ring) }
+        if self.abandoned || matches!(Claim::of(half.ring.head()), Claim::Exported(_)) {
+            return Ok(Span::EMPTY);
+        }
+        self.producer.unconsumed(&half.ring)
     }
 
     /// Whether the ring was sealed at the last look.
@@ -164,107 +224,168 @@ impl Sender {
         self.tag & SEALED != 0
     }
 
-    /// Whether the ring was open at the last look. Looking again is a cache miss, and `publish` checks anyway.
+    /// Whether the route was `Ring` at the last look. Looking again is a cache miss, and `publish` checks anyway.
+    #[inline(always)]
+    pub(crate) fn takes_ring(&self) -> bool {
+        self.tag == INVITED | OPEN
+    }
+
+    /// Whether the kernel must have no byte, as of the last look.
     pub(crate) fn is_open(&self) -> bool {
-        is_open(self.tag)
+        self.tag & (SEALED | OPEN) == OPEN
     }
 
     #[inline]
-    pub(crate) fn producer(&self) -> Producer {
-        self.producer
+    pub(crate) fn producer(&self) -> &Producer {
+        &self.producer
+    }
+
+    pub(crate) fn set_limit(&mut self, limit: usize) {
+        self.producer.set_limit(limit);
     }
 
     pub(crate) fn has_opened(&self) -> bool {
-        self.tag & EPOCH != 0
+        self.opened_at.is_some()
     }
 
-    /// Whether the reader has taken any byte of this ring epoch, and so every kernel byte before it.
-    pub(crate) fn has_been_read_from(&mut self, half: &Half) -> bool {
-        let published = half.ring.state().tail().wrapping_sub(self.opened_at) as usize;
-        self.unconsumed(half).is_ok_and(|unread| unread.size() != published)
-    }
-
+    /// Whether the kernel may have bytes that follow the ring's.
     pub(crate) fn has_spilled(&self) -> bool {
-        self.sent != self.mark
+        self.opened_at != Some(self.sent)
     }
 
     pub(crate) fn kernel_position(&self) -> i64 {
         self.sent
+    }
+
+    pub(crate) fn set_kernel_position(&mut self, sent: i64) {
+        self.sent = sent;
     }
 }
 
 /// Where a reader's next bytes are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Next {
-    /// The kernel has, or will have, this many. The ring's bytes follow them.
-    Before(usize, Span),
     /// They are in the ring.
     Ring(Span),
-    /// The ring is open and empty.
+    /// There are none, whatever the kernel holds.
     Nothing,
-    /// In the kernel, but the ring may open again. This many are known to precede it, and so are any that the kernel
-    /// held before this look.
-    Spilled(usize),
-    /// Everything is in the kernel.
+    /// The ring is closed and empty. If the writer is not invited, all that the kernel has or gets is next.
     Kernel,
+}
+
+impl Next {
+    /// The ring's bytes.
+    pub fn span(self) -> Span {
+        if let Self::Ring(span) = self { span } else { Span::EMPTY }
+    }
 }
 
 /// The reading end's private state.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Receiver {
     consumer: Consumer,
-    /// The tag at the last look.
+    /// The tag at the last look, with the invitation as this end left it.
     tag: u32,
-    /// The kernel bytes read, less those that were sent again from the ring.
+    /// The kernel bytes read.
     received: i64,
+    has_invited: bool,
     abandoned: bool,
 }
 
 impl Receiver {
-    /// Lets the writer open the ring. No kernel read may be in progress.
+    /// The state for a new ring, after this many kernel bytes.
+    pub fn after(received: i64) -> Self {
+        Self { received, ..Self::default() }
+    }
+
+    /// Seals a ring that another process has been reading.
+    pub fn take_over(half: &Half) -> Self {
+        seal(half);
+        Self { tag: SEALED, has_invited: true, ..Self::default() }
+    }
+
+    /// Lets the writer use the ring, and tells it how many kernel bytes are read. No kernel read may be in progress.
     pub fn invite(&mut self, half: &Half) {
-        self.tag |= INVITED;
-        half.ring.raise(INVITED);
+        if !self.is_inviting() {
+            (self.tag, self.has_invited) = (self.tag | INVITED, true);
+            half.ring.raise(INVITED);
+        }
+        // A writer that waits for the count then finds the invitation too.
+        self.publish_count(half);
+    }
+
+    /// Tells the writer how many kernel bytes are read.
+    pub fn publish_count(&self, half: &Half) {
+        if half.ring.count() != self.received {
+            half.ring.set_count(self.received);
+        }
+    }
+
+    /// Keeps the writer from publishing. What it has published shows at the next look.
+    pub fn withdraw(&mut self, half: &Half) {
+        if self.is_inviting() {
+            self.tag &= !INVITED;
+            half.ring.lower(INVITED);
+        }
     }
 
     /// Looks at what the writer has done.
     #[inline(always)]
     pub fn next(&mut self, half: &Half) -> Result<Next, Corrupt> {
+        let state = half.ring.state();
+        let tag = state.tag();
+        if tag != self.tag || tag & (SEALED | OPEN) != OPEN {
+            return self.next_slowly(half);
+        }
+        let unread = self.consumer.unread(&half.ring, state)?;
+        Ok(if unread.size() > 0 { Next::Ring(unread) } else { Next::Nothing })
+    }
+
+    #[inline(never)]
+    fn next_slowly(&mut self, half: &Half) -> Result<Next, Corrupt> {
         if self.abandoned {
             return Ok(Next::Kernel);
         }
-        // Acquire: pairs with `Sender::sent_by_kernel`. It must be loaded before the ring's state.
-        let sent = half.extension.sent.load(Acquire);
         let state = half.ring.state();
-        let unread = self.consumer.unread(&half.ring, state)?;
         let tag = state.tag();
-        let uninvited = !self.is_invited() && (tag & !SEALED != 0 || unread.size() > 0);
-        if uninvited || self.tag & !EPOCH & !tag != 0 {
+        if tag & SEALED != 0 {
+            self.consumer = Consumer::at(half.ring.head());
+        } else if tag & !OPEN != self.tag & !OPEN {
+            return Err(Corrupt);
+        }
+        let unread = self.consumer.unread(&half.ring, state)?;
+        if !self.has_invited && (tag & OPEN != 0 || unread.size() > 0) {
             return Err(Corrupt);
         }
         self.tag = tag;
-        let beyond = |count: i64| count.saturating_sub(self.received).max(0) as usize;
-        if unread.size() == 0 && !is_open(tag) {
-            return Ok(if tag & !EPOCH == INVITED { Next::Spilled(beyond(sent)) } else { Next::Kernel });
-        }
-        // Acquire: pairs with `Sender::open`. It cannot change while the ring holds bytes. If the ring is empty, a
-        // later epoch's mark is as good as this one's.
-        let mark = half.extension.mark.load(Acquire);
-        // The kernel has delivered bytes that the writer never counted. The first mark is checked by the caller.
-        if mark < self.received && tag & EPOCH > 2 {
-            return Err(Corrupt);
-        }
-        Ok(match beyond(mark) {
-            0 if unread.size() == 0 => Next::Nothing,
-            0 => Next::Ring(unread),
-            before => Next::Before(before, unread),
+        Ok(match unread.size() {
+            1.. => Next::Ring(unread),
+            0 if self.is_open() || self.claim().may_repeat() => Next::Nothing,
+            0 => Next::Kernel,
         })
     }
 
-    /// Gives bytes of the ring back to the writer.
-    #[inline]
-    pub fn consume(&mut self, half: &Half, count: usize) {
-        self.consumer.consume(&half.ring, count);
+    /// Takes the first bytes of the last look. If it fails, the ring has been sealed and someone else was quicker.
+    #[inline(always)]
+    #[must_use]
+    pub fn take(&mut self, half: &Half, count: usize) -> bool {
+        self.consumer.take(&half.ring, count)
+    }
+
+    /// The claim at the last look.
+    pub fn claim(&self) -> Claim {
+        Claim::of(self.consumer.head())
+    }
+
+    /// Replaces that claim, unless it or the head has changed since.
+    #[must_use]
+    pub fn change_claim(&mut self, half: &Half, claim: Claim) -> bool {
+        let new = claim.at(self.consumer.position());
+        let is_changed = half.ring.move_head(self.consumer.head(), new);
+        if is_changed {
+            self.consumer = Consumer::at(new);
+        }
+        is_changed
     }
 
     /// Counts bytes that were read from the kernel.
@@ -272,69 +393,45 @@ impl Receiver {
         self.received += count as i64;
     }
 
-    /// Notes that the writer has sent the first `count` unread bytes of the ring again, through the kernel.
-    pub fn resent(&mut self, half: &Half, count: usize) {
-        self.consume(half, count);
-        self.received -= count as i64;
-    }
-
     /// Ends the use of the ring for good. What is in it stays to be read.
     pub fn seal(&mut self, half: &Half) {
         self.tag |= SEALED;
-        half.ring.raise(SEALED);
+        seal(half);
     }
 
     /// Seals the ring and never looks at it again.
     pub fn abandon(&mut self, half: &Half) {
         self.seal(half);
-        self.abandoned = true;
+        (self.abandoned, self.consumer) = (true, Consumer::default());
     }
 
     /// Whether the ring was open at the last look.
+    #[inline(always)]
     pub fn is_open(&self) -> bool {
-        is_open(self.tag)
+        self.tag & (SEALED | OPEN) == OPEN
     }
 
     /// Whether the ring was sealed at the last look.
+    #[inline(always)]
     pub fn is_sealed(&self) -> bool {
         self.tag & SEALED != 0
     }
 
-    fn is_invited(&self) -> bool {
+    pub(crate) fn is_inviting(&self) -> bool {
         self.tag & INVITED != 0
     }
 
-    pub(crate) fn tag(&self) -> u32 {
-        self.tag
-    }
-
-    /// Where in the ring the next byte will probably lie. `None` if the ring is closed, or kernel bytes must come first.
+    /// Where in the ring the next byte will probably lie, if the writer may put one there under this tag.
     #[inline]
     pub(crate) fn next_offset(&self, half: &Half, tag: u32) -> Option<usize> {
-        // Relaxed: only a hint.
-        (is_open(tag) && half.extension.mark.load(Relaxed) <= self.received).then(|| self.consumer.offset(&half.ring))
-    }
-
-    /// By how many the kernel's bytes exceed the writer's count, given how many are still queued.
-    pub(crate) fn surplus(&self, half: &Half, queued: usize) -> i64 {
-        // Acquire: pairs with `Sender::sent_by_kernel`.
-        let sent = half.extension.sent.load(Acquire);
-        // Acquire: pairs with `Sender::open`. The mark is the larger if the kernel has had no write since the handshake.
-        (self.received + queued as i64).saturating_sub(sent.max(half.extension.mark.load(Acquire)))
-    }
-
-    pub(crate) fn epoch(&self) -> u32 {
-        self.tag & EPOCH
+        (tag & (SEALED | INVITED) == INVITED).then(|| self.consumer.offset(&half.ring))
     }
 
     pub(crate) fn kernel_position(&self) -> i64 {
         self.received
     }
 
-    /// Corrects the count of kernel bytes read, given how many really remain before the mark.
-    pub(crate) fn recount(&mut self, half: &Half, remaining: usize) -> bool {
-        // Acquire: pairs with `Sender::open`.
-        let position = half.extension.mark.load(Acquire).clamp(0, i64::MAX / 2) - remaining as i64;
-        core::mem::replace(&mut self.received, position) != position
+    pub(crate) fn set_kernel_position(&mut self, received: i64) {
+        self.received = received;
     }
 }

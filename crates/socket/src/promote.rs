@@ -1,37 +1,45 @@
 //! Into the rings: calls that the kernel carries are counted, and a busy end takes one step of the handshake at a time.
 //!
-//! An operator's off switch pauses a promoted connection. That ends the ring epoch as a spill does, and keeps the channel,
+//! An operator's off switch pauses a promoted connection. That closes the ring as a spill does, and keeps the channel,
 //! so it can be undone. An end can close only the ring that it writes, so it shows its switch to the peer.
 
+use core::sync::atomic::Ordering::Relaxed;
+
 use tollfree_observe::{Counter, Reason};
+use tollfree_shm::ring::CAPACITY;
 use tollfree_sys::clock::NEVER;
-use tollfree_sys::fd::Owned;
 use tollfree_sys::{Errno, Result};
 
 use crate::connection::{Connection, Mapped};
 use crate::env::Env;
 use crate::handshake::{Established, HandshakeError};
+use crate::holders::Others;
 use crate::kind::{Kind, TcpCounts};
 use crate::layout::{Channel, flags};
-use crate::state::{Direction, Event, Origin, Phase, Reader};
+use crate::locker::Parked;
+use crate::order::{Receiver, Sender};
+use crate::state::{Count, Direction, Event, Input, Output, Phase, Reader};
 
 /// A step that fails is tried again after twice as many calls, up to 2 to this power.
 const MOST_DOUBLINGS: u32 = 12;
+/// Likewise for a promotion that has to be made afresh.
+const MOST_ROUNDS: u32 = 8;
 
 impl<E: Env> Connection<'_, E> {
     pub(crate) fn enter_kernel(&mut self, direction: Direction) {
         self.shared.in_kernel[direction as usize] += 1;
-        if let (Direction::Out, Some(channel)) = (direction, self.channel()) {
-            self.close_ring(channel);
+        match (direction, self.channel()) {
+            (Direction::Out, Some(channel)) => self.close_ring(channel),
+            (Direction::In, Some(channel)) => self.shared.rx.withdraw(channel.peer()),
+            _ => {}
         }
     }
 
-    /// Ends the outgoing ring's epoch, so that the next bytes may take the kernel.
+    /// Closes the outgoing ring, so that the next bytes may take the kernel.
     #[cold]
     fn close_ring(&mut self, channel: &Channel) {
         self.check_outgoing(channel);
         self.shared.tx.close(channel.own());
-        self.withdraw_final_count();
     }
 
     pub(crate) fn return_from_kernel(&mut self, direction: Direction, moved: Result<usize>) {
@@ -51,19 +59,24 @@ impl<E: Env> Connection<'_, E> {
             }
             _ => {}
         }
+        if let (Direction::In, Some(channel)) = (direction, self.channel()) {
+            self.renew_invitation(channel);
+        }
     }
 
     pub(crate) fn count_kernel_bytes(&mut self, direction: Direction, count: usize) {
         match direction {
             Direction::In => {
                 self.shared.rx.received_from_kernel(count);
+                self.shared.spills_in_a_row = 0;
                 self.count(Counter::KernelIn, count);
             }
             Direction::Out => {
-                self.shared.tx.sent_by_kernel(self.channel().map(Channel::own), count);
+                self.shared.tx.sent_by_kernel(count);
+                self.shared.spills_in_a_row = self.shared.spills_in_a_row.saturating_add(1);
                 self.count(Counter::KernelOut, count);
-                if let Some(lease) = self.kind().ring_lease().filter(|_| self.has_rings()) {
-                    self.shared.ring_until = self.env.now() + lease;
+                if self.has_rings() {
+                    self.shared.ring_until = self.kind().ring_lease().map_or(NEVER, |lease| self.env.now() + lease);
                 }
             }
         }
@@ -75,22 +88,14 @@ impl<E: Env> Connection<'_, E> {
         self.shared.reader = self.shared.reader.max(Reader::Waited);
     }
 
-    /// Counts an epoll registration that only the kernel serves, as it comes or goes. While there is one, the peer is
-    /// not invited to the ring.
+    /// Counts a wait that only the kernel can end, as it comes or goes. While there is one, the peer is not invited to
+    /// the ring.
     pub fn count_kernel_watcher(&mut self, change: i32) {
         self.shared.kernel_watchers = self.shared.kernel_watchers.saturating_add_signed(change);
-    }
-
-    /// Whether the peer may write to the ring, or has.
-    pub fn has_invited(&self) -> bool {
-        self.shared.reader >= Reader::Invited
-    }
-
-    /// Forgets how busy the end was, because another process is using it now.
-    pub fn start_counting_again(&mut self) {
-        if self.phase() == Phase::Counting {
-            let shared = &mut *self.shared;
-            (shared.calls, shared.next_step, shared.failed_steps, shared.reader) = (0, 0, 0, Reader::Unobserved);
+        match self.channel().filter(|_| self.has_own_rings()) {
+            Some(channel) if change > 0 => self.shared.rx.withdraw(channel.peer()),
+            Some(channel) => self.renew_invitation(channel),
+            None => {}
         }
     }
 
@@ -98,7 +103,8 @@ impl<E: Env> Connection<'_, E> {
         let (shared, busy) = (&mut *self.shared, self.env.settings().promote_after);
         shared.calls += u32::from(shared.calls < busy);
         shared.next_step = shared.next_step.saturating_sub(1);
-        if shared.calls >= busy && shared.next_step == 0 && self.env.may_promote() {
+        let is_due = shared.next_step == 0 || self.local.handshake.is_answered();
+        if shared.calls >= busy && is_due && self.mapped.get().is_none() && self.env.may_promote() {
             self.step();
         }
     }
@@ -108,62 +114,118 @@ impl<E: Env> Connection<'_, E> {
         if self.env.is_off() {
             return self.set_reason(Some(Reason::Off));
         }
-        let socket = self.borrow_socket();
-        match self.env.handshake(&mut self.local.handshake, socket, self.shared.role) {
+        let outcome = if self.local.handshake.is_open() || self.others() != Others::InTheWay {
+            let socket = self.borrow_socket();
+            self.env.handshake(&mut self.local.handshake, socket, self.shared.role)
+        } else if self.marks().is_pinned_to_kernel() {
+            Err(HandshakeError::Never(Reason::Escaped))
+        } else {
+            Err(HandshakeError::NotYet(Reason::Shared))
+        };
+        match outcome {
             Ok(established) => self.promote(established),
             Err(HandshakeError::Paced) => {}
             Err(HandshakeError::Never(reason)) => self.demote(reason),
             Err(HandshakeError::NotYet(reason)) => {
-                // Looking for a caller is one system call, but starting again is dozens.
-                let restart = if self.local.handshake.is_open() { 0 } else { 4 };
-                self.shared.next_step = 1 << self.shared.failed_steps.saturating_add(restart).min(MOST_DOUBLINGS);
-                self.shared.failed_steps = self.shared.failed_steps.saturating_add(1);
+                // Looking for a caller is one system call, and for other holders a few, but starting again is dozens.
+                let (restart, most) = match reason {
+                    Reason::Shared => (0, MOST_ROUNDS),
+                    _ => (if self.local.handshake.is_open() { 0 } else { 4 }, MOST_DOUBLINGS),
+                };
+                self.shared.next_step = 1 << self.shared.failed_steps.saturating_add(restart).min(most);
+                self.shared.failed_steps = (self.shared.failed_steps + 1).min(most);
                 self.set_reason(Some(reason));
             }
         }
     }
 
     fn promote(&mut self, Established { channel, side, file, allowance, doorbell, kind, peer_pid }: Established) {
-        let is_shared = self.local.holder_count() > 1;
-        if is_shared {
-            let (pid, inode) = (rustix::process::getpid().as_raw_pid() as u32, self.env.inode(file.raw()));
-            self.local.file = self.env.keep_fd(file);
-            self.shared.origin = Origin::Promoter { pid, fd: self.local.file.as_ref().map_or(-1, Owned::raw), inode };
-        }
         let channel = &self.mapped.get_or_init(|| Mapped { channel, _allowance: Some(allowance) }).channel;
         let shared = &mut *self.shared;
         (shared.kind, shared.side, shared.peer_pid) = (kind, side, peer_pid);
-        (shared.inode, shared.doorbell_inode) = (self.env.inode(self.local.socket), self.env.inode(doorbell.raw()));
-        shared.ring_until = kind.ring_lease().map_or(NEVER, |_| 0);
-        self.local.doorbell = Some(doorbell);
-        self.take_doorbell();
+        (shared.inode, shared.channel_inode) = (self.env.inode(self.local.socket), self.env.inode(file.raw()));
+        (shared.rx, shared.tx) =
+            (Receiver::after(shared.rx.kernel_position()), Sender::after(shared.tx.kernel_position()));
+        (shared.reader, shared.input) = (shared.reader.min(Reader::Waited), Input::Open);
+        (shared.ring_until, shared.pause, shared.behind_at) = (kind.ring_lease().map_or(NEVER, |_| 0), None, None);
+        self.local.doorbell = doorbell;
         self.advance(Event::Established);
         self.refresh_modes();
+        self.refresh_limit();
+        self.refresh_cork();
         self.set_reason(Some(Reason::NotWaited));
-        channel.own().declare(flags::ATTACHED);
-        if is_shared && self.local.file.is_none() {
-            self.demote(Reason::Descriptors);
+        let parked = Parked { file, side, kind };
+        if doorbell.is_some() && self.park(&parked) {
+            self.stop_sharing();
+            channel.own().declare(flags::ATTACHED | if self.is_shared() { flags::DETACHED } else { 0 });
+        } else {
+            self.yield_rings(Reason::Shared);
+        }
+        self.env.close_fd(parked.file);
+    }
+
+    /// Goes back to counting, now that the rings are drained. It is known to be busy, and the kernel knows the counts.
+    pub(crate) fn count_again(&mut self) {
+        let shared = &mut *self.shared;
+        (shared.calls, shared.failed_steps) = (self.env.settings().promote_after, 0);
+        (shared.next_step, shared.rounds) = (1 << shared.rounds, (shared.rounds + 1).min(MOST_ROUNDS));
+        (shared.count, shared.reader) = (Count::Partial, Reader::Waited);
+    }
+
+    /// Call this when `TCP_CORK` may have changed.
+    pub fn refresh_cork(&mut self) {
+        let Some(channel) = self.channel().filter(|_| self.kind() == Kind::Tcp) else { return };
+        if self.env.option(self.local.socket, libc::IPPROTO_TCP, libc::TCP_CORK).is_ok_and(|[value]| value != 0) {
+            self.shared.output = Output::Corked;
+            self.close_ring(channel);
+        } else if self.shared.output == Output::Corked {
+            self.shared.output = Output::Flushed;
         }
     }
 
-    /// Invites the peer to the ring, once nothing can read or wait for this socket unseen.
+    /// Call this when the size of the send buffer may have changed. The ring takes half as much, and then the kernel its own.
+    pub fn refresh_limit(&mut self) {
+        if self.has_own_rings() {
+            let size = self.env.option(self.local.socket, libc::SOL_SOCKET, libc::SO_SNDBUF);
+            self.shared.tx.set_limit(size.map_or(CAPACITY, |[size]| size as usize / 2));
+        }
+    }
+
+    /// Invites the peer to the ring, for the first time, once the program is known to wait where a ring can serve it.
     #[cold]
     pub(crate) fn consider_inviting(&mut self, channel: &Channel) {
-        let shared = &*self.shared;
-        let is_watched_unseen = shared.kernel_watchers > 0 || shared.in_kernel[Direction::In as usize] > 0;
-        let is_willing = shared.reader == Reader::Waited && !is_watched_unseen && !shared.rx.is_sealed();
+        let is_willing = self.shared.reader == Reader::Waited && self.may_invite();
         if !is_willing || !channel.peer().has_declared(flags::ATTACHED) {
             return;
         }
-        self.shared.reader = match self.kind() {
-            Kind::Unix => Reader::Invited,
-            Kind::Tcp => match self.tcp_position() {
-                Some(position) if position == shared.rx.kernel_position() => Reader::Verified,
-                Some(_) => return self.demote(Reason::Bypassed),
-                None => return,
-            },
-        };
+        if self.kind() == Kind::Tcp {
+            let Some(position) = self.tcp_position() else { return };
+            if self.shared.count == Count::Whole && position != self.shared.rx.kernel_position() {
+                return self.demote(Reason::Bypassed);
+            }
+            self.shared.rx.set_kernel_position(position);
+        }
+        self.shared.reader = Reader::Invited;
         self.shared.rx.invite(channel.peer());
+        channel.own().declare(flags::COUNTING);
+    }
+
+    fn may_invite(&self) -> bool {
+        let shared = &*self.shared;
+        shared.kernel_watchers == 0 && shared.in_kernel[Direction::In as usize] == 0 && !shared.rx.is_sealed()
+    }
+
+    /// Call this when a read from the kernel, or a wait there, is over.
+    pub(crate) fn renew_invitation(&mut self, channel: &Channel) {
+        if self.shared.reader < Reader::Invited {
+            return;
+        }
+        if self.may_invite() {
+            self.shared.rx.invite(channel.peer());
+        } else {
+            self.shared.rx.publish_count(channel.peer());
+        }
+        self.wake_writer(channel);
     }
 
     /// How many bytes have been read from the socket. Two calls give that, and a third shows that none arrived meanwhile.
@@ -174,19 +236,13 @@ impl<E: Env> Connection<'_, E> {
         (after.established && after.arrived == before.arrived).then_some(position)
     }
 
-    /// A Unix socket keeps no counts, but delivers at once. So during the first ring epoch, the kernel's queue is
-    /// exactly what remains before the mark.
+    /// A Unix socket keeps no counts. But when the ring opens, the reader has read all that the writer has sent.
     #[cold]
-    pub(crate) fn check_first_mark(&mut self, channel: &Channel) {
-        let state = || channel.peer().ring.state().tag();
-        let (tag, remaining) = (state(), self.env.queued(self.local.socket));
+    pub(crate) fn check_first_count(&mut self, channel: &Channel) {
         self.shared.reader = Reader::Verified;
-        if self.shared.rx.epoch() == 1
-            && tag == self.shared.rx.tag()
-            && self.shared.rx.is_open()
-            && state() == tag
-            && self.shared.rx.recount(channel.peer(), remaining)
-        {
+        // Relaxed: the ring's opening has published it.
+        let sent = channel.peer().extension.sent.load(Relaxed);
+        if self.shared.count == Count::Whole && sent >= 0 && sent != self.shared.rx.kernel_position() {
             self.demote(Reason::Bypassed);
         }
     }
@@ -194,7 +250,7 @@ impl<E: Env> Connection<'_, E> {
     /// Shows the connection as promoted, now that a ring has carried bytes.
     #[inline]
     pub(crate) fn note_promoted(&mut self) {
-        if self.shared.reason.is_some() && !self.phase().is_demoted() && self.shared.pause.is_none() {
+        if self.shared.reason.is_some() && self.phase() == Phase::Promoted && self.shared.pause.is_none() {
             self.set_reason(None);
         }
     }
@@ -222,7 +278,7 @@ impl<E: Env> Connection<'_, E> {
         if pause.is_some() {
             self.close_ring(channel);
         }
-        if !self.phase().is_demoted() {
+        if self.phase() == Phase::Promoted {
             // The ring's next byte clears the reason.
             self.set_reason(pause.or(Some(Reason::NotBusy)));
         }

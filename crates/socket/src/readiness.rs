@@ -16,7 +16,7 @@ impl<E: Env> Connection<'_, E> {
     pub fn ring_events(&mut self, interest: u32) -> (u32, bool) {
         let Some(channel) = self.channel() else { return (0, true) };
         let next = self.next(channel);
-        let writable = self.shared.tx.is_open();
+        let writable = self.shared.tx.takes_ring();
         let mut events = if self.shared.health.error().is_some() { ERR } else { 0 };
         if matches!(next, Next::Ring(_)) {
             order::note_seen(channel.peer());
@@ -25,7 +25,7 @@ impl<E: Env> Connection<'_, E> {
         if writable {
             events |= self.kind().writable_events();
         }
-        let reads_in_kernel = !matches!(next, Next::Ring(_) | Next::Nothing);
+        let reads_in_kernel = next == Next::Kernel;
         let ask = self.shared.rx.is_sealed()
             || self.shared.tx.is_sealed()
             || (reads_in_kernel && interest & (READABLE | PRI | RDHUP) != 0)
@@ -36,11 +36,8 @@ impl<E: Env> Connection<'_, E> {
     /// The connection's events, given what the kernel has just reported of the real socket.
     pub fn events(&mut self, interest: u32, mut kernel: u32) -> u32 {
         let (ring, _) = self.ring_events(interest);
-        if self.shared.rx.is_open()
-            && kernel & RDHUP == 0
-            && self.channel().is_some_and(|channel| self.look(channel) == Next::Nothing)
-        {
-            // Another thread has read those bytes since.
+        if kernel & RDHUP == 0 && self.channel().is_some_and(|channel| self.look(channel) == Next::Nothing) {
+            // Another thread has read those bytes since, or they repeat the ring's.
             kernel &= !READABLE;
         }
         ring | kernel & (interest | ALWAYS)
@@ -63,7 +60,18 @@ impl<E: Env> Connection<'_, E> {
 
     /// What a sleeper with this interest should ask of the real socket.
     pub fn kernel_interest(&self, interest: u32) -> u32 {
+        let interest = if self.needs_recheck() { interest & !READABLE } else { interest };
         if self.shared.input == Input::Open { interest | RDHUP } else { interest }
+    }
+
+    /// Whether a sleeper must wake now and then, because the kernel's bytes do not show when it has some to read.
+    pub fn needs_recheck(&self) -> bool {
+        self.has_rings() && self.shared.rx.is_sealed() && self.shared.rx.claim().may_repeat()
+    }
+
+    /// Has the next write take the kernel, which then shows when the peer has read it.
+    pub fn spill_next_write(&mut self) {
+        self.shared.ring_until = 0;
     }
 
     /// Takes in what a wait that ended `now` reported of the real socket and the doorbell. Returns the socket's events,
@@ -71,8 +79,9 @@ impl<E: Env> Connection<'_, E> {
     pub fn observe(&mut self, kernel: u32, doorbell: u32, now: Nanos) -> u32 {
         self.note_events(kernel & RDHUP);
         let Some(channel) = self.channel() else { return kernel };
-        let unexpected = kernel & READABLE != 0 && matches!(self.next(channel), Next::Ring(_) | Next::Nothing);
-        if unexpected || kernel & (RDHUP | ALWAYS) != 0 || doorbell & ALWAYS != 0 {
+        let unexpected = kernel & READABLE != 0 && self.next(channel) != Next::Kernel;
+        let has_hung_up = doorbell & ALWAYS != 0 || self.local.doorbell.is_some_and(|doorbell| doorbell.has_hung_up());
+        if unexpected || kernel & (RDHUP | ALWAYS) != 0 || has_hung_up {
             return self.ask_kernel(channel, now);
         }
         self.trust_liveness(now, 1);
@@ -82,14 +91,17 @@ impl<E: Env> Connection<'_, E> {
     /// How many bytes a read would find, given how many the kernel has just said that it holds.
     pub fn unread(&mut self, queued: usize) -> usize {
         let Some(channel) = self.channel() else { return queued };
-        let (phase, next) = (self.phase(), self.next(channel));
-        // The peer may have moved the ring's bytes to the kernel since then.
-        let queued = if phase == Phase::AwaitingResend { self.env.queued(self.local.socket) } else { queued };
+        let span = self.next(channel).span();
         order::note_seen(channel.peer());
-        match next {
-            Next::Before(before, span) if queued >= before => queued + span.size(),
-            Next::Ring(span) => queued + span.size(),
-            _ => queued,
+        if !self.shared.rx.is_sealed() {
+            return span.size() + queued;
+        }
+        // The peer may be moving the ring's bytes to the kernel. It says so before the kernel has any.
+        let queued = self.env.queued(self.local.socket);
+        match self.channel().map_or(Next::Kernel, |channel| self.look(channel)) {
+            Next::Kernel => self.env.queued(self.local.socket),
+            next if self.needs_recheck() => next.span().size(),
+            next => next.span().size() + queued,
         }
     }
 

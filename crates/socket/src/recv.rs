@@ -9,17 +9,21 @@ use tollfree_shm::policy::Peer;
 use tollfree_shm::sleep::SleepToken;
 use tollfree_shm::wait::{Step, Wait};
 use tollfree_shm::window::Window;
-use tollfree_sys::clock::{NEVER, Nanos};
+use tollfree_sys::clock::{MILLI, NEVER, Nanos};
 use tollfree_sys::events::{self, IN, RDHUP};
 use tollfree_sys::{Errno, Result};
 
 use crate::buffers::Sink;
-use crate::call::{Caller, Guard, InFlight, POLL_INTERVAL, Report, Signals, WaitRequest};
+use crate::call::{Caller, Guard, InFlight, POLL_INTERVAL, RECHECK_INTERVAL, Report, Signals, WaitRequest};
 use crate::connection::Connection;
 use crate::env::Env;
 use crate::kind::Kind;
 use crate::order::Next;
-use crate::state::{Direction, Reader};
+use crate::state::{Direction, Phase, Reader};
+
+/// A read that has slept for this long leaves the doorbell to busier ones. That also bounds the time for which it polls a
+/// number that another thread has closed.
+const LONGEST_SLEEP: Nanos = 250 * MILLI;
 
 /// Reads from an open ring into a buffer, which must not be empty. `None` means that it did nothing.
 #[inline(always)]
@@ -49,8 +53,7 @@ pub fn try_recv(caller: &impl Caller, buffer: Window<'_>, dont_wait: bool) -> Op
 /// Watches the ring for a microsecond or so without letting go of the lock. Returns whether it changed.
 #[inline(always)]
 fn spin_briefly(caller: &impl Caller, connection: &mut Connection<'_, impl Env>) -> bool {
-    // Nobody can tell whether another process waits for the lock.
-    let may_keep_lock = connection.local.holders.is_none() && !connection.env.is_lock_contended();
+    let may_keep_lock = !connection.env.is_lock_contended();
     let Some(channel) = connection.channel().filter(|_| may_keep_lock && !caller.parks()) else { return false };
     let (watch, waiter) = (connection.watch(channel), &caller.thread().for_bytes);
     let peer = watch.writer_state(caller, waiter.woke_peer.get());
@@ -91,7 +94,8 @@ pub fn recv(
 ) -> Received {
     let signals = caller.signals();
     caller.with_cleanup(&mut InFlight::default(), InFlight::abandon, |call| {
-        let mut read = Read { caller, call, sink, flags, signals, done: 0, deadline: None, sleep: Sleep::None };
+        let mut read =
+            Read { caller, call, sink, flags, signals, done: 0, deadline: None, idle_since: 0, sleep: Sleep::None };
         if let Some(result) = caller.critical(|| caller.thread().for_bytes.wait(caller, &mut read)) {
             return Received::Emulated(result);
         }
@@ -113,6 +117,7 @@ struct Read<'a, C, S> {
     done: usize,
     /// `None` until it first has to wait.
     deadline: Option<Nanos>,
+    idle_since: Nanos,
     sleep: Sleep,
 }
 
@@ -124,18 +129,21 @@ enum Sleep {
     /// It is to poll the socket and the doorbell until this time.
     Prepared([pollfd; 2], Nanos),
     Ended(Report),
+    /// It is to be the program's own call.
+    Direct,
     /// A fiber was cancelled, or is past a deadline of its own.
     Failed(Errno),
 }
 
 impl<C: Caller, S: Sink> Wait for Read<'_, C, S> {
-    /// `None` if the connection has no rings, so that the program's own call will do.
+    /// `None` if the program's own call will do.
     type Output = Option<Result<usize>>;
 
     #[inline(always)]
     fn poll(&mut self, _: Option<Nanos>) -> Step<Self::Output> {
         let Some(mut guard) = self.caller.lock(self.call.is_counted()) else { return Step::Done(None) };
         self.caller.thread().charge(&guard.connection());
+        let is_direct = matches!(self.sleep, Sleep::Direct) && self.caller.still_names(&guard);
         if let Some(step) = self.resume(&mut guard) {
             return step;
         }
@@ -149,16 +157,31 @@ impl<C: Caller, S: Sink> Wait for Read<'_, C, S> {
             connection.note_wait();
         }
         self.call.pin(connection);
+        let was_relayed = connection.phase() == Phase::Relayed;
         let result = match self.attempt(connection) {
             Some(result) => result,
             None if self.done > done_before => return Step::Progress,
+            // The substitute has yet to be fetched.
+            None if connection.phase() == Phase::Relayed && !was_relayed => return Step::Again,
+            None if is_direct && !connection.needs_recheck() => {
+                self.call.end(connection, Ok(0));
+                self.call.enter_kernel(connection, Direction::In);
+                if !connection.has_unread_ring_bytes() {
+                    return Step::Done(None);
+                }
+                self.call.end(connection, Ok(0));
+                return Step::Again;
+            }
             None => {
                 let now = self.caller.now();
+                if self.deadline.is_none() {
+                    self.idle_since = now;
+                }
                 let deadline = *self.deadline.get_or_insert(now.saturating_add(timeout.unwrap_or(0)));
                 if now < deadline {
                     return self.idle(guard, now, deadline);
                 }
-                let is_gone = connection.check_liveness(now) && connection.phase().is_demoted();
+                let is_gone = connection.check_liveness(now) && connection.phase() != Phase::Promoted;
                 let last = if is_gone { self.attempt(connection) } else { None };
                 last.unwrap_or(self.partial(Errno::AGAIN))
             }
@@ -183,19 +206,36 @@ impl<C: Caller, S: Sink> Wait for Read<'_, C, S> {
 
     #[inline]
     fn has_changed(&mut self) -> bool {
-        self.call.watch().is_some_and(|watch| watch.has_changed()) || self.caller.give_way()
+        let has_changed = self.call.watch().is_some_and(|watch| watch.has_changed());
+        has_changed || matches!(self.sleep, Sleep::Direct) || self.caller.give_way()
     }
 
     fn announce(&mut self, token: SleepToken) {
         let Some(mut guard) = self.caller.lock(true) else { return };
-        let (connection, mut until, mut interest) = (&mut guard.connection(), self.deadline.unwrap_or(0), IN);
-        if self.has_peeked() {
-            // The bytes that are there already would end every sleep at once.
-            (interest, until) = (0, until.min(self.caller.now() + POLL_INTERVAL));
+        let (now, deadline, is_named) =
+            (self.caller.now(), self.deadline.unwrap_or(0), self.caller.still_names(&guard));
+        let (connection, waiter) = (&mut guard.connection(), core::ptr::from_ref(self).addr());
+        // The program's own call would start its time-out afresh, and would not know of bytes that are read already.
+        let is_fresh = deadline == NEVER || now - self.idle_since < MILLI;
+        let may_be_direct = is_named && is_fresh && self.done == 0 && !connection.needs_recheck();
+        // The peer may need the doorbell to ask for its unread bytes again.
+        let is_tired = may_be_direct && now - self.idle_since >= LONGEST_SLEEP && connection.unconsumed() == 0;
+        if !is_tired && !self.caller.parks() && self.call.take_doorbell(connection, waiter).is_some() {
+            self.call.announce(token);
+        } else if may_be_direct {
+            self.sleep = Sleep::Direct;
+            return;
+        } else {
+            self.call.sleep_in_kernel(connection);
         }
-        self.call.announce(token);
+        let (interest, longest) = match () {
+            // The bytes that are there already would end every sleep at once.
+            () if self.has_peeked() => (0, POLL_INTERVAL),
+            () if connection.needs_recheck() => (IN, RECHECK_INTERVAL),
+            () => (IN, LONGEST_SLEEP),
+        };
         let socket = events::entry(connection.local.socket, connection.kernel_interest(interest));
-        self.sleep = Sleep::Prepared([socket, self.call.join_sleepers(connection, &mut until)], until);
+        self.sleep = Sleep::Prepared([socket, events::entry(self.call.doorbell(), IN)], deadline.min(now + longest));
     }
 
     fn sleep(&mut self) {
@@ -223,11 +263,11 @@ impl<C: Caller, S: Sink> Read<'_, C, S> {
         let sleep = core::mem::replace(&mut self.sleep, Sleep::None);
         let connection = &mut guard.connection();
         if let Sleep::Ended(Report { events: [socket, doorbell], time, batch_size }) = sleep {
-            self.call.leave_sleepers(connection, doorbell);
+            self.call.end_sleep(connection, doorbell);
             connection.observe(socket, doorbell, time);
             connection.trust_liveness(time, batch_size.max(1));
         }
-        self.call.leave_sleepers(connection, 0);
+        self.call.end_sleep(connection, 0);
         let failure = guard.catch_up().err().or(if let Sleep::Failed(error) = sleep { Some(error) } else { None });
         let signals = if self.call.is_counted() { self.caller.signals() } else { self.signals };
         if failure.is_none() && signals == self.signals {
@@ -281,16 +321,16 @@ impl<C: Caller, S: Sink> Read<'_, C, S> {
 
     /// Leaves the waiting to the loop or, on a fiber, to its runtime.
     #[inline(always)]
-    fn idle(&mut self, mut guard: C::Guard, now: Nanos, mut deadline: Nanos) -> Step<Option<Result<usize>>> {
+    fn idle(&mut self, mut guard: C::Guard, now: Nanos, deadline: Nanos) -> Step<Option<Result<usize>>> {
         let connection = &mut guard.connection();
-        let may_park = self.caller.parks() && connection.has_rings() && !self.has_peeked();
-        let Some(doorbell) = connection.local.doorbell.as_ref().filter(|_| may_park).map(|doorbell| doorbell.raw())
-        else {
+        let may_park = self.caller.parks() && !self.has_peeked() && !connection.needs_recheck();
+        let private = connection.live_doorbell().filter(|doorbell| may_park && doorbell.is_private());
+        let waiter = core::ptr::from_ref(self).addr();
+        let Some(doorbell) = private.filter(|_| self.call.take_doorbell(connection, waiter).is_some()) else {
             self.sleep = if connection.is_check_due(now) { Sleep::CheckDue } else { Sleep::None };
             return Step::Idle { now, deadline };
         };
-        self.call.join_sleepers(connection, &mut deadline);
-        let (socket, key) = (connection.local.socket, connection.shared.doorbell_inode);
+        let (socket, key, doorbell) = (connection.local.socket, doorbell.key().into(), doorbell.fd());
         drop(guard);
         if let Some(watch) = self.call.watch() {
             let (woke_peer, report) = (self.caller.thread().for_bytes.woke_peer.take(), Report::default());
@@ -318,13 +358,15 @@ impl<E: Env> Connection<'_, E> {
         let channel = &self.mapped.get().filter(|_| is_plain)?.channel;
         let span = match self.shared.rx.next(channel.peer()) {
             Ok(Next::Ring(span)) if self.shared.rx.is_open() => span.take(buffer.size()),
-            Ok(Next::Nothing) => return Some(0),
+            Ok(Next::Nothing) if self.shared.rx.is_open() => return Some(0),
             _ => return None,
         };
         channel.prefetch_outgoing(self.shared.tx.producer().offset());
         let [bytes, _] = span.is_contiguous().then(|| channel.incoming(span))?;
         buffer.copy_bytes_from(bytes);
-        self.shared.rx.consume(channel.peer(), span.size());
+        if !self.shared.rx.take(channel.peer(), span.size()) {
+            return None;
+        }
         self.count(Counter::RingIn, span.size());
         self.wake_writer(channel);
         self.heed_switches(channel);

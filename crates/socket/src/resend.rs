@@ -1,138 +1,121 @@
-//! Handing a connection over to the kernel whole, for a holder that cannot read a ring.
+//! Putting a ring's unread bytes into the kernel after all, for a holder that cannot read a ring.
 //!
-//! Unread bytes in the ring are the difficulty. The reader first asks the writer to send them again through the kernel.
-//! That works if the writer is in, or soon enters, a call on the connection, and has sent nothing after them. Otherwise a
-//! relay takes over.
+//! Only the writer can do that, and only if it has sent nothing after them. Each step changes the ring's [`Claim`]:
 //!
 //! ```text
-//!   IDLE  --reader-->  ASKED  --writer-->  SENDING  --writer-->  DONE + the number of bytes
-//!     ^                  |
-//!     +-----reader-------+  after RESEND_TIMEOUT
+//!   None --reader--> Asked --writer--> Resending --writer: the kernel took all--> None, with the ring empty
+//!                                           +--writer: it took some, or a reader was quicker--> Repeated --reader--> None
 //! ```
+//!
+//! A reader never has to wait. If it takes bytes from the ring while they are being sent, it later discards their repeats.
 
 #![allow(unsafe_code)] // It sends straight from the ring.
 
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-
 use tollfree_observe::Reason;
-use tollfree_sys::clock::{MICRO, MILLI, Nanos, SECOND};
-use tollfree_sys::events::HUP;
-use tollfree_sys::{Errno, Result};
+use tollfree_shm::sleep::SleepToken;
+use tollfree_sys::clock::{MILLI, Nanos};
+use tollfree_sys::events::RDHUP;
 
 use crate::connection::Connection;
 use crate::env::Env;
 use crate::layout::{Channel, Half, flags};
-use crate::order::Next;
-use crate::state::{Direction, Event, Phase};
+use crate::order::Claim;
+use crate::state::{Direction, Input};
 
-/// How long a reader waits for the writer to start resending.
+/// How long a hand-over waits for the writer to resend.
 pub const RESEND_TIMEOUT: Nanos = 20 * MILLI;
-/// How long it waits for a writer that has started. One that takes longer is stopped or lying.
-const RESEND_LIMIT: Nanos = 2 * SECOND;
 
-pub(crate) const IDLE: u32 = 0;
-pub(crate) const ASKED: u32 = 1;
-pub(crate) const SENDING: u32 = 2;
-pub(crate) const DONE: u32 = 1 << 31;
-
-/// Moves a direction's request on, unless the other side has moved it first.
-pub(crate) fn step(half: &Half, from: u32, to: u32) -> bool {
-    // AcqRel: pairs with itself. Asking releases the head from which the writer is to resend.
-    state(half) == from && half.extension.resend.compare_exchange(from, to, AcqRel, Acquire).is_ok()
-}
-
-pub(crate) fn state(half: &Half) -> u32 {
-    // Acquire: pairs with `step` and `answer`.
-    half.extension.resend.load(Acquire)
-}
-
-pub(crate) fn answer(half: &Half, resent: usize) {
-    // Release: pairs with `state`.
-    half.extension.resend.store(DONE + resent as u32, Release);
+/// Says that the kernel has taken `resent` of the `unread` bytes that followed `position`.
+pub(crate) fn answer(half: &Half, position: u32, unread: usize, resent: usize) {
+    let done = Claim::None.at(position.wrapping_add(unread as u32));
+    if resent < unread || !half.ring.move_head(Claim::Resending.at(position), done) {
+        Claim::update(half, |_| Some(Claim::Repeated(resent as u32)));
+    }
 }
 
 impl<E: Env> Connection<'_, E> {
-    /// Demotes it, and asks for what is unread. Many connections can be asked before any is waited for.
-    pub fn begin_handover(&mut self, reason: Reason) {
-        self.demote(reason);
+    /// Asks for the unread bytes of a sealed ring. Many connections can be asked before any is waited for.
+    pub fn ask_for_resend(&mut self) {
         let Some(channel) = self.channel() else { return };
         if self.has_unread_ring_bytes() && self.live_doorbell().is_some() {
-            if step(channel.peer(), IDLE, ASKED) {
-                self.shared.phase = self.phase().after(Event::RequestResend);
-            }
-            self.notify();
+            Claim::update(channel.peer(), |claim| (claim == Claim::None).then_some(Claim::Asked));
+            self.notify(channel.own().sleepers.reader.claim().unwrap_or(SleepToken::ALWAYS));
         }
     }
 
-    /// Waits until `deadline` for the answer, and starts a relay for what that did not bring back. It waits with the
-    /// connection locked. If it fails, the connection is as `demote` left it.
-    pub fn finish_handover(&mut self, deadline: Nanos) -> Result<()> {
-        let Some(channel) = self.channel() else { return Ok(()) };
-        self.await_resend(channel, deadline);
+    /// Whether an answer may still come. It also answers the peer, which may be waiting likewise.
+    pub fn awaits_resend(&mut self) -> bool {
+        let Some(channel) = self.channel() else { return false };
         self.serve_resend(channel);
-        if self.unconsumed() > 0 {
-            self.ask_kernel(channel, self.env.now());
+        let is_open = self.has_unread_ring_bytes() && matches!(self.shared.rx.claim(), Claim::Asked | Claim::Resending);
+        if is_open {
+            self.check_liveness(self.env.now());
         }
-        // A reset that is only emulated cannot be put into the socket either.
-        if self.has_unread_ring_bytes() || self.shared.health.error() == Some(Errno::CONNRESET) {
-            return self.start_relay(channel);
-        }
-        channel.own().declare(flags::LEFT);
-        self.advance(Event::Drained);
-        Ok(())
+        // A writer that has shut down or gone can send nothing.
+        is_open && self.shared.input == Input::Open && self.live_doorbell().is_some()
     }
 
-    /// Ends a request of ours one way or the other. The ring must not be read while one is open.
-    pub(crate) fn await_resend(&mut self, channel: &Channel, deadline: Nanos) {
-        if self.phase() != Phase::AwaitingResend {
-            return;
-        }
-        self.shared.phase = self.phase().after(Event::ResendEnded);
-        let (start, mut is_there) = (self.env.now(), true);
-        // Counting from a deadline that many connections share keeps their peers from adding their delays up.
-        let limit =
-            if deadline == 0 { start + RESEND_LIMIT } else { (deadline + RESEND_LIMIT).max(start + RESEND_TIMEOUT) };
-        let resent = loop {
-            let now = self.env.now();
-            match state(channel.peer()) {
-                ASKED if (now >= deadline || !is_there) && step(channel.peer(), ASKED, IDLE) => return,
-                ASKED if now < limit => {}
-                // A writer that has hung up on purpose can still answer.
-                SENDING if now < limit && (is_there || channel.peer().has_declared(flags::LEFT)) => {}
-                state => break state.checked_sub(DONE).map(|count| count as usize),
-            }
-            // The peer may be handing over too, and waiting for this end.
-            self.serve_resend(channel);
-            let doorbell = self.live_doorbell().filter(|_| is_there).unwrap_or(-1);
-            is_there &= self.env.poll([(doorbell, 0)], 50 * MICRO)[0] & HUP == 0;
-        };
-        match (resent, self.look(channel)) {
-            (Some(count), Next::Ring(unread) | Next::Before(_, unread)) if count <= unread.size() => {
-                self.shared.rx.resent(channel.peer(), count);
-            }
-            _ => self.abort(Reason::Garbled),
-        }
-    }
-
-    /// Answers the peer's request, if there is one, with as much as the kernel takes at once.
+    /// Answers the peer's request, if there is one.
     pub(crate) fn serve_resend(&mut self, channel: &Channel) {
-        if !step(channel.own(), ASKED, SENDING) {
-            return;
+        if Claim::of(channel.own().ring.head()) == Claim::Asked {
+            self.resend(channel);
         }
+    }
+
+    /// Lets the kernel account for the unread bytes, if they are more than the send buffer is about to allow.
+    pub fn before_send_buffer(&mut self, size: usize) {
+        let Some(channel) = self.channel().filter(|_| self.unconsumed() > size) else { return };
+        self.yield_rings(Reason::Feature);
+        self.resend(channel);
+    }
+
+    fn resend(&mut self, channel: &Channel) {
         self.shared.tx.seal(channel.own());
-        let is_in_order = !self.shared.tx.has_spilled() && self.shared.in_kernel[Direction::Out as usize] == 0;
-        let (unread, mut resent) = (self.shared.tx.unconsumed(channel.own()).ok().filter(|_| is_in_order), 0);
-        for piece in unread.into_iter().flat_map(|span| channel.outgoing(span)).filter(|piece| piece.size() > 0) {
+        let is_last = !self.shared.tx.has_spilled() && self.shared.in_kernel[Direction::Out as usize] == 0;
+        // Any other holder could write in between, or have done so.
+        let is_alone = || self.is_only_holder() && !channel.own().has_declared(flags::OTHER_WRITERS);
+        let claim = if is_last && is_alone() { Claim::Resending } else { Claim::None };
+        let change = |old| matches!(old, Claim::None | Claim::Asked).then_some(claim);
+        let Some(head) = Claim::update(channel.own(), change).filter(|_| claim == Claim::Resending) else { return };
+        // A reader may move the head again at once, and then counts on the repeats starting here.
+        let Ok(unread) = self.shared.tx.producer().since(head.position()) else { return self.abort(Reason::Garbled) };
+        let mut resent = 0;
+        for piece in channel.outgoing(unread).into_iter().filter(|piece| piece.size() > 0) {
             let flags = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL) as usize;
             let arguments = [self.local.socket as usize, piece.as_ptr() as usize, piece.size(), flags];
             // SAFETY: the kernel only reads the piece.
-            let count = unsafe { self.env.syscall(libc::SYS_sendto, arguments) }.unwrap_or(0);
+            let outcome = unsafe { self.env.syscall(libc::SYS_sendto, arguments) };
+            let count = outcome.inspect_err(|&error| self.defer(error)).unwrap_or(0);
             resent += count;
             if count < piece.size() {
                 break;
             }
         }
         self.count_kernel_bytes(Direction::Out, resent);
-        answer(channel.own(), resent);
+        answer(channel.own(), head.position(), unread.size(), resent);
+    }
+
+    /// Discards what the kernel holds of the bytes that repeat the ring's. Returns whether the claim may have changed.
+    pub(crate) fn discard_repeats(&mut self, channel: &Channel) -> bool {
+        // The end comes first, so that the queue then holds all that was ever sent.
+        let has_ended = self.shared.input != Input::ShutDown && self.env.poll([(self.local.socket, RDHUP)], 0) != [0];
+        let queued = self.env.queued(self.local.socket);
+        let (mut count, rest) = match self.shared.rx.claim() {
+            Claim::Repeated(count) if !has_ended => (queued.min(count as usize), count.saturating_sub(queued as u32)),
+            Claim::Repeated(count) => (queued.min(count as usize), 0),
+            // The writer has died on the way, and so has sent nothing else.
+            Claim::Resending if has_ended => (queued, 0),
+            _ => return false,
+        };
+        if count == 0 && rest > 0 {
+            return false;
+        }
+        if self.shared.rx.change_claim(channel.peer(), Claim::Repeated(rest)) {
+            let mut room = [0; 2048];
+            while let Some(piece) = room.get_mut(..count.min(2048)).filter(|piece| !piece.is_empty()) {
+                count -= self.env.recv(self.local.socket, piece, 0).ok().filter(|&read| read > 0).unwrap_or(count);
+            }
+        }
+        true
     }
 }

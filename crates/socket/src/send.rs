@@ -4,32 +4,40 @@
 //!
 //! The ring never refuses bytes that the kernel would have taken. When it is full, the writer waits a moment for a
 //! reader that is draining it, and otherwise **spills**: it closes the ring and lets the kernel take, block or refuse.
-//! So a write is short, and a socket is unwritable, only on the kernel's word.
+//! So a write is short, and a socket is unwritable, only on the kernel's word. The ring opens again once the reader has
+//! caught up, for which a writer that sends a stream waits likewise.
+
+use core::sync::atomic::Ordering::Relaxed;
 
 use libc::{MSG_DONTWAIT, MSG_MORE, MSG_NOSIGNAL, pollfd};
 use tollfree_observe::{Counter, Reason};
 use tollfree_shm::bulk::{LONG, Stores};
 use tollfree_shm::policy::Peer;
-use tollfree_shm::ring::{CAPACITY, Corrupt, Producer, Span};
+use tollfree_shm::ring::{Corrupt, Producer, Span};
 use tollfree_shm::sleep::SleepToken;
 use tollfree_shm::wait::{Step, Wait};
-use tollfree_sys::clock::{MICRO, MILLI, NEVER, Nanos};
-use tollfree_sys::events::{self, OUT};
+use tollfree_sys::clock::{self, MICRO, MILLI, NEVER, Nanos};
+use tollfree_sys::events::{self, IN, OUT};
 use tollfree_sys::{Errno, RawFd, Result};
 
 use crate::buffers::{PIECE, Source};
-use crate::call::{Caller, Guard, InFlight, Signals, ThreadState};
+use crate::call::{Caller, Guard, InFlight, POLL_INTERVAL, Signals, ThreadState};
 use crate::connection::Connection;
 use crate::env::Env;
 use crate::kind::Kind;
-use crate::layout::Channel;
+use crate::layout::{Channel, flags};
 use crate::order::Route;
-use crate::state::{Direction, Output};
+use crate::stamps::Stamp;
+use crate::state::{Count, Direction, Output};
 
 /// How long a blocking write waits for each piece of room before it spills.
 const ROOM_TIMEOUT: Nanos = 2 * MILLI;
 /// How long any other write waits in all. The kernel can take as long to copy one.
 const BRIEF_ROOM_TIMEOUT: Nanos = 500 * MICRO;
+/// This many kernel writes with no read between them are a stream, whose reader will not catch up unless it is waited for.
+const STREAM: u8 = 4;
+/// A Unix socket splits a longer write too, whatever its send buffer.
+const KERNEL_PIECE: usize = 36 << 10;
 
 /// Writes all of a source, which must not be empty, to an open ring. Returns false if it did nothing.
 #[inline(always)]
@@ -97,7 +105,7 @@ pub fn send_through_kernel(caller: &impl Caller, flags: i32, direct: impl FnOnce
             let Some(mut guard) = caller.lock(false) else { return Ok(()) };
             guard.catch_up()?;
             let connection = &mut guard.connection();
-            connection.take_write_error().map(|()| spill(connection, call, flags))
+            connection.take_write_error().map(|()| spill(connection, caller.thread(), call, flags))
         })?;
         caller.before_kernel_write();
         let result = direct();
@@ -106,8 +114,14 @@ pub fn send_through_kernel(caller: &impl Caller, flags: i32, direct: impl FnOnce
     })
 }
 
-fn spill(connection: &mut Connection<'_, impl Env>, call: &mut InFlight, flags: i32) {
-    connection.shared.output = if flags & MSG_MORE != 0 { Output::Corked } else { Output::Flushed };
+fn spill(connection: &mut Connection<'_, impl Env>, thread: &ThreadState, call: &mut InFlight, flags: i32) {
+    if let Some(channel) = connection.channel() {
+        Stamp::new(clock::cycles(), thread.follows_kernel.get()).record(channel.own(), &mut connection.shared.writes);
+    }
+    thread.follows_kernel.set(true);
+    if connection.shared.output != Output::Corked {
+        connection.shared.output = if flags & MSG_MORE != 0 { Output::More } else { Output::Flushed };
+    }
     call.enter_kernel(connection, Direction::Out);
 }
 
@@ -127,8 +141,7 @@ struct Write<'a, C, S> {
 /// A wait for room.
 #[derive(Clone, Copy)]
 struct Room {
-    producer: Producer,
-    wanted: usize,
+    awaited: Awaited,
     /// What the write had done when it last found the ring full.
     done: usize,
     deadline: Nanos,
@@ -136,12 +149,21 @@ struct Room {
     wake_at: Nanos,
 }
 
+/// What a writer needs of the reader.
+#[derive(Clone, Copy)]
+enum Awaited {
+    /// Room for this many bytes.
+    Room(Producer, usize),
+    /// A higher count of kernel bytes read than this.
+    CatchingUp(i64),
+}
+
 /// Why the ring took no more.
 enum Stop {
     /// The source has no more.
     Done,
-    /// The ring lacks room for this many bytes.
-    Full(usize),
+    /// The reader has to move first.
+    Wait(Awaited),
     /// The rest must go through the kernel.
     Kernel,
 }
@@ -154,16 +176,18 @@ impl<C: Caller, S: Source> Wait for Write<'_, C, S> {
     fn poll(&mut self, _: Option<Nanos>) -> Step<Self::Output> {
         let Some(mut guard) = self.caller.lock(self.call.is_counted()) else { return Step::Done(None) };
         self.caller.thread().charge(&guard.connection());
-        self.call.leave_sleepers(&mut guard.connection(), events::returned(&self.doorbell));
+        self.call.end_sleep(&mut guard.connection(), events::returned(&self.doorbell));
         let stop =
             guard.catch_up().and_then(|()| guard.connection().write(self.source, &mut self.done, self.caller.thread()));
         let outcome = match stop {
             Ok(_) if C::PARTIAL_WRITES && self.done > 0 => Some(Ok(self.done)),
-            Ok(Stop::Full(wanted)) => match self.wait_for_room(&mut guard, wanted) {
+            Ok(Stop::Wait(awaited)) => match self.wait_for_room(&mut guard, awaited) {
                 Some(step) => return step,
                 None => None,
             },
-            Ok(Stop::Kernel) => None,
+            Ok(Stop::Kernel) => {
+                guard.catch_up().err().map(|error| if self.done > 0 { Ok(self.done) } else { Err(error) })
+            }
             Err(error) if self.done == 0 => Some(Err(error)),
             Ok(Stop::Done) | Err(_) => Some(Ok(self.done)),
         };
@@ -179,7 +203,7 @@ impl<C: Caller, S: Source> Wait for Write<'_, C, S> {
             if self.done > 0 {
                 self.call.pin(connection);
             }
-            spill(connection, self.call, self.flags);
+            spill(connection, self.caller.thread(), self.call, self.flags);
         }
         Step::Done(outcome)
     }
@@ -193,16 +217,25 @@ impl<C: Caller, S: Source> Wait for Write<'_, C, S> {
 
     #[inline]
     fn has_changed(&mut self) -> bool {
-        let Some((watch, Room { mut producer, wanted, .. })) = self.call.watch().zip(self.room) else { return true };
-        let is_full = producer.unconsumed(&watch.own().ring).is_ok_and(|unread| CAPACITY - unread.size() < wanted);
-        !is_full || self.caller.give_way()
+        let Some((watch, room)) = self.call.watch().zip(self.room) else { return true };
+        let is_same = match room.awaited {
+            Awaited::Room(mut producer, wanted) => {
+                producer.unconsumed(&watch.own().ring).is_ok_and(|unread| unread.size() + wanted > producer.limit())
+            }
+            Awaited::CatchingUp(count) => watch.own().ring.count() == count,
+        };
+        !is_same || self.caller.give_way()
     }
 
     fn announce(&mut self, _: SleepToken) {
-        self.call.watch().inspect(|watch| _ = watch.own().sleepers.writer.announce(SleepToken::ALWAYS));
-        if let Some((mut guard, room)) = self.caller.lock(true).zip(self.room.as_mut()) {
-            self.doorbell = self.call.join_sleepers(&mut guard.connection(), &mut room.wake_at);
+        let waiter = core::ptr::from_ref(self).addr();
+        let Some((mut guard, room)) = self.caller.lock(true).zip(self.room.as_mut()) else { return };
+        if self.call.take_doorbell(&guard.connection(), waiter).is_some() {
+            self.call.watch().inspect(|watch| watch.own().sleepers.writer.announce(SleepToken::ALWAYS));
+        } else {
+            room.wake_at = room.wake_at.min(self.caller.now() + POLL_INTERVAL);
         }
+        self.doorbell = events::entry(self.call.doorbell(), if self.call.doorbell() < 0 { 0 } else { IN });
     }
 
     fn sleep(&mut self) {
@@ -216,30 +249,33 @@ impl<C: Caller, S: Source> Wait for Write<'_, C, S> {
     }
 
     fn retract(&mut self, _: SleepToken) {
-        self.call.watch().inspect(|watch| _ = watch.own().sleepers.writer.retract(SleepToken::ALWAYS));
+        let watch = self.call.watch().filter(|_| self.doorbell.fd >= 0);
+        watch.inspect(|watch| _ = watch.own().sleepers.writer.retract(SleepToken::ALWAYS));
     }
 }
 
 impl<C: Caller, S: Source> Write<'_, C, S> {
-    /// Decides to wait for a full ring, or else to spill, which gives `None`.
+    /// Decides to wait for the reader, or else to spill, which gives `None`.
     #[inline(never)]
-    fn wait_for_room(&mut self, guard: &mut C::Guard, wanted: usize) -> Option<Step<Option<Result<usize>>>> {
+    fn wait_for_room(&mut self, guard: &mut C::Guard, awaited: Awaited) -> Option<Step<Option<Result<usize>>>> {
         let timeout = self.caller.timeout(guard, Direction::Out).filter(|_| self.flags & MSG_DONTWAIT == 0);
         let (connection, now) = (&mut guard.connection(), self.caller.now());
         let is_endless = timeout == Some(NEVER) && !C::PARTIAL_WRITES;
-        let has_progressed = self.room.is_some_and(|room| room.done != self.done);
+        let has_progressed = self.room.is_some_and(|room| match (room.awaited, awaited) {
+            (Awaited::CatchingUp(before), Awaited::CatchingUp(count)) => count > before,
+            _ => room.done != self.done,
+        });
         let deadline = match self.room {
             // Recent waits have ended in a spill anyway.
             None if !connection.shared.room_backoff.allows() => None,
             Some(room) if !(has_progressed && is_endless) => Some(room.deadline),
             _ => Some(now + if is_endless { ROOM_TIMEOUT } else { BRIEF_ROOM_TIMEOUT }),
         };
-        let producer = connection.shared.tx.producer();
-        self.room = deadline.map(|deadline| Room { producer, wanted, done: self.done, deadline, wake_at: deadline });
+        self.room = deadline.map(|deadline| Room { awaited, done: self.done, deadline, wake_at: deadline });
         self.blocks = timeout.is_some();
         let Some(deadline) = deadline.filter(|&deadline| now < deadline && self.caller.signals() == self.signals)
         else {
-            connection.count(Counter::Spills, 1);
+            connection.count(Counter::Spills, matches!(awaited, Awaited::Room(..)).into());
             return None;
         };
         self.call.pin(connection);
@@ -257,17 +293,21 @@ impl<E: Env> Connection<'_, E> {
             return false;
         };
         let (channel, half) = (&mapped.channel, mapped.channel.own());
-        if !self.shared.tx.is_open() || self.env.coarse_now() > self.shared.ring_until {
+        if !self.shared.tx.takes_ring() || self.env.coarse_now() > self.shared.ring_until {
             return false;
         }
         let Some(room) = self.shared.tx.room(half, size).ok().filter(|room| room.size() == size) else { return false };
-        if copy(channel, room, source, 0, Stores::Cached) != Some(size) || !self.shared.tx.publish(half, size) {
+        if copy(channel, room, source, 0, Stores::Cached) != Some(size) {
+            return false;
+        }
+        let now = self.env.recent_now(&thread.clock);
+        Stamp::new(thread.clock.cycles(), thread.follows_kernel.take()).record(half, &mut self.shared.writes);
+        if !self.shared.tx.publish(half, size) {
             return false;
         }
         channel.prefetch_outgoing(self.shared.tx.producer().offset());
         self.wake_reader(channel, thread);
         half.note_cpu(self.env);
-        let now = self.env.recent_now(&thread.clock);
         if self.is_check_due(now) && self.was_written_in_vain(channel, size, now) {
             return false;
         }
@@ -310,41 +350,74 @@ impl<E: Env> Connection<'_, E> {
             }
         }
         while *done < source.size() {
-            match self.shared.tx.route(half)? {
-                Route::Ring => {}
-                Route::Invited if self.prepare_to_open() && self.shared.tx.open(half)? => {}
-                _ => return Ok(Stop::Kernel),
+            let route = self.shared.tx.route(half)?;
+            if let Some(stop) = (route != Route::Ring).then(|| self.open_ring(channel, route)).flatten() {
+                return Ok(stop);
             }
-            let wanted = (source.size() - *done).min(PIECE);
+            // Two pieces at a time let the reader copy one while the writer copies the next.
+            let limit = self.shared.tx.producer().limit();
+            let wanted =
+                (source.size() - *done).min(if limit < 2 * KERNEL_PIECE { limit } else { PIECE.min(limit / 2) });
             let room = self.shared.tx.room(half, wanted)?;
             if room.size() < wanted {
-                return Ok(Stop::Full(wanted));
+                return Ok(Stop::Wait(Awaited::Room(*self.shared.tx.producer(), wanted)));
             }
             let copied = self.shared.stores.run(wanted, |stores| copy(channel, room, source, *done, stores));
             let Some(count) = copied else { return Ok(Stop::Kernel) };
-            if self.shared.tx.publish(half, count) {
-                *done += count;
-                self.count(Counter::RingOut, count);
-                self.note_promoted();
-                self.wake_reader(channel, thread);
-                if count < wanted {
-                    break;
-                }
-            } else if self.shared.tx.route(half)? == Route::Ring {
-                return Err(Corrupt);
+            if *done == 0 {
+                Stamp::new(clock::cycles(), thread.follows_kernel.take()).record(half, &mut self.shared.writes);
+            }
+            if !self.shared.tx.publish(half, count) {
+                return self.shared.tx.route(half).map(|_| Stop::Kernel);
+            }
+            *done += count;
+            self.count(Counter::RingOut, count);
+            self.note_promoted();
+            self.wake_reader(channel, thread);
+            if count < wanted {
+                break;
             }
         }
         Ok(Stop::Done)
     }
 
-    /// Returns whether a ring epoch may begin.
-    fn prepare_to_open(&mut self) -> bool {
-        let shared = &*self.shared;
-        if shared.in_kernel[Direction::Out as usize] > 0 || shared.output == Output::Corked || shared.pause.is_some() {
-            return false;
+    /// Opens the ring, or says why not.
+    fn open_ring(&mut self, channel: &Channel, route: Route) -> Option<Stop> {
+        let (shared, half) = (&*self.shared, channel.own());
+        let is_held = shared.in_kernel[Direction::Out as usize] > 0 || shared.output != Output::Flushed;
+        let is_ruled_out = is_held || shared.pause.is_some() || shared.tx.is_sealed() || shared.tx.is_open();
+        // A reader that is busy with a stream is mostly inside a read, where it does not invite.
+        let is_stream = shared.spills_in_a_row >= STREAM && channel.peer().has_declared(flags::COUNTING);
+        if is_ruled_out || (route == Route::Kernel && !is_stream) {
+            return Some(Stop::Kernel);
         }
-        // An open ring polls as writable, so the kernel must have room for what may spill from it.
-        self.unconsumed() == 0 && self.env.poll([(self.local.socket, OUT)], 0) == [OUT] && self.take_baseline()
+        let (is_tcp, read) = (self.kind() == Kind::Tcp, half.ring.count());
+        let is_unsure = is_tcp && !self.shared.tx.has_opened() && self.shared.behind_at.is_none();
+        if is_unsure && !self.check_count() {
+            return Some(Stop::Kernel);
+        }
+        let is_behind = match self.kind() {
+            Kind::Tcp => read < self.shared.tx.kernel_position(),
+            Kind::Unix => self.shared.behind_at == Some(read) || self.has_send_queue(),
+        };
+        if is_behind {
+            self.shared.behind_at = Some(read);
+            return Some(if is_stream { Stop::Wait(Awaited::CatchingUp(read)) } else { Stop::Kernel });
+        }
+        // An open ring polls as writable, so the kernel must be.
+        let is_writable = || self.env.poll([(self.local.socket, OUT)], 0) == [OUT];
+        if route != Route::Invited || !is_writable() || (is_tcp && !is_unsure && !self.check_count()) {
+            return Some(Stop::Kernel);
+        }
+        let is_known = !is_tcp && self.shared.count == Count::Whole;
+        // Relaxed: opening the ring publishes it.
+        half.extension.sent.store(if is_known { self.shared.tx.kernel_position() } else { -1 }, Relaxed);
+        // Checking the count may have found that it was too low.
+        if (is_tcp && read != self.shared.tx.kernel_position()) || !self.shared.tx.open(half) {
+            return Some(Stop::Kernel);
+        }
+        self.shared.spills_in_a_row = 0;
+        None
     }
 
     /// Gives the error that the kernel would have had for a write.
@@ -356,7 +429,7 @@ impl<E: Env> Connection<'_, E> {
         }
         // A Unix socket keeps its error for a read. `PIPE` comes from the kernel itself, with the signal.
         let kind = self.kind();
-        match self.shared.health.take_error(|_| kind == Kind::Tcp) {
+        match self.take_error_if(|_| kind == Kind::Tcp) {
             Some(Errno::PIPE) | None => Ok(()),
             Some(error) => Err(error),
         }

@@ -3,20 +3,20 @@
 //! ```text
 //!             Established            Demote               Drained
 //!   Counting -------------> Promoted ------> Draining -------------> Kernel
-//!      |                                     |  ^   |       Relay
-//!      |                       RequestResend v  |   +--------------> Relayed
-//!      |                               AwaitingResend
-//!      +-- Demote --> Kernel            any phase with rings -- Abort --> Aborted, which ends as Draining does
+//!    |   ^                     | Yield         ^    |       Relay
+//!    |   |       Drained       v               |    +--------------> Relayed
+//!    |   +----------------- Yielded --Demote---+
+//!    +-- Demote --> Kernel            any phase with rings -- Abort --> Aborted, which ends as Draining does
 //! ```
 //!
-//! While `Promoted`, each direction moves between the kernel and its ring as [`order`](crate::order) describes. No event
-//! leads back, so a byte's route is never in doubt.
+//! While `Promoted`, each direction moves between the kernel and its ring as [`order`](crate::order) describes. A sealed
+//! ring is never used again: the next promotion makes another, once this one is empty.
 
 use tollfree_observe::Reason;
 use tollfree_shm::bulk::Chooser;
 use tollfree_shm::policy::Backoff;
+use tollfree_sys::Errno;
 use tollfree_sys::clock::Nanos;
-use tollfree_sys::{Errno, RawFd};
 
 use crate::kind::Kind;
 use crate::options::{Ancillary, Modes};
@@ -30,10 +30,10 @@ pub enum Phase {
     Counting,
     /// It shares a channel with its peer, and every call on it must go through this crate.
     Promoted,
-    /// Both rings are sealed. Bytes may still be in them, or an error unreported.
+    /// Both rings are sealed, because another holder of either end has taken its turn. Bytes may still be in them.
+    Yielded,
+    /// The same, for good. An error may be unreported too.
     Draining,
-    /// Draining, and the peer has been asked to send the unread bytes again.
-    AwaitingResend,
     /// Its bytes can no longer be put in order, so it has been reset.
     Aborted,
     /// In the kernel for good.
@@ -47,12 +47,10 @@ pub enum Phase {
 pub enum Event {
     /// The handshake has succeeded.
     Established,
-    /// Something rules out any further use of the rings.
+    /// Something rules out any further use of rings.
     Demote,
-    /// The reader has asked for its unread bytes again.
-    RequestResend,
-    /// That request has been answered or withdrawn.
-    ResendEnded,
+    /// Something rules out any further use of these rings.
+    Yield,
     /// The order of the bytes is lost.
     Abort,
     /// Nothing is left to read, resend or report.
@@ -68,8 +66,9 @@ impl Phase {
         match (self, event) {
             (Self::Counting, Event::Established) => Self::Promoted,
             (Self::Counting, Event::Demote) => Self::Kernel,
-            (Self::Promoted, Event::Demote) | (Self::AwaitingResend, Event::ResendEnded) => Self::Draining,
-            (Self::Draining, Event::RequestResend) => Self::AwaitingResend,
+            (Self::Promoted, Event::Yield) => Self::Yielded,
+            (Self::Promoted | Self::Yielded, Event::Demote) => Self::Draining,
+            (Self::Yielded, Event::Drained) => Self::Counting,
             (_, Event::Abort) if self.has_rings() => Self::Aborted,
             (_, Event::Drained) if self.has_rings() => Self::Kernel,
             (_, Event::Relay) if self.has_rings() => Self::Relayed,
@@ -80,13 +79,13 @@ impl Phase {
     /// Whether calls must look at the rings.
     #[inline]
     pub fn has_rings(self) -> bool {
-        matches!(self, Self::Promoted | Self::Draining | Self::AwaitingResend | Self::Aborted)
+        matches!(self, Self::Promoted | Self::Yielded | Self::Draining | Self::Aborted)
     }
 
     /// Whether no ring will ever carry new bytes.
     #[inline]
     pub fn is_demoted(self) -> bool {
-        !matches!(self, Self::Counting | Self::Promoted)
+        !matches!(self, Self::Counting | Self::Promoted | Self::Yielded)
     }
 
     /// Whether the end has nothing more to do with rings.
@@ -142,7 +141,7 @@ impl Health {
     }
 }
 
-/// How far the reading side has come towards its ring. It only ever climbs, until another process takes the end over.
+/// How far the reading side has come towards its ring. It only ever climbs, until the next promotion.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Reader {
     /// The program may wait for this socket in some way that never looks at a ring.
@@ -167,79 +166,25 @@ pub(crate) enum Input {
     ShutDown,
 }
 
-/// Whether the kernel holds this end's last write back for more, as after `MSG_MORE`. Only another kernel write frees it.
+/// Whether the kernel holds this end's writes back for more, which a ring cannot do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Output {
     #[default]
     Flushed,
+    /// It holds the last one, as after `MSG_MORE`. Only another kernel write frees that.
+    More,
+    /// `TCP_CORK` is set.
     Corked,
 }
 
-/// Whether the doorbell can still bring news.
+/// What the counts of kernel bytes are worth.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Doorbell {
+pub(crate) enum Count {
+    /// They have seen every byte since the socket was made, unless the program has made calls unseen.
     #[default]
-    Connected,
-    HungUp,
-}
-
-/// The threads of one process that sleep on a doorbell.
-///
-/// They poll it by level, so it must be drained after a wake-up. Draining it under a thread that has not woken yet would
-/// swallow that thread's wake-up. So the last sleeper to wake drains it, and until then newcomers poll on a timer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sleepers {
-    /// Another process has the right to sleep on it. Two could swallow each other's wake-ups.
-    Barred,
-    /// This many sleep on it.
-    Asleep(u32),
-    /// It is readable, and this many have still to wake.
-    Waking(u32),
-}
-
-impl Sleepers {
-    /// The state after one more thread has gone to sleep, if one may.
-    pub fn join(self) -> Option<Self> {
-        if let Self::Asleep(count) = self { Some(Self::Asleep(count + 1)) } else { None }
-    }
-
-    /// The state after one has woken. `is_readable` is told how many remain, if its answer matters.
-    #[must_use]
-    pub fn leave(self, is_readable: impl FnOnce(u32) -> bool) -> Self {
-        let rest = self.count().saturating_sub(1);
-        match self {
-            Self::Barred => self,
-            Self::Asleep(_) if !is_readable(rest) => Self::Asleep(rest),
-            _ => Self::Waking(rest),
-        }
-    }
-
-    /// How many there are.
-    pub fn count(self) -> u32 {
-        if let Self::Asleep(count) | Self::Waking(count) = self { count } else { 0 }
-    }
-}
-
-/// Where holders that were forked before the handshake can find the channel.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Origin {
-    /// There were no such holders.
-    #[default]
-    Unshared,
-    /// Behind a descriptor of the process that promoted it.
-    Promoter { pid: u32, fd: RawFd, inode: u64 },
-    /// That process has gone, and has saved the unread bytes in memory that all the holders share.
-    Saved,
-}
-
-/// What a holder needs to fetch a relay's substitute.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct RelayKey {
-    pub name: u64,
-    pub secret: [u8; 16],
-    pub user: u32,
-    /// What `SO_PEERCRED` gave as the pid on the real socket.
-    pub peer: u32,
+    Whole,
+    /// Other processes may have moved bytes.
+    Partial,
 }
 
 /// One of a connection's two directions, as this end sees it.
@@ -261,7 +206,7 @@ pub enum Role {
     Server,
 }
 
-/// What all the processes that hold one end must agree on. It has no pointers, so it can move to shared memory.
+/// What one process knows of its end.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Shared {
     pub(crate) phase: Phase,
@@ -273,9 +218,9 @@ pub struct Shared {
     pub(crate) reader: Reader,
     pub(crate) input: Input,
     pub(crate) output: Output,
-    pub(crate) doorbell: Doorbell,
     pub(crate) rx: Receiver,
     pub(crate) tx: Sender,
+    pub(crate) count: Count,
 
     /// When the kernel was last asked whether the peer is there, and for how long a write may rely on that.
     pub(crate) checked: Nanos,
@@ -286,6 +231,14 @@ pub struct Shared {
     pub(crate) ring_until: Nanos,
     /// The kernel's figure for this end's writes when the ring last opened: see `bypass`.
     pub(crate) baseline: i64,
+    /// The kernel writes since this end last read or opened its ring.
+    pub(crate) spills_in_a_row: u8,
+    /// The reader's count when a Unix socket was last found to hold bytes for it.
+    pub(crate) behind_at: Option<i64>,
+    /// How many writes it has [stamped](crate::stamps).
+    pub(crate) writes: u8,
+    /// How many bytes of an exported ring were read, at the last look.
+    pub(crate) exported: u32,
     pub(crate) room_backoff: Backoff,
     pub(crate) stores: Chooser,
     /// The calls in progress on the real socket, by direction.
@@ -304,15 +257,16 @@ pub struct Shared {
     pub(crate) calls: u32,
     pub(crate) next_step: u32,
     pub(crate) failed_steps: u32,
+    /// How often it has gone back to counting.
+    pub(crate) rounds: u32,
 
     // The handshake sets the rest.
     pub(crate) kind: Kind,
     pub(crate) side: usize,
     pub(crate) peer_pid: u32,
     pub(crate) inode: u64,
-    pub(crate) doorbell_inode: u64,
-    pub(crate) origin: Origin,
-    pub(crate) relay: Option<RelayKey>,
+    /// The inode of the channel's file.
+    pub(crate) channel_inode: u64,
 }
 
 impl Shared {
@@ -325,5 +279,10 @@ impl Shared {
     #[inline]
     pub fn phase(&self) -> Phase {
         self.phase
+    }
+
+    /// How the socket came to be connected.
+    pub fn role(&self) -> Role {
+        self.role
     }
 }

@@ -13,3 +13,8 @@ pub fn is_ours(entry: &[u8]) -> bool {
     let name = entry.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
     matches!(name.strip_prefix(b"libtollfree"), Some([b'.', ..] | [b'-', b'0'..=b'9', ..]))
 }
+
+/// The first entry of a list that does.
+pub fn first_of_ours(list: &[u8]) -> Option<&[u8]> {
+    entries(list).find(|entry| is_ours(entry))
+}

@@ -112,6 +112,16 @@ impl<'a> Target<'a> {
         self.follow(None)
     }
 
+    /// Whether the loader may ignore `LD_PRELOAD` for this file, because it starts with other rights than its caller's.
+    pub fn is_privileged(self) -> bool {
+        use rustix::process::{getegid, geteuid, getgid, getuid};
+        let has_capabilities = |file: File| rustix::fs::fgetxattr(&file, c"security.capability", &mut [0u8; 0]).is_ok();
+        let is_set_id = |status: libc::stat| status.st_mode & (libc::S_ISUID | libc::S_ISGID) != 0;
+        (getuid(), getgid()) != (geteuid(), getegid())
+            || file::status(self.folder, self.path, self.flags).ok().is_none_or(is_set_id)
+            || (!getuid().is_root() && self.open().ok().is_none_or(has_capabilities))
+    }
+
     /// `shell` is the interpreter of a text that names none.
     fn follow(self, mut shell: Option<&[u8]>) -> Result<Linkage> {
         let (mut head, mut path) = ([0; HEAD], [0; HEAD]);

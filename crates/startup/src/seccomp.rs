@@ -73,16 +73,17 @@ const BAD: c_int = -1;
 #[rustfmt::skip]
 const CALLS: &[c_long] = &[
     SYS_accept4, SYS_bind, SYS_clock_gettime, SYS_close, SYS_connect, SYS_dup3, SYS_epoll_ctl,
-    SYS_fstat, SYS_fstatfs, SYS_ftruncate, SYS_getegid, SYS_geteuid, SYS_getgid, SYS_getpeername,
+    SYS_fgetxattr, SYS_fstat, SYS_fstatfs, SYS_ftruncate, SYS_getegid, SYS_geteuid, SYS_getgid, SYS_getpeername,
     SYS_getpid, SYS_getrandom, SYS_getsockname, SYS_getsockopt, SYS_gettid, SYS_getuid, SYS_listen, SYS_lseek,
-    SYS_memfd_create, SYS_mremap, SYS_munlock, SYS_munmap, SYS_nanosleep, SYS_newfstatat, SYS_pread64, SYS_pwrite64,
-    SYS_read, SYS_recvfrom, SYS_recvmsg, SYS_rt_sigaction, SYS_rt_tgsigqueueinfo, SYS_sched_yield, SYS_sendmsg,
+    SYS_memfd_create, SYS_mremap, SYS_munlock, SYS_munmap, SYS_nanosleep, SYS_newfstatat, SYS_pread64, SYS_preadv,
+    SYS_pwrite64, SYS_pwritev, SYS_read, SYS_recvfrom, SYS_recvmsg, SYS_rt_sigaction, SYS_rt_tgsigqueueinfo, SYS_sched_yield, SYS_sendmsg,
     SYS_sendto, SYS_setsockopt, SYS_shutdown, SYS_write,
 ];
 
 /// The calls whose arguments filters commonly test, with the values that the library gives them.
 const CALLS_WITH_ARGUMENTS: &[(c_long, [c_int; 4])] = &[
     (SYS_socket, [AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, 0]),
+    (SYS_socket, [AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, 0]),
     (SYS_socket, [AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG, 0]),
     (SYS_socket, [AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_ROUTE, 0]),
     (SYS_socketpair, [AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, BAD]),
@@ -94,6 +95,9 @@ const CALLS_WITH_ARGUMENTS: &[(c_long, [c_int; 4])] = &[
     (SYS_fcntl, [BAD, F_GETFD, 0, 0]),
     (SYS_fcntl, [BAD, F_SETFD, 0, 0]),
     (SYS_fcntl, [BAD, F_OFD_GETLK, 0, 0]),
+    (SYS_fcntl, [BAD, F_OFD_SETLK, 0, 0]),
+    (SYS_fcntl, [BAD, F_GETLK, 0, 0]),
+    (SYS_fcntl, [BAD, F_SETLK, 0, 0]),
     (SYS_fcntl, [BAD, F_GETFL, 0, 0]),
     (SYS_fcntl, [BAD, F_ADD_SEALS, 0, 0]),
     (SYS_fcntl, [BAD, F_GET_SEALS, 0, 0]),

@@ -35,6 +35,7 @@ pub fn coarse_now() -> Nanos {
 pub struct Recent {
     cycles: Cell<u64>,
     time: Cell<Nanos>,
+    latest: Cell<u64>,
 }
 
 impl Recent {
@@ -45,12 +46,25 @@ impl Recent {
     #[inline(always)]
     pub fn now(&self) -> Nanos {
         let cycles = arch::cycles();
+        self.latest.set(cycles);
         if cycles.wrapping_sub(self.cycles.get()) > Self::LIFETIME {
             self.cycles.set(cycles);
             self.time.set(now());
         }
         self.time.get()
     }
+
+    /// The [`cycles`] at the last call of [`now`](Self::now).
+    #[inline(always)]
+    pub fn cycles(&self) -> u64 {
+        self.latest.get()
+    }
+}
+
+/// A count that orders moments on all CPUs, to within tens of nanoseconds. It is the cheapest clock to read.
+#[inline(always)]
+pub fn cycles() -> u64 {
+    arch::cycles()
 }
 
 /// The CPU time that this thread has used. Reading it is a system call.

@@ -120,6 +120,16 @@ pub unsafe trait Kernel {
         Ok(value)
     }
 
+    /// Whether a socket has a filter. The kernel gives a classic one's length, and refuses to show any other.
+    fn has_filter(&self, socket: RawFd) -> bool {
+        let mut length = 0u32;
+        let (level, name) = (libc::SOL_SOCKET as usize, libc::SO_GET_FILTER as usize);
+        // SAFETY: with no room, the kernel writes only the length.
+        let outcome =
+            unsafe { self.syscall(libc::SYS_getsockopt, [socket as usize, level, name, 0, &raw mut length as usize]) };
+        length > 0 || outcome == Err(crate::Errno::ACCESS)
+    }
+
     /// Sets a socket option that is plain integers.
     fn set_option(&self, socket: RawFd, level: i32, name: i32, value: &[u32]) -> Result<usize> {
         let arguments = [socket as usize, level as usize, name as usize, value.as_ptr() as usize, size_of_val(value)];

@@ -105,10 +105,15 @@ pub struct Received {
 
 /// Receives bytes and descriptors without waiting.
 pub fn receive_fds(kernel: &impl Kernel, socket: RawFd, buffer: &mut [u8]) -> Result<Received> {
+    receive_fds_with(kernel, socket, buffer, 0)
+}
+
+/// The same, with more flags.
+pub fn receive_fds_with(kernel: &impl Kernel, socket: RawFd, buffer: &mut [u8], flags: i32) -> Result<Received> {
     let part = iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
     let (mut message, mut control) = (message(&part, 1), Control::default());
     (message.msg_control, message.msg_controllen) = (control.as_mut_ptr().cast(), size_of_val(&control) as _);
-    let flags = (libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC) as usize;
+    let flags = (flags | libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC) as usize;
     // SAFETY: the message points only at what outlives the call. Nothing else has seen the descriptors that it brings.
     unsafe {
         let length = kernel.syscall(libc::SYS_recvmsg, [socket as usize, &raw mut message as usize, flags])?;
@@ -125,6 +130,16 @@ pub fn receive_fds(kernel: &impl Kernel, socket: RawFd, buffer: &mut [u8]) -> Re
 ///
 /// The message's control data must be readable for as long as the result is used.
 pub unsafe fn rights(message: &msghdr) -> impl Iterator<Item = RawFd> {
+    // SAFETY: the caller answers for it, and each place lies within the control data.
+    unsafe { rights_in_place(message).map(|place| place.read_unaligned()) }
+}
+
+/// Where each of them lies.
+///
+/// # Safety
+///
+/// As for [`rights`].
+pub unsafe fn rights_in_place(message: &msghdr) -> impl Iterator<Item = *mut RawFd> {
     let end = (message.msg_control as usize).saturating_add(message.msg_controllen);
     let present = |header: *mut cmsghdr| (!header.is_null()).then_some(header);
     // SAFETY: libc's macros give only headers that lie within the control data, and each length is cut to its end.
@@ -135,7 +150,7 @@ pub unsafe fn rights(message: &msghdr) -> impl Iterator<Item = RawFd> {
             let has_rights = (part.cmsg_level, part.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS);
             let bytes = (header as usize).saturating_add(part.cmsg_len).min(end).saturating_sub(first as usize);
             let count = if has_rights { bytes / size_of::<RawFd>() } else { 0 };
-            (0..count).map(move |index| first.add(index).read_unaligned())
+            (0..count).map(move |index| first.add(index))
         })
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_uint, c_ulong};
 
 use tollfree_blocking::calls::is_possible;
 use tollfree_process::table::{self, contains};
-use tollfree_process::{Frontend, descriptors, lifecycle, sockets, thread};
+use tollfree_process::{Frontend, descriptors, lifecycle, sockets, thread, view};
 use tollfree_sys::errno::{checked, finish_int};
 
 use crate::glibc::Glibc;
@@ -36,16 +36,16 @@ entries! {
     #[patched_only]
     fn dup(fd: c_int) -> c_int => finish_int(descriptors::dup(fd, direct!()));
     #[patched]
-    fn dup2(old: c_int, new: c_int) -> c_int, when contains(old) || contains(new) || is_possible() =>
+    fn dup2(old: c_int, new: c_int) -> c_int, when view::contains(old) || contains(new) || is_possible() =>
         finish_int(descriptors::dup3(old, new, direct!()));
     #[patched]
     fn dup3(old: c_int, new: c_int, flags: c_int) -> c_int,
-        when (contains(old) || contains(new) || is_possible()) && flags & !libc::O_CLOEXEC == 0 =>
+        when (view::contains(old) || contains(new) || is_possible()) && flags & !libc::O_CLOEXEC == 0 =>
         finish_int(descriptors::dup3(old, new, direct!()));
 
     #[patched_only]
     fn fcntl(fd: c_int, command: c_int, argument: usize) -> c_int, when contains(fd) || sockets::is_copy(command) =>
-        finish_int(sockets::fcntl(fd, command, argument as c_int, direct!()));
+        finish_int(sockets::fcntl(fd, command, argument, direct!()));
     #[patched_only]
     fn ioctl(fd: c_int, request: c_ulong, argument: *mut c_int) -> c_int, when contains(fd) =>
         finish_int(sockets::ioctl(fd, request as c_uint, argument, direct!()));

@@ -3,13 +3,14 @@
 //! Inside libc, every way to a new image ends in `execve`, `execveat` or `fexecve`, and `system` and `popen` use
 //! `posix_spawn`.
 
+use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_ulong, c_void};
 use std::mem::{MaybeUninit, transmute};
 
 use libc::{AT_EMPTY_PATH, AT_FDCWD, pid_t};
-use tollfree_process::{fork, lifecycle, platform, table};
+use tollfree_process::{exec, fork, lifecycle, platform, table};
 use tollfree_startup::environment::List;
-use tollfree_startup::program::Linkage;
+use tollfree_startup::program::Target;
 use tollfree_sys::arch::syscall;
 use tollfree_sys::errno::{checked, finish_int};
 use tollfree_sys::{Errno, Result, detour, vfork_between};
@@ -29,12 +30,12 @@ entries! {
     #[patched]
     fn fexecve(fd: c_int, arguments: List, variables: List) -> c_int => {
         let start = |list| checked(|| real(fd, arguments, list) as isize);
-        finish_int(exec(variables, || child::at(fd, c"".as_ptr(), AT_EMPTY_PATH), start))
+        finish_int(exec(Target::at(fd, c"".as_ptr(), AT_EMPTY_PATH), variables, start))
     };
     #[patched]
     fn execveat(folder: c_int, path: Text, arguments: List, variables: List, flags: c_int) -> c_int => {
         let start = |list| checked(|| real(folder, path, arguments, list, flags) as isize);
-        finish_int(exec(variables, || child::at(folder, path, flags), start))
+        finish_int(exec(Target::at(folder, path, flags), variables, start))
     };
     #[patched_only]
     fn _Fork() -> pid_t => finish_int(fork::fork(direct!()));
@@ -53,14 +54,14 @@ entries! {
         when sandbox::is_filter(option, mode, filter) => finish_int(sandbox::before_filter().and_then(|()| direct!()()));
 }
 
-/// Gives the process a new image: `start` makes the call, with the environment that suits a program of this linkage.
-pub unsafe fn exec(
-    variables: List,
-    linkage: impl FnOnce() -> Result<Linkage>,
-    start: impl FnOnce(List) -> Result<usize>,
-) -> Result<usize> {
-    lifecycle::before_exec()?;
-    child::with_variables(variables, linkage, start)?
+/// Gives the process a new image: `start` makes the call, with the environment that suits that program.
+pub unsafe fn exec(program: Target<'_>, variables: List, start: impl FnOnce(List) -> Result<usize>) -> Result<usize> {
+    let linkage = Cell::new(None);
+    let examine = || program.linkage().inspect(|&found| linkage.set(Some(found)));
+    child::with_variables(variables, examine, |variables| {
+        let is_launched = || glibc::without_cancellation(|| child::is_launched(program, linkage.get(), variables));
+        exec::exec(is_launched, || start(variables))
+    })?
 }
 
 /// Like [`exec`], for a path. A search of `PATH` tries many that name no file, which must not disturb the sockets.
@@ -71,7 +72,7 @@ pub unsafe fn exec_path(path: Text, variables: List, start: impl FnOnce(List) ->
     if has_sockets && syscall(libc::SYS_newfstatat, arguments) == Err(Errno::NOENT) {
         return Err(Errno::NOENT);
     }
-    exec(variables, || child::at(AT_FDCWD, path, 0), start)
+    exec(Target::at(AT_FDCWD, path, 0), variables, start)
 }
 
 /// Defines the wrapper of each version of each function that spawns. Its child runs in its parent's memory, as the child
@@ -87,12 +88,11 @@ macro_rules! spawns {
                 pub unsafe extern "C-unwind" fn hook(
                     child: Opaque, path: Text, actions: Opaque, attributes: Opaque, arguments: List, variables: List,
                 ) -> c_int {
-                    if let Err(error) = lifecycle::before_vfork() {
-                        return error.raw_os_error();
-                    }
+                    lifecycle::before_vfork();
                     let real = transmute::<Opaque, Spawn>(NEXT.address());
                     let result = real(child, path, actions, attributes, arguments, variables);
                     clear_traces();
+                    lifecycle::after_vfork();
                     result
                 }
             }
@@ -119,15 +119,17 @@ spawns! {
 static VFORK: Next = Next::new("vfork\0");
 vfork_between!(vfork_hook, prepare_vfork, finish_vfork);
 
-/// Gives zero, or the negated error that `vfork` is to fail with.
+/// Gives zero, to let the `vfork` go ahead.
 extern "C" fn prepare_vfork() -> isize {
-    tollfree_sys::encode(lifecycle::before_vfork().map(|()| 0))
+    lifecycle::before_vfork();
+    0
 }
 
 /// Takes the kernel's result, first in the child and then in the parent.
 extern "C" fn finish_vfork(result: isize) -> pid_t {
     if result > 0 {
         clear_traces();
+        lifecycle::after_vfork();
     }
     finish_int(tollfree_sys::decode(result))
 }

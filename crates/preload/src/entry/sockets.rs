@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_void};
 use libc::{sockaddr, socklen_t};
 use tollfree_blocking::calls::sockets as redirected;
 use tollfree_process::descriptors::{Opened, open, open_pair};
+use tollfree_process::sockets::Asked;
 use tollfree_process::table::contains;
 use tollfree_process::{sockets, thread};
 use tollfree_sys::errno::finish_int;
@@ -34,6 +35,12 @@ entries! {
     fn setsockopt(fd: c_int, level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> c_int,
         when contains(fd) || sockets::is_negative_timeout(level, name, value, length) =>
         finish_int(sockets::setsockopt(fd, level, name, value, length, direct!()));
+    #[patched_only]
+    fn getsockname(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int, when sockets::may_be_substitute(fd) =>
+        finish_int(sockets::getname(fd, Asked::Own, name, length, direct!()));
+    #[patched_only]
+    fn getpeername(fd: c_int, name: *mut sockaddr, length: *mut socklen_t) -> c_int, when sockets::may_be_substitute(fd) =>
+        finish_int(sockets::getname(fd, Asked::Peer, name, length, direct!()));
     #[patched_only]
     fn getsockopt(fd: c_int, level: c_int, name: c_int, value: *mut c_int, length: *mut socklen_t) -> c_int,
         when contains(fd) && sockets::is_amended_option(level, name) =>

@@ -6,14 +6,15 @@ use libc::{SECCOMP_SET_MODE_FILTER, SECCOMP_SET_MODE_STRICT};
 use tollfree_blocking::calls;
 use tollfree_observe::Reason;
 use tollfree_process::lifecycle;
+use tollfree_startup::program::Target;
 use tollfree_sys::errno::finish;
 use tollfree_sys::{Errno, Result};
 
 use super::{io, processes, sockets, waits};
 use crate::glibc::{Glibc, cancellable_as_asked};
 use crate::io_uring::{self, Setup};
+use crate::sandbox;
 use crate::traces::clear_traces;
-use crate::{child, sandbox};
 
 entries! {
     #[patched_with_prologue]
@@ -72,7 +73,7 @@ unsafe fn dispatch(number: c_long, arguments: [usize; 6]) -> Result<usize> {
         }
         libc::SYS_execveat => {
             let start = |list| kernel(number, [a, b, c, list as usize, e, 0]);
-            return processes::exec(d as _, || child::at(a as c_int, b as _, e as c_int), start);
+            return processes::exec(Target::at(a as c_int, b as _, e as c_int), d as _, start);
         }
         libc::SYS_clone | libc::SYS_clone3 => clear_traces(),
         libc::SYS_prctl if sandbox::is_filter(a as c_int, b as _, c as _) => sandbox::before_filter()?,

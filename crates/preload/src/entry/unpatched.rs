@@ -12,7 +12,7 @@ use tollfree_startup::program::Linkage;
 use tollfree_sys::errno::{checked, finish_int};
 use tollfree_sys::{Result, with_list};
 
-use super::processes::{Opaque, Spawn, Text, exec, execve};
+use super::processes::{Opaque, Spawn, Text, execve};
 use crate::child::{self, own_variables};
 use crate::next::{EntryPoint, Next, Reach};
 use crate::patching::is_patched;
@@ -20,8 +20,10 @@ use crate::patching::is_patched;
 entries! {
     fn execv(path: Text, arguments: List) -> c_int, when !is_patched() => execve(path, arguments, own_variables());
     fn execvp(file: Text, arguments: List) -> c_int, when !is_patched() => execvpe(file, arguments, own_variables());
-    fn execvpe(file: Text, arguments: List, variables: List) -> c_int, when !is_patched() =>
-        finish_int(exec(variables, || child::search(file), |list| checked(|| real(file, arguments, list) as isize)));
+    fn execvpe(file: Text, arguments: List, variables: List) -> c_int, when !is_patched() => {
+        let start = |list| checked(|| real(file, arguments, list) as isize);
+        finish_int(child::with_variables(variables, || child::search(file), start).and_then(|result| result))
+    };
 }
 
 with_list!(execl, execv);

@@ -107,7 +107,7 @@ impl State {
         locked: &mut Locked,
         event: epoll_event,
     ) -> Rest {
-        if self.member(fd, locked.socket()).is_some() && locked.phase().is_final() {
+        if self.member(fd, locked.socket()).is_some() && !locked.phase().has_rings() {
             self.align(set, fd, locked);
         }
         if self.member(fd, locked.socket()).is_some() && self.current(fd, locked).is_none() {
@@ -123,10 +123,16 @@ impl State {
             Server::Nobody => {
                 let arming = Arming::Spent.after(operation);
                 self.checked = 0;
-                let add = |arming| {
-                    if arming == Arming::Armed { self.ctl(EPOLL_CTL_ADD, fd, event.events, event.u64) } else { Ok(0) }
-                };
-                arming.and_then(add).inspect(|_| self.remove_for_all(set, fd, locked))
+                if arming.is_ok() {
+                    self.remove_for_all(set, fd, locked);
+                }
+                if arming == Ok(Arming::Armed) {
+                    return match self.add(set, fd, locked, event) {
+                        Rest::Nothing(added) => Rest::Nothing(added),
+                        _ => Rest::Nothing(self.ctl(EPOLL_CTL_ADD, fd, event.events, event.u64)),
+                    };
+                }
+                arming.map(|_| 0)
             }
             _ if is_exclusive && operation == EPOLL_CTL_ADD && registration.wanted.arming == Arming::Deleted => {
                 return Rest::HandOver;
@@ -150,15 +156,15 @@ impl State {
         let may_follow = !self.is_exposed() && event.events & EXCLUSIVE == 0 && locked.watchers().has_room(set);
         // A socket leaves its sets before its number is closed, unless that happened unseen.
         if !may_follow
-            || self.registrations.reserve(fd as usize).is_err()
+            || self.registrations.reserve(fd as usize).and(self.ready.reserve(fd as usize + 1)).is_err()
             || self.registrations[fd as usize].socket.is_some()
         {
             return Rest::HandOver;
         }
         self.insert(set, fd, locked, event);
         self.checked = 0;
-        // Until the peer is invited to the ring, the kernel's own registration will do.
-        let must_manage = locked.phase().has_rings() && (self.may_manage(fd) || locked.connection().has_invited());
+        // The peer is not invited to the ring now, so the kernel's own registration will do if that is empty.
+        let must_manage = locked.phase().has_rings() && (self.may_manage(fd) || locked.connection().needs_record());
         let added = match must_manage {
             true => self.manage(fd, locked, EPOLL_CTL_ADD).map(|()| 0),
             false => self.ctl(EPOLL_CTL_ADD, fd, event.events, event.u64),

@@ -2,21 +2,20 @@
 
 use core::mem;
 
-use libc::{EPOLL_CTL_MOD, epoll_event};
-use tollfree_shm::hot_set::Scan;
+use libc::epoll_event;
+use tollfree_shm::hot_set::{Member, Scan};
 use tollfree_shm::sleep::{self, SleepToken};
 use tollfree_socket::Guard;
+use tollfree_socket::kind::Kind;
+use tollfree_socket::stamps::Stamp;
 use tollfree_sys::RawFd;
 use tollfree_sys::clock::Nanos;
-use tollfree_sys::events::{ALL, ALWAYS, IN, OUT, RDHUP, READABLE};
+use tollfree_sys::events::{ALL, ALWAYS, IN, RDHUP, READABLE, WRITABLE};
 
 use super::mirror::Arming;
-use super::registration::{Due, EDGE, Server, Tag};
+use super::registration::{Due, EDGE, Server, Tag, Wakeup};
 use super::set::State;
 use crate::socket::slot::Locked;
-
-/// The doorbell is watched by edge, so it need be drained only well before it fills.
-const MOST_WAKEUPS: u8 = 64;
 
 impl State {
     /// Has the next wait examine a managed registration.
@@ -71,29 +70,57 @@ impl State {
     }
 
     fn take_in(&mut self, Tag { fd, is_doorbell }: Tag, events: u32) {
+        if is_doorbell {
+            return self.answer_doorbell(fd, events);
+        }
         let Some(registration) = self.registrations.get_mut(fd as usize).filter(|found| found.is_managed()) else {
             return;
         };
-        registration.warnings |= events & if is_doorbell { ALWAYS } else { IN | RDHUP | ALWAYS };
-        if !is_doorbell && events & (registration.wanted.events | ALWAYS) & ALL != 0 {
+        registration.warnings |= events & (IN | RDHUP | ALWAYS);
+        if events & (registration.wanted.events | ALWAYS) & ALL != 0 {
             registration.due = Due::Edge;
-        }
-        // Only a kick asks whether the doorbell is writable.
-        if let Some(socket) = registration.socket.filter(|_| is_doorbell && events & OUT != 0) {
-            self.with_socket(socket.lock(), |state, locked| {
-                locked.holder().doorbell().map(|doorbell| state.watch_doorbell(EPOLL_CTL_MOD, doorbell, fd, IN))
-            });
         }
         self.heat(fd);
     }
 
-    /// Adds the rings' events to `out`, and returns how many. Idle registrations age once in each wait.
+    /// Lists the hot registrations that are ready, oldest first. Idle ones age once in each wait. Returns whether a writer
+    /// says that something which only the kernel shows came before.
     #[inline(always)]
-    pub(super) fn harvest(&mut self, out: &mut [epoll_event], now: Nanos, ages: bool) -> usize {
-        let (mut scan, mut count) = (Scan::new(now, ages), 0);
-        while let Some(fd) = self.registrations.next_ready(&mut scan) {
+    pub(super) fn scan(&mut self, now: Nanos, mut ages: bool) -> bool {
+        let mut is_first = true;
+        loop {
+            let (mut scan, start, mut follows_kernel, mut is_overtaken) =
+                (Scan::new(now, ages), Stamp::now(), false, false);
+            self.ready.truncate(0);
+            while let Some(fd) = self.registrations.next_ready(&mut scan) {
+                let registration = &self.registrations[fd];
+                let written =
+                    registration.watch().and_then(|watch| registration.examined.next_write(watch, start.soon()));
+                follows_kernel |= written.is_some_and(Stamp::follows_kernel);
+                is_overtaken |= written.is_some_and(|written| written.after(start) > 0);
+                let place = written.unwrap_or(registration.examined).after(start.soon()) as u32;
+                // `add` has made the room.
+                let _ = self.ready.push(u64::from(place) << 32 | fd as u64);
+            }
+            // A write that came during the scan may follow one to a ring that it had passed.
+            if !(is_overtaken && mem::take(&mut is_first)) {
+                if self.ready.len() > 1 {
+                    self.ready.sort_unstable();
+                }
+                self.scanned = Stamp::now();
+                return follows_kernel;
+            }
+            ages = false;
+        }
+    }
+
+    /// Adds the events of those to `out`, and returns how many.
+    #[inline(always)]
+    pub(super) fn harvest(&mut self, out: &mut [epoll_event]) -> usize {
+        let mut count = 0;
+        for index in 0..self.ready.len() {
+            let fd = self.ready[index] as u32 as usize;
             let Some(place) = out.get_mut(count) else {
-                self.registrations.stop(scan);
                 self.rings_first = true;
                 break;
             };
@@ -112,11 +139,11 @@ impl State {
     /// Asks a connection for its events. Returns whether it wrote any to `out`.
     #[inline(always)]
     fn examine(&mut self, fd: usize, locked: &mut Locked, batch_size: usize, out: &mut epoll_event) -> bool {
-        let connection = &mut locked.connection();
-        if self.registrations.take_wakeups(fd, MOST_WAKEUPS) {
-            connection.drain_doorbell();
+        if self.registrations[fd].is_managed() && !matches!(self.registrations[fd].wakeup, Wakeup::Doorbell(_)) {
+            self.attach_doorbell(fd as RawFd, locked);
         }
-        let registration = &mut self.registrations[fd];
+        let (connection, registration) = (&mut locked.connection(), &mut self.registrations[fd]);
+        registration.examined = self.scanned;
         let (due, wanted) = (mem::take(&mut registration.due), registration.wanted);
         let Server::Library(pinned) = &mut registration.server else { return false };
         let tail = pinned.watch().tail();
@@ -124,7 +151,11 @@ impl State {
         let (watch, is_armed) = (pinned.watch(), wanted.arming == Arming::Armed);
         let events =
             connection.poll(if is_armed { wanted.events & ALL } else { 0 }, mem::take(&mut registration.warnings) != 0);
-        let is_edge = due == Due::Edge || (watch.tail() != tail && wanted.events & READABLE != 0);
+        let follows_head =
+            wanted.events & EDGE != 0 && wanted.events & WRITABLE != 0 && connection.kind() == Kind::Unix;
+        let head = (follows_head && is_armed).then(|| watch.own().ring.head_hint());
+        let has_read = mem::replace(&mut registration.head, head).zip(head).is_some_and(|(old, new)| old != new);
+        let is_edge = due == Due::Edge || has_read || (watch.tail() != tail && wanted.events & READABLE != 0);
         // A connection without rings is about to get the kernel's registration back, which will report it.
         let has_rings = connection.has_rings();
         let fires = events != 0 && is_armed && has_rings && (is_edge || wanted.events & EDGE == 0);
@@ -135,6 +166,9 @@ impl State {
             }
             registration.fire();
             *out = epoll_event { events, u64: wanted.data };
+        }
+        if connection.needs_recheck() {
+            let _ = self.rechecked.push(fd as RawFd);
         }
         *locked.holder().dirty() |= !has_rings;
         self.update_mirror(fd as RawFd, locked);

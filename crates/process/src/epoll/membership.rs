@@ -3,9 +3,10 @@
 use core::mem;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
+use tollfree_socket::stamps::Stamp;
 use tollfree_socket::{Guard, Phase};
 use tollfree_sys::arch::syscall;
-use tollfree_sys::events::{ALL, IN, OUT, READABLE};
+use tollfree_sys::events::{ALL, READABLE};
 use tollfree_sys::{Errno, RawFd, Result};
 
 use super::mirror::{Arming, Image, Wanted};
@@ -49,6 +50,7 @@ impl State {
     /// Forgets a registration, and leaves the kernel as it is.
     pub(super) fn remove(&mut self, set: &'static Set, fd: RawFd, locked: &mut Locked) {
         locked.watchers().remove(set);
+        self.detach_doorbell(fd, locked);
         match self.registrations.replace(fd as usize, Registration::default()).server {
             Server::Library(pinned) => locked.connection().unpin(pinned),
             _ if self.is_inherited => {}
@@ -107,6 +109,8 @@ impl State {
                 self.restore(fd, locked);
                 self.remove(set, fd, locked);
             }
+        } else if is_managed && !has_rings {
+            self.count_again(set, fd, locked);
         } else if is_managed {
             self.heat(fd);
         } else if has_rings && self.is_waited_on && wanted.events & ONE_SHOT == 0 {
@@ -115,23 +119,35 @@ impl State {
         }
     }
 
+    /// Gives a registration back to the kernel, but goes on following it, since its connection may be promoted afresh.
+    fn count_again(&mut self, set: &'static Set, fd: RawFd, locked: &mut Locked) {
+        let arming = self.registrations[fd as usize].wanted.arming;
+        if self.current(fd, locked).is_none() || arming == Arming::Deleted {
+            self.restore(fd, locked);
+            return self.remove(set, fd, locked);
+        }
+        if arming == Arming::Spent {
+            self.take_from_kernel(fd, locked);
+        } else {
+            self.put_back(fd, self.registrations[fd as usize].wanted);
+            self.stop_managing(fd, locked, Server::Kernel);
+        }
+        self.update_mirror(fd, locked);
+    }
+
     /// Takes a registration over. `operation` says whether the kernel has one already.
     pub(super) fn manage(&mut self, fd: RawFd, locked: &mut Locked, operation: i32) -> Result<()> {
         if !self.may_manage(fd) {
             return Err(Errno::BUSY);
         }
-        if let Some(doorbell) = locked.holder().doorbell() {
-            self.watch_doorbell(EPOLL_CTL_ADD, doorbell, fd, IN)
-                .or_else(|_| self.watch_doorbell(EPOLL_CTL_MOD, doorbell, fd, IN))?;
-        }
-        self.watch_socket(operation, fd).inspect_err(|_| self.unwatch_doorbell(locked))?;
+        self.watch_socket(operation, fd)?;
         let registration = &mut self.registrations[fd as usize];
         (registration.server, registration.due) =
             (locked.connection().pin().map_or(Server::Kernel, Server::Library), Due::Edge);
+        (registration.noted, registration.examined) = (0, Stamp::now());
         self.update_mirror(fd, locked);
         locked.connection().count_kernel_watcher(-1);
-        // Nobody knows how many wake-ups it has had for sets that are gone.
-        locked.connection().drain_doorbell();
+        self.attach_doorbell(fd, locked);
         self.arm(fd, locked);
         self.checked = 0;
         Ok(())
@@ -151,22 +167,13 @@ impl State {
         self.ctl(operation, fd, ALL | EDGE, Tag { fd, is_doorbell: false }.encode())
     }
 
-    pub(super) fn watch_doorbell(&self, operation: i32, doorbell: RawFd, fd: RawFd, events: u32) -> Result<usize> {
-        self.ctl(operation, doorbell, events | EDGE, Tag { fd, is_doorbell: true }.encode())
-    }
-
-    fn unwatch_doorbell(&self, locked: &mut Locked) {
-        locked.holder().doorbell().map(|doorbell| self.ctl(EPOLL_CTL_DEL, doorbell, 0, 0));
-    }
-
-    /// Makes the kernel wake a sleeper. Changing a registration of something that is writable does that. Returns false if
-    /// a relative has given this one back to the kernel, which then reports it unasked.
+    /// Makes the kernel wake a sleeper. Returns false if a relative has given this registration back to the kernel, which
+    /// then reports it unasked.
     pub(super) fn kick(&self, fd: RawFd, locked: &mut Locked) -> bool {
         if self.current(fd, locked).is_none() {
             return false;
         }
-        let doorbell = locked.holder().doorbell();
-        if doorbell.is_none_or(|doorbell| self.watch_doorbell(EPOLL_CTL_MOD, doorbell, fd, IN | OUT).is_err()) {
+        if !self.kick_by_doorbell() {
             let _ = self.watch_socket(EPOLL_CTL_MOD, fd);
         }
         true
@@ -184,33 +191,40 @@ impl State {
     }
 
     fn take_from_kernel(&mut self, fd: RawFd, locked: &mut Locked) {
-        if let Server::Library(pinned) = mem::replace(&mut self.registrations[fd as usize].server, Server::Nobody) {
-            self.unwatch_doorbell(locked);
+        if self.registrations[fd as usize].is_managed() {
             let _ = self.ctl(EPOLL_CTL_DEL, fd, 0, 0);
+            self.stop_managing(fd, locked, Server::Nobody);
+        }
+    }
+
+    fn stop_managing(&mut self, fd: RawFd, locked: &mut Locked, server: Server) {
+        self.detach_doorbell(fd, locked);
+        let registration = &mut self.registrations[fd as usize];
+        (registration.due, registration.head) = (Due::Nothing, None);
+        if let Server::Library(pinned) = mem::replace(&mut registration.server, server) {
             locked.connection().unpin(pinned);
+            locked.connection().count_kernel_watcher(1);
         }
     }
 
     /// Gives the kernel the program's own registration back, unless a relative has done so and may have changed it since.
     fn restore(&mut self, fd: RawFd, locked: &mut Locked) {
-        let Some(Image { wanted: Wanted { events, data, arming }, is_replaced }) = self.current(fd, locked) else {
-            return;
-        };
-        if !is_replaced && locked.phase() != Phase::Relayed {
-            return;
+        let Some(Image { wanted, is_replaced }) = self.current(fd, locked) else { return };
+        if is_replaced || locked.phase() == Phase::Relayed {
+            self.put_back(fd, wanted);
+            // This comes last, so that another holder starts again if this one is killed on the way.
+            locked.mirror().map(|mirror| mirror.remove((self.identity, fd)));
         }
+    }
+
+    fn put_back(&mut self, fd: RawFd, Wanted { events, data, arming }: Wanted) {
         self.checked = 0;
-        self.unwatch_doorbell(locked);
         let events = if arming == Arming::Spent { events & !ALL } else { events };
         if arming == Arming::Deleted {
             let _ = self.ctl(EPOLL_CTL_DEL, fd, 0, 0);
         } else if self.ctl(EPOLL_CTL_MOD, fd, events, data) == Err(Errno::NOENT) {
             // The kernel did not have it, or the number names a relay's substitute now.
             let _ = self.ctl(EPOLL_CTL_ADD, fd, events, data);
-        }
-        // This comes last, so that another holder starts again if this one is killed on the way.
-        if let Some(mirror) = locked.mirror() {
-            mirror.remove((self.identity, fd));
         }
     }
 }

@@ -1,13 +1,21 @@
 //! A socket's registrations, as the processes that share its epoll sets through `fork` all see them.
 //!
 //! The kernel has only a tag for a managed registration, and a child's copy of the rest goes stale as soon as its parent
-//! changes it. So a registration that has been through a `fork` is kept in the socket's fork-shared record too, under
-//! that record's lock. Whichever process gives it back to the kernel takes it from there, and only the first one does.
+//! changes it. So a registration that has been through a `fork` is kept in the socket's fork-shared record too.
+//! Whichever process gives it back to the kernel takes it from there, and only the first one does.
+
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
+use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
 use tollfree_sys::{Errno, RawFd, Result};
 
+use crate::platform;
 use crate::socket::watchers::MOST_SETS;
+
+/// A holder needs a mirror for one system call at most. One that has had it for this long is stopped or dead.
+const LONGEST_TURN: Nanos = 10 * MILLI;
 
 /// Whether a registration reports events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -71,6 +79,49 @@ impl Mirror {
 
     pub fn remove(&mut self, key: Key) {
         self.find(key).map(Option::take);
+    }
+}
+
+/// A mirror in shared memory. All zeros is an empty one.
+pub struct SharedMirror {
+    /// The identity of the process whose turn it is, or zero.
+    turn: AtomicU64,
+    /// The turn orders them, so each access is relaxed.
+    places: [[AtomicU64; 4]; MOST_SETS],
+}
+
+impl SharedMirror {
+    /// Takes a turn, and a copy.
+    pub fn take(&self) -> Mirror {
+        let mut deadline = None;
+        // Acquire: pairs with `put_back`.
+        while self.turn.compare_exchange(0, platform::identity(), Acquire, Relaxed).is_err() {
+            if clock::now() > *deadline.get_or_insert_with(|| clock::now() + LONGEST_TURN) {
+                self.turn.store(platform::identity(), Relaxed);
+                break;
+            }
+            let _ = rustix::thread::nanosleep(&clock::timespec(20 * MICRO));
+        }
+        Mirror(self.places.each_ref().map(|words| {
+            let [set, numbers, data, state] = words.each_ref().map(|word| word.load(Relaxed));
+            let arming = [Arming::Armed, Arming::Spent, Arming::Deleted].get(state as usize >> 2).copied()?;
+            let wanted = Wanted { events: numbers as u32, data, arming };
+            let image = (state & 1 != 0).then_some(Image { wanted, is_replaced: state & 2 != 0 });
+            (set != 0).then_some(((set, (numbers >> 32) as RawFd), image))
+        }))
+    }
+
+    /// Stores the copy, and ends the turn.
+    pub fn put_back(&self, mirror: &Mirror) {
+        for (words, place) in self.places.iter().zip(&mirror.0) {
+            let ((set, fd), image) = place.unwrap_or_default();
+            let Wanted { events, data, arming } = image.map(|image| image.wanted).unwrap_or_default();
+            let state = image.map_or(0, |image| 1 | u64::from(image.is_replaced) << 1 | (arming as u64) << 2);
+            let values = [set, (fd as u64) << 32 | u64::from(events), data, state];
+            words.iter().zip(values).for_each(|(word, value)| word.store(value, Relaxed));
+        }
+        // Release: pairs with `take`.
+        let _ = self.turn.compare_exchange(platform::identity(), 0, Release, Relaxed);
     }
 }
 

@@ -13,13 +13,16 @@
 //!        +------ drained: the program's registration is put back
 //! ```
 //!
-//! A wait therefore costs what is busy, not what is registered.
+//! A wait therefore costs what is busy, not what is registered. It lists what is ready by the writers'
+//! [stamps](tollfree_socket::stamps). If another waiter has a connection's doorbell, a sleep sends that connection's next
+//! bytes through the kernel instead.
 //!
 //! A set whose readiness others can see, because it is polled, nested or used by a second process, is **exposed**: all
 //! its connections go back to the kernel. A forked child can do that only for the connections that it has, through their
 //! **mirrors**. So while a child holds the set, no other registration becomes managed.
 
 mod control;
+mod doorbells;
 mod harvest;
 mod membership;
 pub(crate) mod mirror;

@@ -2,12 +2,15 @@
 
 use tollfree_shm::channel::Watch;
 use tollfree_shm::hot_set::Member;
-use tollfree_socket::Pinned;
+use tollfree_shm::sleep::SleepToken;
+use tollfree_socket::doorbell::Doorbell;
+use tollfree_socket::stamps::Stamp;
+use tollfree_socket::{Guard, Pinned};
 use tollfree_sys::events::READABLE;
 use tollfree_sys::{RawFd, Result};
 
 use super::mirror::{Arming, Image, Wanted};
-use crate::socket::slot::Socket;
+use crate::socket::slot::{Locked, Socket};
 use crate::table;
 
 pub const EDGE: u32 = libc::EPOLLET as u32;
@@ -25,6 +28,23 @@ pub struct Registration {
     /// All the events that it has been armed with while it was managed, and so that its connection knows of.
     pub noted: u32,
     pub scope: Scope,
+    pub wakeup: Wakeup,
+    /// When it was last examined.
+    pub examined: Stamp,
+    /// The outgoing ring's head at that time, if the peer's reading is an edge, as it is on a Unix socket.
+    pub head: Option<u32>,
+}
+
+/// How the peer's bytes end a sleep.
+#[derive(Clone, Copy, Default)]
+pub enum Wakeup {
+    /// They cannot, until the invitation to the ring is withdrawn.
+    #[default]
+    None,
+    /// They take the kernel, because it is.
+    Kernel,
+    /// The set has this doorbell.
+    Doorbell(&'static Doorbell),
 }
 
 /// Who reports a registration's events.
@@ -85,6 +105,19 @@ impl Registration {
         }
     }
 
+    /// Whether a sleep must end now and then, to see whether the peer has read.
+    pub fn polls_head(&self) -> bool {
+        self.head.is_some() && !matches!(self.wakeup, Wakeup::Doorbell(_))
+    }
+
+    /// Its set is locked, so the socket is reconciled only by its next call.
+    fn with_socket(&self, body: impl FnOnce(&mut Locked)) {
+        if let Some(mut locked) = self.socket.map(Socket::lock) {
+            body(&mut locked);
+            let _ = locked.unlock();
+        }
+    }
+
     pub fn image(&self) -> Image {
         Image { wanted: self.wanted, is_replaced: !matches!(self.server, Server::Kernel) }
     }
@@ -104,6 +137,38 @@ impl Member for Registration {
     #[inline(always)]
     fn is_pending(&self) -> bool {
         self.due != Due::Nothing
+            || self.head.zip(self.watch()).is_some_and(|(head, it)| head != it.own().ring.head_hint())
+    }
+
+    #[inline]
+    fn announce(&mut self, token: SleepToken) {
+        let Some(watch) = self.watch() else { return };
+        match self.wakeup {
+            Wakeup::Doorbell(_) => {
+                self.is_waiting().then(|| watch.sleeper().announce(token));
+                self.head.map(|_| watch.own().sleepers.writer.announce(token));
+            }
+            Wakeup::None if self.is_waiting() => {
+                self.with_socket(|locked| locked.connection().count_kernel_watcher(1));
+                self.wakeup = Wakeup::Kernel;
+            }
+            _ => {}
+        }
+    }
+
+    #[inline]
+    fn retract(&mut self, token: SleepToken) -> bool {
+        let Some(watch) = self.watch() else { return false };
+        self.head.map(|_| watch.own().sleepers.writer.retract(token));
+        watch.sleeper().retract(token) || matches!(self.wakeup, Wakeup::Kernel)
+    }
+
+    fn cool(&mut self) -> bool {
+        if !self.polls_head() {
+            return true;
+        }
+        self.with_socket(|locked| locked.connection().spill_next_write());
+        self.watch().is_none_or(|watch| watch.own().ring.state().tail() == watch.own().ring.head_hint())
     }
 }
 

@@ -5,6 +5,8 @@ use core::{mem, ptr};
 use tollfree_observe::Reason;
 use tollfree_shm::array::Array;
 use tollfree_shm::hot_set::HotSet;
+use tollfree_socket::doorbell::Doorbell;
+use tollfree_socket::stamps::Stamp;
 use tollfree_sys::clock::{self, Nanos};
 use tollfree_sys::fork::Outcome;
 use tollfree_sys::{RawFd, Result};
@@ -13,10 +15,9 @@ use super::registration::{Registration, Scope};
 use crate::fork_shared::{Allocator, ForkShared};
 use crate::lock::{Guard, Lock};
 use crate::slab::Slab;
-use crate::socket::sharing;
 use crate::socket::slot::{Locked, Socket};
 use crate::table::{self, Entry, Target};
-use crate::{platform, thread};
+use crate::{handover, platform, thread};
 
 pub static SETS: Lock<Slab<Set>> = Lock::new(Slab::new());
 
@@ -50,6 +51,13 @@ pub struct State {
     pub(super) generation: u32,
     /// By descriptor number.
     pub(super) registrations: HotSet<Registration>,
+    /// The doorbells that it has, and how many registrations need each.
+    pub(super) doorbells: Array<(&'static Doorbell, u32)>,
+    /// The registrations that the last scan found ready, each under its place in time, and when that scan began.
+    pub(super) ready: Array<u64>,
+    pub(super) scanned: Stamp,
+    /// Those that must be examined again after the next sleep, which must then be short.
+    pub(super) rechecked: Array<RawFd>,
     /// Sockets that must be reconciled once the set is unlocked.
     pub(super) dirty: Array<&'static Socket>,
     pub(super) sleepers: u32,
@@ -159,7 +167,7 @@ impl Set {
         // From here on, this process puts the program's registrations back as if they were its own.
         state.is_inherited = false;
         drop(state);
-        let outcome = sharing::hand_over(self.members().map(|(fd, _)| fd), Reason::Nested);
+        let outcome = handover::sockets(self.members().map(|(fd, _)| fd), Reason::Nested);
         self.members().for_each(|(_, socket)| socket.reconcile());
         outcome
     }
@@ -171,7 +179,7 @@ impl Set {
             return self.expose();
         }
         self.state.lock().leak();
-        let outcome = sharing::hand_over(self.members().map(|(fd, _)| fd), Reason::Nested);
+        let outcome = handover::sockets(self.members().map(|(fd, _)| fd), Reason::Nested);
         for (fd, socket) in self.members() {
             let mut state = self.state.lock();
             if state.member(fd, socket).is_some() {
@@ -278,8 +286,8 @@ impl State {
     /// Counts the child of a `fork` that is about to happen as a holder.
     pub fn share(&mut self, allocator: Option<&mut Allocator>) {
         if self.needs_record() {
-            self.fork = allocator.and_then(|allocator| allocator.allocate(None));
-            self.identity = clock::now() << 22 ^ platform::identity() ^ ptr::from_ref(self) as u64;
+            self.fork = allocator.and_then(Allocator::for_set);
+            self.identity = clock::now() << 22 ^ platform::identity() ^ ptr::from_ref(self) as u64 | 1;
             if self.fork.is_none() {
                 self.leak();
             }
@@ -312,6 +320,7 @@ impl State {
             Outcome::Child => {
                 (self.is_inherited, self.sleepers) = (self.numbers > 0, 0);
                 self.fork.as_mut().map(ForkShared::list_child);
+                self.doorbells.iter().for_each(|(doorbell, _)| _ = doorbell.keep());
             }
         }
     }

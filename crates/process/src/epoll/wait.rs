@@ -11,11 +11,12 @@ use tollfree_observe::Reason;
 use tollfree_shm::policy::Peer;
 use tollfree_shm::sleep::SleepToken;
 use tollfree_shm::wait::{Step, Wait};
-use tollfree_socket::{LIVENESS_TTL, Signals};
+use tollfree_socket::{LIVENESS_TTL, RECHECK_INTERVAL, Signals};
 use tollfree_sys::arch::{SYS_EPOLL_WAIT, syscall};
 use tollfree_sys::clock::{self, MILLI, NEVER, Nanos, SECOND};
 use tollfree_sys::{Errno, Linux, RawFd, Result};
 
+use super::registration::{Due, Registration};
 use super::set::{Set, State};
 use crate::frontend::{self, Class, Frontend};
 use crate::lock::Guard;
@@ -24,6 +25,8 @@ use crate::{counters, handover, table, thread};
 /// The longest sleep in a set that a child holds too. The child may close its copy of a socket and then use the set, which
 /// only this process can put right.
 const RECHECK: Nanos = SECOND;
+/// How often to look whether a peer has read, where that is an edge and no doorbell can tell.
+const HEAD_INTERVAL: Nanos = 50 * MILLI;
 /// How often to ask whether the children are gone, while registrations wait for that.
 const POSTPONEMENT: Nanos = 10 * MILLI;
 
@@ -177,7 +180,12 @@ impl<F: Frontend, K: Fn(Nanos) -> Result<usize>> Wait for EpollWait<'_, F, K> {
         if let Some(mut state) = self.lock() {
             state.registrations.announce(token);
             state.sleepers += 1;
-            let longest = if state.is_shared() && state.registrations.extent() > 0 { RECHECK } else { NEVER };
+            let longest = match () {
+                () if !state.rechecked.is_empty() => RECHECK_INTERVAL,
+                () if state.registrations.hot().any(Registration::polls_head) => HEAD_INTERVAL,
+                () if state.is_shared() && state.registrations.extent() > 0 => RECHECK,
+                () => NEVER,
+            };
             self.asleep = Some((token, self.deadline.min(self.now.saturating_add(longest))));
         }
     }
@@ -222,6 +230,12 @@ impl<F: Frontend, K: Fn(Nanos) -> Result<usize>> EpollWait<'_, F, K> {
         let ((token, _), mut state) = (self.asleep.take()?, self.lock()?);
         state.sleepers = state.sleepers.saturating_sub(1);
         state.registrations.retract(token);
+        while let Some(fd) = state.rechecked.pop() {
+            if state.registrations[fd as usize].is_managed() {
+                state.registrations[fd as usize].due = Due::Edge;
+                state.heat(fd);
+            }
+        }
         Some(state)
     }
 
@@ -240,8 +254,17 @@ impl<F: Frontend, K: Fn(Nanos) -> Result<usize>> EpollWait<'_, F, K> {
         if self.count == 0 && must_ask && !rings_first {
             self.ask(state);
         }
-        let (count, now, ages) = (self.count, self.now, !mem::replace(&mut self.has_aged, true));
-        self.count += state.harvest(&mut self.out()[count..], now, ages);
+        let follows_kernel = state.scan(self.now, !mem::replace(&mut self.has_aged, true));
+        if follows_kernel && self.count == 0 && !rings_first && !must_ask {
+            self.ask(state);
+            state.scan(self.now, false);
+        }
+        let from_kernel = self.count;
+        self.count += state.harvest(&mut self.out()[from_kernel..]);
+        if from_kernel > 0 && !follows_kernel {
+            let count = self.count;
+            self.out()[..count].rotate_left(from_kernel);
+        }
         // The kernel has the next turn, whatever the rings still hold.
         state.rings_first &= !rings_first;
     }

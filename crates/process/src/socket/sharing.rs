@@ -1,18 +1,45 @@
-//! A socket that more than one process holds, through `fork` or a hand-over.
+//! A socket that more than one process holds: its record and locker at a `fork`, its turns, and its end.
 //!
-//! One process at a time is a connection's **user**. A process that only closes its copy never becomes one, which
-//! suits accept-fork-close servers and background saves. When a second process uses a promoted connection, the rings
-//! are sealed and either may drain them.
+//! The connection decides how holders take turns. A process that only closes its copy never takes one, which suits
+//! accept-fork-close servers and background saves.
 
-use core::mem;
+use core::mem::{self, ManuallyDrop};
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
 
+use rustix::process::{Resource, getrlimit};
 use tollfree_observe::Reason;
-use tollfree_socket::{Guard, Phase, RESEND_TIMEOUT, Shared};
-use tollfree_sys::{RawFd, Result, clock, fd};
+use tollfree_socket::handshake::InternalFds;
+use tollfree_socket::{Guard, Phase, locker};
+use tollfree_sys::fd::Owned;
+use tollfree_sys::{RawFd, Result, fd};
 
-use super::slot::{Locked, Socket, State, Usage};
+use super::names::Names;
+use super::slot::{Locked, MADE, Socket, State, Usage};
 use crate::fork_shared::{Allocator, ForkShared};
 use crate::{internal_fds, table, thread};
+
+/// Which sockets get a locker before a new process starts. The newest are the likeliest to be meant for it.
+pub struct Lockers {
+    first_serial: u64,
+    /// How many more there may be.
+    room: u64,
+}
+
+impl Lockers {
+    /// For the `newest` sockets. Lockers, and the files in them, take at most an eighth of the limit on descriptors.
+    pub fn new(sockets: &[&Socket], newest: u64) -> Self {
+        // Relaxed: it orders nothing, and the limit is asked again only for a new socket.
+        static ROOM: AtomicU64 = AtomicU64::new(0);
+        static MADE_THEN: AtomicU64 = AtomicU64::new(0);
+        let made = MADE.load(Relaxed);
+        if MADE_THEN.swap(made, Relaxed) != made {
+            ROOM.store((getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 8).min(256), Relaxed);
+        }
+        let taken = sockets.iter().filter(|socket| socket.state.lock().holder.locker().is_some()).count() as u64;
+        Self { first_serial: made.saturating_sub(newest), room: ROOM.load(Relaxed).saturating_sub(taken) }
+    }
+}
 
 impl State {
     fn needs_record(&self) -> bool {
@@ -21,36 +48,78 @@ impl State {
 }
 
 impl Socket {
-    /// Locks it until [`share`](Self::share). Returns its phase, if it needs a record.
-    pub fn lock_for_fork(&self) -> Option<Phase> {
-        let state = mem::ManuallyDrop::new(self.state.lock());
-        state.needs_record().then_some(state.shared.phase())
+    /// Makes or frees its locker, if no other process holds it.
+    pub fn choose_locker(&'static self, lockers: &mut Lockers) {
+        let mut state = self.state.lock();
+        let is_alone = !state.holder.has_token() && state.fork.as_ref().is_none_or(ForkShared::is_alone);
+        let is_wanted = state.serial >= lockers.first_serial && !state.shared.phase().is_demoted();
+        match state.holder.locker() {
+            _ if state.numbers == 0 || !is_alone => {}
+            None if is_wanted && lockers.room > 0 => {
+                lockers.room -= 1;
+                state.holder.replace_locker(locker::new().ok().and_then(|locker| self.keep_fd(locker)));
+            }
+            Some(_) if !is_wanted => {
+                let mut locked = Locked(ManuallyDrop::new(state));
+                // A holder that has gone may have left a channel in it.
+                locked.take_turn();
+                locked.holder().replace_locker(None).into_iter().for_each(internal_fds::close);
+                let _ = locked.unlock();
+                lockers.room += 1;
+            }
+            _ => {}
+        }
     }
 
-    /// Gives it a record if it needs one, counts the coming child as a holder, and unlocks it.
+    /// Locks it until [`share`](Self::share). Returns whether it needs a record.
+    pub fn lock_for_fork(&self) -> bool {
+        ManuallyDrop::new(self.state.lock()).needs_record()
+    }
+
+    /// Gives it a record if it needs one, counts the coming child as a holder, and unlocks it. Returns false if there is
+    /// no memory for that, so that it cannot stay promoted.
     ///
     /// # Safety
     ///
     /// This thread must have called `lock_for_fork`.
-    pub unsafe fn share(&'static self, allocator: Option<&mut Allocator>) {
+    pub unsafe fn share(&'static self, allocator: Option<&mut Allocator>) -> bool {
         // SAFETY: the caller answers for it.
-        let mut state = unsafe { self.state.make_guard_unchecked() };
+        let mut guard = unsafe { self.state.make_guard_unchecked() };
+        let state = &mut *guard;
         if state.needs_record() {
-            state.fork = allocator.and_then(|allocator| allocator.allocate(Some(state.shared)));
-            // SAFETY: `unshare` takes the count away before it releases the record.
-            let holders = state.fork.as_ref().map(|fork| unsafe { fork.holder_count() });
-            state.holder.set_holder_count(holders);
+            state.fork = allocator.and_then(Allocator::for_socket);
+            // SAFETY: `unshare` takes the family away before it releases the record.
+            state.holder.set_family(state.fork.as_ref().map(|fork| unsafe { fork.family() }));
         }
-        if state.needs_record() {
-            // There is no memory to share it in, so it cannot stay promoted.
-            let mut locked = Locked::new(state);
-            locked.connection().begin_handover(Reason::Memory);
-            if locked.connection().finish_handover(clock::now() + RESEND_TIMEOUT).is_err() {
-                locked.connection().give_up();
+        if let Some(fork) = state.fork.as_mut().filter(|_| state.numbers > 0 && state.usage != Usage::Substituted) {
+            fork.add_child();
+            let mut connection = state.holder.connection(&mut state.shared, self);
+            connection.share();
+            connection.make_way();
+        }
+        !state.needs_record()
+    }
+
+    /// Locks it until the `fork` is over, if a call could meanwhile map a channel, of which the child would get half.
+    pub fn hold_for_fork(&self) {
+        let mut state = self.state.lock();
+        state.is_held = state.holder.locker().is_some() && !state.holder.is_user();
+        if state.is_held {
+            mem::forget(state);
+        }
+    }
+
+    /// Undoes `hold_for_fork` in the parent.
+    ///
+    /// # Safety
+    ///
+    /// This thread must have called that.
+    pub unsafe fn release_after_fork(&self) {
+        // SAFETY: only a `fork` writes the flag, and this one holds the lock if it is set.
+        unsafe {
+            if (*self.state.data_ptr()).is_held {
+                self.state.make_guard_unchecked().is_held = false;
             }
-            let _ = locked.unlock();
-        } else if state.numbers > 0 && state.usage != Usage::Substituted {
-            state.fork.as_mut().map(ForkShared::add_child);
         }
     }
 
@@ -64,18 +133,22 @@ impl Socket {
         let mut guard = unsafe { self.state.make_guard_unchecked() };
         let state = &mut *guard;
         // SAFETY: as above.
-        unsafe { state.holder.after_fork(self) };
+        unsafe { state.holder.after_fork(&mut state.shared, self) };
         state.watchers.after_fork();
+        (state.mirror, state.is_held) = (None, false);
         if state.usage != Usage::Free && state.numbers == 0 {
             // Only a call in one of the parent's other threads kept it open.
-            if let Some(copy) = state.kept_open.take() {
-                internal_fds::close(copy);
-            }
-            state.holder.connection(&mut Shared::default(), self).close_descriptors();
+            [state.kept_open.take(), state.holder.replace_locker(None)]
+                .into_iter()
+                .flatten()
+                .for_each(internal_fds::close);
+            state.holder.forget_doorbell();
+            state.holder.set_family(None);
             (state.usage, state.fork) = (Usage::Free, None);
         } else if state.usage == Usage::Used {
             state.usage = Usage::Unused;
         }
+        state.holder.doorbell().inspect(|doorbell| _ = doorbell.keep());
     }
 
     /// Whether a call has left it to be reconciled.
@@ -83,108 +156,78 @@ impl Socket {
         *self.state.lock().holder.dirty()
     }
 
-    /// Stops counting this process as a holder, and saves what it has not read for those that remain.
+    /// Stops counting this process as a holder. Unless that is `for_good`, it may still use the socket afterwards.
     pub fn depart(&'static self, for_good: bool) {
-        let mut state = self.state.lock();
-        // A process that merely inherited the socket leaves without taking the record's lock.
-        if state.fork.as_mut().is_some_and(|fork| !fork.depart() && fork.is_user()) {
-            Locked::new(state).save_unread();
-            state = self.state.lock();
+        let mut locked = self.lock();
+        if locked.holder().is_shared() && locked.0.usage != Usage::Substituted {
+            if locked.leave() && for_good && locked.holder().is_user() {
+                locked.connection().before_close();
+            }
+            if !for_good {
+                locked.connection().unmark();
+            }
         }
-        state.fork.as_mut().filter(|_| for_good).map(ForkShared::detach);
+        locked.0.fork.as_mut().filter(|_| for_good).map(ForkShared::detach);
+        let _ = locked.unlock();
     }
 }
 
 impl Locked {
-    fn fork(&self) -> Option<&ForkShared> {
-        self.0.fork.as_ref()
+    /// Call this before using the connection in any way.
+    pub fn take_turn(&mut self) {
+        self.rejoin();
+        let (socket, (holder, shared)) = (self.socket(), self.parts());
+        holder.take_turn(shared, socket);
     }
 
-    #[inline(never)]
-    pub(super) fn lock_record(mut self) -> Self {
-        if self.fork().is_some_and(ForkShared::lock) {
-            self.adopt();
-            self.connection().give_up();
-        }
-        self.fork().filter(|fork| fork.is_user()).map(ForkShared::begin_changing);
-        self
-    }
-
-    /// Makes this process the user, or ends the promotion if another still is.
-    pub(super) fn claim(&mut self) {
-        let is_holder = !self.is_closed() && self.0.usage != Usage::Substituted;
-        let Some(fork) = &mut self.0.fork else { return };
-        fork.begin_changing();
-        if is_holder {
-            // After an `exec` that failed, this process is a holder after all.
-            fork.join();
-        }
-        if fork.is_user() {
-            return;
-        }
-        let has_rival = fork.holders() > 1;
-        if self.phase().has_rings() && (has_rival || !self.holder().has_channel()) {
-            self.adopt();
-            if !self.phase().is_demoted() {
-                self.connection().demote(Reason::Shared);
-            }
-        } else {
-            self.fork().map(ForkShared::become_user);
-            self.connection().take_doorbell();
-            self.connection().start_counting_again();
+    /// After an `exec` that failed, this process is a holder after all.
+    pub fn rejoin(&mut self) {
+        let is_holder = !self.is_closed() && self.0.usage != Usage::Substituted && !thread::current().is_vfork_child();
+        if is_holder && self.0.fork.as_mut().is_some_and(ForkShared::join) | mem::take(&mut self.0.has_left) {
+            self.connection().rejoin();
         }
     }
 
-    /// Maps a channel that another holder made.
-    fn adopt(&mut self) {
-        if let Some(spare) = self.fork().and_then(ForkShared::spare).filter(|_| self.connection().lacks_channel()) {
-            // SAFETY: the spare is this connection's own, and `unshare` waits until the channel is not in it.
-            internal_fds::with_room(|| unsafe { self.connection().adopt(spare) });
+    /// Stops counting this process as a holder. Returns whether it was the last.
+    fn leave(&mut self) -> bool {
+        self.0.has_left = true;
+        let is_last_relative = self.0.fork.as_mut().is_none_or(ForkShared::depart);
+        let is_last = self.connection().leave(is_last_relative);
+        if !is_last {
+            self.connection().end_turn();
         }
-    }
-
-    pub(super) fn save_unread(&mut self) {
-        // SAFETY: the spare is this connection's own.
-        self.fork().and_then(ForkShared::spare).inspect(|&spare| unsafe { self.connection().save_unread(spare) });
+        is_last
     }
 
     pub(super) fn before_last_close(&mut self) {
-        let is_last = self.0.fork.as_mut().is_none_or(ForkShared::depart);
-        if is_last {
-            self.adopt();
-        } else if self.fork().is_some_and(ForkShared::is_user) {
-            self.save_unread();
-        }
-        // A relative that has begun an `exit` or an `exec` is no holder, but may still write.
-        if self.fork().is_none_or(ForkShared::is_alone) {
-            self.connection().declare_count_final();
-        }
-        if is_last {
+        if self.0.usage != Usage::Substituted && self.leave() {
+            let (socket, (holder, shared)) = (self.socket(), self.parts());
+            holder.take_last_turn(shared, socket);
             self.connection().before_close();
         }
     }
 
-    /// Whether the connection can move back out of its record, whose lock is the slower one. Only the record has the
-    /// truth about an inherited registration, and a connection that has adopted a channel is demoted.
-    pub(super) fn may_unshare(&mut self) -> bool {
-        let is_only_user = self.fork().is_some_and(|fork| fork.is_alone() && fork.is_user());
-        is_only_user && !self.phase().is_demoted() && !self.0.watchers.any_inherited()
+    /// Whether it can do without its record. Only the record has the truth about an inherited registration.
+    pub(super) fn may_unshare(&self) -> bool {
+        let is_alone = self.0.fork.as_ref().is_some_and(ForkShared::is_alone);
+        is_alone && self.0.holder.is_user() && !self.0.has_left && !self.0.watchers.any_inherited()
     }
 
     /// Does that, and unlocks.
     pub(super) fn unshare(mut self) {
+        self.put_mirror_back();
         let fork = self.0.fork.take();
-        if let Some(fork) = &fork {
-            // SAFETY: the record is still locked, and is not used afterwards.
-            unsafe {
-                self.0.shared = (*fork.contents()).0;
-                fork.unlock();
-            }
-            self.holder().set_holder_count(None);
+        self.holder().set_family(None);
+        if !self.is_closed() {
+            self.connection().stop_sharing();
         }
         let _ = self.unlock();
-        if let Some(shared) = fork {
-            shared.release();
+        fork.into_iter().for_each(ForkShared::release);
+    }
+
+    pub(super) fn put_mirror_back(&mut self) {
+        if self.0.mirror.is_some() {
+            self.0.mirror.take().zip(self.0.fork.as_ref()).inspect(|(copy, fork)| fork.mirror().put_back(copy));
         }
     }
 
@@ -192,49 +235,47 @@ impl Locked {
     #[cold]
     pub(super) fn substitute(&mut self) -> Result<()> {
         let substitute = self.connection().substitute()?;
-        for number in table::numbers_of(self.socket()).chain([self.holder().socket()]) {
-            if self.connection().is_socket(number) {
-                // SAFETY: the number is the program's, and names the socket that the substitute stands for.
-                unsafe { fd::replace(number, &substitute) }?;
-            }
-        }
+        self.put_in_place(&substitute, table::numbers_of(self.socket()))
+    }
+
+    /// Puts a substitute in place of those of these numbers that name the socket.
+    pub fn put_in_place(&mut self, substitute: &Owned, numbers: impl Iterator<Item = RawFd>) -> Result<()> {
+        let own = self.holder().socket();
         if !thread::current().is_vfork_child() {
+            let _ = self.0.names.push(Names::of(own));
+            self.leave();
             self.0.usage = Usage::Substituted;
-            self.0.fork.as_mut().map(ForkShared::depart);
+            self.holder().replace_locker(None).into_iter().for_each(internal_fds::close);
         }
         *self.holder().dirty() = true;
+        for number in numbers.chain([own]) {
+            if self.connection().is_socket(number) {
+                // SAFETY: the number is the program's, and names the socket that the substitute stands for.
+                unsafe { fd::replace(number, substitute) }?;
+            }
+        }
         Ok(())
     }
-}
 
-/// Hands the sockets among these numbers over to the kernel. It asks every peer before it waits for any, so that the wait
-/// does not grow with their number. Call it in a critical section.
-pub fn hand_over(numbers: impl Iterator<Item = RawFd> + Clone, reason: Reason) -> Result<()> {
-    numbers.clone().for_each(|fd| _ = with_socket(fd, |locked| locked.connection().begin_handover(reason)));
-    let deadline = clock::now() + RESEND_TIMEOUT;
-    let finish = |locked: &mut Locked| locked.connection().finish_handover(deadline).and_then(|()| locked.catch_up());
-    numbers.filter_map(|fd| with_socket(fd, finish)).fold(Ok(()), Result::and)
-}
+    /// What the socket said of itself, if its numbers name a substitute now.
+    pub fn names(&self) -> Option<&Names> {
+        self.0.names.first()
+    }
 
-/// Runs `body` on the socket that a number names. In a `vfork` child, the table may be wrong about that.
-fn with_socket<T>(fd: RawFd, body: impl FnOnce(&mut Locked) -> T) -> Option<T> {
-    let mut locked = Socket::lock_number(fd)?;
-    locked.fork().map(ForkShared::begin_changing);
-    locked.adopt();
-    if !thread::current().is_vfork_child() {
-        return Some(body(&mut locked));
+    /// Makes a new slot stand for a substitute that came through `exec`.
+    pub fn inherit_names(&mut self, names: Names) {
+        self.connection().demote(Reason::Relayed);
+        let _ = self.0.names.push(names);
     }
-    if locked.phase() != Phase::Counting && !locked.connection().is_socket(fd) {
-        return None;
+
+    /// Whether it has yet to fetch a relay's substitute.
+    #[inline(always)]
+    pub fn lacks_substitute(&mut self) -> bool {
+        self.phase() == Phase::Relayed && self.0.usage != Usage::Substituted
     }
-    let parents = locked.holder().socket();
-    // SAFETY: the first number is the child's own for this socket, and the second is what the parent had.
-    let result = unsafe {
-        locked.holder().set_socket(fd);
-        let result = body(&mut locked);
-        locked.holder().set_socket(parents);
-        result
-    };
-    locked.connection().describe();
-    Some(result)
+
+    /// Whether the program has other numbers for it.
+    pub fn has_copies(&self) -> bool {
+        self.0.numbers > 1
+    }
 }

@@ -2,28 +2,34 @@
 
 use core::mem::{ManuallyDrop, offset_of};
 use core::ptr;
-use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU64};
 
-use tollfree_observe::{Reason, own, trace};
+use tollfree_observe::{own, trace};
+use tollfree_shm::array::Array;
+use tollfree_socket::doorbell::{Doorbell, Name, Party};
 use tollfree_socket::handshake::InternalFds;
 use tollfree_socket::settings::Settings;
 use tollfree_socket::{Connection, Env, Guard, Holder, Phase, Role, Shared};
 use tollfree_sys::fd::{CLOSED, Owned};
 use tollfree_sys::{Kernel, RawFd, Result};
 
+use super::names::Names;
 use super::watchers::Watchers;
 use crate::epoll::mirror::Mirror;
 use crate::fork_shared::ForkShared;
 use crate::lock::{self, Lock};
 use crate::slab::Slab;
 use crate::table::{self, Entry, Target};
-use crate::{counters, internal_fds, platform, thread};
+use crate::{counters, doorbells, internal_fds, platform, thread};
 
 /// A `fork` holds this lock until it is over.
 pub static SOCKETS: Lock<Slab<Socket>> = Lock::new(Slab::new());
 /// Whether a `fork` is under way. Relaxed: it is read under a socket's lock, which the `fork` takes after setting it.
 pub static FORKING: AtomicBool = AtomicBool::new(false);
+
+/// How many sockets there have been. Relaxed: it orders nothing.
+pub(super) static MADE: AtomicU64 = AtomicU64::new(0);
 
 pub struct Socket {
     index: usize,
@@ -52,8 +58,17 @@ pub(super) struct State {
     pub numbers: u32,
     /// After the last `close`, the copy that keeps the socket open for calls that wait on it.
     pub kept_open: Option<Owned>,
-    /// Since a `fork`, the connection's state is in this record instead of in `shared`.
+    /// What it shares with relatives since a `fork`, and a copy of the mirror in that while it is this process's turn.
     pub fork: Option<ForkShared>,
+    pub mirror: Option<Mirror>,
+    /// How many sockets there had been before it.
+    pub serial: u64,
+    /// It has stopped counting as a holder, as before an `exec`.
+    pub has_left: bool,
+    /// A `fork` holds its lock.
+    pub is_held: bool,
+    /// Once it is substituted, one item.
+    pub names: Array<Names>,
     pub holder: Holder,
     pub shared: Shared,
     pub watchers: Watchers<Socket>,
@@ -65,8 +80,23 @@ impl State {
     /// The number must be the program's, or `CLOSED`.
     unsafe fn new(fd: RawFd, usage: Usage, shared: Shared) -> Self {
         // SAFETY: the caller answers for it, and `drop_number` changes it before the program's `close`.
-        let (holder, numbers) = (unsafe { Holder::new(fd) }, (usage != Usage::Free).into());
-        Self { usage, numbers, kept_open: None, fork: None, holder, shared, watchers: Watchers::NONE }
+        let (holder, numbers) = (unsafe { Holder::new(fd) }, u32::from(usage != Usage::Free));
+        let (kept_open, fork, mirror, has_left, is_held, names) = Default::default();
+        let serial = MADE.fetch_add(numbers.into(), Relaxed);
+        Self {
+            usage,
+            numbers,
+            kept_open,
+            fork,
+            mirror,
+            serial,
+            has_left,
+            is_held,
+            names,
+            holder,
+            shared,
+            watchers: Watchers::NONE,
+        }
     }
 }
 
@@ -85,7 +115,7 @@ impl Socket {
     /// Locks it for bookkeeping, which does not count as [using](Locked::for_call) it.
     #[inline(always)]
     pub fn lock(&'static self) -> Locked {
-        Locked::new(self.state.lock())
+        Locked(ManuallyDrop::new(self.state.lock()))
     }
 
     /// Locks the socket that a number names, if it names one.
@@ -141,7 +171,8 @@ impl Socket {
             return locked.unshare();
         }
         if is_current && locked.has_leftovers() {
-            locked.release_channel();
+            let (phase, socket) = (locked.phase(), locked.socket());
+            locked.holder().release(phase, socket);
             locked.connection().describe();
         }
         let _ = locked.unlock();
@@ -159,6 +190,26 @@ impl InternalFds for Socket {
 
     fn close_fd(&self, fd: Owned) {
         internal_fds::close(fd);
+    }
+
+    fn with_room<T>(&self, body: impl FnOnce() -> T) -> T {
+        internal_fds::with_room(body)
+    }
+
+    fn party(&self) -> Party {
+        doorbells::party()
+    }
+
+    fn add_doorbell(&self, fd: Owned, name: Name) -> Option<&'static Doorbell> {
+        doorbells::add(fd, name)
+    }
+
+    fn find_doorbell(&self, is_wanted: &dyn Fn(&Name) -> bool) -> Option<(&'static Doorbell, Name)> {
+        doorbells::find(is_wanted)
+    }
+
+    fn drop_doorbell(&self, doorbell: &'static Doorbell) {
+        doorbells::release(doorbell);
     }
 }
 
@@ -181,8 +232,8 @@ impl Env for Socket {
     }
 }
 
-/// A socket that is locked, and so is its fork-shared record if it has one. Dropping this unlocks them, and then
-/// [reconciles](Socket::reconcile) the socket if that is due, which takes the locks of epoll sets.
+/// A socket that is locked. Dropping this unlocks it, and then [reconciles](Socket::reconcile) it if that is due, which
+/// takes the locks of epoll sets.
 pub struct Locked(pub(super) ManuallyDrop<lock::Guard<'static, State>>);
 
 impl Guard for Locked {
@@ -196,7 +247,7 @@ impl Guard for Locked {
 
     #[inline(always)]
     fn catch_up(&mut self) -> Result<()> {
-        if self.phase() == Phase::Relayed && self.0.usage != Usage::Substituted { self.substitute() } else { Ok(()) }
+        if self.lacks_substitute() { self.substitute() } else { Ok(()) }
     }
 
     #[inline(always)]
@@ -210,28 +261,21 @@ impl Guard for Locked {
 
 impl Locked {
     #[inline(always)]
-    pub(super) fn new(state: lock::Guard<'static, State>) -> Self {
-        let locked = Self(ManuallyDrop::new(state));
-        if locked.0.fork.is_some() { locked.lock_record() } else { locked }
-    }
-
-    #[inline(always)]
     pub fn socket(&self) -> &'static Socket {
         // SAFETY: a `Lock<State>` exists only as that field of a `Socket`.
         unsafe { &*ptr::from_ref(lock::Guard::mutex(&self.0)).byte_sub(offset_of!(Socket, state)).cast() }
     }
 
     #[inline(always)]
-    fn parts(&mut self) -> (&mut Holder, &mut Shared) {
+    pub fn parts(&mut self) -> (&mut Holder, &mut Shared) {
         let state = &mut **self.0;
-        // SAFETY: the record is locked for as long as `self` is borrowed.
-        (&mut state.holder, state.fork.as_ref().map_or(&mut state.shared, |fork| unsafe { &mut (*fork.contents()).0 }))
+        (&mut state.holder, &mut state.shared)
     }
 
     /// Its epoll registrations as all its holders see them, if it has been through a `fork`.
     pub fn mirror(&mut self) -> Option<&mut Mirror> {
-        // SAFETY: as in `parts`.
-        self.0.fork.as_ref().map(|fork| unsafe { &mut (*fork.contents()).1 })
+        let State { fork, mirror, .. } = &mut **self.0;
+        fork.as_ref().map(|fork| mirror.get_or_insert_with(|| fork.mirror().take()))
     }
 
     #[inline(always)]
@@ -255,16 +299,13 @@ impl Locked {
 
     /// Whether the kernel's socket may stay open after that.
     pub fn may_outlive_numbers(&self) -> bool {
-        self.0.fork.is_some() || self.0.holder.has_waiters()
+        self.0.holder.is_shared() || self.0.holder.has_waiters()
     }
 
-    /// Notes that the program is making a call on it, and catches up with what this process's relatives have done to it.
+    /// Notes that the program is making a call on it, and catches up with what other holders have done to it.
     #[inline(always)]
-    pub fn for_call(mut self) -> Self {
-        let is_routine = match &self.0.fork {
-            None => self.0.shared.phase() != Phase::Relayed,
-            Some(fork) => fork.is_holder_and_user() && self.phase() != Phase::Relayed,
-        };
+    pub fn for_call(self) -> Self {
+        let is_routine = self.0.holder.has_turn() && self.0.shared.phase() != Phase::Relayed;
         if is_routine && self.0.usage == Usage::Used { self } else { self.for_first_call() }
     }
 
@@ -280,7 +321,8 @@ impl Locked {
                 self.0.usage = Usage::Used;
             }
         }
-        self.claim();
+        self.take_turn();
+        self.connection().follow_others();
         let _ = self.catch_up();
         self
     }
@@ -299,10 +341,6 @@ impl Locked {
     pub fn drop_number(&mut self, fd: RawFd, is_open: bool) {
         self.0.numbers = self.0.numbers.saturating_sub(1);
         *self.holder().dirty() = true;
-        if self.holder().is_polled_as(fd) {
-            // `ppoll` looks its numbers up again at each wake-up, so a sleeper must come back for another.
-            self.connection().hang_up(Reason::Closing);
-        }
         // SAFETY: each number here is the program's, `kept_open`, or `CLOSED`.
         let set_socket = |locked: &mut Self, fd| unsafe { locked.holder().set_socket(fd) };
         if !self.is_closed() {
@@ -315,32 +353,16 @@ impl Locked {
         if is_open && self.holder().has_waiters() {
             // The kernel keeps a socket open for the calls that are blocked on it.
             self.0.kept_open = internal_fds::copy(fd, Entry::of(self.socket()));
-            match self.0.kept_open.as_ref().map(Owned::raw) {
-                Some(copy) => return set_socket(self, copy),
-                None => self.connection().hang_up(Reason::Closing),
+            if let Some(copy) = self.0.kept_open.as_ref().map(Owned::raw) {
+                return set_socket(self, copy);
             }
         }
         self.before_last_close();
         set_socket(self, CLOSED);
     }
 
-    /// Closes the internal descriptors of the channel and the handshake.
-    pub fn close_descriptors(&mut self) {
-        self.save_unread();
-        self.connection().close_descriptors();
-        *self.holder().dirty() = true;
-    }
-
-    fn release_channel(&mut self) {
-        let (socket, (holder, shared)) = (self.socket(), self.parts());
-        holder.release(shared, socket);
-    }
-
-    /// Whether this process has a channel or a handshake that the connection has moved on from.
-    fn has_leftovers(&mut self) -> bool {
-        self.phase().is_final()
-            && (self.holder().has_channel() || self.holder().is_in_handshake())
-            && !self.holder().has_waiters()
+    fn has_leftovers(&self) -> bool {
+        self.0.holder.has_leftovers(self.0.shared.phase())
     }
 
     fn is_finished(&self) -> bool {
@@ -353,10 +375,11 @@ impl Locked {
             self.before_last_close();
             internal_fds::close(copy);
         }
-        self.release_channel();
+        let socket = self.socket();
+        self.holder().release_all(socket);
+        self.0.names = Array::new();
         self.holder().record().take().map(counters::retire);
         self.0.usage = Usage::Free;
-        let socket = self.socket();
         self.unshare();
         SOCKETS.lock().give_back(socket);
     }
@@ -382,21 +405,19 @@ impl Locked {
     #[inline(always)]
     unsafe fn unlock_in_place(&mut self) -> bool {
         #[inline(never)]
-        fn unlock_record(state: lock::Guard<'static, State>) -> bool {
+        fn unlock_slowly(state: lock::Guard<'static, State>) -> bool {
             let mut locked = ManuallyDrop::new(Locked(ManuallyDrop::new(state)));
             let is_due =
                 *locked.holder().dirty() || locked.has_leftovers() || locked.may_unshare() || locked.is_finished();
-            // SAFETY: the record was locked with the state, and neither is used again.
-            unsafe {
-                locked.0.fork.as_ref().inspect(|fork| fork.unlock());
-                ManuallyDrop::drop(&mut locked.0);
-            }
+            locked.put_mirror_back();
+            // SAFETY: it is not used again.
+            unsafe { ManuallyDrop::drop(&mut locked.0) };
             is_due
         }
         // SAFETY: the caller answers for it.
         let mut state = unsafe { ManuallyDrop::take(&mut self.0) };
-        let is_plain = state.fork.is_none() && state.numbers > 0 && !state.shared.phase().is_final();
-        if is_plain { *state.holder.dirty() } else { unlock_record(state) }
+        let is_plain = state.fork.is_none() && state.numbers > 0 && state.shared.phase() == Phase::Promoted;
+        if is_plain { *state.holder.dirty() } else { unlock_slowly(state) }
     }
 }
 

@@ -8,7 +8,7 @@ use tollfree_observe::Reason;
 use tollfree_sys::unix::{self, is_unmapped};
 use tollfree_sys::{Kernel, Linux, RawFd};
 
-use super::netlink::{Netlink, attribute, field, word};
+use super::netlink::{Netlink, attribute, attribute_word, field, word};
 use crate::kind::{ESTABLISHED, Kind};
 
 /// The two sockets of one connection.
@@ -27,11 +27,14 @@ struct Found {
     inode: u32,
     owner: u32,
     peer: u32,
+    is_established: bool,
 }
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 /// The index of the loopback device in every network namespace.
 const LOOPBACK: u32 = 1;
+const SHOW_PEER: u32 = 0x04;
+const PEER: u16 = 2;
 const NO_COOKIE: [u8; 8] = [0xff; 8];
 
 /// A netlink socket on which to ask about other sockets.
@@ -67,9 +70,29 @@ impl Diagnostics {
         if far.peer == near.inode { Ends::of(Kind::Unix, inode, &near, &far) } else { Err(Reason::NotLocal) }
     }
 
-    /// Whether any process still holds this connected Unix socket.
+    /// Whether any process still holds this Unix socket.
     pub fn is_open(&self, inode: u64) -> bool {
-        self.find_unix(inode as u32).is_ok()
+        self.ask_unix(inode as u32, 0, &mut [0; 512]).is_ok()
+    }
+
+    /// The inode of the far end of a Unix socket of any type.
+    pub fn peer_of(&self, inode: u32) -> Option<u32> {
+        attribute(self.ask_unix(inode, SHOW_PEER, &mut [0; 512]).ok()?, 16, PEER).filter(|&peer| peer != 0)
+    }
+
+    /// The size of a Unix socket's receive buffer.
+    pub fn receive_buffer(&self, inode: u32) -> Option<u32> {
+        const SHOW_MEMORY: u32 = 0x20;
+        const MEMORY: u16 = 5;
+        attribute_word(self.ask_unix(inode, SHOW_MEMORY, &mut [0; 512]).ok()?, 16, MEMORY, 1)
+    }
+
+    /// Whether any process still holds the TCP socket with these addresses, in whatever state.
+    pub fn is_held(&self, local: SocketAddr, remote: SocketAddr) -> bool {
+        match self.find_tcp(local, remote, 0) {
+            Ok(found) => found.inode != 0,
+            Err(reason) => reason != Reason::NotLocal,
+        }
     }
 
     fn find_tcp(&self, local: SocketAddr, remote: SocketAddr, device: u32) -> Result<Found, Reason> {
@@ -94,30 +117,30 @@ impl Diagnostics {
                 Some(SocketAddr::new(address, u16::from_be_bytes(field(reply, port_at)?)))
             };
             // Asked for a connection that does not exist, the kernel describes the listener on that port.
-            let same = *reply.get(1)? == ESTABLISHED && end(4, 8)? == local && end(6, 24)? == remote;
-            same.then_some(Found { owner: word(reply, 64)?, inode: word(reply, 68)?, peer: 0 })
+            let (same, is_established) = (end(4, 8)? == local && end(6, 24)? == remote, *reply.get(1)? == ESTABLISHED);
+            same.then_some(Found { owner: word(reply, 64)?, inode: word(reply, 68)?, peer: 0, is_established })
         };
         parse().ok_or(Reason::NotLocal)
     }
 
     fn find_unix(&self, inode: u32) -> Result<Found, Reason> {
-        const SHOW_PEER_AND_OWNER: u32 = 0x04 | 0x40;
-        const PEER: u16 = 2;
+        const SHOW_OWNER: u32 = 0x40;
         // Since Linux 5.3.
         const OWNER: u16 = 7;
         let mut reply = [0; 512];
+        let reply = self.ask_unix(inode, SHOW_PEER | SHOW_OWNER, &mut reply)?;
+        let (owner, peer) = (attribute(reply, 16, OWNER).ok_or(Reason::NoDiagnostics)?, attribute(reply, 16, PEER));
+        Ok(Found { inode, peer: peer.unwrap_or(0), owner, is_established: reply.get(2) == Some(&ESTABLISHED) })
+    }
+
+    fn ask_unix<'a>(&self, inode: u32, shown: u32, reply: &'a mut [u8]) -> Result<&'a [u8], Reason> {
         let request: [&[u8]; 4] = [
             &[libc::AF_UNIX as u8, 0, 0, 0, 0xff, 0xff, 0xff, 0xff],
             &inode.to_ne_bytes(),
-            &SHOW_PEER_AND_OWNER.to_ne_bytes(),
+            &shown.to_ne_bytes(),
             &NO_COOKIE,
         ];
-        let reply = self.ask(&request, &mut reply)?;
-        if reply.get(2) != Some(&ESTABLISHED) || word(reply, 4) != Some(inode) {
-            return Err(Reason::NotLocal);
-        }
-        let owner = attribute(reply, 16, OWNER).ok_or(Reason::NoDiagnostics)?;
-        Ok(Found { inode, peer: attribute(reply, 16, PEER).unwrap_or(0), owner })
+        Some(self.ask(&request, reply)?).filter(|reply| word(reply, 4) == Some(inode)).ok_or(Reason::NotLocal)
     }
 
     fn ask<'a>(&self, parts: &[&[u8]], reply: &'a mut [u8]) -> Result<&'a [u8], Reason> {
@@ -154,7 +177,7 @@ fn refusal(error: Errno) -> Reason {
 
 impl Ends {
     fn of(kind: Kind, inode: u64, near: &Found, far: &Found) -> Result<Self, Reason> {
-        if u64::from(near.inode) != inode || near.inode == far.inode {
+        if u64::from(near.inode) != inode || near.inode == far.inode || !near.is_established || !far.is_established {
             Err(Reason::NotLocal)
         } else if far.inode == 0 {
             // Until it is accepted, the far socket shows root as its owner.

@@ -41,9 +41,14 @@ impl Netlink {
 
 /// The first word of an attribute, among those that start at this offset of a reply's body.
 pub(super) fn attribute(body: &[u8], first: usize, kind: u16) -> Option<u32> {
+    attribute_word(body, first, kind, 0)
+}
+
+/// Any word of one.
+pub(super) fn attribute_word(body: &[u8], first: usize, kind: u16, index: usize) -> Option<u32> {
     let next = |&at: &usize| Some(at + usize::from(word(body, at)? as u16).max(4).next_multiple_of(4));
     let at = iter::successors(Some(first), next).find(|&at| field(body, at + 2) == Some(kind.to_ne_bytes()))?;
-    word(body, at + 4)
+    word(body, at + 4 + 4 * index)
 }
 
 pub(super) fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {

@@ -2,18 +2,19 @@
 
 #![allow(unsafe_code)] // It closes and discards what belongs to code that never runs in this process again.
 
-use rustix::fs::{CWD, Mode, OFlags};
-use tollfree_sys::RawFd;
+use core::ops::Range;
+
+use tollfree_shm::array::Array;
 use tollfree_sys::arch::{self, syscall};
-use tollfree_sys::fd::Owned;
+use tollfree_sys::{RawFd, text};
 
 /// # Safety
 ///
 /// No code that owns another descriptor may run in this process again.
-pub unsafe fn close_all_but<const N: usize>(mut kept: [RawFd; N]) {
+pub unsafe fn close_all_but(kept: &mut [RawFd]) {
     kept.sort_unstable();
-    let starts = [0].into_iter().chain(kept.map(|fd| fd as usize + 1));
-    let ends = kept.map(|fd| fd as usize).into_iter().chain([1 << 31]);
+    let starts = [0].into_iter().chain(kept.iter().map(|&fd| fd as usize + 1));
+    let ends = kept.iter().map(|&fd| fd as usize).chain([1 << 31]);
     for range in starts.zip(ends).map(|(start, end)| start..end).filter(|range| !range.is_empty()) {
         // SAFETY: the caller answers for it.
         unsafe {
@@ -25,40 +26,64 @@ pub unsafe fn close_all_but<const N: usize>(mut kept: [RawFd; N]) {
     }
 }
 
-/// Gives back the program's large private mappings, so that a small relay does not pin a copy of a large heap.
-///
-/// # Safety
-///
-/// No code that uses the heap, or another thread's stack, may run in this process again.
-pub unsafe fn discard_memory() {
-    const LARGE: usize = 1 << 20;
-    let Ok(maps) = rustix::fs::openat(CWD, c"/proc/self/maps", OFlags::RDONLY, Mode::empty()).map(Owned::from) else {
-        return;
-    };
-    let mut buffer = [0; 2048];
-    // This stack, the thread's block and this library's variables are still in use. On a fiber, the first two are apart.
-    static ANCHOR: u8 = 0;
-    let (stack, library) = (&raw const buffer as usize, &raw const ANCHOR as usize);
-    let in_use = [stack, arch::thread_pointer()];
-    let mut position = 0;
-    while let Ok(length @ 1..) = rustix::io::pread(&maps, &mut buffer, position) {
-        let whole = buffer[..length].iter().rposition(|&byte| byte == b'\n').map_or(length, |last| last + 1);
-        position += whole as u64;
-        for range in buffer[..whole].split(|&byte| byte == b'\n').filter_map(anonymous_range) {
-            if range.len() >= LARGE
-                && !in_use.iter().any(|place| range.contains(place))
-                && range.start.abs_diff(library) > 16 * LARGE
-            {
-                // SAFETY: the caller answers for it.
-                let _ = unsafe { syscall(libc::SYS_madvise, [range.start, range.len(), libc::MADV_DONTNEED as usize]) };
-            }
-        }
+/// Lets `SIGTERM` end this process, as a service manager expects. Every other signal stays blocked.
+pub fn allow_termination() {
+    let (default, only) = ([0usize; 4], 1u64 << (libc::SIGTERM - 1));
+    // SAFETY: the kernel reads an action of four words, which has no handler, and a mask of one.
+    unsafe {
+        let _ = syscall(libc::SYS_rt_sigaction, [libc::SIGTERM as usize, &raw const default as usize, 0, 8]);
+        let _ = syscall(libc::SYS_rt_sigprocmask, [libc::SIG_UNBLOCK as usize, &raw const only as usize, 0, 8]);
     }
 }
 
-fn anonymous_range(line: &[u8]) -> Option<core::ops::Range<usize>> {
-    let mut fields = str::from_utf8(line).ok()?.split_ascii_whitespace();
-    let (start, end) = fields.next()?.split_once('-')?;
-    let anonymous = fields.next()? == "rw-p" && fields.nth(2)? == "0" && fields.next() != Some("[stack]");
-    anonymous.then_some(usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?)
+/// One line of `/proc/self/maps`.
+struct Area {
+    range: Range<usize>,
+    is_shared: bool,
+    is_code: bool,
+    inode: u64,
+}
+
+impl Area {
+    fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.split(|&byte| byte == b' ').map(|field| str::from_utf8(field).unwrap_or_default());
+        let ((start, end), access) = (fields.next()?.split_once('-')?, fields.next()?);
+        let range = usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?;
+        let inode = fields.nth(2)?.parse().ok()?;
+        Some(Self { range, is_shared: access.ends_with('s'), is_code: access.contains('x'), inode })
+    }
+}
+
+/// Gives back the program's memory, so that a relay pins no copy of a heap, no shared segment, and no file with its locks.
+/// Loaded code stays, and so do the mappings that hold the addresses `in_use`.
+///
+/// # Safety
+///
+/// No code that uses any other memory, unless that holds only zeros, may run in this process again.
+pub unsafe fn discard_memory(in_use: impl Iterator<Item = usize> + Clone) {
+    const LARGE: usize = 1 << 20;
+    let (mut areas, mut buffer) = (Array::new(), [0; 2048]);
+    let _ = text::for_each_line(c"/proc/self/maps", &mut buffer, |line| _ = Area::parse(line).map(|it| areas.push(it)));
+    // This stack, the thread's block and this library's variables are still in use. On a fiber, the first two are apart.
+    static ANCHOR: u8 = 0;
+    let own = [(&raw const buffer).addr(), arch::thread_pointer(), areas.as_ptr().addr()];
+    for (index, Area { range, is_shared, inode, .. }) in areas.iter().enumerate() {
+        // The parts of a loaded object lie side by side.
+        let neighbours = &areas[index.saturating_sub(6)..areas.len().min(index + 6)];
+        let is_loaded = || neighbours.iter().any(|area| area.inode == *inode && area.is_code);
+        if in_use.clone().chain(own).any(|place| range.contains(&place)) {
+            continue;
+        }
+        // SAFETY: the caller answers for it.
+        unsafe {
+            if *is_shared || (*inode != 0 && !is_loaded()) {
+                let _ = syscall(libc::SYS_munmap, [range.start, range.len()]);
+            } else if *inode == 0
+                && range.len() >= LARGE
+                && range.start.abs_diff((&raw const ANCHOR).addr()) > 16 * LARGE
+            {
+                let _ = syscall(libc::SYS_madvise, [range.start, range.len(), libc::MADV_DONTNEED as usize]);
+            }
+        }
+    }
 }

@@ -1,80 +1,101 @@
-//! The last resort for unread bytes: a process that stands between the program and the connection.
+//! The last resort for unread bytes, when their next reader is not launched and their writer does not resend them.
 //!
 //! ```text
 //!   peer ==== real socket, and the ring's last bytes ====  relay  ==== substitute socket ==== every holder
 //! ```
 //!
 //! Bytes cannot be put back into a socket from its reading end. So the holders exchange their socket for a
-//! **substitute** of the same kind, and the relay copies between the two until the connection ends.
+//! **substitute**. If the peer has closed and nobody else holds the socket, the substitute is simply filled. Otherwise a
+//! **relay** copies between the two until the connection ends. One such process serves all the sockets of a hand-over.
 //!
-//! The holder that starts the relay fetches the substitute at once. Others fetch it when they next touch the connection,
-//! with a secret that only holders know. The relay keeps a copy for them for as long as any of them has the doorbell open, or, if some
-//! never had the doorbell, is counted as a holder while the peer is still there.
+//! A relay makes its substitutes, and only then marks each socket as its own. Until that, nothing is given up. Each
+//! launched holder finds the mark at its next call, and fetches the substitute by showing the real socket.
 //!
-//! The substitute is made before anything is given up. If the relay dies, both sides get a reset: on TCP because its
-//! sockets have a linger time of zero until it has finished, and on a Unix socket through [`guard`] and the flags that
-//! the peer sees.
+//! If a relay dies, both sides get a reset: on TCP because its sockets have a linger time of zero until it has finished,
+//! and on a Unix socket through `guard` and the flags that the peer sees.
 
 #![allow(unsafe_code)] // It forks without running the program's fork handlers.
 
+mod fetch;
 mod guard;
 mod isolate;
-mod key;
 mod process;
 mod pump;
 mod substitute;
 
-use core::mem::ManuallyDrop;
-use core::ptr;
-
 use rustix::io::retry_on_intr;
-use rustix::net;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use tollfree_observe::Reason;
+use tollfree_shm::mapping::Mapping;
 use tollfree_sys::arch::syscall;
 use tollfree_sys::fd::{self, Owned};
 use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, unix};
 
 pub(crate) use self::guard::GUARD_MEMORY;
-use crate::connection::Connection;
+pub use self::process::Job;
+use crate::buffers::{Message, Sink, vector};
+use crate::connection::{Connection, Pinned};
 use crate::env::Env;
 use crate::kind::Kind;
-use crate::layout::{Channel, flags};
-use crate::state::{Event, RelayKey};
+use crate::layout::flags;
+use crate::state::{Event, Input};
 
 impl<E: Env> Connection<'_, E> {
-    pub(crate) fn start_relay(&mut self, channel: &Channel) -> Result<()> {
-        let would_misname_peer = || self.kind() == Kind::Unix && !substitute::can_show_credentials(self.local.socket);
-        if !self.env.may_start_relay() || would_misname_peer() {
-            return Err(Errno::PERM);
-        }
-        let (key, listener) = (RelayKey::new(self.local.socket)?, unix::socket()?);
-        net::bind(&listener, &key.address()?)?;
-        net::listen(&listener, 64)?;
-        // Fetching takes two descriptors, and it will be too late to find that there are none.
-        drop(unix::socket()?);
+    /// If the peer has closed and this is the only holder: a substitute that has all that is left of the connection.
+    pub fn filled_substitute(&mut self) -> Option<Owned> {
+        let channel = self.channel()?;
         self.ask_kernel(channel, self.env.now());
-        // Relatives share the original, so the relay would see it change after the fork.
-        let shared = *self.shared;
-        // SAFETY: the relay is a process of its own. It discards the heap, so it needs these copies on its stack, and
-        // never drops the channel's.
-        let run = |pair| unsafe {
-            process::run(shared, self.local, &ManuallyDrop::new(ptr::read(self.mapped)), key, &listener, pair);
+        let is_half_closed = channel.peer().has_declared(flags::SHUT) && !channel.peer().has_declared(flags::CLOSED);
+        // A TCP socket drops its unread bytes when it is reset.
+        let is_over = self.shared.input == Input::Ended && !(self.kind() == Kind::Tcp && self.shared.health.is_reset());
+        if !is_over || is_half_closed || !self.is_only_holder() || self.needs_recheck() {
+            return None;
+        }
+        let size = self.unread(0);
+        let memory = Mapping::private(size + 1).ok()?;
+        let part = vector(memory.as_ptr(), size);
+        // SAFETY: the memory is this call's own, and it is read only once the message is done with.
+        let bytes = unsafe {
+            let mut message = Message::new(&part, 1, 0, (core::ptr::null_mut(), 0))?;
+            // Descriptors among the bytes end the message.
+            (size == 0 || (self.peek(&mut message) == Ok(size) && !message.is_complete())).then_some(())?;
+            core::slice::from_raw_parts(memory.as_ptr(), size)
         };
-        detach(|| substitute::make(self.borrow_socket(), self.kind()), run)?;
-        channel.own().declare(flags::RELAYED);
-        self.hang_up(Reason::Relayed);
-        self.shared.relay = Some(key);
+        let (substitute, inner) = substitute::make_plain(self.borrow_socket(), self.kind()).ok()?;
+        let _ = Linux.set_option(inner.raw(), libc::SOL_SOCKET, libc::SO_SNDBUF, &[i32::MAX as u32 / 2]);
+        if size > 0 && Linux.send(inner.raw(), bytes) != Ok(size) {
+            return None;
+        }
+        if self.shared.health.error().is_some() {
+            Linux.send(substitute.raw(), &[0]).ok()?;
+        }
         self.set_reason(Some(Reason::Relayed));
         self.advance(Event::Relay);
-        Ok(())
+        Some(substitute)
+    }
+
+    /// Describes a demoted connection to a relay that is about to [start]. Afterwards, [unpin](Self::unpin) it, and try
+    /// again to [finish the hand-over](Self::finish_handover).
+    pub fn relay_job(&mut self) -> Result<(Job, Pinned)> {
+        let channel = self.channel().ok_or(Errno::INVAL)?;
+        if !self.is_shared() {
+            self.share();
+        }
+        self.marks().pin_to_kernel();
+        self.put_token()?;
+        self.ask_kernel(channel, self.env.now());
+        let locker = self.local.sharing.locker.as_ref().map(|locker| self.env.inode(locker.raw()));
+        let (socket, token) = (self.local.socket, self.local.sharing.token());
+        let job = Job { shared: *self.shared, socket, channel: channel.start(), token, locker };
+        Ok((job, self.pin().ok_or(Errno::INVAL)?))
     }
 
     /// Fetches the socket that is to take the place of this process's copies.
     ///
     /// If the relay is gone, so are the unread bytes. The result is then a socket that has been reset.
     pub fn substitute(&self) -> Result<Owned> {
-        match self.shared.relay.ok_or(Errno::CONNRESET).and_then(|key| key.fetch_substitute()) {
+        let name = self.marks().relay().ok_or(Errno::CONNRESET);
+        match name.and_then(|name| fetch::substitute(name, self.local.socket)) {
             Err(error) if !matches!(error, Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {
                 // The peer must not take the closing of the real socket for a clean end either.
                 if self.is_socket(self.local.socket) {
@@ -85,15 +106,10 @@ impl<E: Env> Connection<'_, E> {
             outcome => outcome,
         }
     }
-
-    /// The pid that `SO_PEERCRED` gave before a relay took the socket over.
-    pub fn relayed_peer(&self) -> Option<i32> {
-        self.shared.relay.map(|key| key.peer as i32)
-    }
 }
 
 /// A socket whose next read fails with `ECONNRESET`.
-fn reset_socket() -> Result<Owned> {
+pub fn reset_socket() -> Result<Owned> {
     let (near, _far) = unix::pair()?;
     Linux.send(near.raw(), &[0]).map(|_| near)
 }
@@ -117,41 +133,38 @@ struct ExitOnPanic;
 impl Drop for ExitOnPanic {
     fn drop(&mut self) {
         // SAFETY: it takes no pointer.
-        let _ = unsafe { syscall(libc::SYS_exit_group, [libc::EIO as usize]) };
+        let _ = unsafe { syscall(libc::SYS_exit_group, [0]) };
     }
 }
 
-/// Runs `prepare` in a child and then `body` in a grandchild, with every signal blocked. The child has no exit signal, so
-/// the program gets no SIGCHLD. It is gone by the time that this returns, so the pid on what it made is nobody's.
-fn detach<T>(prepare: impl FnOnce() -> Result<T>, body: impl FnOnce(T)) -> Result<()> {
+/// Starts one relay, and returns once it has taken those of the jobs that it can. No lock need be held.
+///
+/// A child prepares them, and its own child is the relay. The first has no exit signal, so the program gets no SIGCHLD.
+/// It is gone by the time that this returns, so the pid on what it made is nobody's.
+///
+/// # Safety
+///
+/// The pin of each job must still be held.
+pub unsafe fn start<'a>(jobs: impl Iterator<Item = &'a Job> + Clone) {
     const WAIT_FOR_ANY_KIND: u32 = libc::__WALL as u32;
     // SAFETY: these calls change the signal mask, and copy or end the process. A copy never leaves this function, and
-    // makes only system calls, so it needs none of the locks that other threads held.
+    // makes only system calls, so it needs none of the locks that other threads held. The caller answers for the channels.
     let child = unsafe {
         let mask = |new: &u64, old: &mut u64| {
             let arguments = [libc::SIG_SETMASK as usize, &raw const *new as usize, &raw mut *old as usize, 8];
             syscall(libc::SYS_rt_sigprocmask, arguments)
         };
         let mut saved = 0;
-        mask(&u64::MAX, &mut saved)?;
-        let child = syscall(libc::SYS_clone, [0]);
+        let child = mask(&u64::MAX, &mut saved).and_then(|_| syscall(libc::SYS_clone, [0]));
         if child == Ok(0) {
-            let start = || {
-                let prepared = prepare()?;
-                syscall(libc::SYS_clone, [libc::SIGCHLD as usize]).map(|pid| (pid == 0).then(|| body(prepared)))
-            };
-            let _on_panic = ExitOnPanic;
-            let error = start().err();
-            let _ = syscall(libc::SYS_exit_group, [error.map_or(0, Errno::raw_os_error) as usize]);
+            let _exit = ExitOnPanic;
+            let _ = process::run(jobs);
         }
         let _ = mask(&saved, &mut 0);
-        child?
+        child
     };
-    match retry_on_intr(|| waitpid(Pid::from_raw(child as i32), WaitOptions::from_bits_retain(WAIT_FOR_ANY_KIND))) {
-        Ok(Some((_, status))) => match status.exit_status() {
-            Some(error @ 1..) => Err(Errno::from_raw_os_error(error)),
-            _ => Ok(()),
-        },
-        _ => Ok(()),
+    if let Ok(child) = child {
+        let _ =
+            retry_on_intr(|| waitpid(Pid::from_raw(child as i32), WaitOptions::from_bits_retain(WAIT_FOR_ANY_KIND)));
     }
 }

@@ -1,29 +1,52 @@
-//! The relay's process: it runs the pump, and hands the substitute out.
+//! The relay's process: it runs a pump for each connection, and hands the substitutes out.
 
 #![allow(unsafe_code)] // It lets go of all that is the program's.
 
 use core::cell::OnceCell;
+use core::net::SocketAddr;
 
+use libc::pollfd;
 use rustix::fd::AsFd;
-use tollfree_observe::Reason;
-use tollfree_sys::clock::{MILLI, Nanos, SECOND};
-use tollfree_sys::events::{HUP, IN};
-use tollfree_sys::fd::Owned;
-use tollfree_sys::{Errno, Kernel, Linux, Result, unix};
+use rustix::net;
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use rustix::rand::{GetRandomFlags, getrandom};
+use tollfree_shm::array::Array;
+use tollfree_sys::arch::syscall;
+use tollfree_sys::clock::{self, MILLI, NEVER, Nanos, SECOND};
+use tollfree_sys::events::{self, IN};
+use tollfree_sys::fd::{self, Owned};
+use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, unix};
 
-use super::key::FETCH_TIMEOUT;
 use super::pump::Pump;
-use super::{isolate, substitute};
+use super::{fetch, isolate, substitute};
 use crate::connection::{Connection, Local, Mapped};
 use crate::discovery::diag::Diagnostics;
+use crate::doorbell::{Doorbell, Name};
 use crate::env::Env;
 use crate::handshake::InternalFds;
-use crate::layout::flags;
+use crate::holders::Turn;
+use crate::layout::{Channel, flags};
+use crate::marks::{Marks, RelayName, Token};
 use crate::settings::Settings;
-use crate::state::{Origin, RelayKey, Shared};
+use crate::state::Shared;
 
-/// How often the relay asks whether any holder has still to fetch the substitute. It starts at a millisecond.
-const LONGEST_CHECK: Nanos = 50 * MILLI;
+/// How often the relay asks after a connection's holders, at first and at last.
+const CHECKS: [Nanos; 2] = [MILLI, 200 * MILLI];
+/// How long it waits for a holder that may have been killed unseen, once the peer has ended.
+const LONGEST_WAIT: Nanos = 600 * SECOND;
+/// How many callers may be silent at once.
+const MOST_CALLERS: usize = 16;
+
+/// What a relay needs to know of one connection.
+#[derive(Clone, Copy)]
+pub struct Job {
+    pub(super) shared: Shared,
+    pub(super) socket: RawFd,
+    pub(super) channel: *mut u8,
+    /// The token of the family that starts the relay, and the inode of its locker.
+    pub(super) token: Option<Token>,
+    pub(super) locker: Option<u64>,
+}
 
 struct Relay;
 
@@ -36,6 +59,12 @@ impl InternalFds for Relay {
     }
 
     fn close_fd(&self, _: Owned) {}
+
+    fn add_doorbell(&self, _: Owned, _: Name) -> Option<&'static Doorbell> {
+        None
+    }
+
+    fn drop_doorbell(&self, _: &'static Doorbell) {}
 }
 
 impl Env for Relay {
@@ -47,85 +76,195 @@ impl Env for Relay {
         false
     }
 
+    fn is_relay(&self) -> bool {
+        true
+    }
+
     fn is_off(&self) -> bool {
         false
     }
 }
 
-/// The whole life of the relay.
+/// One connection in the relay.
+struct Link {
+    job: Job,
+    local: Local,
+    mapped: OnceCell<Mapped>,
+    pump: Pump,
+    /// It is kept for as long as a launched holder may come for it.
+    substitute: Option<Owned>,
+    /// A TCP substitute's addresses.
+    addresses: Option<(SocketAddr, SocketAddr)>,
+    /// When to stop waiting for such holders.
+    deadline: Nanos,
+}
+
+impl Link {
+    /// Makes the substitute, and changes nothing.
+    ///
+    /// # Safety
+    ///
+    /// The job's channel must stay mapped, and its socket open.
+    unsafe fn new(job: Job) -> Result<Self> {
+        if Linux.inode(job.socket) != job.shared.inode {
+            return Err(Errno::BADF);
+        }
+        // SAFETY: the caller answers for both.
+        let (real, channel) = unsafe { (fd::borrow(job.socket), Channel::at(job.channel, job.shared.side)) };
+        let (substitute, inner, kind) = substitute::make(real, job.shared.kind)?;
+        let address = |name: Result<net::SocketAddrAny>| SocketAddr::try_from(name.ok()?).ok();
+        let canonical = |it: SocketAddr| SocketAddr::new(it.ip().to_canonical(), it.port());
+        let [local, remote] = [&substitute, &inner].map(|socket| address(net::getsockname(socket)).map(canonical));
+        let (pump, addresses) = (Pump::new(inner, substitute.raw(), kind)?, local.zip(remote));
+        let (mut local, mapped) = (Local::new(job.socket), OnceCell::from(Mapped { channel, _allowance: None }));
+        local.sharing.turn = Turn::Due;
+        Ok(Self { job, local, mapped, pump, substitute: Some(substitute), addresses, deadline: NEVER })
+    }
+
+    fn parts(&mut self) -> (Connection<'_, Relay>, &mut Pump, Option<&Owned>) {
+        let (shared, local, mapped) = (&mut self.job.shared, &mut self.local, &self.mapped);
+        (Connection { shared, local, mapped, env: &Relay }, &mut self.pump, self.substitute.as_ref())
+    }
+
+    fn take_socket(&mut self, name: RelayName) -> Result<()> {
+        let (mut connection, pump, substitute) = self.parts();
+        connection.marks().set_relay(name)?;
+        connection.mapped.get().inspect(|mapped| mapped.channel.own().declare(flags::RELAYED | flags::DETACHED));
+        let (inner, substitute) = pump.inner().zip(substitute).ok_or(Errno::BADF)?;
+        substitute::take_over(connection.borrow_socket(), substitute.as_fd(), inner.as_fd())?;
+        connection.refresh_ancillary();
+        Ok(())
+    }
+
+    /// Copies what it can. Returns whether the connection goes on.
+    fn turn(&mut self) -> bool {
+        let (mut connection, pump, substitute) = self.parts();
+        pump.turn(&mut connection, substitute.map(Owned::raw)) || self.substitute.is_some()
+    }
+
+    fn interests(&mut self) -> [(RawFd, u32); 3] {
+        let (connection, pump, _) = self.parts();
+        pump.interests(&connection)
+    }
+
+    /// Asks after the holders. Returns whether to ask again.
+    fn check(&mut self, now: Nanos) -> bool {
+        if self.pump.peer_has_ended() {
+            self.deadline = self.deadline.min(now + LONGEST_WAIT);
+        }
+        if self.substitute.is_some() && (now > self.deadline || !self.is_awaited()) {
+            self.substitute = None;
+        }
+        // On TCP, only the kernel's tables tell a close from a shutdown.
+        let half_closed = self.addresses.filter(|_| self.substitute.is_none() && self.pump.holders_have_ended());
+        let is_gone = |(local, remote)| Diagnostics::open().is_ok_and(|it| !it.is_held(local, remote));
+        if half_closed.is_some_and(is_gone) {
+            self.pump.end();
+        }
+        self.substitute.is_some() || half_closed.is_some()
+    }
+
+    /// A killed holder leaves its token, but does not keep the locker open.
+    fn is_awaited(&self) -> bool {
+        let (marks, own) = (Marks(&Linux, self.job.socket), self.job.token);
+        let has_locker = |inode| Diagnostics::open().ok().is_none_or(|diagnostics| diagnostics.is_open(inode));
+        let has_near = marks.has_near_holders(None) || own.is_some_and(|own| marks.has_token(own));
+        marks.has_far_holders(own) || (has_near && self.job.locker.is_none_or(has_locker))
+    }
+}
+
+/// The whole life of the relay's parent, and then of the relay.
 ///
 /// # Safety
 ///
-/// This must be a process that runs nothing else afterwards, and `mapped` must lie on the stack.
-pub(super) unsafe fn run(
-    mut shared: Shared,
-    parents: &Local,
-    mapped: &OnceCell<Mapped>,
-    key: RelayKey,
-    listener: &Owned,
-    (substitute, inner): (Owned, Owned),
-) {
-    let mut local = Local { holders: parents.holders, ..Local::new(parents.socket) };
+/// This must be a process that runs nothing else afterwards, and the jobs' channels must be mapped.
+pub(super) unsafe fn run<'a>(jobs: impl Iterator<Item = &'a Job> + Clone) -> Result<()> {
+    let (mut sockets, mut links) = (Array::new(), Array::new());
+    jobs.clone().try_for_each(|job| sockets.push(job.socket))?;
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    // SAFETY: the caller answers for it.
+    unsafe { isolate::close_all_but(&mut sockets) };
+    let mut random = [0; 8];
+    getrandom(&mut random, GetRandomFlags::empty())?;
+    let name = RelayName { number: u64::from_ne_bytes(random) >> (64 - RelayName::BITS), user: geteuid().as_raw() };
+    let listener = unix::socket()?;
+    net::bind(&listener, &fetch::address(name)?)?;
+    net::listen(&listener, 1024)?;
+    for &job in jobs {
+        // SAFETY: the caller answers for the channel. A socket that cannot be relayed is closed, and not used again.
+        unsafe { _ = Link::new(job).and_then(|link| links.push(link)).inspect_err(|_| _ = fd::close(job.socket)) };
+    }
+    let (started, starting) = unix::pair()?;
+    // SAFETY: it copies this process, which has one thread.
+    if links.is_empty() || unsafe { syscall(libc::SYS_clone, [libc::SIGCHLD as usize]) }? != 0 {
+        drop(starting);
+        return rustix::io::read(&started, &mut [0]).map(drop);
+    }
     // Out of the program's session, a signal to its process group does not cut off the new holder.
     let _ = rustix::process::setsid();
     let _ = rustix::process::chdir(c"/");
     let _ = rustix::thread::set_name(c"tollfree-relay");
-    // SAFETY: the caller answers for it.
-    unsafe {
-        isolate::close_all_but([local.socket, listener.raw(), substitute.raw(), inner.raw()]);
-        isolate::discard_memory();
-    }
-    let mut connection = Connection { shared: &mut shared, local: &mut local, mapped, env: &Relay };
-    mapped.get().inspect(|mapped| mapped.channel.own().declare(flags::RELAYED));
-    connection.hang_up(Reason::Relayed);
-    if substitute::take_over(connection.borrow_socket(), substitute.as_fd(), inner.as_fd(), connection.kind()).is_ok() {
-        connection.refresh_ancillary();
-        // SAFETY: this is the process's only pump.
-        let _ = unsafe { Pump::new(connection, inner, substitute.raw()) }
-            .map(|pump| serve(pump, &key, listener, substitute));
-    }
+    let in_use = links.iter().map(|link| link.job.channel.addr()).chain([links.as_ptr().addr()]);
+    // SAFETY: the caller answers for it. The pumps have not touched their memory yet.
+    unsafe { isolate::discard_memory(in_use) };
+    retain(&mut links, |link| link.take_socket(name).is_ok() && link.turn());
+    drop((started, starting));
+    isolate::allow_termination();
+    serve(&mut links, &listener)
 }
 
-fn serve(mut pump: Pump<'_, Relay>, key: &RelayKey, listener: &Owned, substitute: Owned) {
-    let mut interval = MILLI;
-    // The unread bytes are in the substitute before anyone has it. The first caller may have no doorbell open.
-    pump.turn(Some(substitute.raw()));
-    Linux.poll([(listener.raw(), IN)], FETCH_TIMEOUT);
-    loop {
-        if hand_out(listener, key, &substitute).is_ok() {
-            interval = MILLI;
+/// Closes the connections that `keep` refuses.
+fn retain(links: &mut Array<Link>, mut keep: impl FnMut(&mut Link) -> bool) {
+    for index in (0..links.len()).rev() {
+        if !keep(&mut links[index]) {
+            let last = links.len() - 1;
+            links.swap(index, last);
+            // SAFETY: the socket is that link's alone.
+            links.pop().map(|link| unsafe { fd::close(link.job.socket) });
         }
-        if !is_awaited(&pump) {
-            break;
+    }
+}
+
+fn serve(links: &mut Array<Link>, listener: &Owned) -> Result<()> {
+    const EACH: usize = 3;
+    let (mut entries, mut callers) = (Array::<pollfd>::new(), [const { None::<Owned> }; MOST_CALLERS]);
+    let (mut interval, mut next_check, mut calls) = (CHECKS[0], 0, 0);
+    while !links.is_empty() {
+        entries.truncate(0);
+        let own = callers.iter().flatten().chain([listener]).map(|socket| (socket.raw(), IN));
+        let wanted = links.iter_mut().flat_map(Link::interests).chain(own);
+        wanted.into_iter().try_for_each(|(fd, interest)| entries.push(events::entry(fd, interest)))?;
+        let timeout = clock::remaining(next_check);
+        let (list, timeout) = (entries.as_mut_ptr() as usize, timeout.as_ref().map_or(0, |it| &raw const *it as usize));
+        // SAFETY: the list has that many entries, and the time-out is null or this function's own.
+        let _ = unsafe { syscall(libc::SYS_ppoll, [list, entries.len(), timeout, 0, 8]) };
+
+        while let Ok(caller) = unix::accept(listener) {
+            (callers[calls % MOST_CALLERS], calls) = (Some(caller), calls + 1);
         }
-        let [arrivals, outer, inner] = pump.interests();
-        Linux.poll([arrivals, outer, inner, (listener.raw(), IN)], interval);
-        interval = (2 * interval).min(LONGEST_CHECK);
-        pump.turn(Some(substitute.raw()));
-    }
-    drop(substitute);
-    let _ = Linux.shutdown(listener.raw(), libc::SHUT_RDWR);
-    while pump.turn(None) {
-        Linux.poll(pump.interests(), 3600 * SECOND);
-    }
-}
+        let find =
+            |inode| links.iter().find(|link| link.job.shared.inode == inode)?.substitute.as_ref().map(Owned::raw);
+        for caller in &mut callers {
+            if caller.take_if(|caller| fetch::answer(caller, find) != Err(Errno::AGAIN)).is_some() {
+                (interval, next_check) = (CHECKS[0], next_check.min(clock::now() + CHECKS[0]));
+            }
+        }
 
-/// Whether a holder may still come for the substitute. The count misses kills, so it is not trusted for ever.
-fn is_awaited(pump: &Pump<'_, Relay>) -> bool {
-    let Connection { shared, local, .. } = &pump.connection;
-    let has_sharers = shared.origin != Origin::Unshared && local.holders.is_some() && local.holder_count() > 0;
-    (has_sharers && !pump.peer_has_ended())
-        || Diagnostics::open().is_ok_and(|diagnostics| diagnostics.is_open(shared.doorbell_inode))
-}
-
-fn hand_out(listener: &Owned, key: &RelayKey, substitute: &Owned) -> Result<()> {
-    let (caller, mut secret) = (unix::accept(listener)?, [0; 16]);
-    if unix::credentials(caller.raw())?.uid == key.user {
-        Linux.poll([(caller.raw(), IN | HUP)], SECOND);
+        let (now, mut index) = (clock::now(), links.len());
+        let (is_due, mut asks_again) = (now >= next_check, false);
+        retain(links, |link| {
+            index -= 1;
+            asks_again |= is_due && link.check(now);
+            let is_ready = entries[EACH * index..][..EACH].iter().any(|entry| entry.revents != 0);
+            let goes_on = !(is_due || is_ready) || link.turn();
+            asks_again |= link.pump.holders_have_ended() || link.parts().0.needs_recheck();
+            goes_on
+        });
+        if is_due || next_check == NEVER {
+            interval = if next_check == NEVER { CHECKS[0] } else { (2 * interval).min(CHECKS[1]) };
+            next_check = if asks_again { now + interval } else { NEVER };
+        }
     }
-    Linux.recv(caller.raw(), &mut secret, 0)?;
-    if u128::from_ne_bytes(secret) != u128::from_ne_bytes(key.secret) {
-        return Err(Errno::ACCESS);
-    }
-    unix::send_fds(&Linux, caller.raw(), &[0], &[substitute.raw()]).map(drop)
+    Ok(())
 }

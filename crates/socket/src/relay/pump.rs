@@ -4,6 +4,7 @@
 
 use libc::iovec;
 use rustix::process::{getgid, getpid, getuid};
+use tollfree_shm::mapping::Mapping;
 use tollfree_sys::arch::syscall;
 use tollfree_sys::events::{IN, OUT};
 use tollfree_sys::fd::{self, Owned};
@@ -20,12 +21,6 @@ use crate::layout::flags;
 const CONTROL: usize = 4 << 10;
 const DATA: usize = 64 << 10;
 
-/// Room for control data, then the bytes.
-type Memory = [u64; (CONTROL + DATA) / 8];
-
-/// Only a relay touches it. It is not allocated, since a shortage of memory may be what the relay is needed for.
-static mut MEMORY: [Memory; 2] = [[0; size_of::<Memory>() / 8]; 2];
-
 /// Fills a message. Returns how many bytes, and whether the first is urgent.
 trait Read: FnMut(&mut Message<'_>) -> Result<(usize, bool)> {}
 
@@ -33,7 +28,10 @@ impl<F: FnMut(&mut Message<'_>) -> Result<(usize, bool)>> Read for F {}
 
 /// One direction, and what it has read but not yet written.
 struct Flow {
-    memory: *mut u8,
+    /// Room for control data, then the bytes.
+    memory: Mapping,
+    /// Its destination cannot take descriptors.
+    is_plain: bool,
     pending: core::ops::Range<usize>,
     control: usize,
     urgent: bool,
@@ -45,20 +43,21 @@ struct Flow {
 }
 
 impl Flow {
-    fn new(memory: *mut Memory) -> Self {
-        Self {
-            memory: memory.cast(),
+    fn new(is_plain: bool) -> Result<Self> {
+        Ok(Self {
+            memory: Mapping::private(CONTROL + DATA)?,
+            is_plain,
             pending: 0..0,
             control: 0,
             urgent: false,
             anonymous: false,
             ended: false,
             failed: false,
-        }
+        })
     }
 
     fn vector(&self, range: &core::ops::Range<usize>) -> iovec {
-        iovec { iov_base: self.memory.wrapping_add(CONTROL + range.start).cast(), iov_len: range.len() }
+        iovec { iov_base: self.memory.as_ptr().wrapping_add(CONTROL + range.start).cast(), iov_len: range.len() }
     }
 
     /// Copies until a side would block, and passes an ending on.
@@ -74,7 +73,7 @@ impl Flow {
                 // A destination that has hung up takes no more, so there is no waiting for the source to end.
                 Err(Errno::AGAIN) if !reading || Linux.poll([(to, 0)], 0) == [0] => return,
                 Err(Errno::AGAIN) => self.ended = true,
-                Err(Errno::PERM | Errno::SRCH | Errno::INVAL) if !reading && self.claim_less() => {}
+                Err(Errno::PERM | Errno::SRCH | Errno::INVAL) if !reading && !self.is_plain && self.claim_less() => {}
                 // The sender is a user whom this process may not name, and whose bytes must not pass under another name.
                 Err(Errno::PERM | Errno::INVAL) if !reading => (self.ended, self.failed) = (true, true),
                 Err(_) => {
@@ -92,7 +91,8 @@ impl Flow {
     fn fill(&mut self, read: &mut impl Read) -> Result<()> {
         let vector = self.vector(&(0..DATA));
         // SAFETY: the vector and the control buffer are this flow's own memory.
-        let mut message = unsafe { Message::new(&vector, 1, 0, (self.memory, CONTROL)) }.ok_or(Errno::INVAL)?;
+        let mut message =
+            unsafe { Message::new(&vector, 1, 0, (self.memory.as_ptr(), CONTROL)) }.ok_or(Errno::INVAL)?;
         let (count, urgent) = read(&mut message)?;
         (self.pending, self.urgent) = (0..count, urgent);
         (self.control, self.ended) = (message.control_length, self.pending.is_empty());
@@ -105,11 +105,14 @@ impl Flow {
             vector.iov_len = 1;
         }
         let mut message = unix::message(&vector, 1);
-        (message.msg_control, message.msg_controllen) = (self.memory.cast(), self.control);
+        (message.msg_control, message.msg_controllen) = (self.memory.as_ptr().cast(), self.control);
         let flags = (libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | if self.urgent { libc::MSG_OOB } else { 0 }) as usize;
         // SAFETY: the buffers are this flow's own memory. The control data is the kernel's, and this process's copies
         // of the descriptors in it are closed once.
         unsafe {
+            if self.is_plain && unix::rights(&message).next().is_some() {
+                return Err(Errno::PERM);
+            }
             self.pending.start += syscall(libc::SYS_sendmsg, [to as usize, &raw mut message as usize, flags])?;
             self.urgent = false;
             // The descriptors have gone with the first byte. The credentials, which come first, go with the rest too.
@@ -125,8 +128,8 @@ impl Flow {
         // SAFETY: the control data is this flow's own memory, and the kernel puts credentials first.
         let (header, credentials) = unsafe {
             (
-                &*self.memory.cast::<libc::cmsghdr>(),
-                &mut *self.memory.add(size_of::<libc::cmsghdr>()).cast::<[u32; 3]>(),
+                &*self.memory.as_ptr().cast::<libc::cmsghdr>(),
+                &mut *self.memory.as_ptr().add(size_of::<libc::cmsghdr>()).cast::<[u32; 3]>(),
             )
         };
         let own = [getpid().as_raw_pid() as u32, getuid().as_raw(), getgid().as_raw()];
@@ -155,8 +158,7 @@ impl Flow {
     }
 }
 
-pub(super) struct Pump<'a, E> {
-    pub connection: Connection<'a, E>,
+pub(super) struct Pump {
     /// Closed as soon as the connection is over, which is how its holders learn of a reset.
     inner: Option<Owned>,
     /// Only a Unix substitute needs one.
@@ -165,26 +167,27 @@ pub(super) struct Pump<'a, E> {
     outward: Flow,
 }
 
-impl<'a, E: Env> Pump<'a, E> {
-    /// # Safety
-    ///
-    /// A process may make only one.
-    pub unsafe fn new(connection: Connection<'a, E>, inner: Owned, substitute: RawFd) -> Result<Self> {
-        let guard = if connection.kind() == Kind::Tcp { None } else { Some(Guard::new(&inner, substitute)?) };
-        let [inward, outward] = [0, 1].map(|index| Flow::new((&raw mut MEMORY).cast::<Memory>().wrapping_add(index)));
-        Ok(Self { connection, inner: Some(inner), guard, inward, outward })
+impl Pump {
+    /// Makes the pump for a substitute of this kind.
+    pub fn new(inner: Owned, substitute: RawFd, kind: Kind) -> Result<Self> {
+        let guard = if kind == Kind::Tcp { None } else { Some(Guard::new(&inner, substitute)?) };
+        Ok(Self { inner: Some(inner), guard, inward: Flow::new(kind == Kind::Tcp)?, outward: Flow::new(false)? })
+    }
+
+    pub fn inner(&self) -> Option<&Owned> {
+        self.inner.as_ref()
     }
 
     /// Copies what it can, given the substitute if the relay still has it. Returns whether the connection goes on.
-    pub fn turn(&mut self, substitute: Option<RawFd>) -> bool {
+    pub fn turn(&mut self, connection: &mut Connection<'_, impl Env>, substitute: Option<RawFd>) -> bool {
         let Some(inner) = self.inner.as_ref().map(Owned::raw) else { return false };
-        let (outer, tcp) = (self.connection.local.socket, self.connection.kind() == Kind::Tcp);
+        let (outer, tcp) = (connection.local.socket, connection.kind() == Kind::Tcp);
         let from_peer = |message: &mut Message<'_>| {
-            let urgent = Linux.queued(outer) > 0 && !self.connection.has_unread_ring_bytes() && Linux.at_mark(outer);
-            Ok((self.connection.read(message, 0)?, urgent))
+            let urgent = Linux.queued(outer) > 0 && !connection.has_unread_ring_bytes() && Linux.at_mark(outer);
+            Ok((connection.read(message, 0)?, urgent))
         };
         self.inward.turn(from_peer, outer, inner);
-        let channel = self.connection.mapped.get().map(|mapped| &mapped.channel);
+        let channel = connection.mapped.get().map(|mapped| &mapped.channel);
         let from_holders = |message: &mut Message<'_>| {
             let outcome = match &mut self.guard {
                 Some(guard) => guard.read(inner, message),
@@ -217,16 +220,31 @@ impl<'a, E: Env> Pump<'a, E> {
         self.inward.ended
     }
 
+    pub fn holders_have_ended(&self) -> bool {
+        self.outward.ended && self.inner.is_some()
+    }
+
+    /// Ends a connection whose holders have all closed the substitute.
+    pub fn end(&mut self) {
+        self.inner = None;
+    }
+
     /// What to wait for on each socket before the next turn.
-    pub fn interests(&self) -> [(RawFd, u32); 3] {
-        let (inward, outward) = (self.inward.interests(), self.outward.interests());
+    pub fn interests(&self, connection: &Connection<'_, impl Env>) -> [(RawFd, u32); 3] {
+        if self.inner.is_none() {
+            return [(-1, 0); 3];
+        }
+        let (mut inward, outward) = (self.inward.interests(), self.outward.interests());
+        if connection.needs_recheck() {
+            inward.0 = 0;
+        }
         // A socket that has hung up is always ready, so one that no flow needs is left out.
         let entry = |fd, events, needed: bool| (if events != 0 || needed { fd } else { -1 }, events);
         let arrivals = self.guard.as_ref().filter(|_| self.inner.is_some()).map(Guard::arrivals);
         let from_holders = if arrivals.is_some() { 0 } else { outward.0 };
         [
             entry(arrivals.unwrap_or(-1), outward.0, false),
-            entry(self.connection.local.socket, inward.0 | outward.1, !self.outward.ended),
+            entry(connection.local.socket, inward.0 | outward.1, !self.outward.ended),
             entry(self.inner.as_ref().map_or(-1, Owned::raw), from_holders | inward.1, !self.inward.ended),
         ]
     }

@@ -2,10 +2,12 @@
 
 #![allow(unsafe_code)] // rustix has no form of the commands that choose who gets a file's signals.
 
+use core::net::{Ipv4Addr, SocketAddr};
+
 use libc::{IPPROTO_TCP, SOL_SOCKET};
 use rustix::fd::{AsRawFd, BorrowedFd};
 use rustix::fs::{fcntl_getfl, fcntl_setfl};
-use rustix::net::{self, SocketType, sockopt};
+use rustix::net::{self, AddressFamily, SocketType, sockopt};
 use rustix::process::{Gid, Uid, getegid, geteuid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use tollfree_sys::arch::syscall;
@@ -33,20 +35,34 @@ const KEPT: [(i32, i32); 14] = [
     (IPPROTO_TCP, libc::TCP_USER_TIMEOUT),
 ];
 
-/// Whether a Unix substitute can give the peer's user and group to `SO_PEERCRED`. It must never give this process's
-/// instead, or a server would take the peer for itself.
-pub fn can_show_credentials(real: RawFd) -> bool {
-    geteuid().is_root() || unix::credentials(real).is_ok_and(is_own)
-}
-
 fn is_own(peer: unix::Credentials) -> bool {
     (peer.uid, peer.gid) == (geteuid().as_raw(), getegid().as_raw())
 }
 
-/// A connected pair: the holders' end, and the relay's. The real socket is left as it is.
-pub fn make(real: BorrowedFd<'_>, kind: Kind) -> Result<(Owned, Owned)> {
-    let (substitute, inner) =
-        if kind == Kind::Tcp { tcp_pair(real)? } else { unix_pair(unix::credentials(real.as_raw_fd())?)? };
+/// A connected pair, the holders' end and the relay's, and its kind. The real socket is left as it is. It may change this
+/// thread's groups, so it is for a process of its own.
+///
+/// A Unix substitute must show the peer's user, or a server would take the peer for itself. Without the privilege for
+/// that it is a TCP socket, which shows nobody.
+pub fn make(real: BorrowedFd<'_>, kind: Kind) -> Result<(Owned, Owned, Kind)> {
+    let as_peer = (kind == Kind::Unix).then(|| unix_pair(unix::credentials(real.as_raw_fd())?));
+    let (pair, kind) = match as_peer {
+        Some(Ok(pair)) => (pair, Kind::Unix),
+        _ => (tcp_pair(real)?, Kind::Tcp),
+    };
+    imitate(real, pair, kind).map(|(substitute, inner)| (substitute, inner, kind))
+}
+
+/// Like [`make`], within the program, and only if the substitute can be of the same kind.
+pub fn make_plain(real: BorrowedFd<'_>, kind: Kind) -> Result<(Owned, Owned)> {
+    match kind {
+        Kind::Tcp => imitate(real, tcp_pair(real)?, kind),
+        Kind::Unix if is_own(unix::credentials(real.as_raw_fd())?) => imitate(real, unix::pair()?, kind),
+        Kind::Unix => Err(Errno::PERM),
+    }
+}
+
+fn imitate(real: BorrowedFd<'_>, (substitute, inner): (Owned, Owned), kind: Kind) -> Result<(Owned, Owned)> {
     fcntl_setfl(&substitute, fcntl_getfl(real)?)?;
     for (level, name) in KEPT {
         // None is longer than four integers. A kernel that is given more than it needs ignores the rest.
@@ -62,11 +78,11 @@ pub fn make(real: BorrowedFd<'_>, kind: Kind) -> Result<(Owned, Owned)> {
 }
 
 /// Sets the relay's two sockets up for copying.
-pub fn take_over(real: BorrowedFd<'_>, substitute: BorrowedFd<'_>, inner: BorrowedFd<'_>, kind: Kind) -> Result<()> {
+pub fn take_over(real: BorrowedFd<'_>, substitute: BorrowedFd<'_>, inner: BorrowedFd<'_>) -> Result<()> {
     move_owner(real.as_raw_fd(), substitute.as_raw_fd());
     for socket in [real, inner] {
         sockopt::set_socket_oobinline(socket, true)?;
-        if kind == Kind::Tcp {
+        if sockopt::socket_domain(socket)? != AddressFamily::UNIX {
             // Until the pump has passed the end of the stream on, the relay's death is a reset.
             Linux.set_reset_on_close(socket.as_raw_fd(), true)?;
             sockopt::set_tcp_nodelay(socket, true).and_then(|()| sockopt::set_tcp_cork(socket, false))?;
@@ -85,23 +101,25 @@ fn unix_pair(peer: unix::Credentials) -> Result<(Owned, Owned)> {
     if is_own(peer) {
         return unix::pair();
     }
-    let own = geteuid();
-    set_thread_groups(&[])?;
-    set_thread_res_gid(None, Gid::from_raw(peer.gid), None)?;
-    set_thread_res_uid(None, Uid::from_raw(peer.uid), None)?;
-    let pair = unix::pair();
-    set_thread_res_uid(None, own, None).and(pair)
+    let (user, group) = (geteuid(), getegid());
+    let pair = set_thread_groups(&[])
+        .and_then(|()| set_thread_res_gid(None, Gid::from_raw(peer.gid), None))
+        .and_then(|()| set_thread_res_uid(None, Uid::from_raw(peer.uid), None))
+        .and_then(|()| unix::pair());
+    set_thread_res_uid(None, user, None).and(set_thread_res_gid(None, group, None)).and(pair)
 }
 
 fn tcp_pair(real: BorrowedFd<'_>) -> Result<(Owned, Owned)> {
-    let mut address = core::net::SocketAddr::try_from(net::getsockname(real)?)?;
+    let mut address = SocketAddr::try_from(net::getsockname(real)?).unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
     address.set_port(0);
-    let socket = || net::socket(sockopt::socket_domain(real)?, SocketType::STREAM, None).map(Owned::from);
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = || net::socket_with(family, SocketType::STREAM, net::SocketFlags::CLOEXEC, None).map(Owned::from);
     let (listener, substitute) = (socket()?, socket()?);
     net::bind(&listener, &address)?;
     net::listen(&listener, 1)?;
     net::connect(&substitute, &net::getsockname(&listener)?)?;
-    let (inner, caller) = net::acceptfrom(&listener).map(|(inner, caller)| (Owned::from(inner), caller))?;
+    let (inner, caller) = net::acceptfrom_with(&listener, net::SocketFlags::CLOEXEC)
+        .map(|(inner, caller)| (Owned::from(inner), caller))?;
     // Anyone could have connected first.
     if caller == Some(net::getsockname(&substitute)?) { Ok((substitute, inner)) } else { Err(Errno::ACCESS) }
 }

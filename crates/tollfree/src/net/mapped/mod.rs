@@ -145,8 +145,8 @@ impl<S: AsFd> Mapped<S> {
 /// Whoever borrows the descriptor may use it in any way, so the connection goes back to the kernel first.
 impl<S: AsFd> AsFd for Mapped<S> {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        if let Some((connection, fd)) = self.active() {
-            connection.lock(fd).hand_over(tollfree_observe::Reason::Escaped);
+        if let Some((connection, _)) = self.active() {
+            stream::hand_over(&[connection], tollfree_observe::Reason::Escaped);
         }
         self.socket.as_fd()
     }

@@ -12,19 +12,22 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 use tollfree_fiber::lock;
 use tollfree_observe::trace::{self, ThreadRing};
 use tollfree_observe::{Reason, own};
+use tollfree_socket::doorbell::{Doorbell, Name};
 use tollfree_socket::handshake::InternalFds;
+use tollfree_socket::relay::{self, show_reset};
 use tollfree_socket::settings::Settings;
-use tollfree_socket::{Connection, Env, Guard, Holder, Phase, RESEND_TIMEOUT, Role, Shared, show_reset};
-use tollfree_sys::clock::{self, Nanos};
+use tollfree_socket::{Connection, Env, Guard, Holder, Phase, Pinned, RESEND_TIMEOUT, Role, Shared};
+use tollfree_sys::clock;
 use tollfree_sys::fd::{self, Owned};
 use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
-use tollfree_sys::{Kernel, Result};
+use tollfree_sys::{Errno, Kernel, Result};
 
 /// Unanswered handshakes suggest that the peers are plain programs, and each costs some 35 system calls and a descriptor.
 /// So for each this many, a stream must be used four times as often before it tries, from `BUSIER` up to the most.
@@ -39,6 +42,9 @@ static HANDSHAKES: AtomicUsize = AtomicUsize::new(0);
 static FORKS: AtomicU32 = AtomicU32::new(0);
 /// Every stream, under the index of its row of counters.
 static STREAMS: Mutex<Slab<Weak<Stream>>> = Mutex::new(Slab::new());
+
+/// Doorbells that no stream has any more.
+static SPARE_DOORBELLS: Mutex<Vec<&'static Doorbell>> = Mutex::new(Vec::new());
 
 thread_local! {
     /// The lock on `STREAMS`, from one fork handler to the next, so that the child does not find it taken.
@@ -62,12 +68,39 @@ fn before_fork() {
     let mut streams: Vec<_> = lock(&STREAMS).iter().filter_map(|(_, stream)| stream.upgrade()).collect();
     // Dropping a stream may take that lock.
     streams.retain(|stream| stream.was_promoted() && !stream.is_final());
-    // Every peer is asked before any is waited for.
-    streams.iter().for_each(|stream| stream.lock_any().begin_handover(Reason::Shared));
-    let deadline = clock::now() + RESEND_TIMEOUT;
-    streams.iter().for_each(|stream| stream.lock_any().finish_handover(deadline));
+    hand_over(&streams.iter().map(Arc::as_ref).collect::<Vec<_>>(), Reason::Shared);
     drop(streams);
     let _ = HELD.try_with(|held| held.replace(Some(lock(&STREAMS))));
+}
+
+/// Gives connections to the kernel with their unread bytes. If there is no way to, both ends get a reset.
+///
+/// Every peer is asked before any is waited for, and one relay takes all that remain.
+#[cold]
+pub fn hand_over(streams: &[&Stream], reason: Reason) {
+    let open = || streams.iter().map(|stream| stream.lock_any()).filter(|locked| locked.is_unsubstituted());
+    for mut locked in open() {
+        locked.connection().demote(reason);
+        locked.connection().ask_for_resend();
+    }
+    await_resends(streams);
+    let (owners, jobs): (Vec<_>, Vec<_>) =
+        open().filter_map(|mut locked| Some((locked.stream, locked.relay_job()?))).unzip();
+    if !jobs.is_empty() {
+        // SAFETY: the list holds each job's pin.
+        unsafe { relay::start(jobs.iter().map(|(job, _)| job)) };
+    }
+    owners.into_iter().zip(jobs).for_each(|(stream, (_, pinned))| stream.lock_any().connection().unpin(pinned));
+    open().for_each(|mut locked| locked.finish_handover());
+}
+
+fn await_resends(streams: &[&Stream]) {
+    let deadline = clock::now() + RESEND_TIMEOUT;
+    while streams.iter().filter(|stream| stream.lock_any().connection().awaits_resend()).count() > 0
+        && clock::now() < deadline
+    {
+        std::thread::sleep(Duration::from_micros(50));
+    }
 }
 
 fn after_fork(_: Outcome) {
@@ -111,6 +144,22 @@ impl InternalFds for Process {
     }
 
     fn close_fd(&self, _: Owned) {}
+
+    fn add_doorbell(&self, fd: Owned, name: Name) -> Option<&'static Doorbell> {
+        // A `fork` may have caught the list locked, so it is never waited for.
+        let spare = SPARE_DOORBELLS.try_lock().ok().and_then(|mut spares| spares.pop());
+        let doorbell = spare.unwrap_or_else(|| Box::leak(Box::default()));
+        doorbell.reset(fd.into_raw(), &name);
+        Some(doorbell)
+    }
+
+    fn drop_doorbell(&self, doorbell: &'static Doorbell) {
+        if doorbell.release() {
+            // SAFETY: `add_doorbell` owned the descriptor, and its last user has gone.
+            drop(unsafe { Owned::from_raw(doorbell.fd()) });
+            let _ = SPARE_DOORBELLS.try_lock().map(|mut spares| spares.push(doorbell));
+        }
+    }
 }
 
 impl Env for Process {
@@ -165,7 +214,7 @@ impl Stream {
         unsafe { locked.state.holder.set_socket(fd.as_raw_fd()) };
         locked.state.process.uses = locked.state.process.uses.saturating_add(1);
         if locked.state.forks != FORKS.load(SeqCst) {
-            locked.hand_over(Reason::Shared);
+            locked.connection().demote(Reason::Shared);
         }
         locked
     }
@@ -223,7 +272,7 @@ impl Drop for State {
     fn drop(&mut self) {
         // SAFETY: each call borrows the stream. Any that still counts was another thread's, before a `fork`.
         unsafe { self.holder.forget_calls() };
-        self.holder.release(&mut self.shared, &self.process);
+        self.holder.release_all(&self.process);
         self.count_handshake();
         self.forget_inherited_row();
         let mut streams = lock(&STREAMS);
@@ -246,38 +295,49 @@ impl Guard for Locked<'_> {
         let state = &mut *self.state;
         state.holder.connection(&mut state.shared, &state.process)
     }
+
+    #[inline]
+    fn catch_up(&mut self) -> Result<()> {
+        if self.state.shared.phase() == Phase::Relayed && self.is_unsubstituted() {
+            let substitute = self.connection().substitute();
+            self.substitute(substitute);
+        }
+        Ok(())
+    }
 }
 
 impl Locked<'_> {
-    /// Gives the connection to the kernel with its unread bytes. If there is no way to, both ends get a reset.
-    #[cold]
-    pub fn hand_over(&mut self, reason: Reason) {
-        self.begin_handover(reason);
-        self.finish_handover(clock::now() + RESEND_TIMEOUT);
+    fn is_unsubstituted(&self) -> bool {
+        !self.state.numbers.is_empty() && !self.state.is_substituted
     }
 
-    fn begin_handover(&mut self, reason: Reason) {
-        if !self.state.numbers.is_empty() {
-            self.connection().begin_handover(reason);
+    /// Ends a hand-over at once if it can. Otherwise returns what a relay needs.
+    fn relay_job(&mut self) -> Option<(relay::Job, Pinned)> {
+        if self.connection().finish_handover() {
+            return None;
         }
+        let Some(substitute) = self.connection().filled_substitute() else { return self.connection().relay_job().ok() };
+        self.substitute(Ok(substitute));
+        None
     }
 
-    fn finish_handover(&mut self, deadline: Nanos) {
-        if self.state.numbers.is_empty() || self.state.is_substituted {
-            return;
-        }
+    fn finish_handover(&mut self) {
         let mut connection = self.connection();
-        let outcome = connection.finish_handover(deadline);
-        if outcome.is_err() {
-            connection.give_up();
-            // What is left of it has nothing to hand over.
-            connection.take_error(0);
-            let _ = connection.finish_handover(0);
-        } else if connection.phase() != Phase::Relayed {
+        if connection.finish_handover() {
+            let _ = self.catch_up();
             return;
         }
-        let substitute = outcome.and_then(|()| connection.substitute());
-        self.state.is_substituted = true;
+        connection.give_up();
+        // What is left of it has nothing to hand over.
+        connection.take_error(0);
+        connection.finish_handover();
+        self.substitute(Err(Errno::CONNRESET));
+    }
+
+    #[cold]
+    fn substitute(&mut self, substitute: Result<Owned>) {
+        self.connection().leave(true);
+        (self.state.is_substituted, *self.state.holder.dirty()) = (true, true);
         for &number in &self.state.numbers {
             // SAFETY: the number is a handle's, and stays open.
             unsafe {
@@ -290,16 +350,16 @@ impl Locked<'_> {
 
     #[cold]
     fn reconcile(&mut self) {
-        let state = &mut *self.state;
-        if state.shared.phase().is_final() {
-            if state.holder.has_waiters() || state.numbers.is_empty() {
-                return;
-            }
-            state.holder.release(&mut state.shared, &state.process);
-            // Release: pairs with `Stream::is_final`.
-            self.stream.is_final.store(true, Release);
-        } else if state.shared.phase().has_rings() {
+        let _ = self.catch_up();
+        let (phase, state) = (self.state.shared.phase(), &mut *self.state);
+        if phase.has_rings() {
             self.stream.was_promoted.store(true, SeqCst);
+        } else if state.holder.has_waiters() || state.numbers.is_empty() {
+            return;
+        } else {
+            state.holder.release(phase, &state.process);
+            // Release: pairs with `Stream::is_final`.
+            self.stream.is_final.store(phase.is_final(), Release);
         }
         *state.holder.dirty() = false;
         state.count_handshake();

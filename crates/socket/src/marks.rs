@@ -1,0 +1,180 @@
+//! What the holders of a socket tell each other through the socket itself, as locks on ranges of bytes.
+//!
+//! A socket has no bytes to lock, but the kernel keeps the locks all the same. Every holder can see them, whatever its
+//! user or namespaces, and nobody ever waits for one. There are two kinds. A process's lock goes when that process closes
+//! the socket or dies. The socket's own lock, an open file description's, stays for as long as the socket does.
+//!
+//! | mark | whose | meaning |
+//! |---|---|---|
+//! | kernel | the socket's | It must never be promoted again. |
+//! | user | a process's | That process may be reading, writing or waiting, without a look at any new ring. |
+//! | tokens | the socket's | Each stands for a group of holders, or for a copy on its way to one. |
+//! | relay | the socket's | A relay has it. The range gives the relay's name and user. |
+//! | read, reading | the socket's; a process's | Which exported bytes have been read, and which are being read. |
+//!
+//! The layout belongs to the handshake's version.
+
+#![allow(unsafe_code)] // rustix has no locks on ranges.
+
+use core::ops::Range;
+
+use libc::{F_GETLK, F_OFD_SETLK, F_RDLCK, F_SETLK, F_UNLCK, F_WRLCK};
+use tollfree_sys::{Kernel, RawFd, Result};
+
+/// The first byte of the marks. The program's own locks are kept below it.
+pub const START: u64 = 1 << 62;
+
+const KERNEL: u64 = START;
+const USER: u64 = START + 2;
+const TOKENS: u64 = START + (1 << 40);
+/// The tokens of holders that have the locker start here.
+const NEAR_TOKENS: u64 = TOKENS + (1 << 40);
+const READ: u64 = NEAR_TOKENS + (1 << 40);
+const READING: u64 = READ + (1 << 40);
+const RELAY: u64 = START + (1 << 60);
+
+/// Stands for holders that cannot see each other's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Token(u64);
+
+impl Token {
+    /// A token that is unlikely to be any other's, for holders that will find a new ring by the locker or else not at all.
+    /// Two that are made at one moment differ in `salt`.
+    pub fn fresh(kernel: &impl Kernel, has_locker: bool, salt: bool) -> Self {
+        let number = 1 << 39 | (kernel.now() << 1 | u64::from(salt)) % (1 << 39);
+        Self(if has_locker { NEAR_TOKENS } else { TOKENS } + number)
+    }
+
+    /// The token of a copy that is sent to the Unix socket with this inode.
+    pub fn for_receiver(inode: u32, is_server: bool) -> Self {
+        Self(TOKENS + (u64::from(inode) << 1 | u64::from(is_server)))
+    }
+
+    /// Its number, which is never zero.
+    pub fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    /// The token with this number, if there is one.
+    pub fn from_bits(bits: u64) -> Option<Self> {
+        (TOKENS..READ).contains(&bits).then_some(Self(bits))
+    }
+}
+
+/// Where to find a relay.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RelayName {
+    pub number: u64,
+    pub user: u32,
+}
+
+impl RelayName {
+    pub const BITS: u32 = 56;
+}
+
+/// One socket's marks.
+pub struct Marks<'a, K>(pub &'a K, pub RawFd);
+
+impl<K: Kernel> Marks<'_, K> {
+    fn call(&self, command: i32, kind: i32, range: Range<u64>) -> Result<libc::flock> {
+        let (l_start, l_len) = (range.start as i64, (range.end - range.start) as i64);
+        let mut lock = libc::flock { l_type: kind as i16, l_whence: 0, l_start, l_len, l_pid: 0 };
+        // SAFETY: each command that comes here reads, and may write, one such structure.
+        unsafe { self.0.syscall(libc::SYS_fcntl, [self.1 as usize, command as usize, &raw mut lock as usize]) }?;
+        Ok(lock)
+    }
+
+    fn set(&self, command: i32, byte: u64, is_set: bool) -> Result<()> {
+        self.call(command, if is_set { F_RDLCK } else { F_UNLCK }, byte..byte + 1).map(drop)
+    }
+
+    /// Some lock that overlaps a range, unless it is this process's own.
+    fn find(&self, range: Range<u64>) -> Result<Option<Range<u64>>> {
+        if range.is_empty() {
+            return Ok(None);
+        }
+        let found = self.call(F_GETLK, F_WRLCK, range)?;
+        let end = if found.l_len == 0 { u64::MAX } else { (found.l_start + found.l_len) as u64 };
+        Ok((i32::from(found.l_type) != F_UNLCK).then_some(found.l_start as u64..end))
+    }
+
+    /// Whether a range has any lock but `own`. If the kernel will not say, it may have.
+    fn has_other(&self, range: Range<u64>, own: Option<Token>) -> bool {
+        let own = own.map(|token| token.0).filter(|byte| range.contains(byte)).unwrap_or(range.end);
+        self.find(range.start..own) != Ok(None) || self.find(own + 1..range.end) != Ok(None)
+    }
+
+    /// Keeps every holder from promoting it again.
+    pub fn pin_to_kernel(&self) {
+        let _ = self.set(F_OFD_SETLK, KERNEL, true);
+    }
+
+    pub(crate) fn is_pinned_to_kernel(&self) -> bool {
+        self.has_other(KERNEL..KERNEL + 1, None)
+    }
+
+    pub(crate) fn set_user(&self, is_user: bool) -> Result<()> {
+        self.set(F_SETLK, USER, is_user)
+    }
+
+    /// Puts a token on the socket, or takes it off.
+    pub fn set_token(&self, token: Token, is_set: bool) -> Result<()> {
+        self.set(F_OFD_SETLK, token.0, is_set)
+    }
+
+    /// Whether the socket has a token.
+    pub fn has_token(&self, token: Token) -> bool {
+        self.find(token.0..token.0 + 1).is_ok_and(|found| found.is_some())
+    }
+
+    /// Whether anything rules a new ring out: the kernel's mark, another user, or holders without the locker.
+    pub(crate) fn has_obstacle(&self, own: Option<Token>) -> bool {
+        self.has_other(KERNEL..NEAR_TOKENS, own)
+    }
+
+    /// Whether other tokens stand for holders that have the locker.
+    pub(crate) fn has_near_holders(&self, own: Option<Token>) -> bool {
+        self.has_other(NEAR_TOKENS..READ, own)
+    }
+
+    /// Whether other tokens stand for holders that lack it.
+    pub(crate) fn has_far_holders(&self, own: Option<Token>) -> bool {
+        self.has_other(TOKENS..NEAR_TOKENS, own)
+    }
+
+    pub(crate) fn set_relay(&self, name: RelayName) -> Result<()> {
+        let start = RELAY + name.number;
+        self.call(F_OFD_SETLK, F_RDLCK, start..start + u64::from(name.user) + 1).map(drop)
+    }
+
+    pub(crate) fn relay(&self) -> Option<RelayName> {
+        let range = self.find(RELAY..RELAY + (1 << RelayName::BITS)).ok()??;
+        Some(RelayName { number: range.start.checked_sub(RELAY)?, user: (range.end - range.start - 1) as u32 })
+    }
+
+    /// How many exported bytes have been read, since the socket was made. Those that a process is reading count.
+    pub(crate) fn read_position(&self) -> Result<u32> {
+        let mut position = 0;
+        // A reader marks its bytes as read before it can lose its own lock, so this order misses none.
+        for first in [READING, READ] {
+            while let Some(found) = self.find(first + position..first + (1 << 32))? {
+                position = found.end - first;
+            }
+        }
+        Ok(position as u32)
+    }
+
+    /// Takes the exported bytes that start at that position. Returns false if another process was quicker.
+    pub(crate) fn take(&self, position: u32, count: usize) -> bool {
+        let range = |first: u64| first + u64::from(position)..first + u64::from(position) + count as u64;
+        if count == 0 || self.call(F_SETLK, F_WRLCK, range(READING)).is_err() {
+            return count == 0;
+        }
+        // That lock is kept, so that a slower process fails there. It has gone only if its process has.
+        let is_taken = self.find(range(READ)) == Ok(None) && self.call(F_OFD_SETLK, F_RDLCK, range(READ)).is_ok();
+        if !is_taken {
+            let _ = self.call(F_SETLK, F_UNLCK, range(READING));
+        }
+        is_taken
+    }
+}
