@@ -8,6 +8,7 @@ mod support;
 
 mod echo;
 mod grpc;
+mod handover;
 mod java;
 mod memcached;
 mod nginx;
