@@ -19,5 +19,6 @@ mod handover;
 mod kill;
 mod settings;
 mod shortage;
+mod stepping;
 mod stop;
 mod unseen;
