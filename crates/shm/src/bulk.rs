@@ -22,19 +22,20 @@ pub enum Stores {
 }
 
 impl Stores {
-    /// Copies bytes. Either way, they are ordered before a later release store.
+    /// Copies bytes, and returns false if the source is bad. Either way, they are ordered before a later release store.
     ///
     /// # Safety
     ///
-    /// As for [`arch::copy`].
+    /// As for [`arch::try_copy_streaming`].
     #[inline(always)]
+    #[must_use]
     #[allow(unsafe_code)] // It copies between raw pointers.
-    pub unsafe fn copy(self, from: *const u8, to: *mut u8, size: usize) {
+    pub unsafe fn copy(self, from: *const u8, to: *mut u8, size: usize) -> bool {
         // SAFETY: the caller answers for it.
         unsafe {
             match self {
-                Self::Cached => arch::copy(from, to, size),
-                Self::Streaming => arch::copy_streaming(from, to, size),
+                Self::Cached => arch::try_copy(from, to, size),
+                Self::Streaming => arch::try_copy_streaming(from, to, size),
             }
         }
     }

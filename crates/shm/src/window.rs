@@ -34,7 +34,7 @@ pub struct Window<'a, A = Writable> {
     mapping: PhantomData<(&'a (), A)>,
 }
 
-// SAFETY: every access is by `arch::copy` or `arch::copy_streaming`, which may race.
+// SAFETY: every access is by one of the copies in `arch`, which may race.
 unsafe impl<A> Send for Window<'_, A> {}
 // SAFETY: as above.
 unsafe impl<A> Sync for Window<'_, A> {}
@@ -111,7 +111,7 @@ impl<'a> Window<'a> {
     /// # Safety
     ///
     /// The range must stay mapped and writable for the window's lifetime, and no reference may cover it, except to
-    /// atomics.
+    /// atomics. It need not be accessible if only [`copy_bytes_from`](Self::copy_bytes_from) writes to it.
     #[inline]
     pub unsafe fn new(start: *mut u8, size: usize) -> Self {
         Self { start, size, mapping: PhantomData }
@@ -129,10 +129,11 @@ impl<'a> Window<'a> {
     pub fn write_by(self, chooser: &mut Chooser, bytes: &[u8]) {
         let size = bytes.len().min(self.size);
         chooser.run(size, |stores| {
-            match stores {
-                Stores::Cached => self.write(bytes),
-                // SAFETY: as in `write`. Nothing reads the window here, so a peer's writes cannot mislead.
-                Stores::Streaming => unsafe { arch::copy_streaming(bytes.as_ptr(), self.start, size) },
+            // SAFETY: as in `write`. Nothing reads the window here, so a peer's writes cannot mislead.
+            let stream = || unsafe { arch::try_copy_streaming(bytes.as_ptr(), self.start, size) };
+            // A plain copy repeats a fault, for the program's handler to see.
+            if stores == Stores::Cached || !stream() {
+                self.write(bytes);
             }
             Some(size)
         });
@@ -145,10 +146,12 @@ impl<'a> Window<'a> {
         unsafe { arch::copy_untorn(other.start, self.start, other.size.min(self.size)) }
     }
 
-    /// As [`copy_from`](Self::copy_from), but quicker, because even an aligned word may be torn.
+    /// As [`copy_from`](Self::copy_from), but quicker, because even an aligned word may be torn. Returns false if this
+    /// window is a program's buffer that turns out to be bad.
     #[inline(always)]
-    pub fn copy_bytes_from<A>(self, other: Window<'_, A>) {
+    #[must_use]
+    pub fn copy_bytes_from<A>(self, other: Window<'_, A>) -> bool {
         // SAFETY: as in `write`.
-        unsafe { arch::copy(other.start, self.start, other.size.min(self.size)) }
+        unsafe { arch::try_copy(other.start, self.start, other.size.min(self.size)) }
     }
 }

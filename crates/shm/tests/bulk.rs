@@ -38,7 +38,7 @@ proptest! {
         let (mut target, mut expected) = (vec![0; 1000], vec![0; 1000]);
         expected[to..to + size].copy_from_slice(&source[from..from + size]);
         // SAFETY: both stretches lie within their own vectors.
-        unsafe { Stores::Streaming.copy(source[from..].as_ptr(), target[to..].as_mut_ptr(), size) };
+        assert!(unsafe { Stores::Streaming.copy(source[from..].as_ptr(), target[to..].as_mut_ptr(), size) });
         prop_assert_eq!(target, expected);
     }
 }

@@ -6,8 +6,8 @@
 #![allow(unsafe_code)] // The list holds references as atomic pointers.
 
 use core::ptr;
-use core::sync::atomic::AtomicPtr;
-use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, AtomicU32};
 
 /// What a handler looks after, from the outermost to the innermost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +57,15 @@ const STAGES: usize = Stage::OUTER.len() + Stage::INNER.len();
 
 static LIST: [AtomicPtr<Handlers>; STAGES] = [const { AtomicPtr::new(ptr::null_mut()) }; STAGES];
 
+/// Relaxed: it changes only in a process that has one thread.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+/// A number that differs between a process and its forked descendants.
+#[inline]
+pub fn generation() -> u32 {
+    GENERATION.load(Relaxed)
+}
+
 /// Gives a stage its handlers. Doing so again changes nothing.
 pub fn register(stage: Stage, handlers: &'static Handlers) {
     // Release: pairs with `handlers`.
@@ -79,6 +88,7 @@ pub fn before(stages: &[Stage]) {
 ///
 /// This thread must just have forked, with this outcome.
 pub unsafe fn after(stages: &[Stage], outcome: Outcome) {
+    GENERATION.fetch_add((outcome == Outcome::Child).into(), Relaxed);
     // SAFETY: the caller answers for the outcome.
     stages.iter().rev().filter_map(handlers).for_each(|handlers| unsafe { (handlers.after)(outcome) });
 }

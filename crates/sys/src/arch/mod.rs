@@ -6,6 +6,10 @@
 compile_error!("tollfree supports only Linux on x86-64");
 
 mod x86_64;
+mod x86_64_faults;
+mod x86_64_handlers;
 mod x86_64_stubs;
 
 pub use x86_64::*;
+pub use x86_64_faults::*;
+pub use x86_64_handlers::*;

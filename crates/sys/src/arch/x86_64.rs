@@ -1,7 +1,7 @@
 //! x86-64.
 
 use core::arch::asm;
-use core::arch::x86_64::{__m128i, _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128, _rdtsc};
+use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch, _rdtsc};
 use core::ffi::c_void;
 
 use rustix::io::Result;
@@ -53,29 +53,6 @@ pub fn modern_form(number: i64) -> i64 {
         libc::SYS_epoll_wait => libc::SYS_epoll_pwait,
         libc::SYS_fork => libc::SYS_clone,
         _ => number,
-    }
-}
-
-/// Like [`copy`], but whole cache lines go straight to memory. A later release orders them as it does other stores.
-///
-/// # Safety
-///
-/// As for [`copy`].
-#[inline(never)]
-pub unsafe fn copy_streaming(from: *const u8, to: *mut u8, size: usize) {
-    const LINE: usize = 64;
-    let start = to.align_offset(LINE).min(size);
-    let end = size - (size - start) % LINE;
-    // SAFETY: every access is within the caller's `size` bytes, and each streaming store is aligned. The fence ends them
-    // before anything else can touch that memory, as they require.
-    unsafe {
-        copy(from, to, start);
-        for line in (start..end).step_by(LINE) {
-            let (from, to) = (from.add(line).cast::<__m128i>(), to.add(line).cast::<__m128i>());
-            (0..4).for_each(|part| _mm_stream_si128(to.add(part), _mm_loadu_si128(from.add(part))));
-        }
-        _mm_sfence();
-        copy(from.add(end), to.add(end), size - end);
     }
 }
 
@@ -162,7 +139,7 @@ macro_rules! thread_block {
 }
 
 unsafe extern "C" {
-    fn memmove(to: *mut c_void, from: *const c_void, size: usize) -> *mut c_void;
+    pub(super) fn memmove(to: *mut c_void, from: *const c_void, size: usize) -> *mut c_void;
 }
 
 /// Copies to or from memory that another process may write meanwhile.

@@ -4,7 +4,8 @@
 /// and stack untouched. That suits variadic functions, and `vfork`, which cannot return through a frame.
 #[macro_export]
 macro_rules! detour {
-    ($name:ident, $prepare:path) => {
+    ($(#[$linkage:meta])? $name:ident, $prepare:path) => {
+        $(#[$linkage])?
         #[unsafe(naked)]
         pub unsafe extern "C-unwind" fn $name() {
             // SAFETY: seven pushes align the stack, and no detoured function takes a float.
