@@ -40,23 +40,33 @@ unsafe impl<A> Sync for Mapping<A> {}
 impl Mapping {
     /// Makes a shared mapping, and the file through which another process can map it.
     pub fn create(name: &CStr, size: usize) -> Result<(Self, Owned)> {
-        Self::create_sealed(name, size, SealFlags::empty())
+        Self::create_sealed(name, size, SealFlags::empty(), Self::map)
+    }
+
+    /// As [`create`](Self::create), but an earlier `mlockall` neither fills nor counts the mapping.
+    pub fn create_unlocked(name: &CStr, size: usize) -> Result<(Self, Owned)> {
+        Self::create_sealed(name, size, SealFlags::empty(), Self::map_unlocked)
     }
 
     /// As [`create`](Self::create), but only this mapping can ever write. Opening the file read-only would not do:
     /// anyone who holds it can open it again through `/proc`. The seal needs Linux 5.1.
     pub fn create_protected(name: &CStr, size: usize) -> Result<(Self, Owned)> {
-        Self::create_sealed(name, size, SealFlags::FUTURE_WRITE)
+        Self::create_sealed(name, size, SealFlags::FUTURE_WRITE, Self::map)
     }
 
-    fn create_sealed(name: &CStr, size: usize, seals: SealFlags) -> Result<(Self, Owned)> {
+    fn create_sealed(
+        name: &CStr,
+        size: usize,
+        seals: SealFlags,
+        map: fn(BorrowedFd<'_>, usize) -> Result<Self>,
+    ) -> Result<(Self, Owned)> {
         // Growing a file past this limit would raise SIGXFSZ.
         if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < size as u64) {
             return Err(Errno::FBIG);
         }
         let file = Owned::from(fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
         fs::ftruncate(&file, size as u64)?;
-        let mapping = Self::map(file.as_fd(), size)?;
+        let mapping = map(file.as_fd(), size)?;
         fs::fcntl_add_seals(&file, FIXED_SIZE | SealFlags::SEAL | seals)?;
         Ok((mapping, file))
     }
@@ -66,6 +76,12 @@ impl Mapping {
     pub fn open(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
         examine(file, size)?;
         Self::map(file, size)
+    }
+
+    /// As [`open`](Self::open), but an earlier `mlockall` neither fills nor counts the mapping.
+    pub fn open_unlocked(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
+        examine(file, size)?;
+        Self::map_unlocked(file, size)
     }
 
     /// Maps these offsets and lengths of a file one after another. The file is checked as by [`open`](Self::open).
@@ -128,14 +144,24 @@ impl Mapping {
 
     /// Makes a mapping that is shared with the children of later forks, and with nobody else.
     pub fn inherited(size: usize) -> Result<Self> {
-        // SAFETY: the kernel picks the address, and the later calls are on that new mapping. Under `mlockall`, one that
-        // was accessible from the start would be filled at once.
+        let flags = MapFlags::SHARED | MapFlags::NORESERVE;
+        // SAFETY: the kernel picks the address, so nothing is overwritten.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), size, ProtFlags::empty(), flags)? };
+        Self { start: start.cast(), size, access: PhantomData }.unlock_and_enable()
+    }
+
+    fn map_unlocked(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
+        // SAFETY: the kernel picks the address, so nothing is overwritten.
+        let start = unsafe { mm::mmap(ptr::null_mut(), size, ProtFlags::empty(), MapFlags::SHARED, file, 0)? };
+        Self { start: start.cast(), size, access: PhantomData }.unlock_and_enable()
+    }
+
+    /// Makes a new mapping accessible. Under `mlockall`, one that was so from the start would be filled at once.
+    fn unlock_and_enable(self) -> Result<Self> {
+        // SAFETY: the range is this mapping's own, and nothing uses it yet.
         unsafe {
-            let start =
-                mm::mmap_anonymous(ptr::null_mut(), size, ProtFlags::empty(), MapFlags::SHARED | MapFlags::NORESERVE)?;
-            let mapping = Self { start: start.cast(), size, access: PhantomData };
-            let _ = mm::munlock(start, size);
-            mm::mprotect(start, size, MprotectFlags::READ | MprotectFlags::WRITE).map(|()| mapping)
+            let _ = mm::munlock(self.start.cast(), self.size);
+            mm::mprotect(self.start.cast(), self.size, MprotectFlags::READ | MprotectFlags::WRITE).map(|()| self)
         }
     }
 
