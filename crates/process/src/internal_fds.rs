@@ -22,8 +22,9 @@ use crate::lock::Lock;
 use crate::platform;
 use crate::table::{self, Entry};
 
-/// The kernel's table is as long as the highest number, and `fork` copies it.
-const CEILING: u64 = 1 << 15;
+/// The kernel's table is as long as the highest number, and `fork` copies it. So internal descriptors stay below this
+/// until the program's own numbers are halfway there.
+const FIRST_CEILING: u64 = 1 << 15;
 
 /// The most numbers that are kept free. One message can bring 253 descriptors.
 const RESERVE: RawFd = 256;
@@ -56,7 +57,8 @@ pub fn copy(fd: RawFd, owner: Entry) -> Option<Owned> {
     let mut cursor = CURSOR.lock();
     let limit = getrlimit(Resource::Nofile);
     let soft = limit.current.unwrap_or(u64::MAX);
-    let top = if platform::is_single_threaded() { limit.maximum.unwrap_or(u64::MAX) } else { soft }.min(CEILING);
+    let allowed = if platform::is_single_threaded() { limit.maximum.unwrap_or(u64::MAX) } else { soft };
+    let top = allowed.min(ceiling(table::highest().max(fd as usize)));
     let highest = if cursor.limit == top { cursor.number.min(top as RawFd - 1) } else { top as RawFd - 1 };
     let floor = soft.min(top / 2).max(3) as RawFd;
     let candidates = (floor..=highest).rev().filter(|&number| !table::contains(number));
@@ -68,7 +70,7 @@ pub fn copy(fd: RawFd, owner: Entry) -> Option<Owned> {
     };
     let placed = with_limit(limit, top, || candidates.find_map(copy_to));
     *cursor = placed.as_ref().map_or(Cursor::AT_TOP, |&(number, _)| Cursor { number, limit: top });
-    let (_, copy) = placed.filter(|(_, copy)| (copy.raw() as usize) < table::SIZE)?;
+    let (_, copy) = placed.filter(|(_, copy)| table::reserve(copy.raw()))?;
     LOWEST.fetch_min(copy.raw(), Relaxed);
     table::replace(copy.raw(), owner.internal());
     Some(copy)
@@ -84,6 +86,11 @@ pub fn close(fd: Owned) {
     } else {
         fd.into_raw();
     }
+}
+
+/// The number that internal descriptors stay below, once the program has had this one.
+fn ceiling(highest: usize) -> u64 {
+    (2 * highest as u64 + 1).next_power_of_two().clamp(FIRST_CEILING, RawFd::MAX as u64)
 }
 
 /// How many numbers to keep free under this soft limit.
@@ -118,7 +125,8 @@ pub fn near(opened: RawFd) -> impl Iterator<Item = RawFd> {
 /// Those that use the program's allowance.
 pub fn below_limit() -> impl Iterator<Item = RawFd> {
     let soft = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    (0..soft.min(table::SIZE as u64) as RawFd).filter(|&fd| table::is_internal(fd))
+    let below = table::scan(0).take_while(move |&(fd, _)| (fd as u64) < soft);
+    below.filter(|(_, entry)| entry.is_internal()).map(|(fd, _)| fd)
 }
 
 /// Runs `body`, which needs a descriptor for a moment or else loses bytes. A full table gets room above its soft limit.
@@ -147,4 +155,15 @@ fn with_limit<T>(limit: Rlimit, wanted: u64, body: impl FnOnce() -> T) -> T {
         let _ = prlimit(None, Resource::Nofile, meanwhile);
     }
     result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ceiling_leaves_as_many_numbers_above_the_programs_as_it_has() {
+        let highest = [0, 16_383, 16_384, 65_535, 65_536, RawFd::MAX as usize];
+        assert_eq!(highest.map(ceiling), [1 << 15, 1 << 15, 1 << 16, 1 << 17, 1 << 18, RawFd::MAX as u64]);
+    }
 }

@@ -8,12 +8,12 @@ use libc::{
 };
 use tollfree_observe::Reason;
 use tollfree_shm::window::Window;
-use tollfree_socket::buffers::{Bytes, EMPTY_BATCH, Message, Sink, Source, Vectors, vector};
+use tollfree_socket::buffers::{Bytes, EMPTY_BATCH, MOST_BYTES, Message, Sink, Source, Vectors, vector};
 use tollfree_socket::kind::Kind;
 use tollfree_socket::recv::{self, Received};
 use tollfree_socket::{Connection, Guard, send};
 use tollfree_sys::arch::syscall;
-use tollfree_sys::{Errno, RawFd, Result, unix};
+use tollfree_sys::{Errno, RawFd, Result, probe, unix};
 
 use crate::frontend::{Call, Frontend};
 use crate::socket::slot::Socket;
@@ -43,7 +43,7 @@ pub unsafe fn sendto<F: Frontend>(
     F::cooperate(fd, flags)?;
     // SAFETY: the program lends the buffer.
     unsafe {
-        if !start.is_null() && try_send::<F>(fd, &Bytes::new(start, size), flags) {
+        if !probe::is_wild(start) && try_send::<F>(fd, &Bytes::new(start, size), flags) {
             return Ok(size);
         }
         out_of_line(move || send_vectors::<F>(fd, Vectors::new(&vector(start, size), 1), flags, &direct))
@@ -198,11 +198,11 @@ pub unsafe fn recvfrom<F: Frontend>(
             serve::<F>(fd, &direct, |call| {
                 let Some(flags) = stream_flags(fd, flags) else { return direct() };
                 // Bytes that are to be discarded need no buffer.
-                let part = vector(if flags & MSG_TRUNC != 0 { ptr::dangling() } else { start }, size);
+                let part = vector(if flags & MSG_TRUNC != 0 { ptr::dangling() } else { start }, size.min(MOST_BYTES));
                 let Some(mut sink) = Message::new(&part, 1, flags, (null_mut(), 0)) else { return direct() };
                 let received = recv::recv(call, &mut sink, flags, &direct);
                 if let Received::Emulated(Ok(count)) = received {
-                    name_sender(fd, count, name, length);
+                    name_sender(fd, count, name, length)?;
                 }
                 received.result()
             })
@@ -212,13 +212,13 @@ pub unsafe fn recvfrom<F: Frontend>(
 
 /// # Safety
 ///
-/// `start` must be null, or writable for `size` bytes.
+/// The program must lend `size` bytes at `start` for writing.
 #[inline(always)]
 unsafe fn try_recv<F: Frontend>(fd: RawFd, start: *mut u8, size: usize, flags: c_int) -> Option<Result<usize>> {
     if let Err(error) = F::cooperate(fd, flags) {
         return Some(Err(error));
     }
-    if flags & !MSG_DONTWAIT != 0 || size == 0 || start.is_null() {
+    if flags & !MSG_DONTWAIT != 0 || size as isize <= 0 || !probe::is_plain(start) {
         return None;
     }
     // SAFETY: the caller answers for the buffer.
@@ -235,24 +235,54 @@ pub(crate) fn stream_flags(fd: RawFd, flags: c_int) -> Option<c_int> {
     (flags & (MSG_OOB | MSG_ERRQUEUE) == 0).then_some(flags)
 }
 
-/// TCP gives no address with its bytes. A Unix socket gives the sender's, if it has one.
+/// Whether the kernel refuses a `recvmsg` before it looks at the socket.
 ///
 /// # Safety
 ///
-/// The pointers must be null, or valid for `getpeername`.
+/// The program must lend the message.
 #[inline(always)]
-pub(crate) unsafe fn name_sender(fd: RawFd, count: usize, name: *mut sockaddr, length: *mut socklen_t) {
-    if name.is_null() || length.is_null() {
-        return;
-    }
-    let is_unix = count > 0 && with_connection(fd, |connection| connection.kind()) == Some(Kind::Unix);
-    // SAFETY: the caller answers for them.
-    unsafe {
-        let is_named = is_unix && syscall(libc::SYS_getpeername, [fd as usize, name as usize, length as usize]).is_ok();
-        if !is_named || *length as usize <= size_of::<libc::sa_family_t>() {
-            *length = 0;
+pub(crate) unsafe fn is_refused(message: *const libc::msghdr, flags: c_int) -> bool {
+    /// The kernel's own mark for a call from a 32-bit program.
+    const MSG_CMSG_COMPAT: c_int = c_int::MIN;
+    // SAFETY: the caller answers for it, and it is probed first.
+    let has_negative_length = || unsafe { !(*message).msg_name.is_null() && ((*message).msg_namelen as c_int) < 0 };
+    flags & MSG_CMSG_COMPAT != 0 || !probe::is_readable(message, 1) || has_negative_length()
+}
+
+/// TCP gives no address with its bytes. A Unix socket gives the sender's, if it has one. As in the kernel, a bad pointer or
+/// length fails the read after it has taken its bytes.
+///
+/// # Safety
+///
+/// The program must lend both for writing.
+#[inline(always)]
+pub(crate) unsafe fn name_sender(fd: RawFd, count: usize, name: *mut sockaddr, length: *mut socklen_t) -> Result<()> {
+    #[inline(never)]
+    unsafe fn write_name(fd: RawFd, count: usize, name: *mut sockaddr, length: *mut socklen_t) -> Result<()> {
+        let is_unix = count > 0 && with_connection(fd, |connection| connection.kind()) == Some(Kind::Unix);
+        let (mut sender, mut size) = ([0u8; size_of::<libc::sockaddr_storage>()], size_of::<libc::sockaddr_storage>());
+        // SAFETY: the kernel writes at most `size` bytes, and the first half of `size`. The caller answers for the rest,
+        // each of which is probed before it is used.
+        unsafe {
+            let arguments = [fd as usize, sender.as_mut_ptr() as usize, &raw mut size as usize];
+            if !is_unix || syscall(libc::SYS_getpeername, arguments).is_err() || size <= size_of::<libc::sa_family_t>()
+            {
+                size = 0;
+            }
+            if !probe::is_writable(length, 1) {
+                return Err(Errno::FAULT);
+            }
+            let room = usize::try_from(length.read_unaligned() as c_int).map_err(|_| Errno::INVAL)?.min(size);
+            if !probe::is_writable(name.cast::<u8>(), room) {
+                return Err(Errno::FAULT);
+            }
+            name.cast::<u8>().copy_from_nonoverlapping(sender.as_ptr(), room);
+            length.write_unaligned(size as socklen_t);
         }
+        Ok(())
     }
+    // SAFETY: the caller answers for them.
+    if name.is_null() { Ok(()) } else { unsafe { write_name(fd, count, name, length) } }
 }
 
 /// The `MSG_` flags that `RWF_` flags amount to on a socket, if they amount to any.

@@ -23,6 +23,7 @@
 #![no_std]
 #![allow(unsafe_code, clippy::missing_safety_doc)] // System calls take raw pointers, under the contract above.
 
+mod action;
 mod counters;
 pub mod descriptors;
 pub mod epoll;
@@ -30,6 +31,7 @@ pub mod fork;
 mod fork_shared;
 mod frontend;
 pub mod handover;
+mod held;
 mod internal_fds;
 pub mod io;
 pub mod lifecycle;

@@ -6,7 +6,7 @@ use core::iter;
 use libc::{fd_set, pollfd};
 use tollfree_sys::clock::{self, Nanos};
 use tollfree_sys::events::{self, ERR, HUP, NVAL, PRI, READABLE, WRBAND, WRITABLE};
-use tollfree_sys::{Errno, Kernel, Linux, Result};
+use tollfree_sys::{Errno, Kernel, Linux, Result, probe};
 
 use crate::frontend::Frontend;
 use crate::{poll, table, thread};
@@ -25,13 +25,22 @@ pub struct Sets {
 impl Sets {
     /// # Safety
     ///
-    /// Each set must be null, or hold `count` bits, or at least `FD_SETSIZE` bits and one for each open descriptor.
+    /// Each set must be null, bad, or hold `count` bits or at least `FD_SETSIZE` bits and one for each open descriptor.
     pub unsafe fn new(count: c_int, sets: [*mut fd_set; 3]) -> Self {
         Self { count: bound(count), sets: sets.map(|set| set.cast()) }
     }
 
     fn length(self) -> usize {
         usize::try_from(self.count).unwrap_or(0).div_ceil(64)
+    }
+
+    fn is_readable(self) -> bool {
+        self.sets.iter().all(|set| set.is_null() || probe::is_readable(*set, self.length()))
+    }
+
+    fn is_writable(self) -> bool {
+        // SAFETY: `new`'s caller answers for the sets, all of whose bytes the call writes.
+        self.sets.iter().all(|set| set.is_null() || unsafe { probe::is_writable(*set, self.length()) })
     }
 
     fn words(self, index: usize) -> [u64; 3] {
@@ -79,7 +88,9 @@ fn bound(count: c_int) -> c_int {
     if count <= USUAL || is_open(count - 1, Linux.poll([(count - 1, 0)], 0)[0]) {
         return count;
     }
-    let highest = (USUAL..count.min(1 << 16)).step_by(CHUNK).rev().find_map(|first| {
+    // Looking at every number under a large limit would take too long.
+    let end = (count as usize).min(table::extent().next_power_of_two().max(1 << 16)) as c_int;
+    let highest = (USUAL..end).step_by(CHUNK).rev().find_map(|first| {
         let events = Linux.poll::<CHUNK>(core::array::from_fn(|index| (first + index as c_int, 0)), 0);
         (0..CHUNK).rposition(|index| is_open(first + index as c_int, events[index])).map(|index| first + index as c_int)
     });
@@ -100,7 +111,8 @@ pub fn select<F: Frontend>(
     kernel: impl Fn(c_int) -> Result<usize>,
     report: impl FnOnce(Nanos),
 ) -> Result<usize> {
-    let (direct, is_tracked) = (|| kernel(sets.count), sets.entries().any(|entry| table::contains(entry.fd)));
+    let direct = || kernel(sets.count);
+    let is_tracked = sets.is_readable() && sets.entries().any(|entry| table::contains(entry.fd));
     let Some(timeout) = timeout.filter(|_| is_tracked && thread::current().may_use_table()) else { return direct() };
     let result = poll::with_lists::<F>(|(lists, entries)| {
         entries.truncate(0);
@@ -117,6 +129,9 @@ pub fn select<F: Frontend>(
             };
             let ready = entries.iter().map(|entry| (0..3).filter(|&set| is_ready(entry, set)).count()).sum();
             if ready > 0 || events == 0 {
+                if !sets.is_writable() {
+                    break Err(Errno::FAULT);
+                }
                 sets.store(entries, is_ready);
                 break Ok(ready);
             }
@@ -132,8 +147,8 @@ pub fn select<F: Frontend>(
 
 /// Writes the time until a deadline to `select`'s time-out, if there is one.
 pub unsafe fn report_time_left(timeout: *mut libc::timeval, deadline: Nanos) {
-    // SAFETY: the program lends the time-out.
-    if let Some((timeout, left)) = unsafe { timeout.as_mut() }.zip(clock::remaining(deadline)) {
-        *timeout = libc::timeval { tv_sec: left.tv_sec, tv_usec: left.tv_nsec / 1000 };
+    if let Some(left) = clock::remaining(deadline) {
+        // SAFETY: the program lends the time-out. The kernel, too, passes over one that it cannot write.
+        unsafe { probe::write(timeout, libc::timeval { tv_sec: left.tv_sec, tv_usec: left.tv_nsec / 1000 }) };
     }
 }

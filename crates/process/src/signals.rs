@@ -2,23 +2,29 @@
 //!
 //! The kernel runs a handler only between two system calls, or by interrupting one that waits. To match that, each
 //! handler is installed behind a trampoline. In a critical section, the trampoline blocks the signal and queues it again, and the
-//! kernel delivers it, with its own mask and stack, when the section ends. Outside one, the trampoline counts the
-//! handler, so that a wait knows to fail with `EINTR` or to restart.
+//! kernel delivers it, with its own mask and stack, when the section ends. A real-time signal is [held](crate::held)
+//! instead. Outside a section, the trampoline counts the handler, so that a wait knows to fail with `EINTR` or to restart.
 //!
-//! The signals that a fault raises cannot wait, and are left alone.
+//! A fault cannot wait. One in an access to the program's buffers makes that [access fail](arch::recover), and any other
+//! goes straight to the program's handler. From [`catch_faults`] on, the trampoline also stands for the default action of
+//! `SIGSEGV` and `SIGBUS`. The kernel still has the program's mask and flags, and `sigaction` shows the program's action.
 
 use core::ffi::{c_int, c_void};
 use core::mem;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
-use libc::{SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, siginfo_t};
-use tollfree_sys::arch::syscall;
+use libc::{
+    SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP,
+    siginfo_t, ucontext_t,
+};
+use tollfree_sys::arch::{self, Handler, SA_RESTORER, syscall};
+use tollfree_sys::{Result, probe};
 
-use crate::platform;
-use crate::thread::{self, change_mask};
-
-type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
+pub use crate::action::Action;
+use crate::action::{bit, change_mask};
+use crate::held::{FIRST_REAL_TIME, Held};
+use crate::{platform, thread};
 
 // A handler's flags are kept in the top bits of its address, so that one load gives both.
 const RESTARTS: usize = 1 << 63;
@@ -26,134 +32,270 @@ const WANTS_INFO: usize = 1 << 62;
 const ONCE: usize = 1 << 61;
 const ADDRESS: usize = ONCE - 1;
 
+/// The program's real-time signals. The two below them are libc's own.
+const REAL_TIME: u64 = u64::MAX << (FIRST_REAL_TIME + 1);
+
 static HANDLERS: [AtomicUsize; 65] = [const { AtomicUsize::new(0) }; 65];
 /// Whether handlers need the trampoline even though promotion is switched off. It publishes nothing, so it is relaxed.
 static ALWAYS_WRAP: AtomicBool = AtomicBool::new(false);
-
-fn slot(signal: c_int) -> Option<&'static AtomicUsize> {
-    let fault = [libc::SIGSEGV, libc::SIGBUS, libc::SIGFPE, libc::SIGILL, libc::SIGTRAP, libc::SIGSYS, libc::SIGABRT];
-    HANDLERS.get(signal as usize).filter(|_| !fault.contains(&signal))
-}
+/// Whether [`catch_faults`] has run. Relaxed: it is set under [`CHANGER`], and before the kernel is told.
+static CATCHES_FAULTS: AtomicBool = AtomicBool::new(false);
+/// A lock on the actions of `SIGSEGV` and `SIGBUS`. It holds its owner's process, so that a forked child can break it.
+static CHANGER: AtomicU64 = AtomicU64::new(0);
 
 fn trampoline_address() -> usize {
     trampoline as Handler as usize
 }
 
-unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    // Acquire: pairs with `wrap`.
-    let (thread, word) = (thread::current(), slot(signal).map_or(0, |slot| slot.load(Acquire)));
-    // SAFETY: the kernel passes a context, whose mask it restores on return. Its first word holds all 64 signals.
-    let mask = (!context.is_null())
-        .then(|| unsafe { &mut *(&raw mut (*context.cast::<libc::ucontext_t>()).uc_sigmask).cast::<u64>() });
-    if let Some(mask) = mask {
-        if !thread.is_critical() {
-            // If a section has only just ended, its signals are released by this handler's return.
-            if thread.deferred.load(Relaxed) != 0 {
-                *mask &= !thread.deferred.swap(0, Relaxed);
-            }
-        // SAFETY: the kernel has passed `info`.
-        } else if unsafe { queue_again(signal, info, word & ONCE != 0) } {
-            *mask |= bit(signal);
-            thread.deferred.fetch_or(bit(signal), Relaxed);
-            return;
-        }
-    }
-    thread.last_signal.store(signal, Relaxed);
-    thread.handled.fetch_add(1, Relaxed);
-    thread.interrupting.fetch_add((word & RESTARTS == 0).into(), Relaxed);
-    // A handler must not park, whatever the fiber that it interrupted has asked for.
-    let has_fibers = thread.has_fibers.take();
-    // If it has come just before a `vfork`, its calls find that this is no child, and forget the note.
-    let vforked = thread.vforked.get();
-    // SAFETY: the program installed this address as a handler. One that takes fewer arguments ignores the rest.
-    unsafe {
-        if let Some(handler) = mem::transmute::<usize, Option<Handler>>(word & ADDRESS) {
-            handler(signal, info, context);
-        }
-    }
-    thread.has_fibers.set(has_fibers);
-    thread.vforked.set(vforked);
+/// Whether the trampoline must stay in the kernel for this signal, whatever becomes of the program's handler.
+fn is_caught(signal: c_int) -> bool {
+    matches!(signal, SIGSEGV | SIGBUS) && CATCHES_FAULTS.load(Relaxed)
 }
 
-fn bit(signal: c_int) -> u64 {
-    1 << (signal - 1)
+/// Whether the instruction that was running has raised this signal.
+fn is_fault(info: &siginfo_t) -> bool {
+    let is_notice = info.si_signo == SIGBUS && info.si_code == libc::BUS_MCEERR_AO;
+    matches!(info.si_signo, SIGSEGV | SIGBUS | SIGFPE | SIGILL | SIGTRAP | SIGSYS) && info.si_code > 0 && !is_notice
+}
+
+fn handler(word: usize) -> Option<Handler> {
+    // SAFETY: the program installed this address as a handler, unless it is `SIG_DFL`, which is zero.
+    unsafe { mem::transmute(word & ADDRESS) }
+}
+
+unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    let (thread, Some(slot)) = (thread::current(), HANDLERS.get(signal as usize)) else { return };
+    // Acquire, here and below: pairs with `wrap`.
+    let mut word = slot.load(Acquire);
+    // A handler that was installed unseen may pass a signal on with neither.
+    let is_described = !info.is_null() && !context.is_null();
+    // SAFETY: `info` and the context are the kernel's, and the handler is the program's for this signal. In a critical
+    // section only this library's code runs.
+    unsafe {
+        let is_fault = is_described && is_fault(&*info);
+        if is_fault {
+            let address = (*info).si_addr().addr();
+            if is_caught(signal) && arch::recover(&mut *context.cast(), address, thread.is_critical()) {
+                return;
+            }
+        } else if is_described && word & ADDRESS != SIG_DFL && defer(signal, word, info, context.cast()) {
+            return;
+        }
+        if is_caught(signal) && word & ONCE != 0 && !thread.is_vfork_child() {
+            word = slot.fetch_and(!ADDRESS, Acquire);
+        }
+        match handler(word) {
+            Some(handler) if is_fault => handler(signal, info, context),
+            Some(handler) => thread.run_handler(signal, word & RESTARTS != 0, &mut || handler(signal, info, context)),
+            None if is_described && is_caught(signal) => take_default_action(&mut *info, context.cast()),
+            None => {}
+        }
+    }
+}
+
+/// Puts a signal off if the thread is in a critical section. Returns whether it did.
+///
+/// # Safety
+///
+/// `info` and the context must be what the kernel has just given for this signal, and `word` the signal's own.
+#[inline(never)]
+unsafe fn defer(signal: c_int, word: usize, info: *mut siginfo_t, context: *mut ucontext_t) -> bool {
+    // SAFETY: the caller answers for the context, whose mask the kernel restores on return.
+    let (thread, mask) = (thread::current(), unsafe { &mut *arch::mask_of(context) });
+    // A section that has only just ended is about to deliver what it holds, and nothing may overtake that.
+    if !thread.is_critical() && Held::is_empty(&thread.held) {
+        // Its other signals are released by this handler's return.
+        if thread.deferred.load(Relaxed) != 0 {
+            *mask &= !thread.deferred.swap(0, Relaxed);
+        }
+        return false;
+    }
+    let before = change_mask(libc::SIG_BLOCK, u64::MAX);
+    // SAFETY: the caller answers for both.
+    let hold = || handler(word).is_some_and(|handler| unsafe { Held::push(&thread.held, handler, info) });
+    let blocked = if signal >= FIRST_REAL_TIME && hold() {
+        bit(signal) | REAL_TIME & !*mask
+    // SAFETY: the caller answers for `info`.
+    } else if unsafe { queue_again(signal, info) } {
+        if let Some(action) = (word & ONCE != 0).then(|| Action::of(signal)).flatten() {
+            // SAFETY: the kernel has just reset this handler, although it has not run.
+            unsafe { Action { handler: trampoline_address(), ..action }.install(signal) };
+        }
+        bit(signal)
+    } else {
+        change_mask(libc::SIG_SETMASK, before);
+        return false;
+    };
+    // A trampoline that interrupted this one has blocked its signal only until this one returns.
+    *mask |= blocked | thread.deferred.fetch_or(blocked, Relaxed);
+    true
 }
 
 /// # Safety
 ///
 /// `info` must be what the kernel has just given for this signal.
-unsafe fn queue_again(signal: c_int, info: *mut siginfo_t, once: bool) -> bool {
-    // With `SA_NODEFER` it is not blocked yet.
-    change_mask(libc::SIG_BLOCK, bit(signal));
+unsafe fn queue_again(signal: c_int, info: *mut siginfo_t) -> bool {
     let (process, thread) = (rustix::process::getpid().as_raw_pid(), rustix::thread::gettid().as_raw_pid());
     let arguments = [process as usize, thread as usize, signal as usize, info as usize];
     // SAFETY: the caller answers for `info`.
-    let queued = unsafe { syscall(libc::SYS_rt_tgsigqueueinfo, arguments) }.is_ok();
-    if queued && once {
-        // The kernel has just reset this handler, although it has not run.
-        edit_action(signal, |action| Some(Action { handler: trampoline_address(), ..action }));
-    }
-    queued
+    unsafe { syscall(libc::SYS_rt_tgsigqueueinfo, arguments) }.is_ok()
 }
 
-/// The part of a signal's action that the trampoline changes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Action {
-    /// The handler's address, `SIG_DFL` or `SIG_IGN`.
-    pub handler: usize,
-    /// The `SA_` flags.
-    pub flags: c_int,
-}
-
-/// Changes the action that the kernel has, if `edit` gives a new one.
-fn edit_action(signal: c_int, edit: impl FnOnce(Action) -> Option<Action>) {
-    let mut words = [0usize; 4];
-    // SAFETY: the kernel's `sigaction` has four words, and starts with the handler and the flags. The only new handler is
-    // the trampoline.
+/// Has the kernel end the process when the trampoline returns, so that a core dump shows the program where it was.
+///
+/// # Safety
+///
+/// Both must be what the kernel has just given.
+#[cold]
+#[inline(never)]
+unsafe fn take_default_action(info: &mut siginfo_t, context: *mut ucontext_t) {
+    let (signal, is_forced) = (info.si_signo, is_fault(info));
+    // SAFETY: the caller answers for both, and the default action has no handler.
     unsafe {
-        if syscall(libc::SYS_rt_sigaction, [signal as usize, 0, &raw mut words as usize, 8]).is_ok()
-            && let Some(action) = edit(Action { handler: words[0], flags: words[1] as c_int })
-        {
-            (words[0], words[1]) = (action.handler, action.flags as u32 as usize);
-            let _ = syscall(libc::SYS_rt_sigaction, [signal as usize, &raw const words as usize, 0, 8]);
+        if is_forced && info.si_code != libc::SI_KERNEL && !platform::is_active() {
+            // A seccomp filter may forbid the calls below. The instruction faults again, which is fatal while blocked.
+            *arch::mask_of(context) |= bit(signal);
+        // The kernel drops any other signal for which a namespace's first process has no handler.
+        } else if is_forced || !rustix::process::getpid().is_init() {
+            change_mask(libc::SIG_BLOCK, bit(signal));
+            Action::default().install(signal);
+            queue_again(signal, info);
         }
     }
 }
 
-/// Records the handler that the program is installing. Returns the action to install in its place, if that differs.
-pub unsafe fn wrap(signal: c_int, Action { handler, flags }: Action) -> Option<Action> {
-    let is_needed = !platform::settings().off || ALWAYS_WRAP.load(Relaxed);
-    if !is_needed || [SIG_DFL, SIG_IGN].contains(&handler) || handler > ADDRESS || thread::current().is_vfork_child() {
+/// Records the action that the program is installing. Returns the action to install in its place, if that differs.
+pub unsafe fn wrap(signal: c_int, action: Action) -> Option<Action> {
+    let (is_needed, is_caught) = (!platform::settings().off || ALWAYS_WRAP.load(Relaxed), is_caught(signal));
+    // An ignored signal must stay so in the kernel, to be inherited by `exec`.
+    let is_kernels = action.handler == SIG_IGN || (action.handler == SIG_DFL && !is_caught) || action.handler > ADDRESS;
+    if !is_needed || is_kernels || thread::current().is_vfork_child() {
         return None;
     }
-    let (slot, flag) = (slot(signal)?, |wanted: c_int, bit: usize| if flags & wanted != 0 { bit } else { 0 });
+    let (slot, flag) = (HANDLERS.get(signal as usize)?, |wanted, bit| if action.has(wanted) { bit } else { 0 });
     // A program that saved an action by some unseen call is putting it back.
-    let is_restored = handler == trampoline_address();
-    let kept =
-        if is_restored { slot.load(Relaxed) & (ADDRESS | WANTS_INFO) } else { handler | flag(SA_SIGINFO, WANTS_INFO) };
+    let kept = match action.handler == trampoline_address() {
+        true => slot.load(Relaxed) & (ADDRESS | WANTS_INFO | if is_caught { ONCE } else { 0 }),
+        false => action.handler | flag(SA_SIGINFO, WANTS_INFO),
+    };
     // Release: pairs with `trampoline`.
     slot.store(kept | flag(SA_RESTART, RESTARTS) | flag(SA_RESETHAND, ONCE), Release);
-    Some(Action { handler: trampoline_address(), flags: flags | SA_SIGINFO })
+    let mut wrapped = Action { handler: trampoline_address(), ..action }.with(SA_SIGINFO, true);
+    if action.handler == SIG_DFL && !action.has(SA_RESTORER) {
+        wrapped = Action { restorer: arch::restorer(), ..wrapped }.with(SA_RESTORER, true);
+    }
+    Some(wrapped.with(SA_RESETHAND, action.has(SA_RESETHAND) && !is_caught))
+}
+
+/// Call this before a signal's action is changed. The result turns the kernel's old action into the program's.
+pub fn unwrapper(signal: c_int) -> impl Fn(Action) -> Action {
+    // Relaxed: the program orders its own changes of an action.
+    let before = HANDLERS.get(signal as usize).map_or(0, |slot| slot.load(Relaxed));
+    move |mut action| {
+        if action.restorer == arch::restorer() {
+            action = Action { restorer: 0, ..action }.with(SA_RESTORER, false);
+        }
+        let is_wrapped = action.handler == trampoline_address();
+        let was_reset = action.handler == SIG_DFL && before & ONCE != 0 && action.has(SA_RESETHAND);
+        if is_wrapped {
+            action = Action { handler: before & ADDRESS, ..action }.with(SA_RESETHAND, before & ONCE != 0);
+        }
+        if is_wrapped || was_reset { action.with(SA_SIGINFO, before & WANTS_INFO != 0) } else { action }
+    }
+}
+
+/// Puts the action that the kernel has behind the trampoline, if it needs that.
+fn wrap_installed(signal: c_int) {
+    // SAFETY: the program has given the kernel this action.
+    unsafe {
+        if let Some(wrapped) = Action::of(signal).map(unwrapper(signal)).and_then(|action| wrap(signal, action)) {
+            wrapped.install(signal);
+        }
+    }
 }
 
 /// Puts every handler behind the trampoline even under `TOLLFREE_OFF`, because a handler's calls must not park a fiber.
 pub fn wrap_always() {
     if platform::settings().off && !ALWAYS_WRAP.swap(true, Relaxed) {
-        // Signals 32 and 33 are libc's own.
-        for signal in (1..32).chain(34..HANDLERS.len() as c_int) {
-            // SAFETY: the program has given the kernel this handler.
-            edit_action(signal, |action| unsafe { wrap(signal, action) });
-        }
+        (1..FIRST_REAL_TIME).chain(FIRST_REAL_TIME + 2..HANDLERS.len() as c_int).for_each(wrap_installed);
     }
 }
 
-/// Call this before a signal's action is changed. The result turns the kernel's old action into the program's.
-pub fn unwrapper(signal: c_int) -> impl Fn(Action) -> Action {
-    let before = slot(signal).map_or(0, |slot| slot.load(Relaxed));
-    move |Action { handler, flags }| {
-        let is_wrapped = handler == trampoline_address();
-        let was_reset = handler == SIG_DFL && before & ONCE != 0 && flags & SA_RESETHAND != 0;
-        let added = if (is_wrapped || was_reset) && before & WANTS_INFO == 0 { SA_SIGINFO } else { 0 };
-        Action { handler: if is_wrapped { before & ADDRESS } else { handler }, flags: flags & !added }
+/// Has bad pointers fail from now on, instead of raising a signal.
+#[cold]
+pub(crate) fn catch_faults() {
+    locked(|| {
+        if !CATCHES_FAULTS.swap(true, Relaxed) {
+            [SIGSEGV, SIGBUS].into_iter().for_each(wrap_installed);
+        }
+    });
+}
+
+fn locked<T>(body: impl FnOnce() -> T) -> T {
+    thread::critical(|| {
+        let own = platform::identity();
+        // Acquire and release: they pair with each other, as a lock's do.
+        while own != 0 && CHANGER.swap(own, Acquire) == own {
+            rustix::thread::sched_yield();
+        }
+        let result = body();
+        CHANGER.store(0, Release);
+        result
+    })
+}
+
+/// Runs the program's change of a signal's action, which [`catch_faults`] on another thread could otherwise undo.
+pub fn changing<T>(signal: c_int, change: impl FnOnce() -> T) -> T {
+    let may_race = matches!(signal, SIGSEGV | SIGBUS) && platform::is_active() && thread::current().may_use_table();
+    if may_race { locked(change) } else { change() }
+}
+
+/// `rt_sigaction`. `kernel` is the program's own call, with this new action.
+pub unsafe fn rt_sigaction(
+    signal: c_int,
+    new: *const Action,
+    old: *mut Action,
+    kernel: impl Fn(*const Action) -> Result<usize>,
+) -> Result<usize> {
+    // SAFETY: the program lends both. The new action is probed first, and the kernel has just written the old one.
+    changing(signal, || unsafe {
+        let unwrap = unwrapper(signal);
+        let wrapped = probe::is_readable(new, 1).then(|| wrap(signal, new.read_unaligned())).flatten();
+        let result = kernel(wrapped.as_ref().map_or(new, |wrapped| wrapped))?;
+        if !old.is_null() {
+            old.write_unaligned(unwrap(old.read_unaligned()));
+        }
+        Ok(result)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use tollfree_shm::bulk::Stores;
+    use tollfree_shm::mapping::Mapping;
+
+    use super::*;
+
+    #[test]
+    fn a_copy_of_any_size_fails_exactly_if_it_reaches_a_bad_page() {
+        const GOOD: usize = 1 << 17;
+        let [source, target] = [2 * GOOD, GOOD].map(|size| Mapping::private(size).unwrap());
+        let end = source.as_ptr().wrapping_add(GOOD);
+        catch_faults();
+        // SAFETY: both mappings are this test's own, and each copy lies within them.
+        unsafe {
+            syscall(libc::SYS_mprotect, [end.addr(), GOOD, libc::PROT_NONE as usize]).unwrap();
+            for size in (1..300).chain([4096, 5000, 70_000]) {
+                for (stores, bad) in [Stores::Cached, Stores::Streaming]
+                    .into_iter()
+                    .flat_map(|stores| [0, 1, size / 2, size].map(|bad| (stores, bad)))
+                {
+                    let from = end.add(bad).sub(size);
+                    assert_eq!(thread::critical(|| stores.copy(from, target.as_ptr(), size)), bad == 0);
+                    assert_eq!(thread::critical(|| arch::try_copy(target.as_ptr(), from, size)), bad == 0);
+                    assert_eq!([probe::is_readable(from, size), probe::is_writable(from, size)], [bad == 0; 2]);
+                }
+            }
+        }
     }
 }

@@ -9,7 +9,7 @@ use tollfree_socket::buffers::{FileRange, MOST_BYTES, Pipe};
 use tollfree_socket::kind::Kind;
 use tollfree_socket::{recv, send};
 use tollfree_sys::clock::NEVER;
-use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, events, fd};
+use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, events, fd, probe};
 
 use crate::frontend::{self, Class, Frontend};
 use crate::io::{Direct, serve, use_connection};
@@ -29,10 +29,10 @@ pub unsafe fn sendfile<F: Frontend>(
     serve::<F>(to, &direct, |call| unsafe {
         let has_rings =
             is_from_file && size > 0 && use_connection(to, |connection| connection.has_rings()) == Some(true);
-        let start = match offset.as_ref() {
+        let start = match offset.is_null() {
             _ if !has_rings || from < 0 => None,
-            Some(&offset) => u64::try_from(offset).ok(),
-            None => tell(fd::borrow(from)).ok(),
+            true => tell(fd::borrow(from)).ok(),
+            false => probe::is_writable(offset, 1).then(|| u64::try_from(*offset).ok()).flatten(),
         };
         let Some(start) = start.filter(|start| start.saturating_add(size as u64) <= i64::MAX as u64) else {
             return send::send_through_kernel(call, 0, direct);

@@ -5,13 +5,13 @@ use core::mem::transmute_copy;
 use core::ptr::{self, null};
 
 use libc::epoll_event;
-use tollfree_sys::Result;
 use tollfree_sys::clock::{self, MILLI, NEVER, Nanos};
+use tollfree_sys::{Result, probe};
 
 use crate::descriptors::{self, Opened};
 use crate::frontend::Frontend;
 use crate::select::{self, Sets};
-use crate::{epoll, fork, io, lifecycle, messages, poll, sockets, splice, table, thread};
+use crate::{epoll, fork, io, lifecycle, messages, poll, signals, sockets, splice, table, thread};
 
 /// The time-out in milliseconds that ends at a deadline.
 pub fn millis_until(deadline: Nanos) -> c_int {
@@ -29,6 +29,39 @@ unsafe fn arg<T>(register: usize) -> T {
     unsafe { transmute_copy(&register) }
 }
 
+/// The signal mask of a wait, or `None` if the kernel would refuse it.
+///
+/// # Safety
+///
+/// The program must lend it.
+unsafe fn mask<'a>(address: usize, size: usize) -> Option<Option<&'a u64>> {
+    let mask = address as *const u64;
+    let is_sound = mask.is_null() || (size == size_of::<u64>() && probe::is_readable(mask, 1));
+    // SAFETY: the caller answers for it, and it has been probed.
+    if is_sound { Some(unsafe { mask.as_ref() }) } else { None }
+}
+
+/// The length of a wait's time-out, or `None` if the kernel would refuse it.
+///
+/// # Safety
+///
+/// The program must lend it.
+unsafe fn timeout<T>(address: usize, length: fn(Option<&T>) -> Option<Nanos>) -> Option<Nanos> {
+    let timeout = address as *const T;
+    // SAFETY: the caller answers for it, and it is probed first.
+    if probe::is_null_or_readable(timeout) { length(unsafe { timeout.as_ref() }) } else { None }
+}
+
+/// Writes the time until a deadline to a wait's time-out. The kernel, too, passes over one that it cannot write.
+///
+/// # Safety
+///
+/// The program must lend it.
+unsafe fn report_time_left(timeout: usize, deadline: Nanos) {
+    // SAFETY: the caller answers for it.
+    clock::remaining(deadline).map(|left| unsafe { probe::write(timeout as *mut libc::timespec, left) });
+}
+
 /// Serves any system call but those that start a program or confine this one. `kernel` makes a call for real.
 pub unsafe fn syscall<F: Frontend>(
     number: c_long,
@@ -37,6 +70,8 @@ pub unsafe fn syscall<F: Frontend>(
 ) -> Result<usize> {
     let ([a, b, c, d, e, f], direct) = (arguments, || kernel(number, arguments));
     let (fd, is_tracked) = (a as c_int, table::contains(a as c_int));
+    // The kernel ignores the upper half of the count of entries to poll.
+    let count = libc::nfds_t::from(b as u32);
     let is_either = |other: usize| is_tracked || table::contains(other as c_int);
     // SAFETY: each argument has the type that the call's manual page gives it.
     unsafe {
@@ -102,30 +137,43 @@ pub unsafe fn syscall<F: Frontend>(
                 descriptors::dup3(fd, arg(b), direct)
             }
 
-            libc::SYS_ppoll if poll::any_tracked(arg(a), arg(b)) => match number {
-                libc::SYS_ppoll => poll::ppoll::<F>(arg(a), arg(b), clock::from_timespec(arg(c)), arg(d), direct),
-                _ => poll::ppoll::<F>(arg(a), arg(b), Some(clock::from_millis(arg(c))), None, direct),
-            },
+            libc::SYS_ppoll if poll::any_tracked(arg(a), count) && number == libc::SYS_ppoll => {
+                let Some((length, mask)) = timeout(c, clock::from_timespec).zip(mask(d, e)) else { return direct() };
+                let deadline = clock::now().saturating_add(length);
+                let result = poll::ppoll::<F>(arg(a), count, Some(length), mask, direct);
+                report_time_left(c, deadline);
+                result
+            }
+            libc::SYS_ppoll if poll::any_tracked(arg(a), count) => {
+                poll::ppoll::<F>(arg(a), count, Some(clock::from_millis(arg(c))), None, direct)
+            }
             libc::SYS_pselect6 if table::has_been_used() && number == libc::SYS_pselect6 => {
-                let mask = arg::<Option<&Option<&u64>>>(f).copied().flatten();
-                select::select::<F>(sets(), clock::from_timespec(arg(e)), mask, with_count, |_| ())
+                let pair = f as *const [usize; 2];
+                let pair = probe::is_null_or_readable(pair).then(|| pair.as_ref().copied().unwrap_or_default());
+                let Some(mask) = pair.and_then(|[address, size]| mask(address, size)) else { return direct() };
+                let report = |deadline| report_time_left(e, deadline);
+                select::select::<F>(sets(), timeout(e, clock::from_timespec), mask, with_count, report)
             }
             libc::SYS_pselect6 if table::has_been_used() => {
                 let report = |deadline| select::report_time_left(arg(e), deadline);
-                select::select::<F>(sets(), clock::from_timeval(arg(e)), None, with_count, report)
+                select::select::<F>(sets(), timeout(e, clock::from_timeval), None, with_count, report)
             }
             libc::SYS_epoll_create1 => descriptors::open(Opened::Epoll, direct),
             libc::SYS_epoll_ctl if is_either(c) => epoll::epoll_ctl(fd, arg(b), arg(c), arg(d), direct),
             libc::SYS_epoll_pwait if epoll::is_tracked_wait(fd, arg(c)) => {
-                let mask = if number == libc::SYS_epoll_pwait { arg(e) } else { None };
+                let Some(mask) = mask(if number == libc::SYS_epoll_pwait { e } else { 0 }, f) else { return direct() };
                 wait(clock::from_millis(arg(d)), mask, &in_millis)
             }
             libc::SYS_epoll_pwait2 if epoll::is_tracked_wait(fd, arg(c)) => {
-                let Some(timeout) = clock::from_timespec(arg(d)) else { return direct() };
-                wait(timeout, arg(e), &|until| {
+                let Some((length, mask)) = timeout(d, clock::from_timespec).zip(mask(e, f)) else { return direct() };
+                wait(length, mask, &|until| {
                     let left = clock::remaining(until);
                     kernel(number, [a, b, c, left.as_ref().map_or(null(), ptr::from_ref) as usize, e, f])
                 })
+            }
+
+            libc::SYS_rt_sigaction if d == size_of::<u64>() => {
+                signals::rt_sigaction(fd, arg(b), arg(c), |new| kernel(number, [a, new as usize, c, d, 0, 0]))
             }
 
             libc::SYS_clone if number != libc::SYS_clone => fork::fork(direct),

@@ -2,20 +2,74 @@
 //!
 //! An entry is set after the kernel has opened its number and cleared before the kernel closes it, so it never
 //! describes someone else's file.
+//!
+//! The entries are in **leaves** of 4,096. The first leaf is static, so a low number is found with one load. The others
+//! hang from a tree of two more levels, which covers every number. A node is mapped when it is first needed and never
+//! unmapped, so a look-up takes no lock.
 
-use core::ptr;
-use core::sync::atomic::AtomicUsize;
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
+use core::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+use core::{iter, mem, ptr};
 
+use tollfree_shm::mapping::Mapping;
 use tollfree_sys::RawFd;
 
-/// Sockets with higher numbers stay in the kernel: a process that has so many has no number left for a doorbell. The table
-/// is resident only where it has been written, but all of it counts against the limit on locked memory.
-pub(crate) const SIZE: usize = 1 << 16;
+use crate::signals;
 
-static ENTRIES: [AtomicUsize; SIZE] = [const { AtomicUsize::new(0) }; SIZE];
+const LEAF: usize = 1 << 12;
+/// How many leaves a branch has.
+const BRANCH: usize = 1 << 10;
+const BRANCHES: usize = (RawFd::MAX as usize + 1) / LEAF / BRANCH;
+const WORD: usize = u64::BITS as usize;
+
+struct Leaf {
+    entries: [AtomicUsize; LEAF],
+    /// A bit for each entry that may not be vacant, so that a scan can pass over the rest.
+    used: [AtomicU64; LEAF / WORD],
+}
+
+type Branch = [Link<Leaf>; BRANCH];
+
+static FIRST: Leaf =
+    Leaf { entries: [const { AtomicUsize::new(0) }; LEAF], used: [const { AtomicU64::new(0) }; LEAF / WORD] };
+static ROOT: [Link<Branch>; BRANCHES] = [const { Link(AtomicPtr::new(ptr::null_mut())) }; BRANCHES];
 /// One more than the highest number ever entered.
 static EXTENT: AtomicUsize = AtomicUsize::new(0);
+/// The highest of the program's numbers ever entered. It orders nothing, so every access is relaxed.
+static HIGHEST: AtomicUsize = AtomicUsize::new(0);
+
+/// The way to a node, which is a [`Leaf`] or a [`Branch`]. All zeros is an empty one of either.
+struct Link<T>(AtomicPtr<T>);
+
+impl<T> Link<T> {
+    #[inline(always)]
+    fn get(&self) -> Option<&'static T> {
+        // SAFETY: it is null, or a node that is never unmapped. Acquire: pairs with `get_or_map`.
+        unsafe { self.0.load(Acquire).as_ref() }
+    }
+
+    fn get_or_map(&self) -> Option<&'static T> {
+        if self.get().is_none() {
+            let node = Mapping::private(size_of::<T>()).ok()?;
+            // AcqRel: pairs with `get`. A thread that loses the race unmaps its own.
+            if self.0.compare_exchange(ptr::null_mut(), node.as_ptr().cast(), AcqRel, Acquire).is_ok() {
+                mem::forget(node);
+            }
+        }
+        self.get()
+    }
+}
+
+#[inline(always)]
+fn leaf(number: usize) -> Option<&'static Leaf> {
+    if number < LEAF { Some(&FIRST) } else { ROOT.get(number / LEAF / BRANCH)?.get()?[number / LEAF % BRANCH].get() }
+}
+
+#[inline(always)]
+fn place(fd: RawFd) -> Option<&'static AtomicUsize> {
+    let number = fd as u32 as usize;
+    if number < LEAF { Some(&FIRST.entries[number]) } else { Some(&leaf(number)?.entries[number % LEAF]) }
+}
 
 /// What an entry can point at.
 ///
@@ -64,14 +118,25 @@ impl Entry {
 #[inline(always)]
 pub fn contains(fd: RawFd) -> bool {
     // Relaxed: nothing is read through it.
-    ENTRIES.get(fd as u32 as usize).is_some_and(|entry| entry.load(Relaxed) != 0)
+    place(fd).is_some_and(|entry| entry.load(Relaxed) != 0)
 }
 
-/// Whether any number has ever been entered.
+/// Whether any number has ever been entered. From then on, a bad pointer can be [probed](tollfree_sys::probe).
 #[inline]
 pub fn has_been_used() -> bool {
+    extent() > 0
+}
+
+/// One more than the highest number ever entered.
+#[inline]
+pub(crate) fn extent() -> usize {
     // Relaxed, here and below: a scan that misses a number being entered is one that came before it.
-    EXTENT.load(Relaxed) > 0
+    EXTENT.load(Relaxed)
+}
+
+/// The highest of the program's numbers ever entered.
+pub(crate) fn highest() -> usize {
+    HIGHEST.load(Relaxed)
 }
 
 /// Whether a number is one of the library's own, which to the program does not exist.
@@ -82,25 +147,127 @@ pub fn is_internal(fd: RawFd) -> bool {
 #[inline(always)]
 pub(crate) fn get(fd: RawFd) -> Entry {
     // Acquire: pairs with `replace`, which follows the making of the target.
-    ENTRIES.get(fd as u32 as usize).map_or(Entry::VACANT, |entry| Entry(entry.load(Acquire)))
+    place(fd).map_or(Entry::VACANT, |entry| Entry(entry.load(Acquire)))
 }
 
-/// Sets an entry, and returns the old one.
+/// Makes room for a number's entry. Returns false if there is no memory for that.
+pub(crate) fn reserve(fd: RawFd) -> bool {
+    let index = fd as u32 as usize / LEAF;
+    index == 0 || ROOT.get(index / BRANCH).and_then(|link| link.get_or_map()?[index % BRANCH].get_or_map()).is_some()
+}
+
+/// Sets an entry, and returns the old one. Any but a vacant one must have been [reserved](reserve).
 pub(crate) fn replace(fd: RawFd, new: Entry) -> Entry {
-    let Some(entry) = ENTRIES.get(fd as usize) else { return Entry::VACANT };
-    if EXTENT.load(Relaxed) <= fd as usize {
-        EXTENT.fetch_max(fd as usize + 1, Relaxed);
+    let number = fd as u32 as usize;
+    let Some(leaf) = leaf(number) else { return Entry::VACANT };
+    if new != Entry::VACANT {
+        if !has_been_used() {
+            signals::catch_faults();
+        }
+        if extent() <= number {
+            EXTENT.fetch_max(number + 1, Relaxed);
+        }
+        if highest() < number && !new.is_internal() {
+            HIGHEST.fetch_max(number, Relaxed);
+        }
     }
-    // AcqRel: pairs with `get`, and with itself.
-    Entry(entry.swap(new.0, AcqRel))
+    let (entry, used, bit) = (&leaf.entries[number % LEAF], &leaf.used[number % LEAF / WORD], 1 << (number % WORD));
+    // SeqCst: the swap pairs with `get`. All four pair with themselves in another call for this number: whichever clears
+    // the bit last then sees the other's entry, and sets it again.
+    let old = Entry(entry.swap(new.0, SeqCst));
+    if new == Entry::VACANT {
+        used.fetch_and(!bit, SeqCst);
+    }
+    if entry.load(SeqCst) != 0 {
+        used.fetch_or(bit, SeqCst);
+    }
+    old
+}
+
+/// The lowest number from this one up whose entry may not be vacant.
+fn next_used(mut number: usize) -> Option<usize> {
+    while number < extent() {
+        let step = match leaf(number) {
+            // Relaxed: as in `extent`.
+            Some(leaf) => match leaf.used[number % LEAF / WORD].load(Relaxed) >> (number % WORD) {
+                0 => WORD,
+                bits => return Some(number + bits.trailing_zeros() as usize),
+            },
+            None if ROOT.get(number / LEAF / BRANCH)?.get().is_some() => LEAF,
+            None => LEAF * BRANCH,
+        };
+        number = (number + 1).next_multiple_of(step);
+    }
+    None
 }
 
 /// The entries from `first` up that are not vacant.
 pub(crate) fn scan(first: usize) -> impl Iterator<Item = (RawFd, Entry)> + Clone {
-    (first..EXTENT.load(Relaxed)).map(|fd| fd as RawFd).filter(|&fd| contains(fd)).map(|fd| (fd, get(fd)))
+    let mut next = first;
+    let numbers = iter::from_fn(move || next_used(next).inspect(|found| next = found + 1));
+    numbers.map(|number| (number as RawFd, get(number as RawFd))).filter(|&(_, entry)| entry != Entry::VACANT)
 }
 
 /// The numbers that name this target.
 pub(crate) fn numbers_of<T: Target>(target: &'static T) -> impl Iterator<Item = RawFd> {
     scan(0).filter(move |&(_, found)| found == Entry::of(target)).map(|(fd, _)| fd)
+}
+
+#[cfg(test)]
+mod tests {
+    extern crate std;
+
+    use std::vec::Vec;
+
+    use super::*;
+
+    const MARKED: Entry = Entry(8 | Entry::INTERNAL);
+
+    /// The tests share the table, so each keeps to numbers of its own.
+    fn found(first: RawFd, last: RawFd) -> Vec<RawFd> {
+        scan(first as usize).map(|(fd, _)| fd).take_while(|&fd| fd <= last).collect()
+    }
+
+    #[test]
+    fn numbers_on_each_side_of_every_border_are_found_and_scanned_in_order() {
+        let numbers = [4031, 4032, 4095, 4096, 65_535, 65_536, 1 << 20, (1 << 22) - 1, 1 << 22, 1 << 29];
+        for fd in numbers {
+            assert!(!contains(fd) && reserve(fd) && replace(fd, MARKED) == Entry::VACANT);
+            assert!(contains(fd) && get(fd) == MARKED && !contains(fd + 2));
+        }
+        assert_eq!(found(4000, 1 << 29), numbers);
+        assert_eq!(found(65_536, 1 << 29), numbers[5..]);
+        for (index, fd) in numbers.into_iter().enumerate() {
+            assert!(replace(fd, Entry::VACANT) == MARKED && !contains(fd));
+            assert_eq!(found(4000, 1 << 29), numbers[index + 1..]);
+        }
+    }
+
+    #[test]
+    fn the_highest_number_has_an_entry_and_a_negative_one_has_none() {
+        assert!(reserve(RawFd::MAX) && replace(RawFd::MAX, MARKED) == Entry::VACANT);
+        assert_eq!(found(RawFd::MAX - 1, RawFd::MAX), [RawFd::MAX]);
+        for fd in [-1, RawFd::MIN] {
+            assert!(!reserve(fd) && replace(fd, MARKED) == Entry::VACANT && !contains(fd));
+        }
+    }
+
+    #[test]
+    fn only_a_reservation_maps_a_leaf() {
+        let fd = 3 << 28;
+        assert!(!contains(fd) && replace(fd, Entry::VACANT) == Entry::VACANT && leaf(fd as usize).is_none());
+        assert!(reserve(fd) && leaf(fd as usize).is_some() && leaf(fd as usize + LEAF).is_none());
+    }
+
+    #[test]
+    fn threads_that_race_to_map_a_leaf_lose_no_entry() {
+        let first = 1 << 30;
+        let own = |thread| (0..50).map(move |leaf| first + leaf * LEAF as RawFd + thread);
+        std::thread::scope(|scope| {
+            for thread in 0..4 {
+                scope.spawn(move || own(thread).for_each(|fd| assert!(reserve(fd) && replace(fd, MARKED) != MARKED)));
+            }
+        });
+        assert_eq!(found(first, first + (1 << 20)).len(), 200);
+    }
 }

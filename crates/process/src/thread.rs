@@ -6,9 +6,10 @@ use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, compiler_f
 
 use tollfree_observe::trace::ThreadRing;
 use tollfree_socket::{Signals, ThreadState};
-use tollfree_sys::arch::syscall;
 use tollfree_sys::clock::Nanos;
 
+use crate::action::change_mask;
+use crate::held::Held;
 use crate::platform;
 
 /// A thread's block. All zeros is a new one.
@@ -20,6 +21,8 @@ pub struct Thread {
     pub(crate) poll_is_stale: AtomicBool,
     /// The signals that arrived in this critical section, and are blocked until it ends.
     pub(crate) deferred: AtomicU64,
+    /// Those of them that the kernel no longer has.
+    pub(crate) held: Cell<Held>,
     /// How many handlers have run, how many of those lacked `SA_RESTART`, and the signal of the last.
     pub(crate) handled: AtomicU32,
     pub(crate) interrupting: AtomicU32,
@@ -80,8 +83,34 @@ impl Thread {
         self.critical.store(false, Relaxed);
         compiler_fence(SeqCst);
         if self.deferred.load(Relaxed) != 0 {
-            change_mask(libc::SIG_UNBLOCK, self.deferred.swap(0, Relaxed));
+            self.release_signals();
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn release_signals(&self) {
+        if Held::is_empty(&self.held) {
+            change_mask(libc::SIG_UNBLOCK, self.deferred.swap(0, Relaxed));
+        } else {
+            let mask = change_mask(libc::SIG_BLOCK, u64::MAX) & !self.deferred.swap(0, Relaxed);
+            let around = |signal, restarts, handler: &mut dyn FnMut()| self.run_handler(signal, restarts, handler);
+            change_mask(libc::SIG_SETMASK, self.held.take().deliver(mask, around));
+        }
+    }
+
+    /// Runs one of the program's signal handlers, and counts it for the wait that it may have interrupted.
+    pub(crate) fn run_handler(&self, signal: i32, restarts: bool, handler: &mut dyn FnMut()) {
+        self.last_signal.store(signal, Relaxed);
+        self.handled.fetch_add(1, Relaxed);
+        self.interrupting.fetch_add((!restarts).into(), Relaxed);
+        // A handler must not park, whatever the fiber that it interrupted has asked for.
+        let has_fibers = self.has_fibers.take();
+        // If it has come just before a `vfork`, its calls find that this is no child, and forget the note.
+        let vforked = self.vforked.get();
+        handler();
+        self.has_fibers.set(has_fibers);
+        self.vforked.set(vforked);
     }
 
     /// Leaves a critical section, in which no lock is held, for the length of `body`.
@@ -103,6 +132,12 @@ impl Thread {
     #[inline(always)]
     pub fn is_critical(&self) -> bool {
         self.critical.load(Relaxed)
+    }
+
+    /// Whether one of the program's signal handlers has ever started on it.
+    #[inline]
+    pub fn has_run_handler(&self) -> bool {
+        self.last_signal.load(Relaxed) != 0
     }
 
     /// Whether this is a `vfork` child. It shares its parent's memory but not its descriptors, so it must leave the
@@ -145,11 +180,7 @@ impl Thread {
         // SAFETY: the state is all cells, which may change under the references of a call that a handler interrupted.
         unsafe { self.state.get().write(ThreadState::default()) };
         self.last_poll.take();
+        // A child inherits no pending signal.
+        self.held.take();
     }
-}
-
-#[cold]
-pub(crate) fn change_mask(how: i32, signals: u64) {
-    // SAFETY: the kernel reads one word.
-    let _ = unsafe { syscall(libc::SYS_rt_sigprocmask, [how as usize, &raw const signals as usize, 0, 8]) };
 }

@@ -1,4 +1,7 @@
 //! The places that bytes come from and go to: the program's buffers, a file, a pipe.
+//!
+//! A program's buffer may be bad. A write that faults is left to the kernel, which gives the true answer. A read that
+//! faults fails with `EFAULT`, and leaves its bytes in the ring.
 
 #![allow(unsafe_code)] // It copies between the program's pointers and the ring.
 
@@ -13,7 +16,7 @@ use tollfree_shm::mapping::Mapping;
 use tollfree_shm::window::Window;
 use tollfree_sys::arch::{self, syscall};
 use tollfree_sys::events::OUT;
-use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, unix};
+use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, probe, unix};
 
 /// A longer write is published in pieces, so that the reader copies one while the writer copies the next. A shorter
 /// one is never split, so concurrent writers interleave no more finely than they do in the kernel.
@@ -72,13 +75,13 @@ impl Vectors<'_> {
     ///
     /// # Safety
     ///
-    /// The list must be valid for as long as the result is used, and its buffers readable. The list must not change
-    /// meanwhile, or lie in a buffer that is written.
+    /// A list that is readable must stay so for as long as the result is used. It must not change meanwhile, or lie in a
+    /// buffer that is written.
     #[inline]
     pub unsafe fn new(parts: *const iovec, count: usize) -> Option<Self> {
         // SAFETY: the caller answers for the list.
         let vectors = unsafe { Self::with_nulls(parts, count) }?;
-        vectors.parts.iter().all(|part| !part.iov_base.is_null() || part.iov_len == 0).then_some(vectors)
+        vectors.parts.iter().all(|part| !probe::is_wild(part.iov_base) || part.iov_len == 0).then_some(vectors)
     }
 
     /// Like [`new`](Self::new), but a buffer may be null, so the result must not be used as a [`Source`].
@@ -87,10 +90,12 @@ impl Vectors<'_> {
         let parts = match count {
             0 => &[],
             // SAFETY: the caller answers for the list.
-            1..=1024 if !parts.is_null() => unsafe { slice::from_raw_parts(parts, count) },
+            1..=1024 if probe::is_readable(parts, count) => unsafe { slice::from_raw_parts(parts, count) },
             _ => return None,
         };
-        let add = |sum: isize, part: &iovec| sum.checked_add_unsigned(part.iov_len);
+        let add = |sum: isize, part: &iovec| {
+            if probe::is_outside(part.iov_base) { None } else { sum.checked_add_unsigned(part.iov_len) }
+        };
         Some(Self { parts, size: (parts.iter().try_fold(0, add)? as usize).min(MOST_BYTES) })
     }
 
@@ -130,10 +135,10 @@ impl Source for Vectors<'_> {
         let mut place = to.as_ptr();
         for piece in self.pieces(at, to.size()) {
             // SAFETY: `new`'s caller answers for the piece, and the pieces together are no longer than the window.
-            unsafe {
-                stores.copy(piece.iov_base.cast(), place, piece.iov_len);
-                place = place.add(piece.iov_len);
+            if !unsafe { stores.copy(piece.iov_base.cast(), place, piece.iov_len) } {
+                return None;
             }
+            place = place.wrapping_add(piece.iov_len);
         }
         Some(to.size())
     }
@@ -146,7 +151,7 @@ pub struct Bytes(*const u8, usize);
 impl Bytes {
     /// # Safety
     ///
-    /// `start` must be readable for `size` bytes, for as long as the result is used.
+    /// The program must lend `size` bytes at `start`, for as long as the result is used.
     #[inline(always)]
     pub unsafe fn new(start: *const u8, size: usize) -> Self {
         Self(start, size)
@@ -163,8 +168,7 @@ impl Source for Bytes {
     fn get(&self, at: usize, to: Window<'_>, stores: Stores) -> Option<usize> {
         let size = to.size().min(self.1.checked_sub(at)?);
         // SAFETY: `new`'s caller answers for the bytes, and the size is within both.
-        unsafe { stores.copy(self.0.add(at), to.as_ptr(), size) };
-        Some(size)
+        unsafe { stores.copy(self.0.wrapping_add(at), to.as_ptr(), size) }.then_some(size)
     }
 }
 
@@ -183,12 +187,13 @@ pub struct Message<'a> {
 }
 
 impl Message<'_> {
-    /// Returns `None` for a list that the kernel would refuse. A buffer may be null: the kernel finds that out only once
+    /// Returns `None` for a list that the kernel would refuse. A buffer may be bad: the kernel finds that out only once
     /// it has bytes for it. `MSG_TRUNC` among the flags means that bytes are to be discarded, which only TCP does.
     ///
     /// # Safety
     ///
-    /// As for [`Vectors::new`]. The control buffer must be writable, and so must the others unless `MSG_TRUNC` is set.
+    /// As for [`Vectors::new`]. The program must lend the control buffer for writing, and the others too unless
+    /// `MSG_TRUNC` is set.
     #[inline]
     pub unsafe fn new(parts: *const iovec, count: usize, flags: i32, control: (*mut u8, usize)) -> Option<Self> {
         // SAFETY: the caller answers for the list, and it is used only as a sink.
@@ -208,14 +213,12 @@ impl Sink for Message<'_> {
         if self.flags & MSG_TRUNC == 0 {
             let mut place = from.as_ptr();
             for piece in self.vectors.pieces(at, from.size()) {
-                if piece.iov_base.is_null() {
+                let to = piece.iov_base.cast();
+                // SAFETY: `new`'s caller answers for the piece, and the pieces together are no longer than the window.
+                if probe::is_wild(to) || !unsafe { arch::try_copy(place, to, piece.iov_len) } {
                     return Err(Errno::FAULT);
                 }
-                // SAFETY: `new`'s caller answers for the piece, and the pieces together are no longer than the window.
-                unsafe {
-                    arch::copy(place, piece.iov_base.cast(), piece.iov_len);
-                    place = place.add(piece.iov_len);
-                }
+                place = place.wrapping_add(piece.iov_len);
             }
         }
         Ok(from.size())
@@ -264,7 +267,8 @@ impl Sink for Message<'_> {
         let (to, room) = if self.control.0.is_null() { (self.control.0, 0) } else { self.control };
         let length = room.min(HEADER + data.len());
         self.control_truncated = length < HEADER + data.len();
-        if room >= HEADER {
+        // SAFETY: `new`'s caller answers for the control buffer. The kernel, too, passes over a bad one in silence.
+        if room >= HEADER && unsafe { probe::is_writable(to, length) } {
             // SAFETY: `new`'s caller answers for the control buffer, and `length` is within it.
             unsafe {
                 to.cast::<cmsghdr>().write_unaligned(cmsghdr { cmsg_len: length, cmsg_level: level, cmsg_type: kind });
@@ -302,8 +306,8 @@ impl Source for FileRange {
         // SAFETY: the kernel fills at most the window's size, and the stage is large enough and this call's own.
         let count = unsafe { syscall(libc::SYS_pread64, arguments) }.ok();
         if is_staged {
-            // SAFETY: as above.
-            unsafe { stores.copy(first, to.as_ptr(), count.unwrap_or(0)) };
+            // SAFETY: as above. Neither the stage nor the ring can fault.
+            let _ = unsafe { stores.copy(first, to.as_ptr(), count.unwrap_or(0)) };
             IS_TAKEN.store(false, Release);
         }
         count

@@ -12,6 +12,7 @@ use tollfree_process::syscall::millis_until;
 use tollfree_process::table;
 use tollfree_sys::clock::{self, from_millis, from_timespec, from_timeval};
 use tollfree_sys::errno::{checked, finish_int};
+use tollfree_sys::probe::is_null_or_readable;
 
 use crate::glibc::Glibc;
 
@@ -30,7 +31,7 @@ entries! {
         finish_int(polling::ppoll::<Glibc>(entries, count, Some(from_millis(timeout)), None, direct!()));
     #[patched]
     fn ppoll(entries: *mut pollfd, count: nfds_t, timeout: *const timespec, mask: Mask) -> c_int, behind PPOLL,
-        when any_tracked(entries, count), parks {
+        when any_tracked(entries, count) && is_null_or_readable(mask), parks {
             let look = || next(entries, count, &AT_ONCE, mask);
             waits::poll(entries, count, from_timespec(timeout.as_ref()), mask.as_ref(), look)
         } => finish_int(polling::ppoll::<Glibc>(entries, count, from_timespec(timeout.as_ref()), mask.as_ref(), direct!()));
@@ -53,7 +54,7 @@ entries! {
     };
     #[patched]
     fn pselect(count: c_int, reads: Bits, writes: Bits, errors: Bits, timeout: *const timespec, mask: Mask) -> c_int,
-        when table::has_been_used(), parks {
+        when table::has_been_used() && is_null_or_readable(mask), parks {
             let (look, length) = (|| next(count, reads, writes, errors, &AT_ONCE, mask), from_timespec(timeout.as_ref()));
             waits::select(count, [reads, writes, errors], length, mask.as_ref(), look).map(|(result, _)| result)
         } => {
@@ -75,14 +76,14 @@ entries! {
     };
     #[patched]
     fn epoll_pwait(set: c_int, events: *mut epoll_event, room: c_int, timeout: c_int, mask: Mask) -> c_int,
-        when is_tracked_wait(set, room),
+        when is_tracked_wait(set, room) && is_null_or_readable(mask),
         parks waits::epoll(set, Some(from_millis(timeout)), mask.as_ref(), || next(set, events, room, 0, mask)) => {
         let kernel = move |until| checked(|| real(set, events, room, millis_until(until), mask) as isize);
         finish_int(epoll::epoll_wait::<Glibc>(set, (events, room), from_millis(timeout), mask.as_ref(), kernel))
     };
     #[patched]
     fn epoll_pwait2(set: c_int, events: *mut epoll_event, room: c_int, timeout: *const timespec, mask: Mask) -> c_int,
-        when is_tracked_wait(set, room),
+        when is_tracked_wait(set, room) && is_null_or_readable(timeout) && is_null_or_readable(mask),
         parks waits::epoll(set, from_timespec(timeout.as_ref()), mask.as_ref(), || next(set, events, room, &AT_ONCE, mask)) => {
         let Some(length) = from_timespec(timeout.as_ref()) else { return real!() };
         let sleep = |left: Option<timespec>| real(set, events, room, left.as_ref().map_or(null(), ptr::from_ref), mask);
