@@ -2,7 +2,7 @@
 //! cancelled or a signal handler jumps out of them.
 
 use std::ffi::{c_int, c_void};
-use std::mem::{self, MaybeUninit, transmute};
+use std::mem::{self, ManuallyDrop, transmute};
 use std::ptr;
 
 use libc::{msghdr, nfds_t, pollfd, pthread_mutex_t, timespec};
@@ -12,19 +12,15 @@ use tollfree_process::{Class, Frontend, thread};
 use tollfree_socket::WaitRequest;
 use tollfree_sys::clock::Nanos;
 use tollfree_sys::errno::checked;
-use tollfree_sys::{RawFd, Result};
+use tollfree_sys::{RawFd, Result, arch};
 
+use crate::cleanup;
 use crate::next::{PPOLL, SENDMSG, SET_CANCEL_TYPE};
 
 const DEFERRED: c_int = 0;
 const ASYNCHRONOUS: c_int = 1;
 
-type Cleanup = [usize; 4];
-
 unsafe extern "C-unwind" {
-    // glibc runs handlers of this older kind on `longjmp` as well as on cancellation.
-    fn _pthread_cleanup_push(buffer: *mut Cleanup, routine: unsafe extern "C" fn(*mut c_void), argument: *mut c_void);
-    fn _pthread_cleanup_pop(buffer: *mut Cleanup, execute: c_int);
     fn pthread_testcancel();
     fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
 }
@@ -62,30 +58,11 @@ impl Frontend for Glibc {
 
     #[inline(always)]
     fn with_cleanup<S, T>(state: &mut S, undo: impl Fn(&mut S), body: impl FnOnce(&mut S) -> T) -> T {
-        type Pending<'a, S> = (*mut S, &'a dyn Fn(&mut S));
-
-        unsafe extern "C" fn run<S>(argument: *mut c_void) {
-            // SAFETY: this is `pending` below. Its frame still stands, and `body` will never resume. It was left
-            // inside a call that may unwind, so its stores to the state have been made.
-            unsafe {
-                let (state, undo) = *argument.cast::<Pending<'_, S>>();
-                undo(&mut *state);
-            }
-        }
-        // glibc keeps one list for the thread, in the order of one stack. A fiber is left only by returning.
-        let is_listed = calls::hooks(u32::MAX).is_none();
-        let (mut buffer, mut pending): (_, Pending<'_, S>) = (MaybeUninit::uninit(), (state, &undo));
-        // SAFETY: the buffer and its argument stay in place until it is popped, here or by glibc.
+        let (state, body) = (ptr::from_mut(state), &ManuallyDrop::new(body));
+        // SAFETY: `listed` calls the second closure once. The first runs only if that will never resume. It was left
+        // inside a call that may unwind, so its stores to the state have been made.
         unsafe {
-            let state = pending.0;
-            if is_listed {
-                _pthread_cleanup_push(buffer.as_mut_ptr(), run::<S>, (&raw mut pending).cast());
-            }
-            let result = body(&mut *state);
-            if is_listed {
-                _pthread_cleanup_pop(buffer.as_mut_ptr(), 0);
-            }
-            result
+            cleanup::listed(&|| undo(&mut *state), |entry| cleanup::guarded(entry, || ptr::read(&**body)(&mut *state)))
         }
     }
 
@@ -106,6 +83,17 @@ impl Frontend for Glibc {
     #[inline(always)]
     fn cooperate(fd: RawFd, flags: c_int) -> Result<()> {
         calls::sockets::cooperate(fd, flags)
+    }
+}
+
+/// Has copies use glibc's own `memmove`. A sanitizer's has no version, so this look-up passes it by.
+pub fn find_memmove() {
+    // SAFETY: both names end in a NUL, and only glibc defines that version.
+    unsafe {
+        let found = libc::dlvsym(libc::RTLD_NEXT, c"memmove".as_ptr(), c"GLIBC_2.2.5".as_ptr());
+        if !found.is_null() {
+            arch::use_memmove(found);
+        }
     }
 }
 
@@ -157,7 +145,18 @@ pub fn note_cancel_type(kind: c_int) {
 /// frames that have no entry for that instruction, which aborts the process.
 #[inline(always)]
 pub fn deferring_cancellation<T: Copy>(wrapper: impl FnOnce() -> T + Copy) -> T {
-    under(DEFERRED, wrapper)
+    /// A frame with a guard cannot be left from any instruction, so this one lies wholly inside the deferral.
+    #[inline(never)]
+    fn guarded<T: Copy>(entry: cleanup::Listed, wrapper: impl FnOnce() -> T + Copy) -> T {
+        cleanup::guarded(entry, wrapper)
+    }
+    if !thread::current().may_use_table() {
+        return wrapper();
+    }
+    // A signal handler that leaves the call must not leave cancellation deferred.
+    let restore =
+        || _ = set_cancel_type(if thread::current().cancels_anywhere.get() { ASYNCHRONOUS } else { DEFERRED });
+    cleanup::listed(&restore, move |entry| under(DEFERRED, move || guarded(entry, wrapper)))
 }
 
 /// Makes a call that may block, but is no cancellation point, under the type that the program asked for.
@@ -173,16 +172,17 @@ fn under<T: Copy>(kind: c_int, call: impl FnOnce() -> T + Copy) -> T {
     if !thread::current().may_use_table() {
         return call();
     }
-    // SAFETY: that is the function's type, both kinds are valid, and `old` is ours to write.
-    let set = |new, old: &mut c_int| unsafe {
-        transmute::<*mut c_void, unsafe extern "C-unwind" fn(c_int, *mut c_int) -> c_int>(SET_CANCEL_TYPE.address())(
-            new,
-            ptr::from_mut(old),
-        )
-    };
-    let mut before = DEFERRED;
-    set(kind, &mut before);
+    let before = set_cancel_type(kind);
     let result = call();
-    set(before, &mut 0);
+    set_cancel_type(before);
     result
+}
+
+/// Sets one of the two types behind the program's back, and returns the old one.
+fn set_cancel_type(kind: c_int) -> c_int {
+    type Set = unsafe extern "C-unwind" fn(c_int, &mut c_int) -> c_int;
+    let mut old = DEFERRED;
+    // SAFETY: that is the function's type.
+    unsafe { transmute::<*mut c_void, Set>(SET_CANCEL_TYPE.address())(kind, &mut old) };
+    old
 }

@@ -10,6 +10,7 @@
 mod wrappers;
 
 mod child;
+mod cleanup;
 mod entry;
 mod glibc;
 mod io_uring;

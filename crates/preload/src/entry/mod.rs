@@ -25,6 +25,7 @@ pub const LISTS: &[&[crate::next::EntryPoint]] = &[
     processes::ENTRY_POINTS,
     processes::DETOURS,
     signals::ENTRY_POINTS,
+    signals::DETOURS,
     sockets::ENTRY_POINTS,
     syscall::ENTRY_POINTS,
     unpatched::ENTRY_POINTS,
