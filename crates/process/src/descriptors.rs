@@ -26,7 +26,7 @@ pub(crate) fn stop_tracking_accepted() {
 /// Whether a socket may have this number. The loader, libc's fatal errors and sanitizers write to standard error by
 /// system calls of their own.
 fn is_trackable(fd: RawFd) -> bool {
-    (fd as usize) < table::SIZE && fd != libc::STDERR_FILENO
+    fd != libc::STDERR_FILENO && table::reserve(fd)
 }
 
 /// What a new descriptor is.
@@ -166,7 +166,7 @@ pub unsafe fn dup(old: RawFd, direct: impl Direct) -> Result<usize> {
     let new = giving_way(&direct)? as RawFd;
     keep_reserve(new);
     copied(old, new);
-    if !is_trackable(new) && table::contains(old) {
+    if table::contains(old) && !is_trackable(new) {
         // The copy got a number that cannot be watched. It is made again once the socket is the kernel's.
         // SAFETY: the program has not seen this descriptor.
         let _ = unsafe { fd::close(new) };
@@ -185,7 +185,7 @@ pub unsafe fn dup3(old: RawFd, new: RawFd, direct: impl Direct) -> Result<usize>
         return direct();
     }
     before_close(new as u32, new as u32);
-    prepare_to_copy(old, !is_trackable(new))?;
+    prepare_to_copy(old, table::contains(old) && !is_trackable(new))?;
     if thread::current().is_vfork_child() {
         return direct();
     }
@@ -204,7 +204,7 @@ fn prepare_to_copy(old: RawFd, escapes: bool) -> Result<()> {
 
 fn copied(old: RawFd, new: RawFd) {
     thread::try_critical(|| {
-        let entry = if is_trackable(new) { table::get(old) } else { Entry::VACANT };
+        let entry = if table::contains(old) && is_trackable(new) { table::get(old) } else { Entry::VACANT };
         let is_counted = match entry.get::<Set>() {
             Some(set) => set.add_number(old),
             None => entry != Entry::VACANT && Socket::lock_number(old).map(|mut locked| locked.add_number()).is_some(),

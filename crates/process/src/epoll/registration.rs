@@ -115,8 +115,8 @@ pub struct Tag {
 }
 
 impl Tag {
-    const MARK: u64 = 0xa5c3_701f_4ee0_0000;
-    const DOORBELL: u64 = table::SIZE as u64;
+    const MARK: u64 = 0xa5c3_701f_0000_0000;
+    const DOORBELL: u64 = 1 << 31;
 
     pub fn encode(self) -> u64 {
         Self::MARK | self.fd as u64 | if self.is_doorbell { Self::DOORBELL } else { 0 }
@@ -125,7 +125,9 @@ impl Tag {
     #[inline]
     pub fn decode(data: u64) -> Option<Self> {
         let tag = Self { fd: (data % Self::DOORBELL) as RawFd, is_doorbell: data & Self::DOORBELL != 0 };
-        (data ^ Self::MARK < 2 * Self::DOORBELL).then_some(tag)
+        // The fewer numbers count, the less likely a program's random data is to be taken for a tag. A relative's number
+        // may be beyond this process's table, but hardly beyond the kernel's usual limit.
+        (data ^ Self::MARK < 2 * Self::DOORBELL && (tag.fd as usize) < table::extent().max(1 << 20)).then_some(tag)
     }
 }
 
@@ -135,7 +137,7 @@ mod tests {
 
     #[test]
     fn a_tag_survives_the_kernel_and_no_pointer_or_number_is_one() {
-        for tag in [0, table::SIZE as RawFd - 1].map(|fd| [false, true].map(|is_doorbell| Tag { fd, is_doorbell })) {
+        for tag in [0, 1 << 16, (1 << 20) - 1].map(|fd| [false, true].map(|is_doorbell| Tag { fd, is_doorbell })) {
             assert_eq!(tag.map(|tag| Tag::decode(tag.encode())), tag.map(Some));
         }
         let others = [0, 7, u32::MAX.into(), u64::MAX, 0x7fff_ffff_f000, Tag::MARK - 1];
