@@ -67,6 +67,7 @@ extern "C" fn start() {
     entry_points()
         .filter(|point| matches!(point.reach, Reach::Exported | Reach::Both))
         .for_each(|point| _ = point.next().address());
+    glibc::find_memmove();
     // SAFETY: it takes no argument. An older libc lacks some of the names, which is no error of the program's.
     unsafe { libc::dlerror() };
     let settings = Settings::from_variables(variable).unwrap_or_else(|invalid| {

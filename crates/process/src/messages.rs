@@ -8,7 +8,7 @@ use tollfree_observe::Reason;
 use tollfree_socket::buffers::{Message, Source, Vectors};
 use tollfree_socket::recv::{self, Received};
 use tollfree_sys::unix::rights;
-use tollfree_sys::{Errno, RawFd, Result, clock};
+use tollfree_sys::{Errno, RawFd, Result, clock, probe};
 
 use crate::descriptors::{self, Opened};
 use crate::frontend::{Call, Frontend};
@@ -19,7 +19,9 @@ use crate::{handover, table, thread};
 #[inline(always)]
 pub unsafe fn matters(fd: RawFd, message: *const msghdr) -> bool {
     // SAFETY: the program lends the message.
-    !message.is_null() && (table::contains(fd) || unsafe { (*message).msg_controllen } > 0)
+    table::has_been_used()
+        && probe::is_readable(message, 1)
+        && (table::contains(fd) || unsafe { (*message).msg_controllen } > 0)
 }
 
 /// `sendmsg`.
@@ -49,8 +51,10 @@ pub unsafe fn sendmmsg<F: Frontend>(
             return messages.iter().try_for_each(|message| hand_over_rights(&message.msg_hdr)).and_then(|()| direct());
         }
         for (done, mmsghdr { msg_hdr: message, msg_len }) in messages.iter_mut().enumerate() {
-            match sendmsg::<F>(fd, message, flags) {
-                Ok(length) => *msg_len = length as c_uint,
+            let sent =
+                if probe::is_readable(message, 1) { sendmsg::<F>(fd, message, flags) } else { Err(Errno::FAULT) };
+            match sent.and_then(|length| store(msg_len, length as c_uint)) {
+                Ok(()) => {}
                 Err(error) => return if done == 0 { Err(error) } else { Ok(done) },
             }
             if Vectors::new(message.msg_iov, message.msg_iovlen)
@@ -65,8 +69,20 @@ pub unsafe fn sendmmsg<F: Frontend>(
 
 /// # Safety
 ///
-/// The message's control data must be readable.
-unsafe fn hand_over_rights(message: &msghdr) -> Result<()> {
+/// The program must lend the place for writing.
+unsafe fn store<T>(place: *mut T, value: T) -> Result<()> {
+    // SAFETY: the caller answers for it.
+    if unsafe { probe::write(place, value) } { Ok(()) } else { Err(Errno::FAULT) }
+}
+
+/// # Safety
+///
+/// The program must lend the message.
+unsafe fn hand_over_rights(message: *const msghdr) -> Result<()> {
+    // SAFETY: the caller answers for it. The kernel refuses a message that cannot be read, so that passes nothing.
+    let message = (table::has_been_used() && probe::is_readable(message, 1)).then(|| unsafe { &*message });
+    let is_readable = |message: &&msghdr| probe::is_readable(message.msg_control.cast::<u8>(), message.msg_controllen);
+    let Some(message) = message.filter(is_readable) else { return Ok(()) };
     // SAFETY: the caller answers for it.
     unsafe { rights(message) }.try_for_each(|fd| handover::one(fd, Reason::Escaped))
 }
@@ -100,20 +116,24 @@ pub unsafe fn recvmmsg<F: Frontend>(
     // SAFETY: the program lends the messages and the time-out, and has just got the descriptors in them.
     unsafe {
         let received = io::serve::<F>(fd, &direct, |call| {
+            if !probe::is_null_or_readable(timeout) {
+                return direct();
+            }
             let deadline = clock::now().saturating_add(clock::from_timespec(timeout.as_ref()).ok_or(Errno::INVAL)?);
             for done in 0..count as usize {
                 let dont_wait = if done > 0 && flags & MSG_WAITFORONE != 0 { MSG_DONTWAIT } else { 0 };
                 let (message, flags) = (&raw mut (*messages.add(done)).msg_hdr, flags & !MSG_WAITFORONE | dont_wait);
-                match receive(call, fd, message, flags, &|| one(message, flags)) {
-                    Ok(length) => (*messages.add(done)).msg_len = length as c_uint,
+                let received = receive(call, fd, message, flags, &|| one(message, flags));
+                match received.and_then(|length| store(&raw mut (*messages.add(done)).msg_len, length as c_uint)) {
+                    Ok(()) => {}
                     Err(error) if done == 0 => return Err(error),
                     Err(error) => {
                         use_connection(fd, |connection| connection.defer(error));
                         return Ok(done);
                     }
                 }
-                if let Some((timeout, left)) = timeout.as_mut().zip(clock::remaining(deadline)) {
-                    *timeout = left;
+                if let Some(left) = clock::remaining(deadline) {
+                    store(timeout, left)?;
                     if (left.tv_sec, left.tv_nsec) == (0, 0) {
                         return Ok(done + 1);
                     }
@@ -137,7 +157,10 @@ unsafe fn receive<F: Frontend>(
     flags: c_int,
     direct: &dyn Direct,
 ) -> Result<usize> {
-    let Some(flags) = io::stream_flags(fd, flags) else { return direct() };
+    // SAFETY: the caller answers for it.
+    let Some(flags) = io::stream_flags(fd, flags).filter(|_| !unsafe { io::is_refused(message, flags) }) else {
+        return direct();
+    };
     // SAFETY: the caller answers for it.
     unsafe {
         let msghdr { msg_iov, msg_iovlen, msg_control, msg_controllen, .. } = *message;
@@ -146,12 +169,13 @@ unsafe fn receive<F: Frontend>(
         };
         let received = recv::recv(call, &mut sink, flags, direct);
         if let Received::Emulated(Ok(count)) = received {
-            io::name_sender(fd, count, (*message).msg_name.cast(), &raw mut (*message).msg_namelen);
+            io::name_sender(fd, count, (*message).msg_name.cast(), &raw mut (*message).msg_namelen)?;
             if sink.drops_kernel_control {
                 use_connection(fd, |connection| connection.report_remaining(&mut sink));
             }
-            (*message).msg_controllen = sink.control_length;
-            (*message).msg_flags = flags & MSG_CMSG_CLOEXEC | if sink.control_truncated { MSG_CTRUNC } else { 0 };
+            store(&raw mut (*message).msg_controllen, sink.control_length)?;
+            let truncated = if sink.control_truncated { MSG_CTRUNC } else { 0 };
+            store(&raw mut (*message).msg_flags, flags & MSG_CMSG_CLOEXEC | truncated)?;
         }
         received.result()
     }

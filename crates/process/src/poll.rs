@@ -18,7 +18,7 @@ use tollfree_shm::wait::{Step, Wait};
 use tollfree_socket::{Direction, Guard, InFlight, LIVENESS_TTL, Phase, Signals};
 use tollfree_sys::clock::{self, Nanos};
 use tollfree_sys::events::{self, NVAL, READABLE, requested};
-use tollfree_sys::{Errno, Linux, Result};
+use tollfree_sys::{Errno, Linux, Result, probe};
 
 use crate::epoll::set::Set;
 use crate::frontend::{self, Class, Descriptor, Frontend};
@@ -59,9 +59,10 @@ impl Item {
 #[inline]
 pub unsafe fn any_tracked(entries: *const pollfd, count: nfds_t) -> bool {
     // A count above any descriptor limit is the kernel's to refuse, and may be longer than the array.
-    let is_plausible = table::has_been_used() && !entries.is_null() && count <= 1 << 20;
+    let is_plausible = table::has_been_used() && (1..=table::extent().max(1 << 20)).contains(&(count as usize));
     // SAFETY: the program lends the entries.
     is_plausible
+        && probe::is_readable(entries, count as usize)
         && unsafe { slice::from_raw_parts(entries, count as usize) }.iter().any(|entry| table::contains(entry.fd))
 }
 
@@ -74,9 +75,18 @@ pub unsafe fn ppoll<F: Frontend>(
     direct: impl Direct,
 ) -> Result<usize> {
     let Some(timeout) = timeout.filter(|_| thread::current().may_use_table()) else { return direct() };
+    let first = entries;
     // SAFETY: the program lends the entries, and no slice is kept across `direct`.
     let entries = || unsafe { slice::from_raw_parts_mut(entries, count as usize) };
-    let result = with_lists::<F>(|(lists, _)| match lists.enlist(entries())? {
+    // SAFETY: the bytes that this rewrites are all in `revents`, which is the call's to write.
+    let is_writable = unsafe { probe::is_writable((&raw mut (*first).revents).cast::<u8>(), 8 * count as usize - 6) };
+    let result = with_lists::<F>(|(lists, copy)| match lists.enlist(entries())? {
+        // The kernel fails only once it has waited.
+        true if !is_writable => {
+            copy.truncate(0);
+            entries().iter().try_for_each(|&entry| copy.push(entry))?;
+            wait::<F>(lists, copy, clock::now().saturating_add(timeout), mask).and(Err(Errno::FAULT))
+        }
         true => wait::<F>(lists, entries(), clock::now().saturating_add(timeout), mask),
         false => direct(),
     });

@@ -6,7 +6,7 @@ use libc::{SOL_SOCKET, sockaddr, socklen_t, timeval};
 use tollfree_observe::Reason;
 use tollfree_socket::options::{Effect, Modes};
 use tollfree_socket::{Connection, Direction, Guard};
-use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result};
+use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, probe};
 
 use crate::io::{Direct, use_connection, with_connection};
 use crate::socket::slot::Socket;
@@ -28,7 +28,7 @@ pub fn listen(fd: RawFd, direct: impl Direct) -> Result<usize> {
 pub unsafe fn is_disconnect(name: *const sockaddr, length: socklen_t) -> bool {
     // SAFETY: the program lends the address.
     length >= 2
-        && !name.is_null()
+        && probe::is_readable(name.cast::<libc::sa_family_t>(), 1)
         && unsafe { name.cast::<libc::sa_family_t>().read_unaligned() } == libc::AF_UNSPEC as u16
 }
 
@@ -55,9 +55,9 @@ pub fn shutdown(fd: RawFd, how: c_int, direct: impl Direct) -> Result<usize> {
 /// Whether a `setsockopt` sets a time-out that has passed already.
 pub unsafe fn is_negative_timeout(level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> bool {
     let is_timeout = matches!(Effect::of(level, name, 0), Effect::ReadTimeout | Effect::WriteTimeout);
-    let is_whole = !value.is_null() && length as usize >= size_of::<timeval>();
+    let is_whole = || length as usize >= size_of::<timeval>() && probe::is_readable(value.cast::<timeval>(), 1);
     // SAFETY: the program lends the value.
-    is_timeout && is_whole && unsafe { value.cast::<timeval>().read_unaligned() }.tv_sec < 0
+    is_timeout && is_whole() && unsafe { value.cast::<timeval>().read_unaligned() }.tv_sec < 0
 }
 
 fn note_negative_timeout(fd: RawFd) {
@@ -77,7 +77,8 @@ pub unsafe fn setsockopt(
 ) -> Result<usize> {
     // SAFETY: the program lends the value.
     let (first, is_negative) = unsafe {
-        let first = if value.is_null() || length < 4 { 1 } else { value.cast::<c_int>().read_unaligned() };
+        let has_first = length >= 4 && probe::is_readable(value.cast::<c_int>(), 1);
+        let first = if has_first { value.cast::<c_int>().read_unaligned() } else { 1 };
         (first, is_negative_timeout(level, name, value, length))
     };
     let effect = Effect::of(level, name, first);
@@ -102,7 +103,10 @@ pub unsafe fn setsockopt(
 /// Whether the kernel's answer to a `getsockopt` may need amending.
 #[inline]
 pub fn is_amended_option(level: c_int, name: c_int) -> bool {
-    level == SOL_SOCKET && matches!(name, libc::SO_ERROR | libc::SO_PEERCRED)
+    matches!(
+        (level, name),
+        (SOL_SOCKET, libc::SO_ERROR | libc::SO_PEERCRED) | (libc::IPPROTO_TCP, libc::TCP_ZEROCOPY_RECEIVE)
+    )
 }
 
 /// `getsockopt`, for such an option. Both answers start with an integer: the error, or the peer's pid.
@@ -113,6 +117,10 @@ pub unsafe fn getsockopt(
     length: *mut socklen_t,
     direct: impl Direct,
 ) -> Result<usize> {
+    if name == libc::TCP_ZEROCOPY_RECEIVE {
+        // This one is a read, of the kernel's own pages.
+        return handover::one(fd, Reason::Feature).and_then(|()| direct());
+    }
     let result = direct()?;
     // SAFETY: the kernel has just written both.
     unsafe {

@@ -323,7 +323,9 @@ impl<E: Env> Connection<'_, E> {
         };
         channel.prefetch_outgoing(self.shared.tx.producer().offset());
         let [bytes, _] = span.is_contiguous().then(|| channel.incoming(span))?;
-        buffer.copy_bytes_from(bytes);
+        if !buffer.copy_bytes_from(bytes) {
+            return None;
+        }
         self.shared.rx.consume(channel.peer(), span.size());
         self.count(Counter::RingIn, span.size());
         self.wake_writer(channel);

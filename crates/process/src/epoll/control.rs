@@ -6,7 +6,7 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use tollfree_observe::Reason;
 use tollfree_socket::Guard;
 use tollfree_sys::events::READABLE;
-use tollfree_sys::{Errno, RawFd, Result};
+use tollfree_sys::{Errno, RawFd, Result, probe};
 
 use super::mirror::Arming;
 use super::registration::{EXCLUSIVE, Scope, Server};
@@ -37,7 +37,7 @@ pub unsafe fn epoll_ctl(
         return direct();
     }
     // SAFETY: the program lends the event, which a deletion ignores.
-    let lent = || unsafe { event.as_ref() }.copied();
+    let lent = || probe::is_readable(event, 1).then(|| unsafe { *event });
     let event = if operation == EPOLL_CTL_DEL { Some(epoll_event { events: 0, u64: 0 }) } else { lent() };
     let quickly = thread::critical(
         #[inline(always)]

@@ -6,9 +6,9 @@ use libc::{EPOLL_CTL_MOD, epoll_event};
 use tollfree_shm::hot_set::Scan;
 use tollfree_shm::sleep::{self, SleepToken};
 use tollfree_socket::Guard;
-use tollfree_sys::RawFd;
 use tollfree_sys::clock::Nanos;
 use tollfree_sys::events::{ALL, ALWAYS, IN, OUT, RDHUP, READABLE};
+use tollfree_sys::{RawFd, probe};
 
 use super::mirror::Arming;
 use super::registration::{Due, EDGE, Server, Tag};
@@ -92,7 +92,9 @@ impl State {
     pub(super) fn harvest(&mut self, out: &mut [epoll_event], now: Nanos, ages: bool) -> usize {
         let (mut scan, mut count) = (Scan::new(now, ages), 0);
         while let Some(fd) = self.registrations.next_ready(&mut scan) {
-            let Some(place) = out.get_mut(count) else {
+            // SAFETY: the place is this call's to write. The list ends early at one that cannot be written.
+            let place = out.get_mut(count).and_then(|place| unsafe { probe::is_writable(place, 1) }.then_some(place));
+            let Some(place) = place else {
                 self.registrations.stop(scan);
                 self.rings_first = true;
                 break;

@@ -14,7 +14,7 @@ use tollfree_shm::wait::{Step, Wait};
 use tollfree_socket::{LIVENESS_TTL, Signals};
 use tollfree_sys::arch::{SYS_EPOLL_WAIT, syscall};
 use tollfree_sys::clock::{self, MILLI, NEVER, Nanos, SECOND};
-use tollfree_sys::{Errno, Linux, RawFd, Result};
+use tollfree_sys::{Errno, Linux, RawFd, Result, probe};
 
 use super::set::{Set, State};
 use crate::frontend::{self, Class, Frontend};
@@ -44,7 +44,8 @@ pub unsafe fn epoll_wait<F: Frontend>(
     mask: Option<&u64>,
     kernel: impl Fn(Nanos) -> Result<usize>,
 ) -> Result<usize> {
-    if events.is_null() {
+    // SAFETY: the program lends the list.
+    if !unsafe { probe::is_writable(events, 1) } {
         // The kernel fails only once it has an event to report, so it must know of them all.
         return handover::one(fd, Reason::Nested).and_then(|()| kernel(clock::now().saturating_add(timeout)));
     }
