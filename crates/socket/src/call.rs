@@ -7,7 +7,7 @@ use tollfree_shm::sleep::{Notified, SleepToken};
 use tollfree_shm::wait::Waiter;
 use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
 use tollfree_sys::events::{IN, entry};
-use tollfree_sys::{Kernel, RawFd, Result};
+use tollfree_sys::{Kernel, RawFd, Result, fork};
 
 use crate::connection::{Connection, Pinned, PinnedBy};
 use crate::env::Env;
@@ -152,6 +152,8 @@ pub struct Report {
 #[derive(Debug, Default)]
 pub struct InFlight {
     is_counted: bool,
+    /// The process in which it was counted.
+    generation: u32,
     pin: Option<Pinned>,
     in_kernel: Option<Direction>,
     announced: Option<SleepToken>,
@@ -168,13 +170,26 @@ impl InFlight {
     /// The incoming ring as it was last [pinned](Self::pin).
     #[inline]
     pub fn watch(&self) -> Option<Watch<'_>> {
-        self.pin.as_ref().map(Pinned::watch)
+        self.pin.as_ref().filter(|_| self.generation == fork::generation()).map(Pinned::watch)
     }
 
     /// Keeps the connection from being freed until the call ends.
     #[inline]
     pub fn count(&mut self, connection: &mut Connection<'_, impl Env>) {
+        self.follow_fork(connection);
+        self.generation = fork::generation();
         connection.local.calls += u32::from(!core::mem::replace(&mut self.is_counted, true));
+    }
+
+    /// If a signal handler has forked during this call and this is the child, what it has registered is the parent's.
+    #[inline]
+    fn follow_fork(&mut self, connection: &mut Connection<'_, impl Env>) {
+        if self.is_counted && self.generation != fork::generation() {
+            let in_kernel = self.in_kernel;
+            *self = Self { is_counted: true, generation: fork::generation(), in_kernel, ..Self::default() };
+            connection.local.calls += 1;
+            in_kernel.into_iter().for_each(|direction| connection.enter_kernel(direction));
+        }
     }
 
     /// Also keeps the channel mapped and the socket open, and notes the incoming ring as it is now.
@@ -235,6 +250,7 @@ impl InFlight {
     /// Undoes all that it has registered. `moved` is what the real socket did, if the call went there.
     #[inline]
     pub fn end(&mut self, connection: &mut Connection<'_, impl Env>, moved: Result<usize>) {
+        self.follow_fork(connection);
         if !core::mem::take(&mut self.is_counted) {
             return;
         }
