@@ -131,15 +131,18 @@ impl<X: Extension> Channel<X> {
 
     /// Makes side 0, and the file from which a peer can [`open`](Self::open) side 1.
     pub fn create(name: &CStr) -> Result<(Self, Owned)> {
-        let (mapping, file) = Mapping::create(name, FILE_SIZE)?;
+        let (mapping, file) = Mapping::create_unlocked(name, FILE_SIZE)?;
         Ok((if X::MIRRORED { Self::open(file.as_fd(), 0)? } else { Self::own_mapping(mapping, 0) }, file))
     }
 
     /// Maps one side of a file from a peer. What is not fit to be a channel is refused with `INVAL`.
     pub fn open(file: BorrowedFd<'_>, side: usize) -> Result<Self> {
         let pieces = [(0, HEADER_SIZE + CAPACITY), (HEADER_SIZE, 2 * CAPACITY), (HEADER_SIZE + CAPACITY, CAPACITY)];
-        let mapping =
-            if X::MIRRORED { Mapping::stitch(file, FILE_SIZE, &pieces) } else { Mapping::open(file, FILE_SIZE) };
+        let mapping = if X::MIRRORED {
+            Mapping::stitch(file, FILE_SIZE, &pieces)
+        } else {
+            Mapping::open_unlocked(file, FILE_SIZE)
+        };
         Ok(Self::own_mapping(mapping?, side))
     }
 
