@@ -1,6 +1,7 @@
 //! A program that starts without tollfree starts with it, in silence, and also as a child.
 
 mod children;
+mod handlers;
 mod linking;
 mod loaders;
 mod sanitizers;

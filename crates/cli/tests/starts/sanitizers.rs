@@ -43,7 +43,31 @@ fn thread_sanitizer_sees_the_order_that_a_socket_gives() {
         let files = Scratch::new();
         let program = build(&files, "ordered", "ordered.c", &["cc", "-fsanitize=thread"]);
         // Older runtimes cannot cope with the address randomisation of newer kernels.
-        assert_eq!(quietly(launched("setarch").arg("-R").arg(program)), "2000\n");
+        let start = |arguments: [&str; 2]| {
+            let mut command = launched("setarch");
+            command.arg("-R").arg(&program).args(arguments);
+            command
+        };
+        for calls in ["read", "recv", "readv", "recvmsg"] {
+            for wait in ["block", "poll", "select", "epoll"] {
+                assert_eq!(quietly(&mut start([calls, wait])), "2000 ring\n", "{calls} {wait}");
+            }
+        }
+        let output = start(["read", "race"]).output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stderr).contains("data race"), "{output:?}");
+    }
+}
+
+#[test]
+fn a_bad_buffer_fails_under_a_sanitizer_which_still_reports_the_programs_own_fault() {
+    if needs(&["cc", "setarch"]) {
+        let files = Scratch::new();
+        for sanitizer in ["-fsanitize=address", "-fsanitize=thread"] {
+            let program = build(&files, "faults", "faults.c", &["cc", sanitizer]);
+            let output = launched("setarch").arg("-R").arg(program).output().unwrap();
+            assert_eq!(String::from_utf8_lossy(&output.stdout), "EFAULT EFAULT ring\n", "{output:?}");
+            assert!(String::from_utf8_lossy(&output.stderr).contains("Sanitizer: SEGV"), "{output:?}");
+        }
     }
 }
 
