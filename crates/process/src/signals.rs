@@ -2,11 +2,11 @@
 //!
 //! The kernel runs a handler only between two system calls, or by interrupting one that waits. To match that, each
 //! handler is installed behind a trampoline. In a critical section, the trampoline blocks the signal and queues it again, and the
-//! kernel delivers it, with its own mask and stack, when the section ends. A real-time signal is [held](crate::held)
+//! kernel delivers it, with its own mask and stack, when the section ends. A real-time signal is held by the thread
 //! instead. Outside a section, the trampoline counts the handler, so that a wait knows to fail with `EINTR` or to restart.
 //!
 //! A fault cannot wait. One in an access to the program's buffers makes that [access fail](arch::recover), and any other
-//! goes straight to the program's handler. From [`catch_faults`] on, the trampoline also stands for the default action of
+//! goes straight to the program's handler. From `catch_faults` on, the trampoline also stands for the default action of
 //! `SIGSEGV` and `SIGBUS`. The kernel still has the program's mask and flags, and `sigaction` shows the program's action.
 
 use core::ffi::{c_int, c_void};
@@ -244,7 +244,7 @@ fn locked<T>(body: impl FnOnce() -> T) -> T {
     })
 }
 
-/// Runs the program's change of a signal's action, which [`catch_faults`] on another thread could otherwise undo.
+/// Runs the program's change of a signal's action, which `catch_faults` on another thread could otherwise undo.
 pub fn changing<T>(signal: c_int, change: impl FnOnce() -> T) -> T {
     let may_race = matches!(signal, SIGSEGV | SIGBUS) && platform::is_active() && thread::current().may_use_table();
     if may_race { locked(change) } else { change() }

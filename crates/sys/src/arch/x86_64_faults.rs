@@ -75,9 +75,10 @@ fn landing(at: usize, is_call: bool) -> Option<usize> {
 pub unsafe fn recover(context: &mut ucontext_t, address: usize, may_be_copying: bool) -> bool {
     let registers = &mut context.uc_mcontext.gregs;
     let (at, stack) = (registers[REG_RIP as usize] as usize, registers[REG_RSP as usize] as usize);
+    // A fault in the stack pointer's page or just below is an overflow, and the top of that stack may not be readable.
+    let is_overflow = (stack.wrapping_sub(MIN_PAGE_SIZE)..=stack | (MIN_PAGE_SIZE - 1)).contains(&address);
     let resume = match landing(at, false) {
-        // A fault beside the stack pointer is an overflow, and the top of that stack cannot be read.
-        None if may_be_copying && !(stack.wrapping_sub(MIN_PAGE_SIZE)..stack.wrapping_add(8)).contains(&address) => {
+        None if may_be_copying && !is_overflow => {
             // SAFETY: the caller answers for the context, so this is a thread's stack.
             landing(unsafe { (stack as *const usize).read() }, true).map(|landing| (landing, stack + 8))
         }
