@@ -29,7 +29,7 @@ pub(crate) fn stop_tracking_accepted() {
 /// Whether a socket may have this number. The loader, libc's fatal errors and sanitizers write to standard error by
 /// system calls of their own.
 pub(crate) fn is_trackable(fd: RawFd) -> bool {
-    (fd as usize) < table::SIZE && fd != libc::STDERR_FILENO
+    fd != libc::STDERR_FILENO && table::reserve(fd)
 }
 
 /// What a new descriptor is.
@@ -102,7 +102,7 @@ pub(crate) unsafe fn opened(fd: RawFd, kind: Opened) {
 /// The number must be the program's.
 pub(crate) unsafe fn enter_socket(fd: RawFd, role: Role) -> Option<Locked> {
     // SAFETY: the caller answers for it.
-    enter(fd, Entry::of(platform::may_track().then(|| unsafe { Socket::new(fd, role) })??));
+    enter(fd, Entry::of((platform::may_track() && table::reserve(fd)).then(|| unsafe { Socket::new(fd, role) })??));
     Socket::lock_number(fd)
 }
 
@@ -190,7 +190,7 @@ pub unsafe fn dup(old: RawFd, direct: impl Direct) -> Result<usize> {
     let new = giving_way(&direct)? as RawFd;
     keep_reserve(new);
     copied(old, new);
-    if !is_trackable(new) && table::contains(old) {
+    if table::contains(old) && !is_trackable(new) {
         // The copy got a number that cannot be watched. It is made again once the socket is the kernel's.
         // SAFETY: the program has not seen this descriptor.
         let _ = unsafe { fd::close(new) };
@@ -209,7 +209,7 @@ pub unsafe fn dup3(old: RawFd, new: RawFd, direct: impl Direct) -> Result<usize>
         return direct();
     }
     before_close(new as u32, new as u32);
-    prepare_to_copy(old, !is_trackable(new))?;
+    prepare_to_copy(old, view::contains(old) && !is_trackable(new))?;
     if thread::current().is_vfork_child() {
         return direct().inspect(|_| copied(old, new));
     }
@@ -239,7 +239,7 @@ fn copied(old: RawFd, new: RawFd) {
 
 /// Enters a number as a copy of another. Call it in a critical section.
 pub(crate) fn enter_copy(old: RawFd, new: RawFd) {
-    let entry = if is_trackable(new) { table::get(old) } else { Entry::VACANT };
+    let entry = if table::contains(old) && is_trackable(new) { table::get(old) } else { Entry::VACANT };
     let is_counted = match entry.get::<Set>() {
         Some(set) => set.add_number(old),
         None => entry != Entry::VACANT && Socket::lock_number(old).map(|mut locked| locked.add_number()).is_some(),

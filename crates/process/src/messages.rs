@@ -6,7 +6,7 @@ use core::slice;
 use libc::{MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_DONTWAIT, MSG_WAITFORONE, mmsghdr, msghdr, timespec};
 use tollfree_socket::buffers::{Message, Source, Vectors};
 use tollfree_socket::recv::{self, Received};
-use tollfree_sys::{Errno, RawFd, Result, clock};
+use tollfree_sys::{Errno, RawFd, Result, clock, probe};
 
 use crate::frontend::{Call, Frontend};
 use crate::io::{self, Direct, KERNEL_ONLY, use_connection};
@@ -16,7 +16,9 @@ use crate::{passing, table, thread};
 #[inline(always)]
 pub unsafe fn matters(fd: RawFd, message: *const msghdr) -> bool {
     // SAFETY: the program lends the message.
-    !message.is_null() && (table::contains(fd) || unsafe { (*message).msg_controllen } > 0)
+    table::has_been_used()
+        && probe::is_readable(message, 1)
+        && (table::contains(fd) || unsafe { (*message).msg_controllen } > 0)
 }
 
 /// `sendmsg`.
@@ -51,8 +53,10 @@ pub unsafe fn sendmmsg<F: Frontend>(
                 .and_then(|()| direct());
         }
         for (done, mmsghdr { msg_hdr: message, msg_len }) in messages.iter_mut().enumerate() {
-            match sendmsg::<F>(fd, message, flags) {
-                Ok(length) => *msg_len = length as c_uint,
+            let sent =
+                if probe::is_readable(message, 1) { sendmsg::<F>(fd, message, flags) } else { Err(Errno::FAULT) };
+            match sent.and_then(|length| store(msg_len, length as c_uint)) {
+                Ok(()) => {}
                 Err(error) => return if done == 0 { Err(error) } else { Ok(done) },
             }
             if Vectors::new(message.msg_iov, message.msg_iovlen)
@@ -63,6 +67,14 @@ pub unsafe fn sendmmsg<F: Frontend>(
         }
         Ok(messages.len())
     }
+}
+
+/// # Safety
+///
+/// The program must lend the place for writing.
+unsafe fn store<T>(place: *mut T, value: T) -> Result<()> {
+    // SAFETY: the caller answers for it.
+    if unsafe { probe::write(place, value) } { Ok(()) } else { Err(Errno::FAULT) }
 }
 
 /// `recvmsg`.
@@ -94,20 +106,24 @@ pub unsafe fn recvmmsg<F: Frontend>(
     // SAFETY: the program lends the messages and the time-out, and has just got the descriptors in them.
     unsafe {
         let received = io::serve::<F>(fd, &direct, |call| {
+            if !probe::is_null_or_readable(timeout) {
+                return direct();
+            }
             let deadline = clock::now().saturating_add(clock::from_timespec(timeout.as_ref()).ok_or(Errno::INVAL)?);
             for done in 0..count as usize {
                 let dont_wait = if done > 0 && flags & MSG_WAITFORONE != 0 { MSG_DONTWAIT } else { 0 };
                 let (message, flags) = (&raw mut (*messages.add(done)).msg_hdr, flags & !MSG_WAITFORONE | dont_wait);
-                match receive(call, fd, message, flags, &|| one(message, flags)) {
-                    Ok(length) => (*messages.add(done)).msg_len = length as c_uint,
+                let received = receive(call, fd, message, flags, &|| one(message, flags));
+                match received.and_then(|length| store(&raw mut (*messages.add(done)).msg_len, length as c_uint)) {
+                    Ok(()) => {}
                     Err(error) if done == 0 => return Err(error),
                     Err(error) => {
                         use_connection(fd, |connection| connection.defer(error));
                         return Ok(done);
                     }
                 }
-                if let Some((timeout, left)) = timeout.as_mut().zip(clock::remaining(deadline)) {
-                    *timeout = left;
+                if let Some(left) = clock::remaining(deadline) {
+                    store(timeout, left)?;
                     if (left.tv_sec, left.tv_nsec) == (0, 0) {
                         return Ok(done + 1);
                     }
@@ -130,7 +146,10 @@ unsafe fn receive<F: Frontend>(
     flags: c_int,
     direct: &dyn Direct,
 ) -> Result<usize> {
-    let Some(flags) = io::stream_flags(fd, flags) else { return direct() };
+    // SAFETY: the caller answers for it.
+    let Some(flags) = io::stream_flags(fd, flags).filter(|_| !unsafe { io::is_refused(message, flags) }) else {
+        return direct();
+    };
     // SAFETY: the caller answers for it.
     unsafe {
         let msghdr { msg_iov, msg_iovlen, msg_control, msg_controllen, .. } = *message;
@@ -142,12 +161,13 @@ unsafe fn receive<F: Frontend>(
         }
         let received = recv::recv(call, &mut sink, flags, direct);
         if let Received::Emulated(Ok(count)) = received {
-            io::name_sender(fd, count, (*message).msg_name.cast(), &raw mut (*message).msg_namelen);
+            io::name_sender(fd, count, (*message).msg_name.cast(), &raw mut (*message).msg_namelen)?;
             if sink.drops_kernel_control {
                 use_connection(fd, |connection| connection.report_remaining(&mut sink));
             }
-            (*message).msg_controllen = sink.control_length;
-            (*message).msg_flags = flags & MSG_CMSG_CLOEXEC | if sink.control_truncated { MSG_CTRUNC } else { 0 };
+            store(&raw mut (*message).msg_controllen, sink.control_length)?;
+            let truncated = if sink.control_truncated { MSG_CTRUNC } else { 0 };
+            store(&raw mut (*message).msg_flags, flags & MSG_CMSG_CLOEXEC | truncated)?;
         }
         received.result()
     }

@@ -16,13 +16,13 @@ use tollfree_socket::marks::{Marks, Token};
 use tollfree_socket::{Guard, Role, carrier, relay};
 use tollfree_sys::fd::{self, Owned};
 use tollfree_sys::unix::{rights, rights_in_place};
-use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result};
+use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, probe};
 
 use crate::descriptors::{self, Opened};
 use crate::frontend::Frontend;
 use crate::socket::slot::Locked;
 use crate::view::{self, with_socket};
-use crate::{handover, internal_fds, platform, thread};
+use crate::{handover, internal_fds, platform, table, thread};
 
 /// The kernel refuses more control data than this, unless an administrator allows it.
 const LONGEST_CONTROL: usize = 1 << 20;
@@ -42,14 +42,27 @@ struct Sending {
     control: Option<Mapping>,
 }
 
+/// The descriptors that a message passes. The kernel refuses one that cannot be read, so that passes none.
+///
+/// # Safety
+///
+/// The program must lend the message, for as long as the result is used.
+unsafe fn passed_by<'a>(message: *const msghdr) -> impl Iterator<Item = RawFd> + 'a {
+    // SAFETY: the caller answers for it.
+    let message: Option<&'a msghdr> = (table::has_been_used() && probe::is_readable(message, 1)).then(|| unsafe { &*message });
+    let is_readable = |message: &&msghdr| probe::is_readable(message.msg_control.cast::<u8>(), message.msg_controllen);
+    // SAFETY: as above.
+    message.filter(is_readable).into_iter().flat_map(|message| unsafe { rights(message) })
+}
+
 /// Gives the sockets among a message's descriptors over to the kernel.
 ///
 /// # Safety
 ///
-/// The message's control data must be readable.
-pub unsafe fn hand_over_all(message: &msghdr) -> Result<()> {
+/// The program must lend the message.
+pub unsafe fn hand_over_all(message: *const msghdr) -> Result<()> {
     // SAFETY: the caller answers for it.
-    unsafe { rights(message) }.try_for_each(|fd| handover::one(fd, Reason::Escaped))
+    unsafe { passed_by(message) }.try_for_each(|fd| handover::one(fd, Reason::Escaped))
 }
 
 /// Sends a message that may pass descriptors.
@@ -63,8 +76,8 @@ pub unsafe fn send<F: Frontend>(
     send: impl FnOnce(&msghdr) -> Result<usize>,
 ) -> Result<usize> {
     // SAFETY: the caller answers for it.
-    let numbers = || unsafe { rights(message) }.filter(|&fd| view::contains(fd));
-    if numbers().next().is_none() {
+    let numbers = || unsafe { passed_by(message) }.filter(|&fd| view::contains(fd));
+    if message.msg_controllen == 0 || numbers().next().is_none() {
         return send(message);
     }
     let is_plain =

@@ -7,7 +7,7 @@ use tollfree_observe::Reason;
 use tollfree_socket::options::{Effect, Modes};
 use tollfree_socket::{Connection, Direction, Guard, carrier, marks, relay};
 use tollfree_sys::arch::syscall;
-use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result};
+use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, probe};
 
 use crate::io::{Direct, use_connection, with_connection};
 pub use crate::socket::names::Asked;
@@ -31,7 +31,7 @@ pub fn listen(fd: RawFd, direct: impl Direct) -> Result<usize> {
 pub unsafe fn is_disconnect(name: *const sockaddr, length: socklen_t) -> bool {
     // SAFETY: the program lends the address.
     length >= 2
-        && !name.is_null()
+        && probe::is_readable(name.cast::<libc::sa_family_t>(), 1)
         && unsafe { name.cast::<libc::sa_family_t>().read_unaligned() } == libc::AF_UNSPEC as u16
 }
 
@@ -58,9 +58,9 @@ pub fn shutdown(fd: RawFd, how: c_int, direct: impl Direct) -> Result<usize> {
 /// Whether a `setsockopt` sets a time-out that has passed already.
 pub unsafe fn is_negative_timeout(level: c_int, name: c_int, value: *const c_void, length: socklen_t) -> bool {
     let is_timeout = matches!(Effect::of(level, name, 0), Effect::ReadTimeout | Effect::WriteTimeout);
-    let is_whole = !value.is_null() && length as usize >= size_of::<timeval>();
+    let is_whole = || length as usize >= size_of::<timeval>() && probe::is_readable(value.cast::<timeval>(), 1);
     // SAFETY: the program lends the value.
-    is_timeout && is_whole && unsafe { value.cast::<timeval>().read_unaligned() }.tv_sec < 0
+    is_timeout && is_whole() && unsafe { value.cast::<timeval>().read_unaligned() }.tv_sec < 0
 }
 
 fn note_negative_timeout(fd: RawFd) {
@@ -80,7 +80,8 @@ pub unsafe fn setsockopt(
 ) -> Result<usize> {
     // SAFETY: the program lends the value.
     let (first, is_negative) = unsafe {
-        let first = if value.is_null() || length < 4 { 1 } else { value.cast::<c_int>().read_unaligned() };
+        let has_first = length >= 4 && probe::is_readable(value.cast::<c_int>(), 1);
+        let first = if has_first { value.cast::<c_int>().read_unaligned() } else { 1 };
         (first, is_negative_timeout(level, name, value, length))
     };
     let effect = Effect::of(level, name, first);
@@ -111,11 +112,7 @@ pub unsafe fn setsockopt(
 /// Whether the kernel's answer to a `getsockopt` may need amending.
 #[inline]
 pub fn is_amended_option(level: c_int, name: c_int) -> bool {
-    const TCP_ZEROCOPY_RECEIVE: c_int = 35;
-    matches!(
-        (level, name),
-        (SOL_SOCKET, SO_ERROR | SO_PEERCRED | SO_RCVBUF) | (libc::IPPROTO_TCP, TCP_ZEROCOPY_RECEIVE)
-    )
+    matches!((level, name), (SOL_SOCKET, SO_ERROR | SO_PEERCRED | SO_RCVBUF) | (libc::IPPROTO_TCP, libc::TCP_ZEROCOPY_RECEIVE))
 }
 
 /// `getsockopt`, for such an option.
@@ -126,7 +123,8 @@ pub unsafe fn getsockopt(
     length: *mut socklen_t,
     direct: impl Direct,
 ) -> Result<usize> {
-    if !matches!(name, SO_ERROR | SO_PEERCRED | SO_RCVBUF) {
+    if name == libc::TCP_ZEROCOPY_RECEIVE {
+        // This one is a read, of the kernel's own pages.
         return handover::one(fd, Reason::Feature).and_then(|()| direct());
     }
     let result = direct()?;
@@ -162,7 +160,7 @@ pub unsafe fn getname(
     let Some(names) = with_names(fd, |names| Some(*names)) else { return direct() };
     // SAFETY: the program lends the length, and the kernel has just found both pointers to be good.
     unsafe {
-        let room = length.as_ref().copied().unwrap_or(0);
+        let room = if probe::is_readable(length, 1) { *length } else { 0 };
         direct().inspect(|_| _ = names.write(asked, name.cast(), room).map(|whole| *length = whole))
     }
 }
@@ -203,7 +201,7 @@ unsafe fn lock_below_marks(fd: RawFd, command: c_int, lock: *mut libc::flock, di
     const END: i64 = marks::START as i64 - 1;
     // SAFETY: the caller answers for it, and the copy is as good.
     unsafe {
-        let Some(&asked) = lock.as_ref().filter(|it| it.l_len == 0 && (0..END).contains(&it.l_start)) else {
+        let Some(asked) = probe::is_readable(lock, 1).then(|| *lock).filter(|it| it.l_len == 0 && (0..END).contains(&it.l_start)) else {
             return direct();
         };
         let mut copy = libc::flock { l_len: END - asked.l_start, ..asked };

@@ -156,8 +156,8 @@ impl<E: Env> Connection<'_, E> {
         while let (Ok(size), 1..) = (room, span.size()) {
             let piece = span.take(size.min(stage.len()));
             let (staged, [first, rest]) = (Window::over(&mut stage).take(piece.size()), channel.incoming(piece));
-            staged.copy_bytes_from(first);
-            staged.skip(first.size()).copy_bytes_from(rest);
+            staged.copy_from(first);
+            staged.skip(first.size()).copy_from(rest);
             if !self.consume(channel, piece.size()) {
                 return (done > 0).then_some(Ok(done));
             }

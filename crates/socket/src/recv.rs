@@ -363,8 +363,7 @@ impl<E: Env> Connection<'_, E> {
         };
         channel.prefetch_outgoing(self.shared.tx.producer().offset());
         let [bytes, _] = span.is_contiguous().then(|| channel.incoming(span))?;
-        buffer.copy_bytes_from(bytes);
-        if !self.shared.rx.take(channel.peer(), span.size()) {
+        if !buffer.copy_bytes_from(bytes) || !self.shared.rx.take(channel.peer(), span.size()) {
             return None;
         }
         self.count(Counter::RingIn, span.size());

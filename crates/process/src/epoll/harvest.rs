@@ -8,9 +8,9 @@ use tollfree_shm::sleep::{self, SleepToken};
 use tollfree_socket::Guard;
 use tollfree_socket::kind::Kind;
 use tollfree_socket::stamps::Stamp;
-use tollfree_sys::RawFd;
 use tollfree_sys::clock::Nanos;
 use tollfree_sys::events::{ALL, ALWAYS, IN, RDHUP, READABLE, WRITABLE};
+use tollfree_sys::{RawFd, probe};
 
 use super::mirror::Arming;
 use super::registration::{Due, EDGE, Server, Tag, Wakeup};
@@ -120,7 +120,9 @@ impl State {
         let mut count = 0;
         for index in 0..self.ready.len() {
             let fd = self.ready[index] as u32 as usize;
-            let Some(place) = out.get_mut(count) else {
+            // SAFETY: the place is this call's to write. The list ends early at one that cannot be written.
+            let place = out.get_mut(count).and_then(|place| unsafe { probe::is_writable(place, 1) }.then_some(place));
+            let Some(place) = place else {
                 self.rings_first = true;
                 break;
             };
