@@ -1,4 +1,4 @@
-"""The cases that are meant to end in the kernel, by reason.
+"""The cases that are meant to end in the kernel, by reason, and those that are promoted afresh before they end.
 
 Each word is a shell pattern for case names, which may end in `:tcp` or `:unix`. Every other case must still be promoted
 at its end. A listed case that stays promoted fails, and so does a pattern that matches no case, so the list holds only
@@ -9,20 +9,19 @@ from fnmatch import fnmatchcase
 
 DEMOTIONS = {
     "the peer does not answer the handshake, or cannot be checked":
-        "peer_without_launcher peer_without_a_user_map peer_in_a_network_namespace privileges_dropped_before",
+        "peer_without_launcher peer_without_a_user_map peer_in_a_network_namespace privileges_dropped_before "
+        "promoter_killed_*_after_setuid",
     "only the kernel has the feature":
-        "signal_driven* urgent_* peek_offset credentials_* low_water_* io_uring_* read_by_getsockopt",
+        "signal_driven* urgent_* peek_offset credentials_* low_water_* io_uring_* read_by_getsockopt "
+        "filter_attached_* zero_copy_receive_*",
     "a seccomp filter could kill the process for the library's calls":
         "seccomp_*",
     "the program needs the library's descriptors":
-        "limit_before_promotion table_filled_by_* poll_at_the_descriptor_limit highest_numbers",
-    "a second process uses the socket":
-        "fork_before_promotion* fork_after_promotion* fork_with_the_child_alive* forked_holder_* fork_handlers_* "
-        "clone_without_thread_storage shutdown_by_a_child shared_log daemon* one_shot_stays_spent_after_child "
-        "handler_forks_*",
-    "another program gets the socket":
-        "exec_* shell_by_* many_arguments_through_* pass_the_socket* relayed_* [ib]*_peer_to_dynamic* "
-        "[ib]*_peer_to_static* [ib]*_peer_to_rights* "
+        "limit_before_promotion table_filled_by_* highest_numbers",
+    "a second process uses the socket at the same time, or has shut it down":
+        "fork_with_the_child_alive* clone_without_thread_storage shutdown_by_a_child shared_log",
+    "a program that is not launched gets the socket":
+        "exec_static* relayed_* [ib]*_peer_to_static* unlaunched_with_* static_by_system_* "
         "one_shot_stays_spent_after_*handing_over privileges_dropped_after:tcp",
     "the socket becomes standard error, which the loader and libc's fatal errors write to unseen":
         "standard_streams*",
@@ -30,9 +29,18 @@ DEMOTIONS = {
         "cancelled_in_send*",
     "only the kernel can keep this use of epoll":
         "epoll_in_a_child epoll_nested epoll_outlives_the_number close_races_epoll_ctl exclusive* many_sets "
-        "epoll_between_fork_and_exec_* epoll_*_for_a_child epoll_passed_to_a_program* null_event_list "
-        "bad_event_list_*",
+        "epoll_between_fork_and_exec_* epoll_passed_to_a_program* null_event_list bad_event_list_*",
 }
+
+# Another holder takes its turn in these, so the last proof follows a new warm-up.
+AFRESH = (
+    "fork_before_promotion* fork_after_promotion* forked_holder_* fork_handlers_* daemon* handler_forks_* "
+    "one_shot_stays_spent_after_child mode_is_shared exec_dynamic* shell_by_* many_arguments_through_* pass_the_socket* "
+    "[ib]*_peer_to_dynamic* [ib]*_peer_to_rights* epoll_*_for_a_child")
+
+
+def is_afresh(name: str, transport: str) -> bool:
+    return any(matches(pattern, name, transport) for pattern in AFRESH.split())
 
 
 def reason(name: str, transport: str) -> str | None:
@@ -43,7 +51,7 @@ def reason(name: str, transport: str) -> str | None:
 
 def stale(runs: list[tuple[str, str]]) -> list[str]:
     """The patterns that match none of these names and transports."""
-    return [pattern for patterns in DEMOTIONS.values() for pattern in patterns.split()
+    return [pattern for patterns in (*DEMOTIONS.values(), AFRESH) for pattern in patterns.split()
             if not any(matches(pattern, *run) for run in runs)]
 
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from ctypes import byref, c_int
 from socket import MSG_DONTWAIT
 
+import demotions
 import harness
 from harness import Peer, Socket, attempt, caller, library, probe, queued, ready, say
 
@@ -37,6 +38,8 @@ def before_ending(near: Socket, far: Peer | Socket) -> None:
     No thread may be inside a call on the connection, and the peer must have no order outstanding.
     """
     proved.append(far)
+    if not any(receiver(queued) for _, _, receiver in directions(near, far)):
+        warm_up_again(near, far)
     in_kernel, by_unread_bytes = {}, []
     for name, sender, receiver in directions(near, far):
         if unread := receiver(queued):
@@ -60,8 +63,19 @@ def probe_open_directions(near: Socket, far: Peer | Socket) -> bool:
         receiver(discard_queued)
         sender(Socket.sendall, MARKER)
         receiver(discard_through_marker)
+    if len(still_open) == 2:
+        warm_up_again(near, far)
+    for name, sender, receiver in still_open:
         report(name, probe(sender, receiver))
     return len(still_open) == 2
+
+
+def warm_up_again(near: Socket, far: Peer | Socket) -> None:
+    """Let a connection that has changed hands be promoted afresh."""
+    if demotions.is_afresh(*sys.argv[2:4]):
+        for _, sender, receiver in directions(near, far) * (harness.ROUND_TRIPS // 8):
+            sender(Socket.sendall, b"w")
+            receiver(harness.receive_some, 1)
 
 
 def directions(near: Socket, far: Peer | Socket) -> list[tuple[str, harness.Caller, harness.Caller]]:

@@ -23,6 +23,7 @@ class Turn:
     """A busy connection, and a way to give its near end to another launched process and to get it back."""
 
     holder: Peer
+    stays_in_use = False  # whether the first holder has used the socket since it shared it, which holds a promotion off
 
     def __init__(self, link: Link) -> None:
         self.sock, self.peer = link.busy()
@@ -46,6 +47,8 @@ class ForkAfter(Turn):
 
 
 class ForkBefore(Turn):
+    stays_in_use = True
+
     def __init__(self, link: Link) -> None:
         self.sock, self.peer = link.fresh()
         self.holder = Peer.holding(lambda: self.sock)
@@ -142,7 +145,8 @@ def there_and_back(link: Link, way: Way, size: int) -> Observations:
         yield "holder sees the same ends", holder.call(identity) == original
         holder.send(b"from the holder")
     yield "peer reads", peer.read(15)
-    warm_up_holder(holder, peer)
+    if not turn.stays_in_use:
+        warm_up_holder(holder, peer)
     yield "other processes", processes_besides(peer, holder)
     leave_unread(peer, pattern(size, "back"))
     with stopped(peer):
@@ -237,7 +241,8 @@ def promoter_killed_before_its(link: Link, variant: tuple[bool, bool]) -> Observ
     with stopped(peer):
         yield "the rest", digest(relative.read(UNREAD - 777))
     yield "the same ends", relative.call(identity) == original
-    warm_up_holder(relative, peer)
+    if not changes_user:  # only the socket's owner can promote it
+        warm_up_holder(relative, peer)
     before_ending(relative, peer)
     relative.close()
     sock.close()

@@ -22,7 +22,7 @@ use tollfree_sys::{fd, text};
 use tollfree_trap::Object;
 
 use crate::next::{EntryPoint, Reach};
-use crate::{child, entry, patching, sandbox};
+use crate::{child, entry, glibc, patching, sandbox};
 
 #[used]
 #[unsafe(link_section = ".init_array")]

@@ -131,7 +131,7 @@ pub unsafe fn getsockopt(
     // SAFETY: the kernel has just written both.
     unsafe {
         if name == SO_PEERCRED {
-            with_names(fd, |names| names.write(Asked::Credentials, value.cast(), *length));
+            with_names(fd, |names| Some(write_cut(value.cast(), (names.get(Asked::Credentials)?, *length))));
         } else if *length >= 4 {
             let kernel = value.read_unaligned();
             value.write_unaligned(match name {
@@ -158,11 +158,23 @@ pub unsafe fn getname(
     direct: impl Direct,
 ) -> Result<usize> {
     let Some(names) = with_names(fd, |names| Some(*names)) else { return direct() };
-    // SAFETY: the program lends the length, and the kernel has just found both pointers to be good.
+    // SAFETY: the program lends both.
     unsafe {
-        let room = if probe::is_readable(length, 1) { *length } else { 0 };
-        direct().inspect(|_| _ = names.write(asked, name.cast(), room).map(|whole| *length = whole))
+        let room = probe::is_readable(length, 1).then(|| *length).filter(|&room| room as c_int >= 0);
+        let Some(answer) = names.get(asked).zip(room) else { return direct() };
+        let is_written = write_cut(name.cast(), answer) && probe::write(length, answer.0.len() as socklen_t);
+        if is_written { Ok(0) } else { Err(Errno::FAULT) }
     }
+}
+
+/// Writes as much of an answer as there is room for.
+///
+/// # Safety
+///
+/// The program must lend that much for writing.
+unsafe fn write_cut(to: *mut u8, (answer, room): (&[u8], socklen_t)) -> bool {
+    // SAFETY: the caller answers for it.
+    answer.iter().take(room as usize).enumerate().all(|(at, &byte)| unsafe { probe::write(to.wrapping_add(at), byte) })
 }
 
 fn with_names<T>(fd: RawFd, body: impl FnOnce(&Names) -> Option<T>) -> Option<T> {

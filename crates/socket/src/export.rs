@@ -3,8 +3,8 @@
 //! The rings are sealed. Their unread bytes never change again, so the new holder can have a copy. Each holder then reads
 //! its own copy, and the socket's [marks](crate::marks) say how far all of them together have got. Nobody waits for the peer.
 //!
-//! The copy travels in a file, as a **record**: four native 32-bit words, and then the bytes. The words are the number of
-//! bytes, their position among the marks, the connection's kind, and an error for the next call or zero.
+//! The copy travels in a file, as a **record**: five native 32-bit words, and then the bytes. The words are the number of
+//! bytes, their position among the marks, the connection's kind, the peer's user, and an error for the next call or zero.
 
 #![allow(unsafe_code)] // It reads and writes straight from a ring.
 
@@ -23,7 +23,7 @@ use crate::marks::Token;
 use crate::order::Claim;
 use crate::state::{Health, Shared};
 
-type Header = [[u8; 4]; 4];
+type Header = [[u8; 4]; 5];
 
 /// The most that a record takes.
 pub const LONGEST_RECORD: usize = size_of::<Header>() + CAPACITY;
@@ -61,7 +61,7 @@ impl<E: Env> Connection<'_, E> {
         let channel = self.channel().ok_or(Errno::INVAL)?;
         let (position, unread) = self.freeze(channel)?;
         let error = self.shared.health.error().map_or(0, Errno::raw_os_error) as u32;
-        let mut header: Header = [unread.size() as u32, position, self.kind() as u32, error].map(u32::to_ne_bytes);
+        let mut header: Header = [unread.size() as u32, position, self.kind() as u32, self.shared.peer_user, error].map(u32::to_ne_bytes);
         let [first, rest] = channel.incoming(unread);
         transfer(self.env, libc::SYS_pwritev, file, offset, [Window::over(header.as_flattened_mut()), first, rest])
     }
@@ -75,7 +75,7 @@ impl<E: Env> Connection<'_, E> {
                 Claim::Exported(start) => return Ok((start + self.shared.exported, unread)),
                 Claim::None | Claim::Asked if unread.size() == 0 => return Ok((0, unread)),
                 Claim::None | Claim::Asked => {
-                    let start = self.marks().read_position()?;
+                    let start = self.marks().read_position(0)?;
                     if start > Claim::MOST - CAPACITY as u32 {
                         break;
                     }
@@ -99,14 +99,14 @@ impl Holder {
         let (channel, mut header) = (Channel::private()?, Header::default());
         let mut read = || {
             transfer(env, libc::SYS_preadv, file, offset, [Window::over(header.as_flattened_mut())])?;
-            let [size, position, kind, error] = header.map(u32::from_ne_bytes);
+            let [size, position, kind, peer_user, error] = header.map(u32::from_ne_bytes);
             let (ring, mut producer) = (&channel.peer().ring, Producer::default());
             let room = producer.room(ring, size as usize).ok().filter(|room| room.size() == size as usize);
             let bytes = channel.incoming(room.ok_or(Errno::INVAL)?);
             transfer(env, libc::SYS_preadv, file, offset + size_of::<Header>(), bytes)?;
             let _ = producer.publish(ring, size as usize, 0, 0);
             Claim::update(channel.peer(), |_| (size > 0).then_some(Claim::Exported(position)));
-            shared.kind = Kind::from_code(kind);
+            (shared.kind, shared.peer_user) = (Kind::from_code(kind), peer_user);
             if (1..4096).contains(&error) {
                 shared.health = Health::Resetting(Errno::from_raw_os_error(error as i32));
             }

@@ -111,7 +111,7 @@ impl<E: Env> Connection<'_, E> {
             next = look(self);
         }
         if let (Claim::Exported(start), Next::Ring(span)) = (self.shared.rx.claim(), next) {
-            let Ok(position) = self.marks().read_position() else {
+            let Ok(position) = self.marks().read_position(start) else {
                 self.abort(Reason::Shared);
                 return Next::Kernel;
             };

@@ -92,7 +92,7 @@ struct Offer {
     channel: Channel,
     file: Owned,
     allowance: Allowance,
-    kind: Kind,
+    ends: Ends,
     name: Name,
 }
 
@@ -112,6 +112,8 @@ pub struct Established {
     pub kind: Kind,
     /// Zero if the peer is outside this pid namespace.
     pub peer_pid: u32,
+    /// The owner of the far socket.
+    pub peer_user: u32,
 }
 
 /// Why a step did not finish the handshake.
@@ -283,7 +285,7 @@ impl Offer {
         let (hello, file) =
             (hello(ends.near, ends.far, name.key.0, name.own), fds.keep_fd(file).ok_or(Reason::Descriptors)?);
         match unix::send_fds(&Linux, socket.raw(), hello.as_flattened(), &[file.raw()]) {
-            Ok(_) => Ok(Self { channel, file, allowance, kind: ends.kind, name }),
+            Ok(_) => Ok(Self { channel, file, allowance, ends, name }),
             Err(error) => {
                 fds.close_fd(file);
                 Err(reason_for(error))
@@ -296,7 +298,7 @@ impl Offer {
     }
 
     fn finish(self, socket: Owned, fds: &impl InternalFds) -> Established {
-        let Self { channel, file, allowance, kind, name } = self;
+        let Self { channel, file, allowance, ends: Ends { kind, owner: peer_user, .. }, name } = self;
         // Relaxed: the peer's flag has published them.
         let [inode, end, rest @ ..] = channel.peer().extension.answer.each_ref().map(|word| word.load(Relaxed));
         let doorbell = if (inode, end) == name.key {
@@ -305,7 +307,7 @@ impl Offer {
             fds.close_fd(socket);
             fds.find_doorbell(&|it| it.key == (inode, end) && it.peer_pid == name.peer_pid).map(|(found, _)| found)
         };
-        Established { channel, side: 0, file, allowance, doorbell, kind, peer_pid: name.peer_pid }
+        Established { channel, side: 0, file, allowance, doorbell, kind, peer_pid: name.peer_pid, peer_user }
     }
 }
 
@@ -345,7 +347,16 @@ fn answer(
     let file = fds.keep_fd(file).ok_or(HandshakeError::Never(Reason::Descriptors))?;
     let own = fds.party();
     let fresh = Name { own, peer, peer_pid, key: (key, 1) };
-    let (doorbell, name) = match fds.find_doorbell(&|it| Name { key: fresh.key, ..*it } == fresh) {
+    // The peer may have closed its end since anyone here looked.
+    let is_open = |&(found, _): &(&'static Doorbell, Name)| {
+        let is_open = Linux.poll([(found.fd(), 0)], 0) == [0];
+        if !is_open {
+            found.note_hung_up();
+            fds.drop_doorbell(found);
+        }
+        is_open
+    };
+    let (doorbell, name) = match fds.find_doorbell(&|it| Name { key: fresh.key, ..*it } == fresh).filter(is_open) {
         Some((found, name)) => (Some(found), name),
         None => {
             socket.as_ref().inspect(|socket| allow_descriptors(socket, false));
@@ -355,7 +366,7 @@ fn answer(
     let words = [name.key.0, name.key.1 ^ 1, own.group, own.process as u32, (own.process >> 32) as u32];
     // Relaxed: the flag that follows publishes them.
     channel.own().extension.answer.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
-    Ok(Established { channel, side: 1, file, allowance, doorbell, kind: ends.kind, peer_pid })
+    Ok(Established { channel, side: 1, file, allowance, doorbell, kind: ends.kind, peer_pid, peer_user: ends.owner })
 }
 
 /// Closes a stranger's call. It may have sent a socket that lingers when it is closed, which would stall this thread

@@ -145,11 +145,11 @@ impl Holder {
 
     fn adopt_parked(&mut self, shared: &mut Shared, env: &impl Env) -> Result<()> {
         let Some(locker) = &self.local.sharing.locker else { return Ok(()) };
-        let Some(Parked { file, side, kind }) = env.with_room(|| locker::peek(env, locker))? else { return Ok(()) };
+        let Some(Parked { file, side, kind, peer_user }) = env.with_room(|| locker::peek(env, locker))? else { return Ok(()) };
         let inode = env.inode(file.raw());
         if inode != shared.channel_inode {
             let channel = Channel::open(file.as_fd(), side)?;
-            (shared.kind, shared.side, shared.channel_inode) = (kind, side, inode);
+            (shared.kind, shared.side, shared.peer_user, shared.channel_inode) = (kind, side, peer_user, inode);
             self.adopt(shared, env, channel);
         }
         Ok(())

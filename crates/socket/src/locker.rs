@@ -26,6 +26,7 @@ pub(crate) struct Parked {
     pub file: Owned,
     pub side: usize,
     pub kind: Kind,
+    pub peer_user: u32,
 }
 
 pub(crate) fn clear(kernel: &impl Kernel, locker: &Owned) {
@@ -33,15 +34,16 @@ pub(crate) fn clear(kernel: &impl Kernel, locker: &Owned) {
 }
 
 pub(crate) fn park(kernel: &impl Kernel, locker: &Owned, parked: &Parked) -> Result<()> {
-    unix::send_fds(kernel, locker.raw(), &[parked.side as u8, parked.kind as u8], &[parked.file.raw()]).map(drop)
+    let words = [parked.side as u32, parked.kind as u32, parked.peer_user].map(u32::to_ne_bytes);
+    unix::send_fds(kernel, locker.raw(), words.as_flattened(), &[parked.file.raw()]).map(drop)
 }
 
 pub(crate) fn peek(kernel: &impl Kernel, locker: &Owned) -> Result<Option<Parked>> {
-    let mut bytes = [0; 2];
-    let unix::Received { fds: [file, ..], .. } =
-        match unix::receive_fds_with(kernel, locker.raw(), &mut bytes, libc::MSG_PEEK) {
-            Err(Errno::AGAIN) => return Ok(None),
-            received => received?,
-        };
-    Ok(Some(Parked { file: file.ok_or(Errno::MFILE)?, side: bytes[0].into(), kind: Kind::from_code(bytes[1].into()) }))
+    let mut words = [[0; 4]; 3];
+    let [file, ..] = match unix::receive_fds_with(kernel, locker.raw(), words.as_flattened_mut(), libc::MSG_PEEK) {
+        Err(Errno::AGAIN) => return Ok(None),
+        received => received?.fds,
+    };
+    let [side, kind, peer_user] = words.map(u32::from_ne_bytes);
+    Ok(Some(Parked { file: file.ok_or(Errno::MFILE)?, side: side as usize, kind: Kind::from_code(kind), peer_user }))
 }

@@ -153,8 +153,8 @@ impl<K: Kernel> Marks<'_, K> {
     }
 
     /// How many exported bytes have been read, since the socket was made. Those that a process is reading count.
-    pub(crate) fn read_position(&self) -> Result<u32> {
-        let mut position = 0;
+    pub(crate) fn read_position(&self, at_least: u32) -> Result<u32> {
+        let mut position = at_least.into();
         // A reader marks its bytes as read before it can lose its own lock, so this order misses none.
         for first in [READING, READ] {
             while let Some(found) = self.find(first + position..first + (1 << 32))? {
@@ -170,11 +170,10 @@ impl<K: Kernel> Marks<'_, K> {
         if count == 0 || self.call(F_SETLK, F_WRLCK, range(READING)).is_err() {
             return count == 0;
         }
-        // That lock is kept, so that a slower process fails there. It has gone only if its process has.
         let is_taken = self.find(range(READ)) == Ok(None) && self.call(F_OFD_SETLK, F_RDLCK, range(READ)).is_ok();
-        if !is_taken {
-            let _ = self.call(F_SETLK, F_UNLCK, range(READING));
-        }
+        // The last such lock is kept. Then a slower process cannot get one that reaches beyond what has been read.
+        let needless = if is_taken { READING - 1..range(READING).start } else { range(READING) };
+        let _ = self.call(F_SETLK, F_UNLCK, needless);
         is_taken
     }
 }

@@ -139,10 +139,11 @@ impl<E: Env> Connection<'_, E> {
         }
     }
 
-    fn promote(&mut self, Established { channel, side, file, allowance, doorbell, kind, peer_pid }: Established) {
+    fn promote(&mut self, established: Established) {
+        let Established { channel, side, file, allowance, doorbell, kind, peer_pid, peer_user } = established;
         let channel = &self.mapped.get_or_init(|| Mapped { channel, _allowance: Some(allowance) }).channel;
         let shared = &mut *self.shared;
-        (shared.kind, shared.side, shared.peer_pid) = (kind, side, peer_pid);
+        (shared.kind, shared.side, shared.peer_pid, shared.peer_user) = (kind, side, peer_pid, peer_user);
         (shared.inode, shared.channel_inode) = (self.env.inode(self.local.socket), self.env.inode(file.raw()));
         (shared.rx, shared.tx) =
             (Receiver::after(shared.rx.kernel_position()), Sender::after(shared.tx.kernel_position()));
@@ -154,7 +155,7 @@ impl<E: Env> Connection<'_, E> {
         self.refresh_limit();
         self.refresh_cork();
         self.set_reason(Some(Reason::NotWaited));
-        let parked = Parked { file, side, kind };
+        let parked = Parked { file, side, kind, peer_user };
         if doorbell.is_some() && self.park(&parked) {
             self.stop_sharing();
             channel.own().declare(flags::ATTACHED | if self.is_shared() { flags::DETACHED } else { 0 });

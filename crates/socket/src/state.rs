@@ -264,6 +264,7 @@ pub struct Shared {
     pub(crate) kind: Kind,
     pub(crate) side: usize,
     pub(crate) peer_pid: u32,
+    pub(crate) peer_user: u32,
     pub(crate) inode: u64,
     /// The inode of the channel's file.
     pub(crate) channel_inode: u64,

@@ -1,6 +1,5 @@
 //! What a socket said of itself and its peer, before a substitute took its place.
 
-use core::ffi::c_void;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -57,16 +56,8 @@ impl Names {
         names
     }
 
-    /// Writes an answer over the substitute's, in a buffer that had this much room. Returns its whole length.
-    ///
-    /// # Safety
-    ///
-    /// The buffer must be writable for that many bytes.
-    pub unsafe fn write(&self, asked: Asked, to: *mut c_void, room: socklen_t) -> Option<socklen_t> {
+    pub fn get(&self, asked: Asked) -> Option<&[u8]> {
         let [length, bytes @ ..] = &self.0[asked as usize];
-        let answer = bytes.get(..usize::from(*length)).filter(|answer| !answer.is_empty())?;
-        // SAFETY: the caller answers for it.
-        unsafe { to.cast::<u8>().copy_from_nonoverlapping(answer.as_ptr(), answer.len().min(room as usize)) };
-        Some(answer.len() as socklen_t)
+        bytes.get(..usize::from(*length)).filter(|answer| !answer.is_empty())
     }
 }

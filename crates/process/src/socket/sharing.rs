@@ -207,10 +207,12 @@ impl Locked {
         }
     }
 
-    /// Whether it can do without its record. Only the record has the truth about an inherited registration.
+    /// Whether it can do without its record. Only the record has the truth about an inherited registration, or about
+    /// one whose rings a relative has sealed.
     pub(super) fn may_unshare(&self) -> bool {
         let is_alone = self.0.fork.as_ref().is_some_and(ForkShared::is_alone);
-        is_alone && self.0.holder.is_user() && !self.0.has_left && !self.0.watchers.any_inherited()
+        let is_settled = !self.0.shared.phase().has_rings() || self.0.holder.has_turn();
+        is_alone && is_settled && self.0.holder.is_user() && !self.0.has_left && !self.0.watchers.any_inherited()
     }
 
     /// Does that, and unlocks.

@@ -111,7 +111,7 @@ impl Link {
         }
         // SAFETY: the caller answers for both.
         let (real, channel) = unsafe { (fd::borrow(job.socket), Channel::at(job.channel, job.shared.side)) };
-        let (substitute, inner, kind) = substitute::make(real, job.shared.kind)?;
+        let (substitute, inner, kind) = substitute::make(real, job.shared.kind, job.shared.peer_user)?;
         let address = |name: Result<net::SocketAddrAny>| SocketAddr::try_from(name.ok()?).ok();
         let canonical = |it: SocketAddr| SocketAddr::new(it.ip().to_canonical(), it.port());
         let [local, remote] = [&substitute, &inner].map(|socket| address(net::getsockname(socket)).map(canonical));

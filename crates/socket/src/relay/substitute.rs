@@ -43,13 +43,16 @@ fn is_own(peer: unix::Credentials) -> bool {
 /// thread's groups, so it is for a process of its own.
 ///
 /// A Unix substitute must show the peer's user, or a server would take the peer for itself. Without the privilege for
-/// that it is a TCP socket, which shows nobody.
-pub fn make(real: BorrowedFd<'_>, kind: Kind) -> Result<(Owned, Owned, Kind)> {
-    let as_peer = (kind == Kind::Unix).then(|| unix_pair(unix::credentials(real.as_raw_fd())?));
-    let (pair, kind) = match as_peer {
-        Some(Ok(pair)) => (pair, Kind::Unix),
-        _ => (tcp_pair(real)?, Kind::Tcp),
-    };
+/// that it is a TCP socket, which shows nobody. Where no TCP connection can be made, it is a Unix socket.
+pub fn make(real: BorrowedFd<'_>, kind: Kind, peer_user: u32) -> Result<(Owned, Owned, Kind)> {
+    const NO_GROUP: u32 = 65534;
+    let tcp = || tcp_pair(real).map(|pair| (pair, Kind::Tcp));
+    let unix = |peer| unix_pair(peer).map(|pair| (pair, Kind::Unix));
+    let gid = if peer_user == geteuid().as_raw() { getegid().as_raw() } else { NO_GROUP };
+    let (pair, kind) = match kind {
+        Kind::Unix => unix::credentials(real.as_raw_fd()).and_then(unix).or_else(|_| tcp()),
+        Kind::Tcp => tcp().or_else(|_| unix(unix::Credentials { pid: 0, uid: peer_user, gid })),
+    }?;
     imitate(real, pair, kind).map(|(substitute, inner)| (substitute, inner, kind))
 }
 
