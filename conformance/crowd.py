@@ -44,10 +44,13 @@ class Crowd:
 
     def count_in_kernel(self) -> tuple[int, int]:
         """How many connections the kernel carries outward, and how many inward. No bytes may be unread."""
-        send_probes(self.socks)
-        outward = self.peer.call(receive_probes)
-        self.peer.call(send_probes)
-        return outward, receive_probes(self.socks)
+        counts = []
+        for _ in range(2):  # on TCP one write a second takes the kernel, and so do those behind it until it is read
+            send_probes(self.socks)
+            outward = self.peer.call(receive_probes)
+            self.peer.call(send_probes)
+            counts.append((outward, receive_probes(self.socks)))
+        return min(count[0] for count in counts), min(count[1] for count in counts)
 
     def last_proof(self) -> None:
         """The proof that `last_proof.py` gives for single connections. Every case must call it."""

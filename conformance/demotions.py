@@ -19,24 +19,26 @@ DEMOTIONS = {
     "the program needs the library's descriptors":
         "limit_before_promotion table_filled_by_* highest_numbers",
     "a second process uses the socket at the same time, or has shut it down":
-        "fork_with_the_child_alive* clone_without_thread_storage shutdown_by_a_child shared_log",
+        "fork_with_the_child_alive* clone_without_thread_storage shutdown_by_a_child shared_log "
+        "forked_holder_with_a_full_table*",
     "a program that is not launched gets the socket":
-        "exec_static* relayed_* [ib]*_peer_to_static* unlaunched_with_* static_by_system_* "
-        "one_shot_stays_spent_after_*handing_over privileges_dropped_after:tcp",
+        "exec_static* exec_cleared_* many_arguments_through_execle relayed_* [ib]*_peer_to_static* "
+        "unlaunched_with_* static_by_system_* one_shot_stays_spent_after_*handing_over privileges_dropped_after:tcp",
     "the socket becomes standard error, which the loader and libc's fatal errors write to unseen":
         "standard_streams*",
     "a thread was cancelled in a send to the kernel, which leaves the count of bytes unknown":
         "cancelled_in_send*",
     "only the kernel can keep this use of epoll":
         "epoll_in_a_child epoll_nested epoll_outlives_the_number close_races_epoll_ctl exclusive* many_sets "
-        "epoll_between_fork_and_exec_* epoll_passed_to_a_program* null_event_list bad_event_list_*",
+        "epoll_between_fork_and_exec_* epoll_passed_to_a_program* null_event_list bad_event_list_* "
+        "epoll_changed_for_a_child daemon* one_shot_stays_spent_after_child",
 }
 
 # Another holder takes its turn in these, so the last proof follows a new warm-up.
 AFRESH = (
-    "fork_before_promotion* fork_after_promotion* forked_holder_* fork_handlers_* daemon* handler_forks_* "
-    "one_shot_stays_spent_after_child mode_is_shared exec_dynamic* shell_by_* many_arguments_through_* pass_the_socket* "
-    "[ib]*_peer_to_dynamic* [ib]*_peer_to_rights* epoll_*_for_a_child")
+    "fork_before_promotion* fork_after_promotion* forked_holder_* fork_handlers_* handler_forks_* "
+    "mode_is_shared exec_dynamic* shell_by_* many_arguments_through_* pass_the_socket* "
+    "[ib]*_peer_to_dynamic* [ib]*_peer_to_rights* epoll_added_for_a_child")
 
 
 def is_afresh(name: str, transport: str) -> bool:

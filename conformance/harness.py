@@ -569,6 +569,8 @@ def route(sock: Socket, at_far_end: Caller) -> str:
 
 def probe(sender: Caller, receiver: Caller) -> bool:
     """Send messages in lockstep, and ask the kernel at the receiving end whether it carries this direction."""
+    if sender(is_substitute) or receiver(is_substitute):
+        return True
     start, seen = time.monotonic(), 0
     for _ in range(PROBES):
         before = receiver(kernel_total)
@@ -577,6 +579,13 @@ def probe(sender: Caller, receiver: Caller) -> bool:
     # A promoted TCP connection may make one write a second through the kernel, for firewalls to see.
     allowed = 1 + int(time.monotonic() - start) if receiver(is_tcp) else 0
     return seen > min(allowed, PROBES // 2)
+
+
+def is_substitute(sock: Socket) -> bool:
+    """Whether a relay stands behind a socket. Its bytes take the kernel, but arrive too late for a probe to see that."""
+    true = ctypes.create_string_buffer(12)
+    assert library().raw_getsockopt(sock.fileno(), socket.SOL_SOCKET, socket.SO_PEERCRED, true, len(true)) == 0
+    return true.raw != sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, len(true))
 
 
 def is_tcp(sock: Socket) -> bool:

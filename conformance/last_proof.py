@@ -32,10 +32,11 @@ def main() -> None:
             sys.exit("the case ended a connection, or left its peer at work, with no call of before_ending()")
 
 
-def before_ending(near: Socket, far: Peer | Socket) -> None:
+def before_ending(near: Socket, far: Peer | Socket, has_spilled: bool = False) -> None:
     """Prove promotion before a close, shutdown or kill, and leave unread bytes as they are.
 
-    No thread may be inside a call on the connection, and the peer must have no order outstanding.
+    No thread may be inside a call on the connection, and the peer must have no order outstanding. If the case
+    `has_spilled`, the unread bytes of both directions may rightly be in the kernel.
     """
     proved.append(far)
     if not any(receiver(queued) for _, _, receiver in directions(near, far)):
@@ -49,7 +50,7 @@ def before_ending(near: Socket, far: Peer | Socket) -> None:
             in_kernel[name] = probe(sender, receiver)
     for name, finding in in_kernel.items():
         # A promoted connection too sends the odd write through the kernel, so unread bytes there prove little.
-        if not (finding and name in by_unread_bytes) or all(in_kernel.values()):
+        if not (finding and name in by_unread_bytes) or (all(in_kernel.values()) and not has_spilled):
             report(name, finding)
 
 

@@ -118,7 +118,7 @@ def lockstep(link: Link, seed: int) -> Observations:
         for number in range(STEPS):
             name, (step,) = random.choice("AB"), random.choices(list(WEIGHTS), list(WEIGHTS.values()))
             if step in ENDING | DEMOTING and not taken & (ENDING | DEMOTING):
-                before_ending(*pair)
+                before_ending(*pair, has_spilled=End.send_by_kernel in taken)
             taken.add(step)
             if ends[name].sock.fileno() >= 0:
                 yield f"{connection}.{number} {name} {step.__name__}", attempt(step, ends[name])

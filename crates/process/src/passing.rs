@@ -49,7 +49,8 @@ struct Sending {
 /// The program must lend the message, for as long as the result is used.
 unsafe fn passed_by<'a>(message: *const msghdr) -> impl Iterator<Item = RawFd> + 'a {
     // SAFETY: the caller answers for it.
-    let message: Option<&'a msghdr> = (table::has_been_used() && probe::is_readable(message, 1)).then(|| unsafe { &*message });
+    let message: Option<&'a msghdr> =
+        (table::has_been_used() && probe::is_readable(message, 1)).then(|| unsafe { &*message });
     let is_readable = |message: &&msghdr| probe::is_readable(message.msg_control.cast::<u8>(), message.msg_controllen);
     // SAFETY: as above.
     message.filter(is_readable).into_iter().flat_map(|message| unsafe { rights(message) })

@@ -112,7 +112,10 @@ pub unsafe fn setsockopt(
 /// Whether the kernel's answer to a `getsockopt` may need amending.
 #[inline]
 pub fn is_amended_option(level: c_int, name: c_int) -> bool {
-    matches!((level, name), (SOL_SOCKET, SO_ERROR | SO_PEERCRED | SO_RCVBUF) | (libc::IPPROTO_TCP, libc::TCP_ZEROCOPY_RECEIVE))
+    matches!(
+        (level, name),
+        (SOL_SOCKET, SO_ERROR | SO_PEERCRED | SO_RCVBUF) | (libc::IPPROTO_TCP, libc::TCP_ZEROCOPY_RECEIVE)
+    )
 }
 
 /// `getsockopt`, for such an option.
@@ -213,7 +216,9 @@ unsafe fn lock_below_marks(fd: RawFd, command: c_int, lock: *mut libc::flock, di
     const END: i64 = marks::START as i64 - 1;
     // SAFETY: the caller answers for it, and the copy is as good.
     unsafe {
-        let Some(asked) = probe::is_readable(lock, 1).then(|| *lock).filter(|it| it.l_len == 0 && (0..END).contains(&it.l_start)) else {
+        let Some(asked) =
+            probe::is_readable(lock, 1).then(|| *lock).filter(|it| it.l_len == 0 && (0..END).contains(&it.l_start))
+        else {
             return direct();
         };
         let mut copy = libc::flock { l_len: END - asked.l_start, ..asked };

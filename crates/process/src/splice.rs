@@ -36,7 +36,8 @@ pub unsafe fn sendfile<F: Frontend>(
         };
         // The kernel refuses many a file that can be read, such as those in `/proc`. They have no size.
         let is_stored = |&start: &u64| Linux.stat(from).is_ok_and(|status| status.st_size as u64 > start);
-        let Some(start) = start.filter(|start| start.saturating_add(size as u64) <= i64::MAX as u64).filter(is_stored) else {
+        let Some(start) = start.filter(|start| start.saturating_add(size as u64) <= i64::MAX as u64).filter(is_stored)
+        else {
             return send::send_through_kernel(call, 0, direct);
         };
         let range = FileRange { file: from, offset: start as usize, size: size.min(MOST_BYTES) };

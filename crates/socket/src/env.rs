@@ -27,6 +27,11 @@ pub trait Env: Kernel + InternalFds + Sized {
         handshake.step(socket, role, self.settings(), self)
     }
 
+    /// Whether every wait for this socket is likely to come through this crate.
+    fn sees_waits(&self) -> bool {
+        true
+    }
+
     /// Whether this process is a relay.
     fn is_relay(&self) -> bool {
         false

@@ -61,7 +61,8 @@ impl<E: Env> Connection<'_, E> {
         let channel = self.channel().ok_or(Errno::INVAL)?;
         let (position, unread) = self.freeze(channel)?;
         let error = self.shared.health.error().map_or(0, Errno::raw_os_error) as u32;
-        let mut header: Header = [unread.size() as u32, position, self.kind() as u32, self.shared.peer_user, error].map(u32::to_ne_bytes);
+        let mut header: Header =
+            [unread.size() as u32, position, self.kind() as u32, self.shared.peer_user, error].map(u32::to_ne_bytes);
         let [first, rest] = channel.incoming(unread);
         transfer(self.env, libc::SYS_pwritev, file, offset, [Window::over(header.as_flattened_mut()), first, rest])
     }

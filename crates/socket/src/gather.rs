@@ -37,7 +37,8 @@ impl<E: Env> Connection<'_, E> {
     #[inline]
     fn read_next(&mut self, sink: &mut impl Sink, at: usize) -> Result<usize> {
         let Some(channel) = self.channel() else {
-            return continue_from_kernel(self.env, self.local.socket, sink, at, sink.size() - at);
+            let outcome = continue_from_kernel(self.env, self.local.socket, sink, at, sink.size() - at);
+            return outcome.inspect(|&count| self.count_kernel_bytes(Direction::In, count));
         };
         if self.shared.reader < Reader::Invited {
             self.consider_inviting(channel);

@@ -145,7 +145,9 @@ impl Holder {
 
     fn adopt_parked(&mut self, shared: &mut Shared, env: &impl Env) -> Result<()> {
         let Some(locker) = &self.local.sharing.locker else { return Ok(()) };
-        let Some(Parked { file, side, kind, peer_user }) = env.with_room(|| locker::peek(env, locker))? else { return Ok(()) };
+        let Some(Parked { file, side, kind, peer_user }) = env.with_room(|| locker::peek(env, locker))? else {
+            return Ok(());
+        };
         let inode = env.inode(file.raw());
         if inode != shared.channel_inode {
             let channel = Channel::open(file.as_fd(), side)?;

@@ -165,12 +165,12 @@ impl<E: Env> Connection<'_, E> {
         self.env.close_fd(parked.file);
     }
 
-    /// Goes back to counting, now that the rings are drained. It is known to be busy, and the kernel knows the counts.
+    /// Goes back to counting, now that the rings are drained. It is known to be busy.
     pub(crate) fn count_again(&mut self) {
         let shared = &mut *self.shared;
         (shared.calls, shared.failed_steps) = (self.env.settings().promote_after, 0);
         (shared.next_step, shared.rounds) = (1 << shared.rounds, (shared.rounds + 1).min(MOST_ROUNDS));
-        (shared.count, shared.reader) = (Count::Partial, Reader::Waited);
+        shared.reader = Reader::Waited;
     }
 
     /// Call this when `TCP_CORK` may have changed.
@@ -195,7 +195,7 @@ impl<E: Env> Connection<'_, E> {
     /// Invites the peer to the ring, for the first time, once the program is known to wait where a ring can serve it.
     #[cold]
     pub(crate) fn consider_inviting(&mut self, channel: &Channel) {
-        let is_willing = self.shared.reader == Reader::Waited && self.may_invite();
+        let is_willing = self.shared.reader == Reader::Waited && self.may_invite() && self.env.sees_waits();
         if !is_willing || !channel.peer().has_declared(flags::ATTACHED) {
             return;
         }

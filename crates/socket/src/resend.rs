@@ -111,6 +111,7 @@ impl<E: Env> Connection<'_, E> {
             return false;
         }
         if self.shared.rx.change_claim(channel.peer(), Claim::Repeated(rest)) {
+            self.shared.rx.received_from_kernel(count);
             let mut room = [0; 2048];
             while let Some(piece) = room.get_mut(..count.min(2048)).filter(|piece| !piece.is_empty()) {
                 count -= self.env.recv(self.local.socket, piece, 0).ok().filter(|&read| read > 0).unwrap_or(count);

@@ -82,7 +82,9 @@ impl<S: AsFd> Mapped<S> {
 
     /// Hands the connection over to the kernel, for good.
     pub fn into_inner(self) -> S {
-        self.as_fd();
+        if let Some((connection, _)) = self.active() {
+            stream::hand_over(&[connection], tollfree_observe::Reason::Escaped);
+        }
         self.socket
     }
 
@@ -142,11 +144,12 @@ impl<S: AsFd> Mapped<S> {
     }
 }
 
-/// Whoever borrows the descriptor may use it in any way, so the connection goes back to the kernel first.
+/// Whoever borrows the descriptor may use it in any way, so the connection goes back to the kernel first. It is promoted
+/// afresh if it then stays busy, and nothing shows that the descriptor is used for more than options.
 impl<S: AsFd> AsFd for Mapped<S> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         if let Some((connection, _)) = self.active() {
-            stream::hand_over(&[connection], tollfree_observe::Reason::Escaped);
+            connection.lend();
         }
         self.socket.as_fd()
     }

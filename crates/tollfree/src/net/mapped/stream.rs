@@ -25,15 +25,22 @@ use tollfree_socket::relay::{self, show_reset};
 use tollfree_socket::settings::Settings;
 use tollfree_socket::{Connection, Env, Guard, Holder, Phase, Pinned, RESEND_TIMEOUT, Role, Shared};
 use tollfree_sys::clock;
+use tollfree_sys::events::IN;
 use tollfree_sys::fd::{self, Owned};
 use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
-use tollfree_sys::{Errno, Kernel, Result};
+use tollfree_sys::{Errno, Kernel, Linux, Result};
 
 /// Unanswered handshakes suggest that the peers are plain programs, and each costs some 35 system calls and a descriptor.
 /// So for each this many, a stream must be used four times as often before it tries, from `BUSIER` up to the most.
 const UNANSWERED: usize = 8;
 const BUSIER: u32 = 1 << 10;
 const MOST_STEPS: usize = 3;
+
+/// Once its descriptor has been lent, a stream stays in the kernel for this many calls, and twice as many each further time.
+/// Meanwhile the kernel's counts show whether the borrower moves any bytes.
+const PROBATION: u32 = 1 << 10;
+/// It takes the incoming ring only after this many reads have had to wait, as they do not if the borrower waits for them.
+const PROBATION_WAITS: u32 = 16;
 
 /// How many streams have a handshake open. It orders nothing, so every access is relaxed.
 static HANDSHAKES: AtomicUsize = AtomicUsize::new(0);
@@ -113,6 +120,8 @@ pub struct Stream {
     was_promoted: AtomicBool,
     /// It is the kernel's for good, and needs its lock no more.
     is_final: AtomicBool,
+    /// Whether it owes waits. Relaxed: the lock orders the count itself.
+    is_on_probation: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -129,9 +138,14 @@ struct State {
 }
 
 /// A stream's view of its process.
+#[derive(Default)]
 pub struct Process {
     uses: u32,
     is_in_handshake: bool,
+    loans: u32,
+    /// The count of uses at which the last loan's probation ends, and how many more waits it needs.
+    trusted_from: u32,
+    waits_owed: u32,
 }
 
 // SAFETY: these are the real calls.
@@ -169,7 +183,12 @@ impl Env for Process {
 
     fn may_promote(&self) -> bool {
         let steps = (HANDSHAKES.load(Relaxed) / UNANSWERED).checked_sub(1);
-        self.is_in_handshake || steps.is_none_or(|steps| self.uses >= BUSIER << (2 * steps.min(MOST_STEPS)))
+        let is_busy = steps.is_none_or(|steps| self.uses >= BUSIER << (2 * steps.min(MOST_STEPS)));
+        self.uses >= self.trusted_from && (self.is_in_handshake || is_busy)
+    }
+
+    fn sees_waits(&self) -> bool {
+        self.waits_owed == 0
     }
 
     fn trace(&self, kind: trace::Kind, subject: u32, detail: u32) {
@@ -187,11 +206,12 @@ impl Stream {
             let (forks, row) = (FORKS.load(SeqCst), streams().insert(stream.clone()));
             // SAFETY: the caller answers for it.
             let (mut holder, mut shared) = (unsafe { Holder::new(fd) }, Shared::new(role));
-            let process = Process { uses: 0, is_in_handshake: false };
+            let process = Process::default();
             *holder.record() = own::page().and_then(|page| page.record(row));
             holder.connection(&mut shared, &process).describe();
             let state = State { shared, holder, process, numbers: vec![fd], row, forks, is_substituted: false };
-            Self { was_promoted: false.into(), is_final: false.into(), state: Mutex::new(state) }
+            let (was_promoted, is_final, is_on_probation) = Default::default();
+            Self { was_promoted, is_final, is_on_probation, state: Mutex::new(state) }
         })
     }
 
@@ -224,6 +244,33 @@ impl Stream {
         let mut state = lock(&self.state);
         state.forget_inherited_row();
         Locked { stream: self, state }
+    }
+
+    /// Call this before lending a descriptor, which the borrower may use in any way.
+    #[cold]
+    pub fn lend(&self) {
+        let mut locked = self.lock_any();
+        let process = &mut locked.state.process;
+        process.trusted_from = process.uses.saturating_add(PROBATION << process.loans);
+        (process.loans, process.waits_owed) = ((process.loans + 1).min(20), PROBATION_WAITS);
+        self.is_on_probation.store(true, Relaxed);
+        locked.connection().yield_rings(Reason::Escaped);
+        locked.connection().ask_for_resend();
+        drop(locked);
+        await_resends(&[self]);
+        if !self.lock_any().connection().finish_handover() {
+            hand_over(&[self], Reason::Escaped);
+        }
+    }
+
+    /// Call this before a read that may block.
+    #[inline]
+    pub fn before_blocking_read(&self, fd: BorrowedFd<'_>) {
+        if self.is_on_probation.load(Relaxed) && Linux.poll([(fd.as_raw_fd(), IN)], 0) == [0] {
+            let process = &mut self.lock_any().state.process;
+            process.waits_owed = process.waits_owed.saturating_sub(1);
+            self.is_on_probation.store(process.waits_owed > 0, Relaxed);
+        }
     }
 
     /// Makes another descriptor, under the lock so that a relay cannot miss it.

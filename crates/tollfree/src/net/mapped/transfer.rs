@@ -35,6 +35,9 @@ pub fn read(
     let (count, list) = (buffers.len().min(MOST_BUFFERS), &raw mut *buffers);
     // SAFETY: an `IoSliceMut` is laid out as an `iovec`. The sink is not used once `direct` has the buffers.
     let (sink, direct) = unsafe { (Message::new(list.cast(), count, 0, (ptr::null_mut(), 0)), || direct(&mut *list)) };
+    if time_left(until) > 0 {
+        target.0.before_blocking_read(target.1);
+    }
     Call::run(target, Direction::In, until, |call| {
         recv::recv(call, &mut sink.ok_or(Errno::INVAL)?, flags, || call.keep_error(direct())).result()
     })
