@@ -36,12 +36,8 @@ unsafe fn call<const N: usize>(number: i64, given: [usize; N]) -> Result<usize> 
         settings: Settings::DEFAULT,
         is_unconfined: || true,
         before_close: |_, _| (),
-        init_robust: |_| unreachable!("no fork passes through the crate"),
-        lock_robust: |_| unreachable!("no fork passes through the crate"),
-        unlock_robust: libc::pthread_mutex_unlock,
     };
-    // SAFETY: this runs once, and no mutex is ever made.
-    START.call_once(|| unsafe {
+    START.call_once(|| {
         platform::install(&PLATFORM);
         lifecycle::activate();
     });

@@ -283,6 +283,34 @@ fn a_descriptor_that_is_lent_or_taken_has_the_unread_bytes() {
 }
 
 #[test]
+fn a_stream_whose_descriptor_was_borrowed_for_an_option_is_promoted_again() {
+    on_fiber(|| {
+        let (near, far) = promoted_pair();
+        let _far = spawn(|| echo(far));
+        rustix::net::sockopt::set_socket_keepalive(&near, true).unwrap();
+        await_promotion(&near);
+        assert!(rustix::net::sockopt::socket_keepalive(&near).unwrap());
+        await_promotion(&near);
+    });
+}
+
+#[test]
+fn a_stream_stays_in_the_kernel_while_its_borrower_moves_bytes() {
+    on_fiber(|| {
+        let (mut near, far) = promoted_pair();
+        let (_far, number) = (spawn(|| echo(far)), near.as_raw_fd());
+        for _ in 0..30 {
+            // SAFETY: the stream keeps the number open, and the kernel reads three bytes.
+            assert_eq!(unsafe { libc::write(number, b"raw".as_ptr().cast(), 3) }, 3);
+            let mut reply = [0; 3];
+            near.read_exact(&mut reply).unwrap();
+            assert_eq!(&reply, b"raw");
+            assert!(!has_left_the_kernel(&near));
+        }
+    });
+}
+
+#[test]
 fn a_forked_child_can_read_what_was_in_the_ring() {
     let _alone = PROCESS.write();
     alone_on_fiber(|| {

@@ -89,37 +89,37 @@ fn assert_offers_are_refused(offers: &[&str]) {
 
 #[test]
 fn a_sound_offer_from_the_mock_is_taken() {
-    for_each(["offer 3 sound"], |transport, offer| {
+    for_each(["offer 4 sound"], |transport, offer| {
         assert_eq!(after_an_offer(transport, offer).ends[SERVER].ask("inspect_offer"), "used");
     });
 }
 
 #[test]
 fn a_file_with_the_wrong_seals_is_refused() {
-    assert_offers_are_refused(&["offer 1 unsealed", "offer 1 shrinkable", "offer 1 unwritable"]);
+    assert_offers_are_refused(&["offer 4 unsealed", "offer 4 shrinkable", "offer 4 unwritable"]);
 }
 
 #[test]
 fn a_file_of_the_wrong_size_is_refused() {
-    assert_offers_are_refused(&["offer 1 empty", "offer 1 short", "offer 1 long"]);
+    assert_offers_are_refused(&["offer 4 empty", "offer 4 short", "offer 4 long"]);
 }
 
 #[test]
 fn a_hello_of_another_version_is_refused() {
-    assert_offers_are_refused(&["offer 0", "offer 1", "offer 2", "offer 4", "offer 4294967295"]);
+    assert_offers_are_refused(&["offer 0", "offer 1", "offer 3", "offer 5", "offer 4294967295"]);
 }
 
-/// The missing byte is the top one of an inode, which is zero unless the machine has been up for long.
+/// The missing byte is a zero.
 #[test]
 fn a_hello_that_is_cut_short_is_refused() {
-    for_each(["offer 3 sound 19"], |transport, offer| {
+    for_each(["offer 4 sound 35"], |transport, offer| {
         let mut scene = after_an_offer(transport, offer);
         assert_refused(&scene.ends[CLIENT], Reason::Credentials);
         assert_offer_was_ignored(&mut scene.ends[SERVER]);
     });
 }
 
-/// Such a listener only closes the handshake, so the other end cannot tell it from a peer that has demoted.
+/// Such a listener only closes the handshake, so the other end cannot tell it from a peer that has made way, and tries again.
 #[test]
 fn the_memory_is_given_back_when_a_listener_of_another_version_closes_the_handshake() {
     for_each([()], |transport, ()| {
@@ -128,10 +128,10 @@ fn the_memory_is_given_back_when_a_listener_of_another_version_closes_the_handsh
         mock.must("listen_for_handshake");
         client.must("send");
         mock.must("accept_handshake");
-        assert_eq!(mock.ask("read_hello"), "version 3 with 1 file");
+        assert_eq!(mock.ask("read_hello"), "version 4 with 1 file");
         mock.must("close_handshake");
         scene.assert_carries_on();
-        assert_refused(&scene.ends[CLIENT], Reason::PeerLeft);
+        assert_refused(&scene.ends[CLIENT], Reason::NoAnswer);
         scene.assert_nothing_is_left();
     });
 }

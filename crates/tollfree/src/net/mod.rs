@@ -4,8 +4,9 @@
 //! socket can be used from any client or thread, and from several at once. A write to a stream may take only a part of
 //! its buffer, and none raises `SIGPIPE`.
 //!
-//! A busy stream whose peer is on this host may [move to shared memory](set_promotion). Borrowing or taking its descriptor
-//! moves it back for good.
+//! A busy stream whose peer is on this host may [move to shared memory](set_promotion). Taking its descriptor moves it back
+//! for good. Borrowing that moves it back for a thousand calls or more, so borrow it afresh for each use that reads,
+//! writes or waits.
 
 mod address;
 mod mapped;

@@ -8,7 +8,7 @@ import sys
 
 from peer import HEADER_SIZE, Stream
 
-HELLO = struct.Struct("8sIII")
+HELLO = struct.Struct("8sIIIII8s")  # the last three are the doorbell's key and a party
 FILE_SIZE = HEADER_SIZE + 2 * (256 << 10)
 FIXED_SIZE = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW
 FILES = {
@@ -44,12 +44,13 @@ class Mock(Stream):
         self.handshake = socket.socket(socket.AF_UNIX)
         self.handshake.connect(self.name)
 
-    def offer(self, version=3, kind="sound", length=HELLO.size):
+    def offer(self, version=4, kind="sound", length=HELLO.size):
         size, seals = FILES[kind]
         self.file = os.memfd_create("mock-ring", os.MFD_ALLOW_SEALING)
         os.ftruncate(self.file, size)
         fcntl.fcntl(self.file, fcntl.F_ADD_SEALS, seals)
-        socket.send_fds(self.handshake, [HELLO.pack(b"tollfree", version, *self.inodes)[:length]], [self.file])
+        hello = HELLO.pack(b"tollfree", version, *self.inodes, 1, 0, bytes(8))
+        socket.send_fds(self.handshake, [hello[:length]], [self.file])
 
     def read_hello(self):
         """Answers with what comes on the handshake socket."""
@@ -59,12 +60,13 @@ class Mock(Stream):
             data, files = b"", []
         if not data and not files:
             return "nothing"
-        magic, version, far, near = HELLO.unpack(data)
+        magic, version, far, near, *_ = HELLO.unpack(data)
         assert (magic, (near, far)) == (b"tollfree", self.inodes)
         return f"version {version} with {len(files)} file"
 
     def close_handshake(self):
         self.handshake.close()
+        self.handshake_listener.close()
 
     def inspect_offer(self):
         """An end that maps the memory says so in its header."""
