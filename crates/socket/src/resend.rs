@@ -29,7 +29,8 @@ pub const RESEND_TIMEOUT: Nanos = 20 * MILLI;
 pub(crate) fn answer(half: &Half, position: u32, unread: usize, resent: usize) {
     let done = Claim::None.at(position.wrapping_add(unread as u32));
     if resent < unread || !half.ring.move_head(Claim::Resending.at(position), done) {
-        Claim::update(half, |_| Some(Claim::Repeated(resent as u32)));
+        // After this end's own shutdown, a reader may have dealt with the repeats already, and then made another claim.
+        Claim::update(half, |claim| (claim == Claim::Resending).then_some(Claim::Repeated(resent as u32)));
     }
 }
 
