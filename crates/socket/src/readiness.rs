@@ -55,7 +55,8 @@ impl<E: Env> Connection<'_, E> {
     fn poll_kernel(&mut self, interest: u32, events: u32) -> u32 {
         let Some(mapped) = self.mapped.get() else { return events };
         let kernel = self.ask_kernel(&mapped.channel, self.env.now());
-        events & ERR | self.events(interest, kernel)
+        // The ring's bytes may have been sent again since the kernel answered, and then neither look shows them.
+        events & (ERR | READABLE) | self.events(interest, kernel)
     }
 
     /// What a sleeper with this interest should ask of the real socket.
