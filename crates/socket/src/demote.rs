@@ -99,7 +99,7 @@ impl<E: Env> Connection<'_, E> {
         if self.unconsumed() > 0 {
             self.ask_kernel(channel, self.env.now());
         }
-        channel.own().declare(flags::DETACHED | flags::OTHER_WRITERS);
+        channel.own().declare(flags::DETACHED | flags::OTHER_WRITERS | flags::MAY_SHUT_READING);
         // A reset that is only emulated cannot be put into the socket either.
         let is_empty = self.look(channel) == Next::Kernel && self.shared.health.error() != Some(Errno::CONNRESET);
         if is_empty {
@@ -126,6 +126,7 @@ impl<E: Env> Connection<'_, E> {
         }
         if how != libc::SHUT_WR {
             self.check_incoming(channel);
+            channel.own().declare(flags::MAY_SHUT_READING);
             self.shared.input = Input::ShutDown;
             self.shared.rx.seal(channel.peer());
         }

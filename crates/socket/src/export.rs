@@ -42,7 +42,7 @@ impl<E: Env> Connection<'_, E> {
             self.share();
         }
         self.yield_rings(Reason::Escaped);
-        self.channel().inspect(|channel| channel.own().declare(flags::OTHER_WRITERS));
+        self.channel().inspect(|channel| channel.own().declare(flags::OTHER_WRITERS | flags::MAY_SHUT_READING));
         self.put_token()?;
         if self.phase().is_demoted() {
             marks.pin_to_kernel();

@@ -53,4 +53,6 @@ pub mod flags {
     pub const REPORTED: u32 = 1024;
     /// Holders other than its promoter may have written to the kernel.
     pub const OTHER_WRITERS: u32 = 2048;
+    /// One of its holders has shut its reading down, or could do so unseen. The end of its input then proves nothing.
+    pub const MAY_SHUT_READING: u32 = 4096;
 }

@@ -70,7 +70,7 @@ impl<E: Env> Connection<'_, E> {
         }
         let (peer, has_hung_up) = (channel.peer(), self.local.doorbell.is_some_and(Doorbell::has_hung_up));
         // After a shutdown, the end of the stream does not show whether the socket has been closed as well.
-        let is_half_closed = self.shared.input == Input::ShutDown || peer.has_declared(flags::SHUT);
+        let is_half_closed = channel.own().has_declared(flags::MAY_SHUT_READING) || peer.has_declared(flags::SHUT);
         let is_closed = peer.has_declared(flags::CLOSED) || (has_hung_up && !peer.has_declared(flags::DETACHED));
         // A holder without the channel can shut down and not say so, but then it has read from a copy.
         if kernel & ERR != 0 || (kernel & RDHUP != 0 && (is_closed || !is_half_closed)) {
