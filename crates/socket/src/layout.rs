@@ -49,7 +49,7 @@ pub mod flags {
     pub const AGAIN: u32 = 256;
     /// Its last holder is closing the socket.
     pub const CLOSED: u32 = 512;
-    /// One of its holders has been given the error of an emulated reset.
+    /// One of its holders has been given the error of an emulated reset, or has found that none is due.
     pub const REPORTED: u32 = 1024;
     /// Holders other than its promoter may have written to the kernel.
     pub const OTHER_WRITERS: u32 = 2048;

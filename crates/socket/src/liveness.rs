@@ -103,7 +103,12 @@ impl<E: Env> Connection<'_, E> {
         }
         let mut lost = self.shared.tx.unconsumed(channel.own()).map_or(usize::MAX, |span| span.size());
         if lost >= self.shared.unconfirmed && !order::has_reached_reader(channel.own()) {
-            lost -= core::mem::take(&mut self.shared.unconfirmed);
+            let unconfirmed = core::mem::take(&mut self.shared.unconfirmed);
+            lost -= unconfirmed;
+            if unconfirmed > 0 && lost == 0 {
+                // Those bytes stay in the ring, where another holder would take them for the cause of a reset.
+                channel.own().declare(flags::REPORTED);
+            }
         }
         self.shared.tx.abandon(channel.own());
         let half_closed = self.kind() == Kind::Tcp && channel.peer().has_declared(flags::SHUT);
