@@ -279,6 +279,10 @@ impl<E: Env> Connection<'_, E> {
             if self.look(channel) == Next::Ring(span) && !self.shared.rx.claim().may_repeat() {
                 after = self.receive(channel, sink, span.size(), size - span.size(), true).unwrap_or(0);
             }
+            // Another holder that has emptied the ring meanwhile may have read the bytes that followed it, too.
+            if after > 0 && self.is_shared() && self.look(channel) != Next::Ring(span) {
+                after = 0;
+            }
         }
         self.label_ring_bytes(sink);
         order::note_seen(channel.peer());
