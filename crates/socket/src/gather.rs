@@ -214,6 +214,10 @@ impl<E: Env> Connection<'_, E> {
             Err(Errno::CONNRESET) => {
                 self.shared.health = self.shared.health.after_reset();
                 self.shared.tx.abandon(channel.own());
+                // Another reader has emptied the queue, and this call will report only the bytes that it has.
+                if at > 0 && self.kind() == Kind::Tcp {
+                    self.defer(Errno::CONNRESET);
+                }
             }
             _ => {}
         }
