@@ -52,6 +52,8 @@ impl<E: Env> Connection<'_, E> {
 
     /// Whether a new holder needs a record.
     pub fn needs_record(&mut self) -> bool {
+        // Another holder, or the peer, may have aborted the connection.
+        self.channel().map(|channel| self.next(channel));
         let is_repeated = |this: &Self| this.shared.rx.claim().may_repeat();
         self.has_rings() && (self.has_unread_ring_bytes() || self.shared.health.error().is_some() || is_repeated(self))
     }

@@ -228,6 +228,10 @@ impl<'a, E: Env> Connection<'a, E> {
         channel.own().declare(flags::AGAIN | flags::DETACHED | flags::OTHER_WRITERS);
         (self.shared.rx, self.shared.tx) = (Receiver::take_over(channel.peer()), Sender::take_over(channel.own()));
         (self.shared.reader, self.shared.pause) = (Reader::Verified, None);
+        if self.phase() == Phase::Aborted {
+            self.shared.rx.abandon(channel.peer());
+            self.shared.tx.abandon(channel.own());
+        }
         self.yield_rings(Reason::Shared);
     }
 
