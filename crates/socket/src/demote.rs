@@ -1,6 +1,7 @@
 //! Back to the kernel: sealing the rings, shutting down, closing, and aborting a connection that is broken.
 
 use tollfree_observe::Reason;
+use tollfree_shm::array::Array;
 use tollfree_sys::events::{ERR, RDHUP};
 use tollfree_sys::{Errno, RawFd};
 
@@ -195,7 +196,12 @@ impl<E: Env> Connection<'_, E> {
             return;
         }
         // What the kernel holds may follow a gap. After the shutdown no more can arrive.
-        while self.env.recv(self.local.socket, &mut [0; 1024], 0).is_ok_and(|count| count > 0) {}
+        // One call takes it all, so that another holder cannot read from the middle.
+        let (mut small, mut large) = ([0; 1024], Array::new());
+        let size = if self.is_shared() { self.env.queued(self.local.socket) } else { 0 };
+        let is_large = size > small.len() && (0..size).try_for_each(|_| large.push(0)).is_ok();
+        let room = if is_large { &mut large[..] } else { &mut small };
+        while self.env.recv(self.local.socket, room, 0).is_ok_and(|count| count > 0) {}
     }
 
     /// Aborts it if it has rings, and otherwise keeps it in the kernel. This is for a holder that has lost track of it.
