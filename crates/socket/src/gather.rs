@@ -130,9 +130,12 @@ impl<E: Env> Connection<'_, E> {
     fn take(&mut self, channel: &Channel, span: Span, sink: &mut impl Sink, at: usize) -> Option<Result<usize>> {
         channel.prefetch_outgoing(self.shared.tx.producer().offset());
         let count = match sink.room_for_good() {
-            None => {
-                copy(channel, span, sink, at).map(|count| self.consume(channel, count).then_some(count)).transpose()?
-            }
+            None => match copy(channel, span, sink, at).map(|count| (count, self.consume(channel, count))) {
+                Ok((count, taken)) if taken == count => Ok(count),
+                Ok((_, 0)) => return None,
+                Ok((count, taken)) => copy(channel, span.take(count).skip(count - taken), sink, at),
+                Err(error) => Err(error),
+            },
             Some(room) => self.take_in_stages(channel, span, room, sink)?,
         };
         if let Ok(count) = count {
@@ -159,7 +162,8 @@ impl<E: Env> Connection<'_, E> {
             let (staged, [first, rest]) = (Window::over(&mut stage).take(piece.size()), channel.incoming(piece));
             staged.copy_from(first);
             staged.skip(first.size()).copy_from(rest);
-            if !self.consume(channel, piece.size()) {
+            let staged = staged.skip(piece.size() - self.consume(channel, piece.size()));
+            if staged.size() == 0 {
                 return (done > 0).then_some(Ok(done));
             }
             room = sink.put(0, staged).and_then(|count| {
@@ -171,19 +175,19 @@ impl<E: Env> Connection<'_, E> {
         Some(if done > 0 { Ok(done) } else { room.map(|_| 0) })
     }
 
-    /// Claims the first bytes of the last look.
+    /// Claims the first `count` bytes of the last look. Returns how many of them it got, which are the last ones.
     #[inline]
-    fn consume(&mut self, channel: &Channel, count: usize) -> bool {
+    fn consume(&mut self, channel: &Channel, count: usize) -> usize {
         if let Claim::Exported(start) = self.shared.rx.claim() {
-            let is_taken = self.marks().take(start + self.shared.exported, count);
-            self.shared.exported += if is_taken { count as u32 } else { 0 };
-            return is_taken;
+            let taken = self.marks().take(start + self.shared.exported, count);
+            self.shared.exported += if taken.is_ok_and(|taken| taken > 0) { count as u32 } else { 0 };
+            return taken.inspect_err(|_| self.abort(Reason::Shared)).unwrap_or(0);
         }
         let is_taken = self.shared.rx.take(channel.peer(), count);
         if !is_taken && !order::is_sealed(channel.peer()) {
             self.abort(Reason::Garbled);
         }
-        is_taken
+        if is_taken { count } else { 0 }
     }
 
     /// Runs a read from the kernel, unless the ring turns out to come first.

@@ -154,26 +154,32 @@ impl<K: Kernel> Marks<'_, K> {
 
     /// How many exported bytes have been read, since the socket was made. Those that a process is reading count.
     pub(crate) fn read_position(&self, at_least: u32) -> Result<u32> {
-        let mut position = at_least.into();
         // A reader marks its bytes as read before it can lose its own lock, so this order misses none.
-        for first in [READING, READ] {
-            while let Some(found) = self.find(first + position..first + (1 << 32))? {
-                position = found.end - first;
-            }
-        }
-        Ok(position as u32)
+        let position = self.end_of(READING, at_least.into()..1 << 32)?;
+        Ok(self.end_of(READ, position..1 << 32)? as u32)
     }
 
-    /// Takes the exported bytes that start at that position. Returns false if another process was quicker.
-    pub(crate) fn take(&self, position: u32, count: usize) -> bool {
-        let range = |first: u64| first + u64::from(position)..first + u64::from(position) + count as u64;
-        if count == 0 || self.call(F_SETLK, F_WRLCK, range(READING)).is_err() {
-            return count == 0;
+    /// Takes the exported bytes that start at that position. Returns how many it got. They are the last ones, since
+    /// another process may have been quicker.
+    pub(crate) fn take(&self, position: u32, count: usize) -> Result<usize> {
+        let (first, end) = (u64::from(position), u64::from(position) + count as u64);
+        if count == 0 || self.call(F_SETLK, F_WRLCK, READING + first..READING + end).is_err() {
+            return Ok(0);
         }
-        let is_taken = self.find(range(READ)) == Ok(None) && self.call(F_OFD_SETLK, F_RDLCK, range(READ)).is_ok();
-        // The last such lock is kept. Then a slower process cannot get one that reaches beyond what has been read.
-        let needless = if is_taken { READING - 1..range(READING).start } else { range(READING) };
-        let _ = self.call(F_SETLK, F_UNLCK, needless);
-        is_taken
+        // Others may go on beyond that lock from now on, so whatever is unread within it must be taken.
+        let start = self.end_of(READ, first..end)?;
+        if start < end {
+            self.call(F_OFD_SETLK, F_RDLCK, READ + start..READ + end)?;
+        }
+        let _ = self.call(F_SETLK, F_UNLCK, READING..READING + end);
+        Ok(end.saturating_sub(start) as usize)
+    }
+
+    /// Where the last of the locks that overlap these positions ends, or else the first position.
+    fn end_of(&self, marks: u64, mut positions: Range<u64>) -> Result<u64> {
+        while let Some(found) = self.find(marks + positions.start..marks + positions.end)? {
+            positions.start = found.end - marks;
+        }
+        Ok(positions.start)
     }
 }
