@@ -11,6 +11,7 @@
 //! | tokens | the socket's | Each stands for a group of holders, or for a copy on its way to one. |
 //! | relay | the socket's | A relay has it. The range gives the relay's name and user. |
 //! | read, reading | the socket's; a process's | Which exported bytes have been read, and which are being read. |
+//! | passed | the socket's | Another holder has gone on beyond bytes that were being read, so they must never come back. |
 //!
 //! The layout belongs to the handshake's version.
 
@@ -31,6 +32,7 @@ const TOKENS: u64 = START + (1 << 40);
 const NEAR_TOKENS: u64 = TOKENS + (1 << 40);
 const READ: u64 = NEAR_TOKENS + (1 << 40);
 const READING: u64 = READ + (1 << 40);
+const PASSED: u64 = READING + (1 << 40);
 const RELAY: u64 = START + (1 << 60);
 
 /// Stands for holders that cannot see each other's memory.
@@ -156,7 +158,11 @@ impl<K: Kernel> Marks<'_, K> {
     pub(crate) fn read_position(&self, at_least: u32) -> Result<u32> {
         // A reader marks its bytes as read before it can lose its own lock, so this order misses none.
         let position = self.end_of(READING, at_least.into()..1 << 32)?;
-        Ok(self.end_of(READ, position..1 << 32)? as u32)
+        if position > at_least.into() {
+            // That reader may yet be killed, and then its lock goes.
+            self.call(F_OFD_SETLK, F_RDLCK, PASSED..PASSED + position)?;
+        }
+        Ok(self.end_of(READ, self.end_of(PASSED, position..1 << 32)?..1 << 32)? as u32)
     }
 
     /// Takes the exported bytes that start at that position. Returns how many it got. They are the last ones, since
