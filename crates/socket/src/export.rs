@@ -54,6 +54,8 @@ impl<E: Env> Connection<'_, E> {
     pub fn needs_record(&mut self) -> bool {
         // Another holder, or the peer, may have aborted the connection.
         self.channel().map(|channel| self.next(channel));
+        // The peer may have closed with bytes unread, which the new holder could not find out.
+        self.channel().filter(|_| self.unconsumed() > 0).map(|channel| self.ask_kernel(channel, self.env.now()));
         let is_repeated = |this: &Self| this.shared.rx.claim().may_repeat();
         self.has_rings() && (self.has_unread_ring_bytes() || self.shared.health.error().is_some() || is_repeated(self))
     }
