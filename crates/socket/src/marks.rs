@@ -8,6 +8,7 @@
 //! |---|---|---|
 //! | kernel | the socket's | It must never be promoted again. |
 //! | user | a process's | That process may be reading, writing or waiting, without a look at any new ring. |
+//! | discarding | a process's | It is throwing away bytes that were [sent again](crate::resend). |
 //! | tokens | the socket's | Each stands for a group of holders, or for a copy on its way to one. |
 //! | relay | the socket's | A relay has it. The range gives the relay's name and user. |
 //! | read, reading | the socket's; a process's | Which exported bytes have been read, and which are being read. |
@@ -25,8 +26,9 @@ use tollfree_sys::{Kernel, RawFd, Result};
 /// The first byte of the marks. The program's own locks are kept below it.
 pub const START: u64 = 1 << 62;
 
-const KERNEL: u64 = START;
-const USER: u64 = START + 2;
+const DISCARDING: u64 = START;
+const KERNEL: u64 = START + 2;
+const USER: u64 = START + 4;
 const TOKENS: u64 = START + (1 << 40);
 /// The tokens of holders that have the locker start here.
 const NEAR_TOKENS: u64 = TOKENS + (1 << 40);
@@ -117,6 +119,14 @@ impl<K: Kernel> Marks<'_, K> {
 
     pub(crate) fn set_user(&self, is_user: bool) -> Result<()> {
         self.set(F_SETLK, USER, is_user)
+    }
+
+    pub(crate) fn set_discarding(&self, is_discarding: bool) -> Result<()> {
+        self.set(F_SETLK, DISCARDING, is_discarding)
+    }
+
+    pub(crate) fn has_other_discarder(&self) -> bool {
+        self.has_other(DISCARDING..DISCARDING + 1, None)
     }
 
     /// Puts a token on the socket, or takes it off.

@@ -66,6 +66,8 @@ pub enum Claim {
     Resending,
     /// The kernel's next bytes, this many, repeat the ring's.
     Repeated(u32),
+    /// One of several holders is discarding some of them. There were this many, which tells one discarding from the next.
+    Discarding(u32),
     /// They have been copied for other programs. The head stays, and the socket's marks count what is read, from here.
     Exported(u32),
 }
@@ -81,6 +83,7 @@ impl Claim {
             (2, _) => Self::Resending,
             (3, count @ 1..) => Self::Repeated(count),
             (4, start) => Self::Exported(start),
+            (5, count) => Self::Discarding(count),
             _ => Self::None,
         }
     }
@@ -93,6 +96,7 @@ impl Claim {
             Self::Resending => (2, 0),
             Self::Repeated(count) => (3, count),
             Self::Exported(start) => (4, start),
+            Self::Discarding(count) => (5, count),
         };
         Head::new(position, kind << 29 | number & Self::MOST)
     }
@@ -109,7 +113,7 @@ impl Claim {
 
     /// Whether the kernel may hold bytes that are in the ring too.
     pub fn may_repeat(self) -> bool {
-        matches!(self, Self::Resending | Self::Repeated(_))
+        matches!(self, Self::Resending | Self::Repeated(_) | Self::Discarding(_))
     }
 }
 

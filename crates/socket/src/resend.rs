@@ -8,6 +8,10 @@
 //! ```
 //!
 //! A reader never has to wait. If it takes bytes from the ring while they are being sent, it later discards their repeats.
+//!
+//! Discarding is a system call, which cannot be one step with a change of the claim. So among several holders the claim is
+//! `Discarding` meanwhile, and the others leave the kernel's bytes alone. If that holder is killed there, nobody can tell
+//! which bytes are next, and the connection is reset.
 
 #![allow(unsafe_code)] // It sends straight from the ring.
 
@@ -101,23 +105,43 @@ impl<E: Env> Connection<'_, E> {
         // The end comes first, so that the queue then holds all that was ever sent.
         let has_ended = self.shared.input != Input::ShutDown && self.env.poll([(self.local.socket, RDHUP)], 0) != [0];
         let queued = self.env.queued(self.local.socket);
-        let (mut count, rest) = match self.shared.rx.claim() {
+        let (count, rest) = match self.shared.rx.claim() {
             Claim::Repeated(count) if !has_ended => (queued.min(count as usize), count.saturating_sub(queued as u32)),
             Claim::Repeated(count) => (queued.min(count as usize), 0),
             // The writer has died on the way, and so has sent nothing else.
             Claim::Resending if has_ended => (queued, 0),
+            claim @ Claim::Discarding(_) if !self.marks().has_other_discarder() => {
+                // Its mark outlasts its claim, unless it has died.
+                if self.shared.rx.change_claim(channel.peer(), claim) {
+                    self.abort(Reason::Shared);
+                }
+                return true;
+            }
             _ => return false,
         };
         if count == 0 && rest > 0 {
             return false;
         }
-        if self.shared.rx.change_claim(channel.peer(), Claim::Repeated(rest)) {
-            self.shared.rx.received_from_kernel(count);
-            let mut room = [0; 2048];
-            while let Some(piece) = room.get_mut(..count.min(2048)).filter(|piece| !piece.is_empty()) {
-                count -= self.env.recv(self.local.socket, piece, 0).ok().filter(|&read| read > 0).unwrap_or(count);
+        if count == 0 || !self.is_shared() {
+            if self.shared.rx.change_claim(channel.peer(), Claim::Repeated(rest)) {
+                self.discard(count);
             }
+            return true;
         }
+        let _ = self.marks().set_discarding(true);
+        if self.shared.rx.change_claim(channel.peer(), Claim::Discarding(count as u32 + rest)) {
+            self.discard(count);
+            Claim::update(channel.peer(), |_| Some(Claim::Repeated(rest)));
+        }
+        let _ = self.marks().set_discarding(false);
         true
+    }
+
+    fn discard(&mut self, mut count: usize) {
+        self.shared.rx.received_from_kernel(count);
+        let mut room = [0; 2048];
+        while let Some(piece) = room.get_mut(..count.min(2048)).filter(|piece| !piece.is_empty()) {
+            count -= self.env.recv(self.local.socket, piece, 0).ok().filter(|&read| read > 0).unwrap_or(count);
+        }
     }
 }
