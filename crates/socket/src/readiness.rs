@@ -102,7 +102,8 @@ impl<E: Env> Connection<'_, E> {
         match self.channel().map_or(Next::Kernel, |channel| self.look(channel)) {
             Next::Kernel => self.env.queued(self.local.socket),
             next if self.needs_recheck() => next.span().size(),
-            next => next.span().size() + queued,
+            // Repeats were discarded by that look, or else can only have come after it.
+            next => next.span().size() + queued.min(self.env.queued(self.local.socket)),
         }
     }
 
