@@ -150,7 +150,8 @@ impl<E: Env> Connection<'_, E> {
         let Some(channel) = self.channel() else { return };
         self.serve_resend(channel);
         channel.own().declare(flags::CLOSED);
-        if self.kind() == Kind::Tcp && self.has_unread_ring_bytes() {
+        // The look also discards repeats, which the kernel would take for unread bytes.
+        if self.has_unread_ring_bytes() && self.kind() == Kind::Tcp {
             // The kernel resets a connection that is closed with bytes unread, and this makes it do so. On a Unix
             // socket the peer works it out for itself.
             let _ = self.env.set_reset_on_close(self.local.socket, true);
