@@ -18,6 +18,7 @@ use tollfree_rma_protocol::link::Link;
 use tollfree_rma_protocol::offer::{self, Offer};
 use tollfree_shm::channel::FILE_SIZE;
 use tollfree_socket::Guard;
+use tollfree_socket::handshake::VERSION;
 use tollfree_sys::{Kernel, Linux};
 
 #[derive(Debug, Arbitrary)]
@@ -96,7 +97,9 @@ fn call_socket(transport: Transport, forgery: &Forgery) {
     let [to, from] = [&listening, &plain].map(|party| Linux.inode(party.socket.as_raw_fd()) as u32);
     let name = SocketAddr::from_abstract_name(format!("tollfree/{}/{}", to.min(from), to.max(from))).unwrap();
     let caller = UnixStream::connect_addr(&name).unwrap();
-    let hello = [*b"toll", *b"free", 2_u32.to_ne_bytes(), from.to_ne_bytes(), to.to_ne_bytes()];
+    // The last four words are the doorbell's key and the caller's name for itself, which may be anything.
+    let [version, from, to, any] = [VERSION, from, to, 0].map(u32::to_ne_bytes);
+    let hello = [*b"toll", *b"free", version, from, to, any, any, any, any];
     let sent = forgery.send(&caller, hello.as_flattened());
 
     // Whatever came, the connection carries on.
@@ -104,7 +107,9 @@ fn call_socket(transport: Transport, forgery: &Forgery) {
         listening.greet(&mut plain);
         plain.greet(&mut listening);
     }
-    let is_sound = sent.starts_with(hello.as_flattened()) && forgery.files().next().is_some_and(File::is_sound);
+    let is_sound = sent.len() >= size_of_val(&hello)
+        && sent.starts_with(hello[..5].as_flattened())
+        && forgery.files().next().is_some_and(File::is_sound);
     assert_eq!(listening.has_rings(), is_sound);
 }
 

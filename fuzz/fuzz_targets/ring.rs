@@ -25,7 +25,10 @@ enum Step {
         off: bool,
     },
     Demote,
+    Yield,
     HangUp,
+    /// Tells it that the send buffer is about to have this size.
+    SendBuffer(Length),
     /// Asks for the unread bytes to be sent again, as before an `exec`.
     Resend {
         answered: bool,
@@ -86,9 +89,12 @@ libfuzzer_sys::fuzz_target!(|input: (Transport, Vec<(bool, Step)>)| {
             }
             Step::Switch { off } => side.party.switch(off),
             Step::Demote => side.party.lock().connection().demote(Reason::Closing),
-            Step::HangUp => side.party.lock().connection().hang_up(Reason::Descriptors),
+            Step::Yield => side.party.lock().connection().yield_rings(Reason::Shared),
+            Step::SendBuffer(size) => side.party.lock().connection().before_send_buffer(size.get()),
+            Step::HangUp => side.party.lock().connection().drop_doorbell(),
             Step::Resend { answered } => {
-                side.party.lock().connection().begin_handover(Reason::Closing);
+                side.party.lock().connection().demote(Reason::Escaped);
+                side.party.lock().connection().ask_for_resend();
                 if answered {
                     other.read(1, true, is_honest);
                 }

@@ -14,6 +14,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, sockopt};
 use tollfree_shm::window::Window;
 use tollfree_socket::buffers::{Bytes, Message, vector};
+use tollfree_socket::doorbell::{Doorbell, Name};
 use tollfree_socket::handshake::InternalFds;
 use tollfree_socket::settings::Settings;
 use tollfree_socket::{
@@ -41,6 +42,7 @@ pub struct Process {
     is_off: bool,
     internal_fds: RefCell<Vec<RawFd>>,
     offered: Cell<Option<OwnedFd>>,
+    doorbells: RefCell<Vec<(Box<Doorbell>, Option<Owned>)>>,
 }
 
 // SAFETY: these are the real calls.
@@ -58,6 +60,22 @@ impl InternalFds for Process {
     fn close_fd(&self, fd: Owned) {
         let closed = self.internal_fds.borrow_mut().extract_if(.., |kept| *kept == fd.raw()).count();
         assert_eq!(closed, 1, "it closed a descriptor that was not its own");
+    }
+
+    fn add_doorbell(&self, fd: Owned, name: Name) -> Option<&'static Doorbell> {
+        let (doorbell, mut doorbells) = (Box::<Doorbell>::default(), self.doorbells.borrow_mut());
+        doorbell.reset(fd.raw(), &name);
+        doorbells.push((doorbell, Some(fd)));
+        // SAFETY: the box lasts as long as the process, which outlasts the holder's last use of it.
+        doorbells.last().map(|(doorbell, _)| unsafe { &*std::ptr::from_ref(&**doorbell) })
+    }
+
+    fn drop_doorbell(&self, doorbell: &'static Doorbell) {
+        if doorbell.release() {
+            let mut doorbells = self.doorbells.borrow_mut();
+            let (_, fd) = doorbells.iter_mut().find(|(own, _)| std::ptr::eq(&**own, doorbell)).unwrap();
+            self.close_fd(fd.take().expect("it closed a doorbell twice"));
+        }
     }
 }
 
@@ -149,7 +167,8 @@ impl Party {
     fn new(socket: OwnedFd, role: Role) -> Self {
         let mut settings = Settings::DEFAULT;
         settings.promote_after = 1;
-        let process = Process { settings, is_off: false, internal_fds: RefCell::default(), offered: Cell::default() };
+        let (internal_fds, offered, doorbells) = Default::default();
+        let process = Process { settings, is_off: false, internal_fds, offered, doorbells };
         // SAFETY: the party owns the socket, and closes it only after its last use of the holder.
         let holder = unsafe { Holder::new(socket.as_raw_fd()) };
         Self { socket, state: RefCell::new((holder, Shared::new(role))), process, thread: ThreadState::default() }
@@ -214,7 +233,7 @@ impl Drop for Party {
     fn drop(&mut self) {
         let (holder, shared) = self.state.get_mut();
         holder.connection(shared, &self.process).before_close();
-        holder.release(shared, &self.process);
+        holder.release_all(&self.process);
         assert!(self.process.internal_fds.borrow().is_empty(), "an internal descriptor is left open");
     }
 }

@@ -50,7 +50,7 @@ fn a_wake_up_covers_only_the_same_sleep_of_the_same_known_process() {
 fn a_second_sleeper_keeps_its_wake_up_when_the_first_leaves() {
     let (sleeper, tokens) = (Sleeper::default(), Tokens::default());
     let first = tokens.fresh();
-    assert!(sleeper.announce(first) && !sleeper.announce(tokens.fresh()));
+    [first, tokens.fresh()].into_iter().for_each(|token| sleeper.announce(token));
     assert!(!sleeper.retract(first));
     assert_eq!((sleeper.claim(), sleeper.claim()), (Some(SleepToken::ALWAYS), None));
 }

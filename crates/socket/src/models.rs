@@ -1,4 +1,4 @@
-//! Epochs and resending under loom, which tries every interleaving and permitted stale load.
+//! The order of bytes, several readers and resending under loom, which tries every interleaving and permitted stale load.
 //!
 //! Run them with `RUSTFLAGS="--cfg loom" cargo test -p tollfree-socket --lib models`. The bytes of a stream are their own
 //! positions, so one that is lost, repeated or out of order shows.
@@ -14,8 +14,8 @@ use loom::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use loom::thread;
 
 use crate::layout::Half;
-use crate::order::{Next, Receiver, Route, Sender};
-use crate::resend::{self, ASKED, DONE, IDLE, SENDING};
+use crate::order::{Claim, Next, Receiver, Route, Sender};
+use crate::resend;
 
 /// One direction of a connection.
 #[derive(Default)]
@@ -42,7 +42,7 @@ impl Stream {
     fn write(&self, sender: &mut Sender, byte: u8) {
         let is_open = match sender.route(&self.half).unwrap() {
             Route::Ring => true,
-            Route::Invited => sender.open(&self.half).unwrap(),
+            Route::Invited => self.half.ring.count() == sender.kernel_position() && sender.open(&self.half),
             Route::Kernel => false,
         };
         if is_open {
@@ -55,10 +55,11 @@ impl Stream {
 
     fn spill(&self, sender: &mut Sender, byte: u8) {
         sender.close(&self.half);
+        // Relaxed: only the writer stores it.
         let sent = self.sent.load(Relaxed);
         put(&self.kernel[sent], byte);
         self.sent.store(sent + 1, Release);
-        sender.sent_by_kernel(Some(&self.half), 1);
+        sender.sent_by_kernel(1);
     }
 }
 
@@ -76,39 +77,51 @@ impl Reader {
         reader
     }
 
-    /// Takes a byte if there is one, as `gather` does. Only a look that `asks` the kernel finds an uncounted byte.
-    fn read(&mut self, stream: &Stream, asks: bool) -> bool {
-        let is_queued = asks && stream.sent.load(Acquire) > self.from_kernel;
-        let may_receive = match self.receiver.next(&stream.half).unwrap() {
-            Next::Ring(span) => {
-                self.bytes.push(get(&stream.ring[span.offset()]));
-                self.receiver.consume(&stream.half, 1);
-                return true;
-            }
-            Next::Nothing => false,
-            Next::Spilled(known) => known > 0 || is_queued,
-            Next::Before(..) | Next::Kernel => true,
-        };
-        let receives = may_receive && stream.sent.load(Acquire) > self.from_kernel;
-        if receives {
-            self.bytes.push(get(&stream.kernel[self.from_kernel]));
-            self.from_kernel += 1;
-            self.receiver.received_from_kernel(1);
+    /// Takes a byte from the ring, unless another is quicker. Returns what it found.
+    fn read_ring(&mut self, stream: &Stream) -> Next {
+        let next = self.receiver.next(&stream.half).unwrap();
+        if let Next::Ring(span) = next {
+            let byte = get(&stream.ring[span.offset()]);
+            self.bytes.extend(self.receiver.take(&stream.half, 1).then_some(byte));
         }
-        receives
+        next
+    }
+
+    /// Takes a byte if there is one, as `gather` does.
+    fn read(&mut self, stream: &Stream) {
+        if self.read_ring(stream) == Next::Kernel {
+            self.receiver.withdraw(&stream.half);
+            if self.read_ring(stream) == Next::Kernel && stream.sent.load(Acquire) > self.from_kernel {
+                self.bytes.push(get(&stream.kernel[self.from_kernel]));
+                self.from_kernel += 1;
+                self.receiver.received_from_kernel(1);
+            }
+            if !self.receiver.is_sealed() {
+                self.receiver.invite(&stream.half);
+            }
+        } else if let Claim::Repeated(count) = self.receiver.claim() {
+            // Relaxed: the answer must have released the bytes.
+            assert!(stream.sent.load(Relaxed) >= count as usize, "the answer came before its bytes");
+            assert!(self.receiver.change_claim(&stream.half, Claim::None));
+            self.from_kernel += count as usize;
+        }
     }
 
     fn expect_in_all(mut self, stream: &Stream, count: u8) {
-        while self.read(stream, true) {}
+        (0..=count).for_each(|_| self.read(stream));
         assert_eq!(self.bytes, Vec::from_iter(0..count));
     }
 }
 
-/// A writer goes from the ring to the kernel and back, while the reader does this.
-fn alternate(race: fn(&mut Reader, &Stream)) {
-    let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(3);
-    model.check(move || {
+fn check(model: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(model);
+}
+
+/// A writer puts each byte into the kernel if it `spills`, and else into the ring if it can, while the reader does this.
+fn alternate<const COUNT: usize>(spills: [bool; COUNT], race: fn(&mut Reader, &Stream)) {
+    check(move || {
         let stream = Arc::new(Stream::default());
         let (mut reader, far) = (Reader::invited(&stream), stream.clone());
         let racer = thread::spawn(move || {
@@ -116,60 +129,90 @@ fn alternate(race: fn(&mut Reader, &Stream)) {
             reader
         });
         let sender = &mut Sender::default();
-        stream.write(sender, 0);
-        stream.spill(sender, 1);
-        stream.write(sender, 2);
-        stream.spill(sender, 3);
-        racer.join().unwrap().expect_in_all(&stream, 4);
+        for (byte, spills) in (0..).zip(spills) {
+            if spills { stream.spill(sender, byte) } else { stream.write(sender, byte) }
+        }
+        racer.join().unwrap().expect_in_all(&stream, COUNT as u8);
     });
 }
 
 #[test]
-fn bytes_keep_their_order_across_epochs() {
-    alternate(|reader, stream| (0..2).for_each(|_| _ = reader.read(stream, false)));
-    alternate(|reader, stream| (0..2).for_each(|_| _ = reader.read(stream, true)));
+fn bytes_keep_their_order_as_the_ring_opens_and_closes() {
+    alternate([false, true, false, true], |reader, stream| (0..2).for_each(|_| reader.read(stream)));
+    alternate([true, false, true], |reader, stream| (0..2).for_each(|_| reader.read(stream)));
 }
 
 #[test]
 fn bytes_keep_their_order_across_a_seal() {
-    alternate(|reader, stream| {
-        reader.read(stream, false);
+    alternate([false, false, true], |reader, stream| {
+        reader.read(stream);
         reader.receiver.seal(&stream.half);
-        reader.read(stream, false);
+        reader.read(stream);
+    });
+}
+
+/// A reader that withdraws and then finds the ring empty sleeps in the kernel, where only the kernel's bytes can wake it.
+#[test]
+fn no_byte_takes_the_ring_after_a_withdrawal() {
+    check(|| {
+        let stream = Arc::new(Stream::default());
+        let (mut reader, far) = (Reader::invited(&stream), stream.clone());
+        let writer = thread::spawn(move || {
+            let sender = &mut Sender::default();
+            (0..2).for_each(|byte| far.write(sender, byte));
+        });
+        reader.receiver.withdraw(&stream.half);
+        let seen = reader.receiver.next(&stream.half).unwrap().span().size();
+        writer.join().unwrap();
+        // Relaxed: the join has ordered it.
+        assert_eq!(seen + stream.sent.load(Relaxed), 2);
+        reader.expect_in_all(&stream, 2);
     });
 }
 
 #[test]
-fn a_request_to_resend_is_withdrawn_or_served_from_the_readers_head() {
-    loom::model(|| {
+fn two_readers_of_a_sealed_ring_get_each_byte_once() {
+    check(|| {
+        let stream = Arc::new(Stream::default());
+        let (mut first, mut sender, far) = (Reader::invited(&stream), Sender::default(), stream.clone());
+        (0..3).for_each(|byte| stream.write(&mut sender, byte));
+        let second = thread::spawn(move || {
+            let mut second = Reader { receiver: Receiver::take_over(&far.half), ..Reader::default() };
+            (0..2).for_each(|_| _ = second.read_ring(&far));
+            second.bytes
+        });
+        (0..2).for_each(|_| _ = first.read_ring(&stream));
+        let mut bytes = second.join().unwrap();
+        while first.read_ring(&stream) != Next::Kernel {}
+        assert!(bytes.is_sorted() && first.bytes.is_sorted());
+        bytes.extend(first.bytes);
+        bytes.sort_unstable();
+        assert_eq!(bytes, [0, 1, 2]);
+    });
+}
+
+/// The kernel takes up to `room` of two bytes that are sent again, and then a third, while the reader reads.
+fn resend_beside_a_read(room: usize) {
+    check(move || {
         let stream = Arc::new(Stream::default());
         let (mut reader, mut sender, far) = (Reader::invited(&stream), Sender::default(), stream.clone());
         (0..2).for_each(|byte| stream.write(&mut sender, byte));
         let writer = thread::spawn(move || {
-            if resend::step(&far.half, ASKED, SENDING) {
-                sender.seal(&far.half);
-                let unread = sender.unconsumed(&far.half).unwrap();
-                (0..unread.size()).for_each(|index| far.spill(&mut sender, get(&far.ring[unread.offset() + index])));
-                resend::answer(&far.half, unread.size());
-            }
+            sender.seal(&far.half);
+            let head = Claim::update(&far.half, |_| Some(Claim::Resending)).unwrap();
+            let unread = sender.producer().since(head.position()).unwrap();
+            let resent = unread.size().min(room);
+            (0..resent).for_each(|index| far.spill(&mut sender, get(&far.ring[unread.offset() + index])));
+            resend::answer(&far.half, head.position(), unread.size(), resent);
+            far.spill(&mut sender, 2);
         });
-        // The seal comes first, so that only the request releases the head.
-        reader.receiver.seal(&stream.half);
-        assert!(reader.read(&stream, false) && resend::step(&stream.half, IDLE, ASKED));
-        thread::yield_now();
-        if !resend::step(&stream.half, ASKED, IDLE) {
-            let answer = loop {
-                match resend::state(&stream.half).checked_sub(DONE) {
-                    Some(answer) => break answer,
-                    None => thread::yield_now(),
-                }
-            };
-            // The answer must not come before the byte.
-            assert_eq!((answer, get(&stream.kernel[0])), (1, 1));
-            reader.receiver.resent(&stream.half, answer as usize);
-        }
-        reader.read(&stream, false);
+        (0..3).for_each(|_| reader.read(&stream));
         writer.join().unwrap();
-        reader.expect_in_all(&stream, 2);
+        reader.expect_in_all(&stream, 3);
     });
+}
+
+#[test]
+fn a_resend_that_races_a_read_repeats_and_loses_nothing() {
+    (0..=2).for_each(resend_beside_a_read);
 }

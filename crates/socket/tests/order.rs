@@ -10,7 +10,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 use tollfree_shm::ring::{CAPACITY, Span};
 use tollfree_socket::layout::Half;
-use tollfree_socket::order::{Next, Receiver, Route, Sender};
+use tollfree_socket::order::{Claim, Next, Receiver, Route, Sender};
 
 const WALKS: u32 = 512;
 
@@ -26,6 +26,8 @@ enum Outside {
     /// The kernel makes bytes readable.
     Deliver(usize),
     Seal,
+    /// Another holder of the reading end seals the ring, and takes up to so many of its bytes.
+    Rival(usize),
 }
 
 /// What the reader does.
@@ -33,11 +35,12 @@ enum Outside {
 enum Step {
     Idle(Outside),
     Invite,
+    Withdraw,
+    /// It reads all that has been written, so that the ring can open.
+    CatchUp,
     /// A read of up to this size, with what happens after each of its looks.
-    Read(usize, [Vec<Outside>; 3]),
+    Read(usize, [Vec<Outside>; 2]),
     Seal,
-    /// It asks for the unread bytes again, and the kernel takes up to so many.
-    Recall(usize),
 }
 
 /// Something that the walks must reach, or they prove little.
@@ -46,12 +49,11 @@ enum Sight {
     BothRoutes,
     FullRing,
     Reopening,
-    KernelBytesBeforeTheRing,
-    ReadBeforeCounted,
+    KernelBytesAfterTheRing,
     OpeningDuringARead,
+    PublishAfterWithdrawal,
     PublishAfterSeal,
-    WholeResend,
-    PartialResend,
+    BeatenByARival,
 }
 
 #[derive(Default)]
@@ -67,8 +69,9 @@ struct Model {
     uncounted: usize,
     /// Bytes that are in the buffer and not published.
     copied: usize,
-    /// Whether any kernel bytes follow the ring's.
-    spilled: bool,
+    /// What the kernel has taken in writes that have returned.
+    counted: usize,
+    is_sealed: bool,
     openings: usize,
     written: usize,
     read: usize,
@@ -87,24 +90,32 @@ impl Model {
 
     fn happen(&mut self, events: &[Outside]) {
         for &event in events {
-            if !matches!(event, Outside::Deliver(_)) {
+            if !matches!(event, Outside::Deliver(_) | Outside::Rival(_)) {
                 self.publish();
             }
             match event {
                 Outside::Write(size) => self.write(size),
                 Outside::Spill(size) => self.spill(size),
-                Outside::Return => self.sender.sent_by_kernel(Some(&self.half), std::mem::take(&mut self.uncounted)),
+                Outside::Return => self.counted += std::mem::take(&mut self.uncounted),
                 Outside::Deliver(size) => self.arrived = self.queue.len().min(self.arrived + size),
-                Outside::Seal => self.sender.seal(&self.half),
+                Outside::Seal => {
+                    self.sender.seal(&self.half);
+                    self.is_sealed = true;
+                }
+                Outside::Rival(size) => self.read_as_rival(size),
             }
         }
+    }
+
+    fn is_reader_caught_up(&self) -> bool {
+        self.uncounted == 0 && self.half.ring.count() == self.counted as i64
     }
 
     fn write(&mut self, size: usize) {
         match self.sender.route(&self.half).unwrap() {
             Route::Ring => {}
-            Route::Invited if self.uncounted == 0 && self.sender.open(&self.half).unwrap() => {
-                (self.openings, self.spilled) = (self.openings + 1, false);
+            Route::Invited if self.is_reader_caught_up() && self.sender.open(&self.half) => {
+                self.openings += 1;
                 self.see(Sight::Reopening, self.openings > 1);
             }
             _ => return self.spill(size),
@@ -123,8 +134,7 @@ impl Model {
             0 => {}
             size if self.sender.publish(&self.half, size) => self.written += size,
             size => {
-                assert_eq!(self.sender.route(&self.half), Ok(Route::Kernel));
-                self.see(Sight::PublishAfterSeal, true);
+                self.see(if self.is_sealed { Sight::PublishAfterSeal } else { Sight::PublishAfterWithdrawal }, true);
                 self.spill(size);
             }
         }
@@ -133,41 +143,51 @@ impl Model {
     fn spill(&mut self, size: usize) {
         self.sender.close(&self.half);
         self.queue.extend(self.written..self.written + size);
-        (self.written, self.uncounted, self.spilled) = (self.written + size, self.uncounted + size, true);
+        (self.written, self.uncounted) = (self.written + size, self.uncounted + size);
     }
 
     fn look(&mut self) -> Next {
         self.receiver.next(&self.half).unwrap()
     }
 
-    fn read(&mut self, size: usize, meanwhile: &[Vec<Outside>; 3]) {
+    fn read(&mut self, size: usize, meanwhile: &[Vec<Outside>; 2]) {
         let (mut next, openings) = (self.look(), self.openings);
         self.happen(&meanwhile[0]);
-        let mut queued = 0;
-        if matches!(next, Next::Spilled(known) if known < size) {
-            queued = self.arrived;
-            self.happen(&meanwhile[1]);
+        if next == Next::Kernel {
+            self.receiver.withdraw(&self.half);
             next = self.look();
-            self.happen(&meanwhile[2]);
+            self.see(Sight::OpeningDuringARead, self.openings > openings && next != Next::Kernel);
+            self.happen(&meanwhile[1]);
         }
         match next {
             Next::Nothing => {}
             Next::Ring(span) => {
-                let span = span.take(size);
-                self.check(places(span).map(|place| self.buffer[place]).collect());
-                self.receiver.consume(&self.half, span.size());
-                self.read_from_ring += span.size();
-            }
-            Next::Before(count, span) => {
-                self.see(Sight::KernelBytesBeforeTheRing, span.size() > 0);
-                self.read_kernel(size.min(count));
-            }
-            Next::Spilled(known) => {
-                self.see(Sight::OpeningDuringARead, self.openings > openings);
-                self.see(Sight::ReadBeforeCounted, queued > known);
-                self.read_kernel(size.min(known.max(queued)));
+                let bytes: Vec<_> = places(span.take(size)).map(|place| self.buffer[place]).collect();
+                self.see(Sight::KernelBytesAfterTheRing, self.arrived > 0);
+                if self.receiver.take(&self.half, bytes.len()) {
+                    self.read_from_ring += bytes.len();
+                    self.check(bytes);
+                } else {
+                    assert!(self.is_sealed, "the only reader lost a race");
+                    self.see(Sight::BeatenByARival, true);
+                }
             }
             Next::Kernel => self.read_kernel(size),
+        }
+        self.invite();
+    }
+
+    fn read_as_rival(&mut self, size: usize) {
+        let mut rival = Receiver::take_over(&self.half);
+        let span = rival.next(&self.half).unwrap().span().take(size);
+        assert!(rival.take(&self.half, span.size()));
+        self.check(places(span).map(|place| self.buffer[place]).collect());
+        self.is_sealed = true;
+    }
+
+    fn invite(&mut self) {
+        if !self.receiver.is_sealed() {
+            self.receiver.invite(&self.half);
         }
     }
 
@@ -186,43 +206,36 @@ impl Model {
         }
     }
 
-    fn recall(&mut self, limit: usize) {
-        self.receiver.seal(&self.half);
-        self.happen(&[Outside::Seal]);
-        let unread = self.sender.unconsumed(&self.half).unwrap();
-        if unread.size() > 0 && !self.spilled {
-            let resent = unread.take(limit);
-            self.queue.extend(places(resent).map(|place| self.buffer[place]));
-            self.sender.sent_by_kernel(Some(&self.half), resent.size());
-            self.receiver.resent(&self.half, resent.size());
-            self.spilled = true;
-            self.see(if resent == unread { Sight::WholeResend } else { Sight::PartialResend }, true);
-        }
-    }
-
     fn step(&mut self, step: &Step) {
         match *step {
             Step::Idle(event) => self.happen(&[event]),
-            Step::Invite if self.receiver.is_sealed() => {}
-            Step::Invite => self.receiver.invite(&self.half),
+            Step::Invite => self.invite(),
+            Step::CatchUp => self.catch_up(),
+            Step::Withdraw => self.receiver.withdraw(&self.half),
             Step::Read(size, ref meanwhile) => self.read(size, meanwhile),
-            Step::Seal => self.receiver.seal(&self.half),
-            Step::Recall(limit) => self.recall(limit),
+            Step::Seal => {
+                self.receiver.seal(&self.half);
+                self.is_sealed = true;
+            }
         }
     }
 
-    /// Once everything has arrived, three reads take all: one for each stretch of the unread stream.
-    fn finish(mut self) -> BTreeSet<Sight> {
+    /// Once everything has arrived, two reads take all: one for each stretch of the unread stream.
+    fn catch_up(&mut self) {
         self.happen(&[Outside::Return, Outside::Deliver(usize::MAX / 2)]);
-        (0..3).for_each(|_| self.read(usize::MAX, &Default::default()));
+        (0..2).for_each(|_| self.read(usize::MAX, &Default::default()));
         assert_eq!((self.read, self.queue.len()), (self.written, 0));
+    }
+
+    fn finish(mut self) -> BTreeSet<Sight> {
+        self.catch_up();
         self.see(Sight::BothRoutes, (1..self.read).contains(&self.read_from_ring));
         self.sights
     }
 }
 
 fn size() -> impl Strategy<Value = usize> + Clone {
-    prop_oneof![40 => 1..40usize, 10 => 1..6000usize, 1 => CAPACITY / 2..CAPACITY + 2]
+    prop_oneof![40 => 1..40usize, 10 => 1..6000usize, 3 => CAPACITY / 2..CAPACITY + 2]
 }
 
 /// The size of a read or a delivery, which often takes all there is.
@@ -241,17 +254,20 @@ fn outside() -> impl Strategy<Value = Outside> {
 
 /// A step that leaves the ring usable.
 fn step() -> impl Strategy<Value = Step> {
-    let meanwhile = prop::array::uniform3(vec(outside(), 0..4));
+    let meanwhile = prop::array::uniform2(vec(outside(), 0..4));
     prop_oneof![
         5 => outside().prop_map(Step::Idle),
         4 => (limit(), meanwhile).prop_map(|(size, meanwhile)| Step::Read(size, meanwhile)),
         1 => Just(Step::Invite),
+        1 => Just(Step::Withdraw),
+        1 => Just(Step::CatchUp),
     ]
 }
 
 /// Steps, then perhaps seals, and then more steps.
 fn walk() -> impl Strategy<Value = Vec<Step>> {
-    let seal = prop_oneof![Just(Step::Idle(Outside::Seal)), Just(Step::Seal), limit().prop_map(Step::Recall)];
+    let race = (limit(), size()).prop_map(|(size, rival)| Step::Read(size, [vec![Outside::Rival(rival)], vec![]]));
+    let seal = prop_oneof![Just(Step::Idle(Outside::Seal)), Just(Step::Seal), race];
     (vec(step(), 0..80), vec(seal, 0..3), vec(step(), 0..20))
         .prop_map(|(open, seals, rest)| [open, seals, rest].concat())
 }
@@ -268,6 +284,16 @@ fn the_bytes_read_are_the_bytes_written() {
     });
     outcome.unwrap();
     let walks_with = walks_with.into_inner();
-    assert_eq!(walks_with.len(), Sight::PartialResend as usize + 1, "some case was never reached: {walks_with:?}");
+    assert_eq!(walks_with.len(), Sight::BeatenByARival as usize + 1, "some case was never reached: {walks_with:?}");
     assert!(walks_with[&Sight::BothRoutes] > WALKS / 2, "{walks_with:?}");
+}
+
+#[test]
+fn a_claim_survives_its_place_beside_the_head() {
+    let counted = [Claim::Repeated, Claim::Discarding, Claim::Exported].map(|claim| [claim(1), claim(Claim::MOST)]);
+    for &claim in [Claim::None, Claim::Asked, Claim::Resending, Claim::Exported(0)].iter().chain(counted.as_flattened())
+    {
+        assert_eq!((Claim::of(claim.at(u32::MAX)), claim.at(u32::MAX).position()), (claim, u32::MAX));
+    }
+    assert_eq!(Claim::of(Claim::Repeated(0).at(7)), Claim::None);
 }

@@ -1,17 +1,10 @@
 //! The transitions of a connection's states, with no socket.
 
-use tollfree_socket::state::{Event, Health, Phase, Sleepers};
+use tollfree_socket::state::{Event, Health, Phase};
 use tollfree_sys::Errno;
 
-const EVENTS: [Event; 7] = [
-    Event::Established,
-    Event::Demote,
-    Event::RequestResend,
-    Event::ResendEnded,
-    Event::Abort,
-    Event::Drained,
-    Event::Relay,
-];
+const EVENTS: [Event; 6] =
+    [Event::Established, Event::Demote, Event::Yield, Event::Abort, Event::Drained, Event::Relay];
 
 /// Every phase that some order of events leads to.
 fn reachable() -> Vec<Phase> {
@@ -28,7 +21,7 @@ fn reachable() -> Vec<Phase> {
 }
 
 #[test]
-fn no_event_leads_back_to_the_rings() {
+fn no_event_leads_a_demoted_connection_back_to_the_rings() {
     assert_eq!(reachable().len(), 7);
     for (phase, event) in reachable().into_iter().flat_map(|phase| EVENTS.map(|event| (phase, event))) {
         let next = phase.after(event);
@@ -46,12 +39,13 @@ fn rings_are_kept_until_their_bytes_are_accounted_for() {
 }
 
 #[test]
-fn an_aborted_connection_asks_for_nothing_again() {
-    let asking =
-        [Event::Established, Event::Demote, Event::RequestResend].into_iter().fold(Phase::default(), Phase::after);
-    assert_eq!((asking, asking.after(Event::ResendEnded)), (Phase::AwaitingResend, Phase::Draining));
-    let aborted = asking.after(Event::Abort);
-    assert_eq!([Event::RequestResend, Event::ResendEnded].map(|event| aborted.after(event)), [Phase::Aborted; 2]);
+fn only_a_connection_that_has_yielded_and_drained_is_promoted_afresh() {
+    let steps = reachable().into_iter().flat_map(|phase| EVENTS.map(|event| (phase, event)));
+    let leading_to =
+        |to| Vec::from_iter(steps.clone().filter(|&(phase, event)| phase != to && phase.after(event) == to));
+    assert_eq!(leading_to(Phase::Counting), [(Phase::Yielded, Event::Drained)]);
+    assert_eq!(leading_to(Phase::Promoted), [(Phase::Counting, Event::Established)]);
+    assert_eq!(leading_to(Phase::Yielded), [(Phase::Promoted, Event::Yield)]);
 }
 
 #[test]
@@ -63,14 +57,4 @@ fn an_error_is_reported_once_and_a_reset_is_never_forgotten() {
     assert_eq!(health.take_error(|error| error != Errno::PIPE), None);
     assert_eq!([(); 2].map(|()| health.take_error(|_| true)), [Some(Errno::PIPE), None]);
     assert!(health.is_reset() && health.with_error(Errno::CONNRESET).is_reset());
-}
-
-#[test]
-fn nobody_joins_a_doorbell_until_its_last_sleeper_has_woken() {
-    let two = Sleepers::Asleep(0).join().and_then(Sleepers::join).unwrap();
-    assert_eq!(two.leave(|_| false), Sleepers::Asleep(1));
-    let waking = two.leave(|_| true);
-    assert_eq!((waking, waking.join()), (Sleepers::Waking(1), None));
-    assert_eq!(waking.leave(|_| false), Sleepers::Waking(0));
-    assert_eq!((Sleepers::Barred.join(), Sleepers::Barred.leave(|_| true)), (None, Sleepers::Barred));
 }
