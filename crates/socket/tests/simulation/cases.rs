@@ -1,49 +1,22 @@
 //! Schedules for faults that the core once had, and that random ones seldom reach. Each runs under many seeds.
 
-use libc::{MSG_WAITALL, SHUT_WR};
+use libc::{MSG_PEEK, MSG_WAITALL, SHUT_RD, SHUT_WR};
 use tollfree_socket::kind::Kind;
-use tollfree_sys::clock::{MICRO, MILLI, NEVER, Nanos};
+use tollfree_sys::clock::{MICRO, MILLI, Nanos};
 
 use crate::Simulator;
+use crate::coverage::{Coverage, Seen};
+use crate::crowd::{LATER, MEETING, SHARING, blow, heir, program, read, write};
 use crate::schedule::Call::{self, *};
-use crate::schedule::{Disturbance, Handler, Program, Schedule};
+use crate::schedule::{Disturbance, Handler, Program, Schedule, Way};
 
-/// By this time the greeting has opened the rings.
-const LATER: Nanos = 20 * MILLI;
-const GREETING: usize = 8;
-
-fn write(size: usize) -> Call {
-    Write { size, flags: 0 }
-}
-
-fn read(size: usize) -> Call {
-    Read { size, flags: 0 }
-}
-
-/// A program that exchanges a greeting. Each thread then makes these calls, starting at about the same time.
-fn program(writer: &[Call], readers: &[&[Call]], main: &[Call]) -> Program {
-    let greeting = [write(1), AwaitReader].repeat(GREETING);
-    let later = |first: &[Call], calls: &[Call]| [first, &[PauseUntil(LATER)], calls].concat();
-    let mut threads = vec![later(&greeting, writer), later(&[read(1); GREETING], readers[0])];
-    threads.extend(readers[1..].iter().map(|calls| later(&[], calls)));
-    Program {
-        is_nonblocking: false,
-        timeout: NEVER,
-        promote_after: 0,
-        cpu: 0,
-        has_small_quota: true,
-        has_partial_writes: false,
-        threads,
-        main: later(&[], main),
-    }
-}
-
-fn check(kinds: &[Kind], latency: Nanos, programs: [Program; 2], disturbances: &[(usize, Disturbance)]) {
-    let mut simulator = Simulator::new();
+fn check(kinds: &[Kind], latency: Nanos, programs: impl Into<Vec<Program>>, disturbances: &[(usize, Disturbance)]) {
+    let (mut simulator, programs) = (Simulator::new(), programs.into());
     for &kind in kinds {
         let (programs, disturbances) = (programs.clone(), disturbances.to_vec());
         let schedule = Schedule { kind, capacity: 2048, latency, programs, disturbances };
-        crate::seeds(300).for_each(|seed| _ = simulator.run(seed, |_| schedule.clone()));
+        let ring_bytes = crate::seeds(300).map(|seed| simulator.run(seed, |_| schedule.clone()).get(Seen::RingBytes));
+        assert!(ring_bytes.sum::<u64>() > 0, "no byte took a ring");
     }
 }
 
@@ -115,4 +88,71 @@ fn a_read_that_began_before_promotion_gets_the_reset_for_unread_bytes() {
     writer.threads[1] = vec![read(1)];
     reader.threads[0].clear();
     check(&[Kind::Unix], 0, [writer, reader], &[]);
+}
+
+/// The programs of end 1's holders, which make these reads together once the first has shared the socket with the rest.
+fn readers(way: Way, reads: &[&[Call]]) -> Vec<Program> {
+    let at_meeting = |reads: &[Call]| [&[PauseUntil(MEETING)], reads].concat();
+    let shares = (2..=reads.len()).flat_map(|script| [PauseUntil(SHARING), Share { way, script }]);
+    let first = program(&[], &[&at_meeting(reads[0])], &Vec::from_iter(shares));
+    [first].into_iter().chain(reads[1..].iter().map(|reads| heir(&[], &[&at_meeting(reads)], &[]))).collect()
+}
+
+/// Stops a holder at each of its first steps after a wait. If it `kills`, that is before the holder goes on.
+fn stop_at_each_step(programs: &[Program], script: usize, wait: Disturbance, kills: bool) -> Coverage {
+    let (mut simulator, total) = (Simulator::new(), Coverage::default());
+    for step in 0..60 {
+        let mut disturbances = blow(script, MEETING, step, Disturbance::Stop(100 * MILLI));
+        disturbances.insert(1, (script, wait));
+        let kill = [(script, Disturbance::WaitUntil(MEETING + 30 * MILLI)), (script, Disturbance::Kill)];
+        disturbances.extend(kill.into_iter().filter(|_| kills));
+        let schedule =
+            Schedule { kind: Kind::Unix, capacity: 2048, latency: 0, programs: programs.to_vec(), disturbances };
+        for seed in crate::seeds(16) {
+            total.include(&simulator.run(seed, |_| Schedule { kind: BOTH[seed as usize % 2], ..schedule.clone() }));
+        }
+    }
+    total
+}
+
+#[test]
+fn a_relatives_shutdown_for_reading_is_not_the_peers_death() {
+    let slow = program(&[Pause(80 * MILLI), Shutdown(SHUT_WR)], &[&[Pause(60 * MILLI), ReadToEnd]], &[]);
+    let share = [PauseUntil(SHARING), Share { way: Way::Fork, script: 2 }];
+    let parent = program(&[write(10)], &[&[PauseUntil(MEETING), read(1)]], &share);
+    check(BOTH, 0, [slow, parent, heir(&[], &[&[]], &[Shutdown(SHUT_RD)])], &[]);
+}
+
+#[test]
+fn a_peek_does_not_join_bytes_around_those_that_a_relative_has_read() {
+    let writer = program(&[write(10), KernelWrite { size: 100 }, Shutdown(SHUT_WR)], &[&[]], &[]);
+    let readers = readers(Way::Fork, &[&[Read { size: 50, flags: MSG_PEEK }; 4], &[read(20), ReadToEnd]]);
+    check(BOTH, 0, [vec![writer], readers].concat(), &[]);
+}
+
+#[test]
+fn a_relative_does_not_read_the_repeats_that_another_is_discarding() {
+    let shrink = [PauseUntil(MEETING + 40 * MICRO), SendBuffer(100), Pause(20 * MILLI), Shutdown(SHUT_WR)];
+    let readers = readers(Way::Fork, &[&[Pause(10 * MILLI), ReadToEnd], &[read(1); 16]]);
+    let programs = [vec![program(&[write(500)], &[&[]], &shrink)], readers].concat();
+    for kills in [false, true] {
+        assert!(stop_at_each_step(&programs, 2, Disturbance::WaitForRepeats, kills).get(Seen::Discards) > 0);
+    }
+}
+
+#[test]
+fn a_late_claim_of_exported_bytes_hides_none_from_a_third_holder() {
+    let writer = program(&[write(500), Shutdown(SHUT_WR)], &[&[]], &[]);
+    let readers = readers(Way::Spawn, &[&[read(100)], &[read(1)], &[read(1); 2], &[read(1), read(200), ReadToEnd]]);
+    check(BOTH, 0, [vec![writer], readers].concat(), &[]);
+}
+
+#[test]
+fn a_killed_holders_exported_bytes_do_not_come_back_after_later_ones() {
+    let writer = program(&[write(10), KernelWrite { size: 100 }, Shutdown(SHUT_WR)], &[&[]], &[]);
+    let (sooner, later) = ([Pause(10 * MILLI), read(5)], [Pause(50 * MILLI), ReadToEnd]);
+    let programs = [vec![writer], readers(Way::Spawn, &[&later, &[read(10)], &sooner])].concat();
+    assert!(
+        stop_at_each_step(&programs, 2, Disturbance::WaitUntil(MEETING - MICRO), true).get(Seen::ExportedReads) > 0
+    );
 }

@@ -15,35 +15,68 @@ macro_rules! events {
 }
 
 events! {
-    RingBytes >= 50_000_000,
-    KernelBytes >= 50_000_000,
-    FastWrites >= 4000,
-    FastReads >= 4000,
+    RingBytes >= 12_000_000,
+    KernelBytes >= 58_000_000,
+    FastWrites >= 3100,
+    FastReads >= 1700,
     /// Writes that began in the ring and went on in the kernel.
-    Spills >= 15,
+    Spills >= 33,
     /// Writes that opened a ring again.
-    Reopenings >= 250,
+    Reopenings >= 100,
     /// Reads that took both pieces of a ring that had wrapped.
-    Wraps >= 40,
+    Wraps >= 4,
     /// TCP writes that took the kernel because a second had passed.
-    LeaseWrites >= 20,
-    WakeUps >= 1400,
-    /// Sleeps that began while another thread slept on the same doorbell.
-    SharedSleeps >= 400,
-    WaitsForRoom >= 50,
-    HandOvers >= 200,
-    Resends >= 35,
-    Resets >= 100,
-    Interruptions >= 20,
-    Jumps >= 20,
+    LeaseWrites >= 75,
+    WakeUps >= 1300,
+    /// Reads that slept in the kernel while another thread had the doorbell.
+    SleepsBesideTheDoorbell >= 190,
+    WaitsForRoom >= 310,
+    HandOvers >= 110,
+    Resends >= 41,
+    /// Reads by the core of bytes that it throws away: repeats, or what an abort leaves.
+    Discards >= 28,
+    Resets >= 95,
+    Interruptions >= 13,
+    Jumps >= 15,
     /// Those of a process whose rings had carried bytes.
-    Kills >= 40,
-    Stops >= 80,
-    SwitchPoints >= 600_000,
+    Kills >= 60,
+    Stops >= 150,
+    /// Those of a process whose end had other holders.
+    KillsAmongHolders >= 38,
+    StopsAmongHolders >= 61,
+    /// Switch points at which a process stood still for the next disturbance.
+    ChosenSteps >= 130,
+    /// Forks of a process without a channel, and with one.
+    EarlyForks >= 110,
+    LateForks >= 160,
+    Execs >= 22,
+    Passes >= 120,
+    /// Holders that started without the library.
+    PlainHolders >= 150,
+    Records >= 150,
+    ExportedReads >= 420,
+    /// Claims of exported bytes of which another holder had read some meanwhile.
+    LateClaims >= 8,
+    ChannelsFromLockers >= 4,
+    /// Writes to a channel that was made after a socket had changed hands.
+    RingWritesAfterHandOver >= 210,
+    /// Those by a holder other than the first.
+    RingWritesByHeirs >= 120,
+    /// Those to a channel other than the first.
+    RingWritesAfresh >= 90,
+    /// Changes of the send buffer that had the ring's bytes sent again.
+    ResendsForBuffers >= 13,
+    SwitchPoints >= 730_000,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Coverage([Cell<u64>; FLOORS.len()]);
+
+impl Default for Coverage {
+    fn default() -> Self {
+        Self([const { Cell::new(0) }; FLOORS.len()])
+    }
+}
 
 impl Coverage {
     pub fn get(&self, seen: Seen) -> u64 {
@@ -52,6 +85,10 @@ impl Coverage {
 
     pub fn add(&self, seen: Seen, count: u64) {
         self.0[seen as usize].set(self.get(seen) + count);
+    }
+
+    pub fn include(&self, other: &Self) {
+        FLOORS.iter().for_each(|&(seen, _)| self.add(seen, other.get(seen)));
     }
 
     pub fn note(&self, seen: Seen, happened: bool) {

@@ -1,4 +1,4 @@
-//! A model of Linux's stream sockets: the connection, which is TCP or Unix, and its doorbell. Nothing here waits.
+//! A model of Linux's stream sockets: the connection, which is TCP or Unix, and its doorbells. Nothing here waits.
 //!
 //! A Unix socket delivers at once. TCP sends as much as the peer's buffer has room for, and on a slow network those
 //! bytes stay in flight until [`Sockets::deliver`]. A FIN follows the last byte, and a reset arrives at once.
@@ -10,16 +10,19 @@ use tollfree_socket::kind::Kind;
 use tollfree_sys::events::{ERR, HUP, RDHUP, READABLE, WRBAND, WRITABLE};
 use tollfree_sys::{Errno, Result};
 
-/// Sockets 0 and 1 are the connection's ends, and these two the doorbell's.
-pub const DOORBELLS: [usize; 2] = [2, 3];
-/// How many wake-ups fit in a doorbell.
-const DOORBELL_CAPACITY: usize = 278;
+/// How many bytes of wake-ups fit in a doorbell.
+const DOORBELL_CAPACITY: usize = 4 * 278;
+
+/// One side of a promotion's doorbell. Sockets 0 and 1 are the connection's ends.
+pub fn doorbell_of(promotion: usize, side: usize) -> usize {
+    2 + 2 * promotion + side
+}
 
 #[derive(Default)]
 pub struct Socket {
     kind: Kind,
-    /// The size of each of its buffers.
-    capacity: usize,
+    receive_buffer: usize,
+    pub send_buffer: usize,
     pub received: VecDeque<u8>,
     pub error: Option<Errno>,
     pub resets_on_close: bool,
@@ -40,7 +43,7 @@ pub struct Socket {
 }
 
 pub struct Sockets {
-    pub all: [Socket; 4],
+    pub all: Vec<Socket>,
     is_slow: bool,
     /// By sender: how many sends have returned before their bytes had arrived.
     pub late_sends: [usize; 2],
@@ -48,9 +51,22 @@ pub struct Sockets {
 
 impl Sockets {
     pub fn new(kind: Kind, capacity: usize, is_slow: bool) -> Self {
-        let (end, doorbell) = ((kind, capacity), (Kind::Unix, DOORBELL_CAPACITY));
-        let all = [end, end, doorbell, doorbell].map(|(kind, capacity)| Socket { kind, capacity, ..Socket::default() });
-        Self { all, is_slow, late_sends: [0; 2] }
+        let mut sockets = Self { all: Vec::new(), is_slow, late_sends: [0; 2] };
+        sockets.add_pair(kind, capacity);
+        sockets
+    }
+
+    pub fn add_doorbell(&mut self) {
+        self.add_pair(Kind::Unix, DOORBELL_CAPACITY);
+    }
+
+    fn add_pair(&mut self, kind: Kind, size: usize) {
+        self.all.extend([(); 2].map(|()| Socket {
+            kind,
+            receive_buffer: size,
+            send_buffer: size,
+            ..Socket::default()
+        }));
     }
 
     fn pair(&mut self, at: usize) -> [&mut Socket; 2] {
@@ -78,8 +94,8 @@ impl Sockets {
     pub fn events(&self, at: usize) -> u32 {
         let (own, queue) = (&self.all[at], self.send_queue(at));
         let (is_writable, writable) = match own.kind {
-            Kind::Unix => (4 * queue <= own.capacity, WRITABLE | WRBAND),
-            Kind::Tcp => (own.is_write_shut || 3 * queue <= 2 * own.capacity, WRITABLE),
+            Kind::Unix => (4 * queue <= own.send_buffer, WRITABLE | WRBAND),
+            Kind::Tcp => (own.is_write_shut || 3 * queue <= 2 * own.send_buffer, WRITABLE),
         };
         let events = [
             (!own.received.is_empty(), READABLE),
@@ -97,7 +113,7 @@ impl Sockets {
 
     pub fn send(&mut self, at: usize, bytes: &[u8]) -> Result<usize> {
         let (count, is_refused) =
-            (bytes.len().min(self.all[at].capacity - self.send_queue(at)), self.refuses_sends(at));
+            (bytes.len().min(self.all[at].send_buffer.saturating_sub(self.send_queue(at))), self.refuses_sends(at));
         let [own, peer] = self.pair(at);
         match own.kind {
             Kind::Unix if is_refused => return Err(Errno::PIPE),
@@ -188,7 +204,7 @@ impl Sockets {
         if own.kind == Kind::Unix || own.is_over {
             return;
         }
-        own.in_flight = own.unacknowledged.len().min(peer.capacity - peer.received.len());
+        own.in_flight = own.unacknowledged.len().min(peer.receive_buffer - peer.received.len());
         if own.is_write_shut && own.unacknowledged.is_empty() {
             (peer.has_fin, peer.is_read_shut) = (true, true);
             (own.is_over, peer.is_over) = (own.has_fin, own.has_fin);

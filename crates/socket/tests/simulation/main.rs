@@ -1,21 +1,26 @@
-//! Both ends of a connection, driven through the real core against a model kernel, and compared with a byte queue.
+//! The holders of both ends of a connection, driven through the real core against a model kernel, and compared with a
+//! byte queue.
 //!
 //! ```text
-//!   schedule --> program, transfer --> the core --> thread, process --> syscalls --> kernel
-//!                       |                                 |
-//!                       v                                 v
-//!                     oracle                          scheduler
+//!   schedule --> program, transfer, holders --> the core --> thread, process --> syscalls --> kernel, locks
+//!                            |                                     |
+//!                            v                                     v
+//!                          oracle                              scheduler
 //! ```
 //!
 //! A seed fixes a schedule: what each thread does, and where it is preempted. `SIMULATION_SEED` replays one seed with a
 //! trace, and `SIMULATION_SCHEDULES` sets how many are run.
 //!
-//! The core reads the real clock in two places that these schedules reach. Sleep tokens are only compared with each
-//! other, and the choice of stores for a long copy changes no byte. So neither can change a schedule.
+//! The core reads the real clock in three places that these schedules reach. Sleep tokens are only compared with each
+//! other, only epoll reads a write's stamp, and the choice of stores for a long copy changes no byte. So none can change a
+//! schedule.
 
 mod cases;
 mod coverage;
+mod crowd;
+mod holders;
 mod kernel;
+mod locks;
 mod oracle;
 mod process;
 mod program;
@@ -32,13 +37,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 
 use corosensei::stack::DefaultStack;
+use tollfree_sys::clock::SECOND;
 
-use crate::coverage::{Coverage, FLOORS};
+use crate::coverage::{Coverage, FLOORS, Seen};
 use crate::random::Random;
-use crate::schedule::Schedule;
+use crate::schedule::{Disturbance, Schedule};
 use crate::world::{Memory, World};
 
 const SCHEDULES: u64 = 10_000;
+/// How many schedules are run again for each step of one holder.
+const SWEEPS: u64 = 12;
 const SEED: &str = "SIMULATION_SEED";
 
 struct Simulator {
@@ -55,6 +63,7 @@ impl Simulator {
         let world = Rc::new(World::new(seed, schedule, self.memory.clone(), variable(SEED).is_some()));
         world.scheduler.trace(format_args!("{:?}", world.schedule));
         let outcome = catch_unwind(AssertUnwindSafe(|| program::run(&world, &mut self.stacks)));
+        world.processes.take();
         if outcome.is_err() {
             let test = std::thread::current().name().unwrap_or_default().to_owned();
             panic!("replay it with: {SEED}={seed} cargo test -p tollfree-socket --test simulation {test}");
@@ -78,12 +87,32 @@ fn random_schedules_behave_as_the_kernel_would() {
     let seeds = seeds(variable("SIMULATION_SCHEDULES").unwrap_or(SCHEDULES));
     let count = seeds.end - seeds.start;
     for seed in seeds {
-        let coverage = simulator.run(seed, Schedule::new);
-        FLOORS.iter().for_each(|&(seen, _)| total.add(seen, coverage.get(seen)));
+        total.include(&simulator.run(seed, Schedule::new));
+    }
+    for &(seen, _) in FLOORS {
+        println!("{:>14} {seen:?}", total.get(seen));
     }
     for &(seen, floor) in FLOORS {
-        println!("{:>14} {seen:?}", total.get(seen));
         assert!(total.get(seen) >= count / 1000 * floor, "too few {seen:?} in {count} schedules");
+    }
+}
+
+#[test]
+fn a_holder_can_be_killed_or_stopped_at_each_step() {
+    let mut simulator = Simulator::new();
+    for seed in seeds(SWEEPS) {
+        let (script, time) = (1 + seed as usize % 2, if seed % 3 == 0 { crowd::SHARING } else { crowd::MEETING });
+        for disturbance in [Disturbance::Kill, Disturbance::Stop(SECOND)] {
+            // Until the blow falls, each run of a seed takes the same steps.
+            let is_reached = |&step: &u32| {
+                let disturbances = crowd::blow(script, time, step, disturbance);
+                simulator.run(seed, |random| Schedule { disturbances, ..crowd::calm(random) }).get(Seen::ChosenSteps)
+                    > 0
+            };
+            let steps = (0..).take_while(is_reached).count();
+            println!("seed {seed}: {disturbance:?} at each of {steps} steps");
+            assert!(steps > 0, "the holder of seed {seed} takes no step");
+        }
     }
 }
 

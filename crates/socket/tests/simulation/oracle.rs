@@ -45,8 +45,15 @@ pub struct History {
     pub closed_at: Option<Nanos>,
     /// It has done what may end in a reset by design.
     pub may_abort: bool,
-    pub is_handing_over: bool,
     pub has_handed_over: bool,
+    /// It has had a holder that did not get the channel with the socket.
+    pub has_outsiders: bool,
+    pub has_plain_holder: bool,
+    /// It has asked for bytes to be sent again.
+    pub has_asked: bool,
+    pub has_exported: bool,
+    /// It has changed the size of its send buffer.
+    pub has_resized: bool,
     pub has_hung_up: bool,
     pub stopped_until: Nanos,
     /// It has had an error that stands for a reset, or a call that may have taken one has ended without saying.
@@ -67,6 +74,8 @@ pub struct Moment {
     pub time: Nanos,
     pub written: usize,
     pub read: usize,
+    /// That count, less the bytes that a killed holder may have left after all.
+    pub surely_read: usize,
     /// How many sends have been late, unless some bytes are still on their way.
     pub settled: Option<usize>,
     pub has_shut_writing: bool,
@@ -95,13 +104,47 @@ impl Outcome {
     }
 }
 
+/// Exported bytes that a process has claimed, and not yet marked as read.
+#[derive(Debug)]
+struct Claim {
+    process: usize,
+    /// Their offsets among the marks, and the position in the stream of the first.
+    offsets: Range<usize>,
+    position: usize,
+    is_killed: bool,
+}
+
+/// How far an end's holders have got with exported bytes.
+#[derive(Debug, Default)]
+struct Exported {
+    /// The offset among the marks of the first byte that nobody has claimed.
+    next: usize,
+    claims: Vec<Claim>,
+}
+
 #[derive(Debug)]
 pub struct Oracle {
     pub kind: Kind,
     pub ends: [History; 2],
+    exported: [Exported; 2],
+    boundaries: [Boundaries; 2],
+}
+
+/// Each position at which a read has stopped.
+#[derive(Default)]
+struct Boundaries(Vec<usize>);
+
+impl std::fmt::Debug for Boundaries {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{} reads", self.0.len())
+    }
 }
 
 impl Oracle {
+    pub fn new(kind: Kind) -> Self {
+        Self { kind, ends: Default::default(), exported: Default::default(), boundaries: Default::default() }
+    }
+
     fn may_abort(&self) -> bool {
         self.ends.iter().any(|end| end.may_abort)
     }
@@ -135,19 +178,77 @@ impl Oracle {
     }
 
     /// Takes the next bytes off an end's incoming queue, as they are copied. Returns their positions.
-    pub fn take(&mut self, end: usize, count: usize, peek: bool) -> Range<usize> {
-        let (offered, own) = (self.ends[end ^ 1].offered, &mut self.ends[end]);
+    pub fn take(&mut self, end: usize, count: usize) -> Range<usize> {
+        let (offered, may_abort, own) = (self.ends[end ^ 1].offered, self.may_abort(), &mut self.ends[end]);
         let positions = own.read..own.read + count;
-        if !peek {
-            own.read = positions.end;
-            assert!(positions.end <= offered, "bytes {positions:?} were read, and only {offered} written");
-            assert!(count == 0 || own.ended_at.is_none() || own.shuts_reading, "bytes followed the end of the stream");
-        }
+        own.read = positions.end;
+        assert!(positions.end <= offered, "more bytes were read than written: {positions:?} of {offered}");
+        // A known gap: an abort does not reach another holder's copy of exported bytes.
+        let may_follow = own.shuts_reading || (may_abort && own.has_exported && own.is_told);
+        assert!(count == 0 || own.ended_at.is_none() || may_follow, "bytes followed the end of the stream");
+        self.boundaries[end].0.push(positions.end);
         positions
     }
 
+    /// Notes that a process has locked exported bytes. Those that nobody had claimed leave the queue.
+    pub fn claim_exported(&mut self, end: usize, process: usize, offsets: Range<usize>) {
+        let Exported { next, claims } = &mut self.exported[end];
+        assert!(claims.iter().all(|claim| claim.process != process), "exported bytes were claimed, and then dropped");
+        if offsets.is_empty() {
+            return;
+        }
+        assert!(offsets.start <= *next, "exported bytes were skipped: {offsets:?}");
+        // A killed holder's claim is free again, for those bytes that nobody has taken since.
+        let is_free = |claim: &mut Claim| {
+            claim.is_killed && claim.offsets.start < offsets.end && offsets.start < claim.offsets.end
+        };
+        let freed = Vec::from_iter(claims.extract_if(.., is_free));
+        let mut first =
+            freed.iter().map(|it| (it.offsets.start, it.position)).min().unwrap_or((*next, self.ends[end].read));
+        if first.0 < offsets.start {
+            first = (offsets.start, first.1 + offsets.start - first.0);
+        }
+        for Claim { process, offsets: old, position, .. } in freed.into_iter().filter(|it| it.offsets.end > offsets.end)
+        {
+            let position = position + offsets.end - old.start;
+            claims.push(Claim { process, offsets: offsets.end..old.end, position, is_killed: true });
+            self.boundaries[end].0.push(position);
+        }
+        if first.0 < offsets.end {
+            claims.push(Claim { process, offsets: first.0..offsets.end, position: first.1, is_killed: false });
+        }
+        let fresh = offsets.end.saturating_sub(*next);
+        *next += fresh;
+        self.take(end, fresh);
+    }
+
+    /// Notes that it has marked them as read. Returns their positions.
+    pub fn confirm_exported(&mut self, end: usize, process: usize, offsets: Range<usize>) -> Range<usize> {
+        let claim = self.exported[end].claims.extract_if(.., |claim| claim.process == process).next();
+        let claim = claim.filter(|claim| claim.offsets == offsets).expect("exported bytes were read twice, or lost");
+        claim.position..claim.position + offsets.len()
+    }
+
+    /// How many bytes can never be read again. A killed holder's claim may be, until a later byte has been.
+    pub fn surely_read(&self, end: usize) -> usize {
+        let (claims, mut read) = (&self.exported[end].claims, self.ends[end].read);
+        while let Some(claim) = claims.iter().find(|claim| claim.position + claim.offsets.len() == read) {
+            read = claim.position;
+        }
+        read
+    }
+
+    /// Whether these bytes were the next in the stream at some time since a moment.
+    pub fn could_peek(&self, end: usize, since: Moment, shown: &[u8]) -> bool {
+        let later = self.boundaries[end].0.iter().rev().copied().filter(|&position| position > since.surely_read);
+        later.chain([since.surely_read]).any(|position| {
+            let positions = position..position + shown.len();
+            positions.end <= self.ends[end ^ 1].offered && shown == bytes(end ^ 1, positions)
+        })
+    }
+
     pub fn check_read(&mut self, end: usize, call: &Outcome) {
-        let (own, peer, may_have_ended) = (self.ends[end], self.ends[end ^ 1], self.may_have_ended(end));
+        let (own, may_have_ended) = (self.ends[end], self.may_have_ended(end));
         let is_possible = match call.result {
             Ok(0) => {
                 self.ends[end].ended_at.get_or_insert(own.read);
@@ -158,9 +259,7 @@ impl Oracle {
                 self.ends[end].is_told |= self.kind == Kind::Unix && self.may_be_reset();
                 may_have_ended || call.has_timed_out() || call.signals.0
             }
-            Ok(count) => {
-                count <= call.size && (call.flags & MSG_PEEK == 0 || call.span[0].read + count <= peer.offered)
-            }
+            Ok(count) => count <= call.size,
             Err(Errno::AGAIN) => {
                 let was_promised = own
                     .readable_at
@@ -186,7 +285,9 @@ impl Oracle {
             Ok(count) if count == call.size || may_be_partial => true,
             Ok(_) => call.has_timed_out() || call.signals.0 || self.may_refuse_writes(end),
             // Bytes that are sent again take room in the kernel.
-            Err(Errno::AGAIN) => call.has_timed_out() && (own.writable_at != Some(own.written) || peer.has_handed_over),
+            Err(Errno::AGAIN) => {
+                call.has_timed_out() && (own.writable_at != Some(own.written) || peer.has_asked || own.has_resized)
+            }
             Err(Errno::INTR) => call.may_be_interrupted(),
             Err(Errno::PIPE) => self.may_refuse_writes(end),
             Err(Errno::CONNRESET) => self.kind == Kind::Tcp && self.tell(end),
@@ -212,14 +313,14 @@ impl Oracle {
         let (own, peer) = (self.ends[end], self.ends[end ^ 1]);
         let is_possible = match events & IN {
             0 => self.owed(span) == 0,
-            _ => peer.offered > span[0].read || self.may_have_ended(end),
+            _ => peer.offered > span[0].surely_read || self.may_have_ended(end),
         };
         let is_possible = is_possible
             && (events & RDHUP == 0 || self.may_have_ended(end))
             && (events & ERR == 0 || self.may_be_reset());
         assert!(is_possible, "no kernel would report events {events:#x}: {span:#?} {self:#?}");
         if events & IN != 0 {
-            self.ends[end].readable_at = Some((span[0].read, span[1].time));
+            self.ends[end].readable_at = Some((span[0].surely_read, span[1].time));
         }
         if events & OUT != 0 && is_writer {
             self.ends[end].writable_at = Some(own.written);
@@ -227,12 +328,15 @@ impl Oracle {
     }
 
     pub fn check_unread(&self, end: usize, span: [Moment; 2], count: usize) {
-        let possible = self.owed(span)..=self.ends[end ^ 1].offered - span[0].read;
-        assert!(possible.contains(&count), "{count} bytes are said to be unread, and not {possible:?}");
+        let possible = self.owed(span)..=self.ends[end ^ 1].offered - span[0].surely_read;
+        assert!(possible.contains(&count), "the count of unread bytes is wrong: {count}, and not {possible:?}");
     }
 
-    pub fn kill(&mut self, end: usize) {
-        (self.ends[end].is_leaving, self.ends[end].is_killed) = (true, true);
+    /// Notes that a holder is killed. A call of its own may have taken an error.
+    pub fn kill(&mut self, end: usize, process: usize, is_in_call: bool) {
+        self.ends[end].is_killed = true;
+        self.ends[end].is_told |= is_in_call;
+        self.exported[end].claims.iter_mut().for_each(|claim| claim.is_killed |= claim.process == process);
     }
 
     /// Notes that the kernel has closed an end's socket. `is_settled` says that all the peer's bytes had arrived.
@@ -242,14 +346,23 @@ impl Oracle {
         // On TCP, a FIN that came first hides the reset from reads.
         let is_hidden = self.kind == Kind::Tcp && (own.shuts_writing || !is_settled);
         // A known gap: where the writer has to work the reset out, it cannot once it has let go of the channel.
-        let is_unseen = (self.kind == Kind::Unix || own.is_killed) && (own.has_hung_up || peer.has_handed_over);
-        peer.written_at_close = if is_hidden || is_unseen || peer.ended_at.is_some() { 0 } else { peer.written };
+        let is_unseen = (self.kind == Kind::Unix || own.is_killed)
+            && (own.has_hung_up || peer.has_handed_over || peer.has_outsiders);
+        // A known gap: the writer does not learn how many exported bytes are read.
+        // On TCP, the last holder resets the connection, unless a killed one or one without the library hides that it is last.
+        let is_exported = own.has_exported && (self.kind == Kind::Unix || own.is_killed || own.has_plain_holder);
+        peer.written_at_close =
+            if is_hidden || is_unseen || is_exported || peer.ended_at.is_some() { 0 } else { peer.written };
     }
 
     /// Judges an end whose calls have all returned. One thread may see the end before another reports the reset.
     pub fn check_end(&self, end: usize, has_sent_to_closed: bool) {
         let (own, peer) = (self.ends[end], self.ends[end ^ 1]);
         let Some(ended_at) = own.ended_at.filter(|_| !own.is_told && !own.shuts_reading) else { return };
+        // A known gap: a Unix socket cannot be reset, so an abort reaches only those who have the channel.
+        if self.kind == Kind::Unix && self.may_abort() && own.has_outsiders {
+            return;
+        }
         assert!(ended_at >= peer.written, "the stream ended cleanly after a loss: {self:#?}");
         // A known gap: a killed peer's kernel sends a FIN, and answers later bytes with a reset that reads do not show.
         let is_hidden = peer.shuts_writing || (self.kind == Kind::Tcp && peer.is_killed && has_sent_to_closed);

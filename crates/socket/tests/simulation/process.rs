@@ -1,98 +1,251 @@
-//! One end's process, as an [`Env`]: its descriptors, its handshake and its connection's lock.
+//! One holder's process, as an [`Env`]: its descriptors, its handshake and its connection's lock.
 
-#![allow(unsafe_code)] // It lends the connection a descriptor's number, and a channel.
+#![allow(unsafe_code)] // It lends the connection a descriptor's number and a channel, and moves doorbells in and out.
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::ops::Range;
+use std::ptr;
 use std::rc::Rc;
 
 use rustix::fd::BorrowedFd;
+use tollfree_socket::doorbell::{Doorbell, Name};
 use tollfree_socket::handshake::{Allowance, Established, Handshake, HandshakeError, InternalFds};
+use tollfree_socket::layout::flags;
+use tollfree_socket::order::{Claim, Receiver, Sender};
 use tollfree_socket::settings::Settings;
-use tollfree_socket::{Connection, Env, Guard, Holder, Role, Shared};
+use tollfree_socket::{Connection, Env, Family, Guard, Holder, Role, Shared};
 use tollfree_sys::RawFd;
 use tollfree_sys::clock::NEVER;
+use tollfree_sys::events::HUP;
 use tollfree_sys::fd::{CLOSED, Owned};
 
-use crate::kernel::DOORBELLS;
+use crate::kernel::doorbell_of;
+use crate::locks::Owner;
 use crate::schedule::Program;
-use crate::world::World;
+use crate::scheduler::Life;
+use crate::thread::Status;
+use crate::world::{Doorbells, Listener, World};
 
-/// The socket's number. Like [`CLOSED`], it is never open in the real kernel.
+/// The socket's number. A doorbell's is lower by its place in the model. None of them is ever open in the real kernel.
 pub const SOCKET: RawFd = CLOSED - 1;
+
+/// The positions in the stream of the bytes that a call has taken.
+pub type Positions = RefCell<Vec<Range<usize>>>;
+
+/// What relatives by `fork` share.
+#[derive(Default)]
+pub struct Relatives {
+    pub family: Family,
+    /// How many have not let go of this.
+    pub present: Cell<u32>,
+}
 
 pub struct Process {
     pub world: Rc<World>,
+    pub life: Rc<Life>,
+    /// Its place among the world's processes.
+    pub id: usize,
     pub end: usize,
+    /// Its program's place in the schedule.
+    pub script: usize,
+    /// The owner of its POSIX locks, which an `exec` keeps.
+    pub pid: Cell<usize>,
+    /// Without the library, it makes every call straight to the kernel.
+    pub is_launched: Cell<bool>,
     pub is_off: Cell<bool>,
-    /// The real descriptor whose number stands for the model's doorbell.
-    pub doorbell: Cell<Option<RawFd>>,
-    /// The positions of the bytes that the last `recvmsg` gave.
-    pub received: Cell<Range<usize>>,
+    pub is_forking: Cell<bool>,
+    /// It has begun to close the socket, or has been killed.
+    pub is_leaving: Cell<bool>,
+    /// Those of its threads. The main thread's is the last.
+    pub statuses: Vec<Status>,
+    pub relatives: Cell<Option<&'static Relatives>>,
+    pub state: RefCell<(Holder, Shared)>,
+    /// The core has mapped its channel itself, and will unmap it.
+    pub owns_mapping: Cell<bool>,
+    /// Its table of doorbells, while another holder's is in memory.
+    pub doorbells: RefCell<Doorbells>,
+    /// What has been taken since the lock was.
+    pub taken: Positions,
+    /// The promotion that it has offered to the other end.
+    offer: Cell<Option<usize>>,
     settings: Settings<'static>,
-    state: RefCell<(Holder, Shared)>,
     waiting_for_lock: Cell<u32>,
 }
 
 impl Process {
-    pub fn new(world: Rc<World>, end: usize) -> Self {
-        let mut settings = Settings::DEFAULT;
-        settings.promote_after = world.schedule.programs[end].promote_after;
-        // SAFETY: the number can never name a real file.
-        let state = RefCell::new((unsafe { Holder::new(SOCKET) }, Shared::new([Role::Client, Role::Server][end])));
-        let (is_off, doorbell, received, waiting_for_lock) = Default::default();
-        Self { world, end, is_off, doorbell, received, settings, state, waiting_for_lock }
+    /// Makes a process that holds an end's socket. Its threads have yet to be started.
+    pub fn new(world: &Rc<World>, end: usize, script: usize) -> Rc<Self> {
+        let (id, program, mut settings) =
+            (world.processes.borrow().len(), &world.schedule.programs[script], Settings::DEFAULT);
+        settings.promote_after = program.promote_after;
+        let process = Rc::new(Self {
+            world: world.clone(),
+            life: Rc::new(Life::new(id, end)),
+            id,
+            end,
+            script,
+            pid: Cell::new(id),
+            is_launched: Cell::new(true),
+            is_off: Cell::default(),
+            is_forking: Cell::default(),
+            is_leaving: Cell::default(),
+            statuses: (0..=program.threads.len()).map(|_| Status::default()).collect(),
+            relatives: Cell::default(),
+            // SAFETY: the number can never name a real file.
+            state: RefCell::new((unsafe { Holder::new(SOCKET) }, Shared::new([Role::Client, Role::Server][end]))),
+            owns_mapping: Cell::default(),
+            doorbells: RefCell::default(),
+            taken: RefCell::default(),
+            offer: Cell::default(),
+            settings,
+            waiting_for_lock: Cell::default(),
+        });
+        world.processes.borrow_mut().push(process.clone());
+        world.open(id, end);
+        process
     }
 
     pub fn program(&self) -> &Program {
+        &self.world.schedule.programs[self.script]
+    }
+
+    /// The program that chose the socket's modes, which all its holders share.
+    pub fn first_program(&self) -> &Program {
         &self.world.schedule.programs[self.end]
     }
 
-    /// The model's socket behind a number.
-    pub fn socket(&self, fd: RawFd) -> usize {
-        assert!(fd == SOCKET || Some(fd) == self.doorbell.get(), "descriptor {fd} is not open");
-        if fd == SOCKET { self.end } else { DOORBELLS[self.end] }
+    /// The model's socket behind a number, unless the number is a real one: a locker, a channel's file or a record's.
+    pub fn socket(&self, fd: RawFd) -> Option<usize> {
+        let socket = (fd > SOCKET / 2).then(|| if fd == SOCKET { self.end } else { (SOCKET - fd) as usize })?;
+        assert!(self.world.has_open(self.id, socket), "socket {socket} is not open");
+        Some(socket)
+    }
+
+    /// A switch point. No other process has run since the last, so whatever has moved a head is this one's doing.
+    pub fn switch(&self) {
+        self.note_ring_reads();
+        self.world.scheduler.switch();
+    }
+
+    fn note_ring_reads(&self) {
+        for promotion in self.world.promotions.borrow_mut().iter_mut() {
+            let heads = [0, 1].map(|end| promotion.half(end).ring.head());
+            let (incoming, before) = (heads[self.end ^ 1], promotion.heads[self.end ^ 1]);
+            // The outgoing head moves when bytes are sent again, which reads none.
+            promotion.heads = heads.map(|head| head.position());
+            if let count @ 1.. = incoming.position().wrapping_sub(before) as usize {
+                self.world.scheduler.trace(format_args!("  takes {count} from the ring"));
+                self.taken.borrow_mut().push(self.world.oracle.borrow_mut().take(self.end, count));
+            }
+            if matches!(Claim::of(incoming), Claim::Exported(_)) {
+                self.world.oracle.borrow_mut().ends[self.end].has_exported = true;
+            }
+        }
+    }
+
+    /// Puts its doorbells into memory, in place of another holder's. Call it whenever one of its threads is to run.
+    pub fn make_resident(&self) {
+        let last = self.world.resident[self.end].replace(self.id);
+        if last != self.id {
+            self.world.processes.borrow()[last].doorbells.replace(self.copy_doorbells());
+            let table = ptr::from_ref(&self.world.memory.doorbells[self.end]).cast_mut();
+            // SAFETY: a doorbell is all atomics, so it may change under a shared reference, and only this thread uses it.
+            unsafe { table.write(self.doorbells.take()) };
+        }
+    }
+
+    /// The table of doorbells that is in memory.
+    pub fn copy_doorbells(&self) -> Doorbells {
+        // SAFETY: a doorbell owns nothing, and only this thread uses it.
+        unsafe { ptr::read(&self.world.memory.doorbells[self.end]) }
     }
 
     pub fn is_locked(&self) -> bool {
         self.state.try_borrow().is_err()
     }
 
+    /// Locks the connection for bookkeeping, which takes no turn.
     pub fn lock(&self) -> Locked<'_> {
-        self.world.scheduler.switch();
+        self.switch();
         self.waiting_for_lock.update(|count| count + 1);
         self.world.scheduler.wait(NEVER, || !self.is_locked());
         self.waiting_for_lock.update(|count| count - 1);
-        Locked { process: self, state: Some(self.state.borrow_mut()), ring_reads: None }
+        Locked { process: self, state: Some(self.state.borrow_mut()), positions: None }
     }
 
-    /// Closes the socket and then the doorbell, and checks that nothing is left. No call may be in progress.
-    pub fn close(&self) {
-        let (holder, shared) = &mut *self.state.borrow_mut();
-        assert!(!holder.has_calls() && !holder.has_waiters(), "a call or its pin is left");
-        let mut connection = holder.connection(shared, self);
-        assert!(!connection.has_sleepers(), "a sleeper is left");
-        connection.declare_count_final();
-        connection.before_close();
-        self.world.scheduler.switch();
-        self.world.close(self.end);
-        self.world.scheduler.switch();
-        holder.release(shared, self);
-        assert!(!holder.has_channel() && self.doorbell.get().is_none(), "the channel or the doorbell is left");
-        // A doorbell that was never accepted goes with the listener.
-        self.world.sockets.borrow_mut().close(DOORBELLS[self.end]);
+    /// Locks it for one of the program's calls.
+    pub fn lock_for_call(&self) -> Locked<'_> {
+        let mut locked = self.lock();
+        if !locked.parts().0.has_turn() {
+            locked.take_turn();
+            locked.connection().follow_others();
+        }
+        locked
+    }
+
+    /// Ends its part in a handshake. One that is killed `tells` nobody.
+    pub fn abandon_handshake(&self, tells: bool) {
+        let world = &self.world;
+        if let Some(listener) = world.listener.get().filter(|listener| listener.process == self.id) {
+            world.listener.set(None);
+            listener.offer.inspect(|&promotion| world.close(self.id, doorbell_of(promotion, 1)));
+        }
+        if let Some(promotion) = self.offer.take() {
+            if tells {
+                let promotion = &world.promotions.borrow()[promotion];
+                promotion.half(self.end).declare(flags::AGAIN | flags::DETACHED);
+                Sender::default().seal(promotion.half(self.end));
+                Receiver::default().seal(promotion.half(self.end ^ 1));
+            }
+            world.close(self.id, doorbell_of(promotion, 0));
+        }
+    }
+
+    /// Has the kernel close its copy of the socket, which takes its POSIX locks off.
+    pub fn close_socket(&self) {
+        self.world.locks[self.end].borrow_mut().unlock(Owner::Process(self.pid.get()), &(0..u64::MAX));
+        self.world.close(self.id, self.end);
+    }
+
+    fn establish(&self, promotion: usize) -> Established {
+        let (world, side) = (&self.world, self.world.side(promotion, self.end));
+        let doorbell = world.memory.doorbells[self.end].iter().find(|doorbell| !doorbell.is_used()).unwrap();
+        doorbell.reset(SOCKET - doorbell_of(promotion, side) as RawFd, &Name::default());
+        world.scheduler.trace(format_args!("  finishes handshake {promotion}"));
+        self.owns_mapping.set(false);
+        Established {
+            // SAFETY: it goes to this process's holder, which is not used once the process lets go of the world.
+            channel: unsafe { world.channel(promotion, side) },
+            side,
+            file: world.file(promotion),
+            allowance: Allowance::take(u64::MAX).unwrap(),
+            doorbell: Some(doorbell),
+            kind: world.schedule.kind,
+            peer_pid: 100 + promotion as u32,
+            peer_user: 0,
+        }
     }
 }
 
 impl InternalFds for Process {
-    fn keep_fd(&self, _: Owned) -> Option<Owned> {
-        unreachable!("only a real handshake or a fork keeps a descriptor")
+    fn keep_fd(&self, fd: Owned) -> Option<Owned> {
+        Some(fd)
     }
 
     fn close_fd(&self, fd: Owned) {
-        assert_eq!(self.doorbell.take(), Some(fd.raw()));
-        self.world.scheduler.trace(format_args!("closes the doorbell"));
-        self.world.sockets.borrow_mut().close(DOORBELLS[self.end]);
+        drop(fd);
+    }
+
+    fn add_doorbell(&self, _: Owned, _: Name) -> Option<&'static Doorbell> {
+        unreachable!("only a real handshake adds a doorbell")
+    }
+
+    fn drop_doorbell(&self, doorbell: &'static Doorbell) {
+        assert!(doorbell.is_used(), "a doorbell is dropped too often");
+        if doorbell.release() {
+            self.world.scheduler.trace(format_args!("  closes the doorbell"));
+            self.world.close(self.id, self.socket(doorbell.fd()).unwrap());
+        }
     }
 }
 
@@ -102,43 +255,48 @@ impl Env for Process {
     }
 
     fn may_promote(&self) -> bool {
-        true
+        !self.is_forking.get()
     }
 
-    /// The end that begins second finishes at once, and the other at its next step.
+    /// As in the real one, the first end listens, the second offers a channel, and it finishes once it is answered.
     fn handshake(&self, _: &mut Handshake, _: BorrowedFd<'_>, _: Role) -> Result<Established, HandshakeError> {
         let world = &self.world;
-        let is_listening = world.has_begun[self.end].replace(true);
-        if !world.has_begun[self.end ^ 1].get() || (is_listening && !world.is_offered.get()) {
-            return Err(HandshakeError::Paced);
+        self.switch();
+        match (self.offer.get(), world.listener.get()) {
+            (Some(promotion), _) => {
+                if world.promotions.borrow()[promotion].half(self.end ^ 1).has_declared(flags::ATTACHED | flags::AGAIN)
+                {
+                    self.offer.set(None);
+                    return Ok(self.establish(promotion));
+                } else if world.sockets.borrow().events(doorbell_of(promotion, 0)) & HUP != 0 {
+                    self.abandon_handshake(true);
+                }
+            }
+            (None, None) => world.listener.set(Some(Listener { process: self.id, end: self.end, offer: None })),
+            (None, Some(Listener { process, offer: Some(promotion), .. })) if process == self.id => {
+                world.listener.set(None);
+                return Ok(self.establish(promotion));
+            }
+            (None, Some(listener @ Listener { offer: None, .. })) if listener.end != self.end => {
+                let promotion = world.add_promotion(self.end);
+                world.open(self.id, doorbell_of(promotion, 0));
+                world.open(listener.process, doorbell_of(promotion, 1));
+                world.listener.set(Some(Listener { offer: Some(promotion), ..listener }));
+                self.offer.set(Some(promotion));
+            }
+            (None, Some(_)) => {}
         }
-        world.is_offered.set(true);
-        let [file, doorbell] = [(); 2].map(|()| Owned::from(rustix::io::dup(&world.memory.1).unwrap()));
-        self.doorbell.set(Some(doorbell.raw()));
-        Ok(Established {
-            // SAFETY: it goes to this process's holder, which is not used once the process lets go of the world.
-            channel: unsafe { world.channel(self.end) },
-            side: self.end,
-            file,
-            allowance: Allowance::take(u64::MAX).unwrap(),
-            doorbell,
-            kind: world.schedule.kind,
-            peer_pid: 100 + self.end as u32,
-        })
-    }
-
-    fn may_start_relay(&self) -> bool {
-        false
+        Err(HandshakeError::Paced)
     }
 
     fn is_off(&self) -> bool {
-        self.world.scheduler.switch();
+        self.switch();
         self.is_off.get()
     }
 
     /// It errs towards yes, which cuts the brief spin short.
     fn is_lock_contended(&self) -> bool {
-        self.world.scheduler.switch();
+        self.switch();
         self.waiting_for_lock.get() > 0 || self.world.scheduler.random.one_in(6)
     }
 
@@ -148,16 +306,15 @@ impl Env for Process {
 }
 
 pub struct Locked<'a> {
-    process: &'a Process,
+    pub process: &'a Process,
     state: Option<RefMut<'a, (Holder, Shared)>>,
-    /// The incoming ring's head when it was locked, and where to put the positions of the bytes read since.
-    ring_reads: Option<(u32, &'a Cell<Range<usize>>)>,
+    /// Where to put the positions of the bytes that are taken while it is locked.
+    pub positions: Option<&'a Positions>,
 }
 
-impl<'a> Locked<'a> {
-    /// Has it tell the oracle, as it unlocks, of the bytes that were taken from the ring.
-    pub fn note_ring_reads(&mut self, positions: &'a Cell<Range<usize>>) {
-        self.ring_reads = Some((self.process.world.head(self.process.end ^ 1), positions));
+impl Locked<'_> {
+    pub fn parts(&mut self) -> &mut (Holder, Shared) {
+        self.state.as_mut().unwrap()
     }
 }
 
@@ -170,21 +327,29 @@ impl Guard for Locked<'_> {
     }
 }
 
-/// As a front end does, it lets go of a channel that is no longer needed.
+/// As a front end does, it lets go of a family, a handshake and a channel that are no longer needed.
 impl Drop for Locked<'_> {
     fn drop(&mut self) {
-        let Some(mut state) = self.state.take() else { return };
-        let (Process { world, end, .. }, (holder, shared)) = (self.process, &mut *state);
-        if let Some((head, positions)) = self.ring_reads {
-            positions.set(world.oracle.borrow_mut().take(*end, world.head(end ^ 1).wrapping_sub(head) as usize, false));
+        let Some(mut state) = self.state.take().filter(|_| !std::thread::panicking()) else { return };
+        let (process, (holder, shared)) = (self.process, &mut *state);
+        process.note_ring_reads();
+        for taken in process.taken.take() {
+            self.positions.expect("bytes were taken outside a read").borrow_mut().push(taken);
         }
-        if std::thread::panicking() {
-            return;
+        let is_alone = process.relatives.get().is_some_and(|relatives| relatives.present.get() == 1);
+        let is_settled = !shared.phase().has_rings() || holder.has_turn();
+        if is_alone && is_settled && holder.is_user() && !process.is_leaving.get() {
+            process.relatives.set(None);
+            holder.set_family(None);
+            holder.connection(shared, process).stop_sharing();
         }
-        if shared.phase().is_final() && !holder.has_waiters() {
-            holder.release(shared, self.process);
+        if shared.phase().is_final() {
+            process.abandon_handshake(true);
+        }
+        if holder.has_leftovers(shared.phase()) {
+            holder.release(shared.phase(), process);
         }
         drop(state);
-        world.scheduler.switch();
+        process.switch();
     }
 }

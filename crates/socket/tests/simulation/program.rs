@@ -1,78 +1,84 @@
 //! The threads of one schedule: those of each program, the network's, and the one that disturbs them.
 
-use std::cell::Cell;
 use std::rc::Rc;
 
 use corosensei::stack::DefaultStack;
 use tollfree_observe::Reason;
-use tollfree_socket::{Guard, POLL_INTERVAL, RECHECK_INTERVAL, RESEND_TIMEOUT};
+use tollfree_socket::order::Claim;
+use tollfree_socket::{Guard, POLL_INTERVAL};
 use tollfree_sys::Kernel;
-use tollfree_sys::clock::{MICRO, MILLI, NEVER, SECOND};
+use tollfree_sys::clock::{MICRO, MILLI, NEVER, Nanos, SECOND};
 use tollfree_sys::events::{IN, OUT, RDHUP};
 
 use crate::coverage::Seen;
-use crate::kernel::DOORBELLS;
-use crate::oracle::History;
+use crate::holders::Inheritance;
 use crate::process::{Process, SOCKET};
 use crate::schedule::{Call, Disturbance, LONGEST};
-use crate::scheduler::Task;
+use crate::scheduler::{Life, Task};
 use crate::thread::{Activity, Status, Thread};
-use crate::world::World;
+use crate::world::{Promotion, World};
 
-/// A process, and the status of each of its threads. The main thread's is the last.
-type End = (Rc<Process>, Rc<[Status]>);
+/// How long the other holders of an end outlive one that the schedule may need in order to finish.
+const ORPHANS_LIFE: Nanos = 5 * SECOND;
 
 /// Runs a world's schedule to its end. It panics if the oracle objects.
 pub fn run(world: &Rc<World>, stacks: &mut Vec<DefaultStack>) {
-    let ends = [0, 1].map(|end| -> End {
-        let statuses = (0..=world.schedule.programs[end].threads.len()).map(|_| Status::default()).collect();
-        (Rc::new(Process::new(world.clone(), end)), statuses)
-    });
-    let (network, disturbed) = (world.clone(), ends.clone());
-    let mut tasks = vec![
-        Task { name: "network", end: None, body: Box::new(move || carry_packets(&network)) },
-        Task { name: "outside", end: None, body: Box::new(move || disturb(&disturbed)) },
-    ];
-    tasks.extend(ends.iter().flat_map(threads));
-    world.scheduler.run(tasks, stacks, || ends.iter().for_each(check_sleepers));
+    [0, 1].into_iter().for_each(|end| start(&Process::new(world, end, end), Inheritance::Nothing));
+    let (network, disturbed) = (world.clone(), world.clone());
+    world.scheduler.spawn(Task { name: "network", life: None, body: Box::new(move || carry_packets(&network)) });
+    world.scheduler.spawn(Task { name: "outside", life: None, body: Box::new(move || disturb(&disturbed)) });
+    let on_resume = |life: &Life| world.processes.borrow()[life.id].make_resident();
+    world.scheduler.run(stacks, on_resume, || world.processes.borrow().iter().for_each(|it| check_sleepers(it)));
     world.coverage.add(Seen::SwitchPoints, world.scheduler.steps());
-    for end in (0..2).filter(|&end| !world.scheduler.is_killed[end].get()) {
+    for end in 0..2 {
         world.oracle.borrow().check_end(end, world.sockets.borrow().all[end].has_sent_to_closed);
     }
 }
 
-fn threads((process, statuses): &End) -> impl Iterator<Item = Task> {
-    let (count, finished) = (statuses.len() - 1, Rc::new(Cell::new(0)));
-    (0..=count).map(move |index| {
-        let (thread, finished) = (Thread::new(process.clone(), statuses.clone(), index), finished.clone());
-        let body = move || {
-            let (process, program) = (&thread.process, thread.process.program());
-            let mut buffer = Vec::new();
-            for &call in program.threads.get(index).unwrap_or(&program.main) {
-                thread.make(call, index == 0, &mut buffer);
-            }
-            finished.update(|count| count + 1);
-            if index == count {
-                process.world.scheduler.wait(NEVER, || finished.get() > count);
-                process.world.scheduler.trace(format_args!("closes"));
-                thread.record(|history| history.is_leaving = true);
-                process.close();
-            }
-        };
-        let name = if index == count { "main" } else { ["writer", "reader", "reader 2"][index] };
-        Task { name, end: Some(process.end), body: Box::new(body) }
-    })
+/// Starts a process's main thread, which starts the others, and closes the socket once they have ended.
+pub fn start(process: &Rc<Process>, inheritance: Inheritance) {
+    process.record(|history| history.has_outsiders |= process.id >= 2 && !matches!(inheritance, Inheritance::Memory));
+    let (own, count) = (process.clone(), process.statuses.len() - 1);
+    let spawn = |process: &Process, name, body| {
+        process.world.scheduler.spawn(Task { name, life: Some(process.life.clone()), body });
+    };
+    let main = move || {
+        own.inherit(inheritance);
+        for (index, name) in ["writer", "reader", "reader 2"].into_iter().enumerate().take(count) {
+            let thread = Thread::new(own.clone(), index);
+            spawn(&own, name, Box::new(move || thread.make_all(&thread.process.program().threads[index], index == 0)));
+        }
+        Thread::new(own.clone(), count).make_all(&own.program().main, false);
+        own.world.scheduler.wait(NEVER, || own.statuses.iter().all(|status| status.has_ended.get()));
+        if !own.is_leaving.get() {
+            own.close();
+        }
+    };
+    spawn(process, "main", Box::new(main) as Box<dyn FnOnce()>);
 }
 
 impl Thread {
-    fn record(&self, change: impl FnOnce(&mut History)) {
-        change(&mut self.process.world.oracle.borrow_mut().ends[self.process.end]);
+    fn make_all(&self, calls: &[Call], is_writer: bool) {
+        let (mut buffer, process) = (Vec::new(), &self.process);
+        for &call in calls.iter().take_while(|_| !self.status().must_end.get() && !process.is_leaving.get()) {
+            self.make(call, is_writer, &mut buffer);
+        }
+        self.status().has_ended.set(true);
     }
 
     fn make(&self, call: Call, is_writer: bool, buffer: &mut Vec<u8>) {
         let (process, world, end) = (&self.process, &self.process.world, self.process.end);
         world.scheduler.trace(format_args!("{call:?}"));
-        if !matches!(call, Call::Pause(_) | Call::PauseUntil(_) | Call::AwaitReader | Call::ReadToEnd) {
+        if !matches!(
+            call,
+            Call::Pause(_)
+                | Call::PauseUntil(_)
+                | Call::AwaitReader
+                | Call::AwaitThreads
+                | Call::ReadToEnd
+                | Call::Share { .. }
+                | Call::HandOver { .. }
+        ) {
             self.status().activity.set(Activity::InCall);
         }
         match call {
@@ -86,7 +92,7 @@ impl Thread {
             Call::ReadToEnd => self.read_to_end(buffer),
             Call::Poll => self.poll(is_writer),
             Call::Unread => {
-                let (start, mut locked) = (world.moment(end), process.lock());
+                let (start, mut locked) = (world.moment(end), process.lock_for_call());
                 let count = locked.connection().unread(process.queued(SOCKET));
                 world.oracle.borrow().check_unread(end, [start, world.moment(end)], count);
             }
@@ -96,19 +102,40 @@ impl Thread {
                 let has_read = || world.oracle.borrow().ends[end ^ 1].read == world.oracle.borrow().ends[end].written;
                 world.scheduler.wait(world.scheduler.now() + 2 * MILLI, has_read);
             }
+            Call::AwaitThreads => {
+                let have_ended = || process.statuses.iter().rev().skip(1).all(|status| status.has_ended.get());
+                world.scheduler.wait(world.scheduler.now() + 30 * MILLI, have_ended);
+            }
             Call::Shutdown(how) => {
-                self.record(|history| history.shuts_reading |= how != libc::SHUT_WR);
-                self.record(|history| history.shuts_writing |= how != libc::SHUT_RD);
-                process.lock().connection().before_shutdown(how);
+                process.record(|history| history.shuts_reading |= how != libc::SHUT_WR);
+                process.record(|history| history.shuts_writing |= how != libc::SHUT_RD);
+                if process.is_launched.get() {
+                    process.lock_for_call().connection().before_shutdown(how);
+                }
                 process.shutdown(SOCKET, how).unwrap();
-                self.record(|history| history.has_shut_writing |= how != libc::SHUT_RD);
+                process.record(|history| history.has_shut_writing |= how != libc::SHUT_RD);
             }
-            Call::Demote => process.lock().connection().demote(Reason::Feature),
+            Call::SendBuffer(size) => {
+                process.record(|history| history.has_resized = true);
+                let resends = world.coverage.get(Seen::Resends);
+                process.lock_for_call().connection().before_send_buffer(size);
+                world.coverage.note(Seen::ResendsForBuffers, world.coverage.get(Seen::Resends) > resends);
+                world.sockets.borrow_mut().all[end].send_buffer = size;
+                process.lock_for_call().connection().refresh_limit();
+            }
+            Call::Share { way, script } => process.share(way, script),
+            Call::Demote | Call::HangUp | Call::HandOver { .. } if !process.is_launched.get() => {}
+            Call::Demote => process.lock_for_call().connection().demote(Reason::Feature),
             Call::HangUp => {
-                self.record(|history| history.has_hung_up = true);
-                process.lock().connection().hang_up(Reason::Descriptors);
+                process.record(|history| history.has_hung_up = true);
+                process.lock().connection().drop_doorbell();
             }
-            Call::HandOver { gives_up } => self.hand_over(gives_up),
+            Call::HandOver { gives_up } => {
+                if !process.hand_over() && gives_up {
+                    process.record(|history| history.may_abort = true);
+                    process.lock_for_call().connection().give_up();
+                }
+            }
         }
         self.status().activity.set(Activity::BetweenCalls);
     }
@@ -125,7 +152,7 @@ impl Thread {
                 Some(Ok(_)) => pause = MICRO,
                 _ => {
                     // A program that does not block waits in `poll`, which lets the peer use the ring.
-                    self.process.lock().connection().note_wait();
+                    self.process.lock_for_call().connection().note_wait();
                     pause = (4 * pause).min(SECOND);
                     scheduler.pause(pause);
                 }
@@ -136,7 +163,7 @@ impl Thread {
     fn poll(&self, is_writer: bool) {
         const INTEREST: u32 = IN | OUT | RDHUP;
         let (process, world) = (&self.process, &self.process.world);
-        let (start, mut locked) = (world.moment(process.end), process.lock());
+        let (start, mut locked) = (world.moment(process.end), process.lock_for_call());
         let mut connection = locked.connection();
         connection.note_wait();
         let events = match connection.has_rings() {
@@ -147,44 +174,27 @@ impl Thread {
         let span = [start, world.moment(process.end)];
         world.oracle.borrow_mut().check_poll(process.end, span, events, is_writer);
     }
-
-    fn hand_over(&self, gives_up: bool) {
-        let (process, world) = (&self.process, &self.process.world);
-        self.record(|history| (history.is_handing_over, history.has_handed_over) = (true, true));
-        let had_rings = {
-            let mut locked = process.lock();
-            locked.connection().begin_handover(Reason::Escaped);
-            locked.connection().has_rings()
-        };
-        let (deadline, mut locked) = (process.now() + RESEND_TIMEOUT, process.lock());
-        let outcome = locked.connection().finish_handover(deadline);
-        self.record(|history| history.is_handing_over = false);
-        world.scheduler.trace(format_args!("hand-over: {outcome:?}"));
-        world.coverage.note(Seen::HandOvers, had_rings && outcome.is_ok());
-        assert!(outcome.is_err() || !locked.connection().has_rings(), "a hand-over left the rings in use");
-        if outcome.is_err() && gives_up {
-            self.record(|history| history.may_abort = true);
-            locked.connection().give_up();
-        }
-    }
 }
 
-/// When every thread waits: fails if a read sleeps, with no timer about to end that, although bytes are there for it.
-fn check_sleepers((process, statuses): &End) {
-    let (world, end) = (&process.world, process.end);
-    let (now, is_running) = (world.moment(end), |status: &Status| status.activity.get() == Activity::InCall);
-    let is_held_up = world.scheduler.is_killed[end].get() || world.scheduler.stopped_until[end].get() > now.time;
+/// When every thread waits: fails if a read sleeps, with no timer about to end that, although bytes are there for it. What
+/// has become of the end's other holders is no excuse.
+fn check_sleepers(process: &Process) {
+    let (world, statuses) = (&process.world, &process.statuses);
+    let (now, is_running) = (world.moment(process.end), |status: &Status| status.activity.get() == Activity::InCall);
+    let is_held_up = process.life.is_killed.get() || process.life.held_until() > now.time;
     if is_held_up || process.is_locked() || statuses.iter().any(is_running) {
         return;
     }
-    // Only on a slow network can the ring's bytes be there before the kernel's.
-    let longest = if world.schedule.latency > 0 { RECHECK_INTERVAL } else { POLL_INTERVAL };
     let sleeps_on = |status: &Status| {
-        status.wants_bytes.get()
-            && matches!(status.activity.get(), Activity::Asleep(until) if until > now.time + longest)
+        let is_long = matches!(status.activity.get(), Activity::Asleep(until) if until > now.time + POLL_INTERVAL);
+        status.wants_bytes.get() && is_long && !status.is_rechecking.get()
     };
     let owed = world.oracle.borrow().owed([now; 2]);
-    assert!(owed == 0 || !statuses.iter().any(sleeps_on), "a wake-up is lost: end {end} sleeps, and {owed} bytes wait");
+    assert!(
+        owed == 0 || !statuses.iter().any(sleeps_on),
+        "a wake-up is lost: {} sleeps, and {owed} bytes wait",
+        process.id
+    );
 }
 
 fn carry_packets(world: &World) {
@@ -199,19 +209,25 @@ fn carry_packets(world: &World) {
     }
 }
 
-fn disturb(ends: &[End; 2]) {
-    let world = &ends[0].0.world;
+fn disturb(world: &World) {
     let (scheduler, random) = (&world.scheduler, &world.scheduler.random);
-    let is_timed = matches!(world.schedule.disturbances[..], [(_, Disturbance::WaitUntil(_)), ..]);
-    for &(end, disturbance) in &world.schedule.disturbances {
+    let is_timed =
+        matches!(world.schedule.disturbances[..], [(_, Disturbance::WaitUntil(_) | Disturbance::WaitForStep(_)), ..]);
+    let mut is_due = false;
+    for &(script, disturbance) in &world.schedule.disturbances {
         // Counting steps finds threads within their calls, and the time limit finds them asleep.
-        let (due, (process, statuses)) = (scheduler.steps() + random.below(1200) as u64, &ends[end]);
-        let limit = if is_timed { 0 } else { random.pick(&[MILLI, 20 * MILLI, 2 * SECOND]) };
+        let due = scheduler.steps() + random.below(1200) as u64;
+        let limit = if is_timed || is_due { 0 } else { random.pick(&[MILLI, 20 * MILLI, 2 * SECOND]) };
         scheduler.wait(scheduler.now() + limit, || scheduler.steps() >= due);
-        if world.oracle.borrow().ends[end].closed_at.is_some() {
-            continue;
+        let find = || world.processes.borrow().iter().find(|process| process.script == script).cloned();
+        is_due = matches!(disturbance, Disturbance::WaitForStep(_));
+        if is_due {
+            scheduler.wait(scheduler.now() + 100 * MILLI, || find().is_some());
         }
-        scheduler.trace(format_args!("{disturbance:?} for {}", ['A', 'B'][end]));
+        let Some(process) = find().filter(|process| world.has_open(process.id, process.end)) else { continue };
+        let (life, statuses) = (&process.life, &process.statuses);
+        scheduler.trace(format_args!("{disturbance:?} for {}", process.id));
+        life.steps_left.set(None);
         match disturbance {
             Disturbance::Signal { thread, handler, when_asleep } => {
                 let is_asleep = || matches!(statuses[thread].activity.get(), Activity::Asleep(_));
@@ -219,29 +235,34 @@ fn disturb(ends: &[End; 2]) {
                 statuses[thread].pending.set(Some(handler));
             }
             Disturbance::WaitUntil(time) => scheduler.pause_until(time),
+            Disturbance::WaitForStep(step) => {
+                life.steps_left.set(Some(step + 1));
+                let is_reached = scheduler.wait(scheduler.now() + 100 * MILLI, || life.steps_left.get() == Some(0));
+                world.coverage.note(Seen::ChosenSteps, is_reached);
+                life.steps_left.set(None);
+            }
+            Disturbance::WaitForRepeats => {
+                let is_repeated =
+                    |it: &Promotion| matches!(Claim::of(it.half(process.end ^ 1).ring.head()), Claim::Repeated(_));
+                scheduler.wait(scheduler.now() + 100 * MILLI, || world.promotions.borrow().iter().any(is_repeated));
+            }
             Disturbance::FlipOffSwitch => process.is_off.update(|is_off| !is_off),
             Disturbance::Stop(length) => {
-                let mut oracle = world.oracle.borrow_mut();
-                let [history, peer] = oracle.ends.get_disjoint_mut([end, end ^ 1]).unwrap();
-                // A reader gives up on a writer that stops for seconds in the middle of resending.
-                peer.may_abort |= peer.is_handing_over && length > SECOND;
-                history.stopped_until = history.stopped_until.max(scheduler.now() + length);
-                scheduler.stopped_until[end].set(history.stopped_until);
+                life.stopped_until.update(|until| until.max(scheduler.now() + length));
+                process.record(|history| history.stopped_until = history.stopped_until.max(life.stopped_until.get()));
                 world.coverage.note(Seen::Stops, true);
+                world.coverage.note(Seen::StopsAmongHolders, world.holders(process.end).len() > 1);
             }
-            Disturbance::Kill => {
-                world.oracle.borrow_mut().kill(end);
-                world.coverage.note(Seen::Kills, world.ring(0).tail() > 0 || world.ring(1).tail() > 0);
-                scheduler.is_killed[end].set(true);
-                // The kernel closes a dead process's descriptors one by one.
-                if random.one_in(2) {
-                    world.sockets.borrow_mut().close(DOORBELLS[end]);
-                    scheduler.switch();
-                }
-                world.close(end);
-                scheduler.switch();
-                world.sockets.borrow_mut().close(DOORBELLS[end]);
-            }
+            Disturbance::Kill => process.kill(),
+        }
+    }
+    let is_over = || world.sockets.borrow().all[..2].iter().all(|socket| socket.is_closed);
+    let orphaned = || (0..2).find(|&end| world.is_orphaned[end].get() && !world.sockets.borrow().all[end].is_closed);
+    while world.schedule.programs.len() > 2 && !is_over() {
+        scheduler.wait(NEVER, || is_over() || orphaned().is_some());
+        if !scheduler.wait(scheduler.now() + ORPHANS_LIFE, || orphaned().is_none()) {
+            let holders = orphaned().map(|end| world.holders(end)).unwrap_or_default();
+            holders.iter().filter(|holder| world.has_open(holder.id, holder.end)).for_each(|holder| holder.kill());
         }
     }
 }

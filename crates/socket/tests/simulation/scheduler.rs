@@ -5,7 +5,7 @@
 
 #![allow(unsafe_code)] // The running task's yielder is kept as a pointer.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
@@ -25,7 +25,7 @@ const MOST_STEPS: u64 = 2_000_000;
 const LONGEST_STALL: Nanos = 3 * MILLI;
 
 /// What unwinds the threads of a process that has been killed.
-struct Killed;
+pub struct Killed;
 
 enum Yield {
     Preempted,
@@ -36,16 +36,42 @@ enum Yield {
     },
 }
 
+/// What the scheduler knows of a process.
+#[derive(Default)]
+pub struct Life {
+    pub id: usize,
+    end: usize,
+    pub stopped_until: Cell<Nanos>,
+    pub is_killed: Cell<bool>,
+    /// How many more switch points it may reach. At zero it stands still.
+    pub steps_left: Cell<Option<u32>>,
+}
+
+impl Life {
+    pub fn new(id: usize, end: usize) -> Self {
+        Self { id, end, ..Self::default() }
+    }
+
+    /// The time before which none of its threads runs.
+    pub fn held_until(&self) -> Nanos {
+        match self.steps_left.get() {
+            _ if self.is_killed.get() => 0,
+            Some(0) => NEVER,
+            _ => self.stopped_until.get(),
+        }
+    }
+}
+
 pub struct Task {
     pub name: &'static str,
-    /// The end whose process it belongs to, if any.
-    pub end: Option<usize>,
+    /// That of the process which it belongs to, if any.
+    pub life: Option<Rc<Life>>,
     pub body: Box<dyn FnOnce()>,
 }
 
 struct Running {
     name: &'static str,
-    end: Option<usize>,
+    life: Option<Rc<Life>>,
     /// A failure leaks it, since a coroutine that has not finished must not be dropped.
     coroutine: ManuallyDrop<Coroutine<(), Yield, thread::Result<()>>>,
     /// Resuming it before this time is in vain, unless another task runs first.
@@ -54,14 +80,13 @@ struct Running {
 
 pub struct Scheduler {
     pub random: Random,
-    pub stopped_until: [Cell<Nanos>; 2],
-    pub is_killed: [Cell<bool>; 2],
+    new_tasks: RefCell<Vec<Task>>,
     now: Cell<Nanos>,
     steps: Cell<u64>,
     /// The odds against a preemption, and against a stall, at each switch point.
     odds: (usize, usize),
     is_traced: bool,
-    current: Cell<(&'static str, Option<usize>)>,
+    current: RefCell<(&'static str, Option<Rc<Life>>)>,
     yielder: Cell<*const Yielder<(), Yield>>,
 }
 
@@ -70,12 +95,11 @@ impl Scheduler {
         Self {
             odds: (random.pick(&[1, 3, 8, 8, 24]), random.pick(&[40, 300, 5000])),
             random,
-            stopped_until: Default::default(),
-            is_killed: Default::default(),
+            new_tasks: RefCell::default(),
             now: Cell::new(START),
             steps: Cell::new(0),
             is_traced,
-            current: Cell::new(("", None)),
+            current: RefCell::new(("", None)),
             yielder: Cell::new(ptr::null()),
         }
     }
@@ -90,8 +114,9 @@ impl Scheduler {
 
     pub fn trace(&self, event: fmt::Arguments<'_>) {
         if self.is_traced {
-            let (name, end) = self.current.get();
-            println!("{:>12} {} {name:<8} {event}", self.now(), end.map_or('-', |end| ['A', 'B'][end]));
+            let (name, life) = &*self.current.borrow();
+            let process = life.as_ref().map_or("--".into(), |life| format!("{}{}", ['A', 'B'][life.end], life.id));
+            println!("{:>12} {process} {name:<8} {event}", self.now());
         }
     }
 
@@ -100,7 +125,13 @@ impl Scheduler {
         self.steps.set(self.steps() + 1);
         assert!(self.steps() < MOST_STEPS, "the schedule never ends");
         self.now.set(self.now() + self.random.below(1000) as Nanos);
-        if self.random.one_in(self.odds.1) {
+        let count = |life: &Rc<Life>| {
+            life.steps_left.update(|left| left.map(|left| left.saturating_sub(1)));
+            life.steps_left.get() == Some(0)
+        };
+        if self.current.borrow().1.as_ref().is_some_and(count) {
+            self.suspend(Yield::Preempted);
+        } else if self.random.one_in(self.odds.1) {
             self.pause(self.random.up_to(LONGEST_STALL / 1000) * 1000);
         } else if self.random.one_in(self.odds.0) {
             self.suspend(Yield::Preempted);
@@ -137,25 +168,36 @@ impl Scheduler {
     }
 
     fn exit_if_killed(&self) {
-        if self.current.get().1.is_some_and(|end| self.is_killed[end].get()) {
+        if self.current.borrow().1.as_ref().is_some_and(|life| life.is_killed.get()) {
             resume_unwind(Box::new(Killed));
         }
     }
 
-    /// Runs tasks to their ends, and calls `on_idle` whenever all of them wait. The stacks are kept for the next run.
-    pub fn run(self: &Rc<Self>, tasks: Vec<Task>, stacks: &mut Vec<DefaultStack>, on_idle: impl Fn()) {
-        let mut tasks: Vec<_> = tasks.into_iter().map(|task| self.start(task, stacks.pop())).collect();
-        while !tasks.is_empty() {
-            let due = |task: &Running| task.until.max(task.end.map_or(0, |end| self.stopped_until[end].get()));
+    pub fn spawn(&self, task: Task) {
+        self.new_tasks.borrow_mut().push(task);
+    }
+
+    /// Runs tasks to their ends. It calls `on_resume` before a process runs, and `on_idle` whenever all tasks wait. The
+    /// stacks are kept for the next run.
+    pub fn run(self: &Rc<Self>, stacks: &mut Vec<DefaultStack>, on_resume: impl Fn(&Life), on_idle: impl Fn()) {
+        let mut tasks = Vec::new();
+        loop {
+            tasks.extend(self.new_tasks.take().into_iter().map(|task| self.start(task, stacks.pop())));
+            if tasks.is_empty() {
+                return;
+            }
+            let due = |task: &Running| task.until.max(task.life.as_deref().map_or(0, Life::held_until));
             let ready = || (0..tasks.len()).filter(|&index| due(&tasks[index]) <= self.now());
             let Some(index) = ready().nth(self.random.below(ready().count())) else {
                 on_idle();
                 self.now.set(tasks.iter().map(due).min().unwrap());
-                let names = || Vec::from_iter(tasks.iter().map(|task| (task.end, task.name)));
+                let names =
+                    || Vec::from_iter(tasks.iter().map(|task| (task.life.as_ref().map(|life| life.id), task.name)));
                 assert!(self.now() != NEVER, "these threads wait for ever: {:?}", names());
                 continue;
             };
-            self.current.set((tasks[index].name, tasks[index].end));
+            self.current.replace((tasks[index].name, tasks[index].life.clone()));
+            tasks[index].life.as_deref().inspect(|life| on_resume(life));
             let outcome = tasks[index].coroutine.resume(());
             if !matches!(outcome, CoroutineResult::Yield(Yield::Waiting { has_run: false, .. })) {
                 tasks.iter_mut().for_each(|task| task.until = 0);
@@ -171,7 +213,7 @@ impl Scheduler {
         }
     }
 
-    fn start(self: &Rc<Self>, Task { name, end, body }: Task, stack: Option<DefaultStack>) -> Running {
+    fn start(self: &Rc<Self>, Task { name, life, body }: Task, stack: Option<DefaultStack>) -> Running {
         let scheduler = self.clone();
         let coroutine = Coroutine::with_stack(stack.unwrap_or_default(), move |yielder, ()| {
             scheduler.yielder.set(yielder);
@@ -180,6 +222,6 @@ impl Scheduler {
                 body();
             }))
         });
-        Running { name, end, coroutine: ManuallyDrop::new(coroutine), until: 0 }
+        Running { name, life, coroutine: ManuallyDrop::new(coroutine), until: 0 }
     }
 }

@@ -3,18 +3,17 @@
 #![allow(unsafe_code)] // It passes system calls on to its process.
 
 use std::cell::Cell;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 
 use libc::{MSG_DONTWAIT, pollfd};
-use tollfree_socket::{Caller, InFlight, Signals, ThreadState, WaitRequest};
+use tollfree_socket::{Caller, InFlight, RECHECK_INTERVAL, Signals, ThreadState, WaitRequest};
 use tollfree_sys::clock::{NEVER, Nanos};
 use tollfree_sys::events::{self, IN};
 use tollfree_sys::{Errno, Kernel, Result};
 
 use crate::coverage::Seen;
-use crate::process::{Locked, Process, SOCKET};
+use crate::process::{Locked, Positions, Process, SOCKET};
 use crate::schedule::Handler;
 
 /// What unwinds a call whose signal handler jumps out of it.
@@ -39,20 +38,28 @@ pub struct Status {
     /// Its call would end, or take bytes, if there were any.
     pub wants_bytes: Cell<bool>,
     pub pending: Cell<Option<Handler>>,
+    /// Its sleep ends on a short timer by design, since the kernel's next bytes may be repeats.
+    pub is_rechecking: Cell<bool>,
+    /// It is to make no further call.
+    pub must_end: Cell<bool>,
+    pub has_ended: Cell<bool>,
     is_on_doorbell: Cell<bool>,
+}
+
+impl Status {
+    pub fn is_in_call(&self) -> bool {
+        self.activity.get() != Activity::BetweenCalls
+    }
 }
 
 pub struct Thread {
     pub process: Rc<Process>,
-    /// Those of all the process's threads, and which is this one's.
-    statuses: Rc<[Status]>,
     index: usize,
     /// How often the call has slept since it last moved a byte.
     pub sleeps: Cell<u32>,
     pub last_kernel_write: Cell<Nanos>,
-    /// The positions of the bytes that the last read [without a sink](Self::without_sink) took.
-    pub fast_read: Cell<Range<usize>>,
-    is_without_sink: Cell<bool>,
+    /// The positions of the bytes that its read has taken. Those of two readers interleave.
+    pub taken: Positions,
     state: ThreadState,
     signals: Cell<Signals>,
     is_critical: Cell<bool>,
@@ -61,30 +68,19 @@ pub struct Thread {
 }
 
 impl Thread {
-    pub fn new(process: Rc<Process>, statuses: Rc<[Status]>, index: usize) -> Self {
-        let (sleeps, state, signals, is_critical, is_interrupted) = Default::default();
-        let (last_kernel_write, fast_read, is_without_sink) = Default::default();
-        Self {
-            process,
-            statuses,
-            index,
-            last_kernel_write,
-            fast_read,
-            is_without_sink,
-            sleeps,
-            state,
-            signals,
-            is_critical,
-            is_interrupted,
-        }
+    pub fn new(process: Rc<Process>, index: usize) -> Self {
+        let (sleeps, last_kernel_write, taken, state, signals, is_critical, is_interrupted) = Default::default();
+        Self { process, index, sleeps, last_kernel_write, taken, state, signals, is_critical, is_interrupted }
     }
 
     pub fn status(&self) -> &Status {
-        &self.statuses[self.index]
+        &self.process.statuses[self.index]
     }
 
+    /// Whether any holder of this end has a reader in a call.
     pub fn is_any_reading(&self) -> bool {
-        self.statuses[1..].iter().any(|status| status.activity.get() != Activity::BetweenCalls)
+        let holders = self.process.world.holders(self.process.end);
+        holders.iter().any(|holder| holder.statuses[1..].iter().any(Status::is_in_call))
     }
 
     /// Makes a read or write. Returns its result and the kinds of handler that ran, or `None` if one jumped out.
@@ -93,19 +89,9 @@ impl Thread {
         self.sleeps.set(0);
         self.is_interrupted.set(false);
         let result = catch_jump(call);
-        self.is_without_sink.set(false);
         self.process.world.coverage.note(Seen::Jumps, result.is_none());
         let after = self.signals.get();
         Some((result?, (after != before, after.interrupting != before.interrupting)))
-    }
-
-    /// Makes a read on the fast path, which has no sink to say when it copies. Its bytes leave the oracle's queue as it
-    /// unlocks, since another reader may return first, or a handler may jump out.
-    pub fn without_sink<T>(&self, read: impl FnOnce() -> T) -> T {
-        self.is_without_sink.set(true);
-        let result = read();
-        self.is_without_sink.set(false);
-        result
     }
 
     /// Runs the handler of the pending signal, if there is one.
@@ -124,11 +110,15 @@ impl Thread {
     /// Sleeps in the kernel. Fails with `AGAIN` at the deadline, and with `INTR` once a handler has run.
     pub fn block(&self, deadline: Nanos, mut is_ready: impl FnMut() -> bool) -> Result<()> {
         let (scheduler, status) = (&self.process.world.scheduler, self.status());
+        let has_company = self.process.statuses.iter().any(|other| other.is_on_doorbell.get());
+        let is_beside = has_company && status.wants_bytes.get() && !status.is_on_doorbell.get();
+        self.process.world.coverage.note(Seen::SleepsBesideTheDoorbell, is_beside);
         assert!(!self.is_interrupted.get(), "a call slept again after a handler without SA_RESTART");
         status.activity.set(Activity::Asleep(deadline));
         scheduler.wait(deadline, || is_ready() || status.pending.get().is_some());
         status.activity.set(Activity::InCall);
         status.is_on_doorbell.set(false);
+        status.is_rechecking.set(false);
         if is_ready() {
             return Ok(());
         }
@@ -139,7 +129,7 @@ impl Thread {
 
     /// How long a call with these flags may wait.
     pub fn timeout_for(&self, flags: i32) -> Nanos {
-        let program = self.process.program();
+        let program = self.process.first_program();
         if program.is_nonblocking || flags & MSG_DONTWAIT != 0 { 0 } else { program.timeout }
     }
 
@@ -210,10 +200,8 @@ impl<'a, const PARTIAL: bool> Caller for Call<'a, PARTIAL> {
 
     fn lock(&self, _: bool) -> Option<Locked<'a>> {
         assert!(self.0.is_critical.get(), "the lock is taken where a handler could run");
-        let mut locked = self.0.process.lock();
-        if self.0.is_without_sink.get() {
-            locked.note_ring_reads(&self.0.fast_read);
-        }
+        let mut locked = self.0.process.lock_for_call();
+        locked.positions = Some(&self.0.taken);
         Some(locked)
     }
 
@@ -259,11 +247,18 @@ impl<'a, const PARTIAL: bool> Caller for Call<'a, PARTIAL> {
         if self.signals() != since {
             return Err(Errno::INTR);
         }
-        thread.sleeps.update(|count| count + u32::from(thread.status().wants_bytes.get()));
+        let is_rechecking =
+            events::requested(&entries[0]) & IN == 0 && deadline <= world.scheduler.now() + RECHECK_INTERVAL;
+        thread.status().is_rechecking.set(is_rechecking);
+        let is_excused = is_rechecking && world.oracle.borrow().owed([world.moment(process.end); 2]) == 0;
+        thread.sleeps.update(|count| count + u32::from(thread.status().wants_bytes.get() && !is_excused));
         assert!(thread.sleeps.get() < MOST_SLEEPS, "a read polls, and does not wait for a wake-up");
-        let is_on_doorbell = entries.iter().any(|entry| entry.fd != SOCKET && events::requested(entry) == IN);
-        let has_company = thread.statuses.iter().any(|status| status.is_on_doorbell.get());
-        world.coverage.note(Seen::SharedSleeps, is_on_doorbell && has_company);
+        let is_on_doorbell = entries.iter().any(|entry| (0..SOCKET).contains(&entry.fd));
+        let has_company = process.statuses.iter().any(|status| status.is_on_doorbell.get());
+        assert!(
+            !is_on_doorbell || !has_company || world.promotions.borrow().len() > 1,
+            "two threads sleep on one doorbell"
+        );
         world.coverage.note(Seen::WaitsForRoom, entries.len() == 1);
         thread.status().is_on_doorbell.set(is_on_doorbell);
         world.scheduler.trace(format_args!("  sleeps until {deadline}, on the doorbell: {is_on_doorbell}"));
