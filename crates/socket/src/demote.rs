@@ -127,7 +127,7 @@ impl<E: Env> Connection<'_, E> {
         }
         if how != libc::SHUT_WR {
             self.check_incoming(channel);
-            channel.own().declare(flags::MAY_SHUT_READING);
+            channel.own().declare(flags::MAY_SHUT_READING | flags::SHUT_READING);
             self.shared.input = Input::ShutDown;
             self.shared.rx.seal(channel.peer());
         }

@@ -55,4 +55,6 @@ pub mod flags {
     pub const OTHER_WRITERS: u32 = 2048;
     /// One of its holders has shut its reading down, or could do so unseen. The end of its input then proves nothing.
     pub const MAY_SHUT_READING: u32 = 4096;
+    /// One of them is known to have done so.
+    pub const SHUT_READING: u32 = 8192;
 }

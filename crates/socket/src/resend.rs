@@ -21,6 +21,7 @@ use tollfree_sys::clock::{MILLI, Nanos};
 use tollfree_sys::events::RDHUP;
 
 use crate::connection::Connection;
+use crate::doorbell::Doorbell;
 use crate::env::Env;
 use crate::layout::{Channel, Half, flags};
 use crate::order::Claim;
@@ -103,7 +104,10 @@ impl<E: Env> Connection<'_, E> {
     /// Discards what the kernel holds of the bytes that repeat the ring's. Returns whether the claim may have changed.
     pub(crate) fn discard_repeats(&mut self, channel: &Channel) -> bool {
         // The end comes first, so that the queue then holds all that was ever sent.
-        let has_ended = self.shared.input != Input::ShutDown && self.env.poll([(self.local.socket, RDHUP)], 0) != [0];
+        let [socket, doorbell] =
+            self.env.poll([(self.local.socket, RDHUP), (self.local.doorbell.map_or(-1, Doorbell::fd), 0)], 0);
+        // After any holder's shutdown for reading, only the doorbell can show that the writer has gone.
+        let has_ended = socket != 0 && (doorbell != 0 || !channel.own().has_declared(flags::SHUT_READING));
         let queued = self.env.queued(self.local.socket);
         let (count, rest) = match self.shared.rx.claim() {
             Claim::Repeated(count) if !has_ended => (queued.min(count as usize), count.saturating_sub(queued as u32)),
