@@ -36,7 +36,10 @@ impl<E: Env> Connection<'_, E> {
     /// The connection's events, given what the kernel has just reported of the real socket.
     pub fn events(&mut self, interest: u32, mut kernel: u32) -> u32 {
         let (ring, _) = self.ring_events(interest);
-        if kernel & RDHUP == 0 && self.channel().is_some_and(|channel| self.look(channel) == Next::Nothing) {
+        let is_next = self.channel().is_none_or(|channel| self.look(channel) != Next::Nothing);
+        let is_gone =
+            || kernel & READABLE != 0 && self.shared.rx.is_sealed() && self.env.queued(self.local.socket) == 0;
+        if kernel & RDHUP == 0 && (!is_next || is_gone()) {
             // Another thread has read those bytes since, or they repeat the ring's.
             kernel &= !READABLE;
         }
