@@ -75,7 +75,8 @@ impl<E: Env> Connection<'_, E> {
             return;
         }
         self.serve_resend(channel);
-        if is_declared(flags::RESET) && !self.shared.health.is_reset() {
+        let is_aborted_here = channel.own().has_declared(flags::RESET) && self.phase() != Phase::Aborted;
+        if is_aborted_here || (is_declared(flags::RESET) && !self.shared.health.is_reset()) {
             return self.abort(Reason::Garbled);
         }
         // Bytes of ours that the peer has not read may yet be asked for again, or be the cause of a reset.
