@@ -45,7 +45,7 @@ impl Token {
     /// A token that is unlikely to be any other's, for holders that will find a new ring by the locker or else not at all.
     /// Two that are made at one moment differ in `salt`.
     pub fn fresh(kernel: &impl Kernel, has_locker: bool, salt: bool) -> Self {
-        let number = 1 << 39 | (kernel.now() << 1 | u64::from(salt)) % (1 << 39);
+        let number = 1 << 39 | ((kernel.now() << 1 | u64::from(salt)) % (1 << 39));
         Self(if has_locker { NEAR_TOKENS } else { TOKENS } + number)
     }
 
