@@ -20,9 +20,10 @@ DEMOTIONS = {
         "limit_before_promotion table_filled_by_* highest_numbers",
     "a second process uses the socket at the same time, or has shut it down":
         "fork_with_the_child_alive* clone_without_thread_storage shutdown_by_a_child shared_log "
-        "forked_holder_with_a_full_table*",
+        "forked_holder_with_a_full_table* mishap_second_copy_*",
     "a program that is not launched gets the socket":
         "exec_static* exec_cleared_* many_arguments_through_execle relayed_* [ib]*_peer_to_static* "
+        "mishap_bytes_read_* mishap_two_* mishap_many_* mishap_spawned_* mishap_receiver_* "
         "unlaunched_with_* static_by_system_* one_shot_stays_spent_after_*handing_over privileges_dropped_after:tcp",
     "the socket becomes standard error, which the loader and libc's fatal errors write to unseen":
         "standard_streams*",
@@ -37,7 +38,7 @@ DEMOTIONS = {
 # Another holder takes its turn in these, so the last proof follows a new warm-up.
 AFRESH = (
     "fork_before_promotion* fork_after_promotion* forked_holder_* fork_handlers_* handler_forks_* "
-    "mode_is_shared exec_dynamic* shell_by_* many_arguments_through_* pass_the_socket* "
+    "mishap_exec_fails_* mode_is_shared exec_dynamic* shell_by_* many_arguments_through_* pass_the_socket* "
     "[ib]*_peer_to_dynamic* [ib]*_peer_to_rights* epoll_added_for_a_child")
 
 

@@ -582,7 +582,7 @@ def probe(sender: Caller, receiver: Caller) -> bool:
 
 
 def is_substitute(sock: Socket) -> bool:
-    """Whether a relay stands behind a socket. Its bytes take the kernel, but arrive too late for a probe to see that."""
+    """Whether a relay stands behind a socket. Its bytes take the kernel, but too late for a probe to see that."""
     true = ctypes.create_string_buffer(12)
     assert library().raw_getsockopt(sock.fileno(), socket.SOL_SOCKET, socket.SO_PEERCRED, true, len(true)) == 0
     return true.raw != sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, len(true))

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import PAUSE, UNREAD, Peer, Socket, c, digest, queued, read, serve, widen
+from harness import PAUSE, UNREAD, Peer, Socket, c, digest, native, python, queued, read, serve, widen
 
 NOBODY = 65534
 PR_SET_CHILD_SUBREAPER = 36
@@ -128,3 +128,22 @@ def relays() -> list[Process]:
 def until_relays_end() -> None:
     while any(relay.state != "Z" for relay in relays()):
         time.sleep(PAUSE / 4)
+
+
+def become_static(sock: Socket, file: int, size: int) -> None:
+    """Become a static program that copies that many bytes from the socket to the file."""
+    os.dup2(sock.fileno(), 0)
+    os.dup2(file, 1)
+    os.execv(native("static"), ["static", "copy", "0", "1", str(size)])
+
+
+def unlaunched_heir(sock: Socket) -> Peer:
+    """Start a program that is not launched, and inherits the socket."""
+    def start(orders: int, replies: int) -> int:
+        fds = [sock.fileno(), orders, replies, os.open(os.devnull, os.O_WRONLY)]
+        for fd in fds:
+            os.set_inheritable(fd, True)
+        command = [native("static"), "bare", *python("serve_inherited", "holders"), *map(str, fds)]
+        return os.posix_spawn(command[0], command, os.environ)
+
+    return Peer(start)

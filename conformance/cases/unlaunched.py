@@ -10,9 +10,9 @@ from ctypes import c_void_p, create_string_buffer
 
 from crowd import Crowd
 from harness import (OVERFLOW, UNREAD, Link, Observations, Peer, Socket, accept, attempt, c, case, dial, digest, fork,
-                     libc, library, native, needs, pattern, python, read, reap, talk, until_asleep, warm_up, widen)
-from holders import (NOBODY, adopt_orphans, become, identity, leave_unread, receive_and_read, relays, send_socket,
-                     stopped, until_relays_end)
+                     libc, library, native, needs, pattern, read, reap, talk, until_asleep, warm_up, widen)
+from holders import (NOBODY, adopt_orphans, become, become_static, identity, leave_unread, receive_and_read, relays,
+                     send_socket, stopped, unlaunched_heir, until_relays_end)
 from last_proof import before_ending
 
 # Has a holder that is not launched read that many bytes, or up to the end of the stream, and gives what it read.
@@ -20,12 +20,6 @@ Taker = Callable[[Socket, int], bytes]
 
 LATER = pattern(10_000, "later")
 CLONE_NEWNET = 0x40000000
-
-
-def become_static(sock: Socket, file: int, size: int) -> None:
-    os.dup2(sock.fileno(), 0)
-    os.dup2(file, 1)
-    os.execv(native("static"), ["static", "copy", "0", "1", str(size)])
 
 
 def by_exec(link: Link) -> Taker:
@@ -55,16 +49,8 @@ def by_rights(link: Link) -> Taker:
 
 def by_inherited_pair(_link: Link) -> Taker:
     here, there = socket.socketpair()
-
-    def start(orders: int, replies: int) -> int:
-        fds = [there.fileno(), orders, replies, os.open(os.devnull, os.O_WRONLY)]
-        for fd in fds:
-            os.set_inheritable(fd, True)
-        command = [native("static"), "bare", *python("serve_inherited", "holders"), *map(str, fds)]
-        return os.posix_spawn(command[0], command, os.environ)
-
     with there:
-        return passing_to(Peer(start), here)
+        return passing_to(unlaunched_heir(there), here)
 
 
 Variant = tuple[Callable[[Link], Taker], int]

@@ -14,8 +14,19 @@ use tollfree_sys::{Errno, Result};
 use crate::traces::traces;
 use crate::{glibc, sandbox};
 
-/// The entry of `LD_PRELOAD` that loaded this library.
-pub static OWN_ENTRY: OnceLock<&'static [u8]> = OnceLock::new();
+/// The device and inode of this library's file, if `LD_PRELOAD` named it. An upgrade puts another file at its path.
+static OWN_FILE: OnceLock<(u64, u64)> = OnceLock::new();
+
+/// Call this with the entry of `LD_PRELOAD` that loaded this library.
+pub fn note_own_entry(entry: &[u8]) {
+    file_at(entry).map(|file| OWN_FILE.set(file));
+}
+
+fn file_at(path: &[u8]) -> Option<(u64, u64)> {
+    // The loader searches for a bare name. A long path would need the heap, which a `vfork` child must not use.
+    let status = (path.contains(&b'/') && path.len() < 256).then(|| rustix::fs::stat(path).ok())??;
+    Some((status.st_dev, status.st_ino))
+}
 
 unsafe extern "C" {
     static environ: List;
@@ -60,7 +71,7 @@ pub unsafe fn is_launched(program: Target<'_>, linkage: Option<Linkage>, variabl
     let get = |name: &CStr| environment.get(name.to_str().ok()?);
     let settings = Settings::from_variables(get).ok().filter(|settings| !settings.off);
     matches!(linkage, Some(Linkage::Dynamic { loader: Loader::Ours, .. }))
-        && library.is_some_and(|library| OWN_ENTRY.get() == Some(&library))
+        && library.and_then(file_at).is_some_and(|file| OWN_FILE.get() == Some(&file))
         && settings.is_some_and(|settings| sandbox::would_admit_library(&settings))
         && !program.is_privileged()
 }

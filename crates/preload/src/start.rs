@@ -89,7 +89,7 @@ extern "C" fn start() {
             let is_patched = patch();
             if is_patched {
                 lifecycle::activate();
-                variable(c"LD_PRELOAD").and_then(preload::first_of_ours).map(|entry| child::OWN_ENTRY.set(entry));
+                variable(c"LD_PRELOAD").and_then(preload::first_of_ours).inspect(|entry| child::note_own_entry(entry));
             }
             // The last image could not know that libc would resist.
             if exec::inherit(lifecycle::activate) && !is_patched {

@@ -7,6 +7,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use tollfree_observe::Reason;
 use tollfree_socket::doorbell::Doorbell;
+use tollfree_socket::marks::Marks;
 use tollfree_socket::{Guard, InFlight, Role};
 use tollfree_sys::clock::{self, MICRO, MILLI};
 use tollfree_sys::fd::Owned;
@@ -124,6 +125,7 @@ fn closing<T>(fd: RawFd, close: impl FnOnce() -> T) -> T {
         let old = if is_programs { table::replace(fd, Entry::VACANT) } else { Entry::VACANT };
         old.get::<Set>().inspect(|set| set.drop_number(fd));
         let Some(socket) = old.get::<Socket>() else { return close() };
+        spare_twin(socket, fd);
         // While this call is in flight, the doorbell stays open.
         let (mut call, mut locked) = (InFlight::default(), socket.lock());
         call.count(&mut locked.connection());
@@ -134,9 +136,25 @@ fn closing<T>(fd: RawFd, close: impl FnOnce() -> T) -> T {
         let result = close();
         let mut locked = socket.lock();
         cover.inspect(|&token| locked.connection().mark_again(token));
+        if is_kept {
+            locked.connection().forget_announcement();
+            locked.connection().announce();
+        }
         call.end(&mut locked.connection(), Ok(0));
         result
     })
+}
+
+/// A socket that has come in a message may have another slot here, whose user's mark goes when this number is closed.
+fn spare_twin(socket: &'static Socket, fd: RawFd) {
+    let may_have_twin = |mut locked: Locked| locked.holder().came_in_message() && !locked.connection().is_only_holder();
+    if may_have_twin(socket.lock()) {
+        let is_marked = |mut locked: Locked| locked.holder().is_marked() && !core::ptr::eq(locked.socket(), socket);
+        let inode = Linux.inode(fd);
+        if view::numbers().any(|it| Socket::lock_number(it).is_some_and(is_marked) && Linux.inode(it) == inode) {
+            Marks(&Linux, fd).pin_to_kernel();
+        }
+    }
 }
 
 /// Takes a socket out of the table without closing it.
@@ -230,7 +248,7 @@ fn prepare_to_copy(old: RawFd, escapes: bool) -> Result<()> {
 fn copied(old: RawFd, new: RawFd) {
     if !thread::current().is_vfork_child() {
         thread::try_critical(|| Some(enter_copy(old, new)));
-    } else if view::contains(old) && !view::note_copy(old, new) && handover::one(old, Reason::Escaped).is_ok() {
+    } else if !view::note_copy(old, new) && handover::several([old, new].into_iter(), Reason::Escaped).is_ok() {
         // The original may name a substitute now.
         // SAFETY: the program has asked for this copy.
         let _ = unsafe { fd::replace(new, &ManuallyDrop::new(Owned::from_raw(old))) };

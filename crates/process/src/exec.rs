@@ -173,7 +173,7 @@ pub fn exec<T>(is_launched: impl FnOnce() -> bool, start: impl FnOnce() -> T) ->
     let is_tracking = table::has_been_used() && platform::is_active() && !thread::current().is_critical();
     let crossing = view::numbers().filter(|&fd| is_tracking && survives(fd));
     let manifest = crossing.clone().next().map(|_| is_launched()).and_then(|is_launched| {
-        thread::critical(|| {
+        view::critical(|| {
             let sets = crossing.clone().filter_map(|fd| Some((fd, table::get(fd).get::<Set>()?)));
             sets.for_each(|(fd, set)| _ = set.expose_as(fd));
             prepare(crossing, is_launched)
@@ -183,7 +183,14 @@ pub fn exec<T>(is_launched: impl FnOnce() -> bool, start: impl FnOnce() -> T) ->
     let result = start();
     manifest.inspect(|manifest| manifest.items().for_each(|(item, _)| item.withdraw()));
     thread::try_critical(|| {
-        Some(view::numbers().filter_map(Socket::lock_number).for_each(|mut locked| locked.rejoin()))
+        for mut locked in view::numbers().filter_map(Socket::lock_number) {
+            locked.rejoin();
+            // It may be waiting for a socket whose mark it has taken off.
+            if locked.holder().has_token() && survives(locked.holder().socket()) {
+                locked.take_turn();
+            }
+        }
+        Some(())
     });
     result
 }

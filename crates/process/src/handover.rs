@@ -5,7 +5,7 @@
 
 use tollfree_observe::Reason;
 use tollfree_shm::array::Array;
-use tollfree_socket::{Guard, RESEND_TIMEOUT, relay};
+use tollfree_socket::{Guard, Pinned, RESEND_TIMEOUT, relay};
 use tollfree_sys::clock::{self, MICRO};
 use tollfree_sys::{Errno, RawFd, Result};
 
@@ -23,7 +23,7 @@ pub(crate) fn several(numbers: impl Iterator<Item = RawFd> + Clone, reason: Reas
     if thread::current().is_critical() {
         return Ok(());
     }
-    thread::critical(|| {
+    view::critical(|| {
         let outcome = sockets(numbers.clone(), reason);
         numbers.filter_map(|fd| Some(table::get(fd).get::<Set>()?.expose_as(fd))).fold(outcome, Result::and)
     })
@@ -33,26 +33,39 @@ pub(crate) fn several(numbers: impl Iterator<Item = RawFd> + Clone, reason: Reas
 pub(crate) fn sockets(numbers: impl Iterator<Item = RawFd> + Clone, reason: Reason) -> Result<()> {
     numbers.clone().for_each(|fd| _ = with_socket(fd, |locked| locked.connection().demote(reason)));
     resend(numbers.clone());
-    let mut jobs: Array<(&'static Socket, _)> = Array::new();
+    let mut jobs: Array<Job> = Array::new();
     for fd in numbers.clone() {
-        with_socket(fd, |locked| {
+        let describe = |locked: &mut Locked| {
             let socket = locked.socket();
-            let is_listed =
-                || view::has_copies(locked) && jobs.iter().any(|&(listed, _)| core::ptr::eq(listed, socket));
-            if !is_listed() && !locked.connection().finish_handover() && !fill_substitute(locked) {
-                let job = jobs.reserve(jobs.len() + 1).and_then(|()| locked.connection().relay_job());
-                let _ = job.and_then(|job| jobs.push((socket, job)));
+            let is_listed = view::has_copies(locked) && jobs.iter().any(|&(listed, _)| core::ptr::eq(listed, socket));
+            let is_due = !is_listed && !locked.connection().finish_handover() && !fill_substitute(locked);
+            Some((socket, is_due.then(|| locked.connection().relay_job())?.ok()?))
+        };
+        match with_socket(fd, describe).flatten() {
+            Some(job) if jobs.reserve(jobs.len() + 1).is_ok() => _ = jobs.push(job),
+            Some(job) => {
+                start_relay(core::slice::from_ref(&job));
+                unpin(job);
             }
-        });
+            None => {}
+        }
     }
     if !jobs.is_empty() {
-        // SAFETY: the list holds each job's pin.
-        unsafe { relay::start(jobs.iter().map(|(_, (job, _))| job)) };
+        start_relay(&jobs);
     }
-    while let Some((socket, (_, pinned))) = jobs.pop() {
-        socket.lock().connection().unpin(pinned);
-    }
+    core::iter::from_fn(|| jobs.pop()).for_each(unpin);
     numbers.filter_map(|fd| with_socket(fd, finish)).fold(Ok(()), Result::and)
+}
+
+type Job = (&'static Socket, (relay::Job, Pinned));
+
+fn start_relay(jobs: &[Job]) {
+    // SAFETY: each job has its pin beside it.
+    unsafe { relay::start(jobs.iter().map(|(_, (job, _))| job)) };
+}
+
+fn unpin((socket, (_, pinned)): Job) {
+    socket.lock().connection().unpin(pinned);
 }
 
 /// Asks the peers of sealed sockets to resend what is unread, and gives them a moment.

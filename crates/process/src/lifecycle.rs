@@ -58,6 +58,7 @@ pub fn before_vfork() {
 
 /// Call this in the parent afterwards. It lets the child have its turn, and follows what the child has done.
 pub fn after_vfork() {
+    view::clean_up();
     thread::try_critical(|| {
         for mut locked in view::numbers().filter(|_| platform::is_active()).filter_map(Socket::lock_number) {
             if locked.holder().has_token() {

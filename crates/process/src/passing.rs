@@ -20,7 +20,7 @@ use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, probe};
 
 use crate::descriptors::{self, Opened};
 use crate::frontend::Frontend;
-use crate::socket::slot::Locked;
+use crate::socket::slot::{Locked, Socket};
 use crate::view::{self, with_socket};
 use crate::{handover, internal_fds, platform, table, thread};
 
@@ -128,6 +128,9 @@ fn far_end(carrier: RawFd) -> Option<u32> {
 fn export_all(sending: &mut Sending, numbers: impl Iterator<Item = RawFd>, receiver: u32) -> Result<Array<RawFd>> {
     let (mut escaping, mut unread, mut is_launched) = (Array::new(), Array::new(), None);
     for fd in numbers {
+        if is_launched.is_none() && with_socket(fd, |locked| locked.connection().has_rings()) == Some(true) {
+            is_launched = Some(carrier::is_launched(receiver) && !is_undecided(receiver));
+        }
         sending.passed.reserve(sending.passed.len() + 1)?;
         let export = |locked: &mut Locked| {
             locked.catch_up()?;
@@ -135,7 +138,7 @@ fn export_all(sending: &mut Sending, numbers: impl Iterator<Item = RawFd>, recei
             locked.connection().export(token)?;
             locked.connection().withdraw_launched();
             let needs_record = locked.connection().needs_record();
-            let may_pack = needs_record && *is_launched.get_or_insert_with(|| carrier::is_launched(receiver));
+            let may_pack = needs_record && is_launched == Some(true);
             let parcel = may_pack.then(|| internal_fds::with_room(|| pack(fd, locked)).ok()).flatten();
             let is_unread = needs_record && parcel.is_none();
             sending.passed.push(Passed { fd, token, parcel }).map(|()| is_unread)
@@ -153,6 +156,12 @@ fn export_all(sending: &mut Sending, numbers: impl Iterator<Item = RawFd>, recei
         escaping.push(fd)?;
     }
     Ok(escaping)
+}
+
+/// Whether this process alone has a carrier's far end, so that it may yet give that to any kind of program.
+fn is_undecided(receiver: u32) -> bool {
+    let is_own = |mut locked: Locked| !locked.holder().is_shared() && !locked.connection().has_rings();
+    view::numbers().any(|fd| Socket::lock_number(fd).is_some_and(is_own) && Linux.inode(fd) as u32 == receiver)
 }
 
 fn pack(fd: RawFd, locked: &mut Locked) -> Result<Owned> {

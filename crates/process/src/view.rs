@@ -8,21 +8,24 @@ use core::cell::Cell;
 use tollfree_socket::Guard;
 use tollfree_sys::{Kernel, Linux, RawFd};
 
+use crate::action::change_mask;
 use crate::socket::slot::{Locked, Socket};
 use crate::{table, thread};
 
-/// One copy that a `vfork` child has made.
-#[derive(Clone, Copy)]
+/// A number that a `vfork` child has overwritten, and the socket that it names now, if that is in the table.
+#[derive(Clone, Copy, Default)]
 struct Copy {
     fd: RawFd,
-    socket: &'static Socket,
-    inode: u64,
+    inode: u32,
+    socket: Option<&'static Socket>,
 }
 
 #[derive(Default)]
 struct Copies {
     count: Cell<usize>,
-    list: [Cell<Option<Copy>>; 8],
+    list: [Cell<Copy>; 8],
+    /// The socket that the child has locked, and its parent's number for it.
+    locked: Cell<Copy>,
 }
 
 // SAFETY: `None` is all zeros where it takes a reference's place, and cells cannot be lent to another thread.
@@ -32,7 +35,7 @@ tollfree_sys::thread_block! {
 
 fn copies() -> impl Iterator<Item = Copy> + Clone {
     let count = if thread::current().is_vfork_child() { block().count.get() } else { 0 };
-    block().list[..count].iter().rev().filter_map(Cell::get)
+    block().list[..count].iter().rev().map(Cell::get)
 }
 
 /// Call this before `vfork`.
@@ -40,11 +43,38 @@ pub fn forget_copies() {
     block().count.set(0);
 }
 
-/// Notes that a `vfork` child has copied a socket to a new number. Returns false if there is no room for that.
+/// Call this in the parent afterwards. A child that was killed on the way may have left a socket locked.
+pub fn clean_up() {
+    let Copy { fd, socket, .. } = block().locked.take();
+    if let Some(socket) = socket {
+        // SAFETY: the child had the lock, in this thread's stead, and the number is what the parent had.
+        unsafe {
+            let mut locked = socket.inherit_lock();
+            locked.holder().set_socket(fd);
+            give_back(&mut locked, fd, true);
+        }
+    }
+    if thread::current().is_critical() {
+        thread::current().leave();
+    }
+}
+
+/// Like [`thread::critical`]. A `vfork` child may have no handlers, so a signal could end it in its parent's memory.
+pub fn critical<T>(body: impl FnOnce() -> T) -> T {
+    let mask = thread::current().is_vfork_child().then(|| change_mask(libc::SIG_BLOCK, u64::MAX));
+    let result = thread::critical(body);
+    mask.map(|mask| change_mask(libc::SIG_SETMASK, mask));
+    result
+}
+
+/// Notes that a `vfork` child has copied a descriptor to a new number. Returns false if there is no room for that.
 pub fn note_copy(old: RawFd, new: RawFd) -> bool {
-    let Some(socket) = thread::critical(|| lock(old).map(|locked| locked.socket())) else { return true };
+    let socket = contains(old).then(|| critical(|| lock(old).map(|locked| locked.socket()))).flatten();
+    if socket.is_none() && !table::contains(new) {
+        return true;
+    }
     let Some(place) = block().list.get(block().count.get()) else { return false };
-    place.set(Some(Copy { fd: new, socket, inode: Linux.inode(new) }));
+    place.set(Copy { fd: new, socket, inode: Linux.inode(new) as u32 });
     block().count.update(|count| count + 1);
     true
 }
@@ -62,7 +92,7 @@ pub fn numbers() -> impl Iterator<Item = RawFd> + Clone {
 
 /// Whether a socket may have several of those.
 pub fn has_copies(locked: &Locked) -> bool {
-    locked.has_copies() || copies().any(|copy| core::ptr::eq(copy.socket, locked.socket()))
+    locked.has_copies() || copies().any(|copy| copy.socket.is_some_and(|socket| core::ptr::eq(socket, locked.socket())))
 }
 
 fn lock(fd: RawFd) -> Option<Locked> {
@@ -71,7 +101,7 @@ fn lock(fd: RawFd) -> Option<Locked> {
     }
     let status = Linux.stat(fd).ok().filter(|status| status.st_mode & libc::S_IFMT == libc::S_IFSOCK)?;
     let mut locked = match copies().find(|copy| copy.fd == fd) {
-        Some(copy) => (copy.inode == status.st_ino).then(|| copy.socket.lock())?,
+        Some(copy) => copy.socket.filter(|_| copy.inode == status.st_ino as u32)?.lock(),
         None => Socket::lock_number(fd)?,
     };
     let is_same = locked.connection().has_inode(status.st_ino);
@@ -86,18 +116,30 @@ pub fn with_socket<T>(fd: RawFd, body: impl FnOnce(&mut Locked) -> T) -> Option<
         return Some(body(&mut locked));
     }
     let (parents, is_user) = (locked.holder().socket(), locked.holder().is_user());
+    block().locked.set(Copy { fd: parents, inode: 0, socket: Some(locked.socket()) });
     // SAFETY: it is the child's own number for this socket.
     unsafe { locked.holder().set_socket(fd) };
     if !is_user {
         locked.take_turn();
     }
     let result = body(&mut locked);
-    if !is_user {
-        // The mark is this child's, and not its parent's.
+    // SAFETY: it is what the parent had.
+    unsafe { give_back(&mut locked, parents, !is_user) };
+    block().locked.take();
+    Some(result)
+}
+
+/// Leaves a socket as the parent needs it. Any marks that the child has set are not the parent's.
+///
+/// # Safety
+///
+/// The number must be the parent's for this socket.
+unsafe fn give_back(locked: &mut Locked, fd: RawFd, is_marked: bool) {
+    if is_marked {
         locked.connection().unmark();
     }
-    // SAFETY: it is what the parent had.
-    unsafe { locked.holder().set_socket(parents) };
+    locked.connection().forget_announcement();
+    // SAFETY: the caller answers for it.
+    unsafe { locked.holder().set_socket(fd) };
     locked.connection().describe();
-    Some(result)
 }

@@ -32,11 +32,8 @@ impl Frontend for Raw {
 /// The arguments must be valid for that system call.
 unsafe fn call<const N: usize>(number: i64, given: [usize; N]) -> Result<usize> {
     static START: Once = Once::new();
-    static PLATFORM: Platform = Platform {
-        settings: Settings::DEFAULT,
-        is_unconfined: || true,
-        before_close: |_, _| (),
-    };
+    static PLATFORM: Platform =
+        Platform { settings: Settings::DEFAULT, is_unconfined: || true, before_close: |_, _| () };
     START.call_once(|| {
         platform::install(&PLATFORM);
         lifecycle::activate();

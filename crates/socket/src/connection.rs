@@ -195,7 +195,8 @@ impl Holder {
         self.local.handshake.forget(env);
         (self.local.record, shared.in_kernel, shared.kernel_watchers) = (None, [0; 2], 0);
         if self.is_shared() {
-            self.local.sharing.turn = Turn::Inherited;
+            (self.local.sharing.turn, self.local.sharing.is_announced) = (Turn::Inherited, false);
+            self.connection(shared, env).announce();
         }
         if shared.phase == Phase::Counting {
             (shared.calls, shared.next_step, shared.failed_steps, shared.reader) = (0, 0, 0, Reader::Unobserved);

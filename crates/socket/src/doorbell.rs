@@ -23,7 +23,9 @@ use crate::state::Input;
 
 /// A wake-up that names no connection.
 const NO_KEY: u32 = u32::MAX;
-/// A socket holds about 270 wake-ups, and then refuses more. So after this many, some may be missing.
+/// A socket with this send buffer, which the kernel doubles, holds about 270 wake-ups and then refuses more.
+pub(crate) const SEND_BUFFER: u32 = 104 << 10;
+/// So after this many, some may be missing.
 const CROWD: usize = 128;
 
 const LIVE: u8 = 0;

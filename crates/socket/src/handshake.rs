@@ -302,7 +302,7 @@ impl Offer {
         // Relaxed: the peer's flag has published them.
         let [inode, end, rest @ ..] = channel.peer().extension.answer.each_ref().map(|word| word.load(Relaxed));
         let doorbell = if (inode, end) == name.key {
-            fds.add_doorbell(socket, Name { peer: party(rest), ..name })
+            add_doorbell(fds, socket, Name { peer: party(rest), ..name })
         } else {
             fds.close_fd(socket);
             fds.find_doorbell(&|it| it.key == (inode, end) && it.peer_pid == name.peer_pid).map(|(found, _)| found)
@@ -360,7 +360,7 @@ fn answer(
         Some((found, name)) => (Some(found), name),
         None => {
             socket.as_ref().inspect(|socket| allow_descriptors(socket, false));
-            (socket.take().and_then(|socket| fds.add_doorbell(socket, fresh)), fresh)
+            (socket.take().and_then(|socket| add_doorbell(fds, socket, fresh)), fresh)
         }
     };
     let words = [name.key.0, name.key.1 ^ 1, own.group, own.process as u32, (own.process >> 32) as u32];
@@ -369,9 +369,14 @@ fn answer(
     Ok(Established { channel, side: 1, file, allowance, doorbell, kind: ends.kind, peer_pid, peer_user: ends.owner })
 }
 
+fn add_doorbell(fds: &impl InternalFds, socket: Owned, name: Name) -> Option<&'static Doorbell> {
+    let _ = Linux.set_option(socket.raw(), libc::SOL_SOCKET, libc::SO_SNDBUF, &[crate::doorbell::SEND_BUFFER]);
+    fds.add_doorbell(socket, name)
+}
+
 /// Closes a stranger's call. It may have sent a socket that lingers when it is closed, which would stall this thread
 /// for as long as the stranger likes. So a call that has sent anything is left to the kernel's collector of cycles.
-fn discard(caller: Owned) {
+pub(crate) fn discard(caller: Owned) {
     let _ = Linux.shutdown(caller.raw(), libc::SHUT_RDWR);
     if Linux.queued(caller.raw()) > 0
         && let Ok((entrance, cycle)) = unix::pair()

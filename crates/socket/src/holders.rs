@@ -41,6 +41,8 @@ pub struct Family {
     pub holders: AtomicU32,
     /// One of them was using the socket when it forked, and has not marked it yet.
     is_reserved: AtomicBool,
+    /// How many channels they have promoted without leaving them in a locker.
+    unparked: AtomicU32,
     /// Their token, or zero.
     token: AtomicU64,
 }
@@ -69,10 +71,24 @@ pub(crate) struct Sharing {
     /// The token, while there is no family to keep it.
     pub token: Option<Token>,
     pub locker: Option<Owned>,
+    /// This process has the holder's mark on the socket.
+    pub is_announced: bool,
+    /// The family's count of unparked channels, from when this process last ceased to be a holder.
+    unparked: u32,
+    /// That count went up before it became one again, so the next bytes may be in a ring that it cannot find.
+    has_missed: bool,
 }
 
 impl Sharing {
-    pub const SOLE: Self = Self { turn: Turn::Sole, family: None, token: None, locker: None };
+    pub const SOLE: Self = Self {
+        turn: Turn::Sole,
+        family: None,
+        token: None,
+        locker: None,
+        is_announced: false,
+        unparked: 0,
+        has_missed: false,
+    };
 
     pub fn token(&self) -> Option<Token> {
         self.family.map_or(self.token, |family| Token::from_bits(family.token.load(SeqCst)))
@@ -80,6 +96,10 @@ impl Sharing {
 
     fn has_relatives(&self) -> bool {
         self.family.is_some_and(|family| family.holders.load(SeqCst) > 1)
+    }
+
+    fn count_unparked(&self, more: u32) -> u32 {
+        self.family.map_or(0, |family| family.unparked.fetch_add(more, SeqCst))
     }
 
     fn is_reserved(&self) -> bool {
@@ -128,7 +148,8 @@ impl Holder {
                 self.connection(shared, env).take_over_rings();
             }
             let is_live = |mapped: &Mapped| shared.phase.has_rings() && !order::is_sealed(mapped.channel.peer());
-            if !self.mapped.get().is_some_and(is_live) && self.adopt_parked(shared, env).is_err() {
+            let is_lost = mem::take(&mut self.local.sharing.has_missed);
+            if is_lost || (!self.mapped.get().is_some_and(is_live) && self.adopt_parked(shared, env).is_err()) {
                 // The ring may hold its next bytes.
                 let _ = Channel::private().map(|empty| self.adopt(shared, env, empty));
                 self.connection(shared, env).give_up();
@@ -168,6 +189,7 @@ impl Holder {
         self.mapped.get_or_init(|| Mapped { channel, _allowance: None });
         (shared.phase, shared.inode) = (Phase::Promoted, env.inode(self.local.socket));
         self.connection(shared, env).take_over_rings();
+        self.connection(shared, env).announce();
     }
 
     /// Gives it a locker, or takes that away, while it has one holder. Returns the one that it had.
@@ -178,6 +200,16 @@ impl Holder {
     /// Its locker.
     pub fn locker(&self) -> Option<RawFd> {
         self.local.sharing.locker.as_ref().map(Owned::raw)
+    }
+
+    /// Whether this process has the user's mark.
+    pub fn is_marked(&self) -> bool {
+        self.local.sharing.turn == Turn::Taken
+    }
+
+    /// Whether its token is that of a copy in a message.
+    pub fn came_in_message(&self) -> bool {
+        self.local.sharing.token().is_some_and(Token::is_for_receiver)
     }
 
     /// Whether the socket has ever left this process's family.
@@ -268,6 +300,14 @@ impl<'a, E: Env> Connection<'a, E> {
         if let Some(family) = sharing.family.filter(|_| matches!(turn, Turn::Sole | Turn::Reserved)) {
             family.is_reserved.store(sharing.turn == Turn::Reserved, SeqCst);
         }
+        self.announce();
+    }
+
+    /// Lets a relay tell this holder from one that has been killed.
+    pub fn announce(&mut self) {
+        if self.has_rings() && self.is_shared() && !self.local.sharing.is_announced {
+            self.local.sharing.is_announced = self.marks().set_holder().is_ok();
+        }
     }
 
     /// Ends a handshake that is under way, unless this process is a user. Its name must be free for whichever is next.
@@ -291,6 +331,13 @@ impl<'a, E: Env> Connection<'a, E> {
     /// Puts the token back, in a process that counts as a holder again after an `exec` that failed.
     pub fn rejoin(&mut self) {
         self.local.sharing.token().map(|token| self.marks().set_token(token, true));
+        let sharing = &mut self.local.sharing;
+        sharing.has_missed |= sharing.count_unparked(0) != sharing.unparked;
+    }
+
+    /// Call this before this process may cease to be a holder, and its family's count goes down.
+    pub fn prepare_to_leave(&mut self) {
+        self.local.sharing.unparked = self.local.sharing.count_unparked(0);
     }
 
     /// Call this when this process ceases to be a holder, with whether it was the last of its family. Returns whether it
@@ -325,6 +372,11 @@ impl<'a, E: Env> Connection<'a, E> {
         }
     }
 
+    /// Call this when this process's marks have gone: it has closed one of its numbers, or they were a `vfork` child's.
+    pub fn forget_announcement(&mut self) {
+        self.local.sharing.is_announced = false;
+    }
+
     /// Closing any of a process's numbers for the socket takes its mark off. So call this before, and
     /// [`mark_again`](Self::mark_again) afterwards: a token stands in for the mark meanwhile.
     pub fn cover_mark(&self) -> Option<Token> {
@@ -340,7 +392,7 @@ impl<'a, E: Env> Connection<'a, E> {
     }
 
     /// Whether this process is the only holder, by the kernel's word and its family's.
-    pub(crate) fn is_only_holder(&self) -> bool {
+    pub fn is_only_holder(&self) -> bool {
         let (sharing, marks) = (&self.local.sharing, self.marks());
         let has_strangers = |own| marks.has_far_holders(Some(own)) || marks.has_near_holders(Some(own));
         !self.is_shared() || (!sharing.has_relatives() && !sharing.token().is_some_and(has_strangers))
@@ -369,8 +421,13 @@ impl<'a, E: Env> Connection<'a, E> {
         let locker = self.local.sharing.locker.as_ref();
         locker.inspect(|locker| locker::clear(self.env, locker));
         match self.others() {
-            Others::None => true,
-            Others::Idle => {
+            Others::None if self.local.sharing.family.is_none() => true,
+            // A relative that is not counted may be in an `exec` that is about to fail.
+            Others::None if locker.is_none() => {
+                self.local.sharing.count_unparked(1);
+                self.others() == Others::None
+            }
+            Others::None | Others::Idle => {
                 locker.is_some_and(|locker| locker::park(self.env, locker, parked).is_ok())
                     && self.others() != Others::InTheWay
             }
@@ -398,7 +455,8 @@ impl<'a, E: Env> Connection<'a, E> {
 
     /// Whether a relay has taken the socket, as it may have at another holder's request.
     pub(crate) fn notice_relay(&mut self) -> bool {
-        if self.has_rings() && self.is_shared() && !self.env.is_relay() && self.marks().relay().is_some() {
+        let is_taken = |marks: Marks<'_, E>| marks.relay().is_some() && !marks.is_declined();
+        if self.has_rings() && self.is_shared() && !self.env.is_relay() && is_taken(self.marks()) {
             self.set_reason(Some(Reason::Relayed));
             self.advance(Event::Relay);
         }

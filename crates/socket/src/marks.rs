@@ -10,7 +10,11 @@
 //! | user | a process's | That process may be reading, writing or waiting, without a look at any new ring. |
 //! | discarding | a process's | It is throwing away bytes that were [sent again](crate::resend). |
 //! | tokens | the socket's | Each stands for a group of holders, or for a copy on its way to one. |
+//! | holder | a process's | That process has rings for it. Unlike a token, this does not outlast one that is killed. |
+//! | loan | a process's | That process has lent its descriptor, and has closed no copy since. |
 //! | relay | the socket's | A relay has it. The range gives the relay's name and user. |
+//! | election | a process's | That relay is deciding whether to take it. |
+//! | declined | the socket's | The relay found nothing left to carry, so its mark means nothing. |
 //! | read, reading | the socket's; a process's | Which exported bytes have been read, and which are being read. |
 //! | passed | the socket's | Another holder has gone on beyond bytes that were being read, so they must never come back. |
 //!
@@ -20,16 +24,22 @@
 
 use core::ops::Range;
 
-use libc::{F_GETLK, F_OFD_SETLK, F_RDLCK, F_SETLK, F_UNLCK, F_WRLCK};
+use libc::{F_GETLK, F_OFD_GETLK, F_OFD_SETLK, F_RDLCK, F_SETLK, F_UNLCK, F_WRLCK};
 use tollfree_sys::{Kernel, RawFd, Result};
 
 /// The first byte of the marks. The program's own locks are kept below it.
 pub const START: u64 = 1 << 62;
 
 const DISCARDING: u64 = START;
-const KERNEL: u64 = START + 2;
-const USER: u64 = START + 4;
+const HOLDER: u64 = START + 2;
+const LOAN: u64 = START + 4;
+const ELECTION: u64 = START + 6;
+const DECLINED: u64 = START + 8;
+const KERNEL: u64 = START + 10;
+const USER: u64 = START + 12;
 const TOKENS: u64 = START + (1 << 40);
+/// Only the tokens of copies in messages come before this.
+const FRESH: u64 = 1 << 39;
 /// The tokens of holders that have the locker start here.
 const NEAR_TOKENS: u64 = TOKENS + (1 << 40);
 const READ: u64 = NEAR_TOKENS + (1 << 40);
@@ -45,13 +55,17 @@ impl Token {
     /// A token that is unlikely to be any other's, for holders that will find a new ring by the locker or else not at all.
     /// Two that are made at one moment differ in `salt`.
     pub fn fresh(kernel: &impl Kernel, has_locker: bool, salt: bool) -> Self {
-        let number = 1 << 39 | ((kernel.now() << 1 | u64::from(salt)) % (1 << 39));
+        let number = FRESH | ((kernel.now() << 1 | u64::from(salt)) % FRESH);
         Self(if has_locker { NEAR_TOKENS } else { TOKENS } + number)
     }
 
     /// The token of a copy that is sent to the Unix socket with this inode.
     pub fn for_receiver(inode: u32, is_server: bool) -> Self {
         Self(TOKENS + (u64::from(inode) << 1 | u64::from(is_server)))
+    }
+
+    pub(crate) fn is_for_receiver(self) -> bool {
+        self.0 < TOKENS + FRESH
     }
 
     /// Its number, which is never zero.
@@ -121,6 +135,25 @@ impl<K: Kernel> Marks<'_, K> {
         self.set(F_SETLK, USER, is_user)
     }
 
+    pub(crate) fn set_holder(&self) -> Result<()> {
+        self.set(F_SETLK, HOLDER, true)
+    }
+
+    /// Whether another process has the holder's mark, or a copy has been sent in a message.
+    pub(crate) fn has_live_holder(&self) -> bool {
+        self.has_other(HOLDER..HOLDER + 1, None) || self.has_other(TOKENS..TOKENS + FRESH, None)
+    }
+
+    /// Call this before lending the descriptor.
+    pub fn set_loan(&self) {
+        let _ = self.set(F_SETLK, LOAN, true);
+    }
+
+    /// Whether no copy of the descriptor has been closed since then.
+    pub fn has_loan(&self) -> bool {
+        self.call(F_OFD_GETLK, F_WRLCK, LOAN..LOAN + 1).is_ok_and(|found| i32::from(found.l_type) != F_UNLCK)
+    }
+
     pub(crate) fn set_discarding(&self, is_discarding: bool) -> Result<()> {
         self.set(F_SETLK, DISCARDING, is_discarding)
     }
@@ -152,6 +185,19 @@ impl<K: Kernel> Marks<'_, K> {
     /// Whether other tokens stand for holders that lack it.
     pub(crate) fn has_far_holders(&self, own: Option<Token>) -> bool {
         self.has_other(TOKENS..NEAR_TOKENS, own)
+    }
+
+    /// Makes this process the one relay that may take the socket, unless another is.
+    pub(crate) fn elect(&self) -> Result<()> {
+        self.call(F_SETLK, F_WRLCK, ELECTION..ELECTION + 1).map(drop)
+    }
+
+    pub(crate) fn decline(&self) -> Result<()> {
+        self.set(F_OFD_SETLK, DECLINED, true)
+    }
+
+    pub(crate) fn is_declined(&self) -> bool {
+        self.find(DECLINED..DECLINED + 1).is_ok_and(|found| found.is_some())
     }
 
     pub(crate) fn set_relay(&self, name: RelayName) -> Result<()> {

@@ -24,6 +24,8 @@ use crate::state::{Count, Direction, Event, Input, Output, Phase, Reader};
 const MOST_DOUBLINGS: u32 = 12;
 /// Likewise for a promotion that has to be made afresh.
 const MOST_ROUNDS: u32 = 8;
+/// A program that has set and cleared `TCP_CORK` this often does so to save packets, which a ring saves anyway.
+const MOST_CORKS: u8 = 8;
 
 impl<E: Env> Connection<'_, E> {
     pub(crate) fn enter_kernel(&mut self, direction: Direction) {
@@ -176,11 +178,12 @@ impl<E: Env> Connection<'_, E> {
     /// Call this when `TCP_CORK` may have changed.
     pub fn refresh_cork(&mut self) {
         let Some(channel) = self.channel().filter(|_| self.kind() == Kind::Tcp) else { return };
-        if self.env.option(self.local.socket, libc::IPPROTO_TCP, libc::TCP_CORK).is_ok_and(|[value]| value != 0) {
+        let cork = || self.env.option(self.local.socket, libc::IPPROTO_TCP, libc::TCP_CORK);
+        if self.shared.corks < MOST_CORKS && cork().is_ok_and(|[value]| value != 0) {
             self.shared.output = Output::Corked;
             self.close_ring(channel);
         } else if self.shared.output == Output::Corked {
-            self.shared.output = Output::Flushed;
+            (self.shared.output, self.shared.corks) = (Output::Flushed, self.shared.corks + 1);
         }
     }
 

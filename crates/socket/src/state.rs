@@ -218,6 +218,8 @@ pub struct Shared {
     pub(crate) reader: Reader,
     pub(crate) input: Input,
     pub(crate) output: Output,
+    /// How often `TCP_CORK` has been cleared.
+    pub(crate) corks: u8,
     pub(crate) rx: Receiver,
     pub(crate) tx: Sender,
     pub(crate) count: Count,

@@ -392,3 +392,19 @@ fn a_writer_whose_ring_is_full_sleeps_if_it_may_not_spin() {
         assert!(slept);
     });
 }
+
+#[test]
+fn a_copy_of_a_borrowed_descriptor_keeps_the_stream_in_the_kernel() {
+    on_fiber(|| {
+        let (near, far) = promoted_pair();
+        let mut copy = std::net::TcpStream::from(std::os::fd::AsFd::as_fd(&near).try_clone_to_owned().unwrap());
+        let far = spawn(|| echo(far)).unwrap();
+        round_trips(&near, 5000);
+        assert!(!has_left_the_kernel(&near));
+        (&near).write_all(&[0]).unwrap();
+        far.join().unwrap().write_all(b"later").unwrap();
+        let mut buffer = [0; 5];
+        copy.read_exact(&mut buffer).unwrap();
+        assert_eq!(&buffer, b"later");
+    });
+}

@@ -130,11 +130,21 @@ fn relayed(transport: Transport) -> Scene {
 }
 
 #[test]
-fn a_relay_that_cannot_be_set_up_leaves_the_bytes_readable() {
+fn a_relay_needs_no_loopback_interface() {
     if needs(&["python3"]) && needs_root() {
         let mut scene = Scene::with_unread_ring_bytes(Transport::Tcp, CLIENT, UNREAD);
         scene.ends[SERVER].must("unshare_network");
-        assert_ne!(scene.ends[SERVER].ask("hand_over"), "ok");
+        scene.ends[SERVER].must("hand_over");
+        scene.assert_carries_on();
+    }
+}
+
+#[test]
+fn a_relay_that_cannot_be_set_up_leaves_the_bytes_readable() {
+    if needs(&["python3"]) {
+        let mut scene = Scene::with_unread_ring_bytes(Transport::Tcp, CLIENT, UNREAD);
+        scene.ends[SERVER].must("starve_for_good AS");
+        assert_eq!(scene.ends[SERVER].ask("hand_over"), "EPERM");
         scene.assert_carries_on();
     }
 }

@@ -26,13 +26,15 @@ const HANDSHAKE: &[Move] = &[
     (SERVER, "send", Mapped),
     (CLIENT, "receive", Mapped), // The client accepts.
     (CLIENT, "send", Mapped),
-    (SERVER, "receive", Mapped), // The server opens its incoming ring to the client.
+    (SERVER, "receive", Mapped), // The server finds the answer.
     (SERVER, "send", Mapped),
-    (CLIENT, "receive", Mapped), // The client opens its incoming ring to the server.
-    (CLIENT, "send", Ring(100)),
-    (SERVER, "receive", Ring(100)),
-    (SERVER, "send", Ring(200)),
-    (CLIENT, "receive", Ring(200)),
+    (CLIENT, "receive", Mapped), // The client invites the server to its ring.
+    (CLIENT, "send", Mapped),
+    (SERVER, "receive", Mapped), // The server invites the client.
+    (SERVER, "send", Ring(100)),
+    (CLIENT, "receive", Ring(100)),
+    (CLIENT, "send", Ring(200)),
+    (SERVER, "receive", Ring(200)),
 ];
 
 /// tollfree connects and offers within one wrapped call. The mock can halt between the two.

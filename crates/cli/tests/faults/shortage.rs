@@ -82,7 +82,7 @@ fn a_program_gets_every_descriptor_that_its_limit_allows() {
         scene.ends.iter_mut().for_each(|peer| peer.must(unread));
         assert_eq!(scene.ends[end].ask("count_free_descriptors"), (spare - 1).to_string(), "only the socket may count");
         scene.assert_carries_on();
-        scene.ends[1 - end].assert_reason(Reason::PeerLeft);
+        scene.promote();
         scene.assert_nothing_is_left();
     });
 }

@@ -10,7 +10,7 @@ use tollfree_sys::events::{ALL, READABLE};
 use tollfree_sys::{Errno, RawFd, Result};
 
 use super::mirror::{Arming, Image, Wanted};
-use super::registration::{Due, EDGE, ONE_SHOT, Registration, Scope, Server, Tag};
+use super::registration::{Due, EDGE, ONE_SHOT, Registration, Scope, Server, Tag, Wakeup};
 use super::set::{Set, State};
 use crate::socket::slot::{Locked, Socket};
 use crate::socket::watchers::Watcher;
@@ -112,6 +112,10 @@ impl State {
         } else if is_managed && !has_rings {
             self.count_again(set, fd, locked);
         } else if is_managed {
+            let has_doorbell = matches!(self.registrations[fd as usize].wakeup, Wakeup::Doorbell(_));
+            if has_doorbell && locked.holder().doorbell().is_none() {
+                self.detach_doorbell(fd, locked);
+            }
             self.heat(fd);
         } else if has_rings && self.is_waited_on && wanted.events & ONE_SHOT == 0 {
             // Whether a one-shot registration has fired is not known until the program arms it again.

@@ -17,7 +17,7 @@ use tollfree_sys::{RawFd, Result, fd};
 use super::names::Names;
 use super::slot::{Locked, MADE, Socket, State, Usage};
 use crate::fork_shared::{Allocator, ForkShared};
-use crate::{internal_fds, table, thread};
+use crate::{exec, internal_fds, table, thread};
 
 /// Which sockets get a locker before a new process starts. The newest are the likeliest to be meant for it.
 pub struct Lockers {
@@ -160,10 +160,15 @@ impl Socket {
     pub fn depart(&'static self, for_good: bool) {
         let mut locked = self.lock();
         if locked.holder().is_shared() && locked.0.usage != Usage::Substituted {
-            if locked.leave() && for_good && locked.holder().is_user() {
+            let is_user = locked.holder().is_user();
+            if is_user && !for_good {
+                // An `exec` that closes the socket takes the mark off, and one that fails leaves it on.
+                locked.take_turn();
+            }
+            if locked.leave() && for_good && is_user {
                 locked.connection().before_close();
             }
-            if !for_good {
+            if is_user && !for_good && exec::survives(locked.holder().socket()) {
                 locked.connection().unmark();
             }
         }
@@ -191,6 +196,7 @@ impl Locked {
     /// Stops counting this process as a holder. Returns whether it was the last.
     fn leave(&mut self) -> bool {
         self.0.has_left = true;
+        self.connection().prepare_to_leave();
         let is_last_relative = self.0.fork.as_mut().is_none_or(ForkShared::depart);
         let is_last = self.connection().leave(is_last_relative);
         if !is_last {

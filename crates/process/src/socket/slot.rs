@@ -118,6 +118,16 @@ impl Socket {
         Locked(ManuallyDrop::new(self.state.lock()))
     }
 
+    /// Takes over a lock that is held.
+    ///
+    /// # Safety
+    ///
+    /// Its holder must be gone.
+    pub unsafe fn inherit_lock(&'static self) -> Locked {
+        // SAFETY: the caller answers for it.
+        Locked(ManuallyDrop::new(unsafe { self.state.make_guard_unchecked() }))
+    }
+
     /// Locks the socket that a number names, if it names one.
     #[inline(always)]
     pub fn lock_number(fd: RawFd) -> Option<Locked> {

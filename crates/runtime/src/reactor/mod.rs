@@ -44,7 +44,8 @@ struct Reactor {
 }
 
 thread_local! {
-    static REACTOR: RefCell<Option<Reactor>> = const { RefCell::new(None) };
+    /// It is boxed because `dlopen` has little thread-local storage to give.
+    static REACTOR: RefCell<Option<Box<Reactor>>> = const { RefCell::new(None) };
     /// What this thread's reads, writes and pollers remember from one call to the next.
     pub static THREAD: ThreadState = ThreadState::default();
 }
@@ -83,7 +84,7 @@ pub fn wait(request: &mut WaitRequest<'_>) -> Result<()> {
 unsafe fn join(request: &WaitRequest<'_>, id: FiberId) -> Option<usize> {
     REACTOR.with_borrow_mut(|reactor| {
         if reactor.is_none() {
-            *reactor = Some(Reactor { parked: Parked::new().ok()?, ring_poller: None, polls_kernel: false });
+            *reactor = Some(Box::new(Reactor { parked: Parked::new().ok()?, ring_poller: None, polls_kernel: false }));
         }
         let reactor = reactor.as_mut()?;
         if reactor.ring_poller.map(fiber::wake).is_none() {
@@ -101,7 +102,8 @@ pub fn take_in_events() {
     if fiber::has_scheduler() {
         // The runtime's own closes come here too.
         let _ = REACTOR.try_with(|reactor| {
-            if let Ok(Some(Reactor { parked, ring_poller: Some(poller), .. })) = reactor.try_borrow_mut().as_deref_mut()
+            if let Ok(Some(reactor)) = reactor.try_borrow_mut().as_deref_mut()
+                && let Reactor { parked, ring_poller: Some(poller), .. } = &mut **reactor
                 && !parked.is_empty()
             {
                 parked.wake_ready(true);

@@ -85,17 +85,20 @@ impl<E: Env> Connection<'_, E> {
         self.put_token()?;
         self.ask_kernel(channel, self.env.now());
         let locker = self.local.sharing.locker.as_ref().map(|locker| self.env.inode(locker.raw()));
-        let (socket, token) = (self.local.socket, self.local.sharing.token());
-        let job = Job { shared: *self.shared, socket, channel: channel.start(), token, locker };
+        let job = Job { shared: *self.shared, socket: self.local.socket, channel: channel.start(), locker };
         Ok((job, self.pin().ok_or(Errno::INVAL)?))
     }
 
     /// Fetches the socket that is to take the place of this process's copies.
     ///
-    /// If the relay is gone, so are the unread bytes. The result is then a socket that has been reset.
+    /// If the relay has declined, that is the socket itself. If it is gone, so are the unread bytes, and the result is a
+    /// socket that has been reset.
     pub fn substitute(&self) -> Result<Owned> {
         let name = self.marks().relay().ok_or(Errno::CONNRESET);
         match name.and_then(|name| fetch::substitute(name, self.local.socket)) {
+            Err(_) if self.marks().is_declined() => {
+                rustix::io::fcntl_dupfd_cloexec(self.borrow_socket(), 0).map(Owned::from)
+            }
             Err(error) if !matches!(error, Errno::MFILE | Errno::NFILE | Errno::NOMEM) => {
                 // The peer must not take the closing of the real socket for a clean end either.
                 if self.is_socket(self.local.socket) {

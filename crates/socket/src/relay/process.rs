@@ -12,7 +12,7 @@ use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
 use rustix::rand::{GetRandomFlags, getrandom};
 use tollfree_shm::array::Array;
 use tollfree_sys::arch::syscall;
-use tollfree_sys::clock::{self, MILLI, NEVER, Nanos, SECOND};
+use tollfree_sys::clock::{self, MICRO, MILLI, NEVER, Nanos, SECOND};
 use tollfree_sys::events::{self, IN};
 use tollfree_sys::fd::{self, Owned};
 use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, unix};
@@ -23,10 +23,10 @@ use crate::connection::{Connection, Local, Mapped};
 use crate::discovery::diag::Diagnostics;
 use crate::doorbell::{Doorbell, Name};
 use crate::env::Env;
-use crate::handshake::InternalFds;
+use crate::handshake::{InternalFds, discard};
 use crate::holders::Turn;
 use crate::layout::{Channel, flags};
-use crate::marks::{Marks, RelayName, Token};
+use crate::marks::{Marks, RelayName};
 use crate::settings::Settings;
 use crate::state::Shared;
 
@@ -34,8 +34,11 @@ use crate::state::Shared;
 const CHECKS: [Nanos; 2] = [MILLI, 200 * MILLI];
 /// How long it waits for a holder that may have been killed unseen, once the peer has ended.
 const LONGEST_WAIT: Nanos = 600 * SECOND;
+/// How long a process may take over a mark that it is about to set.
+const GRACE: Nanos = SECOND;
 /// How many callers may be silent at once.
 const MOST_CALLERS: usize = 16;
+const BACKLOG: usize = 1024;
 
 /// What a relay needs to know of one connection.
 #[derive(Clone, Copy)]
@@ -43,8 +46,7 @@ pub struct Job {
     pub(super) shared: Shared,
     pub(super) socket: RawFd,
     pub(super) channel: *mut u8,
-    /// The token of the family that starts the relay, and the inode of its locker.
-    pub(super) token: Option<Token>,
+    /// The inode of its locker.
     pub(super) locker: Option<u64>,
 }
 
@@ -97,6 +99,8 @@ struct Link {
     addresses: Option<(SocketAddr, SocketAddr)>,
     /// When to stop waiting for such holders.
     deadline: Nanos,
+    /// When one was last known to be alive.
+    last_seen: Nanos,
 }
 
 impl Link {
@@ -118,7 +122,8 @@ impl Link {
         let (pump, addresses) = (Pump::new(inner, substitute.raw(), kind)?, local.zip(remote));
         let (mut local, mapped) = (Local::new(job.socket), OnceCell::from(Mapped { channel, _allowance: None }));
         local.sharing.turn = Turn::Due;
-        Ok(Self { job, local, mapped, pump, substitute: Some(substitute), addresses, deadline: NEVER })
+        let (substitute, last_seen) = (Some(substitute), clock::now());
+        Ok(Self { job, local, mapped, pump, substitute, addresses, deadline: NEVER, last_seen })
     }
 
     fn parts(&mut self) -> (Connection<'_, Relay>, &mut Pump, Option<&Owned>) {
@@ -128,7 +133,21 @@ impl Link {
 
     fn take_socket(&mut self, name: RelayName) -> Result<()> {
         let (mut connection, pump, substitute) = self.parts();
-        connection.marks().set_relay(name)?;
+        let (marks, limit) = (connection.marks(), clock::now() + GRACE);
+        while marks.elect().is_err() && marks.relay().is_none() {
+            if clock::now() > limit {
+                return Err(Errno::BUSY);
+            }
+            let _ = rustix::thread::nanosleep(&clock::timespec(50 * MICRO));
+        }
+        if marks.relay().is_some() {
+            return Err(Errno::EXIST);
+        }
+        marks.set_relay(name)?;
+        // A holder that has emptied the ring before the mark has gone on to the kernel, and will never look for one.
+        if !connection.has_unread_ring_bytes() && connection.shared.health.error().is_none() {
+            return marks.decline().and(Err(Errno::NODATA));
+        }
         connection.mapped.get().inspect(|mapped| mapped.channel.own().declare(flags::RELAYED | flags::DETACHED));
         let (inner, substitute) = pump.inner().zip(substitute).ok_or(Errno::BADF)?;
         substitute::take_over(connection.borrow_socket(), substitute.as_fd(), inner.as_fd())?;
@@ -152,7 +171,7 @@ impl Link {
         if self.pump.peer_has_ended() {
             self.deadline = self.deadline.min(now + LONGEST_WAIT);
         }
-        if self.substitute.is_some() && (now > self.deadline || !self.is_awaited()) {
+        if self.substitute.is_some() && (now > self.deadline || !self.is_awaited(now)) {
             self.substitute = None;
         }
         // On TCP, only the kernel's tables tell a close from a shutdown.
@@ -164,12 +183,15 @@ impl Link {
         self.substitute.is_some() || half_closed.is_some()
     }
 
-    /// A killed holder leaves its token, but does not keep the locker open.
-    fn is_awaited(&self) -> bool {
-        let (marks, own) = (Marks(&Linux, self.job.socket), self.job.token);
-        let has_locker = |inode| Diagnostics::open().ok().is_none_or(|diagnostics| diagnostics.is_open(inode));
-        let has_near = marks.has_near_holders(None) || own.is_some_and(|own| marks.has_token(own));
-        marks.has_far_holders(own) || (has_near && self.job.locker.is_none_or(has_locker))
+    /// A killed holder leaves its token, but has no holder's mark and does not keep the locker open.
+    fn is_awaited(&mut self, now: Nanos) -> bool {
+        let marks = Marks(&Linux, self.job.socket);
+        let (has_near, has_far) = (marks.has_near_holders(None), marks.has_far_holders(None));
+        let is_open = |inode| Diagnostics::open().ok().is_none_or(|diagnostics| diagnostics.is_open(inode));
+        if marks.has_live_holder() || self.job.locker.map_or(has_near, is_open) {
+            self.last_seen = now;
+        }
+        (has_near || has_far) && now < self.last_seen + GRACE
     }
 }
 
@@ -179,10 +201,12 @@ impl Link {
 ///
 /// This must be a process that runs nothing else afterwards, and the jobs' channels must be mapped.
 pub(super) unsafe fn run<'a>(jobs: impl Iterator<Item = &'a Job> + Clone) -> Result<()> {
+    for resource in [Resource::Nofile, Resource::As] {
+        let limit = getrlimit(resource);
+        let _ = setrlimit(resource, Rlimit { current: limit.maximum, ..limit });
+    }
     let (mut sockets, mut links) = (Array::new(), Array::new());
     jobs.clone().try_for_each(|job| sockets.push(job.socket))?;
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     // SAFETY: the caller answers for it.
     unsafe { isolate::close_all_but(&mut sockets) };
     let mut random = [0; 8];
@@ -190,7 +214,7 @@ pub(super) unsafe fn run<'a>(jobs: impl Iterator<Item = &'a Job> + Clone) -> Res
     let name = RelayName { number: u64::from_ne_bytes(random) >> (64 - RelayName::BITS), user: geteuid().as_raw() };
     let listener = unix::socket()?;
     net::bind(&listener, &fetch::address(name)?)?;
-    net::listen(&listener, 1024)?;
+    net::listen(&listener, BACKLOG as i32)?;
     for &job in jobs {
         // SAFETY: the caller answers for the channel. A socket that cannot be relayed is closed, and not used again.
         unsafe { _ = Link::new(job).and_then(|link| links.push(link)).inspect_err(|_| _ = fd::close(job.socket)) };
@@ -240,14 +264,21 @@ fn serve(links: &mut Array<Link>, listener: &Owned) -> Result<()> {
         // SAFETY: the list has that many entries, and the time-out is null or this function's own.
         let _ = unsafe { syscall(libc::SYS_ppoll, [list, entries.len(), timeout, 0, 8]) };
 
-        while let Ok(caller) = unix::accept(listener) {
-            (callers[calls % MOST_CALLERS], calls) = (Some(caller), calls + 1);
-        }
         let find =
             |inode| links.iter().find(|link| link.job.shared.inode == inode)?.substitute.as_ref().map(Owned::raw);
-        for caller in &mut callers {
-            if caller.take_if(|caller| fetch::answer(caller, find) != Err(Errno::AGAIN)).is_some() {
+        let mut answer = |caller: &mut Option<Owned>| {
+            if let Some(caller) = caller.take_if(|caller| fetch::answer(caller, find) != Err(Errno::AGAIN)) {
                 (interval, next_check) = (CHECKS[0], next_check.min(clock::now() + CHECKS[0]));
+                discard(caller);
+            }
+        };
+        callers.iter_mut().for_each(&mut answer);
+        for mut caller in core::iter::from_fn(|| unix::accept(listener).ok()).take(BACKLOG).map(Some) {
+            answer(&mut caller);
+            if caller.is_some() {
+                // A holder that loses its place calls again.
+                core::mem::replace(&mut callers[calls % MOST_CALLERS], caller).map(discard);
+                calls += 1;
             }
         }
 

@@ -185,6 +185,11 @@ class Peer(Stream):
         self.plenty = resource.getrlimit(self.starved)
         resource.setrlimit(self.starved, (soft, self.plenty[1]))
 
+    def starve_for_good(self, name):
+        """Lowers the hard limit too, with nothing to spare."""
+        self.starve(name, 0)
+        resource.setrlimit(self.starved, [resource.getrlimit(self.starved)[0]] * 2)
+
     def restore_limit(self):
         resource.setrlimit(self.starved, self.plenty)
 

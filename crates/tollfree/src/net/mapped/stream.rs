@@ -236,6 +236,9 @@ impl Stream {
         if locked.state.forks != FORKS.load(SeqCst) {
             locked.connection().demote(Reason::Shared);
         }
+        if locked.state.process.uses == locked.state.process.trusted_from {
+            locked.end_loan(fd);
+        }
         locked
     }
 
@@ -254,6 +257,7 @@ impl Stream {
         process.trusted_from = process.uses.saturating_add(PROBATION << process.loans);
         (process.loans, process.waits_owed) = ((process.loans + 1).min(20), PROBATION_WAITS);
         self.is_on_probation.store(true, Relaxed);
+        locked.connection().marks().set_loan();
         locked.connection().yield_rings(Reason::Escaped);
         locked.connection().ask_for_resend();
         drop(locked);
@@ -356,6 +360,19 @@ impl Guard for Locked<'_> {
 impl Locked<'_> {
     fn is_unsubstituted(&self) -> bool {
         !self.state.numbers.is_empty() && !self.state.is_substituted
+    }
+
+    /// Keeps it in the kernel if the borrower has made a copy, which it may have kept or given to another process.
+    #[cold]
+    fn end_loan(&mut self, own: BorrowedFd<'_>) {
+        let (own, numbers) = (own.as_raw_fd(), &self.state.numbers);
+        let is_copy = |fd: RawFd| !numbers.contains(&fd) && Linux.inode(fd) == Linux.inode(own);
+        let has_copy = std::fs::read_dir("/proc/self/fd").ok().is_none_or(|open| {
+            open.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).any(is_copy)
+        });
+        if has_copy || Linux.is_close_on_exec(own) != Ok(true) || !self.connection().marks().has_loan() {
+            self.connection().demote(Reason::Escaped);
+        }
     }
 
     /// Ends a hand-over at once if it can. Otherwise returns what a relay needs.
