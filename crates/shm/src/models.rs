@@ -88,7 +88,7 @@ fn gather(rings: &[Ring], doorbell: &Notify, mut token: impl FnMut() -> SleepTok
     let mut found = 0;
     while found < rings.len() {
         let token = token();
-        rings.iter().for_each(|ring| _ = ring.sleeper.announce(token));
+        rings.iter().for_each(|ring| ring.sleeper.announce(token));
         sleep::fence();
         match rings.iter().zip(&mut consumers).filter_map(|(ring, consumer)| ring.pop(consumer)).count() {
             0 => doorbell.wait(),

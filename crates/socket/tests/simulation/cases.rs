@@ -156,3 +156,23 @@ fn a_killed_holders_exported_bytes_do_not_come_back_after_later_ones() {
         stop_at_each_step(&programs, 2, Disturbance::WaitUntil(MEETING - MICRO), true).get(Seen::ExportedReads) > 0
     );
 }
+
+#[test]
+fn a_relatives_shutdown_for_reading_does_not_end_a_resend() {
+    let shrink = [PauseUntil(MEETING), SendBuffer(100), Pause(20 * MILLI), Shutdown(SHUT_WR)];
+    let mut readers = readers(Way::Fork, &[&[&[read(1); 4][..], &[Pause(5 * MILLI), ReadToEnd]].concat(), &[]]);
+    readers[1].main = vec![PauseUntil(MEETING - MILLI), Shutdown(SHUT_RD)];
+    check(&[Kind::Tcp], 20 * MICRO, [vec![program(&[write(500)], &[&[]], &shrink)], readers].concat(), &[]);
+}
+
+#[test]
+fn a_late_answer_to_a_resend_does_not_undo_an_export() {
+    let writer = program(
+        &[write(500), PauseUntil(MEETING - 5 * MICRO), Shutdown(SHUT_WR)],
+        &[&[]],
+        &[PauseUntil(MEETING), SendBuffer(100)],
+    );
+    let pass = [PauseUntil(MEETING + 20 * MICRO), Share { way: Way::Pass, script: 2 }];
+    let sender = program(&[], &[&[PauseUntil(MEETING + 5 * MILLI), read(6)]], &pass);
+    check(BOTH, 0, [writer, sender, heir(&[], &[&[Pause(20 * MILLI), ReadToEnd]], &[])], &[]);
+}

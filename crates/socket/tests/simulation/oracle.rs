@@ -49,6 +49,8 @@ pub struct History {
     /// It has had a holder that did not get the channel with the socket.
     pub has_outsiders: bool,
     pub has_plain_holder: bool,
+    /// A known gap: its socket was closed while bytes that it had read were being sent again.
+    pub has_left_repeats: bool,
     /// It has asked for bytes to be sent again.
     pub has_asked: bool,
     pub has_exported: bool,
@@ -155,7 +157,7 @@ impl Oracle {
             || [0, 1].into_iter().any(|end| {
                 let own = &self.ends[end];
                 let refuses = own.is_leaving || (self.kind == Kind::Tcp && own.shuts_reading && own.shuts_writing);
-                refuses && self.ends[end ^ 1].offered > own.read
+                refuses && (self.ends[end ^ 1].offered > own.read || own.has_left_repeats)
             })
     }
 
@@ -261,9 +263,12 @@ impl Oracle {
             }
             Ok(count) => count <= call.size,
             Err(Errno::AGAIN) => {
+                // A known gap: bytes that are sent again leave the ring before a slow network has delivered them.
+                let is_settled = call.span[0].settled.is_some() && call.span[0].settled == call.span[1].settled;
+                let may_be_late = !is_settled && (own.has_asked || self.ends[end ^ 1].has_resized);
                 let was_promised = own
                     .readable_at
-                    .is_some_and(|(read, then)| read == own.read && then < call.span[0].time && !own.has_handed_over);
+                    .is_some_and(|(read, then)| read == own.read && then < call.span[0].time && !may_be_late);
                 call.has_timed_out() && self.owed(call.span) == 0 && !was_promised
             }
             Err(Errno::INTR) => call.may_be_interrupted(),

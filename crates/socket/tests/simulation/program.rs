@@ -16,7 +16,7 @@ use crate::process::{Process, SOCKET};
 use crate::schedule::{Call, Disturbance, LONGEST};
 use crate::scheduler::{Life, Task};
 use crate::thread::{Activity, Status, Thread};
-use crate::world::{Promotion, World};
+use crate::world::World;
 
 /// How long the other holders of an end outlive one that the schedule may need in order to finish.
 const ORPHANS_LIFE: Nanos = 5 * SECOND;
@@ -242,9 +242,8 @@ fn disturb(world: &World) {
                 life.steps_left.set(None);
             }
             Disturbance::WaitForRepeats => {
-                let is_repeated =
-                    |it: &Promotion| matches!(Claim::of(it.half(process.end ^ 1).ring.head()), Claim::Repeated(_));
-                scheduler.wait(scheduler.now() + 100 * MILLI, || world.promotions.borrow().iter().any(is_repeated));
+                let is_repeated = || world.claims(process.end).iter().any(|claim| matches!(claim, Claim::Repeated(_)));
+                scheduler.wait(scheduler.now() + 100 * MILLI, is_repeated);
             }
             Disturbance::FlipOffSwitch => process.is_off.update(|is_off| !is_off),
             Disturbance::Stop(length) => {

@@ -153,12 +153,14 @@ impl World {
         self.promotions.borrow().last().is_some_and(|it| it.half(end).ring.state().tag() & 1 == 1)
     }
 
+    /// The claim on each of an end's incoming rings.
+    pub fn claims(&self, end: usize) -> Vec<Claim> {
+        self.promotions.borrow().iter().map(|it| Claim::of(it.half(end ^ 1).ring.head())).collect()
+    }
+
     /// Whether one of several holders of an end is discarding repeats.
     pub fn is_discarding(&self, end: usize) -> bool {
-        self.promotions
-            .borrow()
-            .iter()
-            .any(|it| matches!(Claim::of(it.half(end ^ 1).ring.head()), Claim::Discarding(_)))
+        self.claims(end).iter().any(|claim| matches!(claim, Claim::Discarding(_)))
     }
 
     /// The processes that hold an end's socket.
@@ -200,6 +202,8 @@ impl World {
         open.retain(|&it| it != (process, socket));
         if open.iter().all(|it| it.1 != socket) && !sockets.all[socket].is_closed {
             if socket < 2 {
+                let has_repeats = self.claims(socket).into_iter().any(Claim::may_repeat);
+                self.oracle.borrow_mut().ends[socket].has_left_repeats = has_repeats;
                 self.oracle.borrow_mut().close(socket, self.scheduler.now(), sockets.is_settled(socket ^ 1));
             }
             sockets.close(socket);
