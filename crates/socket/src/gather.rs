@@ -253,7 +253,9 @@ impl<E: Env> Connection<'_, E> {
     /// Keeps an error that the kernel gave up to a call that had already moved bytes.
     pub fn defer(&mut self, error: Errno) {
         if matches!(error, Errno::CONNRESET | Errno::TIMEDOUT | Errno::CONNABORTED) && self.has_rings() {
-            self.shared.health = self.shared.health.with_error(error);
+            let health = self.shared.health;
+            self.shared.health =
+                if error == Errno::CONNRESET { health.after_reset() } else { health }.with_error(error);
         }
     }
 
