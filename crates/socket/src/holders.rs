@@ -379,6 +379,8 @@ impl<'a, E: Env> Connection<'a, E> {
 
     /// Closing any of a process's numbers for the socket takes its mark off. So call this before, and
     /// [`mark_again`](Self::mark_again) afterwards: a token stands in for the mark meanwhile.
+    ///
+    /// Keep the connection locked throughout. The `close` would also free exported bytes that another thread is reading.
     pub fn cover_mark(&self) -> Option<Token> {
         let token = Token::fresh(self.env, false, true);
         (self.local.sharing.turn == Turn::Taken && self.marks().set_token(token, true).is_ok()).then_some(token)
