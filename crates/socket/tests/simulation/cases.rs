@@ -176,3 +176,11 @@ fn a_late_answer_to_a_resend_does_not_undo_an_export() {
     let sender = program(&[], &[&[PauseUntil(MEETING + 5 * MILLI), read(6)]], &pass);
     check(BOTH, 0, [writer, sender, heir(&[], &[&[Pause(20 * MILLI), ReadToEnd]], &[])], &[]);
 }
+
+#[test]
+fn closing_a_spare_number_does_not_free_the_bytes_that_another_thread_is_reading() {
+    let writer = program(&[write(500), Shutdown(SHUT_WR)], &[&[]], &[]);
+    let mut readers = readers(Way::Spawn, &[&[read(1); 8], &[&[read(2); 8][..], &[ReadToEnd]].concat()]);
+    readers[0].main.extend([&[PauseUntil(MEETING)][..], &[CloseCopy; 16]].concat());
+    check(BOTH, 0, [vec![writer], readers].concat(), &[]);
+}

@@ -49,6 +49,8 @@ events! {
     /// Forks of a process without a channel, and with one.
     EarlyForks >= 110,
     LateForks >= 160,
+    /// Closes of a spare number by a process that had the user's mark.
+    CoveredMarks >= 24,
     Execs >= 22,
     Passes >= 120,
     /// Holders that started without the library.

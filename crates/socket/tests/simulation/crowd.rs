@@ -85,6 +85,7 @@ pub fn calm(random: &Random) -> Schedule {
     let last_call = match random.below(12) {
         0..4 => Some(HandOver { gives_up: false }),
         4 => Some(Shutdown(SHUT_RD)),
+        5 => Some(CloseCopy),
         _ => None,
     };
     programs[1 + random.below(count)].main.extend(last_call.into_iter().flat_map(|call| [meet(), call]));

@@ -281,6 +281,17 @@ impl Process {
         }
     }
 
+    /// Closes one of several numbers for the socket, which takes all the process's POSIX locks off.
+    pub fn close_copy(&self) {
+        let mut locked = self.lock();
+        let cover = locked.connection().cover_mark();
+        self.switch();
+        self.drop_locks();
+        self.switch();
+        cover.inspect(|&token| locked.connection().mark_again(token));
+        self.world.coverage.note(Seen::CoveredMarks, cover.is_some());
+    }
+
     /// Notes that the process has begun to leave, and so has its end if no other holder stays.
     fn begin_leaving(&self) {
         self.is_leaving.set(true);

@@ -203,8 +203,12 @@ impl Process {
 
     /// Has the kernel close its copy of the socket, which takes its POSIX locks off.
     pub fn close_socket(&self) {
-        self.world.locks[self.end].borrow_mut().unlock(Owner::Process(self.pid.get()), &(0..u64::MAX));
+        self.drop_locks();
         self.world.close(self.id, self.end);
+    }
+
+    pub fn drop_locks(&self) {
+        self.world.locks[self.end].borrow_mut().unlock(Owner::Process(self.pid.get()), &(0..u64::MAX));
     }
 
     fn establish(&self, promotion: usize) -> Established {

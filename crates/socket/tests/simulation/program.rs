@@ -123,6 +123,7 @@ impl Thread {
                 world.sockets.borrow_mut().all[end].send_buffer = size;
                 process.lock_for_call().connection().refresh_limit();
             }
+            Call::CloseCopy => process.close_copy(),
             Call::Share { way, script } => process.share(way, script),
             Call::Demote | Call::HangUp | Call::HandOver { .. } if !process.is_launched.get() => {}
             Call::Demote => process.lock_for_call().connection().demote(Reason::Feature),

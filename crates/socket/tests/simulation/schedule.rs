@@ -46,6 +46,8 @@ pub enum Call {
         way: Way,
         script: usize,
     },
+    /// Closes one of several numbers for the socket.
+    CloseCopy,
     Demote,
     HangUp,
     /// If it fails for want of a relay, the program carries on, or else `gives_up`, which is a reset.
@@ -239,6 +241,9 @@ impl Generator<'_> {
                 has_left.push(parent);
             }
             scripts.push(script);
+            if random.one_in(4) {
+                programs[parent].main.extend([Call::Pause(random.up_to(3000) * MICRO), Call::CloseCopy]);
+            }
             programs.push(self.program_with(quits, timeout));
             self.prolong(programs.last_mut().unwrap());
         }
