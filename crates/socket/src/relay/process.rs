@@ -277,7 +277,7 @@ fn serve(links: &mut Array<Link>, listener: &Owned) -> Result<()> {
             answer(&mut caller);
             if caller.is_some() {
                 // A holder that loses its place calls again.
-                core::mem::replace(&mut callers[calls % MOST_CALLERS], caller).map(discard);
+                core::mem::replace(&mut callers[calls % MOST_CALLERS], caller).into_iter().for_each(discard);
                 calls += 1;
             }
         }
