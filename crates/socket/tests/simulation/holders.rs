@@ -47,6 +47,7 @@ impl Locked<'_> {
 
     /// Stops counting the process as a holder. Returns whether it was the last.
     fn leave(&mut self) -> bool {
+        self.connection().prepare_to_leave();
         // Relaxed, as everywhere in the simulation: it has one thread.
         let depart = |relatives: &Relatives| relatives.family.holders.fetch_sub(1, Relaxed) == 1;
         let is_last_relative = self.process.relatives.get().is_none_or(depart);
@@ -186,6 +187,9 @@ impl Process {
         if replaces {
             let mut locked = self.lock();
             self.is_leaving.set(true);
+            if locked.parts().0.is_user() {
+                locked.take_turn();
+            }
             locked.leave();
             locked.connection().unmark();
         }
@@ -289,6 +293,8 @@ impl Process {
         self.drop_locks();
         self.switch();
         cover.inspect(|&token| locked.connection().mark_again(token));
+        locked.connection().forget_announcement();
+        locked.connection().announce();
         self.world.coverage.note(Seen::CoveredMarks, cover.is_some());
     }
 
