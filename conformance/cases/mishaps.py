@@ -8,8 +8,8 @@ import socket
 import time
 from collections.abc import Callable
 
-from harness import (PATIENCE, ROUND_TRIPS, UNREAD, Link, Observations, Peer, Socket, attempt, case, digest, events,
-                     fork, pattern, read, reap, talk, warm_up, watch)
+from harness import (PATIENCE, ROUND_TRIPS, UNREAD, Link, Observations, Peer, Socket, ask, attempt, case, digest,
+                     echo, events, fork, pattern, read, reap, talk, warm_up, watch)
 from holders import (adopt_orphans, become_static, leave_unread, receive_and_read, send_socket, unlaunched_heir,
                      until_relays_end)
 from last_proof import before_ending
@@ -105,6 +105,11 @@ def mishap_spawned_child_ends_by(link: Link, number: int) -> Observations:
     yield "talks", talk(sock, peer)
 
 
+def converse(sock: Socket, peer: Peer, round_trips: int) -> None:
+    with peer.soon(echo, 8 * round_trips, delay=0):
+        ask(sock, round_trips)
+
+
 def waits_while_the_parent_talks(link: Link, prepare: Callable[[Socket], select.epoll],
                                  meanwhile: Callable[[Socket], object]) -> Observations:
     sock, peer = link.busy()
@@ -119,10 +124,11 @@ def waits_while_the_parent_talks(link: Link, prepare: Callable[[Socket], select.
     child = fork(wait)
     meanwhile(sock)
     os.read(ready_out, 1)
-    yield "talks", all(talk(sock, peer) for _ in range(ROUND_TRIPS))
+    converse(sock, peer, ROUND_TRIPS)
     peer.send(b"for you")
     os.write(go_in, b"x")
     yield "child", (reap(child), os.pread(file, 100, 0))
+    converse(sock, peer, 5 * ROUND_TRIPS)  # the peer has backed off meanwhile
 
 
 @case()

@@ -133,8 +133,10 @@ fn closing<T>(fd: RawFd, close: impl FnOnce() -> T) -> T {
         let cover = is_kept.then(|| locked.connection().cover_mark()).flatten();
         locked.drop_number(fd, true);
         drop(locked);
+        // Closing takes off the marks that another thread sets within a call. Only a last `close` can linger.
+        let held = is_kept.then(|| socket.lock());
         let result = close();
-        let mut locked = socket.lock();
+        let mut locked = held.unwrap_or_else(|| socket.lock());
         cover.inspect(|&token| locked.connection().mark_again(token));
         if is_kept {
             locked.connection().forget_announcement();

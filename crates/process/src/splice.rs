@@ -27,8 +27,12 @@ pub unsafe fn sendfile<F: Frontend>(
     handover::one(from, Reason::Feature)?;
     // SAFETY: the program lends the file and the offset.
     serve::<F>(to, &direct, |call| unsafe {
-        let has_rings =
-            is_from_file && size > 0 && use_connection(to, |connection| connection.has_rings()) == Some(true);
+        let has_rings = is_from_file && size > 0 && {
+            use_connection(to, |connection| {
+                connection.before_sendfile();
+                connection.has_rings()
+            }) == Some(true)
+        };
         let start = match offset.is_null() {
             _ if !has_rings || from < 0 => None,
             true => tell(fd::borrow(from)).ok(),

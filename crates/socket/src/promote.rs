@@ -18,14 +18,12 @@ use crate::kind::{Kind, TcpCounts};
 use crate::layout::{Channel, flags};
 use crate::locker::Parked;
 use crate::order::{Receiver, Sender};
-use crate::state::{Count, Direction, Event, Input, Output, Phase, Reader};
+use crate::state::{Corks, Count, Direction, Event, Input, Output, Phase, Reader};
 
 /// A step that fails is tried again after twice as many calls, up to 2 to this power.
 const MOST_DOUBLINGS: u32 = 12;
 /// Likewise for a promotion that has to be made afresh.
 const MOST_ROUNDS: u32 = 8;
-/// A program that has set and cleared `TCP_CORK` this often does so to save packets, which a ring saves anyway.
-const MOST_CORKS: u8 = 8;
 
 impl<E: Env> Connection<'_, E> {
     pub(crate) fn enter_kernel(&mut self, direction: Direction) {
@@ -179,11 +177,24 @@ impl<E: Env> Connection<'_, E> {
     pub fn refresh_cork(&mut self) {
         let Some(channel) = self.channel().filter(|_| self.kind() == Kind::Tcp) else { return };
         let cork = || self.env.option(self.local.socket, libc::IPPROTO_TCP, libc::TCP_CORK);
-        if self.shared.corks < MOST_CORKS && cork().is_ok_and(|[value]| value != 0) {
+        if self.shared.corks == Corks::Ignored {
+            return;
+        }
+        if cork().is_ok_and(|[value]| value != 0) {
             self.shared.output = Output::Corked;
             self.close_ring(channel);
         } else if self.shared.output == Output::Corked {
-            (self.shared.output, self.shared.corks) = (Output::Flushed, self.shared.corks + 1);
+            self.shared.output = Output::Flushed;
+            if self.shared.corks == Corks::AroundFile {
+                self.shared.corks = Corks::Ignored;
+            }
+        }
+    }
+
+    /// Call this before `sendfile`.
+    pub fn before_sendfile(&mut self) {
+        if self.shared.output == Output::Corked {
+            self.shared.corks = Corks::AroundFile;
         }
     }
 

@@ -1,7 +1,7 @@
 //! What `poll` and `ioctl` would say of a connection that has rings.
 
 use tollfree_sys::clock::Nanos;
-use tollfree_sys::events::{ALWAYS, ERR, PRI, RDHUP, READABLE, WRBAND, WRITABLE};
+use tollfree_sys::events::{ALWAYS, ERR, IN, PRI, RDHUP, READABLE, WRBAND, WRITABLE};
 
 use crate::connection::Connection;
 use crate::env::Env;
@@ -37,8 +37,9 @@ impl<E: Env> Connection<'_, E> {
     pub fn events(&mut self, interest: u32, mut kernel: u32) -> u32 {
         let (ring, _) = self.ring_events(interest);
         let is_next = self.channel().is_none_or(|channel| self.look(channel) != Next::Nothing);
-        let is_gone =
-            || kernel & READABLE != 0 && self.shared.rx.is_sealed() && self.env.queued(self.local.socket) == 0;
+        let is_gone = || {
+            kernel & READABLE != 0 && self.shared.rx.is_sealed() && self.env.poll([(self.local.socket, IN)], 0) == [0]
+        };
         if kernel & RDHUP == 0 && (!is_next || is_gone()) {
             // Another thread has read those bytes since, or they repeat the ring's.
             kernel &= !READABLE;

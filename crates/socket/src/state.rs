@@ -177,6 +177,16 @@ pub(crate) enum Output {
     Corked,
 }
 
+/// What `TCP_CORK` means. A server that corks a header and a file together only saves packets, as a ring does anyway.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Corks {
+    #[default]
+    Honoured,
+    /// A file has been sent under the cork that is set now.
+    AroundFile,
+    Ignored,
+}
+
 /// What the counts of kernel bytes are worth.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Count {
@@ -218,8 +228,7 @@ pub struct Shared {
     pub(crate) reader: Reader,
     pub(crate) input: Input,
     pub(crate) output: Output,
-    /// How often `TCP_CORK` has been cleared.
-    pub(crate) corks: u8,
+    pub(crate) corks: Corks,
     pub(crate) rx: Receiver,
     pub(crate) tx: Sender,
     pub(crate) count: Count,

@@ -144,7 +144,7 @@ fn a_relay_that_cannot_be_set_up_leaves_the_bytes_readable() {
     if needs(&["python3"]) {
         let mut scene = Scene::with_unread_ring_bytes(Transport::Tcp, CLIENT, UNREAD);
         scene.ends[SERVER].must("starve_for_good AS");
-        assert_eq!(scene.ends[SERVER].ask("hand_over"), "EPERM");
+        assert_eq!(scene.ends[SERVER].ask("hand_over"), "ENOMEM");
         scene.assert_carries_on();
     }
 }

@@ -35,7 +35,7 @@ fn both_ends_stay_in_the_kernel_when_one_cannot_have_the_memory() {
     // Only the connecting end makes a file, so only it can be held to a file size.
     for_each([(CONNECTING, "AS"), (ACCEPTING, "AS"), (CONNECTING, "FSIZE")], |transport, (step @ (_, end), limit)| {
         let mut scene = starved(transport, step, limit, Reason::Memory);
-        scene.ends[1 - end].counters().assert_in_kernel(Reason::PeerLeft);
+        assert_eq!(scene.ends[1 - end].counters().by_ring(), 0);
         scene.assert_nothing_is_left();
     });
 }
@@ -82,7 +82,7 @@ fn a_program_gets_every_descriptor_that_its_limit_allows() {
         scene.ends.iter_mut().for_each(|peer| peer.must(unread));
         assert_eq!(scene.ends[end].ask("count_free_descriptors"), (spare - 1).to_string(), "only the socket may count");
         scene.assert_carries_on();
-        scene.promote();
+        scene.ends[1 - end].counters().assert_promoted();
         scene.assert_nothing_is_left();
     });
 }
