@@ -249,7 +249,9 @@ fn prepare_to_copy(old: RawFd, escapes: bool) -> Result<()> {
 
 fn copied(old: RawFd, new: RawFd) {
     if !thread::current().is_vfork_child() {
-        thread::try_critical(|| Some(enter_copy(old, new)));
+        if thread::current().may_use_table() {
+            thread::critical(|| enter_copy(old, new));
+        }
     } else if !view::note_copy(old, new) && handover::several([old, new].into_iter(), Reason::Escaped).is_ok() {
         // The original may name a substitute now.
         // SAFETY: the program has asked for this copy.

@@ -1,10 +1,10 @@
 //! Sockets that cross `exec`.
 //!
 //! A program that is known to be launched goes on with them. It finds a **manifest** at a number that depends only on the
-//! limit on descriptors, reads it before `main`, and closes it. Any other program gets them [from the kernel](handover).
+//! limit on descriptors, reads it before `main`, and closes it. Any other program gets them [from the kernel](crate::handover).
 //!
 //! A manifest is a file of native 32-bit words. Its header is `tollfree`, the handshake's version, the pid and the number
-//! of entries. Each [`Item`] is followed by its socket's [record](tollfree_socket::export) or [`Names`], if it has any.
+//! of entries. Each item is followed by its socket's [record](tollfree_socket::export) or names, if it has any.
 
 use rustix::fs::MemfdFlags;
 use rustix::process::{Resource, getpid, getrlimit};
@@ -21,8 +21,8 @@ use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result};
 use crate::epoll::set::Set;
 use crate::socket::names::Names;
 use crate::socket::slot::{Locked, Socket};
-use crate::view::{self, with_socket};
-use crate::{descriptors, handover, internal_fds, platform, table, thread};
+use crate::view::{self, survives, with_socket};
+use crate::{descriptors, internal_fds, platform, table, thread, unread};
 
 type Header = [[u8; 4]; 5];
 
@@ -163,11 +163,6 @@ fn set_inherited(fd: RawFd, is_inherited: bool) -> Result<usize> {
     unsafe { syscall(libc::SYS_fcntl, [fd as usize, libc::F_SETFD as usize, flags]) }
 }
 
-/// Whether a number is open, and will be in a new image.
-pub fn survives(fd: RawFd) -> bool {
-    Linux.is_close_on_exec(fd) == Ok(false)
-}
-
 /// Gives the process a new image, by `start`. `is_launched` is asked only if a socket will cross.
 pub fn exec<T>(is_launched: impl FnOnce() -> bool, start: impl FnOnce() -> T) -> T {
     let is_tracking = table::has_been_used() && platform::is_active() && !thread::current().is_critical();
@@ -220,7 +215,7 @@ fn prepare(crossing: impl Iterator<Item = RawFd> + Clone, is_launched: bool) -> 
         return manifest;
     }
     manifest.inspect(|manifest| manifest.items().for_each(|(item, _)| item.withdraw()));
-    if handover::sockets(crossing.clone(), Reason::Escaped).is_err() {
+    if unread::hand_over(crossing.clone(), Reason::Escaped).is_err() {
         // The program must start all the same, and must not take the kernel's bytes for the next ones.
         let is_lost = |&fd: &RawFd| {
             with_socket(fd, |locked| locked.lacks_substitute() || !locked.connection().finish_handover()) == Some(true)

@@ -51,6 +51,7 @@ pub mod splice;
 pub mod syscall;
 pub mod table;
 pub mod thread;
+mod unread;
 pub mod view;
 
 pub use frontend::{Class, Frontend};

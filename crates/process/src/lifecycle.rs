@@ -11,7 +11,7 @@ use crate::epoll::set::Set;
 use crate::socket::sharing::Lockers;
 use crate::socket::slot::{SOCKETS, Socket};
 use crate::table::{self, Entry};
-use crate::{exec, fork, handover, platform, thread, view};
+use crate::{fork, handover, platform, thread, view};
 
 /// How many of the newest sockets get a locker before a spawn.
 const LOCKERS_AT_SPAWN: u64 = 4;
@@ -30,7 +30,7 @@ pub fn stop(reason: Reason) -> Result<()> {
         return Ok(());
     }
     if thread::current().is_vfork_child() {
-        return handover::several(view::numbers().filter(|&fd| exec::survives(fd)), reason);
+        return handover::several(view::numbers().filter(|&fd| view::survives(fd)), reason);
     }
     platform::set_active(false);
     handover::several(view::numbers(), reason).inspect_err(|_| platform::set_active(true))?;
@@ -43,7 +43,7 @@ pub fn before_vfork() {
     thread::try_critical(|| {
         let sets = view::numbers().filter_map(|fd| Some((fd, table::get(fd).get::<Set>()?)));
         // A socket that cannot be handed over is reset in the child, if it gets there.
-        sets.filter(|&(fd, _)| platform::is_active() && exec::survives(fd)).for_each(|(fd, set)| _ = set.expose_as(fd));
+        sets.filter(|&(fd, _)| platform::is_active() && view::survives(fd)).for_each(|(fd, set)| _ = set.expose_as(fd));
         let sockets = SOCKETS.lock();
         let mut lockers = (platform::is_active() && !sockets.all().is_empty())
             .then(|| Lockers::new(sockets.all(), LOCKERS_AT_SPAWN))?;

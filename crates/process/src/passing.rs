@@ -150,7 +150,7 @@ fn export_all(sending: &mut Sending, numbers: impl Iterator<Item = RawFd>, recei
         }
     }
     // Whoever the receiver is, it needs nothing more once the bytes are in the kernel.
-    handover::resend(unread.iter().copied());
+    crate::unread::resend(unread.iter().copied());
     for &fd in unread.iter().filter(|&&fd| with_socket(fd, |locked| locked.connection().needs_record()) == Some(true)) {
         sending.passed.iter().filter(|it| it.fd == fd).for_each(|it| _ = Marks(&Linux, fd).set_token(it.token, false));
         escaping.push(fd)?;

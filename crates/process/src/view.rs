@@ -143,3 +143,8 @@ unsafe fn give_back(locked: &mut Locked, fd: RawFd, is_marked: bool) {
     unsafe { locked.holder().set_socket(fd) };
     locked.connection().describe();
 }
+
+/// Whether a number is open, and will be in a new image.
+pub fn survives(fd: RawFd) -> bool {
+    Linux.is_close_on_exec(fd) == Ok(false)
+}

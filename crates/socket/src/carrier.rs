@@ -22,6 +22,7 @@ use crate::connection::Connection;
 use crate::discovery::diag::Diagnostics;
 use crate::env::Env;
 use crate::handshake::VERSION;
+use crate::state::Notice;
 
 /// The size that says that every holder is launched. It is a little under the usual one, and no program's choice.
 const LAUNCHED: u32 = 212_802 + 2 * VERSION;
@@ -40,16 +41,6 @@ fn usual_size() -> Option<u32> {
 /// What `SO_RCVBUF` would have given in place of this answer.
 pub fn true_buffer_size(answer: u32) -> u32 {
     if answer == LAUNCHED { usual_size().unwrap_or(answer) } else { answer }
-}
-
-/// Whether a socket may say that its holders are launched.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Notice {
-    #[default]
-    Untried,
-    /// An earlier holder may have made it say so.
-    Unknown,
-    Tried,
 }
 
 impl<E: Env> Connection<'_, E> {

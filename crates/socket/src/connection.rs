@@ -11,15 +11,14 @@ use tollfree_shm::channel::Watch;
 use tollfree_sys::fd;
 use tollfree_sys::{RawFd, clock::Nanos};
 
-use crate::carrier::Notice;
 use crate::doorbell::Doorbell;
 use crate::env::Env;
 use crate::handshake::{Allowance, Handshake};
-use crate::holders::{Sharing, Turn};
 use crate::kind::Kind;
 use crate::layout::Channel;
 use crate::options::Modes;
-use crate::state::{Direction, Event, Phase, Reader, Shared};
+use crate::sharing::{Sharing, Turn};
+use crate::state::{Direction, Event, Notice, Phase, Reader, Shared};
 
 /// What each process that holds an end has for itself.
 #[derive(Debug)]

@@ -7,10 +7,10 @@ use tollfree_sys::{Errno, RawFd};
 
 use crate::connection::Connection;
 use crate::env::Env;
-use crate::holders::Turn;
 use crate::kind::Kind;
 use crate::layout::{Channel, flags};
 use crate::order::Next;
+use crate::sharing::Turn;
 use crate::state::{Event, Health, Input, Phase};
 
 impl<E: Env> Connection<'_, E> {

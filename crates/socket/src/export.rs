@@ -16,11 +16,11 @@ use tollfree_sys::{Errno, Kernel, RawFd, Result};
 
 use crate::connection::{Connection, Holder};
 use crate::env::Env;
-use crate::holders::Turn;
 use crate::kind::Kind;
 use crate::layout::{Channel, flags};
 use crate::marks::Token;
 use crate::order::Claim;
+use crate::sharing::Turn;
 use crate::state::{Health, Shared};
 
 type Header = [[u8; 4]; 5];

@@ -44,13 +44,15 @@ pub mod relay;
 mod resend;
 pub mod send;
 pub mod settings;
+mod sharing;
 pub mod stamps;
 pub mod state;
+mod wake;
 
 pub use call::{Caller, Guard, InFlight, POLL_INTERVAL, RECHECK_INTERVAL, Report, Signals, ThreadState, WaitRequest};
 pub use connection::{Connection, Holder, Pinned};
 pub use env::Env;
-pub use holders::Family;
 pub use liveness::LIVENESS_TTL;
 pub use resend::RESEND_TIMEOUT;
+pub use sharing::Family;
 pub use state::{Direction, Phase, Role, Shared};

@@ -8,7 +8,7 @@
 //! |---|---|---|
 //! | kernel | the socket's | It must never be promoted again. |
 //! | user | a process's | That process may be reading, writing or waiting, without a look at any new ring. |
-//! | discarding | a process's | It is throwing away bytes that were [sent again](crate::resend). |
+//! | discarding | a process's | It is throwing away bytes that were sent again. |
 //! | tokens | the socket's | Each stands for a group of holders, or for a copy on its way to one. |
 //! | holder | a process's | That process has rings for it. Unlike a token, this does not outlast one that is killed. |
 //! | loan | a process's | That process has lent its descriptor, and has closed no copy since. |

@@ -298,3 +298,13 @@ impl Shared {
         self.role
     }
 }
+
+/// Whether a socket may say that its holders are launched.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Notice {
+    #[default]
+    Untried,
+    /// An earlier holder may have made it say so.
+    Unknown,
+    Tried,
+}

@@ -217,7 +217,9 @@ impl State {
         if is_replaced || locked.phase() == Phase::Relayed {
             self.put_back(fd, wanted);
             // This comes last, so that another holder starts again if this one is killed on the way.
-            locked.mirror().map(|mirror| mirror.remove((self.identity, fd)));
+            if let Some(mirror) = locked.mirror() {
+                mirror.remove((self.identity, fd));
+            }
         }
     }
 

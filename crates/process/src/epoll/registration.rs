@@ -146,7 +146,9 @@ impl Member for Registration {
         match self.wakeup {
             Wakeup::Doorbell(_) => {
                 self.is_waiting().then(|| watch.sleeper().announce(token));
-                self.head.map(|_| watch.own().sleepers.writer.announce(token));
+                if self.head.is_some() {
+                    watch.own().sleepers.writer.announce(token);
+                }
             }
             Wakeup::None if self.is_waiting() => {
                 self.with_socket(|locked| locked.connection().count_kernel_watcher(1));

@@ -17,7 +17,7 @@ use crate::lock::{Guard, Lock};
 use crate::slab::Slab;
 use crate::socket::slot::{Locked, Socket};
 use crate::table::{self, Entry, Target};
-use crate::{handover, platform, thread};
+use crate::{platform, thread, unread};
 
 pub static SETS: Lock<Slab<Set>> = Lock::new(Slab::new());
 
@@ -167,7 +167,7 @@ impl Set {
         // From here on, this process puts the program's registrations back as if they were its own.
         state.is_inherited = false;
         drop(state);
-        let outcome = handover::sockets(self.members().map(|(fd, _)| fd), Reason::Nested);
+        let outcome = unread::hand_over(self.members().map(|(fd, _)| fd), Reason::Nested);
         self.members().for_each(|(_, socket)| socket.reconcile());
         outcome
     }
@@ -179,7 +179,7 @@ impl Set {
             return self.expose();
         }
         self.state.lock().leak();
-        let outcome = handover::sockets(self.members().map(|(fd, _)| fd), Reason::Nested);
+        let outcome = unread::hand_over(self.members().map(|(fd, _)| fd), Reason::Nested);
         for (fd, socket) in self.members() {
             let mut state = self.state.lock();
             if state.member(fd, socket).is_some() {

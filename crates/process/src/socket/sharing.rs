@@ -17,7 +17,7 @@ use tollfree_sys::{RawFd, Result, fd};
 use super::names::Names;
 use super::slot::{Locked, MADE, Socket, State, Usage};
 use crate::fork_shared::{Allocator, ForkShared};
-use crate::{exec, internal_fds, table, thread};
+use crate::{internal_fds, table, thread, view};
 
 /// Which sockets get a locker before a new process starts. The newest are the likeliest to be meant for it.
 pub struct Lockers {
@@ -168,7 +168,7 @@ impl Socket {
             if locked.leave() && for_good && is_user {
                 locked.connection().before_close();
             }
-            if is_user && !for_good && exec::survives(locked.holder().socket()) {
+            if is_user && !for_good && view::survives(locked.holder().socket()) {
                 locked.connection().unmark();
             }
         }

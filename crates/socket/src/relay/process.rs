@@ -24,10 +24,10 @@ use crate::discovery::diag::Diagnostics;
 use crate::doorbell::{Doorbell, Name};
 use crate::env::Env;
 use crate::handshake::{InternalFds, discard};
-use crate::holders::Turn;
 use crate::layout::{Channel, flags};
 use crate::marks::{Marks, RelayName};
 use crate::settings::Settings;
+use crate::sharing::Turn;
 use crate::state::Shared;
 
 /// How often the relay asks after a connection's holders, at first and at last.

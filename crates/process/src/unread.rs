@@ -1,0 +1,73 @@
+//! Giving sockets over to the kernel with their unread bytes.
+//!
+//! Every peer is asked for those before any is waited for, and one relay takes all that remain. So the wait does not grow
+//! with their number. No lock is held during it.
+
+use tollfree_observe::Reason;
+use tollfree_shm::array::Array;
+use tollfree_socket::{Guard, Pinned, RESEND_TIMEOUT, relay};
+use tollfree_sys::clock::{self, MICRO};
+use tollfree_sys::{Errno, RawFd, Result};
+
+use crate::socket::slot::{Locked, Socket};
+use crate::view::{self, with_socket};
+use crate::{table, thread};
+
+/// Hands over the sockets among these numbers. Call it in a critical section.
+pub(crate) fn hand_over(numbers: impl Iterator<Item = RawFd> + Clone, reason: Reason) -> Result<()> {
+    numbers.clone().for_each(|fd| _ = with_socket(fd, |locked| locked.connection().demote(reason)));
+    resend(numbers.clone());
+    let mut jobs: Array<Job> = Array::new();
+    for fd in numbers.clone() {
+        let describe = |locked: &mut Locked| {
+            let socket = locked.socket();
+            let is_listed = view::has_copies(locked) && jobs.iter().any(|&(listed, _)| core::ptr::eq(listed, socket));
+            let is_due = !is_listed && !locked.connection().finish_handover() && !fill_substitute(locked);
+            Some((socket, is_due.then(|| locked.connection().relay_job())?.ok()?))
+        };
+        match with_socket(fd, describe).flatten() {
+            Some(job) if jobs.reserve(jobs.len() + 1).is_ok() => _ = jobs.push(job),
+            Some(job) => {
+                start_relay(core::slice::from_ref(&job));
+                unpin(job);
+            }
+            None => {}
+        }
+    }
+    if !jobs.is_empty() {
+        start_relay(&jobs);
+    }
+    core::iter::from_fn(|| jobs.pop()).for_each(unpin);
+    numbers.filter_map(|fd| with_socket(fd, finish)).fold(Ok(()), Result::and)
+}
+
+type Job = (&'static Socket, (relay::Job, Pinned));
+
+fn start_relay(jobs: &[Job]) {
+    // SAFETY: each job has its pin beside it.
+    unsafe { relay::start(jobs.iter().map(|(_, (job, _))| job)) };
+}
+
+fn unpin((socket, (_, pinned)): Job) {
+    socket.lock().connection().unpin(pinned);
+}
+
+/// Asks the peers of sealed sockets to resend what is unread, and gives them a moment.
+pub(crate) fn resend(numbers: impl Iterator<Item = RawFd> + Clone) {
+    numbers.clone().for_each(|fd| _ = with_socket(fd, |locked| locked.connection().ask_for_resend()));
+    let deadline = clock::now() + RESEND_TIMEOUT;
+    let is_waiting = |&fd: &RawFd| with_socket(fd, |locked| locked.connection().awaits_resend()) == Some(true);
+    while numbers.clone().filter(is_waiting).count() > 0 && clock::now() < deadline {
+        let _ = rustix::thread::nanosleep(&clock::timespec(50 * MICRO));
+    }
+}
+
+fn fill_substitute(locked: &mut Locked) -> bool {
+    // The parent of a `vfork` child is a holder too.
+    let substitute = if thread::current().is_vfork_child() { None } else { locked.connection().filled_substitute() };
+    substitute.is_some_and(|substitute| locked.put_in_place(&substitute, table::numbers_of(locked.socket())).is_ok())
+}
+
+fn finish(locked: &mut Locked) -> Result<()> {
+    if locked.connection().finish_handover() { locked.catch_up() } else { Err(Errno::PERM) }
+}
