@@ -1,12 +1,17 @@
-"""The highest descriptors that a process may have, and rings in a process that locks its memory."""
+"""The highest descriptors that a process may have, and the memory and time that rings may take."""
 
 import fcntl
+import mmap
 import os
 import resource
+import time
+from collections.abc import Callable
+from ctypes import c_size_t, c_void_p, create_string_buffer
 from select import EPOLLIN, POLLIN
+from socket import MSG_DONTWAIT, MSG_PEEK
 
-from harness import (TIMEOUT, Link, Observations, Socket, attempt, c, case, needs, ready, record, talk, warm_up, watch,
-                     woken)
+from harness import (PATIENCE, TIMEOUT, Link, Observations, Socket, Task, attempt, c, case, needs, pattern, read, ready,
+                     record, talk, warm_up, watch, woken)
 from last_proof import before_ending
 
 MCL_FUTURE = 2
@@ -58,3 +63,69 @@ def rings_stay_unlocked(link: Link) -> Observations:
     for _ in range(4):
         link.busy_pair_in_one_thread()
     yield "under 2 MiB", locked_kib() - before < 2048
+
+
+def resident_kib() -> int:
+    """What this process's mappings of rings have in memory, whoever touched it."""
+    total = 0
+    with open("/proc/self/maps") as maps:
+        for line in maps:
+            if "tollfree-ring" in line:
+                start, end = (int(address, 16) for address in line.split()[0].split("-"))
+                pages = create_string_buffer((end - start) // resource.getpagesize())
+                assert c("mincore", c_void_p(start), c_size_t(end - start), pages) == 0
+                total += sum(page & 1 for page in pages.raw) * resource.getpagesize()
+    return total >> 10
+
+
+WAITS: dict[str, Callable[[Socket], Callable[[], object]]] = {
+    "recv": lambda sock: lambda: sock.recv(1, MSG_PEEK),
+    "poll": lambda sock: lambda: ready(sock, POLLIN, 2 * PATIENCE),
+    "epoll": lambda sock: watch(sock, EPOLLIN).poll}
+
+
+@case(each=WAITS)
+def idle_rings_shrink_in(link: Link, prepare: Callable[[Socket], Callable[[], object]]) -> Observations:
+    """One end that waits frees the pages of a burst in both directions, and the next burst is whole."""
+    sock, peer = link.busy()
+    wait = prepare(sock)
+    for burst in pattern(100_000), pattern(100_000, "again"):
+        yield "talks", talk(sock, peer)
+        sock.sendall(burst)
+        yield "sent", peer.read(len(burst)) == burst
+        peer.send(burst)
+        yield "received", read(sock, len(burst)) == burst
+        waiter, limit = Task(wait), time.monotonic() + PATIENCE
+        while resident_kib() > 32 and time.monotonic() < limit:
+            time.sleep(0.05)
+        yield "at most 32 KiB", resident_kib() <= 32
+        peer.send(b"x")
+        waiter.result()
+        yield "woken", sock.recv(1)
+
+
+@case(over="unix")
+def rings_leave_address_space(link: Link) -> Observations:
+    """Under a limit on address space, many busy connections leave most of it to the program."""
+    with open("/proc/self/statm") as sizes:
+        used = int(sizes.read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + (48 << 20), resource.RLIM_INFINITY))
+    link.busy_pair_in_one_thread()
+    pairs = [link.pair() for _ in range(40)]
+    for near, far in pairs:
+        for _ in range(200):
+            for sender, receiver in (near, far), (far, near):
+                sender.sendall(b"x")
+                receiver.recv(1)
+    yield "allocated", len(mmap.mmap(-1, 24 << 20))
+
+
+@case()
+def full_ring_never_sleeps(link: Link) -> Observations:
+    """Writes that must not block do not sleep, when the reader has stopped reading."""
+    sock, peer = link.busy()
+    sent, before = 0, resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    while isinstance(count := attempt(sock.send, bytes(4096), MSG_DONTWAIT), int):
+        sent += count
+    yield "sleeps", resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before
+    yield "all arrive", len(peer.read(sent)) == sent

@@ -305,7 +305,7 @@ impl<F: Frontend> Poll<'_, F> {
 
     /// Builds the kernel's array: for a sleep that has this token, or else for a question that does not wait.
     fn prepare(&mut self, token: Option<SleepToken>) {
-        let waiter = core::ptr::from_ref(self).addr();
+        let (waiter, now) = (core::ptr::from_ref(self).addr(), clock::now());
         let Lists { promoted, kernel, .. } = &mut *self.lists;
         kernel.truncate(0);
         if let Err(error) = kernel.reserve(self.entries.len() + promoted.len()) {
@@ -320,7 +320,10 @@ impl<F: Frontend> Poll<'_, F> {
             kernel[item.index] =
                 events::entry(socket, connection.kernel_interest(requested(&self.entries[item.index])));
             if connection.needs_recheck() {
-                self.wake_at = self.wake_at.min(clock::now() + RECHECK_INTERVAL);
+                self.wake_at = self.wake_at.min(now + RECHECK_INTERVAL);
+            }
+            if token.is_some() {
+                self.wake_at = self.wake_at.min(connection.trim(now));
             }
             item.call.end_sleep(connection, 0);
             let mut doorbell = connection.telling_doorbell().map(|doorbell| events::entry(doorbell, 0));

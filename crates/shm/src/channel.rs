@@ -202,6 +202,16 @@ impl<X: Extension> Channel<X> {
         self.pieces(self.incoming, span)
     }
 
+    /// All of the outgoing buffer.
+    pub fn outgoing_buffer(&self) -> Window<'_> {
+        self.outgoing(Span::WHOLE)[0]
+    }
+
+    /// All of the incoming buffer.
+    pub fn incoming_buffer(&self) -> Window<'_> {
+        self.incoming(Span::WHOLE)[0]
+    }
+
     #[inline(always)]
     fn pieces(&self, buffer: NonNull<u8>, span: Span) -> [Window<'_>; 2] {
         let first = span.size().min(Self::BUFFER_SIZE - span.offset());

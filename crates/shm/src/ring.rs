@@ -197,6 +197,9 @@ impl Span {
     /// No bytes.
     pub const EMPTY: Self = Self { offset: 0, size: 0 };
 
+    /// The whole buffer.
+    pub const WHOLE: Self = Self { offset: 0, size: CAPACITY };
+
     fn new(position: u32, base: u32, size: usize) -> Self {
         Self { offset: position.wrapping_sub(base) as usize % CAPACITY, size }
     }

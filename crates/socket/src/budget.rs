@@ -5,6 +5,7 @@
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
+use rustix::process::{Resource, getrlimit};
 use tollfree_shm::channel::FILE_SIZE;
 use tollfree_sys::clock::{self, MICRO, Nanos};
 
@@ -16,6 +17,8 @@ const SHARE: u64 = 3;
 const BURST: u64 = 16;
 /// From this many costly attempts in a row on, each is charged all the time that it took.
 const TREND: u64 = 4;
+/// Rings take at most one part in this many of `RLIMIT_AS`.
+const SHARE_OF_SPACE: u64 = 16;
 
 static COSTLY: AtomicU64 = AtomicU64::new(0);
 static MAPPED: AtomicU64 = AtomicU64::new(0);
@@ -26,8 +29,9 @@ static BUSY_UNTIL: AtomicU64 = AtomicU64::new(0);
 pub struct Allowance(());
 
 impl Allowance {
-    /// Takes a share, unless all shares would then exceed `limit`.
+    /// Takes a share, unless all shares would then exceed `limit`, or their part of the limit on address space.
     pub fn take(limit: u64) -> Option<Self> {
+        let limit = limit.min(getrlimit(Resource::As).current.map_or(u64::MAX, |space| space / SHARE_OF_SPACE));
         let more = |mapped: u64| Some(mapped + FILE_SIZE as u64).filter(|&total| total <= limit);
         MAPPED.fetch_update(Relaxed, Relaxed, more).ok().map(|_| Self(()))
     }

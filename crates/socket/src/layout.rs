@@ -15,6 +15,8 @@ pub type Half = channel::Half<Words>;
 pub struct Words {
     /// How many bytes the writer had given to the kernel when it last opened the ring, or -1 if it need not or cannot say.
     pub(crate) sent: AtomicI64,
+    /// Something new and not zero whenever the writer goes beyond the ring's first pages: see `trim`.
+    pub(crate) spread: AtomicU32,
     /// The last step of the [handshake](crate::handshake), from the side that did not make the channel.
     pub(crate) answer: [AtomicU32; 5],
     /// The tail when the reader last told its program of bytes that it did not take.

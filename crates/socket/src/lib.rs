@@ -47,6 +47,7 @@ pub mod settings;
 mod sharing;
 pub mod stamps;
 pub mod state;
+mod trim;
 mod wake;
 
 pub use call::{Caller, Guard, InFlight, POLL_INTERVAL, RECHECK_INTERVAL, Report, Signals, ThreadState, WaitRequest};
@@ -56,3 +57,4 @@ pub use liveness::LIVENESS_TTL;
 pub use resend::RESEND_TIMEOUT;
 pub use sharing::Family;
 pub use state::{Direction, Phase, Role, Shared};
+pub use trim::TRIM_AFTER;

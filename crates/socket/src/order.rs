@@ -11,7 +11,7 @@
 //!
 //! | flag | who changes it | rule |
 //! |---|---|---|
-//! | open | the writer | It closes the ring before it gives the kernel a byte, and opens it only once all of those are read. |
+//! | open | the writer | It closes the ring before it gives the kernel a byte, and opens it only once all of those are read. The reader may close an empty one. |
 //! | invited | the reader | It withdraws this before it reads from the kernel or sleeps there, and then looks at the ring again. |
 //! | sealed | any holder of either end | The ring takes no more bytes, ever. |
 //!
@@ -22,13 +22,16 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use tollfree_shm::ring::{CONSUMERS_FLAG, Consumer, Corrupt, Head, Producer, Span};
+use tollfree_shm::ring::{CONSUMERS_FLAG, Consumer, Corrupt, Head, Producer, REWIND_INTERVAL, Span};
 
 use crate::layout::Half;
 
 const OPEN: u32 = 1;
 const INVITED: u32 = CONSUMERS_FLAG;
 const SEALED: u32 = 1 << 31;
+
+/// The part of a ring that small messages use.
+pub(crate) const KEPT: usize = 2 * REWIND_INTERVAL;
 
 /// Ends the use of a ring for good. What is in it stays to be read.
 pub(crate) fn seal(half: &Half) {
@@ -156,7 +159,7 @@ impl Sender {
     pub fn route(&mut self, half: &Half) -> Result<Route, Corrupt> {
         if !self.is_sealed() {
             let tag = self.producer.tag(&half.ring)?;
-            if tag & !(SEALED | INVITED) != self.tag & OPEN {
+            if tag & !(SEALED | INVITED | self.tag & OPEN) != 0 {
                 return Err(Corrupt);
             }
             self.tag = tag;
@@ -188,7 +191,12 @@ impl Sender {
     /// Where the next bytes go. The route must be `Ring`.
     #[inline]
     pub fn room(&mut self, half: &Half, wanted: usize) -> Result<Span, Corrupt> {
-        self.producer.room(&half.ring, wanted)
+        let room = self.producer.room(&half.ring, wanted)?;
+        if room.offset() + room.size() > KEPT {
+            // Relaxed: it is only a hint.
+            half.extension.spread.store(self.producer.position() | 1, Relaxed);
+        }
+        Ok(room)
     }
 
     /// Publishes bytes that were copied to `room`. If it fails they are not sent, and the route has changed.
@@ -331,6 +339,18 @@ impl Receiver {
             self.tag &= !INVITED;
             half.ring.lower(INVITED);
         }
+    }
+
+    /// Withdraws the invitation, and closes the ring if it is empty. Returns whether it did. Whatever the writer has copied
+    /// by then, it copies again after the next invitation.
+    pub fn close_if_empty(&mut self, half: &Half) -> bool {
+        self.withdraw(half);
+        let is_empty = matches!(self.next(half), Ok(Next::Nothing | Next::Kernel)) && !self.is_sealed();
+        if is_empty {
+            self.tag &= !OPEN;
+            half.ring.lower(OPEN);
+        }
+        is_empty
     }
 
     /// Looks at what the writer has done.

@@ -215,9 +215,10 @@ impl<C: Caller, S: Sink> Wait for Read<'_, C, S> {
         let (now, deadline, is_named) =
             (self.caller.now(), self.deadline.unwrap_or(0), self.caller.still_names(&guard));
         let (connection, waiter) = (&mut guard.connection(), core::ptr::from_ref(self).addr());
+        let trim_at = connection.trim(now);
         // The program's own call would start its time-out afresh, and would not know of bytes that are read already.
         let is_fresh = deadline == NEVER || now - self.idle_since < MILLI;
-        let may_be_direct = is_named && is_fresh && self.done == 0 && !connection.needs_recheck();
+        let may_be_direct = is_named && is_fresh && self.done == 0 && !connection.needs_recheck() && trim_at == NEVER;
         // The peer may need the doorbell to ask for its unread bytes again.
         let is_tired = may_be_direct && now - self.idle_since >= LONGEST_SLEEP && connection.unconsumed() == 0;
         if !is_tired && !self.caller.parks() && self.call.take_doorbell(connection, waiter).is_some() {
@@ -330,6 +331,7 @@ impl<C: Caller, S: Sink> Read<'_, C, S> {
             self.sleep = if connection.is_check_due(now) { Sleep::CheckDue } else { Sleep::None };
             return Step::Idle { now, deadline };
         };
+        let deadline = deadline.min(connection.trim(now));
         let (socket, key, doorbell) = (connection.local.socket, doorbell.key().into(), doorbell.fd());
         drop(guard);
         if let Some(watch) = self.call.watch() {

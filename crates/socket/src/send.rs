@@ -32,7 +32,7 @@ use crate::state::{Count, Direction, Output};
 
 /// How long a blocking write waits for each piece of room before it spills.
 const ROOM_TIMEOUT: Nanos = 2 * MILLI;
-/// How long any other write waits in all. The kernel can take as long to copy one.
+/// How long any other write waits in all. One that must not block only spins meanwhile, and never sleeps.
 const BRIEF_ROOM_TIMEOUT: Nanos = 500 * MICRO;
 /// This many kernel writes with no read between them are a stream, whose reader will not catch up unless it is waited for.
 const STREAM: u8 = 4;
@@ -224,10 +224,14 @@ impl<C: Caller, S: Source> Wait for Write<'_, C, S> {
             }
             Awaited::CatchingUp(count) => watch.own().ring.count() == count,
         };
-        !is_same || self.caller.give_way()
+        !is_same || room.deadline == 0 || self.caller.give_way()
     }
 
     fn announce(&mut self, _: SleepToken) {
+        if let Some(room) = self.room.as_mut().filter(|_| !self.blocks) {
+            room.deadline = 0;
+            return;
+        }
         let waiter = core::ptr::from_ref(self).addr();
         let Some((mut guard, room)) = self.caller.lock(true).zip(self.room.as_mut()) else { return };
         if self.call.take_doorbell(&guard.connection(), waiter).is_some() {

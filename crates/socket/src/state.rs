@@ -250,6 +250,8 @@ pub struct Shared {
     pub(crate) writes: u8,
     /// How many bytes of an exported ring were read, at the last look.
     pub(crate) exported: u32,
+    /// What each ring said of its spread when that last changed, and when this was.
+    pub(crate) spread: ([u32; 2], Nanos),
     pub(crate) room_backoff: Backoff,
     pub(crate) stores: Chooser,
     /// The calls in progress on the real socket, by direction.

@@ -75,9 +75,9 @@ const CALLS: &[c_long] = &[
     SYS_accept4, SYS_bind, SYS_clock_gettime, SYS_close, SYS_connect, SYS_dup3, SYS_epoll_ctl,
     SYS_fgetxattr, SYS_fstat, SYS_fstatfs, SYS_ftruncate, SYS_getegid, SYS_geteuid, SYS_getgid, SYS_getpeername,
     SYS_getpid, SYS_getrandom, SYS_getsockname, SYS_getsockopt, SYS_gettid, SYS_getuid, SYS_listen, SYS_lseek,
-    SYS_memfd_create, SYS_mremap, SYS_munlock, SYS_munmap, SYS_nanosleep, SYS_newfstatat, SYS_pread64, SYS_preadv,
-    SYS_pwrite64, SYS_pwritev, SYS_read, SYS_recvfrom, SYS_recvmsg, SYS_rt_sigaction, SYS_rt_tgsigqueueinfo, SYS_sched_yield, SYS_sendmsg,
-    SYS_sendto, SYS_setsockopt, SYS_shutdown, SYS_write,
+    SYS_madvise, SYS_memfd_create, SYS_mremap, SYS_munlock, SYS_munmap, SYS_nanosleep, SYS_newfstatat, SYS_pread64,
+    SYS_preadv, SYS_pwrite64, SYS_pwritev, SYS_read, SYS_recvfrom, SYS_recvmsg, SYS_rt_sigaction, SYS_rt_tgsigqueueinfo,
+    SYS_sched_yield, SYS_sendmsg, SYS_sendto, SYS_setsockopt, SYS_shutdown, SYS_write,
 ];
 
 /// The calls whose arguments filters commonly test, with the values that the library gives them.

@@ -111,7 +111,7 @@ impl Registration {
     }
 
     /// Its set is locked, so the socket is reconciled only by its next call.
-    fn with_socket(&self, body: impl FnOnce(&mut Locked)) {
+    pub fn with_socket(&self, body: impl FnOnce(&mut Locked)) {
         if let Some(mut locked) = self.socket.map(Socket::lock) {
             body(&mut locked);
             let _ = locked.unlock();

@@ -79,6 +79,8 @@ pub struct State {
     pub(super) identity: u64,
     /// When to look again at the registrations that stayed the kernel's because a child held the set, if there are any.
     pub(super) postponed: Option<Nanos>,
+    /// When its connections were last asked to give idle pages back.
+    pub(super) trimmed: Nanos,
 }
 
 impl Set {

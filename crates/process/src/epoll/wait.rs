@@ -11,7 +11,7 @@ use tollfree_observe::Reason;
 use tollfree_shm::policy::Peer;
 use tollfree_shm::sleep::SleepToken;
 use tollfree_shm::wait::{Step, Wait};
-use tollfree_socket::{LIVENESS_TTL, RECHECK_INTERVAL, Signals};
+use tollfree_socket::{Guard as _, LIVENESS_TTL, RECHECK_INTERVAL, Signals, TRIM_AFTER};
 use tollfree_sys::arch::{SYS_EPOLL_WAIT, syscall};
 use tollfree_sys::clock::{self, MILLI, NEVER, Nanos, SECOND};
 use tollfree_sys::{Errno, Linux, RawFd, Result, probe};
@@ -179,6 +179,7 @@ impl<F: Frontend, K: Fn(Nanos) -> Result<usize>> Wait for EpollWait<'_, F, K> {
 
     fn announce(&mut self, token: SleepToken) {
         if let Some(mut state) = self.lock() {
+            let trim_at = state.trim(self.now);
             state.registrations.announce(token);
             state.sleepers += 1;
             let longest = match () {
@@ -187,7 +188,7 @@ impl<F: Frontend, K: Fn(Nanos) -> Result<usize>> Wait for EpollWait<'_, F, K> {
                 () if state.is_shared() && state.registrations.extent() > 0 => RECHECK,
                 () => NEVER,
             };
-            self.asleep = Some((token, self.deadline.min(self.now.saturating_add(longest))));
+            self.asleep = Some((token, self.deadline.min(trim_at).min(self.now.saturating_add(longest))));
         }
     }
 
@@ -290,6 +291,22 @@ impl<F: Frontend, K: Fn(Nanos) -> Result<usize>> EpollWait<'_, F, K> {
 }
 
 impl State {
+    /// Has each connection give its idle pages back, now and then. Returns when a sleep must end for that.
+    fn trim(&mut self, now: Nanos) -> Nanos {
+        if self.doorbells.is_empty() {
+            return NEVER;
+        }
+        if now < self.trimmed + TRIM_AFTER {
+            return self.trimmed + TRIM_AFTER;
+        }
+        self.trimmed = now;
+        let mut is_owed = false;
+        for fd in (0..self.registrations.extent()).filter(|&fd| self.registrations[fd].is_managed()) {
+            self.registrations[fd].with_socket(|locked| is_owed |= locked.connection().trim(now) != NEVER);
+        }
+        if is_owed { now + TRIM_AFTER } else { NEVER }
+    }
+
     /// Has each socket reconciled, if its registration may become managed now.
     #[cold]
     fn reconsider(&mut self, now: Nanos) {

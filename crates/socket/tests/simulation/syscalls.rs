@@ -146,6 +146,12 @@ impl Process {
                     sockets.borrow_mut().disconnect(at());
                     ("disconnect", Ok(0))
                 }
+                libc::SYS_madvise => {
+                    (first as *mut u8).write_bytes(0, second);
+                    self.world.coverage.note(Seen::Trims, true);
+                    scheduler.trace(format_args!("  frees a ring's pages"));
+                    return Ok(0);
+                }
                 libc::SYS_fstat => {
                     (*(second as *mut libc::stat)).st_ino = 1 + at() as u64;
                     return Ok(0);
