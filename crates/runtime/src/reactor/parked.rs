@@ -118,9 +118,11 @@ impl Parked {
                 let data = EventData::new_u64(u64::from(id) << 32 | (doorbell as u64) << 1 | side);
                 // SAFETY: the descriptor is only watched.
                 let source = unsafe { fd::borrow(number) };
-                match epoll::add(&self.epoll, source, data, EventFlags::IN | EventFlags::RDHUP | EventFlags::ET) {
-                    Ok(()) | Err(Errno::EXIST) => {}
-                    Err(error) => return Err(error),
+                let interest = EventFlags::IN | EventFlags::RDHUP | EventFlags::ET;
+                match epoll::add(&self.epoll, source, data, interest) {
+                    // A socket that is promoted afresh is still there, under its earlier doorbell.
+                    Err(Errno::EXIST) => epoll::modify(&self.epoll, source, data, interest)?,
+                    added => added?,
                 }
             }
             if connection.added.replace((id, request.socket)).is_some_and(|(earlier, _)| earlier != id) {
