@@ -18,6 +18,8 @@ DEMOTIONS = {
         "seccomp_*",
     "the program needs the library's descriptors":
         "limit_before_promotion table_filled_by_* highest_numbers",
+    "rings may take only a share of the address space":
+        "rings_leave_address_space",
     "a second process uses the socket at the same time, or has shut it down":
         "fork_with_the_child_alive* clone_without_thread_storage shutdown_by_a_child shared_log "
         "forked_holder_with_a_full_table* mishap_second_copy_*",

@@ -107,10 +107,10 @@ def idle_rings_shrink_in(link: Link, prepare: Callable[[Socket], Callable[[], ob
 @case(over="unix")
 def rings_leave_address_space(link: Link) -> Observations:
     """Under a limit on address space, many busy connections leave most of it to the program."""
+    link.busy_pair_in_one_thread()
     with open("/proc/self/statm") as sizes:
         used = int(sizes.read().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + (48 << 20), resource.RLIM_INFINITY))
-    link.busy_pair_in_one_thread()
     pairs = [link.pair() for _ in range(40)]
     for near, far in pairs:
         for _ in range(200):

@@ -37,7 +37,7 @@ pub fn round_trip(run: &Run) -> Result<Sample> {
 /// Ten busy connections among `count`; for the reference, among no others.
 pub fn crowd(run: &Run, count: usize, metric: Metric) -> Result<Sample> {
     // Early promotion only shortens the warm-up.
-    let run = run.with_options(&["--max-memory", "8G", "--promote-after", "8"]);
+    let run = run.with_options(&["--promote-after", "8"]);
     run.probe(&serve(&run, Probe::EpollEcho)?, if run.side == Side::Reference { 10 } else { count }, 10, metric)
 }
 

@@ -7,7 +7,7 @@
 //!                                         heat
 //! ```
 
-use core::ops::{Index, IndexMut};
+use core::ops::{Index, IndexMut, Range};
 
 use tollfree_sys::clock::{MILLI, Nanos};
 use tollfree_sys::{Kernel, Result};
@@ -90,6 +90,7 @@ impl<T: Member> Slot<T> {
 pub struct HotSet<T> {
     slots: Array<Slot<T>>,
     hot: Array<u32>,
+    keys: Range<usize>,
 }
 
 /// One pass over the hot members. Give it to [`HotSet::next_ready`] until that returns `None`.
@@ -112,12 +113,21 @@ impl<T: Member> HotSet<T> {
     /// Makes the place for a key, and room for it to be hot.
     pub fn reserve(&mut self, key: usize) -> Result<()> {
         self.hot.reserve(key + 1)?;
-        (self.slots.len()..=key).try_for_each(|_| self.slots.push(Slot::default()))
+        (self.slots.len()..=key).try_for_each(|_| self.slots.push(Slot::default()))?;
+        self.keys =
+            if self.keys.is_empty() { key..key + 1 } else { self.keys.start.min(key)..self.keys.end.max(key + 1) };
+        Ok(())
     }
 
-    /// One more than the highest key that has a place.
-    pub fn extent(&self) -> usize {
-        self.slots.len()
+    /// Forgets every member. The places stay, so that a high key costs the next user nothing.
+    pub fn clear(&mut self) {
+        self.slots[core::mem::take(&mut self.keys)].fill_with(Slot::default);
+        self.hot.truncate(0);
+    }
+
+    /// From the lowest key that has been reserved to the highest.
+    pub fn keys(&self) -> Range<usize> {
+        self.keys.clone()
     }
 
     /// The member under a key, if that has a place.

@@ -2,11 +2,12 @@
 //!
 //! These counters order nothing, so every access is relaxed.
 
-use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use rustix::process::{Resource, getrlimit};
 use tollfree_shm::channel::FILE_SIZE;
+use tollfree_shm::ring::CAPACITY;
 use tollfree_sys::clock::{self, MICRO, Nanos};
 
 /// Attempts start at least this far apart.
@@ -19,27 +20,61 @@ const BURST: u64 = 16;
 const TREND: u64 = 4;
 /// Rings take at most one part in this many of `RLIMIT_AS`.
 const SHARE_OF_SPACE: u64 = 16;
+/// Half of the kernel's usual limit on a process's mappings.
+const MOST_CHANNELS: u64 = 1 << 15;
 
 static COSTLY: AtomicU64 = AtomicU64::new(0);
-static MAPPED: AtomicU64 = AtomicU64::new(0);
+static IN_USE: AtomicU64 = AtomicU64::new(0);
+static CHANNELS: AtomicU64 = AtomicU64::new(0);
 static BUSY_UNTIL: AtomicU64 = AtomicU64::new(0);
 
-/// One connection's share of `--max-memory`.
+/// One connection's share of `--max-memory`. The pages of a ring count at the end that writes them.
 #[derive(Debug)]
-pub struct Allowance(());
+pub struct Allowance {
+    /// It covers the whole outgoing ring, and not only the first pages.
+    is_wide: AtomicBool,
+}
+
+fn add_within(counter: &AtomicU64, more: u64, limit: u64) -> bool {
+    counter.fetch_update(Relaxed, Relaxed, |total| Some(total + more).filter(|&total| total <= limit)).is_ok()
+}
 
 impl Allowance {
-    /// Takes a share, unless all shares would then exceed `limit`, or their part of the limit on address space.
-    pub fn take(limit: u64) -> Option<Self> {
-        let limit = limit.min(getrlimit(Resource::As).current.map_or(u64::MAX, |space| space / SHARE_OF_SPACE));
-        let more = |mapped: u64| Some(mapped + FILE_SIZE as u64).filter(|&total| total <= limit);
-        MAPPED.fetch_update(Relaxed, Relaxed, more).ok().map(|_| Self(()))
+    /// What every promoted connection counts.
+    const LEAN: u64 = 32 << 10;
+    const WIDE: u64 = CAPACITY as u64;
+
+    /// Takes a share, unless all shares would then exceed `limit`, or their channels too much of the address space.
+    pub(crate) fn take(limit: u64) -> Option<Self> {
+        let space = getrlimit(Resource::As).current.unwrap_or(u64::MAX) / SHARE_OF_SPACE;
+        add_within(&CHANNELS, 1, MOST_CHANNELS.min(space / FILE_SIZE as u64)).then_some(())?;
+        if !add_within(&IN_USE, Self::LEAN, limit) {
+            CHANNELS.fetch_sub(1, Relaxed);
+            return None;
+        }
+        Some(Self { is_wide: AtomicBool::new(false) })
+    }
+
+    /// Makes it cover the whole outgoing ring, likewise. Returns whether it does.
+    pub(crate) fn widen(&self, limit: u64) -> bool {
+        let is_wide = self.is_wide.load(Relaxed) || add_within(&IN_USE, Self::WIDE, limit);
+        self.is_wide.store(is_wide, Relaxed);
+        is_wide
+    }
+
+    /// Undoes that.
+    pub(crate) fn narrow(&self) {
+        if self.is_wide.swap(false, Relaxed) {
+            IN_USE.fetch_sub(Self::WIDE, Relaxed);
+        }
     }
 }
 
 impl Drop for Allowance {
     fn drop(&mut self) {
-        MAPPED.fetch_sub(FILE_SIZE as u64, Relaxed);
+        self.narrow();
+        IN_USE.fetch_sub(Self::LEAN, Relaxed);
+        CHANNELS.fetch_sub(1, Relaxed);
     }
 }
 

@@ -32,7 +32,7 @@ pub struct Holder {
 #[derive(Debug)]
 pub(crate) struct Mapped {
     pub channel: Channel,
-    pub _allowance: Option<Allowance>,
+    pub allowance: Option<Allowance>,
 }
 
 #[derive(Debug)]

@@ -104,8 +104,8 @@ pub struct Established {
     pub side: usize,
     /// Its file, as an internal descriptor.
     pub file: Owned,
-    /// Its share of `--max-memory`.
-    pub allowance: Allowance,
+    /// Its share of `--max-memory`, if that applies.
+    pub allowance: Option<Allowance>,
     /// With a user counted. Without one, the channel is of no use.
     pub doorbell: Option<&'static Doorbell>,
     /// The connection's kind.
@@ -307,7 +307,16 @@ impl Offer {
             fds.close_fd(socket);
             fds.find_doorbell(&|it| it.key == (inode, end) && it.peer_pid == name.peer_pid).map(|(found, _)| found)
         };
-        Established { channel, side: 0, file, allowance, doorbell, kind, peer_pid: name.peer_pid, peer_user }
+        Established {
+            channel,
+            side: 0,
+            file,
+            allowance: Some(allowance),
+            doorbell,
+            kind,
+            peer_pid: name.peer_pid,
+            peer_user,
+        }
     }
 }
 
@@ -366,7 +375,16 @@ fn answer(
     let words = [name.key.0, name.key.1 ^ 1, own.group, own.process as u32, (own.process >> 32) as u32];
     // Relaxed: the flag that follows publishes them.
     channel.own().extension.answer.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
-    Ok(Established { channel, side: 1, file, allowance, doorbell, kind: ends.kind, peer_pid, peer_user: ends.owner })
+    Ok(Established {
+        channel,
+        side: 1,
+        file,
+        allowance: Some(allowance),
+        doorbell,
+        kind: ends.kind,
+        peer_pid,
+        peer_user: ends.owner,
+    })
 }
 
 fn add_doorbell(fds: &impl InternalFds, socket: Owned, name: Name) -> Option<&'static Doorbell> {

@@ -110,7 +110,7 @@ impl Holder {
         if mem::take(&mut self.local.pins) != [0; 2] {
             mem::forget(earlier);
         }
-        self.mapped.get_or_init(|| Mapped { channel, _allowance: None });
+        self.mapped.get_or_init(|| Mapped { channel, allowance: None });
         (shared.phase, shared.inode) = (Phase::Promoted, env.inode(self.local.socket));
         self.connection(shared, env).take_over_rings();
         self.connection(shared, env).announce();

@@ -22,7 +22,7 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use tollfree_shm::ring::{CONSUMERS_FLAG, Consumer, Corrupt, Head, Producer, REWIND_INTERVAL, Span};
+use tollfree_shm::ring::{CAPACITY, CONSUMERS_FLAG, Consumer, Corrupt, Head, Producer, REWIND_INTERVAL, Span};
 
 use crate::layout::Half;
 
@@ -140,6 +140,8 @@ pub struct Sender {
     sent: i64,
     opened_at: Option<i64>,
     abandoned: bool,
+    /// It has no room beyond the ring's first pages.
+    pub(crate) is_narrow: bool,
 }
 
 impl Sender {
@@ -193,6 +195,9 @@ impl Sender {
     pub fn room(&mut self, half: &Half, wanted: usize) -> Result<Span, Corrupt> {
         let room = self.producer.room(&half.ring, wanted)?;
         if room.offset() + room.size() > KEPT {
+            if self.is_narrow {
+                return Ok(Span::EMPTY);
+            }
             // Relaxed: it is only a hint.
             half.extension.spread.store(self.producer.position() | 1, Relaxed);
         }
@@ -250,6 +255,11 @@ impl Sender {
     #[inline]
     pub(crate) fn producer(&self) -> &Producer {
         &self.producer
+    }
+
+    /// Puts the next bytes at the start of the ring, if that is empty.
+    pub(crate) fn rewind(&mut self, half: &Half) {
+        let _ = self.producer.room(&half.ring, CAPACITY);
     }
 
     pub(crate) fn set_limit(&mut self, limit: usize) {

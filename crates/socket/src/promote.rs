@@ -141,7 +141,7 @@ impl<E: Env> Connection<'_, E> {
 
     fn promote(&mut self, established: Established) {
         let Established { channel, side, file, allowance, doorbell, kind, peer_pid, peer_user } = established;
-        let channel = &self.mapped.get_or_init(|| Mapped { channel, _allowance: Some(allowance) }).channel;
+        let channel = &self.mapped.get_or_init(|| Mapped { channel, allowance }).channel;
         let shared = &mut *self.shared;
         (shared.kind, shared.side, shared.peer_pid, shared.peer_user) = (kind, side, peer_pid, peer_user);
         (shared.inode, shared.channel_inode) = (self.env.inode(self.local.socket), self.env.inode(file.raw()));
@@ -149,7 +149,7 @@ impl<E: Env> Connection<'_, E> {
             (Receiver::after(shared.rx.kernel_position()), Sender::after(shared.tx.kernel_position()));
         (shared.reader, shared.input) = (shared.reader.min(Reader::Waited), Input::Open);
         (shared.ring_until, shared.pause, shared.behind_at) = (kind.ring_lease().map_or(NEVER, |_| 0), None, None);
-        self.local.doorbell = doorbell;
+        (shared.tx.is_narrow, self.local.doorbell) = (true, doorbell);
         self.advance(Event::Established);
         self.refresh_modes();
         self.refresh_limit();

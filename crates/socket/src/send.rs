@@ -363,6 +363,13 @@ impl<E: Env> Connection<'_, E> {
             let wanted =
                 (source.size() - *done).min(if limit < 2 * KERNEL_PIECE { limit } else { PIECE.min(limit / 2) });
             let room = self.shared.tx.room(half, wanted)?;
+            if room.size() < wanted && self.shared.tx.is_narrow {
+                if self.widen() {
+                    continue;
+                }
+                self.count(Counter::Spills, 1);
+                return Ok(Stop::Kernel);
+            }
             if room.size() < wanted {
                 return Ok(Stop::Wait(Awaited::Room(*self.shared.tx.producer(), wanted)));
             }
@@ -421,6 +428,7 @@ impl<E: Env> Connection<'_, E> {
             return Some(Stop::Kernel);
         }
         self.shared.spills_in_a_row = 0;
+        self.shared.tx.rewind(half);
         None
     }
 

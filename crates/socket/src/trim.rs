@@ -26,7 +26,6 @@ fn spread(half: &Half) -> u32 {
     half.extension.spread.load(Relaxed)
 }
 
-/// Whether either of a channel's rings may have pages to give back.
 fn spreads(channel: &Channel) -> [u32; 2] {
     [spread(channel.own()), spread(channel.peer())]
 }
@@ -36,6 +35,9 @@ impl<E: Env> Connection<'_, E> {
     pub fn trim(&mut self, now: Nanos) -> Nanos {
         let Some(channel) = self.channel().filter(|_| self.has_own_rings()) else { return NEVER };
         let (seen, (before, since)) = (spreads(channel), self.shared.spread);
+        if seen[0] == 0 {
+            self.narrow(channel);
+        }
         if seen == [0; 2] {
             return NEVER;
         }
@@ -49,6 +51,7 @@ impl<E: Env> Connection<'_, E> {
         // The bytes of a sealed ring may be read without moving its head.
         if seen[0] != 0 && self.unconsumed() == 0 && !order::is_sealed(channel.own()) {
             self.free(channel.own(), channel.outgoing_buffer());
+            self.narrow(channel);
         }
         if seen[1] != 0 && !self.has_unread_ring_bytes() {
             self.check_incoming(channel);
@@ -63,6 +66,21 @@ impl<E: Env> Connection<'_, E> {
         // Whoever reads what remains will wait again.
         self.shared.spread.0 = spreads(channel);
         NEVER
+    }
+
+    /// Lets the writer go beyond the ring's first pages, unless that would exceed `--max-memory`.
+    #[cold]
+    pub(crate) fn widen(&mut self) -> bool {
+        let allowance = self.mapped.get().and_then(|mapped| mapped.allowance.as_ref());
+        self.shared.tx.is_narrow = allowance.is_some_and(|it| !it.widen(self.env.settings().max_memory));
+        !self.shared.tx.is_narrow
+    }
+
+    fn narrow(&mut self, channel: &Channel) {
+        if !core::mem::replace(&mut self.shared.tx.is_narrow, true) {
+            self.shared.tx.rewind(channel.own());
+            self.mapped.get().and_then(|mapped| mapped.allowance.as_ref()).inspect(|allowance| allowance.narrow());
+        }
     }
 
     fn free(&self, half: &Half, buffer: Window<'_>) {

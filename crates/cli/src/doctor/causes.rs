@@ -51,7 +51,7 @@ causes! {
     Excluded, "excluded", true: "change --only or --except",
     KernelOnly, "kernel-only", true: "none, unless the program can be set up not to do that",
     Descriptors, "descriptor-cap", true: "raise the hard limit on open files: each promoted connection needs one more",
-    Memory, "memory-cap", true: "raise --max-memory: each promoted connection counts 516 KiB",
+    Memory, "memory-cap", true: "raise --max-memory: each promoted connection counts at least 32 KiB",
     ShortConnections, "short-connections", true: "keep connections open and reuse them, or lower --promote-after",
     SlowReader, "slow-reader", true: "make the reader faster: it sets the pace whichever way the bytes go",
     BatchesOfOne, "batches-of-one", true: "give each client more fibers at work, by using fewer clients or more connections",

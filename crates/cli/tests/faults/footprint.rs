@@ -22,7 +22,7 @@ fn small_messages_keep_at_most_32_kib_resident() {
 fn a_closed_connection_gives_its_share_of_max_memory_back() {
     for_each([()], |transport, ()| {
         // There is room for one connection.
-        let mut scene = Scene::connected(transport, [Kind::Configured("TOLLFREE_MAX_MEMORY=600K"); 2]);
+        let mut scene = Scene::connected(transport, [Kind::Configured("TOLLFREE_MAX_MEMORY=40K"); 2]);
         for _ in 0..3 {
             scene.promote();
             scene.assert_nothing_is_left();
@@ -44,5 +44,20 @@ fn later_connections_add_no_mapping() {
             scene.promote();
         }
         assert!(mappings.iter().all(|counts| *counts == mappings[0]), "{mappings:?}");
+    });
+}
+
+#[test]
+fn past_max_memory_a_writer_spills_and_stays_promoted() {
+    for_each([()], |transport, ()| {
+        let mut scene = Scene::connected(transport, [Kind::Configured("TOLLFREE_MAX_MEMORY=40K"); 2]);
+        scene.promote();
+        scene.ends.iter_mut().for_each(|peer| peer.must("send 30000"));
+        scene.assert_carries_on();
+        for peer in &scene.ends {
+            let resident = procfs::resident_kib(peer.pid());
+            assert!((1..=32).contains(&resident), "{resident} KiB are resident");
+        }
+        scene.promote();
     });
 }

@@ -90,7 +90,7 @@ fn a_slow_reader() {
 #[test]
 fn a_memory_cap() {
     if needs(&["python3"]) {
-        let pair = Pair::new(launched_with(&["--max-memory", "100K"], "python3"), python(), "ping", "");
+        let pair = Pair::new(launched_with(&["--max-memory", "20K"], "python3"), python(), "ping", "");
         assert_eq!(diagnose(pair.server.pid(), "memory-cap").0, 1);
     }
 }

@@ -99,12 +99,10 @@ fn with_spin_off_the_ends_sleep_and_wake_each_other() {
 
 #[test]
 fn past_max_memory_connections_stay_in_the_kernel() {
-    const RING_PAIR: usize = 516 << 10;
     if !needs(&["python3"]) {
         return;
     }
-    let cap = (2 * RING_PAIR + RING_PAIR / 2).to_string();
-    let server = Server::start(with(&["--max-memory", &cap]), &Address::ipv4());
+    let server = Server::start(with(&["--max-memory", "80K"]), &Address::ipv4());
     let clients = [(); 3].map(|()| server.echo_for(with(&[]), BUSY));
     let (capped, [first, second, third]) = (Counters::of(&server.process), clients.each_ref().map(Counters::of));
     for client in clients {

@@ -1,7 +1,6 @@
 //! Many connections, and long messages, between launched programs.
 
 use tollfree_observe::Reason;
-use tollfree_shm::channel::FILE_SIZE;
 
 use crate::needs_descriptors;
 use crate::support::{Address, Counters, Process, launched_with, needs};
@@ -24,18 +23,18 @@ fn echo(options: &[&str], [connections, rounds, length]: [usize; 3]) -> Option<C
 #[test]
 #[ignore = "takes 10,000 connections"]
 fn connections_beyond_the_memory_limit_stay_in_the_kernel_and_say_why() {
-    let Some(counters) = echo(&[], [10_000, 40, 100]) else { return };
+    let Some(counters) = echo(&["--max-memory", "64M"], [10_000, 40, 100]) else { return };
     let (promoted, refused) = (counters.connections(None), counters.connections(Some(Reason::Memory)));
     // For most of the rest it is the client that has met its limit, and this end only sees no answer.
-    assert!((1000..=(1 << 30) / FILE_SIZE).contains(&promoted) && refused > 0, "{promoted}, {refused}");
+    assert!((1000..=2048).contains(&promoted) && refused > 0, "{promoted}, {refused}");
 }
 
 #[test]
 #[ignore = "takes 10,000 connections"]
-fn ten_thousand_connections_are_promoted_as_far_as_descriptors_allow() {
-    let Some(counters) = echo(&["--max-memory", "8G"], [10_000, 40, 100]) else { return };
+fn ten_thousand_connections_are_promoted_by_default() {
+    let Some(counters) = echo(&[], [10_000, 40, 100]) else { return };
     let promoted = counters.connections(None);
-    assert!(promoted > 5000, "{promoted}");
+    assert!(promoted > 9900, "{promoted}");
 }
 
 #[test]

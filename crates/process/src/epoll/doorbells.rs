@@ -77,7 +77,7 @@ impl State {
         if events == OUT || (doorbell.is_live() && doorbell.drain(&Linux, heat) && events & HUP == 0) {
             return;
         }
-        for fd in 0..self.registrations.extent() {
+        for fd in self.registrations.keys() {
             if matches!(self.registrations[fd].wakeup, Wakeup::Doorbell(own) if ptr::eq(own, doorbell)) {
                 self.registrations[fd].warnings |= events & HUP;
                 self.heat(fd as RawFd);

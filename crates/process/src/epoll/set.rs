@@ -145,7 +145,11 @@ impl Set {
         }
         state.depart();
         state.for_each_member(|state, fd, locked| state.remove(self, fd, locked));
+        state.registrations.clear();
+        state.ready.truncate(0);
         let fresh = State {
+            registrations: mem::take(&mut state.registrations),
+            ready: mem::take(&mut state.ready),
             generation: state.generation.wrapping_add(1),
             dirty: mem::take(&mut state.dirty),
             ..State::default()
@@ -194,8 +198,8 @@ impl Set {
 
     /// Its sockets, with their numbers. The set must be unlocked at each step.
     fn members(&self) -> impl Iterator<Item = (RawFd, &'static Socket)> + Clone {
-        let extent = self.state.lock().registrations.extent();
-        (0..extent as RawFd).filter_map(|fd| {
+        let keys = self.state.lock().registrations.keys();
+        keys.map(|key| key as RawFd).filter_map(|fd| {
             let socket = self.state.lock().registrations.get_mut(fd as usize)?.socket?;
             (table::get(fd) == Entry::of(socket)).then_some((fd, socket))
         })
@@ -216,7 +220,7 @@ impl State {
     fn is_still_inherited(&mut self) -> bool {
         if self.fork.as_ref().is_some_and(ForkShared::is_sole_holder) {
             // The parent has gone, as a daemon's does. Without sockets in it, the set is simply this process's.
-            self.is_inherited = (0..self.registrations.extent()).any(|fd| self.registrations[fd].socket.is_some());
+            self.is_inherited = self.registrations.keys().any(|fd| self.registrations[fd].socket.is_some());
         }
         self.is_inherited
     }
@@ -274,7 +278,7 @@ impl State {
     }
 
     fn for_each_member(&mut self, body: impl Fn(&mut Self, RawFd, &mut Locked)) {
-        for fd in 0..self.registrations.extent() {
+        for fd in self.registrations.keys() {
             if let Some(socket) = self.registrations[fd].socket {
                 self.with_socket(socket.lock(), |state, locked| body(state, fd as RawFd, locked));
             }

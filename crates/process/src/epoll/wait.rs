@@ -185,7 +185,7 @@ impl<F: Frontend, K: Fn(Nanos) -> Result<usize>> Wait for EpollWait<'_, F, K> {
             let longest = match () {
                 () if !state.rechecked.is_empty() => RECHECK_INTERVAL,
                 () if state.registrations.hot().any(Registration::polls_head) => HEAD_INTERVAL,
-                () if state.is_shared() && state.registrations.extent() > 0 => RECHECK,
+                () if state.is_shared() && !state.registrations.keys().is_empty() => RECHECK,
                 () => NEVER,
             };
             self.asleep = Some((token, self.deadline.min(trim_at).min(self.now.saturating_add(longest))));
@@ -301,7 +301,7 @@ impl State {
         }
         self.trimmed = now;
         let mut is_owed = false;
-        for fd in (0..self.registrations.extent()).filter(|&fd| self.registrations[fd].is_managed()) {
+        for fd in self.registrations.keys().filter(|&fd| self.registrations[fd].is_managed()) {
             self.registrations[fd].with_socket(|locked| is_owed |= locked.connection().trim(now) != NEVER);
         }
         if is_owed { now + TRIM_AFTER } else { NEVER }
@@ -317,7 +317,7 @@ impl State {
                 return;
             }
         }
-        for fd in 0..self.registrations.extent() {
+        for fd in self.registrations.keys() {
             self.registrations[fd].socket.inspect(|socket| self.reconcile_later(socket));
         }
     }

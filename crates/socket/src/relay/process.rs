@@ -120,7 +120,7 @@ impl Link {
         let canonical = |it: SocketAddr| SocketAddr::new(it.ip().to_canonical(), it.port());
         let [local, remote] = [&substitute, &inner].map(|socket| address(net::getsockname(socket)).map(canonical));
         let (pump, addresses) = (Pump::new(inner, substitute.raw(), kind)?, local.zip(remote));
-        let (mut local, mapped) = (Local::new(job.socket), OnceCell::from(Mapped { channel, _allowance: None }));
+        let (mut local, mapped) = (Local::new(job.socket), OnceCell::from(Mapped { channel, allowance: None }));
         local.sharing.turn = Turn::Due;
         let (substitute, last_seen) = (Some(substitute), clock::now());
         Ok(Self { job, local, mapped, pump, substitute, addresses, deadline: NEVER, last_seen })

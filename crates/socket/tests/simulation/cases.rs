@@ -2,7 +2,7 @@
 
 use libc::{MSG_PEEK, MSG_WAITALL, SHUT_RD, SHUT_WR};
 use tollfree_socket::kind::Kind;
-use tollfree_sys::clock::{MICRO, MILLI, Nanos};
+use tollfree_sys::clock::{MICRO, MILLI, Nanos, SECOND};
 
 use crate::Simulator;
 use crate::coverage::{Coverage, Seen};
@@ -183,4 +183,24 @@ fn closing_a_spare_number_does_not_free_the_bytes_that_another_thread_is_reading
     let mut readers = readers(Way::Spawn, &[&[read(1); 8], &[&[read(2); 8][..], &[ReadToEnd]].concat()]);
     readers[0].main.extend([&[PauseUntil(MEETING)][..], &[CloseCopy; 16]].concat());
     check(BOTH, 0, [vec![writer], readers].concat(), &[]);
+}
+
+#[test]
+fn a_write_is_whole_although_the_reader_frees_the_ring_at_any_step_of_it() {
+    let (mut simulator, second) = (Simulator::new(), LATER + 20 * MILLI);
+    let bursts = [write(30_000), PauseUntil(second), write(12_000), write(30_000), Shutdown(SHUT_WR)];
+    let writer = program(&[&[write(1), AwaitReader].repeat(3)[..], &bursts].concat(), &[&[]], &[]);
+    let programs = vec![writer, program(&[Pause(5 * SECOND)], &[&[ReadToEnd]], &[])];
+    let trims = crate::seeds(600).map(|seed| {
+        let blows = [
+            Disturbance::WaitUntil(second - MICRO),
+            Disturbance::WaitForStep(seed as u32 / 2 % 30),
+            Disturbance::Stop(SECOND),
+        ];
+        let (kind, disturbances) = (BOTH[seed as usize % 2], blows.map(|blow| (0, blow)).to_vec());
+        let schedule =
+            |_: &_| Schedule { kind, capacity: 1 << 18, latency: 0, programs: programs.clone(), disturbances };
+        simulator.run(seed, schedule).get(Seen::Trims)
+    });
+    assert!(trims.sum::<u64>() > 0, "no ring was freed");
 }

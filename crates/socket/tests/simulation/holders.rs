@@ -7,7 +7,6 @@ use std::{mem, ptr};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use tollfree_observe::Reason;
-use tollfree_socket::handshake::Allowance;
 use tollfree_socket::marks::{Marks, Token};
 use tollfree_socket::{Guard, RESEND_TIMEOUT, Role, locker};
 use tollfree_sys::clock::{MICRO, MILLI};
@@ -150,10 +149,9 @@ impl Process {
             locked = self.lock();
         }
         let (child, (holder, shared)) = (Process::new(&self.world, self.end, script), locked.parts());
-        // SAFETY: the holder does not own its channel's mapping. The copy's locker and allowance are replaced below.
+        // SAFETY: the holder does not own its channel's mapping. The copy's locker is replaced below.
         let mut twin = unsafe { ptr::read(holder) };
         mem::forget(twin.replace_locker(holder.locker().map(copy)));
-        mem::forget(holder.has_channel().then(|| Allowance::take(u64::MAX)));
         holder.doorbell().inspect(|doorbell| self.world.open(child.id, self.socket(doorbell.fd()).unwrap()));
         self.world.coverage.note(if holder.has_channel() { Seen::LateForks } else { Seen::EarlyForks }, true);
         child.state.replace((twin, *shared));

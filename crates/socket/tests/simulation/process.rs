@@ -9,7 +9,7 @@ use std::rc::Rc;
 
 use rustix::fd::BorrowedFd;
 use tollfree_socket::doorbell::{Doorbell, Name};
-use tollfree_socket::handshake::{Allowance, Established, Handshake, HandshakeError, InternalFds};
+use tollfree_socket::handshake::{Established, Handshake, HandshakeError, InternalFds};
 use tollfree_socket::layout::flags;
 use tollfree_socket::order::{Claim, Receiver, Sender};
 use tollfree_socket::settings::Settings;
@@ -222,7 +222,7 @@ impl Process {
             channel: unsafe { world.channel(promotion, side) },
             side,
             file: world.file(promotion),
-            allowance: Allowance::take(u64::MAX).unwrap(),
+            allowance: None,
             doorbell: Some(doorbell),
             kind: world.schedule.kind,
             peer_pid: 100 + promotion as u32,

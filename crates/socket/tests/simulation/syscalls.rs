@@ -26,8 +26,8 @@ const READ_MARKS: u64 = marks::START + (3 << 40);
 unsafe impl Kernel for Process {
     unsafe fn syscall<const N: usize>(&self, number: i64, arguments: [usize; N]) -> Result<usize> {
         self.switch();
-        let is_real =
-            !matches!(number, libc::SYS_ppoll | libc::SYS_sched_yield) && self.socket(arguments[0] as RawFd).is_none();
+        let is_real = !matches!(number, libc::SYS_ppoll | libc::SYS_sched_yield | libc::SYS_madvise)
+            && self.socket(arguments[0] as RawFd).is_none();
         // SAFETY: the caller answers for the arguments.
         let result = unsafe {
             match is_real {
