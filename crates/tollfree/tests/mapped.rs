@@ -339,12 +339,14 @@ fn unread_bytes_that_cannot_be_handed_over_show_as_a_reset() {
         use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
         let (near, mut far) = promoted_pair();
         far.write_all(b"unread").unwrap();
-        // A relay needs descriptors.
+        // Fetching a substitute needs descriptors.
         let limit = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: Some(3), ..limit }).unwrap();
         let mut taken = std::net::TcpStream::from(near);
         setrlimit(Resource::Nofile, limit).unwrap();
-        assert_eq!(taken.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+        // The relay has the socket too, and may take its error first.
+        let error = taken.read(&mut [0]).unwrap_err();
+        assert!(matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::NotConnected), "{error}");
         assert_eq!(far.read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
     });
 }

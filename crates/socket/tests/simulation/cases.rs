@@ -189,8 +189,10 @@ fn closing_a_spare_number_does_not_free_the_bytes_that_another_thread_is_reading
 fn a_write_is_whole_although_the_reader_frees_the_ring_at_any_step_of_it() {
     let (mut simulator, second) = (Simulator::new(), LATER + 20 * MILLI);
     let bursts = [write(30_000), PauseUntil(second), write(12_000), write(30_000), Shutdown(SHUT_WR)];
-    let writer = program(&[&[write(1), AwaitReader].repeat(3)[..], &bursts].concat(), &[&[]], &[]);
-    let programs = vec![writer, program(&[Pause(5 * SECOND)], &[&[ReadToEnd]], &[])];
+    let writer =
+        program(&[&[write(1), AwaitReader].repeat(3)[..], &bursts].concat(), &[&[Pause(3 * SECOND), read(1)]], &[]);
+    // With a byte of its own unread, the reader goes on inviting the writer.
+    let programs = vec![writer, program(&[write(1), Pause(5 * SECOND)], &[&[ReadToEnd]], &[])];
     let trims = crate::seeds(600).map(|seed| {
         let blows = [
             Disturbance::WaitUntil(second - MICRO),
