@@ -46,13 +46,13 @@ fn pair() -> (TcpStream, TcpStream) {
 fn by_kernel(stream: &TcpStream) -> u64 {
     let described = format!("{stream:?}");
     let fd = described.rsplit_once("fd: ").unwrap().1.trim_end_matches([' ', '}']).parse().unwrap();
-    let (mut info, mut length) = ([0_u64; 17], 17 * 8);
+    let (mut info, mut length) = ([0_u64; 26], 26 * 8);
     // SAFETY: the kernel writes at most `length` bytes.
     let failed =
         unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, info.as_mut_ptr().cast(), &mut length) };
     assert_eq!(failed, 0);
-    // The bytes acknowledged, and the bytes received.
-    info[15] + info[16]
+    // The bytes sent, and the bytes received.
+    info[25] + info[16]
 }
 
 fn byte(offset: usize) -> u8 {
