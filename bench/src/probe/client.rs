@@ -102,7 +102,7 @@ impl Client {
     }
 
     /// Uses every connection until none of them touches the loopback device, or that seems hopeless. Returns the
-    /// loopback bytes for each request of the last pass.
+    /// loopback bytes for each request of the best pass.
     fn warm_up(&self, connections: &[File]) -> Result<f64> {
         let time_limit = Duration::from_secs(2) + Duration::from_millis(3) * connections.len() as u32;
         let start = Instant::now();
@@ -110,9 +110,9 @@ impl Client {
         let pass = || metered(|| (0..sweeps).try_for_each(|_| self.sweep(connections)));
         // The first pass also carries the ends of the TCP handshakes.
         pass()?;
-        let mut rested = start;
+        let (mut rested, mut bytes) = (start, f64::INFINITY);
         loop {
-            let bytes = pass()?.1;
+            bytes = bytes.min(pass()?.1);
             if !self.launched || bytes == 0.0 || start.elapsed() > time_limit {
                 return Ok(bytes / (sweeps * connections.len()) as f64);
             }

@@ -59,4 +59,6 @@ pub mod flags {
     pub const MAY_SHUT_READING: u32 = 4096;
     /// One of them is known to have done so.
     pub const SHUT_READING: u32 = 8192;
+    /// An epoll set lists it among others, and so needs the peer's writes [stamped](crate::stamps).
+    pub const LISTED: u32 = 16384;
 }

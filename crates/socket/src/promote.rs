@@ -127,6 +127,11 @@ impl<E: Env> Connection<'_, E> {
             Err(HandshakeError::Paced) => {}
             Err(HandshakeError::Never(reason)) => self.demote(reason),
             Err(HandshakeError::NotYet(reason)) => {
+                if reason == Reason::PeerLeft {
+                    // The peer is launched, and its socket has probably changed hands.
+                    let shared = &mut *self.shared;
+                    (shared.failed_steps, shared.rounds) = (shared.rounds, (shared.rounds + 1).min(MOST_ROUNDS));
+                }
                 // Looking for a caller is one system call, and for other holders a few, but starting again is dozens.
                 let (restart, most) = match reason {
                     Reason::Shared => (0, MOST_ROUNDS),

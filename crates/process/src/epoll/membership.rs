@@ -3,6 +3,8 @@
 use core::mem;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
+use tollfree_shm::hot_set::Member;
+use tollfree_socket::layout::flags;
 use tollfree_socket::stamps::Stamp;
 use tollfree_socket::{Guard, Phase};
 use tollfree_sys::arch::syscall;
@@ -149,6 +151,7 @@ impl State {
         (registration.server, registration.due) =
             (locked.connection().pin().map_or(Server::Kernel, Server::Library), Due::Edge);
         (registration.noted, registration.examined) = (0, Stamp::now());
+        registration.watch().inspect(|watch| watch.own().declare(flags::LISTED));
         self.update_mirror(fd, locked);
         locked.connection().count_kernel_watcher(-1);
         self.attach_doorbell(fd, locked);
