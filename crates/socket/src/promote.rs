@@ -24,6 +24,8 @@ use crate::state::{Corks, Count, Direction, Event, Input, Output, Phase, Reader}
 const MOST_DOUBLINGS: u32 = 12;
 /// Likewise for a promotion that has to be made afresh.
 const MOST_ROUNDS: u32 = 8;
+/// The cheap steps of such a promotion are tried this often at each interval.
+const PATIENCE: u32 = 8;
 
 impl<E: Env> Connection<'_, E> {
     pub(crate) fn enter_kernel(&mut self, direction: Direction) {
@@ -137,8 +139,10 @@ impl<E: Env> Connection<'_, E> {
                     Reason::Shared => (0, MOST_ROUNDS),
                     _ => (if self.local.handshake.is_open() { 0 } else { 4 }, MOST_DOUBLINGS),
                 };
-                self.shared.next_step = 1 << self.shared.failed_steps.saturating_add(restart).min(most);
-                self.shared.failed_steps = (self.shared.failed_steps + 1).min(most);
+                // A peer that has had rings before is likely to answer in the end.
+                let patience = if self.shared.rounds > 0 && restart == 0 { PATIENCE } else { 1 };
+                self.shared.next_step = 1 << (self.shared.failed_steps / patience + restart).min(most);
+                self.shared.failed_steps = (self.shared.failed_steps + 1).min(most * patience);
                 self.set_reason(Some(reason));
             }
         }

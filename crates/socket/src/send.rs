@@ -304,19 +304,20 @@ impl<E: Env> Connection<'_, E> {
         if copy(channel, room, source, 0, Stores::Cached) != Some(size) {
             return false;
         }
-        let follows_kernel = thread.follows_kernel.take();
-        let stamped = channel.peer().has_declared(flags::LISTED).then(|| {
-            let now = self.env.recent_now(&thread.clock);
-            Stamp::new(thread.clock.cycles(), follows_kernel).record(half, &mut self.shared.writes);
-            now
-        });
+        let (is_listed, mut now) = (channel.peer().has_declared(flags::LISTED), 0);
+        if is_listed {
+            now = self.env.recent_now(&thread.clock);
+            Stamp::new(thread.clock.cycles(), thread.follows_kernel.take()).record(half, &mut self.shared.writes);
+        }
         if !self.shared.tx.publish(half, size) {
             return false;
         }
         channel.prefetch_outgoing(self.shared.tx.producer().offset());
         self.wake_reader(channel, thread);
         half.note_cpu(self.env);
-        let now = stamped.unwrap_or_else(|| self.env.recent_now(&thread.clock));
+        if !is_listed {
+            now = self.env.recent_now(&thread.clock);
+        }
         if self.is_check_due(now) && self.was_written_in_vain(channel, size, now) {
             return false;
         }
