@@ -52,6 +52,9 @@ impl<E: Env> Connection<'_, E> {
                 self.count_kernel_bytes(direction, count);
                 if self.phase() == Phase::Counting {
                     self.count_call();
+                } else if self.channel().is_some_and(|channel| !channel.peer().has_declared(flags::ATTACHED)) {
+                    // The holder that made the offer may have gone since.
+                    self.check_liveness(self.env.now());
                 }
             }
             // After this end's own shutdown, that error says nothing of the peer.
