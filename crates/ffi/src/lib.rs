@@ -36,5 +36,7 @@ mod redirect;
 mod region;
 mod rpc;
 mod settings;
+// Only the shared library is linked with the names that this wraps.
+#[cfg(not(test))]
 mod unwinder;
 mod work;
