@@ -1,7 +1,7 @@
 //! Into the rings: calls that the kernel carries are counted, and a busy end takes one step of the handshake at a time.
 //!
-//! An operator's off switch pauses a promoted connection. That closes the ring as a spill does, and keeps the channel,
-//! so it can be undone. An end can close only the ring that it writes, so it shows its switch to the peer.
+//! `tollfree ctl PID off` sends a promoted connection's bytes through the kernel. The shared memory stays mapped, so that
+//! `on` can undo it. Each end routes only its own writes, so it also sets a flag that asks the peer to do the same.
 
 use core::sync::atomic::Ordering::Relaxed;
 
