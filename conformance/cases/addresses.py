@@ -2,10 +2,11 @@
 
 import shutil
 import subprocess
+import time
 from socket import AF_INET, AF_INET6, IPPROTO_MPTCP, SO_BINDTODEVICE, SOCK_STREAM, SOL_SOCKET
 
-from harness import (Link, Observations, Peer, Socket, accept, attempt, c, case, dial, digest, needs, pattern, prompt,
-                     talk, warm_up, warm_up_pair)
+from harness import (PAUSE, Link, Observations, Peer, Socket, accept, attempt, c, case, dial, digest, needs, pattern,
+                     prompt, talk, warm_up, warm_up_pair)
 from last_proof import before_ending
 
 CLONE_NEWNET = 0x40000000
@@ -62,6 +63,9 @@ def in_a_network_of_its_own() -> None:
              *(f"address add {host}/24 dev wire" for host in ("192.0.2.1", "192.0.2.2")),
              *(f"address add {host}/64 dev wire nodad" for host in ("2001:db8::1", "2001:db8::2"))]
     subprocess.run(["ip", "-batch", "-"], input="\n".join(steps), text=True, check=True)
+    # Even with `nodad`, a kernel worker adds an IPv6 address's local route, after the command has returned.
+    while subprocess.check_output(["ip", "-6", "route", "show", "table", "local"]).count(b"local 2001:db8::") < 2:
+        time.sleep(PAUSE)
 
 
 def connect(listener: Socket, client: Socket, server_host: str, client_host: str) -> Observations:
