@@ -13,7 +13,9 @@ const INPUTS: &[&str] = &[
     "crates/blocking",
     "crates/ffi",
     "crates/fiber",
+    "crates/image",
     "crates/preload",
+    "crates/raw",
     "crates/process",
     "crates/observe",
     "crates/rma",
@@ -46,11 +48,18 @@ fn build(workspace: &Path) -> PathBuf {
     let own = || Path::new(&variable("OUT_DIR")).join("library");
     let folder = env::var_os("TOLLFREE_LIBRARY_BUILD_DIR").map_or_else(own, PathBuf::from);
     let target = variable("TARGET");
+    let flags = variable("CARGO_ENCODED_RUSTFLAGS");
+    let flags = flags.split_terminator('\x1f').filter(|flag| !flag.is_empty());
     let status = Command::new(variable("CARGO"))
         .current_dir(workspace)
         .args(["build", "--locked", "--release", "--package", "tollfree-ffi", "--target", &target])
         .env("CARGO_TARGET_DIR", &folder)
         .env("CARGO_BUILD_BUILD_DIR", &folder)
+        // The command may be linked statically, and the library cannot be.
+        .env(
+            "CARGO_ENCODED_RUSTFLAGS",
+            flags.into_iter().chain(["-Ctarget-feature=-crt-static"]).collect::<Vec<_>>().join("\x1f"),
+        )
         // `cargo clippy` puts its driver here.
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         // Our own standard output is read as instructions to cargo.

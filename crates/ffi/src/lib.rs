@@ -21,6 +21,12 @@ macro_rules! export {
 
 export!(posix_spawn, posix_spawnp);
 
+tollfree_startup::embed! {
+    /// The image, which a tracer maps from this library's file.
+    #[used]
+    IMAGE = env!("EMBEDDED_IMAGE")
+}
+
 mod arguments;
 mod channel;
 mod failure;

@@ -66,4 +66,5 @@ reasons! {
     Relayed = 23, "relayed": "it was handed over with unread bytes, and a relay carries it",
     Off = 24, "off": "tollfree is switched off in this process",
     PeerOff = 25, "peer-off": "tollfree is switched off in the peer",
+    Unpatched = 32, "unpatched": "the program has code whose system calls tollfree cannot see",
 }

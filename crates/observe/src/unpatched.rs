@@ -1,15 +1,15 @@
-//! Why a launched process promotes nothing, although its library is loaded.
+//! Why a launched process promotes nothing, although tollfree has entered it.
 
 use core::ffi::CStr;
 
-/// Why libc was not patched. The process has no counters then, and shows this in the name of an empty mapping.
+/// Why some code was not patched. The process shows this in the name of an empty mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unpatched {
     /// The kernel does not let the process write to its own code.
     ReadOnly,
-    /// libc's code is not as expected.
+    /// The code is not as expected.
     UnknownCode,
-    /// The process had a second thread before the library could start.
+    /// The process had a second thread before the code could be patched.
     Threads,
 }
 

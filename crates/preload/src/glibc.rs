@@ -13,6 +13,7 @@ use tollfree_socket::WaitRequest;
 use tollfree_sys::clock::Nanos;
 use tollfree_sys::errno::checked;
 use tollfree_sys::{RawFd, Result, arch};
+use tollfree_trap::Object;
 
 use crate::cleanup;
 use crate::next::{PPOLL, SENDMSG, SET_CANCEL_TYPE};
@@ -78,6 +79,10 @@ impl Frontend for Glibc {
 
     fn park(request: &mut WaitRequest<'_>) -> Result<()> {
         calls::park(request)
+    }
+
+    fn holds_libuv(caller: usize) -> bool {
+        Object::find(|object| object.contains(caller).then(|| object.defines(c"uv_loop_init"))) == Some(true)
     }
 
     #[inline(always)]

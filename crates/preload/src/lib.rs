@@ -2,22 +2,20 @@
 //!
 //! A wrapper in `entry` looks its descriptor up. One that is not in the table costs a load and a jump to libc. Otherwise
 //! the wrapper calls [`tollfree_process`], and turns the result into `errno`. Calls reach the wrappers by their exported
-//! names, and by the jumps that `patching` puts into libc at the `start`. `glibc` supplies sleeping and cancellation.
+//! names, and by the jumps that `patching` puts into libc at the `start`. `sites` finds the `syscall`
+//! instructions of all other code. `glibc` supplies sleeping and cancellation.
 
 #![allow(unsafe_code)] // Every entry point takes raw pointers from C.
 
 #[macro_use]
 mod wrappers;
 
-mod child;
 mod cleanup;
 mod entry;
 mod glibc;
-mod io_uring;
 mod next;
 mod patching;
-mod sandbox;
+mod sites;
 mod start;
-mod traces;
 
 pub use entry::unpatched::{posix_spawn, posix_spawnp};

@@ -7,13 +7,11 @@
 //! A missed `close` would send a file's bytes to an old peer, so a process promotes only if every patch was made.
 
 use std::ffi::CStr;
-use std::mem;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tollfree_observe::Unpatched;
-use tollfree_process::thread;
-use tollfree_shm::mapping::Mapping;
+use tollfree_process::{start, thread};
 use tollfree_trap::{Function, Object, Patches, Refusal, makes_system_call};
 
 use crate::next::{EntryPoint, Reach};
@@ -25,8 +23,8 @@ const MOST_PATCHES: usize = 128;
 static PATCHED: AtomicBool = AtomicBool::new(false);
 
 /// Only libc defines the first name. Before glibc 2.34 the second is libpthread's.
-const IN_LIBC: &CStr = c"gnu_get_libc_version";
-const IN_LIBPTHREAD: &CStr = c"__pthread_unwind_next";
+pub const IN_LIBC: &CStr = c"gnu_get_libc_version";
+pub const IN_LIBPTHREAD: &CStr = c"__pthread_unwind_next";
 /// Before glibc 2.28 this is not exported, and `fclose` cannot be seen.
 const NEEDED: &CStr = c"__close_nocancel";
 
@@ -50,14 +48,11 @@ pub unsafe fn patch_libc(points: impl Iterator<Item = &'static EntryPoint> + Clo
             let patch = |libpthread: Option<Object<'_>>| unsafe {
                 patch(points.clone(), libc, libpthread.filter(|found| !found.defines(IN_LIBC)))
             };
-            with_object(IN_LIBPTHREAD, patch).map_err(|refusal| match refusal {
-                Refusal::ReadOnly => Unpatched::ReadOnly,
-                _ => Unpatched::UnknownCode,
-            })
+            with_object(IN_LIBPTHREAD, patch).map_err(Unpatched::from)
         }),
     };
     if let Err(why) = outcome {
-        mem::forget(Mapping::create(why.mapping_name(), tollfree_sys::page_size()).map(|(mapping, _)| mapping));
+        start::show_unpatched(why);
     }
     PATCHED.store(outcome.is_ok(), Relaxed);
     outcome.is_ok()

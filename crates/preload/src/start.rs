@@ -8,21 +8,20 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{mem, slice};
 
 use tollfree_blocking::abi::{Hooks, Services};
 use tollfree_blocking::calls;
-use tollfree_observe::{Reason, own};
-use tollfree_process::{Platform, descriptors, exec, lifecycle, platform, sockets};
-use tollfree_shm::mapping::Mapping;
-use tollfree_socket::settings::Settings;
+use tollfree_observe::Reason;
+use tollfree_process::start::read_settings;
+use tollfree_process::{Platform, descriptors, exec, lifecycle, platform, program, sandbox, sockets};
+use tollfree_raw::objects;
+use tollfree_startup::environment::ASAN_OPTION;
 use tollfree_startup::preload;
 use tollfree_sys::fork::{self, Outcome, Stage};
-use tollfree_sys::{fd, text};
 use tollfree_trap::Object;
 
 use crate::next::{EntryPoint, Reach};
-use crate::{child, entry, glibc, patching, sandbox};
+use crate::{entry, glibc, patching, sites};
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -36,6 +35,7 @@ unsafe extern "C" {
 
 entries! {
     // Another library's constructor may have come first, and libc can be patched only while there is one thread.
+    #[patched]
     fn pthread_create(thread: Opaque, attributes: Opaque, routine: Opaque, argument: Opaque) -> c_int => {
         start();
         descriptors::grow_table_once();
@@ -67,48 +67,46 @@ extern "C" fn start() {
     glibc::find_memmove();
     // SAFETY: it takes no argument. An older libc lacks some of the names, which is no error of the program's.
     unsafe { libc::dlerror() };
-    let settings = Settings::from_variables(variable).unwrap_or_else(|invalid| {
-        let mut line = [0; 512];
-        let line = text::format(&mut line, format_args!("tollfree: off in this process: {invalid}\n"));
-        // SAFETY: any code may write to standard error.
-        let _ = rustix::io::write(unsafe { fd::borrow(libc::STDERR_FILENO) }, line);
-        Settings::OFF
-    });
+    let settings = read_settings(variable);
     let platform = PLATFORM.get_or_init(|| Platform {
         settings,
-        is_unconfined: sandbox::is_unchanged,
+        before_first_use: sites::hook_all,
+        sees_every_call: objects::sees_every_call,
         before_close: calls::before_close,
     });
     platform::install(platform);
     if !settings.off {
-        own::set_initial_spin(settings.spin);
         let has_threads = single_threaded.is_some_and(|flag| !flag.load(Relaxed));
-        // SAFETY: this runs once, and there is no other thread unless glibc says so.
-        let patch = || unsafe { patching::patch_libc(entry_points(), has_threads) };
         if stands_in_front() && sandbox::admits_library(&settings) {
-            let is_patched = patch();
+            // SAFETY: this runs once, and there is no other thread unless glibc says so.
+            let is_patched = unsafe { patching::patch_libc(entry_points(), has_threads) };
             if is_patched {
                 lifecycle::activate();
-                variable(c"LD_PRELOAD").and_then(preload::first_of_ours).inspect(|entry| child::note_own_entry(entry));
+                variable(c"LD_PRELOAD").and_then(preload::first_of_ours).inspect(|entry| program::note_own_file(entry));
+                sites::hook_small_program(single_threaded);
             }
-            // The last image could not know that libc would resist.
-            if exec::inherit(lifecycle::activate) && !is_patched {
+            // The last image could not know that the code would resist.
+            if exec::inherit(lifecycle::activate) && !(is_patched && objects::sees_every_call()) {
                 let _ = lifecycle::stop(Reason::Escaped);
             }
         }
         register_fork_handlers();
     }
+    if !patching::is_patched() {
+        sites::keep_out_of_go_children();
+    }
 }
 
-/// A copy of a variable's value, since programs overwrite their environment to set their title.
 fn variable(name: &'static CStr) -> Option<&'static [u8]> {
-    // SAFETY: the name is a C string, and so is the result unless it is null. The copy is never unmapped.
-    unsafe {
-        let value = CStr::from_ptr(secure_getenv(name.as_ptr()).as_ref()?).to_bytes();
-        let Ok(copy) = Mapping::private(value.len()).map(mem::ManuallyDrop::new) else { return Some(value) };
-        copy.as_ptr().copy_from_nonoverlapping(value.as_ptr(), value.len());
-        Some(slice::from_raw_parts(copy.as_ptr(), value.len()))
-    }
+    // SAFETY: the name is a C string, and so is the result unless it is null.
+    unsafe { Some(CStr::from_ptr(secure_getenv(name.as_ptr()).as_ref()?).to_bytes()) }
+}
+
+/// AddressSanitizer asks for this before it reads `ASAN_OPTIONS`, so a program starts even if it was preloaded by hand.
+/// A definition in the program itself takes precedence.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const c_char {
+    ASAN_OPTION.as_ptr()
 }
 
 /// Whether the program's calls reach this library, as they do not if it was loaded after libc.

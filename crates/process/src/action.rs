@@ -1,4 +1,4 @@
-//! A signal's action and a thread's mask, as the kernel keeps them.
+//! A signal's action, as the kernel keeps it.
 
 use core::ffi::{c_int, c_ulong};
 
@@ -42,18 +42,4 @@ impl Action {
         let flag = c_ulong::from(flag as u32);
         Self { flags: if is_set { self.flags | flag } else { self.flags & !flag }, ..self }
     }
-}
-
-/// A signal's place in a mask.
-pub(crate) fn bit(signal: c_int) -> u64 {
-    1 << (signal - 1)
-}
-
-/// Changes the thread's mask, and returns the old one.
-pub(crate) fn change_mask(how: c_int, signals: u64) -> u64 {
-    let mut old = 0u64;
-    let arguments = [how as usize, &raw const signals as usize, &raw mut old as usize, 8];
-    // SAFETY: the kernel reads one word and writes one.
-    let _ = unsafe { syscall(libc::SYS_rt_sigprocmask, arguments) };
-    old
 }

@@ -17,7 +17,7 @@ use crate::epoll::set::Set;
 use crate::io::{Direct, with_connection};
 use crate::socket::slot::{Locked, SOCKETS, Socket};
 use crate::table::{self, Entry};
-use crate::{counters, doorbells, handover, internal_fds, platform, thread, view};
+use crate::{counters, doorbells, handover, internal_fds, platform, sandbox, thread, view};
 
 /// Whether a listener has a negative time-out. The sockets that it accepts inherit that, and the kernel does not show it.
 /// Relaxed: the program orders its own calls on the listener.
@@ -84,7 +84,7 @@ pub(crate) unsafe fn opened(fd: RawFd, kind: Opened) {
     if kind != Opened::Other || table::contains(fd) {
         thread::try_critical(|| {
             let entry = match kind {
-                _ if kind == Opened::Other || !is_trackable(fd) || !platform::may_track() => None,
+                _ if kind == Opened::Other || !is_trackable(fd) || !sandbox::may_track() => None,
                 Opened::Socket(Role::Server) if LISTENER_TIMED_OUT.load(Relaxed) => None,
                 // SAFETY: the caller answers for it.
                 Opened::Socket(role) => unsafe { Socket::new(fd, role) }.map(Entry::of),
@@ -103,7 +103,7 @@ pub(crate) unsafe fn opened(fd: RawFd, kind: Opened) {
 /// The number must be the program's.
 pub(crate) unsafe fn enter_socket(fd: RawFd, role: Role) -> Option<Locked> {
     // SAFETY: the caller answers for it.
-    enter(fd, Entry::of((platform::may_track() && table::reserve(fd)).then(|| unsafe { Socket::new(fd, role) })??));
+    enter(fd, Entry::of((sandbox::may_track() && table::reserve(fd)).then(|| unsafe { Socket::new(fd, role) })??));
     Socket::lock_number(fd)
 }
 
@@ -276,7 +276,7 @@ pub(crate) fn enter_copy(old: RawFd, new: RawFd) {
 pub fn grow_table_once() {
     static GROWN: AtomicBool = AtomicBool::new(false);
     // Relaxed: it orders nothing.
-    if thread::current().may_use_table() && platform::may_track() && !GROWN.swap(true, Relaxed) {
+    if thread::current().may_use_table() && sandbox::may_track() && !GROWN.swap(true, Relaxed) {
         thread::critical(|| {
             let _no_fork = SOCKETS.lock();
             internal_fds::copy(internal_fds::open_any().ok()?.raw(), Entry::VACANT).map(internal_fds::close)

@@ -58,6 +58,18 @@ pub trait Frontend {
         Err(Errno::NOSYS)
     }
 
+    /// Whether the code that is setting up an io_uring may be libuv's. `caller` is the call's third argument, which the
+    /// kernel ignores.
+    fn holds_libuv(_caller: usize) -> bool {
+        false
+    }
+
+    /// Whether a wait that must not sleep may report nothing on the strength of a recent answer of the kernel's.
+    #[inline(always)]
+    fn polls_constantly() -> bool {
+        false
+    }
+
     /// Comes before each read and write, so that a fiber that never has to wait can let others run.
     #[inline(always)]
     fn cooperate(_fd: RawFd, _flags: i32) -> Result<()> {

@@ -11,8 +11,9 @@ use core::ptr::null_mut;
 
 use libc::{SA_NODEFER, SA_ONSTACK, SA_RESTART, SIG_SETMASK, SS_DISABLE, SS_ONSTACK, siginfo_t, stack_t};
 use tollfree_sys::arch::{self, Handler, syscall};
+use tollfree_sys::signals::{bit, change_mask};
 
-use crate::action::{Action, bit, change_mask};
+use crate::action::Action;
 
 /// The kernel's first real-time signal.
 pub const FIRST_REAL_TIME: c_int = 32;

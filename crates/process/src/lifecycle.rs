@@ -11,7 +11,8 @@ use crate::epoll::set::Set;
 use crate::socket::sharing::Lockers;
 use crate::socket::slot::{SOCKETS, Socket};
 use crate::table::{self, Entry};
-use crate::{fork, handover, platform, thread, view};
+use crate::traces::clear_traces;
+use crate::{fork, handover, platform, sandbox, thread, view};
 
 /// How many of the newest sockets get a locker before a spawn.
 const LOCKERS_AT_SPAWN: u64 = 4;
@@ -38,6 +39,12 @@ pub fn stop(reason: Reason) -> Result<()> {
     Ok(())
 }
 
+/// Call this before the program installs a seccomp filter.
+pub fn before_filter() -> Result<()> {
+    sandbox::note_filter();
+    stop(Reason::Sandboxed)
+}
+
 /// Call this before `vfork` or a spawn. The child sees to its sockets. It may have closed those of an epoll set by then.
 pub fn before_vfork() {
     thread::try_critical(|| {
@@ -58,6 +65,7 @@ pub fn before_vfork() {
 
 /// Call this in the parent afterwards. It lets the child have its turn, and follows what the child has done.
 pub fn after_vfork() {
+    clear_traces();
     view::clean_up();
     thread::try_critical(|| {
         for mut locked in view::numbers().filter(|_| platform::is_active()).filter_map(Socket::lock_number) {
@@ -73,7 +81,10 @@ pub fn after_vfork() {
 
 /// Whether `clone` with these flags is as good as `vfork`.
 pub fn is_vfork(flags: c_int) -> bool {
-    flags & !libc::CSIGNAL == libc::CLONE_VM | libc::CLONE_VFORK
+    const VFORK: c_int = libc::CLONE_VM | libc::CLONE_VFORK;
+    // The child is known by its pid, which is 1 in a new namespace.
+    let has_same_pid = || flags & libc::CLONE_NEWPID != 0 && rustix::process::getpid().is_init();
+    flags & (VFORK | libc::CLONE_FILES | libc::CLONE_SETTLS | libc::CLONE_THREAD) == VFORK && !has_same_pid()
 }
 
 /// Call this before `clone`. Its child runs no fork handler, so it can share a connection only if it is as good as a thread,
@@ -81,6 +92,8 @@ pub fn is_vfork(flags: c_int) -> bool {
 pub fn before_clone(flags: c_int) -> Result<()> {
     const THREAD: c_int = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_SETTLS;
     if is_vfork(flags) {
+        // Nothing of ours may run when this call returns, so each one clears up after the one before.
+        clear_traces();
         before_vfork();
         return Ok(());
     }

@@ -12,8 +12,10 @@ use tollfree_sys::clock;
 pub struct Platform {
     /// What the user chose.
     pub settings: Settings<'static>,
-    /// Whether the system calls of promotion are still allowed. It is asked before the first socket is tracked.
-    pub is_unconfined: fn() -> bool,
+    /// Comes before the first socket, epoll set or thread, in a critical section.
+    pub before_first_use: fn(),
+    /// Whether every call on a socket is sure to come to this crate. It is asked before each step of a promotion.
+    pub sees_every_call: fn() -> bool,
     /// Comes before descriptors from the first to the last are closed, on a thread that [has fibers](crate::thread::Thread).
     pub before_close: fn(u32, u32),
 }
@@ -67,13 +69,8 @@ pub(crate) fn set_active(active: bool) {
     ACTIVE.store(active, Relaxed);
 }
 
-/// Like [`is_active`], but first stops for good if a seccomp filter has been installed unseen.
-pub(crate) fn may_track() -> bool {
-    static CHECKED: AtomicBool = AtomicBool::new(false);
-    if is_active() && !CHECKED.swap(true, Relaxed) && !get().is_some_and(|platform| (platform.is_unconfined)()) {
-        set_active(false);
-    }
-    is_active()
+pub(crate) fn sees_every_call() -> bool {
+    get().is_some_and(|platform| (platform.sees_every_call)())
 }
 
 /// Notes that this is a new process.

@@ -1,104 +1,93 @@
-//! The environment of each new image, which has the library only if that is known to fit.
+//! Starting a new program: its environment, its tracer if it needs one, and the sockets that it inherits.
 //!
-//! [`tollfree_startup`] decides. This module supplies what that needs to know about the process.
+//! [`tollfree_startup`] decides the way in. This module supplies what that needs to know about the process.
 
-use std::ffi::{CStr, c_char, c_int};
-use std::sync::OnceLock;
+use core::ffi::CStr;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
 
 use tollfree_socket::settings::Settings;
-use tollfree_startup::environment::{ASAN_OPTION, Environment, List};
-use tollfree_startup::preload;
-use tollfree_startup::program::{self, Linkage, Loader, Target};
+use tollfree_startup::environment::{Environment, List, Place};
+use tollfree_startup::launch;
+use tollfree_startup::program::{Linkage, Target};
+use tollfree_startup::seccomp::{self, Filters};
 use tollfree_sys::{Errno, Result};
 
 use crate::traces::traces;
-use crate::{glibc, sandbox};
+use crate::{exec, platform, sandbox, table};
 
-/// The device and inode of this library's file, if `LD_PRELOAD` named it. An upgrade puts another file at its path.
-static OWN_FILE: OnceLock<(u64, u64)> = OnceLock::new();
+/// The device and inode of the file that this code came from, or zeros. An upgrade puts another file at its path.
+/// Relaxed: they are set while there is one thread.
+static OWN_FILE: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 
-/// Call this with the entry of `LD_PRELOAD` that loaded this library.
-pub fn note_own_entry(entry: &[u8]) {
-    file_at(entry).map(|file| OWN_FILE.set(file));
+/// Call this with the path from which the library or the image was loaded.
+pub fn note_own_file(path: &[u8]) {
+    OWN_FILE.iter().zip(file_at(path).into_iter().flatten()).for_each(|(own, part)| own.store(part, Relaxed));
 }
 
-fn file_at(path: &[u8]) -> Option<(u64, u64)> {
+fn file_at(path: &[u8]) -> Option<[u64; 2]> {
     // The loader searches for a bare name. A long path would need the heap, which a `vfork` child must not use.
     let status = (path.contains(&b'/') && path.len() < 256).then(|| rustix::fs::stat(path).ok())??;
-    Some((status.st_dev, status.st_ino))
+    Some([status.st_dev, status.st_ino])
 }
 
-unsafe extern "C" {
-    static environ: List;
+/// Gives the process a new image: `start` makes the call, with the environment that suits that program.
+pub unsafe fn execute(program: Target<'_>, variables: List, start: impl Fn(List) -> Result<usize>) -> Result<usize> {
+    // A search of `PATH` tries many paths that name no file, which must not disturb the sockets.
+    if table::has_been_used() && platform::is_active() && !sandbox::is_confined() && program.is_missing() {
+        return Err(Errno::NOENT);
+    }
+    // SAFETY: the program lends the list.
+    unsafe {
+        let environment = Environment::new(variables);
+        let place = place(environment, || program.linkage());
+        launch::exec(
+            program,
+            (variables, &traces().environment),
+            place,
+            || may_trace(environment),
+            |list, enters| exec::exec(|| enters && is_launched(program, environment), || start(list)),
+        )
+    }
 }
 
-/// The process's own environment.
-pub fn own_variables() -> List {
-    // SAFETY: this reads it as `execv` does, so a program that changes it meanwhile has that race already.
-    unsafe { environ }
-}
-
-/// Calls `start` with the environment for a program of this linkage: `variables` itself, or an edited copy.
-///
-/// # Safety
-///
-/// `variables` must be valid for `execve`.
+/// Calls `start` with the environment for a program that something else will execute, so that it can have no tracer.
 pub unsafe fn with_variables<T>(
     variables: List,
     linkage: impl FnOnce() -> Result<Linkage>,
     start: impl FnOnce(List) -> T,
 ) -> Result<T> {
-    // SAFETY: the caller answers for it.
+    // SAFETY: the program lends the list.
     let environment = unsafe { Environment::new(variables) };
-    // Under the program's own filter even a look at the file could be fatal.
-    let linkage = || if sandbox::is_confined() { Err(Errno::PERM) } else { linkage() };
-    // Closing the file would be a cancellation point, which `exec` is not.
-    match glibc::without_cancellation(|| environment.edit_for(linkage)) {
+    match place(environment, linkage).map(|place| if place == Place::Variable { Place::Nowhere } else { place }) {
         None => Ok(start(variables)),
-        Some(edit) => environment.with_edit(edit, &traces().environment, start),
+        Some(place) => environment.with_library(variables, place, &traces().environment, start),
     }
 }
 
-/// Whether a program of this linkage, given these variables, is sure to load this very library and to use it.
-///
-/// # Safety
-///
-/// `variables` must be valid for `execve`.
-pub unsafe fn is_launched(program: Target<'_>, linkage: Option<Linkage>, variables: List) -> bool {
-    // SAFETY: the caller answers for it.
-    let environment = unsafe { Environment::new(variables) };
-    let library = environment.get(preload::VARIABLE).and_then(preload::first_of_ours);
+fn place(environment: Environment<'_>, linkage: impl FnOnce() -> Result<Linkage>) -> Option<Place> {
+    // Under the program's own filter even a look at the file could be fatal.
+    launch::place(environment, || if sandbox::is_confined() { Err(Errno::PERM) } else { linkage() })
+}
+
+/// The filters that a new program would be under, if it would promote under those with these variables.
+fn admitted_filters(environment: Environment<'_>) -> Option<Filters> {
     let get = |name: &CStr| environment.get(name.to_str().ok()?);
-    let settings = Settings::from_variables(get).ok().filter(|settings| !settings.off);
-    matches!(linkage, Some(Linkage::Dynamic { loader: Loader::Ours, .. }))
-        && library.and_then(file_at).is_some_and(|file| OWN_FILE.get() == Some(&file))
-        && settings.is_some_and(|settings| sandbox::would_admit_library(&settings))
+    let settings = Settings::from_variables(get).ok().filter(|settings| !settings.off)?;
+    Some(Filters::current()).filter(|&now| sandbox::would_admit_library(now, &settings))
+}
+
+fn may_trace(environment: Environment<'_>) -> bool {
+    admitted_filters(environment).is_some_and(|filters| match environment.get(seccomp::PTRACE_VARIABLE) {
+        _ if filters == Filters::Count(0) => true,
+        Some(verdict) => verdict == b"1",
+        None => seccomp::survives_tracing(),
+    })
+}
+
+/// Whether a program that tollfree is about to enter is sure to get this very build, and to use it.
+fn is_launched(program: Target<'_>, environment: Environment<'_>) -> bool {
+    environment.library().and_then(file_at) == Some(OWN_FILE.each_ref().map(|part| part.load(Relaxed)))
+        && admitted_filters(environment).is_some()
         && !program.is_privileged()
-}
-
-/// The linkage of the program that `execveat` would start.
-///
-/// # Safety
-///
-/// As for [`Target::at`].
-pub unsafe fn at(folder: c_int, path: *const c_char, flags: c_int) -> Result<Linkage> {
-    // SAFETY: the caller answers for it.
-    unsafe { Target::at(folder, path, flags) }.linkage()
-}
-
-/// The linkage of the program that `execvp` would find. Like `execvpe`, it goes by the caller's `PATH`, not the child's.
-///
-/// # Safety
-///
-/// `name` must be a string.
-pub unsafe fn search(name: *const c_char) -> Result<Linkage> {
-    // SAFETY: the caller answers for the name, and the process's environment is always valid.
-    unsafe { program::search(CStr::from_ptr(name), Environment::new(own_variables()).get("PATH")) }
-}
-
-/// AddressSanitizer asks for this before it reads `ASAN_OPTIONS`, so a program starts even if it was preloaded by hand.
-/// A definition in the program itself takes precedence.
-#[unsafe(no_mangle)]
-extern "C" fn __asan_default_options() -> *const c_char {
-    ASAN_OPTION.as_ptr()
 }

@@ -5,6 +5,9 @@
 //! kernel delivers it, with its own mask and stack, when the section ends. A real-time signal is held by the thread
 //! instead. Outside a section, the trampoline counts the handler, so that a wait knows to fail with `EINTR` or to restart.
 //!
+//! The trampoline ends by jumping to the handler if it can, so that an unwinder finds the kernel's frame directly above.
+//! A front end may [take part](intercept), to put off or move what has interrupted its own code.
+//!
 //! A fault cannot wait. One in an access to the program's buffers makes that [access fail](arch::recover), and any other
 //! goes straight to the program's handler. From `catch_faults` on, the trampoline also stands for the default action of
 //! `SIGSEGV` and `SIGBUS`. The kernel still has the program's mask and flags, and `sigaction` shows the program's action.
@@ -12,17 +15,17 @@
 use core::ffi::{c_int, c_void};
 use core::mem;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 
 use libc::{
     SA_RESETHAND, SA_RESTART, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP,
     siginfo_t, ucontext_t,
 };
 use tollfree_sys::arch::{self, Handler, SA_RESTORER, syscall};
+use tollfree_sys::signals::{bit, change_mask};
 use tollfree_sys::{Result, probe};
 
 pub use crate::action::Action;
-use crate::action::{bit, change_mask};
 use crate::held::{FIRST_REAL_TIME, Held};
 use crate::{platform, thread};
 
@@ -33,7 +36,7 @@ const ONCE: usize = 1 << 61;
 const ADDRESS: usize = ONCE - 1;
 
 /// The program's real-time signals. The two below them are libc's own.
-const REAL_TIME: u64 = u64::MAX << (FIRST_REAL_TIME + 1);
+pub const REAL_TIME: u64 = u64::MAX << (FIRST_REAL_TIME + 1);
 
 static HANDLERS: [AtomicUsize; 65] = [const { AtomicUsize::new(0) }; 65];
 /// Whether handlers need the trampoline even though promotion is switched off. It publishes nothing, so it is relaxed.
@@ -43,8 +46,12 @@ static CATCHES_FAULTS: AtomicBool = AtomicBool::new(false);
 /// A lock on the actions of `SIGSEGV` and `SIGBUS`. It holds its owner's process, so that a forked child can break it.
 static CHANGER: AtomicU64 = AtomicU64::new(0);
 
+/// The front end's [`Interceptor`], or null. Relaxed: it is code, and is set before any of the code that needs it can run.
+static INTERCEPTOR: AtomicPtr<()> = AtomicPtr::new(core::ptr::null_mut());
+
 fn trampoline_address() -> usize {
-    trampoline as Handler as usize
+    tollfree_sys::detour!(trampoline, route);
+    trampoline as *const () as usize
 }
 
 /// Whether the trampoline must stay in the kernel for this signal, whatever becomes of the program's handler.
@@ -63,8 +70,40 @@ fn handler(word: usize) -> Option<Handler> {
     unsafe { mem::transmute(word & ADDRESS) }
 }
 
-unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    let (thread, Some(slot)) = (thread::current(), HANDLERS.get(signal as usize)) else { return };
+/// A signal that the kernel has just delivered, and for which the program has a handler.
+pub struct Arrival {
+    word: usize,
+    info: *mut siginfo_t,
+    /// Its number.
+    pub signal: c_int,
+    /// What it has interrupted.
+    pub context: *mut ucontext_t,
+    /// Whether that has raised it, so that it cannot wait.
+    pub is_fault: bool,
+}
+
+/// What a front end makes of a signal.
+pub enum Verdict {
+    /// It has [put it off](Arrival::put_off).
+    PutOff,
+    /// The handler is to run.
+    Deliver,
+    /// The handler is to see this address as that of the next instruction. Unless it changes that, the thread goes on as it was.
+    DeliverAt(usize),
+}
+
+/// Sees each signal before the program's handler does.
+pub type Interceptor = unsafe fn(&Arrival) -> Verdict;
+
+/// Has a front end take part in every signal from now on.
+pub fn intercept(interceptor: Interceptor) {
+    INTERCEPTOR.store(interceptor as *mut (), Relaxed);
+}
+
+/// The trampoline's body. It returns the handler to jump to.
+unsafe extern "C-unwind" fn route(signal: c_int, info: *mut siginfo_t, context: *mut c_void) -> Handler {
+    extern "C-unwind" fn nothing(_: c_int, _: *mut siginfo_t, _: *mut c_void) {}
+    let (thread, Some(slot)) = (thread::current(), HANDLERS.get(signal as usize)) else { return nothing };
     // Acquire, here and below: pairs with `wrap`.
     let mut word = slot.load(Acquire);
     // A handler that was installed unseen may pass a signal on with neither.
@@ -72,63 +111,104 @@ unsafe extern "C-unwind" fn trampoline(signal: c_int, info: *mut siginfo_t, cont
     // SAFETY: `info` and the context are the kernel's, and the handler is the program's for this signal. In a critical
     // section only this library's code runs.
     unsafe {
-        let is_fault = is_described && is_fault(&*info);
-        if is_fault {
-            let address = (*info).si_addr().addr();
-            if is_caught(signal) && arch::recover(&mut *context.cast(), address, thread.is_critical()) {
-                return;
+        let (is_fault, mut shown) = (is_described && is_fault(&*info), None);
+        let recover = || arch::recover(&mut *context.cast(), (*info).si_addr().addr(), thread.is_critical());
+        if is_fault && is_caught(signal) && recover() {
+            return nothing;
+        }
+        if is_described && word & ADDRESS != SIG_DFL {
+            let arrival = Arrival { word, info, signal, context: context.cast(), is_fault };
+            let interceptor = mem::transmute::<*mut (), Option<Interceptor>>(INTERCEPTOR.load(Relaxed));
+            match interceptor.map_or(Verdict::Deliver, |interceptor| interceptor(&arrival)) {
+                Verdict::PutOff => return nothing,
+                _ if !is_fault && arrival.defer() => return nothing,
+                Verdict::DeliverAt(address) => shown = Some(address as i64),
+                Verdict::Deliver => {}
             }
-        } else if is_described && word & ADDRESS != SIG_DFL && defer(signal, word, info, context.cast()) {
-            return;
         }
         if is_caught(signal) && word & ONCE != 0 && !thread.is_vfork_child() {
             word = slot.fetch_and(!ADDRESS, Acquire);
         }
-        match handler(word) {
-            Some(handler) if is_fault => handler(signal, info, context),
-            Some(handler) => thread.run_handler(signal, word & RESTARTS != 0, &mut || handler(signal, info, context)),
-            None if is_described && is_caught(signal) => take_default_action(&mut *info, context.cast()),
-            None => {}
+        let Some(handler) = handler(word) else {
+            if is_described && is_caught(signal) {
+                take_default_action(&mut *info, context.cast());
+            }
+            return nothing;
+        };
+        if !is_fault {
+            thread.count_handler(signal, word & RESTARTS != 0);
         }
+        if shown.is_none() && (is_fault || !thread.has_notes()) {
+            return handler;
+        }
+        let next = || arch::next_instruction(&mut *context.cast());
+        let real = shown.map(|shown| mem::replace(next(), shown));
+        thread.run_handler(&mut || handler(signal, info, context));
+        real.filter(|_| Some(*next()) == shown).inspect(|&real| *next() = real);
+        nothing
     }
 }
 
-/// Puts a signal off if the thread is in a critical section. Returns whether it did.
-///
-/// # Safety
-///
-/// `info` and the context must be what the kernel has just given for this signal, and `word` the signal's own.
-#[inline(never)]
-unsafe fn defer(signal: c_int, word: usize, info: *mut siginfo_t, context: *mut ucontext_t) -> bool {
-    // SAFETY: the caller answers for the context, whose mask the kernel restores on return.
-    let (thread, mask) = (thread::current(), unsafe { &mut *arch::mask_of(context) });
-    // A section that has only just ended is about to deliver what it holds, and nothing may overtake that.
-    if !thread.is_critical() && Held::is_empty(&thread.held) {
-        // Its other signals are released by this handler's return.
-        if thread.deferred.load(Relaxed) != 0 {
-            *mask &= !thread.deferred.swap(0, Relaxed);
-        }
-        return false;
+/// A signal that has been put off.
+pub struct PutOff {
+    /// The signals that must be blocked until its time has come, as by the context's mask.
+    pub blocked: u64,
+    /// The mask that its handler would have had.
+    pub handlers_mask: u64,
+}
+
+impl Arrival {
+    /// Whether the call that it interrupts is to start again.
+    pub fn restarts(&self) -> bool {
+        self.word & RESTARTS != 0
     }
-    let before = change_mask(libc::SIG_BLOCK, u64::MAX);
-    // SAFETY: the caller answers for both.
-    let hold = || handler(word).is_some_and(|handler| unsafe { Held::push(&thread.held, handler, info) });
-    let blocked = if signal >= FIRST_REAL_TIME && hold() {
-        bit(signal) | REAL_TIME & !*mask
-    // SAFETY: the caller answers for `info`.
-    } else if unsafe { queue_again(signal, info) } {
-        if let Some(action) = (word & ONCE != 0).then(|| Action::of(signal)).flatten() {
-            // SAFETY: the kernel has just reset this handler, although it has not run.
-            unsafe { Action { handler: trampoline_address(), ..action }.install(signal) };
+
+    /// Counts its handler as having run, so that a wait in progress ends.
+    pub fn count(&self) {
+        thread::current().count_handler(self.signal, self.restarts());
+    }
+
+    /// Gives it back to the kernel or, if it is a real-time signal and `may_hold`, has the thread hold it. Every signal
+    /// is then blocked until the trampoline returns. `None` means that there is no room, and it must be delivered now.
+    pub fn put_off(&self, may_hold: bool) -> Option<PutOff> {
+        let Self { word, info, signal, context, .. } = *self;
+        let handlers_mask = change_mask(libc::SIG_BLOCK, u64::MAX);
+        // SAFETY: `route` made this of what the kernel gave, and of the program's handler.
+        let blocked = unsafe {
+            let hold = || handler(word).is_some_and(|handler| Held::push(&thread::current().held, handler, info));
+            if may_hold && signal >= FIRST_REAL_TIME && hold() {
+                bit(signal) | REAL_TIME & !*arch::mask_of(context)
+            } else if queue_again(signal, info) {
+                // The kernel has just reset such a handler, although it has not run.
+                if let Some(action) = (word & ONCE != 0).then(|| Action::of(signal)).flatten() {
+                    Action { handler: trampoline_address(), ..action }.install(signal);
+                }
+                bit(signal)
+            } else {
+                change_mask(libc::SIG_SETMASK, handlers_mask);
+                return None;
+            }
+        };
+        Some(PutOff { blocked, handlers_mask })
+    }
+
+    /// Puts it off if the thread is in a critical section. Returns whether it did.
+    #[inline(never)]
+    fn defer(&self) -> bool {
+        // SAFETY: the context is the kernel's, which restores this mask on return.
+        let (thread, mask) = (thread::current(), || unsafe { &mut *arch::mask_of(self.context) });
+        // A section that has only just ended is about to deliver what it holds, and nothing may overtake that.
+        if !thread.is_critical() && !thread.holds_signals() {
+            // Its other signals are released by this handler's return.
+            if thread.deferred.load(Relaxed) != 0 {
+                *mask() &= !thread.deferred.swap(0, Relaxed);
+            }
+            return false;
         }
-        bit(signal)
-    } else {
-        change_mask(libc::SIG_SETMASK, before);
-        return false;
-    };
-    // A trampoline that interrupted this one has blocked its signal only until this one returns.
-    *mask |= blocked | thread.deferred.fetch_or(blocked, Relaxed);
-    true
+        // A trampoline that interrupted this one has blocked its signal only until this one returns.
+        let block = |PutOff { blocked, .. }| *mask() |= blocked | thread.deferred.fetch_or(blocked, Relaxed);
+        self.put_off(true).map(block).is_some()
+    }
 }
 
 /// # Safety
@@ -178,7 +258,7 @@ pub unsafe fn wrap(signal: c_int, action: Action) -> Option<Action> {
         true => slot.load(Relaxed) & (ADDRESS | WANTS_INFO | if is_caught { ONCE } else { 0 }),
         false => action.handler | flag(SA_SIGINFO, WANTS_INFO),
     };
-    // Release: pairs with `trampoline`.
+    // Release: pairs with `route`.
     slot.store(kept | flag(SA_RESTART, RESTARTS) | flag(SA_RESETHAND, ONCE), Release);
     let mut wrapped = Action { handler: trampoline_address(), ..action }.with(SA_SIGINFO, true);
     if action.handler == SIG_DFL && !action.has(SA_RESTORER) {
@@ -218,6 +298,16 @@ fn wrap_installed(signal: c_int) {
 pub fn wrap_always() {
     if platform::settings().off && !ALWAYS_WRAP.swap(true, Relaxed) {
         (1..FIRST_REAL_TIME).chain(FIRST_REAL_TIME + 2..HANDLERS.len() as c_int).for_each(wrap_installed);
+    }
+}
+
+/// Gives the kernel the program's own actions, for a front end that is about to stop seeing calls.
+pub fn unwrap_all() {
+    for signal in 1..HANDLERS.len() as c_int {
+        if let Some(action) = Action::of(signal).filter(|action| action.handler == trampoline_address()) {
+            // SAFETY: the program installed it.
+            unsafe { unwrapper(signal)(action).install(signal) };
+        }
     }
 }
 

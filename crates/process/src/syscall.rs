@@ -5,13 +5,17 @@ use core::mem::transmute_copy;
 use core::ptr::{self, null};
 
 use libc::epoll_event;
+use tollfree_startup::program::Target;
 use tollfree_sys::clock::{self, MILLI, NEVER, Nanos};
 use tollfree_sys::{Result, probe};
 
 use crate::descriptors::{self, Opened};
 use crate::frontend::Frontend;
 use crate::select::{self, Sets};
-use crate::{epoll, fork, io, lifecycle, messages, poll, signals, sockets, splice, table, thread};
+use crate::{
+    epoll, fork, io, io_uring, lifecycle, messages, poll, program, sandbox, signals, sockets, splice, table, thread,
+    view,
+};
 
 /// The time-out in milliseconds that ends at a deadline.
 pub fn millis_until(deadline: Nanos) -> c_int {
@@ -62,19 +66,39 @@ unsafe fn report_time_left(timeout: usize, deadline: Nanos) {
     clock::remaining(deadline).map(|left| unsafe { probe::write(timeout as *mut libc::timespec, left) });
 }
 
-/// Serves any system call but those that start a program or confine this one. `kernel` makes a call for real.
-pub unsafe fn syscall<F: Frontend>(
+/// Whether [`serve`] has anything to do for some calls of this number.
+#[allow(non_upper_case_globals)]
+pub fn is_served(number: c_long) -> bool {
+    use libc::*;
+    #[rustfmt::skip]
+    return matches!(
+        tollfree_sys::arch::modern_form(number),
+        SYS_read | SYS_readv | SYS_preadv2 | SYS_recvfrom | SYS_recvmsg | SYS_recvmmsg
+        | SYS_write | SYS_writev | SYS_pwritev2 | SYS_sendto | SYS_sendmsg | SYS_sendmmsg | SYS_sendfile | SYS_splice
+        | SYS_socket | SYS_socketpair | SYS_accept | SYS_accept4 | SYS_listen | SYS_connect | SYS_shutdown
+        | SYS_setsockopt | SYS_getsockopt | SYS_getsockname | SYS_getpeername | SYS_fcntl | SYS_ioctl
+        | SYS_openat | SYS_openat2 | SYS_pipe2 | SYS_eventfd2 | SYS_timerfd_create | SYS_signalfd4 | SYS_inotify_init1
+        | SYS_memfd_create | SYS_close | SYS_close_range | SYS_dup | SYS_dup3
+        | SYS_ppoll | SYS_pselect6 | SYS_epoll_create1 | SYS_epoll_ctl | SYS_epoll_pwait | SYS_epoll_pwait2
+        | SYS_rt_sigaction | SYS_clone | SYS_clone3 | SYS_unshare | SYS_execve | SYS_execveat | SYS_exit_group
+        | SYS_prctl | SYS_seccomp | SYS_io_uring_setup | SYS_io_uring_enter
+    );
+}
+
+/// Serves a system call. `kernel` makes one for real. `None` means that the program's own call is all that is left to do.
+#[inline(always)]
+pub unsafe fn serve<F: Frontend>(
     number: c_long,
     arguments: [usize; 6],
     kernel: impl Fn(c_long, [usize; 6]) -> Result<usize>,
-) -> Result<usize> {
+) -> Option<Result<usize>> {
     let ([a, b, c, d, e, f], direct) = (arguments, || kernel(number, arguments));
     let (fd, is_tracked) = (a as c_int, table::contains(a as c_int));
     // The kernel ignores the upper half of the count of entries to poll.
     let count = libc::nfds_t::from(b as u32);
     let is_either = |other: usize| is_tracked || table::contains(other as c_int);
     // SAFETY: each argument has the type that the call's manual page gives it.
-    unsafe {
+    Some(unsafe {
         let wait = |timeout, mask, sleep: &dyn Fn(Nanos) -> Result<usize>| {
             epoll::epoll_wait::<F>(fd, (arg::<*mut epoll_event>(b), arg(c)), timeout, mask, sleep)
         };
@@ -87,7 +111,7 @@ pub unsafe fn syscall<F: Frontend>(
             libc::SYS_preadv2 if is_tracked && d == usize::MAX => io::preadv2::<F>(fd, arg(b), c, arg(f), direct),
             libc::SYS_recvfrom if is_tracked => io::recvfrom::<F>(fd, arg(b), c, arg(d), (arg(e), arg(f)), direct),
             libc::SYS_recvmsg if messages::matters(fd, arg(b)) => messages::recvmsg::<F>(fd, arg(b), arg(c), direct),
-            libc::SYS_recvmmsg if b != 0 => {
+            libc::SYS_recvmmsg if b != 0 && table::has_been_used() => {
                 let one = |message, flags| kernel(libc::SYS_recvmsg, [a, message as usize, flags as usize, 0, 0, 0]);
                 messages::recvmmsg::<F>(fd, (arg(b), arg(c)), arg(d), arg(e), direct, one)
             }
@@ -102,45 +126,52 @@ pub unsafe fn syscall<F: Frontend>(
                 splice::sendfile::<F>(fd, arg(b), arg(c), d, part)
             }
             libc::SYS_splice if is_either(c) => splice::splice::<F>(fd, arg(c), b != 0 || d != 0, e, arg(f), direct),
-            libc::SYS_write | libc::SYS_writev | libc::SYS_sendto | libc::SYS_sendmsg => {
-                thread::current().invalidate_poll_cache();
-                direct()
-            }
 
             libc::SYS_socket => descriptors::open(Opened::socket(fd, arg(b)), direct),
             libc::SYS_socketpair => descriptors::open_pair(Opened::socket(fd, arg(b)), arg(d), direct),
             libc::SYS_accept | libc::SYS_accept4 => descriptors::open(Opened::ACCEPTED, direct),
             libc::SYS_listen if is_tracked => sockets::listen(fd, direct),
-            libc::SYS_connect if is_tracked => sockets::connect(fd, arg(b), arg(c), direct),
+            libc::SYS_connect if is_tracked && sockets::is_disconnect(arg(b), arg(c)) => {
+                sockets::connect(fd, arg(b), arg(c), direct)
+            }
             libc::SYS_shutdown if is_tracked => sockets::shutdown(fd, arg(b), direct),
-            libc::SYS_setsockopt if is_tracked => sockets::setsockopt(fd, arg(b), arg(c), arg(d), arg(e), direct),
-            libc::SYS_getsockopt if sockets::is_amended_option(arg(b), arg(c)) => {
+            libc::SYS_setsockopt if is_tracked || sockets::is_negative_timeout(arg(b), arg(c), arg(d), arg(e)) => {
+                sockets::setsockopt(fd, arg(b), arg(c), arg(d), arg(e), direct)
+            }
+            libc::SYS_getsockopt if is_tracked && sockets::is_amended_option(arg(b), arg(c)) => {
                 sockets::getsockopt(fd, arg(c), arg(d), arg(e), direct)
             }
             libc::SYS_getsockname if is_tracked => sockets::getname(fd, sockets::Asked::Own, arg(b), arg(c), direct),
             libc::SYS_getpeername if is_tracked => sockets::getname(fd, sockets::Asked::Peer, arg(b), arg(c), direct),
-            libc::SYS_fcntl if is_tracked => sockets::fcntl(fd, arg(b), c, direct),
+            libc::SYS_fcntl if is_tracked || sockets::is_copy(arg(b)) => sockets::fcntl(fd, arg(b), c, direct),
             libc::SYS_ioctl if is_tracked => sockets::ioctl(fd, arg(b), arg(c), direct),
 
-            libc::SYS_openat | libc::SYS_openat2 => descriptors::open(Opened::Other, direct),
+            libc::SYS_openat
+            | libc::SYS_openat2
+            | libc::SYS_eventfd2
+            | libc::SYS_timerfd_create
+            | libc::SYS_signalfd4
+            | libc::SYS_inotify_init1
+            | libc::SYS_memfd_create
+                if table::has_been_used() =>
+            {
+                descriptors::open(Opened::Other, direct)
+            }
             libc::SYS_pipe2 => descriptors::open_pair(Opened::Other, arg(a), direct),
             libc::SYS_close if is_tracked => descriptors::close(fd),
             libc::SYS_close_range if a as u32 <= b as u32 && c as u32 & !libc::CLOSE_RANGE_UNSHARE == 0 => {
-                if c as u32 != 0 {
-                    lifecycle::before_unsharing_files()?;
-                }
-                descriptors::close_range(arg(a), arg(b), |first, last| {
-                    kernel(number, [first as usize, last as usize, c, 0, 0, 0])
-                })
+                let prepared = if c as u32 == 0 { Ok(()) } else { lifecycle::before_unsharing_files() };
+                let part = |first: u32, last: u32| kernel(number, [first as usize, last as usize, c, 0, 0, 0]);
+                prepared.and_then(|()| descriptors::close_range(arg(a), arg(b), part))
             }
             libc::SYS_dup => descriptors::dup(fd, direct),
-            libc::SYS_dup3 if number == libc::SYS_dup3 && c as c_int & !libc::O_CLOEXEC != 0 => direct(),
-            libc::SYS_dup3 if is_either(b) || thread::current().has_fibers.get() => {
+            libc::SYS_dup3 if number == libc::SYS_dup3 && c as c_int & !libc::O_CLOEXEC != 0 => return None,
+            libc::SYS_dup3 if view::contains(fd) || view::contains(arg(b)) || thread::current().has_fibers.get() => {
                 descriptors::dup3(fd, arg(b), direct)
             }
 
             libc::SYS_ppoll if poll::any_tracked(arg(a), count) && number == libc::SYS_ppoll => {
-                let Some((length, mask)) = timeout(c, clock::from_timespec).zip(mask(d, e)) else { return direct() };
+                let (length, mask) = timeout(c, clock::from_timespec).zip(mask(d, e))?;
                 let deadline = clock::now().saturating_add(length);
                 let result = poll::ppoll::<F>(arg(a), count, Some(length), mask, direct);
                 report_time_left(c, deadline);
@@ -152,7 +183,7 @@ pub unsafe fn syscall<F: Frontend>(
             libc::SYS_pselect6 if table::has_been_used() && number == libc::SYS_pselect6 => {
                 let pair = f as *const [usize; 2];
                 let pair = probe::is_null_or_readable(pair).then(|| pair.as_ref().copied().unwrap_or_default());
-                let Some(mask) = pair.and_then(|[address, size]| mask(address, size)) else { return direct() };
+                let mask = pair.and_then(|[address, size]| mask(address, size))?;
                 let report = |deadline| report_time_left(e, deadline);
                 select::select::<F>(sets(), timeout(e, clock::from_timespec), mask, with_count, report)
             }
@@ -163,11 +194,11 @@ pub unsafe fn syscall<F: Frontend>(
             libc::SYS_epoll_create1 => descriptors::open(Opened::Epoll, direct),
             libc::SYS_epoll_ctl if is_either(c) => epoll::epoll_ctl(fd, arg(b), arg(c), arg(d), direct),
             libc::SYS_epoll_pwait if epoll::is_tracked_wait(fd, arg(c)) => {
-                let Some(mask) = mask(if number == libc::SYS_epoll_pwait { e } else { 0 }, f) else { return direct() };
+                let mask = mask(if number == libc::SYS_epoll_pwait { e } else { 0 }, f)?;
                 wait(clock::from_millis(arg(d)), mask, &in_millis)
             }
             libc::SYS_epoll_pwait2 if epoll::is_tracked_wait(fd, arg(c)) => {
-                let Some((length, mask)) = timeout(d, clock::from_timespec).zip(mask(e, f)) else { return direct() };
+                let (length, mask) = timeout(d, clock::from_timespec).zip(mask(e, f))?;
                 wait(length, mask, &|until| {
                     let left = clock::remaining(until);
                     kernel(number, [a, b, c, left.as_ref().map_or(null(), ptr::from_ref) as usize, e, f])
@@ -179,18 +210,47 @@ pub unsafe fn syscall<F: Frontend>(
             }
 
             libc::SYS_clone if number != libc::SYS_clone => fork::fork(direct),
-            libc::SYS_clone => lifecycle::before_clone(fd).and_then(|()| direct()),
+            libc::SYS_clone => Err(lifecycle::before_clone(fd).err()?),
             libc::SYS_clone3 if a != 0 && b >= 8 => {
-                lifecycle::before_clone(arg::<*const c_int>(a).read_unaligned()).and_then(|()| direct())
+                Err(lifecycle::before_clone(arg::<*const c_int>(a).read_unaligned()).err()?)
             }
-            libc::SYS_unshare if fd & libc::CLONE_FILES != 0 => {
-                lifecycle::before_unsharing_files().and_then(|()| direct())
+            libc::SYS_unshare if fd & libc::CLONE_FILES != 0 => Err(lifecycle::before_unsharing_files().err()?),
+            libc::SYS_execve => {
+                let start = |list| kernel(number, [a, b, list as usize, 0, 0, 0]);
+                program::execute(Target::at(libc::AT_FDCWD, arg(a), 0), arg(c), start)
+            }
+            libc::SYS_execveat => {
+                let start = |list| kernel(number, [a, b, c, list as usize, e, 0]);
+                program::execute(Target::at(fd, arg(b), arg(e)), arg(d), start)
             }
             libc::SYS_exit_group => {
                 lifecycle::depart(true);
-                direct()
+                return None;
             }
-            _ => direct(),
+            libc::SYS_prctl | libc::SYS_seccomp if sandbox::confines(number, arguments) => {
+                Err(lifecycle::before_filter().err()?)
+            }
+            libc::SYS_io_uring_setup if !probe::is_wild(b as *const u8) => {
+                let parameters = arg::<*const [u32; 3]>(b).read_unaligned();
+                Err(io_uring::before_setup(arg(a), parameters, || F::holds_libuv(c)).err()?)
+            }
+            libc::SYS_io_uring_enter if b as u32 > 0 => Err(io_uring::before_submission().err()?),
+
+            // Each of these may make something else ready in the kernel.
+            libc::SYS_write
+            | libc::SYS_writev
+            | libc::SYS_pwritev2
+            | libc::SYS_sendto
+            | libc::SYS_sendmsg
+            | libc::SYS_sendfile
+            | libc::SYS_splice
+            | libc::SYS_connect
+            | libc::SYS_shutdown
+            | libc::SYS_close => {
+                thread::current().invalidate_poll_cache();
+                return None;
+            }
+            _ => return None,
         }
-    }
+    })
 }

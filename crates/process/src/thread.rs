@@ -7,8 +7,8 @@ use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, compiler_f
 use tollfree_observe::trace::ThreadRing;
 use tollfree_socket::{Signals, ThreadState};
 use tollfree_sys::clock::Nanos;
+use tollfree_sys::signals::change_mask;
 
-use crate::action::change_mask;
 use crate::held::Held;
 use crate::platform;
 
@@ -94,16 +94,37 @@ impl Thread {
             change_mask(libc::SIG_UNBLOCK, self.deferred.swap(0, Relaxed));
         } else {
             let mask = change_mask(libc::SIG_BLOCK, u64::MAX) & !self.deferred.swap(0, Relaxed);
-            let around = |signal, restarts, handler: &mut dyn FnMut()| self.run_handler(signal, restarts, handler);
-            change_mask(libc::SIG_SETMASK, self.held.take().deliver(mask, around));
+            change_mask(libc::SIG_SETMASK, self.deliver_held(mask));
         }
     }
 
-    /// Runs one of the program's signal handlers, and counts it for the wait that it may have interrupted.
-    pub(crate) fn run_handler(&self, signal: i32, restarts: bool, handler: &mut dyn FnMut()) {
+    /// Whether it holds real-time signals whose handlers have yet to run.
+    #[inline]
+    pub fn holds_signals(&self) -> bool {
+        !Held::is_empty(&self.held)
+    }
+
+    /// Runs those handlers. Every signal must be blocked, and `mask` is the program's own. Returns it as they have left it.
+    pub fn deliver_held(&self, mask: u64) -> u64 {
+        self.held.take().deliver(mask, |signal, restarts, handler| {
+            self.count_handler(signal, restarts);
+            self.run_handler(handler);
+        })
+    }
+
+    /// Counts one of the program's signal handlers, for the wait that it may have interrupted.
+    pub(crate) fn count_handler(&self, signal: i32, restarts: bool) {
         self.last_signal.store(signal, Relaxed);
         self.handled.fetch_add(1, Relaxed);
         self.interrupting.fetch_add((!restarts).into(), Relaxed);
+    }
+
+    /// Whether a handler needs [`run_handler`](Self::run_handler) around it.
+    pub(crate) fn has_notes(&self) -> bool {
+        self.has_fibers.get() || self.vforked.get()
+    }
+
+    pub(crate) fn run_handler(&self, handler: &mut dyn FnMut()) {
         // A handler must not park, whatever the fiber that it interrupted has asked for.
         let has_fibers = self.has_fibers.take();
         // If it has come just before a `vfork`, its calls find that this is no child, and forget the note.

@@ -1,9 +1,10 @@
 //! What a child that runs on its parent's memory, as after `vfork`, leaves behind there.
 
-use std::cell::Cell;
+use core::cell::Cell;
 
-use tollfree_process::thread;
 use tollfree_startup::environment::Leftover;
+
+use crate::thread;
 
 /// All zeros is nothing.
 pub struct Traces {

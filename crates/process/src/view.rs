@@ -6,9 +6,9 @@
 use core::cell::Cell;
 
 use tollfree_socket::Guard;
+use tollfree_sys::signals::with_all_blocked;
 use tollfree_sys::{Kernel, Linux, RawFd};
 
-use crate::action::change_mask;
 use crate::socket::slot::{Locked, Socket};
 use crate::{table, thread};
 
@@ -61,10 +61,11 @@ pub fn clean_up() {
 
 /// Like [`thread::critical`]. A `vfork` child may have no handlers, so a signal could end it in its parent's memory.
 pub fn critical<T>(body: impl FnOnce() -> T) -> T {
-    let mask = thread::current().is_vfork_child().then(|| change_mask(libc::SIG_BLOCK, u64::MAX));
-    let result = thread::critical(body);
-    mask.map(|mask| change_mask(libc::SIG_SETMASK, mask));
-    result
+    if thread::current().is_vfork_child() {
+        with_all_blocked(|| thread::critical(body))
+    } else {
+        thread::critical(body)
+    }
 }
 
 /// Notes that a `vfork` child has copied a descriptor to a new number. Returns false if there is no room for that.

@@ -6,7 +6,7 @@ use std::sync::Once;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event, msghdr, pollfd, timespec};
 use tollfree_observe::Reason;
-use tollfree_process::{Frontend, Platform, handover, lifecycle, platform, syscall::syscall};
+use tollfree_process::{Frontend, Platform, handover, lifecycle, platform, syscall::serve};
 use tollfree_socket::settings::Settings;
 use tollfree_sys::events::{self, IN, OUT};
 use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, arch};
@@ -32,15 +32,22 @@ impl Frontend for Raw {
 /// The arguments must be valid for that system call.
 unsafe fn call<const N: usize>(number: i64, given: [usize; N]) -> Result<usize> {
     static START: Once = Once::new();
-    static PLATFORM: Platform =
-        Platform { settings: Settings::DEFAULT, is_unconfined: || true, before_close: |_, _| () };
+    static PLATFORM: Platform = Platform {
+        settings: Settings::DEFAULT,
+        before_first_use: || (),
+        sees_every_call: || true,
+        before_close: |_, _| (),
+    };
     START.call_once(|| {
         platform::install(&PLATFORM);
         lifecycle::activate();
     });
     let arguments = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
     // SAFETY: the caller answers for the arguments.
-    unsafe { syscall::<Raw>(number, arguments, |number, arguments| arch::syscall(number, arguments)) }
+    unsafe {
+        let kernel = |number, arguments| arch::syscall(number, arguments);
+        serve::<Raw>(number, arguments, kernel).unwrap_or_else(|| kernel(number, arguments))
+    }
 }
 
 struct Fd(RawFd);

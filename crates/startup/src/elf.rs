@@ -1,9 +1,9 @@
-//! The few facts about an ELF file that decide whether the library fits. A damaged file gives `NOEXEC`.
+//! The few facts about an ELF file that decide how tollfree enters it. A damaged file gives `NOEXEC`.
 
 #![allow(unsafe_code)] // It declares ELF's structures plain.
 
-use std::ffi::CStr;
-use std::ops::Range;
+use core::ffi::CStr;
+use core::ops::Range;
 
 use libc::{Elf64_Ehdr, Elf64_Phdr, Elf64_Shdr};
 use rustix::io::{Errno, Result};
@@ -18,7 +18,7 @@ const DT_STRSZ: u64 = 10;
 const DT_SONAME: u64 = 14;
 
 /// Upper bound on the bytes of a table that are read, so that a damaged size cannot hold up an `exec`.
-const LARGEST_TABLE: u64 = 1 << 20;
+const LARGEST_TABLE: u64 = 8 << 20;
 
 // SAFETY: ELF's structures are integers with no padding.
 unsafe impl Plain for Elf64_Ehdr {}
@@ -28,6 +28,8 @@ unsafe impl Plain for Elf64_Phdr {}
 unsafe impl Plain for Elf64_Shdr {}
 // SAFETY: as above. This is an entry of the dynamic section: a tag and a value.
 unsafe impl Plain for [u64; 2] {}
+// SAFETY: as above.
+unsafe impl Plain for [u32; 2] {}
 
 /// A 64-bit file for this machine.
 pub struct Elf<'a> {
@@ -74,12 +76,47 @@ impl<'a> Elf<'a> {
         Ok(self.dynamic()?.has_soname)
     }
 
-    /// Whether Go's linker made it. The kernel ignores section headers, so damage there is no error.
-    pub fn is_go(&self) -> bool {
-        let index = u64::from(self.header.e_shstrndx);
+    /// Reads the program headers of a file. One of another class or machine gives `NOEXEC`.
+    pub fn read(file: &'a File) -> Result<Self> {
+        Self::new(file, file.read(0, &mut [0; size_of::<Elf64_Ehdr>()])?)?.ok_or(Errno::NOEXEC)
+    }
+
+    /// Its header.
+    pub fn header(&self) -> &Elf64_Ehdr {
+        &self.header
+    }
+
+    /// Shows `visit` each program header.
+    pub fn for_each_segment(&self, visit: impl FnMut(Elf64_Phdr)) -> Result<()> {
+        self.file.for_each(program_headers(&self.header), visit)
+    }
+
+    /// Shows `visit` each section header.
+    pub fn for_each_section(&self, visit: impl FnMut(Elf64_Shdr)) -> Result<()> {
+        let size = u64::from(self.header.e_shnum) * size_of::<Elf64_Shdr>() as u64;
+        self.file.for_each(table(self.header.e_shoff, size), visit)
+    }
+
+    /// The section of this name. The kernel ignores section headers, so damage there is no error.
+    pub fn section(&self, name: &CStr) -> Option<Elf64_Shdr> {
+        let (index, name) = (u64::from(self.header.e_shstrndx), name.to_bytes_with_nul());
         let header = self.header.e_shoff.saturating_add(index * size_of::<Elf64_Shdr>() as u64);
-        let find = |names: Elf64_Shdr| self.file.find(table(names.sh_offset, names.sh_size), b".go.build");
-        index != 0 && matches!(self.file.value(header).and_then(find), Ok(Some(_)))
+        let names: Elf64_Shdr = self.file.value(header).ok().filter(|_| index != 0)?;
+        let end = self.file.find(table(names.sh_offset, names.sh_size), name).ok()??;
+        let (start, mut found) = (end - name.len() as u64 - names.sh_offset, None);
+        let keep = |section: Elf64_Shdr| found = found.or(Some(section).filter(|it| u64::from(it.sh_name) == start));
+        self.for_each_section(keep).ok().and(found)
+    }
+
+    /// Whether Go's linker made it.
+    pub fn is_go(&self) -> bool {
+        [c".go.buildinfo", c".gopclntab"].into_iter().any(|name| self.section(name).is_some())
+    }
+
+    /// Whether this short text is among the names of its dynamic symbols and libraries.
+    pub fn mentions(&self, text: &[u8]) -> bool {
+        let strings = self.dynamic().and_then(|dynamic| self.strings(&dynamic));
+        matches!(strings.and_then(|strings| self.file.find(strings, text)), Ok(Some(_)))
     }
 
     /// Whether the first library that it needs is AddressSanitizer's.
@@ -124,7 +161,7 @@ impl<'a> Elf<'a> {
     /// Where the dynamic string table lies in the file.
     fn strings(&self, dynamic: &Dynamic) -> Result<Range<u64>> {
         let mut found = None;
-        self.file.for_each(program_headers(&self.header), |segment: Elf64_Phdr| {
+        self.for_each_segment(|segment| {
             let distance = dynamic.strings_address.wrapping_sub(segment.p_vaddr);
             if segment.p_type == libc::PT_LOAD && distance < segment.p_filesz {
                 found = Some(table(segment.p_offset.saturating_add(distance), dynamic.strings_size));
@@ -135,7 +172,7 @@ impl<'a> Elf<'a> {
 }
 
 /// The N of a text that starts with `2.N`.
-pub fn minor_version(text: &[u8]) -> Option<u32> {
+pub(crate) fn minor_version(text: &[u8]) -> Option<u32> {
     let digits = text.strip_prefix(b"2.")?.split(|byte| !byte.is_ascii_digit()).next()?;
     str::from_utf8(digits).ok()?.parse().ok()
 }

@@ -5,15 +5,14 @@
 
 #![allow(unsafe_code)] // An environment is an array of C strings.
 
-use std::cell::Cell;
-use std::ffi::{CStr, c_char};
-use std::{ptr, slice};
+use core::cell::Cell;
+use core::ffi::{CStr, c_char};
+use core::{ptr, slice};
 
-use rustix::io::{Errno, Result};
+use rustix::io::Result;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use crate::program::Linkage;
-use crate::{library, preload};
+use crate::preload;
 
 /// An array of `NAME=VALUE` strings that ends in a null pointer, as `execve` takes it.
 pub type List = *const *const c_char;
@@ -25,14 +24,24 @@ const ASAN_VARIABLE: &str = "ASAN_OPTIONS";
 
 /// A copy of up to this many words is made on the stack. A crash handler may have only 8 KiB, with its signal's frame.
 const WORDS_ON_STACK: usize = 96;
+/// A copy has room for two more variables, and for the null pointer.
+const ADDED: usize = 3;
 
-/// How a child's environment differs from the one that was asked for.
+/// The variable that names the library while `LD_PRELOAD` cannot, because a loader would stop at it.
+pub const LIBRARY_VARIABLE: &str = "TOLLFREE_LIBRARY";
+
+/// Where a child's environment names the library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Edit {
-    /// Take the library out of `LD_PRELOAD`, and drop the variable if that empties it.
-    LeaveOut,
-    /// Add [`ASAN_OPTION`] to `ASAN_OPTIONS`.
-    AllowAsan,
+pub enum Place {
+    /// In `LD_PRELOAD`.
+    Preload {
+        /// Whether `ASAN_OPTIONS` needs [`ASAN_OPTION`] too.
+        asan: bool,
+    },
+    /// In [`LIBRARY_VARIABLE`], for the image to find.
+    Variable,
+    /// Nowhere. A variable that this empties is dropped.
+    Nowhere,
 }
 
 /// An environment that is about to be given to a child.
@@ -58,36 +67,53 @@ impl<'a> Environment<'a> {
         self.values(name).next()
     }
 
-    /// What must change for the child to start, if anything. `linkage` looks at the child's file, and is called only if
-    /// the library is in `LD_PRELOAD`.
-    pub fn edit_for(self, linkage: impl FnOnce() -> Result<Linkage>) -> Option<Edit> {
-        let mut ours = self.values(preload::VARIABLE).flat_map(preload::entries).filter(|it| preload::is_ours(it));
-        let first = ours.next()?;
-        match linkage() {
-            // The `exec` will fail, as it does for each wrong guess of a search through `PATH`.
-            Err(Errno::NOENT) => None,
-            Ok(Linkage::Dynamic { loader, asan })
-                if [first].into_iter().chain(ours).all(|it| library::fits(it, loader)) =>
-            {
-                let is_allowed = || self.get(ASAN_VARIABLE).is_some_and(|it| it.ends_with(ASAN_OPTION.to_bytes()));
-                (asan && !is_allowed()).then_some(Edit::AllowAsan)
-            }
-            // A static or Go program would start, but would pass the variable on to children that nobody has looked at.
-            _ => Some(Edit::LeaveOut),
-        }
+    /// The entries of `LD_PRELOAD` that name some build of the library.
+    pub fn preloaded(self) -> impl Iterator<Item = &'a [u8]> {
+        self.values(preload::VARIABLE).flat_map(preload::entries).filter(|entry| preload::is_ours(entry))
     }
 
-    /// Calls `start` with an edited copy. A copy that is too large for the stack is mapped, and is noted in `leftover`
-    /// for as long as `start` runs. The only error is that there is no memory for it.
+    /// The library that it names, in either place.
+    pub fn library(self) -> Option<&'a [u8]> {
+        self.preloaded().next().or_else(|| self.get(LIBRARY_VARIABLE).filter(|path| !path.is_empty()))
+    }
+
+    /// Calls `start` with `list`, which this borrows, or with a copy that names the library in the given place.
+    pub fn with_library<T>(
+        self,
+        list: List,
+        place: Place,
+        leftover: &Leftover,
+        start: impl FnOnce(List) -> T,
+    ) -> Result<T> {
+        let (is_preloaded, has_variable) = (self.preloaded().next().is_some(), self.get(LIBRARY_VARIABLE).is_some());
+        let is_allowed = || self.get(ASAN_VARIABLE).is_some_and(|it| it.ends_with(ASAN_OPTION.to_bytes()));
+        let place =
+            if let Place::Preload { asan } = place { Place::Preload { asan: asan && !is_allowed() } } else { place };
+        let is_so = match place {
+            Place::Preload { asan } => is_preloaded && !has_variable && !asan,
+            Place::Variable => !is_preloaded,
+            Place::Nowhere => !is_preloaded && !has_variable,
+        };
+        if is_so { Ok(start(list)) } else { self.with_copy(place, leftover, start) }
+    }
+
+    /// A copy that is too large for the stack is mapped, and is noted in `leftover` for as long as `start` runs. The only
+    /// error is that there is no memory for it.
     #[inline(never)]
-    pub fn with_edit<T>(self, edit: Edit, leftover: &Leftover, start: impl FnOnce(List) -> T) -> Result<T> {
-        let name = if edit == Edit::LeaveOut { preload::VARIABLE } else { ASAN_VARIABLE };
-        // Each variable of that name is rewritten, or one is added. None grows by more than the option and a colon.
-        let longest = |value: &[u8]| name.len() + value.len() + ASAN_OPTION.count_bytes() + "=:\0".len();
-        let text = self.values(name).chain([&b""[..]]).map(longest).sum::<usize>();
-        let words = self.0.len() + 2 + text.div_ceil(size_of::<usize>());
+    fn with_copy<T>(self, place: Place, leftover: &Leftover, start: impl FnOnce(List) -> T) -> Result<T> {
+        // Each variable of these names may be rewritten, and one added. None grows by more than a colon and that.
+        let growth = |name| match name {
+            ASAN_VARIABLE => usize::from(place == Place::Preload { asan: true }) * ASAN_OPTION.count_bytes(),
+            _ => self.library().map_or(0, <[u8]>::len),
+        };
+        let room = |name| {
+            let longest = |value: &[u8]| LIBRARY_VARIABLE.len() + value.len() + growth(name) + "=:\0".len();
+            self.values(name).chain([&b""[..]]).map(longest).sum::<usize>()
+        };
+        let text = room(preload::VARIABLE) + room(ASAN_VARIABLE);
+        let words = self.0.len() + ADDED + text.div_ceil(size_of::<usize>());
         if words <= WORDS_ON_STACK {
-            return Ok(start(self.copy(edit, name, &mut [ptr::null(); WORDS_ON_STACK])));
+            return Ok(start(self.copy(place, &mut [ptr::null(); WORDS_ON_STACK])));
         }
         let (size, access) = (words * size_of::<usize>(), ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: the kernel chooses the address. The mapping is this call's alone, and zeros are null pointers.
@@ -97,7 +123,7 @@ impl<'a> Environment<'a> {
                 words,
             )
         };
-        let list = self.copy(edit, name, space);
+        let list = self.copy(place, space);
         leftover.release();
         leftover.0.set((list as usize, size));
         let result = start(list);
@@ -106,36 +132,51 @@ impl<'a> Environment<'a> {
     }
 
     /// Writes the array at the front of `space`, which holds null pointers, and the new strings behind it.
-    fn copy(self, edit: Edit, name: &str, space: &mut [*const c_char]) -> List {
-        let (array, rest) = (space.as_mut_ptr(), self.0.len() + 2);
+    fn copy(self, place: Place, space: &mut [*const c_char]) -> List {
+        let (array, rest) = (space.as_mut_ptr(), self.0.len() + ADDED);
         let size = size_of_val(&space[rest..]);
         // SAFETY: the two parts of `space` are disjoint, and the second is initialised, so it can be taken for bytes.
         let (slots, text) = unsafe {
             (slice::from_raw_parts_mut(array, rest), slice::from_raw_parts_mut(array.add(rest).cast(), size))
         };
-        let mut strings = Strings(text);
-        let added = (edit == Edit::AllowAsan && self.get(name).is_none()).then(|| strings.with_option(b""));
-        let kept = self.variables(name).filter_map(|(variable, value)| match (value, edit) {
-            (None, _) => Some(variable),
-            (Some(list), Edit::LeaveOut) => strings.without_library(list),
-            (Some(options), Edit::AllowAsan) => Some(strings.with_option(options)),
-        });
-        slots.iter_mut().zip(kept.chain(added)).for_each(|(slot, variable)| *slot = variable);
+        let (mut strings, mut slots) = (Strings(text), slots.iter_mut());
+        let mut keep =
+            |variable: Option<*const c_char>| _ = variable.and_then(|it| slots.next().map(|slot| *slot = it));
+        let (library, asan) = (self.library().unwrap_or_default(), place == Place::Preload { asan: true });
+        let preloaded = matches!(place, Place::Preload { .. }).then_some(library);
+        let names = [preload::VARIABLE, ASAN_VARIABLE, LIBRARY_VARIABLE];
+        for &variable in self.0 {
+            // SAFETY: `new`'s caller answers for the strings.
+            keep(match names.map(|name| unsafe { value_of(variable, name) }) {
+                [Some(list), ..] => strings.preload(list, preloaded),
+                [_, Some(options), _] if asan => Some(strings.with_option(options)),
+                [.., Some(_)] => None,
+                _ => Some(variable),
+            });
+        }
+        keep(self.get(preload::VARIABLE).is_none().then(|| strings.preload(b"", preloaded)).flatten());
+        keep((asan && self.get(ASAN_VARIABLE).is_none()).then(|| strings.with_option(b"")));
+        keep((place == Place::Variable).then(|| strings.add(LIBRARY_VARIABLE, [library].into_iter())));
         array.cast_const()
     }
 
     fn values(self, name: &str) -> impl Iterator<Item = &'a [u8]> {
-        self.variables(name).filter_map(|(_, value)| value)
+        // SAFETY: `new`'s caller answers for the strings.
+        self.0.iter().filter_map(move |&variable| unsafe { value_of(variable, name) })
     }
+}
 
-    /// Each string, with its value if the string sets `name`.
-    fn variables(self, name: &str) -> impl Iterator<Item = (*const c_char, Option<&'a [u8]>)> {
-        // SAFETY: `new`'s caller answers for the strings. A NUL matches nothing, so the comparison stops at the end.
-        self.0.iter().map(move |&variable| unsafe {
-            let mut prefix = name.bytes().chain([b'=']).enumerate();
-            let matches = prefix.all(|(index, byte)| byte != 0 && *variable.add(index).cast::<u8>() == byte);
-            (variable, matches.then(|| CStr::from_ptr(variable.add(name.len() + 1)).to_bytes()))
-        })
+/// A string's value, if it sets `name`.
+///
+/// # Safety
+///
+/// The string must be valid, and must not change during `'a`.
+unsafe fn value_of<'a>(variable: *const c_char, name: &str) -> Option<&'a [u8]> {
+    // SAFETY: the caller answers for it. A NUL matches nothing, so the comparison stops at the end.
+    unsafe {
+        let mut prefix = name.bytes().chain([b'=']).enumerate();
+        let matches = prefix.all(|(index, byte)| byte != 0 && *variable.add(index).cast::<u8>() == byte);
+        matches.then(|| CStr::from_ptr(variable.add(name.len() + 1)).to_bytes())
     }
 }
 
@@ -152,9 +193,10 @@ fn a_name_with_a_nul_does_not_match_past_the_end_of_a_string() {
 struct Strings<'a>(&'a mut [u8]);
 
 impl Strings<'_> {
-    fn without_library(&mut self, list: &[u8]) -> Option<*const c_char> {
-        let mut others = preload::entries(list).filter(|entry| !preload::is_ours(entry)).peekable();
-        others.peek().is_some().then(|| self.add(preload::VARIABLE, others))
+    /// The list with `library` last, in the place of any build of ours, unless that leaves it empty.
+    fn preload(&mut self, list: &[u8], library: Option<&[u8]>) -> Option<*const c_char> {
+        let mut entries = preload::entries(list).filter(|entry| !preload::is_ours(entry)).chain(library).peekable();
+        entries.peek().is_some().then(|| self.add(preload::VARIABLE, entries))
     }
 
     fn with_option(&mut self, options: &[u8]) -> *const c_char {
@@ -163,10 +205,10 @@ impl Strings<'_> {
 
     /// Adds a variable whose value is these parts, with colons between them.
     fn add<'b>(&mut self, name: &'b str, parts: impl Iterator<Item = &'b [u8]>) -> *const c_char {
-        let separators = [&b"="[..]].into_iter().chain(std::iter::repeat(&b":"[..]));
+        let separators = [&b"="[..]].into_iter().chain(core::iter::repeat(&b":"[..]));
         let value = separators.zip(parts).flat_map(|(separator, part)| [separator, part]).flatten();
         let length = self.0.iter_mut().zip(name.as_bytes().iter().chain(value)).map(|(to, from)| *to = *from).count();
-        let (string, rest) = std::mem::take(&mut self.0).split_at_mut(length + 1);
+        let (string, rest) = core::mem::take(&mut self.0).split_at_mut(length + 1);
         self.0 = rest;
         string.as_ptr().cast()
     }
@@ -184,7 +226,7 @@ impl Leftover {
     pub fn release(&self) {
         let (address, size) = self.0.take();
         if size != 0 {
-            // SAFETY: `with_edit` mapped it, and kept no reference to it. Only the kernel reads it, during an `exec`.
+            // SAFETY: `with_copy` mapped it, and kept no reference to it. Only the kernel reads it, during an `exec`.
             let _ = unsafe { mm::munmap(address as *mut _, size) };
         }
     }

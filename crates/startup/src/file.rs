@@ -2,13 +2,14 @@
 
 #![allow(unsafe_code)] // It fills ELF's structures from a file, and asks the kernel about a path that may be a bad pointer.
 
-use std::ffi::{CStr, c_char, c_int};
-use std::mem;
-use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use core::ffi::{CStr, c_char, c_int};
+use core::mem;
+use core::ops::Range;
 
+use rustix::fd::{AsFd, BorrowedFd};
 use rustix::io::{Errno, Result};
 use tollfree_sys::arch::syscall;
+use tollfree_sys::fd::Owned;
 
 /// A type that any bytes are a value of.
 ///
@@ -18,13 +19,13 @@ use tollfree_sys::arch::syscall;
 pub unsafe trait Plain: Copy {}
 
 /// A value from the start of `bytes`, if there are enough.
-pub fn parse<T: Plain>(bytes: &[u8]) -> Option<T> {
+pub(crate) fn parse<T: Plain>(bytes: &[u8]) -> Option<T> {
     // SAFETY: the bytes are there, and `T` is plain.
     (bytes.len() >= size_of::<T>()).then(|| unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
 }
 
 /// `fstatat`. The kernel judges the pointer, so a bad one gives `FAULT`.
-pub fn status(folder: c_int, path: *const c_char, flags: c_int) -> Result<libc::stat> {
+pub(crate) fn status(folder: c_int, path: *const c_char, flags: c_int) -> Result<libc::stat> {
     // SAFETY: all zeros is a valid `stat`, and the kernel writes nothing else.
     unsafe {
         let mut status: libc::stat = mem::zeroed();
@@ -34,7 +35,7 @@ pub fn status(folder: c_int, path: *const c_char, flags: c_int) -> Result<libc::
 }
 
 /// Joins the parts of a path in `buffer`.
-pub fn join<'a>(buffer: &'a mut [u8], parts: &[&[u8]]) -> Result<&'a CStr> {
+pub(crate) fn join<'a>(buffer: &'a mut [u8], parts: &[&[u8]]) -> Result<&'a CStr> {
     let mut length = 0;
     for part in parts.iter().copied().chain([&b"\0"[..]]) {
         buffer.get_mut(length..length + part.len()).ok_or(Errno::NAMETOOLONG)?.copy_from_slice(part);
@@ -43,8 +44,17 @@ pub fn join<'a>(buffer: &'a mut [u8], parts: &[&[u8]]) -> Result<&'a CStr> {
     CStr::from_bytes_until_nul(buffer).map_err(|_| Errno::INVAL)
 }
 
-/// A file that is open for reading.
-pub struct File(OwnedFd);
+/// A file that is open for reading, or one that lies inside it.
+pub struct File {
+    fd: Owned,
+    start: u64,
+}
+
+impl From<Owned> for File {
+    fn from(fd: Owned) -> Self {
+        Self { fd, start: 0 }
+    }
+}
 
 impl File {
     /// Opens a file without waiting for a lease or for a FIFO's writer.
@@ -53,8 +63,18 @@ impl File {
         // SAFETY: the kernel only reads the path, and the descriptor that it returns is new.
         unsafe {
             let fd = syscall(libc::SYS_openat, [folder as usize, path.as_ptr() as usize, flags as usize])?;
-            Ok(Self(OwnedFd::from_raw_fd(fd as c_int)))
+            Ok(Owned::from_raw(fd as c_int).into())
         }
+    }
+
+    /// The file that starts at this offset in it.
+    pub(crate) fn inner(self, offset: u64) -> Self {
+        Self { start: self.start.saturating_add(offset), ..self }
+    }
+
+    /// Its descriptor, and where it starts in that.
+    pub(crate) fn into_parts(self) -> (Owned, u64) {
+        (self.fd, self.start)
     }
 
     /// Closing any descriptor of a file ends the process's `fcntl` locks on it, and a program may lock its own file so as
@@ -62,7 +82,7 @@ impl File {
     pub fn close_unless_locked(self) {
         // SAFETY: the descriptor is this value's own. All zeros is a valid `flock`, which covers the whole file.
         unsafe {
-            let fd = self.0.as_raw_fd() as usize;
+            let fd = self.fd.raw() as usize;
             let mut lock = libc::flock { l_type: libc::F_WRLCK as _, ..mem::zeroed() };
             if syscall(libc::SYS_fcntl, [fd, libc::F_OFD_GETLK as usize, &raw mut lock as usize]).is_ok()
                 && lock.l_type != libc::F_UNLCK as _
@@ -74,9 +94,14 @@ impl File {
         }
     }
 
+    /// Its size.
+    pub fn size(&self) -> Result<u64> {
+        status(self.fd.raw(), c"".as_ptr(), libc::AT_EMPTY_PATH).map(|status| status.st_size as u64)
+    }
+
     /// Fills `buffer`, or as much of it as the file has from `offset`.
     pub fn read<'a>(&self, offset: u64, buffer: &'a mut [u8]) -> Result<&'a [u8]> {
-        let length = rustix::io::pread(&self.0, &mut *buffer, offset)?;
+        let length = rustix::io::pread(&self.fd, &mut *buffer, offset.saturating_add(self.start))?;
         Ok(&buffer[..length])
     }
 
@@ -124,6 +149,6 @@ impl File {
 
 impl AsFd for File {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.fd.as_fd()
     }
 }

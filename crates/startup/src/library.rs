@@ -1,12 +1,13 @@
-//! Whether a child's loader could, and should, load the library from a path.
+//! Whether a child could, and should, get the library or its image from a path.
 
 #![allow(unsafe_code)] // It maps a page of the file, as the loader will.
 
-use std::ffi::CStr;
-use std::ptr;
+use core::ffi::CStr;
+use core::ptr;
 
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, MapFlags, ProtFlags};
+use tollfree_sys::fd::Owned;
 
 use crate::arch;
 use crate::elf::Elf;
@@ -15,6 +16,28 @@ use crate::program::Loader;
 
 /// The start of the name of the folder in which the launcher keeps a user's copy. The user's id follows.
 pub const FOLDER_PREFIX: &str = "tollfree-";
+
+/// The section in which the library holds the image, and the command holds the library. See [`embed`](crate::embed).
+const EMBEDDED: &CStr = c".tollfree_embedded";
+
+/// Defines a static with the bytes of a file, where they can be found by name and mapped.
+#[macro_export]
+macro_rules! embed {
+    ($(#[$doc:meta])* $visibility:vis $name:ident = $path:expr) => {
+        $(#[$doc])*
+        #[allow(unsafe_code)]
+        $visibility static $name: &[u8] = {
+            #[repr(C, align(4096))]
+            struct Pages([u8; include_bytes!($path).len()]);
+
+            #[used]
+            // SAFETY: the section is plain data, which the loader gives no meaning.
+            #[unsafe(link_section = ".tollfree_embedded")]
+            static PAGES: Pages = Pages(*include_bytes!($path));
+            &PAGES.0
+        };
+    };
+}
 
 /// What a user namespace shows as the owner of a file whose user it does not map.
 const OVERFLOW_USER: u32 = 65534;
@@ -25,21 +48,42 @@ pub fn fits(entry: &[u8], loader: Loader) -> bool {
     if !entry.contains(&b'/') || entry.contains(&b'$') {
         return loader == Loader::Ours;
     }
+    open_as_child(entry).is_ok_and(|library| match loader {
+        Loader::Ours => true,
+        Loader::Glibc(version) => Elf::read(&library).and_then(|it| it.newest_glibc()).is_ok_and(|it| it <= version),
+        Loader::Unknown => false,
+    })
+}
+
+/// The image, as it lies in a file.
+pub(crate) struct Image {
+    pub file: Owned,
+    pub offset: u64,
+    /// Its size in memory, and its entry point.
+    pub size: u64,
+    pub entry: u64,
+}
+
+/// Finds the image in the library, or in the command, which holds the library.
+pub(crate) fn image(path: &[u8]) -> Result<Image> {
+    let mut file = open_as_child(path.starts_with(b"/").then_some(path).ok_or(Errno::NOENT)?)?;
+    let embedded = |file: &File| Elf::read(file).map(|elf| elf.section(EMBEDDED).map(|section| section.sh_offset));
+    let first = embedded(&file)?.ok_or(Errno::NOEXEC)?;
+    file = file.inner(first);
+    if let Some(second) = embedded(&file)? {
+        file = file.inner(second);
+    }
+    let (elf, mut size) = (Elf::read(&file)?, 0);
+    elf.for_each_segment(|segment| size = size.max(segment.p_vaddr.saturating_add(segment.p_memsz)))?;
+    let (entry, (file, offset)) = (elf.header().e_entry, file.into_parts());
+    Ok(Image { file, offset, size, entry })
+}
+
+#[inline(never)]
+fn open_as_child(path: &[u8]) -> Result<File> {
     let mut buffer = [0; 1024];
-    is_still_ours(entry, &mut buffer)
-        && file::join(&mut buffer, &[entry]).and_then(open_as_child).is_ok_and(|library| match loader {
-            Loader::Ours => true,
-            Loader::Glibc(version) => glibc_needed(&library).is_ok_and(|needed| needed <= version),
-            Loader::Unknown => false,
-        })
-}
-
-/// The N of the oldest glibc 2.N that can load it.
-fn glibc_needed(library: &File) -> Result<u32> {
-    Elf::new(library, library.read(0, &mut [0; 64])?)?.ok_or(Errno::NOEXEC)?.newest_glibc()
-}
-
-fn open_as_child(path: &CStr) -> Result<File> {
+    is_still_ours(path, &mut buffer).then_some(()).ok_or(Errno::PERM)?;
+    let path = file::join(&mut buffer, &[path])?;
     // A program that has changed user may keep capabilities until its `exec`, and then `open` would prove nothing.
     arch::access(path, libc::R_OK)?;
     let library = File::open(libc::AT_FDCWD, path)?;

@@ -2,9 +2,9 @@
 
 #![allow(unsafe_code)] // It takes `exec`'s path as a bare pointer, and reads the running loader's headers in memory.
 
-use std::ffi::{CStr, c_char, c_int};
-use std::marker::PhantomData;
-use std::slice;
+use core::ffi::{CStr, c_char, c_int};
+use core::marker::PhantomData;
+use core::slice;
 
 use rustix::io::{Errno, Result};
 use tollfree_sys::text;
@@ -32,7 +32,7 @@ pub enum Linkage {
     },
     /// The program is for another machine, or has 32 bits.
     Foreign,
-    /// A Go program makes its own system calls, `execve` among them.
+    /// A Go program that has a loader but no cgo. It makes its own threads, which glibc's code could not run on.
     Go,
     /// The program has no loader.
     Static,
@@ -43,7 +43,7 @@ pub enum Linkage {
 /// A dynamic loader. glibc's works only with the libc of its own build, so its version is libc's too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loader {
-    /// The one that loaded this process.
+    /// The one that loaded the library into this process.
     Ours,
     /// Another of glibc, version 2.N.
     Glibc(u32),
@@ -69,13 +69,15 @@ pub struct Target<'a> {
     folder: c_int,
     path: *const c_char,
     flags: c_int,
+    /// The interpreter of a text that names none.
+    shell: Option<&'static [u8]>,
     borrowed: PhantomData<&'a CStr>,
 }
 
 impl<'a> Target<'a> {
     /// The file at a path.
     pub fn new(path: &'a CStr) -> Self {
-        Self { folder: libc::AT_FDCWD, path: path.as_ptr(), flags: 0, borrowed: PhantomData }
+        Self { folder: libc::AT_FDCWD, path: path.as_ptr(), flags: 0, shell: None, borrowed: PhantomData }
     }
 
     /// The file that these arguments of `execveat` name.
@@ -84,7 +86,13 @@ impl<'a> Target<'a> {
     ///
     /// `path` may be a bad pointer. If it is a string, it must not change during `'a`.
     pub unsafe fn at(folder: c_int, path: *const c_char, flags: c_int) -> Self {
-        Self { folder, path, flags: flags & (libc::AT_EMPTY_PATH | libc::AT_SYMLINK_NOFOLLOW), borrowed: PhantomData }
+        let flags = flags & (libc::AT_EMPTY_PATH | libc::AT_SYMLINK_NOFOLLOW);
+        Self { folder, path, flags, shell: None, borrowed: PhantomData }
+    }
+
+    /// The same file as `execvp` takes it, which gives plain text to the shell.
+    pub fn or_shell(self) -> Self {
+        Self { shell: Some(b"/bin/sh"), ..self }
     }
 
     /// Says what this one file holds. `head` receives its first bytes.
@@ -109,21 +117,32 @@ impl<'a> Target<'a> {
     ///
     /// `NOENT` means that the `exec` will fail too. After any other error, nothing is known.
     pub fn linkage(self) -> Result<Linkage> {
-        self.follow(None)
+        self.follow(|_| ())
     }
 
-    /// Whether the loader may ignore `LD_PRELOAD` for this file, because it starts with other rights than its caller's.
+    /// Whether this file, or its interpreter, may start with other rights than its caller's. The loader would then ignore
+    /// `LD_PRELOAD`, and a tracer would cost it those rights.
     pub fn is_privileged(self) -> bool {
         use rustix::process::{getegid, geteuid, getgid, getuid};
         let has_capabilities = |file: File| rustix::fs::fgetxattr(&file, c"security.capability", &mut [0u8; 0]).is_ok();
         let is_set_id = |status: libc::stat| status.st_mode & (libc::S_ISUID | libc::S_ISGID) != 0;
-        (getuid(), getgid()) != (geteuid(), getegid())
-            || file::status(self.folder, self.path, self.flags).ok().is_none_or(is_set_id)
-            || (!getuid().is_root() && self.open().ok().is_none_or(has_capabilities))
+        let mut is_privileged = (getuid(), getgid()) != (geteuid(), getegid());
+        let judge = |it: Target<'_>| {
+            is_privileged |= file::status(it.folder, it.path, it.flags).ok().is_none_or(is_set_id)
+                || (!getuid().is_root() && it.open().ok().is_none_or(has_capabilities));
+        };
+        self.follow(judge).is_err() || is_privileged
     }
 
-    /// `shell` is the interpreter of a text that names none.
-    fn follow(self, mut shell: Option<&[u8]>) -> Result<Linkage> {
+    /// Whether there is no such file, as for each wrong guess of a search through `PATH`.
+    pub fn is_missing(self) -> bool {
+        file::status(self.folder, self.path, self.flags).is_err_and(|error| error == Errno::NOENT)
+    }
+
+    /// Shows `visit` this file and each interpreter.
+    fn follow(self, mut visit: impl FnMut(Target<'_>)) -> Result<Linkage> {
+        let mut shell = self.shell;
+        visit(self);
         let (mut head, mut path) = ([0; HEAD], [0; HEAD]);
         let mut format = self.format(&mut head)?;
         for _ in 0..MOST_SCRIPTS {
@@ -133,7 +152,9 @@ impl<'a> Target<'a> {
                 (Format::Text, Some(shell)) => shell,
                 _ => return Err(Errno::NOEXEC),
             };
-            format = Target::new(file::join(&mut path, &[interpreter])?).format(&mut head)?;
+            let next = Target::new(file::join(&mut path, &[interpreter])?);
+            visit(next);
+            format = next.format(&mut head)?;
         }
         if let Format::Elf(linkage) = format { Ok(linkage) } else { Err(Errno::LOOP) }
     }
@@ -165,11 +186,11 @@ pub fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> {
     line.split(|byte| b" \t".contains(byte)).filter(|word| !word.is_empty())
 }
 
-/// As [`Target::linkage`], for `execvp` with this value of `PATH`.
-pub fn search(name: &CStr, folders: Option<&[u8]>) -> Result<Linkage> {
-    let judge = |path: &CStr| Target::new(path).follow(Some(b"/bin/sh"));
+/// Shows `take` the file that `execvp` would start with this value of `PATH`, and its linkage.
+pub fn search<T>(name: &CStr, folders: Option<&[u8]>, take: impl Fn(&CStr, Result<Linkage>) -> T) -> Result<T> {
     // `execvp` also goes on to the next folder if a file's interpreter is missing.
-    find(name, folders, |path| Some(judge(path)).filter(|found| *found != Err(Errno::NOENT)))?
+    let judge = |path: &CStr| Some(Target::new(path).or_shell().linkage()).filter(|found| *found != Err(Errno::NOENT));
+    find(name, folders, |path| judge(path).map(|linkage| take(path, linkage)))
 }
 
 /// Shows `take` each file that `execvp` would try for `name`, until it takes one.
@@ -194,9 +215,6 @@ pub fn find<T>(name: &CStr, folders: Option<&[u8]>, mut take: impl FnMut(&CStr) 
 
 fn linkage(file: &File, head: &[u8]) -> Result<Linkage> {
     let Some(elf) = Elf::new(file, head)? else { return Ok(Linkage::Foreign) };
-    if elf.is_go() {
-        return Ok(Linkage::Go);
-    }
     let loader = match elf.interpreter(&mut [0; 512])? {
         Some(path) if path.to_bytes().windows(7).any(|part| part == b"ld-musl") => return Ok(Linkage::Musl),
         Some(path) => identify(&Target::new(path).open()?)?,
@@ -204,6 +222,9 @@ fn linkage(file: &File, head: &[u8]) -> Result<Linkage> {
         None if elf.has_soname()? => identify(file)?,
         None => return Ok(Linkage::Static),
     };
+    if elf.section(c".go.buildinfo").is_some() && !elf.mentions(b"pthread_create\0") {
+        return Ok(Linkage::Go);
+    }
     Ok(Linkage::Dynamic { loader, asan: elf.starts_with_asan()? })
 }
 
@@ -222,7 +243,7 @@ fn identify(loader: &File) -> Result<Loader> {
 fn is_running(loader: &File) -> Result<bool> {
     const COMPARED: usize = 1024;
     // SAFETY: `getauxval` only reads. The kernel always supplies this entry, so `errno` is left alone.
-    let base = unsafe { libc::getauxval(libc::AT_BASE) } as *const u8;
+    let base = if cfg!(freestanding) { 0 } else { unsafe { libc::getauxval(libc::AT_BASE) } } as *const u8;
     if base.is_null() {
         return Ok(false);
     }

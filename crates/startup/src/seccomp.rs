@@ -6,7 +6,7 @@
 
 #![allow(unsafe_code)] // It forks without libc, and makes system calls by number.
 
-use std::ffi::{CStr, c_long};
+use core::ffi::{CStr, c_long};
 
 use libc::*;
 use rustix::io::retry_on_intr;
@@ -59,7 +59,7 @@ impl Filters {
         match (self, tried) {
             (Self::Count(0), _) => true,
             (Self::Count(count), Some(tried)) => count <= tried,
-            (Self::Count(_) | Self::Uncounted, None) => survives_our_calls(),
+            (Self::Count(_) | Self::Uncounted, None) => survives_calls(calls()),
             (Self::Uncounted, Some(_)) | (Self::Unknown, _) => false,
         }
     }
@@ -77,7 +77,7 @@ const CALLS: &[c_long] = &[
     SYS_getpid, SYS_getrandom, SYS_getsockname, SYS_getsockopt, SYS_gettid, SYS_getuid, SYS_listen, SYS_lseek,
     SYS_madvise, SYS_memfd_create, SYS_mremap, SYS_munlock, SYS_munmap, SYS_nanosleep, SYS_newfstatat, SYS_pread64,
     SYS_preadv, SYS_pwrite64, SYS_pwritev, SYS_read, SYS_recvfrom, SYS_recvmsg, SYS_rt_sigaction, SYS_rt_tgsigqueueinfo,
-    SYS_sched_yield, SYS_sendmsg, SYS_sendto, SYS_setsockopt, SYS_shutdown, SYS_write,
+    SYS_sched_yield, SYS_sendmsg, SYS_sendto, SYS_setsockopt, SYS_shutdown, SYS_tgkill, SYS_write,
 ];
 
 /// The calls whose arguments filters commonly test, with the values that the library gives them.
@@ -112,6 +112,24 @@ const CALLS_WITH_ARGUMENTS: &[(c_long, [c_int; 4])] = &[
     (SYS_prlimit64, [0, RLIMIT_NOFILE as c_int, BAD, 0]),
 ];
 
+/// What the tracer and the image need besides. Many filters that allow the library kill for `ptrace`.
+const TRACER_CALLS: &[(c_long, [c_int; 4])] = &[
+    (SYS_ptrace, [PTRACE_SEIZE as c_int, BAD, 0, 0]),
+    (SYS_prctl, [PR_SET_PTRACER, 0, 0, 0]),
+    (SYS_set_tid_address, [0, 0, 0, 0]),
+    (SYS_rt_sigtimedwait, [BAD, 0, 0, 0]),
+    (SYS_rt_sigqueueinfo, [BAD, 0, 0, 0]),
+];
+
+/// The variable in which the launcher says whether its filters spare a tracer, as `1` or `0`.
+pub const PTRACE_VARIABLE: &str = "TOLLFREE_SECCOMP_PTRACE";
+
+/// Whether a child can make the tracer's calls and live.
+pub fn survives_tracing() -> bool {
+    let calls = arch::IMAGE_CALLS.iter().map(|&number| (number, [BAD, 0, 0, 0])).chain(TRACER_CALLS.iter().copied());
+    survives_calls(calls)
+}
+
 /// The number of each system call that the trial makes.
 pub fn tried_calls() -> impl Iterator<Item = c_long> {
     calls().map(|(number, _)| number).chain([SYS_rt_sigprocmask, SYS_clone, SYS_wait4, SYS_exit_group])
@@ -122,11 +140,11 @@ fn calls() -> impl Iterator<Item = (c_long, [c_int; 4])> {
     plain.chain(CALLS_WITH_ARGUMENTS.iter().copied())
 }
 
-/// Whether a child can make the library's calls and live. A call that only fails does no harm: the library then leaves
+/// Whether a child can make these calls and live. A call that only fails does no harm: the library then leaves
 /// the connection in the kernel.
-fn survives_our_calls() -> bool {
+fn survives_calls(calls: impl Iterator<Item = (c_long, [c_int; 4])>) -> bool {
     // SAFETY: the child makes only system calls. None names any memory, and nothing uses what they open.
-    unsafe { survives(|| calls().for_each(|(number, arguments)| _ = syscall(number, arguments.map(|it| it as usize)))) }
+    unsafe { survives(|| calls.for_each(|(number, arguments)| _ = syscall(number, arguments.map(|it| it as usize)))) }
 }
 
 /// Whether a child, made for the purpose, lives through `work`.
@@ -152,7 +170,7 @@ pub unsafe fn survives(work: impl FnOnce()) -> bool {
 }
 
 /// After `unshare(CLONE_NEWPID)` the first child is the namespace's init, and once that exits no `fork` succeeds.
-fn children_share_our_pid_namespace() -> bool {
+pub(crate) fn children_share_our_pid_namespace() -> bool {
     let inode = |path: &CStr| file::status(AT_FDCWD, path.as_ptr(), 0).map(|status| status.st_ino).ok();
     inode(c"/proc/thread-self/ns/pid") == inode(c"/proc/thread-self/ns/pid_for_children")
 }

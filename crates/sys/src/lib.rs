@@ -16,6 +16,7 @@ mod kernel;
 pub mod probe;
 pub mod quota;
 mod result;
+pub mod signals;
 pub mod text;
 pub mod unix;
 

@@ -11,12 +11,21 @@
 //!                         +---------------------------  jmp the rest
 //! ```
 //!
-//! [`Object`] finds a function, [`Patches`] prepares and writes the jumps, and [`arch`] knows the instructions.
+//! [`Object`] finds a function, and [`Patches`] prepares and writes the jumps.
+//!
+//! Other code enters the kernel by `syscall` instructions of its own, each of which is a **site**. [`sites`] finds those, and
+//! puts a jump beside each, to a [stub](arch::Stub). [`arch`] knows the instructions.
+//!
 //! Nothing here allocates or calls libc's I/O.
 
+#![no_std]
+
 pub mod arch;
+pub mod layout;
 mod object;
 mod patches;
+pub mod sites;
+pub mod stubs;
 mod text;
 
 pub use arch::makes_system_call;
@@ -28,10 +37,20 @@ pub use patches::Patches;
 pub enum Refusal {
     /// The function holds a breakpoint, another library's hook or an instruction that the decoder does not know.
     UnknownCode,
-    /// The function is too short for a jump, or branches into the bytes that the jump would cover.
+    /// The code is too short for a jump, or branches into the bytes that the jump would cover.
     NoRoom,
-    /// The function is more than 2 GiB from its hook.
+    /// The code is more than 2 GiB from its hook.
     OutOfReach,
     /// The kernel refuses both `/proc/self/mem` and `mprotect`.
     ReadOnly,
+    /// There is no memory for the stubs.
+    NoMemory,
+    /// The code has a copy of tollfree, whose own calls must reach the kernel.
+    Tollfree,
+}
+
+impl From<Refusal> for tollfree_observe::Unpatched {
+    fn from(refusal: Refusal) -> Self {
+        if refusal == Refusal::ReadOnly { Self::ReadOnly } else { Self::UnknownCode }
+    }
 }

@@ -5,9 +5,9 @@
 
 #![allow(unsafe_code)] // It reads the tables that the loader has mapped and already relies on.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::marker::PhantomData;
-use std::{iter, slice};
+use core::ffi::{CStr, c_char, c_int, c_void};
+use core::marker::PhantomData;
+use core::{iter, slice};
 
 use libc::{Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 
@@ -22,6 +22,7 @@ const VERSYM_HIDDEN: u16 = 0x8000;
 #[derive(Clone, Copy)]
 pub struct Object<'a> {
     base: usize,
+    path: &'a CStr,
     segments: &'a [Elf64_Phdr],
     symbols: Option<Symbols<'a>>,
 }
@@ -68,9 +69,12 @@ impl<'a> Object<'a> {
     ///
     /// `info` must be the loader's, and the object must stay mapped for as long as the result lives.
     unsafe fn new(info: &dl_phdr_info) -> Self {
-        // SAFETY: the caller answers for the program headers.
-        let segments = unsafe { slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
-        let mut object = Self { base: info.dlpi_addr as usize, segments, symbols: None };
+        // SAFETY: the caller answers for the program headers and the name.
+        let (segments, path) = unsafe {
+            let path = info.dlpi_name.as_ref().map_or(c"", |name| CStr::from_ptr(name));
+            (slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()), path)
+        };
+        let mut object = Self { base: info.dlpi_addr as usize, path, segments, symbols: None };
         object.symbols = object.locate_symbols();
         object
     }
@@ -96,10 +100,35 @@ impl<'a> Object<'a> {
         [value, self.base.wrapping_add(value)].into_iter().find(|&address| self.contains(address))
     }
 
+    /// What was added to the addresses in its file.
+    pub fn base(&self) -> usize {
+        self.base
+    }
+
+    /// Its program headers.
+    pub fn segments(&self) -> &'a [Elf64_Phdr] {
+        self.segments
+    }
+
+    /// The path that it was loaded from, which is empty for the program.
+    pub fn path(&self) -> &'a CStr {
+        self.path
+    }
+
     /// Whether one of its segments holds this address.
     pub fn contains(&self, address: usize) -> bool {
         let mut loaded = self.segments.iter().filter(|segment| segment.p_type == libc::PT_LOAD);
         loaded.any(|segment| (address.wrapping_sub(self.base) as u64).wrapping_sub(segment.p_vaddr) < segment.p_memsz)
+    }
+
+    /// Whether it has the note that holds a Go program's build id.
+    pub fn is_go(&self) -> bool {
+        self.segments.iter().filter(|segment| segment.p_type == libc::PT_NOTE).any(|notes| {
+            let (start, size) = (self.base.wrapping_add(notes.p_vaddr as usize), notes.p_filesz as usize);
+            // SAFETY: one of its segments holds those bytes.
+            let words = || unsafe { slice::from_raw_parts(start as *const u8, size) }.windows(8);
+            self.contains(start) && self.contains(start + size - 1) && words().any(|it| it == b"\x04\0\0\0Go\0\0")
+        })
     }
 
     /// Whether it exports a function of this name.

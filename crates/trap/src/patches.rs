@@ -2,21 +2,11 @@
 
 #![allow(unsafe_code)] // It changes code.
 
-use std::slice;
-
 use crate::Refusal;
-use crate::arch::{self, JUMP_SIZE, Trampoline};
-use crate::text::Text;
+use crate::arch::{self, Trampoline};
+use crate::text::{Jump, Text};
 
 const COUNT: usize = Trampoline::COUNT;
-/// The jumps in one aligned block of this size are written in one call. Every page size is a multiple of it.
-const RUN: usize = 4096;
-
-#[derive(Clone, Copy, Default)]
-struct Jump {
-    address: usize,
-    code: [u8; JUMP_SIZE],
-}
 
 /// The jumps that a process is about to get. The trampolines' space serves one such set.
 pub struct Patches {
@@ -55,19 +45,7 @@ impl Patches {
         // SAFETY: nothing leads to the trampolines yet.
         unsafe { text.write(Trampoline::address(0), Trampoline::as_bytes(&self.trampolines[..self.count]))? };
         ready();
-        self.jumps[..self.count].sort_unstable_by_key(|jump| jump.address);
-        let mut buffer = [0; RUN + JUMP_SIZE];
-        for run in self.jumps[..self.count].chunk_by(|one, other| one.address / RUN == other.address / RUN) {
-            let start = run[0].address;
-            let bytes = &mut buffer[..run[run.len() - 1].address + JUMP_SIZE - start];
-            // SAFETY: these bytes lie between two functions' entries on one page of code.
-            bytes.copy_from_slice(unsafe { slice::from_raw_parts(start as *const u8, bytes.len()) });
-            for jump in run {
-                bytes[jump.address - start..][..JUMP_SIZE].copy_from_slice(&jump.code);
-            }
-            // SAFETY: only the jumps differ from what is there, and the caller answers for those.
-            unsafe { text.write(start, bytes)? };
-        }
-        Ok(())
+        // SAFETY: the caller answers for the jumps.
+        unsafe { text.write_jumps(&mut self.jumps[..self.count]) }
     }
 }

@@ -2,24 +2,59 @@
 
 #![allow(unsafe_code)] // It changes code.
 
-use std::os::fd::OwnedFd;
+use core::slice;
 
 use rustix::fs::{CWD, Mode, OFlags, openat};
 use rustix::mm::{MprotectFlags, mprotect};
-use rustix::param::page_size;
+use tollfree_sys::fd::Owned;
+use tollfree_sys::page_size;
 
-use crate::{Refusal, arch};
+use crate::Refusal;
+use crate::arch::{self, JUMP_SIZE};
+
+/// The jumps in one aligned block of this size are written in one call. Every page size is a multiple of it.
+const RUN: usize = 4096;
+
+/// A jump that is to be written.
+#[derive(Clone, Copy, Default)]
+pub struct Jump {
+    pub address: usize,
+    pub code: [u8; JUMP_SIZE],
+}
 
 /// The means to write code.
 pub struct Text {
     /// `/proc/self/mem`, which works where no mapping may be writable and executable, as under systemd's
     /// `MemoryDenyWriteExecute`. It is missing without `/proc`, and since Linux 6.12 a kernel can refuse such writes.
-    memory: Option<OwnedFd>,
+    memory: Option<Owned>,
 }
 
 impl Text {
     pub fn open() -> Self {
-        Self { memory: openat(CWD, c"/proc/self/mem", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty()).ok() }
+        let memory = openat(CWD, c"/proc/self/mem", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty());
+        Self { memory: memory.ok().map(Owned::from) }
+    }
+
+    /// After a failure, some of the jumps may stand.
+    ///
+    /// # Safety
+    ///
+    /// As for [`write`](Self::write), for each jump's page. The code must behave as before with any of the jumps.
+    pub unsafe fn write_jumps(&mut self, jumps: &mut [Jump]) -> Result<(), Refusal> {
+        jumps.sort_unstable_by_key(|jump| jump.address);
+        let mut buffer = [0; RUN + JUMP_SIZE];
+        for run in jumps.chunk_by(|one, other| one.address / RUN == other.address / RUN) {
+            let start = run[0].address;
+            let bytes = &mut buffer[..run[run.len() - 1].address + JUMP_SIZE - start];
+            // SAFETY: these bytes lie between two jumps on one page of code.
+            bytes.copy_from_slice(unsafe { slice::from_raw_parts(start as *const u8, bytes.len()) });
+            for jump in run {
+                bytes[jump.address - start..][..JUMP_SIZE].copy_from_slice(&jump.code);
+            }
+            // SAFETY: only the jumps differ from what is there, and the caller answers for those.
+            unsafe { self.write(start, bytes)? };
+        }
+        Ok(())
     }
 
     /// # Safety

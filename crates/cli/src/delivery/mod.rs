@@ -16,8 +16,11 @@ use std::{env, io};
 pub use self::copy::draft;
 use self::trust::Audience;
 
-/// The contents of `libtollfree.so`.
-pub const LIBRARY: &[u8] = include_bytes!(env!("EMBEDDED_LIBRARY"));
+tollfree_startup::embed! {
+    /// The contents of `libtollfree.so`. A tracer can map the image from here too.
+    pub LIBRARY = env!("EMBEDDED_LIBRARY")
+}
+
 const VERSIONED_NAME: &str =
     concat!("libtollfree-", env!("CARGO_PKG_VERSION"), "-", env!("EMBEDDED_LIBRARY_HASH"), ".so");
 

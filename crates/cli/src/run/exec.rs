@@ -6,13 +6,15 @@
 
 #![allow(unsafe_code)] // Constructors, signal dispositions and a bare `execvpe` have no safe interface.
 
-use std::ffi::{CString, OsString};
+use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 use std::{env, io, mem, ptr};
 
 use tollfree_startup::environment::{Environment, Leftover, List};
-use tollfree_startup::program;
+use tollfree_startup::launch;
+use tollfree_startup::program::{self, Linkage, Target};
+use tollfree_sys::{Errno, errno};
 
 unsafe extern "C" {
     static environ: List;
@@ -53,14 +55,30 @@ fn restore_what_was_inherited() {
     }
 }
 
-/// Sets the variables, or unsets those that are empty, and executes `command`, which is not empty, searching `PATH`. The
-/// program gets the library only if that is known to fit. Returns only on failure.
+/// The file that `execvp` would start for a name, and its linkage.
+pub(super) fn find(name: &OsStr) -> Option<(CString, Result<Linkage, Errno>)> {
+    let (name, folders) = (CString::new(name.as_bytes()).ok()?, env::var_os("PATH"));
+    program::search(&name, folders.as_deref().map(OsStr::as_bytes), |path, linkage| (path.to_owned(), linkage)).ok()
+}
+
+/// What is to be executed, and how.
+pub(super) struct Program<'a> {
+    /// Its name and arguments.
+    pub command: &'a [OsString],
+    /// What [`find`] gave for that name.
+    pub found: Option<(CString, Result<Linkage, Errno>)>,
+    /// Whether the seccomp filters allow a tracer.
+    pub may_trace: bool,
+}
+
+/// Sets the variables, or unsets those that are empty, and executes the program, searching `PATH`. tollfree enters it only
+/// by a way that is known to fit. Returns only on failure.
 ///
 /// # Safety
 ///
 /// The process must have only one thread.
-pub(super) unsafe fn become_program(command: &[OsString], variables: &[(OsString, OsString)]) -> io::Error {
-    let words: Vec<_> = match command.iter().map(|word| CString::new(word.as_bytes())).collect() {
+pub(super) unsafe fn become_program(program: Program<'_>, variables: &[(OsString, OsString)]) -> io::Error {
+    let words: Vec<_> = match program.command.iter().map(|word| CString::new(word.as_bytes())).collect() {
         Ok(words) => words,
         Err(nul) => return nul.into(),
     };
@@ -69,16 +87,17 @@ pub(super) unsafe fn become_program(command: &[OsString], variables: &[(OsString
         // SAFETY: there is no other thread, so nothing reads the environment meanwhile.
         unsafe { if value.is_empty() { env::remove_var(name) } else { env::set_var(name, value) } };
     }
-    let start = |list| {
+    let start = |list, _| {
         restore_what_was_inherited();
         // SAFETY: both arrays end in a null pointer, and the strings of `argv` live in `words`.
-        unsafe { libc::execvpe(words[0].as_ptr(), argv.as_ptr(), list) };
-        io::Error::last_os_error()
+        errno::checked(|| unsafe { libc::execvpe(words[0].as_ptr(), argv.as_ptr(), list) } as isize)
     };
-    // SAFETY: libc keeps it valid, and nothing changes it from here on.
-    let (list, environment) = unsafe { (environ, Environment::new(environ)) };
-    match environment.edit_for(|| program::search(&words[0], environment.get("PATH"))) {
-        None => start(list),
-        Some(edit) => environment.with_edit(edit, &Leftover::default(), start).unwrap_or_else(io::Error::from),
-    }
+    let (path, linkage) = program.found.unwrap_or((CString::default(), Err(Errno::NOENT)));
+    // SAFETY: libc keeps the environment valid, and nothing changes it from here on.
+    let outcome = unsafe {
+        let (place, variables) =
+            (launch::place(Environment::new(environ), || linkage), (environ, &Leftover::default()));
+        launch::exec(Target::new(&path).or_shell(), variables, place, || program.may_trace, start)
+    };
+    outcome.err().unwrap_or(Errno::NOEXEC).into()
 }

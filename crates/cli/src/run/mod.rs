@@ -12,9 +12,11 @@ use std::path::PathBuf;
 use std::{env, io};
 
 pub use options::{Options, Tuning};
-pub use sandbox::allows_tollfree;
+pub use sandbox::{allows_tollfree, allows_tracer};
 use tollfree_socket::settings::{self, Settings};
-use tollfree_startup::seccomp::Filters;
+use tollfree_startup::environment::LIBRARY_VARIABLE;
+use tollfree_startup::program::Linkage;
+use tollfree_startup::seccomp::{self, Filters};
 
 use crate::failure::Failure;
 use crate::{delivery, preload};
@@ -26,7 +28,9 @@ use crate::{delivery, preload};
 /// The process must have only one thread.
 #[allow(unsafe_code)] // It forks without libc, and changes the environment.
 pub unsafe fn run(options: &Options) -> Result<Infallible, Failure> {
-    let mut tried = Some(0);
+    let (found, mut tried, mut may_trace) = (exec::find(&options.command[0]), Some(0), None);
+    let needs_image = matches!(found, Some((_, Ok(Linkage::Static | Linkage::Musl | Linkage::Go))));
+    let mut own_file = None;
     let mut changes = changes(&options.tuning, || {
         let filters = Filters::current();
         // SAFETY: the caller answers for the threads, and nothing here starts one.
@@ -35,12 +39,26 @@ pub unsafe fn run(options: &Options) -> Result<Infallible, Failure> {
         }
         // With no count to go by, each program makes its own trial.
         tried = filters.count();
-        delivery::library().map(Some)
+        may_trace = Some(allows_tracer(filters));
+        // A container may have nothing but the program, and no folder that can be written. The command holds the image too.
+        match (!options.no_preload).then(delivery::library) {
+            Some(Err(_)) if needs_image => {}
+            Some(library) => return library.map(Some),
+            None => {}
+        }
+        own_file = env::current_exe().ok();
+        Ok(None)
     })?;
-    let tried = tried.map(|count| count.to_string()).unwrap_or_default();
-    changes.push((OsStr::from_bytes(settings::SECCOMP_FILTERS.to_bytes()).into(), tried.into()));
+    let verdict = may_trace.filter(|_| tried != Some(0)).map(|may_trace| u8::from(may_trace).to_string());
+    let tried = tried.map(|count| count.to_string());
+    changes.extend([
+        (OsStr::from_bytes(settings::SECCOMP_FILTERS.to_bytes()).into(), tried.unwrap_or_default().into()),
+        (seccomp::PTRACE_VARIABLE.into(), verdict.unwrap_or_default().into()),
+        (LIBRARY_VARIABLE.into(), own_file.unwrap_or_default().into()),
+    ]);
+    let program = exec::Program { command: &options.command, found, may_trace: may_trace == Some(true) };
     // SAFETY: as above.
-    let error = unsafe { exec::become_program(&options.command, &changes) };
+    let error = unsafe { exec::become_program(program, &changes) };
     Err(Failure::to_start(&options.command[0], &error))
 }
 

@@ -14,6 +14,10 @@ pub struct Options {
     #[command(flatten)]
     pub(super) tuning: Tuning,
 
+    /// Enter every program as a static one is entered, and set no LD_PRELOAD
+    #[arg(long)]
+    pub(super) no_preload: bool,
+
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     pub(super) command: Vec<OsString>,

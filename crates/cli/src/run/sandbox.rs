@@ -19,3 +19,8 @@ pub unsafe fn allows_tollfree(filters: Filters) -> bool {
     let can_deliver = || unsafe { seccomp::survives(|| _ = panic::catch_unwind(delivery::library)) };
     matches!(filters, Filters::Count(0) | Filters::Unknown) || (filters.allow_library(None) && can_deliver())
 }
+
+/// Whether filters that [allow tollfree](allows_tollfree) spare a tracer too.
+pub fn allows_tracer(filters: Filters) -> bool {
+    filters == Filters::Count(0) || (filters != Filters::Unknown && seccomp::survives_tracing())
+}

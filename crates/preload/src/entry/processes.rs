@@ -3,21 +3,19 @@
 //! Inside libc, every way to a new image ends in `execve`, `execveat` or `fexecve`, and `system` and `popen` use
 //! `posix_spawn`.
 
-use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_ulong, c_void};
-use std::mem::{MaybeUninit, transmute};
+use std::mem::transmute;
 
 use libc::{AT_EMPTY_PATH, AT_FDCWD, pid_t};
-use tollfree_process::{exec, fork, lifecycle, platform, table};
+use tollfree_process::program::execute;
+use tollfree_process::{fork, lifecycle, sandbox};
 use tollfree_startup::environment::List;
 use tollfree_startup::program::Target;
-use tollfree_sys::arch::syscall;
 use tollfree_sys::errno::{checked, finish_int};
-use tollfree_sys::{Errno, Result, detour, vfork_between};
+use tollfree_sys::{detour, vfork_between};
 
+use crate::glibc;
 use crate::next::{EntryPoint, Next, Reach};
-use crate::traces::clear_traces;
-use crate::{child, glibc, sandbox};
 
 pub type Text = *const c_char;
 pub type Opaque = *mut c_void;
@@ -25,17 +23,19 @@ pub type Spawn = unsafe extern "C-unwind" fn(Opaque, Text, Opaque, Opaque, List,
 
 entries! {
     #[patched]
-    fn execve(path: Text, arguments: List, variables: List) -> c_int =>
-        finish_int(exec_path(path, variables, |list| checked(|| real(path, arguments, list) as isize)));
+    fn execve(path: Text, arguments: List, variables: List) -> c_int => {
+        let start = |list| checked(|| real(path, arguments, list) as isize);
+        finish_int(execute(Target::at(AT_FDCWD, path, 0), variables, start))
+    };
     #[patched]
     fn fexecve(fd: c_int, arguments: List, variables: List) -> c_int => {
         let start = |list| checked(|| real(fd, arguments, list) as isize);
-        finish_int(exec(Target::at(fd, c"".as_ptr(), AT_EMPTY_PATH), variables, start))
+        finish_int(execute(Target::at(fd, c"".as_ptr(), AT_EMPTY_PATH), variables, start))
     };
     #[patched]
     fn execveat(folder: c_int, path: Text, arguments: List, variables: List, flags: c_int) -> c_int => {
         let start = |list| checked(|| real(folder, path, arguments, list, flags) as isize);
-        finish_int(exec(Target::at(folder, path, flags), variables, start))
+        finish_int(execute(Target::at(folder, path, flags), variables, start))
     };
     #[patched_only]
     fn _Fork() -> pid_t => finish_int(fork::fork(direct!()));
@@ -51,28 +51,7 @@ entries! {
         finish_int(lifecycle::before_unsharing_files().and_then(|()| direct!()()));
     #[patched]
     fn prctl(option: c_int, mode: c_ulong, filter: c_ulong, fourth: c_ulong, fifth: c_ulong) -> c_int,
-        when sandbox::is_filter(option, mode, filter) => finish_int(sandbox::before_filter().and_then(|()| direct!()()));
-}
-
-/// Gives the process a new image: `start` makes the call, with the environment that suits that program.
-pub unsafe fn exec(program: Target<'_>, variables: List, start: impl FnOnce(List) -> Result<usize>) -> Result<usize> {
-    let linkage = Cell::new(None);
-    let examine = || program.linkage().inspect(|&found| linkage.set(Some(found)));
-    child::with_variables(variables, examine, |variables| {
-        let is_launched = || glibc::without_cancellation(|| child::is_launched(program, linkage.get(), variables));
-        exec::exec(is_launched, || start(variables))
-    })?
-}
-
-/// Like [`exec`], for a path. A search of `PATH` tries many that name no file, which must not disturb the sockets.
-pub unsafe fn exec_path(path: Text, variables: List, start: impl FnOnce(List) -> Result<usize>) -> Result<usize> {
-    let mut status = MaybeUninit::<libc::stat>::uninit();
-    let arguments = [AT_FDCWD as usize, path as usize, status.as_mut_ptr() as usize, 0];
-    let has_sockets = table::has_been_used() && platform::is_active() && !sandbox::is_confined();
-    if has_sockets && syscall(libc::SYS_newfstatat, arguments) == Err(Errno::NOENT) {
-        return Err(Errno::NOENT);
-    }
-    exec(Target::at(AT_FDCWD, path, 0), variables, start)
+        when sandbox::is_filter(option, mode, filter) => finish_int(lifecycle::before_filter().and_then(|()| direct!()()));
 }
 
 /// Defines the wrapper of each version of each function that spawns. Its child runs in its parent's memory, as the child
@@ -91,7 +70,6 @@ macro_rules! spawns {
                     lifecycle::before_vfork();
                     let real = transmute::<Opaque, Spawn>(NEXT.address());
                     let result = real(child, path, actions, attributes, arguments, variables);
-                    clear_traces();
                     lifecycle::after_vfork();
                     result
                 }
@@ -128,7 +106,6 @@ extern "C" fn prepare_vfork() -> isize {
 /// Takes the kernel's result, first in the child and then in the parent.
 extern "C" fn finish_vfork(result: isize) -> pid_t {
     if result > 0 {
-        clear_traces();
         lifecycle::after_vfork();
     }
     finish_int(tollfree_sys::decode(result))
@@ -140,10 +117,6 @@ detour!(clone_hook, prepare_clone);
 extern "C" fn prepare_clone(_start: Opaque, _stack: Opaque, flags: c_int) -> *mut c_void {
     extern "C" fn refuse() -> c_int {
         -1
-    }
-    if lifecycle::is_vfork(flags) {
-        // Nothing of ours runs when this call returns, so each one clears up after the one before.
-        clear_traces();
     }
     if finish_int(lifecycle::before_clone(flags).map(|()| 0)) == 0 { CLONE.address() } else { refuse as *mut c_void }
 }

@@ -3,17 +3,17 @@
 //! Such a process promotes nothing, but its children must still start. libc's own calls to `execve` do not reach that
 //! wrapper, so each exported name decides the environment itself. `system` and `popen` take none, and cannot.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::mem::transmute;
 use std::ptr::null;
 
-use tollfree_startup::environment::List;
-use tollfree_startup::program::Linkage;
+use tollfree_process::program::with_variables;
+use tollfree_startup::environment::{Environment, List};
+use tollfree_startup::program::{self, Linkage, Target};
 use tollfree_sys::errno::{checked, finish_int};
 use tollfree_sys::{Result, with_list};
 
 use super::processes::{Opaque, Spawn, Text, execve};
-use crate::child::{self, own_variables};
 use crate::next::{EntryPoint, Next, Reach};
 use crate::patching::is_patched;
 
@@ -22,8 +22,20 @@ entries! {
     fn execvp(file: Text, arguments: List) -> c_int, when !is_patched() => execvpe(file, arguments, own_variables());
     fn execvpe(file: Text, arguments: List, variables: List) -> c_int, when !is_patched() => {
         let start = |list| checked(|| real(file, arguments, list) as isize);
-        finish_int(child::with_variables(variables, || child::search(file), start).and_then(|result| result))
+        finish_int(with_variables(variables, || search(file), start).and_then(|result| result))
     };
+}
+
+unsafe fn own_variables() -> List {
+    unsafe extern "C" {
+        static environ: List;
+    }
+    environ
+}
+
+/// The linkage of the program that `execvp` would find. Like `execvpe`, it goes by the caller's `PATH`, not the child's.
+unsafe fn search(name: Text) -> Result<Linkage> {
+    program::search(CStr::from_ptr(name), Environment::new(own_variables()).get("PATH"), |_, linkage| linkage)?
 }
 
 with_list!(execl, execv);
@@ -64,8 +76,8 @@ macro_rules! spawn {
     };
 }
 
-spawn!(posix_spawn, SPAWN, |path| child::at(libc::AT_FDCWD, path, 0));
-spawn!(posix_spawnp, SPAWNP, child::search);
+spawn!(posix_spawn, SPAWN, |path| Target::at(libc::AT_FDCWD, path, 0).linkage());
+spawn!(posix_spawnp, SPAWNP, search);
 
 unsafe fn spawn(
     variables: List,
@@ -75,5 +87,5 @@ unsafe fn spawn(
     if is_patched() {
         return start(variables);
     }
-    child::with_variables(variables, linkage, start).unwrap_or_else(|error| error.raw_os_error())
+    with_variables(variables, linkage, start).unwrap_or_else(|error| error.raw_os_error())
 }

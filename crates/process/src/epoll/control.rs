@@ -4,7 +4,7 @@ use core::ffi::c_int;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use tollfree_observe::Reason;
-use tollfree_socket::Guard;
+use tollfree_socket::{Direction, Guard, Phase};
 use tollfree_sys::events::READABLE;
 use tollfree_sys::{Errno, RawFd, Result, probe};
 
@@ -77,6 +77,20 @@ fn control(
         Rest::HandOver if operation == EPOLL_CTL_ADD => handover::one(fd, Reason::Nested).and_then(|()| direct()),
         _ => direct(),
     }
+}
+
+/// Lets a read of a promoted socket fail with `EAGAIN` as if its bytes had come a moment later: the socket's one epoll
+/// set will report a new edge. Returns false if the read must go ahead.
+pub fn postpone_read(fd: RawFd) -> bool {
+    let postpone = || {
+        let mut locked = Socket::lock_number(fd)?;
+        let is_fit = locked.phase() == Phase::Promoted && locked.connection().timeout(Direction::In).is_none();
+        let (socket, mut sets) = (locked.socket(), locked.watchers().list().into_iter().flatten());
+        drop(locked);
+        let (set, number) = sets.next().filter(|_| is_fit && sets.next().is_none())?;
+        Some(set.repeat_edge(number, socket))
+    };
+    thread::try_critical(postpone) == Some(true)
 }
 
 impl State {

@@ -28,6 +28,17 @@ impl Watcher<Socket> for Set {
             state.wake_sleepers();
         }
     }
+
+    fn repeat_edge(&'static self, fd: RawFd, socket: &'static Socket) -> bool {
+        let mut state = self.state.lock();
+        let waits =
+            |found: &&mut Registration| found.is_managed() && found.is_waiting() && found.wanted.events & EDGE != 0;
+        let Some(registration) = state.member(fd, socket).filter(waits) else { return false };
+        registration.due = Due::Edge;
+        state.heat(fd);
+        state.wake_sleepers();
+        true
+    }
 }
 
 impl State {

@@ -30,5 +30,5 @@ mod registration;
 pub(crate) mod set;
 mod wait;
 
-pub use self::control::epoll_ctl;
+pub use self::control::{epoll_ctl, postpone_read};
 pub use self::wait::{epoll_wait, is_tracked_wait};

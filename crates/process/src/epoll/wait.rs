@@ -141,7 +141,8 @@ impl<F: Frontend, K: Fn(Nanos) -> Result<usize>> Wait for EpollWait<'_, F, K> {
             now.saturating_sub(state.checked) > LIVENESS_TTL || thread::current().poll_is_stale.load(Relaxed);
         self.collect(&mut state, is_stale);
         let is_settled = state.dirty.is_empty();
-        if self.count > 0 || (has_expired && self.turn == Turn::Asked && is_settled) {
+        let is_recent = || F::polls_constantly() && !is_stale && !state.doorbells.is_empty();
+        if self.count > 0 || (has_expired && is_settled && (self.turn == Turn::Asked || is_recent())) {
             state.wake_sleepers();
             set.release(state);
             return Step::Done(Ok(self.count));

@@ -229,7 +229,7 @@ impl Env for Socket {
     }
 
     fn may_promote(&self) -> bool {
-        !FORKING.load(Relaxed)
+        !FORKING.load(Relaxed) && platform::sees_every_call()
     }
 
     #[inline(always)]

@@ -11,6 +11,9 @@ pub const MOST_SETS: usize = 4;
 pub trait Watcher<S>: Sync {
     /// Brings the registration of this socket under this number in line with the socket's state.
     fn realign(&'static self, fd: RawFd, socket: &'static S);
+
+    /// Has the next wait report that registration as if more bytes had come. Returns false unless it waits for such an edge.
+    fn repeat_edge(&'static self, fd: RawFd, socket: &'static S) -> bool;
 }
 
 struct Item<S: 'static> {

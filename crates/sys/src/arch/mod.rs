@@ -9,7 +9,9 @@ mod x86_64;
 mod x86_64_faults;
 mod x86_64_handlers;
 mod x86_64_stubs;
+mod x86_64_threads;
 
 pub use x86_64::*;
 pub use x86_64_faults::*;
 pub use x86_64_handlers::*;
+pub use x86_64_threads::*;

@@ -52,6 +52,10 @@ pub fn modern_form(number: i64) -> i64 {
         libc::SYS_epoll_create => libc::SYS_epoll_create1,
         libc::SYS_epoll_wait => libc::SYS_epoll_pwait,
         libc::SYS_fork => libc::SYS_clone,
+        libc::SYS_creat => libc::SYS_openat,
+        libc::SYS_eventfd => libc::SYS_eventfd2,
+        libc::SYS_signalfd => libc::SYS_signalfd4,
+        libc::SYS_inotify_init => libc::SYS_inotify_init1,
         _ => number,
     }
 }
@@ -92,51 +96,18 @@ pub fn abort() -> ! {
     unsafe { asm!("ud2", options(noreturn, nomem, nostack)) }
 }
 
-/// The address from which the ELF ABI reaches this thread's variables.
-#[inline(always)]
-pub fn thread_pointer() -> usize {
-    let address;
-    // SAFETY: the ABI keeps the pointer's own value at that place.
-    unsafe { asm!("mov {}, qword ptr fs:[0]", out(reg) address, options(nostack, pure, readonly, preserves_flags)) };
-    address
-}
+/// What marks code that has a copy of tollfree. It starts like a `syscall`, so the search for those finds it.
+pub const SIGNATURE: &[u8] = b"\x0f\x05tollfree";
 
-/// Defines `fn $function() -> &'static $type`, which gives each thread a value of its own that starts as all zeros.
-///
-/// `thread_local!` needs `std`, and in a shared library goes through `__tls_get_addr`, which may call `malloc`. This
-/// value lies at a fixed distance from the [thread pointer](thread_pointer) instead.
-///
-/// The caller writes `unsafe` to promise that zeros are a valid `$type`, and that no reference to a part of it can reach
-/// another thread.
-#[macro_export]
-macro_rules! thread_block {
-    ($(#[$doc:meta])* unsafe $symbol:literal: $visibility:vis fn $function:ident() -> $type:ty) => {
-        core::arch::global_asm!(
-            concat!(".pushsection .tbss.", $symbol, ", \"awT\", @nobits"),
-            ".balign 64",
-            concat!(".globl ", $symbol),
-            concat!(".hidden ", $symbol),
-            concat!($symbol, ": .zero {size}"),
-            ".popsection",
-            size = const size_of::<$type>(),
-        );
-
-        $(#[$doc])*
-        #[inline(always)]
-        $visibility fn $function() -> &'static $type {
-            let address: usize;
-            // SAFETY: this is the ABI's initial-exec sequence, and the macro's caller answers for the type.
-            unsafe {
-                core::arch::asm!(
-                    concat!("mov {0}, qword ptr fs:[0]; add {0}, qword ptr [rip + ", $symbol, "@GOTTPOFF]"),
-                    out(reg) address,
-                    options(nostack, pure, readonly),
-                );
-                &*(address as *const $type)
-            }
-        }
-    };
-}
+#[used]
+static SIGNED: unsafe extern "C" fn() = {
+    #[unsafe(naked)]
+    unsafe extern "C" fn signature() {
+        // SAFETY: nothing calls it.
+        core::arch::naked_asm!("syscall", ".ascii \"tollfree\"", ".skip 16, 0xcc")
+    }
+    signature
+};
 
 unsafe extern "C" {
     pub(super) fn memmove(to: *mut c_void, from: *const c_void, size: usize) -> *mut c_void;

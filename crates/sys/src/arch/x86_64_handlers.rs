@@ -27,6 +27,11 @@ pub fn mask_of(context: *mut ucontext_t) -> *mut u64 {
     context.wrapping_byte_add(offset_of!(ucontext_t, uc_sigmask)).cast()
 }
 
+/// The address of the instruction at which a context goes on.
+pub fn next_instruction(context: &mut ucontext_t) -> &mut i64 {
+    &mut context.uc_mcontext.gregs[libc::REG_RIP as usize]
+}
+
 /// Calls a handler with a context that describes the caller, which has this `mask` and this `alternate` stack. The handler
 /// runs below `top`, or on the caller's stack if that is zero. Returns the mask that it has left in the context.
 ///

@@ -51,8 +51,7 @@ enum Operands {
 /// Decodes the instruction that `code` starts with. `None` means that it is unknown or cut short.
 pub fn decode(code: &[u8]) -> Option<Instruction> {
     let code = &code[..code.len().min(LONGEST)];
-    let is_prefix = |byte: &&u8| matches!(byte, 0x26 | 0x2e | 0x36 | 0x3e | 0x64..=0x67 | 0xf0 | 0xf2 | 0xf3);
-    let mut at = code.iter().take_while(is_prefix).count();
+    let mut at = code.iter().take_while(|byte| is_prefix(**byte)).count();
     let narrow = code[..at].contains(&0x66);
     let rex = Some(*code.get(at)?).filter(|byte| byte & 0xf0 == 0x40);
     at += usize::from(rex.is_some());
@@ -85,6 +84,11 @@ pub fn decode(code: &[u8]) -> Option<Instruction> {
         }
     };
     (length <= code.len()).then_some(Instruction { length, kind })
+}
+
+/// Whether a byte is a legacy prefix.
+pub(super) fn is_prefix(byte: u8) -> bool {
+    matches!(byte, 0x26 | 0x2e | 0x36 | 0x3e | 0x64..=0x67 | 0xf0 | 0xf2 | 0xf3)
 }
 
 fn one_byte(opcode: u8, modrm: Option<u8>, narrow: bool, wide: bool) -> Option<Operands> {
@@ -153,6 +157,23 @@ fn modrm(code: &[u8]) -> Option<(usize, bool)> {
         _ => 0,
     };
     Some((1 + usize::from(has_sib) + displacement, relative))
+}
+
+/// The length of an instruction that is found in code, but that [`decode`] refuses because it cannot be moved.
+pub(super) fn fixed_length(code: &[u8]) -> Option<usize> {
+    let with_modrm = |before: usize| Some(before + modrm(code.get(before..)?)?.0);
+    match code {
+        // `int3`, `fwait`, `int`, and the loops.
+        [0xcc | 0x9b, ..] => Some(1),
+        [0xcd | 0xe0..=0xe3, ..] => Some(2),
+        // `xbegin`, and `pop` to memory.
+        [0xc7, 0xf8, ..] => Some(6),
+        [0x8f, ..] => with_modrm(1),
+        // `xgetbv`, `rdtscp` and the like, and `ud1`.
+        [0x0f, 0x01 | 0xb9, ..] => with_modrm(2),
+        [0x67, 0x0f, 0xb9, ..] => with_modrm(3),
+        _ => None,
+    }
 }
 
 /// Whether a function enters the kernel by an instruction of its own.

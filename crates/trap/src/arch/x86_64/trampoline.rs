@@ -7,7 +7,7 @@
 
 #![allow(unsafe_code)] // It reserves space in the text.
 
-use std::mem::offset_of;
+use core::mem::offset_of;
 
 use super::decoder::{self, Branch, Instruction, Kind};
 use super::jump::displacement;
@@ -25,7 +25,7 @@ pub struct Trampoline {
     origin: usize,
 }
 
-std::arch::global_asm!(
+core::arch::global_asm!(
     ".pushsection .text.tollfree_trampolines, \"ax\", @progbits",
     ".balign {size}",
     ".globl tollfree_trampolines",
@@ -64,6 +64,11 @@ impl Trampoline {
 
     /// Moves whole instructions to `address`, and adds the jump back to the instruction that follows them.
     pub fn new(moved: &[u8], address: usize) -> Result<Self, Refusal> {
+        Self::leading_to(moved.as_ptr_range().end as usize, moved, address)
+    }
+
+    /// As [`new`](Self::new), but the last jump goes to `next`.
+    pub fn leading_to(next: usize, moved: &[u8], address: usize) -> Result<Self, Refusal> {
         let origin = moved.as_ptr() as usize;
         let mut builder = Builder { trampoline: Self { origin, ..Self::EMPTY }, address, length: 0 };
         let mut offset = 0;
@@ -81,14 +86,19 @@ impl Trampoline {
             }
             offset += length;
         }
-        builder.branch(offset, Branch::Always, origin + offset)?;
+        builder.branch(offset, Branch::Always, next)?;
         Ok(builder.trampoline)
+    }
+
+    /// Where the instruction that starts at this offset came from.
+    pub fn origin_of(&self, offset: usize) -> Option<usize> {
+        self.offsets.get(offset).map(|&moved| self.origin + usize::from(moved))
     }
 
     /// The bytes to write to the text.
     pub fn as_bytes(all: &[Self]) -> &[u8] {
         // SAFETY: a trampoline is plain bytes, with no padding.
-        unsafe { std::slice::from_raw_parts(all.as_ptr().cast(), size_of_val(all)) }
+        unsafe { core::slice::from_raw_parts(all.as_ptr().cast(), size_of_val(all)) }
     }
 }
 

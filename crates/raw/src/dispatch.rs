@@ -1,0 +1,158 @@
+//! One call, from its frame to its result.
+
+use core::ffi::c_long;
+use core::sync::atomic::Ordering::Relaxed;
+
+use tollfree_observe::Reason;
+use tollfree_process::syscall::{self, is_served};
+use tollfree_process::{epoll, io, lifecycle, sandbox, signals, table, thread};
+use tollfree_sys::{Errno, RawFd, Result, encode};
+
+use crate::arch::{self, Frame};
+use crate::clone::{self, Child};
+use crate::frontend::{self, ABORTED, Raw};
+use crate::stacks;
+use crate::state::state;
+
+/// A stub's note for a site in a Go program.
+pub const GO: usize = 1;
+/// How many reads in a row one goroutine may make before it has to let the others run.
+const LONGEST_STREAK: u8 = 4;
+
+/// Serves an `mmap` of code, given its arguments. `None` leaves it to the kernel.
+pub type Mapper = unsafe fn([usize; 6]) -> Option<Result<usize>>;
+
+/// Whether a site that makes calls of this number needs a jump, `mmap` apart.
+pub fn is_wanted(number: c_long) -> bool {
+    is_served(number) || arch::OWN_CALLS.contains(&number)
+}
+
+/// Serves the call in a frame, and sets where the thread goes on. `map` serves `mmap`.
+///
+/// # Safety
+///
+/// The entry must just have made the frame.
+#[inline(always)]
+pub unsafe fn dispatch(frame: &mut Frame, map: Mapper) {
+    // SAFETY: a stub lasts as long as its object's code, which this thread is in.
+    let (state, stub) = (state(), unsafe { &*frame.stub });
+    let (is_go, number) = (stub.note == GO, frame.number);
+    state.is_go.store(is_go, Relaxed);
+    state.has_slept.set(false);
+    stacks::list_if_new();
+    // SAFETY: the caller answers for the frame.
+    let outcome = unsafe {
+        // In a critical section the call is that of a sanitizer, which stands in for a function that the library has called.
+        if thread::current().is_critical() || is_plainly_the_kernels(frame) {
+            None
+        } else if cfg!(freestanding) {
+            serve(frame, map)
+        } else {
+            beside_glibc(frame, is_go, map)
+        }
+    };
+    (frame.number, frame.next) = match outcome {
+        None => (number, stub.kernel),
+        Some(Err(ABORTED)) if state.is_interrupted.load(Relaxed) => {
+            // A signal that has come before any sleep may as well have come before the call.
+            let ends_call = state.has_slept.get() && (frontend::is_wait(number) || state.ends_call.load(Relaxed));
+            if ends_call { (encode(Err(Errno::INTR)) as c_long, stub.resume) } else { (number, stub.hook()) }
+        }
+        Some(result) => (encode(result) as c_long, stub.resume),
+    };
+    state.ends_call.store(false, Relaxed);
+}
+
+/// Whether a call is one of the many that need no further look.
+#[inline(always)]
+fn is_plainly_the_kernels(frame: &Frame) -> bool {
+    match frame.number {
+        libc::SYS_read => !table::contains(frame.arguments[0] as RawFd),
+        libc::SYS_mmap => frame.arguments[2] as i32 & libc::PROT_EXEC == 0,
+        number => !is_wanted(number),
+    }
+}
+
+/// # Safety
+///
+/// As for [`dispatch`].
+#[inline(always)]
+unsafe fn beside_glibc(frame: &Frame, is_go: bool, map: Mapper) -> Option<Result<usize>> {
+    // A fiber cannot park on this stack. Go keeps nothing in vector registers across a call.
+    let has_fibers = thread::current().has_fibers.take();
+    // SAFETY: the caller answers for it.
+    let outcome = unsafe { if is_go { serve(frame, map) } else { arch::keeping_wide_vectors(|| serve(frame, map)) } };
+    thread::current().has_fibers.set(has_fibers);
+    outcome
+}
+
+/// # Safety
+///
+/// As for [`dispatch`].
+#[inline(never)]
+unsafe fn serve(frame: &Frame, map: Mapper) -> Option<Result<usize>> {
+    let Frame { number, arguments, .. } = *frame;
+    let (state, is_go) = (state(), state().is_go.load(Relaxed));
+    // SAFETY: these are the arguments of a call that the program has just made.
+    unsafe {
+        let kernel = |number, arguments| frontend::kernel(number, arguments);
+        match number {
+            libc::SYS_read if is_go => return Some(read_fairly(arguments)),
+            libc::SYS_read | libc::SYS_write => {}
+            libc::SYS_mmap => return map(arguments),
+            _ if is_go && frontend::is_wait(number) => state.streak.set((0, 0)),
+            _ if arch::takes_thread_storage(number, arguments) => return withdraw(Reason::Unpatched).err().map(Err),
+            _ if sandbox::confines(number, arguments) => return before_filter(is_go).err().map(Err),
+            _ => match clone::request(number, arguments) {
+                Some((Child::Intruder, _)) => return withdraw(Reason::Shared).err().map(Err),
+                Some((Child::Other, _)) | None => {}
+                Some((child, flags)) => return Some(clone::start(frame, child, flags)),
+            },
+        }
+        syscall::serve::<Raw>(number, arguments, kernel)
+    }
+}
+
+/// Go runs another goroutine when a read has to wait. With a quick peer none does, and one connection would keep its
+/// thread for a whole time slice.
+///
+/// # Safety
+///
+/// These must be the arguments of a `read` that the program has just made.
+#[inline(always)]
+unsafe fn read_fairly(arguments: [usize; 6]) -> Result<usize> {
+    let ([fd, start, size, ..], streak) = (arguments, &state().streak);
+    let length = match streak.take() {
+        (last, length) if last == fd as RawFd => length,
+        _ => 0,
+    };
+    if length == LONGEST_STREAK && epoll::postpone_read(fd as RawFd) {
+        return Err(Errno::AGAIN);
+    }
+    // SAFETY: the caller answers for them.
+    let result =
+        unsafe { io::read::<Raw>(fd as RawFd, start as _, size, || frontend::kernel(libc::SYS_read, arguments)) };
+    // A read that has filled its buffer is part of one message, which the kernel would not have broken up either.
+    result.inspect(|&count| streak.set((fd as RawFd, length % LONGEST_STREAK + u8::from(count < size))))
+}
+
+/// A filter could kill for this front end's own calls, so it stops seeing any. Beside glibc, Go's `execve` must still be
+/// seen, to keep `LD_PRELOAD` from its children.
+fn before_filter(is_go: bool) -> Result<()> {
+    lifecycle::before_filter()?;
+    if thread::current().is_vfork_child() || (is_go && !cfg!(freestanding)) {
+        Ok(())
+    } else {
+        withdraw(Reason::Sandboxed)
+    }
+}
+
+/// Leaves the program to the kernel for good.
+pub fn withdraw(reason: Reason) -> Result<()> {
+    lifecycle::stop(reason)?;
+    if cfg!(freestanding) {
+        signals::unwrap_all();
+    }
+    arch::decline_all();
+    Ok(())
+}
