@@ -6,11 +6,17 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod built;
+mod c;
+mod caddy;
 mod echo;
+mod etcd;
+mod go;
 mod grpc;
 mod handover;
 mod java;
 mod memcached;
+mod nats;
 mod nginx;
 mod node;
 mod one_shot;
@@ -19,7 +25,9 @@ mod php;
 mod postgresql;
 mod python;
 mod redis;
-mod unwrapped;
+mod ruby;
+mod rust;
+mod wrk;
 
 use std::path::{Path, PathBuf};
 

@@ -5,22 +5,10 @@ use std::fs;
 use rustix::process::Signal;
 
 use crate::source;
-use crate::support::{
-    Address, Counters, Process, Scratch, children, eventually, kernel_written, launched, needs, noise,
-};
+use crate::support::{Address, Counters, Process, Scratch, children, eventually, kernel_written, launched, needs};
+use crate::wrk::{ANSWERS, PAGE_SIZE, load, pages, stop, verdict};
 
 const PROGRAMS: &[&str] = &["nginx", "wrk"];
-const PAGE_SIZE: usize = 20_000;
-/// How many right answers `check_pages.lua` takes before it reports a page.
-const ANSWERS: usize = 5000;
-
-/// A folder with the two pages that `check_pages.lua` knows.
-fn pages() -> Scratch {
-    let pages = Scratch::new();
-    pages.write("old", noise(PAGE_SIZE, 1));
-    pages.write("new", noise(PAGE_SIZE, 2));
-    pages
-}
 
 fn serving(pages: &Scratch, page: &str) -> String {
     format!("root {}; try_files /{page} =404;", pages.root().display())
@@ -48,37 +36,11 @@ impl Nginx {
     fn workers(&self) -> Vec<u32> {
         children(self.master.pid())
     }
-
-    /// Starts wrk, and waits until it has had many right answers with the old page.
-    fn load(&self, pages: &Scratch) -> Process {
-        let mut command = launched("wrk");
-        command.args(["-t1", "-c8", "-d1h", "--timeout", "1m", "-s"]).arg(source("check_pages.lua"));
-        command.args([&format!("http://{}/", self.address), &ANSWERS.to_string()]).current_dir(pages.root());
-        let mut wrk = Process::start(&mut command);
-        assert_eq!(verdict(&mut wrk), "old");
-        wrk
-    }
-}
-
-fn verdict(wrk: &mut Process) -> String {
-    loop {
-        if let Some(verdict) = wrk.line().strip_prefix("verdict: ") {
-            return verdict.to_owned();
-        }
-    }
-}
-
-/// Ends the load, and gives wrk's report.
-fn stop(wrk: Process) -> String {
-    wrk.signal(Signal::INT);
-    let report = wrk.finish();
-    assert!(!report.contains("verdict: "), "{report}");
-    report
 }
 
 /// Loads `front`, and proves that rings carried the pages out of each of the `others` too.
 fn assert_promoted_under_load(pages: &Scratch, front: &Nginx, others: &[&Nginx]) {
-    let wrk = front.load(pages);
+    let wrk = load(&front.address, pages);
     let client = Counters::of(&wrk);
     let report = stop(wrk);
     assert!(!report.contains("Socket errors"), "{report}");
@@ -127,7 +89,7 @@ fn a_reload_under_load_spoils_no_answer() {
     }
     let pages = pages();
     let nginx = Nginx::start("sendfile on;", &serving(&pages, "old"));
-    let mut wrk = nginx.load(&pages);
+    let mut wrk = load(&nginx.address, &pages);
     let old_workers = nginx.workers();
     let before = Counters::of_all(&old_workers);
 

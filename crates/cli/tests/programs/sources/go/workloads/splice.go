@@ -1,4 +1,3 @@
-// The echo program in Go. Its command line is described in ../echo.rs.
 package main
 
 import (
@@ -8,14 +7,16 @@ import (
 	"os"
 )
 
-func must[T any](value T, err error) T {
-	if err != nil {
-		panic(err)
+// splice is the echo program on io.Copy, which Go turns into splice and sendfile.
+func splice(arguments []string) {
+	if address := loopback(arguments[1]); arguments[0] == "server" {
+		spliceServer(address)
+	} else {
+		spliceClient(address, arguments[2], arguments[3])
 	}
-	return value
 }
 
-func server(address string) {
+func spliceServer(address string) {
 	listener := must(net.Listen("tcp", address))
 	for {
 		connection := must(listener.Accept())
@@ -24,7 +25,7 @@ func server(address string) {
 	}
 }
 
-func client(address, source, target string) {
+func spliceClient(address, source, target string) {
 	connection, input, output := must(net.Dial("tcp", address)), must(os.Open(source)), must(os.Create(target))
 	defer connection.Close()
 	for offset, size := int64(0), must(input.Stat()).Size(); offset < size; {
@@ -32,13 +33,5 @@ func client(address, source, target string) {
 		offset += must(io.CopyN(output, connection, sent))
 	}
 	fmt.Println("done")
-	must(io.ReadAll(os.Stdin))
-}
-
-func main() {
-	if address := "127.0.0.1:" + os.Args[2]; os.Args[1] == "server" {
-		server(address)
-	} else {
-		client(address, os.Args[3], os.Args[4])
-	}
+	awaitEndOfInput()
 }
