@@ -15,6 +15,7 @@ pub fn line(row: &Row, rounds: &[Round]) -> String {
     let result = format!("**{}** ({} to {})", score(0.5), score(0.0), score(1.0));
     let target = match row.target {
         Target::TimesAtLeast(bound) => format!("≥ {bound}x"),
+        Target::TimesAtLeastWithP99(bound) => format!("≥ {bound}x, p99 no worse"),
         Target::TimesAtMost(bound) => format!("≤ {bound}x"),
         Target::AddsAtMost(bound) => format!("≤ +{bound}"),
     };
@@ -54,7 +55,9 @@ fn proof(proof: Proof, rounds: &[Round]) -> String {
 fn relative(target: Target, score: f64) -> String {
     match target {
         Target::AddsAtMost(_) => format!("{}{}", if score < 0.0 { "" } else { "+" }, figure(score)),
-        Target::TimesAtLeast(_) | Target::TimesAtMost(_) => format!("{}x", figure(score)),
+        Target::TimesAtLeast(_) | Target::TimesAtLeastWithP99(_) | Target::TimesAtMost(_) => {
+            format!("{}x", figure(score))
+        }
     }
 }
 

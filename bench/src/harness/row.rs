@@ -36,6 +36,8 @@ pub type Round = BTreeMap<Side, Sample>;
 #[derive(Clone, Copy)]
 pub enum Target {
     TimesAtLeast(f64),
+    /// As `TimesAtLeast`, and the p99 is no worse than the kernel's.
+    TimesAtLeastWithP99(f64),
     TimesAtMost(f64),
     AddsAtMost(f64),
 }
@@ -67,7 +69,9 @@ impl Target {
         rounds.iter().map(move |round| {
             let baseline = round.get(&Side::Reference).unwrap_or(&round[&Side::Kernel]).value;
             match self {
-                Self::TimesAtLeast(_) | Self::TimesAtMost(_) => round[&Side::Tollfree].value / baseline,
+                Self::TimesAtLeast(_) | Self::TimesAtLeastWithP99(_) | Self::TimesAtMost(_) => {
+                    round[&Side::Tollfree].value / baseline
+                }
                 Self::AddsAtMost(_) => round[&Side::Tollfree].value - baseline,
             }
         })
@@ -76,9 +80,15 @@ impl Target {
     pub fn is_met(self, rounds: &[Round]) -> bool {
         stats::median(self.scores(rounds)).is_some_and(|score| match self {
             Self::TimesAtLeast(bound) => score >= bound,
+            Self::TimesAtLeastWithP99(bound) => score >= bound && keeps_p99(rounds),
             Self::TimesAtMost(bound) | Self::AddsAtMost(bound) => score <= bound,
         })
     }
+}
+
+fn keeps_p99(rounds: &[Round]) -> bool {
+    let ratio = |round: &Round| Some(round[&Side::Tollfree].p99_us? / round[&Side::Kernel].p99_us?);
+    stats::median(rounds.iter().filter_map(ratio)).is_some_and(|ratio| ratio <= 1.0)
 }
 
 impl Proof {
@@ -115,6 +125,17 @@ mod tests {
         assert!(Target::TimesAtLeast(3.0).is_met(&rounds));
         assert!(!Target::TimesAtMost(2.9).is_met(&rounds));
         assert!(Target::AddsAtMost(2.0).is_met(&rounds));
+    }
+
+    #[test]
+    fn a_worse_or_missing_p99_misses_a_target_that_includes_it() {
+        let is_met = |p99_us| {
+            let mut round = round(1.0, 3.0);
+            round.entry(Side::Kernel).and_modify(|sample| sample.p99_us = Some(10.0));
+            round.entry(Side::Tollfree).and_modify(|sample| sample.p99_us = p99_us);
+            Target::TimesAtLeastWithP99(3.0).is_met(&[round])
+        };
+        assert_eq!([Some(10.0), Some(10.1), None].map(is_met), [true, false, false]);
     }
 
     #[test]

@@ -9,6 +9,8 @@ pub struct Suite {
     /// Measures what no row can beat on this machine, as Markdown.
     pub floors: fn(&Setup) -> Result<String>,
     pub rows: Vec<Row>,
+    /// Builds what the chosen rows need, while the network can still be reached.
+    pub prepare: fn(&[&Row]) -> Result<()>,
     /// Draws what the finished table shows.
     pub plot: fn(&str) -> Result<()>,
 }
@@ -20,6 +22,7 @@ pub fn run(suite: &Suite, options: Options) -> Result<()> {
         return Ok(());
     }
     let setup = Setup::new(&options)?;
+    (suite.prepare)(&rows)?;
     interrupt::install();
     let network = if network::isolate()? { "private" } else { "shared (other loopback traffic can spoil a proof)" };
     let floors = (suite.floors)(&setup)?;

@@ -32,6 +32,14 @@ impl Endpoint {
         Ok(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port())
     }
 
+    /// The port, or else the path.
+    pub fn port_or_path(&self) -> String {
+        match self {
+            Self::Loopback(port) => port.to_string(),
+            Self::Unix(path) => path.display().to_string(),
+        }
+    }
+
     pub fn connect(&self) -> io::Result<File> {
         match self {
             Self::Loopback(port) => tcp(TcpStream::connect((Ipv4Addr::LOCALHOST, *port))?),

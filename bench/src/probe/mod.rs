@@ -7,10 +7,11 @@ mod client;
 mod echo;
 mod endpoint;
 pub mod exchange;
+mod starts;
 mod usage;
 mod wrapper;
 
-use std::{process::Command, time::Duration};
+use std::{path::PathBuf, process::Command, time::Duration};
 
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -38,6 +39,8 @@ pub enum Probe {
     Wrapper(Descriptor, Duration),
     /// Repeats `write`, `epoll_wait` and `read` on a connection to itself, until stopped.
     Exchange,
+    /// Starts a program again and again, and waits for its end.
+    Starts(PathBuf, Duration),
 }
 
 impl Probe {
@@ -77,6 +80,7 @@ impl Probe {
             Self::Bare(cpus, time) => bare::ping_pong::<{ echo::MESSAGE }>(cpus, time)?,
             Self::Floor(cpus, time) => bare::ping_pong::<0>(cpus, time)?,
             Self::Wrapper(descriptor, time) => wrapper::overhead(descriptor, time)?,
+            Self::Starts(program, time) => starts::time(&program, time)?,
         };
         println!("{}", serde_json::to_string(&sample)?);
         Ok(())

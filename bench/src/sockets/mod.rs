@@ -9,6 +9,8 @@ mod placement;
 mod postgres;
 mod redis;
 mod run;
+mod runtimes;
+mod wrk;
 
 use anyhow::Result;
 
@@ -39,8 +41,14 @@ pub fn suite() -> Suite {
         server_cpu(),
         crowds(),
         fixed_costs(),
+        runtimes::rows(),
     ];
-    Suite { floors: micro::floors, rows: groups.into_iter().flatten().collect(), plot: chart::plot }
+    Suite {
+        floors: micro::floors,
+        rows: groups.into_iter().flatten().collect(),
+        prepare: runtimes::prepare,
+        plot: chart::plot,
+    }
 }
 
 /// What the rows of one group share.
