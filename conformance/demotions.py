@@ -37,19 +37,25 @@ DEMOTIONS = {
         "epoll_changed_for_a_child daemon* one_shot_stays_spent_after_child",
 }
 
+# The image finishes its part of a call before any signal handler runs, so it loses no count.
+ONLY_IF_PRELOADED = "cancelled_in_send*"
+
 # Another holder takes its turn in these, so the last proof follows a new warm-up.
 AFRESH = (
     "fork_before_promotion* fork_after_promotion* forked_holder_* fork_handlers_* handler_forks_* "
     "mishap_exec_fails_* mode_is_shared exec_dynamic* shell_by_* many_arguments_through_* pass_the_socket* "
-    "[ib]*_peer_to_dynamic* [ib]*_peer_to_rights* epoll_added_for_a_child")
+    "[ib]*_peer_to_dynamic* [ib]*_peer_to_entered* [ib]*_peer_to_rights* "
+    "epoll_added_for_a_child")
 
 
 def is_afresh(name: str, transport: str) -> bool:
     return any(matches(pattern, name, transport) for pattern in AFRESH.split())
 
 
-def reason(name: str, transport: str) -> str | None:
+def reason(name: str, transport: str, is_preloaded: bool) -> str | None:
     """Why a case is meant to end in the kernel, if it is."""
+    if not is_preloaded and any(matches(pattern, name, transport) for pattern in ONLY_IF_PRELOADED.split()):
+        return None
     return next((why for why, patterns in DEMOTIONS.items() for pattern in patterns.split()
                  if matches(pattern, name, transport)), None)
 

@@ -144,7 +144,7 @@ def attempt(action: Callable[..., Any], *args: Any) -> Any:
 
 
 def native(name: str) -> str:
-    """The path of `dynamic`, `static` or `library.so`."""
+    """The path of `library.so`, or of a program: `dynamic`, `entered` (static) or `static` (never launched)."""
     return os.path.join(os.environ["SUITE_NATIVE"], name)
 
 

@@ -52,7 +52,7 @@ def receive_and_read(channel: Socket, size: int) -> bytes:
 
 
 WAYS: dict[str, Callable[[Link], Taker]] = {
-    "dynamic": partial(program, "dynamic"), "static": partial(program, "static"), "stdio": stdio, "rights": rights}
+    **{name: partial(program, name) for name in ("dynamic", "entered", "static")}, "stdio": stdio, "rights": rights}
 Way = tuple[Callable[[Link], Taker], int]
 SMALL: dict[str, Way] = {name: (way, UNREAD) for name, way in WAYS.items()}
 ANY_SIZE = SMALL | {f"{name}_overflow": (way, OVERFLOW) for name, way in WAYS.items()}

@@ -182,7 +182,14 @@ pub unsafe fn close(fd: RawFd) -> Result<usize> {
         thread::current().invalidate_poll_cache();
     }
     if table::is_internal(fd) {
-        return Err(Errno::BADF);
+        // Without `close_range`, `closefrom` goes round until each number has really gone.
+        let refused = &thread::current().highest_refused;
+        if fd > refused.get() {
+            refused.set(fd);
+            return Err(Errno::BADF);
+        } else if !thread::current().is_vfork_child() {
+            return if give_up(fd) { Ok(0) } else { Err(Errno::BADF) };
+        }
     }
     // SAFETY: the program has asked for it.
     let close = || unsafe { fd::close(fd) };
@@ -194,7 +201,7 @@ pub unsafe fn close_range(first: u32, last: u32, kernel: impl Fn(u32, u32) -> Re
     before_close(first, last);
     let (tracked, mut next) = (|| table::scan(first as usize).take_while(|&(fd, _)| fd as u32 <= last), first);
     // SAFETY: the program has asked for it.
-    tracked().for_each(|(fd, _)| _ = unsafe { close(fd) });
+    tracked().filter(|(_, entry)| !entry.is_internal()).for_each(|(fd, _)| _ = unsafe { close(fd) });
     for (fd, _) in tracked() {
         if next < fd as u32 {
             kernel(next, fd as u32 - 1)?;
@@ -309,7 +316,7 @@ fn may_give_up() -> bool {
 
 /// Closes an internal descriptor, which sends its connections to the kernel. Returns whether it did.
 #[cold]
-pub fn give_up(fd: RawFd) -> bool {
+fn give_up(fd: RawFd) -> bool {
     thread::try_critical(|| {
         let entry = Some(table::get(fd)).filter(|entry| entry.is_internal())?;
         if let Some(socket) = entry.owner::<Socket>() {

@@ -60,12 +60,14 @@ pub fn before_vfork() {
     if !thread::current().is_vfork_child() {
         view::forget_copies();
     }
+    thread::current().highest_refused.take();
     thread::current().vforked.set(platform::is_active());
 }
 
 /// Call this in the parent afterwards. It lets the child have its turn, and follows what the child has done.
 pub fn after_vfork() {
     clear_traces();
+    thread::current().highest_refused.take();
     view::clean_up();
     thread::try_critical(|| {
         for mut locked in view::numbers().filter(|_| platform::is_active()).filter_map(Socket::lock_number) {

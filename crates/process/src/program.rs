@@ -8,7 +8,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use tollfree_socket::settings::Settings;
 use tollfree_startup::environment::{Environment, List, Place};
-use tollfree_startup::launch;
+use tollfree_startup::launch::{self, Start};
 use tollfree_startup::program::{Linkage, Target};
 use tollfree_startup::seccomp::{self, Filters};
 use tollfree_sys::{Errno, Result};
@@ -41,13 +41,11 @@ pub unsafe fn execute(program: Target<'_>, variables: List, start: impl Fn(List)
     unsafe {
         let environment = Environment::new(variables);
         let place = place(environment, || program.linkage());
-        launch::exec(
-            program,
-            (variables, &traces().environment),
-            place,
-            || may_trace(environment),
-            |list, enters| exec::exec(|| enters && is_launched(program, environment), || start(list)),
-        )
+        let start = |ready: Start<'_>| {
+            let enters = ready.enters;
+            exec::exec(|| enters && is_launched(program, environment), || start(ready.variables()))
+        };
+        launch::exec(program, (variables, &traces().environment), place, || may_trace(environment), start)
     }
 }
 

@@ -6,6 +6,7 @@ use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, compiler_f
 
 use tollfree_observe::trace::ThreadRing;
 use tollfree_socket::{Signals, ThreadState};
+use tollfree_sys::RawFd;
 use tollfree_sys::clock::Nanos;
 use tollfree_sys::signals::change_mask;
 
@@ -31,6 +32,8 @@ pub struct Thread {
     pub(crate) vforked: Cell<bool>,
     /// Its `fork` has taken the locks.
     pub(crate) forking: Cell<bool>,
+    /// The highest internal descriptor that it has tried to close since it, or its last child, began.
+    pub(crate) highest_refused: Cell<RawFd>,
     /// For the front end: the program has asked for asynchronous cancellation.
     pub cancels_anywhere: Cell<bool>,
     /// For the front end: one of its fibers may park in a call. This is cleared while a signal handler runs.
@@ -201,6 +204,7 @@ impl Thread {
         // SAFETY: the state is all cells, which may change under the references of a call that a handler interrupted.
         unsafe { self.state.get().write(ThreadState::default()) };
         self.last_poll.take();
+        self.highest_refused.take();
         // A child inherits no pending signal.
         self.held.take();
     }

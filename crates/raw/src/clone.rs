@@ -116,7 +116,7 @@ unsafe fn start_thread(frame: &Frame, mask: u64) -> Result<usize> {
 #[inline(never)]
 unsafe fn vfork(frame: &Frame, mask: u64) -> Result<usize> {
     /// This function needs no more below its stack pointer.
-    const MARGIN: usize = 512;
+    const MARGIN: usize = 4096;
     let (state, top) = (state(), state().stack.get());
     // SAFETY: this thread sleeps until the child is done with the rest of its stack, and with its state.
     let result = unsafe {

@@ -16,7 +16,7 @@ use crate::state::state;
 
 /// A stub's note for a site in a Go program.
 pub const GO: usize = 1;
-/// How many reads in a row one goroutine may make before it has to let the others run.
+/// How many writes a goroutine may make before one of its reads has to wait, which lets the others run.
 const LONGEST_STREAK: u8 = 4;
 
 /// Serves an `mmap` of code, given its arguments. `None` leaves it to the kernel.
@@ -98,9 +98,10 @@ unsafe fn serve(frame: &Frame, map: Mapper) -> Option<Result<usize>> {
         let kernel = |number, arguments| frontend::kernel(number, arguments);
         match number {
             libc::SYS_read if is_go => return Some(read_fairly(arguments)),
-            libc::SYS_read | libc::SYS_write => {}
+            libc::SYS_read => {}
+            libc::SYS_write | libc::SYS_writev => state.writes.set(state.writes.get().saturating_add(1)),
             libc::SYS_mmap => return map(arguments),
-            _ if is_go && frontend::is_wait(number) => state.streak.set((0, 0)),
+            _ if is_go && frontend::is_wait(number) => state.writes.set(0),
             _ if arch::takes_thread_storage(number, arguments) => return withdraw(Reason::Unpatched).err().map(Err),
             _ if sandbox::confines(number, arguments) => return before_filter(is_go).err().map(Err),
             _ => match clone::request(number, arguments) {
@@ -121,19 +122,17 @@ unsafe fn serve(frame: &Frame, map: Mapper) -> Option<Result<usize>> {
 /// These must be the arguments of a `read` that the program has just made.
 #[inline(always)]
 unsafe fn read_fairly(arguments: [usize; 6]) -> Result<usize> {
-    let ([fd, start, size, ..], streak) = (arguments, &state().streak);
-    let length = match streak.take() {
-        (last, length) if last == fd as RawFd => length,
-        _ => 0,
-    };
-    if length == LONGEST_STREAK && epoll::postpone_read(fd as RawFd) {
-        return Err(Errno::AGAIN);
+    let ([fd, start, size, ..], writes) = (arguments, &state().writes);
+    if writes.get() >= LONGEST_STREAK {
+        writes.set(0);
+        if epoll::postpone_read(fd as RawFd) {
+            return Err(Errno::AGAIN);
+        }
     }
     // SAFETY: the caller answers for them.
     let result =
         unsafe { io::read::<Raw>(fd as RawFd, start as _, size, || frontend::kernel(libc::SYS_read, arguments)) };
-    // A read that has filled its buffer is part of one message, which the kernel would not have broken up either.
-    result.inspect(|&count| streak.set((fd as RawFd, length % LONGEST_STREAK + u8::from(count < size))))
+    result.inspect_err(|_| writes.set(0))
 }
 
 /// A filter could kill for this front end's own calls, so it stops seeing any. Beside glibc, Go's `execve` must still be

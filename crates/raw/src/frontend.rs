@@ -76,8 +76,10 @@ impl Frontend for Raw {
         unsafe {
             match abortable_syscall(libc::SYS_sendmsg, arguments(flags)) {
                 // This may be the rest of a write, which a signal cuts short only where it would sleep.
-                Err(ABORTED) => syscall(libc::SYS_sendmsg, arguments(flags | libc::MSG_DONTWAIT))
-                    .map_err(|error| if error == Errno::AGAIN { ABORTED } else { error }),
+                Err(ABORTED) => match syscall(libc::SYS_sendmsg, arguments(flags | libc::MSG_DONTWAIT)) {
+                    Err(Errno::AGAIN) if flags & libc::MSG_DONTWAIT == 0 => Err(ABORTED),
+                    result => result,
+                },
                 result => result,
             }
         }

@@ -17,8 +17,6 @@ use crate::state::state;
 
 /// glibc's signal for cancelling a thread.
 const SIGCANCEL: i32 = 32;
-/// libcs keep the real-time signals up to this one. Each means the same every time, so their order does not matter.
-const LAST_OF_LIBCS: i32 = 34;
 
 /// A signal that a thread holds runs on the program's stack, which in Go has no room. Nor can Go tell one signal from the
 /// next. Relaxed: it is set before Go's code has its jumps.
@@ -59,7 +57,8 @@ pub unsafe fn intercept(arrival: &Arrival) -> Verdict {
 ///
 /// As for [`intercept`].
 unsafe fn put_off(arrival: &Arrival) -> bool {
-    let (state, may_hold) = (state(), arrival.signal > LAST_OF_LIBCS && !HAS_GO.load(Relaxed));
+    // libc's own real-time signals must see the site, and their order does not matter.
+    let (state, may_hold) = (state(), bit(arrival.signal) & REAL_TIME != 0 && !HAS_GO.load(Relaxed));
     let Some(PutOff { blocked, handlers_mask }) = arrival.put_off(may_hold) else { return false };
     // SAFETY: the caller answers for the context, whose mask the kernel restores on return.
     let mask = unsafe { &mut *mask_of(arrival.context) };

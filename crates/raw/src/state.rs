@@ -4,8 +4,6 @@ use core::cell::Cell;
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU64};
 
-use tollfree_sys::RawFd;
-
 /// All zeros is a new one. The atomics are shared only with the thread's own signal handlers, so they are relaxed.
 #[repr(C)]
 pub struct State {
@@ -31,8 +29,8 @@ pub struct State {
     pub stack: Cell<usize>,
     /// The frame that it is leaving by.
     pub frame: Cell<usize>,
-    /// The socket that it last read from, and how many times since it had to wait.
-    pub streak: Cell<(RawFd, u8)>,
+    /// How many writes it has made since it last had to wait.
+    pub writes: Cell<u8>,
 }
 
 // SAFETY: zeros are valid in each field. The type is not `Sync`, and its atomics are never lent to another thread.

@@ -27,7 +27,7 @@ pub fn place(environment: Environment<'_>, linkage: impl FnOnce() -> Result<Link
 }
 
 /// Calls `start`, which executes `program`, with the environment for that place and with a tracer if it needs one.
-/// `start` is also told whether tollfree will enter the program. `may_trace` is asked before any call that only a tracer needs.
+/// `may_trace` is asked before any call that only a tracer needs.
 ///
 /// # Safety
 ///
@@ -37,20 +37,40 @@ pub unsafe fn exec<T>(
     (variables, leftover): (List, &Leftover),
     place: Option<Place>,
     may_trace: impl FnOnce() -> bool,
-    mut start: impl FnMut(List, bool) -> Result<T>,
+    mut start: impl FnMut(Start<'_>) -> Result<T>,
 ) -> Result<T> {
     // SAFETY: the caller answers for it.
     let environment = unsafe { Environment::new(variables) };
-    let (Some(mut place), Some(library)) = (place, environment.library()) else { return start(variables, false) };
-    let mut start =
-        |place| environment.with_library(variables, place, leftover, |list| start(list, place != Place::Nowhere))?;
+    let (Some(mut place), Some(library)) = (place, environment.library()) else {
+        return start(Start { variables, enters: false, tracer: None });
+    };
+    let mut start = |place, tracer: Option<&Tracer>| {
+        let enters = place != Place::Nowhere;
+        environment.with_library(variables, place, leftover, |variables| start(Start { variables, enters, tracer }))?
+    };
     if place == Place::Variable {
         let tracer = (may_trace() && !program.is_privileged()).then(|| Tracer::start(library).ok()).flatten();
-        match tracer.map(|tracer| tracer.during(|| start(place))) {
+        match tracer.map(|tracer| start(place, Some(&tracer))) {
             // A security module may refuse to start a program that is being traced.
             None | Some(Err(Errno::PERM | Errno::ACCESS)) => place = Place::Nowhere,
             Some(outcome) => return outcome,
         }
     }
-    start(place)
+    start(place, None)
+}
+
+/// An `exec` that is ready to be made.
+pub struct Start<'a> {
+    variables: List,
+    tracer: Option<&'a Tracer>,
+    /// Whether tollfree will enter the program.
+    pub enters: bool,
+}
+
+impl Start<'_> {
+    /// The environment. Ask for it last: from here on, the image's descriptor would be inherited.
+    pub fn variables(self) -> List {
+        self.tracer.inspect(|tracer| tracer.pass_image());
+        self.variables
+    }
 }

@@ -36,7 +36,7 @@ use crate::library::{self, Image};
 use crate::seccomp;
 
 /// The size of the tracer's stack, which has the `Shared` at its top.
-const STACK: usize = 16 << 10;
+const STACK: usize = 64 << 10;
 
 // The tracer's progress. Acquire and release pair with each other throughout. The kernel stores the zero.
 const GONE: u32 = 0;
@@ -51,7 +51,7 @@ struct Shared {
     image: Image,
 }
 
-/// A tracer that has attached to this thread.
+/// A tracer that has attached to this thread. Dropping it, as after an `exec` that has failed, ends it.
 pub struct Tracer {
     pid: usize,
     shared: *mut Shared,
@@ -65,7 +65,6 @@ impl Tracer {
             return Err(Errno::PERM);
         }
         let (image, thread) = (library::image(library)?, rustix::thread::gettid().as_raw_pid() as usize);
-        rustix::io::fcntl_setfd(&image.file, FdFlags::empty())?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel chooses the address. The tracer gets the rest of the mapping for a stack, has every signal
         // blocked, and reads the `Shared` only through a shared reference.
@@ -86,13 +85,19 @@ impl Tracer {
             while progress.load(Acquire) == ALLOWED {
                 let _ = futex::wait(progress, Flags::empty(), ALLOWED, None);
             }
-            if progress.load(Acquire) == GONE { tracer.during(|| Err(Errno::PERM)) } else { Ok(tracer) }
+            if progress.load(Acquire) == GONE { Err(Errno::PERM) } else { Ok(tracer) }
         }
     }
 
-    /// Runs an `exec`, and ends the tracer if that returns.
-    pub fn during<T>(self, exec: impl FnOnce() -> T) -> T {
-        let outcome = exec();
+    /// Has the image's descriptor stay open across the `exec`.
+    pub(crate) fn pass_image(&self) {
+        // SAFETY: it is there until this is dropped.
+        let _ = rustix::io::fcntl_setfd(unsafe { &(*self.shared).image.file }, FdFlags::empty());
+    }
+}
+
+impl Drop for Tracer {
+    fn drop(&mut self) {
         // A signal that the tracer has been shown would die with it.
         // SAFETY: the tracer is this process's child until it is reaped, and then nothing else uses its memory.
         with_all_blocked(|| unsafe {
@@ -100,7 +105,6 @@ impl Tracer {
             let _ = wait(self.pid);
             release(self.shared);
         });
-        outcome
     }
 }
 

@@ -32,14 +32,11 @@ macro_rules! causes {
 }
 
 causes! {
-    Static, "static", true: "use a build that is linked dynamically against glibc",
-    Go, "go", true: "none: Go makes its own system calls, so it always uses the kernel",
-    Musl, "musl", true: "use a build that is linked against glibc",
-    OldGlibc, "old-glibc", true: "run it on a newer glibc, or use a tollfree that was built on its own",
+    Ptrace, "ptrace-refused", true: "allow ptrace in the seccomp filter, set kernel.yama.ptrace_scope to 0 or 1, start it under no debugger, and change user before 'tollfree run'",
     Foreign, "foreign", true: "use an x86-64 build",
     Setuid, "setuid", true: "run a copy without the privilege, as the user that it needs to be",
     NotLaunched, "not-launched", true: "start it with 'tollfree run --', or give its service the output of 'tollfree env --systemd'",
-    Unpatched, "unpatched", true: "let it write to /proc/self/mem, and start it with no debugger's breakpoint or other library's hook in libc",
+    Unpatched, "unpatched", true: "let it write to /proc/self/mem, and use a build that is not packed, with no debugger's breakpoint or other library's hook in its code",
     Off, "off", true: "run 'tollfree ctl PID on', or start it again if TOLLFREE_OFF is set",
     PeerNotLaunched, "peer-not-launched", true: "start the peer with 'tollfree run --' too",
     OtherNamespace, "other-namespace", true: "put both ends on one host and in one network namespace",

@@ -106,6 +106,11 @@ fn watch(pid: u32, period: Duration) -> io::Result<Report> {
     let after = Sample::take_all(&targets);
     let mut findings: Vec<_> =
         before.iter().zip(&after).flat_map(|(before, after)| rules::apply(before, after)).collect();
+    if let Some(finding) = targets.iter().find_map(|target| probes::unpatched(target.pid)) {
+        // Its connections never get as far as a reason of their own.
+        findings.retain(|other| !matches!(other.cause, Cause::ShortConnections | Cause::Unpatched));
+        findings.push(finding);
+    }
     findings.extend(delays.crowding());
     findings.extend(targets.iter().find_map(|target| probes::quota(target.pid)));
     // A server's workers tend to have the same findings.

@@ -33,9 +33,7 @@ pub fn surroundings(allows_tollfree: impl FnOnce(Filters) -> bool) -> impl Itera
 /// Why a process keeps no counters, unless that is only because it has used no socket yet.
 pub fn without_counters(pid: u32) -> Option<Finding> {
     let (process, title) = (Process::new(pid as i32).ok()?, Target::open(pid).ok()?.title());
-    // A program in another mount namespace can still be opened this way.
-    let linkage = program::linkage(format!("/proc/{pid}/exe").as_ref()).ok().flatten();
-    if let Some(finding) = linkage.or_else(|| variables(pid)) {
+    if let Some(finding) = variables(pid) {
         return Some(finding);
     }
     let tried = with_settings(pid, |settings| settings.ok()?.filters_at_launch);
@@ -43,6 +41,10 @@ pub fn without_counters(pid: u32) -> Option<Finding> {
     if !inspect::is_launched(pid) {
         if tried.is_some_and(|tried| has_more_filters(pid, tried)) {
             return Some(sandboxed());
+        }
+        // A program in another mount namespace can still be opened this way.
+        if let Some(finding) = program::why_left_out(format!("/proc/{pid}/exe").as_ref(), tried.is_some()) {
+            return Some(finding);
         }
         let secure = process.auxv().is_ok_and(|vector| vector.get(&libc::AT_SECURE).is_some_and(|&value| value != 0));
         return Some(match secure {
@@ -52,15 +54,8 @@ pub fn without_counters(pid: u32) -> Option<Finding> {
             false => Cause::NotLaunched.seen(format!("{title} has not loaded the library")),
         });
     }
-    if let Some(why) = Unpatched::find(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/maps")).ok()?)) {
-        let why = match why {
-            Unpatched::ReadOnly => "the kernel refuses both /proc/self/mem and mprotect",
-            Unpatched::UnknownCode => {
-                "its socket functions hold a breakpoint, a hook or code that tollfree does not know"
-            }
-            Unpatched::Threads => "the program had a second thread before tollfree started",
-        };
-        return Some(Cause::Unpatched.seen(format!("{title} could not patch libc in its memory: {why}")));
+    if let Some(finding) = unpatched(pid) {
+        return Some(finding);
     }
     if let LimitValue::Value(limit) = process.limits().ok()?.max_open_files.soft_limit
         && process.fd_count().ok()? as u64 + 2 >= limit
@@ -73,6 +68,16 @@ pub fn without_counters(pid: u32) -> Option<Finding> {
         return Some(Cause::NoProc.seen(format!("{title} has no /proc")));
     }
     has_more_filters(pid, tried.unwrap_or(0)).then(sandboxed)
+}
+
+/// Why some of a process's code has no jumps, if it says so.
+pub fn unpatched(pid: u32) -> Option<Finding> {
+    let why = match Unpatched::find(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/maps")).ok()?))? {
+        Unpatched::ReadOnly => "the kernel refuses both /proc/self/mem and mprotect",
+        Unpatched::UnknownCode => "it holds a breakpoint, a hook or code that tollfree does not know",
+        Unpatched::Threads => "the program had a second thread by then",
+    };
+    Some(Cause::Unpatched.seen(format!("{} could not patch its code in memory: {why}", Target::open(pid).ok()?.title())))
 }
 
 fn has_more_filters(pid: u32, tried: u32) -> bool {

@@ -1,4 +1,4 @@
-//! Whether a program's file lets the library in. It is read, never run.
+//! Whether a program's file lets tollfree in. It is read, never run.
 
 use std::ffi::{CStr, CString, OsStr};
 use std::io::{self, ErrorKind};
@@ -9,12 +9,19 @@ use std::{env, fs};
 
 use rustix::fs::{Mode, getxattr};
 use rustix::process::{getgid, getuid};
+use tollfree_raw::objects::{Calls, Found};
+use tollfree_startup::elf::Elf;
+use tollfree_startup::file::File;
 use tollfree_startup::library;
 use tollfree_startup::program::{self, Format, HEAD, Linkage, Loader, MOST_SCRIPTS, Target};
+use tollfree_startup::seccomp::Filters;
+use tollfree_startup::tracer::Tracer;
+use tollfree_trap::Refusal;
+use tollfree_trap::layout::{self, Span};
 
 use super::causes::{Cause, Finding};
-use crate::delivery;
 use crate::text::printable;
+use crate::{delivery, run};
 
 /// Finds a program as `execvp` would.
 pub fn locate(name: &OsStr) -> io::Result<PathBuf> {
@@ -23,7 +30,7 @@ pub fn locate(name: &OsStr) -> io::Result<PathBuf> {
         .map_err(|_| io::Error::new(ErrorKind::NotFound, "it is not in PATH"))
 }
 
-/// What keeps the library out of a program, or out of its interpreter.
+/// What keeps tollfree out of a program, or out of its interpreter.
 pub fn obstacle(path: &Path) -> io::Result<Option<Finding>> {
     let mut path = path.to_owned();
     for _ in 0..=MOST_SCRIPTS {
@@ -34,7 +41,10 @@ pub fn obstacle(path: &Path) -> io::Result<Option<Finding>> {
             Ok(Format::Script(line)) => {
                 path = interpreter(line).map_err(|error| io::Error::other(format!("its interpreter: {error}")))?
             }
-            Ok(Format::Elf(linkage)) => return Ok(describe(linkage, &path)?.or(privilege(&path))),
+            Ok(Format::Elf(linkage)) => {
+                let refusal = || needs_tracer(linkage).then(|| tracer_refusal(&path)).flatten();
+                return Ok(foreign(linkage, &path).or(privilege(&path)).or_else(refusal).or_else(|| unknown_code(&path)));
+            }
             Ok(Format::Text | Format::Other) => break,
             Err(error) => return Err(io::Error::other(format!("reading it and its loader: {error}"))),
         }
@@ -52,29 +62,54 @@ fn interpreter(line: &[u8]) -> io::Result<PathBuf> {
     }
 }
 
-/// How an ELF file's linking keeps the library out, if it does.
-pub fn linkage(path: &Path) -> io::Result<Option<Finding>> {
-    describe(Target::new(&c_string(path)?).linkage()?, path)
+/// Why a process that was launched has neither the library nor the image, as far as its file shows.
+pub fn why_left_out(path: &Path, was_launched: bool) -> Option<Finding> {
+    let linkage = Target::new(&c_string(path).ok()?).linkage().ok()?;
+    let refusal = || Cause::Ptrace.seen(format!("{} has no glibc to preload into, and could not be traced", name(path)));
+    let by_tracer = || (was_launched && needs_tracer(linkage)).then(|| privilege(path).unwrap_or_else(refusal));
+    foreign(linkage, path).or_else(by_tracer)
 }
 
-fn describe(linkage: Linkage, path: &Path) -> io::Result<Option<Finding>> {
-    let (cause, what) = match linkage {
-        Linkage::Foreign => (Cause::Foreign, "is not an x86-64 program".into()),
-        Linkage::Go => (Cause::Go, "is a Go program".into()),
-        Linkage::Static => (Cause::Static, "is linked statically, so it loads no library".into()),
-        Linkage::Musl => (Cause::Musl, "uses musl".into()),
-        Linkage::Dynamic { loader: Loader::Ours, .. } => return Ok(None),
-        Linkage::Dynamic { loader: Loader::Unknown, .. } => {
-            (Cause::OldGlibc, "has a loader of its own, which is not that of glibc 2.33 or later".into())
-        }
-        Linkage::Dynamic { loader: Loader::Glibc(version), .. } => {
-            if library::fits(delivery::library()?.as_os_str().as_bytes(), Loader::Glibc(version)) {
-                return Ok(None);
-            }
-            (Cause::OldGlibc, format!("uses glibc 2.{version}, which is older than the library needs"))
+fn foreign(linkage: Linkage, path: &Path) -> Option<Finding> {
+    (linkage == Linkage::Foreign).then(|| Cause::Foreign.seen(format!("{} is not an x86-64 program", name(path))))
+}
+
+fn needs_tracer(linkage: Linkage) -> bool {
+    let fits = |loader| delivery::library().is_ok_and(|path| library::fits(path.as_os_str().as_bytes(), loader));
+    !matches!(linkage, Linkage::Dynamic { loader, .. } if loader == Loader::Ours || fits(loader))
+}
+
+/// Has a tracer attach to this process, as one would before the program's start.
+fn tracer_refusal(path: &Path) -> Option<Finding> {
+    let attaches = |own: PathBuf| Tracer::start(own.as_os_str().as_bytes()).is_ok();
+    let why = match () {
+        () if !run::allows_tracer(Filters::current()) => "a seccomp filter here forbids ptrace",
+        () if !env::current_exe().is_ok_and(attaches) => "ptrace is refused here",
+        () => return None,
+    };
+    Some(Cause::Ptrace.seen(format!("{} has no glibc to preload into, and {why}", name(path))))
+}
+
+/// Searches the file for `syscall` instructions, as its start would.
+fn unknown_code(path: &Path) -> Option<Finding> {
+    let (file, contents) = (File::open(libc::AT_FDCWD, &c_string(path).ok()?).ok()?, fs::read(path).ok()?);
+    let (elf, mut found, mut outcome) = (Elf::read(&file).ok()?, Found::default(), Ok(()));
+    let bytes = |span: &Span| contents.get(span.offset..)?.get(..span.size);
+    let add = |segment| {
+        if layout::is_code(&segment) {
+            outcome = outcome.and_then(|()| found.add(Some((&file, &elf)), &segment, Calls::All, bytes));
         }
     };
-    Ok(Some(cause.seen(format!("{} {what}", name(path)))))
+    elf.for_each_segment(add).ok()?;
+    #[allow(unsafe_code)]
+    // SAFETY: the contents are still there.
+    let why = match outcome.map(|()| unsafe { found.hides_calls() }) {
+        Ok(false) | Err(Refusal::Tollfree) => return None,
+        Ok(true) => "one of its Go packages makes system calls by an instruction of its own",
+        Err(Refusal::UnknownCode) => "it has no section headers to tell its code from its data",
+        Err(_) => "one of its system calls has no room for a jump",
+    };
+    Some(Cause::Unpatched.seen(format!("{} cannot be patched: {why}", name(path))))
 }
 
 fn c_string(text: impl AsRef<OsStr>) -> io::Result<CString> {
@@ -90,7 +125,7 @@ fn privilege(path: &Path) -> Option<Finding> {
         () if !getuid().is_root() && getxattr(path, "security.capability", &mut [0; 64]).is_ok() => "has capabilities",
         () => return None,
     };
-    Some(Cause::Setuid.seen(format!("{} {what}, so the loader ignores LD_PRELOAD", name(path))))
+    Some(Cause::Setuid.seen(format!("{} {what}, so nothing may enter it", name(path))))
 }
 
 /// A process's program is opened through `/proc`, but named by where that leads.

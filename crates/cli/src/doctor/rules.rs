@@ -122,6 +122,7 @@ fn cause(reason: Reason) -> Option<Cause> {
         Reason::Version => Cause::Version,
         Reason::Descriptors => Cause::Descriptors,
         Reason::Memory => Cause::Memory,
+        Reason::Unpatched => Cause::Unpatched,
         Reason::Sandboxed => Cause::Sandboxed,
         Reason::Off | Reason::PeerOff => Cause::Off,
         Reason::Closing | Reason::PeerLeft | Reason::Unsupported => return None,

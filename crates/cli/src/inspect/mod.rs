@@ -4,6 +4,7 @@ mod addresses;
 mod groups;
 mod sample;
 
+use std::ffi::OsStr;
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -11,6 +12,7 @@ use std::io::{self, ErrorKind};
 use procfs::process::{Process, all_processes};
 use tollfree_observe::group::Group;
 use tollfree_observe::{Found, Page, Sockets};
+use tollfree_startup::environment::LIBRARY_VARIABLE;
 
 pub use self::addresses::{Addresses, Ends};
 pub use self::groups::{GroupSample, PoolSample, spell_cpus, spell_wait};
@@ -106,10 +108,11 @@ pub fn everything() -> Vec<Target> {
     owners(pids().filter_map(|pid| Target::open(pid).ok()))
 }
 
-/// Whether a process has the library loaded.
+/// Whether a process has the library or the image, which may have been mapped from the command's own file.
 pub fn is_launched(pid: u32) -> bool {
-    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-    String::from_utf8_lossy(&maps).contains("/libtollfree")
+    let maps = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/maps")).unwrap_or_default()).into_owned();
+    let named = || procfs::process::Process::new(pid as i32).ok()?.environ().ok()?.remove(OsStr::new(LIBRARY_VARIABLE));
+    maps.contains("/libtollfree") || named().is_some_and(|path| maps.contains(&*path.to_string_lossy()))
 }
 
 pub fn pids() -> impl Iterator<Item = u32> {

@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 use std::{env, io, mem, ptr};
 
 use tollfree_startup::environment::{Environment, Leftover, List};
-use tollfree_startup::launch;
+use tollfree_startup::launch::{self, Start};
 use tollfree_startup::program::{self, Linkage, Target};
 use tollfree_sys::{Errno, errno};
 
@@ -87,10 +87,10 @@ pub(super) unsafe fn become_program(program: Program<'_>, variables: &[(OsString
         // SAFETY: there is no other thread, so nothing reads the environment meanwhile.
         unsafe { if value.is_empty() { env::remove_var(name) } else { env::set_var(name, value) } };
     }
-    let start = |list, _| {
+    let start = |ready: Start<'_>| {
         restore_what_was_inherited();
         // SAFETY: both arrays end in a null pointer, and the strings of `argv` live in `words`.
-        errno::checked(|| unsafe { libc::execvpe(words[0].as_ptr(), argv.as_ptr(), list) } as isize)
+        errno::checked(|| unsafe { libc::execvpe(words[0].as_ptr(), argv.as_ptr(), ready.variables()) } as isize)
     };
     let (path, linkage) = program.found.unwrap_or((CString::default(), Err(Errno::NOENT)));
     // SAFETY: libc keeps the environment valid, and nothing changes it from here on.

@@ -1,4 +1,4 @@
-//! `tollfree doctor` on programs that the library cannot enter, as files and as processes.
+//! `tollfree doctor` on programs that are hard to enter, as files and as processes.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, chown};
@@ -27,30 +27,52 @@ fn assert_no_gain(program: &PathBuf, cause: &str) {
     assert_eq!(diagnose(process.pid(), cause).0, 1);
 }
 
+#[track_caller]
+fn assert_ready(program: &PathBuf) {
+    let mut process = Process::start(&mut launched(program));
+    process.ask("started");
+    for subject in [program.display().to_string(), process.pid().to_string()] {
+        let (status, output, _) = attempt(&["doctor", &subject, "--json"]);
+        assert_eq!((status, &json(&output)["verdict"]), (0, &"ready".into()), "{output}");
+    }
+}
+
 #[test]
-fn a_static_program_and_a_script_that_it_interprets() {
+fn static_musl_and_go_programs_are_ready() {
+    if needs(&["cc", "musl-gcc", "go"]) {
+        let files = Scratch::new();
+        assert_ready(&build(&files, &["cc", "-static"], "echo.c", ECHO_C));
+        assert_ready(&build(&files, &["musl-gcc"], "echo.c", ECHO_C));
+        assert_ready(&build(&files, &["go", "build"], "echo.go", ECHO_GO));
+    }
+}
+
+#[test]
+fn a_static_program_and_its_script_where_ptrace_is_refused() {
     if needs(&["cc"]) {
         let files = Scratch::new();
         let program = build(&files, &["cc", "-static"], "echo.c", ECHO_C);
-        assert_no_gain(&program, "static");
         let script = files.write("script", format!("#!/usr/bin/env -S A=b {}\n", program.display()));
-        assert!(diagnose(script.display(), "static").1.contains("/program is linked statically"));
+        for subject in [&program, &script] {
+            let output = refusing("ptrace", &files).arg("doctor").arg(subject).output().unwrap();
+            let report = String::from_utf8(output.stdout).unwrap();
+            assert!(report.contains("ptrace-refused: ") && report.contains("/program has no glibc"), "{report}");
+        }
+        let mut process = Process::start(refusing("ptrace", &files).arg("run").arg(&program));
+        process.ask("started");
+        assert_eq!(diagnose(process.pid(), "ptrace-refused").0, 1);
     }
 }
 
 #[test]
-fn a_go_program() {
-    if needs(&["go"]) {
-        let files = Scratch::new();
-        assert_no_gain(&build(&files, &["go", "build"], "echo.go", ECHO_GO), "go");
-    }
-}
-
-#[test]
-fn a_musl_program() {
-    if needs(&["musl-gcc"]) {
-        let files = Scratch::new();
-        assert_no_gain(&build(&files, &["musl-gcc"], "echo.c", ECHO_C), "musl");
+fn a_program_whose_code_has_no_room_for_a_jump() {
+    if needs(&["cc"]) {
+        // A branch lands on the instruction, and another directly after it.
+        let cramped = r#"asm("mov %rdi, %rax; mov %rsi, %rdi; jz 1f; jc 2f; xor %eax, %eax; 1: syscall; 2: ret");"#;
+        for compiler in [&["cc"][..], &["cc", "-static"]] {
+            let files = Scratch::new();
+            assert_no_gain(&build(&files, compiler, "echo.c", &format!("{cramped}\n{ECHO_C}")), "unpatched");
+        }
     }
 }
 
@@ -58,10 +80,12 @@ fn a_musl_program() {
 fn a_setuid_program() {
     if needs(&["cc"]) && needs_root() {
         let files = Scratch::new();
-        let program = build(&files, &["cc"], "echo.c", ECHO_C);
-        chown(&program, Some(65534), None).unwrap();
-        fs::set_permissions(&program, Permissions::from_mode(0o4755)).unwrap();
-        assert_no_gain(&program, "setuid");
+        for compiler in [&["cc"][..], &["cc", "-static"]] {
+            let program = build(&files, compiler, "echo.c", ECHO_C);
+            chown(&program, Some(65534), None).unwrap();
+            fs::set_permissions(&program, Permissions::from_mode(0o4755)).unwrap();
+            assert_no_gain(&program, "setuid");
+        }
     }
 }
 

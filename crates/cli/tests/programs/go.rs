@@ -67,10 +67,13 @@ fn workload(program: &Path, arguments: &[&str]) -> Command {
     command
 }
 
+/// `io.Copy` uses `splice`, and what comes out of a pipe takes the kernel.
 #[test]
-fn io_copy_is_promoted() {
+fn io_copy_reads_from_the_ring() {
     if let Some(program) = built::program("go-newest-static-workloads") {
-        assert_promoted_with_itself(|| workload(&program, &["splice"]));
+        let [server, _] = converse(workload(&program, &["splice"]), workload(&program, &["splice"]));
+        let [by_ring, by_kernel] = [server.total(|it| it.ring_in), server.total(|it| it.kernel_in)];
+        assert!(server.connections(None) == 1 && by_ring > by_kernel, "{server:?}");
     }
 }
 

@@ -9,6 +9,7 @@ mod support;
 mod built;
 mod c;
 mod caddy;
+mod dispatch;
 mod echo;
 mod etcd;
 mod go;

@@ -1,25 +1,30 @@
 //! Every way of starting a child, and what must stay as it was.
 
 use crate::support::{Scratch, launched, needs, plain, run};
-use crate::{LEFT_OUT, build, executable, library, preloaded, promoted, quietly};
+use crate::{ENTERED, LEFT_OUT, build, executable, library, preloaded, promoted, quietly};
 
 const SEARCHING: [&str; 4] = ["execvp", "execvpe", "execlp", "posix_spawnp"];
 const BY_PATH: [&str; 8] = ["execve", "execv", "execl", "execle", "fexecve", "execveat", "syscall", "posix_spawn"];
 const RETURNING: [&str; 3] = ["vfork", "system", "popen"];
 
 #[test]
-fn every_way_keeps_the_library_exactly_where_it_fits() {
+fn every_way_from_every_kind_of_parent_launches_every_kind_of_child() {
     if needs(&["cc", "musl-gcc"]) {
         let files = Scratch::new();
-        let starter = build(&files, "starter", "starter.c", &["cc"]);
-        for (compiler, expected) in [("cc", promoted()), ("musl-gcc", LEFT_OUT.into())] {
-            let program = build(&files, "report", "report.c", &[compiler]);
-            for way in BY_PATH.iter().chain(&RETURNING) {
-                assert_eq!(quietly(launched(&starter).arg(way).arg(&program)), expected, "{way}");
-            }
-            let path = format!("/nowhere::{}", files.root().display());
-            for way in SEARCHING {
-                assert_eq!(quietly(launched(&starter).args([way, "report"]).env("PATH", &path)), expected, "{way}");
+        let parents: [&[&str]; 4] = [&["cc"], &["cc", "-static-pie"], &["musl-gcc"], &["musl-gcc", "-static"]];
+        let starters = parents.map(|compiler| build(&files, &compiler.concat(), "starter.c", compiler));
+        let children: [(&[&str], _); 3] =
+            [(&["cc"], promoted()), (&["musl-gcc"], ENTERED.into()), (&["cc", "-static"], ENTERED.into())];
+        for (compiler, expected) in children {
+            let program = build(&files, "report", "report.c", compiler);
+            for starter in &starters {
+                for way in BY_PATH.iter().chain(&RETURNING) {
+                    assert_eq!(quietly(launched(starter).arg(way).arg(&program)), expected, "{way}");
+                }
+                let path = format!("/nowhere::{}", files.root().display());
+                for way in SEARCHING {
+                    assert_eq!(quietly(launched(starter).args([way, "report"]).env("PATH", &path)), expected, "{way}");
+                }
             }
         }
     }
@@ -31,7 +36,7 @@ fn the_look_at_a_program_fits_a_signal_stack_and_keeps_locks() {
         let files = Scratch::new();
         let cramped = build(&files, "cramped", "cramped.c", &["cc", "-Wl,-z,now"]);
         let program = build(&files, "report", "report.c", &["musl-gcc"]);
-        assert_eq!(quietly(launched(&cramped).arg("stack").arg(program)), LEFT_OUT);
+        assert_eq!(quietly(launched(&cramped).arg("stack").arg(program)), ENTERED);
         assert_eq!(quietly(launched(&cramped).arg("lock")), "held\n");
     }
 }
@@ -75,7 +80,9 @@ fn other_preloads_and_variables_stay_whatever_their_number_and_nothing_leaks() {
             };
             for off in ["0", "1"] {
                 let with_ours = print(&format!("libm.so.6 {}:libc.so.6", library()), off);
-                assert!(with_ours == print("libm.so.6:libc.so.6", off), "{way} {count} {off}");
+                let variable = format!("TOLLFREE_LIBRARY={}\n", library());
+                assert_eq!(with_ours.contains(&variable), off == "0");
+                assert!(with_ours.replace(&variable, "") == print("libm.so.6:libc.so.6", off), "{way} {count} {off}");
             }
         }
     }

@@ -3,22 +3,22 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::support::{Scratch, TOLLFREE, launched, needs, needs_root, needs_that, plain, run};
-use crate::{LEFT_OUT, assert_prints, build, executable, library, promoted, quietly};
+use crate::support::{Scratch, launched, needs, needs_root, needs_that, plain, run};
+use crate::{ENTERED, LEFT_OUT, assert_prints, build, executable, library, promoted, quietly};
 
 const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
 
 #[test]
-fn a_musl_program_starts_also_as_an_interpreter() {
+fn a_musl_program_is_promoted_also_as_an_interpreter() {
     if needs(&["musl-gcc"]) {
         let files = Scratch::new();
         let mut program = build(&files, "report", "report.c", &["musl-gcc"]);
-        assert_prints(&program, LEFT_OUT);
-        assert_prints(&executable(&files, "by-env", format!("#!/usr/bin/env {}\n", program.display())), LEFT_OUT);
-        assert_prints(&executable(&files, "bare", format!("exec {}\n", program.display())), LEFT_OUT);
+        assert_prints(&program, ENTERED);
+        assert_prints(&executable(&files, "by-env", format!("#!/usr/bin/env {}\n", program.display())), ENTERED);
+        assert_prints(&executable(&files, "bare", format!("exec {}\n", program.display())), ENTERED);
         for name in ["first", "second", "third"] {
             program = executable(&files, name, format!("#! {} -x\n", program.display()));
-            assert_prints(&program, LEFT_OUT);
+            assert_prints(&program, ENTERED);
         }
     }
 }
@@ -38,18 +38,6 @@ fn a_32_bit_program_starts() {
     if needs(&["cc"]) && needs_that(Path::new("/usr/lib32/crt1.o").exists(), "gcc-multilib") {
         let files = Scratch::new();
         assert_prints(&build(&files, "report", "report.c", &["cc", "-m32"]), LEFT_OUT);
-    }
-}
-
-#[test]
-fn the_child_of_a_static_program_starts() {
-    if needs(&["cc", "musl-gcc"]) {
-        let files = Scratch::new();
-        let child = build(&files, "report", "report.c", &["musl-gcc"]);
-        for linking in ["-static", "-static-pie"] {
-            let starter = build(&files, "starter", "starter.c", &["cc", linking]);
-            assert_eq!(quietly(launched(starter).arg("execve").arg(&child)), LEFT_OUT);
-        }
     }
 }
 
@@ -77,15 +65,13 @@ fn with_own_glibc(files: &Scratch, is_old: bool) -> PathBuf {
 }
 
 #[test]
-fn a_program_on_an_older_glibc_starts() {
+fn a_program_on_an_older_glibc_gets_the_image() {
     if needs(&["cc"]) {
         let files = Scratch::new();
         let program = with_own_glibc(&files, true);
         assert!(!plain(&program).env("LD_PRELOAD", library()).output().unwrap().status.success());
-        assert_prints(&program, LEFT_OUT);
-        assert_eq!(quietly(launched(files.path("ld.so")).arg(&program)), LEFT_OUT);
-        let diagnosis = plain(TOLLFREE).arg("doctor").arg(&program).output().unwrap();
-        assert!(String::from_utf8_lossy(&diagnosis.stdout).contains("old-glibc"), "{diagnosis:?}");
+        assert_prints(&program, ENTERED);
+        assert_eq!(quietly(launched(files.path("ld.so")).arg(&program)), ENTERED);
     }
 }
 

@@ -2,10 +2,12 @@
 
 mod children;
 mod handlers;
+mod image;
 mod linking;
 mod loaders;
 mod sanitizers;
 mod seccomp;
+mod sites;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -19,7 +21,10 @@ use support::{Process, Scratch, launched, plain, run};
 /// What `report.c` prints when the library was left out.
 const LEFT_OUT: &str = "kernel unset\n";
 
-/// What it prints when it was promoted.
+/// What it prints when it had the image, and was promoted.
+const ENTERED: &str = "ring unset\n";
+
+/// What it prints when it had the library, and was promoted.
 fn promoted() -> String {
     format!("ring {}\n", library())
 }
@@ -27,6 +32,9 @@ fn promoted() -> String {
 fn library() -> String {
     run(launched("printenv").arg("LD_PRELOAD")).trim_end().into()
 }
+
+/// The compilers whose programs get the image.
+const WITHOUT_PRELOAD: [&[&str]; 3] = [&["cc", "-static"], &["musl-gcc"], &["musl-gcc", "-static"]];
 
 /// Compiles a file of `sources`, without linking it to the library, as `name`.
 fn build(files: &Scratch, name: &str, source: &str, compiler: &[&str]) -> PathBuf {

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint, c_ulong};
 
 use tollfree_blocking::calls::is_possible;
-use tollfree_process::table::{self, contains};
+use tollfree_process::table::contains;
 use tollfree_process::{Frontend, descriptors, lifecycle, sockets, thread, view};
 use tollfree_sys::errno::{checked, finish_int};
 
@@ -22,8 +22,7 @@ entries! {
     fn __close(fd: c_int) -> c_int => close(fd);
     #[patched_only]
     fn __close_nocancel(fd: c_int) -> c_int, when contains(fd), else thread::current().invalidate_poll_cache() =>
-        // Before Linux 5.9, `closefrom` goes on until each number has really gone.
-        if !table::is_internal(fd) { finish_int(descriptors::close(fd)) } else if descriptors::give_up(fd) { 0 } else { real!() };
+        finish_int(descriptors::close(fd));
     #[patched]
     fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int,
         when first <= last && flags as c_uint & !libc::CLOSE_RANGE_UNSHARE == 0 => {

@@ -35,6 +35,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "../../../../../conformance/native/unseen.h"
+
 enum {
     UNREAD = 5000,
     PIECE = 100,       // what the victim asks to read, or writes
@@ -64,15 +66,9 @@ static bool is(const char *text, const char *word) {
     return strcmp(text, word) == 0;
 }
 
-// No preloaded library sees this.
-static long raw_call(long number, long first, long second, long third) {
-    __asm__ volatile("syscall" : "+a"(number) : "D"(first), "S"(second), "d"(third) : "rcx", "r11", "memory");
-    return number;
-}
-
 static int queued_in_kernel(int fd) {
     int count = 0;
-    CHECK(raw_call(SYS_ioctl, fd, FIONREAD, (long)&count) == 0);
+    CHECK(unseen_syscall(SYS_ioctl, fd, FIONREAD, (long)&count, 0, 0) == 0);
     return count;
 }
 
@@ -221,7 +217,7 @@ static struct outcome {
 } *outcome;
 
 static void mark(void) {
-    raw_call(SYS_kill, raw_call(SYS_getpid, 0, 0, 0), SIGSTOP, 0);
+    unseen_syscall(SYS_kill, unseen_syscall(SYS_getpid, 0, 0, 0, 0, 0), SIGSTOP, 0, 0, 0);
 }
 
 static pid_t start_victim(int fd) {

@@ -6,6 +6,8 @@
 #include <sys/syscall.h>
 #include <sys/time.h>
 
+#include "../../../../../conformance/native/unseen.h"
+
 /* Promotion never waits and is paced, so it can take several tries. */
 enum { EXCHANGES = 20, TRIES = 500 };
 
@@ -38,9 +40,7 @@ void set_blocking(int fd, bool blocking)
 static int ask_kernel(int fd, long request)
 {
     int answer;
-    long status = SYS_ioctl;
-    __asm__ volatile("syscall" : "+a"(status) : "D"((long)fd), "S"(request), "d"(&answer) : "rcx", "r11", "memory");
-    MUST(status == 0);
+    MUST(unseen_syscall(SYS_ioctl, fd, request, (long)&answer, 0, 0) == 0);
     return answer;
 }
 

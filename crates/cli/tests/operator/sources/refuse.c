@@ -1,4 +1,4 @@
-/* refuse netlink|io_uring PROGRAM [ARG]... runs a program under a seccomp filter that refuses that. */
+/* refuse netlink|io_uring|ptrace PROGRAM [ARG]... runs a program under a seccomp filter that refuses that. */
 #include <err.h>
 #include <errno.h>
 #include <linux/filter.h>
@@ -13,9 +13,10 @@
 int main(int argc, char **argv)
 {
     int netlink = argc > 1 && !strcmp(argv[1], "netlink");
+    int other = argc > 1 && !strcmp(argv[1], "ptrace") ? SYS_ptrace : SYS_io_uring_setup;
     struct sock_filter steps[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, netlink ? SYS_socket : SYS_io_uring_setup, netlink ? 0 : 2, 3),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, netlink ? SYS_socket : other, netlink ? 0 : 2, 3),
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args)),
         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, AF_NETLINK, 0, 1),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),

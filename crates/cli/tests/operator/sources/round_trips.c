@@ -9,11 +9,12 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "../../../../../conformance/native/unseen.h"
+
 static int queued_in_kernel(int fd)
 {
     int count = -1;
-    long number = SYS_ioctl;
-    __asm__ volatile("syscall" : "+a"(number) : "D"((long)fd), "S"((long)FIONREAD), "d"(&count) : "rcx", "r11", "memory");
+    unseen_syscall(SYS_ioctl, fd, FIONREAD, (long)&count, 0, 0);
     return count;
 }
 

@@ -5,12 +5,13 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* The bytes in the kernel's queue, by an instruction that no preload can wrap. */
+#include "../../../../../conformance/native/unseen.h"
+
+/* The bytes in the kernel's queue. */
 static int kernel_queue(int fd)
 {
     int queued = -1;
-    long result = SYS_ioctl;
-    __asm__ volatile("syscall" : "+a"(result) : "D"((long)fd), "S"((long)FIONREAD), "d"(&queued) : "rcx", "r11", "memory");
+    unseen_syscall(SYS_ioctl, fd, FIONREAD, (long)&queued, 0, 0);
     return queued;
 }
 

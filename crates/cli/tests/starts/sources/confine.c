@@ -1,7 +1,7 @@
 /* confine HOW RULE NUMBERS PROGRAM [ARG]... runs a program under a seccomp filter.
  *
  * RULE is "kill" or "refuse" for the system calls in the comma-separated list, or "allow" to kill for all others.
- * HOW is "prctl", "syscall", "raw" for an instruction of its own, or "vfork" to confine only a child, after which this
+ * HOW is "prctl", "syscall", "raw" for an instruction that tollfree cannot see, or "vfork" to confine only a child, after which this
  * process runs the program again. */
 #include <err.h>
 #include <errno.h>
@@ -15,17 +15,17 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "../../../../../conformance/native/unseen.h"
+
 static long install(const char *how, const struct sock_fprog *filter)
 {
-    long result = SYS_seccomp;
     if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
         return -1;
     if (strcmp(how, "syscall") == 0)
         return syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, filter);
     if (strcmp(how, "raw") != 0)
         return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, filter);
-    __asm__ volatile("syscall" : "+a"(result) : "D"((long)SECCOMP_SET_MODE_FILTER), "S"(0L), "d"(filter) : "rcx", "r11", "memory");
-    return result;
+    return unseen_syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, (long)filter, 0, 0);
 }
 
 static void become(char **words, const struct sock_fprog *filter)

@@ -38,7 +38,7 @@ int main(void)
     const char *preload = getenv("LD_PRELOAD");
     int by_ring = 0;
     /* On a crowded machine a promotion may have to be tried again. */
-    for (int batches = preload ? 600 : 10; batches > 0 && !by_ring; batches--) {
+    for (int batches = preload || getenv("TOLLFREE_LIBRARY") ? 600 : 10; batches > 0 && !by_ring; batches--) {
         long before = kernel_written();
         talk(pair, 100);
         by_ring = before >= 0 && kernel_written() - before < 100;
