@@ -5,8 +5,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use libc::{msghdr, pollfd, timespec};
 use tollfree_process::Frontend;
-use tollfree_startup::elf::Elf;
-use tollfree_startup::file::File;
+use tollfree_startup::program::own_file_is;
 use tollfree_sys::arch::{modern_form, syscall};
 use tollfree_sys::{Errno, RawFd, Result};
 
@@ -87,13 +86,7 @@ impl Frontend for Raw {
 
     /// The call comes from libc's `syscall`, whoever called that. So in the image this goes by the program's own file.
     fn holds_libuv(_: usize) -> bool {
-        let mentions = |file: File| {
-            let found =
-                Elf::read(&file).is_ok_and(|elf| elf.mentions(b"libuv.so") || elf.mentions(b"\0uv_loop_init\0"));
-            file.close_unless_locked();
-            found
-        };
-        cfg!(freestanding) && File::open(libc::AT_FDCWD, c"/proc/self/exe").is_ok_and(mentions)
+        cfg!(freestanding) && own_file_is(|elf| elf.mentions(b"libuv.so") || elf.mentions(b"\0uv_loop_init\0"))
     }
 
     /// Go's scheduler looks at its set each time that a thread runs out of goroutines.

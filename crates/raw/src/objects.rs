@@ -12,6 +12,7 @@ use tollfree_observe::{Reason, Unpatched};
 use tollfree_process::{lifecycle, signals, start};
 use tollfree_startup::elf::Elf;
 use tollfree_startup::file::File;
+use tollfree_startup::program::own_file_is;
 use tollfree_sys::arch::syscall;
 use tollfree_sys::fd::Owned;
 use tollfree_sys::page_size;
@@ -220,6 +221,12 @@ unsafe fn map_code(arguments: [usize; 6]) -> Option<tollfree_sys::Result<usize>>
         };
         let mut outcome = Ok(());
         if let Ok(elf) = Elf::read(&file) {
+            // A program that maps another is an emulator, as Valgrind is, and its guest must stay as it is.
+            if cfg!(freestanding) && elf.is_program() && own_file_is(|own| own.is_program()) {
+                refuse(Unpatched::UnknownCode);
+                let _ = withdraw(Reason::Unpatched);
+                return Some(Ok(start));
+            }
             let _ = elf.for_each_segment(|segment| {
                 if layout::is_code(&segment) && segment.p_offset as usize / page_size() == offset / page_size() {
                     outcome = outcome.and_then(|()| found.add(Some((&file, &elf)), &segment, Calls::All, bytes));

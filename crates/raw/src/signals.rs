@@ -3,6 +3,7 @@
 //! One that comes during a call is put off until the way out. One that finds the thread in a stub is shown the site instead,
 //! since runtimes look at the address: musl cancels a thread only if it is about to make a system call.
 
+use core::mem::MaybeUninit;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -86,17 +87,20 @@ unsafe fn put_off(arrival: &Arrival) -> bool {
 ///
 /// The thread must be inside, on the program's stack, and done with this frame's call.
 pub unsafe extern "C-unwind" fn deliver_held(frame: &Frame) -> ! {
-    // A handler's own calls start at the top of the thread's stack again, where the frame is.
-    let (frame, state) = (*frame, state());
-    let mask = change_mask(libc::SIG_BLOCK, u64::MAX);
-    let (wait_mask, blocked) = (state.wait_mask.load(Relaxed), state.forget_signals());
-    state.is_inside.store(false, Relaxed);
-    let mask = arch::keeping_wide_vectors(|| thread::current().deliver_held(mask & !(blocked & REAL_TIME)));
-    // Another that came now could be held again, with nobody left to deliver it. So those stay blocked until the way out.
-    change_mask(libc::SIG_SETMASK, mask | REAL_TIME);
-    state.is_inside.store(true, Relaxed);
-    state.unblock_later(blocked & !REAL_TIME | REAL_TIME & !mask);
-    state.wait_mask.fetch_or(wait_mask, Relaxed);
-    // SAFETY: the frame is this function's own.
-    unsafe { arch::leave(&frame) }
+    let (mut copy, state) = (MaybeUninit::uninit(), state());
+    arch::keeping_wide_vectors(|| {
+        // A handler's own calls start at the top of the thread's stack again, where the frame is.
+        copy.write(*frame);
+        let mask = change_mask(libc::SIG_BLOCK, u64::MAX);
+        let (wait_mask, blocked) = (state.wait_mask.load(Relaxed), state.forget_signals());
+        state.is_inside.store(false, Relaxed);
+        let mask = thread::current().deliver_held(mask & !(blocked & REAL_TIME));
+        // Whatever comes from here on waits for the way out.
+        change_mask(libc::SIG_BLOCK, u64::MAX);
+        state.is_inside.store(true, Relaxed);
+        state.unblock_later(blocked & !REAL_TIME | !mask);
+        state.wait_mask.store(wait_mask, Relaxed);
+    });
+    // SAFETY: the copy has been written, and is this function's own.
+    unsafe { arch::leave(copy.assume_init_ref()) }
 }

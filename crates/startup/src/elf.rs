@@ -16,6 +16,8 @@ const DT_NEEDED: u64 = 1;
 const DT_STRTAB: u64 = 5;
 const DT_STRSZ: u64 = 10;
 const DT_SONAME: u64 = 14;
+const DT_FLAGS_1: u64 = 0x6fff_fffb;
+const DF_1_PIE: u64 = 1 << 27;
 
 /// Upper bound on the bytes of a table that are read, so that a damaged size cannot hold up an `exec`.
 const LARGEST_TABLE: u64 = 8 << 20;
@@ -46,6 +48,7 @@ struct Dynamic {
     strings_size: u64,
     first_needed: Option<u64>,
     has_soname: bool,
+    is_pie: bool,
 }
 
 impl<'a> Elf<'a> {
@@ -108,6 +111,13 @@ impl<'a> Elf<'a> {
         self.for_each_section(keep).ok().and(found)
     }
 
+    /// Whether it is a program, and neither a library nor a loader.
+    pub fn is_program(&self) -> bool {
+        let is_movable_program =
+            |dynamic: Dynamic| dynamic.is_pie || (self.interpreter.is_some() && !dynamic.has_soname);
+        self.header.e_type == libc::ET_EXEC || self.dynamic().is_ok_and(is_movable_program)
+    }
+
     /// Whether Go's linker made it.
     pub fn is_go(&self) -> bool {
         [c".go.buildinfo", c".gopclntab"].into_iter().any(|name| self.section(name).is_some())
@@ -153,6 +163,7 @@ impl<'a> Elf<'a> {
             DT_STRTAB => found.strings_address = value,
             DT_STRSZ => found.strings_size = value,
             DT_SONAME => found.has_soname = true,
+            DT_FLAGS_1 => found.is_pie = value & DF_1_PIE != 0,
             _ => {}
         })?;
         Ok(found)

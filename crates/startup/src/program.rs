@@ -181,6 +181,14 @@ impl<'a> Target<'a> {
     }
 }
 
+/// Whether this process's own file passes a test.
+pub fn own_file_is(test: impl FnOnce(&Elf<'_>) -> bool) -> bool {
+    let Ok(file) = File::open(libc::AT_FDCWD, c"/proc/self/exe") else { return false };
+    let passes = Elf::read(&file).is_ok_and(|elf| test(&elf));
+    file.close_unless_locked();
+    passes
+}
+
 /// The words of a `#!` line. The first is the interpreter.
 pub fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> {
     line.split(|byte| b" \t".contains(byte)).filter(|word| !word.is_empty())

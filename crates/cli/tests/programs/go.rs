@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use crate::built::{self, assert_promoted};
-use crate::echo::{BUSY, assert_both_still_promoted, assert_promoted_with_itself, converse};
+use crate::echo::{BUSY, assert_both_still_promoted, converse};
 use crate::python;
 use crate::support::{Address, Counters, Process, launched, needs};
 

@@ -40,6 +40,7 @@ events! {
     Resets >= 95,
     Interruptions >= 13,
     Jumps >= 15,
+    AbortedCalls >= 5,
     /// Those of a process whose rings had carried bytes.
     Kills >= 60,
     Stops >= 150,

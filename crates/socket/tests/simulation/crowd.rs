@@ -34,6 +34,7 @@ pub fn heir(writer: &[Call], readers: &[&[Call]], main: &[Call]) -> Program {
         cpu: 0,
         has_small_quota: true,
         has_partial_writes: false,
+        is_raw: false,
         threads: [writer].iter().chain(readers).map(|calls| calls.to_vec()).collect(),
         main: main.to_vec(),
     }

@@ -109,6 +109,8 @@ pub struct Program {
     pub has_small_quota: bool,
     /// Whether writes end after a part, as those of Rust's streams do.
     pub has_partial_writes: bool,
+    /// Its calls come by `syscall` instructions, whose front end puts each signal off until the call is over.
+    pub is_raw: bool,
     /// The writer's calls, and each reader's.
     pub threads: Vec<Vec<Call>>,
     /// The main thread's calls. It then waits for the others, and closes the socket.
@@ -207,6 +209,7 @@ impl Generator<'_> {
             cpu: random.below(3) as u32,
             has_small_quota: random.one_in(3),
             has_partial_writes: random.one_in(5),
+            is_raw: random.one_in(3),
             main: main.collect(),
             threads: [writer].into_iter().chain((0..random.pick(&[1, 1, 2])).map(reader)).collect(),
         }

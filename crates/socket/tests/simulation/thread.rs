@@ -65,12 +65,23 @@ pub struct Thread {
     is_critical: Cell<bool>,
     /// A handler without `SA_RESTART` has ended one of this call's sleeps.
     is_interrupted: Cell<bool>,
+    /// Set while it is in a call of the front end for `syscall` instructions.
+    raw: Cell<Option<RawCall>>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct RawCall {
+    has_slept: bool,
+    /// The signals that have been put off: whether there are any, whether one does not restart calls, and whether one jumps.
+    is_aborted: bool,
+    ends_call: bool,
+    jumps: bool,
 }
 
 impl Thread {
     pub fn new(process: Rc<Process>, index: usize) -> Self {
-        let (sleeps, last_kernel_write, taken, state, signals, is_critical, is_interrupted) = Default::default();
-        Self { process, index, sleeps, last_kernel_write, taken, state, signals, is_critical, is_interrupted }
+        let (sleeps, last_kernel_write, taken, state, signals, is_critical, is_interrupted, raw) = Default::default();
+        Self { process, index, sleeps, last_kernel_write, taken, state, signals, is_critical, is_interrupted, raw }
     }
 
     pub fn status(&self) -> &Status {
@@ -84,23 +95,47 @@ impl Thread {
     }
 
     /// Makes a read or write. Returns its result and the kinds of handler that ran, or `None` if one jumped out.
-    pub fn interruptible<T>(&self, call: impl FnOnce() -> T) -> Option<(T, (bool, bool))> {
+    pub fn interruptible(&self, mut call: impl FnMut() -> Result<usize>) -> Option<(Result<usize>, (bool, bool))> {
         let before = self.signals.get();
         self.sleeps.set(0);
         self.is_interrupted.set(false);
-        let result = catch_jump(call);
+        let is_raw = self.process.program().is_raw && self.process.is_launched.get();
+        let result = if is_raw { self.raw_call(call) } else { catch_jump(&mut call) };
         self.process.world.coverage.note(Seen::Jumps, result.is_none());
         let after = self.signals.get();
         Some((result?, (after != before, after.interrupting != before.interrupting)))
     }
 
-    /// Runs the handler of the pending signal, if there is one.
+    /// Makes a call as `tollfree-raw` does: a signal aborts its sleeps, and the handler runs when it is over.
+    fn raw_call(&self, mut call: impl FnMut() -> Result<usize>) -> Option<Result<usize>> {
+        loop {
+            self.raw.set(Some(RawCall::default()));
+            let (result, raw) = (call(), self.raw.take()?);
+            self.process.world.coverage.note(Seen::AbortedCalls, result == Err(Errno::CANCELED));
+            match result {
+                _ if raw.jumps => return None,
+                Err(Errno::CANCELED) if raw.has_slept && raw.ends_call => return Some(Err(Errno::INTR)),
+                Err(Errno::CANCELED) => assert!(raw.is_aborted, "a call was aborted for no signal"),
+                result => return Some(result),
+            }
+        }
+    }
+
+    /// Whether a signal has been put off, so that no system call may sleep.
+    pub fn is_aborted(&self) -> bool {
+        self.raw.get().is_some_and(|raw| raw.is_aborted)
+    }
+
+    /// Runs the handler of the pending signal, or puts it off, if there is one.
     fn run_handler(&self) -> Option<Handler> {
         let (handler, Signals { handled, interrupting }) = (self.status().pending.take()?, self.signals.get());
         self.process.world.scheduler.trace(format_args!("  a handler runs, which {handler:?}"));
         let interrupting = interrupting + u32::from(handler != Handler::Restarts);
         self.signals.set(Signals { handled: handled + 1, interrupting });
-        if handler == Handler::Jumps {
+        if let Some(RawCall { has_slept, ends_call, jumps, .. }) = self.raw.get() {
+            let (ends_call, jumps) = (ends_call || handler != Handler::Restarts, jumps || handler == Handler::Jumps);
+            self.raw.set(Some(RawCall { has_slept, is_aborted: true, ends_call, jumps }));
+        } else if handler == Handler::Jumps {
             self.is_critical.set(false);
             resume_unwind(Box::new(Jump));
         }
@@ -110,12 +145,18 @@ impl Thread {
     /// Sleeps in the kernel. Fails with `AGAIN` at the deadline, and with `INTR` once a handler has run.
     pub fn block(&self, deadline: Nanos, mut is_ready: impl FnMut() -> bool) -> Result<()> {
         let (scheduler, status) = (&self.process.world.scheduler, self.status());
+        if self.is_aborted() {
+            status.is_on_doorbell.set(false);
+            status.is_rechecking.set(false);
+            return Err(Errno::CANCELED);
+        }
         let has_company = self.process.statuses.iter().any(|other| other.is_on_doorbell.get());
         let is_beside = has_company && status.wants_bytes.get() && !status.is_on_doorbell.get();
         self.process.world.coverage.note(Seen::SleepsBesideTheDoorbell, is_beside);
         assert!(!self.is_interrupted.get(), "a call slept again after a handler without SA_RESTART");
         status.activity.set(Activity::Asleep(deadline));
         scheduler.wait(deadline, || is_ready() || status.pending.get().is_some());
+        self.raw.set(self.raw.get().map(|raw| RawCall { has_slept: true, ..raw }));
         status.activity.set(Activity::InCall);
         status.is_on_doorbell.set(false);
         status.is_rechecking.set(false);
@@ -123,7 +164,7 @@ impl Thread {
             return Ok(());
         }
         let handler = self.run_handler().ok_or(Errno::AGAIN)?;
-        self.is_interrupted.set(handler == Handler::Interrupts);
+        self.is_interrupted.set(handler != Handler::Restarts);
         Err(Errno::INTR)
     }
 
@@ -266,7 +307,7 @@ impl<'a, const PARTIAL: bool> Caller for Call<'a, PARTIAL> {
         let count = process.fill_events(entries);
         process.trace_events("wakes", entries);
         world.scheduler.switch();
-        if outcome == Err(Errno::INTR) { Err(Errno::INTR) } else { Ok(count) }
+        if let Err(error @ (Errno::INTR | Errno::CANCELED)) = outcome { Err(error) } else { Ok(count) }
     }
 
     fn parks(&self) -> bool {

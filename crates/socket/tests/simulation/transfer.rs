@@ -127,6 +127,9 @@ impl Thread {
     }
 
     fn kernel_read(&self, buffer: &mut [u8], flags: i32) -> Result<usize> {
+        if self.is_aborted() {
+            return Err(Errno::CANCELED);
+        }
         let peek = flags & MSG_PEEK != 0;
         let (sockets, end, seen) = (&self.process.world.sockets, self.process.end, Cell::new(0));
         let (queued, is_tcp) =
@@ -164,7 +167,8 @@ impl Thread {
         let rest = |done, flags| self.kernel_write(&bytes[done..], flags, &by_kernel);
         // SAFETY: the bytes are static.
         let source = Outgoing(unsafe { Bytes::new(bytes.as_ptr(), size) }, self);
-        let (direct, has_taken_reset) = (|| rest(0, flags), Cell::new(false));
+        let direct = || if self.is_aborted() { Err(Errno::CANCELED) } else { rest(0, flags) };
+        let has_taken_reset = Cell::new(false);
         let rest = |_: &dyn Fn() -> RawFd, done, flags| {
             rest(done, flags).inspect_err(|&error| has_taken_reset.set(error == Errno::CONNRESET))
         };

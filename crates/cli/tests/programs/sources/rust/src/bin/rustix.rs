@@ -25,7 +25,11 @@ fn serve(listener: &OwnedFd) -> io::Result<()> {
     watch(listener)?;
     let (mut connections, mut events, mut buffer) = (HashMap::new(), [MaybeUninit::uninit(); 8], [0; 1 << 16]);
     loop {
-        for ready in epoll::wait(&set, &mut events, None)?.0.iter().map(|event| event.data.u64()) {
+        let events = match epoll::wait(&set, &mut events, None) {
+            Err(rustix::io::Errno::INTR) => continue,
+            outcome => outcome?.0,
+        };
+        for ready in events.iter().map(|event| event.data.u64()) {
             if ready == key(listener) {
                 let connection = net::accept(listener)?;
                 watch(&connection)?;
