@@ -45,7 +45,7 @@ reasons! {
     NotBusy = 2, "not-busy": "too few reads and writes so far; see --promote-after",
     NoAnswer = 3, "no-answer": "the peer has not answered: it is not launched, or not busy",
     NotWaited = 4, "not-waited": "the program has not waited for it in libc's read, poll, select or epoll; make it wait there, and not in a raw system call",
-    NotLocal = 5, "not-local": "its far end is not in this network namespace",
+    NotLocal = 5, "not-local": "its far end is not in this network namespace, and there is no rendezvous folder; see --rendezvous",
     Excluded = 6, "excluded": "--only or --except leaves it out",
     Unsupported = 7, "unsupported": "it is not a TCP or Unix stream",
     Feature = 8, "feature": "the program uses a socket feature that only the kernel has",
@@ -66,4 +66,9 @@ reasons! {
     Relayed = 23, "relayed": "it was handed over with unread bytes, and a relay carries it",
     Off = 24, "off": "tollfree is switched off in this process",
     PeerOff = 25, "peer-off": "tollfree is switched off in the peer",
+    FolderMissing = 26, "folder-missing": "the rendezvous folder that was named does not exist, or is not a folder",
+    FolderReadOnly = 27, "folder-read-only": "the rendezvous folder is read-only for this process",
+    FolderUnsafe = 28, "folder-unsafe": "the rendezvous folder is unsafe: everyone may write to it, and it lacks the sticky bit",
+    NotFound = 29, "not-found": "its far end has not come to the rendezvous folder: it is on another host, is not launched, or has another folder",
+    Unproven = 30, "unproven": "the process that answered has not proved that it holds the far end; a proxy or a slow link may be in between",
 }

@@ -162,7 +162,7 @@ impl Holder {
             self.mapped.take();
         }
         if phase.is_final() {
-            self.local.handshake.abandon(env);
+            self.local.handshake.abandon(env.settings(), env);
         }
         if phase == Phase::Kernel {
             self.local.sharing.locker.take().into_iter().for_each(|locker| env.close_fd(locker));

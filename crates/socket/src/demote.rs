@@ -226,7 +226,7 @@ impl<E: Env> Connection<'_, E> {
 
     /// Closes an internal descriptor of its own: a handshake's or, once this process has taken its turn, the locker.
     pub fn give_up_descriptor(&mut self, fd: RawFd) {
-        self.local.handshake.abandon(self.env);
+        self.local.handshake.abandon(self.env.settings(), self.env);
         if self.local.sharing.locker.as_ref().is_some_and(|locker| locker.raw() == fd) {
             if self.is_shared() {
                 self.demote(Reason::Descriptors);

@@ -53,6 +53,7 @@ pub struct Name {
 pub struct Doorbell {
     fd: AtomicI32,
     key: AtomicU32,
+    serial: AtomicU32,
     is_private: AtomicBool,
     state: AtomicU8,
     /// The connections, sleeps and epoll sets that need its descriptor.
@@ -73,6 +74,8 @@ pub enum Taken {
 impl Doorbell {
     /// Makes it a new one, with one user.
     pub fn reset(&self, fd: RawFd, name: &Name) {
+        static MADE: AtomicU32 = AtomicU32::new(0);
+        self.serial.store(MADE.fetch_add(1, Relaxed), Relaxed);
         self.fd.store(fd, Relaxed);
         self.key.store(name.key.0, Relaxed);
         self.is_private.store(name.own.group == 0 || name.peer.group == 0, Relaxed);
@@ -89,6 +92,11 @@ impl Doorbell {
 
     pub(crate) fn key(&self) -> u32 {
         self.key.load(Relaxed)
+    }
+
+    /// A number that is no pid, and that stands for a peer which the kernel cannot name in this pid namespace.
+    pub(crate) fn alias(&self) -> u32 {
+        self.serial.load(Relaxed) | 1 << 31
     }
 
     /// Whether it serves one connection alone.

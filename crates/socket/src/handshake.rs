@@ -15,6 +15,9 @@
 //! The name is abstract, and holds the inodes of the connection's two sockets. Anyone can take it, which is why no memory
 //! changes hands before the check. The socket that results becomes the doorbell, unless the two processes have one.
 //!
+//! Ends that `sock_diag` cannot pair meet by a [rendezvous](crate::rendezvous) instead, and go on from the hello, with
+//! zeros for the inodes.
+//!
 //! The hello is `tollfree` and seven native 32-bit words: the version, the sender's inode and the receiver's, the key of
 //! the new doorbell, and the sender as a [`Party`]. The answer is a key and a party. Every version must keep the name and
 //! the first 12 bytes. An end that meets another version hangs up.
@@ -22,57 +25,32 @@
 use core::mem;
 use core::sync::atomic::Ordering::Relaxed;
 
-use rustix::fd::{AsFd, BorrowedFd};
+use rustix::fd::{AsFd, AsRawFd, BorrowedFd};
 use rustix::net;
 use tollfree_observe::Reason;
 use tollfree_sys::fd::Owned;
-use tollfree_sys::{Errno, Kernel, Linux, unix};
+use tollfree_sys::{Errno, Kernel, Linux, RawFd, unix};
 
 use crate::budget;
 pub use crate::budget::Allowance;
 use crate::discovery::Discovery;
 use crate::discovery::diag::{Ends, shortage};
 use crate::doorbell::{Doorbell, Name, Party};
+pub use crate::internal_fds::InternalFds;
 use crate::kind::Kind;
 use crate::layout::{Channel, flags};
 use crate::order;
-use crate::settings::Settings;
+use crate::rendezvous::folder::{Folder, Unusable};
+use crate::rendezvous::search::{Proven, Search};
+use crate::rendezvous::unix as volume;
+use crate::settings::{Rendezvous, Settings};
 use crate::state::Role;
+use crate::stranger::{self, allow_descriptors, discard};
 
 /// The version of all that two processes share: the handshake, the channel, the doorbell, the marks and the records.
 pub const VERSION: u32 = 4;
 
 type Hello = [[u8; 4]; 9];
-
-/// Keeps the descriptors that are the library's own, and that outlast a call.
-pub trait InternalFds {
-    /// Moves a descriptor to a number that the program will not meet, or closes it if there is none.
-    fn keep_fd(&self, fd: Owned) -> Option<Owned>;
-
-    /// Closes what `keep_fd` gave.
-    fn close_fd(&self, fd: Owned);
-
-    /// Runs `body`, which needs a descriptor for a moment or else loses bytes.
-    fn with_room<T>(&self, body: impl FnOnce() -> T) -> T {
-        body()
-    }
-
-    /// The calling thread, as one end of a doorbell. The default shares none.
-    fn party(&self) -> Party {
-        Party::default()
-    }
-
-    /// Makes a doorbell, with one user, of what `keep_fd` gave.
-    fn add_doorbell(&self, fd: Owned, name: Name) -> Option<&'static Doorbell>;
-
-    /// Finds a doorbell that is live and not private, and counts a user of it.
-    fn find_doorbell(&self, _is_wanted: &dyn Fn(&Name) -> bool) -> Option<(&'static Doorbell, Name)> {
-        None
-    }
-
-    /// Stops counting a user, and closes the doorbell after its last.
-    fn drop_doorbell(&self, doorbell: &'static Doorbell);
-}
 
 /// One process's part in a handshake.
 #[derive(Debug)]
@@ -85,6 +63,14 @@ enum State {
     Listening(Owned, Ends),
     Accepted(Owned, Ends),
     Offered(Owned, Offer),
+    /// A TCP socket looks for its far end, at each of its calls.
+    Searching(Search),
+    /// A Unix socket listens in the folder.
+    Published(volume::Listener),
+    /// Its far end has called there, and waits for the token.
+    Calling(Owned, Ends),
+    /// This end has called in a rendezvous, which has proved the peer. The offer is next.
+    Proven(Owned, Ends),
 }
 
 #[derive(Debug)]
@@ -144,7 +130,28 @@ impl Handshake {
     /// Whether it has a descriptor open.
     #[inline]
     pub fn is_open(&self) -> bool {
-        !matches!(self.0, State::Idle)
+        match &self.0 {
+            State::Idle => false,
+            State::Searching(search) => search.is_open(),
+            _ => true,
+        }
+    }
+
+    /// Its search, which takes the place of [`step`](Self::step) for as long as there is one.
+    #[inline]
+    pub(crate) fn search(&mut self) -> Option<&mut Search> {
+        if let State::Searching(search) = &mut self.0 { Some(search) } else { None }
+    }
+
+    /// Whether it may have a name in the folder, which would outlast the process.
+    pub(crate) fn may_have_name(&self) -> bool {
+        matches!(self.0, State::Searching(_) | State::Published(_))
+    }
+
+    /// Goes on from a rendezvous that has succeeded.
+    pub(crate) fn adopt(&mut self, Proven { socket, has_called }: Proven, kind: Kind) {
+        let ends = Ends::proven(kind, socket.raw());
+        self.0 = if has_called { State::Proven(socket, ends) } else { State::Accepted(socket, ends) };
     }
 
     /// Whether the next step is sure to finish it.
@@ -162,15 +169,103 @@ impl Handshake {
         fds: &impl InternalFds,
     ) -> Outcome {
         if self.is_open() {
-            return self.resume(settings, fds);
+            return self.resume(socket.as_raw_fd(), settings, fds);
         }
         let begin = || {
             let discovery = Discovery::choose(socket, role, settings)?;
             // Past `--max-memory`, the costly look-up would be in vain.
             let allowance = Allowance::take(settings.max_memory).ok_or(Reason::Memory)?;
-            self.begin(discovery.identify(socket)?, allowance, fds)
+            match discovery.identify(socket) {
+                Ok(ends) if !unix::is_unmapped(ends.owner) => self.begin(ends, allowance, fds),
+                Ok(ends) if ends.kind == Kind::Unix && Folder::chosen_by(settings).is_ok() => {
+                    self.call_folder(ends, settings, fds);
+                    Err(HandshakeError::NotYet(Reason::Credentials))
+                }
+                Ok(_) => Err(Reason::Credentials.into()),
+                Err(Reason::NotLocal) => Err(self.begin_rendezvous(discovery, socket.as_raw_fd(), role, settings, fds)),
+                Err(reason) => Err(reason.into()),
+            }
         };
         budget::paced(begin).unwrap_or(Err(HandshakeError::Paced))
+    }
+
+    /// Starts to look for a far end that `sock_diag` does not show.
+    fn begin_rendezvous(
+        &mut self,
+        discovery: Discovery,
+        socket: RawFd,
+        role: Role,
+        settings: &Settings<'_>,
+        fds: &impl InternalFds,
+    ) -> HandshakeError {
+        let folder = Folder::chosen_by(settings).map_err(|unusable| match unusable {
+            Unusable::Missing if !matches!(settings.rendezvous, Rendezvous::Named(_)) => Reason::NotLocal,
+            _ => unusable.reason(),
+        });
+        match (discovery, folder) {
+            (Discovery::Unix, Ok(folder)) if volume::is_foreign(socket) => {
+                match volume::Listener::open(folder, socket, fds) {
+                    Ok(listener) => self.0 = State::Published(listener),
+                    // A stranger has the name.
+                    Err(Errno::ADDRINUSE) => {}
+                    Err(error) => return HandshakeError::NotYet(Unusable::from(error).reason()),
+                }
+                HandshakeError::NotYet(Reason::NotFound)
+            }
+            (Discovery::Unix, folder) => folder.err().unwrap_or(Reason::NotLocal).into(),
+            (_, Err(reason @ (Reason::Descriptors | Reason::Memory))) => reason.into(),
+            (_, Err(reason)) if !discovery.may_be_redirected(socket, role) => reason.into(),
+            (_, folder) => {
+                self.0 = Search::begin(socket, role, folder.is_ok()).map_or(State::Idle, State::Searching);
+                HandshakeError::NotYet(self.search().map_or(Reason::NotLocal, |search| search.reason()))
+            }
+        }
+    }
+
+    /// Calls the far end of a Unix socket in the folder, if it listens there. It does if it is held in another network
+    /// namespace.
+    fn call_folder(&mut self, ends: Ends, settings: &Settings<'_>, fds: &impl InternalFds) {
+        if let Some(meeting) = volume::call(ends.far, settings, fds) {
+            self.abandon(settings, fds);
+            self.0 = State::Calling(meeting, ends);
+        }
+    }
+
+    /// Takes the steps between a rendezvous and the offer.
+    fn resume_rendezvous(
+        &mut self,
+        socket: RawFd,
+        settings: &Settings<'_>,
+        fds: &impl InternalFds,
+    ) -> Result<(), HandshakeError> {
+        if let State::Published(listener) = &self.0 {
+            let outcome = listener.accept(socket, fds);
+            if outcome.is_ok() || !listener.has_name(settings) {
+                self.abandon(settings, fds);
+            }
+            let socket =
+                outcome.map_err(|error| HandshakeError::NotYet(shortage(error).unwrap_or(Reason::NotFound)))?;
+            self.adopt(Proven { socket, has_called: false }, Kind::Unix);
+        }
+        if let State::Calling(ref meeting, ends) = self.0 {
+            let is_peer = volume::has_token(meeting, ends.far).ok_or(Reason::NoAnswer)?;
+            if !is_peer || ends.admit(meeting.raw()).is_none() {
+                self.abandon(settings, fds);
+                return Err(HandshakeError::NotYet(Reason::Credentials));
+            }
+            if let State::Calling(socket, _) = mem::take(&mut self.0) {
+                self.adopt(Proven { socket, has_called: true }, Kind::Unix);
+            }
+        }
+        if let State::Proven(ref socket, ends) = self.0 {
+            let offer = || Offer::send(socket, ends, Allowance::take(settings.max_memory).ok_or(Reason::Memory)?, fds);
+            let offer = budget::paced(offer).ok_or(HandshakeError::Paced)?;
+            let offer = offer.map_err(HandshakeError::NotYet).inspect_err(|_| self.forget(fds))?;
+            if let State::Proven(socket, _) = mem::take(&mut self.0) {
+                self.0 = State::Offered(socket, offer);
+            }
+        }
+        Ok(())
     }
 
     /// Calls the other end, or starts listening for it.
@@ -200,14 +295,19 @@ impl Handshake {
         Err(error)
     }
 
-    fn resume(&mut self, settings: &Settings<'_>, fds: &impl InternalFds) -> Outcome {
+    fn resume(&mut self, socket: RawFd, settings: &Settings<'_>, fds: &impl InternalFds) -> Outcome {
+        self.resume_rendezvous(socket, settings, fds)?;
         if let State::Listening(ref listener, ends) = self.0 {
-            let caller = unix::accept(listener).map_err(reason_for)?;
+            let caller = unix::accept(listener).map_err(reason_for);
+            if caller.is_err() && ends.kind == Kind::Unix {
+                self.call_folder(ends, settings, fds);
+            }
+            let caller = caller?;
             if ends.admit(caller.raw()).is_none() {
                 discard(caller);
                 return Err(HandshakeError::NotYet(Reason::Credentials));
             }
-            self.abandon(fds);
+            self.abandon(settings, fds);
             self.0 = State::Accepted(fds.keep_fd(caller).ok_or(HandshakeError::Never(Reason::Descriptors))?, ends);
         }
         match &self.0 {
@@ -223,7 +323,7 @@ impl Handshake {
             State::Offered(socket, offer) => match (Linux.poll([(socket.raw(), 0)], 0), offer.is_answered()) {
                 ([0], false) => Err(Reason::NoAnswer.into()),
                 (_, false) => {
-                    self.abandon(fds);
+                    self.abandon(settings, fds);
                     Err(HandshakeError::NotYet(Reason::PeerLeft))
                 }
                 (_, true) => match mem::take(&mut self.0) {
@@ -236,12 +336,15 @@ impl Handshake {
     }
 
     /// Closes whatever it has open.
-    pub(crate) fn abandon(&mut self, fds: &impl InternalFds) {
-        match &self.0 {
-            State::Listening(listener, _) => {
-                // After the shutdown nobody more can call.
-                let _ = Linux.shutdown(listener.raw(), libc::SHUT_RD);
-                while unix::accept(listener).map(discard).is_ok() {}
+    pub(crate) fn abandon(&mut self, settings: &Settings<'_>, fds: &impl InternalFds) {
+        match &mut self.0 {
+            State::Listening(listener, _) => stranger::turn_away(listener),
+            State::Searching(search) => search.stop(settings, fds),
+            State::Published(listener) => listener.stop(settings),
+            State::Calling(..) => {
+                if let State::Calling(socket, _) = mem::take(&mut self.0) {
+                    stranger::discard_with(socket, |socket| fds.close_fd(socket));
+                }
             }
             State::Offered(_, Offer { channel, .. }) => {
                 channel.own().declare(flags::AGAIN | flags::DETACHED);
@@ -256,7 +359,11 @@ impl Handshake {
     pub(crate) fn forget(&mut self, fds: &impl InternalFds) {
         match mem::take(&mut self.0) {
             State::Idle => {}
-            State::Listening(fd, _) | State::Accepted(fd, _) => fds.close_fd(fd),
+            State::Listening(fd, _) | State::Accepted(fd, _) | State::Calling(fd, _) | State::Proven(fd, _) => {
+                fds.close_fd(fd);
+            }
+            State::Searching(search) => search.forget(fds),
+            State::Published(listener) => fds.close_fd(listener.into_fd()),
             State::Offered(fd, offer) => [fd, offer.file].into_iter().for_each(|fd| fds.close_fd(fd)),
         }
     }
@@ -390,22 +497,4 @@ fn answer(
 fn add_doorbell(fds: &impl InternalFds, socket: Owned, name: Name) -> Option<&'static Doorbell> {
     let _ = Linux.set_option(socket.raw(), libc::SOL_SOCKET, libc::SO_SNDBUF, &[crate::doorbell::SEND_BUFFER]);
     fds.add_doorbell(socket, name)
-}
-
-/// Closes a stranger's call. It may have sent a socket that lingers when it is closed, which would stall this thread
-/// for as long as the stranger likes. So a call that has sent anything is left to the kernel's collector of cycles.
-pub(crate) fn discard(caller: Owned) {
-    let _ = Linux.shutdown(caller.raw(), libc::SHUT_RDWR);
-    if Linux.queued(caller.raw()) > 0
-        && let Ok((entrance, cycle)) = unix::pair()
-    {
-        let _ = unix::send_fds(&Linux, entrance.raw(), &[0], &[caller.raw(), cycle.raw()]);
-        drop(caller);
-    }
-}
-
-/// For the same reason, a doorbell takes no descriptors. The option needs Linux 6.16.
-fn allow_descriptors(socket: &Owned, allow: bool) {
-    const SO_PASSRIGHTS: i32 = 83;
-    let _ = Linux.set_option(socket.raw(), libc::SOL_SOCKET, SO_PASSRIGHTS, &[allow.into()]);
 }

@@ -237,7 +237,7 @@ impl<'a, E: Env> Connection<'a, E> {
     /// Ends a handshake that is under way, unless this process is a user. Its name must be free for whichever is next.
     pub fn make_way(&mut self) {
         if self.local.sharing.turn == Turn::Due {
-            self.local.handshake.abandon(self.env);
+            self.local.handshake.abandon(self.env.settings(), self.env);
         }
     }
 

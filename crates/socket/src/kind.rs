@@ -1,6 +1,6 @@
 //! The kinds of connection, and what the kernel can say of each.
 
-use tollfree_sys::clock::{Nanos, SECOND};
+use tollfree_sys::clock::{MICRO, Nanos, SECOND};
 use tollfree_sys::events::{WRBAND, WRITABLE};
 use tollfree_sys::{Kernel, RawFd, Result};
 
@@ -48,6 +48,9 @@ pub(crate) struct TcpCounts {
     /// This is too high once a local firewall has refused a segment.
     pub written: i64,
     pub arrived: i64,
+    pub data_segments_in: u32,
+    pub data_segments_out: u32,
+    pub min_rtt: Nanos,
     unsent: i64,
     acknowledged: i64,
     segments_in_flight: u32,
@@ -62,10 +65,22 @@ impl TcpCounts {
             established: info[0] as u8 == ESTABLISHED,
             written: sent - retransmitted + unsent,
             arrived: wide(128),
+            data_segments_in: info[152 / 4],
+            data_segments_out: info[156 / 4],
+            min_rtt: Nanos::from(info[148 / 4]) * MICRO,
             unsent,
             acknowledged: wide(120),
             segments_in_flight: info[24 / 4],
         })
+    }
+
+    /// The counts, and how many bytes have been read from the socket. Two calls give that, and a third shows that none
+    /// arrived meanwhile.
+    pub fn with_position(kernel: &impl Kernel, socket: RawFd) -> Option<(Self, i64)> {
+        let before = Self::of(kernel, socket).ok()?;
+        let position = before.arrived - kernel.queued(socket) as i64;
+        let after = Self::of(kernel, socket).ok()?;
+        (after.established && after.arrived == before.arrived).then_some((after, position))
     }
 
     /// The counts, and how much sequence space the socket's writes have used. `None` if acknowledgements keep coming.

@@ -11,6 +11,7 @@ use tollfree_sys::clock::NEVER;
 use tollfree_sys::{Errno, Result};
 
 use crate::connection::{Connection, Mapped};
+use crate::doorbell::Doorbell;
 use crate::env::Env;
 use crate::handshake::{Established, HandshakeError};
 use crate::holders::Others;
@@ -33,7 +34,8 @@ impl<E: Env> Connection<'_, E> {
         match (direction, self.channel()) {
             (Direction::Out, Some(channel)) => self.close_ring(channel),
             (Direction::In, Some(channel)) => self.shared.rx.withdraw(channel.peer()),
-            _ => {}
+            (Direction::Out, None) => self.time_write(),
+            (Direction::In, None) => {}
         }
     }
 
@@ -51,7 +53,7 @@ impl<E: Env> Connection<'_, E> {
             Ok(count @ 1..) => {
                 self.count_kernel_bytes(direction, count);
                 if self.phase() == Phase::Counting {
-                    self.count_call();
+                    self.count_call(direction, count);
                 } else if self.channel().is_some_and(|channel| !channel.peer().has_declared(flags::ATTACHED)) {
                     // The holder that made the offer may have gone since.
                     self.check_liveness(self.env.now());
@@ -104,7 +106,10 @@ impl<E: Env> Connection<'_, E> {
         }
     }
 
-    fn count_call(&mut self) {
+    fn count_call(&mut self, direction: Direction, count: usize) {
+        if self.local.handshake.search().is_some() && !self.search(direction, count) {
+            return;
+        }
         let (shared, busy) = (&mut *self.shared, self.env.settings().promote_after);
         shared.calls += u32::from(shared.calls < busy);
         shared.next_step = shared.next_step.saturating_sub(1);
@@ -154,6 +159,7 @@ impl<E: Env> Connection<'_, E> {
     fn promote(&mut self, established: Established) {
         let Established { channel, side, file, allowance, doorbell, kind, peer_pid, peer_user } = established;
         let channel = &self.mapped.get_or_init(|| Mapped { channel, allowance }).channel;
+        let peer_pid = if peer_pid == 0 { doorbell.map_or(0, Doorbell::alias) } else { peer_pid };
         let shared = &mut *self.shared;
         (shared.kind, shared.side, shared.peer_pid, shared.peer_user) = (kind, side, peer_pid, peer_user);
         (shared.inode, shared.channel_inode) = (self.env.inode(self.local.socket), self.env.inode(file.raw()));
@@ -226,7 +232,7 @@ impl<E: Env> Connection<'_, E> {
             return;
         }
         if self.kind() == Kind::Tcp {
-            let Some(position) = self.tcp_position() else { return };
+            let Some((_, position)) = TcpCounts::with_position(self.env, self.local.socket) else { return };
             if self.shared.count == Count::Whole && position != self.shared.rx.kernel_position() {
                 return self.demote(Reason::Bypassed);
             }
@@ -253,14 +259,6 @@ impl<E: Env> Connection<'_, E> {
             self.shared.rx.publish_count(channel.peer());
         }
         self.wake_writer(channel);
-    }
-
-    /// How many bytes have been read from the socket. Two calls give that, and a third shows that none arrived meanwhile.
-    fn tcp_position(&self) -> Option<i64> {
-        let before = TcpCounts::of(self.env, self.local.socket).ok()?;
-        let position = before.arrived - self.env.queued(self.local.socket) as i64;
-        let after = TcpCounts::of(self.env, self.local.socket).ok()?;
-        (after.established && after.arrived == before.arrived).then_some(position)
     }
 
     /// A Unix socket keeps no counts. But when the ring opens, the reader has read all that the writer has sent.

@@ -19,6 +19,7 @@ use crate::connection::Connection;
 use crate::env::Env;
 use crate::kind::Kind;
 use crate::order::Next;
+use crate::sampling;
 use crate::state::{Direction, Phase, Reader};
 
 /// A read that has slept for this long leaves the doorbell to busier ones. That also bounds the time for which it polls a
@@ -99,6 +100,12 @@ pub fn recv(
         if let Some(result) = caller.critical(|| caller.thread().for_bytes.wait(caller, &mut read)) {
             return Received::Emulated(result);
         }
+        if matches!(read.sleep, Sleep::Sampled)
+            && let Err(error) = sampling::await_arrival(caller, flags, signals)
+        {
+            call.finish(caller, Err(error));
+            return Received::Emulated(Err(error));
+        }
         let mut result = direct();
         if result == Ok(0) && call.is_counted() && sink.size() > 0 {
             result = caller.critical(|| caller.lock(true).map_or(result, |mut guard| guard.connection().confirm_end()));
@@ -131,6 +138,8 @@ enum Sleep {
     Ended(Report),
     /// It is to be the program's own call.
     Direct,
+    /// The same, once a rendezvous has seen the bytes arrive.
+    Sampled,
     /// A fiber was cancelled, or is past a deadline of its own.
     Failed(Errno),
 }
@@ -149,6 +158,9 @@ impl<C: Caller, S: Sink> Wait for Read<'_, C, S> {
         }
         if !self.call.is_counted() && !guard.connection().has_rings() {
             self.call.enter_kernel(&mut guard.connection(), Direction::In);
+            if guard.connection().wants_arrival() {
+                self.sleep = Sleep::Sampled;
+            }
             return Step::Done(None);
         }
         let timeout = self.caller.timeout(&mut guard, Direction::In).filter(|_| self.flags & MSG_DONTWAIT == 0);

@@ -21,11 +21,15 @@ pub const SPIN: &CStr = c"TOLLFREE_SPIN";
 pub const PROMOTE_AFTER: &CStr = c"TOLLFREE_PROMOTE_AFTER";
 /// The variable behind [`Settings::max_memory`].
 pub const MAX_MEMORY: &CStr = c"TOLLFREE_MAX_MEMORY";
+/// The variable behind [`Settings::rendezvous`].
+pub const RENDEZVOUS: &CStr = c"TOLLFREE_RENDEZVOUS";
 /// The variable behind [`Settings::filters_at_launch`].
 pub const SECCOMP_FILTERS: &CStr = c"TOLLFREE_SECCOMP_FILTERS";
 
 /// The size of `sockaddr_un::sun_path`.
 const LONGEST_NAME: usize = 108;
+/// A longer path would be copied to the heap for each system call.
+const LONGEST_FOLDER: usize = 255;
 
 /// What the user chose for one process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,8 +44,45 @@ pub struct Settings<'a> {
     pub spin: bool,
     /// How many seccomp filters the launcher was under. A program that is under more stays in the kernel.
     pub filters_at_launch: Option<u32>,
+    /// Where ends in different network namespaces meet.
+    pub rendezvous: Rendezvous<'a>,
     only: List<'a>,
     except: List<'a>,
+}
+
+/// The choice of a rendezvous folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rendezvous<'a> {
+    /// [`USUAL`](Self::USUAL), if it exists.
+    Default,
+    /// The folder with this absolute path.
+    Named(&'a [u8]),
+    /// None.
+    Off,
+}
+
+impl<'a> Rendezvous<'a> {
+    /// The default folder.
+    pub const USUAL: &'static str = "/run/tollfree";
+
+    /// Reads an absolute path, or `off`.
+    pub fn parse(value: &'a [u8]) -> Result<Self, Problem> {
+        match value {
+            _ if value.trim_ascii().eq_ignore_ascii_case(b"off") => Ok(Self::Off),
+            _ if value.len() > LONGEST_FOLDER => Err(Problem::LONG_FOLDER),
+            [b'/', ..] => Ok(Self::Named(value)),
+            _ => Err(Problem::FOLDER),
+        }
+    }
+
+    /// The folder's path.
+    pub fn path(self) -> Option<&'a [u8]> {
+        match self {
+            Self::Default => Some(Self::USUAL.as_bytes()),
+            Self::Named(path) => Some(path),
+            Self::Off => None,
+        }
+    }
 }
 
 /// The listening end of a connection.
@@ -65,6 +106,7 @@ impl<'a> Settings<'a> {
         max_memory: 1 << 30,
         spin: true,
         filters_at_launch: None,
+        rendezvous: Rendezvous::Default,
         only: List(b""),
         except: List(b""),
     };
@@ -85,6 +127,7 @@ impl<'a> Settings<'a> {
             max_memory: variable(MAX_MEMORY).parse_or(Self::DEFAULT.max_memory, parse_size)?,
             spin: variable(SPIN).parse_or(Self::DEFAULT.spin, parse_spin)?,
             filters_at_launch: variable(SECCOMP_FILTERS).parse_or(None, |value| parse_count(value).map(Some))?,
+            rendezvous: variable(RENDEZVOUS).parse_or(Self::DEFAULT.rendezvous, Rendezvous::parse)?,
             only: variable(ONLY).parse_or(Self::DEFAULT.only, List::parse)?,
             except: variable(EXCEPT).parse_or(Self::DEFAULT.except, List::parse)?,
         })
@@ -138,6 +181,8 @@ impl Problem {
     const SIZE: Self = Self("write a number and a unit (B, K, M, G or T), such as 512M or 1.5GiB");
     const SEPARATOR: Self = Self("the separator is ambiguous: write 1500M or 1.5G, with at most two decimals");
     const HUGE: Self = Self("the size does not fit in 64 bits: write one below 16777216T");
+    const FOLDER: Self = Self("write a folder's path that starts with /, or off");
+    const LONG_FOLDER: Self = Self("the folder's path may have at most 255 bytes");
     const PORT: Self = Self("write a port from 1 to 65535");
     const LONG: Self = Self("a Unix socket's name has at most 108 bytes: write the name that the server binds");
     const ADDRESS: Self =

@@ -276,6 +276,7 @@ pub struct Shared {
     // The handshake sets the rest.
     pub(crate) kind: Kind,
     pub(crate) side: usize,
+    /// Outside this pid namespace, its doorbell's alias.
     pub(crate) peer_pid: u32,
     pub(crate) peer_user: u32,
     pub(crate) inode: u64,

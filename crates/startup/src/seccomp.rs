@@ -78,6 +78,8 @@ const CALLS: &[c_long] = &[
     SYS_madvise, SYS_memfd_create, SYS_mremap, SYS_munlock, SYS_munmap, SYS_nanosleep, SYS_newfstatat, SYS_pread64,
     SYS_preadv, SYS_pwrite64, SYS_pwritev, SYS_read, SYS_recvfrom, SYS_recvmsg, SYS_rt_sigaction, SYS_rt_tgsigqueueinfo,
     SYS_sched_yield, SYS_sendmsg, SYS_sendto, SYS_setsockopt, SYS_shutdown, SYS_write,
+    // For the rendezvous.
+    SYS_faccessat, SYS_fchmodat, SYS_getdents64, SYS_getrusage, SYS_readlinkat, SYS_unlinkat,
 ];
 
 /// The calls whose arguments filters commonly test, with the values that the library gives them.

@@ -30,6 +30,12 @@ pub fn coarse_now() -> Nanos {
     read(ClockId::MonotonicCoarse)
 }
 
+/// The wall clock, by which the kernel stamps packets. It can be set back, but no time namespace shifts it.
+#[inline]
+pub fn wall_now() -> Nanos {
+    read(ClockId::Realtime)
+}
+
 /// A reading of the clock that serves for some microseconds. All zeros is a stale one.
 #[derive(Clone, Debug, Default)]
 pub struct Recent {

@@ -10,13 +10,14 @@ use std::time::Instant;
 use procfs::process::{LimitValue, Process};
 use rustix::net::{AddressFamily, SocketType, netlink, socket};
 use tollfree_observe::Unpatched;
-use tollfree_socket::settings::Settings;
+use tollfree_socket::settings::{Rendezvous, Settings};
 use tollfree_startup::seccomp::Filters;
 use tollfree_sys::quota;
 
 use super::causes::{Cause, Finding};
 use super::program;
 use crate::inspect::{self, Target};
+use crate::run::rendezvous;
 
 /// What would hinder a program that was started from here. `allows_tollfree` tries this process's seccomp filters.
 pub fn surroundings(allows_tollfree: impl FnOnce(Filters) -> bool) -> impl Iterator<Item = Finding> {
@@ -27,7 +28,12 @@ pub fn surroundings(allows_tollfree: impl FnOnce(Filters) -> bool) -> impl Itera
         filters if allows_tollfree(filters) => None,
         _ => Some(Cause::Sandboxed.seen("a seccomp filter here kills for one of tollfree's system calls")),
     };
-    [variables(std::process::id()), seccomp, netlink, quota(std::process::id())].into_iter().flatten()
+    let folder = with_settings(std::process::id(), |settings| {
+        let choice = settings.ok()?.rendezvous;
+        let cause = if choice == Rendezvous::Default { Cause::DefaultFolder } else { Cause::Folder };
+        rendezvous::open(choice).err().map(|complaint| cause.seen(complaint))
+    });
+    [variables(std::process::id()), folder, seccomp, netlink, quota(std::process::id())].into_iter().flatten()
 }
 
 /// Why a process keeps no counters, unless that is only because it has used no socket yet.

@@ -48,7 +48,7 @@ pub fn print(options: &Options) -> Result<(), Failure> {
 /// The reader has not loaded the library, so nothing checks the path before each program that it starts. Nor is our count
 /// of seccomp filters printed: the variables may be carried into a container, which has filters of its own.
 fn for_a_shell(tuning: &Tuning) -> Result<Vec<(OsString, OsString)>, Failure> {
-    run::changes(tuning, || delivery::lasting_library().map(Some))
+    run::changes(tuning, |_| delivery::lasting_library().map(Some))
 }
 
 /// A service inherits nothing from this process, and may run as any user.

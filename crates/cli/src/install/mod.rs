@@ -4,6 +4,7 @@
 //! leaves the earlier installation whole, and no process sees a file that it has mapped change.
 
 mod files;
+mod rendezvous;
 
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -14,6 +15,7 @@ use std::{env, fs};
 use clap::{Args, Command, ValueHint};
 use rustix::fs::Mode;
 use tempfile::TempPath;
+use tollfree_socket::settings::Rendezvous;
 
 use self::files::{Contents, File};
 use crate::delivery;
@@ -25,6 +27,10 @@ pub struct Options {
     /// The folder that holds bin, include, lib and share
     #[arg(long, value_name = "DIR", default_value = "/usr/local", value_hint = ValueHint::DirPath)]
     prefix: PathBuf,
+
+    /// Also make /run/tollfree, where programs in different network namespaces meet, now and at each boot
+    #[arg(long)]
+    rendezvous: bool,
 }
 
 /// Installs every file, and prints its path. The manual pages and completions describe `parser`.
@@ -35,7 +41,8 @@ pub fn install(options: &Options, parser: &Command) -> Result<(), Failure> {
         Some(stage) => under(&absolute(stage.as_ref())?, &prefix)?,
         None => prefix,
     };
-    let files = files::all(parser).map_err(Failure::own)?;
+    let mut files = files::all(parser).map_err(Failure::own)?;
+    files.extend(options.rendezvous.then(rendezvous::tmpfiles_entry));
 
     // Services load the library as other users, whatever the installer's own mask is.
     rustix::process::umask(Mode::WGRP | Mode::WOTH);
@@ -43,6 +50,12 @@ pub fn install(options: &Options, parser: &Command) -> Result<(), Failure> {
     for file in &files {
         let path = root.join(&file.path);
         drafts.push((draft(&path, file).map_err(|error| cannot_install(&path, &error))?, path));
+    }
+    // A staged tree is for a package, whose machine makes the folder from the entry.
+    if options.rendezvous && stage.is_none() {
+        let folder = Path::new(Rendezvous::USUAL);
+        rendezvous::make(folder)
+            .map_err(|error| Failure::own(format_args!("cannot make {}: {error}", folder.display())))?;
     }
     for (draft, path) in drafts {
         draft.persist(&path).map_err(|refusal| cannot_install(&path, &refusal.error))?;

@@ -2,6 +2,7 @@
 
 mod exec;
 mod options;
+pub mod rendezvous;
 mod sandbox;
 
 use std::collections::BTreeMap;
@@ -13,7 +14,7 @@ use std::{env, io};
 
 pub use options::{Options, Tuning};
 pub use sandbox::allows_tollfree;
-use tollfree_socket::settings::{self, Settings};
+use tollfree_socket::settings::{self, Rendezvous, Settings};
 use tollfree_startup::seccomp::Filters;
 
 use crate::failure::Failure;
@@ -27,11 +28,17 @@ use crate::{delivery, preload};
 #[allow(unsafe_code)] // It forks without libc, and changes the environment.
 pub unsafe fn run(options: &Options) -> Result<Infallible, Failure> {
     let mut tried = Some(0);
-    let mut changes = changes(&options.tuning, || {
+    let mut changes = changes(&options.tuning, |settings| {
         let filters = Filters::current();
         // SAFETY: the caller answers for the threads, and nothing here starts one.
         if !unsafe { allows_tollfree(filters) } {
             return Ok(None);
+        }
+        match rendezvous::open(settings.rendezvous) {
+            Ok(folder) => folder.iter().for_each(|folder| folder.sweep()),
+            // The program has not asked for the default folder, and `doctor` can say what is wrong with it.
+            Err(_) if settings.rendezvous == Rendezvous::Default => {}
+            Err(complaint) => return Err(io::Error::other(complaint)),
         }
         // With no count to go by, each program makes its own trial.
         tried = filters.count();
@@ -48,7 +55,7 @@ pub unsafe fn run(options: &Options) -> Result<Infallible, Failure> {
 /// to preload, if any.
 pub fn changes(
     tuning: &Tuning,
-    library: impl FnOnce() -> io::Result<Option<PathBuf>>,
+    library: impl FnOnce(&Settings<'_>) -> io::Result<Option<PathBuf>>,
 ) -> Result<Vec<(OsString, OsString)>, Failure> {
     let mut changes = tuning.variables();
     // The library prints nothing, so this is the one chance to point out a bad inherited variable.
@@ -56,7 +63,7 @@ pub fn changes(
     let variable = |name: &CStr| environment.get(OsStr::from_bytes(name.to_bytes())).map(|value| value.as_bytes());
     let settings = Settings::from_variables(variable).map_err(Failure::own)?;
 
-    let library = if settings.off { None } else { library().map_err(Failure::own)? };
+    let library = if settings.off { None } else { library(&settings).map_err(Failure::own)? };
     changes.push((preload::VARIABLE.into(), preload::list_with(library.as_deref())));
     Ok(changes)
 }

@@ -3,9 +3,11 @@
 use std::ffi::{CStr, OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::{Args, ValueHint};
 use tollfree_socket::settings;
+
+use super::rendezvous;
 
 /// What follows `tollfree run`.
 #[derive(Args)]
@@ -43,18 +45,24 @@ pub struct Tuning {
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     #[arg(value_parser = |text: &str| settings::parse_size(text.as_bytes()))]
     max_memory: Option<u64>,
+
+    /// The folder in which programs in different network namespaces meet [default: /run/tollfree, if it exists]
+    #[arg(long, value_name = "DIR|off", value_hint = ValueHint::DirPath)]
+    #[arg(value_parser = OsStringValueParser::new().try_map(rendezvous::parse))]
+    rendezvous: Option<OsString>,
 }
 
 impl Tuning {
     /// A variable for each option that was given.
     pub fn variables(&self) -> Vec<(OsString, OsString)> {
         let list = |entries: &[OsString]| (!entries.is_empty()).then(|| entries.join(OsStr::new(",")));
-        let variables: [(&CStr, Option<OsString>); 5] = [
+        let variables: [(&CStr, Option<OsString>); 6] = [
             (settings::ONLY, list(&self.only)),
             (settings::EXCEPT, list(&self.except)),
             (settings::SPIN, self.spin.map(|spin| if spin { "auto" } else { "off" }.into())),
             (settings::PROMOTE_AFTER, self.promote_after.map(|count| count.to_string().into())),
             (settings::MAX_MEMORY, self.max_memory.map(|bytes| bytes.to_string().into())),
+            (settings::RENDEZVOUS, self.rendezvous.clone()),
         ];
         variables
             .into_iter()

@@ -159,6 +159,7 @@ impl Socket {
     /// Stops counting this process as a holder. Unless that is `for_good`, it may still use the socket afterwards.
     pub fn depart(&'static self, for_good: bool) {
         let mut locked = self.lock();
+        locked.connection().leave_folder();
         if locked.holder().is_shared() && locked.0.usage != Usage::Substituted {
             let is_user = locked.holder().is_user();
             if is_user && !for_good {

@@ -5,7 +5,7 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use rustix::io::Errno;
 use rustix::net::netlink::SOCK_DIAG;
 use tollfree_observe::Reason;
-use tollfree_sys::unix::{self, is_unmapped};
+use tollfree_sys::unix;
 use tollfree_sys::{Kernel, Linux, RawFd};
 
 use super::netlink::{Netlink, attribute, attribute_word, field, word};
@@ -18,7 +18,8 @@ pub(crate) struct Ends {
     /// Their inodes.
     pub near: u32,
     pub far: u32,
-    /// The owner of the far socket. Only a process of this user may share the connection's memory.
+    /// The owner of the far socket. Only a process of this user may share the connection's memory. It may be
+    /// [unmapped](unix::is_unmapped), and then proves nothing.
     pub owner: u32,
 }
 
@@ -78,6 +79,13 @@ impl Diagnostics {
     /// The inode of the far end of a Unix socket of any type.
     pub fn peer_of(&self, inode: u32) -> Option<u32> {
         attribute(self.ask_unix(inode, SHOW_PEER, &mut [0; 512]).ok()?, 16, PEER).filter(|&peer| peer != 0)
+    }
+
+    /// The `SO_COOKIE` of the far end of a Unix socket, which no other socket has had since the machine started.
+    pub fn cookie_of_peer(&self, inode: u32) -> Option<[u32; 2]> {
+        let mut reply = [0; 512];
+        let reply = self.ask_unix(self.peer_of(inode)?, SHOW_PEER, &mut reply).ok()?;
+        Some([word(reply, 8)?, word(reply, 12)?]).filter(|_| attribute(reply, 16, PEER) == Some(inode))
     }
 
     /// The size of a Unix socket's receive buffer.
@@ -150,7 +158,7 @@ impl Diagnostics {
 }
 
 /// The device that has this address, if the routing tables say that it is one of this namespace's own.
-fn device_of(address: IpAddr) -> Result<u32, Reason> {
+pub(super) fn device_of(address: IpAddr) -> Result<u32, Reason> {
     const RTM_F_FIB_MATCH: u32 = 0x2000;
     const ROUTE_HEADER: usize = 12;
     if address.is_loopback() {
@@ -182,11 +190,14 @@ impl Ends {
         } else if far.inode == 0 {
             // Until it is accepted, the far socket shows root as its owner.
             Err(Reason::NoAnswer)
-        } else if is_unmapped(far.owner) {
-            Err(Reason::Credentials)
         } else {
             Ok(Self { kind, near: near.inode, far: far.inode, owner: far.owner })
         }
+    }
+
+    /// For a peer that a rendezvous has proved to be on this meeting socket.
+    pub fn proven(kind: Kind, meeting: RawFd) -> Self {
+        Self { kind, near: 0, far: 0, owner: unix::credentials(meeting).map_or(u32::MAX, |peer| peer.uid) }
     }
 
     /// The process behind a handshake's socket, if it belongs to the owner of the far end.

@@ -8,19 +8,20 @@ use core::net::SocketAddr;
 use rustix::fd::{AsRawFd, BorrowedFd};
 use rustix::net::{SocketAddrAny, SocketAddrUnix, getpeername, getsockname};
 use tollfree_observe::Reason;
-use tollfree_sys::{Kernel, Linux};
+use tollfree_sys::{Kernel, Linux, RawFd};
 
 use self::diag::{Diagnostics, Ends};
 use crate::options;
 use crate::settings::{Listener, Settings};
 use crate::state::Role;
 
-/// How a connection's far end is to be found.
+/// How a connection's far end is to be found in this network namespace.
+#[derive(Clone, Copy)]
 pub enum Discovery {
-    /// By its addresses, in this network namespace.
-    LocalTcp { local: SocketAddr, remote: SocketAddr },
-    /// By its inode, in this network namespace.
-    LocalUnix,
+    /// By its addresses.
+    Tcp { local: SocketAddr, remote: SocketAddr },
+    /// By its inode.
+    Unix,
 }
 
 impl Discovery {
@@ -36,13 +37,13 @@ impl Discovery {
         let (discovery, is_allowed) = match (internet(&local), internet(&remote)) {
             (Some(local), Some(remote)) if option(libc::SO_PROTOCOL) == Some(libc::IPPROTO_TCP) => {
                 let listener = Listener::Tcp(if role == Role::Server { local } else { remote });
-                (Self::LocalTcp { local, remote }, settings.allows(listener))
+                (Self::Tcp { local, remote }, settings.allows(listener))
             }
             _ => {
                 let name = SocketAddrUnix::try_from(if role == Role::Server { local } else { remote });
                 let name = name.map_err(|_| Reason::Unsupported)?;
                 let listener = name.abstract_name().map(Listener::Abstract).or(name.path_bytes().map(Listener::Path));
-                (Self::LocalUnix, settings.allows(listener.unwrap_or(Listener::Unnamed)))
+                (Self::Unix, settings.allows(listener.unwrap_or(Listener::Unnamed)))
             }
         };
         if !is_allowed {
@@ -55,9 +56,18 @@ impl Discovery {
     pub fn identify(self, socket: BorrowedFd<'_>) -> Result<Ends, Reason> {
         let (socket, inode) = (socket.as_raw_fd(), Linux.inode(socket.as_raw_fd()));
         match self {
-            Self::LocalTcp { local, remote } => Diagnostics::open()?.tcp(socket, inode, local, remote),
-            Self::LocalUnix => Diagnostics::open()?.unix(inode),
+            Self::Tcp { local, remote } => Diagnostics::open()?.tcp(socket, inode, local, remote),
+            Self::Unix => Diagnostics::open()?.unix(inode),
         }
+    }
+
+    /// Whether NAT may have turned a TCP connection round to another socket of this namespace. Connection tracking knows
+    /// every connection that NAT has touched, but shows a client only the address that it asked for.
+    pub fn may_be_redirected(self, socket: RawFd, role: Role) -> bool {
+        let Self::Tcp { remote, .. } = self else { return false };
+        let level = if remote.is_ipv4() { libc::SOL_IP } else { libc::SOL_IPV6 };
+        Linux.option::<7>(socket, level, libc::SO_ORIGINAL_DST).is_ok()
+            && (role == Role::Client || diag::device_of(remote.ip()).is_ok())
     }
 }
 

@@ -23,12 +23,13 @@ use crate::connection::{Connection, Local, Mapped};
 use crate::discovery::diag::Diagnostics;
 use crate::doorbell::{Doorbell, Name};
 use crate::env::Env;
-use crate::handshake::{InternalFds, discard};
+use crate::handshake::InternalFds;
 use crate::layout::{Channel, flags};
 use crate::marks::{Marks, RelayName};
 use crate::settings::Settings;
 use crate::sharing::Turn;
 use crate::state::Shared;
+use crate::stranger::discard;
 
 /// How often the relay asks after a connection's holders, at first and at last.
 const CHECKS: [Nanos; 2] = [MILLI, 200 * MILLI];

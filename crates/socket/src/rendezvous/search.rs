@@ -1,0 +1,342 @@
+//! Finding the far end of a TCP connection whose addresses say nothing, or that NAT has rewritten.
+//!
+//! Two things survive NAT: the offset of each byte, and the moment at which it crosses. On one host that moment lies inside
+//! the writer's own call, a few microseconds after its start. So at each [checkpoint](super::checkpoints):
+//!
+//! ```text
+//!   the writer                                         the reader
+//!   write the checkpoint's byte
+//!   listen under its offset, and when the write began  peek at the kernel's stamp on that byte; read it
+//!   write again                                        read that, so the name is there by now
+//!                                                      call the latest name with that offset before the stamp
+//!   accept; remove the name
+//!                                  both: the proof
+//! ```
+//!
+//! Either direction will do. Where both reach a checkpoint at once, the client's goes first. A wrong match, a lost name or
+//! a failed [proof](super::proof) only leaves the search to the next checkpoint. Nothing is done at `listen`, `connect` or
+//! `accept`, so a short connection costs nothing, and any holder can search afresh after a hand-over.
+
+use core::{fmt, mem};
+
+use tollfree_observe::Reason;
+use tollfree_shm::array::Array;
+use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
+use tollfree_sys::events::IN;
+use tollfree_sys::fd::Owned;
+use tollfree_sys::{Kernel, Linux, RawFd, unix};
+
+use super::checkpoints::Checkpoints;
+use super::folder::Folder;
+use super::name::{Name, TICK};
+use super::packet::{self, Arrival};
+use super::place::{Place, keep_stranger};
+use super::proof::{Clue, Failure, Proof};
+use crate::internal_fds::InternalFds;
+use crate::kind::TcpCounts;
+use crate::settings::Settings;
+use crate::state::{Direction, Role};
+use crate::stranger;
+
+/// A peer whose quickest round trip took longer is probably on another host.
+const NEAR: Nanos = 100 * MICRO;
+/// The reader looks back from its stamp by this many ticks.
+const TICKS: u64 = 16;
+/// It does so after this many reads of later bytes. The first may still belong to the same write.
+const LATER_READS: u8 = 2;
+/// A name stays for at least this many calls and this long, unless the next checkpoint comes first.
+const LISTENING_CALLS: u32 = 32;
+const LISTENING_TIME: Nanos = 20 * MILLI;
+/// A proof is given up after this many calls.
+const PROVING_CALLS: u32 = 8192;
+/// After so many calls, a listener or a proof is attended to only at every `STRIDE`th.
+const EAGER_LISTENING: u32 = 8;
+const EAGER_PROVING: u32 = 512;
+const STRIDE: u32 = 8;
+
+/// One end's search.
+pub(crate) struct Search {
+    role: Role,
+    /// Whether the names are in the folder, and not abstract.
+    uses_folder: bool,
+    is_stamping: bool,
+    failed_proofs: u8,
+    /// By direction.
+    streams: [Checkpoints; 2],
+    /// About the most that the next read will take.
+    reach: u64,
+    /// When the write in progress began, or zero.
+    write_began: Nanos,
+    sample: Option<Sample>,
+    stage: Stage,
+    /// The calls since the stage began.
+    calls: u32,
+}
+
+/// The arrival of a checkpoint's byte.
+#[derive(Clone, Copy)]
+struct Sample {
+    checkpoint: u64,
+    time: Nanos,
+    /// The offset after all that had arrived by then, and how many reads have gone beyond it.
+    end: u64,
+    later_reads: u8,
+}
+
+#[derive(Default)]
+enum Stage {
+    #[default]
+    Idle,
+    Listening {
+        listener: Owned,
+        name: Name,
+        began: Nanos,
+        ended: Nanos,
+    },
+    /// The array holds one proof.
+    Proving(Owned, Array<Proof>),
+}
+
+/// A meeting socket whose other end is the connection's peer.
+pub(crate) struct Proven {
+    pub socket: Owned,
+    pub has_called: bool,
+}
+
+impl fmt::Debug for Search {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Search").field("streams", &self.streams).finish_non_exhaustive()
+    }
+}
+
+impl Search {
+    /// Begins one. `None` means that the socket is closing, or that its counts would not stand still.
+    pub fn begin(socket: RawFd, role: Role, uses_folder: bool) -> Option<Self> {
+        let (counts, read) = TcpCounts::with_position(&Linux, socket)?;
+        let stream = |position: i64, segments| Checkpoints::new(position as u64, segments, counts.min_rtt <= NEAR);
+        Some(Self {
+            role,
+            uses_folder,
+            is_stamping: false,
+            failed_proofs: 0,
+            streams: [stream(read, counts.data_segments_in), stream(counts.written, counts.data_segments_out)],
+            reach: 0,
+            write_began: 0,
+            sample: None,
+            stage: Stage::Idle,
+            calls: 0,
+        })
+    }
+
+    /// Whether it has a descriptor open.
+    pub fn is_open(&self) -> bool {
+        !matches!(self.stage, Stage::Idle)
+    }
+
+    /// Why the connection is still in the kernel.
+    pub fn reason(&self) -> Reason {
+        match (self.failed_proofs, self.uses_folder) {
+            (1.., _) => Reason::Unproven,
+            (0, true) => Reason::NotFound,
+            (0, false) => Reason::NotLocal,
+        }
+    }
+
+    fn proof(&mut self) -> Option<&mut Proof> {
+        if let Stage::Proving(_, proof) = &mut self.stage { proof.first_mut() } else { None }
+    }
+
+    fn incoming(&self) -> &Checkpoints {
+        &self.streams[Direction::In as usize]
+    }
+
+    /// Call this just before a write. During a proof it spins.
+    pub fn before_write(&mut self) {
+        match self.proof() {
+            Some(proof) => proof.before_write(),
+            None => self.write_began = clock::wall_now(),
+        }
+    }
+
+    /// Whether [`note_arrival`](Self::note_arrival) should come before the next read.
+    pub fn wants_arrival(&self) -> bool {
+        match &self.stage {
+            Stage::Proving(_, proof) => proof.iter().any(|proof| proof.wants_arrival(self.incoming().position())),
+            Stage::Listening { .. } if self.role == Role::Client => false,
+            _ => self.sample.is_none() && self.incoming().next().1 < 2 * self.reach,
+        }
+    }
+
+    /// Looks at the receive queue, which holds this many bytes. No other thread may be in a read.
+    pub fn note_arrival(&mut self, socket: RawFd, queued: usize) {
+        let (position, (checkpoint, distance)) = (self.incoming().position(), self.incoming().next());
+        if let Some(proof) = self.proof() {
+            packet::peek_arrival(socket, queued).into_iter().for_each(|arrival| proof.note_arrival(position, arrival));
+        } else if distance < queued as u64 {
+            let sample =
+                |Arrival { time, .. }| Sample { checkpoint, time, end: position + queued as u64, later_reads: 0 };
+            self.sample = packet::peek_arrival(socket, distance as usize + 1).map(sample);
+        }
+    }
+
+    /// Whether [`start_stamping`](Self::start_stamping) has yet to be called.
+    pub fn needs_stamping(&self) -> bool {
+        !self.is_stamping
+    }
+
+    /// No other thread may be in a read.
+    pub fn start_stamping(&mut self, socket: RawFd) {
+        self.is_stamping = true;
+        packet::start_stamping(socket);
+    }
+
+    /// Counts a call that has moved bytes, and takes whatever steps are due unless `fds` is `None`.
+    pub fn after_call(
+        &mut self,
+        socket: RawFd,
+        (direction, count): (Direction, u64),
+        settings: &Settings<'_>,
+        fds: Option<&impl InternalFds>,
+    ) -> Option<Proven> {
+        let stream = &mut self.streams[direction as usize];
+        let (start, passed) = (stream.position(), stream.advance(count, self.failed_proofs));
+        let began = if direction == Direction::Out { mem::take(&mut self.write_began) } else { 0 };
+        let write = passed.filter(|_| began != 0).map(|checkpoint| (checkpoint, began, clock::wall_now()));
+        match (direction, self.proof()) {
+            (Direction::Out, Some(proof)) => proof.after_write(start, count),
+            (Direction::In, Some(proof)) => proof.after_read(),
+            _ => {}
+        }
+        let ripe = if direction == Direction::In { self.after_read(count) } else { None };
+        if passed.is_some() {
+            self.aim(socket, direction);
+        }
+        let fds = fds?;
+        self.calls = self.calls.saturating_add(1);
+        self.accept(settings, fds, write.is_some());
+        match (&self.stage, ripe, write) {
+            (Stage::Proving(..), ..) => return self.prove(settings, fds),
+            (Stage::Listening { .. }, Some(_), _) if self.role == Role::Client => {}
+            (_, Some(sample), _) => self.call(sample, settings, fds),
+            (_, _, Some(write)) if self.role == Role::Client || self.sample.is_none() => {
+                self.listen(write, settings, fds)
+            }
+            _ => {}
+        }
+        None
+    }
+
+    /// Returns the sample once its writer has had the time to listen.
+    fn after_read(&mut self, count: u64) -> Option<Sample> {
+        self.reach = count.max(self.reach - self.reach / 4);
+        let position = self.incoming().position();
+        self.sample.take_if(|sample| {
+            sample.later_reads += u8::from(position > sample.end);
+            sample.later_reads >= LATER_READS
+        })
+    }
+
+    /// Chooses the next checkpoint. The kernel's count mends the position, if a call went uncounted.
+    fn aim(&mut self, socket: RawFd, direction: Direction) {
+        let (counts, stream) = (TcpCounts::with_position(&Linux, socket), &mut self.streams[direction as usize]);
+        match (counts, direction) {
+            (Some((counts, read)), Direction::In) => stream.aim(read as u64, counts.min_rtt <= NEAR),
+            (Some((counts, _)), Direction::Out) => stream.aim(counts.written as u64, counts.min_rtt <= NEAR),
+            (None, _) => stream.aim(stream.position(), true),
+        }
+    }
+
+    fn place(&self, settings: &Settings<'_>) -> Option<Place> {
+        if self.uses_folder { Folder::chosen_by(settings).ok().map(Place::Folder) } else { Some(Place::Namespace) }
+    }
+
+    fn enter(&mut self, stage: Stage) {
+        (self.stage, self.calls) = (stage, 0);
+    }
+
+    fn listen(
+        &mut self,
+        (checkpoint, began, ended): (u64, Nanos, Nanos),
+        settings: &Settings<'_>,
+        fds: &impl InternalFds,
+    ) {
+        self.stop(settings, fds);
+        let name = Name::Tcp { writer: self.role, checkpoint, tick: began / TICK };
+        if let Some(listener) = self.place(settings).and_then(|place| place.listen(name, fds).ok()) {
+            self.enter(Stage::Listening { listener, name, began, ended });
+        }
+    }
+
+    fn call(&mut self, Sample { checkpoint, time, .. }: Sample, settings: &Settings<'_>, fds: &impl InternalFds) {
+        let writer = if self.role == Role::Client { Role::Server } else { Role::Client };
+        let names = (0..TICKS).map(|back| Name::Tcp { writer, checkpoint, tick: (time / TICK).wrapping_sub(back) });
+        if let Some(socket) = self.place(settings).and_then(|place| place.call(names, false, fds)) {
+            self.meet(socket, Clue::Arrival(time), settings, fds);
+        }
+    }
+
+    /// Takes a caller if one is due to be looked for, and gives the name up once its time is over.
+    fn accept(&mut self, settings: &Settings<'_>, fds: &impl InternalFds, is_last_chance: bool) {
+        let Stage::Listening { ref listener, began, ended, .. } = self.stage else { return };
+        if self.calls > EAGER_LISTENING && !self.calls.is_multiple_of(STRIDE) && !is_last_chance {
+            return;
+        }
+        // An `accept` that finds nobody costs several times as much as a `poll`.
+        let caller = (Linux.poll([(listener.raw(), IN)], 0) != [0]).then(|| unix::accept(listener).ok()).flatten();
+        if let Some(socket) = caller.and_then(|caller| keep_stranger(caller, fds)) {
+            self.meet(socket, Clue::Write { began, ended }, settings, fds);
+        } else if self.calls >= LISTENING_CALLS && clock::wall_now().abs_diff(ended) > LISTENING_TIME {
+            self.stop(settings, fds);
+        }
+    }
+
+    #[inline(never)] // The proof is on its stack for a moment.
+    fn meet(&mut self, socket: Owned, clue: Clue, settings: &Settings<'_>, fds: &impl InternalFds) {
+        self.stop(settings, fds);
+        let mut page = Array::new();
+        if Proof::begin(&socket, clue, self.failed_proofs.into()).is_ok_and(|proof| page.push(proof).is_ok()) {
+            self.sample = None;
+            self.enter(Stage::Proving(socket, page));
+        } else {
+            stranger::discard_with(socket, |socket| fds.close_fd(socket));
+        }
+    }
+
+    fn prove(&mut self, settings: &Settings<'_>, fds: &impl InternalFds) -> Option<Proven> {
+        let Stage::Proving(socket, page) = &mut self.stage else { return None };
+        let proof = page.first_mut().filter(|_| self.calls <= EAGER_PROVING || self.calls.is_multiple_of(STRIDE))?;
+        let (outcome, has_called) = (proof.advance(socket), proof.has_called());
+        let failure = match outcome {
+            Ok(true) => {
+                let Stage::Proving(socket, _) = mem::take(&mut self.stage) else { return None };
+                return Some(Proven { socket, has_called });
+            }
+            Ok(false) if self.calls < PROVING_CALLS => return None,
+            Ok(false) => proof.failure(),
+            Err(failure) => failure,
+        };
+        self.failed_proofs = self.failed_proofs.saturating_add((failure == Failure::Unproven).into());
+        self.stop(settings, fds);
+        None
+    }
+
+    /// Removes its name, and hangs up on whoever it has met.
+    pub fn stop(&mut self, settings: &Settings<'_>, fds: &impl InternalFds) {
+        match mem::take(&mut self.stage) {
+            Stage::Idle => {}
+            Stage::Listening { listener, name, .. } => {
+                self.place(settings).inspect(|place| place.remove(name));
+                stranger::turn_away(&listener);
+                fds.close_fd(listener);
+            }
+            Stage::Proving(socket, _) => stranger::discard_with(socket, |socket| fds.close_fd(socket)),
+        }
+    }
+
+    /// Closes its descriptor, and tells nobody.
+    pub fn forget(self, fds: &impl InternalFds) {
+        if let Stage::Listening { listener: fd, .. } | Stage::Proving(fd, _) = self.stage {
+            fds.close_fd(fd);
+        }
+    }
+}
