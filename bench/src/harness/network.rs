@@ -36,16 +36,30 @@ fn raise_loopback() -> Result<()> {
     Ok(())
 }
 
-/// Runs `work`, and also returns how many bytes crossed the loopback device meanwhile, headers included.
+/// The device that joins a container of the benchmarks' to its bridge.
+pub const CONTAINER_DEVICE: &str = "tollfree0";
+
+/// Runs `work`, and also returns how many bytes crossed the loopback device or a container's meanwhile, headers included.
 pub fn metered<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
-    let read = || loopback_bytes(&fs::read_to_string("/proc/net/dev")?).context("no loopback device in /proc/net/dev");
+    let read = || -> Result<u64> {
+        let table = fs::read_to_string("/proc/thread-self/net/dev")?;
+        let (received, sent) = (counter(&table, CONTAINER_DEVICE, 0), counter(&table, CONTAINER_DEVICE, 8));
+        Ok(loopback_bytes(&table).context("no loopback device in /proc/net/dev")?
+            + received.unwrap_or(0)
+            + sent.unwrap_or(0))
+    };
     let before = read()?;
     let result = work()?;
     Ok((result, (read()? - before) as f64))
 }
 
 fn loopback_bytes(table: &str) -> Option<u64> {
-    table.lines().find_map(|line| line.trim_start().strip_prefix("lo:"))?.split_whitespace().next()?.parse().ok()
+    counter(table, "lo", 0)
+}
+
+fn counter(table: &str, device: &str, column: usize) -> Option<u64> {
+    let counters = table.lines().find_map(|line| line.trim_start().strip_prefix(device)?.strip_prefix(':'))?;
+    counters.split_whitespace().nth(column)?.parse().ok()
 }
 
 #[test]

@@ -2,12 +2,14 @@
 
 mod application;
 pub mod chart;
+mod containers;
 mod iperf;
 mod micro;
 mod nginx;
 mod placement;
 mod postgres;
 mod redis;
+mod route;
 mod run;
 
 use anyhow::Result;
@@ -36,6 +38,7 @@ pub fn suite() -> Suite {
         nginx_rates(),
         whole_application(),
         unpromoted(),
+        containers::rows(),
         server_cpu(),
         crowds(),
         fixed_costs(),

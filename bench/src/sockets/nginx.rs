@@ -50,7 +50,11 @@ pub fn load(run: &Run, site: &Site, warm_up: impl Fn(u16) -> Result<()>) -> Resu
     let mut command = run.command(End::Client, &WRK)?;
     let limit = format!("{}s", run.setup.time.as_secs() + 60);
     command.args(["--latency", "--threads", "1", "--timeout", "5s", "--duration", &limit]).args(options);
-    command.args(["--connections", &connections.to_string(), &format!("http://127.0.0.1:{port}/page.html")]);
+    command.args([
+        "--connections",
+        &connections.to_string(),
+        &format!("http://{}:{port}/page.html", run.addresses().1),
+    ]);
     let wrk = run.start(End::Client, &mut command)?;
 
     pause(Duration::from_millis(200))?;
@@ -80,7 +84,8 @@ fn start(run: &Run, port: u16, upstream: Option<&str>) -> Result<Process> {
         }
         None => (String::new(), "root .;"),
     };
-    let settings = include_str!("nginx.conf").replace("PORT", &port.to_string()).replace("PAGE", page);
+    let settings =
+        include_str!("nginx.conf").replace("ADDRESS", &format!("{}:{port}", run.addresses().0)).replace("PAGE", page);
     std::fs::write(folder.join("nginx.conf"), settings.replace("UPSTREAM", &pool))?;
     let mut command = run.command(End::Server, &NGINX)?;
     command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder);

@@ -31,7 +31,9 @@ pub fn server_cpu(run: &Run, connections: usize, metric: Metric) -> Result<Sampl
 pub fn start(run: &Run) -> Result<Server> {
     let endpoint = Endpoint::unused(run.setup, run.side)?;
     let mut command = run.command(End::Server, &SERVER)?;
-    command.args(["--save", "", "--bind", "127.0.0.1", "--maxclients", "500"]).current_dir(&run.setup.scratch);
+    command
+        .args(["--save", "", "--bind", run.addresses().0, "--protected-mode", "no", "--maxclients", "500"])
+        .current_dir(&run.setup.scratch);
     match &endpoint {
         Endpoint::Loopback(port) => command.args(["--port", &port.to_string()]),
         Endpoint::Unix(path) => command.args(["--port", "0", "--unixsocket"]).arg(path),
@@ -56,7 +58,7 @@ fn benchmark(run: &Run, server: &Server, clients: u32, requests: f64) -> Result<
     let mut command = run.command(End::Client, &BENCHMARK)?;
     command.args(["--csv", "-t", "get", "-c", &clients.to_string(), "-n", &requests.to_string()]);
     match &server.endpoint {
-        Endpoint::Loopback(port) => command.args(["-h", "127.0.0.1", "-p", &port.to_string()]),
+        Endpoint::Loopback(port) => command.args(["-h", run.addresses().1, "-p", &port.to_string()]),
         Endpoint::Unix(path) => command.arg("-s").arg(path),
     };
     let (output, bytes) = metered(|| run.start(End::Client, &mut command)?.finish(run.setup.time))?;

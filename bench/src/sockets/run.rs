@@ -5,6 +5,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::Placement;
+use super::route::Route;
 use crate::harness::{Process, Program, Sample, Setup, Side};
 use crate::probe::{Client, Endpoint, Metric, Probe, Protocol};
 
@@ -22,11 +23,12 @@ pub struct Run<'a> {
     /// For `tollfree run`.
     options: &'a [&'a str],
     plain_end: Option<End>,
+    route: Option<&'a Route>,
 }
 
 impl<'a> Run<'a> {
     pub fn new(setup: &'a Setup, side: Side, placement: Placement) -> Self {
-        Self { setup, side, placement, options: &[], plain_end: None }
+        Self { setup, side, placement, options: &[], plain_end: None, route: None }
     }
 
     pub fn with_options(self, options: &'a [&'a str]) -> Self {
@@ -35,6 +37,15 @@ impl<'a> Run<'a> {
 
     pub fn without_tollfree_at(self, end: End) -> Self {
         Self { plain_end: Some(end), ..self }
+    }
+
+    pub fn over(self, route: &'a Route) -> Self {
+        Self { route: Some(route), ..self }
+    }
+
+    /// The IP address that the server binds, and the one that the client dials.
+    pub fn addresses(&self) -> (&'static str, &'static str) {
+        self.route.map_or(("127.0.0.1", "127.0.0.1"), |route| ("0.0.0.0", route.address()))
     }
 
     /// The launcher's options, if `end` is launched.
@@ -51,7 +62,12 @@ impl<'a> Run<'a> {
     }
 
     pub fn command(&self, end: End, program: &Program) -> Result<Command> {
-        Ok(self.setup.command(self.launch(end), program.find()?))
+        let command = self.setup.command(self.launch(end), program.find()?);
+        match (self.route, end) {
+            (None, _) => Ok(command),
+            (Some(route), End::Server) => Ok(route.at_server(command)),
+            (Some(route), End::Client) => route.at_client(&command),
+        }
     }
 
     pub fn start(&self, end: End, command: &mut Command) -> Result<Process> {

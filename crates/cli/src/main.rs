@@ -18,6 +18,8 @@ mod text;
 mod top;
 mod trace;
 
+use std::env;
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
@@ -65,9 +67,18 @@ enum Command {
     DemoPeer(demo::Peer),
 }
 
+/// The command line, with `tollfree -- PROGRAM` as `tollfree run -- PROGRAM`. That is how Podman calls a container's init.
+fn arguments() -> Vec<OsString> {
+    let mut arguments = Vec::from_iter(env::args_os());
+    if arguments.get(1).is_some_and(|first| first == "--") {
+        arguments.insert(1, "run".into());
+    }
+    arguments
+}
+
 #[allow(unsafe_code)] // Only here is it known that the process has one thread.
 fn main() -> ExitCode {
-    let outcome = match Command::try_parse() {
+    let outcome = match Command::try_parse_from(arguments()) {
         // SAFETY: no thread has been started.
         Ok(Command::Run(options)) => unsafe { run::run(&options) }.map(|never| match never {}),
         Ok(Command::Demo) => demo::compare().map_err(Failure::own),
