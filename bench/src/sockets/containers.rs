@@ -12,7 +12,7 @@ use crate::harness::{Row, Sample};
 
 /// The reference stays on loopback.
 fn over(way: Way, measure: impl Fn(&Run) -> Result<Sample>) -> impl Fn(&Run) -> Result<Sample> {
-    move |run| if run.side == Reference { measure(run) } else { measure(&run.over(&Route::new(run.setup, way)?)) }
+    move |run| if run.side == Reference { measure(run) } else { measure(&run.over(&Route::new(way)?)) }
 }
 
 pub fn rows() -> Vec<Row> {
@@ -43,10 +43,10 @@ pub fn rows() -> Vec<Row> {
     rows.extend([
         level.row(
             "bridge-as-loopback",
-            "Redis GET, 50 clients, over a bridge, against tollfree on loopback",
+            "nginx, 64 connections, once promoted, over a bridge, against tollfree on loopback",
             Apart,
             same,
-            over(Way::Bridge, redis(50)),
+            over(Way::Bridge, |run| nginx::kept_alive(run, 64)),
         ),
         unpromoted.row(
             "bridge-short",

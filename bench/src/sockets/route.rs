@@ -11,7 +11,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tempfile::TempDir;
 
 use crate::harness::network::CONTAINER_DEVICE;
-use crate::harness::{Process, Program, Setup};
+use crate::harness::{Process, Program};
 
 const UNSHARE: Program = Program { name: "unshare", package: "util-linux" };
 const NSENTER: Program = Program { name: "nsenter", package: "util-linux" };
@@ -39,14 +39,15 @@ pub struct Route {
 }
 
 impl Route {
-    pub fn new(setup: &Setup, way: Way) -> Result<Self> {
+    pub fn new(way: Way) -> Result<Self> {
         let hold = || {
             let mut command = Command::new(UNSHARE.find()?);
             Process::start(command.args(["--net", "sh", "-c", "echo started; exec sleep infinity"]), &[])?
                 .ready("started")
         };
+        // It is in memory, as /run is.
         let folder = || -> Result<_> {
-            let folder = TempDir::new_in(&setup.scratch)?;
+            let folder = TempDir::with_prefix_in("tollfree-bench-", "/dev/shm")?;
             fs::set_permissions(&folder, Permissions::from_mode(0o1777))?;
             Ok(folder)
         };

@@ -8,7 +8,7 @@ use core::sync::atomic::{AtomicBool, AtomicU64};
 use rustix::process::{Resource, getrlimit};
 use tollfree_shm::channel::FILE_SIZE;
 use tollfree_shm::ring::CAPACITY;
-use tollfree_sys::clock::{self, MICRO, Nanos};
+use tollfree_sys::clock::{self, MICRO, MILLI, Nanos, SECOND};
 
 /// Attempts start at least this far apart.
 const PACE: Nanos = 500 * MICRO;
@@ -23,6 +23,14 @@ const SHARE_OF_SPACE: u64 = 16;
 /// Half of the kernel's usual limit on a process's mappings.
 const MOST_CHANNELS: u64 = 1 << 15;
 
+/// A search that finds nobody takes about 100 µs, and is charged so much that such searches stay below 1% of a CPU.
+const FRUITLESS_SEARCH: Nanos = 20 * MILLI;
+/// A search that meets somebody pays for this many that do not.
+const SEARCHES_EARNED: u64 = 4;
+const MOST_EARNED: u64 = 4096;
+
+static EARNED: AtomicU64 = AtomicU64::new(0);
+static SEARCHED_UNTIL: AtomicU64 = AtomicU64::new(0);
 static COSTLY: AtomicU64 = AtomicU64::new(0);
 static IN_USE: AtomicU64 = AtomicU64::new(0);
 static CHANNELS: AtomicU64 = AtomicU64::new(0);
@@ -92,6 +100,22 @@ pub(crate) fn paced<T>(attempt: impl FnOnce() -> T) -> Option<T> {
     let cost = if costly_in_a_row >= TREND { clock::now().saturating_sub(now) } else { used.min(PACE) };
     BUSY_UNTIL.fetch_add((SHARE * cost).saturating_sub(PACE), Relaxed);
     Some(outcome)
+}
+
+/// Whether searches for a far end have found enough, or been few enough, to go on at every checkpoint.
+pub(crate) fn may_search_freely() -> bool {
+    EARNED.load(Relaxed) > 0 || SEARCHED_UNTIL.load(Relaxed) < clock::coarse_now() + BURST * FRUITLESS_SEARCH
+}
+
+/// Counts a search.
+pub(crate) fn charge_search(has_met: bool) {
+    let now = clock::coarse_now();
+    let later = |until: Nanos| Some((until.max(now) + FRUITLESS_SEARCH).min(now + SECOND));
+    if has_met {
+        add_within(&EARNED, SEARCHES_EARNED, MOST_EARNED);
+    } else if EARNED.fetch_update(Relaxed, Relaxed, |earned| earned.checked_sub(1)).is_err() {
+        let _ = SEARCHED_UNTIL.fetch_update(Relaxed, Relaxed, later);
+    }
 }
 
 #[cfg(test)]

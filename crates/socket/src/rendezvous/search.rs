@@ -26,19 +26,20 @@ use tollfree_sys::events::IN;
 use tollfree_sys::fd::Owned;
 use tollfree_sys::{Kernel, Linux, RawFd, unix};
 
-use super::checkpoints::Checkpoints;
+use super::checkpoints::{Checkpoint, Checkpoints};
 use super::folder::Folder;
 use super::name::{Name, TICK};
 use super::packet::{self, Arrival};
 use super::place::{Place, keep_stranger};
 use super::proof::{Clue, Failure, Proof};
+use crate::budget;
 use crate::internal_fds::InternalFds;
 use crate::kind::TcpCounts;
 use crate::settings::Settings;
 use crate::state::{Direction, Role};
 use crate::stranger;
 
-/// A peer whose quickest round trip took longer is probably on another host.
+/// A peer whose quickest round trip took longer is probably on another host, and is looked for only at major checkpoints.
 const NEAR: Nanos = 100 * MICRO;
 /// The reader looks back from its stamp by this many ticks.
 const TICKS: u64 = 16;
@@ -59,6 +60,7 @@ pub(crate) struct Search {
     role: Role,
     /// Whether the names are in the folder, and not abstract.
     uses_folder: bool,
+    is_near: bool,
     is_stamping: bool,
     failed_proofs: u8,
     /// By direction.
@@ -76,7 +78,7 @@ pub(crate) struct Search {
 /// The arrival of a checkpoint's byte.
 #[derive(Clone, Copy)]
 struct Sample {
-    checkpoint: u64,
+    checkpoint: Checkpoint,
     time: Nanos,
     /// The offset after all that had arrived by then, and how many reads have gone beyond it.
     end: u64,
@@ -113,10 +115,11 @@ impl Search {
     /// Begins one. `None` means that the socket is closing, or that its counts would not stand still.
     pub fn begin(socket: RawFd, role: Role, uses_folder: bool) -> Option<Self> {
         let (counts, read) = TcpCounts::with_position(&Linux, socket)?;
-        let stream = |position: i64, segments| Checkpoints::new(position as u64, segments, counts.min_rtt <= NEAR);
+        let stream = |position: i64, segments| Checkpoints::new(position as u64, segments);
         Some(Self {
             role,
             uses_folder,
+            is_near: counts.min_rtt <= NEAR,
             is_stamping: false,
             failed_proofs: 0,
             streams: [stream(read, counts.data_segments_in), stream(counts.written, counts.data_segments_out)],
@@ -150,6 +153,11 @@ impl Search {
         &self.streams[Direction::In as usize]
     }
 
+    /// Whether a checkpoint is worth its cost.
+    fn is_wanted(&self, checkpoint: Checkpoint) -> bool {
+        checkpoint.is_major || (self.is_near && budget::may_search_freely())
+    }
+
     /// Call this just before a write. During a proof it spins.
     pub fn before_write(&mut self) {
         match self.proof() {
@@ -163,7 +171,10 @@ impl Search {
         match &self.stage {
             Stage::Proving(_, proof) => proof.iter().any(|proof| proof.wants_arrival(self.incoming().position())),
             Stage::Listening { .. } if self.role == Role::Client => false,
-            _ => self.sample.is_none() && self.incoming().next().1 < 2 * self.reach,
+            _ => {
+                let (checkpoint, distance) = self.incoming().next();
+                distance < 2 * self.reach && self.sample.is_none() && self.is_wanted(checkpoint)
+            }
         }
     }
 
@@ -201,13 +212,16 @@ impl Search {
         let stream = &mut self.streams[direction as usize];
         let (start, passed) = (stream.position(), stream.advance(count, self.failed_proofs));
         let began = if direction == Direction::Out { mem::take(&mut self.write_began) } else { 0 };
-        let write = passed.filter(|_| began != 0).map(|checkpoint| (checkpoint, began, clock::wall_now()));
+        let write = passed
+            .filter(|&passed| began != 0 && self.is_wanted(passed))
+            .map(|checkpoint| (checkpoint, began, clock::wall_now()));
         match (direction, self.proof()) {
             (Direction::Out, Some(proof)) => proof.after_write(start, count),
             (Direction::In, Some(proof)) => proof.after_read(),
             _ => {}
         }
         let ripe = if direction == Direction::In { self.after_read(count) } else { None };
+        let ripe = ripe.filter(|sample| self.is_wanted(sample.checkpoint));
         if passed.is_some() {
             self.aim(socket, direction);
         }
@@ -239,11 +253,9 @@ impl Search {
     /// Chooses the next checkpoint. The kernel's count mends the position, if a call went uncounted.
     fn aim(&mut self, socket: RawFd, direction: Direction) {
         let (counts, stream) = (TcpCounts::with_position(&Linux, socket), &mut self.streams[direction as usize]);
-        match (counts, direction) {
-            (Some((counts, read)), Direction::In) => stream.aim(read as u64, counts.min_rtt <= NEAR),
-            (Some((counts, _)), Direction::Out) => stream.aim(counts.written as u64, counts.min_rtt <= NEAR),
-            (None, _) => stream.aim(stream.position(), true),
-        }
+        let Some((counts, read)) = counts else { return stream.aim(stream.position()) };
+        stream.aim(if direction == Direction::In { read } else { counts.written } as u64);
+        self.is_near = counts.min_rtt <= NEAR;
     }
 
     fn place(&self, settings: &Settings<'_>) -> Option<Place> {
@@ -256,12 +268,12 @@ impl Search {
 
     fn listen(
         &mut self,
-        (checkpoint, began, ended): (u64, Nanos, Nanos),
+        (checkpoint, began, ended): (Checkpoint, Nanos, Nanos),
         settings: &Settings<'_>,
         fds: &impl InternalFds,
     ) {
         self.stop(settings, fds);
-        let name = Name::Tcp { writer: self.role, checkpoint, tick: began / TICK };
+        let name = Name::Tcp { writer: self.role, checkpoint: checkpoint.offset, tick: began / TICK };
         if let Some(listener) = self.place(settings).and_then(|place| place.listen(name, fds).ok()) {
             self.enter(Stage::Listening { listener, name, began, ended });
         }
@@ -269,8 +281,14 @@ impl Search {
 
     fn call(&mut self, Sample { checkpoint, time, .. }: Sample, settings: &Settings<'_>, fds: &impl InternalFds) {
         let writer = if self.role == Role::Client { Role::Server } else { Role::Client };
-        let names = (0..TICKS).map(|back| Name::Tcp { writer, checkpoint, tick: (time / TICK).wrapping_sub(back) });
-        if let Some(socket) = self.place(settings).and_then(|place| place.call(names, false, fds)) {
+        let names = (0..TICKS).map(|back| Name::Tcp {
+            writer,
+            checkpoint: checkpoint.offset,
+            tick: (time / TICK).wrapping_sub(back),
+        });
+        let socket = self.place(settings).and_then(|place| place.call(names, false, fds));
+        budget::charge_search(socket.is_some());
+        if let Some(socket) = socket {
             self.meet(socket, Clue::Arrival(time), settings, fds);
         }
     }
@@ -284,8 +302,12 @@ impl Search {
         // An `accept` that finds nobody costs several times as much as a `poll`.
         let caller = (Linux.poll([(listener.raw(), IN)], 0) != [0]).then(|| unix::accept(listener).ok()).flatten();
         if let Some(socket) = caller.and_then(|caller| keep_stranger(caller, fds)) {
+            budget::charge_search(true);
             self.meet(socket, Clue::Write { began, ended }, settings, fds);
-        } else if self.calls >= LISTENING_CALLS && clock::wall_now().abs_diff(ended) > LISTENING_TIME {
+        } else if is_last_chance
+            || (self.calls >= LISTENING_CALLS && clock::wall_now().abs_diff(ended) > LISTENING_TIME)
+        {
+            budget::charge_search(false);
             self.stop(settings, fds);
         }
     }
