@@ -11,6 +11,8 @@ mod postgres;
 mod redis;
 mod route;
 mod run;
+mod runtimes;
+mod wrk;
 
 use anyhow::Result;
 
@@ -42,8 +44,14 @@ pub fn suite() -> Suite {
         server_cpu(),
         crowds(),
         fixed_costs(),
+        runtimes::rows(),
     ];
-    Suite { floors: micro::floors, rows: groups.into_iter().flatten().collect(), plot: chart::plot }
+    Suite {
+        floors: micro::floors,
+        rows: groups.into_iter().flatten().collect(),
+        prepare: runtimes::prepare,
+        plot: chart::plot,
+    }
 }
 
 /// What the rows of one group share.

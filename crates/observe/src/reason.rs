@@ -71,4 +71,5 @@ reasons! {
     FolderUnsafe = 28, "folder-unsafe": "the rendezvous folder is unsafe: everyone may write to it, and it lacks the sticky bit",
     NotFound = 29, "not-found": "its far end has not come to the rendezvous folder: it is on another host, is not launched, or has another folder",
     Unproven = 30, "unproven": "the process that answered has not proved that it holds the far end; a proxy or a slow link may be in between",
+    Unpatched = 32, "unpatched": "the program has code whose system calls tollfree cannot see",
 }

@@ -37,8 +37,9 @@ impl Checkpoints {
     pub fn new(position: u64, segments: u32) -> Self {
         let volume = position.min((position / u64::from(segments.max(1))).saturating_mul(FIRST_SEGMENTS));
         let mut checkpoints = Self { position, next: Checkpoint::default(), volume, calls: 0 };
-        checkpoints.aim(position);
-        checkpoints
+        // The peer may take a few more calls to begin.
+        checkpoints.aim(position + volume / 8);
+        Self { position, ..checkpoints }
     }
 
     /// Chooses the next checkpoint from this position on.

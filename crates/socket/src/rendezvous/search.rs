@@ -62,6 +62,8 @@ pub(crate) struct Search {
     uses_folder: bool,
     is_near: bool,
     is_stamping: bool,
+    /// Whether a checkpoint has passed without a meeting. The first such may only have come before the peer was busy.
+    has_missed: bool,
     failed_proofs: u8,
     /// By direction.
     streams: [Checkpoints; 2],
@@ -121,6 +123,7 @@ impl Search {
             uses_folder,
             is_near: counts.min_rtt <= NEAR,
             is_stamping: false,
+            has_missed: false,
             failed_proofs: 0,
             streams: [stream(read, counts.data_segments_in), stream(counts.written, counts.data_segments_out)],
             reach: 0,
@@ -155,7 +158,13 @@ impl Search {
 
     /// Whether a checkpoint is worth its cost.
     fn is_wanted(&self, checkpoint: Checkpoint) -> bool {
-        checkpoint.is_major || (self.is_near && budget::may_search_freely())
+        checkpoint.is_major || (self.is_near && (!self.has_missed || budget::may_search_freely()))
+    }
+
+    fn charge(&mut self, has_met: bool) {
+        if has_met || mem::replace(&mut self.has_missed, true) {
+            budget::charge_search(has_met);
+        }
     }
 
     /// Call this just before a write. During a proof it spins.
@@ -287,7 +296,7 @@ impl Search {
             tick: (time / TICK).wrapping_sub(back),
         });
         let socket = self.place(settings).and_then(|place| place.call(names, false, fds));
-        budget::charge_search(socket.is_some());
+        self.charge(socket.is_some());
         if let Some(socket) = socket {
             self.meet(socket, Clue::Arrival(time), settings, fds);
         }
@@ -302,12 +311,12 @@ impl Search {
         // An `accept` that finds nobody costs several times as much as a `poll`.
         let caller = (Linux.poll([(listener.raw(), IN)], 0) != [0]).then(|| unix::accept(listener).ok()).flatten();
         if let Some(socket) = caller.and_then(|caller| keep_stranger(caller, fds)) {
-            budget::charge_search(true);
+            self.charge(true);
             self.meet(socket, Clue::Write { began, ended }, settings, fds);
         } else if is_last_chance
             || (self.calls >= LISTENING_CALLS && clock::wall_now().abs_diff(ended) > LISTENING_TIME)
         {
-            budget::charge_search(false);
+            self.charge(false);
             self.stop(settings, fds);
         }
     }
