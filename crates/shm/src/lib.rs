@@ -12,6 +12,7 @@
 extern crate std;
 
 pub mod array;
+pub mod boxed;
 pub mod bulk;
 pub mod channel;
 pub mod hot_set;

@@ -150,6 +150,7 @@ impl Folder {
     }
 
     /// Removes the stale names that this user may remove, such as those of a process that was killed.
+    #[inline(never)] // Its buffer is not to be on the stack during every call.
     pub fn sweep(&self) {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let Ok(listing) = fs::openat(&self.0, c".", flags, Mode::empty()).map(Owned::from) else { return };

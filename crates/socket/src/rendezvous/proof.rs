@@ -29,6 +29,7 @@ use core::hint;
 use libc::MSG_PEEK;
 use rustix::rand::{GetRandomFlags, getrandom};
 use sha2::{Digest, Sha256};
+use tollfree_shm::array::Array;
 use tollfree_sys::clock::{self, Nanos};
 use tollfree_sys::events::RDHUP;
 use tollfree_sys::fd::Owned;
@@ -81,7 +82,7 @@ pub(super) enum Failure {
 }
 
 /// An entry of a report. Offsets and times keep only their low 32 bits here, and in a [`Write`].
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Entry {
     /// The offset after the last byte that arrived.
     end: u32,
@@ -89,7 +90,7 @@ struct Entry {
     cpu: u32,
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Write {
     start: u32,
     size: u32,
@@ -114,7 +115,7 @@ enum Step {
     },
 }
 
-/// One end's part in a proof. It fits in a page.
+/// One end's part in a proof. Its lists are mapped, since the calling thread's stack may be small.
 pub(super) struct Proof {
     clue: Clue,
     level: u32,
@@ -123,14 +124,15 @@ pub(super) struct Proof {
     /// Whether any bytes have come since the key was made.
     has_read: bool,
 
-    writes: [Write; REMEMBERED],
+    /// The latest writes, oldest first, and how many have been held back in all.
+    writes: Array<Write>,
     write_count: usize,
     /// The write in progress.
     pending: Option<(Nanos, Option<Residence>)>,
 
     score: Score,
-    hits: [Entry; REPORTED],
-    hit_count: usize,
+    /// The latest arrivals that were in their slots.
+    hits: Array<Entry>,
     arrival_count: usize,
     /// The frame of the last arrival that was judged, and the offset after the last that was seen.
     last_frame: u64,
@@ -139,27 +141,27 @@ pub(super) struct Proof {
 
 impl Proof {
     /// Begins one, on a meeting socket. The schedule has at least this level.
-    pub fn begin(socket: &Owned, clue: Clue, level: u32) -> Result<Self, Failure> {
-        let proof = Self {
+    pub fn begin(socket: &Owned, clue: Clue, level: u32) -> Option<Self> {
+        let mut proof = Self {
             clue,
             level,
-            nonce: random().ok_or(Failure::Unmet)?,
+            nonce: random()?,
             step: Step::AwaitGreeting,
             has_read: false,
-            writes: [Write::default(); REMEMBERED],
+            writes: Array::new(),
             write_count: 0,
             pending: None,
             score: Score::default(),
-            hits: [Entry::default(); REPORTED],
-            hit_count: 0,
+            hits: Array::new(),
             arrival_count: 0,
             last_frame: 0,
             seen: 0,
         };
+        proof.writes.reserve(REMEMBERED).and_then(|()| proof.hits.reserve(REPORTED)).ok()?;
         if let Clue::Arrival(time) = clue {
-            proof.greet(socket, time)?;
+            proof.greet(socket, time).ok()?;
         }
-        Ok(proof)
+        Some(proof)
     }
 
     fn side(&self) -> Side {
@@ -198,8 +200,8 @@ impl Proof {
         let Some((began, residence)) = self.pending.take() else { return };
         let length = clock::wall_now().saturating_sub(began).try_into().unwrap_or(u32::MAX);
         let cpu = residence.filter(|_| residence == Residence::now()).and_then(|it| it.cpu.try_into().ok());
-        self.writes[self.write_count % REMEMBERED] =
-            Write { start: start as u32, size: size as u32, began: began as u32, length, cpu };
+        let write = Write { start: start as u32, size: size as u32, began: began as u32, length, cpu };
+        keep_latest(&mut self.writes, REMEMBERED, write);
     }
 
     /// Whether it needs the arrival of the bytes from this offset on.
@@ -220,9 +222,8 @@ impl Proof {
         (self.last_frame, self.arrival_count) = (frame, self.arrival_count + 1);
         self.score.add(is_hit);
         if is_hit {
-            self.hits.rotate_left(1);
-            self.hits[REPORTED - 1] = Entry { end: self.seen as u32, time: arrival.time as u32, cpu: arrival.cpu };
-            self.hit_count += 1;
+            let entry = Entry { end: self.seen as u32, time: arrival.time as u32, cpu: arrival.cpu };
+            keep_latest(&mut self.hits, REPORTED, entry);
         }
     }
 
@@ -304,7 +305,8 @@ impl Proof {
 
     fn exchange_reports(&mut self, socket: &Owned, report: Option<&[Word]>) -> Result<(), Failure> {
         let Step::Timing { schedule, mut has_reported, mut delivers } = self.step else { return Ok(()) };
-        let mut is_convinced = self.score.is_convincing() && (self.write_count > 0 || self.hit_count >= ONE_WAY_REPORT);
+        let mut is_convinced =
+            self.score.is_convincing() && (self.write_count > 0 || self.hits.len() >= ONE_WAY_REPORT);
         if let (None, Some(report)) = (delivers, report) {
             delivers = Some(self.has_delivered(report));
             if !self.has_read {
@@ -334,8 +336,7 @@ impl Proof {
     }
 
     fn report(&self, socket: &Owned) -> Result<(), Failure> {
-        let (mut report, hits) =
-            ([Word::default(); REPORT - NONCE], &self.hits[REPORTED.saturating_sub(self.hit_count)..]);
+        let (mut report, hits) = ([Word::default(); REPORT - NONCE], &self.hits);
         let words = hits.iter().flat_map(|hit| [hit.end, hit.time, hit.cpu]);
         report.iter_mut().zip([hits.len() as u32].into_iter().chain(words)).for_each(|(to, from)| *to = word(from));
         self.send(socket, report.as_flattened())
@@ -346,9 +347,7 @@ impl Proof {
         let at = |index: usize| report.get(index).copied().map_or(0, u32::from_ne_bytes);
         let entry = move |index| Entry { end: at(1 + 3 * index), time: at(2 + 3 * index), cpu: at(3 + 3 * index) };
         let entries = (0..REPORTED.min(at(0) as usize)).map(entry);
-        // Oldest first. An entry that is unused holds no bytes.
-        let writes = (1..=REMEMBERED).map(|index| self.writes[(self.write_count + index) % REMEMBERED]);
-        writes.filter_map(move |write| {
+        self.writes.iter().filter_map(move |&write| {
             let holds = |entry: &Entry| entry.end.wrapping_sub(1).wrapping_sub(write.start) < write.size;
             Some((write, entries.clone().find(holds)?))
         })
@@ -375,6 +374,15 @@ impl Proof {
     fn send(&self, socket: &Owned, bytes: &[u8]) -> Result<(), Failure> {
         if Linux.send(socket.raw(), bytes) == Ok(bytes.len()) { Ok(()) } else { Err(self.failure()) }
     }
+}
+
+/// Appends an item to a list that has room for `most`, and drops the oldest if it is full.
+fn keep_latest<T: Copy>(list: &mut Array<T>, most: usize, item: T) {
+    if list.len() == most {
+        list.copy_within(1.., 0);
+        list.pop();
+    }
+    let _ = list.push(item);
 }
 
 fn word(value: u32) -> Word {

@@ -20,7 +20,7 @@
 use core::{fmt, mem};
 
 use tollfree_observe::Reason;
-use tollfree_shm::array::Array;
+use tollfree_shm::boxed::Boxed;
 use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
 use tollfree_sys::events::IN;
 use tollfree_sys::fd::Owned;
@@ -97,8 +97,7 @@ enum Stage {
         began: Nanos,
         ended: Nanos,
     },
-    /// The array holds one proof.
-    Proving(Owned, Array<Proof>),
+    Proving(Owned, Boxed<Proof>),
 }
 
 /// A meeting socket whose other end is the connection's peer.
@@ -149,7 +148,7 @@ impl Search {
     }
 
     fn proof(&mut self) -> Option<&mut Proof> {
-        if let Stage::Proving(_, proof) = &mut self.stage { proof.first_mut() } else { None }
+        if let Stage::Proving(_, proof) = &mut self.stage { Some(proof.get_mut()) } else { None }
     }
 
     fn incoming(&self) -> &Checkpoints {
@@ -178,7 +177,7 @@ impl Search {
     /// Whether [`note_arrival`](Self::note_arrival) should come before the next read.
     pub fn wants_arrival(&self) -> bool {
         match &self.stage {
-            Stage::Proving(_, proof) => proof.iter().any(|proof| proof.wants_arrival(self.incoming().position())),
+            Stage::Proving(_, proof) => proof.get().wants_arrival(self.incoming().position()),
             Stage::Listening { .. } if self.role == Role::Client => false,
             _ => {
                 let (checkpoint, distance) = self.incoming().next();
@@ -321,21 +320,20 @@ impl Search {
         }
     }
 
-    #[inline(never)] // The proof is on its stack for a moment.
     fn meet(&mut self, socket: Owned, clue: Clue, settings: &Settings<'_>, fds: &impl InternalFds) {
         self.stop(settings, fds);
-        let mut page = Array::new();
-        if Proof::begin(&socket, clue, self.failed_proofs.into()).is_ok_and(|proof| page.push(proof).is_ok()) {
+        if let Some(proof) = Proof::begin(&socket, clue, self.failed_proofs.into()).and_then(|it| Boxed::new(it).ok()) {
             self.sample = None;
-            self.enter(Stage::Proving(socket, page));
+            self.enter(Stage::Proving(socket, proof));
         } else {
             stranger::discard_with(socket, |socket| fds.close_fd(socket));
         }
     }
 
     fn prove(&mut self, settings: &Settings<'_>, fds: &impl InternalFds) -> Option<Proven> {
-        let Stage::Proving(socket, page) = &mut self.stage else { return None };
-        let proof = page.first_mut().filter(|_| self.calls <= EAGER_PROVING || self.calls.is_multiple_of(STRIDE))?;
+        let Stage::Proving(socket, proof) = &mut self.stage else { return None };
+        let proof =
+            Some(proof.get_mut()).filter(|_| self.calls <= EAGER_PROVING || self.calls.is_multiple_of(STRIDE))?;
         let (outcome, has_called) = (proof.advance(socket), proof.has_called());
         let failure = match outcome {
             Ok(true) => {
