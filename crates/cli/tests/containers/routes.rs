@@ -170,3 +170,14 @@ fn each_leg_of_a_launched_proxy_is_its_own_connection() {
     client.advance(100_000);
     assert!(proxy.counters().by_ring() > before + 100_000);
 }
+
+#[test]
+fn signals_and_time_outs_end_the_reads_of_a_socket_that_is_searching() {
+    if needs_namespaces() {
+        let (scene, (_host, a, b)) = (Scene::new(), two_containers());
+        scene.compile("cc", "waits.c", "waits", &[]);
+        let mut server = scene.at(&b).under(&["env", "TOLLFREE_PROMOTE_AFTER=2"]).start("waits", "");
+        let _client = scene.at(&a).unlaunched().connect("10.0.0.3:7000 size=4 anonymous=1000 pause_us=1000");
+        assert!(server.process.wait().0.success());
+    }
+}

@@ -5,7 +5,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use rustix::process::Signal;
 use tollfree_observe::{Reason, Snapshot};
 
 use crate::network::Namespace;
@@ -186,7 +185,7 @@ impl Peer {
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        // `unshare` and `podman` do not pass SIGTERM on to a pid 1.
-        self.process.signal(Signal::KILL);
+        // A pid 1 ignores SIGTERM.
+        self.process.kill();
     }
 }

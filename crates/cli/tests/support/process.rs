@@ -66,6 +66,13 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Kills its group at once, unless it has been waited for.
+    pub fn kill(&mut self) {
+        if !self.reaped {
+            self.reap();
+        }
+    }
+
     /// Whether it has exited or been killed.
     pub fn has_ended(&self) -> bool {
         let look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
