@@ -99,7 +99,9 @@ impl<E: Env> Connection<'_, E> {
         let (proven, reason) =
             (search.after_call(socket, (direction, count as u64), env.settings(), fds), search.reason());
         let Some(proven) = proven else {
-            if self.shared.reason != Some(reason) {
+            if search.is_hopeless() {
+                self.demote(reason);
+            } else if self.shared.reason != Some(reason) {
                 self.set_reason(Some(reason));
             }
             return false;

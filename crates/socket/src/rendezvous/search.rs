@@ -41,6 +41,8 @@ use crate::stranger;
 
 /// A peer whose quickest round trip took longer is probably on another host, and is looked for only at major checkpoints.
 const NEAR: Nanos = 100 * MICRO;
+/// After this many of those in vain, the search is given up.
+const MOST_FAR_MISSES: u8 = 2;
 /// The reader looks back from its stamp by this many ticks.
 const TICKS: u64 = 16;
 /// It does so after this many reads of later bytes. The first may still belong to the same write.
@@ -64,6 +66,7 @@ pub(crate) struct Search {
     is_stamping: bool,
     /// Whether a checkpoint has passed without a meeting. The first such may only have come before the peer was busy.
     has_missed: bool,
+    far_misses: u8,
     failed_proofs: u8,
     /// By direction.
     streams: [Checkpoints; 2],
@@ -123,6 +126,7 @@ impl Search {
             is_near: counts.min_rtt <= NEAR,
             is_stamping: false,
             has_missed: false,
+            far_misses: 0,
             failed_proofs: 0,
             streams: [stream(read, counts.data_segments_in), stream(counts.written, counts.data_segments_out)],
             reach: 0,
@@ -136,6 +140,11 @@ impl Search {
     /// Whether it has a descriptor open.
     pub fn is_open(&self) -> bool {
         !matches!(self.stage, Stage::Idle)
+    }
+
+    /// Whether the peer is taken to be on another host.
+    pub fn is_hopeless(&self) -> bool {
+        self.far_misses >= MOST_FAR_MISSES
     }
 
     /// Why the connection is still in the kernel.
@@ -161,6 +170,7 @@ impl Search {
     }
 
     fn charge(&mut self, has_met: bool) {
+        self.far_misses = if has_met || self.is_near { 0 } else { self.far_misses.saturating_add(1) };
         if has_met || mem::replace(&mut self.has_missed, true) {
             budget::charge_search(has_met);
         }
