@@ -68,9 +68,9 @@ fn operands_and_tables_are_not_sites() {
 fn code_with_a_copy_of_tollfree_is_refused() {
     let own = std::env::current_exe().unwrap();
     let contents = std::fs::read(&own).unwrap();
-    let refusals = spans(own.to_str().unwrap()).into_iter().map(|(_, range)| {
-        Hooks::default().add(&Code { bytes: &contents[range], go: 0..0 }, |_| true)
-    });
+    let refusals = spans(own.to_str().unwrap())
+        .into_iter()
+        .map(|(_, range)| Hooks::default().add(&Code { bytes: &contents[range], go: 0..0 }, |_| true));
     assert!(refusals.into_iter().any(|outcome| outcome == Err(Refusal::Tollfree)));
 }
 
@@ -89,7 +89,8 @@ fn it_finds_what_objdump_does_in_each_libc_and_has_room_at_every_site() {
     let glibc = maps.split_whitespace().find(|word| word.contains("/libc.so") || word.contains("/libc-")).unwrap();
     for path in [glibc, "/lib/ld-musl-x86_64.so.1"] {
         let Ok(contents) = std::fs::read(path) else { continue };
-        let listing = Command::new("objdump").args(["--disassemble", "--no-show-raw-insn", path]).output().unwrap().stdout;
+        let listing =
+            Command::new("objdump").args(["--disassemble", "--no-show-raw-insn", path]).output().unwrap().stdout;
         let listing = String::from_utf8(listing).unwrap();
         let address = |line: &str| usize::from_str_radix(line.trim().strip_suffix(":\tsyscall")?, 16).ok();
         let (expected, mut found) = (listing.lines().filter_map(address).collect::<BTreeSet<_>>(), BTreeSet::new());

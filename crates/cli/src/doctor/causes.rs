@@ -38,7 +38,7 @@ causes! {
     NotLaunched, "not-launched", true: "start it with 'tollfree run --', or give its service the output of 'tollfree env --systemd'",
     Unpatched, "unpatched", true: "let it write to /proc/self/mem, and use a build that is not packed, with no debugger's breakpoint or other library's hook in its code",
     Off, "off", true: "run 'tollfree ctl PID on', or start it again if TOLLFREE_OFF is set",
-    PeerNotLaunched, "peer-not-launched", true: "start the peer with 'tollfree run --' too",
+    PeerNotLaunched, "peer-not-launched", true: "start the peer with 'tollfree run --' too; if it has another network namespace, give both one rendezvous folder",
     OtherNamespace, "other-namespace", true: "on one host, give both ends the same rendezvous folder: see 'tollfree run --rendezvous'",
     Folder, "rendezvous", true: "make the folder with mode 1777, and mount it for writing wherever it is used",
     NotFound, "peer-not-found", true: "on one host, start the peer with 'tollfree run --' too, and mount the same rendezvous folder at both ends",

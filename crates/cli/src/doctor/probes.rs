@@ -83,7 +83,9 @@ pub fn unpatched(pid: u32) -> Option<Finding> {
         Unpatched::UnknownCode => "it holds a breakpoint, a hook or code that tollfree does not know",
         Unpatched::Threads => "the program had a second thread by then",
     };
-    Some(Cause::Unpatched.seen(format!("{} could not patch its code in memory: {why}", Target::open(pid).ok()?.title())))
+    Some(
+        Cause::Unpatched.seen(format!("{} could not patch its code in memory: {why}", Target::open(pid).ok()?.title())),
+    )
 }
 
 fn has_more_filters(pid: u32, tried: u32) -> bool {

@@ -43,7 +43,10 @@ pub fn obstacle(path: &Path) -> io::Result<Option<Finding>> {
             }
             Ok(Format::Elf(linkage)) => {
                 let refusal = || needs_tracer(linkage).then(|| tracer_refusal(&path)).flatten();
-                return Ok(foreign(linkage, &path).or(privilege(&path)).or_else(refusal).or_else(|| unknown_code(&path)));
+                return Ok(foreign(linkage, &path)
+                    .or(privilege(&path))
+                    .or_else(refusal)
+                    .or_else(|| unknown_code(&path)));
             }
             Ok(Format::Text | Format::Other) => break,
             Err(error) => return Err(io::Error::other(format!("reading it and its loader: {error}"))),
@@ -65,7 +68,8 @@ fn interpreter(line: &[u8]) -> io::Result<PathBuf> {
 /// Why a process that was launched has neither the library nor the image, as far as its file shows.
 pub fn why_left_out(path: &Path, was_launched: bool) -> Option<Finding> {
     let linkage = Target::new(&c_string(path).ok()?).linkage().ok()?;
-    let refusal = || Cause::Ptrace.seen(format!("{} has no glibc to preload into, and could not be traced", name(path)));
+    let refusal =
+        || Cause::Ptrace.seen(format!("{} has no glibc to preload into, and could not be traced", name(path)));
     let by_tracer = || (was_launched && needs_tracer(linkage)).then(|| privilege(path).unwrap_or_else(refusal));
     foreign(linkage, path).or_else(by_tracer)
 }

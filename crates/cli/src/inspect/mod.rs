@@ -4,8 +4,8 @@ mod addresses;
 mod groups;
 mod sample;
 
-use std::ffi::OsStr;
 use std::collections::{HashMap, HashSet};
+use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, ErrorKind};
 

@@ -181,3 +181,27 @@ fn signals_and_time_outs_end_the_reads_of_a_socket_that_is_searching() {
         assert!(server.process.wait().0.success());
     }
 }
+
+/// With every connection on loopback rewritten, the differential tests find their peers by the rendezvous.
+#[test]
+fn small_stacks_threads_and_hand_overs_behave_as_on_the_kernel_through_nat() {
+    const CHECK: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../conformance/check");
+    const CASES: &str = "smallest_stack,turn_by_exec,alternate_reads_after_late_fork,half_close";
+    if needs_namespaces() {
+        let inside = Namespace::new();
+        inside.nft("table ip nat { chain after { type nat hook postrouting priority 100; meta l4proto tcp snat to 127.0.0.2; }; }");
+        run(inside.enter().args([
+            CHECK,
+            "--limit",
+            "60",
+            "--only",
+            CASES,
+            "--",
+            TOLLFREE,
+            "run",
+            "--rendezvous",
+            "off",
+            "--",
+        ]));
+    }
+}

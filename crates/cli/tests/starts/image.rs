@@ -110,9 +110,11 @@ fn a_program_that_cannot_be_read_or_traced_starts() {
     if needs(&["cc", "setpriv"]) && needs_root() {
         let scene = Scene::new(&["cc", "-static"]);
         let confine = build(&scene.files, "confine", "confine.c", &["cc"]);
-        for (rule, call, carrier) in
-            [("kill", libc::SYS_ptrace, "kernel"), ("refuse", libc::SYS_ptrace, "kernel"), ("kill", libc::SYS_acct, "ring")]
-        {
+        for (rule, call, carrier) in [
+            ("kill", libc::SYS_ptrace, "kernel"),
+            ("refuse", libc::SYS_ptrace, "kernel"),
+            ("kill", libc::SYS_acct, "ring"),
+        ] {
             let filter = [confine.to_str().unwrap(), "prctl", rule, &call.to_string()];
             scene.assert_same(&filter, &[], &[], carrier);
             scene.assert_same(&filter, &["env"], &[], carrier);
