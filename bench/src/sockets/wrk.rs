@@ -26,7 +26,11 @@ pub fn load(
     let mut command = run.command(End::Client, &WRK)?;
     let limit = format!("{}s", run.setup.time.as_secs() + 60);
     command.args(["--latency", "--threads", "1", "--timeout", "5s", "--duration", &limit]).args(options);
-    command.args(["--connections", &connections.to_string(), &format!("http://127.0.0.1:{port}/page.html")]);
+    command.args([
+        "--connections",
+        &connections.to_string(),
+        &format!("http://{}:{port}/page.html", run.addresses().1),
+    ]);
     let wrk = run.start(End::Client, &mut command)?;
 
     pause(Duration::from_millis(200))?;
