@@ -1,5 +1,6 @@
 //! The `tollfree` command.
 
+mod advice;
 mod ctl;
 mod delivery;
 mod demo;
@@ -14,6 +15,7 @@ mod preload;
 mod run;
 mod serve;
 mod stat;
+mod survey;
 mod text;
 mod top;
 mod trace;
@@ -36,6 +38,10 @@ enum Command {
     Run(run::Options),
     /// Compare an ordinary client and server on the kernel and under `run`
     Demo,
+    /// List the local pairs that talk, and estimate what launching them would save
+    ///
+    /// Nothing needs to be launched, and nothing is restarted. As root it also sees other users' processes and containers.
+    Survey(survey::Options),
     /// Show the connections and groups of a process and its descendants
     Stat(stat::Options),
     /// Show every process that uses tollfree, live
@@ -82,6 +88,7 @@ fn main() -> ExitCode {
         // SAFETY: no thread has been started.
         Ok(Command::Run(options)) => unsafe { run::run(&options) }.map(|never| match never {}),
         Ok(Command::Demo) => demo::compare().map_err(Failure::own),
+        Ok(Command::Survey(options)) => survey::survey(&options).map_err(Failure::own),
         Ok(Command::Stat(options)) => stat::show(&options).map_err(Failure::own),
         Ok(Command::Top(options)) => top::watch(&options).map_err(Failure::own),
         Ok(Command::Ctl(options)) => ctl::apply(&options).map_err(Failure::own),

@@ -35,9 +35,14 @@ impl<T: Layout> Found<T> {
 impl<T: Layout> Page<T> {
     /// Finds a process's pages of this layout. One of another version is `InvalidData`.
     pub fn find(pid: u32) -> io::Result<Vec<Found<T>>> {
+        Self::find_among(fs::read_dir(format!("/proc/{pid}/fd"))?.map(|entry| Ok(entry?.path())))
+    }
+
+    /// Like [`find`](Self::find), for a caller that has listed the links in `/proc/PID/fd` that may be pages.
+    pub fn find_among(links: impl Iterator<Item = io::Result<PathBuf>>) -> io::Result<Vec<Found<T>>> {
         let mut pages: Vec<Found<T>> = Vec::new();
-        for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
-            let link = entry?.path();
+        for link in links {
+            let link = link?;
             match Self::open(&link) {
                 Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
                 Ok(Some((file, inode))) if pages.len() < T::MOST && pages.iter().all(|found| found.inode != inode) => {

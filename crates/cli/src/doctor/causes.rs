@@ -1,9 +1,33 @@
 //! Everything that can stand in the way of a gain, with its fix.
 
-/// A cause, and what was seen of it. The evidence is safe to print.
+use std::fmt;
+
+use serde_json::{Value, json};
+
+/// A cause, what was seen of it, and what to do. Both texts are safe to print.
+#[derive(Clone)]
 pub struct Finding {
     pub cause: Cause,
     pub evidence: String,
+    pub fix: String,
+}
+
+impl Finding {
+    /// Replaces the cause's general fix with one for this case.
+    pub fn with_fix(self, fix: impl Into<String>) -> Self {
+        Self { fix: fix.into(), ..self }
+    }
+
+    pub fn json(&self) -> Value {
+        let Self { cause, evidence, fix } = self;
+        json!({"cause": cause.id(), "prevents_gain": cause.prevents_gain(), "evidence": evidence, "fix": fix})
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(out, "{}: {}\n  fix: {}", self.cause.id(), self.evidence, self.fix)
+    }
 }
 
 macro_rules! causes {
@@ -24,7 +48,7 @@ macro_rules! causes {
                 match self { $(Self::$name => $prevents,)* }
             }
 
-            pub fn fix(self) -> &'static str {
+            fn fix(self) -> &'static str {
                 match self { $(Self::$name => $fix,)* }
             }
         }
@@ -64,6 +88,6 @@ causes! {
 
 impl Cause {
     pub fn seen(self, evidence: impl Into<String>) -> Finding {
-        Finding { cause: self, evidence: evidence.into() }
+        Finding { cause: self, evidence: evidence.into(), fix: self.fix().into() }
     }
 }

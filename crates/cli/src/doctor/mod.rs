@@ -14,8 +14,9 @@ use clap::Args;
 use serde_json::{Value, json};
 use tollfree_startup::seccomp::Filters;
 
-use self::causes::{Cause, Finding};
+pub use self::causes::{Cause, Finding};
 use self::probes::Delays;
+pub use self::probes::obstacle_in_process;
 use crate::failure::Failure;
 use crate::inspect::{self, Sample, Target};
 use crate::run;
@@ -70,12 +71,15 @@ pub unsafe fn examine(options: &Options) -> Result<ExitCode, Failure> {
         _ => ("ready", "nothing stands in the way, once it is busy with a peer that also uses tollfree"),
     };
     let printed = if options.json {
-        let finding = |Finding { cause, evidence }: &Finding| json!({"cause": cause.id(), "prevents_gain": cause.prevents_gain(), "evidence": evidence, "fix": cause.fix()});
-        let findings: Value = report.findings.iter().map(finding).collect();
+        let findings: Value = report.findings.iter().map(Finding::json).collect();
         text::print_json(json!({"subject": report.title, "verdict": verdict, "findings": findings}))
     } else {
-        let finding =
-            |Finding { cause, evidence }: &Finding| format!("\n{}: {evidence}\n  fix: {}\n", cause.id(), cause.fix());
+        let finding = |finding| {
+            format!(
+                "
+{finding}"
+            )
+        };
         text::print(&format!(
             "{}: {sentence}\n{}",
             report.title,

@@ -5,6 +5,7 @@ use std::ffi::CString;
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use procfs::process::{LimitValue, Process};
@@ -16,8 +17,9 @@ use tollfree_sys::quota;
 
 use super::causes::{Cause, Finding};
 use super::program;
-use crate::inspect::{self, Target};
+use crate::inspect::{Target, processes};
 use crate::run::rendezvous;
+use crate::text;
 
 /// What would hinder a program that was started from here. `allows_tollfree` tries this process's seccomp filters.
 pub fn surroundings(allows_tollfree: impl FnOnce(Filters) -> bool) -> impl Iterator<Item = Finding> {
@@ -44,7 +46,7 @@ pub fn without_counters(pid: u32) -> Option<Finding> {
     }
     let tried = with_settings(pid, |settings| settings.ok()?.filters_at_launch);
     let sandboxed = || Cause::Sandboxed.seen(format!("{title} is under a seccomp filter that may not allow our calls"));
-    if !inspect::is_launched(pid) {
+    if !processes::is_launched(pid) {
         if tried.is_some_and(|tried| has_more_filters(pid, tried)) {
             return Some(sandboxed());
         }
@@ -52,13 +54,8 @@ pub fn without_counters(pid: u32) -> Option<Finding> {
         if let Some(finding) = program::why_left_out(format!("/proc/{pid}/exe").as_ref(), tried.is_some()) {
             return Some(finding);
         }
-        let secure = process.auxv().is_ok_and(|vector| vector.get(&libc::AT_SECURE).is_some_and(|&value| value != 0));
-        return Some(match secure {
-            true => {
-                Cause::Setuid.seen(format!("{title} gained privileges at its start, so the loader ignored LD_PRELOAD"))
-            }
-            false => Cause::NotLaunched.seen(format!("{title} has not loaded the library")),
-        });
+        let not_launched = || Cause::NotLaunched.seen(format!("{title} has not loaded the library"));
+        return privileged(pid).or_else(|| Some(not_launched()));
     }
     if let Some(finding) = unpatched(pid) {
         return Some(finding);
@@ -74,6 +71,20 @@ pub fn without_counters(pid: u32) -> Option<Finding> {
         return Some(Cause::NoProc.seen(format!("{title} has no /proc")));
     }
     has_more_filters(pid, tried.unwrap_or(0)).then(sandboxed)
+}
+
+/// What would keep tollfree out of a running program, were it started again under `run`.
+pub fn obstacle_in_process(pid: u32) -> Option<Finding> {
+    let file = PathBuf::from(format!("/proc/{pid}/exe"));
+    program::why_left_out(&file, false).or_else(|| privileged(pid)).or_else(|| program::unknown_code(&file))
+}
+
+fn privileged(pid: u32) -> Option<Finding> {
+    let is_secure = *Process::new(pid as i32).ok()?.auxv().ok()?.get(&libc::AT_SECURE)? != 0;
+    let title = text::title(&processes::name(pid).ok()?, pid);
+    is_secure.then(|| {
+        Cause::Setuid.seen(format!("{title} gained privileges at its start, so the loader ignores LD_PRELOAD"))
+    })
 }
 
 /// Why some of a process's code has no jumps, if it says so.

@@ -95,7 +95,7 @@ fn tracer_refusal(path: &Path) -> Option<Finding> {
 }
 
 /// Searches the file for `syscall` instructions, as its start would.
-fn unknown_code(path: &Path) -> Option<Finding> {
+pub fn unknown_code(path: &Path) -> Option<Finding> {
     let (file, contents) = (File::open(libc::AT_FDCWD, &c_string(path).ok()?).ok()?, fs::read(path).ok()?);
     let (elf, mut found, mut outcome) = (Elf::read(&file).ok()?, Found::default(), Ok(()));
     let bytes = |span: &Span| contents.get(span.offset..)?.get(..span.size);

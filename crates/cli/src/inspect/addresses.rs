@@ -2,9 +2,12 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::PathBuf;
 
 use procfs::process::Process;
+
+use super::diag::namespace_of;
+use super::files::OpenFiles;
+use super::processes::pids;
 
 /// A connection's two addresses, as the kernel spells them. A Unix socket has at most its own.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -15,29 +18,19 @@ pub struct Ends {
 
 /// The tables of the network namespaces that have been asked about, by inode.
 #[derive(Default)]
-pub struct Addresses(HashMap<PathBuf, HashMap<u64, Ends>>);
+pub struct Addresses(HashMap<u64, HashMap<u64, Ends>>);
 
 impl Addresses {
-    /// The addresses of one descriptor, unless it has been closed meanwhile.
-    pub fn of(&mut self, pid: u32, fd: i32) -> Option<Ends> {
-        let link = fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok()?;
-        let inode = link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()?;
-        self.table(pid)?.get(&inode).cloned()
-    }
-
     /// The process that holds the far end of one of `pid`'s TCP connections, if this user can see it.
     pub fn peer(&mut self, pid: u32, ends: &Ends) -> Option<u32> {
         let far = Ends { local: Some(ends.remote.clone()?), remote: ends.local.clone() };
-        let (inode, _) = self.table(pid)?.iter().find(|&(_, found)| *found == far)?;
-        let wanted = PathBuf::from(format!("socket:[{inode}]"));
-        super::pids().find(|pid| {
-            let mut links = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-            links.any(|link| fs::read_link(link.path()).is_ok_and(|target| target == wanted))
-        })
+        let (&inode, _) = self.table(pid)?.iter().find(|&(_, found)| *found == far)?;
+        pids().find(|&pid| OpenFiles::of(pid).is_ok_and(|files| files.sockets.iter().any(|&(_, held)| held == inode)))
     }
 
-    fn table(&mut self, pid: u32) -> Option<&HashMap<u64, Ends>> {
-        let (namespace, process) = (fs::read_link(format!("/proc/{pid}/ns/net")).ok()?, Process::new(pid as i32).ok()?);
+    /// The sockets of a process's network namespace, by inode.
+    pub fn table(&mut self, pid: u32) -> Option<&HashMap<u64, Ends>> {
+        let (namespace, process) = (namespace_of(pid).ok()?, Process::new(pid as i32).ok()?);
         Some(self.0.entry(namespace).or_insert_with(|| {
             let spell = |address: std::net::SocketAddr| {
                 Some(std::net::SocketAddr::new(address.ip().to_canonical(), address.port()).to_string())

@@ -1,28 +1,32 @@
 //! Finding the pages of running processes, which every operator's command starts with.
 
 mod addresses;
+pub mod diag;
+mod files;
 mod groups;
+pub mod processes;
 mod sample;
+mod service;
 
-use std::collections::{HashMap, HashSet};
-use std::ffi::OsStr;
-use std::fs;
+use std::collections::HashSet;
 use std::io::{self, ErrorKind};
 
-use procfs::process::{Process, all_processes};
 use tollfree_observe::group::Group;
 use tollfree_observe::{Found, Page, Sockets};
-use tollfree_startup::environment::LIBRARY_VARIABLE;
 
 pub use self::addresses::{Addresses, Ends};
+pub use self::files::OpenFiles;
 pub use self::groups::{GroupSample, PoolSample, spell_cpus, spell_wait};
+use self::processes::{is_launched, pids};
 pub use self::sample::Sample;
+pub use self::service::{Names, Service};
 use crate::text;
 
 /// A process, and the pages that it has.
 pub struct Target {
     pub pid: u32,
     pub name: String,
+    pub files: OpenFiles,
     pub sockets: Vec<Found<Sockets>>,
     pub groups: Vec<Found<Group>>,
 }
@@ -43,11 +47,11 @@ impl Target {
     }
 
     fn find(pid: u32) -> io::Result<Self> {
-        let name = fs::read(format!("/proc/{pid}/comm"))?;
-        let name = String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned();
-        let mut groups = Page::<Group>::find(pid)?;
+        let (name, files) = (processes::name(pid)?, OpenFiles::of(pid)?);
+        let memfds = || files.memfds.iter().map(|fd| Ok(format!("/proc/{pid}/fd/{fd}").into()));
+        let (sockets, mut groups) = (Page::find_among(memfds())?, Page::<Group>::find_among(memfds())?);
         groups.retain(|group| !group.page.clients().is_empty());
-        Ok(Self { pid, name, sockets: Page::find(pid)?, groups })
+        Ok(Self { pid, name, files, sockets, groups })
     }
 
     pub fn has_pages(&self) -> bool {
@@ -63,13 +67,10 @@ impl Target {
 /// A process and, unless it is wanted `alone`, its descendants: those of them that have pages.
 pub fn family(pid: u32, alone: bool) -> io::Result<Vec<Target>> {
     let mut targets = vec![Target::open(pid)?];
-    if Process::new(pid as i32)
-        .and_then(|process| process.stat())
-        .is_ok_and(|stat| stat.state == 'Z' && stat.num_threads == 1)
-    {
+    if processes::stat(pid).is_some_and(|stat| stat.state == 'Z' && stat.num_threads == 1) {
         return Err(io::Error::new(ErrorKind::NotFound, format!("process {pid} has ended")));
     }
-    for descendant in if alone { Vec::new() } else { descendants(pid) } {
+    for descendant in if alone { Vec::new() } else { processes::with_descendants(&[pid]).split_off(1) } {
         match Target::open(descendant) {
             Ok(target) => targets.push(target),
             Err(error) if error.kind() == ErrorKind::NotFound => {}
@@ -106,28 +107,4 @@ pub fn family_in_use(pid: u32, alone: bool) -> io::Result<Vec<Target>> {
 /// Every process that has pages and that this user may inspect.
 pub fn everything() -> Vec<Target> {
     owners(pids().filter_map(|pid| Target::open(pid).ok()))
-}
-
-/// Whether a process has the library or the image, which may have been mapped from the command's own file.
-pub fn is_launched(pid: u32) -> bool {
-    let maps = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/maps")).unwrap_or_default()).into_owned();
-    let named = || procfs::process::Process::new(pid as i32).ok()?.environ().ok()?.remove(OsStr::new(LIBRARY_VARIABLE));
-    maps.contains("/libtollfree") || named().is_some_and(|path| maps.contains(&*path.to_string_lossy()))
-}
-
-pub fn pids() -> impl Iterator<Item = u32> {
-    all_processes().into_iter().flatten().flatten().map(|process| process.pid as u32)
-}
-
-fn descendants(ancestor: u32) -> Vec<u32> {
-    let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
-    for stat in all_processes().into_iter().flatten().flatten().filter_map(|process| process.stat().ok()) {
-        children.entry(stat.ppid as u32).or_default().push(stat.pid as u32);
-    }
-    let (mut found, mut next) = (vec![ancestor], 0);
-    while let Some(parent) = found.get(next) {
-        found.extend(children.remove(parent).unwrap_or_default());
-        next += 1;
-    }
-    found.split_off(1)
 }

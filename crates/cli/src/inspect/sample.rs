@@ -26,7 +26,8 @@ impl Sample {
         let mut sockets = Snapshot::take(target.sockets.iter().map(|found| &*found.page));
         sockets.iter_mut().for_each(|sockets| sockets.connections.sort_by_key(|connection| connection.fd));
         let numbers = sockets.iter().flat_map(|sockets| &sockets.connections).map(|connection| connection.fd);
-        let ends = numbers.filter_map(|fd| Some((fd, addresses.of(target.pid, fd)?))).collect();
+        let table = numbers.clone().next().and_then(|_| addresses.table(target.pid));
+        let ends = numbers.filter_map(|fd| Some((fd, table?.get(&target.files.socket(fd)?)?.clone()))).collect();
         let groups = target.groups.iter().map(|found| GroupSample::take(&found.page)).collect();
         Self { pid: target.pid, name: target.name.clone(), sockets, groups, ends }
     }

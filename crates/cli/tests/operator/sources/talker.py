@@ -1,6 +1,7 @@
 """A server and clients that go on until they are stopped: talker.py ROLE IP PORT [PYTHON TO RUN FIRST].
 
-Every client checks each byte that comes back. On a line of input it prints how many it has checked.
+An IP that starts with a slash is the path of a Unix socket. Every client checks each byte that comes back.
+On a line of input it prints how many it has checked.
 """
 
 import ctypes
@@ -32,15 +33,37 @@ def exchange(sock, size):
     check(sock.recv(size, socket.MSG_WAITALL))
 
 
+def connect(address):
+    if not address[0].startswith("/"):
+        return socket.create_connection(address)
+    sock = socket.socket(socket.AF_UNIX)
+    sock.connect(address[0])
+    return sock
+
+
+def listen(address):
+    if address[0].startswith("/"):
+        listener = socket.create_server(address[0], family=socket.AF_UNIX)
+    else:
+        listener = socket.create_server(address)
+    print("listening", flush=True)
+    return listener
+
+
+def idle(address):
+    with connect(address):
+        threading.Event().wait()
+
+
 def ping(address):
-    sock = socket.create_connection(address)
+    sock = connect(address)
     while True:
         exchange(sock, 1 + checked % 997)
 
 
 def short(address):
     while True:
-        with socket.create_connection(address) as sock:
+        with connect(address) as sock:
             exchange(sock, 10)
         time.sleep(0.002)
 
@@ -57,14 +80,14 @@ def send(sock):
 
 
 def stream(address):
-    sock = socket.create_connection(address)
+    sock = connect(address)
     start(send, sock)
     while True:
         check(sock.recv(100_000))
 
 
 def flood(address):
-    sock = socket.create_connection(address)
+    sock = connect(address)
     for _ in range(3000):
         exchange(sock, 10)
     while True:
@@ -84,15 +107,13 @@ def answer(sock):
 
 
 def server(address):
-    listener = socket.create_server(address)
-    print("listening", flush=True)
+    listener = listen(address)
     while True:
         start(answer, listener.accept()[0])
 
 
 def forking(address):
-    listener = socket.create_server(address)
-    print("listening", flush=True)
+    listener = listen(address)
     while True:
         with listener.accept()[0] as sock:
             if os.fork() == 0:

@@ -1,0 +1,40 @@
+//! `tollfree survey`: which local pairs would gain, on a host where nothing has been launched.
+//!
+//! `watch` gathers what the kernel knows, `pairs` joins the sockets to their peers and programs, `estimate` turns a pair's
+//! figures into a saving, and `judge` adds what stands in the way.
+
+mod estimate;
+mod judge;
+mod pairs;
+mod report;
+mod watch;
+
+use std::io;
+use std::time::Duration;
+
+use clap::Args;
+
+use crate::text;
+
+/// What follows `tollfree survey`.
+#[derive(Args)]
+pub struct Options {
+    /// How long to watch
+    #[arg(long, alias = "for", value_name = "N", default_value = "3", value_parser = text::parse_period)]
+    seconds: Duration,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn survey(options: &Options) -> io::Result<()> {
+    let host = watch::watch(options.seconds)?;
+    let (pairs, elsewhere) = pairs::find(&host);
+    let unseen = report::unseen(&host, &pairs, elsewhere);
+    let rows = judge::all(pairs);
+    match options.json {
+        true => text::print_json(report::json(&rows, &unseen, host.seconds)),
+        false => text::print(&report::text(&rows, &unseen, host.seconds)),
+    }
+}
