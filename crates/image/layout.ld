@@ -22,7 +22,7 @@ SECTIONS {
     .hash : { *(.hash) }
 
     . = ALIGN(4096);
-    .data : { HIDDEN(data_start = .); *(.data .data.*) } :data
+    .data : { HIDDEN(data_start = .); KEEP(*(.stopover)) *(.data .data.*) } :data
     .got : { *(.got .got.plt) }
     .dynamic : { *(.dynamic) } :data :dynamic
     .tbss : { *(.tbss .tbss.*) } :data :tls

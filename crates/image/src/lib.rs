@@ -9,6 +9,7 @@
 #![cfg(freestanding)]
 #![allow(unsafe_code)] // It starts with nothing but a stack.
 
+mod stopover;
 mod x86_64;
 
 use core::cell::UnsafeCell;
@@ -38,9 +39,12 @@ unsafe extern "C" fn start(arrival: &Arrival, stack: *const usize) {
     // SAFETY: the descriptor was left for the image. The arguments and a null pointer come first on the stack, then the
     // environment and another, and then the auxiliary vector.
     unsafe {
-        let _ = fd::close(arrival.file as c_int);
         let variables: List = stack.add(*stack + 2).cast();
         rustix::param::init(variables.cast_mut().cast());
+        if arrival.entry == 0 {
+            stopover::go_on(stack.add(1).cast(), variables);
+        }
+        let _ = fd::close(arrival.file as c_int);
         if tollfree_raw::adopt_first_thread().is_ok() {
             enter(variables);
         }
@@ -129,6 +133,6 @@ unsafe fn mapped_headers(table: usize, count: usize) -> Option<&'static [Elf64_P
     unsafe {
         let pages = [table / page_size() * page_size(), table % page_size() + count * size_of::<Elf64_Phdr>()];
         tollfree_sys::arch::syscall(libc::SYS_madvise, [pages[0], pages[1], libc::MADV_NORMAL as usize]).ok()?;
-        (table % 8 == 0 && table != 0).then(|| slice::from_raw_parts(table as *const Elf64_Phdr, count))
+        (table.is_multiple_of(8) && table != 0).then(|| slice::from_raw_parts(table as *const Elf64_Phdr, count))
     }
 }

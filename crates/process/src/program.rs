@@ -2,7 +2,7 @@
 //!
 //! [`tollfree_startup`] decides the way in. This module supplies what that needs to know about the process.
 
-use core::ffi::CStr;
+use core::ffi::{CStr, c_long};
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -11,7 +11,7 @@ use tollfree_startup::environment::{Environment, List, Place};
 use tollfree_startup::launch::{self, Start};
 use tollfree_startup::program::{Linkage, Target};
 use tollfree_startup::seccomp::{self, Filters};
-use tollfree_sys::{Errno, Result};
+use tollfree_sys::{Errno, RawFd, Result};
 
 use crate::traces::traces;
 use crate::{exec, platform, sandbox, table};
@@ -31,8 +31,14 @@ fn file_at(path: &[u8]) -> Option<[u64; 2]> {
     Some([status.st_dev, status.st_ino])
 }
 
-/// Gives the process a new image: `start` makes the call, with the environment that suits that program.
-pub unsafe fn execute(program: Target<'_>, variables: List, start: impl Fn(List) -> Result<usize>) -> Result<usize> {
+/// Gives the process a new image: `start` makes the call, with the environment that suits that program. `kernel` makes any
+/// other call for the program.
+pub unsafe fn execute(
+    program: Target<'_>,
+    (arguments, variables): (List, List),
+    start: impl Fn(List) -> Result<usize>,
+    kernel: impl Fn(c_long, [usize; 6]) -> Result<usize>,
+) -> Result<usize> {
     // A search of `PATH` tries many paths that name no file, which must not disturb the sockets.
     if table::has_been_used() && platform::is_active() && !sandbox::is_confined() && program.is_missing() {
         return Err(Errno::NOENT);
@@ -42,8 +48,13 @@ pub unsafe fn execute(program: Target<'_>, variables: List, start: impl Fn(List)
         let environment = Environment::new(variables);
         let place = place(environment, || program.linkage());
         let start = |ready: Start<'_>| {
-            let enters = ready.enters;
-            exec::exec(|| enters && is_launched(program, environment), || start(ready.variables()))
+            let Start { enters, stopover, .. } = ready;
+            let by_descriptor = |fd: RawFd, list: List| {
+                let flags = libc::AT_EMPTY_PATH as usize;
+                kernel(libc::SYS_execveat, [fd as usize, c"".as_ptr().addr(), arguments.addr(), list.addr(), flags, 0])
+            };
+            let call = |list| stopover.map_or_else(|| start(list), |fd| by_descriptor(fd, list));
+            exec::exec(|| enters && is_launched(program, environment), || call(ready.variables()))
         };
         launch::exec(program, (variables, &traces().environment), place, || may_trace(environment), start)
     }

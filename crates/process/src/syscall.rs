@@ -217,11 +217,11 @@ pub unsafe fn serve<F: Frontend>(
             libc::SYS_unshare if fd & libc::CLONE_FILES != 0 => Err(lifecycle::before_unsharing_files().err()?),
             libc::SYS_execve => {
                 let start = |list| kernel(number, [a, b, list as usize, 0, 0, 0]);
-                program::execute(Target::at(libc::AT_FDCWD, arg(a), 0), arg(c), start)
+                program::execute(Target::at(libc::AT_FDCWD, arg(a), 0), (arg(b), arg(c)), start, &kernel)
             }
             libc::SYS_execveat => {
                 let start = |list| kernel(number, [a, b, c, list as usize, e, 0]);
-                program::execute(Target::at(fd, arg(b), arg(e)), arg(d), start)
+                program::execute(Target::at(fd, arg(b), arg(e)), (arg(c), arg(d)), start, &kernel)
             }
             libc::SYS_exit_group => {
                 lifecycle::depart(true);

@@ -177,7 +177,7 @@ impl Loaded<'_> {
             // SAFETY: a span lies within its segment, and the caller answers for that.
             found.add(source, segment, calls, |span| Some(unsafe { self.bytes(span.address, span.size) }))
         });
-        file.map(File::close_unless_locked);
+        file.into_iter().for_each(File::close_unless_locked);
         outcome.map(|()| found)
     }
 
@@ -254,7 +254,7 @@ pub fn refuse(why: Unpatched) {
 
 /// Leaves a program that has not started yet to the kernel, although some of its sites may have their jumps.
 pub fn give_up(why: Option<Unpatched>) {
-    why.map(refuse);
+    why.into_iter().for_each(refuse);
     IS_REFUSED.store(true, Relaxed);
     arch::decline_all();
 }

@@ -73,7 +73,7 @@ pub unsafe fn exit_without_stack(start: usize, size: usize) -> ! {
 #[derive(Debug)]
 #[repr(C)]
 pub struct Arrival {
-    /// The program's own entry point.
+    /// The program's own entry point, or zero if the kernel has started the image as a program.
     pub entry: usize,
     /// The descriptor from which the image was mapped.
     pub file: usize,

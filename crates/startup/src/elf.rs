@@ -60,6 +60,15 @@ impl<'a> Elf<'a> {
                 && header.e_machine == ELF_MACHINE
         };
         let Some(header) = file::parse(head).filter(is_native) else { return Ok(None) };
+        // The kernel refuses these too.
+        let is_executable = matches!(header.e_type, libc::ET_EXEC | libc::ET_DYN);
+        let table_size = usize::from(header.e_phnum) * size_of::<Elf64_Phdr>();
+        if !is_executable
+            || usize::from(header.e_phentsize) != size_of::<Elf64_Phdr>()
+            || !(1..=4096).contains(&table_size)
+        {
+            return Err(Errno::NOEXEC);
+        }
         let (mut interpreter, mut dynamic) = (None, 0..0);
         file.for_each(program_headers(&header), |segment: Elf64_Phdr| match segment.p_type {
             libc::PT_INTERP => interpreter = interpreter.or(Some(segment.p_offset)),

@@ -3,11 +3,12 @@
 #![allow(unsafe_code)] // An environment is an array of C strings.
 
 use rustix::io::{Errno, Result};
+use tollfree_sys::RawFd;
 
 use crate::environment::{Environment, Leftover, List, Place};
 use crate::program::{Linkage, Target};
 use crate::tracer::Tracer;
-use crate::{library, preload};
+use crate::{library, preload, stopover};
 
 /// Where a program of this linkage should find the library, or `None` if its environment is to stay as it is. `linkage` is
 /// called only if that names the library.
@@ -41,30 +42,41 @@ pub unsafe fn exec<T>(
 ) -> Result<T> {
     // SAFETY: the caller answers for it.
     let environment = unsafe { Environment::new(variables) };
-    let (Some(mut place), Some(library)) = (place, environment.library()) else {
-        return start(Start { variables, enters: false, tracer: None });
+    let (Some(place), Some(library)) = (place, environment.library()) else {
+        return start(Start { variables, enters: false, tracer: None, stopover: None });
     };
-    let mut start = |place, tracer: Option<&Tracer>| {
-        let enters = place != Place::Nowhere;
-        environment.with_library(variables, place, leftover, |variables| start(Start { variables, enters, tracer }))?
+    let mut start = |place, tracer: Option<&Tracer>, stopover: Option<RawFd>| {
+        // A stopover's own tracer may yet be refused.
+        let enters = place != Place::Nowhere && stopover.is_none();
+        let start = |variables| start(Start { variables, enters, tracer, stopover });
+        environment.with_library(variables, place, leftover, start)?
     };
-    if place == Place::Variable {
-        let tracer = (may_trace() && !program.is_privileged()).then(|| Tracer::start(library).ok()).flatten();
-        match tracer.map(|tracer| start(place, Some(&tracer))) {
-            // A security module may refuse to start a program that is being traced.
-            None | Some(Err(Errno::PERM | Errno::ACCESS)) => place = Place::Nowhere,
-            Some(outcome) => return outcome,
+    if place != Place::Variable {
+        return start(place, None, None);
+    }
+    if may_trace() && !program.is_privileged() {
+        let by_stopover = |path| stopover::make(library, path).ok();
+        let outcome = match Tracer::start(library) {
+            Ok(tracer) => Some(start(place, Some(&tracer), None)),
+            Err(_) if !stopover::is_needed() => None,
+            Err(_) => program.path().and_then(by_stopover).map(|file| start(place, None, Some(file.raw()))),
+        };
+        // A security module may refuse to start a program that is being traced, or one that is only in memory.
+        if let Some(outcome) = outcome.filter(|outcome| !matches!(outcome, Err(Errno::PERM | Errno::ACCESS))) {
+            return outcome;
         }
     }
-    start(place, None)
+    start(Place::Nowhere, None, None)
 }
 
 /// An `exec` that is ready to be made.
 pub struct Start<'a> {
     variables: List,
     tracer: Option<&'a Tracer>,
-    /// Whether tollfree will enter the program.
+    /// Whether tollfree is sure to enter the program.
     pub enters: bool,
+    /// The [`stopover`] to execute in the program's place, if it needs one. A caller that cannot do so fails with `PERM`.
+    pub stopover: Option<RawFd>,
 }
 
 impl Start<'_> {

@@ -28,4 +28,5 @@ pub mod library;
 pub mod preload;
 pub mod program;
 pub mod seccomp;
+pub mod stopover;
 pub mod tracer;

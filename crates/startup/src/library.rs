@@ -59,9 +59,11 @@ pub fn fits(entry: &[u8], loader: Loader) -> bool {
 pub(crate) struct Image {
     pub file: Owned,
     pub offset: u64,
-    /// Its size in memory, and its entry point.
+    pub file_size: u64,
+    /// Its size in memory, its entry point, and the start of its data.
     pub size: u64,
     pub entry: u64,
+    pub data: u64,
 }
 
 /// Finds the image in the library, or in the command, which holds the library.
@@ -73,10 +75,15 @@ pub(crate) fn image(path: &[u8]) -> Result<Image> {
     if let Some(second) = embedded(&file)? {
         file = file.inner(second);
     }
-    let (elf, mut size) = (Elf::read(&file)?, 0);
-    elf.for_each_segment(|segment| size = size.max(segment.p_vaddr.saturating_add(segment.p_memsz)))?;
+    let (elf, [mut file_size, mut size, mut data]) = (Elf::read(&file)?, [0; 3]);
+    // The data is the last segment that is loaded.
+    elf.for_each_segment(|it| {
+        if it.p_type == libc::PT_LOAD {
+            [file_size, size, data] = [it.p_filesz, it.p_memsz, 0].map(|length| it.p_vaddr.saturating_add(length));
+        }
+    })?;
     let (entry, (file, offset)) = (elf.header().e_entry, file.into_parts());
-    Ok(Image { file, offset, size, entry })
+    Ok(Image { file, offset, file_size, size, entry, data })
 }
 
 #[inline(never)]

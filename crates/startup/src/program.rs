@@ -134,6 +134,12 @@ impl<'a> Target<'a> {
         self.follow(judge).is_err() || is_privileged
     }
 
+    /// Its path, if that alone names it. The kernel must have read it already, as for [`linkage`](Self::linkage).
+    pub(crate) fn path(self) -> Option<&'a CStr> {
+        // SAFETY: it is a string, and does not change during `'a`.
+        (self.folder == libc::AT_FDCWD && self.flags == 0).then(|| unsafe { CStr::from_ptr(self.path) })
+    }
+
     /// Whether there is no such file, as for each wrong guess of a search through `PATH`.
     pub fn is_missing(self) -> bool {
         file::status(self.folder, self.path, self.flags).is_err_and(|error| error == Errno::NOENT)
@@ -224,7 +230,9 @@ pub fn find<T>(name: &CStr, folders: Option<&[u8]>, mut take: impl FnMut(&CStr) 
 fn linkage(file: &File, head: &[u8]) -> Result<Linkage> {
     let Some(elf) = Elf::new(file, head)? else { return Ok(Linkage::Foreign) };
     let loader = match elf.interpreter(&mut [0; 512])? {
-        Some(path) if path.to_bytes().windows(7).any(|part| part == b"ld-musl") => return Ok(Linkage::Musl),
+        Some(path) if path.to_bytes().windows(7).any(|part| part == b"ld-musl") => {
+            return arch::access(path, libc::X_OK).map(|()| Linkage::Musl);
+        }
         Some(path) => identify(&Target::new(path).open()?)?,
         // A bundle may run its loader as the program.
         None if elf.has_soname()? => identify(file)?,

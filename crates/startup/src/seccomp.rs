@@ -116,6 +116,9 @@ const CALLS_WITH_ARGUMENTS: &[(c_long, [c_int; 4])] = &[
 const TRACER_CALLS: &[(c_long, [c_int; 4])] = &[
     (SYS_ptrace, [PTRACE_SEIZE as c_int, BAD, 0, 0]),
     (SYS_prctl, [PR_SET_PTRACER, 0, 0, 0]),
+    (SYS_prctl, [PR_GET_DUMPABLE, 0, 0, 0]),
+    (SYS_sendfile, [BAD, BAD, 0, 0]),
+    (SYS_execveat, [BAD, BAD, 0, 0]),
     (SYS_set_tid_address, [0, 0, 0, 0]),
     (SYS_rt_sigtimedwait, [BAD, 0, 0, 0]),
     (SYS_rt_sigqueueinfo, [BAD, 0, 0, 0]),

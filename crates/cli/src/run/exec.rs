@@ -88,6 +88,9 @@ pub(super) unsafe fn become_program(program: Program<'_>, variables: &[(OsString
         unsafe { if value.is_empty() { env::remove_var(name) } else { env::set_var(name, value) } };
     }
     let start = |ready: Start<'_>| {
+        if ready.stopover.is_some() {
+            return Err(Errno::PERM);
+        }
         restore_what_was_inherited();
         // SAFETY: both arrays end in a null pointer, and the strings of `argv` live in `words`.
         errno::checked(|| unsafe { libc::execvpe(words[0].as_ptr(), argv.as_ptr(), ready.variables()) } as isize)

@@ -69,7 +69,9 @@ fn it_is_promoted_as_an_ordinary_user_and_as_pid_1() {
     if needs(&["musl-gcc", "setpriv", "unshare"]) && needs_root() {
         let (scene, as_init) = (Scene::new(&["musl-gcc", "-static"]), ["unshare", "--pid", "--fork", "--mount-proc"]);
         scene.assert_same(&AS_NOBODY, &[], &[], "ring");
-        scene.assert_same(&[], &AS_NOBODY, &[], "ring");
+        // Without CAP_SYS_PTRACE, as in a container, nothing can attach to a process that has just changed user.
+        let without_ptrace = ["setpriv", "--bounding-set=-sys_ptrace"];
+        scene.assert_same(&without_ptrace, &AS_NOBODY, &["", "two words"], "ring");
         scene.assert_same(&as_init, &[], &["pid"], "ring");
         scene.assert_same(&[as_init, AS_NOBODY].concat(), &[], &["pid"], "ring");
         // A tracer would be the new namespace's init, and nothing could start there once it had gone.

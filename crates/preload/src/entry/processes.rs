@@ -11,8 +11,9 @@ use tollfree_process::program::execute;
 use tollfree_process::{fork, lifecycle, sandbox};
 use tollfree_startup::environment::List;
 use tollfree_startup::program::Target;
+use tollfree_sys::arch::syscall;
 use tollfree_sys::errno::{checked, finish_int};
-use tollfree_sys::{detour, vfork_between};
+use tollfree_sys::{Result, detour, vfork_between};
 
 use crate::glibc;
 use crate::next::{EntryPoint, Next, Reach};
@@ -25,17 +26,17 @@ entries! {
     #[patched]
     fn execve(path: Text, arguments: List, variables: List) -> c_int => {
         let start = |list| checked(|| real(path, arguments, list) as isize);
-        finish_int(execute(Target::at(AT_FDCWD, path, 0), variables, start))
+        exec(Target::at(AT_FDCWD, path, 0), arguments, variables, start)
     };
     #[patched]
     fn fexecve(fd: c_int, arguments: List, variables: List) -> c_int => {
         let start = |list| checked(|| real(fd, arguments, list) as isize);
-        finish_int(execute(Target::at(fd, c"".as_ptr(), AT_EMPTY_PATH), variables, start))
+        exec(Target::at(fd, c"".as_ptr(), AT_EMPTY_PATH), arguments, variables, start)
     };
     #[patched]
     fn execveat(folder: c_int, path: Text, arguments: List, variables: List, flags: c_int) -> c_int => {
         let start = |list| checked(|| real(folder, path, arguments, list, flags) as isize);
-        finish_int(execute(Target::at(folder, path, flags), variables, start))
+        exec(Target::at(folder, path, flags), arguments, variables, start)
     };
     #[patched_only]
     fn _Fork() -> pid_t => finish_int(fork::fork(direct!()));
@@ -52,6 +53,10 @@ entries! {
     #[patched]
     fn prctl(option: c_int, mode: c_ulong, filter: c_ulong, fourth: c_ulong, fifth: c_ulong) -> c_int,
         when sandbox::is_filter(option, mode, filter) => finish_int(lifecycle::before_filter().and_then(|()| direct!()()));
+}
+
+unsafe fn exec(program: Target<'_>, arguments: List, variables: List, start: impl Fn(List) -> Result<usize>) -> c_int {
+    finish_int(execute(program, (arguments, variables), start, |number, arguments| syscall(number, arguments)))
 }
 
 /// Defines the wrapper of each version of each function that spawns. Its child runs in its parent's memory, as the child
