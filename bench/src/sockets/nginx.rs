@@ -55,7 +55,8 @@ fn start(run: &Run, port: u16, upstream: Option<&str>) -> Result<Process> {
         }
         None => (String::new(), "root .;"),
     };
-    let settings = include_str!("nginx.conf").replace("PORT", &port.to_string()).replace("PAGE", page);
+    let settings =
+        include_str!("nginx.conf").replace("ADDRESS", &format!("{}:{port}", run.addresses().0)).replace("PAGE", page);
     std::fs::write(folder.join("nginx.conf"), settings.replace("UPSTREAM", &pool))?;
     let mut command = run.command(End::Server, &NGINX)?;
     command.args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(folder);
