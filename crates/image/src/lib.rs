@@ -45,11 +45,11 @@ unsafe extern "C" fn start(arrival: &Arrival, stack: *const usize) {
             stopover::go_on(stack.add(1).cast(), variables);
         }
         let _ = fd::close(arrival.file as c_int);
+        tracer::reap(arrival.tracer as c_int);
         if tollfree_raw::adopt_first_thread().is_ok() {
             enter(variables);
         }
     }
-    tracer::reap(arrival.tracer as c_int);
 }
 
 /// # Safety

@@ -3,7 +3,8 @@
 use core::cell::UnsafeCell;
 use core::ffi::CStr;
 
-use tollfree_startup::environment::{Leftover, List, Place};
+use tollfree_startup::Leftover;
+use tollfree_startup::environment::{List, Place};
 use tollfree_startup::launch::{self, Start};
 use tollfree_startup::program::Target;
 use tollfree_startup::stopover::PATH_SIZE;

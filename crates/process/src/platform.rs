@@ -55,7 +55,7 @@ pub(crate) fn distrust_single_threaded() {
 
 /// Whether this is known to be the process's only thread.
 #[inline(always)]
-pub(crate) fn is_single_threaded() -> bool {
+pub fn is_single_threaded() -> bool {
     // SAFETY: it came from a `'static` reference.
     unsafe { &*SINGLE_THREADED.load(Relaxed) }.load(Relaxed)
 }

@@ -3,26 +3,37 @@
 //! [`tollfree_startup`] decides the way in. This module supplies what that needs to know about the process.
 
 use core::ffi::{CStr, c_long};
-use core::sync::atomic::AtomicU64;
+use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 use tollfree_socket::settings::Settings;
 use tollfree_startup::environment::{Environment, List, Place};
 use tollfree_startup::launch::{self, Start};
 use tollfree_startup::program::{Linkage, Target};
 use tollfree_startup::seccomp::{self, Filters};
-use tollfree_sys::{Errno, RawFd, Result};
+use tollfree_sys::{Errno, RawFd, Result, probe};
 
 use crate::traces::traces;
-use crate::{exec, platform, sandbox, table};
+use crate::{exec, platform, sandbox, start, table};
 
 /// The device and inode of the file that this code came from, or zeros. An upgrade puts another file at its path.
 /// Relaxed: they are set while there is one thread.
 static OWN_FILE: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 
+/// The start and the length of that file's path. Relaxed: as above.
+static OWN_PATH: (AtomicPtr<u8>, AtomicUsize) = (AtomicPtr::new(ptr::null_mut()), AtomicUsize::new(0));
+
 /// Call this with the path from which the library or the image was loaded.
-pub fn note_own_file(path: &[u8]) {
+pub fn note_own_file(path: &'static [u8]) {
     OWN_FILE.iter().zip(file_at(path).into_iter().flatten()).for_each(|(own, part)| own.store(part, Relaxed));
+    OWN_PATH.0.store(start::keep(path).as_ptr().cast_mut(), Relaxed);
+    OWN_PATH.1.store(path.len(), Relaxed);
+}
+
+fn own_path() -> Option<&'static [u8]> {
+    // SAFETY: the two are null and zero, or those of a slice that is never freed.
+    unsafe { ptr::slice_from_raw_parts(OWN_PATH.0.load(Relaxed), OWN_PATH.1.load(Relaxed)).as_ref() }
 }
 
 fn file_at(path: &[u8]) -> Option<[u64; 2]> {
@@ -45,6 +56,9 @@ pub unsafe fn execute(
     }
     // SAFETY: the program lends the list.
     unsafe {
+        if !is_readable(variables) {
+            return start(variables);
+        }
         let environment = Environment::new(variables);
         let place = place(environment, || program.linkage());
         let start = |ready: Start<'_>| {
@@ -56,7 +70,7 @@ pub unsafe fn execute(
             let call = |list| stopover.map_or_else(|| start(list), |fd| by_descriptor(fd, list));
             exec::exec(|| enters && is_launched(program, environment), || call(ready.variables()))
         };
-        launch::exec(program, (variables, &traces().environment), place, || may_trace(environment), start)
+        launch::exec(program, (variables, &traces().start), place, || may_trace(environment), start)
     }
 }
 
@@ -70,11 +84,27 @@ pub unsafe fn with_variables<T>(
     let environment = unsafe { Environment::new(variables) };
     match place(environment, linkage).map(|place| if place == Place::Variable { Place::Nowhere } else { place }) {
         None => Ok(start(variables)),
-        Some(place) => environment.with_library(variables, place, &traces().environment, start),
+        Some(place) => environment.with_library(variables, place, &traces().start, start),
     }
 }
 
+/// # Safety
+///
+/// The program must lend the list.
+unsafe fn is_readable(variables: List) -> bool {
+    let slots = (0..).map(|index| variables.wrapping_add(index));
+    // SAFETY: each is probed before it is read.
+    let strings = slots.map(|slot| probe::is_readable(slot, 1).then(|| unsafe { *slot }));
+    variables.is_null()
+        || strings.take_while(|it| *it != Some(ptr::null())).all(|it| it.is_some_and(|it| probe::is_readable(it, 1)))
+}
+
 fn place(environment: Environment<'_>, linkage: impl FnOnce() -> Result<Linkage>) -> Option<Place> {
+    // A program that cleans a stranger's environment knows of `LD_PRELOAD`, but not of our variable. So that may name only
+    // the file that this code has come from.
+    if environment.preloaded().next().is_none() && environment.library() != own_path() {
+        return None;
+    }
     // Under the program's own filter even a look at the file could be fatal.
     launch::place(environment, || if sandbox::is_confined() { Err(Errno::PERM) } else { linkage() })
 }

@@ -301,6 +301,12 @@ pub fn wrap_always() {
     }
 }
 
+/// The signals that the program has ever had a handler for, as a mask.
+pub fn ever_handled() -> u64 {
+    // Relaxed: the program orders its own changes of an action.
+    (1..HANDLERS.len()).filter(|&signal| HANDLERS[signal].load(Relaxed) != 0).map(|signal| bit(signal as c_int)).sum()
+}
+
 /// Gives the kernel the program's own actions, for a front end that is about to stop seeing calls.
 pub fn unwrap_all() {
     for signal in 1..HANDLERS.len() as c_int {

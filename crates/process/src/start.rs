@@ -1,6 +1,8 @@
 //! What every front end does at a program's start.
 
 use core::ffi::CStr;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
 use core::{mem, slice};
 
 use tollfree_observe::{Unpatched, own};
@@ -22,12 +24,22 @@ pub fn read_settings(get: impl Fn(&'static CStr) -> Option<&'static [u8]>) -> Se
 }
 
 /// A copy of a variable's value, since programs overwrite their environment to set their title.
-fn keep(value: &'static [u8]) -> &'static [u8] {
-    let Ok(copy) = Mapping::private(value.len()).map(mem::ManuallyDrop::new) else { return value };
-    // SAFETY: the copy has that many bytes, and is never unmapped.
+pub(crate) fn keep(value: &'static [u8]) -> &'static [u8] {
+    // Room for the usual few, which spares each start a mapping. Relaxed: each caller gets a part of its own.
+    static mut ROOM: [u8; 512] = [0; 512];
+    static USED: AtomicUsize = AtomicUsize::new(0);
+    let start = USED.fetch_add(value.len(), Relaxed);
+    let copy = match start + value.len() <= 512 {
+        true => (&raw mut ROOM).cast::<u8>().wrapping_add(start),
+        false => match Mapping::private(value.len()) {
+            Ok(mapping) => mem::ManuallyDrop::new(mapping).as_ptr(),
+            Err(_) => return value,
+        },
+    };
+    // SAFETY: the copy has that many bytes, is nobody else's, and is never unmapped.
     unsafe {
-        copy.as_ptr().copy_from_nonoverlapping(value.as_ptr(), value.len());
-        slice::from_raw_parts(copy.as_ptr(), value.len())
+        copy.copy_from_nonoverlapping(value.as_ptr(), value.len());
+        slice::from_raw_parts(copy, value.len())
     }
 }
 

@@ -211,7 +211,7 @@ pub unsafe fn serve<F: Frontend>(
 
             libc::SYS_clone if number != libc::SYS_clone => fork::fork(direct),
             libc::SYS_clone => Err(lifecycle::before_clone(fd).err()?),
-            libc::SYS_clone3 if a != 0 && b >= 8 => {
+            libc::SYS_clone3 if b >= 8 && probe::is_readable(a as *const u64, 1) => {
                 Err(lifecycle::before_clone(arg::<*const c_int>(a).read_unaligned()).err()?)
             }
             libc::SYS_unshare if fd & libc::CLONE_FILES != 0 => Err(lifecycle::before_unsharing_files().err()?),
@@ -230,7 +230,7 @@ pub unsafe fn serve<F: Frontend>(
             libc::SYS_prctl | libc::SYS_seccomp if sandbox::confines(number, arguments) => {
                 Err(lifecycle::before_filter().err()?)
             }
-            libc::SYS_io_uring_setup if !probe::is_wild(b as *const u8) => {
+            libc::SYS_io_uring_setup if probe::is_readable(b as *const [u32; 3], 1) => {
                 let parameters = arg::<*const [u32; 3]>(b).read_unaligned();
                 Err(io_uring::before_setup(arg(a), parameters, || F::holds_libuv(c)).err()?)
             }

@@ -30,6 +30,8 @@ pub struct Thread {
     pub(crate) last_signal: AtomicI32,
     /// It has called `vfork`, so this may be the child.
     pub(crate) vforked: Cell<bool>,
+    /// This is the child, whatever its pid.
+    is_surely_vforked: Cell<bool>,
     /// Its `fork` has taken the locks.
     pub(crate) forking: Cell<bool>,
     /// The highest internal descriptor that it has tried to close since it, or its last child, began.
@@ -168,10 +170,20 @@ impl Thread {
     /// table alone.
     #[inline]
     pub fn is_vfork_child(&self) -> bool {
-        if self.vforked.get() && platform::is_own_pid() {
+        if self.vforked.get() && !self.is_surely_vforked.get() && platform::is_own_pid() {
             self.vforked.set(false);
         }
         self.vforked.get()
+    }
+
+    /// For a front end that sees both returns of a `vfork`: runs it, so that its child is known without asking the kernel.
+    pub fn around_vfork<T>(&self, vfork: impl FnOnce() -> T) -> T {
+        let was_child = self.is_surely_vforked.replace(true);
+        self.vforked.set(true);
+        let result = vfork();
+        self.is_surely_vforked.set(was_child);
+        self.vforked.set(was_child);
+        result
     }
 
     /// Whether the table describes this thread's descriptors, and the thread may lock what is in it.

@@ -2,7 +2,7 @@
 
 use core::cell::Cell;
 
-use tollfree_startup::environment::Leftover;
+use tollfree_startup::Leftover;
 
 use crate::thread;
 
@@ -10,7 +10,7 @@ use crate::thread;
 pub struct Traces {
     /// It has installed a seccomp filter, which its parent is not under.
     pub is_confined: Cell<bool>,
-    pub environment: Leftover,
+    pub start: Leftover,
 }
 
 // SAFETY: zeros are valid in each field, and cells cannot be lent to another thread.
@@ -20,7 +20,7 @@ tollfree_sys::thread_block! {
 
 /// Clears up after the last child that ran on this thread's memory.
 pub fn clear_traces() {
-    traces().environment.release();
+    traces().start.release();
     // A confined child may have children of its own.
     if traces().is_confined.get() && !thread::current().is_vfork_child() {
         traces().is_confined.set(false);

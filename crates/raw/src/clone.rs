@@ -7,7 +7,7 @@ use core::ffi::c_long;
 use core::sync::atomic::Ordering::Relaxed;
 
 use libc::{CLONE_FILES, CLONE_SETTLS, CLONE_THREAD, CLONE_VFORK, CLONE_VM};
-use tollfree_process::{fork, lifecycle};
+use tollfree_process::{fork, lifecycle, signals, thread};
 use tollfree_sys::arch::{stack_pointer, syscall, thread_pointer};
 use tollfree_sys::signals::change_mask;
 use tollfree_sys::{Result, probe};
@@ -65,8 +65,9 @@ pub unsafe fn start(frame: &Frame, child: Child, flags: i32) -> Result<usize> {
         // SAFETY: the child has a copy of this stack, so it can return as its parent does.
         return unsafe { fork::fork(|| syscall(frame.number, frame.arguments)) };
     }
-    // A child must not meet a signal before it has its storage, nor inherit one that has been put off.
-    let mask = change_mask(libc::SIG_BLOCK, u64::MAX);
+    // A child must not meet a signal before it has its storage, nor inherit one that has been put off. The parent of a `vfork`
+    // child may wait for long, and can be killed meanwhile.
+    let mask = change_mask(libc::SIG_BLOCK, if child == Child::Vfork { signals::ever_handled() } else { u64::MAX });
     // SAFETY: the caller answers for the frame, and signals are blocked.
     let result = unsafe {
         match child {
@@ -99,7 +100,7 @@ unsafe fn prepare(frame: &Frame, top: usize, state: &State, mask: u64) -> *mut F
 
 /// # Safety
 ///
-/// As for [`start`], with every signal blocked.
+/// As for [`start`], with every handler blocked.
 unsafe fn start_thread(frame: &Frame, mask: u64) -> Result<usize> {
     let block = stacks::map()?;
     // SAFETY: a new block is all zeros, and has the state at the same offset as this thread's. It is listed or unmapped once.
@@ -112,16 +113,16 @@ unsafe fn start_thread(frame: &Frame, mask: u64) -> Result<usize> {
 
 /// # Safety
 ///
-/// As for [`start`], with every signal blocked.
+/// As for [`start`], with every handler blocked.
 #[inline(never)]
 unsafe fn vfork(frame: &Frame, mask: u64) -> Result<usize> {
     /// This function needs no more below its stack pointer.
     const MARGIN: usize = 4096;
     let (state, top) = (state(), state().stack.get());
     // SAFETY: this thread sleeps until the child is done with the rest of its stack, and with its state.
-    let result = unsafe {
+    let result = thread::current().around_vfork(|| unsafe {
         arch::clone(frame.number, frame.arguments, prepare(frame, (stack_pointer() - MARGIN) & !63, state, mask), 0)
-    };
+    });
     state.stack.set(top);
     state.is_inside.store(true, Relaxed);
     state.forget_signals();

@@ -1,11 +1,12 @@
 //! One call, from its frame to its result.
 
 use core::ffi::c_long;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::compiler_fence;
 
 use tollfree_observe::Reason;
 use tollfree_process::syscall::{self, is_served};
-use tollfree_process::{epoll, io, lifecycle, sandbox, signals, table, thread};
+use tollfree_process::{epoll, io, lifecycle, platform, sandbox, signals, table, thread};
 use tollfree_sys::{Errno, RawFd, Result, encode};
 
 use crate::arch::{self, Frame};
@@ -101,6 +102,9 @@ unsafe fn serve(frame: &Frame, map: Mapper) -> Option<Result<usize>> {
             libc::SYS_read => {}
             libc::SYS_write | libc::SYS_writev => state.writes.set(state.writes.get().saturating_add(1)),
             libc::SYS_mmap => return map(arguments),
+            libc::SYS_execve | libc::SYS_execveat => {
+                return outside(|| syscall::serve::<Raw>(number, arguments, kernel));
+            }
             _ if is_go && frontend::is_wait(number) => state.writes.set(0),
             _ if arch::takes_thread_storage(number, arguments) => return withdraw(Reason::Unpatched).err().map(Err),
             _ if sandbox::confines(number, arguments) => return before_filter(is_go).err().map(Err),
@@ -112,6 +116,18 @@ unsafe fn serve(frame: &Frame, map: Mapper) -> Option<Result<usize>> {
         }
         syscall::serve::<Raw>(number, arguments, kernel)
     }
+}
+
+/// Runs an `exec`, and lets handlers run meanwhile. The new program would inherit the blocking of a signal that was put off,
+/// and the parent of a `vfork` child the state of its thread.
+fn outside(exec: impl FnOnce() -> Option<Result<usize>>) -> Option<Result<usize>> {
+    state().is_inside.store(false, Relaxed);
+    // SeqCst, both: they keep the call between the stores, for `signals::intercept`.
+    compiler_fence(SeqCst);
+    let outcome = if state().is_interrupted.load(Relaxed) { Some(Err(ABORTED)) } else { exec() };
+    compiler_fence(SeqCst);
+    state().is_inside.store(true, Relaxed);
+    outcome
 }
 
 /// Go runs another goroutine when a read has to wait. With a quick peer none does, and one connection would keep its
@@ -149,7 +165,8 @@ fn before_filter(is_go: bool) -> Result<()> {
 /// Leaves the program to the kernel for good.
 pub fn withdraw(reason: Reason) -> Result<()> {
     lifecycle::stop(reason)?;
-    if cfg!(freestanding) {
+    // A thread that is asleep inside needs the trampoline to get out. It can have that unless its storage is being taken.
+    if cfg!(freestanding) && (reason != Reason::Sandboxed || platform::is_single_threaded()) {
         signals::unwrap_all();
     }
     arch::decline_all();

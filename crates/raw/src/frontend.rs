@@ -22,7 +22,7 @@ pub fn is_wait(number: c_long) -> bool {
     matches!(modern_form(number), libc::SYS_ppoll | libc::SYS_pselect6 | libc::SYS_epoll_pwait | libc::SYS_epoll_pwait2)
 }
 
-/// Whether a call may sleep, or must not be made while a signal is put off: a new program would inherit its blocking.
+/// Whether a call may sleep.
 #[allow(non_upper_case_globals)]
 fn is_abortable(number: c_long) -> bool {
     use libc::*;
@@ -31,7 +31,7 @@ fn is_abortable(number: c_long) -> bool {
         modern_form(number),
         SYS_read | SYS_readv | SYS_preadv2 | SYS_recvfrom | SYS_recvmsg | SYS_recvmmsg | SYS_write | SYS_writev
         | SYS_pwritev2 | SYS_sendto | SYS_sendmsg | SYS_sendmmsg | SYS_sendfile | SYS_splice | SYS_accept | SYS_accept4
-        | SYS_openat | SYS_openat2 | SYS_execve | SYS_execveat
+        | SYS_openat | SYS_openat2
     );
 }
 

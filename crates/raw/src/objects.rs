@@ -70,7 +70,9 @@ impl Found {
         self.is_go |= file.is_some_and(|(_, elf)| elf.is_go());
         let mut outcome = Ok(());
         let mut add = |span: Span| {
-            let Some(code) = bytes(&span).map(|bytes| Code { bytes, go: span.go }) else { return };
+            let constants =
+                |address, buffer: &mut [u8]| file.map_or(0, |(_, elf)| elf.read_address(address as u64, buffer));
+            let Some(code) = bytes(&span).map(|bytes| Code::new(bytes, &span, &constants)) else { return };
             outcome = outcome.and_then(|()| self.hooks.add(&code, |number| calls.include(number)));
             if !code.go_packages().is_empty() {
                 self.packages =
@@ -223,8 +225,7 @@ unsafe fn map_code(arguments: [usize; 6]) -> Option<tollfree_sys::Result<usize>>
         if let Ok(elf) = Elf::read(&file) {
             // A program that maps another is an emulator, as Valgrind is, and its guest must stay as it is.
             if cfg!(freestanding) && elf.is_program() && own_file_is(|own| own.is_program()) {
-                refuse(Unpatched::UnknownCode);
-                let _ = withdraw(Reason::Unpatched);
+                leave_to_kernel(Unpatched::UnknownCode);
                 return Some(Ok(start));
             }
             let _ = elf.for_each_segment(|segment| {
@@ -238,9 +239,17 @@ unsafe fn map_code(arguments: [usize; 6]) -> Option<tollfree_sys::Result<usize>>
             Ok(()) => {}
             // Beside the image, the library would take the same sockets.
             Err(Refusal::Tollfree) => _ = cfg!(freestanding).then(|| withdraw(Reason::Unpatched)),
-            Err(refusal) => refuse(refusal.into()),
+            Err(refusal) => leave_to_kernel(refusal.into()),
         }
         Some(Ok(start))
+    }
+}
+
+/// Beside glibc the jumps stay in use, since Go's children must still be looked at.
+fn leave_to_kernel(why: Unpatched) {
+    refuse(why);
+    if cfg!(freestanding) {
+        let _ = withdraw(Reason::Unpatched);
     }
 }
 

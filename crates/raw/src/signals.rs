@@ -8,7 +8,7 @@ use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
 
 use tollfree_process::signals::{Arrival, PutOff, REAL_TIME, Verdict};
-use tollfree_process::{sandbox, thread};
+use tollfree_process::{platform, sandbox, thread};
 use tollfree_sys::arch::{mask_of, next_instruction};
 use tollfree_sys::signals::{bit, change_mask};
 use tollfree_trap::stubs;
@@ -29,11 +29,24 @@ pub static HAS_GO: AtomicBool = AtomicBool::new(false);
 ///
 /// The signal must just have come to this thread.
 pub unsafe fn intercept(arrival: &Arrival) -> Verdict {
+    // SAFETY: the caller answers for the context.
+    let alternate = unsafe { (*arrival.context).uc_stack };
+    state().alternate_start.set(alternate.ss_sp.addr());
+    state().alternate_size.set(alternate.ss_size);
     if state().is_inside.load(Relaxed) {
-        // A filter may kill for the calls that put a signal off.
         // SAFETY: the caller answers for it.
-        let is_put_off = !arrival.is_fault && !sandbox::is_confined() && unsafe { put_off(arrival) };
-        return if is_put_off { Verdict::PutOff } else { Verdict::Deliver };
+        unsafe {
+            if !arrival.is_fault && !sandbox::is_confined() && put_off(arrival) {
+                return Verdict::PutOff;
+            }
+            // A filter may kill for the calls that put a signal off. The core has stopped then, and needs no clean-up.
+            if !platform::is_active() {
+                arch::abandon_call(&mut *arrival.context, state());
+            }
+        }
+    }
+    if state().is_inside.load(Relaxed) {
+        return Verdict::Deliver;
     }
     // SAFETY: the caller answers for the context, and the thread is in any stub that it names.
     unsafe {

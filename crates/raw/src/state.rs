@@ -27,8 +27,14 @@ pub struct State {
     pub wait_mask: AtomicU64,
     /// The top of its stack, or zero before its first call.
     pub stack: Cell<usize>,
-    /// The frame that it is leaving by.
+    /// Its alternate signal stack, as of its last signal.
+    pub alternate_start: Cell<usize>,
+    pub alternate_size: Cell<usize>,
+    /// The frame of its call.
     pub frame: Cell<usize>,
+    /// Where the entry keeps two registers until there is a frame.
+    pub number: Cell<usize>,
+    pub flags: Cell<u32>,
     /// How many writes it has made since it last had to wait.
     pub writes: Cell<u8>,
 }

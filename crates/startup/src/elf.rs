@@ -103,6 +103,12 @@ impl<'a> Elf<'a> {
         self.file.for_each(program_headers(&self.header), visit)
     }
 
+    /// Reads what will be at an address, and returns how many bytes the file has there.
+    pub fn read_address(&self, address: u64, buffer: &mut [u8]) -> usize {
+        let found = self.file_part(address, buffer.len() as u64);
+        found.and_then(|part| self.file.read(part.start, buffer)).map_or(0, <[u8]>::len)
+    }
+
     /// Shows `visit` each section header.
     pub fn for_each_section(&self, visit: impl FnMut(Elf64_Shdr)) -> Result<()> {
         let size = u64::from(self.header.e_shnum) * size_of::<Elf64_Shdr>() as u64;
@@ -180,11 +186,15 @@ impl<'a> Elf<'a> {
 
     /// Where the dynamic string table lies in the file.
     fn strings(&self, dynamic: &Dynamic) -> Result<Range<u64>> {
+        self.file_part(dynamic.strings_address, dynamic.strings_size)
+    }
+
+    fn file_part(&self, address: u64, size: u64) -> Result<Range<u64>> {
         let mut found = None;
         self.for_each_segment(|segment| {
-            let distance = dynamic.strings_address.wrapping_sub(segment.p_vaddr);
+            let distance = address.wrapping_sub(segment.p_vaddr);
             if segment.p_type == libc::PT_LOAD && distance < segment.p_filesz {
-                found = Some(table(segment.p_offset.saturating_add(distance), dynamic.strings_size));
+                found = Some(table(segment.p_offset.saturating_add(distance), size));
             }
         })?;
         found.ok_or(Errno::NOEXEC)

@@ -5,13 +5,13 @@
 
 #![allow(unsafe_code)] // An environment is an array of C strings.
 
-use core::cell::Cell;
 use core::ffi::{CStr, c_char};
 use core::{ptr, slice};
 
 use rustix::io::Result;
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use crate::leftover::Leftover;
 use crate::preload;
 
 /// An array of `NAME=VALUE` strings that ends in a null pointer, as `execve` takes it.
@@ -124,11 +124,8 @@ impl<'a> Environment<'a> {
             )
         };
         let list = self.copy(place, space);
-        leftover.release();
-        leftover.0.set((list as usize, size));
-        let result = start(list);
-        leftover.release();
-        Ok(result)
+        // SAFETY: it was mapped above. Only the kernel reads it, during an `exec`.
+        Ok(unsafe { leftover.with_mapping(list.addr(), size, || start(list)) })
     }
 
     /// Writes the array at the front of `space`, which holds null pointers, and the new strings behind it.
@@ -211,23 +208,5 @@ impl Strings<'_> {
         let (string, rest) = core::mem::take(&mut self.0).split_at_mut(length + 1);
         self.0 = rest;
         string.as_ptr().cast()
-    }
-}
-
-/// The address and size of a mapped copy. All zeros is none.
-///
-/// A child of `vfork` maps it in its parent's memory, and a successful `exec` leaves it there. The two share their
-/// thread's storage, so the parent finds it in this cell.
-#[derive(Default)]
-pub struct Leftover(Cell<(usize, usize)>);
-
-impl Leftover {
-    /// Unmaps the copy, if there is one.
-    pub fn release(&self) {
-        let (address, size) = self.0.take();
-        if size != 0 {
-            // SAFETY: `with_copy` mapped it, and kept no reference to it. Only the kernel reads it, during an `exec`.
-            let _ = unsafe { mm::munmap(address as *mut _, size) };
-        }
     }
 }

@@ -5,9 +5,10 @@
 use rustix::io::{Errno, Result};
 use tollfree_sys::RawFd;
 
-use crate::environment::{Environment, Leftover, List, Place};
+use crate::environment::{Environment, List, Place};
+use crate::leftover::Leftover;
 use crate::program::{Linkage, Target};
-use crate::tracer::Tracer;
+use crate::tracer::{self, Tracer};
 use crate::{library, preload, stopover};
 
 /// Where a program of this linkage should find the library, or `None` if its environment is to stay as it is. `linkage` is
@@ -47,7 +48,7 @@ pub unsafe fn exec<T>(
     };
     let mut start = |place, tracer: Option<&Tracer>, stopover: Option<RawFd>| {
         // A stopover's own tracer may yet be refused.
-        let enters = place != Place::Nowhere && stopover.is_none();
+        let enters = matches!(place, Place::Preload { .. }) || tracer.is_some();
         let start = |variables| start(Start { variables, enters, tracer, stopover });
         environment.with_library(variables, place, leftover, start)?
     };
@@ -57,7 +58,9 @@ pub unsafe fn exec<T>(
     if may_trace() && !program.is_privileged() {
         let by_stopover = |path| stopover::make(library, path).ok();
         let outcome = match Tracer::start(library) {
-            Ok(tracer) => Some(start(place, Some(&tracer), None)),
+            Ok(tracer) => Some(leftover.with_tracer(tracer.pid(), || start(place, Some(&tracer), None))),
+            // That may be the tracer of a `tollfree run` that is itself launched.
+            Err(_) if tracer::is_traced() => Some(start(place, None, None)),
             Err(_) if !stopover::is_needed() => None,
             Err(_) => program.path().and_then(by_stopover).map(|file| start(place, None, Some(file.raw()))),
         };

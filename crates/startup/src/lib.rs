@@ -24,9 +24,12 @@ pub mod elf;
 pub mod environment;
 pub mod file;
 pub mod launch;
+mod leftover;
 pub mod library;
 pub mod preload;
 pub mod program;
 pub mod seccomp;
 pub mod stopover;
 pub mod tracer;
+
+pub use leftover::Leftover;

@@ -13,21 +13,16 @@ use rustix::io::{Errno, Result, pwrite};
 use rustix::process::{Resource, getrlimit};
 use tollfree_sys::arch::syscall;
 use tollfree_sys::fd::Owned;
-use tollfree_sys::text;
 
 use crate::{arch, library};
 
 /// The room for the program's path, at the start of the image's data.
 pub const PATH_SIZE: usize = 4096;
 
-/// Whether this process needs one, and nothing else is in a tracer's way.
-#[inline(never)]
+/// Whether this process needs one.
 pub(crate) fn is_needed() -> bool {
-    let mut is_traced = false;
-    let read = |line: &[u8]| is_traced |= line.strip_prefix(b"TracerPid:").is_some_and(|pid| pid.trim_ascii() != b"0");
     // SAFETY: the call takes no pointer.
-    let is_dumpable = unsafe { syscall(libc::SYS_prctl, [libc::PR_GET_DUMPABLE as usize]) } == Ok(1);
-    !is_dumpable && text::for_each_line(c"/proc/thread-self/status", &mut [0; 512], read).is_ok() && !is_traced
+    unsafe { syscall(libc::SYS_prctl, [libc::PR_GET_DUMPABLE as usize]) }.is_ok_and(|dumpable| dumpable != 1)
 }
 
 /// Makes one that will start the program at `path`. An error of that `exec` could only be its exit status, so the program

@@ -89,6 +89,10 @@ impl Tracer {
         }
     }
 
+    pub(crate) fn pid(&self) -> usize {
+        self.pid
+    }
+
     /// Has the image's descriptor stay open across the `exec`.
     pub(crate) fn pass_image(&self) {
         // SAFETY: it is there until this is dropped.
@@ -130,6 +134,14 @@ fn would_lose_capabilities() -> bool {
     rustix::process::getuid().is_root()
         && (text::for_each_line(c"/proc/thread-self/status", &mut [0; 512], read).is_err()
             || bounding & !permitted != 0)
+}
+
+/// Whether this thread has a tracer, ours or any other.
+#[inline(never)]
+pub(crate) fn is_traced() -> bool {
+    let mut is_traced = false;
+    let read = |line: &[u8]| is_traced |= line.strip_prefix(b"TracerPid:").is_some_and(|pid| pid.trim_ascii() != b"0");
+    text::for_each_line(c"/proc/thread-self/status", &mut [0; 512], read).is_ok() && is_traced
 }
 
 /// Waits for a child or a tracee. Returns which, and its status.

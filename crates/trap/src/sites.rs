@@ -9,53 +9,93 @@ use tollfree_shm::array::Array;
 use tollfree_sys::arch::SIGNATURE;
 
 use crate::arch::{self, SYSCALL_SIZE, Site, Stub};
+use crate::layout::Span;
 use crate::text::{Jump, Text};
 use crate::{Refusal, stubs};
 
-/// Go's runtime and its package `syscall` come first, and with them every site that it needs. They have stayed below 1 MiB.
-const GO_RUNTIME: usize = 3 << 19;
+/// Reads the bytes at an address of a file's, and returns how many there were.
+pub type Reader<'a> = &'a dyn Fn(usize, &mut [u8]) -> usize;
 
-/// Instructions, of which some part may be known to be Go's.
-#[derive(Clone)]
+/// Instructions, and what their file says of them.
 pub struct Code<'a> {
-    /// The instructions.
-    pub bytes: &'a [u8],
-    /// That part. Its only sites are in short functions of assembly, which no jump enters from afar.
-    pub go: Range<usize>,
+    bytes: &'a [u8],
+    address: usize,
+    constants: Reader<'a>,
+    /// The part that is known to be Go's. Its only sites are in short functions of assembly, which no jump enters from afar.
+    go: Range<usize>,
+    packages: Range<usize>,
 }
 
 impl<'a> Code<'a> {
-    /// Go's other packages. They may fill a hundred megabytes and hardly ever hold a site, so they get no jumps.
-    pub fn go_packages(&self) -> &'a [u8] {
-        &self.bytes[self.skipped()]
+    /// The instructions of a span. `constants` gives the tables that they jump through.
+    pub fn new(bytes: &'a [u8], span: &Span, constants: Reader<'a>) -> Self {
+        // Go's runtime comes before its package `syscall`, whose few functions of assembly lie together.
+        const STEP: usize = 64 << 10;
+        let has_package = |start: &usize| {
+            let (part, mut is_there) = (&bytes[*start..span.go.end.min(start + STEP + 1)], false);
+            arch::syscall_bytes(part, |at| is_there |= Site::is_like_gos_package(bytes, start + at));
+            is_there
+        };
+        let after_package = (0..span.go.end).step_by(STEP).find(has_package).map(|start| start + STEP + 4096);
+        let packages = after_package.unwrap_or(usize::MAX).clamp(span.go.start, span.go.end)..span.go.end;
+        Self { bytes, address: span.address, constants, go: span.go.clone(), packages }
     }
 
-    fn skipped(&self) -> Range<usize> {
-        self.go.end.min(self.go.start + GO_RUNTIME)..self.go.end
+    /// Go's other packages. They may fill a hundred megabytes and hardly ever hold a site, so they get no jumps.
+    pub fn go_packages(&self) -> &'a [u8] {
+        &self.bytes[self.packages.clone()]
     }
 
     /// The parts before and after a range.
-    fn around(&self, range: Range<usize>) -> [Range<usize>; 2] {
+    fn around(&self, range: &Range<usize>) -> [Range<usize>; 2] {
         [0..range.start, range.end..self.bytes.len()]
     }
 
     /// Its sites, in order. Unless some site is wanted, a site's number may be one of several.
     pub fn sites(&self, is_wanted: impl Fn(Option<u32>) -> bool) -> Result<Array<Site>, Refusal> {
         let (mut sites, mut outcome) = (Array::new(), Ok(()));
-        for part in self.around(self.skipped()) {
-            arch::syscall_bytes(&self.bytes[part.clone()], |at| {
+        for part in self.around(&self.packages) {
+            let takes_storage = arch::syscall_bytes(&self.bytes[part.clone()], |at| {
                 if self.bytes[part.start + at..].starts_with(SIGNATURE) {
                     outcome = Err(Refusal::Tollfree);
                 } else if Site::at(self.bytes, part.start + at).is_some_and(|site| sites.push(site).is_err()) {
                     outcome = Err(Refusal::NoMemory);
                 }
             });
+            outcome = outcome.and(if takes_storage { Err(Refusal::UnknownCode) } else { Ok(()) });
         }
         outcome?;
         if sites.iter().any(|site| is_wanted(site.number())) {
-            self.around(self.go.clone()).into_iter().for_each(|part| add_far_targets(self.bytes, part, &mut sites));
+            self.around(&self.go).into_iter().for_each(|part| self.add_targets(part, &mut sites));
         }
         Ok(sites)
+    }
+
+    /// Tells the sites of the jumps that come to them from afar, as from a function's cold part, or through a table.
+    fn add_targets(&self, from: Range<usize>, sites: &mut [Site]) {
+        // Most jumps land nowhere near a site. One bit for each block of code, modulo the filter's size, says so quickly.
+        const BLOCK: usize = 64;
+        let mut filter = [0u8; 4096];
+        let bit = |place: usize| (place / BLOCK / 8 % 4096, 1 << (place / BLOCK % 8));
+        for (index, mask) in sites.iter().map(Site::surroundings).flat_map(|it| [it.start, it.end - 1]).map(bit) {
+            filter[index] |= mask;
+        }
+        let add = |sites: &mut [Site], target: usize| {
+            let (index, mask) = bit(target);
+            if filter[index] & mask != 0 {
+                let first = sites.partition_point(|site| site.surroundings().end <= target);
+                let near = sites[first..].iter_mut().take_while(|site| site.surroundings().start <= target);
+                near.for_each(|site| site.add_target(target));
+            }
+        };
+        arch::far_targets(&self.bytes[from.clone()], |target| add(sites, target.wrapping_add(from.start)));
+        arch::indirect_jumps(&self.bytes[from.clone()], |at| {
+            let at = from.start + at;
+            let nearest = sites.get(sites.partition_point(|site| site.at + arch::REACH < at));
+            if nearest.is_some_and(|site| site.at < at + arch::REACH) {
+                arch::table_targets((self.bytes, self.address), at, self.constants, |target| add(sites, target));
+            }
+        });
     }
 }
 
@@ -65,26 +105,6 @@ pub fn hides_calls(packages: &[u8], is_wanted: impl Fn(Option<u32>) -> bool) -> 
     let matters = |site: Site| is_wanted(site.number()) && !site.is_go_without_errors(packages);
     arch::syscall_bytes(packages, |at| is_any |= Site::at(packages, at).is_some_and(matters));
     is_any
-}
-
-/// Tells the sites of the jumps that come to them from afar, as from a function's cold part.
-fn add_far_targets(code: &[u8], from: Range<usize>, sites: &mut [Site]) {
-    // Most jumps land nowhere near a site. One bit for each block of code, modulo the filter's size, says so quickly.
-    const BLOCK: usize = 64;
-    let mut filter = [0u8; 4096];
-    let bit = |place: usize| (place / BLOCK / 8 % 4096, 1 << (place / BLOCK % 8));
-    for (index, mask) in sites.iter().map(Site::surroundings).flat_map(|it| [it.start, it.end - 1]).map(bit) {
-        filter[index] |= mask;
-    }
-    arch::far_targets(&code[from.clone()], |target| {
-        let target = target.wrapping_add(from.start);
-        let (index, mask) = bit(target);
-        if filter[index] & mask != 0 {
-            let first = sites.partition_point(|site| site.surroundings().end <= target);
-            let near = sites[first..].iter_mut().take_while(|site| site.surroundings().start <= target);
-            near.for_each(|site| site.add_target(target));
-        }
-    });
 }
 
 /// The instructions that one jump will cover, without any padding, and where the site is. These are addresses.

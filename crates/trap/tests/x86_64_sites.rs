@@ -8,7 +8,7 @@ use std::process::Command;
 use tollfree_startup::elf::Elf;
 use tollfree_startup::file::File;
 use tollfree_trap::Refusal;
-use tollfree_trap::layout::{for_each_span, is_code};
+use tollfree_trap::layout::{Span, for_each_span, is_code};
 use tollfree_trap::sites::{Code, Hooks};
 
 /// Two wide moves and a `ret`, as the end of the function before.
@@ -18,10 +18,14 @@ fn bytes(hex: &str) -> Vec<u8> {
     hex.split_whitespace().map(|byte| u8::from_str_radix(byte, 16).unwrap()).collect()
 }
 
+fn code(bytes: &[u8]) -> Code<'_> {
+    Code::new(bytes, &Span::default(), &|_, _| 0)
+}
+
 /// The number and the cover of each site, with offsets from the start of `hex`.
 fn sites(hex: &str) -> Vec<(Option<u32>, Option<Range<usize>>)> {
     let (bytes, start) = (bytes(&format!("{BEFORE} {hex}")), bytes(BEFORE).len());
-    let found = Code { bytes: &bytes, go: 0..0 }.sites(|_| true).unwrap();
+    let found = code(&bytes).sites(|_| true).unwrap();
     found.iter().map(|site| (site.number(), site.cover(&bytes, 0).map(|it| it.start - start..it.end - start))).collect()
 }
 
@@ -49,6 +53,30 @@ fn a_jump_from_afar_counts_too() {
 }
 
 #[test]
+fn a_jump_does_not_start_in_the_padding_before_a_function() {
+    assert_eq!(sites("0f 1f 00  31 c0  0f 05  c3"), [(Some(0), Some(3..8))]);
+    assert_eq!(sites("0f 1f 80 00 00 00 00  31 c0  0f 05  c3"), [(Some(0), Some(7..12))]);
+}
+
+#[test]
+fn a_jump_does_not_cover_a_case_that_the_one_before_runs_into() {
+    const TABLE: i32 = 0x1000;
+    let cases = "49 89 50 28  31 c0  0f 05  48 89 c7  c3";
+    for (jump, width, base) in
+        [("48 8d 15 f9 0f 00 00  48 63 04 ba  48 01 d0  ff e0", 4, TABLE), ("ff 24 fd 00 10 00 00", 8, 0)]
+    {
+        let (start, bytes) = (bytes(jump).len(), bytes(&format!("{jump} {cases}")));
+        let table = |address: usize, buffer: &mut [u8]| {
+            let entries = [start, start + 4].map(|target| (target as i64 - i64::from(base)).to_le_bytes());
+            buffer[..2 * width].copy_from_slice(&[&entries[0][..width], &entries[1][..width]].concat());
+            if address == TABLE as usize { 2 * width } else { 0 }
+        };
+        let found = Code::new(&bytes, &Span::default(), &table).sites(|_| true).unwrap();
+        assert_eq!(found[0].cover(&bytes, 0), Some(start + 4..start + 11), "{jump}");
+    }
+}
+
+#[test]
 fn operands_and_tables_are_not_sites() {
     assert_eq!(sites("b8 0f 05 00 00  c3"), []);
     assert_eq!(sites("48 8d 05 0f 05 00 00  c3"), []);
@@ -61,7 +89,7 @@ fn operands_and_tables_are_not_sites() {
     })
     .take(16 << 20)
     .collect();
-    assert!(Code { bytes: &noise, go: 0..0 }.sites(|_| true).unwrap().is_empty());
+    assert!(code(&noise).sites(|_| true).unwrap().is_empty());
 }
 
 #[test]
@@ -70,7 +98,7 @@ fn code_with_a_copy_of_tollfree_is_refused() {
     let contents = std::fs::read(&own).unwrap();
     let refusals = spans(own.to_str().unwrap())
         .into_iter()
-        .map(|(_, range)| Hooks::default().add(&Code { bytes: &contents[range], go: 0..0 }, |_| true));
+        .map(|(_, range)| Hooks::default().add(&code(&contents[range]), |_| true));
     assert!(refusals.into_iter().any(|outcome| outcome == Err(Refusal::Tollfree)));
 }
 
@@ -78,7 +106,7 @@ fn code_with_a_copy_of_tollfree_is_refused() {
 fn spans(path: &str) -> Vec<(usize, Range<usize>)> {
     let (file, mut spans) = (File::open(libc::AT_FDCWD, &CString::new(path).unwrap()).unwrap(), Vec::new());
     let elf = Elf::read(&file).unwrap();
-    let mut add = |span: tollfree_trap::layout::Span| spans.push((span.address, span.offset..span.offset + span.size));
+    let mut add = |span: Span| spans.push((span.address, span.offset..span.offset + span.size));
     elf.for_each_segment(|segment| _ = is_code(&segment) && for_each_span(&file, &elf, &segment, &mut add)).unwrap();
     spans
 }
@@ -95,7 +123,7 @@ fn it_finds_what_objdump_does_in_each_libc_and_has_room_at_every_site() {
         let address = |line: &str| usize::from_str_radix(line.trim().strip_suffix(":\tsyscall")?, 16).ok();
         let (expected, mut found) = (listing.lines().filter_map(address).collect::<BTreeSet<_>>(), BTreeSet::new());
         for (address, range) in spans(path) {
-            let code = Code { bytes: &contents[range], go: 0..0 };
+            let code = code(&contents[range]);
             found.extend(code.sites(|_| true).unwrap().iter().map(|site| address + site.at));
             assert_eq!(Hooks::default().add(&code, |_| true), Ok(()), "{path}");
         }

@@ -11,7 +11,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 use std::{env, io, mem, ptr};
 
-use tollfree_startup::environment::{Environment, Leftover, List};
+use tollfree_startup::Leftover;
+use tollfree_startup::environment::{Environment, List};
 use tollfree_startup::launch::{self, Start};
 use tollfree_startup::program::{self, Linkage, Target};
 use tollfree_sys::{Errno, errno};

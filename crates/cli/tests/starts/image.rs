@@ -152,3 +152,20 @@ fn a_damaged_file_does_what_it_would_have_done() {
         }
     }
 }
+
+#[test]
+fn a_launcher_that_is_itself_launched_launches_the_program_and_its_children() {
+    if needs(&["musl-gcc"]) {
+        let files = Scratch::new();
+        let [starter, report] = ["starter", "report"].map(|it| build(&files, it, &format!("{it}.c"), &["musl-gcc"]));
+        assert_eq!(quietly(launched(TOLLFREE).arg("run").arg(starter).arg("execve").arg(report)), crate::ENTERED);
+    }
+}
+
+#[test]
+fn the_variable_is_followed_only_to_the_file_that_the_parent_has() {
+    let files = Scratch::new();
+    let other =
+        format!("TOLLFREE_LIBRARY={}", files.write("libtollfree.so", fs::read(crate::library()).unwrap()).display());
+    assert_eq!(quietly(launched("env").args(["-i", &other, "/usr/bin/env"])), format!("{other}\n"));
+}

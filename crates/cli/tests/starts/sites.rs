@@ -1,6 +1,6 @@
 //! The code around a `syscall` instruction, and its runtime, find what the kernel would have left them.
 
-use crate::support::{Scratch, launched, needs};
+use crate::support::{Scratch, launched, needs, plain};
 use crate::{WITHOUT_PRELOAD, build, quietly};
 
 /// Builds a program for the library and for the image, and runs each build.
@@ -57,5 +57,32 @@ fn a_program_that_takes_the_images_segment_register_goes_back_to_the_kernel() {
     if needs(&["musl-gcc"]) {
         let files = Scratch::new();
         assert_eq!(quietly(&mut launched(build(&files, "program", "own_segment.c", &["musl-gcc"]))), "unread\n");
+    }
+}
+
+#[test]
+fn handlers_children_and_filters_meet_calls_as_in_the_kernel() {
+    let hazards = "nested_handlers exec_among_signals fault_after_a_spawn signal_after_a_vfork killed_in_vfork \
+                   children_killed_at_once cancelled_under_a_filter bad_pointers";
+    if needs(&["cc", "musl-gcc"]) {
+        for compiler in WITHOUT_PRELOAD.into_iter().chain([&["cc"][..]]) {
+            let files = Scratch::new();
+            let program = build(&files, "hazards", "hazards.c", compiler);
+            for hazard in hazards.split(' ') {
+                let expected = quietly(plain(&program).arg(hazard));
+                assert_ne!(expected, "");
+                assert_eq!(quietly(launched(&program).arg(hazard)), expected, "{hazard} {compiler:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_program_that_could_take_that_register_unseen_is_left_to_the_kernel() {
+    if needs(&["musl-gcc"]) {
+        let files = Scratch::new();
+        let source = files.write("take.c", r#"asm(".text; wrgsbase %rdi; ret");"#);
+        let program = build(&files, "report", "report.c", &["musl-gcc", source.to_str().unwrap()]);
+        assert_eq!(quietly(&mut launched(program)), crate::LEFT_OUT);
     }
 }

@@ -18,7 +18,10 @@ use core::mem::offset_of;
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 
-use libc::{REG_R8, REG_R10, REG_R11, REG_RAX, REG_RDI, REG_RDX, REG_RIP, REG_RSI, REG_RSP, ucontext_t};
+use libc::{
+    REG_EFL, REG_R8, REG_R9, REG_R10, REG_R11, REG_R12, REG_R13, REG_R14, REG_R15, REG_RAX, REG_RBP, REG_RBX, REG_RDI,
+    REG_RDX, REG_RIP, REG_RSI, REG_RSP, ucontext_t,
+};
 use tollfree_sys::arch::{self, syscall};
 use tollfree_sys::{Errno, Result, decode, thread_offset, thread_segment};
 use tollfree_trap::arch::Stub;
@@ -117,16 +120,25 @@ global_asm!(
     "jrcxz 2f",
     define!("decline"),
     "jmp [r11 + {kernel}]",
-    "3: jmp 7f",
     "2:", find_state!(),
     concat!("mov byte ptr ", own!("is_inside"), ", 1"),
     define!("inside"),
-    concat!("mov rcx, ", own!("stack")),
-    "jrcxz 3b",
-    "4: mov [rcx - {FRAME} + {rsp}], rsp",
-    "lea rsp, [rcx - {FRAME}]",
-    "mov [rsp + {rax}], rax; mov [rsp + {stub}], r11",
-    "lahf; seto al; mov [rsp + {flags}], eax",
+    concat!("mov ", own!("number"), ", rax"),
+    "lahf; seto al",
+    concat!("mov ", own!("flags"), ", eax"),
+    // A signal handler stays where it is. Off the alternate stack, the kernel would take that for free, and start the next
+    // handler on top of this one.
+    "mov rax, rsp", concat!("sub rax, ", own!("alternate_start")), concat!("cmp rax, ", own!("alternate_size")),
+    "jb 24f",
+    concat!("3: mov rax, ", own!("stack")),
+    "test rax, rax", "jz 7f",
+    "sub rax, rsp; cmp rax, {STACK}", "jb 25f",
+    "add rax, rsp",
+    "4: mov [rax - {FRAME} + {rsp}], rsp",
+    "lea rsp, [rax - {FRAME}]",
+    concat!("mov ", own!("frame"), ", rsp"),
+    concat!("mov rax, ", own!("number")), "mov [rsp + {rax}], rax; mov [rsp + {stub}], r11",
+    concat!("mov eax, ", own!("flags")), "mov [rsp + {saved_flags}], eax",
     arguments!(store "{arguments}"),
     ".set at, {preserved}", ".irp r, rbx, rbp, r12, r13, r14, r15", "mov [rsp + at], \\r", ".set at, at + 8", ".endr",
     ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15", "movaps [rsp + 16 * \\n], xmm\\n", ".endr",
@@ -144,7 +156,7 @@ global_asm!(
     arguments!(load "rsp", "{arguments}"),
     concat!("cmp byte ptr ", own!("is_interrupted"), ", 0"),
     "jne 5f",
-    "mov eax, [rsp + {flags}]; add al, 0x7f; sahf",
+    "mov eax, [rsp + {saved_flags}]; add al, 0x7f; sahf",
     "mov rax, [rsp + {rax}]; mov r11, [rsp + {next}]; mov rsp, [rsp + {rsp}]",
     concat!("mov byte ptr ", own!("is_inside"), ", 0"),
     define!("left"),
@@ -157,7 +169,7 @@ global_asm!(
     "mov rax, [rsp + {next}]; mov [r11 + {recorded_next}], rax",
     concat!("mov rax, ", own!("blocked")), "mov [r11 + {recorded_blocked}], rax",
     concat!("mov rax, ", own!("wait_mask")), "mov [r11 + {recorded_wait_mask}], rax",
-    "mov eax, [rsp + {flags}]; add al, 0x7f; sahf",
+    "mov eax, [rsp + {saved_flags}]; add al, 0x7f; sahf",
     "mov rsp, r11",
     concat!("mov byte ptr ", own!("is_inside"), ", 0"),
     define!("unblock"),
@@ -176,34 +188,35 @@ global_asm!(
     define!("unblocked"),
     "jmp r11",
 
-    // The zero ends the chain of frames for unwinders.
-    "23: mov rdi, rsp; and r11, -16; mov rsp, r11; push 0",
+    // Go on below the record, and below the frame if that is on the same stack. The zero ends the chain for unwinders.
+    "23: mov rdi, rsp; mov rax, r11; sub rax, rsp; cmp rax, 2 * {FRAME}; cmovb r11, rsp",
+    "and r11, -16; mov rsp, r11; push 0",
     "jmp [rip + {deliver}]",
 
+    // But the child of a `vfork` would overwrite its parent's frames there.
+    concat!("24: mov rax, ", own!("number")),
+    "cmp rax, {clone}", "je 3b", "cmp rax, {vfork}", "je 3b", "cmp rax, {clone3}", "je 3b",
+    "25: lea rax, [rsp - {BELOW}]; and rax, -64",
+    "jmp 4b",
+
     // A thread that glibc has made gets its stack here. That takes 192 bytes of the program's, which even a goroutine has.
-    "7: lea rsp, [rsp - {RED_ZONE} - 64]",
-    arguments!(store "0"), "mov [rsp + 48], rax; mov [rsp + 56], r11",
-    "mov eax, {mmap}; mov edi, 0; mov esi, {STACK}; mov edx, {access}; mov r10d, {kind}; mov r8, -1; mov r9d, 0",
+    "7: sub rsp, {RED_ZONE} + 64",
+    arguments!(store "0"), "mov [rsp + 48], r11",
+    "mov eax, {mmap}; xor edi, edi; mov esi, {STACK}; mov edx, {access}; mov r10d, {kind}; mov r8, -1; xor r9d, r9d",
     "syscall",
-    // This leaves the sign in `rdx`, and the flags as they are.
-    "cqo",
-    "mov rcx, rdx",
-    "jrcxz 8f",
-    "mov [rsp + 48], rax; mov r11, [rsp + 56]; mov r11, [r11 + {resume}]; mov [rsp + 56], r11",
-    "mov eax, 0",
-    "jmp 9f",
-    "8: lea rax, [rax + {STACK} - {BLOCK}]",
-    "9:", find_state!(),
+    arguments!(load "rsp", "0"), "mov r11, [rsp + 48]",
+    "add rsp, {RED_ZONE} + 64",
+    find_state!(),
+    "test rax, rax", "js 8f",
+    "add rax, {STACK} - {BLOCK}",
     concat!("mov ", own!("stack"), ", rax"),
-    "mov rcx, rax",
-    arguments!(load "rsp", "0"), "mov rax, [rsp + 48]; mov r11, [rsp + 56]",
-    "lea rsp, [rsp + {RED_ZONE} + 64]",
-    "jrcxz 22f",
     "jmp 4b",
     // The call fails as the `mmap` did.
-    "22:", find_state!(),
+    concat!("8: mov ", own!("number"), ", rax"),
+    concat!("mov eax, ", own!("flags")), "add al, 0x7f; sahf",
+    concat!("mov rax, ", own!("number")),
     concat!("mov byte ptr ", own!("is_inside"), ", 0"),
-    "jmp r11",
+    "jmp [r11 + {resume}]",
 
     // `rdi` is a number, and `rsi` points at its arguments.
     define!("abortable"),
@@ -230,7 +243,10 @@ global_asm!(
     stack = const offset_of!(State, stack), frame = const offset_of!(State, frame),
     FRAME = const size_of::<Frame>(), preserved = const offset_of!(Frame, preserved),
     rax = const offset_of!(Frame, number), arguments = const offset_of!(Frame, arguments),
-    flags = const offset_of!(Frame, flags), rsp = const offset_of!(Frame, stack),
+    number = const offset_of!(State, number), flags = const offset_of!(State, flags),
+    alternate_start = const offset_of!(State, alternate_start), alternate_size = const offset_of!(State, alternate_size),
+    clone = const libc::SYS_clone, vfork = const libc::SYS_vfork, clone3 = const libc::SYS_clone3,
+    saved_flags = const offset_of!(Frame, flags), rsp = const offset_of!(Frame, stack),
     stub = const offset_of!(Frame, stub), next = const offset_of!(Frame, next),
     recorded_next = const offset_of!(Record, next), recorded_blocked = const offset_of!(Record, blocked),
     recorded_wait_mask = const offset_of!(Record, wait_mask), BELOW = const RED_ZONE + size_of::<Record>(),
@@ -325,6 +341,39 @@ pub unsafe fn step_out(context: &mut ucontext_t, state: &State) {
     registers[REG_RIP as usize] = next as i64;
 }
 
+/// If a thread that is inside is at a call that may sleep, moves it to its site as if that had made the call. Its frames
+/// are abandoned.
+///
+/// # Safety
+///
+/// The context must be the kernel's, for this thread.
+pub unsafe fn abandon_call(context: &mut ucontext_t, state: &State) {
+    let (registers, start) = (&mut context.uc_mcontext.gregs, address(tollfree_raw_abortable_check));
+    let (at, end) = (registers[REG_RIP as usize] as usize, address(tollfree_raw_abortable_end));
+    let has_failed = at == end && registers[REG_RAX as usize] == -i64::from(libc::EINTR);
+    if !((start..end).contains(&at) || has_failed) {
+        return;
+    }
+    // SAFETY: the entry has noted the frame, a stub lasts as long as its site, and the kernel has saved the vectors.
+    unsafe {
+        let frame = &*(state.frame.get() as *const Frame);
+        let names =
+            [REG_RDI, REG_RSI, REG_RDX, REG_R10, REG_R8, REG_R9, REG_RBX, REG_RBP, REG_R12, REG_R13, REG_R14, REG_R15];
+        let values = frame.arguments.into_iter().chain(frame.preserved);
+        names.into_iter().zip(values).for_each(|(name, value)| registers[name as usize] = value as i64);
+        registers[REG_RSP as usize] = frame.stack as i64;
+        (registers[REG_RAX as usize], registers[REG_RIP as usize]) = match has_failed {
+            true => (-i64::from(libc::EINTR), (*frame.stub).resume as i64),
+            false => (frame.number, (*frame.stub).kernel as i64),
+        };
+        // The low byte has the overflow flag, and the next the rest.
+        let flags = (frame.flags >> 8 & 0xd5 | (frame.flags & 1) << 11) as i64;
+        registers[REG_EFL as usize] = registers[REG_EFL as usize] & !0x8d5 | flags;
+        (&raw mut (*context.uc_mcontext.fpregs)._xmm).cast::<[u128; 16]>().write_unaligned(frame.vectors);
+    }
+    state.is_inside.store(false, Relaxed);
+}
+
 /// Has a call that is about to start at this stub fail with `EINTR` instead.
 pub fn interrupt_call(context: &mut ucontext_t, stub: &Stub) {
     context.uc_mcontext.gregs[REG_RAX as usize] = tollfree_sys::encode(Err(Errno::INTR)) as i64;
@@ -346,7 +395,7 @@ pub unsafe fn leave(frame: &Frame) -> ! {
 ///
 /// # Safety
 ///
-/// The arguments must be valid, and every signal blocked. The frame must lie on a stack that nothing else uses meanwhile.
+/// The arguments must be valid, and every handler blocked. The frame must lie on a stack that nothing else uses meanwhile.
 pub unsafe fn clone(number: c_long, arguments: [usize; 6], child: *mut Frame, block: usize) -> Result<usize> {
     let [a, b, c, d, e, f] = arguments;
     let result: isize;

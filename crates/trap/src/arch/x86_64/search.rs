@@ -8,10 +8,35 @@ use core::arch::x86_64::{
 
 const STEP: usize = 64;
 
-/// Shows `visit` the offset of each `0f 05`, whether or not it is an instruction.
-pub fn syscall_bytes(code: &[u8], visit: impl FnMut(usize)) {
+/// Shows `visit` the offset of each `0f 05`, whether or not it is an instruction. Returns whether the code may also take
+/// the register through which the image reaches a thread's storage.
+pub fn syscall_bytes(code: &[u8], mut visit: impl FnMut(usize)) -> bool {
     // SAFETY: the processor has SSE2.
-    pairs(code, |first, second| unsafe { _mm_and_si128(equal(first, 0x0f), equal(second, 0x05)) }, visit);
+    let is_either = |first, second| unsafe {
+        let is_second = if cfg!(freestanding) {
+            _mm_or_si128(equal(second, 0x05), equal(second, 0xae))
+        } else {
+            equal(second, 0x05)
+        };
+        _mm_and_si128(equal(first, 0x0f), is_second)
+    };
+    let mut has_wrgsbase = false;
+    pairs(code, is_either, |at| match code[at + 1..] {
+        [0x05, ..] => visit(at),
+        [_, 0xd8..=0xdf, ..] => has_wrgsbase |= matches!(code[..at], [.., 0xf3] | [.., 0xf3, 0x41 | 0x48 | 0x49]),
+        _ => {}
+    });
+    has_wrgsbase
+}
+
+/// Shows `visit` the offset of all that looks like a jump through a register or a table.
+pub fn indirect_jumps(code: &[u8], visit: impl FnMut(usize)) {
+    // SAFETY: the processor has SSE2.
+    let is_jump = |first, second| unsafe {
+        let is_by_register = equal(_mm_and_si128(second, splat(0xf8)), 0xe0);
+        _mm_and_si128(equal(first, 0xff), _mm_or_si128(is_by_register, equal(second, 0x24)))
+    };
+    pairs(code, is_jump, visit);
 }
 
 /// Shows `visit` the target of all that looks like a jump with 32 bits of displacement, whether or not it is an instruction.

@@ -24,6 +24,8 @@ const SHORT: usize = 130;
 const RUN_UP: usize = 40;
 /// The moves before the one instruction through which Go makes the calls of its packages. The number is its caller's.
 const GO_MOVES: &[u8] = b"\x49\x89\xf2\x48\x89\xfa\x48\x89\xce\x48\x89\xdf";
+/// How Go's other sites load the number, from their first argument.
+const GO_NUMBER: &[u8] = b"\x48\x8b\x44\x24\x08";
 /// No system call has a greater number.
 const HIGHEST_NUMBER: u32 = 1023;
 
@@ -82,8 +84,14 @@ impl Site {
 
     /// Whether this is one of Go's for calls that cannot fail, such as `getpid`. It stores the results and returns.
     pub fn is_go_without_errors(&self, code: &[u8]) -> bool {
-        code[..self.at].ends_with(b"\x48\x8b\x44\x24\x08")
+        code[..self.at].ends_with(GO_NUMBER)
             && code[self.at + SYSCALL_SIZE..].starts_with(b"\x48\x89\x44\x24\x28\x48\x89\x54\x24\x30")
+    }
+
+    /// Whether `syscall` bytes at this place are like those in the assembly of Go's package `syscall`.
+    pub fn is_like_gos_package(code: &[u8], at: usize) -> bool {
+        // For `vfork`, it pops its return address first.
+        code[..at].strip_suffix(b"\x41\x5c").unwrap_or(&code[..at]).ends_with(GO_NUMBER)
     }
 
     /// The number of every call that is made here, if that is known.
@@ -172,7 +180,8 @@ impl Site {
     fn straight_run(&self, code: &[u8]) -> impl Iterator<Item = usize> + use<> {
         let (mut next, mut run) = (self.at, 0);
         for start in (self.surroundings().start..self.at).rev().filter(|&it| self.starts & self.bit(it) != 0) {
-            if step(&code[start..]) != Some((next - start, Flow::Next)) {
+            // What follows padding may be reached through a pointer.
+            if step(&code[start..]) != Some((next - start, Flow::Next)) || is_padding(&code[start..]) {
                 break;
             }
             (next, run) = (start, run | self.bit(start));
