@@ -19,12 +19,11 @@ pub fn rows() -> Vec<Row> {
     let promoted = Kind { unit: "requests/s", sides: TCP, proof: SOON_PROMOTED };
     let (level, unpromoted) =
         (Kind { sides: &[Kernel, Reference, Tollfree], ..promoted }, Kind { proof: StaysInKernel, ..promoted });
-    let redis = |clients| move |run: &Run| redis::get(run, clients);
     let mut rows = Vec::new();
     for (name, way, route) in
         [("bridge", Way::Bridge, "over a bridge"), ("published", Way::Published, "by a published port")]
     {
-        let row = |program, work, placement, times, measure: Box<dyn Fn(&Run) -> Result<Sample>>| {
+        let row = |program, work, placement, times, measure: fn(&Run) -> Result<Sample>| {
             promoted.row(
                 &format!("{name}-{program}"),
                 &format!("{work}, {route}"),
@@ -34,9 +33,9 @@ pub fn rows() -> Vec<Row> {
             )
         };
         rows.extend([
-            row("redis-1", "Redis GET, 1 client", Apart, 12.0, Box::new(redis(1))),
-            row("redis-50", "Redis GET, 50 clients", Unpinned, 10.0, Box::new(redis(50))),
-            row("nginx", "nginx, 64 connections", Unpinned, 3.0, Box::new(|run| nginx::kept_alive(run, 64))),
+            row("redis-1", "Redis GET, 1 client", Apart, 12.0, |run| redis::get(run, 1)),
+            row("redis-50", "Redis GET, 50 clients", Unpinned, 10.0, |run| redis::get(run, 50)),
+            row("nginx", "nginx, 64 connections", Unpinned, 3.0, |run| nginx::kept_alive(run, 64)),
         ]);
     }
     let (same, kept) = (TimesAtLeast(0.95), TimesAtLeast(0.97));
@@ -60,7 +59,7 @@ pub fn rows() -> Vec<Row> {
             "Redis GET, 50 clients, each end with a folder of its own",
             Apart,
             kept,
-            over(Way::Unshared, redis(50)),
+            over(Way::Unshared, |run| redis::get(run, 50)),
         ),
     ]);
     rows

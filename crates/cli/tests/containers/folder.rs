@@ -4,7 +4,6 @@ use std::fs;
 use std::os::unix::net::UnixListener;
 use std::process::Command;
 
-use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, utimensat};
 use rustix::process::Signal;
 use serde_json::Value;
 use tollfree_observe::Reason;
@@ -151,12 +150,8 @@ fn what_a_killed_container_leaves_is_swept_and_nothing_else_is() {
         return;
     }
     let (scene, (_host, a, b)) = (Scene::new(), two_containers());
-    let make_old = |name: &str| {
-        let time = Timespec { tv_sec: 1_000_000_000, tv_nsec: 0 };
-        let times = Timestamps { last_access: time, last_modification: time };
-        utimensat(CWD, scene.folder.join(name), &times, AtFlags::empty()).unwrap();
-    };
-    let _other = UnixListener::bind(scene.folder.join("other.sock")).unwrap();
+    drop(UnixListener::bind(scene.folder.join("other.sock")).unwrap());
+    let _live = UnixListener::bind(scene.folder.join("tollfree-unix-1")).unwrap();
     fs::write(scene.folder.join("tollfree-notes"), "").unwrap();
     let _server = scene.at(&b).unlaunched().serve("10.0.0.3:7000");
     let leave_names = || {
@@ -170,15 +165,14 @@ fn what_a_killed_container_leaves_is_swept_and_nothing_else_is() {
             eventually("it stops", || {
                 fs::read_to_string(format!("/proc/{}/stat", client.pid)).unwrap().contains(") T ")
             });
-            scene.names().len() > 2 || (client.process.signal(Signal::CONT), false).1
+            scene.names().len() > 3 || (client.process.signal(Signal::CONT), false).1
         });
         drop(client);
-        scene.names().iter().for_each(|name| make_old(name));
     };
     let assert_swept = || {
         let mut names = scene.names();
         names.sort();
-        assert_eq!(names, ["other.sock", "tollfree-notes"]);
+        assert_eq!(names, ["other.sock", "tollfree-notes", "tollfree-unix-1"]);
     };
     leave_names();
     run(plain(TOLLFREE).arg("run").arg("--rendezvous").arg(&scene.folder).args(["--", "true"]));

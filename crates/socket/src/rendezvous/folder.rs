@@ -3,14 +3,13 @@
 //! Other users write to it, so no path through it is followed twice. A name is opened once, with `O_PATH` and `O_NOFOLLOW`,
 //! and then reached through `/proc`. That also frees the folder's path from the 108 bytes of a socket's address.
 
-use core::ffi::CStr;
 use core::fmt;
 use core::mem::MaybeUninit;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{self, Access, AtFlags, CWD, FileType, Mode, OFlags, RawDir};
-use rustix::net::{self, SocketAddrUnix};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tollfree_observe::Reason;
 use tollfree_sys::clock::{self, Nanos, SECOND};
 use tollfree_sys::fd::Owned;
@@ -20,12 +19,9 @@ use super::name::{Name, PREFIX};
 use crate::discovery::diag::shortage;
 use crate::settings::Settings;
 
-/// A name is needed for a few calls, so one of this age has been left behind. A Unix socket that still needs its name makes
-/// it again.
-const STALE_AFTER: Nanos = 10 * SECOND;
 /// A process sweeps at most this often, and looks at no more entries than this.
 const SWEEP_INTERVAL: Nanos = 2 * SECOND;
-const LONGEST_SWEEP: usize = 4096;
+const LONGEST_SWEEP: usize = 2048;
 
 /// Room for a name, or a path through `/proc` that ends in one.
 type Path = [u8; 107];
@@ -121,15 +117,19 @@ impl Folder {
     /// Connects a socket to a name.
     pub(super) fn connect(&self, socket: &Owned, name: Name) -> Result<()> {
         self.sweep_if_due();
-        let file = self.find(name)?;
-        net::connect(socket, &address(format_args!("/proc/thread-self/fd/{}", file.raw()))?)
+        connect(socket, &self.find(name)?)
     }
 
-    /// The socket's file with this name. A link of either kind may lead to a socket that is not for us to call.
+    /// The socket's file with this name.
     pub(super) fn find(&self, name: Name) -> Result<Owned> {
-        let (mut path, flags): (Path, _) = ([0; 107], OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC);
-        let file =
-            Owned::from(fs::openat(&self.0, text::format(&mut path, format_args!("{name}")), flags, Mode::empty())?);
+        let mut path: Path = [0; 107];
+        self.open_socket(text::format(&mut path, format_args!("{name}")))
+    }
+
+    /// A link of either kind is refused, since it may lead to a socket outside the folder.
+    fn open_socket(&self, name: &[u8]) -> Result<Owned> {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let file = Owned::from(fs::openat(&self.0, name, flags, Mode::empty())?);
         let status = Linux.stat(file.raw())?;
         let is_socket = FileType::from_raw_mode(status.st_mode) == FileType::Socket;
         if is_socket && status.st_nlink == 1 { Ok(file) } else { Err(Errno::NOTSOCK) }
@@ -149,29 +149,34 @@ impl Folder {
         }
     }
 
-    /// Removes the stale names that this user may remove, such as those of a process that was killed.
+    /// Removes the names that no socket has any more, as after a kill, if this user may.
     #[inline(never)] // Its buffer is not to be on the stack during every call.
     pub fn sweep(&self) {
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
         let Ok(listing) = fs::openat(&self.0, c".", flags, Mode::empty()).map(Owned::from) else { return };
-        let (mut buffer, now) = ([MaybeUninit::uninit(); 1024], clock::wall_now());
+        let probe = net::socket_with(
+            AddressFamily::UNIX,
+            SocketType::DGRAM,
+            SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+            None,
+        );
+        let (Ok(probe), mut buffer) = (probe.map(Owned::from), [MaybeUninit::uninit(); 1024]) else { return };
         let mut entries = RawDir::new(&listing, &mut buffer);
+        // A stream socket refuses a datagram socket with another error, and does not notice the attempt.
+        let is_dead =
+            |name: &[u8]| self.open_socket(name).and_then(|file| connect(&probe, &file)) == Err(Errno::CONNREFUSED);
         for _ in 0..LONGEST_SWEEP {
             let Some(Ok(entry)) = entries.next() else { return };
-            if self.is_stale(entry.file_name(), now) {
-                let _ = fs::unlinkat(&self.0, entry.file_name(), AtFlags::empty());
+            let name = entry.file_name().to_bytes();
+            if name.starts_with(PREFIX.as_bytes()) && is_dead(name) {
+                let _ = fs::unlinkat(&self.0, name, AtFlags::empty());
             }
         }
     }
+}
 
-    fn is_stale(&self, name: &CStr, now: Nanos) -> bool {
-        name.to_bytes().starts_with(PREFIX.as_bytes())
-            && fs::statat(&self.0, name, AtFlags::SYMLINK_NOFOLLOW).is_ok_and(|status| {
-                // The clock may have been set back since.
-                let age = (status.st_mtime as Nanos).saturating_mul(SECOND).abs_diff(now);
-                FileType::from_raw_mode(status.st_mode) == FileType::Socket && age > STALE_AFTER
-            })
-    }
+fn connect(socket: &Owned, file: &Owned) -> Result<()> {
+    net::connect(socket, &address(format_args!("/proc/thread-self/fd/{}", file.raw()))?)
 }
 
 fn address(path: fmt::Arguments<'_>) -> Result<SocketAddrUnix> {

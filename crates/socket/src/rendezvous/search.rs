@@ -40,7 +40,7 @@ use crate::state::{Direction, Role};
 use crate::stranger;
 
 /// A peer whose quickest round trip took longer is probably on another host, and is looked for only at major checkpoints.
-const NEAR: Nanos = 100 * MICRO;
+const NEAR: Nanos = 250 * MICRO;
 /// After this many of those in vain, the search is given up.
 const MOST_FAR_MISSES: u8 = 2;
 /// The reader looks back from its stamp by this many ticks.

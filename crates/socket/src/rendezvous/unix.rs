@@ -69,7 +69,7 @@ impl Listener {
         keep_stranger(caller, fds).ok_or(Errno::MFILE)
     }
 
-    /// Whether its name is still in the folder. A sweep may have taken it.
+    /// Whether its name is still in the folder. Its own user or root may have removed it.
     pub fn has_name(&self, settings: &Settings<'_>) -> bool {
         Folder::chosen_by(settings).is_ok_and(|folder| folder.find(self.name).is_ok())
     }

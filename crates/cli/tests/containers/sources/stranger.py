@@ -7,7 +7,7 @@ It lists both folders. It calls each name that appears in one, and squats on tha
   replay   forwards once, and from then on repeats what each side said then
   link     only plants a symbolic or a hard link to the name
 
-For each line of input it prints how many tries it has made, and how often an end believed it: by a descriptor or a verdict.
+For each line of input it prints how many tries it has made, and how often an end sent it a descriptor or a verdict.
 """
 
 import contextlib
@@ -103,7 +103,8 @@ def watch():
         for here, there in (folders, folders[::-1]):
             for name in set(os.listdir(here)) - seen:
                 seen.add(name)
-                threading.Thread(target=try_meddling, args=(name, f"{here}/{name}", f"{there}/{name}"), daemon=True).start()
+                arguments = (name, f"{here}/{name}", f"{there}/{name}")
+                threading.Thread(target=try_meddling, args=arguments, daemon=True).start()
         time.sleep(0.001)
 
 
