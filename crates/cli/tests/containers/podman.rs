@@ -8,8 +8,8 @@ use tollfree_observe::Snapshot;
 
 use crate::folder::diagnose;
 use crate::network::{Namespace, needs_namespaces};
-use crate::scene::{Peer, Scene};
-use crate::support::{Counters, Process, eventually, needs, needs_that};
+use crate::scene::{Peer, Scene, source};
+use crate::support::{Counters, Process, TEST_PROGRAMS, eventually, needs, needs_that, plain, run};
 
 const MANUAL: &str = include_str!("../../../../docs/containers.md");
 /// `.ci/static-command` makes it.
@@ -105,11 +105,33 @@ impl Machine {
         pid.trim().parse().unwrap()
     }
 
-    /// Sees that Redis in this container has promoted connections, which go on to carry its bytes.
+    /// Starts the program of an image that is named after it, as the manual's recipe does. It must be pid 1.
+    fn start(&self, image: &str, container: &str, options: &str, arguments: &str) -> Peer {
+        let mut command = self.host.enter();
+        command.args(format!("podman run --interactive --name {container} {options}").split_whitespace());
+        command.args("--volume /run/tollfree:/run/tollfree --init --init-path /usr/local/bin/tollfree".split(' '));
+        command
+            .arg(format!("localhost/{image}"))
+            .arg(self.scene.scratch.path(image))
+            .args(arguments.split_whitespace());
+        let mut process = Process::start(&mut command);
+        assert_eq!(process.line(), "ready");
+        let pid = self.pid_of(container);
+        assert!(fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains(&format!("NSpid:\t{pid}\t1\n")));
+        Peer { process, pid }
+    }
+
+    fn assert_doctor_sees_gain(&self, peer: &Peer) {
+        eventually("doctor sees the gain", || {
+            diagnose(&mut self.tollfree(), &peer.pid.to_string()).starts_with("gaining")
+        });
+    }
+
+    /// Sees that the program in this container has promoted connections, which go on to carry its bytes.
     fn assert_promoted(&self, container: &str, connections: usize) {
         let pid = self.pid_of(container);
         let is_promoted = || Snapshot::of(pid).is_ok() && Counters::of_all(&[pid]).connections(None) == connections;
-        eventually("Redis is promoted", is_promoted);
+        eventually("it is promoted", is_promoted);
         let before = Counters::of_all(&[pid]).by_ring();
         eventually("rings carry the bytes", || Counters::of_all(&[pid]).by_ring() > before + 100_000 && is_promoted());
     }
@@ -159,40 +181,47 @@ fn the_pod_for_kubernetes_as_podman_plays_it() {
     machine.assert_promoted("redis-redis", 4);
 }
 
+/// No folder in the container can be written, apart from the rendezvous folder and `/dev/shm`, which is `noexec`.
+const READ_ONLY: &str = "--read-only --read-only-tmpfs=false";
+
 #[test]
 fn images_with_glibc_with_musl_and_with_nothing_but_a_program() {
-    const IMAGES: [&str; 3] = ["glibc", "musl", "empty"];
+    const IMAGES: [(&str, &str); 3] = [("glibc", ""), ("musl", READ_ONLY), ("empty", READ_ONLY)];
     let Some(machine) = Machine::new() else { return };
-    let path = |image: &str| machine.scene.scratch.path(image).display().to_string();
-    for (image, compiler, options) in
-        [("glibc", "cc", &[][..]), ("musl", "musl-gcc", &[]), ("empty", "cc", &["-static"])]
-    {
-        machine.scene.compile(compiler, "peer.c", image, options);
-    }
-    machine.import_with_libraries("glibc", &path("glibc"));
-    machine.import("musl", &format!("{} /lib/ld-musl-x86_64.so.1", path("musl")));
-    machine.import("empty", &path("empty"));
-    let start = |image: &str, name: &str, options: &str, arguments: &str| {
-        let mut command = machine.host.enter();
-        command.args(format!("podman run --interactive --name {name} {options}").split(' '));
-        command.args("--volume /run/tollfree:/run/tollfree --init --init-path /usr/local/bin/tollfree".split(' '));
-        let mut process =
-            Process::start(command.arg(format!("localhost/{image}")).arg(path(image)).args(arguments.split(' ')));
-        assert_eq!(process.line(), "ready");
-        Peer { process, pid: machine.pid_of(name) }
-    };
+    let build =
+        |compiler, image, options| machine.scene.compile(compiler, "peer.c", image, options).display().to_string();
+    machine.import_with_libraries("glibc", &build("cc", "glibc", &[]));
+    machine.import("musl", &format!("{} /lib/ld-musl-x86_64.so.1", build("musl-gcc", "musl", &[])));
+    machine.import("empty", &build("cc", "empty", &["-static"]));
     // Each image serves the next, by a published port.
-    for (at, image) in IMAGES.into_iter().enumerate() {
-        let mut server =
-            start(image, &format!("server{at}"), &format!("--user 1001 --publish 800{at}:7000"), "serve 0.0.0.0:7000");
-        let mut client =
-            start(IMAGES[(at + 1) % 3], &format!("client{at}"), "--user 1002", &format!("connect 10.88.0.1:800{at}"));
+    for (at, (image, options)) in IMAGES.into_iter().enumerate() {
+        let options = format!("{options} --user 1001 --publish 800{at}:7000");
+        let mut server = machine.start(image, &format!("server{at}"), &options, "serve 0.0.0.0:7000");
+        let ((image, options), arguments) = (IMAGES[(at + 1) % 3], format!("connect 10.88.0.1:800{at}"));
+        let mut client = machine.start(image, &format!("client{at}"), &format!("{options} --user 1002"), &arguments);
         client.assert_promoted(1);
         server.assert_promoted(1);
-        eventually("doctor sees the gain", || {
-            diagnose(&mut machine.tollfree(), &server.pid.to_string()).starts_with("gaining")
-        });
+        machine.assert_doctor_sees_gain(&server);
         machine.sh(&format!("podman kill server{at}"));
         assert_eq!(machine.sh("ls /run/tollfree"), "");
     }
+}
+
+#[test]
+fn a_read_only_image_with_nothing_but_a_go_program() {
+    let go = format!("{TEST_PROGRAMS}/go/newest/bin/go");
+    let Some(machine) = Machine::new().filter(|_| needs(&[&go])) else { return };
+    let program = machine.scene.scratch.path("go");
+    run(plain(go)
+        .envs([("CGO_ENABLED", "0"), ("GOCACHE", &format!("{TEST_PROGRAMS}/go/cache"))])
+        .args(["build", "-o"])
+        .arg(&program)
+        .arg(source("echo.go")));
+    machine.import("go", program.to_str().unwrap());
+    let server = machine.start("go", "server", &format!("{READ_ONLY} --user 1001 --publish 8000:7000"), "");
+    let mut client =
+        machine.scene.at(&machine.host).with_folder("/run/tollfree").connect("10.88.0.1:8000 connections=4");
+    client.assert_promoted(4);
+    machine.assert_promoted("server", 4);
+    machine.assert_doctor_sees_gain(&server);
 }
