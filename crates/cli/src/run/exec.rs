@@ -11,7 +11,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 use std::{env, io, mem, ptr};
 
-use tollfree_startup::environment::{Environment, Leftover, List};
+use tollfree_startup::Leftover;
+use tollfree_startup::environment::{Environment, List};
 use tollfree_startup::launch::{self, Start};
 use tollfree_startup::program::{self, Linkage, Target};
 use tollfree_sys::{Errno, errno};
@@ -88,6 +89,9 @@ pub(super) unsafe fn become_program(program: Program<'_>, variables: &[(OsString
         unsafe { if value.is_empty() { env::remove_var(name) } else { env::set_var(name, value) } };
     }
     let start = |ready: Start<'_>| {
+        if ready.stopover.is_some() {
+            return Err(Errno::PERM);
+        }
         restore_what_was_inherited();
         // SAFETY: both arrays end in a null pointer, and the strings of `argv` live in `words`.
         errno::checked(|| unsafe { libc::execvpe(words[0].as_ptr(), argv.as_ptr(), ready.variables()) } as isize)

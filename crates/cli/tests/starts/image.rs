@@ -69,7 +69,9 @@ fn it_is_promoted_as_an_ordinary_user_and_as_pid_1() {
     if needs(&["musl-gcc", "setpriv", "unshare"]) && needs_root() {
         let (scene, as_init) = (Scene::new(&["musl-gcc", "-static"]), ["unshare", "--pid", "--fork", "--mount-proc"]);
         scene.assert_same(&AS_NOBODY, &[], &[], "ring");
-        scene.assert_same(&[], &AS_NOBODY, &[], "ring");
+        // Without CAP_SYS_PTRACE, as in a container, nothing can attach to a process that has just changed user.
+        let without_ptrace = ["setpriv", "--bounding-set=-sys_ptrace"];
+        scene.assert_same(&without_ptrace, &AS_NOBODY, &["", "two words"], "ring");
         scene.assert_same(&as_init, &[], &["pid"], "ring");
         scene.assert_same(&[as_init, AS_NOBODY].concat(), &[], &["pid"], "ring");
         // A tracer would be the new namespace's init, and nothing could start there once it had gone.
@@ -149,4 +151,21 @@ fn a_damaged_file_does_what_it_would_have_done() {
             assert_eq!(found, expected, "{index}");
         }
     }
+}
+
+#[test]
+fn a_launcher_that_is_itself_launched_launches_the_program_and_its_children() {
+    if needs(&["musl-gcc"]) {
+        let files = Scratch::new();
+        let [starter, report] = ["starter", "report"].map(|it| build(&files, it, &format!("{it}.c"), &["musl-gcc"]));
+        assert_eq!(quietly(launched(TOLLFREE).arg("run").arg(starter).arg("execve").arg(report)), crate::ENTERED);
+    }
+}
+
+#[test]
+fn the_variable_is_followed_only_to_the_file_that_the_parent_has() {
+    let files = Scratch::new();
+    let other =
+        format!("TOLLFREE_LIBRARY={}", files.write("libtollfree.so", fs::read(crate::library()).unwrap()).display());
+    assert_eq!(quietly(launched("env").args(["-i", &other, "/usr/bin/env"])), format!("{other}\n"));
 }
