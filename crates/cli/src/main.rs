@@ -42,11 +42,11 @@ enum Command {
     ///
     /// Nothing needs to be launched, and nothing is restarted. As root it also sees other users' processes and containers.
     Survey(survey::Options),
-    /// Show the connections and groups of a process and its descendants
+    /// Show the connections and groups of a service or of the whole host
     Stat(stat::Options),
     /// Show every process that uses tollfree, live
     Top(top::Options),
-    /// Switch tollfree off or on in a running process and its descendants, or change a setting
+    /// Switch tollfree off or on in a running service or on the whole host, or change a setting
     #[command(after_help = ctl::KEYS)]
     Ctl(ctl::Options),
     /// Say why a process or a program gains nothing, and what to do about it

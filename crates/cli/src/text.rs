@@ -1,11 +1,11 @@
-//! Putting names, amounts and tables in front of a person or a shell, and reading times and process ids from one.
+//! Putting names, amounts and tables in front of a person or a shell, and reading times from one.
 
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use tollfree_observe::spelling::{number, parse_time};
+use tollfree_observe::spelling::parse_time;
 
 /// The version that every command's JSON has.
 pub const JSON_VERSION: u32 = 1;
@@ -93,11 +93,6 @@ pub fn parse_period(text: &str) -> Result<Duration, String> {
     if sensible.contains(&period) { Ok(period) } else { Err("write a time from 10ms to 1h".into()) }
 }
 
-/// Reads a process id.
-pub fn parse_pid(text: &str) -> Result<u32, &'static str> {
-    number(text, 1..=u32::MAX).map_err(|_| "write one process id, such as `pgrep -o NAME` prints")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -112,14 +107,6 @@ mod tests {
     fn amounts_never_round_up_to_a_thousand() {
         assert_eq!([0, 999, 1536, 1023 << 10].map(bytes), ["0 B", "999 B", "1.5 KiB", "1.0 MiB"]);
         assert_eq!([999_999, 4_000_000_000_000].map(nanos), ["1.0 ms", "4000.0 s"]);
-    }
-
-    #[test]
-    fn what_is_no_process_id_is_told_how_to_find_one() {
-        assert_eq!(parse_pid(" 42\n"), Ok(42));
-        for text in ["redis-server", "41 42", "0", "-1", ""] {
-            assert!(parse_pid(text).unwrap_err().contains("pgrep"), "{text}");
-        }
     }
 
     #[test]

@@ -105,6 +105,41 @@ fn systemd_reads_the_drop_in_back_exactly() {
 }
 
 #[test]
+fn a_units_drop_in_loosens_what_its_files_forbid_and_keeps_its_own_preload() {
+    if !needs(&["systemd-analyze"]) {
+        return;
+    }
+    let installed = Installed::new();
+    fs::create_dir(installed.0.path("shop@1.service.d")).unwrap();
+    let unit = "[Unit]\nDefaultDependencies=no\n[Service]\nExecStart=/bin/true\nPrivateUsers=true\nNoExecPaths=/\n";
+    installed.0.write("shop@.service", unit);
+    let hardening =
+        "[Service]\r\nRestrictAddressFamilies=AF_INET \\\r\n AF_UNIX\r\nEnvironment=A=b \"LD_PRELOAD=libm.so.6\"\r\n";
+    installed.0.write("shop@1.service.d/hardening.conf", hardening);
+    let print = |unit| {
+        let mut command = installed.tollfree(&["env", "--systemd", unit]);
+        command.env("SYSTEMD_UNIT_PATH", installed.0.root());
+        command
+    };
+    let (drop_in, library) = (String::from_utf8(stdout(&mut print("shop@1"))).unwrap(), installed.library());
+    let expected = format!(
+        "[Service]\nEnvironment=\"LD_PRELOAD=libm.so.6:{library}\"\nRestrictAddressFamilies=AF_NETLINK\nPrivateUsers=no\nExecPaths=-{library}"
+    );
+    assert_eq!(Vec::from_iter(drop_in.lines().filter(|line| !line.starts_with('#'))).join("\n"), expected);
+
+    installed.0.write("shop@1.service.d/tollfree.conf", &drop_in);
+    assert_eq!(stdout(&mut print("shop@1.service")), drop_in.as_bytes());
+    let mut verify = plain("systemd-analyze");
+    verify.args(["verify", "shop@1.service"]).env("SYSTEMD_UNIT_PATH", format!("{}:", installed.0.root().display()));
+    let parsed = run(verify.env("SYSTEMD_LOG_LEVEL", "debug"));
+    assert!(parsed.contains("PrivateUsers: no\n") && parsed.contains(&format!("ExecPaths: -{library}\n")), "{parsed}");
+
+    assert!(refusal(&mut print("none")).contains("there is no unit 'none.service'"));
+    installed.0.write("postgresql@.service", "[Service]\nExecStart=-/usr/bin/pg_ctlcluster %i start\n");
+    assert!(refusal(&mut print("postgresql@15-main")).contains("/etc/postgresql/15/main/environment"));
+}
+
+#[test]
 fn a_drop_in_takes_nothing_from_the_callers_environment() {
     let installed = Installed::new();
     let mut command = installed.tollfree(&["env", "--systemd", "--spin", "off"]);

@@ -15,6 +15,7 @@ extern crate std;
 mod find;
 #[cfg(feature = "std")]
 pub mod group;
+pub mod off;
 pub mod own;
 mod page;
 mod reason;
@@ -32,5 +33,5 @@ pub use page::{Layout, Page};
 pub use reason::Reason;
 #[cfg(feature = "std")]
 pub use snapshot::{Connection, Counts, Snapshot};
-pub use sockets::{Counter, Record, Sockets, Switches};
+pub use sockets::{Counter, Record, Sockets, Sums, Switches};
 pub use unpatched::Unpatched;

@@ -12,6 +12,7 @@ use core::sync::atomic::{AtomicBool, AtomicPtr};
 
 use tollfree_sys::fd::Owned;
 
+use crate::off;
 use crate::page::Page;
 use crate::sockets::{Sockets, Switches};
 use crate::trace::{Kind, ThreadRing};
@@ -49,6 +50,8 @@ pub fn create() -> Option<Owned> {
         return None;
     }
     let (page, file) = Page::<Sockets>::create().ok()?;
+    let inode = rustix::fs::fstat(&file).map_or(0, |status| status.st_ino);
+    page.set_lineage(inode, inherited());
     page.switches.set_off(switches().is_off());
     page.switches.set_spin(switches().may_spin());
     SWITCHES.store((&raw const page.switches).cast_mut(), Release);
@@ -56,9 +59,37 @@ pub fn create() -> Option<Owned> {
     Some(file)
 }
 
-/// Whether an ancestor of this process had a page.
-pub fn has_inherited() -> bool {
-    !INHERITED.load(Relaxed).is_null()
+/// Switches the process off if an operator has asked that of new programs. Call it once the page can be found: `ctl` sets
+/// its lasting switch before it looks for pages, so one of the two sees the other.
+#[inline(never)] // Its buffer is not to be on the stack during every call.
+pub fn heed_lasting_switches(rendezvous: Option<&[u8]>) {
+    if off::holds(rendezvous) {
+        if page().is_none() {
+            // It must not switch its parent off.
+            SWITCHES.store((&raw const AT_START).cast_mut(), Release);
+        }
+        switches().set_off(true);
+    }
+}
+
+/// Whether [`create`] has been called in this process.
+#[inline]
+pub fn has_tried() -> bool {
+    TRIED.load(Relaxed)
+}
+
+/// The page of the nearest ancestor that had one.
+pub fn inherited() -> Option<&'static Sockets> {
+    // SAFETY: as in `page`.
+    unsafe { INHERITED.load(Relaxed).as_ref() }
+}
+
+/// Leaves this process's counts with that ancestor, before an `exec` or, if it `is_ending`, before its exit.
+#[inline(never)]
+pub fn report_to_parent(is_ending: bool) {
+    if let Some((page, parent)) = page().zip(inherited()) {
+        page.report_to(parent, is_ending);
+    }
 }
 
 /// Stops counting in the parent's page. Doing so again changes nothing.

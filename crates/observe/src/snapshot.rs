@@ -1,12 +1,14 @@
 //! The reading side: another process's counters at one moment.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::prelude::rust_2024::*;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::page::Page;
 use crate::reason::Reason;
-use crate::sockets::{Counter, Record, Sockets};
+use crate::sockets::{Counter, Record, Sockets, Sums};
 
 /// The values of every [`Counter`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,17 +41,50 @@ impl Counts {
         self.kernel_in.saturating_add(self.kernel_out)
     }
 
-    fn sum<'a>(rows: impl Iterator<Item = &'a Record> + Clone) -> Self {
-        let sum = |counter| rows.clone().fold(0, |sum: u64, row| sum.wrapping_add(row.get(counter)));
+    fn of(get: impl Fn(Counter) -> u64) -> Self {
         Self {
-            ring_in: sum(Counter::RingIn),
-            ring_out: sum(Counter::RingOut),
-            kernel_in: sum(Counter::KernelIn),
-            kernel_out: sum(Counter::KernelOut),
-            doorbells: sum(Counter::Doorbells),
-            spin_ns: sum(Counter::Spin),
-            spills: sum(Counter::Spills),
+            ring_in: get(Counter::RingIn),
+            ring_out: get(Counter::RingOut),
+            kernel_in: get(Counter::KernelIn),
+            kernel_out: get(Counter::KernelOut),
+            doorbells: get(Counter::Doorbells),
+            spin_ns: get(Counter::Spin),
+            spills: get(Counter::Spills),
         }
+    }
+}
+
+impl Sums {
+    /// The values of the counters.
+    pub fn counts(&self) -> Counts {
+        Counts::of(|counter| self.0[counter as usize])
+    }
+
+    /// How many connections have closed, by the reason that they were never promoted, or `None` if they were.
+    pub fn closed(&self) -> Vec<(Option<Reason>, u64)> {
+        let mut closed = BTreeMap::new();
+        for (code, &count) in (0..).zip(&self.0[Counter::Spills as usize + 1..]).filter(|&(_, &count)| count > 0) {
+            let sum: &mut u64 = closed.entry(Reason::from_code(code)).or_default();
+            *sum = sum.saturating_add(count);
+        }
+        closed.into_iter().collect()
+    }
+
+    fn less(mut self, other: &[AtomicU64]) -> Self {
+        self.0.iter_mut().zip(other).for_each(|(sum, part)| *sum = sum.saturating_sub(part.load(Relaxed)));
+        self
+    }
+
+    fn plus(mut self, other: Self) -> Self {
+        self.0.iter_mut().zip(other.0).for_each(|(sum, part)| *sum = sum.wrapping_add(part));
+        self
+    }
+}
+
+impl Sockets {
+    /// The sums, with its children's reports, that are in no parent's page.
+    pub fn unreported(&self) -> Sums {
+        self.sums().less(&self.reported)
     }
 }
 
@@ -73,6 +108,8 @@ pub struct Snapshot {
     pub off: bool,
     /// Whether it may spin.
     pub spin: bool,
+    /// The bytes of rings that count against `--max-memory`.
+    pub memory: u64,
     /// The sum over all connections, closed ones too.
     pub totals: Counts,
     /// The open connections.
@@ -89,20 +126,31 @@ impl Snapshot {
 
     /// Reads a process's pages, if there are any. The preloaded library and the runtime of fibers each have one.
     pub fn take<'a>(pages: impl Iterator<Item = &'a Sockets> + Clone) -> Option<Self> {
-        let (first, rows) = (pages.clone().next()?, pages.clone().flat_map(Sockets::rows));
+        Self::read(pages, |page| page.sums().less(&page.children))
+    }
+
+    /// Reads a process's pages, and counts in its children that have ended. `living` gives the pages of a page's other
+    /// children.
+    pub fn with_ended_children<'a>(
+        pages: impl Iterator<Item = &'a Sockets> + Clone,
+        living: impl Fn(&Sockets) -> Vec<&'a Sockets>,
+    ) -> Option<Self> {
+        Self::read(pages, |page| living(page).into_iter().fold(page.sums(), |sums, child| sums.less(&child.reported)))
+    }
+
+    fn read<'a>(pages: impl Iterator<Item = &'a Sockets> + Clone, sums: impl Fn(&Sockets) -> Sums) -> Option<Self> {
+        let (first, sums) = (pages.clone().next()?, pages.clone().map(sums).reduce(Sums::plus)?);
         let connection = |row: &Record| {
             let (fd, reason) = row.status()?;
-            Some(Connection { fd, reason, counts: Counts::sum([row].into_iter()) })
+            Some(Connection { fd, reason, counts: Counts::of(|counter| row.get(counter)) })
         };
-        let ended =
-            |code: usize| pages.clone().fold(0, |sum: u64, page| sum.wrapping_add(page.endings[code].load(Relaxed)));
-        let endings = (0..first.endings.len()).map(|code| (Reason::from_code(code as u8), ended(code)));
         Some(Self {
             off: first.switches.is_off(),
             spin: first.switches.may_spin(),
-            totals: Counts::sum(rows.clone().chain(pages.clone().map(|page| &page.closed))),
-            connections: rows.filter_map(connection).collect(),
-            closed: endings.filter(|&(_, count)| count > 0).collect(),
+            memory: pages.clone().fold(0, |sum, page| sum.saturating_add(page.memory.load(Relaxed))),
+            totals: sums.counts(),
+            connections: pages.flat_map(Sockets::rows).filter_map(connection).collect(),
+            closed: sums.closed(),
         })
     }
 }

@@ -1,4 +1,8 @@
-//! The page of a launched process, version 1: its switches, a row for each connection, and its threads' events.
+//! The page of a launched process, version 2: its switches, a row for each connection, and its threads' events.
+//!
+//! A forked child **reports** its sums to its parent's page when it ends, so that a server's counts outlast its workers. A
+//! reader may report on the child's behalf at any time, which saves the counts of one that is later killed. The child's
+//! page remembers how far its reports have got, so each count moves once.
 
 use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicU32, AtomicU64};
@@ -9,6 +13,12 @@ use crate::trace::Trace;
 
 const ROWS: usize = 1 << 17;
 const OPEN: u64 = 1 << 63;
+const COUNTERS: usize = 7;
+const REASONS: usize = 64;
+
+/// Every [`Counter`], and then how many connections have closed, by the code of their last reason.
+#[derive(Clone, Copy, Debug)]
+pub struct Sums(pub(crate) [u64; COUNTERS + REASONS]);
 
 /// A launched process's counters.
 #[derive(Debug)]
@@ -21,7 +31,14 @@ pub struct Sockets {
     pub(crate) closed: Record,
     rows_in_use: AtomicU64,
     /// How many connections have closed, by the code of their last reason. Zero is for those that were promoted.
-    pub(crate) endings: [AtomicU64; 64],
+    pub(crate) endings: [AtomicU64; REASONS],
+    /// The bytes of rings that count against `--max-memory`.
+    pub memory: AtomicU64,
+    /// The inodes of this page's file and of its parent's, or zero.
+    lineage: [AtomicU64; 2],
+    /// What its children have reported, and what has been reported of this page, as in [`Sums`].
+    pub(crate) children: [AtomicU64; COUNTERS + REASONS],
+    pub(crate) reported: [AtomicU64; COUNTERS + REASONS],
     rows: [Record; ROWS],
     /// What `tollfree trace` reads.
     pub trace: Trace,
@@ -31,7 +48,7 @@ pub struct Sockets {
 // SAFETY: it is `repr(C)`, holds only atomics, and starts with the magic.
 unsafe impl Layout for Sockets {
     const NAME: &'static str = "tollfree-counters";
-    const MAGIC: [u8; 8] = *b"tollcnt\x01";
+    const MAGIC: [u8; 8] = *b"tollcnt\x02";
     const MOST: usize = 3;
 }
 
@@ -47,8 +64,7 @@ impl Sockets {
 
     /// Moves a closed connection's counts to the totals, and clears its row. Only one thread at a time may call this.
     pub fn retire(&self, record: &Record) {
-        let promoted = record.get(Counter::RingIn) > 0 || record.get(Counter::RingOut) > 0;
-        let code = record.status().and_then(|(_, reason)| reason).filter(|_| !promoted).map_or(0, |why| why as usize);
+        let code = record.ending();
         self.endings[code].store(self.endings[code].load(Relaxed).wrapping_add(1), Relaxed);
         record.status.store(0, Relaxed);
         for (own, sum) in record.counts.iter().zip(&self.closed.counts) {
@@ -58,7 +74,39 @@ impl Sockets {
         }
     }
 
-    #[cfg(feature = "std")]
+    pub(crate) fn set_lineage(&self, inode: u64, parent: Option<&Self>) {
+        self.lineage[0].store(inode, Relaxed);
+        self.lineage[1].store(parent.map_or(0, |parent| parent.lineage[0].load(Relaxed)), Relaxed);
+    }
+
+    /// The inode of the page that this one reports to, by the process's own word.
+    pub fn parent(&self) -> u64 {
+        self.lineage[1].load(Relaxed)
+    }
+
+    /// Adds what has not been reported yet to the parent's page. If the process `is_ending`, so are its open connections.
+    pub fn report_to(&self, parent: &Self, is_ending: bool) {
+        let Sums(mut sums) = self.sums();
+        for row in self.rows().iter().filter(|row| is_ending && row.status().is_some()) {
+            sums[COUNTERS + row.ending()] = sums[COUNTERS + row.ending()].wrapping_add(1);
+        }
+        for ((sum, reported), total) in
+            sums.into_iter().zip(&self.reported).zip(&parent.children).filter(|it| it.0.0 > 0)
+        {
+            total.fetch_add(sum.saturating_sub(reported.fetch_max(sum, Relaxed)), Relaxed);
+        }
+    }
+
+    /// The sums of its own connections and of its children's reports. The closed rows are read first, so a sum that races
+    /// with [`retire`](Self::retire) is too low for a moment, and not too high.
+    pub(crate) fn sums(&self) -> Sums {
+        let mut sums = self.children.each_ref().map(|sum| sum.load(Relaxed));
+        let add = |(sum, count): (&mut u64, &AtomicU64)| *sum = sum.wrapping_add(count.load(Relaxed));
+        sums.iter_mut().zip(self.closed.counts.iter().chain(&self.endings)).for_each(add);
+        self.rows().iter().for_each(|row| sums.iter_mut().zip(&row.counts).for_each(add));
+        Sums(sums)
+    }
+
     pub(crate) fn rows(&self) -> &[Record] {
         &self.rows[..ROWS.min(self.rows_in_use.load(Relaxed) as usize)]
     }
@@ -126,7 +174,7 @@ pub enum Counter {
 pub struct Record {
     /// The descriptor, the reason's code << 32, and `OPEN`.
     status: AtomicU64,
-    counts: [AtomicU64; 7],
+    counts: [AtomicU64; COUNTERS],
 }
 
 impl Record {
@@ -145,6 +193,12 @@ impl Record {
     pub fn describe(&self, fd: i32, reason: Option<Reason>) {
         let code = reason.map_or(0, |reason| reason as u64);
         self.status.store(OPEN | code << 32 | u64::from(fd as u32), Relaxed);
+    }
+
+    /// The code under which its connection would count if it closed now.
+    fn ending(&self) -> usize {
+        let promoted = self.get(Counter::RingIn) > 0 || self.get(Counter::RingOut) > 0;
+        self.status().and_then(|(_, reason)| reason).filter(|_| !promoted).map_or(0, |why| why as usize)
     }
 
     /// What `describe` was given, if the connection is open.

@@ -6,7 +6,7 @@ use tollfree_sys::fd::Owned;
 
 use crate::lock::Lock;
 use crate::table::Entry;
-use crate::{internal_fds, thread};
+use crate::{internal_fds, platform, thread};
 
 /// It also keeps rows from being retired by two threads at once.
 pub static FILE: Lock<Option<Owned>> = Lock::new(None);
@@ -14,8 +14,9 @@ pub static FILE: Lock<Option<Owned>> = Lock::new(None);
 /// Makes the page, so that a server can be found and switched before its first connection.
 pub fn publish() {
     let mut file = FILE.lock();
-    if let Some(made) = own::create() {
-        *file = internal_fds::copy(made.raw(), Entry::VACANT);
+    if !own::has_tried() {
+        *file = own::create().and_then(|made| internal_fds::copy(made.raw(), Entry::VACANT));
+        own::heed_lasting_switches(platform::settings().rendezvous.path());
     }
 }
 

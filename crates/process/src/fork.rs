@@ -75,7 +75,7 @@ fn before() {
         }
         socket.hold_for_fork();
     }
-    if own::has_inherited() {
+    if own::inherited().is_some() {
         // A server that became a daemon by forking needs a page again, so that its workers have switches to follow.
         counters::publish();
     }

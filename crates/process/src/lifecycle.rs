@@ -2,7 +2,7 @@
 
 use core::ffi::c_int;
 
-use tollfree_observe::Reason;
+use tollfree_observe::{Reason, own};
 use tollfree_socket::Guard;
 use tollfree_sys::Result;
 use tollfree_sys::fork::Stage;
@@ -119,6 +119,7 @@ pub fn depart(for_good: bool) {
                 entry.get::<Socket>().inspect(|socket| socket.depart(for_good));
                 entry.get::<Set>().inspect(|set| set.state.lock().depart());
             }
+            own::report_to_parent(for_good);
         });
     }
 }

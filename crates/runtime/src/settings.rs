@@ -42,7 +42,11 @@ pub fn counters_page() -> Option<&'static Sockets> {
     own::page().or_else(|| {
         settings();
         fork::register_with_libc(Stage::Counters, &Handlers { before: || (), after: after_fork });
-        own::create().map(|file| PAGE_FILE.store(file.into_raw(), Relaxed)).and(own::page())
+        if !own::has_tried() {
+            own::create().into_iter().for_each(|file| PAGE_FILE.store(file.into_raw(), Relaxed));
+            own::heed_lasting_switches(settings().rendezvous.path());
+        }
+        own::page()
     })
 }
 

@@ -47,6 +47,11 @@ fn add_within(counter: &AtomicU64, more: u64, limit: u64) -> bool {
     counter.fetch_update(Relaxed, Relaxed, |total| Some(total + more).filter(|&total| total <= limit)).is_ok()
 }
 
+/// Shows an operator what is in use, after each change.
+fn show_memory() {
+    tollfree_observe::own::page().inspect(|page| page.memory.store(IN_USE.load(Relaxed), Relaxed));
+}
+
 impl Allowance {
     /// What every promoted connection counts.
     const LEAN: u64 = 32 << 10;
@@ -60,6 +65,7 @@ impl Allowance {
             CHANNELS.fetch_sub(1, Relaxed);
             return None;
         }
+        show_memory();
         Some(Self { is_wide: AtomicBool::new(false) })
     }
 
@@ -67,6 +73,7 @@ impl Allowance {
     pub(crate) fn widen(&self, limit: u64) -> bool {
         let is_wide = self.is_wide.load(Relaxed) || add_within(&IN_USE, Self::WIDE, limit);
         self.is_wide.store(is_wide, Relaxed);
+        show_memory();
         is_wide
     }
 
@@ -74,6 +81,7 @@ impl Allowance {
     pub(crate) fn narrow(&self) {
         if self.is_wide.swap(false, Relaxed) {
             IN_USE.fetch_sub(Self::WIDE, Relaxed);
+            show_memory();
         }
     }
 }
@@ -83,6 +91,7 @@ impl Drop for Allowance {
         self.narrow();
         IN_USE.fetch_sub(Self::LEAN, Relaxed);
         CHANNELS.fetch_sub(1, Relaxed);
+        show_memory();
     }
 }
 

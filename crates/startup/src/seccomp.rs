@@ -112,6 +112,7 @@ const CALLS_WITH_ARGUMENTS: &[(c_long, [c_int; 4])] = &[
     // With no descriptor and no time-out it would wait for ever.
     (SYS_ppoll, [BAD, 1, 0, 0]),
     (SYS_prlimit64, [0, RLIMIT_NOFILE as c_int, BAD, 0]),
+    (SYS_prlimit64, [0, RLIMIT_LOCKS as c_int, 0, 0]),
 ];
 
 /// What the tracer and the image need besides. Many filters that allow the library kill for `ptrace`.

@@ -1,7 +1,9 @@
 //! `tollfree ctl`: changing a running process through its pages. It takes each change in at its next call.
 
 mod change;
+mod lasting;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -10,7 +12,8 @@ use serde_json::{Value, json};
 use tollfree_observe::group::{Group, Place, Pool, SETS};
 
 use self::change::{Change, Setting};
-use crate::inspect::{self, PoolSample, Target};
+use crate::failure;
+use crate::inspect::{self, PoolSample, Subject, Target, processes};
 use crate::text::{self, printable};
 
 /// The end of the help.
@@ -28,14 +31,15 @@ MODE is adaptive, none, any, some:COUNT:TIME or all:TIME, where TIME is such as 
 
 /// What follows `tollfree ctl`.
 #[derive(Args)]
+#[command(override_usage = "tollfree ctl [OPTIONS] <PID|UNIT|CONTAINER|PROGRAM|--all> <CHANGE>...")]
 pub struct Options {
-    /// The process
-    #[arg(value_parser = text::parse_pid)]
-    pid: u32,
+    /// What to change it in, unless that is --all, and then the changes; if one is wrong, none is made
+    #[arg(value_name = "SUBJECT|CHANGE", required = true)]
+    words: Vec<String>,
 
-    /// What to change; if one is wrong, none is made
-    #[arg(value_name = "off|on|KEY=VALUE", required = true, value_parser = Change::parse)]
-    changes: Vec<Change>,
+    /// Change every process that you may control; `off` also holds for those that start later, until `on`
+    #[arg(long, conflicts_with = "alone")]
+    all: bool,
 
     /// Leave out its descendants
     #[arg(long)]
@@ -47,33 +51,87 @@ pub struct Options {
 }
 
 pub fn apply(options: &Options) -> io::Result<()> {
-    let mut targets = inspect::family_in_use(options.pid, options.alone)?;
-    options.changes.iter().try_for_each(|change| check(change, &targets)).map_err(io::Error::other)?;
-    let mut done = Vec::new();
-    // A child that made its page during one pass may have copied its parent's old switches, so look once more.
-    for _ in 0..2 {
-        for target in &targets {
-            let made: Vec<_> = options.changes.iter().filter(|change| make(change, target)).collect();
-            if !made.is_empty() && done.iter().all(|(pid, _, _)| *pid != target.pid) {
-                done.push((target.pid, target.name.clone(), made.iter().map(ToString::to_string).collect::<Vec<_>>()));
-            }
-        }
-        targets = inspect::family(options.pid, options.alone).unwrap_or_default();
+    let (subject, changes) = parse(options).map_err(io::Error::other)?;
+    let open = || match &subject {
+        Some(subject) => inspect::open_all(subject, options.alone).map(|targets| (targets, Vec::new())),
+        None => Ok(inspect::open_host()),
+    };
+    let switch = changes.iter().rev().find_map(|change| if let Change::Off(off) = change { Some(*off) } else { None });
+    let (mut targets, mut problems) = open()?;
+    if subject.is_some()
+        && !targets.iter().any(|it| it.has_pages() || (switch.is_some() && processes::is_launched(it.pid)))
+    {
+        return Err(inspect::not_in_use(&targets[0]));
     }
-    if options.json {
-        let processes = done.iter().map(|(pid, name, made)| json!({"pid": pid, "name": name, "changes": made}));
+    changes.iter().try_for_each(|change| check(change, &targets)).map_err(io::Error::other)?;
+    problems.extend(switch.filter(|_| options.all).and_then(|off| lasting::switch_host(off).err()));
+    let mut done = BTreeMap::new();
+    change_each(&targets, &changes, switch, &mut done);
+    // A process that made its page meanwhile may have copied its parent's old switches, so look once more.
+    targets = open().unwrap_or_default().0;
+    change_each(&targets, &changes, switch, &mut done);
+    if switch == Some(false) && lasting::is_host_off() {
+        let whose = if options.all { "root's " } else { "" };
+        failure::warn(format_args!("new processes still start switched off, until {whose}'tollfree ctl --all on'"));
+    }
+    report(&done, switch.filter(|_| options.all && problems.is_empty()), options.json)?;
+    let last = problems.pop();
+    problems.iter().for_each(failure::warn);
+    last.map_or(Ok(()), |error| Err(io::Error::other(format!("not all was changed: {error}"))))
+}
+
+fn parse(options: &Options) -> Result<(Option<Subject>, Vec<Change>), String> {
+    let invalid = |word: &str, why: &str| format!("invalid value '{}': {why}", printable(word));
+    let (subject, changes) = options.words.split_at(usize::from(!options.all));
+    if changes.is_empty() {
+        return Err("name a process or --all, and then a change, as in 'tollfree ctl nginx off'".into());
+    }
+    let subject = subject.first().map(|word| Subject::parse(word).map_err(|why| invalid(word, why))).transpose()?;
+    let changes = changes.iter().map(|word| Change::parse(word).map_err(|why| invalid(word, &why)));
+    Ok((subject, changes.collect::<Result<_, _>>()?))
+}
+
+/// The name of each process that was changed, and its changes, by pid.
+type Done = BTreeMap<u32, (String, Vec<String>)>;
+
+/// `switch` is the last `off` or `on` among the changes.
+fn change_each(targets: &[Target], changes: &[Change], switch: Option<bool>, done: &mut Done) {
+    for target in targets {
+        // A launched process that has no page yet may start the workers, or become one.
+        let is_switched = switch.is_some() && (target.has_pages() || processes::is_launched(target.pid));
+        if let Some(off) = switch.filter(|&off| is_switched || !off)
+            && let Err(error) = lasting::switch_process(target.pid, off)
+            && !done.contains_key(&target.pid)
+        {
+            failure::warn(format_args!(
+                "the switch will not reach new programs that {} starts: {error}",
+                target.title()
+            ));
+        }
+        let made =
+            changes.iter().filter(|change| make(change, target) || (is_switched && matches!(change, Change::Off(_))));
+        let made: Vec<_> = made.map(ToString::to_string).collect();
+        if !made.is_empty() {
+            done.insert(target.pid, (target.name.clone(), made));
+        }
+    }
+}
+
+fn report(done: &Done, host_is_off: Option<bool>, json: bool) -> io::Result<()> {
+    if json {
+        let processes = done.iter().map(|(pid, (name, made))| json!({"pid": pid, "name": name, "changes": made}));
         return text::print_json(json!({"processes": processes.collect::<Value>()}));
     }
-    let line = |(pid, name, made): &(u32, String, Vec<String>)| {
-        printable(&format!("{name} (pid {pid}): {}", made.join(" "))) + "\n"
-    };
-    text::print(&done.iter().map(line).collect::<String>())
+    let lines =
+        done.iter().map(|(&pid, (name, made))| format!("{}: {}\n", text::title(name, pid), printable(&made.join(" "))));
+    let host = host_is_off.filter(|&off| off).map(|_| "new processes: off, until 'tollfree ctl --all on'\n".into());
+    text::print(&lines.chain(host).collect::<String>())
 }
 
 /// Says why a change would reach nothing, or cannot be made.
 fn check(change: &Change, targets: &[Target]) -> Result<(), String> {
     let Change::Pool(path, setting) = change else {
-        let any = targets.iter().any(|target| !target.sockets.is_empty());
+        let any = matches!(change, Change::Off(_)) || targets.iter().any(|target| !target.sockets.is_empty());
         return if any { Ok(()) } else { Err(format!("'{change}' is for a process that has mapped sockets")) };
     };
     let groups = || targets.iter().flat_map(|target| &target.groups).map(|found| &*found.page);

@@ -18,16 +18,20 @@ pub use self::causes::{Cause, Finding};
 use self::probes::Delays;
 pub use self::probes::obstacle_in_process;
 use crate::failure::Failure;
-use crate::inspect::{self, Sample, Target};
+use crate::inspect::{self, Sample, Subject};
 use crate::run;
 use crate::text::{self, printable};
 
 /// What follows `tollfree doctor`.
 #[derive(Args)]
 pub struct Options {
-    /// A process to watch with its descendants, or a program to look at without running it
-    #[arg(value_name = "PID|PROGRAM")]
+    /// What to watch with its descendants, or a program to look at without running it
+    #[arg(value_name = Subject::SPELLING)]
     subject: OsString,
+
+    /// Watch the running processes with this name, even if a program in PATH has it too
+    #[arg(long)]
+    running: bool,
 
     /// How long to watch a process
     #[arg(long = "for", value_name = "TIME", default_value = "1s", value_parser = text::parse_period)]
@@ -51,18 +55,19 @@ struct Report {
 /// The process must have only one thread.
 #[allow(unsafe_code)] // It tries the seccomp filters in a child that is forked without libc.
 pub unsafe fn examine(options: &Options) -> Result<ExitCode, Failure> {
-    let digits = options
-        .subject
-        .to_str()
-        .map(str::trim)
-        .filter(|text| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit()));
-    let report = match digits {
-        Some(digits) => {
-            let pid = digits.parse().map_err(|_| Failure::own(format!("there is no process {digits}")))?;
-            watch(pid, options.period).map_err(Failure::own)?
-        }
-        // SAFETY: the caller answers for the threads, and nothing here starts one.
-        None => examine_program(&options.subject, |filters| unsafe { run::allows_tollfree(filters) })?,
+    let name = options.subject.as_os_str();
+    let is_file = || !options.running && (name.as_encoded_bytes().contains(&b'/') || program::locate(name).is_ok());
+    let subject = Subject::parse(&name.to_string_lossy()).map_err(Failure::own)?;
+    let report = if matches!(subject, Subject::Name(_)) && is_file() {
+        // SAFETY: the caller answers for the threads, and nothing has started one.
+        examine_program(name, |filters| unsafe { run::allows_tollfree(filters) })?
+    } else {
+        watch(&subject, options.period).map_err(|error| match subject {
+            Subject::Name(_) if !options.running && error.kind() == io::ErrorKind::NotFound => {
+                Failure::own(format_args!("{error}, and it is not in PATH"))
+            }
+            _ => Failure::own(error),
+        })?
     };
     let no_gain = !report.gaining && report.findings.iter().any(|finding| finding.cause.prevents_gain());
     let (verdict, sentence) = match (report.gaining, no_gain) {
@@ -100,8 +105,9 @@ fn examine_program(name: &OsStr, allows_tollfree: impl FnOnce(Filters) -> bool) 
     })
 }
 
-fn watch(pid: u32, period: Duration) -> io::Result<Report> {
-    let (title, targets) = (Target::open(pid)?.title(), inspect::family(pid, false)?);
+fn watch(subject: &Subject, period: Duration) -> io::Result<Report> {
+    let all = inspect::open_all(subject, false)?;
+    let (pid, title, targets) = (all[0].pid, all[0].title(), inspect::owners(all));
     if targets.is_empty() {
         return Ok(Report { title, gaining: false, findings: probes::without_counters(pid).into_iter().collect() });
     }

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use serde_json::{Map, Value};
 
+use super::sandbox::Need;
 use crate::failure::Failure;
 use crate::text::{JSON_VERSION, quote};
 
@@ -17,33 +18,44 @@ pub(super) fn shell(variables: &[(OsString, OsString)]) -> Vec<u8> {
         .collect()
 }
 
-/// A unit's drop-in. `Environment=` reads C escapes and `%` specifiers, and gives `$` no meaning.
-pub(super) fn drop_in(variables: &[(OsString, OsString)]) -> Result<String, Failure> {
+/// A unit's drop-in.
+pub(super) fn drop_in(variables: &[(OsString, OsString)], needs: &[Need]) -> Result<String, Failure> {
     let mut unit = String::from("[Service]\n");
     for (name, value) in variables {
-        let _ = write!(unit, "Environment=\"{}=", name.display());
-        for character in text(name, value, "systemd")?.chars() {
-            match character {
-                '%' => unit.push_str("%%"),
-                '"' | '\\' => unit.extend(['\\', character]),
-                _ if character.is_ascii_control() => _ = write!(unit, "\\x{:02x}", u32::from(character)),
-                // systemd would skip the line, and so drop an `--except`.
-                _ if is_noncharacter(character) => return Err(not_text(name, value, "systemd")),
-                _ => unit.push(character),
-            }
+        let text = text(name, value, "systemd")?;
+        // systemd would skip the line, and so drop an `--except`.
+        if text.contains(is_noncharacter) {
+            return Err(not_text(name, value, "systemd"));
         }
-        unit.push_str("\"\n");
+        let _ = writeln!(unit, "Environment=\"{}={}\"", name.display(), escaped(text));
     }
+    needs.iter().for_each(|Need { why, setting }| _ = writeln!(unit, "# {why}\n{setting}"));
     Ok(unit)
 }
 
+/// Text for between double quotes, where systemd reads C escapes and `%` specifiers, and gives `$` no meaning.
+pub(super) fn escaped(text: &str) -> String {
+    let mut escaped = String::new();
+    for character in text.chars() {
+        match character {
+            '%' => escaped.push_str("%%"),
+            '"' | '\\' => escaped.extend(['\\', character]),
+            _ if character.is_ascii_control() => _ = write!(escaped, "\\x{:02x}", u32::from(character)),
+            _ => escaped.push(character),
+        }
+    }
+    escaped
+}
+
 /// One JSON object, with its version first.
-pub(super) fn json(variables: &[(OsString, OsString)]) -> Result<String, Failure> {
+pub(super) fn json(variables: &[(OsString, OsString)], needs: Option<&[Need]>) -> Result<String, Failure> {
     let mut object = Map::new();
     for (name, value) in variables {
         object.insert(name.display().to_string(), text(name, value, "JSON")?.into());
     }
-    Ok(format!("{{\"version\":{JSON_VERSION},\"variables\":{}}}\n", Value::Object(object)))
+    let settings = needs.map(|needs| Value::from_iter(needs.iter().map(|need| need.setting.as_str())));
+    let settings = settings.map(|settings| format!(",\"settings\":{settings}")).unwrap_or_default();
+    Ok(format!("{{\"version\":{JSON_VERSION},\"variables\":{}{settings}}}\n", Value::Object(object)))
 }
 
 fn text<'a>(name: &OsStr, value: &'a OsStr, reader: &str) -> Result<&'a str, Failure> {

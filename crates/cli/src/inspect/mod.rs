@@ -7,6 +7,7 @@ mod groups;
 pub mod processes;
 mod sample;
 mod service;
+mod subject;
 
 use std::collections::HashSet;
 use std::io::{self, ErrorKind};
@@ -20,7 +21,8 @@ pub use self::groups::{GroupSample, PoolSample, spell_cpus, spell_wait};
 use self::processes::{is_launched, pids};
 pub use self::sample::Sample;
 pub use self::service::{Names, Service};
-use crate::text;
+pub use self::subject::Subject;
+use crate::{failure, text};
 
 /// A process, and the pages that it has.
 pub struct Target {
@@ -64,47 +66,68 @@ impl Target {
     }
 }
 
-/// A process and, unless it is wanted `alone`, its descendants: those of them that have pages.
-pub fn family(pid: u32, alone: bool) -> io::Result<Vec<Target>> {
-    let mut targets = vec![Target::open(pid)?];
-    if processes::stat(pid).is_some_and(|stat| stat.state == 'Z' && stat.num_threads == 1) {
-        return Err(io::Error::new(ErrorKind::NotFound, format!("process {pid} has ended")));
-    }
-    for descendant in if alone { Vec::new() } else { processes::with_descendants(&[pid]).split_off(1) } {
-        match Target::open(descendant) {
+/// The processes of a subject that may be inspected, with pages or without. There is at least one.
+pub fn open_all(subject: &Subject, alone: bool) -> io::Result<Vec<Target>> {
+    let (mut targets, mut errors) = (Vec::new(), Vec::new());
+    for pid in subject.pids(alone)? {
+        let has_ended = || processes::stat(pid).is_some_and(|stat| stat.state == 'Z' && stat.num_threads == 1);
+        match Target::open(pid) {
+            Ok(_) if *subject == Subject::Pid(pid) && has_ended() => {
+                return Err(io::Error::new(ErrorKind::NotFound, format!("process {pid} has ended")));
+            }
             Ok(target) => targets.push(target),
-            Err(error) if error.kind() == ErrorKind::NotFound => {}
-            Err(error) => eprintln!("tollfree: left out: {error}"),
+            Err(error) if *subject == Subject::Pid(pid) => return Err(error),
+            Err(error) => errors.extend((error.kind() != ErrorKind::NotFound).then_some(error)),
         }
     }
-    Ok(owners(targets.into_iter()))
+    if targets.is_empty() {
+        return Err(errors
+            .pop()
+            .unwrap_or_else(|| io::Error::new(ErrorKind::NotFound, format!("{subject} has ended"))));
+    }
+    errors.iter().for_each(|error| failure::warn(format_args!("left out: {error}")));
+    Ok(targets)
 }
 
 /// The processes that have pages. One that several hold, after a `fork`, is the first's.
-fn owners(targets: impl Iterator<Item = Target>) -> Vec<Target> {
+pub fn owners(targets: impl IntoIterator<Item = Target>) -> Vec<Target> {
     let mut seen = HashSet::new();
     let own_pages = |mut target: Target| {
         target.sockets.retain(|found| seen.insert(found.inode));
         target.groups.retain(|found| seen.insert(found.inode));
         target
     };
-    targets.map(own_pages).filter(Target::has_pages).collect()
+    targets.into_iter().map(own_pages).filter(Target::has_pages).collect()
 }
 
-/// Like [`family`], but it is an error if there are none.
-pub fn family_in_use(pid: u32, alone: bool) -> io::Result<Vec<Target>> {
-    let targets = family(pid, alone)?;
-    if targets.is_empty() {
-        let why = match is_launched(pid) {
-            true => "has the library loaded, but keeps no counters",
-            false => "does not use tollfree",
-        };
-        return Err(io::Error::other(format!("{} {why}: try 'tollfree doctor {pid}'", Target::open(pid)?.title())));
+/// The processes of a subject that have pages. It is an error if there are none.
+pub fn in_use(subject: &Subject, alone: bool) -> io::Result<Vec<Target>> {
+    let targets = open_all(subject, alone)?;
+    if targets.iter().any(Target::has_pages) { Ok(owners(targets)) } else { Err(not_in_use(&targets[0])) }
+}
+
+/// The error for a process that has no pages.
+pub fn not_in_use(target: &Target) -> io::Error {
+    let why = match is_launched(target.pid) {
+        true => "is launched, but keeps no counters, as it does from its first use of a socket",
+        false => "does not use tollfree",
+    };
+    io::Error::other(format!("{} {why}: try 'tollfree doctor {}'", target.title(), target.pid))
+}
+
+/// Every process that this user may inspect, and the errors of those whose pages are of another version.
+pub fn open_host() -> (Vec<Target>, Vec<io::Error>) {
+    let (mut targets, mut errors) = (Vec::new(), Vec::new());
+    for outcome in pids().map(Target::open) {
+        match outcome {
+            Ok(target) => targets.push(target),
+            Err(error) => errors.extend((error.kind() == ErrorKind::InvalidData).then_some(error)),
+        }
     }
-    Ok(targets)
+    (targets, errors)
 }
 
 /// Every process that has pages and that this user may inspect.
 pub fn everything() -> Vec<Target> {
-    owners(pids().filter_map(|pid| Target::open(pid).ok()))
+    owners(open_host().0)
 }

@@ -1,9 +1,10 @@
 //! One process at one moment, and its form in JSON.
 
 use std::collections::HashMap;
+use std::ptr;
 
 use serde_json::{Value, json};
-use tollfree_observe::{Connection, Counts, Reason, Snapshot};
+use tollfree_observe::{Connection, Counts, Reason, Snapshot, Sockets};
 
 use super::{Addresses, Ends, GroupSample, Target};
 use crate::text::{self, printable};
@@ -18,12 +19,20 @@ pub struct Sample {
 
 impl Sample {
     pub fn take_all(targets: &[Target]) -> Vec<Self> {
-        let mut addresses = Addresses::default();
-        targets.iter().map(|target| Self::take(target, &mut addresses)).collect()
+        let (mut addresses, mut children) = (Addresses::default(), HashMap::<_, Vec<_>>::new());
+        for found in targets.iter().flat_map(|target| &target.sockets) {
+            children.entry(found.page.parent()).or_default().push(&*found.page);
+        }
+        targets.iter().map(|target| Self::take(target, &children, &mut addresses)).collect()
     }
 
-    fn take(target: &Target, addresses: &mut Addresses) -> Self {
-        let mut sockets = Snapshot::take(target.sockets.iter().map(|found| &*found.page));
+    /// `children` has the pages that report to each page, by its inode.
+    fn take<'a>(target: &'a Target, children: &HashMap<u64, Vec<&'a Sockets>>, addresses: &mut Addresses) -> Self {
+        let living = |page: &Sockets| {
+            let found = target.sockets.iter().find(|found| ptr::eq(&*found.page, page));
+            found.and_then(|found| children.get(&found.inode)).cloned().unwrap_or_default()
+        };
+        let mut sockets = Snapshot::with_ended_children(target.sockets.iter().map(|found| &*found.page), living);
         sockets.iter_mut().for_each(|sockets| sockets.connections.sort_by_key(|connection| connection.fd));
         let numbers = sockets.iter().flat_map(|sockets| &sockets.connections).map(|connection| connection.fd);
         let table = numbers.clone().next().and_then(|_| addresses.table(target.pid));
@@ -80,6 +89,7 @@ impl Sample {
             json!({
                 "on": !sockets.off,
                 "spin": if sockets.spin { "auto" } else { "off" },
+                "ring_memory_bytes": sockets.memory,
                 "totals": counts(&sockets.totals),
                 "closed": closed.collect::<Value>(),
                 "connections": sockets.connections.iter().map(connection).collect::<Value>(),

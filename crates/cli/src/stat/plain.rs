@@ -29,12 +29,13 @@ fn connections(sample: &Sample, sockets: &Snapshot) -> String {
         [">FD", "ADDRESS", ">RING IN", ">RING OUT", ">KERNEL IN", ">KERNEL OUT", ">WAKES", ">SPIN", ">SPILLS", "STATE"];
     let closed = sockets.closed.iter().map(|&(reason, count)| format!("  {count} closed, {}\n", state(reason)));
     format!(
-        ": {}, spin {}; {} of {} open connections promoted; {} of bytes by ring\n{}{}",
+        ": {}, spin {}; {} of {} open connections promoted; {} of bytes by ring; {} of rings\n{}{}",
         if sockets.off { "off" } else { "on" },
         if sockets.spin { "auto" } else { "off" },
         sample.promoted(),
         sockets.connections.len(),
         share(sockets.totals.by_ring(), sockets.totals.by_ring().saturating_add(sockets.totals.by_kernel())),
+        bytes(sockets.memory),
         table(2, &headings, &rows),
         closed.collect::<String>(),
     )

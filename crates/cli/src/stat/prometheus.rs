@@ -1,14 +1,18 @@
 //! Counters in Prometheus's text format. Connections come and go too fast to be series, so they are summed by process.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 
-use tollfree_observe::{Reason, Snapshot};
+use tollfree_observe::{Counts, Reason, Snapshot};
 
 use crate::inspect::{GroupSample, Sample};
 
 /// Each metric's name, type and help.
-const METRICS: [(&str, &str, &str); 13] = [
+const METRICS: [(&str, &str, &str); 18] = [
+    ("host_off", "gauge", "Whether 'tollfree ctl --all off' holds."),
+    ("processes", "gauge", "Processes that use tollfree, by whether they are switched on."),
+    ("unreadable_processes", "gauge", "Processes whose counters are of another version of tollfree."),
+    ("lost_connections", "gauge", "Open connections that were promoted and are back in the kernel, by reason."),
+    ("ring_memory_bytes", "gauge", "Shared memory that counts against --max-memory."),
     ("on", "gauge", "Whether connections may leave the kernel."),
     ("connections", "gauge", "Open connections, by state: promoted, or the reason that they are not."),
     ("closed_connections_total", "counter", "Closed connections, by state."),
@@ -24,38 +28,72 @@ const METRICS: [(&str, &str, &str); 13] = [
     ("group_batch_size", "histogram", "Calls sent together."),
 ];
 
+/// A metric, and the labels that tell its series apart within one process or service. Each starts with a comma.
+pub type Series = (&'static str, String);
+
+/// The counters of sockets. Time is in nanoseconds until it is printed.
+pub fn counters(counts: &Counts, closed: &[(Option<Reason>, u64)]) -> Vec<(Series, u64)> {
+    let bytes = |route, direction| ("bytes_total", format!(",route=\"{route}\",direction=\"{direction}\""));
+    let mut series = vec![
+        (bytes("ring", "in"), counts.ring_in),
+        (bytes("ring", "out"), counts.ring_out),
+        (bytes("kernel", "in"), counts.kernel_in),
+        (bytes("kernel", "out"), counts.kernel_out),
+        (("doorbells_total", String::new()), counts.doorbells),
+        (("spin_seconds_total", String::new()), counts.spin_ns),
+        (("spills_total", String::new()), counts.spills),
+    ];
+    series.extend(closed.iter().map(|&(reason, count)| (("closed_connections_total", state(reason)), count)));
+    series
+}
+
+/// The gauges of one process's sockets.
+pub fn gauges(sockets: &Snapshot) -> Vec<(Series, u64)> {
+    let mut tally = BTreeMap::from([(("connections", None), 0)]);
+    for connection in &sockets.connections {
+        *tally.entry(("connections", connection.reason)).or_default() += 1;
+        // Every connection leaves its rings on its way to being closed.
+        let is_lost = !matches!(connection.reason, None | Some(Reason::Closing)) && connection.counts.by_ring() > 0;
+        if is_lost {
+            *tally.entry(("lost_connections", connection.reason)).or_default() += 1;
+        }
+    }
+    let connections = tally.into_iter().map(|((metric, reason), count)| ((metric, state(reason)), count));
+    connections.chain([(("ring_memory_bytes", String::new()), sockets.memory)]).collect()
+}
+
+fn state(reason: Option<Reason>) -> String {
+    format!(",state=\"{}\"", reason.map_or("promoted", Reason::id))
+}
+
 /// The lines of each metric, which the format wants together.
 #[derive(Default)]
-struct Lines(BTreeMap<&'static str, String>);
+pub struct Lines(BTreeMap<String, String>);
 
 impl Lines {
-    fn add(&mut self, metric: &'static str, suffix: &str, labels: &str, value: impl Display) {
-        *self.0.entry(metric).or_default() += &format!("tollfree_{metric}{suffix}{{{labels}}} {value}\n");
+    pub fn add(&mut self, metric: &str, suffix: &str, labels: &str, value: u64) {
+        let value =
+            if metric.ends_with("_seconds_total") { (value as f64 / 1e9).to_string() } else { value.to_string() };
+        let labels = if labels.is_empty() { String::new() } else { format!("{{{labels}}}") };
+        *self.0.entry(metric.into()).or_default() += &format!("tollfree_{metric}{suffix}{labels} {value}\n");
+    }
+
+    pub fn finish(self) -> String {
+        let metric = |(name, kind, help): (&str, &str, &str)| {
+            Some(format!("# HELP tollfree_{name} {help}\n# TYPE tollfree_{name} {kind}\n{}", self.0.get(name)?))
+        };
+        METRICS.into_iter().filter_map(metric).collect()
     }
 
     fn sockets(&mut self, labels: &str, sockets: &Snapshot) {
-        let state = |reason: Option<Reason>| format!("{labels},state=\"{}\"", reason.map_or("promoted", Reason::id));
-        let mut open = BTreeMap::from([(None, 0)]);
-        sockets.connections.iter().for_each(|connection| *open.entry(connection.reason).or_default() += 1);
-        open.into_iter().for_each(|(reason, count)| self.add("connections", "", &state(reason), count));
-        sockets.closed.iter().for_each(|&(why, count)| self.add("closed_connections_total", "", &state(why), count));
-        let totals = sockets.totals;
-        for (route, direction, count) in [
-            ("ring", "in", totals.ring_in),
-            ("ring", "out", totals.ring_out),
-            ("kernel", "in", totals.kernel_in),
-            ("kernel", "out", totals.kernel_out),
-        ] {
-            self.add("bytes_total", "", &format!("{labels},route=\"{route}\",direction=\"{direction}\""), count);
+        for ((metric, own), value) in [gauges(sockets), counters(&sockets.totals, &sockets.closed)].concat() {
+            self.add(metric, "", &format!("{labels}{own}"), value);
         }
-        self.add("on", "", labels, u8::from(!sockets.off));
-        self.add("doorbells_total", "", labels, totals.doorbells);
-        self.add("spin_seconds_total", "", labels, totals.spin_ns as f64 / 1e9);
-        self.add("spills_total", "", labels, totals.spills);
+        self.add("on", "", labels, u64::from(!sockets.off));
     }
 
     fn group(&mut self, labels: &str, group: &GroupSample) {
-        self.add("group_clients", "", labels, group.clients.len());
+        self.add("group_clients", "", labels, group.clients.len() as u64);
         self.add("group_fibers", "", labels, group.fibers);
         self.add("group_calls_total", "", labels, group.calls);
         self.add("group_crossings_total", "", labels, group.crossings);
@@ -81,13 +119,10 @@ pub fn render(samples: &[Sample]) -> String {
             lines.group(&format!("{labels},group=\"{}\",index=\"{index}\"", quoted(&group.name)), group);
         }
     }
-    let metric = |(name, kind, help): (&str, &str, &str)| {
-        Some(format!("# HELP tollfree_{name} {help}\n# TYPE tollfree_{name} {kind}\n{}", lines.0.get(name)?))
-    };
-    METRICS.into_iter().filter_map(metric).collect()
+    lines.finish()
 }
 
 /// The format escapes only a backslash, a quote and a newline, so other control characters are spelled out first.
-fn quoted(name: &str) -> String {
+pub fn quoted(name: &str) -> String {
     crate::text::printable(name).replace('\\', "\\\\").replace('"', "\\\"")
 }

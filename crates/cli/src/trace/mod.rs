@@ -16,7 +16,7 @@ use tollfree_observe::trace;
 
 use self::source::Source;
 use self::summary::Summary;
-use crate::inspect;
+use crate::inspect::{self, Subject};
 use crate::text::{self, printable};
 
 /// A ring holds this much time at three million events a second.
@@ -29,9 +29,9 @@ const MOST_EVENTS: usize = 10_000_000;
 /// What follows `tollfree trace`.
 #[derive(Args)]
 pub struct Options {
-    /// The process
-    #[arg(value_parser = text::parse_pid)]
-    pid: u32,
+    /// The process, unit, container or program
+    #[arg(value_name = Subject::SPELLING, value_parser = Subject::parse)]
+    subject: Subject,
 
     /// How long to record
     #[arg(long = "for", value_name = "TIME", default_value = "1s", value_parser = text::parse_period)]
@@ -51,7 +51,7 @@ pub struct Options {
 }
 
 pub fn record(options: &Options) -> io::Result<()> {
-    let targets = inspect::family_in_use(options.pid, options.alone)?;
+    let targets = inspect::in_use(&options.subject, options.alone)?;
     let mut sources = Vec::new();
     for target in &targets {
         let sockets = target.sockets.iter().map(|found| Source::open(target, None, &found.page.trace, found.file()?));
@@ -59,7 +59,8 @@ pub fn record(options: &Options) -> io::Result<()> {
             target.groups.iter().map(|found| Source::open(target, Some(&found.page), &found.page.trace, found.file()?));
         sources.extend(sockets.chain(groups).collect::<io::Result<Vec<_>>>()?);
     }
-    let path = options.output.clone().unwrap_or_else(|| format!("tollfree-{}.json", options.pid).into());
+    let pid = if let Subject::Pid(pid) = options.subject { pid } else { targets[0].pid };
+    let path = options.output.clone().unwrap_or_else(|| format!("tollfree-{pid}.json").into());
     let name = path.to_string_lossy();
     let unwritable = |error| io::Error::other(format!("cannot write '{}': {error}", printable(&name)));
     let mut file = BufWriter::new(File::create_new(&path).map_err(unwritable)?);

@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use crate::scene::{json, source};
-use crate::support::{Process, TOLLFREE, needs, needs_root, plain};
+use crate::support::{Process, TOLLFREE, eventually, needs, needs_root, plain};
 
 const BOOT: &str =
     "mount -t tmpfs tmpfs /dev/shm; mount -t tmpfs -o mode=755 tmpfs /run; ip link set lo up; echo; exec cat";
@@ -78,6 +78,20 @@ impl Host {
     #[track_caller]
     pub fn json(&self, arguments: &[&str]) -> Value {
         json(&self.tollfree(&[arguments, &["--json"]].concat()))
+    }
+
+    /// Waits until a subject's busy connections are all promoted, or all in the kernel for this reason.
+    #[track_caller]
+    pub fn await_state(&self, subject: impl ToString, reason: Option<&str>) {
+        eventually(reason.unwrap_or("it is promoted"), || {
+            let (_, output, _) = self.attempt(&["stat", &subject.to_string(), "--json"]);
+            let report: Value = serde_json::from_str(&output).unwrap_or_default();
+            let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
+            let open =
+                list(&report["processes"]).into_iter().flat_map(|process| list(&process["sockets"]["connections"]));
+            let busy: Vec<_> = open.filter(|open| open["reason"] != "not-busy").collect();
+            !busy.is_empty() && busy.iter().all(|open| open["reason"].as_str() == reason)
+        });
     }
 
     /// Has a process show this path as its control group.

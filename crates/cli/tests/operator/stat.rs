@@ -79,7 +79,7 @@ fn a_process_that_is_gone_or_not_launched_is_named_as_such() {
 
     let mut idle = Process::start(&mut launched("cat"));
     idle.ask("started");
-    assert_each_command_says(idle.pid(), "keeps no counters", &READERS[..3]);
+    assert_each_command_says(idle.pid(), "keeps no counters", &[READERS[0], READERS[2]]);
 }
 
 #[test]
@@ -88,10 +88,10 @@ fn another_version_is_refused() {
         return;
     }
     let script = "import os, fcntl; fd = os.memfd_create('tollfree-counters', os.MFD_ALLOW_SEALING); \
-        os.write(fd, b'tollcnt\\x02'); fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK); print(flush=True); input()";
+        os.write(fd, b'tollcnt\\x01'); fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK); print(flush=True); input()";
     let mut process = Process::start(plain("python3").args(["-c", script]));
     process.line();
-    assert_each_command_says(process.pid(), "another tollfree version (layout 2; this reads 1)", &READERS);
+    assert_each_command_says(process.pid(), "another tollfree version (layout 1; this reads 2)", &READERS);
 }
 
 #[test]
