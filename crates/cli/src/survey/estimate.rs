@@ -13,10 +13,15 @@ const PER_BYTE: [f64; 2] = [0.05e-9, 1e-9];
 /// Below both of these rates, nearly every message has to wake its reader, which costs about what sending it did.
 const BUSY_MESSAGES: f64 = 5_000.0;
 const BUSY_BYTES: f64 = 50e6;
+/// A pair with less CPU time than this has pauses. Unless its messages come this fast, those outlast a spin, which is then lost.
+const FLAT_OUT: f64 = 0.8;
+const DENSE_MESSAGES: f64 = 40_000.0;
+/// The most that such spins cost: in seconds for each message, and in CPUs, since failed spins back off.
+const LOST_SPIN: [f64; 2] = [60e-6, 0.25];
 /// Unix sockets are busy if their queues differ this often between two looks.
 const BUSY_QUEUES: f64 = 0.1;
 /// The least part of the kernel's time that a busy pair saves.
-const LEAST: f64 = 0.3;
+const LEAST: f64 = 0.25;
 /// The most. It is above one, since a program's own code runs faster with the kernel out of its caches.
 const MOST: f64 = 1.4;
 /// A restart is not recommended unless the kernel has this part of the pair's CPU time.
@@ -56,7 +61,7 @@ pub struct Load {
     pub system: f64,
 }
 
-/// The CPUs that would be saved.
+/// The CPUs that would be saved. Less than zero is a cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Saving {
     pub least: f64,
@@ -89,8 +94,11 @@ impl Load {
             // With no count of messages, all of the system time may be for something else.
             None => (part * self.system, 0.0, self.activity >= BUSY_QUEUES),
         };
-        let is_worthwhile = is_busy && kernel > WORTHWHILE * self.cpu;
-        let least = if is_worthwhile { least.min(LEAST * kernel) } else { 0.0 };
+        let messages = self.traffic.map(|traffic| traffic.promotable);
+        let has_no_pauses = self.cpu >= FLAT_OUT || messages >= Some(DENSE_MESSAGES);
+        let is_worthwhile = is_busy && has_no_pauses && kernel > WORTHWHILE * self.cpu;
+        let lost = messages.map_or(self.cpu, |messages| messages * LOST_SPIN[0]).min(LOST_SPIN[1]);
+        let least = if is_worthwhile { least.min(LEAST * kernel) } else { 0.0 - lost };
         Saving { least, most: (MOST * kernel).min(self.cpu), is_worthwhile }
     }
 }
@@ -115,9 +123,11 @@ mod tests {
     }
 
     #[test]
-    fn a_quiet_pair_and_one_that_computes_are_not_recommended() {
-        for load in [load(2_000.0, 2_000.0, 0.1, 0.05), load(6_000.0, 6_000.0, 2.0, 0.1)] {
-            assert!(!load.saving().is_worthwhile && load.saving().least == 0.0, "{load:?}");
+    fn a_quiet_pair_a_paced_one_and_one_that_computes_are_not_recommended() {
+        for load in
+            [load(2_000.0, 2_000.0, 0.1, 0.05), load(20_000.0, 20_000.0, 0.5, 0.3), load(6_000.0, 6_000.0, 2.0, 0.1)]
+        {
+            assert!(!load.saving().is_worthwhile && load.saving().least < 0.0, "{load:?}");
         }
     }
 

@@ -81,8 +81,7 @@ impl Judge {
         let step = |end: usize| pids[end].filter(|_| may_gain && !launched[end]);
         let steps = [0, 1].map(|end| step(end).map(|pid| advice::launch(pid, pair.crosses_namespaces)));
         let services = ends.map(|end| end.service.as_ref().map(|service| self.names.of(service)));
-        let saving = if verdict == Verdict::NoGain { Some(Saving::default()) } else { may_gain.then_some(saving) };
-        Row { pair, services, verdict, saving, obstacles, steps }
+        Row { pair, services, verdict, saving: may_gain.then_some(saving), obstacles, steps }
     }
 
     fn obstacle_in_file(&mut self, pid: u32) -> Option<Finding> {

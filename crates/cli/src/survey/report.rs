@@ -110,7 +110,7 @@ fn cells(number: usize, row: &Row, seconds: f64) -> Vec<String> {
         life,
         format!("{:.2}", pair.load.cpu),
         match row.saving {
-            Some(saving) if saving.most < 0.005 => "0".into(),
+            Some(saving) if saving.most - saving.least < 0.005 => "0".into(),
             Some(saving) => format!("{:.2} to {:.2}", saving.least, saving.most),
             None => "-".into(),
         },

@@ -51,6 +51,7 @@ pub struct Options {
 }
 
 pub fn record(options: &Options) -> io::Result<()> {
+    crate::descriptors::raise_limit();
     let targets = inspect::in_use(&options.subject, options.alone)?;
     let mut sources = Vec::new();
     for target in &targets {

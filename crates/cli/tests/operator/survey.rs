@@ -57,7 +57,7 @@ fn short_connections_are_not_recommended_and_an_idle_pair_is_not_listed() {
     let _client = host.talker(&[], "short", "127.0.0.1:7000", "");
     let found = pair(&host, "127.0.0.1:7000", |pair| pair["closed_per_second"].as_f64() > Some(5.0));
     assert_eq!([&found["verdict"], &found["obstacles"][0]["cause"]], ["no-gain", "short-connections"]);
-    assert!(found["saving_cpus"]["most"] == 0.0 && found["server"]["apply"].is_null(), "{found}");
+    assert!(found["saving_cpus"].is_null() && found["server"]["apply"].is_null(), "{found}");
     assert!(found["lifetime_seconds"].as_f64() < Some(1.0), "{found}");
     assert!(!host.tollfree(&["survey", "--seconds", "100ms"]).contains(":7001"));
 }
