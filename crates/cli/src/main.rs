@@ -49,9 +49,9 @@ enum Command {
     /// Switch tollfree off or on in a running service or on the whole host, or change a setting
     #[command(after_help = ctl::KEYS)]
     Ctl(ctl::Options),
-    /// Say why a process or a program gains nothing, and what to do about it
+    /// Say whether a service gains and, if not, why and what to do about it
     ///
-    /// The status is 1 if there will be no gain.
+    /// The verdict is gaining, partial, unknown or no-gain. The status is 1 for no-gain.
     Doctor(doctor::Options),
     /// Record what a running process does, for Perfetto
     Trace(trace::Options),

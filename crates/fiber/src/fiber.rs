@@ -12,6 +12,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use corosensei::CoroutineResult;
+use tollfree_observe::group::Label;
 use tollfree_sys::arch::{prefetch, stack_pointer};
 
 use crate::allowances::Allowances;
@@ -75,6 +76,8 @@ pub struct Fiber {
     /// The time of the fiber's entry among the timers.
     pub timer: Cell<Option<Instant>>,
     pub identity: Cell<Option<Identity>>,
+    /// What `tollfree doctor` reads of a fiber that is stuck.
+    pub label: Cell<Label>,
     /// What the fiber may still take after a cancellation or a deadline. A cancellation starts them afresh.
     pub allowances: RefCell<Allowances>,
     /// The innermost open scope. This field and the next are back at their defaults when the fiber ends.
@@ -102,6 +105,7 @@ impl Fiber {
             wake_at: Cell::new(None),
             timer: Cell::new(None),
             identity: Cell::new(None),
+            label: Cell::default(),
             allowances: RefCell::new(Allowances::new()),
             cancel_scope: RefCell::new(None),
             sequential: Cell::new(false),

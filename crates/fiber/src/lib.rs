@@ -66,7 +66,7 @@ pub use parallel::chunks::Chunks;
 pub use parallel::parallel_for;
 pub use park::{expire, may_switch, park, sleep, wake, yield_now};
 pub use redirected::{redirected, replace_redirected};
-pub use running::{current_id, delivered, on_fiber, set_delivered, stack_limit};
+pub use running::{current_id, delivered, on_fiber, set_delivered, show_running, stack_limit};
 pub use schedule::policy::{Policy, Setting};
 pub use schedule::shares::MOST_SHARES;
 pub use schedule::{Schedule, policy_for};

@@ -3,7 +3,10 @@
 #![allow(unsafe_code)] // The pointer is followed.
 
 use std::cell::Cell;
+use std::mem::offset_of;
 use std::ptr;
+
+use tollfree_observe::group::Client;
 
 use crate::fiber::Fiber;
 use crate::id::FiberId;
@@ -53,6 +56,12 @@ pub(crate) fn as_no_fiber<T>(f: impl FnOnce() -> T) -> T {
 /// Its siblings must never run again: it no longer waits for those that borrow from it.
 pub(crate) unsafe fn forget_running() {
     RUNNING.set(ptr::null());
+}
+
+/// Tells readers of a client's row where to find the name of this thread's running fiber.
+pub fn show_running(row: &Client) {
+    row.label_offset.set(offset_of!(Fiber, label) as u64);
+    row.running.set(RUNNING.with(|running| running.as_ptr().addr()) as u64);
 }
 
 /// Whether the caller is a fiber.

@@ -252,7 +252,15 @@ pub struct Client {
     pub longest_round: Count,
     /// How many batches it has sent, by [class](BATCH_CLASSES).
     pub batches: [Count; BATCH_CLASSES],
+    /// The address, in its process, of the thread's pointer to its running fiber, or zero. A turn costs nothing more for it.
+    pub running: Count,
+    /// Where such a fiber has its [`Label`].
+    pub label_offset: Count,
 }
+
+/// What names a fiber to a reader of its process's memory: its serial number, and where it was spawned, as the address and
+/// length of a file's name and a line.
+pub type Label = [u64; 4];
 
 impl Client {
     /// Counts a batch of this many calls, which is not zero.

@@ -42,7 +42,7 @@ macro_rules! reasons {
 
 reasons! {
     Unknown = 1, "unknown": "a reason that this version does not know",
-    NotBusy = 2, "not-busy": "too few reads and writes so far; see --promote-after",
+    NotBusy = 2, "not-busy": "too few reads and writes so far",
     NoAnswer = 3, "no-answer": "the peer has not answered: it is not launched, or not busy",
     NotWaited = 4, "not-waited": "the program has not waited for it in libc's read, poll, select or epoll; make it wait there, and not in a raw system call",
     NotLocal = 5, "not-local": "its far end is not in this network namespace, and there is no rendezvous folder; see --rendezvous",

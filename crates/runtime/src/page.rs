@@ -58,7 +58,9 @@ impl GroupPage {
     /// The row of the client with this index. The caller is that client's thread.
     pub fn client_row(&self, index: usize, layout: &Layout, on_epoll: bool) -> Option<ClientRow> {
         let page = self.page.clone();
-        page.clients().get(index)?.thread.set(gettid().as_raw_pid() as u64);
+        let row = page.clients().get(index)?;
+        row.thread.set(gettid().as_raw_pid() as u64);
+        tollfree_fiber::show_running(row);
         if on_epoll && layout.try_uring {
             page.pools[0].set_place(Place::Refused);
         }

@@ -1,5 +1,6 @@
 //! `tollfree demo`: the same client and server, first on the kernel and then under `run`.
 
+mod crowding;
 mod measurement;
 mod peer;
 mod process;
@@ -16,9 +17,11 @@ use self::process::{Process, Route};
 /// Runs both passes, and prints them side by side.
 pub fn compare() -> io::Result<()> {
     writeln!(io::stderr(), "An ordinary client and server, two processes on loopback TCP:")?;
+    let before = crowding::Reading::take();
     let kernel = pass(Route::Kernel, "on the kernel", 1)?;
     let launched = pass(Route::Launched, "under `tollfree run`", 3)?;
-    io::stdout().write_all(report::render(&kernel, &launched).as_bytes())
+    let remark = before.and_then(|before| before.remark()).map(|remark| remark + "\n").unwrap_or_default();
+    io::stdout().write_all((report::render(&kernel, &launched) + &remark).as_bytes())
 }
 
 fn pass(route: Route, label: &str, first_step: u8) -> io::Result<Pass> {

@@ -4,6 +4,8 @@ mod causes;
 mod probes;
 mod program;
 mod rules;
+mod silence;
+mod verdict;
 
 use std::ffi::{OsStr, OsString};
 use std::process::ExitCode;
@@ -17,8 +19,9 @@ use tollfree_startup::seccomp::Filters;
 pub use self::causes::{Cause, Finding};
 use self::probes::Delays;
 pub use self::probes::obstacle_in_process;
+use self::verdict::{Evidence, Traffic, Verdict};
 use crate::failure::Failure;
-use crate::inspect::{self, Sample, Subject};
+use crate::inspect::{self, Sample, Subject, Target};
 use crate::run;
 use crate::text::{self, printable};
 
@@ -45,8 +48,7 @@ pub struct Options {
 /// What was found about one subject.
 struct Report {
     title: String,
-    /// Whether a gain was seen.
-    gaining: bool,
+    evidence: Evidence,
     findings: Vec<Finding>,
 }
 
@@ -69,29 +71,18 @@ pub unsafe fn examine(options: &Options) -> Result<ExitCode, Failure> {
             _ => Failure::own(error),
         })?
     };
-    let no_gain = !report.gaining && report.findings.iter().any(|finding| finding.cause.prevents_gain());
-    let (verdict, sentence) = match (report.gaining, no_gain) {
-        (true, _) => ("gaining", "tollfree is saving it crossings"),
-        (_, true) => ("no-gain", "there will be no gain"),
-        _ => ("ready", "nothing stands in the way, once it is busy with a peer that also uses tollfree"),
-    };
+    let Report { title, evidence, mut findings } = report;
+    let verdict = Verdict::of(evidence, &findings);
+    // Where other connections gain, short ones need no remark.
+    findings.retain(|finding| !verdict.is_gain() || finding.cause != Cause::ShortConnections);
     let printed = if options.json {
-        let findings: Value = report.findings.iter().map(Finding::json).collect();
-        text::print_json(json!({"subject": report.title, "verdict": verdict, "findings": findings}))
+        let findings: Value = findings.iter().map(Finding::json).collect();
+        text::print_json(json!({"subject": title, "verdict": verdict.id, "why": verdict.why, "findings": findings}))
     } else {
-        let finding = |finding| {
-            format!(
-                "
-{finding}"
-            )
-        };
-        text::print(&format!(
-            "{}: {sentence}\n{}",
-            report.title,
-            report.findings.iter().map(finding).collect::<String>()
-        ))
+        let findings: String = findings.iter().map(|finding| format!("\n{finding}")).collect();
+        text::print(&format!("{title}: {}: {}.\n{findings}", verdict.id, verdict.why))
     };
-    printed.map(|()| u8::from(no_gain).into()).map_err(Failure::own)
+    printed.map(|()| u8::from(verdict.is_no_gain()).into()).map_err(Failure::own)
 }
 
 fn examine_program(name: &OsStr, allows_tollfree: impl FnOnce(Filters) -> bool) -> Result<Report, Failure> {
@@ -100,34 +91,49 @@ fn examine_program(name: &OsStr, allows_tollfree: impl FnOnce(Filters) -> bool) 
     let obstacle = found.map_err(|error| Failure::own(format!("cannot examine '{title}': {error}")))?;
     Ok(Report {
         title,
-        gaining: false,
-        findings: obstacle.into_iter().chain(probes::surroundings(allows_tollfree)).collect(),
+        evidence: Evidence::File,
+        findings: obstacle
+            .or_else(|| program::indirect_start(name))
+            .into_iter()
+            .chain(probes::surroundings(allows_tollfree))
+            .collect(),
     })
 }
 
 fn watch(subject: &Subject, period: Duration) -> io::Result<Report> {
-    let all = inspect::open_all(subject, false)?;
-    let (pid, title, targets) = (all[0].pid, all[0].title(), inspect::owners(all));
-    if targets.is_empty() {
-        return Ok(Report { title, gaining: false, findings: probes::without_counters(pid).into_iter().collect() });
+    let family = inspect::open_all(subject, false)?;
+    let title = family[0].title();
+    if !family.iter().any(Target::has_pages) {
+        // The first may be a wrapper that is launched, above a server that is not.
+        let suspects = family[1..].iter().filter(|target| !target.files.sockets.is_empty()).chain(&family[..1]);
+        let finding = suspects.into_iter().find_map(|target| probes::without_counters(target.pid));
+        let findings = Vec::from_iter(finding.or_else(|| silence::explain(&family, period)));
+        return Ok(Report { title, evidence: Evidence::NoCounters, findings });
     }
+    let targets = inspect::owners(family);
     let (before, delays) = (Sample::take_all(&targets), Delays::start(&targets));
     thread::sleep(period);
-    let after = Sample::take_all(&targets);
-    let mut findings: Vec<_> =
-        before.iter().zip(&after).flat_map(|(before, after)| rules::apply(before, after)).collect();
+    let (after, crowding) = (Sample::take_all(&targets), delays.crowding());
+    let samples = || before.iter().zip(&after);
+    let mut findings = rules::apply(samples());
     if let Some(finding) = targets.iter().find_map(|target| probes::unpatched(target.pid)) {
         // Its connections never get as far as a reason of their own.
         findings.retain(|other| !matches!(other.cause, Cause::ShortConnections | Cause::Unpatched));
         findings.push(finding);
     }
-    findings.extend(delays.crowding());
-    findings.extend(targets.iter().find_map(|target| probes::quota(target.pid)));
+    let mut traffic =
+        samples().map(|(before, after)| rules::traffic(before, after)).fold(Traffic::default(), Traffic::plus);
+    let has_batches = samples().any(|(before, after)| rules::has_batches(before, after));
+    if traffic == Traffic::default() && after.iter().all(|sample| sample.groups.is_empty()) {
+        let unseen = silence::explain(&targets, period / 4);
+        let so_far = after.iter().filter(|_| unseen.is_none()).map(rules::traffic_so_far);
+        traffic = so_far.fold(traffic, Traffic::plus);
+        findings.extend(unseen);
+    }
+    findings.extend(crowding);
+    findings.extend(probes::quota(targets[0].pid));
     // A server's workers tend to have the same findings.
     findings.sort_by_key(|finding| (!finding.cause.prevents_gain(), finding.cause));
     findings.dedup_by_key(|finding| finding.cause);
-    let gaining = before.iter().zip(&after).any(|(before, after)| rules::is_gaining(before, after));
-    // Where other connections gain, short ones cost nothing and need no remark.
-    findings.retain(|finding| !gaining || finding.cause != Cause::ShortConnections);
-    Ok(Report { title, gaining, findings })
+    Ok(Report { title, evidence: if has_batches { Evidence::Batches } else { Evidence::Bytes(traffic) }, findings })
 }

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use procfs::process::{LimitValue, Process};
 use rustix::net::{AddressFamily, SocketType, netlink, socket};
-use tollfree_observe::Unpatched;
+use tollfree_observe::{Unpatched, off};
 use tollfree_socket::settings::{Rendezvous, Settings};
 use tollfree_startup::seccomp::Filters;
 use tollfree_sys::quota;
@@ -19,7 +19,7 @@ use super::causes::{Cause, Finding};
 use super::program;
 use crate::inspect::{Target, processes};
 use crate::run::rendezvous;
-use crate::text;
+use crate::{advice, text};
 
 /// What would hinder a program that was started from here. `allows_tollfree` tries this process's seccomp filters.
 pub fn surroundings(allows_tollfree: impl FnOnce(Filters) -> bool) -> impl Iterator<Item = Finding> {
@@ -54,7 +54,9 @@ pub fn without_counters(pid: u32) -> Option<Finding> {
         if let Some(finding) = program::why_left_out(format!("/proc/{pid}/exe").as_ref(), tried.is_some()) {
             return Some(finding);
         }
-        let not_launched = || Cause::NotLaunched.seen(format!("{title} has not loaded the library"));
+        let not_launched = || {
+            Cause::NotLaunched.seen(format!("{title} has not loaded the library")).with_fix(advice::launch(pid, false))
+        };
         return privileged(pid).or_else(|| Some(not_launched()));
     }
     if let Some(finding) = unpatched(pid) {
@@ -87,6 +89,18 @@ fn privileged(pid: u32) -> Option<Finding> {
     })
 }
 
+/// The finding for a process whose page is switched off.
+pub fn switched_off(title: &str, pid: u32) -> Finding {
+    match off::holds_for_host(Some(Rendezvous::USUAL.as_bytes())) {
+        true => {
+            Cause::Off.seen(format!("{title} is switched off, with the whole host")).with_fix("tollfree ctl --all on")
+        }
+        false => Cause::Off
+            .seen(format!("{title} is switched off"))
+            .with_fix(format!("tollfree ctl {} on", processes::master(pid))),
+    }
+}
+
 /// Why some of a process's code has no jumps, if it says so.
 pub fn unpatched(pid: u32) -> Option<Finding> {
     let why = match Unpatched::find(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/maps")).ok()?))? {
@@ -106,8 +120,12 @@ fn has_more_filters(pid: u32, tried: u32) -> bool {
 
 fn variables(pid: u32) -> Option<Finding> {
     with_settings(pid, |settings| match settings {
-        Ok(settings) => settings.off.then(|| Cause::Off.seen("TOLLFREE_OFF is set")),
-        Err(invalid) => Some(Cause::Off.seen(invalid)),
+        Ok(settings) => {
+            settings.off.then(|| Cause::Off.seen("TOLLFREE_OFF is set").with_fix("start it without that variable"))
+        }
+        Err(invalid) => {
+            Some(Cause::Off.seen(text::printable(&invalid)).with_fix("correct that variable, and start it again"))
+        }
     })
 }
 

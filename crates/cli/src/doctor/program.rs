@@ -55,6 +55,23 @@ pub fn obstacle(path: &Path) -> io::Result<Option<Finding>> {
     Err(io::Error::other("it is neither an ELF program nor a script that leads to one"))
 }
 
+/// Whether a program is one that has a server started in another environment than its own.
+pub fn indirect_start(name: &OsStr) -> Option<Finding> {
+    let name = Path::new(name).file_name()?.to_str()?;
+    let (how, fix) = match name {
+        "pg_ctlcluster" => ("empties the environment", "set LD_PRELOAD in /etc/postgresql/VERSION/CLUSTER/environment"),
+        "systemctl" | "service" => {
+            ("asks the service manager", "give the unit the output of 'tollfree env --systemd UNIT'")
+        }
+        "docker" | "podman" => (
+            "gives a container an environment of its own",
+            "mount tollfree, and put 'tollfree run --' before the container's command",
+        ),
+        _ => return None,
+    };
+    Some(Cause::IndirectStart.seen(format!("{name} {how}, so what it starts is not launched")).with_fix(fix))
+}
+
 /// The program that a `#!` line leads to. That of `env` is the one that `env` will start.
 fn interpreter(line: &[u8]) -> io::Result<PathBuf> {
     let mut words = program::words(line);

@@ -6,8 +6,6 @@ use std::fs;
 use procfs::process::Process;
 
 use super::diag::namespace_of;
-use super::files::OpenFiles;
-use super::processes::pids;
 
 /// A connection's two addresses, as the kernel spells them. A Unix socket has at most its own.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -21,13 +19,6 @@ pub struct Ends {
 pub struct Addresses(HashMap<u64, HashMap<u64, Ends>>);
 
 impl Addresses {
-    /// The process that holds the far end of one of `pid`'s TCP connections, if this user can see it.
-    pub fn peer(&mut self, pid: u32, ends: &Ends) -> Option<u32> {
-        let far = Ends { local: Some(ends.remote.clone()?), remote: ends.local.clone() };
-        let (&inode, _) = self.table(pid)?.iter().find(|&(_, found)| *found == far)?;
-        pids().find(|&pid| OpenFiles::of(pid).is_ok_and(|files| files.sockets.iter().any(|&(_, held)| held == inode)))
-    }
-
     /// The sockets of a process's network namespace, by inode.
     pub fn table(&mut self, pid: u32) -> Option<&HashMap<u64, Ends>> {
         let (namespace, process) = (namespace_of(pid).ok()?, Process::new(pid as i32).ok()?);

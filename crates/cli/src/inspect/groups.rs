@@ -1,9 +1,11 @@
 //! A group's page at one moment.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Value, json};
-use tollfree_observe::group::{BATCH_CLASSES, Client, Count, Group, Place, Pool, SETS, Wait};
+use tollfree_observe::group::{BATCH_CLASSES, Client, Count, Group, Label, Place, Pool, SETS, Wait};
 
 /// A group, with its clients' counts summed.
 #[derive(Clone, Debug, Default)]
@@ -26,6 +28,8 @@ pub struct ClientSample {
     pub crossings: u64,
     pub rounds: u64,
     pub longest_round: u64,
+    /// The address of its pointer to its running fiber, and the offset of that fiber's label.
+    running: (u64, u64),
 }
 
 #[derive(Clone, Debug)]
@@ -41,6 +45,26 @@ pub struct PoolSample {
     pub refusal: Option<String>,
 }
 
+impl ClientSample {
+    /// The serial number of the fiber that has its turn now, and where it was spawned. It takes the right to trace `pid`.
+    pub fn running_fiber(&self, pid: u32) -> Option<(u64, String)> {
+        const LONGEST_PATH: u64 = 1024;
+        let memory = File::open(format!("/proc/{pid}/mem")).ok()?;
+        let word = |address: u64| {
+            let mut bytes = [0; 8];
+            memory.read_exact_at(&mut bytes, address).ok().map(|()| u64::from_ne_bytes(bytes))
+        };
+        let (start, mut label) = (word(self.running.0)?.checked_add(self.running.1)?, Label::default());
+        for (offset, part) in (0..).step_by(8).zip(&mut label) {
+            *part = word(start.checked_add(offset)?)?;
+        }
+        let [serial, address, length, line] = label;
+        let mut file = vec![0; length.min(LONGEST_PATH) as usize];
+        memory.read_exact_at(&mut file, address).ok()?;
+        Some((serial, format!("{}:{line}", String::from_utf8_lossy(&file))))
+    }
+}
+
 impl GroupSample {
     pub fn take(page: &Group) -> Self {
         let sum = |pick: &dyn Fn(&Client) -> &Count| {
@@ -53,6 +77,7 @@ impl GroupSample {
             crossings: row.crossings.get(),
             rounds: row.rounds.get(),
             longest_round: row.longest_round.get(),
+            running: (row.running.get(), row.label_offset.get()),
         };
         Self {
             name: page.name.get(),

@@ -67,7 +67,7 @@ fn netlink_refused_at_this_end_or_the_other() {
         server.args(["run", "--", "python3"]);
         let pair = Pair::new(server, python(), "ping", "");
         assert_eq!(diagnose(pair.server.pid(), "netlink-refused").0, 1);
-        assert!(diagnose(pair.client.pid(), "netlink-refused").1.contains("at the far end"));
+        assert!(diagnose(pair.client.pid(), "netlink-refused").1.contains("in the peer"));
     }
 }
 

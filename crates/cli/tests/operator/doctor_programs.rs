@@ -28,22 +28,22 @@ fn assert_no_gain(program: &PathBuf, cause: &str) {
 }
 
 #[track_caller]
-fn assert_ready(program: &PathBuf) {
+fn assert_unknown(program: &PathBuf) {
     let mut process = Process::start(&mut launched(program));
     process.ask("started");
     for subject in [program.display().to_string(), process.pid().to_string()] {
-        let (status, output, _) = attempt(&["doctor", &subject, "--json"]);
-        assert_eq!((status, &json(&output)["verdict"]), (0, &"ready".into()), "{output}");
+        let (status, output, _) = attempt(&["doctor", &subject, "--json", "--for", "10ms"]);
+        assert_eq!((status, &json(&output)["verdict"]), (0, &"unknown".into()), "{output}");
     }
 }
 
 #[test]
-fn static_musl_and_go_programs_are_ready() {
+fn static_musl_and_go_programs_have_nothing_in_the_way() {
     if needs(&["cc", "musl-gcc", "go"]) {
         let files = Scratch::new();
-        assert_ready(&build(&files, &["cc", "-static"], "echo.c", ECHO_C));
-        assert_ready(&build(&files, &["musl-gcc"], "echo.c", ECHO_C));
-        assert_ready(&build(&files, &["go", "build"], "echo.go", ECHO_GO));
+        assert_unknown(&build(&files, &["cc", "-static"], "echo.c", ECHO_C));
+        assert_unknown(&build(&files, &["musl-gcc"], "echo.c", ECHO_C));
+        assert_unknown(&build(&files, &["go", "build"], "echo.go", ECHO_GO));
     }
 }
 
@@ -105,9 +105,9 @@ fn a_setuid_program_that_loads_the_library_ignores_the_variables() {
 }
 
 #[test]
-fn an_ordinary_program_is_ready_unless_netlink_is_refused_here() {
+fn an_ordinary_program_is_not_approved_unseen_and_cannot_gain_if_netlink_is_refused_here() {
     let (status, output, _) = attempt(&["doctor", "cat", "--json"]);
-    assert_eq!((status, &json(&output)["verdict"]), (0, &"ready".into()));
+    assert_eq!((status, &json(&output)["verdict"]), (0, &"unknown".into()));
     if needs(&["cc"]) {
         let output = refusing("netlink", &Scratch::new()).args(["doctor", "cat"]).output().unwrap();
         assert_eq!(output.status.code(), Some(1));
@@ -141,5 +141,13 @@ fn a_small_quota_is_found_at_the_end_of_a_long_list_of_groups() {
             echo 50000 >cpu.cfs_quota_us; echo 100000 >cpu.cfs_period_us; exec "$0" doctor cat"#;
         let output = run(plain("unshare").args(["-m", "sh", "-ec", script, TOLLFREE]).arg(groups).arg(pod));
         assert!(output.contains("small-quota"), "{output}");
+    }
+}
+
+#[test]
+fn a_command_that_starts_a_server_elsewhere() {
+    if needs(&["pg_ctlcluster"]) {
+        let (status, evidence) = diagnose("pg_ctlcluster", "indirect-start");
+        assert!(status == 1 && evidence.contains("empties the environment"), "{evidence}");
     }
 }

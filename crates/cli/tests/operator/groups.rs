@@ -132,6 +132,10 @@ fn doctor_finds_a_fiber_that_hogs_its_client_now_and_then_or_for_good() {
     eventually("it is caught between turns", || diagnose(process.pid(), "hog").1.contains("times, for up to"));
     process.tell("stick");
     eventually("it is caught in one", || diagnose(process.pid(), "hog").1.contains("all this time"));
+    let line = include_str!("groups.rs").lines().position(|line| line.contains("\"stick\" =>")).unwrap() + 1;
+    eventually("it is named", || {
+        diagnose(process.pid(), "hog").1.contains(&format!("operator/groups.rs:{line}, has held"))
+    });
 }
 
 /// Asks a server for one page after another.

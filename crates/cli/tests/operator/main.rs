@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod advice;
 mod ctl;
 mod doctor_processes;
 mod doctor_programs;

@@ -8,7 +8,7 @@
 
 use std::process::Command;
 
-use crate::support::{Address, Counters, Process, Scratch, assert_same_bytes, noise};
+use crate::support::{Address, Counters, Process, Scratch, TOLLFREE, assert_same_bytes, noise, plain, run};
 
 /// Round trips that leave plenty of time for promotion.
 pub const BUSY: usize = 1500;
@@ -59,9 +59,16 @@ pub fn converse(server: Command, client: Command) -> [Counters; 2] {
     converse_at(&Address::ipv4(), server, client, BUSY)
 }
 
-/// A program gets the right answers from a copy of itself, and both ends are promoted to the last.
+/// A program gets the right answers from a copy of itself, and both ends are promoted to the last, as the doctor sees too.
 pub fn assert_promoted_with_itself(program: impl Fn() -> Command) {
-    assert_both_still_promoted(&converse(program(), program()));
+    let server = Server::start(program(), &Address::ipv4());
+    let client = server.echo_for(program(), BUSY);
+    assert_both_still_promoted(&[&server.process, &client].map(Counters::of));
+    for end in [&server.process, &client] {
+        let report = run(plain(TOLLFREE).args(["doctor", &end.pid().to_string(), "--for", "10ms"]));
+        assert!(report.contains("): gaining: "), "{report}");
+    }
+    client.finish();
 }
 
 pub fn assert_both_promoted([server, client]: &[Counters; 2]) {

@@ -186,6 +186,8 @@ impl Scheduler {
         let fiber = self.fiber(id);
         let serial = self.spawned.replace(self.spawned.get() + 1);
         fiber.identity.set(Some(Identity { serial, spawned_at, guard: (guard.start, guard.end) }));
+        let file = spawned_at.file();
+        fiber.label.set([serial, file.as_ptr().addr() as u64, file.len() as u64, spawned_at.line().into()]);
         fiber.cancelled.set(false);
         fiber.unwinding.set(false);
         fiber.redirected.set(0);
