@@ -16,6 +16,7 @@ mod run;
 mod serve;
 mod stat;
 mod survey;
+mod tap;
 mod text;
 mod top;
 mod trace;
@@ -55,6 +56,10 @@ enum Command {
     Doctor(doctor::Options),
     /// Record what a running process does, for Perfetto
     Trace(trace::Options),
+    /// Capture what a service reads and writes on its sockets, promoted or not, for Wireshark or tshark
+    ///
+    /// It takes the right to trace the processes. They never wait for it: what it misses is reported as a gap.
+    Tap(tap::Options),
     /// Serve the files in a folder over HTTP
     Serve(serve::Options),
     /// Start the nodes of a job on several hosts, over ssh
@@ -95,6 +100,7 @@ fn main() -> ExitCode {
         // SAFETY: no thread has been started.
         Ok(Command::Doctor(options)) => return unsafe { doctor::examine(&options) }.unwrap_or_else(Failure::report),
         Ok(Command::Trace(options)) => trace::record(&options).map_err(Failure::own),
+        Ok(Command::Tap(options)) => tap::capture(&options).map_err(Failure::own),
         Ok(Command::Serve(options)) => serve::serve(&options),
         Ok(Command::Launch(options)) => return launch::launch(&options).unwrap_or_else(Failure::report),
         Ok(Command::Install(options)) => install::install(&options, &Command::command()),

@@ -24,6 +24,7 @@ mod snapshot;
 mod sockets;
 #[cfg(feature = "std")]
 pub mod spelling;
+pub mod tap;
 pub mod trace;
 mod unpatched;
 

@@ -53,6 +53,8 @@ pub fn create() -> Option<Owned> {
     let inode = rustix::fs::fstat(&file).map_or(0, |status| status.st_ino);
     page.set_lineage(inode, inherited());
     page.switches.set_off(switches().is_off());
+    page.switches.set_tapped(switches().is_tapped());
+    page.tap.until.store(inherited().map_or(0, |parent| parent.tap.until.load(Relaxed)), Relaxed);
     page.switches.set_spin(switches().may_spin());
     SWITCHES.store((&raw const page.switches).cast_mut(), Release);
     PAGE.store(page.into_raw().as_ptr(), Release);

@@ -9,6 +9,7 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::page::Layout;
 use crate::reason::Reason;
+use crate::tap::Tap;
 use crate::trace::Trace;
 
 const ROWS: usize = 1 << 17;
@@ -39,6 +40,8 @@ pub struct Sockets {
     /// What its children have reported, and what has been reported of this page, as in [`Sums`].
     pub(crate) children: [AtomicU64; COUNTERS + REASONS],
     pub(crate) reported: [AtomicU64; COUNTERS + REASONS],
+    /// What `tollfree tap` follows.
+    pub tap: Tap,
     rows: [Record; ROWS],
     /// What `tollfree trace` reads.
     pub trace: Trace,
@@ -116,20 +119,36 @@ impl Sockets {
 #[derive(Debug, Default)]
 #[repr(C)]
 pub struct Switches {
-    off: AtomicU32,
+    /// `OFF` and `TAPPED`, in one word, so that the fast path tests both at once.
+    diverted: AtomicU32,
     no_spin: AtomicU32,
 }
 
 impl Switches {
+    const OFF: u32 = 1;
+    const TAPPED: u32 = 2;
+
     /// On, and free to spin.
     pub const fn new() -> Self {
-        Self { off: AtomicU32::new(0), no_spin: AtomicU32::new(0) }
+        Self { diverted: AtomicU32::new(0), no_spin: AtomicU32::new(0) }
     }
 
     /// Whether all bytes are to go through the kernel.
     #[inline]
     pub fn is_off(&self) -> bool {
-        self.off.load(Relaxed) != 0
+        self.diverted.load(Relaxed) & Self::OFF != 0
+    }
+
+    /// Whether a tap may be listening.
+    #[inline]
+    pub fn is_tapped(&self) -> bool {
+        self.diverted.load(Relaxed) & Self::TAPPED != 0
+    }
+
+    /// Whether it is off or tapped.
+    #[inline]
+    pub fn is_diverted(&self) -> bool {
+        self.diverted.load(Relaxed) != 0
     }
 
     /// Whether a waiting thread may spin or yield before it sleeps.
@@ -140,7 +159,16 @@ impl Switches {
 
     /// Sets what [`is_off`](Self::is_off) says.
     pub fn set_off(&self, off: bool) {
-        self.off.store(off.into(), Relaxed);
+        self.set(Self::OFF, off);
+    }
+
+    /// Sets what [`is_tapped`](Self::is_tapped) says.
+    pub fn set_tapped(&self, tapped: bool) {
+        self.set(Self::TAPPED, tapped);
+    }
+
+    fn set(&self, bit: u32, is_on: bool) {
+        let _ = if is_on { self.diverted.fetch_or(bit, Relaxed) } else { self.diverted.fetch_and(!bit, Relaxed) };
     }
 
     /// Sets what [`may_spin`](Self::may_spin) says.
@@ -187,6 +215,13 @@ impl Record {
     #[inline]
     pub(crate) fn get(&self, counter: Counter) -> u64 {
         self.counts[counter as usize].load(Relaxed)
+    }
+
+    /// How many bytes have been written, or read, by either route.
+    pub fn position(&self, is_write: bool) -> u64 {
+        let routes =
+            if is_write { [Counter::RingOut, Counter::KernelOut] } else { [Counter::RingIn, Counter::KernelIn] };
+        self.get(routes[0]).wrapping_add(self.get(routes[1]))
     }
 
     /// Shows the connection as open, and either promoted or in the kernel for a reason.

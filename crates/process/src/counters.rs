@@ -8,7 +8,7 @@ use crate::lock::Lock;
 use crate::table::Entry;
 use crate::{internal_fds, platform, thread};
 
-/// It also keeps rows from being retired by two threads at once.
+/// It also keeps rows from being retired, and the tap's queue from being written, by two threads at once.
 pub static FILE: Lock<Option<Owned>> = Lock::new(None);
 
 /// Makes the page, so that a server can be found and switched before its first connection.

@@ -17,7 +17,7 @@ use tollfree_sys::{Errno, RawFd, Result, probe, unix};
 
 use crate::frontend::{Call, Frontend};
 use crate::socket::slot::Socket;
-use crate::{handover, table, thread};
+use crate::{handover, table, tap, thread};
 
 /// The program's own call.
 pub trait Direct: Fn() -> Result<usize> {}
@@ -96,7 +96,7 @@ fn send_vectors<F: Frontend>(
     flags: c_int,
     direct: &dyn Direct,
 ) -> Result<usize> {
-    serve::<F>(fd, direct, |call| match vectors {
+    let write = |call: &Call<F>| match vectors {
         Some(vectors) if flags & !RING_FLAGS == 0 && vectors.size() > 0 => {
             send::send(call, &vectors, flags, direct, |socket, done, flags| {
                 send_rest::<F>(socket, &vectors, done, flags)
@@ -109,7 +109,8 @@ fn send_vectors<F: Frontend>(
             }
             send::send_through_kernel(call, flags, direct)
         }
-    })
+    };
+    serve::<F>(fd, direct, |call| tap::written(fd, vectors, write(call)))
 }
 
 /// Sends what follows the first `start` bytes through the kernel.
@@ -154,10 +155,14 @@ pub unsafe fn readv<F: Frontend>(
 ) -> Result<usize> {
     F::cooperate(fd, flags)?;
     // SAFETY: the program lends the list.
-    serve::<F>(fd, &direct, |call| match unsafe { Message::new(parts, count, 0, (null_mut(), 0)) } {
-        // Unlike `recv`, an empty `read` never looks at the socket.
-        Some(mut sink) if sink.size() > 0 => recv::recv(call, &mut sink, flags, &direct).result(),
-        _ => direct(),
+    serve::<F>(fd, &direct, |call| unsafe {
+        match Message::new(parts, count, 0, (null_mut(), 0)) {
+            // Unlike `recv`, an empty `read` never looks at the socket.
+            Some(mut sink) if sink.size() > 0 => {
+                tap::read(fd, parts, count, flags, recv::recv(call, &mut sink, flags, &direct).result())
+            }
+            _ => direct(),
+        }
     })
 }
 
@@ -204,7 +209,7 @@ pub unsafe fn recvfrom<F: Frontend>(
                 if let Received::Emulated(Ok(count)) = received {
                     name_sender(fd, count, name, length)?;
                 }
-                received.result()
+                tap::read(fd, &part, 1, flags, received.result())
             })
         })
     }

@@ -54,6 +54,7 @@ pub mod splice;
 pub mod start;
 pub mod syscall;
 pub mod table;
+mod tap;
 pub mod thread;
 mod traces;
 mod unread;

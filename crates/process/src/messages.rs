@@ -10,7 +10,7 @@ use tollfree_sys::{Errno, RawFd, Result, clock, probe};
 
 use crate::frontend::{Call, Frontend};
 use crate::io::{self, Direct, KERNEL_ONLY, use_connection};
-use crate::{passing, table, thread};
+use crate::{passing, table, tap, thread};
 
 /// Whether a `sendmsg` or `recvmsg` is on a socket in the table, or may pass descriptors.
 #[inline(always)]
@@ -169,6 +169,6 @@ unsafe fn receive<F: Frontend>(
             let truncated = if sink.control_truncated { MSG_CTRUNC } else { 0 };
             store(&raw mut (*message).msg_flags, flags & MSG_CMSG_CLOEXEC | truncated)?;
         }
-        received.result()
+        tap::read(fd, msg_iov, msg_iovlen, flags, received.result())
     }
 }

@@ -43,6 +43,12 @@ pub trait Env: Kernel + InternalFds + Sized {
         tollfree_observe::own::switches().is_off()
     }
 
+    /// Whether the fast paths must leave every call to the general ones, as they must while it is off.
+    #[inline(always)]
+    fn is_diverted(&self) -> bool {
+        self.is_off()
+    }
+
     /// Whether another thread may be waiting for the connection's lock.
     fn is_lock_contended(&self) -> bool {
         true

@@ -288,6 +288,14 @@ impl<E: Env> Connection<'_, E> {
         }
     }
 
+    /// The same, for a fast path, which has found that this process is not diverted.
+    #[inline(always)]
+    pub(crate) fn heed_peers_switch(&mut self, channel: &Channel) {
+        if channel.peer().has_declared(flags::OFF) | self.shared.pause.is_some() {
+            self.pause_or_resume(channel);
+        }
+    }
+
     #[cold]
     fn pause_or_resume(&mut self, channel: &Channel) {
         let own = self.env.is_off();

@@ -376,13 +376,13 @@ impl<E: Env> Connection<'_, E> {
             _ => return None,
         };
         channel.prefetch_outgoing(self.shared.tx.producer().offset());
-        let [bytes, _] = span.is_contiguous().then(|| channel.incoming(span))?;
+        let [bytes, _] = (span.is_contiguous() && !self.env.is_diverted()).then(|| channel.incoming(span))?;
         if !buffer.copy_bytes_from(bytes) || !self.shared.rx.take(channel.peer(), span.size()) {
             return None;
         }
         self.count(Counter::RingIn, span.size());
         self.wake_writer(channel);
-        self.heed_switches(channel);
+        self.heed_peers_switch(channel);
         Some(span.size())
     }
 }

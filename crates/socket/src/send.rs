@@ -297,7 +297,7 @@ impl<E: Env> Connection<'_, E> {
             return false;
         };
         let (channel, half) = (&mapped.channel, mapped.channel.own());
-        if !self.shared.tx.takes_ring() || self.env.coarse_now() > self.shared.ring_until {
+        if !self.shared.tx.takes_ring() || self.env.is_diverted() || self.env.coarse_now() > self.shared.ring_until {
             return false;
         }
         let Some(room) = self.shared.tx.room(half, size).ok().filter(|room| room.size() == size) else { return false };
@@ -322,7 +322,7 @@ impl<E: Env> Connection<'_, E> {
             return false;
         }
         self.count(Counter::RingOut, size);
-        self.heed_switches(channel);
+        self.heed_peers_switch(channel);
         true
     }
 

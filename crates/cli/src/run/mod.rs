@@ -12,7 +12,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::{env, io};
 
-pub use options::{Options, Tuning};
+pub use options::{Options, Tuning, list_entry};
 pub use sandbox::{allows_tollfree, allows_tracer};
 use tollfree_socket::settings::{self, Rendezvous, Settings};
 use tollfree_startup::environment::LIBRARY_VARIABLE;

@@ -75,7 +75,8 @@ impl Tuning {
     }
 }
 
-fn list_entry() -> impl TypedValueParser<Value = OsString> {
+/// Reads one address, as an entry of a variable's list.
+pub fn list_entry() -> impl TypedValueParser<Value = OsString> {
     OsStringValueParser::new().try_map(|address| match settings::parse_address(address.as_bytes()) {
         Ok(entry) => Ok(OsString::from_vec(entry.collect())),
         Err(problem) if address.as_bytes().contains(&b',') => Err(format!("{problem}; for several, repeat the option")),

@@ -17,5 +17,6 @@ mod scene;
 mod stat;
 mod survey;
 mod switches;
+mod tap;
 mod top;
 mod trace;

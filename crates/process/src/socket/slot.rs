@@ -237,6 +237,11 @@ impl Env for Socket {
         lock::is_contended(&self.state)
     }
 
+    #[inline(always)]
+    fn is_diverted(&self) -> bool {
+        own::switches().is_diverted()
+    }
+
     fn trace(&self, kind: trace::Kind, subject: u32, detail: u32) {
         own::trace(&thread::current().trace_ring, kind, subject, detail);
     }
