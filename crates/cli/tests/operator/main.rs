@@ -13,6 +13,7 @@ mod host;
 mod joined;
 mod metrics;
 mod patching;
+mod recipes;
 mod scene;
 mod stat;
 mod survey;
