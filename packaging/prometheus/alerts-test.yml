@@ -1,7 +1,8 @@
 # For `promtool test rules`. Each service moves its bytes by ring for 20 minutes.
 rule_files: [alerts.yml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - { series: 'tollfree_bytes_total{service="lost", route="ring", direction="in"}', values: 0+6000000x20 120000000+0x80 }
       - { series: 'tollfree_bytes_total{service="lost", route="kernel", direction="in"}', values: 0+0x20 0+6000000x80 }
       - { series: 'tollfree_processes{service="lost", switch="off"}', values: 0+0x100 }

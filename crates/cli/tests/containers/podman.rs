@@ -158,7 +158,7 @@ fn the_recipe_for_podman_and_the_view_from_the_host() {
     // The client replaces its connections now and then.
     eventually("stat and doctor show it", || {
         shown = machine.sh(&format!("{{ {} }} || true", recipe("Podman", 1)));
-        shown.contains("promoted") && shown.contains(":6379 > 10.88.0.") && shown.contains("saving it crossings")
+        shown.contains("promoted") && shown.contains(":6379 > 10.88.0.") && shown.contains("): gaining: ")
     });
     assert!(shown.contains("redis-server"), "{shown}");
 }
