@@ -3,7 +3,7 @@
 mod change;
 mod lasting;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -52,12 +52,11 @@ pub struct Options {
 
 pub fn apply(options: &Options) -> io::Result<()> {
     let (subject, changes) = parse(options).map_err(io::Error::other)?;
-    let open = || match &subject {
-        Some(subject) => inspect::open_all(subject, options.alone).map(|targets| (targets, Vec::new())),
-        None => Ok(inspect::open_host()),
-    };
     let switch = changes.iter().rev().find_map(|change| if let Change::Off(off) = change { Some(*off) } else { None });
-    let (mut targets, mut problems) = open()?;
+    let (targets, mut problems) = match &subject {
+        Some(subject) => (inspect::open_all(subject, options.alone)?, Vec::new()),
+        None => inspect::open_host(),
+    };
     if subject.is_some()
         && !targets.iter().any(|it| it.has_pages() || (switch.is_some() && processes::is_launched(it.pid)))
     {
@@ -68,8 +67,12 @@ pub fn apply(options: &Options) -> io::Result<()> {
     let mut done = BTreeMap::new();
     change_each(&targets, &changes, switch, &mut done);
     // A process that made its page meanwhile may have copied its parent's old switches, so look once more.
-    targets = open().unwrap_or_default().0;
-    change_each(&targets, &changes, switch, &mut done);
+    let mut pids = subject.map_or_else(|| processes::pids().collect(), |it| it.pids(options.alone).unwrap_or_default());
+    let is_settled = |it: &&Target| !it.sockets.is_empty() && it.sockets.iter().all(|found| found.file().is_ok());
+    let settled: HashSet<_> = targets.iter().filter(is_settled).map(|target| target.pid).collect();
+    pids.retain(|pid| !settled.contains(pid));
+    let late = Vec::from_iter(processes::ask_each(&pids, Target::open).into_iter().flatten());
+    change_each(&late, &changes, switch, &mut done);
     if switch == Some(false) && lasting::is_host_off() {
         let whose = if options.all { "root's " } else { "" };
         failure::warn(format_args!("new processes still start switched off, until {whose}'tollfree ctl --all on'"));

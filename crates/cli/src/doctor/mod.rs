@@ -111,9 +111,9 @@ fn watch(subject: &Subject, period: Duration) -> io::Result<Report> {
         return Ok(Report { title, evidence: Evidence::NoCounters, findings });
     }
     let targets = inspect::owners(family);
-    let (before, delays) = (Sample::take_all(&targets), Delays::start(&targets));
+    let (before, delays) = (Sample::take_counts(&targets), Delays::start(&targets));
     thread::sleep(period);
-    let (after, crowding) = (Sample::take_all(&targets), delays.crowding());
+    let (crowding, after) = (delays.crowding(), Sample::take_all(&targets));
     let samples = || before.iter().zip(&after);
     let mut findings = rules::apply(samples());
     if let Some(finding) = targets.iter().find_map(|target| probes::unpatched(target.pid)) {

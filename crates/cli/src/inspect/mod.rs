@@ -69,9 +69,10 @@ impl Target {
 /// The processes of a subject that may be inspected, with pages or without. There is at least one.
 pub fn open_all(subject: &Subject, alone: bool) -> io::Result<Vec<Target>> {
     let (mut targets, mut errors) = (Vec::new(), Vec::new());
-    for pid in subject.pids(alone)? {
+    let pids = subject.pids(alone)?;
+    for (outcome, &pid) in processes::ask_each(&pids, Target::open).into_iter().zip(&pids) {
         let has_ended = || processes::stat(pid).is_some_and(|stat| stat.state == 'Z' && stat.num_threads == 1);
-        match Target::open(pid) {
+        match outcome {
             Ok(_) if *subject == Subject::Pid(pid) && has_ended() => {
                 return Err(io::Error::new(ErrorKind::NotFound, format!("process {pid} has ended")));
             }
@@ -118,7 +119,7 @@ pub fn not_in_use(target: &Target) -> io::Error {
 /// Every process that this user may inspect, and the errors of those whose pages are of another version.
 pub fn open_host() -> (Vec<Target>, Vec<io::Error>) {
     let (mut targets, mut errors) = (Vec::new(), Vec::new());
-    for outcome in pids().map(Target::open) {
+    for outcome in processes::ask_each(&Vec::from_iter(pids()), Target::open) {
         match outcome {
             Ok(target) => targets.push(target),
             Err(error) => errors.extend((error.kind() == ErrorKind::InvalidData).then_some(error)),

@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
-use std::fs;
-use std::io;
+use std::num::NonZero;
 use std::path::PathBuf;
+use std::{fs, io, panic, thread};
 
 use procfs::FromRead;
 use procfs::process::{Process, Stat};
@@ -69,4 +69,23 @@ pub fn with_descendants(ancestors: &[u32]) -> Vec<u32> {
         next += 1;
     }
     found
+}
+
+/// Asks something of each process, in order, on a few threads. Reading 100,000 descriptors takes the kernel a while.
+pub fn ask_each<T: Send>(pids: &[u32], ask: impl Fn(u32) -> T + Sync) -> Vec<T> {
+    const MOST_THREADS: usize = 4;
+    const LEAST_EACH: usize = 64;
+    let threads = thread::available_parallelism().map_or(1, NonZero::get).min(MOST_THREADS);
+    let answer = |part: &[u32]| Vec::from_iter(part.iter().map(|&pid| ask(pid)));
+    let mut parts = pids.chunks(pids.len().div_ceil(threads).max(LEAST_EACH));
+    let own = parts.next().unwrap_or_default();
+    thread::scope(|scope| {
+        let others =
+            Vec::from_iter(parts.map(|part| (part, thread::Builder::new().spawn_scoped(scope, || answer(part)))));
+        let joined = others.into_iter().flat_map(|(part, thread)| match thread {
+            Ok(thread) => thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic)),
+            Err(_) => answer(part),
+        });
+        answer(own).into_iter().chain(joined).collect()
+    })
 }

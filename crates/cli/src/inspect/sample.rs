@@ -19,15 +19,28 @@ pub struct Sample {
 
 impl Sample {
     pub fn take_all(targets: &[Target]) -> Vec<Self> {
-        let (mut addresses, mut children) = (Addresses::default(), HashMap::<_, Vec<_>>::new());
+        Self::take_each(targets, Some(Addresses::default()))
+    }
+
+    /// The same with no addresses, which take most of the time.
+    pub fn take_counts(targets: &[Target]) -> Vec<Self> {
+        Self::take_each(targets, None)
+    }
+
+    fn take_each(targets: &[Target], mut addresses: Option<Addresses>) -> Vec<Self> {
+        let mut children = HashMap::<_, Vec<_>>::new();
         for found in targets.iter().flat_map(|target| &target.sockets) {
             children.entry(found.page.parent()).or_default().push(&*found.page);
         }
-        targets.iter().map(|target| Self::take(target, &children, &mut addresses)).collect()
+        targets.iter().map(|target| Self::take(target, &children, addresses.as_mut())).collect()
     }
 
     /// `children` has the pages that report to each page, by its inode.
-    fn take<'a>(target: &'a Target, children: &HashMap<u64, Vec<&'a Sockets>>, addresses: &mut Addresses) -> Self {
+    fn take<'a>(
+        target: &'a Target,
+        children: &HashMap<u64, Vec<&'a Sockets>>,
+        addresses: Option<&mut Addresses>,
+    ) -> Self {
         let living = |page: &Sockets| {
             let found = target.sockets.iter().find(|found| ptr::eq(&*found.page, page));
             found.and_then(|found| children.get(&found.inode)).cloned().unwrap_or_default()
@@ -35,7 +48,7 @@ impl Sample {
         let mut sockets = Snapshot::with_ended_children(target.sockets.iter().map(|found| &*found.page), living);
         sockets.iter_mut().for_each(|sockets| sockets.connections.sort_by_key(|connection| connection.fd));
         let numbers = sockets.iter().flat_map(|sockets| &sockets.connections).map(|connection| connection.fd);
-        let table = numbers.clone().next().and_then(|_| addresses.table(target.pid));
+        let table = numbers.clone().next().and_then(|_| addresses?.table(target.pid));
         let ends = numbers.filter_map(|fd| Some((fd, table?.get(&target.files.socket(fd)?)?.clone()))).collect();
         let groups = target.groups.iter().map(|found| GroupSample::take(&found.page)).collect();
         Self { pid: target.pid, name: target.name.clone(), sockets, groups, ends }
@@ -71,32 +84,37 @@ impl Sample {
         }
     }
 
+    /// `json!` would copy each value that it is given, so the large ones are moved in afterwards.
     pub fn json(&self) -> Value {
         let connection = |connection: &Connection| {
             let (Ends { local, remote }, reason) = (self.ends(connection.fd), connection.reason);
-            json!({
+            let mut object = json!({
                 "fd": connection.fd,
                 "local": local,
                 "remote": remote,
                 "state": if reason.is_none() { "promoted" } else { "kernel" },
                 "reason": reason.map(Reason::id),
                 "explanation": reason.map(|reason| reason.to_string()),
-                "counts": counts(&connection.counts),
-            })
+            });
+            object["counts"] = counts(&connection.counts);
+            object
         };
         let sockets = self.sockets.as_ref().map(|sockets| {
             let closed = sockets.closed.iter().map(|&(reason, count)| (reason.map_or("promoted", Reason::id), count));
-            json!({
+            let mut object = json!({
                 "on": !sockets.off,
                 "spin": if sockets.spin { "auto" } else { "off" },
                 "ring_memory_bytes": sockets.memory,
                 "totals": counts(&sockets.totals),
                 "closed": closed.collect::<Value>(),
-                "connections": sockets.connections.iter().map(connection).collect::<Value>(),
-            })
+            });
+            object["connections"] = sockets.connections.iter().map(connection).collect();
+            object
         });
         let groups: Value = self.groups.iter().map(GroupSample::json).collect();
-        json!({"pid": self.pid, "name": self.name, "sockets": sockets, "groups": groups})
+        let mut object = json!({"pid": self.pid, "name": self.name, "groups": groups});
+        object["sockets"] = sockets.into();
+        object
     }
 }
 

@@ -9,7 +9,6 @@ use std::io;
 use std::path::PathBuf;
 
 use clap::Args;
-use serde_json::{Value, json};
 
 pub use self::plain::{pool_line, state};
 use crate::inspect::{self, Sample, Subject};
@@ -55,7 +54,7 @@ pub fn show(options: &Options) -> io::Result<()> {
 /// Prints samples as text or as JSON.
 pub fn print(samples: &[Sample], json: bool) -> io::Result<()> {
     match json {
-        true => text::print_json(json!({"processes": samples.iter().map(Sample::json).collect::<Value>()})),
+        true => text::print_json_list("processes", samples.iter().map(Sample::json)),
         false => text::print(&samples.iter().map(plain::render).collect::<Vec<_>>().join("\n")),
     }
 }

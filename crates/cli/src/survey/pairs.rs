@@ -1,6 +1,6 @@
 //! Joining each socket to its far end, and summing the connections of two programs on one address.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::net::SocketAddr;
 
 use super::estimate::{BREAK_EVEN, Load, Traffic};
@@ -72,10 +72,11 @@ impl<'a> Joiner<'a> {
             let any = [[0; 4].into(), [0; 16].into()].map(|ip| SocketAddr::new(ip, local.port()));
             [local].iter().chain(&any).find_map(|address| listeners.get(&(track.namespace, *address)).copied())
         };
+        let listened: HashSet<_> = listeners.keys().map(|(_, address)| address.port()).collect();
         // A server may have closed its listener. Its port is then likely to be the lower.
         let is_server = |track: &&TcpTrack| {
-            let is_called = || host.listeners.iter().any(|(_, it)| it.local.port() == track.last.remote.port());
-            listener(track).is_some() || (!is_called() && track.last.local.port() < track.last.remote.port())
+            let (local, remote) = (track.last.local.port(), track.last.remote.port());
+            listener(track).is_some() || (!listened.contains(&remote) && local < remote)
         };
         let (servers, clients): (Vec<_>, Vec<_>) = host.tcp.iter().partition(is_server);
         let mut by_port = HashMap::<u16, Vec<&TcpTrack>>::new();

@@ -76,7 +76,7 @@ pub fn watch(period: Duration) -> io::Result<Host> {
     for namespace in &mut namespaces {
         namespace.first = namespace.diag.tcp(None)?.into_iter().map(|socket| (socket.cookie, socket)).collect();
     }
-    host.hidden_processes = processes::pids().filter(|&pid| host.note_holder(pid).is_err()).count();
+    host.hidden_processes = host.note_holders(&Vec::from_iter(processes::pids()));
     let mut next_look = Instant::now();
     loop {
         if Instant::now() >= next_look {
@@ -126,14 +126,19 @@ impl Host {
         Ok(opened)
     }
 
-    /// Of two holders the later one stays, which is the worker and not the server that forked it.
-    fn note_holder(&mut self, pid: u32) -> io::Result<()> {
-        match OpenFiles::of(pid) {
-            Ok(files) => self.holders.extend(files.sockets.into_iter().map(|(_, inode)| (inode, pid))),
-            Err(error) if error.kind() == ErrorKind::PermissionDenied && !is_kernel_thread(pid) => return Err(error),
-            Err(_) => {}
+    /// Returns how many of the processes may not be inspected. Of two holders the later one stays, which is the worker
+    /// and not the server that forked it.
+    fn note_holders(&mut self, pids: &[u32]) -> usize {
+        let mut hidden = 0;
+        for (files, &pid) in processes::ask_each(pids, OpenFiles::of).into_iter().zip(pids) {
+            match files {
+                Ok(files) => self.holders.extend(files.sockets.into_iter().map(|(_, inode)| (inode, pid))),
+                Err(error) => {
+                    hidden += usize::from(error.kind() == ErrorKind::PermissionDenied && !is_kernel_thread(pid))
+                }
+            }
         }
-        Ok(())
+        hidden
     }
 
     fn look_at_unix_sockets(&mut self, namespaces: &[Namespace]) {
@@ -193,7 +198,7 @@ impl Host {
         ports.retain(|(_, port)| listened.contains(port));
         let (start, mut sockets) = (Instant::now(), Vec::new());
         loop {
-            busy.iter().for_each(|&pid| _ = self.note_holder(pid));
+            self.note_holders(&busy);
             for &(inode, port) in ports.iter().take_while(|_| start.elapsed() < SEARCH_TIME) {
                 let Some(namespace) = namespaces.iter().find(|namespace| namespace.inode == inode) else { continue };
                 let now = namespace.diag.tcp(Some(port)).unwrap_or_default();
