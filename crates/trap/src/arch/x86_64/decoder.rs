@@ -39,6 +39,7 @@ pub enum Branch {
 const LONGEST: usize = 15;
 
 /// What follows an opcode.
+#[derive(Clone, Copy)]
 enum Operands {
     /// An immediate of this many bytes.
     Immediate(usize),
@@ -49,7 +50,43 @@ enum Operands {
 }
 
 /// Decodes the instruction that `code` starts with. `None` means that it is unknown or cut short.
+#[inline]
 pub fn decode(code: &[u8]) -> Option<Instruction> {
+    code.first_chunk().and_then(decode_common).or_else(|| decode_any(code))
+}
+
+/// Most instructions have no prefix but REX, and operands that depend on their first byte alone. A start decodes tens of
+/// thousands, so these are looked up, with no branch that is hard to predict.
+#[inline(always)]
+fn decode_common(code: &[u8; LONGEST]) -> Option<Instruction> {
+    const HAS_MODRM: u8 = 0x10;
+    const OTHER: u8 = 0xff;
+    /// The size of each opcode's immediate, and those marks.
+    static FORMS: [u8; 256] = {
+        let (mut forms, mut opcode) = ([OTHER; 256], 0);
+        while opcode < 256 {
+            forms[opcode] = match (opcode, one_byte(opcode as u8, 0, false, false)) {
+                (0xc7 | 0xf6 | 0xf7, _) => OTHER,
+                (_, Some(Operands::Immediate(size))) => size as u8,
+                (_, Some(Operands::ModRm(size))) => size as u8 | HAS_MODRM,
+                _ => OTHER,
+            };
+            opcode += 1;
+        }
+        forms
+    };
+    let at = usize::from(code[0] & 0xf0 == 0x40);
+    let form = FORMS[usize::from(code[at])];
+    if form == OTHER || (code[0] & 0xf8 == 0x48) & (code[at] & 0xf8 == 0xb8) {
+        return None;
+    }
+    let (has_modrm, (modrm_length, relative)) = (form & HAS_MODRM != 0, modrm(&code[at + 1..])?);
+    let length = at + 1 + usize::from(has_modrm) * modrm_length + usize::from(form & !HAS_MODRM);
+    Some(Instruction { length, kind: if has_modrm & relative { Kind::Relative(at + 2) } else { Kind::Plain } })
+}
+
+#[inline(never)]
+fn decode_any(code: &[u8]) -> Option<Instruction> {
     let code = &code[..code.len().min(LONGEST)];
     let mut at = code.iter().take_while(|byte| is_prefix(**byte)).count();
     let narrow = code[..at].contains(&0x66);
@@ -65,7 +102,7 @@ pub fn decode(code: &[u8]) -> Option<Instruction> {
         [0xc5, _, opcode, ..] => (3, vector(1, opcode)?),
         [0xc4, map, _, opcode, ..] => (4, vector(map & 0x1f, opcode)?),
         [0x62, map, _, _, opcode, ..] => (5, vector(map & 7, opcode)?),
-        [opcode, ..] => (1, one_byte(opcode, code.get(at + 1).copied(), narrow, wide)?),
+        [opcode, ..] => (1, one_byte(opcode, code.get(at + 1).map_or(0, |modrm| modrm >> 3 & 7), narrow, wide)?),
         [] => return None,
     };
     at += opcode_length;
@@ -91,10 +128,10 @@ pub(super) fn is_prefix(byte: u8) -> bool {
     matches!(byte, 0x26 | 0x2e | 0x36 | 0x3e | 0x64..=0x67 | 0xf0 | 0xf2 | 0xf3)
 }
 
-fn one_byte(opcode: u8, modrm: Option<u8>, narrow: bool, wide: bool) -> Option<Operands> {
+/// `extension` is the middle of the next byte, which some opcodes take for a part of themselves.
+const fn one_byte(opcode: u8, extension: u8, narrow: bool, wide: bool) -> Option<Operands> {
     use Operands::{Displacement, Immediate, ModRm};
     let word = if narrow && !wide { 2 } else { 4 };
-    let extension = modrm.map(|modrm| modrm >> 3 & 7);
     Some(match opcode {
         // The eight arithmetic operations have the same six forms each.
         0x00..=0x3f => match opcode & 7 {
@@ -109,10 +146,10 @@ fn one_byte(opcode: u8, modrm: Option<u8>, narrow: bool, wide: bool) -> Option<O
         0xb8..=0xbf if wide => Immediate(8),
         0x68 | 0xa9 | 0xb8..=0xbf => Immediate(word),
         // `xbegin` hides a branch in the opcode of `mov`.
-        0xc7 if extension != Some(0) => return None,
+        0xc7 if extension != 0 => return None,
         // Only `test` has an immediate in these groups.
-        0xf6 if extension? < 2 => ModRm(1),
-        0xf7 if extension? < 2 => ModRm(word),
+        0xf6 if extension < 2 => ModRm(1),
+        0xf7 if extension < 2 => ModRm(word),
         0x63 | 0x84..=0x8e | 0xd0..=0xd3 | 0xd8..=0xdf | 0xf6 | 0xf7 | 0xfe | 0xff => ModRm(0),
         0x6b | 0x80 | 0x83 | 0xc0 | 0xc1 | 0xc6 => ModRm(1),
         0x69 | 0x81 | 0xc7 => ModRm(word),
@@ -146,16 +183,12 @@ fn vector(map: u8, opcode: u8) -> Option<Operands> {
 }
 
 /// The length of a ModRM byte with its SIB byte and displacement, and whether it is RIP-relative.
+#[inline(always)]
 fn modrm(code: &[u8]) -> Option<(usize, bool)> {
-    let (mode, base) = (code.first()? >> 6, code.first()? & 7);
-    let has_sib = mode != 3 && base == 4;
-    let relative = mode == 0 && base == 5;
-    let displacement = match mode {
-        0 if relative || (has_sib && code.get(1)? & 7 == 5) => 4,
-        1 => 1,
-        2 => 4,
-        _ => 0,
-    };
+    let (mode, base, sib) = (code.first()? >> 6, code.first()? & 7, code.get(1).map_or(0, |sib| sib & 7));
+    let (has_sib, relative) = ((mode != 3) & (base == 4), (mode == 0) & (base == 5));
+    let has_no_base = relative | has_sib & (mode == 0) & (sib == 5);
+    let displacement = [0, 1, 4, 0][usize::from(mode)] + 4 * usize::from(has_no_base);
     Some((1 + usize::from(has_sib) + displacement, relative))
 }
 

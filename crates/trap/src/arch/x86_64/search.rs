@@ -39,6 +39,12 @@ pub fn indirect_jumps(code: &[u8], visit: impl FnMut(usize)) {
     pairs(code, is_jump, visit);
 }
 
+/// Shows `visit` the offset of each of these two bytes.
+pub fn byte_pairs(code: &[u8], [one, other]: [u8; 2], visit: impl FnMut(usize)) {
+    // SAFETY: the processor has SSE2.
+    pairs(code, |first, second| unsafe { _mm_and_si128(equal(first, one), equal(second, other)) }, visit);
+}
+
 /// Shows `visit` the target of all that looks like a jump with 32 bits of displacement, whether or not it is an instruction.
 pub fn far_targets(code: &[u8], mut visit: impl FnMut(usize)) {
     // SAFETY: the processor has SSE2.

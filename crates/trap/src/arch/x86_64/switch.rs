@@ -1,5 +1,7 @@
 //! Where a `switch` leads. One case may run on into the next, so a table's target can lie in the middle of straight code.
 
+use super::search;
+
 /// A table has this many entries at most, and leads no further than this.
 const MOST_ENTRIES: usize = 4096;
 pub const REACH: usize = 16 << 10;
@@ -43,6 +45,14 @@ pub fn table_targets(
         _ => None,
     });
     let Some(lea) = base.map(|base| [0x48 | base >> 3 << 2, 0x8d, (base & 7) << 3 | 5]) else { return };
-    let loads = (at.saturating_sub(4096)..at).rev().filter(|&place| code[place..].first_chunk() == Some(&lea));
-    loads.take(2).for_each(|place| walk((address + place + 7).wrapping_add(word(&code[place + 3..])), 4));
+    let (first, mut latest) = (at.saturating_sub(4096), [None; 2]);
+    search::byte_pairs(&code[first..at], [lea[1], lea[2]], |opcode| {
+        if code[..first + opcode].last() == Some(&lea[0]) {
+            latest = [Some(first + opcode - 1), latest[0]];
+        }
+    });
+    latest
+        .into_iter()
+        .flatten()
+        .for_each(|place| walk((address + place + 7).wrapping_add(word(&code[place + 3..])), 4));
 }
