@@ -1,5 +1,7 @@
 //! Hand-overs: how unread bytes reach a program that cannot read a ring, and what becomes of them if the relay fails.
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -16,6 +18,8 @@ const UNREAD: u64 = 5000;
 fn build_holder(files: &Scratch) -> Option<PathBuf> {
     let holder = files.path("holder");
     needs(&["cc"]).then(|| run(plain("cc").args(["-static", "-Wall", "-o"]).arg(&holder).arg(source("holder.c"))))?;
+    // Set-group-ID, so that it is never launched.
+    fs::set_permissions(&holder, Permissions::from_mode(0o2755)).unwrap();
     Some(holder)
 }
 
