@@ -248,8 +248,8 @@ impl Handshake {
             self.adopt(Proven { socket, has_called: false }, Kind::Unix);
         }
         if let State::Calling(ref meeting, ends) = self.0 {
-            let is_peer = volume::has_token(meeting, ends.far).ok_or(Reason::NoAnswer)?;
-            if !is_peer || ends.admit(meeting.raw()).is_none() {
+            // The user comes first, since closing a stranger's file may wait for its file system.
+            if ends.admit(meeting.raw()).is_none() || !volume::has_token(meeting, ends.far).ok_or(Reason::NoAnswer)? {
                 self.abandon(settings, fds);
                 return Err(HandshakeError::NotYet(Reason::Credentials));
             }

@@ -103,7 +103,9 @@ struct Write {
 #[derive(Clone, Copy)]
 enum Step {
     AwaitGreeting,
-    AwaitNonce,
+    AwaitNonce {
+        cookie: [u32; 2],
+    },
     /// `delivers` is this end's verdict, once it has the peer's report.
     Timing {
         schedule: Schedule,
@@ -174,7 +176,11 @@ impl Proof {
 
     /// How it counts if it ends now.
     pub fn failure(&self) -> Failure {
-        if matches!(self.step, Step::AwaitGreeting | Step::AwaitNonce) { Failure::Unmet } else { Failure::Unproven }
+        if matches!(self.step, Step::AwaitGreeting | Step::AwaitNonce { .. }) {
+            Failure::Unmet
+        } else {
+            Failure::Unproven
+        }
     }
 
     /// Spins until a write may begin.
@@ -243,8 +249,8 @@ impl Proof {
         if let (Step::AwaitGreeting, Some(greeting)) = (self.step, heard.first_chunk()) {
             self.answer_greeting(socket, greeting)?;
         }
-        if let (Step::AwaitNonce, Some(words)) = (self.step, heard.get(..NONCE)) {
-            self.make_key(socket, words[5..GREETING].as_flattened(), words[GREETING..].as_flattened())?;
+        if let (Step::AwaitNonce { cookie }, Some(words)) = (self.step, heard.get(..NONCE)) {
+            self.make_key(cookie, words[5..GREETING].as_flattened(), words[GREETING..].as_flattened())?;
         }
         self.exchange_reports(socket, heard.get(NONCE..REPORT))?;
         if let (Step::AwaitVerdict { delivers }, Some(&verdict)) = (self.step, heard.get(REPORT)) {
@@ -276,26 +282,24 @@ impl Proof {
             self.level = self.level.max(Schedule::level_for(delay));
             self.greet(socket, 0)?;
         }
-        self.step = Step::AwaitNonce;
+        // The kernel picks a cookie at the first request, from a counter. A peer that knew the nonce by then could pick the key.
+        self.step = Step::AwaitNonce { cookie: self.listeners_cookie(socket).ok_or(Failure::Unmet)? };
         self.send(socket, &self.nonce)
     }
 
-    fn make_key(&mut self, socket: &Owned, promised: &[u8], nonce: &[u8]) -> Result<(), Failure> {
+    /// Both ends of the meeting socket belong to the caller's network namespace.
+    fn listeners_cookie(&self, socket: &Owned) -> Option<[u32; 2]> {
+        match self.side() {
+            Side::Listener => Linux.option(socket.raw(), libc::SOL_SOCKET, libc::SO_COOKIE).ok(),
+            Side::Caller => Diagnostics::open().ok()?.cookie_of_peer(Linux.inode(socket.raw()) as u32),
+        }
+    }
+
+    fn make_key(&mut self, cookie: [u32; 2], promised: &[u8], nonce: &[u8]) -> Result<(), Failure> {
         if commitment(self.side().other(), nonce) != promised {
             return Err(Failure::Unmet);
         }
-        // Both ends of the meeting socket belong to the caller's network namespace.
-        let (cookie, nonces) = match self.side() {
-            Side::Listener => {
-                let cookie = Linux.option(socket.raw(), libc::SOL_SOCKET, libc::SO_COOKIE);
-                (cookie.ok(), [nonce, &self.nonce])
-            }
-            Side::Caller => {
-                let diagnostics = Diagnostics::open().map_err(|_| Failure::Unmet)?;
-                (diagnostics.cookie_of_peer(Linux.inode(socket.raw()) as u32), [&self.nonce, nonce])
-            }
-        };
-        let cookie: [u32; 2] = cookie.ok_or(Failure::Unmet)?;
+        let nonces = if self.has_called() { [&self.nonce, nonce] } else { [nonce, &self.nonce] };
         let key =
             Sha256::new_with_prefix(cookie.map(word).as_flattened()).chain_update(nonces[0]).chain_update(nonces[1]);
         let schedule = Schedule::new(key.finalize().into(), self.level);
