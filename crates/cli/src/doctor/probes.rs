@@ -144,7 +144,7 @@ pub fn quota(pid: u32) -> Option<Finding> {
 pub struct Delays<'a> {
     targets: &'a [Target],
     since: Instant,
-    before: HashMap<(usize, i32), u64>,
+    before: HashMap<(usize, u32), u64>,
 }
 
 impl<'a> Delays<'a> {
@@ -153,7 +153,7 @@ impl<'a> Delays<'a> {
     }
 
     pub fn crowding(self) -> Option<Finding> {
-        let grown = |(key, now): ((usize, i32), u64)| Some((now.saturating_sub(*self.before.get(&key)?), key.0));
+        let grown = |(key, now): ((usize, u32), u64)| Some((now.saturating_sub(*self.before.get(&key)?), key.0));
         let (delay, target) = delays(self.targets).into_iter().filter_map(grown).max()?;
         let percent = (100 * u128::from(delay) / self.since.elapsed().as_nanos().max(1)).min(100);
         let title = self.targets[target].title();
@@ -161,10 +161,9 @@ impl<'a> Delays<'a> {
     }
 }
 
-fn delays(targets: &[Target]) -> HashMap<(usize, i32), u64> {
+fn delays(targets: &[Target]) -> HashMap<(usize, u32), u64> {
     let threads = |(index, target): (usize, &Target)| {
-        let tasks = Process::new(target.pid as i32).and_then(|process| process.tasks()).into_iter().flatten().flatten();
-        tasks.filter_map(move |task| Some(((index, task.tid), task.schedstat().ok()?.run_delay)))
+        processes::run_delays(target.pid).into_iter().map(move |(thread, delay)| ((index, thread), delay))
     };
     targets.iter().enumerate().flat_map(threads).collect()
 }

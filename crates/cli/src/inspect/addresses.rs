@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::net::SocketAddr;
 
 use procfs::process::Process;
 
-use super::diag::namespace_of;
+use super::diag::{Diag, namespace_of};
 
 /// A connection's two addresses, as the kernel spells them. A Unix socket has at most its own.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -21,17 +22,22 @@ pub struct Addresses(HashMap<u64, HashMap<u64, Ends>>);
 impl Addresses {
     /// The sockets of a process's network namespace, by inode.
     pub fn table(&mut self, pid: u32) -> Option<&HashMap<u64, Ends>> {
-        let (namespace, process) = (namespace_of(pid).ok()?, Process::new(pid as i32).ok()?);
-        Some(self.0.entry(namespace).or_insert_with(|| {
-            let spell = |address: std::net::SocketAddr| {
-                Some(std::net::SocketAddr::new(address.ip().to_canonical(), address.port()).to_string())
-            };
-            let tcp = [process.tcp(), process.tcp6()].into_iter().flatten().flatten().map(|socket| {
-                (socket.inode, Ends { local: spell(socket.local_address), remote: spell(socket.remote_address) })
-            });
-            tcp.chain(unix_sockets(pid)).collect()
+        Some(self.0.entry(namespace_of(pid).ok()?).or_insert_with(|| {
+            let spell =
+                |address: SocketAddr| Some(SocketAddr::new(address.ip().to_canonical(), address.port()).to_string());
+            let ends = |(inode, local, remote)| (inode, Ends { local: spell(local), remote: spell(remote) });
+            tcp_sockets(pid).into_iter().map(ends).chain(unix_sockets(pid)).collect()
         }))
     }
+}
+
+/// The tables in `/proc` are several times slower than `sock_diag`, but can be read without entering the namespace.
+fn tcp_sockets(pid: u32) -> Vec<(u64, SocketAddr, SocketAddr)> {
+    if let Ok(sockets) = Diag::open(pid).and_then(|diag| diag.all_tcp()) {
+        return sockets.into_iter().map(|socket| (socket.inode, socket.local, socket.remote)).collect();
+    }
+    let tables = Process::new(pid as i32).into_iter().flat_map(|process| [process.tcp(), process.tcp6()]);
+    tables.flatten().flatten().map(|socket| (socket.inode, socket.local_address, socket.remote_address)).collect()
 }
 
 /// A name can hold spaces and any bytes, which `procfs` would cut short or refuse.

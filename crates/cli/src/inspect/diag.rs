@@ -15,6 +15,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 const HEADER: usize = 16;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const ESTABLISHED: u8 = 1;
+const TIME_WAIT: u8 = 6;
 const LISTEN: u8 = 10;
 const INET_DIAG_INFO: u16 = 2;
 /// The multicast groups that announce each TCP socket's end, for IPv4 and IPv6.
@@ -73,11 +74,20 @@ impl Diag {
 
     /// The TCP sockets that listen or are established. With a port, only those that are connected to it.
     pub fn tcp(&self, remote_port: Option<u16>) -> io::Result<Vec<Tcp>> {
+        self.tcp_in(1 << ESTABLISHED | 1 << LISTEN, remote_port)
+    }
+
+    /// Every TCP socket that a process may hold.
+    pub fn all_tcp(&self) -> io::Result<Vec<Tcp>> {
+        self.tcp_in(!(1 << TIME_WAIT), None)
+    }
+
+    fn tcp_in(&self, states: u32, remote_port: Option<u16>) -> io::Result<Vec<Tcp>> {
         let mut sockets = Vec::new();
         for family in [libc::AF_INET, libc::AF_INET6] {
             let mut request = [0; 56];
             request[..3].copy_from_slice(&[family as u8, libc::IPPROTO_TCP as u8, 1 << (INET_DIAG_INFO - 1)]);
-            request[4..8].copy_from_slice(&(1_u32 << ESTABLISHED | 1 << LISTEN).to_ne_bytes());
+            request[4..8].copy_from_slice(&states.to_ne_bytes());
             request[10..12].copy_from_slice(&remote_port.unwrap_or(0).to_be_bytes());
             self.dump(&request, |body| sockets.extend(tcp(body)))?;
         }

@@ -20,6 +20,15 @@ pub fn stat(pid: u32) -> Option<Stat> {
     Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }
 
+/// How long each of a process's threads has been ready to run without a CPU, in nanoseconds.
+pub fn run_delays(pid: u32) -> Vec<(u32, u64)> {
+    let delay = |task: fs::DirEntry| {
+        let figures = fs::read_to_string(task.path().join("schedstat")).ok()?;
+        Some((task.file_name().to_str()?.parse().ok()?, figures.split(' ').nth(1)?.parse().ok()?))
+    };
+    fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten().filter_map(delay).collect()
+}
+
 /// A process's name. Node calls its first thread `MainThread`, which would name the process too.
 pub fn name(pid: u32) -> io::Result<String> {
     let name = fs::read(format!("/proc/{pid}/comm"))?;

@@ -13,7 +13,7 @@ const PER_BYTE: [f64; 2] = [0.05e-9, 1e-9];
 /// Below both of these rates, nearly every message has to wake its reader, which costs about what sending it did.
 const BUSY_MESSAGES: f64 = 5_000.0;
 const BUSY_BYTES: f64 = 50e6;
-/// A pair with less CPU time than this has pauses. Unless its messages come this fast, those outlast a spin, which is then lost.
+/// A pair that wants fewer CPUs than this has pauses. Unless its messages come this fast, those outlast a spin, which is then lost.
 const FLAT_OUT: f64 = 0.8;
 const DENSE_MESSAGES: f64 = 40_000.0;
 /// The most that such spins cost: in seconds for each message, and in CPUs, since failed spins back off.
@@ -59,6 +59,8 @@ pub struct Load {
     /// The pair's part of both programs' CPU time, and of their system time, in CPUs.
     pub cpu: f64,
     pub system: f64,
+    /// Likewise, of the time for which they waited for a CPU.
+    pub waiting: f64,
 }
 
 /// The CPUs that would be saved. Less than zero is a cost.
@@ -95,7 +97,7 @@ impl Load {
             None => (part * self.system, 0.0, self.activity >= BUSY_QUEUES),
         };
         let messages = self.traffic.map(|traffic| traffic.promotable);
-        let has_no_pauses = self.cpu >= FLAT_OUT || messages >= Some(DENSE_MESSAGES);
+        let has_no_pauses = self.cpu + self.waiting >= FLAT_OUT || messages >= Some(DENSE_MESSAGES);
         let is_worthwhile = is_busy && has_no_pauses && kernel > WORTHWHILE * self.cpu;
         let lost = messages.map_or(self.cpu, |messages| messages * LOST_SPIN[0]).min(LOST_SPIN[1]);
         let least = if is_worthwhile { least.min(LEAST * kernel) } else { 0.0 - lost };
@@ -108,13 +110,18 @@ mod tests {
     use super::*;
 
     fn load(messages: f64, promotable: f64, cpu: f64, system: f64) -> Load {
-        Load { traffic: Some(Traffic { messages, bytes: 30.0 * messages, promotable }), activity: 0.0, cpu, system }
+        Load { traffic: Some(Traffic { messages, bytes: 30.0 * messages, promotable }), cpu, system, ..Load::default() }
     }
 
     #[test]
     fn a_busy_pair_that_lives_in_the_kernel_is_worth_a_restart() {
         let saving = load(70_000.0, 70_000.0, 1.0, 0.8).saving();
         assert!(saving.is_worthwhile && 0.0 < saving.least && saving.most <= 1.0, "{saving:?}");
+    }
+
+    #[test]
+    fn waiting_for_a_cpu_is_no_pause() {
+        assert!(Load { waiting: 1.0, ..load(30_000.0, 30_000.0, 0.4, 0.3) }.saving().is_worthwhile);
     }
 
     #[test]

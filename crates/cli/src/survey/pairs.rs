@@ -190,6 +190,7 @@ fn share_cpu_time(host: &Host, pairs: &mut [Pair], elsewhere: &[&TcpTrack]) {
         for (pid, weight) in ends(pair).into_iter().filter(|&(_, weight)| weight > 0.0) {
             let usage = host.usage.get(&pid).copied().unwrap_or_default();
             pair.load.cpu += usage.total * weight / weights[&pid];
+            pair.load.waiting += usage.waiting * weight / weights[&pid];
             pair.load.system += usage.system * weight / weights[&pid];
         }
     }

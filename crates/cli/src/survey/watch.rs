@@ -58,6 +58,8 @@ pub struct UnixTrack {
 pub struct Usage {
     pub total: f64,
     pub system: f64,
+    /// The time for which it was ready to run, and had no CPU.
+    pub waiting: f64,
 }
 
 struct Namespace {
@@ -72,7 +74,7 @@ pub fn watch(period: Duration) -> io::Result<Host> {
     crate::descriptors::raise_limit();
     let mut host = Host::default();
     let mut namespaces = host.open_namespaces()?;
-    let (start, ticks_before) = (Instant::now(), ticks());
+    let (start, times_before) = (Instant::now(), times());
     for namespace in &mut namespaces {
         namespace.first = namespace.diag.tcp(None)?.into_iter().map(|socket| (socket.cookie, socket)).collect();
     }
@@ -89,15 +91,21 @@ pub fn watch(period: Duration) -> io::Result<Host> {
         thread::sleep(left.min(PAUSE));
     }
     host.seconds = start.elapsed().as_secs_f64();
-    host.note_usage(&ticks_before);
+    host.note_usage(&times_before);
     namespaces.iter_mut().try_for_each(|namespace| host.finish(namespace))?;
     host.find_new_holders(&namespaces);
     Ok(host)
 }
 
-/// Each process's user and system time so far.
-fn ticks() -> HashMap<u32, [u64; 2]> {
-    processes::pids().filter_map(|pid| processes::stat(pid).map(|stat| (pid, [stat.utime, stat.stime]))).collect()
+/// Each process's user, system and waiting time so far, in seconds.
+fn times() -> HashMap<u32, [f64; 3]> {
+    let tick = 1.0 / procfs::ticks_per_second() as f64;
+    let times = |pid| {
+        let (stat, delays) = (processes::stat(pid)?, processes::run_delays(pid));
+        let waiting = delays.into_iter().map(|(_, delay)| delay as f64 / 1e9).sum();
+        Some((pid, [stat.utime as f64 * tick, stat.stime as f64 * tick, waiting]))
+    };
+    processes::pids().filter_map(times).collect()
 }
 
 impl Namespace {
@@ -153,12 +161,11 @@ impl Host {
         }
     }
 
-    fn note_usage(&mut self, before: &HashMap<u32, [u64; 2]>) {
-        let whole_cpu = procfs::ticks_per_second() as f64 * self.seconds;
-        for (pid, after) in ticks() {
+    fn note_usage(&mut self, before: &HashMap<u32, [f64; 3]>) {
+        for (pid, after) in times() {
             let before = before.get(&pid).copied().unwrap_or_default();
-            let [user, system] = [0, 1].map(|kind| after[kind].saturating_sub(before[kind]) as f64 / whole_cpu);
-            self.usage.insert(pid, Usage { total: user + system, system });
+            let [user, system, waiting] = [0, 1, 2].map(|kind| (after[kind] - before[kind]).max(0.0) / self.seconds);
+            self.usage.insert(pid, Usage { total: user + system, system, waiting });
             if let (None, Ok(inode)) = (self.namespaces.get(&pid), diag::namespace_of(pid)) {
                 self.namespaces.insert(pid, inode);
             }
