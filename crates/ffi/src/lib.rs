@@ -23,9 +23,11 @@ export!(posix_spawn, posix_spawnp);
 
 tollfree_startup::embed! {
     /// The image, which a tracer maps from this library's file.
-    #[used]
     IMAGE = env!("EMBEDDED_IMAGE")
 }
+
+// No code names the image. Before Rust 1.89, `#[used]` does not keep the linker from dropping it, and the flag `R` does.
+std::arch::global_asm!(r#".pushsection .data.keep_image, "awR"; .balign 8; .quad {}; .popsection"#, sym IMAGE);
 
 mod arguments;
 mod channel;
