@@ -103,7 +103,7 @@ int main(int count, char **words)
         } else if (signal == SIGSYS && !ptrace(PTRACE_GETSIGINFO, thread, 0, &info) && info.si_code == SYS_USER_DISPATCH_CODE) {
             trapped++;
             registers.orig_rax = info.si_syscall;
-            if (is_missed(&registers))
+            if (waiting <= 0 && is_missed(&registers))
                 dprintf(1, "missed %d at %llx\n", info.si_syscall, registers.rip);
             registers.rip -= 2, registers.rax = info.si_syscall, registers.orig_rax = -1;
             ptrace(PTRACE_SETREGS, thread, 0, &registers);
