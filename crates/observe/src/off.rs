@@ -6,7 +6,7 @@
 
 use core::ffi::CStr;
 
-use rustix::fs::{AtFlags, CWD, FileType, statat};
+use rustix::fs::{AtFlags, CWD, FileType, Stat, statat};
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit};
 use tollfree_sys::text;
 
@@ -30,12 +30,17 @@ pub fn path<'a>(buffer: &'a mut Path, folder: &[u8], user: u32) -> Option<&'a CS
     CStr::from_bytes_with_nul(&buffer[..length]).ok()
 }
 
-/// Whether the host is switched off for this process's user. Anyone can make a file with the name, so its owner decides.
+/// Whether a file is that user's doing. Anyone can make one with the name, or link one that they may write.
+pub fn is_switch_of(user: u32, file: &Stat) -> bool {
+    file.st_uid == user && FileType::from_raw_mode(file.st_mode).is_file() && file.st_mode & 0o022 == 0
+}
+
+/// Whether the host is switched off for this process's user.
 pub fn holds_for_host(rendezvous: Option<&[u8]>) -> bool {
     let is_set = |folder, user| {
         let status =
             path(&mut [0; size_of::<Path>()], folder, user).map(|path| statat(CWD, path, AtFlags::SYMLINK_NOFOLLOW));
-        matches!(status, Some(Ok(file)) if file.st_uid == user && FileType::from_raw_mode(file.st_mode).is_file())
+        matches!(status, Some(Ok(file)) if is_switch_of(user, &file))
     };
     let own = geteuid().as_raw();
     [FOLDER].into_iter().chain(rendezvous).any(|folder| is_set(folder, 0) || (own != 0 && is_set(folder, own)))

@@ -66,9 +66,10 @@ pub fn create() -> Option<Owned> {
 #[inline(never)] // Its buffer is not to be on the stack during every call.
 pub fn heed_lasting_switches(rendezvous: Option<&[u8]>) {
     if off::holds(rendezvous) {
-        if page().is_none() {
-            // It must not switch its parent off.
-            SWITCHES.store((&raw const AT_START).cast_mut(), Release);
+        if let Some(parent) = inherited() {
+            // It must not switch its parent off, nor undo another thread's `create`. Release: pairs with `switches`.
+            let [parents, own] = [&parent.switches, &AT_START].map(|switches| ptr::from_ref(switches).cast_mut());
+            let _ = SWITCHES.compare_exchange(parents, own, Release, Relaxed);
         }
         switches().set_off(true);
     }

@@ -86,7 +86,7 @@ fn pieces(queue: Window<'_>, index: usize, size: usize) -> impl Iterator<Item = 
 
 fn queue() -> Option<Window<'static>> {
     if QUEUE.load(Relaxed).is_null() {
-        QUEUE.store(ManuallyDrop::new(Mapping::private(CAPACITY).ok()?).as_ptr(), Relaxed);
+        QUEUE.store(ManuallyDrop::new(Mapping::secret(CAPACITY).ok()?).as_ptr(), Relaxed);
     }
     // SAFETY: the mapping has that size, and is never unmapped.
     Some(unsafe { Window::new(QUEUE.load(Relaxed), CAPACITY) })

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{env, thread};
 
@@ -37,7 +37,7 @@ pub fn switch_host(is_off: bool) -> io::Result<()> {
     };
     let (chosen, mut outcome) = (rendezvous(), Ok(()));
     for path in [off::FOLDER, Rendezvous::USUAL.as_bytes()].into_iter().chain(chosen.as_deref()).filter_map(file) {
-        let is_own = fs::symlink_metadata(&path).is_ok_and(|it| it.is_file() && it.uid() == geteuid().as_raw());
+        let is_own = rustix::fs::lstat(&path).is_ok_and(|file| off::is_switch_of(geteuid().as_raw(), &file));
         let changed = match (is_off, is_own) {
             (true, false) => create(&path),
             (false, true) => fs::remove_file(&path),

@@ -21,7 +21,8 @@ pub fn render(state: Option<&Path>) -> io::Result<String> {
     let mut gauges = BTreeMap::<(&str, Series), u64>::new();
     // Children come first, so that their reports are in their parents' sums.
     for ((target, service), parent) in targets.iter().zip(&services).zip(parents).rev() {
-        let started = processes::stat(target.pid).map_or(0, |stat| stat.starttime);
+        // Under another key, a process that has just ended would have its whole life counted again.
+        let Some(started) = processes::stat(target.pid).map(|stat| stat.starttime) else { continue };
         for found in &target.sockets {
             if let Some(parent) = parent.and_then(|it| it.sockets.iter().find(|it| it.inode == found.page.parent())) {
                 found.page.report_to(&parent.page, false);

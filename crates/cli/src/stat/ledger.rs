@@ -86,8 +86,8 @@ fn read(path: &Path) -> io::Result<(File, String)> {
     options.read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);
     let (mut file, mut contents) = (options.open(path)?, String::new());
     let status = file.metadata()?;
-    if !status.is_file() || status.uid() != geteuid().as_raw() {
-        return Err(io::Error::other("it is not a regular file of yours"));
+    if !status.is_file() || status.uid() != geteuid().as_raw() || status.mode() & 0o022 != 0 {
+        return Err(io::Error::other("it is not a regular file of yours that only you can write"));
     }
     flock(&file, FlockOperation::LockExclusive)?;
     file.read_to_string(&mut contents)?;

@@ -28,6 +28,18 @@ fn the_hosts_switch_reaches_running_and_new_programs_until_on_and_leaves_nothing
 }
 
 #[test]
+fn a_link_to_a_file_that_anyone_may_write_is_no_switch() {
+    let Some(host) = Host::with(&[]) else { return };
+    host.shell("cd /dev/shm; touch open; chmod 666 open; ln open tollfree-off-0; ln open tollfree-sums-0");
+    let _server = host.talker(LAUNCH, "server", "127.0.0.1:7000", "");
+    let client = host.talker(LAUNCH, "ping", "127.0.0.1:7000", "");
+    host.await_state(client.pid, None);
+    assert!(host.shell(&format!("{TOLLFREE} stat --all --prometheus 2>&1 || true")).contains("only you can write"));
+    host.tollfree(&["ctl", "--all", "off"]);
+    assert_eq!(host.shell("stat -c %a /dev/shm/tollfree-off-0"), "1644\n");
+}
+
+#[test]
 fn a_users_switch_reaches_only_that_user_and_cannot_pass_for_roots() {
     let Some(host) = Host::with(&[]) else { return };
     let nobody = AS_NOBODY.join(" ");
