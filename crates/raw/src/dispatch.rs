@@ -111,6 +111,10 @@ unsafe fn serve(frame: &Frame, map: Mapper) -> Option<Result<usize>> {
             _ => match clone::request(number, arguments) {
                 Some((Child::Intruder, _)) => return withdraw(Reason::Shared).err().map(Err),
                 Some((Child::Other, _)) | None => {}
+                // A filter could kill for the calls that give a child its storage.
+                Some(_) if cfg!(freestanding) && sandbox::is_confined() => {
+                    return withdraw(Reason::Sandboxed).err().map(Err);
+                }
                 Some((child, flags)) => return Some(clone::start(frame, child, flags)),
             },
         }
@@ -152,14 +156,12 @@ unsafe fn read_fairly(arguments: [usize; 6]) -> Result<usize> {
 }
 
 /// A filter could kill for this front end's own calls, so it stops seeing any. Beside glibc, Go's `execve` must still be
-/// seen, to keep `LD_PRELOAD` from its children.
+/// seen, to keep `LD_PRELOAD` from its children. In the image another thread may be asleep inside, and needs the trampoline
+/// before any handler that is to cancel it, so calls are seen until the next `clone`.
 fn before_filter(is_go: bool) -> Result<()> {
     lifecycle::before_filter()?;
-    if thread::current().is_vfork_child() || (is_go && !cfg!(freestanding)) {
-        Ok(())
-    } else {
-        withdraw(Reason::Sandboxed)
-    }
+    let goes_on = if cfg!(freestanding) { !is_go && !platform::is_single_threaded() } else { is_go };
+    if goes_on || thread::current().is_vfork_child() { Ok(()) } else { withdraw(Reason::Sandboxed) }
 }
 
 /// Leaves the program to the kernel for good.
