@@ -6,7 +6,7 @@ use std::sync::Once;
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event, msghdr, pollfd, timespec};
 use tollfree_observe::Reason;
-use tollfree_process::{Frontend, Platform, handover, lifecycle, platform, syscall::serve};
+use tollfree_process::{Frontend, Platform, handover, lifecycle, platform, sandbox, syscall::serve};
 use tollfree_socket::settings::Settings;
 use tollfree_sys::events::{self, IN, OUT};
 use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, arch};
@@ -40,6 +40,7 @@ unsafe fn call<const N: usize>(number: i64, given: [usize; N]) -> Result<usize> 
     };
     START.call_once(|| {
         platform::install(&PLATFORM);
+        assert!(sandbox::admits_library(&PLATFORM.settings));
         lifecycle::activate();
     });
     let arguments = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
