@@ -51,8 +51,13 @@ impl Stamp {
     /// The peer's first write since this moment, if it has made one before `limit`.
     #[inline(always)]
     pub fn next_write(self, watch: Watch<'_>, limit: Self) -> Option<Self> {
-        let stamps = watch.peer().ring.spare_words()[..KEPT].iter();
-        let delay = stamps.map(|stamp| stamp.load(Relaxed).wrapping_sub(self.0)).min()?;
+        self.next_among(watch.peer().ring.spare_words()[..KEPT].iter().map(|stamp| stamp.load(Relaxed)), limit)
+    }
+
+    /// A place that was never written holds zero, which would pass for a write each time that the clock wraps.
+    #[inline(always)]
+    fn next_among(self, stamps: impl Iterator<Item = u32>, limit: Self) -> Option<Self> {
+        let delay = stamps.map(|stamp| if stamp == 0 { u32::MAX } else { stamp.wrapping_sub(self.0) }).min()?;
         (delay < limit.0.wrapping_sub(self.0)).then(|| Self(self.0.wrapping_add(delay)))
     }
 
@@ -61,5 +66,17 @@ impl Stamp {
     #[must_use]
     pub fn soon(self) -> Self {
         Self(self.0.wrapping_add(1 << 16))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Stamp;
+
+    #[test]
+    fn an_unused_place_is_no_write_when_the_clock_wraps() {
+        let (examined, limit) = (Stamp(u32::MAX - 99), Stamp(100));
+        assert_eq!(examined.next_among([u32::MAX - 199, 40, 0, 0].into_iter(), limit), Some(Stamp(40)));
+        assert_eq!(examined.next_among([u32::MAX - 199, 0].into_iter(), limit), None);
     }
 }
