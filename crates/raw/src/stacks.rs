@@ -79,8 +79,9 @@ fn note_stack(block: usize) {
 #[inline(always)]
 pub fn list_if_new() {
     let block = state().stack.get();
-    if !cfg!(freestanding) && !state().is_listed.replace(true) {
-        // SAFETY: this is the thread's first call, so its stack still ends at its block.
+    // A call from an alternate signal stack maps none.
+    if !cfg!(freestanding) && block != 0 && !state().is_listed.replace(true) {
+        // SAFETY: this is the first call on that stack, so it still ends at its block.
         unsafe { list(block, rustix::thread::gettid().as_raw_pid()) };
     }
 }
