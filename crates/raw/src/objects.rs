@@ -1,4 +1,4 @@
-//! Giving the sites of each object their jumps, and knowing whether every one has been found.
+//! Patching the `syscall` instructions of each loaded ELF file, and knowing whether every one has been found.
 
 use core::ffi::{CStr, c_int};
 use core::mem::ManuallyDrop;
