@@ -160,6 +160,9 @@ def zero_copy_receive_first_used(link: Link, early: bool) -> Observations:
     for _ in range(2):
         peer.send(b"one, ")
         peer.send(b"two")
+        # The option may have brought a relay, which passes each write on in its own time.
+        while queued(sock) < len(b"one, two"):
+            time.sleep(PAUSE / 10)
         yield "read", read(sock, 2)
         yield "by the option", receive_by_option(sock)
         yield "left", queued(sock)
