@@ -85,7 +85,8 @@ def texts(crate: Crate) -> list[str]:
 
 def notices() -> None:
     users: dict[str, list[Crate]] = {}
-    for crate in crates("--package", "tollfree-cli", "--package", "tollfree-ffi", "--edges", "normal,no-proc-macro"):
+    shipped = ["--package", "tollfree-cli", "--package", "tollfree-ffi", "--features", "tollfree-ffi/fabric"]
+    for crate in crates(*shipped, "--edges", "normal,no-proc-macro"):
         for text in texts(crate):
             users.setdefault(text, []).append(crate)
     parts = ["tollfree and libtollfree.so contain these crates. Each text follows the crates that it comes from.\n"]

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hasher};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::{env, fs, io};
 
 /// What the library is built from, relative to the workspace.
@@ -11,6 +11,7 @@ const INPUTS: &[&str] = &[
     "Cargo.lock",
     "crates/runtime",
     "crates/blocking",
+    "crates/fabric",
     "crates/ffi",
     "crates/fiber",
     "crates/image",
@@ -34,7 +35,9 @@ fn main() {
     for input in INPUTS {
         println!("cargo::rerun-if-changed={}", workspace.join(input).display());
     }
-    let library = build(&workspace);
+    let has_fabric = wants_fabric();
+    let library = build(&workspace, has_fabric);
+    println!("cargo::rustc-env=EMBEDDED_LIBRARY_HAS_FABRIC={has_fabric}");
     // The hash only keeps builds apart. The launcher compares every byte before it uses a copy.
     let mut hash = DefaultHasher::new();
     hash.write(&fs::read(&library).expect("the build should leave libtollfree.so"));
@@ -42,7 +45,24 @@ fn main() {
     println!("cargo::rustc-env=EMBEDDED_LIBRARY_HASH={:016x}", hash.finish());
 }
 
-fn build(workspace: &Path) -> PathBuf {
+/// Whether the library is to reach other hosts. A C program has no cargo features, so by default it does wherever it can.
+fn wants_fabric() -> bool {
+    println!("cargo::rerun-if-env-changed=TOLLFREE_LIBRARY_FABRIC");
+    match env::var("TOLLFREE_LIBRARY_FABRIC").unwrap_or_default().as_str() {
+        "" | "auto" => has_fabric_headers(),
+        "on" => true,
+        "off" => false,
+        other => panic!("TOLLFREE_LIBRARY_FABRIC is {other:?}, but must be auto, on or off"),
+    }
+}
+
+fn has_fabric_headers() -> bool {
+    let check = r#"${CC:-cc} $CFLAGS -E -include rdma/fabric.h -x c /dev/null"#;
+    let status = Command::new("sh").args(["-c", check]).stdout(Stdio::null()).stderr(Stdio::null()).status();
+    status.is_ok_and(|status| status.success())
+}
+
+fn build(workspace: &Path, has_fabric: bool) -> PathBuf {
     // The outer cargo holds the lock on its own folders, so sharing them would deadlock.
     // CI names one folder, so that linting and testing build the library only once.
     let own = || Path::new(&variable("OUT_DIR")).join("library");
@@ -53,6 +73,7 @@ fn build(workspace: &Path) -> PathBuf {
     let status = Command::new(variable("CARGO"))
         .current_dir(workspace)
         .args(["build", "--locked", "--release", "--package", "tollfree-ffi", "--target", &target])
+        .args(has_fabric.then_some("--features=fabric"))
         .env("CARGO_TARGET_DIR", &folder)
         .env("CARGO_BUILD_BUILD_DIR", &folder)
         // The command may be linked statically, and the library cannot be.

@@ -50,6 +50,12 @@ impl From<io::Error> for Failure {
         if error.get_ref().is_some_and(|inner| inner.is::<Abandoned>()) {
             return Self { errno: libc::EOWNERDEAD, text };
         }
+        if let Some((what, _)) = text.split_once(" needs tollfree's cargo feature `fabric`") {
+            let advice = "install libfabric's headers (on Debian: apt install libfabric-dev), and build tollfree again \
+                          with TOLLFREE_LIBRARY_FABRIC=on";
+            let text = format!("{what} needs a libtollfree.so that was built with libfabric: {advice}");
+            return Self { errno: libc::ENOTSUP, text };
+        }
         let errno = error.raw_os_error().or_else(|| quoted_errno(&text, kind)).unwrap_or_else(|| errno_for(kind));
         Self { errno, text }
     }
@@ -69,6 +75,8 @@ fn errno_for(kind: ErrorKind) -> c_int {
         ErrorKind::ConnectionRefused => libc::ECONNREFUSED,
         ErrorKind::ConnectionReset => libc::ECONNRESET,
         ErrorKind::Deadlock => libc::EDEADLK,
+        ErrorKind::HostUnreachable => libc::EHOSTUNREACH,
+        ErrorKind::Interrupted => libc::EINTR,
         ErrorKind::InvalidData => libc::EPROTO,
         ErrorKind::InvalidInput => libc::EINVAL,
         ErrorKind::NotFound => libc::ENOENT,
