@@ -1,14 +1,8 @@
-//! Redirection: libc's blocking calls on fibers.
-//!
-//! It has two sides, which meet at the [`abi`] because they may have been built apart. In the preloaded library,
-//! [`calls`] stands in for libc beneath the wrappers. In the program, [`redirect`] switches that on for a fiber, and gives
-//! the library the hooks through which it parks one.
+//! The preloaded library's side of redirection: [`calls`] stands in for libc beneath the wrappers, and parks a fiber
+//! through the hooks of its runtime's [`abi`].
 
-#![allow(unsafe_code)] // Both sides take raw pointers from libc's callers.
+#![allow(unsafe_code)] // It takes raw pointers from libc's callers.
 
-pub mod abi;
 pub mod calls;
-mod hooks;
-mod scope;
 
-pub use scope::{Redirected, Sets, redirect, take_over};
+pub use tollfree_runtime::redirect::abi;

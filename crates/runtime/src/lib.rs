@@ -40,6 +40,7 @@ mod pool;
 mod pool_row;
 pub mod reactor;
 pub mod record_locks;
+pub mod redirect;
 mod remote_pool;
 mod settings;
 mod stall;
@@ -49,7 +50,7 @@ mod wait;
 mod workers;
 
 pub use call::blocking;
-pub use client::{flush, others_ready, watch_for_stalls};
+pub use client::{flush, others_ready};
 pub use counters::Counters;
 pub use group::Group;
 pub use io::{wait_readable, wait_writable};

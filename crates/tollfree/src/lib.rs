@@ -57,11 +57,11 @@ pub mod mem;
 pub mod net;
 pub mod rpc;
 
-pub use tollfree_blocking::{Redirected, Sets, redirect};
 pub use tollfree_fiber::{
     Chunks, JoinHandle, Policy, Schedule, Scope, Setting, parallel_for, scope, sequentially, shielded, sleep, spawn,
     sync, with_deadline, yield_now,
 };
+pub use tollfree_runtime::redirect::{Redirected, Sets, redirect};
 pub use tollfree_runtime::{Calls, Counters, Group, Pool, Wait, blocking};
 
 #[cfg(doctest)]

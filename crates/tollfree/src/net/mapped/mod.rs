@@ -62,7 +62,7 @@ impl<S: AsFd> Mapped<S> {
 
     /// A socket whose past is unknown, so that it must stay in the kernel. It may have been the preloaded library's.
     pub fn adopted(socket: S) -> Self {
-        tollfree_blocking::take_over(socket.as_fd());
+        tollfree_runtime::redirect::take_over(socket.as_fd());
         Self::plain(socket)
     }
 

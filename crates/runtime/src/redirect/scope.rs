@@ -9,8 +9,8 @@ use std::{io, mem};
 
 use tollfree_fiber as fiber;
 
-use crate::abi::{SYMBOL, Services, sets};
-use crate::hooks::HOOKS;
+use crate::redirect::abi::{SYMBOL, Services, sets};
+use crate::redirect::hooks::HOOKS;
 
 /// Sets of libc's calls, to be [redirected](redirect). Combine them with `|`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +61,7 @@ impl Drop for Redirected {
 /// Makes the calling fiber's ordinary libc calls park it instead of blocking its thread, so that a library that was
 /// written for threads can run on fibers. Other fibers and threads, and descriptors 0 to 2, are not affected.
 ///
-/// Each such call becomes a point at which the fiber may wait, so the rules of [`Group::run`](tollfree_runtime::Group::run) apply
+/// Each such call becomes a point at which the fiber may wait, so the rules of [`Group::run`](crate::Group::run) apply
 /// to it. In particular, if it is made under a `std` lock that a sibling then asks for, the client stalls. A sibling
 /// that asks for a pthread mutex parks.
 ///
@@ -78,7 +78,7 @@ pub fn redirect(sets: Sets) -> io::Result<Redirected> {
             version: start the program with 'tollfree run --', or link it with -ltollfree";
         return Err(io::Error::new(io::ErrorKind::Unsupported, problem));
     }
-    tollfree_runtime::watch_for_stalls();
+    crate::client::watch_for_stalls();
     Ok(Redirected { fiber: fiber::current_id(), earlier: fiber::replace_redirected(sets.0), not_send: PhantomData })
 }
 

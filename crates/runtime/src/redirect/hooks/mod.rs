@@ -13,15 +13,15 @@ use std::{ptr, slice};
 use libc::{iovec, pollfd, sockaddr, socklen_t};
 use rustix::event::PollFlags;
 use tollfree_fiber as fiber;
-use tollfree_runtime::io::{self as calls, Locks, Position};
-use tollfree_runtime::reactor::{self, instant};
 use tollfree_socket::WaitRequest;
 use tollfree_sys::Errno;
 use tollfree_sys::clock::Nanos;
 use tollfree_sys::fd::borrow;
 
 use self::closing::{parked_on, waiting_for};
-use crate::abi::{Hooks, Job, MutexStep, Transfer};
+use crate::io::{self as calls, Locks, Position};
+use crate::reactor::{self, instant};
+use crate::redirect::abi::{Hooks, Job, MutexStep, Transfer};
 
 pub static HOOKS: Hooks = Hooks { sets: redirected, before_close, closes, mutex, transfer, accept, ready, wait, work };
 
@@ -42,7 +42,7 @@ extern "C" fn redirected() -> u32 {
 }
 
 extern "C" fn before_close(first: c_uint, last: c_uint) {
-    tollfree_runtime::flush();
+    crate::client::flush();
     reactor::take_in_events();
     closing::before_close(first as usize..=last as usize);
 }
@@ -169,7 +169,7 @@ unsafe extern "C" fn work(function: Job, argument: *mut c_void) {
     let argument = argument as usize;
     hook(|| {
         // SAFETY: the caller answers for the function, and is parked until it has returned.
-        tollfree_runtime::blocking(move || unsafe { function(argument as *mut c_void) });
+        crate::call::blocking(move || unsafe { function(argument as *mut c_void) });
         Ok(0)
     });
 }

@@ -33,7 +33,7 @@ pub mod sets {
 pub type Job = unsafe extern "C" fn(*mut c_void);
 
 /// Gives a closure the form of a job, for as long as `carry` runs.
-pub(crate) fn as_job(mut closure: &mut dyn FnMut(), carry: impl FnOnce(Job, *mut c_void)) {
+pub fn as_job(mut closure: &mut dyn FnMut(), carry: impl FnOnce(Job, *mut c_void)) {
     unsafe extern "C" fn run(argument: *mut c_void) {
         // SAFETY: this is `closure` below, whose owner is waiting.
         unsafe { (*argument.cast::<&mut dyn FnMut()>())() }

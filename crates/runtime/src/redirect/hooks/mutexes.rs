@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use tollfree_fiber::{self as fiber, FiberId};
 
-use crate::abi::MutexStep;
+use crate::redirect::abi::MutexStep;
 
 /// A mutex can be unlocked unseen, inside `pthread_cond_wait` or by another thread. So the first waiter looks this often.
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
@@ -71,7 +71,7 @@ impl Mutex {
         if WAITERS.get() == 0 { None } else { with_table(|table| table.waiters.get(&self.address())?.front().copied()) }
     }
 
-    /// See [`Hooks::mutex`](tollfree_socket::host::Hooks::mutex).
+    /// See [`Hooks::mutex`](crate::redirect::abi::Hooks::mutex).
     pub fn step(&self, step: MutexStep, timeout: u64) -> bool {
         let Some(caller) = fiber::current_id() else { return true };
         match step {
