@@ -19,6 +19,7 @@ pub mod off;
 pub mod own;
 mod page;
 mod reason;
+pub mod recorder;
 #[cfg(feature = "std")]
 mod snapshot;
 mod sockets;

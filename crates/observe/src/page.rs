@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)] // It maps the file.
 
+use core::ffi::c_void;
 use core::mem::ManuallyDrop;
 use core::ops::Deref;
 use core::ptr::{self, NonNull};
@@ -56,13 +57,11 @@ impl<T: Layout> Page<T> {
     ///
     /// The file must be as long as the layout, and unable to shrink.
     pub(crate) unsafe fn map(file: impl AsFd) -> Result<Self> {
-        // SAFETY: the kernel picks the address, and the later calls are on that new mapping. Under `mlockall`, one that
-        // was accessible from the start would be filled at once.
+        // SAFETY: the kernel picks the address, and the later call is on that new mapping.
         unsafe {
             let start = mmap(ptr::null_mut(), size_of::<T>(), ProtFlags::empty(), MapFlags::SHARED, file, 0)?;
             let page = Self(NonNull::new_unchecked(start.cast()));
-            let _ = munlock(start, size_of::<T>());
-            mprotect(start, size_of::<T>(), MprotectFlags::READ | MprotectFlags::WRITE).map(|()| page)
+            enable(start, size_of::<T>()).map(|()| page)
         }
     }
 
@@ -75,6 +74,19 @@ impl<T: Layout> Page<T> {
     /// The pointer must come from `into_raw`, and no reference into the page may be used after the result is dropped.
     pub(crate) unsafe fn from_raw(page: NonNull<T>) -> Self {
         Self(page)
+    }
+}
+
+/// Makes a new mapping accessible. Under `mlockall`, one that was so from the start would have been filled at once.
+///
+/// # Safety
+///
+/// The range must be a mapping of the caller's own.
+pub(crate) unsafe fn enable(start: *mut c_void, size: usize) -> Result<()> {
+    // SAFETY: the caller answers for the range.
+    unsafe {
+        let _ = munlock(start, size);
+        mprotect(start, size, MprotectFlags::READ | MprotectFlags::WRITE)
     }
 }
 

@@ -27,8 +27,8 @@ pub struct Header {
     pub time: u64,
     /// The socket's inode.
     pub inode: u64,
-    /// How many bytes this process had moved on the socket, in this direction, before the call.
-    pub position: u64,
+    /// How many bytes this process had moved on the socket, in this direction, before the call, if it counts them.
+    pub position: Option<u64>,
     /// How many bytes follow. The call may have moved more.
     pub size: u64,
     /// Whether the call was a write.
@@ -44,7 +44,8 @@ impl Header {
 
     /// Its form in the queue.
     pub fn encode(&self) -> [u8; Self::SIZE] {
-        let words = [self.time, self.inode, self.position, self.size, self.is_write.into()].map(u64::to_ne_bytes);
+        let position = self.position.unwrap_or(u64::MAX);
+        let words = [self.time, self.inode, position, self.size, self.is_write.into()].map(u64::to_ne_bytes);
         let mut bytes = [0; Self::SIZE];
         let parts = words.as_flattened().iter().chain(self.names.as_flattened());
         bytes.iter_mut().zip(parts).for_each(|(byte, part)| *byte = *part);
@@ -56,6 +57,7 @@ impl Header {
         let word = |index: usize| bytes.get(8 * index..)?.first_chunk().copied().map(u64::from_ne_bytes);
         let name = |index: usize| bytes.get(8 * Self::WORDS + NAME * index..)?.first_chunk().copied();
         let (time, inode, position, size, is_write) = (word(0)?, word(1)?, word(2)?, word(3)?, word(4)? != 0);
+        let position = (position != u64::MAX).then_some(position);
         let header = Self { time, inode, position, size, is_write, names: [name(0)?, name(1)?] };
         let payload;
         (payload, *bytes) = bytes.get(Self::SIZE..)?.split_at_checked(size as usize)?;
@@ -76,31 +78,38 @@ pub struct Tap {
     tail: AtomicU64,
     /// The process has discarded the bytes before this index.
     discarded: AtomicU64,
+    /// The bytes that were moved under a lease, and that no row of counters has.
+    without_row: AtomicU64,
 }
 
-/// The process's side. One thread at a time may call these.
+/// The process's side, which [`recorder`](crate::recorder) calls. One thread at a time may change the queue.
 impl Tap {
+    /// Counts bytes that no row counts, so that a tap knows if it has missed them.
+    pub fn count_without_row(&self, bytes: usize) {
+        self.without_row.fetch_add(bytes as u64, Relaxed);
+    }
+
     /// Whether the lease still holds at this time.
-    pub fn is_leased(&self, now: u64) -> bool {
+    pub(crate) fn is_leased(&self, now: u64) -> bool {
         now <= self.until.load(Relaxed)
     }
 
     /// The index of the next record, and how many bytes are free from there.
-    pub fn room(&self) -> (usize, usize) {
+    pub(crate) fn room(&self) -> (usize, usize) {
         // Acquire: pairs with `release`, so the tap has copied what is now overwritten.
         let (head, tail) = (self.head.load(Relaxed), self.tail.load(Acquire).max(self.discarded.load(Relaxed)));
         (head as usize, CAPACITY.saturating_sub(head.wrapping_sub(tail) as usize))
     }
 
     /// Shows the records up to `head`, in the queue at `address`.
-    pub fn publish(&self, address: usize, head: usize) {
+    pub(crate) fn publish(&self, address: usize, head: usize) {
         self.address.store(address as u64, Relaxed);
         // Release: pairs with `unread`.
         self.head.store(head as u64, Release);
     }
 
     /// Call this before the queue's pages are freed.
-    pub fn discard(&self) {
+    pub(crate) fn discard(&self) {
         // Sequentially consistent: pairs with the fence in `release`, so a tap that copied a freed page sees this.
         self.discarded.store(self.head.load(Relaxed), SeqCst);
     }
@@ -115,6 +124,11 @@ impl Tap {
         let start = if self.owner.swap(owner, SeqCst) == 0 { 0 } else { self.head.load(Relaxed) };
         self.tail.store(start, Relaxed);
         start
+    }
+
+    /// The sum of what [`count_without_row`](Self::count_without_row) was given.
+    pub fn without_row(&self) -> u64 {
+        self.without_row.load(Relaxed)
     }
 
     /// Whether no tap has ever claimed it.

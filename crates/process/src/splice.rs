@@ -1,19 +1,25 @@
 //! `sendfile` and `splice`.
 
 use core::ffi::c_uint;
+use core::ptr::null_mut;
 
-use libc::off_t;
+use libc::{MSG_DONTWAIT, MSG_PEEK, off_t};
 use rustix::fs::{SeekFrom, seek, tell};
 use tollfree_observe::Reason;
-use tollfree_socket::buffers::{FileRange, MOST_BYTES, Pipe};
+use tollfree_shm::window::Window;
+use tollfree_socket::buffers::{FileRange, MOST_BYTES, Message, Pipe, vector};
 use tollfree_socket::kind::Kind;
-use tollfree_socket::{recv, send};
-use tollfree_sys::clock::NEVER;
+use tollfree_socket::{Caller, Direction, recv, send};
+use tollfree_sys::arch::syscall;
+use tollfree_sys::clock::{self, NEVER, Nanos};
 use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, events, fd, probe};
 
-use crate::frontend::{self, Class, Frontend};
+use crate::frontend::{self, Call, Class, Frontend};
 use crate::io::{Direct, serve, use_connection};
-use crate::{handover, table, thread};
+use crate::{handover, table, tap, thread};
+
+/// Under a tap, the most that one `splice` takes from a socket. It is what a pipe holds by default.
+const TAPPED_PIECE: usize = 64 << 10;
 
 /// `sendfile`. `kernel` is the same call with another socket, offset and size.
 pub unsafe fn sendfile<F: Frontend>(
@@ -26,7 +32,7 @@ pub unsafe fn sendfile<F: Frontend>(
     let (direct, is_from_file) = (|| kernel(to, offset, size), !table::contains(from));
     handover::one(from, Reason::Feature)?;
     // SAFETY: the program lends the file and the offset.
-    serve::<F>(to, &direct, |call| unsafe {
+    let send = |call: &Call<F>| unsafe {
         let has_rings = is_from_file && size > 0 && {
             use_connection(to, |connection| {
                 connection.before_sendfile();
@@ -54,7 +60,10 @@ pub unsafe fn sendfile<F: Frontend>(
             None => _ = seek(fd::borrow(from), SeekFrom::Start((range.offset + sent) as u64)),
         }
         Ok(sent)
-    })
+    };
+    // SAFETY: the program lends the offset.
+    let result = serve::<F>(to, &direct, |call| unsafe { tap::sent_file(to, from, offset, send(call)) });
+    if is_from_file { result } else { tap::missed(result) }
 }
 
 /// `splice`, which is told whether the program gave either offset.
@@ -70,30 +79,91 @@ pub unsafe fn splice<F: Frontend>(
     // The kernel answers the last three before it reads.
     if table::contains(to) || !table::contains(from) || size == 0 || has_offset || !is_pipe() {
         let more = if flags & libc::SPLICE_F_MORE != 0 { libc::MSG_MORE } else { 0 };
-        return serve::<F>(to, &direct, |call| send::send_through_kernel(call, more, &direct));
+        return serve::<F>(to, &direct, |call| {
+            let send = || send::send_through_kernel(call, more, &direct);
+            if !tap::is_on() || size == 0 || has_offset || from < 0 {
+                return send();
+            }
+            tap::spliced::<F>(to, true, size, &|copy| look_into_pipe::<F>(from, flags, copy), &|_| send())
+        });
     }
     thread::current().invalidate_poll_cache();
     F::cooperate(from, 0)?;
     serve::<F>(from, &direct, |call| {
-        let mut read_flags = 0;
+        let (mut read_flags, is_tapped) = (0, tap::is_on());
         if let Some(kind) =
-            use_connection(from, |connection| connection.has_rings().then(|| connection.kind())).flatten()
+            use_connection(from, |connection| (is_tapped || connection.has_rings()).then(|| connection.kind()))
+                .flatten()
         {
             let mode = Linux.status_flags(to)?;
             if mode & libc::O_ACCMODE == libc::O_RDONLY {
                 return Err(Errno::BADF);
             }
             let blocks = flags & libc::SPLICE_F_NONBLOCK == 0 && mode & libc::O_NONBLOCK == 0;
-            let (room, deadline) = (&mut [events::entry(to, events::OUT)], if blocks { NEVER } else { 0 });
-            if frontend::sleep::<F>(Some(Class::Sockets), room, deadline, None)? == 0 {
-                return Err(Errno::AGAIN);
-            }
+            wait::<F>(events::entry(to, events::OUT), blocks.then_some(NEVER))?;
             // A non-blocking pipe makes the read of a Unix socket non-blocking too, but not that of a TCP socket.
             if !blocks && kind == Kind::Unix {
-                read_flags = libc::MSG_DONTWAIT;
+                read_flags = MSG_DONTWAIT;
             }
         }
-        // SAFETY: the program lends the pipe.
-        recv::recv(call, &mut Pipe { pipe: unsafe { fd::borrow(to) }, size }, read_flags, &direct).result()
+        let read = |size, direct: &dyn Direct| {
+            // SAFETY: the program lends the pipe.
+            recv::recv(call, &mut Pipe { pipe: unsafe { fd::borrow(to) }, size }, read_flags, direct).result()
+        };
+        if !is_tapped {
+            return read(size, &direct);
+        }
+        // It takes no more than the tap has seen. Those bytes are there, and the pipe has room, so the call does not wait.
+        let take = |seen| match seen {
+            0 => read(size, &direct),
+            // SAFETY: no argument is a pointer.
+            _ => read(seen, &|| unsafe {
+                syscall(libc::SYS_splice, [from as usize, 0, to as usize, 0, seen, flags as usize])
+            }),
+        };
+        tap::spliced::<F>(from, false, size.min(TAPPED_PIECE), &|copy| peek(call, from, read_flags, copy), &take)
     })
+}
+
+/// Copies the bytes that a `splice` from a pipe is about to take, having waited for them as it would.
+fn look_into_pipe<F: Frontend>(pipe: RawFd, flags: c_uint, copy: Window<'_>) -> Result<usize> {
+    let blocks =
+        || flags & libc::SPLICE_F_NONBLOCK == 0 && Linux.status_flags(pipe).is_ok_and(|it| it & libc::O_NONBLOCK == 0);
+    loop {
+        match tap::look_into_pipe(pipe, copy) {
+            Err(Errno::AGAIN) if blocks() => wait::<F>(events::entry(pipe, events::IN), Some(NEVER))?,
+            // The call itself says what is wrong.
+            seen => return Ok(seen.unwrap_or(0)),
+        }
+    }
+}
+
+/// The same for a `splice` from a socket.
+fn peek<F: Frontend>(call: &Call<F>, socket: RawFd, flags: i32, copy: Window<'_>) -> Result<usize> {
+    let arguments = [socket as usize, copy.as_ptr() as usize, copy.size(), (MSG_PEEK | MSG_DONTWAIT) as usize, 0, 0];
+    let timeout = || call.critical(|| call.timeout(&mut call.lock(true)?, Direction::In)).filter(|_| flags == 0);
+    let direct = || loop {
+        // SAFETY: the kernel writes at most the window's size.
+        match unsafe { syscall(libc::SYS_recvfrom, arguments) } {
+            Err(Errno::AGAIN) => wait::<F>(events::entry(socket, events::IN), timeout())?,
+            result => return result,
+        }
+    };
+    let part = vector(copy.as_ptr(), copy.size());
+    // SAFETY: the list and its buffer outlast the sink.
+    let mut sink = unsafe { Message::new(&part, 1, 0, (null_mut(), 0)) }.ok_or(Errno::INVAL)?;
+    recv::recv(call, &mut sink, flags | MSG_PEEK, direct).result()
+}
+
+/// Waits as a call with this time-out would, or not at all. As in the kernel, only one with no limit restarts after a signal.
+fn wait<F: Frontend>(entry: libc::pollfd, timeout: Option<Nanos>) -> Result<()> {
+    let interruptions = || frontend::signals::<F>(Class::Sockets).interrupting;
+    let (since, deadline) = (interruptions(), timeout.map_or(0, |timeout| clock::now().saturating_add(timeout)));
+    loop {
+        match frontend::sleep::<F>(Some(Class::Sockets), &mut [entry], deadline, None) {
+            Err(Errno::INTR) if deadline == NEVER && interruptions() == since => {}
+            Ok(0) => return Err(Errno::AGAIN),
+            outcome => return outcome.map(drop),
+        }
+    }
 }

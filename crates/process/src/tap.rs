@@ -1,34 +1,40 @@
-//! Copying what the program reads and writes to the queue of [`tollfree_observe::tap`].
+//! Showing a tap what the program reads and writes, through [`tollfree_observe::recorder`].
 //!
-//! While a tap listens, the fast paths decline every call, and the general ones end here.
+//! While a tap listens, the fast paths decline every call, and the general ones end here. The bytes of `sendfile` and `splice`
+//! never pass through the program's memory. So those of a file are read again, and those of a pipe or a socket are copied
+//! just before the call takes them.
 
-use core::ffi::{c_int, c_long};
+use core::ffi::c_int;
 use core::mem::ManuallyDrop;
-use core::ptr::null_mut;
-use core::sync::atomic::AtomicPtr;
-use core::sync::atomic::Ordering::Relaxed;
 
-use libc::{MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_TRUNC, iovec};
-use tollfree_observe::tap::{CAPACITY, Header, NAME};
-use tollfree_observe::{Sockets, own};
+use libc::{MSG_ERRQUEUE, MSG_OOB, MSG_PEEK, MSG_TRUNC, iovec, off_t};
+use rustix::fs::tell;
+use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_getpipe_size, fcntl_setpipe_size, pipe_with, tee};
+use tollfree_observe::own;
+use tollfree_observe::recorder::{self, Call};
+use tollfree_observe::tap::CAPACITY;
 use tollfree_shm::bulk::Stores;
 use tollfree_shm::mapping::Mapping;
 use tollfree_shm::window::Window;
-use tollfree_socket::buffers::{Source, Vectors};
+use tollfree_socket::buffers::{Bytes, FileRange, Source, Vectors};
 use tollfree_sys::arch::syscall;
-use tollfree_sys::{Kernel, Linux, RawFd, Result, clock};
+use tollfree_sys::fd::Owned;
+use tollfree_sys::{RawFd, Result, fd};
 
+use crate::frontend::Frontend;
 use crate::socket::slot::Socket;
-use crate::{counters, thread};
+use crate::thread;
 
-/// The queue, which is never unmapped. Relaxed: it is used only under the counters' lock.
-static QUEUE: AtomicPtr<u8> = AtomicPtr::new(null_mut());
+#[inline(always)]
+pub fn is_on() -> bool {
+    own::switches().is_tapped()
+}
 
 /// Call this with the result of a write.
 #[inline(always)]
 pub fn written(fd: RawFd, vectors: Option<Vectors<'_>>, result: Result<usize>) -> Result<usize> {
-    if own::switches().is_tapped() {
-        record(fd, vectors, result, true);
+    if is_on() {
+        record(fd, vectors.as_ref().map(|it| it as _), result, true);
     }
     result
 }
@@ -40,72 +46,91 @@ pub fn written(fd: RawFd, vectors: Option<Vectors<'_>>, result: Result<usize>) -
 /// The program must lend the list.
 #[inline(always)]
 pub unsafe fn read(fd: RawFd, parts: *const iovec, count: usize, flags: c_int, result: Result<usize>) -> Result<usize> {
-    if own::switches().is_tapped() && flags & (MSG_PEEK | MSG_TRUNC | MSG_OOB | MSG_ERRQUEUE) == 0 {
+    if is_on() && flags & (MSG_PEEK | MSG_TRUNC | MSG_OOB | MSG_ERRQUEUE) == 0 {
         // SAFETY: the caller answers for the list.
-        record(fd, unsafe { Vectors::new(parts, count) }, result, false);
+        record(fd, unsafe { Vectors::new(parts, count) }.as_ref().map(|it| it as _), result, false);
     }
     result
 }
 
+/// Call this with the result of a `sendfile`, which has moved the offset or the file's position past its bytes.
+///
+/// # Safety
+///
+/// The program must lend the offset, unless that is null.
+#[inline(always)]
+pub unsafe fn sent_file(to: RawFd, file: RawFd, offset: *const off_t, result: Result<usize>) -> Result<usize> {
+    if let (true, Ok(size @ 1..)) = (is_on(), result) {
+        // SAFETY: the call has just used both.
+        let end = unsafe {
+            if offset.is_null() { tell(fd::borrow(file)).ok() } else { Some(offset.read_unaligned() as u64) }
+        };
+        let range = end.and_then(|end| Some(FileRange { file, offset: (end as usize).checked_sub(size)?, size }));
+        record(to, range.as_ref().map(|it| it as _), result, true);
+    }
+    result
+}
+
+/// Call this with the result of a call that has read a socket past the library, so that the tap reports the gap.
+#[inline(always)]
+pub fn missed(result: Result<usize>) -> Result<usize> {
+    if let (true, Ok(size)) = (is_on(), result) {
+        own::page().inspect(|page| page.tap.count_without_row(size));
+    }
+    result
+}
+
+/// Makes a `splice` of up to `size` bytes. `look` copies the next bytes without taking them, and `take` is the call, which is
+/// told how many were seen. An error of `look` is the call's.
+#[cold]
+pub fn spliced<F: Frontend>(
+    socket: RawFd,
+    is_write: bool,
+    size: usize,
+    look: &dyn Fn(Window<'_>) -> Result<usize>,
+    take: &dyn Fn(usize) -> Result<usize>,
+) -> Result<usize> {
+    let Ok(copy) = Mapping::private(size.min(CAPACITY)) else { return take(0) };
+    // SAFETY: it is dropped once, by a jump out of the call or else at its end.
+    let unmap = |copy: &mut ManuallyDrop<Mapping>| unsafe { ManuallyDrop::drop(copy) };
+    let mut copy = ManuallyDrop::new(copy);
+    let result = F::with_cleanup(&mut copy, unmap, |copy| {
+        let seen = look(copy.window())?;
+        let result = take(seen);
+        // SAFETY: `look` has filled that much of the mapping.
+        record(socket, Some(&unsafe { Bytes::new(copy.as_ptr(), seen) }), result, is_write);
+        result
+    });
+    unmap(&mut copy);
+    result
+}
+
+/// Copies what a pipe holds now, and leaves it there. `AGAIN` means that it is empty.
+pub fn look_into_pipe(pipe: RawFd, copy: Window<'_>) -> Result<usize> {
+    thread::critical(|| {
+        let (output, input) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        // SAFETY: the program lends the pipe, and the kernel refuses a number that is not open.
+        let (output, input, pipe) = (Owned::from(output), Owned::from(input), unsafe { fd::borrow(pipe) });
+        let _ = fcntl_setpipe_size(&input, fcntl_getpipe_size(pipe)?);
+        let size = tee(pipe, &input, copy.size(), SpliceFlags::NONBLOCK)?;
+        // SAFETY: the kernel writes at most the window's size.
+        unsafe { syscall(libc::SYS_read, [output.raw() as usize, copy.as_ptr() as usize, size]) }
+    })
+}
+
+/// Bytes that `source` lacks leave a gap.
 #[cold]
 #[inline(never)]
-fn record(fd: RawFd, vectors: Option<Vectors<'_>>, result: Result<usize>, is_write: bool) {
-    let (Some(vectors), Ok(moved @ 1..)) = (vectors, result) else { return };
+fn record(fd: RawFd, source: Option<&dyn Source>, result: Result<usize>, is_write: bool) {
+    let Ok(moved @ 1..) = result else { return };
+    // Another thread may have unmapped the program's buffer since.
+    let fill = |at: usize, buffer: &mut [u8]| {
+        let get = |it: &dyn Source| it.get(at, Window::over(buffer).take(it.size().checked_sub(at)?), Stores::Cached);
+        source.and_then(get).unwrap_or(0)
+    };
     thread::try_critical(|| {
-        let (page, time) = (own::page()?, clock::wall_now());
-        if !page.tap.is_leased(time) {
-            return stop(page);
-        }
-        let (position, inode, names) = {
-            let mut locked = Socket::lock_number(fd)?;
-            let position = locked.holder().record().as_ref()?.position(is_write).saturating_sub(moved as u64);
-            (position, Linux.inode(fd), [libc::SYS_getsockname, libc::SYS_getpeername].map(|call| name(call, fd)))
-        };
-        let _file = counters::FILE.lock();
-        let ((head, room), queue) = (page.tap.room(), queue()?);
-        let size = moved.min(vectors.size()).min(room.checked_sub(Header::SIZE)?);
-        let header = Header { time, inode, position, size: size as u64, is_write, names }.encode();
-        for (done, piece) in pieces(queue, head, Header::SIZE) {
-            piece.write(&header[done..][..piece.size()]);
-        }
-        let start = head.wrapping_add(Header::SIZE);
-        // Another thread may have unmapped the program's buffer since.
-        let is_copied =
-            |(done, piece): (usize, Window<'_>)| vectors.get(done, piece, Stores::Cached) == Some(piece.size());
-        pieces(queue, start, size)
-            .all(is_copied)
-            .then(|| page.tap.publish(queue.as_ptr().addr(), start.wrapping_add(size)))
+        let end = Socket::lock_number(fd)?.holder().record().map(|row| row.position(is_write));
+        recorder::record(Call { fd, is_write, moved, end }, &fill);
+        Some(())
     });
-}
-
-/// The one or two parts of a stretch of the queue, each with its offset in the stretch.
-fn pieces(queue: Window<'_>, index: usize, size: usize) -> impl Iterator<Item = (usize, Window<'_>)> {
-    let first = queue.skip(index % CAPACITY).take(size);
-    [(0, first), (first.size(), queue.take(size - first.size()))].into_iter().filter(|(_, piece)| piece.size() > 0)
-}
-
-fn queue() -> Option<Window<'static>> {
-    if QUEUE.load(Relaxed).is_null() {
-        QUEUE.store(ManuallyDrop::new(Mapping::secret(CAPACITY).ok()?).as_ptr(), Relaxed);
-    }
-    // SAFETY: the mapping has that size, and is never unmapped.
-    Some(unsafe { Window::new(QUEUE.load(Relaxed), CAPACITY) })
-}
-
-/// Gives the queue's pages back. A tap that renews its lease sets the switch again.
-fn stop(page: &Sockets) -> Option<()> {
-    let _file = counters::FILE.lock();
-    page.switches.set_tapped(false);
-    page.tap.discard();
-    let queue = Some(QUEUE.load(Relaxed)).filter(|queue| !queue.is_null())?;
-    // SAFETY: the range is the queue's own, which stays mapped, and the lock keeps other threads out of it.
-    unsafe { syscall(libc::SYS_madvise, [queue as usize, CAPACITY, libc::MADV_DONTNEED as usize]) }.ok().map(drop)
-}
-
-/// A socket's name or its peer's, which is all zeros once the connection has been reset.
-fn name(call: c_long, fd: RawFd) -> [u8; NAME] {
-    let (mut name, mut size) = ([0; NAME], NAME as libc::socklen_t);
-    // SAFETY: the kernel writes at most `size` bytes, and `size` itself.
-    let _ = unsafe { syscall(call, [fd as usize, name.as_mut_ptr() as usize, &raw mut size as usize]) };
-    name
 }

@@ -35,7 +35,7 @@ const PAUSE: Duration = Duration::from_millis(1);
 /// The time between two looks for new processes. A child records from its start, on its parent's lease.
 const SEARCH_INTERVAL: Duration = Duration::from_millis(200);
 /// At the end, calls that have been counted get this long to be recorded.
-const GRACE: Duration = Duration::from_millis(50);
+const GRACE: Duration = Duration::from_millis(500);
 
 /// What follows `tollfree tap`.
 #[derive(Args)]
@@ -152,8 +152,11 @@ impl Tap<'_> {
         }
         self.drain()?;
         self.sources.values_mut().for_each(Source::stop_counting);
-        thread::sleep(GRACE);
-        self.drain()?;
+        let deadline = Instant::now() + GRACE;
+        while self.sources.values().any(|source| source.missed() > 0) && Instant::now() < deadline {
+            thread::sleep(PAUSE);
+            self.drain()?;
+        }
         self.missed = self.sources.values().map(Source::missed).fold(self.missed, u64::saturating_add);
         Ok(())
     }

@@ -65,7 +65,9 @@ impl Source {
     }
 
     fn count(&self) -> u64 {
-        Snapshot::take(self.pages()).map_or(0, |it| it.totals.by_ring().saturating_add(it.totals.by_kernel()))
+        let rows =
+            Snapshot::take(self.pages()).map_or(0, |it| it.totals.by_ring().saturating_add(it.totals.by_kernel()));
+        self.pages().map(|page| page.tap.without_row()).fold(rows, u64::saturating_add)
     }
 
     /// Bytes that the process moves from now on are not missed if they do not come.

@@ -70,9 +70,10 @@ impl<'a, W: Write> Streams<'a, W> {
             Socket { route, positions: [None; 2], remark: remark.flatten() }
         };
         let socket = self.sockets.entry(pid).or_default().entry(header.inode).or_insert_with(meet);
-        let (Some(route), way) = (socket.route, usize::from(header.is_write)) else { return Ok(()) };
-        let gap = socket.positions[way].map_or(0, |expected| header.position.saturating_sub(expected));
-        socket.positions[way] = Some(header.position.saturating_add(header.size));
+        // A record with no bytes has no packet to remark on a gap, so it leaves that to the next.
+        let (Some(route), way, 1..) = (socket.route, usize::from(header.is_write), header.size) else { return Ok(()) };
+        let gap = socket.positions[way].zip(header.position).map_or(0, |(expected, at)| at.saturating_sub(expected));
+        socket.positions[way] = header.position.map(|at| at.saturating_add(header.size));
         let sequences = self.sequences.entry(route).or_insert([1; 2]);
         // A longer jump would look like one backwards.
         sequences[way] = sequences[way].wrapping_add(gap.min(1 << 30) as u32);

@@ -1,5 +1,6 @@
 //! `tollfree tap`, with tshark as the judge.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::process::Command;
@@ -9,7 +10,7 @@ use tollfree_observe::{Page, Sockets};
 
 use crate::host::{AS_NOBODY, Guest, Host, LAUNCH, PYTHON};
 use crate::scene::{Pair, attempt, listening, python, source, talker};
-use crate::support::{Counters, Process, Scratch, TOLLFREE, eventually, free_port, needs, plain, run};
+use crate::support::{Counters, Process, Scratch, TOLLFREE, eventually, free_port, needs, noise, plain, run};
 
 fn start_tap(command: &mut Command) -> Process {
     let tap = Process::start(command);
@@ -61,6 +62,7 @@ fn tshark_follows_and_decodes_redis_on_tcp_and_on_a_unix_socket() {
             for client in &mut clients {
                 client.process.ask("first 1");
                 client.process.ask("then 200");
+                client.process.ask("last 1");
             }
         });
     });
@@ -71,7 +73,8 @@ fn tshark_follows_and_decodes_redis_on_tcp_and_on_a_unix_socket() {
         let text = |hex: &str| String::from_utf8(Vec::from_iter(hex.as_bytes().chunks(2).map(byte))).unwrap();
         let output = host.shell(&format!("{read} /run/{name}"));
         let lines = output.lines().map(|line| Vec::from_iter(line.split(',').map(text)).join(",") + "\n");
-        assert_eq!(lines.collect::<String>(), expected, "{name}");
+        // A server records a reply after sending it, so those at the edges may or may not be there.
+        assert!(lines.collect::<String>().contains(&expected), "{name}: {output}");
     }
 }
 
@@ -88,9 +91,39 @@ fn tshark_decodes_http_over_ipv6_from_a_pipe_with_each_byte_once_when_both_ends_
     host.shell("until ss -Hltn | grep -q :80; do sleep 0.05; done; : >/run/site/warm");
     let mut client = promoted_client(&host, &["http", "80"]);
     let tshark = host.start(&["sh", "-c", "exec tshark -r - -Y http -T fields -e http.request.uri -e http.response.code --export-objects http,/run/objects </run/pipe"]);
-    capture(&host, "python3", "pipe", "[::1]:80", || _ = client.process.ask("page 2"));
-    assert_eq!(tshark.process.finish(), "/page\t\n\t200\n".repeat(2));
+    capture(&host, "python3", "pipe", "[::1]:80", || {
+        ["page 2", "warm 1"].iter().for_each(|it| _ = client.process.ask(it))
+    });
+    let decoded = tshark.process.finish();
+    assert!(decoded.contains(&"/page\t\n\t200\n".repeat(2)) && decoded.matches("/page").count() == 2, "{decoded}");
     host.shell("cmp /run/objects/page /run/site/page");
+}
+
+#[test]
+fn splice_and_sendfile_are_captured_by_ring_and_by_kernel() {
+    let Some(host) = Host::with(&["tshark"]) else { return };
+    let server = host.talker(LAUNCH, "server", "127.0.0.1:7000", "answer = answer_without_copying");
+    let plain = host.start(&[PYTHON, source("tapped.py").to_str().unwrap(), "echo", "7000"]);
+    let mut clients = [promoted_client(&host, &["echo", "7000"]), plain];
+    clients.iter_mut().for_each(|client| _ = client.process.ask("go 1"));
+    let words = Vec::from_iter((0..12).map(|number| noise(1 + number * 300, number)));
+    let mut tap = host.start(&[TOLLFREE, "tap", &server.pid.to_string(), "-w", "/run/capture"]);
+    eventually("it taps", || tap.process.errors().contains("tapping"));
+    for Guest { process, .. } in &mut clients {
+        // The first `splice` has been waiting since before the tap began, and so is not captured.
+        for word in ["1"].into_iter().chain(words.iter().map(String::as_str)).chain(["2"]) {
+            process.ask(&format!("{word} 1"));
+        }
+    }
+    host.shell(&format!("kill -INT {}", tap.pid));
+    assert!(tap.process.wait().0.success());
+    let mut streams = BTreeMap::<_, String>::new();
+    let packets = host.shell("tshark -r /run/capture -T fields -e tcp.port -e tcp.payload");
+    for (ports, payload) in packets.lines().filter_map(|line| line.split_once('\t')) {
+        streams.entry(ports).or_default().extend(payload.as_bytes().chunks(2).map(|hex| char::from(byte(hex))));
+    }
+    assert!(streams.len() == 4 && streams.values().all(|stream| stream.contains(&words.concat())), "{streams:?}");
+    assert!(host.tollfree(&["stat", &server.pid.to_string()]).contains("1 of 2 open connections promoted"));
 }
 
 #[test]
@@ -104,6 +137,12 @@ fn a_stopped_tap_stalls_nothing_and_reports_its_gap_and_a_killed_one_leaves_no_c
     let slow = tap("slow");
     let size = || fs::metadata(files.path("slow")).unwrap().len();
     eventually("it captures", || size() > 200_000);
+    // The queue is wiped by a fork, and left out of core dumps.
+    let maps = fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap();
+    assert!(
+        maps.split("\nSize:")
+            .any(|it| it.trim_start().starts_with("4100 kB") && it.contains(" wf") && it.contains(" dd"))
+    );
     slow.signal(Signal::STOP);
     let by_ring = Counters::of(&pair.server).by_ring();
     pair.advance(6 << 20);

@@ -5,15 +5,19 @@ On a line of input it prints how many it has checked.
 """
 
 import ctypes
+import itertools
 import os
 import random
 import resource
 import socket
+import subprocess
 import sys
 import threading
 import time
 
 PATTERN = random.Random(1).randbytes(1_000_003)
+# How long the server takes over each piece of a flood, in seconds.
+READER_PAUSE = 0.0
 checked = 0
 
 
@@ -91,7 +95,22 @@ def flood(address):
     for _ in range(3000):
         exchange(sock, 10)
     while True:
-        sock.sendall(bytes(100_000))
+        sock.sendall(bytes(10_000))
+        time.sleep(0.001)
+
+
+def halves(address: tuple[str, int]) -> None:
+    """Writes here, and reads in whatever `start` starts."""
+    sock = connect(address)
+    start(drain, sock)
+    while True:
+        sock.sendall(b"x")
+        time.sleep(0.0002)
+
+
+def drain(sock: socket.socket) -> None:
+    while sock.recv(100):
+        pass
 
 
 def answer(sock):
@@ -99,11 +118,34 @@ def answer(sock):
         try:
             while data := sock.recv(65536):
                 if data.startswith(bytes(64)):
-                    time.sleep(0.01)
+                    time.sleep(READER_PAUSE)
                 else:
                     sock.sendall(data)
         except ConnectionError:
             pass
+
+
+def answer_without_copying(sock: socket.socket) -> None:
+    """Takes turns at `splice` and at both forms of `sendfile`, once the client has sent "go"."""
+    while (data := sock.recv(65536)) != b"go":
+        sock.sendall(data)
+    sock.sendall(data)
+    (output, entry), file = os.pipe(), os.memfd_create("reply")
+    for turn in itertools.cycle(["splice", "offset", "position"]):
+        size = os.splice(sock.fileno(), entry, 65536)
+        if size == 0:
+            return
+        if turn == "splice":
+            os.splice(output, sock.fileno(), size)
+        else:
+            os.pwrite(file, os.read(output, size), 7)
+            os.lseek(file, 7, os.SEEK_SET)
+            os.sendfile(sock.fileno(), file, 7 if turn == "offset" else None, size)
+
+
+def lend(sock: socket.socket, environment: dict[str, str]) -> None:
+    """Runs a program that holds the socket, and does not use it."""
+    subprocess.run(["/bin/true"], pass_fds=[sock.fileno()], env=environment, check=True)
 
 
 def server(address):
@@ -127,6 +169,11 @@ def start(work, argument):
 
 def rename(name):
     ctypes.CDLL(None).prctl(15, name)
+
+
+def submit_to_io_uring() -> None:
+    setup, enter, syscall = 425, 426, ctypes.CDLL(None).syscall
+    syscall(enter, syscall(setup, 1, ctypes.create_string_buffer(120)), 1, 0, 0, None, 0)
 
 
 def limit_files(count):

@@ -1,4 +1,4 @@
-"""A client that makes COUNT exchanges for each line "WORD COUNT" of its input: tapped.py redis|http|PATH [PORT].
+"""A client that makes COUNT exchanges for each line "WORD COUNT" of its input: tapped.py redis|http|echo|PATH [PORT].
 
 It prints a line when they are done.
 """
@@ -16,6 +16,11 @@ def redis(word):
     assert sock.recvmsg(size, 0, socket.MSG_WAITALL)[0].endswith(f"{word}\r\n".encode())
 
 
+def echo(word: str) -> None:
+    sock.sendall(word.encode())
+    assert sock.recv(len(word), socket.MSG_WAITALL) == word.encode()
+
+
 def web(word):
     connection.request("GET", f"/{word}")
     connection.getresponse().read()
@@ -23,8 +28,8 @@ def web(word):
 
 if sys.argv[1] == "http":
     connection, exchange = http.client.HTTPConnection("::1", int(sys.argv[2])), web
-elif sys.argv[1] == "redis":
-    sock, exchange = socket.create_connection(("127.0.0.1", int(sys.argv[2]))), redis
+elif sys.argv[1] in ("redis", "echo"):
+    sock, exchange = socket.create_connection(("127.0.0.1", int(sys.argv[2]))), globals()[sys.argv[1]]
 else:
     sock, exchange = socket.socket(socket.AF_UNIX), redis
     sock.connect(sys.argv[1])
