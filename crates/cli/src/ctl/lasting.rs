@@ -29,14 +29,21 @@ pub fn is_host_off() -> bool {
     off::holds_for_host(rendezvous().as_deref())
 }
 
-/// Sets or clears the caller's switch for the host, in each folder that exists.
+/// Whether the caller has a pid namespace other than the first, whose inode the kernel fixes.
+pub fn is_contained() -> bool {
+    fs::read_link("/proc/self/ns/pid").is_ok_and(|namespace| namespace != Path::new("pid:[4026531836]"))
+}
+
+/// Sets or clears the caller's switch for the host, in each folder that exists. A container shares its rendezvous folder with
+/// programs that it may not control, so it has only the switch in its own `/dev/shm`.
 pub fn switch_host(is_off: bool) -> io::Result<()> {
     let file = |folder: &[u8]| {
         let mut buffer = [0; size_of::<off::Path>()];
         Some(PathBuf::from(OsStr::from_bytes(off::path(&mut buffer, folder, geteuid().as_raw())?.to_bytes())))
     };
     let (chosen, mut outcome) = (rendezvous(), Ok(()));
-    for path in [off::FOLDER, Rendezvous::USUAL.as_bytes()].into_iter().chain(chosen.as_deref()).filter_map(file) {
+    let shared = [Rendezvous::USUAL.as_bytes()].into_iter().chain(chosen.as_deref()).filter(|_| !is_contained());
+    for path in [off::FOLDER].into_iter().chain(shared).filter_map(file) {
         let is_own = rustix::fs::lstat(&path).is_ok_and(|file| off::is_switch_of(geteuid().as_raw(), &file));
         let changed = match (is_off, is_own) {
             (true, false) => create(&path),

@@ -3,17 +3,14 @@
 //! The file also has the last reading of each page. A run adds to a service's counter what each of its pages has gained.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use rustix::fs::{FlockOperation, flock};
 use rustix::process::geteuid;
-use tollfree_observe::off;
 
 use super::prometheus::Series;
 use crate::text::printable;
@@ -41,7 +38,9 @@ pub struct Ledger {
 impl Ledger {
     /// Opens and locks the file, which is made if need be.
     pub fn open(path: Option<&Path>) -> io::Result<Self> {
-        let usual = || Path::new(OsStr::from_bytes(off::FOLDER)).join(format!("tollfree-sums-{}", geteuid().as_raw()));
+        // Anybody could take a name in /dev/shm first, and so deny root its metrics.
+        let folder = if geteuid().is_root() { "/run" } else { "/dev/shm" };
+        let usual = || Path::new(folder).join(format!("tollfree-sums-{}", geteuid().as_raw()));
         let path = path.map_or_else(usual, Path::to_owned);
         let (file, contents) = read(&path).map_err(|error| complaint(&path, &error))?;
         // A run that was killed while it wrote costs one reset of the counters.
@@ -80,7 +79,7 @@ impl Ledger {
     }
 }
 
-/// Other users can write to the usual folder, and a mistaken `--state` must not cost anybody a file.
+/// Other users can write to /dev/shm, and a mistaken `--state` must not cost anybody a file.
 fn read(path: &Path) -> io::Result<(File, String)> {
     let mut options = OpenOptions::new();
     options.read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK);

@@ -37,7 +37,7 @@ pub struct Options {
     #[arg(long, conflicts_with = "json")]
     prometheus: bool,
 
-    /// Where --all --prometheus keeps its sums between runs [default: /dev/shm/tollfree-sums-UID]
+    /// Where --all --prometheus keeps its sums between runs [default: tollfree-sums-UID in /run for root, else in /dev/shm]
     #[arg(long, value_name = "FILE", requires = "prometheus", conflicts_with = "subject")]
     state: Option<PathBuf>,
 }

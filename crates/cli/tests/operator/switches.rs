@@ -4,6 +4,22 @@ use crate::host::{AS_NOBODY, Host, LAUNCH, PYTHON};
 use crate::scene::source;
 use crate::support::{TOLLFREE, eventually};
 
+/// Runs `ctl --all` as if the test's pid namespace were the first. Any other counts as a container's.
+fn as_the_host(host: &Host, switch: &str) -> String {
+    host.shell(&format!(
+        "mkdir -p /run/first; ln -sf 'pid:[4026531836]' /run/first/pid
+        mount --bind /run/first /proc/$$/ns; exec tollfree ctl --all {switch}"
+    ))
+}
+
+#[test]
+fn a_containers_switch_stays_out_of_the_folder_that_it_shares() {
+    let Some(host) = Host::with(&[]) else { return };
+    host.shell("mkdir -m 1777 /run/tollfree");
+    assert!(host.tollfree(&["ctl", "--all", "off"]).contains("new processes in this container: off"));
+    assert_eq!(host.shell("find /dev/shm /run/tollfree -type f"), "/dev/shm/tollfree-off-0\n");
+}
+
 #[test]
 fn the_hosts_switch_reaches_running_and_new_programs_until_on_and_leaves_nothing() {
     let Some(host) = Host::with(&[]) else { return };
@@ -11,7 +27,7 @@ fn the_hosts_switch_reaches_running_and_new_programs_until_on_and_leaves_nothing
     let server = host.talker(LAUNCH, "forking", "127.0.0.1:7000", "");
     let client = host.talker(LAUNCH, "ping", "127.0.0.1:7000", "");
     host.await_state(server.pid, None);
-    assert!(host.tollfree(&["ctl", "--all", "off"]).contains("new processes: off"));
+    assert!(as_the_host(&host, "off").contains("new processes: off"));
     // This one has a /dev/shm of its own, as a container does.
     let apart = ["unshare", "-m", "sh", "-c", r#"mount -t tmpfs tmpfs /dev/shm && exec "$@""#, "sh"];
     let late = [LAUNCH, &[&apart, LAUNCH].concat()].map(|words| host.talker(words, "ping", "127.0.0.1:7000", ""));
@@ -20,7 +36,9 @@ fn the_hosts_switch_reaches_running_and_new_programs_until_on_and_leaves_nothing
 
     let (status, _, complaint) = host.attempt(&["ctl", &all[1].pid.to_string(), "on"]);
     assert!(status == 0 && complaint.contains("until 'tollfree ctl --all on'"), "{complaint}");
-    host.tollfree(&["ctl", "--all", "on"]);
+    let (_, _, complaint) = host.attempt(&["ctl", "--all", "on"]);
+    assert!(complaint.contains("outside this container"), "{complaint}");
+    as_the_host(&host, "on");
     all.push(host.talker(LAUNCH, "ping", "127.0.0.1:7000", ""));
     all.iter().for_each(|guest| host.await_state(guest.pid, None));
     assert_eq!(host.shell("find /dev/shm /run/tollfree -type f"), "");
@@ -34,7 +52,9 @@ fn a_link_to_a_file_that_anyone_may_write_is_no_switch() {
     let _server = host.talker(LAUNCH, "server", "127.0.0.1:7000", "");
     let client = host.talker(LAUNCH, "ping", "127.0.0.1:7000", "");
     host.await_state(client.pid, None);
-    assert!(host.shell(&format!("{TOLLFREE} stat --all --prometheus 2>&1 || true")).contains("only you can write"));
+    assert!(host.tollfree(&["stat", "--all", "--prometheus"]).contains("tollfree_host_off 0"));
+    let (_, _, complaint) = host.attempt(&["stat", "--all", "--prometheus", "--state", "/dev/shm/tollfree-sums-0"]);
+    assert!(complaint.contains("only you can write"), "{complaint}");
     host.tollfree(&["ctl", "--all", "off"]);
     assert_eq!(host.shell("stat -c %a /dev/shm/tollfree-off-0"), "1644\n");
 }
