@@ -1,4 +1,4 @@
-//! The page of a group of fibers, version 1: its pools' settings, a row for each client, and its events.
+//! The page of a group of fibers, version 2: its pools' settings, a row for each client, and its events.
 
 use std::prelude::rust_2024::*;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -10,6 +10,9 @@ use crate::trace::Trace;
 
 /// The names of the sets of calls. A pool's `calls` has a bit for each, in this order.
 pub const SETS: [&str; 3] = ["net", "file", "blocking"];
+/// The names of the single calls. A pool's `calls` has a bit for each, after those of the sets.
+pub const CALLS: [&str; 10] =
+    ["accept", "connect", "send", "receive", "open", "read", "write", "sync", "close", "other"];
 /// Batches are counted by size: one call, then up to 2, 4 and so on. The last class has no upper bound.
 pub const BATCH_CLASSES: usize = 12;
 /// A client's fibers hog it when they run for this long without letting it cross.
@@ -27,7 +30,7 @@ pub struct Group {
     /// The group's name.
     pub name: Text,
     /// The clients' own ring first, then the others.
-    pub pools: [Pool; 1 + SETS.len()],
+    pub pools: [Pool; 2 + CALLS.len()],
     clients: [Client; 4096],
     sites_in_use: AtomicU32,
     /// The places where traced fibers were spawned.
@@ -40,7 +43,7 @@ pub struct Group {
 // SAFETY: it is `repr(C)`, holds only atomics, and starts with the magic.
 unsafe impl Layout for Group {
     const NAME: &'static str = "tollfree-group";
-    const MAGIC: [u8; 8] = *b"tollgrp\x01";
+    const MAGIC: [u8; 8] = *b"tollgrp\x02";
     const MOST: usize = 64;
 }
 
@@ -144,7 +147,7 @@ impl Wait {
 #[repr(C)]
 pub struct Pool {
     place: AtomicU32,
-    /// The [sets](SETS) that are routed to it.
+    /// The [sets](SETS) of which any call is routed to it, and those [calls](CALLS).
     pub calls: AtomicU32,
     wait: AtomicU64,
     /// How many workers it keeps.

@@ -9,11 +9,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use clap::Args;
 use serde_json::{Value, json};
-use tollfree_observe::group::{Group, Place, Pool, SETS};
+use tollfree_observe::group::{Group, Place, Pool};
 
 use self::change::{Change, Setting};
 use crate::failure;
-use crate::inspect::{self, PoolSample, Subject, Target, processes};
+use crate::inspect::{self, Subject, Target, processes};
 use crate::text::{self, printable};
 
 /// The end of the help.
@@ -22,7 +22,7 @@ Changes:
   off | on                      move every connection to the kernel, or let them leave it again
   spin=auto|off                 whether a waiting thread may spin
   GROUP.wait=MODE               the wait mode of all a group's pools
-  GROUP.SET.wait=MODE           that of the pool that takes SET: net, file or blocking
+  GROUP.SET.wait=MODE           that of the pool that takes SET: net, file, blocking, or a call such as accept
   GROUP.SET.concurrency=N       how many of its workers may run at once
   GROUP.SET.nice=N              their priority, from -20 to 19
   GROUP.SET.cpus=LIST           their CPUs, such as 0,2-3
@@ -75,7 +75,10 @@ pub fn apply(options: &Options) -> io::Result<()> {
     change_each(&late, &changes, switch, &mut done);
     if switch == Some(false) && lasting::is_host_off() {
         let whose = if options.all { "root's " } else { "" };
-        failure::warn(format_args!("new processes still start switched off, until {whose}'tollfree ctl --all on'"));
+        let place = if options.all && lasting::is_contained() { " outside this container" } else { "" };
+        failure::warn(format_args!(
+            "new processes still start switched off, until {whose}'tollfree ctl --all on'{place}"
+        ));
     }
     report(&done, switch.filter(|_| options.all && problems.is_empty()), options.json)?;
     let last = problems.pop();
@@ -127,7 +130,9 @@ fn report(done: &Done, host_is_off: Option<bool>, json: bool) -> io::Result<()> 
     }
     let lines =
         done.iter().map(|(&pid, (name, made))| format!("{}: {}\n", text::title(name, pid), printable(&made.join(" "))));
-    let host = host_is_off.filter(|&off| off).map(|_| "new processes: off, until 'tollfree ctl --all on'\n".into());
+    let place = if lasting::is_contained() { " in this container" } else { "" };
+    let host =
+        (host_is_off == Some(true)).then(|| format!("new processes{place}: off, until 'tollfree ctl --all on'\n"));
     text::print(&lines.chain(host).collect::<String>())
 }
 
@@ -181,12 +186,12 @@ fn make(change: &Change, target: &Target) -> bool {
 fn pools<'a>(group: &'a Group, path: &str) -> Vec<&'a Pool> {
     let set = match path.strip_prefix(&group.name.get()) {
         Some("") => None,
-        Some(rest) => match SETS.into_iter().find(|set| rest.eq_ignore_ascii_case(&format!(".{set}"))) {
+        Some(rest) => match inspect::routed(u32::MAX).find(|set| rest.eq_ignore_ascii_case(&format!(".{set}"))) {
             None => return Vec::new(),
             set => set,
         },
         None => return Vec::new(),
     };
-    let takes = |pool: PoolSample| set.is_none_or(|set| pool.calls.contains(&set));
-    group.pools.iter().filter(|pool| PoolSample::take(pool).is_some_and(takes)).collect()
+    let takes = |pool: &Pool| set.is_none_or(|set| inspect::routed(pool.calls.load(Relaxed)).any(|name| name == set));
+    group.pools.iter().filter(|pool| pool.place().is_some() && takes(pool)).collect()
 }

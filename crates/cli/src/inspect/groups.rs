@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::{Value, json};
-use tollfree_observe::group::{BATCH_CLASSES, Client, Count, Group, Label, Place, Pool, SETS, Wait};
+use tollfree_observe::group::{BATCH_CLASSES, CALLS, Client, Count, Group, Label, Place, Pool, SETS, Wait};
 
 /// A group, with its clients' counts summed.
 #[derive(Clone, Debug, Default)]
@@ -130,7 +130,7 @@ impl PoolSample {
         let (calls, refusal) = (pool.calls.load(Relaxed), pool.refusal.load(Relaxed));
         Some(Self {
             place: pool.place()?,
-            calls: (0..).zip(SETS).filter(|(bit, _)| calls >> bit & 1 != 0).map(|(_, name)| name).collect(),
+            calls: summarise(&Vec::from_iter(routed(calls))),
             wait: pool.wait(),
             threads: pool.threads.load(Relaxed),
             concurrency: pool.concurrency.load(Relaxed),
@@ -164,6 +164,21 @@ impl PoolSample {
     }
 }
 
+/// The names of all the sets and calls in a pool's mask.
+pub fn routed(mask: u32) -> impl Iterator<Item = &'static str> {
+    (0..).zip(SETS.into_iter().chain(CALLS)).filter(move |(bit, _)| mask >> bit & 1 != 0).map(|(_, name)| name)
+}
+
+/// A whole set goes by its name, and a part of one by its calls. Calls of no set are named only if there is nothing else.
+fn summarise(routed: &[&'static str]) -> Vec<&'static str> {
+    let among = |calls: &[&'static str]| Vec::from_iter(calls.iter().copied().filter(|call| routed.contains(call)));
+    let sets = SETS.into_iter().zip([&CALLS[..4], &CALLS[4..8], &[]]).filter(|(set, _)| routed.contains(set));
+    let spell =
+        |(set, calls): (_, &[_])| if (1..calls.len()).contains(&among(calls).len()) { among(calls) } else { vec![set] };
+    let names = Vec::from_iter(sets.flat_map(spell));
+    if names.is_empty() { among(&CALLS[8..]) } else { names }
+}
+
 /// A wait mode, as `ctl` reads it.
 pub fn spell_wait(wait: Wait) -> String {
     match wait {
@@ -178,4 +193,11 @@ pub fn spell_wait(wait: Wait) -> String {
 /// A list of CPUs, as `ctl` reads it.
 pub fn spell_cpus(cpus: &[usize]) -> String {
     if cpus.is_empty() { "any".into() } else { cpus.iter().map(usize::to_string).collect::<Vec<_>>().join(",") }
+}
+
+#[test]
+fn a_part_of_a_set_goes_by_its_calls() {
+    assert_eq!(summarise(&["net", "blocking", "accept", "connect", "send", "receive", "close"]), ["net", "blocking"]);
+    assert_eq!(summarise(&["net", "file", "accept", "read", "write", "other"]), ["accept", "read", "write"]);
+    assert_eq!(summarise(&["close"]), ["close"]);
 }

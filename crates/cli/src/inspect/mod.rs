@@ -17,7 +17,7 @@ use tollfree_observe::{Found, Page, Sockets};
 
 pub use self::addresses::{Addresses, Ends};
 pub use self::files::OpenFiles;
-pub use self::groups::{GroupSample, PoolSample, spell_cpus, spell_wait};
+pub use self::groups::{GroupSample, PoolSample, routed, spell_cpus, spell_wait};
 use self::processes::{is_launched, pids};
 pub use self::sample::Sample;
 pub use self::service::{Names, Service};
@@ -37,14 +37,17 @@ impl Target {
     /// Opens one process. The error says what an operator can do about it.
     pub fn open(pid: u32) -> io::Result<Self> {
         Self::find(pid).map_err(|error| {
-            let problem = match error.kind() {
+            // While a process is being reaped, the kernel answers with ESRCH or EACCES.
+            let kind =
+                if processes::stat(pid).is_none_or(|it| it.state == 'X') { ErrorKind::NotFound } else { error.kind() };
+            let problem = match kind {
                 ErrorKind::NotFound => format!("there is no process {pid}"),
                 ErrorKind::PermissionDenied => {
                     format!("you may not inspect process {pid}: try as root, or as its user if it has not changed user")
                 }
                 _ => format!("process {pid}: {error}"),
             };
-            io::Error::new(error.kind(), problem)
+            io::Error::new(kind, problem)
         })
     }
 
