@@ -9,7 +9,7 @@ mod verdict;
 
 use std::ffi::{OsStr, OsString};
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use clap::Args;
@@ -111,12 +111,22 @@ fn watch(subject: &Subject, period: Duration) -> io::Result<Report> {
         return Ok(Report { title, evidence: Evidence::NoCounters, findings });
     }
     let targets = inspect::owners(family);
-    let (before, delays) = (Sample::take_counts(&targets), Delays::start(&targets));
-    thread::sleep(period);
-    let (crowding, after) = (delays.crowding(), Sample::take_all(&targets));
+    let (delays, before, start) = (Delays::start(&targets), Sample::take_counts(&targets), Instant::now());
+    // What does not depend on the last sample is looked at while the time passes.
+    let sleep_until = |time: Duration| thread::sleep(time.saturating_sub(start.elapsed()));
+    let unpatched = targets.iter().find_map(|target| probes::unpatched(target.pid));
+    sleep_until(period / 2);
+    let is_still = |(before, now): (&Sample, Sample)| now.groups.is_empty() && now.totals() == before.totals();
+    let is_silent = before.iter().zip(Sample::take_counts(&targets)).all(is_still);
+    let unseen = is_silent.then(|| silence::explain(&targets, period / 2)).flatten();
+    sleep_until(period);
+    let (mut after, crowding) = (Sample::take_counts(&targets), delays.crowding());
+    if after.iter().any(rules::needs_addresses) {
+        after = Sample::take_all(&targets);
+    }
     let samples = || before.iter().zip(&after);
     let mut findings = rules::apply(samples());
-    if let Some(finding) = targets.iter().find_map(|target| probes::unpatched(target.pid)) {
+    if let Some(finding) = unpatched {
         // Its connections never get as far as a reason of their own.
         findings.retain(|other| !matches!(other.cause, Cause::ShortConnections | Cause::Unpatched));
         findings.push(finding);
@@ -125,7 +135,6 @@ fn watch(subject: &Subject, period: Duration) -> io::Result<Report> {
         samples().map(|(before, after)| rules::traffic(before, after)).fold(Traffic::default(), Traffic::plus);
     let has_batches = samples().any(|(before, after)| rules::has_batches(before, after));
     if traffic == Traffic::default() && after.iter().all(|sample| sample.groups.is_empty()) {
-        let unseen = silence::explain(&targets, period / 4);
         let so_far = after.iter().filter(|_| unseen.is_none()).map(rules::traffic_so_far);
         traffic = so_far.fold(traffic, Traffic::plus);
         findings.extend(unseen);

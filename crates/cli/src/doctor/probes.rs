@@ -157,7 +157,9 @@ impl<'a> Delays<'a> {
         let (delay, target) = delays(self.targets).into_iter().filter_map(grown).max()?;
         let percent = (100 * u128::from(delay) / self.since.elapsed().as_nanos().max(1)).min(100);
         let title = self.targets[target].title();
-        (percent >= 30).then(|| Cause::Crowded.seen(format!("{title} waited for a CPU {percent}% of the time")))
+        let finding = Cause::Crowded.seen(format!("{title} waited for a CPU {percent}% of the time"));
+        let fix = finding.fix.replace("PID", &processes::master(self.targets[target].pid).to_string());
+        (percent >= 30).then(|| finding.with_fix(fix))
     }
 }
 

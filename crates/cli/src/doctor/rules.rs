@@ -46,6 +46,11 @@ pub fn traffic_so_far(sample: &Sample) -> Traffic {
     })
 }
 
+/// Whether a finding may have to name one of its connections.
+pub fn needs_addresses(sample: &Sample) -> bool {
+    sample.connections().iter().any(|open| open.reason.is_some_and(|reason| reason != Reason::NotBusy))
+}
+
 /// The findings for each process of a family, from its samples before and after.
 pub fn apply<'a>(samples: impl Iterator<Item = (&'a Sample, &'a Sample)>) -> Vec<Finding> {
     let (mut findings, mut explained) = (Vec::new(), HashSet::new());
@@ -147,8 +152,10 @@ fn for_reason(reason: Reason, sample: &Sample, evidence: String) -> Option<Findi
         Reason::NotBusy => advice::keep_alive([sample.name.as_str()]),
         Reason::NotWaited | Reason::IoUring => "set the program to wait with epoll or poll, and not with io_uring".into(),
         Reason::Shared => "let one process use each connection: open it after the fork, or close the other copies".into(),
+        Reason::Nested => "let one process wait on that epoll set directly, and keep the set out of other sets and of poll".into(),
+        Reason::Garbled => "connect again; if it recurs, look for what overwrites the peer's memory, or leave that address out with --except".into(),
         Reason::Escaped | Reason::Relayed => "launch the program that gets the socket too, and leave LD_PRELOAD in its environment".into(),
-        Reason::Feature => "turn off urgent data, O_ASYNC, SO_RCVLOWAT, SO_PEEK_OFF, SO_PASSCRED, time stamps, socket filters, zero copy and kernel TLS for it".into(),
+        Reason::Feature => "turn off splicing (in HAProxy, each 'option splice-'), urgent data, O_ASYNC, SO_RCVLOWAT, SO_PEEK_OFF, SO_PASSCRED, time stamps, socket filters, zero copy and kernel TLS for it".into(),
         Reason::Bypassed => "leave that address out with --except, since a write that tollfree cannot see resets a promoted connection".into(),
         _ => finding.fix,
     }))

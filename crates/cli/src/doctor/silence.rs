@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use procfs::process::Process;
 use tollfree_observe::Snapshot;
@@ -34,8 +34,8 @@ fn unseen_calls(diag: &Diag, family: &[Target], period: Duration) -> Option<Find
     let segments =
         || Some(HashMap::<_, _>::from_iter(diag.tcp(None).ok()?.into_iter().map(|it| (it.inode, it.segments))));
     let counted = |target: &Target| Snapshot::take(target.sockets.iter().map(|found| &*found.page)).map(|it| it.totals);
-    let (counts, before) = (Vec::from_iter(family.iter().map(counted)), segments()?);
-    thread::sleep(period);
+    let (start, counts, before) = (Instant::now(), Vec::from_iter(family.iter().map(counted)), segments()?);
+    thread::sleep(period.saturating_sub(start.elapsed()));
     let after = segments()?;
     let moved = |(_, inode): &(i32, u64)| after.get(inode)?.checked_sub(*before.get(inode)?);
     let is_busy = |target: &&Target| target.files.sockets.iter().filter_map(moved).sum::<u64>() >= ENOUGH;
