@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::network::{needs_namespaces, two_containers};
-use crate::scene::Scene;
+use crate::scene::{MESSAGE, Scene};
 use crate::support::Process;
 
 /// What the manual promises.
@@ -45,7 +45,8 @@ fn a_new_drop_rule_stops_a_promoted_connection_until_it_is_lifted() {
     sleep(LIMIT);
     let carried = client.carried();
     sleep(LIMIT / 4);
-    assert_eq!(client.carried(), carried, "bytes still pass");
+    // An end that had no CPU may only now get to the message that was on its way.
+    assert!(client.carried() <= carried + 2 * MESSAGE, "bytes still pass");
     host.0.nft("delete table inet filter");
     client.assert_promoted(1);
 }

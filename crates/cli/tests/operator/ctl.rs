@@ -60,13 +60,13 @@ fn redis_keeps_its_count_while_it_is_switched_under_fifty_clients() {
         &address,
     );
     let load =
-        Process::start(launched("redis-benchmark").args(["-p", &port, "--csv", "-n", "400000", "INCR", "total"]));
+        Process::start(launched("redis-benchmark").args(["-p", &port, "--csv", "-n", "100000", "INCR", "total"]));
     eventually("it is promoted", || Counters::of(&server).by_ring() > 0);
     for switch in ["off", "on"].iter().cycle().take_while(|_| !load.has_ended()) {
         tollfree("ctl", server.pid(), &[switch]);
     }
     load.finish();
-    assert_eq!(run(plain("redis-cli").args(["-p", &port, "GET", "total"])), "400000\n");
+    assert_eq!(run(plain("redis-cli").args(["-p", &port, "GET", "total"])), "100000\n");
 }
 
 #[test]

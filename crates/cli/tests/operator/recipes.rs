@@ -34,8 +34,9 @@ fn follow(host: &Host, scripts: &[&str]) -> Guest {
 fn await_gain(host: &Host, shell: &Guest, program: &str) {
     eventually(program, || {
         assert!(!shell.process.has_ended());
-        let (_, output, _) = host.attempt(&["doctor", "--running", program, "--for", "500ms", "--json"]);
-        std::thread::sleep(std::time::Duration::from_millis(100));
+        let (_, output, _) = host.attempt(&["doctor", "--running", program, "--for", "200ms", "--json"]);
+        // While the program is not running yet, the doctor returns at once.
+        std::thread::sleep(std::time::Duration::from_millis(if output.is_empty() { 100 } else { 0 }));
         serde_json::from_str::<Value>(&output).is_ok_and(|report| report["verdict"] == "gaining")
     });
 }

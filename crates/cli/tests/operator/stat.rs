@@ -28,11 +28,10 @@ fn it_shows_each_connection_with_its_addresses_bytes_and_state() {
     eventually("the server has read all that was sent", || {
         let (near, far) = (first(server), first(client));
         // The client may have stopped between a write and its count.
-        let close = near["counts"]["ring_in_bytes"]
-            .as_u64()
-            .unwrap()
-            .abs_diff(far["counts"]["ring_out_bytes"].as_u64().unwrap());
-        close < 1000 && near["counts"]["kernel_in_bytes"] == far["counts"]["kernel_out_bytes"]
+        let count = |end: &serde_json::Value, key: String| end["counts"][key].as_u64().unwrap();
+        let is_close =
+            |by| count(&near, format!("{by}_in_bytes")).abs_diff(count(&far, format!("{by}_out_bytes"))) < 1000;
+        ["ring", "kernel"].into_iter().all(is_close)
     });
     let (near, far) = (first(server), first(client));
     assert_eq!((&near["state"], &near["local"]), (&"promoted".into(), &format!("127.0.0.1:{}", pair.port).into()));

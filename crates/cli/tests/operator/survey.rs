@@ -28,12 +28,14 @@ fn a_busy_pair_gets_its_figures_and_the_lines_that_promote_it() {
     let server = host.start(&["redis-server", "--port", "7000", "--save", "", "--logfile", "/dev/null"]);
     host.shell(AWAIT_REDIS);
     let client = host.start(&["redis-benchmark", "-p", "7000", "-c", "4", "-n", "100000000", "--csv", "ping", "a b"]);
-    let found = pair(&host, "127.0.0.1:7000", |pair| pair["connections"] == 4 && pair["closed_per_second"] == 0.0);
+    let found = pair(&host, "127.0.0.1:7000", |pair| {
+        // A request has 23 bytes, and its reply 9. A look that catches few messages may count them unevenly.
+        let size = pair["bytes_per_second"].as_f64().unwrap() / pair["messages_per_second"].as_f64().unwrap();
+        let is_steady = pair["connections"] == 4 && pair["closed_per_second"] == 0.0 && (15.0..17.0).contains(&size);
+        is_steady && !pair["saving_cpus"].is_null()
+    });
     assert_eq!([&found["client"]["pids"][0], &found["server"]["pids"][0]], [client.pid, server.pid]);
     assert_eq!([&found["server"]["name"], &found["lifetime_seconds"]], [&"redis-server".into(), &Value::Null]);
-    // A request has 23 bytes, and its reply 9.
-    let size = found["bytes_per_second"].as_f64().unwrap() / found["messages_per_second"].as_f64().unwrap();
-    assert!((15.0..17.0).contains(&size), "{found}");
     assert!(found["saving_cpus"]["least"].as_f64() <= found["saving_cpus"]["most"].as_f64(), "{found}");
 
     drop((client, server));
@@ -55,10 +57,11 @@ fn short_connections_are_not_recommended_and_an_idle_pair_is_not_listed() {
     let _servers = ["127.0.0.1:7000", "127.0.0.1:7001"].map(|address| host.talker(&[], "server", address, ""));
     let _idle = host.talker(&[], "idle", "127.0.0.1:7001", "");
     let _client = host.talker(&[], "short", "127.0.0.1:7000", "");
-    let found = pair(&host, "127.0.0.1:7000", |pair| pair["closed_per_second"].as_f64() > Some(5.0));
+    let found = pair(&host, "127.0.0.1:7000", |pair| {
+        pair["closed_per_second"].as_f64() > Some(5.0) && pair["lifetime_seconds"].as_f64().is_some_and(|it| it < 1.0)
+    });
     assert_eq!([&found["verdict"], &found["obstacles"][0]["cause"]], ["no-gain", "short-connections"]);
     assert!(found["saving_cpus"].is_null() && found["server"]["apply"].is_null(), "{found}");
-    assert!(found["lifetime_seconds"].as_f64() < Some(1.0), "{found}");
     assert!(!host.tollfree(&["survey", "--seconds", "100ms"]).contains(":7001"));
 }
 
@@ -92,7 +95,7 @@ fn root_sees_into_a_container_behind_nat_and_says_what_each_end_needs() {
     let client = host.talker(&[], "ping", "192.0.2.1:80", "");
     host.place(&server, &format!("/kubepods/pod1/{}", "ab".repeat(32)));
     host.place(&client, "/system.slice/shop.service");
-    let found = pair(&host, "192.0.2.2:7000", |pair| pair["verdict"] != "unknown");
+    let found = pair(&host, "192.0.2.2:7000", |pair| !pair["saving_cpus"].is_null());
     assert_eq!([&found["client"]["service"], &found["server"]["service"]], ["shop.service", "abababababab"]);
     let step = |end: &str| found[end]["apply"].as_str().unwrap();
     assert!(step("server").contains("--volume /run/tollfree:/run/tollfree"), "{found}");

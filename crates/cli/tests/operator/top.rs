@@ -1,7 +1,7 @@
 //! `tollfree top`, in a terminal that tmux provides.
 
 use crate::scene::{Pair, attempt, json};
-use crate::support::{Process, Scratch, TOLLFREE, eventually, needs, plain};
+use crate::support::{Address, Process, Scratch, TOLLFREE, eventually, needs, plain};
 
 #[test]
 fn it_draws_a_live_process_and_gives_the_terminal_back() {
@@ -14,7 +14,7 @@ fn it_draws_a_live_process_and_gives_the_terminal_back() {
         String::from_utf8_lossy(&output.stdout).into_owned()
     };
     let _server = Process::start(plain("tmux").args(["-D", "-f", "/dev/null", "-S"]).arg(files.path("socket")));
-    eventually("tmux listens", || files.path("socket").exists());
+    eventually("tmux listens", || Address::Unix(files.path("socket")).is_listening());
     let script = r#""$0" top --interval 50ms; echo "status $?"; cat"#;
     tmux(&["new-session", "-d", "-x", "150", "-y", "100", "sh", "-c", script, TOLLFREE]);
     let screen = || tmux(&["capture-pane", "-p"]);

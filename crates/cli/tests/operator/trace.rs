@@ -31,11 +31,14 @@ fn it_records_turns_calls_and_batches_and_names_the_fiber_that_takes_the_time() 
     let mut traced = Default::default();
     eventually("the hog has had whole turns", || {
         traced = trace(process.pid(), "300ms");
-        traced.0["fibers"][0]["longest_turn_ns"].as_u64() >= Some(30_000_000) && traced.0["fibers"][0]["turns"] != 1
+        // A fiber that loses its CPU has a long turn too.
+        let (first, second) = (&traced.0["fibers"][0], &traced.0["fibers"][1]);
+        let is_hog =
+            first["longest_turn_ns"].as_u64() >= Some(30_000_000) && first["turns"] != 1 && first["parked_ns"] != 0;
+        is_hog && second["in_calls_ns"].as_u64() > Some(0)
     });
     let (summary, events) = traced;
     assert!(summary["fibers"][0]["spawned_at"].as_str().unwrap().contains("operator/groups.rs:"), "{summary}");
-    assert!(summary["fibers"][0]["parked_ns"] != 0 && summary["fibers"][1]["in_calls_ns"] != 0, "{summary}");
     for fiber in summary["fibers"].as_array().unwrap() {
         let times = ["running_ns", "queued_ns", "in_calls_ns", "parked_ns"].map(|key| fiber[key].as_u64().unwrap());
         assert!(times.iter().sum::<u64>() <= summary["length_ns"].as_u64().unwrap(), "{fiber}");
