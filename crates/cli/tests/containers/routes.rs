@@ -4,7 +4,7 @@ use tollfree_observe::Reason;
 
 use crate::network::{Host, Namespace, needs_namespaces, two_containers};
 use crate::scene::{Peer, Scene, Start};
-use crate::support::{TOLLFREE, eventually, plain, run};
+use crate::support::{TOLLFREE, assert_doctor_approves, eventually, plain, run};
 
 /// Promotes one connection between two users that share no namespace. Returns the addresses that each end sees then.
 fn promote(client: Start<'_>, to: &str, server: Start<'_>, listener: &str) -> [Vec<String>; 2] {
@@ -12,6 +12,7 @@ fn promote(client: Start<'_>, to: &str, server: Start<'_>, listener: &str) -> [V
     let mut client = client.isolated(1002).connect(to);
     client.assert_promoted(1);
     server.assert_promoted(1);
+    assert_doctor_approves(&[client.pid]);
     [client.addresses(), server.addresses()]
 }
 
@@ -169,6 +170,7 @@ fn each_leg_of_a_launched_proxy_is_its_own_connection() {
     let before = proxy.counters().by_ring();
     client.advance(100_000);
     assert!(proxy.counters().by_ring() > before + 100_000);
+    assert_doctor_approves(&[client.pid]);
 }
 
 #[test]

@@ -2,9 +2,10 @@
 
 use tollfree_observe::Reason;
 
+use crate::folder::diagnose;
 use crate::network::{Namespace, needs_namespaces, two_containers};
 use crate::scene::{MESSAGE, Scene, source};
-use crate::support::{Process, eventually};
+use crate::support::{Process, TOLLFREE, eventually, plain};
 
 /// Streams are alike for this many messages, which is past their first chance of promotion.
 const ALIKE: u64 = 160;
@@ -126,6 +127,10 @@ fn a_proxy_that_is_not_launched_is_not_bypassed() {
         let mut client = scene.at(&a).under(wrapper).connect("10.0.0.1:7000");
         eventually("the client starts", || client.carried() > 0);
         client.assert_stays_in_kernel(2500, &[Reason::NotFound, Reason::Unproven]);
+        // `routes.rs` follows the fix, which is to launch the proxy.
+        eventually("the doctor blames the peer", || {
+            diagnose(&mut plain(TOLLFREE), &client.pid.to_string()).starts_with("no-gain; peer-")
+        });
         server.assert_stays_in_kernel(0, &[Reason::NotFound, Reason::Unproven]);
     }
 }

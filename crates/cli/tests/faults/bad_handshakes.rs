@@ -7,7 +7,7 @@ use crate::peer::{Kind, Peer};
 use crate::procfs;
 use crate::scene::{CLIENT, SERVER, Scene, Transport, for_each};
 use crate::script::Script;
-use crate::support::needs_root;
+use crate::support::{TOLLFREE, needs_root, plain};
 
 const NOBODY: u32 = 65534;
 
@@ -107,6 +107,17 @@ fn a_file_of_the_wrong_size_is_refused() {
 #[test]
 fn a_hello_of_another_version_is_refused() {
     assert_offers_are_refused(&["offer 0", "offer 1", "offer 3", "offer 5", "offer 4294967295"]);
+}
+
+#[test]
+fn the_doctor_names_another_version() {
+    for_each(["offer 3"], |transport, offer| {
+        let scene = after_an_offer(transport, offer);
+        assert_refused(&scene.ends[CLIENT], Reason::Version);
+        let doctor = plain(TOLLFREE).args(["doctor", &scene.ends[CLIENT].pid().to_string(), "--for", "10ms"]).output();
+        let report = String::from_utf8(doctor.unwrap().stdout).unwrap();
+        assert!(report.contains("\nversion: ") && report.contains("fix: start both ends with the same"), "{report}");
+    });
 }
 
 /// The missing byte is a zero.

@@ -3,20 +3,21 @@
 use serde_json::Value;
 
 use crate::host::{Guest, Host, LAUNCH};
-use crate::scene::{json, source};
+use crate::scene::json;
 use crate::support::{TOLLFREE, eventually};
 
 const ADDRESS: &str = "127.0.0.1:7000";
 
 fn report(host: &Host, guest: &Guest) -> Value {
-    let (_, output, _) = host.attempt(&["doctor", &guest.pid.to_string(), "--for", "200ms", "--json"]);
+    assert!(!guest.process.has_ended());
+    let (_, output, _) = host.attempt(&["doctor", &guest.pid.to_string(), "--for", "100ms", "--json"]);
     eprintln!("{output}");
     json(&output)
 }
 
 /// Waits for the verdict `no-gain` with this cause, and gives its fix.
 #[track_caller]
-fn fix(host: &Host, guest: &Guest, cause: &str) -> String {
+pub fn fix(host: &Host, guest: &Guest, cause: &str) -> String {
     let mut fix = None;
     eventually(cause, || {
         let report = report(host, guest);
@@ -30,7 +31,7 @@ fn fix(host: &Host, guest: &Guest, cause: &str) -> String {
 }
 
 #[track_caller]
-fn await_gain(host: &Host, guest: &Guest) {
+pub fn await_gain(host: &Host, guest: &Guest) {
     eventually("it gains", || report(host, guest)["verdict"] == "gaining");
 }
 
@@ -84,21 +85,4 @@ fn a_unix_socket_across_namespaces_needs_the_folder_at_both_ends() {
     }
     host.shell("mkdir -m 1777 /run/tollfree");
     start("/run/after:0").iter().for_each(|end| await_gain(&host, end));
-}
-
-#[test]
-fn a_launched_program_whose_calls_are_unseen_is_named_from_both_ends() {
-    let Some(host) = Host::with(&["cc"]) else { return };
-    host.shell(&format!("cc -o /run/unseen {}", source("unseen.c").display()));
-    let (server, client) =
-        (host.talker(LAUNCH, "server", ADDRESS, ""), host.start(&[LAUNCH, &["/run/unseen", "7000"]].concat()));
-    fix(&host, &client, "unseen-calls");
-    fix(&host, &server, "unseen-calls");
-}
-
-#[test]
-fn a_pipeline_never_gains() {
-    let Some(host) = Host::with(&[]) else { return };
-    let pipeline = host.start(&[LAUNCH, &["sh", "-c", "while echo; do :; done | cat >/dev/null"]].concat());
-    assert!(fix(&host, &pipeline, "no-sockets").contains("pipes"));
 }

@@ -10,7 +10,7 @@ use tollfree::net::UnixStream;
 use tollfree::{Calls, Group, Pool, blocking, spawn};
 
 use crate::scene::{attempt, diagnose, refusing, stat, tollfree};
-use crate::support::{Address, Process, Scratch, TOLLFREE, eventually, needs};
+use crate::support::{Address, Process, Scratch, assert_doctor_approves, eventually, needs, plain};
 
 pub const NAME: &str = "sh\"op.\x1b[1m";
 const PAIRS: usize = 20;
@@ -37,7 +37,8 @@ fn obey() {
     while let Some(Ok(order)) = blocking(|| io::stdin().lock().lines().next()) {
         match order.as_str() {
             "chatter" => (0..PAIRS).for_each(|_| chatter()),
-            "hog" => drop(spawn(hog)),
+            "hog" => drop(spawn(|| hog(|work| work()))),
+            "hog in a worker" => drop(spawn(|| hog(blocking))),
             "stick" => drop(spawn(|| {
                 loop {
                     thread::park()
@@ -66,10 +67,12 @@ fn chatter() {
     }
 }
 
-fn hog() {
+fn hog(run: fn(fn())) {
     loop {
-        let start = Instant::now();
-        while start.elapsed() < Duration::from_millis(30) {}
+        run(|| {
+            let start = Instant::now();
+            while start.elapsed() < Duration::from_millis(30) {}
+        });
         tollfree::sleep(Duration::from_millis(20)).unwrap();
     }
 }
@@ -127,6 +130,12 @@ fn ctl_changes_the_wait_mode() {
 
 #[test]
 fn doctor_finds_a_fiber_that_hogs_its_client_now_and_then_or_for_good() {
+    let mut mended = group();
+    mended.ask("hog in a worker");
+    eventually("the fix works", || {
+        !attempt(&["doctor", &mended.pid().to_string(), "--for", "200ms"]).1.contains("hog: ")
+    });
+    drop(mended);
     let mut process = group();
     process.ask("hog");
     eventually("it is caught between turns", || diagnose(process.pid(), "hog").1.contains("times, for up to"));
@@ -138,8 +147,8 @@ fn doctor_finds_a_fiber_that_hogs_its_client_now_and_then_or_for_good() {
     });
 }
 
-/// Asks a server for one page after another.
-fn assert_lone_client_shows(mut tollfree: Command, cause: &str) {
+/// Asks a server for one page after another. Gives the server, which is still running.
+fn assert_lone_client_shows(mut tollfree: Command, cause: &str) -> (Process, Address, Scratch) {
     let (files, address) = (Scratch::new(), Address::ipv4());
     let server =
         Process::serving(tollfree.arg("serve").arg(files.root()).args(["--listen", &address.to_string()]), &address);
@@ -149,17 +158,16 @@ fn assert_lone_client_shows(mut tollfree: Command, cause: &str) {
         assert!((&mut client).lines().any(|line| line.unwrap().is_empty()));
     }
     assert_eq!(diagnose(server.pid(), cause).0, 1);
+    (server, address, files)
 }
 
 #[test]
-fn doctor_finds_batches_of_one() {
-    assert_lone_client_shows(Command::new(TOLLFREE), "batches-of-one");
-}
-
-#[test]
-fn doctor_finds_io_uring_refused() {
-    if needs(&["cc"]) {
+fn doctor_finds_io_uring_refused_and_then_batches_of_one_until_there_are_more_connections() {
+    if needs(&["cc", "wrk"]) {
         let files = Scratch::new();
         assert_lone_client_shows(refusing("io_uring", &files), "io-uring-refused");
+        let (server, address, _files) = assert_lone_client_shows(refusing("ptrace", &files), "batches-of-one");
+        let _load = Process::start(plain("wrk").args(["-t1", "-c64", "-d5m", &format!("http://{address}/")]));
+        assert_doctor_approves(&[server.pid()]);
     }
 }

@@ -14,6 +14,7 @@ mod joined;
 mod metrics;
 mod patching;
 mod recipes;
+mod remedies;
 mod scene;
 mod stat;
 mod survey;

@@ -1,6 +1,6 @@
 //! Caddy, under load from wrk.
 
-use crate::support::{Address, Counters, Process, Scratch, launched, needs};
+use crate::support::{Address, Counters, Process, Scratch, assert_doctor_approves, launched, needs};
 use crate::wrk;
 
 struct Caddy {
@@ -33,6 +33,7 @@ fn a_proxy_and_the_file_server_behind_it_are_promoted() {
     let front = Caddy::start(&format!("reverse_proxy {} {{\nheader_up Host {0}\n}}", back.address));
     let load = wrk::load(&front.address, &pages);
     let ends = [&load, &front.process, &back.process].map(Counters::of);
+    assert_doctor_approves(&[front.process.pid(), back.process.pid()]);
     let report = wrk::stop(load);
     assert!(!report.contains("Socket errors"), "{report}");
     ends.iter().for_each(Counters::assert_still_promoted);

@@ -8,7 +8,7 @@
 
 use std::process::Command;
 
-use crate::support::{Address, Counters, Process, Scratch, TOLLFREE, assert_same_bytes, noise, plain, run};
+use crate::support::{Address, Counters, Process, Scratch, assert_doctor_approves, assert_same_bytes, noise};
 
 /// Round trips that leave plenty of time for promotion.
 pub const BUSY: usize = 1500;
@@ -61,14 +61,21 @@ pub fn converse(server: Command, client: Command) -> [Counters; 2] {
 
 /// A program gets the right answers from a copy of itself, and both ends are promoted to the last, as the doctor sees too.
 pub fn assert_promoted_with_itself(program: impl Fn() -> Command) {
-    let server = Server::start(program(), &Address::ipv4());
-    let client = server.echo_for(program(), BUSY);
-    assert_both_still_promoted(&[&server.process, &client].map(Counters::of));
-    for end in [&server.process, &client] {
-        let report = run(plain(TOLLFREE).args(["doctor", &end.pid().to_string(), "--for", "10ms"]));
-        assert!(report.contains("): gaining: "), "{report}");
-    }
+    assert_promoted_at(&Address::ipv4(), program(), program());
+}
+
+/// The same for any two programs.
+pub fn assert_promoted_at(address: &Address, server: Command, client: Command) {
+    let server = Server::start(server, address);
+    let client = server.echo_for(client, BUSY);
+    assert_both_gain([&server.process, &client]);
     client.finish();
+}
+
+/// Both are still promoted, and the doctor says that they gain.
+pub fn assert_both_gain(ends: [&Process; 2]) {
+    assert_both_still_promoted(&ends.map(Counters::of));
+    assert_doctor_approves(&ends.map(Process::pid));
 }
 
 pub fn assert_both_promoted([server, client]: &[Counters; 2]) {

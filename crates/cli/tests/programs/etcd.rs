@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use crate::echo::assert_both_still_promoted;
-use crate::support::{Address, Counters, Process, Scratch, eventually, launched, needs, noise, run};
+use crate::echo::assert_both_gain;
+use crate::support::{Address, Process, Scratch, eventually, launched, needs, noise, run};
 
 const KEYS: usize = 1000;
 
@@ -49,5 +49,5 @@ fn a_mirror_is_promoted() {
         !get(&[&format!("copy/{:04}", KEYS - 1)]).is_empty()
     });
     assert!(get(&["--prefix", "copy/"]).lines().eq((0..KEYS).map(value)), "the copies differ");
-    assert_both_still_promoted(&[&server, &mirror].map(Counters::of));
+    assert_both_gain([&server, &mirror]);
 }

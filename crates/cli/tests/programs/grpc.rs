@@ -1,6 +1,6 @@
 //! grpcio, which asks for `TCP_INQ` on every connection, and reads and writes from several threads.
 
-use crate::echo::{BUSY, assert_both_still_promoted, converse_at};
+use crate::echo::assert_promoted_at;
 use crate::python;
 use crate::support::{Address, Scratch, launched};
 
@@ -12,7 +12,7 @@ fn assert_calls_are_promoted(address: &Address) {
         command.env_remove("grpc_proxy").env_remove("https_proxy").env_remove("http_proxy");
         command
     };
-    assert_both_still_promoted(&converse_at(address, program(), program(), BUSY));
+    assert_promoted_at(address, program(), program());
 }
 
 #[test]

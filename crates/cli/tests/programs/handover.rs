@@ -20,7 +20,8 @@ use rustix::process::Signal;
 use crate::python::script;
 use crate::source;
 use crate::support::{
-    Address, Counters, Postgresql, Process, Scratch, eventually, free_port, launched, launched_by, needs, plain, run,
+    Address, Counters, Postgresql, Process, Scratch, assert_doctor_approves, eventually, free_port, launched,
+    launched_by, needs, plain, run,
 };
 
 /// Round trips that leave plenty of time for promotion.
@@ -70,6 +71,7 @@ impl Client {
             let sent = after.total(|counts| counts.ring_out) - before.total(|counts| counts.ring_out);
             assert!(received.min(sent) > ROUND_TRIPS * MESSAGE / 2, "not promoted after the hand-over: {after:?}");
         }
+        assert_doctor_approves(&ends);
     }
 }
 

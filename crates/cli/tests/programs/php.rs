@@ -2,9 +2,10 @@
 
 use std::process::Command;
 
-use crate::echo::{BUSY, assert_both_still_promoted, converse, echo_through};
+use crate::echo::{BUSY, assert_both_gain, assert_both_still_promoted, assert_promoted_at, echo_through};
 use crate::support::{
-    Address, Counters, Postgresql, Process, Scratch, children, launched, needs, needs_that, plain, run,
+    Address, Counters, Postgresql, Process, Scratch, assert_doctor_approves, children, launched, needs, needs_that,
+    plain, run,
 };
 use crate::{python, source};
 
@@ -21,7 +22,7 @@ fn client(extension: &str) -> Option<Command> {
 #[test]
 fn an_imported_stream_stays_promoted() {
     if let Some(client) = client("sockets").filter(|_| needs(&["python3"])) {
-        assert_both_still_promoted(&converse(python::blocking(launched("python3")), client));
+        assert_promoted_at(&Address::ipv4(), python::blocking(launched("python3")), client);
     }
 }
 
@@ -36,7 +37,7 @@ fn mysqli_poll_sees_the_replies_of_a_promoted_mariadb() {
     command.arg("--socket").arg(files.path("socket")).args(["--port", &address.port_or_path()]);
     let server = Process::serving(&mut command, &address);
     let client = echo_through(&address, client, BUSY);
-    assert_both_still_promoted(&[&server, &client].map(Counters::of));
+    assert_both_gain([&server, &client]);
 }
 
 #[test]
@@ -46,4 +47,5 @@ fn pdo_on_postgresql_is_promoted() {
     let address = Address::Tcp(format!("127.0.0.1:{}", server.port).parse().unwrap());
     let client = echo_through(&address, client, BUSY);
     assert_both_still_promoted(&[Counters::of_all(&children(server.process.pid())), Counters::of(&client)]);
+    assert_doctor_approves(&[server.process.pid(), client.pid()]);
 }

@@ -5,6 +5,7 @@
 mod address;
 mod c_program;
 mod counters;
+mod doctor;
 mod launch;
 mod needs;
 mod postgresql;
@@ -15,6 +16,7 @@ mod watchdog;
 pub use address::{Address, free_port};
 pub use c_program::{CProgram, FFI, STRICT};
 pub use counters::{Counters, kernel_written};
+pub use doctor::assert_doctor_approves;
 pub use launch::{TOLLFREE, launched, launched_by, launched_with, plain};
 pub use needs::{TEST_PROGRAMS, announce, needs, needs_root, needs_that};
 pub use postgresql::Postgresql;

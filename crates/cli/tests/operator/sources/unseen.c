@@ -1,4 +1,4 @@
-// Round trips by native AIO, whose reads and writes no wrapper sees: unseen PORT.
+// Round trips by native AIO, whose reads and writes no wrapper sees: unseen [plain] PORT. With `plain`, it uses read and write.
 #include <arpa/inet.h>
 #include <linux/aio_abi.h>
 #include <stdlib.h>
@@ -12,6 +12,10 @@ int main(int argc, char **argv) {
     if (connect(sock, (struct sockaddr *)&server, sizeof server) || syscall(SYS_io_setup, 1, &context)) return 1;
     for (int turn = 0;; turn ^= 1) {
         char byte = 'x';
+        if (argc > 2) {
+            if ((turn ? read(sock, &byte, 1) : write(sock, &byte, 1)) != 1) return 1;
+            continue;
+        }
         struct iocb call = {.aio_fildes = sock, .aio_buf = (unsigned long)&byte, .aio_nbytes = 1}, *calls = &call;
         struct io_event done;
         call.aio_lio_opcode = turn ? IOCB_CMD_PREAD : IOCB_CMD_PWRITE;
