@@ -53,6 +53,10 @@ pub(super) fn needs(unit: &Unit, library: &str, rendezvous: Option<&str>) -> Vec
             "SystemCallFilter=@system-service".into(),
         );
     }
+    let is_denied = |calls: &&str| unit.last_word_on("SystemCallFilter", calls) == Some(false);
+    if ["@ipc", "memfd_create"].iter().any(is_denied) {
+        need("Rings are made by memfd_create, and a tap needs a pipe.", "SystemCallFilter=memfd_create pipe2".into());
+    }
     needs
 }
 
@@ -107,8 +111,14 @@ mod tests {
             ("RestrictAddressFamilies=~AF_NETLINK", &["RestrictAddressFamilies=AF_NETLINK"]),
             ("ExecPaths=/opt\nNoExecPaths=/opt/lib", &["ExecPaths=-/opt/lib/t.so"]),
             ("RootDirectory=/srv", &["BindReadOnlyPaths=-/opt/lib/t.so", "MountAPIVFS=yes"]),
+            ("User=a\rPrivateUsers=yes\r", &["PrivateUsers=no"]),
             ("PrivateNetwork=on", &["ReadWritePaths=\"-/nowhere\""]),
             ("SystemCallFilter=@basic-io", &["SystemCallFilter=@system-service"]),
+            ("SystemCallFilter=~@mount @ipc", &["SystemCallFilter=memfd_create pipe2"]),
+            (
+                "SystemCallFilter=@system-service\nSystemCallFilter=~memfd_create:EPERM",
+                &["SystemCallFilter=memfd_create pipe2"],
+            ),
         ] {
             assert_eq!(settings(service), lines, "{service}");
         }

@@ -1,7 +1,7 @@
 //! A service's settings, read from its files as systemd reads them. No manager has to be running.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{env, fs, iter, mem};
 
 use crate::text::printable;
@@ -44,7 +44,8 @@ impl Unit {
             format!("there is no unit '{}': write a name from 'systemctl list-unit-files'", printable(&name))
         })?;
         let file = fs::canonicalize(&file).unwrap_or(file);
-        if file == Path::new("/dev/null") {
+        // An empty file masks a unit, as a link to /dev/null does.
+        if fs::metadata(&file).is_ok_and(|status| status.len() == 0) {
             return Err(format!("the unit '{}' is masked", printable(&name)));
         }
         // An alias is a link to the unit's own name, and the drop-ins of both apply.
@@ -59,7 +60,8 @@ impl Unit {
 
     pub fn read(&mut self, text: &str) {
         let (mut is_service, mut joined) = (false, String::new());
-        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let lines = text.split(['\n', '\r']).map(str::trim);
         for line in lines.filter(|line| !line.starts_with(['#', ';'])).chain([""]) {
             if let Some(start) = line.strip_suffix('\\') {
                 joined.extend([start, " "]);
@@ -105,12 +107,16 @@ impl Unit {
 
     /// Whether a list that may be inverted with `~` lets a word through. Its first value decides for words that none names.
     pub fn allows(&self, key: &str, word: &str) -> bool {
-        let values = self.values(key);
-        let names = |value: &&&str| value.trim_start_matches('~').split_whitespace().any(|listed| listed == word);
-        match values.iter().rfind(names) {
-            Some(value) => !value.starts_with('~'),
-            None => values.first().is_none_or(|value| value.starts_with('~')),
-        }
+        self.last_word_on(key, word)
+            .unwrap_or_else(|| self.values(key).first().is_none_or(|value| value.starts_with('~')))
+    }
+
+    /// Whether the last value of such a list that names a word lets it through.
+    pub fn last_word_on(&self, key: &str, word: &str) -> Option<bool> {
+        // A denied system call may be followed by its error, as in `memfd_create:EPERM`.
+        let is_word = |listed: &str| listed.trim_matches('"').split(':').next() == Some(word);
+        let names = |value: &&str| value.trim_start_matches('~').split_whitespace().any(is_word);
+        self.values(key).into_iter().rfind(names).map(|value| !value.starts_with('~'))
     }
 }
 
