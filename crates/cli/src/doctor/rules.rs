@@ -132,7 +132,7 @@ fn at_far_end(near: u32, peer: inspect::Target, fd: i32) -> Option<Finding> {
         let needs_folder = is_apart && finding.cause == Cause::NotLaunched;
         return Some(if needs_folder { finding.with_fix(advice::launch(peer.pid, true)) } else { finding });
     }
-    let far = Sample::take_all(std::slice::from_ref(&peer)).pop()?;
+    let far = Sample::take_counts(std::slice::from_ref(&peer)).pop()?;
     if far.sockets.as_ref()?.off {
         return Some(probes::switched_off(&far.title(), far.pid));
     }

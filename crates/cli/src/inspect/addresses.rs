@@ -23,12 +23,21 @@ impl Addresses {
     /// The sockets of a process's network namespace, by inode.
     pub fn table(&mut self, pid: u32) -> Option<&HashMap<u64, Ends>> {
         Some(self.0.entry(namespace_of(pid).ok()?).or_insert_with(|| {
-            let spell =
-                |address: SocketAddr| Some(SocketAddr::new(address.ip().to_canonical(), address.port()).to_string());
+            let spell = |address| Some(canonical(address).to_string());
             let ends = |(inode, local, remote)| (inode, Ends { local: spell(local), remote: spell(remote) });
             tcp_sockets(pid).into_iter().map(ends).chain(unix_sockets(pid)).collect()
         }))
     }
+}
+
+/// The inode of the TCP socket with these addresses, in a process's network namespace.
+pub fn find_tcp(pid: u32, local: SocketAddr, remote: SocketAddr) -> Option<u64> {
+    let is_it = |&(_, near, far): &_| (canonical(near), canonical(far)) == (local, remote);
+    tcp_sockets(pid).into_iter().find(is_it).map(|(inode, ..)| inode)
+}
+
+fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
 }
 
 /// The tables in `/proc` are several times slower than `sock_diag`, but can be read without entering the namespace.

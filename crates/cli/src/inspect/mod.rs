@@ -138,9 +138,8 @@ pub fn everything() -> Vec<Target> {
 
 /// The process that holds the far end of a connection with these `ends`, and its number for it, if this user can see both.
 pub fn far_end(pid: u32, fd: i32, ends: &Ends) -> Option<(Target, i32)> {
-    let inode = if ends.remote.is_some() {
-        let far = Ends { local: ends.remote.clone(), remote: ends.local.clone() };
-        *Addresses::default().table(pid)?.iter().find(|&(_, found)| *found == far)?.0
+    let inode = if let Ends { local: Some(near), remote: Some(far) } = ends {
+        addresses::find_tcp(pid, far.parse().ok()?, near.parse().ok()?)?
     } else {
         let own = OpenFiles::of(pid).ok()?.socket(fd)?;
         diag::Diag::open(pid).ok()?.unix().ok()?.into_iter().find(|socket| socket.inode == own)?.peer
@@ -148,6 +147,6 @@ pub fn far_end(pid: u32, fd: i32, ends: &Ends) -> Option<(Target, i32)> {
     let held =
         |pid| OpenFiles::of(pid).ok()?.sockets.into_iter().find(|&(_, held)| held == inode).map(|(fd, _)| (pid, fd));
     // Of several holders, the youngest is likely to be the worker.
-    let (pid, fd) = Vec::from_iter(pids()).into_iter().rev().find_map(held)?;
+    let (pid, fd) = processes::ask_each(&Vec::from_iter(pids()), held).into_iter().flatten().last()?;
     Some((Target::open(pid).ok()?, fd))
 }
