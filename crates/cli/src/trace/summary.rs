@@ -62,7 +62,9 @@ impl Summary {
     }
 
     pub fn text(&self, file: &str) -> String {
-        let counts: Vec<_> = self.counts().map(|(name, count)| format!("{count} {name}")).collect();
+        // The first three count what only fibers do.
+        let shown = self.counts().skip(if self.fibers.is_empty() { 3 } else { 0 });
+        let counts: Vec<_> = shown.map(|(name, count)| format!("{count} {name}")).collect();
         let (file, length, Self { events, lost, .. }) = (printable(file), nanos(self.length), self);
         let mut text = format!("wrote {file}: {events} events in {length}, {lost} lost\n{}\n", counts.join(", "));
         let row = |fiber: &Fiber| {
