@@ -6,10 +6,12 @@
  * A null pointer gives EINVAL, except where it is called optional, as a callback's `arg`, and as a buffer of no bytes.
  *
  * A function that waits parks a fiber and blocks a thread. Unless it says otherwise, the wait ends with ECANCELED after
- * tollfree_cancel, and with ETIMEDOUT inside tollfree_with_timeout.
+ * tollfree_cancel, and with ETIMEDOUT by tollfree_with_timeout or tollfree_set_timeout. On a thread it also ends with
+ * EINTR when a signal's handler runs, unless all the program's handlers have SA_RESTART, or it is for a condition
+ * variable, a barrier or a file stream.
  *
- * Any number of fibers and threads may use a handle at once, except a fiber's, a scope's or a request's. None may be
- * using it when it is freed. A callback must end by returning.
+ * Any number of fibers and threads may use a handle at once, except a fiber's, a scope's, a request's, a pending
+ * call's, a transfer's or a redirection's. None may be using it when it is freed. A callback must end by returning.
  */
 
 #ifndef TOLLFREE_H
@@ -41,10 +43,12 @@ int tollfree_group_free(tollfree_group *group);
  *   cpus             0,2-3 | any        SET.cpus         0,2-3 | any
  *   stack_size       16K to 1G          SET.nice         -20 to 19
  *   wait             a MODE             SET.concurrency  1 to 65536
+ *   redirect         none | all | sockets+waits+sleeps+files+names+stdio+children+locks, or some of those
  *   schedule         round_robin | priority | earliest_deadline | shares:WEIGHT:WEIGHT... | random:SEED
  *
- * MODE is adaptive, none, any, some:COUNT:TIME or all:TIME, where TIME is like 250us. SET is net, file or blocking, and
- * stands for the pool that carries those calls. SETS is one, or several joined by +, and they share a new pool.
+ * MODE is adaptive, none, any, some:COUNT:TIME or all:TIME, where TIME is like 250us. SET is net, file or blocking, or
+ * one call: accept, connect, send, receive, open, read, write, sync, close or other. It stands for the pool that carries
+ * those calls. SETS is one, or several joined by +, and they share a new pool.
  */
 int tollfree_group_set(tollfree_group *group, const char *key, const char *value);
 
@@ -52,8 +56,26 @@ int tollfree_group_set(tollfree_group *group, const char *key, const char *value
  * If it fails, `first` was never called. */
 int tollfree_group_run(tollfree_group *group, void (*first)(size_t client, void *arg), void *arg);
 
+/* The same, but `first` returns 0, or -1 with errno set. The first failure stops the group, and this fails with it. */
+int tollfree_group_try_run(tollfree_group *group, int (*first)(size_t client, void *arg), void *arg);
+
+/* Cancels every fiber of its present run, and those that they start, and returns at once. ESRCH if it was never run. */
+int tollfree_group_stop(tollfree_group *group);
+
+/* Makes the calling thread one more client of the present run, until `first` and the thread's other fibers have ended.
+ * It fails as `first` does. ESRCH if the group was never run, and EPIPE once it has ended. */
+int tollfree_group_attach(tollfree_group *group, int (*first)(void *arg), void *arg);
+
 /* The "calls" that the fibers of its present or last run have made, or the kernel "crossings" that carried them. */
 int64_t tollfree_group_count(const tollfree_group *group, const char *key);
+
+/* A running group of any process of this user's, by its name. `process` is that process's id, or 0 for any.
+ * ENOENT if there is none, and EINVAL if there are several. */
+typedef struct tollfree_monitor tollfree_monitor;
+tollfree_monitor *tollfree_monitor_open(const char *name, pid_t process);
+int tollfree_monitor_free(tollfree_monitor *monitor);
+/* Its "calls", "crossings", "fibers" or "clients", its "process", or whether it is still "running". */
+int64_t tollfree_monitor_count(const tollfree_monitor *monitor, const char *key);
 
 /* Fibers. A handle works only on the client that made it (EPERM), and is freed by joining or detaching it. */
 
@@ -72,6 +94,23 @@ int tollfree_detach(tollfree_fiber *fiber);
 /* Makes the fiber's present wait, and every later one, fail with ECANCELED. It still ends by returning. */
 int tollfree_cancel(tollfree_fiber *fiber);
 
+/* The same for a fiber on any client of a group's present run, from any fiber or thread. ESRCH and EPIPE as above. */
+typedef struct tollfree_remote tollfree_remote;
+tollfree_remote *tollfree_spawn_on(tollfree_group *group, size_t client, tollfree_task *task, void *arg);
+int tollfree_remote_join(tollfree_remote *remote, void **result);
+int tollfree_remote_detach(tollfree_remote *remote);
+int tollfree_remote_cancel(tollfree_remote *remote);
+
+/* Names the caller, for `tollfree trace` and the report of a stack overflow. */
+int tollfree_set_name(const char *name);
+/* The caller's name, or "". It lasts until the name changes. */
+const char *tollfree_name(void);
+
+/* Fiber-locals. A key is any address, such as that of a static variable. The optional `destructor` gets the last value
+ * when the fiber or thread ends. A key that the caller has not set has a null value. */
+int tollfree_local_set(const void *key, void *value, void (*destructor)(void *value));
+int tollfree_local_get(const void *key, void **value);
+
 /* Lets the other ready fibers run first. */
 int tollfree_yield(void);
 
@@ -80,12 +119,22 @@ int tollfree_sleep(int64_t nanoseconds);
 /* Calls `task`, whose waits fail with ETIMEDOUT once the time has passed. `result` is optional. */
 int tollfree_with_timeout(int64_t nanoseconds, tollfree_task *task, void *arg, void **result);
 
+/* Gives each later wait of the caller's this time limit, or none for -1. Sleeps, file streams and libc's calls have none. */
+int tollfree_set_timeout(int64_t nanoseconds);
+
 /* Calls `task` out of reach of the caller's cancellation and time limit, to clean up. Both hold again afterwards.
  * `task` can set a time limit of its own. `result` is optional. */
 int tollfree_shielded(tollfree_task *task, void *arg, void **result);
 
 /* Calls `task` on a worker thread while the other fibers go on. Nothing cuts that short. `result` is optional. */
 int tollfree_blocking(tollfree_task *task, void *arg, void **result);
+
+/* Makes any system calls together, in no particular order, and returns once each has its result: a value, or an errno
+ * negated. It needs no group. A call that io_uring lacks runs on a worker thread, so none may concern its own thread. */
+typedef struct tollfree_syscall {
+    long number, arguments[6], result;
+} tollfree_syscall;
+int tollfree_batch(tollfree_syscall *calls, size_t count);
 
 /* Structured parallelism. The manual is reference/parallelism.md.
  *
@@ -104,6 +153,11 @@ int tollfree_scope_run(int (*body)(tollfree_scope *scope, void *arg), void *arg)
 int tollfree_scope_spawn(tollfree_scope *scope, tollfree_work *work, void *arg);
 /* Cancels its fibers, present and future, but not its body. ECANCELED or EOWNERDEAD from one is then no failure. */
 int tollfree_scope_cancel(tollfree_scope *scope);
+/* As tollfree_scope_run, but its fibers fail alone: each failure other than ECANCELED is only reported to `failed`. */
+typedef void tollfree_failed(int error, const char *text, void *arg);
+int tollfree_scope_supervise(int (*body)(tollfree_scope *scope, void *arg), tollfree_failed *failed, void *arg);
+/* Gives its fibers this long to end, cancels the rest, and returns their number. Only the body may (EPERM). */
+ssize_t tollfree_scope_drain(tollfree_scope *scope, int64_t nanoseconds);
 
 #define TOLLFREE_BLOCKED 0 /* one chunk for each client; `size` must be 0 */
 #define TOLLFREE_CYCLIC 1  /* chunks of `size`, dealt to the clients in turn */
@@ -183,9 +237,12 @@ int tollfree_group_policy(tollfree_group *group, tollfree_policy *policy, void *
 #define TOLLFREE_SLEEPS 4u
 #define TOLLFREE_FILES 8u
 #define TOLLFREE_NAMES 16u /* name look-up */
-#define TOLLFREE_ALL 31u
+#define TOLLFREE_STDIO 32u
+#define TOLLFREE_CHILDREN 64u /* waitpid and its like, system and pclose */
+#define TOLLFREE_LOCKS 128u   /* condition variables, semaphores, and mutexes that another thread holds */
+#define TOLLFREE_ALL 255u
 
-/* Redirects these sets of calls, and no others, for the calling fiber. A new fiber starts with none.
+/* Redirects these sets of calls, and no others, for the calling fiber. A new fiber starts with its group's `redirect`.
  * EPERM off a fiber. ENOTSUP if the library was loaded after libc, as by dlopen. */
 int tollfree_redirect(unsigned sets);
 
@@ -252,7 +309,8 @@ int tollfree_writer_finish(tollfree_writer *writer);
 
 /* Regions: memory that other processes write and read directly, with no system call.
  *
- * A name has up to 64 ASCII letters, digits, `.`, `_` and `-`. An address is one of this user's names, or UID/NAME.
+ * A name has up to 64 ASCII letters, digits, `.`, `_` and `-`. An address is one of this user's names, UID/NAME, or
+ * HOST:PORT/NAME for another host: see clusters.md.
  * Besides those that wait, these may let other fibers run: any function here or of RPC that makes or frees a handle,
  * and tollfree_region_export, _unexport and _write.
  */
@@ -316,6 +374,21 @@ int tollfree_region_watch_importers(tollfree_region *region);
 int tollfree_region_wait_event(tollfree_region *region, tollfree_region_event *event);
 int tollfree_region_poll_event(tollfree_region *region, tollfree_region_event *event);
 
+/* As tollfree_region_wait and _poll, with the sender too. */
+int tollfree_region_wait_from(tollfree_region *region, tollfree_region_event *event);
+int tollfree_region_poll_from(tollfree_region *region, tollfree_region_event *event);
+
+/* Has one run of sends to these bytes land from `to` in `destination`, if the sender has imported that too. Free the
+ * redirection before either region. */
+typedef struct tollfree_redirection tollfree_redirection;
+tollfree_redirection *tollfree_region_redirect(tollfree_region *region, size_t offset, size_t length,
+                                               tollfree_region *destination, size_t to);
+/* Ends it, and gives the part of those bytes that went to the destination. Both results are optional. */
+int tollfree_redirection_finish(tollfree_redirection *redirection, size_t *offset, size_t *length);
+/* Ends it, and copies the rest of this message, so that the destination has it all. */
+int tollfree_redirection_gather(tollfree_redirection *redirection, size_t offset, size_t length);
+int tollfree_redirection_free(tollfree_redirection *redirection);
+
 tollfree_import *tollfree_import_open(const char *address);
 int tollfree_import_free(tollfree_import *imported);
 ssize_t tollfree_import_size(const tollfree_import *imported);
@@ -324,6 +397,19 @@ int tollfree_import_fetch(const tollfree_import *imported, size_t offset, void *
 int tollfree_import_send(tollfree_import *imported, size_t offset, const void *bytes, size_t length);
 /* Sends, with a notification that carries `word`. It waits while the exporter is far behind. */
 int tollfree_import_notify(tollfree_import *imported, size_t offset, const void *bytes, size_t length, uint64_t word);
+
+/* The same, started now and waited for later, so that round trips to another host overlap. They keep their order. The
+ * bytes must stay in place until the transfer is freed, and only its wait says whether it has failed. */
+typedef struct tollfree_transfer tollfree_transfer;
+tollfree_transfer *tollfree_import_start_fetch(tollfree_import *imported, size_t offset, void *buffer, size_t length);
+tollfree_transfer *tollfree_import_start_send(tollfree_import *imported, size_t offset, const void *bytes, size_t length);
+tollfree_transfer *tollfree_import_start_notify(tollfree_import *imported, size_t offset, const void *bytes,
+                                                size_t length, uint64_t word);
+/* 1 if a wait would return at once, and otherwise 0. */
+int tollfree_transfer_done(const tollfree_transfer *transfer);
+int tollfree_transfer_wait(tollfree_transfer *transfer);
+/* A send that is not over goes on from a copy, and a fetch is called off. */
+int tollfree_transfer_free(tollfree_transfer *transfer);
 
 /* RPC: calls between processes, written straight into mapped memory. Names and addresses are like those of regions. */
 
@@ -340,15 +426,71 @@ tollfree_rpc_server *tollfree_rpc_bind(const char *name, tollfree_rule *rule, vo
 int tollfree_rpc_server_free(tollfree_rpc_server *server);
 /* Waits for a request. Its bytes are a private copy with no alignment, and last until it is answered. */
 tollfree_rpc_request *tollfree_rpc_receive(tollfree_rpc_server *server, const void **bytes, size_t *length);
+/* The same, with EAGAIN in place of a wait. */
+tollfree_rpc_request *tollfree_rpc_poll(tollfree_rpc_server *server, const void **bytes, size_t *length);
+/* For an event loop: when this descriptor is readable, poll until EAGAIN. Never read or close it. */
+int tollfree_rpc_server_fd(tollfree_rpc_server *server);
+/* Gives a request's bytes again, and returns their length. */
+ssize_t tollfree_rpc_bytes(const tollfree_rpc_request *request, const void **bytes);
+
+/* `id` is the same for all requests of one client, and for no other's. The ids are as a rule sees them. */
+typedef struct tollfree_peer {
+    uint64_t id;
+    uid_t user;
+    pid_t process;
+    int is_remote;
+} tollfree_peer;
+int tollfree_rpc_sender(const tollfree_rpc_request *request, tollfree_peer *peer);
+/* Has later receives and polls call `left` for each client that calls from now on and then goes, after its last
+ * request. `error` is as in a tollfree_region_event. EBUSY the second time. */
+typedef void tollfree_left(const tollfree_peer *client, int error, void *arg);
+int tollfree_rpc_watch_clients(tollfree_rpc_server *server, tollfree_left *left, void *arg);
+
 /* These two answer without waiting. They free the request even if they fail, and its call then fails too. */
 int tollfree_rpc_reply(tollfree_rpc_request *request, const void *bytes, size_t length);
 int tollfree_rpc_fail(tollfree_rpc_request *request, const char *why);
 
 tollfree_rpc_client *tollfree_rpc_connect(const char *address);
+/* The same, but waits for as long as nobody has the name. */
+tollfree_rpc_client *tollfree_rpc_connect_when_bound(const char *address);
 int tollfree_rpc_client_free(tollfree_rpc_client *client);
 /* Waits for the reply and returns its length. `*reply` has a NUL after its last byte; release it with free().
  * After tollfree_rpc_fail it gives EREMOTEIO, and tollfree_error() is the server's text. */
 ssize_t tollfree_rpc_call(tollfree_rpc_client *client, const void *bytes, size_t length, void **reply);
+
+/* A call in two steps. Starting waits only while the server is far behind, or gives EAGAIN there in the second form.
+ * Free a pending call before its client. */
+typedef struct tollfree_rpc_pending tollfree_rpc_pending;
+tollfree_rpc_pending *tollfree_rpc_start(tollfree_rpc_client *client, const void *bytes, size_t length);
+tollfree_rpc_pending *tollfree_rpc_try_start(tollfree_rpc_client *client, const void *bytes, size_t length);
+/* 1 if a wait would return at once, and otherwise 0. */
+int tollfree_rpc_pending_done(const tollfree_rpc_pending *pending);
+ssize_t tollfree_rpc_pending_wait(tollfree_rpc_pending *pending, void **reply);
+int tollfree_rpc_pending_free(tollfree_rpc_pending *pending);
+/* For an event loop: when this descriptor is readable, poll once. Then ask which calls are done, and try again to start
+ * those that found no room. The poll fails once the server has gone. */
+int tollfree_rpc_client_fd(tollfree_rpc_client *client);
+int tollfree_rpc_client_poll(tollfree_rpc_client *client);
+
+/* Waiting for the first of several sources. Only the one that is chosen gives anything up. */
+
+#define TOLLFREE_READABLE 1     /* `fd`, of any kind */
+#define TOLLFREE_WRITABLE 2     /* the same */
+#define TOLLFREE_CHANNEL 3      /* `value` gets what is received from `handle` */
+#define TOLLFREE_REGION 4       /* `value` points to a tollfree_region_event, which gets a notification of `handle` */
+#define TOLLFREE_REGION_EVENT 5 /* the same, for any event of a region whose importers are watched */
+#define TOLLFREE_RPC_SERVER 6   /* `value` gets a request of `handle` */
+#define TOLLFREE_RPC_PENDING 7  /* `handle` is done */
+
+typedef struct tollfree_source {
+    int kind, fd;
+    void *handle, *value;
+    /* In the one that is chosen: 0, or the errno that its own wait would have failed with. */
+    int error;
+} tollfree_source;
+
+/* Returns the index of a source that is ready, at random if several are. ETIMEDOUT after this long, or never for -1. */
+ssize_t tollfree_select(tollfree_source *sources, size_t count, int64_t nanoseconds);
 
 #ifdef __cplusplus
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use libc::EINVAL;
-use tollfree::mem::Peer;
+use tollfree::mem::{Departure, Peer};
 
 use crate::failure::{Result, refuse};
 use crate::outcome::status;
@@ -16,6 +16,18 @@ use crate::outcome::status;
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Opaque(*mut c_void);
+
+impl Opaque {
+    pub const NULL: Self = Self(std::ptr::null_mut());
+
+    pub fn of<T>(pointer: *mut T) -> Self {
+        Self(pointer.cast())
+    }
+
+    pub fn cast<T>(self) -> *mut T {
+        self.0.cast()
+    }
+}
 
 // SAFETY: nothing here follows it.
 unsafe impl Send for Opaque {}
@@ -30,7 +42,10 @@ pub type Rule = extern "C-unwind" fn(libc::uid_t, libc::pid_t, Opaque) -> c_int;
 
 /// The program's rule, in the form that regions and servers take.
 pub fn peer_filter(rule: Rule, arg: Opaque) -> impl Fn(&Peer) -> bool + Send + Sync {
-    move |peer| rule(peer.user().unwrap_or(u32::MAX), peer.process().map_or(-1, u32::cast_signed), arg) != 0
+    move |&peer| {
+        let CPeer { user, process, .. } = peer.into();
+        rule(user, process, arg) != 0
+    }
 }
 
 #[inline(always)]
@@ -103,4 +118,46 @@ fn has_any(start: *const u8, length: usize, name: &str) -> Result<bool> {
 pub fn time(nanoseconds: i64) -> Result<Duration> {
     let negative = |_| refuse(EINVAL, format!("nanoseconds is {nanoseconds}, which is negative"));
     u64::try_from(nanoseconds).map(Duration::from_nanos).or_else(negative)
+}
+
+/// A time, or -1 for none.
+pub fn time_or_none(nanoseconds: i64) -> Result<Option<Duration>> {
+    (nanoseconds != -1).then(|| time(nanoseconds)).transpose()
+}
+
+/// An array of the program's.
+pub unsafe fn array<'a, T>(start: *mut T, count: usize, name: &str) -> Result<&'a mut [T]> {
+    match count {
+        0 => Ok(&mut []),
+        _ if start.is_null() => null(name),
+        _ if count > isize::MAX as usize / size_of::<T>() => {
+            refuse(EINVAL, format!("count is {count}, which is too many"))
+        }
+        _ => Ok(slice::from_raw_parts_mut(start, count)),
+    }
+}
+
+/// `tollfree_peer`.
+#[repr(C)]
+pub struct CPeer {
+    pub id: u64,
+    pub user: libc::uid_t,
+    pub process: libc::pid_t,
+    is_remote: c_int,
+}
+
+impl From<Peer> for CPeer {
+    fn from(peer: Peer) -> Self {
+        let (user, process) = (peer.user().unwrap_or(u32::MAX), peer.process().map_or(-1, u32::cast_signed));
+        Self { id: peer.id(), user, process, is_remote: peer.is_remote().into() }
+    }
+}
+
+/// How a peer left, as an errno.
+pub fn departure_errno(departure: Departure) -> c_int {
+    match departure {
+        Departure::Closed => 0,
+        Departure::Died => libc::ECONNRESET,
+        _ => libc::EPROTO,
+    }
 }

@@ -9,14 +9,15 @@ use crate::arguments::{Opaque, Out, free_shared, given, shared};
 use crate::failure::refuse;
 use crate::locks::ShortLock;
 use crate::outcome::{shared_handle, status};
+use crate::waits::waiting;
 
 export!(tollfree_channel_new, tollfree_channel_free, tollfree_channel_close);
 export!(tollfree_channel_send, tollfree_channel_receive);
 
-struct Channel {
+pub struct Channel {
     /// `None` once it is closed. Each send has a clone, so receivers see the end only after those under way.
     sender: ShortLock<Option<Sender<Opaque>>>,
-    receiver: Receiver<Opaque>,
+    pub receiver: Receiver<Opaque>,
 }
 
 extern "C" fn tollfree_channel_new(capacity: usize) -> *mut Channel {
@@ -46,14 +47,14 @@ extern "C" fn tollfree_channel_send(channel: Option<&Channel>, value: Opaque) ->
         let Some(sender) = given(channel, "channel")?.sender.lock().clone() else {
             return refuse(EPIPE, "the channel is closed");
         };
-        tollfree_fiber::send_within_turn(&sender, value).map_err(|unsent| unsent.error.into())
+        waiting(|| Ok(tollfree_fiber::send_within_turn(&sender, value)?))
     })
 }
 
 unsafe extern "C" fn tollfree_channel_receive(channel: *const Channel, value: Out<Opaque>) -> c_int {
     status(|| {
         let (channel, value) = (shared(channel, "channel")?, given(value, "value")?);
-        value.write(channel.receiver.recv()?);
+        value.write(waiting(|| channel.receiver.recv())?);
         Ok(())
     })
 }

@@ -57,9 +57,17 @@ impl From<io::Error> for Failure {
             return Self { errno: libc::ENOTSUP, text };
         }
         let errno = error.raw_os_error().or_else(|| quoted_errno(&text, kind)).unwrap_or_else(|| errno_for(kind));
-        Self { errno, text }
+        Self { errno, text: C_NAMES.iter().fold(text, |text, (rust, c)| text.replace(rust, c)) }
     }
 }
+
+/// What the library's errors advise in Rust's terms, and the same in C's.
+const C_NAMES: [(&str, &str); 4] = [
+    ("Group::run", "tollfree_group_run"),
+    ("use Group::cpus", "set \"cpus\" with tollfree_group_set"),
+    ("Calls::BLOCKING", "blocking calls"),
+    ("watch its importers", "call tollfree_region_watch_importers"),
+];
 
 /// An error that explains another keeps only its kind and its text, and `EMFILE` and many more have no kind.
 fn quoted_errno(text: &str, kind: ErrorKind) -> Option<c_int> {

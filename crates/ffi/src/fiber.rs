@@ -2,20 +2,27 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::time::Instant;
 
 use libc::{EDEADLK, EINVAL, EPERM};
 use tollfree::JoinHandle;
-use tollfree_fiber::{FiberId, await_end, current_id, id_of, on_fiber};
+use tollfree_fiber::host::{Host, caller_id, set_host};
+use tollfree_fiber::{FiberId, await_end, id_of};
 
 use crate::arguments::{Opaque, Out, given, store_result, time};
 use crate::failure::{Result, refuse};
 use crate::outcome::{from_panic, handle, status};
+use crate::waits::until_signal;
 
 export!(tollfree_spawn, tollfree_join, tollfree_detach, tollfree_cancel);
 export!(tollfree_yield, tollfree_sleep, tollfree_with_timeout, tollfree_shielded, tollfree_blocking);
 
-type Task = extern "C-unwind" fn(Opaque) -> Opaque;
+/// What a Rust program's clients find by name, so that these functions see its fibers.
+#[unsafe(no_mangle)]
+extern "C" fn tollfree_fibers_v1(host: &'static Host) {
+    set_host(host);
+}
+
+pub type Task = extern "C-unwind" fn(Opaque) -> Opaque;
 
 /// The running fiber or thread.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,7 +34,7 @@ pub struct Caller {
 impl Caller {
     pub fn current() -> Self {
         // SAFETY: it has no precondition.
-        Self { thread: unsafe { libc::pthread_self() }, fiber: current_id() }
+        Self { thread: unsafe { libc::pthread_self() }, fiber: caller_id() }
     }
 }
 
@@ -54,7 +61,11 @@ unsafe fn unclaimed<'a>(fiber: *const Fiber) -> Result<&'a Fiber> {
 }
 
 pub fn require_fiber(what: &str) -> Result<()> {
-    if on_fiber() { Ok(()) } else { refuse(EPERM, format!("only a fiber can {what}: use tollfree_group_run")) }
+    if caller_id().is_some() {
+        Ok(())
+    } else {
+        refuse(EPERM, format!("only a fiber can {what}: use tollfree_group_run"))
+    }
 }
 
 extern "C" fn tollfree_spawn(task: Option<Task>, arg: Opaque) -> *mut Fiber {
@@ -69,7 +80,7 @@ extern "C" fn tollfree_spawn(task: Option<Task>, arg: Opaque) -> *mut Fiber {
 unsafe extern "C" fn tollfree_join(fiber: *const Fiber, result: Out<Opaque>) -> c_int {
     status(|| {
         let joined = unclaimed(fiber)?;
-        if id_of(&joined.handle) == current_id() {
+        if id_of(&joined.handle) == caller_id() {
             return refuse(EDEADLK, "a fiber cannot join itself");
         }
         joined.has_joiner.set(true);
@@ -100,7 +111,7 @@ extern "C" fn tollfree_yield() -> c_int {
 }
 
 extern "C" fn tollfree_sleep(nanoseconds: i64) -> c_int {
-    status(|| Ok(tollfree::sleep(time(nanoseconds)?)?))
+    status(|| time(nanoseconds).and_then(|time| until_signal(|| tollfree::sleep(time))))
 }
 
 unsafe extern "C" fn tollfree_with_timeout(
@@ -111,7 +122,7 @@ unsafe extern "C" fn tollfree_with_timeout(
 ) -> c_int {
     status(|| {
         let (limit, task) = (time(nanoseconds)?, given(task, "task")?);
-        store_result(result, tollfree::with_deadline(Instant::now() + limit, || task(arg)));
+        store_result(result, tollfree::with_timeout(limit, || task(arg)));
         Ok(())
     })
 }

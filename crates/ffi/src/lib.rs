@@ -9,7 +9,9 @@
 
 #![allow(unsafe_code, unsafe_op_in_unsafe_fn)]
 
-use tollfree_preload::{posix_spawn, posix_spawnp};
+use tollfree_preload::{
+    posix_spawn, posix_spawnp, pthread_cond_broadcast, pthread_cond_signal, pthread_cond_timedwait, pthread_cond_wait,
+};
 
 /// Exports functions under their own names, with the versions that `versions.map` gives.
 /// Each must have the signature that its header declares.
@@ -20,6 +22,7 @@ macro_rules! export {
 }
 
 export!(posix_spawn, posix_spawnp);
+export!(pthread_cond_wait, pthread_cond_timedwait, pthread_cond_signal, pthread_cond_broadcast);
 
 tollfree_startup::embed! {
     /// The image, which a tracer maps from this library's file.
@@ -30,12 +33,14 @@ tollfree_startup::embed! {
 std::arch::global_asm!(r#".pushsection .data.keep_image, "awR"; .balign 8; .quad {}; .popsection"#, sym IMAGE);
 
 mod arguments;
+mod batch;
 mod channel;
 mod failure;
 mod fiber;
 mod files;
 mod group;
 mod import;
+mod local;
 mod locks;
 mod outcome;
 mod policy;
@@ -43,8 +48,10 @@ mod progress;
 mod redirect;
 mod region;
 mod rpc;
+mod select;
 mod settings;
 // Only the shared library is linked with the names that this wraps.
 #[cfg(not(test))]
 mod unwinder;
+mod waits;
 mod work;

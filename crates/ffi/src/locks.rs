@@ -9,6 +9,7 @@ use crate::arguments::{free_shared, given, shared};
 use crate::failure::{Result, refuse};
 use crate::fiber::Caller;
 use crate::outcome::{handle, shared_handle, status};
+use crate::waits::within_timeout;
 
 export!(tollfree_mutex_new, tollfree_mutex_free, tollfree_mutex_lock, tollfree_mutex_trylock, tollfree_mutex_unlock);
 export!(tollfree_cond_new, tollfree_cond_free, tollfree_cond_wait, tollfree_cond_signal, tollfree_cond_broadcast);
@@ -98,7 +99,8 @@ unsafe extern "C" fn tollfree_cond_free(cond: *const Condvar) -> c_int {
 unsafe extern "C" fn tollfree_cond_wait(cond: *const Condvar, mutex: Option<&Mutex>) -> c_int {
     status(|| {
         let (cond, mutex) = (shared(cond, "cond")?, given(mutex, "mutex")?);
-        let (guard, outcome) = cond.wait(mutex.take_guard()?);
+        let held = mutex.take_guard()?;
+        let (guard, outcome) = within_timeout(|| cond.wait(held));
         mutex.store_guard(guard);
         Ok(outcome?)
     })

@@ -3,12 +3,11 @@
 
 use std::ffi::c_int;
 use std::io;
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use libc::EINVAL;
 use tollfree::{Policy, Schedule, Setting};
-use tollfree_sys::clock;
+use tollfree_fiber::clock::{to_instant, to_nanos};
 
 use crate::arguments::Opaque;
 use crate::failure::refuse;
@@ -32,15 +31,12 @@ const WAKE_AT: c_int = 21;
 const WOKEN: c_int = 22;
 const BATCH: c_int = 23;
 
-/// The zero of `CLOCK_MONOTONIC`. One estimate serves for good, so times keep their order and convert back exactly. It
-/// errs late, so a policy is never woken early.
-static ZERO: LazyLock<Instant> = LazyLock::new(|| {
-    let since = Duration::from_nanos(clock::now());
-    Instant::now() - since
-});
-
 fn instant(nanoseconds: i64) -> Option<Instant> {
-    u64::try_from(nanoseconds).ok().map(|since| *ZERO + Duration::from_nanos(since))
+    to_instant(nanoseconds.try_into().ok()?)
+}
+
+fn moment(at: Instant) -> i64 {
+    to_nanos(Some(at)).try_into().unwrap_or(i64::MAX)
 }
 
 fn nanoseconds(time: Duration) -> i64 {
@@ -99,7 +95,7 @@ impl Policy for Foreign {
     fn set(&mut self, fiber: usize, setting: Setting) -> io::Result<()> {
         let (kind, value) = match setting {
             Setting::Priority(level) => (PRIORITY, level.into()),
-            Setting::Deadline(at) => (DEADLINE, at.map_or(-1, |at| nanoseconds(at - *ZERO))),
+            Setting::Deadline(at) => (DEADLINE, at.map_or(-1, moment)),
             Setting::Share(set) => (SHARE, set as i64),
             Setting::Custom(value) => (CUSTOM, value),
             _ => return Ok(()),
@@ -118,7 +114,7 @@ impl Policy for Foreign {
     }
 
     fn woken(&mut self, now: Instant) {
-        self.tell(WOKEN, 0, nanoseconds(now - *ZERO));
+        self.tell(WOKEN, 0, moment(now));
     }
 
     fn sends_batch(&mut self, calls: usize) -> bool {

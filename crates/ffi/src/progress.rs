@@ -9,6 +9,7 @@ use tollfree::sync::{Barrier, Counter};
 use crate::arguments::{Opaque, Out, free_shared, shared, store_result, text};
 use crate::failure::{Result, refuse};
 use crate::outcome::{shared_handle, status};
+use crate::waits::{waiting, within_timeout};
 
 export!(tollfree_flag_new, tollfree_flag_free, tollfree_flag_set, tollfree_flag_wait, tollfree_flag_fail);
 export!(
@@ -41,7 +42,7 @@ unsafe extern "C" fn tollfree_flag_set(flag: *const Flag, value: Opaque) -> c_in
 }
 
 unsafe extern "C" fn tollfree_flag_wait(flag: *const Flag, value: Out<Opaque>) -> c_int {
-    status(|| Ok(shared(flag, "flag")?.wait().map(|&set| store_result(value, set))?))
+    status(|| shared(flag, "flag").and_then(|flag| waiting(|| flag.wait().map(|&set| store_result(value, set)))))
 }
 
 unsafe extern "C" fn tollfree_flag_fail(flag: *const Flag, why: *const c_char) -> c_int {
@@ -61,7 +62,7 @@ unsafe extern "C" fn tollfree_counter_add(counter: *const Counter, amount: u64) 
 }
 
 unsafe extern "C" fn tollfree_counter_wait(counter: *const Counter, value: u64) -> c_int {
-    status(|| Ok(shared(counter, "counter")?.wait(value)?))
+    status(|| shared(counter, "counter").and_then(|counter| waiting(|| counter.wait(value))))
 }
 
 unsafe extern "C" fn tollfree_counter_fail(counter: *const Counter, why: *const c_char) -> c_int {
@@ -80,7 +81,7 @@ unsafe extern "C" fn tollfree_barrier_free(barrier: *const Barrier) -> c_int {
 }
 
 unsafe extern "C" fn tollfree_barrier_wait(barrier: *const Barrier) -> c_int {
-    status(|| Ok(shared(barrier, "barrier")?.wait()?))
+    status(|| shared(barrier, "barrier").and_then(|barrier| Ok(within_timeout(|| barrier.wait())?)))
 }
 
 unsafe extern "C" fn tollfree_barrier_fail(barrier: *const Barrier, why: *const c_char) -> c_int {

@@ -8,21 +8,19 @@ use tollfree::Sets;
 use crate::failure::refuse;
 use crate::fiber::require_fiber;
 use crate::outcome::status;
+use crate::settings::REDIRECTABLE;
 
 export!(tollfree_redirect);
 
-/// In the order of their bits in the header.
-const SETS: [Sets; 5] = [Sets::SOCKETS, Sets::WAITS, Sets::SLEEPS, Sets::FILES, Sets::NAMES];
-
 extern "C" fn tollfree_redirect(sets: c_uint) -> c_int {
     status(|| {
-        if sets >> SETS.len() != 0 {
+        if sets >> REDIRECTABLE.len() != 0 {
             return refuse(libc::EINVAL, format!("sets is {sets:#x}, which has bits outside TOLLFREE_ALL"));
         }
         require_fiber("redirect its calls")?;
-        let chosen = (0..).zip(SETS).filter(|(bit, _)| sets & 1 << bit != 0);
+        let chosen = (0..).zip(REDIRECTABLE).filter(|(bit, _)| sets & 1 << bit != 0);
         // The sets stay until the next call, or the fiber's end.
-        mem::forget(tollfree::redirect(chosen.fold(Sets::NONE, |all, (_, set)| all | set))?);
+        mem::forget(tollfree::redirect(chosen.fold(Sets::NONE, |all, (_, (_, set))| all | set))?);
         Ok(())
     })
 }

@@ -1,19 +1,23 @@
 //! The exporter's side of a region.
 
 use std::ffi::{c_char, c_int};
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 
-use libc::{EAGAIN, ECONNRESET, EINVAL, ENOTSUP, EPROTO};
-use tollfree::mem::{Access, Departure, Event, Notification, Peer, Region};
+use libc::{EAGAIN, EINVAL, ENOTSUP};
+use tollfree::mem::{Access, Event, Notification, Peer, Redirect, Region};
 
-use crate::arguments::{self, Opaque, Out, Rule, free, given, peer_filter, store_result, text};
+use crate::arguments::{self, CPeer, Opaque, Out, Rule, departure_errno, free, given, peer_filter, store_result, text};
 use crate::failure::{Result, refuse};
 use crate::outcome::{answer, handle, status};
+use crate::waits::waiting;
 
 export!(tollfree_region_new, tollfree_region_free, tollfree_region_allow, tollfree_region_export);
 export!(tollfree_region_unexport, tollfree_region_data, tollfree_region_read, tollfree_region_write);
 export!(tollfree_region_wait, tollfree_region_poll, tollfree_region_fd);
 export!(tollfree_region_watch_importers, tollfree_region_wait_event, tollfree_region_poll_event);
+export!(tollfree_region_wait_from, tollfree_region_poll_from);
+export!(tollfree_region_redirect, tollfree_redirection_finish, tollfree_redirection_gather, tollfree_redirection_free);
 
 const READ: c_int = 1;
 const READ_WRITE: c_int = 3;
@@ -24,7 +28,7 @@ const LEFT: c_int = 3;
 
 /// `tollfree_region_event`.
 #[repr(C)]
-struct RegionEvent {
+pub struct RegionEvent {
     kind: c_int,
     error: c_int,
     importer: u64,
@@ -36,10 +40,10 @@ struct RegionEvent {
 }
 
 impl RegionEvent {
-    fn new(event: Event) -> Result<Self> {
+    pub fn new(event: Event) -> Result<Self> {
         let about = |kind, peer: Peer| {
-            let (user, process) = (peer.user().unwrap_or(u32::MAX), peer.process().map_or(-1, u32::cast_signed));
-            Self { kind, error: 0, importer: peer.id(), user, process, offset: 0, length: 0, word: 0 }
+            let CPeer { id, user, process, .. } = peer.into();
+            Self { kind, error: 0, importer: id, user, process, offset: 0, length: 0, word: 0 }
         };
         Ok(match event {
             Event::Arrived(peer) => about(ARRIVED, peer),
@@ -47,9 +51,7 @@ impl RegionEvent {
                 let (range, word) = (notification.range(), notification.word());
                 Self { offset: range.start, length: range.len(), word, ..about(NOTIFIED, notification.sender()) }
             }
-            Event::Left(peer, Departure::Closed) => about(LEFT, peer),
-            Event::Left(peer, Departure::Died) => Self { error: ECONNRESET, ..about(LEFT, peer) },
-            Event::Left(peer, _) => Self { error: EPROTO, ..about(LEFT, peer) },
+            Event::Left(peer, departure) => Self { error: departure_errno(departure), ..about(LEFT, peer) },
             _ => return refuse(ENOTSUP, format!("C has no form of the event {event:?}")),
         })
     }
@@ -114,7 +116,8 @@ unsafe extern "C" fn tollfree_region_wait(
     word: Out<u64>,
 ) -> c_int {
     status(|| {
-        unpack(given(region, "region")?.wait()?, offset, length, word);
+        let region = given(region, "region")?;
+        unpack(waiting(|| region.wait())?, offset, length, word);
         Ok(())
     })
 }
@@ -147,7 +150,7 @@ extern "C" fn tollfree_region_watch_importers(region: Option<&Region>) -> c_int 
 unsafe extern "C" fn tollfree_region_wait_event(region: Option<&Region>, event: Out<RegionEvent>) -> c_int {
     status(|| {
         let (region, event) = (given(region, "region")?, given(event, "event")?);
-        event.write(RegionEvent::new(region.wait_event()?)?);
+        event.write(RegionEvent::new(waiting(|| region.wait_event())?)?);
         Ok(())
     })
 }
@@ -163,4 +166,66 @@ unsafe extern "C" fn tollfree_region_poll_event(region: Option<&Region>, event: 
 
 extern "C" fn tollfree_region_fd(region: Option<&Region>) -> c_int {
     answer(|| Ok(given(region, "region")?.as_fd().as_raw_fd()))
+}
+
+unsafe extern "C" fn tollfree_region_wait_from(region: Option<&Region>, event: Out<RegionEvent>) -> c_int {
+    status(|| {
+        let (region, event) = (given(region, "region")?, given(event, "event")?);
+        event.write(RegionEvent::new(Event::Notified(waiting(|| region.wait())?))?);
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn tollfree_region_poll_from(region: Option<&Region>, event: Out<RegionEvent>) -> c_int {
+    status(|| {
+        let (region, event) = (given(region, "region")?, given(event, "event")?);
+        let Some(taken) = region.poll()? else { return refuse(EAGAIN, "no notification has come") };
+        event.write(RegionEvent::new(Event::Notified(taken))?);
+        Ok(())
+    })
+}
+
+fn range(offset: usize, length: usize) -> Result<Range<usize>> {
+    let beyond = || refuse(EINVAL, format!("{length} bytes at offset {offset} are out of bounds"));
+    offset.checked_add(length).map_or_else(beyond, |end| Ok(offset..end))
+}
+
+/// The program frees a redirection before its regions.
+extern "C" fn tollfree_region_redirect(
+    region: Option<&'static Region>,
+    offset: usize,
+    length: usize,
+    destination: Option<&'static Region>,
+    to: usize,
+) -> *mut Redirect<'static> {
+    handle(|| Ok(given(region, "region")?.redirect(range(offset, length)?, given(destination, "destination")?, to)?))
+}
+
+unsafe extern "C" fn tollfree_redirection_finish(
+    redirection: Option<&mut Redirect<'_>>,
+    offset: Out<usize>,
+    length: Out<usize>,
+) -> c_int {
+    status(|| {
+        let redirection = given(redirection, "redirection")?;
+        let run = waiting(|| redirection.finish())?;
+        store_result(offset, run.start);
+        store_result(length, run.len());
+        Ok(())
+    })
+}
+
+extern "C" fn tollfree_redirection_gather(
+    redirection: Option<&mut Redirect<'_>>,
+    offset: usize,
+    length: usize,
+) -> c_int {
+    status(|| {
+        let (redirection, message) = (given(redirection, "redirection")?, range(offset, length)?);
+        waiting(|| redirection.gather(message).map(drop))
+    })
+}
+
+extern "C" fn tollfree_redirection_free(redirection: Option<Box<Redirect<'_>>>) -> c_int {
+    free(redirection, "redirection")
 }

@@ -3,17 +3,41 @@
 use std::num::NonZero;
 use std::thread;
 
-use tollfree::{Calls, Group, Pool, Schedule, Wait};
+use tollfree::{Calls, Group, Pool, Schedule, Sets, Wait};
 use tollfree_fiber::MOST_SHARES;
-use tollfree_observe::group::{self, SETS};
+use tollfree_observe::group;
 use tollfree_observe::spelling::{self, number};
 use tollfree_socket::settings::parse_size;
 
-/// In the order of [`SETS`].
-const CALLS: [Calls; 3] = [Calls::NET, Calls::FILE, Calls::BLOCKING];
-const BLOCKING: usize = 2;
-const KEYS: &str = "the keys are name, clients, cpus, stack_size, wait, schedule, SETS.pool, and SET.wait, .cpus, \
-                    .nice and .concurrency";
+/// The sets of libc's calls, in the order of their bits in the header.
+pub const REDIRECTABLE: [(&str, Sets); 8] = [
+    ("sockets", Sets::SOCKETS),
+    ("waits", Sets::WAITS),
+    ("sleeps", Sets::SLEEPS),
+    ("files", Sets::FILES),
+    ("names", Sets::NAMES),
+    ("stdio", Sets::STDIO),
+    ("children", Sets::CHILDREN),
+    ("locks", Sets::LOCKS),
+];
+
+/// The single calls, in the order of [`group::CALLS`], and then the closures of `tollfree_blocking`.
+const CALLS: [Calls; group::CALLS.len() + 1] = [
+    Calls::ACCEPT,
+    Calls::CONNECT,
+    Calls::SEND,
+    Calls::RECEIVE,
+    Calls::OPEN,
+    Calls::READ,
+    Calls::WRITE,
+    Calls::SYNC,
+    Calls::CLOSE,
+    Calls::OTHER,
+    Calls::BLOCKING,
+];
+const BLOCKING: usize = CALLS.len() - 1;
+const KEYS: &str = "the keys are name, clients, cpus, stack_size, wait, schedule, redirect, SETS.pool, and SET.wait, \
+                    .cpus, .nice and .concurrency";
 
 /// What has been set. The rest keeps [`Group`]'s defaults.
 #[derive(Default)]
@@ -24,7 +48,8 @@ pub struct Settings {
     stack_size: Option<usize>,
     wait: Option<Wait>,
     pub schedule: Schedule,
-    /// No set is in two of them.
+    redirected: Option<Sets>,
+    /// No call is in two of them.
     pools: Vec<PoolSettings>,
     processors: usize,
 }
@@ -39,7 +64,7 @@ enum Kind {
 
 #[derive(Clone, Default)]
 struct PoolSettings {
-    /// Places in [`SETS`].
+    /// Places in [`CALLS`].
     sets: Vec<usize>,
     kind: Kind,
     wait: Option<Wait>,
@@ -64,8 +89,11 @@ impl Settings {
             (None, "stack_size") => self.stack_size = Some(stack_size(value)?),
             (None, "wait") => self.wait = Some(wait(value)?),
             (None, "schedule") => self.schedule = schedule(value)?,
+            (None, "redirect") => self.redirected = Some(redirected(value)?),
             (None, _) => return Err(KEYS.into()),
-            (Some(sets), "pool") => self.add_pool(sets.split('+').map(set).collect::<Result<_, _>>()?, kind(value)?)?,
+            (Some(sets), "pool") => {
+                self.add_pool(sets.split('+').map(set).collect::<Result<Vec<_>, _>>()?.concat(), kind(value)?)?
+            }
             (Some(name), key) => self.change_pool(set(name)?, key, value)?,
         }
         Ok(())
@@ -83,17 +111,20 @@ impl Settings {
         Ok(())
     }
 
-    fn change_pool(&mut self, set: usize, key: &str, value: &str) -> Result<(), String> {
-        if let Some(pool) = self.pools.iter_mut().find(|pool| pool.sets.contains(&set)) {
-            return pool.set(key, value);
+    /// Changes each pool that carries any of these calls.
+    fn change_pool(&mut self, calls: Vec<usize>, key: &str, value: &str) -> Result<(), String> {
+        let mut pools = self.pools.clone();
+        let is_unrouted = |call: &&usize| pools.iter().all(|pool| !pool.sets.contains(call));
+        let sets: Vec<_> = calls.iter().filter(is_unrouted).copied().collect();
+        if !sets.is_empty() {
+            // Where a `Group` sends these if it is not told.
+            let kind = if sets == [BLOCKING] { Kind::Threads(self.processors) } else { Kind::Inline };
+            pools.push(PoolSettings { sets, kind, ..PoolSettings::default() });
         }
-        // Where a `Group` sends this set if it is not told.
-        let kind = match set {
-            BLOCKING => Kind::Threads(self.processors),
-            _ => Kind::Inline,
-        };
-        let mut pool = PoolSettings { sets: vec![set], kind, ..PoolSettings::default() };
-        pool.set(key, value).map(|()| self.pools.push(pool))
+        let mut carriers = pools.iter_mut().filter(|pool| pool.sets.iter().any(|call| calls.contains(call)));
+        carriers.try_for_each(|pool| pool.set(key, value))?;
+        self.pools = pools;
+        Ok(())
     }
 
     pub fn to_group(&self) -> Group {
@@ -102,6 +133,7 @@ impl Settings {
         let group = with(group, listed(&self.cpus), Group::cpus);
         let group = with(group, self.stack_size, Group::stack_size);
         let group = with(group, self.wait, Group::wait);
+        let group = with(group, self.redirected, Group::redirect);
         self.pools.iter().fold(group, |group, pool| {
             let calls = pool.sets.iter().fold(CALLS[pool.sets[0]], |calls, &set| calls | CALLS[set]);
             group.pool(calls, pool.to_pool())
@@ -148,8 +180,25 @@ fn listed(cpus: &[usize]) -> Option<Vec<usize>> {
     (!cpus.is_empty()).then(|| cpus.to_vec())
 }
 
-fn set(name: &str) -> Result<usize, String> {
-    SETS.iter().position(|set| *set == name.trim()).ok_or_else(|| "a set is net, file or blocking".into())
+fn set(name: &str) -> Result<Vec<usize>, String> {
+    let single = |name| group::CALLS.iter().position(|call| *call == name).map(|call| vec![call]);
+    match name.trim() {
+        "net" => Ok((0..4).collect()),
+        "file" => Ok((4..8).collect()),
+        "blocking" => Ok(vec![BLOCKING]),
+        name => {
+            single(name).ok_or_else(|| format!("a set is net, file or blocking, or one of {}", group::CALLS.join(", ")))
+        }
+    }
+}
+
+fn redirected(value: &str) -> Result<Sets, String> {
+    let named = || REDIRECTABLE.into_iter().chain([("all", Sets::ALL), ("none", Sets::NONE)]);
+    let find = |name: &str| Some(named().find(|set| set.0.eq_ignore_ascii_case(name.trim()))?.1);
+    let sets = value.split('+').try_fold(Sets::NONE, |all, name| Some(all | find(name)?));
+    sets.ok_or_else(|| {
+        format!("write any of these, joined by +: {}", Vec::from_iter(named().map(|set| set.0)).join(", "))
+    })
 }
 
 fn kind(value: &str) -> Result<Kind, String> {

@@ -1,50 +1,79 @@
 //! Scopes, parallel loops and the sequential mode, which pass a callback's error on to their caller.
 
-use std::ffi::c_int;
+use std::ffi::{CString, c_char, c_int};
 use std::io;
 
 use libc::EINVAL;
 use tollfree::Chunks;
 
-use crate::arguments::{Opaque, given};
-use crate::failure::{Result, refuse};
+use crate::arguments::{Opaque, given, time};
+use crate::failure::{Failure, Result, refuse};
 use crate::fiber::{Caller, require_fiber};
-use crate::outcome::{run_callback, status};
+use crate::outcome::{answer, run_callback, status};
 
 export!(tollfree_scope_run, tollfree_scope_spawn, tollfree_scope_cancel, tollfree_parallel_for, tollfree_sequentially);
+export!(tollfree_scope_supervise, tollfree_scope_drain);
 
 type Work = extern "C-unwind" fn(Opaque) -> c_int;
 type Body = extern "C-unwind" fn(&Scope<'_, '_>, Opaque) -> c_int;
+type Report = extern "C-unwind" fn(c_int, *const c_char, Opaque);
 type Chunk = extern "C-unwind" fn(usize, usize, Opaque) -> c_int;
 
 /// A scope's handle. It lives until the scope's last fiber has ended, since fibers may use it after the body returns.
 struct Scope<'scope, 'env> {
     /// The only field that another thread may read.
-    thread: libc::pthread_t,
+    owner: Caller,
     scope: &'scope tollfree::Scope<'scope, 'env>,
 }
 
 fn local<'a>(scope: Option<&'a Scope<'a, 'a>>) -> Result<&'a tollfree::Scope<'a, 'a>> {
     let scope = given(scope, "scope")?;
-    if scope.thread != Caller::current().thread {
+    if scope.owner.thread != Caller::current().thread {
         return refuse(libc::EPERM, "only the thread that runs a scope can use its handle");
     }
     Ok(scope.scope)
 }
 
 extern "C" fn tollfree_scope_run(body: Option<Body>, arg: Opaque) -> c_int {
-    status(|| {
-        let body = given(body, "body")?;
-        let mut place = std::ptr::null_mut::<Scope<'_, '_>>();
-        let outcome = tollfree::scope(|scope| {
-            let handle = Box::into_raw(Box::new(Scope { thread: Caller::current().thread, scope }));
-            place = handle.cast();
-            // SAFETY: it was just made, and is freed only after `scope` has returned.
-            run_callback(|| body(unsafe { &*handle }, arg))
-        });
-        // SAFETY: the body has been called, and every fiber that could have had the handle has ended.
-        drop(unsafe { Box::from_raw(place) });
-        Ok(outcome?)
+    status(|| run_scope(given(body, "body")?, None, arg))
+}
+
+extern "C" fn tollfree_scope_supervise(body: Option<Body>, failed: Option<Report>, arg: Opaque) -> c_int {
+    status(|| run_scope(given(body, "body")?, Some(given(failed, "failed")?), arg))
+}
+
+fn run_scope(body: Body, failed: Option<Report>, arg: Opaque) -> Result<()> {
+    fn call_body(scope: &tollfree::Scope<'_, '_>, place: &mut Opaque, body: Body, arg: Opaque) -> io::Result<()> {
+        // SAFETY: only the lifetimes change. The handle is used only while the scope is open.
+        let scope = unsafe { &*std::ptr::from_ref(scope).cast::<tollfree::Scope<'static, 'static>>() };
+        let handle = Box::into_raw(Box::new(Scope { owner: Caller::current(), scope }));
+        *place = Opaque::of(handle);
+        // SAFETY: it was just made, and is freed only after the scope has ended.
+        run_callback(|| body(unsafe { &*handle }, arg))
+    }
+    let mut place = Opaque::NULL;
+    let outcome = match failed {
+        None => tollfree::scope(|scope| call_body(scope, &mut place, body, arg)),
+        Some(failed) => {
+            let report = |error: io::Error| {
+                let Failure { errno, text } = error.into();
+                failed(errno, CString::new(text).unwrap_or_default().as_ptr(), arg);
+            };
+            tollfree::supervise(report, |scope| call_body(scope, &mut place, body, arg))
+        }
+    };
+    // SAFETY: the body has been called, and every fiber that could have had the handle has ended.
+    drop(unsafe { Box::from_raw(place.cast::<Scope<'_, '_>>()) });
+    Ok(outcome?)
+}
+
+extern "C" fn tollfree_scope_drain<'a>(scope: Option<&'a Scope<'a, 'a>>, nanoseconds: i64) -> isize {
+    answer(|| {
+        let (drained, limit) = (local(scope)?, time(nanoseconds)?);
+        if given(scope, "scope")?.owner != Caller::current() {
+            return refuse(libc::EPERM, "only the body of a scope can drain it");
+        }
+        Ok(drained.drain(limit).cast_signed())
     })
 }
 

@@ -23,6 +23,7 @@ use std::time::{Duration, Instant};
 use crate::allowances::{Allowances, Source};
 use crate::deadline::{deadline, deadline_was_ahead, interrupted};
 use crate::fiber::Fiber;
+use crate::host::host;
 use crate::id::FiberId;
 use crate::interrupt::Interrupt;
 use crate::park::{may_switch, yield_now};
@@ -68,7 +69,7 @@ pub fn cooperate() {
 #[inline(never)]
 fn yield_if_slice_is_spent() {
     COUNTDOWN.set(MAX_STRIDE);
-    let Some(turn) = current_turn() else { return };
+    let Some(turn) = current_turn() else { return host().into_iter().for_each(|host| (host.cooperate)()) };
     let now = Instant::now();
     let timed = match TIMED_TURN.get().filter(|timed| timed.turn == turn) {
         None => TimedTurn { turn, first_reading: now, stride: MAX_STRIDE },
@@ -103,7 +104,8 @@ fn current_turn() -> Option<(FiberId, usize)> {
 /// The caller's cancellation or deadline, once its allowance for this queue is spent. The item must then be left.
 #[inline]
 pub fn admit<Q>(queue: &Q, backlog: impl FnOnce() -> usize) -> Result<(), Interrupt> {
-    let cannot_be_interrupted = with_running(Fiber::cannot_be_interrupted).unwrap_or_else(|| deadline().is_none());
+    let cannot_be_interrupted =
+        with_running(Fiber::cannot_be_interrupted).unwrap_or_else(|| deadline().is_none() && host().is_none());
     if cannot_be_interrupted { Ok(()) } else { admit_slowly(std::ptr::from_ref(queue).addr(), backlog) }
 }
 

@@ -16,14 +16,24 @@ use std::rc::Rc;
 use crate::allowances::Allowances;
 use crate::cancel_scope::{CancelScope, outwards};
 use crate::deadline::with_only_deadline;
+use crate::host::{ScopeStep, caller_id, host};
 use crate::id::FiberId;
 use crate::park::{park, wake};
 use crate::running::{current_id, on_fiber, with_running};
 use crate::scheduler;
+use crate::signals::{Watch, with_watch};
 
 /// Makes the present call or wait of one of this thread's fibers fail, and every later one.
 pub fn cancel(fiber: FiberId) {
-    cancel_all(interrupt(fiber, None));
+    match host() {
+        Some(host) => (host.cancel)(fiber.0),
+        None => cancel_all(interrupt(fiber, None)),
+    }
+}
+
+/// Cancels the fibers that the program has started on this thread, and so all below them.
+pub fn cancel_roots() {
+    cancel_all(scheduler::with(|own| own.roots()).unwrap_or_default());
 }
 
 /// Cancels these fibers and all below them. It does not recurse: scopes can nest more deeply than one stack could
@@ -75,6 +85,20 @@ impl CancelScope {
     }
 
     fn link(is_shield: bool) -> Option<Rc<Self>> {
+        if let Some(host) = host() {
+            let (cancelled_outside, fibers, stopped, closing) = Default::default();
+            let (owner, hosted) = (caller_id()?, Some((host, (host.open_scope)(is_shield))));
+            return Some(Rc::new(Self {
+                owner,
+                outer: None,
+                cancelled_outside,
+                fibers,
+                stopped,
+                closing,
+                is_shield,
+                hosted,
+            }));
+        }
         with_running(|fiber| {
             let scope = Rc::new(Self {
                 owner: fiber.id,
@@ -84,14 +108,24 @@ impl CancelScope {
                 stopped: fiber.cancelled.clone(),
                 closing: Cell::new(false),
                 is_shield,
+                hosted: None,
             });
             fiber.cancel_scope.replace(Some(scope.clone()));
             scope
         })
     }
 
+    /// Leaves a step to the host, if the scope is one of its. Returns whether it is.
+    fn is_left_to_host(&self, step: ScopeStep, fiber: FiberId) -> bool {
+        // SAFETY: the pointer is this host's, and closing is a scope's last step.
+        self.hosted.map(|(host, scope)| unsafe { (host.scope)(scope, step, fiber.0) }).is_some()
+    }
+
     /// Waits until the scope has no fibers. Panics only in a forked child, where they will never run.
     pub fn close(&self) {
+        if self.is_left_to_host(ScopeStep::Close, self.owner) {
+            return;
+        }
         self.closing.set(true);
         while !self.fibers.borrow().is_empty() {
             assert!(on_fiber(), "a forked child cannot wait for its parent's fibers");
@@ -104,6 +138,10 @@ impl CancelScope {
     }
 
     pub fn add(&self, fiber: FiberId) {
+        if self.is_left_to_host(ScopeStep::Add, fiber) {
+            return;
+        }
+        scheduler::with(|own| own.fiber(fiber).is_root.set(false));
         self.fibers.borrow_mut().insert(fiber);
         if self.stopped.get() {
             cancel(fiber);
@@ -117,6 +155,9 @@ impl CancelScope {
     /// The owner may then leave the scope. So the caller must end without using anything that it borrowed from the
     /// owner.
     pub unsafe fn leave(&self) {
+        if self.is_left_to_host(ScopeStep::Leave, self.owner) {
+            return;
+        }
         let Some(id) = current_id() else { return };
         let mut fibers = self.fibers.borrow_mut();
         let was_member = fibers.remove(&id);
@@ -136,10 +177,14 @@ impl CancelScope {
 
     pub fn cancel_fibers(&self) {
         cancel_all(self.stop());
+        self.is_left_to_host(ScopeStep::CancelFibers, self.owner);
     }
 
     /// Cancels the scope's fibers, and its owner until that leaves the scope.
     pub fn cancel_with_owner(&self) {
+        if self.is_left_to_host(ScopeStep::CancelWithOwner, self.owner) {
+            return self.stopped.set(true);
+        }
         cancel_all(interrupt(self.owner, Some(self)));
     }
 }
@@ -167,6 +212,7 @@ pub fn shielded<T>(f: impl FnOnce() -> T) -> T {
             }
         }
     }
-    let _shield = Close(CancelScope::open_shield());
-    with_only_deadline(None, f)
+    let shield = Close(CancelScope::open_shield());
+    let unlimited = || with_only_deadline(None, f);
+    if shield.0.is_some() { unlimited() } else { with_watch(Watch::Off, unlimited).0 }
 }

@@ -2,8 +2,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
+use std::ffi::c_void;
 use std::rc::Rc;
 
+use crate::host::Host;
 use crate::id::FiberId;
 
 /// One open scope.
@@ -18,6 +20,8 @@ pub struct CancelScope {
     /// The owner is waiting for the fibers to end.
     pub closing: Cell<bool>,
     pub is_shield: bool,
+    /// On another copy's fiber, that copy's scope. It does all the work, and the rest of this is unused.
+    pub hosted: Option<(&'static Host, *const c_void)>,
 }
 
 /// A scope and those around it, from the innermost out.

@@ -1,11 +1,14 @@
 //! The caller's deadline, and the check for a deadline or a cancellation. A plain thread has a deadline too.
 
 use std::cell::Cell;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use crate::clock::{to_instant, to_nanos};
 use crate::fiber::Fiber;
+use crate::host::{caller_id, host};
 use crate::interrupt::{Interrupt, earlier};
 use crate::running::with_running;
+use crate::signals::{Watch, signalled_at, with_watch};
 
 thread_local! {
     static THREAD_DEADLINE: Cell<Option<Instant>> = const { Cell::new(None) };
@@ -20,7 +23,7 @@ pub fn interrupted() -> Result<(), Interrupt> {
 
 #[inline(never)]
 fn check_interrupt() -> Result<(), Interrupt> {
-    if with_running(|fiber| fiber.cancelled.get()) == Some(true) {
+    if with_running(|fiber| fiber.cancelled.get()).unwrap_or_else(|| host().is_some_and(|host| (host.is_cancelled)())) {
         return Err(Interrupt::Cancelled);
     }
     if deadline().is_some_and(|at| at <= Instant::now()) { Err(Interrupt::Deadline) } else { Ok(()) }
@@ -29,11 +32,22 @@ fn check_interrupt() -> Result<(), Interrupt> {
 /// The earliest deadline around the caller.
 #[inline(always)]
 pub fn deadline() -> Option<Instant> {
-    with_running(Fiber::deadline).unwrap_or_else(|| THREAD_DEADLINE.get())
+    with_running(Fiber::deadline).unwrap_or_else(thread_deadline)
 }
 
-fn set_deadline(at: Option<Instant>) {
-    with_running(|fiber| fiber.set_deadline(at)).unwrap_or_else(|| THREAD_DEADLINE.set(at));
+#[inline(never)]
+fn thread_deadline() -> Option<Instant> {
+    match host() {
+        Some(host) => to_instant((host.deadline)()),
+        None => earlier(THREAD_DEADLINE.get(), signalled_at()),
+    }
+}
+
+pub(crate) fn set_deadline(at: Option<Instant>) {
+    with_running(|fiber| fiber.set_deadline(at)).unwrap_or_else(|| match host() {
+        Some(host) => (host.set_deadline)(to_nanos(at)),
+        None => THREAD_DEADLINE.set(at),
+    });
 }
 
 /// Whether the caller's deadline was still ahead when it was set.
@@ -53,6 +67,24 @@ fn set_deadline_was_ahead(was_ahead: bool) {
 /// the earliest holds. A fiber spawned inside does not inherit it.
 pub fn with_deadline<T>(at: Instant, f: impl FnOnce() -> T) -> T {
     with_only_deadline(earlier(deadline(), Some(at)), f)
+}
+
+/// [`with_deadline`], at this long from now.
+pub fn with_timeout<T>(time: Duration, f: impl FnOnce() -> T) -> T {
+    with_only_deadline(earlier(deadline(), Instant::now().checked_add(time)), f)
+}
+
+/// Runs `f` so that on a plain thread a signal handler ends its waits, as a deadline would. Says whether one did.
+#[inline]
+pub fn ending_on_signal<T>(f: impl FnOnce() -> T) -> (T, bool) {
+    if caller_id().is_some() {
+        return (f(), false);
+    }
+    // A nested deadline may put the signal's time back in place of the thread's own.
+    let own = THREAD_DEADLINE.get();
+    let (outcome, watch) = with_watch(Watch::On, f);
+    THREAD_DEADLINE.set(own);
+    (outcome, watch != Watch::On)
 }
 
 /// Runs `f` with this deadline or none, in place of those around the caller.

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::{error, fmt, io, panic, thread};
 
 use crate::deadline::interrupted;
-use crate::interrupt::Interrupt;
+use crate::interrupt::{Interrupt, is_cancellation};
 
 /// What the waiters of a flag, a counter or a barrier are told when a producer has failed.
 #[derive(Debug)]
@@ -29,8 +29,14 @@ pub(crate) fn is_abandonment(error: &io::Error) -> bool {
 }
 
 /// Whether an error only follows from a cancellation, or from a producer's failure.
-pub(crate) fn is_effect(error: &io::Error) -> bool {
-    error.raw_os_error() == Some(libc::ECANCELED) || is_abandonment(error)
+pub fn is_effect(error: &io::Error) -> bool {
+    is_cancellation(error) || is_abandonment(error)
+}
+
+/// A panic as an error.
+pub(crate) fn from_panic(panic: &(dyn Any + Send)) -> io::Error {
+    let text = panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+    io::Error::other(format!("a fiber has panicked: {}", text.unwrap_or("its payload is no text")))
 }
 
 /// Keeps every failure to the end, so that noting one runs no destructor of the program's, which might panic or wait.

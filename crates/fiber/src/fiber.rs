@@ -18,6 +18,7 @@ use tollfree_sys::arch::{prefetch, stack_pointer};
 use crate::allowances::Allowances;
 use crate::cancel_scope::CancelScope;
 use crate::id::FiberId;
+use crate::locals::Locals;
 use crate::stack::Stack;
 
 type Coroutine = corosensei::Coroutine<(), (), (), Stack>;
@@ -80,9 +81,12 @@ pub struct Fiber {
     pub label: Cell<Label>,
     /// What the fiber may still take after a cancellation or a deadline. A cancellation starts them afresh.
     pub allowances: RefCell<Allowances>,
-    /// The innermost open scope. This field and the next are back at their defaults when the fiber ends.
+    /// Stopping the group cancels it. A scope's fibers and a loop's follow their owner instead.
+    pub is_root: Cell<bool>,
+    /// The innermost open scope. This field and the rest are back at their defaults when the fiber ends.
     pub cancel_scope: RefCell<Option<Rc<CancelScope>>>,
     pub sequential: Cell<bool>,
+    pub locals: RefCell<Option<Box<Locals>>>,
 }
 
 impl Fiber {
@@ -109,7 +113,15 @@ impl Fiber {
             allowances: RefCell::new(Allowances::new()),
             cancel_scope: RefCell::new(None),
             sequential: Cell::new(false),
+            is_root: Cell::new(false),
+            locals: RefCell::new(None),
         }
+    }
+
+    /// Calls `f` with the fiber's name. It allocates nothing, so a signal handler may call it.
+    pub fn with_name<T>(&self, f: impl FnOnce(Option<&str>) -> T) -> T {
+        let locals = self.locals.try_borrow();
+        f(locals.as_ref().ok().and_then(|locals| locals.as_ref()?.name.as_deref()))
     }
 
     #[inline(always)]

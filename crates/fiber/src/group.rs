@@ -9,8 +9,8 @@ use crate::inbox::Inbox;
 /// What the schedulers of a group share.
 pub struct SchedulerGroup {
     inboxes: Box<[OnceLock<Arc<Inbox>>]>,
-    /// How many members have fibers. Only a fiber gives an idle member work, and that fiber waits for the work, so the
-    /// count never rises from zero.
+    /// How many members have fibers, and how many [`Hold`]s there are. An idle member gets work only from a fiber that
+    /// waits for it, or under a hold, so the count never rises from zero.
     busy: AtomicUsize,
 }
 
@@ -25,6 +25,38 @@ impl SchedulerGroup {
         self.inboxes[index].get_or_init(|| inbox.clone());
         Member { group: self.clone(), index, is_idle: Cell::new(false), expects_wakeup: Cell::new(false) }
     }
+
+    /// Keeps the members from ending, unless they have begun to. All must have been added.
+    pub fn hold(self: &Arc<Self>) -> Option<Hold> {
+        // Relaxed, here and below: the count guards no data. Whoever takes it to zero posts to all, and each inbox's
+        // lock orders that decrement before the member's next load.
+        let raised = self.busy.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |busy| (busy > 0).then(|| busy + 1));
+        raised.ok().map(|_| Hold(self.clone()))
+    }
+
+    /// How many members it has.
+    pub fn size(&self) -> usize {
+        self.inboxes.len()
+    }
+
+    pub(crate) fn inbox(&self, index: usize) -> &Arc<Inbox> {
+        self.inboxes[index].get().expect("the group is complete")
+    }
+
+    fn release(&self) {
+        if self.busy.fetch_sub(1, Ordering::Relaxed) == 1 {
+            (0..self.size()).for_each(|index| self.inbox(index).post(Box::new(|| {})));
+        }
+    }
+}
+
+/// Keeps a group's members running until it is dropped.
+pub struct Hold(pub(crate) Arc<SchedulerGroup>);
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0.release();
+    }
 }
 
 /// One scheduler's membership of its group.
@@ -38,7 +70,7 @@ pub struct Member {
 
 impl Member {
     pub(crate) fn group_size(&self) -> usize {
-        self.group.inboxes.len()
+        self.group.size()
     }
 
     pub(crate) fn is_group_complete(&self) -> bool {
@@ -46,21 +78,19 @@ impl Member {
     }
 
     pub(crate) fn inbox(&self, index: usize) -> &Inbox {
-        self.group.inboxes[index].get().expect("a scheduler joins only a complete group")
+        self.group.inbox(index)
     }
 
     /// Records that this member has no fibers. Returns whether another member has any.
     pub(crate) fn set_idle(&self) -> bool {
-        // Relaxed, here and below: the count guards no data. The last member to go idle posts to all, and each inbox's
-        // lock orders its decrement before that member's next load.
-        let was_idle = self.is_idle.replace(true);
-        if !was_idle && self.group.busy.fetch_sub(1, Ordering::Relaxed) == 1 {
-            (0..self.group_size()).for_each(|index| self.inbox(index).post(Box::new(|| {})));
+        if !self.is_idle.replace(true) {
+            self.group.release();
         }
+        // Relaxed: as in `hold`.
         self.group.busy.load(Ordering::Relaxed) > 0
     }
 
-    /// Records that this member has been given a fiber, by a fiber that will wait for it.
+    /// Records that this member has been given a fiber, under a hold or by a fiber that will wait for it.
     pub(crate) fn set_busy(&self) {
         if self.is_idle.replace(false) {
             // Relaxed: the loop's lock orders this before the end of the waiting fiber, and so before its own

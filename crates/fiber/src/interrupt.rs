@@ -30,6 +30,11 @@ impl From<Interrupt> for io::Error {
     }
 }
 
+/// Whether a call failed because its fiber was cancelled, or its group stopped.
+pub fn is_cancellation(error: &io::Error) -> bool {
+    Errno::from_io_error(error) == Some(Errno::CANCELED)
+}
+
 /// The earlier of two limits, where `None` is no limit.
 #[inline(always)]
 pub fn earlier(one: Option<Instant>, other: Option<Instant>) -> Option<Instant> {

@@ -3,15 +3,18 @@
 #![allow(unsafe_code)] // A fiber that borrows.
 
 use std::cell::Cell;
+use std::ffi::c_void;
 use std::panic::{self, AssertUnwindSafe, Location};
 use std::rc::Rc;
 use std::{fmt, io, mem, thread};
 
 use crate::cancel;
+use crate::deadline::{deadline, interrupted};
+use crate::host::{caller_id, host};
 use crate::id::FiberId;
-use crate::park::park;
-use crate::running::{current_id, on_fiber};
-use crate::scheduler;
+use crate::local::drop_locals;
+use crate::park::{park, wake};
+use crate::scheduler::{self, has_scheduler};
 
 /// corosensei copies at most 1 KiB to a new stack. A larger closure goes by way of the heap.
 const LARGEST_UNBOXED: usize = 512;
@@ -43,17 +46,30 @@ pub struct JoinHandle<T>(Rc<Shared<T>>);
 #[track_caller]
 #[inline]
 pub fn spawn<T: 'static>(f: impl FnOnce() -> T + 'static) -> io::Result<JoinHandle<T>> {
-    if !on_fiber() {
+    if caller_id().is_none() {
         return Err(not_a_fiber());
     }
     // SAFETY: `f` and its result borrow nothing.
     unsafe { spawn_unchecked(f) }
 }
 
-/// [`spawn`] for a fiber of the runtime's own, which no scheduling policy sees or can hold back.
+/// [`spawn`] for a fiber of the runtime's own, which stopping the group does not cancel, and which redirects nothing.
+#[track_caller]
+pub fn spawn_internal(f: impl FnOnce() + 'static) -> io::Result<JoinHandle<()>> {
+    let fiber = spawn(f)?;
+    if let Some(id) = id_of(&fiber) {
+        scheduler::with(|own| {
+            own.exempt(id);
+            own.fiber(id).redirected.set(0);
+        });
+    }
+    Ok(fiber)
+}
+
+/// [`spawn_internal`] for a fiber that no scheduling policy sees or can hold back.
 #[track_caller]
 pub fn spawn_helper(f: impl FnOnce() + 'static) -> io::Result<JoinHandle<()>> {
-    let helper = spawn(f)?;
+    let helper = spawn_internal(f)?;
     scheduler::with(|own| {
         if let Some(driver) = own.driver()
             && let Some(id) = id_of(&helper)
@@ -86,6 +102,11 @@ pub unsafe fn spawn_unchecked<T, F: FnOnce() -> T>(f: F) -> io::Result<JoinHandl
 pub(crate) unsafe fn spawn_at<T, F: FnOnce() -> T>(at: &'static Location, f: F) -> io::Result<JoinHandle<T>> {
     let shared = Rc::new(Shared { fiber: Cell::new(None), joiner: Cell::new(None), result: Cell::new(None) });
     let theirs = shared.clone();
+    if !has_scheduler() {
+        // SAFETY: the caller's promise.
+        shared.fiber.set(Some(unsafe { start_on_host(Box::new(move || run(f, theirs))) }?));
+        return Ok(JoinHandle(shared));
+    }
     // SAFETY: the caller's promise, and `own` is the thread's scheduler.
     let started = scheduler::with(|own| unsafe {
         if size_of::<F>() <= LARGEST_UNBOXED {
@@ -100,20 +121,40 @@ pub(crate) unsafe fn spawn_at<T, F: FnOnce() -> T>(at: &'static Location, f: F) 
     Ok(JoinHandle(shared))
 }
 
-#[inline]
-fn run<T>(f: impl FnOnce() -> T, shared: Rc<Shared<T>>) {
-    shared.result.set(Some(panic::catch_unwind(AssertUnwindSafe(f))));
-    shared.fiber.set(None);
-    if let Some(joiner) = shared.joiner.get() {
-        scheduler::with(|own| own.wake(joiner));
+/// Has the contract of [`spawn_unchecked`].
+#[cold]
+unsafe fn start_on_host(body: Box<dyn FnOnce() + '_>) -> io::Result<FiberId> {
+    unsafe extern "C" fn enter(body: *mut c_void) {
+        // SAFETY: this is the box from below, and the host calls this once.
+        unsafe { Box::from_raw(body.cast::<Box<dyn FnOnce()>>())() }
     }
-    // A result that nobody waits for is dropped here, and that may panic too.
-    if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| drop(shared))) {
-        mem::forget(payload);
+    let (host, body) = (host().ok_or_else(not_a_fiber)?, Box::into_raw(Box::new(body)));
+    // SAFETY: the caller answers for the borrows. A host that fails has not taken the box.
+    unsafe {
+        let started = (host.spawn)(enter, body.cast());
+        u32::try_from(started).map(FiberId).map_err(|_| {
+            drop(Box::from_raw(body));
+            io::Error::from_raw_os_error(-started as i32)
+        })
     }
 }
 
-// These two are not methods, because every public method of a handle is part of `tollfree`'s API.
+#[inline]
+fn run<T>(f: impl FnOnce() -> T, shared: Rc<Shared<T>>) {
+    shared.result.set(Some(panic::catch_unwind(AssertUnwindSafe(f))));
+    drop_locals();
+    shared.fiber.set(None);
+    if let Some(joiner) = shared.joiner.get() {
+        wake(joiner);
+    }
+    // A result that nobody waits for is dropped here, and that may panic too, or use a fiber-local.
+    if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| drop(shared))) {
+        mem::forget(payload);
+    }
+    drop_locals();
+}
+
+// These are not methods, because every public method of a handle is part of `tollfree`'s API.
 
 /// The fiber behind a handle, until it ends.
 pub fn id_of<T>(handle: &JoinHandle<T>) -> Option<FiberId> {
@@ -124,11 +165,22 @@ pub fn id_of<T>(handle: &JoinHandle<T>) -> Option<FiberId> {
 #[inline]
 pub fn await_end<T>(handle: &JoinHandle<T>) {
     while let Some(fiber) = handle.0.fiber.get() {
-        let caller = current_id().expect("a forked child cannot join its parent's fibers");
+        let caller = caller_id().expect("a forked child cannot join its parent's fibers");
         assert!(caller != fiber, "a fiber cannot join itself");
         handle.0.joiner.set(Some(caller));
         park(None);
     }
+}
+
+/// Like [`await_end`], but a cancellation or a deadline ends it.
+pub fn watch_end<T>(handle: &mut JoinHandle<T>) -> io::Result<()> {
+    while !handle.is_finished() {
+        interrupted()?;
+        handle.0.joiner.set(caller_id());
+        park(deadline());
+        handle.0.joiner.set(None);
+    }
+    Ok(())
 }
 
 impl<T> JoinHandle<T> {

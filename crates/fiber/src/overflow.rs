@@ -16,7 +16,7 @@ const SIGNAL_STACK: usize = 64 << 10;
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
 thread_local! {
-static HAS_SIGNAL_STACK: Cell<bool> = const { Cell::new(false) };
+    static HAS_SIGNAL_STACK: Cell<bool> = const { Cell::new(false) };
     static STACK_SETTING: Cell<&'static str> = const { Cell::new("Group::stack_size") };
 }
 
@@ -78,7 +78,7 @@ unsafe extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context
         && code > 0
         && (fiber.guard.0..fiber.guard.1).contains(&address)
     {
-        report(fiber);
+        with_running(|running| running.with_name(|name| report(fiber, name)));
         process::abort();
     }
     let (handler, flags) = PREVIOUS.get().map_or((libc::SIG_DFL, 0), |action| (action.sa_sigaction, action.sa_flags));
@@ -99,16 +99,20 @@ unsafe extern "C" fn on_fault(signal: c_int, info: *mut libc::siginfo_t, context
 }
 
 /// Writes to standard error without allocating or locking.
-fn report(Identity { serial, spawned_at, .. }: Identity) {
+fn report(Identity { serial, spawned_at, .. }: Identity, own_name: Option<&str>) {
     let mut name = [0u8; 16];
     // SAFETY: a thread's name takes at most 16 bytes.
     unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
     let name = name.split(|&byte| byte == 0).next().and_then(|name| name.utf8_chunks().next());
     let name = name.map_or("", |chunk| chunk.valid());
     let mut line = Cursor::new([0; 1024]);
+    let _ = write!(line, "tollfree: fiber {serial}");
+    if let Some(own_name) = own_name {
+        let _ = write!(line, " '{own_name:.100}'");
+    }
     let _ = writeln!(
         line,
-        "tollfree: fiber {serial} of client '{name}', spawned at {spawned_at}, has overflowed its stack; \
+        " of client '{name}', spawned at {spawned_at}, has overflowed its stack; \
          raise {}",
         STACK_SETTING.get()
     );

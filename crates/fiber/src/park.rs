@@ -5,11 +5,14 @@
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use crate::clock::to_nanos;
 use crate::deadline::{deadline, interrupted};
+use crate::host::host;
 use crate::id::FiberId;
 use crate::interrupt::earlier;
 use crate::running::{on_fiber, with_running};
 use crate::scheduler;
+use crate::signals::ThreadParker;
 use crate::unwinding::{blocks_until, must_not_switch, switch_while_panicking};
 
 /// Whether the caller is a fiber that should let its siblings run while it waits.
@@ -43,6 +46,12 @@ pub fn park(until: Option<Instant>) {
 
 #[cold]
 fn park_thread(until: Option<Instant>) {
+    if let Some(host) = host() {
+        return (host.park)(to_nanos(until));
+    }
+    if let Some(parker) = ThreadParker::current() {
+        return parker.park(until);
+    }
     match until {
         Some(at) => thread::park_timeout(at.saturating_duration_since(Instant::now())),
         None => thread::park(),
@@ -63,8 +72,13 @@ pub fn yield_now() {
         },
     );
     if switched.is_none() {
-        thread::yield_now();
+        yield_thread();
     }
+}
+
+#[cold]
+fn yield_thread() {
+    host().map_or_else(thread::yield_now, |host| (host.yield_now)());
 }
 
 #[cold]
@@ -79,7 +93,11 @@ fn yield_while_panicking() {
 /// Makes one of this thread's fibers ready, if it is parked.
 #[inline]
 pub fn wake(id: FiberId) {
-    scheduler::with(|own| own.wake(id));
+    if scheduler::with(|own| own.wake(id)).is_none()
+        && let Some(host) = host()
+    {
+        (host.wake_sibling)(id.0);
+    }
 }
 
 /// Gives a sibling that is inside [`expirable`](crate::expirable) a deadline of now, which lasts until it leaves that.

@@ -6,14 +6,17 @@ use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fmt, io, thread};
 
 use crate::cancel_scope::CancelScope;
-use crate::deadline::{deadline, with_only_deadline};
-use crate::failures::{Failures, is_effect};
+use crate::deadline::{deadline, interrupted, with_only_deadline, with_timeout};
+use crate::failures::{Failures, from_panic, is_effect};
+use crate::host::caller_id;
+use crate::interrupt::is_cancellation;
 use crate::join::{id_of, not_a_fiber, spawn_unchecked};
-use crate::running::on_fiber;
+use crate::local::drop_locals;
+use crate::park::{park, wake};
 use crate::sequential::is_sequential;
 
 /// Starts fibers that may borrow whatever outlives the call of [`scope`].
@@ -49,6 +52,11 @@ pub struct Scope<'scope, 'env: 'scope> {
     /// [`Self::cancel`] was called.
     is_cancelled: Cell<bool>,
     has_failed: Cell<bool>,
+    /// Under [`supervise`], what is told of a fiber's failure.
+    on_failure: Option<&'scope (dyn Fn(io::Error) + 'env)>,
+    /// How many of its fibers have yet to end.
+    living: Cell<usize>,
+    is_draining: Cell<bool>,
     /// A cancel scope for each piece of work that the sequential mode is running on its caller.
     in_place: RefCell<Vec<Rc<CancelScope>>>,
     /// Both lifetimes are invariant, or a fiber could be given a shorter one.
@@ -61,7 +69,28 @@ pub struct Scope<'scope, 'env: 'scope> {
 /// panic then continues in the caller, or else the first error is returned. Cancelling the caller cancels them all, and
 /// its deadline holds for them. Nothing cuts the wait for them short.
 pub fn scope<'env, T>(body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> io::Result<T>) -> io::Result<T> {
+    run_scope(None, body)
+}
+
+/// Like [`scope`], but the fibers fail alone, as the connections of a server should.
+///
+/// A fiber that returns an error calls `on_failure` with it, and the others carry on. So does one that panics, with an
+/// error that has the panic's text. If `body` fails, all are still cancelled. A cancellation is not reported.
+pub fn supervise<'env, T>(
+    on_failure: impl Fn(io::Error) + 'env,
+    body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> io::Result<T>,
+) -> io::Result<T> {
+    run_scope(Some(Box::new(on_failure)), body)
+}
+
+fn run_scope<'env, T>(
+    on_failure: Option<Box<dyn Fn(io::Error) + 'env>>,
+    body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> io::Result<T>,
+) -> io::Result<T> {
     let scope = Scope {
+        on_failure: on_failure.as_deref(),
+        living: Cell::new(0),
+        is_draining: Cell::new(false),
         cancel_scope: CancelScope::open(),
         deadline: deadline(),
         failures: RefCell::default(),
@@ -93,11 +122,16 @@ impl<'scope> Scope<'scope, '_> {
             return Ok(());
         }
         let cancel_scope = match &self.cancel_scope {
-            Some(cancel_scope) if on_fiber() => &**cancel_scope,
+            Some(cancel_scope) if caller_id().is_some() => &**cancel_scope,
             _ => return Err(not_a_fiber()),
         };
         let body = move || {
             self.run(work);
+            drop_locals();
+            self.living.set(self.living.get() - 1);
+            if self.living.get() == 0 && self.is_draining.get() {
+                wake(cancel_scope.owner);
+            }
             // SAFETY: this is the last thing that the fiber does.
             unsafe { cancel_scope.leave() };
         };
@@ -105,6 +139,7 @@ impl<'scope> Scope<'scope, '_> {
         // left. By then `work` has been consumed, and the fiber ends without another switch. There is no handle to
         // forget. In a forked child `close` panics instead, but there the fiber never runs.
         let fiber = unsafe { spawn_unchecked(body) }?;
+        self.living.set(self.living.get() + 1);
         cancel_scope.add(id_of(&fiber).expect("the fiber has yet to run"));
         Ok(())
     }
@@ -117,6 +152,28 @@ impl<'scope> Scope<'scope, '_> {
             cancel_scope.cancel_fibers();
         }
         self.in_place.borrow().iter().for_each(|own_scope| own_scope.cancel_with_owner());
+    }
+
+    /// Gives the scope's fibers this long to end, and then [cancels](Self::cancel) the rest. Returns their number.
+    ///
+    /// The caller's own cancellation or deadline ends the wait early.
+    ///
+    /// # Panics
+    ///
+    /// If the caller is not the scope's body.
+    #[track_caller]
+    pub fn drain(&self, time: Duration) -> usize {
+        let is_body = self.cancel_scope.as_ref().is_none_or(|scope| caller_id().is_none_or(|id| id == scope.owner));
+        assert!(is_body, "only the body of a scope can drain it");
+        self.is_draining.set(true);
+        with_timeout(time, || {
+            while self.living.get() > 0 && interrupted().is_ok() {
+                park(deadline());
+            }
+        });
+        self.is_draining.set(false);
+        self.cancel();
+        self.living.get()
     }
 
     /// Runs `work` on the caller, which can be cancelled meanwhile as a fiber of the scope could.
@@ -132,9 +189,20 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     fn run(&self, work: impl FnOnce() -> io::Result<()>) {
-        match panic::catch_unwind(AssertUnwindSafe(|| with_only_deadline(self.deadline, work))) {
-            Ok(Err(error)) if self.is_cancelled.get() && is_effect(&error) => {}
-            outcome => _ = self.note(outcome),
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| with_only_deadline(self.deadline, work)));
+        match (outcome, self.on_failure) {
+            (Ok(Err(error)), _) if self.is_cancelled.get() && is_effect(&error) => {}
+            (outcome, None) => _ = self.note(outcome),
+            // A panic in the report is the scope's own.
+            (outcome, Some(on_failure)) => {
+                _ = self.note(panic::catch_unwind(AssertUnwindSafe(|| {
+                    match outcome.unwrap_or_else(|panic| Err(from_panic(&*panic))) {
+                        Err(error) if !is_cancellation(&error) => on_failure(error),
+                        _ => {}
+                    }
+                    Ok(())
+                })))
+            }
         }
     }
 

@@ -2,18 +2,20 @@
 
 use std::cell::Cell;
 
+use crate::local::{LocalKey, existing_local};
 use crate::running::with_running;
 
-thread_local! {
-    static THREAD_IS_SEQUENTIAL: Cell<bool> = const { Cell::new(false) };
-}
+/// For a plain thread, or another copy's fiber.
+static IS_SEQUENTIAL: LocalKey<Cell<bool>> = LocalKey::new(Cell::default);
 
-fn with_mode<T>(f: impl Fn(&Cell<bool>) -> T) -> T {
-    with_running(|fiber| f(&fiber.sequential)).unwrap_or_else(|| THREAD_IS_SEQUENTIAL.with(f))
+fn replace_mode(is_sequential: bool) -> bool {
+    with_running(|fiber| fiber.sequential.replace(is_sequential))
+        .unwrap_or_else(|| IS_SEQUENTIAL.with(|mode| mode.replace(is_sequential)))
 }
 
 pub(crate) fn is_sequential() -> bool {
-    with_mode(Cell::get)
+    with_running(|fiber| fiber.sequential.get())
+        .unwrap_or_else(|| existing_local(&IS_SEQUENTIAL).is_some_and(|mode| mode.get()))
 }
 
 /// Runs `f` with no concurrency of its own: a scope calls each fiber's work at the moment that it is spawned, and a
@@ -37,12 +39,21 @@ pub(crate) fn is_sequential() -> bool {
 ///
 /// [`Deadlock`]: std::io::ErrorKind::Deadlock
 pub fn sequentially<T>(f: impl FnOnce() -> T) -> T {
+    in_mode(true, f)
+}
+
+/// Runs `f` with scopes that start real fibers, for the runtime's own waits.
+pub fn concurrently<T>(f: impl FnOnce() -> T) -> T {
+    in_mode(false, f)
+}
+
+fn in_mode<T>(is_sequential: bool, f: impl FnOnce() -> T) -> T {
     struct Restore(bool);
     impl Drop for Restore {
         fn drop(&mut self) {
-            with_mode(|mode| mode.set(self.0));
+            replace_mode(self.0);
         }
     }
-    let _outer = Restore(with_mode(|mode| mode.replace(true)));
+    let _outer = Restore(replace_mode(is_sequential));
     f()
 }

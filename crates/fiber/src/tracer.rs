@@ -3,6 +3,7 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::fmt::Display;
+use std::hash::BuildHasher;
 use std::ptr;
 use std::sync::Arc;
 
@@ -11,6 +12,9 @@ use tollfree_observe::group::Group;
 use tollfree_observe::trace::{self, Kind, ThreadRing};
 
 use crate::fiber::Fiber;
+
+/// A program may give each fiber a name of its own, and the page has room for only so many.
+const MAX_NAMED_SITES: usize = 512;
 
 /// While nobody listens, each event costs one test of a flag.
 #[derive(Default)]
@@ -67,7 +71,15 @@ impl Tracer {
         let mut site = 0;
         if kind == Kind::Run {
             self.running.set(identity.serial as u32);
-            site = self.site(ptr::from_ref(identity.spawned_at) as usize, identity.spawned_at);
+            let place = ptr::from_ref(identity.spawned_at) as usize;
+            site = fiber.with_name(|name| match name {
+                None => self.site(place, identity.spawned_at),
+                Some(name) if self.sites.borrow().len() < MAX_NAMED_SITES => {
+                    let key = self.sites.borrow().hasher().hash_one((place, name));
+                    self.site(key as usize, &format_args!("{name}, {}", identity.spawned_at))
+                }
+                Some(_) => self.site(place, identity.spawned_at),
+            });
         }
         self.record(kind, identity.serial as u32, site);
     }

@@ -23,6 +23,8 @@ pub enum Reach {
     Both,
     /// By a jump from the version of libc's function that only old programs call.
     OlderVersion,
+    /// By a jump that only fibers need. If one cannot be made, nor are the later ones, and nothing else changes.
+    IfPossible,
 }
 
 /// A wrapper, and the function that it stands for.

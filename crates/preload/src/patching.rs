@@ -73,7 +73,14 @@ unsafe fn patch(
 ) -> Result<(), Refusal> {
     let (mut patches, mut trampolines) = (Patches::default(), [None; MOST_PATCHES]);
     assert!(points.clone().count() <= MOST_PATCHES);
+    let mut is_possible = true;
     for (point, trampoline) in points.clone().zip(&mut trampolines) {
+        if point.reach == Reach::IfPossible {
+            let function = point.find_in(&libc).filter(|_| is_possible);
+            *trampoline = function.and_then(|function| patches.add(function.code, point.hook as usize).ok());
+            is_possible = trampoline.is_some();
+            continue;
+        }
         // libpthread's copies either make the call themselves, or go on to libc's function.
         let copy = libpthread.as_ref().and_then(|libpthread| point.find_in(libpthread));
         let own = point.find_in(&libc);

@@ -139,7 +139,7 @@ fn register_fork_handlers() {
 
 /// What a program's runtime of fibers finds by name.
 #[unsafe(no_mangle)]
-extern "C" fn tollfree_host_v3() -> &'static Services {
+extern "C" fn tollfree_host_v4() -> &'static Services {
     extern "C" fn attach(hooks: &'static Hooks) -> bool {
         (calls::is_possible() || stands_in_front()).then(|| calls::attach(hooks)).is_some()
     }

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 
 use tollfree_rma_protocol::link::Fault;
+use tollfree_runtime::{source, wait_readable};
 
 use crate::error;
 use crate::event::{Event, Notification};
@@ -94,3 +95,5 @@ impl AsFd for Region {
         self.shared.peers.wait_set.expose_fd()
     }
 }
+
+source!(for &Region => Result<Notification>, |it| it.poll().transpose(), |it| wait_readable(it.as_fd(), None).map(drop));

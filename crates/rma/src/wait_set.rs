@@ -18,10 +18,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
+use tollfree_fiber::host::caller_id;
 use tollfree_fiber::sync::{Condvar, Mutex};
-use tollfree_fiber::{Interrupt, admit, cooperate, interrupted, on_fiber};
+use tollfree_fiber::{Interrupt, admit, cooperate, interrupted};
 use tollfree_rma_protocol::link::{Fault, Link, Want};
-use tollfree_runtime::wait_readable;
+use tollfree_runtime::{note_if_signal, wait_readable};
 use tollfree_shm::policy::Peer;
 use tollfree_shm::ring::Consumer;
 use tollfree_shm::sleep::{self, SleepToken};
@@ -262,7 +263,7 @@ impl WaitSet {
     }
 
     fn lead(&self, links: &impl Links) -> Result<()> {
-        if on_fiber() || tollfree_fiber::deadline().is_some() {
+        if caller_id().is_some() || tollfree_fiber::deadline().is_some() {
             let waited = wait_readable(self.epoll.as_fd(), None);
             self.drain(links, Some(&AT_ONCE));
             return waited.map(drop);
@@ -275,7 +276,8 @@ impl WaitSet {
     /// Takes the set's events. Any that do not fit keep it readable.
     fn drain(&self, links: &impl Links, timeout: Option<&Timespec>) {
         let mut events = [MaybeUninit::uninit(); 64];
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout) else { return };
+        let waited = epoll::wait(&self.epoll, &mut events, timeout).inspect_err(|&error| note_if_signal(error));
+        let Ok((events, _)) = waited else { return };
         for event in events.iter().filter(|event| { event.data }.u64() != WAKE_FD) {
             let hung_up = { event.flags }.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
             links.find({ event.data }.u64(), |link| if hung_up { link.note_hang_up() } else { link.drain_doorbell() });

@@ -41,7 +41,7 @@ pub unsafe fn accept(
     loop {
         // SAFETY: the caller's promise, here and below.
         let outcome = unsafe {
-            if waiting == Waiting::Redirected && client.uring_for(Some(CallSet::Net)).is_none() {
+            if waiting == Waiting::Redirected && client.uring_for(Some(CallSet::Accept)).is_none() {
                 attempt_on_worker(listener.as_raw_fd(), op)
             } else {
                 attempt_on_fiber(client, op, waiting, until)

@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, Result};
 use tollfree_fiber as fiber;
+use tollfree_fiber::clock::to_nanos;
+use tollfree_fiber::host::{as_job, host};
 
 use crate::client::Client;
 use crate::file_refs;
@@ -85,7 +87,7 @@ pub unsafe fn call_lockable(op: Op, file: BorrowedFd<'_>) -> io::Result<usize> {
             return call(|| op, None);
         };
         // A cached read costs less than asking about the lock.
-        if client.keeps(CallSet::File)
+        if client.keeps(CallSet::Read)
             && let Some(count) = op.read_cached()
         {
             client.count_call(|| op.name());
@@ -114,7 +116,11 @@ unsafe fn by_attempts(op: Op, waiting: Waiting, until: Option<Instant>) -> Resul
         let outcome = Client::with_current(|client| unsafe {
             match client {
                 Some(client) => attempt_on_fiber(client, op, waiting, until),
-                None => op.attempt(if thread_limit(until).is_some() { Attempt::Immediate } else { Attempt::Blocking }),
+                None => op.attempt(if host().is_some() || thread_limit(until).is_some() {
+                    Attempt::Immediate
+                } else {
+                    Attempt::Blocking
+                }),
             }
         });
         match (outcome, op.readiness()) {
@@ -142,7 +148,7 @@ fn thread_limit(until: Option<Instant>) -> Option<Instant> {
 
 pub unsafe fn attempt_on_fiber(client: &Client, op: Op, waiting: Waiting, until: Option<Instant>) -> Result<usize> {
     if waiting != Waiting::Anywhere
-        && op.set() == Some(CallSet::Net)
+        && op.set().is_some_and(CallSet::is_net)
         && let Some(uring) = client.uring_for(op.set())
     {
         // SAFETY: the caller's promise.
@@ -154,9 +160,9 @@ pub unsafe fn attempt_on_fiber(client: &Client, op: Op, waiting: Waiting, until:
     let outcome = match (op.set().and_then(|set| client.workers_for(set)), op.set()) {
         (Some(workers), _) => return workers.call(attempt, until),
         // SAFETY: the caller's promise.
-        (None, Some(CallSet::File)) => match unsafe { op.read_cached() } {
+        (None, Some(set)) if set.is_file() => match unsafe { op.read_cached() } {
             Some(count) => Ok(count),
-            None => return client.blocking_workers().call(attempt, until),
+            None => return client.nearest_workers(set).call(attempt, until),
         },
         (None, _) => attempt(),
     };
@@ -192,9 +198,10 @@ pub unsafe fn wait_until_ready(
                 }
             },
             (None, Some(uring)) => uring.call(|| Op::Poll { fd, events }, until),
-            (None, None) => {
-                op::poll(fd, events, thread_limit(until).map(|limit| limit.saturating_duration_since(Instant::now())))
-            }
+            (None, None) => match (host(), thread_limit(until)) {
+                (Some(host), limit) => tollfree_sys::decode((host.ready)(fd, events.bits(), to_nanos(limit))),
+                (None, limit) => op::poll(fd, events, limit.map(|at| at.saturating_duration_since(Instant::now()))),
+            },
         }
     };
     match outcome {
@@ -212,11 +219,24 @@ pub unsafe fn wait_until_ready(
 ///
 /// A panic in `f` continues in the caller.
 pub fn blocking<T: Send>(f: impl FnOnce() -> T + Send) -> T {
+    on_worker(CallSet::Blocking, f)
+}
+
+/// [`blocking`], on the workers that take this set, if it has any.
+pub(crate) fn on_worker<T: Send>(set: CallSet, f: impl FnOnce() -> T + Send) -> T {
     Client::with_current(|client| {
-        let Some(client) = client else { return f() };
-        let mut f = Some(f);
-        let mut outcome = None;
-        client.blocking_workers().run(&mut || outcome = f.take().map(|f| panic::catch_unwind(AssertUnwindSafe(f))));
+        let host = host();
+        if client.is_none() && host.is_none() {
+            return f();
+        }
+        let (mut f, mut outcome) = (Some(f), None);
+        let mut work = || outcome = f.take().map(|f| panic::catch_unwind(AssertUnwindSafe(f)));
+        if let Some(client) = client {
+            client.nearest_workers(set).run(&mut work);
+        } else if let Some(host) = host {
+            // SAFETY: the closure is `Send`, and the host returns once it has ended.
+            as_job(&mut work, |job, argument| unsafe { (host.work)(job, argument) });
+        }
         outcome.expect("the worker ran it").unwrap_or_else(|payload| panic::resume_unwind(payload))
     })
 }

@@ -18,6 +18,7 @@ use rustix::io::{Errno, Result};
 use tollfree_fiber::{FiberId, Scheduler};
 
 use crate::counters::ClientCounts;
+use crate::op::note_if_signal;
 use crate::pending::{PendingCall, PendingIn};
 use crate::uring::MAX_BATCH;
 
@@ -164,7 +165,7 @@ impl Epoll {
                 self.counts.count_syscall();
                 let mut own = [PollFd::new(&self.epoll, PollFlags::IN)];
                 let short = Timespec::try_from(short).ok();
-                if rustix::event::poll(&mut own, short.as_ref()) != Ok(1) {
+                if rustix::event::poll(&mut own, short.as_ref()).inspect_err(|&error| note_if_signal(error)) != Ok(1) {
                     return;
                 }
                 timeout = Some(Duration::ZERO);
@@ -174,7 +175,8 @@ impl Epoll {
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         self.counts.count_syscall();
         match epoll::wait(&self.epoll, spare_capacity(&mut self.events.borrow_mut()), timeout.as_ref()) {
-            Ok(_) | Err(Errno::INTR) => {}
+            Ok(_) => {}
+            Err(Errno::INTR) => tollfree_fiber::note_signal(),
             Err(error) => panic!("epoll stopped working while in use: {error}"),
         }
     }

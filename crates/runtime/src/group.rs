@@ -6,18 +6,21 @@ use std::num::NonZero;
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::{self, Scope};
-use std::{env, io, panic};
+use std::{io, panic};
 
-use tollfree_fiber::{Schedule, SchedulerGroup, lock, policy_for};
+use tollfree_fiber::{Schedule, SchedulerGroup, is_effect, lock};
 
 use crate::call::blocking;
 use crate::client::Client;
 use crate::counters::Counters;
 use crate::error::{explain, invalid};
-use crate::layout::{Layout, SharedPool};
+use crate::handle::{GroupHandle, Owner};
+use crate::layout::{Layout, SharedPool, may_try_uring};
 use crate::page::GroupPage;
 use crate::polled::Poller;
 use crate::pool::{CallSet, Calls, Kind, Pool, check_cpus, pin};
+use crate::redirect::Sets;
+use crate::running::Running;
 use crate::settings::settings;
 use crate::threads::Threads;
 use crate::wait::Wait;
@@ -37,7 +40,9 @@ pub struct Group {
     wait: Wait,
     schedule: Schedule,
     pools: Vec<(Calls, Pool)>,
+    redirected: Sets,
     counters: Counters,
+    owner: Owner,
 }
 
 impl Default for Group {
@@ -49,6 +54,7 @@ impl Default for Group {
 impl Group {
     /// One client, with stacks of 256 KiB, round robin and the adaptive wait mode.
     pub fn new() -> Self {
+        let counters = Counters::new();
         Self {
             name: "tollfree".into(),
             clients: 1,
@@ -57,7 +63,9 @@ impl Group {
             wait: Wait::adaptive(),
             schedule: Schedule::round_robin(),
             pools: Vec::new(),
-            counters: Counters::new(),
+            redirected: Sets::NONE,
+            owner: Owner::new(counters.clone()),
+            counters,
         }
     }
 
@@ -97,6 +105,16 @@ impl Group {
         self
     }
 
+    /// Starts every fiber with these sets of libc's calls [redirected](crate::redirect::redirect).
+    pub fn redirect(self, sets: Sets) -> Self {
+        Self { redirected: sets, ..self }
+    }
+
+    /// A handle by which any thread can stop it, spawn on its clients, or attach to it.
+    pub fn handle(&self) -> GroupHandle {
+        self.owner.0.clone()
+    }
+
     /// A handle to its counts, which stays valid while it runs and afterwards.
     pub fn counters(&self) -> Counters {
         self.counters.clone()
@@ -132,47 +150,77 @@ impl Group {
         let layout = self.layout()?;
         // This applies `TOLLFREE_SPIN`, which the clients' waits obey.
         settings();
-        let page = GroupPage::new(&self.name, self.clients, &layout);
+        let running = Arc::new(Running {
+            page: GroupPage::new(&self.name, self.clients, &layout),
+            layout,
+            schedulers: SchedulerGroup::new(self.clients),
+            schedule: self.schedule.clone(),
+            redirected: self.redirected,
+        });
         let start = Start::new(self.clients);
         let main = &main;
         // The caller may itself be a fiber, whose siblings should not have to wait.
         let outcomes = blocking(|| {
             thread::scope(|scope| {
-                let _close = CloseWorkers(&layout);
-                for (shared, _) in &layout.pools {
+                let _close = CloseWorkers(&running.layout);
+                for (shared, _) in &running.layout.pools {
                     if let SharedPool::Threads(threads, pool) = shared {
                         threads.start(scope, &self.name, pool)?;
                     }
                 }
-                self.run_clients(scope, &layout, page.as_ref(), &start, main)
+                self.run_clients(scope, &running, &start, main)
             })
         })?;
         Ok(outcomes.into_iter().map(|outcome| outcome.unwrap_or_else(|panic| panic::resume_unwind(panic))).collect())
     }
 
+    /// Like [`run`](Self::run), but if `main` returns an error or panics on any client, the group is
+    /// [stopped](GroupHandle::stop) at once.
+    ///
+    /// # Errors
+    ///
+    /// Those of `run`, or else the first of `main`'s that is not merely the effect of a cancellation.
+    ///
+    /// # Safety
+    ///
+    /// As for `run`.
+    pub unsafe fn try_run<T: Send>(self, main: impl Fn(usize) -> io::Result<T> + Sync) -> io::Result<Vec<T>> {
+        let (handle, errors) = (self.handle(), Mutex::new(Vec::new()));
+        let guarded = |index| {
+            let outcome = panic::catch_unwind(AssertUnwindSafe(|| main(index)));
+            let value = outcome.map(|result| result.map_err(|error| lock(&errors).push(error)).ok());
+            if !matches!(value, Ok(Some(_))) {
+                handle.stop();
+            }
+            value.unwrap_or_else(|panic| panic::resume_unwind(panic))
+        };
+        // SAFETY: the caller's promise.
+        let values = unsafe { self.run(guarded) }?;
+        let cause = errors.into_inner().unwrap_or_else(PoisonError::into_inner).into_iter().min_by_key(is_effect);
+        cause.map_or_else(|| Ok(values.into_iter().flatten().collect()), Err)
+    }
+
     fn run_clients<'scope, T: Send + 'scope>(
         &'scope self,
         scope: &'scope Scope<'scope, '_>,
-        layout: &'scope Layout,
-        page: Option<&'scope GroupPage>,
+        running: &'scope Arc<Running>,
         start: &'scope Start,
         main: &'scope (impl Fn(usize) -> T + Sync),
     ) -> io::Result<Vec<thread::Result<T>>> {
-        let schedulers = SchedulerGroup::new(self.clients);
         let mut threads = Vec::new();
         for index in 0..self.clients {
-            let schedulers = schedulers.clone();
             let thread = thread::Builder::new().name(format!("{}-{index}", self.name)).spawn_scoped(scope, move || {
                 // Making a policy runs the program's code.
-                let client = panic::catch_unwind(AssertUnwindSafe(|| self.set_up(index, layout, page)));
+                let client = panic::catch_unwind(AssertUnwindSafe(|| self.set_up(index, running)));
                 if !matches!(client, Ok(Ok(_))) {
                     start.agree(false);
                 }
                 let client = client.unwrap_or_else(|panic| panic::resume_unwind(panic))?;
+                let _place = self.owner.0.enter(&client);
                 client.run(
-                    schedulers.add_member(index, client.scheduler.inbox()),
+                    Some(running.schedulers.add_member(index, client.scheduler.inbox())),
                     |able| start.agree(able),
-                    || main(index),
+                    || self.owner.0.begin(running, || main(index)),
                 )
             });
             threads.push(thread.map_err(|error| explain("cannot start a client", error)).inspect_err(|_| {
@@ -184,17 +232,13 @@ impl Group {
         outcomes.filter_map(Result::transpose).collect()
     }
 
-    fn set_up(&self, index: usize, layout: &Layout, page: Option<&GroupPage>) -> io::Result<Client> {
+    fn set_up(&self, index: usize, running: &Running) -> io::Result<Client> {
         // Before pinning, or an unplaced polling thread could be confined to this client's CPU.
-        let client = Client::new(layout, self.counters.add_client());
-        let mut client = client.map_err(|error| explain(format_args!("cannot set up client {index}"), error))?;
-        client.row = page.and_then(|page| page.client_row(index, layout, client.backend.uring().is_none()));
+        let mut client = running.new_client(index, self.counters.add_client())?;
         if let Some(cpus) = &self.cpus {
             pin(&[cpus[index % cpus.len()]])?;
         }
-        if let Some(policy) = policy_for(&self.schedule, index)? {
-            client.scheduler.follow(policy);
-        }
+        running.follow_schedule(&mut client, index)?;
         Ok(client)
     }
 
@@ -254,24 +298,11 @@ impl Group {
     }
 }
 
-fn may_try_uring() -> io::Result<bool> {
-    let choice = env::var_os("TOLLFREE_BACKEND").unwrap_or_default();
-    match choice.to_string_lossy().trim().to_ascii_lowercase().as_str() {
-        "" | "auto" => Ok(true),
-        "epoll" => Ok(false),
-        _ => Err(invalid(format!("TOLLFREE_BACKEND is {choice:?}, but must be auto or epoll"))),
-    }
-}
-
 struct CloseWorkers<'a>(&'a Layout);
 
 impl Drop for CloseWorkers<'_> {
     fn drop(&mut self) {
-        for (shared, _) in &self.0.pools {
-            if let SharedPool::Threads(threads, _) = shared {
-                threads.close();
-            }
-        }
+        self.0.close_workers();
     }
 }
 

@@ -8,25 +8,26 @@
 use std::ffi::CStr;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
 use libc::{iovec, msghdr};
 use rustix::event::PollFlags;
-use rustix::fs::{Mode, OFlags, SeekFrom, fstat, seek, tell};
+use rustix::fs::{Mode, OFlags, SeekFrom, fcntl_getfl, fcntl_setfl, fstat, seek, sendfile, tell};
 use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use rustix::net::addr::SocketAddrStorage;
-use rustix::net::{RecvFlags, SocketAddrAny};
+use rustix::net::{RecvFlags, SocketAddrAny, SocketFlags, acceptfrom_with};
 use tollfree_fiber as fiber;
 
 use crate::accept;
-use crate::call::{Waiting, call, call_lockable, call_waiting_in_epoll, to_error};
+use crate::call::{Waiting, call, call_lockable, call_waiting_in_epoll, on_worker, to_error};
 use crate::client::Client;
 use crate::fifo;
 use crate::file_refs;
-use crate::op::{CURSOR, Op, Transfer};
+use crate::op::{self, CURSOR, Op, Transfer};
 use crate::pool::CallSet;
 
+pub use crate::control::{Control, MAX_FDS};
 pub use crate::fifo::retry;
 
 /// The most buffers that the kernel takes in one call.
@@ -100,17 +101,29 @@ fn wait_for(fd: BorrowedFd<'_>, events: PollFlags, until: Option<Instant>) -> io
     is_in_time(unsafe { call(|| Op::Poll { fd: fd.as_raw_fd(), events }, until) })
 }
 
-/// Waits for any of these events, or a hang-up, on a descriptor of any kind that belongs to redirected code. Returns
-/// `false` if `until` comes first.
+/// Waits for any of these events, or a hang-up, on a descriptor of any kind. Returns `false` if `until` comes first.
+pub fn wait_for_any_kind(fd: BorrowedFd<'_>, events: PollFlags, until: Option<Instant>) -> io::Result<bool> {
+    wait_by_kind(fd, events, Waiting::InEpoll, until)
+}
+
+/// The same, for a descriptor that belongs to redirected code.
 pub fn wait_for_redirected(fd: BorrowedFd<'_>, events: PollFlags, until: Option<Instant>) -> io::Result<bool> {
+    wait_by_kind(fd, events, Waiting::Redirected, until)
+}
+
+fn wait_by_kind(fd: BorrowedFd<'_>, events: PollFlags, exclusive: Waiting, until: Option<Instant>) -> io::Result<bool> {
     let has_uring = Client::with_current(|client| client.is_some_and(|client| client.backend.uring().is_some()));
     if has_uring && file_refs::is_exclusive(fd) {
         // SAFETY: the descriptor is borrowed for the call.
-        return is_in_time(unsafe {
-            call_waiting_in_epoll(Op::Poll { fd: fd.as_raw_fd(), events }, Waiting::Redirected, until)
-        });
+        return is_in_time(unsafe { call_waiting_in_epoll(Op::Poll { fd: fd.as_raw_fd(), events }, exclusive, until) });
     }
     wait_for(fd, events, until)
+}
+
+/// Whether `fd` has any of these events, or a hang-up, now.
+pub fn is_ready(fd: BorrowedFd<'_>, events: PollFlags) -> bool {
+    // SAFETY: the descriptor is borrowed for the call.
+    unsafe { op::poll(fd.as_raw_fd(), events, Some(Duration::ZERO)) }.is_ok()
 }
 
 fn is_in_time(outcome: io::Result<usize>) -> io::Result<bool> {
@@ -142,6 +155,67 @@ pub fn recv_vectored(fd: BorrowedFd<'_>, buffers: &mut [IoSliceMut<'_>], until: 
     let message = &mut message(buffers.as_mut_ptr().cast(), buffers.len(), ptr::null(), 0) as *mut _;
     // SAFETY: everything is borrowed for the call, and an `IoSliceMut` is laid out as an `iovec`.
     unsafe { call(|| Op::RecvMsg { fd: fd.as_raw_fd(), message, flags: 0 }, until) }
+}
+
+/// `sendmsg(2)` with control data, which travels with the first byte.
+pub fn send_with_control(
+    fd: BorrowedFd<'_>,
+    bytes: &[u8],
+    control: &mut Control,
+    until: Option<Instant>,
+) -> io::Result<usize> {
+    let part = IoSlice::new(bytes);
+    let mut message = message(ptr::from_ref(&part).cast(), 1, ptr::null(), 0);
+    (message.msg_control, message.msg_controllen) = (control.room().0.cast(), control.length);
+    // SAFETY: everything is borrowed for the call, and an `IoSlice` is laid out as an `iovec`.
+    unsafe { call(|| Op::SendMsg { fd: fd.as_raw_fd(), message: &message }, until) }
+}
+
+/// `recvmsg(2)` with room for control data. Descriptors that come are close-on-exec.
+pub fn recv_with_control(
+    fd: BorrowedFd<'_>,
+    buffer: &mut [u8],
+    control: &mut Control,
+    until: Option<Instant>,
+) -> io::Result<usize> {
+    let mut part = IoSliceMut::new(buffer);
+    let mut message = message((&raw mut part).cast(), 1, ptr::null(), 0);
+    let (room, size) = control.room();
+    (message.msg_control, message.msg_controllen) = (room.cast(), size);
+    let lent = &raw mut message;
+    // SAFETY: everything is borrowed for the call, and an `IoSliceMut` is laid out as an `iovec`.
+    let count =
+        unsafe { call(|| Op::RecvMsg { fd: fd.as_raw_fd(), message: lent, flags: libc::MSG_CMSG_CLOEXEC }, until) }?;
+    (control.length, control.is_truncated) = (message.msg_controllen, message.msg_flags & libc::MSG_CTRUNC != 0);
+    Ok(count)
+}
+
+/// `sendfile(2)` on a worker, since the file may have to wait for its disk. Fails with `EAGAIN` if the socket is full.
+///
+/// The call has no flag for not waiting, so the socket is non-blocking meanwhile. Callers that share it must take turns.
+pub fn try_send_file(socket: BorrowedFd<'_>, file: BorrowedFd<'_>, offset: u64, size: usize) -> io::Result<usize> {
+    fiber::interrupted()?;
+    Ok(on_worker(CallSet::Send, || {
+        let flags = fcntl_getfl(socket)?;
+        fcntl_setfl(socket, flags | OFlags::NONBLOCK)?;
+        let (sent, _) = without_sigpipe(|| sendfile(socket, file, Some(&mut { offset }), size));
+        fcntl_setfl(socket, flags).and(sent)
+    })?)
+}
+
+/// Makes a call with `SIGPIPE` blocked, and takes that signal back. Also says whether there was one.
+pub fn without_sigpipe<T>(call: impl FnOnce() -> T) -> (T, bool) {
+    // SAFETY: these calls only read and write the sets that they are given, and this thread's `errno`.
+    unsafe {
+        let (mut pipe, mut before) = (mem::zeroed(), mem::zeroed());
+        libc::sigaddset(&mut pipe, libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &pipe, &mut before);
+        let (outcome, errno) = (call(), *libc::__errno_location());
+        let was_raised = libc::sigtimedwait(&pipe, ptr::null_mut(), &mem::zeroed()) > 0;
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
+        *libc::__errno_location() = errno;
+        (outcome, was_raised)
+    }
 }
 
 /// `recvfrom(2)`, on a datagram socket.
@@ -207,6 +281,15 @@ pub fn send_redirected_datagram(
 /// `accept(2)`. The listener must be non-blocking.
 pub fn accept(listener: BorrowedFd<'_>) -> io::Result<(OwnedFd, Option<SocketAddrAny>)> {
     accept_with(listener, Waiting::InEpoll, None)
+}
+
+/// Like [`accept`], but `None` takes the place of a wait.
+pub fn try_accept(listener: BorrowedFd<'_>) -> Option<io::Result<(OwnedFd, Option<SocketAddrAny>)>> {
+    match acceptfrom_with(listener, SocketFlags::CLOEXEC) {
+        // A Unix listener that has been shut down polls as ready for ever.
+        Err(Errno::AGAIN) => is_ready(listener, PollFlags::RDHUP).then(|| Err(Errno::INVAL.into())),
+        outcome => Some(outcome.map_err(Into::into)),
+    }
 }
 
 /// `accept(2)` on a listener that blocks, and that belongs to redirected code.
@@ -289,7 +372,7 @@ pub fn read(fd: BorrowedFd<'_>, buffers: &mut [IoSliceMut<'_>], position: Positi
 pub fn read_cached(fd: BorrowedFd<'_>, buffer: &mut [u8], offset: u64) -> Option<usize> {
     Client::with_current(|client| {
         let client = client?;
-        if !client.keeps(CallSet::File) || fiber::interrupted().is_err() {
+        if !client.keeps(CallSet::Read) || fiber::interrupted().is_err() {
             return None;
         }
         client.counts.count_call();
@@ -313,7 +396,7 @@ pub fn write(fd: BorrowedFd<'_>, buffers: &[IoSlice<'_>], position: Position, lo
     // SAFETY: everything is borrowed for the call, and an `IoSlice` is laid out as an `iovec`.
     let write = || unsafe { call_on_file(Op::Write(transfer), fd, locks) };
     let is_on_uring =
-        |client: Option<&Client>| client.is_some_and(|client| client.uring_for(Some(CallSet::File)).is_some());
+        |client: Option<&Client>| client.is_some_and(|client| client.uring_for(Some(CallSet::Write)).is_some());
     let start =
         if matches!(position, Position::Cursor) && Client::with_current(is_on_uring) { tell(fd).ok() } else { None };
     let count = match write() {

@@ -7,14 +7,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tollfree_fiber::{FiberId, Inbox, lock};
+use tollfree_sys::fd::Owned;
 
 /// Work that must not panic.
 pub type Work<'a> = dyn FnMut() + Send + 'a;
 
-pub struct Job {
-    work: *mut Work<'static>,
-    fiber: FiberId,
-    finished: Arc<FinishedJobs>,
+pub enum Job {
+    /// A parked fiber's.
+    Work { work: *mut Work<'static>, fiber: FiberId, finished: Arc<FinishedJobs> },
+    /// Descriptors to close, which nobody waits for.
+    Close(Vec<Owned>),
 }
 
 // SAFETY: the work is `Send`.
@@ -29,24 +31,28 @@ impl Job {
     pub unsafe fn new(work: &mut Work<'_>, fiber: FiberId, finished: Arc<FinishedJobs>) -> Self {
         // SAFETY: only the lifetime changes, and the caller answers for it.
         let work = unsafe { mem::transmute::<*mut Work<'_>, *mut Work<'static>>(work) };
-        Self { work, fiber, finished }
+        Self::Work { work, fiber, finished }
     }
 
     /// Whether this is the job of that fiber. Each client numbers its own fibers, so its list identifies the client.
-    pub fn is_for(&self, fiber: FiberId, finished: &Arc<FinishedJobs>) -> bool {
-        self.fiber == fiber && Arc::ptr_eq(&self.finished, finished)
+    pub fn is_for(&self, wanted: FiberId, list: &Arc<FinishedJobs>) -> bool {
+        matches!(self, Self::Work { fiber, finished, .. } if *fiber == wanted && Arc::ptr_eq(finished, list))
     }
 
     pub fn run(self) {
+        let (work, fiber, finished) = match self {
+            Self::Work { work, fiber, finished } => (work, fiber, finished),
+            Self::Close(fds) => return drop(fds),
+        };
         // SAFETY: the promise made to `new`.
-        unsafe { (*self.work)() };
-        let mut list = lock(&self.finished.list);
-        list.fibers.push(self.fiber);
-        self.finished.has_any.store(true, Ordering::Relaxed);
+        unsafe { (*work)() };
+        let mut list = lock(&finished.list);
+        list.fibers.push(fiber);
+        finished.has_any.store(true, Ordering::Relaxed);
         if list.wanted.is_some_and(|wanted| wanted <= list.fibers.len()) {
             list.wanted = None;
             drop(list);
-            self.finished.inbox.notify();
+            finished.inbox.notify();
         }
     }
 }

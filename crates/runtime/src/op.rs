@@ -96,8 +96,14 @@ impl Op {
     pub fn set(&self) -> Option<CallSet> {
         match self {
             Self::Poll { .. } => None,
-            Self::Open { .. } | Self::Read(_) | Self::Write(_) | Self::Sync { .. } => Some(CallSet::File),
-            _ => Some(CallSet::Net),
+            Self::Nop | Self::Recv { .. } | Self::RecvMsg { .. } => Some(CallSet::Receive),
+            Self::Send { .. } | Self::SendMsg { .. } => Some(CallSet::Send),
+            Self::Accept { .. } => Some(CallSet::Accept),
+            Self::Connect { .. } => Some(CallSet::Connect),
+            Self::Open { .. } => Some(CallSet::Open),
+            Self::Read(_) => Some(CallSet::Read),
+            Self::Write(_) => Some(CallSet::Write),
+            Self::Sync { .. } => Some(CallSet::Sync),
         }
     }
 
@@ -313,8 +319,15 @@ pub unsafe fn poll(fd: RawFd, events: PollFlags, timeout: Option<Duration>) -> R
     // SAFETY: the caller's promise.
     let mut fds = [PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(fd) }, events)];
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-    match rustix::event::poll(&mut fds, timeout.as_ref())? {
+    match rustix::event::poll(&mut fds, timeout.as_ref()).inspect_err(|&error| note_if_signal(error))? {
         0 => Err(Errno::AGAIN),
         _ => Ok(fds[0].revents().bits().into()),
+    }
+}
+
+/// Call this when a sleep of the thread's fails, since [a signal may end its wait](tollfree_fiber::ending_on_signal).
+pub fn note_if_signal(error: Errno) {
+    if error == Errno::INTR {
+        tollfree_fiber::note_signal();
     }
 }

@@ -17,9 +17,17 @@ use tollfree_sys::clock::{self, Nanos};
 
 use crate::counters::ClientCounts;
 use crate::layout::{Layout, SharedPool};
+use crate::pool::CallSet;
 use crate::pool_row::PoolRow;
 use crate::stall;
 use crate::wait::Wait;
+
+/// A call's bits in a pool's row: that of its set, and its own.
+fn page_bits(call: CallSet) -> u32 {
+    let is_blocking = call == CallSet::Blocking;
+    let own = if is_blocking { 0 } else { 1 << (group::SETS.len() + call as usize) };
+    own | u32::from(call.is_net()) | u32::from(call.is_file()) << 1 | u32::from(is_blocking) << 2
+}
 
 /// A page that others can find until it is dropped.
 pub struct GroupPage {
@@ -33,7 +41,8 @@ impl GroupPage {
     pub fn new(name: &str, clients: usize, layout: &Layout) -> Option<Self> {
         let (page, _file) = Page::<Group>::create().ok()?;
         let page = Arc::new(page);
-        let calls = |pool| (0..).zip(layout.routes).filter(|&(_, route)| route == pool).map(|(set, _)| 1 << set).sum();
+        let routed = |pool| CallSet::ALL.into_iter().filter(move |&set| layout.routes[set as usize] == pool);
+        let calls = |pool| routed(pool).fold(0, |bits, set| bits | page_bits(set));
         page.name.set(name);
         page.pools[0].set_place(if layout.try_uring { Place::Ring } else { Place::Epoll });
         page.pools[0].calls.store(calls(None), Relaxed);
@@ -55,9 +64,12 @@ impl GroupPage {
         Some(Self { page, _file: _file.into() })
     }
 
-    /// The row of the client with this index. The caller is that client's thread.
+    /// The row of the client with this index. The caller is that client's thread. Only one at a time may add a row.
     pub fn client_row(&self, index: usize, layout: &Layout, on_epoll: bool) -> Option<ClientRow> {
         let page = self.page.clone();
+        if index >= page.clients().len() {
+            page.publish(index + 1);
+        }
         let row = page.clients().get(index)?;
         row.thread.set(gettid().as_raw_pid() as u64);
         tollfree_fiber::show_running(row);
@@ -65,7 +77,7 @@ impl GroupPage {
             page.pools[0].set_place(Place::Refused);
         }
         let mut rows = vec![0];
-        for (index, (shared, _)) in (1..).zip(&layout.pools) {
+        for (index, (shared, _)) in (1..page.pools.len()).zip(&layout.pools) {
             if on_epoll && matches!(shared, SharedPool::Poller(_)) {
                 page.pools[0].calls.fetch_or(page.pools[index].calls.swap(0, Relaxed), Relaxed);
             } else {
@@ -155,6 +167,15 @@ impl ClientRow {
             if seen.replace(wait) != wait {
                 mode.set(Wait::from_page(wait));
             }
+        }
+    }
+}
+
+impl Drop for ClientRow {
+    /// An attached thread leaves while others can still read its row.
+    fn drop(&mut self) {
+        if let Some(row) = self.row() {
+            row.running.set(0);
         }
     }
 }

@@ -8,34 +8,80 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use crate::error::{explain, invalid};
 use crate::wait::Wait;
 
-/// One set of calls, as an index.
+/// One call, with its variants, as an index. The order is that of `tollfree_observe::group::CALLS`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum CallSet {
-    Net,
-    File,
+    Accept,
+    Connect,
+    Send,
+    Receive,
+    Open,
+    Read,
+    Write,
+    Sync,
+    Close,
+    Other,
     Blocking,
 }
 
 impl CallSet {
-    pub const ALL: [Self; 3] = [Self::Net, Self::File, Self::Blocking];
+    pub const ALL: [Self; 11] = {
+        use CallSet::*;
+        [Accept, Connect, Send, Receive, Open, Read, Write, Sync, Close, Other, Blocking]
+    };
+
+    const fn calls(self) -> Calls {
+        Calls(1 << self as u16)
+    }
+
+    #[inline(always)]
+    pub fn is_net(self) -> bool {
+        Calls::NET.contains(self)
+    }
+
+    #[inline(always)]
+    pub fn is_file(self) -> bool {
+        Calls::FILE.contains(self)
+    }
 }
 
-/// Sets of calls, to be routed to a [`Pool`]. Combine them with `|`.
+/// Calls, to be routed to a [`Pool`]. Combine them with `|`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Calls(u8);
+pub struct Calls(u16);
 
 impl Calls {
+    /// Accepting a connection.
+    pub const ACCEPT: Self = CallSet::Accept.calls();
+    /// Connecting over TCP.
+    pub const CONNECT: Self = CallSet::Connect.calls();
+    /// Sending on a socket.
+    pub const SEND: Self = CallSet::Send.calls();
+    /// Receiving from a socket.
+    pub const RECEIVE: Self = CallSet::Receive.calls();
+    /// Opening a file, and the other calls that take a path.
+    pub const OPEN: Self = CallSet::Open.calls();
+    /// Reading a file.
+    pub const READ: Self = CallSet::Read.calls();
+    /// Writing a file.
+    pub const WRITE: Self = CallSet::Write.calls();
+    /// Syncing a file.
+    pub const SYNC: Self = CallSet::Sync.calls();
+    /// Closing a connection.
+    pub const CLOSE: Self = CallSet::Close.calls();
+    /// Each [`Syscall`](crate::Syscall) that is none of these.
+    pub const OTHER: Self = CallSet::Other.calls();
     /// Accepting, connecting, sending and receiving.
-    pub const NET: Self = Self(1 << CallSet::Net as u8);
+    pub const NET: Self = Self(Self::ACCEPT.0 | Self::CONNECT.0 | Self::SEND.0 | Self::RECEIVE.0);
     /// Opening, reading, writing and syncing files.
-    pub const FILE: Self = Self(1 << CallSet::File as u8);
+    pub const FILE: Self = Self(Self::OPEN.0 | Self::READ.0 | Self::WRITE.0 | Self::SYNC.0);
     /// The closures given to `blocking`, and name look-ups. Only worker threads can take these.
-    pub const BLOCKING: Self = Self(1 << CallSet::Blocking as u8);
+    pub const BLOCKING: Self = CallSet::Blocking.calls();
     /// Everything that the pool can take.
-    pub const ALL: Self = Self(u8::MAX);
+    pub const ALL: Self = Self(u16::MAX);
 
+    #[inline(always)]
     pub(crate) fn contains(self, set: CallSet) -> bool {
-        self.0 & (1 << set as u8) != 0
+        self.0 & set.calls().0 != 0
     }
 }
 

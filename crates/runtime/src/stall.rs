@@ -19,16 +19,16 @@ pub(crate) fn watch(page: Arc<Page<Group>>, index: usize) -> Sender<()> {
     let (stop, dropped) = mpsc::channel();
     let _ = thread::Builder::new().name("tollfree-stalls".into()).spawn(move || {
         let mut seen = 0;
-let mut seconds = 0;
+        let mut seconds = 0;
         while dropped.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
             let Some(row) = page.clients().get(index) else { return };
             let round = row.rounds.get();
             // The count is odd while fibers have their turns.
-seconds = if round == seen && round % 2 == 1 { seconds + 1 } else { 0 };
-seen = round;
+            seconds = if round == seen && round % 2 == 1 { seconds + 1 } else { 0 };
+            seen = round;
             if seconds == STALL {
                 let name = page.name.get();
-let thread = row.thread.get();
+                let thread = row.thread.get();
                 eprintln!(
                     "tollfree: client {index} of group {name:?} (thread {thread}) has stalled: one fiber has held it for \
                     {STALL} s. It may be waiting for a lock that a parked sibling holds, or in a call that is not redirected."

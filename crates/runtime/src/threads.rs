@@ -3,13 +3,15 @@
 //! At most `limit` workers run jobs at once. While jobs are queued, a supervisor looks at the busy workers, and stops
 //! counting any that sleeps in the kernel until its job ends. Another takes its place, newly started if need be, so
 //! jobs that wait for ever cannot starve the rest. Workers inherit the supervisor's CPUs and priority.
+//!
+//! A client wakes one thread for a batch, and that thread wakes the others. So a batch costs the client one crossing.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, Scope};
 use std::time::Duration;
-use std::{fs, io};
+use std::{fs, io, mem};
 
 use rustix::thread::{Pid, gettid};
 use tollfree_fiber::lock;
@@ -39,6 +41,8 @@ struct State {
     /// New workers that have yet to look at the queue.
     starting: usize,
     supervisor_sleeps: bool,
+    /// The first job is to start the supervisor.
+    is_dormant: bool,
     closed: bool,
 }
 
@@ -61,6 +65,11 @@ impl Threads {
             work: Condvar::new(),
             supervisor_wakeup: Condvar::new(),
         }
+    }
+
+    /// A pool that has no thread until its first job, and that nobody has to [start](Self::start).
+    pub fn dormant(size: usize) -> Self {
+        Self { state: Mutex::new(State { is_dormant: true, ..State::default() }), ..Self::new(size, size) }
     }
 
     /// Shows the pool's size and limit in a row of the group's page, and takes its settings from there from now on.
@@ -94,9 +103,39 @@ impl Threads {
         self.supervisor_wakeup.notify_all();
     }
 
-    pub fn submit(&self, jobs: impl Iterator<Item = Job>) {
+    pub fn submit(self: &Arc<Self>, jobs: impl Iterator<Item = Job>) {
         let mut state = lock(&self.state);
         state.queue.extend(jobs);
+        if state.is_dormant {
+            return self.start_detached(state);
+        }
+        if state.notified + state.starting > 0 {
+            // A worker is on its way, and will call for help.
+        } else if self.shortage(&state) > 0 && state.idle > 0 {
+            state.notified += 1;
+            drop(state);
+            self.work.notify_one();
+        } else if mem::take(&mut state.supervisor_sleeps) {
+            drop(state);
+            self.supervisor_wakeup.notify_one();
+        }
+    }
+
+    #[cold]
+    fn start_detached(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+        const NAME: &str = "tollfree-worker";
+        let this = self.clone();
+        let supervise = move || thread::scope(|scope| this.supervise(scope, NAME));
+        state.is_dormant = thread::Builder::new().name(NAME.into()).spawn(supervise).is_err();
+        if state.is_dormant {
+            let jobs = mem::take(&mut state.queue);
+            drop(state);
+            jobs.into_iter().for_each(Job::run);
+        }
+    }
+
+    /// Unlocks, and wakes workers for the jobs that are still queued.
+    fn call_for_help(&self, mut state: MutexGuard<'_, State>) {
         let notified = self.pick_idle(&mut state);
         // Each worker on its way takes one job. Any other might be left behind workers that block.
         let alert = state.queue.len() > state.notified + state.starting && state.supervisor_sleeps;
@@ -187,7 +226,7 @@ impl Threads {
                 state.jobs_taken += 1;
                 let serial = state.jobs_taken;
                 state.running.insert(me, serial);
-                drop(state);
+                self.call_for_help(state);
                 if let Some(row) = self.row.get() {
                     row.follow(&mut changes);
                 }

@@ -13,9 +13,10 @@ use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{Builder, EnterFlags, IoUring, Probe, cqueue, opcode, squeue};
 use rustix::io::{Errno, Result};
 use tollfree_fiber::{FiberId, Scheduler};
+use tollfree_sys::fd::Owned;
 
 use crate::counters::ClientCounts;
-use crate::op::Op;
+use crate::op::{Op, note_if_signal};
 use crate::pending::{PendingCall, PendingIn};
 use crate::pool::CallSet;
 
@@ -60,6 +61,9 @@ pub struct Uring {
     /// The eventfd that other threads write to. A polled io_uring has none.
     wake_fd: Option<Arc<OwnedFd>>,
     watched: RefCell<Vec<RawFd>>,
+    /// The descriptors whose closes have been queued since the kernel last took entries.
+    unsent_closes: RefCell<Vec<RawFd>>,
+    opcodes: Box<Probe>,
     counts: ClientCounts,
 }
 
@@ -91,7 +95,12 @@ impl Uring {
         let has = uring.params();
         uring.submitter().register_probe(&mut probe)?;
         let features = has.is_feature_nodrop() && has.is_feature_ext_arg() && has.is_feature_native_workers();
-        if !features || !Op::CODES.iter().chain(&[opcode::AsyncCancel::CODE]).all(|&code| probe.is_supported(code)) {
+        if !features
+            || !Op::CODES
+                .iter()
+                .chain(&[opcode::AsyncCancel::CODE, opcode::Close::CODE])
+                .all(|&code| probe.is_supported(code))
+        {
             return Err(io::ErrorKind::Unsupported.into());
         }
         // Opens and syncs go to kernel workers, by default four for each CPU. That many opens of a FIFO, or of a file
@@ -107,6 +116,8 @@ impl Uring {
             in_flight: Cell::new(0),
             wake_fd: None,
             watched: RefCell::default(),
+            unsent_closes: RefCell::default(),
+            opcodes: Box::new(probe),
             counts,
         })
     }
@@ -156,6 +167,8 @@ impl Uring {
         assert!(are_inert, "io_uring stopped working with a call in flight: {:?}", self.refusal.get());
         // SAFETY: parked fibers keep no reference into it, and the caller answers for the rest.
         unsafe { *self.uring.get() = None };
+        // SAFETY: `close` took these over, and the kernel never saw their entries.
+        self.unsent_closes.take().into_iter().for_each(|fd| drop(unsafe { Owned::from_raw(fd) }));
         for fiber in sockets.into_iter().chain(files) {
             // SAFETY: the call never runs: the kernel would run it only inside this thread's `io_uring_enter`.
             unsafe { scheduler.deliver(fiber, -libc::EAGAIN) };
@@ -180,6 +193,29 @@ impl Uring {
         pending.wait(until, move || self.cancel(user_data))
     }
 
+    /// Whether the kernel has this entry's operation.
+    pub fn supports(&self, entry: &squeue::Entry) -> bool {
+        self.opcodes.is_supported(entry.get_opcode() as u8)
+    }
+
+    /// Like [`Self::call`], with the same contract, for an entry that no [`Op`] makes.
+    pub unsafe fn call_entry(&self, entry: squeue::Entry, place: PendingIn, until: Option<Instant>) -> Result<usize> {
+        // SAFETY: the caller's promise.
+        let (pending, user_data) = unsafe { self.start_entry(place, || entry) };
+        pending.wait(until, move || self.cancel(user_data))
+    }
+
+    /// Queues the close of a descriptor. Nobody hears how it went.
+    pub fn close(&self, fd: Owned) {
+        let fd = fd.into_raw();
+        // A result would count towards those that the client waits for.
+        let is_silent = self.raw().params().is_feature_skip_cqe_on_success();
+        let flags = if is_silent { squeue::Flags::SKIP_SUCCESS } else { squeue::Flags::empty() };
+        // SAFETY: the entry has no pointer, and the descriptor is ours.
+        unsafe { self.push(|| opcode::Close::new(Fd(fd)).build().flags(flags).user_data(IGNORED)) };
+        self.unsent_closes.borrow_mut().push(fd);
+    }
+
     /// Like [`Self::call`], with the same contract, but it fails with `EAGAIN` where the call would have waited. So the
     /// io_uring holds the file only during one `io_uring_enter`.
     pub unsafe fn try_once(&self, op: Op) -> Result<usize> {
@@ -201,12 +237,25 @@ impl Uring {
     /// As for [`Self::call`], and the caller must wait for the result next.
     #[inline(always)]
     unsafe fn start(&self, op: impl Fn() -> Op) -> (PendingCall, u64) {
-        let is_file = op().set() == Some(CallSet::File);
-        if is_file {
+        let is_file = op().set().is_some_and(CallSet::is_file);
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.start_entry(
+                if is_file { PendingIn::UringFile } else { PendingIn::UringSocket },
+                #[inline(always)]
+                move || op().entry(),
+            )
+        }
+    }
+
+    /// Has the contract of [`Self::start`].
+    #[inline(always)]
+    unsafe fn start_entry(&self, place: PendingIn, entry: impl FnOnce() -> squeue::Entry) -> (PendingCall, u64) {
+        if matches!(place, PendingIn::UringFile) {
             self.unsent_files.set(self.unsent_files.get() + 1);
         }
         // SAFETY: the caller waits for this call before it does anything else.
-        let pending = unsafe { PendingCall::new(if is_file { PendingIn::UringFile } else { PendingIn::UringSocket }) };
+        let pending = unsafe { PendingCall::new(place) };
         let user_data = pending.fiber.index() as u64;
         self.in_flight.set(self.in_flight.get() + 1);
         // SAFETY: `wait` returns only after `reap` has seen this entry's one result, and nothing between here and there
@@ -214,7 +263,7 @@ impl Uring {
         unsafe {
             self.push(
                 #[inline(always)]
-                move || op().entry().user_data(user_data),
+                move || entry().user_data(user_data),
             )
         };
         (pending, user_data)
@@ -391,8 +440,10 @@ impl Uring {
         };
         match outcome.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)) {
             // After these, what was not taken is still queued.
-            Ok(_) | Err(Errno::TIME | Errno::INTR | Errno::AGAIN | Errno::BUSY | Errno::NOMEM) => {
-                self.unsent_files.set(0)
+            outcome @ (Ok(_) | Err(Errno::TIME | Errno::INTR | Errno::AGAIN | Errno::BUSY | Errno::NOMEM)) => {
+                self.unsent_files.set(0);
+                self.unsent_closes.borrow_mut().clear();
+                outcome.err().into_iter().for_each(note_if_signal);
             }
             Err(refusal) if self.wake_fd.is_some() => self.refusal.set(Some(refusal)),
             Err(refusal) => panic!("io_uring stopped working while a polled pool was in use: {refusal}"),

@@ -8,6 +8,7 @@ use std::time::Instant;
 
 use rustix::io::{Errno, Result};
 use tollfree_fiber::{FiberId, Inbox, Scheduler};
+use tollfree_sys::fd::Owned;
 
 use crate::backend::Backend;
 use crate::job::{FinishedJobs, Job, Work};
@@ -52,6 +53,12 @@ impl Workers {
             }
         })?;
         outcome
+    }
+
+    /// Has a worker close these.
+    pub fn close(&self, fds: Vec<Owned>) {
+        self.batch.borrow_mut().push(Job::Close(fds));
+        self.flush();
     }
 
     /// # Safety

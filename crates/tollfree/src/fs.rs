@@ -1,7 +1,6 @@
 //! Files, shaped like those of the standard library.
 //!
-//! Opening, reading, writing and syncing park the fiber. For the rest of [`std::fs`], call it inside
-//! [`blocking`](crate::blocking). [`Reader`] and [`Writer`] move a whole file at the speed of its device.
+//! Each call that may wait for a disk parks the fiber. [`Reader`] and [`Writer`] move a whole file at the speed of its device.
 //!
 //! ```
 //! use std::io::{BufRead, Write};
@@ -16,4 +15,8 @@
 //! # std::io::Result::Ok(())
 //! ```
 
-pub use tollfree_runtime::fs::{File, OpenOptions, Reader, Writer, read, read_to_string, write};
+pub use tollfree_runtime::fs::{
+    File, OpenOptions, ReadDir, Reader, Writer, canonicalize, copy, create_dir, create_dir_all, exists, hard_link,
+    metadata, read, read_dir, read_link, read_to_string, remove_dir, remove_dir_all, remove_file, rename,
+    set_permissions, symlink, symlink_metadata, write,
+};

@@ -23,11 +23,13 @@
 //!
 //! | to | use |
 //! |---|---|
-//! | start threads that run fibers | [`Group`] |
-//! | start, join and cancel fibers | [`spawn`], [`scope`], [`parallel_for`] |
-//! | wait, or bound a wait | [`sleep`], [`yield_now`], [`with_deadline`], [`sync`] |
-//! | clean up after a cancellation | [`shielded`] |
-//! | use sockets and files | [`net`], [`fs`] |
+//! | start threads that run fibers, and reach them | [`Group`], [`GroupHandle`], [`Monitor`] |
+//! | start, join and cancel fibers | [`spawn`], [`scope`], [`supervise`], [`parallel_for`] |
+//! | wait, or bound a wait | [`sleep`], [`yield_now`], [`select!`], [`with_timeout`], [`with_deadline`], [`sync`] |
+//! | clean up after a cancellation | [`is_cancellation`], [`shielded`] |
+//! | keep something for each fiber | [`fiber_local!`], [`set_name`] |
+//! | use sockets, files, signals and child processes | [`net`], [`fs`], [`signal`], [`process`] |
+//! | batch any other system call | [`Syscall`], [`batch`] |
 //! | call a library that blocks | [`blocking`], [`redirect`] |
 //! | choose where calls go and which fiber runs | [`Pool`], [`Wait`], [`Schedule`] |
 //! | share memory with other processes, or call them | [`mem`], [`rpc`] |
@@ -35,15 +37,14 @@
 //! # Errors
 //!
 //! Every error is an [`io::Error`](std::io::Error). Unless it says otherwise, a call that waits fails with `TimedOut`
-//! once a [deadline](with_deadline) has passed, and with the raw error `ECANCELED` once its fiber is
+//! once a [deadline](with_deadline) has passed, and with the raw error [`ECANCELED`](is_cancellation) once its fiber is
 //! [cancelled](JoinHandle::cancel). Neither is `Interrupted`, which `write_all` and its like would retry.
 //!
 //! ```
 //! use std::io::ErrorKind;
-//! use std::time::{Duration, Instant};
+//! use std::time::Duration;
 //!
-//! let soon = Instant::now() + Duration::from_millis(1);
-//! let outcome = tollfree::with_deadline(soon, || tollfree::sleep(Duration::from_secs(60)));
+//! let outcome = tollfree::with_timeout(Duration::from_millis(1), || tollfree::sleep(Duration::from_secs(60)));
 //! assert_eq!(outcome.unwrap_err().kind(), ErrorKind::TimedOut);
 //! ```
 //!
@@ -55,14 +56,20 @@ mod descriptor;
 pub mod fs;
 pub mod mem;
 pub mod net;
+pub mod process;
 pub mod rpc;
+pub mod signal;
 
 pub use tollfree_fiber::{
-    Chunks, JoinHandle, Policy, Schedule, Scope, Setting, parallel_for, scope, sequentially, shielded, sleep, spawn,
-    sync, with_deadline, yield_now,
+    Chunks, JoinHandle, LocalKey, Policy, RemoteHandle, Schedule, Scope, Setting, fiber_local, is_cancellation, name,
+    parallel_for, scope, sequentially, set_name, shielded, sleep, spawn, supervise, sync, with_deadline, with_timeout,
+    yield_now,
 };
 pub use tollfree_runtime::redirect::{Redirected, Sets, redirect};
-pub use tollfree_runtime::{Calls, Counters, Group, Pool, Wait, blocking};
+pub use tollfree_runtime::sources::{Readable, Source, Writable};
+pub use tollfree_runtime::{
+    Calls, Counters, Group, GroupHandle, Monitor, Pool, Syscall, Wait, batch, blocking, select,
+};
 
 #[cfg(doctest)]
 mod manual;

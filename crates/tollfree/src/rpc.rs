@@ -19,6 +19,8 @@
 //! A message is at most 255 KiB of bytes. The `_value` forms encode a value with serde, in postcard's format. Reading
 //! it as another type fails with `InvalidData`. Anything larger stays in a region, and the message carries an [`Extent`].
 //!
+//! A [`Server`] and a [`Client`] each have a descriptor and calls that never wait, for [another event loop](Client::poll).
+//!
 //! Names, rules, deadlines and errors are those of [`mem`](crate::mem).
 
-pub use tollfree_rma::rpc::{Call, Client, Extent, Request, Server};
+pub use tollfree_rma::rpc::{Call, Client, Event, Extent, Request, Server};

@@ -2,16 +2,16 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::{mem, ptr};
 
 use libc::{pollfd, timespec};
+use tollfree_fiber::host::as_job;
 use tollfree_process::thread;
 use tollfree_socket::WaitRequest;
 use tollfree_sys::Result;
 use tollfree_sys::clock::Nanos;
 use tollfree_sys::errno::checked;
 
-use crate::abi::{self, Hooks};
+use crate::abi::Hooks;
 
 /// A time-out of nothing.
 pub const AT_ONCE: timespec = timespec { tv_sec: 0, tv_nsec: 0 };
@@ -23,6 +23,8 @@ pub struct Context {
     is_in_libc: Cell<bool>,
     /// How many reads and writes its fibers have begun since one of them last parked for a ring.
     pub streak: Cell<u8>,
+    /// The address of the mutex that the last tries have failed on, and their number.
+    pub failed_tries: Cell<(usize, u8)>,
 }
 
 // SAFETY: zeros are valid in each field, and cells cannot be lent to another thread.
@@ -31,7 +33,7 @@ tollfree_sys::thread_block! {
 }
 
 /// Gives this thread its runtime's hooks.
-pub fn attach(hooks: &'static Hooks) {
+pub fn set_hooks(hooks: &'static Hooks) {
     // A handler's calls must not park, and only the trampoline tells them from the fiber's.
     tollfree_process::signals::wrap_always();
     context().hooks.set(Some(hooks));
@@ -63,6 +65,31 @@ pub fn hooks_for(set: u32) -> Option<&'static Hooks> {
 #[inline(always)]
 pub fn attached() -> Option<&'static Hooks> {
     context().hooks.get().filter(|_| is_possible() && thread::current().may_use_table())
+}
+
+/// Like [`attached`], if the caller is a fiber.
+pub fn attached_fiber() -> Option<&'static Hooks> {
+    attached().filter(|hooks| !context().is_in_libc.get() && (hooks.fibers.current)() >= 0)
+}
+
+/// Runs `wait`, which may park, and gives the thread its `errno` back.
+pub fn keeping_errno<T>(wait: impl FnOnce() -> T) -> T {
+    // SAFETY: the thread's `errno` lasts as long as the thread, which a fiber never leaves.
+    unsafe {
+        let (errno, outcome) = (*libc::__errno_location(), wait());
+        *libc::__errno_location() = errno;
+        outcome
+    }
+}
+
+/// Runs `wait` out of reach of the fiber's cancellation and deadline.
+pub fn shielded<T>(hooks: &Hooks, wait: impl FnOnce() -> T) -> T {
+    let (mut wait, mut outcome) = (Some(wait), None);
+    // SAFETY: the hook calls the job before it returns, on this fiber.
+    as_job(&mut || outcome = wait.take().map(|wait| wait()), |job, argument| unsafe {
+        (hooks.shielded)(job, argument)
+    });
+    outcome.expect("the hook has called it")
 }
 
 /// Runs a wrapper that libc has called. libc may hold its locks, so a fiber must not park.
@@ -100,7 +127,7 @@ pub unsafe fn on_worker<T>(set: u32, call: impl FnOnce() -> T) -> Option<T> {
             outcome = call.take().map(|call| call());
             errno = *libc::__errno_location();
         };
-        abi::as_job(&mut job, |job, argument| (hooks.work)(job, argument));
+        as_job(&mut job, |job, argument| (hooks.work)(job, argument));
         *libc::__errno_location() = errno;
     }
     outcome
@@ -108,16 +135,7 @@ pub unsafe fn on_worker<T>(set: u32, call: impl FnOnce() -> T) -> Option<T> {
 
 /// Like [`on_worker`], for a call that may raise `SIGPIPE`. The signal goes to the caller's thread, under its mask.
 pub unsafe fn on_worker_with_sigpipe<T>(set: u32, call: impl FnOnce() -> T) -> Option<T> {
-    // SAFETY: these calls only read and write the sets that they are given.
-    let (outcome, raised) = on_worker(set, || unsafe {
-        let (mut pipe, mut before) = (mem::zeroed(), mem::zeroed());
-        libc::sigaddset(&mut pipe, libc::SIGPIPE);
-        libc::pthread_sigmask(libc::SIG_BLOCK, &pipe, &mut before);
-        let outcome = call();
-        let raised = counted(|| libc::sigtimedwait(&pipe, ptr::null_mut(), &AT_ONCE)).is_ok();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
-        (outcome, raised)
-    })?;
+    let (outcome, raised) = on_worker(set, || tollfree_runtime::io::without_sigpipe(call))?;
     if raised {
         // SAFETY: it takes no pointer.
         let _ = counted(|| unsafe { libc::raise(libc::SIGPIPE) });

@@ -13,11 +13,23 @@
 
 #![allow(unsafe_op_in_unsafe_fn, clippy::missing_safety_doc)] // The paragraph above is the contract.
 
+pub mod children;
+pub mod conditions;
 mod context;
 pub mod files;
+mod limit;
 pub mod mutexes;
 mod retry;
+pub mod semaphores;
 pub mod sockets;
+pub mod stdio;
 pub mod waits;
 
-pub use context::{AT_ONCE, attach, before_close, hooks, is_possible, on_worker, park, within_libc};
+pub use context::{AT_ONCE, before_close, hooks, is_possible, on_worker, park, within_libc};
+pub use limit::Limit;
+
+/// Prepares this thread for redirection through its runtime's hooks.
+pub fn attach(hooks: &'static crate::abi::Hooks) {
+    stdio::find_list_lock();
+    context::set_hooks(hooks);
+}

@@ -8,7 +8,8 @@ const HEADER: &str = include_str!("../../../ffi/include/tollfree.h");
 
 /// Each function's name, and whether it takes arguments.
 fn functions() -> impl Iterator<Item = (&'static str, bool)> {
-    let declarations = HEADER.lines().filter(|line| line.ends_with(");") && !line.starts_with("typedef"));
+    let is_declaration = |line: &&str| line.starts_with(char::is_lowercase) && line.contains('(');
+    let declarations = HEADER.lines().filter(is_declaration).filter(|line| !line.starts_with("typedef"));
     declarations
         .map(|line| (line.split('(').next().unwrap().rsplit([' ', '*']).next().unwrap(), !line.ends_with("(void);")))
 }

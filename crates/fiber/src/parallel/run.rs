@@ -130,7 +130,9 @@ impl Loop {
         match unsafe { spawn_at(self.spawned_at, part) } {
             Ok(fiber) => {
                 with_member(Member::set_busy);
-                state.parts[client] = Part::Running(id_of(&fiber).expect("the fiber has yet to run"));
+                let id = id_of(&fiber).expect("the fiber has yet to run");
+                scheduler::with(|own| own.exempt(id));
+                state.parts[client] = Part::Running(id);
             }
             // SAFETY: the part has no fiber.
             Err(error) => unsafe { self.end(&mut state, client, Ok(Err(error))) },

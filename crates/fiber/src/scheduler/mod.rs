@@ -19,13 +19,14 @@ use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
 
 use crate::allowances::Allowances;
 use crate::deadline::inherit_deadline;
-use crate::fiber::{Fiber, Identity};
+use crate::fiber::{Fiber, Identity, State};
 use crate::group::Member;
 use crate::id::FiberId;
 use crate::inbox::Inbox;
+use crate::local::inherit_locals;
 use crate::overflow::SignalStack;
 use crate::round_robin::RoundRobin;
-use crate::running::forget_running;
+use crate::running::{forget_running, with_running};
 use crate::schedule::driver::PolicyDriver;
 use crate::schedule::policy::Policy;
 use crate::stack::Stacks;
@@ -72,14 +73,18 @@ pub struct Scheduler {
     pub(crate) parked_unwinding: Cell<usize>,
     /// Records the scheduler's events.
     pub tracer: Tracer,
-    _signal_stack: SignalStack,
+    /// Its group has been stopped.
+    pub(crate) is_stopped: Cell<bool>,
+    /// The sets of libc's calls that each of the program's fibers starts with redirected.
+    pub redirected: u8,
+    signal_stack: Option<SignalStack>,
 }
 
 impl Scheduler {
     /// Other threads call `wake_thread` to end a sleep announced by [`Self::try_sleep`].
-    pub fn new(stack_size: usize, wake_thread: impl Fn() + Send + Sync + 'static) -> io::Result<Self> {
+    pub fn new(stack_size: usize, wake_thread: impl Fn() + Send + Sync + 'static) -> Self {
         fork::register_with_libc(Stage::Fibers, &Handlers { before: || (), after: after_fork });
-        Ok(Self {
+        Self {
             fibers: RefCell::default(),
             free: RefCell::default(),
             queue: RoundRobin::new(),
@@ -93,8 +98,16 @@ impl Scheduler {
             spawned: Cell::new(0),
             parked_unwinding: Cell::new(0),
             tracer: Tracer::default(),
-            _signal_stack: SignalStack::install()?,
-        })
+            is_stopped: Cell::new(false),
+            redirected: 0,
+            signal_stack: None,
+        }
+    }
+
+    /// Has a stack overflow reported. One scheduler of a thread can at a time.
+    pub fn report_overflows(&mut self) -> io::Result<()> {
+        self.signal_stack = Some(SignalStack::install()?);
+        Ok(())
     }
 
     /// Replaces round robin. Its fibers must then get their turns from [`Self::run_picked`].
@@ -188,9 +201,11 @@ impl Scheduler {
         fiber.identity.set(Some(Identity { serial, spawned_at, guard: (guard.start, guard.end) }));
         let file = spawned_at.file();
         fiber.label.set([serial, file.as_ptr().addr() as u64, file.len() as u64, spawned_at.line().into()]);
-        fiber.cancelled.set(false);
+        // In a group that has been stopped, only a fiber that is shielded can start one that is not cancelled.
+        fiber.cancelled.set(self.is_stopped.get() && with_running(|parent| parent.cancelled.get()) != Some(false));
+        fiber.is_root.set(true);
         fiber.unwinding.set(false);
-        fiber.redirected.set(0);
+        fiber.redirected.set(self.redirected);
         fiber.allowances.replace(Allowances::new());
         let body_then_exit = move || {
             body();
@@ -225,6 +240,19 @@ impl Scheduler {
         // scheduler is dropped.
         let chunk = unsafe { &*Rc::as_ptr(&(&*self.fibers.as_ptr())[id.index() / CHUNK]) };
         &chunk[id.index() % CHUNK]
+    }
+
+    /// Puts a new fiber out of reach of the group's stop, because whoever started it will end it.
+    pub(crate) fn exempt(&self, id: FiberId) {
+        self.fiber(id).is_root.set(false);
+        self.fiber(id).cancelled.set(false);
+    }
+
+    /// The living fibers that are in no scope, and not [exempt](Self::exempt).
+    pub(crate) fn roots(&self) -> Vec<FiberId> {
+        let chunks = self.fibers.borrow();
+        let living = chunks.iter().flat_map(|chunk| chunk.iter()).filter(|fiber| fiber.state() != State::Free);
+        living.filter(|fiber| fiber.is_root.get()).map(|fiber| fiber.id).collect()
     }
 
     /// How many fibers wait for a turn.
@@ -266,6 +294,7 @@ unsafe fn after_fork(outcome: Outcome) {
     if outcome == Outcome::Child {
         SCHEDULER.set(ptr::null());
         inherit_deadline();
+        inherit_locals();
         // SAFETY: the thread has no scheduler now, and never returns to that one's loop.
         unsafe { forget_running() };
     }

@@ -15,6 +15,8 @@ struct State<T> {
     receivers: usize,
     want_room: Waiters,
     want_value: Waiters,
+    /// Those that wait for a change and may then take nothing, so that waking one would not do.
+    watchers: Waiters,
 }
 
 /// The sending end of a [`channel`].
@@ -40,8 +42,8 @@ pub struct SendError<T> {
 #[track_caller]
 pub fn channel<T>(capacity: usize) -> (Sender<T>, Receiver<T>) {
     assert!(capacity > 0, "a channel's capacity must be at least 1");
-    let (want_room, want_value) = (Waiters::new(), Waiters::new());
-    let state = State { values: VecDeque::new(), capacity, senders: 1, receivers: 1, want_room, want_value };
+    let [want_room, want_value, watchers] = [const { Waiters::new() }; 3];
+    let state = State { values: VecDeque::new(), capacity, senders: 1, receivers: 1, want_room, want_value, watchers };
     let state = Arc::new(Mutex::new(state));
     (Sender(state.clone()), Receiver(state))
 }
@@ -52,9 +54,51 @@ fn closed() -> io::Error {
 
 /// Like [`Sender::send`], but yields only if it has to wait. C has no other way to send under a thread's lock.
 ///
-/// It is not a method, because every public method of a sender is part of `tollfree`'s API.
+/// This and the next few are not methods, because every public method of a channel is part of `tollfree`'s API.
 pub fn send_within_turn<T>(sender: &Sender<T>, value: T) -> Result<(), SendError<T>> {
     sender.add(value, true)
+}
+
+/// Whether a receive would return at once.
+pub fn has_value<T>(receiver: &Receiver<T>) -> bool {
+    lock(&receiver.0).can_receive()
+}
+
+/// Whether a send would return at once.
+pub fn has_room<T>(sender: &Sender<T>) -> bool {
+    lock(&sender.0).can_send()
+}
+
+/// Waits until [`has_value`], and takes nothing.
+pub fn await_value<T>(receiver: &Receiver<T>) -> io::Result<()> {
+    watch(&receiver.0, State::can_receive)
+}
+
+/// Waits until [`has_room`].
+pub fn await_room<T>(sender: &Sender<T>) -> io::Result<()> {
+    watch(&sender.0, State::can_send)
+}
+
+fn watch<T>(channel: &Mutex<State<T>>, is_ready: fn(&State<T>) -> bool) -> io::Result<()> {
+    let mut state = lock(channel);
+    while !is_ready(&state) {
+        let entry = state.watchers.join(1);
+        drop(state);
+        let outcome;
+        (state, outcome) = entry.wait(channel, |state| &mut state.watchers, WaitKind::Interruptible);
+        outcome?;
+    }
+    Ok(())
+}
+
+impl<T> State<T> {
+    fn can_receive(&self) -> bool {
+        !self.values.is_empty() || self.senders == 0
+    }
+
+    fn can_send(&self) -> bool {
+        self.values.len() < self.capacity || self.receivers == 0
+    }
 }
 
 impl<T> Sender<T> {
@@ -87,6 +131,7 @@ impl<T> Sender<T> {
             if state.values.len() < state.capacity {
                 state.values.push_back(value);
                 state.want_value.wake_one();
+                state.watchers.wake_all();
                 return Ok(());
             }
             if !may_wait {
@@ -132,6 +177,7 @@ impl<T> Receiver<T> {
         loop {
             if let Some(value) = state.values.pop_front() {
                 state.want_room.wake_one();
+                state.watchers.wake_all();
                 return Ok(value);
             }
             if state.senders == 0 {
@@ -169,6 +215,7 @@ impl<T> Drop for Sender<T> {
         state.senders -= 1;
         if state.senders == 0 {
             state.want_value.wake_all();
+            state.watchers.wake_all();
         }
     }
 }
@@ -179,6 +226,7 @@ impl<T> Drop for Receiver<T> {
         state.receivers -= 1;
         if state.receivers == 0 {
             state.want_room.wake_all();
+            state.watchers.wake_all();
             // Their destructors may wait, or use this channel, so they run after the unlock.
             let unread = mem::take(&mut state.values);
             drop(state);

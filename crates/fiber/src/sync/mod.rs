@@ -20,4 +20,4 @@ pub use condvar::Condvar;
 pub use counter::Counter;
 pub use flag::Flag;
 pub use locks::{Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard};
-pub use semaphore::Semaphore;
+pub use semaphore::{Permit, Semaphore};

@@ -1,5 +1,6 @@
 //! A fair counting semaphore, on which the locks are built too.
 
+use std::ops::Deref;
 use std::sync::Mutex;
 use std::{fmt, io};
 
@@ -80,5 +81,28 @@ impl fmt::Debug for Semaphore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let permits = lock(&self.0).permits;
         f.debug_struct("Semaphore").field("permits", &permits).finish()
+    }
+}
+
+/// One of a [`Semaphore`]'s permits, which goes back when this is dropped. `S` is a reference, an `Rc` or an `Arc`.
+#[derive(Debug)]
+#[must_use = "dropping the permit releases it"]
+pub struct Permit<S: Deref<Target = Semaphore>>(S);
+
+impl<S: Deref<Target = Semaphore>> Permit<S> {
+    /// Waits for a permit, as [`Semaphore::acquire`] does.
+    pub fn acquire(semaphore: S) -> io::Result<Self> {
+        semaphore.acquire().map(|()| Self(semaphore))
+    }
+
+    /// A permit, if one is free now.
+    pub fn try_acquire(semaphore: S) -> Option<Self> {
+        semaphore.try_acquire().then(|| Self(semaphore))
+    }
+}
+
+impl<S: Deref<Target = Semaphore>> Drop for Permit<S> {
+    fn drop(&mut self) {
+        self.0.release();
     }
 }

@@ -8,11 +8,13 @@
 
 mod descriptors;
 mod io;
+pub mod locks;
 mod opening;
 mod parking;
 mod processes;
 mod signals;
 mod sockets;
+mod stdio;
 mod syscall;
 pub mod unpatched;
 mod waits;
@@ -20,6 +22,8 @@ mod waits;
 pub const LISTS: &[&[crate::next::EntryPoint]] = &[
     descriptors::ENTRY_POINTS,
     io::ENTRY_POINTS,
+    locks::ENTRY_POINTS,
+    locks::VERSIONED,
     opening::ENTRY_POINTS,
     parking::ENTRY_POINTS,
     processes::ENTRY_POINTS,
@@ -27,6 +31,7 @@ pub const LISTS: &[&[crate::next::EntryPoint]] = &[
     signals::ENTRY_POINTS,
     signals::DETOURS,
     sockets::ENTRY_POINTS,
+    stdio::ENTRY_POINTS,
     syscall::ENTRY_POINTS,
     unpatched::ENTRY_POINTS,
     unpatched::SPAWNS,

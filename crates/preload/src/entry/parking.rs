@@ -2,11 +2,12 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use libc::{addrinfo, clockid_t, hostent, iovec, off_t, pthread_mutex_t, sockaddr, socklen_t, timespec};
-use tollfree_blocking::abi::MutexStep;
-use tollfree_blocking::abi::sets::NAMES;
+use libc::{
+    addrinfo, clockid_t, hostent, id_t, idtype_t, iovec, off_t, pid_t, rusage, siginfo_t, sockaddr, socklen_t, timespec,
+};
+use tollfree_blocking::abi::sets::{CHILDREN, NAMES};
 use tollfree_blocking::calls::waits::{sleep_for, sleep_on};
-use tollfree_blocking::calls::{files, mutexes, on_worker};
+use tollfree_blocking::calls::{children, files, on_worker};
 use tollfree_socket::buffers::vector;
 use tollfree_sys::clock::{MICRO, Nanos, SECOND};
 use tollfree_sys::errno::finish_int;
@@ -48,14 +49,17 @@ entries! {
     fn fsync(fd: c_int) -> c_int, parks files::elsewhere(fd, || next!());
     fn fdatasync(fd: c_int) -> c_int, parks files::elsewhere(fd, || next!());
 
-    fn pthread_mutex_lock(mutex: *mut pthread_mutex_t) -> c_int, parks mutexes::lock(MutexStep::Lock, mutex, || next!());
-    fn pthread_mutex_trylock(mutex: *mut pthread_mutex_t) -> c_int,
-        parks mutexes::lock(MutexStep::TryLock, mutex, || next!());
-    fn pthread_mutex_timedlock(mutex: *mut pthread_mutex_t, time: *const timespec) -> c_int,
-        parks mutexes::lock_until(mutex, libc::CLOCK_REALTIME, time, || next!());
-    fn pthread_mutex_clocklock(mutex: *mut pthread_mutex_t, clock: clockid_t, time: *const timespec) -> c_int,
-        parks mutexes::lock_until(mutex, clock, time, || next!());
-    fn pthread_mutex_unlock(mutex: *mut pthread_mutex_t) -> c_int, parks mutexes::before_unlock(mutex);
+    fn wait(status: *mut c_int) -> pid_t, parks children::wait(-1, 0, |options| waitpid::next(-1, status, options));
+    fn waitpid(process: pid_t, status: *mut c_int, options: c_int) -> pid_t,
+        parks children::wait(process, options, |options| next(process, status, options));
+    fn wait3(status: *mut c_int, options: c_int, usage: *mut rusage) -> pid_t,
+        parks children::wait(-1, options, |options| next(status, options, usage));
+    fn wait4(process: pid_t, status: *mut c_int, options: c_int, usage: *mut rusage) -> pid_t,
+        parks children::wait(process, options, |options| next(process, status, options, usage));
+    fn waitid(kind: idtype_t, id: id_t, record: *mut siginfo_t, options: c_int) -> c_int,
+        parks children::wait_id((kind, id), record, options, |record, options| next(kind, id, record, options));
+    fn system(command: Text) -> c_int, parks on_worker(CHILDREN, || next!());
+    fn pclose(stream: *mut c_void) -> c_int, parks on_worker(CHILDREN, || next!());
 
     fn getaddrinfo(node: Text, service: Text, hints: *const addrinfo, found: *mut *mut addrinfo) -> c_int,
         parks on_worker(NAMES, || next!());

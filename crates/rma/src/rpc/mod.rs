@@ -11,4 +11,4 @@ pub use client::{Call, Client};
 pub use extent::Extent;
 #[cfg(fuzzing)]
 pub use message::Message;
-pub use server::{Request, Server};
+pub use server::{Event, Request, Server};

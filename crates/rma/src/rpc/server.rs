@@ -6,8 +6,9 @@
 //! dropped goes to the client as an [`Overflow`].
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
 use std::io::{Error, Result};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
@@ -16,12 +17,14 @@ use tollfree_fiber::lock;
 use tollfree_rma_protocol::link::{Fault, Link};
 use tollfree_rma_protocol::overflow::{self, Overflow};
 use tollfree_rma_protocol::record::Frame;
+use tollfree_runtime::{source, wait_readable};
 use tollfree_shm::ring::{Consumer, Producer};
 
 use crate::acceptor::Acceptor;
 use crate::address::{Address, ServiceKind};
 use crate::debug::opaque_debug;
 use crate::error;
+use crate::event::{self, Departure};
 use crate::import::Import;
 use crate::peer::Peer;
 use crate::peer_table::{PeerEntry, PeerTable, Service, same_user};
@@ -49,24 +52,46 @@ pub struct Request {
     message: Message,
 }
 
-struct Callers;
+/// What a server that [watches its clients](Server::watch_clients) hears.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A client has called.
+    Called(Request),
+    /// A client that had called has gone. This comes once, after its last request.
+    Left(Peer, Departure),
+}
+
+#[derive(Default)]
+struct Callers {
+    /// Relaxed, like `Caller::is_known`: the table's lock orders each with the requests that it applies to.
+    is_watched: AtomicBool,
+}
 
 impl Service for Callers {
     type State = Caller;
-    type Leftover = Infallible;
+    type Leftover = (Peer, Departure);
 
     /// Requests that it sent before it left are still served.
     fn on_hang_up(
         &self,
         entry: &PeerEntry<Self>,
         consumer: &mut Consumer,
-        _: &mut VecDeque<Infallible>,
+        _: &mut VecDeque<Self::Leftover>,
     ) -> Option<Fault> {
         entry.link.unread(consumer).map_or_else(Some, |(unread, fault)| fault.filter(|_| unread.size() == 0))
     }
 
     fn backlog(&self, entry: &PeerEntry<Self>, consumer: &Consumer) -> usize {
         entry.link.unread_size(consumer) / Frame::LEAST
+    }
+
+    fn on_removed(entry: &PeerEntry<Self>, fault: Fault, left: &mut VecDeque<Self::Leftover>) {
+        if entry.state.is_known.load(Relaxed)
+            && let event::Event::Left(peer, departure) = event::Event::left(entry.peer, fault)
+        {
+            left.push_back((peer, departure));
+        }
     }
 
     fn close(entry: &PeerEntry<Self>) {
@@ -104,6 +129,8 @@ impl Service for Callers {
 struct Caller {
     outbox: Mutex<Outbox>,
     imports: Imports,
+    /// A server that watches its clients has taken a request of this one's.
+    is_known: AtomicBool,
 }
 
 #[derive(Default)]
@@ -155,13 +182,59 @@ impl Server {
 
     /// As [`bind`](Self::bind), with a rule such as [`Region::allow`](crate::Region::allow) takes.
     pub fn bind_with(name: &str, rule: impl Fn(&Peer) -> bool + Send + Sync + 'static) -> Result<Self> {
-        let peers = PeerTable::new(Callers, rule)?;
+        let peers = PeerTable::new(Callers::default(), rule)?;
         Ok(Self { acceptor: Some(Acceptor::named(&peers, Address::own(ServiceKind::Rpc, name)?)?), peers })
     }
 
     /// Waits for the next request. Only a deadline or cancellation makes it fail: a lost client is just dropped.
     pub fn receive(&self) -> Result<Request> {
-        self.peers.receive(|| self.peers.scan(|entry, consumer| self.take(entry, consumer))?.ok())
+        self.peers.receive(|| self.take_request())
+    }
+
+    /// As [`receive`](Self::receive), but returns `None` instead of waiting.
+    pub fn poll(&self) -> Result<Option<Request>> {
+        self.peers.wait_set.poll(&*self.peers, || self.take_request())
+    }
+
+    /// Makes it an [`Event`] when a client that calls from now on goes, however it ends.
+    ///
+    /// Take the events with [`wait_event`](Self::wait_event) or [`poll_event`](Self::poll_event). The calls that take
+    /// only requests discard the departures that they meet.
+    pub fn watch_clients(&self) {
+        self.peers.service.is_watched.store(true, Relaxed);
+    }
+
+    /// Waits for the next request or departure. Each goes to one taker.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` before [`watch_clients`](Self::watch_clients).
+    pub fn wait_event(&self) -> Result<Event> {
+        self.watched_peers()?.receive(|| self.take_event())
+    }
+
+    /// As [`wait_event`](Self::wait_event), but returns `None` instead of waiting.
+    pub fn poll_event(&self) -> Result<Option<Event>> {
+        self.peers.wait_set.poll(self.watched_peers()?, || self.take_event())
+    }
+
+    fn watched_peers(&self) -> Result<&PeerTable<Callers>> {
+        let is_watched = self.peers.service.is_watched.load(Relaxed);
+        is_watched
+            .then_some(&*self.peers)
+            .ok_or_else(|| error::invalid("the server has no events: watch its clients first"))
+    }
+
+    #[inline]
+    fn take_event(&self) -> Option<Event> {
+        let found = self.peers.scan(|entry, consumer| self.take(entry, consumer))?;
+        Some(found.map_or_else(|(peer, departure)| Event::Left(peer, departure), Event::Called))
+    }
+
+    #[inline]
+    fn take_request(&self) -> Option<Request> {
+        std::iter::from_fn(|| self.peers.scan(|entry, consumer| self.take(entry, consumer)))
+            .find_map(|found| found.ok())
     }
 
     #[inline]
@@ -175,9 +248,22 @@ impl Server {
             return Ok(None);
         }
         let Some(message) = Message::take(&entry.link, consumer)? else { return Ok(None) };
+        if self.peers.service.is_watched.load(Relaxed) {
+            entry.state.is_known.store(true, Relaxed);
+        }
         Ok(Some(Request { peers: self.peers.clone(), entry: entry.clone(), call: Some(message.frame.call), message }))
     }
 }
+
+/// For an event loop: the descriptor is readable whenever [`poll`](Server::poll) or [`poll_event`](Server::poll_event)
+/// may have something. Call that until it returns `None`, and never read the descriptor.
+impl AsFd for Server {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.peers.wait_set.expose_fd()
+    }
+}
+
+source!(for &Server => Result<Request>, |it| it.poll().transpose(), |it| wait_readable(it.as_fd(), None).map(drop));
 
 impl Drop for Server {
     fn drop(&mut self) {
@@ -201,6 +287,11 @@ impl Request {
     /// The client that it came from.
     pub fn client(&self) -> Peer {
         self.entry.peer
+    }
+
+    /// Whether its client is known to have gone, so that a reply would reach nobody.
+    pub fn is_abandoned(&self) -> bool {
+        self.entry.link.has_hung_up()
     }
 
     /// Reaches the bytes that `extent` stands for, with offsets that count from their start.

@@ -29,6 +29,10 @@ impl Client {
     /// No fiber may be running.
     #[inline]
     pub(super) unsafe fn idle(&self, last: Instant) -> Instant {
+        if self.is_private && tollfree_fiber::watches_signals() {
+            // An `io_uring_enter` that submits anything does not say that a signal has ended its wait.
+            self.backend.submit_and_wait(0, None);
+        }
         let in_flight = self.backend.in_flight();
         let target = self.wait.get().target(in_flight, || match self.backend.uring() {
             Some(_) => self.load.borrow_mut().target(last, in_flight),
@@ -77,7 +81,7 @@ impl Client {
                 remote.results.set(remote.results.get() + reaped);
                 over |= remote.missing(waited) == 0;
             }
-            if over || self.row.as_ref().is_some_and(ClientRow::has_changes) {
+            if over || self.is_signalled() || self.row.as_ref().is_some_and(ClientRow::has_changes) {
                 break;
             }
         }

@@ -15,11 +15,13 @@ use std::{io, iter, ptr, thread};
 use rustix::event::{EventfdFlags, eventfd};
 use tollfree_fiber::{self as fiber, Member, Scheduler, Turn};
 use tollfree_observe::trace::Kind;
+use tollfree_sys::fd::Owned;
 
 use crate::accept_queue::AcceptQueues;
 use crate::backend::Backend;
 use crate::client::pool_wait::PoolWait;
 use crate::counters::ClientCounts;
+use crate::deferred_closes;
 use crate::layout::{Layout, SharedPool};
 use crate::page::ClientRow;
 use crate::polled::Polled;
@@ -32,6 +34,9 @@ use crate::workers::Workers;
 const MAX_HOLD: Duration = Duration::from_micros(200);
 /// The clock is read after 1, 4, 16 and 64 turns, and then after every this many: it costs more than a turn.
 const MAX_STRIDE: usize = 64;
+
+/// A client with this many calls queued or fibers ready is busy enough for a close to join its batch.
+const BUSY: usize = 4;
 
 thread_local! {
     static CLIENT: Cell<*const Client> = const { Cell::new(ptr::null()) };
@@ -56,6 +61,10 @@ pub struct Client {
     pub counts: ClientCounts,
     pub row: Option<ClientRow>,
     pub accept_queues: Option<Arc<AcceptQueues>>,
+    /// It has listed a [close](deferred_closes) since its last batch.
+    has_closes: Cell<bool>,
+    /// It belongs to no group, and serves [one call at a time](crate::private) of a plain thread's.
+    pub is_private: bool,
     pub scheduler: Scheduler,
 }
 
@@ -63,8 +72,7 @@ impl Client {
     pub fn new(layout: &Layout, counts: ClientCounts) -> io::Result<Self> {
         let wake_fd = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         let backend = Backend::new(wake_fd.clone(), layout.try_uring, counts.clone())?;
-        let scheduler =
-            Scheduler::new(layout.stack_size, move || _ = rustix::io::write(&wake_fd, &1u64.to_ne_bytes()))?;
+        let scheduler = Scheduler::new(layout.stack_size, move || _ = rustix::io::write(&wake_fd, &1u64.to_ne_bytes()));
         let mut pools = Vec::new();
         let mut by_pool = Vec::new();
         for (shared, wait) in &layout.pools {
@@ -87,7 +95,21 @@ impl Client {
         let wait = Cell::new(layout.inline_wait);
         let group_spinner = RefCell::default();
         let accept_queues = layout.accept_queues.clone();
-        Ok(Self { backend, wait, load, group_spinner, pools, routes, counts, row: None, accept_queues, scheduler })
+        let (row, has_closes, is_private) = Default::default();
+        Ok(Self {
+            backend,
+            wait,
+            load,
+            group_spinner,
+            pools,
+            routes,
+            counts,
+            row,
+            accept_queues,
+            has_closes,
+            is_private,
+            scheduler,
+        })
     }
 
     /// Calls `f` with the calling fiber's client, or with `None` if the caller has to make its calls directly.
@@ -123,16 +145,28 @@ impl Client {
         if let Route::Workers(workers) = &self.routes[set as usize] { Some(workers) } else { None }
     }
 
-    pub fn blocking_workers(&self) -> &Workers {
-        self.workers_for(CallSet::Blocking).expect("every group has workers for closures")
+    /// The workers that take this set, or else those for closures.
+    pub fn nearest_workers(&self, set: CallSet) -> &Workers {
+        self.workers_for(set).or(self.workers_for(CallSet::Blocking)).expect("every group has workers for closures")
+    }
+
+    /// Adds the listed closes to the batch.
+    #[cold]
+    fn queue_closes(&self) {
+        let fds = deferred_closes::take();
+        match (self.workers_for(CallSet::Close), self.backend.uring()) {
+            (Some(workers), _) => workers.close(fds),
+            (_, Some(uring)) => fds.into_iter().for_each(|fd| uring.close(fd)),
+            _ => drop(fds),
+        }
     }
 
     /// Runs `main` as the first fiber, once `begin` has agreed, and returns when every fiber of the group has ended.
     ///
-    /// `begin` is told whether this client is able to start.
+    /// `begin` is told whether this client is able to start. One that is no `member` ends with its own fibers.
     pub fn run<T>(
         &self,
-        member: Member,
+        member: Option<Member>,
         begin: impl FnOnce(bool) -> bool,
         main: impl FnOnce() -> T,
     ) -> io::Result<Option<thread::Result<T>>> {
@@ -141,7 +175,7 @@ impl Client {
             // SAFETY: `drive` returns only when the fiber has ended, and `enter` aborts if it unwinds.
             let first = unsafe { fiber::spawn_unchecked(|| agreed.get().then(main)) };
             agreed.set(begin(first.is_ok()));
-            if agreed.get() {
+            if let Some(member) = member.filter(|_| agreed.get()) {
                 self.scheduler.join_group(member);
             }
             CLIENT.set(self);
@@ -173,6 +207,10 @@ impl Client {
             if let Some(row) = &self.row {
                 row.end_round(&self.scheduler, &self.counts, self.backend.uring().is_some());
             }
+            // The last round's closes need no batch of their own.
+            if self.has_closes.take() {
+                if self.scheduler.has_fibers() { self.queue_closes() } else { drop(deferred_closes::take()) }
+            }
             if self.scheduler.ready() > 0 {
                 self.pools.iter().for_each(|remote| remote.pool.flush());
                 self.backend.submit_and_wait(0, None);
@@ -189,10 +227,19 @@ impl Client {
                 // SAFETY: the caller's promise.
                 now = unsafe { self.idle(now) };
                 self.scheduler.tracer.note(Kind::Wake, 0);
+                if self.is_signalled() {
+                    fiber::cancel_roots();
+                }
             } else {
                 return;
             }
         }
+    }
+
+    /// Whether a signal is to end the call that a private client serves.
+    #[inline]
+    fn is_signalled(&self) -> bool {
+        self.is_private && fiber::signalled_at().is_some()
     }
 
     /// The wait mode of the back end, and then that of each remote pool.
@@ -292,6 +339,29 @@ pub fn flush() {
             client.backend.submit_and_wait(0, None);
         }
     });
+}
+
+/// Closes a connection: with the next batch if the caller's client is busy, and otherwise now.
+pub fn close_connection(socket: Owned) {
+    Client::with_current(|client| {
+        let Some(client) = client else { return };
+        let is_busy = |uring: &Uring| uring.queued() + client.scheduler.ready() >= BUSY;
+        let joins_batch = match client.routes[CallSet::Close as usize] {
+            Route::Inline => client.backend.uring().is_some_and(is_busy),
+            Route::Workers(_) => client.scheduler.ready() >= BUSY,
+            // Its thread could still be behind when the client ends.
+            Route::Polled(_) => false,
+        };
+        if joins_batch && deferred_closes::defer(socket) {
+            client.has_closes.set(true);
+            client.count_call(|| "close");
+        }
+    });
+}
+
+/// Whether the caller runs on a [private](crate::private) client.
+pub fn is_private() -> bool {
+    Client::with_current(|client| client.is_some_and(|client| client.is_private))
 }
 
 /// Has the calling fiber's client watched from now on.

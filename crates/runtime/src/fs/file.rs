@@ -7,6 +7,8 @@ use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
+use rustix::fs::{FlockOperation, flock};
+
 use crate::call::blocking;
 use crate::io::{self as calls, Locks, Position};
 use crate::{file_refs, owns_descriptor, reads_and_writes_by_reference};
@@ -59,13 +61,46 @@ impl File {
     }
 
     /// Waits until the contents and the metadata are on the disk.
+    ///
+    /// Those who sync this file or its clones at once share one sync, which begins after each of them has asked.
     pub fn sync_all(&self) -> io::Result<()> {
-        calls::sync(self.fd(), false, self.locks())
+        self.sync(true)
     }
 
-    /// Waits until the contents are on the disk.
+    /// Like [`sync_all`](Self::sync_all), for the contents alone.
     pub fn sync_data(&self) -> io::Result<()> {
-        calls::sync(self.fd(), true, self.locks())
+        self.sync(false)
+    }
+
+    fn sync(&self, with_metadata: bool) -> io::Result<()> {
+        self.handle.syncs().join(with_metadata, |with_metadata| calls::sync(self.fd(), !with_metadata, self.locks()))
+    }
+
+    /// Waits for sole hold of the file's `flock`. No event announces that, so it tries at intervals of up to 20 ms.
+    ///
+    /// The lock lasts until [`unlock`](Self::unlock), or until this and its clones are closed.
+    pub fn lock(&self) -> io::Result<()> {
+        calls::retry(|| flock(&self.handle, FlockOperation::NonBlockingLockExclusive))
+    }
+
+    /// Like [`lock`](Self::lock), for a hold that others may share.
+    pub fn lock_shared(&self) -> io::Result<()> {
+        calls::retry(|| flock(&self.handle, FlockOperation::NonBlockingLockShared))
+    }
+
+    /// Like [`lock`](Self::lock), but fails with `WouldBlock` instead of waiting.
+    pub fn try_lock(&self) -> io::Result<()> {
+        Ok(flock(&self.handle, FlockOperation::NonBlockingLockExclusive)?)
+    }
+
+    /// Like [`lock_shared`](Self::lock_shared), but fails with `WouldBlock` instead of waiting.
+    pub fn try_lock_shared(&self) -> io::Result<()> {
+        Ok(flock(&self.handle, FlockOperation::NonBlockingLockShared)?)
+    }
+
+    /// Gives the lock up.
+    pub fn unlock(&self) -> io::Result<()> {
+        Ok(flock(self.fd(), FlockOperation::Unlock)?)
     }
 
     /// Cuts the file, or extends it with zeroes.

@@ -6,29 +6,41 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, fs, io};
 
+use super::shared_sync::SharedSync;
+
 /// Lending the descriptor through `AsFd` or `AsRawFd` marks it as exposed, for good. The crate's own calls use `std`.
 pub struct Handle {
     pub std: fs::File,
-    /// Shared with clones, as a lock would be. Relaxed: it orders nothing.
-    is_exposed: Arc<AtomicBool>,
+    shared: Arc<Shared>,
+}
+
+/// What clones share, as they do the open file.
+struct Shared {
+    /// Relaxed: it orders nothing.
+    is_exposed: AtomicBool,
+    syncs: SharedSync,
 }
 
 impl Handle {
     pub fn new(std: fs::File, is_exposed: bool) -> Self {
-        Self { std, is_exposed: Arc::new(is_exposed.into()) }
+        Self { std, shared: Arc::new(Shared { is_exposed: is_exposed.into(), syncs: SharedSync::default() }) }
+    }
+
+    pub fn syncs(&self) -> &SharedSync {
+        &self.shared.syncs
     }
 
     pub fn is_exposed(&self) -> bool {
-        self.is_exposed.load(Relaxed)
+        self.shared.is_exposed.load(Relaxed)
     }
 
     pub fn expose(&self) -> &fs::File {
-        self.is_exposed.store(true, Relaxed);
+        self.shared.is_exposed.store(true, Relaxed);
         &self.std
     }
 
     pub fn try_clone(&self) -> io::Result<Self> {
-        Ok(Self { std: self.std.try_clone()?, is_exposed: self.is_exposed.clone() })
+        Ok(Self { std: self.std.try_clone()?, shared: self.shared.clone() })
     }
 }
 

@@ -1,9 +1,11 @@
-//! Files whose calls park the fiber. `tollfree::fs` re-exports all that is public here.
+//! Files whose calls park the fiber. `tollfree::fs` re-exports them.
 
 mod bulk;
 mod file;
 mod handle;
 mod options;
+mod paths;
+mod shared_sync;
 
 use std::io::{self, Read, Write};
 use std::path::Path;
@@ -12,6 +14,15 @@ pub use bulk::reader::Reader;
 pub use bulk::writer::Writer;
 pub use file::File;
 pub use options::OpenOptions;
+pub use paths::{
+    ReadDir, canonicalize, copy, create_dir, create_dir_all, exists, hard_link, metadata, read_dir, read_link,
+    remove_dir, remove_dir_all, remove_file, rename, set_permissions, symlink, symlink_metadata,
+};
+
+/// A file's descriptor for the library's own use, which does not count as lending it to the program.
+pub fn descriptor_of(file: &File) -> std::os::fd::BorrowedFd<'_> {
+    file.fd()
+}
 
 /// Reads a whole file.
 pub fn read(path: impl AsRef<Path>) -> io::Result<Vec<u8>> {

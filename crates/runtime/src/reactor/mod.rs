@@ -30,7 +30,7 @@ use tollfree_sys::events::{IN, RDHUP};
 use tollfree_sys::{Errno, Kernel, Linux, Result};
 
 use self::parked::Parked;
-use crate::client::others_ready;
+use crate::client::{is_private, others_ready};
 use crate::io::wait_readable;
 
 /// How long the pollers outlive the last wait. Starting them again costs two system calls.
@@ -127,7 +127,10 @@ fn poll_rings(set: Rc<OwnedFd>) {
     });
     let is_empty = || with_reactor(|reactor| reactor.parked.is_empty());
     loop {
-        if is_empty() {
+        if is_empty() && is_private() {
+            // A plain thread's call returns only when the pollers have ended.
+            break;
+        } else if is_empty() {
             let end = Instant::now() + LINGER;
             fiber::park(Some(end));
             if is_empty() && Instant::now() >= end {

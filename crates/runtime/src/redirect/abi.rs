@@ -7,13 +7,18 @@
 
 use std::ffi::{CStr, c_uint, c_void};
 use std::os::fd::RawFd;
+use std::sync::atomic::AtomicU32;
 
 use libc::{iovec, pollfd, pthread_mutex_t, sockaddr, socklen_t};
+use tollfree_fiber::host::{Host, Job};
 use tollfree_socket::WaitRequest;
 use tollfree_sys::clock::Nanos;
 
 /// The name of an `extern "C" fn() -> &'static Services`.
-pub const SYMBOL: &CStr = c"tollfree_host_v3";
+pub const SYMBOL: &CStr = c"tollfree_host_v4";
+
+/// The name of an `extern "C" fn(&'static Host)`, by which a client tells the C API whose fibers its thread runs.
+pub const HOST_SYMBOL: &CStr = c"tollfree_fibers_v1";
 
 /// The sets of calls that can be redirected, as bits.
 pub mod sets {
@@ -27,18 +32,12 @@ pub mod sets {
     pub const FILES: u32 = 8;
     /// Name look-ups.
     pub const NAMES: u32 = 16;
-}
-
-/// A function to be called once, with the pointer that comes with it.
-pub type Job = unsafe extern "C" fn(*mut c_void);
-
-/// Gives a closure the form of a job, for as long as `carry` runs.
-pub fn as_job(mut closure: &mut dyn FnMut(), carry: impl FnOnce(Job, *mut c_void)) {
-    unsafe extern "C" fn run(argument: *mut c_void) {
-        // SAFETY: this is `closure` below, whose owner is waiting.
-        unsafe { (*argument.cast::<&mut dyn FnMut()>())() }
-    }
-    carry(run, (&raw mut closure).cast());
+    /// stdio's reads and writes.
+    pub const STDIO: u32 = 32;
+    /// Waits for child processes.
+    pub const CHILDREN: u32 = 64;
+    /// Condition variables, semaphores, and mutexes that another thread holds.
+    pub const LOCKS: u32 = 128;
 }
 
 /// What the library does for a runtime.
@@ -108,4 +107,11 @@ pub struct Hooks {
     pub wait: extern "C" fn(&mut WaitRequest<'_>) -> isize,
     /// Runs a function on a worker thread, to its end.
     pub work: unsafe extern "C" fn(Job, *mut c_void),
+    /// Waits on a futex while it has this value. The flag says that processes share it. It may return early, and does at
+    /// the deadline.
+    pub futex: unsafe extern "C" fn(*const AtomicU32, u32, bool, Nanos) -> isize,
+    /// Runs a function on the calling fiber, out of reach of its cancellation and its deadline.
+    pub shielded: unsafe extern "C" fn(Job, *mut c_void),
+    /// The runtime's fibers.
+    pub fibers: &'static Host,
 }

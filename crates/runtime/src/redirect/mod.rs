@@ -8,3 +8,4 @@ mod hooks;
 mod scope;
 
 pub use scope::{Redirected, Sets, redirect, take_over};
+pub(crate) use scope::{is_library_loaded, set_up};

@@ -18,6 +18,6 @@ mod unix;
 
 pub use address::ToSocketAddrs;
 pub use promotion::set_promotion;
-pub use tcp::{TcpListener, TcpStream};
+pub use tcp::{TcpListener, TcpSocket, TcpStream};
 pub use udp::UdpSocket;
-pub use unix::{UnixListener, UnixStream};
+pub use unix::{UCred, UnixListener, UnixStream};

@@ -3,17 +3,26 @@
 //! io_uring ignores the kernel's time-outs, so they are kept here. They are taken from the kernel when a socket is
 //! adopted, and given back when it is converted to something else.
 
-use std::io;
-use std::os::fd::AsFd;
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::net::sockopt::{self, Timeout};
+use tollfree_fiber::sync::Mutex;
+use tollfree_runtime::fs::{File, descriptor_of};
+use tollfree_runtime::io as calls;
 
-/// A socket's time-outs in nanoseconds, or zero for none. Its clones share them.
+use super::mapped::Mapped;
+
+/// How much of a file a promoted stream copies in one call.
+const FILE_PART: usize = 64 << 10;
+
+/// A socket's time-outs in nanoseconds, or zero for none, and its turn to send a file. Its clones share them.
 #[derive(Clone, Default)]
-pub struct Timeouts(Arc<[AtomicU64; 2]>);
+pub struct Timeouts(Arc<([AtomicU64; 2], Mutex<()>)>);
 
 impl Timeouts {
     pub fn taken_from(socket: impl AsFd) -> Self {
@@ -34,7 +43,7 @@ impl Timeouts {
 
     #[inline]
     fn cell(&self, direction: Timeout) -> &AtomicU64 {
-        &self.0[usize::from(direction == Timeout::Send)]
+        &self.0.0[usize::from(direction == Timeout::Send)]
     }
 
     #[inline]
@@ -63,6 +72,32 @@ impl Timeouts {
     pub fn write(&self) -> Option<Instant> {
         self.get(Timeout::Send).and_then(|timeout| Instant::now().checked_add(timeout))
     }
+}
+
+/// A stream's `send_file`.
+pub fn send_file<S: AsFd + Into<OwnedFd>>(
+    (socket, timeouts): (&Mapped<S>, &Timeouts),
+    file: &File,
+    offset: u64,
+    length: usize,
+) -> io::Result<usize> {
+    let until = timeouts.write();
+    if socket.is_promoted() {
+        let mut part = vec![0; length.min(FILE_PART)];
+        let count = file.read_at(&mut part, offset)?;
+        return if count == 0 { Ok(0) } else { socket.write(&[IoSlice::new(&part[..count])], until) };
+    }
+    socket.write_through_kernel(|| {
+        loop {
+            let turn = timeouts.0.1.lock();
+            let sent = calls::try_send_file(socket.fd(), descriptor_of(file), offset, length);
+            drop(turn);
+            let is_full = sent.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+            if !is_full || !calls::wait_writable(socket.fd(), until)? {
+                return sent;
+            }
+        }
+    })
 }
 
 /// Implements what goes with the fields `std` and `timeouts`.
@@ -102,7 +137,33 @@ macro_rules! socket {
             pub fn take_error(&self) -> io::Result<Option<io::Error>> {
                 self.std.take_error()
             }
+
+            /// Sets `SO_SNDBUF`, which the kernel doubles.
+            pub fn set_send_buffer_size(&self, size: usize) -> io::Result<()> {
+                self.std.set_send_buffer_size(size)
+            }
+
+            /// `SO_SNDBUF`.
+            pub fn send_buffer_size(&self) -> io::Result<usize> {
+                Ok(rustix::net::sockopt::socket_send_buffer_size(self.std.fd())?)
+            }
+
+            /// Sets `SO_RCVBUF`, which the kernel doubles.
+            pub fn set_recv_buffer_size(&self, size: usize) -> io::Result<()> {
+                Ok(rustix::net::sockopt::set_socket_recv_buffer_size(self.std.fd(), size)?)
+            }
+
+            /// `SO_RCVBUF`.
+            pub fn recv_buffer_size(&self) -> io::Result<usize> {
+                Ok(rustix::net::sockopt::socket_recv_buffer_size(self.std.fd())?)
+            }
         }
+
+        tollfree_runtime::source!(
+            for &$type => (),
+            |it| it.std.is_readable(false).is_ok_and(|is_readable| is_readable).then_some(()),
+            |it| it.std.is_readable(true).map(drop)
+        );
 
         impl From<$std> for $type {
             fn from(std: $std) -> Self {
@@ -127,6 +188,18 @@ macro_rules! stream {
             /// Receives without removing the data from the socket.
             pub fn peek(&self, buffer: &mut [u8]) -> io::Result<usize> {
                 self.std.read(buffer, rustix::net::RecvFlags::PEEK, self.timeouts.read())
+            }
+
+            /// Sends up to `length` bytes of a file from `offset`, and returns their number, which is 0 at the file's end.
+            ///
+            /// The kernel sends them with no copy, and a promoted stream copies them to its ring. The file's position stays.
+            pub fn send_file(
+                &self,
+                file: &tollfree_runtime::fs::File,
+                offset: u64,
+                length: usize,
+            ) -> io::Result<usize> {
+                super::socket::send_file((&self.std, &self.timeouts), file, offset, length)
             }
         }
 
@@ -168,7 +241,18 @@ macro_rules! stream {
 /// Implements what goes with the field `std` of a listener.
 macro_rules! listener {
     ($type:ident, $std:ty, $stream:ty) => {
+        tollfree_runtime::source!(
+            for &$type => io::Result<($stream, SocketAddr)>,
+            |it| Some(calls::try_accept(it.std.as_fd())?.and_then($type::welcome)),
+            |it| calls::wait_for_any_kind(it.std.as_fd(), rustix::event::PollFlags::IN, None).map(drop)
+        );
+
         impl $type {
+            /// Waits for a connection.
+            pub fn accept(&self) -> io::Result<($stream, SocketAddr)> {
+                calls::accept(self.std.as_fd()).and_then(Self::welcome)
+            }
+
             /// Accepts connections without end.
             pub fn incoming(&self) -> impl Iterator<Item = io::Result<$stream>> + '_ {
                 std::iter::repeat_with(|| self.accept().map(|(stream, _)| stream))

@@ -154,7 +154,8 @@ impl DirectQueue {
         let requests = self.requests.1.clone();
         if tollfree_fiber::may_switch() {
             // A fiber for one request only, since one that waited for more would keep its group from ending.
-            let started = tollfree_fiber::spawn(move || requests.try_recv().into_iter().for_each(Request::run)).is_ok();
+            let started =
+                tollfree_fiber::spawn_internal(move || requests.try_recv().into_iter().for_each(Request::run)).is_ok();
             // The device must start now: the caller may compute for a long time before it next waits.
             tollfree_fiber::yield_now();
             crate::client::flush();

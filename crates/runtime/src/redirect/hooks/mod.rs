@@ -7,12 +7,14 @@ use std::cell::Cell;
 use std::ffi::{c_uint, c_void};
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsRawFd, IntoRawFd, RawFd};
-use std::rc::Rc;
+use std::sync::atomic::AtomicU32;
+use std::time::{Duration, Instant};
 use std::{ptr, slice};
 
 use libc::{iovec, pollfd, sockaddr, socklen_t};
 use rustix::event::PollFlags;
 use tollfree_fiber as fiber;
+use tollfree_fiber::host::{Host, Job};
 use tollfree_socket::WaitRequest;
 use tollfree_sys::Errno;
 use tollfree_sys::clock::Nanos;
@@ -21,9 +23,26 @@ use tollfree_sys::fd::borrow;
 use self::closing::{parked_on, waiting_for};
 use crate::io::{self as calls, Locks, Position};
 use crate::reactor::{self, instant};
-use crate::redirect::abi::{Hooks, Job, MutexStep, Transfer};
+use crate::redirect::abi::{Hooks, MutexStep, Transfer};
+use crate::sources::first_of;
 
-pub static HOOKS: Hooks = Hooks { sets: redirected, before_close, closes, mutex, transfer, accept, ready, wait, work };
+/// The hooks of a runtime with these fibers.
+pub const fn hooks(fibers: &'static Host) -> Hooks {
+    Hooks {
+        sets: redirected,
+        before_close,
+        closes,
+        mutex,
+        transfer,
+        accept,
+        ready,
+        wait,
+        work,
+        futex,
+        shielded,
+        fibers,
+    }
+}
 
 /// Runs a hook. Siblings share the thread's `errno`, and the runtime's own calls must not be redirected in their turn.
 #[inline]
@@ -118,58 +137,57 @@ unsafe extern "C" fn ready(entries: *const pollfd, count: usize, deadline: Nanos
     hook(|| {
         let (until, open) = (instant(deadline), || entries.iter().copied().filter(|entry| entry.fd >= 0));
         let any = match open().next() {
-            None if until.is_some_and(|until| until <= std::time::Instant::now()) => {
+            None if until.is_some_and(|until| until <= Instant::now()) => {
                 // A loop of very short sleeps is a wait for a sibling.
                 fiber::yield_now();
                 fiber::interrupted().map(|()| false)?
             }
             Some(entry) if open().nth(1).is_none() => wait(entry, until)?,
+            None => fiber::sleep(until.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now())))
+                .map(|()| false)?,
             // A fiber for each entry puts all their calls in one batch.
-            _ => first_of(open().map(|entry| move || drop(wait(entry, None))), until)?,
+            Some(_) => {
+                let any = &Cell::new(false);
+                let note = |outcome: io::Result<bool>| {
+                    if outcome.as_ref().is_err_and(calls::is_interrupt) {
+                        return outcome.map(drop);
+                    }
+                    any.set(any.get() || outcome.unwrap_or(true));
+                    Ok(())
+                };
+                first_of(open().map(|entry| move || note(wait(entry, until)))).map(|()| any.get())?
+            }
         };
         if any { Ok(0) } else { Err(Errno::AGAIN.into()) }
     })
-}
-
-/// Runs waits side by side until one ends. Returns false if `until` comes first.
-fn first_of(
-    waits: impl Iterator<Item = impl FnOnce() + 'static>,
-    until: Option<std::time::Instant>,
-) -> io::Result<bool> {
-    let (caller, over, mut waiting) = (fiber::current_id(), Rc::new(Cell::new(false)), Vec::new());
-    let run = || {
-        for wait in waits {
-            let over = over.clone();
-            waiting.push(fiber::spawn(move || {
-                wait();
-                over.set(true);
-                if let Some(caller) = caller {
-                    fiber::wake(caller);
-                }
-            })?);
-        }
-        while !over.get() && until.is_none_or(|until| std::time::Instant::now() < until) {
-            fiber::interrupted()?;
-            fiber::park(fiber::earlier(until, fiber::deadline()));
-        }
-        Ok(over.get())
-    };
-    let outcome = run();
-    // Their calls must be over before the caller can close a descriptor.
-    waiting.iter().for_each(fiber::JoinHandle::cancel);
-    waiting.into_iter().for_each(|wait| drop(wait.join()));
-    outcome
 }
 
 extern "C" fn wait(request: &mut WaitRequest<'_>) -> isize {
     hook(|| waiting_for(request.socket, || Ok(reactor::wait(request).map(|()| 0)?)))
 }
 
-unsafe extern "C" fn work(function: Job, argument: *mut c_void) {
+pub unsafe extern "C" fn work(function: Job, argument: *mut c_void) {
     let argument = argument as usize;
     hook(|| {
         // SAFETY: the caller answers for the function, and is parked until it has returned.
         crate::call::blocking(move || unsafe { function(argument as *mut c_void) });
         Ok(0)
     });
+}
+
+unsafe extern "C" fn futex(word: *const AtomicU32, expected: u32, is_shared: bool, deadline: Nanos) -> isize {
+    // SAFETY: the word is part of the object that the program's call waits for.
+    hook(|| crate::futex::wait(unsafe { &*word }, expected, is_shared, instant(deadline)).map(|()| 0))
+}
+
+unsafe extern "C" fn shielded(function: Job, argument: *mut c_void) {
+    // SAFETY: the caller answers for the function.
+    fiber::shielded(|| unsafe { function(argument) });
+}
+
+/// [`Host::ready`].
+pub unsafe extern "C" fn ready_for_guest(fd: RawFd, events: u16, deadline: Nanos) -> isize {
+    // SAFETY: the caller keeps the descriptor open.
+    let (fd, events) = (unsafe { borrow(fd) }, PollFlags::from_bits_retain(events));
+    hook(|| calls::wait_for_any_kind(fd, events, instant(deadline)).map(usize::from))
 }

@@ -19,6 +19,7 @@ use slab::Slab;
 use tollfree_fiber::lock;
 use tollfree_observe::trace::{self, ThreadRing};
 use tollfree_observe::{Reason, own};
+use tollfree_runtime::deferred_closes;
 use tollfree_socket::doorbell::{Doorbell, Name};
 use tollfree_socket::handshake::InternalFds;
 use tollfree_socket::relay::{self, show_reset};
@@ -63,14 +64,19 @@ pub fn publish() {
     drop(streams());
 }
 
-fn streams() -> MutexGuard<'static, Slab<Weak<Stream>>> {
+pub fn watch_forks() {
     fork::register_with_libc(Stage::Streams, &Handlers { before: before_fork, after: after_fork });
+}
+
+fn streams() -> MutexGuard<'static, Slab<Weak<Stream>>> {
+    watch_forks();
     let streams = lock(&STREAMS);
     tollfree_runtime::counters_page();
     streams
 }
 
 fn before_fork() {
+    deferred_closes::before_fork();
     FORKS.fetch_add(1, SeqCst);
     let mut streams: Vec<_> = lock(&STREAMS).iter().filter_map(|(_, stream)| stream.upgrade()).collect();
     // Dropping a stream may take that lock.
@@ -110,7 +116,10 @@ fn await_resends(streams: &[&Stream]) {
     }
 }
 
-fn after_fork(_: Outcome) {
+fn after_fork(outcome: Outcome) {
+    if outcome == Outcome::Child {
+        deferred_closes::in_child();
+    }
     FORKS.fetch_add(1, SeqCst);
     let _ = HELD.try_with(RefCell::take);
 }

@@ -11,9 +11,11 @@ use std::time::Instant;
 
 use libc::pollfd;
 use tollfree_fiber as fiber;
+use tollfree_runtime::io::{self as calls, Control};
 use tollfree_runtime::reactor::{self, THREAD, instant};
-use tollfree_socket::buffers::{Message, Source, Vectors};
-use tollfree_socket::{Caller, Direction, Signals, ThreadState, WaitRequest, recv, send};
+use tollfree_socket::buffers::{Message, Source, Vectors, vector};
+use tollfree_socket::recv::Received;
+use tollfree_socket::{Caller, Direction, Guard, Signals, ThreadState, WaitRequest, recv, send};
 use tollfree_sys::clock::{NEVER, Nanos};
 use tollfree_sys::{Errno, Kernel, Result, events, fd};
 
@@ -61,6 +63,51 @@ pub fn write(
             _ => send::send(call, &source, 0, direct, |_, _, _| direct()),
         }
     })
+}
+
+pub fn write_through_kernel(target: Target<'_>, direct: impl Fn() -> io::Result<usize>) -> io::Result<usize> {
+    Call::run(target, Direction::Out, None, |call| send::send_through_kernel(call, 0, || call.keep_error(direct())))
+}
+
+pub fn read_with_control(
+    target: Target<'_>,
+    buffer: &mut [u8],
+    control: &mut Control,
+    until: Option<Instant>,
+) -> io::Result<usize> {
+    let (buffer, control, flags) = (&raw mut *buffer, &raw mut *control, libc::MSG_CMSG_CLOEXEC);
+    let part = vector(buffer.cast(), buffer.len());
+    target.0.before_blocking_read(target.1);
+    // SAFETY: both buffers are borrowed for the call, and the sink is not used once `direct` has them.
+    Call::run(target, Direction::In, until, |call| unsafe {
+        let mut sink = Message::new(&part, 1, flags, (*control).room()).ok_or(Errno::INVAL)?;
+        let direct = || call.keep_error(calls::recv_with_control(target.1, &mut *buffer, &mut *control, until));
+        let received = recv::recv(call, &mut sink, flags, direct);
+        if matches!(received, Received::Emulated(_)) {
+            ((*control).length, (*control).is_truncated) = (sink.control_length, sink.control_truncated);
+        }
+        received.result()
+    })
+}
+
+/// Peeks at a byte. `in_kernel` answers in place of the kernel's own peek, which would take the socket's error.
+pub fn is_readable(
+    target: Target<'_>,
+    may_wait: bool,
+    in_kernel: impl FnOnce() -> io::Result<bool>,
+) -> io::Result<bool> {
+    let (wait, until) = if may_wait { (0, None) } else { (libc::MSG_DONTWAIT, Some(Instant::now())) };
+    let direct = |_: &mut [IoSliceMut<'_>]| if in_kernel()? { Ok(1) } else { Err(Errno::AGAIN.into()) };
+    match read(target, &mut [IoSliceMut::new(&mut [0])], libc::MSG_PEEK | wait, until, direct) {
+        Ok(_) => Ok(true),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
+        Err(error) if calls::is_interrupt(&error) => Err(error),
+        Err(error) => {
+            // It is the next read's.
+            target.0.lock(target.1).connection().defer(Errno::from_io_error(&error).unwrap_or(Errno::IO));
+            Ok(true)
+        }
+    }
 }
 
 struct Call<'a> {

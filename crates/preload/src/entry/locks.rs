@@ -1,0 +1,113 @@
+//! Mutexes, condition variables and semaphores, which are wrapped only so that a fiber can park on them.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::mem::transmute;
+use std::ptr::null;
+
+use libc::{CLOCK_REALTIME, clockid_t, pthread_cond_t, pthread_mutex_t, sem_t, timespec};
+use tollfree_blocking::calls::mutexes::TimedLock;
+use tollfree_blocking::calls::{self, Limit, conditions, mutexes, semaphores};
+
+use crate::next::{EntryPoint, Next, Reach};
+
+type Mutex = *mut pthread_mutex_t;
+type Variable = *mut pthread_cond_t;
+type Time = *const timespec;
+
+unsafe fn timed() -> TimedLock {
+    transmute::<*mut c_void, TimedLock>(pthread_mutex_timedlock::NEXT.address())
+}
+
+/// C11's types are pthread's under other names, and its results are `thrd_success`, `_busy`, `_error` and `_timedout`.
+fn as_c11(outcome: c_int) -> c_int {
+    match outcome {
+        0 => 0,
+        libc::EBUSY => 1,
+        libc::ETIMEDOUT => 4,
+        _ => 2,
+    }
+}
+
+entries! {
+    fn pthread_mutex_lock(mutex: Mutex) -> c_int, parks mutexes::lock(mutex, timed(), || next!());
+    fn pthread_mutex_trylock(mutex: Mutex) -> c_int, parks mutexes::try_lock(mutex, || next!());
+    fn pthread_mutex_timedlock(mutex: Mutex, time: Time) -> c_int,
+        parks mutexes::lock_until(mutex, (CLOCK_REALTIME, time), timed(), || next!());
+    fn pthread_mutex_clocklock(mutex: Mutex, clock: clockid_t, time: Time) -> c_int,
+        parks mutexes::lock_until(mutex, (clock, time), timed(), || next!());
+    fn pthread_mutex_unlock(mutex: Mutex) -> c_int, parks mutexes::before_unlock(mutex);
+    fn pthread_cond_clockwait(variable: Variable, mutex: Mutex, clock: clockid_t, time: Time) -> c_int,
+        parks conditions::wait(variable, mutex, || Limit::at(clock, time));
+
+    fn sem_wait(semaphore: *mut sem_t) -> c_int, parks semaphores::wait(semaphore, Some(Limit::NONE));
+    fn sem_timedwait(semaphore: *mut sem_t, time: Time) -> c_int,
+        parks semaphores::wait(semaphore, Limit::at(CLOCK_REALTIME, time));
+    fn sem_clockwait(semaphore: *mut sem_t, clock: clockid_t, time: Time) -> c_int,
+        parks semaphores::wait(semaphore, Limit::at(clock, time));
+
+    fn mtx_lock(mutex: Mutex) -> c_int, parks Some(as_c11(pthread_mutex_lock::real(mutex)));
+    fn mtx_trylock(mutex: Mutex) -> c_int, parks Some(as_c11(pthread_mutex_trylock::real(mutex)));
+    fn mtx_timedlock(mutex: Mutex, time: Time) -> c_int, parks Some(as_c11(pthread_mutex_timedlock::real(mutex, time)));
+    fn mtx_unlock(mutex: Mutex) -> c_int, parks mutexes::before_unlock(mutex);
+    fn cnd_wait(variable: Variable, mutex: Mutex) -> c_int,
+        parks conditions::wait(variable, mutex, || Some(Limit::NONE)).map(as_c11);
+    fn cnd_timedwait(variable: Variable, mutex: Mutex, time: Time) -> c_int,
+        parks conditions::wait(variable, mutex, || Limit::at(CLOCK_REALTIME, time)).map(as_c11);
+    fn cnd_signal(variable: Variable) -> c_int, else wake_fibers(variable, false);
+    fn cnd_broadcast(variable: Variable) -> c_int, else wake_fibers(variable, true);
+}
+
+#[inline(always)]
+unsafe fn wake_fibers(variable: Variable, wakes_all: bool) {
+    if conditions::has_waiters() {
+        conditions::wake_redirected(variable, wakes_all);
+    }
+}
+
+const VERSION: &CStr = c"GLIBC_2.3.2";
+
+/// Defines the current version of functions that libc has an older one of. The library that links this crate gives them
+/// that version. Each goes on to libc unless its body gives a result.
+macro_rules! versioned {
+    ($($next:ident: fn $name:ident($($argument:ident: $kind:ty),*) $body:block)*) => {
+        $(
+            static $next: Next = Next::versioned(concat!(stringify!($name), "\0"), VERSION);
+
+            /// Stands in for libc's function.
+            ///
+            /// # Safety
+            ///
+            /// As for that function.
+            pub unsafe extern "C-unwind" fn $name($($argument: $kind),*) -> c_int {
+                type Function = unsafe extern "C-unwind" fn($($kind),*) -> c_int;
+                $body.unwrap_or_else(|| transmute::<*mut c_void, Function>($next.address())($($argument),*))
+            }
+        )*
+
+        pub const VERSIONED: &[EntryPoint] = &[$(EntryPoint::new(&$next, Reach::Exported, null())),*];
+    };
+}
+
+#[inline(never)]
+unsafe fn wait_redirected(variable: Variable, mutex: Mutex, time: Option<Time>) -> Option<c_int> {
+    conditions::wait(variable, mutex, || {
+        time.map_or(Some(Limit::NONE), |time| Limit::at(conditions::clock_of(variable), time))
+    })
+}
+
+versioned! {
+    WAIT: fn pthread_cond_wait(variable: Variable, mutex: Mutex) {
+        if calls::is_possible() { wait_redirected(variable, mutex, None) } else { None }
+    }
+    TIMEDWAIT: fn pthread_cond_timedwait(variable: Variable, mutex: Mutex, time: Time) {
+        if calls::is_possible() { wait_redirected(variable, mutex, Some(time)) } else { None }
+    }
+    SIGNAL: fn pthread_cond_signal(variable: Variable) {
+        wake_fibers(variable, false);
+        None
+    }
+    BROADCAST: fn pthread_cond_broadcast(variable: Variable) {
+        wake_fibers(variable, true);
+        None
+    }
+}
