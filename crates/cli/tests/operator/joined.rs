@@ -2,18 +2,19 @@
 
 #![allow(unsafe_code)] // It runs groups.
 
-use std::io::{Read, Write};
-use std::process::Command;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Command, Stdio};
 use std::rc::Rc;
 use std::time::Duration;
-use std::{env, net, thread};
+use std::{env, fs, net, thread};
 
+use rustix::process::{Pid, Signal, kill_process};
 use tollfree::net::TcpStream;
 use tollfree::{Group, Sets, spawn};
 use tollfree_observe::{Connection, Snapshot};
 
 use crate::scene::{listening, python, talker, tollfree};
-use crate::support::{Process, free_port, launched, needs, plain};
+use crate::support::{Process, Scratch, TOLLFREE, free_port, launched, needs, plain};
 
 /// Runs `fibers` in a copy of this program, started in the given way, against a launched echo server.
 ///
@@ -71,11 +72,7 @@ fn a_stream_is_promoted_switched_and_told_of_its_peers_death(address: &str, serv
     }
     let reader = spawn(move || (&*stream).read(&mut [0])).unwrap();
     tollfree::sleep(Duration::from_millis(50)).unwrap();
-    rustix::process::kill_process(
-        rustix::process::Pid::from_raw(server as i32).unwrap(),
-        rustix::process::Signal::KILL,
-    )
-    .unwrap();
+    kill_process(Pid::from_raw(server as i32).unwrap(), Signal::KILL).unwrap();
     assert_eq!(reader.join().unwrap().unwrap(), 0);
 }
 
@@ -89,6 +86,33 @@ fn a_plain_program_of_fibers_promotes_its_streams() {
 fn so_does_one_that_is_launched() {
     // SAFETY: no fiber uses a thread-local or a lock.
     unsafe { against_a_launched_server(launched, a_stream_is_promoted_switched_and_told_of_its_peers_death) };
+}
+
+#[test]
+fn a_tap_captures_a_promoted_stream_and_one_that_is_the_kernels() {
+    let fibers = |address: &str, _| {
+        let (files, promoted) = (Scratch::new(), TcpStream::connect(address).unwrap());
+        let adopted = TcpStream::from(net::TcpStream::connect(address).unwrap());
+        await_route(true, || exchange(&promoted, 200));
+        // A `Process` would fork, which sends every stream to the kernel.
+        let mut tap = plain(TOLLFREE);
+        tap.args(["tap", &std::process::id().to_string(), "--alone", "-w"]).arg(files.path("capture"));
+        let mut tap = tap.stderr(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(tap.stderr.take().unwrap()).lines().map(Result::unwrap);
+        assert!(lines.next().unwrap().contains("tapping"));
+        for (mut stream, word) in [(&promoted, b"by the ring"), (&adopted, b"by a socket")] {
+            stream.write_all(word).and_then(|()| stream.peek(&mut [0])).unwrap();
+            stream.read_exact(&mut [0; 11]).unwrap();
+        }
+        kill_process(Pid::from_child(&tap), Signal::INT).unwrap();
+        assert_eq!(lines.next().unwrap(), "tollfree: captured 44 bytes of 2 connections, with no gap");
+        assert!(tap.wait().unwrap().success());
+        let capture = String::from_utf8_lossy(&fs::read(files.path("capture")).unwrap()).into_owned();
+        assert_eq!(["by the ring", "by a socket"].map(|word| capture.matches(word).count()), [2, 2]);
+        await_route(true, || exchange(&promoted, 200));
+    };
+    // SAFETY: no fiber uses a thread-local or a lock.
+    unsafe { against_a_launched_server(plain, fibers) };
 }
 
 #[test]

@@ -4,6 +4,7 @@
 //! system calls, so the preloaded library never learns of it, and it has one owner even under `tollfree run`.
 
 mod stream;
+mod tap;
 mod transfer;
 
 use std::fmt;
@@ -124,18 +125,22 @@ impl<S: AsFd + Into<OwnedFd>> Mapped<S> {
     pub fn read(&self, buffer: &mut [u8], flags: RecvFlags, until: Option<Instant>) -> io::Result<usize> {
         let direct = |buffers: &mut [IoSliceMut<'_>]| calls::recv(self.fd(), &mut buffers[0], flags, until);
         let buffers = &mut [IoSliceMut::new(buffer)];
-        match self.active() {
+        let target = self.active();
+        let result = match target {
             Some(target) => transfer::read(target, buffers, flags.bits() as i32, until, direct),
             None => direct(buffers),
-        }
+        };
+        if flags.contains(RecvFlags::PEEK) { result } else { tap::show(&**self, target, false, buffers, result) }
     }
 
     pub fn read_vectored(&self, buffers: &mut [IoSliceMut<'_>], until: Option<Instant>) -> io::Result<usize> {
         let direct = |buffers: &mut [IoSliceMut<'_>]| calls::recv_vectored(self.fd(), buffers, until);
-        match self.active() {
+        let target = self.active();
+        let result = match target {
             Some(target) => transfer::read(target, buffers, 0, until, direct),
             None => direct(buffers),
-        }
+        };
+        tap::show(&**self, target, false, buffers, result)
     }
 
     #[inline]
@@ -144,10 +149,12 @@ impl<S: AsFd + Into<OwnedFd>> Mapped<S> {
             [buffer] => calls::send(self.fd(), buffer, until),
             _ => calls::send_vectored(self.fd(), buffers, until),
         };
-        match self.active() {
+        let target = self.active();
+        let result = match target {
             Some(target) => transfer::write(target, buffers, until, direct),
             None => direct(),
-        }
+        };
+        tap::show(&**self, target, true, buffers, result)
     }
 
     /// Whether a read would return at once. If `may_wait`, this waits until it would. It takes nothing.
@@ -161,10 +168,12 @@ impl<S: AsFd + Into<OwnedFd>> Mapped<S> {
 
     pub fn read_with_fds(&self, buffer: &mut [u8], until: Option<Instant>) -> io::Result<(usize, Vec<OwnedFd>)> {
         let mut control = Control::default();
-        let count = match self.active() {
+        let target = self.active();
+        let result = match target {
             Some(target) => transfer::read_with_control(target, buffer, &mut control, until),
             None => calls::recv_with_control(self.fd(), buffer, &mut control, until),
-        }?;
+        };
+        let count = tap::show(&**self, target, false, &[buffer], result)?;
         let is_truncated = control.is_truncated;
         #[allow(unsafe_code)] // The numbers are the kernel's.
         // SAFETY: the read has just filled it.

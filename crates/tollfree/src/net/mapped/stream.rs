@@ -258,6 +258,11 @@ impl Stream {
         Locked { stream: self, state }
     }
 
+    /// How many bytes its row has counted in one direction.
+    pub fn position(&self, is_write: bool) -> Option<u64> {
+        self.lock_any().state.holder.record().map(|row| row.position(is_write))
+    }
+
     /// Call this before lending a descriptor, which the borrower may use in any way.
     #[cold]
     pub fn lend(&self) {
