@@ -43,7 +43,8 @@ thread_local! {
     /// reset.
     static COUNTDOWN: Cell<u32> = const { Cell::new(MAX_STRIDE) };
     static TIMED_TURN: Cell<Option<TimedTurn>> = const { Cell::new(None) };
-    static THREAD_ALLOWANCES: RefCell<Allowances> = const { RefCell::new(Allowances::new()) };
+    /// It is boxed because `dlopen` has little thread-local storage to give.
+    static THREAD_ALLOWANCES: Box<RefCell<Allowances>> = Box::new(RefCell::new(Allowances::new()));
 }
 
 /// The turn in which the clock was last read.

@@ -87,7 +87,7 @@ impl CancelScope {
     fn link(is_shield: bool) -> Option<Rc<Self>> {
         if let Some(host) = host() {
             let (cancelled_outside, fibers, stopped, closing) = Default::default();
-            let (owner, hosted) = (caller_id()?, Some((host, (host.open_scope)(is_shield))));
+            let (owner, hosted) = (caller_id()?, Some((host.open_scope)(is_shield)));
             return Some(Rc::new(Self {
                 owner,
                 outer: None,
@@ -117,8 +117,12 @@ impl CancelScope {
 
     /// Leaves a step to the host, if the scope is one of its. Returns whether it is.
     fn is_left_to_host(&self, step: ScopeStep, fiber: FiberId) -> bool {
-        // SAFETY: the pointer is this host's, and closing is a scope's last step.
-        self.hosted.map(|(host, scope)| unsafe { (host.scope)(scope, step, fiber.0) }).is_some()
+        let Some(scope) = self.hosted else { return false };
+        // A forked child has no fibers.
+        let Some(host) = host() else { return true };
+        // SAFETY: a scope stays on its thread, so the pointer is this host's. Closing is a scope's last step.
+        unsafe { (host.scope)(scope, step, fiber.0) };
+        true
     }
 
     /// Waits until the scope has no fibers. Panics only in a forked child, where they will never run.

@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::rc::Rc;
 
-use crate::host::Host;
 use crate::id::FiberId;
 
 /// One open scope.
@@ -21,7 +20,7 @@ pub struct CancelScope {
     pub closing: Cell<bool>,
     pub is_shield: bool,
     /// On another copy's fiber, that copy's scope. It does all the work, and the rest of this is unused.
-    pub hosted: Option<(&'static Host, *const c_void)>,
+    pub hosted: Option<*const c_void>,
 }
 
 /// A scope and those around it, from the innermost out.

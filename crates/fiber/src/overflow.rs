@@ -14,15 +14,15 @@ use crate::running::with_running;
 const SIGNAL_STACK: usize = 64 << 10;
 
 static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
+static STACK_SETTING: OnceLock<&'static str> = OnceLock::new();
 
 thread_local! {
     static HAS_SIGNAL_STACK: Cell<bool> = const { Cell::new(false) };
-    static STACK_SETTING: Cell<&'static str> = const { Cell::new("Group::stack_size") };
 }
 
-/// Says what the report of an overflow on this thread tells the reader to raise, for a language other than Rust.
+/// Says what the report of an overflow tells the reader to raise, for a language other than Rust.
 pub fn name_stack_setting(name: &'static str) {
-    STACK_SETTING.set(name);
+    STACK_SETTING.get_or_init(|| name);
 }
 
 /// Where the handler runs on this thread, since the fiber's own stack is full.
@@ -114,7 +114,7 @@ fn report(Identity { serial, spawned_at, .. }: Identity, own_name: Option<&str>)
         line,
         " of client '{name}', spawned at {spawned_at}, has overflowed its stack; \
          raise {}",
-        STACK_SETTING.get()
+        STACK_SETTING.get().unwrap_or(&"Group::stack_size")
     );
     let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..line.position() as usize]);
 }

@@ -58,6 +58,17 @@ pub unsafe fn patch_libc(points: impl Iterator<Item = &'static EntryPoint> + Clo
     outcome.is_ok()
 }
 
+/// Makes only the patches that fibers need, if it can.
+///
+/// # Safety
+///
+/// Call it once, in place of [`patch_libc`], while there is one thread.
+pub unsafe fn patch_for_fibers(points: impl Iterator<Item = &'static EntryPoint> + Clone) {
+    let points = points.filter(|point| point.reach == Reach::IfPossible);
+    // SAFETY: the caller answers for it.
+    with_object(IN_LIBC, |libc| libc.map(|libc| unsafe { patch(points.clone(), libc, None) }));
+}
+
 /// Runs `body` on the object that defines a name, or on none.
 fn with_object<T>(name: &CStr, body: impl Fn(Option<Object<'_>>) -> T) -> T {
     Object::find(|object| object.defines(name).then(|| body(Some(object)))).unwrap_or_else(|| body(None))

@@ -75,8 +75,15 @@ extern "C" fn start() {
         before_close: calls::before_close,
     });
     platform::install(platform);
-    if !settings.off {
-        let has_threads = single_threaded.is_some_and(|flag| !flag.load(Relaxed));
+    let has_threads = single_threaded.is_some_and(|flag| !flag.load(Relaxed));
+    if settings.off {
+        // A program that links the library wants its fibers, with or without mapped sockets.
+        let is_linked = variable(c"LD_PRELOAD").and_then(preload::first_of_ours).is_none();
+        if is_linked && !has_threads && stands_in_front() && sandbox::admits_library(&settings) {
+            // SAFETY: this runs once, and there is no other thread.
+            unsafe { patching::patch_for_fibers(entry_points()) };
+        }
+    } else {
         if stands_in_front() && sandbox::admits_library(&settings) {
             // SAFETY: this runs once, and there is no other thread unless glibc says so.
             let is_patched = unsafe { patching::patch_libc(entry_points(), has_threads) };

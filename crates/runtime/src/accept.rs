@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)] // Calls hold raw pointers.
 
-use std::cell::RefCell;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
@@ -16,11 +15,6 @@ use crate::client::Client;
 use crate::op::{self, Attempt, Op};
 use crate::pending::should_stop;
 use crate::pool::CallSet;
-
-thread_local! {
-    /// The listeners on which a worker is accepting for one of this thread's fibers.
-    static ACCEPTING: RefCell<Vec<RawFd>> = const { RefCell::new(Vec::new()) };
-}
 
 /// Accepts on a fiber. `waiting` is [`Waiting::Redirected`] for a listener that blocks.
 ///
@@ -42,7 +36,7 @@ pub unsafe fn accept(
         // SAFETY: the caller's promise, here and below.
         let outcome = unsafe {
             if waiting == Waiting::Redirected && client.uring_for(Some(CallSet::Accept)).is_none() {
-                attempt_on_worker(listener.as_raw_fd(), op)
+                attempt_on_worker(client, listener.as_raw_fd(), op)
             } else {
                 attempt_on_fiber(client, op, waiting, until)
             }
@@ -72,16 +66,16 @@ pub unsafe fn accept(
 
 /// Without an io_uring, `accept` cannot be told not to wait. So a worker takes the risk of losing the race for a
 /// connection. It has the contract of [`accept`].
-unsafe fn attempt_on_worker(listener: RawFd, op: Op) -> Result<usize> {
+unsafe fn attempt_on_worker(client: &Client, listener: RawFd, op: Op) -> Result<usize> {
     // Siblings go to a worker one at a time, or all but one would block there, out of a cancellation's reach.
-    if ACCEPTING.with_borrow(|all| all.contains(&listener)) {
+    if client.accepting.borrow().contains(&listener) {
         return Err(Errno::AGAIN);
     }
     // SAFETY: the caller's promise.
     unsafe { op::poll(listener, PollFlags::IN, Some(Duration::ZERO)) }?;
-    ACCEPTING.with_borrow_mut(|all| all.push(listener));
+    client.accepting.borrow_mut().push(listener);
     // SAFETY: the caller's promise.
     let accepted = blocking(move || unsafe { op.attempt(Attempt::Blocking) });
-    ACCEPTING.with_borrow_mut(|all| all.retain(|&fd| fd != listener));
+    client.accepting.borrow_mut().retain(|&fd| fd != listener);
     accepted
 }

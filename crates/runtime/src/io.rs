@@ -198,7 +198,7 @@ pub fn try_send_file(socket: BorrowedFd<'_>, file: BorrowedFd<'_>, offset: u64, 
     Ok(on_worker(CallSet::Send, || {
         let flags = fcntl_getfl(socket)?;
         fcntl_setfl(socket, flags | OFlags::NONBLOCK)?;
-        let (sent, _) = without_sigpipe(|| sendfile(socket, file, Some(&mut { offset }), size));
+        let (sent, _) = without_sigpipe(|| sendfile(socket, file, Some(&mut { offset }), length(size) as usize));
         fcntl_setfl(socket, flags).and(sent)
     })?)
 }

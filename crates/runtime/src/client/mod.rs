@@ -7,12 +7,15 @@ mod idle;
 mod pool_wait;
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::os::fd::RawFd;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, iter, ptr, thread};
 
 use rustix::event::{EventfdFlags, eventfd};
+use tollfree_fiber::sync::Semaphore;
 use tollfree_fiber::{self as fiber, Member, Scheduler, Turn};
 use tollfree_observe::trace::Kind;
 use tollfree_sys::fd::Owned;
@@ -61,6 +64,10 @@ pub struct Client {
     pub counts: ClientCounts,
     pub row: Option<ClientRow>,
     pub accept_queues: Option<Arc<AcceptQueues>>,
+    /// The listeners on which a worker is accepting for one of its fibers.
+    pub accepting: RefCell<Vec<RawFd>>,
+    /// By a futex's address. Fibers that wait on one word take turns, so that they need one worker between them.
+    pub futex_turns: RefCell<BTreeMap<usize, Rc<Semaphore>>>,
     /// It has listed a [close](deferred_closes) since its last batch.
     has_closes: Cell<bool>,
     /// It belongs to no group, and serves [one call at a time](crate::private) of a plain thread's.
@@ -95,7 +102,7 @@ impl Client {
         let wait = Cell::new(layout.inline_wait);
         let group_spinner = RefCell::default();
         let accept_queues = layout.accept_queues.clone();
-        let (row, has_closes, is_private) = Default::default();
+        let (row, accepting, futex_turns, has_closes, is_private) = Default::default();
         Ok(Self {
             backend,
             wait,
@@ -106,6 +113,8 @@ impl Client {
             counts,
             row,
             accept_queues,
+            accepting,
+            futex_turns,
             has_closes,
             is_private,
             scheduler,
@@ -354,7 +363,7 @@ pub fn close_connection(socket: Owned) {
         };
         if joins_batch && deferred_closes::defer(socket) {
             client.has_closes.set(true);
-            client.count_call(|| "close");
+            client.scheduler.tracer.call(|| "close");
         }
     });
 }

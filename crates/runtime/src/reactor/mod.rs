@@ -44,10 +44,10 @@ struct Reactor {
 }
 
 thread_local! {
-    /// It is boxed because `dlopen` has little thread-local storage to give.
+    /// This and the next are boxed because `dlopen` has little thread-local storage to give.
     static REACTOR: RefCell<Option<Box<Reactor>>> = const { RefCell::new(None) };
     /// What this thread's reads, writes and pollers remember from one call to the next.
-    pub static THREAD: ThreadState = ThreadState::default();
+    pub static THREAD: Box<ThreadState> = Box::default();
 }
 
 fn with_reactor<T>(body: impl FnOnce(&mut Reactor) -> T) -> T {

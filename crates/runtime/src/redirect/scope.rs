@@ -110,9 +110,8 @@ pub(crate) fn set_up(client: &mut Client, sets: Sets) -> io::Result<()> {
     type SetHost = extern "C" fn(&'static Host);
     static SET_HOST: OnceLock<Option<SetHost>> = OnceLock::new();
     // SAFETY: whatever defines the name is a function of this type, by the version in the name.
-    if let Some(set_host) =
-        SET_HOST.get_or_init(|| unsafe { mem::transmute::<*mut c_void, Option<SetHost>>(look_up(HOST_SYMBOL)) })
-    {
+    let find = || unsafe { mem::transmute::<*mut c_void, Option<SetHost>>(look_up(HOST_SYMBOL)) };
+    if let Some(set_host) = SET_HOST.get_or_init(find) {
         set_host(&HOST);
     }
     if sets != Sets::NONE {

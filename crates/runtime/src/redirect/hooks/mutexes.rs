@@ -31,6 +31,7 @@ pub struct Mutex {
 }
 
 /// By each mutex's address.
+#[derive(Default)]
 struct Table {
     /// Kept only for the kinds that [know their owner](Mutex::knows_owner).
     holders: BTreeMap<usize, FiberId>,
@@ -38,14 +39,15 @@ struct Table {
 }
 
 thread_local! {
-    static TABLE: RefCell<Table> = const { RefCell::new(Table { holders: BTreeMap::new(), waiters: BTreeMap::new() }) };
+    /// It is boxed because `dlopen` has little thread-local storage to give.
+    static TABLE: RefCell<Option<Box<Table>>> = const { RefCell::new(None) };
     static WAITERS: Cell<usize> = const { Cell::new(0) };
     static THREAD: i32 = rustix::thread::gettid().as_raw_pid();
 }
 
 /// `None` if the table's own allocation has led here.
 fn with_table<T>(f: impl FnOnce(&mut Table) -> Option<T>) -> Option<T> {
-    TABLE.try_with(|table| f(&mut *table.try_borrow_mut().ok()?)).ok()?
+    TABLE.try_with(|table| f(table.try_borrow_mut().ok()?.get_or_insert_default())).ok()?
 }
 
 impl Mutex {
