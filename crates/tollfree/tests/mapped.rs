@@ -86,7 +86,8 @@ where
 fn has_left_the_kernel(near: &TcpStream) -> bool {
     let before = by_kernel(near);
     round_trips(near, 100);
-    by_kernel(near) == before
+    // Of 600 bytes. Each end sends a write through the kernel once a second.
+    by_kernel(near) - before < 60
 }
 
 fn await_promotion(near: &TcpStream) {
@@ -408,5 +409,81 @@ fn a_copy_of_a_borrowed_descriptor_keeps_the_stream_in_the_kernel() {
         let mut buffer = [0; 5];
         copy.read_exact(&mut buffer).unwrap();
         assert_eq!(&buffer, b"later");
+    });
+}
+
+#[test]
+fn options_selects_and_files_leave_a_stream_promoted() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let bytes = Vec::from_iter((1..100_000).map(|offset| byte(offset) | 1));
+    std::fs::write(&file, &bytes).unwrap();
+    on_fiber(|| {
+        let (near, far) = pair();
+        let echoing = spawn(move || echo(far)).unwrap();
+        let is_promoted = || {
+            let before = by_kernel(&near);
+            round_trips(&near, 200);
+            by_kernel(&near) - before < 100
+        };
+        while !is_promoted() {}
+        let (addresses, before) = (format!("{near:?}"), by_kernel(&near));
+        near.set_keepalive(Some(Duration::from_secs(60))).unwrap();
+        near.set_linger(None).and_then(|()| near.set_recv_buffer_size(1 << 20)).unwrap();
+        near.set_send_buffer_size(1 << 20).unwrap();
+        for index in 0..200 {
+            assert!(tollfree::select! { () = &near => false, () = Duration::ZERO => true }.unwrap());
+            (&near).write_all(&[byte(index) | 1; 100]).unwrap();
+            tollfree::select! { () = &near => (), () = Duration::MAX => unreachable!() }.unwrap();
+            (&near).read_exact(&mut [0; 100]).unwrap();
+        }
+        let (file, mut back) = (tollfree::fs::File::open(&file).unwrap(), Vec::new());
+        while let count @ 1.. = near.send_file(&file, back.len() as u64, 1000).unwrap() {
+            (&near).take(count as u64).read_to_end(&mut back).unwrap();
+        }
+        assert!(back == bytes && format!("{near:?}") == addresses);
+        // Of 240,000 bytes. A write takes the kernel once a second.
+        assert!(by_kernel(&near) - before < 60_000);
+        (&near).write_all(&[0]).unwrap();
+        echoing.join().unwrap();
+    });
+}
+
+#[test]
+fn descriptors_keep_their_place_among_a_rings_bytes() {
+    on_fiber(|| {
+        let (near, far) = UnixStream::pair().unwrap();
+        let reader = spawn(move || {
+            let (mut places, mut buffer) = (Vec::new(), [0; 1]);
+            for place in 0.. {
+                let (1, fds) = far.read_with_fds(&mut buffer).unwrap() else { break };
+                places.extend(fds.iter().map(|_| place));
+                (&far).write_all(&buffer).unwrap();
+            }
+            places
+        });
+        let (passed, places) = (std::fs::File::open("/dev/null").unwrap(), [1999, 2001, 2998]);
+        let mut written = 0;
+        let mut exchange = |count| {
+            for place in written..written + count {
+                let fds = [std::os::fd::AsFd::as_fd(&passed)];
+                if places.contains(&place) { near.write_with_fds(b"x", &fds) } else { (&near).write(b"x") }.unwrap();
+            }
+            written += count;
+            (&near).read_exact(&mut vec![0; count]).unwrap();
+        };
+        let by_ring = || {
+            let (described, page) = (format!("{near:?}"), Snapshot::of(std::process::id()).unwrap().unwrap());
+            let own = page.connections.iter().find(|it| described.contains(&format!("OwnedFd {{ fd: {} }}", it.fd)));
+            own.unwrap().counts.ring_out
+        };
+        (0..1998).for_each(|_| exchange(1));
+        (0..400).for_each(|_| exchange(3));
+        assert!(near.peer_cred().is_ok());
+        let before = by_ring();
+        while by_ring() < before + 100 {
+            exchange(3);
+        }
+        drop(near);
+        assert_eq!(reader.unwrap().join().unwrap(), places);
     });
 }

@@ -98,6 +98,36 @@ fn calls_get_their_own_replies() {
 }
 
 #[test]
+fn stdio_children_and_locks_leave_the_siblings_running() {
+    passes("parking.c");
+}
+
+#[test]
+fn groups_stop_scopes_drain_and_waits_are_selected_and_ended() {
+    passes("servers.c");
+}
+
+#[test]
+fn transfers_are_started_and_redirected_and_their_sender_is_known() {
+    passes("transfers.c");
+}
+
+#[test]
+fn regions_and_calls_cross_the_network_or_say_how_to_get_that() {
+    if needs(&["cc"]) {
+        let program = build("transfers.c", &[]);
+        let mut command = plain(&program);
+        command.env("TOLLFREE_TRANSPORT", "fabric").env("TOLLFREE_LISTEN", "127.0.0.1:0").env("FI_PROVIDER", "tcp");
+        let mut process = Process::start(command.env("TOLLFREE_SECRET", "the-secret-of-this-test"));
+        let has_passed = process.wait().0.success();
+        match env!("EMBEDDED_LIBRARY_HAS_FABRIC") {
+            "true" => assert!(has_passed, "{}", process.errors()),
+            _ => assert!(process.errors().contains("TOLLFREE_LIBRARY_FABRIC=on"), "{}", process.errors()),
+        }
+    }
+}
+
+#[test]
 fn a_cpp_exception_can_be_caught_on_a_fiber_and_otherwise_aborts() {
     if needs(&["c++"]) {
         let program = build("lambdas.cc", &[]);

@@ -5,6 +5,7 @@ mod support;
 
 mod behaviour;
 mod examples;
+mod guest;
 mod header;
 mod linking;
 

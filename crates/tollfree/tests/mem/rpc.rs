@@ -289,3 +289,53 @@ fn an_extent_must_lie_in_a_named_region_of_the_callers_own() {
         fails(request.open(&request.value().unwrap()), kind, why);
     }
 }
+
+#[test]
+fn a_server_hears_once_that_a_caller_has_gone() {
+    use tollfree::mem::Departure;
+    use tollfree::rpc::Event;
+    let (_dog, (server, client, _)) = (watchdog(), connected());
+    fails(server.poll_event(), ErrorKind::InvalidInput, "watch its clients");
+    server.watch_clients();
+    assert!(server.poll_event().unwrap().is_none());
+    drop([b"one", b"two"].map(|request| client.start(request).unwrap()));
+    let Event::Called(first) = server.wait_event().unwrap() else { panic!("it has not called") };
+    assert!(!first.is_abandoned());
+    drop(client);
+    assert!(matches!(server.wait_event().unwrap(), Event::Called(second) if second.bytes() == b"two"));
+    assert!(matches!(server.wait_event().unwrap(), Event::Left(peer, Departure::Closed) if peer == first.client()));
+    assert!(first.is_abandoned() && server.poll_event().unwrap().is_none());
+}
+
+#[test]
+fn a_client_waits_for_a_name() {
+    let (_dog, name) = (watchdog(), name());
+    let late = tollfree::with_timeout(std::time::Duration::from_millis(10), || Client::connect_when_bound(&name));
+    assert_eq!(late.unwrap_err().kind(), ErrorKind::TimedOut);
+    assert_eq!(Client::connect_when_bound("no name").unwrap_err().kind(), ErrorKind::InvalidInput);
+    thread::scope(|threads| {
+        let caller = threads.spawn(|| Client::connect_when_bound(&name).unwrap().call(b"early").unwrap());
+        echo(&Server::bind(&name).unwrap(), 1);
+        assert_eq!(caller.join().unwrap(), b"early");
+    });
+}
+
+#[test]
+fn a_client_that_never_waits_is_told_of_room_replies_and_the_servers_end() {
+    let (_dog, (server, client, _)) = (watchdog(), connected());
+    let step = || tollfree::Readable(&client).wait().and_then(|()| client.poll());
+    let request = vec![7; 100_000];
+    let mut calls = Vec::from_iter(std::iter::from_fn(|| client.try_start(&request).unwrap()).take(1000));
+    assert!(calls.len() < 1000 && !calls[0].is_done());
+    let held = Vec::from_iter(calls.iter().map(|_| server.receive().unwrap()));
+    while client.try_start(&request).unwrap().is_none() {
+        step().unwrap();
+    }
+    held.into_iter().for_each(|request| request.reply(b"done").unwrap());
+    while !calls.iter().all(|call| call.is_done()) {
+        step().unwrap();
+    }
+    assert_eq!(calls[0].wait().unwrap(), b"done");
+    drop(server);
+    assert_eq!(std::iter::repeat_with(step).find_map(Result::err).unwrap().kind(), ErrorKind::BrokenPipe);
+}

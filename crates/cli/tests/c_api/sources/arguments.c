@@ -231,7 +231,7 @@ static void regions(void) {
     NO(tollfree_region_wait_event(region, NULL), "event");
     NO(tollfree_region_poll_event(NULL, &event), "region");
     NO(tollfree_region_poll_event(region, NULL), "event");
-    FAILS(tollfree_region_wait_event(region, &event), EINVAL, "watch its importers");
+    FAILS(tollfree_region_wait_event(region, &event), EINVAL, "tollfree_region_watch_importers");
 
     OK(tollfree_region_export(region, own_name("region")));
     FAILS(tollfree_region_export(region, own_name("region")), EADDRINUSE, "c-api");
@@ -313,6 +313,71 @@ static void rpc(size_t index, void *arg) {
     OK(tollfree_rpc_server_free(server));
 }
 
+static int body_of_nothing(tollfree_scope *scope, void *arg) {
+    (void)arg;
+    FAILS(tollfree_scope_drain(scope, -1), EINVAL, "negative");
+    return 0;
+}
+
+static void servers(void) {
+    tollfree_group *group = tollfree_group_new();
+    NO(tollfree_group_try_run(group, NULL, NULL), "first");
+    NO(tollfree_group_stop(NULL), "group");
+    NO(tollfree_group_attach(group, NULL, NULL), "first");
+    NO_HANDLE(tollfree_spawn_on(group, 0, NULL, NULL), "task");
+    OK(tollfree_group_free(group));
+    NO(tollfree_remote_join(NULL, NULL), "remote");
+    NO(tollfree_remote_detach(NULL), "remote");
+    NO(tollfree_remote_cancel(NULL), "remote");
+    NO_HANDLE(tollfree_monitor_open(NULL, 0), "name");
+    GIVES_NULL(tollfree_monitor_open("any", -1), EINVAL, "negative");
+    NO(tollfree_monitor_count(NULL, "calls"), "monitor");
+    NO(tollfree_monitor_free(NULL), "monitor");
+    NO(tollfree_set_name(NULL), "name");
+    NO(tollfree_local_set(NULL, NULL, NULL), "key");
+    NO(tollfree_local_get("key", NULL), "value");
+    FAILS(tollfree_set_timeout(-2), EINVAL, "negative");
+    NO(tollfree_batch(NULL, 1), "calls");
+    OK(tollfree_batch(NULL, 0));
+    NO(tollfree_scope_supervise(body_of_nothing, NULL, NULL), "failed");
+    NO(tollfree_scope_drain(NULL, 0), "scope");
+    OK(tollfree_scope_run(body_of_nothing, NULL));
+    NO(tollfree_select(NULL, 1, 0), "sources");
+    FAILS(tollfree_select(&(tollfree_source){.kind = 0}, SIZE_MAX, 0), EINVAL, "too many");
+    FAILS(tollfree_select(&(tollfree_source){.kind = 99}, 1, 0), EINVAL, "kind");
+    FAILS(tollfree_select(&(tollfree_source){.kind = TOLLFREE_READABLE, .fd = -1}, 1, 0), EBADF, "fd");
+    for (int kind = TOLLFREE_CHANNEL; kind <= TOLLFREE_RPC_PENDING; kind++)
+        NO(tollfree_select(&(tollfree_source){.kind = kind}, 1, 0), "handle");
+}
+
+static void transfers(void) {
+    NO(tollfree_region_wait_from(NULL, NULL), "region");
+    NO(tollfree_region_poll_from(NULL, NULL), "region");
+    NO_HANDLE(tollfree_region_redirect(NULL, 0, 1, NULL, 0), "region");
+    NO(tollfree_redirection_finish(NULL, NULL, NULL), "redirection");
+    NO(tollfree_redirection_gather(NULL, 0, 0), "redirection");
+    NO(tollfree_redirection_free(NULL), "redirection");
+    NO_HANDLE(tollfree_import_start_fetch(NULL, 0, NULL, 0), "imported");
+    NO_HANDLE(tollfree_import_start_send(NULL, 0, NULL, 0), "imported");
+    NO_HANDLE(tollfree_import_start_notify(NULL, 0, NULL, 0, 0), "imported");
+    NO(tollfree_transfer_done(NULL), "transfer");
+    NO(tollfree_transfer_wait(NULL), "transfer");
+    NO(tollfree_transfer_free(NULL), "transfer");
+    NO_HANDLE(tollfree_rpc_poll(NULL, NULL, NULL), "server");
+    NO(tollfree_rpc_server_fd(NULL), "server");
+    NO(tollfree_rpc_bytes(NULL, NULL), "request");
+    NO(tollfree_rpc_sender(NULL, NULL), "request");
+    NO(tollfree_rpc_watch_clients(NULL, NULL, NULL), "server");
+    NO_HANDLE(tollfree_rpc_connect_when_bound(NULL), "address");
+    NO_HANDLE(tollfree_rpc_start(NULL, NULL, 0), "client");
+    NO_HANDLE(tollfree_rpc_try_start(NULL, NULL, 0), "client");
+    NO(tollfree_rpc_pending_done(NULL), "pending");
+    NO(tollfree_rpc_pending_wait(NULL, NULL), "pending");
+    NO(tollfree_rpc_pending_free(NULL), "pending");
+    NO(tollfree_rpc_client_fd(NULL), "client");
+    NO(tollfree_rpc_client_poll(NULL), "client");
+}
+
 int main(void) {
     CHECK(!strcmp(tollfree_error(), ""));
     groups();
@@ -321,5 +386,7 @@ int main(void) {
     scheduling();
     file_streams();
     regions();
+    servers();
+    transfers();
     on_fiber(rpc);
 }
