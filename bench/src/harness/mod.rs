@@ -11,6 +11,7 @@ mod row;
 mod runner;
 mod setup;
 pub mod stats;
+mod usage;
 pub mod verdict;
 
 pub use interrupt::{install as catch_interrupts, pause, wait_until};
@@ -20,3 +21,4 @@ pub use report::figure;
 pub use row::{Proof, Row, Sample, Side, Target};
 pub use runner::{Suite, run};
 pub use setup::Setup;
+pub use usage::Usage;

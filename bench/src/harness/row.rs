@@ -24,13 +24,20 @@ pub struct Sample {
     /// In the row's unit.
     pub value: f64,
     pub p99_us: Option<f64>,
+    /// The whole machine's CPU time for each unit of work.
+    pub cpu_us: Option<f64>,
     /// Bytes that crossed the loopback device, for each unit of work.
     pub kernel_bytes: f64,
     /// Whether the library was seen in the process. Only rows with `Proof::Preloaded` look.
     pub preloaded: bool,
+    /// Whether the two CPUs shared a cache just before the run. A virtual machine's host can change that at any time.
+    pub shared_cache: bool,
 }
 
 pub type Round = BTreeMap<Side, Sample>;
+
+/// The p99 of any row that has one may be this many times the kernel's.
+const P99_BOUND: f64 = 1.2;
 
 /// A bound on tollfree's value, relative to the baseline's in the same round.
 #[derive(Clone, Copy)]
@@ -38,8 +45,32 @@ pub enum Target {
     TimesAtLeast(f64),
     /// As `TimesAtLeast`, and the p99 is no worse than the kernel's.
     TimesAtLeastWithP99(f64),
+    /// As `TimesAtLeast`, and the second figure bounds it against the Unix socket.
+    TimesAtLeastAndUnix(f64, f64),
     TimesAtMost(f64),
     AddsAtMost(f64),
+    /// Whatever the baseline's is.
+    AtMost(f64),
+}
+
+/// The variants go from the worst to the best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Outcome {
+    Missed,
+    /// The result is nearer to its bound than the baseline is to itself.
+    WithinNoise,
+    Met,
+}
+
+impl Outcome {
+    /// `margin` is by what share of its bound a result is on the right side.
+    fn of(margin: Option<f64>, noise: f64) -> Self {
+        match margin {
+            Some(margin) if margin >= noise => Self::Met,
+            Some(margin) if margin > -noise => Self::WithinNoise,
+            _ => Self::Missed,
+        }
+    }
 }
 
 /// What shows that a launched run measured what the row says. Every round must show it.
@@ -64,31 +95,56 @@ pub struct Row {
 }
 
 impl Target {
-    /// One figure for each round: a ratio or a difference.
-    pub fn scores(self, rounds: &[Round]) -> impl Iterator<Item = f64> {
-        rounds.iter().map(move |round| {
+    /// One figure for each round: a ratio, a difference or the value itself.
+    pub fn scores<'a>(self, rounds: impl IntoIterator<Item = &'a Round>) -> impl Iterator<Item = f64> {
+        rounds.into_iter().map(move |round| {
             let baseline = round.get(&Side::Reference).unwrap_or(&round[&Side::Kernel]).value;
             match self {
-                Self::TimesAtLeast(_) | Self::TimesAtLeastWithP99(_) | Self::TimesAtMost(_) => {
-                    round[&Side::Tollfree].value / baseline
-                }
                 Self::AddsAtMost(_) => round[&Side::Tollfree].value - baseline,
+                Self::AtMost(_) => round[&Side::Tollfree].value,
+                _ => round[&Side::Tollfree].value / baseline,
             }
         })
     }
 
-    pub fn is_met(self, rounds: &[Round]) -> bool {
-        stats::median(self.scores(rounds)).is_some_and(|score| match self {
-            Self::TimesAtLeast(bound) => score >= bound,
-            Self::TimesAtLeastWithP99(bound) => score >= bound && keeps_p99(rounds),
-            Self::TimesAtMost(bound) | Self::AddsAtMost(bound) => score <= bound,
-        })
+    /// Judges the median. `noise` is a share.
+    pub fn outcome(self, rounds: &[Round], noise: f64) -> Outcome {
+        let score = stats::median(self.scores(rounds));
+        let at_least = |score: Option<f64>, bound| Outcome::of(score.map(|score| score / bound - 1.0), noise);
+        match self {
+            Self::TimesAtLeast(bound) | Self::TimesAtLeastWithP99(bound) => at_least(score, bound),
+            Self::TimesAtLeastAndUnix(bound, unix) => at_least(score, bound).min(at_least(over_unix(rounds), unix)),
+            Self::TimesAtMost(bound) | Self::AddsAtMost(bound) => {
+                Outcome::of(score.map(|score| 1.0 - score / bound), noise)
+            }
+            Self::AtMost(bound) => Outcome::of(score.map(|score| 1.0 - score / bound), 0.0),
+        }
+    }
+
+    /// The same for the p99.
+    pub fn p99_outcome(self, rounds: &[Round], noise: f64) -> Outcome {
+        match (self, p99_ratio(rounds)) {
+            (Self::TimesAtLeastWithP99(_), ratio) => Outcome::of(ratio.map(|ratio| 1.0 - ratio), noise),
+            (_, Some(ratio)) => Outcome::of(Some(1.0 - ratio / P99_BOUND), noise),
+            (_, None) => Outcome::Met,
+        }
     }
 }
 
-fn keeps_p99(rounds: &[Round]) -> bool {
+/// tollfree's p99 over the kernel's.
+pub fn p99_ratio(rounds: &[Round]) -> Option<f64> {
     let ratio = |round: &Round| Some(round[&Side::Tollfree].p99_us? / round[&Side::Kernel].p99_us?);
-    stats::median(rounds.iter().filter_map(ratio)).is_some_and(|ratio| ratio <= 1.0)
+    stats::median(rounds.iter().filter_map(ratio))
+}
+
+/// tollfree's value over the Unix socket's.
+pub fn over_unix(rounds: &[Round]) -> Option<f64> {
+    stats::median(rounds.iter().filter_map(|round| Some(round[&Side::Tollfree].value / round.get(&Side::Unix)?.value)))
+}
+
+/// How far two equal things appear to differ, as a share, from rounds whose sides were the same: the median distance.
+pub fn noise(rounds: &[Round]) -> f64 {
+    stats::median(Target::TimesAtLeast(1.0).scores(rounds).map(|ratio| (ratio - 1.0).abs())).unwrap_or(0.0)
 }
 
 impl Proof {
@@ -112,6 +168,7 @@ pub fn kernel_shares(rounds: &[Round]) -> impl Iterator<Item = f64> {
 
 #[cfg(test)]
 mod tests {
+    use super::Outcome::{Met, Missed, WithinNoise};
     use super::*;
 
     fn round(kernel: f64, tollfree: f64) -> Round {
@@ -122,27 +179,44 @@ mod tests {
     #[test]
     fn the_score_is_the_median_of_ratios_not_the_ratio_of_medians() {
         let rounds = [round(1.0, 3.0), round(10.0, 10.0), round(20.0, 60.0)];
-        assert!(Target::TimesAtLeast(3.0).is_met(&rounds));
-        assert!(!Target::TimesAtMost(2.9).is_met(&rounds));
-        assert!(Target::AddsAtMost(2.0).is_met(&rounds));
+        let targets = [Target::TimesAtLeast(3.0), Target::TimesAtMost(2.9), Target::AddsAtMost(2.0)];
+        assert_eq!(targets.map(|target| target.outcome(&rounds, 0.0)), [Met, Missed, Met]);
     }
 
     #[test]
-    fn a_worse_or_missing_p99_misses_a_target_that_includes_it() {
-        let is_met = |p99_us| {
-            let mut round = round(1.0, 3.0);
-            round.entry(Side::Kernel).and_modify(|sample| sample.p99_us = Some(10.0));
-            round.entry(Side::Tollfree).and_modify(|sample| sample.p99_us = p99_us);
-            Target::TimesAtLeastWithP99(3.0).is_met(&[round])
+    fn no_verdict_is_finer_than_the_noise() {
+        let noise = noise(&[round(100.0, 103.0), round(100.0, 96.0), round(100.0, 110.0)]);
+        let outcome = |value| Target::TimesAtLeast(1.0).outcome(&[round(100.0, value)], noise);
+        assert_eq!([95.0, 97.0, 103.0, 105.0].map(outcome), [Missed, WithinNoise, WithinNoise, Met]);
+    }
+
+    #[test]
+    fn a_second_bound_holds_against_the_unix_socket() {
+        let mut round = round(1.0, 3.0);
+        round.insert(Side::Unix, Sample { value: 2.0, ..Sample::default() });
+        let outcome = |unix| Target::TimesAtLeastAndUnix(2.0, unix).outcome(std::slice::from_ref(&round), 0.0);
+        assert_eq!([1.5, 1.6].map(outcome), [Met, Missed]);
+    }
+
+    #[test]
+    fn every_p99_has_a_bound_and_a_target_can_tighten_it() {
+        let outcomes = |target: Target| {
+            [Some(10.0), Some(10.1), Some(12.1), None].map(|p99_us| {
+                let mut round = round(1.0, 3.0);
+                round.entry(Side::Kernel).and_modify(|sample| sample.p99_us = Some(10.0));
+                round.entry(Side::Tollfree).and_modify(|sample| sample.p99_us = p99_us);
+                target.p99_outcome(&[round], 0.0)
+            })
         };
-        assert_eq!([Some(10.0), Some(10.1), None].map(is_met), [true, false, false]);
+        assert_eq!(outcomes(Target::TimesAtLeastWithP99(3.0)), [Met, Missed, Missed, Missed]);
+        assert_eq!(outcomes(Target::TimesAtLeast(3.0)), [Met, Met, Missed, Met]);
     }
 
     #[test]
     fn a_reference_replaces_the_kernel_as_the_baseline() {
         let mut round = round(100.0, 3.0);
         round.insert(Side::Reference, Sample { value: 1.0, ..Sample::default() });
-        assert!(!Target::TimesAtMost(2.0).is_met(&[round]));
+        assert_eq!(Target::TimesAtMost(2.0).outcome(&[round], 0.0), Missed);
     }
 
     #[test]

@@ -2,12 +2,16 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::row::{Round, Row};
+use super::row::{self, Outcome, Round, Row, Sample};
 use super::{Options, Setup, cpu, interrupt, network, report};
 
 pub struct Suite {
     /// Measures what no row can beat on this machine, as Markdown.
     pub floors: fn(&Setup) -> Result<String>,
+    /// Measures whether the two CPUs share a cache now.
+    pub shares_cache: fn(&Setup) -> Result<bool>,
+    /// The baseline against itself. It always runs, and no verdict is finer than its noise.
+    pub control: Row,
     pub rows: Vec<Row>,
     /// Builds what the chosen rows need, while the network can still be reached.
     pub prepare: fn(&[&Row]) -> Result<()>,
@@ -27,12 +31,16 @@ pub fn run(suite: &Suite, options: Options) -> Result<()> {
     let network = if network::isolate()? { "private" } else { "shared (other loopback traffic can spoil a proof)" };
     let floors = (suite.floors)(&setup)?;
 
-    let (mut table, mut broken, mut failed) = (report::HEAD.to_owned(), Vec::new(), Vec::new());
+    let control = alternate(suite, &setup, &suite.control, options.rounds)?;
+    let noise = row::noise(&control);
+    let mut table = report::HEAD.to_owned() + &report::line(&suite.control, &control, noise);
+    let (mut broken, mut failed) = (Vec::new(), Vec::new());
     for row in rows {
-        match alternate(&setup, row, options.rounds) {
+        match alternate(suite, &setup, row, options.rounds) {
             Ok(rounds) => {
-                table += &report::line(row, &rounds);
-                if !(row.target.is_met(&rounds) && row.proof.holds(&rounds)) {
+                table += &report::line(row, &rounds, noise);
+                let outcome = row.target.outcome(&rounds, noise).min(row.target.p99_outcome(&rounds, noise));
+                if outcome == Outcome::Missed || !row.proof.holds(&rounds) {
                     failed.push(row.name.as_str());
                 }
             }
@@ -44,7 +52,8 @@ pub fn run(suite: &Suite, options: Options) -> Result<()> {
         }
     }
     println!("\n{}. Network namespace: {network}.", cpu::describe()?);
-    println!("Rounds: {}, of {} s.\n\n{floors}\n{table}", options.rounds, setup.time.as_secs_f64());
+    let (rounds, seconds) = (options.rounds, setup.time.as_secs_f64());
+    println!("Rounds: {rounds}, of {seconds} s. Noise: {:.1}%.\n\n{floors}\n{table}", 100.0 * noise);
     // A run of only some rows may have too few to draw, which is no failure.
     if let Err(error) = (suite.plot)(&table) {
         eprintln!("no chart: {error:#}");
@@ -58,10 +67,14 @@ pub fn run(suite: &Suite, options: Options) -> Result<()> {
 }
 
 /// Runs each side once a round, in an order that reverses every round, so that drift favours neither.
-fn alternate(setup: &Setup, row: &Row, rounds: u16) -> Result<Vec<Round>> {
+fn alternate(suite: &Suite, setup: &Setup, row: &Row, rounds: u16) -> Result<Vec<Round>> {
     let mut sides = row.sides.to_vec();
     let mut round = |number| {
-        let run = |&side| Ok((side, (row.measure)(setup, side).with_context(|| format!("{side:?} side"))?));
+        let run = |&side| {
+            let shared_cache = (suite.shares_cache)(setup)?;
+            let sample = (row.measure)(setup, side).with_context(|| format!("{side:?} side"))?;
+            Ok((side, Sample { shared_cache, ..sample }))
+        };
         let round = sides.iter().map(run).collect::<Result<Round>>()?;
         eprintln!("{} {number}/{rounds}: {}", row.name, report::progress(row, &round));
         sides.reverse();

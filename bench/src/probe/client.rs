@@ -8,7 +8,8 @@ use std::{fs::File, thread};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{Endpoint, echo::MESSAGE, usage};
+use super::echo::{self, MESSAGE};
+use super::{Cost, Endpoint, usage};
 use crate::harness::{Sample, network::metered, stats};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -19,6 +20,8 @@ pub struct Client {
     pub connections: usize,
     /// How many of the connections are used while measuring, in turn.
     pub busy: usize,
+    /// How many more are opened first, used once, and left idle.
+    pub idle: usize,
     /// Whether both ends run under tollfree, so that promotion is worth waiting for.
     pub launched: bool,
     pub metric: Metric,
@@ -36,31 +39,46 @@ pub enum Protocol {
 pub enum Metric {
     /// Nanoseconds for a request and its reply.
     RoundTrip,
+    /// The same, with a client that busy-polls.
+    PolledRoundTrip,
     /// Microseconds of the server's CPU for each request, at this many a second.
     PacedCpu(u32),
     /// Microseconds of the server's CPU for each second without a request.
     IdleCpu,
     /// KiB that both processes together keep resident for each connection.
     Memory,
+    /// The same, 2 seconds after each has echoed a ring's worth.
+    MemoryAfterBurst,
+    Cost(Cost),
 }
 
 impl Protocol {
-    fn send(self, mut connection: &File) -> Result<()> {
+    pub(super) fn send(self, mut connection: &File) -> Result<()> {
         Ok(connection.write_all(match self {
             Self::Echo => &[b'x'; MESSAGE],
             Self::RedisGet => b"*2\r\n$3\r\nGET\r\n$16\r\nkey:__rand_int__\r\n",
         })?)
     }
 
-    fn receive(self, mut connection: &File) -> Result<()> {
+    pub(super) fn receive(self, connection: &File) -> Result<()> {
         let expected: &[u8] = match self {
             Self::Echo => &[b'x'; MESSAGE],
             Self::RedisGet => b"$3\r\nxxx\r\n",
         };
         let reply = &mut [0; MESSAGE][..expected.len()];
-        connection.read_exact(reply)?;
+        let mut done = 0;
+        while done < reply.len() {
+            let count = echo::read_or_retry(connection, &mut reply[done..])?;
+            ensure!(count > 0, "the server has hung up");
+            done += count;
+        }
         ensure!(reply == expected, "wrong reply: {}", reply.escape_ascii());
         Ok(())
+    }
+
+    pub(super) fn ask(self, connection: &File) -> Result<()> {
+        self.send(connection)?;
+        self.receive(connection)
     }
 }
 
@@ -69,17 +87,23 @@ impl Client {
         let resident =
             || Ok::<_, anyhow::Error>(usage::resident_kib(self.server)? + usage::resident_kib(std::process::id())?);
         let resident_before = resident()?;
-        let connections = (0..self.connections).map(|_| self.endpoint.connect()).collect::<Result<Vec<_>, _>>()?;
-        let bytes_when_warm = self.warm_up(&connections)?;
+        let connect = |count| (0..count).map(|_| self.endpoint.connect()).collect::<Result<Vec<_>, _>>();
+        let (idle, connections) = (connect(self.idle)?, connect(self.connections)?);
+        self.sweep(&idle)?;
+        let bytes_when_warm = if connections.is_empty() { 0.0 } else { self.warm_up(&connections)? };
+        if let Metric::Cost(cost) = self.metric {
+            let (value, preloaded) = (cost.measure(self, &connections)?, usage::is_preloaded()?);
+            return Ok(Sample { value, kernel_bytes: bytes_when_warm, preloaded, ..Sample::default() });
+        }
+        if let Metric::PolledRoundTrip = self.metric {
+            connections.iter().try_for_each(echo::set_nonblocking)?;
+        }
 
         let mut busy = connections.iter().step_by(self.connections / self.busy).take(self.busy).cycle();
         let requests = Cell::new(0_u64);
         let mut request = || {
             requests.set(requests.get() + 1);
-            busy.next().map_or(Ok(()), |connection| {
-                self.protocol.send(connection)?;
-                self.protocol.receive(connection)
-            })
+            busy.next().map_or(Ok(()), |connection| self.protocol.ask(connection))
         };
         if self.busy < self.connections {
             // The warm-up made them all busy, and the rest must have had time to fall idle.
@@ -87,13 +111,18 @@ impl Client {
             requests.set(0);
         }
         let ((value, p99_us), bytes) = metered(|| match self.metric {
-            Metric::RoundTrip => stats::repeat(self.time, &mut request).map(|timing| (timing.mean_ns, timing.p99_us)),
             Metric::PacedCpu(rate) => self.paced(rate, &mut request),
             Metric::IdleCpu => Ok((self.idle()?, None)),
             Metric::Memory => {
                 stats::repeat(self.time, &mut request)?;
                 Ok(((resident()? - resident_before) / self.connections as f64, None))
             }
+            Metric::MemoryAfterBurst => {
+                connections.iter().try_for_each(echo_a_rings_worth)?;
+                thread::sleep(Duration::from_secs(2));
+                Ok(((resident()? - resident_before) / self.connections as f64, None))
+            }
+            _ => stats::repeat(self.time, &mut request).map(|timing| (timing.mean_ns, timing.p99_us)),
         })?;
         let requests = requests.get();
         // Idle connections must be promoted too, and only the warm-up used those.
@@ -154,4 +183,10 @@ impl Client {
         thread::sleep(self.time);
         Ok((usage::cpu_us(self.server)? - before) / self.time.as_secs_f64())
     }
+}
+
+fn echo_a_rings_worth(mut connection: &File) -> Result<()> {
+    let mut burst = vec![b'x'; 256 << 10];
+    connection.write_all(&burst)?;
+    Ok(connection.read_exact(&mut burst)?)
 }

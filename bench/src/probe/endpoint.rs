@@ -55,10 +55,15 @@ impl Endpoint {
     }
 
     pub fn listen(&self) -> io::Result<Listener> {
-        match self {
-            Self::Loopback(port) => TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).map(Listener::Tcp),
-            Self::Unix(path) => UnixListener::bind(path).map(Listener::Unix),
-        }
+        // std's backlog of 128 overflows when thousands connect, at a second for each retry.
+        Ok(match self {
+            Self::Loopback(port) => {
+                let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, *port))?;
+                rustix::net::listen(&listener, libc::SOMAXCONN)?;
+                Listener::Tcp(listener)
+            }
+            Self::Unix(path) => Listener::Unix(UnixListener::bind(path)?),
+        })
     }
 }
 

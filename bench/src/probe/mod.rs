@@ -4,6 +4,7 @@
 
 mod bare;
 mod client;
+mod costs;
 mod echo;
 mod endpoint;
 pub mod exchange;
@@ -17,6 +18,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 pub use client::{Client, Metric, Protocol};
+pub use costs::Cost;
 pub use endpoint::Endpoint;
 pub use wrapper::Descriptor;
 
@@ -28,6 +30,10 @@ pub enum Probe {
     Hog,
     /// Echoes one connection with blocking calls.
     Echo(Endpoint),
+    /// The same, but it retries a non-blocking read instead of sleeping.
+    PollingEcho(Endpoint),
+    /// Echoes each connection on a thread of its own.
+    ThreadedEcho(Endpoint),
     /// Echoes any number of connections from one epoll set.
     EpollEcho(Endpoint),
     Client(Client),
@@ -73,7 +79,9 @@ impl Probe {
                 // No `spin_loop`: a hypervisor takes that hint to run someone else.
                 std::hint::black_box(());
             },
-            Self::Echo(endpoint) => return echo::blocking(&endpoint),
+            Self::Echo(endpoint) => return echo::single(&endpoint, false),
+            Self::PollingEcho(endpoint) => return echo::single(&endpoint, true),
+            Self::ThreadedEcho(endpoint) => return echo::threaded(&endpoint),
             Self::EpollEcho(endpoint) => return echo::epoll(&endpoint),
             Self::Exchange => return exchange::run(),
             Self::Client(client) => client.run()?,

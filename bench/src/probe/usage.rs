@@ -14,6 +14,11 @@ pub fn cpu_us(pid: u32) -> Result<f64> {
     Ok(nanoseconds / 1e3)
 }
 
+/// Whether this process has the library.
+pub fn is_preloaded() -> Result<bool> {
+    Ok(fs::read_to_string("/proc/self/maps")?.contains("libtollfree"))
+}
+
 /// Private memory, plus this process's share of shared memory: summed over processes, each page counts once.
 pub fn resident_kib(pid: u32) -> Result<f64> {
     private_and_shared(&fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?).context("cannot read smaps_rollup")

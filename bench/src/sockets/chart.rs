@@ -63,14 +63,14 @@ mod tests {
 
     /// What the suite prints if each row triples its rate, and leaves this share of its bytes in the kernel.
     fn table(share: f64) -> String {
-        let sample = |value, kernel_bytes| Sample { value, kernel_bytes, p99_us: Some(9.0), preloaded: true };
+        let sample = |value, kernel_bytes| Sample { value, kernel_bytes, p99_us: Some(9.0), ..Sample::default() };
         let rounds = [[
             (Side::Kernel, sample(1000.0, 1.0)),
             (Side::Unix, sample(1500.0, 0.0)),
             (Side::Tollfree, sample(3000.0, share)),
         ]
         .into()];
-        crate::sockets::suite().rows.iter().map(|row| report::line(row, &rounds)).collect()
+        crate::sockets::suite().rows.iter().map(|row| report::line(row, &rounds, 0.0)).collect()
     }
 
     #[test]

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::run::{End, Run};
-use crate::harness::{Program, Sample, network::metered};
+use crate::harness::{Program, Sample, Usage};
 use crate::probe::Endpoint;
 
 const IPERF: Program = Program { name: "iperf3", package: "iperf3" };
@@ -21,9 +21,9 @@ pub fn throughput(run: &Run, options: &[&str]) -> Result<Sample> {
     let mut client = run.command(End::Client, &IPERF)?;
     client.args(["--client", "127.0.0.1", "--port", &port, "--json", "--time", &time.as_secs().to_string()]);
     client.args(options);
-    let (output, crossed) = metered(|| run.start(End::Client, &mut client)?.finish(time))?;
+    let (output, usage) = Usage::of(|| run.start(End::Client, &mut client)?.finish(time))?;
     let (bytes, bit_rate) = received(&output).with_context(|| format!("no result from iperf3:\n{output}"))?;
-    Ok(Sample { value: bit_rate / 1e9, kernel_bytes: crossed / bytes, ..Sample::default() })
+    Ok(usage.rate(bit_rate / 1e9, bytes * 8.0 / 1e9, None))
 }
 
 fn received(output: &str) -> Option<(f64, f64)> {

@@ -27,11 +27,25 @@ pub fn floors(setup: &Setup) -> Result<String> {
     ))
 }
 
+/// Between cores with no cache in common, a line's trip there and back takes several times as long.
+pub fn shares_cache(setup: &Setup) -> Result<bool> {
+    const LONGEST_SHARED_NS: f64 = 250.0;
+    Ok(Probe::Floor(setup.cpus, Duration::from_millis(5)).sample(setup, None, &[])?.value < LONGEST_SHARED_NS)
+}
+
 pub fn round_trip(run: &Run) -> Result<Sample> {
     if run.side == Side::Reference {
         return Probe::Bare(run.setup.cpus, run.setup.time).sample(run.setup, None, &[]);
     }
     run.probe(&serve(run, Probe::Echo)?, 1, 1, Metric::RoundTrip)
+}
+
+/// The kernel's side never sleeps, so what is left of the gain is not from wake-ups.
+pub fn round_trip_against_polling(run: &Run) -> Result<Sample> {
+    match run.side {
+        Side::Kernel => run.probe(&serve(run, Probe::PollingEcho)?, 1, 1, Metric::PolledRoundTrip),
+        _ => round_trip(run),
+    }
 }
 
 /// Ten busy connections among `count`; for the reference, among no others.
@@ -87,8 +101,11 @@ pub fn make_room_for_connections(wanted: u64) -> usize {
     (hard / 2).saturating_sub(SPARE).max(10) as usize
 }
 
-fn serve(run: &Run, probe: fn(Endpoint) -> Probe) -> Result<Server> {
-    let endpoint = Endpoint::unused(run.setup, run.side)?;
+pub fn serve(run: &Run, probe: fn(Endpoint) -> Probe) -> Result<Server> {
+    serve_at(run, Endpoint::unused(run.setup, run.side)?, probe)
+}
+
+pub fn serve_at(run: &Run, endpoint: Endpoint, probe: fn(Endpoint) -> Probe) -> Result<Server> {
     let process = probe(endpoint.clone()).serve(run.setup, run.launch(End::Server), run.cpus(End::Server))?;
     Ok(Server { process, endpoint, protocol: Protocol::Echo })
 }

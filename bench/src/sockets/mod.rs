@@ -3,6 +3,7 @@
 mod application;
 pub mod chart;
 mod containers;
+mod haproxy;
 mod iperf;
 mod micro;
 mod nginx;
@@ -12,13 +13,15 @@ mod redis;
 mod route;
 mod run;
 mod runtimes;
+mod trades;
 mod wrk;
+mod zeromq;
 
 use anyhow::Result;
 
 use crate::harness::Proof::{LeavesKernel, Preloaded, StaysInKernel};
 use crate::harness::Side::{Kernel, Reference, Tollfree, Unix};
-use crate::harness::Target::{AddsAtMost, TimesAtLeast, TimesAtMost};
+use crate::harness::Target::{AddsAtMost, TimesAtLeast, TimesAtLeastAndUnix, TimesAtMost};
 use crate::harness::{Proof, Row, Sample, Side, Suite, Target};
 use crate::probe::{Descriptor, Metric};
 use placement::Placement::{self, Apart, Hogs, OneCore, Unpinned};
@@ -33,6 +36,7 @@ const PROMOTED: Proof = LeavesKernel(0.01);
 const SOON_PROMOTED: Proof = LeavesKernel(0.1);
 
 pub fn suite() -> Suite {
+    let most = micro::make_room_for_connections(10_000);
     let groups = [
         redis_rates(),
         transfers(),
@@ -42,12 +46,15 @@ pub fn suite() -> Suite {
         unpromoted(),
         containers::rows(),
         server_cpu(),
-        crowds(),
+        crowds(most),
+        trades::rows(most),
         fixed_costs(),
         runtimes::rows(),
     ];
     Suite {
         floors: micro::floors,
+        shares_cache: micro::shares_cache,
+        control: control(),
         rows: groups.into_iter().flatten().collect(),
         prepare: runtimes::prepare,
         plot: chart::plot,
@@ -74,7 +81,9 @@ impl Kind {
         let Self { unit, sides, proof } = self;
         let measure = Box::new(move |setup: &_, side| {
             let _hogs = placement.start_hogs(setup)?;
-            measure(&Run::new(setup, side, placement))
+            let sample = measure(&Run::new(setup, side, placement))?;
+            // Hogs take whatever CPU time is left.
+            Ok(Sample { cpu_us: sample.cpu_us.filter(|_| placement != Hogs), ..sample })
         });
         Row {
             name: name.into(),
@@ -92,23 +101,29 @@ impl Kind {
         self,
         name: &str,
         work: &str,
-        times: f64,
+        target: Target,
         measure: impl Fn(&Run) -> Result<Sample> + Copy + 'static,
     ) -> [Row; 3] {
-        let crowded = Self { sides: TCP, ..self };
         [
-            self.row(&format!("{name}-unpinned"), work, Unpinned, TimesAtLeast(times), measure),
-            crowded.row(&format!("{name}-one-core"), work, OneCore, TimesAtLeast(1.1), measure),
-            crowded.row(&format!("{name}-hogs"), work, Hogs, TimesAtLeast(1.1), measure),
+            self.row(&format!("{name}-unpinned"), work, Unpinned, target, measure),
+            self.row(&format!("{name}-one-core"), work, OneCore, TimesAtLeast(1.1), measure),
+            self.row(&format!("{name}-hogs"), work, Hogs, TimesAtLeast(1.1), measure),
         ]
     }
+}
+
+fn control() -> Row {
+    let kind = Kind { unit: "requests/s", sides: TCP, proof: StaysInKernel };
+    kind.row("control", "Redis GET, 50 clients, with no tollfree on either side", Apart, TimesAtLeast(1.0), |run| {
+        redis::get(&Run::new(run.setup, Kernel, run.placement), 50)
+    })
 }
 
 fn redis_rates() -> Vec<Row> {
     let kind = Kind { unit: "requests/s", sides: TCP_AND_UNIX, proof: SOON_PROMOTED };
     vec![
-        kind.row("redis-1-apart", "Redis GET, 1 client", Apart, TimesAtLeast(12.0), |run| redis::get(run, 1)),
-        kind.row("redis-50-unpinned", "Redis GET, 50 clients", Unpinned, TimesAtLeast(10.0), |run| redis::get(run, 50)),
+        kind.row("redis-1-apart", "Redis GET, 1 client", Apart, TimesAtLeast(25.0), |run| redis::get(run, 1)),
+        kind.row("redis-50-unpinned", "Redis GET, 50 clients", Unpinned, TimesAtLeast(25.0), |run| redis::get(run, 50)),
         kind.row("redis-1-one-core", "Redis GET, 1 client", OneCore, TimesAtLeast(3.0), |run| redis::get(run, 1)),
     ]
 }
@@ -124,8 +139,15 @@ fn transfers() -> Vec<Row> {
             "round-trip",
             "64-byte round trip, against the bare ping-pong",
             Apart,
-            TimesAtMost(2.0),
+            TimesAtMost(1.25),
             micro::round_trip,
+        ),
+        Kind { sides: TCP, ..small }.row(
+            "round-trip-polled",
+            "64-byte round trip, against TCP that both ends busy-poll",
+            Apart,
+            TimesAtMost(1.0),
+            micro::round_trip_against_polling,
         ),
     ]
 }
@@ -133,16 +155,21 @@ fn transfers() -> Vec<Row> {
 fn postgres_rates() -> Vec<Row> {
     // Beside hogs, the transactions before promotion are a large part of a short run.
     let kind = Kind { unit: "transactions/s", sides: TCP_AND_UNIX, proof: LeavesKernel(0.25) };
-    let one = kind.also_crowded("pgbench-1", "pgbench select-only, 1 client", 3.0, |run| postgres::select(run, 1));
+    let one = kind
+        .also_crowded("pgbench-1", "pgbench select-only, 1 client", TimesAtLeast(3.0), |run| postgres::select(run, 1));
     let many =
-        kind.also_crowded("pgbench-32", "pgbench select-only, 32 clients", 1.25, |run| postgres::select(run, 32));
+        kind.also_crowded("pgbench-32", "pgbench select-only, 32 clients", TimesAtLeastAndUnix(1.5, 1.1), |run| {
+            postgres::select(run, 32)
+        });
     one.into_iter().chain(many).collect()
 }
 
 fn nginx_rates() -> Vec<Row> {
     let kind = Kind { unit: "requests/s", sides: TCP, proof: SOON_PROMOTED };
-    let few = kind.also_crowded("nginx-64", "nginx, 64 connections", 2.3, |run| nginx::kept_alive(run, 64));
-    let many = kind.also_crowded("nginx-1000", "nginx, 1,000 connections", 2.0, |run| nginx::kept_alive(run, 1000));
+    let few =
+        kind.also_crowded("nginx-64", "nginx, 64 connections", TimesAtLeast(4.0), |run| nginx::kept_alive(run, 64));
+    let many = kind
+        .also_crowded("nginx-1000", "nginx, 1,000 connections", TimesAtLeast(2.0), |run| nginx::kept_alive(run, 1000));
     few.into_iter().chain(many).collect()
 }
 
@@ -154,7 +181,7 @@ fn whole_application() -> Vec<Row> {
 }
 
 fn unpromoted() -> Vec<Row> {
-    let (kind, target) = (Kind { unit: "requests/s", sides: TCP, proof: StaysInKernel }, TimesAtLeast(0.95));
+    let (kind, target) = (Kind { unit: "requests/s", sides: TCP, proof: StaysInKernel }, TimesAtLeast(0.97));
     let without = |end| move |run: &Run| redis::get(&run.without_tollfree_at(end), 50);
     vec![
         kind.row("short-connections", "nginx, one request per connection", Apart, target, nginx::short_lived),
@@ -177,12 +204,11 @@ fn server_cpu() -> Vec<Row> {
     ]
 }
 
-fn crowds() -> Vec<Row> {
-    let count = micro::make_room_for_connections(10_000);
+fn crowds(count: usize) -> Vec<Row> {
     let busy = Kind { unit: "ns/request", sides: &[Kernel, Reference, Tollfree], proof: PROMOTED };
     let paced = Kind { unit: "server CPU, µs/request", ..busy };
     let memory = Kind { unit: "KiB/connection", sides: TCP, ..busy };
-    let work = format!("epoll, 10 busy connections of {count}, against 10 of 10");
+    let work = format!("epoll, 10 busy connections of {count}, against 10 of 10, with `--promote-after 8`");
     let among = |metric| move |run: &Run| micro::crowd(run, count, metric);
     vec![
         busy.row("epoll-busy", &work, Apart, TimesAtMost(1.25), among(Metric::RoundTrip)),

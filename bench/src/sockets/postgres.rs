@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::Placement;
 use super::run::{End, Run};
-use crate::harness::{Process, Program, Sample, Setup, Side, network::metered, stats};
+use crate::harness::{Process, Program, Sample, Setup, Side, Usage, stats};
 use crate::probe::Endpoint;
 
 const INITDB: Program = Program { name: "initdb", package: "postgresql" };
@@ -25,11 +25,11 @@ pub fn select(run: &Run, clients: u32) -> Result<Sample> {
     let mut command = cluster.pgbench(run)?;
     command.args(["--select-only", "--protocol=prepared", "--no-vacuum", "--log", "--sampling-rate=0.05"]);
     command.args([format!("--client={clients}"), format!("--jobs={threads}"), format!("--time={}", time.as_secs())]);
-    let (output, bytes) = metered(|| run.start(End::Client, command.current_dir(&logs))?.finish(time))?;
+    let (output, usage) = Usage::of(|| run.start(End::Client, command.current_dir(&logs))?.finish(time))?;
 
     let (count, value) = count_and_rate(&output).with_context(|| format!("no result from pgbench:\n{output}"))?;
     let log = fs::read_dir(&logs)?.map(|file| fs::read_to_string(file?.path())).collect::<Result<String, _>>()?;
-    Ok(Sample { value, p99_us: stats::quantile(latencies(&log), 0.99), kernel_bytes: bytes / count, preloaded: false })
+    Ok(usage.rate(value, count, stats::quantile(latencies(&log), 0.99)))
 }
 
 /// A database in the scratch folder, made on first use.

@@ -5,18 +5,22 @@ use std::io::{Read, Write};
 use anyhow::{Context, Result, ensure};
 
 use super::run::{End, Run, Server};
-use crate::harness::{Program, Sample, network::metered};
+use crate::harness::{Program, Sample, Usage};
 use crate::probe::{Endpoint, Metric, Protocol};
 
 const SERVER: Program = Program { name: "redis-server", package: "redis-server" };
 const BENCHMARK: Program = Program { name: "redis-benchmark", package: "redis-tools" };
 
-/// Requests a second. redis-benchmark takes a count, not a time, so the count is raised until a run fills the time.
+/// Requests a second.
 pub fn get(run: &Run, clients: u32) -> Result<Sample> {
-    let server = start(run)?;
+    get_from(run, &start(run)?, clients)
+}
+
+/// redis-benchmark takes a count, not a time, so the count is raised until a run fills the time.
+pub fn get_from(run: &Run, server: &Server, clients: u32) -> Result<Sample> {
     let (mut requests, seconds) = (5000.0, run.setup.time.as_secs_f64());
     loop {
-        let sample = benchmark(run, &server, clients, requests)?;
+        let sample = benchmark(run, server, clients, requests)?;
         if requests / sample.value > 0.75 * seconds {
             return Ok(sample);
         }
@@ -61,10 +65,10 @@ fn benchmark(run: &Run, server: &Server, clients: u32, requests: f64) -> Result<
         Endpoint::Loopback(port) => command.args(["-h", run.addresses().1, "-p", &port.to_string()]),
         Endpoint::Unix(path) => command.arg("-s").arg(path),
     };
-    let (output, bytes) = metered(|| run.start(End::Client, &mut command)?.finish(run.setup.time))?;
+    let (output, usage) = Usage::of(|| run.start(End::Client, &mut command)?.finish(run.setup.time))?;
     let (value, p99_us) =
         rate_and_p99(&output).with_context(|| format!("no result from redis-benchmark:\n{output}"))?;
-    Ok(Sample { value, p99_us: Some(p99_us), kernel_bytes: bytes / requests, ..Sample::default() })
+    Ok(usage.rate(value, requests, Some(p99_us)))
 }
 
 fn rate_and_p99(csv: &str) -> Option<(f64, f64)> {

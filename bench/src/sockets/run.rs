@@ -23,12 +23,14 @@ pub struct Run<'a> {
     /// For `tollfree run`.
     options: &'a [&'a str],
     plain_end: Option<End>,
+    /// How many idle connections the client probe opens.
+    idle: usize,
     route: Option<&'a Route>,
 }
 
 impl<'a> Run<'a> {
     pub fn new(setup: &'a Setup, side: Side, placement: Placement) -> Self {
-        Self { setup, side, placement, options: &[], plain_end: None, route: None }
+        Self { setup, side, placement, options: &[], plain_end: None, idle: 0, route: None }
     }
 
     pub fn with_options(self, options: &'a [&'a str]) -> Self {
@@ -37,6 +39,10 @@ impl<'a> Run<'a> {
 
     pub fn without_tollfree_at(self, end: End) -> Self {
         Self { plain_end: Some(end), ..self }
+    }
+
+    pub fn beside_idle(self, idle: usize) -> Self {
+        Self { idle, ..self }
     }
 
     pub fn over(self, route: &'a Route) -> Self {
@@ -77,8 +83,8 @@ impl<'a> Run<'a> {
     /// Measures `server` with the client probe, which uses `busy` of its `connections`.
     pub fn probe(&self, server: &Server, connections: usize, busy: usize, metric: Metric) -> Result<Sample> {
         let (endpoint, protocol, server) = (server.endpoint.clone(), server.protocol, server.process.id());
-        let (launched, time) = (self.is_launched(), self.setup.time);
-        let client = Client { endpoint, server, protocol, connections, busy, launched, metric, time };
+        let (launched, time, idle) = (self.is_launched(), self.setup.time, self.idle);
+        let client = Client { endpoint, server, protocol, connections, busy, idle, launched, metric, time };
         Probe::Client(client).sample(self.setup, self.launch(End::Client), self.cpus(End::Client))
     }
 }

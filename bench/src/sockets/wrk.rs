@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use super::run::{End, Run};
-use crate::harness::{Program, Sample, network::metered, pause};
+use crate::harness::{Program, Sample, Usage, pause};
 use crate::probe::Endpoint;
 
 const WRK: Program = Program { name: "wrk", package: "wrk" };
@@ -37,19 +37,14 @@ pub fn load(
     warm_up()?;
     let count = || Ok((served()?, Instant::now()));
     let (before, start) = count()?;
-    let ((after, end), bytes) = metered(|| pause(run.setup.time).and_then(|()| count()))?;
+    let ((after, end), usage) = Usage::of(|| pause(run.setup.time).and_then(|()| count()))?;
     wrk.interrupt();
     let output = wrk.finish(Duration::ZERO)?;
     ensure!(!output.contains("Socket errors") && !output.contains("Non-2xx"), "some requests failed:\n{output}");
 
     let p99_us = Some(p99_us(&output).with_context(|| format!("no result from wrk:\n{output}"))?);
     let requests = after - before;
-    Ok(Sample {
-        value: requests / (end - start).as_secs_f64(),
-        p99_us,
-        kernel_bytes: bytes / requests,
-        preloaded: false,
-    })
+    Ok(usage.rate(requests / (end - start).as_secs_f64(), requests, p99_us))
 }
 
 /// The whole response to a request for `/status`.

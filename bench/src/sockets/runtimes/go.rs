@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, Result};
 
 use super::programs::Built;
-use crate::harness::{Process, Program, Sample, network::metered};
+use crate::harness::{Process, Program, Sample, Usage};
 use crate::probe::Endpoint;
 use crate::sockets::redis;
 use crate::sockets::run::{End, Run};
@@ -67,9 +67,9 @@ fn load(run: &Run, protocol: &str, endpoint: &Endpoint, connections: u32) -> Res
     let duration = format!("{}s", run.setup.time.as_secs_f64());
     let arguments = ["load", protocol, &endpoint.port_or_path(), &connections.to_string(), &duration];
     let client = start_peer(run, End::Client, &arguments)?.ready("measuring")?;
-    let (output, bytes) = metered(|| client.finish(run.setup.time))?;
+    let (output, usage) = Usage::of(|| client.finish(run.setup.time))?;
     let [requests, seconds, p99_us] = figures(&output).with_context(|| format!("no result in:\n{output}"))?;
-    Ok(Sample { value: requests / seconds, p99_us: Some(p99_us), kernel_bytes: bytes / requests, ..Sample::default() })
+    Ok(usage.rate(requests / seconds, requests, Some(p99_us)))
 }
 
 fn figures(output: &str) -> Option<[f64; 3]> {
