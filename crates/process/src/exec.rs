@@ -166,7 +166,7 @@ fn set_inherited(fd: RawFd, is_inherited: bool) -> Result<usize> {
 /// Gives the process a new image, by `start`. `is_launched` is asked only if a socket will cross.
 pub fn exec<T>(is_launched: impl FnOnce() -> bool, start: impl FnOnce() -> T) -> T {
     let is_tracking = table::has_been_used() && platform::is_active() && !thread::current().is_critical();
-    let crossing = view::numbers().filter(|&fd| is_tracking && survives(fd));
+    let crossing = view::awake_numbers().filter(|&fd| is_tracking && survives(fd));
     let manifest = crossing.clone().next().map(|_| is_launched()).and_then(|is_launched| {
         view::critical(|| {
             let sets = crossing.clone().filter_map(|fd| Some((fd, table::get(fd).get::<Set>()?)));
@@ -178,7 +178,7 @@ pub fn exec<T>(is_launched: impl FnOnce() -> bool, start: impl FnOnce() -> T) ->
     let result = start();
     manifest.inspect(|manifest| manifest.items().for_each(|(item, _)| item.withdraw()));
     thread::try_critical(|| {
-        for mut locked in view::numbers().filter_map(Socket::lock_number) {
+        for mut locked in view::awake_numbers().filter_map(Socket::lock_number) {
             locked.rejoin();
             // It may be waiting for a socket whose mark it has taken off.
             if locked.holder().has_token() && survives(locked.holder().socket()) {

@@ -6,6 +6,7 @@
 
 use core::mem::{self, ManuallyDrop};
 use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicUsize};
 
 use tollfree_observe::{Reason, own};
 use tollfree_socket::Guard;
@@ -17,12 +18,17 @@ use crate::epoll::set::SETS;
 use crate::fork_shared::Allocator;
 use crate::io::Direct;
 use crate::poll::SCRATCH;
-use crate::socket::sharing::Lockers;
+use crate::socket::dormancy;
 use crate::socket::slot::{FORKING, SOCKETS};
 use crate::{counters, internal_fds, platform, thread};
 
 /// How many of the newest sockets get a locker.
 const LOCKERS_AT_FORK: u64 = 64;
+
+/// How many of the slab's first sockets take part in the `fork` that is under way, and whether another thread may wake one
+/// of the rest. Relaxed: the slab's lock orders them.
+static AWAKE: AtomicUsize = AtomicUsize::new(0);
+static HAS_THREADS: AtomicBool = AtomicBool::new(false);
 
 pub(crate) const HANDLERS: Handlers = Handlers { before, after };
 
@@ -45,24 +51,23 @@ fn before() {
     // This section lasts until `after`.
     thread.enter();
     thread.forking.set(true);
-    let (sockets, sets, scratch) = (SOCKETS.lock(), SETS.lock(), SCRATCH.lock());
+    let (mut sockets, sets, scratch) = (SOCKETS.lock(), SETS.lock(), SCRATCH.lock());
     FORKING.store(true, Relaxed);
-    if !sockets.all().is_empty() {
-        let mut lockers = Lockers::new(sockets.all(), LOCKERS_AT_FORK);
-        sockets.all().iter().for_each(|socket| socket.choose_locker(&mut lockers));
-    }
+    AWAKE.store(dormancy::settle(&mut sockets, LOCKERS_AT_FORK, true), Relaxed);
+    HAS_THREADS.store(!platform::is_single_threaded(), Relaxed);
+    let awake = &sockets.all()[..AWAKE.load(Relaxed)];
     let new_sets = sets.all().iter().filter(|set| ManuallyDrop::new(set.state.lock()).needs_record()).count();
-    let new_sockets = sockets.all().iter().filter(|socket| socket.lock_for_fork()).count();
+    let new_sockets = awake.iter().filter(|socket| socket.lock_for_fork()).count();
     let mut allocator = if new_sockets + new_sets > 0 { Allocator::new(new_sockets, new_sets) } else { None };
     // SAFETY: this thread has just locked each set and each socket.
     let is_shared = unsafe {
         let states = || sets.all().iter().map(|set| ManuallyDrop::new(set.state.make_guard_unchecked()));
         states().for_each(|mut state| state.share(allocator.as_mut()));
-        let unshared = sockets.all().iter().filter(|socket| !socket.share(allocator.as_mut())).count();
+        let unshared = awake.iter().filter(|socket| !socket.share(allocator.as_mut())).count();
         states().for_each(|mut state| state.mirror_all());
         unshared == 0
     };
-    for socket in sockets.all() {
+    for socket in awake {
         if !is_shared {
             // With no memory to count its holders in, it stays in the kernel. Sealed rings need no count.
             let mut locked = socket.lock();
@@ -97,6 +102,7 @@ unsafe fn after(outcome: Outcome) {
             DOORBELLS.make_guard_unchecked(),
             counters::FILE.make_guard_unchecked(),
         );
+        let (awake, dormant) = sockets.all().split_at(AWAKE.load(Relaxed));
         let release_sets = || sets.all().iter().for_each(|set| set.state.make_guard_unchecked().after_fork(outcome));
         if outcome == Outcome::Child {
             platform::take_identity();
@@ -107,17 +113,21 @@ unsafe fn after(outcome: Outcome) {
             }
             own::after_fork();
             doorbells.after_fork(|| {
-                sockets.all().iter().for_each(|socket| socket.after_fork());
+                awake.iter().for_each(|socket| socket.after_fork());
+                if HAS_THREADS.load(Relaxed) {
+                    dormant.iter().for_each(|socket| socket.after_missed_fork());
+                }
                 release_sets();
             });
         } else {
-            sockets.all().iter().for_each(|socket| socket.release_after_fork());
+            awake.iter().for_each(|socket| socket.release_after_fork());
             release_sets();
         }
         FORKING.store(false, Relaxed);
-        if outcome == Outcome::Child { 0 } else { sockets.all().len() }
+        if outcome == Outcome::Child { 0 } else { awake.len() }
     };
-    for index in 0..count {
+    // Another thread's spawn may move a socket towards the front meanwhile.
+    for index in (0..count).rev() {
         let socket = SOCKETS.lock().all()[index];
         if socket.is_dirty() {
             socket.reconcile();

@@ -144,6 +144,11 @@ impl ForkShared {
         mem::take(&mut self.is_holder) && is_still_counted && self.record.family.holders.fetch_sub(1, SeqCst) == 1
     }
 
+    /// Call this in a descendant that [`add_child`](Self::add_child) has not counted.
+    pub fn forget_counts(&mut self) {
+        (self.is_holder, self.is_present) = (false, false);
+    }
+
     /// Call this in a forked child, so that its relatives can find out if it is killed.
     pub fn list_child(&mut self) {
         let pid = getpid().as_raw_pid();

@@ -8,7 +8,7 @@ use tollfree_sys::Result;
 use tollfree_sys::fork::Stage;
 
 use crate::epoll::set::Set;
-use crate::socket::sharing::Lockers;
+use crate::socket::dormancy;
 use crate::socket::slot::{SOCKETS, Socket};
 use crate::table::{self, Entry};
 use crate::traces::clear_traces;
@@ -48,14 +48,10 @@ pub fn before_filter() -> Result<()> {
 /// Call this before `vfork` or a spawn. The child sees to its sockets. It may have closed those of an epoll set by then.
 pub fn before_vfork() {
     thread::try_critical(|| {
-        let sets = view::numbers().filter_map(|fd| Some((fd, table::get(fd).get::<Set>()?)));
+        let sets = view::awake_numbers().filter_map(|fd| Some((fd, table::get(fd).get::<Set>()?)));
         // A socket that cannot be handed over is reset in the child, if it gets there.
         sets.filter(|&(fd, _)| platform::is_active() && view::survives(fd)).for_each(|(fd, set)| _ = set.expose_as(fd));
-        let sockets = SOCKETS.lock();
-        let mut lockers = (platform::is_active() && !sockets.all().is_empty())
-            .then(|| Lockers::new(sockets.all(), LOCKERS_AT_SPAWN))?;
-        sockets.all().iter().for_each(|socket| socket.choose_locker(&mut lockers));
-        Some(())
+        platform::is_active().then(|| dormancy::settle(&mut SOCKETS.lock(), LOCKERS_AT_SPAWN, false))
     });
     if !thread::current().is_vfork_child() {
         view::forget_copies();
@@ -70,7 +66,7 @@ pub fn after_vfork() {
     thread::current().highest_refused.take();
     view::clean_up();
     thread::try_critical(|| {
-        for mut locked in view::numbers().filter(|_| platform::is_active()).filter_map(Socket::lock_number) {
+        for mut locked in view::awake_numbers().filter(|_| platform::is_active()).filter_map(Socket::lock_number) {
             if locked.holder().has_token() {
                 let _ = locked.catch_up();
                 locked.connection().share();
@@ -115,7 +111,7 @@ pub fn before_unsharing_files() -> Result<()> {
 pub fn depart(for_good: bool) {
     if platform::is_active() && thread::current().may_use_table() {
         thread::critical(|| {
-            for (_, entry) in table::scan(0) {
+            for (_, entry) in table::scan_all(true) {
                 entry.get::<Socket>().inspect(|socket| socket.depart(for_good));
                 entry.get::<Set>().inspect(|set| set.state.lock().depart());
             }

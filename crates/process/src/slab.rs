@@ -45,6 +45,22 @@ impl<T> Slab<T> {
         let _ = self.free.push(slot);
     }
 
+    /// Moves those of the first `count` slots that are `wanted` to the front, and returns how many they are. None of them
+    /// moves back.
+    pub fn put_first(&mut self, count: usize, mut wanted: impl FnMut(&'static T) -> bool) -> usize {
+        let mut kept = 0;
+        for index in 0..count.min(self.all.len()) {
+            if wanted(self.all[index]) {
+                // A write would cost a copy of the page after each `fork`.
+                if index != kept {
+                    self.all.swap(index, kept);
+                }
+                kept += 1;
+            }
+        }
+        kept
+    }
+
     /// Every slot, in use or not.
     pub fn all(&self) -> &[&'static T] {
         &self.all

@@ -199,6 +199,7 @@ pub unsafe fn fcntl(fd: RawFd, command: c_int, argument: usize, direct: impl Dir
         _ if is_copy(command) => unsafe { descriptors::dup(fd, direct) },
         libc::F_SETFL if flags & libc::O_ASYNC != 0 => handover::one(fd, Reason::Feature).and_then(|()| direct()),
         libc::F_SETFL => direct().inspect(|_| set_nonblocking(fd, flags & libc::O_NONBLOCK != 0)),
+        libc::F_SETFD if flags & libc::FD_CLOEXEC == 0 => direct().inspect(|_| view::note_inheritable(fd)),
         libc::F_GETLK | libc::F_SETLK | libc::F_SETLKW | libc::F_OFD_GETLK | libc::F_OFD_SETLK | libc::F_OFD_SETLKW => {
             // SAFETY: the program lends the lock.
             unsafe { lock_below_marks(fd, command, argument as *mut libc::flock, direct) }
@@ -256,6 +257,7 @@ pub unsafe fn ioctl(fd: RawFd, request: u32, value: *mut c_int, direct: impl Dir
             amended(|connection, at_mark| if connection.has_unread_ring_bytes() { 0 } else { at_mark })
         }
         libc::FIONBIO => direct().inspect(|_| set_nonblocking(fd, get() != 0)),
+        libc::FIONCLEX => direct().inspect(|_| view::note_inheritable(fd)),
         libc::FIOASYNC => handover::one(fd, Reason::Feature).and_then(|()| direct()),
         _ => direct(),
     }

@@ -26,12 +26,17 @@ struct Leaf {
     entries: [AtomicUsize; LEAF],
     /// A bit for each entry that may not be vacant, so that a scan can pass over the rest.
     used: [AtomicU64; LEAF / WORD],
+    /// A bit for each socket that is [dormant](crate::socket::dormancy), and that an `exec` would close.
+    dormant: [AtomicU64; LEAF / WORD],
 }
 
 type Branch = [Link<Leaf>; BRANCH];
 
-static FIRST: Leaf =
-    Leaf { entries: [const { AtomicUsize::new(0) }; LEAF], used: [const { AtomicU64::new(0) }; LEAF / WORD] };
+static FIRST: Leaf = Leaf {
+    entries: [const { AtomicUsize::new(0) }; LEAF],
+    used: [const { AtomicU64::new(0) }; LEAF / WORD],
+    dormant: [const { AtomicU64::new(0) }; LEAF / WORD],
+};
 static ROOT: [Link<Branch>; BRANCHES] = [const { Link(AtomicPtr::new(ptr::null_mut())) }; BRANCHES];
 /// One more than the highest number ever entered.
 static EXTENT: AtomicUsize = AtomicUsize::new(0);
@@ -175,6 +180,7 @@ pub(crate) fn replace(fd: RawFd, new: Entry) -> Entry {
     // SeqCst: the swap pairs with `get`. All four pair with themselves in another call for this number: whichever clears
     // the bit last then sees the other's entry, and sets it again.
     let old = Entry(entry.swap(new.0, SeqCst));
+    set_dormant(fd, false);
     if new == Entry::VACANT {
         used.fetch_and(!bit, SeqCst);
     }
@@ -184,12 +190,25 @@ pub(crate) fn replace(fd: RawFd, new: Entry) -> Entry {
     old
 }
 
-/// The lowest number from this one up whose entry may not be vacant.
-fn next_used(mut number: usize) -> Option<usize> {
+/// Lets [`scan_all`] skip a number, or ends that.
+pub(crate) fn set_dormant(fd: RawFd, is_dormant: bool) {
+    let number = fd as u32 as usize;
+    let Some((word, bit)) = leaf(number).map(|it| (&it.dormant[number % LEAF / WORD], 1 << (number % WORD))) else { return };
+    // Relaxed: the socket's lock orders the changes, and a scan that misses one came before it.
+    if is_dormant {
+        word.fetch_or(bit, Relaxed);
+    } else if word.load(Relaxed) & bit != 0 {
+        word.fetch_and(!bit, Relaxed);
+    }
+}
+
+/// The lowest number from this one up whose entry may not be vacant. `skipped` masks the dormant bits.
+fn next_used(mut number: usize, skipped: u64) -> Option<usize> {
+    // Relaxed: as in `extent`.
+    let bits = |leaf: &Leaf, at: usize| leaf.used[at].load(Relaxed) & !(leaf.dormant[at].load(Relaxed) & skipped);
     while number < extent() {
         let step = match leaf(number) {
-            // Relaxed: as in `extent`.
-            Some(leaf) => match leaf.used[number % LEAF / WORD].load(Relaxed) >> (number % WORD) {
+            Some(leaf) => match bits(leaf, number % LEAF / WORD) >> (number % WORD) {
                 0 => WORD,
                 bits => return Some(number + bits.trailing_zeros() as usize),
             },
@@ -203,8 +222,16 @@ fn next_used(mut number: usize) -> Option<usize> {
 
 /// The entries from `first` up that are not vacant.
 pub(crate) fn scan(first: usize) -> impl Iterator<Item = (RawFd, Entry)> + Clone {
-    let mut next = first;
-    let numbers = iter::from_fn(move || next_used(next).inspect(|found| next = found + 1));
+    scan_from(first, 0)
+}
+
+/// All of those. If it `skips`, it leaves out the sockets that are dormant and that an `exec` would close.
+pub(crate) fn scan_all(skips: bool) -> impl Iterator<Item = (RawFd, Entry)> + Clone {
+    scan_from(0, if skips { u64::MAX } else { 0 })
+}
+
+fn scan_from(mut next: usize, skipped: u64) -> impl Iterator<Item = (RawFd, Entry)> + Clone {
+    let numbers = iter::from_fn(move || next_used(next, skipped).inspect(|found| next = found + 1));
     numbers.map(|number| (number as RawFd, get(number as RawFd))).filter(|&(_, entry)| entry != Entry::VACANT)
 }
 

@@ -10,7 +10,8 @@ use tollfree_sys::signals::with_all_blocked;
 use tollfree_sys::{Kernel, Linux, RawFd};
 
 use crate::socket::slot::{Locked, Socket};
-use crate::{table, thread};
+use crate::table::{self, Entry};
+use crate::thread;
 
 /// A number that a `vfork` child has overwritten, and the socket that it names now, if that is in the table.
 #[derive(Clone, Copy, Default)]
@@ -26,6 +27,8 @@ struct Copies {
     list: [Cell<Copy>; 8],
     /// The socket that the child has locked, and its parent's number for it.
     locked: Cell<Copy>,
+    /// The child has cleared a close-on-exec flag, so its parent's no longer say what will cross.
+    has_cleared_flag: Cell<bool>,
 }
 
 // SAFETY: `None` is all zeros where it takes a reference's place, and cells cannot be lent to another thread.
@@ -41,6 +44,7 @@ fn copies() -> impl Iterator<Item = Copy> + Clone {
 /// Call this before `vfork`.
 pub fn forget_copies() {
     block().count.set(0);
+    block().has_cleared_flag.set(false);
 }
 
 /// Call this in the parent afterwards. A child that was killed on the way may have left a socket locked.
@@ -87,7 +91,17 @@ pub fn contains(fd: RawFd) -> bool {
 
 /// The program's numbers that may.
 pub fn numbers() -> impl Iterator<Item = RawFd> + Clone {
-    let own = table::scan(0).filter(|(_, entry)| !entry.is_internal()).map(|(fd, _)| fd);
+    with_copies(table::scan(0))
+}
+
+/// Those that matter to an `exec`.
+pub fn awake_numbers() -> impl Iterator<Item = RawFd> + Clone {
+    let has_own_flags = thread::current().is_vfork_child() && block().has_cleared_flag.get();
+    with_copies(table::scan_all(!has_own_flags))
+}
+
+fn with_copies(entries: impl Iterator<Item = (RawFd, Entry)> + Clone) -> impl Iterator<Item = RawFd> + Clone {
+    let own = entries.filter(|(_, entry)| !entry.is_internal()).map(|(fd, _)| fd);
     own.filter(|&fd| copies().all(|copy| copy.fd != fd)).chain(copies().map(|copy| copy.fd))
 }
 
@@ -143,6 +157,13 @@ unsafe fn give_back(locked: &mut Locked, fd: RawFd, is_marked: bool) {
     // SAFETY: the caller answers for it.
     unsafe { locked.holder().set_socket(fd) };
     locked.connection().describe();
+}
+
+/// Call this when a number may no longer be closed by an `exec`.
+pub fn note_inheritable(fd: RawFd) {
+    block().has_cleared_flag.set(true);
+    // Locking wakes it.
+    thread::try_critical(|| Socket::lock_number(fd).map(drop));
 }
 
 /// Whether a number is open, and will be in a new image.

@@ -20,6 +20,7 @@ pub mod mapping;
 #[cfg(test)]
 mod models;
 pub mod policy;
+pub mod relatives;
 pub mod ring;
 pub mod sleep;
 pub mod wait;

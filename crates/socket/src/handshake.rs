@@ -127,6 +127,12 @@ type Outcome = Result<Established, HandshakeError>;
 impl Handshake {
     pub(crate) const IDLE: Self = Self(State::Idle);
 
+    /// Whether it has not begun, or is over.
+    #[inline]
+    pub(crate) fn is_idle(&self) -> bool {
+        matches!(self.0, State::Idle)
+    }
+
     /// Whether it has a descriptor open.
     #[inline]
     pub fn is_open(&self) -> bool {

@@ -13,12 +13,16 @@
 //!
 //! Relatives by `fork` are a [`Family`], and are counted in memory. Once a socket has left its family, each family that
 //! holds it has a token among its marks. A killed holder leaves a count too high or a token behind, which costs only speed.
+//!
+//! A socket that has no channel may also go through a `fork` **uncounted**. Then nobody promotes it while another process of
+//! that family is left, and it stays in the kernel for good if it leaves the family meanwhile.
 
 use core::mem;
 use core::sync::atomic::Ordering::SeqCst;
 
 use rustix::fd::AsFd;
 use tollfree_observe::Reason;
+use tollfree_shm::relatives::Relatives;
 use tollfree_sys::fd::Owned;
 use tollfree_sys::{RawFd, Result};
 
@@ -141,6 +145,23 @@ impl Holder {
         self.local.sharing.token().is_some()
     }
 
+    /// Whether it has nothing but the socket, so that a `fork` could pass over it.
+    pub fn is_bare(&self) -> bool {
+        let (local, has_handshake) = (&self.local, !self.local.handshake.is_idle());
+        let has_more = self.has_channel() || has_handshake || local.doorbell.is_some() || self.locker().is_some();
+        !(has_more || local.dirty || self.has_calls() || self.has_token())
+    }
+
+    /// Notes that a `fork` has passed over it, and so given it to one of these.
+    pub fn add_uncounted(&mut self, relatives: Relatives) {
+        let sharing = &mut self.local.sharing;
+        // Earlier ones are counted by a segment that the later ones have inherited.
+        sharing.uncounted.get_or_insert(relatives);
+        if sharing.turn == Turn::Sole {
+            sharing.turn = Turn::Due;
+        }
+    }
+
     /// Moves what the relatives must share into a family, or with `None` out of it.
     pub fn set_family(&mut self, family: Option<&'static Family>) {
         let sharing = &mut self.local.sharing;
@@ -243,6 +264,9 @@ impl<'a, E: Env> Connection<'a, E> {
 
     /// Puts this family's token on the socket, because the socket is about to leave the family.
     pub(crate) fn put_token(&mut self) -> Result<()> {
+        if self.local.sharing.has_uncounted_holders() {
+            self.marks().pin_to_kernel();
+        }
         let sharing = &mut self.local.sharing;
         let fresh = Token::fresh(self.env, sharing.locker.is_some() && !sharing.is_reserved(), false);
         match sharing.family {
@@ -321,7 +345,8 @@ impl<'a, E: Env> Connection<'a, E> {
     pub fn is_only_holder(&self) -> bool {
         let (sharing, marks) = (&self.local.sharing, self.marks());
         let has_strangers = |own| marks.has_far_holders(Some(own)) || marks.has_near_holders(Some(own));
-        !self.is_shared() || (!sharing.has_relatives() && !sharing.token().is_some_and(has_strangers))
+        let has_relatives = || sharing.has_relatives() || sharing.has_uncounted_holders();
+        !self.is_shared() || !(has_relatives() || sharing.token().is_some_and(has_strangers))
     }
 
     pub(crate) fn others(&self) -> Others {
@@ -331,7 +356,9 @@ impl<'a, E: Env> Connection<'a, E> {
         }
         // A relative makes its token before it leaves, so the count comes first.
         let (has_relatives, own) = (sharing.has_relatives(), sharing.token());
-        if sharing.turn != Turn::Taken || sharing.is_reserved() || marks.has_obstacle(own) {
+        // Likewise, an uncounted one pins the socket before it leaves.
+        let has_obstacle = || sharing.has_uncounted_holders() || marks.has_obstacle(own);
+        if sharing.turn != Turn::Taken || sharing.is_reserved() || has_obstacle() {
             Others::InTheWay
         } else if !has_relatives && (own.is_none() || !marks.has_near_holders(own)) {
             Others::None
@@ -367,6 +394,7 @@ impl<'a, E: Env> Connection<'a, E> {
         if sharing.turn == Turn::Taken && sharing.family.is_none() && self.others() == Others::None {
             self.local.sharing.token.take().map(|token| self.marks().set_token(token, false));
             let _ = self.marks().set_user(false);
+            self.local.sharing.uncounted = None;
             self.local.sharing.locker.take().into_iter().for_each(|locker| self.env.close_fd(locker));
             (self.local.sharing.turn, self.local.notice) = (Turn::Sole, self.local.notice.max(Notice::Unknown));
             self.channel().inspect(|channel| channel.own().withdraw(flags::DETACHED));

@@ -175,6 +175,7 @@ impl<E: Env> Connection<'_, E> {
         self.set_reason(Some(Reason::NotWaited));
         let parked = Parked { file, side, kind, peer_user };
         if doorbell.is_some() && self.park(&parked) {
+            self.local.sharing.uncounted = None;
             self.stop_sharing();
             channel.own().declare(flags::ATTACHED | if self.is_shared() { flags::DETACHED } else { 0 });
         } else {

@@ -3,6 +3,7 @@
 use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
+use tollfree_shm::relatives::Relatives;
 use tollfree_sys::fd::Owned;
 
 use crate::marks::Token;
@@ -46,6 +47,8 @@ pub(crate) struct Sharing {
     /// The token, while there is no family to keep it.
     pub token: Option<Token>,
     pub locker: Option<Owned>,
+    /// Any of these may hold it too, although no family counts them.
+    pub uncounted: Option<Relatives>,
     /// This process has the holder's mark on the socket.
     pub is_announced: bool,
     /// The family's count of unparked channels, from when this process last ceased to be a holder.
@@ -60,6 +63,7 @@ impl Sharing {
         family: None,
         token: None,
         locker: None,
+        uncounted: None,
         is_announced: false,
         unparked: 0,
         has_missed: false,
@@ -71,6 +75,10 @@ impl Sharing {
 
     pub fn has_relatives(&self) -> bool {
         self.family.is_some_and(|family| family.holders.load(SeqCst) > 1)
+    }
+
+    pub fn has_uncounted_holders(&self) -> bool {
+        self.uncounted.is_some_and(|relatives| !relatives.is_alone())
     }
 
     pub fn count_unparked(&self, more: u32) -> u32 {

@@ -80,6 +80,8 @@ const CALLS: &[c_long] = &[
     SYS_sched_yield, SYS_sendmsg, SYS_sendto, SYS_setsockopt, SYS_shutdown, SYS_tgkill, SYS_write,
     // For the rendezvous.
     SYS_faccessat, SYS_fchmodat, SYS_getdents64, SYS_getrusage, SYS_readlinkat, SYS_unlinkat,
+    // For dormant sockets.
+    SYS_shmat, SYS_shmctl, SYS_shmget,
 ];
 
 /// The calls whose arguments filters commonly test, with the values that the library gives them.

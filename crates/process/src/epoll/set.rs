@@ -144,7 +144,7 @@ impl Set {
             return;
         }
         state.depart();
-        state.for_each_member(|state, fd, locked| state.remove(self, fd, locked));
+        state.for_each_member(|_| true, |state, fd, locked| state.remove(self, fd, locked));
         state.registrations.clear();
         state.ready.truncate(0);
         let fresh = State {
@@ -277,9 +277,9 @@ impl State {
         let _ = self.dirty.push(socket);
     }
 
-    fn for_each_member(&mut self, body: impl Fn(&mut Self, RawFd, &mut Locked)) {
+    fn for_each_member(&mut self, wanted: impl Fn(&Socket) -> bool, body: impl Fn(&mut Self, RawFd, &mut Locked)) {
         for fd in self.registrations.keys() {
-            if let Some(socket) = self.registrations[fd].socket {
+            if let Some(socket) = self.registrations[fd].socket.filter(|socket| wanted(socket)) {
                 self.with_socket(socket.lock(), |state, locked| body(state, fd as RawFd, locked));
             }
         }
@@ -306,7 +306,8 @@ impl State {
         if self.is_inherited || self.is_exposed() {
             return;
         }
-        self.for_each_member(|state, fd, locked| {
+        let is_awake = |socket: &Socket| !socket.is_dormant();
+        self.for_each_member(is_awake, |state, fd, locked| {
             let registration = &mut state.registrations[fd as usize];
             let (Some(mirror), key) = (locked.mirror(), (state.identity, fd)) else { return };
             if (registration.scope == Scope::Mirrored && mirror.find(key).is_some())

@@ -130,9 +130,14 @@ impl Socket {
     /// This must be the only thread of a child that has just been forked.
     pub unsafe fn after_fork(&'static self) {
         // SAFETY: whoever held the lock is gone, and the caller answers for the rest.
-        let mut guard = unsafe { self.state.make_guard_unchecked() };
-        let state = &mut *guard;
-        // SAFETY: as above.
+        unsafe { self.inherit(&mut self.state.make_guard_unchecked()) };
+    }
+
+    /// # Safety
+    ///
+    /// No call that is in flight on it may go on.
+    pub(super) unsafe fn inherit(&'static self, state: &mut State) {
+        // SAFETY: the caller answers for it.
         unsafe { state.holder.after_fork(&mut state.shared, self) };
         state.watchers.after_fork();
         (state.mirror, state.is_held) = (None, false);
@@ -158,6 +163,9 @@ impl Socket {
 
     /// Stops counting this process as a holder. Unless that is `for_good`, it may still use the socket afterwards.
     pub fn depart(&'static self, for_good: bool) {
+        if self.is_dormant() {
+            return;
+        }
         let mut locked = self.lock();
         locked.connection().leave_folder();
         if locked.holder().is_shared() && locked.0.usage != Usage::Substituted {

@@ -7,6 +7,7 @@ use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use tollfree_observe::{own, trace};
 use tollfree_shm::array::Array;
+use tollfree_shm::relatives::Relatives;
 use tollfree_socket::doorbell::{Doorbell, Name, Party};
 use tollfree_socket::handshake::InternalFds;
 use tollfree_socket::settings::Settings;
@@ -33,6 +34,7 @@ pub(super) static MADE: AtomicU64 = AtomicU64::new(0);
 
 pub struct Socket {
     index: usize,
+    pub(super) is_dormant: AtomicBool,
     pub(super) state: Lock<State>,
 }
 
@@ -52,6 +54,14 @@ pub(super) enum Usage {
     Substituted,
 }
 
+/// When a socket last became [dormant](super::dormancy).
+#[derive(Clone, Copy)]
+pub(super) struct Dormancy {
+    pub relatives: Relatives,
+    pub forks: u32,
+    pub generation: u32,
+}
+
 pub(super) struct State {
     pub usage: Usage,
     /// How many of the program's numbers name the socket. The slot outlasts them while a call is in flight.
@@ -67,6 +77,7 @@ pub(super) struct State {
     pub has_left: bool,
     /// A `fork` holds its lock.
     pub is_held: bool,
+    pub dormancy: Option<Dormancy>,
     /// Once it is substituted, one item.
     pub names: Array<Names>,
     pub holder: Holder,
@@ -81,7 +92,7 @@ impl State {
     unsafe fn new(fd: RawFd, usage: Usage, shared: Shared) -> Self {
         // SAFETY: the caller answers for it, and `drop_number` changes it before the program's `close`.
         let (holder, numbers) = (unsafe { Holder::new(fd) }, u32::from(usage != Usage::Free));
-        let (kept_open, fork, mirror, has_left, is_held, names) = Default::default();
+        let (kept_open, fork, mirror, has_left, is_held, dormancy, names) = Default::default();
         let serial = MADE.fetch_add(numbers.into(), Relaxed);
         Self {
             usage,
@@ -92,6 +103,7 @@ impl State {
             serial,
             has_left,
             is_held,
+            dormancy,
             names,
             holder,
             shared,
@@ -107,15 +119,24 @@ impl Socket {
     pub unsafe fn new(fd: RawFd, role: Role) -> Option<&'static Self> {
         // SAFETY: the caller answers for the number.
         let state = |fd, usage| unsafe { State::new(fd, usage, Shared::new(role)) };
-        let socket = SOCKETS.lock().take(|index| Self { index, state: Lock::new(state(CLOSED, Usage::Free)) })?;
-        *socket.state.lock() = state(fd, Usage::Unused);
+        let fresh = |index| Self { index, is_dormant: false.into(), state: Lock::new(state(CLOSED, Usage::Free)) };
+        // No `fork` may find the slot free, and so pass over it, once it is taken.
+        let mut sockets = SOCKETS.lock();
+        let socket = sockets.take(fresh)?;
+        let mut locked = socket.state.lock();
+        socket.is_dormant.store(false, Relaxed);
+        *locked = state(fd, Usage::Unused);
         Some(socket)
     }
 
     /// Locks it for bookkeeping, which does not count as [using](Locked::for_call) it.
     #[inline(always)]
     pub fn lock(&'static self) -> Locked {
-        Locked(ManuallyDrop::new(self.state.lock()))
+        let mut state = self.state.lock();
+        if self.is_dormant() {
+            self.wake(&mut state);
+        }
+        Locked(ManuallyDrop::new(state))
     }
 
     /// Takes over a lock that is held.
