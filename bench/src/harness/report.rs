@@ -18,6 +18,7 @@ pub fn line(row: &Row, rounds: &[Round], noise: f64) -> String {
         Target::TimesAtMost(bound) => format!("≤ {bound}x"),
         Target::AddsAtMost(bound) => format!("≤ +{bound}"),
         Target::AtMost(bound) => format!("≤ {bound}"),
+        Target::Control => String::new(),
     };
     let (result, proof, verdict) = (result(row.target, rounds), proof(row.proof, rounds), verdict(row, rounds, noise));
     format!("| {} | {} | {} | {sides} | {result} | {target} | {proof} | {verdict} |\n", row.name, row.work, row.unit)
@@ -40,6 +41,9 @@ fn result(target: Target, rounds: &[Round]) -> String {
 }
 
 fn verdict(row: &Row, rounds: &[Round], noise: f64) -> String {
+    if let Target::Control = row.target {
+        return format!("noise: {:.1}%", 100.0 * noise);
+    }
     if !row.proof.holds(rounds) {
         return "**PROOF FAILED**".into();
     }

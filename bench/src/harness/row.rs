@@ -51,6 +51,8 @@ pub enum Target {
     AddsAtMost(f64),
     /// Whatever the baseline's is.
     AtMost(f64),
+    /// The two sides are the same.
+    Control,
 }
 
 /// The variants go from the worst to the best.
@@ -118,6 +120,7 @@ impl Target {
                 Outcome::of(score.map(|score| 1.0 - score / bound), noise)
             }
             Self::AtMost(bound) => Outcome::of(score.map(|score| 1.0 - score / bound), 0.0),
+            Self::Control => Outcome::Met,
         }
     }
 
@@ -144,7 +147,7 @@ pub fn over_unix(rounds: &[Round]) -> Option<f64> {
 
 /// How far two equal things appear to differ, as a share, from rounds whose sides were the same: the median distance.
 pub fn noise(rounds: &[Round]) -> f64 {
-    stats::median(Target::TimesAtLeast(1.0).scores(rounds).map(|ratio| (ratio - 1.0).abs())).unwrap_or(0.0)
+    stats::median(Target::Control.scores(rounds).map(|ratio| (ratio - 1.0).abs())).unwrap_or(0.0)
 }
 
 impl Proof {

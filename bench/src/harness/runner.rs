@@ -53,7 +53,7 @@ pub fn run(suite: &Suite, options: Options) -> Result<()> {
     }
     println!("\n{}. Network namespace: {network}.", cpu::describe()?);
     let (rounds, seconds) = (options.rounds, setup.time.as_secs_f64());
-    println!("Rounds: {rounds}, of {seconds} s. Noise: {:.1}%.\n\n{floors}\n{table}", 100.0 * noise);
+    println!("Rounds: {rounds}, of {seconds} s.\n\n{floors}\n{table}");
     // A run of only some rows may have too few to draw, which is no failure.
     if let Err(error) = (suite.plot)(&table) {
         eprintln!("no chart: {error:#}");

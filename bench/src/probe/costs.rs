@@ -51,7 +51,7 @@ impl Cost {
                 (0..calls / 2).try_for_each(|_| client.protocol.ask(&connection))
             }),
             Self::Fork => cpu_us(client, fork),
-            Self::Spawn => cpu_us(client, || Ok(Command::new("/bin/true").env_clear().status().map(drop)?)),
+            Self::Spawn => cpu_us(client, || Ok(Command::new("/bin/true").status().map(drop)?)),
             Self::FreshEpoll => cpu_us(client, || ask_and(&mut wait_in_new_set)),
             Self::Poll => {
                 let entry = |it: &File| libc::pollfd { fd: it.as_raw_fd(), events: libc::POLLIN, revents: 0 };

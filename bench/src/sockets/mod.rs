@@ -114,7 +114,7 @@ impl Kind {
 
 fn control() -> Row {
     let kind = Kind { unit: "requests/s", sides: TCP, proof: StaysInKernel };
-    kind.row("control", "Redis GET, 50 clients, with no tollfree on either side", Apart, TimesAtLeast(1.0), |run| {
+    kind.row("control", "Redis GET, 50 clients, with no tollfree on either side", Apart, Target::Control, |run| {
         redis::get(&Run::new(run.setup, Kernel, run.placement), 50)
     })
 }
