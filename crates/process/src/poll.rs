@@ -2,7 +2,7 @@
 //!
 //! The kernel is given a copy of the program's array, with the doorbells of the connections that have rings. It is not
 //! asked at all when a ring has an event to report and its last answer, about these same descriptors, is recent and was
-//! "idle".
+//! "idle". Unless the call must sleep or report nothing, it is asked only about the connections whose rings cannot tell.
 
 use core::marker::PhantomData;
 use core::sync::atomic::Ordering::Relaxed;
@@ -16,7 +16,7 @@ use tollfree_shm::policy::Peer;
 use tollfree_shm::sleep::SleepToken;
 use tollfree_shm::wait::{Step, Wait};
 use tollfree_socket::doorbell::Taken;
-use tollfree_socket::{Direction, Guard, InFlight, LIVENESS_TTL, Phase, RECHECK_INTERVAL, Signals};
+use tollfree_socket::{Connection, Direction, Guard, InFlight, LIVENESS_TTL, Phase, RECHECK_INTERVAL, Signals};
 use tollfree_sys::clock::{self, Nanos};
 use tollfree_sys::events::{self, IN, NVAL, READABLE, requested};
 use tollfree_sys::{Errno, Linux, Result, probe};
@@ -25,6 +25,7 @@ use crate::epoll::set::Set;
 use crate::frontend::{self, Class, Descriptor, Frontend};
 use crate::io::Direct;
 use crate::lock::Lock;
+use crate::socket::slot::Socket;
 use crate::{handover, table, thread};
 
 /// Spare lists, which can be too long for a stack. A call takes some, and puts them back at its end.
@@ -50,12 +51,36 @@ struct Item {
     is_reading: bool,
     /// Where its doorbell is in the kernel's array, if it added that.
     doorbell_at: Option<usize>,
+    /// Until this time it has no event, unless its ring changes.
+    quiet_until: Nanos,
+    /// Whether its socket is in the kernel's array.
+    is_asked: bool,
 }
 
 impl Item {
     fn awaited(&self) -> Option<Watch<'_>> {
         self.call.watch().filter(|_| self.is_reading)
     }
+
+    /// Pins the connection as it is now. Returns the events that its rings prove, and whether the kernel must be asked.
+    #[inline]
+    fn examine(&mut self, connection: &mut Connection<'_, Socket>, interest: u32, ttl: Nanos) -> (u32, bool) {
+        self.call.pin(connection);
+        self.is_reading = connection.has_rings() && interest & READABLE != 0;
+        let (events, must_ask) = connection.ring_events(interest);
+        self.quiet_until = if events != 0 || must_ask { 0 } else { connection.checked() + ttl };
+        (events, must_ask)
+    }
+
+    #[inline]
+    fn is_quiet(&self, now: Nanos) -> bool {
+        now <= self.quiet_until && self.call.watch().is_some_and(|watch| !watch.has_changed())
+    }
+}
+
+/// For how long the kernel's word on a connection holds, in a call with this many entries. Asking costs time for each.
+fn ttl(entries: usize) -> Nanos {
+    (LIVENESS_TTL * (entries as Nanos / 16).max(1)).min(RECHECK_INTERVAL)
 }
 
 /// Whether any entry's number is in the table.
@@ -142,14 +167,15 @@ impl Lists {
             self.promoted.reserve(entries.len()).and(self.waiting.reserve(entries.len()))?;
             for (index, entry) in entries.iter().enumerate() {
                 let (descriptor, call) = (Descriptor::new(entry.fd), InFlight::default());
-                let mut item = Item { index, descriptor, call, is_reading: false, doorbell_at: None };
+                let (is_reading, doorbell_at, quiet_until, is_asked) = Default::default();
+                let mut item = Item { index, descriptor, call, is_reading, doorbell_at, quiet_until, is_asked };
                 let Some(mut locked) = item.descriptor.lock(false) else { continue };
                 let connection = &mut locked.connection();
                 if requested(entry) & READABLE != 0 {
                     connection.note_wait();
                 }
                 if connection.has_rings() {
-                    item.call.pin(connection);
+                    item.examine(connection, requested(entry), ttl(entries.len()));
                     self.promoted.push(item)?;
                 } else if connection.phase() == Phase::Counting {
                     item.call.enter_kernel(connection, Direction::In);
@@ -213,7 +239,7 @@ impl<F: Frontend> Wait for Poll<'_, F> {
         if ready == 0 && now < self.deadline {
             return Step::Idle { now, deadline: self.deadline };
         }
-        self.prepare(None);
+        self.prepare(None, ready == 0);
         // If a ring has an event to report, a signal counts as one that came just afterwards.
         self.ask(ready == 0);
         Step::Again
@@ -221,13 +247,13 @@ impl<F: Frontend> Wait for Poll<'_, F> {
 
     fn peer(&mut self, woke_peer: bool) -> Peer {
         let watches = self.lists.promoted.iter().filter_map(Item::awaited).filter(|_| !F::parks(Class::Waits));
-        watches.map(|watch| watch.writer_state(&Linux, woke_peer)).max().unwrap_or(Peer::Absent)
+        Peer::among(watches.map(|watch| watch.writer_state(&Linux, woke_peer)))
     }
 
     fn before_spin(&mut self, _: Nanos) -> bool {
         let is_due = self.kernel == Answer::Due;
         if is_due {
-            self.prepare(None);
+            self.prepare(None, false);
             self.ask(true);
         }
         !is_due
@@ -239,7 +265,7 @@ impl<F: Frontend> Wait for Poll<'_, F> {
     }
 
     fn announce(&mut self, token: SleepToken) {
-        self.prepare(Some(token));
+        self.prepare(Some(token), true);
     }
 
     fn sleep(&mut self) {
@@ -277,22 +303,28 @@ impl<F: Frontend> Poll<'_, F> {
         let (last_hash, idle_at) = thread.last_poll.get();
         let mut is_due = hash != 0 && (hash != last_hash || is_old(idle_at) || thread.poll_is_stale.load(Relaxed));
 
-        let batch_size = promoted.len();
+        let (batch_size, ttl) = (promoted.len(), ttl(self.entries.len()));
         for item in promoted.iter_mut() {
+            let (entry, is_asked) = (&mut self.entries[item.index], mem::take(&mut item.is_asked));
+            entry.revents = 0;
+            if !is_asked && item.is_quiet(now) {
+                continue;
+            }
             let Some(mut locked) = item.descriptor.lock(true) else { continue };
-            let (entry, doorbell, is_closed) =
-                (&mut self.entries[item.index], item.doorbell_at.take().map_or(0, answer), locked.is_closed());
+            let (doorbell, is_closed) = (item.doorbell_at.take().map_or(0, answer), locked.is_closed());
             let (connection, interest) = (&mut locked.connection(), requested(entry));
             item.call.end_sleep(connection, doorbell);
-            item.call.pin(connection);
-            item.is_reading = connection.has_rings() && interest & READABLE != 0;
-            let events = if is_answered {
+            let events = if is_asked && is_answered {
+                item.call.pin(connection);
                 let socket = connection.observe(answer(item.index), doorbell, now);
                 connection.trust_liveness(now, batch_size);
-                connection.events(interest, socket)
+                item.examine(connection, interest, ttl);
+                let events = connection.events(interest, socket);
+                item.quiet_until = if events == 0 { item.quiet_until } else { 0 };
+                events
             } else {
-                let (events, must_ask) = connection.ring_events(interest);
-                is_due |= must_ask || is_old(connection.checked());
+                let (events, must_ask) = item.examine(connection, interest, ttl);
+                is_due |= must_ask || now > connection.checked() + ttl;
                 events
             };
             // A sibling's `close` ends a parked call. The kernel's own `poll` notices one only with an event.
@@ -304,7 +336,8 @@ impl<F: Frontend> Poll<'_, F> {
     }
 
     /// Builds the kernel's array: for a sleep that has this token, or else for a question that does not wait.
-    fn prepare(&mut self, token: Option<SleepToken>) {
+    /// Unless it is to be `whole`, it leaves the quiet connections out.
+    fn prepare(&mut self, token: Option<SleepToken>, whole: bool) {
         let (waiter, now) = (core::ptr::from_ref(self).addr(), clock::now());
         let Lists { promoted, kernel, .. } = &mut *self.lists;
         kernel.truncate(0);
@@ -315,6 +348,11 @@ impl<F: Frontend> Poll<'_, F> {
         self.wake_at = token.map_or(0, |_| self.deadline);
         self.entries.iter().for_each(|&entry| _ = kernel.push(entry));
         for item in promoted.iter_mut() {
+            item.is_asked = whole || now > item.quiet_until;
+            if !item.is_asked {
+                kernel[item.index].fd = -1;
+                continue;
+            }
             let Some(mut locked) = item.descriptor.lock(true) else { continue };
             let (socket, connection) = (locked.holder().socket(), &mut locked.connection());
             kernel[item.index] =

@@ -168,8 +168,7 @@ impl<T: Member> HotSet<T> {
     pub fn peer(&self, kernel: &impl Kernel, woke_peer: bool) -> Peer {
         let slots = self.hot.iter().rev().map(|&key| &self.slots[key as usize]);
         let recent = slots.filter(|slot| slot.idle_waits < IDLE_WAITS / 4 && slot.idle_sleeps < 4);
-        let peers = recent.filter_map(Slot::awaited).take(SAMPLE).map(|watch| watch.writer_state(kernel, woke_peer));
-        peers.max().unwrap_or(Peer::Absent)
+        Peer::among(recent.filter_map(Slot::awaited).take(SAMPLE).map(|watch| watch.writer_state(kernel, woke_peer)))
     }
 
     /// Asks every hot peer for a wake-up.

@@ -2,10 +2,15 @@
 //!
 //! Spinning wins only while the peer runs on another CPU and answers soon. Yielding wins only while the peer waits for
 //! this CPU and nobody else does. Both lose badly otherwise, so each has a [`Backoff`] that makes its failures rare.
+//!
+//! Both are also unfair where threads queue for the CPU: a pair that spins keeps two CPUs for a whole time slice, and a
+//! thread that yields goes behind a slice of every other's. A queue makes sleeps long. So a thread spins only after a few
+//! short sleeps in a row, and begins to yield only once it has had no long one for some time slices.
+//!
 //! [`Policy`] is a pure function of what was observed, and [`may_spin`] is the one place that reads the setting.
 
 use tollfree_sys::Kernel;
-use tollfree_sys::clock::{MICRO, Nanos};
+use tollfree_sys::clock::{MICRO, MILLI, Nanos};
 
 /// How long to spin for a peer that is running.
 const SPIN: Nanos = 40 * MICRO;
@@ -13,6 +18,13 @@ const SPIN: Nanos = 40 * MICRO;
 const SPIN_AFTER_WAKING: Nanos = 120 * MICRO;
 /// A yield that took longer than this gave the CPU to someone else's whole time slice.
 pub(crate) const SLOW_YIELD: Nanos = 500 * MICRO;
+
+/// A sleep that was longer than this may have been spent in a queue for the CPU.
+const LONG_SLEEP: Nanos = 150 * MICRO;
+/// This many short sleeps follow it before the next spin.
+const SHORT_SLEEPS: u8 = 2;
+/// No pair has a crowded CPU to itself for this long.
+const CALM: Nanos = 8 * MILLI;
 
 /// What is known of the process that a wait is for. The variants go from the least promising to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,6 +37,14 @@ pub enum Peer {
     Waking,
     /// It is awake on another CPU.
     Running,
+}
+
+impl Peer {
+    /// What a wait for several goes by, from the first few that are awake. A spin would keep one on this CPU from running.
+    pub fn among(peers: impl Iterator<Item = Self>) -> Self {
+        let awake = peers.filter(|&peer| peer != Self::Absent).take(8);
+        awake.max_by_key(|&peer| (peer == Self::Here, peer)).unwrap_or(Self::Absent)
+    }
 }
 
 /// Whether the operator's switch and the CPU quota let a thread spin or yield for this peer. Every spin asks here.
@@ -82,13 +102,28 @@ impl Backoff {
 pub struct Policy {
     spins: Backoff,
     yields: Backoff,
+    /// How many short sleeps are still to come before a spin.
+    sleeps_owed: u8,
+    cpu: Cpu,
+}
+
+/// Whether others queue for the thread's CPU.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(u8)]
+enum Cpu {
+    #[default]
+    Unknown,
+    /// No sleep has been slow since this time.
+    CalmSince(Nanos),
+    Free,
 }
 
 impl Policy {
     /// Chooses what to do for one wait.
     pub fn plan(&mut self, peer: Peer) -> Plan {
         match peer {
-            Peer::Here if self.yields.allows() => Plan::Yield,
+            Peer::Here if matches!(self.cpu, Cpu::Free) && self.yields.allows() => Plan::Yield,
+            _ if self.sleeps_owed > 0 => Plan::Sleep,
             Peer::Waking if self.spins.allows() => Plan::Spin(SPIN_AFTER_WAKING),
             Peer::Running if self.spins.allows() => Plan::Spin(SPIN),
             _ => Plan::Sleep,
@@ -99,7 +134,10 @@ impl Policy {
     pub fn learn(&mut self, plan: Plan, found: bool, took: Nanos) {
         match plan {
             Plan::Sleep => {}
-            Plan::Yield if took > SLOW_YIELD => self.yields.failed(8),
+            Plan::Yield if took > SLOW_YIELD => {
+                self.yields.failed(8);
+                self.cpu = Cpu::Unknown;
+            }
             Plan::Yield if found => self.yields.succeeded(),
             Plan::Yield => self.yields.failed(1),
             Plan::Spin(_) if !found => self.spins.failed(1),
@@ -109,7 +147,18 @@ impl Policy {
         }
     }
 
+    /// Records a sleep that has just ended.
+    pub fn slept(&mut self, took: Nanos, now: Nanos) {
+        self.sleeps_owed = if took > LONG_SLEEP { SHORT_SLEEPS } else { self.sleeps_owed.saturating_sub(1) };
+        self.cpu = match self.cpu {
+            Cpu::CalmSince(start) if took <= SLOW_YIELD && now - start < CALM => self.cpu,
+            Cpu::CalmSince(_) if took <= SLOW_YIELD => Cpu::Free,
+            Cpu::Free => Cpu::Free,
+            _ => Cpu::CalmSince(now),
+        };
+    }
+
     pub(crate) fn spinning_pays(&self) -> bool {
-        self.spins.skip == 0
+        self.spins.skip == 0 && self.sleeps_owed == 0
     }
 }

@@ -36,7 +36,8 @@ impl Relatives {
 
     /// Whether the kernel says that this process is the only one left.
     pub fn is_alone(self) -> bool {
-        status(self.id).is_ok_and(|it| (it.shm_nattch, it.shm_segsz, it.shm_ctime as u32) == (1, self.size as _, self.made))
+        status(self.id)
+            .is_ok_and(|it| (it.shm_nattch, it.shm_segsz, it.shm_ctime as u32) == (1, self.size as _, self.made))
     }
 }
 

@@ -103,6 +103,9 @@ impl Waiter {
                     wait.sleep();
                 }
                 wait.retract(token);
+                let (mut policy, end) = (self.policy.get(), kernel.now());
+                policy.slept(end.saturating_sub(now), end);
+                self.policy.set(policy);
             } else if wait.before_spin(now) {
                 clock = Some(self.spin(kernel, chosen, now, deadline, || wait.has_changed()).1);
                 plan = Some(Plan::Sleep);

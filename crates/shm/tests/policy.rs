@@ -14,9 +14,16 @@ fn tries(policy: &mut Policy, peer: Peer, found: bool, took: Nanos) -> usize {
     (0..10_000).filter(|_| wait()).count()
 }
 
+/// A policy whose sleeps have been short for a good while.
+fn calm() -> Policy {
+    let mut policy = Policy::default();
+    (0..1000).for_each(|count| policy.slept(20 * MICRO, count * 20 * MICRO));
+    policy
+}
+
 #[test]
 fn it_spins_only_for_a_peer_that_is_awake_elsewhere() {
-    let plan = |peer| Policy::default().plan(peer);
+    let plan = |peer| calm().plan(peer);
     assert_eq!((plan(Peer::Absent), plan(Peer::Here)), (Plan::Sleep, Plan::Yield));
     assert!(matches!((plan(Peer::Running), plan(Peer::Waking)), (Plan::Spin(short), Plan::Spin(long)) if short < long));
 }
@@ -29,9 +36,34 @@ fn failed_spins_become_rare_and_spinning_returns_with_the_load() {
 }
 
 #[test]
-fn slow_yields_become_rare_even_when_they_find_something() {
-    assert!(tries(&mut Policy::default(), Peer::Here, true, 3 * MILLI) < 15);
-    assert_eq!(tries(&mut Policy::default(), Peer::Here, true, MICRO), 10_000);
+fn a_slow_yield_is_the_last_even_if_it_finds_something() {
+    assert_eq!([3 * MILLI, MICRO].map(|took| tries(&mut calm(), Peer::Here, true, took)), [1, 10_000]);
+}
+
+#[test]
+fn it_never_yields_while_some_sleeps_are_slow() {
+    let mut policy = Policy::default();
+    for count in 0..10_000 {
+        policy.slept(if count % 100 == 0 { 3 * MILLI } else { 20 * MICRO }, count * 50 * MICRO);
+        assert_eq!(policy.plan(Peer::Here), Plan::Sleep);
+    }
+}
+
+#[test]
+fn after_a_long_sleep_it_spins_only_once_two_have_been_short() {
+    let mut policy = calm();
+    let spins = [MILLI, MICRO, MILLI, MICRO, MICRO].map(|took| {
+        policy.slept(took, 100 * MILLI);
+        policy.plan(Peer::Running) != Plan::Sleep
+    });
+    assert_eq!(spins, [false, false, false, false, true]);
+}
+
+#[test]
+fn a_wait_for_several_does_not_spin_in_the_way_of_one_of_them() {
+    let among = |peers: &[Peer]| Peer::among(peers.iter().copied());
+    assert_eq!(among(&[Peer::Running, Peer::Here, Peer::Waking]), Peer::Here);
+    assert_eq!((among(&[Peer::Absent, Peer::Waking, Peer::Running]), among(&[])), (Peer::Running, Peer::Absent));
 }
 
 #[test]
