@@ -82,6 +82,8 @@ const CALLS: &[c_long] = &[
     SYS_faccessat, SYS_fchmodat, SYS_getdents64, SYS_getrusage, SYS_readlinkat, SYS_unlinkat,
     // For dormant sockets.
     SYS_shmat, SYS_shmctl, SYS_shmget,
+    // For a tap.
+    SYS_pipe2, SYS_tee,
 ];
 
 /// The calls whose arguments filters commonly test, with the values that the library gives them.
@@ -105,6 +107,8 @@ const CALLS_WITH_ARGUMENTS: &[(c_long, [c_int; 4])] = &[
     (SYS_fcntl, [BAD, F_GETFL, 0, 0]),
     (SYS_fcntl, [BAD, F_ADD_SEALS, 0, 0]),
     (SYS_fcntl, [BAD, F_GET_SEALS, 0, 0]),
+    (SYS_fcntl, [BAD, F_GETPIPE_SZ, 0, 0]),
+    (SYS_fcntl, [BAD, F_SETPIPE_SZ, 0, 0]),
     (SYS_ioctl, [BAD, FIONREAD as c_int, 0, 0]),
     (SYS_ioctl, [BAD, TIOCOUTQ as c_int, 0, 0]),
     (SYS_futex, [BAD, FUTEX_WAIT, 0, 0]),
