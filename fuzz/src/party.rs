@@ -166,7 +166,7 @@ impl Party {
 
     fn new(socket: OwnedFd, role: Role) -> Self {
         let mut settings = Settings::DEFAULT;
-        settings.promote_after = 1;
+        settings.promote_after = Some(1);
         let (internal_fds, offered, doorbells) = Default::default();
         let process = Process { settings, is_off: false, internal_fds, offered, doorbells };
         // SAFETY: the party owns the socket, and closes it only after its last use of the holder.

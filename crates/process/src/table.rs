@@ -193,7 +193,9 @@ pub(crate) fn replace(fd: RawFd, new: Entry) -> Entry {
 /// Lets [`scan_all`] skip a number, or ends that.
 pub(crate) fn set_dormant(fd: RawFd, is_dormant: bool) {
     let number = fd as u32 as usize;
-    let Some((word, bit)) = leaf(number).map(|it| (&it.dormant[number % LEAF / WORD], 1 << (number % WORD))) else { return };
+    let Some((word, bit)) = leaf(number).map(|it| (&it.dormant[number % LEAF / WORD], 1 << (number % WORD))) else {
+        return;
+    };
     // Relaxed: the socket's lock orders the changes, and a scan that misses one came before it.
     if is_dormant {
         word.fetch_or(bit, Relaxed);

@@ -9,13 +9,14 @@ use rustix::process::{Resource, getrlimit};
 use tollfree_shm::channel::FILE_SIZE;
 use tollfree_shm::ring::CAPACITY;
 use tollfree_sys::clock::{self, MICRO, MILLI, Nanos, SECOND};
+use tollfree_sys::load;
 
 /// Attempts start at least this far apart.
 const PACE: Nanos = 500 * MICRO;
 /// They take at most one part in this many of a CPU. Finding a Unix socket takes the kernel a scan of all the others.
 const SHARE: u64 = 3;
-/// This many can start at once after a quiet time.
-const BURST: u64 = 16;
+/// This many can start at once after a quiet time. More would show in the latency of the requests behind them.
+const BURST: u64 = 4;
 /// From this many costly attempts in a row on, each is charged all the time that it took.
 const TREND: u64 = 4;
 /// Rings take at most one part in this many of `RLIMIT_AS`.
@@ -25,6 +26,8 @@ const MOST_CHANNELS: u64 = 1 << 15;
 
 /// A search that finds nobody takes about 100 µs, and is charged so much that such searches stay below 1% of a CPU.
 const FRUITLESS_SEARCH: Nanos = 20 * MILLI;
+/// This many such searches can follow a quiet time.
+const FREE_SEARCHES: u64 = 16;
 /// A search that meets somebody pays for this many that do not.
 const SEARCHES_EARNED: u64 = 4;
 const MOST_EARNED: u64 = 4096;
@@ -95,11 +98,14 @@ impl Drop for Allowance {
     }
 }
 
-/// Makes an attempt at promotion, unless recent ones have used up the time for that.
+/// Makes an attempt at promotion, unless recent ones have used up the time for that, or the CPUs are swamped.
 pub(crate) fn paced<T>(attempt: impl FnOnce() -> T) -> Option<T> {
     let now = clock::now();
     let later = |until: Nanos| (until < now + BURST * PACE).then(|| until.max(now) + PACE);
     BUSY_UNTIL.fetch_update(Relaxed, Relaxed, later).ok()?;
+    if load::is_swamped() {
+        return None;
+    }
     let start = clock::thread_time();
     let outcome = attempt();
     let used = clock::thread_time().saturating_sub(start);
@@ -113,7 +119,7 @@ pub(crate) fn paced<T>(attempt: impl FnOnce() -> T) -> Option<T> {
 
 /// Whether searches for a far end have found enough, or been few enough, to go on at every checkpoint.
 pub(crate) fn may_search_freely() -> bool {
-    EARNED.load(Relaxed) > 0 || SEARCHED_UNTIL.load(Relaxed) < clock::coarse_now() + BURST * FRUITLESS_SEARCH
+    EARNED.load(Relaxed) > 0 || SEARCHED_UNTIL.load(Relaxed) < clock::coarse_now() + FREE_SEARCHES * FRUITLESS_SEARCH
 }
 
 /// Counts a search.

@@ -142,6 +142,7 @@ impl<E: Env> Connection<'_, E> {
 
     /// Call this before the last holder's last `close`.
     pub fn before_close(&mut self) {
+        self.record_length();
         // Nobody is left to tell.
         self.local.notice = Default::default();
         if !self.has_rings() {

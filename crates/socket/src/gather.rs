@@ -141,6 +141,7 @@ impl<E: Env> Connection<'_, E> {
         if let Ok(count) = count {
             self.label_ring_bytes(sink);
             self.count(Counter::RingIn, count);
+            self.count_call();
             self.note_promoted();
             self.wake_writer(channel);
         }

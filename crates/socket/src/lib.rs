@@ -25,6 +25,7 @@ mod discovery;
 pub mod doorbell;
 mod env;
 pub mod export;
+mod forecast;
 mod gather;
 pub mod handshake;
 mod holders;

@@ -48,8 +48,12 @@ impl<E: Env> Connection<'_, E> {
 
     /// Asks the kernel about the peer just after a write of `size` bytes. If it turns out to be gone, and nothing shows that
     /// it was still there for them, they count as never written. Asking first would delay each reply by a clock reading.
+    /// Where the peer's process `is_alive`, the question can wait.
     #[cold]
-    pub(crate) fn was_written_in_vain(&mut self, channel: &Channel, size: usize, now: Nanos) -> bool {
+    pub(crate) fn was_written_in_vain(&mut self, channel: &Channel, size: usize, now: Nanos, is_alive: bool) -> bool {
+        if is_alive && now - self.shared.checked < LONGEST_TTL {
+            return false;
+        }
         self.shared.unconfirmed = size;
         self.ask_kernel(channel, now);
         core::mem::take(&mut self.shared.unconfirmed) == 0

@@ -27,6 +27,8 @@ const MOST_DOUBLINGS: u32 = 12;
 const MOST_ROUNDS: u32 = 8;
 /// The cheap steps of such a promotion are tried this often at each interval.
 const PATIENCE: u32 = 8;
+/// A program that splices from a connection this often makes a habit of it.
+const MOST_SPLICES: u8 = 32;
 
 impl<E: Env> Connection<'_, E> {
     pub(crate) fn enter_kernel(&mut self, direction: Direction) {
@@ -52,8 +54,9 @@ impl<E: Env> Connection<'_, E> {
         match moved {
             Ok(count @ 1..) => {
                 self.count_kernel_bytes(direction, count);
+                self.count_call();
                 if self.phase() == Phase::Counting {
-                    self.count_call(direction, count);
+                    self.consider_promotion(direction, count);
                 } else if self.channel().is_some_and(|channel| !channel.peer().has_declared(flags::ATTACHED)) {
                     // The holder that made the offer may have gone since.
                     self.check_liveness(self.env.now());
@@ -106,12 +109,11 @@ impl<E: Env> Connection<'_, E> {
         }
     }
 
-    fn count_call(&mut self, direction: Direction, count: usize) {
+    fn consider_promotion(&mut self, direction: Direction, count: usize) {
         if self.local.handshake.search().is_some() && !self.search(direction, count) {
             return;
         }
-        let (shared, busy) = (&mut *self.shared, self.env.settings().promote_after);
-        shared.calls += u32::from(shared.calls < busy);
+        let (busy, shared) = (self.busy_after(), &mut *self.shared);
         shared.next_step = shared.next_step.saturating_sub(1);
         let is_due = shared.next_step == 0 || self.local.handshake.is_answered();
         if shared.calls >= busy && is_due && self.mapped.get().is_none() && self.env.may_promote() {
@@ -186,8 +188,8 @@ impl<E: Env> Connection<'_, E> {
 
     /// Goes back to counting, now that the rings are drained. It is known to be busy.
     pub(crate) fn count_again(&mut self) {
-        let shared = &mut *self.shared;
-        (shared.calls, shared.failed_steps) = (self.env.settings().promote_after, 0);
+        let (busy, shared) = (self.busy_after(), &mut *self.shared);
+        (shared.calls, shared.failed_steps) = (shared.calls.max(busy), 0);
         (shared.next_step, shared.rounds) = (1 << shared.rounds, (shared.rounds + 1).min(MOST_ROUNDS));
         shared.reader = Reader::Waited;
     }
@@ -214,6 +216,14 @@ impl<E: Env> Connection<'_, E> {
     pub fn before_sendfile(&mut self) {
         if self.shared.output == Output::Corked {
             self.shared.corks = Corks::AroundFile;
+        }
+    }
+
+    /// Call this before a `splice` from the socket. The kernel moves pages where a ring copies, and in fewer system calls.
+    pub fn before_splice(&mut self) {
+        self.shared.splices = self.shared.splices.saturating_add(1);
+        if self.shared.splices == MOST_SPLICES {
+            self.demote(Reason::Feature);
         }
     }
 

@@ -381,6 +381,7 @@ impl<E: Env> Connection<'_, E> {
             return None;
         }
         self.count(Counter::RingIn, span.size());
+        self.count_call();
         self.wake_writer(channel);
         self.heed_peers_switch(channel);
         Some(span.size())

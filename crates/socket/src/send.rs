@@ -313,15 +313,16 @@ impl<E: Env> Connection<'_, E> {
             return false;
         }
         channel.prefetch_outgoing(self.shared.tx.producer().offset());
-        self.wake_reader(channel, thread);
+        let is_alive = self.wake_reader(channel, thread);
         half.note_cpu(self.env);
         if !is_listed {
             now = self.env.recent_now(&thread.clock);
         }
-        if self.is_check_due(now) && self.was_written_in_vain(channel, size, now) {
+        if self.is_check_due(now) && self.was_written_in_vain(channel, size, now, is_alive) {
             return false;
         }
         self.count(Counter::RingOut, size);
+        self.count_call();
         self.heed_peers_switch(channel);
         true
     }
@@ -389,6 +390,7 @@ impl<E: Env> Connection<'_, E> {
             }
             *done += count;
             self.count(Counter::RingOut, count);
+            self.count_call();
             self.note_promoted();
             self.wake_reader(channel, thread);
             if count < wanted {

@@ -36,8 +36,8 @@ const LONGEST_FOLDER: usize = 255;
 pub struct Settings<'a> {
     /// Whether the library is to do nothing at all.
     pub off: bool,
-    /// How many reads plus writes make a connection busy.
-    pub promote_after: u32,
+    /// How many reads plus writes make a connection busy, unless that is to be guessed from earlier connections.
+    pub promote_after: Option<u32>,
     /// The most shared memory that the process maps, in bytes.
     pub max_memory: u64,
     /// Whether a waiting thread may spin before it sleeps.
@@ -102,7 +102,7 @@ impl<'a> Settings<'a> {
     /// The settings when no variable is set.
     pub const DEFAULT: Self = Self {
         off: false,
-        promote_after: 128,
+        promote_after: None,
         max_memory: 1 << 30,
         spin: true,
         filters_at_launch: None,
@@ -123,7 +123,7 @@ impl<'a> Settings<'a> {
         }
         Ok(Self {
             off: false,
-            promote_after: variable(PROMOTE_AFTER).parse_or(Self::DEFAULT.promote_after, parse_count)?,
+            promote_after: variable(PROMOTE_AFTER).parse_or(None, |value| parse_count(value).map(Some))?,
             max_memory: variable(MAX_MEMORY).parse_or(Self::DEFAULT.max_memory, parse_size)?,
             spin: variable(SPIN).parse_or(Self::DEFAULT.spin, parse_spin)?,
             filters_at_launch: variable(SECCOMP_FILTERS).parse_or(None, |value| parse_count(value).map(Some))?,

@@ -216,6 +216,15 @@ pub enum Role {
     Server,
 }
 
+/// One connection's [guess](crate::forecast) at its length.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Forecast {
+    /// `None` until the connection has made enough calls for that to matter.
+    pub busy_after: Option<u16>,
+    /// The place of its listener's score, until it has been counted there.
+    pub place: Option<u8>,
+}
+
 /// What one process knows of its end.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Shared {
@@ -272,6 +281,9 @@ pub struct Shared {
     pub(crate) failed_steps: u32,
     /// How often it has gone back to counting.
     pub(crate) rounds: u32,
+    pub(crate) forecast: Forecast,
+    /// How often the program has spliced from it.
+    pub(crate) splices: u8,
 
     // The handshake sets the rest.
     pub(crate) kind: Kind,

@@ -13,16 +13,18 @@ use crate::layout::Channel;
 use crate::state::Input;
 
 impl<E: Env> Connection<'_, E> {
-    /// Call this after publishing bytes.
+    /// Call this after publishing bytes. Returns whether the doorbell took a wake-up, which shows that the peer lives.
     #[inline(always)]
-    pub(crate) fn wake_reader(&mut self, channel: &Channel, thread: &ThreadState) {
+    pub(crate) fn wake_reader(&mut self, channel: &Channel, thread: &ThreadState) -> bool {
         if let Some(token) = channel.own().sleepers.reader.claim() {
             thread.for_bytes.woke_peer.set(true);
             thread.follows_kernel.set(token.key().is_some());
             if !thread.notified.contains(self.shared.peer_pid, token) && self.notify(token) {
                 thread.notified.insert(self.shared.peer_pid, token);
+                return true;
             }
         }
+        false
     }
 
     /// Call this after reading bytes. A writer that it misses, after a read from the kernel, has a short timer.

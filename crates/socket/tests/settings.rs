@@ -23,7 +23,7 @@ fn tcp(address: &str) -> Listener<'static> {
 #[test]
 fn unset_and_empty_variables_give_the_defaults() {
     let settings = read(&[]).unwrap();
-    assert_eq!((settings.promote_after, settings.max_memory, settings.spin), (128, 1 << 30, true));
+    assert_eq!((settings.promote_after, settings.max_memory, settings.spin), (None, 1 << 30, true));
     assert!(settings.allows(tcp("127.0.0.1:80")) && settings.allows(Listener::Unnamed));
     assert_eq!(read(&[ONLY, EXCEPT, SPIN, PROMOTE_AFTER, MAX_MEMORY].map(|name| (name, ""))), Ok(Settings::DEFAULT));
 }
@@ -31,7 +31,7 @@ fn unset_and_empty_variables_give_the_defaults() {
 #[test]
 fn each_variable_sets_its_field() {
     let settings = read(&[(PROMOTE_AFTER, " 16\r\n"), (MAX_MEMORY, "2M"), (SPIN, "Off")]).unwrap();
-    assert_eq!((settings.promote_after, settings.max_memory, settings.spin), (16, 2 << 20, false));
+    assert_eq!((settings.promote_after, settings.max_memory, settings.spin), (Some(16), 2 << 20, false));
 }
 
 #[test]

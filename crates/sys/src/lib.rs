@@ -13,6 +13,7 @@ pub mod events;
 pub mod fd;
 pub mod fork;
 mod kernel;
+pub mod load;
 pub mod probe;
 pub mod quota;
 mod result;

@@ -452,7 +452,9 @@ impl Locked {
         }
         // SAFETY: the caller answers for it.
         let mut state = unsafe { ManuallyDrop::take(&mut self.0) };
-        let is_plain = state.fork.is_none() && state.numbers > 0 && state.shared.phase() == Phase::Promoted;
+        let phase = state.shared.phase();
+        let is_steady = phase == Phase::Promoted || (phase == Phase::Counting && !state.holder.has_channel());
+        let is_plain = state.fork.is_none() && state.numbers > 0 && is_steady;
         if is_plain { *state.holder.dirty() } else { unlock_slowly(state) }
     }
 }

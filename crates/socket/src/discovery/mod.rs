@@ -71,6 +71,17 @@ impl Discovery {
     }
 }
 
+/// A byte that is the same for all connections to one port or path.
+pub fn hash_listener(socket: BorrowedFd<'_>, role: Role) -> u8 {
+    let hash = |bytes: &[u8]| bytes.iter().fold(0, |hash: u8, &byte| hash.wrapping_mul(31).wrapping_add(byte));
+    let address = if role == Role::Server { getsockname(socket).ok() } else { getpeername(socket).ok().flatten() };
+    address.map_or(0, |address| match (internet(&address), SocketAddrUnix::try_from(address)) {
+        (Some(address), _) => hash(&address.port().to_be_bytes()),
+        (_, Ok(name)) => name.abstract_name().or(name.path_bytes()).map_or(0, hash),
+        _ => 0,
+    })
+}
+
 /// An IP address and port, with an IPv4-mapped address as plain IPv4.
 fn internet(address: &SocketAddrAny) -> Option<SocketAddr> {
     let address = SocketAddr::try_from(address.clone()).ok()?;

@@ -77,7 +77,7 @@ impl Process {
     pub fn new(world: &Rc<World>, end: usize, script: usize) -> Rc<Self> {
         let (id, program, mut settings) =
             (world.processes.borrow().len(), &world.schedule.programs[script], Settings::DEFAULT);
-        settings.promote_after = program.promote_after;
+        settings.promote_after = Some(program.promote_after);
         let process = Rc::new(Self {
             world: world.clone(),
             life: Rc::new(Life::new(id, end)),
