@@ -172,17 +172,6 @@ impl Mapping {
         Ok(Self { start: start.cast(), size, access: PhantomData })
     }
 
-    /// The same, which is never locked, is left out of core dumps, and is all zeros in a forked child.
-    pub fn secret(size: usize) -> Result<Self> {
-        // SAFETY: the kernel picks the address, so nothing is overwritten. The advice is for that new range.
-        unsafe {
-            let start = mm::mmap_anonymous(ptr::null_mut(), size, ProtFlags::empty(), MapFlags::PRIVATE)?;
-            let mapping = Self { start: start.cast(), size, access: PhantomData }.unlock_and_enable()?;
-            mm::madvise(start, size, mm::Advice::LinuxWipeOnFork)?;
-            mm::madvise(start, size, mm::Advice::LinuxDontDump).map(|()| mapping)
-        }
-    }
-
     fn map(file: BorrowedFd<'_>, size: usize) -> Result<Self> {
         // SAFETY: the kernel picks the address, so nothing is overwritten.
         let start = unsafe { mm::mmap(ptr::null_mut(), size, ACCESS, MapFlags::SHARED, file, 0)? };

@@ -22,12 +22,3 @@ fn only_a_file_sealed_at_the_right_size_is_mapped() {
     let (pipe, _) = std::io::pipe().unwrap();
     assert_eq!(Mapping::open(pipe.as_fd(), SIZE).err(), Some(Errno::INVAL));
 }
-
-#[test]
-fn a_secret_mapping_is_kept_from_children_and_core_dumps() {
-    let mapping = Mapping::secret(1 << 16).unwrap();
-    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
-    let (_, own) = maps.split_once(&format!("\n{:x}-", mapping.as_ptr().addr())).unwrap();
-    let flags = own.lines().find(|line| line.starts_with("VmFlags:")).unwrap();
-    assert!(flags.contains(" wf") && flags.contains(" dd"), "{flags}");
-}
