@@ -14,6 +14,8 @@ DEMOTIONS = {
     "only the kernel has the feature":
         "signal_driven* urgent_* peek_offset credentials_* low_water_* io_uring_* read_by_getsockopt "
         "filter_attached_* zero_copy_receive_*",
+    "the kernel splices faster than a ring":
+        "splice_by_habit",
     "a seccomp filter could kill the process for the library's calls":
         "seccomp_*",
     "the program needs the library's descriptors":
@@ -27,6 +29,8 @@ DEMOTIONS = {
         "exec_static* exec_cleared_* many_arguments_through_execle relayed_* [ib]*_peer_to_static* "
         "mishap_bytes_read_* mishap_two_* mishap_many_* mishap_spawned_* mishap_receiver_* "
         "unlaunched_with_* static_by_system_* one_shot_stays_spent_after_*handing_over privileges_dropped_after:tcp",
+    "an idle socket left its family while relatives that nobody counts could hold it":
+        "dormant_passed_on_by_a_child",
     "the socket becomes standard error, which the loader and libc's fatal errors write to unseen":
         "standard_streams*",
     "a thread was cancelled in a send to the kernel, which leaves the count of bytes unknown":

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from select import EPOLLET, EPOLLIN, POLLIN
 
 from crowd import Crowd
-from harness import PAUSE, TIMEOUT, Link, Observations, Socket, Task, case, read, ready, until_asleep, watch
+from harness import OVERFLOW, PAUSE, TIMEOUT, Link, Observations, Socket, Task, case, read, ready, until_asleep, watch
 
 FEW = 8  # descriptors: a doorbell, the counters, and some to spare
 FOREVER = 3600  # seconds; a wait that timed out could hide a lost wake-up
@@ -180,3 +180,28 @@ def ready_order_after_idling(link: Link) -> Observations:
         yield f"sent {order}", watched.wait()
         watched.take(order)
     watched.crowd.last_proof()
+
+
+@case()
+def crowd_in_one_poll(link: Link) -> Observations:
+    """A poll over many quiet connections reports each that has bytes, and no other."""
+    crowd, poller = Crowd(link, 64), select.poll()
+    crowd.warm_up()
+    for sock in crowd.socks:
+        poller.register(sock, POLLIN)
+    places = {sock.fileno(): place for place, sock in enumerate(crowd.socks)}
+    for turn in range(40):
+        # A long write spills, so its end is in the kernel when its start has been read.
+        place, size = turn * 7 % 64, OVERFLOW if turn % 10 == 0 else 1
+        crowd.peer.start(send_zeros, place, size)
+        reported = set()
+        while size:
+            reported |= {places[fd] for fd, _ in poller.poll(FOREVER * 1000)}
+            size -= len(crowd.socks[place].recv(1 << 16))
+        crowd.peer.result()
+        yield f"turn {turn}", (reported, poller.poll(0))
+    crowd.last_proof()
+
+
+def send_zeros(socks: list[Socket], place: int, size: int) -> None:
+    socks[place].sendall(bytes(size))

@@ -89,3 +89,13 @@ def splice_between_sockets(link: Link) -> Observations:
     before_ending(source, sender)
     with sender.soon(Socket.shutdown, SHUT_WR):
         yield "end", os.splice(source.fileno(), writer, 1 << 16)
+
+
+@case()
+def splice_by_habit(link: Link) -> Observations:
+    """A proxy splices hundreds of small messages in a row, some of which have piled up."""
+    (sock, peer), (reader, writer), received = link.busy(), os.pipe(), b""
+    for number in range(100):
+        peer.send(pattern(30, str(number)))
+        received += b"".join(os.read(reader, os.splice(sock.fileno(), writer, 10)) for _ in range(3))
+    yield "received", digest(received)

@@ -10,8 +10,8 @@ from ctypes import c_size_t, c_void_p, create_string_buffer
 from select import EPOLLIN, POLLIN
 from socket import MSG_DONTWAIT, MSG_PEEK
 
-from harness import (PATIENCE, TIMEOUT, Link, Observations, Socket, Task, attempt, c, case, needs, pattern, read, ready,
-                     record, talk, warm_up, watch, woken)
+from harness import (PATIENCE, PAUSE, ROUND_TRIPS, TIMEOUT, Link, Observations, Socket, Task, attempt, c, caller, case,
+                     dial, needs, pattern, prompt, read, ready, record, route, talk, warm_up, watch, woken)
 from last_proof import before_ending
 
 MCL_FUTURE = 2
@@ -129,3 +129,19 @@ def full_ring_never_sleeps(link: Link) -> Observations:
         sent += count
     yield "sleeps", resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - before
     yield "all arrive", len(peer.read(sent)) == sent
+
+
+@case(over="tcp")
+def known_listener_promotes_early(link: Link) -> Observations:
+    """After a long connection, the next one to that listener leaves the kernel within its first 20 calls."""
+    listener = link.listen()
+    for round_trips in ROUND_TRIPS, 0:
+        near, far = dial(listener.family, listener.getsockname()), prompt(listener.accept()[0])
+        for sender, receiver in [(near, far), (far, near)] * (round_trips or 10):
+            # Promotions are paced.
+            time.sleep(0 if round_trips else PAUSE / 40)
+            sender.send(b"x")
+            receiver.recv(1)
+    record(near, far)
+    route(near, caller(far))
+    yield "done", True

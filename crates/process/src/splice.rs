@@ -91,10 +91,11 @@ pub unsafe fn splice<F: Frontend>(
     F::cooperate(from, 0)?;
     serve::<F>(from, &direct, |call| {
         let (mut read_flags, is_tapped) = (0, tap::is_on());
-        if let Some(kind) =
-            use_connection(from, |connection| (is_tapped || connection.has_rings()).then(|| connection.kind()))
-                .flatten()
-        {
+        let kind = use_connection(from, |connection| {
+            connection.before_splice();
+            (is_tapped || connection.has_rings()).then(|| connection.kind())
+        });
+        if let Some(kind) = kind.flatten() {
             let mode = Linux.status_flags(to)?;
             if mode & libc::O_ACCMODE == libc::O_RDONLY {
                 return Err(Errno::BADF);

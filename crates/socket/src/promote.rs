@@ -27,8 +27,8 @@ const MOST_DOUBLINGS: u32 = 12;
 const MOST_ROUNDS: u32 = 8;
 /// The cheap steps of such a promotion are tried this often at each interval.
 const PATIENCE: u32 = 8;
-/// A program that splices from a connection this often makes a habit of it.
-const MOST_SPLICES: u8 = 32;
+/// A program that splices from a connection this many times in a row is likely to go on.
+const MOST_SPLICES: u8 = 128;
 
 impl<E: Env> Connection<'_, E> {
     pub(crate) fn enter_kernel(&mut self, direction: Direction) {
@@ -221,8 +221,11 @@ impl<E: Env> Connection<'_, E> {
 
     /// Call this before a `splice` from the socket. The kernel moves pages where a ring copies, and in fewer system calls.
     pub fn before_splice(&mut self) {
-        self.shared.splices = self.shared.splices.saturating_add(1);
-        if self.shared.splices == MOST_SPLICES {
+        let ((count, then), now) = (self.shared.splices, self.shared.calls);
+        // A proxy also writes to the socket between two of them.
+        let count = if now.wrapping_sub(then) <= 4 { count.saturating_add(1) } else { 1 };
+        self.shared.splices = (count, now);
+        if count == MOST_SPLICES {
             self.demote(Reason::Feature);
         }
     }

@@ -282,8 +282,8 @@ pub struct Shared {
     /// How often it has gone back to counting.
     pub(crate) rounds: u32,
     pub(crate) forecast: Forecast,
-    /// How often the program has spliced from it.
-    pub(crate) splices: u8,
+    /// How many splices from it there have been in a row, and the calls before the last one.
+    pub(crate) splices: (u8, u32),
 
     // The handshake sets the rest.
     pub(crate) kind: Kind,

@@ -3,6 +3,8 @@
 use std::path::Path;
 use std::process::Command;
 
+use tollfree_observe::Reason;
+
 use crate::built::{self, assert_promoted};
 use crate::echo::{BUSY, assert_both_still_promoted, converse};
 use crate::python;
@@ -67,13 +69,12 @@ fn workload(program: &Path, arguments: &[&str]) -> Command {
     command
 }
 
-/// `io.Copy` uses `splice`, and what comes out of a pipe takes the kernel.
+/// `io.Copy` uses `splice`, with which a ring loses.
 #[test]
-fn io_copy_reads_from_the_ring() {
+fn io_copy_returns_to_the_kernel_with_every_byte() {
     if let Some(program) = built::program("go-newest-static-workloads") {
         let [server, _] = converse(workload(&program, &["splice"]), workload(&program, &["splice"]));
-        let [by_ring, by_kernel] = [server.total(|it| it.ring_in), server.total(|it| it.kernel_in)];
-        assert!(server.connections(None) == 1 && by_ring > by_kernel, "{server:?}");
+        assert_eq!(server.connections(Some(Reason::Feature)), 1, "{server:?}");
     }
 }
 
