@@ -44,13 +44,17 @@ class Crowd:
 
     def count_in_kernel(self) -> tuple[int, int]:
         """How many connections the kernel carries outward, and how many inward. No bytes may be unread."""
-        counts = []
-        for _ in range(2):  # on TCP one write a second takes the kernel, and so do those behind it until it is read
+        outward, inward = set(range(len(self.socks))), set(range(len(self.socks)))
+        # On TCP one write a second takes the kernel, and so do those behind it until it is read. That can strike any
+        # connection in any pass, so only those count that the kernel carries every time.
+        for _ in range(3):
             send_probes(self.socks)
-            outward = self.peer.call(receive_probes)
+            outward &= self.peer.call(receive_probes)
             self.peer.call(send_probes)
-            counts.append((outward, receive_probes(self.socks)))
-        return min(count[0] for count in counts), min(count[1] for count in counts)
+            inward &= receive_probes(self.socks)
+            if not outward and not inward:
+                break
+        return len(outward), len(inward)
 
     def last_proof(self) -> None:
         """The proof that `last_proof.py` gives for single connections. Every case must call it."""
@@ -79,11 +83,12 @@ def send_probes(socks: list[Socket]) -> None:
             sock.sendall(b"p")
 
 
-def receive_probes(socks: list[Socket]) -> int:
-    """Gives how many sockets had most of their probes in the kernel's queue."""
-    count = 0
-    for sock in socks:
+def receive_probes(socks: list[Socket]) -> set[int]:
+    """Gives the places of the sockets that had most of their probes in the kernel's queue."""
+    in_kernel = set()
+    for place, sock in enumerate(socks):
         ready(sock, POLLIN, TIMEOUT)
-        count += queued_in_kernel(sock) > PROBES // 2
+        if queued_in_kernel(sock) > PROBES // 2:
+            in_kernel.add(place)
         assert read(sock, PROBES) == b"p" * PROBES
-    return count
+    return in_kernel
