@@ -9,10 +9,11 @@ import threading
 from collections.abc import Callable
 from select import EPOLLIN
 
-from harness import (ROUND_TRIPS, UNREAD, Link, Observations, Peer, Socket, ask, case, digest, echo, events, fork, native,
-                     pattern, read, reap, talk, warm_up, watch)
+from harness import (UNREAD, Link, Observations, Peer, Socket, ask, case, digest, echo, events, fork, native, pattern,
+                     read, reap, talk, warm_up, watch)
 from holders import leave, leave_unread, receive_socket, send_socket
 
+ROUND_TRIPS = 300  # enough for a promotion, and too few for the peer to lose hope of one
 DATA = pattern(UNREAD)
 kept: list[Socket] = []
 
@@ -32,7 +33,6 @@ def idle(link: Link) -> tuple[Socket, Peer]:
 
 
 def chat(sock: Socket, peer: Peer) -> None:
-    """Enough to be promoted, where that is allowed."""
     with peer.soon(echo, ROUND_TRIPS * 8, delay=0):
         ask(sock, ROUND_TRIPS)
 

@@ -145,11 +145,17 @@ impl Holder {
         self.local.sharing.token().is_some()
     }
 
-    /// Whether it has nothing but the socket, so that a `fork` could pass over it.
-    pub fn is_bare(&self) -> bool {
+    /// Whether forks may pass over it from now on: it has nothing but the socket, and no other process holds that.
+    pub fn try_to_pass_over(&self) -> bool {
         let (local, has_handshake) = (&self.local, !self.local.handshake.is_idle());
         let has_more = self.has_channel() || has_handshake || local.doorbell.is_some() || self.locker().is_some();
-        !(has_more || local.dirty || self.has_calls() || self.has_token())
+        if has_more || local.dirty || self.has_calls() || local.sharing.has_relatives() {
+            return false;
+        }
+        // A relative that comes back from an `exec` finds this flag, or else is counted here. One that has left for good made
+        // its token first.
+        local.sharing.family.inspect(|family| family.is_passed_over.store(true, SeqCst));
+        !local.sharing.has_relatives() && !self.has_token()
     }
 
     /// Notes that a `fork` has passed over it, and so given it to one of these.
@@ -264,7 +270,8 @@ impl<'a, E: Env> Connection<'a, E> {
 
     /// Puts this family's token on the socket, because the socket is about to leave the family.
     pub(crate) fn put_token(&mut self) -> Result<()> {
-        if self.local.sharing.has_uncounted_holders() {
+        // A `fork` that is under way has not added its child to the kernel's count yet.
+        if self.local.sharing.uncounted.is_some_and(|relatives| !self.env.may_promote() || !relatives.is_alone()) {
             self.marks().pin_to_kernel();
         }
         let sharing = &mut self.local.sharing;
@@ -281,6 +288,13 @@ impl<'a, E: Env> Connection<'a, E> {
         self.local.sharing.token().map(|token| self.marks().set_token(token, true));
         let sharing = &mut self.local.sharing;
         sharing.has_missed |= sharing.count_unparked(0) != sharing.unparked;
+    }
+
+    /// Call this once the family counts this process again. It cannot know of the children that were not counted meanwhile.
+    pub fn pin_if_passed_over(&self) {
+        if self.local.sharing.family.is_some_and(|family| family.is_passed_over.load(SeqCst)) {
+            self.marks().pin_to_kernel();
+        }
     }
 
     /// Call this before this process may cease to be a holder, and its family's count goes down.

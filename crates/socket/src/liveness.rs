@@ -48,10 +48,10 @@ impl<E: Env> Connection<'_, E> {
 
     /// Asks the kernel about the peer just after a write of `size` bytes. If it turns out to be gone, and nothing shows that
     /// it was still there for them, they count as never written. Asking first would delay each reply by a clock reading.
-    /// Where the peer's process `is_alive`, the question can wait.
+    /// Where the doorbell `is_alive`, and no relative of the peer's can have it instead, the question can wait.
     #[cold]
     pub(crate) fn was_written_in_vain(&mut self, channel: &Channel, size: usize, now: Nanos, is_alive: bool) -> bool {
-        if is_alive && now - self.shared.checked < LONGEST_TTL {
+        if is_alive && !channel.peer().has_declared(flags::DETACHED) && now - self.shared.checked < LONGEST_TTL {
             return false;
         }
         self.shared.unconfirmed = size;

@@ -17,6 +17,8 @@ pub struct Family {
     pub holders: AtomicU32,
     /// One of them was using the socket when it forked, and has not marked it yet.
     pub(crate) is_reserved: AtomicBool,
+    /// One of them may have forked without counting the child.
+    pub(crate) is_passed_over: AtomicBool,
     /// How many channels they have promoted without leaving them in a locker.
     pub(crate) unparked: AtomicU32,
     /// Their token, or zero.

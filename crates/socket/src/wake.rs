@@ -13,7 +13,7 @@ use crate::layout::Channel;
 use crate::state::Input;
 
 impl<E: Env> Connection<'_, E> {
-    /// Call this after publishing bytes. Returns whether the doorbell took a wake-up, which shows that the peer lives.
+    /// Call this after publishing bytes. Returns whether the doorbell took a wake-up.
     #[inline(always)]
     pub(crate) fn wake_reader(&mut self, channel: &Channel, thread: &ThreadState) -> bool {
         if let Some(token) = channel.own().sleepers.reader.claim() {

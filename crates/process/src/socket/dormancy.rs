@@ -74,8 +74,8 @@ impl Socket {
             && state.serial + NEWEST < MADE.load(Relaxed)
             && state.usage != Usage::Substituted
             && !state.has_left
-            && state.holder.is_bare()
-            && state.fork.as_ref().is_none_or(ForkShared::is_sole_holder);
+            && state.fork.as_ref().is_none_or(ForkShared::is_sole_holder)
+            && state.holder.try_to_pass_over();
         if !is_idle && state.usage != Usage::Free {
             return false;
         }

@@ -197,7 +197,10 @@ impl Locked {
     /// After an `exec` that failed, this process is a holder after all.
     pub fn rejoin(&mut self) {
         let is_holder = !self.is_closed() && self.0.usage != Usage::Substituted && !thread::current().is_vfork_child();
-        if is_holder && self.0.fork.as_mut().is_some_and(ForkShared::join) | mem::take(&mut self.0.has_left) {
+        if is_holder && self.0.fork.as_mut().is_some_and(ForkShared::join) | self.0.has_left {
+            if mem::take(&mut self.0.has_left) {
+                self.connection().pin_if_passed_over();
+            }
             self.connection().rejoin();
         }
     }
