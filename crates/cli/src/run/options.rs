@@ -40,7 +40,7 @@ pub struct Tuning {
     #[arg(long, value_name = "auto|off", value_parser = |text: &str| settings::parse_spin(text.as_bytes()))]
     spin: Option<bool>,
 
-    /// Promote a connection after this many reads plus writes [default: 128]
+    /// Promote a connection after this many reads plus writes [default: 128, or 8 after long connections]
     #[arg(long, value_name = "N", allow_hyphen_values = true)]
     #[arg(value_parser = |text: &str| settings::parse_count(text.as_bytes()))]
     promote_after: Option<u32>,
