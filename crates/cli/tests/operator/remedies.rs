@@ -72,6 +72,9 @@ fn programs() {
     fix(&host, &server, "unseen-calls");
     drop(unseen);
     follow(&host, "unseen-calls", "system calls of its own", "tollfree -- unseen {} 7000", ["", "plain"]);
+    // No setting makes such a program gain. The fix only keeps it from ever being promoted.
+    assert!(fix(&host, &start(&host, "tollfree -- unseen mixed 7000"), "kernel-only").contains("with --except"));
+    fix(&host, &start(&host, "tollfree run --except 7000 -- unseen mixed 7000"), "excluded");
     build(&host, "unseen", "static", "-static");
     follow(&host, "ptrace-refused", "allow ptrace", "refuse {} tollfree -- static plain 7000", ["ptrace", "io_uring"]);
     host.shell("install -o 1 -m 4755 /run/unseen /run/setuid; cp /run/setuid /run/copy");

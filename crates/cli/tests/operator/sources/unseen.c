@@ -1,4 +1,5 @@
-// Round trips by native AIO, whose reads and writes no wrapper sees: unseen [plain] PORT. With `plain`, it uses read and write.
+// Round trips by native AIO, whose reads and writes no wrapper sees: unseen [plain|mixed] PORT.
+// With `plain` it uses read and write instead, and with `mixed` it does so after the first round trip.
 #include <arpa/inet.h>
 #include <linux/aio_abi.h>
 #include <stdlib.h>
@@ -10,9 +11,9 @@ int main(int argc, char **argv) {
     int sock = socket(AF_INET, SOCK_STREAM, 0);
     aio_context_t context = 0;
     if (connect(sock, (struct sockaddr *)&server, sizeof server) || syscall(SYS_io_setup, 1, &context)) return 1;
-    for (int turn = 0;; turn ^= 1) {
-        char byte = 'x';
-        if (argc > 2) {
+    for (long count = 0;; count++) {
+        char byte = 'x', turn = count % 2;
+        if (argc > 2 && (argv[1][0] == 'p' || count >= 2)) {
             if ((turn ? read(sock, &byte, 1) : write(sock, &byte, 1)) != 1) return 1;
             continue;
         }
