@@ -74,8 +74,9 @@ impl Engine {
                 break self.next_session;
             }
         };
+        let hello = Hello { claim: (self.resources.hooks.claim)(), ..self.hello };
         let (handshake, transport) =
-            (Handshake::new(self.hello, target.is_some())?, Transport::new(&self.resources, endpoint, id)?);
+            (Handshake::new(hello, target.is_some())?, Transport::new(&self.resources, endpoint, id)?);
         self.sessions.insert(id, Session::new(id, transport, handshake, target));
         Ok(())
     }
@@ -109,6 +110,12 @@ impl Engine {
         self.routes.retain(|_, session| *session != id);
         if let Some(address) = session.target.filter(|_| !session.is_ready()) {
             self.resolve(address, Err(cause));
+        }
+        if let (SessionState::Handshaking(handshake), None) = (&session.state, session.target)
+            && matches!(cause, SessionError::Secret | SessionError::Job)
+            && let Some(hello) = handshake.peer().filter(|hello| hello.job.root == self.hello.job.root)
+        {
+            (self.resources.hooks.on_refusal)(hello.claim, cause);
         }
         session.end(cause);
         // SAFETY: the session's endpoints have just closed, and every other endpoint belongs to a session.
@@ -235,14 +242,14 @@ impl Engine {
         let address = session.target.or(claimed);
         // Another process listens there now, so the one that did is dead.
         if let Some(&old) = address.and_then(|address| self.routes.get(&address))
-            && !matches!(self.sessions[&old].state, SessionState::Ready(known, _) if known == hello)
+            && !matches!(self.sessions[&old].state, SessionState::Ready(known, _) if Hello { claim: hello.claim, ..known } == hello)
         {
             self.end(old, SessionError::Disconnected(0));
         }
         let Some(session) = self.sessions.get_mut(&id) else { return };
         let is_neighbour = hello.kernel == self.hello.kernel;
         let process = (is_neighbour && hello.namespace == self.hello.namespace).then_some(hello.process);
-        let caller = Caller { session: id, process };
+        let caller = Caller { session: id, process, claim: hello.claim };
         if let SessionState::Proven(_, reply) =
             std::mem::replace(&mut session.state, SessionState::Ready(hello, caller))
         {

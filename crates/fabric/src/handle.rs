@@ -10,6 +10,8 @@ use tollfree_rma_protocol::link::Fault;
 
 use crate::dial::Dial;
 use crate::engine::Engine;
+use crate::hooks::Caller;
+use crate::loans::Handover;
 use crate::progress::Fabric;
 use crate::proxy::ProxyEnd;
 use crate::requester::{Requester, Transfer};
@@ -50,9 +52,52 @@ impl Fabric {
         }
         Ok(Circuit { fabric: self, session: id.map_or(0, |_| session), id: id.unwrap_or(0), status })
     }
+
+    /// Who is at the far end of a session, unless that has ended.
+    pub fn caller(&self, session: u32) -> Option<Caller> {
+        self.change(|engine| engine.sessions.get(&session)?.caller())
+    }
+
+    /// Lets a session's peer [`pull`](Self::pull) `bytes` by `id`. Returns whether the session is still there.
+    ///
+    /// # Safety
+    ///
+    /// The bytes must stay readable from any thread until `handover` has an outcome, or [`recall`](Self::recall) has
+    /// returned true.
+    #[allow(unsafe_code)] // It keeps a pointer.
+    pub unsafe fn lend(&self, session: u32, id: u64, bytes: *const [u8], handover: Arc<Handover>) -> bool {
+        // SAFETY: the caller answers for the bytes.
+        self.change(|engine| engine.sessions.get_mut(&session).map(|it| unsafe { it.loans.lend(id, bytes, handover) }))
+            .is_some()
+    }
+
+    /// Ends a loan, unless the peer has pulled it or it is over. Returns whether it did.
+    pub fn recall(&self, session: u32, id: u64) -> bool {
+        self.change(|engine| engine.sessions.get_mut(&session).is_some_and(|session| session.loans.recall(id)))
+    }
+
+    /// Has a session's peer write what it lent as `id` into `buffer`, which is as long. Returns whether that has begun.
+    ///
+    /// # Safety
+    ///
+    /// If it has, the buffer must stay writable and unused until `handover` has an outcome.
+    #[allow(unsafe_code)] // It keeps a pointer.
+    pub unsafe fn pull(&self, session: u32, id: u64, buffer: *mut [u8], handover: Arc<Handover>) -> bool {
+        self.change(|Engine { sessions, resources, .. }| {
+            // SAFETY: the caller answers for the buffer.
+            sessions
+                .get_mut(&session)
+                .is_some_and(|it| unsafe { it.loans.pull((id, buffer, handover), &mut it.transport, resources) })
+        })
+    }
 }
 
 impl Circuit {
+    /// The session that carries it.
+    pub fn session(&self) -> u32 {
+        self.session
+    }
+
     /// The peer's answer, once it has come.
     pub fn answer(&self) -> Option<Answer> {
         self.status.answer.get().copied()

@@ -3,7 +3,7 @@
 //! ```text
 //!   dialer                  listener
 //!     | ------ hello ------> |      a hello: | MAGIC | VERSION | timeout | process | kernel | namespace |
-//!     | <----- hello ------- |               | datagram provider | job | nonce | address |
+//!     | <----- hello ------- |               | datagram provider | job | claim | nonce | address |
 //!     | ------ proof ------> |      a proof: an HMAC of both hellos, under the job's secret
 //!     | <----- proof ------- |      or one byte, if the dialer's was wrong
 //! ```
@@ -18,12 +18,13 @@ use std::{fs, io, process};
 use tollfree_sys::clock::Nanos;
 
 use crate::error::SessionError;
+use crate::hooks::Claim;
 use crate::secret::{PROOF, Secret, digest, random};
 use crate::wire::{VERSION, words};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"tollfabr");
 /// The length of a hello without its address.
-const FIXED: usize = 9 * 8 + 16;
+const FIXED: usize = 11 * 8 + 16;
 
 /// Tells a job from an earlier one that met at the same place. It is all zeros in a process that is no node.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,6 +48,8 @@ pub struct Hello {
     /// A digest of its datagram provider's name, or zero.
     pub datagram_provider: u64,
     pub job: Job,
+    /// The only part that changes in a process's life.
+    pub claim: Claim,
     /// Where it listens.
     pub address: Option<SocketAddr>,
 }
@@ -57,14 +60,22 @@ impl Hello {
         let kernel =
             fs::read("/proc/sys/kernel/random/boot_id").map(|boot| digest(&boot) as u64).or_else(|_| unique())?;
         let namespace = fs::metadata("/proc/self/ns/pid").map(|file| file.ino()).or_else(|_| unique())?;
-        Ok(Self { timeout, process: process::id(), kernel, namespace, datagram_provider, job, address })
+        let (process, claim) = (process::id(), Claim::default());
+        Ok(Self { timeout, process, kernel, namespace, datagram_provider, job, claim, address })
     }
 
     fn encode(self, nonce: [u8; 16]) -> Vec<u8> {
-        let Self { timeout, process, kernel, namespace, datagram_provider, job, .. } = self;
+        let Self { timeout, process, kernel, namespace, datagram_provider, job, claim, .. } = self;
         let words = [MAGIC, VERSION, timeout, process.into(), kernel, namespace, datagram_provider, job.root, job.id];
+        let claim = [claim.job, u64::from(claim.node) << 1 | u64::from(claim.is_joining)];
         let address = self.address.map(|address| address.to_string()).unwrap_or_default();
-        [words.map(u64::to_le_bytes).as_flattened(), &nonce, address.as_bytes()].concat()
+        [
+            words.map(u64::to_le_bytes).as_flattened(),
+            claim.map(u64::to_le_bytes).as_flattened(),
+            &nonce,
+            address.as_bytes(),
+        ]
+        .concat()
     }
 
     fn decode(message: &[u8]) -> Result<Self, SessionError> {
@@ -72,7 +83,7 @@ impl Hello {
             (Some([MAGIC, version]), ..) if version != VERSION => Err(SessionError::Version(version)),
             (
                 _,
-                Some([MAGIC, _, timeout, process, kernel, namespace, datagram_provider, root, id]),
+                Some([MAGIC, _, timeout, process, kernel, namespace, datagram_provider, root, id, job, node]),
                 Some(Ok(address)),
             ) => {
                 let address =
@@ -84,6 +95,7 @@ impl Hello {
                     namespace,
                     datagram_provider,
                     job: Job { root, id },
+                    claim: Claim { job, node: (node >> 1) as u32, is_joining: node & 1 == 1 },
                     address,
                 })
             }
@@ -113,6 +125,11 @@ pub struct Step {
 impl Handshake {
     pub fn new(own: Hello, dials: bool) -> io::Result<Self> {
         Ok(Self { dials, job: own.job, own: own.encode(random()?), peer: None })
+    }
+
+    /// What the peer has said of itself, proven or not.
+    pub fn peer(&self) -> Option<Hello> {
+        self.peer.as_ref().map(|(hello, _)| *hello)
     }
 
     /// What to send as soon as the connection is made.

@@ -12,7 +12,8 @@
 //! redirection and unexport work as they do on one host, and the exporting program sees no difference.
 //!
 //! Small transfers travel as messages, which the responder checks and copies. Large ones are reads and writes between
-//! registered memory. Both take the session's connection or, on a provider that has none, its `datagram_path`.
+//! registered memory. Both take the session's connection or, on a provider that has none, its `datagram_path`. `loans`
+//! move bytes between two programs' own buffers.
 //!
 //! All state is in one `engine`, which `progress` drives. Nothing here waits for a peer: the caller looks, and is told
 //! when to look again.
@@ -28,6 +29,7 @@ mod error;
 mod handle;
 mod handshake;
 mod hooks;
+mod loans;
 mod lock;
 mod monitor;
 mod progress;
@@ -50,7 +52,8 @@ pub use dial::Dial;
 pub use error::SessionError;
 pub use handle::Circuit;
 pub use handshake::Job;
-pub use hooks::{Caller, Hooks, Spawn};
+pub use hooks::{Caller, Claim, Hooks, Spawn};
+pub use loans::Handover;
 pub use progress::{Fabric, Settings};
 pub use proxy::ProxyEnd;
 pub use requester::{Direction, Transfer};

@@ -349,7 +349,7 @@ impl Fabric {
             return true;
         }
         // A provider that has declined something gives no sign when it is ready.
-        let is_brief = engine.sessions.values().any(|session| session.transport.has_staged());
+        let is_brief = engine.sessions.values().any(|it| it.transport.has_staged() || it.loans.is_pushing());
         let time = if is_brief { Some(STANDBY_TIME) } else { (!engine.sessions.is_empty()).then(|| engine.period()) };
         let time =
             engine.polling_since().map(|since| (clock::now().saturating_sub(since) / 8).min(STANDBY_TIME)).or(time);

@@ -24,6 +24,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 
 use tollfree_rma_protocol::link::Fault;
+use tollfree_rma_protocol::update::{self, Update};
 
 use crate::cache::Pinned;
 use crate::provider::objects::{Operation, Place, Posting, Registration, rights};
@@ -36,8 +37,8 @@ use crate::wire::{BODY, Head, Kind};
 /// A transfer of this many bytes is worth the round trip that it takes to go direct.
 pub const LONG: usize = 256 << 10;
 /// The most that one read or write moves, and how many may be under way. Other frames can pass between them.
-const STRIDE: usize = 1 << 20;
-const STRIDES: usize = 4;
+pub const STRIDE: usize = 1 << 20;
+pub const STRIDES: usize = 4;
 /// The most bytes that `Get`s may have asked for and not had.
 pub const WINDOW: usize = 1 << 20;
 /// The most transfers that may be under way, and the most that recalled ones may hold in copies.
@@ -53,6 +54,14 @@ pub enum Direction {
     Notify(u64),
     /// From the region.
     Fetch,
+    /// From a word of the region, as it was before this change.
+    Update(Update),
+}
+
+impl Direction {
+    fn fills_buffer(self) -> bool {
+        matches!(self, Self::Fetch | Self::Update(_))
+    }
 }
 
 /// Bytes to move between the program's buffer and a region.
@@ -205,7 +214,7 @@ impl Requester {
 
     /// The bytes that a send has still to take from the program's buffer.
     pub fn unsent(&mut self, number: u64) -> Option<*const [u8]> {
-        let entry = self.unrecalled(number).filter(|entry| entry.transfer.direction != Direction::Fetch)?;
+        let entry = self.unrecalled(number).filter(|entry| !entry.transfer.direction.fills_buffer())?;
         (entry.issued < entry.len()).then(|| std::ptr::from_ref(entry.rest()))
     }
 
@@ -214,7 +223,7 @@ impl Requester {
     /// `copy` must hold what [`unsent`](Self::unsent) gave at some earlier time. It is taken if it is needed.
     pub fn recall(&mut self, number: u64, copy: &mut Vec<u8>) -> bool {
         if let Some(entry) = self.unrecalled(number) {
-            if entry.transfer.direction == Direction::Fetch {
+            if entry.transfer.direction.fills_buffer() {
                 entry.issued = entry.len();
             }
             let copy = if entry.issued < entry.len() { std::mem::take(copy) } else { Vec::new() };
@@ -416,10 +425,8 @@ impl Requester {
         let (offset, length) = (entry.transfer.offset as u64, entry.len() as u64);
         let (here, size) = (offset.wrapping_add(entry.issued as u64), BODY.min(entry.len() - entry.issued));
         let head = match entry.transfer.direction {
-            Direction::Fetch if size > 0 => {
-                if self.expected_bytes + size > WINDOW
-                    || !transport.stage_head(Head::new(Kind::Get, self.id, [here, size as u64]))
-                {
+            direction if direction.fills_buffer() && size > 0 => {
+                if self.expected_bytes + size > WINDOW || !ask_for_data(direction, self.id, (here, size), transport) {
                     return false;
                 }
                 self.barrier = self.asks + 1;
@@ -427,7 +434,7 @@ impl Requester {
                 (self.expected_bytes, entry.issued) = (self.expected_bytes + size, entry.issued + size);
                 return true;
             }
-            Direction::Fetch => Head::new(Kind::Fetched, self.id, []),
+            Direction::Fetch | Direction::Update(_) => Head::new(Kind::Fetched, self.id, []),
             _ if entry.issued + size < entry.len() => Head::new(Kind::Put, self.id, [here]),
             Direction::Send => Head::new(Kind::Send, self.id, [offset, length]),
             Direction::Notify(word) => Head::new(Kind::Notify, self.id, [offset, length, word]),
@@ -443,4 +450,14 @@ impl Requester {
         self.issued += usize::from(head.kind != Kind::Put);
         true
     }
+}
+
+/// Stages the frame that one `Data` answers. Returns whether there was room.
+fn ask_for_data(direction: Direction, id: u32, (offset, size): (u64, usize), transport: &mut Transport) -> bool {
+    let Direction::Update(update) = direction else {
+        return transport.stage_head(Head::new(Kind::Get, id, [offset, size as u64]));
+    };
+    let words = update::encode(update).map(u64::to_le_bytes);
+    let body = transport.stage(Head::new(Kind::Update, id, [offset]), words.as_flattened().len());
+    body.map(|body| body.copy_from_slice(words.as_flattened())).is_some()
 }

@@ -15,6 +15,7 @@ use tollfree_rma_protocol::posted::PostedReceives;
 use tollfree_rma_protocol::put::{Others, PutTarget};
 use tollfree_rma_protocol::record::Notice;
 use tollfree_rma_protocol::region_view::RegionView;
+use tollfree_rma_protocol::update;
 use tollfree_shm::ring::{CAPACITY, Producer};
 use tollfree_shm::window::{ReadOnly, Window};
 
@@ -22,7 +23,7 @@ use crate::provider::objects::Place;
 use crate::reservation::RegisteredRegion;
 use crate::status::Need;
 use crate::transport::Transport;
-use crate::wire::{BODY, Head, Kind};
+use crate::wire::{BODY, Head, Kind, words};
 
 /// How many notifications the link holds. The requester never sends one that would not fit.
 pub const QUEUE: u64 = (CAPACITY / Notice::SIZE) as u64;
@@ -108,6 +109,13 @@ impl Responder {
                 let size = self.part(offset, length)?.size();
                 transport
                     .queue(Head::new(Kind::Data, self.id, []), size, |body| self.view.fetch(offset as usize, body));
+                Ok(())
+            }
+            Kind::Update => {
+                let (put_target, update) =
+                    self.put_target().zip(words(body).and_then(update::decode)).ok_or(Fault::Garbage)?;
+                let old = put_target.update(offset as usize, update)?.to_le_bytes();
+                transport.queue(Head::new(Kind::Data, self.id, []), old.len(), |body| body.copy_from_slice(&old));
                 Ok(())
             }
             Kind::Fetched => self.liveness.check(),

@@ -19,6 +19,7 @@ use crate::circuit::{State, refusal};
 use crate::error::SessionError;
 use crate::handshake::{Handshake, Hello};
 use crate::hooks::Caller;
+use crate::loans::Loans;
 use crate::provider::sys::{BATCH, Completion};
 use crate::provider_socket::ProviderSocket;
 use crate::proxy::ProxyEnd;
@@ -56,6 +57,7 @@ pub struct Session {
     pub socket: Option<ProviderSocket>,
     // The endpoint closes before the circuits' memory goes.
     pub transport: Transport,
+    pub loans: Loans,
     pub state: SessionState,
     /// The address that was dialed, if this side did.
     pub target: Option<SocketAddr>,
@@ -81,6 +83,7 @@ impl Session {
             id,
             socket: None,
             transport,
+            loans: Loans::default(),
             state: SessionState::Handshaking(handshake),
             target,
             circuits: BTreeMap::new(),
@@ -99,6 +102,10 @@ impl Session {
         matches!(self.state, SessionState::Ready(..))
     }
 
+    pub fn caller(&self) -> Option<Caller> {
+        if let SessionState::Ready(_, caller) = self.state { Some(caller) } else { None }
+    }
+
     /// Takes one of the provider's completions.
     ///
     /// # Safety
@@ -114,6 +121,8 @@ impl Session {
         match token {
             // SAFETY: the provider has just reported this send.
             Token::Sent(slot) => unsafe { self.transport.reclaim(slot) },
+            // SAFETY: the provider has just reported this write.
+            Token::Moved(Token::LOANS) => unsafe { self.loans.moved() },
             // SAFETY: the provider has just reported this read or write.
             Token::Moved(circuit) => drop(self.with_requester(circuit, |requester| unsafe { requester.moved() })),
             Token::Received(slot) if !self.transport.is_in_turn(slot) => return Err(SessionError::Garbage),
@@ -176,6 +185,10 @@ impl Session {
             match head.kind {
                 Kind::Heartbeat => {}
                 Kind::Bye => return Err(SessionError::Disconnected(0)),
+                Kind::Pull | Kind::Pushed => {
+                    let received = self.loans.receive(head, body, &mut self.transport, resources);
+                    received.map_err(|_| SessionError::Garbage)?;
+                }
                 _ => self.dispatch(head, body, caller, resources).map_err(|_| SessionError::Garbage)?,
             }
         }
@@ -334,6 +347,7 @@ impl Session {
     /// Gives the circuits turns until none has more to send, or there is no room.
     pub fn pump(&mut self, urgency: Urgency, resources: &mut Resources) {
         self.transport.stage_backlog();
+        self.loans.produce(&mut self.transport);
         if self.active.is_empty() {
             self.transport.flush();
             return;
@@ -417,7 +431,8 @@ impl Session {
     /// Says `Bye`, if all that the program has handed over has gone. It must follow a pump.
     pub fn say_bye(&mut self) {
         let is_busy = |(state, _): &(State, bool)| matches!(state, State::Requester(requester) if !requester.is_idle());
-        if !(self.has_said_bye || self.transport.is_congested() || self.circuits.values().any(is_busy)) {
+        let is_sending = self.transport.is_congested() || self.loans.is_pushing();
+        if !(self.has_said_bye || is_sending || self.circuits.values().any(is_busy)) {
             self.has_said_bye = self.transport.stage_head(Head::new(Kind::Bye, 0, []));
             self.transport.flush();
         }
@@ -427,6 +442,8 @@ impl Session {
     pub fn end(self, cause: SessionError) {
         drop(self.socket);
         drop(self.transport);
+        // SAFETY: the endpoints closed with the transport.
+        unsafe { self.loans.fail() };
         let fault = if cause == SessionError::Garbage { Fault::Garbage } else { Fault::Died };
         // SAFETY: the endpoints closed with the transport.
         self.circuits.into_values().for_each(|(state, _)| unsafe { state.on_session_end(fault) });

@@ -10,7 +10,7 @@
 use tollfree_rma_protocol::link::Fault;
 
 /// The version of the protocol.
-pub const VERSION: u64 = 3;
+pub const VERSION: u64 = 4;
 /// The length of a frame without its body.
 pub const HEAD: usize = 32;
 /// The longest body.
@@ -64,13 +64,20 @@ pub enum Kind {
     Refuse,
     /// The size of a closed server's overflow; bytes. Its pieces come in order, after all `Bytes`, and need no credit.
     Overflow,
+
+    /// Offset; an update's three words. Asks for one `Data` with what the word held.
+    Update,
+    /// A loan's id, and the address and key of a buffer; its length. It belongs to no circuit.
+    Pull,
+    /// A loan's id, and one if its bytes were written before this. It belongs to no circuit.
+    Pushed,
 }
 
-const KINDS: [Kind; 21] = {
+const KINDS: [Kind; 24] = {
     use Kind::*;
     [
         Heartbeat, Bye, Open, Opened, Unknown, Close, Put, Send, Notify, Get, Fetched, Ask, Data, Grant, Done, Over,
-        Bytes, Credit, Finish, Refuse, Overflow,
+        Bytes, Credit, Finish, Refuse, Overflow, Update, Pull, Pushed,
     ]
 };
 

@@ -19,6 +19,7 @@ pub mod put;
 pub mod record;
 pub mod region_view;
 mod seqlock;
+pub mod update;
 
 // The unit tests are loom's models. `tollfree`'s tests run the protocol on real atomics.
 #[cfg(test)]

@@ -5,8 +5,8 @@
 //! A side that leaves in good order says so in the rings' tags. A socket that hangs up without that is a death.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use rustix::io::{self, Errno};
@@ -18,7 +18,7 @@ use tollfree_shm::policy::Peer;
 use tollfree_shm::ring::{Consumer, Corrupt, Producer, SPARE, Span};
 use tollfree_shm::sleep::{SleepToken, Sleeper};
 use tollfree_shm::window::{ReadOnly, Window};
-use tollfree_sys::{Kernel, Linux, arch, unix};
+use tollfree_sys::{CachePadded, Kernel, Linux, arch, unix};
 
 use crate::{overflow, seqlock};
 
@@ -60,11 +60,11 @@ pub enum Want {
     Either,
 }
 
-/// A link adds no word to the channel's header.
+/// A link adds one word to each half of the channel's header, whose meaning is its user's.
 #[derive(Debug)]
-struct Layout;
+struct Layout(CachePadded<AtomicU64>);
 
-// SAFETY: it has no bits.
+// SAFETY: it is one atomic.
 #[allow(unsafe_code)]
 unsafe impl Extension for Layout {
     const MIRRORED: bool = true;
@@ -234,6 +234,18 @@ impl Link {
     pub fn consume(&self, consumer: &mut Consumer, count: usize) -> bool {
         consumer.consume(&self.incoming().ring, count);
         self.wake(&self.incoming().sleepers.writer)
+    }
+
+    /// This side's word, and the peer's. Both start as zero, and a proxy carries neither.
+    #[inline]
+    pub fn words(&self) -> [&AtomicU64; 2] {
+        [&self.outgoing().extension.0, &self.incoming().extension.0]
+    }
+
+    /// Wakes a peer that wants bytes, after a change outside the ring. Returns whether it was asleep.
+    #[inline]
+    pub fn wake_reader(&self) -> bool {
+        self.wake(&self.outgoing().sleepers.reader)
     }
 
     /// Wakes the peer if it has announced a sleep, and returns whether it had.

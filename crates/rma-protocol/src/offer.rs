@@ -23,7 +23,7 @@ use tollfree_sys::unix::{self, MOST_FDS, Received};
 use tollfree_sys::{Kernel, Linux};
 
 /// The version of the protocol.
-pub const VERSION: u64 = 2;
+pub const VERSION: u64 = 3;
 const MAGIC: u64 = u64::from_le_bytes(*b"tollfree");
 const WORDS: usize = 6;
 

@@ -11,6 +11,7 @@ use crate::link::Fault;
 use crate::liveness::LivenessWord;
 use crate::offer::Offer;
 use crate::posted::{Claim, DATA_OFFSET, PIECE, PostedReceives, Route};
+use crate::update::{self, Update};
 
 /// One importer's writable mapping of a region.
 #[derive(Clone, Copy, Debug)]
@@ -53,6 +54,14 @@ impl<'a> PutTarget<'a> {
         }
         // An unexport may have begun meanwhile, and copied the pages without these bytes.
         self.liveness.check_after_writes()
+    }
+
+    /// Changes the word at `offset`, and returns what it held. No redirection applies.
+    #[inline]
+    pub fn update(self, offset: usize, update: Update) -> Result<u64, Fault> {
+        self.liveness.check()?;
+        let old = update::apply(update, self.bytes(), offset).ok_or(Fault::Garbage)?;
+        self.liveness.check_after_writes().map(|()| old)
     }
 
     #[inline(never)]

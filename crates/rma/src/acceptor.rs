@@ -29,7 +29,7 @@ use crate::peer::{MAX_PEERS, Peer};
 use crate::peer_table::{PeerEntry, PeerTable, Service};
 use crate::random::secret;
 use crate::switches::follow_switches;
-use crate::threads;
+use crate::{rank, threads};
 
 /// The tokens of the eventfd and of every listener. All others are peers' numbers.
 const WAKE_FD: u64 = u64::MAX;
@@ -221,6 +221,7 @@ impl<S: Service> AcceptorState<S> {
 
     fn add_peer(&self, peer: Peer) -> Result<(Arc<PeerEntry<S>>, FarSide)> {
         let (link, files) = Link::create()?;
+        rank::label(&link);
         let (link, files) = (Uninherited::new(link), files.map(Uninherited::new));
         // A post has 63 bits for it, and zero is nobody.
         let peer_token = secret() >> 1 | 1;

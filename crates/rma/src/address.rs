@@ -6,9 +6,9 @@
 //! A process that listens for other hosts also has each name under its own address: `network::names` says how.
 
 use std::io::{Error, ErrorKind, Result};
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, fs};
 
 use rustix::io::Errno;
@@ -20,9 +20,29 @@ use tollfree_sys::unix;
 use crate::error::invalid;
 use crate::fork::Uninherited;
 use crate::peer::Peer;
+use crate::rank;
 
 const LONGEST: usize = 64;
 const RETRY_INTERVAL: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+/// A name that starts with this belongs to the host, even in a node, whose other names are its own.
+pub const HOST_WIDE: &str = "tollfree.host.";
+/// The address of a job of one that does not listen. Names behind it are this user's, on this host.
+pub const NOWHERE: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0));
+
+/// Calls `open` until its name is there, or it fails for another reason.
+pub fn until_found<T>(mut open: impl FnMut() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match open() {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                tollfree_fiber::sleep((start.elapsed() / 4).clamp(RETRY_INTERVAL, LONGEST_PAUSE))?;
+            }
+            outcome => return outcome,
+        }
+    }
+}
 
 /// What a name stands for. Each has names of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,7 +120,10 @@ impl<'a> Address<'a> {
             return if text.contains(':') { Err(malformed()) } else { Self::own(service, text) };
         };
         if user.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok()) {
-            return Ok(Self { host: Some(user), ..Self::own(service, name)? });
+            return Ok(Self {
+                host: Some(user).filter(|host| host.parse() != Ok(NOWHERE)),
+                ..Self::own(service, name)?
+            });
         }
         Ok(Self { user: user.parse().map_err(|_| malformed())?, ..Self::own(service, name)? })
     }
@@ -113,6 +136,11 @@ impl<'a> Address<'a> {
     /// Whether it is one of this user's.
     pub fn is_own(&self) -> bool {
         self.user == geteuid().as_raw()
+    }
+
+    #[cfg(feature = "fabric")]
+    pub fn is_host_wide(&self) -> bool {
+        self.host.is_none() && self.name.starts_with(HOST_WIDE)
     }
 
     /// Takes the name for this host alone.
@@ -146,6 +174,7 @@ impl<'a> Address<'a> {
 
     pub fn connect(&self, spelling: &str) -> Result<(OwnedFd, Peer)> {
         let (socket, name) = self.socket(spelling)?;
+        rank::label(&socket);
         loop {
             match net::connect(&socket, &name) {
                 // The backlog is full, and a Unix socket gives no event for the end of that.

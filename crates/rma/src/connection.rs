@@ -15,6 +15,7 @@ use tollfree_shm::window::{ReadOnly, Window};
 
 use crate::error;
 use crate::fork::Uninherited;
+use crate::peer::Peer;
 use crate::switches::follow_switches;
 use crate::wait_set::{self, WaitSet};
 
@@ -24,15 +25,17 @@ pub struct Connection {
     pub wait_set: WaitSet,
     pub liveness: LivenessWord<ReadOnly>,
     pub offer: Offer,
+    pub peer: Peer,
     producer: Mutex<Producer>,
 }
 
 impl Connection {
     pub fn new(link: Link, liveness: LivenessWord<ReadOnly>, offer: Offer) -> Result<Self> {
         follow_switches();
+        let peer = Peer::at(link.as_fd())?;
         let (link, wait_set) = (Uninherited::new(link), WaitSet::new()?);
         wait_set.add(&link, 0)?;
-        Ok(Self { link, wait_set, liveness, offer, producer: Mutex::default() })
+        Ok(Self { link, wait_set, liveness, offer, peer, producer: Mutex::default() })
     }
 
     /// Takes the next offer on `socket`, which leads to `whom`. Also returns the region's file, if it has one.
@@ -58,6 +61,11 @@ impl Connection {
         }
     }
 
+    /// Adds to the error for the peer's fault which node that is.
+    pub fn blame(&self, error: Error) -> Error {
+        error::of_node(error, self.peer.node)
+    }
+
     /// Has `fill` write a record of `size` bytes, of which `used` matter, and publishes it.
     /// `None` if there is no room yet.
     #[inline]
@@ -67,7 +75,7 @@ impl Connection {
         explain: fn(Fault) -> Error,
         fill: impl FnOnce(Window<'_>) -> Result<()>,
     ) -> Option<Result<()>> {
-        let mut producer = lock(&self.producer);
+        let (mut producer, explain) = (lock(&self.producer), |fault| self.blame(explain(fault)));
         let room = self.liveness.check().and_then(|()| self.link.room_for_record(&mut producer, size)).transpose()?;
         Some(room.map_err(explain).and_then(|room| {
             fill(room)?;

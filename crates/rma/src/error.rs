@@ -30,6 +30,25 @@ pub fn export_fault(cause: Fault) -> Error {
     }
 }
 
+/// Adds to the error for a peer's fault which node that peer is.
+#[cold]
+pub fn of_node(error: Error, node: Option<usize>) -> Error {
+    let is_fault = matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset | ErrorKind::InvalidData);
+    match node.filter(|_| is_fault) {
+        Some(node) => Error::new(error.kind(), format!("node {node}: {error}")),
+        None => error,
+    }
+}
+
+#[inline(always)]
+pub fn aligned(offset: usize) -> Result<usize> {
+    #[cold]
+    fn unaligned(offset: usize) -> Error {
+        invalid(format!("a word cannot lie at offset {offset}, which is no multiple of 8"))
+    }
+    if offset.is_multiple_of(8) { Ok(offset) } else { Err(unaligned(offset)) }
+}
+
 /// The error for a verdict that refuses.
 pub fn admitted(verdict: Verdict, whom: &str) -> Result<()> {
     let (kind, what) = match verdict {

@@ -5,11 +5,14 @@ use std::io::{Error, ErrorKind, Result};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use tollfree_rma_protocol::update::Update;
+use tollfree_shm::window::{ReadOnly, Window};
+
 use crate::access::Access;
-use crate::address::{Address, Reach, ServiceKind};
+use crate::address::{Address, Reach, ServiceKind, until_found};
 use crate::completion::Completion;
 use crate::connection::Connection;
-use crate::error::{out_of_bounds, read_only};
+use crate::error::{aligned, out_of_bounds, read_only};
 use crate::local_import::LocalImport;
 use crate::network::names;
 use crate::peer::Peer;
@@ -51,6 +54,11 @@ impl Import {
     pub fn open(address: &str) -> Result<Self> {
         let address = Address::parse(ServiceKind::Region, address)?;
         Self::open_at(names::reach(&address)?, &address)
+    }
+
+    /// As [`open`](Self::open), but it waits until the name is exported, or until the caller's deadline.
+    pub fn open_waiting(address: &str) -> Result<Self> {
+        until_found(|| Self::open(address))
     }
 
     fn open_at(reach: Reach, address: &Address<'_>) -> Result<Self> {
@@ -158,6 +166,21 @@ impl Import {
         }
     }
 
+    /// Changes the word at `offset`, a multiple of eight, and returns what it held. That is atomic against every other
+    /// update, from any host, and the exporting program takes no part.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`send`](Self::send). Between hosts, an update that fails may still have taken effect.
+    #[inline]
+    pub fn update(&self, offset: usize, update: Update) -> Result<u64> {
+        let offset = aligned(self.locate_to_write(offset, 8)?)?;
+        match &self.route {
+            Route::Mapped(mapping) => mapping.update(offset, update),
+            Route::Remote(import) => import.update(offset, update),
+        }
+    }
+
     /// Sends `bytes`, which may be none, with a [`Notification`](crate::Notification) that carries `word`.
     ///
     /// While the exporter has 8,192 of this import's notifications still to take, it waits, and sends nothing yet.
@@ -196,6 +219,12 @@ impl Import {
             Route::Remote(import) => Completion::started(import.start_fetch(|len| self.locate(offset, len), buffer)),
         }
     }
+}
+
+/// The region's bytes, if it is on this host. They stay mapped for as long as the import lasts.
+pub fn mapped_bytes(import: &Import) -> Option<Window<'_, ReadOnly>> {
+    let Route::Mapped(mapping) = &import.route else { return None };
+    mapping.bytes().part(import.start, import.len)
 }
 
 impl fmt::Debug for Import {

@@ -5,18 +5,23 @@
 //!
 //! Such a reminder must not reach node 0 of a new job. The job's id sees to that, in the handshake and in the names on
 //! one host. Without an id, a new job looks like a restart until its other nodes come, so reminders wait for [`GRACE`].
+//!
+//! A node that is refused while its number is vacant will never come, so its refusal fails every node that waits.
 
 use std::collections::BTreeMap;
 use std::io::{Error, ErrorKind, Result};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use tollfree_fiber::lock;
 use tollfree_fiber::sync::Mutex;
 
+use crate::address::NOWHERE;
 use crate::error::invalid;
-use crate::network::members::{JOINED, ROOT};
+use crate::network::members::{JOINED, OTHER_SECRET, REFUSED, ROOT};
 use crate::network::process;
 use crate::network::settings::{resolve, secret, settings};
+use crate::rank::{self, Rank};
 use crate::rpc::client::Client;
 use crate::rpc::server::{Request, Server};
 use crate::threads;
@@ -29,19 +34,34 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(1);
 /// In a job that has no id, how long fresh nodes have to claim their numbers before survivors are believed.
 const GRACE: Duration = Duration::from_secs(3);
+/// How often node 0 looks for refusals by the handshake, while nodes wait.
+const REFUSAL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A node's number, how many it takes there to be, and its address.
 type Arrival = (usize, usize, SocketAddr);
 
+/// Where this process listens, if it does.
+pub fn own_address() -> Result<Option<SocketAddr>> {
+    if settings()?.listens() { Ok(process::start(None)?.address()) } else { Ok(None) }
+}
+
+/// Where node 0 listens, if the environment says so.
+pub fn root_address() -> Result<Option<SocketAddr>> {
+    settings()?.root.as_deref().map(resolve).transpose()
+}
+
 pub fn join() -> Result<(usize, Vec<SocketAddr>)> {
     let settings = settings()?;
-    let (id, count) = settings.rank()?;
+    let &Rank { node: id, count, .. } = Rank::joining()?;
+    if rank::is_spawned() {
+        return Err(invalid("a node that another node has started joins by `Job::join`"));
+    }
     if settings.root.is_none() && count > 1 {
         return Err(invalid(format!(
             "the {count} nodes need a place to meet: set TOLLFREE_ROOT to node 0's HOST:PORT"
         )));
     }
-    let own = process::start(None)?.address().ok_or_else(process::no_address)?;
+    let own = own_address()?.unwrap_or(NOWHERE);
     let Some(root) = &settings.root else { return Ok((0, vec![own])) };
     if JOINED.get().is_none() {
         if id == 0 {
@@ -114,9 +134,14 @@ impl Report {
     /// Fails a call that is none of this job's.
     fn read(request: Request) -> Option<Self> {
         let own = secret().ok().map(|secret| secret.fingerprint());
-        let why = match request.value() {
+        let why = match request.value::<(u128, Arrival, Vec<SocketAddr>)>() {
             Ok((fingerprint, arrival, all)) if Some(fingerprint) == own => return Some(Self { arrival, all, request }),
-            Ok(_) => "it has another TOLLFREE_SECRET".to_owned(),
+            Ok((_, (id, ..), all)) => {
+                if all.is_empty() {
+                    *lock(&REFUSED) = Some((id, OTHER_SECRET));
+                }
+                OTHER_SECRET.to_owned()
+            }
             Err(error) => error.to_string(),
         };
         let _ = request.fail(&why);
@@ -140,8 +165,10 @@ fn serve(server: &Server, count: usize, grace: Duration) {
     let (mut addresses, mut waiting) = (vec![None; count], Vec::<(usize, Request)>::new());
     let (mut end, mut reminders) = (Instant::now(), BTreeMap::new());
     let (end_of_grace, mut unread) = (end + grace, Vec::<Report>::new());
+    let mut refusal = None;
     loop {
-        let alarms = [(!waiting.is_empty()).then_some(end), (!unread.is_empty()).then_some(end_of_grace)];
+        let next_look = end.min(Instant::now() + REFUSAL_INTERVAL);
+        let alarms = [(!waiting.is_empty()).then_some(next_look), (!unread.is_empty()).then_some(end_of_grace)];
         let next = match alarms.into_iter().flatten().min() {
             Some(alarm) => tollfree_fiber::with_deadline(alarm, || server.receive()),
             None => server.receive(),
@@ -155,13 +182,22 @@ fn serve(server: &Server, count: usize, grace: Duration) {
             match report.enter(&mut addresses) {
                 Ok(id) if report.all.is_empty() => waiting.push((id, report.request)),
                 Ok(id) => drop(reminders.insert(id, report.request)),
-                Err(why) => drop(report.request.fail(&why)),
+                Err(why) => {
+                    if report.all.is_empty() {
+                        refusal = Some((report.arrival.0, why.clone()));
+                    }
+                    drop(report.request.fail(&why));
+                }
             }
         }
+        let by_handshake = lock(&REFUSED).take().map(|(id, why)| (id, why.to_owned()));
+        refusal = by_handshake.or(refusal).filter(|&(id, _)| addresses.get(id).is_none_or(Option::is_none));
         // Node 0 hears last, since it may then exit.
         waiting.sort_by_key(|(id, _)| *id == 0);
         if let Some(all) = addresses.iter().copied().collect::<Option<Vec<_>>>() {
             waiting.drain(..).for_each(|(_, request)| drop(request.reply_value(&all)));
+        } else if let Some((id, why)) = refusal.take_if(|_| waiting.last().is_some_and(|(id, _)| *id == 0)) {
+            waiting.drain(..).for_each(|(_, request)| drop(request.fail(&format!("node {id} was refused: {why}"))));
         } else if Instant::now() >= end {
             let missing: Vec<_> = (0..count).filter(|&id| addresses[id].is_none()).collect();
             let why = format!("nodes {missing:?} have not come within {} s", JOIN_TIMEOUT.as_secs());

@@ -10,7 +10,7 @@
 //! ```
 //!
 //! The three kinds of exporter differ only in their `peer_table::Service`. `tollfree_rma_protocol` has all that crosses
-//! between the two processes.
+//! between the two processes. `port` and `paged` are what `tollfree_job` builds on.
 //!
 //! Other hosts take three modules, each of which has a stub for builds without the feature `fabric`. `network` lies
 //! beneath the wait set, whose waiters drive it. `remote` opens imports and connections through it. `job` is built on
@@ -32,14 +32,18 @@ mod import;
 mod inbox;
 #[cfg_attr(not(feature = "fabric"), path = "stubs/job.rs")]
 mod job;
+mod line;
 mod local_import;
 #[cfg_attr(not(feature = "fabric"), path = "stubs/network.rs")]
 mod network;
 mod nodes;
 mod notification;
+pub mod paged;
 mod peer;
 mod peer_table;
+pub mod port;
 mod random;
+mod rank;
 mod read_state;
 mod redirect;
 mod region;
@@ -63,3 +67,4 @@ pub use peer::Peer;
 pub use redirect::Redirect;
 pub use region::Region;
 pub use registrations::Registrations;
+pub use tollfree_rma_protocol::update::Update;

@@ -1,7 +1,7 @@
 //! How an import reaches a region on this host: by mapping it. `Import` has checked each range and right by now.
 
 use std::collections::BTreeMap;
-use std::io::Result;
+use std::io::{Error, Result};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -10,7 +10,8 @@ use tollfree_rma_protocol::link::{Fault, Want};
 use tollfree_rma_protocol::put::PutTarget;
 use tollfree_rma_protocol::record::Notice;
 use tollfree_rma_protocol::region_view::RegionView;
-use tollfree_shm::window::Window;
+use tollfree_rma_protocol::update::Update;
+use tollfree_shm::window::{ReadOnly, Window};
 
 use crate::access::Access;
 use crate::connection::{Connection, unmappable};
@@ -52,7 +53,22 @@ impl LocalImport {
     #[inline(always)]
     pub fn check(&self) -> Result<()> {
         self.connection.wait_set.creator.check()?;
-        self.connection.liveness.check().map_err(export_fault)
+        self.connection.liveness.check().map_err(|fault| self.explain(fault))
+    }
+
+    #[cold]
+    fn explain(&self, fault: Fault) -> Error {
+        self.connection.blame(export_fault(fault))
+    }
+
+    pub fn bytes(&self) -> Window<'_, ReadOnly> {
+        self.view.bytes()
+    }
+
+    #[inline]
+    pub fn update(&self, offset: usize, update: Update) -> Result<u64> {
+        self.connection.wait_set.creator.check()?;
+        self.put_target().ok_or_else(read_only)?.update(offset, update).map_err(|fault| self.explain(fault))
     }
 
     #[inline(always)]
@@ -85,7 +101,7 @@ impl LocalImport {
                 land(put_target);
             }
         };
-        self.put_target().ok_or_else(read_only)?.send(copy, others, offset, bytes).map_err(export_fault)
+        self.put_target().ok_or_else(read_only)?.send(copy, others, offset, bytes).map_err(|fault| self.explain(fault))
     }
 
     /// Sends and notifies, or does neither if the exporter's queue is full.

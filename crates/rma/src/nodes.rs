@@ -5,22 +5,16 @@ use std::net::SocketAddr;
 
 use crate::job;
 
-/// The processes of a job, numbered from zero, and where each listens. It needs the cargo feature `fabric`.
+/// The processes of a job, numbered from zero, and where each listens. Several need the cargo feature `fabric`.
 ///
 /// `tollfree launch`, `mpirun` or `srun` numbers the processes. They meet at `TOLLFREE_ROOT`, where node 0 listens.
 ///
 /// A node greets the next one, which is itself in a job of one:
 ///
-#[cfg_attr(feature = "fabric", doc = "```")]
-#[cfg_attr(not(feature = "fabric"), doc = "```no_run")]
+/// ```
 /// # mod tollfree { pub use tollfree_rma as mem; }
 /// use tollfree::mem::{Access, Import, Nodes, Region};
 ///
-/// # // SAFETY: there is no other thread yet.
-/// # unsafe {
-/// #     std::env::set_var("TOLLFREE_LISTEN", "127.0.0.1:0");
-/// #     std::env::set_var("TOLLFREE_SECRET", "the-secret-of-this-example");
-/// # }
 /// let inbox = Region::new(4096, Access::ReadWrite)?;
 /// inbox.export("inbox")?;
 /// let nodes = Nodes::join()?;
@@ -40,12 +34,13 @@ impl Nodes {
     /// Waits until every node has called this: two minutes for node 0, and then two for the rest. What they exported
     /// before can then be imported.
     ///
-    /// A process that has `TOLLFREE_LISTEN` and no `TOLLFREE_ROOT` is a job of its own. Later calls return at once.
+    /// A process that is started alone is a job of one. Unless it listens, its address is `0.0.0.0:0`, which stands for
+    /// this host. Later calls return at once.
     ///
     /// # Errors
     ///
-    /// `Unsupported` without the feature `fabric`. Otherwise the text names the variable that is missing or wrong, or
-    /// the nodes that have not come.
+    /// The text names the variable that is missing or wrong, the node that was refused and why, or the nodes that have
+    /// not come.
     pub fn join() -> Result<Self> {
         job::join().map(|(id, addresses)| Self { id, addresses })
     }

@@ -7,6 +7,7 @@ use tollfree_rma_protocol::link::Fault;
 use tollfree_sys::unix::{self, Credentials};
 
 use crate::error::describe;
+use crate::rank;
 
 /// How many peers one region, listener or server can have.
 pub const MAX_PEERS: usize = 1024;
@@ -17,6 +18,7 @@ pub const MAX_PEERS: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Peer {
     pub(crate) number: u64,
+    pub(crate) node: Option<usize>,
     pub(crate) user: Option<u32>,
     pub(crate) process: Option<u32>,
     /// The session that leads to it, or zero if it came through shared memory.
@@ -28,7 +30,8 @@ impl Peer {
     pub(crate) fn at(socket: BorrowedFd<'_>) -> io::Result<Self> {
         let Credentials { pid, uid, .. } = unix::credentials(socket.as_raw_fd())?;
         let is_known_user = uid != u32::MAX && !unix::is_unmapped(uid);
-        Ok(Self { number: 0, user: is_known_user.then_some(uid), process: (pid != 0).then_some(pid), session: 0 })
+        let (user, process) = (is_known_user.then_some(uid), (pid != 0).then_some(pid));
+        Ok(Self { number: 0, node: rank::node_behind(socket), user, process, session: 0 })
     }
 
     /// A number that no other peer of this process has, or will have.
@@ -48,6 +51,11 @@ impl Peer {
         self.process
     }
 
+    /// Its number, if it is a node of this process's job. That is the peer's own claim, so grant no right by it.
+    pub fn node(&self) -> Option<usize> {
+        self.node
+    }
+
     /// Whether it came over the network, and not through shared memory.
     pub fn is_remote(&self) -> bool {
         self.session != 0
@@ -65,10 +73,12 @@ pub(crate) struct Lost(pub Peer, pub Fault);
 
 impl fmt::Display for Lost {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0.process {
-            Some(process) => write!(out, "an importer (process {process}) {}", describe(self.1).1),
-            None if self.0.is_remote() => write!(out, "an importer on another host {}", describe(self.1).1),
-            None => write!(out, "an importer {}", describe(self.1).1),
+        let what = describe(self.1).1;
+        match (self.0.node, self.0.process) {
+            (Some(node), _) => write!(out, "an importer (node {node}) {what}"),
+            (None, Some(process)) => write!(out, "an importer (process {process}) {what}"),
+            (None, None) if self.0.is_remote() => write!(out, "an importer on another host {what}"),
+            (None, None) => write!(out, "an importer {what}"),
         }
     }
 }

@@ -15,13 +15,14 @@ use rustix::thread::{MembarrierCommand, membarrier};
 use tollfree_fiber::{lock, sync};
 use tollfree_rma_protocol::offer::{Offer, Verdict};
 use tollfree_rma_protocol::posted::{DATA_OFFSET, PostedReceives, SLOTS};
+use tollfree_rma_protocol::update::{self, Update};
 use tollfree_shm::mapping::Mapping;
 use tollfree_shm::window::Window;
 
 use crate::acceptor::{Acceptor, Export};
 use crate::access::Access;
 use crate::address::{Address, ServiceKind};
-use crate::error::{invalid, within};
+use crate::error::{aligned, invalid, out_of_bounds, within};
 use crate::inbox::Inbox;
 use crate::network::names;
 use crate::peer::Peer;
@@ -291,6 +292,14 @@ impl Region {
         self.write(aligned(offset)?, &word.to_le_bytes())
     }
 
+    /// Changes the word at `offset`, a multiple of eight, and returns what it held. That is atomic, also against
+    /// [importers' updates](crate::Import::update) from any host.
+    #[inline]
+    pub fn update(&self, offset: usize, update: Update) -> Result<u64> {
+        let _pages = self.shared.pages.read();
+        update::apply(update, self.bytes(), aligned(offset)?).ok_or_else(|| out_of_bounds(offset, 8, self.len()))
+    }
+
     /// Its first byte, which never moves.
     ///
     /// A reference to bytes that an importer can write is sound only if that importer is trusted to keep off them. A
@@ -298,15 +307,6 @@ impl Region {
     pub fn as_ptr(&self) -> *mut u8 {
         self.bytes().as_ptr()
     }
-}
-
-#[inline(always)]
-fn aligned(offset: usize) -> Result<usize> {
-    #[cold]
-    fn unaligned(offset: usize) -> Error {
-        invalid(format!("a word cannot lie at offset {offset}, which is no multiple of 8"))
-    }
-    if offset.is_multiple_of(8) { Ok(offset) } else { Err(unaligned(offset)) }
 }
 
 impl Drop for Region {

@@ -1,26 +1,22 @@
 //! Byte streams that are written and read in place.
 
-use std::collections::VecDeque;
-use std::convert::Infallible;
 use std::io::{self, Result};
 use std::sync::Arc;
 
 use tollfree_rma_protocol::hang_up::HangUpCheck;
 use tollfree_rma_protocol::link::{Fault, Link, Want};
-use tollfree_shm::ring::{CAPACITY, Consumer, Producer};
+use tollfree_shm::ring::{CAPACITY, Producer};
 use tollfree_shm::window::Window;
 
 use crate::acceptor::Acceptor;
 use crate::address::{Address, ServiceKind};
-use crate::connection::Connection;
 use crate::copy::fill;
 use crate::debug::opaque_debug;
-use crate::dial::dial;
 use crate::error::{self, invalid, within};
 use crate::fork::Creator;
-use crate::network::poller::Poller;
+use crate::line::{Backlog, Line};
 use crate::peer::Peer;
-use crate::peer_table::{PeerEntry, PeerTable, Service, same_user};
+use crate::peer_table::{PeerTable, same_user};
 use crate::read_state::ReadState;
 use crate::wait_set::{self, WaitSet};
 
@@ -50,9 +46,7 @@ pub struct Writer {
 #[derive(Debug)]
 pub struct Reserved<'a> {
     window: Window<'a>,
-    link: &'a Link,
-    poller: &'a Poller,
-    creator: Creator,
+    end: &'a End,
     producer: &'a mut Producer,
 }
 
@@ -66,47 +60,29 @@ pub struct Peeked<'a> {
     read_state: &'a mut ReadState,
 }
 
-/// Streams wait to be accepted, even those whose peer has gone.
-struct Backlog;
-
-impl Service for Backlog {
-    type State = ();
-    type Leftover = Infallible;
-
-    fn on_hang_up(&self, _: &PeerEntry<Self>, _: &mut Consumer, _: &mut VecDeque<Infallible>) -> Option<Fault> {
-        None
-    }
-
-    fn backlog(&self, _: &PeerEntry<Self>, _: &Consumer) -> usize {
-        1
-    }
-}
-
-enum End {
-    Connected(Connection),
-    Accepted(Arc<PeerEntry<Backlog>>, WaitSet),
-}
+struct End(Line, WaitSet);
 
 impl End {
     #[inline]
     fn parts(&self) -> (&Link, &WaitSet) {
-        match self {
-            Self::Connected(connection) => (&connection.link, &connection.wait_set),
-            Self::Accepted(entry, wait_set) => (&entry.link, wait_set),
-        }
+        (self.0.link(), &self.1)
     }
 
-    fn split(self) -> (Reader, Writer) {
-        let (end, hang_up_check) = (Arc::new(self), HangUpCheck::default());
-        (
-            Reader { end: end.clone(), read_state: ReadState::default(), hang_up_check },
-            Writer { end, producer: Producer::default(), hang_up_check },
-        )
+    #[cold]
+    fn explain(&self, fault: Fault) -> io::Error {
+        error::of_node(error::fault(fault, "the stream's peer"), self.0.peer().node)
     }
 }
 
-fn explain(fault: Fault) -> io::Error {
-    error::fault(fault, "the stream's peer")
+/// Makes a stream of a line on which nothing was read or written yet.
+pub(crate) fn split(line: Line, wait_set: WaitSet) -> Result<(Reader, Writer)> {
+    wait_set.add(line.link(), 0)?;
+    wait_set.poller.enable_if(line.peer().is_remote());
+    let (end, hang_up_check) = (Arc::new(End(line, wait_set)), HangUpCheck::default());
+    Ok((
+        Reader { end: end.clone(), read_state: ReadState::default(), hang_up_check },
+        Writer { end, producer: Producer::default(), hang_up_check },
+    ))
 }
 
 #[inline]
@@ -116,7 +92,7 @@ fn fits(least: usize) -> Result<usize> {
 
 /// Connects to a [`Listener`] by its address: `NAME` for one of this user's, `UID/NAME`, or `HOST:PORT/NAME`.
 pub fn connect(address: &str) -> Result<(Reader, Writer)> {
-    Ok(End::Connected(dial(Address::parse(ServiceKind::Stream, address)?)?).split())
+    split(Line::dial(address)?, WaitSet::new()?)
 }
 
 impl Listener {
@@ -135,11 +111,8 @@ impl Listener {
     pub fn accept(&self) -> Result<(Reader, Writer, Peer)> {
         let (peers, wait_set) = (&*self.peers, WaitSet::new()?);
         let entry = peers.receive(|| peers.take_first())?;
-        wait_set.add(&entry.link, 0)?;
         let peer = entry.peer;
-        wait_set.poller.enable_if(peer.is_remote());
-        let (reader, writer) = End::Accepted(entry, wait_set).split();
-        Ok((reader, writer, peer))
+        split(Line(entry), wait_set).map(|(reader, writer)| (reader, writer, peer))
     }
 }
 
@@ -154,9 +127,8 @@ impl Writer {
     fn reserve_between(&mut self, least: usize, most: usize) -> Result<Reserved<'_>> {
         let ((link, wait_set), producer) = (self.end.parts(), &mut self.producer);
         self.hang_up_check.run(link);
-        let window =
-            wait_set.wait(link, Want::Room, || link.room(producer, least, most).transpose())?.map_err(explain)?;
-        Ok(Reserved { window, link, poller: &wait_set.poller, creator: wait_set.creator, producer })
+        let window = wait_set.wait(link, Want::Room, || link.room(producer, least, most).transpose())?;
+        Ok(Reserved { window: window.map_err(|fault| self.end.explain(fault))?, end: &self.end, producer })
     }
 }
 
@@ -175,10 +147,11 @@ impl Reserved<'_> {
     /// Sends the first `count` bytes, and gives the rest back.
     #[inline]
     pub fn commit(self, count: usize) -> Result<()> {
-        self.creator.check()?;
+        let (link, wait_set) = self.end.parts();
+        wait_set.creator.check()?;
         within(self.window, 0, count)?;
-        wait_set::note_wake_up(self.link.publish(self.producer, count).map_err(explain)?);
-        self.poller.flush();
+        wait_set::note_wake_up(link.publish(self.producer, count).map_err(|fault| self.end.explain(fault))?);
+        wait_set.poller.flush();
         Ok(())
     }
 }
@@ -197,7 +170,8 @@ impl Reader {
         read_state.check_deadline(link)?;
         // A call may take as little as one byte.
         let backlog = read_state.backlog(link);
-        let ring = wait_set.receive(link, backlog, |next| read_state.look(link, least, next))?.map_err(explain)?;
+        let ring = wait_set.receive(link, backlog, |next| read_state.look(link, least, next))?;
+        let ring = ring.map_err(|fault| self.end.explain(fault))?;
         Ok(Peeked { ring, link, creator: wait_set.creator, read_state })
     }
 }
@@ -274,4 +248,4 @@ impl Drop for Writer {
     }
 }
 
-opaque_debug!(Listener, Reader, Writer);
+opaque_debug!(End, Listener, Reader, Writer);

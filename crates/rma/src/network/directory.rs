@@ -11,6 +11,7 @@ use tollfree_fiber::lock;
 use tollfree_sys::unix;
 
 use crate::address::ServiceKind;
+use crate::network::members;
 use crate::network::settings::settings;
 use crate::peer::Peer;
 
@@ -60,7 +61,8 @@ pub fn request_offer(service: u64, name: &str, caller: Caller) -> Option<Result<
     let Entry { on_request, .. } = entry.filter(|entry| entry.is_shared || settings.listens())?;
     // The peer itself says what its process is, which only a test may believe.
     let process = caller.process.filter(|_| settings.is_forced);
-    let peer = Peer { number: 0, user: Some(geteuid().as_raw()), process, session: caller.session };
+    let node = members::node_of(caller.claim);
+    let peer = Peer { number: 0, node, user: Some(geteuid().as_raw()), process, session: caller.session };
     Some(unix::pair().map_err(Into::into).map(|(near, far)| {
         on_request(far.into(), peer);
         near.into()

@@ -36,7 +36,7 @@ fn job_scope(host: SocketAddr, settings: &Settings) -> String {
 
 pub fn take(address: &Address<'_>) -> Result<Name> {
     let settings = settings()?;
-    if !settings.listens() && !settings.is_forced {
+    if address.is_host_wide() || (!settings.listens() && !settings.is_forced) {
         return address.take_here();
     }
     let own = process::start(None)?.address().ok_or_else(process::no_address)?;
@@ -69,6 +69,9 @@ fn nearby(host: SocketAddr, address: &Address<'_>) -> Result<Option<Reach>> {
 }
 
 pub fn reach(address: &Address<'_>) -> Result<Reach> {
+    if address.is_host_wide() {
+        return address.connect(address.name).map(|(socket, owner)| Reach::Here(socket, owner));
+    }
     let settings = settings()?;
     let is_forced = settings.is_forced && address.is_own();
     // To a node, a plain name means its own first.

@@ -15,8 +15,8 @@ use tollfree_sys::fork::{self, Handlers, Outcome, Stage};
 
 use crate::error::invalid;
 use crate::fork::Uninherited;
-use crate::network::directory;
 use crate::network::settings::{self, settings};
+use crate::network::{directory, members};
 use crate::switches::follow_switches;
 use crate::threads;
 
@@ -28,6 +28,8 @@ const HOOKS: Hooks = Hooks {
     spawn: |name, work| threads::spawn(name, work).map(drop),
     request_offer: directory::request_offer,
     close_on_fork: |socket| Box::new(Uninherited::new(socket)),
+    claim: members::own_claim,
+    on_refusal: members::on_refusal,
 };
 
 /// The fabric, if this very process has started it.

@@ -1,6 +1,5 @@
 //! What the environment says about other hosts. It is read once.
 
-use std::env;
 use std::io::{Error, ErrorKind, Result};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::os::unix::ffi::OsStrExt;
@@ -11,19 +10,9 @@ use tollfree_socket::settings::parse_size;
 use tollfree_sys::clock::{Nanos, SECOND};
 
 use crate::error::invalid;
-use crate::peer::MAX_PEERS;
+use crate::rank::{self, parsed, raw, text};
 
 const SHORTEST_SECRET: usize = 16;
-/// The variables in which launchers give a process's number and their count. One that runs inside another comes first.
-const RANKS: [[&str; 2]; 4] = [
-    ["TOLLFREE_NODE", "TOLLFREE_NODES"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
-    ["PMI_RANK", "PMI_SIZE"],
-    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
-];
-/// For each of those launchers, the variables that are the same throughout a job, and differ from the job before.
-const JOB_IDS: [&[&str]; 4] =
-    [&[], &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"], &["PMI_JOBID"], &["SLURM_JOB_ID", "SLURM_STEP_ID"]];
 
 pub struct Settings {
     listen: Option<String>,
@@ -35,37 +24,14 @@ pub struct Settings {
     pub is_forced: bool,
 }
 
-/// A setuid program does not take orders from its caller.
-#[allow(unsafe_code)] // rustix does not give this entry.
-fn raw(name: &str) -> Option<std::ffi::OsString> {
-    // SAFETY: it only reads the process's auxiliary vector.
-    env::var_os(name).filter(|value| !value.is_empty() && unsafe { libc::getauxval(libc::AT_SECURE) } == 0)
-}
-
-fn text(name: &str) -> Option<String> {
-    raw(name).map(|value| value.to_string_lossy().trim().to_owned())
-}
-
-fn parsed<T>(name: &str, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<Option<T>> {
-    let refusal = |value: &str| invalid(format!("{name} is {value:?}: it must be {expected}"));
-    text(name).map(|value| parse(&value).ok_or_else(|| refusal(&value))).transpose()
-}
-
 pub fn settings() -> Result<&'static Settings> {
     static SETTINGS: LazyLock<Result<Settings>> = LazyLock::new(|| {
         let choose = |value: &str| ["auto", "fabric"].iter().position(|word| word.eq_ignore_ascii_case(value));
         let is_forced = parsed("TOLLFREE_TRANSPORT", "auto or fabric", choose)? == Some(1);
-        Ok(Settings { listen: text("TOLLFREE_LISTEN"), root: text("TOLLFREE_ROOT"), job_id: job_id(), is_forced })
+        let job_id = rank::job_id().map(|id| digest(id.as_bytes()) as u64);
+        Ok(Settings { listen: text("TOLLFREE_LISTEN"), root: text("TOLLFREE_ROOT"), job_id, is_forced })
     });
     SETTINGS.as_ref().map_err(|error| Error::new(error.kind(), error.to_string()))
-}
-
-fn job_id() -> Option<u64> {
-    let launchers = || {
-        let launcher = RANKS.iter().position(|[_, count]| raw(count).is_some())?;
-        JOB_IDS[launcher].iter().filter_map(|name| text(name)).reduce(|whole, part| format!("{whole}.{part}"))
-    };
-    text("TOLLFREE_JOB").or_else(launchers).map(|id| digest(id.as_bytes()) as u64)
 }
 
 impl Settings {
@@ -79,6 +45,7 @@ impl Settings {
     }
 
     /// Where to listen. A node takes the interface that leads to the root, and the root's port plus its own number.
+    /// One that another node has started takes any port.
     pub fn address(&self) -> Result<Option<SocketAddr>> {
         let given = |name: &str, text: &str| {
             let address = resolve(text).map_err(|error| Error::new(error.kind(), format!("{name}: {error}")))?;
@@ -88,7 +55,10 @@ impl Settings {
         };
         let listen = self.listen.as_ref().map(|listen| given("TOLLFREE_LISTEN", listen));
         let Some(root) = &self.root else { return listen.transpose() };
-        let (root, (id, count)) = (given("TOLLFREE_ROOT", root)?, self.rank()?);
+        let (root, (id, count)) = (given("TOLLFREE_ROOT", root)?, rank::numbered()?.unwrap_or((0, 1)));
+        if rank::is_spawned() {
+            return listen.unwrap_or_else(|| Ok(SocketAddr::new(facing(root)?.ip(), 0))).map(Some);
+        }
         if root.port() == 0 || root.port().checked_add(count as u16 - 1).is_none() {
             return Err(invalid(format!(
                 "TOLLFREE_ROOT is {root}: {count} nodes need as many ports from there, and not 0"
@@ -98,22 +68,6 @@ impl Settings {
             return Ok(Some(root));
         }
         listen.unwrap_or_else(|| Ok(SocketAddr::new(facing(root)?.ip(), root.port() + id as u16))).map(Some)
-    }
-
-    /// This process's number in its job, and how many there are.
-    pub fn rank(&self) -> Result<(usize, usize)> {
-        let Some([id, count]) = RANKS.into_iter().find(|[_, count]| raw(count).is_some()) else {
-            let why = "TOLLFREE_ROOT is set, but no launcher has numbered this process: start it with `tollfree launch`, \
-                mpirun or srun, or set TOLLFREE_NODE and TOLLFREE_NODES";
-            return if self.root.is_some() { Err(invalid(why)) } else { Ok((0, 1)) };
-        };
-        let number = |name, range: std::ops::RangeInclusive<usize>| {
-            let expected = format!("a number from {} to {}", range.start(), range.end());
-            let number = parsed(name, &expected, |value| value.parse().ok().filter(|number| range.contains(number)))?;
-            number.ok_or_else(|| invalid(format!("{count} is set, but {name} is not")))
-        };
-        let count = number(count, 1..=MAX_PEERS)?;
-        Ok((number(id, 0..=count - 1)?, count))
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use tollfree_fabric::Circuit;
+use tollfree_fabric::{Circuit, Fabric};
 
+use crate::network::members;
 use crate::network::process::{self, unredirected};
 use crate::wait_set::WaitSet;
 
@@ -12,11 +13,14 @@ pub struct RemoteCircuit {
     /// It is taken only to be dropped.
     circuit: Option<Circuit>,
     pub wait_set: Arc<WaitSet>,
+    /// The node at its far end.
+    pub node: Option<usize>,
 }
 
 impl RemoteCircuit {
-    pub fn new(circuit: Circuit, wait_set: Arc<WaitSet>) -> Self {
-        Self { circuit: Some(circuit), wait_set }
+    pub fn new(fabric: &Fabric, circuit: Circuit, wait_set: Arc<WaitSet>) -> Self {
+        let node = unredirected(|| fabric.caller(circuit.session())).and_then(|caller| members::node_of(caller.claim));
+        Self { circuit: Some(circuit), wait_set, node }
     }
 
     #[inline]

@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use tollfree_fabric::{Direction, Transfer};
 use tollfree_rma_protocol::link::{Fault, Want};
+use tollfree_rma_protocol::update::Update;
 
-use crate::error;
 use crate::network::process::{self, unredirected};
 use crate::remote::circuit::RemoteCircuit;
+use crate::{error, paged};
 
 #[derive(Clone)]
 pub struct RemoteImport(Arc<RemoteCircuit>);
@@ -35,11 +36,13 @@ pub struct PendingTransfer<B> {
 /// A transfer that has started, or why it has not, with its buffer.
 pub type Started<B> = std::result::Result<PendingTransfer<B>, (Error, B)>;
 
-fn explain(fault: Fault) -> Error {
-    match fault {
+#[cold]
+fn explain(fault: Fault, remote: &RemoteCircuit) -> Error {
+    let error = match fault {
         Fault::Died => Error::new(ErrorKind::ConnectionReset, "the exporter died, or its host cannot be reached"),
         _ => error::export_fault(fault),
-    }
+    };
+    error::of_node(error, remote.node)
 }
 
 fn direction(word: Option<u64>) -> Direction {
@@ -67,10 +70,13 @@ impl RemoteImport {
         may_lend: bool,
     ) -> Result<Submitted> {
         process::check_not_forked()?;
+        if paged::range_at(buffer.addr()).is_some() {
+            return Err(error::invalid("a transfer between hosts cannot use shared virtual memory: copy the bytes"));
+        }
         let (remote, transfer) = (&self.0, Transfer { direction, offset, buffer, may_lend });
         // SAFETY: dropping the `Submitted` recalls the buffer, and the caller answers for it until then.
         let submit = || unredirected(|| unsafe { remote.circuit().submit(transfer) });
-        let number = remote.wait_set.wait(&(), Want::Room, submit)?.map_err(explain)?;
+        let number = remote.wait_set.wait(&(), Want::Room, submit)?.map_err(|fault| explain(fault, remote))?;
         Ok(Submitted { remote: remote.clone(), number, length: buffer.len() })
     }
 
@@ -92,6 +98,12 @@ impl RemoteImport {
     pub fn fetch(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
         // SAFETY: the buffer is borrowed exclusively.
         unsafe { self.run(Direction::Fetch, offset, buffer) }
+    }
+
+    pub fn update(&self, offset: usize, update: Update) -> Result<u64> {
+        let mut old = [0; 8];
+        // SAFETY: the buffer is this call's own.
+        unsafe { self.run(Direction::Update(update), offset, &mut old[..]) }.map(|()| u64::from_le_bytes(old))
     }
 
     /// `locate` checks a length, and gives the offset in the region.
@@ -150,7 +162,7 @@ impl Submitted {
         wait_set
             .wait(&(), Want::Bytes, || self.outcome())
             .or_else(|error| self.outcome().ok_or(error))?
-            .map_err(explain)
+            .map_err(|fault| explain(fault, &self.remote))
     }
 }
 

@@ -2,4 +2,5 @@
 
 mod circuit;
 pub mod import;
+pub mod loan;
 pub mod node;

@@ -16,6 +16,7 @@ use crate::connection::Connection;
 use crate::error;
 use crate::network::process::{self, unredirected};
 use crate::network::settings;
+use crate::peer::Peer;
 use crate::remote::circuit::RemoteCircuit;
 use crate::remote::import::RemoteImport;
 use crate::wait_set::WaitSet;
@@ -58,12 +59,13 @@ pub fn import(node: Node, address: &Address<'_>) -> Result<(RemoteImport, Access
 
 /// Connects to a listener or a server, through a link whose far side the fabric's proxy holds.
 pub fn connect(node: Node, address: &Address<'_>) -> Result<Connection> {
-    let (.., connection) = open(node, address, || {
+    let (remote, .., mut connection) = open(node, address, || {
         let ((link, [file, socket]), (liveness, page)) = (Link::create()?, LivenessWord::create()?);
         liveness.mirror_remote(true);
         let connection = Connection::new(link, LivenessWord::open(page.as_fd())?, Offer::bare(Verdict::Link))?;
         Ok((connection, Some(ProxyEnd { link: Link::open(file.as_fd(), socket)?, liveness })))
     })?;
+    connection.peer = Peer { node: remote.node, process: None, session: remote.circuit().session(), ..connection.peer };
     connection.wait_set.poller.enable_if(true);
     Ok(connection)
 }
@@ -84,7 +86,7 @@ fn open<T>(
         let (kept, proxy_end) = prepare()?;
         let what = (address.service as u64, address.name);
         let circuit = unredirected(|| fabric.open(session, what, proxy_end, waker.clone()))?;
-        let remote = RemoteCircuit::new(circuit, wait_set.clone());
+        let remote = RemoteCircuit::new(fabric, circuit, wait_set.clone());
         fabric.stop_driving();
         match wait_set.wait(&(), Want::Bytes, || remote.circuit().answer())? {
             Answer::Given(verdict, size) => {

@@ -11,22 +11,21 @@ pub fn missing(what: &str) -> Error {
     Error::new(ErrorKind::Unsupported, message)
 }
 
+/// Fails if the environment asks this process to listen.
+pub fn check_not_listening() -> std::io::Result<()> {
+    let variable = ["TOLLFREE_LISTEN", "TOLLFREE_ROOT"].into_iter().find(|name| crate::rank::raw(name).is_some());
+    variable.map_or(Ok(()), |variable| Err(missing(&format!("listening for other hosts, as {variable} asks,"))))
+}
+
 pub mod names {
-    use std::env;
     use std::io::Result;
 
-    use super::missing;
+    use super::{check_not_listening, missing};
     use crate::address::{Address, Name, Reach};
     use crate::peer::Peer;
 
     pub fn take(address: &Address<'_>) -> Result<Name> {
-        match ["TOLLFREE_LISTEN", "TOLLFREE_ROOT"]
-            .into_iter()
-            .find(|name| env::var_os(name).is_some_and(|it| !it.is_empty()))
-        {
-            Some(variable) => Err(missing(&format!("listening for other hosts, as {variable} asks,"))),
-            None => address.take_here(),
-        }
+        check_not_listening().and_then(|()| address.take_here())
     }
 
     pub fn reach(address: &Address<'_>) -> Result<Reach> {
@@ -69,6 +68,8 @@ pub mod poller {
 
     impl Poller {
         pub fn enable_if(&self, _: bool) {}
+
+        pub fn expect(&self, _: usize) {}
 
         #[inline(always)]
         pub fn is_enabled(&self) -> bool {

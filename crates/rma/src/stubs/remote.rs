@@ -22,6 +22,8 @@ pub mod import {
     use std::convert::Infallible;
     use std::io::{Error, Result};
 
+    use tollfree_rma_protocol::update::Update;
+
     pub type Started<B> = std::result::Result<PendingTransfer<B>, (Error, B)>;
 
     #[derive(Clone)]
@@ -37,6 +39,10 @@ pub mod import {
         }
 
         pub fn fetch(&self, _: usize, _: &mut [u8]) -> Result<()> {
+            match *self {}
+        }
+
+        pub fn update(&self, _: usize, _: Update) -> Result<u64> {
             match *self {}
         }
 
@@ -62,6 +68,43 @@ pub mod import {
 
         pub fn into_buffer(self) -> B {
             self.1
+        }
+    }
+}
+
+#[allow(missing_docs, unsafe_code, clippy::missing_safety_doc)] // `remote/loan.rs` has the contracts.
+pub mod loan {
+    use std::sync::Arc;
+
+    use crate::peer::Peer;
+
+    type Waker = Arc<dyn Fn() + Send + Sync>;
+
+    pub enum Loan {}
+
+    impl Loan {
+        pub unsafe fn new(_: Peer, _: u64, _: *const [u8], _: Waker) -> Option<Self> {
+            None
+        }
+
+        pub fn outcome(&self) -> Option<bool> {
+            match *self {}
+        }
+
+        pub fn recall(&self) -> bool {
+            match *self {}
+        }
+    }
+
+    pub enum Pull {}
+
+    impl Pull {
+        pub unsafe fn start(_: Peer, _: u64, _: *mut [u8], _: Waker) -> Option<Self> {
+            None
+        }
+
+        pub fn outcome(&self) -> Option<bool> {
+            match *self {}
         }
     }
 }

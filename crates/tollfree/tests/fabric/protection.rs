@@ -131,7 +131,13 @@ fn unchecked() -> &'static Fabric {
     let (secret, timeout) = (Secret::new(SECRET.as_bytes()), 10_000_000_000);
     let settings = Settings { listen: None, secret, timeout, job: Default::default(), registration_limit: None };
     let spawn = |_: &str, work| thread::Builder::new().spawn(work).map(drop);
-    let hooks = Hooks { spawn, request_offer: |_, _, _| None, close_on_fork: |_| Box::new(()) };
+    let hooks = Hooks {
+        spawn,
+        request_offer: |_, _, _| None,
+        close_on_fork: |_| Box::new(()),
+        claim: Default::default,
+        on_refusal: |_, _| (),
+    };
     Fabric::start(settings, address(0).parse().unwrap(), hooks).unwrap()
 }
 

@@ -15,7 +15,7 @@ fn a_bad_variable_is_named() {
     });
     let Some(network) = Network::new(1) else { return };
     for (variables, words) in [
-        ("", "this process has no address"),
+        ("TRANSPORT=fabric", "this process has no address"),
         ("LISTEN=7000", "TOLLFREE_LISTEN: \"7000\" is not HOST:PORT"),
         ("LISTEN=0.0.0.0:7000", "the address of one interface"),
         ("LISTEN=10.0.0.9:7000", "cannot listen at 10.0.0.9:7000"),

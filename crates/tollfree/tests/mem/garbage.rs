@@ -115,7 +115,7 @@ fn what_is_no_offer_or_of_another_version_is_refused() {
     let bytes = |bytes: &[u8]| receive(|mut socket| socket.write_all(bytes).unwrap());
     fails(bytes(b""), ErrorKind::ConnectionReset, "went away");
     fails(bytes(b"HTTP/1.1 400 Bad Request\r\n\r\n"), ErrorKind::InvalidData, "broke the protocol");
-    fails(bytes(b"tollfree\x02\0\0\0\0\0\0\0"), ErrorKind::InvalidData, "broke the protocol");
+    fails(bytes(b"tollfree\x03\0\0\0\0\0\0\0"), ErrorKind::InvalidData, "broke the protocol");
     fails(bytes(b"tollfree\x01\0\0\0\0\0\0\0"), ErrorKind::Unsupported, "version 1 of the protocol, and this program");
 }
 

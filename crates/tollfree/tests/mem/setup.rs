@@ -29,7 +29,6 @@ fn another_hosts_address_says_how_to_get_the_feature() {
     fails(Import::open(address), ErrorKind::Unsupported, advice);
     fails(Client::connect(address), ErrorKind::Unsupported, advice);
     fails(stream::connect(address), ErrorKind::Unsupported, advice);
-    fails(mem::Nodes::join(), ErrorKind::Unsupported, advice);
 }
 
 #[test]
