@@ -15,6 +15,8 @@ const INPUTS: &[&str] = &[
     "crates/ffi",
     "crates/fiber",
     "crates/image",
+    "crates/job/Cargo.toml",
+    "crates/job/src",
     "crates/preload",
     "crates/raw",
     "crates/process",

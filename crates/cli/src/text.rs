@@ -1,10 +1,9 @@
 //! Putting names, amounts and tables in front of a person or a shell, and reading times from one.
 
-use std::ffi::OsStr;
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
+pub use tollfree_job::shell::quote;
 use tollfree_observe::spelling::parse_time;
 
 /// The version that every command's JSON has.
@@ -18,20 +17,6 @@ pub fn printable(name: &str) -> String {
 /// A process's name and number, for a message.
 pub fn title(name: &str, pid: u32) -> String {
     format!("{} (pid {pid})", printable(name))
-}
-
-/// One word for a POSIX shell or fish, which gets back exactly these bytes.
-pub fn quote(word: &OsStr) -> Vec<u8> {
-    let mut quoted = vec![b'\''];
-    for &byte in word.as_bytes() {
-        match byte {
-            // A backslash goes outside the quotes too, because fish reads it as an escape inside them.
-            b'\'' | b'\\' => quoted.extend([b'\'', b'\\', byte, b'\'']),
-            _ => quoted.push(byte),
-        }
-    }
-    quoted.push(b'\'');
-    quoted
 }
 
 /// An amount of bytes, such as `1.5 MiB`.

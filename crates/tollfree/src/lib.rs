@@ -33,6 +33,7 @@
 //! | call a library that blocks | [`blocking`], [`redirect`] |
 //! | choose where calls go and which fiber runs | [`Pool`], [`Wait`], [`Schedule`] |
 //! | share memory with other processes, or call them | [`mem`], [`rpc`] |
+//! | run one program on many nodes: messages, fan-out, shared virtual memory | [`job`] |
 //!
 //! # Errors
 //!
@@ -54,6 +55,7 @@
 
 mod descriptor;
 pub mod fs;
+pub mod job;
 pub mod mem;
 pub mod net;
 pub mod process;

@@ -6,6 +6,9 @@ mod fibers {}
 #[doc = include_str!("../../../docs/mapped-memory.md")]
 mod mapped_memory {}
 
+#[doc = include_str!("../../../docs/jobs.md")]
+mod jobs {}
+
 #[doc = include_str!("../../../docs/reference/runtime.md")]
 mod runtime {}
 

@@ -7,8 +7,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::{env, fs};
 
+use tollfree_job::shell;
+
+use super::Options;
 use super::hosts::Host;
-use super::{Options, script};
+use super::script::GREETING;
 
 const SECRET: &str = "TOLLFREE_SECRET";
 /// Below the ports that the kernel gives to outgoing connections, with room for the largest job.
@@ -49,7 +52,7 @@ impl<'a> Job<'a> {
     /// What this node's shell is to run.
     pub fn script(&self, id: usize) -> Vec<u8> {
         let own = ("TOLLFREE_NODE".into(), id.to_string().into());
-        script::write(&self.dir, self.variables.iter().chain([&own]), self.command)
+        shell::script(Some(GREETING), &self.dir, &[&self.variables[..], &[own]].concat(), self.command)
     }
 }
 
@@ -62,9 +65,7 @@ fn random() -> Result<u128, String> {
 fn variable(given: &OsStr) -> Result<(String, OsString), String> {
     let mut parts = given.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
     let name = parts.next().unwrap_or_default().to_string_lossy().into_owned();
-    let is_name = name.starts_with(|first: char| !first.is_ascii_digit())
-        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
-    if !is_name {
+    if !shell::is_variable(&name) {
         return Err(format!("--env: {name:?} is not the name of a variable"));
     }
     let value = parts.next().map(Into::into).or_else(|| env::var_os(&name));

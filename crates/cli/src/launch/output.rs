@@ -54,7 +54,7 @@ fn without_greeting(source: impl Read, on_login: impl FnOnce()) -> impl Read {
     let (mut source, mut earlier) = (BufReader::new(source), Vec::new());
     // A failure to read comes up again when the rest is copied.
     while let Ok(1..) = source.by_ref().take(LONGEST - earlier.len() as u64).read_until(b'\n', &mut earlier) {
-        if let Some(before) = earlier.trim_ascii_end().strip_suffix(GREETING) {
+        if let Some(before) = earlier.trim_ascii_end().strip_suffix(GREETING.as_bytes()) {
             earlier.truncate(before.len());
             break;
         }

@@ -1,0 +1,133 @@
+//! The reader's handle.
+
+use std::io::{Error, ErrorKind, Result};
+use std::ops::Deref;
+
+use tollfree_fiber::interrupted;
+use tollfree_rma::port::{self, Line};
+
+use super::layout::ENDED;
+use super::reader::{Found, Reader};
+use super::relay::Upstream;
+use crate::cause::Cause;
+
+/// Reads a [`Publisher`](crate::Publisher)'s frames in place. The kernel keeps it from writing them.
+pub struct Subscriber {
+    reader: Reader,
+    /// Set if the writer is on another host, and `reader` reads a mirror.
+    upstream: Option<Upstream>,
+    /// The number after that of the last frame that the program has had.
+    expected: u64,
+}
+
+/// A frame's bytes, which stay as they are until this is dropped. For that, the reader trusts the writer.
+pub struct Frame<'a> {
+    subscriber: &'a mut Subscriber,
+    bytes: &'a [u8],
+}
+
+impl Subscriber {
+    /// Subscribes by the writer's address: `NAME` or `HOST:PORT/NAME`. It starts with the frames that the writer still
+    /// keeps, but for the oldest of a full `depth`.
+    pub fn open(address: &str) -> Result<Self> {
+        let line = Line::dial(address)?;
+        let (upstream, reader) = if line.peer().is_remote() {
+            Upstream::open(address, line).map(|(upstream, reader)| (Some(upstream), reader))?
+        } else {
+            (None, Reader::attach(line)?)
+        };
+        Ok(Self { expected: reader.cursor, reader, upstream })
+    }
+
+    /// As [`open`](Self::open), but it waits until there is a writer, or until the caller's deadline.
+    pub fn open_waiting(address: &str) -> Result<Self> {
+        port::until_found(|| Self::open(address))
+    }
+
+    /// Waits for the next frame.
+    ///
+    /// # Errors
+    ///
+    /// After the last frame: `BrokenPipe` if the writer was dropped, and `ConnectionReset` if it died.
+    #[inline]
+    pub fn receive(&mut self) -> Result<Frame<'_>> {
+        loop {
+            match self.reader.wait()? {
+                Found::Frame(bytes) => return Ok(self.frame(bytes)),
+                Found::End(state) => self.recover(state)?,
+            }
+        }
+    }
+
+    /// As [`receive`](Self::receive), but returns `None` instead of waiting for a frame.
+    #[inline]
+    pub fn poll(&mut self) -> Result<Option<Frame<'_>>> {
+        loop {
+            match self.reader.poll()? {
+                Some(Found::Frame(bytes)) => return Ok(Some(self.frame(bytes))),
+                Some(Found::End(state)) => self.recover(state)?,
+                None => return Ok(None),
+            }
+        }
+    }
+
+    #[inline]
+    fn frame(&mut self, bytes: *const [u8]) -> Frame<'_> {
+        // SAFETY: the frame is pinned, and its region mapped, until the next call on `self`, which the `Frame` borrows.
+        Frame { subscriber: self, bytes: unsafe { &*bytes } }
+    }
+
+    /// Finds another relay if one has gone without a word, or says why there are no more frames.
+    #[cold]
+    fn recover(&mut self, state: u64) -> Result<()> {
+        let (kind, what) = match self.upstream.as_ref().filter(|_| state == 0) {
+            Some(upstream) => match upstream.attach(self.reader.cursor) {
+                Ok(reader) => {
+                    self.reader = reader;
+                    return Ok(());
+                }
+                Err(error) if interrupted().is_err() => return Err(error),
+                Err(error) => (ErrorKind::ConnectionReset, format!("cannot be reached any more: {error}")),
+            },
+            None if state == ENDED => (ErrorKind::BrokenPipe, "has ended its frames".to_owned()),
+            None => (ErrorKind::ConnectionReset, "died".to_owned()),
+        };
+        Err(match self.upstream.as_ref().map_or(self.reader.node(), |upstream| upstream.node) {
+            Some(node) => Cause::new(kind, node, format_args!("(the writer) {what}")).into(),
+            None => Error::new(kind, format!("the writer {what}")),
+        })
+    }
+}
+
+impl Frame<'_> {
+    /// Its number. The writer's first frame has 0.
+    pub fn sequence(&self) -> u64 {
+        self.subscriber.reader.cursor
+    }
+
+    /// How many frames this reader has missed just before it.
+    pub fn missed(&self) -> u64 {
+        self.sequence() - self.subscriber.expected
+    }
+}
+
+impl Deref for Frame<'_> {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.bytes
+    }
+}
+
+impl Drop for Frame<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let Subscriber { reader, upstream, expected } = &mut *self.subscriber;
+        *expected = reader.cursor + 1;
+        reader.advance(*expected);
+        if let Some(upstream) = upstream {
+            upstream.report(*expected);
+        }
+    }
+}
