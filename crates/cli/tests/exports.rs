@@ -16,9 +16,18 @@ const FORBIDDEN: [(&str, &str); 6] = [
     ("allocate on a thread's first call", "pthread_key_create pthread_setspecific __cxa_thread_atexit_impl"),
 ];
 
-/// The imports that fibers, their threads and the fabric need. Only the C API, and calls that a fiber has redirected, may lead to them.
-const FOR_THE_C_API: [&str; 6] =
-    ["raise", "pthread_key_create", "pthread_setspecific", "__cxa_thread_atexit_impl", "dlopen", "fprintf"];
+/// The imports that fibers, their threads, the fabric and starting nodes need. Only the C API, and calls that a fiber
+/// has redirected, may lead to them.
+const FOR_THE_C_API: [&str; 8] = [
+    "raise",
+    "pthread_key_create",
+    "pthread_setspecific",
+    "__cxa_thread_atexit_impl",
+    "dlopen",
+    "fprintf",
+    "fork",
+    "kill",
+];
 
 fn library() -> String {
     run(launched("printenv").arg("LD_PRELOAD").env_remove("LD_PRELOAD")).trim_end().into()

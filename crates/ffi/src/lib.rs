@@ -40,6 +40,7 @@ mod fiber;
 mod files;
 mod group;
 mod import;
+mod job;
 mod local;
 mod locks;
 mod outcome;

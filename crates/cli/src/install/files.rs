@@ -17,6 +17,7 @@ pub(super) const LIBRARY: &str = "lib/libtollfree.so";
 const SONAME: &str = "lib/libtollfree.so.1";
 
 const HEADER: &str = include_str!("../../../ffi/include/tollfree.h");
+const JOB_HEADER: &str = include_str!("../../../ffi/include/tollfree_job.h");
 /// This file finds the prefix from its own place, so a prefix can be moved.
 const PKG_CONFIG: &str = include_str!("../../../ffi/tollfree.pc.in");
 
@@ -44,6 +45,7 @@ pub(super) fn all(parser: &Command) -> io::Result<Vec<File>> {
         (LIBRARY, Regular(DATA, delivery::LIBRARY.to_vec())),
         (SONAME, Link("libtollfree.so")),
         ("include/tollfree.h", Regular(DATA, HEADER.into())),
+        ("include/tollfree_job.h", Regular(DATA, JOB_HEADER.into())),
         ("lib/pkgconfig/tollfree.pc", Regular(DATA, PKG_CONFIG.replace("@VERSION@", env!("CARGO_PKG_VERSION")).into())),
         ("bin/tollfree", Regular(PROGRAM, own_image()?)),
         ("share/bash-completion/completions/tollfree", Regular(DATA, completions(Shell::Bash))),

@@ -1,10 +1,12 @@
-//! `tollfree.h` compiles alone, and agrees with the library.
+//! The headers compile alone, and agree with the library.
 
 use std::collections::BTreeSet;
 
 use crate::support::{FFI, STRICT, needs, plain, run};
 
-const HEADER: &str = include_str!("../../../ffi/include/tollfree.h");
+const HEADER: &str =
+    concat!(include_str!("../../../ffi/include/tollfree.h"), include_str!("../../../ffi/include/tollfree_job.h"));
+const REFUSALS: &str = concat!(include_str!("sources/arguments.c"), include_str!("sources/job.c"));
 
 /// Each function's name, and whether it takes arguments.
 fn functions() -> impl Iterator<Item = (&'static str, bool)> {
@@ -17,7 +19,8 @@ fn functions() -> impl Iterator<Item = (&'static str, bool)> {
 #[test]
 fn it_compiles_cleanly_as_c11_and_cpp17() {
     if needs(&["cc", "c++"]) {
-        let header = format!("{FFI}/include/tollfree.h");
+        // It includes the other first.
+        let header = format!("{FFI}/include/tollfree_job.h");
         for (compiler, options) in
             [("cc", ["-xc", "-std=c11", "-Wstrict-prototypes"]), ("c++", ["-xc++", "-std=c++17", "-Wold-style-cast"])]
         {
@@ -37,7 +40,7 @@ fn it_declares_exactly_the_versioned_exports() {
 fn every_function_that_takes_arguments_is_given_bad_ones() {
     let refusals = ["NO(", "NO_HANDLE(", "FAILS(", "GIVES_NULL("];
     for (name, _) in functions().filter(|&(_, takes_arguments)| takes_arguments) {
-        let is_refused = |check| include_str!("sources/arguments.c").contains(&format!("{check}{name}("));
-        assert!(refusals.into_iter().any(is_refused), "arguments.c leaves out {name}");
+        let is_refused = |check| REFUSALS.contains(&format!("{check}{name}("));
+        assert!(refusals.into_iter().any(is_refused), "arguments.c and job.c leave out {name}");
     }
 }

@@ -7,6 +7,7 @@ mod behaviour;
 mod examples;
 mod guest;
 mod header;
+mod job;
 mod linking;
 
 use support::CProgram;
