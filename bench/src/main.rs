@@ -9,6 +9,7 @@ mod files;
 mod harness;
 mod http;
 mod instructions;
+mod job;
 mod mem;
 mod probe;
 mod soak;
@@ -67,6 +68,8 @@ enum Suite {
     Mem,
     /// Mapped memory between hosts, against libfabric alone, iperf3 and UCX
     Fabric,
+    /// Messages, collectives, fan-out and shared virtual memory, against Open MPI and iceoryx2
+    Job,
     /// The instructions that one promoted `write`, `epoll_wait` and `read` take
     Instructions,
 }
@@ -80,6 +83,7 @@ fn run(task: Task) -> Result<()> {
         Task::Probe { probe } => probe.run(),
         Task::Bench { suite: Suite::Mem, options } => mem::run(&options),
         Task::Bench { suite: Suite::Fabric, options } => fabric::run(&options),
+        Task::Bench { suite: Suite::Job, options } => job::run(&options),
         Task::Bench { suite: Suite::Instructions, options } => instructions::run(&options),
         Task::MemTrial { trial } => trial.run(),
         Task::Chart => sockets::chart::redraw(),

@@ -41,11 +41,12 @@ impl fmt::Display for Contender {
     }
 }
 
-pub fn build_peer() -> Result<()> {
+/// Builds one of this package's programs that need the feature `fabric`.
+pub fn build_peer(name: &str) -> Result<()> {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     // As in the project's own release profile.
     cargo.env("CARGO_PROFILE_RELEASE_LTO", "true").env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1");
-    cargo.args(["build", "--release", "--target-dir", "target", "--features", "fabric", "--bin", "fabric-peer"]);
+    cargo.args(["build", "--release", "--target-dir", "target", "--features", "fabric", "--bin", name]);
     ensure!(cargo.current_dir(FOLDER).status()?.success(), "cannot build with the feature `fabric`");
     Ok(())
 }

@@ -10,6 +10,7 @@ use crate::harness::stats::{median, quantile};
 use crate::harness::{self, Options, Target, cpu, figure, network};
 use contender::Contender::{self, *};
 use contender::Trial;
+pub use contender::build_peer;
 
 const HEAD: &str = "\
 | row | tollfree | | against | | ratio (range) | target | verdict |
@@ -59,7 +60,7 @@ pub fn run(options: &Options) -> Result<()> {
         return Ok(());
     }
     // While the network is still there.
-    contender::build_peer()?;
+    build_peer("fabric-peer")?;
     harness::catch_interrupts();
     ensure!(network::isolate()?, "the peers listen on every interface, so this needs a private network namespace");
     println!("{}. Rounds: {}, of {} s.\n\n{HEAD}", cpu::describe()?, options.rounds, options.time.as_secs_f64());

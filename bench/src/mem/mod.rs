@@ -19,7 +19,7 @@ use crate::harness::stats::{median, quantile};
 use crate::harness::{self, Options, cpu, figure, network};
 use contender::Contender;
 pub use contender::Trial;
-pub use outside::overall_nanos as ucx_nanos;
+pub use outside::{build_iceoryx, iceoryx_frames, overall_nanos as ucx_nanos};
 use rows::{Comparison, Curves, Goal, SIZES, Unit};
 
 const HEAD: &str = "\

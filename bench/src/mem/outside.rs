@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -55,9 +56,22 @@ pub fn build_iceoryx() -> Result<()> {
     Ok(())
 }
 
+/// A round trip by request and response.
 pub fn iceoryx(trial: Trial) -> Result<f64> {
+    iceoryx_as(["client", "server"], (trial.size, trial.time, trial.cpus))
+}
+
+/// A round trip by two publishers.
+pub fn iceoryx_frames(size: usize, time: Duration, cpus: [usize; 2]) -> Result<f64> {
+    iceoryx_as(["publisher", "mirror"], (size, time, cpus))
+}
+
+/// The size of a message, the time to run, and a CPU for each side.
+type Setting = (usize, Duration, [usize; 2]);
+
+fn iceoryx_as(roles: [&str; 2], setting: Setting) -> Result<f64> {
     let scratch = tempfile::TempDir::with_prefix("tollfree-bench-")?;
-    let result = iceoryx_in(trial, scratch.path());
+    let result = iceoryx_in(roles, setting, scratch.path());
     // It always leaves a segment behind, whose name starts with the folder's.
     let prefix = scratch.path().file_name().unwrap_or_default().as_encoded_bytes();
     let segments = fs::read_dir("/dev/shm")?.flatten();
@@ -67,14 +81,14 @@ pub fn iceoryx(trial: Trial) -> Result<f64> {
     result
 }
 
-fn iceoryx_in(trial: Trial, folder: &Path) -> Result<f64> {
+fn iceoryx_in(roles: [&str; 2], (size, time, cpus): Setting, folder: &Path) -> Result<f64> {
     let start = |role: &str, cpu: usize| {
         let mut command = Command::new(iceoryx_folder().join("target/release/iceoryx2-peer"));
-        command.arg(role).arg(folder).args([trial.size.to_string(), trial.time.as_secs_f64().to_string()]);
+        command.arg(role).arg(folder).args([size.to_string(), time.as_secs_f64().to_string()]);
         Process::start(&mut command, &[cpu])
     };
-    let server = start("server", trial.cpus[1])?.ready("serving")?;
-    let output = start("client", trial.cpus[0])?.finish(trial.time)?;
-    server.finish(trial.time)?;
+    let server = start(roles[1], cpus[1])?.ready("serving")?;
+    let output = start(roles[0], cpus[0])?.finish(time)?;
+    server.finish(time)?;
     last_figure(&output)
 }
