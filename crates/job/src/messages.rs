@@ -66,9 +66,7 @@ impl Job {
     /// node that dies, and whenever all the others have gone.
     #[inline]
     pub fn receive(&self, from: Option<usize>, tag: Option<u64>, buffer: &mut [u8]) -> Result<Envelope> {
-        // SAFETY: the buffer is borrowed exclusively until the `Started` has been dropped.
-        let op = unsafe { self.node.engine()?.receive(pattern(from, tag), buffer) }?;
-        Started::new(&*self.node, op).finish(|_| None)
+        self.node.receive(pattern(from, tag), buffer, |_| None)
     }
 
     /// Waits as [`receive`](Self::receive) would, but leaves the message for a later receive.

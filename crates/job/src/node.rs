@@ -5,14 +5,16 @@ use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use tollfree_fiber::{lock, shielded};
+use tollfree_fiber::{cooperate, lock, shielded};
 use tollfree_rma::port::{Cue, Port, Rank};
 
-use crate::engine::state::{Engine, Envelope, OnDeparture};
+use crate::engine::state::{Engine, Envelope, OnDeparture, Pattern};
 
 pub struct Node {
     pub rank: &'static Rank,
     pub port: Arc<Port>,
+    /// Left over from the last long reduction.
+    pub scratch: Mutex<Vec<u64>>,
     engine: Mutex<Engine>,
 }
 
@@ -21,6 +23,7 @@ impl Node {
         let port = Port::new()?;
         Ok(Arc::new(Self {
             rank,
+            scratch: Mutex::default(),
             engine: Mutex::new(Engine::new(rank.node, address, port.clone(), on_departure)),
             port,
         }))
@@ -50,6 +53,26 @@ impl Node {
             engine.progress(wanted);
         }
         look(engine)
+    }
+
+    /// Waits for a message, unless `obstacle` gives an error first.
+    #[inline(always)]
+    #[allow(unsafe_code)] // It lends the buffer to the engine.
+    pub fn receive(
+        &self,
+        pattern: Pattern,
+        buffer: &mut [u8],
+        obstacle: impl Fn(&Engine) -> Option<Error>,
+    ) -> Result<Envelope> {
+        cooperate();
+        let mut engine = self.engine()?;
+        if let Some(envelope) = engine.receive_next(pattern, buffer) {
+            return Ok(envelope);
+        }
+        // SAFETY: the buffer is borrowed exclusively until the `Started` has been dropped.
+        let op = unsafe { engine.receive(pattern, buffer) }?;
+        drop(engine);
+        Started::new(self, op).finish(obstacle)
     }
 
     /// What the port's watcher calls.
@@ -115,7 +138,7 @@ impl<N: Deref<Target = Node>> Started<N> {
     }
 
     /// As `wait`, but after an error the operation is given up, unless it ends first.
-    #[inline]
+    #[inline(never)]
     pub fn finish(mut self, obstacle: impl Fn(&Engine) -> Option<Error>) -> Result<Envelope> {
         self.wait(obstacle).unwrap_or_else(|error| self.give_up().unwrap_or(Err(error)))
     }

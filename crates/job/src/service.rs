@@ -65,27 +65,27 @@ impl Handlers {
 }
 
 pub struct Service {
-    /// Leads to the thread.
-    own: Client,
+    name: String,
+    process: u32,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Service {
     pub fn start(name: &str, handlers: Arc<Handlers>) -> Result<Self> {
         let server = Server::bind(name)?;
-        let own = Client::connect(name)?;
         let serve = move || while server.receive().is_ok_and(|request| handlers.serve(request).unwrap_or(true)) {};
-        Ok(Self { own, thread: Some(port::spawn_thread("tollfree-serve", serve)?) })
+        Ok(Self { name: name.to_owned(), process: std::process::id(), thread: Some(port::spawn_thread("tollfree-serve", serve)?) })
     }
 }
 
 impl Drop for Service {
     fn drop(&mut self) {
         let thread = self.thread.take();
-        match shielded(|| self.own.start(&words::pack(&[STOP]))) {
-            Ok(_call) => port::join_thread(thread),
-            // The thread does not exist in a forked child.
-            Err(_) => std::mem::forget(thread),
+        // The thread does not exist in a forked child.
+        let own = (self.process == std::process::id()).then(|| shielded(|| Client::connect(&self.name)));
+        match own.and_then(Result::ok) {
+            Some(own) if shielded(|| own.start(&words::pack(&[STOP])).is_ok()) => port::join_thread(thread),
+            _ => std::mem::forget(thread),
         }
     }
 }

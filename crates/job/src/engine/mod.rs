@@ -23,5 +23,6 @@ mod receive;
 mod record;
 mod rounds;
 mod send;
+mod shortcut;
 pub mod signature;
 pub mod state;

@@ -7,7 +7,7 @@ use tollfree_rma::port::{self, Line};
 use tollfree_rma_protocol::link::Fault;
 use tollfree_shm::ring::{Consumer, Producer};
 
-use super::record::{HEAD, Head, Kind};
+use super::record::{HEAD, Head, Kind, LEAST};
 
 /// How many bytes of one node's messages may wait at another. Each counts for its eager bytes and its `OVERHEAD`.
 pub const BUDGET: usize = 4 << 20;
@@ -68,12 +68,17 @@ impl Partner {
     }
 
     /// Writes a record, if there is room. A link that has ended has none, and reading it tells why.
-    #[inline]
+    #[inline(always)]
     pub fn try_write(&mut self, kind: Kind, words: [u64; 3], body: &[u8]) -> bool {
         let (link, head) = (self.outgoing.link(), Head { kind, words, len: body.len() });
         let published = link.room_for_record(&mut self.producer, head.size()).and_then(|room| {
             let publish = |room| {
                 head.write(room);
+                // A fixed length makes the copy beside the tail a few instructions.
+                if head.size() == LEAST {
+                    (!body.is_empty()).then(|| room.skip(HEAD).write(body));
+                    return link.publish_record(&mut self.producer, room, LEAST).map(port::note_wake_up);
+                }
                 port::fill(room.skip(HEAD), body);
                 link.publish_record(&mut self.producer, room, HEAD + body.len()).map(port::note_wake_up)
             };

@@ -40,7 +40,7 @@ impl Engine {
     /// # Safety
     ///
     /// The buffer must stay writable from any thread, and unused, until the operation is over or given up.
-    #[inline]
+    #[inline(never)]
     pub unsafe fn receive(&mut self, pattern: Pattern, buffer: *mut [u8]) -> Result<usize> {
         let Some((from, index)) = self.find_unexpected(&pattern) else {
             self.check_source(pattern.from)?;

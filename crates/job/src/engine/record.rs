@@ -1,13 +1,15 @@
 //! What travels on a link between two nodes.
 //!
 //! ```text
-//!  | kind: 4 bytes | the body's length: 4 bytes | three words | body, padded to a whole word |
+//!  | kind: 4 bytes | the body's length: 4 bytes | three words | body, padded to two words or more |
 //! ```
 
 use tollfree_rma_protocol::link::Fault;
 use tollfree_shm::window::Window;
 
 pub const HEAD: usize = 32;
+/// The shortest record. It shares a cache line with the link's tail.
+pub const LEAST: usize = 48;
 /// The longest eager message, and so the longest body.
 pub const EAGER: usize = 32 << 10;
 
@@ -54,7 +56,7 @@ impl Head {
     /// The length of the whole record.
     #[inline(always)]
     pub fn size(self) -> usize {
-        HEAD + self.len.next_multiple_of(8)
+        (HEAD + self.len.next_multiple_of(8)).max(LEAST)
     }
 
     #[inline(always)]

@@ -15,7 +15,7 @@ use super::record::{EAGER, Kind, Offer, halfway};
 use super::state::{Engine, Envelope, Label, Op, Sending};
 
 /// Writes a message or its offer, if there is credit and room.
-#[inline]
+#[inline(always)]
 fn try_write(partner: &mut Partner, kind: Kind, label: Label, body: &[u8]) -> bool {
     let cost = label.cost(if kind == Kind::Eager { body.len() } else { 0 });
     let is_written = cost <= partner.credit && partner.try_write(kind, label.words(), body);
@@ -29,7 +29,7 @@ impl Engine {
     /// # Safety
     ///
     /// The bytes must stay readable from any thread, and unchanged, until the operation is over or given up.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn send(&mut self, to: usize, label: Label, bytes: *const [u8]) -> Result<Option<usize>> {
         let partner = match self.partner(to) {
             Some(partner) => partner,
@@ -41,15 +41,17 @@ impl Engine {
         self.traffic.messages += 1;
         self.traffic.bytes += bytes.len() as u64;
         self.traffic.copied_bytes += if bytes.len() <= EAGER { bytes.len() as u64 } else { 0 };
-        let op = (!is_over).then(|| {
-            let sending = Sending { to, label, bytes, anchor: None, loan: None, is_offered: false, copy: None };
-            self.ops.insert(Op::Sending(sending))
-        });
-        if let Some(partner) = self.partner(to) {
-            partner.queued[label.class()].extend(op);
-        }
+        let op = (!is_over).then(|| self.enqueue(to, label, bytes));
         self.write_to(to);
         Ok(op)
+    }
+
+    #[inline(never)]
+    fn enqueue(&mut self, to: usize, label: Label, bytes: *const [u8]) -> usize {
+        let sending = Sending { to, label, bytes, anchor: None, loan: None, is_offered: false, copy: None };
+        let op = self.ops.insert(Op::Sending(sending));
+        self.partner(to).into_iter().for_each(|partner| partner.queued[label.class()].push_back(op));
+        op
     }
 
     /// Writes as much of a class's queue as can go.

@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicU64;
 use slab::Slab;
 use tollfree_rma::Departure;
 use tollfree_rma::port::{Loan, Port, Pull};
+use tollfree_shm::policy::Backoff;
 
 use super::partner::{OVERHEAD, Partner};
 use super::record::Offer;
@@ -192,6 +193,8 @@ pub struct Engine {
     pub(super) lent: Vec<usize>,
     /// Gives unexpected messages their stamps, and requests for help their tickets.
     pub(super) serial: u64,
+    /// Whether it pays to watch one link before a proper wait.
+    pub(super) watches: Backoff,
     pub(super) teams: BTreeMap<u64, Rounds>,
     /// The nodes that ended abruptly, in that order. They fail every collective that includes them.
     pub(super) dead: Vec<usize>,
@@ -222,6 +225,7 @@ impl Engine {
             transfers: Vec::new(),
             lent: Vec::new(),
             serial: 0,
+            watches: Backoff::default(),
             teams: BTreeMap::new(),
             dead: Vec::new(),
             unreported: VecDeque::new(),

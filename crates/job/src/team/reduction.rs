@@ -77,9 +77,18 @@ impl Reduction {
     /// them `is_lower`.
     #[inline]
     pub(crate) fn merge<T: Number>(self, own: &mut [T], theirs: &[T], is_lower: bool) {
-        for (own, &theirs) in own.iter_mut().zip(theirs) {
-            *own = if is_lower { T::combine(self, *own, theirs) } else { T::combine(self, theirs, *own) };
+        // Each has a loop of its own, which the compiler can vectorise.
+        macro_rules! loops {
+            ($($name:ident),*) => {
+                match self {$(
+                    Self::$name => own.iter_mut().zip(theirs).for_each(|(own, &theirs)| {
+                        let (lower, higher) = if is_lower { (*own, theirs) } else { (theirs, *own) };
+                        *own = T::combine(Self::$name, lower, higher);
+                    }),
+                )*}
+            };
         }
+        loops!(Sum, Product, Min, Max, And, Or, Xor);
     }
 }
 
@@ -93,4 +102,9 @@ pub fn bytes<T: Number>(values: &[T]) -> &[u8] {
 pub fn bytes_mut<T: Number>(values: &mut [T]) -> &mut [u8] {
     // SAFETY: a number has no padding, and any bits are one.
     unsafe { slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(values)) }
+}
+
+pub fn numbers_in<T: Number>(words: &mut [u64]) -> &mut [T] {
+    // SAFETY: no number is longer or more aligned than a word, and any bits are one.
+    unsafe { slice::from_raw_parts_mut(words.as_mut_ptr().cast(), size_of_val(words) / size_of::<T>()) }
 }

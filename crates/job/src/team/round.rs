@@ -7,9 +7,14 @@
 
 use std::io::Result;
 
-use super::reduction::{Number, Reduction, bytes, bytes_mut};
+use tollfree_fiber::lock;
+
+use super::reduction::{Number, Reduction, bytes, bytes_mut, numbers_in};
 use crate::engine::state::{Label, Pattern};
 use crate::node::{Node, Started};
+
+/// The most bytes of scratch memory that a node keeps between reductions.
+const MOST_KEPT: usize = 16 << 20;
 
 pub struct Round<'a> {
     pub node: &'a Node,
@@ -19,10 +24,15 @@ pub struct Round<'a> {
 }
 
 impl Round<'_> {
+    #[inline(always)]
+    fn pattern(&self, from: usize) -> Pattern {
+        Pattern { from: Some(self.nodes[from]), label: self.label, is_any_tag: false }
+    }
+
     /// # Safety
     ///
     /// The bytes must outlast the result.
-    #[inline]
+    #[inline(always)]
     unsafe fn start_send(&self, to: usize, bytes: &[u8]) -> Result<Option<Started<&Node>>> {
         // SAFETY: the caller answers for it.
         let op = unsafe { self.node.engine()?.send(self.nodes[to], self.label, bytes) }?;
@@ -34,9 +44,8 @@ impl Round<'_> {
     /// The buffer must outlast the result, and be left alone until then.
     #[inline]
     unsafe fn start_receive(&self, from: usize, buffer: &mut [u8]) -> Result<Started<&Node>> {
-        let pattern = Pattern { from: Some(self.nodes[from]), label: self.label, is_any_tag: false };
         // SAFETY: the caller answers for it.
-        let op = unsafe { self.node.engine()?.receive(pattern, buffer) }?;
+        let op = unsafe { self.node.engine()?.receive(self.pattern(from), buffer) }?;
         Ok(Started::new(self.node, op))
     }
 
@@ -51,13 +60,12 @@ impl Round<'_> {
         unsafe { self.start_send(to, bytes) }?.map_or(Ok(()), |started| self.finish(started))
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&self, from: usize, buffer: &mut [u8]) -> Result<()> {
-        // SAFETY: the receive ends in this call.
-        self.finish(unsafe { self.start_receive(from, buffer) }?)
+        self.node.receive(self.pattern(from), buffer, |engine| engine.obstacle(self.label, self.nodes)).map(drop)
     }
 
-    #[inline]
+    #[inline(never)]
     fn exchange(&self, partner: usize, bytes: &[u8], buffer: &mut [u8]) -> Result<()> {
         // SAFETY: the send ends in this call.
         let sending = unsafe { self.start_send(partner, bytes) }?;
@@ -128,10 +136,20 @@ impl Round<'_> {
 
     /// An all-reduce by recursive halving and doubling, in which a node sends each value about twice.
     pub fn all_reduce_long<T: Number>(&self, values: &mut [T], reduction: Reduction) -> Result<()> {
-        let scratch = &mut vec![T::default(); values.len()];
-        self.folded((values, reduction), scratch, |values, scratch, size| {
+        self.with_scratch(values.len(), |scratch| self.folded((values, reduction), scratch, |values, scratch, size| {
             self.halve(values, scratch, reduction, size / 2)
-        })
+        }))
+    }
+
+    /// Lends room for `len` numbers. A new allocation would cost as much as the reduction, for its page faults.
+    fn with_scratch<T: Number>(&self, len: usize, work: impl FnOnce(&mut [T]) -> Result<()>) -> Result<()> {
+        let mut words = std::mem::take(&mut *lock(&self.node.scratch));
+        words.resize(words.len().max((len * size_of::<T>()).div_ceil(8)), 0);
+        let outcome = work(&mut numbers_in(&mut words)[..len]);
+        if size_of_val(&words[..]) <= MOST_KEPT {
+            *lock(&self.node.scratch) = words;
+        }
+        outcome
     }
 
     fn halve<T: Number>(&self, values: &mut [T], scratch: &mut [T], reduction: Reduction, bit: usize) -> Result<()> {
@@ -164,11 +182,11 @@ impl Round<'_> {
     pub fn reduce_long<T: Number>(&self, root: usize, values: &mut [T], reduction: Reduction) -> Result<()> {
         let (parent, children) = self.tree(root);
         let mut copy = (parent.is_some() && !children.is_empty()).then(|| values.to_vec());
-        let (sums, mut scratch) = (copy.as_deref_mut().unwrap_or(values), Vec::new());
+        let sums = copy.as_deref_mut().unwrap_or(values);
         for child in children {
-            scratch.resize(sums.len(), T::default());
-            self.receive(child, bytes_mut(&mut scratch))?;
-            reduction.merge(sums, &scratch, true);
+            self.with_scratch(sums.len(), |scratch| {
+                self.receive(child, bytes_mut(scratch)).map(|()| reduction.merge(sums, scratch, true))
+            })?;
         }
         parent.map_or(Ok(()), |parent| self.send(parent, bytes(sums)))
     }
