@@ -107,8 +107,7 @@ int tollfree_pending_cancel(tollfree_pending *pending, tollfree_envelope *envelo
 /* Cancels it first. */
 int tollfree_pending_free(tollfree_pending *pending);
 
-/* Collectives. Every node of a team calls the same ones in the same order, or all get EINVAL. A root is a node's number.
- * A null pointer or an unknown constant fails only its own call, which the other nodes go on waiting for. */
+/* Collectives. Every node of a team calls the same ones in the same order, or all get EINVAL. A root is a node's number. */
 
 typedef struct tollfree_team tollfree_team;
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use tollfree_fiber::shielded;
 use tollfree_rma::Import;
 use tollfree_rma::port::{self, Rank, Watcher};
+use tollfree_sys::clock::{MILLI, Nanos};
 
 use crate::cause::{invalid, unknown};
 use crate::engine::state::{Engine, Event, Traffic};
@@ -14,6 +15,9 @@ use crate::node::Node;
 use crate::registry::Registry;
 use crate::service::{self, Handlers, Service};
 use crate::team::Team;
+
+/// How often the links of a program that makes no call are emptied. They hold less than their senders may send.
+const IDLE_TICK: Nanos = 100 * MILLI;
 
 /// This process, as a node of its job. Any number of threads and fibers can share it.
 ///
@@ -41,7 +45,8 @@ impl Job {
         let told = handlers.clone();
         let node = Node::new(rank, address, Box::new(move |other, cause| told.on_departure(other, cause)))?;
         let watched = node.clone();
-        let watcher = Watcher::start(&node.port, &node.name_at(rank.node, PORT), move |cue| watched.on_cue(cue));
+        let watcher =
+            Watcher::start(&node.port, &node.name_at(rank.node, PORT), Some(IDLE_TICK), move |cue| watched.on_cue(cue));
         let watcher = watcher.map_err(|error| match error.kind() {
             ErrorKind::AddrInUse => Error::new(error.kind(), format!("the job has a node {} already", rank.node)),
             _ => error,

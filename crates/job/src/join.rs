@@ -16,6 +16,7 @@ use tollfree_rma::rpc::Client;
 use tollfree_rma_protocol::link::Fault;
 
 use crate::cause::Cause;
+use crate::deadline::for_at_most;
 use crate::engine::state::Engine;
 use crate::node::Node;
 use crate::registry::{self, Roll};
@@ -30,10 +31,7 @@ const INTERVAL: Duration = Duration::from_millis(50);
 
 /// Waits for a short while. `None` if `look` has found nothing by then.
 pub fn wait_briefly<T>(node: &Node, look: impl FnMut(&mut Engine) -> Option<T>) -> Result<Option<T>> {
-    match with_deadline(Instant::now() + INTERVAL, || node.wait(None, look)) {
-        Err(error) if error.kind() == ErrorKind::TimedOut && interrupted().is_ok() => Ok(None),
-        outcome => outcome.map(Some),
-    }
+    for_at_most(INTERVAL, || node.wait(None, look))
 }
 
 pub fn join(node: &Node, handlers: &Handlers, address: Option<SocketAddr>) -> Result<()> {
@@ -96,14 +94,15 @@ fn dial(node: &Node, earlier: &Roll, may_have_gone: bool) -> Result<()> {
         match Line::dial(&node.address_at(other, host, PORT)) {
             Ok(line) => node.engine()?.attach(other, line)?,
             Err(error) if !matches!(error.kind(), NotFound | ConnectionReset | HostUnreachable) => return Err(error),
-            Err(_) if may_have_gone => node.engine()?.note_gone_before(other),
+            Err(_) if may_have_gone => {}
             Err(error) => {
                 return Err(Cause::new(error.kind(), other, format_args!("cannot be reached: {error}")).into());
             }
         }
     }
+    // Node 0's answer comes first, and says which of those that have gone had joined.
     for &other in earlier.keys() {
-        let has_answered = |engine: &mut Engine| engine.has_joined(other) || engine.departure(other).is_some();
+        let has_answered = |engine: &mut Engine| engine.has_joined(other) || !engine.is_linked(other);
         match node.wait(None, |engine| has_answered(engine).then(|| engine.has_joined(other)))? {
             true => {}
             false if may_have_gone => node.engine()?.note_gone_before(other),

@@ -12,6 +12,7 @@
 //! caller drives the `engine`. What must be answered while the program computes goes to the node's `service` thread.
 
 mod cause;
+mod deadline;
 mod engine;
 mod fan_out;
 mod job;
@@ -36,8 +37,8 @@ pub use messages::Pending;
 pub use space::pages::Paging;
 pub use space::{LockGuard, Space};
 pub use spawn::Spawned;
-pub use team::Team;
 pub use team::reduction::{Number, Reduction};
+pub use team::{Team, refuse_collective};
 
 /// Implements `Debug` for handles, with these fields or methods' results.
 macro_rules! debug_handle {

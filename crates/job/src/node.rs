@@ -84,6 +84,8 @@ impl Node {
                 if let Some(node) = line.peer().node()
                     && engine.attach(node, line).is_ok()
                 {
+                    // The answer says who has joined.
+                    engine.progress(None);
                     engine.say_ready(node);
                 }
             }

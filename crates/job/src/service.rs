@@ -74,7 +74,11 @@ impl Service {
     pub fn start(name: &str, handlers: Arc<Handlers>) -> Result<Self> {
         let server = Server::bind(name)?;
         let serve = move || while server.receive().is_ok_and(|request| handlers.serve(request).unwrap_or(true)) {};
-        Ok(Self { name: name.to_owned(), process: std::process::id(), thread: Some(port::spawn_thread("tollfree-serve", serve)?) })
+        Ok(Self {
+            name: name.to_owned(),
+            process: std::process::id(),
+            thread: Some(port::spawn_thread("tollfree-serve", serve)?),
+        })
     }
 }
 

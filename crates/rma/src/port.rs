@@ -186,8 +186,14 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    /// Takes a stream's name for this user's processes to dial.
-    pub fn start(port: &Arc<Port>, name: &str, mut on_cue: impl FnMut(Cue) + Send + 'static) -> Result<Self> {
+    /// Takes a stream's name for this user's processes to dial. `idle_tick` is the time between ticks when the port has
+    /// asked for none.
+    pub fn start(
+        port: &Arc<Port>,
+        name: &str,
+        idle_tick: Option<Nanos>,
+        mut on_cue: impl FnMut(Cue) + Send + 'static,
+    ) -> Result<Self> {
         let backlog = PeerTable::new(Backlog, same_user)?;
         epoll::add(&port.watched, backlog.wait_set.expose_fd(), EventData::new_u64(ALARM), EventFlags::IN)?;
         let _acceptor = Acceptor::named(&backlog, Address::own(ServiceKind::Stream, name)?)?;
@@ -198,7 +204,7 @@ impl Watcher {
                 while let Ok(Some(entry)) = backlog.wait_set.poll(&(), || backlog.take_first()) {
                     on_cue(Cue::Accepted(Line(entry)));
                 }
-                if own_port.watch() {
+                if own_port.watch(idle_tick) {
                     on_cue(Cue::Look);
                 }
             }
@@ -209,9 +215,9 @@ impl Watcher {
 
 impl Port {
     /// Sleeps for the watcher. Returns whether a line has hung up, or a tick has passed.
-    fn watch(&self) -> bool {
+    fn watch(&self, idle_tick: Option<Nanos>) -> bool {
         let mut room = [MaybeUninit::uninit(); 16];
-        let timeout = self.is_ticking.load(Relaxed).then(|| clock::timespec(TICK));
+        let timeout = self.is_ticking.load(Relaxed).then_some(TICK).or(idle_tick).map(clock::timespec);
         // It can only be interrupted, as by a debugger.
         let Ok((events, _)) = epoll::wait(&self.watched, &mut room, timeout.as_ref()) else { return false };
         let lines = events.iter().map(|event| { event.data }.u64()).filter(|&token| token != ALARM);

@@ -21,8 +21,8 @@ const REDUCTIONS: [Reduction; 7] = {
 const TYPES: [Reduce; 7] =
     [reduce::<u8>, reduce::<i32>, reduce::<u32>, reduce::<i64>, reduce::<u64>, reduce::<f32>, reduce::<f64>];
 
-/// Takes the root, unless it is an all-reduce, and the values.
-type Reduce = unsafe fn(&Team, Option<usize>, (*mut c_void, usize), Reduction) -> Result<()>;
+/// Takes the root, unless it is an all-reduce, the values and the reduction.
+type Reduce = unsafe fn(&Team, Option<c_int>, (*mut c_void, usize), c_int) -> Result<()>;
 
 unsafe extern "C" fn tollfree_team_new(job: Option<&Job>, nodes: *const c_int, count: usize) -> *mut Team {
     handle(|| {
@@ -43,6 +43,12 @@ extern "C" fn tollfree_team_barrier(team: Option<&Team>) -> c_int {
     status(|| given(team, "team").and_then(|team| completing(|| team.barrier())))
 }
 
+/// Takes a collective's arguments. If they are wrong, the other nodes must not go on waiting for this one.
+#[inline(always)]
+fn checked<T>(team: &Team, arguments: impl FnOnce() -> Result<T>) -> Result<T> {
+    arguments().inspect_err(|failure| tollfree_job::refuse_collective(team, &failure.text))
+}
+
 unsafe extern "C" fn tollfree_team_broadcast(
     team: Option<&Team>,
     root: c_int,
@@ -50,23 +56,31 @@ unsafe extern "C" fn tollfree_team_broadcast(
     length: usize,
 ) -> c_int {
     status(|| {
-        let (team, root, buffer) = (given(team, "team")?, natural(root, "root")?, arguments::buffer(buffer, length)?);
+        let team = given(team, "team")?;
+        let (root, buffer) = checked(team, || Ok((natural(root, "root")?, arguments::buffer(buffer, length)?)))?;
         completing(|| team.broadcast(root, buffer))
     })
 }
 
 unsafe fn reduce<T: Number>(
     team: &Team,
-    root: Option<usize>,
+    root: Option<c_int>,
     (start, count): (*mut c_void, usize),
-    how: Reduction,
+    reduction: c_int,
 ) -> Result<()> {
     let start = start.cast::<T>();
-    if !start.is_aligned() {
-        return refuse(EINVAL, "values is not aligned for its type");
-    }
-    let values =
-        if array(start, count, "values")?.is_empty() { &mut [] } else { slice::from_raw_parts_mut(start, count) };
+    let (root, values, how) = checked(team, || {
+        if !start.is_aligned() {
+            return refuse(EINVAL, "values is not aligned for its type");
+        }
+        let values =
+            if array(start, count, "values")?.is_empty() { &mut [] } else { slice::from_raw_parts_mut(start, count) };
+        Ok((
+            root.map(|root| natural(root, "root")).transpose()?,
+            values,
+            constant(&REDUCTIONS, reduction, "reduction")?,
+        ))
+    })?;
     completing(|| match root {
         Some(root) => team.reduce(root, values, how),
         None => team.all_reduce(values, how),
@@ -87,13 +101,8 @@ unsafe extern "C" fn tollfree_team_reduce(
     reduction: c_int,
 ) -> c_int {
     status(|| {
-        let (team, root) = (given(team, "team")?, natural(root, "root")?);
-        constant(&TYPES, kind, "type")?(
-            team,
-            Some(root),
-            (values, count),
-            constant(&REDUCTIONS, reduction, "reduction")?,
-        )
+        let team = given(team, "team")?;
+        checked(team, || constant(&TYPES, kind, "type"))?(team, Some(root), (values, count), reduction)
     })
 }
 
@@ -106,7 +115,7 @@ unsafe extern "C" fn tollfree_team_all_reduce(
 ) -> c_int {
     status(|| {
         let team = given(team, "team")?;
-        constant(&TYPES, kind, "type")?(team, None, (values, count), constant(&REDUCTIONS, reduction, "reduction")?)
+        checked(team, || constant(&TYPES, kind, "type"))?(team, None, (values, count), reduction)
     })
 }
 
@@ -128,8 +137,9 @@ unsafe extern "C" fn tollfree_team_gather(
     size: usize,
 ) -> c_int {
     status(|| {
-        let (team, root, (block, buffer)) =
-            (given(team, "team")?, natural(root, "root")?, apart((block, length), (buffer, size))?);
+        let team = given(team, "team")?;
+        let (root, (block, buffer)) =
+            checked(team, || Ok((natural(root, "root")?, apart((block, length), (buffer, size))?)))?;
         completing(|| team.gather(root, block, buffer))
     })
 }
@@ -142,7 +152,8 @@ unsafe extern "C" fn tollfree_team_all_to_all(
     size: usize,
 ) -> c_int {
     status(|| {
-        let (team, (blocks, buffer)) = (given(team, "team")?, apart((blocks, length), (buffer, size))?);
+        let team = given(team, "team")?;
+        let (blocks, buffer) = checked(team, || apart((blocks, length), (buffer, size)))?;
         completing(|| team.all_to_all(blocks, buffer))
     })
 }

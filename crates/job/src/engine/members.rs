@@ -33,28 +33,38 @@ impl Engine {
     /// Tells a node that this one can be sent to.
     pub fn say_ready(&mut self, node: usize) {
         let address = self.members[self.own].address.map(|address| address.to_string()).unwrap_or_default();
+        let mut joined = vec![0; self.members.len().div_ceil(8)];
+        self.joined().for_each(|other| joined[other / 8] |= 1 << (other % 8));
         if let Some(partner) = self.partner(node) {
-            partner.tell(Kind::Ready, [0; 3], address.as_bytes());
+            partner.tell(Kind::Ready, [address.len() as u64, 0, 0], &[address.as_bytes(), &joined].concat());
         }
         self.write_to(node);
     }
 
-    pub(super) fn note_joined(&mut self, node: usize, address: Option<SocketAddr>) {
+    pub(super) fn on_ready(&mut self, node: usize, (address, joined): (&[u8], &[u8])) {
+        if node == 0 {
+            self.vouched = joined.to_vec();
+        }
         let member = self.member(node);
         if !std::mem::replace(&mut member.has_joined, true) {
-            member.address = address;
+            member.address = str::from_utf8(address).ok().and_then(|text| text.parse().ok());
             self.events.push_back(Event::Joined(node));
         }
     }
 
-    /// Records a node that had gone before this one came.
+    /// Records a node that had gone before this one came. It counts only if node 0 saw it join, as the others did.
     pub fn note_gone_before(&mut self, node: usize) {
+        let has_joined = self.vouched.get(node / 8).is_some_and(|bits| bits >> (node % 8) & 1 == 1);
         let member = self.member(node);
-        (member.has_joined, member.departure) = (true, Some(Cause::gone(node, Fault::Closed)));
+        (member.has_joined, member.departure) = (has_joined, Some(Cause::gone(node, Fault::Closed)));
     }
 
     pub fn has_joined(&self, node: usize) -> bool {
         self.members.get(node).is_some_and(|member| member.has_joined)
+    }
+
+    pub fn is_linked(&self, node: usize) -> bool {
+        self.linked.contains(&node)
     }
 
     /// Every node that has joined, whether or not it has gone since.

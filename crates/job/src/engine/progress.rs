@@ -90,7 +90,7 @@ impl Engine {
         match head.kind {
             Kind::Credit => partner.credit = partner.credit.saturating_add(head.words[0] as usize),
             Kind::Abandon => partner.has_abandoned = true,
-            Kind::Ready => self.note_joined(from, str::from_utf8(&bytes).ok().and_then(|text| text.parse().ok())),
+            Kind::Ready => self.on_ready(from, bytes.split_at_checked(head.words[0] as usize).ok_or(Fault::Garbage)?),
             _ => self.on_revoke(head.words, &bytes).map_err(|_| Fault::Garbage)?,
         }
         Ok(())
@@ -125,11 +125,15 @@ impl Engine {
         }
     }
 
-    /// Looks on behalf of operations that no caller may be waiting for, and has that go on while there are any.
+    /// Looks on behalf of operations that no caller may be waiting for, and has that go on while there are any, or
+    /// while messages keep coming.
     pub fn tick(&mut self) {
+        let before = self.serial;
         self.progress(None);
         let has_control = self.members.iter().filter_map(|member| member.partner.as_ref()).any(|it| it.has_control());
-        self.port.set_ticking(has_control || self.ops.iter().any(|(_, op)| !matches!(op, Op::Over(_))));
+        self.port.set_ticking(
+            has_control || self.serial != before || self.ops.iter().any(|(_, op)| !matches!(op, Op::Over(_))),
+        );
     }
 
     /// Has the engine look now and then, even if the program makes no call.

@@ -42,6 +42,10 @@ impl Engine {
     /// The buffer must stay writable from any thread, and unused, until the operation is over or given up.
     #[inline(never)]
     pub unsafe fn receive(&mut self, pattern: Pattern, buffer: *mut [u8]) -> Result<usize> {
+        if pattern.from.is_none() && (!self.unreported.is_empty() || self.linked == [self.own]) {
+            // It may be about to fail, and what has come goes first.
+            self.progress(None);
+        }
         let Some((from, index)) = self.find_unexpected(&pattern) else {
             self.check_source(pattern.from)?;
             let op = self.ops.insert(Op::Receiving(Receiving { pattern, buffer }));

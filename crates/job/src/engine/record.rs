@@ -16,7 +16,8 @@ pub const EAGER: usize = 32 << 10;
 /// What a record says. Each is described with its words, and then its body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// No words; the sender's address. It has a link to every node that came before it.
+    /// The length of the sender's address; that, and a bit for each node that has joined. It has
+    /// a link to every node that came before it.
     Ready,
     /// The sender is going without having left the job.
     Abandon,

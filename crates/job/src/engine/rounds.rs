@@ -2,23 +2,31 @@
 //!
 //! A node whose collective fails, for whatever reason, **revokes** it at every other member. So none waits for a node
 //! that has stopped taking part, all report the first cause, and the team's next collective starts afresh.
+//!
+//! Others may have finished it by then. The next one's signatures then differ, or a node that tried again would be
+//! paired with a call that the others meant as their next.
 
 use std::io::{Error, Result};
 
 use super::record::Kind;
+use super::signature::AFTER_FAILURE;
 use super::state::{Engine, Label};
 use crate::cause::{Cause, invalid};
 
 impl Engine {
-    /// Returns the number of the collective that begins.
+    /// Returns the label of the collective that begins.
     #[inline]
-    pub fn begin_round(&mut self, context: u64) -> Result<u64> {
+    pub fn begin_round(&mut self, context: u64, signature: u64) -> Result<Label> {
         self.check_present()?;
         let rounds = self.teams.entry(context).or_default();
         if std::mem::replace(&mut rounds.is_under_way, true) {
             return Err(invalid("another thread or fiber of this node is in a collective of the same team"));
         }
-        Ok(rounds.number)
+        Ok(Label {
+            context,
+            tag: rounds.number,
+            signature: signature | if rounds.has_last_failed { AFTER_FAILURE } else { 0 },
+        })
     }
 
     /// Why a collective of these nodes, which are sorted, cannot succeed.
@@ -35,7 +43,7 @@ impl Engine {
     #[inline]
     pub fn end_round(&mut self, label: Label, nodes: &[usize], failure: Option<&Error>) {
         let rounds = self.teams.entry(label.context).or_default();
-        (rounds.number, rounds.is_under_way) = (label.tag + 1, false);
+        (rounds.number, rounds.is_under_way, rounds.has_last_failed) = (label.tag + 1, false, failure.is_some());
         rounds.revoked.remove(&label.tag);
         if let Some(error) = failure {
             self.revoke(label, nodes, error);

@@ -1,4 +1,4 @@
-//! The common case of a receive: the very next record from a node on this host is the short message that it is for.
+//! The common case of a receive: the very next record from its node is the short message that it is for.
 //!
 //! It watches that one link for a moment, and makes no operation. Anything else is left for `progress`.
 
@@ -20,16 +20,19 @@ impl Engine {
         let member = self.members.get_mut(from).filter(|member| member.unexpected[label.class()].is_empty())?;
         let partner = member.partner.as_mut().filter(|_| self.posted.is_empty())?;
         let (link, consumer) = (partner.incoming.link(), &mut partner.consumer);
-        if link.unread_size(consumer) == 0 {
-            let may_watch = !partner.incoming.peer().is_remote()
-                && link.peer_state(false) == Peer::Running
+        let has_come = || link.unread_size(consumer) != 0;
+        if partner.incoming.peer().is_remote() {
+            // The network skips the first look after one that found something.
+            (0..2).find_map(|_| self.port.poll(|| has_come().then_some(())).ok()?)?;
+        } else if !has_come() {
+            let may_watch = link.peer_state(false) == Peer::Running
                 && may_spin(&Linux, Peer::Running)
                 && !(tollfree_fiber::on_fiber() && tollfree_runtime::others_ready())
                 && self.watches.allows();
             if !may_watch {
                 return None;
             }
-            if !(0..LOOKS).any(|_| link.unread_size(consumer) != 0) {
+            if !(0..LOOKS).any(|_| has_come()) {
                 self.watches.failed(1);
                 return None;
             }

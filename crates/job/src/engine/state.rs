@@ -171,6 +171,7 @@ pub struct Rounds {
     /// The number of the one that is under way, or comes next.
     pub number: u64,
     pub is_under_way: bool,
+    pub has_last_failed: bool,
     /// Those that another node has given up.
     pub revoked: BTreeMap<u64, Cause>,
 }
@@ -202,6 +203,8 @@ pub struct Engine {
     pub(super) unreported: VecDeque<usize>,
     /// Whether any collective may be revoked, or have a dead member.
     pub(super) has_had_trouble: bool,
+    /// A bit for each node that had joined when node 0 said `Ready`.
+    pub(super) vouched: Vec<u8>,
     pub events: VecDeque<Event>,
     pub traffic: Traffic,
     pub(super) has_left: bool,
@@ -230,6 +233,7 @@ impl Engine {
             dead: Vec::new(),
             unreported: VecDeque::new(),
             has_had_trouble: false,
+            vouched: Vec::new(),
             events: VecDeque::new(),
             traffic: Traffic::default(),
             has_left: false,

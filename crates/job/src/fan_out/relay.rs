@@ -3,23 +3,26 @@
 //! The dialer says its role, and is greeted. A reader then sends its cursor after each frame. A relay is sent each
 //! frame's number, its length and its bytes, and at last `END`.
 
-use std::io::{ErrorKind, Read, Result, Write};
+use std::io::{Error, ErrorKind, Read, Result, Write};
 use std::sync::RwLock;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tollfree_fiber::{shielded, with_deadline};
+use tollfree_fiber::shielded;
 use tollfree_rma::port::{self, Line};
 use tollfree_rma::stream;
 
 use super::layout::{ENDED, GREETING, LOST, Layout, SlowReader};
 use super::reader::{Found, Reader};
 use super::writer::{Audience, Writer};
+use crate::deadline::for_at_most;
 use crate::words;
 
 const READER: u64 = 1;
 const RELAY: u64 = 2;
 const END: u64 = u64::MAX;
-/// How often an idle relay sees whether it still has readers.
+/// How often to try for a mirror whose name is taken. Each try takes some tens of milliseconds.
+const TRIES: usize = 100;
+/// How often an idle relay sees whether it still has readers, and a forwarder whether it still has a relay.
 const IDLE_INTERVAL: Duration = Duration::from_millis(250);
 
 fn read_words<const N: usize>(input: &mut stream::Reader) -> Result<[u64; N]> {
@@ -41,7 +44,14 @@ pub fn serve(audience: &Audience, line: Line, forwarding: &RwLock<()>) -> Result
     }
     // The readers of a relay that has gone may need even the oldest frame.
     reader.cursor = 0;
-    while let Found::Frame(bytes) = reader.wait()? {
+    loop {
+        let bytes = match for_at_most(IDLE_INTERVAL, || reader.wait())? {
+            Some(Found::Frame(bytes)) => bytes,
+            Some(Found::End(_)) => return output.write_all(&words::pack(&[END, 0])),
+            // A relay says nothing more, so whatever this finds is the end of its stream.
+            None if for_at_most(Duration::ZERO, || input.peek(1).map(drop))?.is_some() => return Ok(()),
+            None => continue,
+        };
         // SAFETY: the frame is pinned until `advance`.
         let bytes = unsafe { &*bytes };
         // A short frame travels with its head.
@@ -50,7 +60,6 @@ pub fn serve(audience: &Audience, line: Line, forwarding: &RwLock<()>) -> Result
         output.write_all(rest)?;
         reader.advance(reader.cursor + 1);
     }
-    output.write_all(&words::pack(&[END, 0]))
 }
 
 fn introduce(line: Line, role: u64) -> Result<(stream::Reader, stream::Writer, (Layout, u64))> {
@@ -87,7 +96,7 @@ impl Upstream {
     /// Finds this host's mirror, or starts one.
     pub fn attach(&self, cursor: u64) -> Result<Reader> {
         use ErrorKind::{AddrInUse, ConnectionReset, NotFound};
-        loop {
+        for _ in 0..TRIES {
             let attached = match Line::dial(&self.layout.mirror_name()).and_then(Reader::attach) {
                 Err(error) if matches!(error.kind(), NotFound | ConnectionReset) => self.start_relay(),
                 attached => attached,
@@ -102,6 +111,7 @@ impl Upstream {
                 }
             }
         }
+        Err(Error::new(ErrorKind::QuotaExceeded, "this host's relay takes no more readers"))
     }
 
     fn start_relay(&self) -> Result<Reader> {
@@ -109,7 +119,7 @@ impl Upstream {
         let mut mirror = Writer::new(&self.layout.mirror_name(), own, |_, _| ())?;
         let (mut input, output, (layout, _)) = introduce(Line::dial(&self.address)?, RELAY)?;
         if layout.id != self.layout.id {
-            return Err(std::io::Error::new(ErrorKind::NotFound, "another writer has taken the name"));
+            return Err(Error::new(ErrorKind::NotFound, "another writer has taken the name"));
         }
         let reader = Reader::attach(mirror.audience.admit_own(false)?)?;
         port::spawn_thread("tollfree-relay", move || {
@@ -124,9 +134,8 @@ impl Upstream {
 /// Fills a mirror for as long as it has readers, and returns its last state.
 fn relay(input: &mut stream::Reader, mirror: &mut Writer) -> Result<u64> {
     while mirror.audience.count() > 0 {
-        match with_deadline(Instant::now() + IDLE_INTERVAL, || input.peek(1).map(drop)) {
-            Err(error) if error.kind() == ErrorKind::TimedOut => continue,
-            outcome => outcome?,
+        if for_at_most(IDLE_INTERVAL, || input.peek(1).map(drop))?.is_none() {
+            continue;
         }
         let [number, len] = read_words(input)?;
         if number == END {

@@ -115,7 +115,7 @@ impl Writer {
         let (attached, has_changed, published) = Default::default();
         let audience = Arc::new(Audience { layout, port: Port::new()?, attached, has_changed, published });
         let shared = audience.clone();
-        let _watcher = Watcher::start(&audience.port, name, move |cue| match cue {
+        let _watcher = Watcher::start(&audience.port, name, None, move |cue| match cue {
             Cue::Accepted(line) if line.peer().is_remote() => on_remote(&shared, line),
             // A reader that is not admitted sees its line close.
             Cue::Accepted(line) => drop(shared.admit(line, false)),

@@ -171,8 +171,12 @@ fn await_pager(address: usize) -> bool {
     let fault = [offset, served.as_ptr().expose_provenance()];
     let write = [paged.pipe.load(Relaxed) as usize, fault.as_ptr().expose_provenance(), size_of_val(&fault)];
     let wait = [fault[1], (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG) as usize, 0, 0];
-    // SAFETY: both calls only read this frame. They are raw, so they leave `errno` alone and park no fiber.
+    let all = u64::MAX;
+    // SAFETY: the calls only read this frame. They are raw, so they leave `errno` alone and park no fiber.
     unsafe {
+        // A handler that jumped out would leave the pager a dead frame. Returning from this one restores the mask.
+        let _ =
+            syscall(libc::SYS_rt_sigprocmask, [libc::SIG_BLOCK as usize, (&raw const all).expose_provenance(), 0, 8]);
         while let Err(error) = syscall(libc::SYS_write, write) {
             if error.raw_os_error() != libc::EINTR {
                 return false;

@@ -10,7 +10,6 @@ use tollfree_rma::port;
 
 use crate::cause::{failed_node, invalid};
 use crate::engine::signature::{self, Collective};
-use crate::engine::state::Label;
 use crate::node::Node;
 use crate::service::Handlers;
 use crate::words;
@@ -28,7 +27,8 @@ const SHORT: usize = 8 << 10;
 ///
 /// If the nodes' calls or arguments differ, all get `InvalidInput`, which says how. If a node has died, or leaves or
 /// gives up before it has done its part, the others get an error that names it. The buffers may have changed by then.
-/// The team can go on after any failure but a departure, and those who remain can make another.
+/// The team can go on after any failure but a departure, and those who remain can make another. If a collective has
+/// failed on some nodes only, as by a deadline, the next fails on all.
 #[derive(Clone)]
 pub struct Team {
     pub(crate) node: Arc<Node>,
@@ -66,7 +66,7 @@ impl Team {
     fn run(&self, signature: u64, work: impl FnOnce(&Round<'_>) -> Result<()>) -> Result<()> {
         let Self { node, nodes, place, context, .. } = self;
         let mut engine = node.engine()?;
-        let label = Label { context: *context, tag: engine.begin_round(*context)?, signature };
+        let label = engine.begin_round(*context, signature)?;
         let obstacle = engine.obstacle(label, nodes);
         drop(engine);
         let outcome = obstacle.map_or_else(|| work(&Round { node, nodes, place: *place, label }), Err);
@@ -159,6 +159,11 @@ impl Team {
         blocks[self.place * len..][..len].copy_from_slice(own);
         Ok(blocks)
     }
+}
+
+/// Fails the team's next collective on all its nodes, for a caller that has found its own arguments wrong.
+pub fn refuse_collective(team: &Team, why: &str) {
+    let _ = team.run(0, |_| Err(invalid(why)));
 }
 
 #[inline]

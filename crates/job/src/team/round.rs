@@ -136,9 +136,11 @@ impl Round<'_> {
 
     /// An all-reduce by recursive halving and doubling, in which a node sends each value about twice.
     pub fn all_reduce_long<T: Number>(&self, values: &mut [T], reduction: Reduction) -> Result<()> {
-        self.with_scratch(values.len(), |scratch| self.folded((values, reduction), scratch, |values, scratch, size| {
-            self.halve(values, scratch, reduction, size / 2)
-        }))
+        self.with_scratch(values.len(), |scratch| {
+            self.folded((values, reduction), scratch, |values, scratch, size| {
+                self.halve(values, scratch, reduction, size / 2)
+            })
+        })
     }
 
     /// Lends room for `len` numbers. A new allocation would cost as much as the reduction, for its page faults.

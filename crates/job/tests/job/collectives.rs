@@ -3,6 +3,7 @@
 use std::io::ErrorKind::{BrokenPipe, InvalidInput, Other};
 
 use tollfree::job::{Job, Reduction, Team};
+use tollfree::mem::{Access, Region};
 
 use crate::nodes::*;
 use crate::support::*;
@@ -119,6 +120,30 @@ fn a_node_that_gives_up_or_leaves_fails_the_others() {
     });
 }
 
+#[test]
+fn a_retry_is_never_paired_with_the_next_collective_of_a_node_that_finished() {
+    everywhere(2, |job| {
+        let (team, mut saw_failure) = (job.all(), false);
+        // The two meet by a region, which leaves node 1's link unread.
+        let region = Region::new(8, Access::ReadWrite).unwrap();
+        region.export(&job.name("turn")).unwrap();
+        if job.node() == 0 {
+            waits(|| team.all_reduce(&mut [1_u8], Reduction::Or));
+            job.open(1, "turn").unwrap().notify(0, &[], 0).unwrap();
+        } else {
+            region.wait().unwrap();
+            // This fails only if its watcher has read the link meanwhile.
+            saw_failure = team.all_reduce(&mut [1_u8], Reduction::Or).is_err();
+        }
+        let mut failed = [u8::from(saw_failure)];
+        match team.all_reduce(&mut failed, Reduction::Or) {
+            Ok(()) => assert_eq!(failed, [1]),
+            error => blames(error, 0, InvalidInput, "failed in the team's last collective"),
+        }
+        team.barrier().unwrap();
+    });
+}
+
 /// How many messages all nodes together send in one collective.
 fn messages(job: &Job, team: &Team, collective: impl FnOnce()) -> usize {
     let before = job.traffic().messages;
@@ -151,5 +176,6 @@ fn on_sixteen_hosts_messages_grow_as_n_log_n() {
         check_all(&job.all(), 5);
         check_all(&job.all(), 1100);
     });
+    // Without the feature, or root, the same nodes share a host.
     Cluster::new(16).or_else(|| Cluster::new(1)).unwrap().run(&role, 16);
 }

@@ -166,6 +166,26 @@ fn frames_cross_once_for_each_host_and_none_is_lost_when_the_relaying_reader_is_
 }
 
 #[test]
+fn an_idle_writer_keeps_nothing_for_a_host_whose_readers_have_gone() {
+    let role = role(|part| {
+        let (part, address) = part.split_once(' ').unwrap();
+        if part != "writer" {
+            let _subscriber = Subscriber::open_waiting(address).unwrap();
+            return linger();
+        }
+        let _publisher = Publisher::new(address, 10, 8, SlowReader::HoldsBack).unwrap();
+        linger();
+        let names =
+            || fs::read_dir("/proc/self/task").unwrap().flatten().map(|task| fs::read(task.path().join("comm")));
+        eventually(|| !names().flatten().any(|name| name.starts_with(b"tollfree-fanout")));
+    });
+    let Some(cluster) = Cluster::new(2) else { return };
+    let (writer, reader) = writer(&cluster, &role);
+    reader("reader").finish();
+    writer.finish();
+}
+
+#[test]
 fn readers_get_the_last_frames_and_then_hear_how_the_writer_ended() {
     let role = role(|part| {
         let (part, address) = part.split_once(' ').unwrap();

@@ -156,6 +156,26 @@ fn what_was_started_goes_on_while_the_program_makes_no_call() {
 }
 
 #[test]
+fn short_sends_and_leaving_wait_for_no_call_of_the_receivers() {
+    let role = node_role(|job, _| {
+        let bytes = pattern(0, 32 << 10);
+        if job.node() == 1 {
+            return (0..90).for_each(|_| job.send(0, 0, &bytes).unwrap());
+        }
+        linger();
+        (0..90).for_each(|_| expect(job, 1, 0, &bytes));
+        job.send(0, 1, b"to itself").unwrap();
+        job.receive(Some(1), None, &mut []).unwrap_err();
+        job.send(0, 1, b"to itself").unwrap();
+        (0..2).for_each(|_| assert_eq!(job.receive(None, None, &mut [0; 9]).unwrap().node, 0));
+    });
+    for cluster in Cluster::both(2) {
+        let (_dog, nodes) = (watchdog(), cluster.start(&role, "", 2));
+        nodes.into_iter().rev().for_each(Child::finish);
+    }
+}
+
+#[test]
 fn threads_and_fibers_share_a_job() {
     everywhere(2, |job| {
         let converse = |tag: u64| {

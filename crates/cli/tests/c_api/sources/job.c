@@ -82,7 +82,7 @@ static void collectives(void) {
     CHECK(memcmp(letters, "abc", NODES) == 0);
     blocks[0] = 'z', OK(tollfree_team_all_to_all(all, blocks, NODES, letters, NODES));
     CHECK(memcmp(letters, own == 0 ? "zzz" : "abc", NODES) == 0);
-    FAILS(tollfree_team_all_to_all(all, blocks, NODES, blocks, NODES), EINVAL, "overlaps");
+    FAILS(tollfree_team_gather(all, 1, blocks, 1, blocks, own == 1 ? NODES : 0), EINVAL, "overlaps");
     FAILS(tollfree_team_all_reduce(all, values, 2, 0, TOLLFREE_MIN), EINVAL, "type is 0");
     FAILS(own == 1 ? tollfree_team_barrier(all) : tollfree_team_broadcast(all, 0, NULL, 0), EINVAL, "called a barrier");
 }
