@@ -22,6 +22,8 @@ use crate::wire::{BODY, Head, Kind};
 
 /// Credit for this many bytes is worth a message of its own.
 const WORTHWHILE: usize = CAPACITY / 8;
+/// And for this many, a frame in a message that is going anyway.
+const WORTH_A_FRAME: usize = 512;
 
 /// What a connecting program has in place of a listener or a server on its own host.
 pub struct ProxyEnd {
@@ -185,13 +187,18 @@ impl Proxy {
         Need::More
     }
 
-    /// Gives credit for what the program has consumed. If it `holds` back, it gives only much at a time.
-    pub fn report(&mut self, transport: &mut Transport, holds: bool) {
-        if self.is_receiving && self.owed > 0 {
+    /// Gives credit for what the program has consumed. If that `may_wait` for a later turn, it gives only much at a time.
+    pub fn report(&mut self, transport: &mut Transport, may_wait: bool) {
+        let least = if !may_wait {
+            1
+        } else if transport.has_staged() {
+            WORTH_A_FRAME
+        } else {
+            WORTHWHILE
+        };
+        if self.is_receiving && self.owed >= least {
             let credit = self.owed - self.link.unconsumed(&mut self.producer).unwrap_or(CAPACITY).min(self.owed);
-            if credit >= if holds { WORTHWHILE } else { 1 }
-                && transport.stage_head(Head::new(Kind::Credit, self.id, [credit as u64]))
-            {
+            if credit >= least && transport.stage_head(Head::new(Kind::Credit, self.id, [credit as u64])) {
                 self.owed -= credit;
             }
         }

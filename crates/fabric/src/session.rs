@@ -376,7 +376,7 @@ impl Session {
                         && !(holds && responder.owes() && clock::now() - last_applied >= PIGGYBACK_DELAY);
                     return responder.report(transport, holds && is_piggybacking && !is_awaiting);
                 }
-                State::Proxy(proxy) => proxy.report(transport, holds),
+                State::Proxy(proxy) => proxy.report(transport, urgency == Urgency::Soon),
                 _ => {}
             }
             Need::Watching

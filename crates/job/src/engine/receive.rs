@@ -159,7 +159,9 @@ impl Engine {
             self.port.expect(len);
             return self.transfers.push(Transfer { method: Method::Pulled(pull), ..transfer });
         }
-        if len < WORTH_HELP || partner.process().is_none() {
+        // A sender that has an offer of this node's to read is busy enough.
+        let is_busy = |(_, op): (usize, &Op)| matches!(op, Op::Sending(it) if it.to == *from && it.is_offered);
+        if len < WORTH_HELP || partner.process().is_none() || self.ops.iter().take(16).any(is_busy) {
             let has_all = self.read(&transfer, 0..len);
             return self.conclude(transfer, has_all);
         }

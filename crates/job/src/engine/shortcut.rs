@@ -12,6 +12,8 @@ use super::state::{Engine, Envelope, Pattern};
 
 /// A few microseconds' worth.
 const LOOKS: usize = 2048;
+/// Looks at the network, for about a round trip on a fast one.
+const DRIVES: usize = 96;
 
 impl Engine {
     #[inline(always)]
@@ -21,18 +23,17 @@ impl Engine {
         let partner = member.partner.as_mut().filter(|_| self.posted.is_empty())?;
         let (link, consumer) = (partner.incoming.link(), &mut partner.consumer);
         let has_come = || link.unread_size(consumer) != 0;
-        if partner.incoming.peer().is_remote() {
-            // The network skips the first look after one that found something.
-            (0..2).find_map(|_| self.port.poll(|| has_come().then_some(())).ok()?)?;
-        } else if !has_come() {
-            let may_watch = link.peer_state(false) == Peer::Running
+        if !has_come() {
+            let is_remote = partner.incoming.peer().is_remote();
+            let may_watch = (is_remote || link.peer_state(false) == Peer::Running)
                 && may_spin(&Linux, Peer::Running)
                 && !(tollfree_fiber::on_fiber() && tollfree_runtime::others_ready())
                 && self.watches.allows();
             if !may_watch {
                 return None;
             }
-            if !(0..LOOKS).any(|_| has_come()) {
+            let has_driven = |_| self.port.poll(|| has_come().then_some(())).is_ok_and(|found| found.is_some());
+            if !(if is_remote { (0..DRIVES).any(has_driven) } else { (0..LOOKS).any(|_| has_come()) }) {
                 self.watches.failed(1);
                 return None;
             }
