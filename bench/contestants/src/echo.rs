@@ -2,15 +2,18 @@
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
+use tollfree::{Calls, Group, Pool, Wait};
 
 const BUFFER: usize = 1024;
 
 pub fn serve(who: &str, port: u16) -> Result<()> {
     let address = SocketAddr::from((Ipv4Addr::LOCALHOST, port));
     match who {
-        "tollfree" => crate::on_fibers(tollfree::Group::new(), || with_tollfree(address)),
+        "tollfree" => crate::on_fibers(Group::new(), || with_tollfree(address)),
+        "thesis" => crate::on_fibers(thesis_layout(), || with_tollfree(address)),
         "tokio" => tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(with_tokio(address)),
         "monoio" => {
             let mut uring = monoio_ring::IoUring::builder();
@@ -21,6 +24,14 @@ pub fn serve(who: &str, port: u16) -> Result<()> {
         "may" => with_may(address),
         _ => bail!("unknown contestant: {who}"),
     }
+}
+
+/// The pools of the thesis's web server, with its small batches: accepts apart from reads, writes and closes.
+fn thesis_layout() -> Group {
+    let pool = |workers| Pool::threads(workers).concurrency(1).wait(Wait::some(400, Duration::from_millis(4)));
+    Group::new()
+        .pool(Calls::ACCEPT, pool(10).wait(Wait::any()))
+        .pool(Calls::RECEIVE | Calls::SEND | Calls::CLOSE, pool(40))
 }
 
 fn echo(mut stream: impl Read + Write) {

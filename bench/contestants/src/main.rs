@@ -8,6 +8,7 @@ mod load;
 mod loops;
 mod nop;
 mod policies;
+mod proxy;
 mod timing;
 
 use std::time::Duration;
@@ -33,6 +34,7 @@ fn main() -> Result<()> {
         }
         ("late", &[busy]) => policies::lateness(who, time, busy)?,
         ("echo", &[port]) => return echo::serve(who, port.try_into()?),
+        ("proxy", &[port, upstream]) => return proxy::serve(who, [port.try_into()?, upstream.try_into()?]),
         ("load", &[port, connections, server]) => load::measure(time, port.try_into()?, connections, server)?,
         _ => bail!("unknown work: {work} with {} numbers", numbers.len()),
     };

@@ -1,13 +1,13 @@
 //! Echo over loopback TCP: the server has one CPU, and the load another.
 
-use std::net::TcpListener;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::arena::{self, Arena};
+use super::arena::{self, Arena, Series};
 use crate::harness::verdict::{Bound, Verdict};
 use crate::harness::{Process, Program};
+use crate::probe::Endpoint;
 
 const CONNECTIONS: usize = 400;
 const SERVERS: [&str; 5] = ["tokio", "monoio", "tollfree", "may", "go"];
@@ -19,24 +19,42 @@ pub fn compare(arena: &Arena) -> Result<Vec<Verdict>> {
         Command::new(GO.find()?).args(["build", "-o"]).arg(&go_server).arg(arena::package("echo.go")).status()?;
     ensure!(built.success(), "cannot build the Go server");
     let series = arena.alternate(SERVERS, |who| {
-        let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().into();
+        let port = Endpoint::unused_port()?.into();
         let mut command = Arena::command("echo", who, arena.time, &[port]);
         if who == "go" {
             command = Command::new(&go_server);
             command.arg(port.to_string());
         }
-        let server = Process::start(&mut command, &arena.cpus[..1])?.ready("listening")?;
-        Arena::measure(arena.cpus[1], "load", "-", arena.time, &[port, CONNECTIONS, server.id() as usize])
+        load(arena, &Process::start(&mut command, &arena.cpus[..1])?.ready("listening")?, port)
     })?;
+    Ok(report("echo", &SERVERS, &series))
+}
+
+/// The default layout of pools against the thesis's own. It has no target.
+pub fn layouts(arena: &Arena) -> Result<Vec<Verdict>> {
+    let layouts = ["tollfree", "thesis"];
+    let series = arena.alternate(layouts, |who| {
+        let port = Endpoint::unused_port()?.into();
+        let mut command = Arena::command("echo", who, arena.time, &[port]);
+        load(arena, &Process::start(&mut command, &arena.cpus[..1])?.ready("listening")?, port)
+    })?;
+    report("layout", &layouts, &series);
+    Ok(Vec::new())
+}
+
+/// Gives the server's CPU time for each request, and the requests in a second.
+pub fn load(arena: &Arena, server: &Process, port: usize) -> Result<Vec<f64>> {
+    Arena::measure(arena.cpus[1], "load", "-", arena.time, &[port, CONNECTIONS, server.id() as usize])
+}
+
+/// Prints the table, and compares tollfree's CPU time with each other server's.
+pub fn report(row: &str, servers: &[&str], series: &[Series]) -> Vec<Verdict> {
     println!("| server | CPU for each request, µs | requests a second |\n|---|--:|--:|");
-    let (mut ours, mut peers) = (None, Vec::new());
-    for (who, series) in SERVERS.into_iter().zip(series) {
-        println!("| {who} | {} | {} |", series.cell(0), series.cell(1));
-        if who == "tollfree" { ours = Some(series) } else { peers.push((who, series)) }
-    }
+    let all = || servers.iter().zip(series);
+    all().for_each(|(who, series)| println!("| {who} | {} | {} |", series.cell(0), series.cell(1)));
     let verdict = |(who, peer)| {
-        let what = format!("echo: CPU for each request over that of {who}");
-        Some(Verdict { what, scores: ours.as_ref()?.over(&peer), bound: Bound::AtMost(1.0) })
+        let what = format!("{row}: CPU for each request over that of {who}");
+        Some(Verdict { what, scores: all().find(|it| *it.0 == "tollfree")?.1.over(peer), bound: Bound::AtMost(1.0) })
     };
-    Ok(peers.into_iter().filter_map(verdict).collect())
+    all().filter(|it| *it.0 != "tollfree").filter_map(verdict).collect()
 }

@@ -9,6 +9,7 @@ mod hiredis;
 mod loops;
 mod nop;
 mod policies;
+mod proxy;
 
 use anyhow::{Result, ensure};
 
@@ -19,7 +20,7 @@ use arena::Arena;
 /// A row prints its own tables, and returns how it fared against its targets.
 type Measure = fn(&Arena) -> Result<Vec<Verdict>>;
 
-const ROWS: [(&str, &str, Measure); 11] = [
+const ROWS: [(&str, &str, Measure); 13] = [
     ("nop", "a no-op call, in batches of 1 to 1,024", nop::inline),
     ("pools", "the same on a polled ring and on a worker", nop::pools),
     ("yield", "yielding, against tokio", fibers::yields),
@@ -30,6 +31,8 @@ const ROWS: [(&str, &str, Measure); 11] = [
     ("shares", "the CPU time of two sets with shares of 4 to 1", policies::shares),
     ("deadline", "the lateness of a periodic fiber beside 1,000 busy ones", policies::lateness),
     ("echo", "echo at 400 connections, against tokio, monoio, may and Go", echo::compare),
+    ("layout", "the same with accepts on one pool of workers, and the rest on another", echo::layouts),
+    ("proxy", "the example proxy at 400 connections, against tokio and HAProxy", proxy::compare),
     ("hiredis", "1,000 blocking hiredis clients, against threads", hiredis::compare),
 ];
 

@@ -21,10 +21,19 @@ pub fn busy(run: &Run) -> Result<Report> {
     let per_cpu_second = |sample: &Sample| 1e6 / sample.cpu_us;
     let is_sendfile_better = rounds.median(NginxSendfile, per_cpu_second) > rounds.median(Nginx, per_cpu_second);
     let best_nginx = if is_sendfile_better { NginxSendfile } else { Nginx };
-    for (peer, bound) in [(best_nginx, 1.2), (Thread, 1.4)] {
+    for (peer, bound) in [(best_nginx, 1.2), (Thread, 1.4), (Async, 1.15)] {
         let claim = format!("requests per CPU second, cluster over {}", peer.name());
         judge(&mut report, &claim, &rounds.ratios(Cluster, peer, per_cpu_second), bound, "x");
     }
+    let p99 = |sample: &Sample| sample.p99_us;
+    let quickest = if rounds.median(NginxSendfile, p99) < rounds.median(Nginx, p99) { NginxSendfile } else { Nginx };
+    judge(
+        &mut report,
+        &format!("p99, {} over cluster", quickest.name()),
+        &rounds.ratios(quickest, Cluster, p99),
+        1.0,
+        "x",
+    );
     Ok(report)
 }
 
@@ -44,7 +53,7 @@ pub fn crossings(run: &Run) -> Result<Report> {
         report.text += &format!("| {} | {:.4} |\n", contender.name(), rounds.median(contender, |&calls| calls));
     }
     report.text += "\n";
-    for (contender, bound) in [(Cluster, 93.0), (FixedCluster, 99.0)] {
+    for (contender, bound) in [(Cluster, 99.0), (FixedCluster, 99.0)] {
         let saved: Vec<_> = rounds.each(contender, |calls| 100.0 * (1.0 - calls / CALLS_PER_REQUEST)).collect();
         judge(&mut report, &format!("crossings saved, {}", contender.name()), &saved, bound, "%");
     }
