@@ -20,6 +20,8 @@ use crate::pool::CallSet;
 /// The offset that means a file's own position.
 pub const CURSOR: u64 = u64::MAX;
 
+const RECVSEND_POLL_FIRST: u16 = 1;
+
 /// A transfer to or from a file.
 #[derive(Clone, Copy)]
 pub struct Transfer {
@@ -126,12 +128,16 @@ impl Op {
         Some(self)
     }
 
+    /// With `polls_first`, a plain receive waits for readiness without trying first.
     #[inline(always)]
-    pub fn entry(&self) -> squeue::Entry {
+    pub fn entry(&self, polls_first: bool) -> squeue::Entry {
         match *self {
             Self::Nop => opcode::Nop::new().build(),
             Self::Poll { fd, events } => opcode::PollAdd::new(Fd(fd), events.bits().into()).build(),
-            Self::Recv { fd, buffer, length, flags } => opcode::Recv::new(Fd(fd), buffer, length).flags(flags).build(),
+            Self::Recv { fd, buffer, length, flags } => {
+                let order = if polls_first && flags == 0 && length > 0 { RECVSEND_POLL_FIRST } else { 0 };
+                opcode::Recv::new(Fd(fd), buffer, length).flags(flags).ioprio(order).build()
+            }
             Self::Send { fd, buffer, length } => {
                 opcode::Send::new(Fd(fd), buffer, length).flags(libc::MSG_NOSIGNAL).build()
             }

@@ -50,6 +50,8 @@ pub struct Uring {
     uring: UnsafeCell<Option<IoUring>>,
     /// The kernel works on a socket's call only inside `io_uring_enter`.
     is_deferred: bool,
+    /// A receive polls before it tries.
+    polls_first: Cell<bool>,
     /// The error with which the kernel has refused `io_uring_enter`.
     refusal: Cell<Option<Errno>>,
     /// How many file calls have been queued since the kernel last took entries.
@@ -109,6 +111,7 @@ impl Uring {
         Ok(Self {
             uring: UnsafeCell::new(Some(uring)),
             is_deferred: false,
+            polls_first: Cell::new(false),
             refusal: Cell::new(None),
             unsent_files: Cell::new(0),
             backlog: RefCell::default(),
@@ -193,6 +196,13 @@ impl Uring {
         pending.wait(until, move || self.cancel(user_data))
     }
 
+    /// Says whether receives will mostly have to wait, as a crowd's do. They then skip their first try.
+    #[inline]
+    pub fn expect_empty_sockets(&self, are_empty: bool) {
+        // The flag is older than deferred work.
+        self.polls_first.set(are_empty && self.is_deferred);
+    }
+
     /// Whether the kernel has this entry's operation.
     pub fn supports(&self, entry: &squeue::Entry) -> bool {
         self.opcodes.is_supported(entry.get_opcode() as u8)
@@ -243,7 +253,7 @@ impl Uring {
             self.start_entry(
                 if is_file { PendingIn::UringFile } else { PendingIn::UringSocket },
                 #[inline(always)]
-                move || op().entry(),
+                move || op().entry(self.polls_first.get()),
             )
         }
     }
@@ -321,7 +331,7 @@ impl Uring {
     ///
     /// # Safety
     ///
-    /// What the entry refers to must be valid until its result has been reaped. `entry` must not use `self`.
+    /// What the entry refers to must be valid until its result has been reaped. `entry` must not use the queue.
     #[inline(always)]
     unsafe fn push(&self, entry: impl FnOnce() -> squeue::Entry) {
         // SAFETY: neither `entry` nor `postpone` makes a view.
@@ -402,9 +412,19 @@ impl Uring {
                 timeout
             };
             self.enter(want, timeout, Purpose::GetResults);
-            if self.inspect(|queue| queue.taskrun()) && self.results() >= DEFERRED_RESULTS_PER_ENTER {
+            let was_capped = want <= DEFERRED_RESULTS_PER_ENTER && self.inspect(|queue| queue.taskrun());
+            if was_capped && self.results() >= DEFERRED_RESULTS_PER_ENTER {
                 self.enter(self.in_flight().min(RESULTS as usize), Some(Duration::ZERO), Purpose::GetResults);
             }
+        }
+    }
+
+    /// Submits until nothing is queued, or the kernel takes no more.
+    pub fn send_all(&self) {
+        let mut before = usize::MAX;
+        while (1..before).contains(&self.queued()) {
+            before = self.queued();
+            self.fetch_results();
         }
     }
 

@@ -1,19 +1,25 @@
 //! Wait modes: how many results a client with no ready fiber waits for. These are pure functions of what was seen.
 
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
 use tollfree_fiber::FiberId;
 use tollfree_observe::group;
 use tollfree_shm::policy::Backoff;
 
-/// The longest that the adaptive mode holds a result back.
+/// The longest that the adaptive mode holds a result back, short of a crowd.
 const LINGER: Duration = Duration::from_micros(250);
 /// The adaptive mode judges the load over this long.
-const WINDOW: Duration = Duration::from_millis(4);
+const WINDOW: Duration = Duration::from_millis(8);
 /// The adaptive mode holds back at most one in this many of the active fibers, so the rest keep their peers busy.
 const SHARE: usize = 8;
 /// A batch of fewer results than this is not worth a timer.
 const MIN_BATCH: usize = 4;
+/// A crowd is a load that fills a batch of one of these sizes within `CROWD_LINGER`, and still leaves a third of its
+/// fibers, and `CROWD_RESERVE` more, to keep their peers busy. Its requests already queue for longer than that.
+const CROWD_BATCH: RangeInclusive<usize> = 160..=256;
+const CROWD_LINGER: Duration = Duration::from_millis(2);
+const CROWD_RESERVE: usize = 64;
 /// How long a client spins for a pool that works on another core.
 const SPIN: Duration = Duration::from_micros(50);
 
@@ -34,7 +40,8 @@ enum Mode {
 
 impl Wait {
     /// Follows the load: like [`any`](Self::any) while few fibers are active, and like [`some`](Self::some) with a
-    /// time-out of 250 µs when results come fast from many. This is the default.
+    /// time-out of 250 µs when results come fast from many, or of 2 ms when they come very fast from hundreds. This is
+    /// the default.
     pub const fn adaptive() -> Self {
         Self(Mode::Adaptive)
     }
@@ -134,11 +141,13 @@ pub(crate) struct Load {
     active: [u64; 16],
     /// How many results to wait for, judging by the last window.
     batch: usize,
+    /// The same for a crowd, or zero.
+    crowd_batch: usize,
 }
 
 impl Load {
     pub fn new(now: Instant) -> Self {
-        Self { since: now, results: 0, active: [0; 16], batch: 0 }
+        Self { since: now, results: 0, active: [0; 16], batch: 0, crowd_batch: 0 }
     }
 
     #[inline(always)]
@@ -152,25 +161,45 @@ impl Load {
         self.active[fiber / 64 % 16] |= 1 << (fiber % 64);
     }
 
+    /// `has_remote_calls` says that a result from another thread may come, which must not wait as long as a crowd's.
     #[inline]
-    pub fn target(&mut self, now: Instant, in_flight: usize) -> Target {
+    pub fn target(&mut self, now: Instant, in_flight: usize, has_remote_calls: bool) -> Target {
         let window = now.saturating_duration_since(self.since);
         if window >= WINDOW {
             let active = self.active.iter().map(|bits| bits.count_ones() as usize).sum::<usize>();
-            let expected = self.results as u128 * LINGER.as_nanos() / window.as_nanos();
-            *self = Self { batch: (expected as usize).min(active / SHARE), ..Self::new(now) };
+            let expected = |time: Duration| (self.results as u128 * time.as_nanos() / window.as_nanos()) as usize;
+            let batch = expected(LINGER).min(active / SHARE);
+            let crowd_batch = expected(CROWD_LINGER).min(crowd_share(active)).min(*CROWD_BATCH.end());
+            *self = Self { batch, crowd_batch, ..Self::new(now) };
+        }
+        if self.is_crowd() && !has_remote_calls {
+            let want = self.crowd_batch.min(crowd_share(in_flight));
+            if CROWD_BATCH.contains(&want) {
+                return Target { want, linger: CROWD_LINGER, ..Target::ANY };
+            }
         }
         let want = self.batch.min(in_flight / SHARE);
         if want < MIN_BATCH { Target::ANY } else { Target { want, linger: LINGER, ..Target::ANY } }
     }
 
+    #[inline]
+    pub fn is_crowd(&self) -> bool {
+        self.crowd_batch >= *CROWD_BATCH.start()
+    }
+
     /// Learns how many results a wait brought. A wait that gathered too few ends the lingering for this window.
     #[inline]
     pub fn waited_for(&mut self, target: Target, results: usize, waited: Duration) {
-        if target.want > 1 && waited >= target.linger && results < MIN_BATCH {
-            self.batch = 0;
+        if target.want > 1 && waited >= target.linger {
+            self.batch = if results < MIN_BATCH { 0 } else { self.batch };
+            self.crowd_batch = if results < target.want / 2 { 0 } else { self.crowd_batch };
         }
     }
+}
+
+/// How many of a crowd of this many fibers may be held back.
+fn crowd_share(fibers: usize) -> usize {
+    fibers.saturating_sub(CROWD_RESERVE) * 2 / 3
 }
 
 /// The adaptive mode for a pool or a client on another core: spin briefly, and ever more rarely while that does not
@@ -212,34 +241,44 @@ mod tests {
     fn a_few_fast_fibers_never_linger() {
         for fibers in 1..SHARE * MIN_BATCH {
             let (mut load, now) = after(fibers, 10_000);
-            assert_eq!(load.target(now, 5_000), Target::ANY);
+            assert_eq!(load.target(now, 5_000, false), Target::ANY);
         }
     }
 
     #[test]
     fn many_slow_fibers_never_linger() {
-        let (mut load, now) = after(400, 50);
-        assert_eq!(load.target(now, 400), Target::ANY);
+        let (mut load, now) = after(400, 100);
+        assert_eq!(load.target(now, 400, false), Target::ANY);
     }
 
     #[test]
     fn many_fast_fibers_wait_for_what_is_due_within_the_bound() {
-        let (mut load, now) = after(400, 480);
-        let target = load.target(now, 400);
+        let (mut load, now) = after(280, 960);
+        let target = load.target(now, 280, false);
         assert_eq!((target.need(Duration::ZERO), target.need(LINGER)), (30, 1));
-        assert_eq!(load.target(now, 1), Target::ANY);
+        assert_eq!(load.target(now, 1, false), Target::ANY);
+    }
+
+    #[test]
+    fn only_a_crowd_gets_a_large_batch() {
+        let need = |fibers, results, has_remote_calls| {
+            let (mut load, now) = after(fibers, results);
+            load.target(now, fibers, has_remote_calls).need(LINGER)
+        };
+        assert_eq!([400, 1000].map(|fibers| need(fibers, 1600, false)), [224, 256]);
+        assert_eq!([need(300, 1600, false), need(400, 600, false), need(400, 1600, true)], [1; 3]);
     }
 
     #[test]
     fn lingering_ends_with_the_load() {
         let (mut load, now) = after(400, 4_000);
-        let target = load.target(now, 400);
+        let target = load.target(now, 400, false);
         assert_ne!(target, Target::ANY);
-        load.waited_for(target, 1, LINGER);
-        assert_eq!(load.target(now, 400), Target::ANY);
+        load.waited_for(target, 1, CROWD_LINGER);
+        assert_eq!(load.target(now, 400, false), Target::ANY);
 
         let (mut load, now) = after(400, 4_000);
-        assert_eq!(load.target(now + Duration::from_secs(1), 400), Target::ANY);
+        assert_eq!(load.target(now + Duration::from_secs(1), 400, false), Target::ANY);
     }
 
     #[test]
