@@ -439,6 +439,7 @@ typedef struct tollfree_peer {
     uid_t user;
     pid_t process;
     int is_remote;
+    int node; /* Which node of this job it claims to be, or -1. */
 } tollfree_peer;
 int tollfree_rpc_sender(const tollfree_rpc_request *request, tollfree_peer *peer);
 /* Has later receives and polls call `left` for each client that calls from now on and then goes, after its last

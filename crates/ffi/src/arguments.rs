@@ -144,12 +144,14 @@ pub struct CPeer {
     pub user: libc::uid_t,
     pub process: libc::pid_t,
     is_remote: c_int,
+    node: c_int,
 }
 
 impl From<Peer> for CPeer {
     fn from(peer: Peer) -> Self {
         let (user, process) = (peer.user().unwrap_or(u32::MAX), peer.process().map_or(-1, u32::cast_signed));
-        Self { id: peer.id(), user, process, is_remote: peer.is_remote().into() }
+        let node = peer.node().and_then(|node| node.try_into().ok()).unwrap_or(-1);
+        Self { id: peer.id(), user, process, is_remote: peer.is_remote().into(), node }
     }
 }
 

@@ -205,7 +205,7 @@ impl Client {
             calls.collect(&connection.link, None);
             calls.fault
         })?;
-        fault.map_or(Ok(()), |fault| Err(explain(fault)))
+        fault.map_or(Ok(()), |fault| Err(connection.blame(explain(fault))))
     }
 
     fn try_send(&self, payload: &(impl Payload + ?Sized)) -> Result<Option<Call<'_>>> {
@@ -241,7 +241,7 @@ impl Client {
                     // The server takes no more requests from a client that leaves its replies lying.
                     let mut calls = lock(&self.calls);
                     calls.collect(&connection.link, Some(frame.call));
-                    calls.fault.map(|fault| Err(explain(fault)))
+                    calls.fault.map(|fault| Err(connection.blame(explain(fault))))
                 })
         });
         sent??;
@@ -304,7 +304,7 @@ impl Call<'_> {
                 }
             },
         );
-        let reply = reply?.map_err(explain)?;
+        let reply = reply?.map_err(|fault| connection.blame(explain(fault)))?;
         self.id = None;
         if reply.frame.failed { Err(Error::other(String::from_utf8_lossy(reply.body()))) } else { Ok(reply) }
     }

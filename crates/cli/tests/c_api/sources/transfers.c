@@ -79,7 +79,7 @@ static void calls(void) {
     CHECK(!tollfree_rpc_pending_free(pending) && !tollfree_rpc_client_free(client));
     while (!tollfree_rpc_poll(server, &bytes, &length) && !gone)
         await(server_fd);
-    CHECK(gone == sender.id && !tollfree_rpc_server_free(server));
+    CHECK(gone == sender.id && sender.node == -1 && !tollfree_rpc_server_free(server));
 }
 
 int main(void) {
