@@ -119,7 +119,8 @@ int tollfree_sleep(int64_t nanoseconds);
 /* Calls `task`, whose waits fail with ETIMEDOUT once the time has passed. `result` is optional. */
 int tollfree_with_timeout(int64_t nanoseconds, tollfree_task *task, void *arg, void **result);
 
-/* Gives each later wait of the caller's this time limit, or none for -1. Sleeps, file streams and libc's calls have none. */
+/* Gives each later wait of the caller's this time limit, or none for -1. It does not hold for sleeps, joins, mutexes, file
+ * streams and libc's calls. */
 int tollfree_set_timeout(int64_t nanoseconds);
 
 /* Calls `task` out of reach of the caller's cancellation and time limit, to clean up. Both hold again afterwards.

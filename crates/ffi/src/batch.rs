@@ -4,11 +4,12 @@ use std::ffi::{c_int, c_long};
 use std::io;
 
 use tollfree::Syscall;
+use tollfree_fiber::ending_on_signal;
 
 use crate::arguments::array;
 use crate::failure::Failure;
 use crate::outcome::status;
-use crate::waits::waiting;
+use crate::waits::within_timeout;
 
 export!(tollfree_batch);
 
@@ -23,9 +24,13 @@ struct Call {
 unsafe extern "C" fn tollfree_batch(calls: *mut Call, count: usize) -> c_int {
     status(|| {
         let calls = array(calls, count, "calls")?;
-        let results = waiting(|| tollfree::batch(calls.iter().map(|call| Syscall::new(call.number, call.arguments))))?;
-        let negated = |error: io::Error| -c_long::from(Failure::from(error).errno);
-        for (call, result) in calls.iter_mut().zip(results) {
+        let batch = || tollfree::batch(calls.iter().map(|call| Syscall::new(call.number, call.arguments)));
+        let (results, was_signalled) = ending_on_signal(|| within_timeout(batch));
+        let negated = |error: io::Error| match Failure::from(error).errno {
+            libc::ETIMEDOUT | libc::ECANCELED if was_signalled => -c_long::from(libc::EINTR),
+            errno => -c_long::from(errno),
+        };
+        for (call, result) in calls.iter_mut().zip(results?) {
             call.result = result.map_or_else(negated, |value| value as c_long);
         }
         Ok(())

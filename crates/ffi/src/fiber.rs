@@ -11,7 +11,7 @@ use tollfree_fiber::{FiberId, await_end, id_of};
 use crate::arguments::{Opaque, Out, given, store_result, time};
 use crate::failure::{Result, refuse};
 use crate::outcome::{from_panic, handle, status};
-use crate::waits::until_signal;
+use crate::waits::{until_signal, without_timeout};
 
 export!(tollfree_spawn, tollfree_join, tollfree_detach, tollfree_cancel);
 export!(tollfree_yield, tollfree_sleep, tollfree_with_timeout, tollfree_shielded, tollfree_blocking);
@@ -128,7 +128,9 @@ unsafe extern "C" fn tollfree_with_timeout(
 }
 
 unsafe extern "C" fn tollfree_shielded(task: Option<Task>, arg: Opaque, result: Out<Opaque>) -> c_int {
-    status(|| given(task, "task").map(|task| store_result(result, tollfree::shielded(|| task(arg)))))
+    status(|| {
+        given(task, "task").map(|task| store_result(result, tollfree::shielded(|| without_timeout(|| task(arg)))))
+    })
 }
 
 unsafe extern "C" fn tollfree_blocking(task: Option<Task>, arg: Opaque, result: Out<Opaque>) -> c_int {

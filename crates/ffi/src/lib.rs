@@ -10,7 +10,8 @@
 #![allow(unsafe_code, unsafe_op_in_unsafe_fn)]
 
 use tollfree_preload::{
-    posix_spawn, posix_spawnp, pthread_cond_broadcast, pthread_cond_signal, pthread_cond_timedwait, pthread_cond_wait,
+    posix_spawn, posix_spawnp, pthread_cond_broadcast, pthread_cond_destroy, pthread_cond_init, pthread_cond_signal,
+    pthread_cond_timedwait, pthread_cond_wait,
 };
 
 /// Exports functions under their own names, with the versions that `versions.map` gives.
@@ -23,6 +24,7 @@ macro_rules! export {
 
 export!(posix_spawn, posix_spawnp);
 export!(pthread_cond_wait, pthread_cond_timedwait, pthread_cond_signal, pthread_cond_broadcast);
+export!(pthread_cond_init, pthread_cond_destroy);
 
 tollfree_startup::embed! {
     /// The image, which a tracer maps from this library's file.

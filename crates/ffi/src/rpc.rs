@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 
 use libc::{EAGAIN, EBUSY, EMSGSIZE, ENOMEM, EREMOTEIO};
 use tollfree::rpc::{self, Call, Client, Event, Request};
@@ -13,7 +14,7 @@ use tollfree_rma_protocol::record::Frame;
 use crate::arguments::{self, CPeer, Opaque, Out, Rule, c_string, departure_errno, free, given, peer_filter, text};
 use crate::failure::{Failure, Result, refuse};
 use crate::outcome::{answer, handle, status};
-use crate::waits::waiting;
+use crate::waits::{timeout, until_signal, waiting};
 
 export!(tollfree_rpc_bind, tollfree_rpc_server_free, tollfree_rpc_receive, tollfree_rpc_reply, tollfree_rpc_fail);
 export!(tollfree_rpc_poll, tollfree_rpc_server_fd, tollfree_rpc_watch_clients, tollfree_rpc_bytes, tollfree_rpc_sender);
@@ -45,8 +46,12 @@ impl Server {
         if self.on_leave.get().is_none() {
             return waiting(|| self.server.receive());
         }
+        let began = Instant::now();
+        let left = || timeout().map_or(Duration::MAX, |limit| limit.saturating_sub(began.elapsed()));
         loop {
-            if let Some(request) = self.hear(waiting(|| self.server.wait_event())?) {
+            if let Some(request) =
+                self.hear(until_signal(|| tollfree::with_timeout(left(), || self.server.wait_event()))?)
+            {
                 return Ok(request);
             }
         }

@@ -29,6 +29,20 @@ extern "C" fn tollfree_set_timeout(nanoseconds: i64) -> c_int {
     })
 }
 
+/// Calls `task` without the caller's time limit, which holds again afterwards.
+pub fn without_timeout<T>(task: impl FnOnce() -> T) -> T {
+    let outer = existing_local(&TIMEOUT).and_then(|timeout| timeout.take());
+    let outcome = task();
+    existing_local(&TIMEOUT).inspect(|timeout| timeout.set(outer));
+    outcome
+}
+
+/// The caller's time limit.
+#[inline]
+pub fn timeout() -> Option<Duration> {
+    HAS_TIMEOUTS.load(Relaxed).then(|| existing_local(&TIMEOUT)?.get())?
+}
+
 /// Makes a call that may wait, which both of those end.
 #[inline]
 pub fn waiting<T>(call: impl FnOnce() -> io::Result<T>) -> Result<T> {
@@ -37,7 +51,7 @@ pub fn waiting<T>(call: impl FnOnce() -> io::Result<T>) -> Result<T> {
 
 #[inline]
 pub fn within_timeout<T>(call: impl FnOnce() -> T) -> T {
-    match HAS_TIMEOUTS.load(Relaxed).then(|| existing_local(&TIMEOUT)?.get()).flatten() {
+    match timeout() {
         Some(limit) => tollfree::with_timeout(limit, call),
         None => call(),
     }

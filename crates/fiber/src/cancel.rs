@@ -145,7 +145,7 @@ impl CancelScope {
         if self.is_left_to_host(ScopeStep::Add, fiber) {
             return;
         }
-        scheduler::with(|own| own.fiber(fiber).is_root.set(false));
+        scheduler::with(|own| own.exempt(fiber));
         self.fibers.borrow_mut().insert(fiber);
         if self.stopped.get() {
             cancel(fiber);

@@ -16,7 +16,7 @@ use tollfree_observe::group::Label;
 use tollfree_sys::arch::{prefetch, stack_pointer};
 
 use crate::allowances::Allowances;
-use crate::cancel_scope::CancelScope;
+use crate::cancel_scope::{CancelScope, outwards};
 use crate::id::FiberId;
 use crate::locals::Locals;
 use crate::stack::Stack;
@@ -116,6 +116,12 @@ impl Fiber {
             is_root: Cell::new(false),
             locals: RefCell::new(None),
         }
+    }
+
+    /// Whether it is inside a shield of its own, and not cancelled there.
+    #[cold]
+    pub fn is_shielded(&self) -> bool {
+        !self.cancelled.get() && outwards(self.cancel_scope.borrow().as_deref()).any(|scope| scope.is_shield)
     }
 
     /// Calls `f` with the fiber's name. It allocates nothing, so a signal handler may call it.

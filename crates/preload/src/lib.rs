@@ -18,5 +18,8 @@ mod patching;
 mod sites;
 mod start;
 
-pub use entry::locks::{pthread_cond_broadcast, pthread_cond_signal, pthread_cond_timedwait, pthread_cond_wait};
+pub use entry::locks::{
+    pthread_cond_broadcast, pthread_cond_destroy, pthread_cond_init, pthread_cond_signal, pthread_cond_timedwait,
+    pthread_cond_wait,
+};
 pub use entry::unpatched::{posix_spawn, posix_spawnp};

@@ -80,7 +80,7 @@ impl GroupHandle {
     }
 
     /// Cancels all of the group's fibers, present and future, and returns at once. [`run`](crate::Group::run) returns when
-    /// they have ended. A [shielded](fiber::shielded) fiber can still clean up, and start others for that.
+    /// they have ended. A [shielded](fiber::shielded) fiber can still clean up, and [`spawn`](fiber::spawn) others for that.
     pub fn stop(&self) {
         let mut state = lock(&self.0.state);
         state.is_stopped = true;
@@ -132,6 +132,7 @@ impl GroupHandle {
         if has_scheduler() || fiber::host::host().is_some() {
             return Err(invalid("this thread is a client already, and cannot attach to a group"));
         }
+        crate::reactor::forget_inherited();
         let (running, _hold) = self.hold()?;
         let mut state = lock(&self.0.state);
         let (index, counts) = state.spare_rows.pop().unwrap_or_else(|| {

@@ -20,6 +20,7 @@ use rustix::net::{RecvFlags, SocketAddrAny, SocketFlags, acceptfrom_with};
 use tollfree_fiber as fiber;
 
 use crate::accept;
+use crate::accept_queue::AcceptEntry;
 use crate::call::{Waiting, call, call_lockable, call_waiting_in_epoll, on_worker, to_error};
 use crate::client::Client;
 use crate::fifo;
@@ -290,6 +291,17 @@ pub fn try_accept(listener: BorrowedFd<'_>) -> Option<io::Result<(OwnedFd, Optio
         Err(Errno::AGAIN) => is_ready(listener, PollFlags::RDHUP).then(|| Err(Errno::INVAL.into())),
         outcome => Some(outcome.map_err(Into::into)),
     }
+}
+
+/// Waits until [`try_accept`] is worth another try. A group's clients get their turns at that as in [`accept`].
+pub fn await_connection(listener: BorrowedFd<'_>) -> io::Result<()> {
+    Client::with_current(|client| {
+        let entry = client
+            .and_then(|client| AcceptEntry::join(client.accept_queues.as_ref()?, client.scheduler.inbox(), listener));
+        wait_for_any_kind(listener, PollFlags::IN, None)?;
+        entry.inspect(AcceptEntry::defer);
+        Ok(())
+    })
 }
 
 /// `accept(2)` on a listener that blocks, and that belongs to redirected code.

@@ -31,6 +31,7 @@ struct Private {
 
 impl Private {
     fn new() -> io::Result<Box<Self>> {
+        crate::reactor::forget_inherited();
         let workers = thread::available_parallelism().map_or(1, NonZero::get);
         let layout = Layout {
             // The program's signal handlers run on these stacks too.

@@ -10,7 +10,7 @@ use std::ffi::c_int;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, Once, OnceLock};
 use std::{fmt, io, iter, mem, process, ptr};
 
 use rustix::event::{EventfdFlags, eventfd};
@@ -68,7 +68,8 @@ extern "C" fn on_signal(signal: c_int) {
 /// Catches some signals for as long as it lives, whichever thread they reach.
 ///
 /// Each `Signals` gets every signal that it asked for. Several of one kind that come before it is taken count as one.
-/// When the last that wants a signal is dropped, the signal has its earlier action again.
+/// When the last that wants a signal is dropped, the signal has its earlier action again. So it has in a forked child,
+/// where waiting on an inherited `Signals` fails with `Unsupported`.
 pub struct Signals(&'static Slot);
 
 impl Signals {
@@ -86,6 +87,9 @@ impl Signals {
         if signals.is_empty() {
             return Err(invalid("the list of signals is empty"));
         }
+        static FORK_HANDLER: Once = Once::new();
+        // SAFETY: the handler takes no lock that it could have to wait for.
+        FORK_HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(restore_in_child)) });
         let mut caught = lock(&CAUGHT);
         let slot = own_slots().find(|slot| slot.wanted.load(SeqCst) == 0).map_or_else(add_slot, Ok)?;
         slot.pending.store(0, SeqCst);
@@ -111,13 +115,23 @@ impl Signals {
         loop {
             match self.try_wait() {
                 Some(signal) => return Ok(signal),
-                None => wait_readable(self.0.event.as_fd(), None)?,
-            };
+                None => self.await_ring()?,
+            }
         }
+    }
+
+    fn await_ring(&self) -> io::Result<()> {
+        if self.0.process != process::id() {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, "a forked child must catch signals for itself"));
+        }
+        wait_readable(self.0.event.as_fd(), None).map(drop)
     }
 
     /// Takes a signal, if one has come. The lowest number is first.
     pub fn try_wait(&self) -> Option<i32> {
+        if self.0.process != process::id() {
+            return None;
+        }
         let _ = rustix::io::read(&self.0.event, &mut [0; 8]);
         let wanted = self.0.wanted.load(SeqCst);
         let without_lowest = |pending: u64| Some(pending & wanted).filter(|&own| own != 0).map(|own| own & (own - 1));
@@ -127,6 +141,18 @@ impl Signals {
         }
         Some(pending.trailing_zeros() as i32 + 1)
     }
+}
+
+/// Gives each signal that is not `still_wanted` its earlier action.
+fn restore(caught: &mut Vec<(c_int, libc::sigaction)>, still_wanted: u64) {
+    for (signal, earlier) in caught.extract_if(.., |entry| still_wanted & bit(entry.0) == 0) {
+        // SAFETY: this is the action that the signal had.
+        unsafe { libc::sigaction(signal, &earlier, ptr::null_mut()) };
+    }
+}
+
+extern "C" fn restore_in_child() {
+    let _ = CAUGHT.try_lock().map(|mut caught| restore(&mut caught, 0));
 }
 
 /// The caller holds `CAUGHT`.
@@ -142,15 +168,12 @@ impl Drop for Signals {
         let mut caught = lock(&CAUGHT);
         let others = own_slots().filter(|&slot| !ptr::eq(slot, self.0));
         let still_wanted = others.fold(0, |all, slot| all | slot.wanted.load(SeqCst));
-        for (signal, earlier) in caught.extract_if(.., |entry| still_wanted & bit(entry.0) == 0) {
-            // SAFETY: this is the action that the signal had.
-            unsafe { libc::sigaction(signal, &earlier, ptr::null_mut()) };
-        }
+        restore(&mut caught, still_wanted);
         self.0.wanted.store(0, SeqCst);
     }
 }
 
-source!(for &Signals => i32, |it| it.try_wait(), |it| wait_readable(it.0.event.as_fd(), None).map(drop));
+source!(for &Signals => i32, |it| it.try_wait(), |it| it.await_ring());
 
 impl fmt::Debug for Signals {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -217,6 +217,10 @@ impl Uring {
 
     /// Queues the close of a descriptor. Nobody hears how it went.
     pub fn close(&self, fd: Owned) {
+        // One that had to wait for room might never be sent, since the client may end first.
+        if self.has_backlog.get() || self.inspect(|queue| queue.is_full()) {
+            return drop(fd);
+        }
         let fd = fd.into_raw();
         // A result would count towards those that the client waits for.
         let is_silent = self.raw().params().is_feature_skip_cqe_on_success();
@@ -462,6 +466,7 @@ impl Uring {
             // After these, what was not taken is still queued.
             outcome @ (Ok(_) | Err(Errno::TIME | Errno::INTR | Errno::AGAIN | Errno::BUSY | Errno::NOMEM)) => {
                 self.unsent_files.set(0);
+                // Some may still be queued. But to close one twice would be worse than to leak it.
                 self.unsent_closes.borrow_mut().clear();
                 outcome.err().into_iter().for_each(note_if_signal);
             }

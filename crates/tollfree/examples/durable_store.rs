@@ -3,7 +3,7 @@
 //! A client sends lines. `SET KEY VALUE` is answered by `OK` once it is on the disk, so that not even `kill -9` loses it.
 //! `GET KEY` is answered by `VALUE` and the value, or by `NONE`. Clients that write at once share one sync.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::FileExt;
@@ -26,6 +26,8 @@ struct Store {
     end: Mutex<u64>,
     /// Each value that is on the disk, and where its record ends.
     values: RefCell<HashMap<String, (String, u64)>>,
+    /// A sync has failed. The kernel says so only once, and any write since the last sync may be lost.
+    is_broken: Cell<bool>,
     _lock: File,
 }
 
@@ -58,7 +60,13 @@ impl Store {
         log.sync_all()?;
         fs::rename(new_path, path)?;
         File::open(folder)?.sync_all()?;
-        Ok(Self { log, end: Mutex::new(compact.len() as u64), values: values.into(), _lock: lock })
+        Ok(Self {
+            log,
+            end: Mutex::new(compact.len() as u64),
+            values: values.into(),
+            is_broken: Cell::new(false),
+            _lock: lock,
+        })
     }
 
     fn set(&self, key: &str, value: &str) -> io::Result<()> {
@@ -67,7 +75,10 @@ impl Store {
         *end += record.len() as u64;
         let place = *end;
         drop(end);
-        self.log.sync_data()?;
+        self.log.sync_data().inspect_err(|_| self.is_broken.set(true))?;
+        if self.is_broken.get() {
+            return Err(io::Error::other("the disk has failed, and the server must be restarted"));
+        }
         // Two writers of one key may get here in either order, and the log's is the one that counts.
         let mut values = self.values.borrow_mut();
         if values.get(key).is_none_or(|known| known.1 < place) {
@@ -103,7 +114,7 @@ fn serve(listen: &str, folder: &Path) -> io::Result<()> {
     let signals = Signals::new([SIGTERM, SIGINT])?;
     let listener = TcpListener::bind(listen)?;
     println!("listening on {}", listener.local_addr()?);
-    let report = |error| eprintln!("durable_store: {error}");
+    let report = |error| _ = writeln!(io::stderr(), "durable_store: {error}");
     tollfree::supervise(report, |clients| {
         while let Some(accepted) = tollfree::select! { accepted = &listener => Some(accepted), _ = &signals => None }? {
             let started = accepted.and_then(|(mut stream, _)| {

@@ -34,7 +34,8 @@ fn serve(listen: &str, upstream: &str) -> io::Result<()> {
     let signals = Signals::new([SIGTERM, SIGINT])?;
     let listener = TcpListener::bind(listen)?;
     println!("listening on {}", listener.local_addr()?);
-    let report = |error| eprintln!("proxy: {error}");
+    // Nobody may be reading any more, and `println!` would then panic.
+    let report = |error| _ = writeln!(io::stderr(), "proxy: {error}");
     tollfree::supervise(report, |connections| {
         while let Some(accepted) = tollfree::select! { accepted = &listener => Some(accepted), _ = &signals => None }? {
             if let Err(error) = accepted.and_then(|(client, _)| connections.spawn(move || relay(&client, upstream))) {
@@ -44,8 +45,9 @@ fn serve(listen: &str, upstream: &str) -> io::Result<()> {
             }
         }
         drop(listener);
-        println!("draining");
-        println!("cut off {} connections", connections.drain(DRAIN_TIME));
+        _ = writeln!(io::stdout(), "draining");
+        let cut_off = connections.drain(DRAIN_TIME);
+        _ = writeln!(io::stdout(), "cut off {cut_off} connections");
         Ok(())
     })
 }

@@ -10,7 +10,7 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::sync::{LazyLock, Mutex, MutexGuard, Once};
 use std::{iter, mem, ptr};
 
 use libc::{clockid_t, pthread_cond_t, pthread_condattr_t, pthread_mutex_t};
@@ -18,8 +18,7 @@ use tollfree_fiber::{Waker, lock};
 use tollfree_sys::clock::{self, MILLI, Nanos};
 
 use super::Limit;
-use super::context::{hooks_for, keeping_errno};
-use crate::abi::sets;
+use super::context::{hooks_for_locks, keeping_errno};
 
 /// Another process's signal does not come here. So a wait on a shared variable returns this often, and its caller looks.
 const SHARED_POLL_INTERVAL: Nanos = 2 * MILLI;
@@ -41,8 +40,7 @@ struct List {
 // SAFETY: a list's waiters are used only under its lock, and a waker is `Send`.
 unsafe impl Send for List {}
 
-static LISTS: [Mutex<List>; 61] =
-    [const { Mutex::new(List { first: Cell::new(ptr::null()), last: Cell::new(ptr::null()) }) }; 61];
+static LISTS: [Mutex<List>; 61] = [const { List::empty() }; 61];
 /// Relaxed: a waiter is counted before it unlocks its mutex, and a signal that must reach it follows that.
 static WAITERS: AtomicUsize = AtomicUsize::new(0);
 
@@ -50,7 +48,17 @@ fn list_of(variable: *const pthread_cond_t) -> MutexGuard<'static, List> {
     lock(&LISTS[variable.addr() % LISTS.len()])
 }
 
+/// A forked child has none of the waiters, and may have found a list locked.
+unsafe extern "C" fn forget_waiters() {
+    LISTS.iter().for_each(|list| ptr::from_ref(list).cast_mut().write(List::empty()));
+    WAITERS.store(0, Relaxed);
+}
+
 impl List {
+    const fn empty() -> Mutex<Self> {
+        Mutex::new(Self { first: Cell::new(ptr::null()), last: Cell::new(ptr::null()) })
+    }
+
     unsafe fn push(&self, waiter: &Waiter) {
         self.last.replace(waiter).as_ref().map_or(&self.first, |last| &last.next).set(waiter);
         WAITERS.fetch_add(1, Relaxed);
@@ -94,7 +102,9 @@ pub unsafe fn wait(
     mutex: *mut pthread_mutex_t,
     limit: impl FnOnce() -> Option<Limit>,
 ) -> Option<c_int> {
-    let (fibers, limit) = (hooks_for(sets::LOCKS)?.fibers, limit()?);
+    let (fibers, limit) = (hooks_for_locks()?.fibers, limit()?);
+    static FORK_HANDLER: Once = Once::new();
+    FORK_HANDLER.call_once(|| _ = libc::pthread_atfork(None, None, Some(forget_waiters)));
     let gives_up = if ATTRIBUTES.1.is_set(variable) { clock::now() + SHARED_POLL_INTERVAL } else { clock::NEVER };
     let waiter = Waiter { variable, waker: Cell::new(Some(Waker::on_fiber_of(fibers))), next: Cell::new(ptr::null()) };
     let is_listed = || {

@@ -11,7 +11,7 @@ use tollfree_sys::Result;
 use tollfree_sys::clock::Nanos;
 use tollfree_sys::errno::checked;
 
-use crate::abi::Hooks;
+use crate::abi::{Hooks, sets};
 
 /// A time-out of nothing.
 pub const AT_ONCE: timespec = timespec { tv_sec: 0, tv_nsec: 0 };
@@ -25,6 +25,9 @@ pub struct Context {
     pub streak: Cell<u8>,
     /// The address of the mutex that the last tries have failed on, and their number.
     pub failed_tries: Cell<(usize, u8)>,
+    /// How many of its fibers are parked on the futex of a mutex or a semaphore, and how many under a lock of stdio's.
+    pub on_futexes: Cell<u32>,
+    pub under_stdio: Cell<u32>,
 }
 
 // SAFETY: zeros are valid in each field, and cells cannot be lent to another thread.
@@ -70,6 +73,22 @@ pub fn attached() -> Option<&'static Hooks> {
 /// Like [`attached`], if the caller is a fiber.
 pub fn attached_fiber() -> Option<&'static Hooks> {
     attached().filter(|hooks| !context().is_in_libc.get() && (hooks.fibers.current)() >= 0)
+}
+
+/// The hooks, if a wait for a condition variable or a semaphore is to park.
+///
+/// While a sibling is parked on a futex, every fiber's is. The kernel might otherwise give that sibling the one wake-up
+/// that the blocked thread needs.
+pub fn hooks_for_locks() -> Option<&'static Hooks> {
+    hooks_for(sets::LOCKS).or_else(|| attached_fiber().filter(|_| context().on_futexes.get() > 0))
+}
+
+/// Runs `wait` with the caller counted in `count`.
+pub fn counted_in<T>(count: &Cell<u32>, wait: impl FnOnce() -> T) -> T {
+    count.set(count.get() + 1);
+    let outcome = wait();
+    count.set(count.get() - 1);
+    outcome
 }
 
 /// Runs `wait`, which may park, and gives the thread its `errno` back.

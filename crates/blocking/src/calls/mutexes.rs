@@ -14,7 +14,7 @@ use libc::{clockid_t, pthread_mutex_t, timespec};
 use tollfree_sys::clock::{self, MICRO, MILLI, Nanos, SECOND};
 
 use super::Limit;
-use super::context::{AT_ONCE, attached, context, hooks_for, keeping_errno, ready, shielded};
+use super::context::{AT_ONCE, attached, context, counted_in, hooks_for, keeping_errno, ready, shielded};
 use super::limit::now_on;
 use crate::abi::{Hooks, MutexStep, sets};
 
@@ -95,7 +95,20 @@ unsafe fn lock_within(
             return outcome;
         }
     }
+    // The kernel may give a parked sibling the one wake-up, and that sibling cannot run while the thread is blocked.
+    while context().on_futexes.get() > 0 && limit.left() > 0 {
+        match block_for(POLL_INTERVAL.min(limit.left()), hooks, mutex, timed) {
+            libc::ETIMEDOUT => {}
+            outcome => return outcome,
+        }
+    }
     take(hooks, mutex, libc)
+}
+
+unsafe fn block_for(time: Nanos, hooks: &Hooks, mutex: *mut pthread_mutex_t, timed: TimedLock) -> c_int {
+    let end = now_on(libc::CLOCK_REALTIME) + time;
+    let end = timespec { tv_sec: (end / SECOND) as _, tv_nsec: (end % SECOND) as _ };
+    take(hooks, mutex, || timed(mutex, &end))
 }
 
 /// `None` if the wait is libc's after all.
@@ -106,9 +119,7 @@ unsafe fn wait_for_other_thread(
     limit: Limit,
     timed: TimedLock,
 ) -> Option<c_int> {
-    let end = now_on(libc::CLOCK_REALTIME) + GRACE.min(limit.left());
-    let end = timespec { tv_sec: (end / SECOND) as _, tv_nsec: (end % SECOND) as _ };
-    let mut outcome = take(hooks, mutex, || timed(mutex, &end));
+    let mut outcome = block_for(GRACE.min(limit.left()), hooks, mutex, timed);
     if outcome == libc::ETIMEDOUT && is_allocators(mutex) {
         return None;
     }
@@ -117,7 +128,7 @@ unsafe fn wait_for_other_thread(
     // A timed lock that fails has set the word to 2, so the holder's unlock wakes a waiter.
     while let Some(until) = limit.next_look().filter(|_| outcome == libc::ETIMEDOUT) {
         shielded(hooks, || match is_plain {
-            true => _ = (hooks.futex)(word, 2, is_shared, until),
+            true => _ = counted_in(&context().on_futexes, || (hooks.futex)(word, 2, is_shared, until)),
             false => _ = ready(hooks, &[], until.min(clock::now() + POLL_INTERVAL)),
         });
         // A sibling may have taken it meanwhile, and libc would let the caller in beside that one.

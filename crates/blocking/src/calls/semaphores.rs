@@ -9,8 +9,7 @@ use tollfree_sys::Errno;
 use tollfree_sys::errno::finish_int;
 
 use super::Limit;
-use super::context::{counted, hooks_for};
-use crate::abi::sets;
+use super::context::{context, counted, counted_in, hooks_for_locks};
 
 /// glibc's `sem_t` since 2.21. Processes share semaphores, so the layout cannot change.
 #[repr(C)]
@@ -25,7 +24,7 @@ const ONE_WAITER: u64 = 1 << 32;
 
 /// `sem_wait` and its timed forms.
 pub unsafe fn wait(semaphore: *mut sem_t, limit: Option<Limit>) -> Option<c_int> {
-    let (hooks, limit) = (hooks_for(sets::LOCKS)?, limit?);
+    let (hooks, limit) = (hooks_for_locks()?, limit?);
     let (Semaphore { counts, is_shared }, mut waited) = (&*semaphore.cast(), Ok(0));
     // Each wait is followed by a try, so a wake-up is never lost with a waiter that gives up.
     while counted(|| libc::sem_trywait(semaphore)).is_err() {
@@ -34,7 +33,8 @@ pub unsafe fn wait(semaphore: *mut sem_t, limit: Option<Limit>) -> Option<c_int>
             Err(error) => return Some(finish_int(Err(error))),
         };
         counts.fetch_add(ONE_WAITER, SeqCst);
-        waited = tollfree_sys::decode((hooks.futex)(counts.as_ptr().cast(), 0, is_shared.load(Relaxed) != 0, until));
+        let wait = || (hooks.futex)(counts.as_ptr().cast(), 0, is_shared.load(Relaxed) != 0, until);
+        waited = tollfree_sys::decode(counted_in(&context().on_futexes, wait));
         counts.fetch_sub(ONE_WAITER, SeqCst);
     }
     Some(0)

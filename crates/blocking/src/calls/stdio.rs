@@ -22,7 +22,7 @@ use tollfree_sys::events::{IN, OUT, entry};
 use tollfree_sys::fd::borrow;
 use tollfree_sys::{Kernel, Linux, Result, probe};
 
-use super::context::{attached_fiber, hooks_for, keeping_errno, ready, shielded};
+use super::context::{attached_fiber, context, counted_in, hooks_for, keeping_errno, ready, shielded};
 use crate::abi::{Hooks, sets};
 
 /// glibc's `FILE`, as `<bits/types/struct_FILE.h>` has it.
@@ -105,11 +105,16 @@ fn list_lock() -> Option<&'static Lock> {
     *LIST_LOCK.get()?
 }
 
-/// Runs `wait` with the mark on whichever of these locks the caller holds: `lock`, and that on the list.
-fn marked<T>(lock: Option<&Lock>, wait: impl FnOnce() -> T) -> T {
-    let held = [lock, list_lock()].map(|lock| lock.filter(|lock| lock.owner.load(Relaxed) == this_thread()));
+/// Runs `wait` with the mark on whichever of these locks the caller holds: `lock`, that on the list, and standard input's,
+/// under which libc flushes standard output.
+unsafe fn marked<T>(lock: Option<&Lock>, wait: impl FnOnce() -> T) -> T {
+    unsafe extern "C" {
+        static _IO_2_1_stdin_: std::cell::UnsafeCell<Stream>;
+    }
+    let held = [lock, list_lock(), (*_IO_2_1_stdin_.get()).lock.as_ref()];
+    let held = held.map(|lock| lock.filter(|lock| lock.owner.load(Relaxed) == this_thread()));
     held.iter().flatten().for_each(|lock| lock.owner.store(mark(), Relaxed));
-    let outcome = wait();
+    let outcome = counted_in(&context().under_stdio, wait);
     held.iter().flatten().for_each(|lock| lock.owner.store(this_thread(), Relaxed));
     outcome
 }
@@ -117,12 +122,17 @@ fn marked<T>(lock: Option<&Lock>, wait: impl FnOnce() -> T) -> T {
 /// `__lll_lock_wait_private`, the slow path of all of libc's own locks. `word` is the start of a [`Lock`] if it is stdio's.
 pub unsafe fn wait_for_lock(word: *const AtomicU32) -> Option<()> {
     let (hooks, lock) = (attached_fiber()?, word.cast::<Lock>());
-    let mut is_stdio = list_lock().is_some_and(|list| ptr::eq(list, lock));
+    // libc takes the list's lock under others of its own. So a fiber parks for it only if a sibling may be the cause.
+    let has_parked_sibling = context().under_stdio.get() > 0;
+    let mut is_stdio = has_parked_sibling && list_lock().is_some_and(|list| ptr::eq(list, lock));
     let has_owner = lock.is_aligned() && probe::is_readable(lock, 1);
     // Acquire: pairs with libc's unlock.
     while (*word).swap(2, Acquire) != 0 {
         is_stdio |= has_owner && (*lock).owner.load(Relaxed) == mark();
-        if is_stdio {
+        if is_stdio && has_parked_sibling && (hooks.is_exiting)() {
+            // That sibling will never run again.
+            break;
+        } else if is_stdio && !(hooks.is_exiting)() {
             keeping_errno(|| marked(None, || shielded(hooks, || (hooks.futex)(word, 2, false, NEVER))));
         } else {
             // Its holder may be another client's fiber that has yet to park.

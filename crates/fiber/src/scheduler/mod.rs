@@ -202,7 +202,7 @@ impl Scheduler {
         let file = spawned_at.file();
         fiber.label.set([serial, file.as_ptr().addr() as u64, file.len() as u64, spawned_at.line().into()]);
         // In a group that has been stopped, only a fiber that is shielded can start one that is not cancelled.
-        fiber.cancelled.set(self.is_stopped.get() && with_running(|parent| parent.cancelled.get()) != Some(false));
+        fiber.cancelled.set(self.is_stopped.get() && with_running(Fiber::is_shielded) != Some(true));
         fiber.is_root.set(true);
         fiber.unwinding.set(false);
         fiber.redirected.set(self.redirected);

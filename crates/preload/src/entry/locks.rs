@@ -53,15 +53,14 @@ entries! {
         parks conditions::wait(variable, mutex, || Some(Limit::NONE)).map(as_c11);
     fn cnd_timedwait(variable: Variable, mutex: Mutex, time: Time) -> c_int,
         parks conditions::wait(variable, mutex, || Limit::at(CLOCK_REALTIME, time)).map(as_c11);
-    fn cnd_signal(variable: Variable) -> c_int, else wake_fibers(variable, false);
-    fn cnd_broadcast(variable: Variable) -> c_int, else wake_fibers(variable, true);
+    fn cnd_signal(variable: Variable) -> c_int, when conditions::has_waiters() => then_wake(real!(), variable, false);
+    fn cnd_broadcast(variable: Variable) -> c_int, when conditions::has_waiters() => then_wake(real!(), variable, true);
 }
 
-#[inline(always)]
-unsafe fn wake_fibers(variable: Variable, wakes_all: bool) {
-    if conditions::has_waiters() {
-        conditions::wake_redirected(variable, wakes_all);
-    }
+/// libc's call comes first, because a fiber that has been woken may free the variable.
+unsafe fn then_wake(outcome: c_int, variable: Variable, wakes_all: bool) -> c_int {
+    conditions::wake_redirected(variable, wakes_all);
+    outcome
 }
 
 const VERSION: &CStr = c"GLIBC_2.3.2";
@@ -103,11 +102,16 @@ versioned! {
         if calls::is_possible() { wait_redirected(variable, mutex, Some(time)) } else { None }
     }
     SIGNAL: fn pthread_cond_signal(variable: Variable) {
-        wake_fibers(variable, false);
-        None
+        conditions::has_waiters().then(|| then_wake(call(&SIGNAL, variable), variable, false))
     }
     BROADCAST: fn pthread_cond_broadcast(variable: Variable) {
-        wake_fibers(variable, true);
-        None
+        conditions::has_waiters().then(|| then_wake(call(&BROADCAST, variable), variable, true))
     }
+    // A reference with no version comes to the four above. These would otherwise be the old version's, on another layout.
+    INIT: fn pthread_cond_init(variable: Variable, attributes: *const c_void) { None }
+    DESTROY: fn pthread_cond_destroy(variable: Variable) { None }
+}
+
+unsafe fn call(next: &Next, variable: Variable) -> c_int {
+    transmute::<*mut c_void, unsafe extern "C-unwind" fn(Variable) -> c_int>(next.address())(variable)
 }

@@ -34,12 +34,17 @@ impl Client {
             self.backend.submit_and_wait(0, None);
         }
         let in_flight = self.backend.in_flight();
+        let has_remote_calls = self.pools.iter().any(|remote| remote.pool.in_flight() > 0);
         let target = self.wait.get().target(in_flight, || match self.backend.uring() {
-            Some(_) => self.load.borrow_mut().target(last, in_flight),
+            Some(uring) => {
+                let mut load = self.load.borrow_mut();
+                let target = load.target(last, in_flight, has_remote_calls);
+                uring.expect_empty_sockets(load.is_crowd());
+                target
+            }
             // Each call is a system call of its own here, so a larger batch saves little.
             None => Target::ANY,
         });
-        let has_remote_calls = self.pools.iter().any(|remote| remote.pool.in_flight() > 0);
         let pools = if has_remote_calls { &self.pools[..] } else { &[] };
         for remote in pools {
             remote.target.set(remote.wait.get().target(remote.pool.in_flight(), || remote.with_spinner(spin_target)));

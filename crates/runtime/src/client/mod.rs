@@ -240,7 +240,8 @@ impl Client {
                     fiber::cancel_roots();
                 }
             } else {
-                return;
+                // The kernel stops at an entry that it refuses, so closes may still be queued.
+                return self.backend.uring().into_iter().for_each(Uring::send_all);
             }
         }
     }

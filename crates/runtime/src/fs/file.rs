@@ -63,6 +63,7 @@ impl File {
     /// Waits until the contents and the metadata are on the disk.
     ///
     /// Those who sync this file or its clones at once share one sync, which begins after each of them has asked.
+    /// The kernel reports a failed write only once, so after an error a later success says nothing of earlier writes.
     pub fn sync_all(&self) -> io::Result<()> {
         self.sync(true)
     }

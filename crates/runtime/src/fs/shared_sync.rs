@@ -55,6 +55,10 @@ impl SharedSync {
         if !outcome.as_ref().is_err_and(is_interrupt) {
             let shared = outcome.as_ref().copied().map_err(|error| Errno::from_io_error(error).unwrap_or(Errno::IO));
             round.outcome.get_or_init(|| shared);
+            // The kernel reports a failed write only once, and it may be that of somebody who is gathering.
+            if shared.is_err() {
+                lock(&self.gathering).take().inspect(|next| _ = next.outcome.set(shared));
+            }
         }
         outcome
     }

@@ -17,6 +17,7 @@ mod parked;
 
 use std::cell::RefCell;
 use std::os::fd::{AsFd, OwnedFd};
+use std::process;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -41,6 +42,7 @@ struct Reactor {
     ring_poller: Option<FiberId>,
     /// There is no kernel poller, or its call has failed, so the ring poller must ask the kernel on a timer.
     polls_kernel: bool,
+    process: u32,
 }
 
 thread_local! {
@@ -84,7 +86,12 @@ pub fn wait(request: &mut WaitRequest<'_>) -> Result<()> {
 unsafe fn join(request: &WaitRequest<'_>, id: FiberId) -> Option<usize> {
     REACTOR.with_borrow_mut(|reactor| {
         if reactor.is_none() {
-            *reactor = Some(Box::new(Reactor { parked: Parked::new().ok()?, ring_poller: None, polls_kernel: false }));
+            *reactor = Some(Box::new(Reactor {
+                parked: Parked::new().ok()?,
+                ring_poller: None,
+                polls_kernel: false,
+                process: process::id(),
+            }));
         }
         let reactor = reactor.as_mut()?;
         if reactor.ring_poller.map(fiber::wake).is_none() {
@@ -94,6 +101,12 @@ unsafe fn join(request: &WaitRequest<'_>, id: FiberId) -> Option<usize> {
         // SAFETY: the caller answers for it.
         unsafe { reactor.parked.join(request, id) }.ok()
     })
+}
+
+/// Call this before a thread that already exists becomes a client. A forked child must not use its parent's epoll set.
+pub(crate) fn forget_inherited() {
+    let is_inherited = |reactor: &mut Box<Reactor>| reactor.process != process::id();
+    let _ = REACTOR.try_with(|reactor| std::mem::forget(reactor.borrow_mut().take_if(is_inherited)));
 }
 
 /// Hands out the kernel's events now. Closing a descriptor would take its event out of the set.

@@ -112,6 +112,8 @@ pub struct Hooks {
     pub futex: unsafe extern "C" fn(*const AtomicU32, u32, bool, Nanos) -> isize,
     /// Runs a function on the calling fiber, out of reach of its cancellation and its deadline.
     pub shielded: unsafe extern "C" fn(Job, *mut c_void),
+    /// Whether the caller has called `exit`, after which its siblings must not run.
+    pub is_exiting: extern "C" fn() -> bool,
     /// The runtime's fibers.
     pub fibers: &'static Host,
 }

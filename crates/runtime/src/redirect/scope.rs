@@ -12,7 +12,7 @@ use tollfree_fiber::host::{Host, caller_id, host};
 
 use crate::client::Client;
 use crate::redirect::abi::{HOST_SYMBOL, Hooks, SYMBOL, Services, sets};
-use crate::redirect::hooks::{hooks, ready_for_guest, work};
+use crate::redirect::hooks::{hooks, is_exiting, ready_for_guest, work};
 
 static HOST: Host = fiber::own_host(ready_for_guest, work, redirect_for_guest);
 static HOOKS: Hooks = hooks(&HOST);
@@ -124,15 +124,7 @@ pub(crate) fn set_up(client: &mut Client, sets: Sets) -> io::Result<()> {
 
 /// Gives the library this thread's hooks. Returns whether libc's calls come to it.
 fn attach() -> bool {
-    /// A fiber that calls `exit` drops its thread's thread-locals, and then flushes stdio. It must not park after that.
-    struct EndsRedirection;
-    impl Drop for EndsRedirection {
-        fn drop(&mut self) {
-            fiber::replace_redirected(0);
-        }
-    }
-    thread_local!(static AT_EXIT: EndsRedirection = const { EndsRedirection });
-    AT_EXIT.try_with(|_| services().is_some_and(|services| (services.attach)(&HOOKS))).unwrap_or(false)
+    !is_exiting() && services().is_some_and(|services| (services.attach)(&HOOKS))
 }
 
 fn not_loaded() -> io::Error {

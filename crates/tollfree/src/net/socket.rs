@@ -244,7 +244,7 @@ macro_rules! listener {
         tollfree_runtime::source!(
             for &$type => io::Result<($stream, SocketAddr)>,
             |it| Some(calls::try_accept(it.std.as_fd())?.and_then($type::welcome)),
-            |it| calls::wait_for_any_kind(it.std.as_fd(), rustix::event::PollFlags::IN, None).map(drop)
+            |it| calls::await_connection(it.std.as_fd())
         );
 
         impl $type {

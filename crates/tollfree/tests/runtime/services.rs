@@ -38,6 +38,14 @@ fn signals_reach_each_who_wants_them_and_then_have_their_old_action() {
                 assert_eq!((both.try_wait(), one.try_wait()), (None, None));
             });
         }
+        // SAFETY: the child only makes system calls.
+        unsafe {
+            let (child, mut status) = (libc::fork(), 0);
+            if child == 0 {
+                libc::_exit(libc::raise(SIGUSR2));
+            }
+            assert_eq!((libc::waitpid(child, &mut status, 0), libc::WTERMSIG(status)), (child, SIGUSR2));
+        }
         drop(both);
         kill_process(getpid(), Signal::USR2).unwrap();
         assert_eq!(one.wait().unwrap(), SIGUSR2);

@@ -204,6 +204,10 @@ static void held_by_a_thread(int type, int robustness) {
     CHECK(pthread_mutex_trylock(&own) == EBUSY && pthread_mutex_timedlock(&own, &soon) == ETIMEDOUT);
     tollfree_yield();
     OK(sem_post(&may_release));
+    /* After a spin this blocks the thread, behind siblings that are parked in the kernel's queue. */
+    if (pthread_mutex_trylock(&own) && pthread_mutex_trylock(&own))
+        OK(pthread_mutex_lock(&own));
+    OK(pthread_mutex_unlock(&own));
     for (int i = 0; i < PLAYERS; i++)
         join(lockers[i]);
     CHECK(turn == PLAYERS && !pthread_join(holder, NULL) && !pthread_mutex_destroy(&own));
@@ -270,12 +274,22 @@ static void locks(void) {
     CHECK(cnd_timedwait(&c11_changed, &c11_mutex, &soon) == thrd_timedout && mtx_unlock(&c11_mutex) == thrd_success);
 }
 
+static void lock_the_stream(void) {
+    flockfile(output);
+    funlockfile(output);
+}
+
 static void first(size_t client, void *arg) {
     (void)client, (void)arg;
     locks();
     stdio();
     children();
-    /* What a fiber has printed is flushed as it exits, after the thread's state has gone. */
+    /* A fiber that exits does not wait for a sibling that is parked under a stream's lock. */
+    OK(pipe(gate));
+    output = fdopen(gate[0], "r");
+    tollfree_detach(tollfree_spawn(read_lines, output));
+    usleep(1000);
+    OK(atexit(lock_the_stream));
     fputs("unflushed", fopen("/dev/null", "w"));
     exit(0);
 }

@@ -135,6 +135,13 @@ static void *act(void *step) {
     return NULL;
 }
 
+static void *receive_late(void *value) {
+    pthread_t actor;
+    OK(pthread_create(&actor, NULL, act, (void *)1));
+    CHECK(!tollfree_channel_receive(channel, &value) && !pthread_join(actor, NULL));
+    return NULL;
+}
+
 static void selects(void) {
     tollfree_region *region = tollfree_region_new(64, TOLLFREE_READ_WRITE);
     tollfree_rpc_server *server = tollfree_rpc_bind(own_name("select"), NULL, NULL);
@@ -149,6 +156,9 @@ static void selects(void) {
         {.kind = TOLLFREE_RPC_SERVER, .handle = server},
         {.kind = TOLLFREE_RPC_PENDING},
     };
+    CHECK(!tollfree_set_timeout(0) && !tollfree_shielded(receive_late, NULL, NULL));
+    FAILS(tollfree_select(sources, 4, -1), ETIMEDOUT, "");
+    OK(tollfree_set_timeout(-1));
     FAILS(tollfree_select(sources, 4, MILLISECOND), ETIMEDOUT, "in time");
     for (size_t step = 0; step < 6; step++) {
         pthread_t actor;

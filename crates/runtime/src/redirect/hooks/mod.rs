@@ -40,6 +40,7 @@ pub const fn hooks(fibers: &'static Host) -> Hooks {
         work,
         futex,
         shielded,
+        is_exiting,
         fibers,
     }
 }
@@ -54,6 +55,21 @@ fn hook(body: impl FnOnce() -> io::Result<usize>) -> isize {
     // SAFETY: as above.
     unsafe { *libc::__errno_location() = errno };
     tollfree_sys::encode(outcome)
+}
+
+/// A fiber that calls `exit` drops its thread's thread-locals, and then flushes stdio. It must not park after that.
+struct EndsRedirection;
+
+impl Drop for EndsRedirection {
+    fn drop(&mut self) {
+        fiber::replace_redirected(0);
+    }
+}
+
+/// The first call on a thread starts to watch for that.
+pub extern "C" fn is_exiting() -> bool {
+    thread_local!(static AT_EXIT: EndsRedirection = const { EndsRedirection });
+    AT_EXIT.try_with(|_| ()).is_err()
 }
 
 extern "C" fn redirected() -> u32 {
