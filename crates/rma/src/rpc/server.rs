@@ -87,6 +87,7 @@ impl Service for Callers {
     }
 
     fn on_removed(entry: &PeerEntry<Self>, fault: Fault, left: &mut VecDeque<Self::Leftover>) {
+        entry.state.has_left.store(true, Relaxed);
         if entry.state.is_known.load(Relaxed)
             && let event::Event::Left(peer, departure) = event::Event::left(entry.peer, fault)
         {
@@ -131,6 +132,8 @@ struct Caller {
     imports: Imports,
     /// A server that watches its clients has taken a request of this one's.
     is_known: AtomicBool,
+    /// Whether the server has dropped it, which can be before its hang-up is seen.
+    has_left: AtomicBool,
 }
 
 #[derive(Default)]
@@ -291,7 +294,7 @@ impl Request {
 
     /// Whether its client is known to have gone, so that a reply would reach nobody.
     pub fn is_abandoned(&self) -> bool {
-        self.entry.link.has_hung_up()
+        self.entry.state.has_left.load(Relaxed) || self.entry.link.has_hung_up()
     }
 
     /// Reaches the bytes that `extent` stands for, with offsets that count from their start.
