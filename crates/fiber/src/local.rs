@@ -44,7 +44,7 @@ macro_rules! fiber_local {
 pub struct LocalKey<T>(fn() -> T);
 
 impl<T: 'static> LocalKey<T> {
-    #[doc(hidden)]
+    /// A key whose values `make` makes. [`fiber_local!`] puts it in a `static`.
     pub const fn new(make: fn() -> T) -> Self {
         Self(make)
     }

@@ -72,7 +72,6 @@ pub use pool::{Calls, Pool};
 pub use process::Child;
 pub use settings::{counters_page, settings};
 pub use signal::Signals;
-#[doc(hidden)]
-pub use sources::select as __select;
+pub use sources::select_arms;
 pub use syscall::{Syscall, batch};
 pub use wait::Wait;

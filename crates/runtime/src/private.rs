@@ -1,4 +1,4 @@
-//! A client for a plain thread's own use, so that [`select`](crate::sources::select) and [`batch`](crate::batch) work there as
+//! A client for a plain thread's own use, so that [`select`](crate::select!) and [`batch`](crate::batch) work there as
 //! they do on a fiber. Only this library's code runs on its fibers, so the program accepts no rules for it.
 
 #![allow(unsafe_code)] // It lets go of what a forked child does not have.

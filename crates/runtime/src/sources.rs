@@ -37,15 +37,12 @@ pub trait Source {
     type Output;
 
     /// Takes the output, if that needs no wait. `began` is when the select did.
-    #[doc(hidden)]
     fn try_take(&mut self, began: Instant, _: Inside) -> Option<Self::Output>;
 
     /// Waits until `try_take` is worth another try, and takes nothing.
-    #[doc(hidden)]
     fn wait_ready(&mut self, began: Instant, _: Inside) -> io::Result<()>;
 
     /// Whether it is tried only after the others.
-    #[doc(hidden)]
     fn is_timeout(&self, _: Inside) -> bool {
         false
     }
@@ -81,7 +78,7 @@ macro_rules! select {
     };
     (@arms [$(($arm:ident, $pattern:pat, $source:expr, $code:expr))+]) => {{
         $(let mut $arm = ::core::option::Option::None;)+
-        let outcome = $crate::__select(&mut [$(&mut ($source, &mut $arm)),+]);
+        let outcome = $crate::select_arms(&mut [$(&mut ($source, &mut $arm)),+]);
         #[allow(unreachable_code, clippy::diverging_sub_expression)]
         match outcome {
             ::core::result::Result::Err(error) => ::std::io::Result::Err(error),
@@ -125,8 +122,8 @@ impl<S: Source> Arm for (S, &mut Option<S::Output>) {
     }
 }
 
-/// Returns once exactly one of the arms has its output.
-pub fn select(arms: &mut [&mut dyn Arm]) -> io::Result<()> {
+/// What [`select!`](crate::select!) calls. Returns once exactly one of the arms has its output.
+pub fn select_arms(arms: &mut [&mut dyn Arm]) -> io::Result<()> {
     fiber::cooperate();
     let began = Instant::now();
     loop {
