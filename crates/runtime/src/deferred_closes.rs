@@ -2,7 +2,7 @@
 //!
 //! A drop must not switch, since it may happen under a borrow or a lock. So it only lists the descriptor. But its fiber
 //! may go on to block the thread until the peer has seen the end, and then no batch would ever go. A watchdog thread
-//! therefore closes whatever has been listed for a whole [`TICK`]. It ends when nothing has been listed for that long.
+//! therefore closes whatever has been listed for a whole `TICK`. It ends when nothing has been listed for that long.
 //!
 //! One list serves the process, so that a `fork` can empty it: a child would keep those connections open.
 

@@ -1,7 +1,7 @@
 //! pthread mutexes, which a fiber may hold while it is parked.
 //!
 //! The runtime's hook keeps siblings apart. A mutex that another thread holds is libc's to wait for, unless the fiber has
-//! redirected locks. Then it blocks only for a [`GRACE`], and parks on the mutex's futex after that.
+//! redirected locks. Then it blocks only for a `GRACE`, and parks on the mutex's futex after that.
 //!
 //! A fiber must never park inside an allocator, whose caches its siblings share. So those waits are left to libc: for a
 //! mutex in the library that defines `malloc`, and for one on which the caller has been spinning, as jemalloc does.
