@@ -5,7 +5,7 @@
 //!
 //! Both are also unfair where threads queue for the CPU: a pair that spins keeps two CPUs for a whole time slice, and a
 //! thread that yields goes behind a slice of every other's. A queue makes sleeps long. So a thread spins only after a few
-//! short sleeps in a row, and begins to yield only once it has had no long one for some time slices.
+//! short sleeps in a row, and after a slow yield it yields again only once no sleep has been slow for some time slices.
 //!
 //! [`Policy`] is a pure function of what was observed, and [`may_spin`] is the one place that reads the setting.
 
@@ -112,10 +112,11 @@ pub struct Policy {
 #[repr(u8)]
 enum Cpu {
     #[default]
-    Unknown,
+    Free,
+    /// A yield has been slow, and the thread has not slept since.
+    Crowded,
     /// No sleep has been slow since this time.
     CalmSince(Nanos),
-    Free,
 }
 
 impl Policy {
@@ -136,7 +137,7 @@ impl Policy {
             Plan::Sleep => {}
             Plan::Yield if took > SLOW_YIELD => {
                 self.yields.failed(8);
-                self.cpu = Cpu::Unknown;
+                self.cpu = Cpu::Crowded;
             }
             Plan::Yield if found => self.yields.succeeded(),
             Plan::Yield => self.yields.failed(1),

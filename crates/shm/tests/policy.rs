@@ -14,16 +14,9 @@ fn tries(policy: &mut Policy, peer: Peer, found: bool, took: Nanos) -> usize {
     (0..10_000).filter(|_| wait()).count()
 }
 
-/// A policy whose sleeps have been short for a good while.
-fn calm() -> Policy {
-    let mut policy = Policy::default();
-    (0..1000).for_each(|count| policy.slept(20 * MICRO, count * 20 * MICRO));
-    policy
-}
-
 #[test]
 fn it_spins_only_for_a_peer_that_is_awake_elsewhere() {
-    let plan = |peer| calm().plan(peer);
+    let plan = |peer| Policy::default().plan(peer);
     assert_eq!((plan(Peer::Absent), plan(Peer::Here)), (Plan::Sleep, Plan::Yield));
     assert!(matches!((plan(Peer::Running), plan(Peer::Waking)), (Plan::Spin(short), Plan::Spin(long)) if short < long));
 }
@@ -37,21 +30,25 @@ fn failed_spins_become_rare_and_spinning_returns_with_the_load() {
 
 #[test]
 fn a_slow_yield_is_the_last_even_if_it_finds_something() {
-    assert_eq!([3 * MILLI, MICRO].map(|took| tries(&mut calm(), Peer::Here, true, took)), [1, 10_000]);
+    assert_eq!([3 * MILLI, MICRO].map(|took| tries(&mut Policy::default(), Peer::Here, true, took)), [1, 10_000]);
 }
 
 #[test]
-fn it_never_yields_while_some_sleeps_are_slow() {
-    let mut policy = Policy::default();
-    for count in 0..10_000 {
-        policy.slept(if count % 100 == 0 { 3 * MILLI } else { 20 * MICRO }, count * 50 * MICRO);
-        assert_eq!(policy.plan(Peer::Here), Plan::Sleep);
-    }
+fn it_yields_again_only_once_no_sleep_has_been_slow_for_a_while() {
+    let yields_again = |slow_every| {
+        let mut policy = Policy::default();
+        policy.learn(Plan::Yield, true, 3 * MILLI);
+        (0..10_000).any(|count| {
+            policy.slept(if count % slow_every == 0 { 3 * MILLI } else { 20 * MICRO }, count * 50 * MICRO);
+            policy.plan(Peer::Here) == Plan::Yield
+        })
+    };
+    assert_eq!([100, 1000].map(yields_again), [false, true]);
 }
 
 #[test]
 fn after_a_long_sleep_it_spins_only_once_two_have_been_short() {
-    let mut policy = calm();
+    let mut policy = Policy::default();
     let spins = [MILLI, MICRO, MILLI, MICRO, MICRO].map(|took| {
         policy.slept(took, 100 * MILLI);
         policy.plan(Peer::Running) != Plan::Sleep
