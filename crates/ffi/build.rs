@@ -8,7 +8,7 @@ use std::{env, io};
 const IMAGE_INPUTS: [&str; 9] = ["image", "observe", "process", "raw", "shm", "socket", "startup", "sys", "trap"];
 
 fn main() {
-    println!("cargo::rustc-env=EMBEDDED_IMAGE={}", build_image().display());
+    println!("cargo::rustc-env=QUOTED_IMAGE={:?}", build_image());
     println!("cargo::rerun-if-changed=versions.map");
     let versions = Path::new(&variable("CARGO_MANIFEST_DIR")).join("versions.map");
     link_with("-Wl,-soname,libtollfree.so.1");

@@ -26,13 +26,12 @@ export!(posix_spawn, posix_spawnp);
 export!(pthread_cond_wait, pthread_cond_timedwait, pthread_cond_signal, pthread_cond_broadcast);
 export!(pthread_cond_init, pthread_cond_destroy);
 
-tollfree_startup::embed! {
-    /// The image, which a tracer maps from this library's file.
-    IMAGE = env!("EMBEDDED_IMAGE")
-}
-
-// No code names the image. Before Rust 1.89, `#[used]` does not keep the linker from dropping it, and the flag `R` does.
-std::arch::global_asm!(r#".pushsection .data.keep_image, "awR"; .balign 8; .quad {}; .popsection"#, sym IMAGE);
+// The image, which a tracer maps from this library's file. The section is not loaded, so that `mlockall` does not count it.
+// The flag `R` keeps the linker from dropping it.
+std::arch::global_asm!(
+    concat!(r#".pushsection .tollfree_embedded, "R"; .balign 4096; .incbin "#, env!("QUOTED_IMAGE"), "; .popsection"),
+    options(raw)
+);
 
 mod arguments;
 mod batch;
