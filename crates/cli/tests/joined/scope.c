@@ -4,7 +4,6 @@
  */
 #include <netdb.h>
 #include <pthread.h>
-#include <semaphore.h>
 #include <signal.h>
 #include <sys/wait.h>
 #include <tollfree.h>
@@ -279,19 +278,18 @@ static void forking(void)
     puts("the reader woke");
 }
 
-static sem_t lock;
+static pthread_rwlock_t lock = PTHREAD_RWLOCK_INITIALIZER;
 
-static void sleep_under_the_lock(long unused)
+static void sleep_under_the_lock(long index)
 {
-    MUST(sem_wait(&lock) == 0);
+    MUST((index == 0 ? pthread_rwlock_rdlock(&lock) : pthread_rwlock_wrlock(&lock)) == 0);
     usleep(1000);
-    MUST(sem_post(&lock) == 0);
+    MUST(pthread_rwlock_unlock(&lock) == 0);
 }
 
 /* The second fiber blocks the thread, and so the first can never unlock. */
 static void stall(void)
 {
-    MUST(sem_init(&lock, 0, 1) == 0);
     together(2, sleep_under_the_lock, NULL);
 }
 
