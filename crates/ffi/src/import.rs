@@ -15,7 +15,7 @@ export!(tollfree_import_start_fetch, tollfree_import_start_send, tollfree_import
 export!(tollfree_transfer_done, tollfree_transfer_wait, tollfree_transfer_free);
 
 /// The program's bytes, which it keeps for a transfer until that is freed.
-struct Lent(*mut [u8]);
+pub struct Lent(pub *mut [u8]);
 
 // SAFETY: they are plain bytes.
 unsafe impl Send for Lent {}

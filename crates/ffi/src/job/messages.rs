@@ -8,6 +8,7 @@ use tollfree::job::{Envelope, Job, Pending};
 use super::calls::{answer, completing, handle, natural, polling, status, waiting};
 use crate::arguments::{self, Out, free, given, store_result};
 use crate::failure::Result;
+use crate::import::Lent;
 
 export!(tollfree_job_send, tollfree_job_receive, tollfree_job_probe, tollfree_job_try_probe);
 export!(tollfree_job_start_send, tollfree_job_start_receive);
@@ -21,26 +22,6 @@ struct CEnvelope {
     node: c_int,
     tag: i64,
     length: usize,
-}
-
-/// A buffer that the program has promised to leave alone.
-struct Lent(*mut [u8]);
-
-// SAFETY: the promise holds for every thread.
-unsafe impl Send for Lent {}
-
-impl AsRef<[u8]> for Lent {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: the header's contract.
-        unsafe { &*self.0 }
-    }
-}
-
-impl AsMut<[u8]> for Lent {
-    fn as_mut(&mut self) -> &mut [u8] {
-        // SAFETY: the header's contract. Only a receive calls this.
-        unsafe { &mut *self.0 }
-    }
 }
 
 #[inline(always)]

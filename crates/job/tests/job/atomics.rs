@@ -53,7 +53,7 @@ fn peers_and_failures_name_their_nodes() {
                 assert_eq!(notification.sender().node(), Some(notification.word() as usize));
             }
             team.barrier().unwrap();
-            job.send(1, 0, &[]).unwrap();
+            job.receive(Some(2), None, &mut []).and_then(|_| job.send(1, 0, &[])).unwrap();
             assert_eq!(inbox.wait().unwrap_err().to_string(), "an importer (node 1) died");
             inbox.unexport().unwrap();
             return job.team([0, 2]).and_then(|team| team.barrier().and_then(|()| team.barrier())).unwrap();
@@ -67,6 +67,7 @@ fn peers_and_failures_name_their_nodes() {
             job.receive(Some(0), None, &mut []).unwrap();
             die();
         }
+        job.send(0, 0, &[]).unwrap();
         let team = job.team([0, 2]).unwrap();
         team.barrier().unwrap();
         fails(import.update(0, Update::Add(1)), BrokenPipe, "node 0: the region was unexported");

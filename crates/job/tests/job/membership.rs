@@ -141,7 +141,8 @@ fn the_example_counts_primes_although_a_worker_dies() {
         0 => assert_eq!(primes::direct(job, 2).unwrap(), 17_984),
         1 => primes::work(job).unwrap(),
         _ => {
-            job.send(0, 0, &[0; 8]).and_then(|()| job.probe(Some(0), None)).unwrap();
+            // Node 0 may have finished without it.
+            let _ = job.send(0, 0, &[0; 8]).and_then(|()| job.probe(Some(0), None));
             die()
         }
     });

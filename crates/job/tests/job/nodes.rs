@@ -89,8 +89,11 @@ pub fn concurrently(job: &Job, count: usize, work: impl Fn(usize) + Sync) {
     if job.node().is_multiple_of(2) {
         return std::thread::scope(|scope| (0..count).for_each(|index| drop(scope.spawn(task(index)))));
     }
-    let spawned = tollfree::scope(|scope| Ok((0..count).map(|index| scope.spawn(task(index))).count()));
-    assert_eq!(spawned.unwrap(), count);
+    let all = tollfree::scope(|scope| {
+        (0..count).for_each(|index| drop(scope.spawn(task(index))));
+        Ok(())
+    });
+    all.unwrap();
 }
 
 /// Runs `work` on `count` nodes of one host, and again on two hosts.

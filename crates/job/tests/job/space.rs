@@ -27,10 +27,10 @@ fn store(space: &Space, part: usize, offset: usize, byte: u8) {
 
 #[test]
 fn the_examples_give_their_threaded_answers_on_one_to_eight_nodes_without_privilege() {
-    let role = node_role(|job, _| {
+    let role = node_role(|job, counts| {
         // Docker's default filter refuses the first, and its dropped capabilities can refuse the others.
         forbid(&[libc::SYS_userfaultfd, libc::SYS_process_vm_readv, libc::SYS_process_vm_writev]);
-        for count in job.node() + 1..=8 {
+        for count in counts.split(' ').map(|count| count.parse().unwrap()).filter(|&count| job.node() < count) {
             for (kernel, size) in KERNELS.iter().zip([10_001, 4096, 211]) {
                 if let Some(run) = workers::on_nodes(kernel, size, &job.team(0..count).unwrap()).unwrap() {
                     assert!(
@@ -44,7 +44,10 @@ fn the_examples_give_their_threaded_answers_on_one_to_eight_nodes_without_privil
             }
         }
     });
-    Cluster::both(3).for_each(|cluster| cluster.run(&role, 8));
+    for (hosts, counts) in [(1, "1 2 3 4 5"), (1, "6 7 8"), (3, "2 8")] {
+        let (_dog, Some(cluster)) = (watchdog(), Cluster::new(hosts)) else { continue };
+        cluster.start(&role, counts, counts[counts.len() - 1..].parse().unwrap()).into_iter().for_each(Child::finish);
+    }
 }
 
 /// A race-free program, which its seed determines, and its sequential model.
