@@ -10,8 +10,8 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 use std::{env, error::Error};
 
-use iceoryx2::prelude::*;
 use iceoryx2::prelude::PortFactory as _;
+use iceoryx2::prelude::*;
 use iceoryx2::service::port_factory::request_response::PortFactory;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -71,14 +71,16 @@ fn by_frames(node: &Node<ipc::Service>, is_mirror: bool, size: usize, time: Dura
     report(time, |number| {
         message[..8].copy_from_slice(&number.to_le_bytes());
         publisher.loan_slice_uninit(size)?.write_from_slice(&message).send()?;
-        while number != 0 {
+        if number == 0 {
+            // The last frame must outlive the mirror's look at it.
+            while incoming.dynamic_config().number_of_publishers() > 0 {}
+            return Ok(());
+        }
+        loop {
             let Some(frame) = subscriber.receive()? else { continue };
             black_box(&mut message).copy_from_slice(&frame);
-            break;
+            return Ok(());
         }
-        // The last frame must outlive the mirror's look at it.
-        while number == 0 && incoming.dynamic_config().number_of_publishers() > 0 {}
-        Ok(())
     })
 }
 
