@@ -222,8 +222,9 @@ mod tests {
     fn another_version_is_named_and_anything_else_is_garbage() {
         let receive = |message: &[u8]| sides().1.receive(message, &Secret::new(b"one"));
         let step = receive(b"tollfabr\x02\0\0\0\0\0\0\0");
-        assert!(step.outcome == Some(Err(SessionError::Version(2))) && step.reply.starts_with(b"tollfabr\x03"));
-        for message in [&b""[..], b"tollfabr\x03\0\0\0\0\0\0\0", &[7; 100], &[sides().0.opening(), b"x"].concat()] {
+        let own = [MAGIC, VERSION].map(u64::to_le_bytes).concat();
+        assert!(step.outcome == Some(Err(SessionError::Version(2))) && step.reply.starts_with(&own));
+        for message in [&b""[..], &own, &[7; 100], &[sides().0.opening(), b"x"].concat()] {
             assert_eq!(receive(message).outcome, Some(Err(SessionError::Garbage)));
         }
     }
