@@ -1,6 +1,9 @@
 //! A mutex that needs no libc, and that `fork` can hold from one handler to the next. Take it only in a critical section.
 //!
 //! In a process with one thread it is taken and released by plain stores: signals are held back while it is held.
+//!
+//! A `vfork` child can be killed at any instruction, in its parent's memory. So it puts a **signature** in the upper bits of the
+//! word as it takes the lock, and the parent can tell whether the child still had it.
 
 use core::hint::spin_loop;
 use core::sync::atomic::AtomicU32;
@@ -8,7 +11,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::thread::futex::{self, Flags};
 use tollfree_shm::policy::{Peer, may_spin};
-use tollfree_sys::Linux;
+use tollfree_sys::{Linux, clock};
 
 use crate::platform;
 
@@ -49,7 +52,7 @@ unsafe impl lock_api::RawMutex for Word {
         // Release, both: pairs with `try_lock` and `contend`.
         if platform::is_single_threaded() {
             self.0.store(FREE, Release);
-        } else if self.0.swap(FREE, Release) == SLEPT_ON {
+        } else if self.0.swap(FREE, Release) & SLEPT_ON == SLEPT_ON {
             let _ = futex::wake(&self.0, Flags::PRIVATE, 1);
         }
     }
@@ -66,9 +69,40 @@ impl Word {
                 Err(_) => spin_loop(),
             }
         }
-        while self.0.swap(SLEPT_ON, Acquire) != FREE {
-            let _ = futex::wait(&self.0, Flags::PRIVATE, SLEPT_ON, None);
+        while let held @ 1.. = self.0.fetch_or(SLEPT_ON, Acquire) {
+            let _ = futex::wait(&self.0, Flags::PRIVATE, held | SLEPT_ON, None);
         }
+    }
+}
+
+/// Takes a lock in a `vfork` child. The signature must not be zero, and has 30 bits.
+pub fn lock_signed<T>(lock: &Lock<T>, signature: u32) -> Guard<'_, T> {
+    // SAFETY: the word is moved from `FREE` as `try_lock` would, and only then is the guard made.
+    unsafe {
+        // Acquire: pairs with `unlock`. A sleeper that is killed would take a wake-up with it, so this one polls.
+        while lock.raw().0.compare_exchange(FREE, signature << 2 | HELD, Acquire, Relaxed).is_err() {
+            let _ = rustix::thread::nanosleep(&clock::timespec(clock::MICRO));
+        }
+        lock.make_guard_unchecked()
+    }
+}
+
+/// Takes a lock over, if a child that has gone left this signature in it.
+///
+/// # Safety
+///
+/// No living child may use the signature.
+pub unsafe fn inherit<T>(lock: &Lock<T>, signature: u32) -> Option<Guard<'_, T>> {
+    // SAFETY: only that child could have unlocked it.
+    unsafe {
+        let word = &lock.raw().0;
+        // Relaxed: the kernel has ordered the child's end before this.
+        if word.load(Relaxed) >> 2 == signature {
+            return Some(lock.make_guard_unchecked());
+        }
+        // It may have been killed between unlocking and waking.
+        let _ = futex::wake(word, Flags::PRIVATE, 1);
+        None
     }
 }
 

@@ -4,6 +4,8 @@
 //! new numbers. So its copies are noted beside the table, and a number is checked against the socket before it is used.
 
 use core::cell::Cell;
+use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::compiler_fence;
 
 use tollfree_socket::Guard;
 use tollfree_sys::signals::with_all_blocked;
@@ -25,8 +27,10 @@ struct Copy {
 struct Copies {
     count: Cell<usize>,
     list: [Cell<Copy>; 8],
-    /// The socket that the child has locked, and its parent's number for it.
-    locked: Cell<Copy>,
+    /// The socket that the child last set out to lock, and its parent's number while the child's own stands in for that.
+    locked: Cell<Option<&'static Socket>>,
+    displaced: Cell<RawFd>,
+    has_displaced: Cell<bool>,
     /// The child has cleared a close-on-exec flag, so its parent's no longer say what will cross.
     has_cleared_flag: Cell<bool>,
 }
@@ -49,13 +53,14 @@ pub fn forget_copies() {
 
 /// Call this in the parent afterwards. A child that was killed on the way may have left a socket locked.
 pub fn clean_up() {
-    let Copy { fd, socket, .. } = block().locked.take();
-    if let Some(socket) = socket {
-        // SAFETY: the child had the lock, in this thread's stead, and the number is what the parent had.
-        unsafe {
-            let mut locked = socket.inherit_lock();
-            locked.holder().set_socket(fd);
-            give_back(&mut locked, fd, true);
+    let has_displaced = block().has_displaced.take();
+    // SAFETY: the child is gone, and the number is what the parent had.
+    unsafe {
+        if let Some(mut locked) = block().locked.take().and_then(|socket| socket.inherit_lock(signature()))
+            && has_displaced
+        {
+            locked.holder().set_socket(block().displaced.get());
+            give_back(&mut locked, block().displaced.get(), true);
         }
     }
     if thread::current().is_critical() {
@@ -110,14 +115,33 @@ pub fn has_copies(locked: &Locked) -> bool {
     locked.has_copies() || copies().any(|copy| copy.socket.is_some_and(|socket| core::ptr::eq(socket, locked.socket())))
 }
 
+/// Tells this thread's child from those of the others.
+fn signature() -> u32 {
+    ((core::ptr::from_ref(block()).addr() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 34) as u32 | 1
+}
+
+/// Locks a socket. If the caller is a `vfork` child and is killed, its parent unlocks it.
+pub fn lock_socket(socket: &'static Socket) -> Locked {
+    if !thread::current().is_vfork_child() {
+        return socket.lock();
+    }
+    block().locked.set(Some(socket));
+    // SeqCst, here and in `with_socket`: a kill is like a signal, and `clean_up` like its handler.
+    compiler_fence(SeqCst);
+    socket.lock_signed(signature())
+}
+
 fn lock(fd: RawFd) -> Option<Locked> {
     if !thread::current().is_vfork_child() {
         return Socket::lock_number(fd);
     }
     let status = Linux.stat(fd).ok().filter(|status| status.st_mode & libc::S_IFMT == libc::S_IFSOCK)?;
     let mut locked = match copies().find(|copy| copy.fd == fd) {
-        Some(copy) => copy.socket.filter(|_| copy.inode == status.st_ino as u32)?.lock(),
-        None => Socket::lock_number(fd)?,
+        Some(copy) => lock_socket(copy.socket.filter(|_| copy.inode == status.st_ino as u32)?),
+        None => {
+            let entry = table::get(fd);
+            Some(lock_socket(entry.get()?)).filter(|_| table::get(fd) == entry)?
+        }
     };
     let is_same = locked.connection().has_inode(status.st_ino);
     (!locked.is_closed() && (is_same || locked.names().is_some())).then_some(locked)
@@ -131,7 +155,10 @@ pub fn with_socket<T>(fd: RawFd, body: impl FnOnce(&mut Locked) -> T) -> Option<
         return Some(body(&mut locked));
     }
     let (parents, is_user) = (locked.holder().socket(), locked.holder().is_user());
-    block().locked.set(Copy { fd: parents, inode: 0, socket: Some(locked.socket()) });
+    block().displaced.set(parents);
+    compiler_fence(SeqCst);
+    block().has_displaced.set(true);
+    compiler_fence(SeqCst);
     // SAFETY: it is the child's own number for this socket.
     unsafe { locked.holder().set_socket(fd) };
     if !is_user {
@@ -140,7 +167,8 @@ pub fn with_socket<T>(fd: RawFd, body: impl FnOnce(&mut Locked) -> T) -> Option<
     let result = body(&mut locked);
     // SAFETY: it is what the parent had.
     unsafe { give_back(&mut locked, parents, !is_user) };
-    block().locked.take();
+    compiler_fence(SeqCst);
+    block().has_displaced.set(false);
     Some(result)
 }
 

@@ -132,21 +132,30 @@ impl Socket {
     /// Locks it for bookkeeping, which does not count as [using](Locked::for_call) it.
     #[inline(always)]
     pub fn lock(&'static self) -> Locked {
-        let mut state = self.state.lock();
+        self.enter(self.state.lock())
+    }
+
+    /// The same for a `vfork` child, as [`lock::lock_signed`] says.
+    pub fn lock_signed(&'static self, signature: u32) -> Locked {
+        self.enter(lock::lock_signed(&self.state, signature))
+    }
+
+    /// Takes over the lock, if such a child still had it.
+    ///
+    /// # Safety
+    ///
+    /// That child must be gone.
+    pub unsafe fn inherit_lock(&'static self, signature: u32) -> Option<Locked> {
+        // SAFETY: the caller answers for it.
+        unsafe { lock::inherit(&self.state, signature) }.map(|state| self.enter(state))
+    }
+
+    #[inline(always)]
+    fn enter(&'static self, mut state: lock::Guard<'static, State>) -> Locked {
         if self.is_dormant() {
             self.wake(&mut state);
         }
         Locked(ManuallyDrop::new(state))
-    }
-
-    /// Takes over a lock that is held.
-    ///
-    /// # Safety
-    ///
-    /// Its holder must be gone.
-    pub unsafe fn inherit_lock(&'static self) -> Locked {
-        // SAFETY: the caller answers for it.
-        Locked(ManuallyDrop::new(unsafe { self.state.make_guard_unchecked() }))
     }
 
     /// Locks the socket that a number names, if it names one.
