@@ -96,7 +96,9 @@ def shared_log(link: Link) -> Observations:
             sock.send(b"%d %d\n" % (name, number))
 
     peer.start(read, 4 * sum(len(b"0 %d\n" % number) for number in range(300)))
-    children = [fork(lambda name=name: log(name)) for name in range(3)]
+    # One stays, so that the parent is never left to promote the connection afresh.
+    fork(lambda: (log(0), signal.pause()))
+    children = [fork(lambda name=name: log(name)) for name in (1, 2)]
     log(3)
     yield "children", [reap(child) for child in children]
     lines = peer.result().splitlines()

@@ -112,3 +112,24 @@ pub fn is_contended<T>(lock: &Lock<T>) -> bool {
     // SAFETY: the word is only read. Relaxed: it is only a hint.
     unsafe { lock.raw() }.0.load(Relaxed) != HELD
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_lock_that_bears_the_signature_is_inherited() {
+        let lock = Lock::new(());
+        // SAFETY: each signed guard is forgotten first, as a killed child's would be.
+        unsafe {
+            let by_a_thread = lock.lock();
+            assert!(inherit(&lock, 5).is_none());
+            drop(by_a_thread);
+            core::mem::forget(lock_signed(&lock, 5));
+            // A thread that goes to sleep on it keeps the signature.
+            lock.raw().0.fetch_or(SLEPT_ON, Relaxed);
+            assert!(inherit(&lock, 7).is_none() && lock.is_locked());
+            assert!(inherit(&lock, 5).is_some() && !lock.is_locked());
+        }
+    }
+}
