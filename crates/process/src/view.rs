@@ -13,7 +13,7 @@ use tollfree_sys::{Kernel, Linux, RawFd};
 
 use crate::socket::slot::{Locked, Socket};
 use crate::table::{self, Entry};
-use crate::thread;
+use crate::{internal_fds, platform, thread};
 
 /// A number that a `vfork` child has overwritten, and the socket that it names now, if that is in the table.
 #[derive(Clone, Copy, Default)]
@@ -51,12 +51,16 @@ pub fn forget_copies() {
     block().has_cleared_flag.set(false);
 }
 
-/// Call this in the parent afterwards. A child that was killed on the way may have left a socket locked.
+/// Call this in the parent afterwards. A child that was killed on the way may have left locks held.
 pub fn clean_up() {
     let has_displaced = block().has_displaced.take();
     // SAFETY: the child is gone, and the number is what the parent had.
     unsafe {
-        if let Some(mut locked) = block().locked.take().and_then(|socket| socket.inherit_lock(signature()))
+        if platform::is_active() {
+            internal_fds::after_vfork();
+        }
+        if let Some(mut locked) =
+            block().locked.take().and_then(|socket| socket.inherit_lock(thread::current().signature()))
             && has_displaced
         {
             locked.holder().set_socket(block().displaced.get());
@@ -115,11 +119,6 @@ pub fn has_copies(locked: &Locked) -> bool {
     locked.has_copies() || copies().any(|copy| copy.socket.is_some_and(|socket| core::ptr::eq(socket, locked.socket())))
 }
 
-/// Tells this thread's child from those of the others.
-fn signature() -> u32 {
-    ((core::ptr::from_ref(block()).addr() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 34) as u32 | 1
-}
-
 /// Locks a socket. If the caller is a `vfork` child and is killed, its parent unlocks it.
 pub fn lock_socket(socket: &'static Socket) -> Locked {
     if !thread::current().is_vfork_child() {
@@ -128,7 +127,7 @@ pub fn lock_socket(socket: &'static Socket) -> Locked {
     block().locked.set(Some(socket));
     // SeqCst, here and in `with_socket`: a kill is like a signal, and `clean_up` like its handler.
     compiler_fence(SeqCst);
-    socket.lock_signed(signature())
+    socket.lock_signed(thread::current().signature())
 }
 
 fn lock(fd: RawFd) -> Option<Locked> {
