@@ -15,8 +15,8 @@ use tollfree_sys::load;
 const PACE: Nanos = 500 * MICRO;
 /// They take at most one part in this many of a CPU. Finding a Unix socket takes the kernel a scan of all the others.
 const SHARE: u64 = 3;
-/// This many can start at once after a quiet time. More would show in the latency of the requests behind them.
-const BURST: u64 = 4;
+/// This many can start at once after a quiet time.
+const BURST: u64 = 16;
 /// From this many costly attempts in a row on, each is charged all the time that it took.
 const TREND: u64 = 4;
 /// Rings take at most one part in this many of `RLIMIT_AS`.
@@ -26,8 +26,6 @@ const MOST_CHANNELS: u64 = 1 << 15;
 
 /// A search that finds nobody takes about 100 µs, and is charged so much that such searches stay below 1% of a CPU.
 const FRUITLESS_SEARCH: Nanos = 20 * MILLI;
-/// This many such searches can follow a quiet time.
-const FREE_SEARCHES: u64 = 16;
 /// A search that meets somebody pays for this many that do not.
 const SEARCHES_EARNED: u64 = 4;
 const MOST_EARNED: u64 = 4096;
@@ -119,7 +117,7 @@ pub(crate) fn paced<T>(attempt: impl FnOnce() -> T) -> Option<T> {
 
 /// Whether searches for a far end have found enough, or been few enough, to go on at every checkpoint.
 pub(crate) fn may_search_freely() -> bool {
-    EARNED.load(Relaxed) > 0 || SEARCHED_UNTIL.load(Relaxed) < clock::coarse_now() + FREE_SEARCHES * FRUITLESS_SEARCH
+    EARNED.load(Relaxed) > 0 || SEARCHED_UNTIL.load(Relaxed) < clock::coarse_now() + BURST * FRUITLESS_SEARCH
 }
 
 /// Counts a search.
