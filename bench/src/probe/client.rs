@@ -154,7 +154,7 @@ impl Client {
         }
     }
 
-    fn sweep(&self, connections: &[File]) -> Result<()> {
+    pub(super) fn sweep(&self, connections: &[File]) -> Result<()> {
         // In batches, so that one wake-up of the server serves many connections.
         connections.chunks(64).try_for_each(|chunk| {
             chunk.iter().try_for_each(|connection| self.protocol.send(connection))?;

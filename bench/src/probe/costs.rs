@@ -27,6 +27,8 @@ pub enum Cost {
     FreshEpoll,
     /// A request whose reply is awaited by a `poll` over all connections.
     Poll,
+    /// One request on each connection, in batches.
+    Sweep,
     /// Milliseconds for the slowest pass of one non-blocking write to each connection, as they fill.
     Broadcast,
     /// Milliseconds for the slowest reply to any of this many busy threads.
@@ -58,6 +60,7 @@ impl Cost {
                 let mut entries = Vec::from_iter(connections.iter().map(entry));
                 cpu_us(client, || ask_and(&mut |_| poll(&mut entries)))
             }
+            Self::Sweep => cpu_us(client, || client.sweep(connections)),
             Self::Broadcast => slowest_broadcast(connections),
             Self::SlowestThread(count) => slowest_thread(client, count),
             Self::CallsInKernel => calls_in_kernel(client),

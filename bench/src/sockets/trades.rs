@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Placement::{Apart, OneCore, Unpinned};
 use super::run::Run;
 use super::{Kind, PROMOTED, TCP, haproxy, micro, zeromq};
-use crate::harness::Proof::{LeavesKernel, Preloaded, StaysInKernel};
+use crate::harness::Proof::{Preloaded, StaysInKernel};
 use crate::harness::Target::{AddsAtMost, AtMost, TimesAtLeast, TimesAtMost};
 use crate::harness::{Row, Sample, Side};
 use crate::probe::{Cost, Endpoint, Metric, Probe};
@@ -50,8 +50,6 @@ fn beside_idle_sockets() -> Vec<Row> {
 
 fn many_connections(most: usize) -> Vec<Row> {
     let (cpu, slowest) = (Kind { proof: PROMOTED, ..CPU }, Kind { unit: "slowest, ms", ..CPU });
-    // Each sends one write a second through the kernel, and its turn comes only every few milliseconds.
-    let busy = Kind { unit: "ns/request", sides: TCP, proof: LeavesKernel(0.05) };
     vec![
         cpu.row("poll-1000", "`poll` over 1,000 connections, one of them active", Apart, TimesAtMost(1.0), {
             with_echo(0, 1000, Metric::Cost(Cost::Poll))
@@ -73,8 +71,8 @@ fn many_connections(most: usize) -> Vec<Row> {
             AddsAtMost(32.0),
             with_echo(0, 200, Metric::MemoryAfterBurst),
         ),
-        busy.row("all-promoted", &format!("{most} busy connections"), Apart, TimesAtMost(1.0), {
-            with_echo(0, most, Metric::RoundTrip)
+        cpu.row("all-promoted", &format!("one request on each of {most} connections"), Apart, TimesAtMost(1.0), {
+            with_echo(0, most, Metric::Cost(Cost::Sweep))
         }),
     ]
 }
