@@ -9,13 +9,13 @@ use tollfree_observe::Reason;
 use tollfree_shm::window::Window;
 use tollfree_socket::buffers::{FileRange, MOST_BYTES, Message, Pipe, vector};
 use tollfree_socket::kind::Kind;
-use tollfree_socket::{Caller, Direction, recv, send};
+use tollfree_socket::{Caller, Direction, Phase, recv, send};
 use tollfree_sys::arch::syscall;
 use tollfree_sys::clock::{self, NEVER, Nanos};
 use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, events, fd, probe};
 
 use crate::frontend::{self, Call, Class, Frontend};
-use crate::io::{Direct, serve, use_connection};
+use crate::io::{Direct, serve, use_connection, with_connection};
 use crate::{handover, table, tap, thread};
 
 /// Under a tap, the most that one `splice` takes from a socket. It is what a pipe holds by default.
@@ -75,7 +75,9 @@ pub unsafe fn splice<F: Frontend>(
     flags: c_uint,
     direct: impl Direct,
 ) -> Result<usize> {
-    let is_pipe = || Linux.stat(to).is_ok_and(|status| status.st_mode & libc::S_IFMT == libc::S_IFIFO);
+    // Without rings or a tap, the kernel's own call finds that out.
+    let is_plain = || !tap::is_on() && with_connection(from, |it| it.phase() == Phase::Kernel) == Some(true);
+    let is_pipe = || is_plain() || Linux.stat(to).is_ok_and(|status| status.st_mode & libc::S_IFMT == libc::S_IFIFO);
     // The kernel answers the last three before it reads.
     if table::contains(to) || !table::contains(from) || size == 0 || has_offset || !is_pipe() {
         let more = if flags & libc::SPLICE_F_MORE != 0 { libc::MSG_MORE } else { 0 };

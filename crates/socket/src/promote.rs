@@ -29,6 +29,8 @@ const MOST_ROUNDS: u32 = 8;
 const PATIENCE: u32 = 8;
 /// A program that splices from a connection this many times in a row is likely to go on.
 const MOST_SPLICES: u8 = 128;
+/// So is one that begins with this many.
+const FIRST_SPLICES: u8 = 4;
 
 impl<E: Env> Connection<'_, E> {
     pub(crate) fn enter_kernel(&mut self, direction: Direction) {
@@ -225,7 +227,7 @@ impl<E: Env> Connection<'_, E> {
         // A proxy also writes to the socket between two of them.
         let count = if now.wrapping_sub(then) <= 4 { count.saturating_add(1) } else { 1 };
         self.shared.splices = (count, now);
-        if count == MOST_SPLICES {
+        if count == MOST_SPLICES || (count == FIRST_SPLICES && now < 2 * u32::from(count)) {
             self.demote(Reason::Feature);
         }
     }
