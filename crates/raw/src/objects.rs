@@ -1,4 +1,4 @@
-//! Patching the `syscall` instructions of each loaded ELF file, and knowing whether every one has been found.
+//! Patching the `syscall` instructions of each loaded ELF file, and recording whether any could not be patched.
 
 use core::ffi::{CStr, c_int};
 use core::mem::ManuallyDrop;

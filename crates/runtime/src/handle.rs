@@ -1,6 +1,6 @@
 //! Reaching a running group from any thread: stopping it, spawning on its clients, and attaching to it.
 //!
-//! Each of the last two takes a [`Hold`], so the group cannot end under it.
+//! Spawning and attaching each take a counted reference to the group, a [`Hold`], which keeps it from ending meanwhile.
 
 #![allow(unsafe_code)] // `attach` is where a thread accepts the rules of fibers.
 

@@ -1,7 +1,7 @@
 //! Into the rings: calls that the kernel carries are counted, and a busy end takes one step of the handshake at a time.
 //!
 //! `tollfree ctl PID off` sends a promoted connection's bytes through the kernel. The shared memory stays mapped, so that
-//! `on` can undo it. An end decides only where its own writes go, so it also sets a flag that asks the peer to follow.
+//! `on` can undo it. Each end routes only its own writes, so it also sets a flag that asks the peer to use the kernel too.
 
 use core::sync::atomic::Ordering::Relaxed;
 

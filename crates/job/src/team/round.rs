@@ -1,7 +1,8 @@
 //! One collective under way, and the patterns in which its messages go. Nodes go by their places in the team here.
 //!
 //! Every collective begins with [`Round::agree`], whose pattern depends on none of its arguments. So nodes that have
-//! called different things still meet, and none finishes unless all signatures are equal. A short payload rides along.
+//! called different collectives still exchange messages, and none returns unless all gave the same operation and sizes. A short
+//! payload is sent in those same messages.
 
 #![allow(unsafe_code)] // It lends buffers to the engine.
 
