@@ -5,6 +5,7 @@
 
 mod calls;
 mod fabric;
+mod figures;
 mod files;
 mod harness;
 mod http;
@@ -32,9 +33,12 @@ enum Task {
         suite: Suite,
         #[command(flatten)]
         options: Options,
+        /// Keep the figures in bench/figures.jsonl, and write them into the manual
+        #[arg(long)]
+        record: bool,
     },
-    /// Redraw the README's chart from the table in docs/performance.md
-    Chart,
+    /// Write the tables and charts of the README and docs/performance.md from bench/figures.jsonl
+    Figures,
     /// Put Redis, PostgreSQL and `tollfree serve` through seeded faults under checked load
     Soak(soak::Options),
     #[command(hide = true)]
@@ -74,19 +78,29 @@ enum Suite {
     Instructions,
 }
 
+fn measure(suite: Suite, options: &Options) -> Result<()> {
+    match suite {
+        Suite::Calls => calls::run(options),
+        Suite::Files => files::run(options),
+        Suite::Sockets => harness::run(&sockets::suite(), options.clone()),
+        Suite::Http => http::run(options),
+        Suite::Mem => mem::run(options),
+        Suite::Fabric => fabric::run(options),
+        Suite::Job => job::run(options),
+        Suite::Instructions => instructions::run(options),
+    }
+}
+
 fn run(task: Task) -> Result<()> {
     match task {
-        Task::Bench { suite: Suite::Calls, options } => calls::run(&options),
-        Task::Bench { suite: Suite::Files, options } => files::run(&options),
-        Task::Bench { suite: Suite::Sockets, options } => harness::run(&sockets::suite(), options),
-        Task::Bench { suite: Suite::Http, options } => http::run(&options),
+        Task::Bench { suite, options, record } => {
+            let outcome = measure(suite, &options);
+            // The rows that did run are kept, even if another could not.
+            outcome.and(if record { figures::record(&options) } else { Ok(()) })
+        }
+        Task::Figures => figures::write(),
         Task::Probe { probe } => probe.run(),
-        Task::Bench { suite: Suite::Mem, options } => mem::run(&options),
-        Task::Bench { suite: Suite::Fabric, options } => fabric::run(&options),
-        Task::Bench { suite: Suite::Job, options } => job::run(&options),
-        Task::Bench { suite: Suite::Instructions, options } => instructions::run(&options),
         Task::MemTrial { trial } => trial.run(),
-        Task::Chart => sockets::chart::redraw(),
         Task::Soak(options) => soak::run(&options),
         Task::SoakRole { role } => role.run(),
     }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::arena::{self, Arena, Series};
 use crate::harness::verdict::{Bound, Verdict};
-use crate::harness::{Process, Program};
+use crate::harness::{Process, Program, notes};
 use crate::probe::Endpoint;
 
 const CONNECTIONS: usize = 400;
@@ -54,7 +54,9 @@ pub fn report(row: &str, servers: &[&str], series: &[Series]) -> Vec<Verdict> {
     all().for_each(|(who, series)| println!("| {who} | {} | {} |", series.cell(0), series.cell(1)));
     let verdict = |(who, peer)| {
         let what = format!("{row}: CPU for each request over that of {who}");
-        Some(Verdict { what, scores: all().find(|it| *it.0 == "tollfree")?.1.over(peer), bound: Bound::AtMost(1.0) })
+        let (_, ours) = all().find(|it| *it.0 == "tollfree")?;
+        notes::gain(&format!("calls/{row}-{who}"), Series::over(peer, ours), None);
+        Some(Verdict { what, scores: ours.over(peer), bound: Bound::AtMost(1.0) })
     };
     all().filter(|it| *it.0 != "tollfree").filter_map(verdict).collect()
 }

@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use super::arena::Arena;
-use crate::harness::figure;
 use crate::harness::verdict::{Bound, Verdict};
+use crate::harness::{figure, notes};
 
 const COUNTS: [usize; 3] = [1, 100, 1000];
 
@@ -23,7 +23,9 @@ fn against_tokio(arena: &Arena, work: &str, times: f64) -> Result<Vec<Verdict>> 
         let run = |who: &str| Arena::measure(arena.cpus[0], work, who, arena.time / 10, &[count]);
         let [tokio, ours, local] = arena.alternate(["tokio", "tollfree", "tokio-local"], run)?;
         println!("| {count} | {} | {} | {} |", tokio.cell(0), local.cell(0), ours.cell(0));
-        let scores = tokio.over(&ours).into_iter().zip(local.over(&ours)).map(|(one, other)| one.min(other)).collect();
+        let scores: Vec<_> =
+            tokio.over(&ours).into_iter().zip(local.over(&ours)).map(|(one, other)| one.min(other)).collect();
+        notes::gain(&format!("calls/{work}-{count}"), scores.iter().copied(), None);
         Ok(Verdict {
             what: format!("{work}, {count} at once: rate over tokio's"),
             scores,

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::arena::{self, Arena};
 use crate::harness::verdict::{Bound, Verdict};
-use crate::harness::{Process, Program, Setup, figure};
+use crate::harness::{Process, Program, Setup, figure, notes};
 use crate::probe::Endpoint;
 
 const CLIENTS: &str = "1000";
@@ -44,6 +44,8 @@ pub fn compare(arena: &Arena) -> Result<Vec<Verdict>> {
         println!("| {side} | {} |", [0, 1, 2].map(|index| figure(series.median(index))).join(" | "));
     }
     let [fibers, threads, mapped_fibers] = &series;
+    notes::gain("calls/hiredis", fibers.over(threads), None);
+    notes::gain("calls/hiredis-mapped", mapped_fibers.over(threads), None);
     let verdict = |how, scores, bound| {
         let what = format!("hiredis: requests per CPU second over that of threads, {how}");
         Verdict { what, scores, bound: Bound::AtLeast(bound) }

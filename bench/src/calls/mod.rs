@@ -1,6 +1,8 @@
 //! The `calls` suite: fibers and cluster calls, against a bare ring and against other runtimes.
 //!
-//! The programs measured are in `contestants/`. `docs/reference/benchmarks.md` describes the method.
+//! The programs measured are in `contestants/`. Each is pinned to one CPU, or two for `loop`, and its load to the other.
+//! A server's CPU time is its whole process's, in the kernel and out of it. The bare ring is a loop with no fibers, on a
+//! registered io_uring with deferred task work, and the direct call is `getppid`.
 
 mod arena;
 mod echo;

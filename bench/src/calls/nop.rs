@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 
 use super::arena::{self, Arena, Series};
+use crate::harness::notes;
 use crate::harness::plot::{Axis, Plot};
 use crate::harness::verdict::{Bound, Verdict};
 
@@ -31,6 +32,7 @@ pub fn inline(arena: &Arena) -> Result<Vec<Verdict>> {
     for (batch, [direct, fibers, bare]) in sweep(arena, sides, "calls-nop")? {
         println!("| {batch} | {} | {} | {} | {} |", direct.cell(0), bare.cell(0), fibers.cell(0), fibers.cell(1));
         ensure!(fibers.median(1) > batch as f64 / 2.0, "the calls were not batched: is io_uring refused?");
+        notes::gain(&format!("calls/nop-{batch}"), bare.over(&fibers), None);
         let (against, scores, bound) = match batch {
             4 => ("the direct call", fibers.over(&direct), 1.0),
             64.. => ("a bare ring", fibers.over(&bare), 1.35),

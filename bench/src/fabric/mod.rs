@@ -1,13 +1,15 @@
 //! The `fabric` suite: mapped memory over libfabric's tcp provider, against that provider alone, iperf3 and UCX.
 //!
-//! `docs/reference/performance-fabric.md` describes the method.
+//! Each contender is two processes on loopback, each confined to one CPU with all its threads. A run fails unless its bytes
+//! crossed that device. `send-8` is half a round trip, as the peers give theirs, while `idle-8` and `call-64` are whole
+//! ones. `stream-1m` keeps four sends under way, and `send-1m` and `fetch-1m` one.
 
 mod contender;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::harness::stats::{median, quantile};
-use crate::harness::{self, Options, Target, cpu, figure, network};
+use crate::harness::{self, Options, Target, cpu, figure, network, notes};
 use contender::Contender::{self, *};
 use contender::Trial;
 pub use contender::build_peer;
@@ -96,6 +98,8 @@ impl Row {
         let mut are_met = true;
         for (theirs, &(_, target)) in results[1..].iter().zip(self.against) {
             let ratios = || results[0].1.iter().zip(&theirs.1).map(|(ours, theirs)| ours / theirs);
+            let gains = ratios().map(|ratio| if is_long { ratio } else { ratio.recip() });
+            notes::gain(&format!("fabric/{}, {}", self.name, theirs.0), gains, None);
             let [least, middle, most] = [0.0, 0.5, 1.0].map(|share| quantile(ratios(), share).unwrap_or(f64::NAN));
             let (bound, is_met) = match target {
                 Some(Target::TimesAtMost(bound)) => (format!("≤ {bound}x"), middle <= bound),

@@ -1,6 +1,8 @@
 //! The `files` suite: sequential file streams, against fio at its best setting and a loop of plain calls.
 //!
-//! `docs/reference/benchmarks.md` describes the method.
+//! The file is in `target`, and has 1 GiB for each of `--seconds`. fio first runs once at each request size and depth, and
+//! its fastest settings go on to the rounds. A write is timed until the file is on the disk. fio's time leaves out its
+//! set-up, while a stream's includes making its buffers.
 
 mod fio;
 mod own;
@@ -15,7 +17,7 @@ use rustix::fs::{Advice, fadvise};
 use crate::harness::plot::{Axis, Plot};
 use crate::harness::stats::median;
 use crate::harness::verdict::{self, Bound, Verdict};
-use crate::harness::{self, Options, cpu, figure};
+use crate::harness::{self, Options, cpu, figure, notes};
 use fio::Setting;
 use own::Manner;
 
@@ -157,10 +159,12 @@ impl Bench {
         }
         let (fio, own) = results.split_at(finalists.len());
         let best = fio.iter().map(|(_, samples)| samples).max_by(|a, b| middle(a, rate).total_cmp(&middle(b, rate)));
-        let over = |samples: &[Sample], others: &[Sample], part: fn(&Sample) -> f64| {
+        let over = |samples: &[Sample], others: &[Sample], part: fn(&Sample) -> f64| -> Vec<f64> {
             samples.iter().zip(others).map(|(sample, other)| part(sample) / part(other)).collect()
         };
         let (mut verdicts, ((_, plain_loop), streams)) = (Vec::new(), own.split_first().expect("the loop is first"));
+        // The first stream is the plain one on a fiber.
+        notes::gain(&format!("files/{name}"), over(&streams[0].1, best.expect("fio has run"), rate), None);
         for (manner, (_, samples)) in Manner::ALL[1..].iter().zip(streams) {
             let (manner, scores) = (manner.describe(), over(samples, best.expect("fio has run"), rate));
             let what = format!("{name}, {manner}: rate over fio's best");

@@ -3,6 +3,7 @@
 pub mod cpu;
 mod interrupt;
 pub mod network;
+pub mod notes;
 mod options;
 pub mod plot;
 mod process;

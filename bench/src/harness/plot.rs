@@ -187,7 +187,7 @@ pub fn bars(title: &str, baseline: &str, series: [&str; 2], bars: &[Bar]) -> Res
 }
 
 /// Writes a picture to `path`, and makes its folder if need be.
-pub fn save(svg: &str, path: &Path) -> Result<()> {
+fn save(svg: &str, path: &Path) -> Result<()> {
     let written = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(path, svg));
     written.with_context(|| format!("cannot write {}", path.display()))
 }

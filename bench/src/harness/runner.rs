@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::row::{self, Outcome, Round, Row, Sample};
-use super::{Options, Setup, cpu, interrupt, network, report};
+use super::{Options, Setup, cpu, interrupt, network, notes, report};
 
 pub struct Suite {
     /// Measures what no row can beat on this machine, as Markdown.
@@ -15,8 +15,6 @@ pub struct Suite {
     pub rows: Vec<Row>,
     /// Builds what the chosen rows need, while the network can still be reached.
     pub prepare: fn(&[&Row]) -> Result<()>,
-    /// Draws what the finished table shows.
-    pub plot: fn(&str) -> Result<()>,
 }
 
 /// Prints the report on standard output, and progress on standard error.
@@ -39,6 +37,7 @@ pub fn run(suite: &Suite, options: Options) -> Result<()> {
         match alternate(suite, &setup, row, options.rounds) {
             Ok(rounds) => {
                 table += &report::line(row, &rounds, noise);
+                notes::rounds(row, &rounds);
                 let outcome = row.target.outcome(&rounds, noise).min(row.target.p99_outcome(&rounds, noise));
                 if outcome == Outcome::Missed || !row.proof.holds(&rounds) {
                     failed.push(row.name.as_str());
@@ -54,10 +53,6 @@ pub fn run(suite: &Suite, options: Options) -> Result<()> {
     println!("\n{}. Network namespace: {network}.", cpu::describe()?);
     let (rounds, seconds) = (options.rounds, setup.time.as_secs_f64());
     println!("Rounds: {rounds}, of {seconds} s.\n\n{floors}\n{table}");
-    // A run of only some rows may have too few to draw, which is no failure.
-    if let Err(error) = (suite.plot)(&table) {
-        eprintln!("no chart: {error:#}");
-    }
     if !failed.is_empty() {
         eprintln!("FAILED target or proof: {}", failed.join(", "));
     }

@@ -7,6 +7,7 @@ use super::server::Contender::{Cluster, LaunchedNginx, LaunchedNginxSendfile, Ng
 use super::server::{PAGE, Server};
 use super::targets::{judge, tabulate};
 use super::{Report, Run};
+use crate::harness::notes;
 
 const CONNECTIONS: u32 = 64;
 /// The most that a promoted run may leave in the kernel, as a share of its pages.
@@ -23,8 +24,11 @@ pub fn compare(run: &Run) -> Result<Report> {
     let contenders = [Nginx, NginxSendfile, Cluster, LaunchedNginx, LaunchedNginxSendfile];
     let (rounds, mut report) = tabulate(run, &contenders, measure)?;
     let rate = |sample: &Sample| sample.rate;
-    for (one, other, bound) in [(Nginx, NginxSendfile, 4.0), (LaunchedNginx, LaunchedNginxSendfile, 1.3)] {
+    for (row, one, other, bound) in
+        [("plain", Nginx, NginxSendfile, 4.0), ("launched", LaunchedNginx, LaunchedNginxSendfile, 1.3)]
+    {
         let best = if rounds.median(one, rate) > rounds.median(other, rate) { one } else { other };
+        notes::gain(&format!("http/joined-{row}"), rounds.ratios(Cluster, best, rate), None);
         let claim = format!("requests a second, cluster over {}", best.name());
         judge(&mut report, &claim, &rounds.ratios(Cluster, best, rate), bound, "x");
     }

@@ -1,6 +1,8 @@
 //! The `http` suite: `tollfree serve` against nginx, and its models against each other.
 //!
-//! `docs/reference/benchmarks.md` describes the method.
+//! The server has one CPU, and the load the other. Any failed request fails the row. nginx is one process, with
+//! `open_file_cache` and no access log, and the better of its runs with and without `sendfile` counts. A server's CPU
+//! time includes the loopback delivery that the kernel does inside its sends. wrk's p99 covers its whole run.
 
 mod joined;
 mod load;

@@ -7,8 +7,8 @@ use super::rounds::Rounds;
 use super::server::Contender::{self, Async, Cluster, FixedCluster, Nginx, NginxSendfile, Thread};
 use super::server::Server;
 use super::{Report, Run};
-use crate::harness::figure;
 use crate::harness::stats::quantile;
+use crate::harness::{figure, notes};
 
 pub const CONNECTIONS: u32 = 400;
 /// TCP's own cost is large and noisy, so a ratio of times gets this many more rounds than the rest.
@@ -21,7 +21,8 @@ pub fn busy(run: &Run) -> Result<Report> {
     let per_cpu_second = |sample: &Sample| 1e6 / sample.cpu_us;
     let is_sendfile_better = rounds.median(NginxSendfile, per_cpu_second) > rounds.median(Nginx, per_cpu_second);
     let best_nginx = if is_sendfile_better { NginxSendfile } else { Nginx };
-    for (peer, bound) in [(best_nginx, 1.2), (Thread, 1.4), (Async, 1.15)] {
+    for (row, peer, bound) in [("nginx", best_nginx, 1.2), ("thread", Thread, 1.4), ("async", Async, 1.15)] {
+        notes::gain(&format!("http/busy-{row}"), rounds.ratios(Cluster, peer, per_cpu_second), None);
         let claim = format!("requests per CPU second, cluster over {}", peer.name());
         judge(&mut report, &claim, &rounds.ratios(Cluster, peer, per_cpu_second), bound, "x");
     }
@@ -41,6 +42,7 @@ pub fn lone(run: &Run) -> Result<Report> {
     let (rounds, mut report) = compare(run, &[Cluster, Thread], 1)?;
     let ratios = rounds.ratios(Cluster, Thread, |sample| sample.rate);
     judge(&mut report, "requests a second, cluster over thread", &ratios, 0.9, "x");
+    notes::gain("http/lone", ratios, None);
     Ok(report)
 }
 

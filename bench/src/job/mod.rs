@@ -1,6 +1,8 @@
 //! The `job` suite: messages and collectives against Open MPI, fan-out against iceoryx2, and shared virtual memory.
 //!
-//! `docs/reference/performance-jobs.md` describes the method.
+//! Node 0 has one CPU with all its threads, and the other nodes the second. Open MPI runs with `--bind-to core`. A latency
+//! or a ping-pong is half a round trip, and `bandwidth-1m` starts eight messages at once. `n-body`, `sort` and `fft` are
+//! the example `shared_memory`, on two nodes over TCP and on one.
 
 mod contender;
 
@@ -10,7 +12,7 @@ use std::mem::discriminant;
 use anyhow::{Context, Result, ensure};
 
 use crate::harness::stats::{median, quantile};
-use crate::harness::{self, Options, cpu, figure, network};
+use crate::harness::{self, Options, cpu, figure, network, notes};
 use contender::Contender::{self, *};
 use contender::Figures;
 
@@ -125,6 +127,7 @@ impl Row {
         let costs =
             if faults.is_nan() { String::new() } else { format!(", {faults:.0} faults, {} MB", figure(bytes / 1e6)) };
         let ratios = || series(self.ours, 0).zip(series(best, 0)).map(|(ours, theirs)| ours / theirs);
+        notes::gain(&format!("job/{}", self.name), ratios().map(f64::recip), None);
         let [least, ratio, most] = [0.0, 0.5, 1.0].map(|share| quantile(ratios(), share).unwrap_or(f64::NAN));
         let is_met = self.target.is_none_or(|bound| ratio <= bound);
         let [bound, verdict] = self.target.map_or(Default::default(), |bound| {

@@ -1,6 +1,7 @@
 //! The `mem` suite: `tollfree::mem` and `tollfree::rpc` against the hardware's floor, UCX, iceoryx2 and the kernel.
 //!
-//! `docs/reference/benchmarks.md` describes the method.
+//! Each measurement is a pair of processes that are pinned to two CPUs, and gives a mean after a warm-up. `contender` says
+//! what is timed. `ucx_perftest` listens on every interface, so its rows run only in a private network namespace.
 
 mod bare;
 mod contender;
@@ -16,7 +17,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::harness::plot::{Axis, Plot};
 use crate::harness::stats::{median, quantile};
-use crate::harness::{self, Options, cpu, figure, network};
+use crate::harness::{self, Options, cpu, figure, network, notes};
 use contender::Contender;
 pub use contender::Trial;
 pub use outside::{build_iceoryx, iceoryx_frames, overall_nanos as ucx_nanos};
@@ -98,6 +99,8 @@ impl Run {
     /// Prints a line of the table. Returns whether the target was met.
     fn compare(&self, row: &Comparison, time: Duration) -> Result<bool> {
         let times = self.alternate(&[row.ours, row.against], row.size, time)?;
+        let gains = times[0].iter().zip(&times[1]).map(|(ours, theirs)| theirs / ours);
+        notes::gain(&format!("mem/{}", row.name), gains, median(times[0].iter().copied()));
         let score = |(ours, theirs): (&f64, &f64)| match row.goal {
             Goal::TimeAtMost(_) => ours / theirs,
             Goal::SpeedAtLeast(_) | Goal::None => theirs / ours,

@@ -25,7 +25,7 @@ const fn compare(name: &'static str, size: usize, ours: Contender, against: Cont
     Comparison { name, size, ours, against, goal }
 }
 
-pub const COMPARISONS: [Comparison; 11] = [
+pub const COMPARISONS: [Comparison; 13] = [
     compare("send-bare", 8, Send, BarePingPong, Goal::TimeAtMost(1.15)),
     compare("send-ucx", 8, Send, Ucx, Goal::TimeAtMost(1.15)),
     compare("bulk-send", LARGE, BulkSend, Memcpy, Goal::SpeedAtLeast(0.9)),
@@ -34,6 +34,8 @@ pub const COMPARISONS: [Comparison; 11] = [
     compare("redirect-read", LARGE, Redirected { read: true }, Buffered { read: true }, Goal::None),
     compare("rpc-iceoryx2", 64, Rpc { sleeps: false }, Iceoryx, Goal::SpeedAtLeast(1.0)),
     compare("rpc-unix", 64, Rpc { sleeps: false }, UnixSocket, Goal::SpeedAtLeast(25.0)),
+    compare("rpc-asleep", 64, Rpc { sleeps: true }, UnixSocket, Goal::None),
+    compare("rpc-long", 32 << 10, Rpc { sleeps: false }, Iceoryx, Goal::None),
     compare("rpc-1-fiber", 64, Fibers(1), Rpc { sleeps: false }, Goal::None),
     compare("rpc-64-fibers", 64, Fibers(64), Rpc { sleeps: false }, Goal::None),
     compare("wake", 8, Notify { sleeps: true }, BareWakeUp, Goal::TimeAtMost(1.2)),

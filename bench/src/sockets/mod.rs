@@ -1,7 +1,10 @@
-//! The `sockets` suite: every row, with its target.
+//! The `sockets` suite: every row, with its target and its proof.
+//!
+//! A proof compares a launched run's loopback bytes for each request with those of the plain run in the same round.
+//! A rate's CPU time is the whole machine's, from `/proc/stat`. wrk, iperf3 and nats-server cannot use a Unix socket,
+//! so their rows show none. redis-benchmark's p99 moves in steps of 8 µs, and pgbench's comes from a 5% sample.
 
 mod application;
-pub mod chart;
 mod containers;
 mod haproxy;
 mod iperf;
@@ -57,7 +60,6 @@ pub fn suite() -> Suite {
         control: control(),
         rows: groups.into_iter().flatten().collect(),
         prepare: runtimes::prepare,
-        plot: chart::plot,
     }
 }
 

@@ -1,4 +1,4 @@
-//! The manual's links and samples. `docs/reference/testing.md` says how a sample is marked.
+//! The manual's links, samples and size. `docs/reference/testing.md` says how a sample is marked.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -6,3 +6,4 @@ mod support;
 mod links;
 mod page;
 mod samples;
+mod size;
