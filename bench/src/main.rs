@@ -39,7 +39,7 @@ enum Task {
     },
     /// Write the tables and charts of the README and docs/performance.md from bench/figures.jsonl
     Figures,
-    /// Put Redis, PostgreSQL and `tollfree serve` through seeded faults under checked load
+    /// Put real servers through seeded faults under checked load
     Soak(soak::Options),
     #[command(hide = true)]
     SoakRole {

@@ -8,6 +8,7 @@ use std::{env, io};
 use anyhow::{Result, bail};
 
 use super::load::{Load, TALLIES, Tally};
+use super::network::Network;
 use super::{Role, Scene, family};
 use crate::harness::{Process, wait_until};
 
@@ -21,13 +22,16 @@ pub struct Client {
 
 impl Client {
     /// Returns once each worker has been answered. Each client of a scene needs a `number` of its own.
-    pub fn start(scene: &Scene, number: u64) -> Result<Self> {
+    pub fn start(scene: &Scene, network: &Network, number: u64) -> Result<Self> {
         let folder = scene.folder.join(format!("load-{number}"));
         fs::create_dir(&folder)?;
         let tallies = File::create_new(folder.join(TALLIES))?;
         let seed = scene.seed.rotate_left(32) ^ number;
-        let load = Load { service: scene.service, folder: folder.clone(), text_seed: scene.seed, seed };
-        let process = Role::Load(load).start(scene.command(env::current_exe()?))?;
+        let server = network.address().parse()?;
+        let load = Load { service: scene.service, server, folder: folder.clone(), text_seed: scene.seed, seed };
+        let mut command = scene.command(env::current_exe()?);
+        command.args(Role::Load(load).arguments());
+        let process = Process::start(&mut network.at_client(command)?, &[])?;
         let mut client = Self { process, tally: Tally::default(), folder, tallies, unread: String::new() };
         client.await_progress()?;
         family::limit_descriptors(client.process.id(), None)?;
@@ -51,13 +55,16 @@ impl Client {
         Ok(true)
     }
 
-    /// Waits until every worker has finished a batch that it began after this call.
-    pub fn await_progress(&mut self) -> Result<()> {
+    /// Waits for a tally that was taken after this call, and so after the load has seen its orders.
+    pub fn await_tally(&mut self) -> Result<()> {
         self.refresh()?;
         // The first tally to come may have been taken already.
-        for _ in 0..2 {
-            wait_until("a client's tally: it hangs", || self.refresh())?;
-        }
+        (0..2).try_for_each(|_| wait_until("a client's tally: it hangs", || self.refresh()))
+    }
+
+    /// Waits until every worker has finished a batch that it began after this call.
+    pub fn await_progress(&mut self) -> Result<()> {
+        self.await_tally()?;
         let before = self.tally.batches;
         let advanced = wait_until("an answer: a connection hangs", || {
             self.refresh()?;

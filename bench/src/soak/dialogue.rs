@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::server::Service;
 
-/// The files that `serve` is given are prefixes of the text. It keeps the first in memory, and opens the second.
+/// The files that a web server is given are prefixes of the text. `serve` keeps the first in memory, and opens the second.
 pub const FILES: [(&str, usize); 2] = [("small", 96 << 10), ("large", 2 << 20)];
 
 /// The letters that every payload is cut from, at a random place.
@@ -32,8 +32,10 @@ impl From<io::Error> for Failure {
 
 /// Does what must come before the first request.
 pub fn greet(service: Service, mut output: impl Write, input: &mut impl BufRead) -> Result<(), Failure> {
-    if service != Service::Postgres {
-        return Ok(());
+    match service {
+        Service::Postgres => {}
+        Service::Go | Service::Node => return expect(input, b"+").map(drop),
+        Service::Redis | Service::Serve | Service::Nginx => return Ok(()),
     }
     output.write_all(&message(b"", &[b"\0\x03\0\0user\0soak\0database\0postgres\0\0"]))?;
     loop {
@@ -60,7 +62,8 @@ pub fn request(service: Service, text: &[u8], part: Range<usize>) -> Vec<u8> {
             [set.as_bytes(), payload, b"\r\nGETDEL k\r\nEXEC\r\n"].concat()
         }
         Service::Postgres => message(b"Q", &[b"SELECT '", payload, b"' AS v\0"]),
-        Service::Serve => {
+        Service::Go | Service::Node => frame(payload),
+        Service::Serve | Service::Nginx => {
             let (name, last) = (file(&part).0, part.end - 1);
             format!("GET /{name} HTTP/1.1\r\nHost: soak\r\nRange: bytes={}-{last}\r\n\r\n", part.start).into()
         }
@@ -80,12 +83,18 @@ pub fn check(service: Service, text: &[u8], part: Range<usize>, input: &mut impl
             let row = message(b"D", &[b"\0\x01", &(payload.len() as u32).to_be_bytes(), payload]);
             expect(input, &[one_text_column, row, message(b"C", &[b"SELECT 1\0"]), message(b"Z", &[b"I"])].concat())
         }
-        Service::Serve => Ok(http_head(&part, input)? + expect(input, payload)?),
+        Service::Go | Service::Node => expect(input, &frame(payload)),
+        Service::Serve | Service::Nginx => Ok(http_head(&part, input)? + expect(input, payload)?),
     }
 }
 
 fn file(part: &Range<usize>) -> (&'static str, usize) {
     FILES[usize::from(part.end > FILES[0].1)]
+}
+
+/// What the programs in `servers/` send back.
+fn frame(payload: &[u8]) -> Vec<u8> {
+    [&(payload.len() as u32).to_be_bytes(), payload].concat()
 }
 
 /// One of PostgreSQL's messages.
@@ -108,7 +117,8 @@ fn http_head(part: &Range<usize>, input: &mut impl BufRead) -> Result<usize, Fai
     let length = format!("\r\nContent-Length: {}\r\n", part.len());
     match shown.get(9..12) {
         Some("206") if head.is_ascii() && shown.contains(&range) && shown.contains(&length) => Ok(head.len()),
-        Some("503") => Err(Failure::Refused("status 503".into())),
+        // That is what nginx and `serve` say when they cannot open a file.
+        Some(status @ ("500" | "503")) => Err(Failure::Refused(format!("status {status}"))),
         _ => Err(Failure::Wrong(format!("the head for {part:?} is {shown:?}"))),
     }
 }

@@ -34,10 +34,19 @@ fn status(pid: u32, name: &str) -> Option<String> {
     Some(status.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?.into())
 }
 
-fn children(parent: u32) -> Result<Vec<u32>> {
-    let list = fs::read_to_string(format!("/proc/{parent}/task/{parent}/children"));
-    let list = list.with_context(|| format!("cannot list the children of process {parent}"))?;
-    Ok(list.split_whitespace().map(str::parse).collect::<Result<_, _>>()?)
+/// Those of all its threads.
+pub fn children(parent: u32) -> Vec<u32> {
+    let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
+    let lists: String = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
+    lists.split_whitespace().filter_map(|pid| pid.parse().ok()).collect()
+}
+
+fn pidfd(pid: u32) -> Result<OwnedFd> {
+    Ok(pidfd_open(Pid::from_raw(pid as i32).context("a process has the id 0")?, PidfdFlags::empty())?)
+}
+
+pub fn hang_up(pid: u32) -> Result<()> {
+    Ok(pidfd_send_signal(pidfd(pid)?, Signal::HUP)?)
 }
 
 /// Stopped processes, which go on when this is dropped.
@@ -48,12 +57,12 @@ impl Stopped {
         let mut stopped = Self(Vec::new());
         // A stopped parent neither forks nor reaps, so the list of its children holds.
         stopped.add(parent.id())?;
-        children(parent.id())?.into_iter().try_for_each(|child| stopped.add(child))?;
+        children(parent.id()).into_iter().try_for_each(|child| stopped.add(child))?;
         Ok(stopped)
     }
 
     fn add(&mut self, pid: u32) -> Result<()> {
-        let pidfd = pidfd_open(Pid::from_raw(pid as i32).context("a process has the id 0")?, PidfdFlags::empty())?;
+        let pidfd = pidfd(pid)?;
         pidfd_send_signal(&pidfd, Signal::STOP)?;
         self.0.push(pidfd);
         wait_until("a process to stop", || Ok(matches!(status(pid, "State:").as_deref(), Some("T" | "Z") | None)))
@@ -83,6 +92,8 @@ impl Drop for Stopped {
 pub struct Footprint {
     pub descriptors: u64,
     pub mappings: u64,
+    /// Those of the mappings that hold a connection's rings.
+    pub rings: u64,
     /// Resident anonymous and shared memory.
     pub kibibytes: u64,
 }
@@ -91,19 +102,22 @@ impl Footprint {
     pub fn of(parent: &Process) -> Result<Self> {
         let own = Self::of_one(parent.id()).with_context(|| format!("cannot inspect process {}", parent.id()))?;
         // A child may end at any moment.
-        let all = iter::once(own).chain(children(parent.id())?.into_iter().filter_map(Self::of_one));
+        let all = iter::once(own).chain(children(parent.id()).into_iter().filter_map(Self::of_one));
         Ok(all.fold(Self::default(), |sum, one| Self {
             descriptors: sum.descriptors + one.descriptors,
             mappings: sum.mappings + one.mappings,
+            rings: sum.rings + one.rings,
             kibibytes: sum.kibibytes + one.kibibytes,
         }))
     }
 
     fn of_one(pid: u32) -> Option<Self> {
         let resident = |kind| status(pid, kind)?.parse::<u64>().ok();
+        let maps = fs::read_to_string(format!("/proc/{pid}/maps")).ok()?;
         Some(Self {
             descriptors: fs::read_dir(format!("/proc/{pid}/fd")).ok()?.count() as u64,
-            mappings: fs::read_to_string(format!("/proc/{pid}/maps")).ok()?.lines().count() as u64,
+            mappings: maps.lines().count() as u64,
+            rings: maps.matches("memfd:tollfree-ring").count() as u64,
             kibibytes: resident("RssAnon:")? + resident("RssShmem:")?,
         })
     }

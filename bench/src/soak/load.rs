@@ -1,10 +1,9 @@
 //! The client program: a few threads that make paced, pipelined requests and check each byte of the answers.
 
 use std::fs::File;
-use std::io::{BufReader, Write};
-use std::net::TcpStream;
+use std::io::{BufReader, Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 use std::{iter, process, thread};
@@ -14,7 +13,9 @@ use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
 use super::dialogue::{self, FILES, Failure};
-use super::server::{ADDRESS, Service};
+use super::network::PORT;
+use super::server::Service;
+use super::turn::Turn;
 
 pub const WORKERS: usize = 3;
 /// The pause between a worker's batches.
@@ -26,12 +27,15 @@ pub const TICK: Duration = Duration::from_millis(25);
 pub const HURRY: &str = "hurry";
 /// While this one is, it takes every descriptor that it can get.
 pub const STARVE: &str = "starve";
+/// While this one is, each connection ends after its next batch.
+pub const RECONNECT: &str = "reconnect";
 /// The load appends its `Tally` to this file, a line at a time.
 pub const TALLIES: &str = "tallies";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Load {
     pub service: Service,
+    pub server: Ipv4Addr,
     pub folder: PathBuf,
     pub text_seed: u64,
     pub seed: u64,
@@ -45,17 +49,26 @@ pub struct Tally {
     pub requests: u64,
     /// Of requests and their checked answers.
     pub bytes: u64,
+    /// Reads by other processes.
+    pub turns: u64,
     pub breaks: u64,
     pub refusals: u64,
     pub last_failure: String,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Orders {
+    hurry: bool,
+    reconnect: bool,
+    turn: Option<Turn>,
+}
+
 struct Shared {
     service: Service,
+    server: Ipv4Addr,
     text: Vec<u8>,
     tally: Mutex<Tally>,
-    /// Relaxed: it publishes nothing.
-    hurry: AtomicBool,
+    orders: Mutex<Orders>,
 }
 
 impl Load {
@@ -63,7 +76,8 @@ impl Load {
     pub fn run(self) -> Result<()> {
         let mut tallies = File::options().append(true).open(self.folder.join(TALLIES))?;
         let text = dialogue::text(self.text_seed);
-        let shared = Shared { service: self.service, text, tally: Mutex::default(), hurry: AtomicBool::new(false) };
+        let (tally, orders) = Default::default();
+        let shared = Shared { service: self.service, server: self.server, text, tally, orders };
         let (shared, mut random) = (&*Box::leak(Box::new(shared)), Rng::with_seed(self.seed));
         let workers: [_; WORKERS] = std::array::from_fn(|worker| {
             let random = random.fork();
@@ -72,11 +86,13 @@ impl Load {
         let mut hoard = Vec::new();
         loop {
             thread::sleep(TICK);
-            shared.hurry.store(self.folder.join(HURRY).exists(), Relaxed);
-            if shared.hurry.load(Relaxed) {
+            let has = |order: &str| self.folder.join(order).exists();
+            let turn = Turn::ALL.into_iter().find(|turn| has(&turn.order()));
+            *shared.orders() = Orders { hurry: has(HURRY), reconnect: has(RECONNECT), turn };
+            if shared.orders().hurry {
                 workers.iter().for_each(|worker| worker.thread().unpark());
             }
-            match self.folder.join(STARVE).exists() {
+            match has(STARVE) {
                 true => hoard.extend(iter::from_fn(|| File::open("/dev/null").ok())),
                 false => hoard.clear(),
             }
@@ -89,6 +105,10 @@ impl Load {
 impl Shared {
     fn tally(&self) -> MutexGuard<'_, Tally> {
         self.tally.lock().expect("counting does not panic")
+    }
+
+    fn orders(&self) -> MutexGuard<'_, Orders> {
+        self.orders.lock().expect("copying does not panic")
     }
 
     fn work(&self, worker: usize, mut random: Rng) {
@@ -110,7 +130,8 @@ impl Shared {
 
     /// One connection's life.
     fn converse(&self, worker: usize, random: &mut Rng) -> Result<(), Failure> {
-        let mut socket = &TcpStream::connect(ADDRESS).map_err(|error| Failure::Refused(error.to_string()))?;
+        let mut socket =
+            &TcpStream::connect((self.server, PORT)).map_err(|error| Failure::Refused(error.to_string()))?;
         socket.set_nodelay(true)?;
         let mut input = BufReader::with_capacity(1 << random.u32(9..18), socket);
         dialogue::greet(self.service, socket, &mut input).map_err(|failure| match failure {
@@ -125,20 +146,31 @@ impl Shared {
                 parts.iter().map(|part| dialogue::request(self.service, &self.text, part.clone())).collect();
             let requests = requests.concat();
             socket.write_all(&requests)?;
-            let mut bytes = requests.len();
+            let orders = *self.orders();
+            let turn = orders.turn.filter(|_| random.u32(..4) == 0);
+            let taken = turn.map_or(Ok(Vec::new()), |turn| turn.take(socket, 1 << random.u32(..16)))?;
+            let (mut answers, mut bytes) = (Read::chain(&taken[..], &mut input), requests.len());
             for part in &parts {
-                bytes += dialogue::check(self.service, &self.text, part.clone(), &mut input)?;
+                bytes += dialogue::check(self.service, &self.text, part.clone(), &mut answers)?;
             }
-            if !input.buffer().is_empty() {
-                return Err(Failure::Wrong(format!("{} bytes follow the last answer", input.buffer().len())));
+            let excess = answers.into_inner().0.len() + input.buffer().len();
+            if excess > 0 {
+                return Err(Failure::Wrong(format!("{excess} bytes follow the last answer")));
+            }
+            if turn.is_some() && taken.is_empty() {
+                return Err(Failure::Wrong("another holder saw an end or an error in mid-stream".into()));
             }
             let mut tally = self.tally();
             tally.batches[worker] += 1;
             tally.requests += parts.len() as u64;
             tally.bytes += bytes as u64;
+            tally.turns += u64::from(turn.is_some());
             drop(tally);
-            if !self.hurry.load(Relaxed) {
+            if !orders.hurry {
                 thread::park_timeout(PACE);
+            }
+            if orders.reconnect {
+                break;
             }
         }
         Ok(())

@@ -1,8 +1,11 @@
-//! Which fault comes when. The same seed gives every scene the same schedule.
+//! Which fault comes when. The seed decides.
 
 use std::time::Duration;
 
 use fastrand::Rng;
+
+use super::server::Service;
+use super::turn::Turn;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
@@ -16,9 +19,14 @@ pub enum Fault {
     CrowdServer,
     /// A client opens files until it may not.
     StarveClient,
+    /// Other processes take turns on a client's connections.
+    ShareSockets(Turn),
+    ReloadServer,
+    /// A firewall drops what the clients send.
+    ClosePort,
 }
 
-pub const FAULTS: [Fault; 8] = [
+pub const FAULTS: [Fault; 14] = [
     Fault::KillServer,
     Fault::KillClient,
     Fault::StopServer,
@@ -27,17 +35,28 @@ pub const FAULTS: [Fault; 8] = [
     Fault::SwitchClientOff,
     Fault::CrowdServer,
     Fault::StarveClient,
+    Fault::ShareSockets(Turn::Fork),
+    Fault::ShareSockets(Turn::Spawn),
+    Fault::ShareSockets(Turn::SpawnUnlaunched),
+    Fault::ShareSockets(Turn::Message),
+    Fault::ReloadServer,
+    Fault::ClosePort,
 ];
 
 impl Fault {
-    /// Whether a working connection may end.
-    pub fn may_break(self) -> bool {
-        self == Self::KillServer
+    /// Whether a working connection may end. nginx's old workers close theirs.
+    pub fn may_break(self, service: Service) -> bool {
+        self == Self::KillServer || (self, service) == (Self::ReloadServer, Service::Nginx)
     }
 
     /// Whether a new connection may fail, or a server say that it is busy.
-    pub fn may_refuse(self) -> bool {
-        matches!(self, Self::KillServer | Self::CrowdServer | Self::StarveClient)
+    pub fn may_refuse(self, service: Service) -> bool {
+        self.may_break(service) || matches!(self, Self::CrowdServer | Self::StarveClient)
+    }
+
+    /// Its round's share of the time. TCP takes seconds to get over a drop.
+    fn weight(self) -> u32 {
+        if self == Self::ClosePort { 3 } else { 1 }
     }
 }
 
@@ -50,22 +69,26 @@ pub struct Round {
     pub end: Duration,
 }
 
-/// Takes the faults from one shuffled list of all kinds after another.
+/// Takes the faults from one shuffled list of all `kinds` after another.
 ///
 /// A new server would hide a leak, so it is killed first of all, and never after a third of the time.
-pub fn deal(seed: u64, time: Duration) -> Vec<Round> {
+pub fn deal(kinds: &[Fault], seed: u64, time: Duration) -> Vec<Round> {
     let mut random = Rng::with_seed(seed);
-    let count = (time.as_secs() as usize / 5).max(FAULTS.len());
+    let count = (time.as_secs() as usize / 5).max(kinds.len());
     let mut faults = Vec::new();
     while faults.len() < count {
-        let mut deck = FAULTS;
+        let mut deck = kinds.to_vec();
         random.shuffle(&mut deck[usize::from(faults.is_empty())..]);
-        let spare_server = !faults.is_empty() && faults.len() + deck.len() > count / 3;
+        let spare_server = !faults.is_empty() && faults.len() + deck.len() > count / 4;
         faults.extend(deck.into_iter().filter(|&fault| !(spare_server && fault == Fault::KillServer)));
     }
-    let length = time / count as u32;
-    let round = |(index, fault)| Round { fault, hold: length * random.u32(5..30) / 100, end: length * index };
-    (1..=count as u32).zip(faults).map(round).collect()
+    faults.truncate(count);
+    let (length, mut end) = (time / faults.iter().map(|fault| fault.weight()).sum(), Duration::ZERO);
+    let round = |fault: Fault| {
+        end += length * fault.weight();
+        Round { fault, hold: length * random.u32(5..30) / 100, end }
+    };
+    faults.into_iter().map(round).collect()
 }
 
 #[cfg(test)]
@@ -74,13 +97,13 @@ mod tests {
 
     #[test]
     fn the_shortest_soak_has_every_fault() {
-        let rounds = deal(7, Duration::from_secs(16));
+        let rounds = deal(&FAULTS, 7, Duration::from_secs(16));
         assert!(FAULTS.iter().all(|&fault| rounds.iter().any(|round| round.fault == fault)));
     }
 
     #[test]
     fn the_seed_decides_and_the_last_server_lives_long() {
-        let deal = |seed| deal(seed, Duration::from_secs(1200));
+        let deal = |seed| deal(&FAULTS, seed, Duration::from_secs(1200));
         assert_eq!(deal(1), deal(1));
         assert_ne!(deal(1), deal(2));
         assert!(deal(1).iter().all(|round| round.fault != Fault::KillServer || round.end.as_secs() <= 400));

@@ -13,7 +13,7 @@ mod nginx;
 mod placement;
 mod postgres;
 mod redis;
-mod route;
+pub mod route;
 mod run;
 mod runtimes;
 mod trades;

@@ -88,6 +88,11 @@ impl Route {
         if self.way == Way::Published { "10.0.0.1" } else { "10.0.0.3" }
     }
 
+    /// The server's rendezvous folder, and the one that the client has on `Way::Unshared`.
+    pub fn folders(&self) -> [&std::path::Path; 2] {
+        self.folders.each_ref().map(TempDir::path)
+    }
+
     /// Makes a command the server's.
     pub fn at_server(&self, mut command: Command) -> Command {
         command.env("TOLLFREE_RENDEZVOUS", self.folders[0].path());
