@@ -33,6 +33,13 @@ impl Program {
         let found = folders.iter().map(|folder| folder.join(self.name)).find(|path| path.is_file());
         found.with_context(|| format!("{} is not installed (on Debian: apt install {})", self.name, self.package))
     }
+
+    /// Fails unless this Python has the modules that its package brings.
+    pub fn can_import(&self, modules: &str) -> Result<()> {
+        let status = Command::new(self.find()?).args(["-c", &format!("import {modules}")]).output()?.status;
+        ensure!(status.success(), "Python cannot import {modules} (on Debian: apt install {})", self.package);
+        Ok(())
+    }
 }
 
 pub struct Process {
@@ -157,5 +164,7 @@ mod tests {
     fn a_missing_program_names_its_package() {
         let error = Program { name: "no-such-program", package: "its-package" }.find().unwrap_err();
         assert!(error.to_string().contains("apt install its-package"));
+        let error = Program { name: "false", package: "its-modules" }.can_import("any").unwrap_err();
+        assert!(error.to_string().contains("apt install its-modules"));
     }
 }

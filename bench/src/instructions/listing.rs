@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::{fs, process::Command};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+
+use crate::harness::Program;
 
 /// `maps` is the text of the process's `/proc/PID/maps`.
 pub fn describe(instructions: &[u64], maps: &str) -> Result<String> {
@@ -43,9 +45,9 @@ fn locate(address: u64, maps: &str) -> Option<(&str, u64)> {
 
 /// The function and the source line of each offset, as far as `addr2line` can tell.
 fn sources(object: &str, offsets: impl Iterator<Item = u64>) -> Result<Vec<(String, String)>> {
-    let mut command = Command::new("addr2line");
+    let mut command = Command::new(Program { name: "addr2line", package: "binutils" }.find()?);
     command.args(["--functions", "--demangle", "--exe"]).arg(fs::canonicalize(object)?);
-    let output = command.args(offsets.map(|offset| format!("{offset:#x}"))).output().context("no addr2line")?;
+    let output = command.args(offsets.map(|offset| format!("{offset:#x}"))).output()?;
     let lines: Vec<_> = std::str::from_utf8(&output.stdout)?.lines().collect();
     Ok(lines.chunks_exact(2).map(|pair| (pair[0].to_owned(), pair[1].to_owned())).collect())
 }

@@ -52,7 +52,7 @@ fn iceoryx_folder() -> PathBuf {
 pub fn build_iceoryx() -> Result<()> {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args(["build", "--release", "--target-dir", "target"]).current_dir(iceoryx_folder());
-    ensure!(cargo.status()?.success(), "cannot build the iceoryx2 peer");
+    ensure!(cargo.status()?.success(), "cannot build the iceoryx2 peer (on Debian: apt install libclang-dev)");
     Ok(())
 }
 

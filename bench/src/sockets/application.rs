@@ -14,10 +14,13 @@ use super::{nginx, redis};
 use crate::harness::{Program, Sample, Side, pause};
 use crate::probe::Endpoint;
 
-const GUNICORN: Program = Program { name: "gunicorn", package: "gunicorn python3-redis python3-psycopg2" };
+const GUNICORN: Program = Program { name: "gunicorn", package: "gunicorn" };
+/// The one that runs Debian's gunicorn.
+const PYTHON: Program = Program { name: "/usr/bin/python3", package: "python3-redis python3-psycopg2" };
 const CONNECTIONS: u32 = 8;
 
 pub fn requests(run: &Run) -> Result<Sample> {
+    PYTHON.can_import("redis, psycopg2")?;
     let (folder, cluster) = (run.setup.scratch.path(), Cluster::open(run.setup)?);
     let (_database, cache) = (cluster.start(run)?, redis::start(run)?);
     let address = match run.side {

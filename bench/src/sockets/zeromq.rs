@@ -11,6 +11,7 @@ const PYTHON: Program = Program { name: "/usr/bin/python3", package: "python3-zm
 
 /// Requests a second.
 pub fn requests(run: &Run) -> Result<Sample> {
+    PYTHON.can_import("zmq")?;
     let address = match Endpoint::unused(run.setup, run.side)? {
         Endpoint::Loopback(port) => format!("tcp://127.0.0.1:{port}"),
         Endpoint::Unix(path) => format!("ipc://{}", path.display()),

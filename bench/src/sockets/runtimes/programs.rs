@@ -51,7 +51,11 @@ impl Built {
 pub fn build() -> Result<()> {
     fs::create_dir_all(FOLDER)?;
     for program in [Built::Peer, Built::StaticGo, Built::DynamicGo, Built::StaticMusl, Built::DynamicMusl] {
-        ensure!(program.compiler()?.current_dir(SOURCES).status()?.success(), "cannot build {program:?}");
+        let is_built = program.compiler()?.current_dir(SOURCES).status()?.success();
+        ensure!(
+            is_built,
+            "cannot build {program:?}; the Go programs need Go 1.21 or later, which fetches the version in go.mod"
+        );
     }
     Ok(())
 }
