@@ -72,4 +72,9 @@ reasons! {
     NotFound = 29, "not-found": "its far end has not come to the rendezvous folder: it is on another host, is not launched, or has another folder",
     Unproven = 30, "unproven": "the process that answered has not proved that it holds the far end; a proxy or a slow link may be in between",
     Unpatched = 32, "unpatched": "the program has code whose system calls tollfree cannot see",
+    NoGateway = 33, "no-gateway": "this host's gateway has no peer at the far end's address, or the socket is in another network namespace",
+    GatewayDown = 34, "gateway-down": "the gateway of this host or of the far one is not running, or the two have no link",
+    NoGain = 35, "no-gain": "the gateway would not gain: too few connections to that host are busy, or its writes are long",
+    GatewayUntrusted = 36, "gateway-untrusted": "the gateway belongs neither to root, to this user nor to the rendezvous folder's owner",
+    GatewayLost = 37, "gateway-lost": "its gateways were out of reach for too long, so it was reset",
 }

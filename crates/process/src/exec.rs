@@ -193,6 +193,7 @@ pub fn exec<T>(is_launched: impl FnOnce() -> bool, start: impl FnOnce() -> T) ->
 fn prepare(crossing: impl Iterator<Item = RawFd> + Clone, is_launched: bool) -> Option<Manifest> {
     let (mut manifest, mut is_whole) = (None::<Manifest>, is_launched);
     let tokens = [false, true].map(|has_locker| Token::fresh(&Linux, has_locker, true));
+    unread::settle(crossing.clone().filter(|_| is_launched));
     for fd in crossing.clone().filter(|_| is_launched) {
         let outcome = with_socket(fd, |locked| {
             locked.catch_up()?;

@@ -107,7 +107,7 @@ fn send_vectors<F: Frontend>(
                 // An urgent byte leaves the stream, so the two ends' counts would never agree again.
                 use_connection(fd, |connection| connection.demote(Reason::Feature));
             }
-            send::send_through_kernel(call, flags, direct)
+            send::send_through_kernel(call, vectors.map_or(usize::MAX, |vectors| vectors.size()), flags, direct)
         }
     };
     serve::<F>(fd, direct, |call| tap::written(fd, vectors, write(call)))

@@ -128,6 +128,7 @@ fn far_end(carrier: RawFd) -> Option<u32> {
 fn export_all(sending: &mut Sending, numbers: impl Iterator<Item = RawFd>, receiver: u32) -> Result<Array<RawFd>> {
     let (mut escaping, mut unread, mut is_launched) = (Array::new(), Array::new(), None);
     for fd in numbers {
+        crate::unread::settle([fd].into_iter());
         if is_launched.is_none() && with_socket(fd, |locked| locked.connection().has_rings()) == Some(true) {
             is_launched = Some(carrier::is_launched(receiver) && !is_undecided(receiver));
         }

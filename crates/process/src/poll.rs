@@ -354,12 +354,8 @@ impl<F: Frontend> Poll<'_, F> {
                 continue;
             }
             let Some(mut locked) = item.descriptor.lock(true) else { continue };
-            let (socket, connection) = (locked.holder().socket(), &mut locked.connection());
-            kernel[item.index] =
-                events::entry(socket, connection.kernel_interest(requested(&self.entries[item.index])));
-            if connection.needs_recheck() {
-                self.wake_at = self.wake_at.min(now + RECHECK_INTERVAL);
-            }
+            let connection = &mut locked.connection();
+            kernel[item.index] = connection.kernel_entry(requested(&self.entries[item.index]));
             if token.is_some() {
                 self.wake_at = self.wake_at.min(connection.trim(now));
             }
@@ -373,6 +369,9 @@ impl<F: Frontend> Poll<'_, F> {
                     }
                     None => item.call.sleep_in_kernel(connection),
                 }
+            }
+            if connection.needs_recheck() {
+                self.wake_at = self.wake_at.min(now + RECHECK_INTERVAL);
             }
             item.doorbell_at = doorbell.and_then(|entry| kernel.push(entry).ok()).map(|()| kernel.len() - 1);
         }

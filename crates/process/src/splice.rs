@@ -48,7 +48,7 @@ pub unsafe fn sendfile<F: Frontend>(
         let is_stored = |&start: &u64| Linux.stat(from).is_ok_and(|status| status.st_size as u64 > start);
         let Some(start) = start.filter(|start| start.saturating_add(size as u64) <= i64::MAX as u64).filter(is_stored)
         else {
-            return send::send_through_kernel(call, 0, direct);
+            return send::send_through_kernel(call, size, 0, direct);
         };
         let range = FileRange { file: from, offset: start as usize, size: size.min(MOST_BYTES) };
         let rest = |socket: &dyn Fn() -> RawFd, done, _| {
@@ -82,7 +82,7 @@ pub unsafe fn splice<F: Frontend>(
     if table::contains(to) || !table::contains(from) || size == 0 || has_offset || !is_pipe() {
         let more = if flags & libc::SPLICE_F_MORE != 0 { libc::MSG_MORE } else { 0 };
         return serve::<F>(to, &direct, |call| {
-            let send = || send::send_through_kernel(call, more, &direct);
+            let send = || send::send_through_kernel(call, size, more, &direct);
             if !tap::is_on() || size == 0 || has_offset || from < 0 {
                 return send();
             }

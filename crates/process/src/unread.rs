@@ -5,7 +5,7 @@
 
 use tollfree_observe::Reason;
 use tollfree_shm::array::Array;
-use tollfree_socket::{Guard, Pinned, RESEND_TIMEOUT, relay};
+use tollfree_socket::{Guard, Pinned, RECHECK_INTERVAL, RESEND_TIMEOUT, relay};
 use tollfree_sys::clock::{self, MICRO};
 use tollfree_sys::{Errno, RawFd, Result};
 
@@ -54,12 +54,29 @@ fn unpin((socket, (_, pinned)): Job) {
 
 /// Asks the peers of sealed sockets to resend what is unread, and gives them a moment.
 pub(crate) fn resend(numbers: impl Iterator<Item = RawFd> + Clone) {
+    let has_gateway = settle(numbers.clone());
     numbers.clone().for_each(|fd| _ = with_socket(fd, |locked| locked.connection().ask_for_resend()));
     let deadline = clock::now() + RESEND_TIMEOUT;
     let is_waiting = |&fd: &RawFd| with_socket(fd, |locked| locked.connection().awaits_resend()) == Some(true);
     while numbers.clone().filter(is_waiting).count() > 0 && clock::now() < deadline {
         let _ = rustix::thread::nanosleep(&clock::timespec(50 * MICRO));
     }
+    if has_gateway {
+        settle(numbers);
+    }
+}
+
+/// Takes those that lead to other hosts off their gateway, and waits until all their unread bytes are here. Returns whether
+/// there were any.
+pub(crate) fn settle(numbers: impl Iterator<Item = RawFd> + Clone) -> bool {
+    let any =
+        |test: fn(&mut Locked) -> bool| numbers.clone().filter(|&fd| with_socket(fd, test) == Some(true)).count() > 0;
+    let (has_gateway, mut pause) = (any(|locked| locked.connection().leave_gateway()), 50 * MICRO);
+    while has_gateway && any(|locked| locked.connection().awaits_gateway()) {
+        let _ = rustix::thread::nanosleep(&clock::timespec(pause));
+        pause = (pause + pause / 4).min(RECHECK_INTERVAL);
+    }
+    has_gateway
 }
 
 fn fill_substitute(locked: &mut Locked) -> bool {

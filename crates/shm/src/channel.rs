@@ -90,8 +90,14 @@ impl<X> Half<X> {
     /// Whether this side has set any of these flags.
     #[inline]
     pub fn has_declared(&self, flags: u32) -> bool {
+        self.declared() & flags != 0
+    }
+
+    /// All of this side's flags.
+    #[inline]
+    pub fn declared(&self) -> u32 {
         // Acquire: pairs with `declare`.
-        self.status.flags.load(Acquire) & flags != 0
+        self.status.flags.load(Acquire)
     }
 
     /// Publishes which CPU this side is on. Writing only a change keeps the line cached at both sides.

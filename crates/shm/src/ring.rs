@@ -138,6 +138,19 @@ impl Control {
         self.produced.state.fetch_and(!State::new(0, flags).0, AcqRel);
     }
 
+    /// Changes the tag, likewise. It gives up if a peer keeps changing the word meanwhile.
+    pub fn change_tag(&self, change: impl Fn(u32) -> u32) {
+        let attempt = |_| {
+            let old = self.state();
+            // AcqRel: as in `raise`.
+            self.produced
+                .state
+                .compare_exchange(old.0, State::new(old.tail(), change(old.tag())).0, AcqRel, Acquire)
+                .is_ok()
+        };
+        let _ = (0..16).any(attempt);
+    }
+
     /// Loads the head and the claim.
     #[inline]
     pub fn head(&self) -> Head {

@@ -7,14 +7,14 @@
 //! |---|---|
 //! | the writer, on TCP | The kernel has taken more bytes than the writer counted. |
 //! | the writer, on a Unix socket | The send queue is not empty. |
-//! | the reader, also after the writer's death | The receive queue is not empty. |
+//! | a reader on the same host, also after the writer's death | The receive queue is not empty. |
 
 use tollfree_observe::Reason;
 
 use crate::connection::Connection;
 use crate::env::Env;
 use crate::kind::{Kind, TcpCounts};
-use crate::layout::Channel;
+use crate::layout::{Channel, flags};
 use crate::order;
 use crate::state::{Count, Reader};
 
@@ -43,7 +43,12 @@ impl<E: Env> Connection<'_, E> {
 
     /// Call this before closing or sealing the outgoing ring.
     pub(crate) fn check_outgoing(&mut self, channel: &Channel) {
-        if !self.shared.tx.is_open() || order::is_sealed(channel.own()) {
+        // Another holder seals the ring before it writes, and a reader on this host has looked before it seals.
+        let is_remote = self.is_remote();
+        let is_excused = || {
+            if is_remote { channel.own().has_declared(flags::OTHER_WRITERS) } else { order::is_sealed(channel.own()) }
+        };
+        if !(if is_remote { self.shared.tx.has_left_open() } else { self.shared.tx.is_open() }) || is_excused() {
             return;
         }
         let bypassed = if self.kind() == Kind::Tcp {
@@ -52,13 +57,12 @@ impl<E: Env> Connection<'_, E> {
         } else {
             self.has_send_queue()
         };
-        // Another holder seals the ring before it writes.
-        self.abort_if(bypassed && !order::is_sealed(channel.own()));
+        self.abort_if(bypassed && !is_excused());
     }
 
     /// Call this before sealing the incoming ring, or when the kernel has bytes for no known reason.
     pub(crate) fn check_incoming(&mut self, channel: &Channel) {
-        if self.shared.reader < Reader::Invited || self.shared.rx.is_sealed() {
+        if self.shared.reader < Reader::Invited || self.shared.rx.is_sealed() || self.is_remote() {
             return;
         }
         // The kernel is asked first, so that a spill which it shows has closed the ring by then. The ring cannot open

@@ -261,7 +261,7 @@ impl InFlight {
 
     /// Has the peer's next bytes take the kernel, for a sleep without the doorbell.
     pub fn sleep_in_kernel(&mut self, connection: &mut Connection<'_, impl Env>) {
-        connection.count_kernel_watcher(1);
+        connection.begin_kernel_sleep();
         self.sleep = Sleep::Kernel;
     }
 

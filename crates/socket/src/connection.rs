@@ -8,7 +8,7 @@ use core::{mem, ptr};
 use rustix::fd::BorrowedFd;
 use tollfree_observe::{Counter, Reason, Record, trace};
 use tollfree_shm::channel::Watch;
-use tollfree_sys::fd;
+use tollfree_sys::fd::{self, Owned};
 use tollfree_sys::{RawFd, clock::Nanos};
 
 use crate::doorbell::Doorbell;
@@ -45,6 +45,8 @@ pub(crate) struct Local {
     pub handshake: Handshake,
     /// Only the holder that made the handshake, and its children, have it.
     pub doorbell: Option<&'static Doorbell>,
+    /// The file of a channel to a gateway, which a new gateway would need.
+    pub channel_file: Option<Owned>,
     /// The calls that have let go of the lock and will be back.
     pub calls: u32,
     /// How many pins there are, by who has them.
@@ -157,6 +159,7 @@ impl Holder {
 
     /// Lets go of those, unless a pin still needs the channel.
     pub fn release(&mut self, phase: Phase, env: &impl Env) {
+        self.close_channel_file(env);
         if self.local.pins == [0; 2] {
             self.local.doorbell.take().inspect(|doorbell| env.drop_doorbell(doorbell));
             self.mapped.take();
@@ -167,6 +170,11 @@ impl Holder {
         if phase == Phase::Kernel {
             self.local.sharing.locker.take().into_iter().for_each(|locker| env.close_fd(locker));
         }
+    }
+
+    /// Closes what only a new gateway would need.
+    pub fn close_channel_file(&mut self, env: &impl Env) {
+        self.local.channel_file.take().into_iter().for_each(|file| env.close_fd(file));
     }
 
     /// Lets go of everything but the socket, which has been closed.
@@ -221,6 +229,7 @@ impl Local {
             notice: Notice::Untried,
             handshake: Handshake::IDLE,
             doorbell: None,
+            channel_file: None,
             calls: 0,
             pins: [0; 2],
         }

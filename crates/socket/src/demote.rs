@@ -11,7 +11,7 @@ use crate::kind::Kind;
 use crate::layout::{Channel, flags};
 use crate::order::Next;
 use crate::sharing::Turn;
-use crate::state::{Event, Health, Input, Phase};
+use crate::state::{Event, Health, Input, Phase, Remote};
 
 impl<E: Env> Connection<'_, E> {
     /// Sends all further bytes through the kernel, whichever holder sends them. Reads still take what the ring holds, and
@@ -52,10 +52,11 @@ impl<E: Env> Connection<'_, E> {
         }
     }
 
-    fn seal_both(&mut self) {
+    pub(crate) fn seal_both(&mut self) {
         if let Some(channel) = self.channel() {
             self.shared.tx.seal(channel.own());
             self.shared.rx.seal(channel.peer());
+            self.wake_gateway(channel);
         }
     }
 
@@ -67,7 +68,12 @@ impl<E: Env> Connection<'_, E> {
         }
         if is_declared(flags::AGAIN) {
             // Whoever declared that may have been stopped before it sealed the other ring.
-            self.yield_rings(if channel.own().has_declared(flags::AGAIN) { Reason::Shared } else { Reason::PeerLeft });
+            self.yield_rings(match () {
+                () if is_declared(flags::HURRY) => Reason::GatewayDown,
+                () if self.is_remote() => Reason::NoGain,
+                () if channel.own().has_declared(flags::AGAIN) => Reason::Shared,
+                () => Reason::PeerLeft,
+            });
         } else if self.shared.tx.is_sealed() && !self.phase().is_demoted() {
             self.demote(Reason::PeerLeft);
         }
@@ -81,7 +87,7 @@ impl<E: Env> Connection<'_, E> {
         }
         // Bytes of ours that the peer has not read may yet be asked for again, or be the cause of a reset.
         let is_owed = self.unconsumed() > 0 || self.shared.health.error().is_some() || self.awaits_relay(channel);
-        if next == Next::Kernel && !is_owed {
+        if next == Next::Kernel && !is_owed && !self.owes_gateway(channel) {
             self.end_rings();
         }
     }
@@ -137,6 +143,7 @@ impl<E: Env> Connection<'_, E> {
         } else if self.is_shared() {
             self.marks().pin_to_kernel();
         }
+        self.wake_gateway(channel);
         self.local.dirty = true;
     }
 
@@ -152,6 +159,7 @@ impl<E: Env> Connection<'_, E> {
         let Some(channel) = self.channel() else { return };
         self.serve_resend(channel);
         channel.own().declare(flags::CLOSED);
+        self.wake_gateway(channel);
         // The look also discards repeats, which the kernel would take for unread bytes.
         if self.has_unread_ring_bytes() && self.kind() == Kind::Tcp {
             // The kernel resets a connection that is closed with bytes unread, and this makes it do so. On a Unix
@@ -181,6 +189,8 @@ impl<E: Env> Connection<'_, E> {
         self.shared.rx.abandon(channel.peer());
         self.shared.tx.abandon(channel.own());
         self.advance(Event::Abort);
+        self.shared.remote = self.shared.remote.map(|_| Remote::default());
+        self.wake_gateway(channel);
         if self.is_shared() {
             self.marks().pin_to_kernel();
         }
@@ -225,8 +235,15 @@ impl<E: Env> Connection<'_, E> {
         self.local.dirty = true;
     }
 
-    /// Closes an internal descriptor of its own: a handshake's or, once this process has taken its turn, the locker.
+    /// Closes an internal descriptor of its own: a handshake's, a channel's or, once this process has taken its turn, the
+    /// locker.
     pub fn give_up_descriptor(&mut self, fd: RawFd) {
+        if let Some(file) = self.local.channel_file.take_if(|file| file.raw() == fd) {
+            self.env.close_fd(file);
+            if self.has_own_rings() {
+                self.yield_rings(Reason::Descriptors);
+            }
+        }
         self.local.handshake.abandon(self.env.settings(), self.env);
         if self.local.sharing.locker.as_ref().is_some_and(|locker| locker.raw() == fd) {
             if self.is_shared() {

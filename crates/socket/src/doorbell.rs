@@ -13,11 +13,11 @@ use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU32, AtomicUsize
 use tollfree_sys::{Kernel, RawFd};
 
 /// A wake-up that names no connection.
-pub(crate) const NO_KEY: u32 = u32::MAX;
+pub const NO_KEY: u32 = u32::MAX;
 /// A socket with this send buffer, which the kernel doubles, holds about 270 wake-ups and then refuses more.
 pub(crate) const SEND_BUFFER: u32 = 104 << 10;
-/// So after this many, some may be missing.
-const CROWD: usize = 128;
+/// After this many wake-ups at once, some may be missing.
+pub const CROWD: usize = 128;
 
 const LIVE: u8 = 0;
 /// It is the parent's. This process may wake the peer through it, but not sleep on it.

@@ -2,9 +2,12 @@
 
 use rustix::fd::BorrowedFd;
 use tollfree_observe::trace;
-use tollfree_sys::Kernel;
+use tollfree_sys::{Kernel, RawFd};
 
+use crate::doorbell::Doorbell;
 use crate::handshake::{Established, Handshake, HandshakeError, InternalFds};
+use crate::hello;
+use crate::layout::Channel;
 use crate::settings::Settings;
 use crate::state::Role;
 
@@ -25,6 +28,22 @@ pub trait Env: Kernel + InternalFds + Sized {
         role: Role,
     ) -> Result<Established, HandshakeError> {
         handshake.step(socket, role, self.settings(), self)
+    }
+
+    /// Whether it may call its host's [gateway](crate::gateway) now.
+    fn may_use_gateway(&self) -> bool {
+        false
+    }
+
+    /// Gives a channel and its file to a new gateway. Returns the new doorbell, and the gateway's pid.
+    fn resume(
+        &self,
+        channel: &Channel,
+        file: RawFd,
+        socket: BorrowedFd<'_>,
+        is_private: bool,
+    ) -> Option<(&'static Doorbell, u32)> {
+        self.may_use_gateway().then(|| hello::resume(channel, file, socket, is_private, self.settings(), self))?
     }
 
     /// Whether every wait for this socket is likely to come through this crate.

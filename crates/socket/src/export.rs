@@ -57,7 +57,11 @@ impl<E: Env> Connection<'_, E> {
         // The peer may have closed with bytes unread, which the new holder could not find out.
         self.channel().filter(|_| self.unconsumed() > 0).map(|channel| self.ask_kernel(channel, self.env.now()));
         let is_repeated = |this: &Self| this.shared.rx.claim().may_repeat();
-        self.has_rings() && (self.has_unread_ring_bytes() || self.shared.health.error().is_some() || is_repeated(self))
+        self.has_rings()
+            && (self.has_unread_ring_bytes()
+                || self.is_bound()
+                || self.shared.health.error().is_some()
+                || is_repeated(self))
     }
 
     /// Writes the record of an exported socket to a file, at this offset. Returns its length.
@@ -76,7 +80,7 @@ impl<E: Env> Connection<'_, E> {
         for _ in 0..1 << 10 {
             let unread = self.look(channel).span();
             match self.shared.rx.claim() {
-                _ if !self.has_rings() => break,
+                _ if !self.has_rings() || self.is_bound() => break,
                 Claim::Exported(start) => return Ok((start + self.shared.exported, unread)),
                 Claim::None | Claim::Asked if unread.size() == 0 => return Ok((0, unread)),
                 Claim::None | Claim::Asked => {
@@ -111,7 +115,7 @@ impl Holder {
             transfer(env, libc::SYS_preadv, file, offset + size_of::<Header>(), bytes)?;
             let _ = producer.publish(ring, size as usize, 0, 0);
             Claim::update(channel.peer(), |_| (size > 0).then_some(Claim::Exported(position)));
-            (shared.kind, shared.peer_user) = (Kind::from_code(kind), peer_user);
+            (shared.kind, shared.peer_user, shared.remote) = (Kind::from_code(kind), peer_user, None);
             if (1..4096).contains(&error) {
                 shared.health = Health::Resetting(Errno::from_raw_os_error(error as i32));
             }

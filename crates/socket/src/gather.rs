@@ -13,7 +13,7 @@ use crate::kind::Kind;
 use crate::layout::{Channel, flags};
 use crate::options::Ancillary;
 use crate::order::{self, Claim, Next};
-use crate::state::{Direction, Phase, Reader};
+use crate::state::{Direction, Input, Phase, Reader};
 
 /// A read gives up for now after this many turns, so that a peer which keeps changing the ring cannot hold the lock.
 const MOST_TURNS: usize = 64;
@@ -57,6 +57,7 @@ impl<E: Env> Connection<'_, E> {
                     }
                     outcome => outcome,
                 },
+                Next::Nothing if done == 0 && self.shared.input == Input::ShutDown && self.is_bound() => return Ok(0),
                 Next::Nothing => break,
                 Next::Kernel if done > 0 && self.is_at_mark() => break,
                 Next::Kernel => match self.read_kernel(channel, |this| this.receive(channel, sink, at, room, false)) {
@@ -107,6 +108,9 @@ impl<E: Env> Connection<'_, E> {
         let mut next = look(self);
         if !self.shared.rx.is_sealed() {
             return next;
+        }
+        if self.notice_break(channel) {
+            return Next::Kernel;
         }
         if self.shared.rx.claim().may_repeat() && self.discard_repeats(channel) {
             next = look(self);
@@ -210,6 +214,7 @@ impl<E: Env> Connection<'_, E> {
         size: usize,
         peek: bool,
     ) -> Result<usize> {
+        let size = size.min(self.shared.rx.kernel_room());
         let outcome = match peek {
             true => sink.receive(self.env, self.local.socket, at, size, true),
             false => continue_from_kernel(self.env, self.local.socket, sink, at, size),
@@ -232,6 +237,9 @@ impl<E: Env> Connection<'_, E> {
     /// The kernel says that the stream has ended. It does not know of bytes left in the outgoing ring.
     fn end_of_stream(&mut self, channel: &Channel) -> Result<usize> {
         self.ask_kernel(channel, self.env.now());
+        if self.hidden_end() != 0 {
+            return Err(Errno::AGAIN);
+        }
         if self.awaits_relay(channel) {
             self.reset(Errno::CONNRESET);
         }
@@ -248,7 +256,9 @@ impl<E: Env> Connection<'_, E> {
     /// Call this when the program's own read finds the end. Another thread may have written to a ring since it began.
     #[cold]
     pub(crate) fn confirm_end(&mut self) -> Result<usize> {
-        self.channel().map_or(Ok(0), |channel| self.end_of_stream(channel))
+        let outcome = self.channel().map_or(Ok(0), |channel| self.end_of_stream(channel));
+        // That read was not bound to a gateway, so it has had every byte.
+        if outcome == Err(Errno::AGAIN) { Ok(0) } else { outcome }
     }
 
     /// Keeps an error that the kernel gave up to a call that had already moved bytes.
@@ -276,6 +286,7 @@ impl<E: Env> Connection<'_, E> {
     fn peek_withdrawn(&mut self, channel: &Channel, sink: &mut impl Sink) -> Result<usize> {
         let (size, span) = match self.next(channel) {
             Next::Ring(span) => (sink.size(), span),
+            Next::Nothing if self.shared.input == Input::ShutDown && self.is_bound() => return Ok(0),
             Next::Nothing => return Err(Errno::AGAIN),
             Next::Kernel => {
                 let count = self.receive(channel, sink, 0, sink.size(), true)?;
@@ -287,7 +298,10 @@ impl<E: Env> Connection<'_, E> {
         let mut after = 0;
         if may_join && span.size() < size && self.env.queued(self.local.socket) > 0 && !urgent() {
             // The writer says that it is resending before the kernel has a byte of that.
-            if self.look(channel) == Next::Ring(span) && !self.shared.rx.claim().may_repeat() {
+            if self.look(channel) == Next::Ring(span)
+                && !self.shared.rx.claim().may_repeat()
+                && self.shared.rx.kernel_room() > 0
+            {
                 after = self.receive(channel, sink, span.size(), size - span.size(), true).unwrap_or(0);
             }
             // Another holder that has emptied the ring meanwhile may have read the bytes that followed it, too.

@@ -16,16 +16,11 @@
 //! changes hands before the check. The socket that results becomes the doorbell, unless the two processes have one.
 //!
 //! Ends that `sock_diag` cannot pair meet by a [rendezvous](crate::rendezvous) instead, and go on from the hello, with
-//! zeros for the inodes.
-//!
-//! The hello is `tollfree` and seven native 32-bit words: the version, the sender's inode and the receiver's, the key of
-//! the new doorbell, and the sender as a [`Party`]. The answer is a key and a party. Every version must keep the name and
-//! the first 12 bytes. An end that meets another version hangs up.
+//! zeros for the inodes. So does an end that [asks its gateway](crate::gateway::request).
 
 use core::mem;
-use core::sync::atomic::Ordering::Relaxed;
 
-use rustix::fd::{AsFd, AsRawFd, BorrowedFd};
+use rustix::fd::{AsRawFd, BorrowedFd};
 use rustix::net;
 use tollfree_observe::Reason;
 use tollfree_sys::fd::Owned;
@@ -35,10 +30,13 @@ use crate::budget;
 pub use crate::budget::Allowance;
 use crate::discovery::Discovery;
 use crate::discovery::diag::{Ends, shortage};
-use crate::doorbell::{Doorbell, Name, Party};
+use crate::gateway::request::{self, Answer, Request};
+pub use crate::hello::{Established, HandshakeError, offer_as_gateway};
+use crate::hello::{Offer, Outcome, answer, reason_for, receive_hello};
 pub use crate::internal_fds::InternalFds;
 use crate::kind::Kind;
-use crate::layout::{Channel, flags};
+pub use crate::layout::VERSION;
+use crate::layout::flags;
 use crate::order;
 use crate::rendezvous::folder::{Folder, Unusable};
 use crate::rendezvous::search::{Proven, Search};
@@ -46,11 +44,6 @@ use crate::rendezvous::unix as volume;
 use crate::settings::{Rendezvous, Settings};
 use crate::state::Role;
 use crate::stranger::{self, allow_descriptors, discard};
-
-/// The version of all that two processes share: the handshake, the channel, the doorbell, the marks and the records.
-pub const VERSION: u32 = 4;
-
-type Hello = [[u8; 4]; 9];
 
 /// One process's part in a handshake.
 #[derive(Debug)]
@@ -71,58 +64,9 @@ enum State {
     Calling(Owned, Ends),
     /// This end has called in a rendezvous, which has proved the peer. The offer is next.
     Proven(Owned, Ends),
+    /// A TCP socket waits for its gateway, which has last given this reason for that.
+    Asking(Owned, Reason),
 }
-
-#[derive(Debug)]
-struct Offer {
-    channel: Channel,
-    file: Owned,
-    allowance: Allowance,
-    ends: Ends,
-    name: Name,
-}
-
-/// What a handshake that succeeded gives.
-pub struct Established {
-    /// The shared memory.
-    pub channel: Channel,
-    /// Which side of it this end is.
-    pub side: usize,
-    /// Its file, as an internal descriptor.
-    pub file: Owned,
-    /// Its share of `--max-memory`, if that applies.
-    pub allowance: Option<Allowance>,
-    /// With a user counted. Without one, the channel is of no use.
-    pub doorbell: Option<&'static Doorbell>,
-    /// The connection's kind.
-    pub kind: Kind,
-    /// Zero if the peer is outside this pid namespace.
-    pub peer_pid: u32,
-    /// The owner of the far socket.
-    pub peer_user: u32,
-}
-
-/// Why a step did not finish the handshake.
-#[derive(Clone, Copy, Debug)]
-pub enum HandshakeError {
-    /// The process has no time for it now, so nothing was tried.
-    Paced,
-    /// A later step may succeed.
-    NotYet(Reason),
-    /// No step will.
-    Never(Reason),
-}
-
-impl From<Reason> for HandshakeError {
-    fn from(reason: Reason) -> Self {
-        match reason {
-            Reason::NoAnswer | Reason::Descriptors | Reason::Memory => Self::NotYet(reason),
-            _ => Self::Never(reason),
-        }
-    }
-}
-
-type Outcome = Result<Established, HandshakeError>;
 
 impl Handshake {
     pub(crate) const IDLE: Self = Self(State::Idle);
@@ -158,6 +102,52 @@ impl Handshake {
     pub(crate) fn adopt(&mut self, Proven { socket, has_called }: Proven, kind: Kind) {
         let ends = Ends::proven(kind, socket.raw());
         self.0 = if has_called { State::Proven(socket, ends) } else { State::Accepted(socket, ends) };
+    }
+
+    /// Whether it waits for a gateway.
+    pub(crate) fn is_asking(&self) -> bool {
+        matches!(self.0, State::Asking(..) | State::Accepted(_, Ends { is_remote: true, .. }))
+    }
+
+    /// Asks this host's gateway for a channel, with a request that the caller may `complete`.
+    pub(crate) fn ask_gateway(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        complete: impl FnOnce(Request) -> Request,
+        settings: &Settings<'_>,
+        fds: &impl InternalFds,
+    ) -> Result<(), Reason> {
+        let (gateway, request) = request::call(socket, settings, fds)?;
+        allow_descriptors(&gateway, true);
+        if let Err(error) = request::ask(gateway.raw(), complete(request), socket.as_raw_fd(), None) {
+            fds.close_fd(gateway);
+            return Err(shortage(error).unwrap_or(Reason::GatewayDown));
+        }
+        self.abandon(settings, fds);
+        self.0 = State::Asking(gateway, Reason::NoAnswer);
+        Ok(())
+    }
+
+    /// Goes on to the hello, if the gateway has sent one.
+    fn hear_gateway(&mut self, fds: &impl InternalFds) -> Result<(), HandshakeError> {
+        let State::Asking(gateway, reason) = &mut self.0 else { return Ok(()) };
+        match request::answer(gateway) {
+            Answer::Wait(given) => {
+                *reason = given.unwrap_or(*reason);
+                Err(HandshakeError::NotYet(*reason))
+            }
+            Answer::Refused(given) => {
+                self.forget(fds);
+                Err(HandshakeError::NotYet(given.filter(|&it| it != Reason::NoAnswer).unwrap_or(Reason::GatewayDown)))
+            }
+            Answer::Granted => {
+                if let State::Asking(gateway, _) = mem::take(&mut self.0) {
+                    let ends = Ends { is_remote: true, ..Ends::proven(Kind::Tcp, gateway.raw()) };
+                    self.0 = State::Accepted(gateway, ends);
+                }
+                Ok(())
+            }
+        }
     }
 
     /// Whether the next step is sure to finish it.
@@ -303,6 +293,7 @@ impl Handshake {
 
     fn resume(&mut self, socket: RawFd, settings: &Settings<'_>, fds: &impl InternalFds) -> Outcome {
         self.resume_rendezvous(socket, settings, fds)?;
+        self.hear_gateway(fds)?;
         if let State::Listening(ref listener, ends) = self.0 {
             let caller = unix::accept(listener).map_err(reason_for);
             if caller.is_err() && ends.kind == Kind::Unix {
@@ -365,7 +356,11 @@ impl Handshake {
     pub(crate) fn forget(&mut self, fds: &impl InternalFds) {
         match mem::take(&mut self.0) {
             State::Idle => {}
-            State::Listening(fd, _) | State::Accepted(fd, _) | State::Calling(fd, _) | State::Proven(fd, _) => {
+            State::Listening(fd, _)
+            | State::Accepted(fd, _)
+            | State::Calling(fd, _)
+            | State::Proven(fd, _)
+            | State::Asking(fd, _) => {
                 fds.close_fd(fd);
             }
             State::Searching(search) => search.forget(fds),
@@ -373,134 +368,4 @@ impl Handshake {
             State::Offered(fd, offer) => [fd, offer.file].into_iter().for_each(|fd| fds.close_fd(fd)),
         }
     }
-}
-
-fn reason_for(error: Errno) -> Reason {
-    shortage(error).unwrap_or(Reason::NoAnswer)
-}
-
-fn hello(from: u32, to: u32, key: u32, party: Party) -> Hello {
-    let [version, from, to, key, group, low, high] =
-        [VERSION, from, to, key, party.group, party.process as u32, (party.process >> 32) as u32].map(u32::to_ne_bytes);
-    [*b"toll", *b"free", version, from, to, key, group, low, high]
-}
-
-fn party([group, low, high]: [u32; 3]) -> Party {
-    Party { process: u64::from(high) << 32 | u64::from(low), group }
-}
-
-impl Offer {
-    fn send(socket: &Owned, ends: Ends, allowance: Allowance, fds: &impl InternalFds) -> Result<Self, Reason> {
-        let peer_pid = ends.admit(socket.raw()).ok_or(Reason::Credentials)?.pid;
-        let (channel, file) = Channel::create(c"tollfree-ring").map_err(reason_for)?;
-        let name =
-            Name { own: fds.party(), peer: Party::default(), peer_pid, key: (Linux.inode(socket.raw()) as u32, 0) };
-        let (hello, file) =
-            (hello(ends.near, ends.far, name.key.0, name.own), fds.keep_fd(file).ok_or(Reason::Descriptors)?);
-        match unix::send_fds(&Linux, socket.raw(), hello.as_flattened(), &[file.raw()]) {
-            Ok(_) => Ok(Self { channel, file, allowance, ends, name }),
-            Err(error) => {
-                fds.close_fd(file);
-                Err(reason_for(error))
-            }
-        }
-    }
-
-    fn is_answered(&self) -> bool {
-        self.channel.peer().has_declared(flags::ATTACHED | flags::AGAIN)
-    }
-
-    fn finish(self, socket: Owned, fds: &impl InternalFds) -> Established {
-        let Self { channel, file, allowance, ends: Ends { kind, owner: peer_user, .. }, name } = self;
-        // Relaxed: the peer's flag has published them.
-        let [inode, end, rest @ ..] = channel.peer().extension.answer.each_ref().map(|word| word.load(Relaxed));
-        let doorbell = if (inode, end) == name.key {
-            add_doorbell(fds, socket, Name { peer: party(rest), ..name })
-        } else {
-            fds.close_fd(socket);
-            fds.find_doorbell(&|it| it.key == (inode, end) && it.peer_pid == name.peer_pid).map(|(found, _)| found)
-        };
-        Established {
-            channel,
-            side: 0,
-            file,
-            allowance: Some(allowance),
-            doorbell,
-            kind,
-            peer_pid: name.peer_pid,
-            peer_user,
-        }
-    }
-}
-
-/// The channel's file, the new doorbell's key and the caller, once they have come.
-fn receive_hello(socket: &Owned, ends: Ends) -> Result<Option<(Owned, u32, Party)>, HandshakeError> {
-    let mut hello = Hello::default();
-    let unix::Received { length, fds: [file, ..], .. } =
-        match unix::receive_fds(&Linux, socket.raw(), hello.as_flattened_mut()) {
-            Err(Errno::AGAIN) => return Ok(None),
-            Ok(received) if received.length > 0 => received,
-            _ => return Err(Reason::PeerLeft.into()),
-        };
-    let [.., key, group, low, high] = hello.map(u32::from_ne_bytes);
-    let caller = party([group, low, high]);
-    let expected = self::hello(ends.far, ends.near, key, caller);
-    if hello[..3] != expected[..3] {
-        Err(Reason::Version.into())
-    } else if length != size_of::<Hello>() || hello != expected {
-        Err(Reason::Credentials.into())
-    } else {
-        Ok(Some((file.ok_or(HandshakeError::Never(Reason::Descriptors))?, key, caller)))
-    }
-}
-
-/// Maps the channel, and chooses a doorbell. It takes the socket only if that is to be the doorbell.
-fn answer(
-    socket: &mut Option<Owned>,
-    ends: Ends,
-    (file, key, peer): (Owned, u32, Party),
-    settings: &Settings<'_>,
-    fds: &impl InternalFds,
-) -> Outcome {
-    let peer_pid = socket.as_ref().and_then(|socket| ends.admit(socket.raw())).ok_or(Reason::Credentials)?.pid;
-    let allowance = Allowance::take(settings.max_memory).ok_or(HandshakeError::Never(Reason::Memory))?;
-    let channel = Channel::open(file.as_fd(), 1);
-    let channel = channel.map_err(|error| HandshakeError::Never(shortage(error).unwrap_or(Reason::Version)))?;
-    let file = fds.keep_fd(file).ok_or(HandshakeError::Never(Reason::Descriptors))?;
-    let own = fds.party();
-    let fresh = Name { own, peer, peer_pid, key: (key, 1) };
-    // The peer may have closed its end since anyone here looked.
-    let is_open = |&(found, _): &(&'static Doorbell, Name)| {
-        let is_open = Linux.poll([(found.fd(), 0)], 0) == [0];
-        if !is_open {
-            found.note_hung_up();
-            fds.drop_doorbell(found);
-        }
-        is_open
-    };
-    let (doorbell, name) = match fds.find_doorbell(&|it| Name { key: fresh.key, ..*it } == fresh).filter(is_open) {
-        Some((found, name)) => (Some(found), name),
-        None => {
-            socket.as_ref().inspect(|socket| allow_descriptors(socket, false));
-            (socket.take().and_then(|socket| add_doorbell(fds, socket, fresh)), fresh)
-        }
-    };
-    let words = [name.key.0, name.key.1 ^ 1, own.group, own.process as u32, (own.process >> 32) as u32];
-    // Relaxed: the flag that follows publishes them.
-    channel.own().extension.answer.iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
-    Ok(Established {
-        channel,
-        side: 1,
-        file,
-        allowance: Some(allowance),
-        doorbell,
-        kind: ends.kind,
-        peer_pid,
-        peer_user: ends.owner,
-    })
-}
-
-fn add_doorbell(fds: &impl InternalFds, socket: Owned, name: Name) -> Option<&'static Doorbell> {
-    let _ = Linux.set_option(socket.raw(), libc::SOL_SOCKET, libc::SO_SNDBUF, &[crate::doorbell::SEND_BUFFER]);
-    fds.add_doorbell(socket, name)
 }

@@ -33,7 +33,7 @@ use crate::locker::{self, Parked};
 use crate::marks::{Marks, Token};
 use crate::order::{self, Receiver, Sender};
 use crate::sharing::{Family, Turn};
-use crate::state::{Count, Event, Health, Notice, Phase, Reader, Shared};
+use crate::state::{Count, Event, Health, Notice, Phase, Reader, Remote, Shared};
 
 /// What the other holders mean for a promotion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +79,7 @@ impl Holder {
             let is_lost = mem::take(&mut self.local.sharing.has_missed);
             if is_lost || (!self.mapped.get().is_some_and(is_live) && self.adopt_parked(shared, env).is_err()) {
                 // The ring may hold its next bytes.
+                shared.remote = None;
                 let _ = Channel::private().map(|empty| self.adopt(shared, env, empty));
                 self.connection(shared, env).give_up();
             }
@@ -94,13 +95,15 @@ impl Holder {
 
     fn adopt_parked(&mut self, shared: &mut Shared, env: &impl Env) -> Result<()> {
         let Some(locker) = &self.local.sharing.locker else { return Ok(()) };
-        let Some(Parked { file, side, kind, peer_user }) = env.with_room(|| locker::peek(env, locker))? else {
+        let Some(Parked { file, side, kind, peer_user, is_remote }) = env.with_room(|| locker::peek(env, locker))?
+        else {
             return Ok(());
         };
         let inode = env.inode(file.raw());
         if inode != shared.channel_inode {
             let channel = Channel::open(file.as_fd(), side)?;
             (shared.kind, shared.side, shared.peer_user, shared.channel_inode) = (kind, side, peer_user, inode);
+            shared.remote = is_remote.then(Remote::default);
             self.adopt(shared, env, channel);
         }
         Ok(())
@@ -109,6 +112,7 @@ impl Holder {
     /// Takes over a channel that another process promoted. An earlier one has been drained by then.
     pub(crate) fn adopt(&mut self, shared: &mut Shared, env: &impl Env, channel: Channel) {
         self.local.doorbell.take().inspect(|doorbell| env.drop_doorbell(doorbell));
+        self.close_channel_file(env);
         let earlier = self.mapped.take();
         // An epoll set that came through `fork` may still watch it.
         if mem::take(&mut self.local.pins) != [0; 2] {
@@ -209,7 +213,9 @@ impl<'a, E: Env> Connection<'a, E> {
     fn take_over_rings(&mut self) {
         let Some(channel) = self.channel() else { return };
         channel.own().declare(flags::AGAIN | flags::DETACHED | flags::OTHER_WRITERS);
-        (self.shared.rx, self.shared.tx) = (Receiver::take_over(channel.peer()), Sender::take_over(channel.own()));
+        self.shared.rx = Receiver::take_over(channel.peer()).for_peer(self.is_remote());
+        self.shared.tx = Sender::take_over(channel.own());
+        self.wake_gateway(channel);
         (self.shared.reader, self.shared.pause) = (Reader::Verified, None);
         if self.phase() == Phase::Aborted {
             self.shared.rx.abandon(channel.peer());

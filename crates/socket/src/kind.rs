@@ -13,7 +13,7 @@ pub enum Kind {
     /// A Unix stream socket. It keeps no counts of bytes, but delivers at once.
     #[default]
     Unix,
-    /// TCP within one host.
+    /// TCP.
     Tcp,
 }
 
@@ -58,10 +58,13 @@ pub(crate) struct TcpCounts {
 
 impl TcpCounts {
     pub fn of(kernel: &impl Kernel, socket: RawFd) -> Result<Self> {
-        let info = kernel.option::<54>(socket, libc::IPPROTO_TCP, libc::TCP_INFO)?;
+        kernel.option(socket, libc::IPPROTO_TCP, libc::TCP_INFO).map(Self::from_info)
+    }
+
+    pub fn from_info(info: [u32; 54]) -> Self {
         let wide = |offset: usize| i64::from(info[offset / 4]) | i64::from(info[offset / 4 + 1]) << 32;
         let (unsent, sent, retransmitted) = (i64::from(info[144 / 4]), wide(200), wide(208));
-        Ok(Self {
+        Self {
             established: info[0] as u8 == ESTABLISHED,
             written: sent - retransmitted + unsent,
             arrived: wide(128),
@@ -71,7 +74,12 @@ impl TcpCounts {
             unsent,
             acknowledged: wide(120),
             segments_in_flight: info[24 / 4],
-        })
+        }
+    }
+
+    pub fn progress(&self) -> Progress {
+        // The end that connected counts its SYN as acknowledged.
+        Progress { written: self.written, acknowledged: self.acknowledged - 1, arrived: self.arrived }
     }
 
     /// The counts, and how many bytes have been read from the socket. Two calls give that, and a third shows that none
@@ -91,5 +99,26 @@ impl TcpCounts {
             let used = counts.acknowledged + if is_idle { counts.unsent } else { kernel.send_queue(socket) };
             (is_idle || Self::of(kernel, socket).ok()?.acknowledged == counts.acknowledged).then_some((counts, used))
         })
+    }
+}
+
+/// How many bytes have crossed one end of a TCP connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    /// It has taken at most this many to send.
+    pub written: i64,
+    /// At least this many of those have reached the far end.
+    pub acknowledged: i64,
+    /// This many have come from there.
+    pub arrived: i64,
+}
+
+impl Progress {
+    /// Whether this can be the far end of a socket that was looked at just `before` and just `after`. NAT can give
+    /// another connection the same addresses, but hardly the same counts.
+    pub fn fits_between(self, before: Self, after: Self) -> bool {
+        (before.acknowledged..=after.written).contains(&self.arrived)
+            && before.arrived <= self.written
+            && self.acknowledged <= after.arrived
     }
 }

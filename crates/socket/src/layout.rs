@@ -1,8 +1,11 @@
 //! What a connection adds to a channel's shared memory. It belongs to the handshake's version.
 
-use tollfree_shm::atomic::{AtomicI64, AtomicU32};
+use tollfree_shm::atomic::{AtomicI64, AtomicU32, AtomicU64};
 use tollfree_shm::channel;
 use tollfree_sys::CachePadded;
+
+/// The version of all that two processes share: the handshake, the channel, the doorbell, the marks and the records.
+pub const VERSION: u32 = 4;
 
 /// A connection's shared memory, from one side.
 pub type Channel = channel::Channel<Words>;
@@ -14,11 +17,15 @@ pub type Half = channel::Half<Words>;
 #[repr(C)]
 pub struct Words {
     /// How many bytes the writer had given to the kernel when it last opened the ring, or -1 if it need not or cannot say.
+    /// Between hosts, how many it has [granted](crate::gateway).
     pub(crate) sent: AtomicI64,
     /// Something new and not zero whenever the writer goes beyond the ring's first pages: see `trim`.
     pub(crate) spread: AtomicU32,
     /// The last step of the [handshake](crate::handshake), from the side that did not make the channel.
     pub(crate) answer: [AtomicU32; 5],
+    /// From a gateway: how many milliseconds to wait for it, and what the channel is called between the two hosts.
+    pub(crate) timeout: AtomicU32,
+    pub(crate) id: AtomicU64,
     /// The tail when the reader last told its program of bytes that it did not take.
     pub(crate) seen: CachePadded<AtomicU32>,
 }
@@ -61,4 +68,30 @@ pub mod flags {
     pub const SHUT_READING: u32 = 8192;
     /// An epoll set lists it among others, and so needs the peer's writes [stamped](crate::stamps).
     pub const LISTED: u32 = 16384;
+
+    // The rest are for a channel to a gateway. A program declares these.
+    /// The kernel has bytes that it has not been granted, so the far gateway should look at its channel.
+    pub const POKE: u32 = 1 << 15;
+    /// The kernel has shown it the end of the stream, or an error.
+    pub const SAW_END: u32 = 1 << 16;
+
+    // Its gateway declares these for it.
+    /// The answer to `SAW_END`: all that the far program knows of this one is newer than that end.
+    pub const ENDED: u32 = 1 << 17;
+    /// Its doorbell has hung up.
+    pub const HUNG_UP: u32 = 1 << 18;
+    /// All the far program's bytes are in its ring.
+    pub const ARRIVED: u32 = 1 << 19;
+    /// Its head will be reported no more.
+    pub const DONE: u32 = 1 << 20;
+    /// Its gateway is stopping.
+    pub const HURRY: u32 = 1 << 21;
+
+    // These are about the gateway itself, and stand among the far program's flags.
+    /// Its work is done.
+    pub const OVER: u32 = 1 << 22;
+    /// It has given up, and bytes may be missing.
+    pub const BROKEN: u32 = 1 << 23;
+    /// It has died, and no other has taken the channel up.
+    pub const UNSERVED: u32 = 1 << 24;
 }

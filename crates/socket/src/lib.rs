@@ -2,7 +2,7 @@
 //!
 //! The program keeps its real socket throughout. Beside it, a busy connection gains a [channel](tollfree_shm::channel).
 //! Start with [`state`] for a connection's life, [`order`] for the order of its bytes, and [`send`] and [`recv`] for
-//! one call.
+//! one call. [`gateway`] has what differs between hosts.
 //!
 //! A front end keeps a [`Shared`] and a [`Holder`] for each socket under a lock, and uses them as a [`Connection`]. It
 //! supplies the process around them as an [`Env`], and the calling thread as a [`Caller`]. Nothing here uses the heap or
@@ -26,8 +26,10 @@ pub mod doorbell;
 mod env;
 pub mod export;
 mod forecast;
+pub mod gateway;
 mod gather;
 pub mod handshake;
+mod hello;
 mod holders;
 mod internal_fds;
 pub mod kind;
@@ -43,6 +45,7 @@ mod promote;
 mod readiness;
 pub mod recv;
 pub mod relay;
+mod remote;
 pub mod rendezvous;
 mod resend;
 mod sampling;

@@ -54,9 +54,11 @@ impl<E: Env> Connection<'_, E> {
         if is_alive && !channel.peer().has_declared(flags::DETACHED) && now - self.shared.checked < LONGEST_TTL {
             return false;
         }
+        // Between hosts, a write is always on its way for a while.
+        let size = if self.is_remote() { 0 } else { size };
         self.shared.unconfirmed = size;
         self.ask_kernel(channel, now);
-        core::mem::take(&mut self.shared.unconfirmed) == 0
+        core::mem::take(&mut self.shared.unconfirmed) != size
     }
 
     /// Asks the kernel for the real socket's events, and acts on what they say of the peer.
@@ -68,11 +70,19 @@ impl<E: Env> Connection<'_, E> {
             return kernel;
         }
         self.trust_liveness(now, 1);
-        self.note_events(kernel);
         if doorbell_events & HUP != 0 {
             self.local.doorbell.inspect(|doorbell| doorbell.note_hung_up());
         }
-        let (peer, has_hung_up) = (channel.peer(), self.local.doorbell.is_some_and(Doorbell::has_hung_up));
+        let (peer, is_remote) = (channel.peer(), self.is_remote());
+        let kernel = if is_remote { self.follow_gateway(channel, kernel, now) } else { kernel };
+        if self.hidden_end() != 0 || !self.has_rings() {
+            return kernel;
+        }
+        self.note_events(kernel);
+        let has_hung_up = match is_remote {
+            true => peer.has_declared(flags::HUNG_UP),
+            false => self.local.doorbell.is_some_and(Doorbell::has_hung_up),
+        };
         // After a shutdown, the end of the stream does not show whether the socket has been closed as well.
         let is_half_closed = channel.own().has_declared(flags::MAY_SHUT_READING) || peer.has_declared(flags::SHUT);
         let is_closed = peer.has_declared(flags::CLOSED) || (has_hung_up && !peer.has_declared(flags::DETACHED));

@@ -27,6 +27,7 @@ pub(crate) struct Parked {
     pub side: usize,
     pub kind: Kind,
     pub peer_user: u32,
+    pub is_remote: bool,
 }
 
 pub(crate) fn clear(kernel: &impl Kernel, locker: &Owned) {
@@ -34,16 +35,18 @@ pub(crate) fn clear(kernel: &impl Kernel, locker: &Owned) {
 }
 
 pub(crate) fn park(kernel: &impl Kernel, locker: &Owned, parked: &Parked) -> Result<()> {
-    let words = [parked.side as u32, parked.kind as u32, parked.peer_user].map(u32::to_ne_bytes);
+    let words =
+        [parked.side as u32, parked.kind as u32, parked.peer_user, parked.is_remote.into()].map(u32::to_ne_bytes);
     unix::send_fds(kernel, locker.raw(), words.as_flattened(), &[parked.file.raw()]).map(drop)
 }
 
 pub(crate) fn peek(kernel: &impl Kernel, locker: &Owned) -> Result<Option<Parked>> {
-    let mut words = [[0; 4]; 3];
+    let mut words = [[0; 4]; 4];
     let [file, ..] = match unix::receive_fds_with(kernel, locker.raw(), words.as_flattened_mut(), libc::MSG_PEEK) {
         Err(Errno::AGAIN) => return Ok(None),
         received => received?.fds,
     };
-    let [side, kind, peer_user] = words.map(u32::from_ne_bytes);
-    Ok(Some(Parked { file: file.ok_or(Errno::MFILE)?, side: side as usize, kind: Kind::from_code(kind), peer_user }))
+    let [side, kind, peer_user, is_remote] = words.map(u32::from_ne_bytes);
+    let (kind, is_remote) = (Kind::from_code(kind), is_remote != 0);
+    Ok(Some(Parked { file: file.ok_or(Errno::MFILE)?, side: side as usize, kind, peer_user, is_remote }))
 }

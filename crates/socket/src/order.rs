@@ -18,17 +18,22 @@
 //! A sealed ring needs no lock and no private state. Its bytes belong to whoever moves the head past them, so any
 //! number of processes can drain it, and one that is stopped or killed on the way holds nobody up.
 //!
-//! Nothing here touches a socket.
+//! Between hosts a [gateway](crate::gateway) writes the ring, and has two more marks in the tag. Nothing here touches a socket.
 
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use tollfree_shm::ring::{CAPACITY, CONSUMERS_FLAG, Consumer, Corrupt, Head, Producer, REWIND_INTERVAL, Span};
+use tollfree_shm::ring::{CAPACITY, CONSUMERS_FLAG, Consumer, Corrupt, Head, Producer, REWIND_INTERVAL, Span, State};
+use tollfree_sys::clock::{MILLI, Nanos};
 
 use crate::layout::Half;
 
 const OPEN: u32 = 1;
 const INVITED: u32 = CONSUMERS_FLAG;
 const SEALED: u32 = 1 << 31;
+/// A gateway has put the last byte into a sealed ring.
+const FINAL: u32 = 1 << 29;
+/// A gateway counts its other news in these bits, so that whoever watches the ring sees a change.
+const NEWS: u32 = 0xffff << 8;
 
 /// The part of a ring that small messages use.
 pub(crate) const KEPT: usize = 2 * REWIND_INTERVAL;
@@ -41,7 +46,65 @@ pub(crate) fn seal(half: &Half) {
 /// Whether anyone has done so.
 #[inline]
 pub(crate) fn is_sealed(half: &Half) -> bool {
-    half.ring.state().tag() & SEALED != 0
+    has_seal(half.ring.state())
+}
+
+#[inline]
+pub(crate) fn has_seal(state: State) -> bool {
+    state.tag() & SEALED != 0
+}
+
+#[inline]
+pub(crate) fn has_invitation(state: State) -> bool {
+    state.tag() & INVITED != 0
+}
+
+/// Whether the reader of a ring from a gateway depends on that gateway for what comes next.
+pub(crate) fn is_bound(half: &Half) -> bool {
+    half.ring.state().tag() & (INVITED | FINAL) == INVITED
+}
+
+pub(crate) fn is_final(half: &Half) -> bool {
+    half.ring.state().tag() & FINAL != 0
+}
+
+/// Says that a gateway will put no more bytes into a ring.
+pub(crate) fn finalize(half: &Half) {
+    half.ring.raise(SEALED | FINAL);
+}
+
+/// Passes the far reader's invitation on to the writer.
+pub(crate) fn invite_for_gateway(half: &Half) {
+    half.ring.raise(INVITED);
+}
+
+/// Has the reader look at its grant whenever the ring is empty.
+pub(crate) fn close_for_gateway(half: &Half) {
+    half.ring.lower(OPEN);
+}
+
+/// Ends a wait for the ring, although no bytes have come.
+pub(crate) fn announce_news(half: &Half) {
+    half.ring.change_tag(|tag| tag & !NEWS | tag.wrapping_add(1 << NEWS.trailing_zeros()) & NEWS);
+}
+
+/// Publishes bytes to a bound reader, even if that has sealed the ring.
+#[inline]
+pub(crate) fn publish_for_gateway(half: &Half, producer: &mut Producer, count: usize) -> Result<(), Corrupt> {
+    // An honest reader changes the tag only once, to seal it.
+    for _ in 0..4 {
+        let tag = producer.tag(&half.ring)?;
+        if tag & (INVITED | FINAL) == INVITED && producer.publish(&half.ring, count, tag, tag | OPEN) {
+            return Ok(());
+        }
+    }
+    Err(Corrupt)
+}
+
+/// How long the gateway that writes this ring may be out of reach.
+pub(crate) fn gateway_timeout(half: &Half) -> Nanos {
+    // Relaxed: any value will do.
+    Nanos::from(half.extension.timeout.load(Relaxed)) * MILLI
 }
 
 /// Call this when the reading program learns of the ring's bytes without taking them.
@@ -252,6 +315,11 @@ impl Sender {
         self.tag & (SEALED | OPEN) == OPEN
     }
 
+    /// Whether this writer has given the kernel nothing since it opened the ring, even if that has been sealed since.
+    pub(crate) fn has_left_open(&self) -> bool {
+        self.tag & OPEN != 0 && !self.has_spilled()
+    }
+
     #[inline]
     pub(crate) fn producer(&self) -> &Producer {
         &self.producer
@@ -312,6 +380,8 @@ pub struct Receiver {
     received: i64,
     has_invited: bool,
     abandoned: bool,
+    /// If a gateway writes the ring: how many kernel bytes were granted at the last look.
+    granted: Option<i64>,
 }
 
 impl Receiver {
@@ -323,7 +393,13 @@ impl Receiver {
     /// Seals a ring that another process has been reading.
     pub fn take_over(half: &Half) -> Self {
         seal(half);
-        Self { tag: SEALED, has_invited: true, ..Self::default() }
+        Self { tag: half.ring.state().tag() & (INVITED | FINAL) | SEALED, has_invited: true, ..Self::default() }
+    }
+
+    /// The same state, for a ring that a gateway writes if it `is_remote`.
+    #[must_use]
+    pub fn for_peer(self, is_remote: bool) -> Self {
+        Self { granted: is_remote.then_some(0), ..self }
     }
 
     /// Lets the writer use the ring, and tells it how many kernel bytes are read. No kernel read may be in progress.
@@ -343,9 +419,9 @@ impl Receiver {
         }
     }
 
-    /// Keeps the writer from publishing. What it has published shows at the next look.
+    /// Keeps the writer from publishing. What it has published shows at the next look. Between hosts it does nothing.
     pub fn withdraw(&mut self, half: &Half) {
-        if self.is_inviting() {
+        if self.is_inviting() && self.granted.is_none() {
             self.tag &= !INVITED;
             half.ring.lower(INVITED);
         }
@@ -380,21 +456,25 @@ impl Receiver {
         if self.abandoned {
             return Ok(Next::Kernel);
         }
+        // Acquire: pairs with the gateway's store, so that the state below has the bytes that come before those granted.
+        self.granted = self.granted.map(|_| half.extension.sent.load(Acquire));
         let state = half.ring.state();
         let tag = state.tag();
         if tag & SEALED != 0 {
             self.consumer = Consumer::at(half.ring.head());
-        } else if tag & !OPEN != self.tag & !OPEN {
+        } else if (tag ^ self.tag) & !(OPEN | if self.granted.is_some() { NEWS } else { 0 }) != 0 {
             return Err(Corrupt);
         }
-        let unread = self.consumer.unread(&half.ring, state)?;
+        // A gateway adds to a sealed ring, so another holder may have read beyond the tail above.
+        let is_growing = self.granted.is_some() && tag & (SEALED | FINAL) == SEALED;
+        let unread = self.consumer.unread(&half.ring, if is_growing { half.ring.state() } else { state })?;
         if !self.has_invited && (tag & OPEN != 0 || unread.size() > 0) {
             return Err(Corrupt);
         }
         self.tag = tag;
         Ok(match unread.size() {
             1.. => Next::Ring(unread),
-            0 if self.is_open() || self.claim().may_repeat() => Next::Nothing,
+            0 if self.is_open() || self.claim().may_repeat() || self.kernel_room() == 0 => Next::Nothing,
             0 => Next::Kernel,
         })
     }
@@ -449,6 +529,22 @@ impl Receiver {
     #[inline(always)]
     pub fn is_sealed(&self) -> bool {
         self.tag & SEALED != 0
+    }
+
+    /// Whether it depended on its gateway at the last look.
+    #[inline]
+    pub(crate) fn is_bound(&self) -> bool {
+        self.granted.is_some() && self.tag & (INVITED | FINAL) == INVITED && !self.abandoned
+    }
+
+    /// How many of the kernel's bytes may follow those of the last look. Several holders could not share a count.
+    #[inline]
+    pub(crate) fn kernel_room(&self) -> usize {
+        match self.granted.filter(|_| self.is_bound()) {
+            Some(granted) if self.tag & (SEALED | OPEN) == 0 => granted.saturating_sub(self.received).max(0) as usize,
+            Some(_) => 0,
+            None => usize::MAX,
+        }
     }
 
     pub(crate) fn is_inviting(&self) -> bool {

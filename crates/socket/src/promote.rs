@@ -19,7 +19,7 @@ use crate::kind::{Kind, TcpCounts};
 use crate::layout::{Channel, flags};
 use crate::locker::Parked;
 use crate::order::{Receiver, Sender};
-use crate::state::{Corks, Count, Direction, Event, Input, Output, Phase, Reader};
+use crate::state::{Corks, Count, Direction, Event, Input, Output, Phase, Reader, Remote};
 
 /// A step that fails is tried again after twice as many calls, up to 2 to this power.
 const MOST_DOUBLINGS: u32 = 12;
@@ -27,6 +27,10 @@ const MOST_DOUBLINGS: u32 = 12;
 const MOST_ROUNDS: u32 = 8;
 /// The cheap steps of such a promotion are tried this often at each interval.
 const PATIENCE: u32 = 8;
+/// An end that waits for its gateway looks for the answer after so many calls.
+const GATEWAY_STRIDE: u32 = 32;
+/// One that has left its gateway for its own kernel writes waits for this many calls, and twice as many each time.
+const AFTER_STREAK: u32 = 2048;
 /// A program that splices from a connection this many times in a row is likely to go on.
 const MOST_SPLICES: u8 = 128;
 /// So is one that begins with this many.
@@ -81,6 +85,7 @@ impl<E: Env> Connection<'_, E> {
             Direction::In => {
                 self.shared.rx.received_from_kernel(count);
                 self.shared.spills_in_a_row = 0;
+                self.end_stall();
                 self.count(Counter::KernelIn, count);
             }
             Direction::Out => {
@@ -136,9 +141,14 @@ impl<E: Env> Connection<'_, E> {
         } else {
             Err(HandshakeError::NotYet(Reason::Shared))
         };
+        let outcome = outcome.map_err(|error| self.consult_gateway(error));
         match outcome {
             Ok(established) => self.promote(established),
             Err(HandshakeError::Paced) => {}
+            Err(HandshakeError::NotYet(reason)) if self.local.handshake.is_asking() => {
+                (self.shared.next_step, self.shared.failed_steps) = (GATEWAY_STRIDE, 0);
+                self.set_reason(Some(reason));
+            }
             Err(HandshakeError::Never(reason)) => self.demote(reason),
             Err(HandshakeError::NotYet(reason)) => {
                 if reason == Reason::PeerLeft {
@@ -161,14 +171,18 @@ impl<E: Env> Connection<'_, E> {
     }
 
     fn promote(&mut self, established: Established) {
-        let Established { channel, side, file, allowance, doorbell, kind, peer_pid, peer_user } = established;
+        let Established { channel, side, file, allowance, doorbell, kind, peer_pid, peer_user, is_remote } =
+            established;
         let channel = &self.mapped.get_or_init(|| Mapped { channel, allowance }).channel;
         let peer_pid = if peer_pid == 0 { doorbell.map_or(0, Doorbell::alias) } else { peer_pid };
         let shared = &mut *self.shared;
         (shared.kind, shared.side, shared.peer_pid, shared.peer_user) = (kind, side, peer_pid, peer_user);
         (shared.inode, shared.channel_inode) = (self.env.inode(self.local.socket), self.env.inode(file.raw()));
-        (shared.rx, shared.tx) =
-            (Receiver::after(shared.rx.kernel_position()), Sender::after(shared.tx.kernel_position()));
+        (shared.rx, shared.tx) = (
+            Receiver::after(shared.rx.kernel_position()).for_peer(is_remote),
+            Sender::after(shared.tx.kernel_position()),
+        );
+        shared.remote = is_remote.then(Remote::default);
         (shared.reader, shared.input) = (shared.reader.min(Reader::Waited), Input::Open);
         (shared.ring_until, shared.pause, shared.behind_at) = (kind.ring_lease().map_or(NEVER, |_| 0), None, None);
         (shared.tx.is_narrow, self.local.doorbell) = (true, doorbell);
@@ -177,15 +191,17 @@ impl<E: Env> Connection<'_, E> {
         self.refresh_limit();
         self.refresh_cork();
         self.set_reason(Some(Reason::NotWaited));
-        let parked = Parked { file, side, kind, peer_user };
-        if doorbell.is_some() && self.park(&parked) {
+        let parked = Parked { file, side, kind, peer_user, is_remote };
+        if doorbell.is_some() && self.park(&parked) && (!is_remote || self.begin_granting(channel)) {
             self.local.sharing.uncounted = None;
             self.stop_sharing();
             channel.own().declare(flags::ATTACHED | if self.is_shared() { flags::DETACHED } else { 0 });
         } else {
             self.yield_rings(Reason::Shared);
         }
-        self.env.close_fd(parked.file);
+        self.wake_gateway(channel);
+        let spare = if is_remote { self.local.channel_file.replace(parked.file) } else { Some(parked.file) };
+        spare.into_iter().for_each(|file| self.env.close_fd(file));
     }
 
     /// Goes back to counting, now that the rings are drained. It is known to be busy.
@@ -194,6 +210,10 @@ impl<E: Env> Connection<'_, E> {
         (shared.calls, shared.failed_steps) = (shared.calls.max(busy), 0);
         (shared.next_step, shared.rounds) = (1 << shared.rounds, (shared.rounds + 1).min(MOST_ROUNDS));
         shared.reader = Reader::Waited;
+        if shared.remote.take().is_some_and(|remote| remote.is_streak()) {
+            shared.next_step = AFTER_STREAK << shared.streaks;
+            shared.streaks = (shared.streaks + 1).min(MOST_DOUBLINGS as u8);
+        }
     }
 
     /// Call this when `TCP_CORK` may have changed.
@@ -257,6 +277,7 @@ impl<E: Env> Connection<'_, E> {
         self.shared.reader = Reader::Invited;
         self.shared.rx.invite(channel.peer());
         channel.own().declare(flags::COUNTING);
+        self.wake_gateway(channel);
     }
 
     fn may_invite(&self) -> bool {
@@ -275,6 +296,10 @@ impl<E: Env> Connection<'_, E> {
             self.shared.rx.publish_count(channel.peer());
         }
         self.wake_writer(channel);
+        if self.is_bound() && self.shared.rx.kernel_room() == 0 && !self.shared.rx.is_open() {
+            // The far writer needs the count to open its ring.
+            self.wake_gateway(channel);
+        }
     }
 
     /// A Unix socket keeps no counts. But when the ring opens, the reader has read all that the writer has sent.
@@ -283,7 +308,11 @@ impl<E: Env> Connection<'_, E> {
         self.shared.reader = Reader::Verified;
         // Relaxed: the ring's opening has published it.
         let sent = channel.peer().extension.sent.load(Relaxed);
-        if self.shared.count == Count::Whole && sent >= 0 && sent != self.shared.rx.kernel_position() {
+        if self.shared.count == Count::Whole
+            && sent >= 0
+            && self.shared.remote.is_none()
+            && sent != self.shared.rx.kernel_position()
+        {
             self.demote(Reason::Bypassed);
         }
     }
@@ -324,8 +353,12 @@ impl<E: Env> Connection<'_, E> {
         } else {
             channel.own().withdraw(flags::OFF);
         }
-        if pause.is_some() {
+        if let Some(reason) = pause {
             self.close_ring(channel);
+            if self.is_remote() {
+                // Even the kernel's bytes would depend on the gateway.
+                self.yield_rings(reason);
+            }
         }
         if self.phase() == Phase::Promoted {
             // The ring's next byte clears the reason.

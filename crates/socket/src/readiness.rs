@@ -1,7 +1,8 @@
 //! What `poll` and `ioctl` would say of a connection that has rings.
 
+use libc::pollfd;
 use tollfree_sys::clock::Nanos;
-use tollfree_sys::events::{ALWAYS, ERR, IN, PRI, RDHUP, READABLE, WRBAND, WRITABLE};
+use tollfree_sys::events::{self, ALWAYS, ERR, IN, PRI, RDHUP, READABLE, WRBAND, WRITABLE};
 
 use crate::connection::Connection;
 use crate::env::Env;
@@ -28,6 +29,7 @@ impl<E: Env> Connection<'_, E> {
         let reads_in_kernel = next == Next::Kernel;
         let ask = self.shared.rx.is_sealed()
             || self.shared.tx.is_sealed()
+            || self.shared.remote.is_some_and(|remote| remote.waiting_since.is_some())
             || (reads_in_kernel && interest & (READABLE | PRI | RDHUP) != 0)
             || (!writable && interest & (WRITABLE | WRBAND) != 0);
         (events & (interest | ALWAYS), ask)
@@ -64,14 +66,18 @@ impl<E: Env> Connection<'_, E> {
     }
 
     /// What a sleeper with this interest should ask of the real socket.
-    pub fn kernel_interest(&self, interest: u32) -> u32 {
-        let interest = if self.needs_recheck() { interest & !READABLE } else { interest };
-        if self.shared.input == Input::Open { interest | RDHUP } else { interest }
+    pub fn kernel_entry(&self, interest: u32) -> pollfd {
+        let (hidden, may_read) = (self.hidden_end(), self.is_bound() && self.shared.rx.kernel_room() > 0);
+        let is_premature = hidden != 0 || (self.needs_recheck() && !may_read);
+        let interest = if is_premature { interest & !READABLE } else { interest };
+        let interest = if self.shared.input == Input::Open { interest | RDHUP } else { interest };
+        // No interest would keep an error or a hang-up from ending the sleep.
+        events::entry(if hidden & ALWAYS != 0 { -1 } else { self.local.socket }, interest & !hidden)
     }
 
     /// Whether a sleeper must wake now and then, because the kernel's bytes do not show when it has some to read.
     pub fn needs_recheck(&self) -> bool {
-        self.has_rings() && self.shared.rx.is_sealed() && self.shared.rx.claim().may_repeat()
+        (self.has_rings() && self.shared.rx.is_sealed() && self.shared.rx.claim().may_repeat()) || self.needs_gateway()
     }
 
     /// Has the next write take the kernel, which then shows when the peer has read it.
@@ -82,11 +88,11 @@ impl<E: Env> Connection<'_, E> {
     /// Takes in what a wait that ended `now` reported of the real socket and the doorbell. Returns the socket's events,
     /// which are newer if the report needed confirming.
     pub fn observe(&mut self, kernel: u32, doorbell: u32, now: Nanos) -> u32 {
-        self.note_events(kernel & RDHUP);
+        self.note_events(if self.is_remote() { 0 } else { kernel & RDHUP });
         let Some(channel) = self.channel() else { return kernel };
         let unexpected = kernel & READABLE != 0 && self.next(channel) != Next::Kernel;
         let has_hung_up = doorbell & ALWAYS != 0 || self.local.doorbell.is_some_and(|doorbell| doorbell.has_hung_up());
-        if unexpected || kernel & (RDHUP | ALWAYS) != 0 || has_hung_up {
+        if unexpected || kernel & (RDHUP | ALWAYS) != 0 || has_hung_up || self.needs_gateway() {
             return self.ask_kernel(channel, now);
         }
         self.trust_liveness(now, 1);
@@ -98,8 +104,8 @@ impl<E: Env> Connection<'_, E> {
         let Some(channel) = self.channel() else { return queued };
         let span = self.next(channel).span();
         order::note_seen(channel.peer());
-        if !self.shared.rx.is_sealed() {
-            return span.size() + queued;
+        if !self.shared.rx.is_sealed() || self.is_bound() {
+            return span.size() + queued.min(self.shared.rx.kernel_room());
         }
         // The peer may be moving the ring's bytes to the kernel. It says so before the kernel has any.
         let queued = self.env.queued(self.local.socket);

@@ -14,7 +14,7 @@ use tollfree_sys::events::{self, IN, RDHUP};
 use tollfree_sys::{Errno, Result};
 
 use crate::buffers::Sink;
-use crate::call::{Caller, Guard, InFlight, POLL_INTERVAL, RECHECK_INTERVAL, Report, Signals, WaitRequest};
+use crate::call::{Caller, Guard, InFlight, POLL_INTERVAL, Report, Signals, WaitRequest};
 use crate::connection::Connection;
 use crate::env::Env;
 use crate::kind::Kind;
@@ -175,7 +175,7 @@ impl<C: Caller, S: Sink> Wait for Read<'_, C, S> {
             None if self.done > done_before => return Step::Progress,
             // The substitute has yet to be fetched.
             None if connection.phase() == Phase::Relayed && !was_relayed => return Step::Again,
-            None if is_direct && !connection.needs_recheck() => {
+            None if is_direct && !connection.needs_recheck() && !connection.is_bound() => {
                 self.call.end(connection, Ok(0));
                 self.call.enter_kernel(connection, Direction::In);
                 if !connection.has_unread_ring_bytes() {
@@ -230,7 +230,8 @@ impl<C: Caller, S: Sink> Wait for Read<'_, C, S> {
         let trim_at = connection.trim(now);
         // The program's own call would start its time-out afresh, and would not know of bytes that are read already.
         let is_fresh = deadline == NEVER || now - self.idle_since < MILLI;
-        let may_be_direct = is_named && is_fresh && self.done == 0 && !connection.needs_recheck() && trim_at == NEVER;
+        let is_plain = !connection.needs_recheck() && !connection.is_bound();
+        let may_be_direct = is_named && is_fresh && self.done == 0 && is_plain && trim_at == NEVER;
         // The peer may need the doorbell to ask for its unread bytes again.
         let is_tired = may_be_direct && now - self.idle_since >= LONGEST_SLEEP && connection.unconsumed() == 0;
         if !is_tired && !self.caller.parks() && self.call.take_doorbell(connection, waiter).is_some() {
@@ -244,10 +245,10 @@ impl<C: Caller, S: Sink> Wait for Read<'_, C, S> {
         let (interest, longest) = match () {
             // The bytes that are there already would end every sleep at once.
             () if self.has_peeked() => (0, POLL_INTERVAL),
-            () if connection.needs_recheck() => (IN, RECHECK_INTERVAL),
+            () if connection.needs_recheck() => (IN, connection.recheck_interval(now)),
             () => (IN, LONGEST_SLEEP),
         };
-        let socket = events::entry(connection.local.socket, connection.kernel_interest(interest));
+        let socket = connection.kernel_entry(interest);
         self.sleep = Sleep::Prepared([socket, events::entry(self.call.doorbell(), IN)], deadline.min(now + longest));
     }
 

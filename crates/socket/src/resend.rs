@@ -43,7 +43,8 @@ impl<E: Env> Connection<'_, E> {
     /// Asks for the unread bytes of a sealed ring. Many connections can be asked before any is waited for.
     pub fn ask_for_resend(&mut self) {
         let Some(channel) = self.channel() else { return };
-        if self.has_unread_ring_bytes() && self.live_doorbell().is_some() {
+        let has_gateway_left = self.is_remote() && channel.peer().has_declared(flags::OVER);
+        if self.has_unread_ring_bytes() && self.live_doorbell().is_some() && !has_gateway_left {
             Claim::update(channel.peer(), |claim| (claim == Claim::None).then_some(Claim::Asked));
             self.notify(channel.own().sleepers.reader.claim().unwrap_or(SleepToken::ALWAYS));
         }
@@ -70,7 +71,7 @@ impl<E: Env> Connection<'_, E> {
 
     /// Lets the kernel account for the unread bytes, if they are more than the send buffer is about to allow.
     pub fn before_send_buffer(&mut self, size: usize) {
-        let Some(channel) = self.channel().filter(|_| self.unconsumed() > size) else { return };
+        let Some(channel) = self.channel().filter(|_| !self.is_remote() && self.unconsumed() > size) else { return };
         self.yield_rings(Reason::Feature);
         self.resend(channel);
     }
@@ -82,7 +83,9 @@ impl<E: Env> Connection<'_, E> {
         let is_alone = || self.is_only_holder() && !channel.own().has_declared(flags::OTHER_WRITERS);
         let claim = if is_last && is_alone() { Claim::Resending } else { Claim::None };
         let change = |old| matches!(old, Claim::None | Claim::Asked).then_some(claim);
-        let Some(head) = Claim::update(channel.own(), change).filter(|_| claim == Claim::Resending) else { return };
+        let Some(head) = Claim::update(channel.own(), change).filter(|_| claim == Claim::Resending) else {
+            return self.wake_gateway(channel);
+        };
         // A reader may move the head again at once, and then counts on the repeats starting here.
         let Ok(unread) = self.shared.tx.producer().since(head.position()) else { return self.abort(Reason::Garbled) };
         let mut resent = 0;
@@ -99,6 +102,7 @@ impl<E: Env> Connection<'_, E> {
         }
         self.count_kernel_bytes(Direction::Out, resent);
         answer(channel.own(), head.position(), unread.size(), resent);
+        self.wake_gateway(channel);
     }
 
     /// Discards what the kernel holds of the bytes that repeat the ring's. Returns whether the claim may have changed.
@@ -113,7 +117,7 @@ impl<E: Env> Connection<'_, E> {
             Claim::Repeated(count) if !has_ended => (queued.min(count as usize), count.saturating_sub(queued as u32)),
             Claim::Repeated(count) => (queued.min(count as usize), 0),
             // The writer has died on the way, and so has sent nothing else.
-            Claim::Resending if has_ended => (queued, 0),
+            Claim::Resending if has_ended && !self.is_remote() => (queued, 0),
             claim @ Claim::Discarding(_) if !self.marks().has_other_discarder() => {
                 // Its mark outlasts its claim, unless it has died.
                 if self.shared.rx.change_claim(channel.peer(), claim) {

@@ -99,6 +99,7 @@ impl<E: Env> Connection<'_, E> {
         let (proven, reason) =
             (search.after_call(socket, (direction, count as u64), env.settings(), fds), search.reason());
         let Some(proven) = proven else {
+            let reason = self.shared.gateway_reason.filter(|_| reason == Reason::NotFound).unwrap_or(reason);
             if search.is_hopeless() {
                 self.demote(reason);
             } else if self.shared.reason != Some(reason) {

@@ -98,14 +98,20 @@ pub fn send<C: Caller>(
     })
 }
 
-/// Makes a write that only the kernel can, in its place among the ring's. `direct` says how many bytes it sent.
-pub fn send_through_kernel(caller: &impl Caller, flags: i32, direct: impl FnOnce() -> Result<usize>) -> Result<usize> {
+/// Makes a write of at most `size` bytes that only the kernel can, in its place among the ring's. `direct` says how many
+/// it sent.
+pub fn send_through_kernel(
+    caller: &impl Caller,
+    size: usize,
+    flags: i32,
+    direct: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
     caller.with_cleanup(&mut InFlight::default(), InFlight::abandon, |call| {
         caller.critical(|| {
             let Some(mut guard) = caller.lock(false) else { return Ok(()) };
             guard.catch_up()?;
             let connection = &mut guard.connection();
-            connection.take_write_error().map(|()| spill(connection, caller.thread(), call, flags))
+            connection.take_write_error().map(|()| spill(connection, caller.thread(), call, size, flags))
         })?;
         caller.before_kernel_write();
         let result = direct();
@@ -114,7 +120,13 @@ pub fn send_through_kernel(caller: &impl Caller, flags: i32, direct: impl FnOnce
     })
 }
 
-fn spill(connection: &mut Connection<'_, impl Env>, thread: &ThreadState, call: &mut InFlight, flags: i32) {
+fn spill(
+    connection: &mut Connection<'_, impl Env>,
+    thread: &ThreadState,
+    call: &mut InFlight,
+    size: usize,
+    flags: i32,
+) {
     if let Some(channel) = connection.channel() {
         Stamp::new(clock::cycles(), thread.follows_kernel.get()).record(channel.own(), &mut connection.shared.writes);
     }
@@ -123,6 +135,9 @@ fn spill(connection: &mut Connection<'_, impl Env>, thread: &ThreadState, call: 
         connection.shared.output = if flags & MSG_MORE != 0 { Output::More } else { Output::Flushed };
     }
     call.enter_kernel(connection, Direction::Out);
+    if let Some(channel) = connection.channel().filter(|_| connection.is_remote()) {
+        connection.grant(channel, size);
+    }
 }
 
 struct Write<'a, C, S> {
@@ -203,7 +218,7 @@ impl<C: Caller, S: Source> Wait for Write<'_, C, S> {
             if self.done > 0 {
                 self.call.pin(connection);
             }
-            spill(connection, self.caller.thread(), self.call, self.flags);
+            spill(connection, self.caller.thread(), self.call, self.source.size() - self.done, self.flags);
         }
         Step::Done(outcome)
     }
@@ -270,8 +285,8 @@ impl<C: Caller, S: Source> Write<'_, C, S> {
             _ => room.done != self.done,
         });
         let deadline = match self.room {
-            // Recent waits have ended in a spill anyway.
-            None if !connection.shared.room_backoff.allows() => None,
+            // A reader on another host would take too long. Otherwise, recent waits have ended in a spill anyway.
+            None if connection.is_remote() || !connection.shared.room_backoff.allows() => None,
             Some(room) if !(has_progressed && is_endless) => Some(room.deadline),
             _ => Some(now + if is_endless { ROOM_TIMEOUT } else { BRIEF_ROOM_TIMEOUT }),
         };
@@ -407,7 +422,9 @@ impl<E: Env> Connection<'_, E> {
         let is_ruled_out = is_held || shared.pause.is_some() || shared.tx.is_sealed() || shared.tx.is_open();
         // A reader that is busy with a stream is mostly inside a read, where it does not invite.
         let is_stream = shared.spills_in_a_row >= STREAM && channel.peer().has_declared(flags::COUNTING);
-        if is_ruled_out || (route == Route::Kernel && !is_stream) {
+        // A far reader may take the kernel's bytes as far as the grant, which a short write has not reached.
+        let is_short = shared.remote.is_some_and(|remote| remote.granted != shared.tx.kernel_position());
+        if is_ruled_out || is_short || (route == Route::Kernel && !is_stream) {
             return Some(Stop::Kernel);
         }
         let (is_tcp, read) = (self.kind() == Kind::Tcp, half.ring.count());
@@ -429,8 +446,12 @@ impl<E: Env> Connection<'_, E> {
             return Some(Stop::Kernel);
         }
         let is_known = !is_tcp && self.shared.count == Count::Whole;
-        // Relaxed: opening the ring publishes it.
-        half.extension.sent.store(if is_known { self.shared.tx.kernel_position() } else { -1 }, Relaxed);
+        match &mut self.shared.remote {
+            Some(remote) if remote.granted != read => return Some(Stop::Kernel),
+            Some(remote) => remote.kernel_writes = 0,
+            // Relaxed: opening the ring publishes it.
+            None => half.extension.sent.store(if is_known { self.shared.tx.kernel_position() } else { -1 }, Relaxed),
+        }
         // Checking the count may have found that it was too low.
         if (is_tcp && read != self.shared.tx.kernel_position()) || !self.shared.tx.open(half) {
             return Some(Stop::Kernel);

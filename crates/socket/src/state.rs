@@ -225,6 +225,38 @@ pub(crate) struct Forecast {
     pub place: Option<u8>,
 }
 
+/// What an end knows of its host's [gateway](crate::gateway).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Acquaintance {
+    #[default]
+    None,
+    Met,
+    /// It will not carry this connection.
+    Refused,
+}
+
+/// What an end keeps while its channel leads to a gateway.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Remote {
+    /// How many kernel bytes it has granted, and for how many writes since the ring last opened.
+    pub granted: i64,
+    pub kernel_writes: u16,
+    /// Since when it has been stalled, or its gateway lost.
+    pub waiting_since: Option<Nanos>,
+    pub hidden_end: u32,
+    /// A hand-over waits for the gateway.
+    pub is_awaited: bool,
+    /// When it may next look for a new gateway.
+    pub next_attempt: Nanos,
+}
+
+impl Remote {
+    /// Whether the writer is always ahead of its reader, so that its ring stays closed and it only pays for the gateway.
+    pub fn is_streak(self) -> bool {
+        self.kernel_writes > 256
+    }
+}
+
 /// What one process knows of its end.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Shared {
@@ -285,7 +317,16 @@ pub struct Shared {
     /// How many splices from it there have been in a row, and the calls before the last one.
     pub(crate) splices: (u8, u32),
 
+    pub(crate) acquaintance: Acquaintance,
+    /// What to say of the gateway, if the search for a peer on this host finds none either.
+    pub(crate) gateway_reason: Option<Reason>,
+    /// It has left a gateway for want of the doorbell.
+    pub(crate) was_deaf: bool,
+    /// How many times it has done so because its writes kept to the kernel.
+    pub(crate) streaks: u8,
+
     // The handshake sets the rest.
+    pub(crate) remote: Option<Remote>,
     pub(crate) kind: Kind,
     pub(crate) side: usize,
     /// Outside this pid namespace, its doorbell's alias.

@@ -11,7 +11,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use tollfree_shm::ring::CAPACITY;
 use tollfree_shm::window::Window;
 use tollfree_sys::clock::{MILLI, NEVER, Nanos};
-use tollfree_sys::page_size;
+use tollfree_sys::{Kernel, page_size};
 
 use crate::connection::Connection;
 use crate::env::Env;
@@ -50,14 +50,14 @@ impl<E: Env> Connection<'_, E> {
         }
         // The bytes of a sealed ring may be read without moving its head.
         if seen[0] != 0 && self.unconsumed() == 0 && !order::is_sealed(channel.own()) {
-            self.free(channel.own(), channel.outgoing_buffer());
+            free(self.env, channel.own(), channel.outgoing_buffer());
             self.narrow(channel);
         }
         if seen[1] != 0 && !self.has_unread_ring_bytes() {
             self.check_incoming(channel);
             let was_inviting = self.shared.rx.is_inviting();
             if self.shared.rx.close_if_empty(channel.peer()) {
-                self.free(channel.peer(), channel.incoming_buffer());
+                free(self.env, channel.peer(), channel.incoming_buffer());
             }
             if was_inviting {
                 self.renew_invitation(channel);
@@ -82,12 +82,13 @@ impl<E: Env> Connection<'_, E> {
             self.mapped.get().and_then(|mapped| mapped.allowance.as_ref()).inspect(|allowance| allowance.narrow());
         }
     }
+}
 
-    fn free(&self, half: &Half, buffer: Window<'_>) {
-        let kept = KEPT.max(page_size());
-        half.extension.spread.store(0, Relaxed);
-        let arguments = [buffer.as_ptr() as usize + kept, CAPACITY - kept, libc::MADV_REMOVE as usize];
-        // SAFETY: the pages stay mapped and read as zeros, and a window's bytes may change at any moment.
-        let _ = unsafe { self.env.syscall(libc::SYS_madvise, arguments) };
-    }
+/// Frees all but the first pages of an empty ring.
+pub(crate) fn free(kernel: &impl Kernel, half: &Half, buffer: Window<'_>) {
+    let kept = KEPT.max(page_size());
+    half.extension.spread.store(0, Relaxed);
+    let arguments = [buffer.as_ptr() as usize + kept, CAPACITY - kept, libc::MADV_REMOVE as usize];
+    // SAFETY: the pages stay mapped and read as zeros, and a window's bytes may change at any moment.
+    let _ = unsafe { kernel.syscall(libc::SYS_madvise, arguments) };
 }

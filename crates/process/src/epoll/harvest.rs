@@ -26,6 +26,20 @@ impl State {
         self.registrations.heat(fd as usize);
     }
 
+    /// Does that for each whose connection has asked for it.
+    #[cold]
+    pub(super) fn recheck(&mut self, now: Nanos) {
+        self.rechecked_at = now;
+        while let Some(fd) = self.rechecked.pop() {
+            let registration = &mut self.registrations[fd as usize];
+            registration.is_rechecked = false;
+            if registration.is_managed() {
+                registration.due = Due::Edge;
+                self.heat(fd);
+            }
+        }
+    }
+
     #[inline]
     pub(super) fn is_any_ready(&self) -> bool {
         self.registrations.ready().next().is_some()
@@ -148,7 +162,8 @@ impl State {
         registration.examined = self.scanned;
         let (due, wanted) = (mem::take(&mut registration.due), registration.wanted);
         let Server::Library(pinned) = &mut registration.server else { return false };
-        let tail = pinned.watch().tail();
+        // What a gateway says may let the program see events that the kernel has reported already.
+        let (tail, has_news) = (pinned.watch().tail(), connection.is_remote() && pinned.watch().has_changed());
         connection.refresh(pinned);
         let (watch, is_armed) = (pinned.watch(), wanted.arming == Arming::Armed);
         let events =
@@ -157,7 +172,8 @@ impl State {
             wanted.events & EDGE != 0 && wanted.events & WRITABLE != 0 && connection.kind() == Kind::Unix;
         let head = (follows_head && is_armed).then(|| watch.own().ring.head_hint());
         let has_read = mem::replace(&mut registration.head, head).zip(head).is_some_and(|(old, new)| old != new);
-        let is_edge = due == Due::Edge || has_read || (watch.tail() != tail && wanted.events & READABLE != 0);
+        let is_edge =
+            due == Due::Edge || has_read || ((has_news || watch.tail() != tail) && wanted.events & READABLE != 0);
         // A connection without rings is about to get the kernel's registration back, which will report it.
         let has_rings = connection.has_rings();
         let fires = events != 0 && is_armed && has_rings && (is_edge || wanted.events & EDGE == 0);
@@ -169,7 +185,7 @@ impl State {
             registration.fire();
             *out = epoll_event { events, u64: wanted.data };
         }
-        if connection.needs_recheck() {
+        if connection.needs_recheck() && !mem::replace(&mut registration.is_rechecked, true) {
             let _ = self.rechecked.push(fd as RawFd);
         }
         *locked.holder().dirty() |= !has_rings;

@@ -1,6 +1,6 @@
 //! A registration's moves between the kernel and this library.
 
-use core::mem;
+use core::{mem, ptr};
 
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use tollfree_shm::hot_set::Member;
@@ -125,8 +125,9 @@ impl State {
         } else if is_managed && !has_rings {
             self.count_again(set, fd, locked);
         } else if is_managed {
-            let has_doorbell = matches!(self.registrations[fd as usize].wakeup, Wakeup::Doorbell(_));
-            if has_doorbell && locked.holder().doorbell().is_none() {
+            if let Wakeup::Doorbell(taken) = self.registrations[fd as usize].wakeup
+                && !locked.holder().doorbell().is_some_and(|own| ptr::eq(own, taken))
+            {
                 self.detach_doorbell(fd, locked);
             }
             self.heat(fd);

@@ -29,6 +29,8 @@ pub struct Registration {
     pub noted: u32,
     pub scope: Scope,
     pub wakeup: Wakeup,
+    /// It is in its set's list of those to examine again.
+    pub is_rechecked: bool,
     /// When it was last examined.
     pub examined: Stamp,
     /// The outgoing ring's head at that time, if the peer's reading is an edge, as it is on a Unix socket.
@@ -151,7 +153,7 @@ impl Member for Registration {
                 }
             }
             Wakeup::None if self.is_waiting() => {
-                self.with_socket(|locked| locked.connection().count_kernel_watcher(1));
+                self.with_socket(|locked| locked.connection().begin_kernel_sleep());
                 self.wakeup = Wakeup::Kernel;
             }
             _ => {}

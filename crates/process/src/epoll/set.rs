@@ -56,8 +56,9 @@ pub struct State {
     /// The registrations that the last scan found ready, each under its place in time, and when that scan began.
     pub(super) ready: Array<u64>,
     pub(super) scanned: Stamp,
-    /// Those that must be examined again after the next sleep, which must then be short.
+    /// Those that must be examined again soon, so that the next sleep must be short, and when that was last done.
     pub(super) rechecked: Array<RawFd>,
+    pub(super) rechecked_at: Nanos,
     /// Sockets that must be reconciled once the set is unlocked.
     pub(super) dirty: Array<&'static Socket>,
     pub(super) sleepers: u32,

@@ -16,7 +16,7 @@ use tollfree_sys::arch::{SYS_EPOLL_WAIT, syscall};
 use tollfree_sys::clock::{self, MILLI, NEVER, Nanos, SECOND};
 use tollfree_sys::{Errno, Linux, RawFd, Result, probe};
 
-use super::registration::{Due, Registration};
+use super::registration::Registration;
 use super::set::{Set, State};
 use crate::frontend::{self, Class, Frontend};
 use crate::lock::Guard;
@@ -137,6 +137,9 @@ impl<F: Frontend, K: Fn(Nanos) -> Result<usize>> Wait for EpollWait<'_, F, K> {
         if !state.is_waited_on || state.postponed.is_some_and(|until| now >= until) {
             state.reconsider(now);
         }
+        if !state.rechecked.is_empty() && now >= state.rechecked_at + RECHECK_INTERVAL {
+            state.recheck(now);
+        }
         let is_stale =
             now.saturating_sub(state.checked) > LIVENESS_TTL || thread::current().poll_is_stale.load(Relaxed);
         self.collect(&mut state, is_stale);
@@ -233,12 +236,6 @@ impl<F: Frontend, K: Fn(Nanos) -> Result<usize>> EpollWait<'_, F, K> {
         let ((token, _), mut state) = (self.asleep.take()?, self.lock()?);
         state.sleepers = state.sleepers.saturating_sub(1);
         state.registrations.retract(token);
-        while let Some(fd) = state.rechecked.pop() {
-            if state.registrations[fd as usize].is_managed() {
-                state.registrations[fd as usize].due = Due::Edge;
-                state.heat(fd);
-            }
-        }
         Some(state)
     }
 

@@ -147,6 +147,7 @@ impl Socket {
                 .into_iter()
                 .flatten()
                 .for_each(internal_fds::close);
+            state.holder.close_channel_file(self);
             state.holder.forget_doorbell();
             state.holder.set_family(None);
             (state.usage, state.fork) = (Usage::Free, None);

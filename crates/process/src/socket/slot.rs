@@ -262,6 +262,10 @@ impl Env for Socket {
         !FORKING.load(Relaxed) && platform::sees_every_call()
     }
 
+    fn may_use_gateway(&self) -> bool {
+        !FORKING.load(Relaxed) && !thread::current().is_vfork_child()
+    }
+
     #[inline(always)]
     fn is_lock_contended(&self) -> bool {
         lock::is_contended(&self.state)

@@ -9,7 +9,7 @@ use tollfree_sys::unix;
 use tollfree_sys::{Kernel, Linux, RawFd};
 
 use super::netlink::{Netlink, attribute, attribute_word, field, word};
-use crate::kind::{ESTABLISHED, Kind};
+use crate::kind::{ESTABLISHED, Kind, Progress, TcpCounts};
 
 /// The two sockets of one connection.
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +21,8 @@ pub(crate) struct Ends {
     /// The owner of the far socket. Only a process of this user may share the connection's memory. It may be
     /// [unmapped](unix::is_unmapped), and then proves nothing.
     pub owner: u32,
+    /// Whether the far socket is on another host, and a gateway stands in for its holder.
+    pub is_remote: bool,
 }
 
 /// What `sock_diag` reports of a socket. The inode is zero until the socket is accepted.
@@ -103,11 +105,30 @@ impl Diagnostics {
         }
     }
 
+    /// The inode of the TCP socket with these addresses and, if it is established, how far it has come.
+    pub fn examine(&self, local: SocketAddr, remote: SocketAddr) -> Option<(u32, Option<Progress>)> {
+        const INFO: u16 = 2;
+        const HEADER: usize = 72;
+        let mut reply = [0; 1024];
+        let (found, reply) = self.ask_tcp((local, remote), 0, 1 << (INFO - 1), &mut reply).ok()?;
+        let info = core::array::from_fn(|index| attribute_word(reply, HEADER, INFO, index).unwrap_or(0));
+        Some((found.inode, found.is_established.then(|| TcpCounts::from_info(info).progress())))
+    }
+
     fn find_tcp(&self, local: SocketAddr, remote: SocketAddr, device: u32) -> Result<Found, Reason> {
+        self.ask_tcp((local, remote), device, 0, &mut [0; 512]).map(|(found, _)| found)
+    }
+
+    fn ask_tcp<'a>(
+        &self,
+        (local, remote): (SocketAddr, SocketAddr),
+        device: u32,
+        shown: u8,
+        reply: &'a mut [u8],
+    ) -> Result<(Found, &'a [u8]), Reason> {
         let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
-        let mut reply = [0; 512];
         let request: [&[u8]; 7] = [
-            &[family as u8, libc::IPPROTO_TCP as u8, 0, 0, 0xff, 0xff, 0xff, 0xff],
+            &[family as u8, libc::IPPROTO_TCP as u8, shown, 0, 0xff, 0xff, 0xff, 0xff],
             &local.port().to_be_bytes(),
             &remote.port().to_be_bytes(),
             &address_bytes(local.ip()),
@@ -115,7 +136,7 @@ impl Diagnostics {
             &device.to_ne_bytes(),
             &NO_COOKIE,
         ];
-        let reply = self.ask(&request, &mut reply)?;
+        let reply = self.ask(&request, reply)?;
         let parse = || {
             let end = |port_at, address_at| {
                 let address = match i32::from(reply[0]) {
@@ -128,7 +149,7 @@ impl Diagnostics {
             let (same, is_established) = (end(4, 8)? == local && end(6, 24)? == remote, *reply.get(1)? == ESTABLISHED);
             same.then_some(Found { owner: word(reply, 64)?, inode: word(reply, 68)?, peer: 0, is_established })
         };
-        parse().ok_or(Reason::NotLocal)
+        parse().map(|found| (found, reply)).ok_or(Reason::NotLocal)
     }
 
     fn find_unix(&self, inode: u32) -> Result<Found, Reason> {
@@ -191,13 +212,14 @@ impl Ends {
             // Until it is accepted, the far socket shows root as its owner.
             Err(Reason::NoAnswer)
         } else {
-            Ok(Self { kind, near: near.inode, far: far.inode, owner: far.owner })
+            Ok(Self { kind, near: near.inode, far: far.inode, owner: far.owner, is_remote: false })
         }
     }
 
     /// For a peer that a rendezvous has proved to be on this meeting socket.
     pub fn proven(kind: Kind, meeting: RawFd) -> Self {
-        Self { kind, near: 0, far: 0, owner: unix::credentials(meeting).map_or(u32::MAX, |peer| peer.uid) }
+        let owner = unix::credentials(meeting).map_or(u32::MAX, |peer| peer.uid);
+        Self { kind, near: 0, far: 0, owner, is_remote: false }
     }
 
     /// The process behind a handshake's socket, if it belongs to the owner of the far end.

@@ -83,7 +83,7 @@ pub fn hash_listener(socket: BorrowedFd<'_>, role: Role) -> u8 {
 }
 
 /// An IP address and port, with an IPv4-mapped address as plain IPv4.
-fn internet(address: &SocketAddrAny) -> Option<SocketAddr> {
+pub(crate) fn internet(address: &SocketAddrAny) -> Option<SocketAddr> {
     let address = SocketAddr::try_from(address.clone()).ok()?;
     Some(SocketAddr::new(address.ip().to_canonical(), address.port()))
 }

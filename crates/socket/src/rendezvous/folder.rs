@@ -101,8 +101,13 @@ impl Folder {
         Self::open(settings.rendezvous.path().ok_or(Unusable::Missing)?)
     }
 
+    /// The user who owns it.
+    pub(crate) fn owner(&self) -> Result<u32> {
+        Linux.stat(self.0.raw()).map(|status| status.st_uid)
+    }
+
     /// Binds a socket to a name that every user may call.
-    pub(super) fn bind(&self, socket: &Owned, name: Name) -> Result<()> {
+    pub(crate) fn bind(&self, socket: &Owned, name: Name) -> Result<()> {
         self.sweep_if_due();
         net::bind(socket, &address(format_args!("/proc/thread-self/fd/{}/{name}", self.0.raw()))?)?;
         // `bind` applies the umask, and `fchmod` on the socket does not reach its file.
@@ -115,13 +120,13 @@ impl Folder {
     }
 
     /// Connects a socket to a name.
-    pub(super) fn connect(&self, socket: &Owned, name: Name) -> Result<()> {
+    pub(crate) fn connect(&self, socket: &Owned, name: Name) -> Result<()> {
         self.sweep_if_due();
         connect(socket, &self.find(name)?)
     }
 
     /// The socket's file with this name.
-    pub(super) fn find(&self, name: Name) -> Result<Owned> {
+    pub(crate) fn find(&self, name: Name) -> Result<Owned> {
         let mut path: Path = [0; 107];
         self.open_socket(text::format(&mut path, format_args!("{name}")))
     }
@@ -135,7 +140,7 @@ impl Folder {
         if is_socket && status.st_nlink == 1 { Ok(file) } else { Err(Errno::NOTSOCK) }
     }
 
-    pub(super) fn remove(&self, name: Name) {
+    pub(crate) fn remove(&self, name: Name) {
         let mut path: Path = [0; 107];
         let _ = fs::unlinkat(&self.0, text::format(&mut path, format_args!("{name}")), AtFlags::empty());
     }

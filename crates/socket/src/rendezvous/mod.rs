@@ -14,10 +14,11 @@
 
 mod checkpoints;
 pub mod folder;
-mod name;
+pub(crate) mod name;
 mod packet;
 mod place;
 mod proof;
 mod schedule;
 pub(crate) mod search;
+pub(crate) mod token;
 pub(crate) mod unix;

@@ -13,11 +13,13 @@ pub(super) const PREFIX: &str = "tollfree-";
 pub(super) const TICK: Nanos = 1 << 13;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Name {
+pub(crate) enum Name {
     /// The end of a TCP connection that began, in this tick of the wall clock, the write that held this byte.
     Tcp { writer: Role, checkpoint: u64, tick: u64 },
     /// The Unix socket with this inode.
     Unix { inode: u32 },
+    /// This host's gateway.
+    Gateway,
 }
 
 impl fmt::Display for Name {
@@ -28,6 +30,7 @@ impl fmt::Display for Name {
                 write!(out, "{PREFIX}{writer}-{checkpoint}-{tick}")
             }
             Self::Unix { inode } => write!(out, "{PREFIX}unix-{inode}"),
+            Self::Gateway => write!(out, "{PREFIX}gateway"),
         }
     }
 }

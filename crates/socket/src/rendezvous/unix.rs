@@ -13,13 +13,14 @@
 #![allow(unsafe_code)] // `SO_PEERPIDFD` gives a descriptor as an integer.
 
 use libc::{MSG_PEEK, SOL_SOCKET};
-use rustix::fs::{self, CWD, Mode, OFlags};
+use rustix::fs;
 use tollfree_sys::fd::Owned;
-use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, text, unix};
+use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, unix};
 
 use super::folder::Folder;
 use super::name::Name;
 use super::place::{Place, keep_stranger};
+use super::token;
 use crate::internal_fds::InternalFds;
 use crate::settings::Settings;
 use crate::stranger::{self, allow_descriptors};
@@ -62,9 +63,7 @@ impl Listener {
             return Err(Errno::PERM);
         }
         allow_descriptors(&caller, true);
-        let mut path = [0; 48];
-        let path = text::format(&mut path, format_args!("/proc/thread-self/fd/{socket}"));
-        let token = Owned::from(fs::openat(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?);
+        let token = token::of(socket)?;
         unix::send_fds(&Linux, caller.raw(), GREETING.as_flattened(), &[token.raw()])?;
         keep_stranger(caller, fds).ok_or(Errno::MFILE)
     }
@@ -119,18 +118,9 @@ pub(crate) fn has_token(meeting: &Owned, inode: u32) -> Option<bool> {
         Err(Errno::AGAIN) => return None,
         received => received.ok().and_then(|unix::Received { fds: [token, ..], .. }| token),
     };
-    let is_sound = greeting == GREETING && token.is_some_and(|token| names_socket(&token, inode));
+    let is_sound = greeting == GREETING && token.is_some_and(|token| token::names_socket(&token, inode));
     if is_sound {
         allow_descriptors(meeting, false);
     }
     Some(is_sound && Linux.recv(meeting.raw(), greeting.as_flattened_mut(), 0) == Ok(size_of_val(&GREETING)))
-}
-
-/// Whether a descriptor is of the socket with this inode. A stranger's file could make `fstat` wait for its file system, so
-/// `/proc` is asked instead. It shows every file that has a path with a leading slash.
-fn names_socket(token: &Owned, inode: u32) -> bool {
-    let (mut path, mut expected, mut found) = ([0; 48], [0; 32], [0; 32]);
-    let path = text::format(&mut path, format_args!("/proc/thread-self/fd/{}", token.raw()));
-    let length = fs::readlinkat_raw(CWD, path, &mut found).unwrap_or(0);
-    found[..length] == *text::format(&mut expected, format_args!("socket:[{inode}]"))
 }

@@ -227,6 +227,7 @@ impl Process {
             kind: world.schedule.kind,
             peer_pid: 100 + promotion as u32,
             peer_user: 0,
+            is_remote: false,
         }
     }
 }

@@ -174,7 +174,7 @@ impl Thread {
         };
         let call = || match () {
             () if !self.process.is_launched.get() => direct(),
-            () if kernel_only => send::send_through_kernel(&Call::<false>(self), flags, direct),
+            () if kernel_only => send::send_through_kernel(&Call::<false>(self), size, flags, direct),
             () if send::try_send(&Call::<false>(self), &source) => {
                 world.coverage.note(Seen::FastWrites, true);
                 Ok(size)

@@ -57,7 +57,7 @@ pub fn write(
     Call::run(target, Direction::Out, until, |call| {
         let (source, direct) = (source.ok_or(Errno::INVAL)?, || call.keep_error(direct()));
         match source.size() {
-            0 => send::send_through_kernel(call, 0, direct),
+            0 => send::send_through_kernel(call, 0, 0, direct),
             size if target.0.was_promoted() && send::try_send(call, &source) => Ok(size),
             // A write that has moved some bytes ends there, so the rest is always the whole.
             _ => send::send(call, &source, 0, direct, |_, _, _| direct()),
@@ -66,7 +66,9 @@ pub fn write(
 }
 
 pub fn write_through_kernel(target: Target<'_>, direct: impl Fn() -> io::Result<usize>) -> io::Result<usize> {
-    Call::run(target, Direction::Out, None, |call| send::send_through_kernel(call, 0, || call.keep_error(direct())))
+    Call::run(target, Direction::Out, None, |call| {
+        send::send_through_kernel(call, usize::MAX, 0, || call.keep_error(direct()))
+    })
 }
 
 pub fn read_with_control(
