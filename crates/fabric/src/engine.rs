@@ -5,31 +5,51 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io::Result;
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use tollfree_sys::clock::{self, MILLI, Nanos};
 
+use crate::cache::Cache;
 use crate::dial::Dial;
 use crate::error::SessionError;
-use crate::handshake::{Handshake, Hello};
-use crate::hooks::Caller;
+use crate::handshake::{Handshake, Hello, Job};
+use crate::hooks::{Caller, Hooks};
+use crate::inbox;
+use crate::monitor::MemoryMonitor;
 use crate::provider::datagram::{Datagrams, warn_of_fallback};
-use crate::provider::domain::Event;
+use crate::provider::domain::{Domain, Event};
 use crate::provider::objects::Endpoint;
 use crate::provider::sys::{BATCH, Completion};
 use crate::provider_socket::find_socket;
+use crate::reservation::Reservations;
 use crate::resources::Resources;
-use crate::secret::Secret;
+use crate::secret::{Secret, digest};
 use crate::session::{Session, SessionState, Urgency};
 use crate::slots::Token;
 use crate::transport::Transport;
 
+const REGISTRATION_LIMIT: usize = 1 << 30;
 /// The most connections that may be waiting to prove the secret.
 const MOST_UNPROVEN: usize = 1024;
 /// How long to wait for this side's own dial when two have crossed.
 const CROSSING: Nanos = 250 * MILLI;
 /// A datagram path is taken to be empty after this many polls in vain. A provider may need several for each message.
 const EMPTY_POLLS: usize = 64;
+
+/// How a process takes part.
+pub struct Settings {
+    /// Where to listen, if anywhere.
+    pub listen: Option<SocketAddr>,
+    /// What peers must prove that they know.
+    pub secret: Secret,
+    /// How long a peer may be silent.
+    pub timeout: Nanos,
+    /// The job that it is a node of.
+    pub job: Job,
+    /// The most bytes of the program's buffers to keep registered. The default depends on the provider.
+    pub registration_limit: Option<usize>,
+}
 
 pub struct Engine {
     pub resources: Resources,
@@ -52,8 +72,30 @@ pub struct Engine {
 unsafe impl Send for Engine {}
 
 impl Engine {
-    pub fn new(resources: Resources, secret: Secret, hello: Hello) -> Self {
-        Self {
+    /// Loads libfabric, which takes a moment. Unless it is to listen, `peer` picks the provider.
+    pub fn open(settings: Settings, peer: SocketAddr, hooks: Hooks, set: Arc<OwnedFd>) -> Result<Self> {
+        let Settings { listen, secret, timeout, job, registration_limit } = settings;
+        let (domain, datagrams) = Domain::open(listen.unwrap_or(peer), listen.is_some())?;
+        let address = listen.map(|_| domain.address()).transpose()?;
+        // SAFETY: this is the listener's address, and the listener is never closed.
+        std::mem::forget(address.and_then(|address| unsafe { find_socket(hooks, address, None) }));
+        let is_exposed = datagrams.is_some_and(Datagrams::exposes_registrations);
+        let registration_limit = registration_limit.unwrap_or(if is_exposed { 0 } else { REGISTRATION_LIMIT });
+        let monitor = if registration_limit > 0 { MemoryMonitor::start(hooks.spawn) } else { None };
+        let resources = Resources {
+            domain,
+            datagrams,
+            cache: Cache::new(registration_limit, monitor),
+            reservations: Reservations::default(),
+            hooks,
+            set,
+            last_direct: 0,
+            inbox: None,
+        };
+        let datagram_provider =
+            datagrams.map_or(0, |datagrams| digest(datagrams.registrar().provider().as_bytes()) as u64);
+        let hello = Hello::own(timeout, datagram_provider, job, address)?;
+        Ok(Self {
             resources,
             secret,
             hello,
@@ -64,7 +106,20 @@ impl Engine {
             last_tick: clock::now(),
             has_proven: false,
             is_stopped: false,
-        }
+        })
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.hello.address
+    }
+
+    /// For how long it may be left alone, if none of the provider's descriptors is readable.
+    pub fn longest_sleep(&self) -> Option<Nanos> {
+        // A provider that has declined something gives no sign when it is ready.
+        let is_brief = self.sessions.values().any(|it| it.transport.has_staged() || it.loans.is_pushing());
+        let time = if is_brief { Some(MILLI) } else { (!self.sessions.is_empty()).then(|| self.period()) };
+        self.polling_since().map(|since| (clock::now().saturating_sub(since) / 8).min(MILLI)).or(time)
     }
 
     fn add(&mut self, endpoint: Endpoint, target: Option<SocketAddr>) -> Result<()> {
@@ -105,7 +160,7 @@ impl Engine {
         self.dials.extract_if(.., |(wanted, _)| *wanted == address).for_each(|(_, dial)| dial.resolve(outcome));
     }
 
-    fn end(&mut self, id: u32, cause: SessionError) {
+    pub fn end(&mut self, id: u32, cause: SessionError) {
         let Some(session) = self.sessions.remove(&id) else { return };
         self.routes.retain(|_, session| *session != id);
         if let Some(address) = session.target.filter(|_| !session.is_ready()) {
@@ -116,6 +171,10 @@ impl Engine {
             && let Some(hello) = handshake.peer().filter(|hello| hello.job.root == self.hello.job.root)
         {
             (self.resources.hooks.on_refusal)(hello.claim, cause);
+        }
+        if let Some(inbox) = &mut self.resources.inbox {
+            let caller = || self.resources.domain.ends(&session.transport.endpoint).ok().map(|[_, far]| far);
+            inbox.events.push(inbox::Event::Ended { session: id, far: session.target.or_else(caller), cause });
         }
         session.end(cause);
         // SAFETY: the session's endpoints have just closed, and every other endpoint belongs to a session.
@@ -265,6 +324,9 @@ impl Engine {
             }
         }
         session.silence = 0;
+        if let Some((inbox, [_, far])) = self.resources.inbox.as_mut().zip(ends) {
+            inbox.events.push(inbox::Event::Ready { session: id, far: far.ip().to_canonical() });
+        }
         // SAFETY: the session drops this before it closes the endpoint, whose ends these are.
         session.socket = ends.and_then(|[near, far]| unsafe { find_socket(self.resources.hooks, near, Some(far)) });
         if let Some(address) = address {

@@ -1,4 +1,4 @@
-//! Mapped memory's transport between hosts, on libfabric.
+//! The transport between hosts, on libfabric: mapped memory's, and a gateway's [`Mesh`].
 //!
 //! ```text
 //!   importing process                                        exporting process
@@ -18,7 +18,7 @@
 //! All state is in one `engine`, which `progress` drives. Nothing here waits for a peer: the caller looks, and is told
 //! when to look again.
 
-#![cfg(feature = "libfabric")]
+#![cfg(has_shim)]
 
 mod cache;
 mod circuit;
@@ -29,8 +29,10 @@ mod error;
 mod handle;
 mod handshake;
 mod hooks;
+mod inbox;
 mod loans;
 mod lock;
+mod mesh;
 mod monitor;
 mod progress;
 mod provider;
@@ -49,12 +51,15 @@ mod wire;
 
 pub use cache::CacheCounts;
 pub use dial::Dial;
+pub use engine::Settings;
 pub use error::SessionError;
 pub use handle::Circuit;
 pub use handshake::Job;
 pub use hooks::{Caller, Claim, Hooks, Spawn};
+pub use inbox::Event;
 pub use loans::Handover;
-pub use progress::{Fabric, Settings};
+pub use mesh::Mesh;
+pub use progress::Fabric;
 pub use proxy::ProxyEnd;
 pub use requester::{Direction, Transfer};
 pub use secret::{Secret, digest};

@@ -36,21 +36,12 @@ use tollfree_shm::wait::Waiter;
 use tollfree_sys::Linux;
 use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
 
-use crate::cache::{Cache, CacheCounts};
-use crate::engine::Engine;
-use crate::handshake::{Hello, Job};
+use crate::cache::CacheCounts;
+use crate::engine::{Engine, Settings};
 use crate::hooks::Hooks;
 use crate::lock::lock;
-use crate::monitor::MemoryMonitor;
-use crate::provider::datagram::Datagrams;
-use crate::provider::domain::Domain;
-use crate::provider_socket::find_socket;
-use crate::reservation::Reservations;
-use crate::resources::Resources;
-use crate::secret::{Secret, digest};
 use crate::session::Urgency;
 
-const REGISTRATION_LIMIT: usize = 1 << 30;
 const STANDBY_TIME: Nanos = MILLI;
 /// Waiters leave connections' events and the clock to the thread, so it takes a turn after this many standbys in any
 /// case.
@@ -72,20 +63,6 @@ enum ThreadState {
 struct Shared {
     engine: Engine,
     thread_state: ThreadState,
-}
-
-/// How a process takes part.
-pub struct Settings {
-    /// Where to listen, if anywhere.
-    pub listen: Option<SocketAddr>,
-    /// What peers must prove that they know.
-    pub secret: Secret,
-    /// How long a peer may be silent.
-    pub timeout: Nanos,
-    /// The job that it is a node of.
-    pub job: Job,
-    /// The most bytes of the program's buffers to keep registered. The default depends on the provider.
-    pub registration_limit: Option<usize>,
 }
 
 /// A process's place on the network. It lasts as long as the process.
@@ -110,30 +87,11 @@ pub struct Fabric {
 impl Fabric {
     /// Loads libfabric, which takes a moment, and starts the thread. Unless it is to listen, `peer` picks the provider.
     pub fn start(settings: Settings, peer: SocketAddr, hooks: Hooks) -> Result<&'static Self> {
-        let Settings { listen, secret, timeout, job, registration_limit } = settings;
         let (set, wake_fd) = (Arc::new(epoll::create(CreateFlags::CLOEXEC)?), eventfd(0, EventfdFlags::CLOEXEC)?);
         // By edge, each write is an event and the counter need never be read.
         epoll::add(&set, &wake_fd, EventData::new_u64(WAKE_FD), EventFlags::IN | EventFlags::ET)?;
-        let (domain, datagrams) = Domain::open(listen.unwrap_or(peer), listen.is_some())?;
-        let address = listen.map(|_| domain.address()).transpose()?;
-        // SAFETY: this is the listener's address, and the listener is never closed.
-        #[allow(unsafe_code)]
-        std::mem::forget(address.and_then(|address| unsafe { find_socket(hooks, address, None) }));
-        let is_exposed = datagrams.is_some_and(Datagrams::exposes_registrations);
-        let registration_limit = registration_limit.unwrap_or(if is_exposed { 0 } else { REGISTRATION_LIMIT });
-        let monitor = if registration_limit > 0 { MemoryMonitor::start(hooks.spawn) } else { None };
-        let resources = Resources {
-            domain,
-            datagrams,
-            cache: Cache::new(registration_limit, monitor),
-            reservations: Reservations::default(),
-            hooks,
-            set: set.clone(),
-            last_direct: 0,
-        };
-        let datagram_provider =
-            datagrams.map_or(0, |datagrams| digest(datagrams.registrar().provider().as_bytes()) as u64);
-        let engine = Engine::new(resources, secret, Hello::own(timeout, datagram_provider, job, address)?);
+        let (timeout, engine) = (settings.timeout, Engine::open(settings, peer, hooks, set.clone())?);
+        let address = engine.address();
         let fabric = &*Box::leak(Box::new(Self {
             shared: Mutex::new(Shared { engine, thread_state: ThreadState::Working }),
             last_driven: AtomicU64::new(0),
@@ -348,11 +306,7 @@ impl Fabric {
         if !engine.resources.domain.may_sleep() {
             return true;
         }
-        // A provider that has declined something gives no sign when it is ready.
-        let is_brief = engine.sessions.values().any(|it| it.transport.has_staged() || it.loans.is_pushing());
-        let time = if is_brief { Some(STANDBY_TIME) } else { (!engine.sessions.is_empty()).then(|| engine.period()) };
-        let time =
-            engine.polling_since().map(|since| (clock::now().saturating_sub(since) / 8).min(STANDBY_TIME)).or(time);
+        let time = engine.longest_sleep();
         let [completions, events, signal] = engine.resources.domain.descriptors();
         shared.thread_state = ThreadState::Asleep;
         drop(shared);

@@ -8,6 +8,7 @@ use tollfree_sys::clock::Nanos;
 
 use crate::cache::Cache;
 use crate::hooks::Hooks;
+use crate::inbox::Inbox;
 use crate::provider::datagram::Datagrams;
 use crate::provider::domain::Domain;
 use crate::provider::objects::Registration;
@@ -24,6 +25,8 @@ pub struct Resources {
     pub set: Arc<OwnedFd>,
     /// When a peer last gave a sign of a direct transfer, which gives no completion here.
     pub last_direct: Nanos,
+    /// Only a mesh has one.
+    pub inbox: Option<Inbox>,
 }
 
 impl Resources {

@@ -185,6 +185,7 @@ impl Session {
             match head.kind {
                 Kind::Heartbeat => {}
                 Kind::Bye => return Err(SessionError::Disconnected(0)),
+                Kind::Parcel => resources.inbox.as_mut().ok_or(SessionError::Garbage)?.keep(self.id, body),
                 Kind::Pull | Kind::Pushed => {
                     let received = self.loans.receive(head, body, &mut self.transport, resources);
                     received.map_err(|_| SessionError::Garbage)?;

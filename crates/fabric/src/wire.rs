@@ -71,13 +71,15 @@ pub enum Kind {
     Pull,
     /// A loan's id, and one if its bytes were written before this. It belongs to no circuit.
     Pushed,
+    /// No words; a message of a [mesh](crate::Mesh). It belongs to no circuit.
+    Parcel,
 }
 
-const KINDS: [Kind; 24] = {
+const KINDS: [Kind; 25] = {
     use Kind::*;
     [
         Heartbeat, Bye, Open, Opened, Unknown, Close, Put, Send, Notify, Get, Fetched, Ask, Data, Grant, Done, Over,
-        Bytes, Credit, Finish, Refuse, Overflow, Update, Pull, Pushed,
+        Bytes, Credit, Finish, Refuse, Overflow, Update, Pull, Pushed, Parcel,
     ]
 };
 
