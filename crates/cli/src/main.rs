@@ -8,6 +8,7 @@ mod descriptors;
 mod doctor;
 mod environment;
 mod failure;
+mod gateway;
 mod inspect;
 mod install;
 mod launch;
@@ -60,6 +61,12 @@ enum Command {
     ///
     /// It takes the right to trace the processes. They never wait for it: what it misses is reported as a gap.
     Tap(tap::Options),
+    /// Carry launched programs' busy connections to other hosts, many writes in one message
+    ///
+    /// Run one on each host, as any user, with the same TOLLFREE_SECRET of 16 or more characters. Programs find it in the
+    /// rendezvous folder. SIGTERM returns every connection to the kernel and stops it, and SIGHUP reads --peers again.
+    /// Nothing that it carries is encrypted.
+    Gateway(gateway::Options),
     /// Serve the files in a folder over HTTP
     Serve(serve::Options),
     /// Start the nodes of a job on several hosts, over ssh
@@ -101,6 +108,7 @@ fn main() -> ExitCode {
         Ok(Command::Doctor(options)) => return unsafe { doctor::examine(&options) }.unwrap_or_else(Failure::report),
         Ok(Command::Trace(options)) => trace::record(&options).map_err(Failure::own),
         Ok(Command::Tap(options)) => tap::capture(&options).map_err(Failure::own),
+        Ok(Command::Gateway(options)) => gateway::serve(&options).map_err(Failure::own),
         Ok(Command::Serve(options)) => serve::serve(&options),
         Ok(Command::Launch(options)) => return launch::launch(&options).unwrap_or_else(Failure::report),
         Ok(Command::Install(options)) => install::install(&options, &Command::command()),
