@@ -3,6 +3,9 @@
 //! No path is checked and then opened, so swapping a folder for a link at the right moment gains nothing. Either the
 //! kernel confines the whole lookup (`openat2`), or each step is taken from a descriptor and follows no link.
 //!
+//! Opening a FIFO or a device acts on it: a writer that waits for a reader would go on, and lose its bytes. So a name's type is
+//! looked at first. The caller checks it again on what was opened.
+//!
 //! Dot files count as outside, unless they are allowed. That holds for the names in a link's target too.
 
 use std::ffi::{OsStr, OsString};
@@ -12,7 +15,9 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
 
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, open, openat, openat2, readlinkat};
+use rustix::fs::{
+    AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat, fstat, open, openat, openat2, readlinkat, statat,
+};
 use rustix::io::Errno;
 
 use super::Reach;
@@ -54,6 +59,7 @@ impl Root {
         // The kernel would follow a link to a dot file, so links are left to the walk.
         let links = if self.allows_dotfiles { ResolveFlags::NO_MAGICLINKS } else { ResolveFlags::NO_SYMLINKS };
         let confined = ResolveFlags::CACHED | ResolveFlags::BENEATH | links;
+        refuse_special(fstat(openat2(&root, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), confined)?)?)?;
         Ok(openat2(root, name, FILE, Mode::empty(), confined)?.into())
     }
 
@@ -71,6 +77,9 @@ impl Root {
                 return Err(ErrorKind::NotFound.into());
             }
             let here = entered.last().unwrap_or(&root);
+            if ahead.is_empty() {
+                refuse_special(statat(here, &step, AtFlags::SYMLINK_NOFOLLOW)?)?;
+            }
             let flags = if ahead.is_empty() { FILE } else { FOLDER };
             match openat(here, &step, flags | OFlags::NOFOLLOW, Mode::empty()) {
                 Ok(file) if ahead.is_empty() => return Ok(file),
@@ -100,6 +109,13 @@ impl Root {
         let inside =
             target.strip_prefix(&self.path).ok().or_else(|| target.strip_prefix(self.path.canonicalize().ok()?).ok());
         inside.ok_or(ErrorKind::NotFound.into())
+    }
+}
+
+fn refuse_special(status: Stat) -> io::Result<()> {
+    match FileType::from_raw_mode(status.st_mode) {
+        FileType::RegularFile | FileType::Directory | FileType::Symlink => Ok(()),
+        _ => Err(ErrorKind::NotFound.into()),
     }
 }
 
