@@ -1,7 +1,7 @@
 //! A writer's region, and the greeting that describes it.
 //!
 //! ```text
-//!  | state | an entry for each of the last `depth` frames | slots |
+//!  | state, pulse | an entry for each of the last `depth` frames | slots |
 //! ```
 //!
 //! Frame number `n` has entry `n % depth`: a **stamp**, which is `n + 1`, and a **place**, which is its slot and its
@@ -87,8 +87,8 @@ impl Layout {
         format!("{HOST_WIDE}{:016x}", self.id)
     }
 
-    pub fn mirror_name(&self) -> String {
-        self.region_name() + ".mirror"
+    pub fn mirror_name(&self, generation: usize) -> String {
+        format!("{}.mirror{generation}", self.region_name())
     }
 
     #[inline]
@@ -138,6 +138,12 @@ impl View {
     pub fn state(&self) -> &AtomicU64 {
         // SAFETY: it is the region's first word.
         unsafe { &*self.start.cast() }
+    }
+
+    /// A count that changes for as long as a mirror's relay runs. It orders nothing.
+    pub fn pulse(&self) -> &AtomicU64 {
+        // SAFETY: it starts the region's second line, which lies before the first entry.
+        unsafe { &*self.start.add(LINE).cast() }
     }
 
     /// A frame's stamp and place.

@@ -15,6 +15,9 @@
 //! On another host, the first reader's process runs a **relay**, which publishes each frame again in a **mirror** with
 //! the same numbers. If that process goes, the next reader starts another. The relay holds nobody back: each reader
 //! reports to the writer itself, which therefore still has every frame that a new relay needs.
+//!
+//! A relay's process may also be stopped. So a mirror has a **pulse**, and readers who find that still move to the mirror of
+//! the next **generation**, which one of them starts.
 
 #![allow(unsafe_code)] // It hands out slices of shared memory.
 

@@ -60,6 +60,10 @@ impl Reader {
         self.view.layout
     }
 
+    pub fn pulse(&self) -> u64 {
+        self.view.pulse().load(Relaxed)
+    }
+
     /// The writer's node, if it is one.
     pub fn node(&self) -> Option<usize> {
         self.line.peer().node()

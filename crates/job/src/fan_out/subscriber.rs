@@ -8,8 +8,9 @@ use tollfree_rma::port::{self, Line};
 
 use super::layout::ENDED;
 use super::reader::{Found, Reader};
-use super::relay::Upstream;
+use super::relay::{LOOK_INTERVAL, Upstream};
 use crate::cause::Cause;
+use crate::deadline::for_at_most;
 
 /// Reads a [`Publisher`](crate::Publisher)'s frames in place. The kernel keeps it from writing them.
 pub struct Subscriber {
@@ -52,7 +53,8 @@ impl Subscriber {
     #[inline]
     pub fn receive(&mut self) -> Result<Frame<'_>> {
         loop {
-            match self.reader.wait()? {
+            let found = if self.upstream.is_some() { self.wait_on_mirror()? } else { self.reader.wait()? };
+            match found {
                 Found::Frame(bytes) => return Ok(self.frame(bytes)),
                 Found::End(state) => self.recover(state)?,
             }
@@ -66,9 +68,27 @@ impl Subscriber {
             match self.reader.poll()? {
                 Some(Found::Frame(bytes)) => return Ok(Some(self.frame(bytes))),
                 Some(Found::End(state)) => self.recover(state)?,
+                None if self.upstream.is_some() => return self.leave_stopped_relay().map(|()| None),
                 None => return Ok(None),
             }
         }
+    }
+
+    fn wait_on_mirror(&mut self) -> Result<Found> {
+        loop {
+            match for_at_most(LOOK_INTERVAL / 4, || self.reader.wait()) {
+                Ok(Some(found)) => return Ok(found),
+                // The caller's own deadline may come first each time.
+                outcome => self.leave_stopped_relay().and(outcome)?,
+            };
+        }
+    }
+
+    #[inline(never)]
+    fn leave_stopped_relay(&mut self) -> Result<()> {
+        let Some(upstream) = &mut self.upstream else { return Ok(()) };
+        let left = upstream.leave_if_stopped(&mut self.reader);
+        left.map_err(|error| self.blame(ErrorKind::ConnectionReset, &format!("cannot be reached any more: {error}")))
     }
 
     #[inline]
@@ -80,7 +100,7 @@ impl Subscriber {
     /// Finds another relay if one has gone without a word, or says why there are no more frames.
     #[cold]
     fn recover(&mut self, state: u64) -> Result<()> {
-        let (kind, what) = match self.upstream.as_ref().filter(|_| state == 0) {
+        let (kind, what) = match self.upstream.as_mut().filter(|_| state == 0) {
             Some(upstream) => match upstream.attach(self.reader.cursor) {
                 Ok(reader) => {
                     self.reader = reader;
@@ -92,10 +112,14 @@ impl Subscriber {
             None if state == ENDED => (ErrorKind::BrokenPipe, "has ended its frames".to_owned()),
             None => (ErrorKind::ConnectionReset, "died".to_owned()),
         };
-        Err(match self.upstream.as_ref().map_or(self.reader.node(), |upstream| upstream.node) {
+        Err(self.blame(kind, &what))
+    }
+
+    fn blame(&self, kind: ErrorKind, what: &str) -> Error {
+        match self.upstream.as_ref().map_or(self.reader.node(), |upstream| upstream.node) {
             Some(node) => Cause::new(kind, node, format_args!("(the writer) {what}")).into(),
             None => Error::new(kind, format!("the writer {what}")),
-        })
+        }
     }
 }
 

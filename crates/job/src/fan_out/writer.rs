@@ -205,6 +205,11 @@ impl Writer {
         Ok(())
     }
 
+    /// Shows the readers that this thread is running.
+    pub fn beat(&self) {
+        self.view.pulse().fetch_add(1, Relaxed);
+    }
+
     /// Says that the frames below `number` will never come.
     pub fn skip_to(&mut self, number: u64) {
         self.next = self.next.max(number.saturating_sub(self.view.layout.depth));

@@ -166,6 +166,36 @@ fn frames_cross_once_for_each_host_and_none_is_lost_when_the_relaying_reader_is_
 }
 
 #[test]
+fn readers_go_on_while_the_relaying_reader_is_stopped() {
+    let role = role(|part| {
+        let (part, address) = part.split_once(' ').unwrap();
+        if part == "writer" {
+            let mut publisher = Publisher::new(address, 100, 8, SlowReader::HoldsBack).unwrap();
+            linger();
+            publish(&mut publisher, 0..5);
+            return linger();
+        }
+        let mut subscriber = Subscriber::open_waiting(address).unwrap();
+        signal();
+        while part == "polling" && subscriber.poll().unwrap().map(|got| assert_eq!(got.sequence(), 0)).is_none() {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+        expect(&mut subscriber, (part == "polling").into()..5, 100);
+    });
+    let Some(cluster) = Cluster::new(2) else { return };
+    let (_dog, (mut writer, reader)) = (watchdog(), writer(&cluster, &role));
+    let [relaying, waiting, polling] = ["relaying", "waiting", "polling"].map(|part| {
+        let mut reader = reader(part);
+        reader.await_signal();
+        reader
+    });
+    relaying.freeze();
+    writer.resume();
+    [reader("late"), waiting, polling].into_iter().for_each(Child::finish);
+    writer.finish();
+}
+
+#[test]
 fn an_idle_writer_keeps_nothing_for_a_host_whose_readers_have_gone() {
     let role = role(|part| {
         let (part, address) = part.split_once(' ').unwrap();
