@@ -20,6 +20,13 @@ def real_time_storm_with(link: Link, setting: tuple[bool, int | None]) -> Observ
     yield "wrong", library().talk_in_a_real_time_storm(near.fileno(), far.fileno(), 8000, raw)
 
 
+@case(over="unix")
+def real_time_bursts(link: Link) -> Observations:
+    """Each signal's queue keeps its order, though the kernel delivers several different ones together."""
+    near, far = link.busy_pair()
+    yield "out of turn", library().talk_in_real_time_bursts(near.fileno(), far.fileno(), 40)
+
+
 @case(each=WAITS)
 def jump_from_a_local_stack_out_of(link: Link, polls: int) -> Observations:
     """A jump ends the call if it leaves the handler, and only then, though the alternate stack lies above the call."""

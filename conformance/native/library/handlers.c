@@ -88,6 +88,52 @@ int talk_in_a_real_time_storm(int near, int far, int total, int raw)
     return storm.wrong | !sigisemptyset(&mask) << 6;
 }
 
+enum { TOGETHER = 5, EACH = 3 };
+
+static struct {
+    volatile int handled, wrong, next[TOGETHER];
+} burst;
+
+static void check_turn(int number, siginfo_t *info, void *context)
+{
+    burst.wrong += info->si_value.sival_int != burst.next[number - SIGRTMIN]++;
+    burst.handled++;
+}
+
+/* Sends bytes through a pair while a child stops this process again and again, and queues several of each of several
+ * signals meanwhile. Returns how many came out of turn. */
+int talk_in_real_time_bursts(int near, int far, int bursts)
+{
+    static char bytes[8192];
+    int status, ready[2];
+    for (int index = 0; index < TOGETHER; index++)
+        install(SIGRTMIN + index, check_turn, SA_RESTART);
+    if (pipe(ready))
+        return -1;
+    pid_t thread = gettid(), child = fork();
+    if (child == 0) {
+        close(near), close(far), close(ready[1]);
+        for (int sent = 0; read(ready[0], bytes, 1) == 1; sent += EACH) {
+            usleep(200);
+            kill(getppid(), SIGSTOP);
+            for (int index = 0; index < TOGETHER * EACH; index++) {
+                siginfo_t info = { .si_code = SI_QUEUE };
+                info.si_value.sival_int = sent + index / TOGETHER;
+                while (syscall(SYS_rt_tgsigqueueinfo, getppid(), thread, SIGRTMIN + index % TOGETHER, &info) && errno == EAGAIN)
+                    sched_yield();
+            }
+            kill(getppid(), SIGCONT);
+        }
+        _exit(0);
+    }
+    for (int done = 0; done < bursts && write(ready[1], "", 1) == 1; done++)
+        while (burst.handled < (done + 1) * TOGETHER * EACH)
+            if (write(near, bytes, sizeof bytes) != sizeof bytes || recv(far, bytes, sizeof bytes, MSG_WAITALL) != sizeof bytes)
+                return -1;
+    close(ready[1]);
+    return waitpid(child, &status, 0) == child && !status ? burst.wrong : -1;
+}
+
 /* Blocks in recv or in poll, and has SIGALRM arrive meanwhile. */
 static int block_until_alarm(int fd, int polls)
 {

@@ -7,9 +7,10 @@
 use core::cell::Cell;
 use core::ffi::c_int;
 use core::mem;
-use core::ptr::null_mut;
+use core::ptr::{NonNull, null_mut};
 
 use libc::{SA_NODEFER, SA_ONSTACK, SA_RESTART, SIG_SETMASK, SS_DISABLE, SS_ONSTACK, siginfo_t, stack_t};
+use tollfree_shm::mapping::Mapping;
 use tollfree_sys::arch::{self, Handler, syscall};
 use tollfree_sys::signals::{bit, change_mask};
 
@@ -18,9 +19,9 @@ use crate::action::Action;
 /// The kernel's first real-time signal.
 pub const FIRST_REAL_TIME: c_int = 32;
 
-/// The first that is held blocks the rest, so more than one is held only if the kernel has delivered them together.
-/// Each place takes static thread-local storage, of which `dlopen` has little to give.
-const MOST: usize = 2;
+/// The first that is held blocks the rest, so more are held only if the kernel has delivered them together, each in a frame of
+/// at least a kilobyte on the stack. They get a mapping, since `dlopen` has little thread-local storage to give.
+type Rest = [Signal; 1 << 13];
 
 const SS_AUTODISARM: c_int = c_int::MIN;
 
@@ -29,7 +30,10 @@ type Info = [u64; 6];
 
 /// All zeros is an empty list. It is changed only while every signal is blocked.
 #[derive(Clone, Copy, Default)]
-pub struct Held([Signal; MOST]);
+pub struct Held {
+    first: Signal,
+    rest: Option<NonNull<Rest>>,
+}
 
 #[derive(Clone, Copy, Default)]
 struct Signal {
@@ -47,7 +51,7 @@ impl Signal {
 impl Held {
     pub fn is_empty(list: &Cell<Self>) -> bool {
         // SAFETY: no reference outlives this line, and a handler that interrupts it only fills empty places.
-        unsafe { (*list.as_ptr()).0[0].handler.is_none() }
+        unsafe { (*list.as_ptr()).first.handler.is_none() }
     }
 
     /// Adds a signal, if there is room.
@@ -56,26 +60,57 @@ impl Held {
     ///
     /// The handler must be the program's for the signal that the kernel has described in `info`.
     pub unsafe fn push(list: &Cell<Self>, handler: Handler, info: *const siginfo_t) -> bool {
-        // SAFETY: no other reference to the list is alive, and the caller answers for `info`.
+        // SAFETY: no other reference to the list or its mapping is alive, and the caller answers for `info`.
         unsafe {
-            let place = (*list.as_ptr()).0.iter_mut().find(|place| place.handler.is_none());
+            let Self { first, rest } = &mut *list.as_ptr();
+            if first.handler.is_some() && rest.is_none() {
+                let mapping = Mapping::private(size_of::<Rest>()).ok().map(mem::ManuallyDrop::new);
+                *rest = mapping.and_then(|mapping| NonNull::new(mapping.as_ptr().cast()));
+            }
+            let mut places = [first].into_iter().chain(rest.iter_mut().flat_map(|rest| rest.as_mut()));
+            let place = places.find(|place| place.handler.is_none());
             place.map(|place| *place = Signal { handler: Some(handler), info: info.cast::<Info>().read() }).is_some()
         }
     }
 
+    /// Frees a list that has been taken from its thread.
+    pub fn discard(self) {
+        // SAFETY: `push` has mapped it, and nothing else refers to it.
+        self.rest.map(|rest| unsafe { syscall(libc::SYS_munmap, [rest.addr().get(), size_of::<Rest>()]) });
+    }
+
+    fn get(&self, index: usize) -> Option<(Handler, Signal)> {
+        // SAFETY: the mapping lasts until `discard`.
+        let signal =
+            index.checked_sub(1).map_or(Some(&self.first), |index| unsafe { self.rest?.as_ref() }.get(index))?;
+        Some((signal.handler?, *signal))
+    }
+
     /// Calls the handlers in order, each through `around`, which is told the signal and whether it restarts calls. Every
     /// signal must be blocked, and `mask` is the program's own. Returns that mask as the handlers have left it.
-    pub fn deliver(self, mut mask: u64, around: impl Fn(c_int, bool, &mut dyn FnMut())) -> u64 {
-        for (index, signal) in self.0.iter().enumerate() {
-            let Some(handler) = signal.handler else { break };
-            let (number, action) = (signal.number(), Action::of(signal.number()).unwrap_or_default());
-            // Nothing may overtake those that are still to run.
-            let later = self.0[index + 1..].iter().filter(|later| later.handler.is_some());
-            let later = later.fold(0, |bits, later| bits | bit(later.number()));
-            let own = if action.has(SA_NODEFER) { 0 } else { bit(number) };
-            change_mask(SIG_SETMASK, mask | action.mask | own | later);
-            around(number, action.has(SA_RESTART), &mut || mask = call(handler, signal.info, action, mask));
-        }
+    pub fn deliver(self, mask: u64, around: impl Fn(c_int, bool, &mut dyn FnMut())) -> u64 {
+        self.deliver_first((0..).map_while(|index| self.get(index)).count(), 0, mask, &around)
+    }
+
+    /// The signals wait on the stack, as the kernel's frames would, so a handler that jumps leaves no mapping behind. Nothing
+    /// may overtake those that come `later`.
+    fn deliver_first(
+        &self,
+        count: usize,
+        later: u64,
+        mask: u64,
+        around: &impl Fn(c_int, bool, &mut dyn FnMut()),
+    ) -> u64 {
+        let Some((handler, signal)) = count.checked_sub(1).and_then(|last| self.get(last)) else {
+            self.discard();
+            return mask;
+        };
+        let number = signal.number();
+        let mut mask = self.deliver_first(count - 1, later | bit(number), mask, around);
+        let action = Action::of(number).unwrap_or_default();
+        let own = if action.has(SA_NODEFER) { 0 } else { bit(number) };
+        change_mask(SIG_SETMASK, mask | action.mask | own | later);
+        around(number, action.has(SA_RESTART), &mut || mask = call(handler, signal.info, action, mask));
         mask
     }
 }

@@ -223,6 +223,6 @@ impl Thread {
         self.last_poll.take();
         self.highest_refused.take();
         // A child inherits no pending signal.
-        self.held.take();
+        self.held.take().discard();
     }
 }
