@@ -51,15 +51,22 @@ pub fn waiting<T>(call: impl FnOnce() -> io::Result<T>) -> Result<T> {
 
 #[inline]
 pub fn within_timeout<T>(call: impl FnOnce() -> T) -> T {
+    let call = || out_of_line(call);
     match timeout() {
         Some(limit) => tollfree::with_timeout(limit, call),
         None => call(),
     }
 }
 
+/// Keeps a call that can be reached in several ways from being compiled for each.
+#[inline(never)]
+fn out_of_line<T>(call: impl FnOnce() -> T) -> T {
+    call()
+}
+
 #[inline]
 pub fn until_signal<T>(call: impl FnOnce() -> io::Result<T>) -> Result<T> {
-    let (outcome, was_signalled) = ending_on_signal(call);
+    let (outcome, was_signalled) = ending_on_signal(|| out_of_line(call));
     match outcome.map_err(crate::failure::Failure::from) {
         Err(failure) if was_signalled && matches!(failure.errno, ETIMEDOUT | ECANCELED) => {
             refuse(EINTR, "a signal has ended the wait")

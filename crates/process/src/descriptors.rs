@@ -259,7 +259,7 @@ fn copied(old: RawFd, new: RawFd) {
         if thread::current().may_use_table() {
             thread::critical(|| enter_copy(old, new));
         }
-    } else if !view::note_copy(old, new) && handover::several([old, new].into_iter(), Reason::Escaped).is_ok() {
+    } else if !view::note_copy(old, new) && handover::several(&[old, new].into_iter(), Reason::Escaped).is_ok() {
         // The original may name a substitute now.
         // SAFETY: the program has asked for this copy.
         let _ = unsafe { fd::replace(new, &ManuallyDrop::new(Owned::from_raw(old))) };

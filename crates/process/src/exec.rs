@@ -164,7 +164,15 @@ fn set_inherited(fd: RawFd, is_inherited: bool) -> Result<usize> {
 }
 
 /// Gives the process a new image, by `start`. `is_launched` is asked only if a socket will cross.
-pub fn exec<T>(is_launched: impl FnOnce() -> bool, start: impl FnOnce() -> T) -> T {
+pub fn exec<T>(is_launched: &dyn Fn() -> bool, start: impl FnOnce() -> T) -> T {
+    let manifest = before_exec(is_launched);
+    let result = start();
+    after_failure(manifest);
+    result
+}
+
+#[inline(never)]
+fn before_exec(is_launched: &dyn Fn() -> bool) -> Option<Manifest> {
     let is_tracking = table::has_been_used() && platform::is_active() && !thread::current().is_critical();
     let crossing = view::awake_numbers().filter(|&fd| is_tracking && survives(fd));
     let manifest = crossing.clone().next().map(|_| is_launched()).and_then(|is_launched| {
@@ -175,7 +183,11 @@ pub fn exec<T>(is_launched: impl FnOnce() -> bool, start: impl FnOnce() -> T) ->
         })
     });
     crate::lifecycle::depart(false);
-    let result = start();
+    manifest
+}
+
+#[inline(never)]
+fn after_failure(manifest: Option<Manifest>) {
     manifest.inspect(|manifest| manifest.items().for_each(|(item, _)| item.withdraw()));
     thread::try_critical(|| {
         for mut locked in view::awake_numbers().filter_map(Socket::lock_number) {
@@ -187,13 +199,12 @@ pub fn exec<T>(is_launched: impl FnOnce() -> bool, start: impl FnOnce() -> T) ->
         }
         Some(())
     });
-    result
 }
 
 fn prepare(crossing: impl Iterator<Item = RawFd> + Clone, is_launched: bool) -> Option<Manifest> {
     let (mut manifest, mut is_whole) = (None::<Manifest>, is_launched);
     let tokens = [false, true].map(|has_locker| Token::fresh(&Linux, has_locker, true));
-    unread::settle(crossing.clone().filter(|_| is_launched));
+    unread::settle(&crossing.clone().filter(|_| is_launched));
     for fd in crossing.clone().filter(|_| is_launched) {
         let outcome = with_socket(fd, |locked| {
             locked.catch_up()?;
@@ -216,7 +227,7 @@ fn prepare(crossing: impl Iterator<Item = RawFd> + Clone, is_launched: bool) -> 
         return manifest;
     }
     manifest.inspect(|manifest| manifest.items().for_each(|(item, _)| item.withdraw()));
-    if unread::hand_over(crossing.clone(), Reason::Escaped).is_err() {
+    if unread::hand_over(&crossing, Reason::Escaped).is_err() {
         // The program must start all the same, and must not take the kernel's bytes for the next ones.
         let is_lost = |&fd: &RawFd| {
             with_socket(fd, |locked| locked.lacks_substitute() || !locked.connection().finish_handover()) == Some(true)

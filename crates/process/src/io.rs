@@ -159,11 +159,22 @@ pub unsafe fn readv<F: Frontend>(
         match Message::new(parts, count, 0, (null_mut(), 0)) {
             // Unlike `recv`, an empty `read` never looks at the socket.
             Some(mut sink) if sink.size() > 0 => {
-                tap::read(fd, parts, count, flags, recv::recv(call, &mut sink, flags, &direct).result())
+                tap::read(fd, parts, count, flags, receive(call, &mut sink, flags, &direct).result())
             }
             _ => direct(),
         }
     })
+}
+
+/// Every read that is not the common case. It is long, so all of them share one copy.
+#[inline(never)]
+pub(crate) fn receive<F: Frontend>(
+    call: &Call<F>,
+    sink: &mut Message<'_>,
+    flags: c_int,
+    direct: &dyn Direct,
+) -> Received {
+    recv::recv(call, sink, flags, direct)
 }
 
 /// `preadv2` at the file's own position.
@@ -205,7 +216,7 @@ pub unsafe fn recvfrom<F: Frontend>(
                 // Bytes that are to be discarded need no buffer.
                 let part = vector(if flags & MSG_TRUNC != 0 { ptr::dangling() } else { start }, size.min(MOST_BYTES));
                 let Some(mut sink) = Message::new(&part, 1, flags, (null_mut(), 0)) else { return direct() };
-                let received = recv::recv(call, &mut sink, flags, &direct);
+                let received = receive(call, &mut sink, flags, &direct);
                 if let Received::Emulated(Ok(count)) = received {
                     name_sender(fd, count, name, length)?;
                 }

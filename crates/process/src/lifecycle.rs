@@ -31,10 +31,10 @@ pub fn stop(reason: Reason) -> Result<()> {
         return Ok(());
     }
     if thread::current().is_vfork_child() {
-        return handover::several(view::numbers().filter(|&fd| view::survives(fd)), reason);
+        return handover::several(&view::numbers().filter(|&fd| view::survives(fd)), reason);
     }
     platform::set_active(false);
-    handover::several(view::numbers(), reason).inspect_err(|_| platform::set_active(true))?;
+    handover::several(&view::numbers(), reason).inspect_err(|_| platform::set_active(true))?;
     table::scan(0).filter(|(_, entry)| !entry.is_internal()).for_each(|(fd, _)| _ = table::replace(fd, Entry::VACANT));
     Ok(())
 }

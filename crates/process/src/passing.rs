@@ -98,7 +98,7 @@ pub unsafe fn send<F: Frontend>(
         let mut message = *message;
         let mut prepare = || {
             let mut escaping = thread::critical(|| export_all(sending, numbers(), receiver))?;
-            let outcome = handover::several(escaping.iter().copied(), Reason::Escaped);
+            let outcome = handover::several(&escaping.iter().copied(), Reason::Escaped);
             escaping.truncate(0);
             // SAFETY: the caller answers for it.
             outcome.and_then(|()| unsafe { sending.put_parcels_in(&mut message) })
@@ -128,7 +128,7 @@ fn far_end(carrier: RawFd) -> Option<u32> {
 fn export_all(sending: &mut Sending, numbers: impl Iterator<Item = RawFd>, receiver: u32) -> Result<Array<RawFd>> {
     let (mut escaping, mut unread, mut is_launched) = (Array::new(), Array::new(), None);
     for fd in numbers {
-        crate::unread::settle([fd].into_iter());
+        crate::unread::settle(&[fd].into_iter());
         if is_launched.is_none() && with_socket(fd, |locked| locked.connection().has_rings()) == Some(true) {
             is_launched = Some(carrier::is_launched(receiver) && !is_undecided(receiver));
         }
@@ -151,7 +151,7 @@ fn export_all(sending: &mut Sending, numbers: impl Iterator<Item = RawFd>, recei
         }
     }
     // Whoever the receiver is, it needs nothing more once the bytes are in the kernel.
-    crate::unread::resend(unread.iter().copied());
+    crate::unread::resend(&unread.iter().copied());
     for &fd in unread.iter().filter(|&&fd| with_socket(fd, |locked| locked.connection().needs_record()) == Some(true)) {
         sending.passed.iter().filter(|it| it.fd == fd).for_each(|it| _ = Marks(&Linux, fd).set_token(it.token, false));
         escaping.push(fd)?;

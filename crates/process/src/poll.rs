@@ -143,7 +143,7 @@ pub(crate) fn with_lists<F: Frontend>(body: impl FnOnce(&mut Scratch) -> Result<
 /// Serves a call that has no memory for its lists: its connections go to the kernel, which needs none of ours.
 #[cold]
 pub(crate) fn without_lists(entries: impl Iterator<Item = pollfd> + Clone, direct: impl Direct) -> Result<usize> {
-    handover::several(entries.map(|entry| entry.fd), Reason::Memory).and_then(|()| direct())
+    handover::several(&entries.map(|entry| entry.fd), Reason::Memory).and_then(|()| direct())
 }
 
 impl Lists {

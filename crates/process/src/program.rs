@@ -68,7 +68,7 @@ pub unsafe fn execute(
                 kernel(libc::SYS_execveat, [fd as usize, c"".as_ptr().addr(), arguments.addr(), list.addr(), flags, 0])
             };
             let call = |list| stopover.map_or_else(|| start(list), |fd| by_descriptor(fd, list));
-            exec::exec(|| enters && is_launched(program, environment), || call(ready.variables()))
+            exec::exec(&|| enters && is_launched(program, environment), || call(ready.variables()))
         };
         launch::exec(program, (variables, &traces().start), place, || may_trace(environment), start)
     }

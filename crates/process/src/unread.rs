@@ -13,12 +13,23 @@ use crate::socket::slot::{Locked, Socket};
 use crate::view::{self, with_socket};
 use crate::{table, thread};
 
+/// A list of numbers that can be gone through several times. As an object, it spares each caller a copy of this module.
+pub(crate) trait Numbers {
+    fn each(&self, visit: &mut dyn FnMut(RawFd));
+}
+
+impl<I: Iterator<Item = RawFd> + Clone> Numbers for I {
+    fn each(&self, visit: &mut dyn FnMut(RawFd)) {
+        self.clone().for_each(visit);
+    }
+}
+
 /// Hands over the sockets among these numbers. Call it in a critical section.
-pub(crate) fn hand_over(numbers: impl Iterator<Item = RawFd> + Clone, reason: Reason) -> Result<()> {
-    numbers.clone().for_each(|fd| _ = with_socket(fd, |locked| locked.connection().demote(reason)));
-    resend(numbers.clone());
+pub(crate) fn hand_over(numbers: &dyn Numbers, reason: Reason) -> Result<()> {
+    numbers.each(&mut |fd| _ = with_socket(fd, |locked| locked.connection().demote(reason)));
+    resend(numbers);
     let mut jobs: Array<Job> = Array::new();
-    for fd in numbers.clone() {
+    numbers.each(&mut |fd| {
         let describe = |locked: &mut Locked| {
             let socket = locked.socket();
             let is_listed = view::has_copies(locked) && jobs.iter().any(|&(listed, _)| core::ptr::eq(listed, socket));
@@ -33,12 +44,14 @@ pub(crate) fn hand_over(numbers: impl Iterator<Item = RawFd> + Clone, reason: Re
             }
             None => {}
         }
-    }
+    });
     if !jobs.is_empty() {
         start_relay(&jobs);
     }
     core::iter::from_fn(|| jobs.pop()).for_each(unpin);
-    numbers.filter_map(|fd| with_socket(fd, finish)).fold(Ok(()), Result::and)
+    let mut outcome = Ok(());
+    numbers.each(&mut |fd| outcome = outcome.and(with_socket(fd, finish).unwrap_or(Ok(()))));
+    outcome
 }
 
 type Job = (&'static Socket, (relay::Job, Pinned));
@@ -53,12 +66,11 @@ fn unpin((socket, (_, pinned)): Job) {
 }
 
 /// Asks the peers of sealed sockets to resend what is unread, and gives them a moment.
-pub(crate) fn resend(numbers: impl Iterator<Item = RawFd> + Clone) {
-    let has_gateway = settle(numbers.clone());
-    numbers.clone().for_each(|fd| _ = with_socket(fd, |locked| locked.connection().ask_for_resend()));
+pub(crate) fn resend(numbers: &dyn Numbers) {
+    let has_gateway = settle(numbers);
+    numbers.each(&mut |fd| _ = with_socket(fd, |locked| locked.connection().ask_for_resend()));
     let deadline = clock::now() + RESEND_TIMEOUT;
-    let is_waiting = |&fd: &RawFd| with_socket(fd, |locked| locked.connection().awaits_resend()) == Some(true);
-    while numbers.clone().filter(is_waiting).count() > 0 && clock::now() < deadline {
+    while any(numbers, |locked| locked.connection().awaits_resend()) && clock::now() < deadline {
         let _ = rustix::thread::nanosleep(&clock::timespec(50 * MICRO));
     }
     if has_gateway {
@@ -68,15 +80,20 @@ pub(crate) fn resend(numbers: impl Iterator<Item = RawFd> + Clone) {
 
 /// Takes those that lead to other hosts off their gateway, and waits until all their unread bytes are here. Returns whether
 /// there were any.
-pub(crate) fn settle(numbers: impl Iterator<Item = RawFd> + Clone) -> bool {
-    let any =
-        |test: fn(&mut Locked) -> bool| numbers.clone().filter(|&fd| with_socket(fd, test) == Some(true)).count() > 0;
-    let (has_gateway, mut pause) = (any(|locked| locked.connection().leave_gateway()), 50 * MICRO);
-    while has_gateway && any(|locked| locked.connection().awaits_gateway()) {
+pub(crate) fn settle(numbers: &dyn Numbers) -> bool {
+    let (has_gateway, mut pause) = (any(numbers, |locked| locked.connection().leave_gateway()), 50 * MICRO);
+    while has_gateway && any(numbers, |locked| locked.connection().awaits_gateway()) {
         let _ = rustix::thread::nanosleep(&clock::timespec(pause));
         pause = (pause + pause / 4).min(RECHECK_INTERVAL);
     }
     has_gateway
+}
+
+/// Runs `test` on every socket, and returns whether it held for any.
+fn any(numbers: &dyn Numbers, test: fn(&mut Locked) -> bool) -> bool {
+    let mut is_any = false;
+    numbers.each(&mut |fd| is_any |= with_socket(fd, test) == Some(true));
+    is_any
 }
 
 fn fill_substitute(locked: &mut Locked) -> bool {

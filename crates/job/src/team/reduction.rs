@@ -75,7 +75,7 @@ numbers!(false, f32 = 5, f64 = 6; |lower, higher| {
 impl Reduction {
     /// Combines `theirs` into `own`. Two nodes that combine each other's values get the same bits, if exactly one of
     /// them `is_lower`.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn merge<T: Number>(self, own: &mut [T], theirs: &[T], is_lower: bool) {
         // Each has a loop of its own, which the compiler can vectorise.
         macro_rules! loops {

@@ -55,14 +55,19 @@ impl Round<'_> {
         started.finish(|engine| engine.obstacle(self.label, self.nodes)).map(drop)
     }
 
-    #[inline]
+    #[inline(never)]
     pub fn send(&self, to: usize, bytes: &[u8]) -> Result<()> {
         // SAFETY: the send ends in this call.
         unsafe { self.start_send(to, bytes) }?.map_or(Ok(()), |started| self.finish(started))
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn receive(&self, from: usize, buffer: &mut [u8]) -> Result<()> {
+        self.receive_inline(from, buffer)
+    }
+
+    #[inline(always)]
+    fn receive_inline(&self, from: usize, buffer: &mut [u8]) -> Result<()> {
         self.node.receive(self.pattern(from), buffer, |engine| engine.obstacle(self.label, self.nodes)).map(drop)
     }
 
@@ -70,7 +75,7 @@ impl Round<'_> {
     fn exchange(&self, partner: usize, bytes: &[u8], buffer: &mut [u8]) -> Result<()> {
         // SAFETY: the send ends in this call.
         let sending = unsafe { self.start_send(partner, bytes) }?;
-        self.receive(partner, buffer)?;
+        self.receive_inline(partner, buffer)?;
         sending.map_or(Ok(()), |started| self.finish(started))
     }
 

@@ -174,7 +174,7 @@ impl Set {
         // From here on, this process puts the program's registrations back as if they were its own.
         state.is_inherited = false;
         drop(state);
-        let outcome = unread::hand_over(self.members().map(|(fd, _)| fd), Reason::Nested);
+        let outcome = unread::hand_over(&self.members().map(|(fd, _)| fd), Reason::Nested);
         self.members().for_each(|(_, socket)| socket.reconcile());
         outcome
     }
@@ -186,7 +186,7 @@ impl Set {
             return self.expose();
         }
         self.state.lock().leak();
-        let outcome = unread::hand_over(self.members().map(|(fd, _)| fd), Reason::Nested);
+        let outcome = unread::hand_over(&self.members().map(|(fd, _)| fd), Reason::Nested);
         for (fd, socket) in self.members() {
             let mut state = self.state.lock();
             if state.member(fd, socket).is_some() {

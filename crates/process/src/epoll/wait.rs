@@ -57,7 +57,7 @@ pub unsafe fn epoll_wait<F: Frontend>(
     // Our own events pass through the list. A program may wait with the one structure that it also registers with.
     // SAFETY: the program lends the list.
     let before = unsafe { first.read() };
-    let mut wait = EpollWait::<F, _> {
+    let mut wait = EpollWait::<F> {
         fd,
         out: (events, room as usize),
         count: 0,
@@ -70,7 +70,7 @@ pub unsafe fn epoll_wait<F: Frontend>(
         set: None,
         asleep: None,
         slept: None,
-        kernel,
+        kernel: &kernel,
         frontend: PhantomData,
     };
     // Only a wait that sleeps can be abandoned, so the first look needs no clean-up.
@@ -96,7 +96,7 @@ enum Turn {
     Asked,
 }
 
-struct EpollWait<'a, F, K> {
+struct EpollWait<'a, F> {
     fd: RawFd,
     /// The program's list, which `kernel` writes too, and how many events are in it.
     out: (*mut epoll_event, usize),
@@ -113,11 +113,12 @@ struct EpollWait<'a, F, K> {
     asleep: Option<(SleepToken, Nanos)>,
     /// What the last sleep gave.
     slept: Option<Result<usize>>,
-    kernel: K,
+    /// As an object, it lets every form share one copy of the wait's loop.
+    kernel: &'a dyn Fn(Nanos) -> Result<usize>,
     frontend: PhantomData<F>,
 }
 
-impl<F: Frontend, K: Fn(Nanos) -> Result<usize>> Wait for EpollWait<'_, F, K> {
+impl<F: Frontend> Wait for EpollWait<'_, F> {
     type Output = Result<usize>;
 
     #[inline(always)]
@@ -216,7 +217,7 @@ impl<F: Frontend, K: Fn(Nanos) -> Result<usize>> Wait for EpollWait<'_, F, K> {
     }
 }
 
-impl<F: Frontend, K: Fn(Nanos) -> Result<usize>> EpollWait<'_, F, K> {
+impl<F: Frontend> EpollWait<'_, F> {
     #[inline(never)]
     fn run(&mut self) -> Result<usize> {
         let abandon =

@@ -67,22 +67,30 @@ impl Poller {
     /// Drives the network until `look` finds something, for as long as that has been paying.
     #[inline(never)]
     pub fn spin<T>(&self, mut look: impl FnMut() -> Option<T>) -> Option<T> {
-        let (mut backoff, mut found) = (BACKOFF.get(), None);
+        let mut found = None;
+        self.spin_until(&mut || {
+            found = look();
+            found.is_some()
+        });
+        found
+    }
+
+    fn spin_until(&self, is_found: &mut dyn FnMut() -> bool) {
+        let (mut backoff, mut found) = (BACKOFF.get(), false);
         if may_spin(&Linux, Peer::Running) && backoff.allows() {
             let (start, limit) = (clock::now(), self.0.load(Relaxed));
             Waiter::default().spin(&Linux, Plan::Spin(limit), start, clock::NEVER, || {
                 yield_to_fibers();
                 with_fabric(Fabric::drive);
-                found = look();
+                found = is_found();
                 // A look here makes system calls, so the spin's own clock reading would come far too late.
-                found.is_some() || clock::now() >= start + limit
+                found || clock::now() >= start + limit
             });
-            if found.is_some() { backoff.succeeded() } else { backoff.failed(1) }
+            if found { backoff.succeeded() } else { backoff.failed(1) }
         }
         BACKOFF.set(backoff);
-        if found.is_none() {
+        if !found {
             with_fabric(Fabric::stop_driving);
         }
-        found
     }
 }
