@@ -103,6 +103,8 @@ def mishap_spawned_child_ends_by(link: Link, number: int) -> Observations:
     yield "killer", reap(killer)
     yield "unread", digest(read(sock, UNREAD))
     yield "talks", talk(sock, peer)
+    # That child may have ended before it handed anything over.
+    yield "next child", reap(os.posix_spawn("/bin/true", ["true"], {}))
 
 
 def converse(sock: Socket, peer: Peer, round_trips: int) -> None:

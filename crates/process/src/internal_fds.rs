@@ -18,9 +18,9 @@ use tollfree_sys::events::NVAL;
 use tollfree_sys::fd::Owned;
 use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result};
 
-use crate::lock::{self, Guard, Lock};
+use crate::lock::Lock;
+use crate::platform;
 use crate::table::{self, Entry};
-use crate::{platform, thread};
 
 /// The kernel's table is as long as the highest number, and `fork` copies it. So internal descriptors stay below this
 /// until the program's own numbers are halfway there.
@@ -52,24 +52,9 @@ pub unsafe fn after_fork() {
     *unsafe { CURSOR.make_guard_unchecked() } = Cursor::AT_TOP;
 }
 
-fn lock_cursor() -> Guard<'static, Cursor> {
-    let thread = thread::current();
-    if thread.is_vfork_child() { lock::lock_signed(&CURSOR, thread.signature()) } else { CURSOR.lock() }
-}
-
-/// # Safety
-///
-/// This thread's `vfork` child must be gone, or have its new image.
-pub unsafe fn after_vfork() {
-    // SAFETY: the caller answers for it.
-    if let Some(mut cursor) = unsafe { lock::inherit(&CURSOR, thread::current().signature()) } {
-        *cursor = Cursor::AT_TOP;
-    }
-}
-
 /// Makes an internal copy of a descriptor, which belongs to the target of `owner`.
 pub fn copy(fd: RawFd, owner: Entry) -> Option<Owned> {
-    let mut cursor = lock_cursor();
+    let mut cursor = CURSOR.lock();
     let limit = getrlimit(Resource::Nofile);
     let soft = limit.current.unwrap_or(u64::MAX);
     let allowed = if platform::is_single_threaded() { limit.maximum.unwrap_or(u64::MAX) } else { soft };
@@ -93,7 +78,7 @@ pub fn copy(fd: RawFd, owner: Entry) -> Option<Owned> {
 
 /// Closes what `copy` made, unless the number has been closed unseen and now names another file.
 pub fn close(fd: Owned) {
-    let mut cursor = lock_cursor();
+    let mut cursor = CURSOR.lock();
     if table::is_internal(fd.raw()) {
         table::replace(fd.raw(), Entry::VACANT);
         cursor.number = fd.raw().max(cursor.number);
@@ -146,7 +131,7 @@ pub fn below_limit() -> impl Iterator<Item = RawFd> {
 
 /// Runs `body`, which needs a descriptor for a moment or else loses bytes. A full table gets room above its soft limit.
 pub fn with_room<T>(body: impl FnOnce() -> T) -> T {
-    let (_cursor, limit) = (lock_cursor(), getrlimit(Resource::Nofile));
+    let (_cursor, limit) = (CURSOR.lock(), getrlimit(Resource::Nofile));
     let is_full = open_any().is_err_and(|error| error == Errno::MFILE);
     with_limit(limit, if is_full { limit.maximum.unwrap_or(0) } else { 0 }, body)
 }

@@ -90,7 +90,7 @@ pub fn is_vfork(flags: c_int) -> bool {
 pub fn before_clone(flags: c_int) -> Result<()> {
     const THREAD: c_int = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_SETTLS;
     if is_vfork(flags) {
-        // Nothing of ours may run when this call returns, so each one clears up after the one before.
+        // Nothing of ours runs when a call through `syscall` returns, so each one clears up after the one before.
         clear_traces();
         before_vfork();
         return Ok(());

@@ -176,11 +176,6 @@ impl Thread {
         self.vforked.get()
     }
 
-    /// Tells this thread's `vfork` child from those of the others, in 30 bits that are not all zero.
-    pub(crate) fn signature(&self) -> u32 {
-        ((core::ptr::from_ref(self).addr() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 34) as u32 | 1
-    }
-
     /// For a front end that sees both returns of a `vfork`: runs it, so that its child is known without asking the kernel.
     pub fn around_vfork<T>(&self, vfork: impl FnOnce() -> T) -> T {
         let was_child = self.is_surely_vforked.replace(true);

@@ -62,7 +62,7 @@ fn start_relay(jobs: &[Job]) {
 }
 
 fn unpin((socket, (_, pinned)): Job) {
-    view::lock_socket(socket).connection().unpin(pinned);
+    socket.lock().connection().unpin(pinned);
 }
 
 /// Asks the peers of sealed sockets to resend what is unread, and gives them a moment.

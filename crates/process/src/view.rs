@@ -13,7 +13,7 @@ use tollfree_sys::{Kernel, Linux, RawFd};
 
 use crate::socket::slot::{Locked, Socket};
 use crate::table::{self, Entry};
-use crate::{internal_fds, platform, thread};
+use crate::{lock, thread};
 
 /// A number that a `vfork` child has overwritten, and the socket that it names now, if that is in the table.
 #[derive(Clone, Copy, Default)]
@@ -27,10 +27,9 @@ struct Copy {
 struct Copies {
     count: Cell<usize>,
     list: [Cell<Copy>; 8],
-    /// The socket that the child last set out to lock, and its parent's number while the child's own stands in for that.
-    locked: Cell<Option<&'static Socket>>,
-    displaced: Cell<RawFd>,
-    has_displaced: Cell<bool>,
+    /// The socket that the child has locked and given its own number, and its parent's number for that socket.
+    displaced: Cell<Option<&'static Socket>>,
+    parents_number: Cell<RawFd>,
     /// The child has cleared a close-on-exec flag, so its parent's no longer say what will cross.
     has_cleared_flag: Cell<bool>,
 }
@@ -53,19 +52,15 @@ pub fn forget_copies() {
 
 /// Call this in the parent afterwards. A child that was killed on the way may have left locks held.
 pub fn clean_up() {
-    let has_displaced = block().has_displaced.take();
-    // SAFETY: the child is gone, and the number is what the parent had.
+    // SAFETY: the child is gone, and it held the lock of a socket that is displaced. The number is what the parent had.
     unsafe {
-        if platform::is_active() {
-            internal_fds::after_vfork();
+        if let Some(socket) = block().displaced.take() {
+            socket.repair(|locked| {
+                locked.holder().set_socket(block().parents_number.get());
+                give_back(locked, block().parents_number.get(), true);
+            });
         }
-        if let Some(mut locked) =
-            block().locked.take().and_then(|socket| socket.inherit_lock(thread::current().signature()))
-            && has_displaced
-        {
-            locked.holder().set_socket(block().displaced.get());
-            give_back(&mut locked, block().displaced.get(), true);
-        }
+        lock::release_signed();
     }
     if thread::current().is_critical() {
         thread::current().leave();
@@ -119,27 +114,17 @@ pub fn has_copies(locked: &Locked) -> bool {
     locked.has_copies() || copies().any(|copy| copy.socket.is_some_and(|socket| core::ptr::eq(socket, locked.socket())))
 }
 
-/// Locks a socket. If the caller is a `vfork` child and is killed, its parent unlocks it.
-pub fn lock_socket(socket: &'static Socket) -> Locked {
-    if !thread::current().is_vfork_child() {
-        return socket.lock();
-    }
-    block().locked.set(Some(socket));
-    // SeqCst, here and in `with_socket`: a kill is like a signal, and `clean_up` like its handler.
-    compiler_fence(SeqCst);
-    socket.lock_signed(thread::current().signature())
-}
-
+#[inline(never)]
 fn lock(fd: RawFd) -> Option<Locked> {
     if !thread::current().is_vfork_child() {
         return Socket::lock_number(fd);
     }
     let status = Linux.stat(fd).ok().filter(|status| status.st_mode & libc::S_IFMT == libc::S_IFSOCK)?;
     let mut locked = match copies().find(|copy| copy.fd == fd) {
-        Some(copy) => lock_socket(copy.socket.filter(|_| copy.inode == status.st_ino as u32)?),
+        Some(copy) => copy.socket.filter(|_| copy.inode == status.st_ino as u32)?.lock(),
         None => {
             let entry = table::get(fd);
-            Some(lock_socket(entry.get()?)).filter(|_| table::get(fd) == entry)?
+            Some(entry.get::<Socket>()?.lock()).filter(|_| table::get(fd) == entry)?
         }
     };
     let is_same = locked.connection().has_inode(status.st_ino);
@@ -154,9 +139,10 @@ pub fn with_socket<T>(fd: RawFd, body: impl FnOnce(&mut Locked) -> T) -> Option<
         return Some(body(&mut locked));
     }
     let (parents, is_user) = (locked.holder().socket(), locked.holder().is_user());
-    block().displaced.set(parents);
+    block().parents_number.set(parents);
+    // SeqCst, all: a kill is like a signal, and `clean_up` like its handler.
     compiler_fence(SeqCst);
-    block().has_displaced.set(true);
+    block().displaced.set(Some(locked.socket()));
     compiler_fence(SeqCst);
     // SAFETY: it is the child's own number for this socket.
     unsafe { locked.holder().set_socket(fd) };
@@ -167,7 +153,8 @@ pub fn with_socket<T>(fd: RawFd, body: impl FnOnce(&mut Locked) -> T) -> Option<
     // SAFETY: it is what the parent had.
     unsafe { give_back(&mut locked, parents, !is_user) };
     compiler_fence(SeqCst);
-    block().has_displaced.set(false);
+    block().displaced.set(None);
+    compiler_fence(SeqCst);
     Some(result)
 }
 

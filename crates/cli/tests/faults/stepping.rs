@@ -48,3 +48,16 @@ fn a_holder_may_stop_or_die_anywhere_in_its_close() {
 fn a_holder_may_stop_or_die_anywhere_in_its_exec() {
     assert_harmless_within("exec");
 }
+
+#[test]
+fn a_child_may_die_anywhere_in_its_parents_memory() {
+    if needs(&["cc"]) {
+        let files = Scratch::new();
+        let spawner = files.path("spawner");
+        run(plain("cc").args(["-O1", "-Wall", "-Wl,-z,now", "-o"]).arg(&spawner).arg(source("spawner.c")));
+        for way in ["vfork", "clone", "spawn"] {
+            let trials = run(launched_with(&["--promote-after", "3"], &spawner).args([way, "60"]));
+            assert!(trials.trim().parse::<usize>().unwrap() > SPREAD, "{way}: {trials}");
+        }
+    }
+}

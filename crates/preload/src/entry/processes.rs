@@ -13,7 +13,7 @@ use tollfree_startup::environment::List;
 use tollfree_startup::program::Target;
 use tollfree_sys::arch::syscall;
 use tollfree_sys::errno::{checked, finish_int};
-use tollfree_sys::{Result, detour, vfork_between};
+use tollfree_sys::{Result, clone_then, detour, vfork_between};
 
 use crate::glibc;
 use crate::next::{EntryPoint, Next, Reach};
@@ -118,10 +118,15 @@ extern "C" fn finish_vfork(result: isize) -> pid_t {
 
 static CLONE: Next = Next::new("clone\0");
 detour!(clone_hook, prepare_clone);
+clone_then!(clone_like_vfork, finish_vfork);
 
-extern "C" fn prepare_clone(_start: Opaque, _stack: Opaque, flags: c_int) -> *mut c_void {
+extern "C" fn prepare_clone(start: Opaque, stack: Opaque, flags: c_int) -> *mut c_void {
     extern "C" fn refuse() -> c_int {
         -1
     }
-    if finish_int(lifecycle::before_clone(flags).map(|()| 0)) == 0 { CLONE.address() } else { refuse as *mut c_void }
+    match finish_int(lifecycle::before_clone(flags).map(|()| 0)) {
+        0 if lifecycle::is_vfork(flags) && !start.is_null() && stack.addr() >= 16 => clone_like_vfork as *mut c_void,
+        0 => CLONE.address(),
+        _ => refuse as *mut c_void,
+    }
 }

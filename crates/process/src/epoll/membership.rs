@@ -44,11 +44,7 @@ impl Watcher<Socket> for Set {
 impl State {
     /// The kernel's `epoll_ctl`.
     pub(super) fn ctl(&self, operation: i32, fd: RawFd, events: u32, data: u64) -> Result<usize> {
-        let event = epoll_event { events, u64: data };
-        // SAFETY: the kernel only reads the event.
-        unsafe {
-            syscall(libc::SYS_epoll_ctl, [self.fd as usize, operation as usize, fd as usize, &raw const event as usize])
-        }
+        ctl(self.fd, operation, fd, events, data)
     }
 
     /// Records a registration that the kernel is about to get.
@@ -84,6 +80,7 @@ impl State {
         let registration = &self.registrations[fd as usize];
         match locked.mirror().filter(|_| registration.scope == Scope::Mirrored) {
             Some(mirror) => *mirror.find((self.identity, fd))?,
+            None if registration.scope == Scope::Returned => None,
             None => Some(registration.image()),
         }
     }
@@ -147,7 +144,7 @@ impl State {
         if arming == Arming::Spent {
             self.take_from_kernel(fd, locked);
         } else {
-            self.put_back(fd, self.registrations[fd as usize].wanted);
+            self.put_back(self.fd, fd, self.registrations[fd as usize].wanted);
             self.stop_managing(fd, locked, Server::Kernel);
         }
         self.update_mirror(fd, locked);
@@ -198,14 +195,13 @@ impl State {
         true
     }
 
-    /// Does what [`align`](Self::align) would for a connection that has been handed over, in a `vfork` child. Its numbers
-    /// may no longer be its parent's, and `number` is its own for the set.
-    pub(super) fn restore_in_vfork_child(&mut self, set: &'static Set, number: RawFd, fd: RawFd, locked: &mut Locked) {
+    /// Gives the kernel the registration of a connection that has been handed over, in a `vfork` child. Its numbers may no
+    /// longer be its parent's, and `number` is its own for the set. It may be killed, so it leaves the rest to its parent.
+    pub(super) fn restore_in_vfork_child(&mut self, number: RawFd, fd: RawFd, locked: &mut Locked) {
         if locked.phase() == Phase::Relayed || (locked.phase() == Phase::Kernel && locked.connection().is_socket(fd)) {
-            let parents = mem::replace(&mut self.fd, number);
-            self.restore(fd, locked);
-            self.remove(set, fd, locked);
-            self.fd = parents;
+            self.restore_through(number, fd, locked);
+            self.registrations[fd as usize].scope = Scope::Returned;
+            *locked.holder().dirty() = true;
         }
     }
 
@@ -228,9 +224,13 @@ impl State {
 
     /// Gives the kernel the program's own registration back, unless a relative has done so and may have changed it since.
     fn restore(&mut self, fd: RawFd, locked: &mut Locked) {
+        self.restore_through(self.fd, fd, locked);
+    }
+
+    fn restore_through(&mut self, set: RawFd, fd: RawFd, locked: &mut Locked) {
         let Some(Image { wanted, is_replaced }) = self.current(fd, locked) else { return };
         if is_replaced || locked.phase() == Phase::Relayed {
-            self.put_back(fd, wanted);
+            self.put_back(set, fd, wanted);
             // This comes last, so that another holder starts again if this one is killed on the way.
             if let Some(mirror) = locked.mirror() {
                 mirror.remove((self.identity, fd));
@@ -238,14 +238,20 @@ impl State {
         }
     }
 
-    fn put_back(&mut self, fd: RawFd, Wanted { events, data, arming }: Wanted) {
+    fn put_back(&mut self, set: RawFd, fd: RawFd, Wanted { events, data, arming }: Wanted) {
         self.checked = 0;
         let events = if arming == Arming::Spent { events & !ALL } else { events };
         if arming == Arming::Deleted {
-            let _ = self.ctl(EPOLL_CTL_DEL, fd, 0, 0);
-        } else if self.ctl(EPOLL_CTL_MOD, fd, events, data) == Err(Errno::NOENT) {
+            let _ = ctl(set, EPOLL_CTL_DEL, fd, 0, 0);
+        } else if ctl(set, EPOLL_CTL_MOD, fd, events, data) == Err(Errno::NOENT) {
             // The kernel did not have it, or the number names a relay's substitute now.
-            let _ = self.ctl(EPOLL_CTL_ADD, fd, events, data);
+            let _ = ctl(set, EPOLL_CTL_ADD, fd, events, data);
         }
     }
+}
+
+fn ctl(set: RawFd, operation: i32, fd: RawFd, events: u32, data: u64) -> Result<usize> {
+    let event = epoll_event { events, u64: data };
+    // SAFETY: the kernel only reads the event.
+    unsafe { syscall(libc::SYS_epoll_ctl, [set as usize, operation as usize, fd as usize, &raw const event as usize]) }
 }

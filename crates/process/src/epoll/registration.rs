@@ -79,6 +79,8 @@ pub enum Scope {
     Process,
     /// It has been through a `fork`, so its socket's mirror has.
     Mirrored,
+    /// A `vfork` child has given it back to the kernel.
+    Returned,
 }
 
 impl Registration {

@@ -190,8 +190,10 @@ impl Set {
         for (fd, socket) in self.members() {
             let mut state = self.state.lock();
             if state.member(fd, socket).is_some() {
-                state
-                    .with_socket(socket.lock(), |state, locked| state.restore_in_vfork_child(self, number, fd, locked));
+                let mut locked = socket.lock();
+                state.restore_in_vfork_child(number, fd, &mut locked);
+                // The parent reconciles it.
+                let _ = locked.unlock();
             }
         }
         outcome
@@ -310,7 +312,8 @@ impl State {
         let is_awake = |socket: &Socket| !socket.is_dormant();
         self.for_each_member(is_awake, |state, fd, locked| {
             let registration = &mut state.registrations[fd as usize];
-            let (Some(mirror), key) = (locked.mirror(), (state.identity, fd)) else { return };
+            let Some(mirror) = locked.mirror().filter(|_| registration.scope != Scope::Returned) else { return };
+            let key = (state.identity, fd);
             if (registration.scope == Scope::Mirrored && mirror.find(key).is_some())
                 || mirror.insert(key, registration.image())
             {

@@ -132,30 +132,21 @@ impl Socket {
     /// Locks it for bookkeeping, which does not count as [using](Locked::for_call) it.
     #[inline(always)]
     pub fn lock(&'static self) -> Locked {
-        self.enter(self.state.lock())
-    }
-
-    /// The same for a `vfork` child, as [`lock::lock_signed`] says.
-    pub fn lock_signed(&'static self, signature: u32) -> Locked {
-        self.enter(lock::lock_signed(&self.state, signature))
-    }
-
-    /// Takes over the lock, if such a child still had it.
-    ///
-    /// # Safety
-    ///
-    /// That child must be gone.
-    pub unsafe fn inherit_lock(&'static self, signature: u32) -> Option<Locked> {
-        // SAFETY: the caller answers for it.
-        unsafe { lock::inherit(&self.state, signature) }.map(|state| self.enter(state))
-    }
-
-    #[inline(always)]
-    fn enter(&'static self, mut state: lock::Guard<'static, State>) -> Locked {
+        let mut state = self.state.lock();
         if self.is_dormant() {
             self.wake(&mut state);
         }
         Locked(ManuallyDrop::new(state))
+    }
+
+    /// Runs `body` under the lock that a killed `vfork` child has left, and leaves it locked.
+    ///
+    /// # Safety
+    ///
+    /// That child must have held the lock, and be gone.
+    pub unsafe fn repair(&'static self, body: impl FnOnce(&mut Locked)) {
+        // SAFETY: the caller answers for it.
+        body(&mut ManuallyDrop::new(Locked(ManuallyDrop::new(unsafe { self.state.make_guard_unchecked() }))));
     }
 
     /// Locks the socket that a number names, if it names one.

@@ -78,6 +78,39 @@ macro_rules! vfork_between {
     };
 }
 
+/// Defines libc's `clone`, for a function and a stack that are not null. The parent ends in `$finish` with the kernel's result.
+#[macro_export]
+macro_rules! clone_then {
+    ($name:ident, $finish:path) => {
+        #[unsafe(naked)]
+        unsafe extern "C-unwind" fn $name() {
+            // SAFETY: the child's stack may lie just below its caller's frame, so the parent keeps nothing there. The child
+            // takes its function and that function's argument from its own stack, and never returns.
+            core::arch::naked_asm!(
+                ".cfi_startproc",
+                "and rsi, -16; sub rsi, 16",
+                "mov [rsi], rdi; mov [rsi + 8], rcx",
+                "mov edi, edx; mov rdx, r8; mov r8, r9; mov r10, [rsp + 8]",
+                "mov eax, {clone}",
+                "syscall",
+                "mov rdi, rax",
+                "test rax, rax",
+                "jnz {finish}",
+                ".cfi_undefined rip",
+                "xor ebp, ebp",
+                "pop rax; pop rdi",
+                "call rax",
+                "mov edi, eax; mov eax, {exit}",
+                "syscall",
+                ".cfi_endproc",
+                clone = const libc::SYS_clone,
+                exit = const libc::SYS_exit,
+                finish = sym $finish,
+            )
+        }
+    };
+}
+
 /// Exports a function like `execl`. It calls `$target` with its first argument, and an array of all the others.
 #[macro_export]
 macro_rules! with_list {
