@@ -54,7 +54,7 @@ pub unsafe trait Kernel {
     /// The CPU that this thread is on.
     #[inline(always)]
     fn cpu(&self) -> u32 {
-        rustix::thread::sched_getcpu() as u32
+        crate::arch::cpu()
     }
 
     /// See [`quota::is_small`].

@@ -28,6 +28,9 @@ pub fn is_outside<T>(pointer: *const T) -> bool {
 #[inline(always)]
 fn each_page<T>(start: *const T, count: usize, is_good: impl Fn(usize) -> bool) -> bool {
     let Some(span) = count.saturating_mul(size_of::<T>()).checked_sub(1) else { return true };
+    if span < PAGE {
+        return !is_wild(start) && is_good(start.addr()) && (span == 0 || is_good(start.addr() + span));
+    }
     let Some(last) = start.addr().checked_add(span).filter(|_| !is_wild(start)) else { return false };
     let mut address = start.addr();
     while address < last {

@@ -34,3 +34,14 @@ fn cancellation_and_exceptions_pass_through_the_wrappers() {
         assert_eq!(quietly(&mut launched(program)), "cancelled\nthrown\ncaught\n");
     }
 }
+
+/// `dlopen` has about 0x680 bytes of static thread-local storage to give, and other libraries want some too.
+#[test]
+fn the_library_leaves_thread_local_storage_for_others() {
+    if needs(&["readelf"]) {
+        let library = run(launched("printenv").arg("LD_PRELOAD").env_remove("LD_PRELOAD"));
+        let headers = run(plain("readelf").args(["--segments", "--wide", library.trim_end()]));
+        let size = headers.lines().find_map(|line| line.trim().strip_prefix("TLS ")?.split_whitespace().nth(4));
+        assert!(u32::from_str_radix(&size.unwrap()[2..], 16).unwrap() <= 0x5c0, "{size:?}");
+    }
+}

@@ -459,7 +459,13 @@ impl Locked {
         let phase = state.shared.phase();
         let is_steady = phase == Phase::Promoted || (phase == Phase::Counting && !state.holder.has_channel());
         let is_plain = state.fork.is_none() && state.numbers > 0 && is_steady;
-        if is_plain { *state.holder.dirty() } else { unlock_slowly(state) }
+        if !is_plain {
+            return unlock_slowly(state);
+        }
+        let (is_due, lock) = (*state.holder.dirty(), lock::Guard::mutex(&ManuallyDrop::new(state)));
+        // SAFETY: the guard has been given up. Its destructor would be a call.
+        unsafe { lock_api::RawMutex::unlock(lock.raw()) };
+        is_due
     }
 }
 

@@ -1,8 +1,10 @@
 //! x86-64.
 
 use core::arch::asm;
-use core::arch::x86_64::{_MM_HINT_T0, _mm_prefetch, _rdtsc};
+use core::arch::x86_64::{__cpuid, __cpuid_count, _MM_HINT_T0, _mm_prefetch, _rdtsc};
 use core::ffi::c_void;
+use core::sync::atomic::AtomicU8;
+use core::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Result;
 
@@ -74,6 +76,34 @@ pub fn stack_pointer() -> usize {
 pub(crate) fn cycles() -> u64 {
     // SAFETY: every x86-64 processor has the instruction, and the kernel's own clock uses it.
     unsafe { _rdtsc() }
+}
+
+/// The CPU that this thread is on. The kernel keeps its number where `rdpid` reads it, as the vDSO does.
+#[inline(always)]
+pub(crate) fn cpu() -> u32 {
+    const UNKNOWN: u8 = 0;
+    const PRESENT: u8 = 1;
+    const ABSENT: u8 = 2;
+    /// Whether the processor has that instruction. Relaxed: all threads find the same.
+    static RDPID: AtomicU8 = AtomicU8::new(UNKNOWN);
+    #[inline(never)]
+    #[allow(unused_unsafe)] // Rust 1.88 needs it.
+    fn ask_kernel() -> u32 {
+        if RDPID.load(Relaxed) == UNKNOWN {
+            // SAFETY: every x86-64 processor has `cpuid`.
+            let is_present = unsafe { __cpuid(0).eax >= 7 && __cpuid_count(7, 0).ecx & 1 << 22 != 0 };
+            RDPID.store(if is_present { PRESENT } else { ABSENT }, Relaxed);
+        }
+        rustix::thread::sched_getcpu() as u32
+    }
+    if RDPID.load(Relaxed) != PRESENT {
+        return ask_kernel();
+    }
+    let both: u64;
+    // SAFETY: the processor has the instruction, which only reads a register.
+    unsafe { asm!("rdpid {}", out(reg) both, options(nomem, nostack, preserves_flags)) };
+    // The node's number lies above.
+    both as u32 & 0xfff
 }
 
 /// Starts fetching a cache line.

@@ -69,28 +69,48 @@ macro_rules! thread_block {
     ($(#[$doc:meta])* unsafe $symbol:literal: $visibility:vis fn $function:ident() -> $type:ty) => {
         core::arch::global_asm!(
             concat!(".pushsection .tbss.", $symbol, ", \"awT\", @nobits"),
-            ".balign 64",
+            ".balign {align}",
             concat!(".globl ", $symbol),
             concat!(".hidden ", $symbol),
             concat!($symbol, ": .zero {size}"),
             ".popsection",
             size = const size_of::<$type>(),
+            align = const align_of::<$type>(),
         );
 
         $(#[$doc])*
         #[inline(always)]
         $visibility fn $function() -> &'static $type {
-            let address: usize;
-            // SAFETY: this adds the thread's pointer to the value's offset, and the macro's caller answers for the type.
-            unsafe {
-                core::arch::asm!(
-                    $crate::thread_offset!("{0}", $symbol),
-                    concat!("add {0}, qword ptr ", $crate::thread_segment!(), ":[0]"),
-                    out(reg) address,
-                    options(nostack, pure, readonly),
-                );
-                &*(address as *const $type)
-            }
+            // SAFETY: the symbol has that size and alignment, and the macro's caller answers for the type.
+            unsafe { &*($crate::thread_address!($symbol) as *const $type) }
         }
     };
+}
+
+/// The address of this thread's instance of a symbol. FS never changes, so one function need work it out only once.
+#[cfg(not(freestanding))]
+#[macro_export]
+macro_rules! thread_address {
+    ($symbol:literal) => {{
+        let address: usize;
+        core::arch::asm!(
+            $crate::thread_offset!("{0}", $symbol), "add {0}, qword ptr fs:[0]",
+            out(reg) address, options(nostack, pure, nomem),
+        );
+        address
+    }};
+}
+
+/// The address of this thread's instance of a symbol. It must not be worked out before the front end has set GS.
+#[cfg(freestanding)]
+#[macro_export]
+macro_rules! thread_address {
+    ($symbol:literal) => {{
+        let address: usize;
+        core::arch::asm!(
+            $crate::thread_offset!("{0}", $symbol), "add {0}, qword ptr gs:[0]",
+            out(reg) address, options(nostack, pure, readonly),
+        );
+        address
+    }};
 }
