@@ -40,3 +40,9 @@ pub(super) fn now_on(clock: clockid_t) -> Nanos {
     unsafe { libc::clock_gettime(clock, &mut now) };
     from_timespec(Some(&now)).unwrap_or(0)
 }
+
+/// The wall clock's time after this long, as libc's timed locks take it.
+pub fn wall_time_in(length: Nanos) -> timespec {
+    let end = clock::timespec(now_on(libc::CLOCK_REALTIME) + length);
+    timespec { tv_sec: end.tv_sec, tv_nsec: end.tv_nsec }
+}

@@ -11,11 +11,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU32};
 
 use libc::{clockid_t, pthread_mutex_t, timespec};
-use tollfree_sys::clock::{self, MICRO, MILLI, Nanos, SECOND};
+use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
 
 use super::Limit;
 use super::context::{AT_ONCE, attached, context, counted_in, hooks_for, keeping_errno, ready, shielded};
-use super::limit::now_on;
+use super::limit::wall_time_in;
 use crate::abi::{Hooks, MutexStep, sets};
 
 /// Most mutexes are held for less than this.
@@ -106,9 +106,7 @@ unsafe fn lock_within(
 }
 
 unsafe fn block_for(time: Nanos, hooks: &Hooks, mutex: *mut pthread_mutex_t, timed: TimedLock) -> c_int {
-    let end = now_on(libc::CLOCK_REALTIME) + time;
-    let end = timespec { tv_sec: (end / SECOND) as _, tv_nsec: (end % SECOND) as _ };
-    take(hooks, mutex, || timed(mutex, &end))
+    take(hooks, mutex, || timed(mutex, &wall_time_in(time)))
 }
 
 /// `None` if the wait is libc's after all.

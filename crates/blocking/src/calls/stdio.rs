@@ -5,8 +5,11 @@
 //! comes to libc's slow path for locks, where it sees the mark and parks too. The same goes for the lock on the list of
 //! all streams, which `fflush(NULL)` holds while it writes.
 //!
-//! The streams that libc opens for itself, under other locks, are those that cannot be cancelled. They never park.
+//! The streams that libc opens for itself, under other locks, are those that cannot be cancelled. Their transfers never park.
+//! But a fiber that waits for one of stdio's locks may hold any other of libc's, as `localtime` does while it opens a file. So
+//! while one does, a sibling that has been kept long at another lock parks too, unless that lock is `malloc`'s.
 
+use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -16,13 +19,14 @@ use std::{ptr, slice};
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 use rustix::thread::futex;
 use tollfree_process::table;
-use tollfree_sys::clock::{self, MILLI, NEVER};
+use tollfree_sys::arch::syscall;
+use tollfree_sys::clock::{self, MILLI, NEVER, Nanos};
 use tollfree_sys::errno::finish;
 use tollfree_sys::events::{IN, OUT, entry};
 use tollfree_sys::fd::borrow;
-use tollfree_sys::{Kernel, Linux, Result, probe};
+use tollfree_sys::{Errno, Kernel, Linux, Result, page_size};
 
-use super::context::{attached_fiber, context, counted_in, hooks_for, keeping_errno, ready, shielded};
+use super::context::{AT_ONCE, attached_fiber, context, counted_in, hooks_for, keeping_errno, ready, shielded};
 use crate::abi::{Hooks, sets};
 
 /// glibc's `FILE`, as `<bits/types/struct_FILE.h>` has it.
@@ -37,6 +41,18 @@ pub struct Stream {
     offset: i64,
 }
 
+unsafe extern "C" {
+    static _IO_2_1_stdin_: UnsafeCell<Stream>;
+    static _IO_2_1_stdout_: UnsafeCell<Stream>;
+    static _IO_2_1_stderr_: UnsafeCell<Stream>;
+}
+
+/// How long a fiber blocks for a stream that another thread holds, and for a lock that a sibling may hold unseen.
+const GRACE: Nanos = MILLI;
+const STUCK: Nanos = 20 * MILLI;
+
+/// The upper half of a stream's flags.
+const MAGIC: u32 = 0xfbad;
 const ERROR_SEEN: c_int = 0x20;
 const NOT_CANCELLABLE: c_int = 2;
 
@@ -108,9 +124,6 @@ fn list_lock() -> Option<&'static Lock> {
 /// Runs `wait` with the mark on whichever of these locks the caller holds: `lock`, that on the list, and standard input's,
 /// under which libc flushes standard output.
 unsafe fn marked<T>(lock: Option<&Lock>, wait: impl FnOnce() -> T) -> T {
-    unsafe extern "C" {
-        static _IO_2_1_stdin_: std::cell::UnsafeCell<Stream>;
-    }
     let held = [lock, list_lock(), (*_IO_2_1_stdin_.get()).lock.as_ref()];
     let held = held.map(|lock| lock.filter(|lock| lock.owner.load(Relaxed) == this_thread()));
     held.iter().flatten().for_each(|lock| lock.owner.store(mark(), Relaxed));
@@ -121,25 +134,64 @@ unsafe fn marked<T>(lock: Option<&Lock>, wait: impl FnOnce() -> T) -> T {
 
 /// `__lll_lock_wait_private`, the slow path of all of libc's own locks. `word` is the start of a [`Lock`] if it is stdio's.
 pub unsafe fn wait_for_lock(word: *const AtomicU32) -> Option<()> {
-    let (hooks, lock) = (attached_fiber()?, word.cast::<Lock>());
-    // libc takes the list's lock under others of its own. So a fiber parks for it only if a sibling may be the cause.
-    let has_parked_sibling = context().under_stdio.get() > 0;
-    let mut is_stdio = has_parked_sibling && list_lock().is_some_and(|list| ptr::eq(list, lock));
-    let has_owner = lock.is_aligned() && probe::is_readable(lock, 1);
+    let (hooks, lock, context) = (attached_fiber()?, word.cast::<Lock>(), context());
+    let (has_parked_sibling, is_list) =
+        (context.under_stdio.get() > 0, list_lock().is_some_and(|it| ptr::eq(it, lock)));
+    let (has_owner, start) = (lock.is_aligned() && is_readable(word.addr() + 8, word.addr()), clock::now());
+    let mut parks = has_parked_sibling && (is_list || context.stuck_lock.get() == word.addr());
     // Acquire: pairs with libc's unlock.
     while (*word).swap(2, Acquire) != 0 {
-        is_stdio |= has_owner && (*lock).owner.load(Relaxed) == mark();
-        if is_stdio && has_parked_sibling && (hooks.is_exiting)() {
+        let waited = clock::now() - start;
+        parks |= has_owner && (*lock).owner.load(Relaxed) == mark();
+        if !parks && waited >= GRACE && (hooks.sets)() & sets::STDIO != 0 {
+            parks = is_list || (has_owner && is_streams(lock));
+        }
+        if !parks && waited >= STUCK && context.behind_stdio.get() > 0 && !is_arenas(word) {
+            context.stuck_lock.set(word.addr());
+            parks = true;
+        }
+        if parks && has_parked_sibling && (hooks.is_exiting)() {
             // That sibling will never run again.
             break;
-        } else if is_stdio && !(hooks.is_exiting)() {
-            keeping_errno(|| marked(None, || shielded(hooks, || (hooks.futex)(word, 2, false, NEVER))));
+        } else if parks && !(hooks.is_exiting)() {
+            let park = || shielded(hooks, || (hooks.futex)(word, 2, false, NEVER));
+            keeping_errno(|| marked(None, || counted_in(&context.behind_stdio, park)));
         } else {
             // Its holder may be another client's fiber that has yet to park.
-            let _ = futex::wait(&*word, futex::Flags::PRIVATE, 2, Some(&clock::timespec(MILLI)));
+            let _ = futex::wait(&*word, futex::Flags::PRIVATE, 2, Some(&clock::timespec(GRACE)));
         }
     }
+    if context.behind_stdio.get() == 0 {
+        context.stuck_lock.set(0);
+    }
     Some(())
+}
+
+/// Whether a lock that is held is a stream's. libc allocates each directly after its stream, but for the standard ones.
+unsafe fn is_streams(lock: *const Lock) -> bool {
+    const LONGEST_STREAM: usize = 400;
+    let owns = |stream: *const Stream| (*stream).flags as u32 >> 16 == MAGIC && (*stream).lock == lock;
+    let before = (size_of::<Stream>()..LONGEST_STREAM).step_by(8).map(|distance| lock.wrapping_byte_sub(distance));
+    let before = before.take_while(|&start| is_readable(start.addr(), lock.addr())).map(|start| start.cast());
+    let standard = [&_IO_2_1_stdin_, &_IO_2_1_stdout_, &_IO_2_1_stderr_].map(|stream| stream.get().cast_const());
+    standard.into_iter().chain(before).any(owns)
+}
+
+/// Whether a lock is the first field of one of `malloc`'s arenas. Each has a bin that stays empty: two pointers to itself.
+unsafe fn is_arenas(word: *const AtomicU32) -> bool {
+    const LONGEST_ARENA: usize = 2400;
+    let bins =
+        (0..LONGEST_ARENA).step_by(8).map(|distance| word.wrapping_byte_add(distance).cast::<[AtomicUsize; 2]>());
+    let is_empty = |bin: *const [AtomicUsize; 2]| (*bin).iter().all(|link| link.load(Relaxed) == bin.addr() - 16);
+    bins.take_while(|bin| bin.is_aligned() && is_readable(bin.addr() + 12, word.addr())).any(is_empty)
+}
+
+/// Whether an aligned address can be read, given one that can. It takes no fault, since this process may not catch them.
+unsafe fn is_readable(address: usize, known: usize) -> bool {
+    let wait = (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG) as usize;
+    address / page_size() == known / page_size()
+        || syscall(libc::SYS_futex, [address, wait, u32::MAX as usize, ptr::from_ref(&AT_ONCE).addr()])
+            != Err(Errno::FAULT)
 }
 
 /// `_IO_file_read`.

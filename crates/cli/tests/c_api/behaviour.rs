@@ -63,6 +63,11 @@ fn siblings_share_pthread_mutexes_and_close_each_others_descriptors() {
 }
 
 #[test]
+fn no_lock_of_libcs_that_a_parked_fiber_holds_or_awaits_stops_its_client() {
+    passes("locks.c");
+}
+
+#[test]
 fn a_bad_variable_does_not_hide_a_siblings_close() {
     if needs(&["cc"]) {
         let program = build("siblings.c", &[]);

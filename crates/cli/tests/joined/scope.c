@@ -278,19 +278,18 @@ static void forking(void)
     puts("the reader woke");
 }
 
-static pthread_rwlock_t lock = PTHREAD_RWLOCK_INITIALIZER;
+static pthread_barrier_t barrier;
 
-static void sleep_under_the_lock(long index)
+static void meet(long unused)
 {
-    MUST((index == 0 ? pthread_rwlock_rdlock(&lock) : pthread_rwlock_wrlock(&lock)) == 0);
-    usleep(1000);
-    MUST(pthread_rwlock_unlock(&lock) == 0);
+    pthread_barrier_wait(&barrier);
 }
 
-/* The second fiber blocks the thread, and so the first can never unlock. */
+/* One fiber blocks the thread, and so the other can never come. */
 static void stall(void)
 {
-    together(2, sleep_under_the_lock, NULL);
+    MUST(pthread_barrier_init(&barrier, NULL, 2) == 0);
+    together(2, meet, NULL);
 }
 
 int main(int count, char **arguments)

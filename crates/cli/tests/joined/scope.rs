@@ -80,7 +80,7 @@ fn a_forked_child_does_not_take_the_wake_up_of_its_parents_fiber() {
 }
 
 #[test]
-fn a_client_that_is_stalled_on_a_read_write_lock_is_reported() {
+fn a_client_that_is_stalled_on_a_barrier_is_reported() {
     if !needs(&["cc"]) {
         return;
     }

@@ -1,22 +1,34 @@
-//! Mutexes, condition variables and semaphores, which are wrapped only so that a fiber can park on them.
+//! Locks, condition variables and semaphores, which are wrapped only so that a fiber can park on them.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::transmute;
 use std::ptr::null;
 
-use libc::{CLOCK_REALTIME, clockid_t, pthread_cond_t, pthread_mutex_t, sem_t, timespec};
+use libc::{
+    CLOCK_REALTIME, clockid_t, pthread_cond_t, pthread_mutex_t, pthread_once_t, pthread_rwlock_t, sem_t, timespec,
+};
 use tollfree_blocking::calls::mutexes::TimedLock;
-use tollfree_blocking::calls::{self, Limit, conditions, mutexes, semaphores};
+use tollfree_blocking::calls::rwlocks::{self, Way};
+use tollfree_blocking::calls::{self, Limit, conditions, mutexes, once, semaphores};
 
 use crate::next::{EntryPoint, Next, Reach};
 
 type Mutex = *mut pthread_mutex_t;
+type RwLock = *mut pthread_rwlock_t;
 type Variable = *mut pthread_cond_t;
 type Time = *const timespec;
 
 unsafe fn timed() -> TimedLock {
     transmute::<*mut c_void, TimedLock>(pthread_mutex_timedlock::NEXT.address())
 }
+
+const READING: Way = Way {
+    writes: false,
+    try_lock: |lock| unsafe { libc::pthread_rwlock_tryrdlock(lock) },
+    timed: pthread_rwlock_timedrdlock::next,
+};
+const WRITING: Way =
+    Way { writes: true, try_lock: pthread_rwlock_trywrlock::next, timed: pthread_rwlock_timedwrlock::next };
 
 /// C11's types are pthread's under other names, and its results are `thrd_success`, `_busy`, `_error` and `_timedout`.
 fn as_c11(outcome: c_int) -> c_int {
@@ -39,6 +51,21 @@ entries! {
     fn pthread_cond_clockwait(variable: Variable, mutex: Mutex, clock: clockid_t, time: Time) -> c_int,
         parks conditions::wait(variable, mutex, || Limit::at(clock, time));
 
+    fn pthread_rwlock_rdlock(lock: RwLock) -> c_int, parks rwlocks::lock(lock, READING, Some(Limit::NONE));
+    fn pthread_rwlock_wrlock(lock: RwLock) -> c_int, parks rwlocks::lock(lock, WRITING, Some(Limit::NONE));
+    fn pthread_rwlock_timedrdlock(lock: RwLock, time: Time) -> c_int,
+        parks rwlocks::lock(lock, READING, Limit::at(CLOCK_REALTIME, time));
+    fn pthread_rwlock_timedwrlock(lock: RwLock, time: Time) -> c_int,
+        parks rwlocks::lock(lock, WRITING, Limit::at(CLOCK_REALTIME, time));
+    fn pthread_rwlock_clockrdlock(lock: RwLock, clock: clockid_t, time: Time) -> c_int,
+        parks rwlocks::lock(lock, READING, Limit::at(clock, time));
+    fn pthread_rwlock_clockwrlock(lock: RwLock, clock: clockid_t, time: Time) -> c_int,
+        parks rwlocks::lock(lock, WRITING, Limit::at(clock, time));
+    fn pthread_rwlock_trywrlock(lock: RwLock) -> c_int, parks Some(rwlocks::note_writer(lock, next!()));
+    fn pthread_rwlock_unlock(lock: RwLock) -> c_int, parks rwlocks::before_unlock(lock);
+    fn pthread_once(control: *mut pthread_once_t, routine: extern "C" fn()) -> c_int,
+        parks once::wait(control, pthread_once::next);
+
     fn sem_wait(semaphore: *mut sem_t) -> c_int, parks semaphores::wait(semaphore, Some(Limit::NONE));
     fn sem_timedwait(semaphore: *mut sem_t, time: Time) -> c_int,
         parks semaphores::wait(semaphore, Limit::at(CLOCK_REALTIME, time));
@@ -49,6 +76,8 @@ entries! {
     fn mtx_trylock(mutex: Mutex) -> c_int, parks Some(as_c11(pthread_mutex_trylock::real(mutex)));
     fn mtx_timedlock(mutex: Mutex, time: Time) -> c_int, parks Some(as_c11(pthread_mutex_timedlock::real(mutex, time)));
     fn mtx_unlock(mutex: Mutex) -> c_int, parks mutexes::before_unlock(mutex);
+    fn call_once(control: *mut pthread_once_t, routine: extern "C" fn()) -> (),
+        parks once::wait(control, pthread_once::next).map(drop);
     fn cnd_wait(variable: Variable, mutex: Mutex) -> c_int,
         parks conditions::wait(variable, mutex, || Some(Limit::NONE)).map(as_c11);
     fn cnd_timedwait(variable: Variable, mutex: Mutex, time: Time) -> c_int,
