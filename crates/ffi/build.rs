@@ -1,4 +1,4 @@
-//! Builds the image for the library to embed, and gives the library its soname, its own unwinder and its names' versions.
+//! Builds the image for the library to embed, and gives the library its soname, its layout, its own unwinder and its names' versions.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,6 +11,9 @@ fn main() {
     println!("cargo::rustc-env=QUOTED_IMAGE={:?}", build_image());
     println!("cargo::rerun-if-changed=versions.map");
     let versions = Path::new(&variable("CARGO_MANIFEST_DIR")).join("versions.map");
+    println!("cargo::rerun-if-changed=layout.ld");
+    link_with("-Xlinker");
+    link_with(&format!("--script={}", Path::new(&variable("CARGO_MANIFEST_DIR")).join("layout.ld").display()));
     link_with("-Wl,-soname,libtollfree.so.1");
     // Signal handlers, fork handlers and threads of ours outlive a `dlclose`.
     link_with("-Wl,-z,nodelete");

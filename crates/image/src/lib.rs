@@ -71,6 +71,7 @@ unsafe fn enter(variables: List) {
         platform::install((*PLATFORM.0.get()).insert(Platform {
             settings,
             before_first_use,
+            before_filter: || (),
             sees_every_call,
             before_close,
         }));

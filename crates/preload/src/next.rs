@@ -7,6 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tollfree_sys::Errno;
 use tollfree_sys::errno::finish;
+use tollfree_trap::Object;
+
+/// Only libc defines this name.
+pub const IN_LIBC: &CStr = c"gnu_get_libc_version";
+/// Any beyond these are left to `dlsym`.
+const MOST_NAMES: usize = 256;
 
 // The functions that the front end itself calls.
 pub static PPOLL: Next = Next::new("ppoll\0");
@@ -50,10 +56,9 @@ impl EntryPoint {
 /// The functions behind one name. Each access is relaxed: all threads find the same address, and libc is patched
 /// before there is a second one.
 pub struct Next {
-    /// Ends in a NUL.
-    name: &'static str,
+    name: &'static CStr,
     /// The version that the wrapper stands for, if libc also has a first one that differs.
-    version: Option<&'static CStr>,
+    version: Option<&'static &'static CStr>,
     /// What the wrapper calls: the name's next definition or, once libc's is patched, its trampoline.
     address: AtomicPtr<c_void>,
     /// The wrapper of a library that was loaded between this one and a patched libc, if there is one.
@@ -61,16 +66,18 @@ pub struct Next {
 }
 
 impl Next {
+    /// The name must end in a NUL.
     pub const fn new(name: &'static str) -> Self {
+        let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else { panic!("a name ends in a NUL") };
         Self { name, version: None, address: AtomicPtr::new(null_mut()), interposer: AtomicPtr::new(null_mut()) }
     }
 
-    pub const fn versioned(name: &'static str, version: &'static CStr) -> Self {
+    pub const fn versioned(name: &'static str, version: &'static &'static CStr) -> Self {
         Self { version: Some(version), ..Self::new(name) }
     }
 
     pub fn name(&self) -> &'static CStr {
-        CStr::from_bytes_until_nul(self.name.as_bytes()).unwrap_or_default()
+        self.name
     }
 
     #[inline(always)]
@@ -101,18 +108,35 @@ impl Next {
             finish(Err(Errno::NOSYS))
         }
         // SAFETY: the name ends in a NUL.
-        let find =
-            |from| Some(unsafe { libc::dlsym(from, self.name.as_ptr().cast()) }).filter(|found| !found.is_null());
+        let find = |from| Some(unsafe { libc::dlsym(from, self.name.as_ptr()) }).filter(|found| !found.is_null());
         // Behind another library this one follows libc. Only its own runtime calls the wrappers then.
         let earlier = || find(libc::RTLD_DEFAULT).filter(|&found| !is_own(found));
         let address = find(libc::RTLD_NEXT).or_else(earlier).unwrap_or(missing as *mut c_void);
         // SAFETY: both names end in a NUL.
-        let of = |version: &CStr| unsafe { libc::dlvsym(libc::RTLD_NEXT, self.name.as_ptr().cast(), version.as_ptr()) };
+        let of = |version: &CStr| unsafe { libc::dlvsym(libc::RTLD_NEXT, self.name.as_ptr(), version.as_ptr()) };
         // Before glibc 2.36, `RTLD_NEXT` finds the first version. `dlvsym` alone would skip another library's wrapper.
-        let address = self.version.filter(|_| address == of(c"GLIBC_2.2.5")).map_or(address, of);
+        let address = self.version.filter(|_| address == of(c"GLIBC_2.2.5")).map_or(address, |version| of(version));
         self.address.store(address, Relaxed);
         address
     }
+}
+
+/// Looks all these names up. Most are libc's alone, and its table gives those in a fraction of the time that `dlsym` takes.
+pub fn look_up_all(names: impl Iterator<Item = &'static Next> + Clone) {
+    let (mut is_behind, mut is_contested) = (false, [false; MOST_NAMES]);
+    Object::find(|object| {
+        let is_libc = object.defines(IN_LIBC);
+        for (next, is_contested) in names.clone().zip(&mut is_contested).filter(|_| is_behind) {
+            if !is_libc {
+                *is_contested = *is_contested || object.may_define(next.name());
+            } else if !*is_contested && let Some(found) = object.functions(next.name()).find(|it| it.is_default) {
+                next.address.store(found.code.as_ptr().cast_mut().cast(), Relaxed);
+            }
+        }
+        is_behind |= object.contains(is_own as *const () as usize);
+        is_libc.then_some(())
+    });
+    names.for_each(|next| _ = next.address());
 }
 
 /// Whether this is the address of some of the library's own code.

@@ -7,23 +7,24 @@
 //! A missed `close` would send a file's bytes to an old peer, so a process promotes only if every patch was made.
 
 use std::ffi::CStr;
+use std::num::NonZeroUsize;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tollfree_observe::Unpatched;
-use tollfree_process::{start, thread};
+use tollfree_process::{platform, sandbox, start, thread};
 use tollfree_trap::{Function, Object, Patches, Refusal, makes_system_call};
 
-use crate::next::{EntryPoint, Reach};
+use crate::next::{EntryPoint, IN_LIBC, Reach};
 
 /// Room for every entry point that is patched.
 const MOST_PATCHES: usize = 128;
 
-/// Relaxed: it is set while there is one thread.
+/// Relaxed, both: they change while there is one thread.
 static PATCHED: AtomicBool = AtomicBool::new(false);
+static FIBERS_ARE_DUE: AtomicBool = AtomicBool::new(false);
 
-/// Only libc defines the first name. Before glibc 2.34 the second is libpthread's.
-pub const IN_LIBC: &CStr = c"gnu_get_libc_version";
+/// Before glibc 2.34 this name is libpthread's.
 pub const IN_LIBPTHREAD: &CStr = c"__pthread_unwind_next";
 /// Before glibc 2.28 this is not exported, and `fclose` cannot be seen.
 const NEEDED: &CStr = c"__close_nocancel";
@@ -39,7 +40,7 @@ pub fn is_patched() -> bool {
 ///
 /// Call it once. If there is another thread, `has_threads` must say so.
 pub unsafe fn patch_libc(points: impl Iterator<Item = &'static EntryPoint> + Clone, has_threads: bool) -> bool {
-    let points = points.filter(|point| point.reach != Reach::Exported);
+    let points = points.filter(|point| !matches!(point.reach, Reach::Exported | Reach::IfPossible));
     let outcome = match has_threads {
         true => Err(Unpatched::Threads),
         false => with_object(IN_LIBC, |libc| {
@@ -58,15 +59,20 @@ pub unsafe fn patch_libc(points: impl Iterator<Item = &'static EntryPoint> + Clo
     outcome.is_ok()
 }
 
-/// Makes only the patches that fibers need, if it can.
-///
-/// # Safety
-///
-/// Call it once, in place of [`patch_libc`], while there is one thread.
-pub unsafe fn patch_for_fibers(points: impl Iterator<Item = &'static EntryPoint> + Clone) {
-    let points = points.filter(|point| point.reach == Reach::IfPossible);
-    // SAFETY: the caller answers for it.
-    with_object(IN_LIBC, |libc| libc.map(|libc| unsafe { patch(points.clone(), libc, None) }));
+/// Lets [`patch_for_fibers`] go ahead. Call it if calls reach this library, and the process's filters allow its own.
+pub fn allow_fibers() {
+    FIBERS_ARE_DUE.store(true, Relaxed);
+}
+
+/// Makes the patches that only fibers need, if it can. They copy three more of libc's pages, so they wait for the last moment:
+/// the first thread, which any client that redirects has, or the first seccomp filter.
+pub fn patch_for_fibers(points: impl Iterator<Item = &'static EntryPoint> + Clone) {
+    let is_possible = platform::is_single_threaded() && thread::current().may_use_table() && !sandbox::is_confined();
+    if is_possible && FIBERS_ARE_DUE.swap(false, Relaxed) {
+        let points = points.filter(|point| point.reach == Reach::IfPossible);
+        // SAFETY: there is one thread, and no other call has had these entry points.
+        with_object(IN_LIBC, |libc| libc.map(|libc| unsafe { patch(points.clone(), libc, None) }));
+    }
 }
 
 /// Runs `body` on the object that defines a name, or on none.
@@ -76,19 +82,22 @@ fn with_object<T>(name: &CStr, body: impl Fn(Option<Object<'_>>) -> T) -> T {
 
 /// # Safety
 ///
-/// This must be the only thread, and it must run once.
+/// This must be the only thread, and each entry point must come only once.
 unsafe fn patch(
     points: impl Iterator<Item = &'static EntryPoint> + Clone,
     libc: Object<'_>,
     libpthread: Option<Object<'_>>,
 ) -> Result<(), Refusal> {
-    let (mut patches, mut trampolines) = (Patches::default(), [None; MOST_PATCHES]);
+    // As a pair they would be built and then copied, and each page of stack costs a fault.
+    let mut patches = Patches::default();
+    let mut trampolines = [None::<NonZeroUsize>; MOST_PATCHES];
     assert!(points.clone().count() <= MOST_PATCHES);
     let mut is_possible = true;
     for (point, trampoline) in points.clone().zip(&mut trampolines) {
         if point.reach == Reach::IfPossible {
             let function = point.find_in(&libc).filter(|_| is_possible);
-            *trampoline = function.and_then(|function| patches.add(function.code, point.hook as usize).ok());
+            *trampoline =
+                function.and_then(|function| NonZeroUsize::new(patches.add(function.code, point.hook as usize).ok()?));
             is_possible = trampoline.is_some();
             continue;
         }
@@ -96,16 +105,16 @@ unsafe fn patch(
         let copy = libpthread.as_ref().and_then(|libpthread| point.find_in(libpthread));
         let own = point.find_in(&libc);
         for function in copy.filter(|copy| own.is_none() || makes_system_call(copy.code)).into_iter().chain(own) {
-            *trampoline = Some(patches.add(function.code, point.hook as usize)?);
+            *trampoline = NonZeroUsize::new(patches.add(function.code, point.hook as usize)?);
         }
     }
     let is_glibc = |address: usize| libc.contains(address) || libpthread.is_some_and(|found| found.contains(address));
     let use_trampolines = || {
-        for (point, trampoline) in points.clone().zip(trampolines) {
+        for (point, trampoline) in points.clone().zip(&trampolines) {
             let Some(trampoline) = trampoline else { continue };
             let next = (point.reach == Reach::Both).then(|| point.next().address() as usize);
             // SAFETY: both stand for the function of this name.
-            unsafe { point.next().set_patched(trampoline, next.filter(|&next| !is_glibc(next)).unwrap_or(0)) };
+            unsafe { point.next().set_patched(trampoline.get(), next.filter(|&next| !is_glibc(next)).unwrap_or(0)) };
         }
     };
     // SAFETY: the caller answers for other threads, and the section holds signals back. With the trampolines in

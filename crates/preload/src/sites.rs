@@ -16,7 +16,8 @@ use tollfree_raw::objects::{self, Calls, Loaded};
 use tollfree_startup::preload;
 use tollfree_trap::{Object, Refusal, layout};
 
-use crate::patching::{IN_LIBC, IN_LIBPTHREAD, is_patched};
+use crate::next::IN_LIBC;
+use crate::patching::{IN_LIBPTHREAD, is_patched};
 
 /// The most code that is searched at the start.
 const SMALL: u64 = 2 << 20;

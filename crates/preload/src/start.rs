@@ -20,7 +20,7 @@ use tollfree_startup::preload;
 use tollfree_sys::fork::{self, Outcome, Stage};
 use tollfree_trap::Object;
 
-use crate::next::{EntryPoint, Reach};
+use crate::next::{self, EntryPoint, Reach};
 use crate::{entry, glibc, patching, sites};
 
 #[used]
@@ -39,6 +39,7 @@ entries! {
     fn pthread_create(thread: Opaque, attributes: Opaque, routine: Opaque, argument: Opaque) -> c_int => {
         start();
         descriptors::grow_table_once();
+        patch_for_fibers();
         real!()
     };
     fn __register_atfork(prepare: Opaque, parent: Opaque, child: Opaque, owner: Opaque) -> c_int, else register_fork_handlers();
@@ -46,6 +47,10 @@ entries! {
 
 fn entry_points() -> impl Iterator<Item = &'static EntryPoint> + Clone {
     entry::LISTS.iter().copied().flatten().chain(ENTRY_POINTS)
+}
+
+fn patch_for_fibers() {
+    patching::patch_for_fibers(entry_points());
 }
 
 extern "C" fn start() {
@@ -61,9 +66,9 @@ extern "C" fn start() {
         flag.inspect(|flag| platform::trust_single_threaded(flag))
     };
     // The exported names are looked up while that is safe. Later, it could be in a signal handler.
-    entry_points()
-        .filter(|point| matches!(point.reach, Reach::Exported | Reach::Both))
-        .for_each(|point| _ = point.next().address());
+    next::look_up_all(
+        entry_points().filter(|point| matches!(point.reach, Reach::Exported | Reach::Both)).map(EntryPoint::next),
+    );
     glibc::find_memmove();
     // SAFETY: it takes no argument. An older libc lacks some of the names, which is no error of the program's.
     unsafe { libc::dlerror() };
@@ -71,6 +76,7 @@ extern "C" fn start() {
     let platform = PLATFORM.get_or_init(|| Platform {
         settings,
         before_first_use: sites::hook_all,
+        before_filter: patch_for_fibers,
         sees_every_call: objects::sees_every_call,
         before_close: calls::before_close,
     });
@@ -80,8 +86,9 @@ extern "C" fn start() {
         // A program that links the library wants its fibers, with or without mapped sockets.
         let is_linked = variable(c"LD_PRELOAD").and_then(preload::first_of_ours).is_none();
         if is_linked && !has_threads && stands_in_front() && sandbox::admits_library(&settings) {
-            // SAFETY: this runs once, and there is no other thread.
-            unsafe { patching::patch_for_fibers(entry_points()) };
+            // Nothing else is patched, so a first thread or a filter could come unseen.
+            patching::allow_fibers();
+            patch_for_fibers();
         }
     } else {
         if stands_in_front() && sandbox::admits_library(&settings) {
@@ -89,6 +96,7 @@ extern "C" fn start() {
             let is_patched = unsafe { patching::patch_libc(entry_points(), has_threads) };
             if is_patched {
                 lifecycle::activate();
+                patching::allow_fibers();
                 variable(c"LD_PRELOAD").and_then(preload::first_of_ours).inspect(|entry| program::note_own_file(entry));
                 sites::hook_small_program(single_threaded);
             }

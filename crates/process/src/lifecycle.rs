@@ -41,6 +41,7 @@ pub fn stop(reason: Reason) -> Result<()> {
 
 /// Call this before the program installs a seccomp filter.
 pub fn before_filter() -> Result<()> {
+    platform::get().inspect(|platform| (platform.before_filter)());
     sandbox::note_filter();
     stop(Reason::Sandboxed)
 }

@@ -14,6 +14,8 @@ pub struct Platform {
     pub settings: Settings<'static>,
     /// Comes before the first socket, epoll set or thread, in a critical section.
     pub before_first_use: fn(),
+    /// Comes before the program installs a seccomp filter.
+    pub before_filter: fn(),
     /// Whether every call on a socket is sure to come to this crate. It is asked before each step of a promotion.
     pub sees_every_call: fn() -> bool,
     /// Comes before descriptors from the first to the last are closed, on a thread that [has fibers](crate::thread::Thread).

@@ -33,7 +33,9 @@ pub fn admits_library(settings: &Settings<'_>) -> bool {
     if CONFINED.load(Relaxed) {
         return false;
     }
-    let filters = Filters::current();
+    // The shorter path is the quicker to open.
+    let filters =
+        if platform::is_single_threaded() { Filters::listed_in(c"/proc/self/status") } else { Filters::current() };
     AT_START.store(encode(filters), Relaxed);
     let is_allowed = filters.allow_library(settings.filters_at_launch);
     if !is_allowed && filters != Filters::Unknown {

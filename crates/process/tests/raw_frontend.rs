@@ -35,6 +35,7 @@ unsafe fn call<const N: usize>(number: i64, given: [usize; N]) -> Result<usize> 
     static PLATFORM: Platform = Platform {
         settings: Settings::DEFAULT,
         before_first_use: || (),
+        before_filter: || (),
         sees_every_call: || true,
         before_close: |_, _| (),
     };

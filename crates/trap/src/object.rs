@@ -136,6 +136,11 @@ impl<'a> Object<'a> {
         self.functions(name).next().is_some()
     }
 
+    /// Whether the loader could find this name in it, as anything.
+    pub fn may_define(&self, name: &CStr) -> bool {
+        self.symbols.is_none_or(|symbols| symbols.candidates(name).next().is_some())
+    }
+
     /// Each version of the function that it exports under this name. An object without a GNU hash table shows none.
     pub fn functions(&self, name: &CStr) -> impl Iterator<Item = Function<'_>> {
         self.symbols.into_iter().flat_map(move |symbols| {

@@ -41,7 +41,7 @@ impl Text {
     ///
     /// As for [`write`](Self::write), for each jump's page. The code must behave as before with any of the jumps.
     pub unsafe fn write_jumps(&mut self, jumps: &mut [Jump]) -> Result<(), Refusal> {
-        jumps.sort_unstable_by_key(|jump| jump.address);
+        sort(jumps);
         let mut buffer = [0; RUN + JUMP_SIZE];
         for run in jumps.chunk_by(|one, other| one.address / RUN == other.address / RUN) {
             let start = run[0].address;
@@ -76,5 +76,17 @@ impl Text {
         }
         arch::synchronize_instructions(address, bytes.len());
         Ok(())
+    }
+}
+
+/// The standard sort is quicker, but lies on other pages of the library, whose faults cost a program's start more than that saves.
+fn sort(jumps: &mut [Jump]) {
+    for next in 1..jumps.len() {
+        for at in (0..next).rev() {
+            if jumps[at].address <= jumps[at + 1].address {
+                break;
+            }
+            jumps.swap(at, at + 1);
+        }
     }
 }

@@ -101,3 +101,18 @@ fn each_version_of_a_function_is_found() {
     assert!(matches!(versions[..], [(false, _), (true, at)] if at == libc::posix_spawn as *const () as usize));
     assert_eq!(Object::find(|object| object.defines(c"no_such_function").then_some(())), None);
 }
+
+#[test]
+fn a_branch_to_the_first_bytes_is_found_from_any_distance() {
+    for length in [5, 100, 126, 200, 5000, 70_000] {
+        for target in [0, 4, 5] {
+            let mut function = vec![0x90; length];
+            match i8::try_from(target - length as i32 - 2) {
+                Ok(distance) => function.extend([0x75, distance as u8]),
+                Err(_) => function.extend([0xe9].into_iter().chain((target - length as i32 - 5).to_le_bytes())),
+            }
+            let refusal = Patches::default().add(&function, function.as_ptr().addr()).err();
+            assert_eq!(refusal == Some(Refusal::NoRoom), target < 5, "{length} {target}");
+        }
+    }
+}

@@ -99,7 +99,7 @@ const VERSION: &CStr = c"GLIBC_2.3.2";
 macro_rules! versioned {
     ($($next:ident: fn $name:ident($($argument:ident: $kind:ty),*) $body:block)*) => {
         $(
-            static $next: Next = Next::versioned(concat!(stringify!($name), "\0"), VERSION);
+            static $next: Next = Next::versioned(concat!(stringify!($name), "\0"), &VERSION);
 
             /// Stands in for libc's function.
             ///

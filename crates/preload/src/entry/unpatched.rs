@@ -48,8 +48,8 @@ unsafe extern "C-unwind" fn execve_with_list(path: Text, arguments: List) -> c_i
     execve(path, arguments, (*arguments.add(count + 1)).cast())
 }
 
-static SPAWN: Next = Next::versioned("posix_spawn\0", c"GLIBC_2.15");
-static SPAWNP: Next = Next::versioned("posix_spawnp\0", c"GLIBC_2.15");
+static SPAWN: Next = Next::versioned("posix_spawn\0", &c"GLIBC_2.15");
+static SPAWNP: Next = Next::versioned("posix_spawnp\0", &c"GLIBC_2.15");
 
 pub const SPAWNS: &[EntryPoint] =
     &[EntryPoint::new(&SPAWN, Reach::Exported, null()), EntryPoint::new(&SPAWNP, Reach::Exported, null())];

@@ -225,6 +225,10 @@ pub fn may_branch_before(code: &[u8], limit: usize) -> bool {
     let lands = |end: usize, distance: i32| end.wrapping_add_signed(distance as isize) < limit;
     let is_short_branch = |opcode: u8| matches!(opcode, 0x70..=0x7f | 0xe0..=0xe3 | 0xeb);
     let short = |(at, pair): (usize, &[u8])| lands(at + 2, (pair[1] as i8).into()) && is_short_branch(pair[0]);
-    let near = |(at, word): (usize, &[u8])| lands(at + 4, i32::from_le_bytes([word[0], word[1], word[2], word[3]]));
-    code.windows(2).enumerate().any(short) || code.windows(4).enumerate().any(near)
+    let near = |at: usize| code[at..].first_chunk().is_some_and(|&word| lands(at + 4, i32::from_le_bytes(word)));
+    // A short branch reaches back 128 bytes. A near one goes nowhere if it lies within the limit, and else has a negative
+    // displacement, whose upper half is all ones unless the function is huge.
+    let mut is_any = code.windows(2).take(limit + 128).enumerate().any(short) || (0..limit.min(code.len())).any(near);
+    super::search::byte_pairs(code, [0xff; 2], |at| is_any |= at.checked_sub(2).is_some_and(near));
+    is_any || code.len() > u16::MAX.into()
 }

@@ -55,7 +55,9 @@ unsafe extern "C" {
 impl Trampoline {
     /// How many trampolines there is room for.
     pub const COUNT: usize = 96;
-    pub const EMPTY: Self = Self { code: [0xcc; CODE], offsets: [0; CODE], origin: 0 };
+    /// What fills a place that is not in use yet.
+    pub const ZEROS: Self = Self { code: [0; CODE], offsets: [0; CODE], origin: 0 };
+    pub(super) const EMPTY: Self = Self { code: [0xcc; CODE], offsets: [0; CODE], origin: 0 };
 
     /// Where the trampoline with this index lies.
     pub fn address(index: usize) -> usize {
