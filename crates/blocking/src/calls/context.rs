@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::ptr::NonNull;
 
 use libc::{pollfd, timespec};
 use tollfree_fiber::host::as_job;
@@ -12,7 +11,6 @@ use tollfree_sys::Result;
 use tollfree_sys::clock::Nanos;
 use tollfree_sys::errno::checked;
 
-use super::rwlocks::Waiter;
 use crate::abi::{Hooks, sets};
 
 /// A time-out of nothing.
@@ -33,8 +31,6 @@ pub struct Context {
     /// How many are parked for one of libc's own locks, and so may hold others, and the address of the last of those to be met.
     pub behind_stdio: Cell<u32>,
     pub stuck_lock: Cell<usize>,
-    /// The first of those that wait for read-write locks.
-    pub on_rwlocks: Cell<Option<NonNull<Waiter>>>,
 }
 
 // SAFETY: zeros are valid in each field, and cells cannot be lent to another thread.

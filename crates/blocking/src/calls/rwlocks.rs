@@ -15,7 +15,7 @@ use libc::{EBUSY, EDEADLK, ETIMEDOUT, pthread_rwlock_t, timespec};
 use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
 
 use super::Limit;
-use super::context::{attached, attached_fiber, context, keeping_errno};
+use super::context::{attached, attached_fiber, keeping_errno};
 use super::limit::wall_time_in;
 use crate::abi::Hooks;
 
@@ -34,10 +34,15 @@ struct RwLock {
 }
 
 /// A fiber that is waiting for a lock. It lies on that fiber's stack, in its thread's list.
-pub struct Waiter {
+struct Waiter {
     lock: *mut pthread_rwlock_t,
     fiber: u32,
     next: Cell<Option<NonNull<Waiter>>>,
+}
+
+// SAFETY: `None` is all zeros where it takes a pointer's place, and a cell cannot be lent to another thread.
+tollfree_sys::thread_block! {
+    unsafe "tollfree_rwlock_waiters": fn first_waiter() -> Cell<Option<NonNull<Waiter>>>
 }
 
 /// libc's functions for one way to take a lock.
@@ -128,7 +133,7 @@ unsafe fn waiters<'a>(lock: *mut pthread_rwlock_t) -> impl Iterator<Item = &'a W
 }
 
 unsafe fn links<'a>() -> impl Iterator<Item = &'a Cell<Option<NonNull<Waiter>>>> {
-    iter::successors(Some(&context().on_rwlocks), |link| Some(&link.get()?.as_ref().next))
+    iter::successors(Some(first_waiter()), |link| Some(&link.get()?.as_ref().next))
 }
 
 const _: () = assert!(std::mem::offset_of!(RwLock, writing_fiber) == 40);

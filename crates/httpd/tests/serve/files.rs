@@ -158,11 +158,11 @@ fn only_regular_files_are_found(model: Model) {
     mkfifoat(CWD, server.path("fifo"), Mode::RWXU).unwrap();
     let _socket = UnixListener::bind(server.path("socket")).unwrap();
     // A reader that comes and goes would let a waiting writer go on, and lose its bytes.
-    let closes = inotify::init(inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC).unwrap();
-    inotify::add_watch(&closes, server.path("fifo"), inotify::WatchFlags::CLOSE_NOWRITE).unwrap();
+    let opens = inotify::init(inotify::CreateFlags::NONBLOCK | inotify::CreateFlags::CLOEXEC).unwrap();
+    inotify::add_watch(&opens, server.path("fifo"), inotify::WatchFlags::OPEN).unwrap();
     let mut client = server.connect();
     for target in ["/missing", "/fifo", "/socket", "/page.txt/x", &format!("/{}", "x".repeat(5000))] {
         assert_eq!(client.get(target).status, 404, "{target}");
     }
-    assert_eq!(rustix::io::read(&closes, &mut [0; 64]), Err(rustix::io::Errno::AGAIN));
+    assert_eq!(rustix::io::read(&opens, &mut [0; 64]), Err(rustix::io::Errno::AGAIN));
 }

@@ -22,11 +22,11 @@ unsafe fn timed() -> TimedLock {
     transmute::<*mut c_void, TimedLock>(pthread_mutex_timedlock::NEXT.address())
 }
 
-const READING: Way = Way {
-    writes: false,
-    try_lock: |lock| unsafe { libc::pthread_rwlock_tryrdlock(lock) },
-    timed: pthread_rwlock_timedrdlock::next,
-};
+unsafe fn try_reading(lock: RwLock) -> c_int {
+    libc::pthread_rwlock_tryrdlock(lock)
+}
+
+const READING: Way = Way { writes: false, try_lock: try_reading, timed: pthread_rwlock_timedrdlock::next };
 const WRITING: Way =
     Way { writes: true, try_lock: pthread_rwlock_trywrlock::next, timed: pthread_rwlock_timedwrlock::next };
 
