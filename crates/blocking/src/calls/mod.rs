@@ -25,6 +25,7 @@ pub mod rwlocks;
 pub mod semaphores;
 pub mod sockets;
 pub mod stdio;
+mod stdio_locks;
 pub mod waits;
 
 pub use context::{AT_ONCE, before_close, hooks, is_possible, on_worker, park, within_libc};
@@ -32,6 +33,6 @@ pub use limit::Limit;
 
 /// Prepares this thread for redirection through its runtime's hooks.
 pub fn attach(hooks: &'static crate::abi::Hooks) {
-    stdio::find_list_lock();
+    stdio_locks::find_list_lock();
     context::set_hooks(hooks);
 }
