@@ -114,7 +114,9 @@ impl Manifest {
     fn items(&self) -> impl Iterator<Item = (Item, usize)> {
         (0..self.items).scan(size_of::<Header>(), |offset, _| {
             let mut words = [[0; 4]; 8];
-            rustix::io::pread(&self.file, words.as_flattened_mut(), *offset as u64).ok()?;
+            if rustix::io::pread(&self.file, words.as_flattened_mut(), *offset as u64) != Ok(Item::SIZE) {
+                return None;
+            }
             let (item, rest) = (Item::decode(words), *offset + Item::SIZE);
             *offset = rest + item.length;
             Some((item, rest))

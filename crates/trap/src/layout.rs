@@ -50,7 +50,8 @@ pub fn for_each_span(file: &File, elf: &Elf<'_>, segment: &Elf64_Phdr, mut visit
     };
     let _ = elf.for_each_section(|section| {
         let (start, end) = (section.sh_addr, section.sh_addr.saturating_add(section.sh_size));
-        let is_inside = segment.p_vaddr <= start && end - segment.p_vaddr <= segment.p_filesz;
+        let is_inside =
+            segment.p_vaddr <= start && end - segment.p_vaddr <= segment.p_filesz.min(u64::MAX - segment.p_offset);
         let is_code = is_inside && section.sh_flags & SHF_EXECINSTR != 0;
         match &mut run {
             Some(run) if is_code && run.end <= start => run.end = end,

@@ -139,7 +139,7 @@ impl Diagnostics {
         let reply = self.ask(&request, reply)?;
         let parse = || {
             let end = |port_at, address_at| {
-                let address = match i32::from(reply[0]) {
+                let address = match i32::from(*reply.first()?) {
                     libc::AF_INET => IpAddr::from(Ipv4Addr::from(field::<4>(reply, address_at)?)),
                     _ => Ipv6Addr::from(field::<16>(reply, address_at)?).to_canonical(),
                 };
