@@ -13,7 +13,7 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use arbitrary::Arbitrary;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use tollfree_fuzz::{Party, Transport};
+use tollfree_fuzz::{Party, Transport, leaves_no_descriptor};
 use tollfree_rma_protocol::link::Link;
 use tollfree_rma_protocol::offer::{self, Offer};
 use tollfree_shm::channel::FILE_SIZE;
@@ -128,11 +128,8 @@ fn answer_importer(forgery: &Forgery) {
 }
 
 libfuzzer_sys::fuzz_target!(init: drop(Party::pair(Transport::Tcp)), |input: (Handshake, Forgery)| {
-    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
-    let before = descriptors();
-    match input.0 {
+    leaves_no_descriptor(|| match input.0 {
         Handshake::Socket(transport) => call_socket(transport, &input.1),
         Handshake::Export => answer_importer(&input.1),
-    }
-    assert_eq!(descriptors(), before);
+    });
 });

@@ -1,8 +1,10 @@
 //! What the fuzz targets share.
 
+mod files;
 mod party;
 mod scribble;
 
+pub use files::{leaves_no_descriptor, memory_file, with_replies};
 pub use party::{Party, Transport};
 pub use scribble::Scribble;
 
@@ -27,5 +29,27 @@ pub struct Length {
 impl Length {
     pub fn get(self) -> usize {
         1 + (usize::from(self.digits) << (self.shift % 12))
+    }
+}
+
+/// A field of a header. Small values, and those near an overflow, are the likeliest.
+#[derive(Clone, Copy, Debug, arbitrary::Arbitrary)]
+pub enum Number {
+    Small(u8),
+    Medium(u16),
+    NearPower { exponent: u8, distance: i8 },
+    Any(u64),
+}
+
+impl Number {
+    pub fn get(self) -> u64 {
+        match self {
+            Self::Small(value) => value.into(),
+            Self::Medium(value) => value.into(),
+            Self::NearPower { exponent, distance } => {
+                1_u64.checked_shl(u32::from(exponent) % 65).unwrap_or(0).wrapping_add_signed(distance.into())
+            }
+            Self::Any(value) => value,
+        }
     }
 }

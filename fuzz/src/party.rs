@@ -193,6 +193,12 @@ impl Party {
         self.process.offered.take()
     }
 
+    /// Takes the record with which its socket has come from another holder.
+    pub fn read_record(&mut self, file: RawFd) -> Result<()> {
+        let (holder, shared) = self.state.get_mut();
+        holder.read_record(shared, &self.process, file, 0)
+    }
+
     pub fn switch(&mut self, is_off: bool) {
         self.process.is_off = is_off;
     }
