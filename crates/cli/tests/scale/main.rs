@@ -1,9 +1,12 @@
-//! Ten times the usual size of everything. It works, or is refused with the cause.
+//! Ten times the usual size of everything. It works at a cost in proportion, or is refused with the cause.
 //!
 //! The ignored tests take gigabytes or thousands of descriptors: run them with `--ignored --test-threads=1`.
 
+mod child;
 mod connections;
 mod fibers;
+mod jobs;
+mod limits;
 mod memory;
 #[path = "../support/mod.rs"]
 mod support;
@@ -15,6 +18,10 @@ fn needs_descriptors(count: u64) -> bool {
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
     support::needs_that(most.is_none_or(|most| most >= count), &format!("{count} descriptors"))
+}
+
+fn name(what: impl std::fmt::Display) -> String {
+    format!("scale-{}-{what}", std::process::id())
 }
 
 #[track_caller]

@@ -5,11 +5,8 @@ use std::thread;
 use tollfree::mem::{Access, Import, Region};
 use tollfree::rpc::{Client, Server};
 
-use crate::{assert_refused, needs_descriptors};
-
-fn name(what: impl std::fmt::Display) -> String {
-    format!("scale-{}-{what}", std::process::id())
-}
+use crate::child::{capped, tenfold};
+use crate::{assert_refused, name, needs_descriptors};
 
 #[test]
 fn the_far_end_of_a_terabyte_is_reached_and_survives_unexporting() {
@@ -25,9 +22,11 @@ fn the_far_end_of_a_terabyte_is_reached_and_survives_unexporting() {
 
 #[test]
 fn a_region_larger_than_the_address_space_is_refused() {
-    for length in [1 << 57, usize::MAX] {
-        assert_refused(Region::new(length, Access::ReadWrite), &format!("{length} bytes"));
-    }
+    capped(|| {
+        for length in [1 << 57, usize::MAX] {
+            assert_refused(Region::new(length, Access::ReadWrite), &format!("{length} bytes"));
+        }
+    });
 }
 
 #[test]
@@ -41,9 +40,11 @@ fn a_thousand_regions_are_exported_at_once() {
         region.export(&name(number)).unwrap();
         (region, Import::open(&name(number)).unwrap())
     };
-    let pairs: Vec<_> = (0..1000).map(pair).collect();
-    (0..).zip(&pairs).for_each(|(number, (_, import))| import.notify(0, b"x", number).unwrap());
-    assert!((0..).zip(&pairs).all(|(number, (region, _))| region.wait().unwrap().word() == number));
+    tenfold(100, |count| {
+        let pairs: Vec<_> = (0..count).map(pair).collect();
+        (0..).zip(&pairs).for_each(|(number, (_, import))| import.notify(0, b"x", number).unwrap());
+        assert!((0..).zip(&pairs).all(|(number, (region, _))| region.wait().unwrap().word() == number));
+    });
 }
 
 #[test]
@@ -52,15 +53,18 @@ fn a_server_refuses_nine_tenths_of_its_callers_and_serves_the_rest() {
     if !needs_descriptors(5000) {
         return;
     }
-    let server = Server::bind(&name("crowded")).unwrap();
-    let clients: Vec<_> = (0..1024).map(|_| Client::connect(&name("crowded")).unwrap()).collect();
-    (1024..10_240).for_each(|_| assert_refused(Client::connect(&name("crowded")), "too many peers"));
-    let mut calls: Vec<_> = (0_u32..).zip(&clients).map(|(number, one)| one.start_value(&number).unwrap()).collect();
-    for request in clients.iter().map(|_| server.receive().unwrap()) {
-        let number: u32 = request.value().unwrap();
-        request.reply_value(&!number).unwrap();
-    }
-    assert!((0_u32..).zip(&mut calls).all(|(number, call)| call.wait_value::<u32>().unwrap() == !number));
+    tenfold(1024, |callers| {
+        let server = Server::bind(&name("crowded")).unwrap();
+        let clients: Vec<_> = (0..1024).map(|_| Client::connect(&name("crowded")).unwrap()).collect();
+        (1024..callers).for_each(|_| assert_refused(Client::connect(&name("crowded")), "too many peers"));
+        let mut calls: Vec<_> =
+            (0_u32..).zip(&clients).map(|(number, one)| one.start_value(&number).unwrap()).collect();
+        for request in clients.iter().map(|_| server.receive().unwrap()) {
+            let number: u32 = request.value().unwrap();
+            request.reply_value(&!number).unwrap();
+        }
+        assert!((0_u32..).zip(&mut calls).all(|(number, call)| call.wait_value::<u32>().unwrap() == !number));
+    });
 }
 
 #[test]
