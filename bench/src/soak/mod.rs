@@ -6,6 +6,7 @@
 mod client;
 mod dialogue;
 mod family;
+mod gateways;
 mod leftovers;
 mod load;
 mod network;
@@ -39,6 +40,8 @@ const SCENES: &[(Service, Topology)] = &[
     (Service::Node, Topology::Loopback),
     (Service::Nginx, Topology::Containers),
     (Service::Go, Topology::Containers),
+    (Service::Redis, Topology::Hosts),
+    (Service::Go, Topology::Hosts),
 ];
 
 #[derive(clap::Args)]

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::harness::network::CONTAINER_DEVICE;
 use crate::harness::{self, Process, Program};
 use crate::sockets::route::{Route, Way};
 
@@ -18,6 +19,8 @@ pub enum Topology {
     Loopback,
     /// Two that share a rendezvous folder, through a published port
     Containers,
+    /// Two that share no folder, and have a gateway each
+    Hosts,
 }
 
 impl Topology {
@@ -25,6 +28,7 @@ impl Topology {
         match self {
             Self::Loopback => "on loopback",
             Self::Containers => "between containers",
+            Self::Hosts => "between hosts",
         }
     }
 }
@@ -38,6 +42,7 @@ impl Network {
         let route = match topology {
             Topology::Loopback => None,
             Topology::Containers => Some(Route::new(Way::Published)?),
+            Topology::Hosts => Some(Route::new(Way::Unshared)?),
         };
         nft(&format!(
             "table ip soak {{
@@ -87,6 +92,11 @@ impl Network {
     /// Drops what the clients send to the server's port, while `work` runs.
     pub fn while_port_is_closed(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
         while_dropping(&format!("tcp dport {PORT}"), work)
+    }
+
+    /// Drops all that comes to the server's host from the clients', while `work` runs.
+    pub fn while_link_is_cut(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        while_dropping(&format!("iifname {CONTAINER_DEVICE}"), work)
     }
 }
 

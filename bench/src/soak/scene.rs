@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use super::leftovers;
 use super::network::{Network, Topology};
 use super::schedule::{self, Fault};
 use super::server::Service;
 use super::stage::Stage;
 use super::verdict::History;
+use super::{gateways, leftovers};
 use crate::harness::{Setup, catch_interrupts};
 
 /// Lower than the default, since the load is paced and its connections last seconds.
@@ -40,9 +40,16 @@ impl Scene {
         Setup::command_with(&self.launcher, self.launched.then_some(&["--promote-after", PROMOTE_AFTER]), program)
     }
 
+    pub fn has_gateways(&self) -> bool {
+        self.launched && self.topology == Topology::Hosts
+    }
+
     fn has(&self, fault: Fault) -> bool {
         match fault {
             Fault::ReloadServer => self.service.reloads(),
+            Fault::CutLink => self.topology != Topology::Loopback,
+            Fault::StopGateway | Fault::DrainGateway | Fault::KillGateway => self.has_gateways(),
+            Fault::LoseGateway => self.has_gateways() && self.time >= 6 * gateways::TIMEOUT,
             _ => true,
         }
     }

@@ -24,9 +24,17 @@ pub enum Fault {
     ReloadServer,
     /// A firewall drops what the clients send.
     ClosePort,
+    CutLink,
+    StopGateway,
+    /// One is told to end, and starts again.
+    DrainGateway,
+    /// One is killed, and starts again within the time-out.
+    KillGateway,
+    /// The same, but after the time-out.
+    LoseGateway,
 }
 
-pub const FAULTS: [Fault; 14] = [
+pub const FAULTS: [Fault; 19] = [
     Fault::KillServer,
     Fault::KillClient,
     Fault::StopServer,
@@ -41,12 +49,17 @@ pub const FAULTS: [Fault; 14] = [
     Fault::ShareSockets(Turn::Message),
     Fault::ReloadServer,
     Fault::ClosePort,
+    Fault::CutLink,
+    Fault::StopGateway,
+    Fault::DrainGateway,
+    Fault::KillGateway,
+    Fault::LoseGateway,
 ];
 
 impl Fault {
     /// Whether a working connection may end. nginx's old workers close theirs.
     pub fn may_break(self, service: Service) -> bool {
-        self == Self::KillServer || (self, service) == (Self::ReloadServer, Service::Nginx)
+        matches!(self, Self::KillServer | Self::LoseGateway) || (self, service) == (Self::ReloadServer, Service::Nginx)
     }
 
     /// Whether a new connection may fail, or a server say that it is busy.
@@ -54,9 +67,9 @@ impl Fault {
         self.may_break(service) || matches!(self, Self::CrowdServer | Self::StarveClient)
     }
 
-    /// Its round's share of the time. TCP takes seconds to get over a drop.
+    /// Its round's share of the time. TCP takes seconds to get over a drop, and a gateway to time out.
     fn weight(self) -> u32 {
-        if self == Self::ClosePort { 3 } else { 1 }
+        if matches!(self, Self::ClosePort | Self::LoseGateway) { 3 } else { 1 }
     }
 }
 

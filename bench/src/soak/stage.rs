@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::Scene;
 use super::client::Client;
 use super::family::{self, Footprint, Stopped};
+use super::gateways::{self, Gateways};
 use super::load::{HURRY, RECONNECT, STARVE, TICK, Tally, WORKERS};
 use super::network::Network;
 use super::schedule::{Fault, Round};
@@ -29,6 +30,7 @@ pub struct Stage<'a> {
     network: &'a Network,
     clients: [Client; 2],
     server: Process,
+    gateways: Option<Gateways<'a>>,
     clients_started: u64,
     /// The tallies and the kernel's bytes that earlier records have.
     recorded: ([Tally; 2], u64),
@@ -39,15 +41,16 @@ pub struct Stage<'a> {
 
 impl<'a> Stage<'a> {
     pub fn new(scene: &'a Scene, network: &'a Network) -> Result<Self> {
+        let gateways = scene.has_gateways().then(|| Gateways::start(scene, network)).transpose()?;
         let server = server::start(scene, network)?;
         let clients = [Client::start(scene, network, 0)?, Client::start(scene, network, 1)?];
         server::limit_descriptors(scene, &server)?;
         let (recorded, record) = Default::default();
-        Ok(Self { scene, network, clients, server, clients_started: 2, recorded, record, was_short: false })
+        Ok(Self { scene, network, clients, server, gateways, clients_started: 2, recorded, record, was_short: false })
     }
 
     pub fn log(&self) -> String {
-        self.server.last_lines().unwrap_or_default()
+        self.server.last_lines().unwrap_or_default() + &self.gateways.as_ref().map(Gateways::log).unwrap_or_default()
     }
 
     pub fn play(&mut self, round: &Round, end: Instant) -> Result<RoundRecord> {
@@ -75,7 +78,8 @@ impl<'a> Stage<'a> {
         drop(self.clients);
         wait_until("the server to unmap its rings", || {
             Ok(Footprint::of(&self.server)?.rings <= self.scene.service.own_rings())
-        })
+        })?;
+        self.gateways.map_or(Ok(()), Gateways::finish)
     }
 
     /// What has happened since the last record.
@@ -86,6 +90,7 @@ impl<'a> Stage<'a> {
         let before = std::mem::replace(&mut self.recorded.1, self.network.kernel_bytes()?);
         Ok(RoundRecord {
             kernel_bytes: self.recorded.1 - before,
+            gateway: self.gateways.as_ref().map(Gateways::footprint).transpose()?,
             server: Footprint::of(&self.server)?,
             client: Footprint::of(&self.clients[SURVIVOR].process)?,
             ..std::mem::take(&mut self.record)
@@ -132,6 +137,11 @@ impl<'a> Stage<'a> {
             Fault::ShareSockets(turn) => self.share_sockets(turn, hold),
             Fault::ReloadServer => self.reload_server(hold),
             Fault::ClosePort => self.network.while_port_is_closed(|| self.check_standstill(hold)),
+            Fault::CutLink => self.network.while_link_is_cut(|| self.rest(hold)),
+            Fault::StopGateway => self.gateways()?.freeze().and_then(|_stopped| self.rest(hold)),
+            Fault::DrainGateway => self.replace_gateway(Gateways::drain, hold),
+            Fault::KillGateway => self.replace_gateway(Gateways::kill, hold),
+            Fault::LoseGateway => self.replace_gateway(Gateways::kill, gateways::TIMEOUT + hold),
         }
     }
 
@@ -152,6 +162,16 @@ impl<'a> Stage<'a> {
         self.recorded.0[VICTIM] = Tally::default();
         self.clients_started += 1;
         Ok(())
+    }
+
+    fn gateways(&mut self) -> Result<&mut Gateways<'a>> {
+        self.gateways.as_mut().context("the scene has no gateways")
+    }
+
+    fn replace_gateway(&mut self, end: fn(&mut Gateways<'a>) -> Result<()>, absence: Duration) -> Result<()> {
+        end(self.gateways()?)?;
+        self.rest(absence)?;
+        self.gateways()?.restart()
     }
 
     fn switch_off(&self, process: &Process, hold: Duration) -> Result<()> {

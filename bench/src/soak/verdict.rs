@@ -19,6 +19,7 @@ pub struct RoundRecord {
     pub new_server: bool,
     pub server: Footprint,
     pub client: Footprint,
+    pub gateway: Option<Footprint>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,13 +57,15 @@ pub fn ends<T>(all: &[T]) -> [&[T]; 2] {
 }
 
 impl History {
-    /// The footprints of the last server and of the client that is never killed, a round apart.
-    pub fn lives(&self) -> [(&'static str, Vec<Footprint>); 2] {
+    /// The footprints of the last server and of the client and the gateway that are never killed, a round apart.
+    pub fn lives(&self) -> impl Iterator<Item = (&'static str, Vec<Footprint>)> {
         let born = self.records.iter().rposition(|record| record.new_server).unwrap_or(0);
-        [
+        let lives: [(_, Vec<_>); 3] = [
             ("server", self.records[born..].iter().map(|record| record.server).collect()),
             ("client", self.records.iter().map(|record| record.client).collect()),
-        ]
+            ("gateway", self.records.iter().filter_map(|record| record.gateway).collect()),
+        ];
+        lives.into_iter().filter(|(_, life)| !life.is_empty())
     }
 
     pub fn problems(&self, launched: bool, collects_garbage: bool) -> Vec<String> {
