@@ -118,6 +118,10 @@ impl Control for Operator<'_> {
 
 /// Returns once a signal has stopped the gateway.
 pub fn serve(options: &Options) -> Result<(), String> {
+    // The crates below may have been built for a command that can load libraries.
+    if cfg!(target_feature = "crt-static") {
+        return Err("a static command cannot load libfabric, which the gateway needs: install the .deb".into());
+    }
     let secret = env::var_os("TOLLFREE_SECRET").unwrap_or_default();
     // A secret that came from a file may end in a line break.
     let secret = secret.as_bytes().trim_ascii();
