@@ -61,8 +61,8 @@ pub enum Frame {
     Probed(Ends, u64, #[serde(with = "ProgressLayout")] Progress),
     /// From the leader: the two sockets are one connection, and it has made its channel.
     Start(Ends, u64),
-    /// From the follower: it could not make its own.
-    Decline(u64),
+    /// The sender has ended this circuit alone, or could not make it. It says whether a program may lack bytes.
+    Ended(u64, bool),
     /// The sender has this circuit from before the link was made, and the other's bytes have arrived so far.
     Resume(Ends, u64, u32),
     /// The same, as an answer.

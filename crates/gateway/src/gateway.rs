@@ -142,7 +142,12 @@ impl Gateway {
         let Slot(Some(circuit)) = self.circuits.replace(key, Slot::default()) else { return };
         let link = &mut self.links[circuit.link];
         link.circuits.remove(&circuit.id);
-        link.counts.resets += u64::from(circuit.mirror.is_broken());
+        let is_broken = circuit.mirror.is_broken();
+        link.counts.resets += u64::from(is_broken);
+        link.ended.insert(circuit.id, (is_broken, None));
+        if !circuit.is_paired() && link.state == State::Up {
+            link.say(Frame::Ended(circuit.id, is_broken));
+        }
         if let Doorbell::Unchosen(caller) | Doorbell::Caller(caller) = circuit.doorbell {
             self.callers.all[caller].circuits.remove(&key);
         }

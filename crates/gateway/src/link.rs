@@ -55,6 +55,8 @@ pub struct Link {
     pub barred: HashMap<Ends, Nanos>,
     /// The key of each circuit, by its id.
     pub circuits: HashMap<u64, usize>,
+    /// Those that have ended lately, in case the peer has missed that: whether each was broken, and since about when.
+    pub ended: HashMap<u64, (bool, Option<Nanos>)>,
     /// The circuits that wait for room in the outbox.
     pub parked: VecDeque<usize>,
     pub outbox: Outbox,
@@ -65,7 +67,7 @@ pub struct Link {
 
 impl Link {
     pub fn new(address: SocketAddr) -> Self {
-        let (trial, candidates, barred, circuits, parked, outbox, counts, judged) = Default::default();
+        let (trial, candidates, barred, circuits, ended, parked, outbox, counts, judged) = Default::default();
         let (is_listed, state, leads, always) = (true, State::Down(Problem::NotCalled), false, false);
         Self {
             address,
@@ -77,6 +79,7 @@ impl Link {
             candidates,
             barred,
             circuits,
+            ended,
             parked,
             outbox,
             counts,

@@ -197,13 +197,16 @@ impl Gateway {
             (false, Frame::Start(ends, id)) => {
                 let caller = self.probed(key, ends, id).and_then(|_| self.links[key].candidates.get(&ends)?.caller);
                 if !caller.is_some_and(|caller| self.start(key, ends, id, caller, now)) {
-                    self.links[key].say(Frame::Decline(id));
+                    self.links[key].say(Frame::Ended(id, false));
                 }
             }
-            (true, Frame::Decline(id)) => {
+            (_, Frame::Ended(id, was_broken)) => {
                 if let Some(&circuit) = link.circuits.get(&id) {
-                    self.give_up(circuit);
+                    self.end_alone(circuit, |mirror| mirror.follow_end(was_broken));
                 }
+            }
+            (_, Frame::Resume(_, id, _)) if link.ended.contains_key(&id) => {
+                link.say(Frame::Ended(id, link.ended[&id].0))
             }
             (_, Frame::Resume(ends, id, arrived)) => {
                 if let Some(own) = self.pair_again(key, ends, id, arrived) {
@@ -300,10 +303,10 @@ impl Gateway {
         Some(own)
     }
 
-    /// Ends a circuit without the far gateway.
-    pub(crate) fn give_up(&mut self, key: usize) {
+    /// Ends a circuit, and sends the far gateway no update.
+    pub(crate) fn end_alone(&mut self, key: usize, end: impl FnOnce(&mut Mirror)) {
         if let Some(circuit) = &mut self.circuits[key].0 {
-            circuit.mirror.give_up();
+            end(&mut circuit.mirror);
             circuit.flow = Flow::Unpaired(0);
         }
         self.attend(key);

@@ -1,6 +1,7 @@
 //! What a gateway does as time passes.
 
 use tollfree_socket::TRIM_AFTER;
+use tollfree_socket::gateway::mirror::Mirror;
 use tollfree_sys::Linux;
 use tollfree_sys::clock::{MILLI, Nanos, SECOND};
 
@@ -47,6 +48,7 @@ impl Gateway {
     fn judge(&mut self, key: usize, now: Nanos) {
         let link = &mut self.links[key];
         link.barred.retain(|_, until| now < *until);
+        link.ended.retain(|_, (_, since)| now < *since.get_or_insert(now) + self.timeout);
         if link.state != State::Up || !link.leads || link.always {
             return;
         }
@@ -70,12 +72,10 @@ impl Gateway {
         let Some(circuit) = &mut self.circuits[key].0 else { return };
         let (link, (pieces, bytes)) = (&mut self.links[circuit.link], std::mem::take(&mut circuit.traffic));
         if let Flow::Unpaired(since) = circuit.flow {
-            // The far program comes back at its next call, however late. Until then, nothing here is held up.
-            let may_wait = link.state == State::Up && circuit.mirror.has_met_peer() && !circuit.mirror.is_sealed();
-            if may_wait {
+            if link.state == State::Up && circuit.mirror.may_await_peer() {
                 circuit.flow = Flow::Unpaired(now);
             } else if now > since + self.timeout {
-                self.give_up(key);
+                self.end_alone(key, Mirror::give_up);
             }
             return;
         }

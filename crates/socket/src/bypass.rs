@@ -43,12 +43,14 @@ impl<E: Env> Connection<'_, E> {
 
     /// Call this before closing or sealing the outgoing ring.
     pub(crate) fn check_outgoing(&mut self, channel: &Channel) {
-        // Another holder seals the ring before it writes, and a reader on this host has looked before it seals.
+        // A gateway seals a ring without this check. But then other holders may write, and a FIN takes a sequence number.
         let is_remote = self.is_remote();
-        let is_excused = || {
-            if is_remote { channel.own().has_declared(flags::OTHER_WRITERS) } else { order::is_sealed(channel.own()) }
+        let is_excused = || match is_remote {
+            true => channel.own().has_declared(flags::OTHER_WRITERS | flags::SHUT),
+            false => order::is_sealed(channel.own()),
         };
-        if !(if is_remote { self.shared.tx.has_left_open() } else { self.shared.tx.is_open() }) || is_excused() {
+        let is_open = if is_remote { self.shared.tx.has_left_open() } else { self.shared.tx.is_open() };
+        if !is_open || is_excused() {
             return;
         }
         let bypassed = if self.kind() == Kind::Tcp {
@@ -57,6 +59,7 @@ impl<E: Env> Connection<'_, E> {
         } else {
             self.has_send_queue()
         };
+        // Another holder seals the ring before it writes.
         self.abort_if(bypassed && !is_excused());
     }
 

@@ -172,6 +172,11 @@ impl Holder {
         }
     }
 
+    /// The file of its channel to a gateway.
+    pub fn channel_file(&mut self) -> &mut Option<Owned> {
+        &mut self.local.channel_file
+    }
+
     /// Closes what only a new gateway would need.
     pub fn close_channel_file(&mut self, env: &impl Env) {
         self.local.channel_file.take().into_iter().for_each(|file| env.close_fd(file));

@@ -382,6 +382,8 @@ pub struct Receiver {
     abandoned: bool,
     /// If a gateway writes the ring: how many kernel bytes were granted at the last look.
     granted: Option<i64>,
+    /// Another process has been reading, so `received` is not known.
+    has_taken_over: bool,
 }
 
 impl Receiver {
@@ -393,13 +395,23 @@ impl Receiver {
     /// Seals a ring that another process has been reading.
     pub fn take_over(half: &Half) -> Self {
         seal(half);
-        Self { tag: half.ring.state().tag() & (INVITED | FINAL) | SEALED, has_invited: true, ..Self::default() }
+        Self {
+            tag: half.ring.state().tag() & (INVITED | FINAL) | SEALED,
+            has_invited: true,
+            has_taken_over: true,
+            ..Self::default()
+        }
     }
 
     /// The same state, for a ring that a gateway writes if it `is_remote`.
     #[must_use]
     pub fn for_peer(self, is_remote: bool) -> Self {
         Self { granted: is_remote.then_some(0), ..self }
+    }
+
+    /// Takes this many kernel bytes as granted, since they have arrived before the first invitation.
+    pub(crate) fn allow(&mut self, arrived: i64) {
+        self.granted = self.granted.map(|granted| granted.max(arrived));
     }
 
     /// Lets the writer use the ring, and tells it how many kernel bytes are read. No kernel read may be in progress.
@@ -457,7 +469,7 @@ impl Receiver {
             return Ok(Next::Kernel);
         }
         // Acquire: pairs with the gateway's store, so that the state below has the bytes that come before those granted.
-        self.granted = self.granted.map(|_| half.extension.sent.load(Acquire));
+        self.granted = self.granted.map(|granted| granted.max(half.extension.sent.load(Acquire)));
         let state = half.ring.state();
         let tag = state.tag();
         if tag & SEALED != 0 {
@@ -537,11 +549,13 @@ impl Receiver {
         self.granted.is_some() && self.tag & (INVITED | FINAL) == INVITED && !self.abandoned
     }
 
-    /// How many of the kernel's bytes may follow those of the last look. Several holders could not share a count.
+    /// How many of the kernel's bytes may follow those of the last look.
     #[inline]
     pub(crate) fn kernel_room(&self) -> usize {
         match self.granted.filter(|_| self.is_bound()) {
-            Some(granted) if self.tag & (SEALED | OPEN) == 0 => granted.saturating_sub(self.received).max(0) as usize,
+            Some(granted) if self.tag & OPEN == 0 && !self.has_taken_over => {
+                granted.saturating_sub(self.received).max(0) as usize
+            }
             Some(_) => 0,
             None => usize::MAX,
         }

@@ -85,7 +85,6 @@ impl<E: Env> Connection<'_, E> {
             Direction::In => {
                 self.shared.rx.received_from_kernel(count);
                 self.shared.spills_in_a_row = 0;
-                self.end_stall();
                 self.count(Counter::KernelIn, count);
             }
             Direction::Out => {
@@ -268,11 +267,12 @@ impl<E: Env> Connection<'_, E> {
             return;
         }
         if self.kind() == Kind::Tcp {
-            let Some((_, position)) = TcpCounts::with_position(self.env, self.local.socket) else { return };
+            let Some((counts, position)) = TcpCounts::with_position(self.env, self.local.socket) else { return };
             if self.shared.count == Count::Whole && position != self.shared.rx.kernel_position() {
                 return self.demote(Reason::Bypassed);
             }
             self.shared.rx.set_kernel_position(position);
+            self.shared.rx.allow(counts.arrived);
         }
         self.shared.reader = Reader::Invited;
         self.shared.rx.invite(channel.peer());

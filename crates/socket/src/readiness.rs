@@ -111,7 +111,7 @@ impl<E: Env> Connection<'_, E> {
         let queued = self.env.queued(self.local.socket);
         match self.channel().map_or(Next::Kernel, |channel| self.look(channel)) {
             Next::Kernel => self.env.queued(self.local.socket),
-            next if self.needs_recheck() => next.span().size(),
+            next if self.shared.rx.claim().may_repeat() => next.span().size(),
             // Repeats were discarded by that look, or else can only have come after it.
             next => next.span().size() + queued.min(self.env.queued(self.local.socket)),
         }

@@ -133,14 +133,6 @@ impl<E: Env> Connection<'_, E> {
         since.map_or(RECHECK_INTERVAL, |since| (now.saturating_sub(since) / 2).clamp(POLL_INTERVAL, RECHECK_INTERVAL))
     }
 
-    /// Call this after a read from the kernel, which shows that the gateway's news has come.
-    #[inline]
-    pub(crate) fn end_stall(&mut self) {
-        if let Some(remote) = self.shared.remote.as_mut().filter(|remote| remote.hidden_end == 0) {
-            remote.waiting_since = None;
-        }
-    }
-
     /// The events of the stream's end that the kernel has shown, and the program must not see yet.
     pub(crate) fn hidden_end(&self) -> u32 {
         self.shared.remote.filter(|_| self.has_rings()).map_or(0, |remote| remote.hidden_end)
@@ -170,7 +162,10 @@ impl<E: Env> Connection<'_, E> {
         let is_waiting = (is_hidden || is_ungranted || is_lost || is_handed_over) && self.phase() != Phase::Aborted;
         let Some(remote) = &mut self.shared.remote else { return kernel };
         remote.hidden_end = if is_hidden && is_waiting { end } else { 0 };
-        remote.waiting_since = is_waiting.then(|| remote.waiting_since.unwrap_or(now));
+        // Whatever ends a wait changes the ring, so after a change this is another wait.
+        let ring = channel.peer().ring.state();
+        let is_same = core::mem::replace(&mut remote.ring, ring) == ring;
+        remote.waiting_since = is_waiting.then(|| remote.waiting_since.filter(|_| is_same).unwrap_or(now));
         let waited = remote.waiting_since.map_or(0, |since| now.saturating_sub(since));
         if waited > order::gateway_timeout(channel.peer()) {
             ending::give_up(rings(channel));

@@ -15,6 +15,7 @@
 use tollfree_observe::Reason;
 use tollfree_shm::bulk::Chooser;
 use tollfree_shm::policy::Backoff;
+use tollfree_shm::ring;
 use tollfree_sys::Errno;
 use tollfree_sys::clock::Nanos;
 
@@ -241,8 +242,10 @@ pub(crate) struct Remote {
     /// How many kernel bytes it has granted, and for how many writes since the ring last opened.
     pub granted: i64,
     pub kernel_writes: u16,
-    /// Since when it has been stalled, or its gateway lost.
+    /// Since when it has been stalled, or its gateway lost, and the incoming ring when that was last judged.
     pub waiting_since: Option<Nanos>,
+    pub ring: ring::State,
+    /// The events of the stream's end that it hides meanwhile.
     pub hidden_end: u32,
     /// A hand-over waits for the gateway.
     pub is_awaited: bool,

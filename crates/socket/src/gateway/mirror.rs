@@ -190,9 +190,9 @@ impl Mirror {
         }
     }
 
-    /// Whether the far program is known to have taken its channel up.
-    pub fn has_met_peer(&self) -> bool {
-        self.channel.own().has_declared(flags::ATTACHED)
+    /// Whether it can wait for the far program to reach a new gateway, however long that program makes no call.
+    pub fn may_await_peer(&self) -> bool {
+        self.channel.own().has_declared(flags::ATTACHED) && !self.is_sealed()
     }
 
     /// Whether [`advance`](Self::advance) has a step that is due within moments.
@@ -243,6 +243,17 @@ impl Mirror {
             ending::give_up(self.rings());
             self.has_news_for_program = true;
         }
+    }
+
+    /// Ends it on the word of a far gateway that has no such channel any more. Unless that one `was_broken`, each program has
+    /// all the other's bytes.
+    pub fn follow_end(&mut self, was_broken: bool) {
+        if !self.has_ended() && !was_broken {
+            self.give_back();
+            self.channel.own().declare(flags::ARRIVED);
+            order::finalize(self.channel.own());
+        }
+        self.give_up();
     }
 
     fn break_off(&mut self) {
@@ -369,6 +380,7 @@ impl Mirror {
             || now > self.finalized.saturating_add(order::gateway_timeout(incoming));
         is_over
             && order::is_final(incoming)
+            && incoming.has_declared(flags::ARRIVED)
             && !matches!(self.asking, Asking::From(_))
             && !outgoing.has_declared(flags::DONE)
     }

@@ -48,7 +48,7 @@ impl<E: Env> Connection<'_, E> {
         let is_half_closed = channel.peer().has_declared(flags::SHUT) && !channel.peer().has_declared(flags::CLOSED);
         // A TCP socket drops its unread bytes when it is reset.
         let is_over = self.shared.input == Input::Ended && !(self.kind() == Kind::Tcp && self.shared.health.is_reset());
-        if !is_over || is_half_closed || !self.is_only_holder() || self.needs_recheck() {
+        if !is_over || is_half_closed || !self.is_only_holder() || self.shared.rx.claim().may_repeat() {
             return None;
         }
         let size = self.unread(0);

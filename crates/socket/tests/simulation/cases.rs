@@ -14,7 +14,7 @@ fn check(kinds: &[Kind], latency: Nanos, programs: impl Into<Vec<Program>>, dist
     let (mut simulator, programs) = (Simulator::new(), programs.into());
     for &kind in kinds {
         let (programs, disturbances) = (programs.clone(), disturbances.to_vec());
-        let schedule = Schedule { kind, capacity: 2048, latency, programs, disturbances };
+        let schedule = Schedule { kind, capacity: 2048, latency, programs, disturbances, gateways: None };
         let ring_bytes = crate::seeds(300).map(|seed| simulator.run(seed, |_| schedule.clone()).get(Seen::RingBytes));
         assert!(ring_bytes.sum::<u64>() > 0, "no byte took a ring");
     }
@@ -106,8 +106,14 @@ fn stop_at_each_step(programs: &[Program], script: usize, wait: Disturbance, kil
         disturbances.insert(1, (script, wait));
         let kill = [(script, Disturbance::WaitUntil(MEETING + 30 * MILLI)), (script, Disturbance::Kill)];
         disturbances.extend(kill.into_iter().filter(|_| kills));
-        let schedule =
-            Schedule { kind: Kind::Unix, capacity: 2048, latency: 0, programs: programs.to_vec(), disturbances };
+        let schedule = Schedule {
+            kind: Kind::Unix,
+            capacity: 2048,
+            latency: 0,
+            programs: programs.to_vec(),
+            disturbances,
+            gateways: None,
+        };
         for seed in crate::seeds(16) {
             total.include(&simulator.run(seed, |_| Schedule { kind: BOTH[seed as usize % 2], ..schedule.clone() }));
         }
@@ -200,8 +206,14 @@ fn a_write_is_whole_although_the_reader_frees_the_ring_at_any_step_of_it() {
             Disturbance::Stop(SECOND),
         ];
         let (kind, disturbances) = (BOTH[seed as usize % 2], blows.map(|blow| (0, blow)).to_vec());
-        let schedule =
-            |_: &_| Schedule { kind, capacity: 1 << 18, latency: 0, programs: programs.clone(), disturbances };
+        let schedule = |_: &_| Schedule {
+            kind,
+            capacity: 1 << 18,
+            latency: 0,
+            programs: programs.clone(),
+            disturbances,
+            gateways: None,
+        };
         simulator.run(seed, schedule).get(Seen::Trims)
     });
     assert!(trims.sum::<u64>() > 0, "no ring was freed");

@@ -72,7 +72,25 @@ events! {
     /// Changes of the send buffer that had the ring's bytes sent again.
     ResendsForBuffers >= 13,
     SwitchPoints >= 730_000,
+    /// The rest happen only between hosts.
+    GatewayBytes >= 0,
+    GatewayResends >= 0,
+    LostFrames >= 0,
+    Resumptions >= 0,
+    BrokenCircuits >= 0,
 }
+
+/// The same as [`FLOORS`], for the schedules between hosts.
+pub const FLOORS_BETWEEN_HOSTS: &[(Seen, u64)] = &[
+    (Seen::GatewayBytes, 2_400_000),
+    (Seen::FastWrites, 1600),
+    (Seen::Reopenings, 35),
+    (Seen::LeaseWrites, 90),
+    (Seen::GatewayResends, 16),
+    (Seen::LostFrames, 7),
+    (Seen::Resumptions, 80),
+    (Seen::BrokenCircuits, 30),
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Coverage([Cell<u64>; FLOORS.len()]);

@@ -92,7 +92,7 @@ pub fn calm(random: &Random) -> Schedule {
     programs[1 + random.below(count)].main.extend(last_call.into_iter().flat_map(|call| [meet(), call]));
     let kind = random.pick(&[Kind::Unix, Kind::Tcp]);
     let latency = if kind == Kind::Tcp { random.pick(&[0, 0, 20 * MICRO]) } else { 0 };
-    Schedule { kind, capacity: 4096, latency, programs, disturbances: Vec::new() }
+    Schedule { kind, capacity: 4096, latency, programs, disturbances: Vec::new(), gateways: None }
 }
 
 /// What strikes one process, this many switch points after a time.

@@ -34,7 +34,7 @@ pub enum Inheritance {
 }
 
 fn copy(fd: i32) -> Owned {
-    // SAFETY: the number is a holder's locker, and that holder is locked.
+    // SAFETY: the number is one of a holder's files, and that holder is locked.
     rustix::io::dup(unsafe { tollfree_sys::fd::borrow(fd) }).unwrap().into()
 }
 
@@ -149,9 +149,10 @@ impl Process {
             locked = self.lock();
         }
         let (child, (holder, shared)) = (Process::new(&self.world, self.end, script), locked.parts());
-        // SAFETY: the holder does not own its channel's mapping. The copy's locker is replaced below.
+        // SAFETY: the holder does not own its channel's mapping. The copy's files are replaced below.
         let mut twin = unsafe { ptr::read(holder) };
         mem::forget(twin.replace_locker(holder.locker().map(copy)));
+        mem::forget(mem::replace(twin.channel_file(), holder.channel_file().as_ref().map(|file| copy(file.raw()))));
         holder.doorbell().inspect(|doorbell| self.world.open(child.id, self.socket(doorbell.fd()).unwrap()));
         self.world.coverage.note(if holder.has_channel() { Seen::LateForks } else { Seen::EarlyForks }, true);
         child.state.replace((twin, *shared));
@@ -171,6 +172,7 @@ impl Process {
 
     /// Starts a launched program, in a new process or else in place of this one.
     fn spawn(&self, script: usize, replaces: bool) -> bool {
+        self.settle();
         let mut locked = self.lock_in_turn();
         if locked.connection().phase().is_final() {
             return false;
@@ -204,6 +206,7 @@ impl Process {
 
     /// Sends the socket in a message.
     fn pass(&self, way: Way, script: usize) -> bool {
+        self.settle();
         let mut locked = self.lock_in_turn();
         let token = Token::for_receiver(script as u32, locked.parts().1.role() == Role::Server);
         if locked.connection().export(token).is_err() {
@@ -230,11 +233,24 @@ impl Process {
 
     fn await_resend(&self) {
         self.record(|history| history.has_asked = true);
+        self.settle();
         self.lock_in_turn().connection().ask_for_resend();
         let (deadline, mut pause) = (self.now() + RESEND_TIMEOUT, 50 * MICRO);
         while self.lock_in_turn().connection().awaits_resend() && self.now() < deadline {
             self.world.scheduler.pause(pause);
             pause *= 2;
+        }
+        self.settle();
+    }
+
+    /// Between hosts: waits until all the unread bytes are here.
+    fn settle(&self) {
+        let mut pause = 50 * MICRO;
+        if self.world.schedule.gateways.is_some() && self.lock_in_turn().connection().leave_gateway() {
+            while self.lock_in_turn().connection().awaits_gateway() {
+                self.world.scheduler.pause(pause);
+                pause = (2 * pause).min(100 * MILLI);
+            }
         }
     }
 

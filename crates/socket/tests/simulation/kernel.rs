@@ -107,6 +107,10 @@ impl Sockets {
         events.into_iter().fold(0, |all, (holds, events)| if holds { all | events } else { all })
     }
 
+    pub fn is_readable(&self, at: usize) -> bool {
+        self.events(at) & READABLE != 0
+    }
+
     pub fn refuses_sends(&self, at: usize) -> bool {
         self.all[at].is_write_shut || self.all[at].is_over
     }

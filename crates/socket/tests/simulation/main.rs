@@ -8,6 +8,8 @@
 //!                          oracle                              scheduler
 //! ```
 //!
+//! In some schedules the two ends are on two hosts, with `gateways` between their channels.
+//!
 //! A seed fixes a schedule: what each thread does, and where it is preempted. `SIMULATION_SEED` replays one seed with a
 //! trace, and `SIMULATION_SCHEDULES` sets how many are run.
 //!
@@ -18,6 +20,7 @@
 mod cases;
 mod coverage;
 mod crowd;
+mod gateways;
 mod holders;
 mod kernel;
 mod locks;
@@ -39,7 +42,7 @@ use std::rc::Rc;
 use corosensei::stack::DefaultStack;
 use tollfree_sys::clock::SECOND;
 
-use crate::coverage::{Coverage, FLOORS, Seen};
+use crate::coverage::{Coverage, FLOORS, FLOORS_BETWEEN_HOSTS, Seen};
 use crate::random::Random;
 use crate::schedule::{Disturbance, Schedule};
 use crate::world::{Memory, World};
@@ -81,20 +84,30 @@ fn seeds(count: u64) -> Range<u64> {
     variable(SEED).map_or(0..count, |seed| seed..seed + 1)
 }
 
-#[test]
-fn random_schedules_behave_as_the_kernel_would() {
+/// Runs this many random schedules, which together must reach the floors.
+fn run_many(count: u64, schedule: fn(&Random) -> Schedule, floors: &[(Seen, u64)]) {
     let (mut simulator, total) = (Simulator::new(), Coverage::default());
-    let seeds = seeds(variable("SIMULATION_SCHEDULES").unwrap_or(SCHEDULES));
+    let seeds = seeds(variable("SIMULATION_SCHEDULES").unwrap_or(count));
     let count = seeds.end - seeds.start;
     for seed in seeds {
-        total.include(&simulator.run(seed, Schedule::new));
+        total.include(&simulator.run(seed, schedule));
     }
     for &(seen, _) in FLOORS {
         println!("{:>14} {seen:?}", total.get(seen));
     }
-    for &(seen, floor) in FLOORS {
+    for &(seen, floor) in floors {
         assert!(total.get(seen) >= count / 1000 * floor, "too few {seen:?} in {count} schedules");
     }
+}
+
+#[test]
+fn random_schedules_behave_as_the_kernel_would() {
+    run_many(SCHEDULES, Schedule::new, FLOORS);
+}
+
+#[test]
+fn schedules_between_hosts_do_so_too_or_end_in_a_reset() {
+    run_many(SCHEDULES / 2, gateways::schedule, FLOORS_BETWEEN_HOSTS);
 }
 
 #[test]

@@ -54,6 +54,8 @@ pub struct History {
     /// It has asked for bytes to be sent again.
     pub has_asked: bool,
     pub has_exported: bool,
+    /// A known gap: between hosts, a new holder cannot read the kernel's bytes for a round trip.
+    pub has_new_remote_holder: bool,
     /// It has changed the size of its send buffer.
     pub has_resized: bool,
     pub has_hung_up: bool,
@@ -147,7 +149,7 @@ impl Oracle {
         Self { kind, ends: Default::default(), exported: Default::default(), boundaries: Default::default() }
     }
 
-    fn may_abort(&self) -> bool {
+    pub fn may_abort(&self) -> bool {
         self.ends.iter().any(|end| end.may_abort)
     }
 
@@ -265,7 +267,8 @@ impl Oracle {
             Err(Errno::AGAIN) => {
                 // A known gap: bytes that are sent again leave the ring before a slow network has delivered them.
                 let is_settled = call.span[0].settled.is_some() && call.span[0].settled == call.span[1].settled;
-                let may_be_late = !is_settled && (own.has_asked || self.ends[end ^ 1].has_resized);
+                let may_be_late =
+                    !is_settled && (own.has_asked || own.has_new_remote_holder || self.ends[end ^ 1].has_resized);
                 let was_promised = own
                     .readable_at
                     .is_some_and(|(read, then)| read == own.read && then < call.span[0].time && !may_be_late);

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use rustix::fd::BorrowedFd;
 use tollfree_socket::doorbell::{Doorbell, Name};
 use tollfree_socket::handshake::{Established, Handshake, HandshakeError, InternalFds};
-use tollfree_socket::layout::flags;
+use tollfree_socket::layout::{Channel, flags};
 use tollfree_socket::order::{Claim, Receiver, Sender};
 use tollfree_socket::settings::Settings;
 use tollfree_socket::{Connection, Env, Family, Guard, Holder, Role, Shared};
@@ -128,7 +128,7 @@ impl Process {
     }
 
     fn note_ring_reads(&self) {
-        for promotion in self.world.promotions.borrow_mut().iter_mut() {
+        for promotion in self.world.promotions.borrow_mut().iter_mut().filter(|it| it.is_of(self.end)) {
             let heads = [0, 1].map(|end| promotion.half(end).ring.head());
             let (incoming, before) = (heads[self.end ^ 1], promotion.heads[self.end ^ 1]);
             // The outgoing head moves when bytes are sent again, which reads none.
@@ -186,6 +186,7 @@ impl Process {
     /// Ends its part in a handshake. One that is killed `tells` nobody.
     pub fn abandon_handshake(&self, tells: bool) {
         let world = &self.world;
+        world.gateways.abandon(world, self.end, self.id);
         if let Some(listener) = world.listener.get().filter(|listener| listener.process == self.id) {
             world.listener.set(None);
             listener.offer.inspect(|&promotion| world.close(self.id, doorbell_of(promotion, 1)));
@@ -211,10 +212,18 @@ impl Process {
         self.world.locks[self.end].borrow_mut().unlock(Owner::Process(self.pid.get()), &(0..u64::MAX));
     }
 
+    fn new_doorbell(&self, socket: usize) -> &'static Doorbell {
+        let doorbell = self.world.memory.doorbells[self.end].iter().find(|doorbell| !doorbell.is_used()).unwrap();
+        doorbell.reset(SOCKET - socket as RawFd, &Name::default());
+        doorbell
+    }
+
     fn establish(&self, promotion: usize) -> Established {
-        let (world, side) = (&self.world, self.world.side(promotion, self.end));
-        let doorbell = world.memory.doorbells[self.end].iter().find(|doorbell| !doorbell.is_used()).unwrap();
-        doorbell.reset(SOCKET - doorbell_of(promotion, side) as RawFd, &Name::default());
+        self.establish_with(promotion, doorbell_of(promotion, self.world.side(promotion, self.end)))
+    }
+
+    fn establish_with(&self, promotion: usize, doorbell: usize) -> Established {
+        let (world, side, doorbell) = (&self.world, self.world.side(promotion, self.end), self.new_doorbell(doorbell));
         world.scheduler.trace(format_args!("  finishes handshake {promotion}"));
         self.owns_mapping.set(false);
         Established {
@@ -227,7 +236,7 @@ impl Process {
             kind: world.schedule.kind,
             peer_pid: 100 + promotion as u32,
             peer_user: 0,
-            is_remote: false,
+            is_remote: world.schedule.gateways.is_some(),
         }
     }
 }
@@ -267,6 +276,10 @@ impl Env for Process {
     fn handshake(&self, _: &mut Handshake, _: BorrowedFd<'_>, _: Role) -> Result<Established, HandshakeError> {
         let world = &self.world;
         self.switch();
+        if world.schedule.gateways.is_some() {
+            let granted = world.gateways.ask(world, self.end, self.id).ok_or(HandshakeError::Paced)?;
+            return Ok(self.establish_with(granted.promotion, granted.doorbell));
+        }
         match (self.offer.get(), world.listener.get()) {
             (Some(promotion), _) => {
                 if world.promotions.borrow()[promotion].half(self.end ^ 1).has_declared(flags::ATTACHED | flags::AGAIN)
@@ -292,6 +305,15 @@ impl Env for Process {
             (None, Some(_)) => {}
         }
         Err(HandshakeError::Paced)
+    }
+
+    fn resume(&self, channel: &Channel, _: RawFd, _: BorrowedFd<'_>, _: bool) -> Option<(&'static Doorbell, u32)> {
+        let world = &self.world;
+        self.switch();
+        let promotion = world.promotions.borrow().iter().position(|it| ptr::eq(it.half(self.end), channel.own()))?;
+        let doorbell =
+            (!self.is_forking.get()).then(|| world.gateways.resume(world, self.end, self.id, promotion))??;
+        Some((self.new_doorbell(doorbell), 1000 + doorbell as u32))
     }
 
     fn is_off(&self) -> bool {

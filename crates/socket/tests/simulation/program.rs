@@ -27,6 +27,14 @@ pub fn run(world: &Rc<World>, stacks: &mut Vec<DefaultStack>) {
     let (network, disturbed) = (world.clone(), world.clone());
     world.scheduler.spawn(Task { name: "network", life: None, body: Box::new(move || carry_packets(&network)) });
     world.scheduler.spawn(Task { name: "outside", life: None, body: Box::new(move || disturb(&disturbed)) });
+    if let Some(plan) = world.schedule.gateways.clone() {
+        let spawn = |name, body: Box<dyn FnOnce(&World)>| {
+            let own = world.clone();
+            world.scheduler.spawn(Task { name, life: None, body: Box::new(move || body(&own)) });
+        };
+        (0..2).for_each(|end| spawn("gateway", Box::new(move |world| world.gateways.run(world, end))));
+        spawn("outages", Box::new(move |world| world.gateways.disturb(world, &plan)));
+    }
     let on_resume = |life: &Life| world.processes.borrow()[life.id].make_resident();
     world.scheduler.run(stacks, on_resume, || world.processes.borrow().iter().for_each(|it| check_sleepers(it)));
     world.coverage.add(Seen::SwitchPoints, world.scheduler.steps());
@@ -38,6 +46,9 @@ pub fn run(world: &Rc<World>, stacks: &mut Vec<DefaultStack>) {
 /// Starts a process's main thread, which starts the others, and closes the socket once they have ended.
 pub fn start(process: &Rc<Process>, inheritance: Inheritance) {
     process.record(|history| history.has_outsiders |= process.id >= 2 && !matches!(inheritance, Inheritance::Memory));
+    process.record(|history| {
+        history.has_new_remote_holder |= process.id >= 2 && process.world.schedule.gateways.is_some()
+    });
     let (own, count) = (process.clone(), process.statuses.len() - 1);
     let spawn = |process: &Process, name, body| {
         process.world.scheduler.spawn(Task { name, life: Some(process.life.clone()), body });
@@ -200,7 +211,7 @@ fn check_sleepers(process: &Process) {
 
 fn carry_packets(world: &World) {
     let (scheduler, sockets) = (&world.scheduler, &world.sockets);
-    let is_over = || sockets.borrow().all[..2].iter().all(|socket| socket.is_closed);
+    let is_over = || world.is_closed();
     while world.schedule.latency > 0 && !is_over() {
         scheduler.wait(NEVER, || is_over() || sockets.borrow().all.iter().any(|socket| socket.in_flight > 0));
         scheduler.pause(scheduler.random.up_to(world.schedule.latency));
@@ -256,7 +267,7 @@ fn disturb(world: &World) {
             Disturbance::Kill => process.kill(),
         }
     }
-    let is_over = || world.sockets.borrow().all[..2].iter().all(|socket| socket.is_closed);
+    let is_over = || world.is_closed();
     let orphaned = || (0..2).find(|&end| world.is_orphaned[end].get() && !world.sockets.borrow().all[end].is_closed);
     while world.schedule.programs.len() > 2 && !is_over() {
         scheduler.wait(NEVER, || is_over() || orphaned().is_some());

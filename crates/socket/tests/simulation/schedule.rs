@@ -7,6 +7,7 @@ use tollfree_shm::ring::CAPACITY;
 use tollfree_socket::kind::Kind;
 use tollfree_sys::clock::{MICRO, MILLI, NEVER, Nanos, SECOND};
 
+use crate::gateways::Plan;
 use crate::random::Random;
 
 /// The longest read or write.
@@ -128,6 +129,8 @@ pub struct Schedule {
     pub programs: Vec<Program>,
     /// Each with the place of the program that it is done to.
     pub disturbances: Vec<(usize, Disturbance)>,
+    /// If its ends are on two hosts.
+    pub gateways: Option<Plan>,
 }
 
 impl Schedule {
@@ -172,6 +175,7 @@ impl Schedule {
             latency: if kind == Kind::Tcp { random.pick(&[0, 0, 20 * MICRO, MILLI]) } else { 0 },
             programs,
             disturbances,
+            gateways: None,
         }
     }
 }

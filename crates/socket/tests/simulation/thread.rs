@@ -291,7 +291,8 @@ impl<'a, const PARTIAL: bool> Caller for Call<'a, PARTIAL> {
         let is_rechecking =
             events::requested(&entries[0]) & IN == 0 && deadline <= world.scheduler.now() + RECHECK_INTERVAL;
         thread.status().is_rechecking.set(is_rechecking);
-        let is_excused = is_rechecking && world.oracle.borrow().owed([world.moment(process.end); 2]) == 0;
+        let is_owed = world.oracle.borrow().owed([world.moment(process.end); 2]) > 0;
+        let is_excused = (is_rechecking && !is_owed) || !world.gateways.is_linked();
         thread.sleeps.update(|count| count + u32::from(thread.status().wants_bytes.get() && !is_excused));
         assert!(thread.sleeps.get() < MOST_SLEEPS, "a read polls, and does not wait for a wake-up");
         let is_on_doorbell = entries.iter().any(|entry| (0..SOCKET).contains(&entry.fd));

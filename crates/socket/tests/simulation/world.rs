@@ -8,11 +8,12 @@ use std::rc::Rc;
 use tollfree_shm::channel::FILE_SIZE;
 use tollfree_shm::mapping::Mapping;
 use tollfree_socket::doorbell::Doorbell;
-use tollfree_socket::layout::{Channel, Half};
+use tollfree_socket::layout::{Channel, Half, flags};
 use tollfree_socket::order::Claim;
 use tollfree_sys::fd::Owned;
 
 use crate::coverage::Coverage;
+use crate::gateways::Gateways;
 use crate::kernel::Sockets;
 use crate::locks::Locks;
 use crate::oracle::{Moment, Oracle};
@@ -48,9 +49,16 @@ pub struct Promotion {
     pub heads: [u32; 2],
     /// Whether the socket had changed hands at either end by then.
     pub follows_hand_over: bool,
+    /// Between hosts, the one end that has it. Its gateway plays the other.
+    only_for: Option<usize>,
 }
 
 impl Promotion {
+    /// Whether an end's programs have it.
+    pub fn is_of(&self, end: usize) -> bool {
+        self.only_for.is_none_or(|only| only == end)
+    }
+
     /// An end's outgoing direction.
     pub fn half(&self, end: usize) -> &Half {
         if end == 0 { self.channel.own() } else { self.channel.peer() }
@@ -74,6 +82,7 @@ pub struct World {
     pub coverage: Coverage,
     pub memory: Rc<Memory>,
     pub promotions: RefCell<Vec<Promotion>>,
+    pub gateways: Gateways,
     pub listener: Cell<Option<Listener>>,
     /// Every process that has started. Each refers to the world, so this is emptied when the schedule ends.
     pub processes: RefCell<Vec<Rc<Process>>>,
@@ -102,6 +111,7 @@ impl World {
             coverage: Coverage::default(),
             memory,
             promotions: RefCell::default(),
+            gateways: Gateways::default(),
             listener: Cell::new(None),
             processes: RefCell::default(),
             resident: [0, 1].map(Cell::new),
@@ -123,8 +133,38 @@ impl World {
         self.sockets.borrow_mut().add_doorbell();
         // SAFETY: the world keeps the channel.
         let (channel, follows_hand_over) = (unsafe { self.channel(number, caller) }, self.processes.borrow().len() > 2);
-        self.promotions.borrow_mut().push(Promotion { channel, caller, heads: [0; 2], follows_hand_over });
+        self.promotions.borrow_mut().push(Promotion {
+            channel,
+            caller,
+            heads: [0; 2],
+            follows_hand_over,
+            only_for: None,
+        });
         number
+    }
+
+    /// The same, for a channel between an end and its gateway.
+    pub fn add_remote_promotion(&self, end: usize) -> usize {
+        let number = self.add_promotion(end ^ 1);
+        self.promotions.borrow_mut()[number].only_for = Some(end);
+        number
+    }
+
+    pub fn gateway_channel(&self, promotion: usize) -> Channel {
+        // SAFETY: it goes to the gateways, which are part of the world.
+        unsafe { self.channel(promotion, 0) }
+    }
+
+    /// Call this after a gateway's step, which reads no byte of a program's.
+    pub fn forget_head_moves(&self) {
+        for promotion in self.promotions.borrow_mut().iter_mut() {
+            promotion.heads = [0, 1].map(|end| promotion.half(end).ring.head().position());
+        }
+    }
+
+    /// Whether both ends are.
+    pub fn is_closed(&self) -> bool {
+        self.sockets.borrow().all[..2].iter().all(|socket| socket.is_closed)
     }
 
     /// # Safety
@@ -145,17 +185,42 @@ impl World {
 
     /// How many bytes an end has put into rings.
     pub fn ring_bytes(&self, end: usize) -> usize {
-        self.promotions.borrow().iter().map(|it| it.half(end).ring.state().tail() as usize).sum()
+        self.promotions
+            .borrow()
+            .iter()
+            .filter(|it| it.is_of(end))
+            .map(|it| it.half(end).ring.state().tail() as usize)
+            .sum()
+    }
+
+    /// Whether all that an end has put into rings is in the other's, and the gateways still follow the reading.
+    fn has_mirrored(&self, end: usize) -> bool {
+        let promotions = self.promotions.borrow();
+        let far = || promotions.iter().filter(|it| it.only_for == Some(end ^ 1));
+        let arrived: usize = far().map(|it| it.half(end).ring.state().tail() as usize).sum();
+        // A known gap: a writer that has sent its bytes again does not learn that the reader keeps to the ring's.
+        let is_followed = far().next_back().is_none_or(|it| !it.half(end ^ 1).has_declared(flags::DONE))
+            && !self.oracle.borrow().ends[end ^ 1].has_asked;
+        self.schedule.gateways.is_none() || (arrived == self.ring_bytes(end) && is_followed)
     }
 
     /// Whether an end's latest outgoing ring is open.
     pub fn is_ring_open(&self, end: usize) -> bool {
-        self.promotions.borrow().last().is_some_and(|it| it.half(end).ring.state().tag() & 1 == 1)
+        self.promotions
+            .borrow()
+            .iter()
+            .rfind(|it| it.is_of(end))
+            .is_some_and(|it| it.half(end).ring.state().tag() & 1 == 1)
     }
 
     /// The claim on each of an end's incoming rings.
     pub fn claims(&self, end: usize) -> Vec<Claim> {
-        self.promotions.borrow().iter().map(|it| Claim::of(it.half(end ^ 1).ring.head())).collect()
+        self.promotions
+            .borrow()
+            .iter()
+            .filter(|it| it.is_of(end))
+            .map(|it| Claim::of(it.half(end ^ 1).ring.head()))
+            .collect()
     }
 
     /// Whether one of several holders of an end is discarding repeats.
@@ -177,8 +242,8 @@ impl World {
             read: oracle.ends[end].read,
             surely_read: oracle.surely_read(end),
             // A known gap: while one holder discards repeats, the others cannot read what follows them.
-            settled: (sockets.is_settled(end ^ 1) && !self.is_discarding(end))
-                .then_some(sockets.late_sends[end ^ 1] + self.discardings[end].get()),
+            settled: (self.gateways.settled(self).filter(|_| sockets.is_settled(end ^ 1) && !self.is_discarding(end)))
+                .map(|moves| moves + sockets.late_sends[end ^ 1] + self.discardings[end].get()),
             has_shut_writing: oracle.ends[end].has_shut_writing,
         }
     }
@@ -204,7 +269,8 @@ impl World {
             if socket < 2 {
                 let has_repeats = self.claims(socket).into_iter().any(Claim::may_repeat);
                 self.oracle.borrow_mut().ends[socket].has_left_repeats = has_repeats;
-                self.oracle.borrow_mut().close(socket, self.scheduler.now(), sockets.is_settled(socket ^ 1));
+                let is_settled = sockets.is_settled(socket ^ 1) && self.has_mirrored(socket ^ 1);
+                self.oracle.borrow_mut().close(socket, self.scheduler.now(), is_settled);
             }
             sockets.close(socket);
         }
