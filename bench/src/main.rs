@@ -70,7 +70,7 @@ enum Suite {
     Http,
     /// Mapped memory and RPC, against bare hardware, UCX, iceoryx2 and a Unix socket
     Mem,
-    /// Mapped memory between hosts, against libfabric alone, iperf3 and UCX
+    /// Between hosts: unmodified programs against kernel TCP, and mapped memory against libfabric alone, iperf3 and UCX
     Fabric,
     /// Messages, collectives, fan-out and shared virtual memory, against Open MPI and iceoryx2
     Job,

@@ -1,4 +1,5 @@
-//! The `fabric` suite: mapped memory over libfabric's tcp provider, against that provider alone, iperf3 and UCX.
+//! The `fabric` suite: mapped memory over libfabric's tcp provider, against that provider alone, iperf3 and UCX. The
+//! gateway's rows are in [`sockets::hosts`].
 //!
 //! Each contender is two processes on loopback, each confined to one CPU with all its threads. A run fails unless its bytes
 //! crossed that device. `send-8` is half a round trip, as the peers give theirs, while `idle-8` and `call-64` are whole
@@ -10,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::harness::stats::{median, quantile};
 use crate::harness::{self, Options, Target, cpu, figure, network, notes};
+use crate::sockets;
 use contender::Contender::{self, *};
 use contender::Trial;
 pub use contender::build_peer;
@@ -53,21 +55,31 @@ const ROWS: [Row; 6] = [
 
 /// Prints the report on standard output.
 pub fn run(options: &Options) -> Result<()> {
-    for part in &options.only {
+    let gateways = sockets::hosts::suite();
+    let is_gateways = |part: &String| gateways.rows.iter().any(|row| row.name.contains(part));
+    for part in options.only.iter().filter(|part| !is_gateways(part)) {
         ensure!(ROWS.iter().any(|row| row.name.contains(part)), "no row's name contains `{part}`; see --list");
     }
     let is_chosen = |row: &&Row| options.only.is_empty() || options.only.iter().any(|part| row.name.contains(part));
+    let (rows, only) =
+        (Vec::from_iter(ROWS.iter().filter(is_chosen)), options.only.iter().filter(|it| is_gateways(it)));
+    let (only, has_rows) = (Vec::from_iter(only.cloned()), !rows.is_empty() && !options.list);
     if options.list {
-        ROWS.iter().filter(is_chosen).for_each(|row| println!("{}", row.name));
-        return Ok(());
+        rows.iter().for_each(|row| println!("{}", row.name));
     }
     // While the network is still there.
-    build_peer("fabric-peer")?;
+    has_rows.then(|| build_peer("fabric-peer")).transpose()?;
+    let has_gateways = options.only.is_empty() || !only.is_empty();
+    let outcome = if has_gateways { harness::run(&gateways, Options { only, ..options.clone() }) } else { Ok(()) };
+    if has_rows { compare_all(&rows, options).and(outcome) } else { outcome }
+}
+
+fn compare_all(rows: &[&Row], options: &Options) -> Result<()> {
     harness::catch_interrupts();
     ensure!(network::isolate()?, "the peers listen on every interface, so this needs a private network namespace");
     println!("{}. Rounds: {}, of {} s.\n\n{HEAD}", cpu::describe()?, options.rounds, options.time.as_secs_f64());
     let mut missed = Vec::new();
-    for row in ROWS.iter().filter(is_chosen) {
+    for row in rows {
         missed.extend((!row.compare(options).context(row.name)?).then_some(row.name));
     }
     ensure!(missed.is_empty() || !options.check, "missed a target: {}", missed.join(", "));

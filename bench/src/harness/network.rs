@@ -38,13 +38,18 @@ fn raise_loopback() -> Result<()> {
 
 /// The device that joins a container of the benchmarks' to its bridge.
 pub const CONTAINER_DEVICE: &str = "tollfree0";
+/// The one that joins two hosts. A gateway's bytes cross it too, so each of its packets counts as this many bytes.
+pub const HOST_DEVICE: &str = "tollfree1";
+const PACKET: u64 = 1500;
 
 /// Runs `work`, and also returns how many bytes crossed the loopback device or a container's meanwhile, headers included.
 pub fn metered<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
     let read = || -> Result<u64> {
         let table = fs::read_to_string("/proc/thread-self/net/dev")?;
         let (received, sent) = (counter(&table, CONTAINER_DEVICE, 0), counter(&table, CONTAINER_DEVICE, 8));
+        let packets: u64 = [1, 9].into_iter().filter_map(|column| counter(&table, HOST_DEVICE, column)).sum();
         Ok(loopback_bytes(&table).context("no loopback device in /proc/net/dev")?
+            + packets * PACKET
             + received.unwrap_or(0)
             + sent.unwrap_or(0))
     };

@@ -79,7 +79,7 @@ fn cell(rounds: &[Round], side: Side) -> String {
 fn proof(proof: Proof, rounds: &[Round]) -> String {
     let percent = |share| 100.0 * quantile(kernel_shares(rounds), share).unwrap_or(f64::NAN);
     match proof {
-        Proof::LeavesKernel(_) => format!("{:.1}% of bytes in the kernel", percent(1.0)),
+        Proof::LeavesKernel(_) | Proof::Either => format!("{:.1}% of bytes in the kernel", percent(1.0)),
         Proof::StaysInKernel => format!("meant to stay in the kernel: {:.0}% did", percent(0.0)),
         Proof::Preloaded if proof.holds(rounds) => "library loaded".into(),
         Proof::Preloaded => "library not loaded".into(),

@@ -82,6 +82,8 @@ pub enum Proof {
     LeavesKernel(f64),
     StaysInKernel,
     Preloaded,
+    /// The product chooses, and the report shows how much stayed in the kernel.
+    Either,
 }
 
 pub type Measure = Box<dyn Fn(&Setup, Side) -> Result<Sample>>;
@@ -156,6 +158,7 @@ impl Proof {
             Self::LeavesKernel(limit) => kernel_shares(rounds).all(|share| share <= limit),
             // Not 1: the number of bare acknowledgements depends on timing.
             Self::StaysInKernel => kernel_shares(rounds).all(|share| share >= 0.8),
+            Self::Either => true,
             Self::Preloaded => rounds.iter().all(|round| round[&Side::Tollfree].preloaded),
         }
     }

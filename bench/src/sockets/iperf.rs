@@ -16,10 +16,10 @@ pub const TUNED: &[&str] = &["--length", "1M", "--zerocopy"];
 pub fn throughput(run: &Run, options: &[&str]) -> Result<Sample> {
     let (port, time) = (Endpoint::unused_port()?.to_string(), run.setup.whole_seconds(1.0));
     let mut server = run.command(End::Server, &IPERF)?;
-    server.args(["--server", "--one-off", "--forceflush", "--bind", "127.0.0.1", "--port", &port]);
+    server.args(["--server", "--one-off", "--forceflush", "--bind", run.addresses().0, "--port", &port]);
     let _server = run.start(End::Server, &mut server)?.ready("server listening")?;
     let mut client = run.command(End::Client, &IPERF)?;
-    client.args(["--client", "127.0.0.1", "--port", &port, "--json", "--time", &time.as_secs().to_string()]);
+    client.args(["--client", run.addresses().1, "--port", &port, "--json", "--time", &time.as_secs().to_string()]);
     client.args(options);
     let (output, usage) = Usage::of(|| run.start(End::Client, &mut client)?.finish(time))?;
     let (bytes, bit_rate) = received(&output).with_context(|| format!("no result from iperf3:\n{output}"))?;

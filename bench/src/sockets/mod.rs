@@ -6,7 +6,9 @@
 
 mod application;
 mod containers;
+mod delay;
 mod haproxy;
+pub mod hosts;
 mod iperf;
 mod micro;
 mod nginx;

@@ -36,7 +36,7 @@ pub fn start(run: &Run) -> Result<Server> {
     let endpoint = Endpoint::unused(run.setup, run.side)?;
     let mut command = run.command(End::Server, &SERVER)?;
     command
-        .args(["--save", "", "--bind", run.addresses().0, "--protected-mode", "no", "--maxclients", "500"])
+        .args(["--save", "", "--bind", run.addresses().0, "--protected-mode", "no", "--maxclients", "600"])
         .current_dir(&run.setup.scratch);
     match &endpoint {
         Endpoint::Loopback(port) => command.args(["--port", &port.to_string()]),

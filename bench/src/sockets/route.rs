@@ -1,4 +1,4 @@
-//! A client and a server in network namespaces of their own, on a bridge in a third. It needs root.
+//! A client and a server in network namespaces of their own, on a bridge in a third or on one link. It needs root.
 
 use std::fs::{self, File, Permissions};
 use std::os::fd::AsFd;
@@ -10,13 +10,17 @@ use anyhow::{Context, Result};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use tempfile::TempDir;
 
-use crate::harness::network::CONTAINER_DEVICE;
+use super::delay::Forwarder;
+use crate::harness::network::{CONTAINER_DEVICE, HOST_DEVICE};
 use crate::harness::{Process, Program};
 
 const UNSHARE: Program = Program { name: "unshare", package: "util-linux" };
 const NSENTER: Program = Program { name: "nsenter", package: "util-linux" };
 const IP: Program = Program { name: "ip", package: "iproute2" };
 const NFT: Program = Program { name: "nft", package: "nftables" };
+
+/// The two ends of a link between hosts, until each is moved to its host.
+const LINK_ENDS: [&str; 2] = ["client0", "server0"];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Way {
@@ -26,6 +30,10 @@ pub enum Way {
     Published,
     /// As over the bridge, but each end has a rendezvous folder of its own, as on two hosts.
     Unshared,
+    /// Such hosts, on one link.
+    Hosts,
+    /// The same, on a link that delays each packet.
+    Delayed,
 }
 
 /// While it lasts, this thread is in the server's namespace, and reaches the server on loopback.
@@ -36,9 +44,13 @@ pub struct Route {
     /// The server's folder, and a second.
     folders: [TempDir; 2],
     home: File,
+    _forwarder: Option<Forwarder>,
 }
 
 impl Route {
+    /// The client's own address.
+    pub const CLIENT: &str = "10.0.0.2";
+
     pub fn new(way: Way) -> Result<Self> {
         let hold = || {
             let mut command = Command::new(UNSHARE.find()?);
@@ -52,11 +64,13 @@ impl Route {
             Ok(folder)
         };
         let holders = [hold().context("a route between namespaces needs root")?, hold()?, hold()?];
-        let route =
-            Self { way, holders, folders: [folder()?, folder()?], home: File::open("/proc/thread-self/ns/net")? };
+        let (folders, home) = ([folder()?, folder()?], File::open("/proc/thread-self/ns/net")?);
+        enter_here(&holders[0])?;
+        let _forwarder = (way == Way::Delayed).then(|| Forwarder::start(LINK_ENDS)).transpose();
+        move_into_link_name_space(home.as_fd(), Some(LinkNameSpaceType::Network))?;
+        let route = Self { way, holders, folders, home, _forwarder: _forwarder? };
         route.wire()?;
-        let server = File::open(format!("/proc/{}/ns/net", route.holders[2].id()))?;
-        move_into_link_name_space(server.as_fd(), Some(LinkNameSpaceType::Network))?;
+        enter_here(&route.holders[2])?;
         Ok(route)
     }
 
@@ -66,6 +80,16 @@ impl Route {
             let script = script.replace("IP", &ip.to_string_lossy());
             Process::start(enter(holder)?.args(["sh", "-ec", &script]), &[])?.finish(Duration::ZERO)
         };
+        if matches!(self.way, Way::Hosts | Way::Delayed) {
+            if self.way == Way::Hosts {
+                sh(host, format!("IP link add {} type veth peer name {}", LINK_ENDS[0], LINK_ENDS[1]))?;
+            }
+            for ((number, container), end) in (2..).zip(containers).zip(LINK_ENDS) {
+                sh(host, format!("IP link set {end} netns {} name {HOST_DEVICE} txqueuelen 10000 up", container.id()))?;
+                sh(container, format!("IP link set lo up; IP address add 10.0.0.{number}/24 dev {HOST_DEVICE}"))?;
+            }
+            return Ok(());
+        }
         sh(host, "IP link add bridge0 up type bridge; IP address add 10.0.0.1/24 dev bridge0".into())?;
         for (number, container) in (2..).zip(containers) {
             let peer = format!("{CONTAINER_DEVICE} netns {}", container.id());
@@ -88,7 +112,7 @@ impl Route {
         if self.way == Way::Published { "10.0.0.1" } else { "10.0.0.3" }
     }
 
-    /// The server's rendezvous folder, and the one that the client has on `Way::Unshared`.
+    /// The server's rendezvous folder, and the one that the client has if that is on another host.
     pub fn folders(&self) -> [&std::path::Path; 2] {
         self.folders.each_ref().map(TempDir::path)
     }
@@ -103,9 +127,17 @@ impl Route {
     pub fn at_client(&self, command: &Command) -> Result<Command> {
         let mut entering = enter(&self.holders[1])?;
         entering.arg(command.get_program()).args(command.get_args());
-        entering.env("TOLLFREE_RENDEZVOUS", self.folders[usize::from(self.way == Way::Unshared)].path());
+        entering.env(
+            "TOLLFREE_RENDEZVOUS",
+            self.folders[usize::from(!matches!(self.way, Way::Bridge | Way::Published))].path(),
+        );
         Ok(entering)
     }
+}
+
+fn enter_here(holder: &Process) -> Result<()> {
+    let namespace = File::open(format!("/proc/{}/ns/net", holder.id()))?;
+    Ok(move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
 }
 
 fn enter(holder: &Process) -> Result<Command> {
