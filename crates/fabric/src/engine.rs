@@ -183,9 +183,14 @@ impl Engine {
 
     /// Takes completions, and lets every session send. Returns whether there were any.
     pub fn turn(&mut self, urgency: Urgency) -> bool {
-        let has_worked = self.complete() + self.drive_datagrams() > 0;
+        let has_worked = self.take_completions();
         self.pump(urgency);
         has_worked
+    }
+
+    /// The first half of a turn.
+    pub fn take_completions(&mut self) -> bool {
+        self.complete() + self.drive_datagrams() > 0
     }
 
     fn complete(&mut self) -> usize {

@@ -31,6 +31,8 @@ const HOOKS: Hooks = Hooks {
 /// A listener, and sessions with any number of peers. Each delivers whole messages in order, until it ends.
 pub struct Mesh {
     engine: Engine,
+    /// The sessions that have a message staged. Only these are looked at, however many peers there are.
+    staged: Vec<u32>,
 }
 
 impl Mesh {
@@ -43,7 +45,7 @@ impl Mesh {
             Settings { listen: Some(listen), secret, timeout, job: Job::default(), registration_limit: Some(0) };
         let mut engine = Engine::open(settings, listen, HOOKS, Arc::new(epoll::create(CreateFlags::CLOEXEC)?))?;
         engine.resources.inbox = Some(Inbox::default());
-        Ok(Self { engine })
+        Ok(Self { engine, staged: Vec::new() })
     }
 
     /// Where it listens.
@@ -72,7 +74,7 @@ impl Mesh {
         let deadline = clock::now() + SECOND;
         while !self.engine.is_stopped {
             self.engine.take_events();
-            self.turn();
+            self.engine.turn(Urgency::Now);
             self.deliver(|_| {});
             self.engine.say_bye(clock::now() > deadline);
             std::thread::sleep(Duration::from_micros(200));
@@ -81,6 +83,9 @@ impl Mesh {
 
     /// Stages a message for the next [`flush`](Self::flush). Returns false if there is no room yet.
     pub fn send(&mut self, session: u32, message: &[u8]) -> bool {
+        if self.staged.last() != Some(&session) {
+            self.staged.push(session);
+        }
         let transport = self.engine.sessions.get_mut(&session).map(|session| &mut session.transport);
         let body = transport.and_then(|transport| transport.stage(Head::new(Kind::Parcel, 0, []), message.len()));
         body.map(|body| body.copy_from_slice(message)).is_some()
@@ -88,19 +93,23 @@ impl Mesh {
 
     /// Sends what is staged.
     pub fn flush(&mut self) {
-        self.engine.pump(Urgency::Now);
+        self.staged.sort_unstable();
+        self.staged.dedup();
+        let sessions = &mut self.engine.sessions;
+        self.staged.retain(|session| sessions.get_mut(session).is_some_and(|session| !session.transport.flush()));
     }
 
     /// Deals with connections that come and go, and with signs of life. Call it when the second of the
-    /// [descriptors](Self::descriptors) is readable, and after each [longest sleep](Self::longest_sleep).
+    /// [descriptors](Self::descriptors) is readable, and after each [longest sleep](Self::longest_sleep), or as often as those last.
     pub fn attend(&mut self, now: Nanos) {
         self.engine.tick(now);
         self.engine.take_events();
+        self.engine.pump(Urgency::Now);
     }
 
     /// Takes some of what has arrived. Returns whether anything had, so that more may follow.
     pub fn turn(&mut self) -> bool {
-        self.engine.turn(Urgency::Now)
+        self.engine.take_completions()
     }
 
     /// Tells of all that has happened since the last call.
@@ -124,6 +133,10 @@ impl Mesh {
     /// Call this just before sleeping on those. It gives zero if there is more to do, and `None` if there is no limit.
     pub fn longest_sleep(&self) -> Option<Nanos> {
         let has_events = self.engine.resources.inbox.as_ref().is_some_and(|inbox| !inbox.events.is_empty());
-        if has_events || !self.engine.resources.domain.may_sleep() { Some(0) } else { self.engine.longest_sleep() }
+        match () {
+            () if has_events || !self.engine.resources.domain.may_sleep() => Some(0),
+            () if self.engine.resources.datagrams.is_some() || !self.staged.is_empty() => self.engine.longest_sleep(),
+            () => Some(self.engine.period()),
+        }
     }
 }

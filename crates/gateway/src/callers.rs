@@ -139,10 +139,13 @@ impl Callers {
     /// that needs a look.
     pub fn drain(&self, key: usize, mut on_key: impl FnMut(usize)) -> Option<bool> {
         let mut room = [[0; 4]; CROWD];
-        let size = match Linux.recv(self.all[key].socket.raw(), room.as_flattened_mut(), 0) {
-            Err(Errno::AGAIN) => 0,
-            outcome => outcome.ok().filter(|&size| size > 0)?,
+        let socket = self.all[key].socket.raw();
+        // Receiving a descriptor could wait for as long as its sender likes, so a caller that sends any is hung up on.
+        let size = match unix::receive_fds_with(&Linux, socket, room.as_flattened_mut(), libc::MSG_PEEK) {
+            Err(Errno::AGAIN) => return Some(true),
+            peeked => peeked.ok().filter(|it| it.length > 0 && it.fds[0].is_none() && !it.truncated)?.length,
         };
+        Linux.recv(socket, &mut room.as_flattened_mut()[..size], 0).ok()?;
         room[..size / 4].iter().for_each(|&key| on_key(u32::from_ne_bytes(key) as usize));
         Some(size < size_of_val(&room))
     }

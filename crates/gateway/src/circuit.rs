@@ -30,6 +30,8 @@ pub struct Circuit {
     pub id: u64,
     pub link: usize,
     pub request: Request,
+    /// The inode of its socket, if it has come from an earlier gateway.
+    pub adopted_for: Option<u32>,
     pub doorbell: Doorbell,
     pub flow: Flow,
     /// Its next turn sends an update, whether or not the mirror calls for one.
@@ -43,7 +45,18 @@ pub struct Circuit {
 impl Circuit {
     pub fn new(mirror: Mirror, id: u64, link: usize, request: Request, caller: usize, now: Nanos) -> Self {
         let (doorbell, flow) = (Doorbell::Unchosen(caller), Flow::Unpaired(now));
-        Self { mirror, id, link, request, doorbell, flow, is_due: false, traffic: (0, 0), last_busy: now }
+        Self {
+            mirror,
+            id,
+            link,
+            request,
+            adopted_for: None,
+            doorbell,
+            flow,
+            is_due: false,
+            traffic: (0, 0),
+            last_busy: now,
+        }
     }
 
     pub fn is_paired(&self) -> bool {

@@ -60,7 +60,7 @@ pub trait Control {
     /// A descriptor that is readable when the gateway is to drain and stop, and one for a new list of peers.
     fn descriptors(&self) -> [BorrowedFd<'_>; 2];
 
-    /// Empties the second, and gives the new list unless that is faulty.
+    /// Empties the second, and gives the new list.
     fn reload(&mut self) -> Option<Vec<SocketAddr>>;
 
     /// Tells the operator.

@@ -1,12 +1,12 @@
 //! A gateway's state, and the way of the bytes: from the rings to the links, and back.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use slab::Slab;
 use tollfree_shm::hot_set::{HotSet, Scan};
-use tollfree_socket::gateway::mirror::Update;
+use tollfree_socket::gateway::mirror::{Mirror, Update};
 use tollfree_socket::gateway::request::Sockets;
 use tollfree_sys::Linux;
 use tollfree_sys::clock::Nanos;
@@ -31,7 +31,9 @@ pub struct Gateway {
     /// The keys that `circuits` uses.
     pub(crate) keys: Slab<()>,
     /// The circuits that wait for a time that is close.
-    pub(crate) timers: Vec<usize>,
+    pub(crate) timers: HashSet<usize>,
+    /// The inodes of the sockets whose circuits have been taken up from an earlier gateway.
+    pub(crate) adopted: HashSet<u32>,
     /// The next circuit for the upkeep.
     pub(crate) cursor: usize,
     pub(crate) timeout: Nanos,
@@ -45,11 +47,23 @@ impl Gateway {
     pub fn new(config: Config, provider: String) -> io::Result<Self> {
         let Config { listen, peers, folder, timeout, always, max_connections } = config;
         let sockets = Sockets::open().map_err(|reason| io::Error::other(reason.to_string()))?;
-        let (links, by_host, circuits, keys, timers, cursor) = Default::default();
+        let (links, by_host, circuits, keys, timers, adopted, cursor) = Default::default();
         let status = Status { listen, provider, always, is_draining: false, peers: Vec::new() };
         let callers = Callers::listen(folder)?;
-        let mut gateway =
-            Self { callers, sockets, links, by_host, circuits, keys, timers, cursor, timeout, max_connections, status };
+        let mut gateway = Self {
+            callers,
+            sockets,
+            links,
+            by_host,
+            circuits,
+            keys,
+            timers,
+            adopted,
+            cursor,
+            timeout,
+            max_connections,
+            status,
+        };
         gateway.list_peers(&peers);
         Ok(gateway)
     }
@@ -77,7 +91,14 @@ impl Gateway {
         (0..self.links.len()).for_each(|link| self.vacate(link));
     }
 
-    /// Whether that is over.
+    /// Ends what is left of that, by a reset where a byte may be missing.
+    pub(crate) fn abandon(&mut self) {
+        Vec::from_iter(self.keys.iter().map(|(key, ())| key))
+            .into_iter()
+            .for_each(|key| self.end_alone(key, Mirror::give_up));
+    }
+
+    /// Whether the draining is over.
     pub(crate) fn is_drained(&self) -> bool {
         self.status.is_draining && self.keys.is_empty() && self.links.iter().all(|link| link.outbox.is_empty())
     }
@@ -118,7 +139,7 @@ impl Gateway {
         }
         (link.outbox, link.parked) = Default::default();
         self.dismiss_candidates(key);
-        self.for_each_circuit(key, |circuit| circuit.flow = Flow::Unpaired(since));
+        self.for_each_circuit(key, |circuit| _ = circuit.is_paired().then(|| circuit.flow = Flow::Unpaired(since)));
     }
 
     /// Changes each of a link's circuits.
@@ -145,12 +166,13 @@ impl Gateway {
         let is_broken = circuit.mirror.is_broken();
         link.counts.resets += u64::from(is_broken);
         link.ended.insert(circuit.id, (is_broken, None));
-        if !circuit.is_paired() && link.state == State::Up {
+        if link.state == State::Up {
             link.say(Frame::Ended(circuit.id, is_broken));
         }
         if let Doorbell::Unchosen(caller) | Doorbell::Caller(caller) = circuit.doorbell {
             self.callers.all[caller].circuits.remove(&key);
         }
+        circuit.adopted_for.map(|inode| self.adopted.remove(&inode));
         self.keys.remove(key);
     }
 
@@ -176,14 +198,16 @@ impl Gateway {
             self.follow_choice(key);
         }
         let Some(circuit) = &mut self.circuits[key].0 else { return };
-        if let (Doorbell::Caller(caller), Some(token)) = (circuit.doorbell, circuit.mirror.take_wakeup(&Linux)) {
+        if let Doorbell::Caller(caller) = circuit.doorbell
+            && let Some(token) = circuit.mirror.take_wakeup(&Linux)
+        {
             self.callers.owe(caller, token);
         }
         if !circuit.mirror.is_sealed() {
             return self.circuits.heat(key);
         }
-        if circuit.mirror.has_timer() && !self.timers.contains(&key) {
-            self.timers.push(key);
+        if circuit.mirror.has_timer() {
+            self.timers.insert(key);
         }
         let has_news = circuit.is_paired() && circuit.mirror.has_news(true);
         if circuit.mirror.has_ended() && !has_news { self.remove(key) } else { self.circuits.heat(key) }

@@ -43,7 +43,7 @@ impl Gateway {
             Some(Ok(Admitted { request: Request { purpose: Purpose::Describe, .. }, .. })) => {
                 return self.send_status(caller);
             }
-            Some(Ok(Admitted { request, file: Some(file), .. })) => self.adopt(caller, request, &file, now),
+            Some(Ok(Admitted { request, inode, file: Some(file) })) => self.adopt(caller, request, inode, &file, now),
             Some(Ok(Admitted { request, inode, .. })) => self.enlist(caller, request, inode),
             Some(Err(reason)) => Err(reason),
         };
@@ -240,7 +240,7 @@ impl Gateway {
     }
 
     /// Takes up a channel that an earlier gateway has served.
-    fn adopt(&mut self, caller: usize, request: Request, file: &Owned, now: Nanos) -> Result<(), Reason> {
+    fn adopt(&mut self, caller: usize, request: Request, inode: u32, file: &Owned, now: Nanos) -> Result<(), Reason> {
         let channel = Channel::open(file.as_fd(), 0).map_err(|_| Reason::Memory)?;
         let (id, link) = (Mirror::id_of(&channel), self.by_host.get(&request.far.ip()).copied());
         let known = link.and_then(|link| self.links[link].circuits.get(&id).copied());
@@ -248,14 +248,17 @@ impl Gateway {
             return self.change_doorbell(key, caller, request);
         }
         let mut mirror = Mirror::resume(channel, self.timeout);
-        let Some(link) = link.filter(|_| self.keys.len() < self.max_connections) else {
+        let Some(link) = link.filter(|_| self.keys.len() < self.max_connections && !self.adopted.contains(&inode))
+        else {
             mirror.give_up();
             return Err(Reason::NoGateway);
         };
         if self.status.is_draining || !self.links[link].is_listed {
             mirror.drain();
         }
-        let key = self.add(Circuit::new(mirror, id, link, request, caller, now), caller).map_err(|_| Reason::Memory)?;
+        let circuit = Circuit { adopted_for: Some(inode), ..Circuit::new(mirror, id, link, request, caller, now) };
+        let key = self.add(circuit, caller).map_err(|_| Reason::Memory)?;
+        self.adopted.insert(inode);
         self.ask_to_resume(key);
         self.attend(key);
         Ok(())

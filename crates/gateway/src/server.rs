@@ -10,7 +10,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use rustix::event::epoll::{self, EventFlags};
 use tollfree_fabric::{Event, Mesh, Secret, SessionError};
 use tollfree_shm::sleep::{self, Tokens};
-use tollfree_sys::clock::{self, MILLI, Nanos, SECOND};
+use tollfree_sys::clock::{self, MILLI, NEVER, Nanos, SECOND};
 
 use crate::callers::LISTENER;
 use crate::config::{Config, Control, Notice};
@@ -35,7 +35,7 @@ const IN_SOFTWARE: [&str; 4] = ["tcp", "net", "sockets", "udp"];
 #[derive(Clone, Copy, Default)]
 struct Line {
     session: Option<u32>,
-    is_dialing: bool,
+    dialing: Option<SocketAddr>,
     next_dial: Nanos,
     backoff: Nanos,
     /// What the operator has last been told of it.
@@ -108,7 +108,8 @@ impl Server {
     fn run(&mut self, mesh: &mut Mesh, control: &mut impl Control) -> Result<()> {
         let (tokens, mut room) = (Tokens::default(), [MaybeUninit::uninit(); 256]);
         let (mut now, mut next_upkeep, mut has_messages, mut resets) = (clock::now(), 0, false, 0);
-        while !self.gateway.is_drained() {
+        let mut last_moment = NEVER;
+        while !self.gateway.is_drained() && now < last_moment {
             if now >= next_upkeep {
                 next_upkeep = now + PERIOD;
                 mesh.attend(now);
@@ -142,7 +143,7 @@ impl Server {
                     CONNECTIONS => mesh.attend(now),
                     LISTENER => self.gateway.callers.accept(now),
                     STOP => {
-                        resets = self.resets();
+                        (resets, last_moment) = (self.resets(), now + self.gateway.timeout + SECOND);
                         self.gateway.drain();
                     }
                     RELOAD => control.reload().into_iter().for_each(|peers| self.gateway.list_peers(&others(peers))),
@@ -150,7 +151,8 @@ impl Server {
                 }
             }
         }
-        self.gateway.callers.wake();
+        self.gateway.abandon();
+        self.exchange(mesh, false, now);
         mesh.leave();
         control.notify(Notice::Stopped(self.resets() - resets));
         Ok(())
@@ -202,7 +204,7 @@ impl Server {
                     self.unwanted.push(old);
                 }
                 self.by_session.insert(session, link);
-                self.gateway.link_made(link, std::mem::take(&mut line.is_dialing), now);
+                self.gateway.link_made(link, line.dialing.take().is_some(), now);
             }
             Event::Ended { session, far, cause } => {
                 let unlinked = far.and_then(|far| self.gateway.by_host.get(&far.ip().to_canonical()));
@@ -210,8 +212,7 @@ impl Server {
                 let is_telling = matches!(cause, SessionError::Secret | SessionError::Version(_));
                 let is_its_own = |&&link: &&usize| {
                     let line = self.lines[link];
-                    line.session.is_none()
-                        && if line.is_dialing { far == Some(self.gateway.links[link].address) } else { is_telling }
+                    line.session.is_none() && line.dialing.map_or(is_telling, |dialed| far == Some(dialed))
                 };
                 if let Some(&link) = self.by_session.get(&session).or(unlinked.filter(is_its_own)) {
                     self.lose(link, problem(cause), now);
@@ -225,7 +226,7 @@ impl Server {
         line.session.take().map(|session| self.by_session.remove(&session));
         line.backoff =
             if self.gateway.links[link].state == State::Up { 0 } else { (line.backoff + PERIOD).min(LONGEST_BACKOFF) };
-        (line.is_dialing, line.next_dial) = (false, now + line.backoff);
+        (line.dialing, line.next_dial) = (None, now + line.backoff);
         self.gateway.link_lost(
             link,
             problem,
@@ -238,14 +239,19 @@ impl Server {
         self.lines.resize_with(self.gateway.links.len(), Line::default);
         let is_due = |&link: &usize| {
             let line = self.lines[link];
-            self.gateway.links[link].is_listed && line.session.is_none() && !line.is_dialing && now >= line.next_dial
+            self.gateway.links[link].is_listed
+                && line.session.is_none()
+                && line.dialing.is_none()
+                && now >= line.next_dial
         };
         let (mut due, mut dials) = (Vec::from_iter((0..self.lines.len()).filter(is_due)), 0);
-        due.sort_by_key(|&link| self.lines[link].next_dial);
+        // The time-out is running for those that have circuits.
+        due.sort_by_key(|&link| (self.gateway.links[link].circuits.is_empty(), self.lines[link].next_dial));
         for link in due.into_iter().take(8 * DIALS_AT_ONCE) {
-            let address = self.gateway.links[link].address;
+            let (address, is_urgent) =
+                (self.gateway.links[link].address, !self.gateway.links[link].circuits.is_empty());
             match facing(address).and_then(|near| (near < address.ip()).then(|| mesh.dial(address)).transpose()) {
-                Ok(Some(())) => (self.lines[link].is_dialing, dials) = (true, dials + 1),
+                Ok(Some(())) => (self.lines[link].dialing, dials) = (Some(address), dials + usize::from(!is_urgent)),
                 Ok(None) => self.lines[link].next_dial = now + 10 * LONGEST_BACKOFF,
                 Err(error) => {
                     self.lose(link, Problem::Disconnected(error.raw_os_error().unwrap_or(libc::EHOSTUNREACH)), now)

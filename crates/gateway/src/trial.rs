@@ -66,6 +66,7 @@ impl Trial {
             State::RestingUntil(_) => self.state,
             State::Carrying { since, .. } if now < since + GRACE => self.state,
             State::Carrying { .. } if period.carried + period.paired == 0 => State::RestingUntil(now),
+            State::Carrying { .. } if period.messages == 0 => self.state,
             State::Carrying { since, .. } if !is_thin => State::Carrying { since, thin_periods: 0 },
             State::Carrying { since, thin_periods } if thin_periods + 1 < PATIENCE => {
                 State::Carrying { since, thin_periods: thin_periods + 1 }

@@ -57,14 +57,8 @@ impl Gateway {
         let paired = link.candidates.values().filter(|candidate| candidate.is_paired()).count();
         let was_carrying = link.is_carrying();
         link.trial.judge(Period { pieces, messages, carried: link.circuits.len(), paired }, now);
-        match (was_carrying, link.is_carrying()) {
-            (false, true) => {
-                Vec::from_iter(link.candidates.keys().copied()).into_iter().for_each(|it| self.consider(key, it))
-            }
-            (true, false) => {
-                self.for_each_circuit(key, |circuit| _ = circuit.is_paired().then(|| circuit.mirror.give_back()))
-            }
-            _ => {}
+        if link.is_carrying() && !was_carrying {
+            Vec::from_iter(link.candidates.keys().copied()).into_iter().for_each(|ends| self.consider(key, ends));
         }
     }
 
@@ -85,7 +79,7 @@ impl Gateway {
             circuit.mirror.trim(&Linux);
         }
         let is_stream = bytes > STREAM && bytes > 2 * LONGEST_WRITE * pieces;
-        if !link.always && (is_stream || now > circuit.last_busy + IDLE_TIME) {
+        if !link.always && (is_stream || (link.leads && !link.is_carrying()) || now > circuit.last_busy + IDLE_TIME) {
             link.barred.extend(is_stream.then(|| (link.ends(circuit.request), now + BAR_TIME)));
             circuit.mirror.give_back();
         }

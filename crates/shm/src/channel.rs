@@ -305,6 +305,12 @@ impl<'a> Watch<'a> {
         Self { seen: self.peer.ring.state(), ..self }
     }
 
+    /// The ring's tail and tag at that moment.
+    #[inline]
+    pub fn state(&self) -> State {
+        self.seen
+    }
+
     /// The ring's tail at that moment.
     #[inline]
     pub fn tail(&self) -> u32 {

@@ -30,7 +30,7 @@ pub trait Env: Kernel + InternalFds + Sized {
         handshake.step(socket, role, self.settings(), self)
     }
 
-    /// Whether it may call its host's [gateway](crate::gateway) now.
+    /// Whether it may make a doorbell to its host's [gateway](crate::gateway) now.
     fn may_use_gateway(&self) -> bool {
         false
     }
@@ -43,7 +43,7 @@ pub trait Env: Kernel + InternalFds + Sized {
         socket: BorrowedFd<'_>,
         is_private: bool,
     ) -> Option<(&'static Doorbell, u32)> {
-        self.may_use_gateway().then(|| hello::resume(channel, file, socket, is_private, self.settings(), self))?
+        hello::resume(channel, file, socket, is_private, self.settings(), self.may_use_gateway().then_some(self))
     }
 
     /// Whether every wait for this socket is likely to come through this crate.

@@ -117,7 +117,8 @@ impl Handshake {
         settings: &Settings<'_>,
         fds: &impl InternalFds,
     ) -> Result<(), Reason> {
-        let (gateway, request) = request::call(socket, settings, fds)?;
+        let (gateway, request) = request::call(socket, settings)?;
+        let gateway = fds.keep_fd(gateway).ok_or(Reason::Descriptors)?;
         allow_descriptors(&gateway, true);
         if let Err(error) = request::ask(gateway.raw(), complete(request), socket.as_raw_fd(), None) {
             fds.close_fd(gateway);

@@ -220,17 +220,23 @@ pub fn offer_as_gateway(caller: &Owned, request: Request, file: &Owned) -> tollf
     unix::send_fds(&Linux, caller.raw(), hello(0, 0, request.key, request.party()).as_flattened(), &[file.raw()])
 }
 
-/// Gives a channel to a new gateway. Returns the doorbell that leads there, and the gateway's pid.
+/// Gives a channel to a new gateway. Returns the doorbell that leads there, and the gateway's pid. A process that may
+/// keep no descriptors gets none, and the gateway then only returns the connection to the kernel.
 pub(crate) fn resume(
     channel: &Channel,
     file: RawFd,
     socket: BorrowedFd<'_>,
     is_private: bool,
     settings: &Settings<'_>,
-    fds: &impl InternalFds,
+    fds: Option<&impl InternalFds>,
 ) -> Option<(&'static Doorbell, u32)> {
-    let (gateway, request) = request::call(socket, settings, fds).ok()?;
+    let (gateway, request) = request::call(socket, settings).ok()?;
     let request = Request { purpose: Purpose::Resume, is_private, ..request };
+    let Some(fds) = fds else {
+        let _ = request::ask(gateway.raw(), request, socket.as_raw_fd(), Some(file));
+        return None;
+    };
+    let gateway = fds.keep_fd(gateway)?;
     let peer_pid = unix::credentials(gateway.raw()).map_or(0, |gateway| gateway.pid);
     let fresh = Name { own: fds.party(), peer: request.party(), peer_pid, key: (request.key, 1) };
     // The gateway looks for the choice as soon as it has the request.

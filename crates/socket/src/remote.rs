@@ -147,7 +147,11 @@ impl<E: Env> Connection<'_, E> {
             channel.own().declare(flags::SAW_END);
             self.wake_gateway(channel);
         }
-        // The flags come first, so that the look below is no older.
+        // These come first, so that the look below is no older. Whatever ends a wait changes the ring.
+        let ring = channel.peer().ring.state();
+        if let Some(remote) = self.shared.remote.as_mut().filter(|remote| remote.ring != ring) {
+            (remote.ring, remote.waiting_since, remote.has_resumed) = (ring, None, false);
+        }
         let is_head_known = channel.peer().has_declared(flags::ENDED | flags::CLOSED | flags::OVER);
         let next = self.look(channel);
         let is_resending = self.shared.rx.claim() == Claim::Resending;
@@ -162,10 +166,7 @@ impl<E: Env> Connection<'_, E> {
         let is_waiting = (is_hidden || is_ungranted || is_lost || is_handed_over) && self.phase() != Phase::Aborted;
         let Some(remote) = &mut self.shared.remote else { return kernel };
         remote.hidden_end = if is_hidden && is_waiting { end } else { 0 };
-        // Whatever ends a wait changes the ring, so after a change this is another wait.
-        let ring = channel.peer().ring.state();
-        let is_same = core::mem::replace(&mut remote.ring, ring) == ring;
-        remote.waiting_since = is_waiting.then(|| remote.waiting_since.filter(|_| is_same).unwrap_or(now));
+        remote.waiting_since = is_waiting.then(|| remote.waiting_since.unwrap_or(now));
         let waited = remote.waiting_since.map_or(0, |since| now.saturating_sub(since));
         if waited > order::gateway_timeout(channel.peer()) {
             ending::give_up(rings(channel));
@@ -205,7 +206,10 @@ impl<E: Env> Connection<'_, E> {
         let Some((doorbell, peer_pid)) = self.env.resume(channel, file, socket, is_private) else { return true };
         self.local.doorbell.replace(doorbell).inspect(|old| self.env.drop_doorbell(old));
         self.shared.peer_pid = if peer_pid == 0 { doorbell.alias() } else { peer_pid };
-        self.shared.remote = self.shared.remote.map(|it| Remote { waiting_since: None, ..it });
+        // However late this call is, the new gateway gets one time-out to answer. It may refuse each attempt.
+        if let Some(remote) = self.shared.remote.as_mut().filter(|remote| !remote.has_resumed) {
+            (remote.waiting_since, remote.has_resumed) = (None, true);
+        }
         self.local.dirty = true;
         true
     }
@@ -241,6 +245,18 @@ impl<E: Env> Connection<'_, E> {
         self.serve_resend(channel);
         self.ask_kernel(channel, self.env.now());
         self.is_unsettled()
+    }
+
+    /// Whether a kernel write of this size could block for a reader that cannot be granted its bytes, for want of a gateway.
+    /// Nobody would then look for a new one.
+    #[cold]
+    pub(crate) fn would_block_unserved(&mut self, channel: &Channel, size: usize) -> bool {
+        self.check_liveness(self.env.now());
+        let room = || {
+            let buffer = self.env.option(self.local.socket, libc::SOL_SOCKET, libc::SO_SNDBUF);
+            buffer.map_or(0, |[size]| i64::from(size) / 2) - self.env.send_queue(self.local.socket)
+        };
+        channel.peer().has_declared(flags::UNSERVED) && self.owes_gateway(channel) && room() < size as i64
     }
 
     /// Whether the far end may still need this one to reach a new gateway.

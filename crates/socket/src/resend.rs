@@ -82,7 +82,8 @@ impl<E: Env> Connection<'_, E> {
         // Any other holder could write in between, or have done so.
         let is_alone = || self.is_only_holder() && !channel.own().has_declared(flags::OTHER_WRITERS);
         let claim = if is_last && is_alone() { Claim::Resending } else { Claim::None };
-        let change = |old| matches!(old, Claim::None | Claim::Asked).then_some(claim);
+        // A gateway that has withdrawn its request has told the reader that nothing is repeated.
+        let change = |old| (old == Claim::Asked || (old == Claim::None && !self.is_remote())).then_some(claim);
         let Some(head) = Claim::update(channel.own(), change).filter(|_| claim == Claim::Resending) else {
             return self.wake_gateway(channel);
         };

@@ -21,7 +21,7 @@ use tollfree_sys::events::{self, IN, OUT};
 use tollfree_sys::{Errno, RawFd, Result};
 
 use crate::buffers::{PIECE, Source};
-use crate::call::{Caller, Guard, InFlight, POLL_INTERVAL, Signals, ThreadState};
+use crate::call::{Caller, Guard, InFlight, POLL_INTERVAL, RECHECK_INTERVAL, Signals, ThreadState};
 use crate::connection::Connection;
 use crate::env::Env;
 use crate::kind::Kind;
@@ -171,6 +171,8 @@ enum Awaited {
     Room(Producer, usize),
     /// A higher count of kernel bytes read than this.
     CatchingUp(i64),
+    /// A gateway, to take its grant to the reader.
+    Gateway,
 }
 
 /// Why the ring took no more.
@@ -238,6 +240,7 @@ impl<C: Caller, S: Source> Wait for Write<'_, C, S> {
                 producer.unconsumed(&watch.own().ring).is_ok_and(|unread| unread.size() + wanted > producer.limit())
             }
             Awaited::CatchingUp(count) => watch.own().ring.count() == count,
+            Awaited::Gateway => true,
         };
         !is_same || room.deadline == 0 || self.caller.give_way()
     }
@@ -248,7 +251,8 @@ impl<C: Caller, S: Source> Wait for Write<'_, C, S> {
             return;
         }
         let waiter = core::ptr::from_ref(self).addr();
-        let Some((mut guard, room)) = self.caller.lock(true).zip(self.room.as_mut()) else { return };
+        let room = self.room.as_mut().filter(|room| !matches!(room.awaited, Awaited::Gateway));
+        let Some((mut guard, room)) = self.caller.lock(true).zip(room) else { return };
         if self.call.take_doorbell(&guard.connection(), waiter).is_some() {
             self.call.watch().inspect(|watch| watch.own().sleepers.writer.announce(SleepToken::ALWAYS));
         } else {
@@ -285,8 +289,9 @@ impl<C: Caller, S: Source> Write<'_, C, S> {
             _ => room.done != self.done,
         });
         let deadline = match self.room {
-            // A reader on another host would take too long. Otherwise, recent waits have ended in a spill anyway.
-            None if connection.is_remote() || !connection.shared.room_backoff.allows() => None,
+            _ if matches!(awaited, Awaited::Gateway) => (timeout == Some(NEVER)).then_some(now + RECHECK_INTERVAL),
+            // Recent waits have ended in a spill anyway.
+            None if !connection.shared.room_backoff.allows() => None,
             Some(room) if !(has_progressed && is_endless) => Some(room.deadline),
             _ => Some(now + if is_endless { ROOM_TIMEOUT } else { BRIEF_ROOM_TIMEOUT }),
         };
@@ -349,6 +354,12 @@ impl<E: Env> Connection<'_, E> {
         channel.own().note_cpu(self.env);
         self.heed_switches(channel);
         match self.fill(channel, source, done, thread) {
+            // A reader on another host is not waited for.
+            Ok(Stop::Kernel | Stop::Wait(_)) if self.is_remote() => {
+                if self.would_block_unserved(channel, source.size() - *done) {
+                    return Ok(Stop::Wait(Awaited::Gateway));
+                }
+            }
             Ok(Stop::Kernel) => {}
             Ok(stop) => return Ok(stop),
             Err(Corrupt) => self.abort(Reason::Garbled),

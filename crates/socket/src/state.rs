@@ -249,8 +249,9 @@ pub(crate) struct Remote {
     pub hidden_end: u32,
     /// A hand-over waits for the gateway.
     pub is_awaited: bool,
-    /// When it may next look for a new gateway.
+    /// When it may next look for a new gateway, and whether it has called one during this wait.
     pub next_attempt: Nanos,
+    pub has_resumed: bool,
 }
 
 impl Remote {

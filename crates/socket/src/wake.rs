@@ -52,10 +52,11 @@ impl<E: Env> Connection<'_, E> {
         self.local.doorbell.is_some_and(|doorbell| self.env.send(doorbell.fd(), &key).is_ok())
     }
 
-    /// The doorbell, if only its hanging up could show that the peer has been killed.
+    /// The doorbell, if only its hanging up could show that the peer has been killed, or that a gateway has which a waiting
+    /// writer depends on.
     pub fn telling_doorbell(&self) -> Option<RawFd> {
-        let is_half_closed = self.shared.input != Input::Open;
-        self.live_doorbell().filter(|_| is_half_closed).map(Doorbell::fd)
+        let is_telling = self.shared.input != Input::Open || (self.is_remote() && !self.shared.tx.takes_ring());
+        self.live_doorbell().filter(|_| is_telling).map(Doorbell::fd)
     }
 
     /// The doorbell, for as long as it can bring news.

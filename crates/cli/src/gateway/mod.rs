@@ -9,11 +9,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::{env, fs};
+use std::sync::mpsc::{self, Receiver};
+use std::{env, fs, thread};
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, ValueHint};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
 use signal_hook::low_level::pipe;
 use tollfree_gateway::{Config, Control, Notice};
 use tollfree_socket::rendezvous::folder::Folder;
@@ -27,7 +29,7 @@ use crate::{descriptors, failure};
 const SHORTEST_SECRET: usize = 16;
 
 /// What follows `tollfree gateway`.
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Options {
     /// Where other hosts' gateways reach this one
     #[arg(long, value_name = "ADDR:PORT", value_parser = peers::parse_address)]
@@ -86,29 +88,38 @@ impl Options {
 }
 
 /// The signals, each as a socket that it makes readable.
-struct Operator<'a> {
-    options: &'a Options,
+struct Operator {
     stop: UnixStream,
     reload: UnixStream,
+    lists: Receiver<Vec<SocketAddr>>,
 }
 
-fn socket_for(signals: &[i32]) -> io::Result<UnixStream> {
-    let (reader, writer) = UnixStream::pair()?;
-    signals.iter().try_for_each(|&signal| pipe::register(signal, writer.try_clone()?).map(drop))?;
-    Ok(reader)
+impl Operator {
+    /// A thread reads each new list of peers, since looking a name up can take longer than a link bears.
+    fn new(options: Options) -> io::Result<Self> {
+        let ((stop, stopper), (reload, mut reloader)) = (UnixStream::pair()?, UnixStream::pair()?);
+        [SIGTERM, SIGINT].into_iter().try_for_each(|signal| pipe::register(signal, stopper.try_clone()?).map(drop))?;
+        let (mut hang_ups, (sender, lists)) = (Signals::new([SIGHUP])?, mpsc::channel());
+        thread::Builder::new().spawn(move || {
+            for _ in hang_ups.forever() {
+                match options.peers() {
+                    Ok(peers) => _ = sender.send(peers).map(|()| reloader.write(&[0])),
+                    Err(problem) => failure::warn(format_args!("the peers stay as they were: {problem}")),
+                }
+            }
+        })?;
+        Ok(Self { stop, reload, lists })
+    }
 }
 
-impl Control for Operator<'_> {
+impl Control for Operator {
     fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
         [self.stop.as_fd(), self.reload.as_fd()]
     }
 
     fn reload(&mut self) -> Option<Vec<SocketAddr>> {
         let _ = self.reload.read(&mut [0; 64]);
-        self.options
-            .peers()
-            .map_err(|problem| failure::warn(format_args!("the peers stay as they were: {problem}")))
-            .ok()
+        self.lists.try_iter().last()
     }
 
     fn notify(&mut self, notice: Notice<'_>) {
@@ -135,7 +146,7 @@ pub fn serve(options: &Options) -> Result<(), String> {
     let (peers, folder, max_connections) = (options.peers()?, options.folder()?, max_connections as usize);
     descriptors::raise_limit();
     let run = || {
-        let mut operator = Operator { options, stop: socket_for(&[SIGTERM, SIGINT])?, reload: socket_for(&[SIGHUP])? };
+        let mut operator = Operator::new(options.clone())?;
         tollfree_gateway::serve(
             Config { listen, peers, folder, timeout, always, max_connections },
             secret,

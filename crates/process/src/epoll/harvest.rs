@@ -162,8 +162,7 @@ impl State {
         registration.examined = self.scanned;
         let (due, wanted) = (mem::take(&mut registration.due), registration.wanted);
         let Server::Library(pinned) = &mut registration.server else { return false };
-        // What a gateway says may let the program see events that the kernel has reported already.
-        let (tail, has_news) = (pinned.watch().tail(), connection.is_remote() && pinned.watch().has_changed());
+        let before = pinned.watch().state();
         connection.refresh(pinned);
         let (watch, is_armed) = (pinned.watch(), wanted.arming == Arming::Armed);
         let events =
@@ -172,8 +171,9 @@ impl State {
             wanted.events & EDGE != 0 && wanted.events & WRITABLE != 0 && connection.kind() == Kind::Unix;
         let head = (follows_head && is_armed).then(|| watch.own().ring.head_hint());
         let has_read = mem::replace(&mut registration.head, head).zip(head).is_some_and(|(old, new)| old != new);
-        let is_edge =
-            due == Due::Edge || has_read || ((has_news || watch.tail() != tail) && wanted.events & READABLE != 0);
+        // What a gateway says may let the program see events that the kernel has reported already.
+        let has_news = watch.tail() != before.tail() || (watch.state().differs_from(before) && connection.is_remote());
+        let is_edge = due == Due::Edge || has_read || (has_news && wanted.events & READABLE != 0);
         // A connection without rings is about to get the kernel's registration back, which will report it.
         let has_rings = connection.has_rings();
         let fires = events != 0 && is_armed && has_rings && (is_edge || wanted.events & EDGE == 0);

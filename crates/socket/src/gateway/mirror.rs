@@ -107,6 +107,7 @@ pub struct Mirror {
     answering: Answering,
     /// When the far program's last byte was here.
     finalized: Nanos,
+    timeout: Nanos,
     is_spread: bool,
     has_news_for_program: bool,
 }
@@ -130,6 +131,7 @@ impl Mirror {
             asking: Asking::NotYet,
             answering: Answering::NotYet,
             finalized: NEVER,
+            timeout,
             is_spread: false,
             has_news_for_program: false,
         };
@@ -377,7 +379,7 @@ impl Mirror {
             || outgoing.has_declared(flags::CLOSED | flags::HURRY)
             || (outgoing.has_declared(flags::HUNG_UP) && !outgoing.has_declared(flags::DETACHED))
             || incoming.has_declared(flags::HURRY)
-            || now > self.finalized.saturating_add(order::gateway_timeout(incoming));
+            || now > self.finalized.saturating_add(self.timeout);
         is_over
             && order::is_final(incoming)
             && incoming.has_declared(flags::ARRIVED)
@@ -405,7 +407,7 @@ impl Mirror {
         let head = outgoing.ring.head();
         self.answering = match Claim::of(head) {
             // Nobody can say how many bytes a writer had sent when it died or stopped.
-            Claim::Resending if now >= until + order::gateway_timeout(self.channel.own()) => return self.break_off(),
+            Claim::Resending if now >= until + self.timeout => return self.break_off(),
             Claim::Asked | Claim::Resending => return,
             Claim::Repeated(count) => Answering::Resent(count),
             _ => Answering::Resent(head.position().wrapping_sub(from)),

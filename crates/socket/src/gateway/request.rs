@@ -23,7 +23,6 @@ use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, unix};
 use crate::discovery::diag::{Diagnostics, shortage};
 use crate::discovery::internet;
 use crate::doorbell::Party;
-use crate::internal_fds::InternalFds;
 pub use crate::kind::Progress;
 use crate::layout::VERSION;
 use crate::rendezvous::folder::Folder;
@@ -144,17 +143,13 @@ pub fn connect(folder: &Folder) -> core::result::Result<Owned, Reason> {
     Err(Reason::GatewayUntrusted)
 }
 
-/// Calls the gateway about a socket. Gives an internal descriptor, and the request that is to be [sent](ask) on it.
-pub(crate) fn call(
-    socket: BorrowedFd<'_>,
-    settings: &Settings<'_>,
-    fds: &impl InternalFds,
-) -> core::result::Result<(Owned, Request), Reason> {
+/// Calls the gateway about a socket. Gives the connection, and the request that is to be [sent](ask) on it.
+pub(crate) fn call(socket: BorrowedFd<'_>, settings: &Settings<'_>) -> core::result::Result<(Owned, Request), Reason> {
     let gateway = connect(&Folder::chosen_by(settings).map_err(|_| Reason::GatewayDown)?)?;
     let [near, far] = [getsockname(socket).ok(), getpeername(socket).ok().flatten()].map(|it| internet(&it?));
     let (near, far) = near.zip(far).ok_or(Reason::Closing)?;
     let key = Linux.inode(gateway.raw()) as u32;
-    Ok((fds.keep_fd(gateway).ok_or(Reason::Descriptors)?, Request { key, near, far, ..Request::DESCRIBE }))
+    Ok((gateway, Request { key, near, far, ..Request::DESCRIBE }))
 }
 
 /// Sends a request with the token of its socket, and with the channel's file if there is one.

@@ -296,7 +296,7 @@ impl Gateways {
         let is_over = mirror.has_ended() && (circuit.unpaired.is_some() || !mirror.has_news(true));
         world.coverage.note(Seen::BrokenCircuits, is_over && mirror.is_broken());
         self.hosts[end].ended.borrow_mut().extend(is_over.then_some((circuit.id, mirror.is_broken())));
-        if is_over && circuit.unpaired.is_some() {
+        if is_over {
             self.send(world, end, circuit.id, Frame::Ended(mirror.is_broken()));
         }
         !is_over
