@@ -14,7 +14,8 @@ def connect(address: str) -> socket.socket:
 count, rounds, length = map(int, sys.argv[2:])
 connections = [connect(sys.argv[1]) for _ in range(count)]
 for _ in sys.stdin:
-    for start in rounds * list(range(0, count, 100)):
+    # A handshake needs a few calls that are close together, however slow the machine is.
+    for start in sorted(rounds * list(range(0, count, 100))):
         answers = [(one, b"$%d\r\n%s\r\n" % (length, os.urandom(length))) for one in connections[start : start + 100]]
         for one, answer in answers:
             one.sendall(b"*2\r\n$4\r\nECHO\r\n" + answer)
