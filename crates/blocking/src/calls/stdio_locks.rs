@@ -124,7 +124,7 @@ pub(super) unsafe fn marked<T>(lock: Option<&Lock>, wait: impl FnOnce() -> T) ->
     outcome
 }
 
-/// `__lll_lock_wait_private`, the slow path of all of libc's own locks. `word` is the start of a [`Lock`] if it is stdio's.
+/// `__lll_lock_wait_private`, the slow path of all of libc's own locks. `word` is the start of a `Lock` if it is stdio's.
 pub unsafe fn wait_for_lock(word: *const AtomicU32) -> Option<()> {
     let (hooks, lock, context) = (attached_fiber()?, word.cast::<Lock>(), context());
     let (has_parked_sibling, is_list) =
