@@ -140,7 +140,8 @@ impl Shared {
         })?;
         self.tally().connections += 1;
 
-        for _ in 0..random.u32(1..400) {
+        // Between namespaces, promotion takes more round trips.
+        for _ in 0..random.u32(1..if self.server.is_loopback() { 400 } else { 1200 }) {
             let parts = batch(random);
             let requests: Vec<_> =
                 parts.iter().map(|part| dialogue::request(self.service, &self.text, part.clone())).collect();
