@@ -192,6 +192,8 @@ fn readers_go_on_while_the_relaying_reader_is_stopped() {
     relaying.freeze();
     writer.resume();
     [reader("late"), waiting, polling].into_iter().for_each(Child::finish);
+    // The writer's exit would wait for it.
+    relaying.kill();
     writer.finish();
 }
 
