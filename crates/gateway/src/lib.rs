@@ -32,6 +32,7 @@ pub use config::{Config, Control, Notice};
 pub use gateway::Gateway;
 #[cfg(has_fabric)]
 pub use server::serve;
+pub use trial::{LONGEST_WRITE, QUORUM};
 
 /// Fails, since this build has no libfabric.
 #[cfg(not(has_fabric))]

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use tollfree_observe::Reason;
@@ -111,20 +111,31 @@ impl fmt::Display for Problem {
     }
 }
 
+/// A stream whose reads all share one deadline.
+struct Timed(UnixStream, Instant);
+
+impl Read for Timed {
+    fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
+        let left = self.1.saturating_duration_since(Instant::now());
+        if left.is_zero() { self.0.set_nonblocking(true) } else { self.0.set_read_timeout(Some(left)) }?;
+        self.0.read(room)
+    }
+}
+
 /// Asks the gateway in a folder for its pid, which is zero outside this pid namespace, and its state. `None` if the folder
-/// has no gateway.
+/// has no gateway. It may belong to any user, so its words are not to be trusted.
 pub fn query(folder: &Folder) -> io::Result<Option<(u32, Status)>> {
-    let socket = match request::connect(folder) {
+    let socket = match request::connect_to_any(folder) {
         Ok(socket) => socket,
         Err(Reason::GatewayDown) => return Ok(None),
-        Err(reason) => return Err(io::Error::new(ErrorKind::PermissionDenied, reason.to_string())),
+        Err(reason) => return Err(io::Error::other(reason.to_string())),
     };
     let pid = unix::credentials(socket.raw())?.pid;
     Request::DESCRIBE.send(socket.raw(), &[])?;
     let (stream, mut answer) = (UnixStream::from(OwnedFd::from(socket)), Vec::new());
     stream.set_nonblocking(false)?;
-    stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
-    match (stream.take(LONGEST).read_to_end(&mut answer), answer.split_first()) {
+    let outcome = Timed(stream, Instant::now() + ANSWER_TIMEOUT).take(LONGEST).read_to_end(&mut answer);
+    match (outcome, answer.split_first()) {
         (_, Some((&LAYOUT, status))) => {
             postcard::from_bytes(status).map(|it| Some((pid, it))).map_err(io::Error::other)
         }

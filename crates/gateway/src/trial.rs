@@ -10,7 +10,7 @@ use tollfree_sys::clock::{MILLI, Nanos, SECOND};
 /// Connections gain from about this many pieces in a message.
 const BREAK_EVEN: u64 = 8;
 /// A trial takes this many connections. They are seldom all in one message.
-const QUORUM: usize = 16;
+pub const QUORUM: usize = 16;
 /// Longer writes lose more by the gateways' copies than they save in crossings.
 pub const LONGEST_WRITE: u64 = 8 << 10;
 /// Connections take a moment to move, during which the messages are thin anyway.

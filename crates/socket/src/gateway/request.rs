@@ -126,14 +126,22 @@ pub fn octets(address: IpAddr) -> [u8; 16] {
     }
 }
 
-/// Connects to the gateway in a folder, if it belongs to root, to this user or to the folder's owner.
-pub fn connect(folder: &Folder) -> core::result::Result<Owned, Reason> {
-    let reason = |error| shortage(error).unwrap_or(Reason::GatewayDown);
+fn reason(error: Errno) -> Reason {
+    shortage(error).unwrap_or(Reason::GatewayDown)
+}
+
+/// Connects to the gateway in a folder, whoever it belongs to. It is then fit only to be asked for its state.
+pub fn connect_to_any(folder: &Folder) -> core::result::Result<Owned, Reason> {
     // Most folders have none.
     folder.find(Name::Gateway).map_err(reason)?;
     let socket = unix::socket().map_err(reason)?;
     allow_descriptors(&socket, false);
-    folder.connect(&socket, Name::Gateway).map_err(reason)?;
+    folder.connect(&socket, Name::Gateway).map(|()| socket).map_err(reason)
+}
+
+/// Connects to the gateway in a folder, if it belongs to root, to this user or to the folder's owner.
+pub fn connect(folder: &Folder) -> core::result::Result<Owned, Reason> {
+    let socket = connect_to_any(folder)?;
     let user = unix::credentials(socket.raw()).map_err(reason)?.uid;
     if [0, rustix::process::geteuid().as_raw(), folder.owner().unwrap_or(0)].contains(&user) && !unix::is_unmapped(user)
     {
