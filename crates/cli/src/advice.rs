@@ -1,6 +1,7 @@
 //! What an operator has to type or set for one process, which depends on what started it and on what it is.
 
 use std::ffi::OsStr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::ffi::OsStrExt;
 use std::{env, fs};
 
@@ -28,6 +29,15 @@ pub fn launch(pid: u32, needs_folder: bool) -> String {
     };
     let lacks_folder = needs_folder && !fs::exists(folder).unwrap_or(false);
     if lacks_folder { format!("tollfree install --rendezvous; {step}") } else { step }
+}
+
+/// How to start the gateways of this host and of another.
+pub fn gateways(near: IpAddr, far: IpAddr) -> String {
+    let [near, far] = [near, far].map(|host| word(SocketAddr::new(host, 7400).to_string().as_bytes()));
+    format!(
+        "on both hosts, launch the programs and set the same TOLLFREE_SECRET; run 'tollfree install --rendezvous', and then \
+         here: tollfree gateway --listen {near} --peer {far}; and there: tollfree gateway --listen {far} --peer {near}"
+    )
 }
 
 fn drop_in(unit: &str, of_user: bool) -> String {

@@ -71,14 +71,18 @@ pub fn print_json(mut report: serde_json::Value) -> io::Result<()> {
     print(&format!("{report:#}\n"))
 }
 
-/// Likewise for a report that is one long list, of which only one item at a time has to be held as a tree.
-pub fn print_json_list(key: &str, items: impl Iterator<Item = serde_json::Value>) -> io::Result<()> {
-    let mut text = format!("{{\n  \"{key}\": [");
-    for (index, item) in items.enumerate() {
-        text += if index == 0 { "" } else { "," };
-        serde_json::to_string_pretty(&item)?.lines().for_each(|line| text.extend(["\n    ", line]));
+/// Likewise for a report that is long lists, of which only one item at a time has to be held as a tree.
+pub fn print_json_lists(lists: &mut [(&str, &mut dyn Iterator<Item = serde_json::Value>)]) -> io::Result<()> {
+    let mut text = "{".to_owned();
+    for (key, items) in lists {
+        text += &format!("\n  \"{key}\": [");
+        for (index, item) in items.enumerate() {
+            text += if index == 0 { "" } else { "," };
+            serde_json::to_string_pretty(&item)?.lines().for_each(|line| text.extend(["\n    ", line]));
+        }
+        text += "\n  ],";
     }
-    print(&(text + &format!("\n  ],\n  \"version\": {JSON_VERSION}\n}}\n")))
+    print(&(text + &format!("\n  \"version\": {JSON_VERSION}\n}}\n")))
 }
 
 /// Reads how long to watch: seconds, or any time with a unit.

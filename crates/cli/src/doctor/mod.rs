@@ -1,6 +1,7 @@
 //! `tollfree doctor`: why a process or a program gains nothing, and what to do about it.
 
 mod causes;
+mod gateways;
 mod probes;
 mod program;
 mod rules;
@@ -21,7 +22,7 @@ use self::probes::Delays;
 pub use self::probes::obstacle_in_process;
 use self::verdict::{Evidence, Traffic, Verdict};
 use crate::failure::Failure;
-use crate::inspect::{self, Sample, Subject, Target};
+use crate::inspect::{self, Gateway, Sample, Subject, Target};
 use crate::run;
 use crate::text::{self, printable};
 
@@ -104,6 +105,11 @@ fn watch(subject: &Subject, period: Duration) -> io::Result<Report> {
     let family = inspect::open_all(subject, false)?;
     let title = family[0].title();
     if !family.iter().any(Target::has_pages) {
+        if let Some(gateway) = Gateway::among(family.iter().map(|target| target.pid)).first() {
+            let carried = gateway.peers().iter().map(|peer| peer.carried).fold(0, u64::saturating_add);
+            let findings = gateways::faults(gateway);
+            return Ok(Report { title, evidence: Evidence::Gateway(carried), findings });
+        }
         // The first may be a wrapper that is launched, above a server that is not.
         let suspects = family[1..].iter().filter(|target| !target.files.sockets.is_empty()).chain(&family[..1]);
         let finding = suspects.into_iter().find_map(|target| probes::without_counters(target.pid));
@@ -135,6 +141,8 @@ fn watch(subject: &Subject, period: Duration) -> io::Result<Report> {
         samples().map(|(before, after)| rules::traffic(before, after)).fold(Traffic::default(), Traffic::plus);
     let has_batches = samples().any(|(before, after)| rules::has_batches(before, after));
     if traffic == Traffic::default() && after.iter().all(|sample| sample.groups.is_empty()) {
+        // Connections still count as promoted while they wait for a link to come back.
+        let unseen = unseen.or_else(|| gateways::stall(&targets));
         let so_far = after.iter().filter(|_| unseen.is_none()).map(rules::traffic_so_far);
         traffic = so_far.fold(traffic, Traffic::plus);
         findings.extend(unseen);

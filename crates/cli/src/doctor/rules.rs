@@ -6,6 +6,7 @@ use tollfree_observe::Reason;
 use tollfree_observe::group::Place;
 
 use super::causes::{Cause, Finding};
+use super::gateways::{self, Case};
 use super::verdict::Traffic;
 use super::{probes, silence};
 use crate::advice;
@@ -108,20 +109,26 @@ fn reasons(before: &Sample, after: &Sample, explained: &mut HashSet<u8>) -> Vec<
             } else {
                 format!("in the kernel: {reason}")
             };
-            return for_reason(reason, after, format!("{title} closed {count} connections {why}"));
+            return [for_reason(reason, after, format!("{title} closed {count} connections {why}")), None];
         };
         let evidence = format!("{title} has {count} connection{plural} in the kernel, such as {}", after.route(fd));
         let is_peers_doing = matches!(reason, Reason::NoAnswer | Reason::PeerLeft | Reason::PeerOff);
-        match is_peers_doing.then(|| inspect::far_end(after.pid, fd, &after.ends(fd))).flatten() {
-            Some((peer, far_fd)) => {
-                let far = at_far_end(after.pid, peer, far_fd)?;
+        let ends = &after.ends(fd);
+        if let Some((peer, far_fd)) = is_peers_doing.then(|| inspect::far_end(after.pid, fd, ends)).flatten() {
+            let here = |far: Finding| {
                 let cause = if far.cause == Cause::NotLaunched { Cause::PeerNotLaunched } else { far.cause };
-                Some(cause.seen(format!("{evidence}: in the peer, {}", far.evidence)).with_fix(far.fix))
-            }
-            None => for_reason(reason, after, format!("{evidence}: {reason}")),
+                cause.seen(format!("{evidence}: in the peer, {}", far.evidence)).with_fix(far.fix)
+            };
+            return [at_far_end(after.pid, peer, far_fd).map(here), None];
         }
+        let case = Case { pid: after.pid, ends, reason, evidence: &evidence };
+        let remote = gateways::explain(&case);
+        // A far end that seems to be on another host may be behind this one's NAT, so both causes are given.
+        let is_covered =
+            |local: &Finding| remote.as_ref().is_some_and(|it| it.cause == local.cause || reason == Reason::NoAnswer);
+        [for_reason(reason, after, format!("{evidence}: {reason}")).filter(|local| !is_covered(local)), remote]
     };
-    tally.into_iter().filter_map(finding).collect()
+    tally.into_iter().flat_map(finding).flatten().collect()
 }
 
 /// Why the process that holds the far end, as `fd`, keeps the connection in the kernel.
@@ -168,6 +175,11 @@ fn cause(reason: Reason) -> Option<Cause> {
         Reason::NotLocal => Cause::OtherNamespace,
         Reason::FolderMissing | Reason::FolderReadOnly | Reason::FolderUnsafe => Cause::Folder,
         Reason::NotFound => Cause::NotFound,
+        Reason::NoGateway => Cause::NoGateway,
+        Reason::GatewayDown => Cause::GatewayDown,
+        Reason::NoGain => Cause::GatewayNoGain,
+        Reason::GatewayUntrusted => Cause::GatewayUntrusted,
+        Reason::GatewayLost => Cause::GatewayLost,
         Reason::Unproven => Cause::Unproven,
         Reason::Excluded => Cause::Excluded,
         Reason::NoDiagnostics => Cause::NetlinkRefused,

@@ -26,6 +26,8 @@ pub enum Evidence {
     Bytes(Traffic),
     /// Its fibers' calls enter the kernel together.
     Batches,
+    /// It is a gateway, which carries so many connections.
+    Gateway(u64),
 }
 
 pub struct Verdict {
@@ -40,6 +42,7 @@ impl Verdict {
         };
         let (id, why) = match evidence {
             Evidence::Batches => ("gaining", "its fibers make several system calls with each entry into the kernel".into()),
+            Evidence::Gateway(carried @ 1..) => ("gaining", format!("it carries {carried} of this host's connections")),
             Evidence::Bytes(bytes) if bytes.ring > bytes.kernel => ("gaining", by_ring(bytes)),
             Evidence::Bytes(bytes) if bytes.ring > bytes.kernel / 4 => ("partial", format!("only {}", by_ring(bytes))),
             _ if findings.iter().any(|finding| finding.cause.prevents_gain()) => ("no-gain", "something is in the way".into()),
@@ -49,6 +52,7 @@ impl Verdict {
                  while it works, or launch it and ask again with its pid"
                     .into(),
             ),
+            Evidence::Gateway(_) => ("unknown", "its links are up, and carry no connection. Ask about a program under load".into()),
             Evidence::NoCounters => ("unknown", "it is launched, and has used no stream socket yet. Ask again under load".into()),
             Evidence::Bytes(Traffic { ring: 0, kernel: 0 }) => ("unknown", "its connections are idle. Ask again under load".into()),
             Evidence::Bytes(bytes) => (
@@ -82,6 +86,8 @@ mod tests {
             (bytes(10, 90), "unknown", "no-gain"),
             (bytes(0, 0), "unknown", "no-gain"),
             (Evidence::NoCounters, "unknown", "no-gain"),
+            (Evidence::Gateway(1), "gaining", "gaining"),
+            (Evidence::Gateway(0), "unknown", "no-gain"),
             (Evidence::File, "unknown", "no-gain"),
         ] {
             assert_eq!(Verdict::of(evidence, &[Cause::Crowded.seen("")]).id, alone);

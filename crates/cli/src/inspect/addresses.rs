@@ -1,18 +1,26 @@
 //! The addresses of a process's sockets, from the kernel's tables, so that the process need not record them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::net::SocketAddr;
 
 use procfs::process::Process;
 
 use super::diag::{Diag, namespace_of};
+use super::processes;
 
 /// A connection's two addresses, as the kernel spells them. A Unix socket has at most its own.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ends {
     pub local: Option<String>,
     pub remote: Option<String>,
+}
+
+impl Ends {
+    /// Both, if it is a TCP connection.
+    pub fn tcp(&self) -> Option<(SocketAddr, SocketAddr)> {
+        self.local.as_ref()?.parse().ok().zip(self.remote.as_ref()?.parse().ok())
+    }
 }
 
 /// The tables of the network namespaces that have been asked about, by inode.
@@ -34,6 +42,13 @@ impl Addresses {
 pub fn find_tcp(pid: u32, local: SocketAddr, remote: SocketAddr) -> Option<u64> {
     let is_it = |&(_, near, far): &_| (canonical(near), canonical(far)) == (local, remote);
     tcp_sockets(pid).into_iter().find(is_it).map(|(inode, ..)| inode)
+}
+
+/// Whether a network namespace that this user can see has a TCP socket with these addresses. NAT hides one.
+pub fn is_on_this_host(local: SocketAddr, remote: SocketAddr) -> bool {
+    let mut seen = HashSet::new();
+    let mut members = processes::pids().filter(|&pid| namespace_of(pid).is_ok_and(|namespace| seen.insert(namespace)));
+    members.any(|pid| find_tcp(pid, local, remote).is_some())
 }
 
 fn canonical(address: SocketAddr) -> SocketAddr {

@@ -3,6 +3,7 @@
 mod addresses;
 pub mod diag;
 mod files;
+mod gateways;
 mod groups;
 pub mod processes;
 mod sample;
@@ -15,8 +16,9 @@ use std::io::{self, ErrorKind};
 use tollfree_observe::group::Group;
 use tollfree_observe::{Found, Page, Sockets};
 
-pub use self::addresses::{Addresses, Ends};
+pub use self::addresses::{Addresses, Ends, is_on_this_host};
 pub use self::files::OpenFiles;
+pub use self::gateways::{Gateway, link_id};
 pub use self::groups::{GroupSample, PoolSample, routed, spell_cpus, spell_wait};
 use self::processes::{is_launched, pids};
 pub use self::sample::Sample;
@@ -138,8 +140,8 @@ pub fn everything() -> Vec<Target> {
 
 /// The process that holds the far end of a connection with these `ends`, and its number for it, if this user can see both.
 pub fn far_end(pid: u32, fd: i32, ends: &Ends) -> Option<(Target, i32)> {
-    let inode = if let Ends { local: Some(near), remote: Some(far) } = ends {
-        addresses::find_tcp(pid, far.parse().ok()?, near.parse().ok()?)?
+    let inode = if let Some((near, far)) = ends.tcp() {
+        addresses::find_tcp(pid, far, near)?
     } else {
         let own = OpenFiles::of(pid).ok()?.socket(fd)?;
         diag::Diag::open(pid).ok()?.unix().ok()?.into_iter().find(|socket| socket.inode == own)?.peer

@@ -7,9 +7,10 @@ use std::path::Path;
 use tollfree_observe::{Snapshot, off};
 use tollfree_socket::settings::Rendezvous;
 
+use super::gateways;
 use super::ledger::Ledger;
 use super::prometheus::{self, Lines, Series};
-use crate::inspect::{self, GroupSample, Names, Service, Target, processes};
+use crate::inspect::{self, Gateway, GroupSample, Names, Service, Target, processes};
 
 /// `state` is the ledger's file, if not the usual one.
 pub fn render(state: Option<&Path>) -> io::Result<String> {
@@ -51,6 +52,7 @@ pub fn render(state: Option<&Path>) -> io::Result<String> {
     lines.add("unreadable_processes", "", "", unreadable.len() as u64);
     gauges.iter().for_each(|((service, (metric, own)), &value)| lines.add(metric, "", &labels(service, own), value));
     ledger.save(|service, metric, own, value| lines.add(metric, "", &labels(service, own), value))?;
+    gateways::add_metrics(&mut lines, &Gateway::on_host(targets.iter().map(|target| target.pid)));
     Ok(lines.finish())
 }
 

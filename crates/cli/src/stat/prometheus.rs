@@ -7,7 +7,7 @@ use tollfree_observe::{Counts, Reason, Snapshot};
 use crate::inspect::{GroupSample, Sample};
 
 /// Each metric's name, type and help.
-const METRICS: [(&str, &str, &str); 18] = [
+const METRICS: [(&str, &str, &str); 26] = [
     ("host_off", "gauge", "Whether 'tollfree ctl --all off' holds."),
     ("processes", "gauge", "Processes that use tollfree, by whether they are switched on."),
     ("unreadable_processes", "gauge", "Processes whose counters are of another version of tollfree."),
@@ -26,6 +26,18 @@ const METRICS: [(&str, &str, &str); 18] = [
     ("group_crossings_total", "counter", "Entries into the kernel to make those calls and to wait."),
     ("group_hogged_rounds_total", "counter", "Times that fibers kept their client from crossing for 20 ms."),
     ("group_batch_size", "histogram", "Calls sent together."),
+    ("gateway_up", "gauge", "Whether the gateway in this folder answers."),
+    ("gateway_links", "gauge", "Links to peers, by state: up, or the reason that they are not."),
+    ("gateway_connections", "gauge", "Connections that a link carries, and those that have asked for it."),
+    ("gateway_bytes_total", "counter", "The programs' bytes that a link has carried."),
+    (
+        "gateway_pieces_total",
+        "counter",
+        "The pieces in which they came. A piece is one or more writes to one connection.",
+    ),
+    ("gateway_messages_total", "counter", "A link's messages that held any."),
+    ("gateway_resumed_total", "counter", "Connections taken up again after a gateway or a link had failed."),
+    ("gateway_resets_total", "counter", "Connections that a gateway has had reset."),
 ];
 
 /// A metric, and the labels that tell its series apart within one process or service. Each starts with a comma.
@@ -109,7 +121,7 @@ impl Lines {
     }
 }
 
-pub fn render(samples: &[Sample]) -> String {
+pub fn of_processes(samples: &[Sample]) -> Lines {
     let mut lines = Lines::default();
     for sample in samples {
         let labels = format!("pid=\"{}\",process=\"{}\"", sample.pid, quoted(&sample.name));
@@ -119,7 +131,7 @@ pub fn render(samples: &[Sample]) -> String {
             lines.group(&format!("{labels},group=\"{}\",index=\"{index}\"", quoted(&group.name)), group);
         }
     }
-    lines.finish()
+    lines
 }
 
 /// The format escapes only a backslash, a quote and a newline, so other control characters are spelled out first.

@@ -11,7 +11,7 @@ pub const BREAK_EVEN: u64 = 256;
 const PER_MESSAGE: [f64; 2] = [3e-6, 30e-6];
 const PER_BYTE: [f64; 2] = [0.05e-9, 1e-9];
 /// Below both of these rates, nearly every message has to wake its reader, which costs about what sending it did.
-const BUSY_MESSAGES: f64 = 5_000.0;
+pub const BUSY_MESSAGES: f64 = 5_000.0;
 const BUSY_BYTES: f64 = 50e6;
 /// A pair that wants fewer CPUs than this has pauses. Unless its messages come this fast, those outlast a spin, which is then lost.
 const FLAT_OUT: f64 = 0.8;

@@ -1,9 +1,10 @@
 //! `tollfree survey`: which local pairs would gain, on a host where nothing has been launched.
 //!
 //! `watch` gathers what the kernel knows, `pairs` joins the sockets to their peers and programs, `estimate` turns a pair's
-//! figures into a saving, and `judge` adds what stands in the way.
+//! figures into a saving, and `judge` adds what stands in the way. `hosts` takes the sockets that have no peer here.
 
 mod estimate;
+mod hosts;
 mod judge;
 mod pairs;
 mod report;
@@ -14,6 +15,7 @@ use std::time::Duration;
 
 use clap::Args;
 
+use crate::inspect::Gateway;
 use crate::text;
 
 /// What follows `tollfree survey`.
@@ -31,10 +33,11 @@ pub struct Options {
 pub fn survey(options: &Options) -> io::Result<()> {
     let host = watch::watch(options.seconds)?;
     let (pairs, elsewhere) = pairs::find(&host);
-    let unseen = report::unseen(&host, &pairs, elsewhere);
-    let rows = judge::all(pairs);
+    let unseen = report::unseen(&host, &pairs, elsewhere.len());
+    let (rows, gateways) = (judge::all(pairs), Gateway::on_host([]));
+    let hosts = hosts::find(&host, &elsewhere, &gateways);
     match options.json {
-        true => text::print_json(report::json(&rows, &unseen, host.seconds)),
-        false => text::print(&report::text(&rows, &unseen, host.seconds)),
+        true => text::print_json(report::json(&rows, &hosts, &gateways, &unseen, host.seconds)),
+        false => text::print(&report::text(&rows, &hosts, &gateways, &unseen, host.seconds)),
     }
 }

@@ -36,15 +36,15 @@ struct Joiner<'a> {
     pairs: BTreeMap<(String, Program, Program), Pair>,
 }
 
-/// The local pairs, busiest first, and how many TCP connections have their far end somewhere else.
-pub fn find(host: &Host) -> (Vec<Pair>, usize) {
+/// The local pairs, busiest first, and the TCP connections that have their far end somewhere else.
+pub fn find(host: &Host) -> (Vec<Pair>, Vec<&TcpTrack>) {
     let mut joiner = Joiner { host, programs: HashMap::new(), pairs: BTreeMap::new() };
     let elsewhere = joiner.join_tcp();
     joiner.join_unix();
     let mut pairs: Vec<_> = joiner.pairs.into_values().collect();
     share_cpu_time(host, &mut pairs, &elsewhere);
     pairs.sort_by(|a, b| b.load.busyness().total_cmp(&a.load.busyness()));
-    (pairs, elsewhere.len())
+    (pairs, elsewhere)
 }
 
 impl<'a> Joiner<'a> {
@@ -161,7 +161,7 @@ fn has_same_bytes(client: &TcpTrack, server: &TcpTrack) -> bool {
     client_from <= server_to && server_from <= client_to
 }
 
-fn traffic(track: &TcpTrack, seconds: f64) -> Traffic {
+pub fn traffic(track: &TcpTrack, seconds: f64) -> Traffic {
     let (segments, bytes) = track.first.map_or((0, 0), |first| (first.segments, first.bytes));
     let is_lasting = track.first.is_some() && !track.has_closed;
     let promoted_from = if is_lasting { segments } else { segments.max(BREAK_EVEN) };

@@ -4,13 +4,16 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 
+use super::hosts::{self, FarHost};
 use super::judge::{Row, Verdict};
 use super::pairs::{End, Pair};
 use super::watch::Host;
 use crate::doctor::Finding;
+use crate::inspect::Gateway;
+use crate::stat;
 use crate::text::{bytes, nanos, printable, table};
 
-/// The text lists no more pairs than this.
+/// The text lists no more pairs, or hosts, than this.
 const MOST_ROWS: usize = 20;
 
 /// A sentence for each thing that the survey could not see.
@@ -34,7 +37,7 @@ fn lifetime(pair: &Pair) -> Option<f64> {
     (pair.closed_per_second > 0.0).then(|| pair.open.max(1) as f64 / pair.closed_per_second)
 }
 
-pub fn json(rows: &[Row], unseen: &[String], seconds: f64) -> Value {
+pub fn json(rows: &[Row], hosts: &[FarHost<'_>], gateways: &[Gateway], unseen: &[String], seconds: f64) -> Value {
     let row = |row: &Row| {
         let Row { pair, services, steps, .. } = row;
         let end = |end: &End, at: usize| json!({"name": end.name, "pids": end.pids, "service": services[at], "apply": steps[at]});
@@ -56,10 +59,16 @@ pub fn json(rows: &[Row], unseen: &[String], seconds: f64) -> Value {
             "obstacles": row.obstacles.iter().map(Finding::json).collect::<Value>(),
         })
     };
-    json!({"seconds": seconds, "pairs": rows.iter().map(row).collect::<Value>(), "unseen": unseen})
+    json!({
+        "seconds": seconds,
+        "pairs": rows.iter().map(row).collect::<Value>(),
+        "hosts": hosts.iter().map(FarHost::json).collect::<Value>(),
+        "gateways": gateways.iter().map(Gateway::json).collect::<Value>(),
+        "unseen": unseen,
+    })
 }
 
-pub fn text(rows: &[Row], unseen: &[String], seconds: f64) -> String {
+pub fn text(rows: &[Row], hosts: &[FarHost<'_>], gateways: &[Gateway], unseen: &[String], seconds: f64) -> String {
     let (shown, rest) = rows.split_at(rows.len().min(MOST_ROWS));
     let headings = [
         ">#",
@@ -76,6 +85,7 @@ pub fn text(rows: &[Row], unseen: &[String], seconds: f64) -> String {
     ];
     let cells: Vec<_> = (1..).zip(shown).map(|(number, row)| cells(number, row, seconds)).collect();
     let mut text = match rows {
+        [] if !hosts.is_empty() => format!("No local pair talked in {seconds:.1} s.\n"),
         [] => format!("No local pair talked in {seconds:.1} s. Run the survey while the host is under load.\n"),
         _ => table(0, &headings, &cells),
     };
@@ -85,6 +95,10 @@ pub fn text(rows: &[Row], unseen: &[String], seconds: f64) -> String {
     for (number, row) in (1..).zip(shown) {
         text += &remarks(number, row);
     }
+    if !hosts.is_empty() {
+        let _ = write!(text, "\n{}", hosts::text(hosts, MOST_ROWS));
+    }
+    gateways.iter().for_each(|gateway| _ = writeln!(text, "\n{}", stat::summary(gateway)));
     if !unseen.is_empty() {
         text += "\nNot seen:\n";
         unseen.iter().for_each(|line| _ = writeln!(text, "  {line}"));

@@ -11,7 +11,6 @@ use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 
 use self::rates::Rates;
-use crate::inspect::{self, Sample};
 use crate::{stat, text};
 
 /// What follows `tollfree top`.
@@ -32,7 +31,8 @@ pub struct Options {
 
 pub fn watch(options: &Options) -> io::Result<()> {
     if options.once || options.json {
-        return stat::print(&sample(), options.json);
+        let (samples, gateways) = stat::of_host();
+        return stat::print(&samples, &gateways, options.json);
     }
     if !io::stdout().is_terminal() {
         return Err(io::Error::other("top needs a terminal: use --once or --json"));
@@ -42,12 +42,8 @@ pub fn watch(options: &Options) -> io::Result<()> {
     outcome
 }
 
-fn sample() -> Vec<Sample> {
-    Sample::take_all(&inspect::everything())
-}
-
 fn redraw(terminal: &mut DefaultTerminal, interval: Duration) -> io::Result<()> {
-    let (mut taken, mut rates) = (Instant::now(), Rates::new(sample()));
+    let (mut taken, mut rates) = (Instant::now(), Rates::new(stat::of_host()));
     // The choice follows its process as the order changes.
     let mut chosen = None;
     loop {
@@ -56,7 +52,7 @@ fn redraw(terminal: &mut DefaultTerminal, interval: Duration) -> io::Result<()> 
         terminal.draw(|frame| view::draw(frame, &rates, row))?;
         if !event::poll(interval.saturating_sub(taken.elapsed()))? {
             let before = std::mem::replace(&mut taken, Instant::now());
-            rates = rates.then(sample(), taken - before);
+            rates = rates.then(stat::of_host(), taken - before);
         } else if let Event::Key(key) = event::read()? {
             match key.code {
                 KeyCode::Char('q') | KeyCode::Esc => return Ok(()),

@@ -4,13 +4,16 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::time::Duration;
 
+use tollfree_gateway::status::Peer;
 use tollfree_observe::{Connection, Counts};
 
-use crate::inspect::{GroupSample, Sample};
+use crate::inspect::{Gateway, GroupSample, Sample};
 
 pub struct Rates {
     before: Vec<Sample>,
     now: Vec<Sample>,
+    gateways_before: Vec<Gateway>,
+    pub gateways: Vec<Gateway>,
     between: Duration,
 }
 
@@ -31,12 +34,28 @@ pub struct Flow {
 }
 
 impl Rates {
-    pub fn new(now: Vec<Sample>) -> Self {
-        Self { before: Vec::new(), now, between: Duration::MAX }
+    pub fn new((now, gateways): (Vec<Sample>, Vec<Gateway>)) -> Self {
+        Self { before: Vec::new(), now, gateways_before: Vec::new(), gateways, between: Duration::MAX }
     }
 
-    pub fn then(self, now: Vec<Sample>, between: Duration) -> Self {
-        Self { before: self.now, now, between }
+    pub fn then(self, (now, gateways): (Vec<Sample>, Vec<Gateway>), between: Duration) -> Self {
+        Self { before: self.now, now, gateways_before: self.gateways, gateways, between }
+    }
+
+    /// A gateway's links, each with its bytes, pieces and messages. Those that are down come first, and then the busiest.
+    pub fn links<'a>(&self, gateway: &'a Gateway) -> Vec<(&'a Peer, [u64; 3])> {
+        let counts = |Peer { counts, .. }: &Peer| {
+            [counts.bytes_in.saturating_add(counts.bytes_out), counts.pieces, counts.messages]
+        };
+        let earlier = self.gateways_before.iter().filter(|before| before.id == gateway.id).flat_map(Gateway::peers);
+        let earlier: HashMap<_, _> = earlier.map(|peer| (peer.address, counts(peer))).collect();
+        let link = |peer: &'a Peer| -> (_, [u64; 3]) {
+            let (now, before) = (counts(peer), earlier.get(&peer.address).copied().unwrap_or_default());
+            (peer, std::array::from_fn(|which| rate(now[which], before[which], self.between)))
+        };
+        let mut links = Vec::from_iter(gateway.peers().iter().map(link));
+        links.sort_by_key(|&(peer, [bytes, ..])| (peer.problem.is_none(), Reverse(bytes)));
+        links
     }
 
     /// The processes, busiest first.
@@ -57,9 +76,13 @@ impl Flow {
     }
 }
 
+fn rate(now: u64, before: u64, between: Duration) -> u64 {
+    (now.saturating_sub(before) as f64 / between.as_secs_f64()) as u64
+}
+
 impl Process<'_> {
     fn rate(&self, now: u64, before: u64) -> u64 {
-        (now.saturating_sub(before) as f64 / self.between.as_secs_f64()) as u64
+        rate(now, before, self.between)
     }
 
     fn flow_between(&self, now: Counts, before: Counts) -> Flow {

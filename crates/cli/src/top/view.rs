@@ -1,27 +1,57 @@
-//! The screen: processes above, and the chosen one's groups and connections below.
+//! The screen: processes above, the chosen one's groups and connections below, and then the gateways.
 
 use ratatui::Frame;
-use ratatui::layout::{Constraint, Layout};
+use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Block, Cell, Paragraph, Row, Table, TableState};
 
 use super::rates::{Flow, Process, Rates};
-use crate::stat::{pool_line, state};
+use crate::stat::{self, link_state, pieces_per_message, pool_line, state};
 use crate::text::{bytes, printable, share};
 
 const FLOW: [(&str, u16); 4] = [(">RING/s", 10), (">KERNEL/s", 10), (">WAKES/s", 8), (">SPIN", 6)];
+const LINK: [(&str, u16); 7] = [
+    ("PEER", 24),
+    (">CARRIED", 7),
+    (">WAITING", 7),
+    (">BYTES/s", 10),
+    (">PIECES/MSG", 10),
+    (">RESETS", 6),
+    ("LINK", 0),
+];
 
 pub fn draw(frame: &mut Frame<'_>, rates: &Rates, chosen: usize) {
+    let most = usize::from(frame.area().height / 3) / rates.gateways.len().max(1);
+    let heights =
+        rates.gateways.iter().map(|gateway| Constraint::Length((gateway.peers().len() + 3).min(most.max(4)) as u16));
+    let areas = Layout::vertical([Constraint::Min(4)].into_iter().chain(heights)).split(frame.area());
+    draw_processes(frame, areas[0], rates, chosen);
+    for (gateway, &area) in rates.gateways.iter().zip(&areas[1..]) {
+        let rows = rates.links(gateway).into_iter().map(|(peer, [flow, pieces, messages])| {
+            let connections = [peer.address.to_string(), peer.carried.to_string(), peer.waiting.to_string()];
+            let rest =
+                [bytes(flow), pieces_per_message(pieces, messages), peer.counts.resets.to_string(), link_state(peer)];
+            (
+                connections.into_iter().chain(rest).collect(),
+                if peer.problem.is_none() { Color::Green } else { Color::Red },
+            )
+        });
+        let block = Block::bordered().title(format!(" {} ", stat::summary(gateway)));
+        frame.render_widget(table(&LINK, rows).block(block), area);
+    }
+}
+
+fn draw_processes(frame: &mut Frame<'_>, area: Rect, rates: &Rates, chosen: usize) {
     let processes: Vec<_> = rates.processes().collect();
     let block =
         Block::bordered().title(" tollfree top ".bold()).title(Line::from(" ↑↓ choose  q quit ").right_aligned());
     let Some(process) = processes.get(chosen) else {
         let hint = "No process that you may inspect uses tollfree. Start one with: tollfree run -- PROGRAM";
-        return frame.render_widget(Paragraph::new(hint).block(block), frame.area());
+        return frame.render_widget(Paragraph::new(hint).block(block), area);
     };
-    let height = (processes.len() + 3).min(usize::from(frame.area().height / 2).max(4)) as u16;
-    let [above, below] = Layout::vertical([Constraint::Length(height), Constraint::Fill(1)]).areas(frame.area());
+    let height = (processes.len() + 3).min(usize::from(area.height / 2).max(4)) as u16;
+    let [above, below] = Layout::vertical([Constraint::Length(height), Constraint::Fill(1)]).areas(area);
     let columns =
         [&[(">PID", 7), ("NAME", 16), (">PROMOTED", 11)][..], &FLOW, &[(">CALLS/s", 9), (">SAVED", 6), ("", 0)]];
     let list = table(&columns.concat(), processes.iter().map(summary)).row_highlight_style(Style::new().reversed());
