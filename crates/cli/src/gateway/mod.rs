@@ -23,7 +23,7 @@ use tollfree_socket::settings::{self, Rendezvous};
 use tollfree_sys::clock::{Nanos, SECOND};
 
 use crate::run::rendezvous;
-use crate::text::printable;
+use crate::text::{parse_period, printable};
 use crate::{descriptors, failure};
 
 const SHORTEST_SECRET: usize = 16;
@@ -37,6 +37,7 @@ pub struct Options {
 
     /// Another host's gateway, at the address that programs use for that host; repeat it for each
     #[arg(long, value_name = "ADDR:PORT", value_parser = peers::parse_peer, required_unless_present = "peers")]
+    #[arg(value_delimiter = ',')]
     peer: Vec<SocketAddr>,
 
     /// A file with such an address on each line, and comments after #; it may list this host too
@@ -63,10 +64,8 @@ pub struct Options {
 }
 
 fn timeout(text: &str) -> Result<Nanos, String> {
-    let seconds = text.trim().trim_end_matches('s').parse().ok().filter(|seconds| (1.0..=3600.0).contains(seconds));
-    seconds
-        .map(|seconds: f64| (seconds * SECOND as f64) as Nanos)
-        .ok_or("write a number of seconds from 1 to 3600".into())
+    let time = parse_period(text).ok().map(|time| time.as_nanos() as Nanos);
+    time.filter(|&time| time >= SECOND).ok_or("write a number of seconds from 1 to 3600".into())
 }
 
 impl Options {
@@ -75,7 +74,11 @@ impl Options {
             let listed = fs::read(path).map_err(|error| error.to_string()).and_then(|text| peers::parse_file(&text));
             listed.map_err(|problem| format!("cannot use '{}': {problem}", printable(&path.to_string_lossy())))
         };
-        peers::join([self.peer.clone(), self.peers.as_ref().map(read).transpose()?.unwrap_or_default()].concat())
+        let peers = [self.peer.clone(), self.peers.as_ref().map(read).transpose()?.unwrap_or_default()].concat();
+        if peers.is_empty() {
+            failure::warn("the file lists no peer, so nothing is carried; add some, and send SIGHUP");
+        }
+        peers::join(peers)
     }
 
     fn folder(&self) -> Result<Folder, String> {

@@ -1,7 +1,7 @@
 //! Gateways' addresses, as operators type and save them.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 
 use crate::text::printable;
 
@@ -10,8 +10,13 @@ const MOST: usize = 4096;
 /// `ADDR:PORT`. Every host must choose alike among a name's addresses, so IPv4 comes first.
 pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
     let (text, shown) = (text.trim(), printable(text.trim()));
-    let has_port = text.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-    if !has_port || text.parse::<IpAddr>().is_ok() || text.contains(['/', ' ']) {
+    // The resolver would read `010.0.0.2` as octal, and fill in `10.0.2`. No host's name ends in a number.
+    let is_name = |host: &str| {
+        host.chars().all(|it| it.is_alphanumeric() || "-_.".contains(it))
+            && host.trim_end_matches('.').rsplit('.').next().is_some_and(|last| !is_number(last))
+    };
+    let is_named = text.rsplit_once(':').is_some_and(|(host, port)| is_name(host) && port.parse::<u16>().is_ok());
+    if !is_named && text.parse::<SocketAddr>().is_err() {
         return Err(format!("'{shown}' is not ADDR:PORT, such as 10.0.0.2:7400 or [fd00::2]:7400"));
     }
     let found = text.to_socket_addrs().map_err(|error| format!("cannot find the host of '{shown}': {error}"))?;
@@ -20,7 +25,11 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
     Ok(SocketAddr::new(address.ip().to_canonical(), address.port()))
 }
 
-/// The same, for one that is to be dialed.
+fn is_number(label: &str) -> bool {
+    label.bytes().all(|byte| byte.is_ascii_digit()) || label.to_ascii_lowercase().starts_with("0x")
+}
+
+/// An address that is to be dialed.
 pub fn parse_peer(text: &str) -> Result<SocketAddr, String> {
     let address = parse_address(text)?;
     let is_sound = !address.ip().is_unspecified() && address.port() != 0;
@@ -75,11 +84,14 @@ mod tests {
     fn a_faulty_list_is_refused_with_its_cause() {
         let problem = |text: &[u8]| parse_file(text).and_then(join).unwrap_err();
         assert!(problem(b"10.0.0.1:7400\n10.0.0.2\n").starts_with("line 2: '10.0.0.2' is not ADDR:PORT"));
-        assert!(problem(b"fd00::2:7400").contains("is not ADDR:PORT"));
-        assert!(problem(b"tcp://10.0.0.1:7400").contains("is not ADDR:PORT"));
+        for text in "fd00::2:7400 tcp://10.0.0.1:7400 010.0.0.2:7400 10.0.2:7400 0xa000002:7400 :7400 *:7400".split(' ')
+        {
+            assert!(problem(text.as_bytes()).contains("is not ADDR:PORT"), "{text}");
+        }
         assert!(problem(b"0.0.0.0:7400").contains("names no gateway"));
         assert!(problem(b"\xff\xfe1\x000\x00").contains("UTF-16"));
         assert!(problem(b"10.0.0.1:7400 10.0.0.1:7401").contains("only one gateway"));
         assert!(problem(&b"10.0.0.1:7400\n".repeat(10 * MOST)).contains("at most 4096"));
+        assert_eq!(parse_peer("localhost:7400"), parse_peer("127.0.0.1:7400"));
     }
 }
