@@ -66,7 +66,7 @@ pub fn explain(case: &Case<'_>) -> Option<Finding> {
         (Reason::NoAnswer, _) if fault.is_some() => fault,
         (Reason::NoAnswer, _) => {
             let what = format!("the program at {far} has not asked its gateway, at {}", peer?.address);
-            let fix = format!("on {host}, start the program with 'tollfree run --', and with that gateway's rendezvous folder");
+            let fix = format!("on {host}, start the program with 'tollfree run --', and with that gateway's rendezvous folder; if it is older than that gateway, connect again");
             Some(seen(Cause::PeerNotLaunched, &what).with_fix(fix))
         }
         (Reason::NoGain, _) => {

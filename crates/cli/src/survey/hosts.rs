@@ -140,7 +140,7 @@ pub fn text(hosts: &[FarHost<'_>], most: usize) -> String {
         let programs = Vec::from_iter(far.programs.iter().map(|name| printable(name))).join(", ");
         vec![
             far.address.to_string(),
-            if programs.is_empty() { "?".into() } else { programs },
+            if programs.is_empty() { "-".into() } else { programs },
             far.busy.to_string(),
             far.short.to_string(),
             format!("{:.0}", far.traffic.messages),

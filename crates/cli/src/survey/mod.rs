@@ -32,10 +32,10 @@ pub struct Options {
 
 pub fn survey(options: &Options) -> io::Result<()> {
     let host = watch::watch(options.seconds)?;
-    let (pairs, elsewhere) = pairs::find(&host);
+    let ((mut pairs, elsewhere), gateways) = (pairs::find(&host), Gateway::on_host([]));
+    pairs.retain(|pair| !pair.involves(&gateways));
     let unseen = report::unseen(&host, &pairs, elsewhere.len());
-    let (rows, gateways) = (judge::all(pairs), Gateway::on_host([]));
-    let hosts = hosts::find(&host, &elsewhere, &gateways);
+    let (rows, hosts) = (judge::all(pairs), hosts::find(&host, &elsewhere, &gateways));
     match options.json {
         true => text::print_json(report::json(&rows, &hosts, &gateways, &unseen, host.seconds)),
         false => text::print(&report::text(&rows, &hosts, &gateways, &unseen, host.seconds)),

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use super::estimate::{BREAK_EVEN, Load, Traffic};
 use super::watch::{Host, TcpTrack, UnixTrack};
-use crate::inspect::{Service, processes};
+use crate::inspect::{Gateway, Service, processes};
 
 /// The processes of one program at one end. It has none if the caller may not see them, or they had ended.
 #[derive(Clone, Debug, Default)]
@@ -26,6 +26,14 @@ pub struct Pair {
     pub closed_per_second: f64,
     pub crosses_namespaces: bool,
     pub load: Load,
+}
+
+impl Pair {
+    /// Whether it is a doorbell or a link of one of these, which is no traffic of a program's.
+    pub fn involves(&self, gateways: &[Gateway]) -> bool {
+        let is_end = |pid| self.client.pids.contains(&pid) || self.server.pids.contains(&pid);
+        self.address.ends_with("/tollfree-gateway") || gateways.iter().any(|gateway| gateway.pid.is_some_and(is_end))
+    }
 }
 
 type Program = (Option<String>, Option<Service>);
