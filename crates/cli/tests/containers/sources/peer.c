@@ -4,7 +4,8 @@
 //
 // An address is IP:PORT, [IPv6]:PORT or a path. It prints "ready", works until its input ends, and exits with 1 at the first
 // wrong byte. For each line of input it prints the fewest bytes that a connection has carried, and the first connection's own
-// address, its peer's and its original destination.
+// address, its peer's and its original destination. After the line "rest" it makes no socket call until the next line. If that
+// is "last", it writes one more message, prints how many bytes it has written, and exits.
 #include <arpa/inet.h>
 #include <errno.h>
 #include <netinet/tcp.h>
@@ -31,6 +32,12 @@ static long tag;
 static long one_way;
 // So many bytes of every stream are the same. Only the client's port then says what follows.
 static long anonymous;
+// It waits in poll, and not in epoll.
+static long polling;
+// The end of a stream is an error for the server too.
+static long strict;
+// It starts as after the line "rest".
+static long resting;
 
 static struct stream {
     int fd;
@@ -79,9 +86,27 @@ static void print_address(const struct sockaddr_storage *address) {
     else printf(" -");
 }
 
+static void transmit(struct stream *stream, size_t length);
+
+// Returns the line's first letter. One byte at a time leaves the next line unread.
+static char read_line(void) {
+    char first = 0;
+    for (char letter = 0; letter != '\n'; first = first ? first : letter) {
+        if (read(0, &letter, 1) <= 0) exit(0);
+    }
+    return first;
+}
+
+static void rest(void) {
+    if (read_line() != 'l') return;
+    transmit(streams, (size_t)size);
+    printf("%llu\n", (unsigned long long)streams->sent);
+    fflush(stdout);
+    exit(0);
+}
+
 static void answer_input(void) {
-    char line[64];
-    if (read(0, line, sizeof line) <= 0) exit(0);
+    char request = read_line();
     uint64_t fewest = count ? UINT64_MAX : 0;
     for (int at = 0; at < count; at++) {
         uint64_t carried = one_way && !is_server ? streams[at].sent : streams[at].received;
@@ -96,6 +121,7 @@ static void answer_input(void) {
     for (int at = 0; at < 3; at++) print_address(&names[at]);
     printf("\n");
     fflush(stdout);
+    if (request == 'r') rest();
 }
 
 static struct stream *add(int fd) {
@@ -116,7 +142,7 @@ static void transmit(struct stream *stream, size_t length) {
     for (size_t at = 0; at < length; at++) bytes[at] = byte_at(stream, stream->sent + at);
     if (pause_us) usleep((useconds_t)pause_us);
     ssize_t sent = send(stream->fd, bytes, length, 0);
-    require(sent == (ssize_t)length || (sent < 0 && is_server), "a write failed");
+    require(sent == (ssize_t)length || (sent < 0 && is_server && !strict), "a write failed");
     stream->sent += length;
 }
 
@@ -127,8 +153,13 @@ static int receive(struct stream *stream) {
     struct iovec part = {bytes, sizeof bytes};
     struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
     ssize_t length = recvmsg(stream->fd, &message, 0);
-    require(length > 0 || is_server, "the stream has ended");
-    if (length <= 0) return 0;
+    if (length <= 0) {
+        char words[64];
+        if (length == 0) errno = 0;
+        snprintf(words, sizeof words, "the stream has ended after %llu bytes", (unsigned long long)stream->received);
+        require(is_server && !strict, words);
+        return 0;
+    }
     require(message.msg_controllen == 0 && message.msg_flags == 0, "a read brought control data");
     for (ssize_t at = 0; at < length; at++, stream->received++) {
         if (is_server && !anonymous && stream->received < 8) stream->id |= (uint64_t)bytes[at] << 8 * stream->received;
@@ -144,8 +175,24 @@ static int receive(struct stream *stream) {
     return 1;
 }
 
+static struct pollfd polled[MOST_CONNECTIONS - LISTENER];
+static int polled_index[MOST_CONNECTIONS - LISTENER], polled_count;
+
 static void watch(int set, int fd, int index) {
-    require(epoll_ctl(set, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.fd = index}}) == 0, "epoll_ctl");
+    polled_index[polled_count] = index;
+    polled[polled_count++] = (struct pollfd){fd, POLLIN, 0};
+    require(polling || epoll_ctl(set, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.fd = index}}) == 0, "epoll_ctl");
+}
+
+static int await_events(int set, struct epoll_event *events, int most) {
+    if (!polling) return epoll_wait(set, events, most, -1);
+    int ready = 0;
+    if (poll(polled, (nfds_t)polled_count, -1) < 0) return 0;
+    for (int at = 0; at < polled_count && ready < most; at++) {
+        if (polled[at].revents & POLLNVAL) polled[at].fd = -1;
+        else if (polled[at].revents) events[ready++].data.fd = polled_index[at];
+    }
+    return ready;
 }
 
 // A blocking server gives each connection to a child.
@@ -166,7 +213,8 @@ static void take(int set, int listener) {
 static void read_options(char **words) {
     const struct { const char *name; long *value; } options[] = {
         {"connections=", &connections}, {"size=", &size}, {"depth=", &depth}, {"pause_us=", &pause_us},
-        {"blocking=", &blocking}, {"tag=", &tag}, {"one_way=", &one_way}, {"anonymous=", &anonymous}, {NULL, NULL},
+        {"blocking=", &blocking}, {"tag=", &tag}, {"one_way=", &one_way}, {"anonymous=", &anonymous},
+        {"polling=", &polling}, {"strict=", &strict}, {"resting=", &resting}, {NULL, NULL},
     };
     for (; *words; words++) {
         int at = 0;
@@ -201,12 +249,13 @@ int main(int argc, char **argv) {
     }
     puts("ready");
     fflush(stdout);
+    if (resting) rest();
 
     for (int at = 0; at < count * depth; at++) transmit(&streams[at % count], (size_t)size);
     for (unsigned turn = 0; !is_server && (blocking || one_way); turn++) {
         if (one_way) transmit(streams, (size_t)size);
         else receive(streams);
-        if (turn % 64 == 0 && poll(&(struct pollfd){0, POLLIN, 0}, 1, 0) > 0) answer_input();
+        if ((pause_us || turn % 64 == 0) && poll(&(struct pollfd){0, POLLIN, 0}, 1, 0) > 0) answer_input();
     }
     int set = epoll_create1(0);
     watch(set, 0, INPUT);
@@ -214,7 +263,7 @@ int main(int argc, char **argv) {
     for (int at = 0; at < count; at++) watch(set, streams[at].fd, at);
     for (;;) {
         struct epoll_event events[256];
-        for (int at = 0, ready = epoll_wait(set, events, 256, -1); at < ready; at++) {
+        for (int at = 0, ready = await_events(set, events, 256); at < ready; at++) {
             int index = events[at].data.fd;
             if (index == INPUT) answer_input();
             else if (index == LISTENER) take(set, listener);
