@@ -1,4 +1,4 @@
-//! A gateway's state, and the way of the bytes: from the rings to the links, and back.
+//! A gateway's state, and the way of the bytes from the rings to the links.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use slab::Slab;
 use tollfree_shm::hot_set::{HotSet, Scan};
-use tollfree_socket::gateway::mirror::{Mirror, Update};
+use tollfree_socket::gateway::mirror::Mirror;
 use tollfree_socket::gateway::request::Sockets;
 use tollfree_sys::Linux;
 use tollfree_sys::clock::Nanos;
@@ -14,7 +14,7 @@ use tollfree_sys::clock::Nanos;
 use crate::callers::{Callers, Stage};
 use crate::circuit::{Circuit, Doorbell, Flow, Slot};
 use crate::config::Config;
-use crate::frame::{Frame, Garbage, LONGEST_FRAME, LONGEST_MESSAGE, VERSION};
+use crate::frame::{Frame, LONGEST_FRAME, LONGEST_MESSAGE, VERSION};
 use crate::link::{Link, State};
 use crate::status::{Peer, Problem, Status};
 
@@ -34,6 +34,8 @@ pub struct Gateway {
     pub(crate) timers: HashSet<usize>,
     /// The inodes of the sockets whose circuits have been taken up from an earlier gateway.
     pub(crate) adopted: HashSet<u32>,
+    /// The links that hold frames back.
+    pub(crate) holding: Vec<usize>,
     /// The next circuit for the upkeep.
     pub(crate) cursor: usize,
     pub(crate) timeout: Nanos,
@@ -47,7 +49,7 @@ impl Gateway {
     pub fn new(config: Config, provider: String) -> io::Result<Self> {
         let Config { listen, peers, folder, timeout, always, max_connections } = config;
         let sockets = Sockets::open().map_err(|reason| io::Error::other(reason.to_string()))?;
-        let (links, by_host, circuits, keys, timers, adopted, cursor) = Default::default();
+        let (links, by_host, circuits, keys, timers, adopted, holding, cursor) = Default::default();
         let status = Status { listen, provider, always, is_draining: false, peers: Vec::new() };
         let callers = Callers::listen(folder)?;
         let mut gateway = Self {
@@ -59,6 +61,7 @@ impl Gateway {
             keys,
             timers,
             adopted,
+            holding,
             cursor,
             timeout,
             max_connections,
@@ -133,11 +136,13 @@ impl Gateway {
 
     /// Call this when a link has ended, or could not be made. Its connections' time-out runs from `since`.
     pub fn link_lost(&mut self, key: usize, problem: Problem, since: Nanos) {
+        // A gateway that has drained hangs up straight after its last frames.
+        while self.links[key].hold.is_some() && self.take_batch(key, since).is_ok() {}
         let link = &mut self.links[key];
         if matches!(std::mem::replace(&mut link.state, State::Down(problem)), State::Down(_)) {
             return;
         }
-        (link.outbox, link.parked) = Default::default();
+        (link.outbox, link.parked, link.unread, link.hold) = Default::default();
         self.dismiss_candidates(key);
         self.for_each_circuit(key, |circuit| _ = circuit.is_paired().then(|| circuit.flow = Flow::Unpaired(since)));
     }
@@ -293,38 +298,5 @@ impl Gateway {
                 self.take_turn(key, now);
             }
         }
-    }
-
-    /// Takes in a peer's message. After an error the link must be ended.
-    pub fn receive(&mut self, link: usize, mut message: &[u8], now: Nanos) -> Result<(), Problem> {
-        let mut has_bytes = false;
-        while !message.is_empty() {
-            let (frame, bytes) = Frame::take(&mut message).map_err(|Garbage| Problem::Garbage)?;
-            has_bytes |= !bytes.is_empty();
-            match (self.links[link].state, frame) {
-                (State::Up, Frame::Update(id, update, _)) => self.apply(link, id, update, bytes, now),
-                (State::Up, frame) => self.negotiate(link, frame, now).map_err(|Garbage| Problem::Garbage)?,
-                (State::Greeting, Frame::Hello(VERSION, always)) => self.greet(link, always),
-                (State::Greeting, Frame::Hello(..)) => return Err(Problem::Version),
-                _ => return Err(Problem::Garbage),
-            }
-        }
-        self.links[link].counts.messages += u64::from(has_bytes);
-        if self.links[link].outbox.is_overrun() { Err(Problem::Garbage) } else { Ok(()) }
-    }
-
-    #[inline]
-    fn apply(&mut self, link: usize, id: u64, update: Update, bytes: &[u8], now: Nanos) {
-        let link = &mut self.links[link];
-        // This gateway may have ended the circuit, and the other will hear of it.
-        let Some(&key) = link.circuits.get(&id) else { return };
-        let Some(circuit) = self.circuits[key].0.as_mut().filter(|circuit| circuit.is_paired()) else { return };
-        circuit.mirror.apply(update, bytes, now);
-        if !bytes.is_empty() {
-            circuit.count(bytes.len());
-            link.counts.pieces += 1;
-            link.counts.bytes_in += bytes.len() as u64;
-        }
-        self.attend(key);
     }
 }

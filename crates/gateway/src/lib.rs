@@ -20,6 +20,7 @@ mod circuit;
 mod config;
 pub mod frame;
 mod gateway;
+mod inbound;
 mod link;
 mod pairing;
 #[cfg(has_fabric)]

@@ -41,6 +41,14 @@ impl Candidate {
     }
 }
 
+/// Why a link's frames [wait](crate::inbound).
+#[derive(Clone, Copy)]
+pub struct Hold {
+    pub until: Nanos,
+    /// How many bytes the link had sent when the hold began.
+    pub sent: u64,
+}
+
 pub struct Link {
     pub address: SocketAddr,
     /// It is false for one that a new list has left out.
@@ -60,6 +68,9 @@ pub struct Link {
     /// The circuits that wait for room in the outbox.
     pub parked: VecDeque<usize>,
     pub outbox: Outbox,
+    /// The frames that have arrived, and are held.
+    pub unread: Vec<u8>,
+    pub hold: Option<Hold>,
     pub counts: Counts,
     /// The counts when the trial last judged them.
     pub judged: Counts,
@@ -67,7 +78,8 @@ pub struct Link {
 
 impl Link {
     pub fn new(address: SocketAddr) -> Self {
-        let (trial, candidates, barred, circuits, ended, parked, outbox, counts, judged) = Default::default();
+        let (trial, candidates, barred, circuits, ended, parked, outbox, unread, hold, counts, judged) =
+            Default::default();
         let (is_listed, state, leads, always) = (true, State::Down(Problem::NotCalled), false, false);
         Self {
             address,
@@ -82,6 +94,8 @@ impl Link {
             ended,
             parked,
             outbox,
+            unread,
+            hold,
             counts,
             judged,
         }

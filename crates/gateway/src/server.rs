@@ -119,14 +119,15 @@ impl Server {
             }
             self.exchange(mesh, has_messages, now);
 
+            let next_hold = self.gateway.next_hold().unwrap_or(NEVER);
             let (circuits, token) = (&mut self.gateway.circuits, tokens.fresh());
             circuits.announce(token);
             sleep::fence();
             let for_mesh = mesh.longest_sleep();
             let longest = match () {
                 () if circuits.ready().next().is_some() || self.gateway.is_drained() => 0,
-                () if !self.gateway.timers.is_empty() => MILLI,
-                () => next_upkeep.saturating_sub(now),
+                () if !self.gateway.timers.is_empty() => next_hold.saturating_sub(now).min(MILLI),
+                () => next_upkeep.min(next_hold).saturating_sub(now),
             };
             let timeout = clock::timespec(longest.min(for_mesh.unwrap_or(longest)));
             let events =
@@ -176,7 +177,19 @@ impl Server {
         self.unwanted.drain(..).for_each(|session| mesh.hang_up(session, SessionError::Garbage));
         self.gateway.run_timers(now);
         self.gateway.collect(now);
+        self.transmit(mesh, now);
+        let has_held = !self.gateway.holding.is_empty();
+        if let Some((link, problem)) = self.gateway.end_holds(now) {
+            self.unwanted.extend(self.lines[link].session);
+            self.lose(link, problem, now);
+        }
+        if has_held {
+            self.transmit(mesh, now);
+        }
         self.gateway.callers.wake();
+    }
+
+    fn transmit(&mut self, mesh: &mut Mesh, now: Nanos) {
         for (link, session) in self.lines.iter().enumerate().filter_map(|(link, line)| Some((link, line.session?))) {
             self.gateway.transmit(link, now, |message| mesh.send(session, message));
         }
