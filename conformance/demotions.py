@@ -41,6 +41,17 @@ DEMOTIONS = {
         "epoll_changed_for_a_child daemon* one_shot_stays_spent_after_child",
 }
 
+# These may end in the kernel as well, when their peer is on another host.
+BETWEEN_HOSTS = {
+    "the end of either direction takes both off the gateway":
+        "remaining_bytes_asked_* shut_for_reading shutdown_wakes_writer",
+    "two waiters need the doorbell":
+        "dormant_through_* dormant_made_inheritable_* epoll_two_sets handler_switches_context_for_good_* "
+        "mishap_limit_reached_*",
+    "hundreds of writes in a row take the kernel":
+        "cork_set_before",
+}
+
 # The image finishes its part of a call before any signal handler runs, so it loses no count.
 ONLY_IF_PRELOADED = "cancelled_in_send*"
 
@@ -64,9 +75,14 @@ def reason(name: str, transport: str, is_preloaded: bool) -> str | None:
                  if matches(pattern, name, transport)), None)
 
 
+def may_stay_between_hosts(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for patterns in BETWEEN_HOSTS.values() for pattern in patterns.split())
+
+
 def stale(runs: list[tuple[str, str]]) -> list[str]:
     """The patterns that match none of these names and transports."""
-    return [pattern for patterns in (*DEMOTIONS.values(), AFRESH) for pattern in patterns.split()
+    return [pattern for patterns in (*DEMOTIONS.values(), *BETWEEN_HOSTS.values(), AFRESH)
+            for pattern in patterns.split()
             if not any(matches(pattern, *run) for run in runs)]
 
 

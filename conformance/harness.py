@@ -21,7 +21,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -285,6 +285,31 @@ def waits(fd: int, seconds: float) -> dict[str, Callable[[], object]]:
     }
 
 
+# Two hosts
+
+ADDRESSES = ("10.9.0.1", "10.9.0.2")
+FAR_HOST, FOLDERS = "SUITE_FAR_HOST", "SUITE_FOLDERS"  # a process on the second host, and each host's folder
+
+
+def move_to_far_host() -> None:
+    for kind in ("net", "mnt"):
+        with open(f"/proc/{os.environ[FAR_HOST]}/ns/{kind}", "rb") as namespace:
+            assert c("setns", namespace.fileno(), 0) == 0
+
+
+def let_gateways_catch_up() -> None:
+    """Between hosts, wait until all that either end has done so far has reached the other, as it has at once on loopback.
+
+    A gateway takes a turn at its work between any two callers. Sealing the rings takes up to three round trips.
+    """
+    for folder in os.environ[FOLDERS].split(os.pathsep) * 3 if FOLDERS in os.environ else []:
+        for _ in range(2):
+            with suppress(OSError), Socket(socket.AF_UNIX) as call:  # a case may have left no descriptor
+                call.connect(f"{folder}/tollfree-gateway")
+                call.send(b"?")
+                call.recv(1)
+
+
 # Other threads and processes
 
 class Task:
@@ -383,6 +408,7 @@ class Peer:
     def kill(self) -> None:
         os.kill(self.pid, signal.SIGKILL)
         reap(self.pid)
+        let_gateways_catch_up()
 
     @contextmanager
     def soon(self, action: Callable[..., Any], *args: Any, delay: float = PAUSE) -> Iterator[None]:
@@ -398,7 +424,10 @@ def serve(sock: Socket, orders_fd: int, replies_fd: int) -> None:
         while orders.peek(1):
             delay, action, args = pickle.load(orders)
             time.sleep(delay)
-            pickle.dump(attempt(action, sock, *args), replies)
+            let_gateways_catch_up()
+            result = attempt(action, sock, *args)
+            let_gateways_catch_up()
+            pickle.dump(result, replies)
             replies.flush()
 
 
@@ -446,17 +475,24 @@ class Link:
         os.pwrite(fd, content, 0)
         return fd
 
-    def listen(self) -> Socket:
+    def listen(self, address: str = "") -> Socket:
         family, host = TRANSPORTS[self.transport]
         listener = Socket(family)
-        listener.bind((host, 0) if host else self.path())
+        listener.bind((address or host, 0) if host else self.path())
         listener.listen()
         return listener
 
     def fresh(self) -> tuple[Socket, Peer]:
         """A connection to another process that has carried nothing yet."""
-        listener = self.listen()
-        peer = Peer.holding(lambda: dial(listener.family, listener.getsockname()))
+        is_far = FAR_HOST in os.environ
+        listener = self.listen(ADDRESSES[0] if is_far else "")
+
+        def connect() -> Socket:
+            if is_far:
+                move_to_far_host()
+            return dial(listener.family, listener.getsockname())
+
+        peer = Peer.holding(connect)
         sock = accept(listener)
         record(sock, peer)
         return sock, peer

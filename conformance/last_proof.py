@@ -72,11 +72,24 @@ def probe_open_directions(near: Socket, far: Peer | Socket) -> bool:
 
 
 def warm_up_again(near: Socket, far: Peer | Socket) -> None:
-    """Let a connection that has changed hands be promoted afresh."""
-    if demotions.is_afresh(*sys.argv[2:4]):
+    """Let a connection that has changed hands be promoted afresh. Between hosts, a write that failed needs that too."""
+    if harness.FAR_HOST in os.environ and isinstance(far, Peer):
+        if probe(caller(near), far.call) or probe(far.call, caller(near)):
+            with far.soon(converse, False, delay=0):
+                converse(near, True)
+    elif demotions.is_afresh(*sys.argv[2:4]):
         for _, sender, receiver in directions(near, far) * (harness.ROUND_TRIPS // 8):
             sender(Socket.sendall, b"w")
             receiver(harness.receive_some, 1)
+
+
+def converse(sock: Socket, speaks_first: bool) -> None:
+    for _ in range(2 * harness.ROUND_TRIPS):
+        if not speaks_first:
+            harness.receive_some(sock, 1)
+        sock.sendall(b"w")
+        if speaks_first:
+            harness.receive_some(sock, 1)
 
 
 def directions(near: Socket, far: Peer | Socket) -> list[tuple[str, harness.Caller, harness.Caller]]:

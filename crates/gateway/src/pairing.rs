@@ -184,14 +184,11 @@ impl Gateway {
             (false, Frame::Probe(ends, id)) => self.probe(key, ends, id),
             (true, Frame::Probed(ends, id, far)) => {
                 let Some(before) = self.probed(key, ends, id) else { return Ok(()) };
-                match self.look(key, ends) {
-                    Some((caller, after)) if far.fits_between(before, after) => {
-                        if self.start(key, ends, id, caller, now) {
-                            self.links[key].say(Frame::Start(ends, id));
-                        }
-                    }
-                    Some((caller, _)) => self.withdraw(caller, Some(Reason::Unproven)),
-                    None => {}
+                let Some((caller, after)) = self.look(key, ends) else { return Ok(()) };
+                if !far.fits_between(before, after) {
+                    self.withdraw(caller, Some(Reason::Unproven));
+                } else if self.start(key, ends, id, caller, now) {
+                    self.links[key].say(Frame::Start(ends, id));
                 }
             }
             (false, Frame::Start(ends, id)) => {

@@ -26,7 +26,9 @@ impl Gateway {
     /// Takes the steps that must not wait for a whole period.
     pub(crate) fn run_timers(&mut self, now: Nanos) {
         for key in std::mem::take(&mut self.timers) {
-            self.circuits[key].0.as_mut().map(|circuit| circuit.mirror.advance(now));
+            if let Some(circuit) = &mut self.circuits[key].0 {
+                circuit.mirror.advance(now);
+            }
             self.attend(key);
         }
     }

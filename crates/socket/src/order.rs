@@ -317,7 +317,7 @@ impl Sender {
 
     /// Whether this writer has given the kernel nothing since it opened the ring, even if that has been sealed since.
     pub(crate) fn has_left_open(&self) -> bool {
-        self.tag & OPEN != 0 && !self.has_spilled()
+        self.tag & OPEN != 0 && !self.has_spilled() && !self.abandoned
     }
 
     #[inline]

@@ -29,8 +29,8 @@ const MOST_ROUNDS: u32 = 8;
 const PATIENCE: u32 = 8;
 /// An end that waits for its gateway looks for the answer after so many calls.
 const GATEWAY_STRIDE: u32 = 32;
-/// One that has left its gateway for its own kernel writes waits for this many calls, and twice as many each time.
-const AFTER_STREAK: u32 = 2048;
+/// One that has left its gateway for a lasting reason waits for this many calls, and twice as many each time.
+const AFTER_FUTILE_ROUND: u32 = 2048;
 /// A program that splices from a connection this many times in a row is likely to go on.
 const MOST_SPLICES: u8 = 128;
 /// So is one that begins with this many.
@@ -209,9 +209,9 @@ impl<E: Env> Connection<'_, E> {
         (shared.calls, shared.failed_steps) = (shared.calls.max(busy), 0);
         (shared.next_step, shared.rounds) = (1 << shared.rounds, (shared.rounds + 1).min(MOST_ROUNDS));
         shared.reader = Reader::Waited;
-        if shared.remote.take().is_some_and(|remote| remote.is_streak()) {
-            shared.next_step = AFTER_STREAK << shared.streaks;
-            shared.streaks = (shared.streaks + 1).min(MOST_DOUBLINGS as u8);
+        if shared.remote.take().is_some_and(|remote| remote.is_futile) {
+            shared.next_step = AFTER_FUTILE_ROUND << shared.futile_rounds;
+            shared.futile_rounds = (shared.futile_rounds + 1).min(MOST_DOUBLINGS as u8);
         }
     }
 

@@ -10,6 +10,7 @@ use tollfree_observe::Reason;
 use tollfree_sys::clock::{MILLI, Nanos};
 use tollfree_sys::events::{ALL, ALWAYS, RDHUP, READABLE};
 
+use crate::budget;
 use crate::buffers::MOST_BYTES;
 use crate::call::{POLL_INTERVAL, RECHECK_INTERVAL};
 use crate::connection::Connection;
@@ -22,8 +23,12 @@ use crate::layout::{Channel, flags};
 use crate::order::{self, Claim, Next};
 use crate::state::{Acquaintance, Direction, Input, Phase, Remote};
 
+/// A writer whose ring stays closed for so many writes is always ahead of its reader, and only pays for the gateway.
+const MOST_KERNEL_WRITES: u16 = 256;
 /// A writer wakes its gateway with each grant, unless it has no doorbell.
 const POKE_AFTER: Nanos = 2 * MILLI;
+/// After so many calls, a connection that no gateway has taken asks again.
+const ASK_AGAIN: u32 = 4096;
 /// How often a connection looks for a new gateway.
 const RESUME_INTERVAL: Nanos = 50 * MILLI;
 
@@ -60,13 +65,36 @@ impl<E: Env> Connection<'_, E> {
         }
     }
 
+    /// Asks again now and then during a search, since a gateway may have started or been given the peer. Returns whether the
+    /// search is over.
+    #[inline]
+    pub(crate) fn ask_gateway_again(&mut self) -> bool {
+        let is_due = self.shared.calls.is_multiple_of(ASK_AGAIN) && !self.local.handshake.is_open();
+        if !is_due || !self.env.may_promote() {
+            return false;
+        }
+        self.shared.acquaintance = Acquaintance::None;
+        budget::paced(|| self.ask_gateway()).flatten().is_some()
+    }
+
+    /// Gives up a search for a peer that seems to be on another host. Only a gateway could still help.
+    pub(crate) fn end_search(&mut self, reason: Reason) {
+        if core::mem::take(&mut self.shared.acquaintance) != Acquaintance::Refused {
+            return self.demote(reason);
+        }
+        self.leave_folder();
+        self.shared.next_step = ASK_AGAIN;
+        self.set_reason(Some(reason));
+    }
+
     /// Returns the reason for waiting, unless the search is to go on.
     fn ask_gateway(&mut self) -> Option<Reason> {
         if self.shared.acquaintance == Acquaintance::Refused || !self.env.may_use_gateway() {
             return None;
         }
         let bytes = self.shared.rx.kernel_position() + self.shared.tx.kernel_position();
-        let (mean_size, is_private) = ((bytes / i64::from(self.shared.calls.max(1))) as u32, self.shared.was_deaf);
+        let (mean_size, is_private) =
+            ((bytes / i64::from(self.shared.calls.max(1))) as u32, self.shared.wants_own_doorbell);
         let complete = |request| Request { purpose: Purpose::Attach, is_private, mean_size, ..request };
         let socket = self.borrow_socket();
         match self.local.handshake.ask_gateway(socket, complete, self.env.settings(), self.env) {
@@ -104,9 +132,10 @@ impl<E: Env> Connection<'_, E> {
         let size = size.min(MOST_BYTES) as i64;
         remote.granted = if has_company { remote.granted + size } else { remote.granted.max(sent + size) };
         remote.kernel_writes += 1;
+        remote.is_futile = remote.kernel_writes > MOST_KERNEL_WRITES;
         // Release: pairs with the gateway's load, which must then find the ring's last bytes.
         channel.own().extension.sent.store(remote.granted, Release);
-        if remote.is_streak() {
+        if remote.is_futile {
             self.yield_rings(Reason::NoGain);
         }
         self.wake_gateway(channel);
@@ -202,7 +231,7 @@ impl<E: Env> Connection<'_, E> {
         let remote = self.shared.remote.as_mut().filter(|remote| now >= remote.next_attempt);
         let Some((remote, file)) = remote.zip(self.local.channel_file.as_ref()) else { return true };
         remote.next_attempt = now + RESUME_INTERVAL;
-        let (file, socket, is_private) = (file.raw(), self.borrow_socket(), self.shared.was_deaf);
+        let (file, socket, is_private) = (file.raw(), self.borrow_socket(), self.shared.wants_own_doorbell);
         let Some((doorbell, peer_pid)) = self.env.resume(channel, file, socket, is_private) else { return true };
         self.local.doorbell.replace(doorbell).inspect(|old| self.env.drop_doorbell(old));
         self.shared.peer_pid = if peer_pid == 0 { doorbell.alias() } else { peer_pid };
@@ -215,11 +244,12 @@ impl<E: Env> Connection<'_, E> {
     }
 
     /// Notes a wait that only the kernel can end. A bound reader cannot have its bytes sent that way, so it leaves the
-    /// gateway, and comes back with a doorbell of its own.
+    /// gateway, and comes back with a doorbell of its own. If it has had one, two waiters compete for it.
     pub fn begin_kernel_sleep(&mut self) {
         self.count_kernel_watcher(1);
         if self.is_bound() && !self.needs_gateway() {
-            self.shared.was_deaf = true;
+            let is_futile = core::mem::replace(&mut self.shared.wants_own_doorbell, true);
+            self.shared.remote = self.shared.remote.map(|remote| Remote { is_futile, ..remote });
             self.yield_rings(Reason::Shared);
         }
     }

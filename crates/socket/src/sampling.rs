@@ -94,6 +94,9 @@ impl<E: Env> Connection<'_, E> {
         if self.search_with(0, Direction::In).is_some_and(|search| search.needs_stamping()) && self.is_only_user() {
             self.local.handshake.search().into_iter().for_each(|search| search.start_stamping(socket));
         }
+        if self.ask_gateway_again() {
+            (self.shared.next_step, self.shared.failed_steps) = (0, 0);
+        }
         let Some(search) = self.local.handshake.search() else { return true };
         let fds = env.may_promote().then_some(env);
         let (proven, reason) =
@@ -101,7 +104,7 @@ impl<E: Env> Connection<'_, E> {
         let Some(proven) = proven else {
             let reason = self.shared.gateway_reason.filter(|_| reason == Reason::NotFound).unwrap_or(reason);
             if search.is_hopeless() {
-                self.demote(reason);
+                self.end_search(reason);
             } else if self.shared.reason != Some(reason) {
                 self.set_reason(Some(reason));
             }

@@ -242,6 +242,8 @@ pub(crate) struct Remote {
     /// How many kernel bytes it has granted, and for how many writes since the ring last opened.
     pub granted: i64,
     pub kernel_writes: u16,
+    /// It is leaving the gateway for a reason that is likely to last.
+    pub is_futile: bool,
     /// Since when it has been stalled, or its gateway lost, and the incoming ring when that was last judged.
     pub waiting_since: Option<Nanos>,
     pub ring: ring::State,
@@ -252,13 +254,6 @@ pub(crate) struct Remote {
     /// When it may next look for a new gateway, and whether it has called one during this wait.
     pub next_attempt: Nanos,
     pub has_resumed: bool,
-}
-
-impl Remote {
-    /// Whether the writer is always ahead of its reader, so that its ring stays closed and it only pays for the gateway.
-    pub fn is_streak(self) -> bool {
-        self.kernel_writes > 256
-    }
 }
 
 /// What one process knows of its end.
@@ -325,9 +320,9 @@ pub struct Shared {
     /// What to say of the gateway, if the search for a peer on this host finds none either.
     pub(crate) gateway_reason: Option<Reason>,
     /// It has left a gateway for want of the doorbell.
-    pub(crate) was_deaf: bool,
-    /// How many times it has done so because its writes kept to the kernel.
-    pub(crate) streaks: u8,
+    pub(crate) wants_own_doorbell: bool,
+    /// How many times it has left one for a reason that was likely to last.
+    pub(crate) futile_rounds: u8,
 
     // The handshake sets the rest.
     pub(crate) remote: Option<Remote>,

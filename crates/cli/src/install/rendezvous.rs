@@ -11,7 +11,7 @@ use super::files::{Contents, File};
 
 /// The line that has systemd-tmpfiles make the folder at boot, and remove what killed processes have left in it.
 pub(super) fn tmpfiles_entry() -> File {
-    let line = format!("d {} 1777 root root 1m\n", Rendezvous::USUAL);
+    let line = format!("d {} 1777 - - 1m\n", Rendezvous::USUAL);
     File { path: "lib/tmpfiles.d/tollfree.conf".into(), contents: Contents::Regular(0o644, line.into()) }
 }
 
