@@ -116,6 +116,7 @@ fn start() {
     static PLATFORM: Platform = Platform {
         settings: Settings::DEFAULT,
         before_first_use: || (),
+        before_filter: || (),
         sees_every_call: || true,
         before_close: |_, _| (),
     };

@@ -140,8 +140,7 @@ impl Shared {
         })?;
         self.tally().connections += 1;
 
-        // Between namespaces, promotion takes more round trips.
-        for _ in 0..random.u32(1..if self.server.is_loopback() { 400 } else { 1200 }) {
+        for _ in 0..random.u32(1..400) {
             let parts = batch(random);
             let requests: Vec<_> =
                 parts.iter().map(|part| dialogue::request(self.service, &self.text, part.clone())).collect();

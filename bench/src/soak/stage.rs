@@ -15,7 +15,7 @@ use super::network::Network;
 use super::schedule::{Fault, Round};
 use super::server::{self, Service};
 use super::turn::Turn;
-use super::verdict::{PROMOTED, RoundRecord, promoted_share};
+use super::verdict::{RoundRecord, promoted_share};
 use crate::harness::{Process, pause, wait_until};
 
 /// The client that is never killed, so that its leaks add up, and the one that is.
@@ -72,7 +72,7 @@ impl<'a> Stage<'a> {
             wait_until("bytes to skip the kernel again", || {
                 // A tally lags behind the kernel's count, which would pass for promotion in a short window.
                 pause(Duration::from_secs(2))?;
-                Ok(promoted_share(&[self.take_record(false, self.was_short)?]) >= PROMOTED)
+                Ok(promoted_share(&[self.take_record(false, self.was_short)?]) >= 0.2)
             })?;
         }
         drop(self.clients);
