@@ -116,5 +116,7 @@ fn report(Identity { serial, spawned_at, .. }: Identity, own_name: Option<&str>)
          raise {}",
         STACK_SETTING.get().unwrap_or(&"Group::stack_size")
     );
-    let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..line.position() as usize]);
+    let arguments = [libc::STDERR_FILENO as usize, line.get_ref().as_ptr() as usize, line.position() as usize];
+    // SAFETY: the kernel reads only what has been written. The preloaded library would serve rustix's call on this small stack.
+    let _ = unsafe { tollfree_sys::arch::syscall(libc::SYS_write, arguments) };
 }

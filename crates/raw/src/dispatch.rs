@@ -7,6 +7,7 @@ use core::sync::atomic::compiler_fence;
 use tollfree_observe::Reason;
 use tollfree_process::syscall::{self, is_served};
 use tollfree_process::{epoll, io, lifecycle, platform, sandbox, signals, table, thread};
+use tollfree_sys::arch::{LEAVING, modern_form};
 use tollfree_sys::{Errno, RawFd, Result, encode};
 
 use crate::arch::{self, Frame};
@@ -15,8 +16,10 @@ use crate::frontend::{self, ABORTED, Raw};
 use crate::stacks;
 use crate::state::state;
 
-/// A stub's note for a site in a Go program.
+/// The bit of a stub's note for a site in a Go program.
 pub const GO: usize = 1;
+/// The bit for a site in an object that links tollfree's crates.
+pub const LINKS_CRATE: usize = 2;
 /// How many writes a goroutine may make before one of its reads has to wait, which lets the others run.
 const LONGEST_STREAK: u8 = 4;
 
@@ -37,14 +40,16 @@ pub fn is_wanted(number: c_long) -> bool {
 pub unsafe fn dispatch(frame: &mut Frame, map: Mapper) {
     // SAFETY: a stub lasts as long as its object's code, which this thread is in.
     let (state, stub) = (state(), unsafe { &*frame.stub });
-    let (is_go, number) = (stub.note == GO, frame.number);
+    let (is_go, number) = (stub.note & GO != 0, frame.number);
+    let links_crate = !cfg!(freestanding) && stub.note & LINKS_CRATE != 0;
     state.is_go.store(is_go, Relaxed);
     state.has_slept.set(false);
     stacks::list_if_new();
     // SAFETY: the caller answers for the frame.
     let outcome = unsafe {
         // In a critical section the call is that of a sanitizer, which stands in for a function that the library has called.
-        if thread::current().is_critical() || is_plainly_the_kernels(frame) {
+        if thread::current().is_critical() || is_plainly_the_kernels(frame) || (links_crate && may_be_the_crates(frame))
+        {
             None
         } else if cfg!(freestanding) {
             serve(frame, map)
@@ -71,6 +76,27 @@ fn is_plainly_the_kernels(frame: &Frame) -> bool {
         libc::SYS_read => !table::contains(frame.arguments[0] as RawFd),
         libc::SYS_mmap => frame.arguments[2] as i32 & libc::PROT_EXEC == 0,
         number => !is_wanted(number),
+    }
+}
+
+/// Whether a call must go to the kernel because the crate, and not the program around it, may have made it.
+///
+/// Both use rustix. The crate's sockets, sets and rings have one owner because they never enter the table, so nothing that such
+/// an object opens does. Any other call is served, which does nothing unless it names a descriptor of the table's. Where the
+/// crate uses one of those on the library's behalf, [its instruction has no jump](tollfree_sys::arch::OWN_CALL).
+#[allow(non_upper_case_globals)]
+fn may_be_the_crates(frame: &Frame) -> bool {
+    use libc::*;
+    let fd = frame.arguments[0] as RawFd;
+    match modern_form(frame.number) {
+        SYS_socket | SYS_socketpair | SYS_accept | SYS_accept4 | SYS_epoll_create1 | SYS_io_uring_setup => true,
+        SYS_openat | SYS_openat2 | SYS_pipe2 | SYS_eventfd2 | SYS_memfd_create => true,
+        SYS_fcntl => !table::contains(fd),
+        SYS_close if fd == LEAVING => {
+            arch::decline_all();
+            true
+        }
+        _ => false,
     }
 }
 

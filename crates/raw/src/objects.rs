@@ -21,7 +21,7 @@ use tollfree_trap::sites::{self, Code, Hooks};
 use tollfree_trap::{Refusal, stubs};
 
 use crate::arch::{self, Frame};
-use crate::dispatch::{self, GO, withdraw};
+use crate::dispatch::{self, GO, LINKS_CRATE, withdraw};
 use crate::signals::{HAS_GO, deliver_held, intercept};
 
 /// Some site has no jump. Relaxed: a promotion that races with this is ended by the `stop` that follows.
@@ -125,7 +125,8 @@ impl Found {
                 HAS_GO.fetch_or(self.is_go, Relaxed);
                 signals::intercept(intercept);
             }
-            self.hooks.write(arch::entry(dispatch, deliver_held), if self.is_go { GO } else { 0 })
+            let note = if self.is_go { GO } else { 0 } | if self.hooks.links_crate() { LINKS_CRATE } else { 0 };
+            self.hooks.write(arch::entry(dispatch, deliver_held), note)
         }
     }
 }

@@ -8,7 +8,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use rustix::buffer::spare_capacity;
@@ -16,6 +16,7 @@ use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, Result};
 use tollfree_fiber::{FiberId, Scheduler};
+use tollfree_sys::arch::syscall;
 
 use crate::counters::ClientCounts;
 use crate::op::note_if_signal;
@@ -23,6 +24,14 @@ use crate::pending::{PendingCall, PendingIn};
 use crate::uring::MAX_BATCH;
 
 const WAKE: u64 = u64::MAX;
+
+/// `epoll_ctl`, unseen by the preloaded library. That would give up a connection which a redirected call only waits for.
+pub fn control(set: &OwnedFd, operation: i32, fd: RawFd, data: u64, events: EventFlags) -> Result<()> {
+    let event = libc::epoll_event { events: events.bits(), u64: data };
+    let arguments = [set.as_raw_fd() as usize, operation as usize, fd as usize, &raw const event as usize];
+    // SAFETY: the kernel reads only the event, and only watches the descriptor.
+    unsafe { syscall(libc::SYS_epoll_ctl, arguments) }.map(drop)
+}
 
 struct Interest {
     fiber: FiberId,
@@ -63,7 +72,7 @@ impl Epoll {
     /// As for [`Self::update`].
     pub unsafe fn contains(&self, fd: RawFd) -> bool {
         // SAFETY: the caller's promise.
-        unsafe { self.update(fd, |epoll, source, data, wanted| epoll::modify(epoll, source, data, wanted)) }.is_ok()
+        unsafe { self.update(fd, libc::EPOLL_CTL_MOD) }.is_ok()
     }
 
     #[inline]
@@ -111,10 +120,8 @@ impl Epoll {
         }
         // SAFETY: `fd` has a waiter, which made that promise to `wait_until_ready`.
         unsafe {
-            match self.update(fd, |epoll, source, data, wanted| epoll::modify(epoll, source, data, wanted)) {
-                Err(Errno::NOENT) => {
-                    self.update(fd, |epoll, source, data, wanted| epoll::add(epoll, source, data, wanted))
-                }
+            match self.update(fd, libc::EPOLL_CTL_MOD) {
+                Err(Errno::NOENT) => self.update(fd, libc::EPOLL_CTL_ADD),
                 outcome => outcome,
             }
         }
@@ -123,17 +130,12 @@ impl Epoll {
     /// # Safety
     ///
     /// `fd` must have been lent for a call that has yet to return.
-    unsafe fn update(
-        &self,
-        fd: RawFd,
-        control: impl FnOnce(&OwnedFd, BorrowedFd<'_>, EventData, EventFlags) -> Result<()>,
-    ) -> Result<()> {
+    unsafe fn update(&self, fd: RawFd, operation: i32) -> Result<()> {
         let waiters = self.waiters.borrow();
         let wanted = waiters.get(&fd).into_iter().flatten().fold(EventFlags::ONESHOT, |all, waiter| all | waiter.wants);
         self.counts.count_syscall();
-        // SAFETY: the lender keeps the descriptor open. If a redirected program has closed it even so, the kernel
-        // refuses the number or reports an event for nothing.
-        control(&self.epoll, unsafe { BorrowedFd::borrow_raw(fd) }, EventData::new_u64(fd as u64), wanted)
+        // If a redirected program has closed the descriptor, the kernel refuses the number or reports an event for nothing.
+        control(&self.epoll, operation, fd, fd as u64, wanted)
     }
 
     /// Removes the waiters on `fd` that `leaves` picks, and returns their number.

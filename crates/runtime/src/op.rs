@@ -9,7 +9,7 @@ use std::time::Duration;
 use io_uring::types::{Fd, FsyncFlags};
 use io_uring::{opcode, squeue};
 use libc::{iovec, msghdr, sockaddr, socklen_t};
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::{PollFlags, Timespec};
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
 use tollfree_sys::arch::syscall;
@@ -322,12 +322,15 @@ unsafe fn connect(fd: RawFd, address: *const sockaddr, length: socklen_t) -> Res
 ///
 /// `fd` must be open.
 pub unsafe fn poll(fd: RawFd, events: PollFlags, timeout: Option<Duration>) -> Result<usize> {
-    // SAFETY: the caller's promise.
-    let mut fds = [PollFd::from_borrowed_fd(unsafe { BorrowedFd::borrow_raw(fd) }, events)];
-    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-    match rustix::event::poll(&mut fds, timeout.as_ref()).inspect_err(|&error| note_if_signal(error))? {
+    let mut entry = tollfree_sys::events::entry(fd, events.bits().into());
+    let mut timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    let left = timeout.as_mut().map_or(0, |left| &raw mut *left as usize);
+    // SAFETY: the kernel writes only the entry and the time-out. The preloaded library must not see its own wait.
+    match unsafe { syscall(libc::SYS_ppoll, [&raw mut entry as usize, 1, left]) }
+        .inspect_err(|&it| note_if_signal(it))?
+    {
         0 => Err(Errno::AGAIN),
-        _ => Ok(fds[0].revents().bits().into()),
+        _ => Ok(tollfree_sys::events::returned(&entry) as usize),
     }
 }
 

@@ -13,6 +13,7 @@ use io_uring::types::{Fd, SubmitArgs, Timespec};
 use io_uring::{Builder, EnterFlags, IoUring, Probe, cqueue, opcode, squeue};
 use rustix::io::{Errno, Result};
 use tollfree_fiber::{FiberId, Scheduler};
+use tollfree_sys::arch::syscall;
 use tollfree_sys::fd::Owned;
 
 use crate::counters::ClientCounts;
@@ -82,7 +83,7 @@ impl Uring {
         let uring = Self { wake_fd: Some(wake_fd), ..uring };
         uring.watch_wake_fd();
         // A filter may allow the set-up and refuse this. A kernel without repeating polls (5.13) answers at once.
-        uring.raw().submit()?;
+        uring.enter_kernel(0, EnterFlags::empty(), None)?;
         // SAFETY: no other view of the queue exists.
         if unsafe { uring.raw().completion_shared() }.any(|completion| completion.result() < 0) {
             return Err(io::ErrorKind::Unsupported.into());
@@ -449,20 +450,8 @@ impl Uring {
         };
         // Waiting for a peer is idleness, which the kernel would otherwise report as waiting for a disk.
         flags.set(EnterFlags::NO_IOWAIT, self.raw().params().is_feature_no_iowait());
-        let submitter = self.raw().submitter();
-        let (queued, want) = (self.queued() as u32, want as u32);
         self.counts.count_syscall();
-        // SAFETY: those who pushed the entries completion for them, and the argument is of the kind that the flags say.
-        let outcome = unsafe {
-            match timeout.map(|timeout| Timespec::from(timeout.min(LONGEST_WAIT))) {
-                Some(timeout) => {
-                    let argument = SubmitArgs::new().timespec(&timeout);
-                    submitter.enter(queued, want, (flags | EnterFlags::EXT_ARG).bits(), Some(&argument))
-                }
-                None => submitter.enter::<libc::sigset_t>(queued, want, flags.bits(), None),
-            }
-        };
-        match outcome.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)) {
+        match self.enter_kernel(want, flags, timeout) {
             // After these, what was not taken is still queued.
             outcome @ (Ok(_) | Err(Errno::TIME | Errno::INTR | Errno::AGAIN | Errno::BUSY | Errno::NOMEM)) => {
                 self.unsent_files.set(0);
@@ -473,6 +462,17 @@ impl Uring {
             Err(refusal) if self.wake_fd.is_some() => self.refusal.set(Some(refusal)),
             Err(refusal) => panic!("io_uring stopped working while a polled pool was in use: {refusal}"),
         }
+    }
+
+    /// `io_uring_enter`, unseen by the preloaded library. That would take it for the program's, and stop promoting.
+    fn enter_kernel(&self, want: usize, mut flags: EnterFlags, timeout: Option<Duration>) -> Result<usize> {
+        let timeout = timeout.map(|timeout| Timespec::from(timeout.min(LONGEST_WAIT)));
+        let argument = timeout.as_ref().map(|timeout| SubmitArgs::new().timespec(timeout));
+        flags.set(EnterFlags::EXT_ARG, argument.is_some());
+        let (address, size) = argument.as_ref().map_or((0, 0), |it| (&raw const *it as usize, size_of_val(it)));
+        let arguments = [self.raw().as_raw_fd() as usize, self.queued(), want, flags.bits() as usize, address, size];
+        // SAFETY: those who pushed the entries answer for them, and the argument is of the kind that the flags say.
+        unsafe { syscall(libc::SYS_io_uring_enter, arguments) }
     }
 
     /// Hands each result to its fiber, tells `woke`, and returns their number.

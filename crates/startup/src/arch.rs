@@ -20,6 +20,20 @@ pub const LEGACY_CALLS: &[c_long] = &[libc::SYS_access, libc::SYS_epoll_wait];
 /// The calls that only the image makes, and that newer architectures lack.
 pub const IMAGE_CALLS: &[c_long] = &[libc::SYS_arch_prctl];
 
+/// What marks the library and the command, whose code gets no jumps at all. It starts like a `syscall`, so the search for those
+/// finds it.
+pub const SIGNATURE: &[u8] = b"\x0f\x05tollfree";
+
+#[used]
+static SIGNED: unsafe extern "C" fn() = {
+    #[unsafe(naked)]
+    unsafe extern "C" fn signature() {
+        // SAFETY: nothing calls it.
+        core::arch::naked_asm!("syscall", ".ascii \"tollfree\"", ".skip 16, 0xcc")
+    }
+    signature
+};
+
 /// `access`, by the system call that glibc's loader uses here. It judges by the real user, and without the capabilities
 /// that an `exec` would drop.
 pub fn access(path: &CStr, mode: c_int) -> Result<()> {

@@ -32,4 +32,5 @@ pub mod seccomp;
 pub mod stopover;
 pub mod tracer;
 
+pub use arch::SIGNATURE;
 pub use leftover::Leftover;

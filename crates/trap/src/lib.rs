@@ -45,7 +45,7 @@ pub enum Refusal {
     ReadOnly,
     /// There is no memory for the stubs.
     NoMemory,
-    /// The code has a copy of tollfree, whose own calls must reach the kernel.
+    /// The code is tollfree's library or command or, in the image, links the crate. Its calls must reach the kernel.
     Tollfree,
 }
 

@@ -6,7 +6,8 @@ use core::ops::Range;
 use core::slice;
 
 use tollfree_shm::array::Array;
-use tollfree_sys::arch::SIGNATURE;
+use tollfree_startup::SIGNATURE;
+use tollfree_sys::arch::{CRATE_SIGNATURE, OWN_CALL};
 
 use crate::arch::{self, SYSCALL_SIZE, Site, Stub};
 use crate::layout::Span;
@@ -53,12 +54,22 @@ impl<'a> Code<'a> {
 
     /// Its sites, in order. Unless some site is wanted, a site's number may be one of several.
     pub fn sites(&self, is_wanted: impl Fn(Option<u32>) -> bool) -> Result<Array<Site>, Refusal> {
+        self.search(is_wanted, &mut false)
+    }
+
+    /// Like [`sites`](Self::sites). It sets `links_crate` if the code links tollfree's crates.
+    fn search(&self, is_wanted: impl Fn(Option<u32>) -> bool, links_crate: &mut bool) -> Result<Array<Site>, Refusal> {
         let (mut sites, mut outcome) = (Array::new(), Ok(()));
         for part in self.around(&self.packages) {
             let takes_storage = arch::syscall_bytes(&self.bytes[part.clone()], |at| {
-                if self.bytes[part.start + at..].starts_with(SIGNATURE) {
+                let rest = &self.bytes[part.start + at..];
+                if rest.starts_with(SIGNATURE) || (cfg!(freestanding) && rest.starts_with(CRATE_SIGNATURE)) {
                     outcome = Err(Refusal::Tollfree);
-                } else if Site::at(self.bytes, part.start + at).is_some_and(|site| sites.push(site).is_err()) {
+                } else if rest.starts_with(CRATE_SIGNATURE) {
+                    *links_crate = true;
+                } else if !rest.get(SYSCALL_SIZE..).is_some_and(|next| next.starts_with(&OWN_CALL))
+                    && Site::at(self.bytes, part.start + at).is_some_and(|site| sites.push(site).is_err())
+                {
                     outcome = Err(Refusal::NoMemory);
                 }
             });
@@ -115,25 +126,33 @@ struct Cover {
 
 /// The jumps that one object is about to get.
 #[derive(Default)]
-pub struct Hooks(Array<Cover>);
+pub struct Hooks {
+    covers: Array<Cover>,
+    links_crate: bool,
+}
 
 impl Hooks {
     /// Prepares a jump for each site in `code` that makes a call which is wanted, or one that is not known.
     pub fn add(&mut self, code: &Code<'_>, is_wanted: impl Fn(Option<u32>) -> bool) -> Result<(), Refusal> {
-        let (sites, code) = (code.sites(&is_wanted)?, code.bytes);
+        let (sites, code) = (code.search(&is_wanted, &mut self.links_crate)?, code.bytes);
         let (base, mut floor) = (code.as_ptr().addr(), 0);
         for site in sites.iter().filter(|site| is_wanted(site.number())) {
             let cover = site.cover(code, floor).ok_or(Refusal::NoRoom)?;
             floor = cover.end.max(site.at + SYSCALL_SIZE);
             let moved = base + cover.start..base + cover.start + Site::live_length(&code[cover]);
-            self.0.push(Cover { moved, site: base + site.at }).map_err(|_| Refusal::NoMemory)?;
+            self.covers.push(Cover { moved, site: base + site.at }).map_err(|_| Refusal::NoMemory)?;
         }
         Ok(())
     }
 
     /// Whether there are none.
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.covers.is_empty()
+    }
+
+    /// Whether the object links tollfree's crates, whose rustix calls cannot be told from the program's.
+    pub fn links_crate(&self) -> bool {
+        self.links_crate
     }
 
     /// Makes the stubs, which lead to `entry` and hold `note`, and writes the jumps. After a failure, some may stand.
@@ -142,12 +161,12 @@ impl Hooks {
     ///
     /// The code must still be mapped, no thread may be in it, and no reference may cover it. `entry` must serve a stub.
     pub unsafe fn write(&self, entry: usize, note: usize) -> Result<(), Refusal> {
-        let sites = || self.0.iter().map(|cover| cover.site);
+        let sites = || self.covers.iter().map(|cover| cover.site);
         let Some((first, last)) = sites().min().zip(sites().max()) else { return Ok(()) };
-        let area = stubs::map(self.0.len(), first..last + 1)?;
+        let area = stubs::map(self.covers.len(), first..last + 1)?;
         let (mut stubs, mut jumps) = (Array::new(), Array::new());
-        stubs.reserve(self.0.len()).and(jumps.reserve(self.0.len())).map_err(|_| Refusal::NoMemory)?;
-        for (index, Cover { moved, site }) in self.0.iter().enumerate() {
+        stubs.reserve(self.covers.len()).and(jumps.reserve(self.covers.len())).map_err(|_| Refusal::NoMemory)?;
+        for (index, Cover { moved, site }) in self.covers.iter().enumerate() {
             // SAFETY: `add` was given these bytes, and the caller answers that they are still there.
             let code = unsafe { slice::from_raw_parts(moved.start as *const u8, moved.len()) };
             let address = area + index * size_of::<Stub>();

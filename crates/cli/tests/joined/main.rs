@@ -4,6 +4,8 @@
 mod support;
 
 mod differential;
+mod instructions;
+mod launched_copy;
 mod regions;
 mod scope;
 mod stock;

@@ -1,38 +1,13 @@
 //! A region that is passed over a promoted socket.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::thread;
 use std::time::Duration;
-use std::{env, process, thread};
 
 use tollfree::mem::{Access, Import, Region};
 
-use crate::support::{Counters, Process, eventually, launched};
-
-const IS_LAUNCHED: &str = "TOLLFREE_TEST_IS_LAUNCHED";
-
-#[track_caller]
-fn expect(mut socket: &UnixStream, text: &[u8]) {
-    let mut came = vec![0; text.len()];
-    socket.read_exact(&mut came).unwrap();
-    assert_eq!(came, text);
-}
-
-/// Talks until the rings carry all of a stretch.
-fn await_promotion(ends: [&UnixStream; 2]) {
-    let by_ring = || Counters::of_all(&[process::id()]).by_ring();
-    eventually("the connection is promoted", || {
-        let before = by_ring();
-        for _ in 0..100 {
-            for [mut from, to] in [ends, [ends[1], ends[0]]] {
-                from.write_all(b"x").unwrap();
-                expect(to, b"x");
-            }
-        }
-        // Each byte counts at both of its ends.
-        by_ring() - before == 400
-    });
-}
+use crate::launched_copy::{await_promotion, expect, launched_on_each_back_end};
 
 fn pass_regions() {
     let folder = tempfile::tempdir().unwrap();
@@ -65,11 +40,5 @@ fn pass_regions() {
 
 #[test]
 fn an_offer_keeps_its_place_among_the_bytes_of_a_promoted_socket() {
-    if env::var_os(IS_LAUNCHED).is_some() {
-        return pass_regions();
-    }
-    let mut copy = launched(env::current_exe().unwrap());
-    copy.args(["--exact", "--nocapture", thread::current().name().unwrap()]).env(IS_LAUNCHED, "1");
-    let report = Process::start(&mut copy).finish();
-    assert!(report.contains("1 passed"), "{report}");
+    launched_on_each_back_end(pass_regions);
 }

@@ -5,7 +5,7 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::rc::Rc;
 
 use rustix::event::Timespec;
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::epoll::{self, CreateFlags, EventFlags};
 use slab::Slab;
 use tollfree_fiber::{self as fiber, FiberId};
 use tollfree_shm::channel::Watch;
@@ -13,7 +13,9 @@ use tollfree_shm::hot_set::{HotSet, Member, Scan};
 use tollfree_shm::sleep::SleepToken;
 use tollfree_socket::{Report, WaitRequest};
 use tollfree_sys::clock::{self, Nanos};
-use tollfree_sys::{Errno, Result, fd};
+use tollfree_sys::{Errno, Result};
+
+use crate::epoll::control;
 
 pub struct Parked {
     epoll: Rc<OwnedFd>,
@@ -115,13 +117,11 @@ impl Parked {
         let connection = &mut self.connections[doorbell];
         if connection.added != Some((id, request.socket)) {
             for (side, number) in (0..).zip([request.socket, request.doorbell]) {
-                let data = EventData::new_u64(u64::from(id) << 32 | (doorbell as u64) << 1 | side);
-                // SAFETY: the descriptor is only watched.
-                let source = unsafe { fd::borrow(number) };
+                let data = u64::from(id) << 32 | (doorbell as u64) << 1 | side;
                 let interest = EventFlags::IN | EventFlags::RDHUP | EventFlags::ET;
-                match epoll::add(&self.epoll, source, data, interest) {
+                match control(&self.epoll, libc::EPOLL_CTL_ADD, number, data, interest) {
                     // A socket that is promoted afresh is still there, under its earlier doorbell.
-                    Err(Errno::EXIST) => epoll::modify(&self.epoll, source, data, interest)?,
+                    Err(Errno::EXIST) => control(&self.epoll, libc::EPOLL_CTL_MOD, number, data, interest)?,
                     added => added?,
                 }
             }

@@ -67,7 +67,7 @@ pub unsafe fn discard_memory(in_use: impl Iterator<Item = usize> + Clone) {
     // This stack, the thread's block and this library's variables are still in use. On a fiber, the first two are apart.
     static ANCHOR: u8 = 0;
     let own = [(&raw const buffer).addr(), arch::thread_pointer(), areas.as_ptr().addr()];
-    for (index, Area { range, is_shared, inode, .. }) in areas.iter().enumerate() {
+    for (index, Area { range, is_shared, is_code, inode }) in areas.iter().enumerate() {
         // The parts of a loaded object lie side by side.
         let neighbours = &areas[index.saturating_sub(6)..areas.len().min(index + 6)];
         let is_loaded = || neighbours.iter().any(|area| area.inode == *inode && area.is_code);
@@ -79,6 +79,7 @@ pub unsafe fn discard_memory(in_use: impl Iterator<Item = usize> + Clone) {
             if *is_shared || (*inode != 0 && !is_loaded()) {
                 let _ = syscall(libc::SYS_munmap, [range.start, range.len()]);
             } else if *inode == 0
+                && !is_code
                 && range.len() >= LARGE
                 && range.start.abs_diff((&raw const ANCHOR).addr()) > 16 * LARGE
             {

@@ -27,7 +27,7 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use tollfree_observe::Reason;
 use tollfree_shm::mapping::Mapping;
-use tollfree_sys::arch::syscall;
+use tollfree_sys::arch::{leave_library, syscall};
 use tollfree_sys::fd::{self, Owned};
 use tollfree_sys::{Errno, Kernel, Linux, RawFd, Result, unix};
 
@@ -161,6 +161,7 @@ pub unsafe fn start<'a>(jobs: impl Iterator<Item = &'a Job> + Clone) {
         let child = mask(&u64::MAX, &mut saved).and_then(|_| syscall(libc::SYS_clone, [0]));
         if child == Ok(0) {
             let _exit = ExitOnPanic;
+            leave_library();
             let _ = process::run(jobs);
         }
         let _ = mask(&saved, &mut 0);

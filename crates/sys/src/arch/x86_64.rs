@@ -19,7 +19,8 @@ pub const SYS_EPOLL_WAIT: i64 = libc::SYS_epoll_wait;
 #[repr(align(128))]
 pub struct CacheAligned;
 
-/// Enters the kernel without passing through libc. For calls, and caller-made arguments, that rustix has no form of.
+/// Enters the kernel without passing through libc. For calls, and caller-made arguments, that rustix has no form of, and for
+/// those that the preloaded library [must not see](OWN_CALL). It does see a program's rustix calls, and so this project's too.
 ///
 /// # Safety
 ///
@@ -32,6 +33,8 @@ pub unsafe fn syscall<const N: usize>(number: i64, arguments: [usize; N]) -> Res
     unsafe {
         asm!(
             "syscall",
+            ".4byte {mark}",
+            mark = const u32::from_le_bytes(OWN_CALL),
             inlateout("rax") number as isize => result,
             in("rdi") argument(0), in("rsi") argument(1), in("rdx") argument(2),
             in("r10") argument(3), in("r8") argument(4), in("r9") argument(5),
@@ -126,15 +129,34 @@ pub fn abort() -> ! {
     unsafe { asm!("ud2", options(noreturn, nomem, nostack)) }
 }
 
-/// What marks code that has a copy of tollfree. It starts like a `syscall`, so the search for those finds it.
-pub const SIGNATURE: &[u8] = b"\x0f\x05tollfree";
+/// What follows each instruction of [`syscall`], which therefore gets no jump. It is a `nop` that no compiler emits.
+pub const OWN_CALL: [u8; 4] = [0x0f, 0x1f, 0x40, 0x74];
+
+/// The number whose `close` is [`leave_library`]. No descriptor has it.
+pub const LEAVING: i32 = -0x746f_6c6c;
+
+/// Has the preloaded library pass all of this process's later `syscall` instructions to the kernel. It is for a copy of the
+/// program that was made behind the library's back, where the table is wrong. Without a library it does nothing.
+pub fn leave_library() {
+    // SAFETY: the call fails with `EBADF`, and these are the registers that it clobbers.
+    unsafe {
+        asm!(
+            "mov edi, {leaving}", "mov eax, {close}", "syscall",
+            leaving = const LEAVING, close = const libc::SYS_close,
+            out("rax") _, out("rdi") _, out("rcx") _, out("r11") _, options(nostack),
+        );
+    }
+}
+
+/// What marks code that links any of tollfree's crates. It starts like a `syscall`, so the search for those finds it.
+pub const CRATE_SIGNATURE: &[u8] = b"\x0f\x05tollcrate";
 
 #[used]
 static SIGNED: unsafe extern "C" fn() = {
     #[unsafe(naked)]
     unsafe extern "C" fn signature() {
         // SAFETY: nothing calls it.
-        core::arch::naked_asm!("syscall", ".ascii \"tollfree\"", ".skip 16, 0xcc")
+        core::arch::naked_asm!("syscall", ".ascii \"tollcrate\"", ".skip 16, 0xcc")
     }
     signature
 };
