@@ -11,6 +11,8 @@ use tollfree_trap::Object;
 
 /// Only libc defines this name.
 pub const IN_LIBC: &CStr = c"gnu_get_libc_version";
+/// Before glibc 2.34 this name is libpthread's.
+pub const IN_LIBPTHREAD: &CStr = c"__pthread_unwind_next";
 /// Any beyond these are left to `dlsym`.
 const MOST_NAMES: usize = 256;
 
@@ -104,6 +106,27 @@ impl Next {
     #[cold]
     #[inline(never)]
     fn look_up(&self) -> *mut c_void {
+        // Before glibc 2.34 `dlsym` may allocate, and the allocator may take a lock through this very wrapper.
+        let found = self.find_in_tables().inspect(|&address| self.address.store(address, Relaxed));
+        found.unwrap_or_else(|| self.ask_loader())
+    }
+
+    /// The next definition, if it is a plain function in an object that cannot be unloaded.
+    fn find_in_tables(&self) -> Option<*mut c_void> {
+        let (mut is_behind, mut is_past_libc) = (false, false);
+        Object::find(|object| {
+            if is_behind && object.may_define(self.name) {
+                let found = object.functions(self.name).find(|it| it.is_default);
+                let found = found.filter(|_| !is_past_libc || object.defines(IN_LIBPTHREAD));
+                return Some(found.map(|found| found.code.as_ptr().cast_mut().cast()));
+            }
+            is_behind |= object.contains(is_own as *const () as usize);
+            is_past_libc |= object.defines(IN_LIBC);
+            None
+        })?
+    }
+
+    fn ask_loader(&self) -> *mut c_void {
         extern "C" fn missing() -> isize {
             finish(Err(Errno::NOSYS))
         }
@@ -136,7 +159,7 @@ pub fn look_up_all(names: impl Iterator<Item = &'static Next> + Clone) {
         is_behind |= object.contains(is_own as *const () as usize);
         is_libc.then_some(())
     });
-    names.for_each(|next| _ = next.address());
+    names.filter(|next| next.address.load(Relaxed).is_null()).for_each(|next| _ = next.ask_loader());
 }
 
 /// Whether this is the address of some of the library's own code.

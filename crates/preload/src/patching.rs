@@ -15,6 +15,7 @@ use tollfree_observe::Unpatched;
 use tollfree_process::{platform, sandbox, start, thread};
 use tollfree_trap::{Function, Object, Patches, Refusal, makes_system_call};
 
+pub use crate::next::IN_LIBPTHREAD;
 use crate::next::{EntryPoint, IN_LIBC, Reach};
 
 /// Room for every entry point that is patched.
@@ -24,8 +25,6 @@ const MOST_PATCHES: usize = 128;
 static PATCHED: AtomicBool = AtomicBool::new(false);
 static FIBERS_ARE_DUE: AtomicBool = AtomicBool::new(false);
 
-/// Before glibc 2.34 this name is libpthread's.
-pub const IN_LIBPTHREAD: &CStr = c"__pthread_unwind_next";
 /// Before glibc 2.28 this is not exported, and `fclose` cannot be seen.
 const NEEDED: &CStr = c"__close_nocancel";
 
@@ -64,8 +63,8 @@ pub fn allow_fibers() {
     FIBERS_ARE_DUE.store(true, Relaxed);
 }
 
-/// Makes the patches that only fibers need, if it can. They copy three more of libc's pages, so they wait for the last moment:
-/// the first thread, which any client that redirects has, or the first seccomp filter.
+/// Makes the patches that only fibers need, if it can. They copy three more of libc's pages, so a launched program
+/// waits for the last moment: its first redirection, thread or seccomp filter.
 pub fn patch_for_fibers(points: impl Iterator<Item = &'static EntryPoint> + Clone) {
     let is_possible = platform::is_single_threaded() && thread::current().may_use_table() && !sandbox::is_confined();
     if is_possible && FIBERS_ARE_DUE.swap(false, Relaxed) {
