@@ -82,10 +82,10 @@ extern "C" fn start() {
     });
     platform::install(platform);
     let has_threads = single_threaded.is_some_and(|flag| !flag.load(Relaxed));
+    let preloaded = variable(c"LD_PRELOAD").and_then(preload::first_of_ours);
     if settings.off {
         // A program that links the library wants its fibers, with or without mapped sockets.
-        let is_linked = variable(c"LD_PRELOAD").and_then(preload::first_of_ours).is_none();
-        if is_linked && !has_threads && stands_in_front() && sandbox::admits_library(&settings) {
+        if preloaded.is_none() && !has_threads && stands_in_front() && sandbox::admits_library(&settings) {
             // Nothing else is patched, so a first thread or a filter could come unseen.
             patching::allow_fibers();
             patch_for_fibers();
@@ -97,7 +97,11 @@ extern "C" fn start() {
             if is_patched {
                 lifecycle::activate();
                 patching::allow_fibers();
-                variable(c"LD_PRELOAD").and_then(preload::first_of_ours).inspect(|entry| program::note_own_file(entry));
+                match preloaded {
+                    Some(entry) => program::note_own_file(entry),
+                    // It is linked for its fibers, and may lose the means to patch before it starts any.
+                    None => patch_for_fibers(),
+                }
                 sites::hook_small_program(single_threaded);
             }
             // The last image could not know that the code would resist.
@@ -156,7 +160,14 @@ fn register_fork_handlers() {
 #[unsafe(no_mangle)]
 extern "C" fn tollfree_host_v4() -> &'static Services {
     extern "C" fn attach(hooks: &'static Hooks) -> bool {
-        (calls::is_possible() || stands_in_front()).then(|| calls::attach(hooks)).is_some()
+        if !calls::is_possible() {
+            if !stands_in_front() {
+                return false;
+            }
+            patch_for_fibers();
+        }
+        calls::attach(hooks);
+        true
     }
 
     unsafe extern "C" fn release(fd: RawFd) {
