@@ -1,7 +1,7 @@
 //! Whether the caller may park, and the ways in which it does.
 
 use std::cell::Cell;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 
 use libc::{pollfd, timespec};
 use tollfree_fiber::host::as_job;
@@ -31,6 +31,9 @@ pub struct Context {
     /// How many are parked for one of libc's own locks, and so may hold others, and the address of the last of those to be met.
     pub behind_stdio: Cell<u32>,
     pub stuck_lock: Cell<usize>,
+    /// How many read-write locks it holds, and in how many calls of `pthread_once` it is.
+    pub rwlocks: Cell<u32>,
+    pub in_once: Cell<u32>,
 }
 
 // SAFETY: zeros are valid in each field, and cells cannot be lent to another thread.
@@ -86,12 +89,43 @@ pub fn hooks_for_locks() -> Option<&'static Hooks> {
     hooks_for(sets::LOCKS).or_else(|| attached_fiber().filter(|_| context().on_futexes.get() > 0))
 }
 
-/// Runs `wait` with the caller counted in `count`.
+/// Runs `wait` with the caller counted in `count`, until it returns or an exception leaves it.
 pub fn counted_in<T>(count: &Cell<u32>, wait: impl FnOnce() -> T) -> T {
+    struct Counted<'a>(&'a Cell<u32>);
+    impl Drop for Counted<'_> {
+        fn drop(&mut self) {
+            self.0.set(self.0.get() - 1);
+        }
+    }
     count.set(count.get() + 1);
-    let outcome = wait();
-    count.set(count.get() - 1);
-    outcome
+    let _counted = Counted(count);
+    wait()
+}
+
+/// Whether a fiber is to park for a lock that does not name its holder. `held` counts those of the kind that this thread has.
+///
+/// If it has none, the holder is another thread. A fiber that has not asked to park for those may hold a lock that would
+/// block its siblings.
+pub unsafe fn parks_for(lock: *const c_void, held: &Cell<u32>) -> bool {
+    (held.get() > 0 || hooks_for(sets::LOCKS).is_some()) && !is_allocators(lock)
+}
+
+/// Whether a lock lies in the library that defines `malloc`, inside which no fiber may park.
+pub unsafe fn is_allocators(lock: *const c_void) -> bool {
+    let object_of = |address| describe(address).map(|found| found.dli_fbase);
+    // SAFETY: it has no precondition.
+    let program = unsafe { libc::getauxval(libc::AT_PHDR) } as *const c_void;
+    let allocator = object_of(libc::malloc as *const c_void);
+    allocator != object_of(program) && allocator == object_of(lock)
+}
+
+/// `dladdr`.
+pub unsafe fn describe(address: *const c_void) -> Option<libc::Dl_info> {
+    // SAFETY: null pointers are valid in it, and the address is only compared.
+    unsafe {
+        let mut found = std::mem::zeroed();
+        (libc::dladdr(address, &mut found) != 0).then_some(found)
+    }
 }
 
 /// Runs `wait`, which may park, and gives the thread its `errno` back.

@@ -6,7 +6,7 @@
 //! A fiber must never park inside an allocator, whose caches its siblings share. So those waits are left to libc: for a
 //! mutex in the library that defines `malloc`, and for one on which the caller has been spinning, as jemalloc does.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU32};
 
@@ -14,7 +14,9 @@ use libc::{clockid_t, pthread_mutex_t, timespec};
 use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
 
 use super::Limit;
-use super::context::{AT_ONCE, attached, context, counted_in, hooks_for, keeping_errno, ready, shielded};
+use super::context::{
+    AT_ONCE, attached, context, counted_in, hooks_for, is_allocators, keeping_errno, ready, shielded,
+};
 use super::limit::wall_time_in;
 use crate::abi::{Hooks, MutexStep, sets};
 
@@ -118,7 +120,7 @@ unsafe fn wait_for_other_thread(
     timed: TimedLock,
 ) -> Option<c_int> {
     let mut outcome = block_for(GRACE.min(limit.left()), hooks, mutex, timed);
-    if outcome == libc::ETIMEDOUT && is_allocators(mutex) {
+    if outcome == libc::ETIMEDOUT && is_allocators(mutex.cast()) {
         return None;
     }
     let Mutex { word, kind, .. } = &*mutex.cast();
@@ -138,16 +140,6 @@ unsafe fn wait_for_other_thread(
         }
     }
     Some(outcome)
-}
-
-unsafe fn is_allocators(mutex: *mut pthread_mutex_t) -> bool {
-    let object_of = |address: *const c_void| {
-        let mut found: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(address, &mut found) != 0).then_some(found.dli_fbase)
-    };
-    let (allocator, program) =
-        (object_of(libc::malloc as *const c_void), libc::getauxval(libc::AT_PHDR) as *const c_void);
-    allocator != object_of(program) && allocator == object_of(mutex.cast())
 }
 
 unsafe fn take(hooks: &Hooks, mutex: *mut pthread_mutex_t, libc: impl FnOnce() -> c_int) -> c_int {

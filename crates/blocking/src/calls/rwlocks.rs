@@ -1,8 +1,8 @@
 //! pthread read-write locks, which a fiber may hold while it is parked.
 //!
-//! A lock does not say who reads under it, so any holder may be a sibling, which cannot run while the client is blocked. So
-//! on a client that has redirected, a fiber blocks only for a `GRACE`. After that it parks between tries. A sibling's unlock
-//! wakes it, and another thread's is found by looking.
+//! A lock does not say who reads under it. So while this thread holds any, the holder may be a sibling, which cannot run while
+//! the client is blocked. Then, or if it has redirected locks, a fiber blocks only for a `GRACE`. After that it parks between
+//! tries. A sibling's unlock wakes it, and another thread's is found by looking.
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -15,9 +15,9 @@ use libc::{EBUSY, EDEADLK, ETIMEDOUT, pthread_rwlock_t, timespec};
 use tollfree_sys::clock::{self, MICRO, MILLI, Nanos};
 
 use super::Limit;
-use super::context::{attached, attached_fiber, keeping_errno};
+use super::context::{attached, attached_fiber, context, hooks_for, keeping_errno, parks_for};
 use super::limit::wall_time_in;
-use crate::abi::Hooks;
+use crate::abi::{Hooks, sets};
 
 /// Most locks are held for less than this.
 const GRACE: Nanos = 100 * MICRO;
@@ -37,6 +37,8 @@ struct RwLock {
 struct Waiter {
     lock: *mut pthread_rwlock_t,
     fiber: u32,
+    /// Whether a sibling may have held the lock when it last parked.
+    is_behind_sibling: Cell<bool>,
     next: Cell<Option<NonNull<Waiter>>>,
 }
 
@@ -56,33 +58,46 @@ pub struct Way {
     pub timed: unsafe fn(*mut pthread_rwlock_t, *const timespec) -> c_int,
 }
 
-/// Takes a lock within a limit. libc judges a time that is not valid.
-pub unsafe fn lock(lock: *mut pthread_rwlock_t, way: Way, limit: Option<Limit>) -> Option<c_int> {
-    let (hooks, limit) = (attached_fiber()?, limit?);
-    // A fiber that unlocks and locks again in a loop must not pass the waiters for ever.
-    if wake_waiters(hooks, lock) {
-        keeping_errno(|| (hooks.fibers.yield_now)());
-    }
-    let outcome = match (way.try_lock)(lock) {
-        EBUSY => keeping_errno(|| wait(hooks, lock, way, limit)),
-        outcome => outcome,
-    };
-    Some(if way.writes { note_writer(lock, outcome) } else { outcome })
+/// Takes a lock within a limit. `libc` is the program's own call, which also judges a time that is not valid.
+pub unsafe fn lock(
+    lock: *mut pthread_rwlock_t,
+    way: Way,
+    limit: Option<Limit>,
+    libc: impl FnOnce() -> c_int,
+) -> Option<c_int> {
+    note_attempt(lock, way, lock_on_fiber(lock, way, limit).unwrap_or_else(libc))
 }
 
+unsafe fn lock_on_fiber(lock: *mut pthread_rwlock_t, way: Way, limit: Option<Limit>) -> Option<c_int> {
+    let (hooks, limit) = (attached_fiber()?, limit?);
+    // A fiber that unlocks and locks again in a loop must not pass the waiters for ever.
+    if waiters(lock).any(|waiter| waiter.is_behind_sibling.get() || hooks_for(sets::LOCKS).is_some()) {
+        wake_waiters(hooks, lock);
+        keeping_errno(|| (hooks.fibers.yield_now)());
+    }
+    match (way.try_lock)(lock) {
+        EBUSY => keeping_errno(|| wait(hooks, lock, way, limit)),
+        outcome => Some(outcome),
+    }
+}
+
+/// `None` if the wait is libc's after all.
 #[cold]
-unsafe fn wait(hooks: &Hooks, lock: *mut pthread_rwlock_t, way: Way, limit: Limit) -> c_int {
+unsafe fn wait(hooks: &Hooks, lock: *mut pthread_rwlock_t, way: Way, limit: Limit) -> Option<c_int> {
     let RwLock { writer, writing_fiber, .. } = &*lock.cast();
     match (way.timed)(lock, &wall_time_in(GRACE.min(limit.left()))) {
         // libc takes the thread for the writer.
         EDEADLK if writing_fiber.load(Relaxed) != identity(hooks, writer.load(Relaxed)) => {}
-        ETIMEDOUT => {}
-        outcome => return outcome,
+        ETIMEDOUT if parks_for(lock.cast(), &context().rwlocks) => {}
+        ETIMEDOUT => return None,
+        outcome => return Some(outcome),
     }
-    let waiter = Waiter { lock, fiber: (hooks.fibers.current)() as u32, next: Cell::new(None) };
+    let fiber = (hooks.fibers.current)() as u32;
+    let waiter = Waiter { lock, fiber, is_behind_sibling: Cell::new(false), next: Cell::new(None) };
     links().last().inspect(|end| end.set(Some(NonNull::from(&waiter))));
     let (mut outcome, mut interval) = (EBUSY, GRACE);
     while let Some(until) = limit.next_look().filter(|_| outcome == EBUSY) {
+        waiter.is_behind_sibling.set(context().rwlocks.get() > 0);
         (hooks.fibers.park)(until.min(clock::now() + interval));
         interval = (2 * interval).min(LONGEST_INTERVAL);
         outcome = (way.try_lock)(lock);
@@ -93,34 +108,34 @@ unsafe fn wait(hooks: &Hooks, lock: *mut pthread_rwlock_t, way: Way, limit: Limi
         }
     }
     links().find(|link| link.get() == Some(NonNull::from(&waiter))).inspect(|link| link.set(waiter.next.get()));
-    if outcome == EBUSY { ETIMEDOUT } else { outcome }
+    Some(if outcome == EBUSY { ETIMEDOUT } else { outcome })
 }
 
 fn identity(hooks: &Hooks, thread: i32) -> u64 {
     (thread as u64) << 32 | u64::from((hooks.fibers.current)() as u32)
 }
 
-/// Follows libc's attempt to take a lock to write, and returns its outcome.
-pub unsafe fn note_writer(lock: *mut pthread_rwlock_t, outcome: c_int) -> c_int {
-    if let Some(hooks) = attached().filter(|_| outcome == 0) {
+/// Follows an attempt to take a lock, and returns its outcome.
+pub unsafe fn note_attempt(lock: *mut pthread_rwlock_t, way: Way, outcome: c_int) -> Option<c_int> {
+    context().rwlocks.set(context().rwlocks.get().saturating_add((outcome == 0).into()));
+    if let Some(hooks) = attached().filter(|_| way.writes && outcome == 0) {
         let RwLock { writer, writing_fiber, .. } = &*lock.cast();
         writing_fiber.store(identity(hooks, writer.load(Relaxed)), Relaxed);
     }
-    outcome
+    Some(outcome)
 }
 
 /// Comes before `pthread_rwlock_unlock`, which is always libc's to make.
 pub unsafe fn before_unlock(lock: *mut pthread_rwlock_t) -> Option<c_int> {
+    // It may have been taken before this thread first redirected.
+    context().rwlocks.set(context().rwlocks.get().saturating_sub(1));
     wake_waiters(attached_fiber()?, lock);
     None
 }
 
-/// Wakes the siblings that wait for a lock, oldest first. Returns whether there are any.
-unsafe fn wake_waiters(hooks: &Hooks, lock: *mut pthread_rwlock_t) -> bool {
-    waiters(lock).fold(false, |_, waiter| {
-        (hooks.fibers.wake_sibling)(waiter.fiber);
-        true
-    })
+/// Wakes the siblings that wait for a lock, oldest first.
+unsafe fn wake_waiters(hooks: &Hooks, lock: *mut pthread_rwlock_t) {
+    waiters(lock).for_each(|waiter| (hooks.fibers.wake_sibling)(waiter.fiber));
 }
 
 unsafe fn is_first(waiter: &Waiter) -> bool {

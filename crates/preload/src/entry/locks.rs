@@ -22,11 +22,8 @@ unsafe fn timed() -> TimedLock {
     transmute::<*mut c_void, TimedLock>(pthread_mutex_timedlock::NEXT.address())
 }
 
-unsafe fn try_reading(lock: RwLock) -> c_int {
-    libc::pthread_rwlock_tryrdlock(lock)
-}
-
-const READING: Way = Way { writes: false, try_lock: try_reading, timed: pthread_rwlock_timedrdlock::next };
+const READING: Way =
+    Way { writes: false, try_lock: pthread_rwlock_tryrdlock::next, timed: pthread_rwlock_timedrdlock::next };
 const WRITING: Way =
     Way { writes: true, try_lock: pthread_rwlock_trywrlock::next, timed: pthread_rwlock_timedwrlock::next };
 
@@ -51,20 +48,23 @@ entries! {
     fn pthread_cond_clockwait(variable: Variable, mutex: Mutex, clock: clockid_t, time: Time) -> c_int,
         parks conditions::wait(variable, mutex, || Limit::at(clock, time));
 
-    fn pthread_rwlock_rdlock(lock: RwLock) -> c_int, parks rwlocks::lock(lock, READING, Some(Limit::NONE));
-    fn pthread_rwlock_wrlock(lock: RwLock) -> c_int, parks rwlocks::lock(lock, WRITING, Some(Limit::NONE));
+    fn pthread_rwlock_rdlock(lock: RwLock) -> c_int,
+        parks rwlocks::lock(lock, READING, Some(Limit::NONE), || next!());
+    fn pthread_rwlock_wrlock(lock: RwLock) -> c_int,
+        parks rwlocks::lock(lock, WRITING, Some(Limit::NONE), || next!());
     fn pthread_rwlock_timedrdlock(lock: RwLock, time: Time) -> c_int,
-        parks rwlocks::lock(lock, READING, Limit::at(CLOCK_REALTIME, time));
+        parks rwlocks::lock(lock, READING, Limit::at(CLOCK_REALTIME, time), || next!());
     fn pthread_rwlock_timedwrlock(lock: RwLock, time: Time) -> c_int,
-        parks rwlocks::lock(lock, WRITING, Limit::at(CLOCK_REALTIME, time));
+        parks rwlocks::lock(lock, WRITING, Limit::at(CLOCK_REALTIME, time), || next!());
     fn pthread_rwlock_clockrdlock(lock: RwLock, clock: clockid_t, time: Time) -> c_int,
-        parks rwlocks::lock(lock, READING, Limit::at(clock, time));
+        parks rwlocks::lock(lock, READING, Limit::at(clock, time), || next!());
     fn pthread_rwlock_clockwrlock(lock: RwLock, clock: clockid_t, time: Time) -> c_int,
-        parks rwlocks::lock(lock, WRITING, Limit::at(clock, time));
-    fn pthread_rwlock_trywrlock(lock: RwLock) -> c_int, parks Some(rwlocks::note_writer(lock, next!()));
+        parks rwlocks::lock(lock, WRITING, Limit::at(clock, time), || next!());
+    fn pthread_rwlock_tryrdlock(lock: RwLock) -> c_int, parks rwlocks::note_attempt(lock, READING, next!());
+    fn pthread_rwlock_trywrlock(lock: RwLock) -> c_int, parks rwlocks::note_attempt(lock, WRITING, next!());
     fn pthread_rwlock_unlock(lock: RwLock) -> c_int, parks rwlocks::before_unlock(lock);
     fn pthread_once(control: *mut pthread_once_t, routine: extern "C" fn()) -> c_int,
-        parks once::wait(control, pthread_once::next);
+        parks once::run(control, routine, pthread_once::next, || next!());
 
     fn sem_wait(semaphore: *mut sem_t) -> c_int, parks semaphores::wait(semaphore, Some(Limit::NONE));
     fn sem_timedwait(semaphore: *mut sem_t, time: Time) -> c_int,
@@ -77,7 +77,7 @@ entries! {
     fn mtx_timedlock(mutex: Mutex, time: Time) -> c_int, parks Some(as_c11(pthread_mutex_timedlock::real(mutex, time)));
     fn mtx_unlock(mutex: Mutex) -> c_int, parks mutexes::before_unlock(mutex);
     fn call_once(control: *mut pthread_once_t, routine: extern "C" fn()) -> (),
-        parks once::wait(control, pthread_once::next).map(drop);
+        parks once::run(control, routine, pthread_once::next, || next!());
     fn cnd_wait(variable: Variable, mutex: Mutex) -> c_int,
         parks conditions::wait(variable, mutex, || Some(Limit::NONE)).map(as_c11);
     fn cnd_timedwait(variable: Variable, mutex: Mutex, time: Time) -> c_int,

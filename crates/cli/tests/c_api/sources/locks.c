@@ -2,6 +2,10 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <sys/wait.h>
 #include <time.h>
 
 #include "check.h"
@@ -20,7 +24,7 @@ static int readers, writers, is_done;
 static void *read_or_write(void *index) {
     int writes = (long)index % 2, *count = writes ? &writers : &readers;
     for (int round = 0; round < 3; round++) {
-        OK(writes ? pthread_rwlock_wrlock(&lock) : pthread_rwlock_rdlock(&lock));
+        OK(writes ? pthread_rwlock_wrlock(&lock) : pthread_rwlock_tryrdlock(&lock) && pthread_rwlock_rdlock(&lock));
         CHECK(!writers && !(writes && readers));
         CHECK(!writes || (pthread_rwlock_rdlock(&lock) == EDEADLK && pthread_rwlock_wrlock(&lock) == EDEADLK));
         ++*count;
@@ -54,6 +58,38 @@ static void *initialise_once(void *unused) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     CHECK(!pthread_once(&once, initialise) && initialised == 1);
     return unused;
+}
+
+static pthread_once_t threads_once = PTHREAD_ONCE_INIT;
+static atomic_int step;
+static int is_asking;
+
+/* Lets the fiber ask, and then gives it ample time to park. */
+static void hold(void) {
+    for (int asked = ++step + 1; step < asked;)
+        OK(usleep(100));
+    OK(usleep(20000));
+}
+
+static void *hold_both(void *unused) {
+    OK(pthread_rwlock_wrlock(&lock));
+    hold();
+    OK(pthread_rwlock_unlock(&lock) || pthread_once(&threads_once, hold));
+    return unused;
+}
+
+/* The first has not redirected locks, so it may hold one that would block the second. It must not give way. */
+static void *ask_or_watch(void *index) {
+    for (int round = 0; round < 2 && !index; round++) {
+        while (step < 2 * round + 1)
+            OK(usleep(100));
+        is_asking = 1, step++;
+        OK(round ? pthread_once(&threads_once, hold) : pthread_rwlock_rdlock(&lock) || pthread_rwlock_unlock(&lock));
+        is_asking = 0;
+    }
+    while (CHECK(!is_asking), step < 4)
+        OK(usleep(100));
+    return NULL;
 }
 
 static int held[2], released[2];
@@ -101,6 +137,11 @@ static void first(size_t client, void *arg) {
     run_all(2, hog_or_ask);
     run_all(3, initialise_once);
 
+    pthread_t thread;
+    OK(pthread_create(&thread, NULL, hold_both, NULL));
+    run_all(2, ask_or_watch);
+    OK(pthread_join(thread, NULL));
+
     OK(pipe(held) || pipe(released));
     held_by_a_thread(stdout);
     held_by_a_thread(fopen("/dev/null", "w"));
@@ -114,8 +155,16 @@ static void first(size_t client, void *arg) {
     run_all(5, flush_ask_or_drain);
 }
 
-int main(void) {
+static int do_nothing(void *unused) {
+    return !!unused;
+}
+
+int main(int argc, char **argv) {
+    (void)argv;
     alarm(60);
+    /* libc cannot be patched once another process may be running in this memory. */
+    static _Alignas(16) char stack[1 << 16];
+    CHECK(argc == 1 || waitpid(clone(do_nothing, stack + sizeof stack, CLONE_VM | SIGCHLD, NULL), NULL, 0) > 0);
     /* Any file will do, since libc has to open it to find that it describes no zone. */
     OK(setenv("TZ", ":/dev/null", 1));
     tollfree_group *group = tollfree_group_new();
