@@ -4,10 +4,10 @@
 //! frame's number, its length and its bytes, and at last `END`.
 
 use std::io::{Error, ErrorKind, Read, Result, Write};
-use std::sync::RwLock;
+use std::sync::{Arc, Mutex, RwLock};
 use std::time::{Duration, Instant};
 
-use tollfree_fiber::shielded;
+use tollfree_fiber::{lock, shielded};
 use tollfree_rma::port::{self, Line};
 use tollfree_rma::stream;
 
@@ -77,26 +77,36 @@ fn introduce(line: Line, role: u64) -> Result<(stream::Reader, stream::Writer, (
 
 /// A reader's own connection to a writer on another host.
 pub struct Upstream {
-    address: String,
-    layout: Layout,
+    source: Source,
     pub node: Option<usize>,
-    generation: usize,
+    /// Where a thread that looks for another mirror leaves its outcome. The caller may be one that must not wait.
+    search: Option<Arc<Mutex<Option<Searched>>>>,
     /// The mirror's last pulse, when to look at it again, and at how many looks it has been the same.
     pulse: u64,
     next_look: Instant,
     silences: u32,
     output: stream::Writer,
-    _input: stream::Reader,
+    input: stream::Reader,
 }
+
+/// What names this host's mirror of a writer.
+#[derive(Clone)]
+struct Source {
+    address: String,
+    layout: Layout,
+    generation: usize,
+}
+
+/// The generation that a search came to, and what it found there.
+type Searched = (usize, Result<Reader>);
 
 impl Upstream {
     /// Also returns a reader of this host's mirror.
     pub fn open(address: &str, line: Line) -> Result<(Self, Reader)> {
         let node = line.peer().node();
-        let (_input, output, (layout, cursor)) = introduce(line, READER)?;
-        let (address, next_look) = (address.to_owned(), Instant::now());
-        let mut upstream =
-            Self { address, layout, node, generation: 0, pulse: 0, next_look, silences: 0, output, _input };
+        let (input, output, (layout, cursor)) = introduce(line, READER)?;
+        let (source, next_look) = (Source { address: address.to_owned(), layout, generation: 0 }, Instant::now());
+        let mut upstream = Self { source, node, search: None, pulse: 0, next_look, silences: 0, output, input };
         upstream.attach(cursor).map(|reader| (upstream, reader))
     }
 
@@ -108,25 +118,60 @@ impl Upstream {
 
     /// Call this while `reader` has no frame. It gets another mirror if its relay has stopped.
     pub fn leave_if_stopped(&mut self, reader: &mut Reader) -> Result<()> {
-        if Instant::now() < self.next_look {
+        let is_due = Instant::now() >= self.next_look;
+        if is_due {
+            self.silences = if reader.pulse() == self.pulse { self.silences + 1 } else { 0 };
+            (self.pulse, self.next_look) = (reader.pulse(), Instant::now() + LOOK_INTERVAL);
+            self.source.generation += usize::from(self.silences == STOPPED);
+        }
+        if self.search.is_none() && !(is_due && self.silences >= STOPPED) {
             return Ok(());
         }
-        self.silences = if reader.pulse() == self.pulse { self.silences + 1 } else { 0 };
-        (self.pulse, self.next_look) = (reader.pulse(), Instant::now() + LOOK_INTERVAL);
-        if self.silences >= STOPPED {
-            self.generation += usize::from(self.silences == STOPPED);
-            // A deadline that has passed must not keep a caller that polls on this mirror for ever.
-            match shielded(|| self.attach(reader.cursor)) {
-                Ok(next) => *reader = next,
-                Err(error) if self.silences >= MOST_SILENCES => return Err(error),
-                Err(_) => {}
-            }
+        match self.replace(reader) {
+            Err(error) if self.silences >= MOST_SILENCES => Err(error),
+            _ => Ok(()),
         }
-        Ok(())
     }
 
-    /// Finds this host's mirror, or starts one.
+    /// Starts to look for another mirror, or sees how that went. Returns whether `reader` now has one. It never waits.
+    pub fn replace(&mut self, reader: &mut Reader) -> Result<bool> {
+        let Some(search) = &self.search else {
+            let (search, mut source) = (Arc::new(Mutex::new(None)), self.source.clone());
+            let outcome = search.clone();
+            port::spawn_thread("tollfree-search", move || {
+                let found = source.attach();
+                *lock(&outcome) = Some((source.generation, found));
+            })?;
+            self.search = Some(search);
+            return Ok(false);
+        };
+        let Some((generation, found)) = lock(search).take() else { return Ok(false) };
+        (self.search, self.source.generation) = (None, generation);
+        *reader = self.follow(found?, reader.cursor);
+        Ok(true)
+    }
+
+    /// Whether this reader's own connection has ended. The writer says nothing more on it, so whatever is found is that.
+    pub fn is_cut_off(&mut self) -> bool {
+        !matches!(shielded(|| for_at_most(Duration::ZERO, || self.input.peek(1).map(drop))), Ok(None))
+    }
+
+    /// Waits for a reader of this host's mirror.
     pub fn attach(&mut self, cursor: u64) -> Result<Reader> {
+        self.source.attach().map(|reader| self.follow(reader, cursor))
+    }
+
+    fn follow(&mut self, mut reader: Reader, cursor: u64) -> Reader {
+        reader.advance(cursor);
+        (self.pulse, self.next_look, self.silences) = (reader.pulse(), Instant::now() + LOOK_INTERVAL, 0);
+        self.search = None;
+        reader
+    }
+}
+
+impl Source {
+    /// Finds this host's mirror, or starts one.
+    fn attach(&mut self) -> Result<Reader> {
         use ErrorKind::{AddrInUse, ConnectionReset, NotFound};
         for _ in 0..TRIES {
             let name = self.layout.mirror_name(self.generation);
@@ -142,12 +187,7 @@ impl Upstream {
             match attached {
                 // Another reader has just started one.
                 Err(error) if error.kind() == AddrInUse => {}
-                Err(error) => return Err(error),
-                Ok(mut reader) => {
-                    reader.advance(cursor);
-                    (self.pulse, self.next_look, self.silences) = (reader.pulse(), Instant::now() + LOOK_INTERVAL, 0);
-                    return Ok(reader);
-                }
+                attached => return attached,
             }
         }
         Err(Error::new(ErrorKind::QuotaExceeded, "this host's relay takes no more readers"))

@@ -2,15 +2,19 @@
 
 use std::io::{Error, ErrorKind, Result};
 use std::ops::Deref;
+use std::time::Duration;
 
-use tollfree_fiber::interrupted;
+use tollfree_fiber::{interrupted, sleep};
 use tollfree_rma::port::{self, Line};
 
-use super::layout::ENDED;
+use super::layout::{ENDED, LOST};
 use super::reader::{Found, Reader};
 use super::relay::{LOOK_INTERVAL, Upstream};
 use crate::cause::Cause;
 use crate::deadline::for_at_most;
+
+/// How often a reader that has no mirror sees whether one has been found.
+const SEARCH_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Reads a [`Publisher`](crate::Publisher)'s frames in place. The kernel keeps it from writing them.
 pub struct Subscriber {
@@ -56,7 +60,8 @@ impl Subscriber {
             let found = if self.upstream.is_some() { self.wait_on_mirror()? } else { self.reader.wait()? };
             match found {
                 Found::Frame(bytes) => return Ok(self.frame(bytes)),
-                Found::End(state) => self.recover(state)?,
+                Found::End(state) if self.recover(state)? => {}
+                Found::End(_) => sleep(SEARCH_INTERVAL)?,
             }
         }
     }
@@ -67,7 +72,8 @@ impl Subscriber {
         loop {
             match self.reader.poll()? {
                 Some(Found::Frame(bytes)) => return Ok(Some(self.frame(bytes))),
-                Some(Found::End(state)) => self.recover(state)?,
+                Some(Found::End(state)) if self.recover(state)? => {}
+                Some(Found::End(_)) => return Ok(None),
                 None if self.upstream.is_some() => return self.leave_stopped_relay().map(|()| None),
                 None => return Ok(None),
             }
@@ -97,14 +103,24 @@ impl Subscriber {
         Frame { subscriber: self, bytes: unsafe { &*bytes } }
     }
 
-    /// Finds another relay if one has gone without a word, or says why there are no more frames.
+    /// Finds another relay if one has gone or has lost the writer, or says why there are no more frames. Returns false while
+    /// the search goes on.
     #[cold]
-    fn recover(&mut self, state: u64) -> Result<()> {
-        let (kind, what) = match self.upstream.as_mut().filter(|_| state == 0) {
+    fn recover(&mut self, state: u64) -> Result<bool> {
+        let (kind, what) = match self.upstream.as_mut().filter(|_| state != ENDED) {
+            // A writer also drops a relay that has been stopped for long.
+            Some(upstream) if state == LOST => {
+                if !upstream.is_cut_off()
+                    && let Ok(is_found) = upstream.replace(&mut self.reader)
+                {
+                    return Ok(is_found);
+                }
+                (ErrorKind::ConnectionReset, "died".to_owned())
+            }
             Some(upstream) => match upstream.attach(self.reader.cursor) {
                 Ok(reader) => {
                     self.reader = reader;
-                    return Ok(());
+                    return Ok(true);
                 }
                 Err(error) if interrupted().is_err() => return Err(error),
                 Err(error) => (ErrorKind::ConnectionReset, format!("cannot be reached any more: {error}")),

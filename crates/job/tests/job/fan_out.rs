@@ -197,6 +197,52 @@ fn readers_go_on_while_the_relaying_reader_is_stopped() {
     writer.finish();
 }
 
+fn has_thread(prefix: &[u8]) -> bool {
+    let names = fs::read_dir("/proc/self/task").unwrap().flatten().map(|task| fs::read(task.path().join("comm")));
+    names.flatten().any(|name| name.starts_with(prefix))
+}
+
+#[test]
+fn a_busy_reader_goes_on_after_the_writer_has_dropped_its_relay() {
+    let role = role(|part| {
+        let (part, address) = part.split_once(' ').unwrap();
+        if part == "writer" {
+            let mut publisher = Publisher::new(address, 100, 8, SlowReader::HoldsBack).unwrap();
+            publish(&mut publisher, 0..1);
+            linger();
+            while publisher.readers() > 1 {
+                std::thread::sleep(std::time::Duration::from_millis(10));
+            }
+            linger();
+            publish(&mut publisher, 1..5);
+            return publisher.flush().unwrap();
+        }
+        let mut subscriber = Subscriber::open_waiting(address).unwrap();
+        expect(&mut subscriber, 0..1, 100);
+        linger();
+        if part == "relaying" {
+            eventually(|| !has_thread(b"tollfree-relay"))
+        } else {
+            expect(&mut subscriber, 1..5, 100)
+        }
+    });
+    let Some(cluster) = Cluster::new(2) else { return };
+    let (_dog, (mut writer, reader)) = (watchdog(), writer(&cluster, &role));
+    writer.await_signal();
+    let [relaying, busy] = ["relaying", "busy"].map(|part| {
+        let mut reader = reader(part);
+        reader.await_signal();
+        reader
+    });
+    relaying.freeze();
+    writer.resume();
+    writer.await_signal();
+    relaying.thaw();
+    relaying.finish();
+    writer.resume();
+    [busy, writer].into_iter().for_each(Child::finish);
+}
+
 #[test]
 fn an_idle_writer_keeps_nothing_for_a_host_whose_readers_have_gone() {
     let role = role(|part| {
@@ -207,9 +253,7 @@ fn an_idle_writer_keeps_nothing_for_a_host_whose_readers_have_gone() {
         }
         let _publisher = Publisher::new(address, 10, 8, SlowReader::HoldsBack).unwrap();
         linger();
-        let names =
-            || fs::read_dir("/proc/self/task").unwrap().flatten().map(|task| fs::read(task.path().join("comm")));
-        eventually(|| !names().flatten().any(|name| name.starts_with(b"tollfree-fanout")));
+        eventually(|| !has_thread(b"tollfree-fanout"));
     });
     let Some(cluster) = Cluster::new(2) else { return };
     let (writer, reader) = writer(&cluster, &role);
