@@ -44,10 +44,11 @@ DEMOTIONS = {
 # These may end in the kernel as well, when their peer is on another host.
 BETWEEN_HOSTS = {
     "the end of either direction takes both off the gateway":
-        "remaining_bytes_asked_* shut_for_reading shutdown_wakes_writer",
+        "remaining_bytes_asked_* shut_for_reading shutdown_wakes_writer splice_between_sockets many_readers "
+        "wait_all send_many",
     "two waiters need the doorbell":
         "dormant_through_* dormant_made_inheritable_* epoll_two_sets handler_switches_context_for_good_* "
-        "mishap_limit_reached_*",
+        "mishap_limit_reached_* helper_started_by_* cancelled_* moved_to_a_high_number_*",
     "hundreds of writes in a row take the kernel":
         "cork_set_before",
 }

@@ -424,9 +424,12 @@ def serve(sock: Socket, orders_fd: int, replies_fd: int) -> None:
         while orders.peek(1):
             delay, action, args = pickle.load(orders)
             time.sleep(delay)
-            let_gateways_catch_up()
+            # A probe waits for its own bytes, and makes hundreds of calls.
+            is_probe = action in (is_substitute, is_tcp, kernel_total, send_probe, came_through_kernel)
+            catch_up = (lambda: None) if is_probe else let_gateways_catch_up
+            catch_up()
             result = attempt(action, sock, *args)
-            let_gateways_catch_up()
+            catch_up()
             pickle.dump(result, replies)
             replies.flush()
 
@@ -566,6 +569,7 @@ def ask(sock: Socket, round_trips: int) -> bool:
 
 PROBE = bytes(range(64))
 PROBES = 16  # in each direction
+FINDINGS: set[str] = set()  # of this run's warm-ups
 
 # The near end of each connection by its far end, for last_proof.py. Without it nothing is recorded or kept open.
 CONNECTIONS: dict[Peer | Socket, Socket] | None = None
@@ -600,6 +604,7 @@ def route(sock: Socket, at_far_end: Caller) -> str:
     """Probe both directions, and report who carries them."""
     finding = (BYPASSED, ONE_WAY, IN_KERNEL)[probe(caller(sock), at_far_end) + probe(at_far_end, caller(sock))]
     say(ROUTE + finding)
+    FINDINGS.add(finding)
     return finding
 
 
@@ -610,11 +615,15 @@ def probe(sender: Caller, receiver: Caller) -> bool:
     start, seen = time.monotonic(), 0
     for _ in range(PROBES):
         before = receiver(kernel_total)
-        sender(Socket.sendall, PROBE)
+        sender(send_probe)
         seen += receiver(came_through_kernel, before)
     # A promoted TCP connection may make one write a second through the kernel, for firewalls to see.
     allowed = 1 + int(time.monotonic() - start) if receiver(is_tcp) else 0
     return seen > min(allowed, PROBES // 2)
+
+
+def send_probe(sock: Socket) -> None:
+    sock.sendall(PROBE)
 
 
 def is_substitute(sock: Socket) -> bool:

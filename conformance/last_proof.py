@@ -74,9 +74,10 @@ def probe_open_directions(near: Socket, far: Peer | Socket) -> bool:
 def warm_up_again(near: Socket, far: Peer | Socket) -> None:
     """Let a connection that has changed hands be promoted afresh. Between hosts, a write that failed needs that too."""
     if harness.FAR_HOST in os.environ and isinstance(far, Peer):
-        if probe(caller(near), far.call) or probe(far.call, caller(near)):
+        is_due = harness.BYPASSED in harness.FINDINGS and not demotions.reason(sys.argv[2], sys.argv[3], True)
+        if is_due and (probe(caller(near), far.call) or probe(far.call, caller(near))):
             with far.soon(converse, False, delay=0):
-                converse(near, True)
+                caller(near)(converse, True)
     elif demotions.is_afresh(*sys.argv[2:4]):
         for _, sender, receiver in directions(near, far) * (harness.ROUND_TRIPS // 8):
             sender(Socket.sendall, b"w")
@@ -84,7 +85,7 @@ def warm_up_again(near: Socket, far: Peer | Socket) -> None:
 
 
 def converse(sock: Socket, speaks_first: bool) -> None:
-    for _ in range(2 * harness.ROUND_TRIPS):
+    for _ in range(harness.ROUND_TRIPS):
         if not speaks_first:
             harness.receive_some(sock, 1)
         sock.sendall(b"w")
