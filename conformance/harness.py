@@ -298,7 +298,7 @@ def move_to_far_host() -> None:
 
 
 def let_gateways_catch_up() -> None:
-    """Between hosts, wait until all that either end has done so far has reached the other, as it has at once on loopback.
+    """Between hosts, wait until all that either end has done has reached the other, as it has at once on loopback.
 
     A gateway takes a turn at its work between any two callers. Sealing the rings takes up to three round trips.
     """
