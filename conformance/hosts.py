@@ -40,8 +40,8 @@ def two_hosts(command: str) -> Iterator[list[str]]:
             os.chmod(folder, 0o1777)
         os.chmod(root, 0o755)
         script = 'ip link set lo up && mount --bind "$0" "$1" && echo made && exec sleep infinity'
-        command = ["unshare", "--net", "--mount", "sh", "-c", script]
-        hosts = [stack.enter_context(running([*command, folder, meeting], "made")) for folder in folders]
+        unshare = ["unshare", "--net", "--mount", "sh", "-c", script]
+        hosts = [stack.enter_context(running([*unshare, folder, meeting], "made")) for folder in folders]
         link = ["ip", "link", "add", "link0", "type", "veth", "peer", "name", "link0", "netns", str(hosts[1])]
         subprocess.run([*inside(hosts[0]), *link], check=True)
         for host, address in zip(hosts, ADDRESSES, strict=True):
