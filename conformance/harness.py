@@ -426,7 +426,7 @@ def serve(sock: Socket, orders_fd: int, replies_fd: int) -> None:
             time.sleep(delay)
             # A probe waits for its own bytes, and makes hundreds of calls.
             is_probe = action in (is_substitute, is_tcp, kernel_total, send_probe, came_through_kernel)
-            catch_up = (lambda: None) if is_probe else let_gateways_catch_up
+            catch_up: Callable[[], None] = (lambda: None) if is_probe else let_gateways_catch_up
             catch_up()
             result = attempt(action, sock, *args)
             catch_up()
