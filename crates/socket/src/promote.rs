@@ -145,7 +145,8 @@ impl<E: Env> Connection<'_, E> {
             Ok(established) => self.promote(established),
             Err(HandshakeError::Paced) => {}
             Err(HandshakeError::NotYet(reason)) if self.local.handshake.is_asking() => {
-                (self.shared.next_step, self.shared.failed_steps) = (GATEWAY_STRIDE, 0);
+                // The failures stay counted, so that a gateway which keeps refusing is asked ever more seldom.
+                self.shared.next_step = GATEWAY_STRIDE;
                 self.set_reason(Some(reason));
             }
             Err(HandshakeError::Never(reason)) => self.demote(reason),
