@@ -63,7 +63,17 @@ impl Frontend for Glibc {
         // SAFETY: `listed` calls the second closure once. The first runs only if that will never resume. It was left
         // inside a call that may unwind, so its stores to the state have been made.
         unsafe {
-            cleanup::listed(&|| undo(&mut *state), |entry| cleanup::guarded(entry, || ptr::read(&**body)(&mut *state)))
+            cleanup::listed(
+                &|| undo(&mut *state),
+                #[inline(always)]
+                |entry| {
+                    cleanup::guarded(
+                        entry,
+                        #[inline(always)]
+                        || ptr::read(&**body)(&mut *state),
+                    )
+                },
+            )
         }
     }
 
@@ -145,11 +155,15 @@ pub fn deferring_cancellation<T: Copy>(wrapper: impl FnOnce() -> T + Copy) -> T 
 /// Makes a call that may block, but is no cancellation point, under the type that the program asked for.
 #[inline(always)]
 pub fn cancellable_as_asked(call: impl FnOnce() -> isize + Copy) -> Result<usize> {
-    checked(|| if thread::current().cancels_anywhere.get() { under(ASYNCHRONOUS, call) } else { call() })
+    #[inline(never)]
+    fn asynchronously(call: impl FnOnce() -> isize + Copy) -> isize {
+        under(ASYNCHRONOUS, call)
+    }
+    checked(|| if thread::current().cancels_anywhere.get() { asynchronously(call) } else { call() })
 }
 
-/// `Copy` keeps entries for unwinding out of this frame, so that it can be left from any instruction.
-#[inline(never)]
+/// The caller's frame may be left from any instruction, so it must have no entries for unwinding. `Copy` adds none.
+#[inline(always)]
 fn under<T: Copy>(kind: c_int, call: impl FnOnce() -> T + Copy) -> T {
     // A critical section is deferring already. A `vfork` child would change its parent's type, and may never change it back.
     if !thread::current().may_use_table() {

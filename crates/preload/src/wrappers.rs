@@ -64,7 +64,12 @@ macro_rules! entries {
                             () => { real($($argument),*) };
                         }
                         macro_rules! direct {
-                            () => { move || tollfree_sys::errno::checked(|| real($($argument),*) as isize) };
+                            () => {
+                                std::convert::identity(
+                                    #[inline(always)]
+                                    move || tollfree_sys::errno::checked(|| real($($argument),*) as isize),
+                                )
+                            };
                         }
                         entries!(@first $($body,)? real!())
                     }

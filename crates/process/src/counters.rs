@@ -39,7 +39,7 @@ pub fn retire(record: &Record) {
 }
 
 /// Runs a sleep in the kernel between the events that show it. Call it outside a critical section.
-#[inline]
+#[inline(always)]
 pub fn trace_sleep<T>(sleep: impl FnOnce() -> T) -> T {
     let note = |kind| {
         if own::is_traced() {

@@ -115,36 +115,40 @@ fn enter(fd: RawFd, entry: Entry) {
 }
 
 /// Takes a number out of the table, and runs `close`, which must close it.
+#[inline(always)]
 fn closing<T>(fd: RawFd, close: impl FnOnce() -> T) -> T {
     let strands = |socket: &'static Socket| thread::critical(|| socket.lock().would_strand_registration(fd));
     if table::get(fd).get().is_some_and(strands) {
         let _ = handover::one(fd, Reason::Nested);
     }
-    thread::critical(|| {
-        let is_programs = table::contains(fd) && !table::is_internal(fd);
-        let old = if is_programs { table::replace(fd, Entry::VACANT) } else { Entry::VACANT };
-        old.get::<Set>().inspect(|set| set.drop_number(fd));
-        let Some(socket) = old.get::<Socket>() else { return close() };
-        spare_twin(socket, fd);
-        // While this call is in flight, the doorbell stays open.
-        let (mut call, mut locked) = (InFlight::default(), socket.lock());
-        call.count(&mut locked.connection());
-        let is_kept = locked.has_copies() || locked.holder().has_waiters();
-        let cover = is_kept.then(|| locked.connection().cover_mark()).flatten();
-        locked.drop_number(fd, true);
-        drop(locked);
-        // Closing takes off the marks that another thread sets within a call. Only a last `close` can linger.
-        let held = is_kept.then(|| socket.lock());
-        let result = close();
-        let mut locked = held.unwrap_or_else(|| socket.lock());
-        cover.inspect(|&token| locked.connection().mark_again(token));
-        if is_kept {
-            locked.connection().forget_announcement();
-            locked.connection().announce();
-        }
-        call.end(&mut locked.connection(), Ok(0));
-        result
-    })
+    thread::critical(
+        #[inline(always)]
+        || {
+            let is_programs = table::contains(fd) && !table::is_internal(fd);
+            let old = if is_programs { table::replace(fd, Entry::VACANT) } else { Entry::VACANT };
+            old.get::<Set>().inspect(|set| set.drop_number(fd));
+            let Some(socket) = old.get::<Socket>() else { return close() };
+            spare_twin(socket, fd);
+            // While this call is in flight, the doorbell stays open.
+            let (mut call, mut locked) = (InFlight::default(), socket.lock());
+            call.count(&mut locked.connection());
+            let is_kept = locked.has_copies() || locked.holder().has_waiters();
+            let cover = is_kept.then(|| locked.connection().cover_mark()).flatten();
+            locked.drop_number(fd, true);
+            drop(locked);
+            // Closing takes off the marks that another thread sets within a call. Only a last `close` can linger.
+            let held = is_kept.then(|| socket.lock());
+            let result = close();
+            let mut locked = held.unwrap_or_else(|| socket.lock());
+            cover.inspect(|&token| locked.connection().mark_again(token));
+            if is_kept {
+                locked.connection().forget_announcement();
+                locked.connection().announce();
+            }
+            call.end(&mut locked.connection(), Ok(0));
+            result
+        },
+    )
 }
 
 /// A socket that has come in a message may have another slot here, whose user's mark goes when this number is closed.

@@ -46,7 +46,10 @@ pub unsafe fn sendto<F: Frontend>(
         if !probe::is_wild(start) && try_send::<F>(fd, &Bytes::new(start, size), flags) {
             return Ok(size);
         }
-        out_of_line(move || send_vectors::<F>(fd, Vectors::new(&vector(start, size), 1), flags, &direct))
+        out_of_line(
+            #[inline(always)]
+            move || send_vectors::<F>(fd, Vectors::new(&vector(start, size), 1), flags, direct),
+        )
     }
 }
 
@@ -63,7 +66,10 @@ pub unsafe fn writev<F: Frontend>(
     // SAFETY: the program lends the list.
     match unsafe { Vectors::new(parts, count) } {
         Some(vectors) if try_send::<F>(fd, &vectors, flags) => Ok(vectors.size()),
-        vectors => send_vectors::<F>(fd, vectors, flags, &direct),
+        vectors => out_of_line(
+            #[inline(always)]
+            move || send_vectors::<F>(fd, vectors, flags, direct),
+        ),
     }
 }
 
@@ -89,28 +95,48 @@ fn try_send<F: Frontend>(fd: RawFd, source: &impl Source, flags: c_int) -> bool 
         )
 }
 
-#[inline(never)]
+#[inline(always)]
 fn send_vectors<F: Frontend>(
     fd: RawFd,
     vectors: Option<Vectors<'_>>,
     flags: c_int,
+    direct: impl Direct,
+) -> Result<usize> {
+    serve::<F>(
+        fd,
+        &direct,
+        #[inline(always)]
+        |call| {
+            let result = match &vectors {
+                Some(vectors) if flags & !RING_FLAGS == 0 && vectors.size() > 0 => {
+                    send::send(call, vectors, flags, &direct, rest_of::<F>(vectors))
+                }
+                _ => send_past_ring(call, fd, vectors.map_or(usize::MAX, |vectors| vectors.size()), flags, &direct),
+            };
+            tap::written(fd, vectors, result)
+        },
+    )
+}
+
+/// Makes a write that only the kernel can.
+#[inline(never)]
+fn send_past_ring<F: Frontend>(
+    call: &Call<F>,
+    fd: RawFd,
+    size: usize,
+    flags: c_int,
     direct: &dyn Direct,
 ) -> Result<usize> {
-    let write = |call: &Call<F>| match vectors {
-        Some(vectors) if flags & !RING_FLAGS == 0 && vectors.size() > 0 => {
-            send::send(call, &vectors, flags, direct, |socket, done, flags| {
-                send_rest::<F>(socket, &vectors, done, flags)
-            })
-        }
-        _ => {
-            if flags & MSG_OOB != 0 {
-                // An urgent byte leaves the stream, so the two ends' counts would never agree again.
-                use_connection(fd, |connection| connection.demote(Reason::Feature));
-            }
-            send::send_through_kernel(call, vectors.map_or(usize::MAX, |vectors| vectors.size()), flags, direct)
-        }
-    };
-    serve::<F>(fd, direct, |call| tap::written(fd, vectors, write(call)))
+    if flags & MSG_OOB != 0 {
+        // An urgent byte leaves the stream, so the two ends' counts would never agree again.
+        use_connection(fd, |connection| connection.demote(Reason::Feature));
+    }
+    send::send_through_kernel(call, size, flags, direct)
+}
+
+/// One type of closure serves every wrapper, so they share the code that calls it.
+fn rest_of<F: Frontend>(vectors: &Vectors<'_>) -> impl FnOnce(&dyn Fn() -> RawFd, usize, c_int) -> Result<usize> {
+    move |socket, done, flags| send_rest::<F>(socket, vectors, done, flags)
 }
 
 /// Sends what follows the first `start` bytes through the kernel.
@@ -139,8 +165,12 @@ fn send_rest<F: Frontend>(
 pub unsafe fn read<F: Frontend>(fd: RawFd, start: *mut u8, size: usize, direct: impl Direct) -> Result<usize> {
     // SAFETY: the program lends the buffer.
     unsafe {
-        try_recv::<F>(fd, start, size, 0)
-            .unwrap_or_else(|| out_of_line(move || readv::<F>(fd, &vector(start, size), 1, 0, direct)))
+        try_recv::<F>(fd, start, size, 0).unwrap_or_else(|| {
+            out_of_line(
+                #[inline(always)]
+                move || readv::<F>(fd, &vector(start, size), 1, 0, direct),
+            )
+        })
     }
 }
 
@@ -154,27 +184,21 @@ pub unsafe fn readv<F: Frontend>(
     direct: impl Direct,
 ) -> Result<usize> {
     F::cooperate(fd, flags)?;
-    // SAFETY: the program lends the list.
-    serve::<F>(fd, &direct, |call| unsafe {
-        match Message::new(parts, count, 0, (null_mut(), 0)) {
-            // Unlike `recv`, an empty `read` never looks at the socket.
-            Some(mut sink) if sink.size() > 0 => {
-                tap::read(fd, parts, count, flags, receive(call, &mut sink, flags, &direct).result())
+    serve::<F>(
+        fd,
+        &direct,
+        #[inline(always)]
+        // SAFETY: the program lends the list.
+        |call| unsafe {
+            match Message::new(parts, count, 0, (null_mut(), 0)) {
+                // Unlike `recv`, an empty `read` never looks at the socket.
+                Some(mut sink) if sink.size() > 0 => {
+                    tap::read(fd, parts, count, flags, recv::recv(call, &mut sink, flags, &direct).result())
+                }
+                _ => direct(),
             }
-            _ => direct(),
-        }
-    })
-}
-
-/// Every read that is not the common case. It is long, so all of them share one copy.
-#[inline(never)]
-pub(crate) fn receive<F: Frontend>(
-    call: &Call<F>,
-    sink: &mut Message<'_>,
-    flags: c_int,
-    direct: &dyn Direct,
-) -> Received {
-    recv::recv(call, sink, flags, direct)
+        },
+    )
 }
 
 /// `preadv2` at the file's own position.
@@ -209,20 +233,29 @@ pub unsafe fn recvfrom<F: Frontend>(
         {
             return result;
         }
-        out_of_line(move || {
-            F::cooperate(fd, flags)?;
-            serve::<F>(fd, &direct, |call| {
-                let Some(flags) = stream_flags(fd, flags) else { return direct() };
-                // Bytes that are to be discarded need no buffer.
-                let part = vector(if flags & MSG_TRUNC != 0 { ptr::dangling() } else { start }, size.min(MOST_BYTES));
-                let Some(mut sink) = Message::new(&part, 1, flags, (null_mut(), 0)) else { return direct() };
-                let received = receive(call, &mut sink, flags, &direct);
-                if let Received::Emulated(Ok(count)) = received {
-                    name_sender(fd, count, name, length)?;
-                }
-                tap::read(fd, &part, 1, flags, received.result())
-            })
-        })
+        out_of_line(
+            #[inline(always)]
+            move || {
+                F::cooperate(fd, flags)?;
+                serve::<F>(
+                    fd,
+                    &direct,
+                    #[inline(always)]
+                    |call| {
+                        let Some(flags) = stream_flags(fd, flags) else { return direct() };
+                        // Bytes that are to be discarded need no buffer.
+                        let part =
+                            vector(if flags & MSG_TRUNC != 0 { ptr::dangling() } else { start }, size.min(MOST_BYTES));
+                        let Some(mut sink) = Message::new(&part, 1, flags, (null_mut(), 0)) else { return direct() };
+                        let received = recv::recv(call, &mut sink, flags, &direct);
+                        if let Received::Emulated(Ok(count)) = received {
+                            name_sender(fd, count, name, length)?;
+                        }
+                        tap::read(fd, &part, 1, flags, received.result())
+                    },
+                )
+            },
+        )
     }
 }
 

@@ -5,7 +5,7 @@ use core::slice;
 
 use libc::{MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_DONTWAIT, MSG_WAITFORONE, mmsghdr, msghdr, timespec};
 use tollfree_socket::buffers::{Message, Source, Vectors};
-use tollfree_socket::recv::Received;
+use tollfree_socket::recv::{self, Received};
 use tollfree_sys::{Errno, RawFd, Result, clock, probe};
 
 use crate::frontend::{Call, Frontend};
@@ -159,7 +159,7 @@ unsafe fn receive<F: Frontend>(
         if msg_controllen > 0 {
             io::with_connection(fd, |connection| connection.show_launched());
         }
-        let received = io::receive(call, &mut sink, flags, direct);
+        let received = recv::recv(call, &mut sink, flags, direct);
         if let Received::Emulated(Ok(count)) = received {
             io::name_sender(fd, count, (*message).msg_name.cast(), &raw mut (*message).msg_namelen)?;
             if sink.drops_kernel_control {

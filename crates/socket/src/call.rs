@@ -299,6 +299,7 @@ impl InFlight {
     }
 
     /// Locks the connection and [ends](Self::end) the call. Call it outside a critical section.
+    #[inline(never)]
     pub(crate) fn finish(&mut self, caller: &impl Caller, moved: Result<usize>) {
         if self.is_counted {
             caller.critical(|| caller.lock(true).map(|mut guard| self.end(&mut guard.connection(), moved)));

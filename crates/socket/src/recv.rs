@@ -86,6 +86,8 @@ impl Received {
 }
 
 /// Reads into a sink as `recv` would. `direct` is the program's own call.
+///
+/// Each return that follows a system call is mispredicted. So `direct` runs in the caller's frame, and the rest out of line.
 #[inline(always)]
 pub fn recv(
     caller: &impl Caller,
@@ -93,26 +95,48 @@ pub fn recv(
     flags: i32,
     direct: impl FnOnce() -> Result<usize>,
 ) -> Received {
+    caller.with_cleanup(
+        &mut InFlight::default(),
+        InFlight::abandon,
+        #[inline(always)]
+        |call| match emulate(caller, call, sink, flags) {
+            Some(result) => Received::Emulated(result),
+            None => Received::Direct(end_direct(caller, call, sink, flags, direct())),
+        },
+    )
+}
+
+/// Makes the read, or else leaves `call` in the kernel and gives `None`.
+#[inline(never)]
+fn emulate(caller: &impl Caller, call: &mut InFlight, sink: &mut impl Sink, flags: i32) -> Option<Result<usize>> {
     let signals = caller.signals();
-    caller.with_cleanup(&mut InFlight::default(), InFlight::abandon, |call| {
-        let mut read =
-            Read { caller, call, sink, flags, signals, done: 0, deadline: None, idle_since: 0, sleep: Sleep::None };
-        if let Some(result) = caller.critical(|| caller.thread().for_bytes.wait(caller, &mut read)) {
-            return Received::Emulated(result);
-        }
-        if matches!(read.sleep, Sleep::Sampled)
-            && let Err(error) = sampling::await_arrival(caller, flags, signals)
-        {
-            call.finish(caller, Err(error));
-            return Received::Emulated(Err(error));
-        }
-        let mut result = direct();
-        if result == Ok(0) && call.is_counted() && sink.size() > 0 {
-            result = caller.critical(|| caller.lock(true).map_or(result, |mut guard| guard.connection().confirm_end()));
-        }
-        call.finish(caller, result.map(|count| if flags & MSG_PEEK == 0 { count } else { 0 }));
-        Received::Direct(result)
-    })
+    let mut read =
+        Read { caller, call, sink, flags, signals, done: 0, deadline: None, idle_since: 0, sleep: Sleep::None };
+    let result = caller.critical(|| caller.thread().for_bytes.wait(caller, &mut read));
+    if result.is_none()
+        && matches!(read.sleep, Sleep::Sampled)
+        && let Err(error) = sampling::await_arrival(caller, flags, signals)
+    {
+        call.finish(caller, Err(error));
+        return Some(Err(error));
+    }
+    result
+}
+
+/// Counts what the program's own call has read.
+#[inline(never)]
+fn end_direct(
+    caller: &impl Caller,
+    call: &mut InFlight,
+    sink: &impl Sink,
+    flags: i32,
+    mut result: Result<usize>,
+) -> Result<usize> {
+    if result == Ok(0) && call.is_counted() && sink.size() > 0 {
+        result = caller.critical(|| caller.lock(true).map_or(result, |mut guard| guard.connection().confirm_end()));
+    }
+    call.finish(caller, result.map(|count| if flags & MSG_PEEK == 0 { count } else { 0 }));
+    result
 }
 
 struct Read<'a, C, S> {

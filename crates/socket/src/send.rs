@@ -56,46 +56,83 @@ pub fn try_send(caller: &impl Caller, source: &impl Source) -> bool {
 /// Writes from a source as `send` would.
 ///
 /// `direct` is the program's own call. `rest(socket, done, flags)` sends what the ring did not take, and asks for the
-/// socket's number before each call.
+/// socket's number before each call. As in [`recv`](crate::recv::recv), `direct` runs in the caller's frame.
 #[inline(always)]
-pub fn send<C: Caller>(
-    caller: &C,
+pub fn send(
+    caller: &impl Caller,
     source: &impl Source,
     flags: i32,
     direct: impl FnOnce() -> Result<usize>,
     rest: impl FnOnce(&dyn Fn() -> RawFd, usize, i32) -> Result<usize>,
 ) -> Result<usize> {
-    let signals = caller.signals();
-    caller.with_cleanup(&mut InFlight::default(), InFlight::abandon, |call| {
-        let doorbell = events::entry(-1, 0);
-        let mut write = Write { caller, call, source, flags, signals, done: 0, blocks: false, room: None, doorbell };
-        if let Some(result) = caller.critical(|| caller.thread().for_room.wait(caller, &mut write)) {
-            return result;
-        }
-        caller.before_kernel_write();
-        let Write { done, blocks, room, call, .. } = write;
-        if done == 0 && room.is_none() {
-            let result = direct();
-            call.finish(caller, result);
-            return result;
-        }
-        // The kernel would have been interrupted only if it had had to wait, and raises no SIGPIPE after some bytes.
-        let now = caller.signals();
-        let interrupted = blocks && (now.interrupting != signals.interrupting || (done > 0 && now != signals));
-        let extra = if interrupted { MSG_DONTWAIT } else { 0 } | if done > 0 { MSG_NOSIGNAL } else { 0 };
-        let socket = || caller.critical(|| caller.lock(true).map_or(-1, |mut guard| guard.connection().local.socket));
-        let result = rest(&socket, done, flags | extra);
-        if let (Err(error), 1..) = (result, done) {
-            caller.critical(|| caller.lock(true).map(|mut guard| guard.connection().defer(error)));
-        }
-        call.finish(caller, result);
-        match result {
-            Ok(count) => Ok(done + count),
-            Err(_) if done > 0 => Ok(done),
-            Err(Errno::AGAIN) if interrupted => Err(Errno::INTR),
-            failure => failure,
-        }
-    })
+    caller.with_cleanup(
+        &mut InFlight::default(),
+        InFlight::abandon,
+        #[inline(always)]
+        |call| match emulate(caller, call, source, flags) {
+            Left::Nothing(result) => result,
+            Left::All => {
+                let result = direct();
+                call.finish(caller, result);
+                result
+            }
+            Left::Rest { done, is_interrupted } => send_rest(caller, call, done, is_interrupted, flags, rest),
+        },
+    )
+}
+
+/// What the ring has left of a write for the kernel.
+enum Left {
+    Nothing(Result<usize>),
+    All,
+    /// It has taken this many bytes, or has been waited for.
+    Rest {
+        done: usize,
+        is_interrupted: bool,
+    },
+}
+
+#[inline(never)]
+fn emulate(caller: &impl Caller, call: &mut InFlight, source: &impl Source, flags: i32) -> Left {
+    let (signals, doorbell) = (caller.signals(), events::entry(-1, 0));
+    let mut write = Write { caller, call, source, flags, signals, done: 0, blocks: false, room: None, doorbell };
+    if let Some(result) = caller.critical(|| caller.thread().for_room.wait(caller, &mut write)) {
+        return Left::Nothing(result);
+    }
+    caller.before_kernel_write();
+    let Write { done, blocks, room, .. } = write;
+    if done == 0 && room.is_none() {
+        return Left::All;
+    }
+    // The kernel would have been interrupted only if it had had to wait.
+    let now = caller.signals();
+    let is_interrupted = blocks && (now.interrupting != signals.interrupting || (done > 0 && now != signals));
+    Left::Rest { done, is_interrupted }
+}
+
+#[inline(never)]
+fn send_rest(
+    caller: &impl Caller,
+    call: &mut InFlight,
+    done: usize,
+    is_interrupted: bool,
+    flags: i32,
+    rest: impl FnOnce(&dyn Fn() -> RawFd, usize, i32) -> Result<usize>,
+) -> Result<usize> {
+    // The kernel raises no SIGPIPE after some bytes.
+    let extra = if is_interrupted { MSG_DONTWAIT } else { 0 } | if done > 0 { MSG_NOSIGNAL } else { 0 };
+    let socket = || caller.critical(|| caller.lock(true).map_or(-1, |mut guard| guard.connection().local.socket));
+    let result = rest(&socket, done, flags | extra);
+    if let (Err(error), 1..) = (result, done) {
+        caller.critical(|| caller.lock(true).map(|mut guard| guard.connection().defer(error)));
+    }
+    call.finish(caller, result);
+    match result {
+        Ok(count) => Ok(done + count),
+        Err(_) if done > 0 => Ok(done),
+        Err(Errno::AGAIN) if is_interrupted => Err(Errno::INTR),
+        failure => failure,
+    }
 }
 
 /// Makes a write of at most `size` bytes that only the kernel can, in its place among the ring's. `direct` says how many

@@ -5,7 +5,7 @@
 use crate::{Errno, Result};
 
 /// Runs a libc call that fails with -1, and leaves `errno` as it was.
-#[inline]
+#[inline(always)]
 pub fn checked(call: impl FnOnce() -> isize) -> Result<usize> {
     // SAFETY: this thread's `errno` lasts as long as the thread.
     unsafe {

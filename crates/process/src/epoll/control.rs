@@ -46,6 +46,7 @@ pub unsafe fn epoll_ctl(
     quickly.unwrap_or_else(|| control(epoll, operation, fd, event, direct))
 }
 
+/// Each return that follows a system call is mispredicted, so the common ones are all made in this frame.
 #[inline(never)]
 fn control(
     epoll: RawFd,
@@ -54,24 +55,31 @@ fn control(
     event: Option<epoll_event>,
     direct: impl Direct,
 ) -> Result<usize> {
-    let rest = thread::critical(|| {
-        let Some((set, mut state)) = Set::lock_number(epoll) else { return Rest::HandOver };
-        let rest = match event.and_then(|event| Some((event, Socket::lock_number(fd)?.for_call()))) {
-            Some((event, locked)) => {
-                let rest = state.with_socket(locked, |state, locked| state.change(set, operation, fd, locked, event));
-                state.wake_sleepers();
-                rest
+    let rest = thread::critical(
+        #[inline(always)]
+        || {
+            let Some((set, mut state)) = Set::lock_number(epoll) else { return Rest::HandOver };
+            let rest = match event.and_then(|event| Some((event, Socket::lock_number(fd)?.for_call()))) {
+                Some((event, locked)) => {
+                    let rest = state.with_socket(
+                        locked,
+                        #[inline(always)]
+                        |state, locked| state.change(set, operation, fd, locked, event),
+                    );
+                    state.wake_sleepers();
+                    rest
+                }
+                None if table::is_internal(fd) => Rest::Nothing(Err(Errno::BADF)),
+                None if table::get(fd).get::<Set>().is_some() => Rest::HandOver,
+                None => Rest::Direct,
+            };
+            if !matches!(rest, Rest::Nothing(_)) {
+                state.checked = 0;
             }
-            None if table::is_internal(fd) => Rest::Nothing(Err(Errno::BADF)),
-            None if table::get(fd).get::<Set>().is_some() => Rest::HandOver,
-            None => Rest::Direct,
-        };
-        if !matches!(rest, Rest::Nothing(_)) {
-            state.checked = 0;
-        }
-        set.release(state);
-        rest
-    });
+            set.release(state);
+            rest
+        },
+    );
     match rest {
         Rest::Nothing(result) => result,
         Rest::HandOver if operation == EPOLL_CTL_ADD => handover::one(fd, Reason::Nested).and_then(|()| direct()),
@@ -113,6 +121,7 @@ impl State {
         Some(arming.map(|_| 0))
     }
 
+    #[inline(always)]
     fn change(
         &mut self,
         set: &'static Set,
@@ -163,6 +172,7 @@ impl State {
         })
     }
 
+    #[inline(always)]
     fn add(&mut self, set: &'static Set, fd: RawFd, locked: &mut Locked, event: epoll_event) -> Rest {
         if locked.phase().is_final() {
             return Rest::Direct;
@@ -189,6 +199,7 @@ impl State {
         if must_manage && added.is_err() { Rest::HandOver } else { Rest::Nothing(added) }
     }
 
+    #[inline(always)]
     fn change_in_kernel(
         &mut self,
         set: &'static Set,

@@ -43,6 +43,7 @@ impl Watcher<Socket> for Set {
 
 impl State {
     /// The kernel's `epoll_ctl`.
+    #[inline(always)]
     pub(super) fn ctl(&self, operation: i32, fd: RawFd, events: u32, data: u64) -> Result<usize> {
         ctl(self.fd, operation, fd, events, data)
     }
@@ -250,6 +251,7 @@ impl State {
     }
 }
 
+#[inline(always)]
 fn ctl(set: RawFd, operation: i32, fd: RawFd, events: u32, data: u64) -> Result<usize> {
     let event = epoll_event { events, u64: data };
     // SAFETY: the kernel only reads the event.

@@ -67,6 +67,7 @@ pub unsafe fn epoll_wait<F: Frontend>(
         signals: frontend::signals::<F>(Class::Waits),
         turn: Turn::NotAsked,
         has_aged: false,
+        is_plain: false,
         set: None,
         asleep: None,
         slept: None,
@@ -76,6 +77,7 @@ pub unsafe fn epoll_wait<F: Frontend>(
     // Only a wait that sleeps can be abandoned, so the first look needs no clean-up.
     let result = match thread::critical(|| wait.poll(None)) {
         Step::Done(result) => result,
+        _ if wait.is_plain => wait.pass(&kernel),
         _ => wait.run(),
     };
     if !matches!(result, Ok(1..)) {
@@ -107,10 +109,12 @@ struct EpollWait<'a, F> {
     signals: Signals,
     turn: Turn,
     has_aged: bool,
+    /// Whether the last look found the set [plain](State::is_plain).
+    is_plain: bool,
     /// The set that the last look found, and its generation.
     set: Option<(&'static Set, u32)>,
-    /// While it is one of that set's sleepers: its token, and when its sleep ends.
-    asleep: Option<(SleepToken, Nanos)>,
+    /// While it is one of that set's sleepers: the token that it has announced, and when its sleep ends.
+    asleep: Option<(Option<SleepToken>, Nanos)>,
     /// What the last sleep gave.
     slept: Option<Result<usize>>,
     /// As an object, it lets every form share one copy of the wait's loop.
@@ -143,7 +147,10 @@ impl<F: Frontend> Wait for EpollWait<'_, F> {
         }
         let is_stale =
             now.saturating_sub(state.checked) > LIVENESS_TTL || thread::current().poll_is_stale.load(Relaxed);
-        self.collect(&mut state, is_stale);
+        self.is_plain = state.is_plain();
+        if !self.is_plain || self.turn == Turn::Due {
+            self.collect(&mut state, is_stale);
+        }
         let is_settled = state.dirty.is_empty();
         let is_recent = || F::polls_constantly() && !is_stale && !state.doorbells.is_empty();
         if self.count > 0 || (has_expired && is_settled && (self.turn == Turn::Asked || is_recent())) {
@@ -193,26 +200,20 @@ impl<F: Frontend> Wait for EpollWait<'_, F> {
                 () if state.is_shared() && !state.registrations.keys().is_empty() => RECHECK,
                 () => NEVER,
             };
-            self.asleep = Some((token, self.deadline.min(trim_at).min(self.now.saturating_add(longest))));
+            self.asleep = Some((Some(token), self.deadline.min(trim_at).min(self.now.saturating_add(longest))));
         }
     }
 
     fn sleep(&mut self) {
         let until = self.asleep.map_or(self.deadline, |(_, until)| until);
-        self.slept = Some(thread::current().outside(|| match frontend::is_interrupted::<F>(self.signals, self.mask) {
-            true => Err(Errno::INTR),
-            false => counters::trace_sleep(|| (self.kernel)(until)),
-        }));
+        self.slept = Some(thread::current().outside(|| self.call_kernel(self.kernel, until)));
     }
 
     fn retract(&mut self, _: SleepToken) {
-        let (mut state, mut closed) = (self.leave_sleepers(), State::default());
-        let state = state.as_deref_mut().unwrap_or(&mut closed);
         (self.now, self.turn) = (clock::now(), Turn::NotAsked);
-        match self.slept.take_if(|slept| slept.is_ok()) {
-            Some(returned) => self.take_answer(state, returned.unwrap_or(0)),
-            None if self.slept.is_some() => state.wake_sleepers(),
-            None => {}
+        match self.leave_sleepers() {
+            Some(mut state) => self.take_outcome(&mut state),
+            None => self.take_outcome(&mut State::default()),
         }
     }
 }
@@ -220,11 +221,62 @@ impl<F: Frontend> Wait for EpollWait<'_, F> {
 impl<F: Frontend> EpollWait<'_, F> {
     #[inline(never)]
     fn run(&mut self) -> Result<usize> {
-        let abandon =
-            |wait: &mut Self| _ = thread::critical(|| wait.leave_sleepers().map(|mut state| state.wake_sleepers()));
-        F::with_cleanup(self, abandon, |wait| {
+        F::with_cleanup(self, Self::abandon, |wait| {
             thread::critical(|| thread::current().state().for_bytes.wait(&Linux, wait))
         })
+    }
+
+    /// Waits in a plain set, where there is nothing to spin for or to announce. It still counts as a sleeper, since another
+    /// thread may promote a connection meanwhile. The sleep is in this frame, because each return after it is mispredicted.
+    #[inline(never)]
+    fn pass(&mut self, kernel: &impl Fn(Nanos) -> Result<usize>) -> Result<usize> {
+        F::with_cleanup(
+            self,
+            Self::abandon,
+            #[inline(always)]
+            |wait| {
+                if thread::critical(|| wait.join_plain_sleepers()) {
+                    wait.slept = Some(wait.call_kernel(kernel, wait.deadline));
+                    thread::critical(|| wait.retract(SleepToken::ALWAYS));
+                }
+            },
+        );
+        if self.is_plain && self.count > 0 { Ok(self.count) } else { self.run() }
+    }
+
+    /// Returns whether the set is still plain.
+    fn join_plain_sleepers(&mut self) -> bool {
+        let Some(mut state) = self.lock().filter(|state| state.is_plain()) else { return false };
+        state.sleepers += 1;
+        self.asleep = Some((None, self.deadline));
+        true
+    }
+
+    /// Call this outside a critical section.
+    #[inline(always)]
+    fn call_kernel(&self, kernel: &(impl Fn(Nanos) -> Result<usize> + ?Sized), until: Nanos) -> Result<usize> {
+        match frontend::is_interrupted::<F>(self.signals, self.mask) {
+            true => Err(Errno::INTR),
+            false => counters::trace_sleep(
+                #[inline(always)]
+                || kernel(until),
+            ),
+        }
+    }
+
+    /// Takes in what the last sleep gave.
+    fn take_outcome(&mut self, state: &mut State) {
+        match self.slept.take_if(|slept| slept.is_ok()) {
+            Some(returned) => self.take_answer(state, returned.unwrap_or(0)),
+            None if self.slept.is_some() => state.wake_sleepers(),
+            None => {}
+        }
+        self.is_plain = state.is_plain();
+    }
+
+    /// Ends a wait that will never return.
+    fn abandon(&mut self) {
+        thread::critical(|| self.leave_sleepers().map(|mut state| state.wake_sleepers()));
     }
 
     /// Locks the set of the last look, unless it has been closed since, or a signal handler has forked.
@@ -236,7 +288,7 @@ impl<F: Frontend> EpollWait<'_, F> {
     fn leave_sleepers(&mut self) -> Option<Guard<'static, State>> {
         let ((token, _), mut state) = (self.asleep.take()?, self.lock()?);
         state.sleepers = state.sleepers.saturating_sub(1);
-        state.registrations.retract(token);
+        token.inspect(|&token| state.registrations.retract(token));
         Some(state)
     }
 
@@ -290,6 +342,16 @@ impl<F: Frontend> EpollWait<'_, F> {
 }
 
 impl State {
+    /// Whether the kernel alone has anything to say about it, and a sleep need not end early.
+    #[inline(always)]
+    fn is_plain(&self) -> bool {
+        self.registrations.hot().next().is_none()
+            && self.doorbells.is_empty()
+            && self.rechecked.is_empty()
+            && self.dirty.is_empty()
+            && !self.is_shared()
+    }
+
     /// Has each connection give its idle pages back, now and then. Returns when a sleep must end for that.
     fn trim(&mut self, now: Nanos) -> Nanos {
         if self.doorbells.is_empty() {
