@@ -15,6 +15,7 @@
 /// | `behind` | Where libc's function is kept, if others need it too. |
 /// | `when`, `else` | A call that does not meet the condition runs `BYPASS`, and jumps straight to libc. A return that follows a system call is mispredicted, which costs more than the rest of the wrapper. |
 /// | `parks` | What a fiber does in place of libc's function, unless it gives `None`. There, `next!()` is that function. |
+/// | `wraps` | The same, on every thread. A lock that was taken before the first redirection must be counted too. |
 /// | `BODY` | In it, `real!()` is the program's own call, and `direct!()` a closure that makes it and gives a `Result`. |
 ///
 /// Each wrapper also gets a module of its name, whose `real` makes that call with any arguments.
@@ -41,7 +42,8 @@ macro_rules! entries {
     };
     ($(
         $(#[$reach:ident])? fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $(, behind $next:ident)?
-        $(, when $condition:expr)? $(, else $bypass:expr)? $(, parks $parked:expr)? $(=> $body:expr)?;
+        $(, when $condition:expr)? $(, else $bypass:expr)? $(, parks $parked:expr)? $(, wraps $wrapped:expr)?
+        $(=> $body:expr)?;
     )*) => {
         $(
             #[allow(non_snake_case, unused_imports, dead_code)]
@@ -116,10 +118,10 @@ macro_rules! entries {
                         macro_rules! next {
                             () => { next($($argument),*) };
                         }
-                        None$(.or($parked))?.unwrap_or_else(|| next!())
+                        None$(.or($parked))?$(.or($wrapped))?.unwrap_or_else(|| next!())
                     }
                     let may_park = !stringify!($($parked)?).is_empty() && calls::is_possible();
-                    if may_park { redirected($($argument),*) } else { next($($argument),*) }
+                    if may_park || !stringify!($($wrapped)?).is_empty() { redirected($($argument),*) } else { next($($argument),*) }
                 }
 
                 #[inline(always)]

@@ -127,7 +127,6 @@ pub unsafe fn note_attempt(lock: *mut pthread_rwlock_t, way: Way, outcome: c_int
 
 /// Comes before `pthread_rwlock_unlock`, which is always libc's to make.
 pub unsafe fn before_unlock(lock: *mut pthread_rwlock_t) -> Option<c_int> {
-    // It may have been taken before this thread first redirected.
     context().rwlocks.set(context().rwlocks.get().saturating_sub(1));
     wake_waiters(attached_fiber()?, lock);
     None

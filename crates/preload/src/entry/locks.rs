@@ -49,22 +49,22 @@ entries! {
         parks conditions::wait(variable, mutex, || Limit::at(clock, time));
 
     fn pthread_rwlock_rdlock(lock: RwLock) -> c_int,
-        parks rwlocks::lock(lock, READING, Some(Limit::NONE), || next!());
+        wraps rwlocks::lock(lock, READING, Some(Limit::NONE), || next!());
     fn pthread_rwlock_wrlock(lock: RwLock) -> c_int,
-        parks rwlocks::lock(lock, WRITING, Some(Limit::NONE), || next!());
+        wraps rwlocks::lock(lock, WRITING, Some(Limit::NONE), || next!());
     fn pthread_rwlock_timedrdlock(lock: RwLock, time: Time) -> c_int,
-        parks rwlocks::lock(lock, READING, Limit::at(CLOCK_REALTIME, time), || next!());
+        wraps rwlocks::lock(lock, READING, Limit::at(CLOCK_REALTIME, time), || next!());
     fn pthread_rwlock_timedwrlock(lock: RwLock, time: Time) -> c_int,
-        parks rwlocks::lock(lock, WRITING, Limit::at(CLOCK_REALTIME, time), || next!());
+        wraps rwlocks::lock(lock, WRITING, Limit::at(CLOCK_REALTIME, time), || next!());
     fn pthread_rwlock_clockrdlock(lock: RwLock, clock: clockid_t, time: Time) -> c_int,
-        parks rwlocks::lock(lock, READING, Limit::at(clock, time), || next!());
+        wraps rwlocks::lock(lock, READING, Limit::at(clock, time), || next!());
     fn pthread_rwlock_clockwrlock(lock: RwLock, clock: clockid_t, time: Time) -> c_int,
-        parks rwlocks::lock(lock, WRITING, Limit::at(clock, time), || next!());
-    fn pthread_rwlock_tryrdlock(lock: RwLock) -> c_int, parks rwlocks::note_attempt(lock, READING, next!());
-    fn pthread_rwlock_trywrlock(lock: RwLock) -> c_int, parks rwlocks::note_attempt(lock, WRITING, next!());
-    fn pthread_rwlock_unlock(lock: RwLock) -> c_int, parks rwlocks::before_unlock(lock);
+        wraps rwlocks::lock(lock, WRITING, Limit::at(clock, time), || next!());
+    fn pthread_rwlock_tryrdlock(lock: RwLock) -> c_int, wraps rwlocks::note_attempt(lock, READING, next!());
+    fn pthread_rwlock_trywrlock(lock: RwLock) -> c_int, wraps rwlocks::note_attempt(lock, WRITING, next!());
+    fn pthread_rwlock_unlock(lock: RwLock) -> c_int, wraps rwlocks::before_unlock(lock);
     fn pthread_once(control: *mut pthread_once_t, routine: extern "C" fn()) -> c_int,
-        parks once::run(control, routine, pthread_once::next, || next!());
+        wraps once::run(control, routine, pthread_once::next, || next!());
 
     fn sem_wait(semaphore: *mut sem_t) -> c_int, parks semaphores::wait(semaphore, Some(Limit::NONE));
     fn sem_timedwait(semaphore: *mut sem_t, time: Time) -> c_int,
@@ -77,7 +77,7 @@ entries! {
     fn mtx_timedlock(mutex: Mutex, time: Time) -> c_int, parks Some(as_c11(pthread_mutex_timedlock::real(mutex, time)));
     fn mtx_unlock(mutex: Mutex) -> c_int, parks mutexes::before_unlock(mutex);
     fn call_once(control: *mut pthread_once_t, routine: extern "C" fn()) -> (),
-        parks once::run(control, routine, pthread_once::next, || next!());
+        wraps once::run(control, routine, pthread_once::next, || next!());
     fn cnd_wait(variable: Variable, mutex: Mutex) -> c_int,
         parks conditions::wait(variable, mutex, || Some(Limit::NONE)).map(as_c11);
     fn cnd_timedwait(variable: Variable, mutex: Mutex, time: Time) -> c_int,

@@ -155,6 +155,34 @@ static void first(size_t client, void *arg) {
     run_all(5, flush_ask_or_drain);
 }
 
+/* Each parks under a lock that it took before its client had redirected anything. */
+static void redirect_and_park(void) {
+    OK(tollfree_redirect(TOLLFREE_SLEEPS) || usleep(20000));
+}
+
+static void *read_early_or_write(void *index) {
+    OK(index ? pthread_rwlock_wrlock(&lock) : pthread_rwlock_rdlock(&lock));
+    redirect_and_park();
+    OK(pthread_rwlock_unlock(&lock));
+    return NULL;
+}
+
+static void *redirect_once(void *unused) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    OK(pthread_once(&once, redirect_and_park));
+    return unused;
+}
+
+static void run_two(size_t client, void *task) {
+    (void)client;
+    run_all(2, *(tollfree_task **)task);
+}
+
+static void *run_on_new_client(void *task) {
+    OK(tollfree_group_run(tollfree_group_new(), run_two, task));
+    return NULL;
+}
+
 static int do_nothing(void *unused) {
     return !!unused;
 }
@@ -170,4 +198,10 @@ int main(int argc, char **argv) {
     tollfree_group *group = tollfree_group_new();
     OK(tollfree_group_set(group, "redirect", "stdio+sleeps"));
     OK(tollfree_group_run(group, first, NULL));
+
+    tollfree_task *early[] = {read_early_or_write, redirect_once};
+    for (int at = 0; at < 2; at++) {
+        pthread_t thread;
+        OK(pthread_create(&thread, NULL, run_on_new_client, &early[at]) || pthread_join(thread, NULL));
+    }
 }
