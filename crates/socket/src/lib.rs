@@ -25,6 +25,7 @@ mod discovery;
 pub mod doorbell;
 mod env;
 pub mod export;
+mod fill;
 mod forecast;
 pub mod gateway;
 mod gather;

@@ -11,10 +11,13 @@
 //! A reader that [asks for a resend](crate::resend) sees its gateway as the writer, and the writer sees its own as the
 //! reader.
 
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+mod apply;
+mod closing;
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use tollfree_shm::channel::Watch;
-use tollfree_shm::ring::{CAPACITY, Consumer, Corrupt, Head, Producer, Span};
+use tollfree_shm::ring::{CAPACITY, Consumer, Head, Producer, Span};
 use tollfree_shm::sleep::SleepToken;
 use tollfree_shm::window::Window;
 use tollfree_sys::Kernel;
@@ -22,8 +25,7 @@ use tollfree_sys::clock::{MILLI, NEVER, Nanos};
 
 use super::ending::{self, Rings};
 use crate::layout::{Channel, flags};
-use crate::order::{self, Claim, KEPT};
-use crate::resend::{self, RESEND_TIMEOUT};
+use crate::order::{self, Claim};
 use crate::trim;
 
 /// The flags that say why the rings are sealed, and so must be known by then.
@@ -334,202 +336,6 @@ impl Mirror {
         let is_settled = look.update.signs & signs::SEALED == 0 || !self.has_step();
         self.told = Some(Look { tail: self.sent, is_poked: !is_settled, ..look });
         (look.update, self.channel.incoming(span))
-    }
-
-    /// Whether `advance` would do something at once.
-    fn has_step(&self) -> bool {
-        let Rings { outgoing, incoming } = self.rings();
-        let is_answered = matches!(self.answering, Answering::Waiting { .. })
-            && !matches!(Claim::of(outgoing.ring.head()), Claim::Asked | Claim::Resending);
-        let is_open = !order::is_sealed(outgoing) || !order::is_sealed(incoming);
-        !self.has_ended()
-            && (is_open || is_answered || Claim::of(incoming.ring.head()) == Claim::Asked || self.may_finish(0))
-    }
-
-    /// Takes the steps that are due towards the channel's end.
-    pub fn advance(&mut self, now: Nanos) {
-        let Rings { outgoing, incoming } = self.rings();
-        if outgoing.has_declared(flags::POKE) {
-            outgoing.withdraw(flags::POKE);
-        }
-        if self.has_ended() || !(order::is_sealed(outgoing) || order::is_sealed(incoming)) {
-            return;
-        }
-        self.rings().seal();
-        if self.finalized == NEVER && order::is_final(self.channel.own()) {
-            self.finalized = now;
-        }
-        self.take_request();
-        self.await_answer(now);
-        if self.may_finish(now) {
-            self.channel.peer().declare(flags::DONE);
-        }
-        if self.channel.peer().has_declared(flags::DONE) && self.channel.own().has_declared(flags::DONE) {
-            self.rings().conclude();
-            self.has_news_for_program = true;
-        }
-    }
-
-    /// Whether the reader has just come to have no more to report. One that has not read all gets the time-out for that.
-    fn may_finish(&self, now: Nanos) -> bool {
-        let Rings { outgoing, incoming } = self.rings();
-        let head = incoming.ring.head();
-        let has_read_all = head.position() == self.arrived() || matches!(Claim::of(head), Claim::Exported(_));
-        let is_over = has_read_all
-            || outgoing.has_declared(flags::CLOSED | flags::HURRY)
-            || (outgoing.has_declared(flags::HUNG_UP) && !outgoing.has_declared(flags::DETACHED))
-            || incoming.has_declared(flags::HURRY)
-            || now > self.finalized.saturating_add(self.timeout);
-        is_over
-            && order::is_final(incoming)
-            && incoming.has_declared(flags::ARRIVED)
-            && !matches!(self.asking, Asking::From(_))
-            && !outgoing.has_declared(flags::DONE)
-    }
-
-    /// Passes on the program's request for a resend, or refuses it.
-    fn take_request(&mut self) {
-        let Rings { outgoing, incoming } = self.rings();
-        let may_ask = self.asking == Asking::NotYet && order::is_final(incoming) && !outgoing.has_declared(flags::DONE);
-        let claim = if may_ask { Claim::Resending } else { Claim::None };
-        let head = Claim::update(incoming, |old| (old == Claim::Asked).then_some(claim));
-        if let Some(head) = head.filter(|_| may_ask) {
-            self.asking = Asking::From(head.position());
-        }
-    }
-
-    fn await_answer(&mut self, now: Nanos) {
-        let Answering::Waiting { from, until } = self.answering else { return };
-        let outgoing = self.channel.peer();
-        if now >= until || self.is_abandoned() {
-            Claim::update(outgoing, |claim| (claim == Claim::Asked).then_some(Claim::None));
-        }
-        let head = outgoing.ring.head();
-        self.answering = match Claim::of(head) {
-            // Nobody can say how many bytes a writer had sent when it died or stopped.
-            Claim::Resending if now >= until + self.timeout => return self.break_off(),
-            Claim::Asked | Claim::Resending => return,
-            Claim::Repeated(count) => Answering::Resent(count),
-            _ => Answering::Resent(head.position().wrapping_sub(from)),
-        };
-    }
-
-    /// Takes the far gateway's next update, and the bytes that came with it. What cannot be true breaks the channel.
-    #[inline]
-    pub fn apply(&mut self, update: Update, bytes: &[u8], now: Nanos) {
-        if !self.has_ended() && (update.signs & signs::BROKEN != 0 || self.try_apply(update, bytes, now).is_err()) {
-            self.break_off();
-        }
-    }
-
-    #[inline]
-    fn try_apply(&mut self, update: Update, bytes: &[u8], now: Nanos) -> Result<(), Corrupt> {
-        let Rings { outgoing, incoming } = self.rings();
-        let is_sealed = update.signs & signs::SEALED != 0;
-        if is_sealed {
-            // This comes before the head moves, so that nothing overwrites bytes which several holders may be reading.
-            incoming.declare(update.flags & CAUSES);
-            self.rings().seal();
-        }
-        if outgoing.ring.count() != update.count {
-            outgoing.ring.set_count(update.count);
-        }
-        if update.signs & signs::INVITED != 0 && !order::has_invitation(outgoing.ring.state()) {
-            order::invite_for_gateway(outgoing);
-        }
-        self.move_head(update, now)?;
-        if !bytes.is_empty() {
-            self.deliver(bytes)?;
-        }
-        let incoming = self.channel.own();
-        // Relaxed: only this gateway writes it.
-        let is_granted = update.grant > incoming.extension.sent.load(Relaxed);
-        if is_granted {
-            // Release: pairs with the load in `Receiver::next`, which must then find the bytes above.
-            incoming.extension.sent.store(update.grant, Release);
-            order::close_for_gateway(incoming);
-        }
-        let changes = (incoming.declared() ^ update.flags) & MIRRORED;
-        if changes != 0 {
-            incoming.declare(changes & update.flags);
-            incoming.withdraw(changes & !update.flags & flags::DETACHED);
-        }
-        if is_granted || changes & update.flags & URGENT != 0 {
-            self.announce_news();
-        }
-        if is_sealed {
-            self.apply_ending(update, now)?;
-        }
-        Ok(())
-    }
-
-    /// Gives the writer back what the far program has read, or asks it for the rest.
-    #[inline]
-    fn move_head(&mut self, update: Update, now: Nanos) -> Result<(), Corrupt> {
-        let (outgoing, asks) = (self.channel.peer(), update.signs & signs::ASKS != 0);
-        if asks && self.answering != Answering::NotYet {
-            return Ok(());
-        }
-        let old = outgoing.ring.head();
-        let (step, unread) = (update.head.wrapping_sub(old.position()), self.sent.wrapping_sub(old.position()));
-        // A resend has moved this head ahead of the far one.
-        let is_ahead = (step as i32) < 0;
-        if step > unread && !is_ahead {
-            return Err(Corrupt);
-        }
-        let claim = if asks && Claim::of(old) == Claim::None { Claim::Asked } else { Claim::of(old) };
-        if !is_ahead && claim.at(update.head) != old {
-            // It fails only if a writer has just answered an earlier gateway.
-            let _ = outgoing.ring.move_head(old, claim.at(update.head));
-        }
-        if asks {
-            self.answering = Answering::Waiting { from: update.head, until: now + RESEND_TIMEOUT };
-            self.announce_news();
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn deliver(&mut self, bytes: &[u8]) -> Result<(), Corrupt> {
-        let incoming = self.channel.own();
-        // Several holders may read a sealed ring, and each takes a head that it has loaded to be at its old place.
-        if self.producer.unconsumed(&incoming.ring)?.size() == 0 && !order::is_sealed(incoming) {
-            self.producer.room(&incoming.ring, bytes.len())?;
-        }
-        let room = self.producer.last_room(bytes.len());
-        if room.size() < bytes.len() {
-            return Err(Corrupt);
-        }
-        let [first, rest] = self.channel.outgoing(room);
-        first.write(&bytes[..first.size()]);
-        rest.write(&bytes[first.size()..]);
-        self.is_spread |= room.offset() + room.size() > KEPT;
-        self.has_news_for_program = true;
-        order::publish_for_gateway(incoming, &mut self.producer, bytes.len())
-    }
-
-    #[cold]
-    fn apply_ending(&mut self, update: Update, now: Nanos) -> Result<(), Corrupt> {
-        let Rings { outgoing, incoming } = self.rings();
-        if update.flags & flags::SAW_END != 0 {
-            outgoing.declare(flags::ENDED);
-        }
-        if update.signs & signs::FINAL != 0 && !outgoing.has_declared(flags::ARRIVED) {
-            order::finalize(incoming);
-            outgoing.declare(flags::ARRIVED);
-            self.announce_news();
-        }
-        if let (Asking::From(position), true) = (self.asking, update.signs & signs::ANSWERS != 0) {
-            let unread = self.arrived().wrapping_sub(position);
-            if update.resent > unread {
-                return Err(Corrupt);
-            }
-            resend::answer(self.channel.own(), position, unread as usize, update.resent as usize);
-            self.asking = Asking::Over;
-            self.announce_news();
-        }
-        self.advance(now);
-        Ok(())
     }
 
     /// The wake-up that the program is owed, if any. Call it after any change.
