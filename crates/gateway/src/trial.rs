@@ -16,7 +16,7 @@ pub const LONGEST_WRITE: u64 = 8 << 10;
 /// Connections take a moment to move, during which the messages are thin anyway.
 const GRACE: Nanos = 200 * MILLI;
 /// A trial fails after so many thin periods in a row.
-const PATIENCE: u8 = 3;
+const MOST_THIN_PERIODS: u8 = 3;
 const FIRST_REST: Nanos = 4 * SECOND;
 const LONGEST_REST: Nanos = 128 * SECOND;
 
@@ -68,7 +68,7 @@ impl Trial {
             State::Carrying { .. } if period.carried + period.paired == 0 => State::RestingUntil(now),
             State::Carrying { .. } if period.messages == 0 => self.state,
             State::Carrying { since, .. } if !is_thin => State::Carrying { since, thin_periods: 0 },
-            State::Carrying { since, thin_periods } if thin_periods + 1 < PATIENCE => {
+            State::Carrying { since, thin_periods } if thin_periods + 1 < MOST_THIN_PERIODS => {
                 State::Carrying { since, thin_periods: thin_periods + 1 }
             }
             State::Carrying { since, .. } => {

@@ -26,7 +26,7 @@ const MOST_DOUBLINGS: u32 = 12;
 /// Likewise for a promotion that has to be made afresh.
 const MOST_ROUNDS: u32 = 8;
 /// The cheap steps of such a promotion are tried this often at each interval.
-const PATIENCE: u32 = 8;
+const TRIES_PER_INTERVAL: u32 = 8;
 /// An end that waits for its gateway looks for the answer after so many calls.
 const GATEWAY_STRIDE: u32 = 32;
 /// One that has left its gateway for a lasting reason waits for this many calls, and twice as many each time.
@@ -162,9 +162,9 @@ impl<E: Env> Connection<'_, E> {
                     _ => (if self.local.handshake.is_open() { 0 } else { 4 }, MOST_DOUBLINGS),
                 };
                 // A peer that has had rings before is likely to answer in the end.
-                let patience = if self.shared.rounds > 0 && restart == 0 { PATIENCE } else { 1 };
-                self.shared.next_step = 1 << (self.shared.failed_steps / patience + restart).min(most);
-                self.shared.failed_steps = (self.shared.failed_steps + 1).min(most * patience);
+                let tries = if self.shared.rounds > 0 && restart == 0 { TRIES_PER_INTERVAL } else { 1 };
+                self.shared.next_step = 1 << (self.shared.failed_steps / tries + restart).min(most);
+                self.shared.failed_steps = (self.shared.failed_steps + 1).min(most * tries);
                 self.set_reason(Some(reason));
             }
         }

@@ -21,7 +21,7 @@ use crate::gateway::request::{Purpose, Request};
 use crate::handshake::HandshakeError;
 use crate::layout::{Channel, flags};
 use crate::order::{self, Claim, Next};
-use crate::state::{Acquaintance, Direction, Input, Phase, Remote};
+use crate::state::{Direction, GatewayContact, Input, Phase, Remote};
 
 /// A writer whose ring stays closed for so many writes is always ahead of its reader, and only pays for the gateway.
 const MOST_KERNEL_WRITES: u16 = 256;
@@ -56,9 +56,9 @@ impl<E: Env> Connection<'_, E> {
                 self.ask_gateway().map_or(error, HandshakeError::NotYet)
             }
             HandshakeError::NotYet(reason @ (Reason::NoGateway | Reason::Version | Reason::Credentials))
-                if self.shared.acquaintance == Acquaintance::Met && self.local.handshake.is_idle() =>
+                if self.shared.gateway_contact == GatewayContact::Met && self.local.handshake.is_idle() =>
             {
-                (self.shared.acquaintance, self.shared.gateway_reason) = (Acquaintance::Refused, Some(reason));
+                (self.shared.gateway_contact, self.shared.gateway_reason) = (GatewayContact::Refused, Some(reason));
                 error
             }
             _ => error,
@@ -73,13 +73,13 @@ impl<E: Env> Connection<'_, E> {
         if !is_due || !self.env.may_promote() {
             return false;
         }
-        self.shared.acquaintance = Acquaintance::None;
+        self.shared.gateway_contact = GatewayContact::None;
         budget::paced(|| self.ask_gateway()).flatten().is_some()
     }
 
     /// Gives up a search for a peer that seems to be on another host. Only a gateway could still help.
     pub(crate) fn end_search(&mut self, reason: Reason) {
-        if core::mem::take(&mut self.shared.acquaintance) != Acquaintance::Refused {
+        if core::mem::take(&mut self.shared.gateway_contact) != GatewayContact::Refused {
             return self.demote(reason);
         }
         self.leave_folder();
@@ -89,7 +89,7 @@ impl<E: Env> Connection<'_, E> {
 
     /// Returns the reason for waiting, unless the search is to go on.
     fn ask_gateway(&mut self) -> Option<Reason> {
-        if self.shared.acquaintance == Acquaintance::Refused || !self.env.may_use_gateway() {
+        if self.shared.gateway_contact == GatewayContact::Refused || !self.env.may_use_gateway() {
             return None;
         }
         let bytes = self.shared.rx.kernel_position() + self.shared.tx.kernel_position();
@@ -99,11 +99,11 @@ impl<E: Env> Connection<'_, E> {
         let socket = self.borrow_socket();
         match self.local.handshake.ask_gateway(socket, complete, self.env.settings(), self.env) {
             Ok(()) => {
-                self.shared.acquaintance = Acquaintance::Met;
+                self.shared.gateway_contact = GatewayContact::Met;
                 Some(Reason::NoAnswer)
             }
             // A gateway that was there is likely to come back.
-            Err(reason) if self.shared.acquaintance == Acquaintance::Met => {
+            Err(reason) if self.shared.gateway_contact == GatewayContact::Met => {
                 self.local.handshake.abandon(self.env.settings(), self.env);
                 Some(reason)
             }

@@ -228,7 +228,7 @@ pub(crate) struct Forecast {
 
 /// What an end knows of its host's [gateway](crate::gateway).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Acquaintance {
+pub(crate) enum GatewayContact {
     #[default]
     None,
     Met,
@@ -316,7 +316,7 @@ pub struct Shared {
     /// How many splices from it there have been in a row, and the calls before the last one.
     pub(crate) splices: (u8, u32),
 
-    pub(crate) acquaintance: Acquaintance,
+    pub(crate) gateway_contact: GatewayContact,
     /// What to say of the gateway, if the search for a peer on this host finds none either.
     pub(crate) gateway_reason: Option<Reason>,
     /// It has left a gateway for want of the doorbell.
