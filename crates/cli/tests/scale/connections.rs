@@ -43,7 +43,7 @@ fn connections_beyond_the_memory_limit_stay_in_the_kernel_and_say_why() {
 #[ignore = "takes 10,000 connections"]
 fn ten_thousand_connections_are_promoted_by_default() {
     tenfold(1000, |count| {
-        echo(&Address::ipv4(), &[], [count, 10, 100], |counters| counters.connections(None) > count * 9 / 10);
+        echo(&Address::ipv4(), &[], [count, 10, 100], |counters| counters.connections(None) > count * 99 / 100);
     });
 }
 
