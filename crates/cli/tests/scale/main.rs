@@ -5,9 +5,19 @@
 mod child;
 mod connections;
 mod fibers;
+mod gateways;
+#[path = "../gateway/hosts.rs"]
+#[allow(dead_code)] // These tests use a part.
+mod hosts;
 mod jobs;
 mod limits;
 mod memory;
+#[path = "../containers/network.rs"]
+#[allow(dead_code)] // Likewise.
+mod network;
+#[path = "../containers/scene.rs"]
+#[allow(dead_code)] // Likewise.
+mod scene;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -2,9 +2,10 @@
 //
 //   peer serve|connect ADDRESS [NAME=NUMBER]...
 //
-// An address is IP:PORT, [IPv6]:PORT or a path. It prints "ready", works until its input ends, and exits with 1 at the first
-// wrong byte. For each line of input it prints the fewest bytes that a connection has carried, and the first connection's own
-// address, its peer's and its original destination. After the line "rest" it makes no socket call until the next line. If that
+// An address is IP:PORT, [IPv6]:PORT or a path. A client takes several with commas, and makes its connections to each.
+// It prints "ready", works until its input ends, and exits with 1 at the first wrong byte.
+// For each line of input it prints the fewest bytes that a connection has carried, and the first connection's own address,
+// its peer's and its original destination. After the line "rest" it makes no socket call until the next line. If that
 // is "last", it writes one more message, prints how many bytes it has written, and exits.
 #include <arpa/inet.h>
 #include <errno.h>
@@ -210,6 +211,25 @@ static void take(int set, int listener) {
     }
 }
 
+static int listen_at(char *text) {
+    struct sockaddr_storage address = {0};
+    socklen_t length = parse(text, &address);
+    int listener = socket(address.ss_family, SOCK_STREAM, 0);
+    require(bind(listener, (struct sockaddr *)&address, length) == 0 && listen(listener, MOST_CONNECTIONS) == 0, "listen");
+    if (address.ss_family == AF_UNIX) chmod(text, 0666);
+    return listener;
+}
+
+static void connect_to(char *text) {
+    struct sockaddr_storage address = {0};
+    socklen_t length = parse(text, &address);
+    for (long made = 0; made < connections; made++) {
+        int fd = socket(address.ss_family, SOCK_STREAM, 0);
+        require(connect(fd, (struct sockaddr *)&address, length) == 0, "connect");
+        add(fd);
+    }
+}
+
 static void read_options(char **words) {
     const struct { const char *name; long *value; } options[] = {
         {"connections=", &connections}, {"size=", &size}, {"depth=", &depth}, {"pause_us=", &pause_us},
@@ -228,25 +248,14 @@ int main(int argc, char **argv) {
     require(argc >= 3, "usage");
     is_server = !strcmp(argv[1], "serve");
     read_options(argv + 3);
-    struct sockaddr_storage address = {0};
-    socklen_t length = parse(argv[2], &address);
     struct rlimit limit;
     getrlimit(RLIMIT_NOFILE, &limit);
     limit.rlim_cur = limit.rlim_max;
     setrlimit(RLIMIT_NOFILE, &limit);
     signal(SIGPIPE, SIG_IGN);
 
-    int listener = -1;
-    if (is_server) {
-        listener = socket(address.ss_family, SOCK_STREAM, 0);
-        require(bind(listener, (struct sockaddr *)&address, length) == 0 && listen(listener, MOST_CONNECTIONS) == 0, "listen");
-        if (address.ss_family == AF_UNIX) chmod(argv[2], 0666);
-    }
-    while (!is_server && count < connections) {
-        int fd = socket(address.ss_family, SOCK_STREAM, 0);
-        require(connect(fd, (struct sockaddr *)&address, length) == 0, "connect");
-        add(fd);
-    }
+    int listener = is_server ? listen_at(argv[2]) : -1;
+    for (char *address; !is_server && (address = strsep(&argv[2], ","));) connect_to(address);
     puts("ready");
     fflush(stdout);
     if (resting) rest();
