@@ -169,7 +169,10 @@ fn survey_and_doctor_advise_a_gateway_for_a_busy_host_and_top_shows_it_at_work()
     let ([near, _far], mut pair) = (link(&a, &b, PATIENT), start(7003, 2, PACED));
     near.assert_carries(&mut pair);
     assert_eq!(await_host(0, "carried")["link"], "up");
-    assert_eq!(await_json(&mut survey(), |_| true)["pairs"], json!([]));
+    // libfabric signals itself over a socket pair, whose holder this view hides. No doorbell or link may pass for a pair.
+    let pairs = await_json(&mut survey(), |_| true)["pairs"].take();
+    let is_libfabrics = |pair: &Value| pair["address"] == "socketpair" && pair["client"]["pids"] == json!([]);
+    assert!(pairs.as_array().unwrap().iter().all(is_libfabrics), "{pairs}");
     let socket = a.scene.scratch.path("tmux");
     let tmux = |words: &[&str]| run(view.command(&["tmux", "-f", "/dev/null", "-S"]).arg(&socket).args(words));
     tmux(&["new-session", "-d", "-x", "150", "-y", "30", TOLLFREE, "top", "--interval", "50ms"]);
