@@ -105,3 +105,24 @@ impl Registry {
         answered
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tollfree_rma::rpc::{Client, Server};
+
+    use super::*;
+
+    #[test]
+    fn the_last_number_is_given_out_and_then_the_limit_is_named() {
+        let name = format!("registry-{}", std::process::id());
+        let (server, mut registry) = (Server::bind(&name).unwrap(), Registry::new(MAX_NUMBERS - 1, None));
+        let client = Client::connect(&name).unwrap();
+        let mut reserve = || {
+            let mut call = client.start(b"").unwrap();
+            registry.reserve(server.receive().unwrap()).unwrap();
+            call.wait()
+        };
+        assert_eq!(reserve().unwrap(), words::pack(&[MAX_NUMBERS as u64 - 1]));
+        assert!(reserve().unwrap_err().to_string().contains("all its 65536 numbers"));
+    }
+}

@@ -81,3 +81,26 @@ fn a_call_or_reply_of_ten_times_the_limit_fails_alone() {
         assert!(client.call(&long[..255 << 10]).unwrap() == long[..255 << 10]);
     });
 }
+
+#[test]
+#[ignore = "takes 2 GiB"]
+fn a_dropped_server_hands_over_a_gibibyte_of_replies_and_the_rest_fail() {
+    const LONGEST: usize = 255 << 10;
+    const FITTING: usize = (1 << 30) / (LONGEST + 1024);
+    let server = Server::bind(&name("dropped")).unwrap();
+    let client = Client::connect(&name("dropped")).unwrap();
+    let exchange = |_| (client.start(b"").unwrap(), server.receive().unwrap());
+    let (calls, requests): (Vec<_>, Vec<_>) = (0..FITTING + 100).map(exchange).unzip();
+    for (number, request) in requests.into_iter().enumerate() {
+        request.reply(&vec![number as u8; LONGEST]).unwrap();
+    }
+    drop(server);
+    let mut delivered = 0;
+    for (number, mut call) in calls.into_iter().enumerate() {
+        match call.wait() {
+            Ok(reply) if number == delivered && reply == vec![number as u8; LONGEST] => delivered += 1,
+            outcome => assert_refused(outcome, "has closed"),
+        }
+    }
+    assert!((FITTING..FITTING + 100).contains(&delivered), "{delivered}");
+}
