@@ -8,8 +8,7 @@
 //!                         --> DONE: the reader has no more to report or ask --> both are DONE: the channel is OVER
 //! ```
 //!
-//! A reader that [asks for a resend](crate::resend) sees its gateway as the writer, and the writer sees its own as the
-//! reader.
+//! A reader that asks for a resend sees its gateway as the writer, and the writer sees its own as the reader.
 
 mod apply;
 mod closing;
