@@ -48,7 +48,7 @@ BETWEEN_HOSTS = {
         "wait_all send_many",
     "two waiters need the doorbell":
         "dormant_through_* dormant_made_inheritable_* epoll_two_sets handler_switches_context_for_good_* "
-        "mishap_limit_reached_* helper_started_by_* cancelled_* moved_to_a_high_number_*",
+        "mishap_limit_reached_* helper_started_by_* cancelled_* moved_to_a_high_number_* one_signal_ends_*",
     "hundreds of writes in a row take the kernel":
         "cork_set_before",
 }

@@ -578,8 +578,11 @@ CONNECTIONS: dict[Peer | Socket, Socket] | None = None
 def warm_up(sock: Socket, peer: Peer) -> str:
     """Make a connection busy, then find out and report who carries it."""
     record(sock, peer)
-    with peer.soon(echo, ROUND_TRIPS * 8, delay=0):
-        ask(sock, ROUND_TRIPS)
+    # Between hosts, a gateway that waits for a CPU can be outrun. It catches up around each order.
+    parts = 8 if FAR_HOST in os.environ else 1
+    for _ in range(parts):
+        with peer.soon(echo, ROUND_TRIPS // parts * 8, delay=0):
+            ask(sock, ROUND_TRIPS // parts)
     return route(sock, peer.call)
 
 
@@ -609,9 +612,15 @@ def route(sock: Socket, at_far_end: Caller) -> str:
 
 
 def probe(sender: Caller, receiver: Caller) -> bool:
-    """Send messages in lockstep, and ask the kernel at the receiving end whether it carries this direction."""
+    """Whether the kernel carries this direction."""
     if sender(is_substitute) or receiver(is_substitute):
         return True
+    # Between hosts, writes follow the one for firewalls into the kernel until a late gateway says that it was read.
+    return all(takes_kernel(sender, receiver) for _ in range(2 if FAR_HOST in os.environ else 1))
+
+
+def takes_kernel(sender: Caller, receiver: Caller) -> bool:
+    """Send messages in lockstep, and ask the kernel at the receiving end whether it has carried them."""
     start, seen = time.monotonic(), 0
     for _ in range(PROBES):
         before = receiver(kernel_total)
