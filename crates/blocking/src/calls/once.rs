@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use libc::pthread_once_t;
 use tollfree_sys::clock::{self, MICRO, MILLI};
 
-use super::context::{attached_fiber, context, counted_in, describe, keeping_errno, parks_for};
+use super::context::{attached_fiber, context, counted_in, describe, is_possible, keeping_errno, parks_for};
 
 /// libc's `pthread_once`.
 pub type Once = unsafe fn(*mut pthread_once_t, extern "C" fn()) -> c_int;
@@ -30,7 +30,16 @@ pub unsafe fn run<T>(
         seen if seen & IN_PROGRESS != 0 => _ = keeping_errno(|| wait(state, routine, libc)),
         _ => {}
     }
-    Some(counted_in(&context().in_once, call))
+    let count = &context().in_once;
+    if is_possible() {
+        return Some(counted_in(count, call));
+    }
+    // A guard would resume an exception in this library's own unwinder, which cannot find a JIT's frames. Without one, an
+    // exception leaves the count too high, so that a later fiber parks where it could have blocked.
+    count.set(count.get().saturating_add(1));
+    let outcome = call();
+    count.set(count.get() - 1);
+    Some(outcome)
 }
 
 #[cold]
