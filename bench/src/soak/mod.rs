@@ -140,7 +140,7 @@ pub fn run(options: &Options) -> Result<()> {
 
     report::print(&histories);
     for (scene, history) in &histories {
-        let found = history.problems(scene.launched, scene.topology.least_share(), scene.service.collects_garbage());
+        let found = history.problems(scene.launched, scene.service.collects_garbage());
         problems.extend(found.iter().map(|problem| format!("{}: {problem}", scene.name())));
     }
     ensure!(problems.is_empty(), "with seed {}:\n{}", options.seed, problems.join("\n"));

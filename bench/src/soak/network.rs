@@ -31,11 +31,6 @@ impl Topology {
             Self::Hosts => "between hosts",
         }
     }
-
-    /// Of the bytes that skip the kernel under faults. Between namespaces, each promotion takes far more round trips.
-    pub fn least_share(self) -> f64 {
-        if self == Self::Loopback { 0.25 } else { 0.1 }
-    }
 }
 
 /// While it lasts, this thread is in the server's namespace.

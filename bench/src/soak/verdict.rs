@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::family::Footprint;
 use super::schedule::FAULTS;
 
+/// Of the bytes that skip the kernel under faults.
+const LEAST_SHARE: f64 = 0.25;
+
 /// One round.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct RoundRecord {
@@ -65,13 +68,13 @@ impl History {
         lives.into_iter().filter(|(_, life)| !life.is_empty())
     }
 
-    /// A launched scene must reach `least_share`, over all and in its last third, and no other may.
-    pub fn problems(&self, launched: bool, least_share: f64, collects_garbage: bool) -> Vec<String> {
+    /// A launched scene must reach `LEAST_SHARE`, over all and in its last third, and no other may.
+    pub fn problems(&self, launched: bool, collects_garbage: bool) -> Vec<String> {
         let mut problems = Vec::new();
         for (when, records) in [("over all", &self.records[..]), ("at the end", ends(&self.records)[1])] {
             // Some faults keep connections in the kernel for a few rounds, so a fair sample has each fault twice.
             let (share, is_fair) = (promoted_share(records), records.len() >= 2 * FAULTS.len());
-            if is_fair && (share >= least_share) != launched {
+            if is_fair && (share >= LEAST_SHARE) != launched {
                 problems.push(format!("{:.0}% of the bytes were promoted {when}", share * 100.0));
             }
         }
@@ -103,18 +106,16 @@ mod tests {
     #[test]
     fn a_descriptor_lost_each_round_fails_and_a_spike_does_not() {
         let leak = history(|round, record| record.server.descriptors = round);
-        assert_eq!(leak.problems(true, 0.25, true), ["the server grew from at most 39 descriptors to at least 80"]);
+        assert_eq!(leak.problems(true, true), ["the server grew from at most 39 descriptors to at least 80"]);
         assert!(
-            history(|round, record| record.client.kibibytes = round / 119 * 99_999)
-                .problems(true, 0.25, false)
-                .is_empty()
+            history(|round, record| record.client.kibibytes = round / 119 * 99_999).problems(true, false).is_empty()
         );
     }
 
     #[test]
     fn promotion_must_last_and_must_not_show_on_the_kernel() {
         let fading = history(|round, record| record.kernel_bytes = if round < 80 { 0 } else { 1050 });
-        assert_eq!(fading.problems(true, 0.25, false), ["0% of the bytes were promoted at the end"]);
-        assert_eq!(history(|_, _| {}).problems(false, 0.25, false).len(), 2);
+        assert_eq!(fading.problems(true, false), ["0% of the bytes were promoted at the end"]);
+        assert_eq!(history(|_, _| {}).problems(false, false).len(), 2);
     }
 }
