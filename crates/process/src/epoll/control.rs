@@ -5,11 +5,11 @@ use core::ffi::c_int;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 use tollfree_observe::Reason;
 use tollfree_socket::{Direction, Guard, Phase};
-use tollfree_sys::events::READABLE;
+use tollfree_sys::events::{ALL, READABLE};
 use tollfree_sys::{Errno, RawFd, Result, probe};
 
 use super::mirror::Arming;
-use super::registration::{EXCLUSIVE, Scope, Server};
+use super::registration::{EXCLUSIVE, Registration, Scope, Server};
 use super::set::{Set, State};
 use crate::io::Direct;
 use crate::socket::slot::{Locked, Socket};
@@ -209,6 +209,7 @@ impl State {
         event: epoll_event,
     ) -> Result<usize> {
         self.checked = 0;
+        let changes_nothing = operation == EPOLL_CTL_MOD && self.has_already(fd, event);
         let record = |state: &mut Self| {
             let wanted = &mut state.registrations[fd as usize].wanted;
             (wanted.events, wanted.data) = (event.events, event.u64);
@@ -223,6 +224,9 @@ impl State {
                 return Ok(0);
             }
         }
+        if changes_nothing {
+            return Ok(0);
+        }
         self.ctl(operation, fd, event.events, event.u64)?;
         if operation == EPOLL_CTL_DEL {
             self.remove_for_all(set, fd, locked);
@@ -231,5 +235,14 @@ impl State {
             self.update_mirror(fd, locked);
         }
         Ok(0)
+    }
+
+    /// Whether the kernel's registration is the same already, as event loops often ask. By level, and with no flag, it has
+    /// nothing to arm again. Only a set that no other process holds is known to be as it was left.
+    #[inline(always)]
+    fn has_already(&self, fd: RawFd, event: epoll_event) -> bool {
+        let Registration { wanted, scope, .. } = &self.registrations[fd as usize];
+        let is_same = (wanted.events, wanted.data) == (event.events, event.u64) && event.events & !ALL == 0;
+        is_same && *scope == Scope::Process && !self.is_shared() && !self.is_exposed()
     }
 }

@@ -25,7 +25,7 @@ pub struct CacheAligned;
 /// # Safety
 ///
 /// The arguments must be valid for that system call.
-#[inline]
+#[inline(always)]
 pub unsafe fn syscall<const N: usize>(number: i64, arguments: [usize; N]) -> Result<usize> {
     let argument = |index: usize| arguments.get(index).copied().unwrap_or(0);
     let result: isize;
