@@ -134,6 +134,7 @@ fn ask(replies: &[&[u8]]) {
     let found = [diagnostics().0.tcp(-1, 7, local, remote), diagnostics().0.unix(7)];
     assert!(found.iter().flatten().all(|ends| ends.near == 7 && ![0, 7].contains(&ends.far)), "{found:?}");
     let _ = (diagnostics().0.cookie_of_peer(7), diagnostics().0.receive_buffer(7));
+    let _ = (diagnostics().0.queues(local, remote), diagnostics().0.examine(local, remote));
 }
 
 libfuzzer_sys::fuzz_target!(|input: Input<'_>| {

@@ -24,7 +24,6 @@ mod models;
 mod progress;
 mod reaper;
 mod server;
-mod sock_diag;
 mod socket;
 
 pub use config::{Config, Model, Timeouts};

@@ -5,7 +5,8 @@
 //! as long as the client's own buffer lasts. And it shows nothing of the bytes that a promoted connection has in shared
 //! memory. Where reads are unseen like that, a client gets much longer, unless others are waiting for its place.
 
-use crate::sock_diag;
+use tollfree_socket::Queues;
+
 use crate::socket::Socket;
 
 /// How many times the usual limit a client gets whose reads are unseen.
@@ -26,9 +27,9 @@ impl Progress {
     pub fn of(socket: &dyn Socket, written: u64) -> Self {
         let ask = || {
             let (local, remote) = socket.addresses().ok()?;
-            let own = sock_diag::queues(local, remote)?;
+            let own = Queues::of(local, remote)?;
             let is_promoted = own.acknowledged + u64::from(own.unacknowledged) < written;
-            let client = if is_promoted { None } else { sock_diag::queues(remote, local) };
+            let client = if is_promoted { None } else { Queues::of(remote, local) };
             Some(Self {
                 acknowledged: own.acknowledged,
                 unread_by_client: client.map(|client| client.unread),

@@ -61,6 +61,7 @@ mod wake;
 
 pub use call::{Caller, Guard, InFlight, POLL_INTERVAL, RECHECK_INTERVAL, Report, Signals, ThreadState, WaitRequest};
 pub use connection::{Connection, Holder, Pinned};
+pub use discovery::diag::Queues;
 pub use env::Env;
 pub use liveness::LIVENESS_TTL;
 pub use resend::RESEND_TIMEOUT;

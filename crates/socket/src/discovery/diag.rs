@@ -33,11 +33,34 @@ struct Found {
     is_established: bool,
 }
 
+/// How far the bytes of a TCP socket have come.
+#[derive(Clone, Copy, Debug)]
+pub struct Queues {
+    /// Those that have arrived, and that its owner has not read.
+    pub unread: u32,
+    /// Those that its owner has written, and that the far end has not acknowledged.
+    pub unacknowledged: u32,
+    /// Those that it has.
+    pub acknowledged: u64,
+}
+
+impl Queues {
+    /// Those of the socket with these two ends in this network namespace, whoever owns it. `None` if there is none, or if
+    /// the kernel cannot be asked.
+    pub fn of(local: SocketAddr, remote: SocketAddr) -> Option<Self> {
+        Diagnostics::open().ok()?.queues(local, remote)
+    }
+}
+
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 /// The index of the loopback device in every network namespace.
 const LOOPBACK: u32 = 1;
 const SHOW_PEER: u32 = 0x04;
 const PEER: u16 = 2;
+/// The size of `inet_diag_msg`, the attribute that holds a `tcp_info`, and the flag that asks for it.
+const TCP_HEADER: usize = 72;
+const INFO: u16 = 2;
+const SHOW_INFO: u8 = 1 << (INFO - 1);
 const NO_COOKIE: [u8; 8] = [0xff; 8];
 
 /// A netlink socket on which to ask about other sockets.
@@ -107,12 +130,23 @@ impl Diagnostics {
 
     /// The inode of the TCP socket with these addresses and, if it is established, how far it has come.
     pub fn examine(&self, local: SocketAddr, remote: SocketAddr) -> Option<(u32, Option<Progress>)> {
-        const INFO: u16 = 2;
-        const HEADER: usize = 72;
         let mut reply = [0; 1024];
-        let (found, reply) = self.ask_tcp((local, remote), 0, 1 << (INFO - 1), &mut reply).ok()?;
-        let info = core::array::from_fn(|index| attribute_word(reply, HEADER, INFO, index).unwrap_or(0));
+        let (found, reply) = self.ask_tcp((local, remote), 0, SHOW_INFO, &mut reply).ok()?;
+        let info = core::array::from_fn(|index| attribute_word(reply, TCP_HEADER, INFO, index).unwrap_or(0));
         Some((found.inode, found.is_established.then(|| TcpCounts::from_info(info).progress())))
+    }
+
+    /// The queues of the TCP socket with these addresses.
+    pub fn queues(&self, local: SocketAddr, remote: SocketAddr) -> Option<Queues> {
+        /// Where `tcpi_bytes_acked` is, in words.
+        const ACKED: usize = 30;
+        let device = if let SocketAddr::V6(local) = local { local.scope_id() } else { 0 };
+        let plain = |end: SocketAddr| SocketAddr::new(end.ip().to_canonical(), end.port());
+        let mut reply = [0; 1024];
+        let (_, reply) = self.ask_tcp((plain(local), plain(remote)), device, SHOW_INFO, &mut reply).ok()?;
+        let info = |index| attribute_word(reply, TCP_HEADER, INFO, index).map(u64::from);
+        let acknowledged = info(ACKED)? | info(ACKED + 1)? << 32;
+        Some(Queues { unread: word(reply, 56)?, unacknowledged: word(reply, 60)?, acknowledged })
     }
 
     fn find_tcp(&self, local: SocketAddr, remote: SocketAddr, device: u32) -> Result<Found, Reason> {
