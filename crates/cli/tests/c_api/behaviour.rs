@@ -70,14 +70,18 @@ fn no_lock_of_libcs_that_a_parked_fiber_holds_or_awaits_stops_its_client() {
 #[test]
 fn stdio_parks_in_a_linked_program_that_has_shared_its_memory() {
     if needs(&["cc"]) {
-        run(plain(build("locks.c", &[])).arg("clone"));
+        let program = build("locks.c", &[]);
+        run(plain(&program).arg("clone"));
+        run(plain(&program).arg("clone").env("TOLLFREE_BACKEND", "epoll"));
     }
 }
 
 #[test]
 fn a_fiber_that_waited_in_call_once_runs_its_own_callable() {
     if needs(&["c++"]) {
-        run(&mut plain(build("call_once.cc", &[])));
+        let program = build("call_once.cc", &[]);
+        run(&mut plain(&program));
+        run(&mut launched(&program));
     }
 }
 
