@@ -289,6 +289,8 @@ def waits(fd: int, seconds: float) -> dict[str, Callable[[], object]]:
 
 ADDRESSES = ("10.9.0.1", "10.9.0.2")
 FAR_HOST, FOLDERS = "SUITE_FAR_HOST", "SUITE_FOLDERS"  # a process on the second host, and each host's folder
+# A warm-up can outrun a gateway that waits for a CPU. So it comes in parts, between which the gateways catch up.
+PARTS = 8 if FAR_HOST in os.environ else 1
 
 
 def move_to_far_host() -> None:
@@ -578,11 +580,9 @@ CONNECTIONS: dict[Peer | Socket, Socket] | None = None
 def warm_up(sock: Socket, peer: Peer) -> str:
     """Make a connection busy, then find out and report who carries it."""
     record(sock, peer)
-    # Between hosts, a gateway that waits for a CPU can be outrun. It catches up around each order.
-    parts = 8 if FAR_HOST in os.environ else 1
-    for _ in range(parts):
-        with peer.soon(echo, ROUND_TRIPS // parts * 8, delay=0):
-            ask(sock, ROUND_TRIPS // parts)
+    for _ in range(PARTS):
+        with peer.soon(echo, ROUND_TRIPS // PARTS * 8, delay=0):
+            ask(sock, ROUND_TRIPS // PARTS)
     return route(sock, peer.call)
 
 

@@ -74,10 +74,13 @@ def probe_open_directions(near: Socket, far: Peer | Socket) -> bool:
 def warm_up_again(near: Socket, far: Peer | Socket) -> None:
     """Let a connection that has changed hands be promoted afresh. Between hosts, a write that failed needs that too."""
     if harness.FAR_HOST in os.environ and isinstance(far, Peer):
-        is_due = harness.BYPASSED in harness.FINDINGS and not demotions.reason(sys.argv[2], sys.argv[3], True)
+        # The first warm-up may have been a child's, whose findings this process does not have.
+        was_promoted = harness.BYPASSED in harness.FINDINGS or demotions.is_afresh(*sys.argv[2:4])
+        is_due = was_promoted and not demotions.reason(sys.argv[2], sys.argv[3], True)
         if is_due and (probe(caller(near), far.call) or probe(far.call, caller(near))):
-            with far.soon(converse, False, delay=0):
-                caller(near)(converse, True)
+            for _ in range(harness.PARTS):
+                with far.soon(converse, False, delay=0):
+                    caller(near)(converse, True)
     elif demotions.is_afresh(*sys.argv[2:4]):
         for _, sender, receiver in directions(near, far) * (harness.ROUND_TRIPS // 8):
             sender(Socket.sendall, b"w")
@@ -85,7 +88,7 @@ def warm_up_again(near: Socket, far: Peer | Socket) -> None:
 
 
 def converse(sock: Socket, speaks_first: bool) -> None:
-    for _ in range(harness.ROUND_TRIPS):
+    for _ in range(harness.ROUND_TRIPS // harness.PARTS):
         if not speaks_first:
             harness.receive_some(sock, 1)
         sock.sendall(b"w")
