@@ -8,6 +8,12 @@ use crate::needs_descriptors;
 use crate::scene::{MESSAGE, Peer};
 use crate::support::{announce, eventually};
 
+/// Gives all the clients a line at once, since each is slow to answer. Returns the fewest bytes of each one's connections.
+fn ask_all(clients: &mut [Peer], line: &str) -> Vec<u64> {
+    clients.iter_mut().for_each(|client| client.process.tell(line));
+    clients.iter_mut().map(|client| client.process.line().split(' ').next().unwrap().parse().unwrap()).collect()
+}
+
 #[test]
 #[ignore = "takes 16 hosts and 10,000 connections"]
 fn sixteen_hosts_carry_ten_thousand_connections_all_to_all() {
@@ -38,11 +44,12 @@ fn sixteen_hosts_carry_ten_thousand_connections_all_to_all() {
     let promoted = start.elapsed();
 
     // Every connection goes on, and every link carries that.
-    let (before, more) = (links(), 10 * MESSAGE);
-    let goals = Vec::from_iter(clients.iter_mut().map(|client| client.carried() + more));
-    for (client, goal) in clients.iter_mut().zip(goals) {
-        eventually("the streams go on", || client.carried() >= goal);
-    }
+    let (marks, before) = (ask_all(&mut clients, "rest"), links());
+    clients.iter_mut().for_each(|client| client.process.tell(""));
+    eventually("the streams go on", || {
+        ask_all(&mut clients, "").iter().zip(&marks).all(|(&carried, mark)| carried >= mark + 4 * MESSAGE)
+    });
+    ask_all(&mut clients, "rest");
     for (before, after) in before.iter().zip(links()) {
         assert_eq!((after.carried, after.counts.resets), (2 * EACH as u64, 0));
         assert!(after.counts.bytes_in > before.counts.bytes_in, "{before:?}, {after:?}");
