@@ -39,7 +39,7 @@ struct State {
     is_stopped: bool,
     inboxes: Slab<Arc<Inbox>>,
     /// How many rows attached threads have had, and those of them that are free.
-    guests: usize,
+    attached_threads: usize,
     spare_rows: Vec<(usize, ClientCounts)>,
 }
 
@@ -136,8 +136,8 @@ impl GroupHandle {
         let (running, _hold) = self.hold()?;
         let mut state = lock(&self.0.state);
         let (index, counts) = state.spare_rows.pop().unwrap_or_else(|| {
-            state.guests += 1;
-            (running.schedulers.size() + state.guests - 1, self.0.counters.add_client())
+            state.attached_threads += 1;
+            (running.schedulers.size() + state.attached_threads - 1, self.0.counters.add_client())
         });
         // Under the lock, since it may add a row to the page.
         let client = running.new_client(index, counts.clone());

@@ -209,7 +209,7 @@ impl State {
         event: epoll_event,
     ) -> Result<usize> {
         self.checked = 0;
-        let changes_nothing = operation == EPOLL_CTL_MOD && self.has_already(fd, event);
+        let changes_nothing = operation == EPOLL_CTL_MOD && self.is_unchanged(fd, event);
         let record = |state: &mut Self| {
             let wanted = &mut state.registrations[fd as usize].wanted;
             (wanted.events, wanted.data) = (event.events, event.u64);
@@ -237,10 +237,10 @@ impl State {
         Ok(0)
     }
 
-    /// Whether the kernel's registration is the same already, as event loops often ask. By level, and with no flag, it has
-    /// nothing to arm again. Only a set that no other process holds is known to be as it was left.
+    /// Whether the kernel's registration is the same already, as event loops often ask. A level-triggered one with no
+    /// flags has nothing to re-arm. Another holder of the set could have changed it.
     #[inline(always)]
-    fn has_already(&self, fd: RawFd, event: epoll_event) -> bool {
+    fn is_unchanged(&self, fd: RawFd, event: epoll_event) -> bool {
         let Registration { wanted, scope, .. } = &self.registrations[fd as usize];
         let is_same = (wanted.events, wanted.data) == (event.events, event.u64) && event.events & !ALL == 0;
         is_same && *scope == Scope::Process && !self.is_shared() && !self.is_exposed()

@@ -67,7 +67,7 @@ pub unsafe fn epoll_wait<F: Frontend>(
         signals: frontend::signals::<F>(Class::Waits),
         turn: Turn::NotAsked,
         has_aged: false,
-        is_plain: false,
+        is_kernel_only: false,
         set: None,
         asleep: None,
         slept: None,
@@ -77,7 +77,7 @@ pub unsafe fn epoll_wait<F: Frontend>(
     // Only a wait that sleeps can be abandoned, so the first look needs no clean-up.
     let result = match thread::critical(|| wait.poll(None)) {
         Step::Done(result) => result,
-        _ if wait.is_plain => wait.pass(&kernel),
+        _ if wait.is_kernel_only => wait.wait_in_kernel(&kernel),
         _ => wait.run(),
     };
     if !matches!(result, Ok(1..)) {
@@ -109,8 +109,8 @@ struct EpollWait<'a, F> {
     signals: Signals,
     turn: Turn,
     has_aged: bool,
-    /// Whether the last look found the set [plain](State::is_plain).
-    is_plain: bool,
+    /// Whether the last look found the set [kernel-only](State::is_kernel_only).
+    is_kernel_only: bool,
     /// The set that the last look found, and its generation.
     set: Option<(&'static Set, u32)>,
     /// While it is one of that set's sleepers: the token that it has announced, and when its sleep ends.
@@ -147,8 +147,8 @@ impl<F: Frontend> Wait for EpollWait<'_, F> {
         }
         let is_stale =
             now.saturating_sub(state.checked) > LIVENESS_TTL || thread::current().poll_is_stale.load(Relaxed);
-        self.is_plain = state.is_plain();
-        if !self.is_plain || self.turn == Turn::Due {
+        self.is_kernel_only = state.is_kernel_only();
+        if !self.is_kernel_only || self.turn == Turn::Due {
             self.collect(&mut state, is_stale);
         }
         let is_settled = state.dirty.is_empty();
@@ -226,27 +226,27 @@ impl<F: Frontend> EpollWait<'_, F> {
         })
     }
 
-    /// Waits in a plain set, where there is nothing to spin for or to announce. It still counts as a sleeper, since another
-    /// thread may promote a connection meanwhile. The sleep is in this frame, because each return after it is mispredicted.
+    /// Waits in a kernel-only set, which has no ring to spin on. It still counts as a sleeper, since another thread may
+    /// promote a connection meanwhile. The sleep is in this frame, because each return after it is mispredicted.
     #[inline(never)]
-    fn pass(&mut self, kernel: &impl Fn(Nanos) -> Result<usize>) -> Result<usize> {
+    fn wait_in_kernel(&mut self, kernel: &impl Fn(Nanos) -> Result<usize>) -> Result<usize> {
         F::with_cleanup(
             self,
             Self::abandon,
             #[inline(always)]
             |wait| {
-                if thread::critical(|| wait.join_plain_sleepers()) {
+                if thread::critical(|| wait.join_sleepers()) {
                     wait.slept = Some(wait.call_kernel(kernel, wait.deadline));
                     thread::critical(|| wait.retract(SleepToken::ALWAYS));
                 }
             },
         );
-        if self.is_plain && self.count > 0 { Ok(self.count) } else { self.run() }
+        if self.is_kernel_only && self.count > 0 { Ok(self.count) } else { self.run() }
     }
 
-    /// Returns whether the set is still plain.
-    fn join_plain_sleepers(&mut self) -> bool {
-        let Some(mut state) = self.lock().filter(|state| state.is_plain()) else { return false };
+    /// Returns whether the set is still kernel-only.
+    fn join_sleepers(&mut self) -> bool {
+        let Some(mut state) = self.lock().filter(|state| state.is_kernel_only()) else { return false };
         state.sleepers += 1;
         self.asleep = Some((None, self.deadline));
         true
@@ -271,7 +271,7 @@ impl<F: Frontend> EpollWait<'_, F> {
             None if self.slept.is_some() => state.wake_sleepers(),
             None => {}
         }
-        self.is_plain = state.is_plain();
+        self.is_kernel_only = state.is_kernel_only();
     }
 
     /// Ends a wait that will never return.
@@ -342,9 +342,9 @@ impl<F: Frontend> EpollWait<'_, F> {
 }
 
 impl State {
-    /// Whether the kernel alone has anything to say about it, and a sleep need not end early.
+    /// Whether all its events come from the kernel, and a sleep need not end early.
     #[inline(always)]
-    fn is_plain(&self) -> bool {
+    fn is_kernel_only(&self) -> bool {
         self.registrations.hot().next().is_none()
             && self.doorbells.is_empty()
             && self.rechecked.is_empty()
